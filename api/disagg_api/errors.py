@@ -1,0 +1,70 @@
+"""The one table of errors, from a worker's core to the client's HTTP status."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Meaning(NamedTuple):
+    http_status: int
+    openai_type: str
+    # Whether another attempt, on this worker or another, may succeed.
+    retryable: bool
+
+
+class Code(Enum):
+    """A value is what clients see in `error.code`, and what crosses the wire."""
+
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    REQUEST_TIMEOUT = "request_timeout"
+    BODY_TOO_LARGE = "body_too_large"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    DRAINING = "draining"
+    WORKER_LOST = "worker_lost"
+    WORKER_STALLED = "worker_stalled"
+    HANDOFF_FAILED = "handoff_failed"
+    OUT_OF_MEMORY = "out_of_memory"
+    TOO_MANY_DEATHS = "too_many_worker_deaths"
+    INTERNAL = "internal_error"
+
+    @property
+    def meaning(self) -> Meaning:
+        return _TABLE[self]
+
+
+_TABLE = {
+    Code.INVALID_REQUEST: Meaning(400, "invalid_request_error", False),
+    Code.CONTEXT_LENGTH_EXCEEDED: Meaning(400, "invalid_request_error", False),
+    Code.MODEL_NOT_FOUND: Meaning(404, "invalid_request_error", False),
+    Code.NOT_FOUND: Meaning(404, "invalid_request_error", False),
+    Code.METHOD_NOT_ALLOWED: Meaning(405, "invalid_request_error", False),
+    Code.REQUEST_TIMEOUT: Meaning(408, "invalid_request_error", False),
+    Code.BODY_TOO_LARGE: Meaning(413, "invalid_request_error", False),
+    Code.OVERLOADED: Meaning(429, "rate_limit_error", True),
+    Code.UNAVAILABLE: Meaning(503, "server_error", True),
+    Code.DRAINING: Meaning(503, "server_error", True),
+    Code.WORKER_LOST: Meaning(503, "server_error", True),
+    Code.WORKER_STALLED: Meaning(503, "server_error", True),
+    Code.HANDOFF_FAILED: Meaning(503, "server_error", True),
+    Code.OUT_OF_MEMORY: Meaning(503, "server_error", True),
+    Code.TOO_MANY_DEATHS: Meaning(500, "server_error", False),
+    Code.INTERNAL: Meaning(500, "server_error", False),
+}
+
+
+class RequestError(Exception):
+    """Ends one request, or one attempt at it, and nothing else."""
+
+    def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.param = param
+
+
+class ConfigError(Exception):
+    """A spec, model or machine that cannot work. The message names the cause and the fix."""

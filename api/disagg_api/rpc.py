@@ -1,0 +1,181 @@
+"""The streams of `streams.py` over gRPC: authentication, keepalive and size limits."""
+
+import asyncio
+import hmac
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from disagg_api.errors import ConfigError
+from disagg_api.streams import PrefillCall, SessionCall, Stream, StreamEndedError, WorkerService
+from disagg_api.v1 import worker_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+TOKEN_VARIABLE = "DISAGG_WORKER_TOKEN"
+MAX_MESSAGE_BYTES = 64 << 20
+# Neither TCP nor UCX notices a frozen peer. These do, within their sum.
+PING_INTERVAL_MS = 1000
+PING_TIMEOUT_MS = 3000
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
+    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
+    # Recent gRPC releases time a keepalive ping with this option, and not with the one above.
+    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.http2.max_ping_strikes", 0),
+    # Otherwise a second worker on a busy port would quietly take half of the calls.
+    ("grpc.so_reuseport", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A shared subchannel would keep backing off after its peer has come back.
+    ("grpc.use_local_subchannel_pool", 1),
+    # Despite its name, this is the time limit for connecting.
+    ("grpc.min_reconnect_backoff_ms", PING_TIMEOUT_MS),
+]
+
+In = TypeVar("In", bound=Message)
+Out = TypeVar("Out", bound=Message)
+
+
+def token_from_environment() -> str:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise ConfigError(
+            f"set {TOKEN_VARIABLE} to one secret, in printable ASCII, for the router and all "
+            "workers of this deployment (`disagg serve` and the operator do that for you)"
+        )
+    return token
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class _GrpcStream(Generic[In, Out]):
+    """Either end of a call, with gRPC's several ways of ending turned into one."""
+
+    def __init__(self, end: Any) -> None:
+        self._end = end
+
+    async def read(self) -> In:
+        message: In = await self._guard(self._end.read())
+        if message is grpc.aio.EOF:  # type: ignore[comparison-overlap]
+            raise StreamEndedError("the peer closed the stream")
+        return message
+
+    async def write(self, message: Out) -> None:
+        await self._guard(self._end.write(message))
+
+    async def _guard(self, operation: Awaitable[Any]) -> Any:
+        try:
+            return await operation
+        except grpc.aio.AioRpcError as error:
+            raise StreamEndedError(error.details() or error.code().name) from None
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):
+            raise StreamEndedError("the stream has ended") from None
+        except asyncio.CancelledError:
+            # gRPC also raises this for a call that was closed, in a task that nobody cancelled.
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                raise
+            raise StreamEndedError("the stream was closed") from None
+
+
+class _GrpcCall(_GrpcStream[In, Out]):
+    def __init__(self, call: Any, on_close: Callable[[], None]) -> None:
+        super().__init__(call)
+        self._on_close: Callable[[], None] | None = on_close
+
+    def close(self) -> None:
+        if self._on_close is not None:
+            self._end.cancel()
+            self._on_close()
+            self._on_close = None
+
+
+class GrpcDialer:
+    """Calls to one address share a connection, which lasts until the last of them is closed."""
+
+    def __init__(self, token: str) -> None:
+        self._metadata = grpc.aio.Metadata(("authorization", f"Bearer {token}"))
+        self._channels: dict[str, tuple[grpc.aio.Channel, int]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def session(self, address: str) -> SessionCall:
+        return self._call(address, "Session", pb.WorkerFrame, pb.RouterFrame)
+
+    def prefill(self, address: str) -> PrefillCall:
+        return self._call(address, "Prefill", pb.PrefillReply, pb.PrefillCall)
+
+    def _call(
+        self, address: str, method: str, incoming: type[In], outgoing: type[Out]
+    ) -> _GrpcCall[In, Out]:
+        channel, calls = self._channels.get(address) or (
+            grpc.aio.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS),
+            0,
+        )
+        self._channels[address] = (channel, calls + 1)
+        start: Any = channel.stream_stream(
+            f"/{SERVICE}/{method}", outgoing.SerializeToString, incoming.FromString
+        )
+        return _GrpcCall(start(metadata=self._metadata), lambda: self._release(address))
+
+    def _release(self, address: str) -> None:
+        channel, calls = self._channels.pop(address)
+        if calls > 1:
+            self._channels[address] = (channel, calls - 1)
+            return
+        closing = asyncio.create_task(channel.close(None))
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+
+
+def create_server(service: WorkerService, token: str, host: str, port: int) -> grpc.aio.Server:
+    """A server that is bound but not started, so that more services can be added."""
+    expected = f"Bearer {token}".encode()
+
+    def handler(
+        serve: Callable[[Stream[In, Out]], Awaitable[None]],
+        incoming: type[In],
+        outgoing: type[Out],
+    ) -> Any:
+        async def handle(_: object, context: Any) -> None:
+            offered = dict(context.invocation_metadata()).get("authorization", "")
+            if not hmac.compare_digest(offered.encode(), expected):
+                await context.abort(
+                    grpc.StatusCode.UNAUTHENTICATED,
+                    f"the worker has another {TOKEN_VARIABLE}: is it part of this deployment?",
+                )
+            await serve(_GrpcStream(context))
+
+        return grpc.stream_stream_rpc_method_handler(
+            handle, incoming.FromString, outgoing.SerializeToString
+        )
+
+    handlers = {
+        "Session": handler(service.session, pb.RouterFrame, pb.WorkerFrame),
+        "Prefill": handler(service.prefill, pb.PrefillCall, pb.PrefillReply),
+    }
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    address = join_address(host, port)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigError(
+            f"cannot listen on {address}: the port is busy, or the host is not this machine. "
+            "Choose another --port or --host"
+        ) from None
+    return server

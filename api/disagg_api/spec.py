@@ -1,0 +1,262 @@
+"""The DisaggDeployment: one strict schema for a laptop and a cluster.
+
+The CRD is generated from these classes, so a docstring here is what `kubectl explain` prints.
+"""
+
+import re
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+GROUP = "serving.disagg.dev"
+VERSION = "v1alpha1"
+KIND = "DisaggDeployment"
+
+RoleName: TypeAlias = Literal["prefill", "decode"]
+ROLES: tuple[RoleName, ...] = ("prefill", "decode")
+MAX_TOKENS = 1 << 30
+
+_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)")
+_UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+
+
+def seconds(duration: str) -> float:
+    match = _DURATION.fullmatch(duration)
+    if match is None or float(match[1]) == 0:
+        raise ValueError("write a positive number and a unit, such as 500ms, 60s, 5m or 1h")
+    return float(match[1]) * _UNIT_S[match[2]]
+
+
+def _checked_duration(duration: str) -> str:
+    seconds(duration)
+    return duration
+
+
+Duration: TypeAlias = Annotated[
+    str,
+    AfterValidator(_checked_duration),
+    Field(json_schema_extra={"pattern": f"^{_DURATION.pattern}$", "maxLength": 16}),
+]
+Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, use_attribute_docstrings=True
+    )
+
+    def as_written(self) -> dict[str, Any]:
+        """Without defaults, which would turn into overrides in a role's `engine`."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+class Model(Section):
+    """The model to serve."""
+
+    name: Name
+    """A Hugging Face hub id, or a folder with config.json, a tokenizer and safetensors files."""
+    revision: Name | None = None
+    """The hub branch, tag or commit. Default: main."""
+    served_name: Name | None = None
+    """The name that clients put in `model`. Default: `name`."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of the weights. `auto` keeps bfloat16, and widens float16 to float32."""
+
+
+class KvCache(Section):
+    """The pool of KV blocks in each worker."""
+
+    block_size: Literal[8, 16, 32, 64, 128, 256] = 16
+    """Tokens in a block. The roles may differ, but equal sizes hand off without a copy."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of cached keys and values. `auto` follows the model."""
+    memory_fraction: float = Field(0.85, gt=0, le=1)
+    """The most that the pool takes of the memory that is left once the weights are loaded."""
+    max_tokens: int | None = Field(None, ge=16, le=MAX_TOKENS)
+    """The pool's size. Default on the CPU: 32768, or the longest sequence if that is more."""
+    prefix_reuse: bool = True
+    """Keep the blocks of finished requests for later prompts that start the same way."""
+
+
+class Speculation(Section):
+    """Speculative decoding."""
+
+    method: Literal["none"] = "none"
+    """The drafter. This release has none."""
+    draft_tokens: int = Field(3, ge=1, le=16)
+    """Tokens to draft in each step, when there is a drafter."""
+    model: Name | None = None
+    """The draft model or head, for a drafter that needs one."""
+    acceptance: Literal["exact", "rejection", "relaxed"] = "exact"
+    """How drafts are verified, when there is a drafter."""
+
+
+class Engine(Section):
+    """How a worker runs the model."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is cuda for a role with several ranks or whose template asks for a GPU, else cpu."""
+    kernels: Literal["auto", "cpu", "reference"] = "auto"
+    """`reference` is plain torch. `auto` is `cpu` if that library was built, and logs if not."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Compute threads in a CPU worker. Default: the cores that it may use."""
+    max_seq_len: int | None = Field(None, ge=2, le=MAX_TOKENS)
+    """The longest prompt plus answer. Default: the model's limit, or the pool's if that is less."""
+    max_batch_size: int = Field(64, ge=1, le=4096)
+    """Requests that a worker runs at once."""
+    max_batch_tokens: int = Field(2048, ge=1, le=1 << 20)
+    """Tokens computed in one step. Longer prompts are computed in chunks."""
+    chunking: Literal["firstCome", "equalShare"] = "firstCome"
+    """How prompts share a step: in order of arrival, or in equal numbers of tokens."""
+    admission: Literal["preempt", "reserve"] = "preempt"
+    """`preempt` fills the pool, and pauses the newest request when it runs out. `reserve` starts
+    a request only when blocks for its whole `max_tokens` are free, so none is ever paused."""
+    kv_cache: KvCache = KvCache.model_validate({})
+    speculation: Speculation = Speculation.model_validate({})
+    transport: Literal["ucx", "tcp"] = "ucx"
+    """What carries the KV cache. `tcp` is for platforms without UCX."""
+    stall_timeout: Duration = "60s"
+    """A worker with work and no progress for this long fails its requests and its liveness."""
+    drain_timeout: Duration = "20s"
+    """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+
+
+class Parallel(Section):
+    """How one worker's model is spread over ranks."""
+
+    tensor: int = Field(1, ge=1, le=1024)
+    """Ranks in a worker, one for each GPU."""
+    expert: int = Field(1, ge=1, le=1024)
+    """Groups that those ranks form to share out the experts. Must divide `tensor`."""
+    attention_data: bool = False
+    """Give each rank whole requests for attention, and not a share of the heads."""
+
+
+class Role(Section):
+    """The workers of one role."""
+
+    replicas: int = Field(1, ge=0, le=1000)
+    """Workers. With 0 for prefill, decode workers compute their own prompts."""
+    parallel: Parallel = Parallel.model_validate({})
+    nodes: int = Field(1, ge=1, le=128)
+    """Pods in a worker's LeaderWorkerSet group. Must divide `parallel.tensor`."""
+    engine: Engine = Engine.model_validate({})
+    """Overrides `spec.engine` for this role, field by field."""
+    template: dict[str, Any] = {}
+    """A pod template, merged over the one that the operator makes."""
+
+
+class Router(Section):
+    """The OpenAI-compatible front end."""
+
+    replicas: int = Field(1, ge=1, le=100)
+    """Router pods."""
+    fallback: Literal["local", "never"] = "local"
+    """With no prefill worker alive, decode computes prompts itself (`local`) or requests wait."""
+    local_prefill_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
+    """Decode computes this many uncached prompt tokens, or fewer, by itself."""
+    max_queue: int = Field(256, ge=0, le=1 << 20)
+    """Requests that may wait in each router for a place in a batch. Further ones get 429."""
+    queue_timeout: Duration = "120s"
+    """How long a request waits for a worker, at first and again after losing one."""
+    max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)
+    """The largest request body."""
+    drain_timeout: Duration = "60s"
+    """After SIGTERM, how long the router goes on with its requests before it fails them."""
+    template: dict[str, Any] = {}
+    """A pod template, merged over the one that the operator makes."""
+
+
+class Rollout(Section):
+    """How a changed spec replaces running workers."""
+
+    max_surge: int = Field(1, ge=0, le=1000)
+    """Workers of a role that may exist beyond its `replicas`."""
+    max_unavailable: int = Field(0, ge=0, le=1000)
+    """Workers of a role that may be missing from its `replicas`."""
+
+
+class Autoscaling(Section):
+    """Built-in autoscaling. This release has none, so it takes no fields."""
+
+
+class Spec(Section):
+    """One model, served by prefill workers, decode workers and a router."""
+
+    model: Model
+    engine: Engine = Engine.model_validate({})
+    """Settings for both roles."""
+    prefill: Role = Role.model_validate({})
+    """The workers that compute prompts."""
+    decode: Role = Role.model_validate({})
+    """The workers that generate tokens."""
+    router: Router = Router.model_validate({})
+    rollout: Rollout = Rollout.model_validate({})
+    autoscaling: Autoscaling = Autoscaling()
+
+    @property
+    def served_name(self) -> str:
+        return self.model.served_name or self.model.name
+
+    def role(self, name: RoleName) -> Role:
+        return self.prefill if name == "prefill" else self.decode
+
+    def engine_for(self, name: RoleName) -> Engine:
+        return Engine.model_validate(
+            merged(self.engine.as_written(), self.role(name).engine.as_written())
+        )
+
+    def device_for(self, name: RoleName) -> Literal["cpu", "cuda"]:
+        device = self.engine_for(name).device
+        if device != "auto":
+            return device
+        return "cuda" if self.role(name).parallel.tensor > 1 else "cpu"
+
+    def beyond_this_release(self) -> list[str]:
+        """Settings that the operator lays out, but that this release's workers refuse."""
+        found = []
+        for name in ROLES:
+            role = self.role(name)
+            if role.replicas == 0:
+                continue
+            if role.parallel.tensor > 1 or role.parallel.attention_data:
+                found.append(f"{name}.parallel: workers run a single rank; remove this field")
+            elif self.device_for(name) == "cuda":
+                found.append(f"{name}.engine.device: workers run on the CPU only; set it to cpu")
+        return found
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        prefill, decode = self.engine_for("prefill"), self.engine_for("decode")
+        if prefill.transport != decode.transport:
+            raise ValueError("engine.transport: the roles differ; set it once, in spec.engine")
+        if prefill.kv_cache.dtype != decode.kv_cache.dtype:
+            raise ValueError("engine.kvCache.dtype: the roles differ; set it once, in spec.engine")
+        if self.rollout.max_surge == self.rollout.max_unavailable == 0:
+            raise ValueError("rollout: maxSurge and maxUnavailable are both 0; raise one of them")
+        for name, engine in zip(ROLES, (prefill, decode), strict=True):
+            _check_role(name, self.role(name), engine)
+        return self
+
+
+def _check_role(name: RoleName, role: Role, engine: Engine) -> None:
+    ranks = role.parallel.tensor
+    for field, value in (("nodes", role.nodes), ("parallel.expert", role.parallel.expert)):
+        if ranks % value:
+            raise ValueError(f"{name}.{field}: {value} must divide parallel.tensor, {ranks}")
+    pool, longest = engine.kv_cache.max_tokens, engine.max_seq_len
+    if pool is not None and longest is not None and pool < longest:
+        raise ValueError(
+            f"engine.kvCache.maxTokens: {name}'s pool of {pool} tokens cannot hold one request of "
+            f"maxSeqLen, {longest}; raise the first or lower the second"
+        )
+
+
+def merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in override.items():
+        below = result.get(key)
+        both_maps = isinstance(below, dict) and isinstance(value, dict)
+        result[key] = merged(result[key], value) if both_maps else value
+    return result

@@ -1,0 +1,1 @@
+"""Turns a DisaggDeployment into Kubernetes objects and keeps them that way."""

@@ -1,0 +1,1 @@
+"""The executor that prefill and decode pods run."""

@@ -1,0 +1,1 @@
+"""The shell around the core: gRPC, the step loop, probes, the watchdog and metrics."""

@@ -1,0 +1,50 @@
+"""What the hand-off needs from a transport: a private, ordered link that can be cut safely."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class LinkError(Exception):
+    """The link is broken for good. Close it."""
+
+
+class Link(Protocol):
+    """Carries messages one way, from the worker that invited to the worker that connected.
+
+    Both ends pass the same sizes in the same order. After a failed or cancelled call, the link may
+    still read or write that call's buffers until `close` returns.
+    """
+
+    async def send(self, messages: Sequence[memoryview]) -> None:
+        """Returns once the buffers may change. That says nothing of their arrival."""
+
+    async def receive(self, messages: Sequence[memoryview]) -> None:
+        """Returns once every buffer is filled."""
+
+    async def close(self) -> None:
+        """Once this returns, no buffer is touched again. It never waits for the peer, never
+        raises and may be called twice."""
+
+
+class Invitation(Protocol):
+    @property
+    def text(self) -> bytes:
+        """Travels over the authenticated control stream, and admits one peer once."""
+
+    async def accepted(self) -> Link:
+        """Waits, with no deadline of its own, for the peer to connect."""
+
+    async def withdraw(self) -> None:
+        """Frees whatever `accepted` has not handed out. Always called, in the end."""
+
+
+class Transport(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def invite(self) -> Invitation: ...
+
+    async def connect(self, invitation: bytes) -> Link:
+        """Raises LinkError. It has no deadline of its own; cancelling it leaks nothing."""
+
+    async def close(self) -> None: ...
