@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from disagg_api.spec import Role
+from disagg_api.spec import RoleName
 
 
 @dataclass(frozen=True, order=True)
 class Endpoint:
     """Where one worker serves gRPC, as `host:port`."""
 
-    role: Role
+    role: RoleName
     address: str
 
 
