@@ -11,8 +11,9 @@ class LinkError(Exception):
 class Link(Protocol):
     """Carries messages one way, from the worker that invited to the worker that connected.
 
-    Both ends pass the same sizes in the same order. After a failed or cancelled call, the link may
-    still read or write that call's buffers until `close` returns.
+    Each `send` is met by one `receive` with the same sizes in the same order, and may wait for it.
+    One call runs at a time. After a failed or cancelled call, the link may still read or write that
+    call's buffers until `close` returns.
     """
 
     async def send(self, messages: Sequence[memoryview]) -> None:

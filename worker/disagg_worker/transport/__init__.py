@@ -1,0 +1,18 @@
+"""Moves KV bytes between the pools of two workers. `interface.py` is the contract."""
+
+from disagg_api.errors import ConfigError
+from disagg_worker.transport.interface import Transport
+
+
+async def open_transport(name: str, host: str) -> Transport:
+    """Listens on `host` and nowhere else. Raises ConfigError."""
+    # Imported here, so that the interface alone brings in no sockets and no UCX.
+    if name == "ucx":
+        from disagg_worker.transport.ucx import open_ucx
+
+        return await open_ucx(host)
+    if name == "tcp":
+        from disagg_worker.transport.tcp import open_tcp
+
+        return await open_tcp(host)
+    raise ConfigError(f"engine.transport: {name!r} is unknown; use ucx or tcp")

@@ -1,0 +1,44 @@
+"""How the messages of one call are announced, and cut into steps that keep the event loop free."""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
+
+from disagg_worker.transport.interface import LinkError
+
+# Message count, total bytes, and a digest of the sizes in order.
+HEADER = struct.Struct("<QQ16s")
+BATCH_BYTES = 4 << 20
+BATCH_PIECES = 64
+
+
+def header_for(messages: Sequence[memoryview]) -> bytes:
+    sizes = [message.nbytes for message in messages]
+    digest = hashlib.blake2b(struct.pack(f"<{len(sizes)}Q", *sizes), digest_size=16).digest()
+    return HEADER.pack(len(sizes), sum(sizes), digest)
+
+
+def check_header(header: bytes, messages: Sequence[memoryview]) -> None:
+    if header != header_for(messages):
+        count, total_bytes, _ = HEADER.unpack(header)
+        raise LinkError(
+            f"message sizes differ: the peer sends {total_bytes} bytes in {count} messages, and "
+            f"this side expects {sum(message.nbytes for message in messages)} in {len(messages)}"
+        )
+
+
+def batches(messages: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    """Yields the same bytes in order, as views, none of them empty. Equal sizes are cut alike."""
+    batch: list[memoryview] = []
+    room_bytes = BATCH_BYTES
+    for message in messages:
+        rest = message.cast("B")
+        while rest:
+            piece, rest = rest[:room_bytes], rest[room_bytes:]
+            batch.append(piece)
+            room_bytes -= len(piece)
+            if not room_bytes or len(batch) == BATCH_PIECES:
+                yield batch
+                batch, room_bytes = [], BATCH_BYTES
+    if batch:
+        yield batch

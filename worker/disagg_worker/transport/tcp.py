@@ -1,0 +1,37 @@
+"""The transport for platforms without UCX: the admitted connection carries the bytes itself."""
+
+import asyncio
+from collections.abc import Sequence
+
+from disagg_worker.transport.channel import Channel
+from disagg_worker.transport.interface import Link, Transport
+from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
+from disagg_worker.transport.rendezvous import RendezvousTransport, listen
+
+
+async def open_tcp(host: str) -> Transport:
+    return RendezvousTransport("tcp", await listen(host), _make_link)
+
+
+async def _make_link(channel: Channel) -> Link:
+    return TcpLink(channel)
+
+
+class TcpLink:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def send(self, messages: Sequence[memoryview]) -> None:
+        await self._channel.write(header_for(messages))
+        for batch in batches(messages):
+            await self._channel.write_from(batch)
+            await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
+
+    async def receive(self, messages: Sequence[memoryview]) -> None:
+        check_header(await self._channel.read(HEADER.size), messages)
+        for batch in batches(messages):
+            await self._channel.read_into(batch)
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        self._channel.close()

@@ -1,0 +1,161 @@
+"""The UCX transport: shared memory and CMA on one machine, RDMA or TCP between machines.
+
+Each link has a UCX worker of its own. A shared one would share its tags, its endpoint matching and
+its shared-memory queue, which a peer that dies in mid-write blocks for every other peer.
+
+The admitted TCP connection stays beside it. It reports a dead peer at once, and frames each call:
+
+    sender                     receiver
+    header of sizes     ->     checks it
+          the messages, over UCX
+                        <-     RECEIVED
+    HELD                ->     returns
+
+The receiver pulls, and nothing can stop one that thaws from reading the memory of a sender that
+has closed. HELD says that the sender had not, so such bytes never count as received.
+"""
+
+import asyncio
+import logging
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from disagg_worker.transport.channel import Channel
+from disagg_worker.transport.interface import Link, LinkError, Transport
+from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
+from disagg_worker.transport.rendezvous import RendezvousTransport, listen
+from disagg_worker.transport.ucx_library import Ucx, load_ucx
+
+log = logging.getLogger(__name__)
+
+_ADDRESS_LENGTH = struct.Struct("<H")
+_RECEIVED = b"R"
+_HELD = b"H"
+# For the states in which UCX has no event to wait for, such as a frozen peer's full queue.
+_FIRST_POLL_S = 0.001
+_LAST_POLL_S = 0.05
+
+# Requests that UCX had not finished when their link closed. It would crash if they were freed.
+_stranded: list[Any] = []
+
+
+async def open_ucx(host: str) -> Transport:
+    listener = await listen(host)
+    try:
+        ucx = await asyncio.to_thread(load_ucx, listener.getsockname()[0])
+    except BaseException:
+        listener.close()
+        raise
+    return RendezvousTransport("ucx", listener, partial(_make_link, ucx))
+
+
+async def _make_link(ucx: Ucx, channel: Channel) -> Link:
+    link = UcxLink(ucx, channel)
+    try:
+        await link.open()
+    except BaseException:
+        await link.close()
+        raise
+    return link
+
+
+class UcxLink:
+    def __init__(self, ucx: Ucx, channel: Channel) -> None:
+        self._ucx = ucx
+        self._channel = channel
+        self._tag = ucx.api.UCXXTag(0)
+        self._worker: Any = None
+        self._endpoint: Any = None
+        # Each request in flight, with the buffer that it must keep alive.
+        self._in_flight: list[tuple[Any, memoryview]] = []
+        self._inbox = b""
+
+    async def open(self) -> None:
+        api = self._ucx.api
+        with self._as_link_error():
+            self._worker = api.UCXWorker(self._ucx.context)
+            self._worker.init_blocking_progress_mode()
+            address = bytes(self._worker.address)
+            await self._channel.write(_ADDRESS_LENGTH.pack(len(address)) + address)
+            (length,) = _ADDRESS_LENGTH.unpack(await self._channel.read(_ADDRESS_LENGTH.size))
+            peer = api.UCXAddress.create_from_buffer(await self._channel.read(length))
+            self._endpoint = self._worker.create_endpoint_from_worker_address(
+                peer, endpoint_error_handling=True
+            )
+
+    async def send(self, messages: Sequence[memoryview]) -> None:
+        with self._as_link_error():
+            await self._channel.write(header_for(messages))
+            await self._transfer(messages, sending=True)
+            await self._expect(_RECEIVED)
+            await self._channel.write(_HELD)
+
+    async def receive(self, messages: Sequence[memoryview]) -> None:
+        with self._as_link_error():
+            check_header(await self._channel.read(HEADER.size), messages)
+            await self._transfer(messages, sending=False)
+            await self._channel.write(_RECEIVED)
+            await self._expect(_HELD)
+
+    async def close(self) -> None:
+        """Awaits nothing, so that it cannot be cancelled half-way."""
+        self._channel.close()
+        if self._endpoint is not None:
+            self._endpoint.close_blocking()
+            self._worker.progress()
+        if unfinished := [entry for entry in self._in_flight if not entry[0].completed]:
+            log.warning("UCX kept %d requests of a closed link", len(unfinished))
+            _stranded.extend(unfinished)
+        self._in_flight.clear()
+        self._endpoint = self._worker = None
+
+    async def _transfer(self, messages: Sequence[memoryview], *, sending: bool) -> None:
+        for batch in batches(messages):
+            self._post(batch, sending=sending)
+            await self._progress_until(self._batch_is_done)
+            await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
+
+    def _post(self, batch: Sequence[memoryview], *, sending: bool) -> None:
+        self._channel.check_open()
+        self._endpoint.raise_on_error()
+        post = self._endpoint.tag_send if sending else self._endpoint.tag_recv
+        for piece in batch:
+            self._in_flight.append((post(self._ucx.array(piece), self._tag), piece))
+
+    def _batch_is_done(self) -> bool:
+        while self._in_flight and self._in_flight[-1][0].completed:
+            self._in_flight.pop()[0].check_error()
+        return not self._in_flight
+
+    async def _expect(self, word: bytes) -> None:
+        await self._progress_until(lambda: bool(self._inbox))
+        heard, self._inbox = self._inbox, b""
+        if heard != word:
+            raise LinkError(f"the peer said {heard!r} where {word!r} was due")
+
+    async def _progress_until(self, done: Callable[[], bool]) -> None:
+        poll_s = _FIRST_POLL_S
+        while True:
+            self._channel.check_open()
+            self._worker.progress()
+            self._inbox += self._channel.read_nowait(1)
+            if done():
+                return
+            self._endpoint.raise_on_error()
+            if self._worker.arm():
+                await self._channel.wait(also_fd=self._worker.epoll_file_descriptor)
+            elif self._worker.progress_once():
+                await asyncio.sleep(0)
+            else:
+                await self._channel.wait(timeout_s=poll_s)
+                poll_s = min(2 * poll_s, _LAST_POLL_S)
+
+    @contextmanager
+    def _as_link_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._ucx.api.UCXError, OSError) as error:
+            raise LinkError(f"UCX failed: {error}") from None
