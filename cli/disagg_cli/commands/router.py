@@ -1,0 +1,71 @@
+"""`disagg router`: what a router pod runs."""
+
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from disagg_api.errors import ConfigError
+from disagg_api.spec import ROLES
+from disagg_api.spec_file import load_manifest
+from disagg_cli import options
+from disagg_cli.failure import reporting_to
+from disagg_router.discovery import Discovery, Endpoint, StaticDiscovery
+
+_ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})")
+
+
+@click.command("router", context_settings={"show_default": True})
+@options.spec_file
+@click.option("--host", default=options.LOOPBACK, help="The address to bind.")
+@click.option("--port", type=options.PORT, default=options.ROUTER_PORT, help="The port for HTTP.")
+@click.option(
+    "--worker",
+    "workers",
+    multiple=True,
+    metavar="ROLE=HOST:PORT",
+    help="A worker's gRPC address. May be repeated.",
+)
+@click.option("--pods", metavar="LABEL_SELECTOR", help="Find workers by watching these Pods.")
+@click.option("--namespace", help="The namespace of those Pods.")
+@options.termination_log
+def command(
+    file: Path,
+    host: str,
+    port: int,
+    workers: tuple[str, ...],
+    pods: str | None,
+    namespace: str | None,
+    termination_log: Path | None,
+) -> None:
+    """Run one router.
+
+    DISAGG_WORKER_TOKEN must hold the secret that the deployment's processes share.
+    """
+    with reporting_to(termination_log):
+        spec = load_manifest(file).spec
+        discovery = _discovery(workers, pods, namespace)
+        from disagg_router.main import run
+
+        exit_code = run(spec, host=host, port=port, discovery=discovery)
+    sys.exit(exit_code)
+
+
+def _discovery(workers: tuple[str, ...], pods: str | None, namespace: str | None) -> Discovery:
+    if workers and not (pods or namespace):
+        return StaticDiscovery(frozenset(map(_endpoint, workers)))
+    if pods and namespace and not workers:
+        from disagg_router.pod_discovery import PodDiscovery
+
+        return PodDiscovery(namespace, pods)
+    raise ConfigError("give either --worker for each worker, or both --pods and --namespace")
+
+
+def _endpoint(text: str) -> Endpoint:
+    name, _, address = text.partition("=")
+    role = next((role for role in ROLES if role == name), None)
+    match = _ADDRESS.fullmatch(address)
+    if role is None or match is None or not 0 < int(match[1]) < 65536:
+        raise ConfigError(f"--worker {text!r}: write prefill=HOST:PORT or decode=HOST:PORT")
+    return Endpoint(role, address)

@@ -1,0 +1,99 @@
+"""`disagg serve`: checks what can be checked, the quickest first, then starts the launcher."""
+
+import asyncio
+import json
+import logging
+from pathlib import Path
+
+import click
+
+from disagg_api import model_files
+from disagg_api.errors import ConfigError
+from disagg_api.spec import Spec
+from disagg_api.spec_file import Manifest, load_manifest, parse_spec
+from disagg_cli import options
+from disagg_cli.failure import require_torch
+from disagg_cli.launcher.layout import lay_out
+from disagg_cli.launcher.ports import Ports
+from disagg_cli.launcher.supervisor import supervise
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+log = logging.getLogger(__name__)
+
+
+@click.command("serve", context_settings={"show_default": True})
+@click.argument("model", required=False)
+@click.option(
+    "--prefill",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Prefill workers; 0 serves without a split.  [default: 1]",
+)
+@click.option(
+    "--decode", type=click.IntRange(min=1), metavar="N", help="Decode workers.  [default: 1]"
+)
+@click.option("--host", default=options.LOOPBACK, help="The address that the router binds.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=options.ROUTER_PORT,
+    help="The router's port; 0 picks a free one.",
+)
+@click.option("-f", "--file", type=options.FILE, help="A DisaggDeployment, in YAML or JSON.")
+@options.overrides
+@click.pass_context
+def command(
+    context: click.Context,
+    model: str | None,
+    prefill: int | None,
+    decode: int | None,
+    host: str,
+    port: int,
+    file: Path | None,
+    overrides: tuple[str, ...],
+) -> None:
+    """Run a router and its workers on this machine, and restart those that die.
+
+    MODEL is a Hugging Face hub id or a folder. Without it or a file, the model is
+    HuggingFaceTB/SmolLM2-135M-Instruct. Arguments win over --set, and --set over the file.
+    """
+    arguments = {"model.name": model, "prefill.replicas": prefill, "decode.replicas": decode}
+    given = [f"{path}={json.dumps(each)}" for path, each in arguments.items() if each is not None]
+    spec = _read_spec(file, [*overrides, *given])
+    _check_runs_here(spec)
+    with Ports() as ports:
+        port = ports.reserve(host, port)
+        folder = model_files.fetch(
+            spec.model.name, spec.model.revision, weights=True, progress=log.info
+        )
+        manifest = Manifest("local", None, _pinned(spec, folder))
+        layout = lay_out(manifest, host, port, ports, context.find_root().params["log_level"])
+        asyncio.run(supervise(layout))
+
+
+def _read_spec(file: Path | None, overrides: list[str]) -> Spec:
+    if file is None:
+        return parse_spec({"model": {"name": DEFAULT_MODEL}}, overrides)
+    return load_manifest(file, overrides).spec
+
+
+def _check_runs_here(spec: Spec) -> None:
+    if refused := spec.beyond_this_release():
+        raise ConfigError("\n".join(f"spec.{problem}" for problem in refused))
+    if spec.decode.replicas == 0:
+        raise ConfigError("spec.decode.replicas: with 0, nothing can be served; add --decode 1")
+    require_torch()
+    if spec.router.replicas > 1:
+        log.warning("spec.router.replicas applies on a cluster; one router runs here")
+    for name in ("prefill", "decode", "router"):
+        if getattr(spec, name).template:
+            log.warning("spec.%s.template applies on a cluster, and has no effect here", name)
+
+
+def _pinned(spec: Spec, folder: Path) -> Spec:
+    """Children read the folder, so a restart needs no hub and cannot get newer weights."""
+    model = spec.model.model_copy(
+        update={"name": str(folder.absolute()), "revision": None, "served_name": spec.served_name}
+    )
+    return spec.model_copy(update={"model": model})

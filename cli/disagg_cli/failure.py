@@ -1,0 +1,46 @@
+"""How a command fails: with words on stderr and an exit code, and never with a traceback."""
+
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from disagg_api.errors import ConfigError
+
+EXIT_FAILED = 1
+# A restart will not help.
+EXIT_CONFIG = 2
+
+log = logging.getLogger(__name__)
+
+
+class CommandError(click.ClickException):
+    def __init__(self, message: str, exit_code: int = EXIT_FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code  # type: ignore[misc]
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ConfigError(
+            "workers need torch, which is not installed. In a checkout of disagg, run "
+            "`make setup` or `pip install '.[worker]'`"
+        )
+
+
+@contextlib.contextmanager
+def reporting_to(termination_log: Path | None) -> Iterator[None]:
+    """Copies a fatal error to the file that Kubernetes, or `disagg serve`, shows to the user."""
+    try:
+        yield
+    except Exception as error:
+        words = str(error) if isinstance(error, ConfigError) else f"crashed: {error!r}"
+        if termination_log is not None:
+            try:
+                termination_log.write_text(words, encoding="utf-8", errors="backslashreplace")
+            except OSError as problem:
+                log.warning("cannot write the termination log: %s", problem)
+        raise

@@ -1,0 +1,106 @@
+"""Keeps one program running: starts it, probes it, restarts it, and stops it when asked."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from http import HTTPStatus
+
+import aiohttp
+
+from disagg_cli.failure import EXIT_CONFIG, EXIT_FAILED, CommandError
+from disagg_cli.launcher.health import PROBE_PERIOD_S, Backoff, Liveness
+from disagg_cli.launcher.layout import Program
+from disagg_cli.launcher.output import Output
+from disagg_cli.launcher.process import Process, Spawner
+
+# Beyond its own drain timeout, how long a process gets to exit.
+EXIT_GRACE_S = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Child:
+    def __init__(
+        self, program: Program, spawner: Spawner, http: aiohttp.ClientSession, output: Output
+    ) -> None:
+        self._program = program
+        self._spawner = spawner
+        self._http = http
+        self._output = output
+        self._process: Process | None = None
+        self._started_at: float | None = None
+        self._retired = False
+
+    async def keep_running(self, was_ready: asyncio.Event) -> None:
+        """Raises CommandError when a restart cannot help. Cancelling it kills the process."""
+        backoff = Backoff()
+        while not self._retired:
+            code, words = await self._live_once(is_restart=was_ready.is_set())
+            if self._retired:
+                return
+            ending = f"{self._program.name} {_describe_exit(code)}"
+            if code == EXIT_CONFIG or not was_ready.is_set():
+                when = "" if was_ready.is_set() else " before the deployment was ready"
+                raise CommandError(
+                    f"{ending}{when}:\n{words}" if words else f"{ending}{when}",
+                    EXIT_CONFIG if code == EXIT_CONFIG else EXIT_FAILED,
+                )
+            lived_s = time.monotonic() - self._started_at if self._started_at else 0.0
+            delay_s = backoff.delay_after(lived_s)
+            log.warning("%s; restarting it%s", ending, f" in {delay_s:.0f} s" if delay_s else "")
+            await asyncio.sleep(delay_s)
+
+    def retire(self) -> None:
+        """From now on, an exit is final and is no failure."""
+        self._retired = True
+
+    async def drain(self) -> None:
+        if (process := self._process) is None:
+            return
+        process.send_signal(signal.SIGTERM)
+        limit_s = self._program.drain_timeout_s + EXIT_GRACE_S
+        try:
+            await asyncio.wait_for(process.wait(), limit_s)
+        except TimeoutError:
+            log.warning("%s has not stopped after %.0f s; killing it", self._program.name, limit_s)
+            process.send_signal(signal.SIGKILL)
+
+    async def _live_once(self, is_restart: bool) -> tuple[int, str]:
+        """Returns the exit code and the last words."""
+        async with self._spawner.spawn(self._program) as process, asyncio.TaskGroup() as tasks:
+            self._process, self._started_at = process, None
+            probing = tasks.create_task(self._kill_if_hung(process, is_restart))
+            await process.relay_log(self._program.name, self._output)
+            code = await process.wait()
+            probing.cancel()
+            return code, process.last_words()
+
+    async def _kill_if_hung(self, process: Process, is_restart: bool) -> None:
+        liveness = Liveness()
+        while True:
+            status, _ = await asyncio.gather(self._probe("/livez"), asyncio.sleep(PROBE_PERIOD_S))
+            if reason := liveness.record(status):
+                log.error("%s %s; killing it", self._program.name, reason)
+                process.send_signal(signal.SIGKILL)
+                return
+            if status is None or liveness.started:
+                continue
+            if await self._probe(self._program.started_path) == HTTPStatus.OK:
+                liveness.started, self._started_at = True, time.monotonic()
+                if is_restart:
+                    log.info("%s is back", self._program.name)
+
+    async def _probe(self, path: str) -> int | None:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self._http.get(self._program.url + path) as response:
+                await response.read()
+                return response.status
+        return None
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was ended by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,59 @@
+"""The launcher's stderr, written by a thread so that a slow or absent reader stops nothing."""
+
+import contextlib
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Iterator
+
+MAX_WAITING_LINES = 10_000
+FLUSH_TIMEOUT_S = 2.0
+
+
+class Output:
+    """Each line gets the name of the process that wrote it."""
+
+    def __init__(self, name_width: int) -> None:
+        self._name_width = name_width
+        self._lines: queue.Queue[str | None] = queue.Queue()
+        self._dropped = 0
+
+    def show(self, name: str, text: str) -> None:
+        if self._lines.qsize() >= MAX_WAITING_LINES:
+            self._dropped += 1
+            return
+        if self._dropped:
+            self._lines.put(f"({self._dropped} lines were dropped: nothing was reading them)\n")
+            self._dropped = 0
+        for line in text.splitlines():
+            self._lines.put(f"{name:<{self._name_width}} | {line}\n")
+
+    def write(self, text: str) -> None:
+        """What a logging handler calls."""
+        self.show("serve", text)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Takes in the launcher's own log too."""
+        writer = threading.Thread(target=self._copy_to_stderr, daemon=True)
+        writer.start()
+        root = logging.getLogger()
+        handler, previous = logging.StreamHandler(self), root.handlers
+        handler.setFormatter(previous[0].formatter)
+        root.handlers = [handler]
+        try:
+            yield
+        finally:
+            root.handlers = previous
+            self._lines.put(None)
+            writer.join(FLUSH_TIMEOUT_S)
+
+    def _copy_to_stderr(self) -> None:
+        while (line := self._lines.get()) is not None:
+            data = line.encode(errors="replace")
+            # The terminal may have hung up.
+            with contextlib.suppress(OSError):
+                while data:
+                    data = data[os.write(sys.stderr.fileno(), data) :]

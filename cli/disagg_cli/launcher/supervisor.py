@@ -1,0 +1,103 @@
+"""A local deployment's life: start everything, announce it, and stop it in order."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+
+import aiohttp
+import click
+
+from disagg_cli.failure import CommandError
+from disagg_cli.launcher.child import Child
+from disagg_cli.launcher.health import PROBE_PERIOD_S
+from disagg_cli.launcher.layout import Layout
+from disagg_cli.launcher.output import Output
+from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
+from disagg_cli.launcher.readiness import invitation, wait_until_ready
+
+# Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
+SAME_SIGNAL_S = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class _Signals:
+    """The first asks for a drain, and a second for the end."""
+
+    def __init__(self) -> None:
+        self.drain, self.kill = asyncio.Event(), asyncio.Event()
+        self._first_at = 0.0
+
+    def listen(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._on_signal)
+        loop.add_signal_handler(signal.SIGTERM, self._on_signal)
+        # Under `nohup`, go on serving.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            loop.add_signal_handler(signal.SIGHUP, self.drain.set)
+
+    def _on_signal(self) -> None:
+        if not self.drain.is_set():
+            self._first_at = time.monotonic()
+            self.drain.set()
+        elif time.monotonic() - self._first_at > SAME_SIGNAL_S:
+            self.kill.set()
+
+
+async def supervise(layout: Layout) -> None:
+    """Returns after a drain. Raises CommandError on any other end. No child is left either way."""
+    signals = _Signals()
+    signals.listen()
+    programs = [layout.router, *layout.workers.values()]
+    output = Output(name_width=max(len(program.name) for program in programs))
+    with output.running(), guarded_process_group() as group:
+        spawner = Spawner(layout.manifest.as_json(), group, child_environment())
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
+            children = [Child(program, spawner, http, output) for program in programs]
+            try:
+                await _run(layout, children, http, signals)
+            except* CommandError as failures:
+                raise failures.exceptions[0] from None
+        log.info("stopped")
+
+
+async def _run(
+    layout: Layout, children: list[Child], http: aiohttp.ClientSession, signals: _Signals
+) -> None:
+    was_ready = asyncio.Event()
+    log.info("starting the router, %s", ", ".join(each.name for each in layout.workers.values()))
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(child.keep_running(was_ready)) for child in children]
+        tasks.append(group.create_task(_fail_on(signals.kill)))
+        announcing = group.create_task(_announce(layout, http, was_ready))
+        await signals.drain.wait()
+        announcing.cancel()
+        # Before the deployment was ready there is nothing to finish.
+        if was_ready.is_set():
+            await _drain(children[0], children[1:])
+        for task in tasks:
+            task.cancel()
+
+
+async def _announce(layout: Layout, http: aiohttp.ClientSession, was_ready: asyncio.Event) -> None:
+    await wait_until_ready(layout, http)
+    was_ready.set()
+    with contextlib.suppress(OSError):
+        click.echo(invitation(layout.router.url, layout.manifest.spec.served_name))
+
+
+async def _drain(router: Child, workers: list[Child]) -> None:
+    """The router goes first, since the requests that it finishes need the workers."""
+    log.info("finishing the requests in flight; Ctrl-C again stops at once")
+    router.retire()
+    await router.drain()
+    for worker in workers:
+        worker.retire()
+    await asyncio.gather(*(worker.drain() for worker in workers))
+
+
+async def _fail_on(kill: asyncio.Event) -> None:
+    await kill.wait()
+    raise CommandError("stopped at once by a second signal; requests in flight were cut off")

@@ -1,0 +1,60 @@
+"""The `disagg` command. A subcommand is imported only when it runs, so help is instant."""
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+from disagg_api import __version__
+from disagg_api.errors import ConfigError
+from disagg_cli.failure import EXIT_CONFIG, CommandError
+
+# Each is a module in `disagg_cli.commands` that exports `command`.
+COMMANDS = {
+    "serve": "Run a whole deployment on this machine.",
+    "worker": "Run one prefill or decode worker.",
+    "router": "Run one router.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"disagg_cli.commands.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            raise CommandError(str(error), EXIT_CONFIG) from None
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="disagg")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    envvar="DISAGG_LOG_LEVEL",
+    show_default=True,
+    show_envvar=True,
+    help="The least severe messages to log.",
+)
+def main(log_level: str) -> None:
+    """LLM serving with prefill and decode on separate workers."""
+    logging.basicConfig(
+        level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S"
+    )
+    # The hub's HTTP client logs each request at the info level.
+    for name in ("httpx", "httpx2"):
+        logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,0 +1,123 @@
+"""A real `disagg serve` for tests.
+
+with deploy(model, prefill=2, settings={"engine.maxSeqLen": 512}) as deployment:
+    os.kill(deployment.workers("decode")[0]["pid"], signal.SIGKILL)
+    deployment.wait_for(lambda: "decode-0 is back" in deployment.log)
+"""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+DISAGG = (sys.executable, "-m", "disagg_cli")
+TIMEOUT_S = 240
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Deployment:
+    def __init__(self, process, log_path):
+        self.process = process
+        self.url = None
+        self._log_path = log_path
+
+    @property
+    def log(self):
+        """All that the launcher and its children have written so far."""
+        return self._log_path.read_text(errors="replace")
+
+    def status(self):
+        with _DIRECT.open(f"{self.url}/status", timeout=30) as response:
+            return json.load(response)
+
+    def workers(self, role=None):
+        return [each for each in self.status()["workers"] if role in (None, each["role"])]
+
+    def processes(self):
+        """Every process below the launcher."""
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def router_pid(self):
+        (router,) = (each for each in self.processes() if "router" in each.cmdline())
+        return router.pid
+
+    def wait_for(self, predicate, timeout_s=TIMEOUT_S):
+        """Returns the first true result of `predicate()`. A router that is down counts as false."""
+        deadline = time.monotonic() + timeout_s
+        while True:
+            exit_code = self.process.poll()
+            with contextlib.suppress(OSError):
+                if result := predicate():
+                    return result
+            assert exit_code is None, f"disagg serve exited with code {exit_code}"
+            assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+            time.sleep(0.05)
+
+    def wait_until_ready(self):
+        self.url = self.wait_for(lambda: re.search(r"Ready at (\S+)\n", self.log))[1]
+        self.wait_for(lambda: self.status()["state"] == "ready")
+
+
+@contextlib.contextmanager
+def deploy(model, *, prefill=1, decode=1, settings=None, env=None, wait=True):
+    """`settings` maps paths in the spec to values. `env` is added to the environment."""
+    command = [
+        *DISAGG,
+        "serve",
+        str(model),
+        "--port=0",
+        f"--prefill={prefill}",
+        f"--decode={decode}",
+    ]
+    command += [f"--set={path}={json.dumps(value)}" for path, value in (settings or {}).items()]
+    with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(env or {})},
+        )
+        deployment = Deployment(process, Path(log.name))
+        try:
+            if wait:
+                deployment.wait_until_ready()
+            yield deployment
+        except BaseException:
+            print(deployment.log)
+            raise
+        finally:
+            _end(deployment)
+
+
+def _end(deployment):
+    """A drain would only cost time: the launcher's guard takes the children with it."""
+    if deployment.process.poll() is None:
+        children = deployment.processes()
+        deployment.process.send_signal(signal.SIGKILL)
+        deployment.process.wait()
+        wait_until_gone(children)
+
+
+def wait_until_gone(processes, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while left := [process for process in processes if _is_alive(process)]:
+        assert time.monotonic() < deadline, f"still running: {left}"
+        time.sleep(0.02)
+
+
+def _is_alive(process):
+    # An orphan stays a zombie where no init reaps it.
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
