@@ -1,0 +1,99 @@
+"""A container without a container runtime: bubblewrap, with this checkout as every image.
+
+The process is PID 1 of its own namespace, so nothing that it starts survives it, and it dies with
+the test node. Its root is an empty tmpfs, so mount points leave no trace on the host.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from e2e.harness.tools import REPO
+
+# What Dockerfile.control and Dockerfile.worker set; test_images.py holds them to it.
+IMAGE_ENTRYPOINT = ["disagg"]
+IMAGE_USER = 65532
+IMAGE_ENVIRONMENT = {"HOME": "/tmp", "PYTHONUNBUFFERED": "1"}
+
+_IMAGE_PATHS = (
+    *("/bin", "/lib", "/lib64", "/sys", "/usr"),
+    *("/etc/hosts", "/etc/ld.so.cache", "/etc/resolv.conf", "/etc/ssl"),
+    *(sys.base_prefix, sys.prefix, str(REPO)),
+)
+# How this machine reaches the model hub.
+_TRUST_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE")
+_HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT")
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    target: str
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Process:
+    wrapper: asyncio.subprocess.Process
+    pid: int | None
+
+    def signal(self, number: int) -> None:
+        if self.pid is not None and self.wrapper.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    bwrap: Path
+    hostname: str
+    user: int
+    read_only_root: bool
+    mounts: list[Mount]
+    environment: dict[str, str]
+    log: Path
+
+    async def start(self, command: list[str]) -> Process:
+        info, info_writer = os.pipe()
+        with self.log.open("ab") as log, os.fdopen(info) as reader:
+            wrapper = await asyncio.create_subprocess_exec(
+                *(self.bwrap, "--info-fd", str(info_writer), *self._options(), "--", *command),
+                env=_image_environment() | self.environment,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[info_writer],
+            )
+            os.close(info_writer)
+            started = await asyncio.to_thread(reader.read)
+        return Process(wrapper, json.loads(started)["child-pid"] if started else None)
+
+    def _options(self) -> list[str]:
+        options = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+        options += ["--as-pid-1", "--die-with-parent", "--cap-drop", "ALL", "--chdir", "/"]
+        options += ["--uid", str(self.user), "--gid", str(self.user), "--hostname", self.hostname]
+        options += ["--proc", "/proc", "--dev", "/dev", "--dir", "/tmp"]
+        for mount in sorted([*_image_mounts(), *self.mounts], key=lambda mount: mount.target):
+            options += ["--bind" if mount.writable else "--ro-bind", str(mount.source)]
+            options += [mount.target]
+        return [*options, "--remount-ro", "/"] if self.read_only_root else options
+
+
+def _from_host(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _image_environment() -> dict[str, str]:
+    path = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+    return IMAGE_ENVIRONMENT | path | _from_host(_TRUST_VARIABLES + _HUB_VARIABLES)
+
+
+def _image_mounts() -> list[Mount]:
+    paths = {Path(path) for path in (*_IMAGE_PATHS, *_from_host(_TRUST_VARIABLES).values())}
+    outermost = [path for path in paths if path.exists() and paths.isdisjoint(path.parents)]
+    users = Mount(Path(__file__).with_name("passwd"), "/etc/passwd", writable=False)
+    return [users, *(Mount(path, str(path), writable=False) for path in outermost)]
