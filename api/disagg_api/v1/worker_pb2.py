@@ -14,17 +14,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64isagg_api/v1/worker.proto\x12\tdisagg.v1\"5\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\",\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"r\n\x0bRouterFrame\x12\"\n\x07submits\x18\x01 \x03(\x0b\x32\x11.disagg.v1.Submit\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\x12.\n\rprefill_peers\x18\x03 \x01(\x0b\x32\x17.disagg.v1.PrefillPeers\".\n\x0cPrefillPeers\x12\x1e\n\x05peers\x18\x01 \x03(\x0b\x32\x0f.disagg.v1.Peer\"\xd6\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12%\n\x08sampling\x18\x06 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12 \n\x07prefill\x18\x07 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1c\n\x14local_prefill_tokens\x18\x08 \x01(\r\"[\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\"{\n\x0bWorkerFrame\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.disagg.v1.WorkerInfo\x12#\n\x04load\x18\x02 \x01(\x0b\x32\x15.disagg.v1.WorkerLoad\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.disagg.v1.Output\"\xa3\x02\n\nWorkerInfo\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.disagg.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x0f\n\x07kernels\x18\x08 \x01(\t\x12\x11\n\ttransport\x18\t \x01(\t\x12\x12\n\nvocab_size\x18\n \x01(\r\x12\x13\n\x0bmax_seq_len\x18\x0b \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0c \x01(\r\x12$\n\x08pairings\x18\r \x03(\x0b\x32\x12.disagg.v1.Pairing\"-\n\x07Pairing\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\xa0\x01\n\nWorkerLoad\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0epending_tokens\x18\x03 \x01(\x04\x12\x10\n\x08handoffs\x18\x04 \x01(\x04\x12\x10\n\x08kv_total\x18\x05 \x01(\r\x12\x0f\n\x07kv_free\x18\x06 \x01(\r\x12\x11\n\tkv_cached\x18\x07 \x01(\r\x12\x0f\n\x07kv_held\x18\x08 \x01(\r\"\x82\x01\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.disagg.v1.Finish\x12\x1f\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.Error\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"Y\n\x0bPrefillCall\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.disagg.v1.OpenLaneH\x00\x12\x1d\n\x03job\x18\x02 \x01(\x0b\x32\x0e.disagg.v1.JobH\x00\x42\x06\n\x04\x63\x61ll\"\xab\x01\n\x0cPrefillReply\x12\'\n\x06opened\x18\x01 \x01(\x0b\x32\x15.disagg.v1.LaneOpenedH\x00\x12%\n\x07sending\x18\x02 \x01(\x0b\x32\x12.disagg.v1.SendingH\x00\x12\x1f\n\x04sent\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.SentH\x00\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.ErrorH\x00\x42\x07\n\x05reply\"l\n\x08OpenLane\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\r\n\x05trial\x18\x05 \x01(\x0c\"6\n\nLaneOpened\x12\x12\n\ninvitation\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62lock_tokens\x18\x02 \x01(\r\"7\n\x03Job\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"5\n\x07Sending\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\x1d\n\x04Sent\x12\x15\n\rcached_tokens\x18\x01 \x01(\r*y\n\x0bWorkerState\x12\x19\n\x15WORKER_STATE_STARTING\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1c\n\x18WORKER_STATE_UNAVAILABLE\x10\x03*=\n\x06\x46inish\x12\x0f\n\x0b\x46INISH_NONE\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32\x87\x01\n\x06Worker\x12=\n\x07Session\x12\x16.disagg.v1.RouterFrame\x1a\x16.disagg.v1.WorkerFrame(\x01\x30\x01\x12>\n\x07Prefill\x12\x16.disagg.v1.PrefillCall\x1a\x17.disagg.v1.PrefillReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64isagg_api/v1/worker.proto\x12\tdisagg.v1\"5\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\",\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"r\n\x0bRouterFrame\x12\"\n\x07submits\x18\x01 \x03(\x0b\x32\x11.disagg.v1.Submit\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\x12.\n\rprefill_peers\x18\x03 \x01(\x0b\x32\x17.disagg.v1.PrefillPeers\".\n\x0cPrefillPeers\x12\x1e\n\x05peers\x18\x01 \x03(\x0b\x32\x0f.disagg.v1.Peer\"\xd6\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12%\n\x08sampling\x18\x06 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12 \n\x07prefill\x18\x07 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1c\n\x14local_prefill_tokens\x18\x08 \x01(\r\"[\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\"{\n\x0bWorkerFrame\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.disagg.v1.WorkerInfo\x12#\n\x04load\x18\x02 \x01(\x0b\x32\x15.disagg.v1.WorkerLoad\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.disagg.v1.Output\"\xba\x02\n\nWorkerInfo\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.disagg.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x0f\n\x07kernels\x18\x08 \x01(\t\x12\x11\n\ttransport\x18\t \x01(\t\x12\x12\n\nvocab_size\x18\n \x01(\r\x12\x13\n\x0bmax_seq_len\x18\x0b \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0c \x01(\r\x12$\n\x08pairings\x18\r \x03(\x0b\x32\x12.disagg.v1.Pairing\x12\x15\n\rprobe_address\x18\x0e \x01(\t\"-\n\x07Pairing\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\xa0\x01\n\nWorkerLoad\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0epending_tokens\x18\x03 \x01(\x04\x12\x10\n\x08handoffs\x18\x04 \x01(\x04\x12\x10\n\x08kv_total\x18\x05 \x01(\r\x12\x0f\n\x07kv_free\x18\x06 \x01(\r\x12\x11\n\tkv_cached\x18\x07 \x01(\r\x12\x0f\n\x07kv_held\x18\x08 \x01(\r\"\x82\x01\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.disagg.v1.Finish\x12\x1f\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.Error\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"Y\n\x0bPrefillCall\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.disagg.v1.OpenLaneH\x00\x12\x1d\n\x03job\x18\x02 \x01(\x0b\x32\x0e.disagg.v1.JobH\x00\x42\x06\n\x04\x63\x61ll\"\xd2\x01\n\x0cPrefillReply\x12\'\n\x06opened\x18\x01 \x01(\x0b\x32\x15.disagg.v1.LaneOpenedH\x00\x12%\n\x07sending\x18\x02 \x01(\x0b\x32\x12.disagg.v1.SendingH\x00\x12\x1f\n\x04sent\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.SentH\x00\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.ErrorH\x00\x12%\n\x07working\x18\x05 \x01(\x0b\x32\x12.disagg.v1.WorkingH\x00\x42\x07\n\x05reply\"l\n\x08OpenLane\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\r\n\x05trial\x18\x05 \x01(\x0c\"6\n\nLaneOpened\x12\x12\n\ninvitation\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62lock_tokens\x18\x02 \x01(\r\"7\n\x03Job\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\t\n\x07Working\"5\n\x07Sending\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\x1d\n\x04Sent\x12\x15\n\rcached_tokens\x18\x01 \x01(\r*y\n\x0bWorkerState\x12\x19\n\x15WORKER_STATE_STARTING\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1c\n\x18WORKER_STATE_UNAVAILABLE\x10\x03*=\n\x06\x46inish\x12\x0f\n\x0b\x46INISH_NONE\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32\x87\x01\n\x06Worker\x12=\n\x07Session\x12\x16.disagg.v1.RouterFrame\x1a\x16.disagg.v1.WorkerFrame(\x01\x30\x01\x12>\n\x07Prefill\x12\x16.disagg.v1.PrefillCall\x1a\x17.disagg.v1.PrefillReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg_api.v1.worker_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WORKERSTATE']._serialized_start=1952
-  _globals['_WORKERSTATE']._serialized_end=2073
-  _globals['_FINISH']._serialized_start=2075
-  _globals['_FINISH']._serialized_end=2136
+  _globals['_WORKERSTATE']._serialized_start=2025
+  _globals['_WORKERSTATE']._serialized_end=2146
+  _globals['_FINISH']._serialized_start=2148
+  _globals['_FINISH']._serialized_end=2209
   _globals['_ERROR']._serialized_start=41
   _globals['_ERROR']._serialized_end=94
   _globals['_PEER']._serialized_start=96
@@ -40,27 +40,29 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_WORKERFRAME']._serialized_start=616
   _globals['_WORKERFRAME']._serialized_end=739
   _globals['_WORKERINFO']._serialized_start=742
-  _globals['_WORKERINFO']._serialized_end=1033
-  _globals['_PAIRING']._serialized_start=1035
-  _globals['_PAIRING']._serialized_end=1080
-  _globals['_WORKERLOAD']._serialized_start=1083
-  _globals['_WORKERLOAD']._serialized_end=1243
-  _globals['_OUTPUT']._serialized_start=1246
-  _globals['_OUTPUT']._serialized_end=1376
-  _globals['_PREFILLCALL']._serialized_start=1378
-  _globals['_PREFILLCALL']._serialized_end=1467
-  _globals['_PREFILLREPLY']._serialized_start=1470
-  _globals['_PREFILLREPLY']._serialized_end=1641
-  _globals['_OPENLANE']._serialized_start=1643
-  _globals['_OPENLANE']._serialized_end=1751
-  _globals['_LANEOPENED']._serialized_start=1753
-  _globals['_LANEOPENED']._serialized_end=1807
-  _globals['_JOB']._serialized_start=1809
-  _globals['_JOB']._serialized_end=1864
-  _globals['_SENDING']._serialized_start=1866
-  _globals['_SENDING']._serialized_end=1919
-  _globals['_SENT']._serialized_start=1921
-  _globals['_SENT']._serialized_end=1950
-  _globals['_WORKER']._serialized_start=2139
-  _globals['_WORKER']._serialized_end=2274
+  _globals['_WORKERINFO']._serialized_end=1056
+  _globals['_PAIRING']._serialized_start=1058
+  _globals['_PAIRING']._serialized_end=1103
+  _globals['_WORKERLOAD']._serialized_start=1106
+  _globals['_WORKERLOAD']._serialized_end=1266
+  _globals['_OUTPUT']._serialized_start=1269
+  _globals['_OUTPUT']._serialized_end=1399
+  _globals['_PREFILLCALL']._serialized_start=1401
+  _globals['_PREFILLCALL']._serialized_end=1490
+  _globals['_PREFILLREPLY']._serialized_start=1493
+  _globals['_PREFILLREPLY']._serialized_end=1703
+  _globals['_OPENLANE']._serialized_start=1705
+  _globals['_OPENLANE']._serialized_end=1813
+  _globals['_LANEOPENED']._serialized_start=1815
+  _globals['_LANEOPENED']._serialized_end=1869
+  _globals['_JOB']._serialized_start=1871
+  _globals['_JOB']._serialized_end=1926
+  _globals['_WORKING']._serialized_start=1928
+  _globals['_WORKING']._serialized_end=1937
+  _globals['_SENDING']._serialized_start=1939
+  _globals['_SENDING']._serialized_end=1992
+  _globals['_SENT']._serialized_start=1994
+  _globals['_SENT']._serialized_end=2023
+  _globals['_WORKER']._serialized_start=2212
+  _globals['_WORKER']._serialized_end=2347
 # @@protoc_insertion_point(module_scope)

@@ -281,6 +281,7 @@ class WorkerInfo(google.protobuf.message.Message):
     MAX_SEQ_LEN_FIELD_NUMBER: builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
     PAIRINGS_FIELD_NUMBER: builtins.int
+    PROBE_ADDRESS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -299,6 +300,8 @@ class WorkerInfo(google.protobuf.message.Message):
     max_seq_len: builtins.int
     """The longest prompt plus answer: the least of the model's limit, the spec's and the pool's."""
     max_batch_size: builtins.int
+    probe_address: builtins.str
+    """Where /livez, /readyz and /metrics are served. Set from the start."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -319,8 +322,9 @@ class WorkerInfo(google.protobuf.message.Message):
         max_seq_len: builtins.int = ...,
         max_batch_size: builtins.int = ...,
         pairings: collections.abc.Iterable[global___Pairing] | None = ...,
+        probe_address: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "pairings", b"pairings", "pid", b"pid", "role", b"role", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "role", b"role", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -449,6 +453,7 @@ class PrefillReply(google.protobuf.message.Message):
     SENDING_FIELD_NUMBER: builtins.int
     SENT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    WORKING_FIELD_NUMBER: builtins.int
     @property
     def opened(self) -> global___LaneOpened: ...
     @property
@@ -459,6 +464,8 @@ class PrefillReply(google.protobuf.message.Message):
     def error(self) -> global___Error:
         """Ends the lane."""
 
+    @property
+    def working(self) -> global___Working: ...
     def __init__(
         self,
         *,
@@ -466,10 +473,11 @@ class PrefillReply(google.protobuf.message.Message):
         sending: global___Sending | None = ...,
         sent: global___Sent | None = ...,
         error: global___Error | None = ...,
+        working: global___Working | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error"] | None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "working", b"working"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "working", b"working"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working"] | None: ...
 
 global___PrefillReply = PrefillReply
 
@@ -524,7 +532,7 @@ global___LaneOpened = LaneOpened
 
 @typing.final
 class Job(google.protobuf.message.Message):
-    """Answered by any number of Sending, then Sent."""
+    """Answered by any number of Working and Sending, then Sent."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -551,6 +559,18 @@ class Job(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "start", b"start", "token_ids", b"token_ids"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class Working(google.protobuf.message.Message):
+    """A heartbeat, while there is nothing to send yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Working = Working
 
 @typing.final
 class Sending(google.protobuf.message.Message):

@@ -1,0 +1,93 @@
+"""The blocks of the KV cache. Each is free, cached (reusable until evicted) or held.
+
+A block that several requests hold is full and is never written again.
+"""
+
+import hashlib
+import heapq
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    total: int
+    free: int
+    cached: int
+    held: int
+
+
+def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full block by every token up to its end. Clients choose the tokens, so it takes a
+    cryptographic hash to keep one from forging another's prefix."""
+    return hashlib.blake2b(parent + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+class BlockPool:
+    def __init__(self, block_count: int) -> None:
+        self._holders = [0] * block_count
+        # A heap: taking the lowest first makes neighbours, which transfer as one message.
+        self._free = list(range(block_count))
+        self._least_recent_first: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._least_recent_first)
+
+    @property
+    def usage(self) -> Usage:
+        total = len(self._holders)
+        return Usage(total, len(self._free), len(self._least_recent_first), total - self.available)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest prefix that is here. Changes nothing."""
+        blocks = []
+        for digest in hashes:
+            block = self._block_of.get(digest)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def cost(self, matched: Sequence[int], fresh: int) -> int:
+        """By how much `take` would lower `available`."""
+        return fresh + sum(self._holders[block] == 0 for block in matched)
+
+    def take(self, matched: Sequence[int], fresh: int) -> list[int]:
+        """Holds the matched blocks and `fresh` new ones, evicting if it must."""
+        assert self.cost(matched, fresh) <= self.available
+        for block in matched:
+            self._least_recent_first.pop(block, None)
+        blocks = [*matched, *(self._vacate_one() for _ in range(fresh))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Offers a held block, whose KV is now complete, for reuse. The first copy wins."""
+        assert self._holders[block] > 0
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first, so that a prefix outlives the blocks that are useless without it.
+        for block in reversed(blocks):
+            assert self._holders[block] > 0
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._hash_of:
+                self._least_recent_first[block] = None
+            else:
+                heapq.heappush(self._free, block)
+
+    def _vacate_one(self) -> int:
+        if self._free:
+            return heapq.heappop(self._free)
+        block, _ = self._least_recent_first.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block

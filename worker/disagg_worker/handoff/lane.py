@@ -1,0 +1,147 @@
+"""The decode end of a lane: one Prefill stream and the link that it owns.
+
+Nothing that the peer says is trusted. Data lands only in the request's own blocks, and any
+surprise ends this lane and nothing else.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import AsyncIterator
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.copy_plan import CopyPlanner, covering
+from disagg_worker.core.request import Peer, Request
+from disagg_worker.handoff.site import SILENCE_LIMIT_S, Site, transfer_limit_s
+from disagg_worker.tasks import Background, uninterrupted
+from disagg_worker.transport.interface import Link, LinkError
+
+MAX_UNREAD_REPLIES = 64
+
+
+class Lane:
+    """Its methods raise RequestError, after which it must be closed."""
+
+    def __init__(self, site: Site, peer: Peer, call: PrefillCall, background: Background) -> None:
+        self.peer = peer
+        self.failure: RequestError | None = None
+        self._site = site
+        self._call = call
+        self._link: Link | None = None
+        self._planner = CopyPlanner(site.layout, site.layout)
+        self._replies: asyncio.Queue[pb.PrefillReply] = asyncio.Queue(MAX_UNREAD_REPLIES)
+        self._deadline: asyncio.Timeout | None = None
+        # Reads all the time, because only the stream can tell that a peer froze mid-transfer.
+        self.listening = background.start(self._listen())
+
+    async def open(self, trial_bytes: int) -> None:
+        site = self._site
+        trial = hashlib.shake_128(site.incarnation.encode()).digest(trial_bytes)
+        hello = pb.OpenLane(
+            incarnation=self.peer.incarnation,
+            fingerprint=site.fingerprint,
+            transport=site.transport.name,
+            block_tokens=site.layout.block_tokens,
+            trial=trial,
+        )
+        echo = bytearray(trial_bytes)
+        async with self._within(SILENCE_LIMIT_S):
+            await self._call.write(pb.PrefillCall(open=hello))
+            opened = (await self._replies.get()).opened
+            try:
+                source = dataclasses.replace(site.layout, block_tokens=opened.block_tokens)
+                self._planner = CopyPlanner(source, site.layout)
+            except ValueError as error:
+                raise self._failed(str(error)) from None
+            self._link = await site.transport.connect(opened.invitation)
+            await self._link.receive([memoryview(echo)])
+        if echo != trial:
+            raise self._failed("the trial transfer arrived changed")
+
+    async def fetch(self, request: Request) -> int:
+        """Fills the request's blocks, and returns how many tokens the peer had cached."""
+        arrived, total = request.computed, request.reusable_tokens
+        job = pb.Job(token_ids=request.tokens[:total], start=arrived, blocks=request.blocks)
+        async with self._within(SILENCE_LIMIT_S):
+            await self._call.write(pb.PrefillCall(job=job))
+        while True:
+            async with self._within(SILENCE_LIMIT_S):
+                reply = await self._replies.get()
+            match reply.WhichOneof("reply"):
+                case "working":
+                    pass
+                case "sending" if self._follows(reply.sending, arrived, total):
+                    await self._receive(reply.sending, request)
+                    arrived = reply.sending.end
+                case "sent" if arrived == total:
+                    return reply.sent.cached_tokens
+                case kind:
+                    raise self._failed(f"it said {kind!r} out of turn")
+
+    async def close(self) -> None:
+        self.listening.cancel()
+        self._call.close()
+        if self._link is not None:
+            await uninterrupted(self._link.close())
+
+    def _follows(self, sending: pb.Sending, arrived: int, total: int) -> bool:
+        planner = self._planner
+        theirs = covering(sending.start, sending.end, planner.source.block_tokens)
+        return (
+            arrived == sending.start < sending.end <= min(total, arrived + planner.batch_tokens)
+            and (sending.end == total or sending.end % planner.unit_tokens == 0)
+            and len(sending.blocks) == theirs.stop - theirs.start
+        )
+
+    async def _receive(self, sending: pb.Sending, request: Request) -> None:
+        assert self._link is not None
+        planner, pool = self._planner, self._site.pool
+        ours = request.blocks[
+            covering(sending.start, sending.end, planner.destination.block_tokens)
+        ]
+        copies = planner.plan(sending.start, sending.end, sending.blocks, ours)
+        places = [pool[at : at + size] for _, at, size in copies]
+        total_bytes = sum(map(len, places))
+        async with self._within(transfer_limit_s(copies)):
+            if planner.moves_whole_blocks:
+                await self._link.receive(places)
+            else:
+                packed = memoryview(bytearray(total_bytes))
+                await self._link.receive([packed])
+                for place in places:
+                    place[:], packed = packed[: len(place)], packed[len(place) :]
+        self._site.totals.bytes += total_bytes
+
+    async def _listen(self) -> None:
+        try:
+            while not (reply := await self._call.read()).HasField("error"):
+                await self._replies.put(reply)
+            error = error_from_wire(reply.error)
+            # A refusal that no retry can cure reaches the client with its own status.
+            self.failure = self._failed(error.message) if error.code.meaning.retryable else error
+        except StreamEndedError as error:
+            self.failure = self._failed(str(error))
+        if self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time())
+
+    @contextlib.asynccontextmanager
+    async def _within(self, limit_s: float) -> AsyncIterator[None]:
+        """Bounds a wait, and cuts it short when the stream ends."""
+        if self.failure is not None:
+            raise self.failure
+        try:
+            async with asyncio.timeout(limit_s) as self._deadline:
+                yield
+        except TimeoutError:
+            raise self.failure or self._failed(f"nothing came for {limit_s:.0f} s") from None
+        except (LinkError, StreamEndedError) as error:
+            raise self.failure or self._failed(str(error)) from None
+        finally:
+            self._deadline = None
+
+    def _failed(self, reason: str) -> RequestError:
+        message = f"the hand-off from the prefill worker at {self.peer.address} failed: {reason}"
+        return RequestError(Code.HANDOFF_FAILED, message)

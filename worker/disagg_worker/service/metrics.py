@@ -1,0 +1,47 @@
+"""The worker's Prometheus metrics, read from its state at each scrape. A step pays nothing."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.service.worker import Worker
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, worker: Worker, stuck_s: Callable[[], float]) -> None:
+        self._worker = worker
+        self._stuck_s = stuck_s
+
+    def collect(self) -> Iterator[Metric]:
+        worker = self._worker
+        load = worker.load()
+        for name, value, meaning in (
+            ("ready", worker.state == pb.WORKER_STATE_READY, "1 while the worker takes requests"),
+            ("requests_running", load.requests - load.waiting, "Requests that hold blocks"),
+            ("requests_waiting", load.waiting, "Requests that wait for blocks or a place"),
+            ("stuck_seconds", self._stuck_s(), "How long there has been work and no progress"),
+        ):
+            yield GaugeMetricFamily(f"disagg_worker_{name}", meaning, value)
+
+        blocks = GaugeMetricFamily("disagg_worker_kv_blocks", "The KV pool", labels=["state"])
+        blocks.add_metric(["free"], load.kv_free)
+        blocks.add_metric(["cached"], load.kv_cached)
+        blocks.add_metric(["held"], load.kv_held)
+        yield blocks
+
+        if worker.site is None:
+            return
+        steps, transfers = worker.site.engine.scheduler.totals, worker.site.totals
+        for name, value, meaning in (
+            ("steps", steps.steps, "Model steps"),
+            ("computed_tokens", steps.computed_tokens, "Tokens run through the model"),
+            ("generated_tokens", steps.generated_tokens, "Tokens sampled"),
+            ("reused_tokens", steps.reused_tokens, "Prompt tokens found in the prefix cache"),
+            ("preemptions", steps.preemptions, "Requests paused for lack of blocks"),
+            ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
+            ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),
+            ("handoff_bytes", transfers.bytes, "KV bytes sent or received"),
+        ):
+            yield CounterMetricFamily(f"disagg_worker_{name}", meaning, value)

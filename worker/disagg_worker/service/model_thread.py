@@ -1,0 +1,59 @@
+"""Loads and runs the model on one thread, so that the event loop stays free for peers and probes."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from disagg_api.spec import RoleName, Spec
+from disagg_worker.core.chunking import CHUNKING
+from disagg_worker.core.limits import Limits
+from disagg_worker.core.plan import Chunk
+from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.service.worker import LoadedModel
+
+if TYPE_CHECKING:
+    from disagg_worker.runtime.runner import ModelRunner
+
+
+async def load_model(
+    spec: Spec, role: RoleName, neighbours: int, progress: Callable[[str], None]
+) -> LoadedModel:
+    loop = asyncio.get_running_loop()
+    thread = ThreadPoolExecutor(1, "model")
+
+    def tell(line: str) -> None:
+        loop.call_soon_threadsafe(progress, line)
+
+    def load() -> "ModelRunner":
+        tell("importing torch")
+        from disagg_worker.runtime import loading  # Takes seconds; the probes are up by now.
+
+        return loading.load(RuntimeSettings.from_spec(spec, role, neighbours), tell)
+
+    runner = await loop.run_in_executor(thread, load)
+
+    def run_step(chunks: Sequence[Chunk]) -> asyncio.Future[list[int | None]]:
+        return loop.run_in_executor(thread, runner.run, chunks)
+
+    engine = spec.engine_for(role)
+    limits = Limits(
+        block_count=runner.block_count,
+        block_tokens=runner.layout.block_tokens,
+        vocab_size=runner.vocab_size,
+        max_seq_len=runner.max_seq_len,
+        max_batch_size=engine.max_batch_size,
+        max_batch_tokens=engine.max_batch_tokens,
+        prefix_reuse=engine.kv_cache.prefix_reuse,
+        reserve=engine.admission == "reserve",
+        chunking=CHUNKING[engine.chunking],
+    )
+    return LoadedModel(
+        run_step=run_step,
+        limits=limits,
+        layout=runner.layout,
+        pool=runner.pool_bytes,
+        fingerprint=runner.fingerprint,
+        device=str(runner.device),
+        kernels=runner.kernels_name,
+    )

@@ -1,0 +1,228 @@
+"""One worker as its peers see it: its identity, its state, and the two RPCs.
+
+It knows nothing of gRPC, torch or threads, so it runs unchanged in the simulator.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.streams import Dialer, PrefillStream, SessionStream
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.limits import Limits
+from disagg_worker.core.request import Finish, Peer, Request, State
+from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.engine import Engine, RunStep, Watcher
+from disagg_worker.handoff.receiver import Receiver
+from disagg_worker.handoff.sender import refuse, serve_lane
+from disagg_worker.handoff.site import Site
+from disagg_worker.service.session import Session
+from disagg_worker.tasks import Background
+from disagg_worker.transport.interface import Transport
+
+log = logging.getLogger(__name__)
+
+# Part of the fingerprint. Raise it when old and new workers could misread each other.
+PROTOCOL_VERSION = 1
+FLUSH_LIMIT_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    role: str
+    incarnation: str
+    address: str
+    probe_address: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    run_step: RunStep
+    limits: Limits
+    layout: KvLayout
+    pool: memoryview
+    fingerprint: str
+    device: str
+    kernels: str
+
+
+class Worker:
+    def __init__(
+        self, identity: Identity, dialer: Dialer, on_crash: Callable[[BaseException], None]
+    ) -> None:
+        self.identity = identity
+        self.state = pb.WORKER_STATE_STARTING
+        self.detail = "starting"
+        # Both are set once the model is loaded.
+        self.site: Site | None = None
+        self._receiver: Receiver | None = None
+        self._facts = pb.WorkerInfo()
+        self._dialer = dialer
+        self._on_crash = on_crash
+        self._background = Background(on_crash)
+        self._sessions: list[Session] = []
+        self._changed = asyncio.Event()
+
+    # ---- Life ----
+
+    async def start(self, model: LoadedModel, transport: Transport) -> None:
+        """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
+        me, limits = self.identity, model.limits
+        engine = Engine(Scheduler(limits), model.run_step, self._announce)
+        fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
+        self.site = Site(me.incarnation, fingerprint, model.layout, model.pool, transport, engine)
+        self._receiver = Receiver(self.site, self._dialer, self._background, self._announce)
+        self._background.start(engine.run())
+        self.report(f"trying a transfer over {transport.name}")
+        await self._receiver.try_transfer(Peer(me.address, me.incarnation))
+        self._facts = pb.WorkerInfo(
+            fingerprint=fingerprint,
+            device=model.device,
+            kernels=model.kernels,
+            transport=transport.name,
+            vocab_size=limits.vocab_size,
+            max_seq_len=limits.max_seq_len,
+            max_batch_size=limits.max_batch_size,
+        )
+        if self.state == pb.WORKER_STATE_STARTING:
+            self._become(pb.WORKER_STATE_READY, "")
+            self.peers_changed()
+
+    def report(self, progress: str) -> None:
+        if self.state == pb.WORKER_STATE_STARTING:
+            self._become(self.state, progress)
+
+    async def drain(self, limit_s: float) -> None:
+        """Takes no new work, goes on for up to `limit_s`, and gives the rest back to be moved."""
+        if self.state == pb.WORKER_STATE_UNAVAILABLE:
+            return
+        self._become(pb.WORKER_STATE_DRAINING, "")
+        if self.site is not None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(limit_s):
+                    while self.site.engine.requests:
+                        self._changed.clear()
+                        await self._changed.wait()
+            self.site.engine.end_all(RequestError(Code.DRAINING, "the worker is shutting down"))
+        await self.flush()
+
+    def fail(self, error: RequestError) -> None:
+        """For good: every request ends with this error, and no other is taken."""
+        self._become(pb.WORKER_STATE_UNAVAILABLE, error.message)
+        if self.site is not None:
+            self.site.engine.end_all(error)
+
+    async def flush(self) -> None:
+        """Gives the routers a moment to hear the latest."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_LIMIT_S):
+                for session in list(self._sessions):
+                    await session.flushed()
+
+    async def stop(self) -> None:
+        self.state = pb.WORKER_STATE_UNAVAILABLE
+        if self._receiver is not None:
+            self._receiver.pair_with(())
+        await self._background.stop()
+
+    def _become(self, state: "pb.WorkerState.ValueType", detail: str) -> None:
+        self.state, self.detail = state, detail
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        for session in self._sessions:
+            session.wake()
+
+    # ---- The RPCs ----
+
+    async def session(self, stream: SessionStream) -> None:
+        session = Session(self, stream)
+        self._sessions.append(session)
+        try:
+            await session.run()
+        except Exception as error:
+            self._on_crash(error)
+        finally:
+            self._sessions.remove(session)
+            self.peers_changed()
+
+    async def prefill(self, stream: PrefillStream) -> None:
+        if self.site is None:
+            await refuse(stream, RequestError(Code.UNAVAILABLE, "the worker is still loading"))
+            return
+        try:
+            await serve_lane(self.site, stream, lambda: self._check_willing("prefill"))
+        except Exception as error:
+            self._on_crash(error)
+
+    def _check_willing(self, role: str) -> None:
+        if self.state == pb.WORKER_STATE_DRAINING:
+            raise RequestError(Code.DRAINING, "the worker is shutting down")
+        if self.state != pb.WORKER_STATE_READY:
+            raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
+        if role != self.identity.role:
+            # Work flows one way, so two full pools can never wait for each other.
+            raise RequestError(Code.UNAVAILABLE, f"this is not a {role} worker")
+
+    # ---- For sessions ----
+
+    def generate(self, request: Request, watcher: Watcher) -> None:
+        self._check_willing("decode")
+        assert self.site is not None
+        fetching: asyncio.Task[None] | None = None
+
+        def follow(_: Request) -> None:
+            nonlocal fetching
+            assert self._receiver is not None
+            if request.state is State.RECEIVING and fetching is None:
+                fetching = self._receiver.fetch(request)
+            elif request.state is State.ENDED and fetching is not None:
+                fetching.cancel()
+            watcher(request)
+
+        self.site.engine.submit(request, follow)
+
+    def cancel(self, request: Request) -> None:
+        if self.site is not None:
+            self.site.engine.end(request, Finish.CANCELLED)
+
+    def peers_changed(self) -> None:
+        if self._receiver is not None and self.state != pb.WORKER_STATE_UNAVAILABLE:
+            self._receiver.pair_with(p for session in self._sessions for p in session.prefill_peers)
+
+    def info(self) -> pb.WorkerInfo:
+        me = self.identity
+        trials = self._receiver.trial_results() if self._receiver else {}
+        info = pb.WorkerInfo(
+            incarnation=me.incarnation,
+            role=me.role,
+            pid=me.pid,
+            probe_address=me.probe_address,
+            state=self.state,
+            detail=self.detail,
+            pairings=[pb.Pairing(incarnation=peer, error=why) for peer, why in trials.items()],
+        )
+        info.MergeFrom(self._facts)
+        return info
+
+    def load(self) -> pb.WorkerLoad:
+        if self.site is None:
+            return pb.WorkerLoad()
+        scheduler = self.site.engine.scheduler
+        usage = scheduler.pool.usage
+        return pb.WorkerLoad(
+            requests=self.site.engine.requests,
+            waiting=len(scheduler.waiting),
+            pending_tokens=sum(r.uncomputed for r in (*scheduler.waiting, *scheduler.active)),
+            handoffs=self.site.totals.handoffs,
+            kv_total=usage.total,
+            kv_free=usage.free,
+            kv_cached=usage.cached,
+            kv_held=usage.held,
+        )
