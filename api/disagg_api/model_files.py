@@ -1,0 +1,218 @@
+"""Finds a model's files: in a folder, on the Hugging Face hub, or in the hub's local cache.
+
+The hub client locks each file while it downloads, so processes may fetch one model at once.
+"""
+
+import io
+import json
+import logging
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from disagg_api.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+QUANTIZATION_CONFIG = "hf_quant_config.json"
+HUB_TIMEOUT_S = 10
+MAX_JSON_BYTES = 128 << 20
+
+_SMALL_FILES = (
+    "generation_config.json",
+    QUANTIZATION_CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+_TOKEN_FIX = "set HF_TOKEN to a token that may read it"
+
+Progress = Callable[[str], None]
+
+
+def fetch(
+    name: str, revision: str | None, *, weights: bool, progress: Progress | None = None
+) -> Path:
+    """The folder with the model's configs and tokenizer and, if `weights`, its safetensors."""
+    try:
+        folder = _local_folder(name, revision) or _hub_folder(name, revision, weights, progress)
+        if not (folder / CONFIG).is_file():
+            raise ConfigError(f"model.name: {folder} has no {CONFIG}; name the model's own folder")
+        if weights:
+            _require_weights(folder)
+    except OSError as error:
+        raise ConfigError(
+            f"model.name: cannot get the files of {name!r}: {error}; check the path, its "
+            "permissions and the free space (HF_HOME moves the hub's cache)"
+        ) from error
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads an object in UTF-8, -16 or -32, with or without a byte order mark."""
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ConfigError(f"{path} is over {format_bytes(MAX_JSON_BYTES)}, the limit for JSON")
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}; fix or replace it") from error
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} must hold a JSON object; fix or replace it")
+    return value
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that make up the model. As in transformers, one whole file wins."""
+    index = folder / WEIGHTS_INDEX
+    if (folder / WEIGHTS).exists() or not index.exists():
+        return [folder / WEIGHTS]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ConfigError(f"{index}: weight_map must give each tensor's file; replace the index")
+    for shard in shards.values():
+        if not isinstance(shard, str) or Path(shard).name != shard:
+            raise ConfigError(f"{index}: weight_map names {shard!r}, which is not a file beside it")
+    return [folder / shard for shard in sorted(set(shards.values()))]
+
+
+def format_bytes(count: float) -> str:
+    unit = "B"
+    for larger in ("KiB", "MiB", "GiB", "TiB"):
+        if count >= 999.5:
+            count, unit = count / 1024, larger
+    return f"{count:.3g} {unit}"
+
+
+def _local_folder(name: str, revision: str | None) -> Path | None:
+    """None if `name` can only be a hub id."""
+    folder = Path.home() / name[2:] if name.startswith("~/") else Path(name)
+    if folder.is_dir():
+        if revision is not None:
+            raise ConfigError(f"model.revision: {name!r} is a folder, which has none; remove it")
+        return folder.resolve()
+    if folder.exists():
+        raise ConfigError(f"model.name: {name!r} is a file; name the folder that has {CONFIG}")
+    if name.startswith(("/", ".", "~")):
+        raise ConfigError(f"model.name: the folder {name!r} does not exist; check the path")
+    return None
+
+
+def _require_weights(folder: Path) -> None:
+    for path in weight_files(folder):
+        if not path.is_file():
+            raise ConfigError(
+                f"model.name: {folder} has no {path.name}; download it, or convert the weights "
+                "if they are in another format, since only safetensors files are read"
+            )
+
+
+def _hub_folder(name: str, revision: str | None, weights: bool, progress: Progress | None) -> Path:
+    try:
+        return _download(name, revision, weights, progress)
+    except ConfigError:
+        raise
+    # The client passes on the errors of its HTTP and storage libraries, which share no base.
+    except Exception as error:
+        if refusal := _refusal(name, revision, error):
+            raise ConfigError(refusal) from error
+        cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        folder = _cached_folder(name, revision, weights)
+        if folder is None:
+            raise ConfigError(
+                f"model.name: cannot download {name!r} from {hub.constants.ENDPOINT} ({cause}), "
+                f"and it is not in {hub.constants.HF_HUB_CACHE}; check the network and that "
+                "folder's space and permissions, or name a folder that has the model"
+            ) from error
+        logger.warning("Using the cached copy of %r, without the hub (%s)", name, cause)
+        return folder
+
+
+def _refusal(name: str, revision: str | None, error: Exception) -> str | None:
+    """What to tell the user if the answer was no, as opposed to there being no answer."""
+    if isinstance(error, errors.HFValidationError):
+        return f"model.name: {name!r} is neither a folder nor a hub id, such as owner/model"
+    if isinstance(error, errors.GatedRepoError):
+        return f"model.name: {name!r} is gated; accept its terms on the hub, and {_TOKEN_FIX}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"model.revision: {name!r} has no branch, tag or commit {revision!r}; check it"
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return (
+            f"model.name: {name!r} was not found, as a folder or on the hub (HTTP "
+            f"{error.response.status_code}); check the spelling or, if it is private, {_TOKEN_FIX}"
+        )
+    return None
+
+
+def _cached_folder(name: str, revision: str | None, weights: bool) -> Path | None:
+    config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    complete = not weights or all(path.is_file() for path in weight_files(folder))
+    return folder if complete else None
+
+
+def _download(name: str, revision: str | None, weights: bool, progress: Progress | None) -> Path:
+    info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT_S)
+    files = [sibling.rfilename for sibling in info.siblings or ()]
+    if CONFIG not in files:
+        raise ConfigError(f"model.name: {name!r} has no {CONFIG}; name a transformers model")
+    if weights and WEIGHTS not in files and WEIGHTS_INDEX not in files:
+        raise ConfigError(
+            f"model.name: {name!r} has no {WEIGHTS} or {WEIGHTS_INDEX}; name a model or a "
+            "revision with safetensors weights, since no other format is read"
+        )
+
+    def get(file: str, at: str | None = info.sha) -> Path:
+        lines: Any = partial(_ProgressLines, file, progress)
+        return Path(hub.hf_hub_download(name, file, revision=at, tqdm_class=lines))
+
+    for file in files:
+        if any(fnmatchcase(file, pattern) for pattern in _SMALL_FILES):
+            get(file)
+    # The config comes last, so a cached folder that has it has the whole tokenizer too.
+    folder = get(CONFIG).parent
+    if weights:
+        get(WEIGHTS if WEIGHTS in files else WEIGHTS_INDEX)
+        for path in weight_files(folder):
+            if path.name not in files:
+                raise ConfigError(f"model.name: {name!r} lacks {path.name}, which its index names")
+            get(path.name)
+    # Asking by branch or tag makes the cache remember its commit, for starts without the hub.
+    get(CONFIG, revision)
+    return folder
+
+
+class _ProgressLines(tqdm):  # type: ignore[type-arg]
+    """Turns the hub client's progress bar into a line of text, at most once a second."""
+
+    monitor_interval = 0
+
+    def __init__(self, file: str, progress: Progress | None, **bar: Any) -> None:
+        self._file, self._progress = file, progress
+        total, initial = bar.get("total"), bar.get("initial", 0)
+        super().__init__(
+            total=total, initial=initial, file=io.StringIO(), mininterval=1, miniters=1
+        )
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self._progress is not None and self.total:
+            done, total = format_bytes(self.n), format_bytes(self.total)
+            self._progress(f"downloading {self._file}: {done} of {total}")
