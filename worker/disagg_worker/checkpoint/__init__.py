@@ -1,0 +1,1 @@
+"""Reading a checkpoint: its config.json and its safetensors files."""

@@ -1,0 +1,10 @@
+"""Qwen2 and Qwen2.5: a dense decoder with a bias on queries, keys and values."""
+
+from dataclasses import replace
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.models.architecture import Architecture, read_dense
+
+
+def describe(config: Config) -> Architecture:
+    return replace(read_dense(config), qkv_bias=True)

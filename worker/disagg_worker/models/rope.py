@@ -1,0 +1,130 @@
+"""Rotary position embeddings: each kind of scaling, read from a config into frequencies."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from disagg_worker.checkpoint.config import MAX_COUNT, Config
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    # Radians per position, for each pair of a head's features.
+    frequencies: tuple[float, ...]
+    max_positions: int
+    amplitude: float = 1.0
+
+    def tables(self, positions: int) -> tuple[Floats, Floats]:
+        """Cosines and sines, [position, pair]. A row does not depend on how many there are."""
+        # The angles are rounded to float32, as they were in training.
+        steps = np.arange(positions, dtype=np.float32)
+        angles = np.outer(steps, np.array(self.frequencies, np.float32)).astype(np.float64)
+        cos, sin = ((wave(angles) * self.amplitude).astype(np.float32) for wave in (np.cos, np.sin))
+        return cos, sin
+
+
+@dataclass(frozen=True, slots=True)
+class _Unscaled:
+    theta: float
+    frequencies: Floats
+    max_positions: int
+    # The context that the model was first trained on.
+    original_positions: int
+
+
+def read_rotation(config: Config, head_dim: int) -> Rotation:
+    """transformers 5 writes `rope_parameters`, and 4 wrote `rope_theta` and `rope_scaling`."""
+    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    _refuse_other_layouts(config, scaling)
+    sources = (scaling, config, config.section("rope_parameters"))
+    theta_source = next((source for source in sources if source.has("rope_theta")), config)
+    theta = theta_source.number("rope_theta", 10_000)
+    if theta <= 1:
+        raise theta_source.error("rope_theta", "it must be more than 1")
+    periods = (theta ** (np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+    limit = config.count("max_position_embeddings")
+    original = "original_max_position_embeddings"
+    original_positions = config.count(original, scaling.count(original, limit))
+    unscaled = _Unscaled(theta, np.reciprocal(periods), limit, original_positions)
+    kind = scaling.choice("rope_type" if scaling.has("rope_type") else "type", _KINDS, "default")
+    if kind == "default" and scaling.number("factor", 1) != 1:
+        raise scaling.error("factor", "it needs a rope_type that scales, such as linear or yarn")
+    return _KINDS[kind](scaling, unscaled)
+
+
+def _refuse_other_layouts(config: Config, scaling: Config) -> None:
+    for source in (config, scaling):
+        if source.number("partial_rotary_factor", 1) != 1:
+            raise source.error("partial_rotary_factor", "use a model that rotates whole heads")
+    if config.flag("rope_interleaved"):
+        raise config.error("rope_interleaved", "use a checkpoint in transformers' own layout")
+    for field, value in scaling.values.items():
+        if isinstance(value, dict) or field == "mrope_section":
+            raise scaling.error(field, "use a model with one rotation for all layers and tokens")
+
+
+def _default(scaling: Config, base: _Unscaled) -> Rotation:
+    return Rotation(tuple(base.frequencies.tolist()), base.max_positions)
+
+
+def _linear(scaling: Config, base: _Unscaled) -> Rotation:
+    return Rotation(_slowed(base, scaling.number("factor"), 1.0), base.max_positions)
+
+
+def _llama3(scaling: Config, base: _Unscaled) -> Rotation:
+    """Slows the pairs that turn few times within the original context."""
+    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+    if high <= low:
+        raise scaling.error("high_freq_factor", "it must be more than low_freq_factor")
+    turns = base.frequencies * base.original_positions / math.tau
+    share = (high - turns) / (high - low)
+    return Rotation(_slowed(base, scaling.number("factor"), share), base.max_positions)
+
+
+def _yarn(scaling: Config, base: _Unscaled) -> Rotation:
+    """Like Llama 3, but the ramp is linear in the pair's index, and attention is sharpened."""
+    pairs = len(base.frequencies)
+    factor = scaling.number("factor", base.max_positions / base.original_positions)
+
+    def pair_that_turns(turns: float) -> float:
+        return pairs * math.log(base.original_positions / (turns * math.tau), base.theta)
+
+    first = pair_that_turns(scaling.number("beta_fast", 32))
+    last = pair_that_turns(scaling.number("beta_slow", 1))
+    if scaling.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    share = (np.arange(pairs) - first) / (last - first or 0.001)
+    # Qwen's instructions add YaRN to a config without raising max_position_embeddings.
+    limit = max(base.max_positions, min(int(base.original_positions * factor), MAX_COUNT))
+    return Rotation(_slowed(base, factor, share), limit, _yarn_amplitude(scaling, factor))
+
+
+def _yarn_amplitude(scaling: Config, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    amplitude = 1 + growth
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        above, below = scaling.number("mscale"), scaling.number("mscale_all_dim")
+        amplitude = (1 + growth * above) / (1 + growth * below)
+    return scaling.number("attention_factor", amplitude)
+
+
+def _slowed(
+    base: _Unscaled, factor: float, share: NDArray[np.floating] | float
+) -> tuple[float, ...]:
+    """Moves each frequency by its `share` of the way to being `factor` times slower."""
+    slowed = np.clip(share, 0, 1)
+    return tuple((base.frequencies * (1 - slowed + slowed / factor)).astype(np.float32).tolist())
+
+
+_KINDS: dict[str, Callable[[Config, _Unscaled], Rotation]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,102 @@
+"""Keyed sampling: a token is a pure function of (seed, choice, position) and one row of logits.
+
+A draw is a race. Each entrant gets an exponential time from its own counter of SplitMix64, divides
+it by its weight, and the earliest wins, which happens in proportion to weight. Groups of
+neighbouring ids race first, and then the winning group's tokens, so a draw needs a few hundred
+random numbers. No generator carries state, so any device can compute any part of a race, and a
+small change in the logits changes the token only when the race was close.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from disagg_worker.core.plan import Sampling
+
+GROUP_TOKENS = 256
+_MASK = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_FLOAT32 = np.finfo(np.float32)
+
+Floats = NDArray[np.float32]
+
+
+def sample(
+    logits: Floats, sampling: Sampling, position: int, banned: Sequence[int] = ()
+) -> int | None:
+    """None if a logit is not finite, or if every token is banned. Lower ids win ties."""
+    if not np.isfinite(logits).all():
+        return None
+    if banned:
+        logits = logits.copy()
+        logits[[token for token in banned if 0 <= token < len(logits)]] = -np.inf
+    best = int(logits.argmax())
+    if logits[best] == -np.inf:
+        return None
+    if sampling.temperature == 0:
+        return best
+    weights = _weights(logits, best, sampling.temperature)
+    if 0 < sampling.top_k < len(logits):
+        last = np.partition(logits, -sampling.top_k)[-sampling.top_k]
+        weights *= _largest(logits, last, sampling.top_k)
+    if sampling.top_p < 1:
+        weights *= _nucleus(weights, sampling.top_p)
+    return _draw(weights, _key(sampling.seed, sampling.choice, position))
+
+
+def _weights(logits: Floats, best: int, temperature: float) -> Floats:
+    """Probabilities, scaled so that the best token's is 1."""
+    divisor = np.float32(min(max(temperature, float(_FLOAT32.tiny)), float(_FLOAT32.max)))
+    with np.errstate(over="ignore", under="ignore"):
+        weights: Floats = logits - logits[best]
+        weights /= divisor
+        return np.exp(weights, out=weights)
+
+
+def _nucleus(weights: Floats, top_p: float) -> NDArray[np.bool_]:
+    """Marks the fewest tokens that have `top_p` of the weight."""
+    total = float(weights.sum())
+    # Even a whole vocabulary of tokens below this floor would fit in the share that is cut off.
+    floor = (1 - top_p) * total / len(weights)
+    ranked = np.sort(weights.compress(weights >= min(floor, 1)))[::-1]
+    short = int(np.searchsorted(ranked.cumsum(dtype=np.float64), top_p * total))
+    count = min(short + 1, len(ranked))
+    return _largest(weights, ranked[count - 1], count)
+
+
+def _largest(values: Floats, last: np.float32, count: int) -> NDArray[np.bool_]:
+    """Marks the `count` largest values, of which `last` is the least."""
+    kept = values >= last
+    if surplus := np.count_nonzero(kept) - count:
+        kept[np.flatnonzero(values == last)[-surplus:]] = False
+    return kept
+
+
+def _draw(weights: Floats, key: int) -> int:
+    """Token i runs on counter i, and the groups on the counters after the vocabulary's."""
+    groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
+    first = _race(groups, key, len(weights)) * GROUP_TOKENS
+    return first + _race(weights[first : first + GROUP_TOKENS], key, first)
+
+
+def _race(weights: Floats, key: int, first_counter: int) -> int:
+    counters = np.arange(first_counter, first_counter + len(weights), dtype=np.uint64)
+    # 52 bits and a half step keep the uniform strictly between 0 and 1.
+    uniform = ((_splitmix(key, counters) >> 12) + 0.5) * 2.0**-52
+    return int((weights / -np.log(uniform)).argmax())
+
+
+def _key(*parts: int) -> int:
+    key = 0
+    for part in parts:
+        key = int(_splitmix(key, np.array([part & _MASK], np.uint64))[0])
+    return key
+
+
+def _splitmix(key: int, counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Those outputs of the SplitMix64 generator that starts from `key`."""
+    bits = counters * np.uint64(_GOLDEN) + np.uint64((key + _GOLDEN) & _MASK)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
