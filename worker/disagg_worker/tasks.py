@@ -33,7 +33,7 @@ class Background:
 
 
 async def uninterrupted(cleanup: Awaitable[None]) -> None:
-    """Runs to the end even if the caller is cancelled, and passes the cancellation on afterwards."""
+    """Runs to the end even if the caller is cancelled, and then passes the cancellation on."""
     task = asyncio.ensure_future(cleanup)
     cancelled = None
     while not task.done():

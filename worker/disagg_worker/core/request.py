@@ -30,7 +30,7 @@ class Event(Enum):
     ENDED = auto()
 
 
-TRANSITIONS = {
+TRANSITIONS: dict[tuple[State, Event], State] = {
     (State.WAITING, Event.ADMITTED): State.RUNNING,
     (State.WAITING, Event.RESERVED): State.RECEIVING,
     (State.RECEIVING, Event.RECEIVED): State.RUNNING,

@@ -135,7 +135,7 @@ class Scheduler:
         return blocks_for(tokens, self.limits.block_tokens)
 
     def _headroom(self) -> int:
-        """A spare block for each request that grows, so that a newcomer is not preempted at once."""
+        """A spare block for each request that grows, or a newcomer would be preempted at once."""
         if self.limits.reserve:
             return 0
         return sum(request.generation is not None for request in self.active)

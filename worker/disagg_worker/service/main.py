@@ -1,7 +1,7 @@
-"""The worker process: binds its ports, loads the model, serves, and ends in one of four ways.
+"""The worker process: binds its ports, loads the model, serves, and ends.
 
-SIGTERM drains and exits 0. A spec that cannot work exits 2. A crash or a stall exits 1. In the last
-three, the reason goes to the log, to the routers and to the termination log.
+SIGTERM drains and exits 0. A spec that cannot work exits 2, and a crash or a stall exits 1; their
+reason goes to the log, to the routers and to the termination log.
 """
 
 import asyncio
@@ -80,8 +80,9 @@ class _Process:
         _exit(code)
 
     async def _listen(self, host: str, port: int, http_port: int) -> None:
-        if refused := self._spec.beyond_this_release():
-            raise ConfigError("; ".join(refused))
+        for refusal in self._spec.beyond_this_release():
+            if refusal.startswith(self._role):
+                raise ConfigError(refusal)
         _check_reachable(host)
         token = rpc.token_from_environment()
         identity = Identity(

@@ -1,4 +1,4 @@
-"""Loads and runs the model on one thread, so that the event loop stays free for peers and probes."""
+"""Loads and runs the model on one thread, so that the event loop stays free to answer."""
 
 import asyncio
 from collections.abc import Callable, Sequence
