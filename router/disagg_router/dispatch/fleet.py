@@ -1,0 +1,201 @@
+"""Keeps a session with each discovered worker, and knows the state of the whole."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.streams import Dialer, SessionCall, StreamEndedError
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.discovery import Discovery, Endpoint
+from disagg_router.dispatch.alarm import Alarm, loop_time
+from disagg_router.dispatch.health import (
+    Health,
+    Roster,
+    running_health,
+    start_up_obstacle,
+    start_up_patience_s,
+)
+from disagg_router.dispatch.worker import State, Worker
+
+FIRST_RECONNECT_S = 0.05
+MAX_RECONNECT_S = 0.5
+GREETING_TIMEOUT_S = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    def on_outputs(self, worker: Worker, outputs: Sequence[pb.Output]) -> None: ...
+
+    def on_worker_failed(self, worker: Worker, error: RequestError) -> None:
+        """Nothing more will come of the worker's attempts."""
+
+    def on_fleet_changed(self) -> None: ...
+
+
+class Fleet:
+    def __init__(
+        self, dialer: Dialer, listener: Listener, *, split: bool, allow_local: bool
+    ) -> None:
+        self._dialer = dialer
+        self._listener = listener
+        self._split = split
+        self._allow_local = allow_local
+        self._sessions: dict[Endpoint, tuple[Worker, asyncio.Task[None]]] = {}
+        self._first_ready_at: float | None = None
+        self._start_up_alarm = Alarm(self._refresh)
+        self.roster = Roster()
+        self.health = Health(State.STARTING, "looking for workers")
+        self.times_degraded = 0
+        # The least among the decode workers that are ready, or that last were.
+        self.max_seq_len: int | None = None
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [worker for worker, _ in self._sessions.values()]
+
+    @property
+    def expects_decode(self) -> bool:
+        """Whether a decode worker has been ready, or one is loading."""
+        return self._first_ready_at is not None or any(
+            worker.endpoint.role == "decode" and worker.state is State.STARTING
+            for worker in self.roster.listed
+        )
+
+    async def run(self, discovery: Discovery) -> None:
+        """Follow discovery until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                async for endpoints in discovery.watch():
+                    self._update_endpoints(endpoints, tasks)
+        finally:
+            self._start_up_alarm.cancel()
+
+    def drop_if_finished(self, worker: Worker) -> None:
+        """Forget a worker that has left discovery, once nothing depends on its session."""
+        if worker.listed or (worker.connected and not worker.is_idle):
+            return
+        known, task = self._sessions.get(worker.endpoint, (None, None))
+        if known is worker and task is not None:
+            del self._sessions[worker.endpoint]
+            task.cancel()
+
+    def _update_endpoints(self, endpoints: frozenset[Endpoint], tasks: asyncio.TaskGroup) -> None:
+        for endpoint in sorted(endpoints.difference(self._sessions)):
+            worker = Worker(endpoint)
+            self._sessions[endpoint] = worker, tasks.create_task(self._stay_connected(worker))
+        for worker in self.workers:
+            worker.listed = worker.endpoint in endpoints
+            self.drop_if_finished(worker)
+        self._refresh(loop_time())
+
+    async def _stay_connected(self, worker: Worker) -> None:
+        delay_s = FIRST_RECONNECT_S
+        while True:
+            reason = await self._run_session(worker)
+            if worker.connected:
+                delay_s = FIRST_RECONNECT_S
+            self._on_session_ended(worker, reason)
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, MAX_RECONNECT_S)
+
+    async def _run_session(self, worker: Worker) -> str:
+        """Returns why it ended."""
+        call = self._dialer.session(worker.endpoint.address)
+        try:
+            self._on_frame(worker, await _read_greeting(call, worker.endpoint))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(_write_frames(call, worker))
+                while True:
+                    self._on_frame(worker, await call.read())
+        except* StreamEndedError as ended:
+            reason = str(ended.exceptions[0])
+        finally:
+            call.close()
+        return reason
+
+    def _on_frame(self, worker: Worker, frame: pb.WorkerFrame) -> None:
+        # The state comes first, so that a request given back is not placed here again.
+        if frame.HasField("info"):
+            self._on_info(worker, frame.info)
+        if frame.outputs:
+            self._listener.on_outputs(worker, frame.outputs)
+        worker.record_load(frame.load)
+        if worker.state is State.UNAVAILABLE:
+            error = RequestError(Code.WORKER_STALLED, f"{worker} is unavailable: {worker.detail}")
+            self._listener.on_worker_failed(worker, error)
+
+    def _on_info(self, worker: Worker, info: pb.WorkerInfo) -> None:
+        before = worker.state
+        worker.record_info(info)
+        if worker.state is not before:
+            log.info("%s is %s", worker, worker.state)
+        self._refresh(loop_time())
+
+    def _on_session_ended(self, worker: Worker, reason: str) -> None:
+        if worker.connected:
+            level = logging.INFO if worker.state is State.DRAINING else logging.WARNING
+            log.log(level, "lost %s with %d requests: %s", worker, len(worker.attempts), reason)
+        worker.record_loss(reason, loop_time())
+        self._refresh(loop_time())
+        error = RequestError(Code.WORKER_LOST, f"lost {worker}: {reason}")
+        self._listener.on_worker_failed(worker, error)
+        self.drop_if_finished(worker)
+
+    def _refresh(self, now: float) -> None:
+        self.roster = Roster.of(self.workers)
+        if self.roster.decodes:
+            self.max_seq_len = min(decode.info.max_seq_len for decode in self.roster.decodes)
+            if self._first_ready_at is None:
+                self._first_ready_at = now
+        for decode in self.roster.decodes:
+            decode.outbox.announce(_peers_of(decode, self.roster.prefills))
+        self._set_health(self._assess(now))
+        self._listener.on_fleet_changed()
+
+    def _assess(self, now: float) -> Health:
+        if self.health.state is State.STARTING:
+            obstacle = start_up_obstacle(self.roster, split=self._split)
+            if obstacle and self._waits_for_start_up(now):
+                return Health(State.STARTING, obstacle)
+        return running_health(self.roster, split=self._split, allow_local=self._allow_local)
+
+    def _waits_for_start_up(self, now: float) -> bool:
+        if self._first_ready_at is None:
+            return True
+        until = self._first_ready_at + start_up_patience_s(self.roster)
+        if now < until:
+            self._start_up_alarm.ring_by(until)
+        return now < until
+
+    def _set_health(self, health: Health) -> None:
+        if health.state is State.READY and self.health.state is not State.READY:
+            log.info("the deployment is ready")
+        elif health.state is not self.health.state:
+            log.warning("the deployment is %s: %s", health.state, health.detail)
+            self.times_degraded += health.state is State.DEGRADED
+        self.health = health
+
+
+async def _read_greeting(call: SessionCall, endpoint: Endpoint) -> pb.WorkerFrame:
+    try:
+        async with asyncio.timeout(GREETING_TIMEOUT_S):
+            frame = await call.read()
+    except TimeoutError:
+        raise StreamEndedError(f"it said nothing for {GREETING_TIMEOUT_S:g} s") from None
+    if frame.info.role != endpoint.role:
+        raise StreamEndedError(f"its role is {frame.info.role!r}, not {endpoint.role!r}")
+    return frame
+
+
+async def _write_frames(call: SessionCall, worker: Worker) -> None:
+    while True:
+        await call.write(await worker.outbox.next_frame())
+
+
+def _peers_of(decode: Worker, prefills: Sequence[Worker]) -> pb.PrefillPeers:
+    return pb.PrefillPeers(
+        peers=[p.as_peer() for p in prefills if p.info.fingerprint == decode.info.fingerprint]
+    )

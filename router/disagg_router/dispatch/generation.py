@@ -1,0 +1,82 @@
+"""One sequence to generate, and the tokens that it has so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.retries import History
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """What the caller asks for. With no `max_tokens`, the answer may fill the context."""
+
+    prompt: Sequence[int]
+    max_tokens: int | None
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    sampling: pb.Sampling = field(default_factory=lambda: pb.Sampling(top_p=1))
+
+
+def answer_limit(job: Job, max_seq_len: int) -> int:
+    """The most tokens that the job may generate. Raises if it does not fit the context."""
+    room = max_seq_len - len(job.prompt)
+    wanted = job.max_tokens or max(job.min_tokens, 1)
+    if wanted > room:
+        field_name = "max_tokens" if job.max_tokens else "min_tokens"
+        fix = f" or lower {field_name} to {room}" if room > 0 else ""
+        raise RequestError(
+            Code.CONTEXT_LENGTH_EXCEEDED,
+            f"the maximum context length is {max_seq_len} tokens, but the prompt has "
+            f"{len(job.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
+            field_name if room > 0 else "prompt",
+        )
+    return job.max_tokens or room
+
+
+@dataclass(eq=False, slots=True)
+class Generation:
+    """A job's progress. `tokens` only grows, whichever workers produce it.
+
+    It ends once, with `finish` or with `error`. `notify` is called after each change, and must
+    not call back into the dispatcher.
+    """
+
+    job: Job
+    notify: Callable[[], None]
+    # Arrival order, which is also its key in the dispatcher.
+    number: int
+    # When waiting for a worker turns into an error.
+    deadline: float
+    tokens: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish: pb.Finish = pb.FINISH_NONE
+    error: RequestError | None = None
+    # Fixed when it is first placed.
+    max_tokens: int = 0
+    # That of the model which gave the first token. No other model may continue the answer.
+    fingerprint: str = ""
+    # None until an attempt fails, and again after each new token.
+    history: History | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.job.prompt) + len(self.tokens)
+
+    def implied_finish(self) -> pb.Finish:
+        """Tells a complete answer from a cut one when a worker did not live to say which."""
+        if self.tokens and self.tokens[-1] in self.job.stop_token_ids:
+            return pb.FINISH_STOP
+        return pb.FINISH_LENGTH if len(self.tokens) >= self.max_tokens else pb.FINISH_NONE
+
+    def remainder(self) -> pb.Submit:
+        """The work that is left: what has been generated becomes part of the prompt."""
+        done = len(self.tokens)
+        return pb.Submit(
+            token_ids=[*self.job.prompt, *self.tokens],
+            max_new_tokens=self.max_tokens - done,
+            min_new_tokens=max(0, self.job.min_tokens - done),
+            stop_token_ids=self.job.stop_token_ids,
+            sampling=self.job.sampling,
+        )

@@ -1,0 +1,114 @@
+"""The deployment's state, and the reason for it, as a pure function of its workers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from disagg_router.dispatch.worker import State, Worker
+
+# Once a decode worker is ready, how long start-up waits for workers that are missing or failing,
+# and for those that are visibly on their way.
+MISSING_WAIT_S = 15.0
+LOADING_WAIT_S = 120.0
+
+
+class Health(NamedTuple):
+    state: State
+    detail: str = ""
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state in (State.READY, State.DEGRADED)
+
+
+class Roster(NamedTuple):
+    """The workers that are in discovery, and the ready ones of each role."""
+
+    listed: Sequence[Worker] = ()
+    decodes: Sequence[Worker] = ()
+    prefills: Sequence[Worker] = ()
+
+    @classmethod
+    def of(cls, workers: Sequence[Worker]) -> "Roster":
+        return cls(
+            [w for w in workers if w.listed],
+            [w for w in workers if w.is_ready and w.endpoint.role == "decode"],
+            [w for w in workers if w.is_ready and w.endpoint.role == "prefill"],
+        )
+
+
+def running_health(roster: Roster, *, split: bool, allow_local: bool) -> Health:
+    """The state once start-up is over."""
+    if not roster.decodes:
+        return Health(State.UNAVAILABLE, _none_ready(roster, "decode"))
+    unpaired = _unpaired(roster) if split else []
+    if unpaired:
+        reason = _why_unpaired(unpaired[0], roster)
+        if allow_local:
+            return Health(State.DEGRADED, f"{reason}; decode computes prompts itself")
+        if len(unpaired) == len(roster.decodes):
+            return Health(State.UNAVAILABLE, f"{reason}; router.fallback is never")
+        return Health(State.DEGRADED, reason)
+    for worker in roster.listed:
+        restarting = worker.was_ready and worker.state is State.STARTING
+        if restarting or worker.state is State.UNAVAILABLE:
+            return Health(State.DEGRADED, _describe(worker))
+    return Health(State.READY)
+
+
+def start_up_obstacle(roster: Roster, *, split: bool) -> str | None:
+    """Why not every known worker is ready and paired, if that is so."""
+    if not roster.decodes:
+        return _none_ready(roster, "decode")
+    for worker in roster.listed:
+        if worker.state in (State.STARTING, State.UNAVAILABLE):
+            return _describe(worker)
+    if split and (unpaired := _unpaired(roster)):
+        return _why_unpaired(unpaired[0], roster)
+    for decode, prefill in _matching_pairs(roster):
+        if not decode.can_receive_from(prefill):
+            return _describe_pair(decode, prefill)
+    return None
+
+
+def start_up_patience_s(roster: Roster) -> float:
+    loading = any(worker.state is State.STARTING for worker in roster.listed)
+    on_trial = any(p.info.incarnation not in d.pairings for d, p in _matching_pairs(roster))
+    return LOADING_WAIT_S if loading or on_trial else MISSING_WAIT_S
+
+
+def _matching_pairs(roster: Roster) -> list[tuple[Worker, Worker]]:
+    return [
+        (decode, prefill)
+        for decode in roster.decodes
+        for prefill in roster.prefills
+        if decode.info.fingerprint == prefill.info.fingerprint
+    ]
+
+
+def _unpaired(roster: Roster) -> list[Worker]:
+    return [d for d in roster.decodes if not any(map(d.can_receive_from, roster.prefills))]
+
+
+def _why_unpaired(decode: Worker, roster: Roster) -> str:
+    if not roster.prefills:
+        return _none_ready(roster, "prefill")
+    return _describe_pair(decode, roster.prefills[0])
+
+
+def _describe_pair(decode: Worker, prefill: Worker) -> str:
+    if decode.info.fingerprint != prefill.info.fingerprint:
+        return f"{decode} and {prefill} differ in weights, config or KV format"
+    error = decode.pairings.get(prefill.info.incarnation)
+    outcome = f"failed: {error}" if error else "has not ended"
+    return f"the trial transfer from {prefill} to {decode} {outcome}"
+
+
+def _none_ready(roster: Roster, role: str) -> str:
+    for worker in roster.listed:
+        if worker.endpoint.role == role:
+            return f"no {role} worker is ready: {_describe(worker)}"
+    return f"no {role} worker has been found"
+
+
+def _describe(worker: Worker) -> str:
+    return f"{worker} is {worker.state}" + (f" ({worker.detail})" if worker.detail else "")

@@ -1,0 +1,117 @@
+"""The two routes that generate: /v1/completions and /v1/chat/completions."""
+
+import asyncio
+from concurrent.futures import Executor
+
+import orjson
+from aiohttp import web
+
+from disagg_api.spec import Spec
+from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.http.answer import Answer, Delta
+from disagg_router.http.client_io import Sender, read_body
+from disagg_router.http.errors import as_request_error, check_model
+from disagg_router.http.jobs import JobBuilder
+from disagg_router.http.metrics import Metrics, RequestMeter
+from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
+from disagg_router.http.schema import ChatRequest, CompletionRequest, StreamOptions, parse
+from disagg_router.text.tokenizer import Tokenizer
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    # Asks nginx, the usual ingress, not to collect the chunks.
+    "X-Accel-Buffering": "no",
+}
+
+
+class Completions:
+    def __init__(
+        self,
+        spec: Spec,
+        dispatcher: Dispatcher,
+        tokenizer: Tokenizer,
+        threads: Executor,
+        metrics: Metrics,
+    ) -> None:
+        self._spec = spec
+        self._dispatcher = dispatcher
+        self._token_bytes = tokenizer.token_bytes
+        self._jobs = JobBuilder(tokenizer, threads)
+        self._metrics = metrics
+
+    async def text(self, request: web.Request) -> web.StreamResponse:
+        return await self._handle(request, chat=False)
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._handle(request, chat=True)
+
+    async def _handle(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
+        meter = RequestMeter(self._metrics)
+        try:
+            return await self._generate(request, meter, chat=chat)
+        except (asyncio.CancelledError, ConnectionError):
+            meter.end("cancelled")
+            raise
+        except Exception as caught:
+            error = as_request_error(caught)
+            meter.end(error.code.value)
+            raise error from None
+
+    async def _generate(
+        self, request: web.Request, meter: RequestMeter, *, chat: bool
+    ) -> web.StreamResponse:
+        # Under overload, a refusal should not even cost reading the body.
+        self._dispatcher.check_room(1)
+        raw = await read_body(request, self._spec.router.max_body_bytes)
+        body = parse(ChatRequest, raw) if chat else parse(CompletionRequest, raw)
+        model = self._spec.served_name
+        check_model(body.model or model, model)
+        reply = Reply(model, chat=chat, stream=body.stream, with_token_ids=body.return_token_ids)
+        with self._dispatcher.admit(body.prompt_count * body.n) as admission:
+            jobs = await self._jobs.build(body, len(raw), self._dispatcher.fleet.max_seq_len)
+            answer = Answer(self._dispatcher, admission, jobs, self._token_bytes, body.stop, meter)
+            if body.stream:
+                return await _send_stream(request, answer, reply, body.stream_options, meter)
+            return await _send_whole(request, answer, reply, meter)
+
+
+async def _send_whole(
+    request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
+) -> web.StreamResponse:
+    data = orjson.dumps(reply.body(await answer.whole(), answer.usage()))
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response.content_length = len(data)
+    sender = await Sender.open(request, response)
+    await sender.send(data)
+    await sender.finish()
+    meter.end("ok")
+    return response
+
+
+async def _send_stream(
+    request: web.Request, answer: Answer, reply: Reply, options: StreamOptions, meter: RequestMeter
+) -> web.StreamResponse:
+    def chunks(deltas: list[Delta]) -> bytes:
+        usage = answer.usage() if options.continuous_usage_stats else None
+        return b"".join([event(reply.body((d,), usage)) for d in deltas if reply.says_something(d)])
+
+    # The headers wait for the first token, so that an early error gets its own status.
+    first = await answer.next_deltas()
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    sender = await Sender.open(request, response)
+    try:
+        await sender.send(chunks(first))
+        while not answer.is_complete:
+            await sender.send(chunks(await answer.next_deltas()))
+        usage = event(reply.body((), answer.usage())) if options.include_usage else b""
+        outcome, ending = "ok", usage + DONE_EVENT
+    except ConnectionError:
+        raise
+    except Exception as caught:
+        error = as_request_error(caught)
+        outcome, ending = error.code.value, event(error_body(error))
+    await sender.send(ending)
+    await sender.finish()
+    meter.end(outcome)
+    return response

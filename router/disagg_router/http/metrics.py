@@ -1,0 +1,117 @@
+"""The router's Prometheus metrics. Every label takes its values from a fixed list."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from disagg_api.errors import Code
+from disagg_api.spec import ROLES
+from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.worker import State
+
+_BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
+
+
+class Metrics:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_DispatchCollector(dispatcher))
+        ProcessCollector(namespace="disagg", registry=self.registry)
+        self.requests = self._counter("requests", "Ended requests.", "outcome")
+        for outcome in ("ok", "cancelled", *(code.value for code in Code)):
+            self.requests.labels(outcome)
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of answered requests.")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens in answers.")
+        self.first_token = self._histogram("time_to_first_token", "From arrival, for each choice.")
+        self.inter_token = self._histogram("inter_token_latency", "Between a choice's chunks.")
+        self.total = self._histogram("e2e_request_latency", "Of requests that succeeded.")
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"disagg_{name}", meaning, labels, registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(
+            f"disagg_{name}_seconds", meaning, buckets=_BUCKETS_S, registry=self.registry
+        )
+
+
+class RequestMeter:
+    """Measures one request from its arrival."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._arrived_at = time.monotonic()
+
+    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
+        self._metrics.prompt_tokens.inc(tokens)
+        self._metrics.cached_tokens.inc(cached_tokens)
+
+    def count_tokens(self, tokens: int, previous_at: float | None) -> float:
+        """Returns the time, which is `previous_at` for the same choice's next tokens."""
+        now = time.monotonic()
+        self._metrics.generation_tokens.inc(tokens)
+        if previous_at is None:
+            self._metrics.first_token.observe(now - self._arrived_at)
+        else:
+            self._metrics.inter_token.observe(now - previous_at)
+        return now
+
+    def end(self, outcome: str) -> None:
+        self._metrics.requests.labels(outcome).inc()
+        if outcome == "ok":
+            self._metrics.total.observe(time.monotonic() - self._arrived_at)
+
+
+class _DispatchCollector(Collector):
+    """Reads the dispatcher's own numbers at each scrape."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[Metric]:
+        dispatcher = self._dispatcher
+        yield GaugeMetricFamily("disagg_requests_waiting", "Queued choices.", dispatcher.waiting)
+        yield GaugeMetricFamily("disagg_requests_running", "Placed choices.", dispatcher.running)
+        yield CounterMetricFamily(
+            "disagg_migrations", "Begun answers resumed by replay.", dispatcher.migrations
+        )
+        yield CounterMetricFamily(
+            "disagg_local_prefill_fallbacks",
+            "Prompts left to decode for want of a usable prefill worker.",
+            dispatcher.local_prefills,
+        )
+        yield CounterMetricFamily(
+            "disagg_degradations",
+            "Times the state became degraded.",
+            dispatcher.fleet.times_degraded,
+        )
+        yield self._retries()
+        yield self._state()
+        yield self._workers()
+
+    def _retries(self) -> Metric:
+        family = CounterMetricFamily("disagg_retries", "Attempts given back.", labels=["reason"])
+        for code in Code:
+            if code.meaning.retryable:
+                family.add_metric([code.value], self._dispatcher.retries[code])
+        return family
+
+    def _state(self) -> Metric:
+        family = GaugeMetricFamily("disagg_state", "1 for the current state.", labels=["state"])
+        for state in State:
+            family.add_metric([state.value], state is self._dispatcher.health.state)
+        return family
+
+    def _workers(self) -> Metric:
+        family = GaugeMetricFamily("disagg_workers", "Known workers.", labels=["role", "state"])
+        counts = Tally((w.endpoint.role, w.state) for w in self._dispatcher.fleet.workers)
+        for role in ROLES:
+            for state in State:
+                if state is not State.DEGRADED:
+                    family.add_metric([role, state.value], counts[role, state])
+        return family

@@ -1,0 +1,86 @@
+"""The routes that only report: models, health, status and metrics."""
+
+import time
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.worker import Worker
+from disagg_router.http.errors import check_model, json_response
+from disagg_router.http.metrics import Metrics
+from disagg_router.http.replies import Json
+
+
+class Reports:
+    def __init__(self, model: str, dispatcher: Dispatcher, metrics: Metrics) -> None:
+        self._model = model
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._created = int(time.time())
+
+    async def models(self, _: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        check_model(request.match_info["name"], self._model)
+        return json_response(self._model_card())
+
+    async def livez(self, _: web.Request) -> web.Response:
+        return json_response({"alive": True})
+
+    async def health(self, _: web.Request) -> web.Response:
+        health = self._dispatcher.health
+        return json_response(health._asdict(), 200 if health.is_serving else 503)
+
+    async def status(self, _: web.Request) -> web.Response:
+        dispatcher = self._dispatcher
+        workers = sorted(dispatcher.fleet.workers, key=lambda worker: worker.endpoint)
+        return json_response(
+            {
+                **dispatcher.health._asdict(),
+                "model": self._model,
+                "running": dispatcher.running,
+                "waiting": dispatcher.waiting,
+                "workers": [_worker_status(worker) for worker in workers],
+            }
+        )
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        body = generate_latest(self._metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "disagg",
+            "max_model_len": self._dispatcher.fleet.max_seq_len,
+        }
+
+
+def _worker_status(worker: Worker) -> Json:
+    """An unreachable worker keeps the identity that it last reported, and has no load."""
+    info, load = worker.info, worker.load
+    return {
+        "id": info.incarnation,
+        "role": worker.endpoint.role,
+        "address": worker.endpoint.address,
+        # A stale pid may by now be another process's.
+        "pid": info.pid if worker.connected else None,
+        "state": worker.state,
+        "detail": worker.detail,
+        "device": info.device,
+        "kernels": info.kernels,
+        "transport": info.transport,
+        "fingerprint": info.fingerprint,
+        "requests": load.requests,
+        "handoffs": load.handoffs,
+        "kv": {
+            "total": load.kv_total,
+            "free": load.kv_free,
+            "cached": load.kv_cached,
+            "held": load.kv_held,
+        },
+    }

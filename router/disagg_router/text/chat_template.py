@@ -1,0 +1,84 @@
+"""A model's chat template, rendered in a sandbox in the dialect that transformers defines."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.model_files import read_json
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {
+            **special_tokens,
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
+        try:
+            self._template = environment.from_string(source, names)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"model.name: the chat template is broken at line {error.lineno}: {error.message}"
+            ) from None
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """The prompt that asks for the assistant's next message."""
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RequestError(
+                Code.INVALID_REQUEST,
+                f"messages: the model's chat template refused them: {error}",
+                "messages",
+            ) from None
+
+
+def find_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    """The default template, from whichever of its three homes is the newest."""
+    if (path := folder / "chat_template.jinja").is_file():
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"model.name: cannot read {path} as UTF-8: {error}") from None
+    found = tokenizer_config.get("chat_template")
+    if found is None and (path := folder / "chat_template.json").is_file():
+        found = read_json(path).get("chat_template")
+    if isinstance(found, list):
+        found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
+    if isinstance(found, dict):
+        found = found.get("default")
+    return found if isinstance(found, str) else None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Unlike Jinja's own filter, this leaves HTML characters and the order of keys alone."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,83 @@
+"""Turns one choice's tokens into text, holding back whatever may still change.
+
+It goes token by token, so the text, and the token that ends it, do not depend on how the tokens
+were grouped on their way here.
+"""
+
+import codecs
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+
+class Detokenizer:
+    def __init__(
+        self,
+        token_bytes: Mapping[int, bytes],
+        stop_strings: Sequence[str] = (),
+        stop_token_ids: Collection[int] = (),
+        min_tokens: int = 0,
+    ) -> None:
+        self._token_bytes = token_bytes
+        self._stop_strings = stop_strings
+        self._stop_initials = {stop[0] for stop in stop_strings}
+        self._stop_token_ids = stop_token_ids
+        self._min_tokens = min_tokens
+        self._partial_character = b""
+        # An end of the text that a stop string may yet grow from.
+        self._held = ""
+        # Tokens taken, up to and including the one that stopped the text.
+        self.token_count = 0
+        self.stopped = False
+
+    def feed(self, token_ids: Iterable[int]) -> str:
+        """The text that is now certain. A stop token or string, and what follows, is left out."""
+        text = ""
+        for token_id in token_ids:
+            if self.stopped:
+                break
+            self.token_count += 1
+            if token_id in self._stop_token_ids:
+                text += self.flush()
+                self.stopped = True
+            else:
+                text += self._release(self._decode(self._token_bytes[token_id], final=False))
+        return text
+
+    def flush(self) -> str:
+        """What was held back, now that no token follows."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _decode(self, data: bytes, *, final: bool) -> str:
+        data = self._partial_character + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._partial_character = data[used:]
+        return text
+
+    def _release(self, new: str) -> str:
+        if not self._stop_strings:
+            return new
+        text = self._held + new
+        stop_at = self._find_stop(text) if self.token_count > self._min_tokens else None
+        if stop_at is not None:
+            self.stopped, self._held = True, ""
+            return text[:stop_at]
+        hold_from = self._find_possible_stop(text)
+        self._held = text[hold_from:]
+        return text[:hold_from]
+
+    def _find_stop(self, text: str) -> int | None:
+        """Only a match that reaches into the new text: `min_tokens` has excused earlier ones."""
+        old = len(self._held)
+        starts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stop_strings]
+        return min((start for start in starts if start >= 0), default=None)
+
+    def _find_possible_stop(self, text: str) -> int:
+        for start, char in enumerate(text):
+            if char in self._stop_initials:
+                tail = text[start:]
+                if any(stop != tail and stop.startswith(tail) for stop in self._stop_strings):
+                    return start
+        return len(text)

@@ -1,0 +1,130 @@
+"""A model's tokenizer, read from tokenizer.json without transformers, which would import torch."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.model_files import read_json
+from disagg_api.spec import MAX_TOKENS
+from disagg_router.text.chat_template import ChatTemplate, find_template_source
+from disagg_router.text.token_bytes import TokenBytes
+
+# Ordinary text has fewer characters in a token, so text this much over the limit is suspect.
+_CHARS_PER_TOKEN = 8
+# Cutting a text can add a few tokens at the cut.
+_CUT_MARGIN_TOKENS = 64
+
+
+class Tokenizer:
+    """Encoding releases the GIL, and may be called from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self._backend = _load_backend(folder / "tokenizer.json")
+        config, generation_config, tokenizer_config, token_map = (
+            read_json(path) if (path := folder / f"{name}.json").is_file() else {}
+            for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
+        )
+        special_tokens = _named_tokens(token_map) | _named_tokens(tokenizer_config)
+        source = find_template_source(folder, tokenizer_config)
+        self._template = None if source is None else ChatTemplate(source, special_tokens)
+        self.token_bytes = TokenBytes(self._backend)
+        # Embeddings are often padded beyond the tokenizer's vocabulary.
+        self.vocab_size: int = config.get("vocab_size") or self._backend.get_vocab_size()
+        self.max_positions: int = config.get("max_position_embeddings") or MAX_TOKENS
+        self.end_of_text_ids = _ids_among(
+            generation_config.get("eos_token_id"),
+            config.get("eos_token_id"),
+            self._backend.token_to_id(special_tokens.get("eos_token", "")),
+        )
+
+    def encode_prompt(self, prompt: str | Sequence[int], max_tokens: int) -> Sequence[int]:
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt, max_tokens, "prompt", add_special_tokens=True)
+        return self._checked_prompt(prompt, max_tokens, "prompt")
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], max_tokens: int) -> Sequence[int]:
+        if self._template is None:
+            raise RequestError(
+                Code.INVALID_REQUEST,
+                "messages: this model has no chat template; use /v1/completions",
+                "messages",
+            )
+        # The template writes the special tokens itself.
+        text = self._template.render(messages)
+        token_ids = self._encode(text, max_tokens, "messages", add_special_tokens=False)
+        return self._checked_prompt(token_ids, max_tokens, "messages")
+
+    def check_ids(self, token_ids: Sequence[int], param: str) -> None:
+        if token_ids and (largest := max(token_ids)) >= self.vocab_size:
+            raise RequestError(
+                Code.INVALID_REQUEST,
+                f"{param}: token id {largest} is outside the vocabulary, 0 to "
+                f"{self.vocab_size - 1}",
+                param,
+            )
+
+    def _encode(
+        self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
+    ) -> list[int]:
+        """Tries ever longer starts of a long text, so that refusing it costs little."""
+        chars = _CHARS_PER_TOKEN * (max_tokens + _CUT_MARGIN_TOKENS)
+        while True:
+            (encoding,) = self._backend.encode_batch_fast(
+                [text[:chars]], add_special_tokens=add_special_tokens
+            )
+            if chars >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > max_tokens + _CUT_MARGIN_TOKENS:
+                raise _too_long(f"more than {max_tokens}", max_tokens, param)
+            chars *= 2
+
+    def _checked_prompt(self, ids: Sequence[int], max_tokens: int, param: str) -> Sequence[int]:
+        if not ids:
+            raise RequestError(Code.INVALID_REQUEST, f"{param}: there are no tokens in it", param)
+        if len(ids) >= max_tokens:
+            raise _too_long(str(len(ids)), max_tokens, param)
+        self.check_ids(ids, param)
+        return ids
+
+
+def _too_long(count: str, max_tokens: int, param: str) -> RequestError:
+    return RequestError(
+        Code.CONTEXT_LENGTH_EXCEEDED,
+        f"the maximum context length is {max_tokens} tokens, answer included, but the prompt has "
+        f"{count}; shorten the {param}",
+        param,
+    )
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise ConfigError(
+            f"model.name: {path.parent} has no tokenizer.json. Write one with transformers: "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # The library raises no narrower type.
+        raise ConfigError(f"model.name: cannot load {path}: {error}") from None
+    # Some files keep these settings from training, and they would change prompts in silence.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Entries such as `bos_token`, which hold either the text or an object around it."""
+    texts = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _ids_among(*settings: object) -> tuple[int, ...]:
+    values = [v for each in settings for v in (each if isinstance(each, list) else [each])]
+    return tuple(sorted({value for value in values if type(value) is int and value >= 0}))
