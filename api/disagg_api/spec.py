@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from disagg_api.errors import ConfigError
+
 GROUP = "serving.disagg.dev"
 VERSION = "v1alpha1"
 KIND = "DisaggDeployment"
@@ -17,14 +19,32 @@ RoleName: TypeAlias = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 MAX_TOKENS = 1 << 30
 
+# A pod's controller-revision-hash label holds 63 characters, and for the last group of a
+# LeaderWorkerSet it is "<name>-prefill-<7 of revision>-999-<10 of hash>".
+MAX_NAME_LENGTH = 32
+NAME_PATTERN = "[a-z]([-a-z0-9]*[a-z0-9])?"
+NAME_RULE = (
+    f"metadata.name: use at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, from a "
+    "letter to a letter or digit, as the names of the Service and the pods are made from it"
+)
+
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)")
+DURATION_PATTERN = f"^{_DURATION.pattern}$"
+DURATION_RULE = "write a positive number and a unit, such as 500ms, 60s, 5m or 1h"
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
 _UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+
+
+def check_name(name: str) -> None:
+    """Refuses a deployment's name that would not work on a cluster."""
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(NAME_PATTERN, name):
+        raise ConfigError(NAME_RULE)
 
 
 def seconds(duration: str) -> float:
     match = _DURATION.fullmatch(duration)
     if match is None or float(match[1]) == 0:
-        raise ValueError("write a positive number and a unit, such as 500ms, 60s, 5m or 1h")
+        raise ValueError(DURATION_RULE)
     return float(match[1]) * _UNIT_S[match[2]]
 
 
@@ -36,7 +56,10 @@ def _checked_duration(duration: str) -> str:
 Duration: TypeAlias = Annotated[
     str,
     AfterValidator(_checked_duration),
-    Field(json_schema_extra={"pattern": f"^{_DURATION.pattern}$", "maxLength": 16}),
+    Field(json_schema_extra={"pattern": DURATION_PATTERN, "maxLength": 16}),
+]
+ObjectName: TypeAlias = Annotated[
+    str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")
 ]
 Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -51,6 +74,22 @@ class Section(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 
+class TokenSecret(Section):
+    """On a cluster, the Secret that holds a hub token, for a gated or private model."""
+
+    name: ObjectName
+    """A Secret in the deployment's namespace."""
+    key: str = Field("token", max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
+    """The key of the token in that Secret."""
+
+
+class ModelCache(Section):
+    """On a cluster, the volume at /models, which keeps downloads. Default: one for each pod."""
+
+    claim_name: ObjectName
+    """A PersistentVolumeClaim that all pods can mount. `model.name` may be a folder on it."""
+
+
 class Model(Section):
     """The model to serve."""
 
@@ -62,6 +101,8 @@ class Model(Section):
     """The name that clients put in `model`. Default: `name`."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of the weights. `auto` keeps bfloat16, and widens float16 to float32."""
+    token_secret: TokenSecret | None = None
+    cache: ModelCache | None = None
 
 
 class KvCache(Section):
@@ -144,7 +185,23 @@ class Role(Section):
     engine: Engine = Engine.model_validate({})
     """Overrides `spec.engine` for this role, field by field."""
     template: dict[str, Any] = {}
-    """A pod template, merged over the one that the operator makes."""
+    """A pod template, merged over the one that the operator makes. Its container is `worker`."""
+
+    @property
+    def asks_for_gpu(self) -> bool:
+        """Whether the template gives the worker a GPU. The operator reports a malformed one."""
+        match self.template:
+            case {"spec": {"containers": [*containers]}}:
+                return any(map(_is_worker_with_gpu, containers))
+        return False
+
+
+def _is_worker_with_gpu(container: object) -> bool:
+    match container:
+        case {"name": "worker", "resources": {"limits": {**limits}}}:
+            asked = (name for name, count in limits.items() if count not in (None, 0, "0"))
+            return any(_GPU_RESOURCE.fullmatch(str(name)) for name in asked)
+    return False
 
 
 class Router(Section):
@@ -165,7 +222,7 @@ class Router(Section):
     drain_timeout: Duration = "60s"
     """After SIGTERM, how long the router goes on with its requests before it fails them."""
     template: dict[str, Any] = {}
-    """A pod template, merged over the one that the operator makes."""
+    """A pod template, merged over the one that the operator makes. Its container is `router`."""
 
 
 class Rollout(Section):
@@ -211,7 +268,8 @@ class Spec(Section):
         device = self.engine_for(name).device
         if device != "auto":
             return device
-        return "cuda" if self.role(name).parallel.tensor > 1 else "cpu"
+        role = self.role(name)
+        return "cuda" if role.parallel.tensor > 1 or role.asks_for_gpu else "cpu"
 
     def beyond_this_release(self) -> list[str]:
         """Settings that the operator lays out, but that this release's workers refuse."""

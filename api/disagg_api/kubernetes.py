@@ -1,0 +1,48 @@
+"""What the operator puts on pods and the router reads from them: labels, ports and paths."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from disagg_api.spec import GROUP
+
+Object: TypeAlias = dict[str, Any]
+
+DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+ROLE_LABEL = f"{GROUP}/role"
+REVISION_LABEL = f"{GROUP}/revision"
+# A hash of what a router and its workers must agree on. A router selects its workers by it.
+MODEL_LABEL = f"{GROUP}/model"
+GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
+WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
+
+WORKER_GRPC_PORT = 9000
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A namespaced kind of object, and where the API server keeps it."""
+
+    api_version: str
+    name: str
+    plural: str
+
+    def path(self, namespace: str | None, name: str | None = None) -> str:
+        """Of one object, of a namespace's objects, or with no namespace of the whole cluster's."""
+        root = "/apis" if "/" in self.api_version else "/api"
+        scope = namespace and f"namespaces/{namespace}"
+        return "/".join(filter(None, (root, self.api_version, scope, self.plural, name)))
+
+    def new(self, metadata: Object, **fields: object) -> Object:
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **fields}
+
+
+POD = Kind("v1", "Pod", "pods")
+
+
+def labels_of(item: Object) -> dict[str, str]:
+    return item["metadata"].get("labels") or {}
+
+
+def has_ended(pod: Object) -> bool:
+    """An evicted pod stays listed, with an address that another pod may have by now."""
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

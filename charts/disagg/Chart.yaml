@@ -1,0 +1,8 @@
+apiVersion: v2
+name: disagg
+description: An operator for LLM serving with prefill and decode on separate workers
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# For the preStop sleep action, and for optional types in validation rules.
+kubeVersion: ">=1.30.0-0"

@@ -1,0 +1,912 @@
+# Generated from api/disagg_api/spec.py by `python -m disagg_operator.generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: disaggdeployments.serving.disagg.dev
+spec:
+  group: serving.disagg.dev
+  scope: Namespaced
+  names:
+    kind: DisaggDeployment
+    plural: disaggdeployments
+    singular: disaggdeployment
+    shortNames:
+    - dd
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Model
+      type: string
+      jsonPath: .spec.model.name
+      priority: 0
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      priority: 0
+    - name: Prefill
+      type: integer
+      jsonPath: .status.prefill.readyReplicas
+      priority: 0
+    - name: Decode
+      type: integer
+      jsonPath: .status.decode.readyReplicas
+      priority: 0
+    - name: URL
+      type: string
+      jsonPath: .status.url
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Revision
+      type: string
+      jsonPath: .status.revision
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: One model, served by prefill workers, decode workers and a router.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: One model, served by prefill workers, decode workers and a router.
+            required:
+            - model
+            type: object
+            properties:
+              model:
+                description: The model to serve.
+                required:
+                - name
+                type: object
+                properties:
+                  name:
+                    description: A Hugging Face hub id, or a folder with config.json, a tokenizer and
+                      safetensors files.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  revision:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'The hub branch, tag or commit. Default: main.'
+                  servedName:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: 'The name that clients put in `model`. Default: `name`.'
+                  dtype:
+                    description: The precision of the weights. `auto` keeps bfloat16, and widens float16
+                      to float32.
+                    enum:
+                    - auto
+                    - bfloat16
+                    - float32
+                    type: string
+                    default: auto
+                  tokenSecret:
+                    description: On a cluster, the Secret that holds a hub token, for a gated or private
+                      model.
+                    required:
+                    - name
+                    type: object
+                    properties:
+                      name:
+                        description: A Secret in the deployment's namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                      key:
+                        description: The key of the token in that Secret.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                        default: token
+                  cache:
+                    description: 'On a cluster, the volume at /models, which keeps downloads. Default:
+                      one for each pod.'
+                    required:
+                    - claimName
+                    type: object
+                    properties:
+                      claimName:
+                        description: A PersistentVolumeClaim that all pods can mount. `model.name` may
+                          be a folder on it.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+              engine:
+                description: Settings for both roles.
+                type: object
+                properties:
+                  device:
+                    description: '`auto` is cuda for a role with several ranks or whose template asks
+                      for a GPU, else cpu.'
+                    enum:
+                    - auto
+                    - cpu
+                    - cuda
+                    type: string
+                    default: auto
+                  kernels:
+                    description: '`reference` is plain torch. `auto` is `cpu` if that library was built,
+                      and logs if not.'
+                    enum:
+                    - auto
+                    - cpu
+                    - reference
+                    type: string
+                    default: auto
+                  threads:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'Compute threads in a CPU worker. Default: the cores that it may use.'
+                  maxSeqLen:
+                    maximum: 1073741824
+                    minimum: 2
+                    type: integer
+                    description: 'The longest prompt plus answer. Default: the model''s limit, or the
+                      pool''s if that is less.'
+                  maxBatchSize:
+                    description: Requests that a worker runs at once.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    default: 64
+                  maxBatchTokens:
+                    description: Tokens computed in one step. Longer prompts are computed in chunks.
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                    default: 2048
+                  chunking:
+                    description: 'How prompts share a step: in order of arrival, or in equal numbers of
+                      tokens.'
+                    enum:
+                    - firstCome
+                    - equalShare
+                    type: string
+                    default: firstCome
+                  admission:
+                    description: '`preempt` fills the pool, and pauses the newest request when it runs
+                      out. `reserve` starts a request only when blocks for its whole `max_tokens` are
+                      free, so none is ever paused.'
+                    enum:
+                    - preempt
+                    - reserve
+                    type: string
+                    default: preempt
+                  kvCache:
+                    description: The pool of KV blocks in each worker.
+                    type: object
+                    properties:
+                      blockSize:
+                        description: Tokens in a block. The roles may differ, but equal sizes hand off
+                          without a copy.
+                        enum:
+                        - 8
+                        - 16
+                        - 32
+                        - 64
+                        - 128
+                        - 256
+                        type: integer
+                        default: 16
+                      dtype:
+                        description: The precision of cached keys and values. `auto` follows the model.
+                        enum:
+                        - auto
+                        - bfloat16
+                        - float32
+                        type: string
+                        default: auto
+                      memoryFraction:
+                        description: The most that the pool takes of the memory that is left once the
+                          weights are loaded.
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        default: 0.85
+                        minimum: 0
+                      maxTokens:
+                        maximum: 1073741824
+                        minimum: 16
+                        type: integer
+                        description: 'The pool''s size. Default on the CPU: 32768, or the longest sequence
+                          if that is more.'
+                      prefixReuse:
+                        description: Keep the blocks of finished requests for later prompts that start
+                          the same way.
+                        type: boolean
+                        default: true
+                    default: {}
+                  speculation:
+                    description: Speculative decoding.
+                    type: object
+                    properties:
+                      method:
+                        description: The drafter. This release has none.
+                        type: string
+                        default: none
+                        enum:
+                        - none
+                      draftTokens:
+                        description: Tokens to draft in each step, when there is a drafter.
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                        default: 3
+                      model:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The draft model or head, for a drafter that needs one.
+                      acceptance:
+                        description: How drafts are verified, when there is a drafter.
+                        enum:
+                        - exact
+                        - rejection
+                        - relaxed
+                        type: string
+                        default: exact
+                    default: {}
+                  transport:
+                    description: What carries the KV cache. `tcp` is for platforms without UCX.
+                    enum:
+                    - ucx
+                    - tcp
+                    type: string
+                    default: ucx
+                  stallTimeout:
+                    description: A worker with work and no progress for this long fails its requests and
+                      its liveness.
+                    maxLength: 16
+                    type: string
+                    default: 60s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  drainTimeout:
+                    description: After SIGTERM, how long a worker goes on with its requests before it
+                      gives them back.
+                    maxLength: 16
+                    type: string
+                    default: 20s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                default: {}
+              prefill:
+                description: The workers that compute prompts.
+                type: object
+                properties:
+                  replicas:
+                    description: Workers. With 0 for prefill, decode workers compute their own prompts.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 1
+                  parallel:
+                    description: How one worker's model is spread over ranks.
+                    type: object
+                    properties:
+                      tensor:
+                        description: Ranks in a worker, one for each GPU.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      expert:
+                        description: Groups that those ranks form to share out the experts. Must divide
+                          `tensor`.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      attentionData:
+                        description: Give each rank whole requests for attention, and not a share of the
+                          heads.
+                        type: boolean
+                        default: false
+                    default: {}
+                  nodes:
+                    description: Pods in a worker's LeaderWorkerSet group. Must divide `parallel.tensor`.
+                    maximum: 128
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  engine:
+                    description: Overrides `spec.engine` for this role, field by field.
+                    type: object
+                    properties:
+                      device:
+                        description: '`auto` is cuda for a role with several ranks or whose template asks
+                          for a GPU, else cpu.'
+                        enum:
+                        - auto
+                        - cpu
+                        - cuda
+                        type: string
+                      kernels:
+                        description: '`reference` is plain torch. `auto` is `cpu` if that library was
+                          built, and logs if not.'
+                        enum:
+                        - auto
+                        - cpu
+                        - reference
+                        type: string
+                      threads:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Compute threads in a CPU worker. Default: the cores that it may
+                          use.'
+                      maxSeqLen:
+                        maximum: 1073741824
+                        minimum: 2
+                        type: integer
+                        description: 'The longest prompt plus answer. Default: the model''s limit, or
+                          the pool''s if that is less.'
+                      maxBatchSize:
+                        description: Requests that a worker runs at once.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      maxBatchTokens:
+                        description: Tokens computed in one step. Longer prompts are computed in chunks.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                      chunking:
+                        description: 'How prompts share a step: in order of arrival, or in equal numbers
+                          of tokens.'
+                        enum:
+                        - firstCome
+                        - equalShare
+                        type: string
+                      admission:
+                        description: '`preempt` fills the pool, and pauses the newest request when it
+                          runs out. `reserve` starts a request only when blocks for its whole `max_tokens`
+                          are free, so none is ever paused.'
+                        enum:
+                        - preempt
+                        - reserve
+                        type: string
+                      kvCache:
+                        description: The pool of KV blocks in each worker.
+                        type: object
+                        properties:
+                          blockSize:
+                            description: Tokens in a block. The roles may differ, but equal sizes hand
+                              off without a copy.
+                            enum:
+                            - 8
+                            - 16
+                            - 32
+                            - 64
+                            - 128
+                            - 256
+                            type: integer
+                          dtype:
+                            description: The precision of cached keys and values. `auto` follows the model.
+                            enum:
+                            - auto
+                            - bfloat16
+                            - float32
+                            type: string
+                          memoryFraction:
+                            description: The most that the pool takes of the memory that is left once
+                              the weights are loaded.
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            minimum: 0
+                          maxTokens:
+                            maximum: 1073741824
+                            minimum: 16
+                            type: integer
+                            description: 'The pool''s size. Default on the CPU: 32768, or the longest
+                              sequence if that is more.'
+                          prefixReuse:
+                            description: Keep the blocks of finished requests for later prompts that start
+                              the same way.
+                            type: boolean
+                      speculation:
+                        description: Speculative decoding.
+                        type: object
+                        properties:
+                          method:
+                            description: The drafter. This release has none.
+                            type: string
+                            enum:
+                            - none
+                          draftTokens:
+                            description: Tokens to draft in each step, when there is a drafter.
+                            maximum: 16
+                            minimum: 1
+                            type: integer
+                          model:
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                            description: The draft model or head, for a drafter that needs one.
+                          acceptance:
+                            description: How drafts are verified, when there is a drafter.
+                            enum:
+                            - exact
+                            - rejection
+                            - relaxed
+                            type: string
+                      transport:
+                        description: What carries the KV cache. `tcp` is for platforms without UCX.
+                        enum:
+                        - ucx
+                        - tcp
+                        type: string
+                      stallTimeout:
+                        description: A worker with work and no progress for this long fails its requests
+                          and its liveness.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      drainTimeout:
+                        description: After SIGTERM, how long a worker goes on with its requests before
+                          it gives them back.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  template:
+                    description: A pod template, merged over the one that the operator makes. Its container
+                      is `worker`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                default: {}
+              decode:
+                description: The workers that generate tokens.
+                type: object
+                properties:
+                  replicas:
+                    description: Workers. With 0 for prefill, decode workers compute their own prompts.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 1
+                  parallel:
+                    description: How one worker's model is spread over ranks.
+                    type: object
+                    properties:
+                      tensor:
+                        description: Ranks in a worker, one for each GPU.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      expert:
+                        description: Groups that those ranks form to share out the experts. Must divide
+                          `tensor`.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      attentionData:
+                        description: Give each rank whole requests for attention, and not a share of the
+                          heads.
+                        type: boolean
+                        default: false
+                    default: {}
+                  nodes:
+                    description: Pods in a worker's LeaderWorkerSet group. Must divide `parallel.tensor`.
+                    maximum: 128
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  engine:
+                    description: Overrides `spec.engine` for this role, field by field.
+                    type: object
+                    properties:
+                      device:
+                        description: '`auto` is cuda for a role with several ranks or whose template asks
+                          for a GPU, else cpu.'
+                        enum:
+                        - auto
+                        - cpu
+                        - cuda
+                        type: string
+                      kernels:
+                        description: '`reference` is plain torch. `auto` is `cpu` if that library was
+                          built, and logs if not.'
+                        enum:
+                        - auto
+                        - cpu
+                        - reference
+                        type: string
+                      threads:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Compute threads in a CPU worker. Default: the cores that it may
+                          use.'
+                      maxSeqLen:
+                        maximum: 1073741824
+                        minimum: 2
+                        type: integer
+                        description: 'The longest prompt plus answer. Default: the model''s limit, or
+                          the pool''s if that is less.'
+                      maxBatchSize:
+                        description: Requests that a worker runs at once.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      maxBatchTokens:
+                        description: Tokens computed in one step. Longer prompts are computed in chunks.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                      chunking:
+                        description: 'How prompts share a step: in order of arrival, or in equal numbers
+                          of tokens.'
+                        enum:
+                        - firstCome
+                        - equalShare
+                        type: string
+                      admission:
+                        description: '`preempt` fills the pool, and pauses the newest request when it
+                          runs out. `reserve` starts a request only when blocks for its whole `max_tokens`
+                          are free, so none is ever paused.'
+                        enum:
+                        - preempt
+                        - reserve
+                        type: string
+                      kvCache:
+                        description: The pool of KV blocks in each worker.
+                        type: object
+                        properties:
+                          blockSize:
+                            description: Tokens in a block. The roles may differ, but equal sizes hand
+                              off without a copy.
+                            enum:
+                            - 8
+                            - 16
+                            - 32
+                            - 64
+                            - 128
+                            - 256
+                            type: integer
+                          dtype:
+                            description: The precision of cached keys and values. `auto` follows the model.
+                            enum:
+                            - auto
+                            - bfloat16
+                            - float32
+                            type: string
+                          memoryFraction:
+                            description: The most that the pool takes of the memory that is left once
+                              the weights are loaded.
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                            minimum: 0
+                          maxTokens:
+                            maximum: 1073741824
+                            minimum: 16
+                            type: integer
+                            description: 'The pool''s size. Default on the CPU: 32768, or the longest
+                              sequence if that is more.'
+                          prefixReuse:
+                            description: Keep the blocks of finished requests for later prompts that start
+                              the same way.
+                            type: boolean
+                      speculation:
+                        description: Speculative decoding.
+                        type: object
+                        properties:
+                          method:
+                            description: The drafter. This release has none.
+                            type: string
+                            enum:
+                            - none
+                          draftTokens:
+                            description: Tokens to draft in each step, when there is a drafter.
+                            maximum: 16
+                            minimum: 1
+                            type: integer
+                          model:
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                            description: The draft model or head, for a drafter that needs one.
+                          acceptance:
+                            description: How drafts are verified, when there is a drafter.
+                            enum:
+                            - exact
+                            - rejection
+                            - relaxed
+                            type: string
+                      transport:
+                        description: What carries the KV cache. `tcp` is for platforms without UCX.
+                        enum:
+                        - ucx
+                        - tcp
+                        type: string
+                      stallTimeout:
+                        description: A worker with work and no progress for this long fails its requests
+                          and its liveness.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      drainTimeout:
+                        description: After SIGTERM, how long a worker goes on with its requests before
+                          it gives them back.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  template:
+                    description: A pod template, merged over the one that the operator makes. Its container
+                      is `worker`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                default: {}
+              router:
+                description: The OpenAI-compatible front end.
+                type: object
+                properties:
+                  replicas:
+                    description: Router pods.
+                    maximum: 100
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  fallback:
+                    description: With no prefill worker alive, decode computes prompts itself (`local`)
+                      or requests wait.
+                    enum:
+                    - local
+                    - never
+                    type: string
+                    default: local
+                  localPrefillTokens:
+                    description: Decode computes this many uncached prompt tokens, or fewer, by itself.
+                    maximum: 1073741824
+                    minimum: 0
+                    type: integer
+                    default: 0
+                  maxQueue:
+                    description: Requests that may wait in each router for a place in a batch. Further
+                      ones get 429.
+                    maximum: 1048576
+                    minimum: 0
+                    type: integer
+                    default: 256
+                  queueTimeout:
+                    description: How long a request waits for a worker, at first and again after losing
+                      one.
+                    maxLength: 16
+                    type: string
+                    default: 120s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  maxBodyBytes:
+                    description: The largest request body.
+                    maximum: 268435456
+                    minimum: 1024
+                    type: integer
+                    default: 8388608
+                  drainTimeout:
+                    description: After SIGTERM, how long the router goes on with its requests before it
+                      fails them.
+                    maxLength: 16
+                    type: string
+                    default: 60s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  template:
+                    description: A pod template, merged over the one that the operator makes. Its container
+                      is `router`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                default: {}
+              rollout:
+                description: How a changed spec replaces running workers.
+                type: object
+                properties:
+                  maxSurge:
+                    description: Workers of a role that may exist beyond its `replicas`.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 1
+                  maxUnavailable:
+                    description: Workers of a role that may be missing from its `replicas`.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 0
+                default: {}
+              autoscaling:
+                description: Built-in autoscaling. This release has none, so it takes no fields.
+                type: object
+                default: {}
+            x-kubernetes-validations:
+            - rule: self.prefill.?engine.?transport.or(self.?engine.?transport) == self.decode.?engine.?transport.or(self.?engine.?transport)
+              fieldPath: .engine.transport
+              message: the roles differ; set it once, in spec.engine
+            - rule: self.prefill.?engine.?kvCache.?dtype.or(self.?engine.?kvCache.?dtype) == self.decode.?engine.?kvCache.?dtype.or(self.?engine.?kvCache.?dtype)
+              fieldPath: .engine.kvCache.dtype
+              message: the roles differ; set it once, in spec.engine
+            - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
+              fieldPath: .rollout
+              message: maxSurge and maxUnavailable are both 0; raise one of them
+            - rule: self.prefill.parallel.tensor % self.prefill.nodes == 0
+              fieldPath: .prefill.nodes
+              message: must divide prefill.parallel.tensor; change one of them
+            - rule: self.prefill.parallel.tensor % self.prefill.parallel.expert == 0
+              fieldPath: .prefill.parallel.expert
+              message: must divide prefill.parallel.tensor; change one of them
+            - rule: self.prefill.?engine.?kvCache.?maxTokens.or(self.?engine.?kvCache.?maxTokens).orValue(1073741824)
+                >= self.prefill.?engine.?maxSeqLen.or(self.?engine.?maxSeqLen).orValue(0)
+              fieldPath: .engine.kvCache.maxTokens
+              message: prefill's pool cannot hold one request of maxSeqLen; raise the first or lower the
+                second
+            - rule: self.decode.parallel.tensor % self.decode.nodes == 0
+              fieldPath: .decode.nodes
+              message: must divide decode.parallel.tensor; change one of them
+            - rule: self.decode.parallel.tensor % self.decode.parallel.expert == 0
+              fieldPath: .decode.parallel.expert
+              message: must divide decode.parallel.tensor; change one of them
+            - rule: self.decode.?engine.?kvCache.?maxTokens.or(self.?engine.?kvCache.?maxTokens).orValue(1073741824)
+                >= self.decode.?engine.?maxSeqLen.or(self.?engine.?maxSeqLen).orValue(0)
+              fieldPath: .engine.kvCache.maxTokens
+              message: decode's pool cannot hold one request of maxSeqLen; raise the first or lower the
+                second
+          status:
+            description: What the operator last saw.
+            required:
+            - observedGeneration
+            - revision
+            - url
+            - prefill
+            - decode
+            - router
+            - conditions
+            type: object
+            properties:
+              observedGeneration:
+                description: The generation of the spec that this describes.
+                type: integer
+              revision:
+                description: The hash in the names of the current workers.
+                type: string
+              url:
+                description: The OpenAI base URL inside the cluster.
+                type: string
+              prefill:
+                description: How many workers of a role, or routers, there are. A worker is a whole group
+                  of pods.
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                type: object
+                properties:
+                  replicas:
+                    description: Of all revisions.
+                    type: integer
+                  readyReplicas:
+                    description: Those of them that are ready.
+                    type: integer
+                  updatedReplicas:
+                    description: Those of them that are of the current revision.
+                    type: integer
+              decode:
+                description: How many workers of a role, or routers, there are. A worker is a whole group
+                  of pods.
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                type: object
+                properties:
+                  replicas:
+                    description: Of all revisions.
+                    type: integer
+                  readyReplicas:
+                    description: Those of them that are ready.
+                    type: integer
+                  updatedReplicas:
+                    description: Those of them that are of the current revision.
+                    type: integer
+              router:
+                description: How many workers of a role, or routers, there are. A worker is a whole group
+                  of pods.
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                type: object
+                properties:
+                  replicas:
+                    description: Of all revisions.
+                    type: integer
+                  readyReplicas:
+                    description: Those of them that are ready.
+                    type: integer
+                  updatedReplicas:
+                    description: Those of them that are of the current revision.
+                    type: integer
+              conditions:
+                description: Ready, Available and Progressing.
+                items:
+                  description: One aspect of the deployment's state.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      description: '`Ready`: all that the spec asks for runs. `Available`: a request would
+                        be served. `Progressing`: the deployment is on its way to its spec, with nothing
+                        in the way.'
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in full. For a failure, in the words of whatever failed.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 32 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: 'metadata.name: use at most 32 lower-case letters, digits and hyphens, from a letter
+            to a letter or digit, as the names of the Service and the pods are made from it'

@@ -1,0 +1,31 @@
+# `cluster` serves every namespace. `namespace` serves the release's own, and makes nothing
+# cluster-wide but the CRD.
+scope: cluster
+
+# Whole references. Build and push these images, then name them here.
+images:
+  # The operator and the routers.
+  control: disagg-control:0.1.0
+  worker: disagg-worker:0.1.0-cpu
+  cudaWorker: disagg-worker:0.1.0-cuda
+imagePullPolicy: IfNotPresent
+# Each as `name: <Secret>`. It must exist in each namespace that has a deployment too.
+imagePullSecrets: []
+
+# One operator leads, and the others stand by. Serving goes on without any.
+replicas: 1
+# How often the operator looks at every deployment, whether or not it has heard of a change.
+resyncSeconds: 30
+
+# For the operator's own pods.
+resources:
+  requests: {cpu: 50m, memory: 192Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}

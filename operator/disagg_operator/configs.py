@@ -1,0 +1,52 @@
+"""The parts of a spec that pods get to see.
+
+Each holds only what its reader needs, so that a change to the rest restarts nothing. Defaults are
+left out, so a release that adds a field changes no hash.
+"""
+
+from disagg_api.kubernetes import Object
+from disagg_api.spec import ROLES, Section, Spec
+from disagg_operator.owner import digest
+
+_MODEL_FILES = {"name", "revision", "dtype"}
+
+
+def worker_config(spec: Spec) -> Object:
+    config = {"model": _changed(spec.model, only=_MODEL_FILES)}
+    for name in ROLES:
+        engine = _changed(spec.engine_for(name))
+        # The template, from which `auto` is decided, is not passed on.
+        if spec.device_for(name) == "cuda":
+            engine["device"] = "cuda"
+        config[name] = _changed(spec.role(name), only={"parallel", "nodes"}) | {"engine": engine}
+    return config
+
+
+def router_config(spec: Spec) -> Object:
+    return {
+        "model": _changed(spec.model, only={*_MODEL_FILES, "served_name"}),
+        "prefill": {"replicas": int(is_split(spec))},
+        "router": _changed(spec.router, without={"replicas", "template"}),
+    }
+
+
+def is_split(spec: Spec) -> bool:
+    """Whether routers expect prefill workers. Parking both roles at 0 does not change that."""
+    return spec.prefill.replicas > 0 or spec.decode.replicas == 0
+
+
+def model_hash(spec: Spec) -> str:
+    """Equal for workers that can share a router's tokenizer and each other's KV cache."""
+    engine = spec.engine_for("decode")
+    model = _changed(spec.model, only={*_MODEL_FILES, "cache"})
+    return digest([model, engine.transport, engine.kv_cache.dtype])
+
+
+def _changed(
+    section: Section, *, only: set[str] | None = None, without: set[str] | None = None
+) -> Object:
+    fields = section.model_dump(
+        mode="json", by_alias=True, exclude_defaults=True, include=only, exclude=without
+    )
+    # A section is "changed" when it merely spells out its defaults, as the API server does.
+    return {field: value for field, value in fields.items() if value != {}}

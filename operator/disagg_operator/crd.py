@@ -1,0 +1,188 @@
+"""The CustomResourceDefinition, made from the spec's and the status's classes."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from disagg_api import spec
+from disagg_api.kubernetes import Object
+from disagg_operator.kinds import DISAGG_DEPLOYMENT
+from disagg_operator.status import Status
+
+SHORT_NAME = "dd"
+_NOT_STRUCTURAL = ("title", "additionalProperties")
+
+
+def definition() -> Object:
+    kind = DISAGG_DEPLOYMENT
+    version = {
+        "name": spec.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": _COLUMNS,
+        "schema": {"openAPIV3Schema": _root_schema()},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.plural}.{spec.GROUP}"},
+        "spec": {
+            "group": spec.GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": kind.name,
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                "shortNames": [SHORT_NAME],
+            },
+            "versions": [version],
+        },
+    }
+
+
+def _column(name: str, type_: str, path: str, *, is_wide: bool = False) -> Object:
+    return {"name": name, "type": type_, "jsonPath": path, "priority": int(is_wide)}
+
+
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_COLUMNS = [
+    _column("Model", "string", ".spec.model.name"),
+    _column("Ready", "string", f"{_READY}.status"),
+    _column("Reason", "string", f"{_READY}.reason"),
+    _column("Prefill", "integer", ".status.prefill.readyReplicas"),
+    _column("Decode", "integer", ".status.decode.readyReplicas"),
+    _column("URL", "string", ".status.url"),
+    _column("Age", "date", ".metadata.creationTimestamp"),
+    _column("Revision", "string", ".status.revision", is_wide=True),
+    _column("Message", "string", f"{_READY}.message", is_wide=True),
+]
+
+
+def _root_schema() -> Object:
+    name_fits = (
+        f"size(self.metadata.name) <= {spec.MAX_NAME_LENGTH} && "
+        f"self.metadata.name.matches('^{spec.NAME_PATTERN}$')"
+    )
+    schema = spec_schema()
+    return {
+        "description": schema["description"],
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": schema | {"x-kubernetes-validations": _cross_field_rules()},
+            "status": _structural(Status),
+        },
+        "x-kubernetes-validations": [{"rule": name_fits, "message": spec.NAME_RULE}],
+    }
+
+
+def spec_schema() -> Object:
+    schema = _structural(spec.Spec)
+    for role in spec.ROLES:
+        # Filled in by the API server, these would override everything in spec.engine.
+        _drop_defaults(schema["properties"][role]["properties"]["engine"])
+    return schema
+
+
+def _drop_defaults(schema: Object) -> None:
+    schema.pop("default", None)
+    for inner in schema.get("properties", {}).values():
+        _drop_defaults(inner)
+
+
+def _structural(model: type[BaseModel]) -> Object:
+    schema = model.model_json_schema()
+    return _convert(schema, schema.pop("$defs"))
+
+
+def _convert(source: Object, definitions: Object) -> Object:
+    """From JSON Schema to the subset of OpenAPI 3.0 that Kubernetes calls structural."""
+    schema = dict(source)
+    if options := schema.pop("anyOf", None):
+        # The API server drops a null, which leaves the field unset.
+        (only,) = (option for option in options if option != {"type": "null"})
+        schema = only | schema
+    if reference := schema.pop("$ref", None):
+        schema = definitions[reference.rpartition("/")[2]] | schema
+    result = {key: value for key, value in schema.items() if key not in _NOT_STRUCTURAL}
+    if "description" in result:
+        result["description"] = " ".join(result["description"].split())
+    if "items" in result:
+        result["items"] = _convert(result["items"], definitions)
+    if fields := result.pop("properties", None):
+        result["properties"] = {name: _convert(each, definitions) for name, each in fields.items()}
+    if schema.get("additionalProperties") is True:
+        result["x-kubernetes-preserve-unknown-fields"] = True
+    _convert_default(result)
+    _convert_constraints(result)
+    return result
+
+
+def _convert_default(schema: Object) -> None:
+    default: Any = schema.pop("default", None)
+    if default is None or "x-kubernetes-preserve-unknown-fields" in schema:
+        return
+    # A section starts empty, and then takes the default of each of its fields.
+    schema["default"] = {} if isinstance(default, dict) else default
+
+
+def _convert_constraints(schema: Object) -> None:
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    if "exclusiveMinimum" in schema:
+        schema.update(minimum=schema["exclusiveMinimum"], exclusiveMinimum=True)
+    if schema.get("pattern") == spec.DURATION_PATTERN:
+        # As a rule, because the refusal of a pattern shows the pattern and not the fix.
+        rule = f"self.matches(r'{schema.pop('pattern')}') && self.matches('[1-9]')"
+        schema["x-kubernetes-validations"] = [{"rule": rule, "message": spec.DURATION_RULE}]
+
+
+def _cross_field_rules() -> list[Object]:
+    """The checks of `Spec._check_combinations`."""
+    rules = [
+        _rule(
+            f"{_effective('prefill', field)} == {_effective('decode', field)}",
+            f"engine.{field}",
+            "the roles differ; set it once, in spec.engine",
+        )
+        for field in ("transport", "kvCache.dtype")
+    ]
+    rules.append(
+        _rule(
+            "self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0",
+            "rollout",
+            "maxSurge and maxUnavailable are both 0; raise one of them",
+        )
+    )
+    for role in spec.ROLES:
+        rules += _role_rules(role)
+    return rules
+
+
+def _role_rules(role: str) -> list[Object]:
+    rules = [
+        _rule(
+            f"self.{role}.parallel.tensor % self.{role}.{field} == 0",
+            f"{role}.{field}",
+            f"must divide {role}.parallel.tensor; change one of them",
+        )
+        for field in ("nodes", "parallel.expert")
+    ]
+    pool = f"{_effective(role, 'kvCache.maxTokens')}.orValue({spec.MAX_TOKENS})"
+    longest = f"{_effective(role, 'maxSeqLen')}.orValue(0)"
+    fix = f"{role}'s pool cannot hold one request of maxSeqLen; raise the first or lower the second"
+    return [*rules, _rule(f"{pool} >= {longest}", "engine.kvCache.maxTokens", fix)]
+
+
+def _effective(role: str, field: str) -> str:
+    """A CEL optional: the role's own engine setting, or else the shared one."""
+    path = field.replace(".", ".?")
+    return f"self.{role}.?engine.?{path}.or(self.?engine.?{path})"
+
+
+def _rule(rule: str, field: str, message: str) -> Object:
+    return {"rule": rule, "fieldPath": f".{field}", "message": message}

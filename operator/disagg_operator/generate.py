@@ -1,0 +1,25 @@
+"""Writes the files that follow from the spec. Run it as a module, from the repository's root."""
+
+from pathlib import Path
+
+from disagg_operator import crd, reference
+from disagg_operator.yaml_text import to_yaml
+
+_NOTICE = "Generated from api/disagg_api/spec.py by `python -m disagg_operator.generate`."
+
+
+def files() -> dict[str, str]:
+    definition = crd.definition()
+    name = f"{definition['metadata']['name']}.yaml"
+    text = f"# {_NOTICE}\n{to_yaml([definition])}"
+    return {
+        f"crds/{name}": text,
+        # A packaged chart can hold nothing from outside its folder.
+        f"charts/disagg/crds/{name}": text,
+        "docs/configuration.md": f"<!-- {_NOTICE} -->\n\n{reference.page()}",
+    }
+
+
+if __name__ == "__main__":
+    for path, content in files().items():
+        Path(path).write_text(content, encoding="utf-8")

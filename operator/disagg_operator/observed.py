@@ -1,0 +1,151 @@
+"""What runs for one deployment, read from its objects and pods.
+
+Readiness is judged from pods, as some LeaderWorkerSet releases count a group as ready while its
+followers are not.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from disagg_api.kubernetes import (
+    GROUP_INDEX_LABEL,
+    MODEL_LABEL,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    Object,
+    has_ended,
+    labels_of,
+)
+from disagg_operator.children import NEEDS_PREFILL_LABEL, ROUTER
+from disagg_operator.kinds import DEPLOYMENT, LEADER_WORKER_SET, Key
+from disagg_operator.owner import Owner
+from disagg_operator.problems import problem_of
+
+
+def is_leaving(item: Object) -> bool:
+    return "deletionTimestamp" in item["metadata"]
+
+
+def is_ready(pod: Object) -> bool:
+    conditions = pod.get("status", {}).get("conditions", ())
+    ready = any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+    return ready and not is_leaving(pod)
+
+
+def revision_of(item: Object) -> str:
+    return labels_of(item).get(REVISION_LABEL, "")
+
+
+def _model_of(item: Object) -> str:
+    return labels_of(item).get(MODEL_LABEL, "")
+
+
+@dataclass(frozen=True)
+class WorkerSet:
+    """One role of one revision. Groups are known by index, and scaling down takes the highest."""
+
+    name: str
+    role: str
+    revision: str
+    model: str
+    replicas: int
+    # Groups that have a pod, be it one that is still draining.
+    present: frozenset[int] = frozenset()
+    ready: frozenset[int] = frozenset()
+    # Groups that fail in a way that waiting will not mend.
+    broken: frozenset[int] = frozenset()
+
+    @property
+    def footprint(self) -> int:
+        return len(self.present.union(range(self.replicas)))
+
+    @property
+    def gaps(self) -> int:
+        """Groups that are not ready, below one that is."""
+        return max(self.ready, default=-1) + 1 - len(self.ready)
+
+
+@dataclass(frozen=True)
+class Routers:
+    # The model that the routers' Deployment is set to, if there is one.
+    model: str | None
+    # That one, and those of all router pods, draining or not.
+    models_in_use: frozenset[str]
+    ready_models: frozenset[str]
+    need_prefill: bool
+
+
+@dataclass(frozen=True)
+class Observed:
+    owner: Owner
+    # With our label, or with a name that we want. Not all of them need be ours.
+    objects: dict[Key, Object] = field(default_factory=dict)
+    pods: tuple[Object, ...] = ()
+    has_leader_worker_set_crd: bool = True
+
+    def owned(self, kind: str) -> list[Object]:
+        items = self.objects.values()
+        return [item for item in items if item["kind"] == kind and self.owner.owns(item)]
+
+    def pods_of(self, role: str, revision: str | None = None) -> list[Object]:
+        return [
+            pod
+            for pod in self.pods
+            if labels_of(pod).get(ROLE_LABEL) == role
+            and revision in (None, revision_of(pod))
+            and not has_ended(pod)
+        ]
+
+    @property
+    def router_deployment(self) -> Object | None:
+        return next(iter(self.owned(DEPLOYMENT.name)), None)
+
+    @property
+    def routers(self) -> Routers:
+        deployment, pods = self.router_deployment, self.pods_of(ROUTER)
+        sources = [*pods, deployment] if deployment else pods
+        return Routers(
+            model=_model_of(deployment) if deployment else None,
+            models_in_use=frozenset(map(_model_of, sources)),
+            ready_models=frozenset(_model_of(pod) for pod in pods if is_ready(pod)),
+            need_prefill=any(NEEDS_PREFILL_LABEL in labels_of(each) for each in sources),
+        )
+
+    @cached_property
+    def worker_sets(self) -> list[WorkerSet]:
+        return [self._worker_set(item) for item in self.owned(LEADER_WORKER_SET.name)]
+
+    def _worker_set(self, item: Object) -> WorkerSet:
+        role, revision = labels_of(item).get(ROLE_LABEL, ""), revision_of(item)
+        size = item["spec"]["leaderWorkerTemplate"]["size"]
+        replicas = 0 if is_leaving(item) else item["spec"]["replicas"]
+        groups = _by_group(self.pods_of(role, revision))
+        wanted = {index: pods for index, pods in groups.items() if index < replicas}
+        return WorkerSet(
+            name=item["metadata"]["name"],
+            role=role,
+            revision=revision,
+            model=_model_of(item),
+            replicas=replicas,
+            present=frozenset(groups),
+            ready=frozenset(
+                index for index, pods in wanted.items() if sum(map(is_ready, pods)) >= size
+            ),
+            broken=frozenset(index for index, pods in wanted.items() if any(map(_is_broken, pods))),
+        )
+
+
+def _by_group(pods: Iterable[Object]) -> dict[int, list[Object]]:
+    groups = defaultdict(list)
+    for pod in pods:
+        index = labels_of(pod).get(GROUP_INDEX_LABEL, "")
+        if index.isdecimal():
+            groups[int(index)].append(pod)
+    return groups
+
+
+def _is_broken(pod: Object) -> bool:
+    problem = problem_of(pod)
+    return problem is not None and problem.is_lasting

@@ -1,0 +1,232 @@
+"""The pod templates of workers and routers.
+
+Nothing that a user wrote goes into an argument or a label: it reaches the process in the mounted
+spec, where the kubelet expands no `$(VARIABLE)`.
+"""
+
+import math
+
+from disagg_api.errors import ConfigError
+from disagg_api.kubernetes import WORKER_GRPC_PORT, Object
+from disagg_api.rpc import TOKEN_VARIABLE
+from disagg_api.spec import Model, RoleName, Spec, seconds
+from disagg_operator.owner import Owner
+from disagg_operator.settings import Settings
+from disagg_operator.template import merge
+
+ROUTER_PORT = 8000
+WORKER_HTTP_PORT = 9001
+CONFIG_FILE = "spec.json"
+TOKEN_KEY = "token"
+
+_CONFIG_FOLDER = "/etc/disagg"
+_COMMON_ARGS = (
+    "-f",
+    f"{_CONFIG_FOLDER}/{CONFIG_FILE}",
+    "--termination-log",
+    "/dev/termination-log",
+)
+_USER_ID = 65532
+# For a Service to stop sending to a router that is about to stop listening.
+_ROUTER_PAUSE_S = 5
+# For a process to hand back what is left after its drain, and to exit.
+_EXIT_S = 10
+_WORKER_REQUESTS = {"cpu": "500m", "memory": "1Gi"}
+_ROUTER_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
+
+
+def token_secret_name(owner: Owner) -> str:
+    return owner.child_name("worker-token")
+
+
+def worker_template(
+    owner: Owner,
+    spec: Spec,
+    name: RoleName,
+    settings: Settings,
+    *,
+    labels: dict[str, str],
+    config_map: str,
+) -> Object:
+    role, on_gpu = spec.role(name), spec.device_for(name) == "cuda"
+    container: Object = {
+        "name": "worker",
+        "image": settings.cuda_worker_image if on_gpu else settings.worker_image,
+        "args": [
+            *("worker", "--role", name, *_COMMON_ARGS, "--host", "$(POD_IP)"),
+            *("--port", str(WORKER_GRPC_PORT), "--http-port", str(WORKER_HTTP_PORT)),
+        ],
+        "ports": [_port("grpc", WORKER_GRPC_PORT), _port("http", WORKER_HTTP_PORT)],
+        "readinessProbe": _probe("/readyz", period_s=2, failures=3),
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+    }
+    if on_gpu and not role.asks_for_gpu:
+        gpus = role.parallel.tensor // role.nodes
+        container["resources"] = {"limits": {"nvidia.com/gpu": str(gpus)}}
+    pod = {
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": _grace_s(spec.engine_for(name).drain_timeout),
+        "containers": [container],
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+    }
+    common = _common_pod(owner, spec.model, settings, "worker", config_map)
+    ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
+    return _customized(ours, role.template, f"{name}.template", _WORKER_REQUESTS)
+
+
+def router_template(
+    owner: Owner,
+    spec: Spec,
+    settings: Settings,
+    *,
+    labels: dict[str, str],
+    config_map: str,
+    workers: dict[str, str],
+) -> Object:
+    """`workers` are the labels of the pods that this router may use."""
+    selector = ",".join(f"{label}={value}" for label, value in workers.items())
+    container = {
+        "name": "router",
+        "image": settings.control_image,
+        "args": [
+            # Not just the pod's address: `kubectl port-forward` dials localhost.
+            *("router", *_COMMON_ARGS, "--host", "0.0.0.0", "--port", str(ROUTER_PORT)),
+            *("--pods", selector, "--namespace", owner.namespace),
+        ],
+        "ports": [_port("http", ROUTER_PORT)],
+        "readinessProbe": _probe("/health", period_s=2, failures=3),
+        "lifecycle": {"preStop": {"sleep": {"seconds": _ROUTER_PAUSE_S}}},
+    }
+    pod = {
+        "serviceAccountName": settings.router_service_account or owner.child_name("router"),
+        "automountServiceAccountToken": True,
+        "terminationGracePeriodSeconds": _ROUTER_PAUSE_S + _grace_s(spec.router.drain_timeout),
+        "containers": [container],
+    }
+    common = _common_pod(owner, spec.model, settings, "router", config_map)
+    ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
+    return _customized(ours, spec.router.template, "router.template", _ROUTER_REQUESTS)
+
+
+def _common_pod(
+    owner: Owner, model: Model, settings: Settings, container_name: str, config_map: str
+) -> Object:
+    container = {
+        "name": container_name,
+        "imagePullPolicy": settings.image_pull_policy,
+        "command": ["disagg"],
+        "env": _environment(owner, model),
+        # /livez answers while the model loads, so only the start of Python has to fit in here.
+        "startupProbe": _probe("/livez", period_s=2, failures=300),
+        "livenessProbe": _probe("/livez", period_s=5, failures=3),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [
+            {"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True},
+            {"name": "models", "mountPath": "/models"},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+    }
+    models: Object = {"emptyDir": {}}
+    if model.cache:
+        models = {"persistentVolumeClaim": {"claimName": model.cache.claim_name}}
+    pod: Object = {
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER_ID,
+            "runAsGroup": _USER_ID,
+            "fsGroup": _USER_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [container],
+        "volumes": [
+            {"name": "config", "configMap": {"name": config_map}},
+            {"name": "models", **models},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    }
+    if settings.image_pull_secrets:
+        pod["imagePullSecrets"] = [{"name": name} for name in settings.image_pull_secrets]
+    return pod
+
+
+def _environment(owner: Owner, model: Model) -> list[Object]:
+    variables: list[Object] = [
+        {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "HOME", "value": "/tmp"},
+        {"name": "HF_HOME", "value": "/models/huggingface"},
+        _from_secret(TOKEN_VARIABLE, token_secret_name(owner), TOKEN_KEY),
+    ]
+    if secret := model.token_secret:
+        variables.append(_from_secret("HF_TOKEN", secret.name, secret.key))
+    return variables
+
+
+def _from_secret(variable: str, secret: str, key: str) -> Object:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+
+
+def _port(name: str, number: int) -> Object:
+    return {"name": name, "containerPort": number, "protocol": "TCP"}
+
+
+def _probe(path: str, *, period_s: int, failures: int) -> Object:
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": period_s,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _grace_s(drain_timeout: str) -> int:
+    return math.ceil(seconds(drain_timeout)) + _EXIT_S
+
+
+def _customized(ours: Object, template: Object, path: str, requests: dict[str, str]) -> Object:
+    # Empty maps make the merge check that the user's values here are maps too.
+    main = ours["spec"]["containers"][0]
+    main["resources"] = {"requests": {}, "limits": {}} | main.get("resources", {})
+    result = merge(ours, template, path)
+    _check_labels(ours, result, path)
+    _add_requests(_main_container(result, main["name"], path), requests)
+    return result
+
+
+def _check_labels(ours: Object, result: Object, path: str) -> None:
+    labels = result.get("metadata", {}).get("labels", {})
+    for label in ours["metadata"]["labels"]:
+        if label.startswith("app.kubernetes.io/"):
+            continue
+        if labels.get(label) != ours["metadata"]["labels"][label]:
+            raise ConfigError(f"{path}.metadata.labels: the operator sets {label}; leave it out")
+
+
+def _main_container(template: Object, name: str, path: str) -> Object:
+    containers: dict[str, Object] = {
+        container["name"]: container for container in template.get("spec", {}).get("containers", ())
+    }
+    if name not in containers:
+        raise ConfigError(f"{path}.spec.containers: the container `{name}` must stay")
+    for other, container in containers.items():
+        if "image" not in container:
+            raise ConfigError(
+                f"{path}.spec.containers: `{other}` has no image. To change the operator's "
+                f"container, name it `{name}`; to add a container, give its image"
+            )
+    return containers[name]
+
+
+def _add_requests(container: Object, defaults: dict[str, str]) -> None:
+    """Only for resources that the user left alone: a default could exceed their limit."""
+    resources = container.get("resources", {})
+    limits, requests = resources.get("limits") or {}, resources.get("requests") or {}
+    requests = {name: amount for name, amount in defaults.items() if name not in limits} | requests
+    chosen = resources | {"requests": requests, "limits": limits}
+    container["resources"] = {field: value for field, value in chosen.items() if value}

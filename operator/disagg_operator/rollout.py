@@ -1,0 +1,109 @@
+"""The next step of a rollout, from counts alone.
+
+New workers come up within maxSurge, and old ones go as far as maxUnavailable allows. Routers use
+every revision of their own model. When the model changes they switch half-way, and the old model
+keeps its half of the workers until the last of its routers has drained.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from disagg_api.spec import ROLES, RoleName, Spec
+from disagg_operator.observed import Routers, WorkerSet
+
+
+@dataclass(frozen=True)
+class Step:
+    new: dict[RoleName, int]
+    # Replicas by the name of the set.
+    old: dict[str, int]
+    routers_may_change: bool
+
+
+def next_step(
+    spec: Spec, revision: str, model: str, sets: Sequence[WorkerSet], routers: Routers
+) -> Step:
+    roles = [_Role(spec, name, revision, model, sets, routers) for name in ROLES]
+    # Half of a revision replaces nothing, so no old worker goes until both new roles have worked.
+    is_proven = all(role.new.ready or role.wanted == 0 for role in roles)
+    has_workers = any(each.model == routers.model and each.replicas for each in sets)
+    # An earlier switch that never took effect is not worth finishing.
+    is_stranded = bool(routers.ready_models) and routers.model not in routers.ready_models
+    is_pinned = routers.model != model and has_workers and not is_stranded
+    return Step(
+        new={role.name: role.grown() for role in roles},
+        old={name: count for role in roles for name, count in role.shrunk(is_proven).items()},
+        routers_may_change=not is_pinned or all(role.can_take_routers() for role in roles),
+    )
+
+
+class _Group(NamedTuple):
+    within: WorkerSet
+    ordinal: int
+
+
+class _Role:
+    def __init__(
+        self,
+        spec: Spec,
+        name: RoleName,
+        revision: str,
+        model: str,
+        sets: Sequence[WorkerSet],
+        routers: Routers,
+    ) -> None:
+        self.name = name
+        self.wanted = spec.role(name).replicas
+        self._sets = [each for each in sets if each.role == name]
+        current = (each for each in self._sets if each.revision == revision)
+        self.new = next(current, WorkerSet("", name, revision, model, replicas=0))
+        self._old = [each for each in self._sets if each.revision != revision]
+        self._most = self.wanted + spec.rollout.max_surge
+        self._fewest = max(self.wanted - spec.rollout.max_unavailable, 0)
+        self._half = min(self.wanted, self._most // 2)
+        self._routed_models = routers.models_in_use
+        # Prefill is being turned off, and a router that cannot do without it is still there.
+        self._keeps_one = self.wanted == 0 < spec.decode.replicas and routers.need_prefill
+
+    def grown(self) -> int:
+        if self._keeps_one:
+            return min(self.new.replicas, 1)
+        room = self._most - sum(each.footprint for each in self._old)
+        if len(self.new.ready) == self.new.replicas:
+            # These can go only after the ready groups above them, which wait for this room.
+            room += sum(each.gaps for each in self._old)
+        return min(self.wanted, max(self.new.replicas, room))
+
+    def can_take_routers(self) -> bool:
+        ready = sum(len(each.ready) for each in self._sets if each.model == self.new.model)
+        return ready >= min(self.wanted, self._most - self._half)
+
+    def shrunk(self, is_proven: bool) -> dict[str, int]:
+        if self._keeps_one:
+            return {each.name: min(each.replicas, 1) for each in self._old}
+        replicas = {each.name: 0 for each in self._old}
+        for within, ordinal in self._kept_groups(is_proven):
+            replicas[within.name] = max(replicas[within.name], ordinal + 1)
+        return replicas
+
+    def _kept_groups(self, is_proven: bool) -> list[_Group]:
+        # A group that is only restarting keeps its place, in case the new revision never works.
+        groups = [
+            _Group(each, ordinal)
+            for each in self._old
+            for ordinal in range(each.replicas)
+            if ordinal not in each.broken
+        ]
+        groups.sort(key=self._usefulness, reverse=True)
+        held: list[_Group] = []
+        for model in self._routed_models - {self.new.model}:
+            held += [group for group in groups if group.within.model == model][: self._half]
+        replaced = len(self.new.ready) if is_proven else 0
+        missing = max(self._fewest - replaced - len(held), 0)
+        taken = set(held)
+        return held + [group for group in groups if group not in taken][:missing]
+
+    def _usefulness(self, group: _Group) -> tuple[bool, bool, int]:
+        within, ordinal = group
+        return ordinal in within.ready, within.model in self._routed_models, len(within.ready)

@@ -1,0 +1,82 @@
+"""Merges a user's pod template over ours, as a strategic merge patch does.
+
+Maps merge key by key, and null removes a key. The lists in `MERGE_KEYS` merge item by item, and
+`$patch: delete` removes an item. Other lists are replaced.
+"""
+
+from typing import Any
+
+from disagg_api.errors import ConfigError
+from disagg_api.kubernetes import Object
+
+MAX_DEPTH = 32
+MERGE_KEYS = {
+    "containers": "name",
+    "env": "name",
+    "imagePullSecrets": "name",
+    "initContainers": "name",
+    "ports": "containerPort",
+    "volumeMounts": "mountPath",
+    "volumes": "name",
+}
+# A variable or a volume has exactly one source, so a mix of two would be invalid.
+_REPLACED_WHOLE = ("env", "volumes")
+
+
+def merge(base: Object, patch: object, path: str) -> Object:
+    """`path` is where `patch` stands in the spec, for errors."""
+    return _merge_map(base, patch, path, MAX_DEPTH)
+
+
+def _merge_map(base: Object, patch: object, path: str, depth_left: int) -> Object:
+    if not isinstance(patch, dict):
+        raise ConfigError(f"{path}: write a map of fields here")
+    if depth_left == 0:
+        raise ConfigError(f"{path}: a template nests at most {MAX_DEPTH} deep")
+    result = {} if patch.get("$patch") == "replace" else dict(base)
+    for field, value in patch.items():
+        if (field, value) == ("$patch", "replace"):
+            continue
+        if not isinstance(field, str) or field.startswith("$"):
+            raise ConfigError(
+                f"{path}.{field}: use a field's name, `$patch: replace` in a map, "
+                "or `$patch: delete` in a list's item"
+            )
+        if value is None:
+            result.pop(field, None)
+        else:
+            below = result.get(field)
+            result[field] = _merge_field(field, below, value, f"{path}.{field}", depth_left - 1)
+    return result
+
+
+def _merge_field(field: str, base: Any, patch: object, path: str, depth_left: int) -> object:
+    # A label or an annotation may be called "env" too.
+    if field in MERGE_KEYS and (isinstance(base, list) or isinstance(patch, list)):
+        return _merge_list(field, base or [], patch, path, depth_left)
+    if isinstance(base, dict) or isinstance(patch, dict):
+        return _merge_map(base if isinstance(base, dict) else {}, patch, path, depth_left)
+    return patch
+
+
+def _merge_list(
+    field: str, base: list[Object], patch: object, path: str, depth_left: int
+) -> list[Object]:
+    if not isinstance(patch, list):
+        raise ConfigError(f"{path}: write a list here")
+    key = MERGE_KEYS[field]
+    items = {item[key]: item for item in base}
+    seen = set()
+    for index, item in enumerate(patch):
+        where = f"{path}[{index}]"
+        if not isinstance(item, dict) or not isinstance(item.get(key), str | int):
+            raise ConfigError(f"{where}: give each item its `{key}`")
+        if item[key] in seen:
+            raise ConfigError(f"{where}: an earlier item has the same `{key}`; keep one of them")
+        seen.add(item[key])
+        if item.get("$patch") == "delete":
+            items.pop(item[key], None)
+        else:
+            below = {} if field in _REPLACED_WHOLE else items.get(item[key], {})
+            items[item[key]] = _merge_map(below, item, where, depth_left)
+    return list(items.values())
