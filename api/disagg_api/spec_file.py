@@ -3,6 +3,9 @@
 The steps are bytes to documents, documents to one manifest, overrides, and validation.
 """
 
+# PyYAML's scanner has no type annotations.
+# mypy: allow-untyped-calls
+
 import codecs
 import difflib
 import json
@@ -22,6 +25,7 @@ from disagg_api.spec import GROUP, KIND, VERSION, Section, Spec
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+MAX_DIGITS = 100
 MAX_PROBLEMS_SHOWN = 10
 
 FieldPath: TypeAlias = tuple[str, ...]
@@ -69,6 +73,7 @@ _ENCODINGS = (
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 _TAG = "tag:yaml.org,2002:"
+_FROM_TAB = re.compile(r"\t[\t ]*")
 
 
 def _read_text(path: Path) -> str:
@@ -81,6 +86,11 @@ def _read_text(path: Path) -> str:
         raise ConfigError(
             f"the file is over {MAX_FILE_BYTES >> 20} MiB; put the {KIND} in a file of its own"
         )
+    return decode_text(raw)
+
+
+def decode_text(raw: bytes) -> str:
+    """Follows a byte order mark, and ends every line with a line feed."""
     encoding = next((name for marks, name in _ENCODINGS if raw.startswith(marks)), "utf-8-sig")
     try:
         return re.sub(r"\r\n?", "\n", raw.decode(encoding))
@@ -94,23 +104,26 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._lines = text.split("\n")
         self._depth = self._values = self._characters = 0
 
     def scan_to_next_token(self) -> None:
         # PyYAML refuses every tab, though YAML and JSON allow those that do not indent a block.
-        super().scan_to_next_token()  # type: ignore[no-untyped-call]
-        while self.peek() == "\t":  # type: ignore[no-untyped-call]
-            if not self.flow_level and self.allow_simple_key and self._rest_of_line_has_content():
-                raise _at(self.get_mark(), "a tab indents this line; use spaces")  # type: ignore[no-untyped-call]
-            self.forward()  # type: ignore[no-untyped-call]
-            super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        super().scan_to_next_token()
+        while blank := _FROM_TAB.match(self.buffer, self.pointer):
+            indents = self.allow_simple_key and not self.flow_level
+            if indents and self.buffer[blank.end()] not in "#\n\0":
+                raise _at(self.get_mark(), "a tab indents this line; use spaces")
+            self.forward(len(blank[0]))
+            super().scan_to_next_token()
 
-    def _rest_of_line_has_content(self) -> bool:
-        return self._lines[self.line].lstrip()[:1] not in ("", "#")
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            raise _at(self.get_mark(), "a number or an escape is out of range; retype it") from None
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
         if isinstance(event, yaml.AliasEvent) and event.anchor in self.anchors:
             self._count_expanded(self.anchors[event.anchor], self._depth, event.start_mark)
         else:
@@ -168,6 +181,8 @@ class _Loader(yaml.SafeLoader):
             ):
                 # JSON escapes a character beyond U+FFFF as two halves.
                 return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            if kind == "int" and len(node.value) > MAX_DIGITS:
+                raise _at(node.start_mark, f"a number has over {MAX_DIGITS} digits; quote it")
             if kind in ("null", "bool", "int", "float", "seq", "map"):
                 return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError):
@@ -199,10 +214,11 @@ def _parse_yaml(text: str) -> list[Any]:
 
 def _dedented(text: str) -> str:
     """Text pasted from a page may be indented as a whole, `---` lines included."""
-    content = [line for line in text.split("\n") if line.strip()[:1] not in ("", "#")]
-    margin = re.match(r"[ \t]*", content[0] if content else "")
-    if margin and all(line.startswith(margin[0]) for line in content):
-        return re.sub(f"(?m)^{margin[0]}", "", text)
+    lines = text.split("\n")
+    content = [line for line in lines if line.strip()[:1] not in ("", "#")] or [""]
+    margin = content[0].removesuffix(content[0].lstrip(" \t"))
+    if all(line.startswith(margin) for line in content):
+        return "\n".join(line.removeprefix(margin) for line in lines)
     return text
 
 
@@ -247,14 +263,13 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
 
 def _check_envelope(document: dict[str, Any]) -> tuple[str, str | None]:
     """Returns the name and the namespace."""
-    _refuse([_unknown((key,), _TOP_KEYS) for key in document if key not in _TOP_KEYS])
+    _refuse(_unknown_keys(document, (), _TOP_KEYS))
     if document.get("apiVersion") != _API_VERSION:
         raise ConfigError(f"apiVersion: write `apiVersion: {_API_VERSION}`")
     metadata = document.get("metadata")
     if not isinstance(metadata, dict):
         raise ConfigError("metadata.name: is required; add `metadata: {name: chat}`")
-    unknown = [key for key in metadata if key not in _METADATA_KEYS]
-    _refuse([_unknown(("metadata", key), _METADATA_KEYS) for key in unknown])
+    _refuse(_unknown_keys(metadata, ("metadata",), _METADATA_KEYS))
     name, namespace = metadata.get("name"), metadata.get("namespace")
     if not (name and isinstance(name, str)):
         raise ConfigError("metadata.name: give a name that starts with a letter, such as chat")
@@ -368,7 +383,7 @@ def _normalized(value: Any, path: FieldPath, problems: list[str]) -> Any:
         value = {}
     if field.is_section and isinstance(value, Mapping):
         known = [other[-1] for other in _FIELDS if other[:-1] == path]
-        problems.extend(_unknown((*path, str(key)), known) for key in value if key not in known)
+        problems += _unknown_keys(value, path, known)
         return {
             key: _normalized(item, (*path, key), problems)
             for key, item in value.items()
@@ -387,8 +402,14 @@ def _refuse(problems: list[str]) -> None:
         raise ConfigError(problems[0])
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems[:MAX_PROBLEMS_SHOWN])
-        more = "\n  ..." if len(problems) > MAX_PROBLEMS_SHOWN else ""
-        raise ConfigError(f"{len(problems)} problems:{lines}{more}")
+        count = f"over {MAX_PROBLEMS_SHOWN}" if problems[MAX_PROBLEMS_SHOWN:] else len(problems)
+        raise ConfigError(f"{count} problems:{lines}")
+
+
+def _unknown_keys(section: Mapping[Any, Any], path: FieldPath, known: Sequence[str]) -> list[str]:
+    # Finding a suggestion is slow, so this stops once there are too many to show.
+    keys = [key for key in section if key not in known][: MAX_PROBLEMS_SHOWN + 1]
+    return [_unknown((*path, str(key)), known) for key in keys]
 
 
 def _unknown(path: FieldPath, known: Sequence[str]) -> str:
@@ -430,6 +451,7 @@ _FIXES = {
     "less_than_equal": "is too large; write {le} or less",
     "string_too_short": "is empty; give a value, or remove the field",
     "string_too_long": "is too long; use at most {max_length} characters",
+    "string_pattern_mismatch": "has the wrong form; it must match {pattern}",
     "int": "is not a whole number; write digits alone, such as 2",
     "float": "is not a number; write one such as 0.5",
     "bool": "is not a boolean; write true or false",

@@ -13,8 +13,13 @@ from disagg_cli.failure import EXIT_CONFIG, CommandError
 # Each is a module in `disagg_cli.commands` that exports `command`.
 COMMANDS = {
     "serve": "Run a whole deployment on this machine.",
+    "check": "Validate a spec file, and say whether its model fits.",
+    "status": "Show a deployment's workers.",
+    "chat": "Chat with a deployment's model.",
     "worker": "Run one prefill or decode worker.",
     "router": "Run one router.",
+    "operator": "Run the Kubernetes operator.",
+    "render": "Print the Kubernetes objects that the operator would make.",
 }
 
 

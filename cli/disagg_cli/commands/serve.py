@@ -13,9 +13,11 @@ from disagg_api.spec import Spec
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
+from disagg_cli.fit import describe_fit, roles_in_use, worker_count
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import supervise
+from disagg_worker.runtime.memory import machine_memory_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -64,10 +66,7 @@ def command(
     _check_runs_here(spec)
     with Ports() as ports:
         port = ports.reserve(host, port)
-        folder = model_files.fetch(
-            spec.model.name, spec.model.revision, weights=True, progress=log.info
-        )
-        manifest = Manifest("local", None, _pinned(spec, folder))
+        manifest = Manifest("local", None, _pinned(spec, _fetch_if_it_fits(spec)))
         layout = lay_out(manifest, host, port, ports, context.find_root().params["log_level"])
         asyncio.run(supervise(layout))
 
@@ -84,11 +83,28 @@ def _check_runs_here(spec: Spec) -> None:
     if spec.decode.replicas == 0:
         raise ConfigError("spec.decode.replicas: with 0, nothing can be served; add --decode 1")
     require_torch()
-    if spec.router.replicas > 1:
-        log.warning("spec.router.replicas applies on a cluster; one router runs here")
-    for name in ("prefill", "decode", "router"):
-        if getattr(spec, name).template:
-            log.warning("spec.%s.template applies on a cluster, and has no effect here", name)
+    cluster_only = {
+        "model.tokenSecret": spec.model.token_secret,
+        "model.cache": spec.model.cache,
+        "prefill.template": spec.prefill.template,
+        "decode.template": spec.decode.template,
+        "router.template": spec.router.template,
+        "router.replicas": spec.router.replicas > 1,
+        "rollout": spec.rollout.as_written(),
+    }
+    if given := [f"spec.{path}" for path, value in cluster_only.items() if value]:
+        log.warning("only a cluster applies %s", ", ".join(given))
+
+
+def _fetch_if_it_fits(spec: Spec) -> Path:
+    """The config comes first, so that no one waits for weights that cannot run."""
+    name, revision = spec.model.name, spec.model.revision
+    log.info("looking for %r", name)
+    config = model_files.fetch(name, revision, weights=False, progress=log.info)
+    for role in roles_in_use(spec):
+        for line in describe_fit(spec, role, config, machine_memory_bytes(), worker_count(spec)):
+            log.info("%s", line)
+    return model_files.fetch(name, revision, weights=True, progress=log.info)
 
 
 def _pinned(spec: Spec, folder: Path) -> Spec:

@@ -1,6 +1,5 @@
 """`disagg worker`: what a prefill or decode pod runs."""
 
-import sys
 from pathlib import Path
 
 import click
@@ -42,7 +41,7 @@ def command(
         spec = load_manifest(file).spec
         from disagg_worker.service.main import run
 
-        exit_code = run(
+        run(
             spec,
             role,
             host=host,
@@ -51,4 +50,3 @@ def command(
             termination_log=termination_log,
             neighbours=neighbours,
         )
-    sys.exit(exit_code)

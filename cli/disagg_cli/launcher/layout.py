@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from disagg_api.rpc import join_address
 from disagg_api.spec import ROLES, seconds
 from disagg_api.spec_file import Manifest
+from disagg_cli.fit import worker_count
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.options import LOOPBACK
 
@@ -33,7 +34,6 @@ class Layout:
 def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: str) -> Layout:
     spec = manifest.spec
     common = (f"--log-level={log_level}",)
-    neighbours = sum(spec.role(role).replicas for role in ROLES)
     workers, endpoints = {}, []
     for role in ROLES:
         for index in range(spec.role(role).replicas):
@@ -45,7 +45,7 @@ def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: s
                 arguments=(
                     *(*common, "worker", "--role", role, "--host", LOOPBACK),
                     *("--port", str(grpc_port), "--http-port", str(http_port)),
-                    *("--neighbours", str(neighbours)),
+                    *("--neighbours", str(worker_count(spec))),
                 ),
                 url=f"http://{join_address(LOOPBACK, http_port)}",
                 started_path="/readyz",

@@ -1,0 +1,120 @@
+"""A small blocking client for the router, whose every failure is a CommandError in plain words."""
+
+import contextlib
+import http.client
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from disagg_api.errors import ConfigError
+from disagg_cli.failure import CommandError
+
+REPLY_TIMEOUT_S = 10
+# A request may wait in the router's queue, and then for a long prompt.
+STREAM_SILENCE_LIMIT_S = 600
+MAX_REPLY_BYTES = 16 << 20
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+
+
+class RouterClient:
+    def __init__(self, url: str) -> None:
+        self.url = _base_url(url)
+        # A proxy from the environment cannot reach this machine's loopback.
+        proxies: dict[str, str] | None = (
+            {} if urlsplit(self.url).hostname in _THIS_MACHINE else None
+        )
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+
+    def get(self, path: str) -> Any:
+        with self.expecting_a_router(), self._open(path, None, REPLY_TIMEOUT_S) as response:
+            return json.loads(self._receive(response.read))
+
+    @contextlib.contextmanager
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Iterator[Any]]:
+        """Gives the server-sent events. Leaving early disconnects, which cancels the request."""
+        with self.expecting_a_router(), self._open(path, body, STREAM_SILENCE_LIMIT_S) as response:
+            yield self._events(response)
+
+    @contextlib.contextmanager
+    def expecting_a_router(self) -> Iterator[None]:
+        """For code that picks a reply apart: another kind of server may have sent it."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise CommandError(
+                f"{self.url} does not answer as a disagg router does; check --url"
+            ) from None
+
+    def _open(self, path: str, body: Any, timeout_s: float) -> http.client.HTTPResponse:
+        request = urllib.request.Request(
+            self.url + path,
+            data=None if body is None else json.dumps(body).encode(),
+            headers={"Content-Type": "application/json"},
+        )
+        try:
+            response: http.client.HTTPResponse = self._opener.open(request, timeout=timeout_s)
+        except urllib.error.HTTPError as error:
+            with error:
+                words = _error_words(self._receive(error.read))
+            fallback = f"{self.url}{path} answered {error.code}; is --url a disagg router?"
+            raise CommandError(f"{words} (HTTP {error.code})" if words else fallback) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise CommandError(
+                f"cannot reach {self.url}: {_reason(error)}. "
+                "Start `disagg serve`, or give the router's address with --url"
+            ) from None
+        return response
+
+    def _receive(self, read: Callable[[int], bytes]) -> bytes:
+        try:
+            return read(MAX_REPLY_BYTES)
+        except (OSError, http.client.HTTPException) as error:
+            raise CommandError(f"the answer was cut off: {_reason(error)}") from None
+
+    def _events(self, response: http.client.HTTPResponse) -> Iterator[Any]:
+        while line := self._receive(response.readline):
+            if not line.startswith(b"data:"):
+                continue
+            data = line.removeprefix(b"data:").strip()
+            if data == b"[DONE]":
+                return
+            if words := _error_words(data):
+                raise CommandError(words)
+            yield json.loads(data)
+        raise CommandError(f"the answer was cut off: {self.url} closed the connection")
+
+
+def _base_url(url: str) -> str:
+    """Takes a bare HOST:PORT too, and the /v1 that OpenAI clients are given."""
+    base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(base)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return base
+    raise ConfigError(f"--url {url!r}: write an address such as http://127.0.0.1:8000")
+
+
+def _reason(error: Exception) -> str:
+    cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    return printable(getattr(cause, "strerror", None) or str(cause))
+
+
+def _error_words(body: bytes) -> str | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return printable(str(json.loads(body)["error"]["message"]))
+    return None
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a server cannot drive the terminal."""
+    return text.translate(_SPELLED_OUT)
+
+
+_SPELLED_OUT = {
+    code: ascii(chr(code))[1:-1]
+    for code in (*range(0x20), *range(0x7F, 0xA0), *range(0xD800, 0xE000))
+    if chr(code) not in "\n\t"
+}
