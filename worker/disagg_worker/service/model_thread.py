@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from disagg_api.spec import RoleName, Spec
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.plan import Chunk
+from disagg_worker.runtime import loading
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.service.worker import LoadedModel
-
-if TYPE_CHECKING:
-    from disagg_worker.runtime.runner import ModelRunner
 
 
 async def load_model(
@@ -25,13 +22,8 @@ async def load_model(
     def tell(line: str) -> None:
         loop.call_soon_threadsafe(progress, line)
 
-    def load() -> "ModelRunner":
-        tell("importing torch")
-        from disagg_worker.runtime import loading  # Takes seconds; the probes are up by now.
-
-        return loading.load(RuntimeSettings.from_spec(spec, role, neighbours), tell)
-
-    runner = await loop.run_in_executor(thread, load)
+    settings = RuntimeSettings.from_spec(spec, role, neighbours)
+    runner = await loop.run_in_executor(thread, loading.load, settings, tell)
 
     def run_step(chunks: Sequence[Chunk]) -> asyncio.Future[list[int | None]]:
         return loop.run_in_executor(thread, runner.run, chunks)

@@ -1,0 +1,36 @@
+"""Makes a real worker's steps misbehave on a test's command. See tests/support/injection.py."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+if "worker" in sys.orig_argv:
+    from disagg_worker.runtime.runner import ModelRunner
+
+    ORDERS = Path(os.environ["FAULT_ORDERS"])
+    real_run = ModelRunner.run
+
+    def order(name):
+        for path in (ORDERS / f"{name}-{os.getpid()}", ORDERS / name):
+            if path.exists():
+                return float(path.read_text())
+        return None
+
+    def hang_in_the_model():
+        threading.Event().wait()
+
+    def run(self, chunks):
+        if order("hang"):
+            hang_in_the_model()
+        time.sleep(order("delay_s") or 0)
+        if (most := order("fitting_tokens")) and sum(len(c.tokens) for c in chunks) > most:
+            raise MemoryError("planted")
+        if (poison := order("poison_token")) and any(
+            chunk.start == 0 and chunk.tokens[0] == poison for chunk in chunks
+        ):
+            raise RuntimeError("planted crash")
+        return real_run(self, chunks)
+
+    ModelRunner.run = run

@@ -1,0 +1,25 @@
+"""Orders faults in the workers of a real deployment, which has no hooks of its own for that."""
+
+import contextlib
+from pathlib import Path
+
+
+class Injector:
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        self.env = {
+            "PYTHONPATH": str(Path(__file__).with_name("faults")),
+            "FAULT_ORDERS": str(folder),
+        }
+
+    @contextlib.contextmanager
+    def order(self, name, value=1, pid=None):
+        """`hang`, `delay_s`, `fitting_tokens` or `poison_token`, for one worker or for all."""
+        path = self._folder / (name if pid is None else f"{name}-{pid}")
+        draft = self._folder / "draft"
+        draft.write_text(str(value))
+        draft.rename(path)
+        try:
+            yield
+        finally:
+            path.unlink()

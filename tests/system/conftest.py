@@ -1,0 +1,49 @@
+import asyncio
+import random
+
+import pytest
+
+from tests.support.deployment import deploy
+from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.traffic import arguments, one_by_one
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), small_vocabulary=True, dtype="bfloat16")
+
+
+@pytest.fixture(scope="session")
+def workload(model):
+    """500 requests that share prefixes. Every other one is seeded, and the rest are greedy."""
+    rng = random.Random(1)
+
+    def ids(count):
+        return [rng.randrange(3, SMALL_VOCABULARY) for _ in range(count)]
+
+    prefixes = [ids(length) for length in (0, 0, 15, 16, 48, 130)]
+    return [
+        arguments(
+            model,
+            rng.choice(prefixes) + ids(rng.choice([1, 1, 2, 16, 17, 40])),
+            max_tokens=rng.choice([1, 5, 20, 60]),
+            seed=index if index % 2 else None,
+            top_k=rng.choice([0, 40]),
+            top_p=rng.choice([1, 0.9]),
+        )
+        for index in range(500)
+    ]
+
+
+@pytest.fixture(scope="session")
+def plain(model):
+    """The oracle: no split, no chunks, no cache and, as tests use it, no batch."""
+    with deploy(model, prefill=0, settings={"engine.kvCache.prefixReuse": False}) as deployment:
+        yield deployment
+
+
+@pytest.fixture(scope="session")
+def expected(plain, workload):
+    answers = asyncio.run(one_by_one(plain, workload))
+    assert len({tuple(answer) for answer in answers}) > 350, "the model must heed its context"
+    return answers
