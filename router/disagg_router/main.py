@@ -6,13 +6,15 @@ import logging
 import os
 import signal
 import socket
+import threading
+from concurrent.futures import Future
 
 import uvloop
 from prometheus_client import disable_created_metrics
 
 from disagg_api import model_files, rpc
 from disagg_api.errors import Code, ConfigError, RequestError
-from disagg_api.spec import Spec
+from disagg_api.spec import Model, Spec
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
@@ -28,20 +30,35 @@ def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]
     with bind(host, port) as listener:
-        tokenizer = Tokenizer(
-            model_files.fetch(spec.model.name, spec.model.revision, weights=False)
-        )
-        # A full collection pauses every stream, and need not visit what start-up has made.
-        gc.freeze()
         log.info("listening on http://%s", rpc.join_address(host, listener.getsockname()[1]))
-        uvloop.run(_serve(listener, spec, tokenizer, discovery, token))
+        try:
+            uvloop.run(_serve(listener, spec, discovery, token))
+        except* ConfigError as errors:
+            raise _first_leaf(errors) from None
     return 0
 
 
-async def _serve(
-    listener: socket.socket, spec: Spec, tokenizer: Tokenizer, discovery: Discovery, token: str
-) -> None:
+async def _serve(listener: socket.socket, spec: Spec, discovery: Discovery, token: str) -> None:
     dispatcher = Dispatcher(spec, rpc.GrpcDialer(token))
+    stop = _stop_on_signal(dispatcher)
+    tokenizer = _load_in_background(spec.model)
+
+    async def dispatch() -> None:
+        # Until the dispatcher runs it refuses requests, so none can find the tokenizer missing.
+        await asyncio.wrap_future(tokenizer)
+        # A full collection pauses every stream, and need not visit what start-up has made.
+        gc.freeze()
+        await dispatcher.run(discovery)
+
+    async with serving(listener, spec, dispatcher, tokenizer), asyncio.TaskGroup() as tasks:
+        dispatching = tasks.create_task(dispatch())
+        await stop.wait()
+        log.info("draining %d requests", dispatcher.running + dispatcher.waiting)
+        await dispatcher.drain()
+        dispatching.cancel()
+
+
+def _stop_on_signal(dispatcher: Dispatcher) -> asyncio.Event:
     stop = asyncio.Event()
 
     def on_signal(number: signal.Signals) -> None:
@@ -50,21 +67,25 @@ async def _serve(
             dispatcher.abort(RequestError(Code.DRAINING, "the router was interrupted; try again"))
         stop.set()
 
-    async def drain_when_told() -> None:
-        await stop.wait()
-        log.info("draining %d requests", dispatcher.running + dispatcher.waiting)
-        await dispatcher.drain()
-        dispatching.cancel()
-
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    async with serving(listener, spec, dispatcher, tokenizer):
+    return stop
+
+
+def _load_in_background(model: Model) -> Future[Tokenizer]:
+    """On a daemon thread, so that a slow download holds up neither the probes nor the exit."""
+    loaded: Future[Tokenizer] = Future()
+    loaded.set_running_or_notify_cancel()
+
+    def load() -> None:
         try:
-            async with asyncio.TaskGroup() as tasks:
-                dispatching = tasks.create_task(dispatcher.run(discovery))
-                tasks.create_task(drain_when_told())
-        except* ConfigError as errors:
-            raise _first_leaf(errors) from None
+            folder = model_files.fetch(model.name, model.revision, weights=False)
+            loaded.set_result(Tokenizer(folder))
+        except Exception as error:
+            loaded.set_exception(error)
+
+    threading.Thread(target=load, name="load-tokenizer", daemon=True).start()
+    return loaded
 
 
 def _first_leaf(error: BaseException) -> BaseException:

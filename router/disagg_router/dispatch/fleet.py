@@ -47,7 +47,7 @@ class Fleet:
         self._first_ready_at: float | None = None
         self._start_up_alarm = Alarm(self._refresh)
         self.roster = Roster()
-        self.health = Health(State.STARTING, "looking for workers")
+        self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
         # The least among the decode workers that are ready, or that last were.
         self.max_seq_len: int | None = None

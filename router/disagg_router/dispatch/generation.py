@@ -51,7 +51,7 @@ class Generation:
     deadline: float
     tokens: list[int] = field(default_factory=list)
     cached_tokens: int = 0
-    finish: pb.Finish = pb.FINISH_NONE
+    finish: pb.Finish.ValueType = pb.FINISH_NONE
     error: RequestError | None = None
     # Fixed when it is first placed.
     max_tokens: int = 0
@@ -64,7 +64,7 @@ class Generation:
     def length(self) -> int:
         return len(self.job.prompt) + len(self.tokens)
 
-    def implied_finish(self) -> pb.Finish:
+    def implied_finish(self) -> pb.Finish.ValueType:
         """Tells a complete answer from a cut one when a worker did not live to say which."""
         if self.tokens and self.tokens[-1] in self.job.stop_token_ids:
             return pb.FINISH_STOP

@@ -1,21 +1,25 @@
 """The two routes that generate: /v1/completions and /v1/chat/completions."""
 
 import asyncio
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 
 import orjson
 from aiohttp import web
 
 from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.generation import Job
 from disagg_router.http.answer import Answer, Delta
 from disagg_router.http.client_io import Sender, read_body
 from disagg_router.http.errors import as_request_error, check_model
-from disagg_router.http.jobs import JobBuilder
+from disagg_router.http.jobs import build_jobs
 from disagg_router.http.metrics import Metrics, RequestMeter
 from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
 from disagg_router.http.schema import ChatRequest, CompletionRequest, StreamOptions, parse
 from disagg_router.text.tokenizer import Tokenizer
+
+# A body up to this size is tokenized in about a millisecond, and need not wait for a thread.
+INLINE_BODY_BYTES = 2048
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -30,14 +34,14 @@ class Completions:
         self,
         spec: Spec,
         dispatcher: Dispatcher,
-        tokenizer: Tokenizer,
+        tokenizer: Future[Tokenizer],
         threads: Executor,
         metrics: Metrics,
     ) -> None:
         self._spec = spec
         self._dispatcher = dispatcher
-        self._token_bytes = tokenizer.token_bytes
-        self._jobs = JobBuilder(tokenizer, threads)
+        self._tokenizer = tokenizer
+        self._threads = threads
         self._metrics = metrics
 
     async def text(self, request: web.Request) -> web.StreamResponse:
@@ -69,11 +73,20 @@ class Completions:
         check_model(body.model or model, model)
         reply = Reply(model, chat=chat, stream=body.stream, with_token_ids=body.return_token_ids)
         with self._dispatcher.admit(body.prompt_count * body.n) as admission:
-            jobs = await self._jobs.build(body, len(raw), self._dispatcher.fleet.max_seq_len)
-            answer = Answer(self._dispatcher, admission, jobs, self._token_bytes, body.stop, meter)
+            jobs = await self._build_jobs(body, len(raw))
+            token_bytes = self._tokenizer.result().token_bytes
+            answer = Answer(self._dispatcher, admission, jobs, token_bytes, body.stop, meter)
             if body.stream:
                 return await _send_stream(request, answer, reply, body.stream_options, meter)
             return await _send_whole(request, answer, reply, meter)
+
+    async def _build_jobs(self, body: CompletionRequest | ChatRequest, size: int) -> list[Job]:
+        tokenizer = self._tokenizer.result()
+        max_seq_len = self._dispatcher.fleet.max_seq_len or tokenizer.max_positions
+        if size <= INLINE_BODY_BYTES:
+            return build_jobs(body, tokenizer, max_seq_len)
+        building = self._threads.submit(build_jobs, body, tokenizer, max_seq_len)
+        return await asyncio.wrap_future(building)
 
 
 async def _send_whole(

@@ -75,6 +75,7 @@ def _worker_status(worker: Worker) -> Json:
         "kernels": info.kernels,
         "transport": info.transport,
         "fingerprint": info.fingerprint,
+        "probes": info.probe_address,
         "requests": load.requests,
         "handoffs": load.handoffs,
         "kv": {

@@ -154,7 +154,9 @@ def _as_prompts(value: object) -> object:
 
 
 def _prompt_kind(value: object) -> str | None:
-    return {str: "<text>", list: "<ids>"}.get(type(value))
+    if isinstance(value, str):
+        return "<text>"
+    return "<ids>" if isinstance(value, list) else None
 
 
 Prompt: TypeAlias = Annotated[

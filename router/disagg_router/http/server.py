@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -38,7 +38,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serving(
-    listener: socket.socket, spec: Spec, dispatcher: Dispatcher, tokenizer: Tokenizer
+    listener: socket.socket, spec: Spec, dispatcher: Dispatcher, tokenizer: Future[Tokenizer]
 ) -> AsyncIterator[None]:
     with ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer") as threads:
         metrics = Metrics(dispatcher)
