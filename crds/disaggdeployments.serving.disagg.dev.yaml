@@ -759,10 +759,13 @@ spec:
                 type: object
                 default: {}
             x-kubernetes-validations:
-            - rule: self.prefill.?engine.?transport.or(self.?engine.?transport) == self.decode.?engine.?transport.or(self.?engine.?transport)
+            - rule: '(self.prefill.?engine.?transport.hasValue() ? self.prefill.engine.transport : self.engine.transport)
+                == (self.decode.?engine.?transport.hasValue() ? self.decode.engine.transport : self.engine.transport)'
               fieldPath: .engine.transport
               message: the roles differ; set it once, in spec.engine
-            - rule: self.prefill.?engine.?kvCache.?dtype.or(self.?engine.?kvCache.?dtype) == self.decode.?engine.?kvCache.?dtype.or(self.?engine.?kvCache.?dtype)
+            - rule: '(self.prefill.?engine.?kvCache.?dtype.hasValue() ? self.prefill.engine.kvCache.dtype
+                : self.engine.kvCache.dtype) == (self.decode.?engine.?kvCache.?dtype.hasValue() ? self.decode.engine.kvCache.dtype
+                : self.engine.kvCache.dtype)'
               fieldPath: .engine.kvCache.dtype
               message: the roles differ; set it once, in spec.engine
             - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
@@ -774,8 +777,9 @@ spec:
             - rule: self.prefill.parallel.tensor % self.prefill.parallel.expert == 0
               fieldPath: .prefill.parallel.expert
               message: must divide prefill.parallel.tensor; change one of them
-            - rule: self.prefill.?engine.?kvCache.?maxTokens.or(self.?engine.?kvCache.?maxTokens).orValue(1073741824)
-                >= self.prefill.?engine.?maxSeqLen.or(self.?engine.?maxSeqLen).orValue(0)
+            - rule: '(self.prefill.?engine.?kvCache.?maxTokens.hasValue() ? self.prefill.engine.kvCache.maxTokens
+                : self.?engine.?kvCache.?maxTokens.orValue(1073741824)) >= (self.prefill.?engine.?maxSeqLen.hasValue()
+                ? self.prefill.engine.maxSeqLen : self.?engine.?maxSeqLen.orValue(0))'
               fieldPath: .engine.kvCache.maxTokens
               message: prefill's pool cannot hold one request of maxSeqLen; raise the first or lower the
                 second
@@ -785,8 +789,9 @@ spec:
             - rule: self.decode.parallel.tensor % self.decode.parallel.expert == 0
               fieldPath: .decode.parallel.expert
               message: must divide decode.parallel.tensor; change one of them
-            - rule: self.decode.?engine.?kvCache.?maxTokens.or(self.?engine.?kvCache.?maxTokens).orValue(1073741824)
-                >= self.decode.?engine.?maxSeqLen.or(self.?engine.?maxSeqLen).orValue(0)
+            - rule: '(self.decode.?engine.?kvCache.?maxTokens.hasValue() ? self.decode.engine.kvCache.maxTokens
+                : self.?engine.?kvCache.?maxTokens.orValue(1073741824)) >= (self.decode.?engine.?maxSeqLen.hasValue()
+                ? self.decode.engine.maxSeqLen : self.?engine.?maxSeqLen.orValue(0))'
               fieldPath: .engine.kvCache.maxTokens
               message: decode's pool cannot hold one request of maxSeqLen; raise the first or lower the
                 second

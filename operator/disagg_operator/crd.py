@@ -172,16 +172,20 @@ def _role_rules(role: str) -> list[Object]:
         )
         for field in ("nodes", "parallel.expert")
     ]
-    pool = f"{_effective(role, 'kvCache.maxTokens')}.orValue({spec.MAX_TOKENS})"
-    longest = f"{_effective(role, 'maxSeqLen')}.orValue(0)"
+    pool = _effective(role, "kvCache.maxTokens", if_unset=spec.MAX_TOKENS)
+    longest = _effective(role, "maxSeqLen", if_unset=0)
     fix = f"{role}'s pool cannot hold one request of maxSeqLen; raise the first or lower the second"
     return [*rules, _rule(f"{pool} >= {longest}", "engine.kvCache.maxTokens", fix)]
 
 
-def _effective(role: str, field: str) -> str:
-    """A CEL optional: the role's own engine setting, or else the shared one."""
-    path = field.replace(".", ".?")
-    return f"self.{role}.?engine.?{path}.or(self.?engine.?{path})"
+def _effective(role: str, field: str, if_unset: int | None = None) -> str:
+    """The role's own engine setting, or else the shared one.
+
+    A conditional, as the API server cannot bound the cost of comparing two optionals.
+    """
+    optional = f"?engine.?{field.replace('.', '.?')}"
+    shared = f"self.engine.{field}" if if_unset is None else f"self.{optional}.orValue({if_unset})"
+    return f"(self.{role}.{optional}.hasValue() ? self.{role}.engine.{field} : {shared})"
 
 
 def _rule(rule: str, field: str, message: str) -> Object:

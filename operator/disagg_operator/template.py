@@ -19,8 +19,6 @@ MERGE_KEYS = {
     "volumeMounts": "mountPath",
     "volumes": "name",
 }
-# A variable or a volume has exactly one source, so a mix of two would be invalid.
-_REPLACED_WHOLE = ("env", "volumes")
 
 
 def merge(base: Object, patch: object, path: str) -> Object:
@@ -56,7 +54,8 @@ def _merge_field(field: str, base: Any, patch: object, path: str, depth_left: in
         return _merge_list(field, base or [], patch, path, depth_left)
     if isinstance(base, dict) or isinstance(patch, dict):
         return _merge_map(base if isinstance(base, dict) else {}, patch, path, depth_left)
-    return patch
+    # A pod takes `cpu: 0.5`, but a custom resource only as text. Only quantities are fractions.
+    return str(patch) if isinstance(patch, float) and not patch.is_integer() else patch
 
 
 def _merge_list(
@@ -77,6 +76,15 @@ def _merge_list(
         if item.get("$patch") == "delete":
             items.pop(item[key], None)
         else:
-            below = {} if field in _REPLACED_WHOLE else items.get(item[key], {})
+            below = _retained(field, items.get(item[key], {}), item)
             items[item[key]] = _merge_map(below, item, where, depth_left)
     return list(items.values())
+
+
+def _retained(field: str, ours: Object, theirs: Object) -> Object:
+    """A variable or a volume has exactly one source, so a mix of two would be invalid."""
+    if field == "env":
+        return {}
+    if field == "volumes":
+        return {source: value for source, value in ours.items() if source in theirs}
+    return ours
