@@ -59,6 +59,7 @@ class Matrix:
     rows: int
     columns: int
     data: Tensor
+    gated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,8 +110,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """`x @ weight.T + bias + add`: a float32 bias, and an activation such as the residual."""
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """`silu(x @ gate.T) * (x @ up.T)`."""
+    def gated_linear(self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None) -> Tensor:
+        """`silu(x @ gate.T + bias[0]) * (x @ up.T + bias[1])`, with a float32 bias."""
 
     def rope_and_cache(
         self,

@@ -24,7 +24,7 @@ class ReferenceKernels:
         return Matrix(weight.shape[0], weight.shape[1], weight.clone())
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return Matrix(gate.shape[0], gate.shape[1], torch.stack([gate, up]))
+        return Matrix(gate.shape[0], gate.shape[1], torch.stack([gate, up]), gated=True)
 
     def compile(self, forward: Forward, *, max_rows: int, max_outputs: int) -> Forward:
         return forward
@@ -44,9 +44,11 @@ class ReferenceKernels:
                 result += term
         return result.float()
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        gate, up = weight.data
-        return (silu(_multiply(x, gate)) * _multiply(x, up)).float()
+    def gated_linear(self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None) -> Tensor:
+        gate, up = (_multiply(x, part) for part in weight.data)
+        if bias is not None:
+            gate, up = gate + bias[0], up + bias[1]
+        return (silu(gate) * up).float()
 
     def rope_and_cache(
         self,
@@ -59,7 +61,7 @@ class ReferenceKernels:
         key_norm: Norm | None = None,
     ) -> Tensor:
         _, _, kv_heads, block_tokens, head_dim = cache.shape
-        heads = qkv.double().unflatten(1, (-1, head_dim))
+        heads = qkv.double().reshape(len(qkv), -1, head_dim)
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         positions = torch.from_numpy(batch.positions).long()
         keys = _rotate(_normalize(keys, key_norm), rope, positions)
@@ -71,7 +73,7 @@ class ReferenceKernels:
 
     def attention(self, queries: Tensor, cache: Tensor, batch: Batch, *, scale: float) -> Tensor:
         _, _, kv_heads, block_tokens, head_dim = cache.shape
-        grouped = queries.double().unflatten(1, (kv_heads, -1, head_dim)) * scale
+        grouped = queries.double().reshape(len(queries), kv_heads, -1, head_dim) * scale
         positions = torch.from_numpy(batch.positions).long()
         results = []
         for rows, table in _sequences(batch):

@@ -1,0 +1,141 @@
+// The one matrix product, which linear layers and both halves of attention share.
+//
+// The right-hand matrix is packed in panels of kPanel outputs. Step k of a panel is two vectors
+// that hold word k of each output. An output thus has a lane to itself and is summed from k = 0
+// upward, whatever the shape of the tile around it: this is why results do not depend on the batch.
+#pragma once
+
+#include <array>
+
+#include "simd.h"
+
+namespace disagg {
+
+constexpr Index kPanel = 2 * kLanes;
+constexpr Index kStepBytes = kPanel * sizeof(Word);
+constexpr Index kStepLines = ceil_div(kStepBytes, kCacheLineBytes);
+
+// The type of the left-hand matrix, when the panels hold T.
+template <class T>
+using Input = std::conditional_t<kHasPairDot, T, float>;
+
+struct Panels {
+  const Word* words;
+  Index steps;
+  Index stride;  // Words from one panel to the next.
+  bool cold;     // They come from memory, so the next ones are worth fetching early.
+};
+
+// Packs kLanes rows of `steps` words as one of a panel's two vectors. Null rows become zeros.
+inline void pack_half_panel(const Word* const* rows, Index steps, Word* half) {
+  for (Index k = 0; k < steps; k += kLanes) {
+    Words square[kLanes];
+    UNROLL for (Index i = 0; i < kLanes; ++i) {
+      square[i] = rows[i] ? load<Words>(rows[i] + k, steps - k) : Words{};
+    }
+    transpose(square);
+    UNROLL for (Index i = 0; i < kLanes; ++i) {
+      if (k + i < steps) store_lanes(half + (k + i) * kPanel, square[i]);
+    }
+  }
+}
+
+template <class T, Index Rows>
+ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word* step,
+                                   Floats (&sums)[Rows][2]) {
+  if constexpr (kIsBf16<Input<T>>) {
+    const Words first = load<Words>(step), second = load<Words>(step + kLanes);
+    UNROLL for (Index row = 0; row < Rows; ++row) {
+      Word pair;
+      std::memcpy(&pair, x + row * x_stride, sizeof pair);
+      sums[row][0] = pair_dot(first, pair + Words{}, sums[row][0]);
+      sums[row][1] = pair_dot(second, pair + Words{}, sums[row][1]);
+    }
+  } else {
+    UNROLL for (Index half = 0; half < kPerWord<T>; ++half) {
+      const auto widen = [half](Words words) {
+        return !kIsBf16<T> ? (Floats)words : half ? high_halves(words) : low_halves(words);
+      };
+      const Floats first = widen(load<Words>(step)), second = widen(load<Words>(step + kLanes));
+      UNROLL for (Index row = 0; row < Rows; ++row) {
+        const Floats value = splat(x[row * x_stride + half]);
+        sums[row][0] = multiply_add(first, value, sums[row][0]);
+        sums[row][1] = multiply_add(second, value, sums[row][1]);
+      }
+      // Makes the compiler load the step again for its other half, instead of spilling a sum.
+      asm("" : "+r"(step));
+    }
+  }
+}
+
+// Memory to fetch while a tile runs: `stride_bytes` more for each cache line that the tile reads.
+struct Prefetch {
+  const char* next;
+  Index stride_bytes;
+};
+
+// Multiplies Rows rows by Width panels, into out[panel][row][2].
+template <class T, Index Rows, Index Width>
+void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch prefetch,
+                   Floats* out) {
+  Floats sums[Width][Rows][2] = {};
+  const Word* const end = panels.words + panels.steps * kPanel;
+  for (const Word* step = panels.words; step != end; step += kPanel, x += kPerWord<T>) {
+    UNROLL for (Index line = 0; line < kStepLines; ++line) {
+      UNROLL for (Index p = 0; p < Width; ++p) {
+        __builtin_prefetch(prefetch.next + p * panels.stride * sizeof(Word), 0, 3);
+      }
+      prefetch.next += prefetch.stride_bytes;
+    }
+    UNROLL for (Index p = 0; p < Width; ++p) {
+      accumulate_step<T>(x, x_stride, step + p * panels.stride, sums[p]);
+    }
+  }
+  UNROLL for (Index p = 0; p < Width; ++p) {
+    UNROLL for (Index row = 0; row < Rows; ++row) {
+      *out++ = sums[p][row][0];
+      *out++ = sums[p][row][1];
+    }
+  }
+}
+
+// Few rows take several panels at once, to have enough independent sums to keep the core busy.
+constexpr Index wide_tile(Index rows) { return rows <= kTileRows / 2 ? 2 : 1; }
+
+template <class T, bool Wide, Index... Row>
+constexpr auto tiles_by_rows(std::integer_sequence<Index, Row...>) {
+  return std::array{&multiply_tile<T, Row + 1, Wide ? wide_tile(Row + 1) : 1>...};
+}
+
+template <class T, bool Wide>
+constexpr auto kTiles = tiles_by_rows<T, Wide>(std::make_integer_sequence<Index, kTileRows>{});
+
+// Calls finish(row, panel, first, second) with the sums of each row and each panel in [begin, end).
+template <class T, class Finish>
+ALWAYS_INLINE void multiply(const Input<T>* x, Index x_stride, Index rows, Panels panels,
+                            Index begin, Index end, Finish finish) {
+  const Index tiles = ceil_div(rows, kTileRows), tile_rows = ceil_div(rows, tiles);
+  const Index panel_bytes = panels.stride * sizeof(Word);
+  // The tiles that share a panel each fetch a part of the next one, so memory is never idle.
+  const Index stride_bytes = panels.cold * ceil_div(std::min(kStepBytes, kCacheLineBytes), tiles);
+  const Index share_bytes = panels.cold * panel_bytes / tiles;
+  for (Index panel = begin; panel < end;) {
+    const bool wide = panel + wide_tile(rows) <= end && wide_tile(rows) > 1;
+    const Index width = wide ? wide_tile(rows) : 1;
+    const Panels part{panels.words + panel * panels.stride, panels.steps, panels.stride, false};
+    const char* ahead = (const char*)part.words + panels.cold * width * panel_bytes;
+    for (Index row = 0; row < rows; row += tile_rows, ahead += share_bytes) {
+      const Index count = std::min(tile_rows, rows - row);
+      Floats sums[2 * kTileRows];
+      (wide ? kTiles<T, true> : kTiles<T, false>)[count - 1](x + row * x_stride, x_stride, part,
+                                                            {ahead, stride_bytes}, sums);
+      const Floats* next = sums;
+      for (Index p = 0; p < width; ++p) {
+        for (Index r = 0; r < count; ++r, next += 2) finish(row + r, panel + p, next[0], next[1]);
+      }
+    }
+    panel += width;
+  }
+}
+
+}  // namespace disagg

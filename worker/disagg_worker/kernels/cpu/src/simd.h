@@ -1,0 +1,194 @@
+// The vector type of the instruction set being built for, and arithmetic on it.
+//
+// Everything is written in the compiler's generic vectors. The only intrinsics in the library are
+// the fused multiply-add and the bfloat16 dot product below. The build turns off contraction, so
+// the compiler rounds exactly where the source does.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(DISAGG_AVX512) || defined(DISAGG_AVX2)
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace disagg {
+
+using Index = std::int64_t;
+using Word = std::uint32_t;  // One float, or two bfloat16s with the first in the low half.
+enum class Bf16 : std::uint16_t {};
+
+// kTileRows rows of two vectors each are the most sums that stay in registers.
+#if defined(DISAGG_AVX512)
+constexpr Index kLanes = 16, kTileRows = 8;
+#elif defined(DISAGG_AVX2)
+constexpr Index kLanes = 8, kTileRows = 6;
+#else
+constexpr Index kLanes = 4, kTileRows = 4;
+#endif
+constexpr Index kCacheLineBytes = 64;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef Word Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+template <class T>
+constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
+template <class T>
+constexpr Index kPerWord = sizeof(Word) / sizeof(T);
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(DISAGG_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(DISAGG_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Adds the products of both bfloat16s of each word to that lane's sum.
+#if defined(DISAGG_AVX512)
+constexpr bool kHasPairDot = true;
+ALWAYS_INLINE Floats pair_dot(Words a, Words b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool kHasPairDot = false;
+Floats pair_dot(Words a, Words b, Floats sums);
+#endif
+
+ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
+ALWAYS_INLINE Floats low_halves(Words pairs) { return (Floats)(pairs << 16); }
+ALWAYS_INLINE Floats high_halves(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// Reads the first `count` lanes; the rest are zero.
+template <class Vector = Floats>
+ALWAYS_INLINE Vector load(const void* from, Index count = kLanes) {
+  if (__builtin_expect(count >= kLanes, 1)) {
+    Vector whole;
+    std::memcpy(&whole, from, sizeof whole);
+    return whole;
+  }
+  Vector part{};
+  if (count > 0) std::memcpy(&part, from, count * sizeof(Word));
+  return part;
+}
+
+template <class Vector>
+ALWAYS_INLINE void store_lanes(void* to, Vector lanes, Index count = kLanes) {
+  if (__builtin_expect(count >= kLanes, 1)) {
+    std::memcpy(to, &lanes, sizeof lanes);
+  } else if (count > 0) {
+    const Vector part = lanes;
+    std::memcpy(to, &part, count * (sizeof part / kLanes));
+  }
+}
+
+ALWAYS_INLINE void store(float* to, Floats values, Index count = kLanes) {
+  store_lanes(to, values, count);
+}
+
+// Rounds to nearest, ties to even.
+ALWAYS_INLINE void store(Bf16* to, Floats values, Index count = kLanes) {
+  const Words bits = (Words)values;
+  const Words rounded = values == values ? bits + 0x7fffu + ((bits >> 16) & 1u) : bits | 0x400000u;
+  store_lanes(to, __builtin_convertvector(rounded >> 16, Halves), count);
+}
+
+template <class T>
+ALWAYS_INLINE void convert(const float* from, T* to, Index count, float scale = 1) {
+  for (Index i = 0; i < count; i += kLanes) {
+    store(to + i, load(from + i, count - i) * scale, count - i);
+  }
+}
+
+// Lane i of the result is lane Pick::lane(i) of a and b laid end to end.
+template <class Pick, Index... Lane>
+ALWAYS_INLINE Words shuffle(Words a, Words b, std::integer_sequence<Index, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::lane(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Words{Word(Pick::lane(Lane))...});
+#endif
+}
+
+template <class Pick>
+ALWAYS_INLINE Words shuffle(Words a, Words b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<Index, kLanes>{});
+}
+
+template <Index Distance>
+struct Neighbour {
+  static constexpr Index lane(Index i) { return i ^ Distance; }
+};
+
+// Combines the lanes as a tree, and leaves the result in all of them.
+template <Index Distance = kLanes / 2, class Combine>
+ALWAYS_INLINE Floats reduce(Floats lanes, Combine combine) {
+  lanes = combine(lanes, (Floats)shuffle<Neighbour<Distance>>((Words)lanes, (Words)lanes));
+  if constexpr (Distance > 1) return reduce<Distance / 2>(lanes, combine);
+  return lanes;
+}
+
+ALWAYS_INLINE float sum(Floats lanes) {
+  return reduce(lanes, [](Floats a, Floats b) { return a + b; })[0];
+}
+
+// Interleaves one half of a and b, in runs of Run lanes, within each group of Group lanes.
+template <Index Run, Index Group, Index Half>
+struct Zip {
+  static constexpr Index lane(Index i) {
+    const Index run = i % Group / Run;
+    return run % 2 * kLanes + i / Group * Group + Half * Group / 2 + run / 2 * Run + i % Run;
+  }
+};
+
+template <Index Distance, Index Run, Index Group>
+ALWAYS_INLINE void zip_rows(Words (&rows)[kLanes]) {
+  UNROLL for (Index i = 0; i < kLanes; ++i) {
+    if (i & Distance) continue;
+    const Words a = rows[i], b = rows[i | Distance];
+    rows[i] = shuffle<Zip<Run, Group, 0>>(a, b);
+    rows[i | Distance] = shuffle<Zip<Run, Group, 1>>(a, b);
+  }
+}
+
+// Transposes each 4 x 4 square, where shuffles are cheap, and then moves whole squares.
+ALWAYS_INLINE void transpose(Words (&rows)[kLanes]) {
+  zip_rows<2, 1, 4>(rows);
+  zip_rows<1, 1, 4>(rows);
+  if constexpr (kLanes >= 8) zip_rows<4, 4, 8>(rows);
+  if constexpr (kLanes >= 16) zip_rows<8, 8, 16>(rows);
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x up to 126, to within three units in the last place. It is exactly 1 at 0, and exactly
+// 0 below -100, which keeps slow denormals out of the products that follow.
+ALWAYS_INLINE Floats power_of_two(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // Leaves the biased exponent in the low bits.
+  const Floats shifted = x + kRounder;
+  const Floats fraction = x - (shifted - kRounder);
+  constexpr float kTaylor[] = {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f,
+                               2.40226507e-1f, 6.93147181e-1f, 1.0f};
+  Floats series = splat(1.54035304e-4f);
+  UNROLL for (float term : kTaylor) series = multiply_add(series, fraction, splat(term));
+  return x < -100.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
+ALWAYS_INLINE Floats silu(Floats x) {
+  const Floats exponent = x * -kLog2E;
+  return x / (1.0f + power_of_two(exponent > 126.0f ? splat(126) : exponent));
+}
+
+}  // namespace disagg
