@@ -94,7 +94,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def format_bytes(count: float) -> str:
     unit = "B"
-    for larger in ("KiB", "MiB", "GiB", "TiB"):
+    for larger in ("KiB", "MiB", "GiB", "TiB", "PiB"):
         if count >= 999.5:
             count, unit = count / 1024, larger
     return f"{count:.3g} {unit}"
@@ -191,10 +191,11 @@ def _download(name: str, revision: str | None, weights: bool, progress: Progress
     folder = get(CONFIG).parent
     if weights:
         get(WEIGHTS if WEIGHTS in files else WEIGHTS_INDEX)
-        for path in weight_files(folder):
-            if path.name not in files:
-                raise ConfigError(f"model.name: {name!r} lacks {path.name}, which its index names")
-            get(path.name)
+        shards = [path.name for path in weight_files(folder)]
+        if missing := sorted(set(shards) - set(files)):
+            raise ConfigError(f"model.name: {name!r} lacks {missing[0]}; try another revision")
+        for shard in shards:
+            get(shard)
     # Asking by branch or tag makes the cache remember its commit, for starts without the hub.
     get(CONFIG, revision)
     return folder

@@ -63,8 +63,7 @@ class Decoder:
     def _add_mlp(self, layer: Layer, x: Tensor) -> Tensor:
         k = self.kernels
         normed = k.rms_norm(x, layer.mlp_norm)
-        assert layer.gate_up.bias is None
-        inner = k.gated_linear(normed, layer.gate_up.weight)
+        inner = k.gated_linear(normed, layer.gate_up.weight, bias=layer.gate_up.bias)
         return k.linear(inner, layer.down.weight, bias=layer.down.bias, add=x)
 
 
