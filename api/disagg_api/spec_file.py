@@ -73,6 +73,8 @@ _ENCODINGS = (
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 _TAG = "tag:yaml.org,2002:"
+# Where YAML needs a space, one that was copied from a web page would pass for text.
+_PASTED_SPACE = re.compile(r"(^|^-|:)\xa0|\xa0$")
 _FROM_TAB = re.compile(r"\t[\t ]*")
 
 
@@ -115,6 +117,12 @@ class _Loader(yaml.SafeLoader):
                 raise _at(self.get_mark(), "a tab indents this line; use spaces")
             self.forward(len(blank[0]))
             super().scan_to_next_token()
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if _PASTED_SPACE.search(token.value):
+            raise _at(token.start_mark, "this line has a no-break space; retype its spaces")
+        return token
 
     def fetch_more_tokens(self) -> None:
         try:
@@ -204,6 +212,9 @@ def _parse_yaml(text: str) -> list[Any]:
             f"line {line}: U+{error.character:04X} is not text; remove it, or save as UTF-8"
         ) from None
     except yaml.MarkedYAMLError as error:
+        if fence := re.search(r"(?m)^```", text):
+            line = text.count("\n", 0, fence.start()) + 1
+            raise ConfigError(f"line {line}: this is Markdown; remove the ``` lines") from None
         start = error.context_mark
         context = f" ({error.context} from line {start.line + 1})" if start else ""
         raise _at(

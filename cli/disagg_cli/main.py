@@ -1,5 +1,6 @@
 """The `disagg` command. A subcommand is imported only when it runs, so help is instant."""
 
+import difflib
 import importlib
 import logging
 from typing import Any
@@ -29,6 +30,10 @@ class _LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
+            if not ctx.resilient_parsing and (
+                near := difflib.get_close_matches(cmd_name, COMMANDS)
+            ):
+                ctx.fail(f"no such command {cmd_name!r}; did you mean `disagg {near[0]}`?")
             return None
         command: click.Command = importlib.import_module(f"disagg_cli.commands.{cmd_name}").command
         return command

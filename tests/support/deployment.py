@@ -21,7 +21,8 @@ import psutil
 
 DISAGG = (sys.executable, "-m", "disagg_cli")
 TIMEOUT_S = 240
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Opens URLs with no proxy.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Deployment:
@@ -36,7 +37,7 @@ class Deployment:
         return self._log_path.read_text(errors="replace")
 
     def status(self):
-        with _DIRECT.open(f"{self.url}/status", timeout=30) as response:
+        with DIRECT.open(f"{self.url}/status", timeout=30) as response:
             return json.load(response)
 
     def workers(self, role=None):

@@ -1,0 +1,77 @@
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+NOT_CHECKED = "fit in memory was not checked"
+
+
+@pytest.fixture(autouse=True)
+def hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "hub"
+
+
+@pytest.mark.parametrize("name", ["owner/model", "/models/on-the-cluster", "x" * 1000])
+def test_without_a_config_it_says_how_to_have_the_fit_checked(disagg, spec_file, name):
+    result = disagg("check", "-f", spec_file(name), "--set", "prefill.replicas=3")
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert "chat is valid (3 prefill, 1 decode)" in result.stdout
+    assert NOT_CHECKED in result.stdout
+    assert "--model-config" in result.stdout
+
+
+@pytest.mark.parametrize("source", ["folder", "option", "cache"])
+def test_a_config_alone_is_enough_to_check_the_fit(disagg, spec_file, model, hub_cache, source):
+    repository = hub_cache / "models--owner--model"
+    folder = repository / "snapshots" / ("0" * 40)
+    folder.mkdir(parents=True)
+    shutil.copy(model / "config.json", folder)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(folder.name)
+    name, arguments = {
+        "folder": (folder, []),
+        "option": ("owner/other", ["--model-config", folder / "config.json"]),
+        "cache": ("owner/model", []),
+    }[source]
+    file = spec_file(name, decode={"engine": {"kvCache": {"maxTokens": 8192}}})
+    result = disagg("check", "-f", file, "--memory=2GiB", *arguments)
+    assert result.exit_code == 0
+    prefill, decode = result.stdout.splitlines()[1:]
+    # 2 layers of keys and values, for 2 heads of 16 float32 numbers: 512 bytes a token.
+    assert "KV pool 16 MiB (32768 tokens)" in prefill
+    assert "KV pool 4 MiB (8192 tokens)" in decode
+    assert decode.startswith("decode: fits in 2 GiB")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--memory=100MB"], "does not fit: the worker has 95.4 MiB"),
+        (["--memory=0.25Gi"], "does not fit: the worker has 256 MiB"),
+        (["--set=engine.kvCache.memoryFraction=1e-9"], "give each worker's memory with --memory"),
+        (["--memory=80"], "such as 80GiB"),
+        (["--set=router.fallbak=never"], "did you mean spec.router.fallback?"),
+        (["--model-config=absent.json"], "absent.json"),
+        (["--fetch", "--set=model.name=owner/model"], "cannot download 'owner/model'"),
+    ],
+)
+def test_what_is_wrong_exits_2_with_the_fix(disagg, spec_file, model, arguments, expected):
+    result = disagg("check", "-f", spec_file(model), *arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert expected in result.stderr
+
+
+def test_a_name_that_a_cluster_would_refuse_is_refused(disagg, spec_file, model):
+    result = disagg("check", "-f", spec_file(model, name="My_Chat"))
+    assert result.exit_code == 2
+    assert "metadata.name: " in result.stderr
+
+
+def test_a_setting_beyond_this_release_is_only_a_warning(disagg, spec_file, model):
+    result = disagg("check", "-f", spec_file(model, decode={"parallel": {"tensor": 4}}))
+    assert result.exit_code == 0
+    assert "spec.decode.parallel" in result.stderr
+    assert f"decode: the {NOT_CHECKED}" in result.stdout
+    assert "prefill: fits" in result.stdout
