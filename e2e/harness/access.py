@@ -19,6 +19,11 @@ class Access:
         return f"https://{self.host}:{API_PORT}"
 
     @property
+    def service_range(self) -> str:
+        """The upper half of the /16 that `host` starts. Pods have the lower half."""
+        return f"{self.host.removesuffix('.0.1')}.128.0/17"
+
+    @property
     def ca(self) -> Path:
         return self.folder / "ca.pem"
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import ssl
 from collections.abc import AsyncIterator
+from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 import aiohttp
@@ -26,6 +27,15 @@ def path_of(obj: Object) -> str:
     version, meta = obj["apiVersion"], obj["metadata"]
     root = "/api/v1" if version == "v1" else f"/apis/{version}"
     return f"{root}/namespaces/{meta['namespace']}/{obj['kind'].lower()}s/{meta['name']}"
+
+
+def is_ready(pod: Object) -> bool:
+    conditions = pod["status"].get("conditions", [])
+    return any(entry["type"] == "Ready" and entry["status"] == "True" for entry in conditions)
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Api:

@@ -20,9 +20,6 @@ class CommandError(Exception):
 
 
 class Cluster(ABC):
-    chart_values: tuple[str, ...] = ()
-    """The `--set` values that make the chart use this back end's images."""
-
     def __init__(self, folder: Path, tools: Path) -> None:
         self.folder = folder
         self.tools = tools
@@ -30,6 +27,7 @@ class Cluster(ABC):
         """A folder that pods mount through the claim SHARED_CLAIM."""
         self.audit_log = folder / "audit" / "audit.log"
         self.shared.mkdir()
+        self.shared.chmod(0o777)
         self.audit_log.parent.mkdir()
 
     @abstractmethod
@@ -82,9 +80,9 @@ class Cluster(ABC):
         text = self.kubectl("get", "-n", namespace, kinds, "-l", selector, "-o", "json")
         return json.loads(text)["items"]
 
-    def create_namespace(self, name: str, pod_security: str = "restricted") -> None:
+    def create_namespace(self, name: str) -> None:
         """Pod Security forbids hostPath, so `shared` comes as a claim on a hostPath volume."""
-        labels = {"pod-security.kubernetes.io/enforce": pod_security}
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
         size = {"storage": "1Gi"}
         volume = {

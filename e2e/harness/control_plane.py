@@ -44,7 +44,7 @@ def api_server(tools: Path, access: Access, audit_log: Path) -> Daemon:
         "--service-account-issuer=https://kubernetes.default.svc",
         f"--service-account-key-file={access.server_pem}",
         f"--service-account-signing-key-file={access.server_pem}",
-        "--service-cluster-ip-range=127.96.0.0/16",
+        f"--service-cluster-ip-range={access.service_range}",
         "--endpoint-reconciler-type=none",
         # With this etcd, a watch that has no resourceVersion times out under WatchList.
         "--feature-gates=WatchList=false",

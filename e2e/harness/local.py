@@ -16,9 +16,7 @@ from e2e.harness.access import Access
 from e2e.harness.api import Object
 from e2e.harness.cluster import LWS_CRD_NAME, Cluster
 from e2e.harness.daemon import Daemon
-from e2e.harness.lws.objects import is_ready
 from e2e.harness.node.pod import pod_folder
-from e2e.harness.node.probes import port_number
 from e2e.harness.tools import REPO, lws_crd_file
 from e2e.harness.waiting import wait_for
 
@@ -109,15 +107,7 @@ class LocalCluster(Cluster):
 
     def service_url(self, namespace: str, name: str) -> str:
         spec = self.get(namespace, "service", name)["spec"]
-        selector = ",".join(f"{key}={value}" for key, value in spec["selector"].items())
-
-        def ready_pods() -> list[Object]:
-            pods = self.list(namespace, "pods", selector)
-            return [p for p in pods if is_ready(p) and "deletionTimestamp" not in p["metadata"]]
-
-        pod = wait_for(f"a ready pod behind the Service {name}", ready_pods)[0]
-        port = port_number(pod["spec"]["containers"][0], spec["ports"][0]["targetPort"])
-        return f"http://{pod['status']['podIP']}:{port}"
+        return f"http://{spec['clusterIP']}:{spec['ports'][0]['port']}"
 
     def logs(self, pod: Object) -> str:
         logs = sorted(pod_folder(self.folder, pod).glob("*.log"))

@@ -7,9 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from e2e.harness.access import Access
-from e2e.harness.api import Api, ApiError, Object, path_of
+from e2e.harness.api import Api, ApiError, Object, is_ready, now, path_of
 from e2e.harness.lws import objects, webhook
-from e2e.harness.node.container import now
 
 SETS = "/apis/leaderworkerset.x-k8s.io/v1/leaderworkersets"
 CHILDREN = ("/api/v1/pods", "/api/v1/services", "/apis/apps/v1/statefulsets")
@@ -69,7 +68,7 @@ class Controller:
             if lws["spec"]["leaderWorkerTemplate"]["size"] > 1:
                 at_once = lws["spec"]["startupPolicy"] == "LeaderCreated"
                 for leader in filter(objects.is_leader, pods):
-                    if at_once or objects.is_ready(leader):
+                    if at_once or is_ready(leader):
                         await self._apply(objects.worker_set(lws, leader))
             await self._publish(lws, objects.status(lws, pods))
 

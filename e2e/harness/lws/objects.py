@@ -7,7 +7,7 @@ import copy
 import hashlib
 import json
 
-from e2e.harness.api import Object
+from e2e.harness.api import Object, is_ready
 
 PREFIX = "leaderworkerset.sigs.k8s.io/"
 NAME = f"{PREFIX}name"
@@ -52,11 +52,6 @@ def admitted_pod(pod: Object) -> Object:
 
 def is_leader(pod: Object) -> bool:
     return bool(pod["metadata"]["labels"].get(WORKER_INDEX) == "0")
-
-
-def is_ready(pod: Object) -> bool:
-    conditions = pod["status"].get("conditions", [])
-    return any(entry["type"] == "Ready" and entry["status"] == "True" for entry in conditions)
 
 
 def breaks_its_group(lws: Object, pod: Object) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from e2e.harness.access import Access
 from e2e.harness.api import Api
 from e2e.harness.node.pod import PodRunner
+from e2e.harness.node.proxy import ServiceProxy
 
 NAME = "test-node"
 CAPACITY = {"cpu": "10000", "memory": "100Ti", "ephemeral-storage": "100Ti", "pods": "10000"}
@@ -29,6 +30,7 @@ async def main(access: Access, bwrap: Path) -> None:
     addresses = (str(ipaddress.ip_address(access.host) + n) for n in itertools.count(1))
     running: dict[str, tuple[PodRunner, asyncio.Task[None]]] = {}
     async with asyncio.TaskGroup() as group:
+        group.create_task(ServiceProxy(api).run())
         async for pod, exists in api.changes("/api/v1/pods", f"fieldSelector=spec.nodeName={NAME}"):
             uid = pod["metadata"]["uid"]
             if uid not in running:

@@ -4,11 +4,10 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from e2e.harness.access import API_PORT, Access
-from e2e.harness.api import Api, ApiError, Object
+from e2e.harness.api import Api, ApiError, Object, now
 from e2e.harness.node import volumes
 from e2e.harness.node.environment import ContainerConfigError, environment, expand
 from e2e.harness.node.probes import Prober
@@ -18,10 +17,6 @@ SYNC_PERIOD_S = 1
 MAX_BACKOFF_S = 300
 MAX_MESSAGE_BYTES = 4096
 MAX_LOG_TAIL_BYTES = 2048
-
-
-def now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from e2e.harness.access import Access
-from e2e.harness.api import Api, ApiError, Object, path_of
-from e2e.harness.node.container import Container, PodContext, now
+from e2e.harness.api import Api, ApiError, Object, now, path_of
+from e2e.harness.node.container import Container, PodContext
 
 # A pod with this annotation is reported ready and runs nothing. Any other node ignores it.
 PRETEND = "e2e.disagg.dev/pretend"

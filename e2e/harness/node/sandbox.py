@@ -14,7 +14,7 @@ from pathlib import Path
 
 from e2e.harness.tools import REPO
 
-# What Dockerfile.control and Dockerfile.worker set; test_images.py holds them to it.
+# What Dockerfile.control and Dockerfile.worker set; e2e/images holds them to it.
 IMAGE_ENTRYPOINT = ["disagg"]
 IMAGE_USER = 65532
 IMAGE_ENVIRONMENT = {"HOME": "/tmp", "PYTHONUNBUFFERED": "1"}
@@ -61,7 +61,8 @@ class Sandbox:
         info, info_writer = os.pipe()
         with self.log.open("ab") as log, os.fdopen(info) as reader:
             wrapper = await asyncio.create_subprocess_exec(
-                *(self.bwrap, "--info-fd", str(info_writer), *self._options(), "--", *command),
+                self.bwrap,
+                *("--info-fd", str(info_writer), *self._options(), "--", *command),
                 env=_image_environment() | self.environment,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,

@@ -1,0 +1,157 @@
+"""Real workers and a real router, while workers hang and the control plane comes and goes."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import pytest
+
+from disagg_api.kubernetes import REVISION_LABEL
+from e2e.harness.client import PROMPTS, Client, Load
+from e2e.harness.deployment import Deployment, tiny_spec
+from e2e.harness.waiting import wait_for
+
+STALL_TIMEOUT_S = 5
+LIVENESS = {"periodSeconds": 1, "failureThreshold": 3}
+# Longer than a stall takes to be noticed and to fail liveness.
+SLOW_S = STALL_TIMEOUT_S + LIVENESS["periodSeconds"] * LIVENESS["failureThreshold"] + 3
+CHUNK_TOKENS = 32
+
+
+def spec_with_faults():
+    spec = tiny_spec(
+        {"engine": {"stallTimeout": f"{STALL_TIMEOUT_S}s", "maxBatchTokens": CHUNK_TOKENS}}
+    )
+    for role in ("prefill", "decode"):
+        pod = spec[role]["template"]["spec"]
+        pod["volumes"] = [{"name": "faults", "configMap": {"name": "faults"}}]
+        pod["containers"][0] |= {
+            "env": [{"name": "PYTHONPATH", "value": "/faults"}],
+            "volumeMounts": [{"name": "faults", "mountPath": "/faults"}],
+            "livenessProbe": LIVENESS,
+        }
+    return spec
+
+
+@contextlib.contextmanager
+def ordered(cluster, fault, value=""):
+    order = cluster.shared / "faults" / fault
+    order.parent.mkdir(exist_ok=True)
+    order.parent.chmod(0o777)
+    order.write_text(str(value))
+    try:
+        yield
+    finally:
+        order.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="module")
+def chat(cluster, release, module_namespace):
+    """A deployment whose workers took SLOW_S longer to load."""
+    chat = Deployment(cluster, module_namespace, "chat")
+    source = Path(__file__).with_name("faults.py")
+    chat.kubectl("create", "configmap", "faults", f"--from-file=sitecustomize.py={source}")
+    with ordered(cluster, "load-seconds", SLOW_S):
+        started_s = time.monotonic()
+        chat.apply(spec_with_faults())
+        chat.wait_until_ready()
+        assert time.monotonic() - started_s > SLOW_S
+    return chat
+
+
+@pytest.fixture(scope="module")
+def client(chat):
+    client = Client(chat)
+    wait_until_router_uses(client, 2)
+    return client
+
+
+def wait_until_router_uses(client, workers):
+    states = ["ready"] * workers
+    wait_for(f"{workers} workers", lambda: [w["state"] for w in client.workers()] == states)
+
+
+def test_a_worker_that_loads_slowly_is_not_restarted(chat):
+    assert [restarts for _, _, restarts in chat.incarnations()] == [0, 0, 0]
+
+
+def test_a_worker_in_a_long_prefill_is_not_restarted(cluster, chat, client):
+    before = chat.incarnations()
+    prompt = [3 + n % 251 for n in range(CHUNK_TOKENS * SLOW_S + 1)]
+
+    with ordered(cluster, "chunk-seconds", 1):
+        started_s = time.monotonic()
+        slow_answer = client.tokens(prompt)
+        assert time.monotonic() - started_s > SLOW_S
+
+    assert slow_answer == client.tokens(prompt)
+    assert chat.incarnations() == before
+
+
+def test_a_worker_whose_loop_hangs_fails_liveness_and_is_restarted(cluster, chat, client):
+    expected = client.tokens(PROMPTS[0])
+    ((name, uid, restarts),) = chat.incarnations("decode")
+    others = chat.incarnations() - chat.incarnations("decode")
+
+    with ordered(cluster, f"hang-{name}"):
+        assert client.tokens(PROMPTS[0]) == expected
+
+    assert chat.incarnations() == others | {(name, uid, restarts + 1)}
+    assert "failed liveness probe" in chat.events("Killing", about=name)[0]
+    (status,) = chat.owned("pods", "decode")[0]["status"]["containerStatuses"]
+    assert "stalled" in status["lastState"]["terminated"]["message"]
+    chat.wait_until_ready()
+
+
+def test_killing_the_operator_in_a_rollout_loses_no_request(cluster, release, chat, client):
+    old_revision = chat.get()["status"]["revision"]
+
+    def revisions():
+        workers = [*chat.owned("lws,pods", "prefill"), *chat.owned("lws,pods", "decode")]
+        return {obj["metadata"]["labels"][REVISION_LABEL] for obj in workers}
+
+    with Load(client).running():
+        operator = release.leader()
+        chat.change({"engine": {"maxBatchSize": 16}})
+        wait_for("the rollout to start", lambda: len(revisions()) == 2)
+        cluster.kubectl("delete", "pod", "-n", release.namespace, operator, "--force")
+        assert old_revision in revisions()
+
+        chat.wait_until_ready()
+        wait_for("the old workers to go", lambda: old_revision not in revisions(), poll_s=1)
+
+    assert revisions() == {chat.get()["status"]["revision"]}
+    assert release.leader() != operator
+
+
+def test_restarting_the_api_server_loses_no_request_and_no_watch(cluster, chat, client):
+    wait_until_router_uses(client, 2)
+    before = chat.incarnations()
+
+    with Load(client).running() as load:
+        with cluster.api_server_down():
+            load.wait_for_answers(50)
+        chat.change({"decode": {"replicas": 2}})
+        chat.wait_until_ready()
+        wait_until_router_uses(client, 3)
+
+    assert before < chat.incarnations()
+
+
+def test_a_fatal_error_of_a_worker_reaches_status_and_an_event(cluster, release, namespace):
+    broken = Deployment(cluster, namespace, "broken")
+    broken.apply(
+        tiny_spec(
+            {
+                "engine": {"maxSeqLen": 8192, "kvCache": {"maxTokens": 8192}},
+                "prefill": {"replicas": 0},
+            }
+        )
+    )
+
+    message = broken.wait_for_reason("WorkerFailed")
+
+    assert "maxSeqLen" in message
+    assert "4096" in message.replace(",", "")
+    assert "Traceback" not in message
+    assert message in wait_for("the Event", lambda: broken.events("WorkerFailed"))

@@ -1,0 +1,159 @@
+"""What the operator does to its objects. No model needs to run for these."""
+
+import json
+
+import pytest
+
+from e2e.harness.cluster import CommandError
+from e2e.harness.deployment import CHILD_KINDS, Deployment, tiny_spec
+from e2e.harness.waiting import wait_for
+
+LONGEST_NAME = "n" * 32
+
+
+def ready_deployment(cluster, namespace, name):
+    deployment = Deployment(cluster, namespace, name)
+    deployment.apply(tiny_spec(pretend=True))
+    deployment.wait_until_ready()
+    return deployment
+
+
+@pytest.fixture(scope="module")
+def chat(cluster, release, module_namespace):
+    return ready_deployment(cluster, module_namespace, "chat")
+
+
+def by_name(objects):
+    return {f"{obj['kind']}/{obj['metadata']['name']}": obj for obj in objects}
+
+
+def author(request):
+    return request["user"]["extra"]["authentication.kubernetes.io/pod-name"][0]
+
+
+def wait_for_resyncs(release, deployment, count):
+    """Each pass over a deployment reads its Secret, which the operator may not watch."""
+    path = f"/namespaces/{deployment.namespace}/secrets/{deployment.name}-worker-token"
+
+    def passes():
+        return sum(r["verb"] == "get" and path in r["requestURI"] for r in release.requests())
+
+    goal = passes() + count
+    wait_for(f"{count} more passes over {deployment.name}", lambda: passes() >= goal)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode", "router"])
+def test_scaling_a_role_restarts_nothing_else(chat, role):
+    before = chat.incarnations()
+
+    chat.change({role: {"replicas": 2}})
+    chat.wait_until_ready()
+    resource = chat.get()
+    assert resource["status"][role]["readyReplicas"] == 2
+    assert resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
+    assert len(chat.incarnations(role)) == 2
+    others = chat.incarnations() - chat.incarnations(role)
+    assert before < chat.incarnations()
+    assert len(others) == 2
+
+    chat.change({role: {"replicas": 1}})
+    wait_for("the extra pod to go", lambda: len(chat.incarnations()) == 3)
+    assert others < chat.incarnations()
+
+
+def test_every_deleted_child_comes_back_and_the_token_is_the_same(chat):
+    before = by_name(chat.owned())
+    assert len({obj["kind"] for obj in before.values()}) == len(CHILD_KINDS.split(","))
+
+    chat.kubectl("delete", "--wait=false", *before)
+
+    def replaced():
+        now = by_name(chat.owned())
+        uids = {obj["metadata"]["uid"] for obj in (*now.values(), *before.values())}
+        return now.keys() == before.keys() and len(uids) == 2 * len(before) and now
+
+    after = wait_for("every child to be made again", replaced)
+    assert after["Secret/chat-worker-token"]["data"] == before["Secret/chat-worker-token"]["data"]
+    chat.wait_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "value"),
+    [
+        ("leaderworkersets", "/spec/replicas", 0),
+        (
+            "leaderworkersets",
+            "/spec/leaderWorkerTemplate/restartPolicy",
+            "RecreateGroupOnPodRestart",
+        ),
+        ("deployments", "/spec/template/spec/containers/0/image", "other"),
+        ("services", "/spec/selector", {"app": "other"}),
+        ("poddisruptionbudgets", "/spec/maxUnavailable", 0),
+        ("networkpolicies", "/spec/ingress", [{}]),
+    ],
+)
+def test_an_edited_child_is_set_back(chat, kind, path, value):
+    name, original = next(iter(by_name(chat.owned(kind)).items()))
+    patch = json.dumps([{"op": "replace", "path": path, "value": value}])
+
+    edited = json.loads(chat.kubectl("patch", name, "--type=json", "-p", patch, "-o", "json"))
+
+    assert edited["spec"] != original["spec"]
+    wait_for(name, lambda: by_name(chat.owned(kind))[name]["spec"] == original["spec"])
+    chat.wait_until_ready()
+
+
+def test_a_second_reconcile_writes_nothing_even_in_a_new_operator(cluster, release, namespace):
+    chat = ready_deployment(cluster, namespace, "chat")
+    wait_for_resyncs(release, chat, 1)
+    with release.scaled_to(0):
+        writes = len(release.writes(namespace))
+
+    wait_for_resyncs(release, chat, 3)
+
+    assert writes > 0
+    assert [(w["verb"], w["requestURI"]) for w in release.writes(namespace)[writes:]] == []
+
+
+def test_deleting_the_resource_removes_everything_with_the_operator_down(
+    cluster, release, namespace
+):
+    chat = ready_deployment(cluster, namespace, "chat")
+    everything = f"{CHILD_KINDS},statefulsets,replicasets,pods"
+    with release.scaled_to(0):
+        assert chat.owned(everything)
+        chat.kubectl("delete", "dd", chat.name, "--timeout=60s")
+        wait_for("the children to go", lambda: not chat.owned(everything), poll_s=1)
+
+
+def test_the_longest_name_works_and_a_longer_one_is_refused(cluster, release, namespace):
+    longest = ready_deployment(cluster, namespace, LONGEST_NAME)
+    assert len(longest.owned("pods")) == 3
+    with pytest.raises(CommandError, match=f"name.*{len(LONGEST_NAME)}"):
+        Deployment(cluster, namespace, f"{LONGEST_NAME}n").apply(tiny_spec())
+
+
+def test_of_two_operators_one_writes_and_the_other_takes_over(cluster, release, namespace):
+    with release.scaled_to(2):
+        leader = wait_for("a leader", release.leader)
+        (standby,) = {pod["metadata"]["name"] for pod in release.pods()} - {leader}
+        chat = ready_deployment(cluster, namespace, "chat")
+        assert {author(write) for write in release.writes(namespace)} == {leader}
+
+        cluster.kubectl("delete", "pod", "-n", release.namespace, leader)
+        writes = len(release.writes(namespace))
+        chat.change({"decode": {"replicas": 2}})
+        chat.wait_until_ready()
+
+        assert {author(write) for write in release.writes(namespace)[writes:]} == {release.leader()}
+        assert release.leader() != leader
+        assert standby in {pod["metadata"]["name"] for pod in release.pods()}
+
+
+def test_a_gpu_spec_on_a_cluster_without_gpus_says_so(cluster, release, namespace):
+    chat = Deployment(cluster, namespace, "chat")
+    chat.apply(tiny_spec({"decode": {"parallel": {"tensor": 4}, "nodes": 2}}, pretend=True))
+
+    assert "nvidia.com/gpu" in chat.wait_for_reason("Unschedulable")
+    pods = wait_for("a group of two", lambda: chat.owned("pods", "decode")[1:])
+    assert pods[0]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "2"

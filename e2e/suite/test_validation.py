@@ -1,0 +1,77 @@
+"""What the real API server says to our specs, our examples and the objects that we render."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from e2e.harness.cluster import CommandError
+from e2e.harness.deployment import manifest
+from e2e.harness.tools import REPO
+
+EXAMPLES = sorted((REPO / "examples").glob("*.yaml"))
+STRICT = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
+
+pytestmark = pytest.mark.usefixtures("release")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ("model: {}", r"spec\.model\.name: Required"),
+        ("decode: {replica: 2}", r'unknown field "spec\.decode\.replica"'),
+        ("decode: {replicas: -1}", r"spec\.decode\.replicas.*greater than or equal to 0"),
+        ("engine: {transport: mpi}", r'spec\.engine\.transport.*supported values: "ucx"'),
+        ("engine: {stallTimeout: '60'}", r"spec\.engine\.stallTimeout.*unit"),
+        ("engine: {stallTimeout: 0s}", r"spec\.engine\.stallTimeout.*positive"),
+        ("prefill: {nodes: 3, parallel: {tensor: 4}}", r"prefill.*nodes.*divide parallel\.tensor"),
+        ("decode: {parallel: {tensor: 4, expert: 3}}", r"decode.*expert.*divide parallel\.tensor"),
+        ("prefill: {engine: {transport: tcp}}", r"transport.*set it once"),
+        ("decode: {engine: {kvCache: {dtype: float32}}}", r"dtype.*set it once"),
+        ("rollout: {maxSurge: 0}", r"rollout.*raise one"),
+        ("engine: {maxSeqLen: 64, kvCache: {maxTokens: 32}}", r"maxTokens.*raise"),
+    ],
+)
+def test_apply_refuses_a_bad_spec_with_the_field_and_the_fix(
+    cluster, module_namespace, fields, words
+):
+    spec = {"model": {"name": "org/model"}} | yaml.safe_load(fields)
+    with pytest.raises(CommandError, match=words):
+        cluster.apply(module_namespace, manifest("bad", spec))
+
+
+def rendered(example):
+    command = [Path(sys.executable).with_name("disagg"), "render", "-f", example]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    objects = list(yaml.safe_load_all(output))
+    for obj in objects:
+        obj["metadata"].pop("namespace", None)
+    return objects
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_and_what_it_renders_pass_strict_validation(cluster, module_namespace, example):
+    cluster.kubectl("apply", "-n", module_namespace, *STRICT, "-f", example)
+    objects = rendered(example)
+    cluster.apply(module_namespace, *objects, flags=("--server-side", *STRICT))
+
+    # The set's CRD checks only the shape of its template; the rules for pods apply to a Pod.
+    sets = [obj for obj in objects if obj["kind"] == "LeaderWorkerSet"]
+    assert sets
+    for lws in sets:
+        template = lws["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "worker"}}
+        cluster.apply("default", pod | {"spec": template["spec"]}, flags=STRICT)
+
+
+def test_strict_validation_reaches_into_the_template_of_a_set(cluster, module_namespace):
+    lws = next(obj for obj in rendered(EXAMPLES[0]) if obj["kind"] == "LeaderWorkerSet")
+    lws["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["container"] = []
+    with pytest.raises(CommandError, match=r"workerTemplate\.spec\.container\b"):
+        cluster.apply(module_namespace, lws, flags=("--server-side", *STRICT))
+
+
+def test_kubectl_explain_describes_a_field(cluster):
+    assert "no progress" in cluster.kubectl("explain", "dd.spec.engine.stallTimeout")
