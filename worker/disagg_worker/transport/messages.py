@@ -9,7 +9,7 @@ from disagg_worker.transport.interface import LinkError
 # Message count, total bytes, and a digest of the sizes in order.
 HEADER = struct.Struct("<QQ16s")
 BATCH_BYTES = 4 << 20
-BATCH_PIECES = 64
+BATCH_PIECES = 32
 
 
 def header_for(messages: Sequence[memoryview]) -> bytes:

@@ -18,6 +18,7 @@ has closed. HELD says that the sender had not, so such bytes never count as rece
 import asyncio
 import logging
 import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -34,12 +35,10 @@ log = logging.getLogger(__name__)
 _ADDRESS_LENGTH = struct.Struct("<H")
 _RECEIVED = b"R"
 _HELD = b"H"
-# For the states in which UCX has no event to wait for, such as a frozen peer's full queue.
-_FIRST_POLL_S = 0.001
-_LAST_POLL_S = 0.05
-
-# Requests that UCX had not finished when their link closed. It would crash if they were freed.
-_stranded: list[Any] = []
+_PROMPT_RETRIES = 16
+_PAUSE_STEP_S = 0.001
+_LONGEST_PAUSE_S = 0.05
+_ABORT_LIMIT_S = 1.0
 
 
 async def open_ucx(host: str) -> Transport:
@@ -76,7 +75,7 @@ class UcxLink:
     async def open(self) -> None:
         api = self._ucx.api
         with self._as_link_error():
-            self._worker = api.UCXWorker(self._ucx.context)
+            self._worker = api.UCXWorker(self._ucx.new_context())
             self._worker.init_blocking_progress_mode()
             address = bytes(self._worker.address)
             await self._channel.write(_ADDRESS_LENGTH.pack(len(address)) + address)
@@ -104,13 +103,21 @@ class UcxLink:
         """Awaits nothing, so that it cannot be cancelled half-way."""
         self._channel.close()
         if self._endpoint is not None:
+            # Unlike `close`, which flushes to the peer, this aborts and returns at once.
             self._endpoint.close_blocking()
-            self._worker.progress()
-        if unfinished := [entry for entry in self._in_flight if not entry[0].completed]:
-            log.warning("UCX kept %d requests of a closed link", len(unfinished))
-            _stranded.extend(unfinished)
+            self._finish_aborted_requests()
+            self._ucx.forget_aborted_requests(self._worker, self._endpoint)
         self._in_flight.clear()
         self._endpoint = self._worker = None
+
+    def _finish_aborted_requests(self) -> None:
+        """This is local work: a copy that has begun, or a network card letting go of a buffer."""
+        deadline_s = time.monotonic() + _ABORT_LIMIT_S
+        while not all(request.completed for request, _ in self._in_flight):
+            if time.monotonic() > deadline_s:
+                log.error("UCX did not abort a closed link's requests; its worker is abandoned")
+                return
+            self._worker.progress()
 
     async def _transfer(self, messages: Sequence[memoryview], *, sending: bool) -> None:
         for batch in batches(messages):
@@ -137,7 +144,7 @@ class UcxLink:
             raise LinkError(f"the peer said {heard!r} where {word!r} was due")
 
     async def _progress_until(self, done: Callable[[], bool]) -> None:
-        poll_s = _FIRST_POLL_S
+        refusals = 0
         while True:
             self._channel.check_open()
             self._worker.progress()
@@ -145,13 +152,14 @@ class UcxLink:
             if done():
                 return
             self._endpoint.raise_on_error()
-            if self._worker.arm():
-                await self._channel.wait(also_fd=self._worker.epoll_file_descriptor)
-            elif self._worker.progress_once():
+            if self._worker.progress_once():
                 await asyncio.sleep(0)
+            elif self._worker.arm():
+                refusals = 0
+                await self._channel.wait(also_fd=self._worker.epoll_file_descriptor)
             else:
-                await self._channel.wait(timeout_s=poll_s)
-                poll_s = min(2 * poll_s, _LAST_POLL_S)
+                refusals += 1
+                await self._channel.wait(timeout_s=_pause_s(refusals))
 
     @contextmanager
     def _as_link_error(self) -> Iterator[None]:
@@ -159,3 +167,9 @@ class UcxLink:
             yield
         except (self._ucx.api.UCXError, OSError) as error:
             raise LinkError(f"UCX failed: {error}") from None
+
+
+def _pause_s(refusals: int) -> float:
+    """UCX refuses to sleep when an event has just come, but also all the while that a peer's queue
+    is full, or a frozen peer's message is half written."""
+    return min(max(0, refusals - _PROMPT_RETRIES) * _PAUSE_STEP_S, _LONGEST_PAUSE_S)

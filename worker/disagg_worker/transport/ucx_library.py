@@ -1,22 +1,27 @@
 """Loads UCXX, with the settings that the link's guarantees rest on. A user's UCX_* values win."""
 
+import ctypes
 import ipaddress
 import logging
 import os
 import re
 import resource
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 from disagg_api.errors import ConfigError
+from disagg_worker.transport.messages import BATCH_PIECES
 
 log = logging.getLogger(__name__)
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
+# ucxx::Endpoint::getCancelingSize() const
+_GET_CANCELING_SIZE = "_ZNK4ucxx8Endpoint16getCancelingSizeEv"
 
 # UCX reads some of these as it is loaded, so they go through the environment.
 _DEFAULTS = {
@@ -26,12 +31,13 @@ _DEFAULTS = {
     # The receiver pulls. A sender that pushed could thaw and write into blocks long since reused.
     "UCX_RNDV_SCHEME": "get_zcopy",
     "UCX_TCP_PUT_ENABLE": "n",
+    # Small messages too: sent eagerly, they would pile up in copies until the receiver is ready.
+    "UCX_RNDV_THRESH": "0",
     # An unreachable peer must not block the event loop.
     "UCX_TCP_CONN_NB": "y",
     # Each link has a UCX worker of its own, and the default pools take 5 MB for each.
-    "UCX_MM_RX_BUFS_GROW": "32",
-    "UCX_MM_FIFO_SIZE": "128",
-    "UCX_MM_SEG_SIZE": "8256",
+    "UCX_MM_FIFO_SIZE": str(2 * BATCH_PIECES),
+    "UCX_MM_RX_BUFS_GROW": str(2 * BATCH_PIECES + 8),
     "UCX_MM_HUGETLB_MODE": "n",
     # UCX would take over SIGHUP.
     "UCX_DEBUG_SIGNO": "0",
@@ -44,7 +50,16 @@ class Ucx(NamedTuple):
     # UCXX's synchronous layer. Its asyncio layer shares one worker, and listens on every address.
     api: Any
     array: Any
-    context: Any
+    new_context: Callable[[], Any]
+    get_canceling_size: Callable[[int], int]
+
+    def forget_aborted_requests(self, worker: Any, endpoint: Any) -> None:
+        """UCXX keeps them in lists that form a reference cycle with the worker and all its fds.
+
+        These two calls prune the lists as a side effect. The second has no Python binding.
+        """
+        worker.cancel_inflight_requests()
+        self.get_canceling_size(endpoint.ucxx_ptr)
 
 
 def load_ucx(host: str) -> Ucx:
@@ -53,14 +68,18 @@ def load_ucx(host: str) -> Ucx:
         os.environ.setdefault(name, value)
     try:
         from ucxx._lib import arr, libucxx
-    except (ImportError, OSError, RuntimeError) as error:
+
+        signature = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
+        get_canceling_size = signature((_GET_CANCELING_SIZE, ctypes.CDLL(libucxx.__file__)))
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise ConfigError(
             f"engine.transport: ucx needs UCXX, which cannot be imported ({error}); "
             f"install ucxx-cu12, or {_USE_TCP}"
         ) from None
+    features = (libucxx.Feature.TAG, libucxx.Feature.WAKEUP)
+    new_context = partial(libucxx.UCXContext, device_settings(host, os.environ), features)
     try:
-        features = (libucxx.Feature.TAG, libucxx.Feature.WAKEUP)
-        context = libucxx.UCXContext(device_settings(host, os.environ), features)
+        context = new_context()
     except libucxx.UCXError as error:
         raise ConfigError(
             f"engine.transport: UCX cannot start ({error}); "
@@ -69,7 +88,7 @@ def load_ucx(host: str) -> Ucx:
     _raise_open_file_limit()
     resources = re.findall(r"resource \d+ .* (\S+/\S+)$", context.info, re.MULTILINE)
     log.info("UCX chooses among: %s", ", ".join(resources))
-    return Ucx(libucxx, arr.Array, context)
+    return Ucx(libucxx, arr.Array, new_context, get_canceling_size)
 
 
 def device_settings(host: str, environment: Mapping[str, str]) -> dict[str, str]:
@@ -97,6 +116,6 @@ def _rdma_ports() -> list[str]:
 
 
 def _raise_open_file_limit() -> None:
-    """A link takes about ten fds, so the usual soft limit of 1,024 would cap them near 100."""
+    """A link takes six fds or more, and the usual soft limit is only 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
