@@ -1,0 +1,186 @@
+"""Real processes die, freeze, hang and drain under real requests.
+
+Each test ends with the same checks: the undisturbed run's tokens or a clear error, no block held,
+and a next request that works through a hand-off.
+"""
+
+import asyncio
+import os
+import signal
+
+import openai
+import pytest
+
+from tests.support.deployment import deploy
+from tests.support.injection import Injector
+from tests.support.traffic import (
+    all_at_once,
+    arguments,
+    client,
+    metric,
+    one_by_one,
+    tokens,
+    total,
+    wait_until_no_block_is_held,
+)
+
+SETTINGS = {"engine.stallTimeout": "5s", "engine.drainTimeout": "300ms"}
+POISON = 1
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return Injector(tmp_path_factory.mktemp("orders"))
+
+
+@pytest.fixture(scope="module")
+def shared_fleet(model, faults):
+    with deploy(model, decode=2, settings=SETTINGS, env=faults.env) as deployment:
+        yield deployment
+
+
+@pytest.fixture
+async def fleet(shared_fleet, plain, model):
+    yield shared_fleet
+    shared_fleet.wait_for(lambda: shared_fleet.status()["state"] == "ready")
+    wait_until_no_block_is_held(shared_fleet)
+    handoffs = total(shared_fleet, "decode", "handoffs")
+    after = [arguments(model, "And afterwards?")]
+    assert await one_by_one(shared_fleet, after) == await one_by_one(plain, after)
+    assert total(shared_fleet, "decode", "handoffs") == handoffs + 1
+
+
+@pytest.fixture
+def long_requests(model, request):
+    """Prompts that no other test has left in a cache."""
+    return [
+        arguments(model, f"{index} {request.node.name}", max_tokens=150, seed=index or None)
+        for index in range(6)
+    ]
+
+
+async def stream_through(fleet, requests, faults, trouble):
+    """Calls `trouble()` once every stream has begun, and returns the streams' tokens."""
+    answers = [[] for _ in requests]
+
+    async def read(api, request, answer):
+        async for chunk in await api.completions.create(**request, stream=True):
+            answer += chunk.choices[0].token_ids
+
+    async with client(fleet) as api, asyncio.TaskGroup() as tasks:
+        with faults.order("delay_s", 0.2):
+            for request, answer in zip(requests, answers, strict=True):
+                tasks.create_task(read(api, request, answer))
+            await until(fleet, lambda: all(answers))
+            await trouble()
+    return answers
+
+
+async def until(fleet, predicate):
+    return await asyncio.to_thread(fleet.wait_for, predicate)
+
+
+def busy(fleet, role):
+    return next((worker for worker in fleet.workers(role) if worker["requests"]), None)
+
+
+def is_gone(fleet, worker):
+    return not any(w["id"] == worker["id"] and w["state"] == "ready" for w in fleet.workers())
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+async def test_a_stream_is_unchanged_when_its_decode_worker_dies_freezes_or_drains(
+    fleet, plain, faults, long_requests, signum
+):
+    expected = await all_at_once(plain, long_requests)
+    migrations = metric(fleet.url, "disagg_migrations_total")
+
+    async def trouble():
+        victim = busy(fleet, "decode")
+        os.kill(victim["pid"], signum)
+        await until(fleet, lambda: metric(fleet.url, "disagg_migrations_total") > migrations)
+        if signum == signal.SIGSTOP:
+            os.kill(victim["pid"], signal.SIGCONT)
+
+    assert await stream_through(fleet, long_requests, faults, trouble) == expected
+
+
+async def test_incident_b_a_hung_step_is_reported_fails_liveness_and_its_requests_move(
+    fleet, plain, faults, long_requests
+):
+    async def trouble():
+        victim = busy(fleet, "decode")
+        with faults.order("hang", pid=victim["pid"]):
+            await until(fleet, lambda: is_gone(fleet, victim))
+
+    answers = await stream_through(fleet, long_requests, faults, trouble)
+    assert answers == await all_at_once(plain, long_requests)
+    report = fleet.log[fleet.log.index("a step has not returned for 5 s") :]
+    for part in ("pool:", "queue:", "transfers in flight:", "last steps", "hang_in_the_model"):
+        assert part in report
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+async def test_decode_prefills_for_itself_when_prefill_goes_in_mid_hand_off(
+    fleet, plain, faults, long_requests, signum
+):
+    (victim,) = fleet.workers("prefill")
+    decodes = [worker["id"] for worker in fleet.workers("decode")]
+    local = metric(fleet.url, "disagg_local_prefill_fallbacks_total")
+    with faults.order("delay_s", 3, pid=victim["pid"]):
+        answers = asyncio.create_task(all_at_once(fleet, long_requests))
+        await until(fleet, lambda: busy(fleet, "prefill"))
+        os.kill(victim["pid"], signum)
+        await until(fleet, lambda: fleet.status()["state"] == "degraded")
+        assert await answers == await all_at_once(plain, long_requests)
+    if signum == signal.SIGSTOP:
+        os.kill(victim["pid"], signal.SIGCONT)
+    assert metric(fleet.url, "disagg_local_prefill_fallbacks_total") > local
+    assert [worker["id"] for worker in fleet.workers("decode")] == decodes
+
+
+async def test_with_every_worker_killed_streams_wait_for_workers_restarted_at_the_same_address(
+    fleet, plain, faults, long_requests
+):
+    async def trouble():
+        for worker in fleet.workers():
+            os.kill(worker["pid"], signal.SIGKILL)
+
+    addresses = {worker["address"] for worker in fleet.workers()}
+    answers = await stream_through(fleet, long_requests, faults, trouble)
+    assert answers == await all_at_once(plain, long_requests)
+    assert {worker["address"] for worker in fleet.workers()} == addresses
+
+
+async def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_pieces(
+    fleet, plain, faults, long_requests
+):
+    workers = [worker["id"] for worker in fleet.workers()]
+    with faults.order("fitting_tokens", 20):
+        assert await all_at_once(fleet, long_requests) == await all_at_once(plain, long_requests)
+    assert "ran out of memory" in fleet.log
+    assert [worker["id"] for worker in fleet.workers()] == workers
+
+
+async def test_a_request_that_keeps_killing_workers_is_failed_and_the_others_finish(
+    fleet, plain, faults, model, long_requests
+):
+    with faults.order("poison_token", POISON):
+        bystanders = asyncio.create_task(all_at_once(fleet, long_requests))
+        async with client(fleet) as api:
+            with pytest.raises(openai.InternalServerError) as failure:
+                await tokens(api, arguments(model, [POISON, 5, 6]))
+        assert await bystanders == await all_at_once(plain, long_requests)
+    assert failure.value.code == "too_many_worker_deaths"
+
+
+async def test_a_draining_router_finishes_its_streams(fleet, plain, faults, long_requests):
+    router = fleet.router_pid()
+
+    async def trouble():
+        os.kill(router, signal.SIGTERM)
+        await until(fleet, lambda: fleet.status()["state"] == "draining")
+
+    answers = await stream_through(fleet, long_requests, faults, trouble)
+    assert answers == await all_at_once(plain, long_requests)
+    fleet.wait_for(lambda: fleet.status()["state"] == "ready")
