@@ -188,7 +188,7 @@ ALWAYS_INLINE Floats power_of_two(Floats x) {
 
 ALWAYS_INLINE Floats silu(Floats x) {
   const Floats exponent = x * -kLog2E;
-  return x / (1.0f + power_of_two(exponent > 126.0f ? splat(126) : exponent));
+  return exponent > 126.0f ? Floats{} : x / (1.0f + power_of_two(exponent));
 }
 
 }  // namespace disagg

@@ -1,0 +1,42 @@
+"""Every path that this machine can run, and the AVX-512 path over emulated instructions."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from disagg_worker.kernels.cpu import CpuKernels
+from disagg_worker.kernels.cpu.build import compile_library, library_file
+from disagg_worker.kernels.cpu.native import usable_paths
+
+EMULATED = "avx512-emulated"
+
+
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """On tensors this small, torch's threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    headers = Path(__file__).with_name("emulated_avx512")
+    flags = ["-DDISAGG_AVX512", f"-I{headers}", "-O1", "-Wno-psabi"]
+    return compile_library(flags, tmp_path_factory.mktemp("kernels") / "emulated.so")
+
+
+@pytest.fixture(scope="session", params=[*usable_paths(), EMULATED])
+def make_kernels(request):
+    """Takes the number of threads."""
+    if request.param == EMULATED:
+        return partial(CpuKernels, EMULATED, request.getfixturevalue("emulated_library"))
+    return partial(CpuKernels, request.param, library_file(request.param))
+
+
+@pytest.fixture
+def kernels(make_kernels):
+    return make_kernels(2)

@@ -1,0 +1,90 @@
+"""Each path of the cpu kernels gives the reference's values."""
+
+import pytest
+import torch
+from torch import bfloat16, float32
+
+from disagg_worker.core.plan import Chunk
+from disagg_worker.kernels.interface import Batch, Rope
+from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.kernels.self_check import TOLERANCES, Probe
+
+SHAPES = {
+    "no size is a whole vector": {},
+    "every size is whole vectors": {"vocab": 128, "hidden": 64, "intermediate": 96, "head_dim": 64},
+    "smallest": {"vocab": 3, "hidden": 2, "intermediate": 2, "head_dim": 2, "block_tokens": 1},
+    "widest head, no groups": {"heads": 1, "kv_heads": 1, "head_dim": 256, "block_tokens": 256},
+    "more heads than a task": {"heads": 100, "kv_heads": 1, "head_dim": 4, "layers": 1},
+    "several blocks of rows": {"hidden": 6, "intermediate": 1500, "layers": 1},
+}
+
+
+def on_rows(kernels, rows, operation):
+    """Feeds `rows` to `operation` through an embedding table."""
+    table = kernels.pack(rows)
+    run = kernels.compile(
+        lambda batch: operation(kernels.embed(table, batch), batch),
+        max_rows=len(rows),
+        max_outputs=1,
+    )
+    return run(Batch.from_chunks([Chunk(range(len(rows)), 0, [0])]))
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_model_gives_the_logits_of_the_reference(kernels, shape, dtype):
+    assert Probe(dtype, dtype, **SHAPES[shape]).error(kernels) <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [(float32, bfloat16), (bfloat16, float32)])
+def test_weights_and_cache_may_differ_in_precision(kernels, dtype, kv_dtype):
+    assert Probe(dtype, kv_dtype).error(kernels) <= TOLERANCES[bfloat16]
+
+
+def test_float32_takes_odd_widths(kernels):
+    probe = Probe(float32, float32, hidden=33, intermediate=17)
+    assert probe.error(kernels) <= TOLERANCES[float32]
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+def test_a_product_of_small_integers_is_exact_for_every_height_of_tile(kernels, dtype):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randint(-100, 100, (333, 70), generator=generator).float()
+    packed = kernels.pack(weight.to(dtype))
+    for height in range(1, 20):
+        x = torch.randint(-100, 100, (height, 70), generator=generator).float()
+        assert torch.equal(
+            on_rows(kernels, x, lambda x, _: kernels.linear(x, packed)), x @ weight.T
+        )
+
+
+def test_the_activation_is_accurate_over_the_whole_range(kernels):
+    gate = torch.cat([torch.linspace(-100, 100, 2001), torch.tensor([-1e30, 0, 1e-30, 1e30])])
+    packed = kernels.pack_gated(gate[:, None], torch.ones(len(gate), 1))
+    actual = on_rows(kernels, torch.ones(1, 1), lambda x, _: kernels.gated_linear(x, packed))
+    torch.testing.assert_close(actual[0], torch.nn.functional.silu(gate), rtol=1e-5, atol=1e-35)
+
+
+def test_the_cache_rounds_to_bfloat16_as_torch_does(kernels):
+    ties = [0x3F808000, 0x3F818000, 0x3F808001, 0x3F807FFF]
+    largest_infinity_and_nans = [0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FFFFFFF]
+    values = torch.tensor([*ties, *largest_infinity_and_nans], dtype=torch.int32).view(float32)
+    cache, rope = torch.zeros(1, 2, 1, 1, 8, dtype=bfloat16), Rope(*torch.ones(2, 1, 4))
+    qkv = torch.cat([torch.zeros(16), values])[None]
+    on_rows(kernels, qkv, lambda x, batch: kernels.rope_and_cache(x, rope, cache, batch))
+    torch.testing.assert_close(cache[0, 1, 0, 0], values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_attention_equals_torchs_own_even_with_scores_far_apart(kernels, backend):
+    kernels = kernels if backend == "cpu" else ReferenceKernels()
+    generator = torch.Generator().manual_seed(0)
+    cache = torch.randn(1, 2, 2, 300, 8, generator=generator)
+    queries = torch.randn(300, 4, 8, generator=generator) * torch.logspace(-1, 2, 4)[:, None]
+    actual = on_rows(
+        kernels, queries.flatten(1), lambda x, batch: kernels.attention(x, cache, batch, scale=1)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries.transpose(0, 1), *cache[0], is_causal=True, scale=1, enable_gqa=True
+    )
+    torch.testing.assert_close(actual, expected.transpose(0, 1).flatten(1), rtol=0, atol=5e-4)

@@ -1,0 +1,74 @@
+"""Which back end runs, on how many cores, and the check that it must pass first."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from disagg_api.errors import ConfigError
+from disagg_worker.kernels import select_kernels
+from disagg_worker.kernels.cores import usable_cores
+from disagg_worker.kernels.cpu import CpuKernels, native
+
+
+def test_auto_takes_the_fastest_path_that_the_processor_has():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    best = "avx512" if "avx512_bf16" in flags else "avx2" if "avx2" in flags else "portable"
+    assert select_kernels("auto", None).name == f"cpu-{best}"
+
+
+@pytest.mark.parametrize("name", ["cpu-portable", "reference"])
+def test_a_back_end_can_be_forced(name):
+    assert select_kernels(name, 1).name == name
+
+
+def test_a_path_that_cannot_run_lists_those_that_can():
+    with pytest.raises(ConfigError, match=r"cpu-neon cannot run here.*cpu-portable"):
+        select_kernels("cpu-neon", 1)
+
+
+def test_without_the_library_auto_warns_and_cpu_refuses(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(native, "library_file", lambda path: tmp_path / path)
+    assert select_kernels("auto", 1).name == "reference"
+    assert "C++17 compiler" in caplog.text
+    with pytest.raises(ConfigError, match="not built"):
+        select_kernels("cpu", 1)
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, factor):
+    attention = CpuKernels.attention
+    monkeypatch.setattr(
+        CpuKernels, "attention", lambda *args, scale: attention(*args, scale=scale * factor)
+    )
+    with pytest.raises(ConfigError, match="wrong results on this machine"):
+        select_kernels("cpu", 1)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("", {}, 16),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/pod/box", {"pod/cpu.max": "10000 100000", "pod/box/cpu.max": "max 100000"}, 1),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        (
+            "4:memory:/box\n3:cpu,cpuacct:/box",
+            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "50000"},
+            4,
+        ),
+    ],
+)
+def test_threads_default_to_what_affinity_and_quota_allow(
+    monkeypatch, tmp_path, groups, files, expected
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    texts = {"proc/self/cgroup": groups} | {
+        f"sys/fs/cgroup/{k}": f"{v}\n" for k, v in files.items()
+    }
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == expected
