@@ -1,0 +1,138 @@
+"""One request, made as the HTTP layer makes it, with every token held against the oracle."""
+
+import asyncio
+
+from disagg_api.errors import RequestError
+from disagg_api.v1 import worker_pb2 as pb
+from tests.simulation import model
+from tests.simulation.events import Fault, Path
+from tests.simulation.excuses import is_excused
+from tests.simulation.world import Check
+
+
+class Client:
+    def __init__(self, cluster, router, request, others):
+        world = cluster.world
+        self.cluster = cluster
+        self.router = router
+        self.request = request
+        self.name = f"request {request.jobs[0].sampling.seed}"
+        self.faults_before = world.faults
+        self.started_at = world.loop.now
+        # The sequences that this router had when it was asked for these. None once admitted.
+        self.ahead = None
+        self.open_sequences = 0
+        self._world = world
+        self._others = others
+        self._choices = []
+        self._changed = asyncio.Event()
+        self._leaves = world.chance(world.rates.get(Fault.CANCEL, 0))
+        self._task = router.process.start(self._run())
+
+    @property
+    def is_over(self):
+        return self._task.done() or not self.router.process.alive
+
+    async def _run(self):
+        dispatcher, jobs = self.router.dispatcher, self.request.jobs
+        self.ahead = sum(c.open_sequences for c in self._others if c.router is self.router)
+        try:
+            with dispatcher.admit(len(jobs)) as admission:
+                self.ahead, self.open_sequences = None, len(jobs)
+                if self._world.chance(0.2):
+                    await asyncio.sleep(0.001)  # Tokenizing.
+                generations = dispatcher.start(admission, jobs, self._notified)
+                self._choices = [_Choice(self, generation) for generation in generations]
+                self._notified()
+                await self._read_to_the_end()
+            self._world.hit(Path.ANSWERED, self.name)
+        except RequestError as error:
+            self._judge(error)
+        finally:
+            self.open_sequences = 0
+
+    async def _read_to_the_end(self):
+        while True:
+            self._changed.clear()
+            for choice in self._choices:
+                if choice.generation.error:
+                    raise choice.generation.error
+            if all(choice.generation.finish for choice in self._choices):
+                return
+            if self._leaves and self._world.chance(0.4):
+                delay_s = self._world.span_s(0.0001, 4 * self.cluster.scenario.step_s + 0.02)
+                self._world.loop.after(delay_s, self._leave)
+            await self._changed.wait()
+
+    def _leave(self):
+        if not self.is_over and not self._task.cancelling():
+            self._world.hit(Fault.CANCEL, self.name)
+            self._task.cancel()
+
+    def _notified(self):
+        for choice in self._choices:
+            choice.check()
+        self._changed.set()
+
+    def _judge(self, error):
+        failed = next((c for c in self._choices if c.generation.error is error), None)
+        detail = f"{self.name} got {error.code.value}: {error.message}"
+        if path := is_excused(self, failed, error):
+            self._world.hit(path, detail)
+        else:
+            self._world.violate(Check.BYSTANDERS_UNHARMED, f"with no good cause, {detail}")
+
+
+class _Choice:
+    def __init__(self, client, generation):
+        self.generation = generation
+        self.progress_at = client.cluster.world.loop.now
+        # Those of the model whose answer this is, once it has begun.
+        self.weights = None
+        self._client = client
+        self._world = client.cluster.world
+        self._seen = []
+        self._ending = None
+
+    def check(self):
+        generation, world = self.generation, self._world
+        ending = (generation.finish, generation.error)
+        name = f"{self._client.name} choice {generation.job.sampling.choice}"
+        if self._ending is not None:
+            if (ending, generation.tokens) != (self._ending, self._seen):
+                world.violate(Check.ENDS_ONCE, f"{name} changed after its end")
+            return
+        if generation.tokens != self._seen:
+            self._check_tokens(name)
+        if generation.finish or generation.error:
+            self._ending = ending
+        if generation.finish:
+            self._check_finish(name)
+
+    def _check_tokens(self, name):
+        tokens = list(self.generation.tokens)
+        if self.weights is None:
+            self.weights = 0
+            self._right = self._answer()
+            if tokens != self._right[: len(tokens)] and self._client.cluster.newest_weights:
+                self.weights = 1
+                self._right = self._answer()
+        if tokens != self._right[: len(tokens)] or len(tokens) < len(self._seen):
+            self._world.violate(Check.RIGHT_OR_REFUSED, f"{name} got {tokens}, not {self._right}")
+        self._seen, self.progress_at = tokens, self._world.loop.now
+
+    def _check_finish(self, name):
+        generation = self.generation
+        if not self._seen or self._seen != self._right or generation.error:
+            self._world.violate(Check.RIGHT_OR_REFUSED, f"{name} was cut short at {self._seen}")
+            return
+        stopped = self._seen[-1] in generation.job.stop_token_ids
+        if generation.finish != (pb.FINISH_STOP if stopped else pb.FINISH_LENGTH):
+            self._world.violate(Check.RIGHT_OR_REFUSED, f"{name} has the wrong finish reason")
+        if stopped:
+            self._world.hit(Path.STOP_TOKEN)
+
+    def _answer(self):
+        job = self.generation.job
+        limits = (job.max_tokens, job.min_tokens, job.stop_token_ids)
+        return model.answer(self.weights, job.prompt, job.sampling, *limits)

@@ -1,0 +1,57 @@
+"""When a request may be refused. Each rule goes by what really happened, not by what was said."""
+
+from disagg_api.errors import Code
+from disagg_router.dispatch.retries import MAX_DEATHS, MAX_FAILURES
+from tests.simulation.events import Path
+from tests.simulation.network import KEEPALIVE_S
+from tests.simulation.worker_process import STALL_LIMIT_S
+
+# How long a worker may have been down, and still be given a request.
+UNNOTICED_S = STALL_LIMIT_S + KEEPALIVE_S[1]
+
+
+def is_excused(client, choice, error):
+    """The cause, if the run gives one. `choice` is None for a request that never began."""
+    if error.code is Code.CONTEXT_LENGTH_EXCEEDED:
+        job = client.request.jobs[0]
+        too_long = len(job.prompt) + job.max_tokens > client.cluster.scenario.max_seq_len
+        return too_long and Path.TOO_LONG
+    if choice is None:
+        return error.code is Code.OVERLOADED and _queue_was_full(client) and Path.QUEUE_FULL
+    if error.code is Code.TOO_MANY_DEATHS:
+        if client.request.is_poison:
+            return Path.POISON_STOPPED
+        return _deaths_since(client.cluster, choice.progress_at) >= MAX_DEATHS and Path.UNLUCKY
+    if not error.code.meaning.retryable:
+        return None
+    return _waited_too_long(client, choice) or (_failed_often(client) and Path.GAVE_UP)
+
+
+def _queue_was_full(client):
+    scenario = client.cluster.scenario
+    room = scenario.max_queue
+    if client.cluster.world.faults == 0:
+        room += sum(limits.max_batch_size for role, limits in scenario.workers if role == "decode")
+    return client.ahead is not None and client.ahead + len(client.request.jobs) > room
+
+
+def _deaths_since(cluster, time):
+    return sum(down_at > time - UNNOTICED_S for down_at in cluster.down_at.values())
+
+
+def _waited_too_long(client, choice):
+    cluster = client.cluster
+    timeout_s = cluster.scenario.queue_timeout_s
+    if cluster.world.loop.now - choice.progress_at < timeout_s - 0.01:
+        return None
+    if choice.weights is not None and all(w.weights != choice.weights for w in cluster.workers):
+        return Path.MODEL_GONE
+    return cluster.scenario.is_impatient and Path.QUEUE_TIMEOUT
+
+
+def _failed_often(client):
+    """Never while a decode worker that may compute its own prompts has come to no harm."""
+    world, scenario = client.cluster.world, client.cluster.scenario
+    if world.spared and (scenario.fallback == "local" or not scenario.is_split):
+        return False
+    return world.faults - client.faults_before >= MAX_FAILURES // 2

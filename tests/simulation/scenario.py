@@ -1,0 +1,152 @@
+"""What a seed picks before the run starts: topology, configuration, workload and faults."""
+
+import re
+from dataclasses import dataclass
+
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.generation import Job
+from disagg_worker.core.chunking import CHUNKING
+from disagg_worker.core.layout import blocks_for
+from disagg_worker.core.limits import Limits
+from tests.simulation import model
+from tests.simulation.events import Fault
+
+# Far longer than any outage, so that it explains no failure.
+PATIENT_S = 600
+
+# How often each fault strikes, at most, for each message, piece of data, step or client.
+_TOP_RATES = dict.fromkeys(Fault, 0.08) | {
+    Fault.DELAY: 0.1,
+    Fault.SESSION_NOISE: 0.2,
+    Fault.CUT_SESSION: 0.04,
+    Fault.SLOW_LINK: 0.5,
+    Fault.HUNG_STEP: 0.05,
+    Fault.OUT_OF_MEMORY: 0.2,
+    Fault.KILL_ROUTER: 0.03,
+    Fault.NEW_MODEL: 1.0,
+    Fault.NEW_ADDRESS: 1.0,
+    Fault.CANCEL: 0.8,
+    Fault.POISON: 1.0,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job for each choice. The sampling seed is the request's number."""
+
+    jobs: tuple[Job, ...]
+    # The time since the request before it.
+    gap_s: float = 0.0
+
+    @property
+    def is_poison(self):
+        return model.POISON in self.jobs[0].prompt
+
+
+@dataclass(frozen=True)
+class Scenario:
+    routers: int
+    workers: tuple[tuple[str, Limits], ...]
+    max_seq_len: int
+    fallback: str
+    local_prefill_tokens: int
+    max_queue: int
+    queue_timeout_s: int
+    step_s: float
+    rates: dict[Fault, float]
+    # Whether the first decode worker is kept from harm.
+    spares_one: bool
+    requests: tuple[Request, ...]
+
+    @property
+    def is_split(self):
+        return any(role == "prefill" for role, _ in self.workers)
+
+    @property
+    def is_impatient(self):
+        return self.queue_timeout_s < PATIENT_S
+
+    def describe(self):
+        for name, value in vars(self).items():
+            for item in value if isinstance(value, tuple) else [value]:
+                yield f"{name}: " + re.sub(r"\s+| at 0x\w+", " ", str(item))
+
+
+def pick_scenario(random):
+    longest = random.choice([10, 16, 24])
+    share = random.choice([0.0, 0.1, 0.1, 0.25, 0.25, 0.5])
+    rates = {
+        fault: rate * random.uniform(0.2, 1)
+        for fault, rate in _TOP_RATES.items()
+        if random.random() < share
+    }
+    poisoned = rates.pop(Fault.POISON, None) is not None and random.random() < 0.5
+    roles = ["decode"] * random.choice([1, 2, 2, 3]) + ["prefill"] * random.choice([0, 1, 1, 1, 2])
+    return Scenario(
+        routers=random.choice([1, 1, 1, 2]),
+        workers=tuple((role, _pick_limits(random, longest)) for role in roles),
+        max_seq_len=longest,
+        fallback=random.choice(["local", "local", "never"]),
+        local_prefill_tokens=random.choice([0, 0, 0, 3]),
+        max_queue=random.choice([0, 2, 256, 256, 256, 256]),
+        queue_timeout_s=random.choice([1] + [PATIENT_S] * 9),
+        step_s=random.choice([0.001, 0.005, 0.05]),
+        rates=rates,
+        spares_one=not poisoned and random.random() < 0.5,
+        requests=_pick_requests(random, longest, poisoned),
+    )
+
+
+def _pick_limits(random, longest):
+    block_tokens = random.choice([1, 2, 2, 4, 4, 4, 8])
+    return Limits(
+        block_count=blocks_for(int(longest * random.choice([1, 1, 1.5, 3])), block_tokens),
+        block_tokens=block_tokens,
+        vocab_size=model.VOCAB_SIZE,
+        max_seq_len=longest,
+        max_batch_size=random.choice([1, 2, 4, 8]),
+        max_batch_tokens=random.choice([2, 5, 8, 32, 32]),
+        max_waiting=random.choice([1, 2, 1024, 1024, 1024, 1024]),
+        prefix_reuse=random.random() < 0.8,
+        reserve=random.random() < 0.3,
+        chunking=random.choice(list(CHUNKING.values())),
+    )
+
+
+def _pick_requests(random, longest, poisoned):
+    # Prompts are made of few phrases, so they share prefixes, and blocks that follow other ones.
+    phrases = [random.choices(range(model.POISON), k=4) for _ in range(random.choice([2, 3]))]
+    longest_gap_s = random.choice([0.002, 0.05, 0.05, 3.0])
+    count = random.randint(2, 7)
+    poison_at = random.randrange(count) if poisoned else None
+    requests = []
+    for number in range(count):
+        prompt = [token for phrase in random.choices(phrases, k=longest) for token in phrase]
+        del prompt[1 if random.random() < 0.1 else random.randrange(2, longest) :]
+        if number == poison_at:
+            prompt[random.choice([0, -1])] = model.POISON
+        jobs = _pick_jobs(random, number, prompt, longest)
+        requests.append(Request(jobs, longest_gap_s * random.random() ** 2))
+    return tuple(requests)
+
+
+def _pick_jobs(random, number, prompt, longest):
+    room = longest - len(prompt)
+    max_tokens = room + 1 if random.random() < 0.02 else random.randint(1, min(room, 7))
+    min_tokens = random.choice([0, 0, random.randint(0, max_tokens)])
+    temperature = random.choice([0, 1])
+    samplings = [
+        pb.Sampling(temperature=temperature, top_p=1, seed=number, choice=choice)
+        for choice in range(random.choice([1, 1, 1, 1, 1, 2, 3]))
+    ]
+    stops = ()
+    if random.random() < 0.3:
+        stops = (random.choice(model.answer(0, prompt, samplings[0], max_tokens)),)
+    return tuple(Job(prompt, max_tokens, min_tokens, stops, sampling) for sampling in samplings)
+
+
+def fresh_request(scenario, number):
+    """Shares no prefix with any other, and is too long for a decode worker to prefill."""
+    prompt = [(number + position) % model.POISON for position in range(8)]
+    assert len(prompt) - 1 > scenario.local_prefill_tokens
+    return Request((Job(prompt, 2, sampling=pb.Sampling(top_p=1, seed=number)),))
