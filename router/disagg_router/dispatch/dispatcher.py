@@ -356,7 +356,7 @@ class Dispatcher:
 
 def _blamed(attempt: Attempt, error: RequestError) -> tuple[Life, ...]:
     """The workers that an error may have come from: decode also passes on those of prefill."""
-    if attempt.prefill_life is None:
+    if attempt.prefill_life is None or attempt.decode.state is State.UNAVAILABLE:
         return (attempt.decode.life,)
     if error.code is Code.HANDOFF_FAILED:
         return (attempt.prefill_life,)

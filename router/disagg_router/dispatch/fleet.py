@@ -95,6 +95,9 @@ class Fleet:
         delay_s = FIRST_RECONNECT_S
         while True:
             reason = await self._run_session(worker)
+            # A task group loses a cancellation that coincides with an error of its own.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
             if worker.connected:
                 delay_s = FIRST_RECONNECT_S
             self._on_session_ended(worker, reason)

@@ -1,14 +1,13 @@
-"""A model's tokenizer, read from tokenizer.json without transformers, which would import torch."""
+"""Turns prompts and chats into token ids, without transformers, which would import torch."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
-from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.errors import Code, RequestError
 from disagg_api.model_files import read_json
 from disagg_api.spec import MAX_TOKENS
+from disagg_router.text.backend import load_backend
 from disagg_router.text.chat_template import ChatTemplate, find_template_source
 from disagg_router.text.token_bytes import TokenBytes
 
@@ -22,12 +21,12 @@ class Tokenizer:
     """Encoding releases the GIL, and may be called from any thread."""
 
     def __init__(self, folder: Path) -> None:
-        self._backend = _load_backend(folder / "tokenizer.json")
         config, generation_config, tokenizer_config, token_map = (
             read_json(path) if (path := folder / f"{name}.json").is_file() else {}
             for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
         )
         special_tokens = _named_tokens(token_map) | _named_tokens(tokenizer_config)
+        self._backend = load_backend(folder / "tokenizer.json", tokenizer_config)
         source = find_template_source(folder, tokenizer_config)
         self._template = None if source is None else ChatTemplate(source, special_tokens)
         self.token_bytes = TokenBytes(self._backend)
@@ -97,22 +96,6 @@ def _too_long(count: str, max_tokens: int, param: str) -> RequestError:
         f"{count}; shorten the {param}",
         param,
     )
-
-
-def _load_backend(path: Path) -> tokenizers.Tokenizer:
-    if not path.is_file():
-        raise ConfigError(
-            f"model.name: {path.parent} has no tokenizer.json. Write one with transformers: "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-        )
-    try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # The library raises no narrower type.
-        raise ConfigError(f"model.name: cannot load {path}: {error}") from None
-    # Some files keep these settings from training, and they would change prompts in silence.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
