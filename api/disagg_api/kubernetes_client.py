@@ -40,7 +40,8 @@ async def load_configuration() -> client.Configuration:
             await config.load_kube_config(
                 path or None, client_configuration=configuration, persist_config=False
             )
-    except config.ConfigException as error:
+    except Exception as error:
+        # For a malformed file, the library raises whatever it happens to run into.
         raise ConfigError(
             f"no credentials for Kubernetes ({error}): "
             "set KUBECONFIG, or run in a pod that mounts its service account's token"

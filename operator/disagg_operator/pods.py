@@ -9,7 +9,7 @@ import math
 from disagg_api.errors import ConfigError
 from disagg_api.kubernetes import WORKER_GRPC_PORT, Object
 from disagg_api.rpc import TOKEN_VARIABLE
-from disagg_api.spec import Model, RoleName, Spec, seconds
+from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
 from disagg_operator.owner import Owner
 from disagg_operator.settings import Settings
 from disagg_operator.template import merge
@@ -71,7 +71,7 @@ def worker_template(
     }
     common = _common_pod(owner, spec.model, settings, "worker", config_map)
     ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
-    return _customized(ours, role.template, f"{name}.template", _WORKER_REQUESTS)
+    return _customized(ours, role.template, f"spec.{name}.template", _WORKER_REQUESTS)
 
 
 def router_template(
@@ -105,7 +105,7 @@ def router_template(
     }
     common = _common_pod(owner, spec.model, settings, "router", config_map)
     ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
-    return _customized(ours, spec.router.template, "router.template", _ROUTER_REQUESTS)
+    return _customized(ours, spec.router.template, "spec.router.template", _ROUTER_REQUESTS)
 
 
 def _common_pod(
@@ -190,9 +190,9 @@ def _grace_s(drain_timeout: str) -> int:
 
 
 def _customized(ours: Object, template: Object, path: str, requests: dict[str, str]) -> Object:
-    # Empty maps make the merge check that the user's values here are maps too.
+    if stray := sorted(map(str, template.keys() - {"metadata", "spec"})):
+        raise ConfigError(f"{path}.{stray[0]}: put it under `spec` or `metadata`, as in a Pod")
     main = ours["spec"]["containers"][0]
-    main["resources"] = {"requests": {}, "limits": {}} | main.get("resources", {})
     result = merge(ours, template, path)
     _check_labels(ours, result, path)
     _add_requests(_main_container(result, main["name"], path), requests)
@@ -201,10 +201,8 @@ def _customized(ours: Object, template: Object, path: str, requests: dict[str, s
 
 def _check_labels(ours: Object, result: Object, path: str) -> None:
     labels = result.get("metadata", {}).get("labels", {})
-    for label in ours["metadata"]["labels"]:
-        if label.startswith("app.kubernetes.io/"):
-            continue
-        if labels.get(label) != ours["metadata"]["labels"][label]:
+    for label, value in ours["metadata"]["labels"].items():
+        if label.startswith(GROUP) and labels.get(label) != value:
             raise ConfigError(f"{path}.metadata.labels: the operator sets {label}; leave it out")
 
 

@@ -1,8 +1,8 @@
 """The next step of a rollout, from counts alone.
 
 New workers come up within maxSurge, and old ones go as far as maxUnavailable allows. Routers use
-every revision of their own model. When the model changes they switch half-way, and the old model
-keeps its half of the workers until the last of its routers has drained.
+every revision of their own model. When the model changes they switch half-way, and each model
+keeps its half of the workers until the last of the old routers has drained.
 """
 
 from collections.abc import Sequence
@@ -96,13 +96,25 @@ class _Role:
             if ordinal not in each.broken
         ]
         groups.sort(key=self._usefulness, reverse=True)
-        held: list[_Group] = []
-        for model in self._routed_models - {self.new.model}:
-            held += [group for group in groups if group.within.model == model][: self._half]
         replaced = len(self.new.ready) if is_proven else 0
+        held = self._held_for_routers(groups, replaced)
         missing = max(self._fewest - replaced - len(held), 0)
         taken = set(held)
         return held + [group for group in groups if group not in taken][:missing]
+
+    def _held_for_routers(self, groups: list[_Group], replaced: int) -> list[_Group]:
+        """Each model's half, for as long as a router of an old model is left."""
+        old_models = self._routed_models - {self.new.model}
+        if not old_models:
+            return []
+        held = [
+            group
+            for group in groups
+            if group.within.model == self.new.model and group.ordinal in group.within.ready
+        ][: max(self._half - replaced, 0)]
+        for model in old_models:
+            held += [group for group in groups if group.within.model == model][: self._half]
+        return held
 
     def _usefulness(self, group: _Group) -> tuple[bool, bool, int]:
         within, ordinal = group

@@ -1,9 +1,11 @@
 """Merges a user's pod template over ours, as a strategic merge patch does.
 
-Maps merge key by key, and null removes a key. The lists in `MERGE_KEYS` merge item by item, and
-`$patch: delete` removes an item. Other lists are replaced.
+Maps merge key by key, the lists in `MERGE_KEYS` merge item by item, and other lists are replaced.
+`$patch: delete` removes a map or an item, and `$patch: replace` replaces one. Null removes any key,
+where it gets this far: `kubectl apply` drops it.
 """
 
+import re
 from typing import Any
 
 from disagg_api.errors import ConfigError
@@ -19,6 +21,9 @@ MERGE_KEYS = {
     "volumeMounts": "mountPath",
     "volumes": "name",
 }
+# Where the operator goes on to read the result, so a value of another shape has to be refused.
+_LISTS = re.compile(r"\.spec\.containers$")
+_MAPS = re.compile(r"\.metadata\.labels$|\]\.resources(\.limits|\.requests)?$")
 
 
 def merge(base: Object, patch: object, path: str) -> Object:
@@ -36,11 +41,8 @@ def _merge_map(base: Object, patch: object, path: str, depth_left: int) -> Objec
         if (field, value) == ("$patch", "replace"):
             continue
         if not isinstance(field, str) or field.startswith("$"):
-            raise ConfigError(
-                f"{path}.{field}: use a field's name, `$patch: replace` in a map, "
-                "or `$patch: delete` in a list's item"
-            )
-        if value is None:
+            raise ConfigError(f"{path}.{field}: use a field, `$patch: replace` or `$patch: delete`")
+        if value in (None, {"$patch": "delete"}):
             result.pop(field, None)
         else:
             below = result.get(field)
@@ -49,10 +51,11 @@ def _merge_map(base: Object, patch: object, path: str, depth_left: int) -> Objec
 
 
 def _merge_field(field: str, base: Any, patch: object, path: str, depth_left: int) -> object:
-    # A label or an annotation may be called "env" too.
-    if field in MERGE_KEYS and (isinstance(base, list) or isinstance(patch, list)):
+    # A label may be called "env" too.
+    is_list = isinstance(base, list) or isinstance(patch, list) or _LISTS.search(path)
+    if field in MERGE_KEYS and is_list:
         return _merge_list(field, base or [], patch, path, depth_left)
-    if isinstance(base, dict) or isinstance(patch, dict):
+    if isinstance(base, dict) or isinstance(patch, dict) or _MAPS.search(path):
         return _merge_map(base if isinstance(base, dict) else {}, patch, path, depth_left)
     # A pod takes `cpu: 0.5`, but a custom resource only as text. Only quantities are fractions.
     return str(patch) if isinstance(patch, float) and not patch.is_integer() else patch

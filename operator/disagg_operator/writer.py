@@ -10,9 +10,9 @@ from disagg_operator.observed import Observed, is_leaving
 from disagg_operator.owner import MANAGER, Owner
 from disagg_operator.planner import Plan
 
-# Answers that are about the object: its schema, a quota, a policy, a webhook. The API server gives
-# 500 for an unknown field in an applied object.
-_REJECTIONS = (400, 403, 413, 422, 500)
+# Answers that are about the object: its schema, a quota, a policy, a webhook, a missing role.
+# The API server gives 500 for an unknown field in an applied object.
+_REJECTIONS = (400, 403, 404, 413, 422, 500)
 
 logger = logging.getLogger(__name__)
 
