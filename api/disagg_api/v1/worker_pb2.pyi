@@ -539,8 +539,11 @@ class Job(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     BLOCKS_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
     start: builtins.int
     """The first token whose KV the caller lacks."""
+    number: builtins.int
+    """Counts the lane's jobs from 0, so that a doubled one cannot answer the next."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """All but the last prompt token."""
@@ -555,8 +558,9 @@ class Job(google.protobuf.message.Message):
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         start: builtins.int = ...,
         blocks: collections.abc.Iterable[builtins.int] | None = ...,
+        number: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "start", b"start", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "number", b"number", "start", b"start", "token_ids", b"token_ids"]) -> None: ...
 
 global___Job = Job
 
@@ -574,15 +578,21 @@ global___Working = Working
 
 @typing.final
 class Sending(google.protobuf.message.Message):
-    """The KV of tokens [start, end) is now on its way over the link."""
+    """The KV of tokens [start, end), in layers [first_layer, end_layer), is now on its way over the link.
+    All the layers of one run of tokens come, in order, before the next run.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     START_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     BLOCKS_FIELD_NUMBER: builtins.int
+    FIRST_LAYER_FIELD_NUMBER: builtins.int
+    END_LAYER_FIELD_NUMBER: builtins.int
     start: builtins.int
     end: builtins.int
+    first_layer: builtins.int
+    end_layer: builtins.int
     @property
     def blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The sender's blocks, from the one that holds `start`."""
@@ -593,8 +603,10 @@ class Sending(google.protobuf.message.Message):
         start: builtins.int = ...,
         end: builtins.int = ...,
         blocks: collections.abc.Iterable[builtins.int] | None = ...,
+        first_layer: builtins.int = ...,
+        end_layer: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "end", b"end", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "end", b"end", "end_layer", b"end_layer", "first_layer", b"first_layer", "start", b"start"]) -> None: ...
 
 global___Sending = Sending
 
