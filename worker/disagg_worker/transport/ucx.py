@@ -1,9 +1,10 @@
 """The UCX transport: shared memory and CMA on one machine, RDMA or TCP between machines.
 
-Each link has a UCX worker of its own. A shared one would share its tags, its endpoint matching and
-its shared-memory queue, which a peer that dies in mid-write blocks for every other peer.
+Each link has a UCX context and worker of its own, at under 1 MB. Links on one worker would share a
+shared-memory queue, which a peer that dies in mid-write blocks for all. Links in one context would
+share memory registrations, and an aborted send would wait for every other send from those pages.
 
-The admitted TCP connection stays beside it. It reports a dead peer at once, and frames each call:
+The admitted TCP connection stays open. It reports a dead peer at once, and frames each call:
 
     sender                     receiver
     header of sizes     ->     checks it
@@ -28,7 +29,7 @@ from disagg_worker.transport.channel import Channel
 from disagg_worker.transport.interface import Link, LinkError, Transport
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
-from disagg_worker.transport.ucx_library import Ucx, load_ucx
+from disagg_worker.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +74,12 @@ class UcxLink:
         self._inbox = b""
 
     async def open(self) -> None:
-        api = self._ucx.api
         with self._as_link_error():
-            self._worker = api.UCXWorker(self._ucx.new_context())
-            self._worker.init_blocking_progress_mode()
+            self._worker = await self._ucx.new_worker()
             address = bytes(self._worker.address)
             await self._channel.write(_ADDRESS_LENGTH.pack(len(address)) + address)
             (length,) = _ADDRESS_LENGTH.unpack(await self._channel.read(_ADDRESS_LENGTH.size))
-            peer = api.UCXAddress.create_from_buffer(await self._channel.read(length))
+            peer = self._ucx.api.UCXAddress.create_from_buffer(await self._channel.read(length))
             self._endpoint = self._worker.create_endpoint_from_worker_address(
                 peer, endpoint_error_handling=True
             )
@@ -106,9 +105,15 @@ class UcxLink:
             # Unlike `close`, which flushes to the peer, this aborts and returns at once.
             self._endpoint.close_blocking()
             self._finish_aborted_requests()
+            # Drop unread messages: the worker's destructor would wait for them, maybe for ever.
+            while self._worker.tag_probe(self._tag, remove=True).matched:
+                pass
             self._ucx.forget_aborted_requests(self._worker, self._endpoint)
         self._in_flight.clear()
-        self._endpoint = self._worker = None
+        if self._worker is not None:
+            last_references = [self._endpoint, self._worker]
+            self._endpoint = self._worker = None
+            self._ucx.destroy_later(last_references)
 
     def _finish_aborted_requests(self) -> None:
         """This is local work: a copy that has begun, or a network card letting go of a buffer."""
@@ -166,7 +171,7 @@ class UcxLink:
         try:
             yield
         except (self._ucx.api.UCXError, OSError) as error:
-            raise LinkError(f"UCX failed: {error}") from None
+            raise LinkError(f"UCX failed: {error} ({MORE_DETAIL})") from None
 
 
 def _pause_s(refusals: int) -> float:

@@ -1,15 +1,16 @@
 """Loads UCXX, with the settings that the link's guarantees rest on. A user's UCX_* values win."""
 
+import asyncio
 import ctypes
 import ipaddress
 import logging
 import os
 import re
 import resource
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
@@ -18,6 +19,7 @@ from disagg_worker.transport.messages import BATCH_PIECES
 
 log = logging.getLogger(__name__)
 
+MORE_DETAIL = "UCX_LOG_LEVEL=info tells more"
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
 # ucxx::Endpoint::getCancelingSize() const
@@ -41,17 +43,29 @@ _DEFAULTS = {
     "UCX_MM_HUGETLB_MODE": "n",
     # UCX would take over SIGHUP.
     "UCX_DEBUG_SIGNO": "0",
-    # It warns of a variable that UCXX itself sets.
-    "UCX_WARN_UNUSED_ENV_VARS": "n",
+    # Both print an error on stdout whenever a peer closes early. Failures reach us as statuses.
+    "UCX_LOG_LEVEL": "fatal",
+    "UCXX_LOG_LEVEL": "fatal",
 }
 
 
-class Ucx(NamedTuple):
-    # UCXX's synchronous layer. Its asyncio layer shares one worker, and listens on every address.
-    api: Any
-    array: Any
-    new_context: Callable[[], Any]
-    get_canceling_size: Callable[[int], int]
+class Ucx:
+    """UCXX's synchronous layer. Its asyncio one shares a worker, and listens on every address."""
+
+    def __init__(self, api: Any, array: Any, settings: dict[str, str]) -> None:
+        self.api = api
+        self.array = array
+        self._settings = settings
+        signature = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
+        self._get_canceling_size = signature((_GET_CANCELING_SIZE, ctypes.CDLL(api.__file__)))
+        # Making and destroying a worker takes milliseconds, and a storm may bring a hundred.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ucx-setup")
+
+    def new_context(self) -> Any:
+        return self.api.UCXContext(self._settings, (self.api.Feature.TAG, self.api.Feature.WAKEUP))
+
+    async def new_worker(self) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(self._build_worker))
 
     def forget_aborted_requests(self, worker: Any, endpoint: Any) -> None:
         """UCXX keeps them in lists that form a reference cycle with the worker and all its fds.
@@ -59,56 +73,71 @@ class Ucx(NamedTuple):
         These two calls prune the lists as a side effect. The second has no Python binding.
         """
         worker.cancel_inflight_requests()
-        self.get_canceling_size(endpoint.ucxx_ptr)
+        self._get_canceling_size(endpoint.ucxx_ptr)
+
+    def destroy_later(self, last_references: list[Any]) -> None:
+        self._thread.submit(last_references.clear)
+
+    def _build_worker(self) -> Any:
+        worker = self.api.UCXWorker(self.new_context())
+        worker.init_blocking_progress_mode()
+        return worker
 
 
 def load_ucx(host: str) -> Ucx:
     """Blocks for about half a second. `host` is an IP address of this machine."""
+    rdma_ports = _rdma_ports()
+    settings = device_settings(host, rdma_ports, os.environ)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
         from ucxx._lib import arr, libucxx
 
-        signature = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
-        get_canceling_size = signature((_GET_CANCELING_SIZE, ctypes.CDLL(libucxx.__file__)))
+        ucx = Ucx(libucxx, arr.Array, settings)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise ConfigError(
             f"engine.transport: ucx needs UCXX, which cannot be imported ({error}); "
             f"install ucxx-cu12, or {_USE_TCP}"
         ) from None
-    features = (libucxx.Feature.TAG, libucxx.Feature.WAKEUP)
-    new_context = partial(libucxx.UCXContext, device_settings(host, os.environ), features)
     try:
-        context = new_context()
+        description = ucx.new_context().info
     except libucxx.UCXError as error:
         raise ConfigError(
-            f"engine.transport: UCX cannot start ({error}); "
+            f"engine.transport: UCX cannot start ({error}; {MORE_DETAIL}); "
             f"check the UCX_* environment variables, or {_USE_TCP}"
         ) from None
+    _log_resources(description, rdma_ports)
     _raise_open_file_limit()
-    resources = re.findall(r"resource \d+ .* (\S+/\S+)$", context.info, re.MULTILINE)
-    log.info("UCX chooses among: %s", ", ".join(resources))
-    return Ucx(libucxx, arr.Array, new_context, get_canceling_size)
+    return ucx
 
 
-def device_settings(host: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """Keeps UCX, whose TCP transport opens a port on each device that it may use, to `host`."""
+def device_settings(
+    host: str, rdma_ports: Sequence[str], environment: Mapping[str, str]
+) -> dict[str, str]:
+    """Keeps UCX, whose TCP transport opens a port on each device that it may use, to `host`'s."""
     # System V memory does all that POSIX memory does, with fewer fds and no room in /dev/shm.
-    if not ipaddress.ip_address(host).is_loopback:
-        devices = [_interface_with(host), *_rdma_ports()]
-        settings = {"TLS": "^posix", "NET_DEVICES": ",".join(devices)}
-    elif "UCX_TLS" in environment:
-        settings = {"NET_DEVICES": "lo"}
-    else:
-        settings = {"TLS": "^posix,tcp"}
+    loopback = ipaddress.ip_address(host).is_loopback
+    if loopback and not {"UCX_TLS", "UCX_NET_DEVICES"} & environment.keys():
+        return {"TLS": "^posix,tcp"}
+    interface = "lo" if loopback else _interface_with(host)
+    settings = {"TLS": "^posix", "NET_DEVICES": ",".join([interface, *rdma_ports])}
     return {name: value for name, value in settings.items() if f"UCX_{name}" not in environment}
+
+
+def _log_resources(description: str, rdma_ports: Sequence[str]) -> None:
+    resources = re.findall(r"resource \d+ .* (\S+/\S+)$", description, re.MULTILINE)
+    log.info("UCX chooses among %s", ", ".join(resources))
+    if rdma_ports and not any(name.split("/")[1] in rdma_ports for name in resources):
+        log.warning("UCX uses none of the RDMA ports %s (%s)", ", ".join(rdma_ports), MORE_DETAIL)
 
 
 def _interface_with(host: str) -> str:
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             return name
-    raise ConfigError(f"--host: no network interface has the address {host}; give one's own")
+    raise ConfigError(
+        f"--host: no network interface has the address {host}; give the address of one"
+    )
 
 
 def _rdma_ports() -> list[str]:
