@@ -169,6 +169,7 @@ BAD_REQUESTS = [
     (text_with(prompt=["a", "b"], n=65), 400, "n", "at most 128"),
     (text_with(prompt="word " * 150_000), 400, "prompt", "more than 2048"),
     (text_with(prompt="x" * 2**20), 413, None, "router.maxBodyBytes"),
+    (text_with(prompt=[1] * 300_000), 413, None, "fewer or shorter prompts"),
     (text_with(model="gpt-4"), 404, "model", MODEL),
     (chat_with(messages=[]), 400, "messages", "at least 1"),
     (chat_with(messages=["Hi"]), 400, "messages[0]", "JSON object"),

@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future
 import orjson
 from aiohttp import web
 
+from disagg_api.errors import Code, RequestError
 from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Job
@@ -15,7 +16,13 @@ from disagg_router.http.errors import as_request_error, check_model
 from disagg_router.http.jobs import build_jobs
 from disagg_router.http.metrics import Metrics, RequestMeter
 from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
-from disagg_router.http.schema import ChatRequest, CompletionRequest, StreamOptions, parse
+from disagg_router.http.schema import (
+    ChatRequest,
+    CompletionRequest,
+    StreamOptions,
+    check_complexity,
+    parse,
+)
 from disagg_router.text.tokenizer import Tokenizer
 
 # A body up to this size is tokenized in about a millisecond, and need not wait for a thread.
@@ -44,6 +51,10 @@ class Completions:
         self._threads = threads
         self._metrics = metrics
 
+    @property
+    def _max_seq_len(self) -> int:
+        return self._dispatcher.fleet.max_seq_len or self._tokenizer.result().max_positions
+
     async def text(self, request: web.Request) -> web.StreamResponse:
         return await self._handle(request, chat=False)
 
@@ -57,10 +68,9 @@ class Completions:
         except (asyncio.CancelledError, ConnectionError):
             meter.end("cancelled")
             raise
-        except Exception as caught:
-            error = as_request_error(caught)
-            meter.end(error.code.value)
-            raise error from None
+        except Exception as error:
+            meter.end((error.code if isinstance(error, RequestError) else Code.INTERNAL).value)
+            raise
 
     async def _generate(
         self, request: web.Request, meter: RequestMeter, *, chat: bool
@@ -68,6 +78,7 @@ class Completions:
         # Under overload, a refusal should not even cost reading the body.
         self._dispatcher.check_room(1)
         raw = await read_body(request, self._spec.router.max_body_bytes)
+        check_complexity(raw, self._max_seq_len)
         body = parse(ChatRequest, raw) if chat else parse(CompletionRequest, raw)
         model = self._spec.served_name
         check_model(body.model or model, model)
@@ -81,8 +92,7 @@ class Completions:
             return await _send_whole(request, answer, reply, meter)
 
     async def _build_jobs(self, body: CompletionRequest | ChatRequest, size: int) -> list[Job]:
-        tokenizer = self._tokenizer.result()
-        max_seq_len = self._dispatcher.fleet.max_seq_len or tokenizer.max_positions
+        tokenizer, max_seq_len = self._tokenizer.result(), self._max_seq_len
         if size <= INLINE_BODY_BYTES:
             return build_jobs(body, tokenizer, max_seq_len)
         building = self._threads.submit(build_jobs, body, tokenizer, max_seq_len)

@@ -28,6 +28,8 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_QUOTED_CHARS = 80
+# Beyond those of one prompt of token ids that fills the context.
+MAX_JSON_VALUES = 1 << 18
 
 Neutral: TypeAlias = Mapping[str, tuple[object, ...]]
 TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 32)]
@@ -250,6 +252,17 @@ class ChatRequest(GenerationRequest):
 
 
 Body = TypeVar("Body", bound=GenerationRequest)
+
+
+def check_complexity(raw: bytes, max_seq_len: int) -> None:
+    """Parsing holds the GIL for a time that grows with the number of values, not of bytes."""
+    limit = MAX_JSON_VALUES + max_seq_len
+    if len(raw) > limit and sum(map(raw.count, b",[{")) > limit:
+        raise RequestError(
+            Code.BODY_TOO_LARGE,
+            f"the body has more than {limit} commas and opening brackets; send fewer or shorter "
+            f"prompts (the maximum context length is {max_seq_len} tokens)",
+        )
 
 
 def parse(kind: type[Body], raw: bytes) -> Body:
