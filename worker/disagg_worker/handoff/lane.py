@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import AsyncIterator
 
 from disagg_api.errors import Code, RequestError
@@ -34,6 +35,7 @@ class Lane:
         self._planner = CopyPlanner(site.layout, site.layout)
         self._replies: asyncio.Queue[pb.PrefillReply] = asyncio.Queue(MAX_UNREAD_REPLIES)
         self._deadline: asyncio.Timeout | None = None
+        self._job_numbers = itertools.count()
         # Reads all the time, because only the stream can tell that a peer froze mid-transfer.
         self.listening = background.start(self._listen())
 
@@ -64,7 +66,12 @@ class Lane:
     async def fetch(self, request: Request) -> int:
         """Fills the request's blocks, and returns how many tokens the peer had cached."""
         arrived, total = request.computed, request.reusable_tokens
-        job = pb.Job(token_ids=request.tokens[:total], start=arrived, blocks=request.blocks)
+        job = pb.Job(
+            token_ids=request.tokens[:total],
+            start=arrived,
+            blocks=request.blocks,
+            number=next(self._job_numbers),
+        )
         async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(job=job))
         while True:

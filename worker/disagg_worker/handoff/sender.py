@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -53,10 +54,10 @@ async def _serve(site: Site, stream: PrefillStream, check_willing: Callable[[], 
             finally:
                 await uninterrupted(invitation.withdraw())
             await link.send([memoryview(bytearray(call.open.trial))])
-        while True:
+        for number in itertools.count():
             call = await stream.read()
             check_willing()
-            await _Handoff(site, stream, link, planner, _checked_job(call, planner)).run()
+            await _Handoff(site, stream, link, planner, _checked_job(call, number, planner)).run()
     finally:
         if link is not None:
             await uninterrupted(link.close())
@@ -79,10 +80,12 @@ def _agree(site: Site, call: pb.PrefillCall) -> CopyPlanner:
         raise _refusal(str(error)) from None
 
 
-def _checked_job(call: pb.PrefillCall, planner: CopyPlanner) -> pb.Job:
+def _checked_job(call: pb.PrefillCall, number: int, planner: CopyPlanner) -> pb.Job:
     job, size = call.job, planner.destination.block_tokens
     if not job.start < len(job.token_ids) or job.start % size:
         raise _refusal("expected a job that starts at one of its prompt's blocks")
+    if job.number != number:
+        raise _refusal(f"expected job {number} of this lane, and got job {job.number}")
     if len(job.blocks) < blocks_for(len(job.token_ids), size):
         raise _refusal("the job has too few blocks for its prompt")
     return job

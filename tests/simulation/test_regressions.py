@@ -1,0 +1,74 @@
+"""What the simulator has found, each as a plain test that needs no seed."""
+
+import asyncio
+
+from disagg_api.errors import Code
+from disagg_api.streams import StreamEndedError
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.limits import Limits
+from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.engine import Engine
+from disagg_worker.handoff.sender import serve_lane
+from disagg_worker.handoff.site import Site
+from tests.simulation.model import VOCAB_SIZE, Model
+
+
+class Caller:
+    """A decode worker's stream, which says what it is told to and then hangs up."""
+
+    def __init__(self, *calls):
+        self.calls = list(calls)
+        self.replies = []
+
+    async def read(self):
+        if not self.calls:
+            raise StreamEndedError("no more calls")
+        return self.calls.pop(0)
+
+    async def write(self, reply):
+        self.replies.append(reply)
+
+
+class Sink:
+    """A transport, invitation and link in one, which takes whatever is sent."""
+
+    name = "sink"
+    text = b""
+
+    def invite(self):
+        return self
+
+    async def accepted(self):
+        return self
+
+    async def send(self, messages=()):
+        pass
+
+    withdraw = close = send
+
+
+async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
+    model = Model(weights=0, block_tokens=4, block_count=4)
+
+    async def run_step(chunks):
+        return [model.compute(chunk) for chunk in chunks]
+
+    engine = Engine(Scheduler(Limits(4, 4, VOCAB_SIZE, 16, 4, 16)), run_step, lambda: None)
+    hello = pb.OpenLane(
+        incarnation="life", fingerprint="weights", transport="sink", block_tokens=4, trial=b"?"
+    )
+    first, second = (
+        pb.PrefillCall(job=pb.Job(number=number, token_ids=[number, 2, 3], blocks=[0]))
+        for number in range(2)
+    )
+    caller = Caller(pb.PrefillCall(open=hello), first, second, second)
+    running = asyncio.create_task(engine.run())
+    await serve_lane(
+        Site("life", "weights", model.layout, model.pool, Sink(), engine), caller, lambda: None
+    )
+    running.cancel()
+
+    kinds = [reply.WhichOneof("reply") for reply in caller.replies]
+    assert kinds == ["opened", "sending", "sent", "sending", "sent", "error"]
+    assert caller.replies[-1].error.code == Code.HANDOFF_FAILED.value
+    assert engine.scheduler.pool.usage.held == 0
