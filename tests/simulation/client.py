@@ -5,37 +5,37 @@ import asyncio
 from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from tests.simulation import model
-from tests.simulation.events import Fault, Path
+from tests.simulation.events import Path
 from tests.simulation.excuses import is_excused
 from tests.simulation.world import Check
 
 
 class Client:
-    def __init__(self, cluster, router, request, others):
+    def __init__(self, cluster, router, request):
         world = cluster.world
         self.cluster = cluster
         self.router = router
         self.request = request
         self.name = f"request {request.jobs[0].sampling.seed}"
         self.faults_before = world.faults
-        self.started_at = world.loop.now
         # The sequences that this router had when it was asked for these. None once admitted.
         self.ahead = None
         self.open_sequences = 0
         self._world = world
-        self._others = others
         self._choices = []
         self._changed = asyncio.Event()
-        self._leaves = world.chance(world.rates.get(Fault.CANCEL, 0))
         self._task = router.process.start(self._run())
 
     @property
     def is_over(self):
         return self._task.done() or not self.router.process.alive
 
+    def leave(self):
+        self._task.cancel()
+
     async def _run(self):
         dispatcher, jobs = self.router.dispatcher, self.request.jobs
-        self.ahead = sum(c.open_sequences for c in self._others if c.router is self.router)
+        self.ahead = sum(c.open_sequences for c in self.cluster.clients if c.router is self.router)
         try:
             with dispatcher.admit(len(jobs)) as admission:
                 self.ahead, self.open_sequences = None, len(jobs)
@@ -59,15 +59,7 @@ class Client:
                     raise choice.generation.error
             if all(choice.generation.finish for choice in self._choices):
                 return
-            if self._leaves and self._world.chance(0.4):
-                delay_s = self._world.span_s(0.0001, 4 * self.cluster.scenario.step_s + 0.02)
-                self._world.loop.after(delay_s, self._leave)
             await self._changed.wait()
-
-    def _leave(self):
-        if not self.is_over and not self._task.cancelling():
-            self._world.hit(Fault.CANCEL, self.name)
-            self._task.cancel()
 
     def _notified(self):
         for choice in self._choices:

@@ -28,6 +28,7 @@ class Cluster:
         # Those that every worker must have in the end.
         self._final_weights = None
         self._lives = itertools.count(1)
+        self.clients = []
         self.routers = []
         self.workers = []
         self.workers += [self._start_worker(role, limits, 0) for role, limits in scenario.workers]
@@ -51,13 +52,22 @@ class Cluster:
 
     # ---- Faults ----
 
-    def on_activity(self):
-        """Processes are struck around the time of a step, when there is most to break."""
+    def on_activity(self, within_s):
+        """Blows fall during a request, a step or a transfer, when there is most to break."""
         world = self.world
+        if world.chance(world.rates.get(Fault.CANCEL, 0)):
+            world.loop.after(world.random.random() * within_s, self._lose_a_client)
         for fault, blow, victims in self._blows:
             if world.chance(world.rates.get(fault, 0)):
-                delay_s = world.random.random() * (self.scenario.step_s + 0.01)
+                delay_s = world.random.random() * within_s
                 world.loop.after(delay_s, self._strike, fault, blow, victims)
+
+    def _lose_a_client(self):
+        present = [client for client in self.clients if not client.is_over]
+        if self.world.rates and present:
+            client = self.world.random.choice(present)
+            self.world.hit(Fault.CANCEL, client.name)
+            client.leave()
 
     def _strike(self, fault, blow, victims):
         victim = self.world.random.choice(victims)

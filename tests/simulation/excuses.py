@@ -21,7 +21,7 @@ def is_excused(client, choice, error):
     if error.code is Code.TOO_MANY_DEATHS:
         if client.request.is_poison:
             return Path.POISON_STOPPED
-        return _deaths_since(client.cluster, choice.progress_at) >= MAX_DEATHS and Path.UNLUCKY
+        return _real_deaths(client.cluster, choice) >= MAX_DEATHS and Path.UNLUCKY
     if not error.code.meaning.retryable:
         return None
     return _waited_too_long(client, choice) or (_failed_often(client) and Path.GAVE_UP)
@@ -35,8 +35,10 @@ def _queue_was_full(client):
     return client.ahead is not None and client.ahead + len(client.request.jobs) > room
 
 
-def _deaths_since(cluster, time):
-    return sum(down_at > time - UNNOTICED_S for down_at in cluster.down_at.values())
+def _real_deaths(cluster, choice):
+    """Of the workers on which it has failed since its last token, those that really went down."""
+    failed_on, since = choice.generation.history.failed_on, choice.progress_at - UNNOTICED_S
+    return sum(str(w) in failed_on and at > since for w, at in cluster.down_at.items())
 
 
 def _waited_too_long(client, choice):

@@ -43,16 +43,24 @@ def current_process():
     return _PROCESS.get()
 
 
-class _Handle:
-    __slots__ = ("args", "callback", "context")
+class _Handle(list):
+    """[callback, arguments, context]. A list, as making and reading these is much of a run."""
 
-    def __init__(self, callback, args, context):
-        self.callback = callback
-        self.args = args
-        self.context = context
+    __slots__ = ()
 
     def cancel(self):
-        self.callback = None
+        self[0] = None
+
+
+class _Task(asyncio.Task):
+    """asyncio keeps tasks in sets, whose order must not depend on addresses in memory."""
+
+    def __init__(self, number, coro, **options):
+        self._number = number
+        super().__init__(coro, **options)
+
+    def __hash__(self):
+        return self._number
 
 
 class VirtualLoop(asyncio.AbstractEventLoop):
@@ -67,7 +75,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
     def after(self, delay_s, callback, *args):
         """Schedules an event of the outside world."""
-        return self._add_timer(self.now + delay_s, _Handle(callback, args, None))
+        return self._add_timer(self.now + delay_s, _Handle((callback, args, None)))
 
     def run(self, max_turns):
         """Returns True once stopped or out of events, and False if it is still busy."""
@@ -105,14 +113,15 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         while timers and timers[0][0] <= self.now:
             ready.append(heapq.heappop(timers)[2])
         for handle in ready:
-            if handle.callback is None:
+            callback, args, context = handle
+            if callback is None:
                 continue
-            if handle.context is None:
-                handle.callback(*handle.args)
+            if context is None:
+                callback(*args)
                 continue
-            process = handle.context.get(_PROCESS)
+            process = context.get(_PROCESS)
             if process is None or (process.alive and not process.frozen):
-                handle.context.run(handle.callback, *handle.args)
+                context.run(callback, *args)
             else:
                 process._parked.append(handle)
 
@@ -127,13 +136,14 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         return self.now
 
     def call_soon(self, callback, *args, context=None):
-        handle = _Handle(callback, args, contextvars.copy_context() if context is None else context)
+        context = contextvars.copy_context() if context is None else context
+        handle = _Handle((callback, args, context))
         self._ready.append(handle)
         return handle
 
     def call_at(self, when, callback, *args, context=None):
         context = contextvars.copy_context() if context is None else context
-        return self._add_timer(when, _Handle(callback, args, context))
+        return self._add_timer(when, _Handle((callback, args, context)))
 
     def call_later(self, delay, callback, *args, context=None):
         return self.call_at(self.now + delay, callback, *args, context=context)
@@ -143,7 +153,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
     def create_task(self, coro, *, name=None, context=None):
         # Every task is kept, so that the garbage collector has no say in a run.
-        task = asyncio.Task(coro, loop=self, name=name, context=context)
+        task = _Task(len(self.tasks), coro, loop=self, name=name, context=context)
         self.tasks.append(task)
         if process := _PROCESS.get() if context is None else context.get(_PROCESS):
             process.tasks.append(task)
@@ -152,8 +162,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def stop(self):
         self.stopped = True
 
-    def get_debug(self):
-        return False
+    # Always False. Every future asks, and a builtin is far quicker than a method.
+    get_debug = bool
 
     def call_exception_handler(self, context):
         """An exception that a task keeps to itself is found by the checks, in `tasks`."""

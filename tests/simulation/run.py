@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 from collections import Counter
 from typing import NamedTuple
@@ -15,10 +14,12 @@ from disagg_worker.handoff import receiver
 from tests.simulation.client import Client
 from tests.simulation.cluster import Cluster
 from tests.simulation.events import Fault, Path
-from tests.simulation.scenario import PATIENT_S, fresh_request, pick_scenario
+from tests.simulation.scenario import fresh_request, pick_scenario
 from tests.simulation.world import Check, Violation, World
 
-FAULTY_S = 30.0
+FAULTY_S = 20.0
+# Enough for a poison request to hang three workers with each of its choices.
+LONGEST_REQUEST_S = 400.0
 # How long anything may take once the faults are over.
 SETTLE_S = 60.0
 MAX_TURNS = 200_000
@@ -53,7 +54,6 @@ class _Run:
     def __init__(self, world):
         self._world = world
         self._scenario = pick_scenario(world.random)
-        self._clients = []
 
     async def script(self):
         world, scenario = self._world, self._scenario
@@ -66,12 +66,13 @@ class _Run:
         for request in scenario.requests:
             await asyncio.sleep(request.gap_s)
             await self._send(request)
-        await self._require(self._unanswered, Check.ENDS_ONCE, FAULTY_S + PATIENT_S + SETTLE_S)
+        await self._require(self._unanswered, Check.ENDS_ONCE, LONGEST_REQUEST_S)
         healing.cancel()
         self._cluster.heal()
         self._check_poison()
         await self._require(self._not_ready, Check.RECOVERS)
-        await self._check_fresh_request()
+        if world.faults:
+            await self._check_fresh_request()
         await self._require(self._still_held, Check.NO_BLOCK_LOST)
         await self._check_shutdown()
 
@@ -83,7 +84,8 @@ class _Run:
             FAULTY_S + SETTLE_S,
         )
         router = self._world.random.choice([r for r in routers if r.takes_clients])
-        self._clients.append(Client(self._cluster, router, request, self._clients))
+        self._cluster.clients.append(Client(self._cluster, router, request))
+        self._cluster.on_activity(within_s=0.003)
 
     async def _require(self, complaint, check, limit_s=SETTLE_S):
         """Waits until there is nothing to complain of."""
@@ -107,7 +109,7 @@ class _Run:
             await self._require(self._not_ready, Check.RECOVERS)
             await self._require(self._still_held, Check.NO_BLOCK_LOST)
             handoffs, answers = sum(t.handoffs for t in decodes), self._world.hits[Path.ANSWERED]
-            await self._send(fresh_request(self._scenario, len(self._clients)))
+            await self._send(fresh_request(self._scenario, len(self._cluster.clients)))
             await self._require(self._unanswered, Check.RECOVERS)
             handed_off = sum(t.handoffs for t in decodes) > handoffs or not self._scenario.is_split
             if handed_off and self._world.hits[Path.ANSWERED] > answers:
@@ -130,7 +132,9 @@ class _Run:
     # ---- Complaints ----
 
     def _unanswered(self):
-        return next((f"{c.name} has not ended" for c in self._clients if not c.is_over), None)
+        return next(
+            (f"{c.name} has not ended" for c in self._cluster.clients if not c.is_over), None
+        )
 
     def _not_ready(self):
         workers = self._cluster.workers
@@ -176,27 +180,19 @@ class _Run:
         return None
 
 
-class _TraceLog(logging.Handler):
-    def __init__(self, world):
-        super().__init__()
-        self._world = world
-
-    def emit(self, record):
-        self._world.note(f"logs: {record.getMessage()}")
-
-
 @contextlib.contextmanager
 def _surroundings(world):
     """Sends logs to the trace, and shrinks the trial transfer, which would take most of a run."""
-    root = logging.getLogger()
-    level, handlers = root.level, root.handlers
-    root.handlers = [_TraceLog(world)]
-    root.setLevel(logging.DEBUG if world.trace else logging.CRITICAL)
-    gc.disable()
-    try:
-        with mock.patch.object(receiver, "PAIRING_TRIAL_BYTES", 64):
-            yield
-    finally:
-        gc.enable()
-        root.handlers = handlers
-        root.setLevel(level)
+
+    def is_enabled(*_):
+        return world.trace is not None
+
+    def log(_, record):
+        world.note(f"logs: {record.getMessage()}")
+
+    with (
+        mock.patch.object(logging.Logger, "isEnabledFor", is_enabled),
+        mock.patch.object(logging.Logger, "handle", log),
+        mock.patch.object(receiver, "PAIRING_TRIAL_BYTES", 64),
+    ):
+        yield

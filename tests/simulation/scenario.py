@@ -12,22 +12,31 @@ from tests.simulation import model
 from tests.simulation.events import Fault
 
 # Far longer than any outage, so that it explains no failure.
-PATIENT_S = 600
+PATIENT_S = 120
 
-# How often each fault strikes, at most, for each message, piece of data, step or client.
+# How often each fault strikes, at most, for each message, piece of data or step.
 _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
     Fault.DELAY: 0.1,
+    Fault.REPEAT: 0.2,
     Fault.SESSION_NOISE: 0.2,
     Fault.CUT_SESSION: 0.04,
     Fault.SLOW_LINK: 0.5,
     Fault.HUNG_STEP: 0.05,
     Fault.OUT_OF_MEMORY: 0.2,
     Fault.KILL_ROUTER: 0.03,
+    Fault.KILL: 0.12,
     Fault.NEW_MODEL: 1.0,
     Fault.NEW_ADDRESS: 1.0,
-    Fault.CANCEL: 0.8,
+    Fault.CANCEL: 0.25,
     Fault.POISON: 1.0,
 }
+
+# Faults that do their worst together, and that chance alone would seldom pair.
+_THEMES = (
+    (Fault.KILL, Fault.DRAIN, Fault.NEW_MODEL),
+    (Fault.SLOW_LINK, Fault.CANCEL, Fault.CUT_LANE),
+    (Fault.REPEAT, Fault.REORDER),
+)
 
 
 @dataclass(frozen=True)
@@ -69,21 +78,25 @@ class Scenario:
     def describe(self):
         for name, value in vars(self).items():
             for item in value if isinstance(value, tuple) else [value]:
-                yield f"{name}: " + re.sub(r"\s+| at 0x\w+", " ", str(item))
+                yield f"{name}: " + re.sub(r" at 0x\w+|\s+", " ", str(item))
 
 
 def pick_scenario(random):
     longest = random.choice([10, 16, 24])
-    share = random.choice([0.0, 0.1, 0.1, 0.25, 0.25, 0.5])
+    share = random.choice([0.05, 0.1, 0.1, 0.2, 0.2, 0.4])
     rates = {
         fault: rate * random.uniform(0.2, 1)
         for fault, rate in _TOP_RATES.items()
         if random.random() < share
     }
+    if random.random() < 0.25:
+        rates |= {fault: _TOP_RATES[fault] for fault in random.choice(_THEMES)}
     poisoned = rates.pop(Fault.POISON, None) is not None and random.random() < 0.5
-    roles = ["decode"] * random.choice([1, 2, 2, 3]) + ["prefill"] * random.choice([0, 1, 1, 1, 2])
+    roles = ["decode"] * random.choice([1, 1, 2, 2, 3]) + ["prefill"] * random.choice(
+        [0, 1, 1, 1, 2]
+    )
     return Scenario(
-        routers=random.choice([1, 1, 1, 2]),
+        routers=random.choice([1, 1, 1, 1, 2]),
         workers=tuple((role, _pick_limits(random, longest)) for role in roles),
         max_seq_len=longest,
         fallback=random.choice(["local", "local", "never"]),
@@ -105,8 +118,8 @@ def _pick_limits(random, longest):
         vocab_size=model.VOCAB_SIZE,
         max_seq_len=longest,
         max_batch_size=random.choice([1, 2, 4, 8]),
-        max_batch_tokens=random.choice([2, 5, 8, 32, 32]),
-        max_waiting=random.choice([1, 2, 1024, 1024, 1024, 1024]),
+        max_batch_tokens=random.choice([2, 5, 8, 8, 32, 32]),
+        max_waiting=random.choice([1, 2] + [1024] * 8),
         prefix_reuse=random.random() < 0.8,
         reserve=random.random() < 0.3,
         chunking=random.choice(list(CHUNKING.values())),
@@ -116,28 +129,34 @@ def _pick_limits(random, longest):
 def _pick_requests(random, longest, poisoned):
     # Prompts are made of few phrases, so they share prefixes, and blocks that follow other ones.
     phrases = [random.choices(range(model.POISON), k=4) for _ in range(random.choice([2, 3]))]
-    longest_gap_s = random.choice([0.002, 0.05, 0.05, 3.0])
-    count = random.randint(2, 7)
+    # Short prompts with long answers, all at once, outgrow the pool.
+    growing = longest < 24 and random.random() < 0.15
+    longest_prompt, longest_answer = (4, 10) if growing else (longest - 1, 4)
+    longest_gap_s = random.choice([0.002] if growing else [0.002, 0.05, 0.05, 3.0])
+    lengths = [1] + [random.randint(2, longest_prompt) for _ in range(3)] * 3
+    count = random.randint(2, 5)
     poison_at = random.randrange(count) if poisoned else None
     requests = []
     for number in range(count):
         prompt = [token for phrase in random.choices(phrases, k=longest) for token in phrase]
-        del prompt[1 if random.random() < 0.1 else random.randrange(2, longest) :]
+        del prompt[random.choice(lengths) :]
         if number == poison_at:
             prompt[random.choice([0, -1])] = model.POISON
-        jobs = _pick_jobs(random, number, prompt, longest)
+        room = longest - len(prompt)
+        max_tokens = min(room, random.randint(1 + longest_answer // 2 * growing, longest_answer))
+        jobs = _pick_jobs(
+            random, number, prompt, room + 1 if random.random() < 0.02 else max_tokens
+        )
         requests.append(Request(jobs, longest_gap_s * random.random() ** 2))
     return tuple(requests)
 
 
-def _pick_jobs(random, number, prompt, longest):
-    room = longest - len(prompt)
-    max_tokens = room + 1 if random.random() < 0.02 else random.randint(1, min(room, 7))
+def _pick_jobs(random, number, prompt, max_tokens):
     min_tokens = random.choice([0, 0, random.randint(0, max_tokens)])
     temperature = random.choice([0, 1])
     samplings = [
         pb.Sampling(temperature=temperature, top_p=1, seed=number, choice=choice)
-        for choice in range(random.choice([1, 1, 1, 1, 1, 2, 3]))
+        for choice in range(random.choice([1] * 8 + [2, 3]))
     ]
     stops = ()
     if random.random() < 0.3:

@@ -67,7 +67,8 @@ class WorkerProcess:
 
     async def _start(self):
         world, fake = self._world, self._model
-        await asyncio.sleep(world.span_s(0.001, 0.5))
+        if world.faults:
+            await asyncio.sleep(world.span_s(0.001, 0.5))  # Loading.
         loaded = LoadedModel(
             self._run_step, self.limits, fake.layout, fake.pool, str(self.weights), "", ""
         )
@@ -110,10 +111,11 @@ class WorkerProcess:
         self._check_access(written, "a step", writing=True)
         for chunk in chunks:
             self._model.scribble(chunk)
-        self._cluster.on_activity()
         slow = world.strikes(Fault.SLOW_STEP)
         step_s = self._cluster.scenario.step_s * world.random.uniform(0.5, 1.5)
-        await asyncio.sleep(world.span_s(0.1, SLOWEST_STEP_S) if slow else step_s)
+        step_s = world.span_s(0.1, SLOWEST_STEP_S) if slow else step_s
+        self._cluster.on_activity(within_s=step_s + 0.005)
+        await asyncio.sleep(step_s)
         await self._go_wrong(chunks)
         self._check_access(written, "a step", writing=True)
         if any(r.state is State.ENDED for r in self.service.site.engine.recent_steps[-1].requests):
@@ -174,6 +176,8 @@ class WorkerProcess:
                 at = _address_of(buffer) - self._pool_address
                 blocks += range(at // size, (at + len(buffer) - 1) // size + 1)
         self._check_access(blocks, "a link", writing)
+        if blocks and not writing:
+            self._cluster.on_activity(within_s=0.002)
         return bool(blocks)
 
     def _check_access(self, blocks, who, writing):

@@ -1,0 +1,169 @@
+"""Bugs planted in the real code on purpose, to show that the simulator would find their like.
+
+Each takes the function that it replaces as its first argument.
+"""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+from disagg_router.dispatch import placement, retries
+from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.generation import Generation
+from disagg_worker.core import copy_plan, scheduler
+from disagg_worker.core.request import Finish, Pin, State
+from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.engine import Engine
+from disagg_worker.handoff import sender
+from disagg_worker.handoff.lane import Lane
+from disagg_worker.handoff.receiver import Receiver
+from tests.simulation.world import Check
+
+
+class Bug(NamedTuple):
+    owner: object
+    attribute: str
+    replacement: Callable
+    # The check that must catch it.
+    check: Check
+
+    def planted(self):
+        real = getattr(self.owner, self.attribute)
+
+        def buggy(*args, **kwargs):
+            return self.replacement(real, *args, **kwargs)
+
+        return mock.patch.object(self.owner, self.attribute, buggy)
+
+
+BUGS = {}
+
+
+def plant(owner, attribute, check):
+    def register(replacement):
+        BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check)
+        return replacement
+
+    return register
+
+
+# ---- Blocks ----
+
+
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST)
+def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
+    if request.state is State.RECEIVING:
+        request.pins.discard(Pin.TRANSFER)
+    end(self, request, outcome)
+
+
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST)
+def sender_frees_blocks_mid_transfer(end, self, request, outcome):
+    if request.generation is None:
+        request.pins.discard(Pin.TRANSFER)
+    end(self, request, outcome)
+
+
+@plant(Lane, "close", Check.NO_BLOCK_LOST)
+async def receiver_does_not_wait_for_its_link_to_close(close, self):
+    asyncio.get_running_loop().create_task(close(self))
+
+
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST)
+def blocks_are_released_during_a_step(end, self, request, outcome):
+    request.pins.discard(Pin.STEP)
+    end(self, request, outcome)
+
+
+@plant(Lane, "fetch", Check.BYSTANDERS_UNHARMED)
+def blocks_are_published_before_sent(fetch, self, request):
+    pool = self._site.engine.scheduler.pool
+    for block, digest in zip(request.blocks, request.hashes, strict=False):
+        pool.publish(block, digest)
+    return fetch(self, request)
+
+
+@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST)
+def cancel_during_a_transfer_leaks_its_blocks(transfer_over, self, request):
+    if request.outcome is not Finish.CANCELLED:
+        transfer_over(self, request)
+
+
+@plant(scheduler, "block_hash", Check.RIGHT_OR_REFUSED)
+def block_hash_leaves_out_its_parent(block_hash, parent, tokens):
+    return block_hash(b"", tokens)
+
+
+@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED)
+def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error):
+    for request, chunk in zip(step.requests, step.chunks, strict=True):
+        if request.state is State.RUNNING and chunk.sampling is None:
+            self.scheduler._advance(request, chunk.end)
+    out_of_memory(self, step, error)
+
+
+# ---- The hand-off ----
+
+
+@plant(copy_plan, "_offset", Check.RIGHT_OR_REFUSED)
+def copy_offset_ignores_the_slot_in_the_block(offset, layout, blocks, start, token):
+    at = offset(layout, blocks, start, token)
+    return at - at % layout.block_bytes
+
+
+@plant(Receiver, "_open", Check.RECOVERS)
+async def failed_lane_bans_its_peer(open_lane, self, peer, trial_bytes):
+    if self._site.totals.failures:
+        peer = dataclasses.replace(peer, address="nowhere:1")
+    return await open_lane(self, peer, trial_bytes)
+
+
+@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED)
+def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
+    assert call.HasField("job")
+    return checked_job(call, *args)
+
+
+@plant(sender, "_checked_job", Check.RIGHT_OR_REFUSED)
+def doubled_job_is_served_twice(checked_job, call, number, planner):
+    return checked_job(call, call.job.number, planner)
+
+
+@plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST)
+def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
+    with mock.patch.object(self._background, "start", lambda closing: closing.close()):
+        drop_if_idle(self, lane)
+
+
+# ---- Migration ----
+
+
+@plant(Generation, "remainder", Check.RIGHT_OR_REFUSED)
+def replay_repeats_a_token(remainder, self):
+    submit = remainder(self)
+    if self.tokens:
+        del submit.token_ids[-1]
+    return submit
+
+
+@plant(placement, "_can_take", Check.RIGHT_OR_REFUSED)
+def answer_migrates_across_fingerprints(can_take, decode, generation, now):
+    return can_take(decode, dataclasses.replace(generation, fingerprint=""), now)
+
+
+@plant(Generation, "implied_finish", Check.RIGHT_OR_REFUSED)
+def cut_off_answer_is_served_as_finished(implied_finish, self):
+    return implied_finish(dataclasses.replace(self, max_tokens=1))
+
+
+@plant(Dispatcher, "on_worker_failed", Check.ENDS_ONCE)
+def lost_session_strands_its_requests(on_worker_failed, self, worker, error):
+    if worker.connected:
+        on_worker_failed(self, worker, error)
+
+
+@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED)
+def cut_connection_counts_as_a_death(is_cleared, suspect, now):
+    return False

@@ -1,0 +1,71 @@
+"""The simulator passes the real code, catches planted bugs, and repeats itself exactly."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path as FilePath
+
+import pytest
+
+from tests.simulation.events import Fault, Path
+from tests.simulation.planted import BUGS
+from tests.simulation.run import simulate
+
+ROOT = FilePath(__file__).parents[2]
+SEEDS = 400
+# A search stops at its first catch, so this costs time only when a bug goes unseen.
+SEEDS_TO_CATCH_A_BUG = 2000
+# A few hundred seeds need not reach these.
+RAREST = {Path.GAVE_UP, Path.MODEL_GONE, Path.UNLUCKY}
+
+
+def test_the_five_checks_hold_under_every_fault_and_on_every_rare_path():
+    hits = Counter()
+    for seed in range(SEEDS):
+        result = simulate(seed)
+        assert result.violation is None, f"python -m tests.simulation --seed {seed} --trace"
+        hits += result.hits
+    assert {*Fault, *Path} - RAREST - set(hits) == set()
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name):
+    bug = BUGS[name]
+    with bug.planted():
+        violations = ((seed, simulate(seed).violation) for seed in range(SEEDS_TO_CATCH_A_BUG))
+        seed = next((seed for seed, v in violations if v and v.check is bug.check), None)
+    assert seed is not None
+    assert simulate(seed).violation is None, "the seed fails without the bug too"
+
+
+def test_a_seed_gives_the_same_trace_in_a_process_with_other_hashes():
+    code = "from tests.simulation.run import simulate\nfor s in range(25): simulate(s, print)"
+    first, second = (python("-c", code, PYTHONHASHSEED=seed).stdout for seed in "12")
+    assert first.count("\n") > 1000
+    assert first == second
+
+
+def test_tracing_does_not_change_a_run():
+    for seed in range(20):
+        assert simulate(seed, trace=lambda line: None) == simulate(seed)
+
+
+def test_the_command_sums_up_a_range_and_replays_a_seed():
+    summary = python("-m", "tests.simulation", "--seeds", "3:8", "--jobs", "2").stdout
+    assert "5 seeds, 0 failed" in summary
+    assert Path.HANDOFF in summary
+    replay = python("-m", "tests.simulation", "--seed", "3", "--trace").stdout
+    assert "gets submits" in replay
+    assert replay.endswith("seed 3: passed\n")
+
+
+def python(*arguments, **variables):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
