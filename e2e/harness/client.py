@@ -53,7 +53,7 @@ class Client:
             temperature=0,
             extra_body={"return_token_ids": True, "ignore_eos": True},
         )
-        return list(completion.choices[0].to_dict()["token_ids"])  # type: ignore[call-overload]
+        return list(completion.choices[0].model_dump()["token_ids"])
 
 
 class Load:

@@ -68,7 +68,8 @@ class Cluster(ABC):
         return result.stdout
 
     def apply(self, namespace: str, *objects: Object, flags: tuple[str, ...] = ()) -> str:
-        documents = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        # Not a List, which kubectl would validate by itself, and not through the server.
+        documents = "".join(f"---\n{json.dumps(obj)}\n" for obj in objects)
         return self.kubectl("apply", "-n", namespace, *flags, "-f", "-", stdin=documents)
 
     def get(self, namespace: str, kind: str, name: str) -> Any:
@@ -101,6 +102,8 @@ class Cluster(ABC):
             },
         )
         self.apply(name, *({"apiVersion": "v1"} | obj for obj in objects))
+        bound = ("--for=jsonpath={.status.phase}=Bound", f"--timeout={TIMEOUT_S}s")
+        self.kubectl("wait", "-n", name, f"pvc/{SHARED_CLAIM}", *bound)
         wait_for("a service account", lambda: self.get(name, "serviceaccount", "default"))
 
     def remove_lws(self) -> None:

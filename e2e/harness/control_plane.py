@@ -67,6 +67,7 @@ def controllers(tools: Path, access: Access) -> list[Daemon]:
         tools / "kube-controller-manager",
         *common,
         f"--controllers={CONTROLLERS}",
+        "--pvclaimbinder-sync-period=1s",
         f"--root-ca-file={access.ca}",
         f"--service-account-private-key-file={access.server_pem}",
         f"--flex-volume-plugin-dir={access.folder / 'volume-plugins'}",

@@ -54,7 +54,7 @@ class Builder:
         self._arguments = arguments
         self._built: dict[str, Stage] = {}
         self._stages: dict[str, list[tuple[str, str]]] = {}
-        with dockerfile.open("rb") as file:
+        with dockerfile.open() as file:
             for line in DockerfileParser(fileobj=file).structure:
                 if line["instruction"] == "FROM":
                     steps = self._stages[line["value"].split()[-1]] = []

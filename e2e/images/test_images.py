@@ -1,6 +1,7 @@
 """The Dockerfiles: linted, and their own steps run without a daemon."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,8 @@ CONTROL, WORKER = REPO / "Dockerfile.control", REPO / "Dockerfile.worker"
 
 @pytest.fixture
 def build(tmp_path):
-    yield lambda file, target: Builder(file, tmp_path, installed_tools() / "bwrap").build(target)
+    bwrap, index = installed_tools() / "bwrap", os.environ.get("TORCH_INDEX_URL", "")
+    yield lambda file, target: Builder(file, tmp_path, bwrap, TORCH_INDEX_URL=index).build(target)
     shutil.rmtree(tmp_path)  # more than a gigabyte
 
 

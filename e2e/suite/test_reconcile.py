@@ -86,7 +86,7 @@ def test_every_deleted_child_comes_back_and_the_token_is_the_same(chat):
             "/spec/leaderWorkerTemplate/restartPolicy",
             "RecreateGroupOnPodRestart",
         ),
-        ("deployments", "/spec/template/spec/containers/0/image", "other"),
+        ("deployments", "/spec/template/spec/containers/0/image", "example.invalid/other"),
         ("services", "/spec/selector", {"app": "other"}),
         ("poddisruptionbudgets", "/spec/maxUnavailable", 0),
         ("networkpolicies", "/spec/ingress", [{}]),
