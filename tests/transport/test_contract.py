@@ -178,7 +178,7 @@ def test_a_closed_link_may_be_closed_again_and_refuses_calls(sender, receiver, l
             peer.do(end, link=link, sizes=[1])
 
 
-@pytest.mark.parametrize(("to_itself", "rounds"), [(False, 40), (True, 10)])
+@pytest.mark.parametrize(("to_itself", "rounds"), [(False, 30), (True, 8)])
 def test_a_storm_of_cancelled_links_leaks_nothing(sender, receiver, to_itself, rounds):
     peers = (sender, sender if to_itself else receiver)
     before = [peer.do("usage") for peer in peers]

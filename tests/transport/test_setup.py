@@ -1,6 +1,7 @@
 """Opening a transport, reading an invitation and cutting up messages."""
 
 import itertools
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_BYTES, BATCH_PIECES, batches
 from disagg_worker.transport.rendezvous import Ticket
 from disagg_worker.transport.ucx_library import device_settings
-from tests.transport.peer import Peer
+from tests.transport.peer import Peer, assert_carries, open_link
 
 SECRET = "ab" * 16
 POOL = memoryview(bytes(range(251)) * (3 * BATCH_BYTES // 251))
@@ -120,3 +121,17 @@ def test_batches_are_bounded_and_hold_every_byte_in_order(cuts):
         assert all(batch)
         assert len(batch) <= BATCH_PIECES
         assert sum(map(len, batch)) <= BATCH_BYTES
+
+
+@pytest.mark.parametrize(("environment", "medium"), [({}, "/memory"), ({"UCX_TLS": "tcp"}, "tcp/")])
+def test_ucx_never_sends_eagerly_or_writes_into_the_peer(environment, medium):
+    with Peer("ucx", {"UCX_PROTO_INFO": "y", **environment}) as peer:
+        assert_carries(peer, peer, open_link(peer, peer))
+        assert peer.exit() == 0
+        # The rows of UCX's protocol tables, each for a range of sizes.
+        rows = [line for line in peer.output().splitlines() if re.search(r"\| +[1-9]\w*\.\.", line)]
+    assert rows
+    for row in rows:
+        assert medium in row
+        assert "eager" not in row
+        assert "write to remote" not in row

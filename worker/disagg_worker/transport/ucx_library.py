@@ -30,10 +30,11 @@ _DEFAULTS = {
     # Without these two, an endpoint that survives its peer gives up shared memory and CMA.
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_CMA_MEMORY_INVALIDATE": "y",
-    # The receiver pulls. A sender that pushed could thaw and write into blocks long since reused.
-    "UCX_RNDV_SCHEME": "get_zcopy",
+    # A sender that writes into the peer's memory could thaw and hit blocks long since reused.
+    # UCX_RNDV_SCHEME=get_zcopy would not do: over TCP it turns rendezvous off altogether.
+    "UCX_PROTOS": "^rndv/put/*",
     "UCX_TCP_PUT_ENABLE": "n",
-    # Small messages too: sent eagerly, they would pile up in copies until the receiver is ready.
+    # Eager messages pile up in copies, and closing cannot abort one that has half arrived.
     "UCX_RNDV_THRESH": "0",
     # An unreachable peer must not block the event loop.
     "UCX_TCP_CONN_NB": "y",
