@@ -198,6 +198,11 @@ spec:
                     - reserve
                     type: string
                     default: preempt
+                  overlap:
+                    description: Plan and launch each step while the one before it still runs. It changes
+                      no token.
+                    type: boolean
+                    default: true
                   kvCache:
                     description: The pool of KV blocks in each worker.
                     type: object
@@ -394,6 +399,10 @@ spec:
                         - preempt
                         - reserve
                         type: string
+                      overlap:
+                        description: Plan and launch each step while the one before it still runs. It
+                          changes no token.
+                        type: boolean
                       kvCache:
                         description: The pool of KV blocks in each worker.
                         type: object
@@ -583,6 +592,10 @@ spec:
                         - preempt
                         - reserve
                         type: string
+                      overlap:
+                        description: Plan and launch each step while the one before it still runs. It
+                          changes no token.
+                        type: boolean
                       kvCache:
                         description: The pool of KV blocks in each worker.
                         type: object

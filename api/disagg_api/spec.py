@@ -153,6 +153,8 @@ class Engine(Section):
     admission: Literal["preempt", "reserve"] = "preempt"
     """`preempt` fills the pool, and pauses the newest request when it runs out. `reserve` starts
     a request only when blocks for its whole `max_tokens` are free, so none is ever paused."""
+    overlap: bool = True
+    """Plan and launch each step while the one before it still runs. It changes no token."""
     kv_cache: KvCache = KvCache.model_validate({})
     speculation: Speculation = Speculation.model_validate({})
     transport: Literal["ucx", "tcp"] = "ucx"

@@ -37,8 +37,9 @@ def workload(model):
 
 @pytest.fixture(scope="session")
 def plain(model):
-    """The oracle: no split, no chunks, no cache and, as tests use it, no batch."""
-    with deploy(model, prefill=0, settings={"engine.kvCache.prefixReuse": False}) as deployment:
+    """The oracle: no split, chunks, cache or overlap and, as tests use it, no batch."""
+    settings = {"engine.kvCache.prefixReuse": False, "engine.overlap": False}
+    with deploy(model, prefill=0, settings=settings) as deployment:
         yield deployment
 
 

@@ -91,8 +91,20 @@ async def test_preempted_in_a_tiny_pool_over_tcp_with_unequal_blocks(model, work
         wait_until_no_block_is_held(tight)
 
 
+async def test_stop_tokens_end_an_answer_at_the_same_place_with_overlap(split, workload, expected):
+    requests, answers = [], []
+    for request, answer in zip(workload[:64], expected, strict=False):
+        stop = answer[len(answer) // 2]
+        body = request["extra_body"] | {"stop_token_ids": [stop]}
+        requests.append(request | {"extra_body": body})
+        answers.append(answer[: answer.index(stop) + 1])
+    assert await all_at_once(split, requests) == answers
+    wait_until_no_block_is_held(split)
+
+
 async def test_full_pools_on_both_sides_do_not_wait_for_each_other(model, workload, expected):
     settings = {"engine.admission": "reserve", "engine.kvCache.maxTokens": 256}
+    settings |= {"engine.overlap": False}
     with deploy(model, decode=2, settings=settings) as tight:
         assert await all_at_once(tight, workload[:96]) == expected[:96]
         assert total(tight, "decode", "preemptions") == 0

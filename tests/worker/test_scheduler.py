@@ -4,7 +4,7 @@ import pytest
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Sampling
+from disagg_worker.core.plan import Sampling, with_carried
 from disagg_worker.core.request import Finish, Generation, Peer, Request, State
 from disagg_worker.core.scheduler import Scheduler
 
@@ -153,8 +153,9 @@ def test_a_hand_off_happens_only_when_enough_is_missing(prompt, local, handed_of
 def test_a_prefill_job_never_samples_and_holds_its_blocks_until_they_are_sent():
     s = scheduler()
     job = add(s, 9, new=0)
-    assert begin(s).chunks[0].sampling is None
-    s.complete(s.plan(64), [None])
+    step = begin(s)
+    assert step.chunks[0].sampling is None
+    s.complete(step, [None])
     assert (job.state, s.pool.usage.held) == (State.SENDING, 3)
 
 
@@ -178,6 +179,30 @@ def test_blocks_of_a_request_cancelled_in_a_step_stay_held_until_it_returns():
     assert s.pool.usage.held == 3
     s.complete(step, [7])
     assert (s.pool.usage.held, len(request.tokens)) == (0, 9)
+
+
+def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
+    s = scheduler()
+    add(s, 3, new=1)
+    request = add(s, 4, new=2)
+    first, second = begin(s), begin(s)
+    (chunk,) = second.chunks
+    assert (chunk.start, chunk.carried_from, len(chunk.blocks)) == (4, 1, 2)
+    assert with_carried(second.chunks, [8, 9])[0].tokens == [9]
+    s.complete(first, [8, 9])
+    assert s.plan(64).chunks == [], "its last token is under way"
+    s.complete(second, [10])
+    assert (request.tokens[4:], s.pool.usage.held) == ([9, 10], 0)
+
+
+def test_a_step_planned_past_a_stop_token_is_dropped_and_keeps_its_blocks_until_it_ends():
+    s = scheduler()
+    request = add(s, 4, stop_tokens=(7,))
+    first, second = begin(s), begin(s)
+    s.complete(first, [7])
+    assert (request.outcome, s.pool.usage.held) == (Finish.STOP, 2)
+    s.complete(second, [8])
+    assert (request.tokens[4:], s.pool.usage.held) == ([7], 0)
 
 
 def test_logits_that_are_not_finite_fail_only_their_request():

@@ -1,13 +1,15 @@
 """The step loop: asks the scheduler for a step, has the model run it, and tells who is waiting.
 
 Everything here runs on the event loop, so the scheduler needs no lock. Only the model runs beside
-it, on blocks that are pinned for that step.
+it, on blocks that are pinned for that step. Overlapped scheduling is this same loop with two steps
+in flight where there would be one.
 """
 
 import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
@@ -18,24 +20,38 @@ from disagg_worker.core.scheduler import Scheduler, Step
 
 log = logging.getLogger(__name__)
 
-RunStep: TypeAlias = Callable[[Sequence[Chunk]], Awaitable[list[int | None]]]
+# Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
+# second argument with how many layers of this step have all their KV written.
+RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[int | None]]]
 # Called, and must return at once, when a request is admitted, makes progress or ends.
 Watcher: TypeAlias = Callable[[Request], None]
 REMEMBERED_STEPS = 8
+
+
+@dataclass(slots=True)
+class _Flight:
+    step: Step
+    result: asyncio.Future[list[int | None]]
+    # It was planned on top of a step that then failed, so its result means nothing.
+    void: bool = False
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, run_step: RunStep, on_change: Callable[[], None]):
         self.scheduler = scheduler
         self.recent_steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
-        self.in_step = False
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
         self._run_step = run_step
         self._on_change = on_change
         self._budget = TokenBudget(scheduler.limits.max_batch_tokens)
         self._watchers: dict[Request, Watcher] = {}
+        self._flights: deque[_Flight] = deque()
         self._wake = asyncio.Event()
+
+    @property
+    def in_step(self) -> bool:
+        return bool(self._flights)
 
     @property
     def requests(self) -> int:
@@ -71,40 +87,71 @@ class Engine:
         self._reschedule()
 
     async def run(self) -> None:
-        while True:
-            self._wake.clear()
-            self.scheduler.make_room()
-            self._admit()
-            step = self.scheduler.plan(self._budget.tokens)
-            self._on_change()
-            if step.chunks:
-                await self._run(step)
-            else:
+        try:
+            while True:
+                self._wake.clear()
+                while self._flights and self._flights[0].result.done():
+                    self._land(self._flights.popleft())
+                while self._launch():
+                    pass
+                self._on_change()
                 await self._wake.wait()
+        finally:
+            for flight in self._flights:
+                flight.result.cancel()
 
-    async def _run(self, step: Step) -> None:
+    def _launch(self) -> bool:
+        flights = self._flights
+        if flights and (len(flights) > 1 or flights[0].void or not self.scheduler.limits.overlap):
+            return False
+        if not self.scheduler.make_room() and flights:
+            return False  # Only between steps can the requests in the way be preempted.
+        self._admit()
+        step = self.scheduler.plan(self._budget.tokens)
+        if not step.chunks:
+            return False
         self.scheduler.begin(step)
         self.recent_steps.append(step)
-        self.in_step = True
-        try:
-            tokens = await self._run_step(step.chunks)
-        except MemoryError as error:
-            self._out_of_memory(step, error)
-        else:
-            self._budget.step_fitted()
-            self.scheduler.complete(step, tokens)
-        self.in_step = False
+        result = asyncio.ensure_future(
+            self._run_step(step.chunks, lambda layers: self._layers_done(step, layers))
+        )
+        result.add_done_callback(lambda _: self._wake.set())
+        flights.append(_Flight(step, result))
+        return True
+
+    def _layers_done(self, step: Step, layers: int) -> None:
+        # A later step's layers count only once the step before it is known to have worked.
+        if self._flights and self._flights[0].step is step and not self._flights[0].void:
+            self.scheduler.layers_done(step, layers)
+            self._tell_all(step)
+
+    def _land(self, flight: _Flight) -> None:
+        step = flight.step
         self.progress += 1
-        for request in step.requests:
-            self._tell(request)
+        try:
+            tokens = flight.result.result()
+        except MemoryError as error:
+            if not flight.void:
+                self._out_of_memory(step, error)
+            self.scheduler.abandon(step)
+        else:
+            if flight.void:
+                self.scheduler.abandon(step)
+            else:
+                self._budget.step_fitted()
+                self.scheduler.complete(step, tokens)
+        self._tell_all(step)
 
     def _out_of_memory(self, step: Step, error: MemoryError) -> None:
         log.warning("a step of %d tokens ran out of memory: %s", step.tokens, error)
-        self.scheduler.abandon(step)
         self._budget.step_did_not_fit(step.tokens)
-        if step.tokens == 1:
-            message = "the worker has no memory for one more token; lower kvCache.memoryFraction"
-            self.scheduler.end(step.requests[0], RequestError(Code.OUT_OF_MEMORY, message))
+        for later in self._flights:
+            later.void = True
+        message = "the worker ran out of memory in a step; lower kvCache.memoryFraction"
+        for request in step.requests:
+            # The rest are tried again in smaller steps. That would rewrite layers being sent.
+            if step.tokens == 1 or request.partial.layers:
+                self.scheduler.end(request, RequestError(Code.OUT_OF_MEMORY, message))
 
     def _reschedule(self) -> None:
         self._wake.set()
@@ -115,6 +162,10 @@ class Engine:
 
     def _admit(self) -> None:
         for request in self.scheduler.admit():
+            self._tell(request)
+
+    def _tell_all(self, step: Step) -> None:
+        for request in step.requests:
             self._tell(request)
 
     def _tell(self, request: Request) -> None:

@@ -16,9 +16,13 @@ class KvLayout:
     block_tokens: int
 
     @property
+    def layer_planes(self) -> int:
+        """A block has a [token, head dimension] plane for each layer, key or value, and head."""
+        return 2 * self.kv_heads
+
+    @property
     def planes(self) -> int:
-        """The [token, head dimension] arrays in a block: one per layer, key or value, and head."""
-        return self.layers * 2 * self.kv_heads
+        return self.layers * self.layer_planes
 
     @property
     def row_bytes(self) -> int:

@@ -23,6 +23,8 @@ class Limits:
     # Reserve blocks for a request's whole answer, so that it never has to be preempted.
     reserve: bool = False
     chunking: Chunking = first_come
+    # Plan and launch a step while the one before it still runs.
+    overlap: bool = False
 
     def __post_init__(self) -> None:
         # The oldest request can always finish alone, which is why the pool cannot deadlock.

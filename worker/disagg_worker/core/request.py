@@ -6,9 +6,10 @@ hits, hand-offs, preemption and a replay after another worker's death.
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from disagg_api.errors import RequestError
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Sampling
 
 
 class State(Enum):
@@ -73,6 +74,13 @@ class Generation:
     local_prefill_tokens: int = 0
 
 
+class Partial(NamedTuple):
+    """A running step has finished its first `layers` layers, for the tokens before `end`."""
+
+    end: int = 0
+    layers: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     tokens: list[int]
@@ -84,6 +92,9 @@ class Request:
     # The order of arrival, which is also the priority.
     number: int = 0
     computed: int = 0
+    # The tokens after those, in steps that have begun and not ended.
+    in_flight: int = 0
+    partial: Partial = field(default_factory=Partial)
     # Of the tokens that it arrived with, those that no worker had to compute.
     cached: int = 0
     preemptions: int = 0
@@ -94,6 +105,15 @@ class Request:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def unplanned(self) -> int:
+        """Tokens that a new step could take. One that is being sampled counts, unless it is the
+        last: should it turn out to be a stop token, that costs one wasted row."""
+        known = len(self.tokens)
+        if left := known - self.computed - self.in_flight:
+            return left
+        return int(self.generation is not None and known + 1 < self.generation.max_length)
 
     @property
     def reusable_tokens(self) -> int:
@@ -111,14 +131,17 @@ class Request:
         self.apply(Event.ENDED)
         self.outcome = outcome
 
-    def next_chunk(self, size: int) -> Chunk:
-        end = self.computed + size
-        tokens = self.tokens[self.computed : end]
+    def next_chunk(self, size: int, last_index: int | None) -> Chunk:
+        """`last_index` is this request's place in the step that is running, if it has one."""
+        start = self.computed + self.in_flight
+        end = start + size
+        carried_from = last_index if end > len(self.tokens) else None
+        tokens = self.tokens[start:end] or [PLACEHOLDER_TOKEN]
         wanted = self.generation
         if wanted is None or end < len(self.tokens):
-            return Chunk(tokens, self.computed, self.blocks)
+            return Chunk(tokens, start, self.blocks)
         banned = wanted.stop_tokens if end < wanted.min_length else ()
-        return Chunk(tokens, self.computed, self.blocks, wanted.sampling, banned)
+        return Chunk(tokens, start, self.blocks, wanted.sampling, banned, carried_from)
 
     def append(self, token: int) -> Finish | None:
         assert self.generation is not None

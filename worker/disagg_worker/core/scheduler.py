@@ -3,6 +3,8 @@
 A step is `make_room`, `admit`, `plan`, `begin`, and then `complete` or `abandon`. The first two
 only bring each request up to the blocks that it needs, and `plan` only reads, so planning a step
 that does not run changes nothing. Older requests always come first.
+
+One step may be planned while another runs. Steps end in the order in which they began.
 """
 
 from bisect import insort
@@ -15,7 +17,7 @@ from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.plan import Chunk
 from disagg_worker.core.pool import BlockPool, block_hash
-from disagg_worker.core.request import Event, Finish, Pin, Request, State
+from disagg_worker.core.request import Event, Finish, Partial, Pin, Request, State
 
 _AGE = attrgetter("number")
 
@@ -48,6 +50,7 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.active: list[Request] = []
         self._arrivals = 0
+        self._newest_step = Step((), ())
 
     def add(self, request: Request) -> None:
         self.limits.check(request)
@@ -69,9 +72,10 @@ class Scheduler:
 
     # ---- Blocks ----
 
-    def make_room(self) -> None:
+    def make_room(self) -> bool:
         """Gives each running request a place for its newest token, at the cost of the newest
-        requests. One that finds no place sits out until a transfer or an older request ends."""
+        requests. False if one finds no place: it sits out until some blocks are let go."""
+        all_have_room = True
         for request in list(self.active):
             if request.state is not State.RUNNING or self._has_room(request):
                 continue
@@ -79,6 +83,9 @@ class Scheduler:
                 self._preempt(victim)
             if self.pool.available:
                 request.blocks += self.pool.take((), 1)
+            else:
+                all_have_room = False
+        return all_have_room
 
     def admit(self) -> list[Request]:
         """Gives waiting requests all their blocks or none, and returns those that got them.
@@ -99,7 +106,8 @@ class Scheduler:
         return admitted
 
     def _has_room(self, request: Request) -> bool:
-        return len(request.tokens) <= len(request.blocks) * self.limits.block_tokens
+        tokens = request.computed + request.in_flight + request.unplanned
+        return tokens <= len(request.blocks) * self.limits.block_tokens
 
     def _newest_after(self, request: Request) -> Request | None:
         for other in reversed(self.active):
@@ -191,16 +199,26 @@ class Scheduler:
     def plan(self, token_budget: int) -> Step:
         """Requests that generate go first, and prompts share the rest of the budget."""
         ready = [r for r in self.active if r.state is State.RUNNING and self._has_room(r)]
-        decoding = [r for r in ready if r.uncomputed == 1][:token_budget]
-        prompts = [r for r in ready if r.uncomputed > 1]
-        grants = self.limits.chunking([r.uncomputed for r in prompts], token_budget - len(decoding))
+        decoding = [r for r in ready if r.unplanned == 1][:token_budget]
+        prompts = [r for r in ready if r.unplanned > 1]
+        grants = self.limits.chunking([r.unplanned for r in prompts], token_budget - len(decoding))
         sizes = [(r, 1) for r in decoding]
         sizes += [(r, size) for r, size in zip(prompts, grants, strict=True) if size]
-        return Step([r for r, _ in sizes], [r.next_chunk(size) for r, size in sizes])
+        last_index = {request: index for index, request in enumerate(self._newest_step.requests)}
+        chunks = [r.next_chunk(size, last_index.get(r)) for r, size in sizes]
+        return Step([r for r, _ in sizes], chunks)
 
     def begin(self, step: Step) -> None:
-        for request in step.requests:
+        self._newest_step = step
+        for request, chunk in zip(step.requests, step.chunks, strict=True):
             request.pins.add(Pin.STEP)
+            request.in_flight += len(chunk.tokens)
+
+    def layers_done(self, step: Step, layers: int) -> None:
+        """Lets the hand-off send a step's first layers while its last ones are computed."""
+        for request, chunk in zip(step.requests, step.chunks, strict=True):
+            if request.generation is None:
+                request.partial = Partial(chunk.end, layers)
 
     def complete(self, step: Step, tokens: Sequence[int | None]) -> None:
         self.totals.steps += 1
@@ -214,9 +232,13 @@ class Scheduler:
 
     def abandon(self, step: Step) -> None:
         """Lets go of a step's blocks. With no `complete`, its work will be planned again."""
-        for request in step.requests:
-            request.pins.discard(Pin.STEP)
-            self._release_if_done(request)
+        for request, chunk in zip(step.requests, step.chunks, strict=True):
+            request.in_flight -= len(chunk.tokens)
+            if request.partial.layers:
+                request.partial = Partial()
+            if request.in_flight == 0:
+                request.pins.discard(Pin.STEP)
+                self._release_if_done(request)
 
     def _advance(self, request: Request, computed: int) -> None:
         size = self.limits.block_tokens

@@ -14,8 +14,9 @@ from collections.abc import AsyncIterator
 from disagg_api.errors import Code, RequestError
 from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.copy_plan import CopyPlanner, covering
+from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
 from disagg_worker.core.request import Peer, Request
+from disagg_worker.handoff.memory import Span
 from disagg_worker.handoff.site import SILENCE_LIMIT_S, Site, transfer_limit_s
 from disagg_worker.tasks import Background, uninterrupted
 from disagg_worker.transport.interface import Link, LinkError
@@ -65,10 +66,10 @@ class Lane:
 
     async def fetch(self, request: Request) -> int:
         """Fills the request's blocks, and returns how many tokens the peer had cached."""
-        arrived, total = request.computed, request.reusable_tokens
+        arrived, total = self._planner.nothing_before(request.computed), request.reusable_tokens
         job = pb.Job(
             token_ids=request.tokens[:total],
-            start=arrived,
+            start=request.computed,
             blocks=request.blocks,
             number=next(self._job_numbers),
         )
@@ -80,10 +81,9 @@ class Lane:
             match reply.WhichOneof("reply"):
                 case "working":
                     pass
-                case "sending" if self._follows(reply.sending, arrived, total):
-                    await self._receive(reply.sending, request)
-                    arrived = reply.sending.end
-                case "sent" if arrived == total:
+                case "sending":
+                    arrived = await self._receive(reply.sending, arrived, request)
+                case "sent" if self._planner.is_last(arrived, total):
                     return reply.sent.cached_tokens
                 case kind:
                     raise self._failed(f"it said {kind!r} out of turn")
@@ -94,33 +94,23 @@ class Lane:
         if self._link is not None:
             await uninterrupted(self._link.close())
 
-    def _follows(self, sending: pb.Sending, arrived: int, total: int) -> bool:
-        planner = self._planner
-        theirs = covering(sending.start, sending.end, planner.source.block_tokens)
-        return (
-            arrived == sending.start < sending.end <= min(total, arrived + planner.batch_tokens)
-            and (sending.end == total or sending.end % planner.unit_tokens == 0)
-            and len(sending.blocks) == theirs.stop - theirs.start
-        )
-
-    async def _receive(self, sending: pb.Sending, request: Request) -> None:
+    async def _receive(self, sending: pb.Sending, last: Region, request: Request) -> Region:
         assert self._link is not None
-        planner, pool = self._planner, self._site.pool
-        ours = request.blocks[
-            covering(sending.start, sending.end, planner.destination.block_tokens)
-        ]
-        copies = planner.plan(sending.start, sending.end, sending.blocks, ours)
-        places = [pool[at : at + size] for _, at, size in copies]
-        total_bytes = sum(map(len, places))
-        async with self._within(transfer_limit_s(copies)):
-            if planner.moves_whole_blocks:
-                await self._link.receive(places)
-            else:
-                packed = memoryview(bytearray(total_bytes))
-                await self._link.receive([packed])
-                for place in places:
-                    place[:], packed = packed[: len(place)], packed[len(place) :]
-        self._site.totals.bytes += total_bytes
+        planner = self._planner
+        region = Region(sending.start, sending.end, sending.first_layer, sending.end_layer)
+        theirs = covering(region, planner.source)
+        if not planner.follows(last, region, request.reusable_tokens):
+            raise self._failed(f"it announced {region} after {last}")
+        if len(sending.blocks) != theirs.stop - theirs.start:
+            raise self._failed(f"it named {len(sending.blocks)} blocks for {region}")
+        ours = request.blocks[covering(region, planner.destination)]
+        spans = [Span(c.destination, c.size) for c in planner.plan(region, sending.blocks, ours)]
+        size_bytes = sum(span.size for span in spans)
+        async with self._within(transfer_limit_s(size_bytes)):
+            packed = not planner.moves_whole_blocks(region)
+            await self._site.memory.receive(self._link, spans, packed=packed)
+        self._site.totals.bytes += size_bytes
+        return region
 
     async def _listen(self) -> None:
         try:

@@ -5,14 +5,15 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.streams import PrefillStream, StreamEndedError, error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.copy_plan import CopyPlanner, covering
+from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.request import Finish, Request
+from disagg_worker.handoff.memory import Span
 from disagg_worker.handoff.site import HEARTBEAT_S, SILENCE_LIMIT_S, Site, transfer_limit_s
 from disagg_worker.tasks import uninterrupted
 from disagg_worker.transport.interface import Link, LinkError
@@ -127,41 +128,35 @@ class _Handoff:
         engine.end(request, Finish.HANDED_OFF)
 
     async def _send_all(self) -> None:
-        request, sent = self._request, self._job.start
-        while sent < len(request.tokens):
-            self._changed.clear()
-            if isinstance(request.outcome, RequestError):
-                raise request.outcome
-            end = self._planner.next_end(sent, request.computed, len(request.tokens))
-            if end > sent:
-                await self._send(sent, end)
-                sent = end
+        request, region = self._request, self._planner.nothing_before(self._job.start)
+        while not self._planner.is_last(region, len(request.tokens)):
+            try:
+                async with asyncio.timeout(HEARTBEAT_S):
+                    region = await self._ready_after(region)
+            except TimeoutError:
+                await _reply(self._stream, pb.PrefillReply(working=pb.Working()))
             else:
-                await self._wait_for_more(sent)
+                await self._send(region)
         await _reply(self._stream, pb.PrefillReply(sent=pb.Sent(cached_tokens=request.cached)))
 
-    async def _wait_for_more(self, sent: int) -> None:
-        request = self._request
-        try:
-            async with asyncio.timeout(HEARTBEAT_S):
-                while request.outcome is None and sent == self._planner.next_end(
-                    sent, request.computed, len(request.tokens)
-                ):
-                    self._changed.clear()
-                    await self._changed.wait()
-        except TimeoutError:
-            await _reply(self._stream, pb.PrefillReply(working=pb.Working()))
+    async def _ready_after(self, last: Region) -> Region:
+        request, total = self._request, len(self._request.tokens)
+        while not isinstance(request.outcome, RequestError):
+            if region := self._planner.next_region(last, request.computed, request.partial, total):
+                return region
+            self._changed.clear()
+            await self._changed.wait()
+        raise request.outcome
 
-    async def _send(self, start: int, end: int) -> None:
-        planner, pool = self._planner, self._site.pool
-        ours = self._request.blocks[covering(start, end, planner.source.block_tokens)]
-        theirs = self._job.blocks[covering(start, end, planner.destination.block_tokens)]
-        copies = planner.plan(start, end, ours, theirs)
-        messages: Sequence[memoryview] = [pool[at : at + size] for at, _, size in copies]
-        if not planner.moves_whole_blocks:
-            messages = [memoryview(bytearray().join(messages))]
-        sending = pb.Sending(start=start, end=end, blocks=ours)
-        async with asyncio.timeout(transfer_limit_s(copies)):
+    async def _send(self, region: Region) -> None:
+        planner = self._planner
+        ours = self._request.blocks[covering(region, planner.source)]
+        theirs = self._job.blocks[covering(region, planner.destination)]
+        spans = [Span(copy.source, copy.size) for copy in planner.plan(region, ours, theirs)]
+        size_bytes = sum(span.size for span in spans)
+        sending = pb.Sending(blocks=ours, **region._asdict())
+        async with asyncio.timeout(transfer_limit_s(size_bytes)):
             await self._stream.write(pb.PrefillReply(sending=sending))
-            await self._link.send(messages)
-        self._site.totals.bytes += sum(map(len, messages))
+            packed = not planner.moves_whole_blocks(region)
+            await self._site.memory.send(self._link, spans, packed=packed)
+        self._site.totals.bytes += size_bytes

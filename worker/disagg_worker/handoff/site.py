@@ -1,11 +1,10 @@
 """What both ends of a hand-off work with, and the deadlines that they agree on."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from disagg_worker.core.copy_plan import Copy
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.engine import Engine
+from disagg_worker.handoff.memory import PoolMemory
 from disagg_worker.transport.interface import Transport
 
 # A sender with nothing to send yet says so this often, so that silence always means trouble.
@@ -26,11 +25,11 @@ class Site:
     incarnation: str
     fingerprint: str
     layout: KvLayout
-    pool: memoryview
+    memory: PoolMemory
     transport: Transport
     engine: Engine
     totals: TransferTotals = field(default_factory=TransferTotals)
 
 
-def transfer_limit_s(copies: Sequence[Copy]) -> float:
-    return SILENCE_LIMIT_S + sum(copy.size for copy in copies) / SLOWEST_LINK_BYTES_PER_S
+def transfer_limit_s(size_bytes: int) -> float:
+    return SILENCE_LIMIT_S + size_bytes / SLOWEST_LINK_BYTES_PER_S

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from disagg_api.spec import RoleName, Spec
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Chunk
+from disagg_worker.core.plan import Chunk, with_carried
+from disagg_worker.handoff.memory import HostMemory
 from disagg_worker.runtime import loading
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.service.worker import LoadedModel
@@ -25,8 +26,15 @@ async def load_model(
     settings = RuntimeSettings.from_spec(spec, role, neighbours)
     runner = await loop.run_in_executor(thread, loading.load, settings, tell)
 
-    def run_step(chunks: Sequence[Chunk]) -> asyncio.Future[list[int | None]]:
-        return loop.run_in_executor(thread, runner.run, chunks)
+    previous: list[int | None] = []
+
+    def run(chunks: Sequence[Chunk]) -> list[int | None]:
+        nonlocal previous
+        previous = runner.run(with_carried(chunks, previous))
+        return previous
+
+    def run_step(chunks: Sequence[Chunk], _: object) -> asyncio.Future[list[int | None]]:
+        return loop.run_in_executor(thread, run, chunks)
 
     engine = spec.engine_for(role)
     limits = Limits(
@@ -39,12 +47,13 @@ async def load_model(
         prefix_reuse=engine.kv_cache.prefix_reuse,
         reserve=engine.admission == "reserve",
         chunking=CHUNKING[engine.chunking],
+        overlap=engine.overlap,
     )
     return LoadedModel(
         run_step=run_step,
         limits=limits,
         layout=runner.layout,
-        pool=runner.pool_bytes,
+        memory=HostMemory(runner.pool_bytes),
         fingerprint=runner.fingerprint,
         device=str(runner.device),
         kernels=runner.kernels_name,

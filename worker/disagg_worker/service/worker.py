@@ -17,6 +17,7 @@ from disagg_worker.core.limits import Limits
 from disagg_worker.core.request import Finish, Peer, Request, State
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine, RunStep, Watcher
+from disagg_worker.handoff.memory import PoolMemory
 from disagg_worker.handoff.receiver import Receiver
 from disagg_worker.handoff.sender import refuse, serve_lane
 from disagg_worker.handoff.site import Site
@@ -45,7 +46,7 @@ class LoadedModel:
     run_step: RunStep
     limits: Limits
     layout: KvLayout
-    pool: memoryview
+    memory: PoolMemory
     fingerprint: str
     device: str
     kernels: str
@@ -75,7 +76,7 @@ class Worker:
         me, limits = self.identity, model.limits
         engine = Engine(Scheduler(limits), model.run_step, self._announce)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
-        self.site = Site(me.incarnation, fingerprint, model.layout, model.pool, transport, engine)
+        self.site = Site(me.incarnation, fingerprint, model.layout, model.memory, transport, engine)
         self._receiver = Receiver(self.site, self._dialer, self._background, self._announce)
         self._background.start(engine.run())
         self.report(f"trying a transfer over {transport.name}")

@@ -1,0 +1,42 @@
+"""Turns places in the pool into a link's messages, wherever the pool lies."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from disagg_worker.transport.interface import Link
+
+
+class Span(NamedTuple):
+    offset: int
+    size: int
+
+
+class PoolMemory(Protocol):
+    """Each span is one message or, if `packed`, all are one. Apart from what the link may do until
+    it is closed, the spans are left alone once a call has ended, even by cancellation."""
+
+    async def send(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None: ...
+
+    async def receive(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None: ...
+
+
+class HostMemory:
+    def __init__(self, pool: memoryview) -> None:
+        self._pool = pool
+
+    async def send(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None:
+        places = self._places(spans)
+        await link.send([memoryview(bytearray().join(places))] if packed else places)
+
+    async def receive(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None:
+        places = self._places(spans)
+        if not packed:
+            await link.receive(places)
+            return
+        rest = memoryview(bytearray(sum(map(len, places))))
+        await link.receive([rest])
+        for place in places:
+            place[:], rest = rest[: len(place)], rest[len(place) :]
+
+    def _places(self, spans: Sequence[Span]) -> list[memoryview]:
+        return [self._pool[offset : offset + size] for offset, size in spans]
