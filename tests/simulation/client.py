@@ -127,4 +127,5 @@ class _Choice:
     def _answer(self):
         job = self.generation.job
         limits = (job.max_tokens, job.min_tokens, job.stop_token_ids)
-        return model.answer(self.weights, job.prompt, job.sampling, *limits)
+        weights = model.Weights(self.weights, self._client.cluster.scenario.layers)
+        return model.answer(weights, job.prompt, job.sampling, *limits)

@@ -18,6 +18,8 @@ def is_excused(client, choice, error):
         return too_long and Path.TOO_LONG
     if choice is None:
         return error.code is Code.OVERLOADED and _queue_was_full(client) and Path.QUEUE_FULL
+    if _has_a_refuge(client.cluster):
+        return error.code.meaning.retryable and _waited_too_long(client, choice)
     if error.code is Code.TOO_MANY_DEATHS:
         if client.request.is_poison:
             return Path.POISON_STOPPED
@@ -25,6 +27,12 @@ def is_excused(client, choice, error):
     if not error.code.meaning.retryable:
         return None
     return _waited_too_long(client, choice) or (_failed_often(client) and Path.GAVE_UP)
+
+
+def _has_a_refuge(cluster):
+    """Whether a decode worker that may compute its own prompts has come to no harm."""
+    scenario = cluster.scenario
+    return scenario.spares_one and (scenario.fallback == "local" or not scenario.is_split)
 
 
 def _queue_was_full(client):
@@ -52,8 +60,4 @@ def _waited_too_long(client, choice):
 
 
 def _failed_often(client):
-    """Never while a decode worker that may compute its own prompts has come to no harm."""
-    world, scenario = client.cluster.world, client.cluster.scenario
-    if world.spared and (scenario.fallback == "local" or not scenario.is_split):
-        return False
-    return world.faults - client.faults_before >= MAX_FAILURES // 2
+    return client.cluster.world.faults - client.faults_before >= MAX_FAILURES // 2

@@ -13,7 +13,7 @@ from disagg_router.dispatch import placement, retries
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
 from disagg_worker.core import copy_plan, scheduler
-from disagg_worker.core.request import Finish, Pin, State
+from disagg_worker.core.request import Finish, Pin, Request, State
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
 from disagg_worker.handoff import sender
@@ -104,6 +104,29 @@ def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error)
     out_of_memory(self, step, error)
 
 
+# ---- Overlapped steps ----
+
+
+@plant(Request, "next_chunk", Check.RIGHT_OR_REFUSED)
+def token_is_carried_from_the_wrong_row(next_chunk, self, size, last_index):
+    return next_chunk(self, size, last_index and last_index - 1)
+
+
+@plant(Engine, "_land", Check.RIGHT_OR_REFUSED)
+def step_planned_on_a_failed_one_counts(land, self, flight):
+    flight.void = False
+    land(self, flight)
+
+
+@plant(Scheduler, "abandon", Check.NO_BLOCK_LOST)
+def blocks_are_released_while_a_second_step_runs(abandon, self, step):
+    for request in step.requests:
+        request.pins.discard(Pin.STEP)
+    abandon(self, step)
+    for request in step.requests:
+        self._release_if_done(request)
+
+
 # ---- The hand-off ----
 
 
@@ -126,9 +149,9 @@ def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
     return checked_job(call, *args)
 
 
-@plant(sender, "_checked_job", Check.RIGHT_OR_REFUSED)
-def doubled_job_is_served_twice(checked_job, call, number, planner):
-    return checked_job(call, call.job.number, planner)
+@plant(Scheduler, "layers_done", Check.RIGHT_OR_REFUSED)
+def layer_is_sent_before_it_is_done(layers_done, self, step, layers):
+    layers_done(self, step, layers + 1)
 
 
 @plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST)

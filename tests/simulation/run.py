@@ -124,7 +124,8 @@ class _Run:
         for worker in self._cluster.workers:
             worker.check_pool()
             self._cluster.count_paths(worker)
-        for task in self._world.loop.tasks:
+        living = (process for process in self._world.loop.processes if process.alive)
+        for task in (task for process in living for task in process.tasks):
             if task._log_traceback:
                 detail = "nobody heard of a task's exception"
                 self._world.violate(Check.BYSTANDERS_UNHARMED, detail, task.exception())

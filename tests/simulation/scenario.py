@@ -62,6 +62,9 @@ class Scenario:
     max_queue: int
     queue_timeout_s: int
     step_s: float
+    layers: int
+    # Whether a prefill worker's model says when each layer is done, so that they are sent early.
+    reports_layers: bool
     rates: dict[Fault, float]
     # Whether the first decode worker is kept from harm.
     spares_one: bool
@@ -95,6 +98,7 @@ def pick_scenario(random):
     roles = ["decode"] * random.choice([1, 1, 2, 2, 3]) + ["prefill"] * random.choice(
         [0, 1, 1, 1, 2]
     )
+    layers = random.choice([1, 2, 2, 3])
     return Scenario(
         routers=random.choice([1, 1, 1, 1, 2]),
         workers=tuple((role, _pick_limits(random, longest)) for role in roles),
@@ -104,9 +108,11 @@ def pick_scenario(random):
         max_queue=random.choice([0, 2, 256, 256, 256, 256]),
         queue_timeout_s=random.choice([1] + [PATIENT_S] * 9),
         step_s=random.choice([0.001, 0.005, 0.05]),
+        layers=layers,
+        reports_layers=random.random() < 0.4,
         rates=rates,
         spares_one=not poisoned and random.random() < 0.5,
-        requests=_pick_requests(random, longest, poisoned),
+        requests=_pick_requests(random, model.Weights(0, layers), longest, poisoned),
     )
 
 
@@ -123,10 +129,11 @@ def _pick_limits(random, longest):
         prefix_reuse=random.random() < 0.8,
         reserve=random.random() < 0.3,
         chunking=random.choice(list(CHUNKING.values())),
+        overlap=random.random() < 0.5,
     )
 
 
-def _pick_requests(random, longest, poisoned):
+def _pick_requests(random, weights, longest, poisoned):
     # Prompts are made of few phrases, so they share prefixes, and blocks that follow other ones.
     phrases = [random.choices(range(model.POISON), k=4) for _ in range(random.choice([2, 3]))]
     # Short prompts with long answers, all at once, outgrow the pool.
@@ -144,14 +151,13 @@ def _pick_requests(random, longest, poisoned):
             prompt[random.choice([0, -1])] = model.POISON
         room = longest - len(prompt)
         max_tokens = min(room, random.randint(1 + longest_answer // 2 * growing, longest_answer))
-        jobs = _pick_jobs(
-            random, number, prompt, room + 1 if random.random() < 0.02 else max_tokens
-        )
+        max_tokens = room + 1 if random.random() < 0.02 else max_tokens
+        jobs = _pick_jobs(random, weights, number, prompt, max_tokens)
         requests.append(Request(jobs, longest_gap_s * random.random() ** 2))
     return tuple(requests)
 
 
-def _pick_jobs(random, number, prompt, max_tokens):
+def _pick_jobs(random, weights, number, prompt, max_tokens):
     min_tokens = random.choice([0, 0, random.randint(0, max_tokens)])
     temperature = random.choice([0, 1])
     samplings = [
@@ -160,7 +166,7 @@ def _pick_jobs(random, number, prompt, max_tokens):
     ]
     stops = ()
     if random.random() < 0.3:
-        stops = (random.choice(model.answer(0, prompt, samplings[0], max_tokens)),)
+        stops = (random.choice(model.answer(weights, prompt, samplings[0], max_tokens)),)
     return tuple(Job(prompt, max_tokens, min_tokens, stops, sampling) for sampling in samplings)
 
 

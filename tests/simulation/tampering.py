@@ -69,5 +69,7 @@ def _observe(world, end, message):
     elif kind is pb.PrefillReply and message.HasField("opened"):
         if message.opened.block_tokens != end.peer.first_written.open.block_tokens:
             world.hit(Path.UNEQUAL_BLOCKS)
+    elif kind is pb.PrefillReply and message.sending.first_layer:
+        world.hit(Path.LAYERS_SENT_EARLY)
     elif kind is pb.PrefillCall and message.job.start:
         world.hit(Path.PARTIAL_HANDOFF)

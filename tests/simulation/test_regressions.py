@@ -8,9 +8,10 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
+from disagg_worker.handoff.memory import HostMemory
 from disagg_worker.handoff.sender import serve_lane
 from disagg_worker.handoff.site import Site
-from tests.simulation.model import VOCAB_SIZE, Model
+from tests.simulation.model import VOCAB_SIZE, Model, Weights
 
 
 class Caller:
@@ -48,10 +49,10 @@ class Sink:
 
 
 async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
-    model = Model(weights=0, block_tokens=4, block_count=4)
+    model = Model(Weights(0, layers=1), block_tokens=4, block_count=4)
 
-    async def run_step(chunks):
-        return [model.compute(chunk) for chunk in chunks]
+    async def run_step(chunks, on_layers):
+        return [None] * len(chunks)
 
     engine = Engine(Scheduler(Limits(4, 4, VOCAB_SIZE, 16, 4, 16)), run_step, lambda: None)
     hello = pb.OpenLane(
@@ -64,7 +65,9 @@ async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
     caller = Caller(pb.PrefillCall(open=hello), first, second, second)
     running = asyncio.create_task(engine.run())
     await serve_lane(
-        Site("life", "weights", model.layout, model.pool, Sink(), engine), caller, lambda: None
+        Site("life", "weights", model.layout, HostMemory(model.pool), Sink(), engine),
+        caller,
+        lambda: None,
     )
     running.cancel()
 

@@ -8,8 +8,10 @@ import ctypes
 from collections import Counter
 
 from disagg_api.errors import Code, RequestError
+from disagg_worker.core.plan import with_carried
 from disagg_worker.core.request import State
 from disagg_worker.core.stall import StallDetector
+from disagg_worker.handoff.memory import HostMemory
 from disagg_worker.service.watchdog import describe
 from disagg_worker.service.worker import Identity, LoadedModel, Worker
 from tests.simulation import model
@@ -44,9 +46,12 @@ class WorkerProcess:
         self.ending = asyncio.Event()
         self._cluster = cluster
         self._world = cluster.world
-        self._model = model.Model(weights, limits.block_tokens, limits.block_count)
+        self._model = model.Model(
+            model.Weights(weights, cluster.scenario.layers), limits.block_tokens, limits.block_count
+        )
         self._pool_address = _address_of(self._model.pool)
         self._failed = False
+        self._last_step = None
         self.process.start(self._run())
 
     @property
@@ -69,9 +74,8 @@ class WorkerProcess:
         world, fake = self._world, self._model
         if world.faults:
             await asyncio.sleep(world.span_s(0.001, 0.5))  # Loading.
-        loaded = LoadedModel(
-            self._run_step, self.limits, fake.layout, fake.pool, str(self.weights), "", ""
-        )
+        memory, fingerprint = HostMemory(fake.pool), str(self.weights)
+        loaded = LoadedModel(self._launch, self.limits, fake.layout, memory, fingerprint, "", "")
         faults_before = world.faults
         try:
             await self.service.start(
@@ -104,23 +108,39 @@ class WorkerProcess:
 
     # ---- The model ----
 
-    async def _run_step(self, chunks):
-        world = self._world
+    def _launch(self, chunks, on_layers):
         self.check_pool()
+        if self._last_step is not None and not self._last_step.done():
+            self._world.hit(Path.OVERLAP)
+        self._last_step = asyncio.create_task(self._run_step(chunks, on_layers, self._last_step))
+        return self._last_step
+
+    async def _run_step(self, planned, on_layers, before):
+        world, scenario = self._world, self._cluster.scenario
+        if before is not None and not before.done():
+            await asyncio.wait([before])
+        chunks = with_carried(planned, before.result() if before and not before.exception() else ())
         written = [block for chunk in chunks for block in self._blocks_written(chunk)]
         self._check_access(written, "a step", writing=True)
-        for chunk in chunks:
-            self._model.scribble(chunk)
-        slow = world.strikes(Fault.SLOW_STEP)
-        step_s = self._cluster.scenario.step_s * world.random.uniform(0.5, 1.5)
-        step_s = world.span_s(0.1, SLOWEST_STEP_S) if slow else step_s
+        states = self._model.begin(chunks)
+        step_s = scenario.step_s * world.random.uniform(0.5, 1.5)
+        if world.strikes(Fault.SLOW_STEP):
+            step_s = world.span_s(0.1, SLOWEST_STEP_S)
         self._cluster.on_activity(within_s=step_s + 0.005)
-        await asyncio.sleep(step_s)
-        await self._go_wrong(chunks)
-        self._check_access(written, "a step", writing=True)
-        if any(r.state is State.ENDED for r in self.service.site.engine.recent_steps[-1].requests):
+        reports = scenario.reports_layers and self.role == "prefill"
+        fateful_layer = world.random.randrange(scenario.layers)
+        for layer in range(scenario.layers):
+            if reports or layer == 0:
+                await asyncio.sleep(step_s / scenario.layers if reports else step_s)
+                self._check_access(written, "a step", writing=True)
+            if layer == fateful_layer:
+                await self._go_wrong(chunks)
+            self._model.run_layer(layer, chunks, states)
+            if reports:
+                on_layers(layer + 1)
+        if any(r.state is State.ENDED and r.in_flight for r in self.scheduler.active):
             world.hit(Path.ENDED_IN_STEP)
-        return [self._model.compute(chunk) for chunk in chunks]
+        return self._model.sample(chunks, states)
 
     async def _go_wrong(self, chunks):
         world = self._world
