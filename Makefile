@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := worker/disagg_worker/kernels/cpu
+INSTALLED := .venv/installed
+# The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
+PROTOC := .cache/protoc/bin
+
+.PHONY: run setup help test lint generate bench e2e e2e-kind e2e-recorded test-images bench-operator
+
+run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
+	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
+
+setup: $(INSTALLED) ## Install everything into .venv
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
+
+test: $(INSTALLED) ## Run the tests; ARGS go to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED) ## Check style, types and import contracts
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
+	$(PROTOC)/python -m grpc_tools.protoc -Idisagg_api/v1=proto --python_out=api --mypy_out=api \
+		--plugin=protoc-gen-mypy=$(PROTOC)/protoc-gen-mypy disagg_api/v1/worker.proto
+	$(BIN)/python -m disagg_operator.generate
+
+bench: $(INSTALLED) ## Compare the CPU kernels with transformers and llama.cpp; needs cmake
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+e2e: $(INSTALLED) ## Test on a real control plane, without Docker; LWS_CRD names that CRD's file
+	$(BIN)/python -m pytest e2e/suite $(ARGS)
+
+e2e-kind: $(INSTALLED) ## Run the same tests on kind, with the built images
+	$(BIN)/python -m pytest e2e/suite --cluster=kind --timeout=3600 $(ARGS)
+
+e2e-recorded: $(INSTALLED) ## Compare the LeaderWorkerSet stand-in with the objects in LWS_RECORDED
+	$(BIN)/python -m pytest e2e/recorded $(ARGS)
+
+test-images: $(INSTALLED) ## Lint the Dockerfiles and run their steps without a daemon
+	$(BIN)/python -m pytest e2e/images $(ARGS)
+
+bench-operator: $(INSTALLED) ## Time 200 deployments and measure the operator's memory
+	$(BIN)/python -m benchmarks.operator_scale $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt $(NATIVE)/build.py $(wildcard $(NATIVE)/src/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "disagg needs Python 3.11 or later; try make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --disable-pip-version-check -c constraints.txt -e '.[worker,dev]'
+	@touch $@
+
+$(PROTOC)/protoc-gen-mypy:
+	$(PYTHON) -m venv .cache/protoc
+	$(PROTOC)/pip install -q grpcio-tools==1.62.3 mypy-protobuf==3.6.0 setuptools
