@@ -1,6 +1,8 @@
 import socket
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 from disagg_cli.launcher import health
 from disagg_cli.launcher.health import Backoff, Liveness
@@ -15,15 +17,16 @@ def test_restarts_wait_only_while_a_process_keeps_dying_young():
 
 
 def test_only_unbroken_silence_counts_as_a_hang():
-    liveness = Liveness(started=True)
-    assert not any(map(liveness.record, [None] * 9 + [200] + [None] * 9))
-    assert liveness.record(None) == "has not answered /livez for 20 s"
+    record = partial(Liveness().record, started=True)
+    assert not any(map(record, [None] * 9 + [200] + [None] * 9))
+    assert record(None) == "has not answered /livez for 20 s"
 
 
 def test_a_slow_start_is_not_taken_for_a_hang():
     liveness = Liveness()
-    assert not any(map(liveness.record, [None] * 59))
-    assert liveness.record(None) == "has not answered /livez for 120 s"
+    assert not any(liveness.record(None, started=False) for _ in range(59))
+    assert replace(liveness).record(None, started=False) == "has not answered /livez for 120 s"
+    assert liveness.record(None, started=True) is None
 
 
 def test_a_reserved_port_can_be_listened_on_again_and_again():

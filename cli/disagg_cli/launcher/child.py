@@ -14,6 +14,7 @@ from disagg_cli.launcher.health import PROBE_PERIOD_S, Backoff, Liveness
 from disagg_cli.launcher.layout import Program
 from disagg_cli.launcher.output import Output
 from disagg_cli.launcher.process import Process, Spawner
+from disagg_cli.launcher.readiness import POLL_PERIOD_S
 
 # Beyond its own drain timeout, how long a process gets to exit.
 EXIT_GRACE_S = 5.0
@@ -37,7 +38,7 @@ class Child:
         """Raises CommandError when a restart cannot help. Cancelling it kills the process."""
         backoff = Backoff()
         while not self._retired:
-            code, words = await self._live_once(is_restart=was_ready.is_set())
+            code, words = await self._live_once(was_ready)
             if self._retired:
                 return
             ending = f"{self._program.name} {_describe_exit(code)}"
@@ -67,30 +68,37 @@ class Child:
             log.warning("%s has not stopped after %.0f s; killing it", self._program.name, limit_s)
             process.send_signal(signal.SIGKILL)
 
-    async def _live_once(self, is_restart: bool) -> tuple[int, str]:
+    async def _live_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
         """Returns the exit code and the last words."""
-        async with self._spawner.spawn(self._program) as process, asyncio.TaskGroup() as tasks:
+        async with self._spawner.spawn(self._program) as process, asyncio.TaskGroup() as group:
             self._process, self._started_at = process, None
-            probing = tasks.create_task(self._kill_if_hung(process, is_restart))
+            watchers = [
+                group.create_task(self._note_start(was_ready)),
+                group.create_task(self._kill_if_hung(process)),
+            ]
             await process.relay_log(self._program.name, self._output)
             code = await process.wait()
-            probing.cancel()
+            for watcher in watchers:
+                watcher.cancel()
             return code, process.last_words()
 
-    async def _kill_if_hung(self, process: Process, is_restart: bool) -> None:
+    async def _note_start(self, was_ready: asyncio.Event) -> None:
+        if was_ready.is_set():
+            while await self._probe(self._program.started_path) != HTTPStatus.OK:  # noqa: ASYNC110
+                await asyncio.sleep(POLL_PERIOD_S)
+            log.info("%s is back", self._program.name)
+        else:
+            await was_ready.wait()
+        self._started_at = time.monotonic()
+
+    async def _kill_if_hung(self, process: Process) -> None:
         liveness = Liveness()
         while True:
             status, _ = await asyncio.gather(self._probe("/livez"), asyncio.sleep(PROBE_PERIOD_S))
-            if reason := liveness.record(status):
+            if reason := liveness.record(status, started=self._started_at is not None):
                 log.error("%s %s; killing it", self._program.name, reason)
                 process.send_signal(signal.SIGKILL)
                 return
-            if status is None or liveness.started:
-                continue
-            if await self._probe(self._program.started_path) == HTTPStatus.OK:
-                liveness.started, self._started_at = True, time.monotonic()
-                if is_restart:
-                    log.info("%s is back", self._program.name)
 
     async def _probe(self, path: str) -> int | None:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):

@@ -16,15 +16,19 @@ MAX_BACKOFF_S = 30.0
 class Liveness:
     """Counts probes and not seconds, so that a laptop that wakes up kills nothing."""
 
-    started: bool = False
     silent_probes: int = 0
+    was_started: bool = False
 
-    def record(self, status: int | None) -> str | None:
+    def record(self, status: int | None, *, started: bool) -> str | None:
         """Takes what /livez answered, if anything. Returns the reason to kill, if there is one."""
         if status == HTTPStatus.SERVICE_UNAVAILABLE:
             return "has stalled (/livez answered 503)"
-        self.silent_probes = self.silent_probes + 1 if status is None else 0
-        limit_s = SILENCE_LIMIT_S if self.started else STARTING_SILENCE_LIMIT_S
+        # Silence from before the start was judged by the longer limit.
+        if status is not None or started != self.was_started:
+            self.silent_probes = 0
+        self.silent_probes += status is None
+        self.was_started = started
+        limit_s = SILENCE_LIMIT_S if started else STARTING_SILENCE_LIMIT_S
         if self.silent_probes * PROBE_PERIOD_S >= limit_s:
             return f"has not answered /livez for {limit_s:.0f} s"
         return None

@@ -1,15 +1,15 @@
-"""The launcher's stderr, written by a thread so that a slow or absent reader stops nothing."""
+"""The launcher's output, written by a thread so that a slow or absent reader stops nothing."""
 
 import contextlib
 import logging
 import os
 import queue
-import sys
 import threading
 from collections.abc import Iterator
 
 MAX_WAITING_LINES = 10_000
 FLUSH_TIMEOUT_S = 2.0
+_STDOUT, _STDERR = 1, 2
 
 
 class Output:
@@ -17,7 +17,7 @@ class Output:
 
     def __init__(self, name_width: int) -> None:
         self._name_width = name_width
-        self._lines: queue.Queue[str | None] = queue.Queue()
+        self._lines: queue.Queue[tuple[int, str] | None] = queue.Queue()
         self._dropped = 0
 
     def show(self, name: str, text: str) -> None:
@@ -25,10 +25,14 @@ class Output:
             self._dropped += 1
             return
         if self._dropped:
-            self._lines.put(f"({self._dropped} lines were dropped: nothing was reading them)\n")
+            self._lines.put((_STDERR, f"({self._dropped} lines were dropped, unread)\n"))
             self._dropped = 0
         for line in text.splitlines():
-            self._lines.put(f"{name:<{self._name_width}} | {line}\n")
+            self._lines.put((_STDERR, f"{name:<{self._name_width}} | {line}\n"))
+
+    def announce(self, text: str) -> None:
+        """To stdout as it is, after the lines so far."""
+        self._lines.put((_STDOUT, text))
 
     def write(self, text: str) -> None:
         """What a logging handler calls."""
@@ -37,7 +41,7 @@ class Output:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Takes in the launcher's own log too."""
-        writer = threading.Thread(target=self._copy_to_stderr, daemon=True)
+        writer = threading.Thread(target=self._write_lines, daemon=True)
         writer.start()
         root = logging.getLogger()
         handler, previous = logging.StreamHandler(self), root.handlers
@@ -50,10 +54,10 @@ class Output:
             self._lines.put(None)
             writer.join(FLUSH_TIMEOUT_S)
 
-    def _copy_to_stderr(self) -> None:
-        while (line := self._lines.get()) is not None:
-            data = line.encode(errors="replace")
+    def _write_lines(self) -> None:
+        while (item := self._lines.get()) is not None:
+            descriptor, data = item[0], item[1].encode(errors="replace")
             # The terminal may have hung up.
             with contextlib.suppress(OSError):
                 while data:
-                    data = data[os.write(sys.stderr.fileno(), data) :]
+                    data = data[os.write(descriptor, data) :]

@@ -41,7 +41,9 @@ async def wait_until_ready(layout: Layout, http: aiohttp.ClientSession) -> None:
         ours = [each for each in status.get("workers", ()) if each["address"] in layout.workers]
         for worker in ours:
             name = layout.workers[worker["address"]].name
-            progress.report(name, worker["detail"] or worker["state"])
+            # Until it has bound its port, the router can only say that it is unreachable.
+            stage = (worker["detail"] or worker["state"]) if worker["pid"] else "starting"
+            progress.report(name, stage)
         if sum(worker["state"] == "ready" for worker in ours) == len(layout.workers):
             if status["state"] == "ready":
                 return
@@ -67,4 +69,4 @@ def invitation(url: str, model: str) -> str:
         ]
     )
     chat = shlex.join(["disagg", "chat", "--url", url])
-    return f"\nReady at {url}\n\n  {curl}\n  {chat}\n\nCtrl-C stops it.\n"
+    return f"\nReady at {url}\n\n  {curl}\n  {chat}\n\nCtrl-C stops it.\n\n"

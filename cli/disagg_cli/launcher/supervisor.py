@@ -1,13 +1,13 @@
 """A local deployment's life: start everything, announce it, and stop it in order."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 import time
+from collections.abc import Callable, Coroutine
+from functools import partial
 
 import aiohttp
-import click
 
 from disagg_cli.failure import CommandError
 from disagg_cli.launcher.child import Child
@@ -53,25 +53,27 @@ async def supervise(layout: Layout) -> None:
     programs = [layout.router, *layout.workers.values()]
     output = Output(name_width=max(len(program.name) for program in programs))
     with output.running(), guarded_process_group() as group:
+        log.info("starting %s", ", ".join(program.name for program in programs))
         spawner = Spawner(layout.manifest.as_json(), group, child_environment())
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
             children = [Child(program, spawner, http, output) for program in programs]
             try:
-                await _run(layout, children, http, signals)
+                await _run(children, partial(_announce, layout, http, output), signals)
             except* CommandError as failures:
                 raise failures.exceptions[0] from None
         log.info("stopped")
 
 
 async def _run(
-    layout: Layout, children: list[Child], http: aiohttp.ClientSession, signals: _Signals
+    children: list[Child],
+    announce: Callable[[asyncio.Event], Coroutine[None, None, None]],
+    signals: _Signals,
 ) -> None:
     was_ready = asyncio.Event()
-    log.info("starting the router, %s", ", ".join(each.name for each in layout.workers.values()))
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(child.keep_running(was_ready)) for child in children]
         tasks.append(group.create_task(_fail_on(signals.kill)))
-        announcing = group.create_task(_announce(layout, http, was_ready))
+        announcing = group.create_task(announce(was_ready))
         await signals.drain.wait()
         announcing.cancel()
         # Before the deployment was ready there is nothing to finish.
@@ -81,11 +83,12 @@ async def _run(
             task.cancel()
 
 
-async def _announce(layout: Layout, http: aiohttp.ClientSession, was_ready: asyncio.Event) -> None:
+async def _announce(
+    layout: Layout, http: aiohttp.ClientSession, output: Output, was_ready: asyncio.Event
+) -> None:
     await wait_until_ready(layout, http)
     was_ready.set()
-    with contextlib.suppress(OSError):
-        click.echo(invitation(layout.router.url, layout.manifest.spec.served_name))
+    output.announce(invitation(layout.router.url, layout.manifest.spec.served_name))
 
 
 async def _drain(router: Child, workers: list[Child]) -> None:
