@@ -286,9 +286,8 @@ def test_a_process_exits_cleanly_and_in_silence_while_its_peer_is_frozen(variant
 def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
     limits = receiver.process.rlimit(psutil.RLIMIT_NOFILE)
     taken = {int(fd.name) for fd in Path(f"/proc/{receiver.process.pid}/fd").iterdir()}
-    free = [fd for fd in range(max(taken) + 32) if fd not in taken]
-    # Every step of opening a link fails in turn, until there is room for all of it.
-    for spare in range(30):
+    free = [fd for fd in range(max(taken) + 200) if fd not in taken]
+    for spare in range(100):
         receiver.process.rlimit(psutil.RLIMIT_NOFILE, (free[spare], limits[1]))
         invitation = sender.do("invite")
         try:
@@ -299,5 +298,5 @@ def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
         finally:
             sender.do("withdraw", link=invitation)
             receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
-    assert 0 < spare < 29
+    assert 0 < spare < 99
     assert_carries(sender, receiver, link)

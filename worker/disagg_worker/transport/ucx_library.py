@@ -15,11 +15,14 @@ from typing import Any
 import psutil
 
 from disagg_api.errors import ConfigError
+from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_PIECES
 
 log = logging.getLogger(__name__)
 
 MORE_DETAIL = "UCX_LOG_LEVEL=info tells more"
+# A UCX worker that runs out of fds half-way can leave UCX unable ever to make another.
+_SPARE_FDS = 64
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
 # ucxx::Endpoint::getCancelingSize() const
@@ -80,6 +83,9 @@ class Ucx:
         self._thread.submit(last_references.clear)
 
     def _build_worker(self) -> Any:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if psutil.Process().num_fds() > limit - _SPARE_FDS:
+            raise LinkError(f"too near the limit of {limit} open files; raise it (ulimit -n)")
         worker = self.api.UCXWorker(self.new_context())
         worker.init_blocking_progress_mode()
         return worker
@@ -98,7 +104,7 @@ def load_ucx(host: str) -> Ucx:
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise ConfigError(
             f"engine.transport: ucx needs UCXX, which cannot be imported ({error}); "
-            f"install ucxx-cu12, or {_USE_TCP}"
+            f"install ucxx-cu13, or {_USE_TCP}"
         ) from None
     try:
         description = ucx.new_context().info
