@@ -93,8 +93,7 @@ class Ucx:
 
 def load_ucx(host: str) -> Ucx:
     """Blocks for about half a second. `host` is an IP address of this machine."""
-    rdma_ports = _rdma_ports()
-    settings = device_settings(host, rdma_ports, os.environ)
+    settings = device_settings(host, _rdma_ports(), os.environ)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
@@ -113,7 +112,7 @@ def load_ucx(host: str) -> Ucx:
             f"engine.transport: UCX cannot start ({error}; {MORE_DETAIL}); "
             f"check the UCX_* environment variables, or {_USE_TCP}"
         ) from None
-    _log_resources(description, rdma_ports)
+    _log_resources(description, settings)
     _raise_open_file_limit()
     return ucx
 
@@ -131,11 +130,14 @@ def device_settings(
     return {name: value for name, value in settings.items() if f"UCX_{name}" not in environment}
 
 
-def _log_resources(description: str, rdma_ports: Sequence[str]) -> None:
+def _log_resources(description: str, settings: Mapping[str, str]) -> None:
     resources = re.findall(r"resource \d+ .* (\S+/\S+)$", description, re.MULTILINE)
     log.info("UCX chooses among %s", ", ".join(resources))
-    if rdma_ports and not any(name.split("/")[1] in rdma_ports for name in resources):
-        log.warning("UCX uses none of the RDMA ports %s (%s)", ", ".join(rdma_ports), MORE_DETAIL)
+    # Shared memory would hide a missing device until the first peer on another machine.
+    if "TLS" in settings and "NET_DEVICES" in settings:
+        usable = {name.partition("/")[2] for name in resources}
+        if missing := sorted(set(settings["NET_DEVICES"].split(",")) - usable):
+            log.warning("UCX cannot use network devices %s (%s)", ", ".join(missing), MORE_DETAIL)
 
 
 def _interface_with(host: str) -> str:
