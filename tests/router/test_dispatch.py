@@ -278,6 +278,22 @@ async def test_a_prompt_that_kills_prefill_workers_fails_after_three(cluster):
 
 
 @in_virtual_time
+async def test_a_worker_in_a_crash_loop_fails_no_request_while_a_steady_one_is_busy(cluster):
+    cluster.spawn("d1", max_batch_size=1)
+    await cluster.start("d1", "d2")
+    long = cluster.submit(max_tokens=50)
+    cluster.workers["d2"].hold_after = 0
+    unlucky = cluster.submit()
+    for _ in range(4):
+        await sleep(1)
+        cluster.kill("d2")
+        cluster.spawn("d2").hold_after = 0
+    await sleep(5)
+    assert is_right(long)
+    assert is_right(unlucky)
+
+
+@in_virtual_time
 async def test_a_request_that_makes_progress_survives_many_unrelated_kills(cluster):
     await cluster.start("d1")
     generation = cluster.submit(max_tokens=60)

@@ -21,8 +21,8 @@ from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation, Job, answer_limit
 from disagg_router.dispatch.health import Health
-from disagg_router.dispatch.placement import Placement, place
-from disagg_router.dispatch.retries import Life, after_failure, judge
+from disagg_router.dispatch.placement import Placement, place, steadiest
+from disagg_router.dispatch.retries import Life, after_failure, judge, without_cleared
 from disagg_router.dispatch.worker import Attempt, State, Worker
 
 # How long a worker that other routers have filled is left alone.
@@ -265,9 +265,8 @@ class Dispatcher:
             return
         if now < verdict.not_before:
             self._alarm.ring_by(verdict.not_before)
-        elif not (verdict.last_chance and self._on_last_chance) and self._try(generation, now):
-            if verdict.last_chance:
-                self._on_last_chance = self._running[generation.number]
+        elif self._try(generation, now, last_chance=verdict.last_chance):
+            generation.history = without_cleared(generation.history, now)
             return
         self._expire(generation, now)
 
@@ -282,12 +281,21 @@ class Dispatcher:
             return True
         return self._try(generation, now)
 
-    def _try(self, generation: Generation, now: float) -> bool:
+    def _try(self, generation: Generation, now: float, *, last_chance: bool = False) -> bool:
         _, decodes, prefills = self.fleet.roster
+        if last_chance:
+            # It depends on as few workers as it can, and on those least likely to die anyway.
+            if self._allow_local:
+                prefills = ()
+            else:
+                decodes = [d for d in decodes if any(map(d.can_receive_from, prefills))]
+            decodes = () if self._on_last_chance else steadiest(generation, decodes)
         placement = place(generation, decodes, prefills, allow_local=self._allow_local, now=now)
         if placement is not None:
             self._withdraw(generation)
             self._submit(generation, placement)
+            if last_chance:
+                self._on_last_chance = self._running[generation.number]
         return placement is not None
 
     def _submit(self, generation: Generation, placement: Placement) -> None:
@@ -355,9 +363,7 @@ class Dispatcher:
 
 
 def _blamed(attempt: Attempt, error: RequestError) -> tuple[Life, ...]:
-    """The workers that an error may have come from: decode also passes on those of prefill."""
-    if attempt.prefill_life is None or attempt.decode.state is State.UNAVAILABLE:
-        return (attempt.decode.life,)
-    if error.code is Code.HANDOFF_FAILED:
+    """Where a retryable error came from: decode reports all of prefill's as a failed hand-off."""
+    if error.code is Code.HANDOFF_FAILED and attempt.prefill_life is not None:
         return (attempt.prefill_life,)
-    return attempt.decode.life, attempt.prefill_life
+    return (attempt.decode.life,)

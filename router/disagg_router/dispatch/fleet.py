@@ -132,7 +132,7 @@ class Fleet:
 
     def _on_info(self, worker: Worker, info: pb.WorkerInfo) -> None:
         before = worker.state
-        worker.record_info(info)
+        worker.record_info(info, loop_time())
         if worker.state is not before:
             log.info("%s is %s", worker, worker.state)
         self._refresh(loop_time())

@@ -47,11 +47,21 @@ def place(
     )
 
 
+def steadiest(generation: Generation, decodes: Sequence[Worker]) -> list[Worker]:
+    """Those that have lived longest, for a request's last chance. A worker in a crash loop is
+    always new and empty, and would otherwise be the first choice every time."""
+    fitting = [decode for decode in decodes if _fits(decode, generation)]
+    earliest = min((decode.life.first_seen_at for decode in fitting), default=0.0)
+    return [decode for decode in fitting if decode.life.first_seen_at == earliest]
+
+
 def _can_take(decode: Worker, generation: Generation, now: float) -> bool:
+    return decode.free_places > 0 and now >= decode.resting_until and _fits(decode, generation)
+
+
+def _fits(decode: Worker, generation: Generation) -> bool:
     return (
-        decode.free_places > 0
-        and now >= decode.resting_until
-        and generation.fingerprint in ("", decode.info.fingerprint)
+        generation.fingerprint in ("", decode.info.fingerprint)
         and len(generation.job.prompt) + generation.max_tokens <= decode.info.max_seq_len
     )
 

@@ -25,6 +25,7 @@ class Life:
     """What the router knows of one worker process."""
 
     incarnation: str
+    first_seen_at: float = 0.0
     # `dead`: it stalled, or another process took its address. `retired`: it was told to drain.
     fate: Literal["unknown", "dead", "retired"] = "unknown"
     # When its session ended, unless it has come back since.
@@ -78,6 +79,12 @@ def after_failure(
         failed_on=(*before.failed_on, *(life.incarnation for life in blamed)),
         failed_handoffs=before.failed_handoffs + (error.code is Code.HANDOFF_FAILED),
     )
+
+
+def without_cleared(history: History, now: float) -> History:
+    """A worker that has outlived its suspicion may die later, but not of this request."""
+    suspects = tuple(suspect for suspect in history.suspects if not _is_cleared(suspect, now))
+    return replace(history, suspects=suspects)
 
 
 def judge(history: History, now: float) -> Verdict:

@@ -92,10 +92,10 @@ class Worker:
             and self.pairings.get(prefill.info.incarnation) == ""
         )
 
-    def record_info(self, info: pb.WorkerInfo) -> None:
+    def record_info(self, info: pb.WorkerInfo, now: float) -> None:
         if info.incarnation != self.life.incarnation:
             self._seal_fate(died=True)
-            self.life = Life(info.incarnation)
+            self.life = Life(info.incarnation, first_seen_at=now)
         self.life.lost_at = None
         self.connected = True
         self.info = info
