@@ -33,6 +33,7 @@ class Cluster:
         self.workers = []
         self.workers += [self._start_worker(role, limits, 0) for role, limits in scenario.workers]
         self.routers += [self._start_router() for _ in range(scenario.routers)]
+        self.first_decodes = [str(worker) for worker in self.workers if worker.role == "decode"]
         self._publish()
         if scenario.spares_one:
             world.spared = self.workers[0].process

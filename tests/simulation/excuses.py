@@ -2,7 +2,7 @@
 
 from disagg_api.errors import Code
 from disagg_router.dispatch.retries import MAX_DEATHS, MAX_FAILURES
-from tests.simulation.events import Path
+from tests.simulation.events import Fault, Path
 from tests.simulation.network import KEEPALIVE_S
 from tests.simulation.worker_process import STALL_LIMIT_S
 
@@ -18,12 +18,10 @@ def is_excused(client, choice, error):
         return too_long and Path.TOO_LONG
     if choice is None:
         return error.code is Code.OVERLOADED and _queue_was_full(client) and Path.QUEUE_FULL
-    if _has_a_refuge(client.cluster):
-        return error.code.meaning.retryable and _waited_too_long(client, choice)
     if error.code is Code.TOO_MANY_DEATHS:
         if client.request.is_poison:
             return Path.POISON_STOPPED
-        return _real_deaths(client.cluster, choice) >= MAX_DEATHS and Path.UNLUCKY
+        return _was_unlucky(client.cluster, choice) and Path.UNLUCKY
     if not error.code.meaning.retryable:
         return None
     return _waited_too_long(client, choice) or (_failed_often(client) and Path.GAVE_UP)
@@ -43,10 +41,15 @@ def _queue_was_full(client):
     return client.ahead is not None and client.ahead + len(client.request.jobs) > room
 
 
-def _real_deaths(cluster, choice):
-    """Of the workers on which it has failed since its last token, those that really went down."""
+def _was_unlucky(cluster, choice):
+    """Workers that had it really went down, and the router had no way to know of a safer one."""
     failed_on, since = choice.generation.history.failed_on, choice.progress_at - UNNOTICED_S
-    return sum(str(w) in failed_on and at > since for w, at in cluster.down_at.items())
+    if sum(str(w) in failed_on and at > since for w, at in cluster.down_at.items()) < MAX_DEATHS:
+        return False
+    hits = cluster.world.hits
+    if not _has_a_refuge(cluster) or hits[Fault.KILL_ROUTER] or hits[Fault.FREEZE_ROUTER]:
+        return True
+    return bool(choice.weights) or failed_on[-1] in cluster.first_decodes
 
 
 def _waited_too_long(client, choice):
@@ -60,4 +63,5 @@ def _waited_too_long(client, choice):
 
 
 def _failed_often(client):
-    return client.cluster.world.faults - client.faults_before >= MAX_FAILURES // 2
+    faults = client.cluster.world.faults - client.faults_before
+    return faults >= MAX_FAILURES // 2 and not _has_a_refuge(client.cluster)

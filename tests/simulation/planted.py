@@ -171,9 +171,9 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(placement, "_can_take", Check.RIGHT_OR_REFUSED)
-def answer_migrates_across_fingerprints(can_take, decode, generation, now):
-    return can_take(decode, dataclasses.replace(generation, fingerprint=""), now)
+@plant(placement, "_fits", Check.RIGHT_OR_REFUSED)
+def answer_migrates_across_fingerprints(fits, decode, generation):
+    return fits(decode, dataclasses.replace(generation, fingerprint=""))
 
 
 @plant(Generation, "implied_finish", Check.RIGHT_OR_REFUSED)
