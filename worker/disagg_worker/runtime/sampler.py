@@ -8,6 +8,7 @@ small change in the logits changes the token only when the race was close.
 """
 
 from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,13 @@ from disagg_worker.core.plan import Sampling
 
 GROUP_TOKENS = 256
 _MASK = (1 << 64) - 1
-_GOLDEN = 0x9E3779B97F4A7C15
-_FLOAT32 = np.finfo(np.float32)
+_LEAST_FLOAT, _GREATEST_FLOAT = 2.0**-126, 2.0**127
+# Times differ by at most e**41, so a whole group this far behind the best token can never win.
+# Stopping here keeps `exp` clear of denormal numbers, which are slow.
+_HOPELESS_LOGIT = -60
 
 Floats = NDArray[np.float32]
+Bits = TypeVar("Bits", int, NDArray[np.uint64])
 
 
 def sample(
@@ -36,22 +40,25 @@ def sample(
         return None
     if sampling.temperature == 0:
         return best
-    weights = _weights(logits, best, sampling.temperature)
-    if 0 < sampling.top_k < len(logits):
-        last = np.partition(logits, -sampling.top_k)[-sampling.top_k]
-        weights *= _largest(logits, last, sampling.top_k)
+    key = _key(sampling.seed, sampling.choice, position)
+    if not 0 < sampling.top_k < len(logits):
+        return _draw(_weights(logits, sampling), key)
+    last = np.partition(logits, -sampling.top_k)[-sampling.top_k]
+    kept = np.flatnonzero(_largest(logits, last, sampling.top_k))
+    weights = np.zeros_like(logits)
+    weights[kept] = _weights(logits[kept], sampling)
+    return _draw(weights, key)
+
+
+def _weights(logits: Floats, sampling: Sampling) -> Floats:
+    """Probabilities after temperature and top-p, scaled so that the best token's is 1."""
+    with np.errstate(over="ignore", under="ignore"):
+        weights: Floats = logits - logits.max()
+        weights /= np.float32(min(max(sampling.temperature, _LEAST_FLOAT), _GREATEST_FLOAT))
+    np.exp(weights.clip(_HOPELESS_LOGIT, 0, out=weights), out=weights)
     if sampling.top_p < 1:
         weights *= _nucleus(weights, sampling.top_p)
-    return _draw(weights, _key(sampling.seed, sampling.choice, position))
-
-
-def _weights(logits: Floats, best: int, temperature: float) -> Floats:
-    """Probabilities, scaled so that the best token's is 1."""
-    divisor = np.float32(min(max(temperature, float(_FLOAT32.tiny)), float(_FLOAT32.max)))
-    with np.errstate(over="ignore", under="ignore"):
-        weights: Floats = logits - logits[best]
-        weights /= divisor
-        return np.exp(weights, out=weights)
+    return weights
 
 
 def _nucleus(weights: Floats, top_p: float) -> NDArray[np.bool_]:
@@ -90,13 +97,13 @@ def _race(weights: Floats, key: int, first_counter: int) -> int:
 def _key(*parts: int) -> int:
     key = 0
     for part in parts:
-        key = int(_splitmix(key, np.array([part & _MASK], np.uint64))[0])
+        key = _splitmix(key, part)
     return key
 
 
-def _splitmix(key: int, counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Those outputs of the SplitMix64 generator that starts from `key`."""
-    bits = counters * np.uint64(_GOLDEN) + np.uint64((key + _GOLDEN) & _MASK)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
+def _splitmix(key: int, counter: Bits) -> Bits:
+    """That output of the SplitMix64 generator which starts from `key`."""
+    bits: Any = ((counter + 1) * 0x9E3779B97F4A7C15 + key) & _MASK
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+    return cast(Bits, bits ^ (bits >> 31))
