@@ -1,0 +1,248 @@
+"""Fetching a model, with the real hub client against a small hub on loopback."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from disagg_api import model_files
+from disagg_api.errors import ConfigError
+from disagg_api.model_files import fetch, format_bytes, read_json
+
+NAME = "owner/model"
+COMMIT = "c0" * 20
+SMALL = {"config.json", "tokenizer.json", "chat_template.jinja"}
+SHARDS = {"model-1.safetensors", "model-2.safetensors"}
+INDEX = "model.safetensors.index.json"
+UNWANTED = {"consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "pytorch_model.bin"}
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubRequest)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {name: name.encode() for name in SMALL | UNWANTED}
+        self.files |= {name: name.encode().ljust(3 << 20) for name in SHARDS}
+        self.files[INDEX] = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
+        self.downloads = Counter()
+        self.gated = self.broken = False
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def stop(self):
+        self.answering.set()
+        self.shutdown()
+        self.server_close()
+
+
+class HubRequest(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.answering.wait()
+        if hub.broken:
+            self.reply(503)
+        elif path.startswith(f"/{NAME}/resolve/"):
+            self.send_file(path.split("/", 5)[5])
+        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
+        elif path.startswith(f"/api/models/{NAME}/revision/"):
+            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        else:
+            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def send_file(self, name):
+        if self.server.gated:
+            self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+            return
+        data = self.server.files[name]
+        if self.command == "GET":
+            self.server.downloads[name] += 1
+        self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()})
+
+    def reply(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = Hub()
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    # The client reads its variables once, on import. They are set for the processes that we start.
+    for variable, constant, value in [
+        ("HF_ENDPOINT", "ENDPOINT", server.url),
+        ("HF_HUB_CACHE", "HF_HUB_CACHE", str(tmp_path / "cache")),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_IMPLICIT_TOKEN", True),
+        ("HF_HUB_OFFLINE", "HF_HUB_OFFLINE", False),
+    ]:
+        monkeypatch.setenv(variable, str(value))
+        monkeypatch.setattr(constants, constant, value)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    yield server
+    server.stop()
+
+
+def refusal(name=NAME, revision=None):
+    with pytest.raises(ConfigError) as caught:
+        fetch(str(name), revision, weights=True)
+    return str(caught.value)
+
+
+def test_only_the_files_that_are_needed_are_downloaded_and_only_once(hub):
+    folder = fetch(NAME, None, weights=False)
+    assert set(hub.downloads) == {path.name for path in folder.iterdir()} == SMALL
+    assert fetch(NAME, None, weights=True) == folder
+    assert hub.downloads == Counter(SMALL | SHARDS | {INDEX})
+    assert all((folder / name).read_bytes() == hub.files[name] for name in hub.downloads)
+
+
+def test_a_whole_file_is_taken_before_shards(hub):
+    hub.files["model.safetensors"] = b"whole"
+    fetch(NAME, None, weights=True)
+    assert set(hub.downloads) == SMALL | {"model.safetensors"}
+
+
+def test_progress_is_told_in_bytes_and_nothing_is_printed(capfd):
+    lines = []
+    fetch(NAME, None, weights=True, progress=lines.append)
+    assert "downloading model-1.safetensors: 0 B of 3 MiB" in lines
+    assert lines[-1] == "downloading model-2.safetensors: 3 MiB of 3 MiB"
+    assert capfd.readouterr() == ("", "")
+
+
+def test_processes_that_fetch_at_once_share_one_download(hub):
+    script = f"from disagg_api.model_files import fetch; print(fetch({NAME!r}, None, weights=True))"
+    command = [sys.executable, "-c", script]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    folders = {process.communicate()[0] for process in processes}
+    assert [process.returncode for process in processes] == [0, 0, 0]
+    assert len(folders) == 1
+    assert hub.downloads == Counter(SMALL | SHARDS | {INDEX})
+
+
+@pytest.fixture(params=["down", "failing", "silent", "offline mode"])
+def lose_hub(request, hub, monkeypatch):
+    def hang():
+        monkeypatch.setattr(model_files, "HUB_TIMEOUT_S", 0.1)
+        hub.answering.clear()
+
+    return {
+        "down": hub.stop,
+        "failing": lambda: setattr(hub, "broken", True),
+        "silent": hang,
+        "offline mode": lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True),
+    }[request.param]
+
+
+@pytest.mark.parametrize("revision", [None, "v1"])
+def test_without_the_hub_the_cached_copy_is_used_and_logged(lose_hub, revision, caplog):
+    folder = fetch(NAME, revision, weights=True)
+    lose_hub()
+    assert fetch(NAME, revision, weights=True) == folder
+    assert "Using the cached copy" in caplog.text
+
+
+def test_without_the_hub_a_copy_that_lacks_weights_serves_only_the_router(lose_hub):
+    folder = fetch(NAME, None, weights=False)
+    lose_hub()
+    assert fetch(NAME, None, weights=False) == folder
+    assert "check the network" in refusal()
+    assert "check the network" in refusal("owner/never-fetched")
+
+
+def test_a_missing_model_a_bad_revision_and_a_gate_are_told_apart(hub):
+    assert "model.name: 'owner/typo' was not found" in refusal("owner/typo")
+    assert "has no branch, tag or commit 'v2'" in refusal(revision="v2")
+    assert "neither a folder nor a hub id" in refusal("a/b/c")
+    hub.gated = True
+    assert "is gated; accept its terms on the hub, and set HF_TOKEN" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("missing", "words"),
+    [
+        (INDEX, "a revision with safetensors weights"),
+        ("config.json", "has no config.json"),
+        ("model-2.safetensors", "lacks model-2.safetensors"),
+    ],
+)
+def test_a_hub_model_that_lacks_a_file_is_refused_before_any_weights_come(hub, missing, words):
+    del hub.files[missing]
+    assert words in refusal()
+    assert not SHARDS & set(hub.downloads)
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "cache").write_text("a file in the way")
+    assert str(tmp_path / "cache") in refusal()
+
+
+def test_a_folder_is_used_in_place_however_it_is_spelt(folder, hub, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setenv("HOME", str(folder.parent))
+    hub.stop()
+    for name in (str(folder), "model", "./model/", "~/model"):
+        assert fetch(name, None, weights=True) == folder
+
+
+def test_a_wrong_folder_is_refused_with_the_fix(folder):
+    assert "does not exist; check the path" in refusal(folder / "typo")
+    assert "is a file; name the folder" in refusal(folder / "model.safetensors")
+    assert "has no config.json" in refusal(folder.parent)
+    assert "model.revision" in refusal(folder, "main")
+    assert "model.name" in refusal("x" * 1000)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "only safetensors files are read" in refusal(folder)
+    assert fetch(str(folder), None, weights=False) == folder
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b'{\n"a": 1,\n"b" 2}', "not valid JSON.*line 3"),
+        (b"", "not valid JSON"),
+        (b'{"a": "\xe9"}', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[]", "must hold a JSON object"),
+    ],
+    ids=["syntax", "empty", "latin-1", "deep", "list"],
+)
+def test_bad_json_is_refused_with_its_path(tmp_path, data, words):
+    (tmp_path / "bad.json").write_bytes(data)
+    with pytest.raises(ConfigError, match=f"bad.json.*{words}"):
+        read_json(tmp_path / "bad.json")
+
+
+def test_a_missing_or_huge_json_file_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="No such file"):
+        read_json(tmp_path / "huge.json")
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(model_files.MAX_JSON_BYTES + 1)
+    with pytest.raises(ConfigError, match="over 128 MiB"):
+        read_json(tmp_path / "huge.json")
+
+
+def test_sizes_read_as_three_digits_and_a_unit():
+    counts = [0, 999, 1000, 269_030_016, 3 << 39, 5000 << 40]
+    expected = ["0 B", "999 B", "0.977 KiB", "257 MiB", "1.5 TiB", "4.88 PiB"]
+    assert [format_bytes(count) for count in counts] == expected
