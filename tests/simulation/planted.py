@@ -19,6 +19,7 @@ from disagg_worker.engine import Engine
 from disagg_worker.handoff import sender
 from disagg_worker.handoff.lane import Lane
 from disagg_worker.handoff.receiver import Receiver
+from tests.simulation.events import Fault
 from tests.simulation.world import Check
 
 
@@ -28,6 +29,8 @@ class Bug(NamedTuple):
     replacement: Callable
     # The check that must catch it.
     check: Check
+    # The fault that brings it out, so that a search can pass over seeds without it.
+    needs: Fault | None
 
     def planted(self):
         real = getattr(self.owner, self.attribute)
@@ -41,9 +44,9 @@ class Bug(NamedTuple):
 BUGS = {}
 
 
-def plant(owner, attribute, check):
+def plant(owner, attribute, check, needs=None):
     def register(replacement):
-        BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check)
+        BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check, needs)
         return replacement
 
     return register
@@ -52,7 +55,7 @@ def plant(owner, attribute, check):
 # ---- Blocks ----
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL)
 def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.state is State.RECEIVING:
         request.pins.discard(Pin.TRANSFER)
@@ -85,7 +88,7 @@ def blocks_are_published_before_sent(fetch, self, request):
     return fetch(self, request)
 
 
-@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST)
+@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL)
 def cancel_during_a_transfer_leaks_its_blocks(transfer_over, self, request):
     if request.outcome is not Finish.CANCELLED:
         transfer_over(self, request)
@@ -96,7 +99,7 @@ def block_hash_leaves_out_its_parent(block_hash, parent, tokens):
     return block_hash(b"", tokens)
 
 
-@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED)
+@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
 def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error):
     for request, chunk in zip(step.requests, step.chunks, strict=True):
         if request.state is State.RUNNING and chunk.sampling is None:
@@ -112,7 +115,7 @@ def token_is_carried_from_the_wrong_row(next_chunk, self, size, last_index):
     return next_chunk(self, size, last_index and last_index - 1)
 
 
-@plant(Engine, "_land", Check.RIGHT_OR_REFUSED)
+@plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
 def step_planned_on_a_failed_one_counts(land, self, flight):
     flight.void = False
     land(self, flight)
@@ -143,7 +146,7 @@ async def failed_lane_bans_its_peer(open_lane, self, peer, trial_bytes):
     return await open_lane(self, peer, trial_bytes)
 
 
-@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED)
+@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN)
 def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
     assert call.HasField("job")
     return checked_job(call, *args)
@@ -171,7 +174,7 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(placement, "_fits", Check.RIGHT_OR_REFUSED)
+@plant(placement, "_fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 
@@ -187,6 +190,6 @@ def lost_session_strands_its_requests(on_worker_failed, self, worker, error):
         on_worker_failed(self, worker, error)
 
 
-@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED)
+@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION)
 def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False

@@ -85,7 +85,7 @@ class Scenario:
 
 
 def pick_scenario(random):
-    longest = random.choice([10, 16, 24])
+    longest = random.choice([10, 10, 12, 16, 20])
     share = random.choice([0.05, 0.1, 0.1, 0.2, 0.2, 0.4])
     rates = {
         fault: rate * random.uniform(0.2, 1)
@@ -95,7 +95,7 @@ def pick_scenario(random):
     if random.random() < 0.25:
         rates |= {fault: _TOP_RATES[fault] for fault in random.choice(_THEMES)}
     poisoned = rates.pop(Fault.POISON, None) is not None and random.random() < 0.5
-    roles = ["decode"] * random.choice([1, 1, 2, 2, 3]) + ["prefill"] * random.choice(
+    roles = ["decode"] * random.choice([1, 1, 1, 2, 2, 2, 3]) + ["prefill"] * random.choice(
         [0, 1, 1, 1, 2]
     )
     layers = random.choice([1, 2, 2, 3])
@@ -124,7 +124,7 @@ def _pick_limits(random, longest):
         vocab_size=model.VOCAB_SIZE,
         max_seq_len=longest,
         max_batch_size=random.choice([1, 2, 4, 8]),
-        max_batch_tokens=random.choice([2, 5, 8, 8, 32, 32]),
+        max_batch_tokens=random.choice([2, 4, 5, 8, 8, 32, 32, 32]),
         max_waiting=random.choice([1, 2] + [1024] * 8),
         prefix_reuse=random.random() < 0.8,
         reserve=random.random() < 0.3,
@@ -137,7 +137,7 @@ def _pick_requests(random, weights, longest, poisoned):
     # Prompts are made of few phrases, so they share prefixes, and blocks that follow other ones.
     phrases = [random.choices(range(model.POISON), k=4) for _ in range(random.choice([2, 3]))]
     # Short prompts with long answers, all at once, outgrow the pool.
-    growing = longest < 24 and random.random() < 0.15
+    growing = longest < 16 and random.random() < 0.2
     longest_prompt, longest_answer = (4, 10) if growing else (longest - 1, 4)
     longest_gap_s = random.choice([0.002] if growing else [0.002, 0.05, 0.05, 3.0])
     lengths = [1] + [random.randint(2, longest_prompt) for _ in range(3)] * 3
@@ -172,6 +172,6 @@ def _pick_jobs(random, weights, number, prompt, max_tokens):
 
 def fresh_request(scenario, number):
     """Shares no prefix with any other, and is too long for a decode worker to prefill."""
-    prompt = [(number + position) % model.POISON for position in range(8)]
+    prompt = [(number + position) % model.POISON for position in range(5)]
     assert len(prompt) - 1 > scenario.local_prefill_tokens
-    return Request((Job(prompt, 2, sampling=pb.Sampling(top_p=1, seed=number)),))
+    return Request((Job(prompt, 1, sampling=pb.Sampling(top_p=1, seed=number)),))

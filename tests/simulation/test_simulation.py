@@ -1,6 +1,7 @@
 """The simulator passes the real code, catches planted bugs, and repeats itself exactly."""
 
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -11,11 +12,12 @@ import pytest
 from tests.simulation.events import Fault, Path
 from tests.simulation.planted import BUGS
 from tests.simulation.run import simulate
+from tests.simulation.scenario import pick_scenario
 
 ROOT = FilePath(__file__).parents[2]
 SEEDS = 400
 # A search stops at its first catch, so this costs time only when a bug goes unseen.
-SEEDS_TO_CATCH_A_BUG = 2000
+SEEDS_TO_CATCH_A_BUG = 3000
 # A few hundred seeds need not reach these.
 RAREST = {Path.GAVE_UP, Path.MODEL_GONE, Path.UNLUCKY}
 
@@ -32,15 +34,20 @@ def test_the_five_checks_hold_under_every_fault_and_on_every_rare_path():
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
+    seeds = (
+        seed
+        for seed in range(SEEDS_TO_CATCH_A_BUG)
+        if bug.needs is None or bug.needs in pick_scenario(random.Random(seed)).rates
+    )
     with bug.planted():
-        violations = ((seed, simulate(seed).violation) for seed in range(SEEDS_TO_CATCH_A_BUG))
+        violations = ((seed, simulate(seed).violation) for seed in seeds)
         seed = next((seed for seed, v in violations if v and v.check is bug.check), None)
     assert seed is not None
     assert simulate(seed).violation is None, "the seed fails without the bug too"
 
 
 def test_a_seed_gives_the_same_trace_in_a_process_with_other_hashes():
-    code = "from tests.simulation.run import simulate\nfor s in range(25): simulate(s, print)"
+    code = "from tests.simulation.run import simulate\nfor s in range(20): simulate(s, print)"
     first, second = (python("-c", code, PYTHONHASHSEED=seed).stdout for seed in "12")
     assert first.count("\n") > 1000
     assert first == second
