@@ -5,7 +5,8 @@ INSTALLED := .venv/installed
 # The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
 PROTOC := .cache/protoc/bin
 
-.PHONY: run setup help test lint generate bench e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
+.PHONY: e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -31,6 +32,18 @@ generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
 
 bench: $(INSTALLED) ## Compare the CPU kernels with transformers and llama.cpp; needs cmake
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+bench-resume: $(INSTALLED) ## Time a stream's pause when its worker is killed or frozen
+	$(BIN)/python -m benchmarks.resume $(ARGS)
+
+soak: $(INSTALLED) ## Offer ten times the capacity for 20 minutes
+	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+chaos: $(INSTALLED) ## Kill, freeze, drain and cut off real workers under 5,000 requests
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+simulate: $(INSTALLED) ## Run 100,000 seeds of the simulator
+	$(BIN)/python -m tests.simulation $(or $(ARGS),--seeds 0:100000 --jobs 2)
 
 e2e: $(INSTALLED) ## Test on a real control plane, without Docker; LWS_CRD names that CRD's file
 	$(BIN)/python -m pytest e2e/suite $(ARGS)

@@ -1,0 +1,51 @@
+"""What the chaos run does to a worker process. Linux only."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+
+import psutil
+
+_PIDFD_GETFD = 438  # The same on every architecture. Python has no wrapper.
+
+
+async def kill(pid, rng):
+    os.kill(pid, signal.SIGKILL)
+
+
+async def drain(pid, rng):
+    os.kill(pid, signal.SIGTERM)
+
+
+async def freeze(pid, rng):
+    """About half of these thaw before keepalive notices, and the rest after."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        await asyncio.sleep(rng.uniform(0.2, 7))
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+async def cut(pid, rng):
+    """Shuts down some of the worker's connections from outside: sessions, lanes and links."""
+    connections = psutil.Process(pid).net_connections("tcp")
+    established = [each.fd for each in connections if each.status == psutil.CONN_ESTABLISHED]
+    libc, process = ctypes.CDLL(None, use_errno=True), os.pidfd_open(pid)
+    shut = 0
+    try:
+        for fd in rng.sample(established, rng.randint(1, len(established))):
+            if (copy := libc.syscall(_PIDFD_GETFD, process, fd, 0)) >= 0:
+                with contextlib.suppress(OSError), socket.socket(fileno=copy) as connection:
+                    connection.getpeername()  # The fd may have been reused for a listener since.
+                    connection.shutdown(socket.SHUT_RDWR)
+                    shut += 1
+    finally:
+        os.close(process)
+    assert shut, f"cut no connection: {os.strerror(ctypes.get_errno())}"
+
+
+WEIGHTS = {kill: 3, drain: 1, freeze: 3, cut: 3}
