@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import logging
+import os
 from typing import Any
 
 import click
@@ -65,6 +66,8 @@ def main(log_level: str) -> None:
     logging.basicConfig(
         level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S"
     )
+    # gRPC would print a line of its own whenever a peer shuts down.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # The hub's HTTP client logs each request at the info level.
     for name in ("httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
-from disagg_api.spec_file import MAX_FILE_BYTES, Manifest, load_manifest, parse_spec
+from disagg_api.spec_file import Manifest, load_manifest, parse_spec
+from disagg_api.spec_file.documents import MAX_FILE_BYTES
 
 HEAD = """\
 apiVersion: serving.disagg.dev/v1alpha1
