@@ -1,20 +1,16 @@
 """Reads a DisaggDeployment as people write it, and says how to fix one that is wrong."""
 
-import codecs
-import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias, get_args, get_origin
+from typing import Any
 
-import yaml
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from disagg_api.errors import ConfigError
-from disagg_api.spec import GROUP, KIND, VERSION, Section, Spec
+from disagg_api.spec import KIND, Spec
 from disagg_api.spec_file.documents import parse_yaml, read_text
 from disagg_api.spec_file.envelope import API_VERSION, check_envelope, the_deployment
 from disagg_api.spec_file.fields import FIELDS, ROOT, FieldPath
