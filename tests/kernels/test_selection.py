@@ -39,7 +39,7 @@ def test_without_the_library_auto_warns_and_cpu_refuses(monkeypatch, tmp_path, c
 def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, factor):
     attention = CpuKernels.attention
     monkeypatch.setattr(
-        CpuKernels, "attention", lambda *args, scale: attention(*args, scale=scale * factor)
+        CpuKernels, "attention", lambda *args, scale, window: attention(*args, scale=scale * factor)
     )
     with pytest.raises(ConfigError, match="wrong results on this machine"):
         select_kernels("cpu", 1)

@@ -5,7 +5,8 @@ A model's forward pass is an ordinary function from a `Batch` to logits, which r
 for every batch. So the function hands activations from one kernel to the next and does nothing
 else with them: no torch operations, no slicing, and no branch on what the batch holds.
 
-Activations are [row, feature] with one row for each token. Outputs are float32.
+Activations are [row, feature] with one row for each token. Their dtype is the back end's business,
+but the compiled function gives float32 logits on the host.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor, device
 
 from disagg_worker.core.plan import Chunk
+
+# The largest float8_e4m3fn value. An FP8 cache saturates there.
+FP8_MAX = 448.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +82,23 @@ class Rope:
     sin: Tensor
 
 
+@dataclass(frozen=True, slots=True)
+class KvScales:
+    """A layer's cache holds keys and values divided by these, which fits them to FP8's range."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
 Forward = Callable[[Batch], Tensor]
 
 
 class Kernels(Protocol):
-    """`cache` is always one layer of the pool, `pool[:, layer]`, in bfloat16 or float32:
-    [block, key or value, head, token in block, head dimension]."""
+    """`cache` is always one layer of the pool, `pool[:, layer]`:
+    [block, key or value, head, token in block, head dimension].
+
+    Every back end takes it in bfloat16 or float32. One that lacks a float8_e4m3fn cache, `scales`
+    or `window` raises a ConfigError that names it."""
 
     @property
     def name(self) -> str: ...
@@ -108,7 +123,9 @@ class Kernels(Protocol):
     def linear(
         self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, add: Tensor | None = None
     ) -> Tensor:
-        """`x @ weight.T + bias + add`: a float32 bias, and an activation such as the residual."""
+        """`x @ weight.T + bias + add`: a float32 bias, and an activation such as the residual.
+
+        The result may take the place of `add`, so nothing may use that afterwards."""
 
     def gated_linear(self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None) -> Tensor:
         """`silu(x @ gate.T + bias[0]) * (x @ up.T + bias[1])`, with a float32 bias."""
@@ -122,12 +139,25 @@ class Kernels(Protocol):
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        scales: KvScales | None = None,
     ) -> Tensor:
         """Splits rows of [queries | keys | values], normalizes and rotates each query and key head,
         writes the keys and values to `cache` and returns the queries."""
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, *, scale: float) -> Tensor:
-        """Causal attention with grouped heads. Slots past a row's position may hold any bits."""
+    def attention(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        *,
+        scale: float,
+        window: int | None = None,
+        scales: KvScales | None = None,
+    ) -> Tensor:
+        """Causal attention with grouped heads. Slots past a row's position may hold any bits.
+
+        With a `window`, a row sees that many tokens, its own included. Older slots and their
+        entries in the block table may then hold anything too."""
 
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         """The batch's output rows, which may be none. Only norms and linears can follow."""

@@ -14,6 +14,8 @@ from disagg_worker.kernels.reference import ReferenceKernels
 
 # The largest error, as a share of the largest logit. In bfloat16 a back end may round activations.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+# That rounding moves some keys and values to a neighbouring FP8 value, up to an eighth away.
+FP8_TOLERANCE = 1e-1
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Probe:
     layers: int = 2
     block_tokens: int = 16
     max_tokens: int = 512
+    window: int | None = None
+    # The first sequence starts after this many tokens of random KV.
+    history: int = 0
+    # Each sequence's new tokens: a long and a short prefill, and then steps of every small size.
+    steps: tuple[tuple[int, ...], ...] = ((150, 3), (1, 1), *((count,) for count in range(1, 9)))
 
     def empty_pool(self) -> Tensor:
         """Full of NaN, which shows in the logits if a slot is read before it is written."""
@@ -69,7 +76,9 @@ class Probe:
                 queries = kernels.rope_and_cache(
                     heads, rope, cache, batch, query_norm=query_norm, key_norm=key_norm
                 )
-                attended = kernels.attention(queries, cache, batch, scale=self.head_dim**-0.5)
+                attended = kernels.attention(
+                    queries, cache, batch, scale=self.head_dim**-0.5, window=self.window
+                )
                 x = kernels.linear(attended, output, add=x)
                 inner = kernels.gated_linear(kernels.rms_norm(x, norm), gated, bias=gated_bias)
                 x = kernels.linear(inner, down, add=x)
@@ -82,14 +91,30 @@ class Probe:
         actual, expected = self._logits(kernels), self._logits(ReferenceKernels())
         return float((actual - expected).abs().max() / expected.abs().max())
 
+    @property
+    def tolerance(self) -> float:
+        if self.kv_dtype == torch.float8_e4m3fn:
+            return FP8_TOLERANCE
+        exact = self.dtype == self.kv_dtype == torch.float32
+        return TOLERANCES[torch.float32 if exact else torch.bfloat16]
+
+    def check(self, kernels: Kernels) -> None:
+        error = self.error(kernels)
+        if not error <= self.tolerance:  # NaN fails too.
+            raise wrong_results(
+                kernels,
+                f"in {self.dtype} they are {error:.1e} from the reference, and the limit is "
+                f"{self.tolerance:.0e}",
+            )
+
     def _logits(self, kernels: Kernels) -> Tensor:
-        """Prefills a long and a short sequence, and then goes on in steps of every small size."""
         pool = self.empty_pool()
-        run = self.compile(kernels, pool)
         tokens = [index * index % self.vocab for index in range(self.max_tokens)]
         tables = (range(len(pool) - 1, 0, -2), range(len(pool) - 2, -1, -2))
-        ends, logits = [0, 0], []
-        for counts in ((150, 3), (1, 1), *((count,) for count in range(1, 9))):
+        self._write_history(pool, tables[0])
+        run = self.compile(kernels, pool.to(kernels.device))
+        ends, logits = [self.history, 0], []
+        for counts in self.steps:
             chunks = []
             for index, count in enumerate(counts):
                 start, ends[index] = ends[index], ends[index] + count
@@ -97,13 +122,23 @@ class Probe:
             logits.append(run(Batch.from_chunks(chunks)).clone())
         return torch.cat(logits)
 
+    def _write_history(self, pool: Tensor, table: range) -> None:
+        """Its values drift, so that it shows if a stretch of it gets the wrong weight."""
+        generator = torch.Generator().manual_seed(0)
+        for first in range(0, self.history, self.block_tokens):
+            entries = pool[table[first // self.block_tokens], ..., : self.history - first, :]
+            noise = torch.randn(entries.shape, generator=generator)
+            noise[:, 1] += 4 * first / self.history - 2
+            entries.copy_(noise)
+
 
 def check_against_reference(kernels: Kernels) -> None:
-    for dtype, tolerance in TOLERANCES.items():
-        error = Probe(dtype, dtype).error(kernels)
-        if not error <= tolerance:  # NaN fails too.
-            raise ConfigError(
-                f"the {kernels.name} kernels give wrong results on this machine: in {dtype} they "
-                f"are {error:.1e} from the reference, and the limit is {tolerance:.0e}. Set "
-                "engine.kernels to reference, and report this with the model of the processor"
-            )
+    for dtype in TOLERANCES:
+        Probe(dtype, dtype).check(kernels)
+
+
+def wrong_results(kernels: Kernels, finding: str) -> ConfigError:
+    return ConfigError(
+        f"the {kernels.name} kernels give wrong results on this machine: {finding}. Set "
+        "engine.kernels to reference, and report this with the model of the processor"
+    )

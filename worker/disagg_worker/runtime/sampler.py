@@ -17,10 +17,10 @@ from disagg_worker.core.plan import Sampling
 
 GROUP_TOKENS = 256
 _MASK = (1 << 64) - 1
-_LEAST_FLOAT, _GREATEST_FLOAT = 2.0**-126, 2.0**127
+LEAST_TEMPERATURE, GREATEST_TEMPERATURE = 2.0**-126, 2.0**127
 # Times differ by at most e**41, so a whole group this far behind the best token can never win.
 # Stopping here keeps `exp` clear of denormal numbers, which are slow.
-_HOPELESS_LOGIT = -60
+HOPELESS_LOGIT = -60
 
 Floats = NDArray[np.float32]
 Bits = TypeVar("Bits", int, NDArray[np.uint64])
@@ -54,8 +54,10 @@ def _weights(logits: Floats, sampling: Sampling) -> Floats:
     """Probabilities after temperature and top-p, scaled so that the best token's is 1."""
     with np.errstate(over="ignore", under="ignore"):
         weights: Floats = logits - logits.max()
-        weights /= np.float32(min(max(sampling.temperature, _LEAST_FLOAT), _GREATEST_FLOAT))
-    np.exp(weights.clip(_HOPELESS_LOGIT, 0, out=weights), out=weights)
+        weights /= np.float32(
+            min(max(sampling.temperature, LEAST_TEMPERATURE), GREATEST_TEMPERATURE)
+        )
+    np.exp(weights.clip(HOPELESS_LOGIT, 0, out=weights), out=weights)
     if sampling.top_p < 1:
         weights *= _nucleus(weights, sampling.top_p)
     return weights

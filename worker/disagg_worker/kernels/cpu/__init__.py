@@ -14,7 +14,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.arena import Arena
 from disagg_worker.kernels.cpu.program import Activation, Program
-from disagg_worker.kernels.interface import Batch, Forward, Matrix, Norm, Rope
+from disagg_worker.kernels.interface import Batch, Forward, KvScales, Matrix, Norm, Rope
 
 
 class CpuKernels:
@@ -77,7 +77,9 @@ class CpuKernels:
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        scales: KvScales | None = None,
     ) -> Tensor:
+        _refuse(scales is not None, "scales for the KV cache")
         source, layer = _recorded(qkv), self._cache(cache)
         query_width = source.width - 2 * layer.heads * layer.head_dim
         out = self._heads(source, query_width, layer)
@@ -87,7 +89,18 @@ class CpuKernels:
         operation = native.RopeAndCache(source.rows, *tables, positions, *norms, layer, out.rows)
         return self._record(operation, out)
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, *, scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        *,
+        scale: float,
+        window: int | None = None,
+        scales: KvScales | None = None,
+    ) -> Tensor:
+        _refuse(window is not None, "sliding-window attention")
+        _refuse(scales is not None, "scales for the KV cache")
         source, layer = _recorded(queries), self._cache(cache)
         out = self._heads(source, source.width, layer)
         return self._record(native.Attention(source.rows, layer, scale, out.rows), out)
@@ -161,6 +174,7 @@ class CpuKernels:
         return self._program.address(tensor.contiguous())
 
     def _cache(self, cache: Tensor) -> native.Cache:
+        _refuse(cache.dtype == torch.float8_e4m3fn, "FP8 KV cache (engine.kvCache.dtype)")
         blocks, pair, heads, block_tokens, head_dim = cache.shape
         _require(pair == 2 and cache[0].is_contiguous(), "the cache must be a layer of the pool")
         limit = self._library.disagg_max_head_dim()
@@ -182,6 +196,11 @@ def _recorded(x: object) -> Activation:
 def _is_bf16(tensor: Tensor) -> bool:
     _require(tensor.dtype in (torch.bfloat16, torch.float32), f"{tensor.dtype} is not supported")
     return tensor.dtype == torch.bfloat16
+
+
+def _refuse(wanted: bool, option: str) -> None:
+    if wanted:
+        raise ConfigError(f"engine.kernels: cpu has no {option}; choose triton or reference")
 
 
 def _require(condition: bool, problem: str) -> None:

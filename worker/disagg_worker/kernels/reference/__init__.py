@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from disagg_worker.kernels.interface import Batch, Forward, Matrix, Norm, Rope
+from disagg_worker.kernels.interface import FP8_MAX, Batch, Forward, KvScales, Matrix, Norm, Rope
 
 # Weights are widened, and queries scored, this many rows at a time, to bound the memory in use.
 _SLICE_ROWS = 256
@@ -59,30 +59,46 @@ class ReferenceKernels:
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        scales: KvScales | None = None,
     ) -> Tensor:
         _, _, kv_heads, block_tokens, head_dim = cache.shape
         heads = qkv.double().reshape(len(qkv), -1, head_dim)
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         positions = torch.from_numpy(batch.positions).long()
         keys = _rotate(_normalize(keys, key_norm), rope, positions)
-        entries = torch.stack([keys, values], dim=1).float().to(cache.dtype)
+        entries = torch.stack([keys, values], dim=1) / _factors(scales)
+        if cache.dtype == torch.float8_e4m3fn:
+            entries = entries.clamp(-FP8_MAX, FP8_MAX)
+        entries = entries.float().to(cache.dtype)
         for rows, table in _sequences(batch):
             blocks, slots = table[positions[rows] // block_tokens], positions[rows] % block_tokens
             cache[blocks, :, :, slots] = entries[rows]
         return _rotate(_normalize(queries, query_norm), rope, positions).flatten(1).float()
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, *, scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        *,
+        scale: float,
+        window: int | None = None,
+        scales: KvScales | None = None,
+    ) -> Tensor:
         _, _, kv_heads, block_tokens, head_dim = cache.shape
         grouped = queries.double().reshape(len(queries), kv_heads, -1, head_dim) * scale
         positions = torch.from_numpy(batch.positions).long()
         results = []
         for rows, table in _sequences(batch):
-            context = torch.arange(int(positions[rows][-1]) + 1)
+            end = int(positions[rows][-1]) + 1
+            reach = window or end
+            context = torch.arange(max(int(positions[rows][0]) - reach + 1, 0), end)
             entries = cache[table[context // block_tokens], :, :, context % block_tokens]
-            keys, values = entries.double().unbind(1)
+            keys, values = (entries.double() * _factors(scales)).unbind(1)
             for part in torch.split(rows, _SLICE_ROWS):
                 scores = torch.einsum("rhgd,thd->hgrt", grouped[part], keys)
-                scores.masked_fill_(context > positions[part, None], -torch.inf)
+                ages = positions[part, None] - context
+                scores.masked_fill_((ages < 0) | (ages >= reach), -torch.inf)
                 results.append(torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), values))
         return torch.cat(results).flatten(1).float()
 
@@ -95,6 +111,12 @@ def _sequences(batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     starts = batch.row_starts.tolist()
     for index, table in enumerate(torch.from_numpy(batch.block_tables).long()):
         yield torch.arange(starts[index], starts[index + 1]), table
+
+
+def _factors(scales: KvScales | None) -> Tensor:
+    """For entries of [token, key or value, head, head dimension]."""
+    scales = scales or KvScales()
+    return torch.tensor([scales.key, scales.value], dtype=torch.float64)[:, None, None]
 
 
 def _multiply(x: Tensor, weight: Tensor) -> Tensor:

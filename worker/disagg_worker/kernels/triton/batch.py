@@ -18,6 +18,7 @@ from torch import Tensor
 
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.triton.work import PIECE_FIELDS, Division, Integers, spread
+from disagg_worker.runtime.sampler import GREATEST_TEMPERATURE, LEAST_TEMPERATURE
 
 # In a tensor of indexes: padding, or nothing to point at. Among sampled tokens: no token.
 NONE = -1
@@ -25,7 +26,6 @@ PREFILL_RUN_ROWS = 128
 # Triton compiles another kernel for a pointer that is not a multiple of this.
 _ALIGNMENT_BYTES = 16
 _INT32_MAX = 2**31 - 1
-_TEMPERATURE_RANGE = (2.0**-126, 2.0**127)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -164,7 +164,8 @@ class BatchWriter:
 
     def _write_sampling(self, samplings: Sequence[Sampling]) -> None:
         wanted = np.array([sampling.temperature for sampling in samplings], np.float64)
-        self._put("temperatures", np.where(wanted == 0, 0, wanted.clip(*_TEMPERATURE_RANGE)), 0)
+        bounded = wanted.clip(LEAST_TEMPERATURE, GREATEST_TEMPERATURE)
+        self._put("temperatures", np.where(wanted == 0, 0, bounded), 0)
         self._put("top_ps", [sampling.top_p for sampling in samplings], 1)
         self._put("top_ks", [min(sampling.top_k, _INT32_MAX) for sampling in samplings], 0)
         seeds = np.array([sampling.seed % 2**64 for sampling in samplings], np.uint64)

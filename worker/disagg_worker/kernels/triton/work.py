@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-# A shorter piece would cost more to merge than it saves.
-LEAST_PIECE_TOKENS = 256
+# A shorter share would cost more to merge than it saves, and more so for a run of many rows.
+_LEAST_SHARE_TOKENS = 256
+_LEAST_SHARE_TOKENS_PER_ROW = 8
 # A piece is (first row, rows, start of its block table, its index in the run, pieces in the run).
 PIECE_FIELDS = 5
 
@@ -57,7 +58,8 @@ class Division:
         runs = np.stack([first_rows[sequence] + skipped, run_rows, tables[sequence]], axis=1)
 
         order = np.argsort(-contexts, kind="stable")
-        share = max(LEAST_PIECE_TOKENS, -(-int(contexts.sum()) // self.shares))
+        least = max(_LEAST_SHARE_TOKENS, _LEAST_SHARE_TOKENS_PER_ROW * self.run_rows)
+        share = max(least, -(-int(contexts.sum()) // self.shares))
         counts = -(-contexts[order] // share)
         run, piece = spread(counts)
         pieces = np.column_stack([runs[order[run]], piece, counts[run]])

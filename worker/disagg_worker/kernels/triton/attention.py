@@ -1,0 +1,294 @@
+"""Paged causal attention with an online softmax. One kernel serves prefill and decode, with a
+tiling for each, and works on the pieces that `work.py` cuts.
+
+A line is one query head of one row. The heads that share a KV head lie side by side in a tile's
+lines, so they share its loads, and even a single row makes a tile for the tensor cores.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_worker.kernels.interface import KvScales
+from disagg_worker.kernels.triton.batch import DeviceBatch
+from disagg_worker.kernels.triton.work import PIECE_FIELDS, Division
+
+MAX_HEAD_DIM = 256
+_NO_WINDOW = 2**30
+# The least side of a tile that `tl.dot` takes.
+_LEAST_TILE = 16
+_MERGE_TILE_VALUES = 4096
+_PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
+# Stands for the best score of a line that has seen no key. Minus infinity would breed NaN.
+_NO_SCORE = tl.constexpr(-1e30)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    lines: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def prefill_tiling(width: int, element_bytes: int) -> Tiling:
+    """Bound by the tensor cores: as many lines as the registers hold, in groups of four warps."""
+    if element_bytes == 4:
+        return Tiling(lines=32, keys=32 if width <= 128 else 16, warps=8, stages=2)
+    return Tiling(lines=128, keys=64 if width <= 128 else 32, warps=8, stages=3)
+
+
+def decode_tiling(width: int, element_bytes: int, run_lines: int) -> Tiling:
+    """Bound by memory: small enough for several programs to share a multiprocessor."""
+    lines = min(max(triton.next_power_of_2(run_lines), _LEAST_TILE), 32)
+    keys = min(max(16384 // (width * element_bytes), _LEAST_TILE), 64)
+    return Tiling(lines, keys, warps=4, stages=3)
+
+
+def attend(
+    queries: Tensor,
+    cache: Tensor,
+    batch: DeviceBatch,
+    scale: float,
+    window: int | None,
+    scales: KvScales,
+) -> Tensor:
+    _, _, kv_heads, block_tokens, head_dim = cache.shape
+    heads = queries.shape[1] // head_dim
+    group, width = heads // kv_heads, max(triton.next_power_of_2(head_dim), _LEAST_TILE)
+    element_bytes = max(queries.element_size(), cache.element_size())
+    decode, prefill = batch.capacity.decode, batch.capacity.prefill
+    out = torch.empty_like(queries)
+
+    def launch(division: Division, pieces: Tensor, merges: Tensor, tiling: Tiling) -> None:
+        lines = division.split_pieces * division.run_rows * heads
+        partials = queries.new_empty((lines, head_dim), dtype=torch.float32)
+        log_sums = queries.new_empty(lines, dtype=torch.float32)
+        shape = {"HEADS": heads, "HEAD_DIM": head_dim, "RUN_ROWS": division.run_rows}
+        tiles = triton.cdiv(division.run_rows * group, tiling.lines)
+        attention_kernel[kv_heads * tiles, division.pieces](
+            queries,
+            cache,
+            out,
+            partials,
+            log_sums,
+            pieces,
+            batch.positions,
+            batch.lists,
+            cache.stride(0),
+            min(window or _NO_WINDOW, _NO_WINDOW),
+            scale * scales.key * math.log2(math.e),
+            float(scales.value),
+            **shape,
+            KV_HEADS=kv_heads,
+            BLOCK_TOKENS=block_tokens,
+            WIDTH=width,
+            LINES=tiling.lines,
+            KEYS=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        # Decode merges many pieces of a few lines, and prefill a few pieces of many.
+        at_once = 16 if division is decode else 1
+        tile_lines = _MERGE_TILE_VALUES // (at_once * width)
+        merge_kernel[triton.cdiv(division.run_rows * heads, tile_lines), len(merges)](
+            partials,
+            log_sums,
+            out,
+            pieces,
+            merges,
+            **shape,
+            WIDTH=width,
+            LINES=tile_lines,
+            PIECES=at_once,
+        )
+
+    if prefill.runs:
+        tiling = prefill_tiling(width, element_bytes)
+        launch(prefill, batch.prefill_pieces, batch.prefill_merges, tiling)
+    tiling = decode_tiling(width, element_bytes, decode.run_rows * group)
+    launch(decode, batch.decode_pieces, batch.decode_merges, tiling)
+    return out
+
+
+@triton.jit(do_not_specialize=["window"])
+def attention_kernel(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    pieces: tl.tensor,
+    positions: tl.tensor,
+    lists: tl.tensor,
+    block_stride: tl.tensor,
+    window: tl.tensor,
+    score_scale: tl.tensor,
+    value_scale: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    RUN_ROWS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LINES: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """One tile of lines of one KV head, over one piece. Scores are in powers of two."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    PLANE: tl.constexpr = BLOCK_TOKENS * HEAD_DIM
+    kv_head, first_line = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * LINES
+    first_row, rows, table, piece, piece_count = _piece(pieces, tl.program_id(1))
+    if first_line >= rows * GROUP:
+        return
+
+    lines = first_line + tl.arange(0, LINES)
+    row, head = lines // GROUP, kv_head * GROUP + lines % GROUP
+    features = tl.arange(0, WIDTH)[None, :]
+    real = (row < rows)[:, None] & (features < HEAD_DIM)
+    places = ((first_row + row).to(tl.int64) * HEADS + head)[:, None] * HEAD_DIM + features
+    q = tl.load(queries + places, real, other=0.0)
+
+    run_position = tl.load(positions + first_row)
+    first = run_position + first_line // GROUP
+    last = run_position + tl.minimum((first_line + LINES - 1) // GROUP, rows - 1)
+    position = tl.minimum(run_position + row, last)[:, None]
+    oldest = tl.maximum(first - window + 1, 0)
+
+    # This piece's tiles of keys are [start, end). Every line sees all of [clear_start, clear_end).
+    share = tl.cdiv(last // KEYS + 1 - oldest // KEYS, piece_count)
+    start = oldest // KEYS + piece * share
+    end = tl.maximum(tl.minimum(start + share, last // KEYS + 1), start)
+    clear_start = _clamp(tl.cdiv(tl.maximum(last - window + 1, 0), KEYS), start, end)
+    clear_end = _clamp((first + 1) // KEYS, clear_start, end)
+
+    planes = cache + kv_head * PLANE + features
+    best = tl.full([LINES], _NO_SCORE, tl.float32)
+    total = tl.zeros([LINES], tl.float32)
+    mixed = tl.zeros([LINES, WIDTH], tl.float32)
+
+    for tile in range(clear_start, clear_end):
+        keys = tile * KEYS + tl.arange(0, KEYS)
+        blocks = tl.load(lists + table + keys // BLOCK_TOKENS)
+        entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, HEAD_DIM)
+        k = tl.load(entries, features < HEAD_DIM, other=0.0)
+        v = tl.load(entries + KV_HEADS * PLANE, features < HEAD_DIM, other=0.0)
+        best, total, mixed = _absorb(_scores(q, k), score_scale, v.to(q.dtype), best, total, mixed)
+
+    # The tiles on the window's edge and on the diagonal. Slots that no line sees may hold NaN, and
+    # their blocks may be gone, so they are not even loaded.
+    clear_tiles = clear_end - clear_start
+    for edge in tl.range(start, end - clear_tiles, num_stages=1):
+        keys = tl.where(edge < clear_start, edge, edge + clear_tiles) * KEYS + tl.arange(0, KEYS)
+        live = (keys >= oldest) & (keys <= last)
+        blocks = tl.load(lists + table + keys // BLOCK_TOKENS, live, other=0)
+        entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, HEAD_DIM)
+        wanted = live[:, None] & (features < HEAD_DIM)
+        k = tl.load(entries, wanted, other=0.0)
+        v = tl.load(entries + KV_HEADS * PLANE, wanted, other=0.0)
+        seen = (keys[None, :] <= position) & (keys[None, :] > position - window)
+        scores = tl.where(seen, _scores(q, k), -float("inf"))
+        best, total, mixed = _absorb(scores, score_scale, v.to(q.dtype), best, total, mixed)
+
+    total = tl.where(total == 0, 1.0, total)
+    mixed *= (value_scale / total)[:, None]
+    if piece_count == 1:
+        tl.store(out + places, mixed, real)
+    else:
+        kept = (tl.program_id(1).to(tl.int64) * RUN_ROWS + row) * HEADS + head
+        tl.store(partials + kept[:, None] * HEAD_DIM + features, mixed, real)
+        tl.store(log_sums + kept, best + tl.log2(total), row < rows)
+
+
+@triton.jit
+def merge_kernel(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    pieces: tl.tensor,
+    merges: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    RUN_ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LINES: tl.constexpr,
+    PIECES: tl.constexpr,
+):
+    """Averages a split run's pieces, each weighted by its share of the softmax's sum."""
+    first_piece = tl.load(merges + tl.program_id(1))
+    if first_piece < 0:
+        return
+    first_row, rows, _, _, piece_count = _piece(pieces, first_piece)
+    lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
+    features = tl.arange(0, WIDTH)
+
+    best = tl.full([LINES], _NO_SCORE, tl.float32)
+    total = tl.zeros([LINES], tl.float32)
+    mixed = tl.zeros([LINES, WIDTH], tl.float32)
+    for start in range(0, piece_count, PIECES):
+        piece = start + tl.arange(0, PIECES)[:, None]
+        kept = (first_piece + piece).to(tl.int64) * RUN_ROWS * HEADS + lines[None, :]
+        real = (piece < piece_count) & (lines < rows * HEADS)[None, :]
+        sums = tl.load(log_sums + kept, real, other=_NO_SCORE)
+        parts = tl.load(
+            partials + kept[:, :, None] * HEAD_DIM + features[None, None, :],
+            real[:, :, None] & (features < HEAD_DIM)[None, None, :],
+            other=0.0,
+        )
+        new_best = tl.maximum(best, tl.max(sums, 0))
+        weights, fade = tl.exp2(sums - new_best[None, :]), tl.exp2(best - new_best)
+        total = total * fade + tl.sum(weights, 0)
+        mixed = mixed * fade[:, None] + tl.sum(parts * weights[:, :, None], 0)
+        best = new_best
+
+    places = (first_row.to(tl.int64) * HEADS + lines)[:, None] * HEAD_DIM + features[None, :]
+    wanted = (lines < rows * HEADS)[:, None] & (features < HEAD_DIM)[None, :]
+    tl.store(out + places, mixed / total[:, None], wanted)
+
+
+@triton.jit
+def _piece(pieces: tl.tensor, index: tl.tensor):
+    at = pieces + index * _PIECE_FIELDS
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
+
+
+@triton.jit
+def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor):
+    return tl.minimum(tl.maximum(value, low), high)
+
+
+@triton.jit
+def _slots(
+    blocks: tl.tensor,
+    keys: tl.tensor,
+    block_stride: tl.tensor,
+    BLOCK_TOKENS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+):
+    return (blocks.to(tl.int64) * block_stride + keys % BLOCK_TOKENS * HEAD_DIM)[:, None]
+
+
+@triton.jit
+def _scores(q: tl.tensor, k: tl.tensor):
+    # The precision concerns float32 alone, which would otherwise be cut to ten bits.
+    return tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor,
+    scale: tl.tensor,
+    v: tl.tensor,
+    best: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+):
+    """One step of the online softmax. Scaling late makes it part of a fused multiply-add."""
+    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights, fade = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+    return new_best, total * fade + tl.sum(weights, 1), mixed

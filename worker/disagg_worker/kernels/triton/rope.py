@@ -1,0 +1,154 @@
+"""One pass over a step's heads: the optional norm, the rotation, and the write to the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_worker.kernels.interface import FP8_MAX, KvScales, Norm, Rope
+from disagg_worker.kernels.triton.batch import DeviceBatch
+
+# Of one half of the heads in a tile: eight values for each thread of four warps.
+_TILE_VALUES = 1024
+_FP8_MAX = tl.constexpr(FP8_MAX)
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    rope: Rope,
+    cache: Tensor,
+    batch: DeviceBatch,
+    norms: tuple[Norm | None, Norm | None],
+    scales: KvScales,
+) -> Tensor:
+    _, _, kv_heads, block_tokens, head_dim = cache.shape
+    all_heads = qkv.shape[1] // head_dim
+    heads, width = all_heads - 2 * kv_heads, triton.next_power_of_2(head_dim // 2)
+    queries = qkv.new_empty((len(qkv), heads * head_dim))
+    lines = _TILE_VALUES // width
+    rope_kernel[(triton.cdiv(len(qkv) * all_heads, lines),)](
+        qkv,
+        queries,
+        cache,
+        rope.cos,
+        rope.sin,
+        batch.positions,
+        batch.row_tables,
+        batch.lists,
+        *(norm and norm.weight for norm in norms),
+        *(float(norm.epsilon) if norm else 0.0 for norm in norms),
+        1 / scales.key,
+        1 / scales.value,
+        cache.stride(0),
+        len(qkv),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HALF=head_dim // 2,
+        BLOCK_TOKENS=block_tokens,
+        WIDTH=width,
+        LINES=lines,
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def rope_kernel(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    positions: tl.tensor,
+    row_tables: tl.tensor,
+    lists: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    query_epsilon: tl.tensor,
+    key_epsilon: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
+    block_stride: tl.tensor,
+    row_count: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LINES: tl.constexpr,
+):
+    """A line is one query, key or value head of one row, held as its two halves."""
+    lines = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
+    row, head = lines // (HEADS + 2 * KV_HEADS), lines % (HEADS + 2 * KV_HEADS)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    features = tl.arange(0, WIDTH)[None, :]
+    real = (row < row_count) & (features < HALF)
+
+    source = qkv + lines.to(tl.int64) * (2 * HALF) + features
+    low = tl.load(source, real, other=0.0).to(tl.float32)
+    high = tl.load(source + HALF, real, other=0.0).to(tl.float32)
+    if query_weight is not None:
+        low, high = _normalize(low, high, is_query, query_weight, query_epsilon, features, HALF)
+    if key_weight is not None:
+        is_key = ~(is_query | is_value)
+        low, high = _normalize(low, high, is_key, key_weight, key_epsilon, features, HALF)
+
+    position = tl.load(positions + row, row < row_count, other=0)
+    angle = position.to(tl.int64) * HALF + features
+    cos = tl.load(cosines + angle, real & ~is_value, other=1.0)
+    sin = tl.load(sines + angle, real & ~is_value, other=0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    query = queries + (row.to(tl.int64) * HEADS + head) * (2 * HALF) + features
+    tl.store(query, low, real & is_query)
+    tl.store(query + HALF, high, real & is_query)
+
+    table = tl.load(row_tables + row, (row < row_count) & ~is_query, other=-1)
+    block = tl.load(lists + table + position // BLOCK_TOKENS, table >= 0, other=0)
+    slot = (head - HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
+    entry = cache + block.to(tl.int64) * block_stride + slot * (2 * HALF) + features
+    factor = tl.where(is_value, value_factor, key_factor)
+    _store_entries(entry, low * factor, real & (table >= 0))
+    _store_entries(entry + HALF, high * factor, real & (table >= 0))
+
+
+@triton.jit
+def _normalize(
+    low: tl.tensor,
+    high: tl.tensor,
+    chosen: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    features: tl.tensor,
+    HALF: tl.constexpr,
+):
+    factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+    low_weight = tl.load(weight + features, features < HALF, other=0.0)
+    high_weight = tl.load(weight + HALF + features, features < HALF, other=0.0)
+    return (
+        tl.where(chosen, low * factor * low_weight, low),
+        tl.where(chosen, high * factor * high_weight, high),
+    )
+
+
+@triton.jit
+def _store_entries(entries: tl.tensor, values: tl.tensor, mask: tl.tensor):
+    if entries.dtype.element_ty == tl.float8e4nv:
+        tl.store(entries, _to_fp8(values), mask)
+    else:
+        tl.store(entries, values, mask)
+
+
+@triton.jit
+def _to_fp8(x: tl.tensor):
+    """Saturates, rounds to the nearest even e4m3 value, and keeps NaN.
+
+    It is spelt out because the interpreter's own cast halves a value that rounds up to a power of
+    two. This way the code that is tested is the code that serves."""
+    size = tl.minimum(tl.abs(x), _FP8_MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    # Drops 20 bits of the fraction, and moves the exponent's bias from 127 to 7.
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # Floats near 2**14 are 2**-9 apart, as e4m3's subnormal values are, so the sum rounds.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (code | sign).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
