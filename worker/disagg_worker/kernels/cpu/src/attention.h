@@ -1,8 +1,8 @@
 // Paged causal attention, with the softmax carried from one span of keys to the next.
 //
 // Spans start at multiples of kSpan in the sequence, so they depend on neither blocks nor chunks.
-// Each is packed into panels, with zeros for whatever lies past the last token. A key that a query
-// must not see gets the weight 0, which changes no sum. Prefill and decode run this same code.
+// Each is packed into panels, padded with its last token, so unused slots are never read. A key that
+// a query must not see gets the weight 0, which changes no sum. Prefill and decode share this code.
 #pragma once
 
 #include <limits>
@@ -17,7 +17,7 @@ constexpr Index kMaxQueries = 96;  // These share the cost of packing a span.
 
 // Sized for float32; bfloat16 uses the first half.
 struct alignas(kCacheLineBytes) AttentionScratch {
-  Word keys[kSpan * kMaxHeadDim], values[kSpan * kMaxHeadDim];
+  Word keys[kSpan * kMaxHeadDim], values[(kSpan + 1) * kMaxHeadDim];
   float queries[kMaxQueries * kMaxHeadDim], results[kMaxQueries * kMaxHeadDim];
   float scores[kMaxQueries * kSpan], weights[kMaxQueries * kSpan];
   Floats peaks[kMaxQueries], totals[kMaxQueries], decays[kMaxQueries];
@@ -53,7 +53,8 @@ class AttentionTask {
 
  private:
   static constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-  static constexpr Index kValueStride = kSpan / kPerWord<T> * kPanel;
+  // The spare step keeps the panels, which are written side by side, out of one cache set.
+  static constexpr Index kValueStride = (kSpan / kPerWord<T> + 1) * kPanel;
 
   Index row_words() const { return cache_.head_dim / kPerWord<T>; }
   Index value_panels() const { return ceil_div(cache_.head_dim, kPanel); }
@@ -88,35 +89,53 @@ class AttentionTask {
                 });
   }
 
-  void pack_span(Index start, Index tokens) {
-    const Word* rows[kSpan] = {};
-    const std::int32_t* block = batch_.table(range_.sequence) + start / cache_.block_tokens;
-    for (Index token = 0, slot = start % cache_.block_tokens; token < tokens; ++token) {
-      rows[token] = reinterpret_cast<const Word*>(cache_.key<T>(*block, range_.head, slot));
-      if (++slot == cache_.block_tokens) slot = 0, ++block;
-    }
-    for (Index token = 0; token < ceil_div(tokens, kPanel) * kPanel; token += kLanes) {
-      Word* panel = scratch_.keys + token / kPanel * row_words() * kPanel;
-      pack_half_panel(rows + token, row_words(), panel + token % kPanel);
-    }
-    for (Index token = 0; token < tokens; token += kPerWord<T>) {
-      pack_values(rows + token, scratch_.values + token / kPerWord<T> * kPanel);
+  void pack_span(Index start, Index tokens) const {
+    const Index padded = ceil_div(tokens, kPanel) * kPanel, words = row_words();
+    const Index to_value = cache_.value_offset() / kPerWord<T>;
+    const Word* keys[kSpan];
+    find_keys(start, tokens, keys);
+    std::fill(keys + tokens, keys + padded, keys[tokens - 1]);
+    // Blocks are scattered, so the processor cannot guess what comes next.
+    constexpr Index kAhead = 16, kLineWords = kCacheLineBytes / sizeof(Word);
+    for (Index first = 0; first < padded; first += kLanes) {
+      Word* panel = scratch_.keys + first / kPanel * words * kPanel;
+      pack_half_panel(keys + first, words, panel + first % kPanel);
+      for (Index token = first; token < first + kLanes; token += kPerWord<T>) {
+        for (Index i = token + kAhead; i < std::min(tokens, token + kAhead + kPerWord<T>); ++i) {
+          for (Index k = 0; k < words; k += kLineWords) {
+            __builtin_prefetch(keys[i] + k);
+            __builtin_prefetch(keys[i] + to_value + k);
+          }
+        }
+        pack_values(keys[token] + to_value, keys[token + kPerWord<T> - 1] + to_value, words,
+                    scratch_.values + token / kPerWord<T> * kPanel);
+      }
     }
   }
 
-  // One step of every value panel. In bfloat16 a word pairs two tokens, and a panel's vectors hold
-  // its even and its odd dimensions.
-  void pack_values(const Word* const* keys, Word* step) const {
-    const Index offset = cache_.value_offset() / kPerWord<T>, words = row_words();
+  void find_keys(Index start, Index tokens, const Word** keys) const {
+    const Cache cache = cache_;
+    const std::int32_t* block = batch_.table(range_.sequence) + start / cache.block_tokens;
+    for (Index token = 0, slot = start % cache.block_tokens; token < tokens; slot = 0) {
+      const T* key = cache.key<T>(*block++, range_.head, slot);
+      for (; slot < cache.block_tokens && token < tokens; ++slot, key += cache.head_dim) {
+        keys[token++] = reinterpret_cast<const Word*>(key);
+      }
+    }
+  }
+
+  // One step of every value panel. In bfloat16 a word pairs a token with the next, and a panel's
+  // vectors hold its even and its odd dimensions.
+  static ALWAYS_INLINE void pack_values(const Word* row, const Word* next, Index words, Word* step) {
     for (Index k = 0; k < words; k += kPanel / kPerWord<T>, step += kValueStride) {
-      const Words a = load<Words>(keys[0] + offset + k, words - k);
+      const Words a = load<Words>(row + k, words - k);
       if constexpr (kIsBf16<T>) {
-        const Words b = keys[1] ? load<Words>(keys[1] + offset + k, words - k) : Words{};
+        const Words b = load<Words>(next + k, words - k);
         store_lanes(step, (a & 0xffffu) | (b << 16));
         store_lanes(step + kLanes, (a >> 16) | (b & 0xffff0000u));
       } else {
         store_lanes(step, a);
-        store_lanes(step + kLanes, load<Words>(keys[0] + offset + k + kLanes, words - k - kLanes));
+        store_lanes(step + kLanes, load<Words>(row + k + kLanes, words - k - kLanes));
       }
     }
   }

@@ -11,16 +11,16 @@ inline Index panels_of(const Matrix& matrix) {
   return ceil_div(matrix.rows, matrix.gated ? kLanes : kPanel);
 }
 
-// `up` is read only for a gated matrix.
+// The last row also fills the rest of its panel. `up` is read only for a gated matrix.
 inline void pack(const Matrix& matrix, const Word* weight, const Word* up) {
   const Index steps = steps_of(matrix);
   for (Index panel = 0; panel < panels_of(matrix); ++panel) {
     for (Index half = 0; half < 2; ++half) {
       const Word* source = matrix.gated && half ? up : weight;
       const Index first = (matrix.gated ? panel : 2 * panel + half) * kLanes;
-      const Word* rows[kLanes] = {};
-      for (Index i = 0; i < kLanes && first + i < matrix.rows; ++i) {
-        rows[i] = source + (first + i) * steps;
+      const Word* rows[kLanes];
+      for (Index i = 0; i < kLanes; ++i) {
+        rows[i] = source + std::min(first + i, matrix.rows - 1) * steps;
       }
       pack_half_panel(rows, steps, matrix.words + panel * steps * kPanel + half * kLanes);
     }

@@ -26,22 +26,24 @@ struct Panels {
   bool cold;     // They come from memory, so the next ones are worth fetching early.
 };
 
-// Packs kLanes rows of `steps` words as one of a panel's two vectors. Null rows become zeros.
-inline void pack_half_panel(const Word* const* rows, Index steps, Word* half) {
-  for (Index k = 0; k < steps; k += kLanes) {
-    Words square[kLanes];
-    UNROLL for (Index i = 0; i < kLanes; ++i) {
-      square[i] = rows[i] ? load<Words>(rows[i] + k, steps - k) : Words{};
-    }
-    transpose(square);
-    UNROLL for (Index i = 0; i < kLanes; ++i) {
-      if (k + i < steps) store_lanes(half + (k + i) * kPanel, square[i]);
-    }
+ALWAYS_INLINE void pack_square(const Word* const* rows, Index k, Index steps, Word* half) {
+  Words square[kLanes];
+  UNROLL for (Index i = 0; i < kLanes; ++i) square[i] = load<Words>(rows[i] + k, steps);
+  transpose(square);
+  UNROLL for (Index i = 0; i < kLanes; ++i) {
+    if (i < steps) store_lanes(half + (k + i) * kPanel, square[i]);
   }
 }
 
+// Packs kLanes rows of `steps` words as one of a panel's two vectors.
+inline void pack_half_panel(const Word* const* rows, Index steps, Word* half) {
+  Index k = 0;
+  for (; k + kLanes <= steps; k += kLanes) pack_square(rows, k, kLanes, half);
+  if (k < steps) pack_square(rows, k, steps - k, half);
+}
+
 template <class T, Index Rows>
-ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word* step,
+ALWAYS_INLINE void accumulate_step(const Input<T>*& x, Index x_stride, const Word* step,
                                    Floats (&sums)[Rows][2]) {
   if constexpr (kIsBf16<Input<T>>) {
     const Words first = load<Words>(step), second = load<Words>(step + kLanes);
@@ -61,9 +63,13 @@ ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word
         const Floats value = splat(x[row * x_stride + half]);
         sums[row][0] = multiply_add(first, value, sums[row][0]);
         sums[row][1] = multiply_add(second, value, sums[row][1]);
+#if defined(DISAGG_AVX2)
+        // A full tile needs all 16 registers, and GCC spills some if it may reorder the rows.
+        asm volatile("" : "+x"(sums[row][0]), "+x"(sums[row][1]));
+#endif
       }
-      // Makes the compiler load the step again for its other half, instead of spilling a sum.
-      asm("" : "+r"(step));
+      // Makes the compiler load values again when it next needs them, instead of spilling a sum.
+      asm volatile("" : "+r"(step), "+r"(x));
     }
   }
 }
@@ -116,14 +122,16 @@ ALWAYS_INLINE void multiply(const Input<T>* x, Index x_stride, Index rows, Panel
                             Index begin, Index end, Finish finish) {
   const Index tiles = ceil_div(rows, kTileRows), tile_rows = ceil_div(rows, tiles);
   const Index panel_bytes = panels.stride * sizeof(Word);
-  // The tiles that share a panel each fetch a part of the next one, so memory is never idle.
+  // The tiles that share a panel each fetch a part of the next one, so memory is never idle. A
+  // single tile is bound by memory, and does best when it fetches only a little ahead.
+  const Index lead_bytes = panels.cold * (tiles > 1 ? panel_bytes : 8 * kStepBytes);
   const Index stride_bytes = panels.cold * ceil_div(std::min(kStepBytes, kCacheLineBytes), tiles);
   const Index share_bytes = panels.cold * panel_bytes / tiles;
   for (Index panel = begin; panel < end;) {
     const bool wide = panel + wide_tile(rows) <= end && wide_tile(rows) > 1;
     const Index width = wide ? wide_tile(rows) : 1;
     const Panels part{panels.words + panel * panels.stride, panels.steps, panels.stride, false};
-    const char* ahead = (const char*)part.words + panels.cold * width * panel_bytes;
+    const char* ahead = (const char*)part.words + lead_bytes;
     for (Index row = 0; row < rows; row += tile_rows, ahead += share_bytes) {
       const Index count = std::min(tile_rows, rows - row);
       Floats sums[2 * kTileRows];
