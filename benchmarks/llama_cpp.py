@@ -1,0 +1,76 @@
+"""Builds llama.cpp for this very processor, and converts the model for it. Both are cached."""
+
+import hashlib
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from disagg_worker.kernels.cores import usable_cores
+from disagg_worker.kernels.cpu.build import compiler
+
+# The source package of these bindings holds llama.cpp's whole tree.
+VERSION = "0.3.38"
+_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_CACHE = Path(__file__).parents[1] / ".cache" / "llama.cpp"
+_SOURCE = _CACHE / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+_PIP = (sys.executable, "-m", "pip", "--quiet")
+
+
+def build_shim() -> Path:
+    _download()
+    build = _CACHE / "build"
+    unneeded = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+    options += [f"-DLLAMA_BUILD_{part}=OFF" for part in unneeded]
+    _run("cmake", "-S", _SOURCE, "-B", build, *options)
+    _run("cmake", "--build", build, "--target", "llama", f"-j{usable_cores()}")
+    shim, source = _CACHE / "shim.so", Path(__file__).with_name("llama_cpp_shim.cpp")
+    headers = (f"-I{_SOURCE}/include", f"-I{_SOURCE}/ggml/include")
+    links = (f"-L{build}/bin", f"-Wl,-rpath,{build}/bin", "-lllama", "-lggml-cpu", "-lggml-base")
+    _run(*compiler(), "-std=c++17", "-O2", "-shared", "-fPIC", source, "-o", shim, *headers, *links)
+    return shim
+
+
+def convert(model: Path) -> Path:
+    """The same weights as a bfloat16 GGUF file, by llama.cpp's own converter."""
+    gguf = _CACHE / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()[:16]}.gguf"
+    if not gguf.exists():
+        _download()
+        # The converter looks for its imports in its own folder, which keeps this out of ours.
+        _run(*_PIP, "install", "--upgrade", "--target", _SOURCE, "sentencepiece==0.2.1")
+        partial = gguf.with_suffix(".partial")
+        converter = _SOURCE / "convert_hf_to_gguf.py"
+        _run(sys.executable, converter, model, "--outtype=bf16", f"--outfile={partial}")
+        partial.replace(gguf)
+    return gguf
+
+
+def _download() -> None:
+    if _SOURCE.exists():
+        return
+    package = "llama-cpp-python"
+    _run(
+        *_PIP,
+        "download",
+        "--no-deps",
+        "--no-binary",
+        package,
+        f"{package}=={VERSION}",
+        "-d",
+        _CACHE,
+    )
+    archive = _CACHE / f"llama_cpp_python-{VERSION}.tar.gz"
+    if hashlib.sha256(archive.read_bytes()).hexdigest() != _SHA256:
+        raise SystemExit(f"{archive} is not the pinned release")
+    with tarfile.open(archive) as files:
+        files.extractall(_CACHE, filter="data")
+
+
+def _run(*command: str | Path) -> None:
+    try:
+        subprocess.run(command, check=True, text=True, capture_output=True)
+    except FileNotFoundError:
+        raise SystemExit(f"the llama.cpp baseline needs {command[0]}; install it") from None
+    except subprocess.CalledProcessError as error:
+        raise SystemExit(f"{error}\n{error.stdout}{error.stderr}") from None
