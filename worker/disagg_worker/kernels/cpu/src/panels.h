@@ -105,16 +105,19 @@ void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch pr
   }
 }
 
-// Few rows take several panels at once, to have enough independent sums to keep the core busy.
-constexpr Index wide_tile(Index rows) { return rows <= kTileRows / 2 ? 2 : 1; }
+// Few rows take several panels at once, for more independent sums and more streams from memory.
+constexpr Index widest_tile(Index rows) { return rows == 1 ? 4 : rows <= kTileRows / 2 ? 2 : 1; }
 
-template <class T, bool Wide, Index... Row>
-constexpr auto tiles_by_rows(std::integer_sequence<Index, Row...>) {
-  return std::array{&multiply_tile<T, Row + 1, Wide ? wide_tile(Row + 1) : 1>...};
+template <class T, Index... Row>
+constexpr auto list_tiles(std::integer_sequence<Index, Row...>) {
+  return std::array{std::array{&multiply_tile<T, Row + 1, 1>,
+                               &multiply_tile<T, Row + 1, std::min<Index>(2, widest_tile(Row + 1))>,
+                               &multiply_tile<T, Row + 1, widest_tile(Row + 1)>}...};
 }
 
-template <class T, bool Wide>
-constexpr auto kTiles = tiles_by_rows<T, Wide>(std::make_integer_sequence<Index, kTileRows>{});
+// The tile of each shape, as [rows - 1][width / 2].
+template <class T>
+constexpr auto kTiles = list_tiles<T>(std::make_integer_sequence<Index, kTileRows>{});
 
 // Calls finish(row, panel, first, second) with the sums of each row and each panel in [begin, end).
 template <class T, class Finish>
@@ -123,26 +126,25 @@ ALWAYS_INLINE void multiply(const Input<T>* x, Index x_stride, Index rows, Panel
   const Index tiles = ceil_div(rows, kTileRows), tile_rows = ceil_div(rows, tiles);
   const Index panel_bytes = panels.stride * sizeof(Word);
   // The tiles that share a panel each fetch a part of the next one, so memory is never idle. A
-  // single tile is bound by memory, and does best when it fetches only a little ahead.
-  const Index lead_bytes = panels.cold * (tiles > 1 ? panel_bytes : 8 * kStepBytes);
+  // single tile is bound by memory, and does best with only a little in flight.
+  constexpr Index kInFlightBytes = 32 * kStepBytes;
   const Index stride_bytes = panels.cold * ceil_div(std::min(kStepBytes, kCacheLineBytes), tiles);
   const Index share_bytes = panels.cold * panel_bytes / tiles;
-  for (Index panel = begin; panel < end;) {
-    const bool wide = panel + wide_tile(rows) <= end && wide_tile(rows) > 1;
-    const Index width = wide ? wide_tile(rows) : 1;
+  for (Index panel = begin, width = widest_tile(rows); panel < end; panel += width) {
+    while (panel + width > end) width /= 2;
     const Panels part{panels.words + panel * panels.stride, panels.steps, panels.stride, false};
-    const char* ahead = (const char*)part.words + lead_bytes;
+    const char* ahead = reinterpret_cast<const char*>(part.words);
+    if (panels.cold) ahead += tiles > 1 ? panel_bytes : kInFlightBytes / width;
     for (Index row = 0; row < rows; row += tile_rows, ahead += share_bytes) {
       const Index count = std::min(tile_rows, rows - row);
       Floats sums[2 * kTileRows];
-      (wide ? kTiles<T, true> : kTiles<T, false>)[count - 1](x + row * x_stride, x_stride, part,
-                                                            {ahead, stride_bytes}, sums);
+      const auto tile = kTiles<T>[count - 1][width / 2];
+      tile(x + row * x_stride, x_stride, part, {ahead, stride_bytes}, sums);
       const Floats* next = sums;
       for (Index p = 0; p < width; ++p) {
         for (Index r = 0; r < count; ++r, next += 2) finish(row + r, panel + p, next[0], next[1]);
       }
     }
-    panel += width;
   }
 }
 
