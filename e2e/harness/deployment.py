@@ -7,9 +7,9 @@ from typing import Any
 from disagg_api.kubernetes import DEPLOYMENT_LABEL, ROLE_LABEL
 from disagg_api.spec import GROUP, KIND, VERSION, merged
 from e2e.harness.api import Object
-from e2e.harness.cluster import SHARED_CLAIM, Cluster
+from e2e.harness.cluster import SHARED_CLAIM, Cluster, CommandError
 from e2e.harness.node.pod import PRETEND
-from e2e.harness.waiting import TIMEOUT_S, wait_for
+from e2e.harness.waiting import wait_for
 
 CHILD_KINDS = (
     "leaderworkersets,deployments,services,configmaps,secrets,poddisruptionbudgets,"
@@ -70,7 +70,18 @@ class Deployment:
 
     def wait_until_ready(self) -> None:
         """kubectl heeds a condition's observedGeneration, so this holds after a change too."""
-        self.kubectl("wait", "--for=condition=Ready", f"dd/{self.name}", f"--timeout={TIMEOUT_S}s")
+
+        def ready() -> str | None:
+            try:
+                return self.kubectl(
+                    "wait", "--for=condition=Ready", f"dd/{self.name}", "--timeout=10s"
+                )
+            except CommandError as error:
+                if any(restarts > 1 for _, _, restarts in self.incarnations()):
+                    raise RuntimeError(f"a pod of {self.name} is crashing") from error
+                return None
+
+        wait_for(f"{self.name} to be ready", ready)
 
     def wait_for_reason(self, reason: str) -> str:
         """The message of the Ready condition, once it has this reason."""

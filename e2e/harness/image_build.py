@@ -66,6 +66,7 @@ class Builder:
             (_, origin), *steps = self._stages[target]
             stage = self._start(origin.split()[0], self._folder / target)
             arguments = {k: v for k, v in os.environ.items() if k.startswith(_INSTALLER_VARIABLES)}
+            arguments["PIP_COMPILE"] = "false"  # slow, and most modules are never imported
             for instruction, value in steps:
                 self._perform(stage, arguments, instruction, value)
             self._built[target] = stage

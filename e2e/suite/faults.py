@@ -19,17 +19,17 @@ def sleep_as_ordered(name):
 def load(settings, progress):
     sleep_as_ordered("load-seconds")
     runner = real_load(settings, progress)
-    real_run = runner.run
+    real_run = type(runner).run
 
-    def run(chunks):
+    def run(self, chunks):
         if (hang := ORDERS / f"hang-{socket.gethostname()}").exists():
             hang.unlink()
             threading.Event().wait()
         if any(len(chunk.tokens) > 1 for chunk in chunks):
             sleep_as_ordered("chunk-seconds")
-        return real_run(chunks)
+        return real_run(self, chunks)
 
-    runner.run = run
+    type(runner).run = run
     return runner
 
 

@@ -24,6 +24,8 @@ _IMAGE_PATHS = (
     *("/etc/hosts", "/etc/ld.so.cache", "/etc/resolv.conf", "/etc/ssl"),
     *(sys.base_prefix, sys.prefix, str(REPO)),
 )
+# On a loopback address a worker leaves TCP out of UCX, but pods share no memory and so need it.
+_UCX_AS_BETWEEN_PODS = {"UCX_TLS": "^posix"}
 # How this machine reaches the model hub.
 _TRUST_VARIABLES = ("REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE")
 _HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT")
@@ -90,7 +92,8 @@ def _from_host(names: tuple[str, ...]) -> dict[str, str]:
 
 def _image_environment() -> dict[str, str]:
     path = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
-    return IMAGE_ENVIRONMENT | path | _from_host(_TRUST_VARIABLES + _HUB_VARIABLES)
+    hub = _from_host(_TRUST_VARIABLES + _HUB_VARIABLES)
+    return IMAGE_ENVIRONMENT | _UCX_AS_BETWEEN_PODS | path | hub
 
 
 def _image_mounts() -> list[Mount]:
