@@ -6,6 +6,7 @@ The hub client locks each file while it downloads, so processes may fetch one mo
 import io
 import json
 import logging
+import time
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
@@ -25,6 +26,8 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 QUANTIZATION_CONFIG = "hf_quant_config.json"
 HUB_TIMEOUT_S = 10
+# After the hub has failed, a complete cached copy is used for this long without asking again.
+HUB_REST_S = 60
 MAX_JSON_BYTES = 128 << 20
 
 _SMALL_FILES = (
@@ -43,6 +46,9 @@ _SMALL_FILES = (
 _TOKEN_FIX = "set HF_TOKEN to a token that may read it"
 
 Progress = Callable[[str], None]
+
+# By model and revision.
+_hub_rests_until: dict[tuple[str, str | None], float] = {}
 
 
 def fetch(
@@ -124,6 +130,10 @@ def _require_weights(folder: Path) -> None:
 
 
 def _hub_folder(name: str, revision: str | None, weights: bool, progress: Progress | None) -> Path:
+    resting = time.monotonic() < _hub_rests_until.get((name, revision), 0)
+    if resting and (folder := _cached_folder(name, revision, weights)):
+        return folder
+    _hub_rests_until.pop((name, revision), None)
     try:
         return _download(name, revision, weights, progress)
     except ConfigError:
@@ -141,6 +151,7 @@ def _hub_folder(name: str, revision: str | None, weights: bool, progress: Progre
                 "folder's space and permissions, or name a folder that has the model"
             ) from error
         logger.warning("Using the cached copy of %r, without the hub (%s)", name, cause)
+        _hub_rests_until[name, revision] = time.monotonic() + HUB_REST_S
         return folder
 
 
@@ -181,7 +192,9 @@ def _download(name: str, revision: str | None, weights: bool, progress: Progress
         )
 
     def get(file: str, at: str | None = info.sha) -> Path:
-        lines: Any = partial(_ProgressLines, file, progress)
+        # Any other file has arrived before anyone could read of it.
+        told = progress if file.endswith(".safetensors") else None
+        lines: Any = partial(_ProgressLines, file, told)
         return Path(hub.hf_hub_download(name, file, revision=at, tqdm_class=lines))
 
     for file in files:
