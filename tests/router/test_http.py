@@ -1,6 +1,7 @@
 """The API as clients see it: real HTTP, the `openai` client, and real gRPC behind."""
 
 import asyncio
+import gc
 import json
 import socket
 
@@ -11,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
+from disagg_router.http.schema import CompletionRequest
 from tests.router.scripted import undisturbed, until
 
 # The client marks /v1/completions as deprecated.
@@ -81,6 +83,13 @@ async def test_a_streamed_chat_equals_the_whole_one(router, worker, tokenizer):
     assert await router.client.chat.completions.create(model=MODEL, messages=again)
 
 
+async def test_the_message_from_the_clients_stream_helper_is_good_as_input(router, worker):
+    worker.script, chat = [40000, END_OF_TURN], router.client.chat.completions
+    async with chat.stream(model=MODEL, messages=HELLO) as stream:
+        message = (await stream.get_final_completion()).choices[0].message
+    assert await chat.create(model=MODEL, messages=[*HELLO, message, *HELLO])
+
+
 async def test_every_prompt_and_choice_is_its_own_sequence(router):
     reply = await complete(router, [[5], [6, 7]], n=2, seed=-1, temperature=1, max_tokens=4)
     assert [choice.token_ids for choice in reply.choices] == [
@@ -93,6 +102,7 @@ async def test_every_prompt_and_choice_is_its_own_sequence(router):
 
 async def test_settings_reach_the_worker_and_neutral_fields_are_accepted(router, worker):
     neutral = {"logprobs": None, "stop": None, "repetition_penalty": 1.0, "echo": False}
+    neutral |= {"prompt_logprobs": None, "priority": 0, "spaces_between_special_tokens": True}
     await complete(router, top_k=-1, top_p=0.5, min_tokens=2, stop_token_ids=[9], **neutral)
     await complete(router, top_k=7, ignore_eos=True, max_completion_tokens=3, user="u")
     first, second = worker.submits
@@ -158,6 +168,7 @@ BAD_REQUESTS = [
         "stream_options.includeUsage",
         "include_usage",
     ),
+    (text_with(truncate_prompt_tokens=5), 400, "truncate_prompt_tokens", "not supported"),
     (text_with(logprobs=0), 400, "logprobs", "not supported"),
     (text_with(presence_penalty=0.5), 400, "presence_penalty", "set it to 0"),
     (text_with(prompt=""), 400, "prompt", "at least 1"),
@@ -208,6 +219,39 @@ async def test_an_oversized_body_of_unstated_length_is_refused(start_router, wor
 
     router = await start_router(worker, maxBodyBytes=1024)
     assert (await router.http.post("/v1/completions", data=pieces())).status == 413
+
+
+async def test_large_uploads_are_bounded_in_total_and_keep_no_small_one_out(
+    start_router, worker, cleanup, monkeypatch
+):
+    monkeypatch.setattr(client_io, "LARGEST_BODIES_AT_ONCE", 1)
+    monkeypatch.setattr(client_io, "UNCOUNTED_BODY_BYTES", 500)
+    router = await start_router(worker, maxBodyBytes=4000)
+    path, small = text_with(max_tokens=1)
+
+    async def until_a_large_body_gets(status):
+        async with asyncio.timeout(20):
+            while (await router.http.post(path, data=small.ljust(4000))).status != status:
+                pass
+
+    unfinished = await open_raw(router, cleanup, " " * 3999, length=4000)
+    await until_a_large_body_gets(429)
+    assert (await router.http.post(path, data=small)).ok
+    unfinished.close()
+    await until_a_large_body_gets(200)
+
+
+async def test_a_running_request_keeps_neither_its_body_nor_the_room_for_it(
+    start_router, worker, monkeypatch
+):
+    monkeypatch.setattr(client_io, "LARGEST_BODIES_AT_ONCE", 1)
+    router = await start_router(worker, maxBodyBytes=2**20)
+    worker.hold_after = 1
+    path, body = text_with(stream=True, user="u" * 900_000)
+    streams = [await router.http.post(path, data=body.encode()) for _ in range(3)]
+    assert [stream.status for stream in streams] == [200] * 3
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is CompletionRequest and each.user]
 
 
 @pytest.mark.parametrize("stream", [False, True])

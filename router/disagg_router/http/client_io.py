@@ -1,6 +1,8 @@
 """Reading from and writing to a client, with a limit on size and on each wait."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import cast
 
 from aiohttp import web
@@ -11,30 +13,64 @@ from disagg_api.errors import Code, RequestError
 UPLOAD_TIMEOUT_S = 30.0
 WRITE_TIMEOUT_S = 30.0
 WRITE_SLICE_BYTES = 64 << 10
+# The bodies in memory may add up to this many of the largest size.
+LARGEST_BODIES_AT_ONCE = 16
+# This much of each body is not counted, so that large ones cannot keep small ones out.
+UNCOUNTED_BODY_BYTES = 64 << 10
 
 
-async def read_body(request: web.Request, max_bytes: int) -> bytes:
-    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
-        raise RequestError(Code.INVALID_REQUEST, "Content-Encoding: send the body uncompressed")
-    _check_size(request.content_length or 0, max_bytes)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(UPLOAD_TIMEOUT_S):
-            while data := await request.content.readany():
-                body += data
-                _check_size(len(body), max_bytes)
-    except TimeoutError:
-        message = f"the body did not arrive within {UPLOAD_TIMEOUT_S:g} s"
-        raise RequestError(Code.REQUEST_TIMEOUT, message) from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise RequestError(Code.INVALID_REQUEST, "the body's HTTP framing is broken") from None
-    return bytes(body)
+class Bodies:
+    """Reads request bodies, within a limit on each and on their sum.
+
+    Bytes count as they arrive, so a client that only announces a large body takes no room.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._counted_bytes = 0
+
+    @asynccontextmanager
+    async def read(self, request: web.Request) -> AsyncIterator[bytearray]:
+        """The body is emptied, and its room given back, at the end of the block."""
+        body = bytearray()
+        try:
+            await self._fill(body, request)
+            yield body
+        finally:
+            self._counted_bytes -= _counted(len(body))
+            body.clear()
+
+    async def _fill(self, body: bytearray, request: web.Request) -> None:
+        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise RequestError(Code.INVALID_REQUEST, "Content-Encoding: send the body uncompressed")
+        self._check_size(request.content_length or 0)
+        try:
+            async with asyncio.timeout(UPLOAD_TIMEOUT_S):
+                while data := await request.content.readany():
+                    self._take_room(len(body), len(body) + len(data))
+                    body += data
+        except TimeoutError:
+            message = f"the body did not arrive within {UPLOAD_TIMEOUT_S:g} s"
+            raise RequestError(Code.REQUEST_TIMEOUT, message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise RequestError(Code.INVALID_REQUEST, "the body's HTTP framing is broken") from None
+
+    def _take_room(self, old_size: int, new_size: int) -> None:
+        self._check_size(new_size)
+        total = self._counted_bytes + _counted(new_size) - _counted(old_size)
+        if total > LARGEST_BODIES_AT_ONCE * self._max_bytes:
+            message = "the router is reading too many large bodies at once; try again later"
+            raise RequestError(Code.OVERLOADED, message)
+        self._counted_bytes = total
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            message = f"the body is larger than router.maxBodyBytes, {self._max_bytes} bytes"
+            raise RequestError(Code.BODY_TOO_LARGE, message)
 
 
-def _check_size(size: int, max_bytes: int) -> None:
-    if size > max_bytes:
-        message = f"the body is larger than router.maxBodyBytes, {max_bytes} bytes"
-        raise RequestError(Code.BODY_TOO_LARGE, message)
+def _counted(size: int) -> int:
+    return max(0, size - UNCOUNTED_BODY_BYTES)
 
 
 class Sender:

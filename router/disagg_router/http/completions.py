@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import Executor, Future
+from contextlib import ExitStack
 
 import orjson
 from aiohttp import web
@@ -11,7 +12,7 @@ from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Job
 from disagg_router.http.answer import Answer, Delta
-from disagg_router.http.client_io import Sender, read_body
+from disagg_router.http.client_io import Bodies, Sender
 from disagg_router.http.errors import as_request_error, check_model
 from disagg_router.http.jobs import build_jobs
 from disagg_router.http.metrics import Metrics, RequestMeter
@@ -50,6 +51,7 @@ class Completions:
         self._tokenizer = tokenizer
         self._threads = threads
         self._metrics = metrics
+        self._bodies = Bodies(spec.router.max_body_bytes)
 
     @property
     def _max_seq_len(self) -> int:
@@ -77,19 +79,27 @@ class Completions:
     ) -> web.StreamResponse:
         # Under overload, a refusal should not even cost reading the body.
         self._dispatcher.check_room(1)
-        raw = await read_body(request, self._spec.router.max_body_bytes)
+        with ExitStack() as admitted:
+            async with self._bodies.read(request) as raw:
+                answer, reply, stream = await self._start(raw, admitted, meter, chat=chat)
+            if stream is None:
+                return await _send_whole(request, answer, reply, meter)
+            return await _send_stream(request, answer, reply, stream, meter)
+
+    async def _start(
+        self, raw: bytearray, admitted: ExitStack, meter: RequestMeter, *, chat: bool
+    ) -> tuple[Answer, Reply, StreamOptions | None]:
+        """Keeps nothing of the body's text, which may be far larger than its tokens."""
         check_complexity(raw, self._max_seq_len)
         body = parse(ChatRequest, raw) if chat else parse(CompletionRequest, raw)
         model = self._spec.served_name
         check_model(body.model or model, model)
+        admission = admitted.enter_context(self._dispatcher.admit(body.prompt_count * body.n))
+        jobs = await self._build_jobs(body, len(raw))
+        token_bytes = self._tokenizer.result().token_bytes
+        answer = Answer(self._dispatcher, admission, jobs, token_bytes, body.stop, meter)
         reply = Reply(model, chat=chat, stream=body.stream, with_token_ids=body.return_token_ids)
-        with self._dispatcher.admit(body.prompt_count * body.n) as admission:
-            jobs = await self._build_jobs(body, len(raw))
-            token_bytes = self._tokenizer.result().token_bytes
-            answer = Answer(self._dispatcher, admission, jobs, token_bytes, body.stop, meter)
-            if body.stream:
-                return await _send_stream(request, answer, reply, body.stream_options, meter)
-            return await _send_whole(request, answer, reply, meter)
+        return answer, reply, body.stream_options if body.stream else None
 
     async def _build_jobs(self, body: CompletionRequest | ChatRequest, size: int) -> list[Job]:
         tokenizer, max_seq_len = self._tokenizer.result(), self._max_seq_len

@@ -108,6 +108,12 @@ class GenerationRequest(Strict):
         "response_format": ({"type": "text"},),
         "skip_special_tokens": (True,),
         "include_stop_str_in_output": (False,),
+        "spaces_between_special_tokens": (True,),
+        "priority": (0,),
+        **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"), ()),
+        **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex"), ()),
+        **dict.fromkeys(("guided_choice", "guided_grammar", "cache_salt"), ()),
+        "bad_words": ([],),
     }
 
     model: str | None = None
@@ -217,6 +223,7 @@ class Message(Strict):
         "tool_calls": ([],),
         "annotations": ([],),
         **dict.fromkeys(("tool_call_id", "function_call", "refusal", "audio"), ()),
+        **dict.fromkeys(("parsed", "reasoning", "reasoning_content"), ()),
     }
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -243,6 +250,8 @@ class ChatRequest(GenerationRequest):
         "metadata": ({},),
         "service_tier": ("auto", "default"),
         "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "add_special_tokens": (False,),
         "chat_template_kwargs": ({},),
         **dict.fromkeys(("audio", "prediction", "reasoning_effort", "verbosity"), ()),
         **dict.fromkeys(("web_search_options", "prompt_cache_key", "safety_identifier"), ()),
@@ -254,7 +263,7 @@ class ChatRequest(GenerationRequest):
 Body = TypeVar("Body", bound=GenerationRequest)
 
 
-def check_complexity(raw: bytes, max_seq_len: int) -> None:
+def check_complexity(raw: bytearray, max_seq_len: int) -> None:
     """Parsing holds the GIL for a time that grows with the number of values, not of bytes."""
     limit = MAX_JSON_VALUES + max_seq_len
     if len(raw) > limit and sum(map(raw.count, b",[{")) > limit:
@@ -265,7 +274,7 @@ def check_complexity(raw: bytes, max_seq_len: int) -> None:
         )
 
 
-def parse(kind: type[Body], raw: bytes) -> Body:
+def parse(kind: type[Body], raw: bytearray) -> Body:
     try:
         # orjson refuses NaN, lone surrogates, bad UTF-8 and deep nesting.
         body = kind.model_validate(orjson.loads(raw.removeprefix(codecs.BOM_UTF8)))
