@@ -1,9 +1,11 @@
 """The router process: put the parts together, serve, and drain on a signal."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import threading
@@ -24,11 +26,12 @@ log = logging.getLogger(__name__)
 
 
 def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
-    """Serve until SIGTERM or SIGINT, and return the exit status. Raises ConfigError."""
+    """Serve until a signal says to stop, and return the exit status. Raises ConfigError."""
     token = rpc.token_from_environment()
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]
+    _raise_open_file_limit()
     with bind(host, port) as listener:
         log.info("listening on http://%s", rpc.join_address(host, listener.getsockname()[1]))
         try:
@@ -36,6 +39,14 @@ def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
         except* ConfigError as errors:
             raise _first_leaf(errors) from None
     return 0
+
+
+def _raise_open_file_limit() -> None:
+    """At the usual 1,024, idle clients could keep out probes and connections to workers."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, and yet refuses that value.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _serve(listener: socket.socket, spec: Spec, discovery: Discovery, token: str) -> None:
@@ -62,12 +73,15 @@ def _stop_on_signal(dispatcher: Dispatcher) -> asyncio.Event:
     stop = asyncio.Event()
 
     def on_signal(number: signal.Signals) -> None:
+        if number is signal.SIGUSR1:
+            message = "the deployment has failed and is stopping; its log has the cause"
+            dispatcher.abort(RequestError(Code.UNAVAILABLE, message))
         # A second Ctrl-C means now. A repeated SIGTERM does not: supervisors send those freely.
         if stop.is_set() and number is signal.SIGINT:
             dispatcher.abort(RequestError(Code.DRAINING, "the router was interrupted; try again"))
         stop.set()
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     return stop
 

@@ -181,8 +181,10 @@ def test_a_stalled_worker_is_killed_and_one_that_cannot_return_ends_it_all(tmp_p
         children = deployment.processes()
         (model / "replacement").write_bytes(b"not weights")
         (model / "replacement").replace(model / "model.safetensors")
-        with pytest.raises((ConnectionError, urllib.error.HTTPError)):
+        with pytest.raises(urllib.error.HTTPError) as refusal:
             complete(deployment, model, prompt="a" * tokens)
+        assert refusal.value.code == 503
+        assert "the deployment has failed" in json.load(refusal.value)["error"]["message"]
         assert deployment.process.wait(TIMEOUT_S) == 2
         wait_until_gone(children)
         assert "decode-0 has stalled (/livez answered 503); killing it" in deployment.log

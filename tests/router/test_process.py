@@ -17,7 +17,7 @@ from disagg_router.http.server import bind
 from tests.router.scripted import TOKEN, free_port
 
 PROGRAM = """
-import sys
+import resource, sys
 from disagg_api.errors import ConfigError
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.main import run
@@ -25,11 +25,14 @@ from tests.router.scripted import make_spec
 
 folder, port, address = sys.argv[1:]
 spec, workers = make_spec(folder, drainTimeout="1s"), [Endpoint("decode", address)]
+_, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, most_files))
 try:
     status = run(spec, host="127.0.0.1", port=int(port), discovery=StaticDiscovery(workers))
 except ConfigError as error:
     print(error)
     status = 2
+assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most_files
 assert not {"torch", "transformers"} & set(sys.modules)
 sys.exit(status)
 """

@@ -58,10 +58,17 @@ class Child:
         self._retired = True
 
     async def drain(self) -> None:
+        await self._stop(signal.SIGTERM, self._program.drain_timeout_s + EXIT_GRACE_S)
+
+    async def abort(self) -> None:
+        """For the router, which then gives each of its clients an error."""
+        self.retire()
+        await self._stop(signal.SIGUSR1, EXIT_GRACE_S)
+
+    async def _stop(self, number: signal.Signals, limit_s: float) -> None:
         if (process := self._process) is None:
             return
-        process.send_signal(signal.SIGTERM)
-        limit_s = self._program.drain_timeout_s + EXIT_GRACE_S
+        process.send_signal(number)
         try:
             await asyncio.wait_for(process.wait(), limit_s)
         except TimeoutError:

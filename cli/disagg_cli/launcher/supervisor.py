@@ -70,15 +70,25 @@ async def _run(
     signals: _Signals,
 ) -> None:
     was_ready = asyncio.Event()
+    router, *workers = children
+
+    async def keep_running(child: Child) -> None:
+        try:
+            await child.keep_running(was_ready)
+        except CommandError:
+            if was_ready.is_set():
+                await router.abort()
+            raise
+
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(child.keep_running(was_ready)) for child in children]
+        tasks = [group.create_task(keep_running(child)) for child in children]
         tasks.append(group.create_task(_fail_on(signals.kill)))
         announcing = group.create_task(announce(was_ready))
         await signals.drain.wait()
         announcing.cancel()
         # Before the deployment was ready there is nothing to finish.
         if was_ready.is_set():
-            await _drain(children[0], children[1:])
+            await _drain(router, workers)
         for task in tasks:
             task.cancel()
 
