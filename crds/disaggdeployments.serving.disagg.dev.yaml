@@ -150,12 +150,14 @@ spec:
                     type: string
                     default: auto
                   kernels:
-                    description: '`reference` is plain torch. `auto` is `cpu` if that library was built,
-                      and logs if not.'
+                    description: '`auto` is `triton` on cuda. On the CPU it is `cpu` if that library was
+                      built, and logs if not. `reference` is plain torch. `triton` on the CPU is interpreted,
+                      slowly, for checking.'
                     enum:
                     - auto
                     - cpu
                     - reference
+                    - triton
                     type: string
                     default: auto
                   threads:
@@ -221,10 +223,12 @@ spec:
                         default: 16
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
+                          `fp8` is E4M3, unscaled, and the `cpu` kernels lack it.
                         enum:
                         - auto
                         - bfloat16
                         - float32
+                        - fp8
                         type: string
                         default: auto
                       memoryFraction:
@@ -239,13 +243,34 @@ spec:
                         maximum: 1073741824
                         minimum: 16
                         type: integer
-                        description: 'The pool''s size. Default on the CPU: 32768, or the longest sequence
-                          if that is more.'
+                        description: 'The pool''s size. Default on a GPU: all that `memoryFraction` allows.
+                          On the CPU: 32768, or the longest sequence if that is more.'
                       prefixReuse:
                         description: Keep the blocks of finished requests for later prompts that start
                           the same way.
                         type: boolean
                         default: true
+                    default: {}
+                  cudaGraphs:
+                    description: With the `triton` kernels, decode steps are recorded at start-up and
+                      replayed.
+                    type: object
+                    properties:
+                      enabled:
+                        description: Without graphs, every kernel of every step is launched from Python.
+                        type: boolean
+                        default: true
+                      batchSizes:
+                        items:
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                        maxItems: 128
+                        minItems: 1
+                        type: array
+                        description: 'A step is padded to the next of these sizes, and one beyond them
+                          all uses no graph. Default: 1, 2, 4, multiples of 8 up to 128 and of 64 beyond,
+                          and `maxBatchSize`.'
                     default: {}
                   speculation:
                     description: Speculative decoding.
@@ -355,12 +380,14 @@ spec:
                         - cuda
                         type: string
                       kernels:
-                        description: '`reference` is plain torch. `auto` is `cpu` if that library was
-                          built, and logs if not.'
+                        description: '`auto` is `triton` on cuda. On the CPU it is `cpu` if that library
+                          was built, and logs if not. `reference` is plain torch. `triton` on the CPU
+                          is interpreted, slowly, for checking.'
                         enum:
                         - auto
                         - cpu
                         - reference
+                        - triton
                         type: string
                       threads:
                         maximum: 1024
@@ -420,10 +447,12 @@ spec:
                             type: integer
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
+                              `fp8` is E4M3, unscaled, and the `cpu` kernels lack it.
                             enum:
                             - auto
                             - bfloat16
                             - float32
+                            - fp8
                             type: string
                           memoryFraction:
                             description: The most that the pool takes of the memory that is left once
@@ -436,12 +465,31 @@ spec:
                             maximum: 1073741824
                             minimum: 16
                             type: integer
-                            description: 'The pool''s size. Default on the CPU: 32768, or the longest
-                              sequence if that is more.'
+                            description: 'The pool''s size. Default on a GPU: all that `memoryFraction`
+                              allows. On the CPU: 32768, or the longest sequence if that is more.'
                           prefixReuse:
                             description: Keep the blocks of finished requests for later prompts that start
                               the same way.
                             type: boolean
+                      cudaGraphs:
+                        description: With the `triton` kernels, decode steps are recorded at start-up
+                          and replayed.
+                        type: object
+                        properties:
+                          enabled:
+                            description: Without graphs, every kernel of every step is launched from Python.
+                            type: boolean
+                          batchSizes:
+                            items:
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                            maxItems: 128
+                            minItems: 1
+                            type: array
+                            description: 'A step is padded to the next of these sizes, and one beyond
+                              them all uses no graph. Default: 1, 2, 4, multiples of 8 up to 128 and of
+                              64 beyond, and `maxBatchSize`.'
                       speculation:
                         description: Speculative decoding.
                         type: object
@@ -548,12 +596,14 @@ spec:
                         - cuda
                         type: string
                       kernels:
-                        description: '`reference` is plain torch. `auto` is `cpu` if that library was
-                          built, and logs if not.'
+                        description: '`auto` is `triton` on cuda. On the CPU it is `cpu` if that library
+                          was built, and logs if not. `reference` is plain torch. `triton` on the CPU
+                          is interpreted, slowly, for checking.'
                         enum:
                         - auto
                         - cpu
                         - reference
+                        - triton
                         type: string
                       threads:
                         maximum: 1024
@@ -613,10 +663,12 @@ spec:
                             type: integer
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
+                              `fp8` is E4M3, unscaled, and the `cpu` kernels lack it.
                             enum:
                             - auto
                             - bfloat16
                             - float32
+                            - fp8
                             type: string
                           memoryFraction:
                             description: The most that the pool takes of the memory that is left once
@@ -629,12 +681,31 @@ spec:
                             maximum: 1073741824
                             minimum: 16
                             type: integer
-                            description: 'The pool''s size. Default on the CPU: 32768, or the longest
-                              sequence if that is more.'
+                            description: 'The pool''s size. Default on a GPU: all that `memoryFraction`
+                              allows. On the CPU: 32768, or the longest sequence if that is more.'
                           prefixReuse:
                             description: Keep the blocks of finished requests for later prompts that start
                               the same way.
                             type: boolean
+                      cudaGraphs:
+                        description: With the `triton` kernels, decode steps are recorded at start-up
+                          and replayed.
+                        type: object
+                        properties:
+                          enabled:
+                            description: Without graphs, every kernel of every step is launched from Python.
+                            type: boolean
+                          batchSizes:
+                            items:
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                            maxItems: 128
+                            minItems: 1
+                            type: array
+                            description: 'A step is padded to the next of these sizes, and one beyond
+                              them all uses no graph. Default: 1, 2, 4, multiples of 8 up to 128 and of
+                              64 beyond, and `maxBatchSize`.'
                       speculation:
                         description: Speculative decoding.
                         type: object

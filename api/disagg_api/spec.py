@@ -110,14 +110,28 @@ class KvCache(Section):
 
     block_size: Literal[8, 16, 32, 64, 128, 256] = 16
     """Tokens in a block. The roles may differ, but equal sizes hand off without a copy."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of cached keys and values. `auto` follows the model."""
+    dtype: Literal["auto", "bfloat16", "float32", "fp8"] = "auto"
+    """The precision of cached keys and values. `auto` follows the model. `fp8` is E4M3, unscaled,
+    and the `cpu` kernels lack it."""
     memory_fraction: float = Field(0.85, gt=0, le=1)
     """The most that the pool takes of the memory that is left once the weights are loaded."""
     max_tokens: int | None = Field(None, ge=16, le=MAX_TOKENS)
-    """The pool's size. Default on the CPU: 32768, or the longest sequence if that is more."""
+    """The pool's size. Default on a GPU: all that `memoryFraction` allows. On the CPU: 32768, or
+    the longest sequence if that is more."""
     prefix_reuse: bool = True
     """Keep the blocks of finished requests for later prompts that start the same way."""
+
+
+class CudaGraphs(Section):
+    """With the `triton` kernels, decode steps are recorded at start-up and replayed."""
+
+    enabled: bool = True
+    """Without graphs, every kernel of every step is launched from Python."""
+    batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
+        None, min_length=1, max_length=128
+    )
+    """A step is padded to the next of these sizes, and one beyond them all uses no graph.
+    Default: 1, 2, 4, multiples of 8 up to 128 and of 64 beyond, and `maxBatchSize`."""
 
 
 class Speculation(Section):
@@ -138,8 +152,9 @@ class Engine(Section):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is cuda for a role with several ranks or whose template asks for a GPU, else cpu."""
-    kernels: Literal["auto", "cpu", "reference"] = "auto"
-    """`reference` is plain torch. `auto` is `cpu` if that library was built, and logs if not."""
+    kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
+    """`auto` is `triton` on cuda. On the CPU it is `cpu` if that library was built, and logs if
+    not. `reference` is plain torch. `triton` on the CPU is interpreted, slowly, for checking."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads in a CPU worker. Default: the cores that it may use."""
     max_seq_len: int | None = Field(None, ge=2, le=MAX_TOKENS)
@@ -156,6 +171,7 @@ class Engine(Section):
     overlap: bool = True
     """Plan and launch each step while the one before it still runs. It changes no token."""
     kv_cache: KvCache = KvCache.model_validate({})
+    cuda_graphs: CudaGraphs = CudaGraphs.model_validate({})
     speculation: Speculation = Speculation.model_validate({})
     transport: Literal["ucx", "tcp"] = "ucx"
     """What carries the KV cache. `tcp` is for platforms without UCX."""
@@ -282,8 +298,6 @@ class Spec(Section):
                 continue
             if role.parallel.tensor > 1 or role.parallel.attention_data:
                 found.append(f"{name}.parallel: workers run a single rank; remove this field")
-            elif self.device_for(name) == "cuda":
-                found.append(f"{name}.engine.device: workers run on the CPU only; set it to cpu")
         return found
 
     @model_validator(mode="after")
@@ -297,6 +311,8 @@ class Spec(Section):
             raise ValueError("rollout: maxSurge and maxUnavailable are both 0; raise one of them")
         for name, engine in zip(ROLES, (prefill, decode), strict=True):
             _check_role(name, self.role(name), engine)
+            if self.role(name).replicas:
+                _check_back_end(name, self.device_for(name), engine)
         return self
 
 
@@ -310,6 +326,24 @@ def _check_role(name: RoleName, role: Role, engine: Engine) -> None:
         raise ValueError(
             f"engine.kvCache.maxTokens: {name}'s pool of {pool} tokens cannot hold one request of "
             f"maxSeqLen, {longest}; raise the first or lower the second"
+        )
+
+
+def _check_back_end(name: RoleName, device: str, engine: Engine) -> None:
+    if device == "cuda" and engine.kernels not in ("auto", "triton"):
+        raise ValueError(
+            f"engine.kernels: {name} runs on cuda, and {engine.kernels} on the CPU only; "
+            "set it to auto, or engine.device to cpu"
+        )
+    if device == "cpu" and engine.kernels in ("auto", "cpu") and engine.kv_cache.dtype == "fp8":
+        raise ValueError(
+            f"engine.kvCache.dtype: {name} uses the cpu kernels, which have no fp8; "
+            "set it to bfloat16, or engine.device to cuda"
+        )
+    if (largest := max(engine.cuda_graphs.batch_sizes or [1])) > engine.max_batch_size:
+        raise ValueError(
+            f"engine.cudaGraphs.batchSizes: {largest} is beyond {name}'s maxBatchSize, "
+            f"{engine.max_batch_size}; remove it"
         )
 
 

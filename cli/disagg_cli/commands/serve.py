@@ -17,7 +17,7 @@ from disagg_cli.fit import describe_fit, roles_in_use, worker_count
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import supervise
-from disagg_worker.runtime.memory import machine_memory_bytes
+from disagg_worker.runtime.memory import memory_bytes_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -102,7 +102,8 @@ def _fetch_if_it_fits(spec: Spec) -> Path:
     log.info("looking for %r", name)
     config = model_files.fetch(name, revision, weights=False, progress=log.info)
     for role in roles_in_use(spec):
-        for line in describe_fit(spec, role, config, machine_memory_bytes(), worker_count(spec)):
+        memory_bytes = memory_bytes_of(spec.device_for(role))
+        for line in describe_fit(spec, role, config, memory_bytes, worker_count(spec)):
             log.info("%s", line)
     return model_files.fetch(name, revision, weights=True, progress=log.info)
 

@@ -28,10 +28,12 @@ class Config:
     def has(self, field: str) -> bool:
         return self.get(field) is not None
 
-    def count(self, field: str, default: int | None = None, *, most: int = MAX_COUNT) -> int:
+    def count(
+        self, field: str, default: int | None = None, *, least: int = 1, most: int = MAX_COUNT
+    ) -> int:
         value = self.get(field, default)
-        if type(value) not in (int, float) or not 1 <= value <= most or value % 1:
-            raise self.error(field, f"it must be a whole number from 1 to {most}")
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            raise self.error(field, f"it must be a whole number from {least} to {most}")
         return int(value)
 
     def number(self, field: str, default: float | None = None) -> float:

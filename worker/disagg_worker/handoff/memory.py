@@ -19,6 +19,11 @@ class PoolMemory(Protocol):
 
     async def receive(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None: ...
 
+    async def send_trial(self, link: Link, data: bytes) -> None:
+        """Sends from the kind of memory that blocks are sent from."""
+
+    async def receive_trial(self, link: Link, size_bytes: int) -> bytes: ...
+
 
 class HostMemory:
     def __init__(self, pool: memoryview) -> None:
@@ -37,6 +42,14 @@ class HostMemory:
         await link.receive([rest])
         for place in places:
             place[:], rest = rest[: len(place)], rest[len(place) :]
+
+    async def send_trial(self, link: Link, data: bytes) -> None:
+        await link.send([memoryview(bytearray(data))])
+
+    async def receive_trial(self, link: Link, size_bytes: int) -> bytes:
+        data = bytearray(size_bytes)
+        await link.receive([memoryview(data)])
+        return bytes(data)
 
     def _places(self, spans: Sequence[Span]) -> list[memoryview]:
         return [self._pool[offset : offset + size] for offset, size in spans]

@@ -29,6 +29,9 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    # These layers attend only to the last `window` tokens.
+    window: int | None = None
+    windowed_layers: tuple[int, ...] = ()
 
     @property
     def parameters(self) -> int:
@@ -76,7 +79,6 @@ def read_dense(config: Config, *, default_head_dim: int | None = None) -> Archit
     if head_dim % 2:
         raise config.error("head_dim", f"heads must have an even size, and not {head_dim}")
     layers = config.count("num_hidden_layers", most=MAX_LAYERS)
-    _refuse_windows(config, layers)
     return Architecture(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden_size,
@@ -89,15 +91,3 @@ def read_dense(config: Config, *, default_head_dim: int | None = None) -> Archit
         rotation=read_rotation(config, head_dim),
         tied_head=config.flag("tie_word_embeddings"),
     )
-
-
-def _refuse_windows(config: Config, layers: int) -> None:
-    """A `sliding_window` alone is idle: most Qwen configs have one, and no layer that uses it."""
-    fix = "sliding-window attention is not supported, so use a model with full attention"
-    if config.has("layer_types"):
-        if config.get("layer_types") != ["full_attention"] * layers:
-            raise config.error("layer_types", f"all {layers} must be full_attention: {fix}")
-    elif config.flag("use_sliding_window") and config.values.get("sliding_window", True):
-        full_layers = config.get("max_window_layers")
-        if not isinstance(full_layers, int) or full_layers < layers:
-            raise config.error("use_sliding_window", fix)

@@ -1,5 +1,6 @@
 """The dense decoder that the families share: its weights, packed, and its forward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,7 @@ class Layer:
     mlp_norm: Norm
     gate_up: Linear
     down: Linear
+    window: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +41,17 @@ class Decoder:
     rope: Rope
     attention_scale: float
 
-    def forward(self, pool: Tensor, batch: Batch) -> Tensor:
-        """Writes every row's KV to `pool`, and gives the logits of the batch's output rows."""
+    def forward(
+        self, pool: Tensor, batch: Batch, after_kv: Callable[[int], None] = lambda layers: None
+    ) -> Tensor:
+        """Writes every row's KV to `pool`, and gives the logits of the batch's output rows.
+
+        `after_kv` is told how many layers' writes have been asked of the kernels so far."""
         k = self.kernels
         x = k.embed(self.embedding, batch)
-        for layer, cache in zip(self.layers, pool.unbind(1), strict=True):
+        for count, (layer, cache) in enumerate(zip(self.layers, pool.unbind(1), strict=True), 1):
             attended = self._attend(layer, x, cache, batch)
+            after_kv(count)
             if layer is self.layers[-1]:
                 # The other rows have written their last KV, and nothing else of theirs is needed.
                 attended, x = k.select_outputs(attended, batch), k.select_outputs(x, batch)
@@ -58,7 +65,7 @@ class Decoder:
         queries = k.rope_and_cache(
             qkv, self.rope, cache, batch, query_norm=layer.query_norm, key_norm=layer.key_norm
         )
-        return k.attention(queries, cache, batch, scale=self.attention_scale)
+        return k.attention(queries, cache, batch, scale=self.attention_scale, window=layer.window)
 
     def _add_mlp(self, layer: Layer, x: Tensor) -> Tensor:
         k = self.kernels
@@ -84,7 +91,7 @@ class DecoderLoader:
         return Decoder(
             kernels=self.kernels,
             embedding=embedding,
-            layers=tuple(self._layer(f"model.layers.{i}") for i in range(self.architecture.layers)),
+            layers=tuple(self._layer(i, max_seq_len) for i in range(self.architecture.layers)),
             final_norm=self._norm("model.norm"),
             head=head,
             rope=Rope(torch.from_numpy(cos), torch.from_numpy(sin)),
@@ -101,7 +108,10 @@ class DecoderLoader:
             )
         return embedding
 
-    def _layer(self, name: str) -> Layer:
+    def _layer(self, index: int, max_seq_len: int) -> Layer:
+        name, window = f"model.layers.{index}", self.architecture.window or max_seq_len
+        # A window that holds the longest sequence hides nothing, so any back end can run it.
+        slides = index in self.architecture.windowed_layers and window < max_seq_len
         attention, qk_norm = f"{name}.self_attn", self.architecture.qk_norm
         return Layer(
             attention_norm=self._norm(f"{name}.input_layernorm"),
@@ -112,6 +122,7 @@ class DecoderLoader:
             mlp_norm=self._norm(f"{name}.post_attention_layernorm"),
             gate_up=self._gated(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
             down=self._linear(f"{name}.mlp.down_proj"),
+            window=window if slides else None,
         )
 
     def _linear(self, *names: str) -> Linear:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_dense
 
 
 def describe(config: Config) -> Architecture:
-    return replace(read_dense(config), qkv_bias=True)
+    return replace(windows.in_chosen_layers(config, read_dense(config)), qkv_bias=True)

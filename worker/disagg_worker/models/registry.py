@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.models import llama, qwen2, qwen3
+from disagg_worker.models import llama, mistral, qwen2, qwen3
 from disagg_worker.models.architecture import Architecture
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "LlamaForCausalLM": llama.describe,
+    "MistralForCausalLM": mistral.describe,
     "Qwen2ForCausalLM": qwen2.describe,
     "Qwen3ForCausalLM": qwen3.describe,
 }

@@ -5,6 +5,13 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from disagg_worker import cuda_driver
+
+
+def memory_bytes_of(device: str) -> int:
+    """Raises ConfigError for a GPU that is not there."""
+    return cuda_driver.total_memory_bytes() if device == "cuda" else machine_memory_bytes()
+
 
 def machine_memory_bytes(root: Path = Path("/")) -> int:
     """The least of physical memory and the limit of every cgroup above this process.

@@ -1,10 +1,9 @@
 """A loaded model with its KV pool: runs a step's chunks, and samples where they ask for it."""
 
-import hashlib
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -21,11 +20,12 @@ from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels import select_kernels
 from disagg_worker.kernels.interface import Batch, Forward
 from disagg_worker.models.decoder import DecoderLoader
+from disagg_worker.runtime.failures import device_failures
 from disagg_worker.runtime.sampler import sample
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import Sizing
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+DTYPES = {"fp8": torch.float8_e4m3fn, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,7 +38,6 @@ class ModelRunner:
     pool_bytes: memoryview
     max_seq_len: int
     vocab_size: int
-    # Equal for two workers only if each can use the other's KV.
     fingerprint: str
     device: str
     kernels_name: str
@@ -47,26 +46,22 @@ class ModelRunner:
     def build(cls, settings: RuntimeSettings, sizing: Sizing, weights: Weights) -> Self:
         kernels = select_kernels(settings.kernels, settings.threads)
         memory = _reserve(sizing.pool_bytes)
-        layout = sizing.layout
-        pool = torch.frombuffer(memory, dtype=_DTYPES[sizing.kv_dtype]).view(
-            -1, layout.layers, 2, layout.kv_heads, layout.block_tokens, layout.head_dim
-        )
-        with _allocation_failures():
-            loader = DecoderLoader(sizing.architecture, weights, kernels, _DTYPES[sizing.dtype])
+        pool = as_pool(torch.frombuffer(memory, dtype=torch.uint8), sizing)
+        with device_failures():
+            loader = DecoderLoader(sizing.architecture, weights, kernels, DTYPES[sizing.dtype])
             forward = kernels.compile(
                 partial(loader.load(sizing.max_seq_len).forward, pool),
                 max_rows=settings.max_batch_tokens,
                 max_outputs=settings.max_batch_size,
             )
-        identity = (sizing.architecture, sizing.dtype, sizing.kv_dtype, weights.digest())
         return cls(
             forward=forward,
-            layout=layout,
+            layout=sizing.layout,
             block_count=sizing.block_count,
             pool_bytes=memoryview(memory),
             max_seq_len=sizing.max_seq_len,
             vocab_size=sizing.architecture.vocab_size,
-            fingerprint=hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
+            fingerprint=sizing.fingerprint(weights.digest()),
             device=str(kernels.device),
             kernels_name=kernels.name,
         )
@@ -84,8 +79,15 @@ class ModelRunner:
         """Runs the step. Gives a row for each chunk that samples, valid until the next step."""
         if not chunks:
             return np.empty((0, self.vocab_size), np.float32)
-        with _allocation_failures():
+        with device_failures():
             return self.forward(Batch.from_chunks(chunks)).numpy()
+
+
+def as_pool(pool_bytes: torch.Tensor, sizing: Sizing) -> torch.Tensor:
+    layout = sizing.layout
+    return pool_bytes.view(DTYPES[sizing.kv_dtype]).view(
+        -1, layout.layers, 2, layout.kv_heads, layout.block_tokens, layout.head_dim
+    )
 
 
 def _reserve(size_bytes: int) -> mmap.mmap:
@@ -102,14 +104,3 @@ def _reserve(size_bytes: int) -> mmap.mmap:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
-
-
-@contextmanager
-def _allocation_failures() -> Iterator[None]:
-    """Torch's CPU allocator reports a failure as a plain RuntimeError."""
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise MemoryError(str(error)) from error
-        raise

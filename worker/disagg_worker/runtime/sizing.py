@@ -1,14 +1,17 @@
 """Decides, from a config alone, whether a model fits and how large its KV pool is.
 
-`disagg check` and a loading worker both decide here, so they agree. It imports no torch.
+`disagg check` and a loading worker both decide here, so they agree, except that a worker on a GPU
+measures the activations that are estimated here. It imports no torch.
 """
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import format_bytes
-from disagg_worker.checkpoint.config import declared_dtype, read_config
+from disagg_worker.checkpoint.config import Config, declared_dtype, read_config
+from disagg_worker.core.copy_plan import MAX_BATCH_BYTES
 from disagg_worker.core.layout import KvLayout, blocks_for
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.registry import describe
@@ -17,7 +20,11 @@ from disagg_worker.runtime.settings import RuntimeSettings
 DEFAULT_POOL_TOKENS = 32768
 # Python, torch, gRPC and the transport.
 PROCESS_BYTES = 400 << 20
-_ELEMENT_BYTES = {"bfloat16": 2, "float32": 4}
+# What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
+CUDA_CONTEXT_BYTES = 1 << 30
+# Room on a GPU for the buffers of this many transfers of the largest size.
+STAGING_BYTES = 8 * MAX_BATCH_BYTES
+_ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,14 +58,21 @@ class Sizing:
         """How many requests of `max_seq_len` the pool holds at once."""
         return self.block_count // blocks_for(self.max_seq_len, self.layout.block_tokens)
 
+    def fingerprint(self, weights_digest: str) -> str:
+        """Equal for two workers only if each can use the other's KV."""
+        identity = (self.architecture, self.dtype, self.kv_dtype, weights_digest)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
-def estimate(settings: RuntimeSettings, config_path: Path, memory_bytes: int) -> Sizing:
-    """`config_path` is config.json or its folder. The neighbours share `memory_bytes` equally."""
+
+def estimate(
+    settings: RuntimeSettings, config_path: Path, memory_bytes: int, peak_bytes: int | None = None
+) -> Sizing:
+    """`config_path` is config.json or its folder. The neighbours share `memory_bytes` equally.
+
+    `peak_bytes` is the most that was measured of weights, activations and graphs together."""
     config = read_config(config_path)
     model = describe(config)
-    dtype = settings.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
+    dtype = _weight_dtype(settings, config)
     kv_dtype = dtype if settings.kv_dtype == "auto" else settings.kv_dtype
     layout = KvLayout(
         model.layers,
@@ -69,7 +83,13 @@ def estimate(settings: RuntimeSettings, config_path: Path, memory_bytes: int) ->
     )
     longest = _longest_wanted(settings, model)
     weight_bytes = model.parameters * _ELEMENT_BYTES[dtype]
-    working_bytes = PROCESS_BYTES + _activation_bytes(settings, model)
+    working_bytes = (
+        CUDA_CONTEXT_BYTES + STAGING_BYTES if settings.device == "cuda" else PROCESS_BYTES
+    )
+    if peak_bytes is None:
+        working_bytes += _activation_bytes(settings, model)
+    else:
+        working_bytes += max(0, peak_bytes - weight_bytes)
     room = _Room(settings, layout, memory_bytes, weight_bytes, working_bytes)
     if room.blocks < 1:
         narrower = ", set model.dtype to bfloat16" if dtype == "float32" else ""
@@ -79,6 +99,12 @@ def estimate(settings: RuntimeSettings, config_path: Path, memory_bytes: int) ->
         )
     block_count, notes = _pool_blocks(settings, room, longest)
     max_seq_len = min(longest, block_count * layout.block_tokens)
+    if model.window and model.window < max_seq_len and settings.kernels in ("auto", "cpu"):
+        raise ConfigError(
+            "engine.kernels: the cpu kernels have no sliding-window attention; set "
+            f"engine.maxSeqLen to the model's window of {model.window} tokens, or use a GPU or "
+            "the reference kernels"
+        )
     if max_seq_len < longest:
         notes.append(
             f"engine.maxSeqLen is {max_seq_len}, all that the KV pool holds, and not the model's "
@@ -129,6 +155,20 @@ class _Room:
         )
 
 
+def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
+    if settings.interpreted:
+        chosen = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
+        for field, dtype in chosen.items():
+            if dtype == "bfloat16":
+                raise ConfigError(
+                    f"{field}: on the CPU the triton kernels have no bfloat16; set it to float32"
+                )
+        return "float32"
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
+
+
 def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
     limit = model.rotation.max_positions
     if settings.max_seq_len is not None and settings.max_seq_len > limit:
@@ -149,6 +189,8 @@ def _pool_blocks(settings: RuntimeSettings, room: _Room, longest: int) -> tuple[
                 f"{field}: {tokens} tokens do not fit: {room}; lower it, or give the worker "
                 "more memory"
             )
+    if settings.device == "cuda" and settings.kv_max_tokens is None:
+        return room.blocks, []
     tokens = settings.kv_max_tokens or max(DEFAULT_POOL_TOKENS, longest)
     blocks = blocks_for(tokens, settings.block_tokens)
     if blocks <= room.blocks:

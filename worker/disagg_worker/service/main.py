@@ -21,6 +21,7 @@ import uvloop
 from disagg_api import rpc
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.spec import RoleName, Spec, seconds
+from disagg_worker.runtime.failures import DeviceError
 from disagg_worker.service.metrics import WorkerMetrics
 from disagg_worker.service.model_thread import load_model
 from disagg_worker.service.probes import add_grpc_health, serve_probes
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 STALLED_EXIT_DELAY_S = 15.0
 # Kubernetes keeps only the end of a longer message, and the reason comes first.
 MAX_TERMINATION_BYTES = 4000
+# These explain themselves, and a traceback would add nothing.
+_FORESEEN = (ConfigError, RequestError, DeviceError)
 
 
 def run(
@@ -105,7 +108,8 @@ class _Process:
         worker = self._worker
         try:
             # First, since a missing UCX should not wait for the weights to be found out.
-            transport = await open_transport(self._engine.transport, host)
+            device = self._spec.device_for(self._role)
+            transport = await open_transport(self._engine.transport, host, device)
             model = await load_model(self._spec, self._role, neighbours, worker.report)
             await worker.start(model, transport)
         except Exception as error:
@@ -131,7 +135,7 @@ class _Process:
             self._worker.fail(RequestError(Code.WORKER_LOST, _reason(error)))
 
     async def _explain(self, error: BaseException) -> int:
-        foreseen = isinstance(error, ConfigError | RequestError)
+        foreseen = isinstance(error, _FORESEEN)
         trace = [] if foreseen else traceback.format_exception(error)
         self._last_words("\n".join([_reason(error), "".join(trace)]).rstrip())
         await self._worker.flush()
@@ -157,7 +161,7 @@ class _Process:
 
 
 def _reason(error: BaseException) -> str:
-    if isinstance(error, ConfigError | RequestError):
+    if isinstance(error, _FORESEEN):
         return str(error)
     return f"the worker crashed: {type(error).__name__}: {error}"
 

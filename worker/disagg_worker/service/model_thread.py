@@ -1,21 +1,24 @@
 """Loads and runs the model on one thread, so that the event loop stays free to answer."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from disagg_api.spec import RoleName, Spec
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Chunk, with_carried
-from disagg_worker.handoff.memory import HostMemory
+from disagg_worker.handoff.memory import HostMemory, PoolMemory
 from disagg_worker.runtime import loading
 from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.service.steps import device_steps, host_steps
 from disagg_worker.service.worker import LoadedModel
+
+if TYPE_CHECKING:
+    from disagg_api.spec import RoleName, Spec
 
 
 async def load_model(
-    spec: Spec, role: RoleName, neighbours: int, progress: Callable[[str], None]
+    spec: "Spec", role: "RoleName", neighbours: int, progress: Callable[[str], None]
 ) -> LoadedModel:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "model")
@@ -25,17 +28,6 @@ async def load_model(
 
     settings = RuntimeSettings.from_spec(spec, role, neighbours)
     runner = await loop.run_in_executor(thread, loading.load, settings, tell)
-
-    previous: list[int | None] = []
-
-    def run(chunks: Sequence[Chunk]) -> list[int | None]:
-        nonlocal previous
-        previous = runner.run(with_carried(chunks, previous))
-        return previous
-
-    def run_step(chunks: Sequence[Chunk], _: object) -> asyncio.Future[list[int | None]]:
-        return loop.run_in_executor(thread, run, chunks)
-
     engine = spec.engine_for(role)
     limits = Limits(
         block_count=runner.block_count,
@@ -49,12 +41,31 @@ async def load_model(
         chunking=CHUNKING[engine.chunking],
         overlap=engine.overlap,
     )
+    return put_to_work(runner, thread, limits, engine.transport)
+
+
+def put_to_work(
+    runner: loading.LoadedRunner, thread: Executor, limits: Limits, transport: str
+) -> LoadedModel:
+    # These bring in torch and Triton, which the runner has loaded by now if it needs them.
+    from disagg_worker.runtime.runner import ModelRunner
+
+    memory: PoolMemory
+    if isinstance(runner, ModelRunner):
+        run_step, memory = host_steps(runner, thread), HostMemory(runner.pool_bytes)
+    else:
+        from disagg_worker.handoff.device_memory import DeviceMemory
+
+        run_step, model = device_steps(runner, thread), runner.model
+        memory = DeviceMemory(
+            model.device, model.kernels, runner.pool_bytes, direct=transport == "ucx"
+        )
     return LoadedModel(
         run_step=run_step,
         limits=limits,
         layout=runner.layout,
-        memory=HostMemory(runner.pool_bytes),
+        memory=memory,
         fingerprint=runner.fingerprint,
-        device=str(runner.device),
+        device=runner.device,
         kernels=runner.kernels_name,
     )

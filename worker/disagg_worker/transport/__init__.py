@@ -4,13 +4,13 @@ from disagg_api.errors import ConfigError
 from disagg_worker.transport.interface import Transport
 
 
-async def open_transport(name: str, host: str) -> Transport:
+async def open_transport(name: str, host: str, device: str = "cpu") -> Transport:
     """Listens on `host` and nowhere else. Raises ConfigError."""
     # Imported here, so that the interface alone brings in no sockets and no UCX.
     if name == "ucx":
         from disagg_worker.transport.ucx import open_ucx
 
-        return await open_ucx(host)
+        return await open_ucx(host, cuda=device == "cuda")
     if name == "tcp":
         from disagg_worker.transport.tcp import open_tcp
 

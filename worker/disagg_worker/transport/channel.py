@@ -71,6 +71,13 @@ class Channel:
             await self._woken.wait()
         self.check_open()
 
+    def peer_host(self) -> str:
+        self.check_open()
+        try:
+            return str(self._socket.getpeername()[0])
+        except OSError as error:
+            raise LinkError(f"the connection to the peer broke: {error.strerror}") from None
+
     def check_open(self) -> None:
         if self._socket.fileno() < 0:
             raise LinkError("the link is closed")

@@ -1,7 +1,33 @@
 """What the hand-off needs from a transport: a private, ordered link that can be cut safely."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceBuffer:
+    """Bytes on a GPU, sliced like a memoryview. No kernel is using them while a link has them."""
+
+    address: int
+    nbytes: int
+    # Keeps the memory allocated for as long as any slice of it is held.
+    owner: object
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    def __getitem__(self, part: slice) -> "DeviceBuffer":
+        kept = range(self.nbytes)[part]
+        return DeviceBuffer(self.address + kept.start, len(kept), self.owner)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = (self.address, False)
+        return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
+
+
+Buffer: TypeAlias = memoryview | DeviceBuffer
 
 
 class LinkError(Exception):
@@ -13,13 +39,13 @@ class Link(Protocol):
 
     Each `send` is met by one `receive` with the same sizes in the same order, and may wait for it.
     One call runs at a time. After a failed or cancelled call, the link may still read or write that
-    call's buffers until `close` returns.
+    call's buffers until `close` returns. Only `ucx` takes a DeviceBuffer.
     """
 
-    async def send(self, messages: Sequence[memoryview]) -> None:
+    async def send(self, messages: Sequence[Buffer]) -> None:
         """Returns once the buffers may change. That says nothing of their arrival."""
 
-    async def receive(self, messages: Sequence[memoryview]) -> None:
+    async def receive(self, messages: Sequence[Buffer]) -> None:
         """Returns once every buffer is filled."""
 
     async def close(self) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 
-from disagg_worker.transport.interface import LinkError
+from disagg_worker.transport.interface import Buffer, LinkError
 
 # Message count, total bytes, and a digest of the sizes in order.
 HEADER = struct.Struct("<QQ16s")
@@ -12,13 +12,13 @@ BATCH_BYTES = 4 << 20
 BATCH_PIECES = 32
 
 
-def header_for(messages: Sequence[memoryview]) -> bytes:
+def header_for(messages: Sequence[Buffer]) -> bytes:
     sizes = [message.nbytes for message in messages]
     digest = hashlib.blake2b(struct.pack(f"<{len(sizes)}Q", *sizes), digest_size=16).digest()
     return HEADER.pack(len(sizes), sum(sizes), digest)
 
 
-def check_header(header: bytes, messages: Sequence[memoryview]) -> None:
+def check_header(header: bytes, messages: Sequence[Buffer]) -> None:
     if header != header_for(messages):
         count, total_bytes, _ = HEADER.unpack(header)
         raise LinkError(
@@ -27,12 +27,12 @@ def check_header(header: bytes, messages: Sequence[memoryview]) -> None:
         )
 
 
-def batches(messages: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+def batches(messages: Sequence[Buffer]) -> Iterator[list[Buffer]]:
     """Yields the same bytes in order, as views, none of them empty. Equal sizes are cut alike."""
-    batch: list[memoryview] = []
+    batch: list[Buffer] = []
     room_bytes = BATCH_BYTES
     for message in messages:
-        rest = message.cast("B")
+        rest = message.cast("B") if isinstance(message, memoryview) else message
         while rest:
             piece, rest = rest[:room_bytes], rest[room_bytes:]
             batch.append(piece)

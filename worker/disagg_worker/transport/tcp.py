@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from disagg_worker.transport.channel import Channel
-from disagg_worker.transport.interface import Link, Transport
+from disagg_worker.transport.interface import Buffer, Link, Transport
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
 
@@ -21,17 +21,23 @@ class TcpLink:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    async def send(self, messages: Sequence[memoryview]) -> None:
+    async def send(self, messages: Sequence[Buffer]) -> None:
         await self._channel.write(header_for(messages))
         for batch in batches(messages):
-            await self._channel.write_from(batch)
+            await self._channel.write_from(_on_host(batch))
             await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
 
-    async def receive(self, messages: Sequence[memoryview]) -> None:
+    async def receive(self, messages: Sequence[Buffer]) -> None:
         check_header(await self._channel.read(HEADER.size), messages)
         for batch in batches(messages):
-            await self._channel.read_into(batch)
+            await self._channel.read_into(_on_host(batch))
             await asyncio.sleep(0)
 
     async def close(self) -> None:
         self._channel.close()
+
+
+def _on_host(batch: Sequence[Buffer]) -> list[memoryview]:
+    views = [piece for piece in batch if isinstance(piece, memoryview)]
+    assert len(views) == len(batch), "tcp cannot reach a GPU's memory"
+    return views

@@ -25,11 +25,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from disagg_worker import cuda_driver
 from disagg_worker.transport.channel import Channel
-from disagg_worker.transport.interface import Link, LinkError, Transport
+from disagg_worker.transport.interface import Buffer, DeviceBuffer, Link, LinkError, Transport
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
 from disagg_worker.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
+from disagg_worker.transport.ucx_routes import describe_endpoint
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +44,12 @@ _LONGEST_PAUSE_S = 0.05
 _ABORT_LIMIT_S = 1.0
 
 
-async def open_ucx(host: str) -> Transport:
+async def open_ucx(host: str, *, cuda: bool = False) -> Transport:
     listener = await listen(host)
     try:
-        ucx = await asyncio.to_thread(load_ucx, listener.getsockname()[0])
+        ucx = await asyncio.to_thread(load_ucx, listener.getsockname()[0], cuda=cuda)
+        if cuda:
+            cuda_driver.enter_context()  # This thread posts and progresses the transfers.
     except BaseException:
         listener.close()
         raise
@@ -70,8 +74,9 @@ class UcxLink:
         self._worker: Any = None
         self._endpoint: Any = None
         # Each request in flight, with the buffer that it must keep alive.
-        self._in_flight: list[tuple[Any, memoryview]] = []
+        self._in_flight: list[tuple[Any, Buffer]] = []
         self._inbox = b""
+        self._logged_kinds: set[type[Buffer]] = set()
 
     async def open(self) -> None:
         with self._as_link_error():
@@ -84,17 +89,19 @@ class UcxLink:
                 peer, endpoint_error_handling=True
             )
 
-    async def send(self, messages: Sequence[memoryview]) -> None:
+    async def send(self, messages: Sequence[Buffer]) -> None:
         with self._as_link_error():
             await self._channel.write(header_for(messages))
             await self._transfer(messages, sending=True)
             await self._expect(_RECEIVED)
+            self._log_route(messages, sending=True)
             await self._channel.write(_HELD)
 
-    async def receive(self, messages: Sequence[memoryview]) -> None:
+    async def receive(self, messages: Sequence[Buffer]) -> None:
         with self._as_link_error():
             check_header(await self._channel.read(HEADER.size), messages)
             await self._transfer(messages, sending=False)
+            self._log_route(messages, sending=False)
             await self._channel.write(_RECEIVED)
             await self._expect(_HELD)
 
@@ -115,6 +122,17 @@ class UcxLink:
             self._endpoint = self._worker = None
             self._ucx.destroy_later(last_references)
 
+    def _log_route(self, messages: Sequence[Buffer], *, sending: bool) -> None:
+        """After the first transfer from each kind of memory, as UCX chooses only then."""
+        if not messages or type(messages[0]) in self._logged_kinds:
+            return
+        self._logged_kinds.add(type(messages[0]))
+        peer = self._channel.peer_host()
+        # UCXX gives up the handle of an endpoint that has failed.
+        if handle := self._endpoint.handle:
+            on_gpu = isinstance(messages[0], DeviceBuffer)
+            self._ucx.routes.note(peer, describe_endpoint(handle), sending=sending, on_gpu=on_gpu)
+
     def _finish_aborted_requests(self) -> None:
         """This is local work: a copy that has begun, or a network card letting go of a buffer."""
         deadline_s = time.monotonic() + _ABORT_LIMIT_S
@@ -124,13 +142,13 @@ class UcxLink:
                 return
             self._worker.progress()
 
-    async def _transfer(self, messages: Sequence[memoryview], *, sending: bool) -> None:
+    async def _transfer(self, messages: Sequence[Buffer], *, sending: bool) -> None:
         for batch in batches(messages):
             self._post(batch, sending=sending)
             await self._progress_until(self._batch_is_done)
             await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
 
-    def _post(self, batch: Sequence[memoryview], *, sending: bool) -> None:
+    def _post(self, batch: Sequence[Buffer], *, sending: bool) -> None:
         self._channel.check_open()
         self._endpoint.raise_on_error()
         post = self._endpoint.tag_send if sending else self._endpoint.tag_recv

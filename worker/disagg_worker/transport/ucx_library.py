@@ -15,8 +15,10 @@ from typing import Any
 import psutil
 
 from disagg_api.errors import ConfigError
+from disagg_worker import cuda_driver
 from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_PIECES
+from disagg_worker.transport.ucx_routes import RouteLog
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,10 @@ _DEFAULTS = {
     "UCX_MM_FIFO_SIZE": str(2 * BATCH_PIECES),
     "UCX_MM_RX_BUFS_GROW": str(2 * BATCH_PIECES + 8),
     "UCX_MM_HUGETLB_MODE": "n",
+    # Without GPUDirect, a GPU's bytes pass through fragments: by default 128 for each link.
+    "UCX_RNDV_FRAG_ALLOC_COUNT": "host:8,cuda:2",
+    # The cache learns what is GPU memory from hooks, which can miss torch's allocations.
+    "UCX_MEMTYPE_CACHE": "n",
     # UCX would take over SIGHUP.
     "UCX_DEBUG_SIGNO": "0",
     # Both print an error on stdout whenever a peer closes early. Failures reach us as statuses.
@@ -56,14 +62,17 @@ _DEFAULTS = {
 class Ucx:
     """UCXX's synchronous layer. Its asyncio one shares a worker, and listens on every address."""
 
-    def __init__(self, api: Any, array: Any, settings: dict[str, str]) -> None:
+    def __init__(self, api: Any, array: Any, settings: dict[str, str], *, cuda: bool) -> None:
         self.api = api
         self.array = array
+        self.routes = RouteLog()
         self._settings = settings
         signature = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
         self._get_canceling_size = signature((_GET_CANCELING_SIZE, ctypes.CDLL(api.__file__)))
         # Making and destroying a worker takes milliseconds, and a storm may bring a hundred.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ucx-setup")
+        self._thread = ThreadPoolExecutor(
+            1, "ucx-setup", initializer=cuda_driver.enter_context if cuda else None
+        )
 
     def new_context(self) -> Any:
         return self.api.UCXContext(self._settings, (self.api.Feature.TAG, self.api.Feature.WAKEUP))
@@ -91,15 +100,17 @@ class Ucx:
         return worker
 
 
-def load_ucx(host: str) -> Ucx:
+def load_ucx(host: str, *, cuda: bool = False) -> Ucx:
     """Blocks for about half a second. `host` is an IP address of this machine."""
+    if cuda:
+        cuda_driver.enter_context()
     settings = device_settings(host, _rdma_ports(), os.environ)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     try:
         from ucxx._lib import arr, libucxx
 
-        ucx = Ucx(libucxx, arr.Array, settings)
+        ucx = Ucx(libucxx, arr.Array, settings, cuda=cuda)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise ConfigError(
             f"engine.transport: ucx needs UCXX, which cannot be imported ({error}); "
@@ -112,6 +123,11 @@ def load_ucx(host: str) -> Ucx:
             f"engine.transport: UCX cannot start ({error}; {MORE_DETAIL}); "
             f"check the UCX_* environment variables, or {_USE_TCP}"
         ) from None
+    if cuda and "cuda_copy" not in description:
+        raise ConfigError(
+            "engine.transport: UCX cannot reach the GPU's memory, as it has no cuda_copy; "
+            f"allow that in UCX_TLS and use a UCX built with CUDA, or {_USE_TCP}"
+        )
     _log_resources(description, settings)
     _raise_open_file_limit()
     return ucx

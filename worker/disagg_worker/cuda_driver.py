@@ -1,0 +1,52 @@
+"""The two things asked of NVIDIA's driver without torch, which takes seconds to import.
+
+A worker uses the first GPU that CUDA_VISIBLE_DEVICES leaves it.
+"""
+
+import ctypes
+import functools
+
+from disagg_api.errors import ConfigError
+
+LIBRARY = "libcuda.so.1"
+
+
+def total_memory_bytes() -> int:
+    size = ctypes.c_size_t()
+    _call("cuDeviceTotalMem_v2", ctypes.byref(size), _first_device())
+    return size.value
+
+
+def enter_context() -> None:
+    """Gives this thread the context that torch uses. Torch does that for itself; UCX does not."""
+    _call("cuCtxSetCurrent", _primary_context())
+
+
+@functools.cache
+def _primary_context() -> ctypes.c_void_p:
+    context = ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _first_device())
+    return context
+
+
+def _first_device() -> ctypes.c_int:
+    device = ctypes.c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", ctypes.byref(device), 0)
+    return device
+
+
+def _call(function: str, *arguments: object) -> None:
+    try:
+        status = ctypes.CDLL(LIBRARY)[function](*arguments)
+    except OSError:
+        raise _no_gpu("NVIDIA's driver is not installed") from None
+    if status:
+        raise _no_gpu(f"{function} gives CUDA error {status}")
+
+
+def _no_gpu(reason: str) -> ConfigError:
+    return ConfigError(
+        f"engine.device: cuda needs an NVIDIA GPU, and there is none to use ({reason}); "
+        "give the worker a GPU, or set it to cpu"
+    )

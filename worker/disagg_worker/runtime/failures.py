@@ -1,0 +1,31 @@
+"""Sorts what CUDA raises: a step that did not fit, or a GPU that this process cannot use again."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Torch, cuBLAS and Triton each raise a RuntimeError of their own wording.
+_CUDA_ERROR = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|Triton Error \[CUDA\]")
+
+
+class DeviceError(Exception):
+    """After most CUDA errors every later call fails too, and only a new process recovers."""
+
+
+@contextmanager
+def device_failures() -> Iterator[None]:
+    """Raises MemoryError or DeviceError in their place."""
+    try:
+        yield
+    except RuntimeError as error:
+        import torch  # Not above: the worker's main module must load without it.
+
+        reason = str(error).partition("\n")[0]
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in reason:
+            raise MemoryError(reason) from error
+        if _CUDA_ERROR.search(reason):
+            raise DeviceError(
+                f"the GPU failed ({reason}), so the worker ends and its requests move to others; "
+                "if it happens again, look for Xid errors in the node's kernel log"
+            ) from error
+        raise

@@ -1,0 +1,57 @@
+"""The engine's `RunStep` for each kind of runner. Neither ever blocks the event loop."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
+
+from disagg_worker.core.plan import Chunk, Runner, with_carried
+from disagg_worker.engine import RunStep
+
+if TYPE_CHECKING:
+    from disagg_worker.runtime.device_runner import DeviceRunner
+
+Tokens: TypeAlias = list[int | None]
+
+
+def host_steps(runner: Runner, thread: Executor) -> RunStep:
+    """Each step runs on `thread` when the one before it has ended."""
+    previous: Tokens = []
+
+    def run(chunks: Sequence[Chunk]) -> Tokens:
+        nonlocal previous
+        previous = runner.run(with_carried(chunks, previous))
+        return previous
+
+    return lambda chunks, _: asyncio.wrap_future(thread.submit(run, _frozen(chunks)))
+
+
+def device_steps(runner: "DeviceRunner", thread: Executor) -> RunStep:
+    """`thread` only launches. A second one waits for the device's events, in their order."""
+    loop = asyncio.get_running_loop()
+    waiter = ThreadPoolExecutor(1, "device-events")
+
+    def run_step(chunks: Sequence[Chunk], on_layers: Callable[[int], None]) -> Awaitable[Tokens]:
+        def report(layers: int, wait: Callable[[], None]) -> None:
+            wait()  # If this fails, so does the wait for the step's result.
+            loop.call_soon_threadsafe(on_layers, layers)
+
+        def launched_layers(layers: int, wait: Callable[[], None]) -> None:
+            waiter.submit(report, layers, wait)
+
+        def launch(chunks: Sequence[Chunk]) -> Future[Tokens]:
+            return waiter.submit(runner.launch(chunks, launched_layers))
+
+        return _result(thread.submit(launch, _frozen(chunks)))
+
+    return run_step
+
+
+def _frozen(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """Planning the next step can lengthen a block table while the thread reads it."""
+    return [replace(chunk, blocks=tuple(chunk.blocks)) for chunk in chunks]
+
+
+async def _result(launched: Future[Future[Tokens]]) -> Tokens:
+    return await asyncio.wrap_future(await asyncio.wrap_future(launched))
