@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import cast
 
 import torch
-import triton
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,24 +17,19 @@ from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.interface import Batch, Forward, KvScales, Matrix, Norm, Rope
 from disagg_worker.kernels.triton import attention, copies, rowwise, sampler
 from disagg_worker.kernels.triton.batch import NONE, BatchWriter, Capacity, DeviceBatch
+from disagg_worker.kernels.triton.card import default_device, describe
 from disagg_worker.kernels.triton.rope import rope_and_cache
 
 _UNSCALED = KvScales()
-_FP8_CAPABILITY = (8, 9)
-# An H100's, for a device that is not a GPU.
-_ASSUMED_MULTIPROCESSORS = 132
 
 
 class TritonKernels:
     name = "triton"
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.device = device or _default_device()
+        self.device = device or default_device()
         self._uploaded = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        on_gpu = self.device.type == "cuda"
-        card = torch.cuda.get_device_properties(self.device) if on_gpu else None
-        self._multiprocessors = card.multi_processor_count if card else _ASSUMED_MULTIPROCESSORS
-        self._has_fp8 = card is None or (card.major, card.minor) >= _FP8_CAPABILITY
+        self._card = describe(self.device)
 
     def capacity(
         self,
@@ -48,14 +42,14 @@ class TritonKernels:
         prefill: bool,
         decode_rows: int = 1,
     ) -> Capacity:
-        """With shares that give each multiprocessor four decode programs, or two of prefill."""
+        """With shares that give each multiprocessor three decode programs, or two of prefill."""
         return Capacity(
             rows=rows,
             sequences=sequences,
             list_entries=list_entries,
             decode_rows=decode_rows,
-            decode_shares=max(4 * self._multiprocessors // kv_heads, 2),
-            prefill_shares=max(2 * self._multiprocessors // heads, 2) if prefill else 0,
+            decode_shares=max(3 * self._card.multiprocessors // kv_heads, 2),
+            prefill_shares=max(2 * self._card.multiprocessors // heads, 2) if prefill else 0,
         )
 
     def upload(
@@ -153,8 +147,15 @@ class TritonKernels:
         rows = _on_device(batch)
         self._check_heads(queries, cache, rows)
         _require(scale > 0 and (window is None or window > 0), "scale and window must be positive")
-        queries = queries.contiguous()
-        return attention.attend(queries, cache, rows, scale, window, scales or _UNSCALED)
+        return attention.attend(
+            queries.contiguous(),
+            cache,
+            rows,
+            scale,
+            window,
+            scales or _UNSCALED,
+            self._card.shared_bytes,
+        )
 
     def select_outputs(self, x: Tensor, batch: Batch | DeviceBatch) -> Tensor:
         return rowwise.select_rows(x.contiguous(), _on_device(batch).output_rows)
@@ -212,19 +213,8 @@ class TritonKernels:
             raise ConfigError(
                 f"{field}: Triton's interpreter gives wrong results in bfloat16; set it to float32"
             )
-        if dtype == torch.float8_e4m3fn and not self._has_fp8:
+        if dtype == torch.float8_e4m3fn and not self._card.has_fp8:
             raise ConfigError(f"{field}: this GPU is older than FP8; set it to bfloat16")
-
-
-def _default_device() -> torch.device:
-    if triton.knobs.runtime.interpret:
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ConfigError(
-            "engine.kernels: triton needs an NVIDIA GPU and a CUDA build of torch, and this "
-            "worker has none to use; give it a GPU, or choose cpu"
-        )
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _chunks(batch: Batch) -> list[Chunk]:

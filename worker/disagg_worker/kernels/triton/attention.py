@@ -22,6 +22,9 @@ _NO_WINDOW = 2**30
 # The least side of a tile that `tl.dot` takes.
 _LEAST_TILE = 16
 _MERGE_TILE_VALUES = 4096
+# Triton shares the stages between two loads, the block table's and then the block's. Five put the
+# blocks two tiles ahead of the arithmetic. With three, each tile would be waited for in full.
+_STAGES = 5
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
 # Stands for the best score of a line that has seen no key. Minus infinity would breed NaN.
 _NO_SCORE = tl.constexpr(-1e30)
@@ -32,21 +35,22 @@ class Tiling:
     lines: int
     keys: int
     warps: int
-    stages: int
 
 
-def prefill_tiling(width: int, element_bytes: int) -> Tiling:
-    """Bound by the tensor cores: as many lines as the registers hold, in groups of four warps."""
-    if element_bytes == 4:
-        return Tiling(lines=32, keys=32 if width <= 128 else 16, warps=8, stages=2)
-    return Tiling(lines=128, keys=64 if width <= 128 else 32, warps=8, stages=3)
+def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
+    """Bound by the tensor cores: the largest tiles that registers and shared memory hold."""
+    lines, keys = (128, 128) if element_bytes == 2 else (32, 32)
+    # The queries, and three tiles each of keys and values.
+    while keys > _LEAST_TILE and (lines + 6 * keys) * width * element_bytes >= shared_bytes:
+        keys //= 2
+    return Tiling(lines, keys, warps=8)
 
 
 def decode_tiling(width: int, element_bytes: int, run_lines: int) -> Tiling:
     """Bound by memory: small enough for several programs to share a multiprocessor."""
     lines = min(max(triton.next_power_of_2(run_lines), _LEAST_TILE), 32)
     keys = min(max(16384 // (width * element_bytes), _LEAST_TILE), 64)
-    return Tiling(lines, keys, warps=4, stages=3)
+    return Tiling(lines, keys, warps=4)
 
 
 def attend(
@@ -56,6 +60,7 @@ def attend(
     scale: float,
     window: int | None,
     scales: KvScales,
+    shared_bytes: int,
 ) -> Tensor:
     _, _, kv_heads, block_tokens, head_dim = cache.shape
     heads = queries.shape[1] // head_dim
@@ -90,7 +95,7 @@ def attend(
             LINES=tiling.lines,
             KEYS=tiling.keys,
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            num_stages=_STAGES,
         )
         # Decode merges many pieces of a few lines, and prefill a few pieces of many.
         at_once = 16 if division is decode else 1
@@ -108,7 +113,7 @@ def attend(
         )
 
     if prefill.runs:
-        tiling = prefill_tiling(width, element_bytes)
+        tiling = prefill_tiling(width, element_bytes, shared_bytes)
         launch(prefill, batch.prefill_pieces, batch.prefill_merges, tiling)
     tiling = decode_tiling(width, element_bytes, decode.run_rows * group)
     launch(decode, batch.decode_pieces, batch.decode_merges, tiling)
@@ -142,7 +147,9 @@ def attention_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANE: tl.constexpr = BLOCK_TOKENS * HEAD_DIM
     kv_head, first_line = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * LINES
-    first_row, rows, table, piece, piece_count = _piece(pieces, tl.program_id(1))
+    record = pieces + tl.program_id(1) * _PIECE_FIELDS
+    first_row, rows, table = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    piece, piece_count = tl.load(record + 3), tl.load(record + 4)
     if first_line >= rows * GROUP:
         return
 
@@ -152,6 +159,9 @@ def attention_kernel(
     real = (row < rows)[:, None] & (features < HEAD_DIM)
     places = ((first_row + row).to(tl.int64) * HEADS + head)[:, None] * HEAD_DIM + features
     q = tl.load(queries + places, real, other=0.0)
+    if cache.dtype.element_ty == tl.float8e4nv and q.dtype != tl.float32:
+        # FP8 widens to float16 in one fast instruction for two values, and to bfloat16 slowly.
+        q = q.to(tl.float16)
 
     run_position = tl.load(positions + first_row)
     first = run_position + first_line // GROUP
@@ -222,7 +232,10 @@ def merge_kernel(
     first_piece = tl.load(merges + tl.program_id(1))
     if first_piece < 0:
         return
-    first_row, rows, _, _, piece_count = _piece(pieces, first_piece)
+    record = pieces + first_piece * _PIECE_FIELDS
+    first_row, rows, piece_count = tl.load(record), tl.load(record + 1), tl.load(record + 4)
+    if tl.program_id(0) * LINES >= rows * HEADS:
+        return
     lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
     features = tl.arange(0, WIDTH)
 
@@ -248,12 +261,6 @@ def merge_kernel(
     places = (first_row.to(tl.int64) * HEADS + lines)[:, None] * HEAD_DIM + features[None, :]
     wanted = (lines < rows * HEADS)[:, None] & (features < HEAD_DIM)[None, :]
     tl.store(out + places, mixed / total[:, None], wanted)
-
-
-@triton.jit
-def _piece(pieces: tl.tensor, index: tl.tensor):
-    at = pieces + index * _PIECE_FIELDS
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from disagg_worker.runtime.sampler import GROUP_TOKENS, HOPELESS_LOGIT
 _GROUP = tl.constexpr(GROUP_TOKENS)
 _TILE_GROUPS = tl.constexpr(16)
 _TILE = tl.constexpr(16 * GROUP_TOKENS)
-_LIST_TILE = tl.constexpr(1024)
+_LIST_TILE = tl.constexpr(2048)
 _NONE = tl.constexpr(NONE)
 _HOPELESS_LOGIT = tl.constexpr(float(HOPELESS_LOGIT))
 _INFINITY = tl.constexpr(float("inf"))
@@ -33,7 +33,7 @@ def sample(logits: Tensor, batch: DeviceBatch) -> None:
     rows, vocab = logits.shape
     groups = triton.next_power_of_2(triton.cdiv(vocab, GROUP_TOKENS))
     peaks, sums = (logits.new_empty((rows, groups), dtype=torch.float32) for _ in range(2))
-    shortlists = logits.new_empty((rows, vocab), dtype=torch.int32)
+    shortlists = logits.new_empty((rows, 2, vocab), dtype=torch.int32)
     shared = (logits, peaks, sums, batch.output_rows, batch.temperatures)
     summary_kernel[triton.cdiv(vocab, _TILE.value), rows](
         *shared, batch.banned_starts, batch.lists, VOCAB=vocab, GROUPS=groups
@@ -133,7 +133,7 @@ def draw_kernel(
         top_k = tl.where((top_k > 0) & (top_k < VOCAB), top_k, 0)
         k_cut, p_cut = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64)
         if (top_k > 0) | (top_p < 1):
-            shortlist = shortlists + row.to(tl.int64) * VOCAB
+            shortlist = shortlists + row.to(tl.int64) * 2 * VOCAB
             k_cut, p_cut = _cuts(
                 logits, shortlist, peak, tl.sum(mass, 0), temperature, top_k, top_p, VOCAB
             )
@@ -171,19 +171,19 @@ def _cuts(
         ids = start + tl.arange(0, _TILE)
         values = _logits(logits, ids, VOCAB)
         heavy = _weights(values, best, temperature) >= least_weight
-        listed = (ids < VOCAB) & (values >= least_logit) & heavy
-        tl.store(shortlist + count + tl.cumsum(listed.to(tl.int32), 0) - 1, ids, listed)
-        count += tl.sum(listed.to(tl.int32), 0)
+        count = _append(shortlist, count, ids, (ids < VOCAB) & (values >= least_logit) & heavy)
     tl.debug_barrier()  # Threads go on to read what others listed.
 
-    row = (logits, shortlist, count, best, temperature)
     k_cut, p_cut = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64)
-    total = mass.to(tl.float64)
+    row, total = (logits, shortlist + VOCAB, best, temperature), mass.to(tl.float64)
     if top_k > 0:
-        k_cut = _bisect(row, k_cut, top_k.to(tl.float64), BY_WEIGHT=False)
-        total, _, _ = _survey(row, k_cut, p_cut, BY_WEIGHT=True)
+        wanted = top_k.to(tl.float64)
+        k_cut = _bisect(row, shortlist, count, k_cut, least_logit, best, wanted, BY_WEIGHT=False)
+        if top_p < 1:
+            total = _survey(row, shortlist, count, k_cut, 0, 0, _ABOVE_ALL_RANKS, BY_WEIGHT=True)[0]
     if top_p < 1:
-        p_cut = _bisect(row, k_cut, top_p * total, BY_WEIGHT=True)
+        one, wanted = tl.full([], 1, tl.float32), top_p * total
+        p_cut = _bisect(row, shortlist, count, k_cut, least_weight, one, wanted, BY_WEIGHT=True)
     return k_cut, p_cut
 
 
@@ -199,40 +199,78 @@ def _floor_of_top(peak: tl.tensor, count: tl.tensor):
 
 
 @triton.jit
-def _bisect(row: tl.tuple, k_cut: tl.tensor, target: tl.tensor, BY_WEIGHT: tl.constexpr):
-    """The greatest rank such that the listed tokens from it upward measure `target` or more.
+def _bisect(
+    row: tl.tuple,
+    listed: tl.tensor,
+    count: tl.tensor,
+    k_cut: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
+    wanted: tl.tensor,
+    BY_WEIGHT: tl.constexpr,
+):
+    """The greatest rank such that the listed tokens from it upward measure `wanted` or more.
 
-    Each bound moves on to a rank that a token has, so that empty ranges cost no rounds."""
-    _, low, _ = _survey(row, k_cut, tl.full([], 0, tl.int64), BY_WEIGHT)
-    high = tl.full([], _ABOVE_ALL_RANKS, tl.int64)
+    A bound moves on to a rank that a token has, so empty ranges cost no rounds. And the list
+    shrinks to the tokens between the bounds, so a long one is not read many times."""
+    low, high = _ranks(least, _LAST_ID), _ranks(most, 0)
     while low < high:
-        measure, above, below = _survey(row, k_cut, (low + high + 1) >> 1, BY_WEIGHT)
-        enough = (measure >= target) & (above < _ABOVE_ALL_RANKS)
-        low, high = tl.where(enough, above, low), tl.where(enough, high, below)
+        pivot = (low + high + 1) >> 1
+        measure, above, below, count = _survey(
+            row, listed, count, k_cut, low, pivot, high, BY_WEIGHT
+        )
+        listed = row[1]
+        if (measure >= wanted) & (above < _ABOVE_ALL_RANKS):
+            low = above
+        else:
+            high, wanted = below, wanted - measure
     return low
 
 
 @triton.jit
-def _survey(row: tl.tuple, k_cut: tl.tensor, pivot: tl.tensor, BY_WEIGHT: tl.constexpr):
-    """Among the listed tokens that pass `k_cut`: the weight or number of those that rank at or
-    above `pivot`, the least such rank, and the greatest rank below it."""
-    logits, shortlist, count, best, temperature = row
+def _survey(
+    row: tl.tuple,
+    listed: tl.tensor,
+    count: tl.tensor,
+    k_cut: tl.tensor,
+    low: tl.tensor,
+    pivot: tl.tensor,
+    high: tl.tensor,
+    BY_WEIGHT: tl.constexpr,
+):
+    """Copies the listed tokens that pass `k_cut` and rank in [low, high] to the row's second list.
+
+    Gives the weight or number of those at or above `pivot`, their least rank, the greatest rank
+    of the others, and how many were copied."""
+    logits, narrowed, best, temperature = row
     measure = tl.zeros([_LIST_TILE], tl.float64)
     above = tl.full([_LIST_TILE], _ABOVE_ALL_RANKS, tl.int64)
     below = tl.zeros([_LIST_TILE], tl.int64)
+    copied = tl.full([], 0, tl.int32)
     for start in range(0, count, _LIST_TILE):
         places = start + tl.arange(0, _LIST_TILE)
-        ids = tl.load(shortlist + places, places < count, other=0)
+        ids = tl.load(listed + places, places < count, other=0)
         values = tl.load(logits + ids).to(tl.float32)
         ranks, amounts = _ranks(values, ids), tl.full([_LIST_TILE], 1, tl.float32)
-        real = (places < count) & (ranks >= k_cut)
+        inside = (places < count) & (ranks >= k_cut)
         if BY_WEIGHT:
             amounts = _weights(values, best, temperature)
             ranks = _ranks(amounts, ids)
-        measure += tl.where(real & (ranks >= pivot), amounts, 0.0).to(tl.float64)
-        above = tl.where(real & (ranks >= pivot), tl.minimum(above, ranks), above)
-        below = tl.where(real & (ranks < pivot), tl.maximum(below, ranks), below)
-    return tl.sum(measure, 0), tl.min(above, 0), tl.max(below, 0)
+        inside &= (ranks >= low) & (ranks <= high)
+        measure += tl.where(inside & (ranks >= pivot), amounts, 0.0).to(tl.float64)
+        above = tl.where(inside & (ranks >= pivot), tl.minimum(above, ranks), above)
+        below = tl.where(inside & (ranks < pivot), tl.maximum(below, ranks), below)
+        tl.debug_barrier()  # The two lists may be one, so every thread reads before any writes.
+        copied = _append(narrowed, copied, ids, inside)
+    tl.debug_barrier()
+    return tl.sum(measure, 0), tl.min(above, 0), tl.max(below, 0), copied
+
+
+@triton.jit
+def _append(listed: tl.tensor, count: tl.tensor, ids: tl.tensor, chosen: tl.tensor):
+    ones = chosen.to(tl.int32)
+    tl.store(listed + count + tl.cumsum(ones, 0) - 1, ids, chosen)
+    return count + tl.sum(ones, 0)
 
 
 @triton.jit
