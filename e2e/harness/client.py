@@ -33,16 +33,26 @@ class Client:
 
     def _is_reachable(self) -> bool:
         try:
-            return bool(self.workers())
+            return bool(self._status())
         except OSError:
             return False
 
-    def workers(self) -> Any:
+    def _status(self) -> Any:
         with urllib.request.urlopen(f"{self._url}/status", timeout=TIMEOUT_S) as reply:
-            return json.load(reply)["workers"]
+            return json.load(reply)
+
+    def wait_until_ready(self, workers: int) -> None:
+        """Until the router has this many ready workers and is not degraded: hand-offs work."""
+
+        def ready() -> bool:
+            status = self._status()
+            states = [status["state"], *(worker["state"] for worker in status["workers"])]
+            return states == ["ready"] * (1 + workers)
+
+        wait_for(f"the router to be ready with {workers} workers", ready)
 
     def handoffs(self) -> int:
-        return sum(worker["handoffs"] for worker in self.workers() if worker["role"] == "decode")
+        return sum(w["handoffs"] for w in self._status()["workers"] if w["role"] == "decode")
 
     def tokens(self, prompt: list[int]) -> list[int]:
         """The tiny model's greedy answer."""

@@ -14,5 +14,5 @@ def release(cluster):
         file.chmod(0o644)
     cluster.create_namespace("disagg-system")
     release = Release(cluster, "disagg-system")
-    release.install("resyncSeconds=5")
+    release.install("resyncSeconds=3")
     return release

@@ -62,13 +62,8 @@ def chat(cluster, release, module_namespace):
 @pytest.fixture(scope="module")
 def client(chat):
     client = Client(chat)
-    wait_until_router_uses(client, 2)
+    client.wait_until_ready(workers=2)
     return client
-
-
-def wait_until_router_uses(client, workers):
-    states = ["ready"] * workers
-    wait_for(f"{workers} workers", lambda: [w["state"] for w in client.workers()] == states)
 
 
 def test_a_worker_that_loads_slowly_is_not_restarted(chat):
@@ -101,6 +96,7 @@ def test_a_worker_whose_loop_hangs_fails_liveness_and_is_restarted(cluster, chat
     (status,) = chat.owned("pods", "decode")[0]["status"]["containerStatuses"]
     assert "stalled" in status["lastState"]["terminated"]["message"]
     chat.wait_until_ready()
+    client.wait_until_ready(workers=2)
 
 
 def test_killing_the_operator_in_a_rollout_loses_no_request(cluster, release, chat, client):
@@ -125,7 +121,7 @@ def test_killing_the_operator_in_a_rollout_loses_no_request(cluster, release, ch
 
 
 def test_restarting_the_api_server_loses_no_request_and_no_watch(cluster, chat, client):
-    wait_until_router_uses(client, 2)
+    client.wait_until_ready(workers=2)
     before = chat.incarnations()
 
     with Load(client).running() as load:
@@ -133,7 +129,7 @@ def test_restarting_the_api_server_loses_no_request_and_no_watch(cluster, chat, 
             load.wait_for_answers(50)
         chat.change({"decode": {"replicas": 2}})
         chat.wait_until_ready()
-        wait_until_router_uses(client, 3)
+        client.wait_until_ready(workers=3)
 
     assert before < chat.incarnations()
 

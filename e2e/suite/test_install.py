@@ -13,6 +13,7 @@ from tests.support.models import REAL_MODEL, real_model
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER_TOKENS = 8
+DECISION = "authorization.k8s.io/decision"
 
 
 def answer_of_transformers():
@@ -27,16 +28,23 @@ def answer_of_transformers():
     return tokenizer.decode(output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
-def assert_worked_within_its_rights(cluster, namespace, account):
-    user = f"system:serviceaccount:{namespace}:{account}"
-    requests = [entry for entry in cluster.audited() if entry["user"]["username"] == user]
-    assert "pods" in {entry.get("objectRef", {}).get("resource") for entry in requests}
-    refused = [entry for entry in requests if entry.get("responseStatus", {}).get("code") == 403]
-    assert [entry["responseStatus"]["message"] for entry in refused] == []
+@pytest.fixture
+def assert_worked_within_its_rights(cluster):
+    """Looks at this test's requests only: a restarting API server forbids anything for a moment."""
+    earlier = len(cluster.audited())
+
+    def check(namespace, account):
+        user = f"system:serviceaccount:{namespace}:{account}"
+        requests = [r for r in cluster.audited()[earlier:] if r["user"]["username"] == user]
+        assert "pods" in {r.get("objectRef", {}).get("resource") for r in requests}
+        forbidden = [r for r in requests if r["annotations"].get(DECISION) == "forbid"]
+        assert [(r["verb"], r["requestURI"]) for r in forbidden] == []
+
+    return check
 
 
 def test_the_cpu_example_answers_as_transformers_does_through_a_hand_off(
-    cluster, release, namespace
+    cluster, release, namespace, assert_worked_within_its_rights
 ):
     example = REPO / "examples" / "cpu.yaml"
     chat = Deployment(cluster, namespace, yaml.safe_load(example.read_text())["metadata"]["name"])
@@ -45,7 +53,7 @@ def test_the_cpu_example_answers_as_transformers_does_through_a_hand_off(
     chat.wait_until_ready()
 
     client = Client(chat)
-    wait_for("both workers", lambda: [w["state"] for w in client.workers()] == ["ready"] * 2)
+    client.wait_until_ready(workers=2)
     assert client.handoffs() == 0
     reply = client.openai.chat.completions.create(
         model=REAL_MODEL, messages=QUESTION, temperature=0, max_tokens=ANSWER_TOKENS
@@ -55,12 +63,12 @@ def test_the_cpu_example_answers_as_transformers_does_through_a_hand_off(
     assert reply.choices[0].message.content == expected
     wait_for("the hand-off to be counted", lambda: client.handoffs() == 1)
     assert chat.get()["status"]["url"] == f"http://{chat.name}.{namespace}.svc:8000/v1"
-    assert_worked_within_its_rights(cluster, release.namespace, "disagg-operator")
-    assert_worked_within_its_rights(cluster, namespace, f"{chat.name}-router")
+    assert_worked_within_its_rights(release.namespace, "disagg-operator")
+    assert_worked_within_its_rights(namespace, f"{chat.name}-router")
 
 
 def test_a_release_for_one_namespace_serves_there_and_touches_nothing_else(
-    cluster, release, namespace, module_namespace
+    cluster, release, namespace, module_namespace, assert_worked_within_its_rights
 ):
     inside = Deployment(cluster, namespace, "inside")
     outside = Deployment(cluster, module_namespace, "outside")
@@ -73,8 +81,8 @@ def test_a_release_for_one_namespace_serves_there_and_touches_nothing_else(
 
         assert len(Client(inside).tokens(PROMPTS[0])) == 24
         assert outside.owned() == []
-        assert_worked_within_its_rights(cluster, namespace, "disagg-operator")
-        assert_worked_within_its_rights(cluster, namespace, "disagg-router")
+        assert_worked_within_its_rights(namespace, "disagg-operator")
+        assert_worked_within_its_rights(namespace, "disagg-router")
         installed = yaml.safe_load_all(cluster.helm("get", "manifest", "disagg", "-n", namespace))
         assert not [obj["kind"] for obj in installed if obj and obj["kind"].startswith("Cluster")]
         own.uninstall()
