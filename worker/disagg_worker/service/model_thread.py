@@ -2,23 +2,19 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
 
+from disagg_api.spec import RoleName, Spec, seconds
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
-from disagg_worker.handoff.memory import HostMemory, PoolMemory
 from disagg_worker.runtime import loading
 from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.service.steps import device_steps, host_steps
+from disagg_worker.service.steps import put_to_work
 from disagg_worker.service.worker import LoadedModel
-
-if TYPE_CHECKING:
-    from disagg_api.spec import RoleName, Spec
 
 
 async def load_model(
-    spec: "Spec", role: "RoleName", neighbours: int, progress: Callable[[str], None]
+    spec: Spec, role: RoleName, neighbours: int, progress: Callable[[str], None]
 ) -> LoadedModel:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "model")
@@ -40,32 +36,6 @@ async def load_model(
         reserve=engine.admission == "reserve",
         chunking=CHUNKING[engine.chunking],
         overlap=engine.overlap,
+        step_target_s=engine.stall_timeout_s / 4,
     )
     return put_to_work(runner, thread, limits, engine.transport)
-
-
-def put_to_work(
-    runner: loading.LoadedRunner, thread: Executor, limits: Limits, transport: str
-) -> LoadedModel:
-    # These bring in torch and Triton, which the runner has loaded by now if it needs them.
-    from disagg_worker.runtime.runner import ModelRunner
-
-    memory: PoolMemory
-    if isinstance(runner, ModelRunner):
-        run_step, memory = host_steps(runner, thread), HostMemory(runner.pool_bytes)
-    else:
-        from disagg_worker.handoff.device_memory import DeviceMemory
-
-        run_step, model = device_steps(runner, thread), runner.model
-        memory = DeviceMemory(
-            model.device, model.kernels, runner.pool_bytes, direct=transport == "ucx"
-        )
-    return LoadedModel(
-        run_step=run_step,
-        limits=limits,
-        layout=runner.layout,
-        memory=memory,
-        fingerprint=runner.fingerprint,
-        device=runner.device,
-        kernels=runner.kernels_name,
-    )

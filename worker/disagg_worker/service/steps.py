@@ -1,4 +1,4 @@
-"""The engine's `RunStep` for each kind of runner. Neither ever blocks the event loop."""
+"""Joins each kind of runner to the engine and the hand-off, without blocking the event loop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,13 +6,44 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
+from disagg_worker.core.limits import Limits
 from disagg_worker.core.plan import Chunk, Runner, with_carried
 from disagg_worker.engine import RunStep
+from disagg_worker.handoff.memory import HostMemory, PoolMemory
+from disagg_worker.runtime.loading import LoadedRunner
+from disagg_worker.service.worker import LoadedModel
 
 if TYPE_CHECKING:
     from disagg_worker.runtime.device_runner import DeviceRunner
 
 Tokens: TypeAlias = list[int | None]
+
+
+def put_to_work(
+    runner: LoadedRunner, thread: Executor, limits: Limits, transport: str
+) -> LoadedModel:
+    # These bring in torch and Triton, which the runner has loaded by now if it needs them.
+    from disagg_worker.runtime.runner import ModelRunner
+
+    memory: PoolMemory
+    if isinstance(runner, ModelRunner):
+        run_step, memory = host_steps(runner, thread), HostMemory(runner.pool_bytes)
+    else:
+        from disagg_worker.handoff.device_memory import DeviceMemory
+
+        run_step, model = device_steps(runner, thread), runner.model
+        memory = DeviceMemory(
+            model.device, model.kernels, runner.pool_bytes, direct=transport == "ucx"
+        )
+    return LoadedModel(
+        run_step=run_step,
+        limits=limits,
+        layout=runner.layout,
+        memory=memory,
+        fingerprint=runner.fingerprint,
+        device=runner.device,
+        kernels=runner.kernels_name,
+    )
 
 
 def host_steps(runner: Runner, thread: Executor) -> RunStep:
