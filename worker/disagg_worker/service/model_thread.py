@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from disagg_api.spec import RoleName, Spec, seconds
+from disagg_api.spec import RoleName, Spec
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
 from disagg_worker.runtime import loading
