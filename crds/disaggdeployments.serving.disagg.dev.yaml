@@ -178,7 +178,8 @@ spec:
                     type: integer
                     default: 64
                   maxBatchTokens:
-                    description: Tokens computed in one step. Longer prompts are computed in chunks.
+                    description: The most tokens computed in one step; fewer if they would take over a
+                      quarter of `stallTimeout`. Longer prompts are computed in chunks.
                     maximum: 1048576
                     minimum: 1
                     type: integer
@@ -407,7 +408,8 @@ spec:
                         minimum: 1
                         type: integer
                       maxBatchTokens:
-                        description: Tokens computed in one step. Longer prompts are computed in chunks.
+                        description: The most tokens computed in one step; fewer if they would take over
+                          a quarter of `stallTimeout`. Longer prompts are computed in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
@@ -623,7 +625,8 @@ spec:
                         minimum: 1
                         type: integer
                       maxBatchTokens:
-                        description: Tokens computed in one step. Longer prompts are computed in chunks.
+                        description: The most tokens computed in one step; fewer if they would take over
+                          a quarter of `stallTimeout`. Longer prompts are computed in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
@@ -785,8 +788,8 @@ spec:
                     type: integer
                     default: 0
                   maxQueue:
-                    description: Requests that may wait in each router for a place in a batch. Further
-                      ones get 429.
+                    description: Choices (`n` for each prompt) that may wait in each router. Further requests
+                      get 429.
                     maximum: 1048576
                     minimum: 0
                     type: integer

@@ -162,7 +162,8 @@ class Engine(Section):
     max_batch_size: int = Field(64, ge=1, le=4096)
     """Requests that a worker runs at once."""
     max_batch_tokens: int = Field(2048, ge=1, le=1 << 20)
-    """Tokens computed in one step. Longer prompts are computed in chunks."""
+    """The most tokens computed in one step; fewer if they would take over a quarter of
+    `stallTimeout`. Longer prompts are computed in chunks."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
     """How prompts share a step: in order of arrival, or in equal numbers of tokens."""
     admission: Literal["preempt", "reserve"] = "preempt"
@@ -179,6 +180,10 @@ class Engine(Section):
     """A worker with work and no progress for this long fails its requests and its liveness."""
     drain_timeout: Duration = "20s"
     """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+
+    @property
+    def stall_timeout_s(self) -> float:
+        return seconds(self.stall_timeout)
 
 
 class Parallel(Section):
@@ -232,7 +237,7 @@ class Router(Section):
     local_prefill_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     """Decode computes this many uncached prompt tokens, or fewer, by itself."""
     max_queue: int = Field(256, ge=0, le=1 << 20)
-    """Requests that may wait in each router for a place in a batch. Further ones get 429."""
+    """Choices (`n` for each prompt) that may wait in each router. Further requests get 429."""
     queue_timeout: Duration = "120s"
     """How long a request waits for a worker, at first and again after losing one."""
     max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)

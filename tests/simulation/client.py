@@ -104,11 +104,8 @@ class _Choice:
     def _check_tokens(self, name):
         tokens = list(self.generation.tokens)
         if self.weights is None:
-            self.weights = 0
+            self.weights = min(tokens[0] % 2, self._client.cluster.newest_weights)
             self._right = self._answer()
-            if tokens != self._right[: len(tokens)] and self._client.cluster.newest_weights:
-                self.weights = 1
-                self._right = self._answer()
         if tokens != self._right[: len(tokens)] or len(tokens) < len(self._seen):
             self._world.violate(Check.RIGHT_OR_REFUSED, f"{name} got {tokens}, not {self._right}")
         self._seen, self.progress_at = tokens, self._world.loop.now

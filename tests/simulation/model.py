@@ -29,11 +29,12 @@ def _embed(weights, token):
     return weights.version * VOCAB_SIZE + token
 
 
-def _sample(hidden, sampling, banned):
+def _sample(weights, hidden, sampling, banned):
+    """A token's parity is the version of the weights, so that it tells whose answer this is."""
     draw = (sampling.seed, sampling.choice) if sampling.temperature else ()
-    token = hash((hidden, *draw)) % POISON
+    token = hash((hidden, *draw)) % (POISON // 2) * 2 + weights.version
     while token in banned:
-        token = (token + 1) % POISON
+        token = (token + 2) % (POISON // 2 * 2)
     return token
 
 
@@ -47,7 +48,9 @@ def answer(weights, prompt, sampling, max_tokens, min_tokens=0, stop_tokens=()):
                 key, value = _attend(hidden, keys, values)
                 checksums[layer] = crc32(key, keys), crc32(value, values)
                 hidden = hash(checksums[layer])
-        unread = [_sample(hidden, sampling, stop_tokens if len(tokens) < min_tokens else ())]
+        unread = [
+            _sample(weights, hidden, sampling, stop_tokens if len(tokens) < min_tokens else ())
+        ]
         tokens += unread
     return tokens
 
@@ -82,7 +85,8 @@ class Model:
 
     def sample(self, chunks, states):
         return [
-            chunk.sampling and _sample(hidden[-1], chunk.sampling, chunk.banned_tokens)
+            chunk.sampling
+            and _sample(self._weights, hidden[-1], chunk.sampling, chunk.banned_tokens)
             for chunk, hidden in zip(chunks, states, strict=True)
         ]
 

@@ -130,6 +130,7 @@ def _pick_limits(random, longest):
         reserve=random.random() < 0.3,
         chunking=random.choice(list(CHUNKING.values())),
         overlap=random.random() < 0.5,
+        step_target_s=1.0,
     )
 
 

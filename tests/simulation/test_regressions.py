@@ -1,16 +1,21 @@
 """What the simulator has found, each as a plain test that needs no seed."""
 
 import asyncio
+from types import SimpleNamespace
 
 from disagg_api.errors import Code
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.limits import Limits
+from disagg_worker.core.request import Peer
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
+from disagg_worker.handoff.lane import Lane
 from disagg_worker.handoff.memory import HostMemory
 from disagg_worker.handoff.sender import serve_lane
 from disagg_worker.handoff.site import Site
+from disagg_worker.tasks import Background
 from tests.simulation.model import VOCAB_SIZE, Model, Weights
 
 
@@ -75,3 +80,15 @@ async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
     assert kinds == ["opened", "sending", "sent", "sending", "sent", "error"]
     assert caller.replies[-1].error.code == Code.HANDOFF_FAILED.value
     assert engine.scheduler.pool.usage.held == 0
+
+
+async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
+    class FullPeer(Caller):
+        def close(self):
+            pass
+
+    full = pb.PrefillReply(error=pb.Error(code=Code.OVERLOADED.value, message="it is full"))
+    site = SimpleNamespace(layout=KvLayout(1, 1, 1, 4, 4))
+    lane = Lane(site, Peer("prefill:1", "life"), FullPeer(full), Background(print))
+    await lane.listening
+    assert lane.failure.code is Code.OVERLOADED

@@ -152,6 +152,18 @@ async def test_with_every_worker_killed_streams_wait_for_workers_restarted_at_th
     assert {worker["address"] for worker in fleet.workers()} == addresses
 
 
+async def test_requests_cancelled_in_mid_hand_off_let_go_of_their_blocks_on_both_sides(
+    fleet, faults, long_requests
+):
+    handoffs = total(fleet, "decode", "handoffs")
+    with faults.order("delay_s", 3):
+        answers = asyncio.create_task(all_at_once(fleet, long_requests))
+        await until(fleet, lambda: busy(fleet, "prefill"))
+        answers.cancel()
+        await asyncio.to_thread(wait_until_no_block_is_held, fleet)
+    assert total(fleet, "decode", "handoffs") == handoffs
+
+
 async def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_pieces(
     fleet, plain, faults, long_requests
 ):

@@ -9,6 +9,7 @@ import pytest
 from tests.support.deployment import deploy
 from tests.support.traffic import (
     all_at_once,
+    arguments,
     client,
     one_by_one,
     tokens,
@@ -102,9 +103,35 @@ async def test_stop_tokens_end_an_answer_at_the_same_place_with_overlap(split, w
     wait_until_no_block_is_held(split)
 
 
+async def test_no_token_is_special_a_stop_string_or_a_limit_can_end_an_answer_at_its_first(
+    split, model
+):
+    async with client(split) as api:
+        # The shortest prompt, which needs no hand-off, and longer ones that do.
+        for prompt in ("a", "ab", "a longer prompt that fills a block"):
+            seen = []
+            for seed in range(8):
+                first = (await api.completions.create(**arguments(model, prompt, 1, seed))).choices[
+                    0
+                ]
+                assert (len(first.token_ids), first.finish_reason) == (1, "length")
+                if first.text.isascii() and first.text:
+                    request = arguments(model, prompt, 9, seed, stop=first.text)
+                    (cut,) = (await api.completions.create(**request)).choices
+                    seen.append((cut.text, cut.finish_reason, cut.token_ids == first.token_ids))
+            assert set(seen) == {("", "stop", True)}
+
+
+async def test_incident_d_two_prefill_workers_hand_off_without_overlap_too(
+    model, workload, expected
+):
+    with deploy(model, prefill=2, settings={"engine.overlap": False}) as example:
+        assert await all_at_once(example, workload[:32]) == expected[:32]
+        assert all(worker["handoffs"] for worker in example.workers())
+
+
 async def test_full_pools_on_both_sides_do_not_wait_for_each_other(model, workload, expected):
     settings = {"engine.admission": "reserve", "engine.kvCache.maxTokens": 256}
-    settings |= {"engine.overlap": False}
     with deploy(model, decode=2, settings=settings) as tight:
         assert await all_at_once(tight, workload[:96]) == expected[:96]
         assert total(tight, "decode", "preemptions") == 0

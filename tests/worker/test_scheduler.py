@@ -91,6 +91,15 @@ def test_a_burst_with_one_prefix_computes_it_once():
     assert s.totals.computed_tokens == 8 + 3
 
 
+@pytest.mark.parametrize(("shared", "state"), [(4, State.RECEIVING), (36, State.WAITING)])
+def test_a_prompt_waits_for_another_s_hand_off_only_if_they_share_most_of_it(shared, state):
+    s = scheduler(32)
+    add(s, range(40), prefill=PREFILL)
+    second = add(s, [*range(shared), 77, 78], prefill=PREFILL)
+    s.admit()
+    assert second.state is state
+
+
 def test_a_full_pool_preempts_the_newest_request_and_all_finish():
     s = scheduler(6)
     old, new = add(s, 4, new=16), add(s, 4, new=16)

@@ -44,9 +44,11 @@ class Engine:
         self.progress = 0
         self._run_step = run_step
         self._on_change = on_change
-        self._budget = TokenBudget(scheduler.limits.max_batch_tokens)
+        self._budget = TokenBudget(scheduler.limits)
         self._watchers: dict[Request, Watcher] = {}
         self._flights: deque[_Flight] = deque()
+        # When the oldest step in flight got the device to itself.
+        self._running_since = 0.0
         self._wake = asyncio.Event()
 
     @property
@@ -116,6 +118,8 @@ class Engine:
             self._run_step(step.chunks, lambda layers: self._layers_done(step, layers))
         )
         result.add_done_callback(lambda _: self._wake.set())
+        if not flights:
+            self._running_since = asyncio.get_running_loop().time()
         flights.append(_Flight(step, result))
         return True
 
@@ -126,7 +130,8 @@ class Engine:
             self._tell_all(step)
 
     def _land(self, flight: _Flight) -> None:
-        step = flight.step
+        step, now = flight.step, asyncio.get_running_loop().time()
+        took_s, self._running_since = now - self._running_since, now
         self.progress += 1
         try:
             tokens = flight.result.result()
@@ -138,7 +143,7 @@ class Engine:
             if flight.void:
                 self.scheduler.abandon(step)
             else:
-                self._budget.step_fitted()
+                self._budget.step_took(step.tokens, took_s)
                 self.scheduler.complete(step, tokens)
         self._tell_all(step)
 

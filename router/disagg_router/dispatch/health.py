@@ -41,6 +41,9 @@ def running_health(roster: Roster, *, split: bool, allow_local: bool) -> Health:
     if not roster.decodes:
         return Health(State.UNAVAILABLE, _none_ready(roster, "decode"))
     unpaired = _unpaired(roster) if split else []
+    if len(unpaired) < len(roster.decodes):
+        # A newcomer's first trial takes a moment, and placement prefers the others meanwhile.
+        unpaired = [decode for decode in unpaired if not _is_on_trial(decode, roster)]
     if unpaired:
         reason = _why_unpaired(unpaired[0], roster)
         if allow_local:
@@ -72,7 +75,7 @@ def start_up_obstacle(roster: Roster, *, split: bool) -> str | None:
 
 def start_up_patience_s(roster: Roster) -> float:
     loading = any(worker.state is State.STARTING for worker in roster.listed)
-    on_trial = any(p.info.incarnation not in d.pairings for d, p in _matching_pairs(roster))
+    on_trial = any(_is_on_trial(decode, roster) for decode in roster.decodes)
     return LOADING_WAIT_S if loading or on_trial else MISSING_WAIT_S
 
 
@@ -83,6 +86,14 @@ def _matching_pairs(roster: Roster) -> list[tuple[Worker, Worker]]:
         for prefill in roster.prefills
         if decode.info.fingerprint == prefill.info.fingerprint
     ]
+
+
+def _is_on_trial(decode: Worker, roster: Roster) -> bool:
+    return any(
+        prefill.info.fingerprint == decode.info.fingerprint
+        and prefill.info.incarnation not in decode.pairings
+        for prefill in roster.prefills
+    )
 
 
 def _unpaired(roster: Roster) -> list[Worker]:

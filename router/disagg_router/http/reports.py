@@ -77,6 +77,7 @@ def _worker_status(worker: Worker) -> Json:
         "fingerprint": info.fingerprint,
         "probes": info.probe_address,
         "requests": load.requests,
+        "waiting": load.waiting,
         "handoffs": load.handoffs,
         "kv": {
             "total": load.kv_total,

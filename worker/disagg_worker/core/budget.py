@@ -1,20 +1,38 @@
-"""How many tokens the next step may compute, given that steps can run out of memory."""
+"""How many tokens the next step may compute, so that it fits in memory and in its time."""
+
+import math
+
+from disagg_worker.core.limits import Limits
 
 RECOVERY_STEPS = 16
+# Until a step has been timed. Even a slow device computes these well within a stall's limit.
+FIRST_STEP_TOKENS = 256
 
 
 class TokenBudget:
-    """Halves when a step does not fit, and doubles again after a run of steps that did."""
-
-    def __init__(self, most: int) -> None:
-        self.tokens = self._most = most
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._fitting = limits.max_batch_tokens
+        self._timely = FIRST_STEP_TOKENS if limits.step_target_s < math.inf else self._fitting
         self._good_steps = 0
+
+    @property
+    def tokens(self) -> int:
+        # However slow the device is, every request in the batch gets its token.
+        return min(self._fitting, max(self._timely, self._limits.max_batch_size))
 
     def step_did_not_fit(self, step_tokens: int) -> None:
-        self.tokens = max(1, step_tokens // 2)
+        self._fitting = max(1, step_tokens // 2)
         self._good_steps = 0
 
-    def step_fitted(self) -> None:
+    def step_took(self, step_tokens: int, took_s: float) -> None:
+        """Each limit at most doubles: memory's after a run of good steps, time's after a quick
+        step that was large enough to tell."""
+        most, target_s = self._limits.max_batch_tokens, self._limits.step_target_s
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
-            self.tokens = min(self._most, self.tokens * 2)
+            self._fitting = min(most, self._fitting * 2)
+        if took_s > target_s:
+            self._timely = max(1, int(step_tokens * target_s / took_s))
+        elif took_s <= target_s / 2:
+            self._timely = max(self._timely, min(most, step_tokens * 2))

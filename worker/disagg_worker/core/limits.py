@@ -25,6 +25,8 @@ class Limits:
     chunking: Chunking = first_come
     # Plan and launch a step while the one before it still runs.
     overlap: bool = False
+    # Steps shrink to take no longer than this, so that a long prompt never looks like a stall.
+    step_target_s: float = math.inf
 
     def __post_init__(self) -> None:
         # The oldest request can always finish alone, which is why the pool cannot deadlock.

@@ -96,7 +96,9 @@ class Scheduler:
                 break
             reusable = request.reusable_tokens // self.limits.block_tokens
             matched = self.pool.match(request.hashes[:reusable])
-            if len(matched) < reusable and self._is_coming(request, len(matched)):
+            if len(matched) < reusable and any(
+                self._is_worth_waiting_for(other, request, len(matched)) for other in self.active
+            ):
                 continue
             fresh = self._blocks_to_start(request) - len(matched)
             if self.pool.cost(matched, fresh) + self._headroom() > self.pool.available:
@@ -125,16 +127,17 @@ class Scheduler:
         self.totals.preemptions += 1
         insort(self.waiting, request, key=_AGE)
 
-    def _is_coming(self, request: Request, index: int) -> bool:
-        """Whether an active request is about to fill that very block. Waiting for it means that a
-        burst of prompts with one prefix computes and transfers that prefix once."""
-        end = (index + 1) * self.limits.block_tokens
-        return self.limits.prefix_reuse and any(
-            other.computed < end <= len(other.tokens)
-            and other.state is not State.ENDED
-            and other.hashes[index] == request.hashes[index]
-            for other in self.active
-        )
+    def _is_worth_waiting_for(self, other: Request, request: Request, index: int) -> bool:
+        """Whether `other` is about to fill the block that `request` lacks first. Waiting means that
+        a burst of prompts with one prefix computes and transfers that prefix once."""
+        size = self.limits.block_tokens
+        if other.state is State.ENDED or other.computed >= (index + 1) * size:
+            return False
+        if other.state is State.RECEIVING:
+            # Its blocks come all at once, so they must be mostly the ones that are wanted.
+            index = max(index, (other.computed + other.reusable_tokens) // 2 // size)
+        theirs = other.hashes[index : index + 1]
+        return bool(theirs) and theirs == request.hashes[index : index + 1]
 
     def _blocks_to_start(self, request: Request) -> int:
         tokens = len(request.tokens)

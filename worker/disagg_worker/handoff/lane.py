@@ -117,8 +117,9 @@ class Lane:
             while not (reply := await self._call.read()).HasField("error"):
                 await self._replies.put(reply)
             error = error_from_wire(reply.error)
-            # A refusal that no retry can cure reaches the client with its own status.
-            self.failure = self._failed(error.message) if error.code.meaning.retryable else error
+            # A full queue is no failure, and a refusal that no retry can cure keeps its status.
+            passed_on = error.code is Code.OVERLOADED or not error.code.meaning.retryable
+            self.failure = error if passed_on else self._failed(error.message)
         except StreamEndedError as error:
             self.failure = self._failed(str(error))
         if self._deadline is not None and not self._deadline.expired():

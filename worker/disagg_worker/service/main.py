@@ -116,7 +116,7 @@ class _Process:
             self._crashed(error)
             return
         assert worker.site is not None
-        limit_s = seconds(self._engine.stall_timeout)
+        limit_s = self._engine.stall_timeout_s
         self._watchdog = Watchdog(worker.site.engine, limit_s, self._stalled)
         self._watchdog.start()
         log.info(
