@@ -1,0 +1,143 @@
+"""Attention against the reference. Every slot that a step must not read holds NaN."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from disagg_worker.kernels.interface import Batch, KvScales
+from disagg_worker.kernels.reference import ReferenceKernels
+from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
+
+
+def compare(
+    kernels,
+    lengths,
+    dtype,
+    *,
+    heads=4,
+    kv_heads=1,
+    head_dim=64,
+    block_tokens=16,
+    kv_dtype=None,
+    window=None,
+    scales=None,
+    sharpness=2,
+    **capacity,
+):
+    chunks, blocks = shuffled_chunks(lengths, block_tokens)
+    pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, kv_dtype or dtype)
+    for chunk in chunks:
+        oldest = max(chunk.start - window + 1, 0) if window else 0
+        live = torch.arange(oldest, chunk.end)
+        entries = torch.randn(len(live), 2, kv_heads, head_dim).to(pool.dtype)
+        pool[torch.tensor(chunk.blocks)[live // block_tokens], 1, :, :, live % block_tokens] = (
+            entries
+        )
+        # Reading a block that has left the window would be a fault.
+        chunk.blocks[: oldest // block_tokens] = [2**30] * (oldest // block_tokens)
+    batch, rows = padded_batch(kernels, chunks, **capacity), sum(new for _, new in lengths)
+    queries = torch.randn(batch.capacity.rows, heads * head_dim).to(dtype)
+    options = {"scale": sharpness * head_dim**-0.5, "window": window, "scales": scales}
+
+    device = kernels.device
+    actual = kernels.attention(queries.to(device), pool.to(device)[:, 1], batch, **options)
+    host_batch = Batch.from_chunks(chunks)
+    expected = ReferenceKernels().attention(queries[:rows], pool[:, 1], host_batch, **options)
+    assert_rows_match(actual[:rows].view(-1, head_dim), expected.view(-1, head_dim))
+    return batch
+
+
+def splits(merges):
+    return int((merges >= 0).sum())
+
+
+def test_a_ragged_mix_of_prefills_and_decodes(kernels, dtype):
+    lengths = [(0, 1), (70, 1), (0, 131), (37, 2), (0, 17), (200, 1), (150, 40)]
+    compare(kernels, lengths, dtype, heads=4, kv_heads=2)
+
+
+def test_decodes_that_end_on_each_side_of_a_block_and_a_tile(kernels, narrow):
+    compare(kernels, [(end - 1, 1) for end in (1, 15, 16, 17, 63, 64, 65, 127, 128, 129)], narrow)
+
+
+def test_prefills_that_start_and_end_on_each_side_of_a_tile_and_a_run(kernels, narrow):
+    lengths = [(0, 127), (0, 128), (0, 129), (126, 2), (127, 2), (128, 2), (127, 129)]
+    compare(kernels, lengths, narrow, heads=1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_tokens"),
+    [
+        (2, 2, 128, 8),
+        (9, 3, 64, 256),
+        (7, 1, 96, 32),
+        (8, 1, 80, 64),
+        (2, 1, 256, 128),
+        (40, 1, 6, 16),
+    ],
+)
+def test_any_group_head_and_block_size(kernels, narrow, heads, kv_heads, head_dim, block_tokens):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    compare(kernels, [(140, 21), (290, 1)], narrow, block_tokens=block_tokens, **shape)
+
+
+@pytest.mark.parametrize("shares", [2, 20])
+def test_a_long_decode_is_split_and_a_short_one_is_not(kernels, narrow, shares):
+    batch = compare(kernels, [(30, 1), (256 * shares - 7, 1)], narrow, decode_shares=shares)
+    assert splits(batch.decode_merges) == 1
+    assert batch.decode_pieces[0, -1] == shares
+
+
+def test_a_short_chunk_on_a_long_prefix_is_split(kernels, narrow):
+    batch = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, prefill_shares=4)
+    assert splits(batch.prefill_merges) == 2
+
+
+def test_drafts_are_verified_by_the_decode_kernel(kernels, dtype):
+    """In the second, a piece begins at a key that the first rows cannot see."""
+    lengths = [(0, 5), (62, 4), (9, 1), (300, 3)]
+    capacity = {"decode_rows": 5, "decode_shares": 4, "prefill_shares": 0}
+    compare(kernels, lengths, dtype, heads=8, **capacity)
+    assert splits(compare(kernels, [(254, 5)], dtype, window=3, **capacity).decode_merges) == 1
+
+
+@pytest.mark.parametrize("window", [1, 16, 65, 300, 2**40])
+def test_a_sliding_window_reads_nothing_older(kernels, narrow, window):
+    lengths = [(0, 70), (383, 35), (3, 1), (64, 1), (600, 1)]
+    compare(kernels, lengths, narrow, heads=2, window=window)
+
+
+def test_an_fp8_cache_with_scales(kernels, dtype):
+    lengths, scales = [(130, 20), (400, 1)], KvScales(key=0.3, value=5.0)
+    compare(kernels, lengths, dtype, kv_dtype=FP8, scales=scales)
+
+
+def test_a_cache_wider_or_narrower_than_the_activations(kernels, narrow):
+    compare(kernels, [(40, 9), (70, 1)], torch.float32, kv_dtype=narrow)
+    compare(kernels, [(40, 9), (70, 1)], narrow, kv_dtype=torch.float32)
+
+
+def test_scores_far_beyond_the_range_of_exp(kernels, narrow):
+    compare(kernels, [(130, 9), (600, 1)], narrow, sharpness=60)
+
+
+def test_nan_in_one_sequence_shows_in_its_rows_and_in_no_others(kernels, narrow):
+    chunks, blocks = shuffled_chunks([(300, 1), (5, 1), (20, 4), (20, 4)], 16)
+    pool = nan_pool(blocks, 1, 16, 64, narrow).normal_()
+    for chunk in chunks[::2]:
+        pool[chunk.blocks[0], 1, 0, 0, 0, 0] = torch.nan
+    batch = padded_batch(kernels, chunks)
+    queries = torch.randn(batch.capacity.rows, 128).to(kernels.device, narrow)
+    out = kernels.attention(queries, pool.to(kernels.device)[:, 1], batch, scale=0.1)
+    assert out[:10].isnan().any(1).tolist() == [True, False, *[True] * 4, *[False] * 4]
+
+
+def test_a_batch_of_padding_reads_no_block(kernels, narrow):
+    capacity = replace(kernels.fitted(shuffled_chunks([(0, 9)], 16)[0]), sequences=4)
+    batch = kernels.upload(capacity, [])
+    # Any block that the table named would lie far outside the pool.
+    batch.lists.fill_(2**30)
+    cache = nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1]
+    queries = torch.ones(9, 64, dtype=narrow, device=kernels.device)
+    assert kernels.attention(queries, cache, batch, scale=1.0).shape == queries.shape

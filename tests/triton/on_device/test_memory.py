@@ -1,0 +1,95 @@
+"""The copies for transfers, and offsets that need 64 bits."""
+
+import mmap
+
+import pytest
+import torch
+
+from disagg_worker.core.plan import Chunk
+from disagg_worker.kernels.interface import Batch, Matrix, Rope
+from disagg_worker.kernels.reference import ReferenceKernels
+from tests.support.paged import assert_rows_match
+
+
+def noise(kernels, size):
+    return torch.randint(256, (size,), dtype=torch.uint8).to(kernels.device)
+
+
+def untouched(kernels, count, dtype):
+    """On the host, memory that takes up room only where it is written."""
+    if kernels.device.type == "cuda":
+        return torch.zeros(count, dtype=dtype, device=kernels.device)
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [[], [(32, 0)], [(99_984, 16), (0, 16_384), (64, 0), (20_000, 16_400), (40_000, 49_136)]],
+)
+def test_gather_and_scatter_move_their_spans_and_nothing_else(kernels, spans):
+    pool, packed, other = (noise(kernels, 100_000) for _ in range(3))
+    total = sum(size for _, size in spans)
+    expected_packed = torch.cat([*(pool[at : at + size] for at, size in spans), packed[total:]])
+    expected_other = other.clone()
+    for at, size in spans:
+        expected_other[at : at + size] = pool[at : at + size]
+    kernels.gather(pool, spans, packed)
+    kernels.scatter(other, spans, packed)
+    assert torch.equal(packed, expected_packed)
+    assert torch.equal(other, expected_other)
+
+
+@pytest.mark.parametrize(
+    ("span", "problem"),
+    [
+        ((8, 16), "aligned"),
+        ((0, 24), "aligned"),
+        ((-16, 16), "outside"),
+        ((16, -16), "outside"),
+        ((112, 32), "outside"),
+        ((2**62, 2**62), "outside"),
+        ((0, 80), "do not fit"),
+    ],
+)
+def test_a_span_that_does_not_fit_is_refused(kernels, span, problem):
+    with pytest.raises(ValueError, match=problem):
+        kernels.scatter(noise(kernels, 128), [span], noise(kernels, 64))
+
+
+def test_copies_beyond_2_to_the_31_words(kernels):
+    far = 2**33 + 64
+    pool, sent = untouched(kernels, far + 64, torch.uint8), noise(kernels, 64)
+    back = torch.zeros_like(sent)
+    kernels.scatter(pool, [(far, 64)], sent)
+    kernels.gather(pool, [(far, 64)], back)
+    assert torch.equal(pool[far:], sent)
+    assert torch.equal(back, sent)
+
+
+def test_a_cache_beyond_2_to_the_31_elements(kernels, narrow):
+    block = (2, 1, 16, 64)
+    first = 2**31 // torch.Size(block).numel()
+    cache = untouched(kernels, (first + 10) * torch.Size(block).numel(), narrow).view(-1, *block)
+    near, reference = torch.zeros(10, *block, dtype=narrow), ReferenceKernels()
+    angles = torch.randn(160, 32)
+    rope = Rope(angles.cos(), angles.sin())
+    for start, rows in ((0, 140), (140, 1)):
+        qkv = torch.randn(rows, 3 * 64).to(narrow)
+        chunks = [Chunk([0] * rows, start, range(first, first + 10))]
+        batch = kernels.upload(kernels.fitted(chunks), chunks)
+        queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, cache, batch)
+        host_batch = Batch.from_chunks([Chunk([0] * rows, start, range(10))])
+        reference.rope_and_cache(qkv, rope, near, host_batch)
+        expected = reference.attention(queries.cpu(), near, host_batch, scale=0.1)
+        assert_rows_match(kernels.attention(queries, cache, batch, scale=0.1), expected)
+    assert_rows_match(cache[first:].flatten(1)[:9], near.flatten(1)[:9].float())
+
+
+def test_an_embedding_and_output_rows_beyond_2_to_the_31_elements(kernels, narrow):
+    last = 2**31 // 4096
+    table = untouched(kernels, (last + 1) * 4096, narrow).view(-1, 4096)
+    table[last].normal_()
+    chunks = [Chunk([last], 0, [0])]
+    batch = kernels.upload(kernels.fitted(chunks), chunks, output_rows=[last])
+    assert torch.equal(kernels.embed(Matrix(*table.shape, table), batch), table[last:])
+    assert torch.equal(kernels.select_outputs(table, batch), table[last:])
