@@ -1,8 +1,8 @@
 // Paged causal attention, with the softmax carried from one span of keys to the next.
 //
 // Spans start at multiples of kSpan in the sequence, so they depend on neither blocks nor chunks.
-// Each is packed into panels, padded with its last token, so unused slots are never read. A key that
-// a query must not see gets the weight 0, which changes no sum. Prefill and decode share this code.
+// Each is packed into panels, padded with its last token, so unused slots are never read. A key
+// that a query must not see gets the weight 0, which changes no sum. Decode runs the same code.
 #pragma once
 
 #include <limits>
@@ -77,8 +77,9 @@ class AttentionTask {
                   store(scores(i) + panel * kPanel, first);
                   store(scores(i) + panel * kPanel + kLanes, second);
                 });
-    for (Index i = 0; i < range_.count; ++i) raise_peak(i, visible_[i] - start, key_panels * kPanel);
-    for (Index i = 0; i < range_.count; ++i) weigh(i, key_panels * kPanel);
+    const Index width = key_panels * kPanel;
+    for (Index i = 0; i < range_.count; ++i) raise_peak(i, visible_[i] - start, width);
+    for (Index i = 0; i < range_.count; ++i) weigh(i, width);
     const Panels values{scratch_.values, ceil_div(tokens, kPerWord<T>), kValueStride, false};
     multiply<T>(weights(0), kSpan, range_.count, values, 0, value_panels(),
                 [this](Index i, Index panel, Floats first, Floats second) {
@@ -126,7 +127,8 @@ class AttentionTask {
 
   // One step of every value panel. In bfloat16 a word pairs a token with the next, and a panel's
   // vectors hold its even and its odd dimensions.
-  static ALWAYS_INLINE void pack_values(const Word* row, const Word* next, Index words, Word* step) {
+  static ALWAYS_INLINE void pack_values(const Word* row, const Word* next, Index words,
+                                        Word* step) {
     for (Index k = 0; k < words; k += kPanel / kPerWord<T>, step += kValueStride) {
       const Words a = load<Words>(row + k, words - k);
       if constexpr (kIsBf16<T>) {

@@ -1,8 +1,8 @@
 // A thread pool for cores that other processes use too.
 //
 // Nothing is assigned to a thread: each claims items when it is running, and a job is over when its
-// items are, so nobody waits for a helper that is asleep or was descheduled between claims. A thread
-// with nothing to do offers its core to others for a moment, and then sleeps.
+// items are, so nobody waits for a helper that is asleep or was descheduled between claims. A
+// thread with nothing to do offers its core to others for a moment, and then sleeps.
 #pragma once
 
 #include <atomic>
