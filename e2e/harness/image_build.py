@@ -113,6 +113,8 @@ class Builder:
         match words:
             case (".", target):
                 _copy_context(Path(f"{stage.root}{target}"))
+            case (file, target):
+                shutil.copy(REPO / file, f"{stage.root}{target}")
             case (origin, source, target):
                 other = self.build(origin.removeprefix("--from="))
                 _copy(Path(f"{other.root}{source}"), Path(f"{stage.root}{target}"), link=True)

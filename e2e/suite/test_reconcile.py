@@ -88,6 +88,7 @@ def test_every_deleted_child_comes_back_and_the_token_is_the_same(chat):
         ),
         ("deployments", "/spec/template/spec/containers/0/image", "example.invalid/other"),
         ("services", "/spec/selector", {"app": "other"}),
+        ("services", "/spec/ports/0/port", 9999),
         ("poddisruptionbudgets", "/spec/maxUnavailable", 0),
         ("networkpolicies", "/spec/ingress", [{}]),
     ],
