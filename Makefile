@@ -6,7 +6,7 @@ INSTALLED := .venv/installed
 PROTOC := .cache/protoc/bin
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
-.PHONY: e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -44,6 +44,9 @@ chaos: $(INSTALLED) ## Kill, freeze, drain and cut off real workers under 5,000 
 
 simulate: $(INSTALLED) ## Run 100,000 seeds of the simulator
 	$(BIN)/python -m tests.simulation $(or $(ARGS),--seeds 0:100000 --jobs 2)
+
+gpu-check: ## Test and time the GPU path; needs only a GPU, torch and Triton, and no install
+	@PYTHONPATH=api:worker$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
 
 e2e: $(INSTALLED) ## Test on a real control plane, without Docker; LWS_CRD names that CRD's file
 	$(BIN)/python -m pytest e2e/suite $(ARGS)

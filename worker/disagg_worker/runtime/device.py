@@ -3,6 +3,7 @@
 Nothing is decided here, so that all the logic above this layer runs without a GPU.
 """
 
+import gc
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -77,6 +78,7 @@ class CudaStream:
         return event.synchronize
 
     def graph_pool(self) -> Capture:
+        gc.collect()  # An old graph that was destroyed during a capture would spoil it.
         pool = torch.cuda.graph_pool_handle()
 
         def capture(work: Work) -> Work:

@@ -22,6 +22,7 @@ from disagg_api import rpc
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.spec import RoleName, Spec, seconds
 from disagg_worker.runtime.failures import DeviceError
+from disagg_worker.service.load_watchdog import loading_watched
 from disagg_worker.service.metrics import WorkerMetrics
 from disagg_worker.service.model_thread import load_model
 from disagg_worker.service.probes import add_grpc_health, serve_probes
@@ -107,11 +108,12 @@ class _Process:
     async def _start(self, host: str, neighbours: int) -> None:
         worker = self._worker
         try:
-            # First, since a missing UCX should not wait for the weights to be found out.
-            device = self._spec.device_for(self._role)
-            transport = await open_transport(self._engine.transport, host, device)
-            model = await load_model(self._spec, self._role, neighbours, worker.report)
-            await worker.start(model, transport)
+            with loading_watched(lambda: worker.detail, self._stalled):
+                # First, since a missing UCX should not wait for the weights to be found out.
+                device = self._spec.device_for(self._role)
+                transport = await open_transport(self._engine.transport, host, device)
+                model = await load_model(self._spec, self._role, neighbours, worker.report)
+                await worker.start(model, transport)
         except Exception as error:
             self._crashed(error)
             return

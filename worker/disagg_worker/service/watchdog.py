@@ -46,7 +46,7 @@ class Watchdog:
                 loop.call_soon_threadsafe(self._count_turn)
                 continue
             reason = f"the worker stalled: {what} for {self._steps.limit_s:g} s (stallTimeout)"
-            self._on_stall(reason, "\n".join([reason, *describe(engine), *_stacks()]))
+            self._on_stall(reason, "\n".join([reason, *describe(engine), *stacks()]))
             return
 
     def _count_turn(self) -> None:
@@ -76,7 +76,7 @@ def describe(engine: Engine) -> list[str]:
     return lines
 
 
-def _stacks() -> list[str]:
+def stacks() -> list[str]:
     frames = sys._current_frames()
     lines = []
     for thread in threading.enumerate():

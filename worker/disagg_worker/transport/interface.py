@@ -34,6 +34,10 @@ class LinkError(Exception):
     """The link is broken for good. Close it."""
 
 
+class UnsafeBuffersError(Exception):
+    """A link could not be cut off from its buffers. Only the end of the process does that."""
+
+
 class Link(Protocol):
     """Carries messages one way, from the worker that invited to the worker that connected.
 
@@ -49,8 +53,8 @@ class Link(Protocol):
         """Returns once every buffer is filled."""
 
     async def close(self) -> None:
-        """Once this returns, no buffer is touched again. It never waits for the peer, never
-        raises and may be called twice."""
+        """Once this returns, no buffer is touched again. It never waits for the peer, raises
+        only UnsafeBuffersError, and may be called twice."""
 
 
 class Invitation(Protocol):

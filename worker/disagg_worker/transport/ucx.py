@@ -17,7 +17,6 @@ has closed. HELD says that the sender had not, so such bytes never count as rece
 """
 
 import asyncio
-import logging
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,13 +26,18 @@ from typing import Any
 
 from disagg_worker import cuda_driver
 from disagg_worker.transport.channel import Channel
-from disagg_worker.transport.interface import Buffer, DeviceBuffer, Link, LinkError, Transport
+from disagg_worker.transport.interface import (
+    Buffer,
+    DeviceBuffer,
+    Link,
+    LinkError,
+    Transport,
+    UnsafeBuffersError,
+)
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
 from disagg_worker.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
 from disagg_worker.transport.ucx_routes import describe_endpoint
-
-log = logging.getLogger(__name__)
 
 _ADDRESS_LENGTH = struct.Struct("<H")
 _RECEIVED = b"R"
@@ -41,7 +45,8 @@ _HELD = b"H"
 _PROMPT_RETRIES = 16
 _PAUSE_STEP_S = 0.001
 _LONGEST_PAUSE_S = 0.05
-_ABORT_LIMIT_S = 1.0
+# Counted and not timed, as this process may be frozen between any two of them.
+_ABORT_ATTEMPTS = 2000
 
 
 async def open_ucx(host: str, *, cuda: bool = False) -> Transport:
@@ -135,12 +140,12 @@ class UcxLink:
 
     def _finish_aborted_requests(self) -> None:
         """This is local work: a copy that has begun, or a network card letting go of a buffer."""
-        deadline_s = time.monotonic() + _ABORT_LIMIT_S
-        while not all(request.completed for request, _ in self._in_flight):
-            if time.monotonic() > deadline_s:
-                log.error("UCX did not abort a closed link's requests; its worker is abandoned")
+        for attempt in range(_ABORT_ATTEMPTS):
+            if all(request.completed for request, _ in self._in_flight):
                 return
+            time.sleep(0 if attempt < _PROMPT_RETRIES else _PAUSE_STEP_S)
             self._worker.progress()
+        raise UnsafeBuffersError("UCX did not abort a closed link, and may still write its blocks")
 
     async def _transfer(self, messages: Sequence[Buffer], *, sending: bool) -> None:
         for batch in batches(messages):

@@ -1,0 +1,142 @@
+"""Host overhead: the share of a decode step in which the GPU has nothing to do.
+
+The real engine generates from random weights of Llama 3 8B's shape. Its time for a step is set
+against that of the same step on the GPU alone, between two events, queued behind another step.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.engine import Engine
+from disagg_worker.runtime.memory import memory_bytes_of
+from disagg_worker.runtime.sizing import estimate
+from disagg_worker.service.steps import device_steps
+from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt
+
+TARGET = 0.05
+FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+LLAMA_8B = (128256, 4096, 14336, 32, 32, 8)
+TOY = (259, 32, 32, 1, 2, 1)
+
+
+class RandomWeights:
+    def __init__(self, shapes, device):
+        self._shapes, self._device = shapes, device
+
+    def __contains__(self, name):
+        return name in self._shapes
+
+    def read(self, name, dtype):
+        shape = self._shapes[name]
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=dtype)
+        return torch.randn(shape, dtype=dtype, device=self._device) / shape[1] ** 0.5
+
+    def digest(self):
+        return "random"
+
+
+def load(settings, sizes):
+    from disagg_worker.runtime.device_loading import load_on_device
+
+    config = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(config | dict(zip(FIELDS, sizes, strict=True))))
+        resize = partial(estimate, settings, path, memory_bytes_of(settings.device))
+        sizing = resize(0)
+        weights = RandomWeights(sizing.architecture.tensor_shapes(), settings.device)
+        return load_on_device(settings, sizing, weights, resize, lambda line: None)
+
+
+async def engine_step(runner, limits, batch, context, count):
+    """The mean time from one full decode step to the next, and the middle one's chunks."""
+    run_step, starts = device_steps(runner, ThreadPoolExecutor(1)), []
+
+    def timed(chunks, on_layers):
+        if len(chunks) == batch and all(len(chunk.tokens) == 1 for chunk in chunks):
+            starts.append((time.perf_counter(), chunks))
+        return run_step(chunks, on_layers)
+
+    engine = Engine(Scheduler(limits), timed, lambda: None)
+    running = asyncio.create_task(engine.run())
+    prompts = [prompt(context, seed) for seed in range(batch)]
+    await asyncio.gather(*(generate(engine.submit, p, count, sampling=SEEDED) for p in prompts))
+    running.cancel()
+    # The first ones were launched behind the last prompt's step.
+    starts = starts[2:]
+    return (starts[-1][0] - starts[0][0]) / (len(starts) - 1), starts[len(starts) // 2][1]
+
+
+def device_step_s(runner, chunks):
+    if runner.device == "cpu":
+        start_s = time.perf_counter()
+        runner.run(chunks)
+        return time.perf_counter() - start_s
+    times_s = []
+    for _ in range(15):
+        results, events = [], [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        for event in events:
+            results.append(runner.launch(chunks))
+            with runner.model.stream.current():
+                event.record()
+        for result in results:
+            result()
+        events[1].synchronize()
+        times_s.append(events[0].elapsed_time(events[1]) / 1e3)
+    return statistics.median(times_s)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="only try it, under the interpreter")
+    toy = parser.parse_args().toy
+    os.environ["TRITON_INTERPRET"] = str(int(toy))
+    batches, context, count = ((1,), 2, 5) if toy else ((1, 8, 64), 1024, 128)
+    settings = replace(
+        SETTINGS,
+        device="cpu" if toy else "cuda",
+        dtype="float32" if toy else "bfloat16",
+        threads=None,
+        max_batch_size=max(batches),
+        max_batch_tokens=8192,
+        kv_max_tokens=max(batches) * 2048,
+        graph_sizes=batches,
+    )
+    runner = load(settings, TOY if toy else LLAMA_8B)
+    print("The interpreter: these figures mean nothing" if toy else torch.cuda.get_device_name())
+    print(f"batch  overlap  step ms  GPU ms  host overhead (target with overlap: < {TARGET:.0%})")
+    for batch in batches:
+        for overlap in (True, False):
+            limits = limits_for(runner, settings, overlap=overlap)
+            step_s, chunks = asyncio.run(engine_step(runner, limits, batch, context, count))
+            device_s = device_step_s(runner, chunks)
+            share = 1 - device_s / step_s
+            verdict = ("met" if share < TARGET else "MISSED") if overlap and not toy else ""
+            print(
+                f"{batch:5}  {'on' if overlap else 'off':>7}  {step_s * 1e3:7.2f}  "
+                f"{device_s * 1e3:6.2f}  {share:13.1%}  {verdict}"
+            )
+
+
+if __name__ == "__main__":
+    main()

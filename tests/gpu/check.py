@@ -1,0 +1,86 @@
+"""`make gpu-check`: tests and times the GPU path, with only what a bare GPU host has."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+
+NEEDED = {
+    "torch": "torch",
+    "triton": "triton",
+    "pytest": "pytest",
+    "numpy": "numpy",
+    "psutil": "psutil",
+    "xxhash": "xxhash",
+    "grpc": "grpcio",
+    "google.protobuf": "protobuf",
+    "huggingface_hub": "huggingface_hub",
+    "safetensors": "safetensors",
+    "tokenizers": "tokenizers",
+}
+PYTEST = ("pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestConfigWarning")
+# Each part is stopped at its limit, and together they stay under 10 minutes.
+PARTS = {
+    "kernels": (200, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
+    "end to end": (150, (*PYTEST, "tests/gpu/on_device"), ()),
+    "attention benchmark": (100, ("benchmarks.gpu",), ("--toy",)),
+    "step benchmark": (120, ("benchmarks.gpu_steps",), ("--toy",)),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=...", description=__doc__)
+    parser.add_argument(
+        "--toy",
+        action="store_true",
+        help="try this command itself under Triton's interpreter; kernel tests are only collected",
+    )
+    toy = parser.parse_args().toy
+    if missing := [package for module, package in NEEDED.items() if not is_installed(module)]:
+        sys.exit(f"gpu-check: {sys.executable} lacks {', '.join(missing)}; set PYTHON or add them")
+    where = "Triton's interpreter, at toy sizes" if toy else card()
+    print(f"gpu-check on {where}", flush=True)
+    os.environ.update(DISAGG_GPU_TESTS="1", TRITON_INTERPRET=str(int(toy)), HF_HUB_OFFLINE="1")
+    outcomes = {
+        name: run(name, command + toy_arguments, None) if toy else run(name, command, limit_s)
+        for name, (limit_s, command, toy_arguments) in PARTS.items()
+    }
+    print(f"\n== Summary: {where}")
+    for name, (outcome, took_s) in outcomes.items():
+        print(f"{name}: {outcome} ({took_s:.0f} s)")
+    sys.exit(any(outcome != "passed" for outcome, _ in outcomes.values()))
+
+
+def is_installed(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def card():
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit(
+            f"gpu-check needs an NVIDIA GPU, and torch {torch.__version__} sees none. Run it on a "
+            "GPU host, with a PYTHON that has a CUDA build of torch, or try it with ARGS=--toy"
+        )
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+
+
+def run(name, command, limit_s):
+    print(f"\n== {name}", flush=True)
+    start_s = time.monotonic()
+    try:
+        failed = subprocess.run([sys.executable, "-m", *command], timeout=limit_s).returncode
+        outcome = "FAILED" if failed else "passed"
+    except subprocess.TimeoutExpired:
+        outcome = "STOPPED at its time limit"
+    return outcome, time.monotonic() - start_s
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""In a real worker, prints each region that it hands off, and breaks its device on command."""
+
+import os
+import sys
+from pathlib import Path
+
+if "worker" in sys.orig_argv:
+    import torch
+
+    from disagg_worker.core.copy_plan import CopyPlanner
+    from disagg_worker.runtime import loading
+    from disagg_worker.runtime.device import InterpreterStream
+
+    real_plan, real_prepare = CopyPlanner.plan, loading._prepare_triton
+
+    def prepare(**mode):
+        """The self-check would take most of the tests' time. `gpu-check --toy` runs it."""
+        real_prepare(**mode)
+        from disagg_worker.kernels.triton import self_check
+
+        self_check.check = lambda kernels, probe: None
+
+    def plan(self, region, *blocks):
+        print(region, flush=True)
+        return real_plan(self, region, *blocks)
+
+    def wait():
+        if Path(os.environ["FAULT_ORDERS"], f"cuda_error-{os.getpid()}").exists():
+            raise torch.AcceleratorError("CUDA error: uncorrectable ECC error\nFor debugging...")
+
+    loading._prepare_triton = prepare
+    CopyPlanner.plan = plan
+    InterpreterStream.record = lambda self: wait

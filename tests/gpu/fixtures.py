@@ -1,0 +1,47 @@
+"""Shared by the two folders that run in processes of their own."""
+
+import pytest
+
+from tests.gpu.harness import DEVICE, GREEDY, SEEDED, continuation, prompt, reference_for
+from tests.support.models import tiny_model
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Its second layer has a window."""
+    window = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
+    return tiny_model(tmp_path_factory.mktemp("model"), "qwen2", small_vocabulary=True, **window)
+
+
+@pytest.fixture(scope="session")
+def reference(model):
+    return reference_for(model)
+
+
+@pytest.fixture(scope="session")
+def jobs():
+    """Two chunks, a whole block and a short prompt; a GPU has time for answers that span blocks."""
+    count = 3 if DEVICE == "cpu" else 40
+    return [(prompt(38), count, GREEDY), (prompt(16), count + 1, SEEDED), (prompt(3), 2, GREEDY)]
+
+
+@pytest.fixture(scope="session")
+def expected(reference, jobs):
+    return [continuation(reference, *job) for job in jobs]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def probes():
+    """What the loader asked to have checked. The interpreter is slow, so there it is not run."""
+    from disagg_worker.kernels.triton import self_check
+
+    real, asked = self_check.check, []
+
+    def check(kernels, probe):
+        if DEVICE == "cuda" and probe not in asked:
+            real(kernels, probe)
+        asked.append(probe)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(self_check, "check", check)
+        yield asked

@@ -1,0 +1,130 @@
+"""Runners and workers made with only what a bare GPU host has: no pydantic, UCX or install."""
+
+import asyncio
+import contextlib
+import os
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from disagg_api import rpc
+from disagg_worker.core.layout import blocks_for
+from disagg_worker.core.limits import Limits
+from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.request import Finish, Generation, Peer, Request
+from disagg_worker.runtime.loading import load
+from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.service.steps import put_to_work
+from disagg_worker.service.worker import Identity, Worker
+from disagg_worker.transport import open_transport
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+GREEDY = Sampling()
+SEEDED = Sampling(temperature=0.9, top_k=40, top_p=0.9, seed=7)
+SETTINGS = RuntimeSettings(
+    model="",
+    revision=None,
+    dtype="float32",
+    device=DEVICE,
+    kernels="triton",
+    threads=1,
+    max_seq_len=None,
+    max_batch_size=4,
+    max_batch_tokens=32,
+    block_tokens=16,
+    kv_dtype="auto",
+    kv_memory_fraction=0.85,
+    kv_max_tokens=1024,
+    graph_sizes=(2, 4),
+    neighbours=1,
+)
+
+
+def runner_for(model, **changes):
+    return load(replace(SETTINGS, model=str(model), **changes), lambda line: None)
+
+
+def reference_for(model, **changes):
+    return runner_for(model, device="cpu", kernels="reference", **changes)
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(3, 259), k=length)
+
+
+def continuation(runner, tokens, count, sampling=GREEDY, banned=()):
+    """What a host runner generates, with no cache, batch or overlap."""
+    tokens = list(tokens)
+    table = range(blocks_for(len(tokens) + count, runner.layout.block_tokens))
+    for _ in range(count):
+        tokens += runner.run([Chunk(tokens, 0, table, sampling, banned)])
+    return tokens[-count:]
+
+
+def limits_for(runner, settings=SETTINGS, **changes):
+    return Limits(
+        block_count=runner.block_count,
+        block_tokens=runner.layout.block_tokens,
+        vocab_size=runner.vocab_size,
+        max_seq_len=runner.max_seq_len,
+        max_batch_size=settings.max_batch_size,
+        max_batch_tokens=settings.max_batch_tokens,
+        **changes,
+    )
+
+
+@contextlib.asynccontextmanager
+async def serving(role, runner, *, overlap, transport="tcp"):
+    """A real worker, with its gRPC server, on this event loop."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    crashes = []
+    identity = Identity(role, role, f"127.0.0.1:{port}", "", 0)
+    worker = Worker(identity, rpc.GrpcDialer("secret"), crashes.append)
+    server = rpc.create_server(worker, "secret", "127.0.0.1", port)
+    await server.start()
+    links = await open_transport(transport, "127.0.0.1")
+    limits = limits_for(runner, overlap=overlap)
+    try:
+        await worker.start(put_to_work(runner, ThreadPoolExecutor(1), limits, transport), links)
+        yield worker
+        # A step that is still in flight would keep one of the runner's slots.
+        while worker.site.engine.in_step:
+            await asyncio.sleep(0.01)
+    finally:
+        await worker.stop()
+        await server.stop(None)
+        await links.close()
+        assert not crashes
+
+
+async def generate(submit, tokens, count, **wanted):
+    """`submit` is a worker's `generate`, or an engine's `submit`."""
+    request = Request(list(tokens), Generation(len(tokens) + count, **wanted))
+    ended = asyncio.Event()
+    submit(request, lambda _: request.outcome and ended.set())
+    await asyncio.wait_for(ended.wait(), 240)
+    assert request.outcome is Finish.LENGTH
+    return request.tokens[len(tokens) :]
+
+
+def handed_off(prefill_runner, decode_runner, jobs, *, overlap, transport="tcp"):
+    """Runs (prompt, count, sampling) jobs at once, each through a hand-off."""
+
+    async def run():
+        async with (
+            serving("prefill", prefill_runner, overlap=overlap, transport=transport) as prefill,
+            serving("decode", decode_runner, overlap=overlap, transport=transport) as decode,
+        ):
+            peer = Peer(prefill.identity.address, prefill.identity.incarnation)
+            answers = await asyncio.gather(
+                *(
+                    generate(decode.generate, tokens, count, sampling=sampling, prefill=peer)
+                    for tokens, count, sampling in jobs
+                )
+            )
+            assert decode.site.totals.handoffs == len(jobs)
+            return answers
+
+    return asyncio.run(run())

@@ -1,0 +1,1 @@
+from tests.gpu.fixtures import expected, jobs, model, probes, reference  # noqa: F401

@@ -1,0 +1,103 @@
+"""A random model on the GPU, or under the interpreter, against the reference kernels."""
+
+import contextlib
+
+import pytest
+import torch
+
+from disagg_worker.core.plan import Chunk
+from disagg_worker.kernels.triton.batch import BatchWriter
+from tests.gpu.harness import DEVICE, GREEDY, handed_off, prompt, reference_for, runner_for
+
+ON_GPU = DEVICE == "cuda"
+MODES = [(True, True), (False, False), *([(True, False), (False, True)] if ON_GPU else [])]
+PRECISIONS = [("bfloat16", "auto"), ("bfloat16", "fp8")] if ON_GPU else [("float32", "fp8")]
+
+
+@pytest.fixture(scope="module")
+def graphed(model):
+    return runner_for(model)
+
+
+@pytest.mark.parametrize(("graphs", "overlap"), MODES)
+def test_two_workers_and_a_hand_off_give_the_tokens_of_the_reference(
+    model, graphed, jobs, expected, graphs, overlap
+):
+    decode = graphed if graphs else runner_for(model, graph_sizes=())
+    decode.pool_bytes.fill_(255)
+    decode.model.device.settle()
+    prefill = runner_for(model, graph_sizes=())
+    assert handed_off(prefill, decode, jobs, overlap=overlap) == expected
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), PRECISIONS)
+def test_in_low_precision_each_token_is_nearly_the_best_of_the_reference(
+    model, jobs, dtype, kv_dtype
+):
+    prefill, decode = (runner_for(model, dtype=dtype, kv_dtype=kv_dtype) for _ in range(2))
+    reference = reference_for(model, dtype=dtype, kv_dtype=kv_dtype)
+    assert decode.fingerprint == reference.fingerprint
+    tokens, count, _ = jobs[0]
+    (answer,) = handed_off(prefill, decode, jobs[:1], overlap=True)
+    shortfall = 0
+    for index, token in enumerate(answer):
+        (logits,) = reference.logits([Chunk(tokens + answer[:index], 0, range(8), GREEDY)])
+        shortfall += (logits.max() - logits[token]) / logits.std()
+    # A token drawn at random falls short by nearly 3.
+    assert shortfall / count < 0.3
+
+
+def test_the_kernels_are_checked_at_the_shape_of_the_model(graphed, probes):
+    first = probes[0]
+    assert (first.heads, first.kv_heads, first.head_dim, first.block_tokens) == (4, 2, 16, 16)
+
+
+def changed_blocks(runner):
+    """Three requests decode in a graph of four rows, after a step that filled all four."""
+    runner.run([Chunk([5], 0, [block], GREEDY) for block in (1, 2, 3, 4)])
+    runner.pool_bytes.fill_(0)
+    runner.model.device.settle()
+    runner.run([Chunk([5], 0, [block], GREEDY) for block in (7, 8, 9)])
+    return runner.pool_bytes.view(runner.block_count, -1).any(1).nonzero().flatten().tolist()
+
+
+def test_padded_rows_touch_no_block(graphed):
+    assert changed_blocks(graphed) == [7, 8, 9]
+
+
+def test_padding_that_points_at_a_block_would_be_noticed(graphed, monkeypatch):
+    real = BatchWriter._put
+
+    def put(self, name, values, padding):
+        real(self, name, values, 3 if name == "row_tables" else padding)
+
+    monkeypatch.setattr(BatchWriter, "_put", put)
+    assert changed_blocks(graphed) != [7, 8, 9]
+
+
+@contextlib.contextmanager
+def synchronizing_is_an_error():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+# Without a GPU, interpreted/test_strict_device.py shows the same.
+if ON_GPU:
+
+    @pytest.mark.parametrize("graph_sizes", [(), (2,)])
+    def test_launching_makes_no_host_synchronization(model, graph_sizes):
+        runner = runner_for(model, graph_sizes=graph_sizes)
+        with synchronizing_is_an_error():
+            first = runner.launch([Chunk(prompt(9), 0, [1], GREEDY)])
+            second = runner.launch([Chunk([0], 9, [1], GREEDY, carried_from=0)])
+            with pytest.raises(RuntimeError, match="synchroniz"):
+                runner.pool_bytes[0].item()
+        assert None not in first() + second()
+
+    def test_the_default_pool_fills_its_share_of_the_card(model):
+        runner = runner_for(model, kv_max_tokens=None, kv_memory_fraction=0.5)
+        share = runner.pool_bytes.nbytes / torch.cuda.mem_get_info()[1]
+        assert 0.35 < share < 0.5

@@ -1,0 +1,175 @@
+"""A stand-in for CUDA that is as unkind as CUDA may be, over Triton's interpreter.
+
+Nothing on a stream runs until someone waits for an event after it, so a missing wait or a reused
+pinned buffer gives wrong results. A graph replays the launches that it recorded, with the very
+arguments. Whatever would make the host wait for a stream raises HostSynchronizationError.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from functools import partial
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from triton.runtime.interpreter import InterpretedFunction
+
+from disagg_worker.transport.interface import DeviceBuffer
+
+_READS = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__", "__float__"}
+_READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_interpreter = threading.Lock()
+_thread = threading.local()
+
+
+class HostSynchronizationError(AssertionError):
+    pass
+
+
+class StrictDevice:
+    where = torch.device("cpu")
+
+    def __init__(self):
+        self.streams = []
+        self.peak = 0
+        self._pinned = {}
+
+    def stream(self, *, urgent=False):
+        self.streams.append(LateStream(self))
+        return self.streams[-1]
+
+    def pinned(self, size_bytes):
+        with torch.utils._python_dispatch._disable_current_modes():
+            memory = torch.full((size_bytes,), 255, dtype=torch.uint8)
+        self._pinned[memory.data_ptr()] = memory
+        return memory
+
+    def is_pinned(self, tensor):
+        return tensor.untyped_storage().data_ptr() in self._pinned
+
+    def expose(self, data):
+        return DeviceBuffer(data.data_ptr(), data.nbytes, data)
+
+    def settle(self):
+        for stream in self.streams:
+            stream.record()()
+
+    def peak_bytes(self):
+        return self.peak
+
+
+class LateStream:
+    def __init__(self, device):
+        self.device = device
+        self.waiting = deque()
+        self.done = 0
+        self.replays = 0
+        # Each launch from Python, with its grid, its scalars and the shapes of its tensors.
+        self.trace = []
+        self._launched = 0
+        self._graph = None
+
+    @contextlib.contextmanager
+    def current(self):
+        _thread.stream = self
+        try:
+            with _NoReading(), _Deferring(self):
+                yield
+        finally:
+            _thread.stream = None
+
+    def launch(self, name, arguments, work):
+        self.trace.append((name, tree_map(_shape_or_value, arguments)))
+        if self._graph is None:
+            self._enqueue(work)
+        else:
+            self._graph.append(work)
+
+    def record(self):
+        assert self._graph is None, "an event recorded in a graph cannot be waited for"
+        return partial(self._run_until, self._launched)
+
+    def graph_pool(self):
+        return self._capture
+
+    def _capture(self, work):
+        self._graph = graph = []
+        try:
+            with self.current():
+                work()
+        finally:
+            self._graph = None
+
+        def replay():
+            assert _thread.stream is self, "a graph is replayed on the current stream"
+            self.replays += 1
+            for launch in graph:
+                self._enqueue(launch)
+
+        return replay
+
+    def _enqueue(self, work):
+        self.waiting.append(work)
+        self._launched += 1
+
+    def _run_until(self, count):
+        if getattr(_thread, "stream", None):
+            raise HostSynchronizationError("a wait for an event, among launches")
+        with _interpreter:
+            while self.done < count:
+                self.done += 1
+                self.waiting.popleft()()
+
+
+def defer_triton_launches(patch):
+    real = InterpretedFunction.run
+
+    def run(kernel, *args, **kwargs):
+        work = partial(real, kernel, *args, **kwargs)
+        if stream := getattr(_thread, "stream", None):
+            stream.launch(kernel.fn.__name__, (args, kwargs), work)
+        else:
+            work()
+
+    patch.setattr(InterpretedFunction, "run", run)
+
+
+class _NoReading(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in _READS:
+            raise HostSynchronizationError(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class _Deferring(TorchDispatchMode):
+    def __init__(self, stream):
+        super().__init__()
+        self._stream = stream
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        work = partial(func, *args, **(kwargs or {}))
+        if _READING_TAGS & set(func.tags) or self._is_blocking_copy(func, args):
+            raise HostSynchronizationError(str(func))
+        if func.is_view:
+            return work()
+        if func._schema.is_mutable:
+            self._stream.launch(str(func), (args, kwargs), work)
+            return args[0]
+        result = work()
+        result.fill_(torch.nan if result.is_floating_point() else 127)
+        allocates = "empty" in func.__name__
+        self._stream.launch(str(func), (args, kwargs), lambda: allocates or result.copy_(work()))
+        return result
+
+    def _is_blocking_copy(self, func, args):
+        if func is not torch.ops.aten.copy_.default or args[2:] == (True,):
+            return False
+        return any(map(self._stream.device.is_pinned, tree_leaves(args[:2])))
+
+
+def _shape_or_value(argument):
+    if isinstance(argument, torch.Tensor):
+        return f"{argument.dtype} {tuple(argument.shape)} {argument.stride()}"
+    return argument

@@ -1,0 +1,49 @@
+"""Runs what needs Triton's interpreter, and `make gpu-check` as a bare host would."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# What the project installs, and a GPU host that has only torch's world does not.
+ABSENT = ("pydantic", "ucxx", "grpc_health", "orjson", "kopf", "kubernetes_asyncio", "openai")
+
+
+def run(command, **environment):
+    return subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def gpu_check(*arguments, **environment):
+    return run(["make", "-s", "gpu-check", *arguments], **environment)
+
+
+def test_the_gpu_path_holds_on_a_strict_stand_in_for_cuda():
+    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu/interpreted"]
+    result = run(command, DISAGG_GPU_TESTS="1", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_gpu_check_runs_without_the_packages_that_a_bare_host_lacks(tmp_path):
+    for name in ABSENT:
+        (tmp_path / f"{name}.py").write_text(
+            f"raise ModuleNotFoundError('no {name}', name='{name}')"
+        )
+    result = gpu_check(
+        f"PYTHON={sys.executable}",
+        "ARGS=--toy",
+        PYTHONPATH=str(tmp_path),
+        PYTEST_ADDOPTS="-p no:asyncio",
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count(": passed (") == 4
+    assert "host overhead" in result.stdout
+
+
+def test_gpu_check_without_a_gpu_says_so():
+    result = gpu_check(f"PYTHON={sys.executable}", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode != 0
+    assert "gpu-check needs an NVIDIA GPU" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,76 @@
+"""What a UCX link says of itself: the transport in use, and an abort that does not end."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from disagg_worker.transport import ucx
+from disagg_worker.transport.interface import UnsafeBuffersError
+from disagg_worker.transport.ucx_routes import RouteLog
+
+TWO_LINKS = """
+import asyncio, logging
+from disagg_worker.transport import open_transport
+
+async def main():
+    transport = await open_transport("ucx", "127.0.0.1")
+    for _ in range(2):
+        invitation = transport.invite()
+        out, back = await asyncio.gather(invitation.accepted(), transport.connect(invitation.text))
+        data = [memoryview(bytearray(16))]
+        await asyncio.gather(out.send(data), back.receive(data))
+    await transport.close()
+
+logging.basicConfig(level="INFO", format="%(levelname)s %(message)s")
+asyncio.run(main())
+"""
+
+
+def table(memory, route):
+    return (
+        f"# | ucp_context_1 inter-node cfg#0 | tagged message by ucp_tag_send* from {memory} |\n"
+        "# |    1..99 | (?) rendezvous fragmented copy-in copy-out | tcp/eth0 |\n"
+        f"# | 100..inf | (?) rendezvous zero-copy read from remote  | {route} |\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("allowed", "level", "route"),
+    [("sysv", "INFO", "over sysv/memory"), ("tcp", "WARNING", "over TCP (tcp/lo)")],
+)
+def test_the_transport_in_use_is_logged_once_for_a_peer_and_tcp_is_a_warning(allowed, level, route):
+    result = subprocess.run(
+        [sys.executable, "-c", TWO_LINKS],
+        env=os.environ | {"UCX_TLS": allowed},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    for way in ("to", "from"):
+        line = f"{level} UCX moves KV {way} 127.0.0.1 (host memory) {route}"
+        assert result.stderr.count(line) == 1, result.stderr
+
+
+def test_gpu_memory_has_a_route_of_its_own_and_a_change_is_logged(caplog):
+    caplog.set_level("INFO")
+    routes = RouteLog()
+    for route in ("50% on rc/mlx5_0:1 and 50% on rc/mlx5_1:1", "tcp/eth0", "tcp/eth0"):
+        description = table("cuda/GPU0", route) + table("host memory", "cma/memory")
+        routes.note("peer", description, sending=True, on_gpu=True)
+    assert [record.levelname for record in caplog.records] == ["INFO", "WARNING"]
+    assert caplog.messages[0].endswith("(GPU memory) over rc/mlx5_0:1, rc/mlx5_1:1")
+
+
+async def test_an_abort_that_never_ends_is_fatal_and_keeps_its_buffers(monkeypatch):
+    monkeypatch.setattr(ucx, "_ABORT_ATTEMPTS", 20)
+    link = ucx.UcxLink(Mock(), Mock())
+    link._endpoint, link._worker = Mock(), Mock()
+    link._in_flight.append((SimpleNamespace(completed=False), memoryview(b"block")))
+    with pytest.raises(UnsafeBuffersError):
+        await link.close()
+    assert link._worker.progress.call_count == 20
+    assert link._in_flight
