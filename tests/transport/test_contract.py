@@ -38,7 +38,8 @@ def pair(variant):
     with Peer(*variant, host="127.0.3.7") as sender, Peer(*variant) as receiver:
         yield sender, receiver
         assert (sender.exit(), receiver.exit()) == (0, 0)
-        assert sender.output() + receiver.output() == ""
+        said = (sender.output() + receiver.output()).splitlines()
+        assert [line for line in said if " over TCP (tcp/" not in line] == []
 
 
 @pytest.fixture

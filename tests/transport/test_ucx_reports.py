@@ -31,8 +31,10 @@ asyncio.run(main())
 
 
 def table(memory, route):
+    """As UCX 1.22 prints it, with the title on a line of its own. The real links use 1.21."""
     return (
-        f"# | ucp_context_1 inter-node cfg#0 | tagged message by ucp_tag_send* from {memory} |\n"
+        "# | ucp_context_1 inter-node cfg#0 |\n"
+        f"# | tagged message by ucp_tag_send* from {memory} |\n"
         "# |    1..99 | (?) rendezvous fragmented copy-in copy-out | tcp/eth0 |\n"
         f"# | 100..inf | (?) rendezvous zero-copy read from remote  | {route} |\n"
     )

@@ -11,7 +11,7 @@ import re
 log = logging.getLogger(__name__)
 
 MAX_REMEMBERED_PEERS = 4096
-_TITLE = re.compile(r"\| [^|]*cfg#\d+ \|(.*)\|")
+_TITLE = re.compile(r"by ucp_\S+ from ([^|]*)")
 _LARGEST_SIZES = re.compile(r"\|\s+\d+\.\.inf \|.*\|(.*)\|")
 _RESOURCE = re.compile(r"\w+/[^\s,]+")
 
