@@ -305,6 +305,22 @@ async def test_a_request_that_makes_progress_survives_many_unrelated_kills(clust
     assert is_right(generation)
 
 
+@in_virtual_time
+async def test_a_worker_that_came_back_is_not_held_against_a_request_when_it_dies_later(cluster):
+    workers = await cluster.start("d1", "d2", "d3", "d4")
+    for worker in workers[:3]:
+        worker.hold_after = 0
+    generation = cluster.submit()
+    await sleep(1)
+    cluster.cut("d1")
+    await sleep(0.5)
+    for address in ("d1", "d2", "d3"):
+        cluster.kill(address)
+        await sleep(0.2)
+    await sleep(10)
+    assert is_right(generation)
+
+
 @pytest.mark.parametrize("fault", ["cut", "drain"])
 @in_virtual_time
 async def test_cut_connections_and_drains_are_not_deaths(cluster, fault):

@@ -104,10 +104,10 @@ class _Run:
             self._world.violate(Check.BYSTANDERS_UNHARMED, detail)
 
     async def _check_fresh_request(self):
-        decodes = [w.service.site.totals for w in self._cluster.workers if w.role == "decode"]
         for _ in range(FRESH_REQUESTS):
             await self._require(self._not_ready, Check.RECOVERS)
             await self._require(self._still_held, Check.NO_BLOCK_LOST)
+            decodes = [w.service.site.totals for w in self._cluster.workers if w.role == "decode"]
             handoffs, answers = sum(t.handoffs for t in decodes), self._world.hits[Path.ANSWERED]
             await self._send(fresh_request(self._scenario, len(self._cluster.clients)))
             await self._require(self._unanswered, Check.RECOVERS)

@@ -195,6 +195,7 @@ def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
     add(s, 3, new=1)
     request = add(s, 4, new=2)
     first, second = begin(s), begin(s)
+    assert len(first.chunks[1].blocks) == 1, "a running step's table must not change"
     (chunk,) = second.chunks
     assert (chunk.start, chunk.carried_from, len(chunk.blocks)) == (4, 1, 2)
     assert with_carried(second.chunks, [8, 9])[0].tokens == [9]
@@ -230,6 +231,7 @@ def test_logits_that_are_not_finite_fail_only_their_request():
         (29, {}, Code.CONTEXT_LENGTH_EXCEEDED, "prompt"),
         (33, {"new": 0}, Code.CONTEXT_LENGTH_EXCEEDED, "prompt"),
         (2, {"stop_tokens": (10**6,)}, Code.INVALID_REQUEST, "stop_token_ids"),
+        (2, {"stop_tokens": (1,) * 513}, Code.INVALID_REQUEST, "stop_token_ids"),
         (2, {"sampling": Sampling(float("nan"))}, Code.INVALID_REQUEST, "temperature"),
         (2, {"sampling": Sampling(top_p=0)}, Code.INVALID_REQUEST, "top_p"),
     ],

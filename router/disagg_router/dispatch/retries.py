@@ -5,6 +5,7 @@ the prefill worker died. So a failure only names suspects, and what becomes of t
 request never waits for that, unless the answer could make it one that has killed three workers.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,8 @@ class Life:
     fate: Literal["unknown", "dead", "retired"] = "unknown"
     # When its session ended, unless it has come back since.
     lost_at: float | None = None
+    # When it last came back, healthy, from a lost session.
+    returned_at: float = -math.inf
 
 
 class Suspect(NamedTuple):
@@ -122,6 +125,8 @@ def _known_at(suspect: Suspect) -> float:
 
 def _is_cleared(suspect: Suspect, now: float) -> bool:
     life = suspect.life
+    if life.returned_at > suspect.since:
+        return True
     if life.fate != "unknown":
         return life.fate == "retired"
     return life.lost_at is None and now >= _known_at(suspect)

@@ -96,6 +96,8 @@ class Worker:
         if info.incarnation != self.life.incarnation:
             self._seal_fate(died=True)
             self.life = Life(info.incarnation, first_seen_at=now)
+        if self.life.lost_at is not None and info.state == pb.WORKER_STATE_READY:
+            self.life.returned_at = now
         self.life.lost_at = None
         self.connected = True
         self.info = info

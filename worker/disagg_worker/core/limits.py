@@ -8,6 +8,8 @@ from disagg_worker.core.chunking import Chunking, first_come
 from disagg_worker.core.plan import Sampling
 from disagg_worker.core.request import Request
 
+MAX_STOP_TOKENS = 512
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -50,6 +52,9 @@ class Limits:
             return
         if wanted.max_length <= len(tokens):
             raise RequestError(Code.INVALID_REQUEST, "max_tokens must be 1 or more", "max_tokens")
+        if len(wanted.stop_tokens) > MAX_STOP_TOKENS:
+            message = f"stop_token_ids may have at most {MAX_STOP_TOKENS} entries"
+            raise RequestError(Code.INVALID_REQUEST, message, "stop_token_ids")
         self._check_ids(list(wanted.stop_tokens), "stop_token_ids")
         _check_sampling(wanted.sampling)
 

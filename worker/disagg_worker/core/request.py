@@ -137,11 +137,12 @@ class Request:
         end = start + size
         carried_from = last_index if end > len(self.tokens) else None
         tokens = self.tokens[start:end] or [PLACEHOLDER_TOKEN]
-        wanted = self.generation
+        # A copy, since planning the next step may lengthen the table while the model reads it.
+        blocks, wanted = tuple(self.blocks), self.generation
         if wanted is None or end < len(self.tokens):
-            return Chunk(tokens, start, self.blocks)
+            return Chunk(tokens, start, blocks)
         banned = wanted.stop_tokens if end < wanted.min_length else ()
-        return Chunk(tokens, start, self.blocks, wanted.sampling, banned, carried_from)
+        return Chunk(tokens, start, blocks, wanted.sampling, banned, carried_from)
 
     def append(self, token: int) -> Finish | None:
         assert self.generation is not None

@@ -50,7 +50,6 @@ class Lane:
             block_tokens=site.layout.block_tokens,
             trial=trial,
         )
-        echo = bytearray(trial_bytes)
         async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(open=hello))
             opened = (await self._replies.get()).opened
@@ -60,7 +59,7 @@ class Lane:
             except ValueError as error:
                 raise self._failed(str(error)) from None
             self._link = await site.transport.connect(opened.invitation)
-            await self._link.receive([memoryview(echo)])
+            echo = await site.memory.receive_trial(self._link, trial_bytes)
         if echo != trial:
             raise self._failed("the trial transfer arrived changed")
 

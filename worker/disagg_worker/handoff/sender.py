@@ -54,7 +54,7 @@ async def _serve(site: Site, stream: PrefillStream, check_willing: Callable[[], 
                 link = await invitation.accepted()
             finally:
                 await uninterrupted(invitation.withdraw())
-            await link.send([memoryview(bytearray(call.open.trial))])
+            await site.memory.send_trial(link, call.open.trial)
         for number in itertools.count():
             call = await stream.read()
             check_willing()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from disagg_worker.core.layout import blocks_for
+from disagg_worker.core.limits import MAX_STOP_TOKENS
 from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.interface import Batch
 from disagg_worker.kernels.triton import TritonKernels
@@ -27,7 +28,6 @@ from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import Sizing
 
 STEPS_IN_FLIGHT = 2
-MAX_STOP_TOKENS = 512
 # A prompt's KV can leave in this many parts, all but the last while its step still runs.
 LAYER_GROUPS = 4
 _REMEMBERED_SHAPES = 256

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_worker.core.limits import Limits
@@ -55,7 +54,7 @@ def host_steps(runner: Runner, thread: Executor) -> RunStep:
         previous = runner.run(with_carried(chunks, previous))
         return previous
 
-    return lambda chunks, _: asyncio.wrap_future(thread.submit(run, _frozen(chunks)))
+    return lambda chunks, _: asyncio.wrap_future(thread.submit(run, chunks))
 
 
 def device_steps(runner: "DeviceRunner", thread: Executor) -> RunStep:
@@ -74,14 +73,9 @@ def device_steps(runner: "DeviceRunner", thread: Executor) -> RunStep:
         def launch(chunks: Sequence[Chunk]) -> Future[Tokens]:
             return waiter.submit(runner.launch(chunks, launched_layers))
 
-        return _result(thread.submit(launch, _frozen(chunks)))
+        return _result(thread.submit(launch, chunks))
 
     return run_step
-
-
-def _frozen(chunks: Sequence[Chunk]) -> list[Chunk]:
-    """Planning the next step can lengthen a block table while the thread reads it."""
-    return [replace(chunk, blocks=tuple(chunk.blocks)) for chunk in chunks]
 
 
 async def _result(launched: Future[Future[Tokens]]) -> Tokens:
