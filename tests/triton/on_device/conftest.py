@@ -30,7 +30,9 @@ def _seeded_and_poisoned(monkeypatch):
 
     def poisoned(*args, **options):
         tensor = allocate(*args, **options)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+        return tensor.fill_(
+            torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max
+        )
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     torch.manual_seed(0)

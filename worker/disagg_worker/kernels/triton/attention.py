@@ -20,7 +20,7 @@ from disagg_worker.kernels.triton.work import PIECE_FIELDS, Division
 MAX_HEAD_DIM = 256
 _NO_WINDOW = 2**30
 # The least side of a tile that `tl.dot` takes.
-_LEAST_TILE = 16
+_LEAST_TILE = tl.constexpr(16)
 _MERGE_TILE_VALUES = 4096
 # Triton shares the stages between two loads, the block table's and then the block's. Five put the
 # blocks two tiles ahead of the arithmetic. With three, each tile would be waited for in full.
@@ -35,22 +35,24 @@ class Tiling:
     lines: int
     keys: int
     warps: int
+    # The most for one thread, or None for all that there are.
+    registers: int | None = None
 
 
 def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
     """Bound by the tensor cores: the largest tiles that registers and shared memory hold."""
     lines, keys = (128, 128) if element_bytes == 2 else (32, 32)
     # The queries, and three tiles each of keys and values.
-    while keys > _LEAST_TILE and (lines + 6 * keys) * width * element_bytes >= shared_bytes:
+    while keys > _LEAST_TILE.value and (lines + 6 * keys) * width * element_bytes >= shared_bytes:
         keys //= 2
     return Tiling(lines, keys, warps=8)
 
 
 def decode_tiling(width: int, element_bytes: int, run_lines: int) -> Tiling:
-    """Bound by memory: small enough for several programs to share a multiprocessor."""
-    lines = min(max(triton.next_power_of_2(run_lines), _LEAST_TILE), 32)
-    keys = min(max(16384 // (width * element_bytes), _LEAST_TILE), 64)
-    return Tiling(lines, keys, warps=4)
+    """Bound by memory: small enough for three programs to share a multiprocessor."""
+    lines = min(max(triton.next_power_of_2(run_lines), _LEAST_TILE.value), 32)
+    keys = min(max(16384 // (width * element_bytes), _LEAST_TILE.value), 64)
+    return Tiling(lines, keys, warps=4, registers=168 if element_bytes == 2 else None)
 
 
 def attend(
@@ -64,10 +66,10 @@ def attend(
 ) -> Tensor:
     _, _, kv_heads, block_tokens, head_dim = cache.shape
     heads = queries.shape[1] // head_dim
-    group, width = heads // kv_heads, max(triton.next_power_of_2(head_dim), _LEAST_TILE)
+    group, width = heads // kv_heads, max(triton.next_power_of_2(head_dim), _LEAST_TILE.value)
     element_bytes = max(queries.element_size(), cache.element_size())
     decode, prefill = batch.capacity.decode, batch.capacity.prefill
-    out = torch.empty_like(queries)
+    out = queries.new_empty(queries.shape)
 
     def launch(division: Division, pieces: Tensor, merges: Tensor, tiling: Tiling) -> None:
         lines = division.split_pieces * division.run_rows * heads
@@ -96,6 +98,7 @@ def attend(
             KEYS=tiling.keys,
             num_warps=tiling.warps,
             num_stages=_STAGES,
+            maxnreg=tiling.registers,
         )
         # Decode merges many pieces of a few lines, and prefill a few pieces of many.
         at_once = 16 if division is decode else 1
@@ -190,10 +193,13 @@ def attention_kernel(
         best, total, mixed = _absorb(_scores(q, k), score_scale, v.to(q.dtype), best, total, mixed)
 
     # The tiles on the window's edge and on the diagonal. Slots that no line sees may hold NaN, and
-    # their blocks may be gone, so they are not even loaded.
-    clear_tiles = clear_end - clear_start
-    for edge in tl.range(start, end - clear_tiles, num_stages=1):
-        keys = tl.where(edge < clear_start, edge, edge + clear_tiles) * KEYS + tl.arange(0, KEYS)
+    # their blocks may be gone, so they are not even loaded. Masks take registers, hence half tiles.
+    STEP: tl.constexpr = KEYS // 2 if KEYS > _LEAST_TILE else KEYS
+    clear_keys = (clear_end - clear_start) * KEYS
+    edge_start = tl.maximum(start * KEYS, oldest // STEP * STEP)
+    edge_end = tl.minimum(end * KEYS, last + 1) - clear_keys
+    for edge in tl.range(edge_start, edge_end, STEP, num_stages=3):
+        keys = tl.where(edge < clear_start * KEYS, edge, edge + clear_keys) + tl.arange(0, STEP)
         live = (keys >= oldest) & (keys <= last)
         blocks = tl.load(lists + table + keys // BLOCK_TOKENS, live, other=0)
         entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, HEAD_DIM)
