@@ -4,7 +4,7 @@ Activations have the weights' dtype. No operation waits for the device, and none
 time for another batch. With TRITON_INTERPRET=1 the same kernels run, slowly, on the CPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from itertools import pairwise
 from typing import cast
 
@@ -28,7 +28,7 @@ class TritonKernels:
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or default_device()
-        self._uploaded = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._uploaded: MutableMapping[Tensor, dict[torch.dtype, Tensor]] = WeakIdKeyDictionary()
         self._card = describe(self.device)
 
     def capacity(
@@ -183,7 +183,7 @@ class TritonKernels:
         """A model's small constant, on the device. The copy lives as long as the original."""
         if tensor.device == self.device and tensor.dtype == dtype and tensor.is_contiguous():
             return tensor
-        by_dtype: dict[torch.dtype, Tensor] = self._uploaded.setdefault(tensor, {})
+        by_dtype = self._uploaded.setdefault(tensor, {})
         if dtype not in by_dtype:
             by_dtype[dtype] = tensor.to(self.device, dtype).contiguous()
         return by_dtype[dtype]

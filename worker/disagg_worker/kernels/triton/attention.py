@@ -5,6 +5,10 @@ A line is one query head of one row. The heads that share a KV head lie side by 
 lines, so they share its loads, and even a single row makes a tile for the tensor cores.
 """
 
+# Triton has no type hints, and its custom is capitals for compile-time constants.
+# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# ruff: noqa: N803, N806
+
 import math
 from dataclasses import dataclass
 

@@ -56,7 +56,7 @@ class Capacity:
 
     @property
     def buffer_bytes(self) -> int:
-        return max(place.stop for _, _, place in _fields(self))
+        return int(max(place.stop for _, _, place in _fields(self)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -214,5 +214,5 @@ def _views(capacity: Capacity, buffer: Tensor) -> dict[str, Tensor]:
         raise ValueError(f"the buffer must be {capacity.buffer_bytes} or more uint8 values")
     views = {name: buffer[place].view(dtype) for name, dtype, place in _fields(capacity)}
     for name in ("decode_pieces", "prefill_pieces"):
-        views[name] = views[name].unflatten(0, (len(views[name]) // PIECE_FIELDS, PIECE_FIELDS))
+        views[name] = views[name].view(len(views[name]) // PIECE_FIELDS, PIECE_FIELDS)
     return views

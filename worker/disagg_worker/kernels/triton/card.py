@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-import triton
+import triton  # type: ignore[import-untyped]
 
 from disagg_api.errors import ConfigError
 

@@ -1,5 +1,9 @@
 """Moves many spans of the pool to or from one packed buffer, in a single launch."""
 
+# Triton has no type hints, and its custom is capitals for compile-time constants.
+# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# ruff: noqa: N803
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,5 +1,9 @@
 """One pass over a step's heads: the optional norm, the rotation, and the write to the cache."""
 
+# Triton has no type hints, and its custom is capitals for compile-time constants.
+# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# ruff: noqa: N803
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,9 @@
 """The kernels that treat each row alone. Each computes in float32 and rounds once."""
 
+# Triton has no type hints, and its custom is capitals for compile-time constants.
+# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# ruff: noqa: N803
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -8,6 +8,10 @@ A rank is a value's bits above its token's reversed id. So no two are equal, low
 and a filter keeps exactly the ranks at or above some cut.
 """
 
+# Triton has no type hints, and its custom is capitals for compile-time constants.
+# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# ruff: noqa: N803
+
 import torch
 import triton
 import triton.language as tl

@@ -37,7 +37,8 @@ def _check_sampler(kernels: TritonKernels, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
     logits = (2 * torch.randn(len(_SAMPLINGS) + 1, 1000, generator=generator)).to(dtype)
     logits[-1, -1] = torch.nan
-    expected, chunks = [], []
+    expected: list[int] = []
+    chunks: list[Chunk] = []
     for row, sampling in zip(logits.float().numpy(), (*_SAMPLINGS, Sampling()), strict=True):
         chunk = Chunk([0], len(chunks), [0], sampling, banned_tokens=[int(row.argmax())])
         token = sample(row, sampling, chunk.end, chunk.banned_tokens)
