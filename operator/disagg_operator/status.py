@@ -90,7 +90,21 @@ def judge(spec: Spec, children: Children, observed: Observed, resource: Object) 
         return Verdict.blocked_by(min(problems, key=lambda problem: problem.rank))
     if any(spec.role(role).nodes > 1 for role in ROLES) and (earlier := _last_failure(resource)):
         return earlier
-    return Verdict("RollingOut" if old else "Starting", summary, is_progressing=True)
+    message = summary + _where_pods_are_missing(children, observed)
+    return Verdict("RollingOut" if old else "Starting", message, is_progressing=True)
+
+
+def _where_pods_are_missing(children: Children, observed: Observed) -> str:
+    """Only a StatefulSet's Events tell of worker pods that a quota or a policy refuses."""
+    names = [
+        each.name
+        for each in observed.worker_sets
+        if each.revision == children.revision and not each.present >= set(range(each.replicas))
+    ]
+    if not names:
+        return ""
+    command = f"kubectl describe -n {observed.owner.namespace} lws,statefulset {min(names)}"
+    return f". Some worker pods do not exist yet; if that lasts, see `{command}`"
 
 
 def _router_refusals(observed: Observed) -> list[Problem]:

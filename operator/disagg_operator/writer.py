@@ -64,12 +64,32 @@ class Writer:
                 path = kinds.SECRET.path(observed.owner.namespace)
                 await self._client.request("POST", path, secret, query={"fieldManager": MANAGER})
         elif existing is None:
+            if wanted["kind"] == kinds.LEADER_WORKER_SET.name:
+                await self._check_pods(wanted)
             _log("creating", wanted)
             # Not forced, in case someone has taken the name since we looked.
             await self._apply(kinds.path_of(wanted), drift.stamped(wanted), force=False)
         elif not is_leaving(existing) and not drift.is_current(wanted, existing):
             _log("updating", wanted)
             await self._update(drift.stamped(wanted), existing)
+
+    async def _check_pods(self, worker_set: Object) -> None:
+        """A set takes an invalid pod template, and then makes no pods. A Deployment refuses one.
+
+        Any other answer, from a quota or a policy, is about Deployments and not about these pods.
+        """
+        metadata = worker_set["metadata"]
+        template = worker_set["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+        spec = {"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
+        trial = kinds.DEPLOYMENT.new({"name": metadata["name"]}, spec=spec)
+        path = kinds.DEPLOYMENT.path(metadata["namespace"])
+        try:
+            await self._client.request("POST", path, trial, query={"dryRun": "All"})
+        except ApiError as error:
+            if error.status not in _REJECTIONS:
+                raise
+            if faults := str(error).partition(" is invalid: ")[2]:
+                raise ApiError(error.status, faults) from None
 
     async def _update(self, wanted: Object, existing: Object) -> None:
         path = kinds.path_of(wanted)

@@ -82,5 +82,15 @@ def test_the_values_schema_takes_the_defaults_and_refuses_a_misspelt_value():
         jsonschema.validate(values | {"replica": 2}, schema)
 
 
+@pytest.mark.parametrize(("role", "verb"), [("view", "list"), ("edit", "create")])
+def test_the_chart_adds_deployments_to_the_roles_that_users_have(role, verb):
+    documents = (CHART / "templates" / "user-rbac.yaml").read_text().split("---")
+    (document,) = (each for each in documents if f'aggregate-to-{role}: "true"' in each)
+    (rule,) = yaml.safe_load(document.partition("rules:")[2].partition("{{")[0])
+    assert rule["resources"] == [crd.definition()["spec"]["names"]["plural"]]
+    assert verb in rule["verbs"]
+    assert ("delete" in rule["verbs"]) == (role == "edit")
+
+
 def test_the_operator_folder_does_not_shadow_the_standard_library():
     assert not (ROOT / "operator" / "__init__.py").exists()

@@ -37,6 +37,15 @@ def test_ready_workers_are_not_enough_until_a_router_has_seen_a_hand_off():
     assert ready["message"] == "ready: prefill 1/1, decode 1/1, router 0/1"
 
 
+def test_worker_pods_that_are_never_made_lead_to_the_set_that_says_why():
+    cluster = Cluster().settle()
+    (pod,) = cluster.find("decode")
+    del cluster.pods[pod.name]
+    cluster.tick()
+    command = f"kubectl describe -n team lws,statefulset chat-decode-{pod.revision}"
+    assert command in cluster.condition()["message"]
+
+
 def test_the_first_status_of_a_new_generation_is_not_ready():
     cluster = Cluster().settle()
     cluster.edit(engine={"maxBatchSize": 2})

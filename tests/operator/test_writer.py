@@ -12,6 +12,10 @@ from tests.support.simulated_cluster import OWNER
 SERVICE = kinds.SERVICE.new(OWNER.metadata("chat"), spec={})
 SECRET = kinds.SECRET.new(OWNER.metadata("chat-worker-token"))
 OLD_SET = kinds.LEADER_WORKER_SET.new(OWNER.metadata("chat-decode-old") | {"uid": "old"})
+TEMPLATE = {"metadata": {"labels": OWNER.labels("decode")}, "spec": {}}
+NEW_SET = kinds.LEADER_WORKER_SET.new(
+    OWNER.metadata("chat-decode-new"), spec={"leaderWorkerTemplate": {"workerTemplate": TEMPLATE}}
+)
 RESOURCE = {"metadata": {"name": "chat", "namespace": "team", "uid": OWNER.uid}, "status": {}}
 APPLY, MERGE = "application/apply-patch+yaml", "application/merge-patch+json"
 
@@ -19,14 +23,18 @@ APPLY, MERGE = "application/apply-patch+yaml", "application/merge-patch+json"
 class Recorder:
     """Refuses the first request with `status`, if given."""
 
-    def __init__(self, status=None):
+    def __init__(self, status=None, words="over quota"):
         self.requests = []
+        self.dry_runs = []
         self._status = status
+        self._words = words
 
     async def request(self, method, path, body, query=None, headers=None):
         self.requests.append((headers or {}).get("Content-Type", method))
+        if query == {"dryRun": "All"}:
+            self.dry_runs.append(body)
         if self._status and len(self.requests) == 1:
-            raise ApiError(self._status, "over quota")
+            raise ApiError(self._status, self._words)
 
 
 def seeing(*items):
@@ -40,6 +48,21 @@ async def test_nothing_old_goes_when_its_replacement_is_rejected():
     with pytest.raises(RejectedError, match="Service chat: over quota"):
         await Writer(client, b"key").write_children(plan, seeing())
     assert client.requests == [APPLY]
+
+
+async def test_no_set_is_made_of_a_template_that_is_no_valid_pod():
+    client = Recorder(422, 'Deployment.apps "x" is invalid: spec.template.spec.volumes: wrong')
+    with pytest.raises(RejectedError, match=r"chat-decode-new: spec\.template\.spec\.volumes"):
+        await Writer(client, b"key").write_children(Plan({}, [NEW_SET]), seeing())
+    assert client.requests == ["POST"]
+    assert [each["spec"]["template"] for each in client.dry_runs] == [TEMPLATE]
+
+
+@pytest.mark.parametrize("status", [None, 403, 422])
+async def test_a_policy_for_deployments_does_not_hold_up_a_set(status):
+    client = Recorder(status, 'deployments.apps "x" is forbidden: too few replicas')
+    await Writer(client, b"key").write_children(Plan({}, [NEW_SET]), seeing())
+    assert client.requests == ["POST", APPLY]
 
 
 async def test_a_busy_api_server_is_no_rejection():
