@@ -14,7 +14,7 @@ from disagg_worker.handoff.device_memory import DeviceMemory
 from disagg_worker.handoff.memory import HostMemory, Span
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.runtime import device_loading, sizing
-from disagg_worker.runtime.failures import DeviceError
+from disagg_worker.runtime.failures import DeviceError, device_failures
 from disagg_worker.transport import open_transport
 from disagg_worker.transport.interface import LinkError
 from tests.gpu.harness import GREEDY, SEEDED, continuation, handed_off, prompt, runner_for
@@ -180,6 +180,19 @@ def test_a_cuda_error_is_told_from_a_bug(eager, monkeypatch, message, raised):
     before_each_norm(monkeypatch, failing(RuntimeError(message)))
     with pytest.raises(raised, match=message[-8:] if raised is RuntimeError else "the GPU failed"):
         eager.launch([Chunk([5], 0, [3], GREEDY)])
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_a_full_card_is_not_taken_for_a_broken_one(message):
+    with pytest.raises(MemoryError), device_failures():
+        raise RuntimeError(message)
 
 
 # ---- Sizing ----

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 # Torch, cuBLAS and Triton each raise a RuntimeError of their own wording.
 _CUDA_ERROR = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|Triton Error \[CUDA\]")
+# Memory can also run out beside torch's allocator: for the context, a kernel, a graph or cuBLAS.
+_NO_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|DefaultCPUAllocator")
 
 
 class DeviceError(Exception):
@@ -21,7 +23,7 @@ def device_failures() -> Iterator[None]:
         import torch  # Not above: the worker's main module must load without it.
 
         reason = str(error).partition("\n")[0]
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in reason:
+        if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(reason):
             raise MemoryError(reason) from error
         if _CUDA_ERROR.search(reason):
             raise DeviceError(
