@@ -39,6 +39,8 @@ _DEFAULTS = {
     # UCX_RNDV_SCHEME=get_zcopy would not do: over TCP it turns rendezvous off altogether.
     "UCX_PROTOS": "^rndv/put/*",
     "UCX_TCP_PUT_ENABLE": "n",
+    # So the receiver must pull, which by default cuda_ipc allows only on a GPU with NVLink.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
     # Eager messages pile up in copies, and closing cannot abort one that has half arrived.
     "UCX_RNDV_THRESH": "0",
     # An unreachable peer must not block the event loop.
