@@ -140,5 +140,6 @@ def check_against_reference(kernels: Kernels) -> None:
 def wrong_results(kernels: Kernels, finding: str) -> ConfigError:
     return ConfigError(
         f"the {kernels.name} kernels give wrong results on this machine: {finding}. Set "
-        "engine.kernels to reference, and report this with the model of the processor"
+        "engine.kernels to reference, with engine.device cpu, and report this with the model of "
+        "the processor or GPU"
     )

@@ -199,7 +199,7 @@ class TritonKernels:
         if head_dim % 2 or head_dim > attention.MAX_HEAD_DIM:
             raise ConfigError(
                 f"the triton kernels need an even head_dim of at most {attention.MAX_HEAD_DIM}, "
-                f"and the model's is {head_dim}; set engine.kernels to reference"
+                f"and the model's is {head_dim}; use another model"
             )
         plane = block_tokens * head_dim
         strides = (kv_heads * plane, plane, head_dim, 1)
