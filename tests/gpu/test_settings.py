@@ -67,6 +67,13 @@ def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     assert narrow.fingerprint("weights") != wide.fingerprint("weights")
 
 
+def test_a_checkpoint_that_a_gpu_would_run_in_float32_is_pointed_out(model):
+    settings = settings_with(device="cuda")
+    assert estimate(settings, model, CARD_BYTES).notes == ()
+    (note,) = estimate(settings, edit_config(model, dtype="float16"), CARD_BYTES).notes
+    assert note.startswith("model.dtype is float32")
+
+
 def test_the_interpreter_computes_in_float32_and_refuses_bfloat16(model):
     assert estimate(settings_with(kernels="triton"), model, CARD_BYTES).dtype == "float32"
     with pytest.raises(ConfigError, match=r"engine\.kvCache\.dtype: .* set it to float32"):

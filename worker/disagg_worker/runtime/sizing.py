@@ -38,7 +38,7 @@ class Sizing:
     layout: KvLayout
     block_count: int
     max_seq_len: int
-    # The defaults that had to shrink.
+    # The defaults that had to shrink, or that cost more than a user would expect.
     notes: tuple[str, ...]
 
     @property
@@ -109,6 +109,11 @@ def estimate(
         notes.append(
             f"engine.maxSeqLen is {max_seq_len}, all that the KV pool holds, and not the model's "
             f"limit of {longest}"
+        )
+    if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
+        notes.append(
+            "model.dtype is float32, since the checkpoint is not bfloat16; on a GPU that takes "
+            "twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
     return Sizing(
         architecture=model,
