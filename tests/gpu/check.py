@@ -21,12 +21,13 @@ NEEDED = {
     "tokenizers": "tokenizers",
 }
 PYTEST = ("pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestConfigWarning")
-# Each part is stopped at its limit, and together they stay under 10 minutes.
+# Each part has its seconds and those that the earlier ones left, under 10 minutes in all. The
+# kernel tests come last, since compiling for their many shapes takes minutes.
 PARTS = {
-    "kernels": (200, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
     "end to end": (150, (*PYTEST, "tests/gpu/on_device"), ()),
     "attention benchmark": (100, ("benchmarks.gpu",), ("--toy",)),
     "step benchmark": (120, ("benchmarks.gpu_steps",), ("--toy",)),
+    "kernels": (200, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
 }
 
 
@@ -38,15 +39,18 @@ def main():
         help="try this command itself under Triton's interpreter; kernel tests are only collected",
     )
     toy = parser.parse_args().toy
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"gpu-check: {sys.executable} is older than Python 3.11; set PYTHON")
     if missing := [package for module, package in NEEDED.items() if not is_installed(module)]:
         sys.exit(f"gpu-check: {sys.executable} lacks {', '.join(missing)}; set PYTHON or add them")
     where = "Triton's interpreter, at toy sizes" if toy else card()
     print(f"gpu-check on {where}", flush=True)
     os.environ.update(DISAGG_GPU_TESTS="1", TRITON_INTERPRET=str(int(toy)), HF_HUB_OFFLINE="1")
-    outcomes = {
-        name: run(name, command + toy_arguments, None) if toy else run(name, command, limit_s)
-        for name, (limit_s, command, toy_arguments) in PARTS.items()
-    }
+    outcomes, deadline_s = {}, time.monotonic()
+    for name, (share_s, command, toy_arguments) in PARTS.items():
+        deadline_s += share_s
+        limit_s = None if toy else deadline_s - time.monotonic()
+        outcomes[name] = run(name, command + toy_arguments if toy else command, limit_s)
     print(f"\n== Summary: {where}")
     for name, (outcome, took_s) in outcomes.items():
         print(f"{name}: {outcome} ({took_s:.0f} s)")
