@@ -345,7 +345,8 @@ def _check_back_end(name: RoleName, device: str, engine: Engine) -> None:
             f"engine.kvCache.dtype: {name} uses the cpu kernels, which have no fp8; "
             "set it to bfloat16, or engine.device to cuda"
         )
-    if (largest := max(engine.cuda_graphs.batch_sizes or [1])) > engine.max_batch_size:
+    largest = max(engine.cuda_graphs.batch_sizes or [1])
+    if name == "decode" and largest > engine.max_batch_size:
         raise ValueError(
             f"engine.cudaGraphs.batchSizes: {largest} is beyond {name}'s maxBatchSize, "
             f"{engine.max_batch_size}; remove it"

@@ -16,6 +16,7 @@ from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_cli.client import printable
 from disagg_cli.launcher.supervisor import SAME_SIGNAL_S
 from tests.support.deployment import DIRECT, TIMEOUT_S, deploy, wait_until_gone
+from tests.support.injection import Injector
 from tests.support.models import tiny_model
 
 
@@ -171,18 +172,14 @@ def test_a_death_before_the_deployment_was_ready_ends_it(model):
 
 
 def test_a_stalled_worker_is_killed_and_one_that_cannot_return_ends_it_all(tmp_path):
-    tokens = 100_000
-    model = tiny_model(
-        tmp_path, small_vocabulary=True, num_hidden_layers=8, max_position_embeddings=2 * tokens
-    )
-    # One step of the whole prompt, on one thread, would take minutes.
-    engine = {"stallTimeout": "2s", "maxBatchTokens": tokens, "threads": 1}
-    with deploy(model, prefill=0, settings={"engine": engine}) as deployment:
+    model, faults = tiny_model(tmp_path / "model", small_vocabulary=True), Injector(tmp_path)
+    settings = {"engine.stallTimeout": "2s"}
+    with deploy(model, prefill=0, settings=settings, env=faults.env) as deployment:
         children = deployment.processes()
         (model / "replacement").write_bytes(b"not weights")
         (model / "replacement").replace(model / "model.safetensors")
-        with pytest.raises(urllib.error.HTTPError) as refusal:
-            complete(deployment, model, prompt="a" * tokens)
+        with faults.order("hang"), pytest.raises(urllib.error.HTTPError) as refusal:
+            complete(deployment, model)
         assert refusal.value.code == 503
         assert "the deployment has failed" in json.load(refusal.value)["error"]["message"]
         assert deployment.process.wait(TIMEOUT_S) == 2

@@ -84,7 +84,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
     worker = Worker(identity, rpc.GrpcDialer("secret"), crashes.append)
     server = rpc.create_server(worker, "secret", "127.0.0.1", port)
     await server.start()
-    links = await open_transport(transport, "127.0.0.1")
+    links = await open_transport(transport, "127.0.0.1", DEVICE)
     limits = limits_for(runner, overlap=overlap)
     try:
         await worker.start(put_to_work(runner, ThreadPoolExecutor(1), limits, transport), links)

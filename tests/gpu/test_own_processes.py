@@ -17,7 +17,8 @@ def run(command, **environment):
 
 
 def gpu_check(*arguments, **environment):
-    return run(["make", "-s", "gpu-check", *arguments], **environment)
+    # Under `make test ARGS=...`, those arguments would be passed on.
+    return run(["make", "-s", "gpu-check", "ARGS=", *arguments], **environment)
 
 
 def test_the_gpu_path_holds_on_a_strict_stand_in_for_cuda():

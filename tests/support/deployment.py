@@ -87,6 +87,7 @@ def deploy(model, *, prefill=1, decode=1, settings=None, env=None, wait=True):
             stdout=log,
             stderr=log,
             env={**os.environ, **(env or {})},
+            preexec_fn=_heed_signals,
         )
         deployment = Deployment(process, Path(log.name))
         try:
@@ -98,6 +99,12 @@ def deploy(model, *, prefill=1, decode=1, settings=None, env=None, wait=True):
             raise
         finally:
             _end(deployment)
+
+
+def _heed_signals():
+    """Tests that run under nohup, or in a shell's background, would pass on ignored signals."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _end(deployment):

@@ -110,7 +110,7 @@ def test_the_interpreter_is_not_trusted_with_bfloat16_weights():
 def test_triton_without_a_gpu_says_what_to_do(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ConfigError, match="needs an NVIDIA GPU"):
-        select_kernels("triton", 1)
+        TritonKernels()
 
 
 def test_the_cpu_kernels_refuse_by_name_what_they_lack():

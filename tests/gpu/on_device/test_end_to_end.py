@@ -1,13 +1,26 @@
 """A random model on the GPU, or under the interpreter, against the reference kernels."""
 
+import asyncio
 import contextlib
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from disagg_worker.core.plan import Chunk
+from disagg_worker.core.request import Finish, Generation, Request
 from disagg_worker.kernels.triton.batch import BatchWriter
-from tests.gpu.harness import DEVICE, GREEDY, handed_off, prompt, reference_for, runner_for
+from tests.gpu.harness import (
+    DEVICE,
+    GREEDY,
+    SEEDED,
+    continuation,
+    handed_off,
+    prompt,
+    reference_for,
+    runner_for,
+    serving,
+)
 
 ON_GPU = DEVICE == "cuda"
 MODES = [(True, True), (False, False), *([(True, False), (False, True)] if ON_GPU else [])]
@@ -28,6 +41,36 @@ def test_two_workers_and_a_hand_off_give_the_tokens_of_the_reference(
     decode.model.device.settle()
     prefill = runner_for(model, graph_sizes=())
     assert handed_off(prefill, decode, jobs, overlap=overlap) == expected
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap):
+    """Each prompt fills a block, and the pool has too few for all to go on."""
+    runner = runner_for(model, kv_max_tokens=5 * 16)
+    prompts = [prompt(15, seed) for seed in range(3)]
+    answers = [continuation(reference, tokens, 4, SEEDED) for tokens in prompts]
+    stop = answers[1][2]
+    stopped = answers[1][: answers[1].index(stop) + 1]
+
+    async def run():
+        async with serving("decode", runner, overlap=overlap) as worker:
+            engine = worker.site.engine
+            requests = [
+                Request(list(tokens), Generation(19, stop_tokens=stops, sampling=SEEDED))
+                for tokens, stops in zip(prompts, [(), (stop,), ()], strict=True)
+            ]
+            for request in requests:
+                worker.generate(request, lambda _: None)
+            cancelled = Request(prompt(3), Generation(19))
+            worker.generate(cancelled, lambda r: len(r.tokens) > 3 and worker.cancel(r))
+            while engine.requests or engine.in_step:
+                await asyncio.sleep(0.01)
+            assert cancelled.outcome is Finish.CANCELLED
+            assert engine.scheduler.totals.preemptions > 0
+            assert engine.scheduler.pool.usage.held == 0
+            return [request.tokens[15:] for request in requests]
+
+    assert asyncio.run(run()) == [answers[0], stopped, answers[2]]
 
 
 @pytest.mark.parametrize(("dtype", "kv_dtype"), PRECISIONS)
@@ -96,6 +139,12 @@ if ON_GPU:
             with pytest.raises(RuntimeError, match="synchroniz"):
                 runner.pool_bytes[0].item()
         assert None not in first() + second()
+
+    if find_spec("ucxx"):
+
+        def test_ucx_hands_off_from_gpu_memory(model, graphed, jobs, expected):
+            prefill = runner_for(model, graph_sizes=())
+            assert handed_off(prefill, graphed, jobs, overlap=True, transport="ucx") == expected
 
     def test_the_default_pool_fills_its_share_of_the_card(model):
         runner = runner_for(model, kv_max_tokens=None, kv_memory_fraction=0.5)

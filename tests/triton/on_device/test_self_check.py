@@ -7,9 +7,8 @@ import torch
 from triton.runtime import KernelInterface
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels import select_kernels
 from disagg_worker.kernels.self_check import Probe
-from disagg_worker.kernels.triton import attention, copies, rope, rowwise, sampler
+from disagg_worker.kernels.triton import TritonKernels, attention, copies, rope, rowwise, sampler
 from disagg_worker.kernels.triton.self_check import check
 
 
@@ -26,7 +25,7 @@ def test_it_launches_every_kernel_and_merges_for_both_prefill_and_decode(monkeyp
         return launch
 
     monkeypatch.setattr(KernelInterface, "__getitem__", recording)
-    assert select_kernels("triton", 1).name == "triton"
+    check(TritonKernels())
     modules = (attention, copies, rope, rowwise, sampler)
     assert launched == {v for m in modules for k, v in vars(m).items() if k.endswith("_kernel")}
     assert len(+merged) == 2

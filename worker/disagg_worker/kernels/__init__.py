@@ -1,7 +1,6 @@
-"""The compute back ends, and the choice among them."""
+"""The compute back ends, and the choice among those for the host."""
 
 import logging
-from importlib.util import find_spec
 
 import torch
 
@@ -20,13 +19,10 @@ _NOT_BUILT = "the cpu kernels were not built; install a C++17 compiler and reins
 
 
 def select_kernels(choice: str, threads: int | None) -> Kernels:
-    """`choice` is `auto`, `reference`, `triton`, `cpu`, or one path of it such as `cpu-avx2`.
+    """`choice` is `auto`, `reference`, `cpu`, or one path of it such as `cpu-avx2`.
 
     Also sets the number of torch's own threads."""
     threads = threads or usable_cores()
-    if choice == "triton":
-        torch.set_num_threads(threads)
-        return _checked_triton_kernels()
     paths = {} if choice == "reference" else {f"cpu-{path}": path for path in usable_paths()}
     if choice == "auto" and not paths:
         logger.warning("Using the much slower reference kernels: %s", _NOT_BUILT)
@@ -42,18 +38,4 @@ def select_kernels(choice: str, threads: int | None) -> Kernels:
     torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
     kernels = CpuKernels(name, library_file(paths[name]), threads)
     check_against_reference(kernels)
-    return kernels
-
-
-def _checked_triton_kernels() -> Kernels:
-    if find_spec("triton") is None:
-        raise ConfigError(
-            "engine.kernels: triton is not installed; install a CUDA build of torch, which "
-            "brings it, or choose cpu"
-        )
-    from disagg_worker.kernels.triton import TritonKernels
-    from disagg_worker.kernels.triton.self_check import check
-
-    kernels = TritonKernels()
-    check(kernels)
     return kernels
