@@ -45,10 +45,10 @@ def test_two_workers_and_a_hand_off_give_the_tokens_of_the_reference(
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap):
-    """Each prompt fills a block, and the pool has too few for all to go on."""
+    """The two newer requests take the last free blocks just before the oldest needs one."""
     runner = runner_for(model, kv_max_tokens=5 * 16)
-    prompts = [prompt(15, seed) for seed in range(3)]
-    answers = [continuation(reference, tokens, 4, SEEDED) for tokens in prompts]
+    prompts = [prompt(15), prompt(16), prompt(16, seed=1)]
+    answers = [continuation(reference, tokens, 20 - len(tokens), SEEDED) for tokens in prompts]
     stop = answers[1][2]
     stopped = answers[1][: answers[1].index(stop) + 1]
 
@@ -56,7 +56,7 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
         async with serving("decode", runner, overlap=overlap) as worker:
             engine = worker.site.engine
             requests = [
-                Request(list(tokens), Generation(19, stop_tokens=stops, sampling=SEEDED))
+                Request(list(tokens), Generation(20, stop_tokens=stops, sampling=SEEDED))
                 for tokens, stops in zip(prompts, [(), (stop,), ()], strict=True)
             ]
             for request in requests:
@@ -68,7 +68,7 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
             assert cancelled.outcome is Finish.CANCELLED
             assert engine.scheduler.totals.preemptions > 0
             assert engine.scheduler.pool.usage.held == 0
-            return [request.tokens[15:] for request in requests]
+            return [r.tokens[len(tokens) :] for r, tokens in zip(requests, prompts, strict=True)]
 
     assert asyncio.run(run()) == [answers[0], stopped, answers[2]]
 
