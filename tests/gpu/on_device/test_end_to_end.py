@@ -47,16 +47,16 @@ def test_two_workers_and_a_hand_off_give_the_tokens_of_the_reference(
 def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap):
     """The two newer requests take the last free blocks just before the oldest needs one."""
     runner = runner_for(model, kv_max_tokens=5 * 16)
-    prompts = [prompt(15), prompt(16), prompt(16, seed=1)]
-    answers = [continuation(reference, tokens, 20 - len(tokens), SEEDED) for tokens in prompts]
-    stop = answers[1][2]
+    prompts = [prompt(14), prompt(16), prompt(16, seed=1)]
+    answers = [continuation(reference, tokens, 21 - len(tokens), SEEDED) for tokens in prompts]
+    stop = answers[1][3]
     stopped = answers[1][: answers[1].index(stop) + 1]
 
     async def run():
         async with serving("decode", runner, overlap=overlap) as worker:
             engine = worker.site.engine
             requests = [
-                Request(list(tokens), Generation(20, stop_tokens=stops, sampling=SEEDED))
+                Request(list(tokens), Generation(21, stop_tokens=stops, sampling=SEEDED))
                 for tokens, stops in zip(prompts, [(), (stop,), ()], strict=True)
             ]
             for request in requests:
