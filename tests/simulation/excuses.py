@@ -2,6 +2,7 @@
 
 from disagg_api.errors import Code
 from disagg_router.dispatch.retries import MAX_DEATHS, MAX_FAILURES
+from tests.simulation.cluster import LONGEST_FREEZE_S
 from tests.simulation.events import Fault, Path
 from tests.simulation.network import KEEPALIVE_S
 from tests.simulation.worker_process import STALL_LIMIT_S
@@ -44,9 +45,11 @@ def _queue_was_full(client):
 def _was_unlucky(cluster, choice):
     """Workers that had it really went down, and the router had no way to know of a safer one."""
     failed_on, since = choice.generation.history.failed_on, choice.progress_at - UNNOTICED_S
+    hits = cluster.world.hits
+    # A frozen router hears of a token, and of the death that followed it, only when it thaws.
+    since -= LONGEST_FREEZE_S if hits[Fault.FREEZE_ROUTER] else 0
     if sum(str(w) in failed_on and at > since for w, at in cluster.down_at.items()) < MAX_DEATHS:
         return False
-    hits = cluster.world.hits
     if not _has_a_refuge(cluster) or hits[Fault.KILL_ROUTER] or hits[Fault.FREEZE_ROUTER]:
         return True
     return bool(choice.weights) or failed_on[-1] in cluster.first_decodes
