@@ -1,11 +1,9 @@
 """The router process: put the parts together, serve, and drain on a signal."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import threading
@@ -16,6 +14,7 @@ from prometheus_client import disable_created_metrics
 
 from disagg_api import model_files, rpc
 from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.open_files import raise_open_file_limit
 from disagg_api.spec import Model, Spec
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
@@ -31,7 +30,7 @@ def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    _raise_open_file_limit()
+    raise_open_file_limit()  # Or idle clients could keep out probes and connections to workers.
     with bind(host, port) as listener:
         log.info("listening on http://%s", rpc.join_address(host, listener.getsockname()[1]))
         try:
@@ -39,14 +38,6 @@ def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
         except* ConfigError as errors:
             raise _first_leaf(errors) from None
     return 0
-
-
-def _raise_open_file_limit() -> None:
-    """At the usual 1,024, idle clients could keep out probes and connections to workers."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS reports no hard limit, and yet refuses that value.
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _serve(listener: socket.socket, spec: Spec, discovery: Discovery, token: str) -> None:

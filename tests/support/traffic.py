@@ -1,12 +1,11 @@
 """Requests to a real deployment through the `openai` client, and what its workers say of them."""
 
 import asyncio
-import urllib.request
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from tests.support.deployment import DIRECT
 
 
 def client(deployment):
@@ -41,7 +40,7 @@ async def all_at_once(deployment, requests):
 
 
 def metric(address, name):
-    with _DIRECT.open(f"http://{address.removeprefix('http://')}/metrics", timeout=30) as response:
+    with DIRECT.open(f"http://{address.removeprefix('http://')}/metrics", timeout=30) as response:
         families = text_string_to_metric_families(response.read().decode())
     values = [s.value for family in families for s in family.samples if s.name == name]
     assert values, f"{address} has no metric {name}"

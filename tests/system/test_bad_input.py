@@ -6,9 +6,8 @@ import urllib.request
 
 import pytest
 
+from tests.support.deployment import DIRECT
 from tests.support.traffic import one_by_one
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 MISTAKES = {
     "a prompt that is too long": ({"prompt": [5] * 5000}, 400, "4096"),
@@ -31,7 +30,7 @@ async def test_a_mistake_is_named_and_the_server_goes_on(mistake, plain, model, 
         f"{plain.url}/v1/completions", body, {"Content-Type": "application/json"}
     )
     with pytest.raises(urllib.error.HTTPError) as refusal:
-        _DIRECT.open(request, timeout=60)
+        DIRECT.open(request, timeout=60)
     assert refusal.value.code == status
     assert cause in json.load(refusal.value)["error"]["message"]
     assert await one_by_one(plain, workload[:1]) == expected[:1]

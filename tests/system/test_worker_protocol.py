@@ -6,7 +6,6 @@ import json
 import os
 import socket
 import subprocess
-import urllib.request
 
 import grpc
 import pytest
@@ -16,12 +15,11 @@ from disagg_api import rpc
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.transport import open_transport
-from tests.support.deployment import DISAGG
+from tests.support.deployment import DIRECT, DISAGG
 
 TOKEN = "secret"
 JOB = pb.PrefillCall(job=pb.Job(token_ids=[5] * 20, blocks=[0, 1]))
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
@@ -150,7 +148,7 @@ async def test_a_peer_from_another_deployment_is_turned_away(worker, info):
 
 async def test_probes_and_grpc_health_say_ready(worker, info):
     for route in ("livez", "readyz"):
-        with _DIRECT.open(f"http://127.0.0.1:{worker.http_port}/{route}") as response:
+        with DIRECT.open(f"http://127.0.0.1:{worker.http_port}/{route}") as response:
             assert json.load(response)["state"] == "ready"
     async with grpc.aio.insecure_channel(worker.address) as channel:
         health = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())

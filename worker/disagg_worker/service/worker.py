@@ -5,7 +5,6 @@ It knows nothing of gRPC, torch or threads, so it runs unchanged in the simulato
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,8 +23,6 @@ from disagg_worker.handoff.site import Site
 from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
 from disagg_worker.transport.interface import Transport
-
-log = logging.getLogger(__name__)
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
 PROTOCOL_VERSION = 1

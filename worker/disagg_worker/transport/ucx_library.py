@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from disagg_api.errors import ConfigError
+from disagg_api.open_files import raise_open_file_limit
 from disagg_worker import cuda_driver
 from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_PIECES
@@ -131,7 +132,7 @@ def load_ucx(host: str, *, cuda: bool = False) -> Ucx:
             f"allow that in UCX_TLS and use a UCX built with CUDA, or {_USE_TCP}"
         )
     _log_resources(description, settings)
-    _raise_open_file_limit()
+    raise_open_file_limit()  # A link takes six fds or more.
     return ucx
 
 
@@ -169,9 +170,3 @@ def _interface_with(host: str) -> str:
 
 def _rdma_ports() -> list[str]:
     return [f"{port.parts[-3]}:{port.name}" for port in sorted(_RDMA_DEVICES.glob("*/ports/*"))]
-
-
-def _raise_open_file_limit() -> None:
-    """A link takes six fds or more, and the usual soft limit is only 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
