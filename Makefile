@@ -4,6 +4,7 @@ NATIVE := worker/disagg_worker/kernels/cpu
 INSTALLED := .venv/installed
 # The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
 PROTOC := .cache/protoc/bin
+PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
@@ -27,7 +28,7 @@ lint: $(INSTALLED) ## Check style, types and import contracts
 
 generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
 	$(PROTOC)/python -m grpc_tools.protoc -Idisagg_api/v1=proto --python_out=api --mypy_out=api \
-		--plugin=protoc-gen-mypy=$(PROTOC)/protoc-gen-mypy disagg_api/v1/worker.proto
+		--plugin=protoc-gen-mypy=$(PROTOC)/protoc-gen-mypy $(PROTOS)
 	$(BIN)/python -m disagg_operator.generate
 
 bench: $(INSTALLED) ## Compare the CPU kernels with transformers and llama.cpp; needs cmake

@@ -16,6 +16,7 @@ class Code(Enum):
 
     INVALID_REQUEST = "invalid_request"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    INVALID_API_KEY = "invalid_api_key"
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
@@ -28,6 +29,7 @@ class Code(Enum):
     WORKER_STALLED = "worker_stalled"
     HANDOFF_FAILED = "handoff_failed"
     OUT_OF_MEMORY = "out_of_memory"
+    GATE_CANNOT_FILL = "gate_cannot_fill"
     TOO_MANY_DEATHS = "too_many_worker_deaths"
     INTERNAL = "internal_error"
 
@@ -39,6 +41,7 @@ class Code(Enum):
 _TABLE = {
     Code.INVALID_REQUEST: Meaning(400, "invalid_request_error", False),
     Code.CONTEXT_LENGTH_EXCEEDED: Meaning(400, "invalid_request_error", False),
+    Code.INVALID_API_KEY: Meaning(401, "invalid_request_error", False),
     Code.MODEL_NOT_FOUND: Meaning(404, "invalid_request_error", False),
     Code.NOT_FOUND: Meaning(404, "invalid_request_error", False),
     Code.METHOD_NOT_ALLOWED: Meaning(405, "invalid_request_error", False),
@@ -51,6 +54,7 @@ _TABLE = {
     Code.WORKER_STALLED: Meaning(503, "server_error", True),
     Code.HANDOFF_FAILED: Meaning(503, "server_error", True),
     Code.OUT_OF_MEMORY: Meaning(503, "server_error", True),
+    Code.GATE_CANNOT_FILL: Meaning(400, "invalid_request_error", False),
     Code.TOO_MANY_DEATHS: Meaning(500, "server_error", False),
     Code.INTERNAL: Meaning(500, "server_error", False),
 }

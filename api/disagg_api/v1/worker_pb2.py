@@ -14,17 +14,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64isagg_api/v1/worker.proto\x12\tdisagg.v1\"5\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\",\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"r\n\x0bRouterFrame\x12\"\n\x07submits\x18\x01 \x03(\x0b\x32\x11.disagg.v1.Submit\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\x12.\n\rprefill_peers\x18\x03 \x01(\x0b\x32\x17.disagg.v1.PrefillPeers\".\n\x0cPrefillPeers\x12\x1e\n\x05peers\x18\x01 \x03(\x0b\x32\x0f.disagg.v1.Peer\"\xd6\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12%\n\x08sampling\x18\x06 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12 \n\x07prefill\x18\x07 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1c\n\x14local_prefill_tokens\x18\x08 \x01(\r\"[\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\"{\n\x0bWorkerFrame\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.disagg.v1.WorkerInfo\x12#\n\x04load\x18\x02 \x01(\x0b\x32\x15.disagg.v1.WorkerLoad\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.disagg.v1.Output\"\xba\x02\n\nWorkerInfo\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.disagg.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x0f\n\x07kernels\x18\x08 \x01(\t\x12\x11\n\ttransport\x18\t \x01(\t\x12\x12\n\nvocab_size\x18\n \x01(\r\x12\x13\n\x0bmax_seq_len\x18\x0b \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0c \x01(\r\x12$\n\x08pairings\x18\r \x03(\x0b\x32\x12.disagg.v1.Pairing\x12\x15\n\rprobe_address\x18\x0e \x01(\t\"-\n\x07Pairing\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\xa0\x01\n\nWorkerLoad\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0epending_tokens\x18\x03 \x01(\x04\x12\x10\n\x08handoffs\x18\x04 \x01(\x04\x12\x10\n\x08kv_total\x18\x05 \x01(\r\x12\x0f\n\x07kv_free\x18\x06 \x01(\r\x12\x11\n\tkv_cached\x18\x07 \x01(\r\x12\x0f\n\x07kv_held\x18\x08 \x01(\r\"\x82\x01\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.disagg.v1.Finish\x12\x1f\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.Error\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"Y\n\x0bPrefillCall\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.disagg.v1.OpenLaneH\x00\x12\x1d\n\x03job\x18\x02 \x01(\x0b\x32\x0e.disagg.v1.JobH\x00\x42\x06\n\x04\x63\x61ll\"\xd2\x01\n\x0cPrefillReply\x12\'\n\x06opened\x18\x01 \x01(\x0b\x32\x15.disagg.v1.LaneOpenedH\x00\x12%\n\x07sending\x18\x02 \x01(\x0b\x32\x12.disagg.v1.SendingH\x00\x12\x1f\n\x04sent\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.SentH\x00\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.ErrorH\x00\x12%\n\x07working\x18\x05 \x01(\x0b\x32\x12.disagg.v1.WorkingH\x00\x42\x07\n\x05reply\"l\n\x08OpenLane\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\r\n\x05trial\x18\x05 \x01(\x0c\"6\n\nLaneOpened\x12\x12\n\ninvitation\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62lock_tokens\x18\x02 \x01(\r\"G\n\x03Job\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\x12\x0e\n\x06number\x18\x04 \x01(\x04\"\t\n\x07Working\"]\n\x07Sending\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x11\n\tend_layer\x18\x05 \x01(\r\"\x1d\n\x04Sent\x12\x15\n\rcached_tokens\x18\x01 \x01(\r*y\n\x0bWorkerState\x12\x19\n\x15WORKER_STATE_STARTING\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1c\n\x18WORKER_STATE_UNAVAILABLE\x10\x03*=\n\x06\x46inish\x12\x0f\n\x0b\x46INISH_NONE\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32\x87\x01\n\x06Worker\x12=\n\x07Session\x12\x16.disagg.v1.RouterFrame\x1a\x16.disagg.v1.WorkerFrame(\x01\x30\x01\x12>\n\x07Prefill\x12\x16.disagg.v1.PrefillCall\x1a\x17.disagg.v1.PrefillReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64isagg_api/v1/worker.proto\x12\tdisagg.v1\"5\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\",\n\x04Peer\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\"r\n\x0bRouterFrame\x12\"\n\x07submits\x18\x01 \x03(\x0b\x32\x11.disagg.v1.Submit\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\x12.\n\rprefill_peers\x18\x03 \x01(\x0b\x32\x17.disagg.v1.PrefillPeers\".\n\x0cPrefillPeers\x12\x1e\n\x05peers\x18\x01 \x03(\x0b\x32\x0f.disagg.v1.Peer\"\xc0\x02\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x04 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\r\x12%\n\x08sampling\x18\x06 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12 \n\x07prefill\x18\x07 \x01(\x0b\x32\x0f.disagg.v1.Peer\x12\x1c\n\x14local_prefill_tokens\x18\x08 \x01(\r\x12\x18\n\x10generated_tokens\x18\t \x01(\r\x12\x12\n\ncache_salt\x18\n \x01(\x0c\x12%\n\x08\x63ontrols\x18\x0b \x01(\x0b\x32\x13.disagg.v1.Controls\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\"\xd7\x02\n\x08\x43ontrols\x12\r\n\x05min_p\x18\x01 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x02 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\nlogit_bias\x18\x05 \x03(\x0b\x32\".disagg.v1.Controls.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x06 \x01(\t\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x08 \x01(\rH\x02\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"[\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\"{\n\x0bWorkerFrame\x12#\n\x04info\x18\x01 \x01(\x0b\x32\x15.disagg.v1.WorkerInfo\x12#\n\x04load\x18\x02 \x01(\x0b\x32\x15.disagg.v1.WorkerLoad\x12\"\n\x07outputs\x18\x03 \x03(\x0b\x32\x11.disagg.v1.Output\"\xcd\x02\n\nWorkerInfo\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.disagg.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x0f\n\x07kernels\x18\x08 \x01(\t\x12\x11\n\ttransport\x18\t \x01(\t\x12\x12\n\nvocab_size\x18\n \x01(\r\x12\x13\n\x0bmax_seq_len\x18\x0b \x01(\r\x12\x16\n\x0emax_batch_size\x18\x0c \x01(\r\x12$\n\x08pairings\x18\r \x03(\x0b\x32\x12.disagg.v1.Pairing\x12\x15\n\rprobe_address\x18\x0e \x01(\t\x12\x11\n\trank_pids\x18\x0f \x03(\r\"-\n\x07Pairing\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\xa0\x01\n\nWorkerLoad\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0epending_tokens\x18\x03 \x01(\x04\x12\x10\n\x08handoffs\x18\x04 \x01(\x04\x12\x10\n\x08kv_total\x18\x05 \x01(\r\x12\x0f\n\x07kv_free\x18\x06 \x01(\r\x12\x11\n\tkv_cached\x18\x07 \x01(\r\x12\x0f\n\x07kv_held\x18\x08 \x01(\r\"\xf8\x01\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.disagg.v1.Finish\x12\x1f\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.Error\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12%\n\x08logprobs\x18\x06 \x03(\x0b\x32\x13.disagg.v1.Logprobs\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.disagg.v1.Logprobs\x12\x1f\n\x05stats\x18\x08 \x01(\x0b\x32\x10.disagg.v1.Stats\"H\n\x08Logprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\xe7\x01\n\x05Stats\x12\x14\n\x07queue_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tprefill_s\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\ntransfer_s\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x16\n\x0etransfer_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06\x63hunks\x18\x05 \x01(\r\x12\x0e\n\x06\x62locks\x18\x06 \x01(\r\x12\x13\n\x0bpreemptions\x18\x07 \x01(\r\x12\x0f\n\x07\x64rafted\x18\x08 \x03(\r\x12\x10\n\x08\x61\x63\x63\x65pted\x18\t \x03(\rB\n\n\x08_queue_sB\x0c\n\n_prefill_sB\r\n\x0b_transfer_s\"Y\n\x0bPrefillCall\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.disagg.v1.OpenLaneH\x00\x12\x1d\n\x03job\x18\x02 \x01(\x0b\x32\x0e.disagg.v1.JobH\x00\x42\x06\n\x04\x63\x61ll\"\xd2\x01\n\x0cPrefillReply\x12\'\n\x06opened\x18\x01 \x01(\x0b\x32\x15.disagg.v1.LaneOpenedH\x00\x12%\n\x07sending\x18\x02 \x01(\x0b\x32\x12.disagg.v1.SendingH\x00\x12\x1f\n\x04sent\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.SentH\x00\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x10.disagg.v1.ErrorH\x00\x12%\n\x07working\x18\x05 \x01(\x0b\x32\x12.disagg.v1.WorkingH\x00\x42\x07\n\x05reply\"X\n\x06Layout\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\x0e\n\x06tensor\x18\x02 \x01(\r\x12\x10\n\x08pipeline\x18\x03 \x01(\r\x12\x16\n\x0e\x61ttention_data\x18\x04 \x01(\x08\"\x1c\n\nBlockTable\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x11\"\x88\x01\n\x08OpenLane\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12!\n\x06layout\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Layout\x12\r\n\x05trial\x18\x05 \x01(\x0c\x12\r\n\x05owner\x18\x06 \x01(\r\"D\n\nLaneOpened\x12\x13\n\x0binvitations\x18\x01 \x03(\x0c\x12!\n\x06layout\x18\x02 \x01(\x0b\x32\x11.disagg.v1.Layout\"\x9e\x01\n\x03Job\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12%\n\x06tables\x18\x03 \x03(\x0b\x32\x15.disagg.v1.BlockTable\x12\x0e\n\x06number\x18\x04 \x01(\x04\x12\x15\n\rnext_token_id\x18\x05 \x01(\r\x12\x12\n\ncache_salt\x18\x06 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x07 \x01(\t\"\t\n\x07Working\"\x83\x01\n\x07Sending\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12%\n\x06tables\x18\x03 \x03(\x0b\x32\x15.disagg.v1.BlockTable\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\r\x12\x11\n\tend_layer\x18\x05 \x01(\r\x12\r\n\x05owner\x18\x06 \x01(\r\"B\n\x04Sent\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x13\n\x0b\x63omputing_s\x18\x02 \x01(\x01\x12\x0e\n\x06\x63hunks\x18\x03 \x01(\r*y\n\x0bWorkerState\x12\x19\n\x15WORKER_STATE_STARTING\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1c\n\x18WORKER_STATE_UNAVAILABLE\x10\x03*=\n\x06\x46inish\x12\x0f\n\x0b\x46INISH_NONE\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32\x87\x01\n\x06Worker\x12=\n\x07Session\x12\x16.disagg.v1.RouterFrame\x1a\x16.disagg.v1.WorkerFrame(\x01\x30\x01\x12>\n\x07Prefill\x12\x16.disagg.v1.PrefillCall\x1a\x17.disagg.v1.PrefillReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg_api.v1.worker_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WORKERSTATE']._serialized_start=2081
-  _globals['_WORKERSTATE']._serialized_end=2202
-  _globals['_FINISH']._serialized_start=2204
-  _globals['_FINISH']._serialized_end=2265
+  _globals['_CONTROLS_LOGITBIASENTRY']._options = None
+  _globals['_CONTROLS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_WORKERSTATE']._serialized_start=3305
+  _globals['_WORKERSTATE']._serialized_end=3426
+  _globals['_FINISH']._serialized_start=3428
+  _globals['_FINISH']._serialized_end=3489
   _globals['_ERROR']._serialized_start=41
   _globals['_ERROR']._serialized_end=94
   _globals['_PEER']._serialized_start=96
@@ -34,35 +36,47 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PREFILLPEERS']._serialized_start=258
   _globals['_PREFILLPEERS']._serialized_end=304
   _globals['_SUBMIT']._serialized_start=307
-  _globals['_SUBMIT']._serialized_end=521
-  _globals['_SAMPLING']._serialized_start=523
-  _globals['_SAMPLING']._serialized_end=614
-  _globals['_WORKERFRAME']._serialized_start=616
-  _globals['_WORKERFRAME']._serialized_end=739
-  _globals['_WORKERINFO']._serialized_start=742
-  _globals['_WORKERINFO']._serialized_end=1056
-  _globals['_PAIRING']._serialized_start=1058
-  _globals['_PAIRING']._serialized_end=1103
-  _globals['_WORKERLOAD']._serialized_start=1106
-  _globals['_WORKERLOAD']._serialized_end=1266
-  _globals['_OUTPUT']._serialized_start=1269
-  _globals['_OUTPUT']._serialized_end=1399
-  _globals['_PREFILLCALL']._serialized_start=1401
-  _globals['_PREFILLCALL']._serialized_end=1490
-  _globals['_PREFILLREPLY']._serialized_start=1493
-  _globals['_PREFILLREPLY']._serialized_end=1703
-  _globals['_OPENLANE']._serialized_start=1705
-  _globals['_OPENLANE']._serialized_end=1813
-  _globals['_LANEOPENED']._serialized_start=1815
-  _globals['_LANEOPENED']._serialized_end=1869
-  _globals['_JOB']._serialized_start=1871
-  _globals['_JOB']._serialized_end=1942
-  _globals['_WORKING']._serialized_start=1944
-  _globals['_WORKING']._serialized_end=1953
-  _globals['_SENDING']._serialized_start=1955
-  _globals['_SENDING']._serialized_end=2048
-  _globals['_SENT']._serialized_start=2050
-  _globals['_SENT']._serialized_end=2079
-  _globals['_WORKER']._serialized_start=2268
-  _globals['_WORKER']._serialized_end=2403
+  _globals['_SUBMIT']._serialized_end=627
+  _globals['_CONTROLS']._serialized_start=630
+  _globals['_CONTROLS']._serialized_end=973
+  _globals['_CONTROLS_LOGITBIASENTRY']._serialized_start=869
+  _globals['_CONTROLS_LOGITBIASENTRY']._serialized_end=917
+  _globals['_SAMPLING']._serialized_start=975
+  _globals['_SAMPLING']._serialized_end=1066
+  _globals['_WORKERFRAME']._serialized_start=1068
+  _globals['_WORKERFRAME']._serialized_end=1191
+  _globals['_WORKERINFO']._serialized_start=1194
+  _globals['_WORKERINFO']._serialized_end=1527
+  _globals['_PAIRING']._serialized_start=1529
+  _globals['_PAIRING']._serialized_end=1574
+  _globals['_WORKERLOAD']._serialized_start=1577
+  _globals['_WORKERLOAD']._serialized_end=1737
+  _globals['_OUTPUT']._serialized_start=1740
+  _globals['_OUTPUT']._serialized_end=1988
+  _globals['_LOGPROBS']._serialized_start=1990
+  _globals['_LOGPROBS']._serialized_end=2062
+  _globals['_STATS']._serialized_start=2065
+  _globals['_STATS']._serialized_end=2296
+  _globals['_PREFILLCALL']._serialized_start=2298
+  _globals['_PREFILLCALL']._serialized_end=2387
+  _globals['_PREFILLREPLY']._serialized_start=2390
+  _globals['_PREFILLREPLY']._serialized_end=2600
+  _globals['_LAYOUT']._serialized_start=2602
+  _globals['_LAYOUT']._serialized_end=2690
+  _globals['_BLOCKTABLE']._serialized_start=2692
+  _globals['_BLOCKTABLE']._serialized_end=2720
+  _globals['_OPENLANE']._serialized_start=2723
+  _globals['_OPENLANE']._serialized_end=2859
+  _globals['_LANEOPENED']._serialized_start=2861
+  _globals['_LANEOPENED']._serialized_end=2929
+  _globals['_JOB']._serialized_start=2932
+  _globals['_JOB']._serialized_end=3090
+  _globals['_WORKING']._serialized_start=3092
+  _globals['_WORKING']._serialized_end=3101
+  _globals['_SENDING']._serialized_start=3104
+  _globals['_SENDING']._serialized_end=3235
+  _globals['_SENT']._serialized_start=3237
+  _globals['_SENT']._serialized_end=3303
+  _globals['_WORKER']._serialized_start=3492
+  _globals['_WORKER']._serialized_end=3627
 # @@protoc_insertion_point(module_scope)

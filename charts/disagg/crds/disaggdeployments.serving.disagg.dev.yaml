@@ -172,7 +172,7 @@ spec:
                     description: 'The longest prompt plus answer. Default: the model''s limit, or the
                       pool''s if that is less.'
                   maxBatchSize:
-                    description: Requests that a worker runs at once.
+                    description: Requests that a worker runs at once, over all its ranks.
                     maximum: 4096
                     minimum: 1
                     type: integer
@@ -278,13 +278,18 @@ spec:
                     type: object
                     properties:
                       method:
-                        description: The drafter. This release has none.
-                        type: string
-                        default: none
+                        description: 'The drafter: the model''s own MTP layers, an EAGLE3 head, a small
+                          model, or n-gram lookup.'
                         enum:
                         - none
+                        - mtp
+                        - eagle3
+                        - draft
+                        - ngram
+                        type: string
+                        default: none
                       draftTokens:
-                        description: Tokens to draft in each step, when there is a drafter.
+                        description: The most tokens to draft in each step.
                         maximum: 16
                         minimum: 1
                         type: integer
@@ -293,9 +298,9 @@ spec:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The draft model or head, for a drafter that needs one.
+                        description: The hub id or folder of the head or the small model.
                       acceptance:
-                        description: How drafts are verified, when there is a drafter.
+                        description: How drafts are verified. `exact` changes no token.
                         enum:
                         - exact
                         - rejection
@@ -303,6 +308,12 @@ spec:
                         type: string
                         default: exact
                     default: {}
+                  batchGate:
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                    description: 'For benchmarks: a decode worker holds its first step until this many
+                      requests have their prompts'' KV, and again whenever it has run empty.'
                   transport:
                     description: What carries the KV cache. `tcp` is for platforms without UCX.
                     enum:
@@ -344,8 +355,14 @@ spec:
                     type: object
                     properties:
                       tensor:
-                        description: Ranks in a worker, one for each GPU.
+                        description: Ranks that share each layer, one for each GPU.
                         maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      pipeline:
+                        description: Stages that share out the layers. Each has `tensor` ranks.
+                        maximum: 64
                         minimum: 1
                         type: integer
                         default: 1
@@ -361,9 +378,15 @@ spec:
                           heads.
                         type: boolean
                         default: false
+                      shardedEmbedding:
+                        description: Divide the embedding among the ranks. Otherwise each has all of it,
+                          and saves one sum.
+                        type: boolean
+                        default: true
                     default: {}
                   nodes:
-                    description: Pods in a worker's LeaderWorkerSet group. Must divide `parallel.tensor`.
+                    description: Pods in a worker's LeaderWorkerSet group. Must divide its ranks, `parallel.tensor`
+                      times `parallel.pipeline`.
                     maximum: 128
                     minimum: 1
                     type: integer
@@ -403,7 +426,7 @@ spec:
                         description: 'The longest prompt plus answer. Default: the model''s limit, or
                           the pool''s if that is less.'
                       maxBatchSize:
-                        description: Requests that a worker runs at once.
+                        description: Requests that a worker runs at once, over all its ranks.
                         maximum: 4096
                         minimum: 1
                         type: integer
@@ -497,12 +520,17 @@ spec:
                         type: object
                         properties:
                           method:
-                            description: The drafter. This release has none.
-                            type: string
+                            description: 'The drafter: the model''s own MTP layers, an EAGLE3 head, a
+                              small model, or n-gram lookup.'
                             enum:
                             - none
+                            - mtp
+                            - eagle3
+                            - draft
+                            - ngram
+                            type: string
                           draftTokens:
-                            description: Tokens to draft in each step, when there is a drafter.
+                            description: The most tokens to draft in each step.
                             maximum: 16
                             minimum: 1
                             type: integer
@@ -510,14 +538,20 @@ spec:
                             maxLength: 1024
                             minLength: 1
                             type: string
-                            description: The draft model or head, for a drafter that needs one.
+                            description: The hub id or folder of the head or the small model.
                           acceptance:
-                            description: How drafts are verified, when there is a drafter.
+                            description: How drafts are verified. `exact` changes no token.
                             enum:
                             - exact
                             - rejection
                             - relaxed
                             type: string
+                      batchGate:
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                        description: 'For benchmarks: a decode worker holds its first step until this
+                          many requests have their prompts'' KV, and again whenever it has run empty.'
                       transport:
                         description: What carries the KV cache. `tcp` is for platforms without UCX.
                         enum:
@@ -561,8 +595,14 @@ spec:
                     type: object
                     properties:
                       tensor:
-                        description: Ranks in a worker, one for each GPU.
+                        description: Ranks that share each layer, one for each GPU.
                         maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      pipeline:
+                        description: Stages that share out the layers. Each has `tensor` ranks.
+                        maximum: 64
                         minimum: 1
                         type: integer
                         default: 1
@@ -578,9 +618,15 @@ spec:
                           heads.
                         type: boolean
                         default: false
+                      shardedEmbedding:
+                        description: Divide the embedding among the ranks. Otherwise each has all of it,
+                          and saves one sum.
+                        type: boolean
+                        default: true
                     default: {}
                   nodes:
-                    description: Pods in a worker's LeaderWorkerSet group. Must divide `parallel.tensor`.
+                    description: Pods in a worker's LeaderWorkerSet group. Must divide its ranks, `parallel.tensor`
+                      times `parallel.pipeline`.
                     maximum: 128
                     minimum: 1
                     type: integer
@@ -620,7 +666,7 @@ spec:
                         description: 'The longest prompt plus answer. Default: the model''s limit, or
                           the pool''s if that is less.'
                       maxBatchSize:
-                        description: Requests that a worker runs at once.
+                        description: Requests that a worker runs at once, over all its ranks.
                         maximum: 4096
                         minimum: 1
                         type: integer
@@ -714,12 +760,17 @@ spec:
                         type: object
                         properties:
                           method:
-                            description: The drafter. This release has none.
-                            type: string
+                            description: 'The drafter: the model''s own MTP layers, an EAGLE3 head, a
+                              small model, or n-gram lookup.'
                             enum:
                             - none
+                            - mtp
+                            - eagle3
+                            - draft
+                            - ngram
+                            type: string
                           draftTokens:
-                            description: Tokens to draft in each step, when there is a drafter.
+                            description: The most tokens to draft in each step.
                             maximum: 16
                             minimum: 1
                             type: integer
@@ -727,14 +778,20 @@ spec:
                             maxLength: 1024
                             minLength: 1
                             type: string
-                            description: The draft model or head, for a drafter that needs one.
+                            description: The hub id or folder of the head or the small model.
                           acceptance:
-                            description: How drafts are verified, when there is a drafter.
+                            description: How drafts are verified. `exact` changes no token.
                             enum:
                             - exact
                             - rejection
                             - relaxed
                             type: string
+                      batchGate:
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                        description: 'For benchmarks: a decode worker holds its first step until this
+                          many requests have their prompts'' KV, and again whenever it has run empty.'
                       transport:
                         description: What carries the KV cache. `tcp` is for platforms without UCX.
                         enum:

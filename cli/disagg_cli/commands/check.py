@@ -47,8 +47,6 @@ def command(
     manifest = load_manifest(file, overrides)
     check_name(manifest.name)
     spec = manifest.spec
-    for problem in spec.beyond_this_release():
-        click.echo(f"Warning: this release's workers would refuse spec.{problem}", err=True)
     config = model_config or _find_config(spec.model, fetch)
     if config is None:
         fit = [

@@ -37,5 +37,3 @@ def command(file: Path, overrides: tuple[str, ...], namespace: str | None, **cho
     objects = render(owner, manifest.spec, Settings(**chosen)).in_order()
     click.echo(f"# Not shown: the Secret {token_secret_name(owner)}, with the key `{TOKEN_KEY}`.")
     click.echo(to_yaml(item for item in objects if item["kind"] != SECRET.name), nl=False)
-    for limit in manifest.spec.beyond_this_release():
-        click.echo(f"warning: this release's workers will refuse {limit}", err=True)

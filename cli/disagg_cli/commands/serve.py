@@ -78,8 +78,6 @@ def _read_spec(file: Path | None, overrides: list[str]) -> Spec:
 
 
 def _check_runs_here(spec: Spec) -> None:
-    if refused := spec.beyond_this_release():
-        raise ConfigError("\n".join(f"spec.{problem}" for problem in refused))
     if spec.decode.replicas == 0:
         raise ConfigError("spec.decode.replicas: with 0, nothing can be served; add --decode 1")
     require_torch()

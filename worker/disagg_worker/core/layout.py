@@ -1,41 +1,142 @@
-"""Where a token's KV lies in a worker's pool.
+"""Where a token's KV lies in a worker's pools.
 
-The pool is one array of [block, layer, key or value, head, token in block, head dimension]. Blocks
-are outermost, so a block is one message and neighbouring blocks merge into one.
+Each layer keeps one or more caches. Caches that forget at the same pace form a group, which has
+its own blocks and, in each request, its own block table. A rank's memory holds the groups one after
+another. Within a group blocks are outermost, so a block is one message and neighbouring blocks
+merge into one; within a block lie the caches, each as [part, head, row, width].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from disagg_worker.core.topology import Shard, Topology
+
+# In a block table, for a block that is outside its group's window.
+NO_BLOCK = -1
+ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True)
-class KvLayout:
-    layers: int
-    kv_heads: int
-    head_dim: int
-    element_bytes: int
-    block_tokens: int
+class Retention:
+    """Which earlier tokens a token reads: all, the last `window` with itself, or, if `chunked`,
+    those since the last multiple of `window`."""
 
-    @property
-    def layer_planes(self) -> int:
-        """A block has a [token, head dimension] plane for each layer, key or value, and head."""
-        return 2 * self.kv_heads
+    window: int | None = None
+    chunked: bool = False
 
-    @property
-    def planes(self) -> int:
-        return self.layers * self.layer_planes
+    def first_read(self, position: int) -> int:
+        if self.window is None:
+            return 0
+        if self.chunked:
+            return position - position % self.window
+        return max(0, position - self.window + 1)
+
+    def first_block(self, computed: int, block_tokens: int) -> int:
+        """The first block that a sequence keeps. It counts from the last block boundary, since
+        that is where a later prompt with the same prefix would go on."""
+        return self.first_read(computed - computed % block_tokens) // block_tokens
+
+
+KEEP_ALL = Retention()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheSpec:
+    """One array that a layer keeps, as the whole model has it."""
+
+    # A drafter's layers are numbered after the target's.
+    layer: int
+    width: int
+    # Tells a layer's caches apart.
+    name: str = "kv"
+    # 2 for keys and values, 1 for a latent.
+    parts: int = 2
+    heads: int = 1
+    # Above 1, a row stands for that many tokens, and is written with the last of them.
+    tokens_per_row: int = 1
+    retention: Retention = KEEP_ALL
+    # None follows engine.kvCache.dtype.
+    dtype: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """One rank's share of a cache, and its place in each block of its group."""
+
+    spec: CacheSpec
+    group: int
+    heads: range
+    rows: int
+    dtype: str
+    offset: int
 
     @property
     def row_bytes(self) -> int:
-        """One token's share of one plane."""
-        return self.head_dim * self.element_bytes
+        return self.spec.width * ELEMENT_BYTES[self.dtype]
 
     @property
-    def token_bytes(self) -> int:
-        return self.planes * self.row_bytes
+    def size_bytes(self) -> int:
+        return self.spec.parts * len(self.heads) * self.rows * self.row_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class RankLayout:
+    slots: tuple[Slot, ...]
+    # For each group. It is 0 for one that has no layer in this rank's stage.
+    block_bytes: tuple[int, ...]
+
+    def group_offsets(self, block_counts: Sequence[int]) -> list[int]:
+        """Where each group starts in the rank's memory, and last the size of it all."""
+        sizes = (size * count for size, count in zip(self.block_bytes, block_counts, strict=True))
+        return list(accumulate(sizes, initial=0))
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    """`caches` are in the order of their layers, and `target_layers` does not count a drafter's."""
+
+    caches: tuple[CacheSpec, ...]
+    target_layers: int
+    dtype: str
+    block_tokens: int
+    topology: Topology = Topology()
 
     @property
-    def block_bytes(self) -> int:
-        return self.block_tokens * self.token_bytes
+    def layers(self) -> int:
+        return self.caches[-1].layer + 1
+
+    @cached_property
+    def groups(self) -> tuple[Retention, ...]:
+        """The one that keeps everything, if there is one, comes first."""
+        retentions = dict.fromkeys(cache.retention for cache in self.caches)
+        return tuple(sorted(retentions, key=lambda retention: retention.window is not None))
+
+    @cached_property
+    def ranks(self) -> tuple[RankLayout, ...]:
+        return tuple(self._of(shard) for shard in self.topology.shards)
+
+    def _of(self, shard: Shard) -> RankLayout:
+        own_layers = shard.layers(self.target_layers)
+        slots, ends = [], [0] * len(self.groups)
+        for cache in self.caches:
+            drafts = cache.layer >= self.target_layers
+            if shard.stage == 0 if drafts else cache.layer in own_layers:
+                group, rows = self.groups.index(cache.retention), self._rows(cache)
+                heads, dtype = shard.heads(cache.heads), cache.dtype or self.dtype
+                slots.append(Slot(cache, group, heads, rows, dtype, ends[group]))
+                ends[group] += slots[-1].size_bytes
+        return RankLayout(tuple(slots), tuple(ends))
+
+    def _rows(self, cache: CacheSpec) -> int:
+        rows, rest = divmod(self.block_tokens, cache.tokens_per_row)
+        if rest or not rows:
+            raise ValueError(
+                f"a block of {self.block_tokens} tokens cannot hold rows that stand for "
+                f"{cache.tokens_per_row} tokens each"
+            )
+        return rows
 
 
 def blocks_for(tokens: int, block_tokens: int) -> int:

@@ -1,8 +1,10 @@
-"""What the scheduler asks of the model in one step. Plain data, so it can cross to other ranks."""
+"""What the scheduler asks of the model in one step, and what comes back. Plain data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from disagg_api.errors import RequestError
 
 # A real id in every vocabulary, so that even a wasted step reads inside the embedding.
 PLACEHOLDER_TOKEN = 0
@@ -17,39 +19,116 @@ class Sampling:
     choice: int = 0
 
 
+class Grammar(NamedTuple):
+    """In llguidance's own form, whatever the client wrote it in."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Controls:
+    """What a request asks of the sampler beyond `Sampling`. Most ask nothing."""
+
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: Grammar | None = None
+    # How many of the likeliest tokens to report beside each generated, or each prompt, token.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Context:
+    """The request behind a chunk, for the leader's sampler and drafter. It never leaves rank 0.
+
+    A chunk's history is `tokens[: chunk.start]` and then its own tokens. The list only grows."""
+
+    tokens: Sequence[int]
+    # The rest was generated, here or by a worker before this one.
+    prompt_length: int
+    stop_tokens: Sequence[int] = ()
+    # Stop tokens cannot be sampled at positions before this.
+    min_length: int = 0
+    controls: Controls | None = None
+    # The model thread's own notes, such as a grammar's state. They must follow from the history.
+    notes: dict[type, object] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Computes the KV of `tokens` at positions `start` onward, over the KV before them."""
+    """Computes the KV of `tokens` at positions `start` onward, over the KV before them.
+
+    A step's chunks are in the order of their owners."""
 
     tokens: Sequence[int]
     start: int
-    # The sequence's block table. It covers at least `end` tokens.
-    blocks: Sequence[int]
-    # Set when the token at position `end` is wanted.
+    # A block table for each group of the layout. It covers at least `end + propose` tokens, and
+    # has NO_BLOCK only where no row of this chunk reads.
+    tables: Sequence[Sequence[int]]
+    # Set when the token at position `end` is wanted, and one after each of the drafts.
     sampling: Sampling | None = None
     banned_tokens: Sequence[int] = ()
     # Set when this step was planned before the last one ended. The chunk's one token is then
     # whatever that step's chunk of this index samples, and `tokens` holds a placeholder.
     carried_from: int | None = None
+    # Whose pool the blocks are in, under attention data parallelism.
+    owner: int = 0
+    # The last `drafts` tokens are guesses to be verified. `propose` new ones are wanted.
+    drafts: int = 0
+    propose: int = 0
+    # The token at position `end`, where it is known. A draft head looks that far ahead.
+    next_token: int | None = None
+    # The logits of every row are wanted, for the prompt's logprobs.
+    scored: bool = False
+    # In a draft head's pass: the row of the pass before it whose features the first token takes.
+    features_from: int = 0
+    context: Context | None = field(default=None, compare=False, repr=False)
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def outputs(self) -> int:
+        """How many of the last rows' logits are wanted."""
+        if self.scored:
+            return len(self.tokens)
+        return 0 if self.sampling is None else 1 + self.drafts
 
-def with_carried(chunks: Sequence[Chunk], previous: Sequence[int | None]) -> list[Chunk]:
+
+class Logprobs(NamedTuple):
+    """Of one position: its own token's, and the likeliest tokens with theirs, best first."""
+
+    logprob: float
+    top_tokens: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+
+
+class Outcome(NamedTuple):
+    """What a step made of one chunk."""
+
+    # The accepted drafts and one token more, if the chunk samples.
+    tokens: Sequence[int] = ()
+    # At most `propose` guesses at what follows them.
+    drafts: Sequence[int] = ()
+    # If the request asks for them: one for each of `tokens`, and one for each prompt token that
+    # follows a row of a scored chunk.
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
+    # Ends this request alone, as when its logits are not finite.
+    error: RequestError | None = None
+
+
+def with_carried(chunks: Sequence[Chunk], previous: Sequence[Outcome]) -> list[Chunk]:
     """Fills placeholders from the last step's result. One stays where that step gave no token,
     and then nothing comes of its chunk."""
 
     def filled(chunk: Chunk) -> Chunk:
         index = chunk.carried_from
-        token = previous[index] if index is not None and index < len(previous) else None
-        return chunk if token is None else replace(chunk, tokens=[token], carried_from=None)
+        tokens = previous[index].tokens if index is not None and index < len(previous) else ()
+        return replace(chunk, tokens=tokens[-1:], carried_from=None) if tokens else chunk
 
     return [filled(chunk) for chunk in chunks]
-
-
-class Runner(Protocol):
-    def run(self, chunks: Sequence[Chunk]) -> list[int | None]:
-        """One entry for each chunk: its token, or None if it asked for none or has none to give
-        (its logits are not finite). Raises MemoryError when the step does not fit."""

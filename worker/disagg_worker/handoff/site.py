@@ -1,11 +1,11 @@
 """What both ends of a hand-off work with, and the deadlines that they agree on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.engine import Engine
-from disagg_worker.handoff.memory import PoolMemory
-from disagg_worker.transport.interface import Transport
+from disagg_worker.handoff.ports import Port
 
 # A sender with nothing to send yet says so this often, so that silence always means trouble.
 HEARTBEAT_S = 2.0
@@ -25,8 +25,9 @@ class Site:
     incarnation: str
     fingerprint: str
     layout: KvLayout
-    memory: PoolMemory
-    transport: Transport
+    # One for each rank.
+    ports: Sequence[Port]
+    transport: str
     engine: Engine
     totals: TransferTotals = field(default_factory=TransferTotals)
 

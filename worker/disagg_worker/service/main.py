@@ -84,9 +84,6 @@ class _Process:
         _exit(code)
 
     async def _listen(self, host: str, port: int, http_port: int) -> None:
-        for refusal in self._spec.beyond_this_release():
-            if refusal.startswith(self._role):
-                raise ConfigError(refusal)
         _check_reachable(host)
         token = rpc.token_from_environment()
         identity = Identity(

@@ -1,0 +1,56 @@
+"""What every section of the spec is made of."""
+
+import re
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+MAX_TOKENS = 1 << 30
+
+_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)")
+DURATION_PATTERN = f"^{_DURATION.pattern}$"
+DURATION_RULE = "write a positive number and a unit, such as 500ms, 60s, 5m or 1h"
+_UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+
+
+def seconds(duration: str) -> float:
+    match = _DURATION.fullmatch(duration)
+    if match is None or float(match[1]) == 0:
+        raise ValueError(DURATION_RULE)
+    return float(match[1]) * _UNIT_S[match[2]]
+
+
+def _checked_duration(duration: str) -> str:
+    seconds(duration)
+    return duration
+
+
+Duration: TypeAlias = Annotated[
+    str,
+    AfterValidator(_checked_duration),
+    Field(json_schema_extra={"pattern": DURATION_PATTERN, "maxLength": 16}),
+]
+ObjectName: TypeAlias = Annotated[
+    str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")
+]
+Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, use_attribute_docstrings=True
+    )
+
+    def as_written(self) -> dict[str, Any]:
+        """Without defaults, which would turn into overrides in a role's `engine`."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+def merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in override.items():
+        below = result.get(key)
+        both_maps = isinstance(below, dict) and isinstance(value, dict)
+        result[key] = merged(result[key], value) if both_maps else value
+    return result

@@ -1,0 +1,100 @@
+"""The whole spec, and the checks that span its sections."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from disagg_api.spec.base import Section, merged
+from disagg_api.spec.engine import Engine
+from disagg_api.spec.model import Model
+from disagg_api.spec.role import ROLES, Role, RoleName
+from disagg_api.spec.router import Router
+from disagg_api.spec.scaling import Autoscaling, Rollout
+
+
+class Spec(Section):
+    """One model, served by prefill workers, decode workers and a router."""
+
+    model: Model
+    engine: Engine = Engine.model_validate({})
+    """Settings for both roles."""
+    prefill: Role = Role.model_validate({})
+    """The workers that compute prompts."""
+    decode: Role = Role.model_validate({})
+    """The workers that generate tokens."""
+    router: Router = Router.model_validate({})
+    rollout: Rollout = Rollout.model_validate({})
+    autoscaling: Autoscaling = Autoscaling()
+
+    @property
+    def served_name(self) -> str:
+        return self.model.served_name or self.model.name
+
+    def role(self, name: RoleName) -> Role:
+        return self.prefill if name == "prefill" else self.decode
+
+    def engine_for(self, name: RoleName) -> Engine:
+        return Engine.model_validate(
+            merged(self.engine.as_written(), self.role(name).engine.as_written())
+        )
+
+    def device_for(self, name: RoleName) -> Literal["cpu", "cuda"]:
+        device = self.engine_for(name).device
+        if device != "auto":
+            return device
+        role = self.role(name)
+        return "cuda" if role.parallel.ranks > 1 or role.asks_for_gpu else "cpu"
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        prefill, decode = self.engine_for("prefill"), self.engine_for("decode")
+        if prefill.transport != decode.transport:
+            raise ValueError("engine.transport: the roles differ; set it once, in spec.engine")
+        if prefill.kv_cache.dtype != decode.kv_cache.dtype:
+            raise ValueError("engine.kvCache.dtype: the roles differ; set it once, in spec.engine")
+        if self.rollout.max_surge == self.rollout.max_unavailable == 0:
+            raise ValueError("rollout: maxSurge and maxUnavailable are both 0; raise one of them")
+        for name, engine in zip(ROLES, (prefill, decode), strict=True):
+            _check_role(name, self.role(name), engine)
+            if self.role(name).replicas:
+                _check_back_end(name, self.device_for(name), engine)
+        return self
+
+
+def _check_role(name: RoleName, role: Role, engine: Engine) -> None:
+    parallel = role.parallel
+    if parallel.ranks % role.nodes:
+        raise ValueError(
+            f"{name}.nodes: {role.nodes} must divide parallel.tensor times parallel.pipeline, "
+            f"{parallel.ranks}"
+        )
+    if parallel.tensor % parallel.expert:
+        raise ValueError(
+            f"{name}.parallel.expert: {parallel.expert} must divide parallel.tensor, "
+            f"{parallel.tensor}"
+        )
+    pool, longest = engine.kv_cache.max_tokens, engine.max_seq_len
+    if pool is not None and longest is not None and pool < longest:
+        raise ValueError(
+            f"engine.kvCache.maxTokens: {name}'s pool of {pool} tokens cannot hold one request of "
+            f"maxSeqLen, {longest}; raise the first or lower the second"
+        )
+
+
+def _check_back_end(name: RoleName, device: str, engine: Engine) -> None:
+    if device == "cuda" and engine.kernels not in ("auto", "triton"):
+        raise ValueError(
+            f"engine.kernels: {name} runs on cuda, and {engine.kernels} on the CPU only; "
+            "set it to auto, or engine.device to cpu"
+        )
+    if device == "cpu" and engine.kernels in ("auto", "cpu") and engine.kv_cache.dtype == "fp8":
+        raise ValueError(
+            f"engine.kvCache.dtype: {name} uses the cpu kernels, which have no fp8; "
+            "set it to bfloat16, or engine.device to cuda"
+        )
+    largest = max(engine.cuda_graphs.batch_sizes or [1])
+    if name == "decode" and largest > engine.max_batch_size:
+        raise ValueError(
+            f"engine.cudaGraphs.batchSizes: {largest} is beyond {name}'s maxBatchSize, "
+            f"{engine.max_batch_size}; remove it"
+        )

@@ -1,0 +1,79 @@
+"""How a worker runs the model."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from disagg_api.spec.base import MAX_TOKENS, Duration, Section, seconds
+from disagg_api.spec.speculation import Speculation
+
+
+class KvCache(Section):
+    """The pool of KV blocks in each worker."""
+
+    block_size: Literal[8, 16, 32, 64, 128, 256] = 16
+    """Tokens in a block. The roles may differ, but equal sizes hand off without a copy."""
+    dtype: Literal["auto", "bfloat16", "float32", "fp8"] = "auto"
+    """The precision of cached keys and values. `auto` follows the model. `fp8` is E4M3, unscaled,
+    and the `cpu` kernels lack it."""
+    memory_fraction: float = Field(0.85, gt=0, le=1)
+    """The most that the pool takes of the memory that is left once the weights are loaded."""
+    max_tokens: int | None = Field(None, ge=16, le=MAX_TOKENS)
+    """The pool's size. Default on a GPU: all that `memoryFraction` allows. On the CPU: 32768, or
+    the longest sequence if that is more."""
+    prefix_reuse: bool = True
+    """Keep the blocks of finished requests for later prompts that start the same way."""
+
+
+class CudaGraphs(Section):
+    """With the `triton` kernels, decode steps are recorded at start-up and replayed."""
+
+    enabled: bool = True
+    """Without graphs, every kernel of every step is launched from Python."""
+    batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] | None = Field(
+        None, min_length=1, max_length=128
+    )
+    """A step is padded to the next of these sizes, and one beyond them all uses no graph.
+    Default: 1, 2, 4, multiples of 8 up to 128 and of 64 beyond, and `maxBatchSize`."""
+
+
+class Engine(Section):
+    """How a worker runs the model."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is cuda for a role with several ranks or whose template asks for a GPU, else cpu."""
+    kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
+    """`auto` is `triton` on cuda. On the CPU it is `cpu` if that library was built, and logs if
+    not. `reference` is plain torch. `triton` on the CPU is interpreted, slowly, for checking."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Compute threads in a CPU worker. Default: the cores that it may use."""
+    max_seq_len: int | None = Field(None, ge=2, le=MAX_TOKENS)
+    """The longest prompt plus answer. Default: the model's limit, or the pool's if that is less."""
+    max_batch_size: int = Field(64, ge=1, le=4096)
+    """Requests that a worker runs at once, over all its ranks."""
+    max_batch_tokens: int = Field(2048, ge=1, le=1 << 20)
+    """The most tokens computed in one step; fewer if they would take over a quarter of
+    `stallTimeout`. Longer prompts are computed in chunks."""
+    chunking: Literal["firstCome", "equalShare"] = "firstCome"
+    """How prompts share a step: in order of arrival, or in equal numbers of tokens."""
+    admission: Literal["preempt", "reserve"] = "preempt"
+    """`preempt` fills the pool, and pauses the newest request when it runs out. `reserve` starts
+    a request only when blocks for its whole `max_tokens` are free, so none is ever paused."""
+    overlap: bool = True
+    """Plan and launch each step while the one before it still runs. It changes no token."""
+    kv_cache: KvCache = KvCache.model_validate({})
+    cuda_graphs: CudaGraphs = CudaGraphs.model_validate({})
+    speculation: Speculation = Speculation.model_validate({})
+    batch_gate: int | None = Field(None, ge=1, le=1 << 16)
+    """For benchmarks: a decode worker holds its first step until this many requests have their
+    prompts' KV, and again whenever it has run empty."""
+    transport: Literal["ucx", "tcp"] = "ucx"
+    """What carries the KV cache. `tcp` is for platforms without UCX."""
+    stall_timeout: Duration = "60s"
+    """A worker with work and no progress for this long fails its requests and its liveness."""
+    drain_timeout: Duration = "20s"
+    """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+
+    @property
+    def stall_timeout_s(self) -> float:
+        return seconds(self.stall_timeout)

@@ -1,0 +1,38 @@
+"""The model, and where its files come from."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from disagg_api.spec.base import Name, ObjectName, Section
+
+
+class TokenSecret(Section):
+    """On a cluster, the Secret that holds a hub token, for a gated or private model."""
+
+    name: ObjectName
+    """A Secret in the deployment's namespace."""
+    key: str = Field("token", max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
+    """The key of the token in that Secret."""
+
+
+class ModelCache(Section):
+    """On a cluster, the volume at /models, which keeps downloads. Default: one for each pod."""
+
+    claim_name: ObjectName
+    """A PersistentVolumeClaim that all pods can mount. `model.name` may be a folder on it."""
+
+
+class Model(Section):
+    """The model to serve."""
+
+    name: Name
+    """A Hugging Face hub id, or a folder with config.json, a tokenizer and safetensors files."""
+    revision: Name | None = None
+    """The hub branch, tag or commit. Default: main."""
+    served_name: Name | None = None
+    """The name that clients put in `model`. Default: `name`."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of the weights. `auto` keeps bfloat16, and widens float16 to float32."""
+    token_secret: TokenSecret | None = None
+    cache: ModelCache | None = None

@@ -1,0 +1,64 @@
+"""The workers of one role, and their ranks."""
+
+import re
+from typing import Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from disagg_api.spec.base import Section
+from disagg_api.spec.engine import Engine
+
+RoleName: TypeAlias = Literal["prefill", "decode"]
+ROLES: tuple[RoleName, ...] = ("prefill", "decode")
+
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
+
+
+class Parallel(Section):
+    """How one worker's model is spread over ranks."""
+
+    tensor: int = Field(1, ge=1, le=1024)
+    """Ranks that share each layer, one for each GPU."""
+    pipeline: int = Field(1, ge=1, le=64)
+    """Stages that share out the layers. Each has `tensor` ranks."""
+    expert: int = Field(1, ge=1, le=1024)
+    """Groups that those ranks form to share out the experts. Must divide `tensor`."""
+    attention_data: bool = False
+    """Give each rank whole requests for attention, and not a share of the heads."""
+    sharded_embedding: bool = True
+    """Divide the embedding among the ranks. Otherwise each has all of it, and saves one sum."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+
+class Role(Section):
+    """The workers of one role."""
+
+    replicas: int = Field(1, ge=0, le=1000)
+    """Workers. With 0 for prefill, decode workers compute their own prompts."""
+    parallel: Parallel = Parallel.model_validate({})
+    nodes: int = Field(1, ge=1, le=128)
+    """Pods in a worker's LeaderWorkerSet group. Must divide its ranks, `parallel.tensor` times
+    `parallel.pipeline`."""
+    engine: Engine = Engine.model_validate({})
+    """Overrides `spec.engine` for this role, field by field."""
+    template: dict[str, Any] = {}
+    """A pod template, merged over the one that the operator makes. Its container is `worker`."""
+
+    @property
+    def asks_for_gpu(self) -> bool:
+        """Whether the template gives the worker a GPU. The operator reports a malformed one."""
+        match self.template:
+            case {"spec": {"containers": [*containers]}}:
+                return any(map(_is_worker_with_gpu, containers))
+        return False
+
+
+def _is_worker_with_gpu(container: object) -> bool:
+    match container:
+        case {"name": "worker", "resources": {"limits": {**limits}}}:
+            asked = (name for name, count in limits.items() if count not in (None, 0, "0"))
+            return any(_GPU_RESOURCE.fullmatch(str(name)) for name in asked)
+    return False

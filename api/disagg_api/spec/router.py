@@ -1,0 +1,28 @@
+"""The OpenAI-compatible front end."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from disagg_api.spec.base import MAX_TOKENS, Duration, Section
+
+
+class Router(Section):
+    """The OpenAI-compatible front end."""
+
+    replicas: int = Field(1, ge=1, le=100)
+    """Router pods."""
+    fallback: Literal["local", "never"] = "local"
+    """With no prefill worker alive, decode computes prompts itself (`local`) or requests wait."""
+    local_prefill_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
+    """Decode computes this many uncached prompt tokens, or fewer, by itself."""
+    max_queue: int = Field(256, ge=0, le=1 << 20)
+    """Choices (`n` for each prompt) that may wait in each router. Further requests get 429."""
+    queue_timeout: Duration = "120s"
+    """How long a request waits for a worker, at first and again after losing one."""
+    max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)
+    """The largest request body."""
+    drain_timeout: Duration = "60s"
+    """After SIGTERM, how long the router goes on with its requests before it fails them."""
+    template: dict[str, Any] = {}
+    """A pod template, merged over the one that the operator makes. Its container is `router`."""

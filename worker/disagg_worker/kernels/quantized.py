@@ -1,0 +1,85 @@
+"""The one form that every quantized checkpoint format is read into, without widening it.
+
+    weight[n, k] = value(codes[n, k]) * group_scales[n, k // group] * row_scales[n]
+
+Every scale belongs to one row, so rows can be cut, reordered and stacked freely, and fused
+projections keep their own scales. Activations are never quantized.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+Element: TypeAlias = Literal["e4m3", "e2m1", "int4"]
+
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    element: Element
+    # uint8 [rows, columns] or, for 4 bits, [rows, columns / 2] with the even column in the low
+    # half. In e2m1 bit 3 is the sign. An int4 code is its value plus 8.
+    codes: Tensor
+    # float32 [rows].
+    row_scales: Tensor
+    # What is multiplied with it: bfloat16 or float32.
+    dtype: torch.dtype
+    # [rows, ceil(columns / group)]: float32, bfloat16, float8_e4m3fn, or uint8 for 2**(byte - 127).
+    group_scales: Tensor | None = None
+    # A multiple of 16, where there are group scales.
+    group: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, code_bytes = self.codes.shape
+        return rows, code_bytes * (1 if self.element == "e4m3" else 2)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        scales = None if self.group_scales is None else self.group_scales[rows]
+        return replace(
+            self, codes=self.codes[rows], row_scales=self.row_scales[rows], group_scales=scales
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = self._values().to(dtype)
+        if (scales := self.group_scales) is not None:
+            factors = torch.exp2(scales - 127.0) if scales.dtype == torch.uint8 else scales
+            values *= factors.to(dtype).repeat_interleave(self.group, 1)[:, : values.shape[1]]
+        return values * self.row_scales[:, None].to(dtype)
+
+    def _values(self) -> Tensor:
+        if self.element == "e4m3":
+            return self.codes.view(torch.float8_e4m3fn)
+        nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(1).int()
+        if self.element == "int4":
+            return nibbles - 8
+        magnitudes = torch.tensor(E2M1_MAGNITUDES, device=self.codes.device)
+        return torch.cat([magnitudes, -magnitudes])[nibbles]
+
+
+def format_of(weight: Tensor | Quantized) -> object:
+    """Equal for two weights only if `stack_rows` can join them."""
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    scales = weight.group_scales
+    return weight.element, weight.group, None if scales is None else scales.dtype
+
+
+def stack_rows(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
+    assert len({format_of(part) for part in parts}) == 1
+    if len(parts) == 1:
+        return parts[0]
+    packed = [part for part in parts if isinstance(part, Quantized)]
+    if not packed:
+        return torch.cat([part for part in parts if isinstance(part, Tensor)])
+    scales = [part.group_scales for part in packed if part.group_scales is not None]
+    return replace(
+        packed[0],
+        codes=torch.cat([part.codes for part in packed]),
+        row_scales=torch.cat([part.row_scales for part in packed]),
+        group_scales=torch.cat(scales) if scales else None,
+    )
