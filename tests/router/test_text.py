@@ -37,6 +37,7 @@ TEMPLATES = {
         {% if add_generation_prompt %}>{% endif %}{{ unk_token }}{{ mask_token }}
 """,
     "tojson": "{{ messages | tojson }}{{ messages[0] | tojson(indent=2, sort_keys=true) }}",
+    "compact tojson": "{{ messages | tojson(separators=(',', ':')) }}",
     "strftime_now": "{% if strftime_now is defined %}{{ strftime_now('%C') }}{% endif %}",
     "generation tags": """{% for m in messages %}{% set x = 1 %}
         {%- generation -%} {% set x = 2 %}{{ loop.index }}{{ m.content }} {% endgeneration %}

@@ -1,4 +1,4 @@
-"""Loads tokenizer.json, with the amendments that transformers takes from tokenizer_config.json."""
+"""Loads a tokenizer, with the amendments that transformers takes from tokenizer_config.json."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from disagg_api.errors import ConfigError
+from disagg_api.kimi_tokenizer import RANKS_FILE, TOKENIZER_CLASS, load_kimi_tokenizer
 from disagg_api.model_files import read_json
 
 _SPACE = "\u2581"
@@ -19,15 +20,23 @@ _OLD_SENTENCEPIECE_NORMALIZER = {
 }
 
 
-def load_backend(path: Path, config: Mapping[str, Any]) -> Tokenizer:
+def load_backend(folder: Path, config: Mapping[str, Any]) -> Tokenizer:
+    path, added_tokens = folder / "tokenizer.json", config.get("added_tokens_decoder") or {}
+    is_kimi = not path.is_file() and config.get("tokenizer_class") == TOKENIZER_CLASS
+    if is_kimi:
+        path = folder / RANKS_FILE
     if not path.is_file():
         raise ConfigError(
-            f"model.name: {path.parent} has no tokenizer.json. Write one with transformers: "
+            f"model.name: {folder} has no {path.name}. Write a tokenizer.json with transformers: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         )
     try:
+        if is_kimi:
+            return load_kimi_tokenizer(path, added_tokens)
         backend = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        _add_missing_tokens(backend, config.get("added_tokens_decoder") or {})
+        _add_missing_tokens(backend, added_tokens)
+    except ConfigError:
+        raise
     except Exception as error:  # The library raises no narrower type.
         raise ConfigError(f"model.name: cannot load the tokenizer, {path}: {error}") from None
     # Some files keep these settings from training, and they would change prompts in silence.

@@ -64,6 +64,13 @@ def find_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> s
     return found if isinstance(found, str) else None
 
 
+def own_template_source(model_type: object) -> str | None:
+    """For a family that is published without a template."""
+    if model_type != "deepseek_v4":
+        return None
+    return Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
 

@@ -4,20 +4,11 @@ import re
 
 import tokenizers
 
+from disagg_api.kimi_tokenizer import BYTE_SPELLINGS
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACEMENT = "\ufffd"
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves and the rest, in order, from U+0100."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }
-
-
-_ALPHABET = _byte_level_alphabet()
+_ALPHABET = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
 
 
 class TokenBytes(dict[int, bytes]):

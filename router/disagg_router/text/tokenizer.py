@@ -8,7 +8,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.model_files import read_json
 from disagg_api.spec import MAX_TOKENS
 from disagg_router.text.backend import load_backend
-from disagg_router.text.chat_template import ChatTemplate, find_template_source
+from disagg_router.text.chat_template import ChatTemplate, find_template_source, own_template_source
 from disagg_router.text.token_bytes import TokenBytes
 
 # Ordinary text has fewer characters in a token, so text this much over the limit is suspect.
@@ -26,16 +26,21 @@ class Tokenizer:
             for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
         )
         special_tokens = _named_tokens(token_map) | _named_tokens(tokenizer_config)
-        self._backend = load_backend(folder / "tokenizer.json", tokenizer_config)
+        self._backend = load_backend(folder, tokenizer_config)
         source = find_template_source(folder, tokenizer_config)
+        if source is None:
+            source = own_template_source(config.get("model_type"))
         self._template = None if source is None else ChatTemplate(source, special_tokens)
         self.token_bytes = TokenBytes(self._backend)
+        # A multimodal wrapper keeps the language model's fields in a section.
+        text = section if isinstance(section := config.get("text_config"), dict) else config
         # Embeddings are often padded beyond the tokenizer's vocabulary.
-        self.vocab_size: int = config.get("vocab_size") or self._backend.get_vocab_size()
-        self.max_positions: int = config.get("max_position_embeddings") or MAX_TOKENS
+        self.vocab_size: int = text.get("vocab_size") or self._backend.get_vocab_size()
+        self.max_positions: int = text.get("max_position_embeddings") or MAX_TOKENS
         self.end_of_text_ids = _ids_among(
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),
+            text.get("eos_token_id"),
             self._backend.token_to_id(special_tokens.get("eos_token", "")),
         )
 

@@ -1,0 +1,124 @@
+"""Kimi's ranks against the tiktoken library, and DeepSeek-V4's prompt format."""
+
+
+import base64
+import json
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+import tiktoken
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from disagg_api.errors import ConfigError
+from disagg_api.kimi_tokenizer import WORD_PATTERN
+from disagg_router.text.chat_template import ChatTemplate, own_template_source
+from disagg_router.text.detokenizer import Detokenizer
+from disagg_router.text.tokenizer import Tokenizer
+from tests.support.deepseek_v4 import tiny_v4
+
+LIMIT = 4096
+PIECES = [*"the THE aA 12345 \t\r\n'.你好éか\u0301😀", "'s", "'LL", "  ", "hello", "camelCase"]
+CORPUS = "the THEthe's hello你好 你好a 1234567 aaaa  \n\n\r\n I'LL camelCase é😀かな...\n".encode()
+
+
+def learn_ranks():
+    """Its merges cross words, so that text cut at the wrong places gets other tokens."""
+    tokens, parts = [bytes([byte]) for byte in range(256)], [bytes([byte]) for byte in CORPUS]
+    while len(parts) > 12:
+        pair = min(Counter(pairwise(parts)).items(), key=lambda e: (-e[1], len(b"".join(e[0]))))[0]
+        at = list(pairwise(parts)).index(pair)
+        parts[at : at + 2] = [b"".join(pair)]
+        tokens.append(parts[at])
+    # No merge leads to this one, which is found only as a whole word.
+    return {token: rank for rank, token in enumerate(dict.fromkeys([*tokens, b"ATE"]))}
+
+
+RANKS = learn_ranks()
+NAMED = {len(RANKS): "[BOS]", len(RANKS) + 2: "<|im_end|>", len(RANKS) + 22: "<think>"}
+
+
+def write_kimi(folder, lines=None, **config):
+    lines = lines or [f"{base64.b64encode(token).decode()} {rank}" for token, rank in RANKS.items()]
+    (folder / "tiktoken.model").write_bytes("\r\n".join([*lines, ""]).encode("utf-8-sig"))
+    added = {i: {"content": text, "special": text != "<think>"} for i, text in NAMED.items()}
+    defaults = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def kimi(tmp_path_factory):
+    return Tokenizer(write_kimi(tmp_path_factory.mktemp("kimi")))
+
+
+@pytest.fixture(scope="module")
+def library():
+    ids = range(len(RANKS), len(RANKS) + 256)
+    special = {NAMED.get(i, f"<|reserved_token_{i}|>"): i for i in ids}
+    return tiktoken.Encoding(
+        "", pat_str=WORD_PATTERN, mergeable_ranks=RANKS, special_tokens=special
+    )
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.lists(st.sampled_from([*PIECES, *NAMED.values()]), min_size=1).map("".join))
+@example(CORPUS.decode())
+@example(f"ATE<|reserved_token_{len(RANKS) + 255}|>")
+def test_kimi_encodes_as_tiktoken_does(kimi, library, text):
+    assert kimi.encode_prompt(text, LIMIT) == library.encode(text, allowed_special="all")
+
+
+def test_kimi_answers_show_thinking_tags_and_no_special_token(kimi):
+    ids = kimi.encode_prompt("[BOS]<think> 你好😀<|im_end|>", LIMIT)
+    detokenizer = Detokenizer(kimi.token_bytes)
+    assert "".join(detokenizer.feed([i]) for i in ids) == "<think> 你好😀"
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"lines": ["version https://git-lfs.github.com/spec/v1"]}, "rank on line 1"),
+        ({"lines": ["YQ== 0", "Yg== 2"]}, "without a gap"),
+        ({"lines": ["YQ== 0"]}, "lacks a token for some byte"),
+        ({"added_tokens_decoder": {"9000": {"content": "[BOS]"}}}, "the id 9000"),
+        ({"tokenizer_class": "OtherTokenizer"}, "has no tokenizer.json"),
+    ],
+)
+def test_ranks_that_would_give_other_tokens_are_refused(tmp_path, changes, words):
+    with pytest.raises(ConfigError, match=words):
+        Tokenizer(write_kimi(tmp_path, **changes))
+
+
+def test_a_wrapper_s_limits_are_its_language_model_s(tmp_path):
+    text = {"vocab_size": 999, "max_position_embeddings": 77, "eos_token_id": 5}
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 6, "text_config": text}))
+    tokenizer = Tokenizer(write_kimi(tmp_path))
+    assert (tokenizer.vocab_size, tokenizer.max_positions) == (999, 77)
+    assert tokenizer.end_of_text_ids == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("user", "<｜User｜>0<｜Assistant｜></think>"),
+        ("system user user", "0<｜User｜>1\n\n2<｜Assistant｜></think>"),
+        (
+            "user assistant user system user",
+            "<｜User｜>0<｜Assistant｜></think>1<｜end▁of▁sentence｜>"
+            "<｜User｜>23<｜User｜>4<｜Assistant｜></think>",
+        ),
+    ],
+)
+def test_deepseek_v4_prompts(roles, expected):
+    messages = [{"role": role, "content": str(i)} for i, role in enumerate(roles.split())]
+    prompt = ChatTemplate(own_template_source("deepseek_v4"), {}).render(messages)
+    assert prompt == f"<｜begin▁of▁sentence｜>{expected}"
+
+
+def test_deepseek_v4_gets_our_template_unless_it_brings_one(tmp_path):
+    chat = [{"role": "user", "content": "a"}]
+    assert len(Tokenizer(tiny_v4(tmp_path)).encode_chat(chat, LIMIT)) == 5
+    (tmp_path / "chat_template.jinja").write_text("ab")
+    assert len(Tokenizer(tmp_path).encode_chat(chat, LIMIT)) == 2
