@@ -4,89 +4,185 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from disagg_worker.core.copy_plan import MAX_BATCH_BYTES, Copy, CopyPlanner, Region, covering
-from disagg_worker.core.layout import KvLayout, blocks_for
+from disagg_worker.core.layout import NO_BLOCK, CacheSpec, KvLayout, Retention, blocks_for
 from disagg_worker.core.request import Partial
+from disagg_worker.core.routes import Pair, Routes
+from disagg_worker.core.topology import Topology
 
 BLOCKS = 12
+DENSE = tuple(CacheSpec(layer=layer, heads=2, width=2) for layer in range(3))
+LATENT = tuple(CacheSpec(layer=layer, parts=1, width=3) for layer in range(3))
+MIXED = (
+    CacheSpec(layer=0, heads=4, width=2, retention=Retention(5)),
+    CacheSpec(layer=0, name="compressed", parts=1, width=3, tokens_per_row=2),
+    CacheSpec(layer=1, heads=2, width=1, retention=Retention(8, chunked=True)),
+    CacheSpec(layer=2, heads=4, width=2),
+    CacheSpec(layer=3, parts=1, width=3),  # A drafter's.
+)
+WINDOWED = tuple(CacheSpec(layer=layer, width=1, retention=Retention(3)) for layer in range(3))
 
 
-def layout(block_tokens):
-    return KvLayout(layers=3, kv_heads=2, head_dim=2, element_bytes=4, block_tokens=block_tokens)
+def layout(block_tokens, caches=DENSE, **topology):
+    return KvLayout(caches, 3, "float32", block_tokens, Topology(**topology))
 
 
-def by_token(cells, kv, table):
-    """[token, plane, dimension] of the sequence with this block table."""
-    blocks = cells.reshape(BLOCKS, kv.planes, kv.block_tokens, kv.head_dim)[table]
-    return blocks.transpose(0, 2, 1, 3).reshape(-1, kv.planes, kv.head_dim)
+def planner_for(source, destination, total):
+    return CopyPlanner(Routes(source, destination, 0), 0, total)
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.data())
-def test_unequal_block_sizes_write_each_destination_cell_exactly_once(data):
-    source, destination = (layout(data.draw(st.sampled_from([2, 4, 8]))) for _ in range(2))
-    total = data.draw(st.integers(1, 24))
-    start = data.draw(st.sampled_from(range(0, total, destination.block_tokens)))
-    theirs, ours = (
-        data.draw(st.permutations(range(BLOCKS)))[: blocks_for(total, kv.block_tokens)]
-        for kv in (source, destination)
-    )
-    planner = CopyPlanner(source, destination)
-    sent_cells = np.arange(BLOCKS * source.block_bytes // 4)
-    cells, writes = np.zeros((2, BLOCKS * destination.block_bytes // 4), int)
+class Side:
+    """A worker's memory as numbered cells, by rank and group, and one sequence's place in it."""
 
-    last, computed, partial = planner.nothing_before(start), 0, Partial()
-    while not planner.is_last(last, total):
-        region = planner.next_region(last, computed, partial, total)
+    def __init__(self, data, caches, total):
+        self.layout = kv = layout(
+            data.draw(st.sampled_from([2, 4, 8])),
+            caches,
+            tensor=data.draw(st.sampled_from([1, 2, 4])),
+            pipeline=data.draw(st.integers(1, 3)),
+            attention_data=data.draw(st.booleans()),
+        )
+        self.owner = data.draw(st.integers(0, kv.topology.owners - 1))
+        blocks = blocks_for(total, kv.block_tokens)
+        self.tables = [data.draw(st.permutations(range(BLOCKS)))[:blocks] for _ in kv.groups]
+        self.cells, self.writes = (
+            [[np.zeros(BLOCKS * size // 4, int) for size in rank.block_bytes] for rank in kv.ranks]
+            for _ in range(2)
+        )
+
+    def forget_before(self, first_tokens):
+        for table, first in zip(self.tables, first_tokens, strict=True):
+            gone = first // self.layout.block_tokens
+            table[:gone] = [NO_BLOCK] * gone
+
+    def rows(self, memory, first_tokens, total):
+        """Each row of each cache that the sequence holds, and the numbers that name its cells."""
+        size = self.layout.block_tokens
+        for shard in self.layout.topology.shards_of(self.owner):
+            for slot in self.layout.ranks[shard.rank].slots:
+                spec, at = slot.spec, slot.offset // 4
+                blocks = memory[shard.rank][slot.group].reshape(BLOCKS, -1)
+                shape = (spec.parts, len(slot.heads), slot.rows, spec.width)
+                part, head, column = np.ix_(range(spec.parts), slot.heads, range(spec.width))
+                cache = self.layout.caches.index(spec)
+                for token in range(first_tokens[slot.group], total, spec.tokens_per_row):
+                    block = blocks[self.tables[slot.group][token // size]]
+                    rows = block[at : at + slot.size_bytes // 4].reshape(shape)
+                    name = 1 + (((cache * 100 + token) * 10 + part) * 10 + head) * 10 + column
+                    yield rows[:, :, token % size // spec.tokens_per_row], name
+
+
+def regions(data, planner, layers, total):
+    """As a sender would announce them, while steps and their layers end at random."""
+    last, computed, partial = planner.nothing_yet, 0, Partial()
+    while not planner.is_last(last):
+        region = planner.next_region(last, computed, partial)
         if region is None:
-            if partial.layers == source.layers or (partial.layers and data.draw(st.booleans())):
+            if partial.layers == layers or (partial.layers and data.draw(st.booleans())):
                 computed, partial = partial.end, Partial()
             else:
                 end = partial.end or data.draw(st.integers(computed + 1, total))
                 partial = Partial(end, partial.layers + 1)
             continue
-        assert planner.follows(last, region, total)
-        assert not planner.follows(region, region, total)
+        assert planner.follows(last, region)
+        assert not planner.follows(region, region)
         assert region.end <= computed or (
             region.end <= partial.end and region.end_layer <= partial.layers
         )
-        tables = theirs[covering(region, source)], ours[covering(region, destination)]
-        for at, to, size in planner.plan(region, *tables):
-            cells[to // 4 : (to + size) // 4] = sent_cells[at // 4 : (at + size) // 4]
-            writes[to // 4 : (to + size) // 4] += 1
-        last = region
+        yield (last := region)
 
-    arrived = by_token(cells, destination, ours)[start:total]
-    assert (arrived == by_token(sent_cells, source, theirs)[start:total]).all()
-    ours_written = by_token(writes, destination, ours)
-    assert (ours_written[start:total] == 1).all()
-    assert ours_written[start:].sum() == writes.sum()
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.data(), st.sampled_from([DENSE, LATENT, MIXED, WINDOWED]), st.integers(1, 24))
+def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, total):
+    source, destination = Side(data, caches, total), Side(data, caches, total)
+    size = destination.layout.block_tokens
+    start = data.draw(st.sampled_from(range(0, total, size)))
+    routes = Routes(source.layout, destination.layout, destination.owner)
+    planner = CopyPlanner(routes, start, total)
+    firsts = [max(start, g.first_block(total, size) * size) for g in destination.layout.groups]
+    for side in (source, destination):
+        side.forget_before(firsts)
+    for row, name in source.rows(source.cells, firsts, total):
+        row[:] = name
+
+    for region in regions(data, planner, source.layout.layers, total):
+        tables = [covering(region, side.layout, side.tables) for side in (source, destination)]
+        for pair, copies, _ in planner.plan(region, source.owner, *tables):
+            assert pair in routes.pairs
+            for group, *places in copies:
+                at, to, cells = (place // 4 for place in places)
+                assert min(at, to) >= 0
+                sent = source.cells[pair.source][group][at : at + cells]
+                destination.cells[pair.destination][group][to : to + cells] = sent
+                destination.writes[pair.destination][group][to : to + cells] += 1
+
+    for row, name in destination.rows(destination.cells, firsts, total):
+        assert (row == name).all()
+    whole_units = blocks_for(total, routes.unit_tokens) * routes.unit_tokens
+    for writes, _ in destination.rows(destination.writes, firsts, whole_units):
+        assert (writes == 1).all()
+        writes[:] = 0
+    assert not any(group.any() for rank in destination.writes for group in rank)
 
 
 def test_blocks_that_are_neighbours_on_both_sides_move_as_one_message():
     kv = layout(4)
-    size = kv.block_bytes
-    assert CopyPlanner(kv, kv).plan(Region(0, 15, 0, 3), [2, 3, 4, 5], [6, 7, 8, 0]) == [
-        Copy(2 * size, 6 * size, 3 * size),
-        Copy(5 * size, 0, size),
+    (size,) = kv.ranks[0].block_bytes
+    plan = planner_for(kv, kv, 15).plan(Region(0, 15, 0, 3), 0, [[2, 3, 4, 5]], [[6, 7, 8, 0]])
+    copies = [Copy(0, 2 * size, 6 * size, 3 * size), Copy(0, 5 * size, 0, size)]
+    assert plan == [(Pair(0, 0), copies, False)]
+
+
+@pytest.mark.parametrize("caches", [DENSE, LATENT])
+def test_equal_groups_send_whole_blocks_rank_to_rank(caches):
+    kv = layout(4, caches, tensor=4)
+    plan = planner_for(kv, kv, 4).plan(Region(0, 4, 0, 3), 0, [[1]], [[2]])
+    assert [(shipment.pair, shipment.packed) for shipment in plan] == [
+        ((rank, rank), False) for rank in range(4)
     ]
+
+
+def test_a_latent_goes_once_to_the_one_rank_that_owns_the_request():
+    routes = Routes(
+        layout(4, LATENT, tensor=4), layout(4, LATENT, tensor=2, attention_data=True), 1
+    )
+    assert routes.pairs == [(1, 1)]
 
 
 def test_a_long_cached_prefix_goes_in_bounded_batches():
     kv = layout(4)
-    planner = CopyPlanner(kv, kv)
-    end = planner.next_region(planner.nothing_before(0), 10**7, Partial(), 10**7).end
-    assert MAX_BATCH_BYTES - kv.block_bytes < end * kv.token_bytes <= MAX_BATCH_BYTES
+    (size,) = kv.ranks[0].block_bytes
+    planner = planner_for(kv, kv, 10**7)
+    end = planner.next_region(planner.nothing_yet, 10**7, Partial()).end
+    assert MAX_BATCH_BYTES - size < end // 4 * size <= MAX_BATCH_BYTES
+
+
+def test_a_window_costs_the_same_however_long_the_prompt_is():
+    kv, total = layout(4, WINDOWED), 10**7
+    planner = planner_for(kv, kv, total)
+    region = planner.next_region(planner.nothing_yet, total, Partial())
+    assert planner.is_last(region)
+    (shipment,) = planner.plan(region, 0, [range(total // 4)], [range(total // 4)])
+    assert shipment.size_bytes == kv.ranks[0].block_bytes[0]
 
 
 def test_a_running_step_s_finished_layers_are_sent_before_it_ends():
-    planner = CopyPlanner(layout(4), layout(4))
-    first = planner.next_region(planner.nothing_before(0), 0, Partial(10, 2), 10)
+    planner = planner_for(layout(4), layout(4), 10)
+    first = planner.next_region(planner.nothing_yet, 0, Partial(10, 2))
     assert first == Region(0, 10, 0, 2)
-    assert planner.next_region(first, 0, Partial(10, 3), 10) is None
-    assert planner.next_region(first, 10, Partial(), 10) == Region(0, 10, 2, 3)
+    assert planner.next_region(first, 0, Partial(10, 3)) is None
+    assert planner.next_region(first, 10, Partial()) == Region(0, 10, 2, 3)
 
 
-@pytest.mark.parametrize("block_tokens", [0, 6])
-def test_a_pair_that_cannot_be_planned_is_refused(block_tokens):
-    with pytest.raises(ValueError, match="cannot be copied"):
-        CopyPlanner(layout(4), layout(block_tokens))
+@pytest.mark.parametrize(
+    ("destination", "owner", "reason"),
+    [
+        (layout(0, MIXED), 0, "cannot be copied"),
+        (layout(6, MIXED), 0, "cannot be copied"),
+        (layout(1, MIXED), 0, "cannot hold rows"),
+        (layout(4, MIXED, tensor=2), 1, "no pool 1"),
+    ],
+)
+def test_a_pair_that_cannot_be_planned_is_refused(destination, owner, reason):
+    with pytest.raises(ValueError, match=reason):
+        Routes(layout(4, MIXED), destination, owner)

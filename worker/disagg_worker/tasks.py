@@ -1,7 +1,7 @@
-"""Two things that asyncio leaves to its users."""
+"""Three things that asyncio leaves to its users."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,7 +32,24 @@ class Background:
             self._on_crash(error)
 
 
-async def uninterrupted(cleanup: Awaitable[None]) -> None:
+async def all_of(work: Iterable[Awaitable[None]]) -> None:
+    """Side by side. The first failure cancels the rest, and is raised as it is once they end."""
+    parts = list(work)
+    if len(parts) <= 1:
+        for part in parts:
+            await part
+        return
+    tasks = [asyncio.ensure_future(part) for part in parts]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))
+        raise
+
+
+async def uninterrupted(cleanup: Awaitable[object]) -> None:
     """Runs to the end even if the caller is cancelled, and then passes the cancellation on."""
     task = asyncio.ensure_future(cleanup)
     cancelled = None

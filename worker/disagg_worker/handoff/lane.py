@@ -1,4 +1,4 @@
-"""The decode end of a lane: one Prefill stream and the link that it owns.
+"""The decode end of a lane: one Prefill stream and the links that it owns.
 
 Nothing that the peer says is trusted. Data lands only in the request's own blocks, and any
 surprise ends this lane and nothing else.
@@ -6,7 +6,6 @@ surprise ends this lane and nothing else.
 
 import asyncio
 import contextlib
-import dataclasses
 import hashlib
 import itertools
 from collections.abc import AsyncIterator
@@ -15,25 +14,31 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.core.request import Peer, Request
-from disagg_worker.handoff.memory import Span
+from disagg_worker.core.layout import blocks_for
+from disagg_worker.core.request import Peer, Received, Request
+from disagg_worker.core.routes import routes_between
+from disagg_worker.handoff.links import Links
 from disagg_worker.handoff.site import SILENCE_LIMIT_S, Site, transfer_limit_s
-from disagg_worker.tasks import Background, uninterrupted
-from disagg_worker.transport.interface import Link, LinkError
+from disagg_worker.handoff.wire import layout_to_wire, peer_layout, tables_from_wire, tables_to_wire
+from disagg_worker.tasks import Background
+from disagg_worker.transport.interface import LinkError
 
 MAX_UNREAD_REPLIES = 64
 
 
 class Lane:
-    """Its methods raise RequestError, after which it must be closed."""
+    """Fills one owner's pool. Its methods raise RequestError, after which it must be closed."""
 
-    def __init__(self, site: Site, peer: Peer, call: PrefillCall, background: Background) -> None:
+    def __init__(
+        self, site: Site, peer: Peer, owner: int, call: PrefillCall, background: Background
+    ) -> None:
         self.peer = peer
+        self.owner = owner
         self.failure: RequestError | None = None
         self._site = site
         self._call = call
-        self._link: Link | None = None
-        self._planner = CopyPlanner(site.layout, site.layout)
+        self._links = Links(site)
+        self._routes = routes_between(site.layout, site.layout, owner)
         self._replies: asyncio.Queue[pb.PrefillReply] = asyncio.Queue(MAX_UNREAD_REPLIES)
         self._deadline: asyncio.Timeout | None = None
         self._job_numbers = itertools.count()
@@ -46,34 +51,42 @@ class Lane:
         hello = pb.OpenLane(
             incarnation=self.peer.incarnation,
             fingerprint=site.fingerprint,
-            transport=site.transport.name,
-            block_tokens=site.layout.block_tokens,
+            transport=site.transport,
+            layout=layout_to_wire(site.layout),
             trial=trial,
+            owner=self.owner,
         )
         async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(open=hello))
             opened = (await self._replies.get()).opened
             try:
-                source = dataclasses.replace(site.layout, block_tokens=opened.block_tokens)
-                self._planner = CopyPlanner(source, site.layout)
+                source = peer_layout(site.layout, opened.layout)
+                self._routes = routes_between(source, site.layout, self.owner)
             except ValueError as error:
                 raise self._failed(str(error)) from None
-            self._link = await site.transport.connect(opened.invitation)
-            echo = await site.memory.receive_trial(self._link, trial_bytes)
-        if echo != trial:
+            pairs = self._routes.pairs
+            if len(opened.invitations) != len(pairs):
+                raise self._failed(f"it offered {len(opened.invitations)} of {len(pairs)} links")
+            echoes = await self._links.connect(pairs, opened.invitations, trial_bytes)
+        if echoes != {trial}:
             raise self._failed("the trial transfer arrived changed")
 
-    async def fetch(self, request: Request) -> int:
-        """Fills the request's blocks, and returns how many tokens the peer had cached."""
-        arrived, total = self._planner.nothing_before(request.computed), request.reusable_tokens
+    async def fetch(self, request: Request) -> Received:
+        """Fills the request's blocks."""
+        total = request.reusable_tokens
+        planner = CopyPlanner(self._routes, request.computed, total)
         job = pb.Job(
             token_ids=request.tokens[:total],
             start=request.computed,
-            blocks=request.blocks,
+            tables=tables_to_wire(request.tables),
             number=next(self._job_numbers),
+            next_token_id=request.tokens[total],
+            cache_salt=request.salt,
+            traceparent=request.traceparent,
         )
         async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(job=job))
+        arrived, size_bytes = planner.nothing_yet, 0
         while True:
             async with self._within(SILENCE_LIMIT_S):
                 reply = await self._replies.get()
@@ -81,35 +94,40 @@ class Lane:
                 case "working":
                     pass
                 case "sending":
-                    arrived = await self._receive(reply.sending, arrived, request)
-                case "sent" if self._planner.is_last(arrived, total):
-                    return reply.sent.cached_tokens
+                    arrived = self._announced(reply.sending, planner, arrived)
+                    size_bytes += await self._receive(reply.sending, planner, arrived, request)
+                case "sent" if planner.is_last(arrived):
+                    sent = reply.sent
+                    return Received(sent.cached_tokens, sent.computing_s, sent.chunks, size_bytes)
                 case kind:
                     raise self._failed(f"it said {kind!r} out of turn")
 
     async def close(self) -> None:
         self.listening.cancel()
         self._call.close()
-        if self._link is not None:
-            await uninterrupted(self._link.close())
+        await self._links.close()
 
-    async def _receive(self, sending: pb.Sending, last: Region, request: Request) -> Region:
-        assert self._link is not None
-        planner = self._planner
+    def _announced(self, sending: pb.Sending, planner: CopyPlanner, last: Region) -> Region:
+        source = self._routes.source
         region = Region(sending.start, sending.end, sending.first_layer, sending.end_layer)
-        theirs = covering(region, planner.source)
-        if not planner.follows(last, region, request.reusable_tokens):
+        if not planner.follows(last, region):
             raise self._failed(f"it announced {region} after {last}")
-        if len(sending.blocks) != theirs.stop - theirs.start:
-            raise self._failed(f"it named {len(sending.blocks)} blocks for {region}")
-        ours = request.blocks[covering(region, planner.destination)]
-        spans = [Span(c.destination, c.size) for c in planner.plan(region, sending.blocks, ours)]
-        size_bytes = sum(span.size for span in spans)
-        async with self._within(transfer_limit_s(size_bytes)):
-            packed = not planner.moves_whole_blocks(region)
-            await self._site.memory.receive(self._link, spans, packed=packed)
-        self._site.totals.bytes += size_bytes
+        blocks = blocks_for(region.end, source.block_tokens) - region.start // source.block_tokens
+        named = [len(table.blocks) for table in sending.tables]
+        if named != [blocks] * len(source.groups) or sending.owner >= source.topology.owners:
+            raise self._failed(f"it named the wrong number of blocks, or no pool, for {region}")
         return region
+
+    async def _receive(
+        self, sending: pb.Sending, planner: CopyPlanner, region: Region, request: Request
+    ) -> int:
+        ours = covering(region, self._site.layout, request.tables)
+        shipments = planner.plan(region, sending.owner, tables_from_wire(sending.tables), ours)
+        size_bytes = sum(shipment.size_bytes for shipment in shipments)
+        async with self._within(transfer_limit_s(size_bytes)):
+            await self._links.receive(shipments)
+        self._site.totals.bytes += size_bytes
+        return size_bytes
 
     async def _listen(self) -> None:
         try:

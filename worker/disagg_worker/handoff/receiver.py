@@ -62,8 +62,9 @@ class Receiver:
         self._on_change()
 
     async def try_transfer(self, peer: Peer) -> None:
-        """Moves real bytes from the peer over a new lane, or raises RequestError."""
-        await self._put_away(await self._open(peer, PAIRING_TRIAL_BYTES))
+        """Moves real bytes from the peer to every rank over new lanes, or raises RequestError."""
+        for owner in range(self._site.layout.topology.owners):
+            await self._put_away(await self._open(peer, owner, PAIRING_TRIAL_BYTES))
 
     def fetch(self, request: Request) -> asyncio.Task[None]:
         """Starts a RECEIVING request's hand-off. Cancel the task if the request ends first."""
@@ -75,11 +76,11 @@ class Receiver:
     async def _fetch(self, request: Request) -> None:
         assert request.generation is not None
         assert request.generation.prefill is not None
-        peer, engine = request.generation.prefill, self._site.engine
+        peer, owner, engine = request.generation.prefill, request.owner, self._site.engine
         try:
-            lane = self._idle_lane(peer) or await self._open(peer, LANE_TRIAL_BYTES)
+            lane = self._idle_lane(peer, owner) or await self._open(peer, owner, LANE_TRIAL_BYTES)
             try:
-                cached_tokens = await lane.fetch(request)
+                received = await lane.fetch(request)
             except BaseException:
                 await lane.close()
                 raise
@@ -91,7 +92,7 @@ class Receiver:
             engine.end(request, error)
             return
         self._site.totals.handoffs += 1
-        engine.received(request, cached_tokens)
+        engine.received(request, received)
         await self._put_away(lane)
 
     async def _keep_paired(self, peer: Peer) -> None:
@@ -110,8 +111,8 @@ class Receiver:
             self._on_change()
             await (asyncio.sleep(PAIRING_RETRY_S) if pairing.error else pairing.in_doubt.wait())
 
-    async def _open(self, peer: Peer, trial_bytes: int) -> Lane:
-        lane = Lane(self._site, peer, self._dialer.prefill(peer.address), self._background)
+    async def _open(self, peer: Peer, owner: int, trial_bytes: int) -> Lane:
+        lane = Lane(self._site, peer, owner, self._dialer.prefill(peer.address), self._background)
         try:
             await lane.open(trial_bytes)
         except BaseException:
@@ -120,13 +121,19 @@ class Receiver:
         lane.listening.add_done_callback(lambda _: self._drop_if_idle(lane))
         return lane
 
-    def _idle_lane(self, peer: Peer) -> Lane | None:
+    def _idle_lane(self, peer: Peer, owner: int) -> Lane | None:
+        if lanes := self._idle_lanes(peer, owner):
+            self._pairings[peer].idle_lanes.remove(lanes[-1])
+        return lanes[-1] if lanes else None
+
+    def _idle_lanes(self, peer: Peer, owner: int) -> list[Lane]:
         pairing = self._pairings.get(peer)
-        return pairing.idle_lanes.pop() if pairing and pairing.idle_lanes else None
+        return [lane for lane in pairing.idle_lanes if lane.owner == owner] if pairing else []
 
     async def _put_away(self, lane: Lane) -> None:
         pairing = self._pairings.get(lane.peer)
-        if pairing and lane.failure is None and len(pairing.idle_lanes) < MAX_IDLE_LANES:
+        most = -(-MAX_IDLE_LANES // self._site.layout.topology.owners)
+        if pairing and lane.failure is None and len(self._idle_lanes(lane.peer, lane.owner)) < most:
             pairing.idle_lanes.append(lane)
         else:
             await lane.close()

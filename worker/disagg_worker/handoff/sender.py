@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import logging
 from collections.abc import Callable
@@ -13,10 +12,11 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.request import Finish, Request
-from disagg_worker.handoff.memory import Span
+from disagg_worker.core.routes import Routes, routes_between
+from disagg_worker.handoff.links import Links
 from disagg_worker.handoff.site import HEARTBEAT_S, SILENCE_LIMIT_S, Site, transfer_limit_s
-from disagg_worker.tasks import uninterrupted
-from disagg_worker.transport.interface import Link, LinkError
+from disagg_worker.handoff.wire import layout_to_wire, peer_layout, tables_from_wire, tables_to_wire
+from disagg_worker.transport.interface import LinkError
 
 log = logging.getLogger(__name__)
 
@@ -41,30 +41,25 @@ async def refuse(stream: PrefillStream, error: RequestError) -> None:
 
 
 async def _serve(site: Site, stream: PrefillStream, check_willing: Callable[[], None]) -> None:
-    link = None
+    async def announce(invitations: list[bytes]) -> None:
+        opened = pb.LaneOpened(invitations=invitations, layout=layout_to_wire(site.layout))
+        await stream.write(pb.PrefillReply(opened=opened))
+
+    links = Links(site)
     try:
         async with asyncio.timeout(SILENCE_LIMIT_S):
             call = await stream.read()
-            planner = _agree(site, call)
-            invitation = site.transport.invite()
-            try:
-                size = site.layout.block_tokens
-                opened = pb.LaneOpened(invitation=invitation.text, block_tokens=size)
-                await stream.write(pb.PrefillReply(opened=opened))
-                link = await invitation.accepted()
-            finally:
-                await uninterrupted(invitation.withdraw())
-            await site.memory.send_trial(link, call.open.trial)
+            routes = _agree(site, call)
+            await links.accept(routes.pairs, announce, call.open.trial)
         for number in itertools.count():
             call = await stream.read()
             check_willing()
-            await _Handoff(site, stream, link, planner, _checked_job(call, number, planner)).run()
+            await _Handoff(site, stream, links, routes, _checked_job(call, number, routes)).run()
     finally:
-        if link is not None:
-            await uninterrupted(link.close())
+        await links.close()
 
 
-def _agree(site: Site, call: pb.PrefillCall) -> CopyPlanner:
+def _agree(site: Site, call: pb.PrefillCall) -> Routes:
     theirs = call.open
     if not theirs.trial:
         raise _refusal("a lane must start with OpenLane")
@@ -72,22 +67,23 @@ def _agree(site: Site, call: pb.PrefillCall) -> CopyPlanner:
         raise _refusal("the worker at this address has restarted")
     if theirs.fingerprint != site.fingerprint:
         raise _refusal("the two workers differ in weights, config, KV format or protocol version")
-    if theirs.transport != site.transport.name:
-        raise _refusal(f"one worker uses {theirs.transport!r} and one {site.transport.name!r}")
+    if theirs.transport != site.transport:
+        raise _refusal(f"one worker uses {theirs.transport!r} and one {site.transport!r}")
     try:
-        destination = dataclasses.replace(site.layout, block_tokens=theirs.block_tokens)
-        return CopyPlanner(site.layout, destination)
+        return routes_between(site.layout, peer_layout(site.layout, theirs.layout), theirs.owner)
     except ValueError as error:
         raise _refusal(str(error)) from None
 
 
-def _checked_job(call: pb.PrefillCall, number: int, planner: CopyPlanner) -> pb.Job:
-    job, size = call.job, planner.destination.block_tokens
+def _checked_job(call: pb.PrefillCall, number: int, routes: Routes) -> pb.Job:
+    job, size = call.job, routes.destination.block_tokens
     if not job.start < len(job.token_ids) or job.start % size:
         raise _refusal("expected a job that starts at one of its prompt's blocks")
     if job.number != number:
         raise _refusal(f"expected job {number} of this lane, and got job {job.number}")
-    if len(job.blocks) < blocks_for(len(job.token_ids), size):
+    needed = blocks_for(len(job.token_ids), size)
+    enough = [len(table.blocks) >= needed for table in job.tables]
+    if enough != [True] * len(routes.destination.groups):
         raise _refusal("the job has too few blocks for its prompt")
     return job
 
@@ -103,33 +99,48 @@ async def _reply(stream: PrefillStream, reply: pb.PrefillReply) -> None:
 
 class _Handoff:
     def __init__(
-        self, site: Site, stream: PrefillStream, link: Link, planner: CopyPlanner, job: pb.Job
+        self, site: Site, stream: PrefillStream, links: Links, routes: Routes, job: pb.Job
     ) -> None:
         self._site = site
         self._stream = stream
-        self._link = link
-        self._planner = planner
-        self._job = job
-        self._request = Request(list(job.token_ids))
+        self._links = links
+        self._routes = routes
+        self._planner = CopyPlanner(routes, job.start, len(job.token_ids))
+        self._their_tables = tables_from_wire(job.tables)
+        self._request = Request(
+            list(job.token_ids),
+            next_token=job.next_token_id,
+            salt=job.cache_salt,
+            keep_from=self._planner.first_tokens,
+            traceparent=job.traceparent,
+        )
         self._changed = asyncio.Event()
+        self._now = asyncio.get_running_loop().time
+        self._arrived_at = self._now()
+        self._computing_s: float | None = None
 
     async def run(self) -> None:
         engine, request = self._site.engine, self._request
-        engine.submit(request, lambda _: self._changed.set())
+        engine.submit(request, self._note)
         try:
             await self._send_all()
         except BaseException:
             engine.end(request, Finish.CANCELLED)
-            await uninterrupted(self._link.close())
+            await self._links.close()
             raise
         finally:
             engine.transfer_over(request)
         self._site.totals.handoffs += 1
         engine.end(request, Finish.HANDED_OFF)
 
+    def _note(self, request: Request) -> None:
+        if self._computing_s is None and request.uncomputed == 0:
+            self._computing_s = self._now() - self._arrived_at
+        self._changed.set()
+
     async def _send_all(self) -> None:
-        request, region = self._request, self._planner.nothing_before(self._job.start)
-        while not self._planner.is_last(region, len(request.tokens)):
+        request, region = self._request, self._planner.nothing_yet
+        while not self._planner.is_last(region):
             try:
                 async with asyncio.timeout(HEARTBEAT_S):
                     region = await self._ready_after(region)
@@ -137,26 +148,28 @@ class _Handoff:
                 await _reply(self._stream, pb.PrefillReply(working=pb.Working()))
             else:
                 await self._send(region)
-        await _reply(self._stream, pb.PrefillReply(sent=pb.Sent(cached_tokens=request.cached)))
+        sent = pb.Sent(
+            cached_tokens=request.cached, computing_s=self._computing_s, chunks=request.chunks
+        )
+        await _reply(self._stream, pb.PrefillReply(sent=sent))
 
     async def _ready_after(self, last: Region) -> Region:
-        request, total = self._request, len(self._request.tokens)
+        request = self._request
         while not isinstance(request.outcome, RequestError):
-            if region := self._planner.next_region(last, request.computed, request.partial, total):
+            if region := self._planner.next_region(last, request.computed, request.partial):
                 return region
             self._changed.clear()
             await self._changed.wait()
         raise request.outcome
 
     async def _send(self, region: Region) -> None:
-        planner = self._planner
-        ours = self._request.blocks[covering(region, planner.source)]
-        theirs = self._job.blocks[covering(region, planner.destination)]
-        spans = [Span(copy.source, copy.size) for copy in planner.plan(region, ours, theirs)]
-        size_bytes = sum(span.size for span in spans)
-        sending = pb.Sending(blocks=ours, **region._asdict())
+        owner = self._request.owner
+        ours = covering(region, self._routes.source, self._request.tables)
+        theirs = covering(region, self._routes.destination, self._their_tables)
+        shipments = self._planner.plan(region, owner, ours, theirs)
+        size_bytes = sum(shipment.size_bytes for shipment in shipments)
+        sending = pb.Sending(tables=tables_to_wire(ours), owner=owner, **region._asdict())
         async with asyncio.timeout(transfer_limit_s(size_bytes)):
             await self._stream.write(pb.PrefillReply(sending=sending))
-            packed = not planner.moves_whole_blocks(region)
-            await self._site.memory.send(self._link, spans, packed=packed)
+            await self._links.send(shipments)
         self._site.totals.bytes += size_bytes

@@ -31,6 +31,9 @@ class Site:
     engine: Engine
     totals: TransferTotals = field(default_factory=TransferTotals)
 
+    def group_offsets(self, rank: int) -> list[int]:
+        return self.layout.ranks[rank].group_offsets(self.engine.scheduler.limits.block_counts)
+
 
 def transfer_limit_s(size_bytes: int) -> float:
     return SILENCE_LIMIT_S + size_bytes / SLOWEST_LINK_BYTES_PER_S
