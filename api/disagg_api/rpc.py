@@ -10,10 +10,21 @@ import grpc
 from google.protobuf.message import Message
 
 from disagg_api.errors import ConfigError
-from disagg_api.streams import PrefillCall, SessionCall, Stream, StreamEndedError, WorkerService
+from disagg_api.streams import (
+    FollowCall,
+    FollowStream,
+    PrefillCall,
+    SessionCall,
+    Stream,
+    StreamEndedError,
+    WorkerService,
+    WrongTokenError,
+)
+from disagg_api.v1 import ranks_pb2
 from disagg_api.v1 import worker_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+LEADER_SERVICE = ranks_pb2.DESCRIPTOR.services_by_name["Leader"].full_name
 TOKEN_VARIABLE = "DISAGG_WORKER_TOKEN"
 MAX_MESSAGE_BYTES = 64 << 20
 # Neither TCP nor UCX notices a frozen peer. These do, within their sum.
@@ -82,7 +93,9 @@ class _GrpcStream(Generic[In, Out]):
         try:
             return await operation
         except grpc.aio.AioRpcError as error:
-            raise StreamEndedError(error.details() or error.code().name) from None
+            refused = error.code() == grpc.StatusCode.UNAUTHENTICATED
+            kind = WrongTokenError if refused else StreamEndedError
+            raise kind(error.details() or error.code().name) from None
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise StreamEndedError("the stream has ended") from None
         except asyncio.CancelledError:
@@ -114,10 +127,14 @@ class GrpcDialer:
         self._closing: set[asyncio.Task[None]] = set()
 
     def session(self, address: str) -> SessionCall:
-        return self._call(address, "Session", pb.WorkerFrame, pb.RouterFrame)
+        return self._call(address, f"/{SERVICE}/Session", pb.WorkerFrame, pb.RouterFrame)
 
     def prefill(self, address: str) -> PrefillCall:
-        return self._call(address, "Prefill", pb.PrefillReply, pb.PrefillCall)
+        return self._call(address, f"/{SERVICE}/Prefill", pb.PrefillReply, pb.PrefillCall)
+
+    def follow(self, address: str) -> FollowCall:
+        method = f"/{LEADER_SERVICE}/Follow"
+        return self._call(address, method, ranks_pb2.LeaderFrame, ranks_pb2.FollowerFrame)
 
     def _call(
         self, address: str, method: str, incoming: type[In], outgoing: type[Out]
@@ -128,7 +145,7 @@ class GrpcDialer:
         )
         self._channels[address] = (channel, calls + 1)
         start: Any = channel.stream_stream(
-            f"/{SERVICE}/{method}", outgoing.SerializeToString, incoming.FromString
+            method, outgoing.SerializeToString, incoming.FromString
         )
         return _GrpcCall(start(metadata=self._metadata), lambda: self._release(address))
 
@@ -144,29 +161,9 @@ class GrpcDialer:
 
 def create_server(service: WorkerService, token: str, host: str, port: int) -> grpc.aio.Server:
     """A server that is bound but not started, so that more services can be added."""
-    expected = f"Bearer {token}".encode()
-
-    def handler(
-        serve: Callable[[Stream[In, Out]], Awaitable[None]],
-        incoming: type[In],
-        outgoing: type[Out],
-    ) -> Any:
-        async def handle(_: object, context: Any) -> None:
-            offered = dict(context.invocation_metadata()).get("authorization", "")
-            if not hmac.compare_digest(offered.encode(), expected):
-                await context.abort(
-                    grpc.StatusCode.UNAUTHENTICATED,
-                    f"the worker has another {TOKEN_VARIABLE}: is it part of this deployment?",
-                )
-            await serve(_GrpcStream(context))
-
-        return grpc.stream_stream_rpc_method_handler(
-            handle, incoming.FromString, outgoing.SerializeToString
-        )
-
     handlers = {
-        "Session": handler(service.session, pb.RouterFrame, pb.WorkerFrame),
-        "Prefill": handler(service.prefill, pb.PrefillCall, pb.PrefillReply),
+        "Session": _handler(service.session, token, pb.RouterFrame, pb.WorkerFrame),
+        "Prefill": _handler(service.prefill, token, pb.PrefillCall, pb.PrefillReply),
     }
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
@@ -179,3 +176,32 @@ def create_server(service: WorkerService, token: str, host: str, port: int) -> g
             "Choose another --port or --host"
         ) from None
     return server
+
+
+def add_leader(
+    server: grpc.aio.Server, follow: Callable[[FollowStream], Awaitable[None]], token: str
+) -> None:
+    handlers = {"Follow": _handler(follow, token, ranks_pb2.FollowerFrame, ranks_pb2.LeaderFrame)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(LEADER_SERVICE, handlers)])
+
+
+def _handler(
+    serve: Callable[[Stream[In, Out]], Awaitable[None]],
+    token: str,
+    incoming: type[In],
+    outgoing: type[Out],
+) -> Any:
+    expected = f"Bearer {token}".encode()
+
+    async def handle(_: object, context: Any) -> None:
+        offered = dict(context.invocation_metadata()).get("authorization", "")
+        if not hmac.compare_digest(offered.encode(), expected):
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED,
+                f"the worker has another {TOKEN_VARIABLE}: is it part of this deployment?",
+            )
+        await serve(_GrpcStream(context))
+
+    return grpc.stream_stream_rpc_method_handler(
+        handle, incoming.FromString, outgoing.SerializeToString
+    )

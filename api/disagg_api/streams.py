@@ -6,6 +6,7 @@
 from typing import Protocol, TypeAlias, TypeVar
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.v1 import ranks_pb2
 from disagg_api.v1 import worker_pb2 as pb
 
 Incoming = TypeVar("Incoming", covariant=True)
@@ -14,6 +15,10 @@ Outgoing = TypeVar("Outgoing", contravariant=True)
 
 class StreamEndedError(Exception):
     """The peer closed the stream, died, froze or refused us. The message says which."""
+
+
+class WrongTokenError(StreamEndedError):
+    """The peer belongs to another deployment."""
 
 
 class Stream(Protocol[Incoming, Outgoing]):
@@ -36,6 +41,8 @@ SessionCall: TypeAlias = Call[pb.WorkerFrame, pb.RouterFrame]
 PrefillCall: TypeAlias = Call[pb.PrefillReply, pb.PrefillCall]
 SessionStream: TypeAlias = Stream[pb.RouterFrame, pb.WorkerFrame]
 PrefillStream: TypeAlias = Stream[pb.PrefillCall, pb.PrefillReply]
+FollowCall: TypeAlias = Call[ranks_pb2.LeaderFrame, ranks_pb2.FollowerFrame]
+FollowStream: TypeAlias = Stream[ranks_pb2.FollowerFrame, ranks_pb2.LeaderFrame]
 
 
 class Dialer(Protocol):

@@ -1,0 +1,37 @@
+"""Runs a function as every rank of a worker, on threads that are joined by real gloo.
+
+logits = on_ranks(Topology(tensor=2), lambda shard, peers: run(shard, peers.collectives))[0]
+"""
+
+import threading
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+
+from disagg_worker.ranks.board import Board
+from disagg_worker.ranks.collectives import peers_over
+from disagg_worker.ranks.mesh import Mesh
+from disagg_worker.ranks.peers import Alone
+
+TIMEOUT_S = 240
+
+
+def on_ranks(topology, function):
+    """Gives each rank's `function(shard, peers)`, or raises the first exception of any."""
+    if topology.ranks == 1:
+        return [function(topology.shards[0], Alone())]
+    board = Board(lambda key, value: board.receive(key, value))
+    # A mesh that is freed closes its connections, which slower ranks may still be using.
+    meshes, results = [], [Future() for _ in topology.shards]
+
+    def run(shard, result):
+        try:
+            meshes.append(mesh := Mesh(shard, "127.0.0.1", board))
+            result.set_result(function(shard, peers_over(mesh, "cpu")))
+        except BaseException as error:
+            result.set_exception(error)
+
+    for arguments in zip(topology.shards, results, strict=True):
+        # When one fails, the others wait for it for ever.
+        threading.Thread(target=run, args=arguments, daemon=True).start()
+    for result in wait(results, TIMEOUT_S, FIRST_EXCEPTION).done:
+        result.result()
+    return [result.result(0) for result in results]
