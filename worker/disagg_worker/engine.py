@@ -14,15 +14,15 @@ from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.budget import TokenBudget
-from disagg_worker.core.plan import Chunk
-from disagg_worker.core.request import Finish, Request, State
+from disagg_worker.core.plan import Chunk, Outcome
+from disagg_worker.core.request import Finish, Received, Request, State
 from disagg_worker.core.scheduler import Scheduler, Step
 
 log = logging.getLogger(__name__)
 
 # Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
 # second argument with how many layers of this step have all their KV written.
-RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[int | None]]]
+RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
 # Called, and must return at once, when a request is admitted, makes progress or ends.
 Watcher: TypeAlias = Callable[[Request], None]
 REMEMBERED_STEPS = 8
@@ -31,7 +31,7 @@ REMEMBERED_STEPS = 8
 @dataclass(slots=True)
 class _Flight:
     step: Step
-    result: asyncio.Future[list[int | None]]
+    result: asyncio.Future[list[Outcome]]
     # It was planned on top of a step that then failed, so its result means nothing.
     void: bool = False
 
@@ -61,32 +61,43 @@ class Engine:
 
     @property
     def owes_progress(self) -> bool:
-        """Waiting for a transfer is not a stall: each wait there has a deadline of its own."""
+        """Waiting for a transfer is not a stall: each wait there has a deadline of its own.
+        Nor is waiting at the gate, which is for clients to fill."""
         if self.in_step:
             return True
+        if self.scheduler.gate.closed:
+            return False
         return bool(self._watchers) and not any(r.in_transfer for r in self.scheduler.active)
 
     def submit(self, request: Request, watcher: Watcher) -> None:
-        self.scheduler.add(request)
+        request.timeline.arrived = _now()
+        try:
+            self.scheduler.add(request)
+        except RequestError as error:
+            if error.code is Code.GATE_CANNOT_FILL:
+                self.end_all(error)  # They would wait for this one.
+            raise
         self._watchers[request] = watcher
-        self._reschedule()
+        self._wake.set()
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
         self.scheduler.end(request, outcome)
         self._tell(request)
-        self._reschedule()
+        self._wake.set()
 
     def end_all(self, error: RequestError) -> None:
-        # Newest first, so that the blocks of one do not admit the next.
-        for request in reversed(list(self._watchers)):
+        for request in list(self._watchers):
             self.end(request, error)
 
-    def received(self, request: Request, cached_tokens: int) -> None:
-        self.scheduler.received(request, cached_tokens)
+    def received(self, request: Request, received: Received) -> None:
+        if request.state is State.RECEIVING:
+            request.timeline.received, request.timeline.remote_s = _now(), received.computing_s
+        self.scheduler.received(request, received)
+        self._wake.set()
 
     def transfer_over(self, request: Request) -> None:
         self.scheduler.transfer_over(request)
-        self._reschedule()
+        self._wake.set()
 
     async def run(self) -> None:
         try:
@@ -94,6 +105,8 @@ class Engine:
                 self._wake.clear()
                 while self._flights and self._flights[0].result.done():
                     self._land(self._flights.popleft())
+                # Even while steps run, since a hand-off need not wait for them.
+                self._admit()
                 while self._launch():
                     pass
                 self._on_change()
@@ -108,18 +121,17 @@ class Engine:
             return False
         if not self.scheduler.make_room() and flights:
             return False  # Only between steps can the requests in the way be preempted.
-        self._admit()
-        step = self.scheduler.plan(self._budget.tokens)
-        if not step.chunks:
+        works = self.scheduler.plan(self._budget.tokens)
+        if not works:
             return False
-        self.scheduler.begin(step)
+        step = self.scheduler.begin(works)
         self.recent_steps.append(step)
         result = asyncio.ensure_future(
             self._run_step(step.chunks, lambda layers: self._layers_done(step, layers))
         )
         result.add_done_callback(lambda _: self._wake.set())
         if not flights:
-            self._running_since = asyncio.get_running_loop().time()
+            self._running_since = _now()
         flights.append(_Flight(step, result))
         return True
 
@@ -130,11 +142,11 @@ class Engine:
             self._tell_all(step)
 
     def _land(self, flight: _Flight) -> None:
-        step, now = flight.step, asyncio.get_running_loop().time()
+        step, now = flight.step, _now()
         took_s, self._running_since = now - self._running_since, now
         self.progress += 1
         try:
-            tokens = flight.result.result()
+            outcomes = flight.result.result()
         except MemoryError as error:
             if not flight.void:
                 self._out_of_memory(step, error)
@@ -144,7 +156,7 @@ class Engine:
                 self.scheduler.abandon(step)
             else:
                 self._budget.step_took(step.tokens, took_s)
-                self.scheduler.complete(step, tokens)
+                self.scheduler.complete(step, outcomes)
         self._tell_all(step)
 
     def _out_of_memory(self, step: Step, error: MemoryError) -> None:
@@ -158,15 +170,10 @@ class Engine:
             if step.tokens == 1 or request.partial.layers:
                 self.scheduler.end(request, RequestError(Code.OUT_OF_MEMORY, message))
 
-    def _reschedule(self) -> None:
-        self._wake.set()
-        self._on_change()
-        if self.in_step:
-            # A hand-off can start now; it need not wait for the step.
-            self._admit()
-
     def _admit(self) -> None:
         for request in self.scheduler.admit():
+            if request.timeline.admitted is None:
+                request.timeline.admitted = _now()
             self._tell(request)
 
     def _tell_all(self, step: Step) -> None:
@@ -174,6 +181,16 @@ class Engine:
             self._tell(request)
 
     def _tell(self, request: Request) -> None:
-        ended = request.state is State.ENDED
-        if watcher := self._watchers.pop(request, None) if ended else self._watchers.get(request):
-            watcher(request)
+        watcher, timeline = self._watchers.get(request), request.timeline
+        if watcher is None:
+            return
+        if timeline.prefilled is None and request.prefilled:
+            timeline.prefilled = _now()
+        if request.state is State.ENDED:
+            timeline.ended = _now()
+            del self._watchers[request]
+        watcher(request)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -141,3 +141,13 @@ class KvLayout:
 
 def blocks_for(tokens: int, block_tokens: int) -> int:
     return -(-tokens // block_tokens)
+
+
+def window_blocks(
+    retention: Retention, block_tokens: int, *, step_tokens: int, draft_tokens: int
+) -> int:
+    """The most blocks that a request holds in a windowed group while `step_tokens` of it are in
+    steps, with drafts to verify and as many to propose."""
+    assert retention.window is not None
+    ahead = block_tokens - 1 + step_tokens + 2 * draft_tokens
+    return blocks_for(retention.window - 1, block_tokens) + blocks_for(ahead, block_tokens)

@@ -17,6 +17,8 @@ class Sampling:
     top_k: int = 0
     seed: int = 0
     choice: int = 0
+    # Added to the position in the key: a draft head's row predicts the token after next.
+    ahead: int = 0
 
 
 class Grammar(NamedTuple):
@@ -57,7 +59,8 @@ class Context:
     notes: dict[type, object] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed once made. It is not frozen only because that would triple the cost of making one.
+@dataclass(slots=True)
 class Chunk:
     """Computes the KV of `tokens` at positions `start` onward, over the KV before them.
 

@@ -1,4 +1,4 @@
-"""The blocks of the KV cache. Each is free, cached (reusable until evicted) or held.
+"""The blocks of one group of caches. Each is free, cached (reusable until evicted) or held.
 
 A block that several requests hold is full and is never written again.
 """
@@ -18,6 +18,11 @@ class Usage(NamedTuple):
     held: int
 
 
+def salt_hash(salt: bytes) -> bytes:
+    """The parent of a request's first block. No salt can pass for a block."""
+    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
+
+
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by every token up to its end. Clients choose the tokens, so it takes a
     cryptographic hash to keep one from forging another's prefix."""
@@ -26,6 +31,7 @@ def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 class BlockPool:
     def __init__(self, block_count: int) -> None:
+        self.total = block_count
         self._holders = [0] * block_count
         # A heap: taking the lowest first makes neighbours, which transfer as one message.
         self._free = list(range(block_count))
@@ -39,7 +45,7 @@ class BlockPool:
 
     @property
     def usage(self) -> Usage:
-        total = len(self._holders)
+        total = self.total
         return Usage(total, len(self._free), len(self._least_recent_first), total - self.available)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:

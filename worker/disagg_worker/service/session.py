@@ -6,17 +6,17 @@ can take one, so a slow router costs no memory and gets larger frames.
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
 from typing import Protocol
 
 from disagg_api.errors import RequestError
-from disagg_api.streams import SessionStream, StreamEndedError, error_to_wire
+from disagg_api.streams import SessionStream, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.plan import Sampling
-from disagg_worker.core.request import Finish, Generation, Peer, Request
+from disagg_worker.core.request import Peer, Request
 from disagg_worker.engine import Watcher
+from disagg_worker.service.messages import Report, peer_from, request_from
 
-_FINISH = {Finish.STOP: pb.FINISH_STOP, Finish.LENGTH: pb.FINISH_LENGTH}
+# A frame takes no further output once its logprobs pass this, far below what a message may hold.
+FULL_FRAME_BYTES = 1 << 20
 
 
 class Host(Protocol):
@@ -33,24 +33,24 @@ class Host(Protocol):
     def load(self) -> pb.WorkerLoad: ...
 
 
-@dataclass(slots=True)
-class _Entry:
-    request: Request
-    arrived_with: int
-    reported: int
-
-
 class Session:
     def __init__(self, host: Host, stream: SessionStream) -> None:
         self.prefill_peers: list[Peer] = []
         self._host = host
         self._stream = stream
-        self._entries: dict[int, _Entry] = {}
-        self._with_news: dict[int, _Entry] = {}
+        self._reports: dict[int, Report] = {}
+        self._with_news: dict[int, Report] = {}
+        self._info: pb.WorkerInfo | None = None
+        self._info_may_differ = True
         self._wake = asyncio.Event()
         self._caught_up = asyncio.Event()
 
     def wake(self) -> None:
+        """Anything about the worker may have changed."""
+        self._info_may_differ = True
+        self.load_changed()
+
+    def load_changed(self) -> None:
         self._caught_up.clear()
         self._wake.set()
 
@@ -65,9 +65,8 @@ class Session:
                 writing.cancel()
         finally:
             self._caught_up.set()
-            # Newest first, so that the blocks of one do not admit the next.
-            for entry in reversed(list(self._entries.values())):
-                self._host.cancel(entry.request)
+            for report in list(self._reports.values()):
+                self._host.cancel(report.request)
 
     async def _read_frames(self) -> None:
         with contextlib.suppress(StreamEndedError):
@@ -76,79 +75,59 @@ class Session:
 
     def _apply(self, frame: pb.RouterFrame) -> None:
         if frame.HasField("prefill_peers"):
-            self.prefill_peers = [_peer(peer) for peer in frame.prefill_peers.peers]
+            self.prefill_peers = [peer_from(peer) for peer in frame.prefill_peers.peers]
             self._host.peers_changed()
         for submit in frame.submits:
-            if submit.id not in self._entries:
-                self._submit(submit.id, _request(submit))
+            if submit.id not in self._reports:
+                self._submit(Report(submit.id, request_from(submit)))
         for request_id in frame.cancels:
-            if entry := self._entries.pop(request_id, None):
-                self._host.cancel(entry.request)
+            if report := self._reports.pop(request_id, None):
+                self._host.cancel(report.request)
                 self._with_news.pop(request_id, None)
 
-    def _submit(self, request_id: int, request: Request) -> None:
-        entry = _Entry(request, len(request.tokens), len(request.tokens))
-        self._entries[request_id] = entry
+    def _submit(self, report: Report) -> None:
+        self._reports[report.id] = report
 
         def note(_: Request) -> None:
-            if request.outcome is not None or len(request.tokens) > entry.reported:
-                self._with_news[request_id] = entry
-                self.wake()
+            if report.has_news:
+                self._with_news[report.id] = report
+                self.load_changed()
 
         try:
-            self._host.generate(request, note)
+            self._host.generate(report.request, note)
         except RequestError as error:
-            request.end(error)
-            note(request)
+            report.request.end(error)
+            note(report.request)
 
     async def _write_frames(self) -> None:
-        info = load = None
+        load = None
         with contextlib.suppress(StreamEndedError):
             while True:
                 self._wake.clear()
-                new_info, new_load = self._host.info(), self._host.load()
-                if self._with_news or new_info != info or new_load != load:
-                    frame = pb.WorkerFrame(
-                        info=new_info if new_info != info else None,
-                        load=new_load,
-                        outputs=[self._output(*item) for item in self._with_news.items()],
-                    )
-                    self._with_news.clear()
-                    info, load = new_info, new_load
+                new_info, new_load = self._new_info(), self._host.load()
+                if self._with_news or new_info is not None or new_load != load:
+                    load = new_load
+                    frame = pb.WorkerFrame(info=new_info, load=load, outputs=self._outputs())
                     await self._stream.write(frame)
-                if not self._wake.is_set():
+                if not self._wake.is_set() and not self._with_news:
                     self._caught_up.set()
                     await self._wake.wait()
 
-    def _output(self, request_id: int, entry: _Entry) -> pb.Output:
-        request, outcome = entry.request, entry.request.outcome
-        output = pb.Output(id=request_id, token_ids=request.tokens[entry.reported :])
-        if entry.reported == entry.arrived_with:
-            output.cached_tokens = request.cached
-        entry.reported = len(request.tokens)
-        if outcome is not None:
-            del self._entries[request_id]
-            if isinstance(outcome, RequestError):
-                output.error.CopyFrom(error_to_wire(outcome))
-            else:
-                output.finish = _FINISH[outcome]
-        return output
+    def _new_info(self) -> pb.WorkerInfo | None:
+        if not self._info_may_differ:
+            return None
+        told, self._info, self._info_may_differ = self._info, self._host.info(), False
+        return None if self._info == told else self._info
 
-
-def _peer(peer: pb.Peer) -> Peer:
-    return Peer(peer.address, peer.incarnation)
-
-
-def _request(submit: pb.Submit) -> Request:
-    tokens, sampling = list(submit.token_ids), submit.sampling
-    generation = Generation(
-        max_length=len(tokens) + submit.max_new_tokens,
-        min_length=len(tokens) + submit.min_new_tokens,
-        stop_tokens=tuple(submit.stop_token_ids),
-        sampling=Sampling(
-            sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed, sampling.choice
-        ),
-        prefill=_peer(submit.prefill) if submit.HasField("prefill") else None,
-        local_prefill_tokens=submit.local_prefill_tokens,
-    )
-    return Request(tokens, generation)
+    def _outputs(self) -> list[pb.Output]:
+        outputs, size_bytes = [], 0
+        for report in list(self._with_news.values()):
+            del self._with_news[report.id]
+            if report.request.outcome is not None:
+                del self._reports[report.id]
+            outputs.append(report.next_output())
+            if report.request.context.controls is not None:
+                size_bytes += outputs[-1].ByteSize()
+                if size_bytes > FULL_FRAME_BYTES:
+                    break
+        return outputs

@@ -1,0 +1,101 @@
+"""Shares out one step's tokens, logits and spare blocks. It only reads the requests and pools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from disagg_worker.core.limits import Limits
+from disagg_worker.core.owner import Owner
+from disagg_worker.core.request import Request, State
+
+
+@dataclass(slots=True)
+class Work:
+    """A request's next `size` tokens, then `drafts` guesses, and `propose` new ones after them."""
+
+    request: Request
+    size: int = 1
+    drafts: int = 0
+    propose: int = 0
+
+
+class Batch:
+    def __init__(self, limits: Limits, owners: Sequence[Owner], token_budget: int) -> None:
+        self._limits = limits
+        self._owners = owners
+        # What is left of each.
+        self._tokens = token_budget
+        self._outputs = limits.max_outputs
+        self._room = [owner.room() for owner in owners]
+
+    def fill(self, active: Sequence[Request], *, gated: bool) -> list[Work]:
+        """Requests that generate go first, then their drafts, and prompts share the rest.
+        If `gated`, each stops short of its last token."""
+        decoding, prompts, running = [], {}, State.RUNNING
+        for request in active:
+            if request.state is not running:
+                continue
+            start = request.computed + request.in_flight
+            left = len(request.tokens) - 1 - start if gated else request.unplanned
+            if left == 1 and start < request.covered:
+                decoding.append(request)
+            elif left > 1 or (gated and left > 0):
+                prompts[request] = left
+        decoding = decoding[: min(self._tokens, self._outputs)]
+        depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
+        works = [self._work(r, 1, depth) for r in decoding] if depth else [*map(Work, decoding)]
+        rows = len(works) + (sum(work.drafts for work in works) if depth else 0)
+        self._outputs -= rows
+        grants = self._limits.chunking(list(prompts.values()), self._tokens - rows)
+        for request, grant in zip(prompts, grants, strict=True):
+            if grant and (work := self._prompt(request, grant, depth)).size:
+                works.append(work)
+        if len(self._owners) > 1:
+            works.sort(key=lambda work: work.request.owner)
+        return works
+
+    def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
+        """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""
+        limits = self._limits
+        tokens = (self._tokens + decoding) // 2 if with_prompts else self._tokens
+        rows = min(tokens, self._outputs, limits.cheap_rows)
+        return max(0, min(limits.draft_tokens, rows // max(1, decoding) - 1))
+
+    def _prompt(self, request: Request, size: int, depth: int) -> Work:
+        start = request.computed + request.in_flight
+
+        def outputs(size: int) -> int:
+            if request.is_scored(start, start + size):
+                return size
+            return int(request.generation is not None and start + size == len(request.tokens))
+
+        if outputs(size) > self._outputs:
+            size = self._outputs if request.unscored else size - 1
+        work = self._work(request, size, depth)
+        self._outputs -= outputs(work.size)
+        return work
+
+    def _work(self, request: Request, size: int, depth: int) -> Work:
+        """Cut down to the blocks that are to spare, so that it never costs another request any."""
+        start = request.computed + request.in_flight
+        drafts, propose = _wishes(request, start + size, depth)
+        reach = start + size + drafts + propose
+        if reach > request.covered:
+            reach = self._owners[request.owner].afford(request, reach, self._room[request.owner])
+        size = min(size, reach - start)
+        drafts = min(drafts, reach - start - size)
+        return Work(request, size, drafts, reach - start - size - drafts)
+
+
+def _wishes(request: Request, end: int, depth: int) -> tuple[int, int]:
+    wanted = request.generation
+    if wanted is None or end < len(request.tokens):
+        return 0, 0
+    drafts, propose = request.drafting.wishes(depth)
+    if request.in_flight or request.uncomputed > 1:
+        drafts = 0
+    elif end < wanted.min_length:
+        # One list of banned tokens must hold for all of a chunk's rows.
+        drafts = min(drafts, wanted.min_length - 1 - end)
+    left = wanted.max_length - 1 - end
+    drafts = min(drafts, left)
+    return drafts, min(propose, left - drafts)

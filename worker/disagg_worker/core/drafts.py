@@ -1,0 +1,84 @@
+"""How many drafts a request verifies and asks for, going by how its earlier ones fared.
+
+A request whose drafts fail stops verifying them, but still asks for one now and then. Comparing
+that with the token that comes anyway shows when to go on, and costs the target no row.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# A draft is worth its row if it is at least this likely to be accepted.
+WORTHWHILE = 0.2
+# The weight of the latest draft in the estimate.
+LATEST = 0.2
+STEPS_BETWEEN_PROBES = 6
+DEEPEST = 1 << 10
+
+
+@dataclass(slots=True)
+class Acceptance:
+    """Entry i counts the steps that verified a draft at position i, and those that accepted it."""
+
+    drafted: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+
+    def count(self, drafted: int, accepted: int) -> None:
+        for position in range(drafted):
+            if position == len(self.drafted):
+                self.drafted.append(0)
+                self.accepted.append(0)
+            self.drafted[position] += 1
+            self.accepted[position] += position < accepted
+
+
+@dataclass(slots=True)
+class Drafting:
+    # Guesses at what follows the request's tokens.
+    drafts: Sequence[int] = ()
+    # What the newest step was asked to propose.
+    asked: int = 0
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    # That a draft is right, if those before it were.
+    _chance: float = 1.0
+    _depth: int = DEEPEST
+    _came_empty: bool = False
+    # A drafter that has ever had nothing to say is a lookup, and asking it is free.
+    _is_lookup: bool = False
+    _steps_to_probe: int = 0
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the next step should wait for the running one's drafts, and so not overlap it."""
+        return bool(self.asked and self._depth) and not self._came_empty
+
+    def wishes(self, most: int) -> tuple[int, int]:
+        """How many drafts to verify, and how many to propose."""
+        if self._depth:
+            most = min(most, self._depth)
+            return min(most, len(self.drafts)), most
+        return 0, min(most, int(self._is_lookup or not self._steps_to_probe))
+
+    def learn(self, verified: int, tokens: Sequence[int], asked: int, new: Sequence[int]) -> None:
+        """From a step that verified so many drafts, gave `tokens`, and proposed `new` ones."""
+        self._steps_to_probe = max(0, self._steps_to_probe - 1)
+        if verified:
+            accepted = len(tokens) - 1
+            self.acceptance.count(verified, accepted)
+            self._judge(accepted, missed=accepted < verified)
+        elif self.drafts:
+            right = self.drafts[0] == tokens[0]
+            self._judge(int(right), missed=not right)
+        self.drafts = new
+        if asked:
+            self._came_empty = not new
+            self._is_lookup |= not new
+
+    def _judge(self, right: int, *, missed: bool) -> None:
+        chance = 1 - (1 - self._chance) * (1 - LATEST) ** right
+        if missed:
+            chance *= 1 - LATEST
+            self._steps_to_probe = STEPS_BETWEEN_PROBES
+        # Never certain either way, so that one right guess is enough to go on.
+        self._chance = min(max(chance, 0.01), 0.99)
+        self._depth = int(math.log(WORTHWHILE, self._chance))

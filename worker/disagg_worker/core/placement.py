@@ -1,0 +1,75 @@
+"""Where a waiting request would start, with what prefix, and whether it should yet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from disagg_worker.core.groups import Start
+from disagg_worker.core.owner import Owner
+from disagg_worker.core.request import Request, State
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    request: Request
+    owner: Owner
+    start: Start
+    # Tokens that it would not have to compute, even without a hand-off.
+    cached: int
+    handed_off: bool
+
+    def fits(self, *, tightly: bool) -> bool:
+        """Unless `tightly`, it leaves a spare block for each request that grows, or it would be
+        preempted at once, and room to borrow, or prompts would crawl."""
+        request, others = self.request, self.owner.requests
+        for group in self.owner.groups:
+            wanted = group.price(request, self.start)
+            if others and not tightly:
+                wanted += sum(map(group.may_grow, others)) + group.margin(request, self.start)
+            if wanted > group.room:
+                return False
+        return True
+
+    def is_about_to_improve(self, block_tokens: int) -> bool:
+        """Whether another request is about to fill the block that this one lacks first. Waiting
+        means that a burst of prompts with one prefix computes and transfers that prefix once."""
+        request, lacking = self.request, self.start.blocks
+        if lacking >= request.reusable_tokens // block_tokens:
+            return False
+        end = (lacking + 1) * block_tokens
+        for other in self.owner.requests:
+            if other.state is State.ENDED or not other.computed < end <= other.reusable_tokens:
+                continue
+            index = lacking
+            if other.state is State.RECEIVING:
+                # Its blocks come all at once, so they must be mostly the ones that are wanted.
+                index = max(index, (other.computed + other.reusable_tokens) // 2 // block_tokens)
+            theirs = other.hashes[index : index + 1]
+            if theirs and theirs == request.hashes[index : index + 1]:
+                return True
+        return False
+
+
+def placements(request: Request, owners: Sequence[Owner]) -> list[Placement]:
+    """Best first. A cached prefix outweighs as many tokens of load and no more, or one common
+    system prompt would draw every request to one owner."""
+    found = [_on(owner, request) for owner in owners]
+    return sorted(found, key=_burden) if len(found) > 1 else found
+
+
+def _burden(placement: Placement) -> tuple[int, int]:
+    load = sum(len(other.tokens) for other in placement.owner.requests)
+    return load - placement.cached, -placement.cached
+
+
+def _on(owner: Owner, request: Request) -> Placement:
+    start, wanted = owner.longest_prefix(request, handed_off=False), request.generation
+    cached = start.position
+    handed_off = (
+        wanted is not None
+        and wanted.prefill is not None
+        and request.preemptions == 0
+        and request.reusable_tokens - cached > wanted.local_prefill_tokens
+    )
+    if handed_off:
+        start = owner.longest_prefix(request, handed_off=True)
+    return Placement(request, owner, start, cached, handed_off)
