@@ -22,6 +22,7 @@ from disagg_worker.kernels.batch import Batch
 if TYPE_CHECKING:
     from torch import Tensor, device
 
+    from disagg_worker.kernels.compressed import CompressedKernels
     from disagg_worker.kernels.quantized import Quantized
 
 # The largest float8_e4m3fn value. An FP8 cache saturates there.
@@ -150,6 +151,9 @@ class Kernels(Protocol):
     @property
     def device(self) -> device: ...
 
+    @property
+    def compressed(self) -> CompressedKernels: ...
+
     # ---- Loading. Each copies what it is given, and keeps a quantized weight packed. ----
 
     def pack(self, weight: Weight) -> Matrix:
@@ -179,7 +183,7 @@ class Kernels(Protocol):
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """Their features side by side."""
+        """A copy of their features side by side, even of a single part."""
 
     def columns(self, x: Tensor, start: int, end: int) -> Tensor: ...
 

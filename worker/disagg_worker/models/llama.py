@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.models import windows
-from disagg_worker.models.architecture import Architecture, read_dense
+from disagg_worker.models.architecture import Architecture, read_decoder
+from disagg_worker.models.attention import read_attention
+from disagg_worker.models.mlp import read_mlp
 
 
 def describe(config: Config) -> Architecture:
-    attention_bias = config.flag("attention_bias")
-    return replace(
-        windows.in_no_layer(config, read_dense(config)),
-        qkv_bias=attention_bias,
-        output_bias=attention_bias,
-        mlp_bias=config.flag("mlp_bias"),
-    )
+    bias = config.flag("attention_bias")
+    attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias)
+    mlp = replace(read_mlp(config), bias=config.flag("mlp_bias"))
+    return read_decoder(config, windows.in_no_layer(config, attention), lambda index: mlp)

@@ -2,8 +2,11 @@
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.models import windows
-from disagg_worker.models.architecture import Architecture, read_dense
+from disagg_worker.models.architecture import Architecture, read_decoder
+from disagg_worker.models.attention import read_attention
+from disagg_worker.models.mlp import read_mlp
 
 
 def describe(config: Config) -> Architecture:
-    return windows.in_every_layer(config, read_dense(config))
+    attention, mlp = read_attention(config), read_mlp(config)
+    return read_decoder(config, windows.in_every_layer(config, attention), lambda index: mlp)

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.models import windows
-from disagg_worker.models.architecture import Architecture, read_dense
+from disagg_worker.models.architecture import Architecture, read_decoder
+from disagg_worker.models.attention import read_attention
+from disagg_worker.models.mlp import read_mlp
 
 
 def describe(config: Config) -> Architecture:
-    return replace(windows.in_chosen_layers(config, read_dense(config)), qkv_bias=True)
+    attention, mlp = replace(read_attention(config), qkv_bias=True), read_mlp(config)
+    return read_decoder(config, windows.in_chosen_layers(config, attention), lambda index: mlp)

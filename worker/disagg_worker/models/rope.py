@@ -11,6 +11,9 @@ from disagg_worker.checkpoint.config import MAX_COUNT, Config
 
 Floats = NDArray[np.float32]
 
+DEFAULT_THETA = 10_000
+MAX_HEAD_DIM = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Rotation:
@@ -37,13 +40,20 @@ class _Unscaled:
     original_positions: int
 
 
-def read_rotation(config: Config, head_dim: int) -> Rotation:
+def read_head_size(config: Config, field: str, default: int | None = None) -> int:
+    size = config.count(field, default, most=MAX_HEAD_DIM)
+    if size % 2:
+        raise config.error(field, f"heads must have an even size, and not {size}")
+    return size
+
+
+def read_rotation(config: Config, head_dim: int, default_theta: float = DEFAULT_THETA) -> Rotation:
     """transformers 5 writes `rope_parameters`, and 4 wrote `rope_theta` and `rope_scaling`."""
-    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    scaling = _scaling(config)
     _refuse_other_layouts(config, scaling)
     sources = (scaling, config, config.section("rope_parameters"))
     theta_source = next((source for source in sources if source.has("rope_theta")), config)
-    theta = theta_source.number("rope_theta", 10_000)
+    theta = theta_source.number("rope_theta", default_theta)
     if theta <= 1:
         raise theta_source.error("rope_theta", "it must be more than 1")
     periods = (theta ** (np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
@@ -51,10 +61,30 @@ def read_rotation(config: Config, head_dim: int) -> Rotation:
     original = "original_max_position_embeddings"
     original_positions = config.count(original, scaling.count(original, limit))
     unscaled = _Unscaled(theta, np.reciprocal(periods), limit, original_positions)
-    kind = scaling.choice("rope_type" if scaling.has("rope_type") else "type", _KINDS, "default")
+    kind = _kind(scaling)
     if kind == "default" and scaling.number("factor", 1) != 1:
         raise scaling.error("factor", "it needs a rope_type that scales, such as linear or yarn")
     return _KINDS[kind](scaling, unscaled)
+
+
+def read_sharpening(config: Config) -> float:
+    """What latent attention multiplies both queries and keys by, to make up for a slowed rope."""
+    scaling = _scaling(config)
+    if _kind(scaling) == "default" or not scaling.get("mscale_all_dim"):
+        return 1.0
+    return 1 + _growth(scaling.number("factor")) * scaling.number("mscale_all_dim")
+
+
+def _scaling(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def _kind(scaling: Config) -> str:
+    return scaling.choice("rope_type" if scaling.has("rope_type") else "type", _KINDS, "default")
+
+
+def _growth(factor: float) -> float:
+    return 0.1 * math.log(max(factor, 1))
 
 
 def _refuse_other_layouts(config: Config, scaling: Config) -> None:
@@ -106,7 +136,7 @@ def _yarn(scaling: Config, base: _Unscaled) -> Rotation:
 
 
 def _yarn_amplitude(scaling: Config, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = _growth(factor)
     amplitude = 1 + growth
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         above, below = scaling.number("mscale"), scaling.number("mscale_all_dim")

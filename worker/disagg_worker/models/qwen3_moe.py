@@ -1,0 +1,27 @@
+"""Qwen3-MoE: Qwen3's attention, and experts that a softmax picks."""
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.models import windows
+from disagg_worker.models.architecture import Architecture, read_decoder
+from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
+from disagg_worker.models.mlp import Mlp, read_mlp
+from disagg_worker.models.qwen3 import read_normed_attention
+
+
+def describe(config: Config) -> Architecture:
+    # transformers 5 saves the second name.
+    field = "num_local_experts" if config.has("num_local_experts") else "num_experts"
+    experts, chosen = read_expert_counts(config, field)
+    normalize = config.flag("norm_topk_prob")
+    mixture = Mixture(
+        routing=Routing(experts=experts, chosen=chosen, score="softmax", normalize=normalize),
+        expert=read_mlp(config, "moe_intermediate_size"),
+    )
+    step = config.count("decoder_sparse_step", 1)
+    dense_layers = config.counts("mlp_only_layers", (), least=0)
+
+    def mlp(index: int) -> Mlp | Mixture:
+        return read_mlp(config) if index in dense_layers or (index + 1) % step else mixture
+
+    attention, slides = read_normed_attention(config), config.flag("use_sliding_window")
+    return read_decoder(config, windows.in_every_layer(config, attention, enabled=slides), mlp)
