@@ -1,6 +1,6 @@
 // Stands in for the compiler's header, so that the AVX-512 path's own source runs on any processor.
-// These are the only two intrinsics that it uses, written from the operation of VFMADD231PS and
-// VDPBF16PS in Intel's manual.
+// These are the only intrinsics that it uses, written from the operation of VFMADD231PS, VDPBF16PS
+// and VCVTPH2PS in Intel's manual.
 #pragma once
 
 #include <cmath>
@@ -9,6 +9,7 @@
 
 typedef float __m512 __attribute__((vector_size(64)));
 typedef std::uint16_t __m512bh __attribute__((vector_size(64)));
+typedef std::uint16_t __m256i __attribute__((vector_size(32)));
 
 namespace emulated {
 
@@ -41,4 +42,16 @@ __attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a
     sums[lane] = sum;
   }
   return sums;
+}
+
+__attribute__((noinline)) inline __m512 _mm512_maskz_cvtph_ps(int mask, __m256i halves) {
+  __m512 values{};
+  for (int lane = 0; lane < 16; ++lane) {
+    const int exponent = halves[lane] >> 10 & 31, fraction = halves[lane] & 1023;
+    const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                       : exponent == 0 ? fraction * 0x1p-24f
+                                       : (1024 + fraction) * 0x1p-25f * (1 << exponent);
+    if (mask >> lane & 1) values[lane] = halves[lane] >> 15 ? -size : size;
+  }
+  return values;
 }

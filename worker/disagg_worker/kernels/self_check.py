@@ -1,15 +1,26 @@
-"""Compares a back end with the reference on a small random model, before it serves anyone."""
+"""Compares a back end with the reference on small random models, before it serves anyone."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.layout import blocks_for
+from disagg_worker.core.layout import Retention, blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.interface import Batch, Forward, Kernels, Norm, Rope
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import (
+    Cache,
+    ExpertWeights,
+    Forward,
+    Kernels,
+    KvScales,
+    Router,
+    Weight,
+)
+from disagg_worker.kernels.noise import FORMS, Form, Noise
 from disagg_worker.kernels.reference import ReferenceKernels
 
 # The largest error, as a share of the largest logit. In bfloat16 a back end may round activations.
@@ -17,10 +28,13 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 # That rounding moves some keys and values to a neighbouring FP8 value, up to an eighth away.
 FP8_TOLERANCE = 1e-1
 
+# Takes the residual stream, and the embeddings that it started from.
+Layer = Callable[[Tensor, Tensor, Batch], Tensor]
+
 
 @dataclass(frozen=True)
 class Probe:
-    """A random decoder that uses every operation. By default no size is a whole vector."""
+    """A random dense decoder. By default no size is a whole vector."""
 
     dtype: torch.dtype
     kv_dtype: torch.dtype
@@ -30,58 +44,47 @@ class Probe:
     heads: int = 6
     kv_heads: int = 2
     head_dim: int = 44
-    layers: int = 2
+    layers: int = 3
     block_tokens: int = 16
     max_tokens: int = 512
     window: int | None = None
+    chunked: bool = False
+    scales: KvScales | None = None
     # The first sequence starts after this many tokens of random KV.
     history: int = 0
     # Each sequence's new tokens: a long and a short prefill, and then steps of every small size.
     steps: tuple[tuple[int, ...], ...] = ((150, 3), (1, 1), *((count,) for count in range(1, 9)))
 
+    @property
+    def retention(self) -> Retention:
+        return Retention(self.window, self.chunked)
+
+    @property
+    def tolerance(self) -> float:
+        if self.kv_dtype == torch.float8_e4m3fn:
+            return FP8_TOLERANCE
+        exact = self.dtype == self.kv_dtype == torch.float32
+        return TOLERANCES[torch.float32 if exact else torch.bfloat16]
+
     def empty_pool(self) -> Tensor:
         """Full of NaN, which shows in the logits if a slot is read before it is written."""
         blocks = blocks_for(self.max_tokens, self.block_tokens)
-        shape = (blocks, self.layers, 2, self.kv_heads, self.block_tokens, self.head_dim)
+        shape = (blocks, self.layers, *self._parts_and_heads, self.block_tokens, self.head_dim)
         return torch.full(shape, torch.nan, dtype=self.kv_dtype)
 
     def compile(self, kernels: Kernels, pool: Tensor) -> Forward:
-        generator = torch.Generator().manual_seed(0)
-
-        def noise(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator)
-
-        def weight(rows: int, columns: int) -> Tensor:
-            return (noise(rows, columns) / math.sqrt(columns)).to(self.dtype)
-
-        def random_norm(width: int) -> Norm:
-            return Norm(1 + noise(width) / 4, epsilon=1e-3)
-
-        table = kernels.pack(weight(self.vocab, self.hidden))
-        qkv = kernels.pack(weight((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden))
-        output = kernels.pack(weight(self.hidden, self.heads * self.head_dim))
-        gated = kernels.pack_gated(*(weight(self.intermediate, self.hidden) for _ in range(2)))
-        down = kernels.pack(weight(self.hidden, self.intermediate))
-        bias, norm = noise(qkv.rows) / 4, random_norm(self.hidden)
-        gated_bias = noise(2, self.intermediate) / 4
-        head_norms = [(random_norm(self.head_dim), random_norm(self.head_dim)), (None, None)]
-        angles = noise(self.max_tokens, self.head_dim // 2)
-        rope = Rope(angles.cos(), angles.sin())
+        noise = Noise(self.dtype, kernels.device)
+        table = kernels.pack(noise.weight(self.vocab, self.hidden))
+        layers = [
+            self._layer(kernels, noise, index, Cache(data, 0, self.retention, self.scales))
+            for index, data in enumerate(pool.unbind(1))
+        ]
 
         def forward(batch: Batch) -> Tensor:
-            x = kernels.embed(table, batch)
-            for layer, cache in enumerate(pool.unbind(1)):
-                query_norm, key_norm = head_norms[layer % 2]
-                heads = kernels.linear(kernels.rms_norm(x, norm), qkv, bias=bias)
-                queries = kernels.rope_and_cache(
-                    heads, rope, cache, batch, query_norm=query_norm, key_norm=key_norm
-                )
-                attended = kernels.attention(
-                    queries, cache, batch, scale=self.head_dim**-0.5, window=self.window
-                )
-                x = kernels.linear(attended, output, add=x)
-                inner = kernels.gated_linear(kernels.rms_norm(x, norm), gated, bias=gated_bias)
-                x = kernels.linear(inner, down, add=x)
+            embedded = kernels.embed(table, batch)
+            x = kernels.concat([embedded])
+            for layer in layers:
+                x = layer(x, embedded, batch)
             return kernels.linear(kernels.select_outputs(x, batch), table)
 
         return kernels.compile(forward, max_rows=self.max_tokens, max_outputs=self.max_tokens)
@@ -91,13 +94,6 @@ class Probe:
         actual, expected = self._logits(kernels), self._logits(ReferenceKernels())
         return float((actual - expected).abs().max() / expected.abs().max())
 
-    @property
-    def tolerance(self) -> float:
-        if self.kv_dtype == torch.float8_e4m3fn:
-            return FP8_TOLERANCE
-        exact = self.dtype == self.kv_dtype == torch.float32
-        return TOLERANCES[torch.float32 if exact else torch.bfloat16]
-
     def check(self, kernels: Kernels) -> None:
         error = self.error(kernels)
         if not error <= self.tolerance:  # NaN fails too.
@@ -106,6 +102,40 @@ class Probe:
                 f"in {self.dtype} they are {error:.1e} from the reference, and the limit is "
                 f"{self.tolerance:.0e}",
             )
+
+    @property
+    def _parts_and_heads(self) -> tuple[int, int]:
+        return 2, self.kv_heads
+
+    def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: Cache) -> Layer:
+        """The first normalizes its heads, and the third has scaled queries and no rope."""
+        hidden, dim, inner = self.hidden, self.head_dim, self.intermediate
+        qkv = kernels.pack(noise.weight((self.heads + 2 * self.kv_heads) * dim, hidden))
+        output = kernels.pack(noise.weight(hidden, self.heads * dim))
+        gated = kernels.pack_gated(noise.weight(inner, hidden), noise.weight(inner, hidden))
+        down = kernels.pack(noise.weight(hidden, inner))
+        norm = noise.norm(hidden)
+        bias, gated_bias = noise.floats(qkv.rows) / 4, noise.floats(2, inner) / 4
+        query_norm, key_norm = (None, None) if index else (noise.norm(dim), noise.norm(dim))
+        rope = None if index == 2 else noise.rope(self.max_tokens, dim)
+        scales = None if rope else 1 + noise.floats(self.max_tokens) / 4
+
+        def layer(x: Tensor, _: Tensor, batch: Batch) -> Tensor:
+            queries = kernels.rope_and_cache(
+                kernels.linear(kernels.rms_norm(x, norm), qkv, bias=bias),
+                rope,
+                cache,
+                batch,
+                query_norm=query_norm,
+                key_norm=key_norm,
+                query_scales=scales,
+            )
+            attended = kernels.attention(queries, cache, batch, scale=dim**-0.5)
+            x = kernels.linear(attended, output, add=x)
+            activated = kernels.gated_linear(kernels.rms_norm(x, norm), gated, bias=gated_bias)
+            return kernels.linear(activated, down, add=x)
+
+        return layer
 
     def _logits(self, kernels: Kernels) -> Tensor:
         pool = self.empty_pool()
@@ -118,7 +148,9 @@ class Probe:
             chunks = []
             for index, count in enumerate(counts):
                 start, ends[index] = ends[index], ends[index] + count
-                chunks.append(Chunk(tokens[start : ends[index]], start, tables[index], Sampling()))
+                chunks.append(
+                    Chunk(tokens[start : ends[index]], start, [tables[index]], Sampling())
+                )
             logits.append(run(Batch.from_chunks(chunks)).clone())
         return torch.cat(logits)
 
@@ -128,13 +160,80 @@ class Probe:
         for first in range(0, self.history, self.block_tokens):
             entries = pool[table[first // self.block_tokens], ..., : self.history - first, :]
             noise = torch.randn(entries.shape, generator=generator)
-            noise[:, 1] += 4 * first / self.history - 2
+            noise[:, -1] += 4 * first / self.history - 2
             entries.copy_(noise)
 
 
+@dataclass(frozen=True)
+class SparseProbe(Probe):
+    """One with latent attention, experts and quantized weights. `head_dim` is a cached row's."""
+
+    layers: int = 2
+    rope_dim: int = 12
+    experts: int = 8
+    # The projections and experts take these in turn. None is a weight that is not quantized.
+    forms: tuple[Form | None, ...] = (*FORMS, None)
+
+    @property
+    def _parts_and_heads(self) -> tuple[int, int]:
+        return 1, 1
+
+    def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: Cache) -> Layer:
+        forms = cycle(self.forms[3 * index :] + self.forms[: 3 * index])
+
+        def weight(rows: int, columns: int, form: Form | None) -> Weight:
+            return noise.quantized(rows, columns, form) if form else noise.weight(rows, columns)
+
+        hidden, inner, heads = self.hidden, self.intermediate, self.heads
+        latent, dim = self.head_dim - self.rope_dim, 16
+        edges = (0, heads * dim, heads * (dim + self.rope_dim))
+        projection = kernels.pack(weight(edges[2] + self.head_dim, hidden, next(forms)))
+        to_latent = kernels.pack_heads(weight(heads * latent, dim, next(forms)), heads)
+        output = kernels.pack(weight(hidden, heads * latent, next(forms)))
+        form, shapes = next(forms), ((inner, hidden), (inner, hidden), (hidden, inner))
+        experts = kernels.pack_experts(
+            range(1, self.experts), lambda _: ExpertWeights(*(weight(*s, form) for s in shapes))
+        )
+        router = self._router(kernels, noise, index)
+        norm, latent_norm = noise.norm(hidden), noise.norm(latent)
+        rope, scale = noise.rope(self.max_tokens, self.rope_dim), self.head_dim**-0.5
+
+        def layer(x: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
+            own = kernels.linear(kernels.own_rows(kernels.rms_norm(x, norm), batch), projection)
+            plain, turning, kv = (
+                kernels.columns(own, start, end)
+                for start, end in zip(edges, (*edges[1:], projection.rows), strict=True)
+            )
+            queries = kernels.latent_rope_and_cache(
+                kernels.head_linear(plain, to_latent), turning, kv, latent_norm, rope, cache, batch
+            )
+            attended = kernels.latent_attention(queries, cache, batch, scale=scale, latent=latent)
+            x = kernels.add(x, kernels.all_rows(kernels.linear(attended, output), batch))
+            # Every back end has the same embeddings, so rounding cannot change which are picked.
+            routes = kernels.route(embedded, router, batch)
+            normed = kernels.rms_norm(x, norm)
+            return kernels.experts(normed, routes, experts, weigh_input=index > 0, limit=1, add=x)
+
+        return layer
+
+    def _router(self, kernels: Kernels, noise: Noise, index: int) -> Router:
+        weight = kernels.pack(noise.floats(self.experts, self.hidden).cpu())
+        if index:
+            return Router(weight=weight, chosen=2, score="softmax", normalize=False)
+        bias = noise.floats(self.experts) / 8
+        return Router(
+            weight=weight, chosen=3, score="sigmoid", bias=bias, groups=4, kept_groups=2, scale=2
+        )
+
+
 def check_against_reference(kernels: Kernels) -> None:
+    """Every rank waits for this, so the steps are few: one for each way to multiply."""
+    steps = ((140, 3), (1, 1), (1,), (3,), (8,))
     for dtype in TOLERANCES:
-        Probe(dtype, dtype).check(kernels)
+        Probe(dtype, dtype, window=100, steps=steps).check(kernels)
+    SparseProbe(torch.float32, torch.float32, steps=((20, 3), (1,), (3,))).check(kernels)
+    fp8, scales = torch.float8_e4m3fn, KvScales(0.5, 0.25)
+    Probe(torch.bfloat16, fp8, layers=1, scales=scales, steps=((20,),)).check(kernels)
 
 
 def wrong_results(kernels: Kernels, finding: str) -> ConfigError:

@@ -24,9 +24,17 @@ class Arena:
     def allocate(self, size_bytes: int) -> Tensor:
         aligned_bytes = size_bytes + -size_bytes % _ALIGNMENT_BYTES
         if aligned_bytes > len(self._free):
-            self._free = _map_region(max(aligned_bytes, _REGION_BYTES))
+            if aligned_bytes > _REGION_BYTES // 4:  # What is left here still serves small ones.
+                return _map_region(size_bytes)
+            self._free = _map_region(_REGION_BYTES)
         taken, self._free = self._free[:size_bytes], self._free[aligned_bytes:]
         return taken
+
+    def floats(self, rows: int, columns: int) -> Tensor:
+        if not rows * columns:
+            return torch.empty(rows, columns, dtype=torch.float32)
+        memory = self.allocate(rows * columns * torch.float32.itemsize)
+        return memory.view(torch.float32).view(rows, columns)
 
 
 def _map_region(size_bytes: int) -> Tensor:

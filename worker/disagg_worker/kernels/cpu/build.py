@@ -1,13 +1,14 @@
 """Compiles the library, once for each instruction set that this kind of machine may have.
 
 The package's build hook runs this file by itself, so it imports only the standard library.
-After a change to src/, run it as a script to rebuild in place.
+After a change to src/, run it as a script to rebuild in place: every path, or those named.
 """
 
 import os
 import platform
 import shlex
 import subprocess
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +18,7 @@ FOLDER = Path(__file__).parent
 # Fastest first.
 PATH_FLAGS = {
     "avx512": "-DDISAGG_AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16",
-    "avx2": "-DDISAGG_AVX2 -mfma -mavx2",
+    "avx2": "-DDISAGG_AVX2 -mfma -mavx2 -mf16c",
     "portable": "",
 }
 # With contraction on, the compiler could round the same sum differently in two tile shapes.
@@ -37,18 +38,18 @@ def compiler() -> list[str]:
 
 def compile_library(flags: Sequence[str], target: Path) -> Path:
     # A running worker has the old file mapped, so that one is replaced and never written to.
-    partial = target.with_suffix(".partial.so")
+    partial = target.with_suffix(f".{os.getpid()}.so")
     source = FOLDER / "src" / "library.cpp"
     subprocess.run([*compiler(), *_COMMON_FLAGS.split(), *flags, source, "-o", partial], check=True)
     return partial.replace(target)
 
 
-def build() -> list[Path]:
-    paths = list(PATH_FLAGS) if platform.machine() == "x86_64" else ["portable"]
+def build(paths: Sequence[str] = ()) -> list[Path]:
+    paths = paths or (list(PATH_FLAGS) if platform.machine() == "x86_64" else ["portable"])
     with ThreadPoolExecutor() as executor:
         flags = (PATH_FLAGS[path].split() for path in paths)
         return list(executor.map(compile_library, flags, map(library_file, paths)))
 
 
 if __name__ == "__main__":
-    build()
+    build(sys.argv[1:])

@@ -1,30 +1,17 @@
-// The library's C interface. It is built once for each instruction set; native.py loads one.
-#include "program.h"
+// The library's C interface, beside the operations that each header exports. It is built once for
+// each instruction set; native.py loads one.
+#include "attention.h"
+#include "bounds.h"
+#include "compressed.h"
+#include "experts.h"
+#include "rope.h"
 
 using namespace disagg;
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
-namespace {
-
-enum Status : int { kOk, kOutOfMemory };
-
-// Exceptions must not cross into the caller, and allocation is all that can throw.
-template <class Action>
-Status guarded(Action action) {
-  try {
-    action();
-    return kOk;
-  } catch (const std::bad_alloc&) {
-    return kOutOfMemory;
-  }
-}
-
-}  // namespace
 
 // Whether this CPU and its operating system can run a path. Ask the portable build.
 EXPORT bool disagg_supports(const char* path) {
 #if defined(__x86_64__)
+  // Every processor with these two has F16C, which not every compiler can ask for.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (std::strcmp(path, "avx2") == 0) return avx2;
   if (std::strcmp(path, "avx512") == 0) {
@@ -36,38 +23,25 @@ EXPORT bool disagg_supports(const char* path) {
   return std::strcmp(path, "portable") == 0;
 }
 
-EXPORT Index disagg_max_head_dim() { return kMaxHeadDim; }
-
+// Of each of the matrix's weights.
 EXPORT Index disagg_packed_bytes(const Matrix* matrix) {
-  return panels_of(*matrix) * steps_of(*matrix) * kStepBytes;
+  return matrix->panels() * matrix->panel_bytes();
 }
 
-EXPORT void disagg_pack(const Matrix* matrix, const Word* weight, const Word* up) {
-  pack(*matrix, weight, up);
+EXPORT void disagg_pack(const Matrix* matrix, Index weight, const Source* gate, const Source* up) {
+  pack(*matrix, weight, *gate, *up);
 }
 
-// Null if the threads or their memory cannot be had.
-EXPORT Program* disagg_create(Index threads, Index max_rows, Index max_outputs) {
+// Null if the threads cannot be had.
+EXPORT Program* disagg_create(Index threads) {
   try {
-    return new Program(threads, max_rows, max_outputs);
+    return new Program(threads);
   } catch (const std::exception&) {
     return nullptr;
   }
 }
 
 EXPORT void disagg_destroy(Program* program) { delete program; }
-
-#define EXPORT_ADD(Operation)                                                         \
-  EXPORT Status disagg_add_##Operation(Program* program, const Operation* operation) { \
-    return guarded([&] { program->add(*operation); });                                \
-  }
-
-EXPORT_ADD(Embed)
-EXPORT_ADD(RmsNorm)
-EXPORT_ADD(Linear)
-EXPORT_ADD(RopeAndCache)
-EXPORT_ADD(Attention)
-EXPORT_ADD(SelectOutputs)
 
 // Sets `problem`, and runs nothing, if the batch is not valid.
 EXPORT Status disagg_run(Program* program, const Batch* batch, const char** problem) {

@@ -42,6 +42,13 @@ inline void pack_half_panel(const Word* const* rows, Index steps, Word* half) {
   if (k < steps) pack_square(rows, k, steps - k, half);
 }
 
+// A full tile needs all 16 of AVX2's registers, and GCC spills some if it may reorder the rows.
+ALWAYS_INLINE void keep_in_order([[maybe_unused]] Floats (&sums)[2]) {
+#if defined(DISAGG_AVX2)
+  asm volatile("" : "+x"(sums[0]), "+x"(sums[1]));
+#endif
+}
+
 template <class T, Index Rows>
 ALWAYS_INLINE void accumulate_step(const Input<T>*& x, Index x_stride, const Word* step,
                                    Floats (&sums)[Rows][2]) {
@@ -55,18 +62,15 @@ ALWAYS_INLINE void accumulate_step(const Input<T>*& x, Index x_stride, const Wor
     }
   } else {
     UNROLL for (Index half = 0; half < kPerWord<T>; ++half) {
-      const auto widen = [half](Words words) {
+      const auto part = [half](Words words) {
         return !kIsBf16<T> ? (Floats)words : half ? high_halves(words) : low_halves(words);
       };
-      const Floats first = widen(load<Words>(step)), second = widen(load<Words>(step + kLanes));
+      const Floats first = part(load<Words>(step)), second = part(load<Words>(step + kLanes));
       UNROLL for (Index row = 0; row < Rows; ++row) {
         const Floats value = splat(x[row * x_stride + half]);
         sums[row][0] = multiply_add(first, value, sums[row][0]);
         sums[row][1] = multiply_add(second, value, sums[row][1]);
-#if defined(DISAGG_AVX2)
-        // A full tile needs all 16 registers, and GCC spills some if it may reorder the rows.
-        asm volatile("" : "+x"(sums[row][0]), "+x"(sums[row][1]));
-#endif
+        keep_in_order(sums[row]);
       }
       // Makes the compiler load values again when it next needs them, instead of spilling a sum.
       asm volatile("" : "+r"(step), "+r"(x));
@@ -80,11 +84,16 @@ struct Prefetch {
   Index stride_bytes;
 };
 
-// Multiplies Rows rows by Width panels, into out[panel][row][2].
-template <class T, Index Rows, Index Width>
+// Multiplies Rows rows by Width panels, into out[panel][row][2]. With Resume, the sums go on from
+// what is there.
+template <class T, Index Rows, Index Width, bool Resume = false>
 void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch prefetch,
                    Floats* out) {
   Floats sums[Width][Rows][2] = {};
+  if constexpr (Resume) {
+    static_assert(Width == 1);
+    UNROLL for (Index i = 0; i < 2 * Rows; ++i) sums[0][i / 2][i % 2] = out[i];
+  }
   const Word* const end = panels.words + panels.steps * kPanel;
   for (const Word* step = panels.words; step != end; step += kPanel, x += kPerWord<T>) {
     UNROLL for (Index line = 0; line < kStepLines; ++line) {

@@ -1,83 +1,88 @@
 // A recorded forward pass. It checks each batch first, so that no operation leaves its memory.
+//
+// An operation is a plain struct with `void operator()(const Step&) const`, or with
+// `const char* check(const Batch&) const`, which says what is wrong with a batch, or with both.
 #pragma once
 
 #include <functional>
-#include <memory>
 
-#include "attention.h"
-#include "linear.h"
+#include "step.h"
 
 namespace disagg {
 
+template <class Operation, class = void>
+constexpr bool kChecks = false;
+template <class Operation>
+constexpr bool kChecks<Operation, std::void_t<decltype(&Operation::check)>> = true;
+
 class Program {
  public:
-  Program(Index threads, Index max_rows, Index max_outputs)
-      : max_rows_(max_rows), max_outputs_(max_outputs), scratch_(new AttentionScratch[threads]) {
-    pool_.start(threads);
-  }
+  explicit Program(Index threads) { pool_.start(threads); }
 
   template <class Operation>
   void add(const Operation& operation) {
-    if constexpr (std::is_same_v<Operation, Embed>) {
-      tokens_ = std::min(tokens_, operation.table.rows);
+    if constexpr (kChecks<Operation>) {
+      checks_.emplace_back([operation](const Batch& batch) { return operation.check(batch); });
     }
-    if constexpr (std::is_same_v<Operation, RopeAndCache>) {
-      positions_ = std::min(positions_, operation.positions);
-    }
-    if constexpr (std::is_same_v<Operation, RopeAndCache> || std::is_same_v<Operation, Attention>) {
-      blocks_ = std::min(blocks_, operation.cache.blocks);
-      block_tokens_ = std::min(block_tokens_, operation.cache.block_tokens);
-    }
-    operations_.emplace_back(operation);
+    if constexpr (std::is_invocable_v<Operation, const Step&>) operations_.emplace_back(operation);
   }
 
-  // What is wrong with the batch, or null.
+  // Each check may rely on those before it.
   const char* check(const Batch& batch) const {
-    if (batch.rows > max_rows_) return "the batch has more rows than max_rows";
-    if (batch.outputs > max_outputs_) return "the batch has more outputs than max_outputs";
-    if (!within(batch.tokens, batch.rows, tokens_)) return "a token is outside the vocabulary";
-    if (!within(batch.positions, batch.rows, positions_)) return "a position is outside the rope";
-    if (!within(batch.output_rows, batch.outputs, batch.rows)) return "an output is not a row";
-    const std::int32_t *starts = batch.row_starts, *last = starts + batch.sequences;
-    if (*starts != 0 || *last != batch.rows ||
-        std::adjacent_find(starts, last + 1, std::greater_equal<>()) != last + 1) {
-      return "row_starts must give each sequence a row, and each row a sequence";
-    }
-    for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
-      if (const char* problem = check_sequence(batch, sequence)) return problem;
+    for (const auto& check : checks_) {
+      if (const char* problem = check(batch)) return problem;
     }
     return nullptr;
   }
 
   void run(const Batch& batch) {
-    const Step step{batch, pool_, scratch_.get()};
+    const Step step{batch, pool_, scratch_, narrowed_};
     for (const auto& operation : operations_) operation(step);
   }
 
  private:
-  static constexpr Index kNoLimit = std::numeric_limits<std::int32_t>::max();
-
-  static bool within(const std::int32_t* values, Index count, Index limit) {
-    return std::all_of(values, values + count, [=](Index v) { return 0 <= v && v < limit; });
-  }
-
-  const char* check_sequence(const Batch& batch, Index sequence) const {
-    const Index begin = batch.row_starts[sequence], end = batch.row_starts[sequence + 1];
-    for (Index row = begin + 1; row < end; ++row) {
-      if (batch.positions[row] != batch.positions[row - 1] + 1) return "positions have a gap";
-    }
-    const Index needed = batch.positions[end - 1] / block_tokens_ + 1;
-    if (needed > batch.table_width || !within(batch.table(sequence), needed, blocks_)) {
-      return "a block table is too short, or names a block outside the pool";
-    }
-    return nullptr;
-  }
-
-  const Index max_rows_, max_outputs_;
-  Index tokens_ = kNoLimit, positions_ = kNoLimit, blocks_ = kNoLimit, block_tokens_ = kNoLimit;
+  std::vector<std::function<const char*(const Batch&)>> checks_;
   std::vector<std::function<void(const Step&)>> operations_;
-  std::unique_ptr<AttentionScratch[]> scratch_;
+  Scratch scratch_, narrowed_;
   ThreadPool pool_;
 };
+
+enum Status : int { kOk, kOutOfMemory, kCallFailed, kOtherVersion };
+
+struct CallFailed {};
+
+// Exceptions must not cross into the caller.
+template <class Action>
+Status guarded(Action action) {
+  try {
+    action();
+    return kOk;
+  } catch (const std::bad_alloc&) {
+    return kOutOfMemory;
+  } catch (const CallFailed&) {
+    return kCallFailed;
+  }
+}
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// Lets Python record the ctypes Structure of the same name.
+#define EXPORT_OPERATION(Name)                                                                   \
+  EXPORT disagg::Status disagg_add_##Name(disagg::Program* program, const Name* operation,       \
+                                          disagg::Index size_bytes) {                            \
+    if (size_bytes != sizeof(Name)) return disagg::kOtherVersion;                                \
+    return disagg::guarded([&] { program->add(*operation); });                                   \
+  }
+
+// Hands the pass to Python, which may wait there for other ranks.
+struct Call {
+  bool (*function)();  // False ends the pass.
+
+  void operator()(const Step& step) const {
+    step.pool.rest();
+    if (!function()) throw CallFailed{};
+  }
+};
+EXPORT_OPERATION(Call)
 
 }  // namespace disagg

@@ -1,14 +1,13 @@
-// The operations that treat each row by itself: normalization, rotation, and picking rows.
+// The operations that treat each row by itself: normalizing, adding and moving them.
 #pragma once
 
 #include <cmath>
 
-#include "step.h"
+#include "program.h"
 
 namespace disagg {
 
-constexpr Index kMaxHeadDim = 256;
-
+// `out` may be `x`.
 inline void normalize(const float* x, const Norm& norm, Index width, float* out) {
   Floats squares{};
   for (Index i = 0; i < width; i += kLanes) {
@@ -18,6 +17,14 @@ inline void normalize(const float* x, const Norm& norm, Index width, float* out)
   const float scale = 1 / std::sqrt(sum(squares) / width + norm.epsilon);
   for (Index i = 0; i < width; i += kLanes) {
     store(out + i, load(x + i, width - i) * scale * load(norm.weight + i, width - i), width - i);
+  }
+}
+
+// to += from * scale
+inline void add_scaled(const float* from, float scale, Index width, float* to) {
+  for (Index i = 0; i < width; i += kLanes) {
+    const Index count = width - i;
+    store(to + i, multiply_add(load(from + i, count), splat(scale), load(to + i, count)), count);
   }
 }
 
@@ -31,65 +38,55 @@ struct RmsNorm {
                       [&](Index row) { normalize(x[row], norm, x.width, out[row]); });
   }
 };
+EXPORT_OPERATION(RmsNorm)
 
-struct SelectOutputs {
-  Rows x, out;
+struct Add {
+  Rows x, y, out;
 
   void operator()(const Step& step) const {
-    step.for_each_row(step.batch.outputs, [&](Index row) {
-      std::copy_n(x[step.batch.output_rows[row]], x.width, out[row]);
+    step.for_each_row(x.count(step.batch), [&](Index row) {
+      std::copy_n(x[row], x.width, out[row]);
+      add_scaled(y[row], 1, x.width, out[row]);
     });
   }
 };
+EXPORT_OPERATION(Add)
 
-struct RopeAndCache {
-  Rows qkv;
-  const float *cos, *sin;
-  Index positions;
-  Norm query_norm, key_norm;
-  Cache cache;
-  Rows queries;
+struct CopyColumns {
+  Rows x, out;
+  Index from, to, width;
 
   void operator()(const Step& step) const {
-    step.for_each_row(step.batch.rows, [&](Index row) {
-      cache.is_bf16 ? run<Bf16>(step.batch, row) : run<float>(step.batch, row);
+    step.for_each_row(x.count(step.batch),
+                      [&](Index row) { std::copy_n(x[row] + from, width, out[row] + to); });
+  }
+};
+EXPORT_OPERATION(CopyColumns)
+
+// From one kind of rows to another. From all to all, it picks the batch's feature rows.
+struct PickRows {
+  Rows x, out;
+
+  void operator()(const Step& step) const {
+    const Batch& batch = step.batch;
+    step.for_each_row(out.count(batch), [&](Index row) {
+      if (const float* source = source_of(batch, row)) {
+        std::copy_n(source, x.width, out[row]);
+      } else {
+        std::fill_n(out[row], x.width, 0.0f);
+      }
     });
   }
 
  private:
-  template <class T>
-  void run(const Batch& batch, Index row) const {
-    const Index position = batch.positions[row], dim = cache.head_dim;
-    for (Index i = 0; i < queries.width; i += dim) {
-      rotate(qkv[row] + i, query_norm, position, queries[row] + i);
-    }
-    const std::int32_t* ends = batch.row_starts + 1;
-    const Index sequence = std::upper_bound(ends, ends + batch.sequences, row) - ends;
-    const Index block = batch.table(sequence)[position / cache.block_tokens];
-    for (Index head = 0; head < cache.heads; ++head) {
-      const float* key = qkv[row] + queries.width + head * dim;
-      T* slot = cache.key<T>(block, head, position % cache.block_tokens);
-      rotate(key, key_norm, position, slot);
-      convert(key + cache.heads * dim, slot + cache.value_offset(), dim);
-    }
-  }
-
-  template <class T>
-  void rotate(const float* head, const Norm& norm, Index position, T* out) const {
-    float normalized[kMaxHeadDim];
-    if (norm.weight) {
-      normalize(head, norm, cache.head_dim, normalized);
-      head = normalized;
-    }
-    const Index half = cache.head_dim / 2;
-    for (Index i = 0; i < half; i += kLanes) {
-      const Index count = half - i, angle = position * half + i;
-      const Floats c = load(cos + angle, count), s = load(sin + angle, count);
-      const Floats low = load(head + i, count), high = load(head + half + i, count);
-      store(out + i, low * c - high * s, count);
-      store(out + half + i, high * c + low * s, count);
-    }
+  const float* source_of(const Batch& batch, Index row) const {
+    if (out.kind == Rows::kOutputs) return x[batch.output_rows[row]];
+    if (out.kind == Rows::kOwn) return x[batch.first_own_row + row];
+    if (x.kind == Rows::kAll) return x[batch.feature_rows[row]];
+    const Index own = row - batch.first_own_row;
+    return 0 <= own && own < batch.own_rows ? x[own] : nullptr;
   }
 };
+EXPORT_OPERATION(PickRows)
 
 }  // namespace disagg

@@ -1,13 +1,14 @@
 // The vector type of the instruction set being built for, and arithmetic on it.
 //
 // Everything is written in the compiler's generic vectors. The only intrinsics in the library are
-// the fused multiply-add and the bfloat16 dot product below. The build turns off contraction, so
-// the compiler rounds exactly where the source does.
+// the fused multiply-add, the bfloat16 dot product and the float16 conversion below. The build
+// turns off contraction, so the compiler rounds exactly where the source does.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 #include <utility>
 
@@ -23,6 +24,7 @@ namespace disagg {
 using Index = std::int64_t;
 using Word = std::uint32_t;  // One float, or two bfloat16s with the first in the low half.
 enum class Bf16 : std::uint16_t {};
+enum class Fp8 : std::uint8_t {};  // float8_e4m3fn.
 
 // kTileRows rows of two vectors each are the most sums that stay in registers.
 #if defined(DISAGG_AVX512)
@@ -33,10 +35,13 @@ constexpr Index kLanes = 8, kTileRows = 6;
 constexpr Index kLanes = 4, kTileRows = 4;
 #endif
 constexpr Index kCacheLineBytes = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef Word Words __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 template <class T>
 constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
@@ -71,6 +76,24 @@ ALWAYS_INLINE Floats low_halves(Words pairs) { return (Floats)(pairs << 16); }
 ALWAYS_INLINE Floats high_halves(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// These two leave NaN as it is.
+ALWAYS_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
+ALWAYS_INLINE Floats at_least(Floats x, float limit) { return x < limit ? splat(limit) : x; }
+
+// Of finite values. Narrower floats go through this, because it is quick for their denormals too.
+ALWAYS_INLINE Floats from_float16(Halves halves) {
+#if defined(DISAGG_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);  // GCC 12 warns of the unmasked one.
+#elif defined(DISAGG_AVX2)
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Floats normal = (Floats)(((bits & 0x7fffu) << 13) + (112u << 23));
+  const Floats denormal = 2 * normal - 0x1p-14f;
+  return (Floats)((Words)(denormal < normal ? denormal : normal) | (bits & 0x8000u) << 16);
+#endif
+}
+
 // Reads the first `count` lanes; the rest are zero.
 template <class Vector = Floats>
 ALWAYS_INLINE Vector load(const void* from, Index count = kLanes) {
@@ -80,8 +103,21 @@ ALWAYS_INLINE Vector load(const void* from, Index count = kLanes) {
     return whole;
   }
   Vector part{};
-  if (count > 0) std::memcpy(&part, from, count * sizeof(Word));
+  if (count > 0) std::memcpy(&part, from, count * (sizeof part / kLanes));
   return part;
+}
+
+ALWAYS_INLINE Floats widen(const float* from, Index count = kLanes) { return load(from, count); }
+
+ALWAYS_INLINE Floats widen(const Bf16* from, Index count = kLanes) {
+  return low_halves(__builtin_convertvector(load<Halves>(from, count), Words));
+}
+
+ALWAYS_INLINE Floats widen(const Fp8* from, Index count = kLanes) {
+  const Halves codes = __builtin_convertvector(load<Bytes>(from, count), Halves);
+  const Floats values = from_float16((codes + (codes & 0x80)) << 7) * 256.0f;
+  // The code for NaN has come out as 480.
+  return (Floats)((Words)values & 0x7fffffffu) > 448.0f ? splat(kNan) : values;
 }
 
 template <class Vector>
@@ -105,10 +141,20 @@ ALWAYS_INLINE void store(Bf16* to, Floats values, Index count = kLanes) {
   store_lanes(to, __builtin_convertvector(rounded >> 16, Halves), count);
 }
 
-template <class T>
-ALWAYS_INLINE void convert(const float* from, T* to, Index count, float scale = 1) {
+// Rounds likewise, and saturates.
+ALWAYS_INLINE void store(Fp8* to, Floats values, Index count = kLanes) {
+  const Floats size = at_most((Floats)((Words)values & 0x7fffffffu), 448.0f);
+  const Words bits = (Words)size;
+  const Words normal = ((bits + 0x7ffffu + ((bits >> 20) & 1u)) >> 20) - (120u << 3);
+  const Words denormal = (Words)(size + 0x1p14f) & 0xfu;  // The sum's last place is 2^-9.
+  const Words code = size == size ? size < 0x1p-6f ? denormal : normal : Words{} + 0x7fu;
+  store_lanes(to, __builtin_convertvector(code | ((Words)values >> 24 & 0x80u), Bytes), count);
+}
+
+template <class From, class To>
+ALWAYS_INLINE void convert(const From* from, To* to, Index count, float scale = 1) {
   for (Index i = 0; i < count; i += kLanes) {
-    store(to + i, load(from + i, count - i) * scale, count - i);
+    store(to + i, widen(from + i, count - i) * scale, count - i);
   }
 }
 

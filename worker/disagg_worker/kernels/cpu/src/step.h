@@ -1,61 +1,123 @@
 // What the operations of one forward pass are given. native.py mirrors the plain structs.
 #pragma once
 
+#include <memory>
+
 #include "threads.h"
 
 namespace disagg {
 
 struct Batch {
-  Index rows, sequences, table_width, outputs;
-  const std::int32_t *tokens, *positions, *row_starts, *block_tables, *output_rows;
+  Index rows, own_rows, outputs, first_own_row, groups, sequences, table_width;
+  const std::int32_t *tokens, *output_rows, *feature_rows, *positions, *row_starts, *block_tables;
 
-  const std::int32_t* table(Index sequence) const { return block_tables + sequence * table_width; }
+  const std::int32_t* table(Index group, Index sequence) const {
+    return block_tables + (group * sequences + sequence) * table_width;
+  }
+
+  Index sequence_of(Index own_row) const {
+    const std::int32_t* ends = row_starts + 1;
+    return std::upper_bound(ends, ends + sequences, own_row) - ends;
+  }
 };
 
-// An activation: a row for each of the batch's tokens or, if `selected`, for each of its outputs.
+// An activation.
 struct Rows {
-  float* data;
-  Index width, selected;
+  enum Kind : Index { kAll, kOwn, kOutputs };
 
-  Index count(const Batch& batch) const { return selected ? batch.outputs : batch.rows; }
+  float* data;
+  Index width;
+  Kind kind;
+
+  Index count(const Batch& batch) const {
+    return kind == kAll ? batch.rows : kind == kOwn ? batch.own_rows : batch.outputs;
+  }
+
   float* operator[](Index row) const { return data + row * width; }
 };
 
-// A weight in panels. A gated one has the gate in each panel's first vector and up in its second.
-struct Matrix {
-  Word* words;
-  Index rows, columns, is_bf16, gated;
-};
+enum class Element : Index { kNone, kFloat, kBf16, kE4m3, kE2m1, kInt4, kE8m0 };
+
+// Calls `body` with a zero of the type that a cache's elements have.
+template <class Body>
+ALWAYS_INLINE void with_type(Element element, const Body& body) {
+  if (element == Element::kFloat) return body(float{});
+  if (element == Element::kBf16) return body(Bf16{});
+  body(Fp8{});
+}
 
 struct Norm {
   const float* weight;  // Null for no normalization.
   float epsilon;
 };
 
-// One layer of the pool: [block, key or value, head, token in block, head dimension].
-struct Cache {
-  void* data;
-  Index blocks, block_stride, heads, block_tokens, head_dim, is_bf16;
+struct Rope {
+  const float *cos, *sin;  // [position, half]. Null for no rotation.
+  Index half;
+};
 
-  Index value_offset() const { return heads * block_tokens * head_dim; }
+struct Retention {
+  Index window, chunked;  // A window of 0 shows everything.
 
-  template <class T>
-  T* key(Index block, Index head, Index slot) const {
-    return static_cast<T*>(data) + block * block_stride + (head * block_tokens + slot) * head_dim;
+  Index first_read(Index position) const {
+    if (window == 0) return 0;
+    return chunked ? position - position % window : std::max<Index>(0, position - window + 1);
   }
 };
 
-struct AttentionScratch;
+// One slot of the pool: [block, part, head, row in block, width].
+struct Cache {
+  void* data;
+  Index block_stride, heads, block_rows, width;
+  Element element;
+  Index group;
+  Retention retention;
+  float key_scale, value_scale;
+
+  Index part_stride() const { return heads * block_rows * width; }
+
+  // In the first part.
+  template <class T>
+  T* row(const Batch& batch, Index sequence, Index head, Index index) const {
+    const Index block = batch.table(group, sequence)[index / block_rows];
+    const Index in_block = head * block_rows + index % block_rows;
+    return static_cast<T*>(data) + block * block_stride + in_block * width;
+  }
+};
+
+// Memory that lasts for one operation. It grows to the most that any has asked for.
+class Scratch {
+ public:
+  // May throw, so it is not for the pool's threads.
+  template <class T>
+  T* reserve(Index count) {
+    const Index lines = ceil_div(count * sizeof(T), sizeof(Line));
+    if (lines > capacity_) {
+      lines_.reset(new Line[lines]);
+      capacity_ = lines;
+    }
+    return reinterpret_cast<T*>(lines_.get());
+  }
+
+ private:
+  struct alignas(kCacheLineBytes) Line {
+    char bytes[kCacheLineBytes];
+  };
+
+  std::unique_ptr<Line[]> lines_;
+  Index capacity_ = 0;
+};
 
 struct Step {
   const Batch& batch;
   ThreadPool& pool;
-  AttentionScratch* scratch;  // One for each thread.
+  Scratch& scratch;
+  Scratch& narrowed;  // A product's own, for its input in bfloat16.
 
   // For light work: a few rows are done sooner than another thread could hear of them.
   template <class Body>
   void for_each_row(Index rows, const Body& body) const {
-    constexpr Index kRowsPerItem = 8;
+    constexpr Index kRowsPerItem = 16;
     pool.run(ceil_div(rows, kRowsPerItem), rows, [&](Index begin, Index end, Index) {
       const Index last = std::min(rows, end * kRowsPerItem);
       for (Index row = begin * kRowsPerItem; row < last; ++row) body(row);

@@ -16,7 +16,7 @@
 
 namespace disagg {
 
-// Lets threads wait for a condition on atomics. Ringing costs one load while nobody sleeps.
+// Lets threads wait for a condition on atomics. Ringing costs two loads while nobody sleeps.
 class Bell {
  public:
   template <class Condition>
@@ -26,12 +26,16 @@ class Bell {
     const auto start = std::chrono::steady_clock::now();
     while (!condition()) {
       const auto waited = std::chrono::steady_clock::now() - start;
-      if (waited > kYield) return sleep(condition);
+      if (waited > kYield || far_off_) return sleep(condition);
       if (waited > kSpin) std::this_thread::yield();
     }
   }
 
+  // The next ring is not worth staying awake for.
+  void expect_delay() { far_off_ = true; }
+
   void ring() {
+    if (far_off_) far_off_ = false;
     if (sleepers_ == 0) return;
     { std::lock_guard lock(mutex_); }  // A sleeper is now either before its check or in its wait.
     changed_.notify_all();
@@ -47,6 +51,7 @@ class Bell {
   }
 
   std::atomic<int> sleepers_{0};
+  std::atomic<bool> far_off_{false};
   std::mutex mutex_;
   std::condition_variable changed_;
 };
@@ -71,6 +76,11 @@ class ThreadPool {
     posted_.ring();
     for (std::thread& helper : helpers_) helper.join();
   }
+
+  Index threads() const { return threads_; }
+
+  // Sends the helpers to sleep until the next job.
+  void rest() { posted_.expect_delay(); }
 
   // Calls body(begin, end, thread) on ranges that cover [0, items), of at most `max_claim` each.
   template <class Body>

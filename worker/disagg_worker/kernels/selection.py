@@ -1,0 +1,41 @@
+"""The choice among the back ends for the host."""
+
+import logging
+
+import torch
+
+from disagg_api.errors import ConfigError
+from disagg_worker.kernels.cores import usable_cores
+from disagg_worker.kernels.cpu import CpuKernels
+from disagg_worker.kernels.cpu.build import library_file
+from disagg_worker.kernels.cpu.native import usable_paths
+from disagg_worker.kernels.interface import Kernels
+from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.kernels.self_check import check_against_reference
+
+logger = logging.getLogger(__name__)
+
+_NOT_BUILT = "the cpu kernels were not built; install a C++17 compiler and reinstall disagg"
+
+
+def select_kernels(choice: str, threads: int | None) -> Kernels:
+    """`choice` is `auto`, `reference`, `cpu`, or one path of it such as `cpu-avx2`.
+
+    Also sets the number of torch's own threads."""
+    threads = threads or usable_cores()
+    paths = {} if choice == "reference" else {f"cpu-{path}": path for path in usable_paths()}
+    if choice == "auto" and not paths:
+        logger.warning("Using the much slower reference kernels: %s", _NOT_BUILT)
+        choice = "reference"
+    if choice == "reference":
+        torch.set_num_threads(threads)
+        return ReferenceKernels()
+    if not paths:
+        raise ConfigError(f"engine.kernels: {_NOT_BUILT}, or choose reference")
+    name = next(iter(paths)) if choice in ("auto", "cpu") else choice
+    if name not in paths:
+        raise ConfigError(f"engine.kernels: {name} cannot run here; use one of {', '.join(paths)}")
+    torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
+    kernels = CpuKernels(name, library_file(paths[name]), threads)
+    check_against_reference(kernels)
+    return kernels
