@@ -1,6 +1,4 @@
 # One prefill group and one decode group of four GPUs each, with RDMA for the KV cache.
-# The operator lays this out, but this release's workers run a single rank: they
-# refuse it, and the Ready condition gives their words.
 apiVersion: serving.disagg.dev/v1alpha1
 kind: DisaggDeployment
 metadata:

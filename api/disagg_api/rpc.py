@@ -144,9 +144,7 @@ class GrpcDialer:
             0,
         )
         self._channels[address] = (channel, calls + 1)
-        start: Any = channel.stream_stream(
-            method, outgoing.SerializeToString, incoming.FromString
-        )
+        start: Any = channel.stream_stream(method, outgoing.SerializeToString, incoming.FromString)
         return _GrpcCall(start(metadata=self._metadata), lambda: self._release(address))
 
     def _release(self, address: str) -> None:
@@ -182,7 +180,9 @@ def add_leader(
     server: grpc.aio.Server, follow: Callable[[FollowStream], Awaitable[None]], token: str
 ) -> None:
     handlers = {"Follow": _handler(follow, token, ranks_pb2.FollowerFrame, ranks_pb2.LeaderFrame)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(LEADER_SERVICE, handlers)])
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(LEADER_SERVICE, handlers)]
+    )
 
 
 def _handler(

@@ -172,7 +172,7 @@ def _network_policy(owner: Owner) -> Object:
         "matchLabels": owner.selector(),
         "matchExpressions": [{"key": ROLE_LABEL, "operator": "In", "values": list(ROLES)}],
     }
-    # UCX picks its ports at run time, so the deployment's own pods may reach all of them.
+    # UCX, gloo and NCCL pick ports at run time, so the deployment's own pods may reach all of them.
     from_peers = {"from": [{"podSelector": {"matchLabels": owner.selector()}}]}
     to_metrics = {"ports": [{"port": pods.WORKER_HTTP_PORT, "protocol": "TCP"}]}
     return kinds.NETWORK_POLICY.new(

@@ -19,7 +19,7 @@ def worker_config(spec: Spec) -> Object:
         if spec.device_for(name) == "cuda":
             engine["device"] = "cuda"
         config[name] = _changed(spec.role(name), only={"parallel", "nodes"}) | {"engine": engine}
-    return config
+    return config | _changed(spec, only={"tracing"})
 
 
 def router_config(spec: Spec) -> Object:
@@ -27,7 +27,7 @@ def router_config(spec: Spec) -> Object:
         "model": _changed(spec.model, only={*_MODEL_FILES, "served_name"}),
         "prefill": {"replicas": int(is_split(spec))},
         "router": _changed(spec.router, without={"replicas", "template"}),
-    }
+    } | _changed(spec, only={"tracing"})
 
 
 def is_split(spec: Spec) -> bool:

@@ -164,13 +164,18 @@ def _cross_field_rules() -> list[Object]:
 
 
 def _role_rules(role: str) -> list[Object]:
+    parallel = f"self.{role}.parallel"
     rules = [
         _rule(
-            f"self.{role}.parallel.tensor % self.{role}.{field} == 0",
-            f"{role}.{field}",
+            f"({parallel}.tensor * {parallel}.pipeline) % self.{role}.nodes == 0",
+            f"{role}.nodes",
+            f"must divide {role}.parallel.tensor times parallel.pipeline; change one of them",
+        ),
+        _rule(
+            f"{parallel}.tensor % {parallel}.expert == 0",
+            f"{role}.parallel.expert",
             f"must divide {role}.parallel.tensor; change one of them",
-        )
-        for field in ("nodes", "parallel.expert")
+        ),
     ]
     pool = _effective(role, "kvCache.maxTokens", if_unset=spec.MAX_TOKENS)
     longest = _effective(role, "maxSeqLen", if_unset=0)

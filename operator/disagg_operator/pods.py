@@ -31,7 +31,9 @@ _USER_ID = 65532
 _ROUTER_PAUSE_S = 5
 # For a process to hand back what is left after its drain, and to exit.
 _EXIT_S = 10
-_WORKER_REQUESTS = {"cpu": "500m", "memory": "1Gi"}
+_RANK_MILLICORES = 500
+# Enough for torch and, on the CPU, a small model with its pool. CUDA's libraries take more.
+_RANK_MEMORY_GIB = {"cpu": 2, "cuda": 8}
 _ROUTER_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
 
@@ -48,7 +50,9 @@ def worker_template(
     labels: dict[str, str],
     config_map: str,
 ) -> Object:
-    role, on_gpu = spec.role(name), spec.device_for(name) == "cuda"
+    """For every pod of a group. Each learns its place from LeaderWorkerSet's variables."""
+    role, device = spec.role(name), spec.device_for(name)
+    on_gpu, ranks = device == "cuda", role.parallel.ranks // role.nodes
     container: Object = {
         "name": "worker",
         "image": settings.cuda_worker_image if on_gpu else settings.worker_image,
@@ -58,11 +62,11 @@ def worker_template(
         ],
         "ports": [_port("grpc", WORKER_GRPC_PORT), _port("http", WORKER_HTTP_PORT)],
         "readinessProbe": _probe("/readyz", period_s=2, failures=3),
+        # UCX and NCCL pass data within a pod through it, and the default has only 64 MiB.
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
     if on_gpu and not role.asks_for_gpu:
-        gpus = role.parallel.tensor // role.nodes
-        container["resources"] = {"limits": {"nvidia.com/gpu": str(gpus)}}
+        container["resources"] = {"limits": {"nvidia.com/gpu": str(ranks)}}
     pod = {
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": _grace_s(spec.engine_for(name).drain_timeout),
@@ -71,7 +75,11 @@ def worker_template(
     }
     common = _common_pod(owner, spec.model, settings, "worker", config_map)
     ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
-    return _customized(ours, role.template, f"spec.{name}.template", _WORKER_REQUESTS)
+    requests = {
+        "cpu": f"{ranks * _RANK_MILLICORES}m",
+        "memory": f"{ranks * _RANK_MEMORY_GIB[device]}Gi",
+    }
+    return _customized(ours, role.template, f"spec.{name}.template", requests)
 
 
 def router_template(

@@ -85,6 +85,7 @@ def test_whatever_changes_a_worker_makes_a_new_revision(change, is_new_model):
         ({}, None, "cpu"),
         ({"engine": {"device": "cuda"}}, {GPU: "1"}, "cuda"),
         ({"parallel": {"tensor": 8}, "nodes": 2}, {GPU: "4"}, "cuda"),
+        ({"parallel": {"tensor": 2, "pipeline": 3}, "nodes": 3}, {GPU: "2"}, "cuda"),
         (worker(resources={"limits": {"nvidia.com/mig-1g": 1}}), {"nvidia.com/mig-1g": 1}, "cuda"),
     ],
 )

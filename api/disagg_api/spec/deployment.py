@@ -10,6 +10,8 @@ from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
 from disagg_api.spec.router import Router
 from disagg_api.spec.scaling import Autoscaling, Rollout
+from disagg_api.spec.speculation import check_speculation
+from disagg_api.spec.tracing import Tracing
 
 
 class Spec(Section):
@@ -25,6 +27,7 @@ class Spec(Section):
     router: Router = Router.model_validate({})
     rollout: Rollout = Rollout.model_validate({})
     autoscaling: Autoscaling = Autoscaling()
+    tracing: Tracing = Tracing.model_validate({})
 
     @property
     def served_name(self) -> str:
@@ -54,6 +57,9 @@ class Spec(Section):
             raise ValueError("engine.kvCache.dtype: the roles differ; set it once, in spec.engine")
         if self.rollout.max_surge == self.rollout.max_unavailable == 0:
             raise ValueError("rollout: maxSurge and maxUnavailable are both 0; raise one of them")
+        check_speculation(
+            prefill.speculation if self.prefill.replicas else None, decode.speculation
+        )
         for name, engine in zip(ROLES, (prefill, decode), strict=True):
             _check_role(name, self.role(name), engine)
             if self.role(name).replicas:

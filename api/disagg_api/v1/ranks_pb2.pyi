@@ -400,6 +400,7 @@ class PassChunk(google.protobuf.message.Message):
     NEXT_TOKEN_FIELD_NUMBER: builtins.int
     SCORED_FIELD_NUMBER: builtins.int
     FEATURES_FROM_FIELD_NUMBER: builtins.int
+    AHEAD_FIELD_NUMBER: builtins.int
     start: builtins.int
     carried_from: builtins.int
     owner: builtins.int
@@ -408,6 +409,8 @@ class PassChunk(google.protobuf.message.Message):
     next_token: builtins.int
     scored: builtins.bool
     features_from: builtins.int
+    ahead: builtins.int
+    """Belongs to `sampling`."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -431,9 +434,10 @@ class PassChunk(google.protobuf.message.Message):
         next_token: builtins.int | None = ...,
         scored: builtins.bool = ...,
         features_from: builtins.int = ...,
+        ahead: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "carried_from", b"carried_from", "next_token", b"next_token", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "banned_tokens", b"banned_tokens", "carried_from", b"carried_from", "drafts", b"drafts", "features_from", b"features_from", "next_token", b"next_token", "owner", b"owner", "propose", b"propose", "sampling", b"sampling", "scored", b"scored", "start", b"start", "tables", b"tables", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "ahead", b"ahead", "banned_tokens", b"banned_tokens", "carried_from", b"carried_from", "drafts", b"drafts", "features_from", b"features_from", "next_token", b"next_token", "owner", b"owner", "propose", b"propose", "sampling", b"sampling", "scored", b"scored", "start", b"start", "tables", b"tables", "tokens", b"tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_carried_from", b"_carried_from"]) -> typing.Literal["carried_from"] | None: ...
     @typing.overload

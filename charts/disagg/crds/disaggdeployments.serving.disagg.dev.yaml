@@ -97,8 +97,8 @@ spec:
                     type: string
                     description: 'The name that clients put in `model`. Default: `name`.'
                   dtype:
-                    description: The precision of the weights. `auto` keeps bfloat16, and widens float16
-                      to float32.
+                    description: The precision of the weights that are not quantized. `auto` keeps bfloat16,
+                      and widens float16 to float32. Quantized weights stay packed.
                     enum:
                     - auto
                     - bfloat16
@@ -211,8 +211,6 @@ spec:
                     type: object
                     properties:
                       blockSize:
-                        description: Tokens in a block. The roles may differ, but equal sizes hand off
-                          without a copy.
                         enum:
                         - 8
                         - 16
@@ -221,10 +219,12 @@ spec:
                         - 128
                         - 256
                         type: integer
-                        default: 16
+                        description: 'Tokens in a block. Default: 16, or the least that the model can
+                          use. The roles may differ, but equal sizes hand off without a copy.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
-                          `fp8` is E4M3, unscaled, and the `cpu` kernels lack it.
+                          `fp8` is E4M3, with the checkpoint's scales if it has any, and the `cpu` kernels
+                          lack it.
                         enum:
                         - auto
                         - bfloat16
@@ -298,15 +298,69 @@ spec:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The hub id or folder of the head or the small model.
+                        description: The hub id or folder of the EAGLE3 head or the small model.
+                      revision:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: 'Its hub branch, tag or commit. Default: main.'
                       acceptance:
-                        description: How drafts are verified. `exact` changes no token.
+                        description: How drafts are verified. `exact` changes no token. `rejection` keeps
+                          the distribution, but not a seed's tokens. `relaxed` is lossy.
                         enum:
                         - exact
                         - rejection
                         - relaxed
                         type: string
                         default: exact
+                      ngram:
+                        description: Drafts are what followed the sequence's last tokens when they occurred
+                          before.
+                        type: object
+                        properties:
+                          minMatch:
+                            description: The fewest last tokens that must have occurred before.
+                            maximum: 16
+                            minimum: 1
+                            type: integer
+                            default: 3
+                          maxMatch:
+                            description: Among earlier places, the longest match wins, counted up to this
+                              many tokens.
+                            maximum: 64
+                            minimum: 1
+                            type: integer
+                            default: 8
+                        default: {}
+                      relaxed:
+                        description: While the model thinks, a draft also passes if it is nearly the likeliest
+                          token.
+                        type: object
+                        properties:
+                          topK:
+                            description: A draft must be among this many likeliest tokens.
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            default: 10
+                          delta:
+                            description: Its probability may be this much below the likeliest token's.
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                            default: 0.6
+                          beginThinkingToken:
+                            maximum: 1073741824
+                            minimum: 0
+                            type: integer
+                            description: The id of the token that opens the thinking phase, such as 128798
+                              in DeepSeek-R1.
+                          endThinkingToken:
+                            maximum: 1073741824
+                            minimum: 0
+                            type: integer
+                            description: The id of the token that closes it, such as 128799 in DeepSeek-R1.
+                        default: {}
                     default: {}
                   batchGate:
                     maximum: 65536
@@ -460,8 +514,6 @@ spec:
                         type: object
                         properties:
                           blockSize:
-                            description: Tokens in a block. The roles may differ, but equal sizes hand
-                              off without a copy.
                             enum:
                             - 8
                             - 16
@@ -470,9 +522,12 @@ spec:
                             - 128
                             - 256
                             type: integer
+                            description: 'Tokens in a block. Default: 16, or the least that the model
+                              can use. The roles may differ, but equal sizes hand off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
-                              `fp8` is E4M3, unscaled, and the `cpu` kernels lack it.
+                              `fp8` is E4M3, with the checkpoint's scales if it has any, and the `cpu`
+                              kernels lack it.
                             enum:
                             - auto
                             - bfloat16
@@ -538,14 +593,62 @@ spec:
                             maxLength: 1024
                             minLength: 1
                             type: string
-                            description: The hub id or folder of the head or the small model.
+                            description: The hub id or folder of the EAGLE3 head or the small model.
+                          revision:
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                            description: 'Its hub branch, tag or commit. Default: main.'
                           acceptance:
-                            description: How drafts are verified. `exact` changes no token.
+                            description: How drafts are verified. `exact` changes no token. `rejection`
+                              keeps the distribution, but not a seed's tokens. `relaxed` is lossy.
                             enum:
                             - exact
                             - rejection
                             - relaxed
                             type: string
+                          ngram:
+                            description: Drafts are what followed the sequence's last tokens when they
+                              occurred before.
+                            type: object
+                            properties:
+                              minMatch:
+                                description: The fewest last tokens that must have occurred before.
+                                maximum: 16
+                                minimum: 1
+                                type: integer
+                              maxMatch:
+                                description: Among earlier places, the longest match wins, counted up
+                                  to this many tokens.
+                                maximum: 64
+                                minimum: 1
+                                type: integer
+                          relaxed:
+                            description: While the model thinks, a draft also passes if it is nearly the
+                              likeliest token.
+                            type: object
+                            properties:
+                              topK:
+                                description: A draft must be among this many likeliest tokens.
+                                maximum: 1024
+                                minimum: 1
+                                type: integer
+                              delta:
+                                description: Its probability may be this much below the likeliest token's.
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              beginThinkingToken:
+                                maximum: 1073741824
+                                minimum: 0
+                                type: integer
+                                description: The id of the token that opens the thinking phase, such as
+                                  128798 in DeepSeek-R1.
+                              endThinkingToken:
+                                maximum: 1073741824
+                                minimum: 0
+                                type: integer
+                                description: The id of the token that closes it, such as 128799 in DeepSeek-R1.
                       batchGate:
                         maximum: 65536
                         minimum: 1
@@ -700,8 +803,6 @@ spec:
                         type: object
                         properties:
                           blockSize:
-                            description: Tokens in a block. The roles may differ, but equal sizes hand
-                              off without a copy.
                             enum:
                             - 8
                             - 16
@@ -710,9 +811,12 @@ spec:
                             - 128
                             - 256
                             type: integer
+                            description: 'Tokens in a block. Default: 16, or the least that the model
+                              can use. The roles may differ, but equal sizes hand off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
-                              `fp8` is E4M3, unscaled, and the `cpu` kernels lack it.
+                              `fp8` is E4M3, with the checkpoint's scales if it has any, and the `cpu`
+                              kernels lack it.
                             enum:
                             - auto
                             - bfloat16
@@ -778,14 +882,62 @@ spec:
                             maxLength: 1024
                             minLength: 1
                             type: string
-                            description: The hub id or folder of the head or the small model.
+                            description: The hub id or folder of the EAGLE3 head or the small model.
+                          revision:
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                            description: 'Its hub branch, tag or commit. Default: main.'
                           acceptance:
-                            description: How drafts are verified. `exact` changes no token.
+                            description: How drafts are verified. `exact` changes no token. `rejection`
+                              keeps the distribution, but not a seed's tokens. `relaxed` is lossy.
                             enum:
                             - exact
                             - rejection
                             - relaxed
                             type: string
+                          ngram:
+                            description: Drafts are what followed the sequence's last tokens when they
+                              occurred before.
+                            type: object
+                            properties:
+                              minMatch:
+                                description: The fewest last tokens that must have occurred before.
+                                maximum: 16
+                                minimum: 1
+                                type: integer
+                              maxMatch:
+                                description: Among earlier places, the longest match wins, counted up
+                                  to this many tokens.
+                                maximum: 64
+                                minimum: 1
+                                type: integer
+                          relaxed:
+                            description: While the model thinks, a draft also passes if it is nearly the
+                              likeliest token.
+                            type: object
+                            properties:
+                              topK:
+                                description: A draft must be among this many likeliest tokens.
+                                maximum: 1024
+                                minimum: 1
+                                type: integer
+                              delta:
+                                description: Its probability may be this much below the likeliest token's.
+                                maximum: 1
+                                minimum: 0
+                                type: number
+                              beginThinkingToken:
+                                maximum: 1073741824
+                                minimum: 0
+                                type: integer
+                                description: The id of the token that opens the thinking phase, such as
+                                  128798 in DeepSeek-R1.
+                              endThinkingToken:
+                                maximum: 1073741824
+                                minimum: 0
+                                type: integer
+                                description: The id of the token that closes it, such as 128799 in DeepSeek-R1.
                       batchGate:
                         maximum: 65536
                         minimum: 1
@@ -866,6 +1018,15 @@ spec:
                     minimum: 1024
                     type: integer
                     default: 8388608
+                  requestLog:
+                    description: A line of JSON for each request. `withPrompts` adds the start of its
+                      first prompt's text.
+                    enum:
+                    - none
+                    - figures
+                    - withPrompts
+                    type: string
+                    default: figures
                   drainTimeout:
                     description: After SIGTERM, how long the router goes on with its requests before it
                       fails them.
@@ -902,6 +1063,25 @@ spec:
                 description: Built-in autoscaling. This release has none, so it takes no fields.
                 type: object
                 default: {}
+              tracing:
+                description: OpenTelemetry traces, with a span from the router and from each worker of
+                  a request.
+                type: object
+                properties:
+                  endpoint:
+                    maxLength: 2048
+                    pattern: ^https?://[^\s/]+(/\S*)?$
+                    type: string
+                    description: 'A collector''s URL for OTLP over HTTP, such as `http://collector:4318`.
+                      Default: no traces.'
+                  ratio:
+                    description: The share of requests to trace, of those whose caller's `traceparent`
+                      does not decide.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    default: 1.0
+                default: {}
             x-kubernetes-validations:
             - rule: '(self.prefill.?engine.?transport.hasValue() ? self.prefill.engine.transport : self.engine.transport)
                 == (self.decode.?engine.?transport.hasValue() ? self.decode.engine.transport : self.engine.transport)'
@@ -915,9 +1095,10 @@ spec:
             - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
               fieldPath: .rollout
               message: maxSurge and maxUnavailable are both 0; raise one of them
-            - rule: self.prefill.parallel.tensor % self.prefill.nodes == 0
+            - rule: (self.prefill.parallel.tensor * self.prefill.parallel.pipeline) % self.prefill.nodes
+                == 0
               fieldPath: .prefill.nodes
-              message: must divide prefill.parallel.tensor; change one of them
+              message: must divide prefill.parallel.tensor times parallel.pipeline; change one of them
             - rule: self.prefill.parallel.tensor % self.prefill.parallel.expert == 0
               fieldPath: .prefill.parallel.expert
               message: must divide prefill.parallel.tensor; change one of them
@@ -927,9 +1108,10 @@ spec:
               fieldPath: .engine.kvCache.maxTokens
               message: prefill's pool cannot hold one request of maxSeqLen; raise the first or lower the
                 second
-            - rule: self.decode.parallel.tensor % self.decode.nodes == 0
+            - rule: (self.decode.parallel.tensor * self.decode.parallel.pipeline) % self.decode.nodes
+                == 0
               fieldPath: .decode.nodes
-              message: must divide decode.parallel.tensor; change one of them
+              message: must divide decode.parallel.tensor times parallel.pipeline; change one of them
             - rule: self.decode.parallel.tensor % self.decode.parallel.expert == 0
               fieldPath: .decode.parallel.expert
               message: must divide decode.parallel.tensor; change one of them

@@ -86,6 +86,8 @@ def _check_runs_here(spec: Spec) -> None:
         "model.cache": spec.model.cache,
         "prefill.template": spec.prefill.template,
         "decode.template": spec.decode.template,
+        "prefill.nodes": spec.prefill.nodes > 1,
+        "decode.nodes": spec.decode.nodes > 1,
         "router.template": spec.router.template,
         "router.replicas": spec.router.replicas > 1,
         "rollout": spec.rollout.as_written(),

@@ -20,8 +20,29 @@ from disagg_cli.failure import reporting_to, require_torch
 @click.option(
     "--neighbours",
     type=click.IntRange(min=1),
-    default=1,
-    help="Workers that share this machine's memory, this one included.",
+    help="Ranks, of any worker, that share one memory.  [default: only this pod's]",
+)
+@click.option(
+    "--nodes",
+    type=click.IntRange(min=1),
+    envvar="LWS_GROUP_SIZE",
+    show_envvar=True,
+    help="The pods that share out the worker's ranks.  [default: the role's `nodes`]",
+)
+@click.option(
+    "--node",
+    type=click.IntRange(min=0),
+    default=0,
+    envvar="LWS_WORKER_INDEX",
+    show_envvar=True,
+    help="Which of those pods this is. The first leads.",
+)
+@click.option(
+    "--leader",
+    metavar="HOST",
+    envvar="LWS_LEADER_ADDRESS",
+    show_envvar=True,
+    help="Where the other pods find the first, at --port.",
 )
 def command(
     role: RoleName,
@@ -30,23 +51,33 @@ def command(
     port: int,
     http_port: int,
     termination_log: Path | None,
-    neighbours: int,
+    neighbours: int | None,
+    nodes: int | None,
+    node: int,
+    leader: str | None,
 ) -> None:
-    """Run one prefill or decode worker.
+    """Run one prefill or decode worker, or one pod's share of its ranks.
 
     DISAGG_WORKER_TOKEN must hold the secret that the deployment's processes share.
     """
     with reporting_to(termination_log):
         require_torch()
         spec = load_manifest(file).spec
+        from disagg_api.rpc import token_from_environment
+        from disagg_worker.ranks.pod import Pod
         from disagg_worker.service.main import run
 
-        run(
-            spec,
-            role,
+        pod = Pod(
+            spec=spec,
+            role=role,
+            token=token_from_environment(),
             host=host,
             port=port,
             http_port=http_port,
             termination_log=termination_log,
             neighbours=neighbours,
+            node=node,
+            nodes=nodes or spec.role(role).nodes,
+            leader_host=leader,
         )
+        run(pod)

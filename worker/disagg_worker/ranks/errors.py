@@ -2,12 +2,13 @@
 
 
 class RankError(Exception):
-    """One rank failed. The message names it, and may go on with its report."""
+    """One rank failed. The message names it."""
 
-    def __init__(self, message: str, *, stalled: bool = False) -> None:
+    def __init__(self, message: str, report: str = "", *, stalled: bool = False) -> None:
         super().__init__(message)
+        self.report = report
         self.stalled = stalled
 
 
-class PeerLostError(Exception):
-    """A collective lost a connection. That is only a symptom: some other rank has the cause."""
+class PeerLostError(RankError):
+    """Only a symptom, such as a collective's broken connection. Some other rank has the cause."""

@@ -22,7 +22,7 @@ def loading_watched(
         while not over.wait(detector.interval_s):
             if detector.look(hash(line := progress()), has_work=True):
                 reason = f"the worker stalled: {line!r} has taken {LOADING_LIMIT_S:g} s at start-up"
-                on_stall(reason, "\n".join([reason, *stacks()]))
+                on_stall(reason, "\n".join(stacks()))
                 return
 
     threading.Thread(target=watch, name="load-watchdog", daemon=True).start()

@@ -38,6 +38,7 @@ class WorkerMetrics(Collector):
             ("steps", steps.steps, "Model steps"),
             ("computed_tokens", steps.computed_tokens, "Tokens run through the model"),
             ("generated_tokens", steps.generated_tokens, "Tokens sampled"),
+            ("prompt_tokens", steps.prompt_tokens, "Prompt tokens of admitted requests"),
             ("reused_tokens", steps.reused_tokens, "Prompt tokens found in the prefix cache"),
             ("preemptions", steps.preemptions, "Requests paused for lack of blocks"),
             ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
@@ -45,3 +46,12 @@ class WorkerMetrics(Collector):
             ("handoff_bytes", transfers.bytes, "KV bytes sent or received"),
         ):
             yield CounterMetricFamily(f"disagg_worker_{name}", meaning, value)
+
+        for name, counts, meaning in (
+            ("drafted_tokens", steps.acceptance.drafted, "Drafts verified, by their position"),
+            ("accepted_tokens", steps.acceptance.accepted, "Drafts accepted, by their position"),
+        ):
+            drafts = CounterMetricFamily(f"disagg_worker_{name}", meaning, labels=["position"])
+            for position, count in enumerate(counts):
+                drafts.add_metric([str(position)], count)
+            yield drafts

@@ -1,41 +1,144 @@
-"""Loads and runs the model on one thread, so that the event loop stays free to answer."""
+"""Loads and runs a rank's model on one thread, so that the event loop stays free to answer."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from disagg_api.spec import RoleName, Spec
+from disagg_api.errors import ConfigError
+from disagg_worker import cuda_driver
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
+from disagg_worker.handoff.memory import HostMemory, PoolMemory
+from disagg_worker.handoff.ports import LocalPort
+from disagg_worker.ranks.board import Board
+from disagg_worker.ranks.group import Member
+from disagg_worker.ranks.peers import Alone
+from disagg_worker.ranks.pod import Pod
+from disagg_worker.ranks.processes import import_torch
 from disagg_worker.runtime import loading
+from disagg_worker.runtime.loaded import LoadedRunner
+from disagg_worker.runtime.passes import Passes
 from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.service.steps import put_to_work
+from disagg_worker.service.steps import run_steps
 from disagg_worker.service.worker import LoadedModel
+from disagg_worker.transport import open_transport
+from disagg_worker.transport.interface import Transport
+
+if TYPE_CHECKING:
+    from disagg_worker.ranks.mesh import Mesh
+
+# Beyond about this many rows a step on the CPU is bound by arithmetic, and drafts stop being free.
+CHEAP_ROWS_ON_CPU = 64
 
 
-async def load_model(
-    spec: Spec, role: RoleName, neighbours: int, progress: Callable[[str], None]
-) -> LoadedModel:
+@dataclass(frozen=True, slots=True)
+class LoadedRank:
+    settings: RuntimeSettings
+    runner: LoadedRunner
+    thread: Executor
+    port: LocalPort
+    # A worker's only rank has none.
+    mesh: "Mesh | None"
+
+
+async def prepare_rank(pod: Pod) -> Transport:
+    """A missing GPU or UCX should not wait for the other pods, or the weights, to be found out."""
+    if pod.device == "cuda" and (gpus := cuda_driver.gpu_count()) < len(pod.ranks):
+        raise ConfigError(
+            f"{pod.role}.parallel: this host has {len(pod.ranks)} ranks, and GPUs for {gpus}; "
+            f"lower it, raise {pod.role}.nodes, or set engine.device to cpu"
+        )
+    return await open_transport(pod.engine.transport, pod.host, pod.device)
+
+
+async def load_rank(
+    pod: Pod, rank: int, transport: Transport, board: Board, progress: Callable[[str], None]
+) -> LoadedRank:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "model")
 
     def tell(line: str) -> None:
         loop.call_soon_threadsafe(progress, line)
 
-    settings = RuntimeSettings.from_spec(spec, role, neighbours)
-    runner = await loop.run_in_executor(thread, loading.load, settings, tell)
-    engine = spec.engine_for(role)
+    settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
+    runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
+    port = LocalPort(_memory_of(runner, transport), transport)
+    return LoadedRank(settings, runner, thread, port, mesh)
+
+
+def as_leader(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
+    runner = own.runner
+    passes: Passes = runner
+    if own.mesh is not None:
+        from disagg_worker.ranks.passes import GroupPasses
+
+        passes = GroupPasses(runner, own.mesh)
+    return LoadedModel(
+        run_step=run_steps(passes, own.thread, own.settings, runner.layout),
+        limits=_limits(runner, pod),
+        layout=runner.layout,
+        ports=[own.port, *(member.port for member in followers)],
+        transport=own.port.transport.name,
+        fingerprint=runner.fingerprint,
+        device=runner.device,
+        kernels=runner.kernels_name,
+        follower_pids=[member.pid for member in followers],
+    )
+
+
+def _load(
+    pod: Pod, settings: RuntimeSettings, board: Board, progress: Callable[[str], None]
+) -> tuple[LoadedRunner, "Mesh | None"]:
+    if pod.all_ranks == 1:
+        return loading.load(settings, progress, Alone()), None
+    progress("connecting to the other ranks")
+    # Not above: a worker answers its probes before it has paid for importing torch.
+    import_torch()
+    from disagg_worker.kernels.cores import usable_cores
+    from disagg_worker.ranks.collectives import peers_over
+    from disagg_worker.ranks.mesh import Mesh
+
+    mesh = Mesh(settings.shard, pod.host, board)
+    threads = max(1, (settings.threads or usable_cores()) // len(pod.ranks))
+    peers = peers_over(mesh, pod.device)
+    return loading.load(replace(settings, threads=threads), progress, peers), mesh
+
+
+def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
+    if isinstance(runner.pool_bytes, memoryview):
+        return HostMemory(runner.pool_bytes)
+    # These bring in Triton, which such a runner has loaded by now.
+    from disagg_worker.handoff.device_memory import DeviceMemory
+    from disagg_worker.runtime.device_runner import DeviceRunner
+
+    assert isinstance(runner, DeviceRunner)
+    model = runner.model
+    return DeviceMemory(
+        model.device, model.kernels, runner.pool_bytes, direct=transport.name == "ucx"
+    )
+
+
+def _limits(runner: LoadedRunner, pod: Pod) -> Limits:
+    layout, engine = runner.layout, pod.engine
     limits = Limits(
-        block_count=runner.block_count,
-        block_tokens=runner.layout.block_tokens,
+        block_counts=tuple(runner.block_counts),
+        retentions=layout.groups,
+        owners=layout.topology.owners,
+        block_tokens=layout.block_tokens,
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,
         max_batch_size=engine.max_batch_size,
         max_batch_tokens=engine.max_batch_tokens,
+        max_outputs=runner.max_outputs,
+        draft_tokens=engine.speculation.most_drafts,
+        looks_ahead=engine.speculation.looks_ahead,
+        batch_gate=engine.batch_gate if pod.role == "decode" else None,
         prefix_reuse=engine.kv_cache.prefix_reuse,
         reserve=engine.admission == "reserve",
         chunking=CHUNKING[engine.chunking],
         overlap=engine.overlap,
         step_target_s=engine.stall_timeout_s / 4,
     )
-    return put_to_work(runner, thread, limits, engine.transport)
+    return replace(limits, cheap_rows=CHEAP_ROWS_ON_CPU) if pod.device == "cpu" else limits

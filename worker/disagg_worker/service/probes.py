@@ -4,23 +4,28 @@ They are answered on the event loop and never wait for a step, so a long prefill
 and a hung loop does.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import grpc
 from aiohttp import web
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
+from prometheus_client.registry import Collector
 
 from disagg_api.errors import ConfigError
 from disagg_api.rpc import SERVICE, join_address
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.service.metrics import WorkerMetrics
-from disagg_worker.service.worker import Worker
+
+
+class Probed(Protocol):
+    state: "pb.WorkerState.ValueType"
+    detail: str
 
 
 async def serve_probes(
-    worker: Worker, metrics: WorkerMetrics, host: str, port: int
+    worker: Probed, metrics: Sequence[Collector], host: str, port: int
 ) -> web.AppRunner:
     def answer(good: bool) -> web.Response:
         state = pb.WorkerState.Name(worker.state).removeprefix("WORKER_STATE_").lower()
@@ -34,7 +39,8 @@ async def serve_probes(
         return answer(worker.state == pb.WORKER_STATE_READY)
 
     registry = CollectorRegistry()
-    registry.register(metrics)
+    for collector in metrics:
+        registry.register(collector)
     ProcessCollector(namespace="disagg_worker", registry=registry)
     app = web.Application()
     app.router.add_get("/livez", live)
@@ -52,7 +58,7 @@ async def serve_probes(
     return runner
 
 
-def add_grpc_health(worker: Worker, server: grpc.aio.Server) -> None:
+def add_grpc_health(worker: Probed, server: grpc.aio.Server) -> None:
     class Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
         async def Check(self, request: Any, context: Any) -> Any:  # noqa: N802
             if request.service not in ("", SERVICE):

@@ -1,4 +1,4 @@
-"""Notices a worker that has work and makes no progress, and says what it was doing.
+"""Notices a rank that has work and makes no progress, and says what it was doing.
 
 It has a thread of its own and takes no lock, so it works when the model or the event loop hangs.
 """
@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from disagg_worker.core.stall import StallDetector
 from disagg_worker.engine import Engine
@@ -17,37 +18,55 @@ LISTED_REQUESTS = 8
 STACK_FRAMES = 6
 
 
+class Check(NamedTuple):
+    # A count that grows as work gets done, and whether it should now.
+    progress: Callable[[], int]
+    has_work: Callable[[], bool]
+    # Says what is wrong, given words such as "for 60 s".
+    complaint: Callable[[str], str]
+    # In stall limits.
+    patience: int = 1
+
+
 class Watchdog:
-    def __init__(self, engine: Engine, limit_s: float, on_stall: Callable[[str, str], None]):
-        """`on_stall` gets one line and the whole report. It runs on the watchdog's thread."""
-        self._engine = engine
+    def __init__(
+        self,
+        limit_s: float,
+        checks: Sequence[Check],
+        findings: Callable[[], list[str]],
+        on_stall: Callable[[str, str], None],
+    ) -> None:
+        """`on_stall` gets one line and a report. It runs on the watchdog's thread."""
+        turning = Check(
+            lambda: self._loop_turns, lambda: True, "its event loop has not turned {}".format
+        )
+        self._limit_s = limit_s
+        self._checks = [(check, StallDetector(limit_s)) for check in (turning, *checks)]
+        self._findings = findings
         self._on_stall = on_stall
-        self._steps = StallDetector(limit_s)
-        self._event_loop = StallDetector(limit_s)
         self._loop_turns = 0
 
     @property
     def stuck_s(self) -> float:
-        return max(self._steps.stuck_s, self._event_loop.stuck_s)
+        return max(detector.stuck_s for _, detector in self._checks)
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._watch, args=(loop,), name="watchdog", daemon=True).start()
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
-        engine = self._engine
-        while True:
-            time.sleep(self._steps.interval_s)
-            if self._event_loop.look(self._loop_turns, has_work=True):
-                what = "its event loop has not turned"
-            elif self._steps.look(engine.progress, engine.owes_progress):
-                what = "a step has not returned" if engine.in_step else "it has planned no step"
-            else:
-                loop.call_soon_threadsafe(self._count_turn)
-                continue
-            reason = f"the worker stalled: {what} for {self._steps.limit_s:g} s (stallTimeout)"
-            self._on_stall(reason, "\n".join([reason, *describe(engine), *stacks()]))
-            return
+        while (complaint := self._look()) is None:
+            loop.call_soon_threadsafe(self._count_turn)
+            time.sleep(self._checks[0][1].interval_s)
+        report = "\n".join([*self._findings(), *stacks()])
+        self._on_stall(f"the worker stalled: {complaint}", report)
+
+    def _look(self) -> str | None:
+        for check, detector in self._checks:
+            detector.look(check.progress(), check.has_work())
+            if detector.stuck_s >= check.patience * self._limit_s:
+                return check.complaint(f"for {check.patience * self._limit_s:g} s (stallTimeout)")
+        return None
 
     def _count_turn(self) -> None:
         self._loop_turns += 1
@@ -56,7 +75,7 @@ class Watchdog:
 def describe(engine: Engine) -> list[str]:
     """Short enough to share the 4 KiB of a pod's termination message with the stacks."""
     scheduler = engine.scheduler
-    usage = scheduler.pool.usage
+    usage = scheduler.usage
     lines = [
         f"pool: {usage.held} held, {usage.cached} cached and {usage.free} free of {usage.total}"
     ]

@@ -5,7 +5,7 @@ It knows nothing of gRPC, torch or threads, so it runs unchanged in the simulato
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from disagg_api.errors import Code, RequestError
@@ -16,16 +16,15 @@ from disagg_worker.core.limits import Limits
 from disagg_worker.core.request import Finish, Peer, Request, State
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine, RunStep, Watcher
-from disagg_worker.handoff.memory import PoolMemory
+from disagg_worker.handoff.ports import Port
 from disagg_worker.handoff.receiver import Receiver
 from disagg_worker.handoff.sender import refuse, serve_lane
 from disagg_worker.handoff.site import Site
 from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
-from disagg_worker.transport.interface import Transport
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 FLUSH_LIMIT_S = 1.0
 
 
@@ -43,10 +42,13 @@ class LoadedModel:
     run_step: RunStep
     limits: Limits
     layout: KvLayout
-    memory: PoolMemory
+    # One for each rank.
+    ports: Sequence[Port]
+    transport: str
     fingerprint: str
     device: str
     kernels: str
+    follower_pids: Sequence[int] = ()
 
 
 class Worker:
@@ -68,24 +70,27 @@ class Worker:
 
     # ---- Life ----
 
-    async def start(self, model: LoadedModel, transport: Transport) -> None:
+    async def start(self, model: LoadedModel) -> None:
         """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
         me, limits = self.identity, model.limits
-        engine = Engine(Scheduler(limits), model.run_step, self._announce)
+        engine = Engine(Scheduler(limits), model.run_step, self._load_changed)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
-        self.site = Site(me.incarnation, fingerprint, model.layout, model.memory, transport, engine)
+        self.site = Site(
+            me.incarnation, fingerprint, model.layout, model.ports, model.transport, engine
+        )
         self._receiver = Receiver(self.site, self._dialer, self._background, self._announce)
         self._background.start(engine.run())
-        self.report(f"trying a transfer over {transport.name}")
+        self.report(f"trying a transfer over {model.transport}")
         await self._receiver.try_transfer(Peer(me.address, me.incarnation))
         self._facts = pb.WorkerInfo(
             fingerprint=fingerprint,
             device=model.device,
             kernels=model.kernels,
-            transport=transport.name,
+            transport=model.transport,
             vocab_size=limits.vocab_size,
             max_seq_len=limits.max_seq_len,
             max_batch_size=limits.max_batch_size,
+            rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
             self._become(pb.WORKER_STATE_READY, "")
@@ -133,9 +138,13 @@ class Worker:
         self._announce()
 
     def _announce(self) -> None:
-        self._changed.set()
         for session in self._sessions:
             session.wake()
+
+    def _load_changed(self) -> None:
+        self._changed.set()
+        for session in self._sessions:
+            session.load_changed()
 
     # ---- The RPCs ----
 
@@ -213,7 +222,7 @@ class Worker:
         if self.site is None:
             return pb.WorkerLoad()
         scheduler = self.site.engine.scheduler
-        usage = scheduler.pool.usage
+        usage = scheduler.usage
         return pb.WorkerLoad(
             requests=self.site.engine.requests,
             waiting=len(scheduler.waiting),

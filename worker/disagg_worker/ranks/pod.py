@@ -1,0 +1,82 @@
+"""One host's share of a worker: its ranks, its addresses, and where its leader is."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from disagg_api.errors import ConfigError
+from disagg_api.rpc import join_address
+from disagg_api.spec import RoleName, Spec
+from disagg_api.spec.engine import Engine
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pod:
+    """What `disagg worker` was told. Making one raises ConfigError if that cannot work."""
+
+    spec: Spec
+    role: RoleName
+    token: str = field(repr=False)
+    host: str
+    port: int
+    http_port: int
+    termination_log: Path | None
+    # Ranks that share one memory. None counts only this pod's.
+    neighbours: int | None
+    node: int
+    nodes: int
+    leader_host: str | None
+
+    def __post_init__(self) -> None:
+        if _is_wildcard(self.host):
+            raise ConfigError(
+                f"--host {self.host}: peers connect to this address, so give a real one"
+            )
+        if self.all_ranks % self.nodes:
+            raise ConfigError(
+                f"--nodes (LWS_GROUP_SIZE): {self.nodes} must divide {self.role}'s "
+                f"parallel.tensor times parallel.pipeline, {self.all_ranks}"
+            )
+        if self.node >= self.nodes:
+            raise ConfigError(
+                f"--node (LWS_WORKER_INDEX): {self.node} must be below --nodes, {self.nodes}"
+            )
+        if self.node and not self.leader_host:
+            raise ConfigError(
+                f"--leader (LWS_LEADER_ADDRESS): node {self.node} needs node 0's host"
+            )
+
+    @property
+    def engine(self) -> Engine:
+        return self.spec.engine_for(self.role)
+
+    @property
+    def leader_address(self) -> str:
+        return join_address(
+            self.leader_host if self.node and self.leader_host else self.host, self.port
+        )
+
+    @property
+    def memory_sharers(self) -> int:
+        return self.neighbours or (1 if self.device == "cuda" else len(self.ranks))
+
+    @property
+    def device(self) -> str:
+        return self.spec.device_for(self.role)
+
+    @property
+    def all_ranks(self) -> int:
+        return self.spec.role(self.role).parallel.ranks
+
+    @property
+    def ranks(self) -> range:
+        """Neighbours, so that a stage's many sums cross as few pods as they can."""
+        count = self.all_ranks // self.nodes
+        return range(self.node * count, (self.node + 1) * count)
+
+
+def _is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return False  # A name. Binding will tell.

@@ -1,0 +1,73 @@
+"""Turns one process into all the ranks of its pod.
+
+They are forked, before there is any thread, socket or CUDA context, so that they share the time and
+the memory that importing torch takes.
+"""
+
+import ctypes
+import gc
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+
+from disagg_worker.ranks.errors import PeerLostError, RankError
+
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+_PR_SET_PDEATHSIG = 1
+
+
+def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
+    """Returns in each process its rank and, in the first, the others' pids by their ranks."""
+    if len(ranks) > 1 and sys.platform == "linux":
+        import_torch()
+        gc.freeze()  # A collection would write to every shared page.
+    parent, children = os.getpid(), {}
+    for rank in ranks[1:]:
+        if pid := os.fork():
+            children[rank] = pid
+            continue
+        _die_with(parent)
+        if device == "cuda":
+            visible = os.environ.get(_VISIBLE_GPUS)
+            os.environ[_VISIBLE_GPUS] = own_gpu_first(visible, ranks.index(rank), len(ranks))
+        return rank, {}
+    return ranks[0], children
+
+
+def import_torch() -> None:
+    # OpenMP reads this as torch is imported. By default its idle threads spin.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    importlib.import_module("torch")
+
+
+def own_gpu_first(visible: str | None, place: int, ranks: int) -> str:
+    """Then every thread and library uses it unasked, and NCCL can still reach the others."""
+    gpus = [str(gpu) for gpu in range(ranks)] if visible is None else visible.split(",")
+    return ",".join(gpus[place:] + gpus[:place])
+
+
+def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], None]) -> None:
+    """`on_exit` is called on another thread."""
+
+    def watch(rank: int, pid: int) -> None:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if code < 0:
+            on_exit(
+                RankError(f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})")
+            )
+        else:
+            on_exit(PeerLostError(f"rank {rank} exited with code {code}"))
+
+    for child in children.items():
+        threading.Thread(target=watch, args=child, name=f"rank-{child[0]}", daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    """Even if frozen or hung. Elsewhere a rank goes only when it sees its leader's stream end."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
