@@ -23,13 +23,17 @@ class Program(IntEnum):
     DRAFT = 1
     # Its later ones. A head reads the features that it kept itself.
     DRAFT_AGAIN = 2
+    # Only a head of three or four MTP layers has these: each layer makes one of the drafts.
+    DRAFT_THIRD = 3
+    DRAFT_FOURTH = 4
 
 
 class Pass(Protocol):
     """A launched pass. Its output rows are each chunk's last `outputs` rows, in order.
 
     Call `tokens` or `logits`, or both, before launching the pass after the next. Each waits until
-    every rank has written its KV, and may raise MemoryError or DeviceError."""
+    every rank has written its KV, and may raise MemoryError or DeviceError. Where passes are
+    asynchronous, another thread may call `tokens` while the next pass is launched."""
 
     def tokens(self) -> list[int | None]:
         """For each output row, the keyed sampler's pick for the position after it. None if the

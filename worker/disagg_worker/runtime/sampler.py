@@ -7,13 +7,14 @@ random numbers. No generator carries state, so any device can compute any part o
 small change in the logits changes the token only when the race was close.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_worker.core.plan import Sampling
+from disagg_worker.core.plan import Chunk, Sampling
 
 GROUP_TOKENS = 256
 _MASK = (1 << 64) - 1
@@ -26,28 +27,79 @@ Floats = NDArray[np.float32]
 Bits = TypeVar("Bits", int, NDArray[np.uint64])
 
 
+def sample_rows(logits: Floats, chunks: Sequence[Chunk]) -> list[int | None]:
+    """What `Pass.tokens` gives for these logits."""
+    rows = ((c, position) for c in chunks for position in range(c.end - c.outputs + 1, c.end + 1))
+    return [
+        None if chunk.sampling is None else sample(row, chunk.sampling, at, chunk.banned_tokens)
+        for row, (chunk, at) in zip(logits, rows, strict=True)
+    ]
+
+
 def sample(
     logits: Floats, sampling: Sampling, position: int, banned: Sequence[int] = ()
 ) -> int | None:
-    """None if a logit is not finite, or if every token is banned. Lower ids win ties."""
+    """None if a logit is not finite, or if every token is banned."""
+    allowed = without(logits, banned)
+    return None if allowed is None else pick(allowed, sampling, position)
+
+
+def without(logits: Floats, banned: Sequence[int]) -> Floats | None:
+    """Minus infinity for the banned tokens. None if a logit was not finite before."""
     if not np.isfinite(logits).all():
         return None
     if banned:
         logits = logits.copy()
         logits[[token for token in banned if 0 <= token < len(logits)]] = -np.inf
+    return logits
+
+
+def pick(logits: Floats, sampling: Sampling, position: int) -> int | None:
+    """None if every logit is minus infinity. Lower ids win ties."""
     best = int(logits.argmax())
     if logits[best] == -np.inf:
         return None
     if sampling.temperature == 0:
         return best
-    key = _key(sampling.seed, sampling.choice, position)
+    return draw(_kept_weights(logits, sampling), key_of(sampling, position))
+
+
+def probabilities(logits: Floats, sampling: Sampling) -> Floats:
+    """With which `pick` gives each token, at a temperature above 0."""
+    weights = _kept_weights(logits, sampling)
+    weights[weights < math.exp(HOPELESS_LOGIT + 1)] = 0
+    weights /= weights.sum(dtype=np.float64)
+    return weights
+
+
+def key_of(sampling: Sampling, position: int, *purpose: int) -> int:
+    """Keys that differ in `purpose` give independent draws. That of `pick` has none."""
+    key = 0
+    for part in (sampling.seed, sampling.choice, position + sampling.ahead, *purpose):
+        key = _splitmix(key, part)
+    return key
+
+
+def uniform(key: int) -> float:
+    """From 0 to just below 1."""
+    return (_splitmix(key, 0) >> 11) * 2.0**-53
+
+
+def draw(weights: Floats, key: int) -> int:
+    """Token i runs on counter i, and the groups on the counters after the vocabulary's."""
+    groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
+    first = _race(groups, key, len(weights)) * GROUP_TOKENS
+    return first + _race(weights[first : first + GROUP_TOKENS], key, first)
+
+
+def _kept_weights(logits: Floats, sampling: Sampling) -> Floats:
     if not 0 < sampling.top_k < len(logits):
-        return _draw(_weights(logits, sampling), key)
+        return _weights(logits, sampling)
     last = np.partition(logits, -sampling.top_k)[-sampling.top_k]
     kept = np.flatnonzero(_largest(logits, last, sampling.top_k))
     weights = np.zeros_like(logits)
     weights[kept] = _weights(logits[kept], sampling)
-    return _draw(weights, key)
+    return weights
 
 
 def _weights(logits: Floats, sampling: Sampling) -> Floats:
@@ -82,25 +134,11 @@ def _largest(values: Floats, last: np.float32, count: int) -> NDArray[np.bool_]:
     return kept
 
 
-def _draw(weights: Floats, key: int) -> int:
-    """Token i runs on counter i, and the groups on the counters after the vocabulary's."""
-    groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
-    first = _race(groups, key, len(weights)) * GROUP_TOKENS
-    return first + _race(weights[first : first + GROUP_TOKENS], key, first)
-
-
 def _race(weights: Floats, key: int, first_counter: int) -> int:
     counters = np.arange(first_counter, first_counter + len(weights), dtype=np.uint64)
     # 52 bits and a half step keep the uniform strictly between 0 and 1.
-    uniform = ((_splitmix(key, counters) >> 12) + 0.5) * 2.0**-52
-    return int((weights / -np.log(uniform)).argmax())
-
-
-def _key(*parts: int) -> int:
-    key = 0
-    for part in parts:
-        key = _splitmix(key, part)
-    return key
+    uniforms = ((_splitmix(key, counters) >> 12) + 0.5) * 2.0**-52
+    return int((weights / -np.log(uniforms)).argmax())
 
 
 def _splitmix(key: int, counter: Bits) -> Bits:

@@ -1,82 +1,84 @@
-"""Joins each kind of runner to the engine and the hand-off, without blocking the event loop."""
+"""Runs the engine's steps in order on the model's thread, without blocking the event loop.
+
+On a device, a plain step is only launched there. A second thread waits for it, so the next one can
+be launched at once, and takes its tokens on the device. Any other step needs the host in between.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
-from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Chunk, Runner, with_carried
+from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.plan import Chunk, Outcome, with_carried
 from disagg_worker.engine import RunStep
-from disagg_worker.handoff.memory import HostMemory, PoolMemory
-from disagg_worker.runtime.loading import LoadedRunner
-from disagg_worker.service.worker import LoadedModel
+from disagg_worker.runtime.passes import OnLayers, Passes, Program
+from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.speculation.step import Decoding
 
-if TYPE_CHECKING:
-    from disagg_worker.runtime.device_runner import DeviceRunner
-
-Tokens: TypeAlias = list[int | None]
+# Still a future only while a device runs the step.
+_Result: TypeAlias = list[Outcome] | Future[list[Outcome]]
 
 
-def put_to_work(
-    runner: LoadedRunner, thread: Executor, limits: Limits, transport: str
-) -> LoadedModel:
-    # These bring in torch and Triton, which the runner has loaded by now if it needs them.
-    from disagg_worker.runtime.runner import ModelRunner
-
-    memory: PoolMemory
-    if isinstance(runner, ModelRunner):
-        run_step, memory = host_steps(runner, thread), HostMemory(runner.pool_bytes)
-    else:
-        from disagg_worker.handoff.device_memory import DeviceMemory
-
-        run_step, model = device_steps(runner, thread), runner.model
-        memory = DeviceMemory(
-            model.device, model.kernels, runner.pool_bytes, direct=transport == "ucx"
-        )
-    return LoadedModel(
-        run_step=run_step,
-        limits=limits,
-        layout=runner.layout,
-        memory=memory,
-        fingerprint=runner.fingerprint,
-        device=runner.device,
-        kernels=runner.kernels_name,
-    )
+def run_steps(
+    passes: Passes, thread: Executor, settings: RuntimeSettings, layout: KvLayout
+) -> RunStep:
+    """Call it on the event loop."""
+    decoding = Decoding.of(passes, settings.speculation, layout, settings.max_batch_tokens)
+    return _Steps(decoding, thread).run
 
 
-def host_steps(runner: Runner, thread: Executor) -> RunStep:
-    """Each step runs on `thread` when the one before it has ended."""
-    previous: Tokens = []
+class _Steps:
+    def __init__(self, decoding: Decoding, thread: Executor) -> None:
+        self._decoding, self._passes, self._thread = decoding, decoding.passes, thread
+        self._loop = asyncio.get_running_loop()
+        # Waits for the device's events, in their order.
+        self._waiter = ThreadPoolExecutor(1, "device-events")
+        self._previous: _Result = []
 
-    def run(chunks: Sequence[Chunk]) -> Tokens:
-        nonlocal previous
-        previous = runner.run(with_carried(chunks, previous))
-        return previous
+    def run(
+        self, chunks: Sequence[Chunk], on_layers: Callable[[int], None]
+    ) -> Awaitable[list[Outcome]]:
+        report = partial(self._report_layers, on_layers)
+        return _outcomes(self._thread.submit(self._start, chunks, report))
 
-    return lambda chunks, _: asyncio.wrap_future(thread.submit(run, chunks))
+    def _start(self, chunks: Sequence[Chunk], on_layers: OnLayers) -> _Result:
+        previous, self._previous = self._previous, []
+        stays_on_device = self._passes.asynchronous and self._decoding.is_plain(chunks)
+        if not (stays_on_device and isinstance(previous, Future)):
+            chunks = _filled(chunks, previous)
+        launched = self._passes.launch(Program.TARGET, chunks, on_layers)
+        finish = partial(self._decoding.finish, chunks, launched)
+        self._previous = self._waiter.submit(finish) if stays_on_device else finish()
+        return self._previous
 
-
-def device_steps(runner: "DeviceRunner", thread: Executor) -> RunStep:
-    """`thread` only launches. A second one waits for the device's events, in their order."""
-    loop = asyncio.get_running_loop()
-    waiter = ThreadPoolExecutor(1, "device-events")
-
-    def run_step(chunks: Sequence[Chunk], on_layers: Callable[[int], None]) -> Awaitable[Tokens]:
-        def report(layers: int, wait: Callable[[], None]) -> None:
+    def _report_layers(
+        self, on_layers: Callable[[int], None], layers: int, wait: Callable[[], None]
+    ) -> None:
+        def report() -> None:
             wait()  # If this fails, so does the wait for the step's result.
-            loop.call_soon_threadsafe(on_layers, layers)
+            self._loop.call_soon_threadsafe(on_layers, layers)
 
-        def launched_layers(layers: int, wait: Callable[[], None]) -> None:
-            waiter.submit(report, layers, wait)
-
-        def launch(chunks: Sequence[Chunk]) -> Future[Tokens]:
-            return waiter.submit(runner.launch(chunks, launched_layers))
-
-        return _result(thread.submit(launch, chunks))
-
-    return run_step
+        self._waiter.submit(report)
 
 
-async def _result(launched: Future[Future[Tokens]]) -> Tokens:
-    return await asyncio.wrap_future(await asyncio.wrap_future(launched))
+def _filled(chunks: Sequence[Chunk], previous: _Result) -> list[Chunk]:
+    if isinstance(previous, Future):
+        previous = [] if previous.exception() else previous.result()
+    return [
+        chunk if chunk.carried_from is None else _in_vain(chunk)
+        for chunk in with_carried(chunks, previous)
+    ]
+
+
+def _in_vain(chunk: Chunk) -> Chunk:
+    """The token to carry never came, so the engine will ignore this chunk's outcome. Its
+    placeholder must not get into the request's notes, nor be taken for history by a drafter."""
+    return replace(chunk, carried_from=None, sampling=None, propose=0)
+
+
+async def _outcomes(started: Future[_Result]) -> list[Outcome]:
+    result = await asyncio.wrap_future(started)
+    return await asyncio.wrap_future(result) if isinstance(result, Future) else result

@@ -1,0 +1,185 @@
+"""The verifier and each acceptance rule, on models whose distributions are known."""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from disagg_api.errors import Code
+from disagg_worker.core.plan import Sampling
+from disagg_worker.runtime.sampler import key_of
+from disagg_worker.speculation import acceptance
+from disagg_worker.speculation.verifier import Verifier
+from tests.speculation.toy import ToyPasses, decoding, generate, markov
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+RANDOM = np.random.default_rng(0)
+LOGITS = RANDOM.normal(0, 2, (300, 300))
+TARGET, NEAR = markov(LOGITS), markov(LOGITS + RANDOM.normal(0, 0.2, LOGITS.shape))
+SAMPLINGS = [Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_p=0.9, top_k=20, seed=2)]
+either_runner = pytest.mark.parametrize("asynchronous", [False, True], ids=["host", "device"])
+
+
+def drafting(target=TARGET, draft=NEAR, asynchronous=False, **spec):
+    return decoding(ToyPasses(target, draft, asynchronous), method="draft", model="toy", **spec)
+
+
+def plain(prompt, count, sampling=SAMPLINGS[0], target=TARGET, **context):
+    return generate(decoding(ToyPasses(target)), prompt, count, sampling, propose=0, **context)[0]
+
+
+@either_runner
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_exact_changes_no_token_and_accepts_sampled_drafts_too(sampling, asynchronous):
+    drafter = drafting(asynchronous=asynchronous)
+    tokens, steps = generate(drafter, [5], 120, sampling)
+    assert tokens == plain([5], 120, sampling)
+    # With noise of its own, a sampled draft would pass about once in ten.
+    assert len(steps) < 60
+    assert bool(drafter.passes.fetched) != asynchronous
+
+
+@either_runner
+@pytest.mark.parametrize("min_length", range(1, 9))
+def test_the_ban_on_stop_tokens_ends_at_its_own_row(min_length, asynchronous):
+    wants_to_stop = markov([[0, 1, 2]] * 3)
+    drafter = drafting(wants_to_stop, wants_to_stop, asynchronous)
+    tokens, steps = generate(drafter, [0], 20, stop_tokens=[2], min_length=min_length)
+    assert tokens == [1] * (min_length - 1) + [2]
+    assert len(steps) == 1 + math.ceil((min_length - 1) / 4)
+    assert not steps[-1].drafts
+
+
+def test_a_draft_whose_logits_are_not_finite_is_no_draft():
+    def broken(history):
+        return TARGET(history) * (np.nan if len(history) % 5 == 0 else 1)
+
+    tokens, steps = generate(drafting(draft=broken), [5], 40, propose=8)
+    assert tokens == plain([5], 40)
+    assert max(len(step.drafts) for step in steps) == 4
+
+
+def test_a_target_whose_logits_are_not_finite_fails_where_it_would_without_drafts():
+    def broken(history):
+        return TARGET(history) * (np.nan if len(history) == 4 else 1)
+
+    tokens, steps = generate(drafting(broken, TARGET), [5], 40)
+    assert tokens == plain([5], 3)
+    assert steps[-1].error.code is Code.INTERNAL
+
+
+def test_a_small_model_keeps_within_the_rows_of_a_step():
+    drafter = drafting(max_rows=4)
+    assert generate(drafter, [5, 6, 7, 8], 30)[0] == plain([5, 6, 7, 8], 30)
+    assert max(len(chunk.tokens) for _, (chunk,) in drafter.passes.launched) == 4
+
+
+# ---- Rejection ----
+
+P = np.array([[0.6, 0.3, 0.1], [0.2, 0.3, 0.5], [0.45, 0.1, 0.45]])
+Q = np.array([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1], [0.3, 0.6, 0.1]])
+SEEDS, LENGTH = 1200, 4
+# Of chi-squared with 80 degrees of freedom, at the 0.01% level.
+CRITICAL = 135.8
+
+
+def misfit(drafter):
+    """Pearson's statistic for whole answers, which span accepted, replaced and bonus tokens."""
+    seen = Counter(
+        tuple(generate(drafter, [0], LENGTH, Sampling(1.0, seed=seed), propose=2)[0])
+        for seed in range(SEEDS)
+    )
+    due = {
+        answer: SEEDS * math.prod(P[pair] for pair in itertools.pairwise((0, *answer)))
+        for answer in itertools.product(range(3), repeat=LENGTH)
+    }
+    return sum((seen[answer] - count) ** 2 / count for answer, count in due.items())
+
+
+def rejecting(**more):
+    return drafting(markov(np.log(P)), markov(np.log(Q)), acceptance="rejection", **more)
+
+
+class ReplacesFromTheTarget(acceptance.Rejection):
+    def decide(self, logits, row, draft):
+        return draft if super().decide(logits, row, draft) == draft else None
+
+
+def test_rejection_keeps_the_distribution():
+    assert misfit(rejecting()) < CRITICAL
+
+
+def test_a_verifier_that_replaces_from_the_whole_target_fails_that_test():
+    assert misfit(replace(rejecting(), verifier=Verifier(ReplacesFromTheTarget()))) > CRITICAL
+
+
+def test_a_verifier_that_tests_with_the_drafts_own_noise_fails_that_test(monkeypatch):
+    monkeypatch.setattr(acceptance, "key_of", lambda sampling, at, _: key_of(sampling, at))
+    assert misfit(rejecting()) > CRITICAL
+
+
+@either_runner
+def test_rejection_accepts_the_overlap_of_the_distributions(asynchronous):
+    target, draft = markov(np.log([P[0]] * 3)), markov(np.log([Q[0]] * 3))
+    drafter = drafting(target, draft, asynchronous, acceptance="rejection")
+    tokens, steps = generate(drafter, [0], 1600, Sampling(1.0), propose=1)
+    assert len(tokens) / len(steps) - 1 == pytest.approx(np.minimum(P[0], Q[0]).sum(), abs=0.05)
+
+
+def test_rejection_gives_no_token_that_the_sampler_would_not():
+    sampling = Sampling(1.0, top_k=2)
+    tokens, _ = generate(rejecting(), [0], 300, sampling, stop_tokens=[1], min_length=1000)
+    assert set(tokens) == {0, 2}
+    tokens, _ = generate(rejecting(), [0], 300, sampling)
+    assert (0, 2) not in set(itertools.pairwise(tokens))
+    assert generate(rejecting(), [1], 9)[0] == plain([1], 9, target=markov(np.log(P)))
+
+
+# ---- Relaxed ----
+
+BEGIN, END = 4, 5
+THOUGHTS = markov(np.log([[0.4, 0.3, 0.2, 0.08, 0.01, 0.01]] * 6))
+
+
+def relaxed(prompt, draft, asynchronous=False, count=5, **fields):
+    """The first token has no draft. `draft` gives the draft for a position."""
+    markers = {"beginThinkingToken": BEGIN, "endThinkingToken": END}
+    drafter = drafting(
+        THOUGHTS,
+        lambda history: np.eye(6)[draft(len(history))],
+        asynchronous,
+        acceptance="relaxed",
+        relaxed=markers | fields,
+    )
+    return generate(drafter, prompt, count)[0]
+
+
+@either_runner
+@pytest.mark.parametrize(
+    ("top_k", "delta", "passes"), [(3, 0.21, True), (2, 0.21, False), (3, 0.19, False)]
+)
+def test_relaxed_takes_a_draft_within_both_bounds(top_k, delta, passes, asynchronous):
+    tokens = relaxed([BEGIN], lambda _: 2, asynchronous, topK=top_k, delta=delta)
+    assert tokens == ([0, 2, 2, 2, 0] if passes else [0] * 5)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "thinks"),
+    [([1], False), ([BEGIN, 1], True), ([BEGIN, END], False), ([BEGIN, END, 1, BEGIN, 1], True)],
+)
+def test_the_last_marker_in_the_history_gives_the_phase(prompt, thinks):
+    assert (1 in relaxed(prompt, lambda _: 1)) == thinks
+
+
+def test_the_phase_ends_with_an_accepted_marker_in_the_middle_of_a_step():
+    tokens = relaxed([BEGIN], lambda position: END if position == 3 else 1, count=9)
+    assert tokens == [0, 1, END, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_rejected_marker_does_not_end_the_phase():
+    tokens = relaxed([BEGIN], lambda position: END if position == 3 else 1, count=6, topK=2)
+    assert tokens == [0, 1, 0, 1, 1, 1]

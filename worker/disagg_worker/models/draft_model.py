@@ -1,0 +1,70 @@
+"""A small model of any family as a drafter. All its layers lie in the first stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.core.layout import CacheSpec
+from disagg_worker.core.topology import Shard
+from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.builder import Builder
+from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses
+from disagg_worker.models.model import Model, build_ends
+from disagg_worker.models.registry import describe
+from disagg_worker.models.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Models with one tokenizer may pad its vocabulary differently, as Qwen2.5's sizes do by 128.
+MAX_PADDING_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class SmallModel:
+    architecture: Architecture
+    first_layer: int
+    target_vocab_size: int
+
+    @property
+    def row_width(self) -> int:
+        return self.architecture.row_width
+
+    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
+        caches = self.architecture.caches(max_seq_len)
+        return tuple(replace(cache, layer=self.first_layer + cache.layer) for cache in caches)
+
+    def build(self, b: Builder, model: Model) -> BuiltDrafter:
+        own = self.architecture
+        b.ignore(*own.unused)
+        if model.ends is None:
+            return lambda kernels, max_rows: DraftPasses()
+        ends = build_ends(own, b)
+        layers = {i: layer.build(b, self.first_layer + i) for i, layer in enumerate(own.stack)}
+        small = Model(own, layers, ends)
+        one_stage = Shard(replace(b.shard.topology, pipeline=1), b.shard.rank)
+
+        def forward(run: Run) -> Tensor:
+            # A token beyond its own table has a row of zeros.
+            logits = small.forward(replace(run, shard=one_stage))
+            if own.vocab_size == self.target_vocab_size:
+                return logits
+            return run.kernels.call(_fit, [logits], run.batch, width=self.target_vocab_size)
+
+        return lambda kernels, max_rows: DraftPasses(passes=[forward])
+
+
+def _fit(logits: Tensor, out: Tensor) -> None:
+    shared = min(logits.shape[1], out.shape[1])
+    out[:, :shared] = logits[:, :shared]
+    out[:, shared:] = ABSENT_LOGIT
+
+
+def describe_small_model(config: Config, target: Architecture) -> SmallModel:
+    own = describe(config)
+    if abs(own.vocab_size - target.vocab_size) > MAX_PADDING_TOKENS:
+        fix = f"the model's is {target.vocab_size}, so use a drafter that has its tokenizer"
+        raise config.text.error("vocab_size", fix)
+    return SmallModel(own, target.layers, target.vocab_size)

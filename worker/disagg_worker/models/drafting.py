@@ -1,0 +1,76 @@
+"""A drafter that has weights: a head on the target's features, or a small model of its own.
+
+It lies in the first stage, its caches are numbered after the target's, and its logits have the
+target's vocabulary, so that the same sampler and the same noise serve both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+
+from disagg_worker.core.layout import CacheSpec
+from disagg_worker.kernels.interface import Features, Kernels
+from disagg_worker.models.builder import Builder
+from disagg_worker.models.model import Keep, Model
+from disagg_worker.models.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# For a token that a drafter lacks. It is finite, since logits that are not mean a broken pass.
+ABSENT_LOGIT = -1e30
+
+# From features to the next draft's features, both of all rows, and the output rows' logits.
+HeadStep: TypeAlias = "Callable[[Run, Tensor], tuple[Tensor, Tensor]]"
+
+
+class DraftPasses(NamedTuple):
+    # What the target's pass must leave for them.
+    keep: Keep | None = None
+    # For each draft in turn, a pass that gives logits. The last makes all further drafts too.
+    passes: Sequence[Callable[[Run], Tensor]] = ()
+
+
+# Takes the most rows in a pass. Only a drafter whose weights were really read is called.
+BuiltDrafter: TypeAlias = Callable[[Kernels, int], DraftPasses]
+
+
+class DraftModel(Protocol):
+    """Its `repr` goes into the fingerprint."""
+
+    @property
+    def row_width(self) -> int:
+        """About how many values each row takes in its passes, kept features included."""
+
+    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]: ...
+
+    def build(self, b: Builder, model: Model) -> BuiltDrafter:
+        """On every rank, with a builder over the drafter's checkpoint and the built target."""
+
+
+@dataclass(frozen=True, slots=True)
+class HeadFeatures:
+    """What flows into a head: from the target into its first step, and from step to step."""
+
+    # See `Keep.layers`.
+    taps: tuple[int, ...]
+    target_width: int
+    own_width: int
+
+    def passes(self, steps: Sequence[HeadStep], kernels: Kernels, max_rows: int) -> DraftPasses:
+        """There are no steps past the first stage."""
+        if not steps:
+            return DraftPasses(Keep(None, self.taps))
+        target = kernels.features(self.target_width, max_rows)
+        own = kernels.features(self.own_width, max_rows)
+        passes = [partial(_run, step, own if i else target, own) for i, step in enumerate(steps)]
+        return DraftPasses(Keep(target, self.taps), passes)
+
+
+def _run(step: HeadStep, source: Features, kept: Features, run: Run) -> Tensor:
+    features, logits = step(run, run.kernels.recall(source, run.batch))
+    run.kernels.keep(features, kept)
+    return logits

@@ -1,0 +1,183 @@
+"""An EAGLE3 head: a layer that attends over each token's embedding beside the target's features,
+and that may know only the commoner tokens."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from disagg_api.errors import ConfigError
+from disagg_worker.core.layout import CacheSpec
+from disagg_worker.kernels.interface import Kernels
+from disagg_worker.models.attention import Attention
+from disagg_worker.models.builder import Builder, Source
+from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses, HeadFeatures
+from disagg_worker.models.latent_attention import LatentAttention
+from disagg_worker.models.layer import DecoderLayer
+from disagg_worker.models.mlp import Mlp
+from disagg_worker.models.model import Ends, Model
+from disagg_worker.models.run import Run, Transform
+from disagg_worker.models.vocabulary import Embedding, Head, build_embedding, build_head
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Eagle3:
+    first_layer: int
+    # Any after the first are ordinary ones.
+    layers: int
+    attention: Attention | LatentAttention
+    mlp: Mlp
+    norm_epsilon: float
+    vocab_size: int
+    draft_vocab_size: int
+    target_hidden_size: int
+    # The target's layers whose outputs it takes. With none, it takes the final state as it is.
+    taps: tuple[int, ...]
+    # Whether those are normalized before `fc`.
+    tap_norm: Literal["together", "each"] | None = None
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+    @property
+    def hidden_size(self) -> int:
+        return self.attention.hidden_size
+
+    @property
+    def features(self) -> HeadFeatures:
+        width = max(1, len(self.taps)) * self.target_hidden_size
+        return HeadFeatures(self.taps, width, self.hidden_size)
+
+    @property
+    def row_width(self) -> int:
+        streams = 3 * self.features.target_width + 7 * self.hidden_size
+        return streams + self.attention.row_width + self.mlp.row_width
+
+    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
+        layers = range(self.first_layer, self.first_layer + self.layers)
+        return tuple(cache for i in layers for cache in self.attention.caches(i, max_seq_len))
+
+    def build(self, b: Builder, model: Model) -> BuiltDrafter:
+        # The second is `d2t` the other way round, for training.
+        b.ignore("*.rotary_emb.inv_freq", "t2d")
+        if model.ends is None:
+            return partial(self.features.passes, ())
+        fuse, body = self._build_fusion(b), self._build_body(b, self._embedding(b, model.ends))
+        norm, head = b.norm("norm", self.hidden_size, self.norm_epsilon), self._head(b, model.ends)
+        mapped = self.draft_vocab_size < self.vocab_size or b.has("d2t")
+        offsets = b.tensor("d2t", (self.draft_vocab_size,), "int32") if mapped else None
+
+        def step(widen: Transform, run: Run, features: Tensor) -> tuple[Tensor, Tensor]:
+            x = body(run, features)
+            normed = run.kernels.rms_norm(x, norm)
+            logits = head(run, run.kernels.select_outputs(normed, run.batch))
+            return normed if self.norm_output else x, widen(run, logits)
+
+        def passes(kernels: Kernels, max_rows: int) -> DraftPasses:
+            again = partial(step, _to_target_ids(offsets, self.vocab_size))
+            steps = [lambda run, tapped: again(run, fuse(run, tapped)), again]
+            return self.features.passes(steps, kernels, max_rows)
+
+        return passes
+
+    def _embedding(self, b: Builder, target: Ends) -> Embedding:
+        if self.hidden_size == self.target_hidden_size and not b.has("embed_tokens.weight"):
+            return target.embed
+        return build_embedding(b, "embed_tokens", self.vocab_size, self.hidden_size)
+
+    def _head(self, b: Builder, target: Ends) -> Head:
+        shape = (self.draft_vocab_size, self.hidden_size)
+        stored = b.has("lm_head.weight") or b.has("lm_head.weight_packed")
+        if shape == (self.vocab_size, self.target_hidden_size) and not stored:
+            return target.head
+        return build_head(b, "lm_head", *shape)
+
+    def _build_fusion(self, b: Builder) -> Transform:
+        """From the target's features to the head's own kind."""
+        if not self.taps:
+            return _unchanged
+        width = self.features.target_width
+        project = b.linear(Source("fc", (self.hidden_size, width)))
+        if self.tap_norm is None:
+            return project
+        each = [f"fc_norm.{index}" for index in range(len(self.taps))]
+        names = each if self.tap_norm == "each" else ["input_norm"]
+        size = width // len(names)
+        norms = [b.norm(name, size, self.norm_epsilon) for name in names]
+
+        def fuse(run: Run, tapped: Tensor) -> Tensor:
+            k = run.kernels
+            parts = (k.columns(tapped, start, start + size) for start in range(0, width, size))
+            return project(run, k.concat(list(map(k.rms_norm, parts, norms))))
+
+        return fuse
+
+    def _build_body(self, b: Builder, embed: Callable[[Run], Tensor]) -> Transform:
+        name = "midlayer" if b.has("midlayer.input_layernorm.weight") else "layers.0"
+        embedding_norm, feature_norm, mlp_norm = (
+            b.norm(f"{name}.{part}", self.hidden_size, self.norm_epsilon)
+            for part in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+        )
+        wide = replace(self.attention, input_size=2 * self.hidden_size)
+        attend = wide.build(b, f"{name}.self_attn", self.first_layer)
+        feed = self.mlp.build(b, f"{name}.mlp")
+        later = [self._later(i).build(b, self.first_layer + i) for i in range(1, self.layers)]
+
+        def body(run: Run, features: Tensor) -> Tensor:
+            k = run.kernels
+            normed = k.rms_norm(features, feature_norm)
+            both = k.concat([k.rms_norm(embed(run), embedding_norm), normed])
+            x = attend(run, both, normed if self.norm_before_residual else features)
+            x = feed(run, k.rms_norm(x, mlp_norm), x)
+            for layer in later:
+                x = layer.feed(run, layer.attend(run, x))
+            return x
+
+        return body
+
+    def _later(self, index: int) -> DecoderLayer:
+        return DecoderLayer(
+            name=f"layers.{index}",
+            attention=self.attention,
+            mlp=self.mlp,
+            norm_epsilon=self.norm_epsilon,
+        )
+
+
+def _to_target_ids(offsets: Tensor | None, vocab_size: int) -> Transform:
+    """Moves each logit to its token's place in the target's vocabulary."""
+    if offsets is None:
+        return _unchanged
+    ids = [index + offset for index, offset in enumerate(offsets.tolist())]
+    _check_ids(ids, vocab_size)
+    if ids == list(range(vocab_size)):
+        return _unchanged
+    places = offsets.new_tensor(ids).long()
+
+    def scatter(logits: Tensor, out: Tensor) -> None:
+        out.fill_(ABSENT_LOGIT).index_copy_(1, places, logits)
+
+    return lambda run, logits: run.kernels.call(scatter, [logits], run.batch, width=vocab_size)
+
+
+def _check_ids(ids: list[int], vocab_size: int) -> None:
+    start = "engine.speculation.model: tensor 'd2t' holds offsets, and takes"
+    fix = "use a head that was trained for this model"
+    for index, token in enumerate(ids):
+        if not 0 <= token < vocab_size:
+            raise ConfigError(
+                f"{start} the head's token {index} to {token}, outside the model's vocabulary of "
+                f"{vocab_size}; {fix}"
+            )
+    [(token, count)] = Counter(ids).most_common(1)
+    if count > 1:
+        raise ConfigError(f"{start} {count} of the head's tokens to the same id, {token}; {fix}")
+
+
+def _unchanged(run: Run, x: Tensor) -> Tensor:
+    return x

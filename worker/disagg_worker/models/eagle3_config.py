@@ -1,0 +1,119 @@
+"""Reads an EAGLE3 head's config.json in each published dialect, and checks it against the target.
+
+The original's and ModelOpt's have the sizes at the top and their options in `eagle_config`. That of
+the speculators library has the options at the top and the sizes in `transformer_layer_config`.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Literal
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.models import windows
+from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture
+from disagg_worker.models.attention import Attention, read_attention
+from disagg_worker.models.eagle3 import Eagle3
+from disagg_worker.models.latent_attention import LatentAttention, read_latent_attention
+from disagg_worker.models.mlp import read_mlp
+
+# The original's heads call themselves plain Llamas.
+ARCHITECTURES = (
+    "LlamaForCausalLM",
+    "LlamaForCausalLMEagle3",
+    "Eagle3LlamaForCausalLM",
+    "Eagle3DeepseekV2ForCausalLM",
+    "Eagle3DeepseekV3ForCausalLM",
+    "Eagle3Speculator",
+    "Eagle3DraftModel",
+)
+MAX_LAYERS = 4
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_FIX = "use a head that was trained for this model"
+# ModelOpt can also export heads of the older kinds, and tells by these.
+_REQUIRED = {
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+}
+
+
+def describe_eagle3(config: Config, target: Architecture) -> Eagle3:
+    if not any(config.get("architectures") == [name] for name in ARCHITECTURES):
+        raise config.error("architectures", f"use a head with one of: {', '.join(ARCHITECTURES)}")
+    nested = config.has("transformer_layer_config")
+    sizes = config.section("transformer_layer_config") if nested else config
+    options = config.section("eagle_config")
+    for field, value in _REQUIRED.items():
+        if options.flag(field, value) != value:
+            raise options.error(field, f"use an EAGLE3 head, in which it is {str(value).lower()}")
+    _check_sizes(config, sizes, target)
+    return Eagle3(
+        first_layer=target.layers,
+        layers=sizes.count("num_hidden_layers", 1, most=MAX_LAYERS),
+        attention=_attention(sizes),
+        mlp=replace(read_mlp(sizes), bias=sizes.flag("mlp_bias")),
+        norm_epsilon=sizes.number("rms_norm_eps", DEFAULT_EPSILON),
+        vocab_size=target.vocab_size,
+        draft_vocab_size=config.count(
+            "draft_vocab_size", target.vocab_size, most=target.vocab_size
+        ),
+        target_hidden_size=target.streams * target.hidden_size,
+        taps=_taps(config, sizes, target),
+        tap_norm=_tap_norm(config),
+        norm_before_residual=_option(config, "norm_before_residual"),
+        norm_output=_option(config, "norm_output") or options.flag("return_hidden_post_norm"),
+    )
+
+
+def _check_sizes(config: Config, sizes: Config, target: Architecture) -> None:
+    if sizes.count("vocab_size") != target.vocab_size:
+        raise sizes.error("vocab_size", f"the model's is {target.vocab_size}, so {_FIX}")
+    stated = config.has("target_hidden_size")
+    source, field = (config, "target_hidden_size") if stated else (sizes, "hidden_size")
+    if source.count(field) != (width := target.streams * target.hidden_size):
+        raise source.error(field, f"the model's hidden size is {width}, so {_FIX}")
+
+
+def _attention(sizes: Config) -> Attention | LatentAttention:
+    """By the head's own config, whatever kind of attention or rope the target has."""
+    if sizes.has("kv_lora_rank"):
+        return read_latent_attention(sizes)
+    bias = sizes.flag("attention_bias")
+    attention = replace(read_attention(sizes), qkv_bias=bias, output_bias=bias)
+    return windows.in_no_layer(sizes, attention)(0)
+
+
+def _taps(config: Config, sizes: Config, target: Architecture) -> tuple[int, ...]:
+    """`eagle_config` names the layers that the streams leave, and the top those that they enter."""
+    options, layers = config.section("eagle_config"), target.layers
+    if not options.flag("use_aux_hidden_state", True):
+        if target.streams > 1 or sizes.count("hidden_size") != target.hidden_size:
+            raise sizes.error("hidden_size", f"it takes the model's last state as it is, so {_FIX}")
+        return ()
+    source, shift = (options, 0) if options.get(_TAPS) else (config, 1)
+    if not source.get(_TAPS):
+        taps: tuple[int, ...] = (1, layers // 2 - 1, layers - 4)
+        if not _are_layers(taps, layers):
+            fix = f"the model's {layers} layers are too few for the default, so list three of them"
+            raise options.error(_TAPS, fix)
+        return taps
+    taps = tuple(index - shift for index in source.counts(_TAPS))
+    if not _are_layers(taps, layers):
+        rule = f"they must rise, within {shift} to {layers - 1 + shift} for {layers} layers"
+        raise source.error(_TAPS, f"{rule}, so {_FIX}")
+    return taps
+
+
+def _are_layers(taps: tuple[int, ...], layers: int) -> bool:
+    return all(low < high for low, high in pairwise((-1, *taps, layers)))
+
+
+def _tap_norm(config: Config) -> Literal["together", "each"] | None:
+    together, each = _option(config, "norm_before_fc"), _option(config, "fc_norm")
+    if together and each:
+        raise config.error("fc_norm", "norm_before_fc is set too; use a head with one of them")
+    return "together" if together else "each" if each else None
+
+
+def _option(config: Config, field: str) -> bool:
+    return config.flag(field, config.section("eagle_config").flag(field))

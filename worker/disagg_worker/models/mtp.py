@@ -1,0 +1,131 @@
+"""Multi-token prediction: the layers that DeepSeek stores after the model's own, as a draft head.
+
+Each layer makes one draft, and the last makes the rest. A layer's cache must hold every position
+before its draft, so each pass also writes the caches of the layers after its own, from the same
+features. A position's KV then depends on one token ahead, however many layers there are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+
+from disagg_api.errors import ConfigError
+from disagg_worker.core.layout import CacheSpec
+from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.builder import Builder, Source
+from disagg_worker.models.drafting import BuiltDrafter, HeadFeatures, HeadStep
+from disagg_worker.models.layer import BuiltLayer, Layer
+from disagg_worker.models.model import Ends, Model
+from disagg_worker.models.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_LAYERS = 4
+
+
+class BuiltMtp(NamedTuple):
+    # From the embedding and the features, neither of which it uses up, to the layer's input.
+    join: Callable[[Run, Tensor, Tensor], Tensor]
+    layer: BuiltLayer
+    # From the layer's output to the next draft's features, and to the input of the model's head.
+    finish: Callable[[Run, Tensor], tuple[Tensor, Tensor]]
+
+
+@runtime_checkable
+class MtpLayer(Protocol):
+    @property
+    def row_width(self) -> int: ...
+
+    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]: ...
+
+    def build_draft(self, b: Builder, index: int) -> BuiltMtp: ...
+
+
+@dataclass(frozen=True, slots=True)
+class DeepseekMtp:
+    """V3's form. Its `embed_tokens` and `shared_head.head` repeat the model's, and go unread."""
+
+    layer: Layer
+    hidden_size: int
+    norm_epsilon: float
+
+    @property
+    def row_width(self) -> int:
+        return self.layer.row_width + 4 * self.hidden_size
+
+    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
+        return self.layer.caches(index, max_seq_len)
+
+    def build_draft(self, b: Builder, index: int) -> BuiltMtp:
+        name, size = self.layer.name, self.hidden_size
+        embedding_norm, feature_norm, final_norm = (
+            b.norm(f"{name}.{part}", size, self.norm_epsilon)
+            for part in ("enorm", "hnorm", "shared_head.norm")
+        )
+        project = b.linear(Source(f"{name}.eh_proj", (size, 2 * size)))
+
+        def join(run: Run, embedding: Tensor, features: Tensor) -> Tensor:
+            k = run.kernels
+            normed = [k.rms_norm(embedding, embedding_norm), k.rms_norm(features, feature_norm)]
+            return project(run, k.concat(normed))
+
+        def finish(run: Run, x: Tensor) -> tuple[Tensor, Tensor]:
+            normed = run.kernels.rms_norm(x, final_norm)
+            return normed, normed
+
+        return BuiltMtp(join, self.layer.build(b, index), finish)
+
+
+@dataclass(frozen=True, slots=True)
+class Mtp:
+    first_layer: int
+    stack: tuple[MtpLayer, ...]
+    features: HeadFeatures
+
+    @property
+    def row_width(self) -> int:
+        return max(layer.row_width for layer in self.stack) + 2 * self.features.own_width
+
+    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
+        layers = enumerate(self.stack, self.first_layer)
+        return tuple(cache for index, layer in layers for cache in layer.caches(index, max_seq_len))
+
+    def build(self, b: Builder, model: Model) -> BuiltDrafter:
+        steps: list[HeadStep] = []
+        if model.ends:
+            built = [each.build_draft(b, i) for i, each in enumerate(self.stack, self.first_layer)]
+            # A single layer still needs a second pass, which reads its own features.
+            depths = range(len(built)) if len(built) > 1 else (0, 0)
+            steps = [partial(_step, model.ends, built[depth:]) for depth in depths]
+        return partial(self.features.passes, steps)
+
+
+def _step(
+    ends: Ends, layers: Sequence[BuiltMtp], run: Run, features: Tensor
+) -> tuple[Tensor, Tensor]:
+    embedding = ends.embed(run)
+    x, *_ = [each.layer.attend(run, each.join(run, embedding, features)) for each in layers]
+    features, normed = layers[0].finish(run, layers[0].layer.feed(run, x))
+    return features, ends.head(run, run.kernels.select_outputs(normed, run.batch))
+
+
+def describe_mtp(target: Architecture) -> Mtp:
+    if not 1 <= len(target.mtp_layers) <= MAX_LAYERS:
+        raise ConfigError(
+            f"engine.speculation.method: mtp needs from 1 to {MAX_LAYERS} MTP layers, and the "
+            f"model has {len(target.mtp_layers)} (num_nextn_predict_layers); choose another method"
+        )
+    stack = tuple(
+        layer
+        if isinstance(layer, MtpLayer)
+        else DeepseekMtp(layer, target.hidden_size, target.norm_epsilon)
+        for layer in target.mtp_layers
+    )
+    # Several streams are taken as they are before their merge, and one after the final norm.
+    taps = (target.layers - 1,) if target.streams > 1 else ()
+    width = target.streams * target.hidden_size
+    return Mtp(target.layers, stack, HeadFeatures(taps, width, width))

@@ -1,0 +1,57 @@
+"""One step on the leader: the target's pass, verification, and then new drafts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.plan import Chunk, Outcome
+from disagg_worker.runtime.passes import Pass, Passes
+from disagg_worker.speculation.acceptance import acceptance_for
+from disagg_worker.speculation.drafter import Drafter
+from disagg_worker.speculation.neural import NeuralDrafter, draft_programs
+from disagg_worker.speculation.ngram import NgramDrafter
+from disagg_worker.speculation.rows import Outputs
+from disagg_worker.speculation.verifier import Verifier
+
+if TYPE_CHECKING:
+    from disagg_api.spec.speculation import Speculation
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    passes: Passes
+    verifier: Verifier
+    drafter: Drafter | None = None
+    drafter_has_caches: bool = False
+
+    @classmethod
+    def of(cls, passes: Passes, spec: Speculation, layout: KvLayout, max_rows: int) -> Self:
+        drafter: Drafter | None = None
+        if spec.method == "ngram":
+            drafter = NgramDrafter(spec.ngram)
+        elif spec.has_caches:
+            drafter = NeuralDrafter(
+                passes=passes,
+                programs=draft_programs(spec, layout.layers - layout.target_layers),
+                looks_ahead=spec.looks_ahead,
+                max_rows=max_rows,
+                keeps_probabilities=spec.acceptance == "rejection",
+            )
+        return cls(passes, Verifier(acceptance_for(spec)), drafter, spec.has_caches)
+
+    def is_plain(self, chunks: Sequence[Chunk]) -> bool:
+        """Whether the target's pass and a device's own sampler are the whole step. Then `finish`
+        touches neither the passes nor a request's notes, and may run on any thread."""
+        return not self.drafter_has_caches and not any(c.drafts or c.propose for c in chunks)
+
+    def finish(self, chunks: Sequence[Chunk], launched: Pass) -> list[Outcome]:
+        """Waits for the target's pass over these chunks, and does the rest of the step."""
+        outputs = Outputs(launched, on_device=self.passes.asynchronous)
+        outcomes = self.verifier.outcomes(chunks, outputs)
+        if self.drafter is None or self.is_plain(chunks):
+            return outcomes
+        drafts = self.drafter.propose(chunks, outcomes)
+        return [outcome._replace(drafts=new) for outcome, new in zip(outcomes, drafts, strict=True)]
