@@ -4,7 +4,6 @@ It is written with numpy alone. The window and the ratios are the real ones, so 
 tokens pass every boundary, and the indexer starts to leave rows out after `4 * index_topk`.
 """
 
-
 import json
 from pathlib import Path
 

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from disagg_worker.kernels.batch import Batch
     from disagg_worker.kernels.interface import Cache, Norm, Rope
 
-MAX_STREAMS = 8
+STREAM_COUNTS = (2, 4)
 MAX_ROW_WIDTH = 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class HyperConnection:
-    """A row's gates are `(normalized row @ weight.T) * scales + bias`, all in float32.
+    """A row's gates are `(normalized row @ weight.T) * scale + bias`, all in float32.
 
     The first `streams` gates say how much of each stream is read: `sigmoid + epsilon`. Any more
     are for writing back. The next `streams` weigh the sublayer's result: `2 * sigmoid`. The rest
@@ -34,11 +34,21 @@ class HyperConnection:
 
     streams: int
     weight: Tensor  # [gate, streams * width]
-    scales: Tensor  # [gate]
+    scales: Tensor  # one for each kind of gate
     bias: Tensor  # [gate]
     norm_epsilon: float
     epsilon: float
     rounds: int
+
+    def check(self, width: int) -> None:
+        """Raises ValueError unless it is for rows of that width."""
+        count = self.streams
+        shapes = (self.weight.shape, self.scales.shape, self.bias.shape)
+        reads, writes = (
+            ((n, width), (k,), (n,)) for n, k in ((count, 1), (count * (2 + count), 3))
+        )
+        if count not in STREAM_COUNTS or width % count or shapes not in (reads, writes):
+            raise ValueError(f"the hyper-connection is not for {count} streams in {width} features")
 
 
 class Gates(Protocol):
@@ -64,14 +74,37 @@ class Compressor:
     def overlaps(self) -> bool:
         return self.tail.data.shape[-1] == 4 * self.rows.data.shape[-1]
 
+    def check(self, width: int) -> None:
+        """Raises ValueError unless it is for tokens that bring so many features."""
+        groups, retention = 2 if self.overlaps else 1, self.tail.retention
+        block_rows, row_width = self.rows.data.shape[3:]
+        tail = (1, 1, block_rows * self.ratio, 2 * groups * row_width)
+        if (self.tail.data.shape[1:], tail[3], self.bias.shape) != (
+            tail,
+            width,
+            (self.ratio, width // 2),
+        ):
+            raise ValueError(f"the compressor is not for {width} features")
+        if retention.chunked or (retention.window or groups * self.ratio) < groups * self.ratio:
+            raise ValueError("the tail forgets tokens that are still to be pooled")
+
+
+def check_rows(cache: Cache, rope: Rope) -> None:
+    """Raises ValueError unless `cache` can hold window rows or pooled rows."""
+    _, parts, heads, _, width = cache.data.shape
+    if (parts, heads, cache.scales) != (1, 1, None) or not cache.data[:1].is_contiguous():
+        raise ValueError("the cache must be a slot of one part and one head, without scales")
+    if width % 2 or not 2 * rope.cos.shape[1] <= width <= MAX_ROW_WIDTH:
+        raise ValueError(f"a row must be of even width, from its rope's to {MAX_ROW_WIDTH}")
+
 
 class Selection(Protocol):
     """For each row, the pooled rows that it attends to, in the back end's own form."""
 
 
 class CompressedKernels(Protocol):
-    """Caches have one part, one head and no scales. A token at position p sees the first
-    `(p + 1) // ratio` pooled rows. Whatever takes a batch takes its OWN rows."""
+    """A token at position p sees the first `(p + 1) // ratio` pooled rows. Whatever takes a batch
+    takes its OWN rows."""
 
     def gates(self, streams: Tensor, connection: HyperConnection) -> Gates: ...
 

@@ -43,7 +43,9 @@ class ReferenceCompressed:
     def gates(self, streams: Tensor, connection: HyperConnection) -> Gates:
         count, epsilon = connection.streams, connection.epsilon
         normalized = _normalize(streams.double(), connection.norm_epsilon)
-        gates = normalized @ connection.weight.double().T * connection.scales + connection.bias
+        kinds = (torch.arange(len(connection.bias), device=streams.device) // count).clamp(max=2)
+        products = normalized @ connection.weight.double().T
+        gates = products * connection.scales[kinds] + connection.bias
         read, write, mix = gates.tensor_split([count, 2 * count], dim=1)
         mix = mix.unflatten(1, (mix.shape[1] // count, count)).softmax(2) + epsilon
         for done in range(connection.rounds):
@@ -84,7 +86,7 @@ class ReferenceCompressed:
         batch: Batch,
         *,
         count: int,
-    ) -> Selection:
+    ) -> list[Tensor]:
         heads = queries.double().unflatten(1, (weights.shape[1], -1))
         selection = []
         for token in _tokens(batch):

@@ -1,0 +1,172 @@
+"""DeepSeek-V4's attention: a window of recent tokens and, in most layers, pooled rows of the rest.
+
+A cached row serves all heads, so every rank of a stage computes the caches and the indexer whole,
+and only the query heads are divided.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from disagg_worker.core.layout import CacheSpec, Retention
+from disagg_worker.kernels.compressed import Compressor, Selection
+from disagg_worker.kernels.interface import Rope
+from disagg_worker.models.builder import Builder, Source
+from disagg_worker.models.rope import Rotation
+from disagg_worker.models.run import Run, Sublayer
+from disagg_worker.models.sharding import own_heads, scaled
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pooling:
+    """A `Compressor`'s sizes. `cache` names its rows among the layer's caches."""
+
+    cache: str
+    hidden_size: int
+    width: int
+    ratio: int
+    overlaps: bool
+    norm_epsilon: float
+
+    @property
+    def groups(self) -> int:
+        return 2 if self.overlaps else 1
+
+    @property
+    def tail_width(self) -> int:
+        return 2 * self.groups * self.width
+
+    def caches(self, layer: int, window: int) -> tuple[CacheSpec, ...]:
+        # A block is kept or dropped whole, so a shorter retention would save next to nothing.
+        recent = Retention(max(window, self.groups * self.ratio))
+        tail = CacheSpec(
+            layer=layer,
+            name=f"{self.cache} tail",
+            parts=1,
+            width=self.tail_width,
+            retention=recent,
+            dtype="float32",
+        )
+        rows = CacheSpec(
+            layer=layer, name=self.cache, parts=1, width=self.width, tokens_per_row=self.ratio
+        )
+        return rows, tail
+
+    def build(
+        self, b: Builder, name: str, layer: int, rope: Rope
+    ) -> Callable[[Run, Tensor], Compressor]:
+        shape = (self.groups * self.width, self.hidden_size)
+        project = b.linear(Source(f"{name}.wkv", shape), Source(f"{name}.wgate", shape))
+        bias = b.tensor(f"{name}.ape", (self.ratio, shape[0]))
+        norm = b.norm(f"{name}.norm", self.width, self.norm_epsilon)
+
+        def compress(run: Run, x: Tensor) -> Compressor:
+            tail, rows = run.cache(layer, f"{self.cache} tail"), run.cache(layer, self.cache)
+            compressor = Compressor(ratio=self.ratio, bias=bias, norm=norm, tail=tail, rows=rows)
+            run.kernels.compressed.compress(project(run, x), compressor, rope, run.batch)
+            return compressor
+
+        return compress
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Indexer:
+    keys: Pooling
+    heads: int
+    query_rank: int
+    count: int
+
+    def build(
+        self, b: Builder, name: str, layer: int, rope: Rope
+    ) -> Callable[[Run, Tensor, Tensor], Selection]:
+        """The model also scales all scores by a constant, which changes no pick."""
+        compress = self.keys.build(b, f"{name}.compressor", layer, rope)
+        expand = b.linear(Source(f"{name}.wq_b", (self.heads * self.keys.width, self.query_rank)))
+        weigh = b.linear(Source(f"{name}.weights_proj", (self.heads, self.keys.hidden_size)))
+
+        def select(run: Run, x: Tensor, query: Tensor) -> Selection:
+            queries, weights, keys = expand(run, query), weigh(run, x), compress(run, x)
+            return run.kernels.compressed.select(
+                queries, weights, keys, rope, run.batch, count=self.count
+            )
+
+        return select
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CompressedAttention:
+    hidden_size: int
+    heads: int
+    width: int
+    query_rank: int
+    # Each group of heads is narrowed to `output_rank` features before they are all mixed.
+    output_groups: int
+    output_rank: int
+    window: int
+    rotation: Rotation
+    norm_epsilon: float
+    pooling: Pooling | None = None
+    indexer: Indexer | None = None
+
+    @property
+    def row_width(self) -> int:
+        inner = 3 * self.query_rank + 2 * self.width + self.output_groups * self.output_rank
+        if indexer := self.indexer:
+            inner += indexer.heads * (indexer.keys.width + 1) + indexer.count
+        return inner + 2 * self.heads * self.width + sum(p.tail_width for p in self._poolings)
+
+    @property
+    def _poolings(self) -> list[Pooling]:
+        return [p for p in (self.pooling, self.indexer.keys if self.indexer else None) if p]
+
+    def caches(self, layer: int) -> tuple[CacheSpec, ...]:
+        window = CacheSpec(layer=layer, parts=1, width=self.width, retention=Retention(self.window))
+        return window, *(c for each in self._poolings for c in each.caches(layer, self.window))
+
+    def build(self, b: Builder, name: str, layer: int) -> Sublayer:
+        rank, width, epsilon = self.query_rank, self.width, self.norm_epsilon
+        groups = own_heads(b.shard, self.output_groups, "o_groups")
+        heads = scaled(groups, self.heads // self.output_groups)
+        narrow = b.linear(
+            Source(f"{name}.wq_a", (rank, self.hidden_size)),
+            Source(f"{name}.wkv", (width, self.hidden_size)),
+        )
+        query_norm = b.norm(f"{name}.q_norm", rank, epsilon)
+        row_norm = b.norm(f"{name}.kv_norm", width, epsilon)
+        expand = b.linear(Source(f"{name}.wq_b", (self.heads * width, rank), scaled(heads, width)))
+        sinks = b.tensor(f"{name}.attn_sink", (self.heads,), rows=heads)
+        rope = b.rope(self.rotation)
+        compress = self.pooling and self.pooling.build(b, f"{name}.compressor", layer, rope)
+        select = self.indexer and self.indexer.build(b, f"{name}.indexer", layer, rope)
+        output = self._build_output(b, name, groups)
+
+        def attend(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
+            k, window, both = run.kernels, run.cache(layer), narrow(run, x)
+            query = k.rms_norm(k.columns(both, 0, rank), query_norm)
+            rows = k.columns(both, rank, rank + width)
+            k.compressed.cache_rows(rows, row_norm, rope, window, run.batch)
+            attended = k.compressed.attend(
+                expand(run, query),
+                sinks,
+                window,
+                rope,
+                run.batch,
+                norm_epsilon=epsilon,
+                pooled=compress(run, x) if compress else None,
+                selection=select(run, x, query) if select else None,
+            )
+            return output(run, attended, add)
+
+        return lambda run, x, add: run.attend(attend, x, add, self.hidden_size)
+
+    def _build_output(self, b: Builder, name: str, groups: range) -> Sublayer:
+        inner, own = self.output_groups * self.output_rank, scaled(groups, self.output_rank)
+        group_width = self.heads * self.width // self.output_groups
+        narrow = b.heads(Source(f"{name}.wo_a", (inner, group_width), own), len(groups))
+        mix = b.linear(Source(f"{name}.wo_b", (self.hidden_size, inner), columns=own))
+        return lambda run, x, add: mix(run, run.kernels.head_linear(x, narrow), add)

@@ -1,0 +1,116 @@
+"""DeepSeek-V4's layers, whose sublayers read and write several residual streams."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from disagg_worker.core.layout import CacheSpec
+from disagg_worker.kernels.compressed import HyperConnection
+from disagg_worker.models.builder import Builder, Source
+from disagg_worker.models.deepseek_v4_attention import CompressedAttention
+from disagg_worker.models.experts import Mixture
+from disagg_worker.models.layer import BuiltLayer
+from disagg_worker.models.mtp import BuiltMtp
+from disagg_worker.models.run import Run, Sublayer, Transform
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Streams:
+    """The sizes of every `HyperConnection` in a model."""
+
+    count: int
+    hidden_size: int
+    norm_epsilon: float
+    epsilon: float
+    rounds: int
+
+    def build(self, b: Builder, prefix: str = "") -> Transform:
+        """The merge that follows the last layer."""
+        connection = self._connection(b, f"{prefix}hc_head", self.count, scales=1)
+
+        def merge(run: Run, x: Tensor) -> Tensor:
+            k = run.kernels.compressed
+            return k.read_streams(x, k.gates(x, connection))
+
+        return merge
+
+    def around(self, b: Builder, layer: str, part: str, sublayer: Sublayer) -> Transform:
+        gates = self.count * (2 + self.count)
+        connection = self._connection(b, f"{layer}.hc_{part}", gates, scales=3)
+        norm = b.norm(f"{layer}.{part}_norm", self.hidden_size, self.norm_epsilon)
+
+        def update(run: Run, x: Tensor) -> Tensor:
+            k = run.kernels.compressed
+            gates = k.gates(x, connection)
+            result = sublayer(run, run.kernels.rms_norm(k.read_streams(x, gates), norm), None)
+            return k.write_streams(x, gates, result)
+
+        return update
+
+    def _connection(self, b: Builder, name: str, gates: int, scales: int) -> HyperConnection:
+        return HyperConnection(
+            streams=self.count,
+            weight=b.tensor(f"{name}_fn", (gates, self.count * self.hidden_size)),
+            scales=b.tensor(f"{name}_scale", (scales,)),
+            bias=b.tensor(f"{name}_base", (gates,)),
+            norm_epsilon=self.norm_epsilon,
+            epsilon=self.epsilon,
+            rounds=self.rounds,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamLayer:
+    name: str
+    streams: Streams
+    attention: CompressedAttention
+    mixture: Mixture
+
+    @property
+    def row_width(self) -> int:
+        residual = (2 * self.streams.count + 3) * self.streams.hidden_size
+        return residual + self.attention.row_width + self.mixture.row_width
+
+    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
+        return self.attention.caches(index)
+
+    def build(self, b: Builder, index: int) -> BuiltLayer:
+        attention = self.attention.build(b, f"{self.name}.attn", index)
+        mixture = self.mixture.build(b, f"{self.name}.ffn")
+        return BuiltLayer(
+            self.streams.around(b, self.name, "attn", attention),
+            self.streams.around(b, self.name, "ffn", mixture),
+            reads_tokens=self.mixture.routing.by_token is not None,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamMtpLayer(StreamLayer):
+    """Its features are the streams before their merge, and each joins the embedding by itself."""
+
+    def build_draft(self, b: Builder, index: int) -> BuiltMtp:
+        name, streams, size = self.name, self.streams, self.streams.hidden_size
+        embedding_norm, feature_norm, final_norm = (
+            b.norm(f"{name}.{part}", size, streams.norm_epsilon)
+            for part in ("enorm", "hnorm", "norm")
+        )
+        from_embedding, from_features = (
+            b.linear(Source(f"{name}.{part}", (size, size))) for part in ("e_proj", "h_proj")
+        )
+        merge = streams.build(b, f"{name}.")
+
+        def join(run: Run, embedding: Tensor, features: Tensor) -> Tensor:
+            k = run.kernels
+            term = from_embedding(run, k.rms_norm(embedding, embedding_norm))
+            parts = (k.columns(features, i * size, (i + 1) * size) for i in range(streams.count))
+            normed = (k.rms_norm(part, feature_norm) for part in parts)
+            return k.concat([k.add(from_features(run, part), term) for part in normed])
+
+        def finish(run: Run, x: Tensor) -> tuple[Tensor, Tensor]:
+            return x, run.kernels.rms_norm(merge(run, x), final_norm)
+
+        return BuiltMtp(join, self.build(b, index), finish)
