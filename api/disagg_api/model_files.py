@@ -36,6 +36,7 @@ _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
+    "tiktoken.model",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -43,6 +44,10 @@ _SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
+_DRAFTER_FIELDS = {
+    "model.name": "engine.speculation.model",
+    "model.revision": "engine.speculation.revision",
+}
 _TOKEN_FIX = "set HF_TOKEN to a token that may read it"
 
 Progress = Callable[[str], None]
@@ -67,6 +72,17 @@ def fetch(
             "permissions and the free space (HF_HOME moves the hub's cache)"
         ) from error
     return folder
+
+
+def fetch_drafter(
+    name: str, revision: str | None, *, weights: bool, progress: Progress | None = None
+) -> Path:
+    """Like `fetch`, but errors name the drafter's fields."""
+    try:
+        return fetch(name, revision, weights=weights, progress=progress)
+    except ConfigError as error:
+        field, colon, rest = str(error).partition(":")
+        raise ConfigError(f"{_DRAFTER_FIELDS.get(field, field)}{colon}{rest}") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

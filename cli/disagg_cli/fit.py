@@ -1,26 +1,124 @@
 """Whether a model fits in a worker's memory, by the arithmetic that the worker itself uses."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from disagg_api.model_files import format_bytes
+from disagg_api.errors import ConfigError
+from disagg_api.model_files import fetch_drafter, format_bytes
 from disagg_api.spec import ROLES, RoleName, Spec
+from disagg_api.spec.speculation import Speculation
+from disagg_worker.core.topology import Shard
+from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.capacity import Capacity
+from disagg_worker.runtime.layouts import describe_layout
 from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.runtime.sizing import estimate
+from disagg_worker.runtime.sizing import Sizing, estimate
+
+# Besides the longest request, the report counts how many of this length fit.
+TYPICAL_TOKENS = 4096
+# Enough for any model, where only the layout is to be checked.
+_ANY_MEMORY_BYTES = 1 << 50
+
+FindDrafter = Callable[[str, str | None], Path | None]
+_FROM_ANYWHERE = partial(fetch_drafter, weights=False)
 
 
 def describe_fit(
-    spec: Spec, role: RoleName, config: Path, memory_bytes: int, neighbours: int
+    spec: Spec,
+    role: RoleName,
+    config: Path,
+    memory_bytes: int | None,
+    neighbours: int,
+    find_drafter: FindDrafter = _FROM_ANYWHERE,
 ) -> list[str]:
-    """A summary, then any default that had to shrink. Raises ConfigError if it does not fit."""
-    sizing = estimate(RuntimeSettings.from_spec(spec, role, neighbours), config, memory_bytes)
-    summary = (
-        f"fits in {format_bytes(memory_bytes / neighbours)} a worker: "
-        f"weights {format_bytes(sizing.weight_bytes)} ({sizing.dtype}), "
-        f"KV pool {format_bytes(sizing.pool_bytes)} ({sizing.pool_tokens} tokens), "
-        f"running {format_bytes(sizing.working_bytes)}; "
-        f"requests of up to {sizing.max_seq_len} tokens"
+    """A summary, then any default that had to change. Raises ConfigError if it cannot run.
+
+    Without `memory_bytes` it says what does not depend on that."""
+    settings = RuntimeSettings.from_spec(spec, role, neighbours)
+    drafts, configs, lines = settings.speculation, [config], []
+    if drafts.model and (found := find_drafter(drafts.model, drafts.revision)):
+        configs.append(found)
+    elif drafts.model:
+        settings = replace(settings, speculation=Speculation.model_validate({}))
+        lines.append(f"this is without the drafter: {drafts.model!r} has no config on this machine")
+    blueprint = Blueprint.read(settings.speculation, *configs)
+    try:
+        sizing = estimate(
+            settings, blueprint, _ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
+        )
+    except ConfigError as error:
+        separator = "." if str(error).startswith("parallel:") else ": "
+        raise ConfigError(f"{role}{separator}{error}") from None
+    if memory_bytes is None:
+        lines += ["the fit in memory was not checked: give its GPU's memory with --memory"]
+    else:
+        lines += [_requests(settings, sizing)]
+        lines.insert(0, _memory(settings, sizing, memory_bytes))
+    return [f"{role}: {line}" for line in (_model(settings, sizing), *lines, *sizing.notes)]
+
+
+def _model(settings: RuntimeSettings, sizing: Sizing) -> str:
+    blueprint, topology = sizing.blueprint, settings.shard.topology
+    whole = blueprint.tally(Shard(), sizing.dtype).parameters
+    own = replace(blueprint, drafter=None).tally(Shard(), sizing.dtype).parameters
+    drafter = f" and {_format_count(whole - own)} to draft" if blueprint.drafter else ""
+    layout = f" on {topology.ranks} ranks ({describe_layout(topology)})" * (topology.ranks > 1)
+    weights = " to ".join(_extremes(stage.weight_bytes for stage in sizing.stages))
+    token_bytes = " to ".join(_extremes(_token_bytes(sizing)))
+    return (
+        f"{_format_count(own)} parameters{drafter}{layout}; each {_unit(settings)} holds "
+        f"{weights} of weights ({sizing.precision}) and {token_bytes} of KV a token "
+        f"({sizing.kv_dtype})"
     )
-    return [f"{role}: {line}" for line in (summary, *sizing.notes)]
+
+
+def _token_bytes(sizing: Sizing) -> Iterator[float]:
+    """What a long request grows by, so windows count only if there is nothing else."""
+    return (stage.block_bytes[0] / sizing.layout.block_tokens for stage in sizing.stages)
+
+
+def _memory(settings: RuntimeSettings, sizing: Sizing, memory_bytes: int) -> str:
+    counts, longest = sizing.block_counts, sizing.max_seq_len
+    stage = max(sizing.stages, key=lambda each: each.weight_bytes + each.pool_bytes(counts))
+    return (
+        f"fits in {format_bytes(memory_bytes / settings.neighbours)} a {_unit(settings)}: "
+        f"weights {format_bytes(stage.weight_bytes)}, "
+        f"KV pool {format_bytes(stage.pool_bytes(counts))}, "
+        f"running {format_bytes(stage.working_bytes(longest))}"
+    )
+
+
+def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
+    capacity, longest = Capacity(settings, sizing.layout), sizing.max_seq_len
+
+    def held(tokens: int) -> int:
+        return capacity.requests(sizing.block_counts, tokens)
+
+    typical = f", or {held(TYPICAL_TOKENS)} of {TYPICAL_TOKENS}" * (longest > TYPICAL_TOKENS)
+    return (
+        f"the KV pool holds {sizing.pool_tokens} tokens: {held(longest)} "
+        f"request{'s' * (held(longest) != 1)} of up to {longest} tokens{typical}"
+    )
+
+
+def _unit(settings: RuntimeSettings) -> str:
+    if settings.device == "cuda":
+        return "GPU"
+    return "rank" if settings.shard.topology.ranks > 1 else "worker"
+
+
+def _extremes(sizes: Iterator[float]) -> list[str]:
+    ordered = sorted(sizes)
+    return list(dict.fromkeys(map(format_bytes, (ordered[0], ordered[-1]))))
+
+
+def _format_count(count: int) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if count >= size:
+            return f"{count / size:.4g}{unit}"
+    return str(count)
 
 
 def roles_in_use(spec: Spec) -> list[RoleName]:
@@ -29,3 +127,7 @@ def roles_in_use(spec: Spec) -> list[RoleName]:
 
 def worker_count(spec: Spec) -> int:
     return sum(spec.role(role).replicas for role in ROLES)
+
+
+def rank_count(spec: Spec) -> int:
+    return sum(spec.role(role).replicas * spec.role(role).parallel.ranks for role in ROLES)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -38,11 +39,11 @@ def test_a_config_alone_is_enough_to_check_the_fit(disagg, spec_file, model, hub
     file = spec_file(name, decode={"engine": {"kvCache": {"maxTokens": 8192}}})
     result = disagg("check", "-f", file, "--memory=2GiB", *arguments)
     assert result.exit_code == 0
-    prefill, decode = result.stdout.splitlines()[1:]
     # 2 layers of keys and values, for 2 heads of 16 float32 numbers: 512 bytes a token.
-    assert "KV pool 16 MiB (32768 tokens)" in prefill
-    assert "KV pool 4 MiB (8192 tokens)" in decode
-    assert decode.startswith("decode: fits in 2 GiB")
+    assert "512 B of KV a token" in result.stdout
+    assert re.search("prefill: fits in 2 GiB a worker: .*KV pool 16 MiB", result.stdout)
+    assert re.search("decode: fits in 2 GiB a worker: .*KV pool 4 MiB", result.stdout)
+    assert "decode: the KV pool holds 8192 tokens: 2 requests of up to 4096" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -69,9 +70,28 @@ def test_a_name_that_a_cluster_would_refuse_is_refused(disagg, spec_file, model)
     assert "metadata.name: " in result.stderr
 
 
-def test_a_setting_beyond_this_release_is_only_a_warning(disagg, spec_file, model):
+def test_without_a_gpus_memory_it_still_says_what_each_holds(disagg, spec_file, model):
     result = disagg("check", "-f", spec_file(model, decode={"parallel": {"tensor": 4}}))
     assert result.exit_code == 0
-    assert "spec.decode.parallel" in result.stderr
+    assert "parameters on 4 ranks (tensor 4); each GPU holds " in result.stdout
+    # Each of 4 ranks has one of the 2 KV heads.
+    assert "and 256 B of KV a token (float32)" in result.stdout
     assert f"decode: the {NOT_CHECKED}" in result.stdout
     assert "prefill: fits" in result.stdout
+
+
+def test_an_impossible_layout_is_refused_with_those_that_work(disagg, spec_file, model):
+    result = disagg("check", "-f", spec_file(model, decode={"parallel": {"tensor": 3}}))
+    assert result.exit_code == 2
+    assert "decode.parallel: tensor 3 is impossible: " in result.stderr
+    assert "these work: tensor 1, 2, 4" in result.stderr
+
+
+def test_a_drafter_is_counted_or_said_to_be_left_out(disagg, spec_file, model):
+    file = spec_file(model, engine={"speculation": {"method": "draft", "model": "owner/small"}})
+    assert "this is without the drafter" in disagg("check", "-f", file).stdout
+    counted = disagg("check", "-f", file, "--draft-config", model / "config.json").stdout
+    assert "to draft; each worker holds " in counted
+    assert "1 KiB of KV a token" in counted
+    missing = disagg("check", "-f", file, "--fetch")
+    assert "engine.speculation.model: cannot download 'owner/small'" in missing.stderr

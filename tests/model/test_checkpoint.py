@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from disagg_api.errors import ConfigError
+from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
 from tests.model.harness import edit_config, runner_for, settings_for
 from tests.support.models import tiny_model
@@ -49,8 +50,8 @@ def refusal(folder):
         ({"architectures": ["GPT2LMHeadModel"]}, "architectures is ['GPT2LMHeadModel']; use a"),
         ({"architectures": None}, "architectures is missing"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'; use a model with one of: silu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is {'quant_m"),
-        ({"quantization": {"bits": 4}}, "quantized checkpoints are not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'; use a"),
+        ({"quantization": {"bits": 4}}, "quantization.quant_method is missing"),
         ({"dtype": "float8_e4m3fn"}, "dtype is 'float8_e4m3fn'"),
         ({"dtype": None, "torch_dtype": "int8"}, "torch_dtype is 'int8'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
@@ -89,11 +90,6 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, wo
     assert words in refusal(edit_config(folder, **changes))
 
 
-def test_a_quantization_config_beside_the_config_is_refused(folder):
-    (folder / "hf_quant_config.json").write_text("{}")
-    assert "hf_quant_config.json exists; quantized" in refusal(folder)
-
-
 def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(folder):
     (folder / "model.safetensors").unlink()
     assert "hidden_act" in refusal(edit_config(folder, hidden_act="gelu"))
@@ -106,7 +102,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_looked_for(folde
         ({"lm_head.weight": None}, "tensor 'lm_head.weight' is missing"),
         ({"score.weight": np.ones(2, np.float32)}, "'score.weight' is not part of the model"),
         ({DOWN: np.ones((96, 64), np.float32)}, f"'{DOWN}' is [96, 64], not [64, 96]"),
-        ({DOWN: np.ones((64, 96), np.int8)}, f"'{DOWN}' is I8; use an unquantized checkpoint"),
+        ({DOWN: np.ones((64, 96), np.int8)}, f"'{DOWN}' is I8, as in NVFP4, but no config says"),
         ({DOWN: np.full((64, 96), np.nan, np.float32)}, "logits that are not finite"),
     ],
     ids=["missing", "no head", "extra", "misshapen", "quantized", "not finite"],
@@ -143,7 +139,7 @@ def test_a_file_cut_short_while_it_loads_is_named(folder):
             (folder / "model.safetensors").write_bytes(b"")
 
     with pytest.raises(ConfigError, match="truncated, within tensor"):
-        load(settings_for(folder), truncate)
+        load(settings_for(folder), truncate, Alone())
 
 
 def test_a_missing_or_doubled_shard_is_named(folder):
@@ -202,7 +198,7 @@ def test_the_fingerprint_tells_apart_one_weight_the_config_and_each_precision(fo
 
 def test_loading_reports_progress_and_lets_go_of_the_files(folder):
     lines = []
-    runner = load(settings_for(folder), lines.append)
+    runner = load(settings_for(folder), lines.append, Alone())
     assert lines[-2:] == ["loading weights: 371 KiB of 371 KiB", "warming up"]
     process = psutil.Process()
     held = [item.path for item in (*process.memory_maps(), *process.open_files())]

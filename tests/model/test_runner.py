@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.sampler import sample
 from tests.model.harness import (
     BACK_ENDS,
     GREEDY,
     logits_at,
     logits_in_random_batches,
+    logits_of,
     random_tokens,
     runner_for,
 )
@@ -23,8 +25,12 @@ from tests.support.models import SMALL_VOCABULARY, tiny_model
 TOKENS = random_tokens(40, SMALL_VOCABULARY)
 
 
+def run(runner, chunks):
+    return runner.launch(Program.TARGET, chunks).tokens()
+
+
 def block(runner, index):
-    size = runner.layout.block_bytes
+    (size,) = runner.layout.ranks[0].block_bytes
     return runner.pool_bytes[index * size : (index + 1) * size]
 
 
@@ -45,11 +51,11 @@ def test_logits_are_bit_identical_whatever_the_batch_chunks_blocks_and_threads(
 
 def test_blocks_copied_between_pools_continue_a_sequence_exactly(folder):
     prefill, decode = runner_for(folder, kernels="cpu"), runner_for(folder, kernels="cpu")
-    assert len(decode.pool_bytes) == decode.block_count * decode.layout.block_bytes
-    assert prefill.run([Chunk(TOKENS[:-1], 0, [5, 2, 9])]) == [None]
+    assert len(decode.pool_bytes) == decode.block_counts[0] * len(block(decode, 0))
+    assert run(prefill, [Chunk(TOKENS[:-1], 0, [[5, 2, 9]])]) == []
     for source, target in [(5, 1), (2, 7), (9, 3)]:
         block(decode, target)[:] = block(prefill, source)
-    found = decode.logits([Chunk(TOKENS[-1:], 39, [1, 7, 3], GREEDY)])
+    found = logits_of(decode, [Chunk(TOKENS[-1:], 39, [[1, 7, 3]], GREEDY)])
     np.testing.assert_array_equal(found, logits_at(prefill, TOKENS, [40]))
 
 
@@ -58,33 +64,33 @@ def test_each_chunk_gets_the_draw_for_its_own_end_and_bans(folder):
     short, long = logits_at(runner, TOKENS, [10, 40])
     best, second = np.argsort(-short)[:2].tolist()
     chunks = [
-        Chunk(TOKENS[:10], 0, [0], GREEDY),
-        Chunk(TOKENS[:10], 0, [1]),
-        Chunk(TOKENS, 0, [2, 3, 4], warm),
-        Chunk(TOKENS[:10], 0, [5], GREEDY, banned_tokens=[best]),
+        Chunk(TOKENS[:10], 0, [[0]], GREEDY),
+        Chunk(TOKENS[:10], 0, [[1]]),
+        Chunk(TOKENS, 0, [[2, 3, 4]], warm),
+        Chunk(TOKENS[:10], 0, [[5]], GREEDY, banned_tokens=[best]),
     ]
     with ThreadPoolExecutor(1) as thread:
-        tokens = thread.submit(runner.run, chunks).result()
-    assert tokens == [best, None, sample(long, warm, 40), second]
-    assert runner.run([]) == []
+        tokens = thread.submit(run, runner, chunks).result()
+    assert tokens == [best, sample(long, warm, 40), second]
+    assert run(runner, []) == []
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 def test_poisoned_kv_fails_its_own_row_and_neither_neighbours_nor_the_next_owner(folder, kernels):
     runner = runner_for(folder, kernels=kernels)
-    healthy = Chunk(TOKENS[:5], 0, [3], GREEDY)
-    [expected] = runner.run([healthy])
-    block(runner, 1)[:] = b"\xff" * runner.layout.block_bytes
-    assert runner.run([Chunk(TOKENS[:1], 16, [1, 2], GREEDY), healthy]) == [None, expected]
-    assert runner.run([replace(healthy, blocks=[1])]) == [expected]
+    healthy = Chunk(TOKENS[:5], 0, [[3]], GREEDY)
+    [expected] = run(runner, [healthy])
+    block(runner, 1)[:] = b"\xff" * len(block(runner, 1))
+    assert run(runner, [Chunk(TOKENS[:1], 16, [[1, 2]], GREEDY), healthy]) == [None, expected]
+    assert run(runner, [replace(healthy, tables=[[1]])]) == [expected]
 
 
 def test_a_failed_allocation_is_a_memory_error_and_other_failures_are_not(folder):
-    runner, step = runner_for(folder), [Chunk(TOKENS[:1], 0, [0], GREEDY)]
+    runner, step = runner_for(folder), [Chunk(TOKENS[:1], 0, [[0]], GREEDY)]
     with pytest.raises(MemoryError):
-        replace(runner, forward=lambda batch: torch.empty(1 << 58)).run(step)
+        run(replace(runner, forwards={Program.TARGET: lambda batch: torch.empty(1 << 58)}), step)
     with pytest.raises(RuntimeError):
-        replace(runner, forward=lambda batch: torch.ones(2) @ torch.ones(3)).run(step)
+        run(replace(runner, forwards={Program.TARGET: lambda batch: torch.ones(2).view(3)}), step)
 
 
 def test_the_pool_takes_no_memory_until_it_is_written(folder):

@@ -9,12 +9,19 @@ import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
+from disagg_api.spec.speculation import Speculation
+from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.capacity import Capacity
 from disagg_worker.runtime.memory import machine_memory_bytes
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import estimate
 from tests.model.harness import edit_config, runner_for, settings_for
+from tests.support.deepseek_v4 import tiny_v4
+from tests.support.families import tiny_config
 
 GIB = 1 << 30
+SINGLE = Topology()
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "torch_dtype": "bfloat16",
@@ -28,21 +35,30 @@ LLAMA_8B = {
 }
 
 
+def sized(path, memory_gib, topology=SINGLE, **changes):
+    settings = settings_for("any", shard=Shard(topology), **changes)
+    return estimate(settings, Blueprint.read(settings.speculation, path), int(memory_gib * GIB))
+
+
+def requests_of(tokens, sizing):
+    return Capacity(settings_for("any"), sizing.layout).requests(sizing.block_counts, tokens)
+
+
 @pytest.fixture
 def size(tmp_path):
     def size(memory_gib, config=(), **settings):
         path = tmp_path / "llama-8b.json"
         path.write_text(json.dumps(LLAMA_8B | dict(config)))
-        return estimate(settings_for("any", **settings), path, int(memory_gib * GIB))
+        return sized(path, memory_gib, **settings)
 
     return size
 
 
 def test_a_config_alone_gives_the_parameters_and_bytes_of_llama_8b(size):
     sizing = size(64)
-    assert sizing.parameters == 8_030_261_248
-    assert sizing.weight_bytes == 2 * sizing.parameters
-    assert sizing.layout.token_bytes == 128 << 10
+    assert sizing.blueprint.tally(Shard(), "bfloat16").parameters == 8_030_261_248
+    # The weights of its 65 norms are kept in float32.
+    assert sizing.weight_bytes == 2 * (8_030_261_248 + 65 * 4096)
     assert (sizing.pool_tokens, sizing.pool_bytes, sizing.notes) == (131072, 16 * GIB, ())
 
 
@@ -60,7 +76,7 @@ def test_the_pool_and_the_longest_sequence_follow_the_spec(
     size, settings, pool_tokens, max_seq_len, requests
 ):
     sizing = size(64, **settings)
-    found = (sizing.pool_tokens, sizing.max_seq_len, sizing.longest_requests)
+    found = (sizing.pool_tokens, sizing.max_seq_len, requests_of(max_seq_len, sizing))
     assert found == (pool_tokens, max_seq_len, requests)
 
 
@@ -68,14 +84,14 @@ def test_the_pool_and_the_longest_sequence_follow_the_spec(
 def test_defaults_shrink_to_their_fraction_of_what_is_left_and_say_so(size, fraction):
     sizing = size(20, kv_memory_fraction=fraction)
     allowed = fraction * (20 * GIB - sizing.weight_bytes - sizing.working_bytes)
-    assert allowed - sizing.layout.block_bytes < sizing.pool_bytes <= allowed
+    assert allowed - 1.01 * 16 * (128 << 10) < sizing.pool_bytes <= allowed
     assert sizing.max_seq_len == sizing.pool_tokens
     assert "smaller than its default of 131072" in sizing.notes[0]
     assert f"engine.maxSeqLen is {sizing.max_seq_len}" in sizing.notes[1]
 
 
 def test_neighbours_share_the_memory_equally(size):
-    assert size(60, neighbours=3).block_count == size(20).block_count < size(60).block_count
+    assert size(60, neighbours=3).block_counts == size(20).block_counts < size(60).block_counts
 
 
 @pytest.mark.parametrize(
@@ -115,9 +131,109 @@ def test_yarn_added_to_a_config_lengthens_the_context(size):
     assert size(64, {"max_position_embeddings": 32768, "rope_scaling": yarn}).max_seq_len == 131072
 
 
+@pytest.mark.parametrize(
+    ("topology", "weights", "token_kib", "owners"),
+    [
+        (Topology(tensor=4), 1 / 4, 32, 1),
+        (Topology(tensor=16), 1 / 16 + 1 / 480, 16, 1),
+        # The first stage has the embedding and the head besides.
+        (Topology(pipeline=2), 0.5654, 64, 1),
+        # Attention is a sixth of the weights, and every rank has all of it.
+        (Topology(tensor=4, attention_data=True), 0.3754, 128, 4),
+    ],
+)
+def test_a_rank_holds_its_part_of_the_weights_and_of_each_token(
+    size, topology, weights, token_kib, owners
+):
+    sizing = size(80, topology=topology, kv_max_tokens=4096)
+    assert sizing.weight_bytes / size(80).weight_bytes == pytest.approx(weights, rel=1e-3)
+    assert sizing.pool_bytes == 4096 * token_kib << 10
+    assert requests_of(1024, sizing) == 4 * owners
+
+
+def test_the_fullest_stage_bounds_the_pool_of_every_stage(size):
+    first = size(12, topology=Topology(pipeline=2), device="cuda")
+    settings = settings_for("any", device="cuda", shard=first.layout.topology.shards[1])
+    second = estimate(settings, first.blueprint, 12 * GIB)
+    assert second.block_counts == first.block_counts
+    assert second.weight_bytes < first.weight_bytes
+    assert first.weight_bytes + first.working_bytes + first.pool_bytes < 12 * GIB
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "topology", "words"),
+    [
+        (
+            80,
+            Topology(tensor=3),
+            r"tensor 3 is impossible: .*these work: tensor 1, 2, 4, 8, 16, 32$",
+        ),
+        (80, Topology(tensor=2, expert=2), "no experts.*these work: tensor 1, 2, 4"),
+        (80, Topology(pipeline=33), "32 layers are too few.*with pipeline 1: tensor 1, 2, 4"),
+        (8, SINGLE, r"does not fit.*these work: tensor 4, 8, 16, 32$"),
+        (1, SINGLE, r"does not fit.*these work with pipeline 2: tensor 32$"),
+        (0.1, Topology(tensor=3), "With more memory for each rank, these work: tensor 1, 2, 4"),
+        (0.1, SINGLE, "does not fit.*use a smaller model$"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_those_that_do(size, memory_gib, topology, words):
+    with pytest.raises(ConfigError, match=words):
+        size(memory_gib, topology=topology)
+
+
+def test_a_layout_is_refused_before_the_weights_are_looked_for(folder):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="tensor 3 is impossible"):
+        runner_for(folder, shard=Shard(Topology(tensor=3)))
+
+
+def test_a_windowed_group_follows_the_batch_and_not_the_longest_request(tmp_path):
+    config = tiny_config("llama4_scout", vocab_size=256, max_position_embeddings=1 << 20)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    small, large = (sized(tmp_path, 64, max_batch_size=batch) for batch in (8, 512))
+    assert small.block_counts[0] == large.block_counts[0] == (1 << 20) // 16
+    assert small.block_counts[1] < large.block_counts[1] < (1 << 20) // 16 // 10
+    assert requests_of(1000, small) >= 8
+    assert requests_of(1000, large) >= 512
+
+
+def test_windows_give_way_to_a_longest_request_that_the_spec_sets(tmp_path):
+    config = tiny_config("llama4_scout", vocab_size=256, max_position_embeddings=1 << 20)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    default = sized(tmp_path, 0.5, max_batch_size=4096)
+    longer = sized(tmp_path, 0.5, max_batch_size=4096, max_seq_len=2 * default.max_seq_len)
+    assert longer.block_counts[1] < default.block_counts[1]
+    assert requests_of(longer.max_seq_len, longer) == 1
+    assert longer.weight_bytes + longer.working_bytes + longer.pool_bytes <= GIB // 2
+
+
+def test_a_model_with_only_windows_takes_requests_longer_than_its_pool(size):
+    config = {"architectures": ["MistralForCausalLM"], "sliding_window": 4096}
+    sizing = size(64, config, kv_max_tokens=8192)
+    assert (sizing.pool_tokens, sizing.max_seq_len) == (8192, 131072)
+
+
+def test_blocks_grow_to_hold_compressed_rows_unless_the_spec_sets_them(tmp_path):
+    sizing = sized(tiny_v4(tmp_path), 8)
+    assert sizing.layout.block_tokens == 128
+    assert sizing.notes == ("engine.kvCache.blockSize is 128, the least that the model can use",)
+    with pytest.raises(ConfigError, match=r"blockSize: .* set it to 128 or 256"):
+        sized(tmp_path, 8, block_tokens=16)
+
+
+def test_a_drafter_adds_its_weights_its_cache_and_rows_of_logits(tmp_path):
+    config = tiny_config("deepseek_v3", vocab_size=256, num_nextn_predict_layers=1)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plain, drafting = sized(tmp_path, 8), sized(tmp_path, 8, speculation=Speculation(method="mtp"))
+    assert drafting.weight_bytes > 1.4 * plain.weight_bytes
+    assert 3 * drafting.pool_bytes == 4 * plain.pool_bytes
+    assert (plain.max_outputs, drafting.max_outputs) == (64, 256)
+    assert sized(tmp_path, 8, max_batch_size=1).max_outputs == 64
+
+
 def test_load_sizes_by_the_same_rules_and_logs_a_default_that_shrank(folder, caplog):
     runner = runner_for(folder, kv_max_tokens=64)
-    assert (runner.block_count, runner.max_seq_len) == (4, 64)
+    assert (runner.block_counts, runner.max_seq_len) == ((4,), 64)
     assert "engine.maxSeqLen is 64" in caplog.text
     with pytest.raises(ConfigError, match="1000 workers share"):
         runner_for(folder, neighbours=1000, max_batch_tokens=1 << 20, max_batch_size=4096)
@@ -156,6 +272,7 @@ def test_a_refusal_needs_no_torch_and_a_load_needs_no_transformers(folder):
 import os, sys
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
+from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
 from disagg_worker.runtime.settings import RuntimeSettings
 
@@ -163,7 +280,7 @@ os.environ.pop("OMP_WAIT_POLICY", None)
 for length in (101, 100):
     spec = Spec.model_validate({"model": {"name": sys.argv[1]}, "engine": {"maxSeqLen": length}})
     try:
-        load(RuntimeSettings.from_spec(spec, "decode"), lambda line: None)
+        load(RuntimeSettings.from_spec(spec, "decode"), lambda line: None, Alone())
     except ConfigError:
         print("refused")
     print(sorted({"torch", "transformers"} & set(sys.modules)), os.environ.get("OMP_WAIT_POLICY"))

@@ -11,11 +11,12 @@ from disagg_api.spec.speculation import Speculation
 class KvCache(Section):
     """The pool of KV blocks in each worker."""
 
-    block_size: Literal[8, 16, 32, 64, 128, 256] = 16
-    """Tokens in a block. The roles may differ, but equal sizes hand off without a copy."""
+    block_size: Literal[8, 16, 32, 64, 128, 256] | None = None
+    """Tokens in a block. Default: 16, or the least that the model can use. The roles may differ,
+    but equal sizes hand off without a copy."""
     dtype: Literal["auto", "bfloat16", "float32", "fp8"] = "auto"
-    """The precision of cached keys and values. `auto` follows the model. `fp8` is E4M3, unscaled,
-    and the `cpu` kernels lack it."""
+    """The precision of cached keys and values. `auto` follows the model. `fp8` is E4M3, with the
+    checkpoint's scales if it has any."""
     memory_fraction: float = Field(0.85, gt=0, le=1)
     """The most that the pool takes of the memory that is left once the weights are loaded."""
     max_tokens: int | None = Field(None, ge=16, le=MAX_TOKENS)

@@ -33,6 +33,7 @@ class Model(Section):
     served_name: Name | None = None
     """The name that clients put in `model`. Default: `name`."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of the weights. `auto` keeps bfloat16, and widens float16 to float32."""
+    """The precision of the weights that are not quantized. `auto` keeps bfloat16, and widens
+    float16 to float32. Quantized weights stay packed."""
     token_secret: TokenSecret | None = None
     cache: ModelCache | None = None

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -11,10 +13,10 @@ from huggingface_hub.errors import HFValidationError
 
 from disagg_api import model_files
 from disagg_api.errors import ConfigError
-from disagg_api.spec import Model, Spec, check_name
+from disagg_api.spec import ROLES, Spec, check_name
 from disagg_api.spec_file import load_manifest
 from disagg_cli import options
-from disagg_cli.fit import describe_fit, roles_in_use, worker_count
+from disagg_cli.fit import FindDrafter, describe_fit, rank_count, roles_in_use
 from disagg_worker.runtime.memory import machine_memory_bytes
 
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
@@ -24,16 +26,18 @@ _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECA
 @options.spec_file
 @options.overrides
 @click.option("--model-config", type=options.FILE, help="The model's config.json, or its folder.")
-@click.option("--fetch", is_flag=True, help="Get the model's config from the hub, but no weights.")
+@click.option("--draft-config", type=options.FILE, help="The same for engine.speculation.model.")
+@click.option("--fetch", is_flag=True, help="Get the configs from the hub, but no weights.")
 @click.option(
     "--memory",
     metavar="SIZE",
-    help="Each worker's memory, such as 80GiB.  [default: an equal share of this machine's]",
+    help="Each GPU's or rank's memory, such as 80GiB.  [default: a share of this machine's]",
 )
 def command(
     file: Path,
     overrides: tuple[str, ...],
     model_config: Path | None,
+    draft_config: Path | None,
     fetch: bool,
     memory: str | None,
 ) -> None:
@@ -43,18 +47,26 @@ def command(
     """
     if fetch and model_config:
         raise ConfigError("give --fetch or --model-config, not both")
-    worker_bytes = None if memory is None else _parse_size(memory)
+    rank_bytes = None if memory is None else _parse_size(memory)
     manifest = load_manifest(file, overrides)
     check_name(manifest.name)
     spec = manifest.spec
-    config = model_config or _find_config(spec.model, fetch)
+    config = model_config or _find_config(
+        spec.model.name, spec.model.revision, fetch, model_files.fetch
+    )
+
+    def find_drafter(name: str, revision: str | None) -> Path | None:
+        return draft_config or _find_config(name, revision, fetch, model_files.fetch_drafter)
+
+    if draft_config and not any(spec.engine_for(role).speculation.model for role in ROLES):
+        raise ConfigError("--draft-config: the spec has no engine.speculation.model; remove it")
     if config is None:
         fit = [
             f"The fit in memory was not checked: {spec.model.name!r} has no config on this "
             "machine. Add --fetch to get it from the hub, or --model-config PATH."
         ]
     else:
-        fit = _check_fit(spec, config, worker_bytes)
+        fit = _check_fit(spec, config, find_drafter, rank_bytes)
     counts = f"{spec.prefill.replicas} prefill, {spec.decode.replicas} decode"
     click.echo("\n".join([f"{file}: {manifest.name} is valid ({counts})", *fit]))
 
@@ -67,36 +79,34 @@ def _parse_size(text: str) -> int:
     return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
 
 
-def _find_config(model: Model, fetch: bool) -> Path | None:
+def _find_config(
+    name: str, revision: str | None, fetch: bool, get: Callable[..., Path]
+) -> Path | None:
     # Unlike Path's, these two never raise: the name may be anything.
-    if fetch or os.path.isdir(os.path.expanduser(model.name)):  # noqa: PTH111, PTH112
-        return model_files.fetch(model.name, model.revision, weights=False)
+    if fetch or os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
+        return get(name, revision, weights=False)
     # A name that is no hub id may be a folder on the cluster's volume.
     with contextlib.suppress(HFValidationError, OSError):
-        cached = try_to_load_from_cache(model.name, model_files.CONFIG, revision=model.revision)
+        cached = try_to_load_from_cache(name, model_files.CONFIG, revision=revision)
         if isinstance(cached, str):
             return Path(cached).parent
     return None
 
 
-def _check_fit(spec: Spec, config: Path, worker_bytes: int | None) -> list[str]:
+def _check_fit(
+    spec: Spec, config: Path, find_drafter: FindDrafter, rank_bytes: int | None
+) -> list[str]:
     lines = []
     for role in roles_in_use(spec):
-        unchecked = f"{role}: the fit in memory was not checked"
-        if spec.role(role).parallel.tensor > 1:
-            lines.append(f"{unchecked}: this release sizes single ranks only")
-        elif worker_bytes is not None:
-            lines += describe_fit(spec, role, config, worker_bytes, neighbours=1)
-        elif spec.device_for(role) == "cuda":
-            lines.append(f"{unchecked}: give its GPU's memory with --memory")
-        else:
-            try:
-                lines += describe_fit(
-                    spec, role, config, machine_memory_bytes(), worker_count(spec)
-                )
-            except ConfigError as error:
-                raise ConfigError(
-                    f"{error}\nThis was checked for `disagg serve` on this machine. "
-                    "For another, give each worker's memory with --memory."
-                ) from None
+        describe = partial(describe_fit, spec, role, config, find_drafter=find_drafter)
+        if rank_bytes is not None or spec.device_for(role) == "cuda":
+            lines += describe(rank_bytes, neighbours=1)
+            continue
+        try:
+            lines += describe(machine_memory_bytes(), rank_count(spec))
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\nThis was checked for `disagg serve` on this machine. "
+                "For another, give each worker's memory with --memory."
+            ) from None
     return lines

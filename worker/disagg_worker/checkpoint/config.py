@@ -2,13 +2,13 @@
 
 import math
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import CONFIG, QUANTIZATION_CONFIG, read_json
+from disagg_api.model_files import CONFIG, read_json
 
 MAX_COUNT = 1 << 30
 
@@ -20,6 +20,11 @@ class Config:
     path: Path
     values: Mapping[str, Any]
     prefix: str = ""
+
+    @property
+    def text(self) -> "Config":
+        """The language model's own fields, which a multimodal wrapper keeps in a section."""
+        return self.section("text_config") if self.has("text_config") else self
 
     def get(self, field: str, default: Any = None) -> Any:
         value = self.values.get(field)
@@ -35,6 +40,22 @@ class Config:
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise self.error(field, f"it must be a whole number from {least} to {most}")
         return int(value)
+
+    def counts(
+        self, field: str, default: Sequence[int] | None = None, *, least: int = 0
+    ) -> tuple[int, ...]:
+        values = self.get(field, default)
+        if not isinstance(values, list | tuple) or not all(
+            type(value) is int and least <= value <= MAX_COUNT for value in values
+        ):
+            raise self.error(field, f"it must be a list of whole numbers from {least}")
+        return tuple(values)
+
+    def texts(self, field: str) -> tuple[str, ...]:
+        values = self.get(field, [])
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise self.error(field, "it must be a list of strings")
+        return tuple(values)
 
     def number(self, field: str, default: float | None = None) -> float:
         value = self.get(field, default)
@@ -68,18 +89,13 @@ class Config:
 
 
 def read_config(folder_or_file: Path) -> Config:
-    """Refuses quantized checkpoints."""
     path = folder_or_file / CONFIG if folder_or_file.is_dir() else folder_or_file
-    config = Config(path, read_json(path))
-    fix = "quantized checkpoints are not supported, so use the model's unquantized weights"
-    for field in ("quantization_config", "compression_config", "quantization"):
-        if config.get(field):
-            raise config.error(field, fix)
-    if (beside := path.with_name(QUANTIZATION_CONFIG)).exists():
-        raise ConfigError(f"{beside} exists; {fix}")
-    return config
+    return Config(path, read_json(path))
 
 
 def declared_dtype(config: Config) -> str:
-    field = "dtype" if config.has("dtype") else "torch_dtype"
-    return config.choice(field, ("bfloat16", "float16", "float32"), "float32")
+    for source in (config.text, config):
+        for field in ("dtype", "torch_dtype"):
+            if source.has(field):
+                return source.choice(field, ("bfloat16", "float16", "float32"))
+    return "float32"

@@ -6,20 +6,24 @@ parsed here, as the safetensors library neither gives offsets nor names the tens
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import weight_files
+from disagg_worker.checkpoint.interface import Shape
 
 MAX_HEADER_BYTES = 100_000_000
-_ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+STORED_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("BF16", "F16", "I16"), 2),
+    **dict.fromkeys(("F32", "I32"), 4),
+    **dict.fromkeys(("F64", "I64"), 8),
+}
 _LENGTH_BYTES = 8
 _GIT_LFS_POINTER = b"version "
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,10 @@ class StoredTensor:
     shape: Shape
     offset: int
     size_bytes: int
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        return self.offset, self.offset + self.size_bytes
 
 
 def read_index(folder: Path) -> dict[str, StoredTensor]:
@@ -44,24 +52,6 @@ def read_index(folder: Path) -> dict[str, StoredTensor]:
     return index
 
 
-def check_shapes(
-    folder: Path, index: Mapping[str, StoredTensor], expected: Mapping[str, Shape]
-) -> None:
-    """Requires exactly the tensors in `expected`."""
-    problems = [f"tensor {name!r} is missing" for name in expected if name not in index]
-    for name, tensor in index.items():
-        if name not in expected:
-            problems.append(f"tensor {name!r} is not part of the model")
-        elif tensor.shape != expected[name]:
-            problems.append(f"tensor {name!r} is {list(tensor.shape)}, not {list(expected[name])}")
-    if problems:
-        more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
-        raise ConfigError(
-            f"{folder}: the weights do not match config.json: {', '.join(problems[:3])}{more}; "
-            "use the config and the weights of one checkpoint"
-        )
-
-
 def _tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     try:
         header, data_offset = _read_header(path)
@@ -72,13 +62,13 @@ def _tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(path, "it has no valid safetensors header") from error
     end = data_offset
-    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
-        if tensor.dtype not in _ELEMENT_BYTES:
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].extent):
+        if tensor.dtype not in STORED_BYTES:
             raise ConfigError(
-                f"{path}: tensor {name!r} is {tensor.dtype}; use an unquantized checkpoint, "
-                f"whose tensors are one of: {', '.join(_ELEMENT_BYTES)}"
+                f"{path}: tensor {name!r} is {tensor.dtype}; use a checkpoint whose tensors are "
+                f"each one of: {', '.join(STORED_BYTES)}"
             )
-        size_bytes = math.prod(tensor.shape) * _ELEMENT_BYTES[tensor.dtype]
+        size_bytes = math.prod(tensor.shape) * STORED_BYTES[tensor.dtype]
         if (tensor.offset, tensor.size_bytes) != (end, size_bytes):
             raise damaged(path, f"the offsets of tensor {name!r} are wrong")
         end += size_bytes

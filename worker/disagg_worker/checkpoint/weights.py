@@ -1,64 +1,183 @@
-"""Reads tensors one at a time, and takes a digest of every byte that it reads."""
+"""A checkpoint's weights, cut to a rank's part, with every quantized format read into one."""
 
-import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import torch
-import xxhash
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
-from disagg_worker.checkpoint.tensor_index import StoredTensor, damaged
+from disagg_worker.checkpoint.catalog import Catalog, Packing
+from disagg_worker.checkpoint.interface import Shape
+from disagg_worker.checkpoint.reader import Reader
+from disagg_worker.checkpoint.tensor_index import damaged
+from disagg_worker.core.layout import blocks_for
+from disagg_worker.kernels.interface import KvScales, Weight
+from disagg_worker.kernels.quantized import Quantized
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_PROGRESS_STEPS = 10
+DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "int32": torch.int32,
+    "int64": torch.int64,
+}
 
 
-class Weights:
-    def __init__(self, index: Mapping[str, StoredTensor], progress: Callable[[str], None]) -> None:
-        self._index = index
-        self._progress = progress
-        self._total_bytes = sum(tensor.size_bytes for tensor in index.values())
-        self._read_bytes = 0
-        self._digests: dict[str, str] = {}
+@dataclass(frozen=True, slots=True)
+class _Cut:
+    """Of a matrix as [out, in]. With an `expert`, it is stored as that [in, out] plane."""
+
+    rows: range
+    columns: range
+    expert: int | None = None
+
+
+class StoredWeights:
+    def __init__(
+        self,
+        catalog: Catalog,
+        *,
+        kv_dtype: str = "auto",
+        on_read: Callable[[int], None] = lambda size_bytes: None,
+    ) -> None:
+        self.catalog = catalog
+        self.reader = Reader(catalog.index, on_read)
+        self._kv_dtype = kv_dtype
+
+    @classmethod
+    def open(cls, folder: Path, *, kv_dtype: str = "auto") -> Self:
+        return cls(Catalog.open(folder), kv_dtype=kv_dtype)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._index
+        return name in self.catalog
 
-    def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        stored, data = self._index[name], self._read_data(name)
-        self._digests[name] = _digest(stored, data)
-        return torch.frombuffer(data, dtype=_DTYPES[stored.dtype]).view(stored.shape).to(dtype)
+    def has_matrix(self, module: str) -> bool:
+        return self.catalog.has_matrix(module)
 
-    def are_equal(self, name: str, already_read: str) -> bool:
-        return _digest(self._index[name], self._read_data(name)) == self._digests[already_read]
+    def matrix(
+        self,
+        module: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        cut = _Cut(or_all(rows, shape[0]), or_all(columns, shape[1]))
+        return self._weight(module, shape, DTYPES[dtype], cut)
 
-    def digest(self) -> str:
-        """Of the tensors read so far. Which file held each makes no difference."""
-        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+    def expert(
+        self,
+        name: str,
+        index: int,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        cut = _Cut(or_all(rows, shape[2]), or_all(columns, shape[1]), index)
+        return self._weight(name, shape, DTYPES[dtype], cut)
 
-    def _read_data(self, name: str) -> mmap.mmap:
-        stored = self._index[name]
-        # Not the heap, which would keep the space once the tensor has been packed and dropped.
-        data = mmap.mmap(-1, stored.size_bytes, flags=mmap.MAP_PRIVATE)
-        try:
-            with stored.path.open("rb") as file:
-                file.seek(stored.offset)
-                if file.readinto(data) != stored.size_bytes:
-                    raise damaged(stored.path, f"it is truncated, within tensor {name!r}")
-        except OSError as error:
-            raise ConfigError(f"cannot read {stored.path}: {error.strerror}") from error
-        self._advance(stored.size_bytes)
-        return data
+    def tensor(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        self.catalog.plain(name, shape, whole_numbers=not DTYPES[dtype].is_floating_point)
+        if columns is None:
+            return self.reader.rows(name, rows).to(DTYPES[dtype])
+        return self.reader.rectangle(name, or_all(rows, shape[0]), columns).to(DTYPES[dtype])
 
-    def _advance(self, size_bytes: int) -> None:
-        before, total = self._read_bytes, self._total_bytes
-        self._read_bytes += size_bytes
-        if self._read_bytes * _PROGRESS_STEPS // total > before * _PROGRESS_STEPS // total:
-            done = format_bytes(self._read_bytes)
-            self._progress(f"loading weights: {done} of {format_bytes(total)}")
+    def kv_scales(self, attention: str) -> KvScales | None:
+        names = self.catalog.kv_scales(attention) if self._kv_dtype == "fp8" else ()
+        if not names:
+            return None
+        scales = (self._checked(name, self.reader.rows(name), divides=True) for name in names)
+        return KvScales(*(float(scale) for scale in scales))
+
+    def are_equal(self, name: str, other: str) -> bool:
+        return self.reader.digest(name) == self.reader.digest(other)
+
+    def _weight(self, module: str, shape: Shape, dtype: torch.dtype, cut: _Cut) -> Weight:
+        packing = self.catalog.matrix(module, shape)
+        if isinstance(packing, str):
+            return self._read(packing, cut).to(dtype)
+        group = packing.format.group_within(module, cut.columns)
+        per_element = self.catalog.codes_per_element(packing)
+        columns = range(cut.columns.start // per_element, cut.columns.stop // per_element)
+        codes = self._read(packing.codes, _Cut(cut.rows, columns, cut.expert))
+        return Quantized(
+            element=packing.format.element,
+            codes=codes.view(torch.uint8),
+            row_scales=self._row_scales(packing, cut),
+            dtype=dtype,
+            group_scales=self._group_scales(packing, cut, group) if group else None,
+            group=group,
+        )
+
+    def _read(self, name: str, cut: _Cut) -> Tensor:
+        if cut.expert is None:
+            return self.reader.rectangle(name, cut.rows, cut.columns)
+        first = cut.expert * self.catalog.index[name].shape[1]
+        rows = range(first + cut.columns.start, first + cut.columns.stop)
+        return self.reader.rectangle(name, rows, cut.rows).T.contiguous()
+
+    def _row_scales(self, packing: Packing, cut: _Cut) -> Tensor:
+        name = packing.overall if packing.format.group else packing.scales
+        if name is None:
+            return torch.ones(len(cut.rows))
+        stored = self.reader.rows(name)
+        scales = self._checked(name, stored, divides=packing.overall_divides).float()
+        if cut.expert is not None and len(scales) > 1:
+            scales = scales[cut.expert]
+        scales = scales.flatten().reciprocal() if packing.overall_divides else scales.flatten()
+        if len(scales) == 1:
+            return scales.repeat(len(cut.rows))
+        return scales[cut.rows.start : cut.rows.stop].clone()
+
+    def _group_scales(self, packing: Packing, cut: _Cut, group: int) -> Tensor:
+        """One for each row and each `group` columns, which may be less than a stored block."""
+        height, width = packing.format.block_rows, packing.format.group
+        blocks = _Cut(_covering(cut.rows, height), _covering(cut.columns, width), cut.expert)
+        scales = self._checked(packing.scales, self._read(packing.scales, blocks))
+        if scales.element_size() != packing.format.scale_bytes:
+            scales = scales.float()
+        if group != width:
+            starts = torch.arange(cut.columns.start, cut.columns.stop, group)
+            scales = scales[:, starts // width - blocks.columns.start]
+        if height > 1:
+            rows = torch.arange(cut.rows.start, cut.rows.stop)
+            scales = scales[rows // height - blocks.rows.start]
+        return scales
+
+    def _checked(self, name: str, scales: Tensor, *, divides: bool = False) -> Tensor:
+        if scales.element_size() == 1:
+            # One comparison finds the NaN of E8M0, and also what is NaN or negative in E4M3.
+            largest = 0xFE if scales.dtype == torch.uint8 else 0x7E
+            valid = scales.view(torch.uint8) <= largest
+        else:
+            valid = scales.isfinite() & (scales > 0) if divides else scales.isfinite()
+        if not valid.all():
+            raise self._damaged(name)
+        return scales
+
+    def _damaged(self, name: str) -> ConfigError:
+        path = self.catalog.index[name].path
+        return damaged(path, f"tensor {name!r} has values that cannot be scales")
 
 
-def _digest(stored: StoredTensor, data: mmap.mmap) -> str:
-    return f"{stored.dtype}:{xxhash.xxh3_128_hexdigest(memoryview(data))}"
+def or_all(part: range | None, count: int) -> range:
+    assert part is None or 0 <= part.start <= part.stop <= count
+    return range(count) if part is None else part
+
+
+def _covering(part: range, size: int) -> range:
+    return range(part.start // size, blocks_for(part.stop, size))

@@ -1,22 +1,29 @@
-"""From settings to a warmed-up runner. The cheap checks come first, so their errors are quick."""
+"""From settings to a warmed-up runner. The cheap checks come first, so their errors are quick.
+
+Every rank of a worker loads at once, and they come to the same sizes and the same refusals.
+"""
 
 import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import fetch, format_bytes
-from disagg_worker.checkpoint.tensor_index import StoredTensor, check_shapes, read_index
+from disagg_api.model_files import Progress, fetch, fetch_drafter, format_bytes
 from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.models.architecture import EMBEDDING, HEAD, Architecture
+from disagg_worker.ranks.peers import Peers
+from disagg_worker.runtime.audit import audit
+from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.failures import device_failures
 from disagg_worker.runtime.memory import memory_bytes_of
+from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import Sizing, estimate
+from disagg_worker.speculation.setup import check_tokenizers
 
 if TYPE_CHECKING:
     from disagg_worker.runtime.device_runner import DeviceRunner
@@ -27,41 +34,62 @@ logger = logging.getLogger(__name__)
 LoadedRunner: TypeAlias = "ModelRunner | DeviceRunner"
 
 
-def load(settings: RuntimeSettings, progress: Callable[[str], None]) -> LoadedRunner:
-    memory_bytes = memory_bytes_of(settings.device)
+def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedRunner:
+    share_bytes = memory_bytes_of(settings.device) // settings.neighbours
+    memory_bytes = min(share for (share,) in peers.gather([share_bytes])) * settings.neighbours
     if settings.kernels == "triton":
         _prepare_triton(interpreted=settings.interpreted)
     progress("finding the model's files")
-    find = partial(fetch, settings.model, settings.revision, progress=progress)
     # A GPU's peak is not known yet. Until it is measured, sizes are the most that they could be.
-    peak_bytes = 0 if settings.device == "cuda" else None
+    step_bytes = 0 if settings.device == "cuda" else None
     # A model that cannot run is refused before its weights are downloaded.
-    estimate(settings, find(weights=False), memory_bytes, peak_bytes)
-    folder = find(weights=True)
-    resize = partial(estimate, settings, folder, memory_bytes)
-    sizing = resize(peak_bytes)
-    index = _checked_index(folder, sizing.architecture)
+    folders = _find(settings, progress, weights=False)
+    blueprint = Blueprint.read(settings.speculation, *folders)
+    sizing = estimate(settings, blueprint, memory_bytes, step_bytes)
+    if len(folders) > 1:
+        check_tokenizers(settings.speculation, *folders)
+    folders = _find(settings, progress, weights=True)
+    blueprint = Blueprint.read(settings.speculation, *folders).with_tensors()
+    audits = audit(blueprint, sizing.kv_dtype)
+    sizing = estimate(settings, blueprint, memory_bytes, step_bytes)
+
+    def resize(peak_bytes: int) -> Sizing:
+        measured = peers.gather([max(1, peak_bytes - sizing.weight_bytes)])
+        return estimate(settings, blueprint, memory_bytes, max(each for (each,) in measured))
 
     progress("loading torch")
     # OpenMP reads this as torch is imported. By default its idle threads spin, on cores that
     # neighbouring workers need.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    from disagg_worker.checkpoint.weights import Weights
+    from disagg_worker.runtime.programs import load_programs
 
+    build = partial(load_programs, settings, sizing, audits, peers, progress)
     runner: LoadedRunner
     if settings.kernels == "triton":
         from disagg_worker.runtime.device_loading import load_on_device
 
-        runner = load_on_device(settings, sizing, Weights(index, progress), resize, progress)
+        runner = load_on_device(settings, sizing, build, resize, progress)
         sizing = runner.sizing
     else:
+        from disagg_worker.kernels.selection import select_kernels
         from disagg_worker.runtime.runner import ModelRunner
 
-        runner = ModelRunner.build(settings, sizing, Weights(index, progress))
+        with device_failures():
+            programs = build(select_kernels(settings.kernels, settings.threads))
+            runner = ModelRunner.build(settings, sizing, programs)
     progress("warming up")
     _warm_up(runner, settings)
-    _log_sizes(sizing, runner.kernels_name)
+    if settings.shard.rank == 0:
+        _log(sizing, (note for each in audits for note in each.notes), runner.kernels_name)
     return runner
+
+
+def _find(settings: RuntimeSettings, progress: Progress, *, weights: bool) -> list[Path]:
+    folders = [fetch(settings.model, settings.revision, weights=weights, progress=progress)]
+    if name := settings.speculation.model:
+        revision = settings.speculation.revision
+        folders.append(fetch_drafter(name, revision, weights=weights, progress=progress))
+    return folders
 
 
 def _prepare_triton(*, interpreted: bool) -> None:
@@ -75,40 +103,30 @@ def _prepare_triton(*, interpreted: bool) -> None:
         os.environ["TRITON_INTERPRET"] = str(int(interpreted))
 
 
-def _log_sizes(sizing: Sizing, kernels_name: str) -> None:
-    for note in sizing.notes:
+def _log(sizing: Sizing, notes: Iterable[str], kernels_name: str) -> None:
+    for note in (*sizing.notes, *notes):
         logger.warning("%s", note)
     logger.info(
         "Loaded %s of %s weights on the %s kernels; the KV pool holds %d tokens in %s",
         format_bytes(sizing.weight_bytes),
-        sizing.dtype,
+        sizing.precision,
         kernels_name,
         sizing.pool_tokens,
         format_bytes(sizing.pool_bytes),
     )
 
 
-def _checked_index(folder: Path, architecture: Architecture) -> dict[str, StoredTensor]:
-    # Older checkpoints also store the rotary frequencies, which follow from the config.
-    index = {
-        name: tensor
-        for name, tensor in read_index(folder).items()
-        if not name.endswith(".rotary_emb.inv_freq")
-    }
-    expected = architecture.tensor_shapes()
-    # Some store a tied head a second time.
-    if HEAD in index:
-        expected[HEAD] = expected[EMBEDDING]
-    check_shapes(folder, index, expected)
-    return index
-
-
 def _warm_up(runner: LoadedRunner, settings: RuntimeSettings) -> None:
-    """One step through every layer and the sampler. Nothing owns block 0 yet."""
-    length = min(settings.block_tokens, settings.max_batch_tokens, runner.max_seq_len)
+    """Runs every layer of every program, and the sampler. Nothing owns the first blocks yet."""
+    length = min(runner.layout.block_tokens, settings.max_batch_tokens, runner.max_seq_len)
     tokens = [token % runner.vocab_size for token in range(length)]
-    if runner.run([Chunk(tokens, 0, [0], Sampling(temperature=1, top_p=0.9))]) == [None]:
+    tables = [[0]] * len(runner.layout.groups)
+    chunks = [Chunk(tokens, 0, tables, Sampling(temperature=1, top_p=0.9))]
+    if runner.launch(Program.TARGET, chunks).tokens() == [None] and settings.shard.stage == 0:
         raise ConfigError(
             f"model.name: {settings.model!r} gives logits that are not finite, so its weights "
             "are damaged; replace them"
         )
+    if settings.speculation.has_caches:
+        for program in (Program.DRAFT, Program.DRAFT_AGAIN):
+            runner.launch(program, chunks).tokens()

@@ -1,9 +1,6 @@
-"""A loaded model with its KV pool: runs a step's chunks, and samples where they ask for it."""
+"""A rank's programs and KV pool on the host, where a pass has run by the time `launch` returns."""
 
-import mmap
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -12,95 +9,85 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
-from disagg_worker.checkpoint.weights import Weights
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels import select_kernels
-from disagg_worker.kernels.interface import Batch, Forward
-from disagg_worker.models.decoder import DecoderLoader
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import Forward
 from disagg_worker.runtime.failures import device_failures
-from disagg_worker.runtime.sampler import sample
+from disagg_worker.runtime.passes import OnLayers, Program
+from disagg_worker.runtime.pool import reserve_on_host, view_caches
+from disagg_worker.runtime.programs import Bound, Programs
+from disagg_worker.runtime.sampler import sample_rows
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import Sizing
 
-DTYPES = {"fp8": torch.float8_e4m3fn, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+@dataclass(frozen=True, slots=True)
+class HostPass:
+    chunks: Sequence[Chunk]
+    rows: NDArray[np.float32]
+
+    def tokens(self) -> list[int | None]:
+        if not self.rows.shape[1]:
+            return [None] * len(self.rows)  # Only the first stage has logits.
+        return sample_rows(self.rows, self.chunks)
+
+    def logits(self) -> NDArray[np.float32]:
+        return self.rows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelRunner:
-    """One thread at a time may run it. Others may use the blocks that the step does not."""
+    """One thread at a time may run it. Others may use the blocks that the pass does not."""
 
-    forward: Forward
+    forwards: Mapping[Program, Forward]
+    owner: int
     layout: KvLayout
-    block_count: int
+    block_counts: tuple[int, ...]
     pool_bytes: memoryview
     max_seq_len: int
+    max_outputs: int
     vocab_size: int
     fingerprint: str
     device: str
     kernels_name: str
+    asynchronous: bool = False
 
     @classmethod
-    def build(cls, settings: RuntimeSettings, sizing: Sizing, weights: Weights) -> Self:
-        kernels = select_kernels(settings.kernels, settings.threads)
-        memory = _reserve(sizing.pool_bytes)
-        pool = as_pool(torch.frombuffer(memory, dtype=torch.uint8), sizing)
-        with device_failures():
-            loader = DecoderLoader(sizing.architecture, weights, kernels, DTYPES[sizing.dtype])
-            forward = kernels.compile(
-                partial(loader.load(sizing.max_seq_len).forward, pool),
-                max_rows=settings.max_batch_tokens,
-                max_outputs=settings.max_batch_size,
-            )
+    def build(cls, settings: RuntimeSettings, sizing: Sizing, programs: Programs) -> Self:
+        kernels, memory = programs.kernels, reserve_on_host(sizing.pool_bytes)
+        pool = torch.frombuffer(memory, dtype=torch.uint8)
+        caches = view_caches(pool, sizing.layout.ranks[sizing.rank], sizing.block_counts)
+        compiled = partial(
+            kernels.compile, max_rows=settings.max_batch_tokens, max_outputs=sizing.max_outputs
+        )
         return cls(
-            forward=forward,
+            forwards={
+                program: compiled(partial(_unwatched, forward))
+                for program, forward in programs.bind(caches).items()
+            },
+            owner=settings.shard.owner,
             layout=sizing.layout,
-            block_count=sizing.block_count,
+            block_counts=sizing.block_counts,
             pool_bytes=memoryview(memory),
             max_seq_len=sizing.max_seq_len,
+            max_outputs=sizing.max_outputs,
             vocab_size=sizing.architecture.vocab_size,
-            fingerprint=sizing.fingerprint(weights.digest()),
+            fingerprint=programs.fingerprint,
             device=str(kernels.device),
             kernels_name=kernels.name,
         )
 
-    def run(self, chunks: Sequence[Chunk]) -> list[int | None]:
-        rows = iter(self.logits(chunks))
-        return [
-            sample(next(rows), chunk.sampling, chunk.end, chunk.banned_tokens)
-            if chunk.sampling is not None
-            else None
-            for chunk in chunks
-        ]
-
-    def logits(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Runs the step. Gives a row for each chunk that samples, valid until the next step."""
-        if not chunks:
-            return np.empty((0, self.vocab_size), np.float32)
+    def launch(
+        self, program: Program, chunks: Sequence[Chunk], on_layers: OnLayers | None = None
+    ) -> HostPass:
+        """It never calls `on_layers`: the host has no idle copy engine to start a transfer on."""
+        if not chunks or program not in self.forwards:
+            return HostPass((), np.empty((0, self.vocab_size), np.float32))
         with device_failures():
-            return self.forward(Batch.from_chunks(chunks)).numpy()
+            logits = self.forwards[program](Batch.from_chunks(chunks, self.owner))
+        return HostPass(chunks, logits.numpy())
 
 
-def as_pool(pool_bytes: torch.Tensor, sizing: Sizing) -> torch.Tensor:
-    layout = sizing.layout
-    return pool_bytes.view(DTYPES[sizing.kv_dtype]).view(
-        -1, layout.layers, 2, layout.kv_heads, layout.block_tokens, layout.head_dim
-    )
-
-
-def _reserve(size_bytes: int) -> mmap.mmap:
-    """Zeroed memory that takes up room only as it is written."""
-    try:
-        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise ConfigError(
-            f"engine.kvCache.maxTokens: cannot reserve a pool of {format_bytes(size_bytes)} "
-            f"({error.strerror}); lower it"
-        ) from error
-    if sys.platform == "linux":
-        # Attention reads a little of each block, which with small pages misses the TLB each time.
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+def _unwatched(forward: Bound, batch: Batch) -> torch.Tensor:
+    return forward(batch, lambda layers: None)

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from disagg_worker.core.topology import Shard, Topology
+
 if TYPE_CHECKING:
     from disagg_api.spec import RoleName, Spec
+    from disagg_api.spec.role import Parallel
+    from disagg_api.spec.speculation import Speculation
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,17 +23,20 @@ class RuntimeSettings:
     max_seq_len: int | None
     max_batch_size: int
     max_batch_tokens: int
-    block_tokens: int
+    # None leaves it to sizing, since some models need larger blocks than others.
+    block_tokens: int | None
     kv_dtype: str
     kv_memory_fraction: float
     kv_max_tokens: int | None
     # The batch sizes at which decode steps are captured, with the triton kernels.
     graph_sizes: tuple[int, ...]
-    # Workers that share this machine's memory, this one included.
+    speculation: "Speculation"
+    shard: Shard
+    # Ranks, of any worker, that share this one's memory. It is one of them.
     neighbours: int
 
     @classmethod
-    def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1) -> Self:
+    def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
         engine, device = spec.engine_for(role), spec.device_for(role)
         sizes = engine.cuda_graphs.batch_sizes or default_graph_sizes(engine.max_batch_size)
         return cls(
@@ -47,12 +54,24 @@ class RuntimeSettings:
             kv_memory_fraction=engine.kv_cache.memory_fraction,
             kv_max_tokens=engine.kv_cache.max_tokens,
             graph_sizes=tuple(sizes) if engine.cuda_graphs.enabled and role == "decode" else (),
+            speculation=engine.speculation,
+            shard=Shard(topology_of(spec.role(role).parallel), rank),
             neighbours=neighbours,
         )
 
     @property
     def interpreted(self) -> bool:
         return self.kernels == "triton" and self.device == "cpu"
+
+
+def topology_of(parallel: "Parallel") -> Topology:
+    return Topology(
+        tensor=parallel.tensor,
+        pipeline=parallel.pipeline,
+        expert=parallel.expert,
+        attention_data=parallel.attention_data,
+        sharded_embedding=parallel.sharded_embedding,
+    )
 
 
 def default_graph_sizes(max_batch_size: int) -> tuple[int, ...]:

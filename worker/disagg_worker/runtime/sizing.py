@@ -1,162 +1,185 @@
-"""Decides, from a config alone, whether a model fits and how large its KV pool is.
+"""Decides whether a model fits on a worker's ranks, and how large their KV pools are.
 
 `disagg check` and a loading worker both decide here, so they agree, except that a worker on a GPU
 measures the activations that are estimated here. It imports no torch.
 """
 
 import hashlib
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
-from disagg_worker.checkpoint.config import Config, declared_dtype, read_config
+from disagg_worker.checkpoint.config import Config, declared_dtype
 from disagg_worker.core.copy_plan import MAX_BATCH_BYTES
-from disagg_worker.core.layout import KvLayout, blocks_for
+from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.models.registry import describe
+from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.capacity import Capacity
+from disagg_worker.runtime.layouts import describe_layout, working_layouts
+from disagg_worker.runtime.room import DoesNotFitError, Room, Stage, fill
 from disagg_worker.runtime.settings import RuntimeSettings
 
-DEFAULT_POOL_TOKENS = 32768
+BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
+DEFAULT_BLOCK_TOKENS = 16
+# A prompt's logprobs need the logits of every row, so a step has room for at least this many.
+MIN_OUTPUTS = 64
 # Python, torch, gRPC and the transport.
 PROCESS_BYTES = 400 << 20
 # What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
 CUDA_CONTEXT_BYTES = 1 << 30
 # Room on a GPU for the buffers of this many transfers of the largest size.
 STAGING_BYTES = 8 * MAX_BATCH_BYTES
-_ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizing:
-    architecture: Architecture
+    """But for `rank`, and the bytes that follow from it, it is the same on all ranks."""
+
+    blueprint: Blueprint
     dtype: str
-    kv_dtype: str
-    weight_bytes: int
-    # The process itself, and the activations of the largest step.
-    working_bytes: int
     layout: KvLayout
-    block_count: int
+    # For each group, in each owner's pool.
+    block_counts: tuple[int, ...]
     max_seq_len: int
-    # The defaults that had to shrink, or that cost more than a user would expect.
+    max_outputs: int
+    rank: int
+    stages: tuple[Stage, ...]
+    # The defaults that had to change, and whatever else a user would not expect.
     notes: tuple[str, ...]
 
     @property
-    def parameters(self) -> int:
-        return self.architecture.parameters
+    def architecture(self) -> Architecture:
+        return self.blueprint.target
+
+    @property
+    def kv_dtype(self) -> str:
+        return self.layout.dtype
+
+    @property
+    def precision(self) -> str:
+        formats = self.blueprint.checkpoints[0].quantization.formats
+        return ", ".join([*(each.name for each in formats), self.dtype])
 
     @property
     def pool_tokens(self) -> int:
-        return self.block_count * self.layout.block_tokens
+        return self.layout.topology.owners * self.block_counts[0] * self.layout.block_tokens
 
     @property
     def pool_bytes(self) -> int:
-        return self.block_count * self.layout.block_bytes
+        return self._stage.pool_bytes(self.block_counts)
 
     @property
-    def longest_requests(self) -> int:
-        """How many requests of `max_seq_len` the pool holds at once."""
-        return self.block_count // blocks_for(self.max_seq_len, self.layout.block_tokens)
+    def weight_bytes(self) -> int:
+        return self._stage.weight_bytes
 
-    def fingerprint(self, weights_digest: str) -> str:
-        """Equal for two workers only if each can use the other's KV."""
-        identity = (self.architecture, self.dtype, self.kv_dtype, weights_digest)
+    @property
+    def working_bytes(self) -> int:
+        return self._stage.working_bytes(self.max_seq_len)
+
+    @property
+    def _stage(self) -> Stage:
+        return self.stages[Shard(self.layout.topology, self.rank).stage]
+
+    def fingerprint(self, digests: Sequence[int]) -> str:
+        """Equal for two workers only if each can use the other's KV, whatever their layouts."""
+        models = self.blueprint.target, self.blueprint.drafter
+        identity = (*models, self.dtype, self.kv_dtype, *digests)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 def estimate(
-    settings: RuntimeSettings, config_path: Path, memory_bytes: int, peak_bytes: int | None = None
+    settings: RuntimeSettings,
+    blueprint: Blueprint,
+    memory_bytes: int,
+    step_bytes: int | None = None,
 ) -> Sizing:
-    """`config_path` is config.json or its folder. The neighbours share `memory_bytes` equally.
+    """The neighbours share `memory_bytes` equally.
 
-    `peak_bytes` is the most that was measured of weights, activations and graphs together."""
-    config = read_config(config_path)
-    model = describe(config)
-    dtype = _weight_dtype(settings, config)
-    kv_dtype = dtype if settings.kv_dtype == "auto" else settings.kv_dtype
+    `step_bytes` is the most that was measured beyond the weights: activations, tables, graphs."""
+
+    def attempt(topology: Topology) -> Sizing:
+        if reason := blueprint.why_impossible(topology):
+            raise DoesNotFitError(f"parallel: {describe_layout(topology)} is impossible: {reason}")
+        shard = settings.shard if topology == settings.shard.topology else Shard(topology)
+        return _size(replace(settings, shard=shard), blueprint, memory_bytes, step_bytes)
+
+    def fits(topology: Topology) -> bool:
+        try:
+            attempt(topology)
+        except DoesNotFitError:
+            return False
+        return True
+
+    wanted = settings.shard.topology
+    try:
+        return attempt(wanted)
+    except DoesNotFitError as error:
+        if layouts := working_layouts(wanted, fits):
+            raise ConfigError(f"{error}. With this memory for each rank, {layouts}") from None
+        if blueprint.why_impossible(wanted) is None:
+            raise
+        layouts = working_layouts(wanted, lambda each: blueprint.why_impossible(each) is None)
+        raise ConfigError(f"{error}. With more memory for each rank, {layouts}") from None
+
+
+def _size(
+    settings: RuntimeSettings, blueprint: Blueprint, memory_bytes: int, step_bytes: int | None
+) -> Sizing:
+    topology = settings.shard.topology
+    dtype = _weight_dtype(settings, blueprint.checkpoints[0].config)
     layout = KvLayout(
-        model.layers,
-        model.kv_heads,
-        model.head_dim,
-        _ELEMENT_BYTES[kv_dtype],
-        settings.block_tokens,
+        blueprint.caches,
+        blueprint.target.layers,
+        dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
+        _block_tokens(settings, blueprint),
+        topology,
     )
-    longest = _longest_wanted(settings, model)
-    weight_bytes = model.parameters * _ELEMENT_BYTES[dtype]
-    working_bytes = (
+    outputs = max(MIN_OUTPUTS, settings.max_batch_size * (1 + settings.speculation.most_drafts))
+    max_outputs = min(outputs, settings.max_batch_tokens)
+    running_bytes = (
         CUDA_CONTEXT_BYTES + STAGING_BYTES if settings.device == "cuda" else PROCESS_BYTES
     )
-    if peak_bytes is None:
-        working_bytes += _activation_bytes(settings, model)
-    else:
-        working_bytes += max(0, peak_bytes - weight_bytes)
-    room = _Room(settings, layout, memory_bytes, weight_bytes, working_bytes)
-    if room.blocks < 1:
-        narrower = ", set model.dtype to bfloat16" if dtype == "float32" else ""
-        raise ConfigError(
-            f"model.name: the model does not fit: {room}; give the worker more memory{narrower}, "
-            "lower engine.maxBatchTokens or use a smaller model"
-        )
-    block_count, notes = _pool_blocks(settings, room, longest)
-    max_seq_len = min(longest, block_count * layout.block_tokens)
-    if model.window and model.window < max_seq_len and settings.kernels in ("auto", "cpu"):
-        raise ConfigError(
-            "engine.kernels: the cpu kernels have no sliding-window attention; set "
-            f"engine.maxSeqLen to the model's window of {model.window} tokens, or use a GPU or "
-            "the reference kernels"
-        )
-    if max_seq_len < longest:
-        notes.append(
-            f"engine.maxSeqLen is {max_seq_len}, all that the KV pool holds, and not the model's "
-            f"limit of {longest}"
-        )
+    estimated_bytes = _activation_bytes(settings, blueprint, max_outputs)
+    running_bytes += estimated_bytes if step_bytes is None else step_bytes
+    stages = []
+    # A stage's ranks all hold equally much.
+    for shard in topology.shards[:: topology.tensor]:
+        _, weight_bytes, position_bytes = blueprint.tally(shard, dtype)
+        block_bytes = layout.ranks[shard.rank].block_bytes
+        position_bytes = 0 if step_bytes else position_bytes
+        stages.append(Stage(weight_bytes, running_bytes, position_bytes, block_bytes))
+    room = Room(settings, Capacity(settings, layout), memory_bytes, tuple(stages))
+    filled = fill(room, _longest_wanted(settings, blueprint.target), dtype)
+    return Sizing(
+        blueprint=blueprint,
+        dtype=dtype,
+        layout=layout,
+        block_counts=filled.block_counts,
+        max_seq_len=filled.max_seq_len,
+        max_outputs=max_outputs,
+        rank=settings.shard.rank,
+        stages=room.stages,
+        notes=(*filled.notes, *_notes(settings, blueprint, layout, dtype)),
+    )
+
+
+def _notes(
+    settings: RuntimeSettings, blueprint: Blueprint, layout: KvLayout, dtype: str
+) -> Iterator[str]:
+    if settings.block_tokens is None and layout.block_tokens != DEFAULT_BLOCK_TOKENS:
+        yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
     if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
-        notes.append(
+        yield (
             "model.dtype is float32, since the checkpoint is not bfloat16; on a GPU that takes "
             "twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
-    return Sizing(
-        architecture=model,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        weight_bytes=weight_bytes,
-        working_bytes=working_bytes,
-        layout=layout,
-        block_count=block_count,
-        max_seq_len=max_seq_len,
-        notes=tuple(notes),
-    )
-
-
-@dataclass(frozen=True, slots=True)
-class _Room:
-    """The largest pool that memory allows. As text, it shows its arithmetic."""
-
-    settings: RuntimeSettings
-    layout: KvLayout
-    memory_bytes: int
-    weight_bytes: int
-    working_bytes: int
-
-    @property
-    def share_bytes(self) -> int:
-        return self.memory_bytes // self.settings.neighbours
-
-    @property
-    def blocks(self) -> int:
-        left_bytes = max(0, self.share_bytes - self.weight_bytes - self.working_bytes)
-        return int(left_bytes * self.settings.kv_memory_fraction) // self.layout.block_bytes
-
-    def __str__(self) -> str:
-        workers = self.settings.neighbours
-        shared = f" ({workers} workers share {format_bytes(self.memory_bytes)})"
-        return (
-            f"the worker has {format_bytes(self.share_bytes)}{shared if workers > 1 else ''}, "
-            f"weights take {format_bytes(self.weight_bytes)}, running takes "
-            f"{format_bytes(self.working_bytes)}, and engine.kvCache.memoryFraction "
-            f"({self.settings.kv_memory_fraction}) of the rest holds "
-            f"{self.blocks * self.layout.block_tokens} tokens of "
-            f"{format_bytes(self.layout.token_bytes)}"
+    for checkpoint in blueprint.checkpoints:
+        yield from checkpoint.quantization.notes
+    if blueprint.checkpoints[0].quantization.fp8_cache and settings.kv_dtype == "auto":
+        yield (
+            f"the checkpoint declares an FP8 KV cache, and the cache is {layout.dtype}; to use "
+            "FP8, set engine.kvCache.dtype to fp8"
         )
 
 
@@ -174,37 +197,32 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
     return "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
 
 
-def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
-    limit = model.rotation.max_positions
-    if settings.max_seq_len is not None and settings.max_seq_len > limit:
+def _block_tokens(settings: RuntimeSettings, blueprint: Blueprint) -> int:
+    spans = {cache.tokens_per_row for cache in blueprint.caches}
+    usable = [size for size in BLOCK_SIZES if not any(size % span for span in spans)]
+    if usable and settings.block_tokens is None:
+        return max(DEFAULT_BLOCK_TOKENS, usable[0])
+    if settings.block_tokens is None or any(settings.block_tokens % span for span in spans):
+        fix = f"set it to {' or '.join(map(str, usable))}, or remove it"
         raise ConfigError(
-            f"engine.maxSeqLen: {settings.max_seq_len} is beyond the model's limit of {limit} "
-            "tokens; lower it or remove it"
+            f"engine.kvCache.blockSize: a block must hold whole rows of the model's caches, which "
+            f"stand for up to {max(spans)} tokens; {fix if usable else 'no size does'}"
         )
-    return settings.max_seq_len or limit
+    return settings.block_tokens
 
 
-def _pool_blocks(settings: RuntimeSettings, room: _Room, longest: int) -> tuple[int, list[str]]:
-    for field, tokens in (
-        ("engine.kvCache.maxTokens", settings.kv_max_tokens),
-        ("engine.maxSeqLen", settings.max_seq_len),
-    ):
-        if tokens is not None and blocks_for(tokens, settings.block_tokens) > room.blocks:
-            raise ConfigError(
-                f"{field}: {tokens} tokens do not fit: {room}; lower it, or give the worker "
-                "more memory"
-            )
-    if settings.device == "cuda" and settings.kv_max_tokens is None:
-        return room.blocks, []
-    tokens = settings.kv_max_tokens or max(DEFAULT_POOL_TOKENS, longest)
-    blocks = blocks_for(tokens, settings.block_tokens)
-    if blocks <= room.blocks:
-        return blocks, []
-    return room.blocks, [f"the KV pool is smaller than its default of {tokens} tokens: {room}"]
+def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
+    if settings.max_seq_len is not None and settings.max_seq_len > model.max_positions:
+        raise ConfigError(
+            f"engine.maxSeqLen: {settings.max_seq_len} is beyond the model's limit of "
+            f"{model.max_positions} tokens; lower it or remove it"
+        )
+    return settings.max_seq_len or model.max_positions
 
 
-def _activation_bytes(settings: RuntimeSettings, model: Architecture) -> int:
-    """One layer's float32 activations for a full step, and the logits of a full batch."""
-    attention = (3 * model.heads + 2 * model.kv_heads) * model.head_dim
-    row = 3 * model.hidden_size + attention + model.mlp_size
-    return 4 * (settings.max_batch_tokens * row + settings.max_batch_size * model.vocab_size)
+def _activation_bytes(settings: RuntimeSettings, blueprint: Blueprint, max_outputs: int) -> int:
+    """For each program, one layer's float32 activations in a full step, and its logits."""
+    target, drafter = blueprint.target, blueprint.drafter
+    programs = 1 + (drafter.program_count if drafter else 0)
+    row = target.row_width + (drafter.row_width if drafter else 0)
+    return 4 * (settings.max_batch_tokens * row + programs * max_outputs * target.vocab_size)

@@ -1,0 +1,206 @@
+"""Finds the tensors that make up each weight, and checks them by the files' headers alone.
+
+A module's format is told by the tensors that it has. The configs must name that format, and they
+give its group or block size, which the scales' shape is checked against.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from disagg_api.errors import ConfigError
+from disagg_worker.checkpoint.config import read_config
+from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
+from disagg_worker.checkpoint.interface import Shape
+from disagg_worker.checkpoint.quantization import Formats, Quantization, read_quantization
+from disagg_worker.checkpoint.tensor_index import STORED_BYTES, StoredTensor, read_index
+
+FLOATS = ("BF16", "F16", "F32")
+_INTEGERS = ("I64", "I32", "I16")
+_BYTES, _E4M3, _E8M0 = ("U8", "I8"), ("F8_E4M3",), ("F8_E8M0", "U8")
+_KV_SCALES = (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"), ("kv_scale",) * 2)
+
+
+class _Spelling(NamedTuple):
+    """How one tool names and types a format's tensors."""
+
+    format: Format
+    codes: str
+    code_dtypes: tuple[str, ...]
+    scales: str
+    scale_dtypes: tuple[str, ...]
+    # A second scale, for the whole tensor.
+    overall: str | None = None
+    overall_divides: bool = False
+
+
+_SPELLINGS = (
+    _Spelling(NVFP4, "weight", _BYTES, "weight_scale", _E4M3, "weight_scale_2"),
+    _Spelling(NVFP4, "weight_packed", _BYTES, "weight_scale", _E4M3, "weight_global_scale", True),
+    _Spelling(MXFP4, "weight", _BYTES, "scale", _E8M0),
+    _Spelling(MXFP4, "weight_packed", _BYTES, "weight_scale", _E8M0),
+    _Spelling(INT4, "weight_packed", ("I32",), "weight_scale", FLOATS),
+    _Spelling(FP8, "weight", _E4M3, "weight_scale", FLOATS),
+    _Spelling(BLOCK_FP8, "weight", _E4M3, "weight_scale_inv", FLOATS + _E8M0),
+    _Spelling(BLOCK_FP8, "weight", _E4M3, "scale", FLOATS + _E8M0),
+    _Spelling(BLOCK_FP8, "weight", _E4M3, "weight_scale", FLOATS),
+)
+
+
+class WrongTensorError(ConfigError):
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(
+            f"{folder}: the weights do not match the config: {problem}; use the config and the "
+            "weights of one checkpoint"
+        )
+        self.problem = problem
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """The names of a quantized weight's tensors."""
+
+    format: Format
+    codes: str
+    # One for each group or block, for each row, or for the tensor.
+    scales: str
+    overall: str | None
+    overall_divides: bool
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.codes, self.scales, *([self.overall] if self.overall else [])
+
+
+@dataclass(frozen=True)
+class Catalog(Formats):
+    folder: Path
+    index: Mapping[str, StoredTensor]
+    quantization: Quantization
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder, read_index(folder), read_quantization(read_config(folder)))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.index
+
+    def has_matrix(self, module: str) -> bool:
+        return any(self.name_of(module, part) in self for part in ("weight", "weight_packed"))
+
+    def name_of(self, module: str, part: str) -> str:
+        """Fused experts are a tensor and not a module, so their scales lie beside them."""
+        if module not in self.index:
+            return f"{module}.{part}"
+        return module if part == "weight" else f"{module}_{part}"
+
+    def format_of(self, module: str) -> Format | None:
+        packing = self._packing(module)
+        return None if packing is None else packing.format
+
+    def matrix(self, module: str, shape: Shape) -> Packing | str:
+        """A plain weight is one tensor's name. `shape` is [out, in] or [expert, in, out]."""
+        packing = self._packing(module)
+        if packing is None:
+            return self.plain(self.name_of(module, "weight"), shape)
+        experts, found = shape[:-2], packing.format
+        rows, columns = (shape[2], shape[1]) if experts else shape
+
+        def laid_out(rows: int, columns: int) -> Shape:
+            return (*experts, columns, rows) if experts else (rows, columns)
+
+        per_element = self.codes_per_element(packing)
+        self._check_shape(packing.codes, laid_out(rows, math.ceil(columns / per_element)))
+        scalars = [(), (1,), *([experts, (*experts, 1, 1)] if experts else [])]
+        if found.group:
+            grid = math.ceil(rows / found.block_rows), math.ceil(columns / found.group)
+            self._check_shape(packing.scales, laid_out(*grid))
+        else:
+            self._check_shape(packing.scales, laid_out(rows, 1), (*experts, rows), *scalars)
+        if packing.overall:
+            self._check_shape(packing.overall, *scalars)
+        return packing
+
+    def codes_per_element(self, packing: Packing) -> int:
+        return packing.format.codes_per_byte * STORED_BYTES[self.index[packing.codes].dtype]
+
+    def plain(self, name: str, shape: Shape, *, whole_numbers: bool = False) -> str:
+        self._check_dtype(name, _INTEGERS if whole_numbers else FLOATS)
+        self._check_shape(name, shape)
+        return name
+
+    def holds_whole_numbers(self, name: str) -> bool:
+        return name in self and self.index[name].dtype in _INTEGERS
+
+    def kv_scales(self, attention: str) -> tuple[str, ...]:
+        """The names of the keys' and the values' scale, or none."""
+        for key, value in (tuple(f"{attention}.{part}" for part in pair) for pair in _KV_SCALES):
+            if key in self or value in self:
+                for name in (key, value):
+                    self._check_dtype(name, FLOATS)
+                    self._check_shape(name, (), (1,))
+                return key, value
+        return ()
+
+    def _packing(self, module: str) -> Packing | None:
+        spelling = self._spelling(module)
+        if spelling is None:
+            return None
+        codes, scales = self.name_of(module, spelling.codes), self.name_of(module, spelling.scales)
+        found = self._declared(module, spelling.format)
+        if found is None:
+            said = ", and ".join(self.quantization.sources) or "no config says how it is quantized"
+            dtype = self.index[codes].dtype
+            raise WrongTensorError(
+                self.folder,
+                f"tensor {codes!r} is {dtype}, as in {spelling.format.name}, but {said}",
+            )
+        self._check_dtype(scales, spelling.scale_dtypes)
+        overall = spelling.overall and self.name_of(module, spelling.overall)
+        if overall:
+            self._check_dtype(overall, FLOATS)
+        found = replace(found, scale_bytes=_kept_scale_bytes(found, self.index[scales].dtype))
+        return Packing(found, codes, scales, overall, spelling.overall_divides)
+
+    def _spelling(self, module: str) -> _Spelling | None:
+        """The closest one, so that an error can name the tensor that it lacks."""
+
+        def dtype(part: str) -> str | None:
+            tensor = self.index.get(self.name_of(module, part))
+            return None if tensor is None else tensor.dtype
+
+        def closeness(spelling: _Spelling) -> tuple[bool, bool, bool]:
+            scales = dtype(spelling.scales)
+            declared = self._declared(module, spelling.format) is not None
+            return scales in spelling.scale_dtypes, declared, scales is not None
+
+        possible = [each for each in _SPELLINGS if dtype(each.codes) in each.code_dtypes]
+        return max(possible, key=closeness, default=None)
+
+    def _declared(self, module: str, kind: Format) -> Format | None:
+        alike = [found for found in self.quantization.formats if found.name == kind.name]
+        if len(alike) > 1 and (own := self.quantization.format_of(module)) in alike:
+            return own
+        return alike[0] if alike else None
+
+    def _check_dtype(self, name: str, dtypes: Collection[str]) -> None:
+        if name not in self.index:
+            raise WrongTensorError(self.folder, f"tensor {name!r} is missing")
+        if (found := self.index[name].dtype) not in dtypes:
+            raise WrongTensorError(
+                self.folder, f"tensor {name!r} is {found}, not {' or '.join(dtypes)}"
+            )
+
+    def _check_shape(self, name: str, *shapes: Shape) -> None:
+        if (found := self.index[name].shape) not in shapes:
+            raise WrongTensorError(
+                self.folder, f"tensor {name!r} is {[*found]}, not {[*shapes[0]]}"
+            )
+
+
+def _kept_scale_bytes(found: Format, dtype: str) -> int:
+    """Scales stay as stored, but for the few 16-bit ones that kernels take as float32."""
+    widened = dtype == "F16" or (dtype == "BF16" and found.element != "int4")
+    return 4 if widened else STORED_BYTES[dtype]

@@ -1,0 +1,62 @@
+"""The quantized formats, and what a part of a matrix takes in memory in each."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from disagg_api.errors import ConfigError
+from disagg_worker.core.layout import ELEMENT_BYTES
+
+# Kernels take groups of any multiple of this many columns.
+GROUP_STEP = 16
+_ROW_SCALE_BYTES = 4
+
+
+class UnevenCutError(ConfigError):
+    """A layout gives a rank columns that do not begin and end where its scales allow."""
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    name: str
+    element: Literal["e4m3", "e2m1", "int4"]
+    # The columns and rows that share a scale. With no group there is one for a row or the tensor.
+    group: int = 0
+    block_rows: int = 1
+    # Configs do not say this, so it is the usual size until the tensors are known.
+    scale_bytes: int = field(default=0, compare=False)
+
+    def __str__(self) -> str:
+        if self.block_rows > 1:
+            return f"{self.name} ({self.block_rows} x {self.group})"
+        return f"{self.name} (groups of {self.group})" if self.group else self.name
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 1 if self.element == "e4m3" else 2
+
+    def group_within(self, module: str, columns: range) -> int:
+        """A part that starts inside a group gets smaller groups, with the scales repeated."""
+        group = math.gcd(self.group, columns.start) if self.group else 0
+        if group % GROUP_STEP or (self.codes_per_byte > 1 and len(columns) % GROUP_STEP):
+            raise UnevenCutError(
+                f"{module} is {self.name}, whose columns can be cut only at multiples of "
+                f"{GROUP_STEP}, and a rank would get {len(columns)} from column {columns.start}"
+            )
+        return group
+
+    def packed_bytes(self, module: str, rows: int, columns: range) -> int:
+        group = self.group_within(module, columns)
+        scales = math.ceil(len(columns) / group) * self.scale_bytes if group else 0
+        return rows * (len(columns) // self.codes_per_byte + scales + _ROW_SCALE_BYTES)
+
+
+def plain_bytes(rows: int, columns: range, dtype: str) -> int:
+    return rows * len(columns) * ELEMENT_BYTES[dtype]
+
+
+FP8 = Format("FP8", "e4m3")
+BLOCK_FP8 = Format("block FP8", "e4m3", group=128, block_rows=128, scale_bytes=4)
+NVFP4 = Format("NVFP4", "e2m1", group=16, scale_bytes=1)
+MXFP4 = Format("MXFP4", "e2m1", group=32, scale_bytes=1)
+INT4 = Format("INT4", "int4", group=32, scale_bytes=2)

@@ -1,0 +1,61 @@
+"""What building a model asks of a checkpoint. It imports no torch, so sizing can stand in for it.
+
+Names are the checkpoint's own. A `shape` is that of the whole tensor, unpacked, and is checked.
+`rows` and `columns` choose a rank's part, and nothing else is read.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from disagg_worker.kernels.interface import KvScales, Weight
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def has_matrix(self, module: str) -> bool: ...
+
+    def matrix(
+        self,
+        module: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        """A module's [out, in] weight, which stays packed if it is quantized."""
+
+    def expert(
+        self,
+        name: str,
+        index: int,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        """One expert of an [expert, in, out] tensor, turned to [out, in] and then cut."""
+
+    def tensor(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        """One that is not quantized."""
+
+    def kv_scales(self, attention: str) -> KvScales | None:
+        """None unless the cache is FP8 and the checkpoint has scales for it."""
+
+    def are_equal(self, name: str, other: str) -> bool: ...

@@ -1,0 +1,83 @@
+"""Weights with shapes and formats but no data, to build a model of any size from its config."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from disagg_worker.checkpoint.interface import Shape
+from disagg_worker.checkpoint.quantization import Formats
+from disagg_worker.checkpoint.weights import DTYPES, or_all
+from disagg_worker.core.layout import blocks_for
+from disagg_worker.kernels.interface import KvScales, Weight
+from disagg_worker.kernels.quantized import Quantized
+
+_SCALE_DTYPES = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
+
+
+@dataclass(frozen=True, slots=True)
+class MetaWeights:
+    """It has whatever a model requires, and nothing that is optional."""
+
+    formats: Formats
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def has_matrix(self, module: str) -> bool:
+        return False
+
+    def matrix(
+        self,
+        module: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        found = self.formats.format_of(module)
+        if found is None:
+            return self.tensor(module, shape, dtype, rows=rows, columns=columns)
+        height, columns = len(or_all(rows, shape[0])), or_all(columns, shape[1])
+        scales = None
+        if group := found.group_within(module, columns):
+            groups = blocks_for(len(columns), group)
+            scales = _empty(_SCALE_DTYPES[found.scale_bytes], height, groups)
+        codes = _empty(torch.uint8, height, len(columns) // found.codes_per_byte)
+        row_scales = _empty(torch.float32, height)
+        return Quantized(found.element, codes, row_scales, DTYPES[dtype], scales, group)
+
+    def expert(
+        self,
+        name: str,
+        index: int,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        return self.matrix(name, (shape[2], shape[1]), dtype, rows=rows, columns=columns)
+
+    def tensor(
+        self,
+        name: str,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        rest = shape[1:] if columns is None else (len(columns),)
+        return _empty(DTYPES[dtype], len(or_all(rows, shape[0])), *rest)
+
+    def kv_scales(self, attention: str) -> KvScales | None:
+        return None
+
+    def are_equal(self, name: str, other: str) -> bool:
+        return True
+
+
+def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

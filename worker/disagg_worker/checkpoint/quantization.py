@@ -1,0 +1,103 @@
+"""What a checkpoint's configs, taken together, say of how it is quantized.
+
+That is enough to size a model before its weights are downloaded. The lists in real configs are
+incomplete, so once the tensors are there, they decide each module's format (see `catalog`).
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from disagg_api.errors import ConfigError
+from disagg_api.model_files import QUANTIZATION_CONFIG
+from disagg_worker.checkpoint.config import Config, read_config
+from disagg_worker.checkpoint.formats import Format, plain_bytes
+from disagg_worker.checkpoint.schemes import MIXED, Patterns, Rule, Scheme, read_scheme
+
+# MLX writes the last.
+_INLINE_FIELDS = ("quantization_config", "compression_config", "quantization")
+# Exporters leave these alone, and configs often do not say so.
+_USUALLY_PLAIN = Patterns(
+    [r"re:(.*\.)?(lm_head|head|embed|embed_tokens|gate|router|eh_proj|compressor|weights_proj)$"]
+)
+
+
+class Formats(Protocol):
+    def format_of(self, module: str) -> Format | None:
+        """None for a module that is not quantized."""
+
+    def packed_bytes(self, module: str, rows: int, columns: range, dtype: str) -> int:
+        """What that part of a module takes in memory. Raises UnevenCutError."""
+        found = self.format_of(module)
+        if found is None:
+            return plain_bytes(rows, columns, dtype)
+        return found.packed_bytes(module, rows, columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization(Formats):
+    # The first that covers a module gives its format.
+    rules: tuple[Rule, ...] = ()
+    fp8_cache: bool = False
+    # What each config says, for messages.
+    sources: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return tuple(dict.fromkeys(rule.format for rule in self.rules))
+
+    def format_of(self, module: str) -> Format | None:
+        if not self.rules or module in _USUALLY_PLAIN:
+            return None
+        return next((rule.format for rule in self.rules if rule.covers(module)), None)
+
+
+def read_quantization(config: Config) -> Quantization:
+    """Configs that name different formats are refused. In anything else the first wins, in the
+    order hf_quant_config.json, config.json, its text_config."""
+    schemes = [read_scheme(section, config.text) for section in _sections(config)]
+    if not schemes:
+        return Quantization()
+    first, *others = schemes
+    for other in others:
+        if not _same_formats(first, other):
+            raise ConfigError(
+                f"the quantization configs disagree: {first}, but {other}; remove the one that "
+                "does not describe these weights"
+            )
+    base_rules = next((scheme.base_rules for scheme in schemes if scheme.base_rules), ())
+    return Quantization(
+        rules=first.rules + base_rules,
+        fp8_cache=first.fp8_cache,
+        sources=tuple(map(str, schemes)),
+        notes=tuple(note for other in others for note in _differences(first, other)),
+    )
+
+
+def _sections(config: Config) -> list[Config]:
+    beside = config.path.with_name(QUANTIZATION_CONFIG)
+    sections = [read_config(beside)] if beside.exists() else []
+    for source in (config, config.section("text_config")):
+        sections += [source.section(field) for field in _INLINE_FIELDS if source.get(field)]
+    return sections
+
+
+def _same_formats(first: Scheme, other: Scheme) -> bool:
+    if first.algorithm == MIXED and not other.rules:
+        return True  # It names the modules that were converted, and the other describes the rest.
+    ours, theirs = (
+        {rule.format for rule in scheme.rules or scheme.base_rules} for scheme in (first, other)
+    )
+    return ours == theirs
+
+
+def _differences(first: Scheme, other: Scheme) -> list[str]:
+    differing = {
+        "the modules to skip": bool(other.rules) and first.skipped != other.skipped,
+        "the KV cache": first.fp8_cache != other.fp8_cache,
+    }
+    return [
+        f"{first.source} and {other.source} differ on {what}; the first is followed"
+        for what, differs in differing.items()
+        if differs
+    ]

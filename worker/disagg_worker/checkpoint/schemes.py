@@ -1,0 +1,202 @@
+"""Reads one quantization config, in any tool's dialect, into rules that give modules a format."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.checkpoint.formats import (
+    BLOCK_FP8,
+    FP8,
+    GROUP_STEP,
+    INT4,
+    MXFP4,
+    NVFP4,
+    Format,
+)
+
+MIXED = "MIXED_PRECISION"
+MAX_PATTERNS = 100_000
+
+_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8")
+_MODELOPT = {"FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
+_CONTAINERS = (
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "pack-quantized",
+    "mixed-precision",
+)
+_REGEX = "re:"
+
+
+class Patterns:
+    """Names, shell patterns and `re:` expressions. What matches a module covers all within it."""
+
+    def __init__(self, patterns: Iterable[str] = ()) -> None:
+        self.written = frozenset(patterns)
+        expressions = {pattern for pattern in self.written if pattern.startswith(_REGEX)}
+        self._expressions = [re.compile(pattern.removeprefix(_REGEX)) for pattern in expressions]
+        if globs := [pattern for pattern in self.written - expressions if set(pattern) & {*"*?["}]:
+            self._expressions.append(re.compile("|".join(map(fnmatch.translate, globs))))
+
+    def __contains__(self, module: str) -> bool:
+        while module:
+            if module in self.written or any(each.match(module) for each in self._expressions):
+                return True
+            module = module.rpartition(".")[0]
+        return False
+
+
+_ALL = Patterns(["*"])
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    format: Format
+    targets: Patterns = _ALL
+    skipped: Patterns = Patterns()  # noqa: RUF009
+
+    def covers(self, module: str) -> bool:
+        return module in self.targets and module not in self.skipped
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Scheme:
+    # The file and the field, for messages.
+    source: str
+    # ModelOpt's word for it, if it made this one.
+    algorithm: str | None = None
+    rules: tuple[Rule, ...] = ()
+    # DeepSeek's own FP8, which still holds for whatever a later tool left alone.
+    base_rules: tuple[Rule, ...] = ()
+    fp8_cache: bool = False
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return tuple(dict.fromkeys(rule.format for rule in (*self.rules, *self.base_rules)))
+
+    @property
+    def skipped(self) -> frozenset[str]:
+        return frozenset().union(*(rule.skipped.written for rule in self.rules))
+
+    def __str__(self) -> str:
+        return f"{self.source} says {' and '.join(map(str, self.formats)) or 'plain weights'}"
+
+
+def read_scheme(section: Config, model: Config) -> Scheme:
+    """`section` has its fields at the top, or nested under `quantization`."""
+    source = f"{section.path} ({section.prefix[:-1]})" if section.prefix else str(section.path)
+    if section.has("quantization"):
+        section = section.section("quantization")
+    by_modelopt = "quant_algo" in section.values
+    method = section.choice("quant_method", _METHODS, "modelopt" if by_modelopt else None)
+    scheme = Scheme(source=source, fp8_cache=_has_fp8_cache(section))
+    if method == "compressed-tensors":
+        return replace(scheme, rules=_compressed_tensors(section))
+    if method == "fp8":
+        scheme = replace(scheme, base_rules=_deepseek(section, model))
+    # With only its KV cache quantized, a checkpoint has a null here.
+    if section.has("quant_algo") or not (scheme.base_rules or scheme.fp8_cache):
+        algorithm = section.choice("quant_algo", (*_MODELOPT, MIXED))
+        scheme = replace(scheme, algorithm=algorithm, rules=_modelopt(section))
+    return scheme
+
+
+def _has_fp8_cache(section: Config) -> bool:
+    if section.get("kv_cache_quant_algo", "none") != "none":
+        return bool(section.choice("kv_cache_quant_algo", ("FP8",)))
+    if not section.has("kv_cache_scheme") or section.get("kv_cache_scheme") == "FP8":
+        return section.has("kv_cache_scheme")
+    cache = section.section("kv_cache_scheme")
+    if (cache.get("type"), cache.get("num_bits")) != ("float", 8):
+        raise section.error("kv_cache_scheme", "use a checkpoint made for an FP8 or a plain cache")
+    return True
+
+
+def _modelopt(section: Config) -> tuple[Rule, ...]:
+    skipped = _patterns(section, "exclude_modules", "ignore")
+    if section.get("quant_algo") != MIXED:
+        return (Rule(_modelopt_format(section), skipped=skipped),)
+    layers = section.section("quantized_layers")
+    if not layers.values:
+        raise section.error("quantized_layers", f"{MIXED} needs it to name each module's format")
+    modules: dict[Format, list[str]] = {}
+    for module in layers.values:
+        modules.setdefault(_modelopt_format(layers.section(module)), []).append(module)
+    return tuple(Rule(found, Patterns(names), skipped) for found, names in modules.items())
+
+
+def _modelopt_format(section: Config) -> Format:
+    found = _MODELOPT[section.choice("quant_algo", _MODELOPT)]
+    weights = section.section("config_groups").section("group_0").section("weights")
+    for source in (section, weights):
+        if found.group and source.count("group_size", found.group) != found.group:
+            raise source.error("group_size", f"{found.name} has groups of {found.group}")
+    return found
+
+
+def _deepseek(section: Config, model: Config) -> tuple[Rule, ...]:
+    section.choice("fmt", ("e4m3",), "e4m3")
+    found = _block_fp8(section, "weight_block_size") if section.has("weight_block_size") else FP8
+    skipped = _patterns(section, "modules_to_not_convert", "ignored_layers")
+    rules = [Rule(found, skipped=skipped)]
+    if model.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4":
+        rules.insert(0, Rule(MXFP4, Patterns(["*.experts"]), skipped))
+    return tuple(rules)
+
+
+def _block_fp8(section: Config, field: str) -> Format:
+    sizes = section.counts(field, least=1)
+    if len(sizes) != 2 or sizes[1] % GROUP_STEP:
+        raise section.error(field, f"it must be rows, and a multiple of {GROUP_STEP} columns")
+    return replace(BLOCK_FP8, block_rows=sizes[0], group=sizes[1])
+
+
+def _compressed_tensors(section: Config) -> tuple[Rule, ...]:
+    for field in ("sparsity_config", "transform_config"):
+        if section.get(field):
+            raise section.error(field, "use a checkpoint that is only quantized")
+    groups, skipped = section.section("config_groups"), _patterns(section, "ignore")
+    if groups.values:
+        section.choice("format", _CONTAINERS)
+    rules = []
+    for group in map(groups.section, groups.values):
+        targets = _ALL if "Linear" in group.texts("targets") else _patterns(group, "targets")
+        rules.append(Rule(_compressed_format(group.section("weights")), targets, skipped))
+    # A group that names its modules wins over one for every linear layer.
+    return tuple(sorted(rules, key=lambda rule: rule.targets is _ALL))
+
+
+def _compressed_format(weights: Config) -> Format:
+    if not weights.flag("symmetric", True):
+        raise weights.error("symmetric", "use a checkpoint without zero points")
+    if weights.get("actorder") in (True, "group", "dynamic"):
+        raise weights.error("actorder", "use a checkpoint whose groups are neighbouring columns")
+    match weights.choice("type", ("float", "int")), weights.count("num_bits"):
+        case "float", 8:
+            strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
+            return _block_fp8(weights, "block_structure") if strategy == "block" else FP8
+        case "float", 4:
+            for found in (NVFP4, MXFP4):
+                if found.group == weights.count("group_size"):
+                    return found
+            raise weights.error("group_size", "it must be 16, for NVFP4, or 32, for MXFP4")
+        case "int", 4:
+            if (group := weights.count("group_size")) % GROUP_STEP:
+                raise weights.error("group_size", f"it must be a multiple of {GROUP_STEP}")
+            return replace(INT4, group=group)
+    raise weights.error("num_bits", "use a checkpoint with 8-bit floats, or with 4 bits")
+
+
+def _patterns(section: Config, *fields: str) -> Patterns:
+    field = next(filter(section.has, fields), fields[0])
+    patterns = section.texts(field)
+    if len(patterns) > MAX_PATTERNS:
+        raise section.error(field, f"it may have at most {MAX_PATTERNS} entries")
+    try:
+        return Patterns(patterns)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise section.error(field, f"it has an invalid regular expression ({error})") from error

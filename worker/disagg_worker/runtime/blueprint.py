@@ -1,0 +1,105 @@
+"""What a worker is to load: the target, any drafter, and what is known so far of their files.
+
+One way of building serves to count a rank's bytes, to check the tensors, and to load them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from disagg_worker.checkpoint.catalog import Catalog
+from disagg_worker.checkpoint.config import Config, read_config
+from disagg_worker.checkpoint.formats import UnevenCutError
+from disagg_worker.checkpoint.quantization import Quantization, read_quantization
+from disagg_worker.core.layout import CacheSpec
+from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.builder import Builder
+from disagg_worker.models.counter import Counter, why_impossible
+from disagg_worker.models.drafting import BuiltDrafter, DraftModel
+from disagg_worker.models.model import Model, build_model
+from disagg_worker.models.registry import describe
+from disagg_worker.models.sharding import LayoutError
+from disagg_worker.speculation.setup import describe_drafter
+
+if TYPE_CHECKING:
+    from disagg_api.spec.speculation import Speculation
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    config: Config
+    quantization: Quantization
+    # None until the weights are on this machine.
+    catalog: Catalog | None = None
+
+    @classmethod
+    def read(cls, config_path: Path) -> Self:
+        config = read_config(config_path)
+        return cls(config, read_quantization(config))
+
+    def counter(self, shard: Shard, dtype: str) -> Counter:
+        return Counter(shard, dtype, self.catalog or self.quantization, self.catalog or ())
+
+
+class Tally(NamedTuple):
+    parameters: int
+    weight_bytes: int
+    # Of the rope tables, for each position of the longest sequence.
+    position_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    target: Architecture
+    drafter: DraftModel | None
+    # The target's, and then the drafter's if it has its own.
+    checkpoints: tuple[Checkpoint, ...]
+
+    @classmethod
+    def read(cls, speculation: "Speculation", *config_paths: Path) -> Self:
+        """Each path is a config.json or its folder."""
+        own, *others = checkpoints = tuple(map(Checkpoint.read, config_paths))
+        target = describe(own.config)
+        drafter = describe_drafter(speculation, target, others[0].config if others else None)
+        return cls(target, drafter, checkpoints)
+
+    def with_tensors(self) -> Self:
+        def indexed(known: Checkpoint) -> Checkpoint:
+            return replace(known, catalog=Catalog.open(known.config.path.parent))
+
+        return replace(self, checkpoints=tuple(map(indexed, self.checkpoints)))
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """They do not depend on engine.maxSeqLen, in which paired workers may differ."""
+        longest = self.target.max_positions
+        return self.target.caches(longest) + (self.drafter.caches(longest) if self.drafter else ())
+
+    def build(self, builders: Sequence[Builder]) -> tuple[Model, BuiltDrafter | None]:
+        """Takes a builder for each checkpoint."""
+        model = build_model(self.target, builders[0])
+        if self.drafter is None:
+            return model, None
+        builders[-1].ignore(*self.drafter.unused)
+        return model, self.drafter.build(builders[-1], model)
+
+    def tally(self, shard: Shard, dtype: str) -> Tally:
+        counters = [checkpoint.counter(shard, dtype) for checkpoint in self.checkpoints]
+        self.build(counters)
+        return Tally(
+            parameters=sum(counter.parameters for counter in counters),
+            weight_bytes=sum(counter.weight_bytes for counter in counters),
+            position_bytes=sum(counter.position_bytes for counter in counters),
+        )
+
+    def why_impossible(self, topology: Topology) -> str | None:
+        own = self.checkpoints[0]
+        reason = why_impossible(self.target, topology, own.catalog or own.quantization)
+        if reason is None and self.drafter is not None:
+            try:
+                self.tally(Shard(topology, min(1, topology.tensor - 1)), "float32")
+            except (LayoutError, UnevenCutError) as error:
+                return f"in the drafter, {error}"
+        return reason

@@ -1,0 +1,97 @@
+"""A rank's loaded weights, as the programs that the host's and the device's runner both run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import xxhash
+from torch import Tensor
+
+from disagg_api.model_files import Progress, format_bytes
+from disagg_worker.checkpoint.weights import StoredWeights
+from disagg_worker.core.topology import Shard
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.collectives import Collectives
+from disagg_worker.kernels.interface import Kernels
+from disagg_worker.models.loader import Loader
+from disagg_worker.models.run import Run
+from disagg_worker.ranks.peers import Peers
+from disagg_worker.runtime.audit import Audit
+from disagg_worker.runtime.passes import Program
+from disagg_worker.runtime.pool import Caches
+from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.runtime.sizing import Sizing
+from disagg_worker.speculation.setup import programs_of
+
+_PROGRESS_STEPS = 10
+
+AfterKv: TypeAlias = Callable[[int], None]
+Bound: TypeAlias = Callable[[Batch, AfterKv], Tensor]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Programs:
+    kernels: Kernels
+    shard: Shard
+    collectives: Collectives
+    # Past the first stage there is only the target's.
+    functions: Mapping[Program, Callable[[Run, AfterKv], Tensor]]
+    fingerprint: str
+
+    def bind(self, caches: Caches) -> dict[Program, Bound]:
+        def forward(program: Program, batch: Batch, after_kv: AfterKv) -> Tensor:
+            run = Run(self.kernels, self.shard, self.collectives, caches, batch)
+            return self.functions[program](run, after_kv)
+
+        return {program: partial(forward, program) for program in self.functions}
+
+
+def load_programs(
+    settings: RuntimeSettings,
+    sizing: Sizing,
+    audits: Sequence[Audit],
+    peers: Peers,
+    progress: Progress,
+    kernels: Kernels,
+) -> Programs:
+    shard = settings.shard
+    meter = _Meter(audits, shard.topology.ranks, progress)
+    weights = [
+        StoredWeights(audit.catalog, kv_dtype=sizing.kv_dtype, on_read=meter.advance)
+        for audit in audits
+    ]
+    loaders = [Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len) for each in weights]
+    model, drafter = sizing.blueprint.build(loaders)
+    shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
+    digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]
+    return Programs(
+        kernels=kernels,
+        shard=shard,
+        collectives=peers.collectives,
+        functions=programs_of(model, drafter, kernels, settings.max_batch_tokens),
+        fingerprint=sizing.fingerprint(digests),
+    )
+
+
+def _digest_share(weights: StoredWeights, audit: Audit, shard: Shard) -> int:
+    """The ranks take turns, and the sum of their shares is the same for any number of them."""
+    names = audit.names[shard.rank :: shard.topology.ranks]
+    named = (f"{name}:{weights.reader.digest(name)}".encode() for name in names)
+    return sum(map(xxhash.xxh3_128_intdigest, named))
+
+
+class _Meter:
+    """Reports each tenth of a rank's share, so that slow loading does not look like a stall."""
+
+    def __init__(self, audits: Sequence[Audit], ranks: int, progress: Progress) -> None:
+        sizes = (audit.catalog.index[name].size_bytes for audit in audits for name in audit.names)
+        self._total_bytes, self._read_bytes = sum(sizes), 0
+        self._steps, self._progress = _PROGRESS_STEPS * ranks, progress
+        self._of_total = f" of {format_bytes(self._total_bytes)}" if ranks == 1 else " read"
+
+    def advance(self, size_bytes: int) -> None:
+        before = self._read_bytes * self._steps // self._total_bytes
+        self._read_bytes += size_bytes
+        if self._read_bytes * self._steps // self._total_bytes > before:
+            self._progress(f"loading weights: {format_bytes(self._read_bytes)}{self._of_total}")

@@ -1,0 +1,138 @@
+"""The memory that a worker's ranks have left for KV, and the pool and longest request it allows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from disagg_api.errors import ConfigError
+from disagg_api.model_files import format_bytes
+from disagg_worker.runtime.capacity import Capacity, Counts, at_least, largest
+from disagg_worker.runtime.settings import RuntimeSettings
+
+DEFAULT_POOL_TOKENS = 32768
+MAX_POOL_TOKENS = 1 << 30
+
+
+class DoesNotFitError(ConfigError):
+    """On more ranks, or on others, it might."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """What each rank of one pipeline stage needs."""
+
+    weight_bytes: int
+    # The process itself, and the activations of the largest step.
+    running_bytes: int
+    # Of the rope tables.
+    position_bytes: int
+    block_bytes: tuple[int, ...]
+
+    def working_bytes(self, max_seq_len: int) -> int:
+        return self.running_bytes + self.position_bytes * max_seq_len
+
+    def pool_bytes(self, counts: Counts) -> int:
+        return sum(size * count for size, count in zip(self.block_bytes, counts, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    settings: RuntimeSettings
+    capacity: Capacity
+    memory_bytes: int
+    stages: tuple[Stage, ...]
+
+    def holds(self, counts: Counts, max_seq_len: int) -> bool:
+        return all(self._spare_bytes(stage, counts, max_seq_len) >= 0 for stage in self.stages)
+
+    def most_tokens(self, longest: int, limit: int = MAX_POOL_TOKENS) -> int:
+        """Of a pool whose longest request is as long as it can hold."""
+
+        def fits(tokens: int) -> bool:
+            counts = self.capacity.for_pool(tokens)
+            return self.holds(counts, self.capacity.longest_request(counts, longest))
+
+        return largest(fits, limit)
+
+    def explain(self, longest: int) -> str:
+        """The arithmetic of the fullest stage."""
+        tokens = self.most_tokens(longest)
+        counts = self.capacity.for_pool(tokens)
+        length = self.capacity.longest_request(counts, longest)
+        stage = min(self.stages, key=lambda each: self._spare_bytes(each, counts, length))
+        ranks, neighbours = self.settings.shard.topology.ranks, self.settings.neighbours
+        who, sharers = ("the worker", "workers") if ranks == 1 else ("each rank", "ranks")
+        shared = f" ({neighbours} {sharers} share {format_bytes(self.memory_bytes)})"
+        return (
+            f"{who} has {format_bytes(self._share_bytes)}{shared if neighbours > 1 else ''}, "
+            f"weights take {format_bytes(stage.weight_bytes)}, running takes "
+            f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
+            f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
+            f"{format_bytes(sum(stage.block_bytes) / self.capacity.layout.block_tokens)}"
+        )
+
+    @property
+    def _share_bytes(self) -> int:
+        return self.memory_bytes // self.settings.neighbours
+
+    def _spare_bytes(self, stage: Stage, counts: Counts, max_seq_len: int) -> float:
+        left_bytes = self._share_bytes - stage.weight_bytes - stage.working_bytes(max_seq_len)
+        return left_bytes * self.settings.kv_memory_fraction - stage.pool_bytes(counts)
+
+
+class Filled(NamedTuple):
+    block_counts: Counts
+    max_seq_len: int
+    notes: tuple[str, ...]
+
+
+def fill(room: Room, longest: int, dtype: str) -> Filled:
+    """What the spec sets must fit. What it leaves to a default shrinks, with a note."""
+    settings, capacity = room.settings, room.capacity
+    if not room.most_tokens(longest=1, limit=1):
+        narrower = ", set model.dtype to bfloat16" if dtype == "float32" else ""
+        raise DoesNotFitError(
+            f"model.name: the model does not fit: {room.explain(longest)}; give the worker more "
+            f"memory{narrower}, lower engine.maxBatchTokens or use a smaller model"
+        )
+    floor = _demanded(room, longest)
+    unlimited = settings.device == "cuda" and settings.kv_max_tokens is None
+    wanted = settings.kv_max_tokens or max(DEFAULT_POOL_TOKENS, longest)
+
+    def pool_of(tokens: int) -> tuple[Counts, int]:
+        counts = at_least(capacity.for_pool(tokens), floor)
+        return counts, capacity.longest_request(counts, longest)
+
+    limit = MAX_POOL_TOKENS if unlimited else wanted
+    tokens = largest(lambda tokens: room.holds(*pool_of(tokens)), limit)
+    counts, max_seq_len = pool_of(tokens)
+    notes = []
+    if counts != pool_of(wanted)[0] and not unlimited:
+        size = "engine.kvCache.maxTokens needs" if settings.kv_max_tokens else "its default of"
+        notes.append(f"the KV pool is smaller than {size} {wanted} tokens: {room.explain(longest)}")
+    if max_seq_len < longest:
+        notes.append(
+            f"engine.maxSeqLen is {max_seq_len}, all that the KV pool holds, and not the model's "
+            f"limit of {longest}"
+        )
+    return Filled(counts, max_seq_len, tuple(notes))
+
+
+def _demanded(room: Room, longest: int) -> Counts:
+    settings, capacity = room.settings, room.capacity
+    floor = capacity.for_request(1)
+    for field, tokens in (
+        ("engine.kvCache.maxTokens", settings.kv_max_tokens),
+        ("engine.maxSeqLen", settings.max_seq_len),
+    ):
+        if tokens is None:
+            continue
+        first, *windows = capacity.for_request(tokens)
+        if field == "engine.kvCache.maxTokens":
+            first = capacity.for_pool(tokens)[0]
+        floor = at_least(floor, (first, *windows))
+        if not room.holds(floor, capacity.longest_request(floor, longest)):
+            raise DoesNotFitError(
+                f"{field}: {tokens} tokens do not fit: {room.explain(longest)}; lower it, or give "
+                "the worker more memory"
+            )
+    return floor
