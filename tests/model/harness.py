@@ -6,16 +6,29 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from disagg_api.spec import Spec
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
+from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.settings import RuntimeSettings
 
 BACK_ENDS = ["reference", "cpu"]
 GREEDY = Sampling()
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_TINY_VISION = {
+    "kimi_k25": _VISION,
+    "llama4": _VISION
+    | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
+}
 
 
 def settings_for(model, **changes):
@@ -23,8 +36,8 @@ def settings_for(model, **changes):
     return replace(RuntimeSettings.from_spec(spec, "decode"), **changes)
 
 
-def runner_for(model, **changes):
-    return load(settings_for(model, **changes), lambda line: None)
+def runner_for(model, peers=None, **changes):
+    return load(settings_for(model, **changes), lambda line: None, peers or Alone())
 
 
 def edit_config(folder, *, without=(), **changes):
@@ -39,18 +52,22 @@ def random_tokens(count, vocab_size, seed=0):
 
 
 def block_tables(runner, lengths, seed=0):
-    """A table for each length, of blocks scattered over the pool."""
+    """For each length, a table in each group, of blocks scattered over the pool."""
     counts = [blocks_for(length, runner.layout.block_tokens) for length in lengths]
-    blocks = random.Random(seed).sample(range(runner.block_count), sum(counts))
-    return [[blocks.pop() for _ in range(count)] for count in counts]
+    pools = [random.Random(seed).sample(range(size), sum(counts)) for size in runner.block_counts]
+    return [[[blocks.pop() for _ in range(count)] for blocks in pools] for count in counts]
 
 
-def logits_at(runner, tokens, ends, table=None):
+def logits_of(runner, chunks):
+    return runner.launch(Program.TARGET, chunks).logits().copy()
+
+
+def logits_at(runner, tokens, ends, tables=None):
     """Computes `tokens` alone, in chunks that stop at `ends`. Gives each chunk's logits."""
-    table = table or block_tables(runner, [len(tokens)])[0]
+    tables = tables or block_tables(runner, [len(tokens)])[0]
     return np.concatenate(
         [
-            runner.logits([Chunk(tokens[start:end], start, table, GREEDY)]).copy()
+            logits_of(runner, [Chunk(tokens[start:end], start, tables, GREEDY)])
             for start, end in zip([0, *ends], ends, strict=False)
         ]
     )
@@ -69,16 +86,28 @@ def logits_in_random_batches(runner, sequences, seed, largest_chunk=40):
             sampling = GREEDY if done[i] == len(tokens) else None
             chunks[i] = Chunk(tokens[start : done[i]], start, tables[i], sampling)
         finished = [i for i, chunk in chunks.items() if chunk.sampling]
-        results.update(zip(finished, runner.logits(list(chunks.values())).copy(), strict=True))
+        results.update(zip(finished, logits_of(runner, list(chunks.values())), strict=True))
     return np.stack([results[i] for i in range(len(sequences))])
 
 
 def transformers_model(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+    """Fails unless the checkpoint has exactly the tensors of transformers' text model."""
+    fields = json.loads((folder / "config.json").read_text())
+    kind, loader = fields.pop("model_type"), AutoModelForCausalLM
+    if "text_config" in fields:
+        loader, fields["vision_config"] = AutoModelForImageTextToText, _TINY_VISION[kind]
+    # Kimi K2 runs DeepSeek's code under a name of its own.
+    config = AutoConfig.for_model("deepseek_v3" if kind == "kimi_k2" else kind, **fields)
+    model, report = loader.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True
     )
-    assert not any(report.values()), report
+    faults = [key for keys in report.values() for key in keys if not is_for_vision(str(key))]
+    assert not faults, report
     return model
+
+
+def is_for_vision(name):
+    return "vision" in name or "projector" in name
 
 
 @torch.inference_mode()

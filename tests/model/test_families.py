@@ -1,34 +1,38 @@
-"""Each family, option and kind of rope against transformers, on tiny random models."""
+"""Each family, option and layout of ranks against transformers, on tiny random models."""
+
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from disagg_worker.checkpoint.tensor_index import read_index
+from disagg_worker.core.topology import Topology
 from tests.model.harness import (
     BACK_ENDS,
     edit_config,
+    is_for_vision,
     logits_at,
     random_tokens,
     runner_for,
     transformers_logits,
     transformers_model,
 )
+from tests.model.split import split_logits
+from tests.support.families import FAMILIES, LLAMA3_ROPE
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 
-TOKENS = random_tokens(150, SMALL_VOCABULARY)
-# Prefill chunks that end inside and on the edges of blocks, and then decode steps.
-ENDS = [1, 16, 21, 64, 143, *range(144, 151)]
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
+SEQUENCES = [random_tokens(147, SMALL_VOCABULARY, seed) for seed in range(2)]
+TOKENS = SEQUENCES[0]
+# Prefill chunks that end inside and on the edges of blocks and windows. Then decode steps cross
+# position 144, where a block and a chunk of Llama 4's attention begin.
+ENDS = [1, 16, 21, 96, 141, *range(142, 148)]
+HANDED_OFF = 141
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-CASES = {
-    "llama": ("llama", {}),
+SLIDING = {"sliding_window": 24, "use_sliding_window": True}
+OPTIONS = {
     "tied head": ("llama", {"tie_word_embeddings": True}),
     "one KV head": ("llama", {"num_key_value_heads": 1}),
     "no grouping": ("llama", {"num_key_value_heads": 4}),
@@ -39,8 +43,8 @@ CASES = {
     "old theta": ("llama", {"rope_theta": 100, "rope_scaling": None}),
     "new theta": ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}),
     "old linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
-    "old llama3": ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3}),
-    "new llama3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
+    "old llama3": ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE}),
+    "new llama3": ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}),
     "yarn": ("llama", {"rope_scaling": YARN}),
     "yarn ramp": (
         "llama",
@@ -53,41 +57,138 @@ CASES = {
         "qwen2",
         {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 2},
     ),
-    "qwen3": ("qwen3", {}),
     "qwen3 bias and yarn": ("qwen3", {"attention_bias": True, "rope_scaling": YARN}),
+    "qwen2 window in later layers": ("qwen2", SLIDING | {"max_window_layers": 1}),
+    "qwen3 window in listed layers": (
+        "qwen3",
+        SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "mistral without a window": ("mistral", {"sliding_window": None}),
+    "qwen3_moe with a window": ("qwen3_moe", SLIDING | {"norm_topk_prob": False}),
+    "qwen3_moe with dense layers": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "queries in one step": ("deepseek_v3", {"q_lora_rank": None, "v_head_dim": 24}),
+    "latent rope in halves": ("deepseek_v3", {"rope_interleave": False, "rope_scaling": None}),
+    "latent mscale": (
+        "deepseek_v3",
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}, "rms_norm_eps": 0.1},
+    ),
+    "two shared experts": ("deepseek_v3", {"n_shared_experts": 2, "norm_topk_prob": False}),
+    "llama4 with listed layers": (
+        "llama4_scout",
+        {"no_rope_layers": [0, 1, 0, 1], "moe_layers": [0, 2], "attn_scale": 0.5},
+    ),
+    "llama4 with bias and yarn": (
+        "llama4_scout",
+        {"attention_bias": True, "rope_scaling": YARN, "attn_temperature_tuning": False},
+    ),
+    "llama4 with two experts for each token": ("llama4_maverick", {"num_experts_per_tok": 2}),
+}
+LAYOUTS = {
+    "tensor 4 to 2": (Topology(tensor=4), Topology(tensor=2, sharded_embedding=False)),
+    "pipeline to attention data": (
+        Topology(tensor=2, pipeline=2),
+        Topology(tensor=4, attention_data=True),
+    ),
+    "expert 4 to 2": (
+        Topology(tensor=4, expert=4, attention_data=True),
+        Topology(tensor=4, expert=2),
+    ),
 }
 
 
+class Case(NamedTuple):
+    folder: Path
+    model: torch.nn.Module
+    expected: np.ndarray
+
+    @classmethod
+    def of(cls, folder, family, **config):
+        model = transformers_model(tiny_model(folder, family, small_vocabulary=True, **config))
+        expected = [transformers_logits(model, tokens, ENDS) for tokens in SEQUENCES]
+        return cls(folder, model, np.stack(expected))
+
+    def check(self, *topologies, **settings):
+        found = split_logits(self.folder, SEQUENCES, ENDS, HANDED_OFF, *topologies, **settings)
+        np.testing.assert_allclose(found, self.expected, atol=3e-4, rtol=0)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request, tmp_path_factory):
+    return Case.of(tmp_path_factory.mktemp(request.param), request.param)
+
+
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-@pytest.mark.parametrize("case", CASES)
-def test_float32_logits_equal_those_of_transformers(tmp_path, case, kernels):
-    family, config = CASES[case]
-    folder = tiny_model(tmp_path, family, small_vocabulary=True, **config)
-    runner = runner_for(folder, kernels=kernels)
-    assert runner.kernels_name.startswith(kernels)
-    expected = transformers_logits(transformers_model(folder), TOKENS, ENDS)
-    np.testing.assert_allclose(logits_at(runner, TOKENS, ENDS), expected, atol=3e-4, rtol=0)
+def test_logits_equal_those_of_transformers_through_prefill_hand_off_and_decode(case, kernels):
+    case.check(kernels=kernels)
+
+
+def test_every_layout_that_the_family_allows_gives_those_logits_too(case):
+    has_experts = any("experts" in name for name in case.model.state_dict())
+    for topologies in LAYOUTS.values():
+        if has_experts or topologies[0].expert == 1:
+            case.check(*topologies, kernels="cpu")
+
+
+def test_transformers_saves_the_same_tensors_and_a_config_that_means_the_same(case, tmp_path):
+    case.model.save_pretrained(tmp_path)
+    ours, theirs = (
+        {
+            name: tensor.shape
+            for name, tensor in read_index(folder).items()
+            if not is_for_vision(name)
+        }
+        for folder in (case.folder, tmp_path)
+    )
+    assert ours == theirs
+    case._replace(folder=tmp_path).check(kernels="cpu")
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_each_option_gives_the_logits_of_transformers(tmp_path, option):
+    family, config = OPTIONS[option]
+    case = Case.of(tmp_path, family, **config)
+    for kernels in BACK_ENDS:
+        case.check(kernels=kernels)
+
+
+@pytest.mark.parametrize("layout", ["tensor 4 to 2", "pipeline to attention data"])
+def test_ranks_add_each_bias_once_and_share_a_tied_head(tmp_path, layout):
+    options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+    Case.of(tmp_path, "llama", **options).check(*LAYOUTS[layout], kernels="reference")
+
+
+def test_llama4_experts_may_be_stored_one_by_one(tmp_path):
+    case = Case.of(tmp_path / "fused", "llama4_maverick")
+    folder = tiny_model(
+        tmp_path / "apart", "llama4_maverick", small_vocabulary=True, for_llm_compressor=True
+    )
+    index = read_index(folder)
+    assert "language_model.model.layers.1.feed_forward.experts.7.up_proj.weight" in index
+    case._replace(folder=folder).check(*LAYOUTS["expert 4 to 2"], kernels="reference")
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 @pytest.mark.parametrize(
-    ("family", "stored", "kv_dtype", "element_bytes", "tolerance"),
+    ("family", "stored", "kv_dtype", "cached_as", "tolerance"),
     [
-        ("llama", torch.float16, "auto", 4, 3e-4),
-        ("llama", torch.float32, "bfloat16", 2, 0.2),
-        ("qwen2", torch.bfloat16, "auto", 2, 0.3),
-        ("qwen3", torch.bfloat16, "float32", 4, 0.3),
+        ("llama", torch.float16, "auto", "float32", 3e-4),
+        ("llama", torch.float32, "bfloat16", "bfloat16", 0.2),
+        ("qwen2", torch.bfloat16, "auto", "bfloat16", 0.3),
+        ("qwen3", torch.bfloat16, "float32", "float32", 0.3),
     ],
 )
 def test_sharded_checkpoints_that_transformers_saved_load_in_each_precision(
-    tmp_path, kernels, family, stored, kv_dtype, element_bytes, tolerance
+    tmp_path, kernels, family, stored, kv_dtype, cached_as, tolerance
 ):
     source = tiny_model(tmp_path / "source", family, small_vocabulary=True, rope_theta=500.0)
     folder = tmp_path / "saved"
     transformers_model(source).to(stored).save_pretrained(folder, max_shard_size="80KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
     runner = runner_for(folder, kernels=kernels, kv_dtype=kv_dtype)
-    assert runner.layout.element_bytes == element_bytes
+    assert runner.layout.dtype == cached_as
     expected = transformers_logits(transformers_model(folder), TOKENS, ENDS)
     np.testing.assert_allclose(logits_at(runner, TOKENS, ENDS), expected, atol=tolerance, rtol=0)
 
@@ -103,7 +204,7 @@ def test_fields_that_old_configs_leave_out_get_the_defaults_of_transformers(tmp_
 
 def test_one_wrong_block_of_context_changes_the_tiny_models_tokens(folder):
     """Otherwise the tests that compare tokens would miss a wrong hand-off."""
-    runner, ends = runner_for(folder), list(range(118, 151))
+    runner, ends = runner_for(folder), list(range(115, 148))
     other = random_tokens(16, SMALL_VOCABULARY, seed=1) + TOKENS[16:]
     right, wrong = (logits_at(runner, tokens, ends).argmax(1) for tokens in (TOKENS, other))
     assert np.mean(right != wrong) > 0.25

@@ -15,6 +15,7 @@ from tests.model.harness import (
     block_tables,
     logits_at,
     logits_in_random_batches,
+    logits_of,
     random_tokens,
     runner_for,
     transformers_logits,
@@ -89,11 +90,11 @@ def generate(runner, prompts, forced=None):
     tables = block_tables(runner, [len(prompt) + NEW_TOKENS for prompt in prompts])
     for prompt, table in zip(prompts, tables, strict=True):
         for start in range(0, len(prompt) - 1, CHUNK_TOKENS):
-            runner.run([Chunk(prompt[:-1][start : start + CHUNK_TOKENS], start, table)])
+            logits_of(runner, [Chunk(prompt[:-1][start : start + CHUNK_TOKENS], start, table)])
     sequences, steps = [list(prompt) for prompt in prompts], []
     for _ in range(NEW_TOKENS):
         pairs = zip(sequences, tables, strict=True)
-        steps.append(runner.logits([Chunk(s[-1:], len(s) - 1, t, GREEDY) for s, t in pairs]).copy())
+        steps.append(logits_of(runner, [Chunk(s[-1:], len(s) - 1, t, GREEDY) for s, t in pairs]))
         for i, sequence in enumerate(sequences):
             sequence.append(forced[i][len(sequence)] if forced else int(steps[-1][i].argmax()))
     return sequences, np.stack(steps, axis=1)
@@ -121,7 +122,7 @@ def expected(float32_run):
 @pytest.fixture(scope="module")
 def bfloat16_runner():
     runner = real_runner("auto")
-    assert runner.layout.element_bytes == 2
+    assert runner.layout.dtype == "bfloat16"
     return runner
 
 

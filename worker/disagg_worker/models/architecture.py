@@ -52,9 +52,12 @@ class Architecture:
     def row_width(self) -> int:
         return max(layer.row_width for layer in self.stack)
 
-    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
+    def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
+        """Two workers exchange KV only if they give the same limit, so it is the model's own."""
         layers = enumerate(self.stack)
-        return tuple(cache for index, layer in layers for cache in layer.caches(index, max_seq_len))
+        return tuple(
+            cache for index, layer in layers for cache in layer.caches(index, max_positions)
+        )
 
 
 def read_layer_count(config: Config) -> int:

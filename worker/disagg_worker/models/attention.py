@@ -59,9 +59,9 @@ class Attention:
     def row_width(self) -> int:
         return (3 * self.heads + 2 * self.kv_heads) * self.head_dim
 
-    def caches(self, layer: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
+    def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
         # A window that holds the longest sequence hides nothing, and needs no pool of its own.
-        forgets = (self.retention.window or max_seq_len) < max_seq_len
+        forgets = (self.retention.window or max_positions) < max_positions
         retention = self.retention if forgets else KEEP_ALL
         spec = CacheSpec(layer=layer, width=self.head_dim, heads=self.kv_heads, retention=retention)
         return (spec,)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from disagg_worker.checkpoint.formats import UnevenCut
-from disagg_worker.checkpoint.quantization import Quantization
+from disagg_worker.checkpoint.formats import UnevenCutError
+from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.core.layout import ELEMENT_BYTES
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.kernels.interface import Experts, KvScales, Matrix, Norm, Rope
@@ -41,7 +41,7 @@ class Counter(Builder):
         self,
         shard: Shard,
         dtype: str,
-        formats: Quantization | None = None,
+        formats: Formats | None = None,
         stored: Container[str] = (),
     ) -> None:
         super().__init__(shard)
@@ -130,15 +130,22 @@ class Counter(Builder):
 
 
 def count(
-    architecture: Architecture, shard: Shard, dtype: str, formats: Quantization | None = None
+    architecture: Architecture,
+    shard: Shard,
+    dtype: str,
+    formats: Formats | None = None,
+    stored: Container[str] = (),
 ) -> Counter:
-    counter = Counter(shard, dtype, formats)
+    counter = Counter(shard, dtype, formats, stored)
     build_model(architecture, counter)
     return counter
 
 
 def why_impossible(
-    architecture: Architecture, topology: Topology, formats: Quantization | None = None
+    architecture: Architecture,
+    topology: Topology,
+    formats: Formats | None = None,
+    stored: Container[str] = (),
 ) -> str | None:
     if topology.pipeline > architecture.layers:
         return f"{architecture.layers} layers are too few for {topology.pipeline} pipeline stages"
@@ -147,8 +154,8 @@ def why_impossible(
     # Cuts are all equally wide, so the second rank's start where any other rank's could.
     shard = Shard(replace(topology, pipeline=1), min(1, topology.tensor - 1))
     try:
-        counter = count(architecture, shard, "float32", formats)
-    except (LayoutError, UnevenCut) as error:
+        counter = count(architecture, shard, "float32", formats, stored)
+    except (LayoutError, UnevenCutError) as error:
         return str(error)
     if topology.expert > 1 and not counter.has_experts:
         return "the model has no experts to spread over ranks"

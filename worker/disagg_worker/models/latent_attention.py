@@ -54,7 +54,7 @@ class LatentAttention:
         query = self.plain_dim + self.rope_dim
         return self.heads * (2 * query + 3 * self.latent + self.rope_dim + self.value_dim)
 
-    def caches(self, layer: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
+    def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return (CacheSpec(layer=layer, width=self.latent + self.rope_dim, parts=1),)
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:

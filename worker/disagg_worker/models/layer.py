@@ -37,7 +37,7 @@ class Layer(Protocol):
     def row_width(self) -> int:
         """About how many values each row takes while the layer runs on one rank."""
 
-    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]: ...
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]: ...
 
     def build(self, b: Builder, index: int) -> BuiltLayer: ...
 
@@ -54,8 +54,8 @@ class DecoderLayer:
     def row_width(self) -> int:
         return 3 * self.attention.hidden_size + self.attention.row_width + self.mlp.row_width
 
-    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
-        return self.attention.caches(index, max_seq_len)
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
+        return self.attention.caches(index, max_positions)
 
     def build(self, b: Builder, index: int) -> BuiltLayer:
         attention = self.attention.build(b, f"{self.name}.self_attn", index)

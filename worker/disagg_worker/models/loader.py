@@ -1,6 +1,5 @@
 """The builder that reads a rank's cuts of a checkpoint, and packs each as it is read."""
 
-import glob
 import logging
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -54,11 +53,10 @@ class Loader(Builder):
         return name in self._weights
 
     def ignore(self, *patterns: str) -> None:
-        self._weights.ignore(*patterns)
+        """Tensors that nothing reads were looked for before loading began."""
 
     def tie(self, module: str, original: str) -> None:
         name, other = f"{module}.weight", f"{original}.weight"
-        self.ignore(glob.escape(name))
         if self.shard.rank == 0 and self.has(name) and not self._weights.are_equal(name, other):
             raise ConfigError(
                 f"tensor {name!r} differs from {other!r}, yet config.json ties them; "

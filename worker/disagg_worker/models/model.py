@@ -127,12 +127,12 @@ def _finish(run: Run, ends: Ends, x: Tensor, taps: list[Tensor], keep: Keep | No
 def build_model(architecture: Architecture, b: Builder) -> Model:
     b.ignore(*architecture.unused)
     # The largest tensors come first, while there is most room for their passing copies.
-    ends = _build_ends(architecture, b) if b.shard.stage == 0 else None
+    ends = build_ends(architecture, b) if b.shard.stage == 0 else None
     own = b.shard.layers(architecture.layers)
     return Model(architecture, {i: architecture.stack[i].build(b, i) for i in own}, ends)
 
 
-def _build_ends(model: Architecture, b: Builder) -> Ends:
+def build_ends(model: Architecture, b: Builder) -> Ends:
     embedding = build_embedding(b, model.embedding, model.vocab_size, model.hidden_size)
     if model.tied_head:
         b.tie(model.head, model.embedding)

@@ -19,6 +19,8 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "DeepseekV3ForCausalLM": deepseek_v3.describe,
     "DeepseekV4ForCausalLM": deepseek_v4.describe,
     "KimiK25ForConditionalGeneration": deepseek_v3.describe,
+    # As transformers saves it.
+    "Kimi_K25ForConditionalGeneration": deepseek_v3.describe,
     "Llama4ForCausalLM": llama4.describe,
     "Llama4ForConditionalGeneration": llama4.describe,
     "LlamaForCausalLM": llama.describe,
