@@ -124,5 +124,5 @@ class _Choice:
     def _answer(self):
         job = self.generation.job
         limits = (job.max_tokens, job.min_tokens, job.stop_token_ids)
-        weights = model.Weights(self.weights, self._client.cluster.scenario.layers)
+        weights = model.Weights(self.weights, self._client.cluster.scenario.architecture)
         return model.answer(weights, job.prompt, job.sampling, *limits)

@@ -25,13 +25,15 @@ class Cluster:
         # For each life of a worker that has died, hung or long been frozen: when it last did.
         self.down_at = {}
         self.newest_weights = 0
+        # Of the requests that have had logits that were not finite.
+        self.spoiled_seeds = set()
         # Those that every worker must have in the end.
         self._final_weights = None
         self._lives = itertools.count(1)
         self.clients = []
         self.routers = []
         self.workers = []
-        self.workers += [self._start_worker(role, limits, 0) for role, limits in scenario.workers]
+        self.workers += [self._start_worker(setup, 0) for setup in scenario.workers]
         self.routers += [self._start_router() for _ in range(scenario.routers)]
         self.first_decodes = [str(worker) for worker in self.workers if worker.role == "decode"]
         self._publish()
@@ -129,6 +131,9 @@ class Cluster:
             hits, totals = self.world.hits, worker.scheduler.totals
             hits[Path.PREEMPTION] += totals.preemptions
             hits[Path.PREFIX_HIT] += totals.reused_tokens > 0
+            accepted = sum(totals.acceptance.accepted)
+            hits[Path.DRAFT_ACCEPTED] += accepted
+            hits[Path.DRAFT_REJECTED] += sum(totals.acceptance.drafted) - accepted
             hits[Path.HANDOFF] += site.totals.handoffs * (worker.role == "decode")
 
     def _remove(self, process, silently):
@@ -149,13 +154,13 @@ class Cluster:
         weights = worker.weights if self._final_weights is None else self._final_weights
         if self.world.strikes(Fault.NEW_MODEL, worker):
             weights = self.newest_weights = 1
-        successor = self._start_worker(worker.role, worker.limits, weights, address)
+        successor = self._start_worker(worker.setup, weights, address)
         self.workers[self.workers.index(worker)] = successor
         self._publish()
 
-    def _start_worker(self, role, limits, weights, address=None):
-        name = f"{role}-{next(self._lives)}"
-        worker = WorkerProcess(self, name, role, address or f"{name}:1", limits, weights)
+    def _start_worker(self, setup, weights, address=None):
+        name = f"{setup.role}-{next(self._lives)}"
+        worker = WorkerProcess(self, name, setup, address or f"{name}:1", weights)
         self.world.note(f"{worker} starts at {worker.address} with weights {weights}")
         self.network.listeners[worker.address] = worker
         return worker

@@ -23,6 +23,8 @@ def is_excused(client, choice, error):
         if client.request.is_poison:
             return Path.POISON_STOPPED
         return _was_unlucky(client.cluster, choice) and Path.UNLUCKY
+    if error.code is Code.INTERNAL:
+        return choice.generation.job.sampling.seed in client.cluster.spoiled_seeds and Path.SPOILED
     if not error.code.meaning.retryable:
         return None
     return _waited_too_long(client, choice) or (_failed_often(client) and Path.GAVE_UP)
@@ -38,7 +40,7 @@ def _queue_was_full(client):
     scenario = client.cluster.scenario
     room = scenario.max_queue
     if client.cluster.world.faults == 0:
-        room += sum(limits.max_batch_size for role, limits in scenario.workers if role == "decode")
+        room += sum(w.limits.max_batch_size for w in scenario.workers if w.role == "decode")
     return client.ahead is not None and client.ahead + len(client.request.jobs) > room
 
 

@@ -1,28 +1,72 @@
-"""A model of a few lines, whose every token depends on every KV cell before it.
+"""A model of a few lines, whose every token depends on every KV cell that it may read.
 
-`answer` is the oracle: the same arithmetic with no pool, no blocks and no steps.
+`answer` is the oracle: the same arithmetic with no pool, no blocks, no steps and no drafts.
+
+A real draft head with wrong KV only guesses worse. Here its KV goes into the sampled token too, so
+that it is checked like the rest.
 """
 
 from typing import NamedTuple
 from zlib import crc32
 
-from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, CacheSpec, KvLayout, Retention
+from disagg_worker.core.plan import Logprobs, Outcome
 
 VOCAB_SIZE = 1000
 # Only prompts hold this token. It kills the worker that computes it.
 POISON = VOCAB_SIZE - 1
 CELL_BYTES = 4
+RUBBISH = b"????"
+
+
+class Architecture(NamedTuple):
+    # One for each layer.
+    retentions: tuple[Retention, ...] = (KEEP_ALL,)
+    parts: int = 1
+    heads: int = 1
+    # A head adds a layer, whose KV depends on the next token. A lookup often proposes nothing.
+    drafter: str | None = None
+    # How often a draft is right.
+    draft_quality: float = 0.7
+
+    @property
+    def layers(self):
+        return len(self.retentions)
+
+    @property
+    def has_head(self):
+        return self.drafter == "head"
+
+    def layout(self, block_tokens, topology):
+        retentions = self.retentions + self.retentions[-1:] * self.has_head
+        caches = tuple(
+            CacheSpec(layer=layer, width=1, parts=self.parts, heads=self.heads, retention=retention)
+            for layer, retention in enumerate(retentions)
+        )
+        return KvLayout(caches, self.layers, "float32", block_tokens, topology)
 
 
 class Weights(NamedTuple):
     version: int
-    layers: int
+    architecture: Architecture
 
 
-def _attend(hidden, keys, values):
-    """A token's key and value in one layer, given a checksum of each of that layer's planes."""
-    mixed = hash((hidden, keys, values)).to_bytes(8, "little", signed=True)
-    return mixed[:CELL_BYTES], mixed[CELL_BYTES:]
+class _Layer:
+    """One sequence's cells in one layer: a plane for each part and head."""
+
+    def __init__(self, retention, planes):
+        self._retention = retention
+        self.planes = planes
+
+    def attend(self, hidden):
+        position = len(self.planes[0]) // CELL_BYTES
+        first = self._retention.first_read(position) * CELL_BYTES
+        return hash((hidden, position, *[crc32(plane[first:]) for plane in self.planes]))
+
+    def append(self, hidden):
+        for index, plane in enumerate(self.planes):
+            plane += (hash((hidden, index)) & 0xFFFFFFFF).to_bytes(CELL_BYTES)
+        return hidden
 
 
 def _embed(weights, token):
@@ -34,77 +78,161 @@ def _sample(weights, hidden, sampling, banned):
     draw = (sampling.seed, sampling.choice) if sampling.temperature else ()
     token = hash((hidden, *draw)) % (POISON // 2) * 2 + weights.version
     while token in banned:
-        token = (token + 2) % (POISON // 2 * 2)
+        token = _another(token)
     return token
 
 
+def _another(token):
+    return (token + 2) % (POISON // 2 * 2)
+
+
 def answer(weights, prompt, sampling, max_tokens, min_tokens=0, stop_tokens=()):
-    checksums = [(0, 0)] * weights.layers
-    tokens, unread = [], prompt
-    while len(tokens) < max_tokens and not (tokens and tokens[-1] in stop_tokens):
-        for token in unread:
-            hidden = _embed(weights, token)
-            for layer, (keys, values) in enumerate(checksums):
-                key, value = _attend(hidden, keys, values)
-                checksums[layer] = crc32(key, keys), crc32(value, values)
-                hidden = hash(checksums[layer])
-        unread = [
-            _sample(weights, hidden, sampling, stop_tokens if len(tokens) < min_tokens else ())
-        ]
-        tokens += unread
-    return tokens
+    shape = weights.architecture
+    *layers, head = (
+        _Layer(retention, [bytearray() for _ in range(shape.parts * shape.heads)])
+        for retention in (*shape.retentions, shape.retentions[-1])
+    )
+    tokens = list(prompt)
+    for position, token in enumerate(tokens):
+        hidden = _embed(weights, token)
+        for layer in layers:
+            hidden = layer.append(layer.attend(hidden))
+        hidden = head.attend(hidden) if shape.has_head else hidden
+        if position + 1 == len(tokens):
+            generated = len(tokens) - len(prompt)
+            if generated == max_tokens or (generated and token in stop_tokens):
+                break
+            banned = stop_tokens if generated < min_tokens else ()
+            tokens.append(_sample(weights, hidden, sampling, banned))
+        if shape.has_head:
+            head.append(hash((hidden, tokens[position + 1])))
+    return tokens[len(prompt) :]
+
+
+class _Place(NamedTuple):
+    """Where one rank keeps one plane, in block 0 of its group."""
+
+    pool: memoryview
+    offset: int
+    block_bytes: int
 
 
 class Model:
-    """Each layer has two planes, keys and values, with one cell for each token."""
+    """All the ranks of a worker, each with its own pool."""
 
-    def __init__(self, weights, block_tokens, block_count):
-        self.layout = KvLayout(weights.layers, 1, 1, CELL_BYTES, block_tokens)
-        self._block_tokens = block_tokens
-        self._block_bytes = self.layout.block_bytes
-        self._plane_bytes = block_tokens * CELL_BYTES
+    def __init__(self, weights, limits, topology):
+        self.layout = layout = weights.architecture.layout(limits.block_tokens, topology)
+        self.group_offsets = [rank.group_offsets(limits.block_counts) for rank in layout.ranks]
+        self.pools = [memoryview(bytearray(offsets[-1])) for offsets in self.group_offsets]
         self._weights = weights
-        self.pool = memoryview(bytearray(block_count * self._block_bytes))
+        self._size = limits.block_tokens
+        self._groups = [layout.groups.index(cache.retention) for cache in layout.caches]
+        # By owner, layer and plane. Ranks that repeat a head each have a place for it.
+        self._places = [
+            [[[] for _ in range(cache.parts * cache.heads)] for cache in layout.caches]
+            for _ in range(topology.owners)
+        ]
+        for shard, rank in zip(topology.shards, layout.ranks, strict=True):
+            for slot in rank.slots:
+                self._add_places(shard, slot, rank.block_bytes[slot.group])
+
+    def _add_places(self, shard, slot, block_bytes):
+        at = self.group_offsets[shard.rank][slot.group] + slot.offset
+        for part in range(slot.spec.parts):
+            for head in slot.heads:
+                places = self._places[shard.owner][slot.spec.layer][part * slot.spec.heads + head]
+                places.append(_Place(self.pools[shard.rank], at, block_bytes))
+                at += self._size * CELL_BYTES
 
     def begin(self, chunks):
-        """Leaves rubbish where the step will write, and returns its hidden states."""
+        """Leaves rubbish wherever the step may write, and returns its hidden states."""
         for chunk in chunks:
-            for position in range(chunk.start, chunk.end):
-                for layer in range(self._weights.layers):
-                    self._store(chunk.blocks, layer, position, b"half", b"done")
+            self.spoil(chunk)
         return [[_embed(self._weights, token) for token in chunk.tokens] for chunk in chunks]
 
-    def run_layer(self, layer, chunks, states):
-        for chunk, hidden in zip(chunks, states, strict=True):
-            keys, values = self._read(chunk.blocks, layer, chunk.start)
-            for row in range(len(hidden)):
-                key, value = _attend(hidden[row], keys, values)
-                self._store(chunk.blocks, layer, chunk.start + row, key, value)
-                keys, values = crc32(key, keys), crc32(value, values)
-                hidden[row] = hash((keys, values))
+    def spoil(self, chunk):
+        for layer, planes in enumerate(self._places[chunk.owner]):
+            self._store(chunk, layer, [RUBBISH * (chunk.end + chunk.propose)] * len(planes))
 
-    def sample(self, chunks, states):
+    def run_layer(self, number, chunks, states):
+        for chunk, hidden in zip(chunks, states, strict=True):
+            layer = self._read(chunk, number)
+            hidden[:] = [layer.append(layer.attend(row)) for row in hidden]
+            self._store(chunk, number, layer.planes)
+
+    def finish(self, chunks, states):
+        return [self._finish(*pair) for pair in zip(chunks, states, strict=True)]
+
+    def _finish(self, chunk, states):
+        """Samples and verifies row by row, as far as the drafts are right."""
+        shape, tokens, following = self._weights.architecture, [], [*chunk.tokens[1:], None]
+        head = self._read(chunk, shape.layers) if shape.has_head else None
+        first_sampled = len(states) - (chunk.sampling is not None) - chunk.drafts
+        for row, state in enumerate(states):
+            hidden = head.attend(state) if head else state
+            token = chunk.next_token if following[row] is None else following[row]
+            if row >= first_sampled:
+                token = _sample(self._weights, hidden, chunk.sampling, chunk.banned_tokens)
+                tokens.append(token)
+            if head:
+                head.append(hash((hidden, token)))
+            if token != following[row]:
+                break
+        if head:
+            self._store(chunk, shape.layers, head.planes)
+        return Outcome(tokens, self._propose(chunk, tokens), *_logprobs(chunk, tokens))
+
+    def _propose(self, chunk, tokens):
+        if not chunk.propose:
+            return ()
+        known = chunk.tokens[: len(chunk.tokens) - chunk.drafts]
+        history = [*chunk.context.tokens[: chunk.start], *known, *tokens]
+        shape, luck = self._weights.architecture, hash(tuple(history))
+        if shape.drafter == "lookup" and luck % 2:
+            return ()
         return [
-            chunk.sampling
-            and _sample(self._weights, hidden[-1], chunk.sampling, chunk.banned_tokens)
-            for chunk, hidden in zip(chunks, states, strict=True)
+            token if hash((luck, index)) % 100 < shape.draft_quality * 100 else _another(token)
+            for index, token in enumerate(
+                answer(self._weights, history, chunk.sampling, chunk.propose)
+            )
         ]
 
-    def _read(self, blocks, layer, tokens):
-        keys = values = 0
-        pool, plane, left = self.pool, self._plane_bytes, tokens * CELL_BYTES
-        for block in blocks:
-            if left <= 0:
-                break
-            at, size = block * self._block_bytes + layer * 2 * plane, min(left, plane)
-            keys = crc32(pool[at : at + size], keys)
-            values = crc32(pool[at + plane : at + plane + size], values)
-            left -= plane
-        return keys, values
+    def _read(self, chunk, layer):
+        table, size = chunk.tables[self._groups[layer]], self._size * CELL_BYTES
+        blocks, planes = table[: -(-chunk.start // self._size)], []
+        for places in self._places[chunk.owner][layer]:
+            first, *repeats = (
+                bytearray().join(
+                    RUBBISH * self._size if block == NO_BLOCK else pool[at + block * step :][:size]
+                    for block in blocks
+                )[: chunk.start * CELL_BYTES]
+                for pool, at, step in places
+            )
+            retention = self.layout.caches[layer].retention
+            read = slice(retention.first_read(chunk.start) * CELL_BYTES, None)
+            agree = all(other[read] == first[read] for other in repeats)
+            planes.append(first if agree else bytearray(RUBBISH * chunk.start))
+        return _Layer(retention, planes)
 
-    def _store(self, blocks, layer, position, key, value):
-        index, slot = divmod(position, self._block_tokens)
-        at = blocks[index] * self._block_bytes + layer * 2 * self._plane_bytes + slot * CELL_BYTES
-        self.pool[at : at + CELL_BYTES] = key
-        at += self._plane_bytes
-        self.pool[at : at + CELL_BYTES] = value
+    def _store(self, chunk, layer, planes):
+        table = chunk.tables[self._groups[layer]]
+        for position in range(chunk.start, len(planes[0]) // CELL_BYTES):
+            index, row = divmod(position, self._size)
+            for places, plane in zip(self._places[chunk.owner][layer], planes, strict=True):
+                cell = plane[position * CELL_BYTES : (position + 1) * CELL_BYTES]
+                for pool, offset, block_bytes in places:
+                    at = offset + table[index] * block_bytes + row * CELL_BYTES
+                    pool[at : at + CELL_BYTES] = cell
+
+
+def _logprobs(chunk, tokens):
+    """Each names the position and the token that it is for."""
+    context = chunk.context
+    if context.controls is None:
+        return (), ()
+    first = chunk.end - chunk.drafts
+    scored = range(chunk.start + 1, min(chunk.end + 1, context.prompt_length) * chunk.scored)
+    return (
+        [Logprobs(-position, [token]) for position, token in enumerate(tokens, first)],
+        [Logprobs(-position, [context.tokens[position]]) for position in scored],
+    )

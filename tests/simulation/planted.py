@@ -13,7 +13,9 @@ from disagg_router.dispatch import placement, retries
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
 from disagg_worker.core import copy_plan, scheduler
-from disagg_worker.core.request import Finish, Pin, Request, State
+from disagg_worker.core.groups import Group, WindowedGroup
+from disagg_worker.core.owner import Owner
+from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
 from disagg_worker.handoff import sender
@@ -58,14 +60,14 @@ def plant(owner, attribute, check, needs=None):
 @plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL)
 def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.state is State.RECEIVING:
-        request.pins.discard(Pin.TRANSFER)
+        request.in_transfer = False
     end(self, request, outcome)
 
 
 @plant(Scheduler, "end", Check.NO_BLOCK_LOST)
 def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.generation is None:
-        request.pins.discard(Pin.TRANSFER)
+        request.in_transfer = False
     end(self, request, outcome)
 
 
@@ -76,15 +78,15 @@ async def receiver_does_not_wait_for_its_link_to_close(close, self):
 
 @plant(Scheduler, "end", Check.NO_BLOCK_LOST)
 def blocks_are_released_during_a_step(end, self, request, outcome):
-    request.pins.discard(Pin.STEP)
+    in_flight, request.in_flight = request.in_flight, 0
     end(self, request, outcome)
+    request.in_flight = in_flight
 
 
 @plant(Lane, "fetch", Check.BYSTANDERS_UNHARMED)
 def blocks_are_published_before_sent(fetch, self, request):
-    pool = self._site.engine.scheduler.pool
-    for block, digest in zip(request.blocks, request.hashes, strict=False):
-        pool.publish(block, digest)
+    group = self._site.engine.scheduler.owners[request.owner].groups[0]
+    Group.advance(group, request, range(len(request.tables[0])))
     return fetch(self, request)
 
 
@@ -111,8 +113,9 @@ def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error)
 
 
 @plant(Request, "next_chunk", Check.RIGHT_OR_REFUSED)
-def token_is_carried_from_the_wrong_row(next_chunk, self, size, last_index):
-    return next_chunk(self, size, last_index and last_index - 1)
+def token_is_carried_from_the_wrong_row(next_chunk, self, *sizes):
+    self.place = max(0, self.place - 1)
+    return next_chunk(self, *sizes)
 
 
 @plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
@@ -123,27 +126,97 @@ def step_planned_on_a_failed_one_counts(land, self, flight):
 
 @plant(Scheduler, "abandon", Check.NO_BLOCK_LOST)
 def blocks_are_released_while_a_second_step_runs(abandon, self, step):
-    for request in step.requests:
-        request.pins.discard(Pin.STEP)
     abandon(self, step)
     for request in step.requests:
-        self._release_if_done(request)
+        if request.state is State.ENDED and request.tables and not request.in_transfer:
+            self._release(request)
+
+
+# ---- Windows and owners ----
+
+
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST)
+def window_moves_on_under_a_running_step(advance, self, request, filled):
+    with mock.patch.object(request, "computed", request.computed + request.in_flight):
+        advance(self, request, filled)
+
+
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST)
+def blocks_behind_the_window_are_kept(advance, self, request, filled):
+    Group.advance(self, request, filled)
+
+
+@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST)
+def claim_outlives_its_request(close, self, request):
+    Group.close(self, request)
+
+
+@plant(Scheduler, "add", Check.RIGHT_OR_REFUSED)
+def sender_keeps_only_its_own_window(add, self, request):
+    request.keep_from = ()
+    add(self, request)
+
+
+@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED)
+def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_off):
+    with mock.patch.object(self, "groups", self.groups[:1]):
+        return longest_prefix(self, request, handed_off=handed_off)
+
+
+@plant(Request, "next_chunk", Check.NO_BLOCK_LOST)
+def chunk_runs_in_the_first_owner_s_pool(next_chunk, self, *sizes):
+    return dataclasses.replace(next_chunk(self, *sizes), owner=0)
+
+
+# ---- Drafts and logits ----
+
+
+@plant(Group, "trim", Check.NO_BLOCK_LOST)
+def rejected_drafts_keep_their_blocks(trim, self, request):
+    pass
+
+
+@plant(Scheduler, "begin", Check.NO_BLOCK_LOST)
+def proposals_have_no_blocks(begin, self, works):
+    step = begin(self, [dataclasses.replace(work, propose=0) for work in works])
+    for chunk, work in zip(step.chunks, works, strict=True):
+        chunk.propose = work.propose
+    return step
+
+
+@plant(scheduler, "block_hash", Check.RIGHT_OR_REFUSED)
+def block_hash_does_not_look_ahead(block_hash, parent, tokens):
+    # Blocks have a power of two of tokens, so one of 3, 5 or 9 has the next one too.
+    return block_hash(parent, tokens[:-1] if len(tokens) in (3, 5, 9) else tokens)
+
+
+@plant(Request, "accept", Check.RIGHT_OR_REFUSED)
+def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
+    self.tokens += outcome.tokens[:-1]
+    return accept(self, outcome._replace(tokens=outcome.tokens[-1:]))
+
+
+@plant(Scheduler, "complete", Check.RIGHT_OR_REFUSED, Fault.NOT_FINITE)
+def spoiled_blocks_are_published(complete, self, step, outcomes):
+    for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
+        if outcome.error and request.state is State.RUNNING:
+            self._advance(request, chunk.end - chunk.drafts)
+    complete(self, step, outcomes)
 
 
 # ---- The hand-off ----
 
 
-@plant(copy_plan, "_offset", Check.RIGHT_OR_REFUSED)
-def copy_offset_ignores_the_slot_in_the_block(offset, layout, blocks, start, token):
-    at = offset(layout, blocks, start, token)
-    return at - at % layout.block_bytes
+@plant(copy_plan, "_place", Check.RIGHT_OR_REFUSED)
+def copy_offset_ignores_the_slot_in_the_block(place, *args):
+    return place(*args)[0], 0
 
 
 @plant(Receiver, "_open", Check.RECOVERS)
-async def failed_lane_bans_its_peer(open_lane, self, peer, trial_bytes):
+async def failed_lane_bans_its_peer(open_lane, self, peer, *args):
     if self._site.totals.failures:
         peer = dataclasses.replace(peer, address="nowhere:1")
-    return await open_lane(self, peer, trial_bytes)
+    return await open_lane(self, peer, *args)
 
 
 @plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN)

@@ -124,7 +124,7 @@ class _Run:
             router.running.cancel()
         await self._require(self._still_open, Check.NO_BLOCK_LOST)
         for worker in self._cluster.workers:
-            worker.check_pool()
+            worker.check_pools()
             self._cluster.count_paths(worker)
         living = (process for process in self._world.loop.processes if process.alive)
         for task in (task for process in living for task in process.tasks):

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import Job
-from disagg_worker.core.chunking import CHUNKING
-from disagg_worker.core.layout import blocks_for
-from disagg_worker.core.limits import Limits
 from tests.simulation import model
 from tests.simulation.events import Fault
+from tests.simulation.setups import Setup, pick_architecture, pick_setups
 
 # Far longer than any outage, so that it explains no failure.
 PATIENT_S = 120
@@ -23,6 +21,7 @@ _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
     Fault.SLOW_LINK: 0.5,
     Fault.HUNG_STEP: 0.05,
     Fault.OUT_OF_MEMORY: 0.2,
+    Fault.NOT_FINITE: 0.15,
     Fault.KILL_ROUTER: 0.03,
     Fault.KILL: 0.12,
     Fault.NEW_MODEL: 1.0,
@@ -55,14 +54,14 @@ class Request:
 @dataclass(frozen=True)
 class Scenario:
     routers: int
-    workers: tuple[tuple[str, Limits], ...]
+    workers: tuple[Setup, ...]
     max_seq_len: int
     fallback: str
     local_prefill_tokens: int
     max_queue: int
     queue_timeout_s: int
     step_s: float
-    layers: int
+    architecture: model.Architecture
     # Whether a prefill worker's model says when each layer is done, so that they are sent early.
     reports_layers: bool
     rates: dict[Fault, float]
@@ -72,7 +71,7 @@ class Scenario:
 
     @property
     def is_split(self):
-        return any(role == "prefill" for role, _ in self.workers)
+        return any(worker.role == "prefill" for worker in self.workers)
 
     @property
     def is_impatient(self):
@@ -80,7 +79,7 @@ class Scenario:
 
     def describe(self):
         for name, value in vars(self).items():
-            for item in value if isinstance(value, tuple) else [value]:
+            for item in value if type(value) is tuple else [value]:
                 yield f"{name}: " + re.sub(r" at 0x\w+|\s+", " ", str(item))
 
 
@@ -98,39 +97,21 @@ def pick_scenario(random):
     roles = ["decode"] * random.choice([1, 1, 1, 2, 2, 2, 3]) + ["prefill"] * random.choice(
         [0, 1, 1, 1, 2]
     )
-    layers = random.choice([1, 2, 2, 3])
+    architecture = pick_architecture(random)
     return Scenario(
         routers=random.choice([1, 1, 1, 1, 2]),
-        workers=tuple((role, _pick_limits(random, longest)) for role in roles),
+        workers=pick_setups(random, roles, architecture, longest),
         max_seq_len=longest,
         fallback=random.choice(["local", "local", "never"]),
         local_prefill_tokens=random.choice([0, 0, 0, 3]),
         max_queue=random.choice([0, 2, 256, 256, 256, 256]),
         queue_timeout_s=random.choice([1] + [PATIENT_S] * 9),
         step_s=random.choice([0.001, 0.005, 0.05]),
-        layers=layers,
+        architecture=architecture,
         reports_layers=random.random() < 0.4,
         rates=rates,
         spares_one=not poisoned and random.random() < 0.5,
-        requests=_pick_requests(random, model.Weights(0, layers), longest, poisoned),
-    )
-
-
-def _pick_limits(random, longest):
-    block_tokens = random.choice([1, 2, 2, 4, 4, 4, 8])
-    return Limits(
-        block_count=blocks_for(int(longest * random.choice([1, 1, 1.5, 3])), block_tokens),
-        block_tokens=block_tokens,
-        vocab_size=model.VOCAB_SIZE,
-        max_seq_len=longest,
-        max_batch_size=random.choice([1, 2, 4, 8]),
-        max_batch_tokens=random.choice([2, 4, 5, 8, 8, 32, 32, 32]),
-        max_waiting=random.choice([1, 2] + [1024] * 8),
-        prefix_reuse=random.random() < 0.8,
-        reserve=random.random() < 0.3,
-        chunking=random.choice(list(CHUNKING.values())),
-        overlap=random.random() < 0.5,
-        step_target_s=1.0,
+        requests=_pick_requests(random, model.Weights(0, architecture), longest, poisoned),
     )
 
 
@@ -140,6 +121,7 @@ def _pick_requests(random, weights, longest, poisoned):
     # Short prompts with long answers, all at once, outgrow the pool.
     growing = longest < 16 and random.random() < 0.2
     longest_prompt, longest_answer = (4, 10) if growing else (longest - 1, 4)
+    longest_answer += 3 * (weights.architecture.drafter is not None)
     longest_gap_s = random.choice([0.002] if growing else [0.002, 0.05, 0.05, 3.0])
     lengths = [1] + [random.randint(2, longest_prompt) for _ in range(3)] * 3
     count = random.randint(2, 5)

@@ -2,6 +2,7 @@
 
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.layout import NO_BLOCK
 from tests.simulation.events import Fault, Path
 
 # No router mints an id this high.
@@ -67,9 +68,15 @@ def _observe(world, end, message):
     elif kind is pb.PrefillReply and message.HasField("working"):
         world.hit(Path.HEARTBEAT)
     elif kind is pb.PrefillReply and message.HasField("opened"):
-        if message.opened.block_tokens != end.peer.first_written.open.block_tokens:
+        ours, theirs = message.opened.layout, end.peer.first_written.open.layout
+        if ours.block_tokens != theirs.block_tokens:
             world.hit(Path.UNEQUAL_BLOCKS)
+        if (ours.tensor, ours.pipeline) != (theirs.tensor, theirs.pipeline):
+            world.hit(Path.UNEQUAL_RANKS)
     elif kind is pb.PrefillReply and message.sending.first_layer:
         world.hit(Path.LAYERS_SENT_EARLY)
-    elif kind is pb.PrefillCall and message.job.start:
-        world.hit(Path.PARTIAL_HANDOFF)
+    elif kind is pb.PrefillCall:
+        if message.job.start:
+            world.hit(Path.PARTIAL_HANDOFF)
+        if any(NO_BLOCK in table.blocks for table in message.job.tables):
+            world.hit(Path.WINDOW_HANDOFF)

@@ -6,17 +6,19 @@ from types import SimpleNamespace
 from disagg_api.errors import Code
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.layout import KvLayout
-from disagg_worker.core.limits import Limits
+from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Peer
-from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.core.topology import Topology
 from disagg_worker.engine import Engine
 from disagg_worker.handoff.lane import Lane
 from disagg_worker.handoff.memory import HostMemory
+from disagg_worker.handoff.ports import LocalPort
 from disagg_worker.handoff.sender import serve_lane
 from disagg_worker.handoff.site import Site
+from disagg_worker.handoff.wire import layout_to_wire
 from disagg_worker.tasks import Background
-from tests.simulation.model import VOCAB_SIZE, Model, Weights
+from tests.simulation.model import Architecture, Model, Weights
+from tests.worker.driving import scheduler
 
 
 class Caller:
@@ -54,23 +56,29 @@ class Sink:
 
 
 async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
-    model = Model(Weights(0, layers=1), block_tokens=4, block_count=4)
-
     async def run_step(chunks, on_layers):
-        return [None] * len(chunks)
+        return [Outcome()] * len(chunks)
 
-    engine = Engine(Scheduler(Limits(4, 4, VOCAB_SIZE, 16, 4, 16)), run_step, lambda: None)
+    engine = Engine(scheduler(4), run_step, lambda: None)
+    model = Model(Weights(0, Architecture()), engine.scheduler.limits, Topology())
+    ports = [LocalPort(HostMemory(pool), Sink()) for pool in model.pools]
     hello = pb.OpenLane(
-        incarnation="life", fingerprint="weights", transport="sink", block_tokens=4, trial=b"?"
+        incarnation="life",
+        fingerprint="weights",
+        transport="sink",
+        layout=layout_to_wire(model.layout),
+        trial=b"?",
     )
     first, second = (
-        pb.PrefillCall(job=pb.Job(number=number, token_ids=[number, 2, 3], blocks=[0]))
+        pb.PrefillCall(
+            job=pb.Job(number=number, token_ids=[number, 2, 3], tables=[{"blocks": [0]}])
+        )
         for number in range(2)
     )
     caller = Caller(pb.PrefillCall(open=hello), first, second, second)
     running = asyncio.create_task(engine.run())
     await serve_lane(
-        Site("life", "weights", model.layout, HostMemory(model.pool), Sink(), engine),
+        Site("life", "weights", model.layout, ports, "sink", engine),
         caller,
         lambda: None,
     )
@@ -79,7 +87,7 @@ async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
     kinds = [reply.WhichOneof("reply") for reply in caller.replies]
     assert kinds == ["opened", "sending", "sent", "sending", "sent", "error"]
     assert caller.replies[-1].error.code == Code.HANDOFF_FAILED.value
-    assert engine.scheduler.pool.usage.held == 0
+    assert engine.scheduler.usage.held == 0
 
 
 async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
@@ -88,7 +96,7 @@ async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
             pass
 
     full = pb.PrefillReply(error=pb.Error(code=Code.OVERLOADED.value, message="it is full"))
-    site = SimpleNamespace(layout=KvLayout(1, 1, 1, 4, 4))
-    lane = Lane(site, Peer("prefill:1", "life"), FullPeer(full), Background(print))
+    site = SimpleNamespace(layout=Architecture().layout(4, Topology()))
+    lane = Lane(site, Peer("prefill:1", "life"), 0, FullPeer(full), Background(print))
     await lane.listening
     assert lane.failure.code is Code.OVERLOADED

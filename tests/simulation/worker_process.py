@@ -5,16 +5,18 @@ It starts, drains, crashes and stalls in the order that service/main.py gives th
 
 import asyncio
 import ctypes
-from collections import Counter
+from bisect import bisect_right
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.plan import with_carried
+from disagg_worker.core.layout import NO_BLOCK
+from disagg_worker.core.plan import Outcome, with_carried
 from disagg_worker.core.request import State
 from disagg_worker.core.stall import StallDetector
 from disagg_worker.handoff.memory import HostMemory
+from disagg_worker.handoff.ports import LocalPort
 from disagg_worker.service.watchdog import describe
 from disagg_worker.service.worker import Identity, LoadedModel, Worker
-from tests.simulation import model
+from tests.simulation import model, pools
 from tests.simulation.events import Fault, Path
 from tests.simulation.loop import Process
 from tests.simulation.network import Dialer
@@ -30,14 +32,15 @@ class PoisonError(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, cluster, name, role, address, limits, weights):
+    def __init__(self, cluster, name, setup, address, weights):
         self.process = Process(cluster.world.loop, name)
-        self.role = role
+        self.setup = setup
+        self.role = setup.role
         self.address = address
-        self.limits = limits
+        self.limits = setup.limits
         self.weights = weights
         self.service = Worker(
-            Identity(role, name, address, "", 0),
+            Identity(setup.role, name, address, "", 0),
             Dialer(cluster.network, self.process),
             self._crashed,
         )
@@ -47,9 +50,8 @@ class WorkerProcess:
         self._cluster = cluster
         self._world = cluster.world
         self._model = model.Model(
-            model.Weights(weights, cluster.scenario.layers), limits.block_tokens, limits.block_count
+            model.Weights(weights, cluster.scenario.architecture), setup.limits, setup.topology
         )
-        self._pool_address = _address_of(self._model.pool)
         self._failed = False
         self._last_step = None
         self.process.start(self._run())
@@ -74,13 +76,20 @@ class WorkerProcess:
         world, fake = self._world, self._model
         if world.faults:
             await asyncio.sleep(world.span_s(0.001, 0.5))  # Loading.
-        memory, fingerprint = HostMemory(fake.pool), str(self.weights)
-        loaded = LoadedModel(self._launch, self.limits, fake.layout, memory, fingerprint, "", "")
+        transport = Transport(self._cluster.fabric, self.process, self._check_transfer)
+        loaded = LoadedModel(
+            run_step=self._launch,
+            limits=self.limits,
+            layout=fake.layout,
+            ports=[LocalPort(HostMemory(pool), transport) for pool in fake.pools],
+            transport=transport.name,
+            fingerprint=str(self.weights),
+            device="",
+            kernels="",
+        )
         faults_before = world.faults
         try:
-            await self.service.start(
-                loaded, Transport(self._cluster.fabric, self.process, self._check_transfer)
-            )
+            await self.service.start(loaded)
         except RequestError as error:
             self.doomed = world.faults > faults_before
             self._crashed(error)
@@ -109,7 +118,11 @@ class WorkerProcess:
     # ---- The model ----
 
     def _launch(self, chunks, on_layers):
-        self.check_pool()
+        self.check_pools()
+        if any(chunk.owner > chunks[0].owner for chunk in chunks):
+            self._world.hit(Path.SEVERAL_OWNERS)
+        if any(NO_BLOCK in table for chunk in chunks for table in chunk.tables):
+            self._world.hit(Path.WINDOW_MOVED)
         if self._last_step is not None and not self._last_step.done():
             self._world.hit(Path.OVERLAP)
         self._last_step = asyncio.create_task(self._run_step(chunks, on_layers, self._last_step))
@@ -120,19 +133,20 @@ class WorkerProcess:
         if before is not None and not before.done():
             await asyncio.wait([before])
         chunks = with_carried(planned, before.result() if before and not before.exception() else ())
-        written = [block for chunk in chunks for block in self._blocks_written(chunk)]
-        self._check_access(written, "a step", writing=True)
+        touched = pools.blocks_of_step(chunks, self.limits)
+        self._check_access("a step", *touched)
         states = self._model.begin(chunks)
         step_s = scenario.step_s * world.random.uniform(0.5, 1.5)
         if world.strikes(Fault.SLOW_STEP):
             step_s = world.span_s(0.1, SLOWEST_STEP_S)
         self._cluster.on_activity(within_s=step_s + 0.005)
         reports = scenario.reports_layers and self.role == "prefill"
-        fateful_layer = world.random.randrange(scenario.layers)
-        for layer in range(scenario.layers):
+        layers = scenario.architecture.layers
+        fateful_layer = world.random.randrange(layers)
+        for layer in range(layers):
             if reports or layer == 0:
-                await asyncio.sleep(step_s / scenario.layers if reports else step_s)
-                self._check_access(written, "a step", writing=True)
+                await asyncio.sleep(step_s / layers if reports else step_s)
+                self._check_access("a step", *touched)
             if layer == fateful_layer:
                 await self._go_wrong(chunks)
             self._model.run_layer(layer, chunks, states)
@@ -140,7 +154,14 @@ class WorkerProcess:
                 on_layers(layer + 1)
         if any(r.state is State.ENDED and r.in_flight for r in self.scheduler.active):
             world.hit(Path.ENDED_IN_STEP)
-        return self._model.sample(chunks, states)
+        return list(map(self._maybe_spoiled, chunks, self._model.finish(chunks, states)))
+
+    def _maybe_spoiled(self, chunk, outcome):
+        if chunk.sampling is None or not self._world.strikes(Fault.NOT_FINITE):
+            return outcome
+        self._model.spoil(chunk)
+        self._cluster.spoiled_seeds.add(chunk.sampling.seed)
+        return Outcome(error=RequestError(Code.INTERNAL, "the logits are not finite"))
 
     async def _go_wrong(self, chunks):
         world = self._world
@@ -173,42 +194,37 @@ class WorkerProcess:
         self.doomed = True
         self._cluster.went_down(self)
 
-    def _blocks_written(self, chunk):
-        size = self.limits.block_tokens
-        return chunk.blocks[chunk.start // size : (chunk.end - 1) // size + 1]
+    # ---- Invariants of the pools ----
 
-    # ---- Invariants of the pool ----
-
-    def check_pool(self):
-        pool = self.scheduler.pool
-        holders = Counter(block for request in self.scheduler.active for block in request.blocks)
-        if holders != {block: count for block, count in enumerate(pool._holders) if count}:
-            self._world.violate(Check.NO_BLOCK_LOST, f"{self} miscounts who holds its blocks")
-        everywhere = [*holders, *pool._free, *pool._least_recent_first]
-        if sorted(everywhere) != list(range(self.limits.block_count)):
-            detail = f"{self} has a block that is not exactly one of held, free and cached"
-            self._world.violate(Check.NO_BLOCK_LOST, detail)
+    def check_pools(self):
+        if complaint := pools.miscounted(self.scheduler) or pools.hoarded(self.scheduler):
+            self._world.violate(Check.NO_BLOCK_LOST, f"{self} {complaint}")
 
     def _check_transfer(self, buffers, writing):
-        size, blocks = self._model.layout.block_bytes, []
-        for buffer in buffers:
-            if buffer.obj is self._model.pool.obj:
-                at = _address_of(buffer) - self._pool_address
-                blocks += range(at // size, (at + len(buffer) - 1) // size + 1)
-        self._check_access(blocks, "a link", writing)
+        blocks = [block for buffer in buffers for block in self._blocks_under(buffer)]
+        self._check_access("a link", *(((), blocks) if writing else (blocks, ())))
         if blocks and not writing:
             self._cluster.on_activity(within_s=0.002)
         return bool(blocks)
 
-    def _check_access(self, blocks, who, writing):
-        pool = self.scheduler.pool
-        for block in blocks:
-            if not pool._holders[block]:
-                detail = f"{who} touches block {block} of {self}, which nobody holds"
-                self._world.violate(Check.NO_BLOCK_LOST, detail)
-            elif writing and (pool._holders[block] > 1 or block in pool._hash_of):
-                detail = f"{who} writes block {block} of {self}, which others may read"
-                self._world.violate(Check.BYSTANDERS_UNHARMED, detail)
+    def _blocks_under(self, buffer):
+        fake = self._model
+        for shard, pool in zip(self.setup.topology.shards, fake.pools, strict=True):
+            if buffer.obj is pool.obj:
+                at, offsets = (
+                    _address_of(buffer) - _address_of(pool),
+                    fake.group_offsets[shard.rank],
+                )
+                group = bisect_right(offsets, at) - 1
+                at, size = at - offsets[group], fake.layout.ranks[shard.rank].block_bytes[group]
+                for block in range(at // size, (at + len(buffer) - 1) // size + 1):
+                    yield shard.owner, group, block
+
+    def _check_access(self, who, read, written):
+        if complaint := pools.unheld(self.scheduler, [*read, *written]):
+            self._world.violate(Check.NO_BLOCK_LOST, f"in {self}, {who} {complaint}")
+        elif complaint := pools.shared(self.scheduler, written):
+            self._world.violate(Check.BYSTANDERS_UNHARMED, f"in {self}, {who} {complaint}")
 
     def __str__(self):
         return self.process.name

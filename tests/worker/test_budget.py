@@ -1,10 +1,9 @@
 from disagg_worker.core.budget import RECOVERY_STEPS, TokenBudget
-from disagg_worker.core.limits import Limits
+from tests.worker.driving import scheduler
 
 
 def budget():
-    sizes = {"max_seq_len": 16, "max_batch_size": 8, "max_batch_tokens": 2048}
-    return TokenBudget(Limits(1, 16, vocab_size=10, step_target_s=15, **sizes))
+    return TokenBudget(scheduler(max_batch_tokens=2048, step_target_s=15).limits)
 
 
 def full_steps(of, count, tokens_per_s):

@@ -1,48 +1,11 @@
-import itertools
+import math
 
 import pytest
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Sampling, with_carried
-from disagg_worker.core.request import Finish, Generation, Peer, Request, State
-from disagg_worker.core.scheduler import Scheduler
-
-PREFILL = Peer("127.0.0.1:1", "life")
-_distinct = itertools.count(100)
-
-
-def scheduler(blocks=8, **limits):
-    sizes = {"max_seq_len": blocks * 4, "max_batch_size": 8, "max_batch_tokens": 64}
-    return Scheduler(Limits(blocks, 4, vocab_size=10**6, **(sizes | limits)))
-
-
-def add(to, prompt, new=4, **wanted):
-    tokens = [next(_distinct)] * prompt if isinstance(prompt, int) else list(prompt)
-    request = Request(tokens, Generation(len(tokens) + new, **wanted) if new else None)
-    to.add(request)
-    return request
-
-
-def begin(of, budget=64):
-    of.make_room()
-    of.admit()
-    step = of.plan(budget)
-    of.begin(step)
-    return step
-
-
-def run(of, budget=64, token=7):
-    step = begin(of, budget)
-    of.complete(step, [token if chunk.sampling else None for chunk in step.chunks])
-    return [(chunk.start, chunk.end) for chunk in step.chunks]
-
-
-def finish(of):
-    for _ in range(200):
-        if not run(of):
-            return
-    raise AssertionError("still running")
+from disagg_worker.core.plan import Controls, Grammar, Outcome, Sampling, with_carried
+from disagg_worker.core.request import Finish, Received, State
+from tests.worker.driving import PREFILL, add, begin, finish, held, run, sampled, scheduler, step
 
 
 def test_a_long_prompt_is_chunked_behind_the_requests_that_generate():
@@ -60,11 +23,11 @@ def test_planning_a_step_that_does_not_run_changes_nothing():
     run(s)
     first = begin(s)
     s.abandon(first)
-    usage = s.pool.usage
+    usage = s.usage
     for _ in range(100):
         again = begin(s)
         s.abandon(again)
-        assert (again, s.pool.usage) == (first, usage)
+        assert (again, s.usage) == (first, usage)
 
 
 def test_a_repeated_prompt_computes_only_its_last_block():
@@ -80,7 +43,7 @@ def test_without_prefix_reuse_nothing_stays_cached():
     s = scheduler(prefix_reuse=False)
     add(s, range(9))
     finish(s)
-    assert s.pool.usage.free == 8
+    assert s.usage.free == 8
 
 
 def test_a_burst_with_one_prefix_computes_it_once():
@@ -107,7 +70,7 @@ def test_a_full_pool_preempts_the_newest_request_and_all_finish():
     assert (old.preemptions, new.preemptions) == (0, 1)
     assert old.outcome is new.outcome is Finish.LENGTH
     assert len(new.tokens) == 20
-    assert s.pool.usage.held == 0
+    assert s.usage.held == 0
 
 
 def test_reserving_admission_waits_and_never_preempts():
@@ -131,12 +94,12 @@ def test_a_short_prompt_does_not_overtake_a_long_one_that_waits_for_blocks():
 def test_stop_tokens_are_banned_until_the_minimum_length():
     s = scheduler()
     request = add(s, 2, new=9, min_length=3, stop_tokens=(7,))
-    step = begin(s)
-    assert step.chunks[0].banned_tokens == (7,)
-    s.complete(step, [1])
-    step = begin(s)
-    assert step.chunks[0].banned_tokens == ()
-    s.complete(step, [7])
+    begun = begin(s)
+    assert begun.chunks[0].banned_tokens == (7,)
+    s.complete(begun, sampled(1))
+    begun = begin(s)
+    assert begun.chunks[0].banned_tokens == ()
+    s.complete(begun, sampled(7))
     assert request.outcome is Finish.STOP
 
 
@@ -144,8 +107,10 @@ def test_after_a_hand_off_decode_computes_only_the_last_prompt_token():
     s = scheduler()
     request = add(s, 10, prefill=PREFILL)
     assert run(s) == []
-    assert s.pool.match(request.hashes) == [], "unconfirmed blocks must not be reused"
-    s.received(request, cached_tokens=4)
+    assert s.owners[0].groups[0].pool.match(request.hashes) == [], (
+        "unconfirmed blocks must not be reused"
+    )
+    s.received(request, Received(cached_tokens=4))
     s.transfer_over(request)
     assert run(s) == [(9, 10)]
     assert request.cached == 4
@@ -162,10 +127,10 @@ def test_a_hand_off_happens_only_when_enough_is_missing(prompt, local, handed_of
 def test_a_prefill_job_never_samples_and_holds_its_blocks_until_they_are_sent():
     s = scheduler()
     job = add(s, 9, new=0)
-    step = begin(s)
-    assert step.chunks[0].sampling is None
-    s.complete(step, [None])
-    assert (job.state, s.pool.usage.held) == (State.SENDING, 3)
+    begun = begin(s)
+    assert begun.chunks[0].sampling is None
+    s.complete(begun, sampled(None))
+    assert (job.state, s.usage.held) == (State.SENDING, 3)
 
 
 @pytest.mark.parametrize("new", [4, 0], ids=["receiving", "sending"])
@@ -174,20 +139,20 @@ def test_blocks_of_a_cancelled_transfer_stay_held_until_the_transport_lets_go(ne
     request = add(s, 9, new=new, prefill=PREFILL)
     run(s)
     s.end(request, Finish.CANCELLED)
-    s.received(request, 0)
-    assert s.pool.usage.held == 3
+    s.received(request, Received())
+    assert s.usage.held == 3
     s.transfer_over(request)
-    assert s.pool.usage.held == 0
+    assert s.usage.held == 0
 
 
 def test_blocks_of_a_request_cancelled_in_a_step_stay_held_until_it_returns():
     s = scheduler()
     request = add(s, 9)
-    step = begin(s)
+    begun = begin(s)
     s.end(request, Finish.CANCELLED)
-    assert s.pool.usage.held == 3
-    s.complete(step, [7])
-    assert (s.pool.usage.held, len(request.tokens)) == (0, 9)
+    assert s.usage.held == 3
+    s.complete(begun, sampled(7))
+    assert (s.usage.held, len(request.tokens)) == (0, 9)
 
 
 def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
@@ -195,32 +160,77 @@ def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
     add(s, 3, new=1)
     request = add(s, 4, new=2)
     first, second = begin(s), begin(s)
-    assert len(first.chunks[1].blocks) == 1, "a running step's table must not change"
+    assert len(first.chunks[1].tables[0]) == 1, "a running step's table must not change"
     (chunk,) = second.chunks
-    assert (chunk.start, chunk.carried_from, len(chunk.blocks)) == (4, 1, 2)
-    assert with_carried(second.chunks, [8, 9])[0].tokens == [9]
-    s.complete(first, [8, 9])
-    assert s.plan(64).chunks == [], "its last token is under way"
-    s.complete(second, [10])
-    assert (request.tokens[4:], s.pool.usage.held) == ([9, 10], 0)
+    assert (chunk.start, chunk.carried_from, len(chunk.tables[0])) == (4, 1, 2)
+    assert with_carried(second.chunks, sampled(8, 9))[0].tokens == [9]
+    s.complete(first, sampled(8, 9))
+    assert s.plan(64) == [], "its last token is under way"
+    s.complete(second, sampled(10))
+    assert (request.tokens[4:], s.usage.held) == ([9, 10], 0)
 
 
 def test_a_step_planned_past_a_stop_token_is_dropped_and_keeps_its_blocks_until_it_ends():
     s = scheduler()
     request = add(s, 4, stop_tokens=(7,))
     first, second = begin(s), begin(s)
-    s.complete(first, [7])
-    assert (request.outcome, s.pool.usage.held) == (Finish.STOP, 2)
-    s.complete(second, [8])
-    assert (request.tokens[4:], s.pool.usage.held) == ([7], 0)
+    s.complete(first, sampled(7))
+    assert (request.outcome, s.usage.held) == (Finish.STOP, 2)
+    s.complete(second, sampled(8))
+    assert (request.tokens[4:], s.usage.held) == ([7], 0)
 
 
-def test_logits_that_are_not_finite_fail_only_their_request():
+def test_an_outcome_s_error_fails_only_its_request_and_publishes_none_of_the_step():
     s = scheduler()
-    bad, good = add(s, 2), add(s, 2)
-    s.complete(begin(s), [None, 7])
-    assert bad.outcome.code is Code.INTERNAL
-    assert good.state is State.RUNNING
+    bad, good = add(s, 9), add(s, 2)
+    error = RequestError(Code.INTERNAL, "not finite")
+    s.complete(begin(s), [Outcome(error=error), Outcome([7])])
+    assert (bad.outcome, good.state, s.usage.cached) == (error, State.RUNNING, 0)
+
+
+def test_requests_share_blocks_only_under_one_salt():
+    s = scheduler(16)
+    requests = []
+    for salt in (b"", b"a", b"b", b"a"):
+        requests.append(add(s, range(9), new=1, salt=salt))
+        finish(s)
+    assert [request.cached for request in requests] == [0, 0, 0, 8]
+
+
+def test_a_step_has_no_more_rows_of_logits_than_the_runner_takes():
+    s = scheduler(16, max_outputs=2)
+    for _ in range(3):
+        add(s, 3)
+    assert run(s) == [(0, 3), (0, 3), (0, 2)]
+
+
+def test_a_request_goes_to_the_owner_with_its_prefix_and_else_to_the_least_loaded():
+    s = scheduler(owners=3)
+    first = [add(s, prompt, new=1) for prompt in (12, range(9), 5, 2)]
+    assert [chunk.owner for chunk in step(s)] == [0, 1, 2, 2]
+    assert [request.owner for request in first] == [0, 1, 2, 2]
+    again = add(s, range(9))
+    assert run(s) == [(8, 9)]
+    assert again.owner == 1
+
+
+def test_a_common_first_block_does_not_draw_every_request_to_one_owner():
+    s = scheduler(32, owners=2)
+    add(s, range(5), new=1)
+    finish(s)
+    requests = [add(s, [0, 1, 2, 3, *[50 + number] * 8]) for number in range(4)]
+    run(s), run(s)
+    assert [request.owner for request in requests] == [0, 1, 0, 1]
+
+
+def test_a_request_preempts_only_those_of_its_own_owner():
+    s = scheduler(6, owners=2)
+    old, idle, new, newest = (add(s, 4, new=new) for new in (16, 8, 16, 8))
+    run(s)
+    assert [r.owner for r in (old, idle, new, newest)] == [0, 1, 0, 1]
+    finish(s)
+    assert [r.preemptions for r in (old, idle, new, newest)] == [0, 0, 1, 0]
+    assert held(s, 0) == held(s, 1) == [0]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +244,8 @@ def test_logits_that_are_not_finite_fail_only_their_request():
         (2, {"stop_tokens": (1,) * 513}, Code.INVALID_REQUEST, "stop_token_ids"),
         (2, {"sampling": Sampling(float("nan"))}, Code.INVALID_REQUEST, "temperature"),
         (2, {"sampling": Sampling(top_p=0)}, Code.INVALID_REQUEST, "top_p"),
+        (2, {"generated_tokens": 2}, Code.INVALID_REQUEST, "generated_tokens"),
+        (2, {"salt": bytes(65)}, Code.INVALID_REQUEST, "cache_salt"),
     ],
 )
 def test_a_request_that_cannot_run_is_refused_at_once(prompt, wanted, code, param):
@@ -241,6 +253,26 @@ def test_a_request_that_cannot_run_is_refused_at_once(prompt, wanted, code, para
     with pytest.raises(RequestError) as refusal:
         add(s, prompt, **wanted)
     assert (refusal.value.code, refusal.value.param, s.waiting) == (code, param, [])
+
+
+@pytest.mark.parametrize(
+    ("param", "values"),
+    [
+        ("min_p", [-0.1, 1.1, math.nan]),
+        ("presence_penalty", [-2.1, math.inf, math.nan]),
+        ("frequency_penalty", [2.1, math.nan]),
+        ("repetition_penalty", [0, 1e-40, math.inf, math.nan]),
+        ("logit_bias", [{10**6: 1}, {1: math.nan}, {1: -101}, dict.fromkeys(range(1025), 1)]),
+        ("grammar", [Grammar("a" * (2**20 + 1))]),
+        ("logprobs", [21]),
+        ("prompt_logprobs", [21]),
+    ],
+)
+def test_controls_out_of_range_are_refused_by_name(param, values):
+    for value in values:
+        with pytest.raises(RequestError, match=param) as refusal:
+            add(scheduler(), 2, controls=Controls(**{param: value}))
+        assert (refusal.value.code, refusal.value.param) == (Code.INVALID_REQUEST, param)
 
 
 def test_the_queue_is_bounded():

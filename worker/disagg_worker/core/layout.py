@@ -7,7 +7,7 @@ merge into one; within a block lie the caches, each as [part, head, row, width].
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
@@ -101,7 +101,7 @@ class KvLayout:
     target_layers: int
     dtype: str
     block_tokens: int
-    topology: Topology = Topology()
+    topology: Topology = field(default_factory=Topology)
 
     @property
     def layers(self) -> int:

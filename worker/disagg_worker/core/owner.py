@@ -48,8 +48,9 @@ class Owner:
 
     def afford(self, request: Request, end: int, room: list[int]) -> int:
         """How far towards `end` the request's tables can get with `room`, which pays for it."""
-        paid = [group.paid(request) for group in self.groups]
-        length = min(blocks_for(end, self._size), *map(sum, zip(paid, room, strict=True)))
+        length, paid = blocks_for(end, self._size), [group.paid(request) for group in self.groups]
+        for index, free in enumerate(paid):
+            length = min(length, free + room[index])
         for index, free in enumerate(paid):
             room[index] -= max(0, length - free)
         return min(end, length * self._size)

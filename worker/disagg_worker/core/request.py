@@ -4,6 +4,7 @@ A request is tokens known against tokens computed. That one idea covers chunked 
 hits, hand-offs, preemption and a replay after another worker's death.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -125,7 +126,8 @@ class Request:
     context: Context = field(init=False)
 
     owner: int = 0
-    # One for each group. They are replaced and never changed, since a running step reads them.
+    # One for each group, with any NO_BLOCK at its start. They are replaced and never changed,
+    # since a running step reads them.
     tables: list[list[int]] = field(default_factory=list)
     # The tokens that every table reaches.
     covered: int = 0
@@ -193,7 +195,7 @@ class Request:
 
     @property
     def held_blocks(self) -> int:
-        return sum(len(table) - table.count(NO_BLOCK) for table in self.tables)
+        return sum(len(t) - bisect_left(t, True, key=NO_BLOCK.__ne__) for t in self.tables)
 
     def apply(self, event: Event) -> None:
         self.state = TRANSITIONS[self.state, event]

@@ -218,13 +218,14 @@ class Scheduler:
     def abandon(self, step: Step) -> None:
         """Lets go of a step's blocks. With no `complete`, its work will be planned again."""
         self._steps_in_flight -= 1
+        size = self.limits.block_tokens
         for request, chunk in zip(step.requests, step.chunks, strict=True):
             request.in_flight -= len(chunk.tokens)
             if request.partial.layers:
                 request.partial = Partial()
             if request.state is State.ENDED:
                 self._release_if_done(request)
-            elif not request.in_flight:
+            elif not request.in_flight and request.covered - request.computed > size:
                 self.owners[request.owner].trim(request)
 
     def _record(self, request: Request, chunk: Chunk, outcome: Outcome) -> None:

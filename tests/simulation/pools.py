@@ -1,0 +1,70 @@
+"""What must be true of a scheduler's pools at any time. Each function gives a complaint or None."""
+
+from collections import Counter
+
+from disagg_worker.core.groups import WindowedGroup
+from disagg_worker.core.layout import NO_BLOCK, blocks_for
+
+
+def miscounted(scheduler):
+    for owner in scheduler.owners:
+        requests = [request for request in scheduler.active if request.owner == owner.number]
+        for index, group in enumerate(owner.groups):
+            pool = group.pool
+            holders = Counter(block for request in requests for block in request.tables[index])
+            del holders[NO_BLOCK]
+            if holders != {block: count for block, count in enumerate(pool._holders) if count}:
+                return "miscounts who holds its blocks"
+            everywhere = [*holders, *pool._free, *pool._least_recent_first]
+            if sorted(everywhere) != list(range(pool.total)):
+                return "has a block that is not exactly one of held, free and cached"
+            if isinstance(group, WindowedGroup):
+                claimed = sum(request.claims[index] for request in requests)
+                if not holders.total() <= claimed == pool.total - group.room:
+                    return "miscounts its claims"
+    return None
+
+
+def hoarded(scheduler):
+    """Between its steps, a request holds no block behind its window or beyond its tokens."""
+    limits, size = scheduler.limits, scheduler.limits.block_tokens
+    for request in scheduler.active:
+        if request.pinned:
+            continue
+        for table, retention in zip(request.tables, limits.retentions, strict=True):
+            if set(table[: retention.first_block(request.computed, size)]) - {NO_BLOCK}:
+                return "keeps a block that has left its window"
+            if not limits.reserve and len(table) > blocks_for(len(request.tokens), size):
+                return "keeps a block for drafts that were rejected"
+    return None
+
+
+def blocks_of_step(chunks, limits):
+    """Those that it reads and those that it writes, each as (owner, group, block)."""
+    size, read, written = limits.block_tokens, [], []
+    for chunk in chunks:
+        end = blocks_for(chunk.end + chunk.propose, size)
+        for group, (table, retention) in enumerate(
+            zip(chunk.tables, limits.retentions, strict=True)
+        ):
+            for index in range(retention.first_read(chunk.start) // size, end):
+                block = table[index] if index < len(table) else NO_BLOCK
+                (read if index < chunk.start // size else written).append(
+                    (chunk.owner, group, block)
+                )
+    return read, written
+
+
+def unheld(scheduler, blocks):
+    for owner, group, block in blocks:
+        if block == NO_BLOCK or not scheduler.owners[owner].groups[group].pool._holders[block]:
+            return f"touches block {block} of group {group}, which nobody holds"
+    return None
+
+
+def shared(scheduler, blocks):
+    for owner, group, block in blocks:
+        pool = scheduler.owners[owner].groups[group].pool
+        if pool._holders[block] > 1 or block in pool._hash_of:
+            return f"writes block {block} of group {group}, which others may read"
+    return None

@@ -1,0 +1,125 @@
+"""Random limits, requests and orders of events, over the simulator's model. With no network in the
+way, sequences can be longer and pools fuller than they are there."""
+
+import dataclasses
+import random
+from collections import Counter, deque
+
+from disagg_worker.core.plan import Controls, Sampling, with_carried
+from disagg_worker.core.request import Finish, Generation, Request
+from disagg_worker.core.scheduler import Scheduler
+from tests.simulation import model, pools
+from tests.simulation.setups import pick_architecture, pick_setup
+
+SEEDS = 120
+LONGEST = 40
+
+
+def test_every_request_gets_its_tokens_and_logprobs_and_no_block_goes_astray():
+    seen = Counter()
+    for seed in range(SEEDS):
+        seen += Run(seed).to_the_end()
+    assert seen.keys() == {"preempted", "preempted while scored", "reused", "accepted"}
+
+
+class Run:
+    def __init__(self, seed):
+        self.seed, self.random = seed, random.Random(seed)
+        self.weights = model.Weights(0, pick_architecture(self.random))
+        setup = pick_setup(self.random, "decode", self.weights.architecture, LONGEST)
+        self.limits = dataclasses.replace(setup.limits, max_waiting=99, max_batch_size=6)
+        self.scheduler = Scheduler(self.limits)
+        self.model = model.Model(self.weights, self.limits, setup.topology)
+        self.stem = self.random.choices(range(model.POISON), k=LONGEST)
+        self.flights = deque()
+        self.last_outcomes = []
+        self.seen = Counter()
+
+    def to_the_end(self):
+        scheduler, chance = self.scheduler, self.random.random
+        requests = [self.pick_request() for _ in range(6)]
+        to_come = requests[::-1]
+        for _ in range(2000):
+            if to_come and chance() < 0.5:
+                scheduler.add(to_come.pop())
+            if scheduler.active and chance() < 0.01:
+                scheduler.end(self.random.choice(scheduler.active), Finish.CANCELLED)
+            self.launch()
+            if self.flights:
+                self.land()
+            elif not to_come and not scheduler.active and not scheduler.waiting:
+                break
+        for request in requests:
+            self.check(request)
+        assert scheduler.usage.held == 0, self.seed
+        assert not (self.limits.reserve and scheduler.totals.preemptions), self.seed
+        return self.seen
+
+    def pick_request(self):
+        pick = self.random
+        prompt = self.stem[: pick.choice([0, 8, 17, 24])] + [pick.randrange(2)] * pick.randint(1, 6)
+        max_length = pick.randint(len(prompt) + 1, LONGEST)
+        sampling = Sampling(temperature=pick.randrange(2), seed=pick.randrange(9))
+        answer = model.answer(self.weights, prompt, sampling, max_length - len(prompt))
+        generation = Generation(
+            max_length,
+            min_length=pick.choice([0, pick.randint(0, max_length)]),
+            stop_tokens=tuple(pick.choices(answer, k=pick.randrange(2))),
+            sampling=sampling,
+            generated_tokens=pick.choice([0, 0, pick.randrange(len(prompt))]),
+            controls=pick.choice([None, None, Controls(logprobs=1, prompt_logprobs=1)]),
+        )
+        return Request(prompt, generation)
+
+    def launch(self):
+        scheduler, limits = self.scheduler, self.limits
+        scheduler.admit()
+        while len(self.flights) <= limits.overlap and (scheduler.make_room() or not self.flights):
+            if any(r.preemptions and r.unscored for r in scheduler.waiting):
+                self.seen["preempted while scored"] += 1
+            if not (works := scheduler.plan(limits.max_batch_tokens)):
+                break
+            step = scheduler.begin(works)
+            owners = [chunk.owner for chunk in step.chunks]
+            assert owners == sorted(owners), self.seed
+            assert step.tokens <= limits.max_batch_tokens, self.seed
+            assert sum(chunk.outputs for chunk in step.chunks) <= limits.max_outputs, self.seed
+            assert all(chunk.end + chunk.propose < LONGEST for chunk in step.chunks), self.seed
+            self.flights.append(step)
+        assert (pools.miscounted(scheduler) or pools.hoarded(scheduler)) is None, self.seed
+
+    def land(self):
+        scheduler, step = self.scheduler, self.flights.popleft()
+        chunks = with_carried(step.chunks, self.last_outcomes)
+        read, written = pools.blocks_of_step(chunks, self.limits)
+        complaint = pools.unheld(scheduler, read + written) or pools.shared(scheduler, written)
+        assert complaint is None, self.seed
+        states = self.model.begin(chunks)
+        if self.random.random() < 0.05:
+            for failed in (step, *self.flights):
+                scheduler.abandon(failed)
+            self.flights.clear()
+            return
+        for layer in range(self.weights.architecture.layers):
+            self.model.run_layer(layer, chunks, states)
+        self.last_outcomes = self.model.finish(chunks, states)
+        scheduler.complete(step, self.last_outcomes)
+
+    def check(self, request):
+        wanted, length = request.generation, request.arrived_with
+        assert request.outcome is not None, self.seed
+        if request.outcome is Finish.CANCELLED:
+            return
+        lengths = wanted.max_length - length, wanted.min_length - length
+        prompt, answer = request.tokens[:length], request.tokens[length:]
+        right = model.answer(self.weights, prompt, wanted.sampling, *lengths, wanted.stop_tokens)
+        assert answer == right, self.seed
+        if wanted.controls:
+            named = [(-position, [token]) for position, token in enumerate(request.tokens)]
+            scored = named[1 : length - wanted.generated_tokens]
+            assert [entry[:2] for entry in request.prompt_logprobs] == scored, self.seed
+            assert [entry[:2] for entry in request.logprobs] == named[length:], self.seed
+        accepted = sum(request.drafting.acceptance.accepted)
+        self.seen += Counter(
+            preempted=request.preemptions, reused=request.cached, accepted=accepted
+        )

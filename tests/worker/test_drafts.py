@@ -1,0 +1,98 @@
+import pytest
+
+from disagg_worker.core.plan import Outcome
+from disagg_worker.core.request import Finish, Request
+from tests.worker.driving import add, begin, finish, held, scheduler, sevens, step
+
+
+def wrong(chunk):
+    return Outcome([7], [8] * chunk.propose)
+
+
+def silent(chunk):
+    return Outcome([7] * chunk.outputs)
+
+
+def shapes(of, steps, model=sevens):
+    return [(c.drafts, c.propose) for _ in range(steps) for c in step(of, model=model)]
+
+
+def test_right_drafts_give_several_tokens_a_step_and_never_pass_the_length():
+    s = scheduler(draft_tokens=3)
+    request = add(s, 4, new=11)
+    assert shapes(s, 9) == [(0, 3), (3, 3), (3, 2), (1, 0)]
+    assert (request.outcome, request.tokens[4:]) == (Finish.LENGTH, [7] * 11)
+    assert s.totals.acceptance == request.drafting.acceptance
+    assert s.totals.acceptance.accepted == s.totals.acceptance.drafted == [3, 2, 2]
+
+
+def test_rejected_drafts_keep_no_block_and_publish_none():
+    s = scheduler(draft_tokens=6)
+    request = add(s, 4, new=20)
+    step(s, model=wrong)
+    begun = begin(s)
+    assert held(s) == [5]
+    s.complete(begun, [Outcome([8, 7], [8])])
+    assert (request.computed, held(s)) == (6, [2])
+    assert request.drafting.acceptance.accepted == [1, 0, 0, 0, 0, 0]
+    s.end(request, Finish.CANCELLED)
+    assert s.usage.cached == 1
+
+
+def test_a_stop_token_among_accepted_drafts_ends_the_answer_there():
+    s = scheduler(draft_tokens=3)
+    request = add(s, 4, new=20, stop_tokens=(9,))
+    step(s)
+    step(s, model=lambda _: Outcome([7, 9, 7, 7]))
+    assert (request.outcome, request.tokens[4:]) == (Finish.STOP, [7, 7, 9])
+    assert (s.totals.generated_tokens, s.usage.cached) == (3, 1)
+
+
+def test_drafts_shrink_to_the_spare_blocks_and_preempt_nobody():
+    s = scheduler(3, draft_tokens=8)
+    add(s, 1, new=11), add(s, 1, new=11)
+    assert shapes(s, 2, wrong) == [(0, 7), (0, 3), (6, 0), (2, 0)]
+    assert s.totals.preemptions == 0
+
+
+@pytest.mark.parametrize("limit", ["cheap_rows", "max_outputs"])
+@pytest.mark.parametrize(("batch", "drafts"), [(2, 3), (4, 1), (5, 0)])
+def test_a_larger_batch_verifies_fewer_drafts(limit, batch, drafts):
+    s = scheduler(64, draft_tokens=3, **{limit: 8})
+    for _ in range(batch):
+        add(s, 2, new=20)
+    step(s)
+    assert shapes(s, 1) == [(drafts, drafts)] * batch
+
+
+def test_failing_drafts_stop_being_verified_and_start_again_when_a_probe_is_right():
+    s = scheduler(64, draft_tokens=4)
+    add(s, 2, new=200)
+    shapes(s, 10, wrong)
+    drafts, probes = zip(*shapes(s, 80, wrong), strict=True)
+    assert (sum(drafts), max(probes)) == (0, 1)
+    assert 5 < sum(probes) <= 20
+    assert shapes(s, 16)[-1] == (4, 4)
+
+
+def test_a_drafter_with_nothing_to_say_keeps_steps_overlapped_and_is_heard_at_once():
+    s = scheduler(64, draft_tokens=4)
+    add(s, 2, new=200)
+    assert shapes(s, 50, silent) == [(0, 4)] * 50
+    first, second = begin(s), begin(s)
+    assert second.chunks[0].carried_from == 0
+    s.complete(first, [sevens(first.chunks[0])])
+    assert s.plan(64) == [], "the drafts of the running step are worth waiting for"
+    s.complete(second, [sevens(second.chunks[0])])
+    assert shapes(s, 1) == [(4, 4)]
+
+
+@pytest.mark.parametrize(("looks_ahead", "cached"), [(False, 8), (True, 4)])
+def test_with_a_head_a_block_is_reused_only_before_the_same_next_token(looks_ahead, cached):
+    s = scheduler(looks_ahead=looks_ahead)
+    job = Request(list(range(8)), next_token=8)
+    s.add(job)
+    assert [chunk.next_token for _ in range(2) for chunk in step(s, budget=5)] == [5, 8]
+    same, other = add(s, range(9), new=1), add(s, [*range(8), 50], new=1)
+    finish(s)
+    assert (same.cached, other.cached) == (8, cached)
