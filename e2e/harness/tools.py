@@ -16,6 +16,7 @@ PACKAGES = (
     "kubernetes-client=1.34.3",
     "kubernetes-helm=4.2.0",
     "kubernetes-server=1.34.3",
+    "prometheus=2.34.0",
 )
 LWS_VERSION = "v0.10.0"
 LWS_RELEASE = (

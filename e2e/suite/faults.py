@@ -1,5 +1,6 @@
-"""Mounted into workers as sitecustomize.py: slows or hangs them when a file says so."""
+"""Mounted into workers as sitecustomize.py: slows, hangs or kills them when a file says so."""
 
+import os
 import socket
 import threading
 import time
@@ -16,20 +17,23 @@ def sleep_as_ordered(name):
         time.sleep(float((ORDERS / name).read_text()))
 
 
-def load(settings, progress):
+def load(settings, progress, peers):
     sleep_as_ordered("load-seconds")
-    runner = real_load(settings, progress)
-    real_run = type(runner).run
+    runner = real_load(settings, progress, peers)
+    real_launch = type(runner).launch
 
-    def run(self, chunks):
+    def launch(self, program, chunks, on_layers=None):
         if (hang := ORDERS / f"hang-{socket.gethostname()}").exists():
             hang.unlink()
             threading.Event().wait()
+        if (die := ORDERS / f"die-{socket.gethostname()}").exists():
+            die.unlink()
+            os._exit(137)  # As SIGKILL would, which a container's first process cannot send itself.
         if any(len(chunk.tokens) > 1 for chunk in chunks):
             sleep_as_ordered("chunk-seconds")
-        return real_run(self, chunks)
+        return real_launch(self, program, chunks, on_layers)
 
-    type(runner).run = run
+    type(runner).launch = launch
     return runner
 
 

@@ -1,8 +1,6 @@
 """Real workers and a real router, while workers hang and the control plane comes and goes."""
 
-import contextlib
 import time
-from pathlib import Path
 
 import pytest
 
@@ -10,50 +8,24 @@ from disagg_api.kubernetes import REVISION_LABEL
 from e2e.harness.client import PROMPTS, Client, Load
 from e2e.harness.deployment import Deployment, tiny_spec
 from e2e.harness.waiting import wait_for
+from e2e.suite.injection import ordered, with_faults
 
 STALL_TIMEOUT_S = 5
 LIVENESS = {"periodSeconds": 1, "failureThreshold": 3}
 # Longer than a stall takes to be noticed and to fail liveness.
 SLOW_S = STALL_TIMEOUT_S + LIVENESS["periodSeconds"] * LIVENESS["failureThreshold"] + 3
 CHUNK_TOKENS = 32
-
-
-def spec_with_faults():
-    spec = tiny_spec(
-        {"engine": {"stallTimeout": f"{STALL_TIMEOUT_S}s", "maxBatchTokens": CHUNK_TOKENS}}
-    )
-    for role in ("prefill", "decode"):
-        pod = spec[role]["template"]["spec"]
-        pod["volumes"] = [{"name": "faults", "configMap": {"name": "faults"}}]
-        pod["containers"][0] |= {
-            "env": [{"name": "PYTHONPATH", "value": "/faults"}],
-            "volumeMounts": [{"name": "faults", "mountPath": "/faults"}],
-            "livenessProbe": LIVENESS,
-        }
-    return spec
-
-
-@contextlib.contextmanager
-def ordered(cluster, fault, value=""):
-    order = cluster.shared / "faults" / fault
-    order.parent.mkdir(exist_ok=True)
-    order.parent.chmod(0o777)
-    order.write_text(str(value))
-    try:
-        yield
-    finally:
-        order.unlink(missing_ok=True)
+SETTINGS = {"engine": {"stallTimeout": f"{STALL_TIMEOUT_S}s", "maxBatchTokens": CHUNK_TOKENS}}
 
 
 @pytest.fixture(scope="module")
 def chat(cluster, release, module_namespace):
     """A deployment whose workers took SLOW_S longer to load."""
     chat = Deployment(cluster, module_namespace, "chat")
-    source = Path(__file__).with_name("faults.py")
-    chat.kubectl("create", "configmap", "faults", f"--from-file=sitecustomize.py={source}")
+    spec = with_faults(chat, tiny_spec(SETTINGS), livenessProbe=LIVENESS)
     with ordered(cluster, "load-seconds", SLOW_S):
         started_s = time.monotonic()
-        chat.apply(spec_with_faults())
+        chat.apply(spec)
         chat.wait_until_ready()
         assert time.monotonic() - started_s > SLOW_S
     return chat

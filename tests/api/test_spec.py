@@ -49,7 +49,6 @@ def test_the_device_follows_the_ranks_and_the_template(role, device):
         ({"decode": {"engine": {"transport": "tcp"}}}, "engine.transport: the roles differ"),
         ({"prefill": {"engine": {"kvCache": {"dtype": "float32"}}}}, "kvCache.dtype: the roles"),
         ({"engine": {"device": "cuda", "kernels": "cpu"}}, "engine.kernels: prefill runs on cuda"),
-        ({"engine": {"kvCache": {"dtype": "fp8"}}}, "the cpu kernels, which have no fp8"),
         ({"engine": {"cudaGraphs": {"batchSizes": [8, 65]}}}, "batchSizes: 65 is beyond"),
         ({"engine": {"cudaGraphs": {"batchSizes": [0]}}}, "batchSizes.0"),
         ({"rollout": {"maxSurge": 0}}, "are both 0"),

@@ -14,7 +14,7 @@ class Injector:
 
     @contextlib.contextmanager
     def order(self, name, value=1, pid=None):
-        """`hang`, `delay_s`, `fitting_tokens` or `poison_token`, for one worker or for all."""
+        """`hang`, `delay_s`, `fitting_tokens` or `poison_token`, for one rank or for all."""
         path = self._folder / (name if pid is None else f"{name}-{pid}")
         draft = self._folder / "draft"
         draft.write_text(str(value))

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from tests.support.deployment import deploy
+from tests.support.injection import Injector
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.traffic import arguments, one_by_one
 
@@ -48,3 +49,17 @@ def expected(plain, workload):
     answers = asyncio.run(one_by_one(plain, workload))
     assert len({tuple(answer) for answer in answers}) > 350, "the model must heed its context"
     return answers
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return Injector(tmp_path_factory.mktemp("orders"))
+
+
+@pytest.fixture
+def long_requests(model, request):
+    """Prompts that no other test has left in a cache."""
+    return [
+        arguments(model, f"{index} {request.node.name}", max_tokens=150, seed=index or None)
+        for index in range(6)
+    ]

@@ -12,7 +12,6 @@ import openai
 import pytest
 
 from tests.support.deployment import deploy
-from tests.support.injection import Injector
 from tests.support.traffic import (
     all_at_once,
     arguments,
@@ -23,14 +22,10 @@ from tests.support.traffic import (
     total,
     wait_until_no_block_is_held,
 )
+from tests.support.trouble import busy, check_recovery, is_gone, stream_through, until
 
 SETTINGS = {"engine.stallTimeout": "5s", "engine.drainTimeout": "300ms"}
 POISON = 1
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Injector(tmp_path_factory.mktemp("orders"))
 
 
 @pytest.fixture(scope="module")
@@ -42,50 +37,8 @@ def shared_fleet(model, faults):
 @pytest.fixture
 async def fleet(shared_fleet, plain, model):
     yield shared_fleet
-    shared_fleet.wait_for(lambda: shared_fleet.status()["state"] == "ready")
-    wait_until_no_block_is_held(shared_fleet)
-    handoffs = total(shared_fleet, "decode", "handoffs")
-    after = [arguments(model, "And afterwards?")]
-    assert await one_by_one(shared_fleet, after) == await one_by_one(plain, after)
-    assert total(shared_fleet, "decode", "handoffs") == handoffs + 1
-
-
-@pytest.fixture
-def long_requests(model, request):
-    """Prompts that no other test has left in a cache."""
-    return [
-        arguments(model, f"{index} {request.node.name}", max_tokens=150, seed=index or None)
-        for index in range(6)
-    ]
-
-
-async def stream_through(fleet, requests, faults, trouble):
-    """Calls `trouble()` once every stream has begun, and returns the streams' tokens."""
-    answers = [[] for _ in requests]
-
-    async def read(api, request, answer):
-        async for chunk in await api.completions.create(**request, stream=True):
-            answer += chunk.choices[0].token_ids
-
-    async with client(fleet) as api, asyncio.TaskGroup() as tasks:
-        with faults.order("delay_s", 0.2):
-            for request, answer in zip(requests, answers, strict=True):
-                tasks.create_task(read(api, request, answer))
-            await until(fleet, lambda: all(answers))
-            await trouble()
-    return answers
-
-
-async def until(fleet, predicate):
-    return await asyncio.to_thread(fleet.wait_for, predicate)
-
-
-def busy(fleet, role):
-    return next((worker for worker in fleet.workers(role) if worker["requests"]), None)
-
-
-def is_gone(fleet, worker):
-    return not any(w["id"] == worker["id"] and w["state"] == "ready" for w in fleet.workers())
+    after = arguments(model, "And afterwards?")
+    await check_recovery(shared_fleet, after, *await one_by_one(plain, [after]))
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])

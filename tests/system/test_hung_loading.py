@@ -8,14 +8,14 @@ HANG = """
 import sys, threading
 if "worker" in sys.orig_argv:
     from disagg_worker.runtime import loading
-    from disagg_worker.service import load_watchdog, main
+    from disagg_worker.service import leader, load_watchdog
 
-    def hang_on_a_dead_volume(settings, progress):
+    def hang_on_a_dead_volume(settings, progress, peers):
         progress("reading")
         threading.Event().wait()
 
     loading.load = hang_on_a_dead_volume
-    load_watchdog.LOADING_LIMIT_S, main.STALLED_EXIT_DELAY_S = 3, 0
+    load_watchdog.LOADING_LIMIT_S, leader.STALLED_EXIT_DELAY_S = 3, 0
 """
 
 

@@ -2,10 +2,6 @@
 
 import asyncio
 import contextlib
-import json
-import os
-import socket
-import subprocess
 
 import grpc
 import pytest
@@ -15,31 +11,17 @@ from disagg_api import rpc
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.transport import open_transport
-from tests.support.deployment import DIRECT, DISAGG
+from tests.support.workers import TOKEN, worker_process
 
-TOKEN = "secret"
-JOB = pb.PrefillCall(job=pb.Job(token_ids=[5] * 20, blocks=[0, 1]))
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2
 
 
-@contextlib.contextmanager
-def worker_process(folder, spec, port=None):
-    manifest = folder / "spec.json"
-    kind = {"apiVersion": "serving.disagg.dev/v1alpha1", "kind": "DisaggDeployment"}
-    manifest.write_text(json.dumps(kind | {"metadata": {"name": "test"}, "spec": spec}))
-    with socket.socket() as control, socket.socket() as probes:
-        for reserved in (control, probes):
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reserved.bind(("127.0.0.1", 0))
-        port, http_port = port or control.getsockname()[1], probes.getsockname()[1]
-        command = [*DISAGG, "worker", "--role=prefill", f"-f{manifest}", f"--port={port}"]
-        command += [f"--http-port={http_port}", f"--termination-log={folder / 'last-words'}"]
-        with subprocess.Popen(command, env=os.environ | {rpc.TOKEN_VARIABLE: TOKEN}) as process:
-            process.address, process.http_port = f"127.0.0.1:{port}", http_port
-            try:
-                yield process
-            finally:
-                process.kill()
+def job(token_ids, blocks, start=0):
+    tables = [pb.BlockTable(blocks=blocks)]
+    return pb.PrefillCall(job=pb.Job(token_ids=token_ids, start=start, tables=tables))
+
+
+JOB = job([5] * 20, [0, 1])
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +50,14 @@ async def info(worker):
     await first_frame_that(worker, lambda f: f.load.kv_held == f.load.requests == 0)
 
 
+def layout(block_tokens=16, tensor=1):
+    return pb.Layout(block_tokens=block_tokens, tensor=tensor, pipeline=1)
+
+
 def hello(info, **changes):
     right = {"incarnation": info.incarnation, "fingerprint": info.fingerprint, "transport": "tcp"}
     return pb.PrefillCall(
-        open=pb.OpenLane(**right | {"block_tokens": 16, "trial": b"hi"} | changes)
+        open=pb.OpenLane(**right | {"layout": layout(), "trial": b"hi"} | changes)
     )
 
 
@@ -80,7 +66,7 @@ async def open_lane(worker, info):
     transport = await open_transport("tcp", "127.0.0.1")
     with contextlib.closing(rpc.GrpcDialer(TOKEN).prefill(worker.address)) as call:
         await call.write(hello(info))
-        link = await transport.connect((await call.read()).opened.invitation)
+        link = await transport.connect((await call.read()).opened.invitations[0])
         await link.receive([memoryview(bytearray(2))])
         yield call, link
         await link.close()
@@ -92,7 +78,7 @@ async def take_job(call, link):
     received = b""
     while not (reply := await call.read()).HasField("sent"):
         if reply.HasField("sending"):
-            blocks = reply.sending.blocks
+            blocks = reply.sending.tables[0].blocks
             merged = len(blocks) == 2 and blocks[1] == blocks[0] + 1
             sizes = [2 * BLOCK_BYTES] if merged else [BLOCK_BYTES] * len(blocks)
             buffers = [bytearray(size) for size in sizes]
@@ -107,7 +93,8 @@ async def take_job(call, link):
         ({"incarnation": "its last life"}, "restarted"),
         ({"fingerprint": "another model"}, "differ in weights"),
         ({"transport": "ucx"}, "one worker uses 'ucx'"),
-        ({"block_tokens": 24}, "cannot be copied"),
+        ({"layout": layout(block_tokens=24)}, "cannot be copied"),
+        ({"layout": layout(tensor=0)}, "cannot have 0 ranks"),
     ],
 )
 async def test_a_stale_or_mismatched_peer_is_refused_before_any_request(
@@ -119,9 +106,9 @@ async def test_a_stale_or_mismatched_peer_is_refused_before_any_request(
 
 
 async def test_incident_a_an_early_doubled_or_unknown_message_fails_only_its_own_lane(worker, info):
-    beyond_vocabulary = pb.PrefillCall(job=pb.Job(token_ids=[10**6], blocks=[0]))
-    too_few_blocks = pb.PrefillCall(job=pb.Job(token_ids=[5] * 40, blocks=[0]))
-    past_its_end = pb.PrefillCall(job=pb.Job(token_ids=[5], start=16, blocks=[0]))
+    beyond_vocabulary = job([10**6], [0])
+    too_few_blocks = job([5] * 40, [0])
+    past_its_end = job([5], [0], start=16)
     async with open_lane(worker, info) as bystander:
         with contextlib.closing(rpc.GrpcDialer(TOKEN).prefill(worker.address)) as early:
             await early.write(JOB)
@@ -147,9 +134,7 @@ async def test_a_peer_from_another_deployment_is_turned_away(worker, info):
 
 
 async def test_probes_and_grpc_health_say_ready(worker, info):
-    for route in ("livez", "readyz"):
-        with DIRECT.open(f"http://127.0.0.1:{worker.http_port}/{route}") as response:
-            assert json.load(response)["state"] == "ready"
+    assert worker.probe("livez") == worker.probe("readyz") == (200, "ready: ")
     async with grpc.aio.insecure_channel(worker.address) as channel:
         health = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health_pb2.HealthCheckResponse.SERVING
@@ -158,11 +143,10 @@ async def test_probes_and_grpc_health_say_ready(worker, info):
 def test_a_missing_model_ends_the_worker_with_its_reason_in_the_termination_log(tmp_path):
     with worker_process(tmp_path, {"model": {"name": str(tmp_path / "absent")}}) as process:
         assert process.wait() == 2
-    assert "absent" in (tmp_path / "last-words").read_text()
+    assert "absent" in process.last_words
 
 
 def test_a_second_worker_on_a_busy_port_says_so(worker, info, model, tmp_path):
-    port = int(worker.address.rpartition(":")[2])
-    with worker_process(tmp_path, {"model": {"name": str(model)}}, port) as process:
+    with worker_process(tmp_path, {"model": {"name": str(model)}}, worker.port) as process:
         assert process.wait() == 2
-    assert "the port is busy" in (tmp_path / "last-words").read_text()
+    assert "the port is busy" in process.last_words

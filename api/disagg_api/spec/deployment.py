@@ -93,11 +93,6 @@ def _check_back_end(name: RoleName, device: str, engine: Engine) -> None:
             f"engine.kernels: {name} runs on cuda, and {engine.kernels} on the CPU only; "
             "set it to auto, or engine.device to cpu"
         )
-    if device == "cpu" and engine.kernels in ("auto", "cpu") and engine.kv_cache.dtype == "fp8":
-        raise ValueError(
-            f"engine.kvCache.dtype: {name} uses the cpu kernels, which have no fp8; "
-            "set it to bfloat16, or engine.device to cuda"
-        )
     largest = max(engine.cuda_graphs.batch_sizes or [1])
     if name == "decode" and largest > engine.max_batch_size:
         raise ValueError(

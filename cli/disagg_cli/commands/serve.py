@@ -9,13 +9,14 @@ import click
 
 from disagg_api import model_files
 from disagg_api.errors import ConfigError
-from disagg_api.spec import Spec
+from disagg_api.spec import Spec, merged
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
-from disagg_cli.fit import describe_fit, roles_in_use, worker_count
+from disagg_cli.fit import describe_fit, roles_in_use
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
+from disagg_cli.launcher.sharing import Sharing
 from disagg_cli.launcher.supervisor import supervise
 from disagg_worker.runtime.memory import memory_bytes_of
 
@@ -103,14 +104,22 @@ def _fetch_if_it_fits(spec: Spec) -> Path:
     config = model_files.fetch(name, revision, weights=False, progress=log.info)
     for role in roles_in_use(spec):
         memory_bytes = memory_bytes_of(spec.device_for(role))
-        for line in describe_fit(spec, role, config, memory_bytes, worker_count(spec)):
+        for line in describe_fit(spec, role, config, memory_bytes, Sharing(spec).neighbours(role)):
             log.info("%s", line)
     return model_files.fetch(name, revision, weights=True, progress=log.info)
 
 
 def _pinned(spec: Spec, folder: Path) -> Spec:
     """Children read the folder, so a restart needs no hub and cannot get newer weights."""
-    model = spec.model.model_copy(
-        update={"name": str(folder.absolute()), "revision": None, "served_name": spec.served_name}
-    )
-    return spec.model_copy(update={"model": model})
+    pins: dict[str, object] = {
+        "model": {"name": str(folder.absolute()), "revision": None, "servedName": spec.served_name}
+    }
+    for role in roles_in_use(spec):
+        speculation = spec.engine_for(role).speculation
+        if speculation.model is not None:
+            drafter = model_files.fetch_drafter(
+                speculation.model, speculation.revision, weights=True, progress=log.info
+            )
+            pinned = {"model": str(drafter.absolute()), "revision": None}
+            pins[role] = {"engine": {"speculation": pinned}}
+    return Spec.model_validate(merged(spec.as_written(), pins))

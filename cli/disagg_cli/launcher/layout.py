@@ -1,12 +1,12 @@
 """Turns a spec into the processes that serve it: their names, arguments and addresses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from disagg_api.rpc import join_address
 from disagg_api.spec import ROLES, seconds
 from disagg_api.spec_file import Manifest
-from disagg_cli.fit import worker_count
 from disagg_cli.launcher.ports import Ports
+from disagg_cli.launcher.sharing import Sharing
 from disagg_cli.options import LOOPBACK
 
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -21,6 +21,7 @@ class Program:
     # Answers 200 once the process has finished starting.
     started_path: str
     drain_timeout_s: float
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Layout:
 
 
 def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: str) -> Layout:
-    spec = manifest.spec
+    spec, sharing = manifest.spec, Sharing(manifest.spec)
     common = (f"--log-level={log_level}",)
     workers, endpoints = {}, []
     for role in ROLES:
@@ -45,11 +46,12 @@ def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: s
                 arguments=(
                     *(*common, "worker", "--role", role, "--host", LOOPBACK),
                     *("--port", str(grpc_port), "--http-port", str(http_port)),
-                    *("--neighbours", str(worker_count(spec))),
+                    *("--neighbours", str(sharing.neighbours(role)), "--node=0", "--nodes=1"),
                 ),
                 url=f"http://{join_address(LOOPBACK, http_port)}",
                 started_path="/readyz",
                 drain_timeout_s=seconds(spec.engine_for(role).drain_timeout),
+                environment=sharing.next_environment(role),
             )
     router = Program(
         name="router",

@@ -93,7 +93,7 @@ class Spawner:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
-                    env=self.environment,
+                    env=self.environment | program.environment,
                     process_group=self.process_group,
                     limit=MAX_LINE_BYTES,
                 ),

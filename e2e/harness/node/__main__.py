@@ -8,6 +8,7 @@ from pathlib import Path
 
 from e2e.harness.access import Access
 from e2e.harness.api import Api
+from e2e.harness.node import names
 from e2e.harness.node.pod import PodRunner
 from e2e.harness.node.proxy import ServiceProxy
 
@@ -28,13 +29,16 @@ async def main(access: Access, bwrap: Path) -> None:
     api = Api(access)
     await register(api)
     addresses = (str(ipaddress.ip_address(access.host) + n) for n in itertools.count(1))
+    hosts = names.Hosts(access.folder)
     running: dict[str, tuple[PodRunner, asyncio.Task[None]]] = {}
     async with asyncio.TaskGroup() as group:
         group.create_task(ServiceProxy(api).run())
         async for pod, exists in api.changes("/api/v1/pods", f"fieldSelector=spec.nodeName={NAME}"):
             uid = pod["metadata"]["uid"]
             if uid not in running:
-                runner = PodRunner(api, access, bwrap, pod, next(addresses))
+                address = next(addresses)
+                hosts.add(pod, address)
+                runner = PodRunner(api, access, bwrap, pod, address)
                 running[uid] = runner, group.create_task(runner.run())
             if exists:
                 running[uid][0].update(pod)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from e2e.harness.access import API_PORT, Access
 from e2e.harness.api import Api, ApiError, Object, now
-from e2e.harness.node import volumes
+from e2e.harness.node import names, volumes
 from e2e.harness.node.environment import ContainerConfigError, environment, expand
 from e2e.harness.node.probes import Prober
 from e2e.harness.node.sandbox import IMAGE_ENTRYPOINT, IMAGE_USER, Mount, Process, Sandbox
@@ -97,6 +97,7 @@ class Container:
         mounts = await volumes.mounts(context.api, pod, self._spec, context.folder / "volumes")
         self._termination_log.write_bytes(b"")
         mounts.append(Mount(self._termination_log, self._spec["terminationMessagePath"], True))
+        mounts.append(Mount(names.hosts_file(context.access.folder), "/etc/hosts", False))
         api_service = {
             "KUBERNETES_SERVICE_HOST": context.access.host,
             "KUBERNETES_SERVICE_PORT": str(API_PORT),

@@ -21,7 +21,7 @@ IMAGE_ENVIRONMENT = {"HOME": "/tmp", "PYTHONUNBUFFERED": "1"}
 
 _IMAGE_PATHS = (
     *("/bin", "/lib", "/lib64", "/sys", "/usr"),
-    *("/etc/hosts", "/etc/ld.so.cache", "/etc/resolv.conf", "/etc/ssl"),
+    *("/etc/ld.so.cache", "/etc/resolv.conf", "/etc/ssl"),
     *(sys.base_prefix, sys.prefix, str(REPO)),
 )
 # On a loopback address a worker leaves TCP out of UCX, but pods share no memory and so need it.

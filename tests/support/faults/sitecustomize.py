@@ -10,7 +10,7 @@ if "worker" in sys.orig_argv:
     from disagg_worker.runtime.runner import ModelRunner
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
-    real_run = ModelRunner.run
+    real_launch = ModelRunner.launch
 
     def order(name):
         for path in (ORDERS / f"{name}-{os.getpid()}", ORDERS / name):
@@ -21,7 +21,7 @@ if "worker" in sys.orig_argv:
     def hang_in_the_model():
         threading.Event().wait()
 
-    def run(self, chunks):
+    def launch(self, program, chunks, on_layers=None):
         if order("hang"):
             hang_in_the_model()
         time.sleep(order("delay_s") or 0)
@@ -31,6 +31,6 @@ if "worker" in sys.orig_argv:
             chunk.start == 0 and chunk.tokens[0] == poison for chunk in chunks
         ):
             raise RuntimeError("planted crash")
-        return real_run(self, chunks)
+        return real_launch(self, program, chunks, on_layers)
 
-    ModelRunner.run = run
+    ModelRunner.launch = launch

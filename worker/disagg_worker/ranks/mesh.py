@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from disagg_worker.core.topology import Shard
 from disagg_worker.ranks.board import Board
@@ -48,14 +49,14 @@ class Mesh:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=self._host)]
         options._timeout, options._threads = _FOR_EVER, 1
-        return _guarded(gloo, dist.PrefixStore(name, self._store), rank, size, options)
+        return _guarded(gloo, PrefixStore(name, self._store), rank, size, options)
 
     def nccl_group(self, name: str, rank: int, size: int) -> Any:
         if interface := _interface_of(self._host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _FOR_EVER
-        return dist.ProcessGroupNCCL(dist.PrefixStore(name, self._store), rank, size, options)
+        return dist.ProcessGroupNCCL(PrefixStore(name, self._store), rank, size, options)
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         key, ranks = f"gather/{next(self._gathers)}", range(self.shard.topology.ranks)
@@ -92,7 +93,7 @@ def _interface_of(host: str) -> str | None:
     return next((name for name, own in interfaces if wanted & {a.address for a in own}), None)
 
 
-class _Store(dist.Store):
+class _Store(Store):
     """As much of torch's store as gloo and NCCL use."""
 
     def __init__(self, board: Board) -> None:

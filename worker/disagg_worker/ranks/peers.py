@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
+from disagg_worker.kernels.collectives import Collectives
+
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from disagg_worker.kernels.collectives import Collectives
 
 
 class Peers(Protocol):
     @property
-    def collectives(self) -> "Collectives": ...
+    def collectives(self) -> Collectives: ...
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's values, of any size, in the order of the ranks. It is for start-up, and
@@ -22,7 +22,7 @@ class Alone:
     """The peers of a worker's only rank."""
 
     @property
-    def collectives(self) -> "Collectives":
+    def collectives(self) -> Collectives:
         return self
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:

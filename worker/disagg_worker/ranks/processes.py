@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 
 from disagg_worker.ranks.errors import PeerLostError, RankError
 
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,8 +31,9 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
             continue
         _die_with(parent)
         if device == "cuda":
-            visible = os.environ.get(_VISIBLE_GPUS)
-            os.environ[_VISIBLE_GPUS] = own_gpu_first(visible, ranks.index(rank), len(ranks))
+            # With its own first, every thread and library uses it, and NCCL still sees the rest.
+            gpus, place = gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)), ranks.index(rank)
+            os.environ[VISIBLE_GPUS] = ",".join(gpus[place:] + gpus[:place])
         return rank, {}
     return ranks[0], children
 
@@ -43,10 +44,9 @@ def import_torch() -> None:
     importlib.import_module("torch")
 
 
-def own_gpu_first(visible: str | None, place: int, ranks: int) -> str:
-    """Then every thread and library uses it unasked, and NCCL can still reach the others."""
-    gpus = [str(gpu) for gpu in range(ranks)] if visible is None else visible.split(",")
-    return ",".join(gpus[place:] + gpus[:place])
+def gpus_in(visible: str | None, count: int) -> list[str]:
+    """The first `count` that this value of CUDA_VISIBLE_DEVICES leaves."""
+    return [str(gpu) for gpu in range(count)] if visible is None else visible.split(",")[:count]
 
 
 def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], None]) -> None:

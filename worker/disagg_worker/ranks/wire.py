@@ -54,7 +54,7 @@ def _from_wire(message: pb.PassChunk) -> Chunk:
         start=message.start,
         tables=[table.blocks[:] for table in message.tables],
         sampling=sampling if has("sampling") else None,
-        banned_tokens=message.banned_tokens[:],
+        banned_tokens=tuple(message.banned_tokens),
         carried_from=message.carried_from if has("carried_from") else None,
         owner=message.owner,
         drafts=message.drafts,

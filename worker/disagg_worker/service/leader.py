@@ -10,6 +10,7 @@ from disagg_api import rpc
 from disagg_api.errors import Code, RequestError
 from disagg_api.spec import seconds
 from disagg_worker.engine import Engine
+from disagg_worker.handoff.site import Traced
 from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.group import Group, Member
 from disagg_worker.ranks.pod import Pod
@@ -29,8 +30,8 @@ STALLED_EXIT_DELAY_S = 15.0
 
 
 class LeaderProcess(RankProcess):
-    def __init__(self, pod: Pod, rank: int) -> None:
-        super().__init__(pod, rank)
+    def __init__(self, pod: Pod, traced: Traced) -> None:
+        super().__init__(pod, 0)
         self._watchdog: Watchdog | None = None
         self._ending = asyncio.Event()
         identity = Identity(
@@ -40,7 +41,7 @@ class LeaderProcess(RankProcess):
             probe_address=rpc.join_address(pod.host, pod.http_port),
             pid=os.getpid(),
         )
-        self._worker = Worker(identity, rpc.GrpcDialer(pod.token), self.crashed)
+        self._worker = Worker(identity, rpc.GrpcDialer(pod.token), self.crashed, traced)
         self._group = Group(
             pod.all_ranks,
             terms_of(pod),

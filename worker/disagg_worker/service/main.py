@@ -1,23 +1,30 @@
 """Starts a pod's ranks: the worker's leader, its followers, or both."""
 
 import logging
+from functools import partial
 from typing import NoReturn
 
 import uvloop
 
+from disagg_api.tracing import tracing
 from disagg_worker.ranks.pod import Pod
 from disagg_worker.ranks.processes import fork_ranks
 from disagg_worker.service.follower import FollowerProcess
 from disagg_worker.service.leader import LeaderProcess
+from disagg_worker.service.process import exit_now
+from disagg_worker.service.traces import traced
 
 
 def run(pod: Pod) -> NoReturn:
     rank, children = fork_ranks(pod.ranks, pod.device)
-    if rank:
-        _name_in_log(rank)
 
     async def live() -> NoReturn:
-        await (FollowerProcess if rank else LeaderProcess)(pod, rank).run(children)
+        if rank:
+            _name_in_log(rank)
+            exit_now(await FollowerProcess(pod, rank).run(children))
+        with tracing(pod.spec.tracing, f"disagg-{pod.role}") as tracer:
+            code = await LeaderProcess(pod, partial(traced, tracer)).run(children)
+        exit_now(code)
 
     uvloop.run(live())
 

@@ -43,6 +43,7 @@ class WorkerMetrics(Collector):
             ("preemptions", steps.preemptions, "Requests paused for lack of blocks"),
             ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
             ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),
+            ("handoff_seconds", transfers.seconds, "Time spent moving KV, out or in"),
             ("handoff_bytes", transfers.bytes, "KV bytes sent or received"),
         ):
             yield CounterMetricFamily(f"disagg_worker_{name}", meaning, value)

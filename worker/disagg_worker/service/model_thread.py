@@ -12,13 +12,14 @@ from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
 from disagg_worker.handoff.memory import HostMemory, PoolMemory
 from disagg_worker.handoff.ports import LocalPort
+from disagg_worker.kernels.cores import usable_cores
 from disagg_worker.ranks.board import Board
 from disagg_worker.ranks.group import Member
 from disagg_worker.ranks.peers import Alone
 from disagg_worker.ranks.pod import Pod
 from disagg_worker.ranks.processes import import_torch
 from disagg_worker.runtime import loading
-from disagg_worker.runtime.loaded import LoadedRunner
+from disagg_worker.runtime.loading import LoadedRunner
 from disagg_worker.runtime.passes import Passes
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.service.steps import run_steps
@@ -96,7 +97,6 @@ def _load(
     progress("connecting to the other ranks")
     # Not above: a worker answers its probes before it has paid for importing torch.
     import_torch()
-    from disagg_worker.kernels.cores import usable_cores
     from disagg_worker.ranks.collectives import peers_over
     from disagg_worker.ranks.mesh import Mesh
 

@@ -41,15 +41,16 @@ class RankProcess(ABC):
     def is_first_in_pod(self) -> bool:
         return self.rank == self.pod.ranks[0]
 
-    async def run(self, children: Mapping[int, int]) -> NoReturn:
+    async def run(self, children: Mapping[int, int]) -> int:
+        """Returns the exit code."""
         for signum in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(signum, self.leave)
         watch_children(children, self.crashed_elsewhere)
         try:
-            exit_now(await self.live())
+            return await self.live()
         except ConfigError as error:
             self.last_words(str(error))
-            exit_now(2)
+            return 2
 
     @abstractmethod
     async def live(self) -> int:

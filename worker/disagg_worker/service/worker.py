@@ -19,7 +19,7 @@ from disagg_worker.engine import Engine, RunStep, Watcher
 from disagg_worker.handoff.ports import Port
 from disagg_worker.handoff.receiver import Receiver
 from disagg_worker.handoff.sender import refuse, serve_lane
-from disagg_worker.handoff.site import Site
+from disagg_worker.handoff.site import Site, Traced, untraced
 from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
 
@@ -53,7 +53,11 @@ class LoadedModel:
 
 class Worker:
     def __init__(
-        self, identity: Identity, dialer: Dialer, on_crash: Callable[[BaseException], None]
+        self,
+        identity: Identity,
+        dialer: Dialer,
+        on_crash: Callable[[BaseException], None],
+        traced: Traced = untraced,
     ) -> None:
         self.identity = identity
         self.state = pb.WORKER_STATE_STARTING
@@ -64,6 +68,7 @@ class Worker:
         self._facts = pb.WorkerInfo()
         self._dialer = dialer
         self._on_crash = on_crash
+        self._traced = traced
         self._background = Background(on_crash)
         self._sessions: list[Session] = []
         self._changed = asyncio.Event()
@@ -76,7 +81,13 @@ class Worker:
         engine = Engine(Scheduler(limits), model.run_step, self._load_changed)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.site = Site(
-            me.incarnation, fingerprint, model.layout, model.ports, model.transport, engine
+            me.incarnation,
+            fingerprint,
+            model.layout,
+            model.ports,
+            model.transport,
+            engine,
+            self._traced,
         )
         self._receiver = Receiver(self.site, self._dialer, self._background, self._announce)
         self._background.start(engine.run())
@@ -193,7 +204,7 @@ class Worker:
                 fetching.cancel()
             watcher(request)
 
-        self.site.engine.submit(request, follow)
+        self.site.engine.submit(request, self._traced(request, follow))
 
     def cancel(self, request: Request) -> None:
         if self.site is not None:

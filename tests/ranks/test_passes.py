@@ -1,0 +1,104 @@
+"""A leader's passes reach its followers whole, and end only when theirs have."""
+
+import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from disagg_worker.core.layout import NO_BLOCK
+from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.topology import Topology
+from disagg_worker.ranks.errors import RankError
+from disagg_worker.ranks.passes import FollowedPasses, GroupPasses
+from disagg_worker.runtime.passes import Program
+from tests.support.ranks import on_ranks
+
+PLAIN = Chunk([7], 0, [[0]])
+FULL = Chunk(
+    tokens=[1, 2, 200_000],
+    start=40,
+    tables=[[4, 5, 6], [NO_BLOCK, NO_BLOCK, 9]],
+    sampling=Sampling(0.7, 0.9, 40, seed=2**64 - 1, choice=3, ahead=1),
+    banned_tokens=(2,),
+    carried_from=0,
+    owner=1,
+    drafts=2,
+    propose=3,
+    next_token=0,
+    scored=True,
+    features_from=5,
+)
+
+
+class Recorder:
+    """`Passes` whose passes end once `may_end` is set. The one after `count` does not fit."""
+
+    def __init__(self, asynchronous, count=None):
+        self.asynchronous, self.count = asynchronous, count
+        self.launched, self.may_end = [], threading.Event()
+
+    def launch(self, program, chunks, on_layers=None):
+        if len(self.launched) == self.count:
+            raise MemoryError("planted")
+        self.launched.append((program, chunks))
+        for layers in (1, 2, 3) if on_layers else ():
+            on_layers(layers, self.tokens)
+        return self
+
+    def tokens(self):
+        self.may_end.wait()
+        return [9]
+
+    logits = tokens
+
+
+def run_group(recorders, lead):
+    """Gives the errors with which the followers stop."""
+    errors = []
+
+    def rank(shard, peers):
+        if shard.rank:
+            FollowedPasses(recorders[shard.rank], peers.mesh, errors.append).run()
+        else:
+            lead(GroupPasses(recorders[0], peers.mesh))
+
+    on_ranks(Topology(tensor=len(recorders)), rank)
+    return errors
+
+
+def test_the_full_chunk_sets_every_field_that_a_follower_could_need():
+    for full, plain in ((FULL, PLAIN), (FULL.sampling, Sampling())):
+        names = {field.name for field in dataclasses.fields(full)} - {"context"}
+        assert all(getattr(full, name) != getattr(plain, name) for name in names)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_followers_run_the_leaders_passes_which_end_with_the_slowest(asynchronous):
+    # Their sizes go one byte at a time across that of a pass's first message.
+    long_chunks = [Chunk([1] * length, 0, [[0]]) for length in (*range(4065, 4085), 100_000)]
+    passes = [(Program.DRAFT, [FULL, PLAIN]), *((Program.TARGET, [each]) for each in long_chunks)]
+    leader, quick, slow = recorders = [Recorder(asynchronous, len(passes)) for _ in range(3)]
+    leader.may_end.set()
+    quick.may_end.set()
+
+    def lead(group):
+        with ThreadPoolExecutor(1) as thread:
+            first = thread.submit(group.launch(*passes[0]).tokens)
+            with pytest.raises(TimeoutError):
+                first.result(0.2)
+            slow.may_end.set()
+            assert first.result() == [9]
+        layers = []
+        for program, chunks in passes[1:]:
+            last = group.launch(program, chunks, lambda count, wait: layers.append(count))
+        last.logits()
+        assert set(layers) == {1, 2}, "a layer's KV is everywhere only once the next has begun"
+        for _ in range(2):
+            with pytest.raises(RankError, match=r"rank 0: a pass ran out of memory \(planted\)"):
+                group.launch(Program.TARGET, [PLAIN])
+            leader.count = None
+
+    errors = run_group(recorders, lead)
+    assert leader.launched == quick.launched == slow.launched == passes
+    assert [type(error) for error in errors] == [RankError] * 2

@@ -1,0 +1,108 @@
+"""A port that is driven by messages, over the real tcp transport."""
+
+import asyncio
+
+import pytest
+
+from disagg_worker.handoff.memory import HostMemory, Span
+from disagg_worker.handoff.ports import LocalPort
+from disagg_worker.ranks.port_server import PortServer
+from disagg_worker.ranks.remote_port import RemotePort
+from disagg_worker.tasks import Background
+from disagg_worker.transport import open_transport
+from disagg_worker.transport.interface import LinkError, UnsafeBuffersError
+
+
+class Follower:
+    def __init__(self, pool, transport):
+        self.pool, self.crashes = pool, []
+        self.hears, self.given_up = True, asyncio.Event()
+        soon = asyncio.get_running_loop().call_soon
+        self.port = RemotePort(
+            lambda call: self.hears and soon(self.server.take, call), 0.05, self.given_up.set
+        )
+        self.server = PortServer(
+            LocalPort(HostMemory(memoryview(pool)), transport),
+            lambda reply: soon(self.port.answered, reply),
+            Background(self.crashes.append),
+        )
+
+
+@pytest.fixture
+async def followers():
+    transport = await open_transport("tcp", "127.0.0.1")
+    both = Follower(bytearray(b"abcdefgh"), transport), Follower(bytearray(8), transport)
+    yield both
+    await transport.close()
+    assert not any(follower.crashes for follower in both)
+
+
+async def links_between(sender, receiver):
+    invitation = await sender.port.invite()
+    links = await asyncio.gather(invitation.accepted(), receiver.port.connect(invitation.text))
+    await invitation.withdraw()
+    return links
+
+
+@pytest.mark.parametrize("packed", [False, True])
+async def test_trials_and_spans_go_from_pool_to_pool(followers, packed):
+    out, into = await links_between(*followers)
+    assert (await asyncio.gather(out.send_trial(b"hi"), into.receive_trial(2)))[1] == b"hi"
+    await asyncio.gather(
+        out.send([Span(0, 2), Span(5, 3)], packed=packed),
+        into.receive([Span(6, 2), Span(1, 3)], packed=packed),
+    )
+    assert followers[1].pool == b"\0fgh\0\0ab"
+    await out.close()
+    with pytest.raises(LinkError):
+        await into.receive_trial(1)
+
+
+async def test_nothing_lands_once_a_cancelled_receive_is_closed(followers):
+    out, into = await links_between(*followers)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(into.receive([Span(0, 8)], packed=False), 0.01)
+    await asyncio.gather(into.close(), into.close())
+
+    async def keep_sending():
+        while True:
+            await out.send([Span(0, 8)], packed=False)
+
+    with pytest.raises(LinkError):
+        await keep_sending()
+    assert followers[1].pool == bytes(8)
+
+
+@pytest.mark.parametrize("turns", range(12))
+async def test_a_connection_that_is_cancelled_at_any_moment_leaves_no_link(followers, turns):
+    sender, receiver = followers
+    invitation = await sender.port.invite()
+    calls = [
+        asyncio.create_task(call)
+        for call in (invitation.accepted(), receiver.port.connect(invitation.text))
+    ]
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    for call in calls:
+        call.cancel()
+    for link in await asyncio.gather(*calls, return_exceptions=True):
+        if not isinstance(link, BaseException):
+            await link.close()
+    await invitation.withdraw()
+    while sender.port._replies or receiver.port._replies:
+        await asyncio.sleep(0)
+    assert not any(each.server._links or each.server._invitations for each in followers)
+
+
+async def test_a_close_that_is_not_confirmed_never_frees_the_blocks(followers):
+    _, into = await links_between(*followers)
+    receiver = followers[1]
+    receiver.hears = False
+    closing = asyncio.create_task(into.close())
+    await receiver.given_up.wait()
+    assert not closing.done()
+    receiver.port.lose("gone")
+    with pytest.raises(UnsafeBuffersError):
+        await closing
+    with pytest.raises(LinkError, match="gone"):
+        await receiver.port.invite()

@@ -1,0 +1,43 @@
+"""Streams that are under way while a test makes trouble, and the checks that follow it."""
+
+import asyncio
+
+from tests.support.traffic import client, one_by_one, total, wait_until_no_block_is_held
+
+
+async def stream_through(fleet, requests, faults, trouble):
+    """Calls `trouble()` once every stream has begun, and returns the streams' tokens."""
+    answers = [[] for _ in requests]
+
+    async def read(api, request, answer):
+        async for chunk in await api.completions.create(**request, stream=True):
+            answer += chunk.choices[0].token_ids
+
+    async with client(fleet) as api, asyncio.TaskGroup() as tasks:
+        with faults.order("delay_s", 0.2):
+            for request, answer in zip(requests, answers, strict=True):
+                tasks.create_task(read(api, request, answer))
+            await until(fleet, lambda: all(answers))
+            await trouble()
+    return answers
+
+
+async def until(fleet, predicate):
+    return await asyncio.to_thread(fleet.wait_for, predicate)
+
+
+def busy(fleet, role):
+    return next((worker for worker in fleet.workers(role) if worker["requests"]), None)
+
+
+def is_gone(fleet, worker):
+    return not any(w["id"] == worker["id"] and w["state"] == "ready" for w in fleet.workers())
+
+
+async def check_recovery(fleet, request, expected):
+    """No block is held, and a next request works through a hand-off."""
+    fleet.wait_for(lambda: fleet.status()["state"] == "ready")
+    wait_until_no_block_is_held(fleet)
+    handoffs = total(fleet, "decode", "handoffs")
+    assert await one_by_one(fleet, [request]) == [expected]
+    assert total(fleet, "decode", "handoffs") == handoffs + 1
