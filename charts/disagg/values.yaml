@@ -17,6 +17,15 @@ replicas: 1
 # How often the operator looks at every deployment, whether or not it has heard of a change.
 resyncSeconds: 30
 
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitors: false
+  alerts: false
+  # A ConfigMap of Grafana dashboards.
+  dashboards: false
+  # For all of these, such as the `release` label that kube-prometheus-stack selects by.
+  labels: {}
+
 # For the operator's own pods.
 resources:
   requests: {cpu: 50m, memory: 192Mi}

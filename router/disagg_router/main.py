@@ -19,6 +19,7 @@ from disagg_api.spec import Model, Spec
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
+from disagg_router.telemetry.journal import log_bare_lines
 from disagg_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]
+    log_bare_lines()
     raise_open_file_limit()  # Or idle clients could keep out probes and connections to workers.
     with bind(host, port) as listener:
         log.info("listening on http://%s", rpc.join_address(host, listener.getsockname()[1]))

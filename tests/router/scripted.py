@@ -72,6 +72,8 @@ class ScriptedWorker:
         self.tokens_per_frame = 1
         # Tokens to give in place of the model's, and how many to give before waiting for ever.
         self.script = None
+        # What it says of each request, with the first token and the last.
+        self.stats = None
         self.hold_after = None
         # Called with each Submit; a pb.Error that it returns is the answer.
         self.on_submit = lambda submit: None
@@ -138,7 +140,7 @@ class ScriptedWorker:
 
     async def _generate(self, submit):
         context = list(submit.token_ids)
-        output = pb.Output(id=submit.id, cached_tokens=2)
+        output = pb.Output(id=submit.id, cached_tokens=2, stats=self.stats)
         for count in itertools.count():
             if count == self.hold_after:
                 await asyncio.Event().wait()

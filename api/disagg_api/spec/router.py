@@ -22,6 +22,8 @@ class Router(Section):
     """How long a request waits for a worker, at first and again after losing one."""
     max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)
     """The largest request body."""
+    request_log: Literal["none", "figures", "withPrompts"] = "figures"
+    """A line of JSON for each request. `withPrompts` adds the start of its first prompt's text."""
     drain_timeout: Duration = "60s"
     """After SIGTERM, how long the router goes on with its requests before it fails them."""
     template: dict[str, Any] = {}

@@ -22,6 +22,13 @@ metadata:
     {{- include "disagg.labels" .root | nindent 4 }}
 {{- end }}
 
+{{- define "disagg.monitoringMetadata" -}}
+{{ include "disagg.metadata" . }}
+{{- with .root.Values.monitoring.labels }}
+{{- toYaml . | nindent 4 }}
+{{- end }}
+{{- end }}
+
 {{/* Binds the role of this `kind` and `suffix` to an `account` of the release. */}}
 {{- define "disagg.binding" -}}
 apiVersion: rbac.authorization.k8s.io/v1

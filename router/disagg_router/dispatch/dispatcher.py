@@ -5,6 +5,7 @@ ones that wait for another attempt, or an attempt on a decode worker.
 """
 
 import asyncio
+import copy
 import itertools
 import logging
 from collections import Counter
@@ -19,10 +20,11 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, Job, answer_limit
+from disagg_router.dispatch.generation import Generation, Job, Visit, answer_limit
 from disagg_router.dispatch.health import Health
 from disagg_router.dispatch.placement import Placement, place, steadiest
 from disagg_router.dispatch.retries import Life, after_failure, judge, without_cleared
+from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.dispatch.worker import Attempt, State, Worker
 
 # How long a worker that other routers have filled is left alone.
@@ -127,7 +129,11 @@ class Dispatcher:
                 self._idle.set()
 
     def start(
-        self, admission: Admission, jobs: Sequence[Job], notify: Callable[[], None]
+        self,
+        admission: Admission,
+        jobs: Sequence[Job],
+        notify: Callable[[], None],
+        arrived_at: float | None = None,
     ) -> list[Generation]:
         """Turn the admission's places into generations, one for each job."""
         if self._aborted is not None:
@@ -139,16 +145,22 @@ class Dispatcher:
         deadline = now + self._queue_timeout_s
         self._reserved_places -= admission.places
         admission.places = 0
-        admission.generations = [Generation(job, notify, next(self._ids), deadline) for job in jobs]
-        self._new.update((generation.number, generation) for generation in admission.generations)
+        for job in jobs:
+            timeline = Timeline(now if arrived_at is None else arrived_at)
+            timeline.enter(Phase.QUEUE, now)
+            generation = Generation(job, notify, next(self._ids), deadline, timeline)
+            admission.generations.append(generation)
+            self._new[generation.number] = generation
         self._advance(now)
         return admission.generations
 
     def cancel(self, generations: Sequence[Generation]) -> None:
         """They get no more tokens, and neither a finish nor an error. Ended ones stay as is."""
+        now = loop_time()
         for generation in generations:
             self._withdraw(generation)
-        self._advance(loop_time())
+            generation.ended_at = min(generation.ended_at, now)
+        self._advance(now)
 
     # ---- Shutting down ----
 
@@ -176,11 +188,12 @@ class Dispatcher:
     # ---- What the fleet reports ----
 
     def on_outputs(self, worker: Worker, outputs: Sequence[pb.Output]) -> None:
+        now = loop_time()
         for output in outputs:
             # An unknown id is normal: the output crossed our cancel.
             if attempt := worker.attempts.get(output.id):
-                self._on_output(attempt, output)
-        self._advance(loop_time())
+                self._on_output(attempt, output, now)
+        self._advance(now)
 
     def on_worker_failed(self, worker: Worker, error: RequestError) -> None:
         for attempt in list(worker.attempts.values()):
@@ -194,26 +207,34 @@ class Dispatcher:
         if self.waiting:
             self._alarm.ring_by(loop_time())
 
-    def _on_output(self, attempt: Attempt, output: pb.Output) -> None:
+    def _on_output(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         generation = attempt.generation
+        visit = generation.visits[-1]
+        if output.HasField("stats"):
+            visit.stats.CopyFrom(output.stats)  # A part of the frame would keep all of it alive.
         if token_ids := output.token_ids:
             if attempt.prompt_tokens:
                 self._on_first_token(attempt, output)
-            generation.tokens += token_ids[: generation.max_tokens - len(generation.tokens)]
+            room = generation.max_tokens - len(generation.tokens)
+            generation.tokens += token_ids[:room]
+            if generation.job.controls is not None:
+                generation.logprobs += map(copy.copy, output.logprobs[:room])
+            generation.timeline.got_tokens(visit.stats, now)
             generation.notify()
         if output.HasField("error"):
             error = error_from_wire(output.error)
             self._on_attempt_failed(attempt, error, _blamed(attempt, error))
         elif output.finish:
             self._close(attempt)
-            generation.finish = output.finish
-            generation.notify()
+            generation.end(now, finish=output.finish)
 
     def _on_first_token(self, attempt: Attempt, output: pb.Output) -> None:
         generation = attempt.generation
         if generation.tokens:
             self.migrations += 1
+            generation.migrations += 1
         else:
+            generation.prompt_logprobs = list(map(copy.copy, output.prompt_logprobs))
             generation.fingerprint = attempt.decode.info.fingerprint
             generation.cached_tokens = min(output.cached_tokens, len(generation.job.prompt))
         generation.history = None
@@ -225,8 +246,7 @@ class Dispatcher:
         generation, now = attempt.generation, loop_time()
         self._close(attempt)
         if finish := generation.implied_finish():
-            generation.finish = finish
-            generation.notify()
+            generation.end(now, finish=finish)
             return
         if not error.code.meaning.retryable:
             self._fail(generation, error)
@@ -237,6 +257,7 @@ class Dispatcher:
             generation.deadline = now + self._queue_timeout_s
             log.debug("retrying a request after %s: %s", error.code.value, error.message)
         self.retries[error.code] += 1
+        generation.timeline.given_back(for_lack_of_room=error.code is Code.OVERLOADED)
         generation.history = after_failure(generation.history, error, blamed, now)
         self._retrying[generation.number] = generation
 
@@ -294,6 +315,7 @@ class Dispatcher:
         if placement is not None:
             self._withdraw(generation)
             self._submit(generation, placement)
+            generation.timeline.placed(now)
             if last_chance:
                 self._on_last_chance = self._running[generation.number]
         return placement is not None
@@ -312,6 +334,7 @@ class Dispatcher:
         prefill_life = prefill.life if prefill else None
         attempt = Attempt(submit.id, generation, decode, prefill, prefill_life, generation.length)
         self._running[generation.number] = decode.attempts[attempt.id] = attempt
+        generation.visits.append(Visit(decode.endpoint.address, submit.prefill.address))
         decode.outbox.submit(submit)
 
     def _expire(self, generation: Generation, now: float) -> bool:
@@ -337,8 +360,7 @@ class Dispatcher:
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
         self._withdraw(generation)
-        generation.error = error
-        generation.notify()
+        generation.end(loop_time(), error=error)
 
     def _withdraw(self, generation: Generation) -> None:
         """Take it out of whichever place it is in."""

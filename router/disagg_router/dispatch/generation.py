@@ -1,11 +1,13 @@
 """One sequence to generate, and the tokens that it has so far."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.retries import History
+from disagg_router.dispatch.timeline import Phase, Timeline
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +19,18 @@ class Job:
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     sampling: pb.Sampling = field(default_factory=lambda: pb.Sampling(top_p=1))
+    controls: pb.Controls | None = None
+    cache_salt: bytes = b""
+    traceparent: str = ""
+
+
+@dataclass(slots=True)
+class Visit:
+    """What remains of an attempt: its workers' addresses, and what the decode worker last told."""
+
+    decode: str
+    prefill: str
+    stats: pb.Stats = field(default_factory=pb.Stats)
 
 
 def answer_limit(job: Job, max_seq_len: int) -> int:
@@ -49,7 +63,14 @@ class Generation:
     number: int
     # When waiting for a worker turns into an error.
     deadline: float
+    timeline: Timeline
     tokens: list[int] = field(default_factory=list)
+    # If the job's controls ask for them: for each token, and for each prompt token but the first.
+    logprobs: list[pb.Logprobs] = field(default_factory=list)
+    prompt_logprobs: Sequence[pb.Logprobs] = ()
+    visits: list[Visit] = field(default_factory=list)
+    migrations: int = 0
+    ended_at: float = math.inf
     cached_tokens: int = 0
     finish: pb.Finish.ValueType = pb.FINISH_NONE
     error: RequestError | None = None
@@ -64,6 +85,17 @@ class Generation:
     def length(self) -> int:
         return len(self.job.prompt) + len(self.tokens)
 
+    def end(
+        self,
+        now: float,
+        *,
+        finish: pb.Finish.ValueType = pb.FINISH_NONE,
+        error: RequestError | None = None,
+    ) -> None:
+        self.finish, self.error, self.ended_at = finish, error, now
+        self.timeline.enter(Phase.REPLY, now)
+        self.notify()
+
     def implied_finish(self) -> pb.Finish.ValueType:
         """Tells a complete answer from a cut one when a worker did not live to say which."""
         if self.tokens and self.tokens[-1] in self.job.stop_token_ids:
@@ -73,10 +105,17 @@ class Generation:
     def remainder(self) -> pb.Submit:
         """The work that is left: what has been generated becomes part of the prompt."""
         done = len(self.tokens)
-        return pb.Submit(
+        submit = pb.Submit(
             token_ids=[*self.job.prompt, *self.tokens],
             max_new_tokens=self.max_tokens - done,
             min_new_tokens=max(0, self.job.min_tokens - done),
             stop_token_ids=self.job.stop_token_ids,
             sampling=self.job.sampling,
+            generated_tokens=done,
+            cache_salt=self.job.cache_salt,
+            controls=self.job.controls,
+            traceparent=self.job.traceparent,
         )
+        if done and submit.HasField("controls"):
+            submit.controls.ClearField("prompt_logprobs")  # They came with the first token.
+        return submit

@@ -9,7 +9,7 @@ from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.dispatch.generation import Generation, Job
-from disagg_router.http.metrics import RequestMeter
+from disagg_router.telemetry.meter import RequestMeter
 from disagg_router.text.detokenizer import Detokenizer
 
 
@@ -29,6 +29,7 @@ class _Choice:
     generation: Generation
     detokenizer: Detokenizer
     last_token_at: float | None = None
+    finish_reason: str | None = None
 
 
 class Answer:
@@ -44,16 +45,21 @@ class Answer:
         self._dispatcher = dispatcher
         self._meter = meter
         self._changed = asyncio.Event()
-        generations = dispatcher.start(admission, jobs, self._changed.set)
+        self.generations = dispatcher.start(admission, jobs, self._changed.set, meter.arrived_at)
         self._choices = [
             _Choice(i, g, Detokenizer(token_bytes, stop_strings, j.stop_token_ids, j.min_tokens))
-            for i, (g, j) in enumerate(zip(generations, jobs, strict=True))
+            for i, (g, j) in enumerate(zip(self.generations, jobs, strict=True))
         ]
         self._open = list(self._choices)
+        meter.answer = self
 
     @property
     def is_complete(self) -> bool:
         return not self._open
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        return [choice.finish_reason for choice in self._choices if choice.finish_reason]
 
     async def next_deltas(self) -> list[Delta]:
         """Waits for news. A choice's error is raised after the tokens that came before it."""
@@ -70,17 +76,15 @@ class Answer:
     async def whole(self) -> list[Delta]:
         """One delta for each choice, once all have finished."""
         texts: list[list[str]] = [[] for _ in self._choices]
-        reasons: dict[int, str | None] = {}
         while not self.is_complete:
             for delta in await self.next_deltas():
                 texts[delta.choice].append(delta.text)
-                reasons[delta.choice] = delta.finish_reason
         return [
             Delta(
                 c.index,
                 "".join(texts[c.index]),
                 c.generation.tokens[: c.detokenizer.token_count],
-                reasons[c.index],
+                c.finish_reason,
                 is_first=True,
             )
             for c in self._choices
@@ -109,10 +113,9 @@ class Answer:
         text = detokenizer.feed(generation.tokens[start:])
         if generation.finish:
             text += detokenizer.flush()
-        reason = None
         if detokenizer.stopped or generation.finish:
             stopped = detokenizer.stopped or generation.finish == pb.FINISH_STOP
-            reason = "stop" if stopped else "length"
+            choice.finish_reason = "stop" if stopped else "length"
             self._open.remove(choice)
             self._dispatcher.cancel([generation])
         token_ids = generation.tokens[start : detokenizer.token_count]
@@ -120,4 +123,4 @@ class Answer:
             if start == 0 and generation.job.sampling.choice == 0:
                 self._meter.count_prompt(len(generation.job.prompt), generation.cached_tokens)
             choice.last_token_at = self._meter.count_tokens(len(token_ids), choice.last_token_at)
-        return Delta(choice.index, text, token_ids, reason, start == 0)
+        return Delta(choice.index, text, token_ids, choice.finish_reason, start == 0)

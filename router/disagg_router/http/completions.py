@@ -15,7 +15,6 @@ from disagg_router.http.answer import Answer, Delta
 from disagg_router.http.client_io import Bodies, Sender
 from disagg_router.http.errors import as_request_error, check_model
 from disagg_router.http.jobs import build_jobs
-from disagg_router.http.metrics import Metrics, RequestMeter
 from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
 from disagg_router.http.schema import (
     ChatRequest,
@@ -24,6 +23,7 @@ from disagg_router.http.schema import (
     check_complexity,
     parse,
 )
+from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
 from disagg_router.text.tokenizer import Tokenizer
 
 # A body up to this size is tokenized in about a millisecond, and need not wait for a thread.
@@ -44,13 +44,13 @@ class Completions:
         dispatcher: Dispatcher,
         tokenizer: Future[Tokenizer],
         threads: Executor,
-        metrics: Metrics,
+        telemetry: Telemetry,
     ) -> None:
         self._spec = spec
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._threads = threads
-        self._metrics = metrics
+        self._telemetry = telemetry
         self._bodies = Bodies(spec.router.max_body_bytes)
 
     @property
@@ -64,7 +64,7 @@ class Completions:
         return await self._handle(request, chat=True)
 
     async def _handle(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
-        meter = RequestMeter(self._metrics)
+        meter = RequestMeter(self._telemetry, request.headers, chat=chat)
         try:
             return await self._generate(request, meter, chat=chat)
         except (asyncio.CancelledError, ConnectionError):
@@ -95,25 +95,39 @@ class Completions:
         model = self._spec.served_name
         check_model(body.model or model, model)
         admission = admitted.enter_context(self._dispatcher.admit(body.prompt_count * body.n))
-        jobs = await self._build_jobs(body, len(raw))
+        jobs = await self._build_jobs(body, len(raw), meter.traceparent)
         token_bytes = self._tokenizer.result().token_bytes
+        if self._spec.router.request_log == "withPrompts":
+            spelled = map(token_bytes.__getitem__, jobs[0].prompt[:MAX_LOGGED_PROMPT_CHARS])
+            meter.note_prompt(b"".join(spelled).decode(errors="replace"))
         answer = Answer(self._dispatcher, admission, jobs, token_bytes, body.stop, meter)
-        reply = Reply(model, chat=chat, stream=body.stream, with_token_ids=body.return_token_ids)
+        reply = Reply(
+            meter.id,
+            model,
+            chat=chat,
+            stream=body.stream,
+            with_token_ids=body.return_token_ids,
+            stats=meter.figures if body.return_stats else None,
+        )
         return answer, reply, body.stream_options if body.stream else None
 
-    async def _build_jobs(self, body: CompletionRequest | ChatRequest, size: int) -> list[Job]:
+    async def _build_jobs(
+        self, body: CompletionRequest | ChatRequest, size: int, traceparent: str
+    ) -> list[Job]:
         tokenizer, max_seq_len = self._tokenizer.result(), self._max_seq_len
         if size <= INLINE_BODY_BYTES:
-            return build_jobs(body, tokenizer, max_seq_len)
-        building = self._threads.submit(build_jobs, body, tokenizer, max_seq_len)
+            return build_jobs(body, tokenizer, max_seq_len, traceparent)
+        building = self._threads.submit(build_jobs, body, tokenizer, max_seq_len, traceparent)
         return await asyncio.wrap_future(building)
 
 
 async def _send_whole(
     request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
 ) -> web.StreamResponse:
-    data = orjson.dumps(reply.body(await answer.whole(), answer.usage()))
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    data = orjson.dumps(reply.last(await answer.whole(), answer.usage()))
+    response = web.StreamResponse(
+        headers={"Content-Type": "application/json", "X-Request-Id": meter.id}
+    )
     response.content_length = len(data)
     sender = await Sender.open(request, response)
     await sender.send(data)
@@ -131,14 +145,15 @@ async def _send_stream(
 
     # The headers wait for the first token, so that an early error gets its own status.
     first = await answer.next_deltas()
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
     sender = await Sender.open(request, response)
     try:
         await sender.send(chunks(first))
         while not answer.is_complete:
             await sender.send(chunks(await answer.next_deltas()))
-        usage = event(reply.body((), answer.usage())) if options.include_usage else b""
-        outcome, ending = "ok", usage + DONE_EVENT
+        has_summary = options.include_usage or reply.has_stats
+        summary = event(reply.last((), answer.usage())) if has_summary else b""
+        outcome, ending = "ok", summary + DONE_EVENT
     except ConnectionError:
         raise
     except Exception as caught:

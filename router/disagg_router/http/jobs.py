@@ -9,7 +9,7 @@ from disagg_router.text.tokenizer import Tokenizer
 
 
 def build_jobs(
-    body: CompletionRequest | ChatRequest, tokenizer: Tokenizer, max_seq_len: int
+    body: CompletionRequest | ChatRequest, tokenizer: Tokenizer, max_seq_len: int, traceparent: str
 ) -> list[Job]:
     tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
     end_of_text = () if body.ignore_eos else tokenizer.end_of_text_ids
@@ -20,7 +20,14 @@ def build_jobs(
     else:
         prompts = [tokenizer.encode_prompt(prompt, max_seq_len) for prompt in body.prompt]
     return [
-        Job(prompt, body.token_limit, body.min_tokens, stop_token_ids, _sampling(body, choice))
+        Job(
+            prompt,
+            body.token_limit,
+            body.min_tokens,
+            stop_token_ids,
+            _sampling(body, choice),
+            traceparent=traceparent,
+        )
         for prompt in prompts
         for choice in range(body.n)
     ]

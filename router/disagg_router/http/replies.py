@@ -1,8 +1,7 @@
 """The JSON of replies, chunks and errors, in OpenAI's shapes."""
 
-import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import orjson
@@ -33,21 +32,35 @@ def event(payload: Json) -> bytes:
 class Reply:
     """Formats one request's answer."""
 
-    def __init__(self, model: str, *, chat: bool, stream: bool, with_token_ids: bool) -> None:
+    def __init__(
+        self,
+        reply_id: str,
+        model: str,
+        *,
+        chat: bool,
+        stream: bool,
+        with_token_ids: bool,
+        stats: Callable[[], Json] | None,
+    ) -> None:
+        self._stats = stats
+        self.has_stats = stats is not None
         self._chat = chat
         self._stream = stream
         self._with_token_ids = with_token_ids
         chat_object = "chat.completion.chunk" if stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}",
+            "id": reply_id,
             "object": chat_object if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
     def body(self, deltas: Sequence[Delta], usage: Json | None) -> Json:
-        """A whole reply, or one chunk of a stream."""
         return {**self._head, "choices": [self._choice(d) for d in deltas], "usage": usage}
+
+    def last(self, deltas: Sequence[Delta], usage: Json) -> Json:
+        """A whole reply, or the chunk that sums up a stream."""
+        return self.body(deltas, usage) | ({"stats": self._stats()} if self._stats else {})
 
     def says_something(self, delta: Delta) -> bool:
         return bool(delta.text or delta.finish_reason or delta.is_first or self._with_token_ids)

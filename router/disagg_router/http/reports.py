@@ -8,15 +8,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.worker import Worker
 from disagg_router.http.errors import check_model, json_response
-from disagg_router.http.metrics import Metrics
 from disagg_router.http.replies import Json
+from disagg_router.telemetry.meter import Telemetry
 
 
 class Reports:
-    def __init__(self, model: str, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self._model = model
+    def __init__(self, dispatcher: Dispatcher, telemetry: Telemetry) -> None:
+        self._model = telemetry.model
         self._dispatcher = dispatcher
-        self._metrics = metrics
+        self._telemetry = telemetry
         self._created = int(time.time())
 
     async def models(self, _: web.Request) -> web.Response:
@@ -46,8 +46,11 @@ class Reports:
             }
         )
 
+    async def recent_requests(self, _: web.Request) -> web.Response:
+        return json_response({"requests": list(reversed(self._telemetry.journal.recent))})
+
     async def metrics(self, _: web.Request) -> web.Response:
-        body = generate_latest(self._metrics.registry)
+        body = generate_latest(self._telemetry.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _model_card(self) -> Json:
@@ -69,6 +72,7 @@ def _worker_status(worker: Worker) -> Json:
         "address": worker.endpoint.address,
         # A stale pid may by now be another process's.
         "pid": info.pid if worker.connected else None,
+        "rank_pids": list(info.rank_pids) if worker.connected else [],
         "state": worker.state,
         "detail": worker.detail,
         "device": info.device,

@@ -133,6 +133,7 @@ class GenerationRequest(Strict):
     stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     return_token_ids: bool = False
+    return_stats: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # A label for the caller's own use, as at OpenAI.

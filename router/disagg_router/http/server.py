@@ -10,11 +10,15 @@ from aiohttp import web
 from disagg_api.errors import ConfigError
 from disagg_api.rpc import join_address
 from disagg_api.spec import Spec
+from disagg_api.tracing import tracing
+from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.completions import Completions
 from disagg_router.http.errors import answer_errors
-from disagg_router.http.metrics import Metrics
 from disagg_router.http.reports import Reports
+from disagg_router.telemetry.journal import Journal
+from disagg_router.telemetry.meter import Telemetry
+from disagg_router.telemetry.metrics import Metrics
 from disagg_router.text.tokenizer import Tokenizer
 
 TOKENIZER_THREADS = 2
@@ -40,12 +44,16 @@ def bind(host: str, port: int) -> socket.socket:
 async def serving(
     listener: socket.socket, spec: Spec, dispatcher: Dispatcher, tokenizer: Future[Tokenizer]
 ) -> AsyncIterator[None]:
-    with ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer") as threads:
-        metrics = Metrics(dispatcher)
+    with (
+        ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer") as threads,
+        tracing(spec.tracing, "disagg-router") as tracer,
+    ):
+        journal = Journal(logged=spec.router.request_log != "none")
+        telemetry = Telemetry(spec.served_name, Metrics(dispatcher), journal, tracer)
         runner = web.AppRunner(
             _create_app(
-                Completions(spec, dispatcher, tokenizer, threads, metrics),
-                Reports(spec.served_name, dispatcher, metrics),
+                Completions(spec, dispatcher, tokenizer, threads, telemetry),
+                Reports(dispatcher, telemetry),
             ),
             access_log=None,
             auto_decompress=False,
@@ -73,7 +81,9 @@ def _create_app(completions: Completions, reports: Reports) -> web.Application:
             web.get("/health", reports.health),
             web.get("/livez", reports.livez),
             web.get("/status", reports.status),
+            web.get("/status/requests", reports.recent_requests),
             web.get("/metrics", reports.metrics),
+            *live.routes(),
         ]
     )
     return app

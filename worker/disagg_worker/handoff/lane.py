@@ -124,9 +124,8 @@ class Lane:
         ours = covering(region, self._site.layout, request.tables)
         shipments = planner.plan(region, sending.owner, tables_from_wire(sending.tables), ours)
         size_bytes = sum(shipment.size_bytes for shipment in shipments)
-        async with self._within(transfer_limit_s(size_bytes)):
+        async with self._within(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
             await self._links.receive(shipments)
-        self._site.totals.bytes += size_bytes
         return size_bytes
 
     async def _listen(self) -> None:

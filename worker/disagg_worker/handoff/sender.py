@@ -115,13 +115,10 @@ class _Handoff:
             traceparent=job.traceparent,
         )
         self._changed = asyncio.Event()
-        self._now = asyncio.get_running_loop().time
-        self._arrived_at = self._now()
-        self._computing_s: float | None = None
 
     async def run(self) -> None:
         engine, request = self._site.engine, self._request
-        engine.submit(request, self._note)
+        engine.submit(request, self._site.traced(request, lambda _: self._changed.set()))
         try:
             await self._send_all()
         except BaseException:
@@ -132,11 +129,6 @@ class _Handoff:
             engine.transfer_over(request)
         self._site.totals.handoffs += 1
         engine.end(request, Finish.HANDED_OFF)
-
-    def _note(self, request: Request) -> None:
-        if self._computing_s is None and request.uncomputed == 0:
-            self._computing_s = self._now() - self._arrived_at
-        self._changed.set()
 
     async def _send_all(self) -> None:
         request, region = self._request, self._planner.nothing_yet
@@ -149,7 +141,9 @@ class _Handoff:
             else:
                 await self._send(region)
         sent = pb.Sent(
-            cached_tokens=request.cached, computing_s=self._computing_s, chunks=request.chunks
+            cached_tokens=request.cached,
+            computing_s=request.timeline.computing_s,
+            chunks=request.chunks,
         )
         await _reply(self._stream, pb.PrefillReply(sent=sent))
 
@@ -169,7 +163,6 @@ class _Handoff:
         shipments = self._planner.plan(region, owner, ours, theirs)
         size_bytes = sum(shipment.size_bytes for shipment in shipments)
         sending = pb.Sending(tables=tables_to_wire(ours), owner=owner, **region._asdict())
-        async with asyncio.timeout(transfer_limit_s(size_bytes)):
+        async with asyncio.timeout(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
             await self._stream.write(pb.PrefillReply(sending=sending))
             await self._links.send(shipments)
-        self._site.totals.bytes += size_bytes

@@ -1,10 +1,14 @@
 """What both ends of a hand-off work with, and the deadlines that they agree on."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from disagg_worker.core.layout import KvLayout
-from disagg_worker.engine import Engine
+from disagg_worker.core.request import Request
+from disagg_worker.engine import Engine, Watcher
 from disagg_worker.handoff.ports import Port
 
 # A sender with nothing to send yet says so this often, so that silence always means trouble.
@@ -12,12 +16,21 @@ HEARTBEAT_S = 2.0
 SILENCE_LIMIT_S = 10.0
 SLOWEST_LINK_BYTES_PER_S = 10 << 20
 
+# Gives the watcher to submit a request with, which also traces it if that is wanted.
+Traced: TypeAlias = Callable[[Request, Watcher], Watcher]
+
+
+def untraced(request: Request, watcher: Watcher) -> Watcher:
+    return watcher
+
 
 @dataclass(slots=True)
 class TransferTotals:
     handoffs: int = 0
     failures: int = 0
     bytes: int = 0
+    # While those bytes were on their way.
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +42,17 @@ class Site:
     ports: Sequence[Port]
     transport: str
     engine: Engine
+    traced: Traced = untraced
     totals: TransferTotals = field(default_factory=TransferTotals)
+
+    @asynccontextmanager
+    async def moving(self, size_bytes: int) -> AsyncIterator[None]:
+        """Counts a transfer, if it works."""
+        now = asyncio.get_running_loop().time
+        began = now()
+        yield
+        self.totals.bytes += size_bytes
+        self.totals.seconds += now() - began
 
     def group_offsets(self, rank: int) -> list[int]:
         return self.layout.ranks[rank].group_offsets(self.engine.scheduler.limits.block_counts)

@@ -1,6 +1,5 @@
 """The router's Prometheus metrics. Every label takes its values from a fixed list."""
 
-import time
 from collections import Counter as Tally
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ from prometheus_client.registry import Collector
 from disagg_api.errors import Code
 from disagg_api.spec import ROLES
 from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.timeline import Phase
 from disagg_router.dispatch.worker import State
 
 _BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
@@ -30,41 +30,17 @@ class Metrics:
         self.first_token = self._histogram("time_to_first_token", "From arrival, for each choice.")
         self.inter_token = self._histogram("inter_token_latency", "Between a choice's chunks.")
         self.total = self._histogram("e2e_request_latency", "Of requests that succeeded.")
+        self.phases = self._histogram("request_phase", "A request's time in each phase.", "phase")
+        for phase in Phase:
+            self.phases.labels(phase.value)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"disagg_{name}", meaning, labels, registry=self.registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
         return Histogram(
-            f"disagg_{name}_seconds", meaning, buckets=_BUCKETS_S, registry=self.registry
+            f"disagg_{name}_seconds", meaning, labels, buckets=_BUCKETS_S, registry=self.registry
         )
-
-
-class RequestMeter:
-    """Measures one request from its arrival."""
-
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
-        self._arrived_at = time.monotonic()
-
-    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
-        self._metrics.prompt_tokens.inc(tokens)
-        self._metrics.cached_tokens.inc(cached_tokens)
-
-    def count_tokens(self, tokens: int, previous_at: float | None) -> float:
-        """Returns the time, which is `previous_at` for the same choice's next tokens."""
-        now = time.monotonic()
-        self._metrics.generation_tokens.inc(tokens)
-        if previous_at is None:
-            self._metrics.first_token.observe(now - self._arrived_at)
-        else:
-            self._metrics.inter_token.observe(now - previous_at)
-        return now
-
-    def end(self, outcome: str) -> None:
-        self._metrics.requests.labels(outcome).inc()
-        if outcome == "ok":
-            self._metrics.total.observe(time.monotonic() - self._arrived_at)
 
 
 class _DispatchCollector(Collector):

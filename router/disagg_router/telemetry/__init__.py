@@ -1,0 +1,1 @@
+"""What the router tells of its requests: metrics, a log line for each, and traces."""

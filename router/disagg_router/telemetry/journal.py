@@ -1,0 +1,31 @@
+"""Ended requests: a line of JSON for each, and the latest ones for the live page."""
+
+import logging
+from collections import deque
+from typing import Any
+
+import orjson
+
+RECENT_REQUESTS = 200
+
+_log = logging.getLogger("disagg.requests")
+
+
+def log_bare_lines() -> None:
+    """With no time or level before the JSON, so that a log collector can parse each line."""
+    _log.addHandler(logging.StreamHandler())
+    _log.propagate = False
+
+
+class Journal:
+    def __init__(self, *, logged: bool) -> None:
+        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
+        self._logged = logged
+
+    def add(self, figures: dict[str, Any], for_the_log_only: dict[str, str]) -> None:
+        """Anyone who can reach the router can read `recent`, so clients' words stay out of it."""
+        self.recent.append(figures)
+        if self._logged:
+            _log.info(
+                "%s", orjson.dumps({"event": "request", **figures, **for_the_log_only}).decode()
+            )

@@ -1,0 +1,129 @@
+"""Follows one request from its arrival to its end, and then reports it everywhere at once."""
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from opentelemetry.trace import Span, StatusCode, Tracer
+
+from disagg_api.tracing import start_span, traceparent_of
+from disagg_router.dispatch.alarm import loop_time
+from disagg_router.dispatch.generation import Generation
+from disagg_router.dispatch.timeline import Timeline
+from disagg_router.telemetry.figures import time_figures, work_figures
+from disagg_router.telemetry.journal import Journal
+from disagg_router.telemetry.metrics import Metrics
+
+MAX_LABEL_CHARS = 128
+MAX_LOGGED_PROMPT_CHARS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Telemetry:
+    model: str
+    metrics: Metrics
+    journal: Journal
+    tracer: Tracer | None
+
+
+class Answering(Protocol):
+    @property
+    def generations(self) -> Sequence[Generation]: ...
+
+    @property
+    def finish_reasons(self) -> list[str]: ...
+
+    def usage(self) -> dict[str, Any]: ...
+
+
+class RequestMeter:
+    def __init__(self, telemetry: Telemetry, headers: Mapping[str, str], *, chat: bool) -> None:
+        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
+        self.arrived_at = loop_time()
+        # Set once the request has been given to the dispatcher.
+        self.answer: Answering | None = None
+        self._telemetry, self._metrics = telemetry, telemetry.metrics
+        # The loop's clock may tick only once a millisecond, which is too coarse between tokens.
+        self._arrived_exactly, self._arrived_unix_s = time.monotonic(), time.time()
+        self._operation = "chat" if chat else "text_completion"
+        name = f"{self._operation} {telemetry.model}"
+        self._span = start_span(telemetry.tracer, name, headers.get("traceparent", ""))
+        self._words: dict[str, str] = {}
+        if label := headers.get("X-Request-Id"):
+            # A header's bytes need not be UTF-8.
+            self._words["client_id"] = label[:MAX_LABEL_CHARS].encode(errors="replace").decode()
+
+    @property
+    def traceparent(self) -> str:
+        return traceparent_of(self._span)
+
+    def note_prompt(self, text: str) -> None:
+        self._words["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
+
+    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
+        self._metrics.prompt_tokens.inc(tokens)
+        self._metrics.cached_tokens.inc(cached_tokens)
+
+    def count_tokens(self, tokens: int, previous_at: float | None) -> float:
+        """Returns the time, which is `previous_at` for the same choice's next tokens."""
+        now = time.monotonic()
+        self._metrics.generation_tokens.inc(tokens)
+        if previous_at is None:
+            self._metrics.first_token.observe(now - self._arrived_exactly)
+        else:
+            self._metrics.inter_token.observe(now - previous_at)
+        return now
+
+    def figures(self) -> dict[str, Any]:
+        """So far. The phases are those of the choice that ended last."""
+        answer = self.answer
+        timeline = Timeline(self.arrived_at)
+        if answer is not None:
+            timeline = max(answer.generations, key=lambda each: each.ended_at).timeline
+        figures = {"id": self.id} | time_figures(timeline.until(loop_time()), self._arrived_unix_s)
+        if self._span is not None:
+            figures["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"
+        if answer is None:
+            return figures
+        usage = answer.usage()
+        return figures | {
+            "finish_reasons": answer.finish_reasons,
+            "prompt_tokens": usage["prompt_tokens"],
+            "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+            "output_tokens": usage["completion_tokens"],
+            **work_figures(answer.generations),
+        }
+
+    def end(self, outcome: str) -> None:
+        figures: dict[str, Any] = {"outcome": outcome, **self.figures()}
+        self._metrics.requests.labels(outcome).inc()
+        if outcome == "ok":
+            self._metrics.total.observe(time.monotonic() - self._arrived_exactly)
+        if self.answer is not None:
+            for phase, stretch in figures["phases"].items():
+                self._metrics.phases.labels(phase).observe(stretch["us"] / 1e6)
+        self._telemetry.journal.add(figures, self._words)
+        if self._span is not None:
+            self._end_span(self._span, figures)
+
+    def _end_span(self, span: Span, figures: dict[str, Any]) -> None:
+        attributes = {
+            "gen_ai.operation.name": self._operation,
+            "gen_ai.provider.name": "disagg",
+            "gen_ai.request.model": self._telemetry.model,
+            "gen_ai.response.id": self.id,
+            "gen_ai.response.finish_reasons": figures.get("finish_reasons"),
+            "gen_ai.usage.input_tokens": figures.get("prompt_tokens"),
+            "gen_ai.usage.output_tokens": figures.get("output_tokens"),
+            "gen_ai.usage.cache_read.input_tokens": figures.get("cached_tokens"),
+            "disagg.outcome": figures["outcome"],
+        }
+        span.set_attributes({key: value for key, value in attributes.items() if value is not None})
+        for phase, stretch in figures["phases"].items():
+            span.add_event(phase, {"duration_us": stretch["us"]}, round(stretch["at"] * 1e9))
+        if figures["outcome"] not in ("ok", "cancelled"):
+            span.set_attribute("error.type", figures["outcome"])
+            span.set_status(StatusCode.ERROR)
+        span.end()
