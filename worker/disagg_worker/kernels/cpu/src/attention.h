@@ -11,6 +11,7 @@
 namespace disagg {
 
 constexpr Index kMaxQueries = 96;  // These share the cost of packing a span.
+static_assert(kMaxQueries % kTileRows == 0);
 
 // Some of the queries that read one KV head of one sequence. Query i is head i % group of the
 // group, in row i / group of the batch.
@@ -35,22 +36,29 @@ struct Attention {
   template <class T>
   void run(const Step& step) const;
 
-  // Late queries see the most keys, so they go first and the short tasks fill in at the end.
   std::vector<QueryRange> split(const Batch& batch, Index threads) const {
-    constexpr Index kMinQueries = 16;
-    const Index each = ceil_div(batch.own_rows * group() * cache.heads, threads);
-    const Index most = std::clamp(each, kMinQueries, kMaxQueries);
     std::vector<QueryRange> ranges;
     for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
-      const Index begin = batch.row_starts[sequence] * group();
+      const Index first = batch.row_starts[sequence] * group();
+      const Index count = batch.row_starts[sequence + 1] * group() - first;
       for (Index head = 0; head < cache.heads; ++head) {
-        for (Index end = batch.row_starts[sequence + 1] * group(); end > begin; end -= most) {
-          const Index count = std::min(most, end - begin);
-          ranges.push_back({sequence, head, end - count, count});
-        }
+        cut({sequence, head, first, count}, ceil_div(count, kMaxQueries), ranges);
       }
     }
+    // Those of a last round that would leave threads idle are shared out.
+    const std::vector<QueryRange> last(ranges.end() - ranges.size() % threads, ranges.end());
+    ranges.resize(ranges.size() - last.size());
+    for (const QueryRange& range : last) cut(range, threads / last.size(), ranges);
     return ranges;
+  }
+
+  // Late queries see the most keys, so they go first and the short tasks fill in at the end.
+  static void cut(QueryRange whole, Index pieces, std::vector<QueryRange>& ranges) {
+    const Index size = ceil_div(whole.count, pieces * kTileRows) * kTileRows;
+    for (Index left = whole.count; left > 0; left -= size) {
+      const Index count = std::min(size, left);
+      ranges.push_back({whole.sequence, whole.head, whole.first + left - count, count});
+    }
   }
 };
 

@@ -42,38 +42,52 @@ inline void pack_half_panel(const Word* const* rows, Index steps, Word* half) {
   if (k < steps) pack_square(rows, k, steps - k, half);
 }
 
-// A full tile needs all 16 of AVX2's registers, and GCC spills some if it may reorder the rows.
-ALWAYS_INLINE void keep_in_order([[maybe_unused]] Floats (&sums)[2]) {
+// sums += a * b
+ALWAYS_INLINE void accumulate(Floats a, Floats b, Floats& sums) {
 #if defined(DISAGG_AVX2)
-  asm volatile("" : "+x"(sums[0]), "+x"(sums[1]));
+  // A full tile needs all 16 registers. Left to choose the order and the form of these, GCC moves
+  // sums from one register to another, and spills some.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#else
+  sums = multiply_add(a, b, sums);
 #endif
 }
 
-template <class T, Index Rows>
-ALWAYS_INLINE void accumulate_step(const Input<T>*& x, Index x_stride, const Word* step,
-                                   Floats (&sums)[Rows][2]) {
+// The weights that go with the first or the second input of a step.
+template <class T>
+ALWAYS_INLINE Floats weights_at(const Word* vector, Index half) {
+  const Words words = load<Words>(vector);
+  return !kIsBf16<T> ? (Floats)words : half ? high_halves(words) : low_halves(words);
+}
+
+// Adds one step of Width panels, which are `stride` words apart.
+template <class T, Index Rows, Index Width>
+ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word*& step,
+                                   Index stride, Floats (&sums)[Width][Rows][2]) {
   if constexpr (kIsBf16<Input<T>>) {
-    const Words first = load<Words>(step), second = load<Words>(step + kLanes);
-    UNROLL for (Index row = 0; row < Rows; ++row) {
-      Word pair;
-      std::memcpy(&pair, x + row * x_stride, sizeof pair);
-      sums[row][0] = pair_dot(first, pair + Words{}, sums[row][0]);
-      sums[row][1] = pair_dot(second, pair + Words{}, sums[row][1]);
+    UNROLL for (Index p = 0; p < Width; ++p) {
+      const Word* words = step + p * stride;
+      const Words first = load<Words>(words), second = load<Words>(words + kLanes);
+      UNROLL for (Index row = 0; row < Rows; ++row) {
+        Word pair;
+        std::memcpy(&pair, x + row * x_stride, sizeof pair);
+        sums[p][row][0] = pair_dot(first, pair + Words{}, sums[p][row][0]);
+        sums[p][row][1] = pair_dot(second, pair + Words{}, sums[p][row][1]);
+      }
     }
   } else {
     UNROLL for (Index half = 0; half < kPerWord<T>; ++half) {
-      const auto part = [half](Words words) {
-        return !kIsBf16<T> ? (Floats)words : half ? high_halves(words) : low_halves(words);
-      };
-      const Floats first = part(load<Words>(step)), second = part(load<Words>(step + kLanes));
-      UNROLL for (Index row = 0; row < Rows; ++row) {
-        const Floats value = splat(x[row * x_stride + half]);
-        sums[row][0] = multiply_add(first, value, sums[row][0]);
-        sums[row][1] = multiply_add(second, value, sums[row][1]);
-        keep_in_order(sums[row]);
+      UNROLL for (Index p = 0; p < Width; ++p) {
+        const Floats first = weights_at<T>(step + p * stride, half);
+        const Floats second = weights_at<T>(step + p * stride + kLanes, half);
+        UNROLL for (Index row = 0; row < Rows; ++row) {
+          const Floats value = splat(x[row * x_stride + half]);
+          accumulate(first, value, sums[p][row][0]);
+          accumulate(second, value, sums[p][row][1]);
+        }
       }
-      // Makes the compiler load values again when it next needs them, instead of spilling a sum.
-      asm volatile("" : "+r"(step), "+r"(x));
+      // Makes the compiler load weights again for the other half, instead of spilling a sum.
+      asm volatile("" : "+r"(step));
     }
   }
 }
@@ -102,9 +116,7 @@ void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch pr
       }
       prefetch.next += prefetch.stride_bytes;
     }
-    UNROLL for (Index p = 0; p < Width; ++p) {
-      accumulate_step<T>(x, x_stride, step + p * panels.stride, sums[p]);
-    }
+    accumulate_step<T>(x, x_stride, step, panels.stride, sums);
   }
   UNROLL for (Index p = 0; p < Width; ++p) {
     UNROLL for (Index row = 0; row < Rows; ++row) {
@@ -115,7 +127,7 @@ void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch pr
 }
 
 // Few rows take several panels at once, for more independent sums and more streams from memory.
-constexpr Index widest_tile(Index rows) { return rows == 1 ? 4 : rows <= kTileRows / 2 ? 2 : 1; }
+constexpr Index widest_tile(Index rows) { return rows == 1 ? 4 : rows <= kPairedRows ? 2 : 1; }
 
 template <class T, Index... Row>
 constexpr auto list_tiles(std::integer_sequence<Index, Row...>) {

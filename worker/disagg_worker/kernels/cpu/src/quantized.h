@@ -41,8 +41,9 @@ class Unpacker {
   // One column of the step.
   ALWAYS_INLINE void unpack(Index column, Floats (&weights)[2]) const {
     const Codes both = as_float16(column);
-    weights[0] = scaled(half_of<0>(both, std::make_integer_sequence<Index, kLanes>{}), factors_[0]);
-    weights[1] = scaled(half_of<1>(both, std::make_integer_sequence<Index, kLanes>{}), factors_[1]);
+    Halves halves[2];
+    std::memcpy(halves, &both, sizeof both);
+    UNROLL for (Index i = 0; i < 2; ++i) weights[i] = scaled(halves[i], factors_[i]);
   }
 
  private:
@@ -59,15 +60,6 @@ class Unpacker {
     return Code == Element::kE4m3 ? (Codes)(on_top >> 1) & 0xbf80 : (Codes)(on_top >> 3) & 0x8e00;
   }
 
-  template <Index Half, Index... Lane>
-  static ALWAYS_INLINE Halves half_of(Codes both, std::integer_sequence<Index, Lane...>) {
-#if defined(__clang__) || __GNUC__ >= 12
-    return __builtin_shufflevector(both, both, (Half * kLanes + Lane)...);
-#else
-    return Halves{both[Half * kLanes + Lane]...};
-#endif
-  }
-
   static ALWAYS_INLINE Floats scaled(Halves halves, Floats factors) {
     const Floats values = from_float16(halves);
     return (Code == Element::kInt4 ? values - 8 / kUnit : values) * factors;
@@ -77,8 +69,7 @@ class Unpacker {
   ALWAYS_INLINE void read_scales() {
     UNROLL for (Floats& factors : factors_) {
       if constexpr (std::is_same_v<T, std::uint8_t>) {
-        const Halves exponents = __builtin_convertvector(load<Bytes>(next_), Halves);
-        const Floats powers = low_halves(__builtin_convertvector(exponents << 7, Words));
+        const Floats powers = (Floats)(extend<Words>(load<Bytes>(next_)) << 23);
         factors = at_least(powers, 0x1p-127f) * kUnit;
       } else {
         factors = widen(reinterpret_cast<const T*>(next_)) * kUnit;
@@ -110,9 +101,8 @@ void multiply_in_registers(const float* x, Index x_stride, const Matrix& matrix,
           unpackers[p].unpack(column, weights);
           UNROLL for (Index row = 0; row < Rows; ++row) {
             const Floats value = splat(x[row * x_stride + column]);
-            sums[p][row][0] = multiply_add(weights[0], value, sums[p][row][0]);
-            sums[p][row][1] = multiply_add(weights[1], value, sums[p][row][1]);
-            keep_in_order(sums[p][row]);
+            accumulate(weights[0], value, sums[p][row][0]);
+            accumulate(weights[1], value, sums[p][row][1]);
           }
         }
       }

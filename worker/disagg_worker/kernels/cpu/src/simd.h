@@ -26,13 +26,14 @@ using Word = std::uint32_t;  // One float, or two bfloat16s with the first in th
 enum class Bf16 : std::uint16_t {};
 enum class Fp8 : std::uint8_t {};  // float8_e4m3fn.
 
-// kTileRows rows of two vectors each are the most sums that stay in registers.
+// kTileRows rows of two vectors each are the most sums that stay in registers. Up to
+// kPairedRows rows have room for four vectors, and for their own values.
 #if defined(DISAGG_AVX512)
-constexpr Index kLanes = 16, kTileRows = 8;
+constexpr Index kLanes = 16, kTileRows = 8, kPairedRows = 4;
 #elif defined(DISAGG_AVX2)
-constexpr Index kLanes = 8, kTileRows = 6;
+constexpr Index kLanes = 8, kTileRows = 6, kPairedRows = 2;
 #else
-constexpr Index kLanes = 4, kTileRows = 4;
+constexpr Index kLanes = 4, kTileRows = 4, kPairedRows = 2;
 #endif
 constexpr Index kCacheLineBytes = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -80,6 +81,17 @@ ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 ALWAYS_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
 ALWAYS_INLINE Floats at_least(Floats x, float limit) { return x < limit ? splat(limit) : x; }
 
+// Widens each lane. GCC 12 makes one instruction of this, and four of __builtin_convertvector.
+template <class To, class From, Index... Lane>
+ALWAYS_INLINE To extend(From lanes, std::integer_sequence<Index, Lane...>) {
+  return To{lanes[Lane]...};
+}
+
+template <class To, class From>
+ALWAYS_INLINE To extend(From lanes) {
+  return extend<To>(lanes, std::make_integer_sequence<Index, kLanes>{});
+}
+
 // Of finite values. Narrower floats go through this, because it is quick for their denormals too.
 ALWAYS_INLINE Floats from_float16(Halves halves) {
 #if defined(DISAGG_AVX512)
@@ -110,11 +122,11 @@ ALWAYS_INLINE Vector load(const void* from, Index count = kLanes) {
 ALWAYS_INLINE Floats widen(const float* from, Index count = kLanes) { return load(from, count); }
 
 ALWAYS_INLINE Floats widen(const Bf16* from, Index count = kLanes) {
-  return low_halves(__builtin_convertvector(load<Halves>(from, count), Words));
+  return low_halves(extend<Words>(load<Halves>(from, count)));
 }
 
 ALWAYS_INLINE Floats widen(const Fp8* from, Index count = kLanes) {
-  const Halves codes = __builtin_convertvector(load<Bytes>(from, count), Halves);
+  const Halves codes = extend<Halves>(load<Bytes>(from, count));
   const Floats values = from_float16((codes + (codes & 0x80)) << 7) * 256.0f;
   // The code for NaN has come out as 480.
   return (Floats)((Words)values & 0x7fffffffu) > 448.0f ? splat(kNan) : values;
