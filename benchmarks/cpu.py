@@ -31,6 +31,7 @@ from benchmarks.engines import (
 from disagg_api.model_files import fetch
 from disagg_worker.kernels.cores import usable_cores
 from disagg_worker.kernels.cpu.build import compiler
+from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.sizing import Sizing, estimate
 
 
@@ -52,7 +53,8 @@ class Workload:
     def bytes_per_step(self, sizing: Sizing) -> float:
         """What a decode step must read: every weight, and each sequence's KV."""
         context = self.prompt_tokens + self.steps / 2
-        return sizing.weight_bytes + self.batch * context * sizing.layout.token_bytes
+        blocks = self.batch * context / sizing.layout.block_tokens
+        return sizing.weight_bytes + blocks * _block_bytes(sizing)
 
 
 SINGLE, BATCHED, LONG = Workload(1, 256, 64), Workload(16, 64, 32), Workload(1, 2000, 32)
@@ -69,7 +71,9 @@ def main() -> None:
     options = parser.parse_args()
 
     model, threads = fetch(options.model, None, weights=True), usable_cores()
-    sizing = estimate(settings_for(model, threads), model, psutil.virtual_memory().total)
+    settings = settings_for(model, threads)
+    blueprint = Blueprint.read(settings.speculation, model)
+    sizing = estimate(settings, blueprint, psutil.virtual_memory().total)
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
     text = tokenizer.encode(Path(argparse.__file__).read_text()).ids  # Any real text will do.
     print(f"Building llama.cpp {llama_cpp.VERSION} (minutes, the first time)", flush=True)
@@ -102,7 +106,11 @@ def main() -> None:
         _side_by_side([ours, twin], SINGLE.prompts(text), options.rounds)
 
     prompts = LONG.prompts(text) + BATCHED.prompts(text[::-1])
-    footprint.report(model, prompts, sizing.layout.block_bytes)
+    footprint.report(model, prompts, _block_bytes(sizing))
+
+
+def _block_bytes(sizing: Sizing) -> int:
+    return sum(sizing.layout.ranks[0].block_bytes)
 
 
 def _print_table(workload: Workload, results: Results, most_steps_per_s: float) -> None:

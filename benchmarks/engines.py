@@ -16,7 +16,9 @@ from typing import Protocol
 from disagg_api.spec_file import parse_spec
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
+from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.settings import RuntimeSettings
 
 Tokens = list[list[int]]  # As many for each sequence.
@@ -40,7 +42,7 @@ def settings_for(model: Path, threads: int) -> RuntimeSettings:
 
 class Disagg:
     def __init__(self, model: Path, threads: int) -> None:
-        self._runner = load(settings_for(model, threads), lambda _: None)
+        self._runner = load(settings_for(model, threads), lambda _: None, Alone())
         self.name = f"disagg ({self._runner.kernels_name})"
 
     def begin(self, sequences: int, tokens_each: int) -> None:
@@ -50,7 +52,8 @@ class Disagg:
 
     def step(self, tokens: Tokens, start: int) -> list[int]:
         pairs = zip(tokens, self._tables, strict=True)
-        picked = self._runner.run([Chunk(new, start, table, Sampling()) for new, table in pairs])
+        chunks = [Chunk(new, start, [table], Sampling()) for new, table in pairs]
+        picked = self._runner.launch(Program.TARGET, chunks).tokens()
         return [token for token in picked if token is not None]
 
 

@@ -1,5 +1,7 @@
 """Every path that this machine can run, and the AVX-512 path over emulated instructions."""
 
+import fcntl
+import os
 from functools import partial
 from pathlib import Path
 
@@ -24,9 +26,15 @@ def _one_torch_thread():
 
 @pytest.fixture(scope="session")
 def emulated_library(tmp_path_factory):
+    """Compiled once for all of a run's processes."""
+    base = tmp_path_factory.getbasetemp()
+    library = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "emulated.so"
     headers = Path(__file__).with_name("emulated_avx512")
-    flags = ["-DDISAGG_AVX512", f"-I{headers}", "-O1", "-Wno-psabi"]
-    return compile_library(flags, tmp_path_factory.mktemp("kernels") / "emulated.so")
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            compile_library(["-DDISAGG_AVX512", f"-I{headers}", "-O1", "-Wno-psabi"], library)
+    return library
 
 
 @pytest.fixture(scope="session", params=[*usable_paths(), EMULATED])

@@ -2,32 +2,38 @@
 
 import pytest
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float8_e4m3fn, float32
 
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.interface import Batch, Rope
+from disagg_worker.kernels.interface import FP8_MAX, Cache, KvScales
 from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.self_check import TOLERANCES, Probe
+from disagg_worker.kernels.self_check import TOLERANCES, Probe, SparseProbe
+from tests.kernels.harness import on_rows
 
+ONE_LAYER = {"layers": 1, "steps": ((5, 3), (1, 1))}
 SHAPES = {
     "no size is a whole vector": {},
     "every size is whole vectors": {"vocab": 128, "hidden": 64, "intermediate": 96, "head_dim": 64},
     "smallest": {"vocab": 3, "hidden": 2, "intermediate": 2, "head_dim": 2, "block_tokens": 1},
-    "widest head, no groups": {"heads": 1, "kv_heads": 1, "head_dim": 256, "block_tokens": 256},
+    "wide head, no groups": {"heads": 1, "kv_heads": 1, "head_dim": 320, "block_tokens": 256},
+    "a sliding window": {**ONE_LAYER, "window": 150, "history": 235},
+    "a window of one": {**ONE_LAYER, "window": 1},
+    "a chunked window": {**ONE_LAYER, "window": 70, "chunked": True, "history": 207},
     "more heads than a task": {"heads": 100, "kv_heads": 1, "head_dim": 4, "layers": 1},
     "several blocks of rows": {"hidden": 6, "intermediate": 1500, "layers": 1},
 }
-
-
-def on_rows(kernels, rows, operation):
-    """Feeds `rows` to `operation` through an embedding table."""
-    table = kernels.pack(rows)
-    run = kernels.compile(
-        lambda batch: operation(kernels.embed(table, batch), batch),
-        max_rows=len(rows),
-        max_outputs=1,
-    )
-    return run(Batch.from_chunks([Chunk(range(len(rows)), 0, [0])]))
+SPARSE_SHAPES = {
+    "no size is a whole vector": {"steps": ((40, 3), (1, 1), (2,), (5,))},
+    "plain weights": {"forms": (None,), "steps": ((9, 3), (1, 1))},
+    "DeepSeek's heads": {
+        "layers": 1,
+        "heads": 128,
+        "head_dim": 576,
+        "rope_dim": 64,
+        "hidden": 8,
+        "history": 130,
+        "steps": ((1, 2),),
+    },
+}
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
@@ -39,6 +45,19 @@ def test_a_model_gives_the_logits_of_the_reference(kernels, shape, dtype):
 @pytest.mark.parametrize(("dtype", "kv_dtype"), [(float32, bfloat16), (bfloat16, float32)])
 def test_weights_and_cache_may_differ_in_precision(kernels, dtype, kv_dtype):
     assert Probe(dtype, kv_dtype).error(kernels) <= TOLERANCES[bfloat16]
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+@pytest.mark.parametrize("shape", SPARSE_SHAPES)
+def test_latents_and_experts_give_the_logits_of_the_reference(kernels, shape, dtype):
+    assert SparseProbe(dtype, dtype, **SPARSE_SHAPES[shape]).error(kernels) <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("kv_dtype", [float32, float8_e4m3fn])
+@pytest.mark.parametrize("kind", [Probe, SparseProbe])
+def test_a_cache_may_have_scales(kernels, kind, kv_dtype):
+    probe = kind(float32, kv_dtype, scales=KvScales(0.3, 1.7), history=130, **ONE_LAYER)
+    assert probe.error(kernels) <= min(probe.tolerance, TOLERANCES[bfloat16])
 
 
 def test_float32_takes_odd_widths(kernels):
@@ -69,22 +88,51 @@ def test_the_cache_rounds_to_bfloat16_as_torch_does(kernels):
     ties = [0x3F808000, 0x3F818000, 0x3F808001, 0x3F807FFF]
     largest_infinity_and_nans = [0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FFFFFFF]
     values = torch.tensor([*ties, *largest_infinity_and_nans], dtype=torch.int32).view(float32)
-    cache, rope = torch.zeros(1, 2, 1, 1, 8, dtype=bfloat16), Rope(*torch.ones(2, 1, 4))
-    qkv = torch.cat([torch.zeros(16), values])[None]
-    on_rows(kernels, qkv, lambda x, batch: kernels.rope_and_cache(x, rope, cache, batch))
-    torch.testing.assert_close(cache[0, 1, 0, 0], values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+    assert_same(through_cache(kernels, values, bfloat16), values.bfloat16())
+
+
+def test_the_cache_rounds_to_fp8_as_torch_does_and_saturates(kernels):
+    exact = torch.arange(127, dtype=torch.uint8).view(float8_e4m3fn).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    beside = [ties.nextafter(torch.tensor(towards)) for towards in (0, torch.inf)]
+    extremes = torch.tensor([1e-30, 449, 470, 1e30, torch.inf, torch.nan])
+    sizes = torch.cat([exact, ties, *beside, extremes])
+    values = torch.cat([sizes, -sizes])
+    expected = values.clamp(-FP8_MAX, FP8_MAX).to(float8_e4m3fn)
+    assert_same(through_cache(kernels, values, float8_e4m3fn), expected)
+
+
+def test_attention_reads_every_fp8_code_exactly(kernels):
+    codes = torch.arange(256, dtype=torch.uint8)
+    data = torch.stack([torch.zeros_like(codes), codes]).view(float8_e4m3fn)
+    cache = Cache(data.view(1, 2, 1, 1, 256))
+    actual = on_rows(
+        kernels, torch.zeros(1, 256), lambda x, batch: kernels.attention(x, cache, batch, scale=1)
+    )
+    assert_same(actual[0], data[1])
+
+
+def through_cache(kernels, values, dtype):
+    cache = Cache(torch.zeros(1, 2, 1, 1, len(values), dtype=dtype))
+    qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
+    on_rows(kernels, qkv, lambda x, batch: kernels.rope_and_cache(x, None, cache, batch))
+    return cache.data[0, 1, 0, 0]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_attention_equals_torchs_own_even_with_scores_far_apart(kernels, backend):
     kernels = kernels if backend == "cpu" else ReferenceKernels()
     generator = torch.Generator().manual_seed(0)
-    cache = torch.randn(1, 2, 2, 300, 8, generator=generator)
+    cache = Cache(torch.randn(1, 2, 2, 300, 8, generator=generator))
     queries = torch.randn(300, 4, 8, generator=generator) * torch.logspace(-1, 2, 4)[:, None]
     actual = on_rows(
         kernels, queries.flatten(1), lambda x, batch: kernels.attention(x, cache, batch, scale=1)
     )
     expected = torch.nn.functional.scaled_dot_product_attention(
-        queries.transpose(0, 1), *cache[0], is_causal=True, scale=1, enable_gqa=True
+        queries.transpose(0, 1), *cache.data[0], is_causal=True, scale=1, enable_gqa=True
     )
     torch.testing.assert_close(actual, expected.transpose(0, 1).flatten(1), rtol=0, atol=5e-4)

@@ -3,16 +3,27 @@
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float8_e4m3fn, float32
 
-from disagg_worker.core.layout import blocks_for
+from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention, blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.interface import Batch
-from disagg_worker.kernels.self_check import Probe
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import Cache, KvScales
+from disagg_worker.kernels.self_check import Probe, SparseProbe
+from tests.kernels.harness import on_rows
 
+SMALL = {"heads": 4, "head_dim": 36, "max_tokens": 1280, "layers": 2}
+TINY = SMALL | {"hidden": 20, "intermediate": 18}
+PROBES = {
+    "float32": Probe(float32, float32, **SMALL),
+    "bfloat16": Probe(bfloat16, bfloat16, **SMALL),
+    "sliding window": Probe(float32, bfloat16, window=137, **TINY),
+    "chunked window": Probe(bfloat16, float32, window=50, chunked=True, **TINY),
+    "fp8 cache": Probe(bfloat16, float8_e4m3fn, window=7, scales=KvScales(0.3, 0.7), **TINY),
+    "latents and quantized experts": SparseProbe(bfloat16, bfloat16, **TINY),
+}
 PROMPTS = [random.Random(length).choices(range(101), k=length) for length in (290, 129, 17, 1)]
 
 
@@ -31,10 +42,10 @@ def every_logit(kernels, probe, rng, chunk_sizes, *, together):
         for i in chosen:
             start = len(logits[i])
             tokens = PROMPTS[i][start : start + rng.choice(chunk_sizes)]
-            chunks.append(Chunk(tokens, start, tables[i]))
-        batch = Batch.from_chunks(chunks)
-        batch = replace(batch, output_rows=np.arange(len(batch.tokens), dtype=np.int32))
-        parts = run(batch).clone().split([len(chunk.tokens) for chunk in chunks])
+            dropped = probe.retention.first_read(start) // probe.block_tokens
+            table = [NO_BLOCK] * dropped + tables[i][dropped:]
+            chunks.append(Chunk(tokens, start, [table], scored=True))
+        parts = run(Batch.from_chunks(chunks)).clone().split([len(c.tokens) for c in chunks])
         for i, part in zip(chosen, parts, strict=True):
             logits[i] += part
     result = torch.stack([row for rows in logits for row in rows])
@@ -42,10 +53,8 @@ def every_logit(kernels, probe, rng, chunk_sizes, *, together):
     return result.view(torch.int32)
 
 
-@pytest.mark.parametrize("kv_dtype", [float32, bfloat16])
-@pytest.mark.parametrize("dtype", [float32, bfloat16])
-def test_logits_ignore_batch_chunks_blocks_threads_and_unused_slots(make_kernels, dtype, kv_dtype):
-    probe = Probe(dtype, kv_dtype, heads=4, head_dim=36, max_tokens=1280)
+@pytest.mark.parametrize("probe", PROBES.values(), ids=PROBES)
+def test_logits_ignore_batch_chunks_blocks_threads_and_unused_slots(make_kernels, probe):
     whole = every_logit(make_kernels(1), probe, random.Random(0), [1000], together=False)
     for threads, block_tokens, chunk_sizes in (
         (2, 8, [1]),
@@ -61,18 +70,37 @@ def test_logits_ignore_batch_chunks_blocks_threads_and_unused_slots(make_kernels
 def test_a_sequence_whose_cache_holds_nan_harms_no_other(kernels, dtype):
     probe = Probe(dtype, dtype)
     run = probe.compile(kernels, probe.empty_pool())
-    healthy, poisoned = Chunk([1, 2, 3], 0, [0], Sampling()), Chunk([4], 20, [1, 2], Sampling())
+    healthy, poisoned = Chunk([1, 2, 3], 0, [[0]], Sampling()), Chunk([4], 20, [[1, 2]], Sampling())
     alone = run(Batch.from_chunks([healthy])).clone()
     together = run(Batch.from_chunks([poisoned, healthy]))
     assert together[0].isnan().all()
     assert torch.equal(together[1], alone[0])
 
 
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("retention", [KEEP_ALL, Retention(5), Retention(16, chunked=True)])
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+def test_a_bad_value_reaches_only_the_rows_that_see_its_token(kernels, dtype, retention, poison):
+    generator = torch.Generator().manual_seed(0)
+    cache = Cache(torch.randn(1, 2, 1, 40, 8, generator=generator).to(dtype), 0, retention)
+    queries = torch.randn(40, 3 * 8, generator=generator)
+
+    def attend():
+        return on_rows(kernels, queries, lambda x, b: kernels.attention(x, cache, b, scale=1))
+
+    healthy = attend()
+    cache.data[0, 1, 0, 21, 3] = poison
+    actual = attend()
+    sees = torch.tensor([retention.first_read(row) <= 21 <= row for row in range(40)])
+    assert torch.equal(~actual.isfinite().all(1), sees)
+    assert torch.equal(actual[~sees], healthy[~sees])
+
+
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
 def test_a_step_writes_only_the_slots_of_its_own_tokens(kernels, dtype):
     probe = Probe(dtype, dtype)
     pool = probe.empty_pool()
-    logits = probe.compile(kernels, pool)(Batch.from_chunks([Chunk([1] * 19, 0, [5, 2, 7])]))
+    logits = probe.compile(kernels, pool)(Batch.from_chunks([Chunk([1] * 19, 0, [[5, 2, 7]])]))
     expected = torch.zeros(pool.shape, dtype=torch.bool)
     expected[5] = expected[2, :, :, :, :3] = True
     assert torch.equal(pool.isfinite(), expected)

@@ -8,13 +8,19 @@ import torch
 from torch import bfloat16, float32
 
 from disagg_api.errors import ConfigError
+from disagg_worker.core.layout import NO_BLOCK, Retention
 from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import CpuKernels
 from disagg_worker.kernels.cpu.build import library_file
-from disagg_worker.kernels.interface import Batch, Norm
+from disagg_worker.kernels.interface import Cache, ExpertWeights, Norm, Router
+from disagg_worker.kernels.noise import Form, Noise
 from disagg_worker.kernels.self_check import Probe
+from tests.kernels.harness import on_rows
 
-GOOD = Batch.from_chunks([Chunk([1, 2], 0, [0], Sampling())])
+GOOD = Batch.from_chunks([Chunk([1, 2], 0, [[0]], Sampling())])
+SQUARE = torch.ones(8, 8)
+QUANTIZED = Noise(float32).quantized(8, 40, Form("int4", bfloat16, 32))
 
 
 @pytest.fixture
@@ -30,21 +36,35 @@ def good_but(**fields):
     return replace(GOOD, **{name: np.array(values, np.int32) for name, values in fields.items()})
 
 
+def router(kernels, **options):
+    return Router(**{"weight": kernels.pack(SQUARE), "chosen": 2, "score": "softmax"} | options)
+
+
+def attend(kernels, x, *shape, **options):
+    return kernels.attention(x, Cache(torch.ones(shape), **options), None, scale=1)
+
+
 @pytest.mark.parametrize(
     ("batch", "words"),
     [
-        (batch_of(Chunk([101], 0, [0])), "vocabulary"),
-        (batch_of(Chunk([-1], 0, [0])), "vocabulary"),
-        (batch_of(Chunk([1], 32, [0, 1, 0])), "rope"),
-        (batch_of(Chunk([1], -1, [0])), "rope"),
-        (batch_of(Chunk([1], 0, [2])), "outside the pool"),
-        (batch_of(Chunk([1], 16, [0])), "too short"),
-        (batch_of(Chunk([1], 16, [0, 1]), Chunk([1], 16, [0])), "too short"),
-        (batch_of(Chunk([1] * 33, 0, [0, 1, 0])), "max_rows"),
-        (batch_of(Chunk([1], 0, [0]), Chunk([], 0, [1])), "row_starts"),
+        (batch_of(Chunk([-1], 0, [[0]])), "vocabulary"),
+        (batch_of(Chunk([1], 32, [[0, 1, 0]])), "rope"),
+        (batch_of(Chunk([1], -1, [[0]])), "negative"),
+        (batch_of(Chunk([1], 0, [[2]])), "outside the pool"),
+        (batch_of(Chunk([1], 16, [[NO_BLOCK, 0]])), "outside the pool"),
+        (batch_of(Chunk([1], 16, [[0]])), "too short"),
+        (batch_of(Chunk([1], 16, [[0, 1]]), Chunk([1], 16, [[0]])), "too short"),
+        (batch_of(Chunk([1], 0, [])), "no block table"),
+        (batch_of(Chunk([1] * 33, 0, [[0, 1, 0]])), "max_rows"),
+        (batch_of(Chunk([1], 0, [[0]]), Chunk([], 0, [[1]])), "row_starts"),
+        (batch_of(Chunk([1], 0, [[0]]), Chunk([1], 0, [[1]], owner=1)), "other ranks' rows"),
+        (replace(GOOD, first_own_row=1), "own rows"),
+        (replace(GOOD, first_own_row=-1), "own rows"),
         (good_but(row_starts=[0, 3]), "row_starts"),
         (good_but(positions=[20, 0]), "gap"),
-        (good_but(positions=[0]), "disagree"),
+        (good_but(positions=[0]), "row_starts"),
+        (good_but(row_starts=[0]), "disagree"),
+        (good_but(feature_rows=[0]), "disagree"),
         (good_but(output_rows=[2]), "not a row"),
         (good_but(output_rows=[0] * 33), "max_outputs"),
     ],
@@ -59,13 +79,53 @@ def test_a_bad_batch_is_refused_untouched_and_the_next_one_runs(kernels, batch, 
     assert run(GOOD).isfinite().all()
 
 
+def test_each_group_has_its_own_pool_and_may_drop_only_what_nothing_reads(kernels):
+    def both(x, _):
+        x = attend(kernels, x, 9, 2, 1, 4, 8)
+        return attend(kernels, x, 2, 2, 1, 4, 8, group=1, retention=Retention(4))
+
+    def run(start, windowed):
+        return on_rows(kernels, SQUARE, both, batch_of(Chunk([1, 2], start, [[8] * 3, windowed])))
+
+    assert run(7, [NO_BLOCK, 0, 1]).isfinite().all()
+    for start, windowed in ((6, [NO_BLOCK, 0, 1]), (7, [NO_BLOCK, 0, 2]), (7, [0, 1, NO_BLOCK])):
+        with pytest.raises(ValueError, match="outside the pool"):
+            run(start, windowed)
+
+
 @pytest.mark.parametrize(
-    ("shape", "words"),
-    [({"hidden": 33}, "33 columns; set model.dtype"), ({"head_dim": 258}, "258; set engine")],
+    ("operation", "batch", "words"),
+    [
+        (lambda k, x: k.keep(x, k.features(8, 1)), GOOD, "than the features hold"),
+        (lambda k, x: k.recall(k.features(8, 2), None), good_but(feature_rows=[0, 2]), "feature"),
+        (lambda k, x: k.recall(k.features(8, 2), None), good_but(feature_rows=[-1, 0]), "feature"),
+        (
+            lambda k, x: k.route(x, router(k, by_token=torch.zeros(2, 2).int()), None),
+            GOOD,
+            "vocabulary",
+        ),
+        (
+            lambda k, x: k.rope_and_cache(
+                x, None, Cache(torch.ones(1, 2, 1, 4, 2)), None, query_scales=torch.ones(1)
+            ),
+            GOOD,
+            "query scales",
+        ),
+    ],
 )
-def test_a_size_that_the_kernels_lack_names_the_fix(kernels, shape, words):
-    with pytest.raises(ConfigError, match=words):
-        Probe(bfloat16, bfloat16, **shape).error(kernels)
+def test_a_batch_must_fit_every_table_that_it_indexes(kernels, operation, batch, words):
+    with pytest.raises(ValueError, match=words):
+        on_rows(kernels, SQUARE, lambda x, _: (operation(kernels, x), x)[1], batch)
+
+
+def test_a_size_that_the_kernels_lack_names_the_fix(kernels):
+    with pytest.raises(ConfigError, match=r"33 columns; set model\.dtype"):
+        kernels.pack(torch.ones(2, 33, dtype=bfloat16))
+    cache = Cache(torch.ones(1, 1, 1, 4, 8, dtype=bfloat16))
+    with pytest.raises(ConfigError, match=r"5 columns; set engine\.kvCache\.dtype"):
+        on_rows(
+            kernels, SQUARE, lambda x, b: kernels.latent_attention(x, cache, b, scale=1, latent=5)
+        )
 
 
 @pytest.mark.parametrize(
@@ -75,20 +135,55 @@ def test_a_size_that_the_kernels_lack_names_the_fix(kernels, shape, words):
         (lambda k, x: torch.ones(1, 8), TypeError, "straight from another kernel"),
         (lambda k, x: k.linear(x, k.pack(torch.ones(8, 6))), ValueError, "8 features meet 6"),
         (lambda k, x: k.linear(x, k.pack(torch.ones(6, 8)), add=x), ValueError, "`add`"),
-        (lambda k, x: k.linear(x, k.pack(torch.ones(8, 8).half())), ValueError, "float16"),
-        (lambda k, x: k.gated_linear(x, k.pack(torch.ones(8, 8))), ValueError, "pack_gated"),
+        (lambda k, x: k.linear(x, k.pack(SQUARE.half())), ValueError, "float16"),
+        (lambda k, x: k.linear(x, k.pack_heads(SQUARE, 2)), ValueError, "1 weights, not 2"),
+        (lambda k, x: k.head_linear(x, k.pack_heads(SQUARE, 2)), ValueError, "meet 16"),
+        (lambda k, x: k.gated_linear(x, k.pack(SQUARE)), ValueError, "pack_gated"),
         (lambda k, x: k.rms_norm(x, Norm(torch.ones(8).bfloat16(), 0)), ValueError, "float32"),
-        (lambda k, x: k.attention(x, torch.ones(1, 2, 3, 4, 2), None, scale=1), ValueError, "head"),
+        (lambda k, x: k.embed(k.pack(QUANTIZED), None), ValueError, "cannot be quantized"),
+        (lambda k, x: k.columns(x, 4, 9), ValueError, "outside 8 columns"),
+        (lambda k, x: k.add(x, k.own_rows(x, None)), ValueError, "one shape"),
+        (lambda k, x: k.concat([x, k.select_outputs(x, None)]), ValueError, "same rows"),
+        (lambda k, x: k.all_rows(x, None), ValueError, "expected OWN rows"),
+        (lambda k, x: k.keep(x, k.features(9, 8)), ValueError, "kept as 9"),
+        (lambda k, x: k.call(print, [], None, width=1), ValueError, "needs `rows`"),
+        (lambda k, x: attend(k, x, 1, 2, 3, 4, 2), ValueError, "multiple of the cache's heads"),
+        (lambda k, x: attend(k, x, 1, 1, 1, 4, 2), ValueError, "two parts"),
+        (lambda k, x: attend(k, k.select_outputs(x, None), 1, 2, 1, 4, 2), ValueError, "every row"),
+        (lambda k, x: k.route(x, router(k, chosen=9), None), ValueError, "9 of 8"),
+        (lambda k, x: k.route(x, router(k, groups=8), None), ValueError, "2 of 8"),
+        (lambda k, x: k.route(x, router(k, groups=3), None), ValueError, "2 of 8"),
+        (
+            lambda k, x: k.route(x, router(k, by_token=torch.full((8, 2), 8).int()), None),
+            ValueError,
+            "not one of the 8",
+        ),
     ],
 )
 def test_a_mistake_in_a_model_fails_as_it_is_recorded(kernels, operation, error, words):
-    table = kernels.pack(torch.ones(4, 8))
     with pytest.raises(error, match=words):
-        kernels.compile(
-            lambda b: operation(kernels, kernels.embed(table, b)), max_rows=1, max_outputs=1
-        )
+        on_rows(kernels, SQUARE, lambda x, _: operation(kernels, x))
+
+
+@pytest.mark.parametrize(
+    ("pack", "words"),
+    [
+        (lambda k: k.pack(replace(QUANTIZED, group=16)), "scales of these groups"),
+        (lambda k: k.pack(replace(QUANTIZED, group=20)), "multiple of 16"),
+        (lambda k: k.pack(replace(QUANTIZED, row_scales=torch.ones(1))), "float32 scale"),
+        (lambda k: k.pack_gated(QUANTIZED, replace(QUANTIZED, element="e2m1")), "and format"),
+        (lambda k: k.pack_heads(SQUARE, 3), "not 3 heads"),
+        (
+            lambda k: k.pack_experts(range(2), lambda i: ExpertWeights(*[SQUARE[i:]] * 3)),
+            "one shape",
+        ),
+    ],
+)
+def test_weights_that_do_not_fit_together_are_not_packed(kernels, pack, words):
+    with pytest.raises(ValueError, match=words):
+        pack(kernels)
 
 
 def test_an_operation_outside_compile_says_so(kernels):
     with pytest.raises(RuntimeError, match="compile"):
-        kernels.embed(kernels.pack(torch.ones(4, 8)), GOOD)
+        kernels.embed(kernels.pack(SQUARE), GOOD)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels import select_kernels
 from disagg_worker.kernels.cores import usable_cores
 from disagg_worker.kernels.cpu import CpuKernels, native
+from disagg_worker.kernels.selection import select_kernels
 
 
 def test_auto_takes_the_fastest_path_that_the_processor_has():
@@ -36,11 +36,17 @@ def test_without_the_library_auto_warns_and_cpu_refuses(monkeypatch, tmp_path, c
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
-def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, factor):
-    attention = CpuKernels.attention
-    monkeypatch.setattr(
-        CpuKernels, "attention", lambda *args, scale, window: attention(*args, scale=scale * factor)
-    )
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [("attention", "scale"), ("latent_attention", "scale"), ("experts", "limit")],
+)
+def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, name, argument, factor):
+    right = getattr(CpuKernels, name)
+
+    def wrong(*args, **options):
+        return right(*args, **options | {argument: options[argument] * factor})
+
+    monkeypatch.setattr(CpuKernels, name, wrong)
     with pytest.raises(ConfigError, match="wrong results on this machine"):
         select_kernels("cpu", 1)
 

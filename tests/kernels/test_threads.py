@@ -1,14 +1,15 @@
 """The helper threads sleep when there is no work, and end with their program."""
 
-import gc
 import time
 
 import psutil
+import torch
 from torch import float32
 
 from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.interface import Batch
+from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.self_check import Probe
+from tests.kernels.harness import on_rows
 
 
 def thread_ids():
@@ -22,6 +23,10 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+def asleep(helpers):
+    return all(psutil.Process(helper).status() == psutil.STATUS_SLEEPING for helper in helpers)
+
+
 def test_helpers_sleep_between_steps_and_end_with_their_program(make_kernels):
     probe = Probe(float32, float32)
     before = thread_ids()
@@ -29,9 +34,22 @@ def test_helpers_sleep_between_steps_and_end_with_their_program(make_kernels):
     helpers = thread_ids() - before
     assert len(helpers) == 3
 
-    run(Batch.from_chunks([Chunk([1] * 50, 0, range(4))]))
-    wait_until(lambda: all(psutil.Process(h).status() == psutil.STATUS_SLEEPING for h in helpers))
+    run(Batch.from_chunks([Chunk([1] * 50, 0, [range(4)])]))
+    wait_until(lambda: asleep(helpers))
 
     del run
-    gc.collect()
+    wait_until(lambda: not helpers & thread_ids())
+
+
+def test_helpers_sleep_while_a_call_waits_and_end_without_the_collector(make_kernels):
+    kernels, before, helpers = make_kernels(3), thread_ids(), set()
+
+    def wait_for_other_ranks(x, out):
+        helpers.update(thread_ids() - before)
+        wait_until(lambda: asleep(helpers))
+
+    on_rows(
+        kernels, torch.ones(99, 4), lambda x, b: kernels.call(wait_for_other_ranks, [x], b, width=0)
+    )
+    assert len(helpers) == 2
     wait_until(lambda: not helpers & thread_ids())

@@ -1,0 +1,21 @@
+"""Runs single operations on given rows."""
+
+from disagg_worker.core.plan import Chunk
+from disagg_worker.kernels.batch import Batch
+
+
+def on_rows(kernels, rows, operation, batch=None):
+    """Feeds `rows` to `operation(x, batch)` through an embedding table."""
+    table = kernels.pack(rows)
+    batch = batch or Batch.from_chunks([Chunk(range(len(rows)), 0, [[0]])])
+    run = kernels.compile(
+        lambda batch: operation(kernels.embed(table, batch), batch),
+        max_rows=len(batch.tokens),
+        max_outputs=len(batch.tokens),
+    )
+    return run(batch).clone()
+
+
+def product(kernels, x, weight):
+    packed = kernels.pack(weight)
+    return on_rows(kernels, x, lambda x, _: kernels.linear(x, packed))

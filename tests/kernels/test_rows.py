@@ -1,0 +1,94 @@
+"""Moving rows between kinds, passes and ranks."""
+
+import pytest
+import torch
+
+from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import Rows
+from disagg_worker.kernels.self_check import SparseProbe
+from tests.kernels.harness import on_rows
+
+X = torch.arange(1.0, 31).view(6, 5)
+CHUNKS = [
+    Chunk([0], 0, [[0]], owner=0),
+    Chunk([1, 2, 3], 0, [[0]], Sampling(), owner=2, drafts=1),
+    Chunk([4, 5], 0, [[0]], owner=3),
+]
+OWN = {0: [0], 1: [], 2: [1, 2, 3], 3: [4, 5]}
+
+
+def test_an_embedding_has_zeros_for_the_tokens_of_other_ranks(kernels):
+    table = kernels.pack(X[:3].bfloat16()[:, :4])
+    actual = on_rows(kernels, X, lambda _, batch: kernels.embed(table, batch, first=2))
+    assert torch.equal(actual, torch.cat([torch.zeros(2, 4), X[:3, :4], torch.zeros(1, 4)]))
+
+
+@pytest.mark.parametrize("owner", OWN)
+def test_own_rows_go_back_to_their_places_among_zeros(kernels, owner):
+    batch = Batch.from_chunks(CHUNKS, owner)
+    assert torch.equal(on_rows(kernels, X, kernels.own_rows, batch), X[OWN[owner]])
+    expected = torch.zeros_like(X)
+    expected[OWN[owner]] = X[OWN[owner]]
+    actual = on_rows(kernels, X, lambda x, b: kernels.all_rows(kernels.own_rows(x, b), b), batch)
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("owner", [1, 2])
+def test_a_rank_attends_for_its_own_rows_alone_even_if_it_has_none(kernels, owner):
+    probe = SparseProbe(torch.float32, torch.float32, layers=1)
+    pool = probe.empty_pool()
+    logits = probe.compile(kernels, pool)(Batch.from_chunks(CHUNKS, owner))
+    assert logits.isfinite().all()
+    assert pool.isfinite().sum() == len(OWN[owner]) * probe.head_dim
+
+
+def test_kept_rows_are_recalled_by_another_program(kernels):
+    features = kernels.features(7, 6)
+
+    def keep(x, _):
+        kernels.keep(kernels.concat([kernels.columns(x, 3, 5), kernels.add(x, x)]), features)
+        return x
+
+    on_rows(kernels, X, keep)
+    batch = Batch.from_chunks([Chunk([0] * 2, 0, [], features_from=row) for row in (4, 1)])
+    actual = on_rows(kernels, X, lambda _, batch: kernels.recall(features, batch), batch)
+    assert torch.equal(actual, torch.cat([X[:, 3:], 2 * X], 1)[[4, 5, 1, 2]])
+
+
+def test_a_call_gets_the_rows_of_each_kind_even_if_there_are_none(kernels):
+    seen = []
+
+    def look(*tensors):
+        seen.append([tuple(tensor.shape) for tensor in tensors])
+
+    def forward(x, batch):
+        kernels.call(look, [kernels.own_rows(x, batch), x], batch, width=0)
+        kernels.call(look, [], batch, width=3, rows=Rows.OUTPUTS)
+        negated = kernels.call(lambda x, out: torch.neg(x, out=out), [x], batch, width=5)
+        return kernels.select_outputs(negated, batch)
+
+    assert torch.equal(on_rows(kernels, X, forward, Batch.from_chunks(CHUNKS, 1)), -X[2:4])
+    assert seen == [[(0, 5), (6, 5), (0, 0)], [(2, 3)]]
+
+
+@pytest.mark.parametrize("error", [ConnectionError("a rank is gone"), KeyboardInterrupt()])
+def test_what_a_call_raises_ends_the_pass_and_the_next_one_runs(kernels, error):
+    table, errors, finished = kernels.pack(X), [error], []
+
+    def exchange(x, out):
+        if errors:
+            raise errors.pop()
+        out.copy_(x)
+
+    def forward(batch):
+        x = kernels.call(exchange, [kernels.embed(table, batch)], batch, width=5)
+        kernels.call(lambda *_: finished.append(True), [x], batch, width=0)
+        return x
+
+    run, batch = kernels.compile(forward, max_rows=6, max_outputs=2), Batch.from_chunks(CHUNKS)
+    with pytest.raises(type(error)) as raised:
+        run(batch)
+    assert raised.value is error
+    assert not finished
+    assert torch.equal(run(batch), X)
