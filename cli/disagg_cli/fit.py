@@ -65,18 +65,22 @@ def _model(settings: RuntimeSettings, sizing: Sizing) -> str:
     own = replace(blueprint, drafter=None).tally(Shard(), sizing.dtype).parameters
     drafter = f" and {_format_count(whole - own)} to draft" if blueprint.drafter else ""
     layout = f" on {topology.ranks} ranks ({describe_layout(topology)})" * (topology.ranks > 1)
-    weights = " to ".join(_extremes(stage.weight_bytes for stage in sizing.stages))
-    token_bytes = " to ".join(_extremes(_token_bytes(sizing)))
+    weights = _span(stage.weight_bytes for stage in sizing.stages)
     return (
         f"{_format_count(own)} parameters{drafter}{layout}; each {_unit(settings)} holds "
-        f"{weights} of weights ({sizing.precision}) and {token_bytes} of KV a token "
-        f"({sizing.kv_dtype})"
+        f"{weights} of weights ({sizing.precision}) and {_kv(settings, sizing)}"
     )
 
 
-def _token_bytes(sizing: Sizing) -> Iterator[float]:
-    """What a long request grows by, so windows count only if there is nothing else."""
-    return (stage.block_bytes[0] / sizing.layout.block_tokens for stage in sizing.stages)
+def _kv(settings: RuntimeSettings, sizing: Sizing) -> str:
+    layout = sizing.layout
+    per_token = _span(stage.block_bytes[0] / layout.block_tokens for stage in sizing.stages)
+    text = f"{per_token} of KV a token ({sizing.kv_dtype})"
+    if len(layout.groups) == 1:
+        return text
+    _, *windows = Capacity(settings, layout).for_request(sizing.max_seq_len)
+    most_bytes = max(stage.pool_bytes((0, *windows)) for stage in sizing.stages)
+    return f"{text}, plus up to {format_bytes(most_bytes)} a request in windows"
 
 
 def _memory(settings: RuntimeSettings, sizing: Sizing, memory_bytes: int) -> str:
@@ -109,9 +113,10 @@ def _unit(settings: RuntimeSettings) -> str:
     return "rank" if settings.shard.topology.ranks > 1 else "worker"
 
 
-def _extremes(sizes: Iterator[float]) -> list[str]:
+def _span(sizes: Iterator[float]) -> str:
+    """Pipeline stages differ."""
     ordered = sorted(sizes)
-    return list(dict.fromkeys(map(format_bytes, (ordered[0], ordered[-1]))))
+    return " to ".join(dict.fromkeys(map(format_bytes, (ordered[0], ordered[-1]))))
 
 
 def _format_count(count: int) -> str:
@@ -123,11 +128,3 @@ def _format_count(count: int) -> str:
 
 def roles_in_use(spec: Spec) -> list[RoleName]:
     return [role for role in ROLES if spec.role(role).replicas]
-
-
-def worker_count(spec: Spec) -> int:
-    return sum(spec.role(role).replicas for role in ROLES)
-
-
-def rank_count(spec: Spec) -> int:
-    return sum(spec.role(role).replicas * spec.role(role).parallel.ranks for role in ROLES)

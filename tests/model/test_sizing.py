@@ -135,7 +135,8 @@ def test_yarn_added_to_a_config_lengthens_the_context(size):
     ("topology", "weights", "token_kib", "owners"),
     [
         (Topology(tensor=4), 1 / 4, 32, 1),
-        (Topology(tensor=16), 1 / 16 + 1 / 480, 16, 1),
+        # Two ranks repeat each KV head.
+        (Topology(tensor=16), 0.06465, 16, 1),
         # The first stage has the embedding and the head besides.
         (Topology(pipeline=2), 0.5654, 64, 1),
         # Attention is a sixth of the weights, and every rank has all of it.
@@ -171,7 +172,7 @@ def test_the_fullest_stage_bounds_the_pool_of_every_stage(size):
         (80, Topology(tensor=2, expert=2), "no experts.*these work: tensor 1, 2, 4"),
         (80, Topology(pipeline=33), "32 layers are too few.*with pipeline 1: tensor 1, 2, 4"),
         (8, SINGLE, r"does not fit.*these work: tensor 4, 8, 16, 32$"),
-        (1, SINGLE, r"does not fit.*these work with pipeline 2: tensor 32$"),
+        (1, SINGLE, r"does not fit.*these work with pipeline 4: tensor 32$"),
         (0.1, Topology(tensor=3), "With more memory for each rank, these work: tensor 1, 2, 4"),
         (0.1, SINGLE, "does not fit.*use a smaller model$"),
     ],

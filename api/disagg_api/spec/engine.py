@@ -20,8 +20,8 @@ class KvCache(Section):
     memory_fraction: float = Field(0.85, gt=0, le=1)
     """The most that the pool takes of the memory that is left once the weights are loaded."""
     max_tokens: int | None = Field(None, ge=16, le=MAX_TOKENS)
-    """The pool's size. Default on a GPU: all that `memoryFraction` allows. On the CPU: 32768, or
-    the longest sequence if that is more."""
+    """The pool's size, or each rank's with `attentionData`. Default on a GPU: all that
+    `memoryFraction` allows. On the CPU: 32768, or the longest sequence if that is more."""
     prefix_reuse: bool = True
     """Keep the blocks of finished requests for later prompts that start the same way."""
 
@@ -47,7 +47,8 @@ class Engine(Section):
     """`auto` is `triton` on cuda. On the CPU it is `cpu` if that library was built, and logs if
     not. `reference` is plain torch. `triton` on the CPU is interpreted, slowly, for checking."""
     threads: int | None = Field(None, ge=1, le=1024)
-    """Compute threads in a CPU worker. Default: the cores that it may use."""
+    """Compute threads in a CPU worker, which a pod's ranks divide. Default: the cores that
+    it may use."""
     max_seq_len: int | None = Field(None, ge=2, le=MAX_TOKENS)
     """The longest prompt plus answer. Default: the model's limit, or the pool's if that is less."""
     max_batch_size: int = Field(64, ge=1, le=4096)

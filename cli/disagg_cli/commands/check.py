@@ -16,7 +16,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, Spec, check_name
 from disagg_api.spec_file import load_manifest
 from disagg_cli import options
-from disagg_cli.fit import FindDrafter, describe_fit, rank_count, roles_in_use
+from disagg_cli.fit import FindDrafter, describe_fit, roles_in_use
 from disagg_worker.runtime.memory import machine_memory_bytes
 
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
@@ -96,14 +96,15 @@ def _find_config(
 def _check_fit(
     spec: Spec, config: Path, find_drafter: FindDrafter, rank_bytes: int | None
 ) -> list[str]:
-    lines = []
+    on_cpu = [spec.role(role) for role in ROLES if spec.device_for(role) == "cpu"]
+    lines, ranks_here = [], sum(role.replicas * role.parallel.ranks for role in on_cpu)
     for role in roles_in_use(spec):
         describe = partial(describe_fit, spec, role, config, find_drafter=find_drafter)
         if rank_bytes is not None or spec.device_for(role) == "cuda":
             lines += describe(rank_bytes, neighbours=1)
             continue
         try:
-            lines += describe(machine_memory_bytes(), rank_count(spec))
+            lines += describe(machine_memory_bytes(), ranks_here)
         except ConfigError as error:
             raise ConfigError(
                 f"{error}\nThis was checked for `disagg serve` on this machine. "

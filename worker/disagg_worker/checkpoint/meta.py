@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from disagg_worker.checkpoint.formats import NVFP4
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.checkpoint.weights import DTYPES, or_all
@@ -43,7 +44,8 @@ class MetaWeights:
         scales = None
         if group := found.group_within(module, columns):
             groups = blocks_for(len(columns), group)
-            scales = _empty(_SCALE_DTYPES[found.scale_bytes], height, groups)
+            kind = torch.float8_e4m3fn if found == NVFP4 else _SCALE_DTYPES[found.scale_bytes]
+            scales = _empty(kind, height, groups)
         codes = _empty(torch.uint8, height, len(columns) // found.codes_per_byte)
         row_scales = _empty(torch.float32, height)
         return Quantized(found.element, codes, row_scales, DTYPES[dtype], scales, group)

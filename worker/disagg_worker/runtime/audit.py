@@ -10,7 +10,7 @@ from functools import partial
 from disagg_worker.checkpoint.catalog import Catalog, Packing, WrongTensorError
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.models.counter import Inventory
-from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.blueprint import Blueprint, for_each_checkpoint
 
 _SHOWN_PROBLEMS = 3
 _ACTIVATION_SCALE = re.compile(r".*[._](input|input_global|q|prob)_scale")
@@ -42,11 +42,11 @@ class _Needs(Inventory):
         self.attentions.append(attention)
 
 
-def audit(blueprint: Blueprint, kv_dtype: str) -> list[Audit]:
+def audit(blueprint: Blueprint, kv_dtype: str) -> tuple[Audit, ...]:
     """One for each checkpoint. Raises for tensors that are missing, misshapen or left over."""
     needs = [_Needs(each.catalog) for each in blueprint.checkpoints if each.catalog]
     blueprint.build(needs)
-    return [_audit(each, scaled_cache=kv_dtype == "fp8") for each in needs]
+    return for_each_checkpoint(partial(_audit, scaled_cache=kv_dtype == "fp8"), needs)
 
 
 def _audit(needs: _Needs, *, scaled_cache: bool) -> Audit:

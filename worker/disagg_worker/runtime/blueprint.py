@@ -3,11 +3,13 @@
 One way of building serves to count a rank's bytes, to check the tensors, and to load them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
+from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.catalog import Catalog
 from disagg_worker.checkpoint.config import Config, read_config
 from disagg_worker.checkpoint.formats import UnevenCutError
@@ -25,6 +27,10 @@ from disagg_worker.speculation.setup import describe_drafter
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Speculation
+
+T = TypeVar("T")
+R = TypeVar("R")
+_DRAFTER_FIELD = "engine.speculation.model: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +66,7 @@ class Blueprint:
     @classmethod
     def read(cls, speculation: "Speculation", *config_paths: Path) -> Self:
         """Each path is a config.json or its folder."""
-        own, *others = checkpoints = tuple(map(Checkpoint.read, config_paths))
+        own, *others = checkpoints = for_each_checkpoint(Checkpoint.read, config_paths)
         target = describe(own.config)
         drafter = describe_drafter(speculation, target, others[0].config if others else None)
         return cls(target, drafter, checkpoints)
@@ -69,7 +75,7 @@ class Blueprint:
         def indexed(known: Checkpoint) -> Checkpoint:
             return replace(known, catalog=Catalog.open(known.config.path.parent))
 
-        return replace(self, checkpoints=tuple(map(indexed, self.checkpoints)))
+        return replace(self, checkpoints=for_each_checkpoint(indexed, self.checkpoints))
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -82,8 +88,8 @@ class Blueprint:
         model = build_model(self.target, builders[0])
         if self.drafter is None:
             return model, None
-        builders[-1].ignore(*self.drafter.unused)
-        return model, self.drafter.build(builders[-1], model)
+        with _blaming(len(builders) - 1):
+            return model, self.drafter.build(builders[-1], model)
 
     def tally(self, shard: Shard, dtype: str) -> Tally:
         counters = [checkpoint.counter(shard, dtype) for checkpoint in self.checkpoints]
@@ -96,10 +102,30 @@ class Blueprint:
 
     def why_impossible(self, topology: Topology) -> str | None:
         own = self.checkpoints[0]
-        reason = why_impossible(self.target, topology, own.catalog or own.quantization)
+        formats, stored = own.catalog or own.quantization, own.catalog or ()
+        reason = why_impossible(self.target, topology, formats, stored)
         if reason is None and self.drafter is not None:
             try:
                 self.tally(Shard(topology, min(1, topology.tensor - 1)), "float32")
             except (LayoutError, UnevenCutError) as error:
                 return f"in the drafter, {error}"
         return reason
+
+
+def for_each_checkpoint(function: Callable[[T], R], items: Sequence[T]) -> tuple[R, ...]:
+    results = []
+    for checkpoint, item in enumerate(items):
+        with _blaming(checkpoint):
+            results.append(function(item))
+    return tuple(results)
+
+
+@contextmanager
+def _blaming(checkpoint: int) -> Iterator[None]:
+    """What is wrong with a drafter's own files is put down to the field that names them."""
+    try:
+        yield
+    except ConfigError as error:
+        if not checkpoint or isinstance(error, LayoutError | UnevenCutError):
+            raise
+        raise ConfigError(_DRAFTER_FIELD + str(error).removeprefix(_DRAFTER_FIELD)) from error

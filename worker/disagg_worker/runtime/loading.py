@@ -128,5 +128,5 @@ def _warm_up(runner: LoadedRunner, settings: RuntimeSettings) -> None:
             "are damaged; replace them"
         )
     if settings.speculation.has_caches:
-        for program in (Program.DRAFT, Program.DRAFT_AGAIN):
+        for program in list(Program)[1:]:
             runner.launch(program, chunks).tokens()

@@ -223,6 +223,7 @@ def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
 def _activation_bytes(settings: RuntimeSettings, blueprint: Blueprint, max_outputs: int) -> int:
     """For each program, one layer's float32 activations in a full step, and its logits."""
     target, drafter = blueprint.target, blueprint.drafter
-    programs = 1 + (drafter.program_count if drafter else 0)
+    # A drafter usually has one program for its first draft, and one for the rest.
+    programs = 3 if drafter else 1
     row = target.row_width + (drafter.row_width if drafter else 0)
     return 4 * (settings.max_batch_tokens * row + programs * max_outputs * target.vocab_size)

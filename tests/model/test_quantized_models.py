@@ -1,0 +1,136 @@
+"""Whole quantized checkpoints, on one rank and on several, against their plain twins."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from disagg_api.errors import ConfigError
+from disagg_api.spec.speculation import Speculation
+from disagg_worker.core.topology import Topology
+from tests.model.harness import (
+    logits_at,
+    random_tokens,
+    runner_for,
+    transformers_logits,
+    transformers_model,
+)
+from tests.support.deepseek_v4 import tiny_v4
+from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.quantize import DEEPSEEK_SKIPS, KIMI_SKIPS, declare, plain_twin, quantize
+from tests.support.ranks import on_ranks
+from tests.support.safetensors_files import Stored, read_tensors, write_tensors
+
+TOKENS, ENDS = random_tokens(60, SMALL_VOCABULARY), [33, 59, 60]
+# Few experts, to be quick, and two layers, one of them dense.
+FEW = {"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+CHANGES = {"deepseek_v3": FEW, "kimi_k25": FEW}
+# Small enough for partial blocks, and for cuts that fall within a block.
+BLOCK = (48, 96)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    @functools.cache
+    def plain(family):
+        folder = tmp_path_factory.mktemp(family)
+        if family == "deepseek_v4":
+            return tiny_v4(folder)
+        return tiny_model(folder, family, small_vocabulary=True, **CHANGES.get(family, {}))
+
+    return plain
+
+
+def logits_and_fingerprint(folder, topology):
+    def run(shard, peers):
+        runner = runner_for(folder, peers, shard=shard)
+        return logits_at(runner, TOKENS, ENDS), runner.fingerprint
+
+    return on_ranks(topology, run)[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "skip", "topology"),
+    [
+        ("deepseek_v3", "nvfp4", DEEPSEEK_SKIPS, Topology(tensor=2)),
+        ("deepseek_v3", "fp8-block", (), Topology(tensor=2)),
+        ("kimi_k25", "nvfp4-both-configs", KIMI_SKIPS, Topology(tensor=2, expert=2)),
+        ("kimi_k25", "int4", KIMI_SKIPS, Topology(tensor=2)),
+        ("llama4_scout", "nvfp4", (), Topology(tensor=2)),
+        ("llama4_scout", "fp8-tensor", (), Topology(pipeline=2)),
+        ("llama4_scout", "fp8-channel", ("*.self_attn.*",), Topology(tensor=2)),
+        ("qwen2", "compressed-nvfp4", ("*.k_proj",), Topology(tensor=2, attention_data=True)),
+        ("qwen2", "compressed-mxfp4", (), Topology(tensor=2)),
+        ("qwen2", "compressed-fp8-block", (), Topology(tensor=2)),
+        ("deepseek_v4", "v4", (), Topology(tensor=2)),
+        ("deepseek_v4", "v4-nvfp4", (), Topology(tensor=2, expert=2)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_logits_are_those_of_transformers_on_the_plain_twin(
+    plain, tmp_path, caplog, family, kind, skip, topology
+):
+    folder = quantize(plain(family), tmp_path / kind, kind, skip=skip, block=BLOCK)
+    twin = plain_twin(folder, tmp_path / "twin", block=BLOCK)
+    expected = transformers_logits(transformers_model(twin), TOKENS, ENDS)
+    alone, fingerprint = logits_and_fingerprint(folder, Topology())
+    np.testing.assert_allclose(alone, expected, atol=2e-4)
+    spread, fingerprint_of_ranks = logits_and_fingerprint(folder, topology)
+    np.testing.assert_allclose(spread, expected, atol=2e-4)
+    assert fingerprint_of_ranks == fingerprint
+    assert "not stored as its config says" not in caplog.text
+
+
+def test_what_goes_unused_is_said_once(plain, tmp_path, caplog):
+    runner_for(quantize(plain("qwen2"), tmp_path, "fp8-tensor", kv_scales=(0.5, 2)))
+    assert caplog.text.count("scales for quantizing activations, which are not used") == 1
+    assert caplog.text.count("declares an FP8 KV cache, and the cache is float32") == 1
+
+
+def test_an_fp8_cache_takes_the_checkpoints_scales(plain, tmp_path, caplog):
+    def error_with(scales):
+        folder = quantize(plain("qwen2"), tmp_path / str(scales), "fp8-tensor", kv_scales=scales)
+        exact, rounded = runner_for(folder), runner_for(folder, kv_dtype="fp8")
+        return np.abs(logits_at(rounded, TOKENS, ENDS) - logits_at(exact, TOKENS, ENDS)).mean()
+
+    # With the second, nearly every value is beyond FP8's range.
+    assert error_with((0.02, 0.03)) < error_with((0.02, 1e-4)) / 5
+    declare(
+        folder := quantize(plain("qwen2"), tmp_path, "fp8-tensor"), "fp8-tensor", fp8_cache=True
+    )
+    runner_for(folder, kv_dtype="fp8")
+    assert caplog.text.count("declares an FP8 KV cache but has no scales") == 1
+
+
+def test_the_tensors_decide_where_a_skip_list_is_wrong_and_that_is_said(plain, tmp_path, caplog):
+    folder = quantize(plain("qwen2"), tmp_path, "nvfp4", skip=["*.1.mlp.*"])
+    expected = logits_at(runner_for(folder), TOKENS, ENDS)
+    declare(folder, "nvfp4", skip=["*.0.mlp.*"])
+    np.testing.assert_array_equal(logits_at(runner_for(folder), TOKENS, ENDS), expected)
+    assert "6 modules in" in caplog.text
+    assert "is NVFP4 (groups of 16), not plain" in caplog.text
+
+
+def test_a_tensor_that_would_change_the_weights_is_never_left_unread(plain, tmp_path):
+    folder = quantize(plain("qwen2"), tmp_path, "int4")
+    zero_points = {"model.layers.0.mlp.up_proj.weight_zero_point": Stored("I32", np.int32([1]))}
+    write_tensors(folder, read_tensors(folder) | zero_points)
+    with pytest.raises(ConfigError, match="weight_zero_point' is not part of the model"):
+        runner_for(folder)
+
+
+def test_a_layout_that_would_cut_a_group_is_refused_with_those_that_work(plain, tmp_path):
+    folder = quantize(plain("qwen2"), tmp_path, "nvfp4")
+    with pytest.raises(ConfigError, match=r"multiples of 16.*these work: tensor 1, 2$"):
+        runner_for(folder, shard=Topology(tensor=4).shards[0])
+
+
+def test_the_fingerprint_covers_a_drafter_only_if_its_kv_travels(plain, tmp_path):
+    def fingerprint(**drafts):
+        return runner_for(plain("qwen2"), speculation=Speculation(**drafts)).fingerprint
+
+    small = [tiny_model(tmp_path / f"{i}", small_vocabulary=True, seed=i) for i in range(2)]
+    first, second = (fingerprint(method="draft", model=str(folder)) for folder in small)
+    assert fingerprint(method="ngram") == fingerprint() != first != second
+    moved = small[0].rename(tmp_path / "moved")
+    assert fingerprint(method="draft", model=str(moved), draftTokens=5) == first

@@ -1,0 +1,13 @@
+"""These tests read the configs of published models, which are not part of this repository."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def published():
+    if "DISAGG_PUBLIC_DATA" not in os.environ:
+        pytest.fail("set DISAGG_PUBLIC_DATA to a folder that has the configs under models/")
+    return Path(os.environ["DISAGG_PUBLIC_DATA"]) / "models"
