@@ -1,6 +1,5 @@
 """DeepSeek-V4's kernels against the reference."""
 
-
 import pytest
 import torch
 

@@ -59,6 +59,9 @@ def _read_mtp_layers(config: Config) -> int:
 
 
 def _read_ratios(config: Config, layers: int) -> tuple[int, ...]:
+    if not config.has("compress_ratios"):
+        fix = "use DeepSeek's own format; transformers saves other fields and tensor names"
+        raise config.error("compress_ratios", fix)
     ratios = config.counts("compress_ratios")
     if len(ratios) < layers or not set(ratios) <= {0, _INDEXED_RATIO, _COARSE_RATIO}:
         fix = (

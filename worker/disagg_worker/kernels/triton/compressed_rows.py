@@ -56,6 +56,7 @@ def compress(x: Tensor, compressor: Compressor, rope: Rope, batch: DeviceBatch) 
         WIDTH=x.shape[1],
         PADDED=triton.next_power_of_2(x.shape[1]),
         BLOCK_TOKENS=block_tokens,
+        num_warps=2,
     )
     pooled_row_kernel[(len(x),)](
         *tail,

@@ -15,7 +15,7 @@ from disagg_worker.kernels.compressed import HyperConnection
 # A row is projected in parts, so that even one row spreads its weight's loads over the card.
 _PART_COLUMNS = 512
 _PROJECT_ROWS, _PROJECT_COLUMNS = 16, 64
-_GATE_ROWS = 8
+_GATE_ROWS = 16
 _TILE_VALUES = 1024
 
 
