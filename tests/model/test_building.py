@@ -100,7 +100,7 @@ def test_the_bytes_that_are_counted_are_those_that_a_rank_holds(tmp_path, family
     catalog = StoredWeights.open(folder).catalog
     counter = count(model.architecture, shard, "float32", catalog, stored=catalog)
     counted = counter.weight_bytes + counter.position_bytes * len(TOKENS)
-    assert counted == pytest.approx(sum(storages_in(model).values()), rel=0.002)
+    assert counted == sum(storages_in(model).values())
 
 
 def storages_in(value):

@@ -99,6 +99,7 @@ class Counter(Builder):
         return _UNREAD  # type: ignore[no-any-return]
 
     def unit_norm(self, size: int, epsilon: float) -> Norm:
+        self.weight_bytes += _WORD_BYTES * size
         return Norm(_UNREAD, epsilon)
 
     def rope(self, rotation: Rotation) -> Rope:

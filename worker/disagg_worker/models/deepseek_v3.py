@@ -9,7 +9,8 @@ from disagg_worker.models.latent_attention import read_latent_attention
 from disagg_worker.models.mlp import read_mlp
 
 MAX_MTP_LAYERS = 8
-_KIMI_VISION = ("vision_tower.*", "mm_projector.*")
+# transformers saves them under "model.".
+_KIMI_VISION = ("*vision_tower.*", "*mm_projector.*")
 
 
 def describe(whole: Config) -> Architecture:
