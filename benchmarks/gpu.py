@@ -24,6 +24,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.kernels.interface import Cache
 from disagg_worker.kernels.triton import TritonKernels
 
 BANDWIDTH_TARGET = 0.85
@@ -125,16 +126,20 @@ class Bench:
         """The launch, and its queries, cache and block tables."""
         sizes, blocks = self._sizes, requests * blocks_for(tokens, BLOCK_TOKENS)
         tables = torch.tensor(random.Random(0).sample(range(blocks), blocks)).view(requests, -1)
-        chunks = [Chunk([0] * new_tokens, tokens - new_tokens, table) for table in tables.tolist()]
+        chunks = [
+            Chunk([0] * new_tokens, tokens - new_tokens, [table]) for table in tables.tolist()
+        ]
         capacity = self._kernels.fitted(chunks, heads=sizes.heads, kv_heads=sizes.kv_heads)
         batch = self._kernels.upload(capacity, chunks)
         cache = self._noise(blocks, 2, sizes.kv_heads, BLOCK_TOKENS, sizes.head_dim).to(kv_dtype)
         queries = self._noise(capacity.rows, sizes.heads * sizes.head_dim)
-        attend = partial(self._kernels.attention, queries, cache, batch, scale=sizes.head_dim**-0.5)
+        attend = partial(
+            self._kernels.attention, queries, Cache(cache), batch, scale=sizes.head_dim**-0.5
+        )
         return attend, queries, cache, tables
 
     def _sampling(self, name: str, sampling: Sampling, requests: int) -> str:
-        chunks = [Chunk([0], position, [0], sampling) for position in range(requests)]
+        chunks = [Chunk([0], position, [[0]], sampling) for position in range(requests)]
         batch = self._kernels.upload(self._kernels.fitted(chunks), chunks)
         logits = 3 * self._noise(requests, self._sizes.vocab)
         seconds = self._seconds(partial(self._kernels.sample, logits, batch))

@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for H100 and B200, with no GPU, and reports what each one uses.
 
-    python -m benchmarks.gpu_compile
+    python -m benchmarks.gpu_compile [SHAPE ...]
 
 The product's own code runs a step on tensors that have shapes and no memory. Each launch that it
 makes is compiled instead, so the report is of the very kernels that would serve.
@@ -13,62 +13,32 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 from unittest.mock import patch
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver
 
-from disagg_worker.core.plan import Chunk
+from benchmarks.gpu_shapes import SHAPES, Shape, run_step
 from disagg_worker.kernels import triton as back_end
-from disagg_worker.kernels.interface import Batch, Matrix, Norm, Rope
-from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.kernels.triton.batch import PREFILL_RUN_ROWS
-from disagg_worker.models.decoder import Decoder, Layer, Linear
 
 TARGETS = (90, 100)
 # The most for one program, on both.
 SHARED_BYTES = 227 * 1024
-# Decode's tiles have too few lines for the wider instructions.
-TENSOR_CORES = {
-    90: {"prefill attention": "wgmma", "decode attention": "mma.sync"},
-    100: {"prefill attention": "tcgen05.mma", "decode attention": "mma.sync"},
-}
+# The tiles of decode attention and latent attention have too few lines for these.
+WIDE_TENSOR_CORES = {90: "wgmma", 100: "tcgen05.mma"}
+_MULTIPLIES = ("attention_kernel", "multiply_kernel", "experts_kernel")
+# They read a few numbers for each row.
+_INDEXES = ("route_kernel", "sort_kernel")
 _WIDE_LOAD = r"ld\.global\.(v4\.b32|v2\.b64)"
 _WIDE_COPY = r"cp\.async\.cg\.shared\.global .*\], 0x10\b"
-
-
-@dataclass(frozen=True)
-class Shape:
-    name: str
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab: int
-    layers: int
-    qk_norm: bool = False
-    dtype: torch.dtype = torch.bfloat16
-    kv_dtype: torch.dtype = torch.bfloat16
-    block_tokens: int = 16
-    decode_rows: int = 1
-
-
-SHAPES = (
-    Shape("Llama 3 8B", 4096, 14336, 32, 8, 128, 128256, 32),
-    Shape("Llama 3 8B, FP8", 4096, 14336, 32, 8, 128, 128256, 32, kv_dtype=torch.float8_e4m3fn),
-    Shape("Llama 3 70B", 8192, 28672, 64, 8, 128, 128256, 80),
-    Shape("Qwen3 8B", 4096, 12288, 32, 8, 128, 151936, 36, qk_norm=True),
-    Shape("SmolLM2 135M", 576, 1536, 9, 3, 64, 49152, 30),
-)
 
 
 @dataclass(frozen=True)
@@ -85,53 +55,6 @@ class Usage:
     copies_in_flight: int
 
 
-def run_step(shape: Shape, rows: int = 2048, sequences: int = 64) -> None:
-    """One layer, the sampler and a transfer's copies."""
-    kernels = TritonKernels(torch.device("meta"))
-    capacity = kernels.capacity(
-        rows=rows,
-        sequences=sequences,
-        list_entries=rows + sequences,
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        prefill=rows > sequences * shape.decode_rows,
-        decode_rows=shape.decode_rows,
-    )
-    batch = kernels.upload(capacity, [Chunk([0], 0, [0])])
-    block = (shape.layers, 2, shape.kv_heads, shape.block_tokens, shape.head_dim)
-    pool = torch.empty((30_000, *block), dtype=shape.kv_dtype, device="meta")
-    kernels.sample(_decoder(kernels, shape).forward(pool[:, -1:], cast(Batch, batch)), batch)
-    pool_bytes = pool.flatten().view(torch.uint8)
-    kernels.gather(pool_bytes, [(0, 16 * rows)], pool_bytes)
-    kernels.scatter(pool_bytes, [(16, 16)] * sequences, pool_bytes)
-
-
-def _decoder(kernels: TritonKernels, shape: Shape) -> Decoder:
-    def matrix(rows: int, columns: int) -> Matrix:
-        return kernels.pack(torch.empty(rows, columns, dtype=shape.dtype, device="meta"))
-
-    def norm(width: int) -> Norm:
-        return Norm(torch.empty(width), 1e-5)
-
-    head_norm = norm(shape.head_dim) if shape.qk_norm else None
-    qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    up = matrix(shape.intermediate, shape.hidden).data
-    layer = Layer(
-        attention_norm=norm(shape.hidden),
-        qkv=Linear(matrix(qkv_width, shape.hidden), None),
-        query_norm=head_norm,
-        key_norm=head_norm,
-        window=None,
-        output=Linear(matrix(shape.hidden, shape.heads * shape.head_dim), None),
-        mlp_norm=norm(shape.hidden),
-        gate_up=Linear(kernels.pack_gated(up, up), None),
-        down=Linear(matrix(shape.hidden, shape.intermediate), None),
-    )
-    table, angles = matrix(shape.vocab, shape.hidden), torch.empty(1, shape.head_dim // 2)
-    rope, scale = Rope(angles, angles), shape.head_dim**-0.5
-    return Decoder(kernels, table, (layer,), norm(shape.hidden), table, rope, scale)
-
-
 @contextmanager
 def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
     """Turns launches into compilations, and collects each distinct kernel with its name."""
@@ -140,8 +63,12 @@ def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
 
     def compile_only(kernel: JITFunction, *args: Any, warmup: bool, **options: Any) -> None:
         name = kernel.__name__.removesuffix("_kernel")
+        if options.get("TAIL"):
+            name = f"latent {name}"
         if "RUN_ROWS" in options:
             name = f"{'prefill' if options['RUN_ROWS'] == PREFILL_RUN_ROWS else 'decode'} {name}"
+        if "ELEMENT" in options:
+            name = f"{'prefill' if options['ROWS'] > 16 else 'decode'} {name}"
         compiled[launch(kernel, *args, warmup=True, **options)] = name
 
     # Triton keeps its compiled kernels by device, so each target poses as a device of its own.
@@ -156,7 +83,8 @@ def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
 
 def measure(shape: Shape, target: int) -> list[Usage]:
     with compiling_for(target) as compiled:
-        run_step(shape)
+        run_step(shape, rows=8192, sequences=128)
+        run_step(shape, rows=8, sequences=8)
     return [usage(name, kernel) for kernel, name in compiled.items()]
 
 
@@ -183,40 +111,49 @@ def usage(name: str, kernel: CompiledKernel) -> Usage:
 
 
 def faults(usages: list[Usage], target: int) -> Iterator[str]:
-    for function in sorted(launched_functions() - {used.function for used in usages}):
-        yield f"{function} is missing from the report"
     for used in usages:
         if used.spilled_bytes:
             yield f"{used.kernel} spills {used.spilled_bytes} bytes"
         if used.shared_bytes > SHARED_BYTES:
             yield f"{used.kernel} needs {used.shared_bytes} bytes of shared memory"
-        if not used.wide_loads:
+        if not used.wide_loads and used.function not in _INDEXES:
             yield f"{used.kernel} has no 16-byte loads"
-        if wanted := TENSOR_CORES[target].get(used.kernel):
+        if used.function in _MULTIPLIES:
+            narrow = "latent" in used.kernel or used.kernel == "decode attention"
+            wanted = "mma.sync" if narrow else WIDE_TENSOR_CORES[target]
             if used.tensor_cores != wanted:
                 yield f"{used.kernel} lacks {wanted} instructions"
             if used.copies_in_flight < 2:
-                yield f"{used.kernel} does not load a tile's keys and values ahead"
+                yield f"{used.kernel} does not load its tiles ahead"
 
 
-def launched_functions() -> set[str]:
-    """Every Triton function of the back end but the helpers, whose names are private."""
+def missing(usages: Iterable[Usage]) -> list[str]:
+    compiled = {used.function for used in usages}
+    return sorted(
+        f"{module}.{name}" for module, name in launched_functions() if name not in compiled
+    )
+
+
+def launched_functions() -> set[tuple[str, str]]:
+    """Every Triton function of the back end but the helpers."""
     modules = pkgutil.walk_packages(back_end.__path__, f"{back_end.__name__}.")
     return {
-        name
+        (module.__name__, name)
         for module in (back_end, *(importlib.import_module(found.name) for found in modules))
         for name, value in vars(module).items()
-        if isinstance(value, JITFunction) and not name.startswith("_")
+        if isinstance(value, JITFunction) and name.endswith("_kernel")
     }
 
 
 def table(report: dict[tuple[Shape, int], list[Usage]]) -> Iterator[str]:
-    """Attention has a line for each shape. Any other kernel has one, with its worst figures."""
+    """A kernel that uses the tensor cores has a line for each shape, and any other has one.
+
+    A line has the worst figures of its variants."""
     lines: dict[tuple[str, str], dict[int, list[Usage]]] = {}
     for (shape, target), usages in report.items():
         for used in usages:
             label = (used.kernel, shape.name if used.tensor_cores else "all")
-            lines.setdefault(label, {each: [] for each in TARGETS})[target].append(used)
+            lines.setdefault(label, {}).setdefault(target, []).append(used)
     yield "| Kernel | Shape | Registers | Spilled bytes | Shared KiB | Tensor cores |"
     yield "|---|---|---|---|---|---|"
     for label in sorted(lines, key=lambda label: (label[1] == "all", label[0])):
@@ -234,8 +171,15 @@ def table(report: dict[tuple[Shape, int], list[Usage]]) -> Iterator[str]:
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    report = {(shape, target): measure(shape, target) for shape in SHAPES for target in TARGETS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", help="the start of a name; by default, all of them")
+    parser.add_argument("--target", type=int, choices=TARGETS, help="by default, both")
+    options = parser.parse_args()
+    names = [name for name in SHAPES if name.startswith(tuple(options.shapes) or "")]
+    if not names:
+        parser.error(f"the shapes are: {'; '.join(SHAPES)}")
+    targets = [options.target] if options.target else TARGETS
+    report = {(SHAPES[n], target): measure(SHAPES[n], target) for n in names for target in targets}
     print(f"Triton {triton.__version__}. Where they differ, figures are sm_90 / sm_100.\n")
     print(*table(report), sep="\n")
     found = [
@@ -243,6 +187,9 @@ def main() -> int:
         for (shape, target), usages in report.items()
         for fault in faults(usages, target)
     ]
+    if not options.shapes:
+        used = (each for usages in report.values() for each in usages)
+        found += [f"no shape launches {function}" for function in missing(used)]
     print(*found, sep="\n", file=sys.stderr)
     return 1 if found else 0
 

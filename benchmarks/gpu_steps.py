@@ -6,24 +6,31 @@ against that of the same step on the GPU alone, between two events, queued behin
 
 import argparse
 import asyncio
-import json
 import os
 import statistics
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.checkpoint.meta import MetaWeights
+from disagg_worker.checkpoint.quantization import Quantization
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
+from disagg_worker.models.loader import Loader
+from disagg_worker.models.registry import describe
+from disagg_worker.ranks.peers import Alone
+from disagg_worker.runtime.blueprint import Blueprint, Checkpoint
 from disagg_worker.runtime.memory import memory_bytes_of
+from disagg_worker.runtime.passes import Program
+from disagg_worker.runtime.programs import Programs
 from disagg_worker.runtime.sizing import estimate
-from disagg_worker.service.steps import device_steps
-from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt
+from disagg_worker.service.steps import run_steps
+from disagg_worker.speculation.setup import programs_of
+from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt, run
 
 TARGET = 0.05
 FIELDS = (
@@ -38,39 +45,39 @@ LLAMA_8B = (128256, 4096, 14336, 32, 32, 8)
 TOY = (259, 32, 32, 1, 2, 1)
 
 
-class RandomWeights:
-    def __init__(self, shapes, device):
-        self._shapes, self._device = shapes, device
-
-    def __contains__(self, name):
-        return name in self._shapes
-
-    def read(self, name, dtype):
-        shape = self._shapes[name]
-        if len(shape) == 1:
-            return torch.ones(shape, dtype=dtype)
-        return torch.randn(shape, dtype=dtype, device=self._device) / shape[1] ** 0.5
-
-    def digest(self):
-        return "random"
+class RandomWeights(MetaWeights):
+    def tensor(self, name, shape, dtype, **cut):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        values = torch.empty_like(super().tensor(name, shape, dtype, **cut), device=device)
+        return values.fill_(1) if len(shape) == 1 else values.normal_(std=shape[1] ** -0.5)
 
 
 def load(settings, sizes):
     from disagg_worker.runtime.device_loading import load_on_device
 
-    config = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "config.json")
-        path.write_text(json.dumps(config | dict(zip(FIELDS, sizes, strict=True))))
-        resize = partial(estimate, settings, path, memory_bytes_of(settings.device))
-        sizing = resize(0)
-        weights = RandomWeights(sizing.architecture.tensor_shapes(), settings.device)
-        return load_on_device(settings, sizing, weights, resize, lambda line: None)
+    values = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
+    config = Config(Path("config.json"), values | dict(zip(FIELDS, sizes, strict=True)))
+    blueprint = Blueprint(describe(config), None, (Checkpoint(config, Quantization()),))
+    sizing = estimate(settings, blueprint, memory_bytes_of(settings.device), 0)
+
+    def build(kernels):
+        weights, shard = RandomWeights(Quantization()), settings.shard
+        built = blueprint.build([Loader(weights, kernels, sizing.dtype, shard, sizing.max_seq_len)])
+        return Programs(
+            kernels=kernels,
+            shard=shard,
+            collectives=Alone().collectives,
+            functions=programs_of(*built, kernels, settings.max_batch_tokens),
+            fingerprint="random",
+        )
+
+    # The pool's size is set, so the peak has no bearing on it.
+    return load_on_device(settings, sizing, build, lambda peak_bytes: sizing, lambda line: None)
 
 
 async def engine_step(runner, limits, batch, context, count):
     """The mean time from one full decode step to the next, and the middle one's chunks."""
-    run_step, starts = device_steps(runner, ThreadPoolExecutor(1)), []
+    run_step, starts = run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout), []
 
     def timed(chunks, on_layers):
         if len(chunks) == batch and all(len(chunk.tokens) == 1 for chunk in chunks):
@@ -90,17 +97,17 @@ async def engine_step(runner, limits, batch, context, count):
 def device_step_s(runner, chunks):
     if runner.device == "cpu":
         start_s = time.perf_counter()
-        runner.run(chunks)
+        run(runner, chunks)
         return time.perf_counter() - start_s
     times_s = []
     for _ in range(15):
         results, events = [], [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         for event in events:
-            results.append(runner.launch(chunks))
+            results.append(runner.launch(Program.TARGET, chunks))
             with runner.model.stream.current():
                 event.record()
         for result in results:
-            result()
+            result.tokens()
         events[1].synchronize()
         times_s.append(events[0].elapsed_time(events[1]) / 1e3)
     return statistics.median(times_s)

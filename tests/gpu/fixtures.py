@@ -4,6 +4,9 @@ import pytest
 
 from tests.gpu.harness import DEVICE, GREEDY, SEEDED, continuation, prompt, reference_for
 from tests.support.models import tiny_model
+from tests.triton.interpreter import hasten
+
+hasten()
 
 
 @pytest.fixture(scope="session")
@@ -31,17 +34,11 @@ def expected(reference, jobs):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def probes():
-    """What the loader asked to have checked. The interpreter is slow, so there it is not run."""
-    from disagg_worker.kernels.triton import self_check
-
-    real, asked = self_check.check, []
-
-    def check(kernels, probe):
-        if DEVICE == "cuda" and probe not in asked:
-            real(kernels, probe)
-        asked.append(probe)
+def check_kernels():
+    """Loads skip the self-check, which has tests of its own and would take most of the time."""
+    from disagg_worker.runtime import device_loading
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(self_check, "check", check)
-        yield asked
+        real = device_loading.check_kernels
+        patch.setattr(device_loading, "check_kernels", lambda *_: None)
+        yield real

@@ -6,18 +6,39 @@ import os
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 from disagg_api import rpc
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.core.request import Finish, Generation, Peer, Request
+from disagg_worker.core.topology import Shard
+from disagg_worker.handoff.ports import LocalPort
+from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
+from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.service.steps import put_to_work
-from disagg_worker.service.worker import Identity, Worker
+from disagg_worker.service.steps import run_steps
+from disagg_worker.service.worker import Identity, LoadedModel, Worker
 from disagg_worker.transport import open_transport
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What a worker reads of the spec's `Speculation`."""
+
+    method: str = "none"
+    most_drafts: int = 0
+    model: str | None = None
+    revision = None
+    acceptance = "exact"
+    relaxed = SimpleNamespace(begin_thinking_token=None, end_thinking_token=None)
+    draft_tokens = property(lambda self: self.most_drafts)
+    has_caches = property(lambda self: self.method != "none")
+    looks_ahead = property(lambda self: self.method in ("mtp", "eagle3"))
+
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 GREEDY = Sampling()
@@ -37,16 +58,26 @@ SETTINGS = RuntimeSettings(
     kv_memory_fraction=0.85,
     kv_max_tokens=1024,
     graph_sizes=(2, 4),
+    speculation=Drafting(),
+    shard=Shard(),
     neighbours=1,
 )
 
 
-def runner_for(model, **changes):
-    return load(replace(SETTINGS, model=str(model), **changes), lambda line: None)
+def runner_for(model, peers=None, **changes):
+    return load(replace(SETTINGS, model=str(model), **changes), lambda line: None, peers or Alone())
 
 
 def reference_for(model, **changes):
     return runner_for(model, device="cpu", kernels="reference", **changes)
+
+
+def run(runner, chunks):
+    return runner.launch(Program.TARGET, chunks).tokens()
+
+
+def tables(runner, blocks):
+    return [blocks] * len(runner.layout.groups)
 
 
 def prompt(length, seed=0):
@@ -58,13 +89,15 @@ def continuation(runner, tokens, count, sampling=GREEDY, banned=()):
     tokens = list(tokens)
     table = range(blocks_for(len(tokens) + count, runner.layout.block_tokens))
     for _ in range(count):
-        tokens += runner.run([Chunk(tokens, 0, table, sampling, banned)])
+        tokens += run(runner, [Chunk(tokens, 0, tables(runner, table), sampling, banned)])
     return tokens[-count:]
 
 
 def limits_for(runner, settings=SETTINGS, **changes):
     return Limits(
-        block_count=runner.block_count,
+        block_counts=tuple(runner.block_counts),
+        retentions=runner.layout.groups,
+        max_outputs=runner.max_outputs,
         block_tokens=runner.layout.block_tokens,
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,
@@ -77,6 +110,9 @@ def limits_for(runner, settings=SETTINGS, **changes):
 @contextlib.asynccontextmanager
 async def serving(role, runner, *, overlap, transport="tcp"):
     """A real worker, with its gRPC server, on this event loop."""
+    # It brings in Triton, whose mode the runner has set by now.
+    from disagg_worker.handoff.device_memory import DeviceMemory
+
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     crashes = []
@@ -85,11 +121,22 @@ async def serving(role, runner, *, overlap, transport="tcp"):
     server = rpc.create_server(worker, "secret", "127.0.0.1", port)
     await server.start()
     links = await open_transport(transport, "127.0.0.1", DEVICE)
-    limits = limits_for(runner, overlap=overlap)
+    device, kernels = runner.model.device, runner.model.kernels
+    memory = DeviceMemory(device, kernels, runner.pool_bytes, direct=transport == "ucx")
+    model = LoadedModel(
+        run_step=run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout),
+        limits=limits_for(runner, overlap=overlap),
+        layout=runner.layout,
+        ports=[LocalPort(memory, links)],
+        transport=transport,
+        fingerprint=runner.fingerprint,
+        device=runner.device,
+        kernels=runner.kernels_name,
+    )
     try:
-        await worker.start(put_to_work(runner, ThreadPoolExecutor(1), limits, transport), links)
+        await worker.start(model)
         yield worker
-        # A step that is still in flight would keep one of the runner's slots.
+        # A step that is still in flight would write to the pool during the next test.
         while worker.site.engine.in_step:
             await asyncio.sleep(0.01)
     finally:
@@ -112,7 +159,7 @@ async def generate(submit, tokens, count, **wanted):
 def handed_off(prefill_runner, decode_runner, jobs, *, overlap, transport="tcp"):
     """Runs (prompt, count, sampling) jobs at once, each through a hand-off."""
 
-    async def run():
+    async def both():
         async with (
             serving("prefill", prefill_runner, overlap=overlap, transport=transport) as prefill,
             serving("decode", decode_runner, overlap=overlap, transport=transport) as decode,
@@ -127,4 +174,4 @@ def handed_off(prefill_runner, decode_runner, jobs, *, overlap, transport="tcp")
             assert decode.site.totals.handoffs == len(jobs)
             return answers
 
-    return asyncio.run(run())
+    return asyncio.run(both())

@@ -70,6 +70,7 @@ class LateStream:
         self.trace = []
         self._launched = 0
         self._graph = None
+        self._running = threading.Lock()
 
     @contextlib.contextmanager
     def current(self):
@@ -117,17 +118,34 @@ class LateStream:
     def _run_until(self, count):
         if getattr(_thread, "stream", None):
             raise HostSynchronizationError("a wait for an event, among launches")
-        with _interpreter:
+        with self._running:
             while self.done < count:
                 self.done += 1
                 self.waiting.popleft()()
+
+
+class LateCollectives:
+    """As NCCL's, each is one more launch on the current stream, and a graph can hold it."""
+
+    def __init__(self, collectives):
+        self._collectives = collectives
+
+    def __getattr__(self, name):
+        def launch(*args):
+            work = partial(getattr(self._collectives, name), *args)
+            _thread.stream.launch(f"collective {name}", args, work)
+
+        return launch
 
 
 def defer_triton_launches(patch):
     real = InterpretedFunction.run
 
     def run(kernel, *args, **kwargs):
-        work = partial(real, kernel, *args, **kwargs)
+        def work():
+            with _interpreter:
+                real(kernel, *args, **kwargs)
+
         if stream := getattr(_thread, "stream", None):
             stream.launch(kernel.fn.__name__, (args, kwargs), work)
         else:

@@ -14,6 +14,7 @@ DRIVER = """
 static void *const CONTEXT = (void *)0x7f0000001234;
 extern "C" {
 int cuInit(unsigned flags) { return getenv("NO_DEVICE") ? 100 : flags; }
+int cuDeviceGetCount(int *count) { *count = 8; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = 7; return ordinal; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 80UL << 30; return device != 7; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = CONTEXT; return device != 7; }
@@ -35,6 +36,7 @@ def _driver(tmp_path_factory):
 
 def test_sizes_and_pointers_keep_all_their_bits():
     assert cuda_driver.total_memory_bytes() == 80 << 30
+    assert cuda_driver.gpu_count() == 8
     cuda_driver.enter_context()
 
 

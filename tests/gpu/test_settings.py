@@ -1,4 +1,4 @@
-"""The GPU's settings and sizing, sliding windows, and errors that need no GPU to show."""
+"""The GPU's settings and sizing, and errors that need no GPU to show."""
 
 import importlib.util
 import json
@@ -6,28 +6,19 @@ import os
 import socket
 import subprocess
 
-import numpy as np
 import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
+from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
-from tests.model.harness import (
-    edit_config,
-    logits_at,
-    random_tokens,
-    runner_for,
-    transformers_logits,
-    transformers_model,
-)
+from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
-from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.models import tiny_model
 
 CARD_BYTES = 80 << 30
-TOKENS, ENDS = random_tokens(40, SMALL_VOCABULARY), [5, 8, 9, 30, 39, 40]
 SLIDING = {"use_sliding_window": True, "sliding_window": 8}
-MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
 
 
 @pytest.fixture
@@ -37,8 +28,11 @@ def model(tmp_path):
 
 def settings_with(role="decode", **engine):
     spec = Spec.model_validate({"model": {"name": "m"}, "engine": engine})
-    assert spec.beyond_this_release() == []
     return RuntimeSettings.from_spec(spec, role)
+
+
+def sized(settings, model, *memory):
+    return estimate(settings, Blueprint.read(settings.speculation, model), *memory)
 
 
 @pytest.mark.parametrize(
@@ -58,26 +52,28 @@ def test_a_cuda_worker_gets_triton_and_its_graph_sizes(role, engine, sizes):
 
 def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     wide, narrow = (
-        estimate(settings_with(device="cuda", kvCache={"dtype": dtype}), model, CARD_BYTES, 9 << 30)
+        sized(settings_with(device="cuda", kvCache={"dtype": dtype}), model, CARD_BYTES, 9 << 30)
         for dtype in ("auto", "fp8")
     )
-    allowed = 0.85 * (CARD_BYTES - (9 << 30) - CUDA_CONTEXT_BYTES - STAGING_BYTES)
-    assert 0 <= allowed - wide.pool_bytes < wide.layout.block_bytes
-    assert narrow.block_count // 2 == wide.block_count
-    assert narrow.fingerprint("weights") != wide.fingerprint("weights")
+    allowed = 0.85 * (
+        CARD_BYTES - (9 << 30) - CUDA_CONTEXT_BYTES - STAGING_BYTES - wide.weight_bytes
+    )
+    assert 0 <= allowed - wide.pool_bytes < wide.layout.ranks[0].block_bytes[0]
+    assert narrow.block_counts[0] // 2 == wide.block_counts[0]
+    assert narrow.fingerprint([0]) != wide.fingerprint([0])
 
 
 def test_a_checkpoint_that_a_gpu_would_run_in_float32_is_pointed_out(model):
     settings = settings_with(device="cuda")
-    assert estimate(settings, model, CARD_BYTES).notes == ()
-    (note,) = estimate(settings, edit_config(model, dtype="float16"), CARD_BYTES).notes
+    assert sized(settings, model, CARD_BYTES).notes == ()
+    (note,) = sized(settings, edit_config(model, dtype="float16"), CARD_BYTES).notes
     assert note.startswith("model.dtype is float32")
 
 
 def test_the_interpreter_computes_in_float32_and_refuses_bfloat16(model):
-    assert estimate(settings_with(kernels="triton"), model, CARD_BYTES).dtype == "float32"
+    assert sized(settings_with(kernels="triton"), model, CARD_BYTES).dtype == "float32"
     with pytest.raises(ConfigError, match=r"engine\.kvCache\.dtype: .* set it to float32"):
-        estimate(settings_with(kernels="triton", kvCache={"dtype": "bfloat16"}), model, CARD_BYTES)
+        sized(settings_with(kernels="triton", kvCache={"dtype": "bfloat16"}), model, CARD_BYTES)
 
 
 def test_without_triton_the_error_names_it(model, monkeypatch):
@@ -106,30 +102,6 @@ def test_a_cuda_worker_with_no_gpu_exits_with_the_fix(model, tmp_path, transport
 def free_ports():
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         return [f"--port={a.getsockname()[1]}", f"--http-port={b.getsockname()[1]}"]
-
-
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [
-        ("qwen2", SLIDING | {"max_window_layers": 1}),
-        ("qwen2", SLIDING | {"max_window_layers": 0}),
-        ("qwen3", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
-        ("llama", MISTRAL | {"sliding_window": 8}),
-        ("llama", MISTRAL | {"sliding_window": None}),
-    ],
-)
-def test_sliding_windows_give_the_logits_of_transformers(tmp_path, family, config):
-    folder = edit_config(tiny_model(tmp_path, family, small_vocabulary=True), **config)
-    expected = transformers_logits(transformers_model(folder), TOKENS, ENDS)
-    found = logits_at(runner_for(folder, kernels="reference"), TOKENS, ENDS)
-    np.testing.assert_allclose(found, expected, atol=3e-4, rtol=0)
-
-
-def test_the_cpu_kernels_take_a_window_only_if_it_hides_nothing(model):
-    edit_config(model, sliding_window=64, **MISTRAL)
-    with pytest.raises(ConfigError, match=r"no sliding-window attention; set engine\.maxSeqLen"):
-        runner_for(model, kernels="cpu")
-    assert runner_for(model, kernels="cpu", max_seq_len=64).max_seq_len == 64
 
 
 @pytest.mark.parametrize("kinds", ["ab", ["sliding_attention"], ["full_attention", {}]])

@@ -18,22 +18,28 @@ def shuffled_chunks(lengths, block_tokens):
     counts = [blocks_for(cached + new, block_tokens) for cached, new in lengths]
     free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
     chunks = [
-        Chunk([0] * new, cached, [free.pop() for _ in range(count)], Sampling())
+        Chunk([0] * new, cached, [[free.pop() for _ in range(count)]], Sampling())
         for (cached, new), count in zip(lengths, counts, strict=True)
     ]
     return chunks, sum(counts) + 1
 
 
-def nan_pool(blocks, kv_heads, block_tokens, head_dim, dtype):
+def nan_pool(blocks, kv_heads, block_tokens, head_dim, dtype, parts=2):
     """Two layers, so that a layer's blocks do not touch."""
-    return torch.full((blocks, 2, 2, kv_heads, block_tokens, head_dim), torch.nan).to(dtype)
+    return torch.full((blocks, 2, parts, kv_heads, block_tokens, head_dim), torch.nan).to(dtype)
 
 
-def padded_batch(kernels, chunks, **capacity):
-    """With three rows and one sequence of padding."""
-    fitted = kernels.fitted(chunks)
-    padded = replace(fitted, rows=fitted.rows + 3, sequences=fitted.sequences + 1)
-    return kernels.upload(replace(padded, **capacity), chunks)
+def padded_batch(kernels, chunks, *, owner=0, carriable=(), **capacity):
+    """With three rows, one sequence and one output of padding."""
+    fitted = kernels.fitted(chunks, owner=owner)
+    padded = replace(
+        fitted,
+        rows=fitted.rows + 3,
+        own_rows=fitted.own_rows + 3,
+        sequences=fitted.sequences + 1,
+        outputs=fitted.outputs + 1,
+    )
+    return kernels.upload(replace(padded, **capacity), chunks, owner=owner, carriable=carriable)
 
 
 def assert_rows_match(actual, expected):

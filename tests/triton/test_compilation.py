@@ -1,4 +1,7 @@
-"""Every kernel compiles for H100 and B200, once, and to code that can be fast."""
+"""Kernels compile for H100 and B200, once, and to code that can be fast.
+
+Compiling is slow, so this is a sample. `make gpu-compile` has every shape for both cards.
+"""
 
 from dataclasses import replace
 
@@ -7,40 +10,52 @@ import triton
 import triton.language as tl
 from torch import empty
 
-from benchmarks.gpu_compile import (
-    SHAPES,
-    TARGETS,
-    compiling_for,
-    faults,
-    measure,
-    run_step,
-    table,
-    usage,
-)
+from benchmarks.gpu_compile import compiling_for, faults, measure, missing, table, usage
+from benchmarks.gpu_shapes import SHAPES, run_step
 
-SMALL = SHAPES[-1]
-
-
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.name)
-def test_no_kernel_spills_and_attention_is_pipelined_on_tensor_cores(shape, target):
-    assert list(faults(measure(shape, target), target)) == []
+DENSE = SHAPES["Llama 3 8B"]
+SPARSE = SHAPES["DeepSeek-V3 NVFP4, TP 4, FP8 cache, 3 drafts"]
+SAMPLE = [
+    (DENSE, 90),
+    (DENSE, 100),
+    (SHAPES["Llama 3 8B, FP8 cache"], 90),
+    (SHAPES["DeepSeek-R1, TP 8"], 90),
+    (SPARSE, 100),
+]
 
 
-def test_no_other_batch_compiles_anything_new():
+@pytest.fixture(scope="module")
+def report():
+    return {case: measure(*case) for case in SAMPLE}
+
+
+@pytest.mark.parametrize("case", SAMPLE, ids=lambda case: f"{case[0].name} on sm_{case[1]}")
+def test_no_kernel_spills_and_multiplies_are_pipelined_on_tensor_cores(report, case):
+    assert list(faults(report[case], case[1])) == []
+
+
+def test_the_sample_lacks_only_the_kernels_of_deepseek_v4(report):
+    left_out = missing(used for usages in report.values() for used in usages)
+    assert left_out
+    assert all("compressed" in function for function in left_out)
+
+
+@pytest.mark.parametrize("shape", [DENSE, SPARSE], ids=lambda shape: shape.name)
+def test_after_the_largest_and_the_smallest_batch_no_other_compiles_anything(shape):
     """Triton would, for an integer that is 1 or a multiple of 16, or for a misaligned pointer."""
-    with compiling_for(90) as compiled:
-        run_step(SMALL)
+    with compiling_for(100) as compiled:
+        run_step(shape, 8192, 128)
+        run_step(shape, 1, 1)
         first = set(compiled)
-        for rows, sequences in ((1, 1), (3, 3), (16, 16), (17, 1), (129, 7), (2**20, 4096)):
-            run_step(SMALL, rows, sequences)
+        for rows, sequences in ((3, 3), (16, 16), (17, 1), (129, 7), (2**16, 4096)):
+            run_step(shape, rows, sequences)
     assert set(compiled) == first
 
 
-def test_the_report_has_a_line_for_each_kernel():
-    report = {(SMALL, target): measure(SMALL, target) for target in TARGETS}
+def test_the_report_has_a_line_for_each_kernel(report):
     lines = list(table(report))[2:]
-    assert {line.split(" | ")[0][2:] for line in lines} == {u.kernel for u in report[SMALL, 90]}
+    kernels = {used.kernel for usages in report.values() for used in usages}
+    assert {line.split(" | ")[0][2:] for line in lines} == kernels
     assert any(line.endswith("| wgmma / tcgen05.mma |") for line in lines)
 
 
@@ -55,7 +70,8 @@ def clumsy_kernel(x):
 def test_a_clumsy_kernel_is_found_out():
     with compiling_for(90) as compiled:
         clumsy_kernel[(1,)](empty(1, device="meta"), num_warps=1, maxnreg=32)
-    clumsy = replace(usage("prefill attention", *compiled), shared_bytes=228 * 1024)
+    measured = usage("prefill attention", *compiled)
+    clumsy = replace(measured, function="attention_kernel", shared_bytes=228 * 1024)
     found = "\n".join(faults([clumsy], 90))
-    for fault in ("draw_kernel is missing", "spills", "shared", "16-byte", "wgmma", "ahead"):
+    for fault in ("spills", "shared", "16-byte", "wgmma", "ahead"):
         assert fault in found

@@ -8,25 +8,38 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels import select_kernels
-from disagg_worker.kernels.interface import Batch, KvScales
+from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.kernels.interface import Cache, ExpertWeights
 from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.self_check import Probe
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.kernels.triton.batch import BatchWriter, Capacity, DeviceBatch
-from disagg_worker.kernels.triton.self_check import lengthened
+from disagg_worker.kernels.triton.self_check import errors
+from disagg_worker.kernels.triton.trials import Trials
+from disagg_worker.kernels.triton.variants import Form, Heads, Variants
+from disagg_worker.runtime.device_shapes import Shapes
+from disagg_worker.runtime.passes import Program
 from tests.support.paged import FP8
 
 HOST = TritonKernels(torch.device("cpu"))
 ROOMY = Capacity(
-    rows=600, sequences=9, list_entries=20, decode_rows=1, decode_shares=49, prefill_shares=8
+    rows=600,
+    own_rows=600,
+    outputs=20,
+    sequences=9,
+    groups=1,
+    list_entries=20,
+    decode_rows=1,
+    decode_shares=49,
+    prefill_shares=8,
 )
+NVFP4 = Form("e2m1", 16, FP8)
 
 
 def random_step(rng):
     chunks = [
-        Chunk([0] * rng.choice([1, 1, 2, 5, 127, 128, 129, 400]), int(2 ** rng.uniform(0, 17)), [0])
+        Chunk(
+            [0] * rng.choice([1, 1, 2, 5, 127, 128, 129, 400]), int(2 ** rng.uniform(0, 17)), [[0]]
+        )
         for _ in range(rng.randint(1, 9))
     ]
     shares = {"decode_shares": rng.randint(2, 60), "prefill_shares": rng.randint(2, 9)}
@@ -42,10 +55,10 @@ def test_every_row_is_in_one_run_and_split_pieces_fit_their_scratch_space():
             (capacity.decode, batch.decode_pieces.tolist(), batch.decode_merges.tolist()),
             (capacity.prefill, batch.prefill_pieces.tolist(), batch.prefill_merges.tolist()),
         ):
-            for index, (first_row, rows, table, piece, count) in enumerate(pieces):
+            for index, (first_row, rows, piece, count) in enumerate(pieces):
                 if rows and piece == 0:
                     covered.update(range(first_row, first_row + rows))
-                    run = [[first_row, rows, table, i, count] for i in range(count)]
+                    run = [[first_row, rows, i, count] for i in range(count)]
                     assert pieces[index : index + count] == run
                     assert (index in merges) == (count > 1)
                     assert count == 1 or index + count <= division.split_pieces
@@ -53,15 +66,15 @@ def test_every_row_is_in_one_run_and_split_pieces_fit_their_scratch_space():
 
 
 def test_a_long_request_among_short_ones_takes_nearly_all_the_pieces():
-    chunks = [Chunk([0], 100, [0])] * 8 + [Chunk([0], 100_000, [0])]
+    chunks = [Chunk([0], 100, [[0]])] * 8 + [Chunk([0], 100_000, [[0]])]
     pieces = HOST.upload(ROOMY, chunks).decode_pieces
     assert Counter(pieces[:, 0].tolist())[8] == ROOMY.decode_shares
 
 
 def test_a_step_leaves_nothing_of_the_last_in_the_bytes_that_are_copied():
     used, fresh = (torch.zeros(ROOMY.buffer_bytes, dtype=torch.uint8) for _ in range(2))
-    writer, small = BatchWriter(ROOMY, used), [Chunk([4], 2, [7])]
-    writer.write([Chunk([1] * 300, 9000, [1, 2], banned_tokens=[3]), Chunk([2], 9000, [5])])
+    writer, small = BatchWriter(ROOMY, used), [Chunk([4], 2, [[7]])]
+    writer.write([Chunk([1] * 300, 9000, [[1, 2]], banned_tokens=[3]), Chunk([2], 9000, [[5]])])
     size = writer.write(small)
     assert size == BatchWriter(ROOMY, fresh).write(small) == ROOMY.buffer_bytes - 19 * 4
     assert torch.equal(used[:size], fresh[:size])
@@ -70,10 +83,12 @@ def test_a_step_leaves_nothing_of_the_last_in_the_bytes_that_are_copied():
 @pytest.mark.parametrize(
     ("chunks", "capacity", "problem"),
     [
-        ([Chunk([0], 0, [0])] * 10, ROOMY, "10 sequences"),
-        ([Chunk([0] * 601, 0, [0])], ROOMY, "601 rows"),
-        ([Chunk([0, 0], 0, [0])], replace(ROOMY, prefill_shares=0), "2 rows in one sequence"),
-        ([Chunk([0], 0, [0], banned_tokens=range(20))], ROOMY, "21 block table entries"),
+        ([Chunk([0], 0, [[0]])] * 10, ROOMY, "10 sequences"),
+        ([Chunk([0] * 601, 0, [[0]])], ROOMY, "601 rows"),
+        ([Chunk([0] * 21, 0, [[0]], scored=True)], ROOMY, "21 outputs"),
+        ([Chunk([0] * 3, 0, [[0]])], replace(ROOMY, own_rows=2), "3 rows of this rank's own"),
+        ([Chunk([0, 0], 0, [[0]])], replace(ROOMY, prefill_shares=0), "2 rows in one sequence"),
+        ([Chunk([0], 0, [[0]], banned_tokens=range(20))], ROOMY, "21 block table entries"),
     ],
 )
 def test_a_step_that_does_not_fit_is_refused(chunks, capacity, problem):
@@ -99,7 +114,52 @@ def test_buffers_that_are_too_small_are_refused():
 def test_a_cache_that_the_kernels_cannot_serve_is_refused(dtype, head_dim, problem):
     cache, batch = torch.empty(1, 2, 1, 16, head_dim, dtype=dtype), HOST.upload(ROOMY, [])
     with pytest.raises(ConfigError, match=problem):
-        HOST.attention(torch.empty(ROOMY.rows, head_dim), cache, batch, scale=1.0)
+        HOST.attention(torch.empty(ROOMY.rows, head_dim), Cache(cache), batch, scale=1.0)
+
+
+def test_a_latent_that_is_too_wide_is_refused():
+    cache, batch = Cache(torch.empty(1, 1, 1, 16, 1088)), HOST.upload(ROOMY, [])
+    with pytest.raises(ConfigError, match="kv_lora_rank of at most 512"):
+        HOST.latent_attention(torch.empty(ROOMY.rows, 1088), cache, batch, scale=1.0, latent=1024)
+
+
+def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
+    old, weight = TritonKernels(torch.device("cpu")), Trials(HOST, torch.float32).weight
+    old.card = replace(old.card, has_fp8=False)
+    with pytest.raises(ConfigError, match=r"compute capability 8\.9"):
+        old.pack(weight(NVFP4, 4, 32))
+    assert old.pack(weight(Form("int4", 32, torch.bfloat16), 4, 32)).columns == 32
+
+
+def test_experts_stay_packed_and_must_be_alike():
+    weight = Trials(HOST, torch.float32).weight
+    packed = HOST.pack_experts(range(3), lambda _: ExpertWeights(*[weight(NVFP4, 32, 32)] * 3))
+    assert packed.gate_up.data.codes.nbytes == 3 * 2 * 32 * 32 // 2
+    forms = [NVFP4, Form()]
+    with pytest.raises(ValueError, match="one shape and format"):
+        HOST.pack_experts(range(2), lambda e: ExpertWeights(*[weight(forms[e], 32, 32)] * 3))
+
+
+def test_every_rank_picks_the_same_graph_and_sizes_and_can_write_its_batch():
+    rng, replayed = random.Random(0), Counter()
+    largest = replace(ROOMY, rows=54, own_rows=54, outputs=27, decode_rows=4)
+    ranks = [Shapes(largest, 2, (2, 8), owner) for owner in range(3)]
+    for _ in range(300):
+        program, longest = rng.choice(list(Program)), rng.choice([1, 3, 4, 6])
+        chunks = []
+        for owner in sorted(rng.choices(range(3), k=rng.randint(1, 9))):
+            rows = rng.randint(1, longest)
+            drafts = rng.randrange(min(rows, 3)) if program is Program.TARGET else 0
+            chunks.append(Chunk([0] * rows, 9, [[0]], Sampling(), owner=owner, drafts=drafts))
+        (graph,) = {rank.graph_for(program, chunks) for rank in ranks}
+        assert graph is None or graph in ranks[0].graphs(program)
+        capacities = [graph or rank.exactly(chunks) for rank in ranks]
+        assert len({(each.rows, each.outputs) for each in capacities}) == 1
+        for owner, capacity in enumerate(capacities):
+            assert capacity.buffer_bytes <= largest.buffer_bytes
+            HOST.upload(capacity, chunks, owner=owner)
+        replayed[graph and graph.rows // graph.sequences] += 1
+    assert set(replayed) == {None, 1, 3, 4}
 
 
 def test_the_interpreter_is_not_trusted_with_bfloat16_weights():
@@ -111,27 +171,6 @@ def test_triton_without_a_gpu_says_what_to_do(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ConfigError, match="needs an NVIDIA GPU"):
         TritonKernels()
-
-
-def test_the_cpu_kernels_refuse_by_name_what_they_lack():
-    cpu = select_kernels("cpu", 1)
-    with pytest.raises(ConfigError, match="sliding-window"):
-        Probe(torch.float32, torch.float32, window=8).error(cpu)
-    with pytest.raises(ConfigError, match="FP8"):
-        Probe(torch.float32, FP8).error(cpu)
-    with pytest.raises(ConfigError, match="scales"):
-        cpu.attention(None, None, None, scale=1.0, scales=KvScales(2, 2))
-
-
-def test_the_reference_window_holds_that_many_tokens_and_its_scales_multiply():
-    """With equal keys, a row's result is the mean of the values that it sees."""
-    cache = torch.zeros(1, 2, 1, 8, 2)
-    cache[0, 1, 0] = torch.arange(8.0)[:, None]
-    batch, scales = Batch.from_chunks([Chunk([0] * 5, 1, [0])]), KvScales(value=2)
-    out = ReferenceKernels().attention(
-        torch.ones(5, 2), cache, batch, scale=1, window=3, scales=scales
-    )
-    assert out[:, 0].tolist() == [1, 2, 4, 6, 8]
 
 
 class Rounding:
@@ -148,8 +187,9 @@ class Rounding:
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8])
-@pytest.mark.parametrize("shape", [(6, 2, 44), (32, 8, 128), (64, 8, 128), (9, 3, 64), (8, 4, 256)])
-def test_honest_rounding_stays_well_inside_the_self_check(kv_dtype, shape):
-    sizes = dict(zip(("heads", "kv_heads", "head_dim"), shape, strict=True))
-    probe = lengthened(Probe(torch.bfloat16, kv_dtype, **sizes))
-    assert 0 < probe.error(Rounding()) < probe.tolerance / 2
+def test_honest_rounding_stays_well_inside_the_self_check(kv_dtype):
+    shapes = [(32, 8, 128, None), (9, 3, 64, None), (8, 4, 256, None), (16, 1, 576, 512)]
+    heads = {Heads(*sizes, 16, kv_dtype, latent) for *sizes, latent in shapes}
+    forms = {Form(), NVFP4, Form("e4m3")}
+    for name, error, limit in errors(Rounding(), torch.bfloat16, Variants(heads, forms, forms)):
+        assert 0 < error < limit / 2, name

@@ -1,4 +1,4 @@
-"""The two things asked of NVIDIA's driver without torch, which takes seconds to import.
+"""The few things asked of NVIDIA's driver without torch, which takes seconds to import.
 
 A worker uses the first GPU that CUDA_VISIBLE_DEVICES leaves it.
 """
@@ -9,6 +9,14 @@ import functools
 from disagg_api.errors import ConfigError
 
 LIBRARY = "libcuda.so.1"
+
+
+def gpu_count() -> int:
+    """It starts the driver, which then no longer looks at CUDA_VISIBLE_DEVICES."""
+    count = ctypes.c_int()
+    _call("cuInit", 0)
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    return count.value
 
 
 def total_memory_bytes() -> int:
@@ -48,5 +56,5 @@ def _call(function: str, *arguments: object) -> None:
 def _no_gpu(reason: str) -> ConfigError:
     return ConfigError(
         f"engine.device: cuda needs an NVIDIA GPU, and there is none to use ({reason}); "
-        "give the worker a GPU, or set it to cpu"
+        "give the worker a GPU, or set it to cpu (with several ranks, cuda is the default)"
     )

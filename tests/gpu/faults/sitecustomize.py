@@ -1,6 +1,7 @@
 """In a real worker, prints each region that it hands off, and breaks its device on command."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -16,9 +17,10 @@ if "worker" in sys.orig_argv:
     def prepare(**mode):
         """The self-check would take most of the tests' time. `gpu-check --toy` runs it."""
         real_prepare(**mode)
-        from disagg_worker.kernels.triton import self_check
+        from disagg_worker.runtime import device_loading
 
-        self_check.check = lambda kernels, probe: None
+        runpy.run_path(Path(__file__).parents[2] / "triton/interpreter.py")["hasten"]()
+        device_loading.check_kernels = lambda *_: None
 
     def plan(self, region, *blocks):
         print(region, flush=True)

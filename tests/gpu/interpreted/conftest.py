@@ -1,1 +1,13 @@
-from tests.gpu.fixtures import expected, jobs, model, probes, reference  # noqa: F401
+import pytest
+
+from disagg_worker.runtime import device_loading
+from tests.gpu.fixtures import check_kernels, expected, jobs, model, reference  # noqa: F401
+from tests.gpu.strict_device import StrictDevice, defer_triton_launches
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _strict():
+    with pytest.MonkeyPatch.context() as patch:
+        defer_triton_launches(patch)
+        patch.setattr(device_loading, "open_device", lambda name: StrictDevice())
+        yield

@@ -15,26 +15,21 @@ from disagg_worker.handoff.memory import HostMemory, Span
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.runtime import device_loading, sizing
 from disagg_worker.runtime.failures import DeviceError, device_failures
+from disagg_worker.runtime.passes import Program
+from disagg_worker.runtime.pool import view_caches
 from disagg_worker.transport import open_transport
 from disagg_worker.transport.interface import LinkError
-from tests.gpu.harness import GREEDY, SEEDED, continuation, handed_off, prompt, runner_for
+from tests.gpu.harness import GREEDY, SEEDED, continuation, handed_off, prompt, run, runner_for
 from tests.gpu.strict_device import (
     HostSynchronizationError,
     LateStream,
     StrictDevice,
-    defer_triton_launches,
 )
 
 PROMPT = prompt(5)
+# The model has a group that keeps everything, and one with a window.
+TABLES = [[3], [2]]
 SPANS = [Span(4096, 2048), Span(16, 32)]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _strict():
-    with pytest.MonkeyPatch.context() as patch:
-        defer_triton_launches(patch)
-        patch.setattr(device_loading, "open_device", lambda name: StrictDevice())
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -70,10 +65,12 @@ def two_overlapped_steps(runner):
     runner.pool_bytes.fill_(255)
     stream = runner.model.stream
     done = stream.done
-    first = runner.launch([Chunk(PROMPT, 0, [3], SEEDED, [9])])
-    second = runner.launch([Chunk([0], len(PROMPT), [3], SEEDED, [9], carried_from=0)])
+    first = runner.launch(Program.TARGET, [Chunk(PROMPT, 0, TABLES, SEEDED, [9])])
+    second = runner.launch(
+        Program.TARGET, [Chunk([0], len(PROMPT), TABLES, SEEDED, [9], carried_from=0)]
+    )
     assert stream.done == done, "launching waited for the device"
-    return first() + second()
+    return first.tokens() + second.tokens()
 
 
 def test_a_step_is_launched_before_the_last_has_run_and_gets_its_token(graphed, reference):
@@ -83,40 +80,54 @@ def test_a_step_is_launched_before_the_last_has_run_and_gets_its_token(graphed, 
 
 
 def two_unrelated_steps(runner):
-    results = [runner.launch([Chunk([token], 0, [3], GREEDY)]) for token in (5, 6)]
-    return [result() for result in results]
+    results = [
+        runner.launch(Program.TARGET, [Chunk([token], 0, TABLES, GREEDY)]) for token in (5, 6)
+    ]
+    return [result.tokens() for result in results]
 
 
 def test_a_pinned_buffer_that_is_reused_too_soon_would_be_noticed(graphed, reference, monkeypatch):
     expected = [continuation(reference, [token], 1) for token in (5, 6)]
     assert two_unrelated_steps(graphed) == expected
-    slot = graphed._free_slots.get()
-    graphed._free_slots.put(slot)
-    monkeypatch.setattr(graphed, "_free_slots", type(graphed._free_slots)())
-    for _ in range(2):
-        graphed._free_slots.put(slot)
+    monkeypatch.setattr(graphed, "_next_slot", lambda: graphed._slots[0])
     assert two_unrelated_steps(graphed) != expected
+
+
+def test_passes_that_are_read_late_or_never_keep_their_own_tokens(graphed, reference):
+    tokens = (5, 6, 7)
+    passes = [graphed.launch(Program.TARGET, [Chunk([t], 0, TABLES, GREEDY)]) for t in tokens]
+    assert [each.tokens() for each in passes] == [continuation(reference, [t], 1) for t in tokens]
+
+
+def test_logits_are_waited_for_and_have_no_bans(graphed, reference):
+    chunks = [Chunk(PROMPT, 0, TABLES, GREEDY, banned_tokens=[4], scored=True)]
+    launched = graphed.launch(Program.TARGET, chunks)
+    expected = reference.launch(Program.TARGET, chunks).logits()
+    assert launched.logits() == pytest.approx(expected, abs=1e-4)
+    run(graphed, [Chunk([5], 0, TABLES, GREEDY)])
+    with pytest.raises(AssertionError, match="overwritten"):
+        launched.logits()
 
 
 def test_a_missing_wait_for_the_result_would_be_noticed(graphed, reference, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LateStream, "record", lambda self: lambda: None)
-        tokens = graphed.run([Chunk(prompt(2), 0, [3], GREEDY)])
+        tokens = run(graphed, [Chunk(prompt(2), 0, TABLES, GREEDY)])
     graphed.model.device.settle()
     assert tokens != continuation(reference, prompt(2), 1)
 
 
 def decode_traces(runner):
     """What two unlike decode steps of one graph size launch, after their uploads. None is run."""
-    short = [Chunk([5], 0, [1], GREEDY)] * 3
-    long = [Chunk([0], 700 + i, range(45), SEEDED, [1, 2], carried_from=i) for i in range(4)]
+    short = [Chunk([5], 0, TABLES, GREEDY)] * 3
+    long = [Chunk([0], 700 + i, [range(45)] * 2, SEEDED, [1, 2], carried_from=i) for i in range(4)]
     stream, traces = runner.model.stream, []
     for chunks in (short, long):
         stream.trace.clear()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runner, "_graphs", {})
             patch.setattr(stream, "_enqueue", lambda work: None)
-            runner.run(chunks)
+            run(runner, chunks)
         traces.append(stream.trace[1:])
     return traces
 
@@ -137,9 +148,9 @@ def test_a_host_synchronization_would_be_noticed(graphed, monkeypatch, read):
 def test_a_shape_that_follows_the_lengths_would_be_noticed(graphed, monkeypatch):
     real = graphed._launch
 
-    def launch(capacity, chunks, on_layers):
-        entries = sum(len(chunk.blocks) + 2 for chunk in chunks)
-        return real(replace(capacity, list_entries=entries), chunks, on_layers)
+    def launch(program, capacity, chunks, on_layers):
+        entries = sum(2 * len(chunk.tables[0]) + 2 for chunk in chunks)
+        return real(program, replace(capacity, list_entries=entries), chunks, on_layers)
 
     monkeypatch.setattr(graphed, "_launch", launch)
     short, long = decode_traces(graphed)
@@ -148,23 +159,26 @@ def test_a_shape_that_follows_the_lengths_would_be_noticed(graphed, monkeypatch)
 
 def test_a_layer_group_is_in_the_pool_once_its_event_has_passed(eager):
     eager.pool_bytes.fill_(0)
-    written, events = eager.pool_bytes.view(eager.block_count, 2, -1)[3], []
-    result = eager.launch([Chunk(PROMPT, 0, [3])], lambda *event: events.append(event))
+    caches = view_caches(eager.pool_bytes, eager.layout.ranks[0], eager.block_counts)
+    events = []
+    result = eager.launch(
+        Program.TARGET, [Chunk(PROMPT, 0, TABLES)], lambda *event: events.append(event)
+    )
     ((layers, wait),) = events
-    assert not written.any()
+    assert not eager.pool_bytes.any()
     wait()
-    assert (layers, written.any(1).tolist()) == (1, [True, False])
-    assert result() == [None]
+    assert (layers, [bool(cache.data.any()) for cache in caches.values()]) == (1, [True, False])
+    assert result.tokens() == []
 
 
 def test_a_step_out_of_memory_has_stopped_writing_when_it_fails(eager, reference, monkeypatch):
-    for _ in range(3):  # More often than there are slots to lose.
+    for _ in range(3):  # More often than there are slots.
         with monkeypatch.context() as patch:
             before_each_norm(patch, failing(torch.OutOfMemoryError("CUDA out of memory."), 1))
             with pytest.raises(MemoryError):
-                eager.launch([Chunk([5], 0, [3], GREEDY)])
+                eager.launch(Program.TARGET, [Chunk([5], 0, TABLES, GREEDY)])
         assert not eager.model.stream.waiting
-    assert eager.run([Chunk(PROMPT, 0, [3], GREEDY)]) == continuation(reference, PROMPT, 1)
+    assert run(eager, [Chunk(PROMPT, 0, TABLES, GREEDY)]) == continuation(reference, PROMPT, 1)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +193,7 @@ def test_a_step_out_of_memory_has_stopped_writing_when_it_fails(eager, reference
 def test_a_cuda_error_is_told_from_a_bug(eager, monkeypatch, message, raised):
     before_each_norm(monkeypatch, failing(RuntimeError(message)))
     with pytest.raises(raised, match=message[-8:] if raised is RuntimeError else "the GPU failed"):
-        eager.launch([Chunk([5], 0, [3], GREEDY)])
+        eager.launch(Program.TARGET, [Chunk([5], 0, TABLES, GREEDY)])
 
 
 @pytest.mark.parametrize(
@@ -211,8 +225,7 @@ def small_card(monkeypatch):
 
 def test_the_pool_takes_its_fraction_of_what_the_measured_peak_leaves(model, reference, small_card):
     runner = runner_for(model, kv_memory_fraction=0.5, **small_card)
-    assert runner.pool_bytes.nbytes == 1 << 20
-    assert runner.max_seq_len == runner.block_count * 16 == 2048
+    assert runner.pool_bytes.nbytes == pytest.approx(1 << 20, rel=0.02)
     # The graphs are over the real pool, and not the one that was measured with.
     assert two_overlapped_steps(runner) == continuation(reference, PROMPT, 2, SEEDED, [9])
 

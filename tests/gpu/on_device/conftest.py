@@ -1,1 +1,1 @@
-from tests.gpu.fixtures import expected, jobs, model, probes, reference  # noqa: F401
+from tests.gpu.fixtures import check_kernels, expected, jobs, model, reference  # noqa: F401

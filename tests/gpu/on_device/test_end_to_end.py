@@ -9,7 +9,12 @@ import torch
 
 from disagg_worker.core.plan import Chunk
 from disagg_worker.core.request import Finish, Generation, Request
+from disagg_worker.kernels.triton import self_check
 from disagg_worker.kernels.triton.batch import BatchWriter
+from disagg_worker.kernels.triton.variants import Heads, Variants
+from disagg_worker.runtime import device_loading
+from disagg_worker.runtime.passes import Program
+from disagg_worker.runtime.pool import view_caches
 from tests.gpu.harness import (
     DEVICE,
     GREEDY,
@@ -18,9 +23,12 @@ from tests.gpu.harness import (
     handed_off,
     prompt,
     reference_for,
+    run,
     runner_for,
     serving,
+    tables,
 )
+from tests.gpu.scenarios import MODELS, decoded, drafted, drafting, small_model
 
 ON_GPU = DEVICE == "cuda"
 MODES = [(True, True), (False, False), *([(True, False), (False, True)] if ON_GPU else [])]
@@ -52,7 +60,7 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
     stop = answers[1][3]
     stopped = answers[1][: answers[1].index(stop) + 1]
 
-    async def run():
+    async def serve():
         async with serving("decode", runner, overlap=overlap) as worker:
             engine = worker.site.engine
             requests = [
@@ -70,7 +78,7 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
             assert engine.scheduler.pool.usage.held == 0
             return [r.tokens[len(tokens) :] for r, tokens in zip(requests, prompts, strict=True)]
 
-    assert asyncio.run(run()) == [answers[0], stopped, answers[2]]
+    assert asyncio.run(serve()) == [answers[0], stopped, answers[2]]
 
 
 @pytest.mark.parametrize(("dtype", "kv_dtype"), PRECISIONS)
@@ -84,38 +92,43 @@ def test_in_low_precision_each_token_is_nearly_the_best_of_the_reference(
     (answer,) = handed_off(prefill, decode, jobs[:1], overlap=True)
     shortfall = 0
     for index, token in enumerate(answer):
-        (logits,) = reference.logits([Chunk(tokens + answer[:index], 0, range(8), GREEDY)])
+        chunk = Chunk(tokens + answer[:index], 0, tables(reference, range(8)), GREEDY)
+        (logits,) = reference.launch(Program.TARGET, [chunk]).logits()
         shortfall += (logits.max() - logits[token]) / logits.std()
     # A token drawn at random falls short by nearly 3.
     assert shortfall / count < 0.3
 
 
-def test_the_kernels_are_checked_at_the_shape_of_the_model(graphed, probes):
-    first = probes[0]
-    assert (first.heads, first.kv_heads, first.head_dim, first.block_tokens) == (4, 2, 16, 16)
+def test_the_kernels_are_checked_at_the_shape_of_the_model(model, check_kernels, monkeypatch):
+    asked = []
+    monkeypatch.setattr(device_loading, "check_kernels", check_kernels)
+    monkeypatch.setattr(self_check, "check", lambda kernels, variants: asked.append(variants))
+    runner_for(model, graph_sizes=())
+    assert asked == [Variants(attention={Heads(4, 2, 16, 16, torch.float32)})]
 
 
 def changed_blocks(runner):
     """Three requests decode in a graph of four rows, after a step that filled all four."""
-    runner.run([Chunk([5], 0, [block], GREEDY) for block in (1, 2, 3, 4)])
+    run(runner, [Chunk([5], 0, tables(runner, [block]), GREEDY) for block in (1, 2, 3, 4)])
     runner.pool_bytes.fill_(0)
     runner.model.device.settle()
-    runner.run([Chunk([5], 0, [block], GREEDY) for block in (7, 8, 9)])
-    return runner.pool_bytes.view(runner.block_count, -1).any(1).nonzero().flatten().tolist()
+    run(runner, [Chunk([5], 0, [[block], [block - 4]], GREEDY) for block in (7, 8, 9)])
+    caches = view_caches(runner.pool_bytes, runner.layout.ranks[0], runner.block_counts)
+    return [each.data.flatten(1).any(1).nonzero().flatten().tolist() for each in caches.values()]
 
 
 def test_padded_rows_touch_no_block(graphed):
-    assert changed_blocks(graphed) == [7, 8, 9]
+    assert changed_blocks(graphed) == [[7, 8, 9], [3, 4, 5]]
 
 
 def test_padding_that_points_at_a_block_would_be_noticed(graphed, monkeypatch):
     real = BatchWriter._put
 
     def put(self, name, values, padding):
-        real(self, name, values, 3 if name == "row_tables" else padding)
+        real(self, name, values, 3 if name == "row_tables_0" else padding)
 
     monkeypatch.setattr(BatchWriter, "_put", put)
-    assert changed_blocks(graphed) != [7, 8, 9]
+    assert changed_blocks(graphed) != [[7, 8, 9], [3, 4, 5]]
 
 
 @contextlib.contextmanager
@@ -127,18 +140,38 @@ def synchronizing_is_an_error():
         torch.cuda.set_sync_debug_mode("default")
 
 
-# Without a GPU, interpreted/test_strict_device.py shows the same.
+# Without a GPU, interpreted/ shows the same.
 if ON_GPU:
+
+    @pytest.mark.parametrize("family", MODELS)
+    def test_each_family_gives_the_tokens_of_the_reference(tmp_path, family):
+        folder = small_model(tmp_path, family)
+        assert decoded(runner_for(folder)) == decoded(reference_for(folder))
+
+    def test_an_mtp_layer_drafts_what_it_does_on_the_reference(tmp_path):
+        folder, mtp = small_model(tmp_path, "deepseek_v3"), drafting("mtp")
+        expected = drafted(reference_for(folder, speculation=mtp), mtp)
+        assert drafted(runner_for(folder, speculation=mtp), mtp) == expected
+
+    @pytest.mark.parametrize("family", MODELS)
+    def test_its_kernels_pass_the_self_check_in_bfloat16(
+        tmp_path, check_kernels, monkeypatch, family
+    ):
+        monkeypatch.setattr(device_loading, "check_kernels", check_kernels)
+        runner = runner_for(small_model(tmp_path, family), dtype="bfloat16")
+        assert None not in decoded(runner)[-1]
 
     @pytest.mark.parametrize("graph_sizes", [(), (2,)])
     def test_launching_makes_no_host_synchronization(model, graph_sizes):
         runner = runner_for(model, graph_sizes=graph_sizes)
         with synchronizing_is_an_error():
-            first = runner.launch([Chunk(prompt(9), 0, [1], GREEDY)])
-            second = runner.launch([Chunk([0], 9, [1], GREEDY, carried_from=0)])
+            first = runner.launch(Program.TARGET, [Chunk(prompt(9), 0, [[1], [1]], GREEDY)])
+            second = runner.launch(
+                Program.TARGET, [Chunk([0], 9, [[1], [1]], GREEDY, carried_from=0)]
+            )
             with pytest.raises(RuntimeError, match="synchroniz"):
                 runner.pool_bytes[0].item()
-        assert None not in first() + second()
+        assert None not in first.tokens() + second.tokens()
 
     if find_spec("ucxx"):
 

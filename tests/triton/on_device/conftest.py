@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from disagg_worker.kernels.triton import TritonKernels
+from tests.triton.interpreter import hasten
+
+hasten()
 
 
 @pytest.fixture(scope="session")

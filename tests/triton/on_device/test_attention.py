@@ -1,11 +1,14 @@
 """Attention against the reference. Every slot that a step must not read holds NaN."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from disagg_worker.kernels.interface import Batch, KvScales
+from disagg_worker.core.layout import Retention
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import Cache, KvScales
 from disagg_worker.kernels.reference import ReferenceKernels
 from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
 
@@ -21,30 +24,34 @@ def compare(
     block_tokens=16,
     kv_dtype=None,
     window=None,
+    chunked=False,
+    latent=None,
     scales=None,
     sharpness=2,
     **capacity,
 ):
     chunks, blocks = shuffled_chunks(lengths, block_tokens)
-    pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, kv_dtype or dtype)
+    parts, retention = 1 if latent else 2, Retention(window, chunked)
+    pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, kv_dtype or dtype, parts)
     for chunk in chunks:
-        oldest = max(chunk.start - window + 1, 0) if window else 0
+        oldest, (table,) = retention.first_read(chunk.start), chunk.tables
         live = torch.arange(oldest, chunk.end)
-        entries = torch.randn(len(live), 2, kv_heads, head_dim).to(pool.dtype)
-        pool[torch.tensor(chunk.blocks)[live // block_tokens], 1, :, :, live % block_tokens] = (
-            entries
-        )
-        # Reading a block that has left the window would be a fault.
-        chunk.blocks[: oldest // block_tokens] = [2**30] * (oldest // block_tokens)
+        entries = torch.randn(len(live), parts, kv_heads, head_dim).to(pool.dtype)
+        pool[torch.tensor(table)[live // block_tokens], 1, :, :, live % block_tokens] = entries
+        # Reading a block that has left the window, or one of the other group, would be a fault.
+        table[: oldest // block_tokens] = [2**30] * (oldest // block_tokens)
+        chunk.tables.insert(0, [2**30] * len(table))
     batch, rows = padded_batch(kernels, chunks, **capacity), sum(new for _, new in lengths)
     queries = torch.randn(batch.capacity.rows, heads * head_dim).to(dtype)
-    options = {"scale": sharpness * head_dim**-0.5, "window": window, "scales": scales}
 
-    device = kernels.device
-    actual = kernels.attention(queries.to(device), pool.to(device)[:, 1], batch, **options)
-    host_batch = Batch.from_chunks(chunks)
-    expected = ReferenceKernels().attention(queries[:rows], pool[:, 1], host_batch, **options)
-    assert_rows_match(actual[:rows].view(-1, head_dim), expected.view(-1, head_dim))
+    def attend(kernels, queries, batch):
+        cache = Cache(pool.to(kernels.device)[:, 1], 1, retention, scales)
+        run = partial(kernels.latent_attention, latent=latent) if latent else kernels.attention
+        out = run(queries.to(kernels.device), cache, batch, scale=sharpness * head_dim**-0.5)
+        return out[:rows].view(-1, latent or head_dim)
+
+    expected = attend(ReferenceKernels(), queries[:rows], Batch.from_chunks(chunks))
+    assert_rows_match(attend(kernels, queries, batch), expected)
     return batch
 
 
@@ -108,6 +115,25 @@ def test_a_sliding_window_reads_nothing_older(kernels, narrow, window):
     compare(kernels, lengths, narrow, heads=2, window=window)
 
 
+@pytest.mark.parametrize("window", [8, 100, 256])
+def test_a_chunked_window_reads_only_since_its_last_boundary(kernels, narrow, window):
+    lengths = [(0, 20), (180, 90), (255, 1), (256, 1), (499, 1)]
+    compare(kernels, lengths, narrow, heads=2, window=window, chunked=True)
+
+
+def test_latent_attention_at_its_real_width(kernels, narrow):
+    lengths = [(0, 7), (70, 3), (31, 1), (300, 1)]
+    batch = compare(kernels, lengths, narrow, heads=16, head_dim=576, latent=512, decode_shares=4)
+    assert splits(batch.decode_merges) == 1
+
+
+@pytest.mark.parametrize("kv_dtype", [None, FP8])
+def test_latent_attention_with_drafts_odd_sizes_and_one_scale(kernels, dtype, kv_dtype):
+    shape = {"heads": 20, "head_dim": 30, "latent": 24, "decode_rows": 4}
+    scales = KvScales(key=0.3, value=5.0)
+    compare(kernels, [(29, 4), (3, 6)], dtype, kv_dtype=kv_dtype, scales=scales, **shape)
+
+
 def test_an_fp8_cache_with_scales(kernels, dtype):
     lengths, scales = [(130, 20), (400, 1)], KvScales(key=0.3, value=5.0)
     compare(kernels, lengths, dtype, kv_dtype=FP8, scales=scales)
@@ -126,10 +152,10 @@ def test_nan_in_one_sequence_shows_in_its_rows_and_in_no_others(kernels, narrow)
     chunks, blocks = shuffled_chunks([(300, 1), (5, 1), (20, 4), (20, 4)], 16)
     pool = nan_pool(blocks, 1, 16, 64, narrow).normal_()
     for chunk in chunks[::2]:
-        pool[chunk.blocks[0], 1, 0, 0, 0, 0] = torch.nan
+        pool[chunk.tables[0][0], 1, 0, 0, 0, 0] = torch.nan
     batch = padded_batch(kernels, chunks)
     queries = torch.randn(batch.capacity.rows, 128).to(kernels.device, narrow)
-    out = kernels.attention(queries, pool.to(kernels.device)[:, 1], batch, scale=0.1)
+    out = kernels.attention(queries, Cache(pool.to(kernels.device)[:, 1]), batch, scale=0.1)
     assert out[:10].isnan().any(1).tolist() == [True, False, *[True] * 4, *[False] * 4]
 
 
@@ -138,6 +164,6 @@ def test_a_batch_of_padding_reads_no_block(kernels, narrow):
     batch = kernels.upload(capacity, [])
     # Any block that the table named would lie far outside the pool.
     batch.lists.fill_(2**30)
-    cache = nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1]
+    cache = Cache(nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1])
     queries = torch.ones(9, 64, dtype=narrow, device=kernels.device)
     assert kernels.attention(queries, cache, batch, scale=1.0).shape == queries.shape

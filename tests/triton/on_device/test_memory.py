@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.interface import Batch, Matrix, Rope
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import Cache, Experts, Matrix, Rope
+from disagg_worker.kernels.quantized import Quantized
 from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.kernels.triton.experts import DeviceRoutes
 from tests.support.paged import assert_rows_match
 
 
@@ -75,13 +78,13 @@ def test_a_cache_beyond_2_to_the_31_elements(kernels, narrow):
     rope = Rope(angles.cos(), angles.sin())
     for start, rows in ((0, 140), (140, 1)):
         qkv = torch.randn(rows, 3 * 64).to(narrow)
-        chunks = [Chunk([0] * rows, start, range(first, first + 10))]
+        chunks = [Chunk([0] * rows, start, [range(first, first + 10)])]
         batch = kernels.upload(kernels.fitted(chunks), chunks)
-        queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, cache, batch)
-        host_batch = Batch.from_chunks([Chunk([0] * rows, start, range(10))])
-        reference.rope_and_cache(qkv, rope, near, host_batch)
-        expected = reference.attention(queries.cpu(), near, host_batch, scale=0.1)
-        assert_rows_match(kernels.attention(queries, cache, batch, scale=0.1), expected)
+        queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, Cache(cache), batch)
+        host_batch = Batch.from_chunks([Chunk([0] * rows, start, [range(10)])])
+        reference.rope_and_cache(qkv, rope, Cache(near), host_batch)
+        expected = reference.attention(queries.cpu(), Cache(near), host_batch, scale=0.1)
+        assert_rows_match(kernels.attention(queries, Cache(cache), batch, scale=0.1), expected)
     assert_rows_match(cache[first:].flatten(1)[:9], near.flatten(1)[:9].float())
 
 
@@ -89,7 +92,31 @@ def test_an_embedding_and_output_rows_beyond_2_to_the_31_elements(kernels, narro
     last = 2**31 // 4096
     table = untouched(kernels, (last + 1) * 4096, narrow).view(-1, 4096)
     table[last].normal_()
-    chunks = [Chunk([last], 0, [0])]
-    batch = kernels.upload(kernels.fitted(chunks), chunks, output_rows=[last])
+    chunks = [Chunk([last], 0, [[0]])]
+    batch = kernels.upload(kernels.fitted(chunks), chunks)
+    batch.output_rows.fill_(last)
     assert torch.equal(kernels.embed(Matrix(*table.shape, table), batch), table[last:])
     assert torch.equal(kernels.select_outputs(table, batch), table[last:])
+
+
+def test_an_expert_beyond_2_to_the_31_codes(kernels, narrow, monkeypatch):
+    """Only the last expert's gate and up weights lie so far. They are all 2**-6, and down is 1."""
+    count, hidden, width = 2**31 // (2 * 1024 * 128) + 1, 1024, 128
+    codes = untouched(kernels, count * 2 * width * hidden, torch.uint8).view(-1, hidden)
+    codes[-2 * width :] = 8
+    ones = torch.ones(len(codes), device=kernels.device)
+    gate_up = Matrix(width, hidden, Quantized("e4m3", codes, ones, narrow), True, count)
+    down = untouched(kernels, count * hidden * width, narrow).view(-1, width)
+    down[-hidden:] = 1
+
+    def sort(ids, order, counts, *_):
+        """The real one has a program for each expert, which the interpreter takes minutes over."""
+        order.zero_()
+        counts.zero_()[-1] = 1
+
+    monkeypatch.setattr("disagg_worker.kernels.triton.experts.sort_kernel", {(count,): sort})
+    ids = torch.tensor([[count - 1]], dtype=torch.int32, device=kernels.device)
+    x = torch.ones(1, hidden, dtype=narrow, device=kernels.device)
+    experts = Experts(0, gate_up, Matrix(hidden, width, down, count=count))
+    out = kernels.experts(x, DeviceRoutes(ids, ones[:1, None], count), experts)
+    assert_rows_match(out, torch.full((1, hidden), 16.0 * 16 * width))

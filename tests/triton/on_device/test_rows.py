@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Sampling
-from disagg_worker.kernels.interface import FP8_MAX, Batch, KvScales, Norm, Rope
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import FP8_MAX, Cache, KvScales, Norm, Rope, Rows
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.kernels.triton.batch import NONE
 from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
@@ -26,53 +27,97 @@ def test_norm(kernels, dtype, rows, width):
     assert_rows_match(kernels.rms_norm(x.to(kernels.device), norm), REFERENCE.rms_norm(x, norm))
 
 
-@pytest.mark.parametrize(("rows", "width", "gain"), [(37, 90, 1), (2, 2049, 1), (3, 64, 60)])
-def test_gated_linear(kernels, dtype, rows, width, gain):
-    x, bias = torch.randn(rows, 16).to(dtype), torch.randn(2, width)
+@pytest.mark.parametrize(
+    ("rows", "width", "gain", "limit"), [(37, 90, 1, 0.7), (2, 2049, 1, None), (3, 64, 60, None)]
+)
+def test_gated_linear(kernels, dtype, rows, width, gain, limit):
+    x, options = torch.randn(rows, 16).to(dtype), {"bias": torch.randn(2, width), "limit": limit}
     weights = [(torch.randn(width, 16) * scale / 4).to(dtype) for scale in (gain, 1)]
-    actual = kernels.gated_linear(x.to(kernels.device), kernels.pack_gated(*weights), bias=bias)
-    assert_rows_match(actual, REFERENCE.gated_linear(x, REFERENCE.pack_gated(*weights), bias=bias))
+    actual = kernels.gated_linear(x.to(kernels.device), kernels.pack_gated(*weights), **options)
+    assert_rows_match(actual, REFERENCE.gated_linear(x, REFERENCE.pack_gated(*weights), **options))
 
 
 def test_linear_with_a_bias_and_its_own_input_added(kernels, dtype):
     x, weight, bias = torch.randn(5, 24).to(dtype), torch.randn(24, 24).to(dtype), torch.randn(24)
-    rows = x.to(kernels.device)
+    rows = x.to(kernels.device, copy=True)
     actual = kernels.linear(rows, kernels.pack(weight), bias=bias, add=rows)
-    assert_rows_match(actual, REFERENCE.linear(x, REFERENCE.pack(weight), bias=bias, add=x))
+    assert_rows_match(actual, REFERENCE.linear(x, REFERENCE.pack(weight), bias=bias, add=x.float()))
 
 
 @pytest.mark.parametrize("width", [74, 2050])
-def test_carried_failed_and_foreign_tokens_all_embed_inside_the_table(kernels, narrow, width):
-    table = torch.randn(11, width).to(narrow)
-    chunks = [Chunk([10, 11, -5, 2**31 - 1, 4], 0, [0])]
-    chunks += [Chunk([PLACEHOLDER_TOKEN], 0, [0], carried_from=i) for i in (1, 0, 2, 2**30)]
-    batch = padded_batch(kernels, chunks)
-    batch.sampled[:3] = torch.tensor([7, 9, NONE])
-    other = PLACEHOLDER_TOKEN
-    expected = table[[10, other, other, other, 4, 9, 7, other, other, *[other] * 3]]
-    assert torch.equal(kernels.embed(kernels.pack(table), batch).cpu(), expected)
+def test_failed_foreign_and_padding_tokens_never_reach_the_table(kernels, narrow, width):
+    """It holds tokens 3 to 13. The row after it stands for zeros."""
+    table = torch.cat([torch.randn(11, width), torch.zeros(1, width)]).to(narrow)
+    chunks = [Chunk([13, 14, -5, 2**31 - 1, 2, 3], 0, [[0]])]
+    chunks += [Chunk([PLACEHOLDER_TOKEN], 0, [[0]], carried_from=i) for i in (1, 0, 2, 3, 2**30)]
+    batch = padded_batch(kernels, chunks, carriable=[0, 2, 3, NONE], outputs=4)
+    batch.sampled[:] = torch.tensor([7, 8, 9, NONE])
+    expected = table[[10, -1, -1, -1, -1, 0, 6, 4, -1, -1, -1, *[-1] * 3]]
+    assert torch.equal(kernels.embed(kernels.pack(table[:-1]), batch, first=3).cpu(), expected)
 
 
-def test_outputs_are_the_last_rows_of_the_chunks_that_sample(kernels, narrow):
+def test_outputs_are_the_last_rows_that_each_chunk_wants(kernels, narrow):
     chunks = [
-        Chunk([0] * 3, 0, [0], Sampling()),
-        Chunk([0] * 2, 0, [1]),
-        Chunk([0], 0, [2], Sampling()),
+        Chunk([0] * 3, 0, [[0]], Sampling(), drafts=1),
+        Chunk([0] * 2, 0, [[1]]),
+        Chunk([0] * 2, 0, [[2]], scored=True),
     ]
-    x = torch.randn(9, 2050).to(kernels.device, narrow)
+    x = torch.randn(10, 2050).to(kernels.device, narrow)
     out = kernels.select_outputs(x, padded_batch(kernels, chunks))
-    assert torch.equal(out[[0, 2]], x[[2, 5]])
-    assert not out[[1, 3]].any()
+    assert torch.equal(out[:4], x[[1, 2, 5, 6]])
+    assert not out[4:].any()
 
 
-def write_both(kernels, qkv, rope, chunks, pool, **options):
-    """Our queries and pool, and the reference's. `qkv` has three rows of padding."""
-    ours, theirs = pool.to(kernels.device, copy=True), pool.clone()
-    batch = padded_batch(kernels, chunks)
-    queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, ours[:, 1], batch, **options)
-    host_batch = Batch.from_chunks(chunks)
-    expected = REFERENCE.rope_and_cache(qkv[:-3], rope, theirs[:, 1], host_batch, **options)
-    return queries[:-3], ours.cpu(), expected, theirs
+@pytest.mark.parametrize(("owner", "own"), [(0, [0, 1]), (1, []), (2, [2, 3, 4])])
+def test_a_rank_takes_its_own_rows_and_gives_zeros_for_the_others(kernels, owner, own):
+    chunks = [Chunk([0] * 2, 0, [[0]]), Chunk([0] * 3, 0, [[0]], owner=2)]
+    batch, x = padded_batch(kernels, chunks, owner=owner), torch.randn(8, 5).to(kernels.device)
+    taken, expected = kernels.own_rows(x, batch), torch.zeros_like(x)
+    assert torch.equal(taken[: len(own)], x[own])
+    taken[len(own) :], expected[own] = torch.nan, x[own]
+    assert torch.equal(kernels.all_rows(taken, batch), expected)
+    made = [kernels.call(torch.Tensor.zero_, [], batch, width=2, rows=rows) for rows in Rows]
+    assert [len(each) for each in made] == [8, len(taken), 2]
+
+
+def test_kept_rows_are_recalled_and_a_row_outside_them_is_not_read(kernels):
+    features, x = (
+        kernels.features(6, max_rows=5),
+        torch.randn(4, 6).to(kernels.device, kernels.dtype),
+    )
+    kernels.keep(x, features)
+    chunks = [Chunk([0] * n, 0, [[0]], features_from=at) for n, at in ((2, 2), (1, 0), (1, 2**30))]
+    recalled = kernels.recall(features, padded_batch(kernels, chunks))
+    assert torch.equal(recalled[:3], x[[2, 3, 0]])
+    assert not recalled[3:].any()
+
+
+def write_both(kernels, inputs, constants, chunks, pool, scales=None, **options):
+    """Our queries and pool, and the reference's. The inputs have three rows of padding."""
+    name = "latent_rope_and_cache" if len(inputs) == 3 else "rope_and_cache"
+
+    def write(kernels, rows, batch):
+        own = pool.to(kernels.device, copy=True)
+        arguments = (*(x[:rows].to(kernels.device) for x in inputs), *constants)
+        queries = getattr(kernels, name)(
+            *arguments, Cache(own[:, 1], scales=scales), batch, **options
+        )
+        return queries[: len(inputs[0]) - 3], own.cpu()
+
+    ours = write(kernels, None, padded_batch(kernels, chunks))
+    return *ours, *write(REFERENCE, -3, Batch.from_chunks(chunks))
+
+
+def assert_written_alike(queries, ours, expected, theirs):
+    assert_rows_match(queries, expected)
+    assert torch.equal(ours.isnan(), theirs.isnan())
+    written = ~theirs.isnan().any(-1)
+    assert_rows_match(ours[written], theirs[written].float())
+
+
+def random_rope(positions, width):
+    angles = torch.randn(positions, width // 2)
+    return Rope(angles.cos(), angles.sin())
 
 
 @pytest.mark.parametrize(
@@ -90,15 +135,26 @@ def test_rope_writes_its_own_slots_and_padded_rows_write_none(
     chunks, blocks = shuffled_chunks([(0, 17), (15, 1), (16, 1), (250, 9)], block_tokens)
     pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, dtype)
     qkv = torch.randn(31, (heads + 2 * kv_heads) * head_dim).to(dtype)
-    angles = torch.randn(259, head_dim // 2)
-    options = {name: random_norm(head_dim) for name in norms}
-    queries, ours, expected, theirs = write_both(
-        kernels, qkv, Rope(angles.cos(), angles.sin()), chunks, pool, **options
-    )
-    assert_rows_match(queries, expected)
-    assert torch.equal(ours.isnan(), theirs.isnan())
-    written = ~theirs.isnan().any(-1)
-    assert_rows_match(ours[written], theirs[written].float())
+    options, rope = {name: random_norm(head_dim) for name in norms}, random_rope(259, head_dim)
+    assert_written_alike(*write_both(kernels, [qkv], [rope], chunks, pool, **options))
+
+
+def test_a_layer_with_no_rotation_scales_its_queries_by_position(kernels, narrow):
+    chunks, blocks = shuffled_chunks([(0, 3), (40, 2)], 16)
+    pool, qkv = nan_pool(blocks, 1, 16, 32, narrow), torch.randn(8, 4 * 32).to(narrow)
+    scales = 1 + torch.rand(42)
+    assert_written_alike(*write_both(kernels, [qkv], [None], chunks, pool, query_scales=scales))
+
+
+@pytest.mark.parametrize(("heads", "latent", "turned"), [(4, 512, 64), (3, 24, 6)])
+def test_latent_rope_writes_one_row_for_each_token(kernels, dtype, heads, latent, turned):
+    chunks, blocks = shuffled_chunks([(0, 3), (15, 2), (250, 1)], 16)
+    pool = nan_pool(blocks, 1, 16, latent + turned, dtype, parts=1)
+    inputs = [
+        torch.randn(9, n).to(dtype) for n in (heads * latent, heads * turned, latent + turned)
+    ]
+    constants, scales = [random_norm(latent), random_rope(251, turned)], KvScales(0.5, 3.0)
+    assert_written_alike(*write_both(kernels, inputs, constants, chunks, pool, scales))
 
 
 def test_fp8_rounds_every_tie_to_even_saturates_and_keeps_nan(kernels):
@@ -113,16 +169,16 @@ def test_fp8_rounds_every_tie_to_even_saturates_and_keeps_nan(kernels):
     rope = Rope(torch.ones(len(head), 32), torch.zeros(len(head), 32))
     pool = nan_pool(blocks, 1, 16, 64, FP8)
     padded, scales = torch.cat([qkv, qkv[:3]]), KvScales(key=0.5, value=4.0)
-    _, ours, _, theirs = write_both(kernels, padded, rope, chunks, pool, scales=scales)
+    _, ours, _, theirs = write_both(kernels, [padded], [rope], chunks, pool, scales=scales)
     torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
     assert ours.float().nan_to_num().max() == FP8_MAX
 
 
 def test_a_batch_of_padding_leaves_the_pool_alone(kernels, narrow):
-    capacity = replace(kernels.fitted([Chunk([0] * 5, 0, [0])]), sequences=2)
+    capacity = replace(kernels.fitted([Chunk([0] * 5, 0, [[0]])]), sequences=2)
     batch = kernels.upload(capacity, [])
     batch.lists.zero_()  # As an earlier step might leave it.
     pool = nan_pool(2, 1, 16, 64, narrow).to(kernels.device)
     qkv = torch.ones(5, 3 * 64, dtype=narrow, device=kernels.device)
-    kernels.rope_and_cache(qkv, Rope(torch.ones(1, 32), torch.ones(1, 32)), pool[:, 1], batch)
+    kernels.rope_and_cache(qkv, random_rope(1, 64), Cache(pool[:, 1]), batch)
     assert pool.isnan().all()

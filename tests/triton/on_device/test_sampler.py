@@ -7,7 +7,7 @@ import torch
 
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.triton.batch import NONE
-from disagg_worker.runtime.sampler import sample
+from disagg_worker.runtime.sampler import sample, sample_rows
 from tests.support.paged import padded_batch
 
 WARM = Sampling(temperature=1.0)
@@ -16,7 +16,7 @@ WARM = Sampling(temperature=1.0)
 def compare(kernels, logits, samplings, banned=()):
     """Each row has its own seed, unless it was given one, and its own choice and position."""
     chunks = [
-        Chunk([0], 7 * i, [0], s and replace(s, seed=s.seed or i, choice=i % 3), banned)
+        Chunk([0], 7 * i, [[0]], s and replace(s, seed=s.seed or i, choice=i % 3), banned)
         for i, s in enumerate(samplings)
     ]
     logits = logits.expand(len(chunks), -1)
@@ -24,7 +24,8 @@ def compare(kernels, logits, samplings, banned=()):
         chunk.sampling and sample(row, chunk.sampling, chunk.end, banned)
         for chunk, row in zip(chunks, logits.float().numpy(), strict=True)
     ]
-    batch = padded_batch(kernels, chunks)
+    # A scored chunk has an output, and no token unless it samples.
+    batch = padded_batch(kernels, [replace(chunk, scored=True) for chunk in chunks])
     batch.sampled.fill_(5)
     kernels.sample(torch.cat([logits, logits[:1]]).to(kernels.device), batch)
     assert batch.sampled.tolist() == [NONE if t is None else t for t in [*expected, None]]
@@ -58,6 +59,19 @@ def test_greedy_takes_the_lowest_id_of_a_tie(kernels, narrow):
     logits = torch.zeros(5000, dtype=narrow)
     logits[[300, 301, 4999]] = 1
     assert compare(kernels, logits, [Sampling()]) == [300]
+
+
+def test_each_row_of_a_verification_or_a_draft_is_keyed_by_its_own_position(kernels):
+    chunks = [
+        Chunk([0] * 5, 3, [[0]], WARM, range(150), drafts=3),
+        Chunk([0] * 2, 0, [[0]]),
+        Chunk([0] * 2, 9, [[0]], replace(WARM, ahead=1)),
+    ]
+    logits, batch = torch.randn(300).repeat(5, 1), kernels.upload(kernels.fitted(chunks), chunks)
+    expected = sample_rows(logits.numpy().copy(), chunks)
+    kernels.sample(logits.to(kernels.device), batch)
+    assert batch.sampled.tolist() == expected
+    assert len(set(expected)) == 5
 
 
 def test_a_real_vocabulary(kernels, narrow):

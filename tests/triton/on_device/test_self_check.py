@@ -7,12 +7,26 @@ import torch
 from triton.runtime import KernelInterface
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels.self_check import Probe
-from disagg_worker.kernels.triton import TritonKernels, attention, copies, rope, rowwise, sampler
+from disagg_worker.kernels.triton import (
+    attention,
+    copies,
+    experts,
+    multiply,
+    rope,
+    rowwise,
+    sampler,
+)
 from disagg_worker.kernels.triton.self_check import check
+from disagg_worker.kernels.triton.variants import Form, Heads, Variants
+
+NVFP4 = Form("e2m1", 16, torch.float8_e4m3fn)
 
 
-def test_it_launches_every_kernel_and_merges_for_both_prefill_and_decode(monkeypatch):
+def grouped(kernels):
+    return Heads(2, 1, 16, 16, kernels.dtype)
+
+
+def test_it_launches_every_kernel_and_merges_for_both_prefill_and_decode(kernels, monkeypatch):
     launched, merged, bind = set(), Counter(), KernelInterface.__getitem__
 
     def recording(kernel, grid):
@@ -25,8 +39,9 @@ def test_it_launches_every_kernel_and_merges_for_both_prefill_and_decode(monkeyp
         return launch
 
     monkeypatch.setattr(KernelInterface, "__getitem__", recording)
-    check(TritonKernels())
-    modules = (attention, copies, rope, rowwise, sampler)
+    latent = Heads(2, 1, 24, 16, kernels.dtype, latent=16)
+    check(kernels, Variants({grouped(kernels), latent}, {NVFP4}, {NVFP4}))
+    modules = (attention, copies, experts, multiply, rope, rowwise, sampler)
     assert launched == {v for m in modules for k, v in vars(m).items() if k.endswith("_kernel")}
     assert len(+merged) == 2
 
@@ -39,14 +54,19 @@ class Idle:
 @pytest.mark.parametrize(
     ("module", "name", "finding"),
     [
-        (attention, "merge_kernel", "from the reference"),
+        (attention, "merge_kernel", "attention .* from the reference"),
+        (multiply, "multiply_kernel", "a multiply by .*e2m1"),
+        (experts, "experts_kernel", "a mixture of .*e2m1"),
         (sampler, "draw_kernel", "they sample"),
         (copies, "copy_kernel", "blocks change"),
     ],
 )
 def test_a_kernel_that_does_nothing_fails_it(kernels, monkeypatch, module, name, finding):
     monkeypatch.setattr(module, name, Idle())
-    if module is not attention:
-        monkeypatch.setattr(Probe, "check", lambda probe, kernels: None)
+    variants = {
+        attention: Variants(attention={grouped(kernels)}),
+        multiply: Variants(multiplies={NVFP4}),
+        experts: Variants(experts={NVFP4}),
+    }
     with pytest.raises(ConfigError, match=f"wrong results.*{finding}"):
-        check(kernels, Probe(torch.float32, torch.float32, heads=1, kv_heads=1, layers=1))
+        check(kernels, variants.get(module, Variants()))

@@ -3,6 +3,9 @@ tiling for each, and works on the pieces that `work.py` cuts.
 
 A line is one query head of one row. The heads that share a KV head lie side by side in a tile's
 lines, so they share its loads, and even a single row makes a tile for the tensor cores.
+
+Latent attention is the case of one KV head whose value is also the start of its key. The rest of
+the key, its tail, has a dot of its own, since 512 + 64 features make two tiles and 576 make none.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
@@ -17,11 +20,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.kernels.interface import KvScales
+from disagg_worker.kernels.interface import Cache, KvScales
 from disagg_worker.kernels.triton.batch import DeviceBatch
 from disagg_worker.kernels.triton.work import PIECE_FIELDS, Division
 
 MAX_HEAD_DIM = 256
+MAX_LATENT = 512
+MAX_TAIL = 64
 _NO_WINDOW = 2**30
 # The least side of a tile that `tl.dot` takes.
 _LEAST_TILE = tl.constexpr(16)
@@ -41,6 +46,7 @@ class Tiling:
     warps: int
     # The most for one thread, or None for all that there are.
     registers: int | None = None
+    stages: int = _STAGES
 
 
 def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
@@ -54,28 +60,51 @@ def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
 
 def decode_tiling(width: int, element_bytes: int, run_lines: int) -> Tiling:
     """Bound by memory: small enough for three programs to share a multiprocessor."""
-    lines = min(max(triton.next_power_of_2(run_lines), _LEAST_TILE.value), 32)
+    lines = min(_side(run_lines), 32)
     keys = min(max(16384 // (width * element_bytes), _LEAST_TILE.value), 64)
     return Tiling(lines, keys, warps=4, registers=168 if element_bytes == 2 else None)
 
 
+def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tiling:
+    """Bound by registers. The 64 lines that wider tensor-core instructions need would spill."""
+    if element_bytes > 2:
+        return Tiling(lines=16, keys=16, warps=8, stages=2)
+    lines = 32 if run_lines > 16 and shared_bytes >= 112 * 1024 else 16
+    return Tiling(lines, keys=32, warps=8)
+
+
+def _side(count: int) -> int:
+    return int(max(triton.next_power_of_2(count), _LEAST_TILE.value))
+
+
 def attend(
     queries: Tensor,
-    cache: Tensor,
+    cache: Cache,
     batch: DeviceBatch,
     scale: float,
-    window: int | None,
-    scales: KvScales,
     shared_bytes: int,
+    latent: int | None = None,
 ) -> Tensor:
-    _, _, kv_heads, block_tokens, head_dim = cache.shape
-    heads = queries.shape[1] // head_dim
-    group, width = heads // kv_heads, max(triton.next_power_of_2(head_dim), _LEAST_TILE.value)
-    element_bytes = max(queries.element_size(), cache.element_size())
+    _, _, kv_heads, block_tokens, key_dim = cache.data.shape
+    heads, head_dim = queries.shape[1] // key_dim, latent or key_dim
+    group, width = heads // kv_heads, _side(head_dim)
+    element_bytes = max(queries.element_size(), cache.data.element_size())
     decode, prefill = batch.capacity.decode, batch.capacity.prefill
-    out = queries.new_empty(queries.shape)
+    scales, window = (
+        cache.scales or KvScales(),
+        min(cache.retention.window or _NO_WINDOW, _NO_WINDOW),
+    )
+    out = queries.new_empty((len(queries), heads * head_dim))
 
-    def launch(division: Division, pieces: Tensor, merges: Tensor, tiling: Tiling) -> None:
+    def tiling_for(division: Division) -> Tiling:
+        if latent:
+            return latent_tiling(element_bytes, division.run_rows * group, shared_bytes)
+        if division is decode:
+            return decode_tiling(width, element_bytes, division.run_rows * group)
+        return prefill_tiling(width, element_bytes, shared_bytes)
+
+    def launch(division: Division, pieces: Tensor, merges: Tensor) -> None:
+        tiling = tiling_for(division)
         lines = division.split_pieces * division.run_rows * heads
         partials = queries.new_empty((lines, head_dim), dtype=torch.float32)
         log_sums = queries.new_empty(lines, dtype=torch.float32)
@@ -83,29 +112,34 @@ def attend(
         tiles = triton.cdiv(division.run_rows * group, tiling.lines)
         attention_kernel[kv_heads * tiles, division.pieces](
             queries,
-            cache,
+            cache.data,
             out,
             partials,
             log_sums,
             pieces,
             batch.positions,
+            batch.row_tables[cache.group],
             batch.lists,
-            cache.stride(0),
-            min(window or _NO_WINDOW, _NO_WINDOW),
+            cache.data.stride(0),
+            window,
+            window if cache.retention.chunked else _NO_WINDOW,
             scale * scales.key * math.log2(math.e),
-            float(scales.value),
+            float(scales.key if latent else scales.value),
             **shape,
             KV_HEADS=kv_heads,
+            TAIL=key_dim - head_dim,
+            TAIL_WIDTH=_side(key_dim - head_dim),
             BLOCK_TOKENS=block_tokens,
             WIDTH=width,
             LINES=tiling.lines,
             KEYS=tiling.keys,
             num_warps=tiling.warps,
-            num_stages=_STAGES,
+            num_stages=tiling.stages,
             maxnreg=tiling.registers,
         )
         # Decode merges many pieces of a few lines, and prefill a few pieces of many.
         at_once = 16 if division is decode else 1
+        at_once = min(at_once, _MERGE_TILE_VALUES // width)
         tile_lines = _MERGE_TILE_VALUES // (at_once * width)
         merge_kernel[triton.cdiv(division.run_rows * heads, tile_lines), len(merges)](
             partials,
@@ -120,14 +154,12 @@ def attend(
         )
 
     if prefill.runs:
-        tiling = prefill_tiling(width, element_bytes, shared_bytes)
-        launch(prefill, batch.prefill_pieces, batch.prefill_merges, tiling)
-    tiling = decode_tiling(width, element_bytes, decode.run_rows * group)
-    launch(decode, batch.decode_pieces, batch.decode_merges, tiling)
+        launch(prefill, batch.prefill_pieces, batch.prefill_merges)
+    launch(decode, batch.decode_pieces, batch.decode_merges)
     return out
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "chunk"])
 def attention_kernel(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -136,15 +168,19 @@ def attention_kernel(
     log_sums: tl.tensor,
     pieces: tl.tensor,
     positions: tl.tensor,
+    row_tables: tl.tensor,
     lists: tl.tensor,
     block_stride: tl.tensor,
     window: tl.tensor,
+    chunk: tl.tensor,
     score_scale: tl.tensor,
     value_scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     RUN_ROWS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    TAIL: tl.constexpr,
+    TAIL_WIDTH: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,
@@ -152,11 +188,12 @@ def attention_kernel(
 ):
     """One tile of lines of one KV head, over one piece. Scores are in powers of two."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    PLANE: tl.constexpr = BLOCK_TOKENS * HEAD_DIM
+    KEY_DIM: tl.constexpr = HEAD_DIM + TAIL
+    PLANE: tl.constexpr = BLOCK_TOKENS * KEY_DIM
     kv_head, first_line = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * LINES
     record = pieces + tl.program_id(1) * _PIECE_FIELDS
-    first_row, rows, table = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-    piece, piece_count = tl.load(record + 3), tl.load(record + 4)
+    first_row, rows = tl.load(record), tl.load(record + 1)
+    piece, piece_count = tl.load(record + 2), tl.load(record + 3)
     if first_line >= rows * GROUP:
         return
 
@@ -164,37 +201,39 @@ def attention_kernel(
     row, head = lines // GROUP, kv_head * GROUP + lines % GROUP
     features = tl.arange(0, WIDTH)[None, :]
     real = (row < rows)[:, None] & (features < HEAD_DIM)
-    places = ((first_row + row).to(tl.int64) * HEADS + head)[:, None] * HEAD_DIM + features
-    q = tl.load(queries + places, real, other=0.0)
-    if cache.dtype.element_ty == tl.float8e4nv and q.dtype != tl.float32:
-        # FP8 widens to float16 in one fast instruction for two values, and to bfloat16 slowly.
-        q = q.to(tl.float16)
+    places = ((first_row + row).to(tl.int64) * HEADS + head)[:, None]
+    q = _queries(queries + places * KEY_DIM + features, real, cache)
+    q_tail = q
+    if TAIL:
+        tail = HEAD_DIM + tl.arange(0, TAIL_WIDTH)[None, :]
+        real_tail = (row < rows)[:, None] & (tail < KEY_DIM)
+        q_tail = _queries(queries + places * KEY_DIM + tail, real_tail, cache)
 
+    table = lists + tl.load(row_tables + first_row)
     run_position = tl.load(positions + first_row)
     first = run_position + first_line // GROUP
     last = run_position + tl.minimum((first_line + LINES - 1) // GROUP, rows - 1)
     position = tl.minimum(run_position + row, last)[:, None]
-    oldest = tl.maximum(first - window + 1, 0)
+    oldest = _first_read(first, window, chunk)
 
     # This piece's tiles of keys are [start, end). Every line sees all of [clear_start, clear_end).
     share = tl.cdiv(last // KEYS + 1 - oldest // KEYS, piece_count)
     start = oldest // KEYS + piece * share
     end = tl.maximum(tl.minimum(start + share, last // KEYS + 1), start)
-    clear_start = _clamp(tl.cdiv(tl.maximum(last - window + 1, 0), KEYS), start, end)
+    clear_start = _clamp(tl.cdiv(_first_read(last, window, chunk), KEYS), start, end)
     clear_end = _clamp((first + 1) // KEYS, clear_start, end)
 
-    planes = cache + kv_head * PLANE + features
+    planes = cache + kv_head * PLANE
     best = tl.full([LINES], _NO_SCORE, tl.float32)
     total = tl.zeros([LINES], tl.float32)
     mixed = tl.zeros([LINES, WIDTH], tl.float32)
 
     for tile in range(clear_start, clear_end):
         keys = tile * KEYS + tl.arange(0, KEYS)
-        blocks = tl.load(lists + table + keys // BLOCK_TOKENS)
-        entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, HEAD_DIM)
-        k = tl.load(entries, features < HEAD_DIM, other=0.0)
-        v = tl.load(entries + KV_HEADS * PLANE, features < HEAD_DIM, other=0.0)
-        best, total, mixed = _absorb(_scores(q, k), score_scale, v.to(q.dtype), best, total, mixed)
+        blocks = tl.load(table + keys // BLOCK_TOKENS)
+        entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, KEY_DIM)
+        scores, v = _read(q, q_tail, entries, True, HEAD_DIM, TAIL, KV_HEADS * PLANE)
+        best, total, mixed = _absorb(scores, score_scale, v, best, total, mixed)
 
     # The tiles on the window's edge and on the diagonal. Slots that no line sees may hold NaN, and
     # their blocks may be gone, so they are not even loaded. Masks take registers, hence half tiles.
@@ -205,19 +244,17 @@ def attention_kernel(
     for edge in tl.range(edge_start, edge_end, STEP, num_stages=3):
         keys = tl.where(edge < clear_start * KEYS, edge, edge + clear_keys) + tl.arange(0, STEP)
         live = (keys >= oldest) & (keys <= last)
-        blocks = tl.load(lists + table + keys // BLOCK_TOKENS, live, other=0)
-        entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, HEAD_DIM)
-        wanted = live[:, None] & (features < HEAD_DIM)
-        k = tl.load(entries, wanted, other=0.0)
-        v = tl.load(entries + KV_HEADS * PLANE, wanted, other=0.0)
-        seen = (keys[None, :] <= position) & (keys[None, :] > position - window)
-        scores = tl.where(seen, _scores(q, k), -float("inf"))
-        best, total, mixed = _absorb(scores, score_scale, v.to(q.dtype), best, total, mixed)
+        blocks = tl.load(table + keys // BLOCK_TOKENS, live, other=0)
+        entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, KEY_DIM)
+        scores, v = _read(q, q_tail, entries, live[:, None], HEAD_DIM, TAIL, KV_HEADS * PLANE)
+        seen = (keys[None, :] <= position) & (keys[None, :] >= _first_read(position, window, chunk))
+        scores = tl.where(seen, scores, -float("inf"))
+        best, total, mixed = _absorb(scores, score_scale, v, best, total, mixed)
 
     total = tl.where(total == 0, 1.0, total)
     mixed *= (value_scale / total)[:, None]
     if piece_count == 1:
-        tl.store(out + places, mixed, real)
+        tl.store(out + places * HEAD_DIM + features, mixed, real)
     else:
         kept = (tl.program_id(1).to(tl.int64) * RUN_ROWS + row) * HEADS + head
         tl.store(partials + kept[:, None] * HEAD_DIM + features, mixed, real)
@@ -243,7 +280,7 @@ def merge_kernel(
     if first_piece < 0:
         return
     record = pieces + first_piece * _PIECE_FIELDS
-    first_row, rows, piece_count = tl.load(record), tl.load(record + 1), tl.load(record + 4)
+    first_row, rows, piece_count = tl.load(record), tl.load(record + 1), tl.load(record + 3)
     if tl.program_id(0) * LINES >= rows * HEADS:
         return
     lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
@@ -284,15 +321,50 @@ def _slots(
     keys: tl.tensor,
     block_stride: tl.tensor,
     BLOCK_TOKENS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
 ):
-    return (blocks.to(tl.int64) * block_stride + keys % BLOCK_TOKENS * HEAD_DIM)[:, None]
+    return (blocks.to(tl.int64) * block_stride + keys % BLOCK_TOKENS * KEY_DIM)[:, None]
 
 
 @triton.jit
-def _scores(q: tl.tensor, k: tl.tensor):
+def _first_read(position: tl.tensor, window: tl.tensor, chunk: tl.tensor):
+    """As `Retention.first_read`. A chunk is never longer than the window."""
+    return tl.maximum(position - window + 1, position - position % chunk)
+
+
+@triton.jit
+def _queries(places: tl.tensor, real: tl.tensor, cache: tl.tensor):
+    q = tl.load(places, real, other=0.0)
+    if cache.dtype.element_ty == tl.float8e4nv and q.dtype != tl.float32:
+        # FP8 widens to float16 in one fast instruction for two values, and to bfloat16 slowly.
+        q = q.to(tl.float16)
+    return q
+
+
+@triton.jit
+def _read(
+    q: tl.tensor,
+    q_tail: tl.tensor,
+    entries: tl.tensor,
+    live: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    TO_VALUES: tl.constexpr,
+):
+    """A tile's scores and values."""
+    features = tl.arange(0, q.shape[1])[None, :]
+    k = tl.load(entries + features, (features < HEAD_DIM) & live, other=0.0).to(q.dtype)
     # The precision concerns float32 alone, which would otherwise be cut to ten bits.
-    return tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+    if TAIL:
+        tail = tl.arange(0, q_tail.shape[1])[None, :]
+        k_tail = tl.load(entries + HEAD_DIM + tail, (tail < TAIL) & live, other=0.0).to(q.dtype)
+        scores = tl.dot(q_tail, tl.trans(k_tail), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
+        v = k
+    else:
+        v = tl.load(entries + TO_VALUES + features, (features < HEAD_DIM) & live, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    return scores, v.to(q.dtype)
 
 
 @triton.jit

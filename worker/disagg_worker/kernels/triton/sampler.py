@@ -38,9 +38,9 @@ def sample(logits: Tensor, batch: DeviceBatch) -> None:
     groups = triton.next_power_of_2(triton.cdiv(vocab, GROUP_TOKENS))
     peaks, sums = (logits.new_empty((rows, groups), dtype=torch.float32) for _ in range(2))
     shortlists = logits.new_empty((rows, 2, vocab), dtype=torch.int32)
-    shared = (logits, peaks, sums, batch.output_rows, batch.temperatures)
+    shared = (logits, peaks, sums, batch.sampled_positions, batch.temperatures)
     summary_kernel[triton.cdiv(vocab, _TILE.value), rows](
-        *shared, batch.banned_starts, batch.lists, VOCAB=vocab, GROUPS=groups
+        *shared, batch.banned_starts, batch.banned_ends, batch.lists, VOCAB=vocab, GROUPS=groups
     )
     draw_kernel[(rows,)](
         *shared,
@@ -48,7 +48,6 @@ def sample(logits: Tensor, batch: DeviceBatch) -> None:
         batch.top_ps,
         batch.seeds,
         batch.choices,
-        batch.positions,
         shortlists,
         batch.sampled,
         VOCAB=vocab,
@@ -62,9 +61,10 @@ def summary_kernel(
     logits: tl.tensor,
     peaks: tl.tensor,
     sums: tl.tensor,
-    output_rows: tl.tensor,
+    positions: tl.tensor,
     temperatures: tl.tensor,
     banned_starts: tl.tensor,
+    banned_ends: tl.tensor,
     lists: tl.tensor,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -72,7 +72,7 @@ def summary_kernel(
     """Bans tokens in place. Then gives each group's best logit, or infinity if one of its logits is
     not finite, and its weight beside that best token's."""
     row = tl.program_id(1)
-    if tl.load(output_rows + row) < 0:
+    if tl.load(positions + row) < 0:
         return
     groups = tl.program_id(0) * _TILE_GROUPS + tl.arange(0, _TILE_GROUPS)
     ids = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
@@ -80,7 +80,7 @@ def summary_kernel(
     values = tl.load(logits + ids, ids < VOCAB, other=0.0).to(tl.float32)
     broken = tl.max(tl.where(tl.abs(values) < _INFINITY, 0, 1), 1) > 0
 
-    first_ban, end_ban = tl.load(banned_starts + row), tl.load(banned_starts + row + 1)
+    first_ban, end_ban = tl.load(banned_starts + row), tl.load(banned_ends + row)
     values = tl.where(ids < VOCAB, values, -_INFINITY)
     for ban in range(first_ban, end_ban):
         values = tl.where(ids == tl.load(lists + ban), -_INFINITY, values)
@@ -101,13 +101,12 @@ def draw_kernel(
     logits: tl.tensor,
     peaks: tl.tensor,
     sums: tl.tensor,
-    output_rows: tl.tensor,
+    positions: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     seeds: tl.tensor,
     choices: tl.tensor,
-    positions: tl.tensor,
     shortlists: tl.tensor,
     sampled: tl.tensor,
     VOCAB: tl.constexpr,
@@ -115,9 +114,9 @@ def draw_kernel(
 ):
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
-    output_row, temperature = tl.load(output_rows + row), tl.load(temperatures + row)
+    position, temperature = tl.load(positions + row), tl.load(temperatures + row)
     groups, members = tl.arange(0, GROUPS), tl.arange(0, _GROUP)
-    real = (groups * _GROUP < VOCAB) & (output_row >= 0)
+    real = (groups * _GROUP < VOCAB) & (position >= 0)
     peak = tl.load(peaks + row * GROUPS + groups, real, other=-_INFINITY)
     best = tl.max(peak, 0)
 
@@ -129,7 +128,7 @@ def draw_kernel(
     else:
         key = _splitmix(tl.full([], 0, tl.uint64), tl.load(seeds + row))
         key = _splitmix(key, tl.load(choices + row))
-        key = _splitmix(key, tl.load(positions + output_row) + 1)
+        key = _splitmix(key, position)
         masses = sums + row * GROUPS
         mass = tl.load(masses + groups, real, other=0.0) * _weights(peak, best, temperature)
 

@@ -1,13 +1,20 @@
-"""Runs every Triton kernel against the reference, before the back end serves anyone."""
+"""Runs the Triton kernels that a model uses against the reference, before they serve anyone."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.self_check import Probe, wrong_results
+from disagg_worker.kernels.interface import Kernels
+from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.kernels.self_check import FP8_TOLERANCE, TOLERANCES, wrong_results
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.kernels.triton.batch import NONE
+from disagg_worker.kernels.triton.compressed_check import check_compressed
+from disagg_worker.kernels.triton.trials import Trials
+from disagg_worker.kernels.triton.variants import Variants
 from disagg_worker.runtime.sampler import sample
 
 _SAMPLINGS = (
@@ -19,18 +26,45 @@ _SAMPLINGS = (
 )
 
 
-def check(kernels: TritonKernels, probe: Probe | None = None) -> None:
-    """A probe with the model's heads, block size and dtypes checks the attention that serves it."""
-    dtype = torch.bfloat16 if kernels.device.type == "cuda" else torch.float32
-    probe = probe or Probe(dtype, dtype)
-    lengthened(probe).check(kernels)
-    _check_sampler(kernels, probe.dtype)
+def check(kernels: TritonKernels, variants: Variants) -> None:
+    for name, error, tolerance in errors(kernels, kernels.dtype, variants):
+        if not error <= tolerance:  # NaN fails too.
+            raise wrong_results(
+                kernels,
+                f"{name} is {error:.1e} from the reference, and the limit is {tolerance:.0e}",
+            )
+    for sizes in list(kernels.compressed.used):
+        check_compressed(kernels, sizes, kernels.dtype)
+    _check_sampler(kernels, kernels.dtype)
     _check_copies(kernels)
 
 
-def lengthened(probe: Probe) -> Probe:
-    """With a context that both prefill and decode split and merge, and a window's edge in it."""
-    return replace(probe, max_tokens=2560, history=1100, window=1000, steps=((9, 3), (1, 1)))
+def errors(
+    kernels: Kernels, dtype: torch.dtype, variants: Variants
+) -> Iterator[tuple[str, float, float]]:
+    """Each trial's name, its largest error as a share of its largest value, and the limit."""
+    for name, trial, dtypes in list(_trials(variants)):
+        actual, expected = (trial(Trials(each, dtype)) for each in (kernels, ReferenceKernels()))
+        limits = (TOLERANCES.get(each, FP8_TOLERANCE) for each in (dtype, *dtypes))
+        yield name, float((actual - expected).abs().max() / expected.abs().max()), max(limits)
+
+
+def _trials(
+    variants: Variants,
+) -> Iterator[tuple[str, Callable[[Trials], Tensor], list[torch.dtype]]]:
+    """With what else rounds in each. All but the first are tiled for decode, then for prefill."""
+    yield "a dense layer", Trials.rows, []
+    for heads in variants.attention:
+        for rows in (1, 9):
+            trial = partial(Trials.attention, heads=heads, rows=rows)
+            yield f"attention with {heads}", trial, [heads.kv_dtype]
+    for form in variants.multiplies:
+        for rows, depth in ((3, 1024), (70, 128)):
+            trial = partial(Trials.multiply, form=form, rows=rows, depth=depth)
+            yield f"a multiply by {form}", trial, []
+    for form in variants.experts:
+        for rows in (3, 70):
+            yield f"a mixture of {form}", partial(Trials.experts, form=form, rows=rows), []
 
 
 def _check_sampler(kernels: TritonKernels, dtype: torch.dtype) -> None:
@@ -40,7 +74,7 @@ def _check_sampler(kernels: TritonKernels, dtype: torch.dtype) -> None:
     expected: list[int] = []
     chunks: list[Chunk] = []
     for row, sampling in zip(logits.float().numpy(), (*_SAMPLINGS, Sampling()), strict=True):
-        chunk = Chunk([0], len(chunks), [0], sampling, banned_tokens=[int(row.argmax())])
+        chunk = Chunk([0], len(chunks), [[0]], sampling, banned_tokens=[int(row.argmax())])
         token = sample(row, sampling, chunk.end, chunk.banned_tokens)
         chunks.append(chunk)
         expected.append(NONE if token is None else token)

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 # A shorter share would cost more to merge than it saves, and more so for a run of many rows.
 _LEAST_SHARE_TOKENS = 256
 _LEAST_SHARE_TOKENS_PER_ROW = 8
-# A piece is (first row, rows, start of its block table, its index in the run, pieces in the run).
-PIECE_FIELDS = 5
+# A piece is (first own row, rows, its index in the run, pieces in the run).
+PIECE_FIELDS = 4
 
 Integers = NDArray[np.int64]
 
@@ -43,10 +43,10 @@ class Division:
         return self.split_runs + self.shares
 
     def divide(
-        self, first_rows: Integers, rows: Integers, ends: Integers, tables: Integers
+        self, first_rows: Integers, rows: Integers, ends: Integers
     ) -> tuple[Integers, Integers]:
-        """From each sequence's first row, row count, context length and table: the pieces, and the
-        index of each split run's first piece.
+        """From each sequence's first row, row count and context length: the pieces, and the index
+        of each split run's first piece.
 
         The longest runs come first, so that they start first, and so split pieces come first.
         """
@@ -55,7 +55,7 @@ class Division:
         left = rows[sequence] - skipped
         run_rows = np.minimum(left, self.run_rows)
         contexts = ends[sequence] - left + run_rows
-        runs = np.stack([first_rows[sequence] + skipped, run_rows, tables[sequence]], axis=1)
+        runs = np.stack([first_rows[sequence] + skipped, run_rows], axis=1)
 
         order = np.argsort(-contexts, kind="stable")
         least = max(_LEAST_SHARE_TOKENS, _LEAST_SHARE_TOKENS_PER_ROW * self.run_rows)

@@ -1,0 +1,195 @@
+"""Published models' sizes, and a step of each on tensors that have shapes and no memory.
+
+Each has as few layers as show all its kinds. The product's own code builds and runs it.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, cast
+from unittest.mock import Mock
+
+import torch
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
+from disagg_worker.checkpoint.meta import MetaWeights
+from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.plan import Chunk
+from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.triton import TritonKernels
+from disagg_worker.models.loader import Loader
+from disagg_worker.models.model import Model, build_model
+from disagg_worker.models.registry import describe
+from disagg_worker.models.run import Run
+from disagg_worker.runtime.pool import view_caches
+
+_POSITIONS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    name: str
+    config: Mapping[str, Any]
+    # By the first pattern that matches a module.
+    formats: Mapping[str, Format | None] = field(default_factory=dict)
+    topology: Topology = field(default_factory=Topology)
+    kv_dtype: str = "bfloat16"
+    block_tokens: int = 16
+    drafts: int = 0
+
+    def format_of(self, module: str) -> Format | None:
+        return next((found for at, found in self.formats.items() if fnmatchcase(module, at)), None)
+
+
+def _sizes(
+    architecture: str, hidden: int, width: int, heads: int, kv_heads: int, vocab: int, **more: Any
+) -> dict[str, Any]:
+    return {
+        "architectures": [architecture],
+        "num_hidden_layers": 1,
+        "max_position_embeddings": 131072,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+    } | more
+
+
+_LLAMA_8B = _sizes("LlamaForCausalLM", 4096, 14336, 32, 8, 128256)
+_EXPERTS = {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
+_DEEPSEEK = _sizes(
+    *("DeepseekV3ForCausalLM", 7168, 18432, 128, 128, 129280),
+    **_EXPERTS,
+    num_hidden_layers=2,
+    first_k_dense_replace=1,
+    q_lora_rank=1536,
+    kv_lora_rank=512,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    v_head_dim=128,
+    num_experts_per_tok=8,
+    n_group=8,
+    topk_group=4,
+    routed_scaling_factor=2.5,
+)
+_KIMI = _DEEPSEEK | {
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "vocab_size": 163840,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_V4_FLASH = _sizes(
+    *("DeepseekV4ForCausalLM", 4096, 2048, 64, 1, 129280),
+    **_EXPERTS,
+    num_hidden_layers=3,
+    compress_ratios=[0, 4, 128],
+    num_hash_layers=1,
+    num_nextn_predict_layers=0,
+    head_dim=512,
+    q_lora_rank=1024,
+    qk_rope_head_dim=64,
+    o_groups=8,
+    o_lora_rank=1024,
+    index_n_heads=64,
+    index_head_dim=128,
+    index_topk=512,
+    hc_mult=4,
+    hc_sinkhorn_iters=20,
+    sliding_window=128,
+    num_experts_per_tok=6,
+    routed_scaling_factor=1.5,
+    swiglu_limit=10.0,
+)
+_MAVERICK = _sizes(
+    *("Llama4ForCausalLM", 5120, 8192, 40, 8, 202048),
+    num_hidden_layers=2,
+    no_rope_layers=[1, 0],
+    interleave_moe_layer_step=2,
+    intermediate_size_mlp=16384,
+    num_local_experts=128,
+    num_experts_per_tok=1,
+    use_qk_norm=False,
+)
+_SCOUT = _MAVERICK | {"interleave_moe_layer_step": 1, "num_local_experts": 16, "use_qk_norm": True}
+_QWEN_MOE = _sizes(
+    *("Qwen3MoeForCausalLM", 4096, 12288, 64, 4, 151936),
+    head_dim=128,
+    moe_intermediate_size=1536,
+    num_experts=128,
+    num_experts_per_tok=8,
+    norm_topk_prob=True,
+)
+_V4_FP8 = replace(BLOCK_FP8, scale_bytes=1)
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("Llama 3 8B", _LLAMA_8B),
+        Shape("Llama 3 8B, FP8 cache", _LLAMA_8B, kv_dtype="fp8"),
+        Shape("Llama 3 70B", _sizes("LlamaForCausalLM", 8192, 28672, 64, 8, 128256)),
+        Shape("SmolLM2 135M", _sizes("LlamaForCausalLM", 576, 1536, 9, 3, 49152)),
+        Shape("DeepSeek-R1, TP 8", _DEEPSEEK, {"*_proj*": BLOCK_FP8}, Topology(8)),
+        Shape(
+            "DeepSeek-V3 NVFP4, TP 4, FP8 cache, 3 drafts",
+            _DEEPSEEK,
+            {"*.mlp.*_proj": NVFP4, "*.o_proj": NVFP4},
+            Topology(4, expert=4),
+            kv_dtype="fp8",
+            drafts=3,
+        ),
+        Shape(
+            "Kimi K2.5 INT4, attention DP 8",
+            _KIMI,
+            {"*.experts.*": INT4},
+            Topology(8, expert=8, attention_data=True),
+        ),
+        Shape("Llama 4 Maverick FP8, TP 8", _MAVERICK, {"*.experts.*": FP8}, Topology(8, expert=8)),
+        Shape("Llama 4 Scout, TP 4", _SCOUT, topology=Topology(4)),
+        Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
+        Shape(
+            "DeepSeek-V4-Flash, TP 4",
+            _V4_FLASH,
+            {"*.experts.*": MXFP4, "*compressor*": None, "*.w[qko123]*": _V4_FP8},
+            Topology(4, expert=4),
+            block_tokens=128,
+        ),
+    )
+}
+
+
+def run_step(shape: Shape, rows: int, sequences: int) -> None:
+    """The first rank's forward pass, the sampler and a transfer's copies."""
+    kernels, model = _built(shape)
+    caches = model.architecture.caches(model.architecture.max_positions)
+    layout = KvLayout(caches, len(model.layers), shape.kv_dtype, shape.block_tokens, shape.topology)
+    own, counts = layout.ranks[0], [30_000] * len(layout.groups)
+    pool = torch.empty(own.group_offsets(counts)[-1], dtype=torch.uint8, device="meta")
+    chunks = [Chunk([0] * (rows // sequences), 0, [[0]] * len(counts))]
+    capacity = replace(
+        kernels.fitted(chunks),
+        rows=rows,
+        own_rows=rows,
+        outputs=rows,
+        sequences=sequences,
+        decode_rows=1 + shape.drafts,
+    )
+    batch = kernels.upload(capacity, chunks)
+    views = view_caches(pool, own, counts)
+    run = Run(kernels, Shard(shape.topology), Mock(), views, cast(Batch, batch))
+    kernels.sample(model.forward(run), batch)
+    kernels.gather(pool, [(0, 16 * rows)], pool)
+    kernels.scatter(pool, [(16, 16)] * sequences, pool)
+
+
+@functools.cache
+def _built(shape: Shape) -> tuple[TritonKernels, Model]:
+    kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
+    loader = Loader(weights, kernels, "bfloat16", Shard(shape.topology), _POSITIONS)
+    return kernels, build_model(describe(Config(Path(shape.name), shape.config)), loader)

@@ -1,0 +1,132 @@
+"""Runs of each family and drafter, for the stand-in for CUDA and for a real GPU alike."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from disagg_worker.core.plan import Chunk, Context
+from disagg_worker.models.counter import Inventory
+from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.passes import Program
+from disagg_worker.speculation.step import Decoding
+from tests.gpu.harness import DEVICE, GREEDY, SEEDED, SETTINGS, Drafting, prompt, tables
+from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
+from tests.support.quantize import quantize
+
+# The interpreter's time grows with each tile.
+_SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
+_DEEPSEEK = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "num_nextn_predict_layers": 1,
+}
+_LLAMA4 = {
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 4,
+    "floor_scale": 4,
+    "intermediate_size_mlp": 32,
+    "num_local_experts": 2,
+}
+MODELS = {
+    "deepseek_v3": (_DEEPSEEK, "nvfp4"),
+    "llama4_maverick": (_LLAMA4, "fp8-channel"),
+    "qwen3_moe": ({"num_experts": 4, "num_hidden_layers": 1}, None),
+}
+PROMPTS, SAMPLINGS = (prompt(7), prompt(2), prompt(3)), (SEEDED, GREEDY, replace(SEEDED, seed=8))
+STEPS = 3 if DEVICE == "cpu" else 20
+
+
+def small_model(folder, family):
+    config, kind = MODELS[family]
+    plain = tiny_model(folder / "plain", family, small_vocabulary=True, **_SMALL | config)
+    if family == "deepseek_v3":
+        save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
+    return quantize(plain, folder / kind, kind) if kind else plain
+
+
+def with_eagle3(folder):
+    """A target, and the settings for a head that knows every other token."""
+    sizes = _SMALL | {"num_hidden_layers": 3}
+    target, head = tiny_model(folder / "target", small_vocabulary=True, **sizes), folder / "head"
+    known = SMALL_VOCABULARY // 2
+    config = json.loads((target / "config.json").read_text()) | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": known,
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    }
+    head.mkdir()
+    (head / "config.json").write_text(json.dumps(config))
+    eagle3 = drafting("eagle3", head)
+    tensors = _random_tensors(eagle3, target, head) | {"d2t": np.arange(known)}
+    save_file(tensors, head / "model.safetensors")
+    return target, eagle3
+
+
+def _random_tensors(speculation, *folders):
+    """For the last of the folders."""
+    inventories = [Inventory(stored=()) for _ in folders]
+    Blueprint.read(speculation, *folders).build(inventories)
+    return random_weights(inventories[-1], seed=0)
+
+
+def drafting(method, model=None):
+    return Drafting(method, 2, model and str(model))
+
+
+def first_chunks(runner, owners=(0, 0, 0)):
+    return [
+        Chunk(tokens, 0, tables(runner, range(5 * i, 5 * i + 5)), sampling, owner=owner)
+        for i, (tokens, sampling, owner) in enumerate(zip(PROMPTS, SAMPLINGS, owners, strict=True))
+    ]
+
+
+def decoded(runner, owners=(0, 0, 0)):
+    """Each step's tokens. On a device every step is launched before the last one is read.
+
+    The first request ends early, so that the others' tokens are carried to other rows."""
+    chunks, passes = first_chunks(runner, owners), []
+    for step in range(STEPS):
+        launched = runner.launch(Program.TARGET, chunks)
+        if runner.asynchronous:
+            passes.append(launched.tokens)
+            following = [{"tokens": [0], "carried_from": i} for i in range(len(chunks))]
+        else:
+            passes.append(launched.tokens().copy)
+            following = [{"tokens": [token]} for token in passes[-1]()]
+        chunks = [replace(c, start=c.end, **new) for c, new in zip(chunks, following, strict=True)]
+        chunks = chunks[1:] if step == 1 else chunks
+    return [read() for read in passes]
+
+
+def drafted(runner, speculation):
+    """Each step's tokens and drafts, for two requests."""
+    decoding = Decoding.of(runner, speculation, runner.layout, SETTINGS.max_batch_tokens)
+    chunks = [
+        replace(c, propose=speculation.most_drafts, context=Context(list(c.tokens), len(c.tokens)))
+        for c in first_chunks(runner)[:2]
+    ]
+    steps = []
+    for _ in range(STEPS):
+        outcomes = decoding.finish(chunks, runner.launch(Program.TARGET, chunks))
+        steps.append([(list(outcome.tokens), list(outcome.drafts)) for outcome in outcomes])
+        for index, (tokens, drafts) in enumerate(steps[-1]):
+            known = chunks[index].context.tokens
+            known += tokens
+            following = {"tokens": [known[-1], *drafts], "drafts": len(drafts)}
+            chunks[index] = replace(chunks[index], start=len(known) - 1, **following)
+    return steps

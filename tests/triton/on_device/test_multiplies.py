@@ -1,0 +1,170 @@
+"""Quantized multiplies, routing and experts, against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from disagg_worker.core.plan import Chunk
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.kernels.interface import ExpertWeights, Router
+from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.kernels.triton.batch import NONE
+from disagg_worker.kernels.triton.trials import Trials
+from disagg_worker.kernels.triton.variants import Form
+from tests.support.paged import FP8, assert_rows_match, padded_batch
+
+REFERENCE = ReferenceKernels()
+FORMS = {
+    "fp8": Form("e4m3"),
+    "fp8-block": Form("e4m3", 128, torch.float32),
+    "fp8-e8m0": Form("e4m3", 128, torch.uint8),
+    "nvfp4": Form("e2m1", 16, FP8),
+    "mxfp4": Form("e2m1", 32, torch.uint8),
+    "int4": Form("int4", 32, torch.bfloat16),
+    "odd-group": Form("int4", 48, torch.float32),
+}
+
+
+def weights(dtype):
+    return Trials(REFERENCE, dtype).weight
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(3, 70, 272), (67, 20, 176)])
+def test_a_quantized_linear_for_decode_and_prefill(kernels, narrow, form, rows, columns, depth):
+    weight, bias = weights(narrow)(FORMS[form], columns, depth), torch.randn(columns)
+    x, add = (torch.randn(rows, width).to(narrow) for width in (depth, columns))
+    expected = REFERENCE.linear(x, REFERENCE.pack(weight), bias=bias, add=add.float())
+    x, add = x.to(kernels.device), add.to(kernels.device)
+    assert_rows_match(kernels.linear(x, kernels.pack(weight), bias=bias, add=add), expected)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_code_is_widened_exactly(kernels, form):
+    weight = weights(torch.float32)(FORMS[form], 64, 64)
+    weight = replace(weight, row_scales=torch.ones(64))
+    assert len(weight.codes.unique()) >= 254
+    out = kernels.linear(torch.eye(64, device=kernels.device), kernels.pack(weight))
+    assert torch.equal(out.cpu().T, weight.dequantize())
+
+
+def test_a_deep_weight_is_split_and_summed_with_the_residual(kernels, narrow):
+    weight = weights(narrow)(FORMS["nvfp4"], 40, 1680)
+    x, add = torch.randn(17, 1680).to(narrow), torch.randn(17, 40).to(narrow)
+    expected = REFERENCE.linear(x, REFERENCE.pack(weight), add=add.float())
+    x, add = x.to(kernels.device), add.to(kernels.device)
+    assert_rows_match(kernels.linear(x, kernels.pack(weight), add=add), expected)
+
+
+def test_a_quantized_gate(kernels, dtype):
+    make, x = weights(dtype), torch.randn(5, 64).to(dtype)
+    pair = [make(FORMS["fp8-block"], 24, 64) for _ in range(2)]
+    actual = kernels.gated_linear(x.to(kernels.device), kernels.pack_gated(*pair), limit=1.0)
+    assert_rows_match(actual, REFERENCE.gated_linear(x, REFERENCE.pack_gated(*pair), limit=1.0))
+
+
+@pytest.mark.parametrize(("form", "rows"), [(Form(), 2), (Form(), 70), (FORMS["fp8-block"], 2)])
+def test_each_head_has_its_own_weight(kernels, dtype, form, rows):
+    weight, x = weights(dtype)(form, 3 * 20, 40), torch.randn(rows, 3 * 40).to(dtype)
+    actual = kernels.head_linear(x.to(kernels.device), kernels.pack_heads(weight, 3))
+    assert_rows_match(actual, REFERENCE.head_linear(x, REFERENCE.pack_heads(weight, 3)))
+
+
+def route_both(kernels, x, weight, tokens=None, **options):
+    """The three rows of padding hold NaN."""
+    chunks = [Chunk(tokens or [0] * len(x), 0, [[0]])]
+    padded = torch.cat([x, torch.full_like(x[:1], torch.nan).expand(3, -1)]).to(kernels.device)
+    router = Router(weight=kernels.pack(weight), **options)
+    ours = kernels.route(padded, router, padded_batch(kernels, chunks))
+    router = replace(router, weight=REFERENCE.pack(weight))
+    return padded, ours, REFERENCE.route(x, router, Batch.from_chunks(chunks))
+
+
+def assert_routed_alike(_, ours, theirs):
+    assert ours.ids[:-3].tolist() == theirs.experts.tolist()
+    assert (ours.ids[-3:] == NONE).all()
+    assert_rows_match(ours.weights[:-3], theirs.weights)
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (256, {"chosen": 8, "score": "sigmoid", "groups": 8, "kept_groups": 4, "scale": 2.5}),
+        (384, {"chosen": 8, "score": "sigmoid"}),
+        (15, {"chosen": 3, "score": "softmax", "groups": 3, "kept_groups": 2}),
+        (16, {"chosen": 1, "score": "sigmoid", "normalize": False}),
+        (20, {"chosen": 6, "score": "sqrt_softplus"}),
+    ],
+)
+def test_routing(kernels, narrow, count, options):
+    x, weight = torch.randn(5, 32).to(narrow), torch.randn(count, 32) / 6
+    assert_routed_alike(*route_both(kernels, x, weight, bias=torch.randn(count) / 4, **options))
+
+
+def test_lower_experts_and_groups_win_ties(kernels):
+    options = {"chosen": 3, "score": "sigmoid", "groups": 4, "kept_groups": 2}
+    x = torch.tensor([[0.0] * 8, [0, 1, 1, 0, 1, 1, 0, 1]])
+    assert_routed_alike(*route_both(kernels, x, torch.eye(8), **options))
+
+
+def test_tiny_scores_keep_their_digits(kernels):
+    x = torch.tensor([[-30.0, -31.0, -4.0, -4.7, -12.0, -15.0]]).view(3, 2)
+    assert_routed_alike(*route_both(kernels, x, torch.eye(2), chosen=2, score="sqrt_softplus"))
+
+
+def test_a_token_picks_its_experts_and_one_that_is_missing_picks_none(kernels):
+    table, weight = torch.randint(6, (9, 3), dtype=torch.int32), torch.randn(6, 8)
+    options = {"chosen": 3, "score": "sqrt_softplus", "by_token": table}
+    assert_routed_alike(*route_both(kernels, torch.randn(3, 8), weight, [8, 0, 4], **options))
+
+    chunks = [Chunk([0], 0, [[0]], carried_from=0), Chunk([0], 0, [[0]], carried_from=1)]
+    batch = padded_batch(kernels, [*chunks, Chunk([9], 0, [[0]])], carriable=[0, 1])
+    batch.sampled[:] = torch.tensor([5, NONE])
+    router = Router(weight=kernels.pack(weight), **options)
+    ids = kernels.route(torch.randn(6, 8, device=kernels.device), router, batch).ids
+    assert ids.tolist() == [table[5].tolist(), *[[NONE] * 3] * 5]
+
+
+def test_a_row_of_nan_gets_no_expert(kernels):
+    x = torch.tensor([[torch.nan, 0.0], [1.0, 0.0]])
+    _, ours, _ = route_both(kernels, x, torch.eye(2), chosen=2, score="softmax")
+    assert ours.ids[:2].tolist() == [[NONE, NONE], [0, 1]]
+
+
+def compare_experts(kernels, dtype, form, rows, here, routing, **options):
+    make, hidden, width = weights(dtype), 80, 48
+    shapes = ((width, hidden), (width, hidden), (hidden, width))
+    stored = {expert: ExpertWeights(*(make(form, *shape) for shape in shapes)) for expert in here}
+    x, add = torch.randn(rows, hidden).to(dtype), torch.randn(rows + 3, hidden).to(dtype)
+    padded, ours, theirs = route_both(kernels, x, torch.randn(6, hidden) / 9, **routing)
+    held = REFERENCE.pack_experts(here, stored.get)
+    expected = REFERENCE.experts(x, theirs, held, add=add[:rows].float().clone(), **options)
+    held, total = kernels.pack_experts(here, stored.get), add.to(kernels.device, copy=True)
+    actual = kernels.experts(padded, ours, held, add=total, **options)
+    assert_rows_match(actual[:rows], expected)
+    assert torch.equal(actual[rows:].cpu(), add[rows:])
+
+
+TWO = {"chosen": 2, "score": "softmax", "scale": 4.0}
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "fp8-block", "int4"])
+def test_quantized_experts_of_which_some_are_on_other_ranks(kernels, narrow, form):
+    compare_experts(kernels, narrow, FORMS[form], 7, range(2, 5), TWO, limit=0.8)
+
+
+def test_plain_experts_with_a_weighted_input(kernels, dtype):
+    routing = {"chosen": 1, "score": "sigmoid", "normalize": False}
+    compare_experts(kernels, dtype, Form(), 5, range(6), routing, weigh_input=True)
+
+
+@pytest.mark.parametrize("rows", [33, 1030])
+def test_one_expert_takes_many_tiles_and_its_neighbour_none(kernels, narrow, rows):
+    routing = TWO | {"bias": torch.tensor([0, 0, 0, 9, -9, 0.0])}
+    compare_experts(kernels, narrow, FORMS["mxfp4"], rows, range(3, 6), routing)
+
+
+def test_a_table_may_name_one_expert_twice_for_a_token(kernels, narrow):
+    routing = TWO | {"by_token": torch.tensor([[1, 1]], dtype=torch.int32)}
+    compare_experts(kernels, narrow, Form(), 9, range(2), routing)

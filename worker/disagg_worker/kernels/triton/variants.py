@@ -1,0 +1,44 @@
+"""What a model asks of the kernels, which the back end notes so that just that is checked."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from disagg_worker.kernels.quantized import Element, Quantized
+
+
+class Form(NamedTuple):
+    """How a weight is stored. A plain one has no element."""
+
+    element: Element | None = None
+    group: int = 0
+    scales: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, weight: Tensor | Quantized) -> "Form":
+        if isinstance(weight, Tensor):
+            return cls()
+        if weight.group_scales is None:
+            return cls(weight.element)
+        return cls(weight.element, weight.group, weight.group_scales.dtype)
+
+
+class Heads(NamedTuple):
+    """One rank's share of an attention layer."""
+
+    queries: int
+    cached: int
+    width: int
+    block_tokens: int
+    kv_dtype: torch.dtype
+    # Of a row's width, in latent attention.
+    latent: int | None = None
+
+
+@dataclass(slots=True)
+class Variants:
+    attention: set[Heads] = field(default_factory=set)
+    multiplies: set[Form] = field(default_factory=set)
+    experts: set[Form] = field(default_factory=set)
