@@ -63,6 +63,26 @@ CONFIG = {
     },
     "tie_word_embeddings": False,
 }
+# Sizes that fill no vector or tile, and the other value of each option.
+ODD = {
+    "hidden_size": 52,
+    "head_dim": 22,
+    "qk_rope_head_dim": 6,
+    "num_attention_heads": 18,
+    "o_groups": 3,
+    "index_n_heads": 21,
+    "index_head_dim": 10,
+    "index_topk": 5,
+    "sliding_window": 5,
+    "hc_mult": 2,
+    "hc_eps": 0.05,
+    "hc_sinkhorn_iters": 2,
+    "rms_norm_eps": 0.1,
+    "num_hidden_layers": 2,
+    "compress_ratios": [128, 4, 0],
+    "num_hash_layers": 2,
+    "rope_scaling": None,
+}
 
 
 def tiny_v4(folder, *, seed=0, mtp=False, **config):

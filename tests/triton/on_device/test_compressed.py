@@ -37,6 +37,18 @@ def test_narrow_activations_and_an_fp8_cache(kernels, narrow):
     check_compressed(kernels, INDEXED._replace(heads=34, width=64, kv_dtype=FP8), narrow)
 
 
+if torch.cuda.is_available():
+
+    @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8], ids=str)
+    @pytest.mark.parametrize("heads", [8, 128])
+    def test_the_published_sizes(kernels, heads, kv_dtype):
+        check_compressed(kernels, StreamSizes(4, 4 * 7168, 24, 20), torch.bfloat16)
+        window = AttentionSizes(heads, 512, 32, 128, 128, kv_dtype)
+        indexed = window._replace(ratio=4, overlaps=True, index=IndexSizes(64, 128, 1024))
+        for sizes in (window, window._replace(ratio=128), indexed):
+            check_compressed(kernels, sizes, torch.bfloat16)
+
+
 def test_the_check_finds_a_lost_sink(kernels, monkeypatch):
     attend = compressed_attention.attend
     monkeypatch.setattr(

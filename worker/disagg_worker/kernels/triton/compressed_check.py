@@ -101,9 +101,10 @@ class _AttentionProbe(_Probe):
         # Past the window and the picks, and across a block's edge; from the start; a decode step.
         reach = max(sizes.window, ratio * (3 * sizes.index.count // 2 if sizes.index else 40))
         edge = (blocks_for(reach, sizes.block_tokens) + 1) * sizes.block_tokens
-        self.numbers = count(1)
+        # Block 0 stays unused.
+        self.numbers = [count(1) for _ in self.retentions]
         self.chunks = [self._chunk(edge - 2, 3), self._chunk(0, 4), self._chunk(ratio - 1, 1)]
-        self.blocks = next(self.numbers)
+        self.blocks = [next(numbers) for numbers in self.numbers]
         self.batch = Batch.from_chunks(self.chunks)
         self.rows = len(self.batch.tokens)
         padded = self.rows + _PADDING_ROWS
@@ -179,10 +180,10 @@ class _AttentionProbe(_Probe):
         size = self.sizes.block_tokens
         tables = [
             [
-                next(self.numbers) if block >= retention.first_read(start) // size else NO_BLOCK
+                next(numbers) if block >= retention.first_read(start) // size else NO_BLOCK
                 for block in range(blocks_for(start + tokens, size))
             ]
-            for retention in self.retentions
+            for retention, numbers in zip(self.retentions, self.numbers, strict=True)
         ]
         return Chunk([0] * tokens, start, tables)
 
@@ -191,7 +192,7 @@ class _AttentionProbe(_Probe):
     ) -> tuple[Cache, Cache]:
         """On the host and on the device, with the rows that came before the chunks."""
         block_rows, retention = self.sizes.block_tokens // ratio, self.retentions[group]
-        data = torch.full((self.blocks, 1, 1, block_rows, width), torch.nan)
+        data = torch.full((self.blocks[group], 1, 1, block_rows, width), torch.nan)
         for chunk in self.chunks:
             entries = torch.arange(retention.first_read(chunk.start) // ratio, chunk.start // ratio)
             blocks = torch.tensor(chunk.tables[group])[entries // block_rows]

@@ -59,7 +59,9 @@ struct SelectPooled {
       token.read(keys, entry, key);
       dot_rows(key, heads, weights.width, keys.width, matches);
       float score = 0;
-      for (Index h = 0; h < weights.width; ++h) score += std::max(matches[h], 0.0f) * weights[row][h];
+      for (Index h = 0; h < weights.width; ++h) {
+        score += std::max(matches[h], 0.0f) * weights[row][h];
+      }
       ranks[entry] = rank(score, entry);
     }
     std::nth_element(ranks, ranks + count, ranks + seen, std::greater<>());

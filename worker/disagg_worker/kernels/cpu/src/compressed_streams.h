@@ -11,7 +11,8 @@ inline void dot_rows(const float* x, const float* rows, Index count, Index width
   for (Index first = 0; first < count; first += kAtOnce) {
     const float* row[kAtOnce];
     Floats sums[kAtOnce] = {};
-    UNROLL for (Index r = 0; r < kAtOnce; ++r) row[r] = rows + std::min(first + r, count - 1) * width;
+    // The last row stands in for those that are missing.
+    for (Index r = 0; r < kAtOnce; ++r) row[r] = rows + std::min(first + r, count - 1) * width;
     for (Index i = 0; i < width; i += kLanes) {
       const Floats values = load(x + i, width - i);
       UNROLL for (Index r = 0; r < kAtOnce; ++r) {
