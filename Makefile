@@ -7,6 +7,7 @@ PROTOC := .cache/protoc/bin
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
+.PHONY: test-public-data bench-memory
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -19,6 +20,9 @@ help: ## List these targets
 
 test: $(INSTALLED) ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM configs in DISAGG_PUBLIC_DATA
+	$(BIN)/python -m pytest tests/public_data $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import contracts
 	$(BIN)/ruff format --check
@@ -33,6 +37,9 @@ generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
 
 bench: $(INSTALLED) ## Compare the CPU kernels with transformers and llama.cpp; needs cmake
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+bench-memory: $(INSTALLED) ## Measure a quantized model's memory, loading and loaded
+	$(BIN)/python -m benchmarks.quantized_memory $(ARGS)
 
 bench-resume: $(INSTALLED) ## Time a stream's pause when its worker is killed or frozen
 	$(BIN)/python -m benchmarks.resume $(ARGS)

@@ -15,7 +15,7 @@ from prometheus_client import disable_created_metrics
 from disagg_api import model_files, rpc
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.open_files import raise_open_file_limit
-from disagg_api.spec import Model, Spec
+from disagg_api.spec import Spec
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
@@ -45,7 +45,7 @@ def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
 async def _serve(listener: socket.socket, spec: Spec, discovery: Discovery, token: str) -> None:
     dispatcher = Dispatcher(spec, rpc.GrpcDialer(token))
     stop = _stop_on_signal(dispatcher)
-    tokenizer = _load_in_background(spec.model)
+    tokenizer = _load_in_background(spec)
 
     async def dispatch() -> None:
         # Until the dispatcher runs it refuses requests, so none can find the tokenizer missing.
@@ -79,15 +79,15 @@ def _stop_on_signal(dispatcher: Dispatcher) -> asyncio.Event:
     return stop
 
 
-def _load_in_background(model: Model) -> Future[Tokenizer]:
+def _load_in_background(spec: Spec) -> Future[Tokenizer]:
     """On a daemon thread, so that a slow download holds up neither the probes nor the exit."""
     loaded: Future[Tokenizer] = Future()
     loaded.set_running_or_notify_cancel()
 
     def load() -> None:
         try:
-            folder = model_files.fetch(model.name, model.revision, weights=False)
-            loaded.set_result(Tokenizer(folder))
+            folder = model_files.fetch(spec.model.name, spec.model.revision, weights=False)
+            loaded.set_result(Tokenizer(folder, spec.router))
         except Exception as error:
             loaded.set_exception(error)
 

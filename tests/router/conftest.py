@@ -50,7 +50,7 @@ def start_worker(cleanup):
 
 @pytest.fixture
 def start_router(cleanup, tokenizer):
-    async def start(*workers, token=TOKEN, **settings):
+    async def start(*workers, token=TOKEN, tokenizer=tokenizer, **settings):
         spec = make_spec(**settings)
         dispatcher = Dispatcher(spec, rpc.GrpcDialer(token))
         listener = cleanup.enter_context(bind("127.0.0.1", 0))

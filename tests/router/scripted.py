@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import socket
 
 from disagg_api.spec import Spec
@@ -39,6 +40,10 @@ def next_token(context, sampling):
     """Depends on every earlier token, so a wrong replay changes all that follows."""
     key = (sampling.seed, sampling.choice) if sampling.temperature else ()
     return 1000 + hash((*context, *key)) % 20000
+
+
+def scored(token):
+    return pb.Logprobs(logprob=-token, top_token_ids=[2, 3], top_logprobs=[-0.5, -math.inf])
 
 
 def undisturbed(prompt, count, sampling=None):
@@ -141,6 +146,8 @@ class ScriptedWorker:
     async def _generate(self, submit):
         context = list(submit.token_ids)
         output = pb.Output(id=submit.id, cached_tokens=2, stats=self.stats)
+        if submit.controls.HasField("prompt_logprobs"):
+            output.prompt_logprobs.extend(map(scored, context[1:]))
         for count in itertools.count():
             if count == self.hold_after:
                 await asyncio.Event().wait()
@@ -148,6 +155,8 @@ class ScriptedWorker:
             token = self.script[count] if self.script else next_token(context, submit.sampling)
             context.append(token)
             output.token_ids.append(token)
+            if submit.controls.HasField("logprobs"):
+                output.logprobs.append(scored(token))
             if token in submit.stop_token_ids or count + 1 == submit.max_new_tokens:
                 output.finish = (
                     pb.FINISH_STOP if token in submit.stop_token_ids else pb.FINISH_LENGTH

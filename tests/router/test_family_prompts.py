@@ -1,6 +1,5 @@
 """Kimi's ranks against the tiktoken library, and DeepSeek-V4's prompt format."""
 
-
 import base64
 import json
 from collections import Counter
@@ -12,10 +11,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
-from disagg_api.kimi_tokenizer import WORD_PATTERN
+from disagg_api.tokens.kimi import WORD_PATTERN
 from disagg_router.text.chat_template import ChatTemplate, own_template_source
 from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.text.tokenizer import Tokenizer
+from tests.router.prompts import encode_chat
 from tests.support.deepseek_v4 import tiny_v4
 
 LIMIT = 4096
@@ -113,12 +113,12 @@ def test_a_wrapper_s_limits_are_its_language_model_s(tmp_path):
 )
 def test_deepseek_v4_prompts(roles, expected):
     messages = [{"role": role, "content": str(i)} for i, role in enumerate(roles.split())]
-    prompt = ChatTemplate(own_template_source("deepseek_v4"), {}).render(messages)
+    prompt = ChatTemplate(own_template_source("deepseek_v4"), {}).render({"messages": messages})
     assert prompt == f"<｜begin▁of▁sentence｜>{expected}"
 
 
 def test_deepseek_v4_gets_our_template_unless_it_brings_one(tmp_path):
     chat = [{"role": "user", "content": "a"}]
-    assert len(Tokenizer(tiny_v4(tmp_path)).encode_chat(chat, LIMIT)) == 5
+    assert len(encode_chat(Tokenizer(tiny_v4(tmp_path)), chat)) == 5
     (tmp_path / "chat_template.jinja").write_text("ab")
-    assert len(Tokenizer(tmp_path).encode_chat(chat, LIMIT)) == 2
+    assert len(encode_chat(Tokenizer(tmp_path), chat)) == 2

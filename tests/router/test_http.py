@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
-from disagg_router.http.schema import CompletionRequest
+from disagg_router.schema.requests import CompletionRequest
 from tests.router.scripted import undisturbed, until
 
 # The client marks /v1/completions as deprecated.
@@ -151,7 +151,7 @@ BAD_REQUESTS = [
     (text_with(prompt="\ud800"), 400, None, "not valid JSON"),
     (text_with(max_token=5), 400, "max_token", "did you mean max_tokens?"),
     (text_with(max_tokens=True), 400, "max_tokens", "integer"),
-    (text_with(max_tokens=0), 400, "max_tokens", "greater than or equal to 1"),
+    (text_with(max_tokens=0), 400, "max_tokens", "1 or more"),
     (text_with(max_tokens=10**30), 400, "max_tokens", "integer"),
     (text_with(max_tokens=2048), 400, "max_tokens", "lower max_tokens to 2047"),
     (text_with(max_tokens=1, max_completion_tokens=2), 400, "max_tokens", "only one"),
@@ -168,9 +168,16 @@ BAD_REQUESTS = [
         "stream_options.includeUsage",
         "include_usage",
     ),
-    (text_with(truncate_prompt_tokens=5), 400, "truncate_prompt_tokens", "not supported"),
-    (text_with(logprobs=0), 400, "logprobs", "not supported"),
-    (text_with(presence_penalty=0.5), 400, "presence_penalty", "set it to 0"),
+    (text_with(length_penalty=2), 400, "length_penalty", "set it to 1"),
+    (text_with(logprobs=21), 400, "logprobs", "20"),
+    (text_with(presence_penalty=3), 400, "presence_penalty", "2"),
+    (text_with(logit_bias={"49152": 1}), 400, "logit_bias", "outside the vocabulary"),
+    (text_with(logit_bias={"5": 101}), 400, "logit_bias.5", "100"),
+    (text_with(prompt=[1] * 2000, n=30, prompt_logprobs=20), 400, "prompt_logprobs", "fewer"),
+    (text_with(response_format={"type": "regex"}), 400, "response_format.regex", "required"),
+    (text_with(guided_regex="a", guided_json={}), 400, "guided_regex", "only one"),
+    (text_with(guided_regex="a", ignore_eos=True), 400, "ignore_eos", "only one"),
+    (text_with(guided_json=json.loads('{"a":' * 65 + "1" + "}" * 65)), 400, "guided_json", "64"),
     (text_with(prompt=""), 400, "prompt", "at least 1"),
     (text_with(prompt=[]), 400, "prompt", "at least 1"),
     (text_with(prompt=7), 400, "prompt", "must be a string"),
@@ -184,14 +191,23 @@ BAD_REQUESTS = [
     (text_with(model="gpt-4"), 404, "model", MODEL),
     (chat_with(messages=[]), 400, "messages", "at least 1"),
     (chat_with(messages=["Hi"]), 400, "messages[0]", "JSON object"),
-    (chat_with(messages=[{"role": "tool", "content": ""}]), 400, "messages[0].role", "'user'"),
+    (
+        chat_with(messages=[{"role": "tool", "content": ""}]),
+        400,
+        "messages[0].tool_call_id",
+        "tool",
+    ),
+    (chat_with(messages=[{"role": "user"}]), 400, "messages[0].content", "required"),
+    (chat_with(top_logprobs=2), 400, "top_logprobs", "logprobs"),
+    (chat_with(tool_choice="required"), 400, "tool_choice", "not among"),
+    (chat_with(chat_template_kwargs={"tools": []}), 400, "chat_template_kwargs", "tools"),
     (
         chat_with(messages=[{"role": "user", "content": [{"type": "image_url"}]}]),
         400,
         "messages[0].content",
         "not supported",
     ),
-    (chat_with(tools=[{"type": "function"}]), 400, "tools", "not supported"),
+    (chat_with(tools=[{"type": "function", "function": {"name": "f"}}]), 400, "tools", "template"),
     (("/completions", "{}"), 404, None, "no route"),
     (("/health", "{}"), 405, None, "takes GET"),
 ]

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.text.tokenizer import Tokenizer
+from tests.router.prompts import encode_chat
 
 LIMIT = 4096
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -93,7 +94,7 @@ def assert_equals_transformers(folder, loader=AutoTokenizer):
         assert ours.encode_prompt(text, LIMIT) == theirs.encode(text), text
     for chat in (CHAT, CHAT[1:2]):
         expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        assert ours.encode_chat(chat, LIMIT) == expected
+        assert encode_chat(ours, chat) == expected
 
 
 def test_the_real_model_encodes_as_in_transformers(model_folder):
@@ -131,10 +132,10 @@ def test_a_template_file_wins_over_the_config(tmp_path):
 def test_files_with_a_byte_order_mark_load(tmp_path):
     write_sentencepiece(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("the")
-    expected = Tokenizer(tmp_path).encode_chat(CHAT, LIMIT)
+    expected = encode_chat(Tokenizer(tmp_path), CHAT)
     for path in tmp_path.iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
-    assert Tokenizer(tmp_path).encode_chat(CHAT, LIMIT) == expected
+    assert encode_chat(Tokenizer(tmp_path), CHAT) == expected
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_files_with_a_byte_order_mark_load(tmp_path):
 )
 def test_a_template_that_cannot_render_fails_only_the_request(tmp_path, template, words):
     with pytest.raises(RequestError, match=words) as caught:
-        Tokenizer(write_sentencepiece(tmp_path, chat_template=template)).encode_chat(CHAT, LIMIT)
+        encode_chat(Tokenizer(write_sentencepiece(tmp_path, chat_template=template)), CHAT)
     assert caught.value.code is Code.INVALID_REQUEST
 
 

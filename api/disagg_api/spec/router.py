@@ -22,6 +22,15 @@ class Router(Section):
     """How long a request waits for a worker, at first and again after losing one."""
     max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)
     """The largest request body."""
+    chat_template: str | None = Field(None, min_length=1, max_length=1 << 17)
+    """A Jinja chat template to use in place of the model's."""
+    tool_format: Literal[
+        "auto", "deepseek", "dsml", "hermes", "kimi", "llama", "mistral", "qwenXml"
+    ] = "auto"
+    """How the model writes tool calls. `auto` tells from the chat template."""
+    reasoning: Literal["auto", "think", "none"] = "auto"
+    """With `think`, what a chat answer has between `<think>` and `</think>` is its
+    `reasoning_content`. `auto` is that if the chat template has the closing tag."""
     request_log: Literal["none", "figures", "withPrompts"] = "figures"
     """A line of JSON for each request. `withPrompts` adds the start of its first prompt's text."""
     drain_timeout: Duration = "60s"

@@ -164,7 +164,8 @@ spec:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: 'Compute threads in a CPU worker. Default: the cores that it may use.'
+                    description: 'Compute threads in a CPU worker, which a pod''s ranks divide. Default:
+                      the cores that it may use.'
                   maxSeqLen:
                     maximum: 1073741824
                     minimum: 2
@@ -223,8 +224,7 @@ spec:
                           use. The roles may differ, but equal sizes hand off without a copy.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
-                          `fp8` is E4M3, with the checkpoint's scales if it has any, and the `cpu` kernels
-                          lack it.
+                          `fp8` is E4M3, with the checkpoint's scales if it has any.
                         enum:
                         - auto
                         - bfloat16
@@ -244,8 +244,9 @@ spec:
                         maximum: 1073741824
                         minimum: 16
                         type: integer
-                        description: 'The pool''s size. Default on a GPU: all that `memoryFraction` allows.
-                          On the CPU: 32768, or the longest sequence if that is more.'
+                        description: 'The pool''s size, or each rank''s with `attentionData`. Default
+                          on a GPU: all that `memoryFraction` allows. On the CPU: 32768, or the longest
+                          sequence if that is more.'
                       prefixReuse:
                         description: Keep the blocks of finished requests for later prompts that start
                           the same way.
@@ -319,14 +320,15 @@ spec:
                         type: object
                         properties:
                           minMatch:
-                            description: The fewest last tokens that must have occurred before.
+                            description: The fewest last tokens that must have occurred before. Such a
+                              match gives one draft, and each further matching token one more.
                             maximum: 16
                             minimum: 1
                             type: integer
                             default: 3
                           maxMatch:
                             description: Among earlier places, the longest match wins, counted up to this
-                              many tokens.
+                              many tokens. A match of this length gives all `draftTokens`.
                             maximum: 64
                             minimum: 1
                             type: integer
@@ -471,8 +473,8 @@ spec:
                         maximum: 1024
                         minimum: 1
                         type: integer
-                        description: 'Compute threads in a CPU worker. Default: the cores that it may
-                          use.'
+                        description: 'Compute threads in a CPU worker, which a pod''s ranks divide. Default:
+                          the cores that it may use.'
                       maxSeqLen:
                         maximum: 1073741824
                         minimum: 2
@@ -526,8 +528,7 @@ spec:
                               can use. The roles may differ, but equal sizes hand off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
-                              `fp8` is E4M3, with the checkpoint's scales if it has any, and the `cpu`
-                              kernels lack it.
+                              `fp8` is E4M3, with the checkpoint's scales if it has any.
                             enum:
                             - auto
                             - bfloat16
@@ -545,8 +546,9 @@ spec:
                             maximum: 1073741824
                             minimum: 16
                             type: integer
-                            description: 'The pool''s size. Default on a GPU: all that `memoryFraction`
-                              allows. On the CPU: 32768, or the longest sequence if that is more.'
+                            description: 'The pool''s size, or each rank''s with `attentionData`. Default
+                              on a GPU: all that `memoryFraction` allows. On the CPU: 32768, or the longest
+                              sequence if that is more.'
                           prefixReuse:
                             description: Keep the blocks of finished requests for later prompts that start
                               the same way.
@@ -613,13 +615,14 @@ spec:
                             type: object
                             properties:
                               minMatch:
-                                description: The fewest last tokens that must have occurred before.
+                                description: The fewest last tokens that must have occurred before. Such
+                                  a match gives one draft, and each further matching token one more.
                                 maximum: 16
                                 minimum: 1
                                 type: integer
                               maxMatch:
                                 description: Among earlier places, the longest match wins, counted up
-                                  to this many tokens.
+                                  to this many tokens. A match of this length gives all `draftTokens`.
                                 maximum: 64
                                 minimum: 1
                                 type: integer
@@ -760,8 +763,8 @@ spec:
                         maximum: 1024
                         minimum: 1
                         type: integer
-                        description: 'Compute threads in a CPU worker. Default: the cores that it may
-                          use.'
+                        description: 'Compute threads in a CPU worker, which a pod''s ranks divide. Default:
+                          the cores that it may use.'
                       maxSeqLen:
                         maximum: 1073741824
                         minimum: 2
@@ -815,8 +818,7 @@ spec:
                               can use. The roles may differ, but equal sizes hand off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
-                              `fp8` is E4M3, with the checkpoint's scales if it has any, and the `cpu`
-                              kernels lack it.
+                              `fp8` is E4M3, with the checkpoint's scales if it has any.
                             enum:
                             - auto
                             - bfloat16
@@ -834,8 +836,9 @@ spec:
                             maximum: 1073741824
                             minimum: 16
                             type: integer
-                            description: 'The pool''s size. Default on a GPU: all that `memoryFraction`
-                              allows. On the CPU: 32768, or the longest sequence if that is more.'
+                            description: 'The pool''s size, or each rank''s with `attentionData`. Default
+                              on a GPU: all that `memoryFraction` allows. On the CPU: 32768, or the longest
+                              sequence if that is more.'
                           prefixReuse:
                             description: Keep the blocks of finished requests for later prompts that start
                               the same way.
@@ -902,13 +905,14 @@ spec:
                             type: object
                             properties:
                               minMatch:
-                                description: The fewest last tokens that must have occurred before.
+                                description: The fewest last tokens that must have occurred before. Such
+                                  a match gives one draft, and each further matching token one more.
                                 maximum: 16
                                 minimum: 1
                                 type: integer
                               maxMatch:
                                 description: Among earlier places, the longest match wins, counted up
-                                  to this many tokens.
+                                  to this many tokens. A match of this length gives all `draftTokens`.
                                 maximum: 64
                                 minimum: 1
                                 type: integer
@@ -1018,6 +1022,34 @@ spec:
                     minimum: 1024
                     type: integer
                     default: 8388608
+                  chatTemplate:
+                    maxLength: 131072
+                    minLength: 1
+                    type: string
+                    description: A Jinja chat template to use in place of the model's.
+                  toolFormat:
+                    description: How the model writes tool calls. `auto` tells from the chat template.
+                    enum:
+                    - auto
+                    - deepseek
+                    - dsml
+                    - hermes
+                    - kimi
+                    - llama
+                    - mistral
+                    - qwenXml
+                    type: string
+                    default: auto
+                  reasoning:
+                    description: With `think`, what a chat answer has between `<think>` and `</think>`
+                      is its `reasoning_content`. `auto` is that if the chat template has the closing
+                      tag.
+                    enum:
+                    - auto
+                    - think
+                    - none
+                    type: string
+                    default: auto
                   requestLog:
                     description: A line of JSON for each request. `withPrompts` adds the start of its
                       first prompt's text.

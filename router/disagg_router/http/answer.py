@@ -1,55 +1,25 @@
 """Follows a request's generations, and yields what is new in each as text."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from disagg_api.errors import RequestError
-from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
-from disagg_router.dispatch.generation import Generation, Job
+from disagg_router.http.choice import Choice, Delta, joined
+from disagg_router.http.order import Order
 from disagg_router.telemetry.meter import RequestMeter
-from disagg_router.text.detokenizer import Detokenizer
-
-
-class Delta(NamedTuple):
-    """A stretch of one choice, or all of it."""
-
-    choice: int
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-    is_first: bool
-
-
-@dataclass(eq=False, slots=True)
-class _Choice:
-    index: int
-    generation: Generation
-    detokenizer: Detokenizer
-    last_token_at: float | None = None
-    finish_reason: str | None = None
 
 
 class Answer:
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        admission: Admission,
-        jobs: Sequence[Job],
-        token_bytes: Mapping[int, bytes],
-        stop_strings: Sequence[str],
-        meter: RequestMeter,
+        self, dispatcher: Dispatcher, admission: Admission, order: Order, meter: RequestMeter
     ) -> None:
         self._dispatcher = dispatcher
         self._meter = meter
         self._changed = asyncio.Event()
-        self.generations = dispatcher.start(admission, jobs, self._changed.set, meter.arrived_at)
-        self._choices = [
-            _Choice(i, g, Detokenizer(token_bytes, stop_strings, j.stop_token_ids, j.min_tokens))
-            for i, (g, j) in enumerate(zip(self.generations, jobs, strict=True))
-        ]
+        notify = self._changed.set
+        self.generations = dispatcher.start(admission, order.jobs, notify, meter.arrived_at)
+        self._choices = [Choice(index, each, order) for index, each in enumerate(self.generations)]
         self._open = list(self._choices)
         meter.answer = self
 
@@ -67,7 +37,7 @@ class Answer:
             self._changed.clear()
             deltas = [delta for choice in tuple(self._open) if (delta := self._take(choice))]
             failed = [c.generation.error for c in self._open if c.generation.error]
-            if failed and not any(self._owes_text(delta) for delta in deltas):
+            if failed and not any(delta.choice.generation.error for delta in deltas):
                 raise RequestError(failed[0].code, failed[0].message, failed[0].param)
             if deltas:
                 return deltas
@@ -75,20 +45,11 @@ class Answer:
 
     async def whole(self) -> list[Delta]:
         """One delta for each choice, once all have finished."""
-        texts: list[list[str]] = [[] for _ in self._choices]
+        deltas: list[list[Delta]] = [[] for _ in self._choices]
         while not self.is_complete:
             for delta in await self.next_deltas():
-                texts[delta.choice].append(delta.text)
-        return [
-            Delta(
-                c.index,
-                "".join(texts[c.index]),
-                c.generation.tokens[: c.detokenizer.token_count],
-                c.finish_reason,
-                is_first=True,
-            )
-            for c in self._choices
-        ]
+                deltas[delta.choice.index].append(delta)
+        return [joined(each) for each in deltas]
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
@@ -102,25 +63,15 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
         }
 
-    def _owes_text(self, delta: Delta) -> bool:
-        return self._choices[delta.choice].generation.error is not None
-
-    def _take(self, choice: _Choice) -> Delta | None:
-        generation, detokenizer = choice.generation, choice.detokenizer
-        start = detokenizer.token_count
-        if start == len(generation.tokens) and not generation.finish:
+    def _take(self, choice: Choice) -> Delta | None:
+        delta, generation = choice.take(), choice.generation
+        if delta is None:
             return None
-        text = detokenizer.feed(generation.tokens[start:])
-        if generation.finish:
-            text += detokenizer.flush()
-        if detokenizer.stopped or generation.finish:
-            stopped = detokenizer.stopped or generation.finish == pb.FINISH_STOP
-            choice.finish_reason = "stop" if stopped else "length"
+        if delta.finish_reason:
             self._open.remove(choice)
             self._dispatcher.cancel([generation])
-        token_ids = generation.tokens[start : detokenizer.token_count]
-        if token_ids:
-            if start == 0 and generation.job.sampling.choice == 0:
-                self._meter.count_prompt(len(generation.job.prompt), generation.cached_tokens)
-            choice.last_token_at = self._meter.count_tokens(len(token_ids), choice.last_token_at)
-        return Delta(choice.index, text, token_ids, choice.finish_reason, start == 0)
+        if delta.start == 0 and generation.job.sampling.choice == 0:
+            self._meter.count_prompt(len(generation.job.prompt), generation.cached_tokens)
+        if count := delta.end - delta.start:
+            choice.last_token_at = self._meter.count_tokens(count, choice.last_token_at)
+        return delta

@@ -1,8 +1,10 @@
 """The two routes that generate: /v1/completions and /v1/chat/completions."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack
+from typing import TypeVar
 
 import orjson
 from aiohttp import web
@@ -10,24 +12,25 @@ from aiohttp import web
 from disagg_api.errors import Code, RequestError
 from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.generation import Job
-from disagg_router.http.answer import Answer, Delta
+from disagg_router.grammar.compiler import GrammarCompiler
+from disagg_router.http.answer import Answer
+from disagg_router.http.choice import Delta
 from disagg_router.http.client_io import Bodies, Sender
 from disagg_router.http.errors import as_request_error, check_model
-from disagg_router.http.jobs import build_jobs
+from disagg_router.http.logprobs import LogprobWriter
+from disagg_router.http.order import Body, Order, build_order
 from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
-from disagg_router.http.schema import (
-    ChatRequest,
-    CompletionRequest,
-    StreamOptions,
-    check_complexity,
-    parse,
-)
+from disagg_router.schema.requests import ChatRequest, CompletionRequest
+from disagg_router.schema.strict import check_complexity, load_json, parse
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
 from disagg_router.text.tokenizer import Tokenizer
 
 # A body up to this size is tokenized in about a millisecond, and need not wait for a thread.
 INLINE_BODY_BYTES = 2048
+# Likewise, the logprobs of this many tokens are written.
+INLINE_SCORED_TOKENS = 32
+
+T = TypeVar("T")
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -44,6 +47,8 @@ class Completions:
         dispatcher: Dispatcher,
         tokenizer: Future[Tokenizer],
         threads: Executor,
+        bodies: Bodies,
+        grammars: GrammarCompiler,
         telemetry: Telemetry,
     ) -> None:
         self._spec = spec
@@ -51,7 +56,8 @@ class Completions:
         self._tokenizer = tokenizer
         self._threads = threads
         self._telemetry = telemetry
-        self._bodies = Bodies(spec.router.max_body_bytes)
+        self._bodies = bodies
+        self._grammars = grammars
 
     @property
     def _max_seq_len(self) -> int:
@@ -81,85 +87,99 @@ class Completions:
         self._dispatcher.check_room(1)
         with ExitStack() as admitted:
             async with self._bodies.read(request) as raw:
-                answer, reply, stream = await self._start(raw, admitted, meter, chat=chat)
-            if stream is None:
-                return await _send_whole(request, answer, reply, meter)
-            return await _send_stream(request, answer, reply, stream, meter)
+                answer, reply = await self._start(raw, admitted, meter, chat=chat)
+            send = self._send_stream if reply.stream else self._send_whole
+            return await send(request, answer, reply, meter)
 
     async def _start(
         self, raw: bytearray, admitted: ExitStack, meter: RequestMeter, *, chat: bool
-    ) -> tuple[Answer, Reply, StreamOptions | None]:
+    ) -> tuple[Answer, Reply]:
         """Keeps nothing of the body's text, which may be far larger than its tokens."""
         check_complexity(raw, self._max_seq_len)
-        body = parse(ChatRequest, raw) if chat else parse(CompletionRequest, raw)
+        data = load_json(raw)
+        body = parse(ChatRequest, data) if chat else parse(CompletionRequest, data)
         model = self._spec.served_name
         check_model(body.model or model, model)
         admission = admitted.enter_context(self._dispatcher.admit(body.prompt_count * body.n))
-        jobs = await self._build_jobs(body, len(raw), meter.traceparent)
-        token_bytes = self._tokenizer.result().token_bytes
+        order = await self._order(body, len(raw), meter.traceparent)
+        tokenizer = self._tokenizer.result()
         if self._spec.router.request_log == "withPrompts":
-            spelled = map(token_bytes.__getitem__, jobs[0].prompt[:MAX_LOGGED_PROMPT_CHARS])
-            meter.note_prompt(b"".join(spelled).decode(errors="replace"))
-        answer = Answer(self._dispatcher, admission, jobs, token_bytes, body.stop, meter)
-        reply = Reply(
-            meter.id,
-            model,
-            chat=chat,
-            stream=body.stream,
-            with_token_ids=body.return_token_ids,
-            stats=meter.figures if body.return_stats else None,
+            start = order.jobs[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
+            meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
+        logprobs = LogprobWriter(tokenizer.spelled_bytes, order.token_bytes)
+        return Answer(self._dispatcher, admission, order, meter), Reply(
+            body, model, meter, logprobs
         )
-        return answer, reply, body.stream_options if body.stream else None
 
-    async def _build_jobs(
-        self, body: CompletionRequest | ChatRequest, size: int, traceparent: str
-    ) -> list[Job]:
+    async def _order(self, body: Body, size: int, traceparent: str) -> Order:
         tokenizer, max_seq_len = self._tokenizer.result(), self._max_seq_len
-        if size <= INLINE_BODY_BYTES:
-            return build_jobs(body, tokenizer, max_seq_len, traceparent)
-        building = self._threads.submit(build_jobs, body, tokenizer, max_seq_len, traceparent)
-        return await asyncio.wrap_future(building)
+        order = await self._do(
+            lambda: build_order(body, tokenizer, max_seq_len, traceparent),
+            slow=size > INLINE_BODY_BYTES,
+        )
+        if order.constraint is None:
+            return order
+        param, source = order.constraint
+        return order.with_grammar(await self._grammars.compile(source, param))
+
+    async def _do(self, work: Callable[[], T], *, slow: bool) -> T:
+        return await asyncio.wrap_future(self._threads.submit(work)) if slow else work()
+
+    async def _send_whole(
+        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
+    ) -> web.StreamResponse:
+        deltas = await answer.whole()
+        usage, stats = answer.usage(), reply.stats()
+        data = await self._do(
+            lambda: orjson.dumps(reply.body(deltas, usage) | stats), slow=_is_slow(reply, deltas)
+        )
+        headers = {"Content-Type": "application/json", "X-Request-Id": meter.id}
+        response = web.StreamResponse(headers=headers)
+        response.content_length = len(data)
+        sender = await Sender.open(request, response)
+        await sender.send(data)
+        await sender.finish()
+        meter.end("ok")
+        return response
+
+    async def _send_stream(
+        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
+    ) -> web.StreamResponse:
+        options = reply.stream
+        assert options is not None
+
+        async def next_chunks() -> bytes:
+            deltas = list(filter(reply.says_something, await answer.next_deltas()))
+            usage = answer.usage() if options.continuous_usage_stats else None
+            return await self._do(
+                lambda: b"".join([event(reply.body((delta,), usage)) for delta in deltas]),
+                slow=_is_slow(reply, deltas),
+            )
+
+        # The headers wait for the first token, so that an early error gets its own status.
+        first = await next_chunks()
+        response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
+        sender = await Sender.open(request, response)
+        try:
+            await sender.send(first)
+            while not answer.is_complete:
+                await sender.send(await next_chunks())
+            outcome, ending = "ok", DONE_EVENT
+            if options.include_usage or reply.has_stats:
+                ending = event(reply.body((), answer.usage()) | reply.stats()) + ending
+        except ConnectionError:
+            raise
+        except Exception as caught:
+            error = as_request_error(caught)
+            outcome, ending = error.code.value, event(error_body(error))
+        await sender.send(ending)
+        await sender.finish()
+        meter.end(outcome)
+        return response
 
 
-async def _send_whole(
-    request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
-) -> web.StreamResponse:
-    data = orjson.dumps(reply.last(await answer.whole(), answer.usage()))
-    response = web.StreamResponse(
-        headers={"Content-Type": "application/json", "X-Request-Id": meter.id}
-    )
-    response.content_length = len(data)
-    sender = await Sender.open(request, response)
-    await sender.send(data)
-    await sender.finish()
-    meter.end("ok")
-    return response
-
-
-async def _send_stream(
-    request: web.Request, answer: Answer, reply: Reply, options: StreamOptions, meter: RequestMeter
-) -> web.StreamResponse:
-    def chunks(deltas: list[Delta]) -> bytes:
-        usage = answer.usage() if options.continuous_usage_stats else None
-        return b"".join([event(reply.body((d,), usage)) for d in deltas if reply.says_something(d)])
-
-    # The headers wait for the first token, so that an early error gets its own status.
-    first = await answer.next_deltas()
-    response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
-    sender = await Sender.open(request, response)
-    try:
-        await sender.send(chunks(first))
-        while not answer.is_complete:
-            await sender.send(chunks(await answer.next_deltas()))
-        has_summary = options.include_usage or reply.has_stats
-        summary = event(reply.last((), answer.usage())) if has_summary else b""
-        outcome, ending = "ok", summary + DONE_EVENT
-    except ConnectionError:
-        raise
-    except Exception as caught:
-        error = as_request_error(caught)
-        outcome, ending = error.code.value, event(error_body(error))
-    await sender.send(ending)
-    await sender.finish()
-    meter.end(outcome)
-    return response
+def _is_slow(reply: Reply, deltas: list[Delta]) -> bool:
+    if not reply.has_logprobs:
+        return False
+    prompts = sum(len(d.choice.generation.prompt_logprobs) for d in deltas if d.start == 0)
+    return prompts + sum(delta.end - delta.start for delta in deltas) > INLINE_SCORED_TOKENS

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 
 from disagg_api.errors import Code, RequestError
 from disagg_router.http.replies import Json, error_body
-from disagg_router.http.schema import quoted
+from disagg_router.schema.strict import quoted
 
 RETRY_AFTER_S = 1
 

@@ -1,13 +1,17 @@
 """The JSON of replies, chunks and errors, in OpenAI's shapes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import orjson
 
 from disagg_api.errors import RequestError
-from disagg_router.http.answer import Delta
+from disagg_router.http.choice import Delta
+from disagg_router.http.logprobs import LogprobWriter, Scored, scored_prompt
+from disagg_router.http.order import Body
+from disagg_router.schema.requests import ChatRequest
+from disagg_router.telemetry.meter import RequestMeter
 
 Json: TypeAlias = dict[str, Any]
 
@@ -30,52 +34,89 @@ def event(payload: Json) -> bytes:
 
 
 class Reply:
-    """Formats one request's answer."""
+    """Formats one request's answer. It keeps the body's options, and none of its text."""
 
-    def __init__(
-        self,
-        reply_id: str,
-        model: str,
-        *,
-        chat: bool,
-        stream: bool,
-        with_token_ids: bool,
-        stats: Callable[[], Json] | None,
-    ) -> None:
-        self._stats = stats
-        self.has_stats = stats is not None
-        self._chat = chat
-        self._stream = stream
-        self._with_token_ids = with_token_ids
-        chat_object = "chat.completion.chunk" if stream else "chat.completion"
+    def __init__(self, body: Body, model: str, meter: RequestMeter, logprobs: LogprobWriter):
+        self._chat = chat = isinstance(body, ChatRequest)
+        self.stream = body.stream_options if body.stream else None
+        self.has_stats = body.return_stats
+        self._with_token_ids = body.return_token_ids
+        self._top, self._prompt_top, self._echoes = (
+            body.top_count,
+            body.prompt_logprobs,
+            body.echoes,
+        )
+        self._stop_token_ids = frozenset(body.stop_token_ids)
+        self._meter = meter
+        self._logprobs = logprobs
+        self._text_offsets: dict[int, int] = {}
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
-            "id": reply_id,
+            "id": meter.id,
             "object": chat_object if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
+    @property
+    def has_logprobs(self) -> bool:
+        return self._top is not None or self._prompt_top is not None
+
     def body(self, deltas: Sequence[Delta], usage: Json | None) -> Json:
         return {**self._head, "choices": [self._choice(d) for d in deltas], "usage": usage}
 
-    def last(self, deltas: Sequence[Delta], usage: Json) -> Json:
-        """A whole reply, or the chunk that sums up a stream."""
-        return self.body(deltas, usage) | ({"stats": self._stats()} if self._stats else {})
+    def stats(self) -> Json:
+        """What a whole reply has besides, as does the chunk that sums up a stream."""
+        return {"stats": self._meter.figures()} if self.has_stats else {}
 
     def says_something(self, delta: Delta) -> bool:
-        return bool(delta.text or delta.finish_reason or delta.is_first or self._with_token_ids)
+        if delta.text or delta.reasoning or delta.finish_reason or delta.start == 0:
+            return True
+        return self._with_token_ids or self._top is not None
 
     def _choice(self, delta: Delta) -> Json:
-        choice: Json = {"index": delta.choice}
-        if not self._chat:
-            choice["text"] = delta.text
-        elif delta.is_first:
-            message = {"role": "assistant", "content": delta.text}
-            choice["delta" if self._stream else "message"] = message
+        choice: Json = {"index": delta.choice.index}
+        if self._chat:
+            choice["delta" if self.stream else "message"] = self._message(delta)
         else:
-            choice["delta"] = {"content": delta.text}
-        choice["logprobs"] = None
+            choice["text"] = delta.text
+        choice["logprobs"] = None if self._top is None else self._scores(delta, self._top)
         choice["finish_reason"] = delta.finish_reason
+        if delta.finish_reason:
+            cause = delta.choice.detokenizer.stopped_by
+            is_asked_for = isinstance(cause, str) or cause in self._stop_token_ids
+            choice["stop_reason"] = cause if is_asked_for else None
         if self._with_token_ids:
             choice["token_ids"] = delta.token_ids
+        if self._prompt_top is not None and delta.start == 0:
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(_prompt(delta), self._prompt_top)
         return choice
+
+    def _message(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant"} if delta.start == 0 else {}
+        message["content"] = delta.text or (None if delta.calls or delta.reasoning else "")
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [
+                ({"index": index} if self.stream else {})
+                | {"id": id_, "type": "function", "function": {"name": name, "arguments": text}}
+                for index, (name, text, id_) in enumerate(delta.calls)
+            ]
+        return message
+
+    def _scores(self, delta: Delta, top: int) -> Json:
+        entries, index = delta.choice.generation.logprobs, delta.choice.index
+        scored: Scored = zip(delta.token_ids, entries[delta.start : delta.end], strict=True)
+        if self._chat:
+            return self._logprobs.for_chat(scored, top)
+        if self._echoes and delta.start == 0:
+            scored = (*_prompt(delta), *scored)
+        offset = self._text_offsets.get(index, 0)
+        scores, self._text_offsets[index] = self._logprobs.for_completion(scored, top, offset)
+        return scores
+
+
+def _prompt(delta: Delta) -> Scored:
+    generation = delta.choice.generation
+    return scored_prompt(generation.job.prompt, generation.prompt_logprobs)

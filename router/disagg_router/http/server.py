@@ -3,7 +3,7 @@
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 
@@ -13,9 +13,12 @@ from disagg_api.spec import Spec
 from disagg_api.tracing import tracing
 from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.grammar.compiler import GrammarCompiler
+from disagg_router.http.client_io import Bodies
 from disagg_router.http.completions import Completions
 from disagg_router.http.errors import answer_errors
 from disagg_router.http.reports import Reports
+from disagg_router.http.tokenizing import Tokenizing
 from disagg_router.telemetry.journal import Journal
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
@@ -47,12 +50,15 @@ async def serving(
     with (
         ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer") as threads,
         tracing(spec.tracing, "disagg-router") as tracer,
+        closing(GrammarCompiler(lambda: tokenizer.result().for_grammars())) as grammars,
     ):
         journal = Journal(logged=spec.router.request_log != "none")
         telemetry = Telemetry(spec.served_name, Metrics(dispatcher), journal, tracer)
+        bodies = Bodies(spec.router.max_body_bytes)
         runner = web.AppRunner(
             _create_app(
-                Completions(spec, dispatcher, tokenizer, threads, telemetry),
+                Completions(spec, dispatcher, tokenizer, threads, bodies, grammars, telemetry),
+                Tokenizing(spec.served_name, dispatcher, tokenizer, threads, bodies),
                 Reports(dispatcher, telemetry),
             ),
             access_log=None,
@@ -70,12 +76,16 @@ async def serving(
             await runner.cleanup()
 
 
-def _create_app(completions: Completions, reports: Reports) -> web.Application:
+def _create_app(
+    completions: Completions, tokenizing: Tokenizing, reports: Reports
+) -> web.Application:
     app = web.Application(middlewares=[answer_errors])
     app.add_routes(
         [
             web.post("/v1/completions", completions.text),
             web.post("/v1/chat/completions", completions.chat),
+            web.post("/tokenize", tokenizing.tokenize),
+            web.post("/detokenize", tokenizing.detokenize),
             web.get("/v1/models", reports.models),
             web.get("/v1/models/{name:.+}", reports.model),
             web.get("/health", reports.health),

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.model_files import read_json
+
+# Marks a place in a message, to be found again in the prompt.
+_CUT = "\ufdd0cut\ufdd1"
 
 
 class ChatTemplate:
@@ -28,23 +32,50 @@ class ChatTemplate:
         }
         try:
             self._template = environment.from_string(source, names)
+            self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"model.name: the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """The prompt that asks for the assistant's next message."""
+    def render(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
+        """With `open_ended`, the prompt stops where the last message's text does."""
+        for name in ("tools", "documents", "reasoning_effort"):
+            if variables.get(name) and name not in self._variables:
+                fix = "remove it, or set router.chatTemplate to one that does"
+                raise _refusal(name, f"the model's chat template does not use this; {fix}")
+        messages = variables["messages"]
+        if open_ended:
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+        text = self._render(variables, messages)
+        if open_ended and _CUT not in text:
+            raise _refusal("continue_final_message", "the chat template leaves that message out")
+        return text.rpartition(_CUT)[0] if open_ended else text
+
+    def _render(self, variables: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> str:
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            try:
+                return self._template.render(variables, messages=messages)
+            except TypeError:
+                # DeepSeek's templates add a call's arguments to a string.
+                return self._template.render(variables, messages=list(map(_as_text, messages)))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(
-                Code.INVALID_REQUEST,
-                f"messages: the model's chat template refused them: {error}",
-                "messages",
-            ) from None
+            raise _refusal("messages", f"the model's chat template refused them: {error}") from None
+
+
+def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    calls = [
+        {
+            **call,
+            "function": {**call["function"], "arguments": _to_json(call["function"]["arguments"])},
+        }
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _refusal(param: str, problem: str) -> RequestError:
+    return RequestError(Code.INVALID_REQUEST, f"{param}: {problem}", param)
 
 
 def find_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:

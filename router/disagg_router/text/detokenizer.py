@@ -15,29 +15,37 @@ class Detokenizer:
         stop_strings: Sequence[str] = (),
         stop_token_ids: Collection[int] = (),
         min_tokens: int = 0,
+        *,
+        include_stop: bool = False,
     ) -> None:
         self._token_bytes = token_bytes
         self._stop_strings = stop_strings
         self._stop_initials = {stop[0] for stop in stop_strings}
         self._stop_token_ids = stop_token_ids
         self._min_tokens = min_tokens
+        self._include_stop = include_stop
         self._partial_character = b""
         # An end of the text that a stop string may yet grow from.
         self._held = ""
         # Tokens taken, up to and including the one that stopped the text.
         self.token_count = 0
         self.stopped = False
+        # The stop string or token that it was.
+        self.stopped_by: str | int | None = None
 
     def feed(self, token_ids: Iterable[int]) -> str:
-        """The text that is now certain. A stop token or string, and what follows, is left out."""
+        """The text that is now certain. It ends before a stop token or string, or with it."""
         text = ""
         for token_id in token_ids:
             if self.stopped:
                 break
             self.token_count += 1
             if token_id in self._stop_token_ids:
+                if self._include_stop:
+                    text += self._release(self._decode(self._token_bytes[token_id], final=False))
                 text += self.flush()
-                self.stopped = True
+                if not self.stopped:
+                    self.stopped, self.stopped_by = True, token_id
             else:
                 text += self._release(self._decode(self._token_bytes[token_id], final=False))
         return text
@@ -60,19 +68,19 @@ class Detokenizer:
         if not self._stop_strings:
             return new
         text = self._held + new
-        stop_at = self._find_stop(text) if self.token_count > self._min_tokens else None
-        if stop_at is not None:
-            self.stopped, self._held = True, ""
-            return text[:stop_at]
+        if self.token_count > self._min_tokens and (found := self._find_stop(text)):
+            start, stop = found
+            self.stopped, self.stopped_by, self._held = True, stop, ""
+            return text[:start] + (stop if self._include_stop else "")
         hold_from = self._find_possible_stop(text)
         self._held = text[hold_from:]
         return text[:hold_from]
 
-    def _find_stop(self, text: str) -> int | None:
+    def _find_stop(self, text: str) -> tuple[int, str] | None:
         """Only a match that reaches into the new text: `min_tokens` has excused earlier ones."""
         old = len(self._held)
-        starts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stop_strings]
-        return min((start for start in starts if start >= 0), default=None)
+        found = [(text.find(s, max(0, old - len(s) + 1)), s) for s in self._stop_strings]
+        return min((each for each in found if each[0] >= 0), default=None)
 
     def _find_possible_stop(self, text: str) -> int:
         for start, char in enumerate(text):

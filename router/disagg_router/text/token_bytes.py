@@ -1,10 +1,11 @@
 """The bytes that each token adds to a text, which may be only part of a character."""
 
 import re
+from collections.abc import Callable
 
 import tokenizers
 
-from disagg_api.kimi_tokenizer import BYTE_SPELLINGS
+from disagg_api.tokens.kimi import BYTE_SPELLINGS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACEMENT = "\ufffd"
@@ -12,10 +13,11 @@ _ALPHABET = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
 
 
 class TokenBytes(dict[int, bytes]):
-    """Filled in as tokens are met. Special and unknown tokens add nothing."""
+    """Filled in as tokens are met. Unknown tokens add nothing, nor do special ones not `shown`."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, shown: Callable[[str], bool]) -> None:
         super().__init__()
+        self._shown = shown
         self._backend = backend
         # SentencePiece drops the space that starts a text, so tokens are decoded after another.
         self._lead = backend.encode("a", add_special_tokens=False).ids
@@ -25,7 +27,10 @@ class TokenBytes(dict[int, bytes]):
         spelling = self._backend.id_to_token(token_id)
         if spelling is None:
             return b""
-        text: str = self._backend.decode([*self._lead, token_id])[self._lead_chars :]
+        skip = not self._shown(spelling)
+        text: str = self._backend.decode([*self._lead, token_id], skip_special_tokens=skip)[
+            self._lead_chars :
+        ]
         self[token_id] = _raw_bytes(spelling) if _REPLACEMENT in text else text.encode()
         return self[token_id]
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.model_files import read_json
 from disagg_api.spec import MAX_TOKENS
-from disagg_router.text.backend import load_backend
+from disagg_api.spec.router import Router
+from disagg_api.tokens.backend import load_backend
+from disagg_router.chat.dialect import Dialect
 from disagg_router.text.chat_template import ChatTemplate, find_template_source, own_template_source
 from disagg_router.text.token_bytes import TokenBytes
 
@@ -15,23 +17,30 @@ from disagg_router.text.token_bytes import TokenBytes
 _CHARS_PER_TOKEN = 8
 # Cutting a text can add a few tokens at the cut.
 _CUT_MARGIN_TOKENS = 64
+# Of a text that need not fit the context, since it is only to be counted or truncated.
+MAX_COUNTED_TOKENS = 1 << 18
 
 
 class Tokenizer:
     """Encoding releases the GIL, and may be called from any thread."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: Router | None = None) -> None:
+        settings = settings or Router.model_validate({})
         config, generation_config, tokenizer_config, token_map = (
             read_json(path) if (path := folder / f"{name}.json").is_file() else {}
             for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
         )
         special_tokens = _named_tokens(token_map) | _named_tokens(tokenizer_config)
         self._backend = load_backend(folder, tokenizer_config)
-        source = find_template_source(folder, tokenizer_config)
+        source = settings.chat_template or find_template_source(folder, tokenizer_config)
         if source is None:
             source = own_template_source(config.get("model_type"))
         self._template = None if source is None else ChatTemplate(source, special_tokens)
-        self.token_bytes = TokenBytes(self._backend)
+        self.dialect = Dialect.of(self._backend, source or "", settings)
+        # With no special tokens, with those that divide a chat answer, and with all.
+        self.token_bytes = TokenBytes(self._backend, lambda _: False)
+        self.marked_bytes = TokenBytes(self._backend, self.dialect.is_marker)
+        self.spelled_bytes = TokenBytes(self._backend, lambda _: True)
         # A multimodal wrapper keeps the language model's fields in a section.
         text = section if isinstance(section := config.get("text_config"), dict) else config
         # Embeddings are often padded beyond the tokenizer's vocabulary.
@@ -44,22 +53,43 @@ class Tokenizer:
             self._backend.token_to_id(special_tokens.get("eos_token", "")),
         )
 
-    def encode_prompt(self, prompt: str | Sequence[int], max_tokens: int) -> Sequence[int]:
-        if isinstance(prompt, str):
-            prompt = self._encode(prompt, max_tokens, "prompt", add_special_tokens=True)
-        return self._checked_prompt(prompt, max_tokens, "prompt")
-
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], max_tokens: int) -> Sequence[int]:
+    def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
         if self._template is None:
             raise RequestError(
                 Code.INVALID_REQUEST,
-                "messages: this model has no chat template; use /v1/completions",
+                "messages: this model has no chat template; use /v1/completions, or set "
+                "router.chatTemplate",
                 "messages",
             )
-        # The template writes the special tokens itself.
-        text = self._template.render(messages)
-        token_ids = self._encode(text, max_tokens, "messages", add_special_tokens=False)
-        return self._checked_prompt(token_ids, max_tokens, "messages")
+        return self._template.render(variables, open_ended=open_ended)
+
+    def encode_prompt(
+        self,
+        prompt: str | Sequence[int],
+        max_tokens: int,
+        *,
+        param: str = "prompt",
+        add_special_tokens: bool = True,
+        keep_last: int | None = None,
+    ) -> Sequence[int]:
+        """Token ids that leave room for an answer within `max_tokens`."""
+        if isinstance(prompt, str):
+            most = max_tokens if keep_last is None else max(max_tokens, MAX_COUNTED_TOKENS)
+            prompt = self.encode(prompt, most, param, add_special_tokens=add_special_tokens)
+        return self._checked_prompt(prompt[-keep_last:] if keep_last else prompt, max_tokens, param)
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        text: str = self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return text
+
+    def spelling(self, token_id: int) -> str | None:
+        return cast(str | None, self._backend.id_to_token(token_id))
+
+    def id_of(self, spelling: str) -> int | None:
+        return cast(int | None, self._backend.token_to_id(spelling))
+
+    def for_grammars(self) -> tuple[str, int, Sequence[int]]:
+        return self._backend.to_str(), self.vocab_size, self.end_of_text_ids
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         if token_ids and (largest := max(token_ids)) >= self.vocab_size:
@@ -70,7 +100,7 @@ class Tokenizer:
                 param,
             )
 
-    def _encode(
+    def encode(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
     ) -> list[int]:
         """Tries ever longer starts of a long text, so that refusing it costs little."""

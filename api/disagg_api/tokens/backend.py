@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from disagg_api.errors import ConfigError
-from disagg_api.kimi_tokenizer import RANKS_FILE, TOKENIZER_CLASS, load_kimi_tokenizer
 from disagg_api.model_files import read_json
+from disagg_api.tokens.kimi import RANKS_FILE, TOKENIZER_CLASS, load_kimi_tokenizer
 
 _SPACE = "\u2581"
 _OLD_SENTENCEPIECE_NORMALIZER = {

@@ -1,0 +1,1 @@
+"""A model's vocabulary, which routers and workers must read alike."""

@@ -1,0 +1,116 @@
+"""Divides one choice's text into reasoning, content and tool calls, as it arrives.
+
+The parts do not depend on how the text was cut on its way here. Calls come whole, with the end of
+the answer: one that turns out to be broken or cut off is given back as content.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from disagg_router.chat.calls import Call, CallFormat, Tools
+
+START_OF_THINKING, END_OF_THINKING = "<think>", "</think>"
+
+
+class Section(Enum):
+    # Nothing but blank space so far, and the model may yet begin to think.
+    UNDECIDED = auto()
+    REASONING = auto()
+    # Likewise, where calls are known only by coming first.
+    BEFORE_CONTENT = auto()
+    CONTENT = auto()
+    CALLS = auto()
+
+
+@dataclass(slots=True)
+class Parts:
+    reasoning: str = ""
+    content: str = ""
+    calls: Sequence[Call] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How one request's answers are to be read."""
+
+    first: Section = Section.BEFORE_CONTENT
+    call_format: CallFormat | None = None
+    tools: Tools = field(default_factory=dict)
+    parallel: bool = True
+
+
+class Reader:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._section = reading.first
+        self._held = ""
+        # Templates put blank lines around the reasoning, which belong to neither part.
+        self._trimming = reading.first is Section.REASONING
+
+    def feed(self, text: str, *, last: bool) -> Parts:
+        self._held += text
+        parts = Parts()
+        if self._section is Section.UNDECIDED:
+            self._decide(last)
+        if self._section is Section.REASONING:
+            parts.reasoning, ended = self._take_until((END_OF_THINKING,), last)
+            if ended:
+                self._enter(Section.BEFORE_CONTENT, after=END_OF_THINKING)
+        if self._section is Section.BEFORE_CONTENT:
+            self._look_for_leading_calls(last)
+        if self._section is Section.CONTENT:
+            form = self._reading.call_format
+            openers = form.openers if form and not form.leading else ()
+            parts.content, opened = self._take_until(openers, last)
+            if opened:
+                self._section = Section.CALLS
+        if self._section is Section.CALLS and last:
+            self._read_calls(parts)
+        return parts
+
+    def _enter(self, section: Section, *, after: str) -> None:
+        self._held = self._held.lstrip().removeprefix(after)
+        self._section, self._trimming = section, True
+
+    def _decide(self, last: bool) -> None:
+        start = self._held.lstrip()
+        if start.startswith(START_OF_THINKING):
+            self._enter(Section.REASONING, after=START_OF_THINKING)
+        elif last or not START_OF_THINKING.startswith(start):
+            self._section = Section.BEFORE_CONTENT
+
+    def _look_for_leading_calls(self, last: bool) -> None:
+        form, start = self._reading.call_format, self._held.lstrip()
+        openers = form.openers if form and form.leading else ()
+        if start.startswith(openers):
+            self._section = Section.CALLS
+        elif last or not any(opener.startswith(start) for opener in openers):
+            self._section = Section.CONTENT
+
+    def _take_until(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
+        """The text that is surely before any marker, and whether a marker follows it."""
+        text = self._held.lstrip() if self._trimming else self._held
+        found = [at for marker in markers if (at := text.find(marker)) >= 0]
+        end = min(found) if found else len(text) if last else _possible_start(text, markers)
+        self._held = text[end:]
+        self._trimming &= end == 0
+        return text[:end], bool(found)
+
+    def _read_calls(self, parts: Parts) -> None:
+        reading = self._reading
+        assert reading.call_format is not None
+        try:
+            calls, rest = reading.call_format.read(self._held, reading.tools)
+        except (ValueError, RecursionError):
+            calls, rest = [], ""
+        parts.calls = calls if reading.parallel else calls[:1]
+        parts.content += rest.strip() if calls else self._held.lstrip()
+
+
+def _possible_start(text: str, markers: Sequence[str]) -> int:
+    longest = max(map(len, markers), default=0)
+    for start in range(max(0, len(text) - longest + 1), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)

@@ -1,0 +1,1 @@
+"""Output that must follow a JSON schema, a regular expression or a grammar."""

@@ -1,0 +1,43 @@
+"""What a client asks its output to follow, and the llguidance grammar for it."""
+
+import json
+from typing import Any, Literal, NamedTuple
+
+from llguidance import LLMatcher, grammar_from
+
+MAX_SOURCE_CHARS = 1 << 17
+# A small model would otherwise write blank space until its tokens ran out.
+_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+class Source(NamedTuple):
+    # `grammar` is Lark or GBNF, and `choice` a JSON list of strings.
+    kind: Literal["json", "regex", "grammar", "choice"]
+    text: str
+    # Set for a model that thinks first, as it likes, up to this token.
+    end_of_thinking: int | None = None
+    # Set if it has not begun to, and may begin with this token.
+    start_of_thinking: int | None = None
+
+
+def to_grammar(source: Source) -> str:
+    """Raises ValueError."""
+    answer = _answer(source)
+    if source.end_of_thinking is None:
+        return json.dumps({"grammars": [answer]})
+    thinking = f"THOUGHT <[{source.end_of_thinking}]> GAP"
+    if source.start_of_thinking is not None:
+        thinking = f"(<[{source.start_of_thinking}]> {thinking})?"
+    lark = f"start: {thinking} @answer\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{0,2}}/"
+    return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}]})
+
+
+def _answer(source: Source) -> dict[str, Any]:
+    if source.kind == "json":
+        text = LLMatcher.grammar_from_json_schema(source.text, {"whitespace_pattern": _JSON_SPACE})
+    else:
+        text = grammar_from(source.kind, source.text)
+    if source.kind in ("grammar", "choice"):
+        return {"lark_grammar": text}
+    answer: dict[str, Any] = json.loads(text)["grammars"][0]
+    return answer

@@ -1,0 +1,169 @@
+"""From a checked request to its jobs, one for each choice, and to how their tokens become text."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.chat.calls import REQUIRED
+from disagg_router.chat.reader import END_OF_THINKING, START_OF_THINKING, Reading, Section
+from disagg_router.dispatch.generation import Job
+from disagg_router.grammar.source import Source
+from disagg_router.schema.messages import Chat
+from disagg_router.schema.requests import ChatRequest, CompletionRequest
+from disagg_router.schema.strict import invalid
+from disagg_router.text.tokenizer import Tokenizer
+
+# Of all a request's prompts together. Each is an entry in the reply.
+MAX_PROMPT_LOGPROBS = 1 << 20
+
+Body: TypeAlias = CompletionRequest | ChatRequest
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    jobs: Sequence[Job]
+    # For each job, the text that its answer starts with.
+    echoes: Sequence[str]
+    # The client wants the prompt alone, so the one token that a job must generate is dropped.
+    prompt_only: bool
+    token_bytes: Mapping[int, bytes]
+    stop_strings: Sequence[str]
+    include_stop: bool
+    # None where the text is all content.
+    reading: Reading | None
+    # The field that asks for one, and what it asks for.
+    constraint: tuple[str, Source] | None
+
+    def with_grammar(self, grammar: str) -> Self:
+        controls = pb.Controls(grammar=grammar)
+        controls.MergeFrom(self.jobs[0].controls or pb.Controls())
+        return replace(self, jobs=[replace(job, controls=controls) for job in self.jobs])
+
+
+def chat_text(chat: Chat, tokenizer: Tokenizer) -> str:
+    return tokenizer.render_chat(chat.template_variables(), open_ended=chat.continue_final_message)
+
+
+def build_order(body: Body, tokenizer: Tokenizer, max_seq_len: int, traceparent: str) -> Order:
+    is_chat = isinstance(body, ChatRequest)
+    given = [chat_text(body, tokenizer)] if isinstance(body, ChatRequest) else body.prompt
+    prompts = [
+        tokenizer.encode_prompt(
+            prompt,
+            max_seq_len,
+            param="messages" if is_chat else "prompt",
+            add_special_tokens=body.add_special_tokens,
+            keep_last=body.truncate_prompt_tokens,
+        )
+        for prompt in given
+    ]
+    reading = _reading(body, tokenizer, prompts[0]) if isinstance(body, ChatRequest) else None
+    token_bytes = tokenizer.token_bytes if reading is None else tokenizer.marked_bytes
+    echoes = [_echo(body, tokenizer, *each) for each in zip(given, prompts, strict=True)]
+    return Order(
+        jobs=_jobs(body, tokenizer, prompts, traceparent),
+        echoes=[echo for echo in echoes for _ in range(body.n)],
+        prompt_only=body.token_limit == 0,
+        token_bytes=token_bytes if body.skip_special_tokens else tokenizer.spelled_bytes,
+        stop_strings=body.stop,
+        include_stop=body.include_stop_str_in_output,
+        reading=reading,
+        constraint=_constraint(body, tokenizer, reading),
+    )
+
+
+def _jobs(
+    body: Body, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]], traceparent: str
+) -> list[Job]:
+    tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
+    end_of_text = () if body.ignore_eos else tokenizer.end_of_text_ids
+    shared = Job(
+        prompt=(),
+        max_tokens=1 if body.token_limit == 0 else body.token_limit,
+        min_tokens=body.min_tokens,
+        stop_token_ids=tuple(sorted({*body.stop_token_ids, *end_of_text})),
+        controls=_controls(body, tokenizer, body.n * sum(map(len, prompts))),
+        cache_salt=hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b"",
+        traceparent=traceparent,
+    )
+    return [
+        replace(shared, prompt=prompt, sampling=_sampling(body, choice))
+        for prompt in prompts
+        for choice in range(body.n)
+    ]
+
+
+def _sampling(body: Body, choice: int) -> pb.Sampling:
+    # Drawn here and not by a worker, so that a replay on another worker draws the same tokens.
+    seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
+    return pb.Sampling(
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=max(body.top_k, 0),
+        seed=seed,
+        choice=choice,
+    )
+
+
+def _controls(body: Body, tokenizer: Tokenizer, prompt_tokens: int) -> pb.Controls | None:
+    biases = {int(token): bias for token, bias in body.logit_bias.items()}
+    tokenizer.check_ids(list(biases), "logit_bias")
+    asked = (body.prompt_logprobs, body.top_count if body.echoes else None)
+    prompt_top = max((count for count in asked if count is not None), default=None)
+    if prompt_top is not None and prompt_tokens * (1 + prompt_top) > MAX_PROMPT_LOGPROBS:
+        name = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
+        raise invalid(name, f"the prompts would have over {MAX_PROMPT_LOGPROBS}; ask for fewer")
+    controls = pb.Controls(
+        min_p=body.min_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repetition_penalty=None if body.repetition_penalty == 1 else body.repetition_penalty,
+        logit_bias=biases,
+        logprobs=body.top_count,
+        prompt_logprobs=prompt_top,
+    )
+    return controls if controls.ByteSize() else None
+
+
+def _echo(body: Body, tokenizer: Tokenizer, given: str | Sequence[int], ids: Sequence[int]) -> str:
+    if not body.echoes:
+        return ""
+    if isinstance(given, str) and len(ids) != body.truncate_prompt_tokens:
+        return given
+    return tokenizer.decode(ids, skip_special_tokens=body.skip_special_tokens)
+
+
+def _reading(body: ChatRequest, tokenizer: Tokenizer, prompt: Sequence[int]) -> Reading | None:
+    first, call_format = tokenizer.dialect.first_section(prompt), None
+    if body.requires_call:
+        call_format = REQUIRED
+    elif body.tools and body.tool_choice == "auto":
+        call_format = tokenizer.dialect.call_format
+        if call_format is None:
+            fix = "set router.toolFormat, or tool_choice to required"
+            raise invalid("tools", f"it is not known how this model writes its calls; {fix}")
+    if call_format is None and first is Section.BEFORE_CONTENT:
+        return None
+    tools = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
+    return Reading(first, call_format, tools, body.parallel_tool_calls)
+
+
+def _constraint(
+    body: Body, tokenizer: Tokenizer, reading: Reading | None
+) -> tuple[str, Source] | None:
+    """It holds for the content, and the model's reasoning before that stays free."""
+    for param, source in body.constraints():
+        if reading is None or reading.first is Section.BEFORE_CONTENT:
+            return param, source
+        start, end = map(tokenizer.id_of, (START_OF_THINKING, END_OF_THINKING))
+        if reading.first is Section.UNDECIDED:
+            if start is None or end is None:
+                return param, source
+            return param, source._replace(start_of_thinking=start, end_of_thinking=end)
+        if end is None:
+            raise invalid(param, f"this model has no {END_OF_THINKING} token to begin after")
+        return param, source._replace(end_of_thinking=end)
+    return None

@@ -1,0 +1,1 @@
+"""The bodies that clients send, and the words for each way that one can be wrong."""

@@ -1,0 +1,176 @@
+"""A chat's messages and tools, and their form for a chat template."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from disagg_router.schema.strict import Neutral, Strict, check_depth, field_error, invalid, quoted
+
+MAX_MESSAGES = 4096
+MAX_CONTENT_PARTS = 1024
+MAX_TOOLS = 128
+
+
+def _shallow(value: dict[str, Any]) -> dict[str, Any]:
+    check_depth(value)
+    return value
+
+
+Json: TypeAlias = Annotated[dict[str, Any], AfterValidator(_shallow)]
+ToolName: TypeAlias = Annotated[str, Field(pattern=r"^[-.\w]{1,128}$")]
+
+
+def _as_text(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    if len(content) > MAX_CONTENT_PARTS:
+        raise ValueError(f"must have at most {MAX_CONTENT_PARTS} parts")
+    for part in content:
+        match part:
+            case {"type": "text", "text": str()} if len(part) == 2:
+                pass
+            case {"type": str(kind)} if kind != "text":
+                raise ValueError(
+                    f"{quoted(kind)} parts are not supported by this server, only text"
+                )
+            case _:
+                raise ValueError('each part must be {"type": "text", "text": "..."}')
+    return "\n".join(part["text"] for part in content)
+
+
+class Function(Strict):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    # A required call always follows its schema, and one that the model chooses is not made to.
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class _NamedFunction(Strict):
+    name: ToolName
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: _NamedFunction
+
+
+ToolChoice: TypeAlias = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("<word>")]
+    | Annotated[NamedTool, Tag("<tool>")],
+    Discriminator(lambda value: "<word>" if isinstance(value, str) else "<tool>"),
+]
+
+
+def _as_object(arguments: object) -> object:
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return orjson.loads(arguments or "{}")
+    except orjson.JSONDecodeError:
+        raise ValueError("must be the text of a JSON object") from None
+
+
+class _CalledFunction(Strict):
+    name: str
+    arguments: Annotated[Json, BeforeValidator(_as_object)]
+    # The openai client's own copy of the above.
+    parsed_arguments: object = Field(None, exclude=True)
+
+
+class ToolCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+    # Left by clients that put a stream together.
+    index: int | None = Field(None, exclude=True)
+
+
+class Message(Strict):
+    # Clients send a reply's own message back, with all of its empty fields.
+    neutral: ClassVar[Neutral] = {
+        "annotations": ([],),
+        **dict.fromkeys(("function_call", "refusal", "audio"), ()),
+    }
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    # vLLM's newer name for it.
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+    # The openai client's own copy of `content`.
+    parsed: object = None
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        is_reply = self.role == "assistant"
+        if not is_reply and "content" not in self.model_fields_set:
+            raise field_error("content", "field required")
+        if not is_reply and self.tool_calls:
+            raise field_error("tool_calls", "only the assistant's messages have them")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise field_error("tool_call_id", "a tool's message has one, and no other does")
+        return self
+
+    def for_template(self) -> Json:
+        # `developer` is OpenAI's newer name for `system`, and few templates know it.
+        role = "system" if self.role == "developer" else self.role
+        others = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": [call.model_dump() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {"role": role, "content": self.content} | {k: v for k, v in others.items() if v}
+
+
+class Chat(Strict):
+    """The fields that decide a chat's prompt."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: Json = {}
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
+
+    def check_chat(self) -> None:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("add_generation_prompt", "must be false with continue_final_message")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise invalid("tools", "two have one name; rename one")
+        if taken := self.chat_template_kwargs.keys() & _OWN_VARIABLES:
+            raise invalid("chat_template_kwargs", f"{min(taken)} is a field of the request itself")
+
+    def template_variables(self) -> Json:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        asks = self.add_generation_prompt is not False and not self.continue_final_message
+        return {
+            **effort,
+            **self.chat_template_kwargs,
+            "messages": [message.for_template() for message in self.messages],
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.tools] or None,
+            "documents": self.documents,
+            "add_generation_prompt": asks,
+        }
+
+
+_OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}

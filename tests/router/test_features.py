@@ -1,0 +1,254 @@
+"""The API beyond plain text, through the `openai` client, streamed and whole."""
+
+import json
+import shutil
+
+import openai
+import pytest
+import tokenizers
+
+from disagg_api.errors import Code
+from disagg_api.spec.router import Router
+from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
+from disagg_router.text.tokenizer import Tokenizer
+from tests.router.test_http import END_OF_TURN, HELLO, MODEL, complete
+
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} Call within <tool_call>.{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}."
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}{# </think> #}"
+)
+PLACE = {"type": "object", "properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+PARAMETERS = {"properties": {"at": {"$ref": "#/$defs/place"}}, "$defs": {"place": PLACE}}
+TOOLS = [
+    {"type": "function", "function": {"name": "find", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "now"}},
+]
+both_ways = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture(scope="module")
+def thinker(model_folder, tmp_path_factory):
+    """SmolLM2's tokenizer, with the markers of a model that thinks and calls tools."""
+    folder = tmp_path_factory.mktemp("thinker")
+    shutil.copy(model_folder / "tokenizer_config.json", folder)
+    backend = tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    backend.add_special_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    backend.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder, Router.model_validate({"chatTemplate": TEMPLATE}))
+
+
+@pytest.fixture(scope="module")
+def follows(thinker):
+    vocabulary = grammar_vocabulary(*thinker.for_grammars())
+
+    def check(grammar, text):
+        matcher = start_matcher(vocabulary, grammar)
+        return (
+            matcher.consume_tokens(list(thinker.encode_prompt(text, 999)))
+            and matcher.is_accepting()
+        )
+
+    return check
+
+
+@pytest.fixture
+async def chat(start_router, worker, thinker):
+    """Has the worker say a text, and gives the choice as the client puts it together."""
+    router = await start_router(worker, tokenizer=thinker)
+
+    async def say(text, *, stream=False, messages=HELLO, **fields):
+        worker.script = [*thinker.encode_prompt(text, 999), END_OF_TURN]
+        request = {"model": MODEL, "messages": messages, "extra_body": fields}
+        if not stream:
+            return (await router.client.chat.completions.create(**request)).choices[0]
+        async with router.client.chat.completions.stream(**request) as events:
+            return (await events.get_final_completion()).choices[0]
+
+    return say
+
+
+def prompt_of(worker, thinker):
+    return thinker.decode(worker.submits[-1].token_ids, skip_special_tokens=False)
+
+
+@both_ways
+async def test_reasoning_and_calls_come_apart_and_go_back_in(chat, worker, thinker, stream):
+    call = '<tool_call>{"name": "find", "arguments": {"at": "Å"}}</tool_call>'
+    choice = await chat(f"<think>Hm.</think>\n\nLooking.{call}", stream=stream, tools=TOOLS)
+    message = choice.message
+    assert (message.reasoning_content, message.content) == ("Hm.", "Looking.")
+    (made,) = message.tool_calls
+    assert (made.function.name, made.function.arguments) == ("find", '{"at": "Å"}')
+    assert choice.finish_reason == "tool_calls"
+
+    result = {"role": "tool", "tool_call_id": made.id, "content": "Rain"}
+    await chat("Wet", messages=[*HELLO, message.model_dump(), result], tools=TOOLS)
+    assert prompt_of(worker, thinker).endswith('Looking.find{"at": "Å"}.[tool]Rain.[assistant]')
+    unread = await chat(call, stream=stream, tools=TOOLS, tool_choice="none")
+    assert (unread.message.content, unread.finish_reason) == (call, "stop")
+
+
+async def test_a_required_call_follows_its_tool_s_schema(chat, worker, follows):
+    find = '{"name": "find", "arguments": {"at": {"city": "Oslo"}}}'
+    now = '{"name": "now", "arguments": {}}'
+    choice = await chat(f"[{find}, {now}]", stream=True, tools=TOOLS, tool_choice="required")
+    assert [call.function.name for call in choice.message.tool_calls] == ["find", "now"]
+    grammar = worker.submits[-1].controls.grammar
+    assert follows(grammar, f"[{find}, {now}]")
+    assert not any(follows(grammar, text) for text in ("[]", f"[{find}]".replace("Oslo", "Rome")))
+
+    named = {"type": "function", "function": {"name": "now"}}
+    await chat(f"[{now}]", tools=TOOLS, tool_choice=named)
+    grammar = worker.submits[-1].controls.grammar
+    texts = (f"[{now}]", f"[{find}]", f"[{now}, {now}]")
+    assert [follows(grammar, text) for text in texts] == [True, False, False]
+
+
+async def test_each_way_to_constrain_an_answer_leaves_the_reasoning_free(chat, worker, follows):
+    oslo, gbnf = '{"city": "Oslo"}', 'root ::= "a" [0-9]+'
+    for fields, good, bad in [
+        ({"response_format": {"type": "json_object"}}, "{}", "[]"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": PLACE}}},
+            oslo,
+            "{}",
+        ),
+        ({"response_format": {"type": "json", "schema": PLACE}}, oslo, "{}"),
+        ({"response_format": {"type": "regex", "regex": "a/\\d"}}, "a/1", "a/"),
+        ({"response_format": {"type": "ebnf", "ebnf": gbnf}}, "a12", "b1"),
+        ({"structured_outputs": {"choice": ["yes", 'n"😀']}}, 'n"😀', "no"),
+        ({"guided_json": json.dumps(PLACE)}, oslo, "{}"),
+        ({"guided_grammar": 'start: "x"+'}, "xx", "y"),
+    ]:
+        await chat(good, **fields)
+        grammar = worker.submits[-1].controls.grammar
+        texts = (good, f"<think>Any {{ words</think>\n\n{good}", bad, f"<think></think>{bad}")
+        assert [follows(grammar, text) for text in texts] == [True, True, False, False], fields
+
+    opened = {"chat_template_kwargs": {"opening": "<think>\n"}}
+    choice = await chat("So.</think>a", guided_regex="a", **opened)
+    assert (choice.message.reasoning_content, choice.message.content) == ("So.", "a")
+    grammar = worker.submits[-1].controls.grammar
+    assert [follows(grammar, text) for text in ("So.</think>a", "a")] == [True, False]
+
+
+async def test_a_grammar_that_would_crash_or_hold_up_a_worker_never_reaches_one(router, worker):
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {"3000": {}}
+    for fields, words in [
+        ({"guided_json": {"$ref": "#/$defs/0", "$defs": chain}}, "nests too deeply"),
+        ({"guided_regex": "a?" * 30000}, "takes over 1 s"),
+        ({"guided_regex": "a" * 2**18}, "characters"),
+        ({"guided_regex": "("}, "regex"),
+        ({"guided_json": "{"}, "EOF"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=words) as refusal:
+            await complete(router, **fields)
+        assert refusal.value.param in fields
+    assert not worker.submits
+    await complete(router, guided_regex="a+")
+    assert "a+" in worker.submits[0].controls.grammar
+
+
+async def test_a_message_can_be_continued(chat, worker, thinker):
+    begun = [*HELLO, {"role": "assistant", "content": "Well."}]
+    await chat("Yes", messages=begun, continue_final_message=True)
+    assert prompt_of(worker, thinker) == "[user]Hello.[assistant]Well."
+
+
+async def test_controls_and_salt_reach_the_worker_and_plain_requests_have_none(router, worker):
+    await complete(router, repetition_penalty=1, logit_bias={}, min_p=0)
+    penalties = {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 2}
+    await complete(router, min_p=0.25, logit_bias={"7": -100}, cache_salt="a", **penalties)
+    await complete(router, [1, 2, 3, 4], cache_salt="b", truncate_prompt_tokens=2)
+    plain, controlled, salted = worker.submits
+    assert not plain.HasField("controls")
+    assert {name: getattr(controlled.controls, name) for name in penalties} == penalties
+    assert (controlled.controls.min_p, dict(controlled.controls.logit_bias)) == (0.25, {7: -100})
+    assert len({submit.cache_salt for submit in worker.submits}) == 3
+    assert salted.token_ids == [3, 4]
+
+
+@both_ways
+async def test_chat_logprobs_spell_out_parts_of_characters(chat, worker, stream):
+    entries = (await chat("a😀", stream=stream, logprobs=True, top_logprobs=2)).logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries) == "a😀<|im_end|>".encode()
+    assert [entry.logprob for entry in entries] == [max(-token, -9999) for token in worker.script]
+    assert entries[1].token.startswith("bytes:\\xf0")
+    assert [(top.token, top.logprob) for top in entries[0].top_logprobs] == [
+        ("<|im_end|>", -0.5),
+        ("<repo_name>", -9999),
+    ]
+
+
+@both_ways
+async def test_echo_scores_the_prompt_too_and_survives_a_migration(
+    router, worker, tokenizer, stream
+):
+    worker.script = list(tokenizer.encode_prompt(" b b b", 99))
+    worker.hold_after = 2
+    worker.send = fail_after_two_tokens(worker)
+    reply = await complete(router, "é a", stream=stream, echo=True, logprobs=1, max_tokens=3)
+    choices = [chunk.choices[0] async for chunk in reply] if stream else reply.choices
+    scores = {name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
+    for choice in choices:
+        for name, column in scores.items():
+            column += getattr(choice.logprobs, name)
+    assert "".join(choice.text for choice in choices) == "".join(scores["tokens"]) == "é a b b b"
+    assert scores["text_offset"] == [0, 1, 3, 5, 7]
+    assert scores["token_logprobs"] == [None, -253, *[-worker.script[0]] * 3]
+    assert scores["top_logprobs"][:2] == [None, {"<|im_end|>": -0.5, " a": -253}]
+    first, second = worker.submits
+    assert (first.controls.prompt_logprobs, second.generated_tokens) == (1, 2)
+    assert not second.controls.HasField("prompt_logprobs")
+
+
+def fail_after_two_tokens(worker):
+    send, sent = worker.send, []
+
+    def counting(*outputs, **more):
+        send(*outputs, **more)
+        sent.extend(output for output in outputs if output.token_ids)
+        if outputs and outputs[0].token_ids and len(sent) == 2:
+            worker.fail_all(Code.DRAINING, "shutting down")
+
+    return counting
+
+
+async def test_a_prompt_can_be_scored_without_an_answer(router):
+    reply = await complete(router, [[81, 253]] * 2, echo=True, max_tokens=0, prompt_logprobs=0)
+    for choice in reply.choices:
+        assert (choice.text, choice.token_ids, choice.finish_reason) == ("a a", [], "length")
+        entry = {"253": {"logprob": -253, "rank": None, "decoded_token": " a"}}
+        assert choice.prompt_logprobs == [None, entry]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, 0)
+
+
+async def test_stops_and_special_tokens_are_shown_on_request(router, worker, tokenizer):
+    worker.script = [*tokenizer.encode_prompt("a<|im_start|> b. c", 99), END_OF_TURN]
+    shown = {"include_stop_str_in_output": True, "skip_special_tokens": False}
+    for fields, text, cause in [
+        ({"stop": "b."}, "a ", "b."),
+        ({"stop": "b.", **shown}, "a<|im_start|> b.", "b."),
+        ({"stop_token_ids": [1]}, "a", 1),
+        (shown, "a<|im_start|> b. c<|im_end|>", None),
+    ]:
+        (choice,) = (await complete(router, **fields)).choices
+        assert (choice.text, choice.stop_reason) == (text, cause)
+
+
+async def test_tokenize_gives_what_a_request_would_use_and_detokenize_undoes_it(router, worker):
+    async def post(path, **body):
+        return await (await router.http.post(path, json=body)).json()
+
+    await router.client.chat.completions.create(model=MODEL, messages=HELLO, max_tokens=1)
+    counted = await post("/tokenize", messages=HELLO, return_token_strs=True)
+    assert counted["tokens"] == worker.submits[0].token_ids
+    assert (counted["token_strs"][0], counted["max_model_len"]) == ("<|im_start|>", 2048)
+    text = "<|im_end|> é" * 2000
+    counted = await post("/tokenize", prompt=text)
+    assert counted["count"] > 2048
+    assert await post("/detokenize", tokens=counted["tokens"]) == {"prompt": text}
+    assert (await post("/detokenize", tokens=[49152]))["error"]["param"] == "tokens"
