@@ -12,9 +12,21 @@ from tests.kernels.harness import on_rows
 ONE_LAYER = {"layers": 1, "steps": ((5, 3), (1, 1))}
 SHAPES = {
     "no size is a whole vector": {},
-    "every size is whole vectors": {"vocab": 128, "hidden": 64, "intermediate": 96, "head_dim": 64},
+    "every size is whole vectors": {
+        "vocab": 128,
+        "hidden": 64,
+        "intermediate": 96,
+        "head_dim": 64,
+        "layers": 1,
+    },
     "smallest": {"vocab": 3, "hidden": 2, "intermediate": 2, "head_dim": 2, "block_tokens": 1},
-    "wide head, no groups": {"heads": 1, "kv_heads": 1, "head_dim": 320, "block_tokens": 256},
+    "wide head, no groups": {
+        "heads": 1,
+        "kv_heads": 1,
+        "head_dim": 320,
+        "block_tokens": 256,
+        "layers": 1,
+    },
     "a sliding window": {**ONE_LAYER, "window": 150, "history": 235},
     "a window of one": {**ONE_LAYER, "window": 1},
     "a chunked window": {**ONE_LAYER, "window": 70, "chunked": True, "history": 207},

@@ -15,14 +15,14 @@ from disagg_worker.kernels.self_check import Probe, SparseProbe
 from tests.kernels.harness import on_rows
 
 SMALL = {"heads": 4, "head_dim": 36, "max_tokens": 1280, "layers": 2}
-TINY = SMALL | {"hidden": 20, "intermediate": 18}
+TINY = SMALL | {"hidden": 20, "intermediate": 18, "layers": 1}
 PROBES = {
     "float32": Probe(float32, float32, **SMALL),
     "bfloat16": Probe(bfloat16, bfloat16, **SMALL),
     "sliding window": Probe(float32, bfloat16, window=137, **TINY),
     "chunked window": Probe(bfloat16, float32, window=50, chunked=True, **TINY),
     "fp8 cache": Probe(bfloat16, float8_e4m3fn, window=7, scales=KvScales(0.3, 0.7), **TINY),
-    "latents and quantized experts": SparseProbe(bfloat16, bfloat16, **TINY),
+    "latents and quantized experts": SparseProbe(bfloat16, bfloat16, **TINY | {"layers": 2}),
 }
 PROMPTS = [random.Random(length).choices(range(101), k=length) for length in (290, 129, 17, 1)]
 

@@ -8,7 +8,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_worker.kernels.cores import usable_cores
 from disagg_worker.kernels.cpu import CpuKernels, native
-from disagg_worker.kernels.selection import select_kernels
+from disagg_worker.kernels.selection import _check_once, select_kernels
 
 
 def test_auto_takes_the_fastest_path_that_the_processor_has():
@@ -41,6 +41,7 @@ def test_without_the_library_auto_warns_and_cpu_refuses(monkeypatch, tmp_path, c
     [("attention", "scale"), ("latent_attention", "scale"), ("experts", "limit")],
 )
 def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, name, argument, factor):
+    _check_once.cache_clear()
     right = getattr(CpuKernels, name)
 
     def wrong(*args, **options):

@@ -1,6 +1,8 @@
 """The choice among the back ends for the host."""
 
+import functools
 import logging
+import threading
 
 import torch
 
@@ -16,6 +18,7 @@ from disagg_worker.kernels.self_check import check_against_reference
 logger = logging.getLogger(__name__)
 
 _NOT_BUILT = "the cpu kernels were not built; install a C++17 compiler and reinstall disagg"
+_checking = threading.Lock()
 
 
 def select_kernels(choice: str, threads: int | None) -> Kernels:
@@ -36,6 +39,12 @@ def select_kernels(choice: str, threads: int | None) -> Kernels:
     if name not in paths:
         raise ConfigError(f"engine.kernels: {name} cannot run here; use one of {', '.join(paths)}")
     torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours need.
-    kernels = CpuKernels(name, library_file(paths[name]), threads)
-    check_against_reference(kernels)
-    return kernels
+    with _checking:
+        _check_once(name, paths[name], threads)
+    return CpuKernels(name, library_file(paths[name]), threads)
+
+
+@functools.cache
+def _check_once(name: str, path: str, threads: int) -> None:
+    """A process that loads several models runs the same code for each."""
+    check_against_reference(CpuKernels(name, library_file(path), threads))

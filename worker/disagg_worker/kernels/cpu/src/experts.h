@@ -12,7 +12,9 @@ struct Choice {
   float weight;
 };
 
-inline Index choices_in(const Rows& routes) { return routes.width * sizeof(float) / sizeof(Choice); }
+inline Index choices_in(const Rows& routes) {
+  return routes.width * sizeof(float) / sizeof(Choice);
+}
 
 struct Route {
   enum Score : Index { kSoftmax, kSigmoid, kSqrtSoftplus };
@@ -118,7 +120,11 @@ struct Experts {
     constexpr Index kWave = 512;
     const Index rows = x.count(step.batch);
     step.for_each_row(rows, [&](Index row) {
-      add.data ? std::copy_n(add[row], out.width, out[row]) : std::fill_n(out[row], out.width, 0.0f);
+      if (add.data) {
+        std::copy_n(add[row], out.width, out[row]);
+      } else {
+        std::fill_n(out[row], out.width, 0.0f);
+      }
     });
     const std::vector<Visit> visits = by_expert(rows);
     const Index total = visits.size();
