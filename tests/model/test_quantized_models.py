@@ -27,6 +27,7 @@ FEW = {"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group"
 CHANGES = {"deepseek_v3": FEW, "kimi_k25": FEW}
 # Small enough for partial blocks, and for cuts that fall within a block.
 BLOCK = (48, 96)
+on_reference = functools.partial(runner_for, kernels="reference")
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +42,9 @@ def plain(tmp_path_factory):
     return plain
 
 
-def logits_and_fingerprint(folder, topology):
+def logits_and_fingerprint(folder, topology, kernels):
     def run(shard, peers):
-        runner = runner_for(folder, peers, shard=shard)
+        runner = runner_for(folder, peers, shard=shard, kernels=kernels)
         return logits_at(runner, TOKENS, ENDS), runner.fingerprint
 
     return on_ranks(topology, run)[0]
@@ -73,16 +74,16 @@ def test_logits_are_those_of_transformers_on_the_plain_twin(
     folder = quantize(plain(family), tmp_path / kind, kind, skip=skip, block=BLOCK)
     twin = plain_twin(folder, tmp_path / "twin", block=BLOCK)
     expected = transformers_logits(transformers_model(twin), TOKENS, ENDS)
-    alone, fingerprint = logits_and_fingerprint(folder, Topology())
+    alone, fingerprint = logits_and_fingerprint(folder, Topology(), "cpu")
     np.testing.assert_allclose(alone, expected, atol=2e-4)
-    spread, fingerprint_of_ranks = logits_and_fingerprint(folder, topology)
+    spread, fingerprint_of_ranks = logits_and_fingerprint(folder, topology, "reference")
     np.testing.assert_allclose(spread, expected, atol=2e-4)
     assert fingerprint_of_ranks == fingerprint
     assert "not stored as its config says" not in caplog.text
 
 
 def test_what_goes_unused_is_said_once(plain, tmp_path, caplog):
-    runner_for(quantize(plain("qwen2"), tmp_path, "fp8-tensor", kv_scales=(0.5, 2)))
+    on_reference(quantize(plain("qwen2"), tmp_path, "fp8-tensor", kv_scales=(0.5, 2)))
     assert caplog.text.count("scales for quantizing activations, which are not used") == 1
     assert caplog.text.count("declares an FP8 KV cache, and the cache is float32") == 1
 
@@ -90,7 +91,7 @@ def test_what_goes_unused_is_said_once(plain, tmp_path, caplog):
 def test_an_fp8_cache_takes_the_checkpoints_scales(plain, tmp_path, caplog):
     def error_with(scales):
         folder = quantize(plain("qwen2"), tmp_path / str(scales), "fp8-tensor", kv_scales=scales)
-        exact, rounded = runner_for(folder), runner_for(folder, kv_dtype="fp8")
+        exact, rounded = on_reference(folder), on_reference(folder, kv_dtype="fp8")
         return np.abs(logits_at(rounded, TOKENS, ENDS) - logits_at(exact, TOKENS, ENDS)).mean()
 
     # With the second, nearly every value is beyond FP8's range.
@@ -98,15 +99,15 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(plain, tmp_path, caplog):
     declare(
         folder := quantize(plain("qwen2"), tmp_path, "fp8-tensor"), "fp8-tensor", fp8_cache=True
     )
-    runner_for(folder, kv_dtype="fp8")
+    on_reference(folder, kv_dtype="fp8")
     assert caplog.text.count("declares an FP8 KV cache but has no scales") == 1
 
 
 def test_the_tensors_decide_where_a_skip_list_is_wrong_and_that_is_said(plain, tmp_path, caplog):
     folder = quantize(plain("qwen2"), tmp_path, "nvfp4", skip=["*.1.mlp.*"])
-    expected = logits_at(runner_for(folder), TOKENS, ENDS)
+    expected = logits_at(on_reference(folder), TOKENS, ENDS)
     declare(folder, "nvfp4", skip=["*.0.mlp.*"])
-    np.testing.assert_array_equal(logits_at(runner_for(folder), TOKENS, ENDS), expected)
+    np.testing.assert_array_equal(logits_at(on_reference(folder), TOKENS, ENDS), expected)
     assert "6 modules in" in caplog.text
     assert "is NVFP4 (groups of 16), not plain" in caplog.text
 
@@ -116,18 +117,18 @@ def test_a_tensor_that_would_change_the_weights_is_never_left_unread(plain, tmp_
     zero_points = {"model.layers.0.mlp.up_proj.weight_zero_point": Stored("I32", np.int32([1]))}
     write_tensors(folder, read_tensors(folder) | zero_points)
     with pytest.raises(ConfigError, match="weight_zero_point' is not part of the model"):
-        runner_for(folder)
+        on_reference(folder)
 
 
 def test_a_layout_that_would_cut_a_group_is_refused_with_those_that_work(plain, tmp_path):
     folder = quantize(plain("qwen2"), tmp_path, "nvfp4")
     with pytest.raises(ConfigError, match=r"multiples of 16.*these work: tensor 1, 2$"):
-        runner_for(folder, shard=Topology(tensor=4).shards[0])
+        on_reference(folder, shard=Topology(tensor=4).shards[0])
 
 
 def test_the_fingerprint_covers_a_drafter_only_if_its_kv_travels(plain, tmp_path):
     def fingerprint(**drafts):
-        return runner_for(plain("qwen2"), speculation=Speculation(**drafts)).fingerprint
+        return on_reference(plain("qwen2"), speculation=Speculation(**drafts)).fingerprint
 
     small = [tiny_model(tmp_path / f"{i}", small_vocabulary=True, seed=i) for i in range(2)]
     first, second = (fingerprint(method="draft", model=str(folder)) for folder in small)

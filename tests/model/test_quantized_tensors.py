@@ -183,6 +183,13 @@ def test_a_damaged_or_missing_tensor_is_named(plain, tmp_path, kind, part, damag
     assert f"tensor '{DENSE}.{part}' {words}" in str(caught.value)
 
 
+def test_whole_numbers_that_would_wrap_are_refused(tmp_path):
+    write_tensors(tmp_path, {"ids": Stored("I64", np.int64([1, 2 + 2**32]))})
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ConfigError, match="tensor 'ids' has values that do not fit int32"):
+        StoredWeights.open(tmp_path).tensor("ids", (2,), "int32")
+
+
 def test_tensors_in_a_format_that_no_config_names_are_refused(plain, tmp_path):
     beside = quantize(plain, tmp_path, "nvfp4") / "hf_quant_config.json"
     beside.write_text(json.dumps({"quant_algo": "FP8"}))

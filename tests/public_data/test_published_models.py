@@ -1,6 +1,7 @@
-"""Published configs build on the meta device at their published sizes, and `disagg check` agrees."""
+"""Real configs build on the meta device at their published sizes, and pass `disagg check`."""
 
 import json
+import math
 import re
 import shutil
 
@@ -15,6 +16,7 @@ from disagg_cli.main import main
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4
 from disagg_worker.checkpoint.meta import MetaWeights
 from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.kernels.interface import Matrix
 from disagg_worker.kernels.quantized import Quantized
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.models.loader import Loader
@@ -44,42 +46,48 @@ PARAMETERS = {
 NO_DRAFTS = Speculation()
 
 
-class CountingWeights:
-    """Adds up the tensors that loading was really handed, apart from sizing's arithmetic."""
+class Weighing(ReferenceKernels):
+    """Adds up the tensors that loading really keeps, apart from sizing's arithmetic."""
 
-    def __init__(self, formats):
-        self.weights, self.values, self.size_bytes = MetaWeights(formats), 0, 0
+    def __init__(self):
+        super().__init__("meta")
+        self.values = self.size_bytes = 0
 
-    def __contains__(self, name):
-        return name in self.weights
+    def weigh(self, *weights, copies=1):
+        for weight in weights:
+            parts = [weight]
+            if isinstance(weight, Quantized):
+                parts = [weight.codes, weight.row_scales, weight.group_scales]
+            self.values += copies * math.prod(weight.shape)
+            self.size_bytes += copies * sum(part.nbytes for part in parts if part is not None)
+        return Matrix(*weights[0].shape, None) if len(weights[0].shape) == 2 else None
 
-    def __getattr__(self, method):
-        def counted(*arguments, **options):
-            result = getattr(self.weights, method)(*arguments, **options)
-            if isinstance(result, Quantized):
-                self.values += result.shape[0] * result.shape[1]
-                parts = (result.codes, result.row_scales, result.group_scales)
-                self.size_bytes += sum(part.nbytes for part in parts if part is not None)
-            elif isinstance(result, torch.Tensor):
-                self.values += result.numel()
-                self.size_bytes += result.nbytes
-            return result
+    pack = pack_gated = weigh
 
-        return counted
-
-
-class MetaKernels(ReferenceKernels):
-    """Packing 23,000 experts of no data takes a minute, so it packs the first of each layer's."""
+    def pack_heads(self, weight, heads):
+        return self.weigh(weight)
 
     def pack_experts(self, experts, read):
-        first = [read(expert) for expert in experts][0]  # noqa: RUF015
-        return super().pack_experts(experts[:1], lambda expert: first)
+        # A layer's experts are alike, and Kimi has 23,000.
+        self.weigh(*read(experts[-1]), copies=len(experts))
+
+
+class WeighingLoader(Loader):
+    def tensor(self, *arguments, **options):
+        self._kernels.weigh(tensor := super().tensor(*arguments, **options))
+        return tensor
+
+    def unit_norm(self, size, epsilon):
+        norm = super().unit_norm(size, epsilon)
+        self._kernels.size_bytes += norm.weight.nbytes
+        return norm
 
 
 def build_on_meta(blueprint, shard):
-    weights = [CountingWeights(each.quantization) for each in blueprint.checkpoints]
-    blueprint.build([Loader(each, MetaKernels("meta"), "bfloat16", shard, 16) for each in weights])
-    return sum(each.values for each in weights), sum(each.size_bytes for each in weights)
+    kernels = Weighing()
+    weights = [MetaWeights(each.quantization) for each in blueprint.checkpoints]
+    blueprint.build([WeighingLoader(each, kernels, "bfloat16", shard, 16) for each in weights])
+    return kernels.values, kernels.size_bytes
 
 
 def vision_parameters(folder):
@@ -119,9 +127,7 @@ def test_it_builds_on_the_meta_device_with_the_published_parameters(published, n
     blueprint = Blueprint.read(NO_DRAFTS, published / name)
     values, size_bytes = build_on_meta(blueprint, Shard())
     tally = blueprint.tally(Shard(), "bfloat16")
-    assert values == tally.parameters
-    # The half of kv_b_proj that is transposed for latent attention is widened after it is read.
-    assert size_bytes == pytest.approx(tally.weight_bytes, rel=1e-3)
+    assert (values, size_bytes) == (tally.parameters, tally.weight_bytes)
     if name in (SCOUT, MAVERICK):
         text, vision = vision_parameters(published / name)
         assert values == text

@@ -4,7 +4,7 @@ That is enough to size a model before its weights are downloaded. The lists in r
 incomplete, so once the tensors are there, they decide each module's format (see `catalog`).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from disagg_api.errors import ConfigError
@@ -41,12 +41,19 @@ class Quantization(Formats):
     # What each config says, for messages.
     sources: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    # Skip lists have hundreds of patterns, and sizing asks again for each layout that it tries.
+    _found: dict[str, Format | None] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def formats(self) -> tuple[Format, ...]:
         return tuple(dict.fromkeys(rule.format for rule in self.rules))
 
     def format_of(self, module: str) -> Format | None:
+        if module not in self._found:
+            self._found[module] = self._match(module)
+        return self._found[module]
+
+    def _match(self, module: str) -> Format | None:
         if not self.rules or module in _USUALLY_PLAIN:
             return None
         return next((rule.format for rule in self.rules if rule.covers(module)), None)
@@ -78,7 +85,7 @@ def _sections(config: Config) -> list[Config]:
     beside = config.path.with_name(QUANTIZATION_CONFIG)
     sections = [read_config(beside)] if beside.exists() else []
     for source in (config, config.section("text_config")):
-        sections += [source.section(field) for field in _INLINE_FIELDS if source.get(field)]
+        sections += [source.section(name) for name in _INLINE_FIELDS if source.get(name)]
     return sections
 
 

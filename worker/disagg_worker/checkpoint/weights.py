@@ -22,7 +22,6 @@ DTYPES = {
     "bfloat16": torch.bfloat16,
     "float32": torch.float32,
     "int32": torch.int32,
-    "int64": torch.int64,
 }
 
 
@@ -91,10 +90,16 @@ class StoredWeights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Tensor:
-        self.catalog.plain(name, shape, whole_numbers=not DTYPES[dtype].is_floating_point)
+        whole_numbers = not DTYPES[dtype].is_floating_point
+        self.catalog.plain(name, shape, whole_numbers=whole_numbers)
         if columns is None:
-            return self.reader.rows(name, rows).to(DTYPES[dtype])
-        return self.reader.rectangle(name, or_all(rows, shape[0]), columns).to(DTYPES[dtype])
+            stored = self.reader.rows(name, rows)
+        else:
+            stored = self.reader.rectangle(name, or_all(rows, shape[0]), columns)
+        converted = stored.to(DTYPES[dtype])
+        if whole_numbers and (converted != stored).any():
+            raise self._damaged(name, f"do not fit {dtype}")
+        return converted
 
     def kv_scales(self, attention: str) -> KvScales | None:
         names = self.catalog.kv_scales(attention) if self._kv_dtype == "fp8" else ()
@@ -166,12 +171,12 @@ class StoredWeights:
         else:
             valid = scales.isfinite() & (scales > 0) if divides else scales.isfinite()
         if not valid.all():
-            raise self._damaged(name)
+            raise self._damaged(name, "cannot be scales")
         return scales
 
-    def _damaged(self, name: str) -> ConfigError:
+    def _damaged(self, name: str, how: str) -> ConfigError:
         path = self.catalog.index[name].path
-        return damaged(path, f"tensor {name!r} has values that cannot be scales")
+        return damaged(path, f"tensor {name!r} has values that {how}")
 
 
 def or_all(part: range | None, count: int) -> range:
