@@ -18,6 +18,7 @@ def searched(known, newest, shortest, longest, count):
     for size in range(longest, shortest - 1, -1):
         for place in range(len(known), size - 1, -1):
             if text[place - size : place] == text[-size:]:
+                count = count if size == longest else min(count, size - shortest + 1)
                 for offset in range(count):
                     text.append(text[place + offset])
                 return text[-count:]
@@ -48,7 +49,14 @@ def test_a_lookup_leaves_no_trace():
     index = index_of([1, 2, 3])
     assert index.continuation([7, 8, 9], 2) == []
     assert index.continuation([7, 8], 2) == []
-    assert index.continuation([1, 2], 4) == [3, 1, 2, 3]
+    assert index.continuation([1, 2], 4) == [3]
+
+
+def test_drafts_grow_with_the_match_and_go_round_a_loop():
+    index = index_of([1, 2, 3, 1, 2, 3])
+    assert index.continuation([9, 1, 2], 5) == [3]
+    assert index.continuation([9, 3, 1, 2], 5) == [3, 9]
+    assert index.continuation([1], 5) == [2, 3, 1, 2, 3]
 
 
 def test_it_looks_back_a_bounded_way():

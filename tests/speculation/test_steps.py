@@ -56,7 +56,9 @@ async def test_a_plain_step_is_launched_before_the_one_before_it_has_ended(monke
 
 @either_runner
 async def test_tokens_are_carried_into_and_out_of_a_step_that_drafts(asynchronous):
-    run = steps_of(ToyPasses(COUNTS_UP, asynchronous=asynchronous), method="ngram")
+    run = steps_of(
+        ToyPasses(COUNTS_UP, asynchronous=asynchronous), method="ngram", ngram={"maxMatch": 3}
+    )
     looping, other = Context([1, 2, 3, 9, 0], 5), Context([6], 1)
     one = run(first(other, 1), first(looping))
     two = run(carried(looping, 5, index=1, propose=2), carried(other, 1, 1))

@@ -13,9 +13,11 @@ class Ngram(Section):
     """Drafts are what followed the sequence's last tokens when they occurred before."""
 
     min_match: int = Field(3, ge=1, le=16)
-    """The fewest last tokens that must have occurred before."""
+    """The fewest last tokens that must have occurred before. Such a match gives one draft, and
+    each further matching token one more."""
     max_match: int = Field(8, ge=1, le=64)
-    """Among earlier places, the longest match wins, counted up to this many tokens."""
+    """Among earlier places, the longest match wins, counted up to this many tokens. A match of
+    this length gives all `draftTokens`."""
 
 
 class Relaxed(Section):

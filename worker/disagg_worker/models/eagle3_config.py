@@ -28,6 +28,7 @@ ARCHITECTURES = (
 )
 MAX_LAYERS = 4
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+_POSITIONS = "max_position_embeddings"
 _FIX = "use a head that was trained for this model"
 # ModelOpt can also export heads of the older kinds, and tells by these.
 _REQUIRED = {
@@ -42,6 +43,9 @@ def describe_eagle3(config: Config, target: Architecture) -> Eagle3:
         raise config.error("architectures", f"use a head with one of: {', '.join(ARCHITECTURES)}")
     nested = config.has("transformer_layer_config")
     sizes = config.section("transformer_layer_config") if nested else config
+    # A head runs as far as its target does, whatever it says here, and some say nothing.
+    if not sizes.has(_POSITIONS):
+        sizes = replace(sizes, values={**sizes.values, _POSITIONS: target.max_positions})
     options = config.section("eagle_config")
     for field, value in _REQUIRED.items():
         if options.flag(field, value) != value:

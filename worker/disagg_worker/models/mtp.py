@@ -90,6 +90,11 @@ class Mtp:
     def row_width(self) -> int:
         return max(layer.row_width for layer in self.stack) + 2 * self.features.own_width
 
+    @property
+    def program_count(self) -> int:
+        """A single layer still needs a second pass, which reads its own features."""
+        return max(2, len(self.stack))
+
     def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
         layers = enumerate(self.stack, self.first_layer)
         return tuple(cache for index, layer in layers for cache in layer.caches(index, max_seq_len))
@@ -98,9 +103,8 @@ class Mtp:
         steps: list[HeadStep] = []
         if model.ends:
             built = [each.build_draft(b, i) for i, each in enumerate(self.stack, self.first_layer)]
-            # A single layer still needs a second pass, which reads its own features.
-            depths = range(len(built)) if len(built) > 1 else (0, 0)
-            steps = [partial(_step, model.ends, built[depth:]) for depth in depths]
+            for depth in range(self.program_count):
+                steps.append(partial(_step, model.ends, built[depth:] or built[-1:]))
         return partial(self.features.passes, steps)
 
 

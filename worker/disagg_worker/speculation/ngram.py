@@ -66,8 +66,11 @@ class NgramIndex:
         tokens += newest
         # The nearest place wins a tie.
         place = max(self._candidates(), key=self._matching, default=0)
-        found = self._matching(place) >= self._shortest
-        drafts = tokens[place : place + count] if found else []
+        if (length := self._matching(place)) < self._longest:
+            # A short match is often chance, so it starts with one draft. If that is right, the
+            # next match is longer.
+            count = min(count, max(0, length - self._shortest + 1))
+        drafts = tokens[place : place + count]
         del tokens[known:]
         # A copy that reaches the end has found a loop, and goes round it again.
         return (drafts * count)[:count]
