@@ -31,8 +31,13 @@ class Bug(NamedTuple):
     replacement: Callable
     # The check that must catch it.
     check: Check
-    # The fault that brings it out, so that a search can pass over seeds without it.
-    needs: Fault | None
+    # Faults, and traits of a scenario, that bring it out. A search passes over seeds without them.
+    needs: tuple[Fault | Callable, ...]
+
+    def may_show_in(self, scenario):
+        return all(
+            need(scenario) if callable(need) else need in scenario.rates for need in self.needs
+        )
 
     def planted(self):
         real = getattr(self.owner, self.attribute)
@@ -46,7 +51,7 @@ class Bug(NamedTuple):
 BUGS = {}
 
 
-def plant(owner, attribute, check, needs=None):
+def plant(owner, attribute, check, *needs):
     def register(replacement):
         BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check, needs)
         return replacement
@@ -54,17 +59,46 @@ def plant(owner, attribute, check, needs=None):
     return register
 
 
+def split(scenario):
+    return scenario.is_split
+
+
+def windows(scenario):
+    return any(retention.window for retention in scenario.architecture.retentions)
+
+
+def mixed_caches(scenario):
+    return len(set(scenario.architecture.retentions)) > 1
+
+
+def drafts(scenario):
+    return scenario.architecture.drafter is not None
+
+
+def head(scenario):
+    return scenario.architecture.has_head
+
+
+def owners(scenario):
+    return any(worker.limits.owners > 1 for worker in scenario.workers)
+
+
+def small_prefill_blocks(scenario):
+    first, last = scenario.workers[0], scenario.workers[-1]
+    return last.role == "prefill" and last.limits.block_tokens < first.limits.block_tokens
+
+
 # ---- Blocks ----
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL, Fault.SLOW_LINK, split)
 def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.state is State.RECEIVING:
         request.in_transfer = False
     end(self, request, outcome)
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split)
 def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.generation is None:
         request.in_transfer = False
@@ -135,35 +169,35 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
 # ---- Windows and owners ----
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST)
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows)
 def window_moves_on_under_a_running_step(advance, self, request, filled):
     with mock.patch.object(request, "computed", request.computed + request.in_flight):
         advance(self, request, filled)
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST)
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows)
 def blocks_behind_the_window_are_kept(advance, self, request, filled):
     Group.advance(self, request, filled)
 
 
-@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST)
+@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST, windows)
 def claim_outlives_its_request(close, self, request):
     Group.close(self, request)
 
 
-@plant(Scheduler, "add", Check.RIGHT_OR_REFUSED)
+@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks)
 def sender_keeps_only_its_own_window(add, self, request):
     request.keep_from = ()
     add(self, request)
 
 
-@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED)
+@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches)
 def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_off):
     with mock.patch.object(self, "groups", self.groups[:1]):
         return longest_prefix(self, request, handed_off=handed_off)
 
 
-@plant(Request, "next_chunk", Check.NO_BLOCK_LOST)
+@plant(Request, "next_chunk", Check.NO_BLOCK_LOST, owners)
 def chunk_runs_in_the_first_owner_s_pool(next_chunk, self, *sizes):
     return dataclasses.replace(next_chunk(self, *sizes), owner=0)
 
@@ -171,12 +205,12 @@ def chunk_runs_in_the_first_owner_s_pool(next_chunk, self, *sizes):
 # ---- Drafts and logits ----
 
 
-@plant(Group, "trim", Check.NO_BLOCK_LOST)
+@plant(Group, "trim", Check.NO_BLOCK_LOST, drafts)
 def rejected_drafts_keep_their_blocks(trim, self, request):
     pass
 
 
-@plant(Scheduler, "begin", Check.NO_BLOCK_LOST)
+@plant(Scheduler, "begin", Check.NO_BLOCK_LOST, drafts)
 def proposals_have_no_blocks(begin, self, works):
     step = begin(self, [dataclasses.replace(work, propose=0) for work in works])
     for chunk, work in zip(step.chunks, works, strict=True):
@@ -184,13 +218,13 @@ def proposals_have_no_blocks(begin, self, works):
     return step
 
 
-@plant(scheduler, "block_hash", Check.RIGHT_OR_REFUSED)
+@plant(scheduler, "block_hash", Check.RIGHT_OR_REFUSED, head)
 def block_hash_does_not_look_ahead(block_hash, parent, tokens):
     # Blocks have a power of two of tokens, so one of 3, 5 or 9 has the next one too.
     return block_hash(parent, tokens[:-1] if len(tokens) in (3, 5, 9) else tokens)
 
 
-@plant(Request, "accept", Check.RIGHT_OR_REFUSED)
+@plant(Request, "accept", Check.RIGHT_OR_REFUSED, drafts)
 def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
     self.tokens += outcome.tokens[:-1]
     return accept(self, outcome._replace(tokens=outcome.tokens[-1:]))

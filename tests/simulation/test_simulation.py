@@ -37,7 +37,7 @@ def test_a_planted_bug_is_caught(name):
     seeds = (
         seed
         for seed in range(SEEDS_TO_CATCH_A_BUG)
-        if bug.needs is None or bug.needs in pick_scenario(random.Random(seed)).rates
+        if bug.may_show_in(pick_scenario(random.Random(seed)))
     )
     with bug.planted():
         violations = ((seed, simulate(seed).violation) for seed in seeds)
