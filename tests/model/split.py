@@ -25,7 +25,8 @@ def split_logits(
     folder, sequences, ends, handed_off, prefill=ONE_RANK, decode=ONE_RANK, **settings
 ):
     """[sequence, end, vocabulary]. The steps stop at `ends`, one of which is `handed_off`."""
-    settings = {"kv_max_tokens": 4 * len(sequences) * ends[-1], "max_batch_size": 8} | settings
+    small = {"kv_max_tokens": 4 * len(sequences) * ends[-1], "max_seq_len": ends[-1]}
+    settings = small | {"max_batch_size": 8} | settings
     steps = list(pairwise([0, *ends]))
 
     def start(shard, peers):

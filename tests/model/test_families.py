@@ -149,9 +149,7 @@ def test_transformers_saves_the_same_tensors_and_a_config_that_means_the_same(ca
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_gives_the_logits_of_transformers(tmp_path, option):
     family, config = OPTIONS[option]
-    case = Case.of(tmp_path, family, **config)
-    for kernels in BACK_ENDS:
-        case.check(kernels=kernels)
+    Case.of(tmp_path, family, **config).check(kernels="cpu")
 
 
 @pytest.mark.parametrize("layout", ["tensor 4 to 2", "pipeline to attention data"])

@@ -139,6 +139,9 @@ class Builder(ABC):
     @abstractmethod
     def kv_scales(self, attention: str) -> KvScales | None: ...
 
+    def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
+        return self.tensor(name, shape, "int32")
+
     def norm(self, module: str, size: int, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{module}.weight", (size,)), epsilon)
 

@@ -40,7 +40,7 @@ class Routing:
         name, by_token = f"{mixture}.{self.name}", None
         if self.by_token:
             table, tokens = self.by_token
-            by_token = b.tensor(f"{name}.{table}", (tokens, self.chosen), "int32")
+            by_token = b.expert_ids(f"{name}.{table}", (tokens, self.chosen), self.experts)
         return Router(
             weight=b.matrix(Source(name, (self.experts, hidden_size)), "float32"),
             chosen=self.chosen,

@@ -127,6 +127,15 @@ class Loader(Builder):
     ) -> Tensor:
         return self._weights.tensor(name, shape, dtype, rows=rows).to(self._kernels.device)
 
+    def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
+        ids = super().expert_ids(name, shape, experts)
+        if not ids.is_meta and ((ids < 0) | (ids >= experts)).any():
+            raise ConfigError(
+                f"tensor {name!r} names an expert outside 0 to {experts - 1}; use the config and "
+                "the weights of one checkpoint"
+            )
+        return ids
+
     def unit_norm(self, size: int, epsilon: float) -> Norm:
         return Norm(torch.ones(size, device=self._kernels.device), epsilon)
 
