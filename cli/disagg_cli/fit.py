@@ -14,12 +14,10 @@ from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.capacity import Capacity
 from disagg_worker.runtime.layouts import describe_layout
 from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.runtime.sizing import Sizing, estimate
+from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, Sizing, estimate
 
 # Besides the longest request, the report counts how many of this length fit.
 TYPICAL_TOKENS = 4096
-# Enough for any model, where only the layout is to be checked.
-_ANY_MEMORY_BYTES = 1 << 50
 
 FindDrafter = Callable[[str, str | None], Path | None]
 _FROM_ANYWHERE = partial(fetch_drafter, weights=False)
@@ -46,7 +44,7 @@ def describe_fit(
     blueprint = Blueprint.read(settings.speculation, *configs)
     try:
         sizing = estimate(
-            settings, blueprint, _ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
+            settings, blueprint, ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
         )
     except ConfigError as error:
         separator = "." if str(error).startswith("parallel:") else ": "

@@ -1,5 +1,7 @@
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 from huggingface_hub import constants
@@ -78,6 +80,12 @@ def test_without_a_gpus_memory_it_still_says_what_each_holds(disagg, spec_file, 
     assert "and 256 B of KV a token (float32)" in result.stdout
     assert f"decode: the {NOT_CHECKED}" in result.stdout
     assert "prefill: fits" in result.stdout
+
+
+def test_it_sizes_a_model_without_torch(spec_file, model):
+    script = "import sys; sys.modules['torch'] = None; from disagg_cli.main import main; main()"
+    line = [sys.executable, "-c", script, "check", "-f", spec_file(model), "--memory=2GiB"]
+    assert "decode: fits in 2 GiB" in subprocess.check_output(line, text=True)
 
 
 def test_an_impossible_layout_is_refused_with_those_that_work(disagg, spec_file, model):

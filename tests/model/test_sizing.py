@@ -1,6 +1,7 @@
 """How memory is shared out between the weights and the KV pool."""
 
 import json
+import random
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
 from disagg_api.spec.speculation import Speculation
+from disagg_worker.core.layout import blocks_for, window_blocks
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.capacity import Capacity
@@ -173,7 +175,7 @@ def test_the_fullest_stage_bounds_the_pool_of_every_stage(size):
         (80, Topology(pipeline=33), "32 layers are too few.*with pipeline 1: tensor 1, 2, 4"),
         (8, SINGLE, r"does not fit.*these work: tensor 4, 8, 16, 32$"),
         (1, SINGLE, r"does not fit.*these work with pipeline 4: tensor 32$"),
-        (0.1, Topology(tensor=3), "With more memory for each rank, these work: tensor 1, 2, 4"),
+        (0.1, Topology(tensor=3), "Given enough memory, these work: tensor 1, 2, 4"),
         (0.1, SINGLE, "does not fit.*use a smaller model$"),
     ],
 )
@@ -206,6 +208,36 @@ def test_windows_give_way_to_a_longest_request_that_the_spec_sets(tmp_path):
     assert longer.block_counts[1] < default.block_counts[1]
     assert requests_of(longer.max_seq_len, longer) == 1
     assert longer.weight_bytes + longer.working_bytes + longer.pool_bytes <= GIB // 2
+
+
+def test_whatever_is_accepted_fits_in_memory_and_holds_its_longest_request(tmp_path):
+    rng, accepted = random.Random(0), 0
+    for _ in range(150):
+        family = rng.choice(["llama", "mistral", "llama4_scout"])
+        window = dict.fromkeys(["sliding_window", "attention_chunk_size"], rng.choice([24, 9000]))
+        config = tiny_config(family, vocab_size=256, max_position_embeddings=1 << 20, **window)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        memory_gib = 0.4 + 2 ** rng.uniform(-7, 1)
+        spec = {
+            "max_seq_len": rng.choice([None, rng.randint(2, 30_000)]),
+            "kv_max_tokens": rng.choice([None, rng.randint(30_000, 90_000)]),
+            "block_tokens": rng.choice([8, 256]),
+            "max_batch_size": rng.choice([1, 256]),
+        }
+        try:
+            sizing = sized(tmp_path, memory_gib, Topology(pipeline=rng.choice([1, 2])), **spec)
+        except ConfigError:
+            continue
+        accepted += 1
+        size, longest = sizing.layout.block_tokens, sizing.max_seq_len
+        assert spec["max_seq_len"] in (None, longest)
+        for rank, stage in zip(sizing.layout.ranks, sizing.stages, strict=True):
+            pool_bytes = rank.group_offsets(sizing.block_counts)[-1]
+            assert stage.weight_bytes + stage.working_bytes(longest) + pool_bytes < memory_gib * GIB
+        for group, count in zip(sizing.layout.groups, sizing.block_counts, strict=True):
+            holds_all = count >= blocks_for(longest, size)
+            assert holds_all or count >= window_blocks(group, size, step_tokens=1, draft_tokens=0)
+    assert 75 < accepted < 150
 
 
 def test_a_model_with_only_windows_takes_requests_longer_than_its_pool(size):

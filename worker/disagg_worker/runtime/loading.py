@@ -107,12 +107,13 @@ def _log(sizing: Sizing, notes: Iterable[str], kernels_name: str) -> None:
     for note in (*sizing.notes, *notes):
         logger.warning("%s", note)
     logger.info(
-        "Loaded %s of %s weights on the %s kernels; the KV pool holds %d tokens in %s",
+        "Loaded %s of %s weights on the %s kernels; the KV pool holds %d tokens in %s%s",
         format_bytes(sizing.weight_bytes),
         sizing.precision,
         kernels_name,
         sizing.pool_tokens,
         format_bytes(sizing.pool_bytes),
+        " (sizes are this rank's)" if sizing.layout.topology.ranks > 1 else "",
     )
 
 

@@ -24,6 +24,8 @@ BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 DEFAULT_BLOCK_TOKENS = 16
 # A prompt's logprobs need the logits of every row, so a step has room for at least this many.
 MIN_OUTPUTS = 64
+# Enough for any model, where only the layout is to be checked.
+ANY_MEMORY_BYTES = 1 << 50
 # Python, torch, gRPC and the transport.
 PROCESS_BYTES = 400 << 20
 # What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
@@ -98,29 +100,35 @@ def estimate(
 
     `step_bytes` is the most that was measured beyond the weights: activations, tables, graphs."""
 
-    def attempt(topology: Topology) -> Sizing:
-        if reason := blueprint.why_impossible(topology):
-            raise DoesNotFitError(f"parallel: {describe_layout(topology)} is impossible: {reason}")
-        shard = settings.shard if topology == settings.shard.topology else Shard(topology)
+    def attempt(shard: Shard) -> Sizing:
+        if reason := blueprint.why_impossible(shard.topology):
+            layout = describe_layout(shard.topology)
+            raise DoesNotFitError(f"parallel: {layout} is impossible: {reason}")
         return _size(replace(settings, shard=shard), blueprint, memory_bytes, step_bytes)
 
     def fits(topology: Topology) -> bool:
         try:
-            attempt(topology)
+            attempt(Shard(topology))
         except DoesNotFitError:
             return False
         return True
 
-    wanted = settings.shard.topology
+    def divides(topology: Topology) -> bool:
+        return blueprint.why_impossible(topology) is None
+
     try:
-        return attempt(wanted)
+        return attempt(settings.shard)
     except DoesNotFitError as error:
-        if layouts := working_layouts(wanted, fits):
-            raise ConfigError(f"{error}. With this memory for each rank, {layouts}") from None
-        if blueprint.why_impossible(wanted) is None:
-            raise
-        layouts = working_layouts(wanted, lambda each: blueprint.why_impossible(each) is None)
-        raise ConfigError(f"{error}. With more memory for each rank, {layouts}") from None
+        wanted = settings.shard.topology
+        searches = []
+        if memory_bytes != ANY_MEMORY_BYTES:
+            searches.append(("In the same memory for each rank", fits))
+        if not divides(wanted):
+            searches.append(("Given enough memory", divides))
+        for condition, works in searches:
+            if layouts := working_layouts(wanted, works):
+                raise ConfigError(f"{error}. {condition}, {layouts}") from None
+        raise
 
 
 def _size(
