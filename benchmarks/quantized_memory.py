@@ -4,6 +4,7 @@ Each rank loads in a fresh process, after a tiny model of the same kind, so that
 kernels' code are not counted. It exits with 1 if a limit is passed.
 """
 
+import argparse
 import json
 import math
 import multiprocessing
@@ -43,6 +44,7 @@ _SIZES = {
     "num_hidden_layers": 7,
     "n_routed_experts": 64,
     "num_attention_heads": 8,
+    "num_key_value_heads": 8,
     "q_lora_rank": 256,
     "kv_lora_rank": 128,
 }
@@ -66,9 +68,12 @@ class _AbsentPeers:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--format", choices=_SKIPS, help="only this one")
+    kinds = [only] if (only := parser.parse_args().format) else _SKIPS
     print("format     layout    checkpoint  a rank's shard  resident         peak")
     passed = True
-    for kind in _SKIPS:
+    for kind in kinds:
         with tempfile.TemporaryDirectory() as scratch:
             tiny = _write(Path(scratch, "tiny"), kind, vocab_size=256)
             model = _write(Path(scratch, "model"), kind, **_SIZES)
