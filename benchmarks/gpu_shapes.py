@@ -106,6 +106,8 @@ _V4_FLASH = _sizes(
     num_experts_per_tok=6,
     routed_scaling_factor=1.5,
     swiglu_limit=10.0,
+    rope_theta=10000,
+    compress_rope_theta=160000,
 )
 _MAVERICK = _sizes(
     *("Llama4ForCausalLM", 5120, 8192, 40, 8, 202048),

@@ -12,6 +12,7 @@ from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.passes import Program
 from disagg_worker.speculation.step import Decoding
 from tests.gpu.harness import DEVICE, GREEDY, SEEDED, SETTINGS, Drafting, prompt, tables
+from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
 from tests.support.quantize import quantize
 
@@ -56,6 +57,23 @@ def small_model(folder, family):
     if family == "deepseek_v3":
         save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
     return quantize(plain, folder / kind, kind) if kind else plain
+
+
+def small_v4(folder):
+    return tiny_v4(
+        folder,
+        hidden_size=32,
+        num_hidden_layers=1,
+        num_nextn_predict_layers=0,
+        compress_ratios=[4],
+        sliding_window=4,
+        index_topk=1,
+        num_attention_heads=2,
+        o_groups=2,
+        moe_intermediate_size=32,
+        n_routed_experts=2,
+        hc_sinkhorn_iters=2,
+    )
 
 
 def with_eagle3(folder):

@@ -106,6 +106,7 @@ def free_ports():
 
 @pytest.mark.parametrize("kinds", ["ab", ["sliding_attention"], ["full_attention", {}]])
 def test_malformed_layer_types_are_named(tmp_path, kinds):
-    folder = tiny_model(tmp_path, "qwen2", small_vocabulary=True, layer_types=kinds, **SLIDING)
+    folder = tiny_model(tmp_path, "qwen2", small_vocabulary=True, **SLIDING)
+    edit_config(folder, layer_types=kinds)
     with pytest.raises(ConfigError, match=r"layer_types is .*; each of 2 must be"):
         runner_for(folder)

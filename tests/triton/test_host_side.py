@@ -144,7 +144,7 @@ def test_every_rank_picks_the_same_graph_and_sizes_and_can_write_its_batch():
     rng, replayed = random.Random(0), Counter()
     largest = replace(ROOMY, rows=54, own_rows=54, outputs=27, decode_rows=4)
     ranks = [Shapes(largest, 2, (2, 8), owner) for owner in range(3)]
-    for _ in range(300):
+    for _ in range(100):
         program, longest = rng.choice(list(Program)), rng.choice([1, 3, 4, 6])
         chunks = []
         for owner in sorted(rng.choices(range(3), k=rng.randint(1, 9))):

@@ -7,7 +7,16 @@ import pytest
 
 from disagg_worker.core.topology import Topology
 from tests.gpu.harness import reference_for, runner_for
-from tests.gpu.scenarios import MODELS, STEPS, decoded, drafted, drafting, small_model, with_eagle3
+from tests.gpu.scenarios import (
+    MODELS,
+    STEPS,
+    decoded,
+    drafted,
+    drafting,
+    small_model,
+    small_v4,
+    with_eagle3,
+)
 from tests.gpu.strict_device import LateCollectives
 from tests.support.ranks import on_ranks
 
@@ -29,6 +38,11 @@ def replays_in(runner, scenario, *arguments):
 def test_graphs_and_overlap_give_the_tokens_of_the_reference(folder_of, family):
     expected = decoded(reference_for(folder_of(family), **SMALL))
     assert replays_in(runner_for(folder_of(family), **SMALL), decoded) == (expected, STEPS - 1)
+
+
+def test_so_they_do_for_deepseek_v4(tmp_path):
+    expected = decoded(reference_for(small_v4(tmp_path), **SMALL))
+    assert replays_in(runner_for(tmp_path, **SMALL), decoded) == (expected, STEPS - 1)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from tests.gpu.harness import (
     serving,
     tables,
 )
-from tests.gpu.scenarios import MODELS, decoded, drafted, drafting, small_model
+from tests.gpu.scenarios import MODELS, decoded, drafted, drafting, small_model, small_v4
 
 ON_GPU = DEVICE == "cuda"
 MODES = [(True, True), (False, False), *([(True, False), (False, True)] if ON_GPU else [])]
@@ -75,7 +75,7 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
                 await asyncio.sleep(0.01)
             assert cancelled.outcome is Finish.CANCELLED
             assert engine.scheduler.totals.preemptions > 0
-            assert engine.scheduler.pool.usage.held == 0
+            assert engine.scheduler.usage.held == 0
             return [r.tokens[len(tokens) :] for r, tokens in zip(requests, prompts, strict=True)]
 
     assert asyncio.run(serve()) == [answers[0], stopped, answers[2]]
@@ -146,6 +146,10 @@ if ON_GPU:
     @pytest.mark.parametrize("family", MODELS)
     def test_each_family_gives_the_tokens_of_the_reference(tmp_path, family):
         folder = small_model(tmp_path, family)
+        assert decoded(runner_for(folder)) == decoded(reference_for(folder))
+
+    def test_so_does_deepseek_v4(tmp_path):
+        folder = small_v4(tmp_path)
         assert decoded(runner_for(folder)) == decoded(reference_for(folder))
 
     def test_an_mtp_layer_drafts_what_it_does_on_the_reference(tmp_path):

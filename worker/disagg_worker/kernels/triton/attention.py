@@ -233,7 +233,7 @@ def attention_kernel(
         blocks = tl.load(table + keys // BLOCK_TOKENS)
         entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, KEY_DIM)
         scores, v = _read(q, q_tail, entries, True, HEAD_DIM, TAIL, KV_HEADS * PLANE)
-        best, total, mixed = _absorb(scores, score_scale, v, best, total, mixed)
+        best, total, mixed = absorb(scores, score_scale, v, best, total, mixed)
 
     # The tiles on the window's edge and on the diagonal. Slots that no line sees may hold NaN, and
     # their blocks may be gone, so they are not even loaded. Masks take registers, hence half tiles.
@@ -249,7 +249,7 @@ def attention_kernel(
         scores, v = _read(q, q_tail, entries, live[:, None], HEAD_DIM, TAIL, KV_HEADS * PLANE)
         seen = (keys[None, :] <= position) & (keys[None, :] >= _first_read(position, window, chunk))
         scores = tl.where(seen, scores, -float("inf"))
-        best, total, mixed = _absorb(scores, score_scale, v, best, total, mixed)
+        best, total, mixed = absorb(scores, score_scale, v, best, total, mixed)
 
     total = tl.where(total == 0, 1.0, total)
     mixed *= (value_scale / total)[:, None]
@@ -368,7 +368,7 @@ def _read(
 
 
 @triton.jit
-def _absorb(
+def absorb(
     scores: tl.tensor,
     scale: tl.tensor,
     v: tl.tensor,

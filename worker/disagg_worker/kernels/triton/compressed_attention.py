@@ -13,7 +13,7 @@ from torch import Tensor
 
 from disagg_worker.kernels.compressed import Compressor
 from disagg_worker.kernels.interface import Cache, Rope
-from disagg_worker.kernels.triton.attention import _absorb
+from disagg_worker.kernels.triton.attention import absorb
 from disagg_worker.kernels.triton.batch import DeviceBatch
 from disagg_worker.kernels.triton.compressed_rows import (
     LEAST_TILE,
@@ -145,4 +145,4 @@ def _meet(
     scores = tl.where(
         live[None, :], tl.dot(q, tl.trans(rows), input_precision="ieee"), -float("inf")
     )
-    return _absorb(scores, SCALE, rows, best, total, mixed)
+    return absorb(scores, SCALE, rows, best, total, mixed)
