@@ -230,7 +230,7 @@ def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
     return accept(self, outcome._replace(tokens=outcome.tokens[-1:]))
 
 
-@plant(Scheduler, "complete", Check.RIGHT_OR_REFUSED, Fault.NOT_FINITE)
+@plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE)
 def spoiled_blocks_are_published(complete, self, step, outcomes):
     for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
         if outcome.error and request.state is State.RUNNING:

@@ -54,6 +54,7 @@ class WorkerProcess:
         )
         self._failed = False
         self._last_step = None
+        self._spoiled_blocks = []
         self.process.start(self._run())
 
     @property
@@ -94,6 +95,7 @@ class WorkerProcess:
             self.doomed = world.faults > faults_before
             self._crashed(error)
             return
+        self._check_after_each_step()
         world.loop.call_soon(self._watch, StallDetector(STALL_LIMIT_S))
 
     def _crashed(self, error):
@@ -118,7 +120,6 @@ class WorkerProcess:
     # ---- The model ----
 
     def _launch(self, chunks, on_layers):
-        self.check_pools()
         if any(chunk.owner > chunks[0].owner for chunk in chunks):
             self._world.hit(Path.SEVERAL_OWNERS)
         if any(NO_BLOCK in table for chunk in chunks for table in chunk.tables):
@@ -160,6 +161,7 @@ class WorkerProcess:
         if chunk.sampling is None or not self._world.strikes(Fault.NOT_FINITE):
             return outcome
         self._model.spoil(chunk)
+        self._spoiled_blocks += pools.blocks_of_step([chunk], self.limits)[1]
         self._cluster.spoiled_seeds.add(chunk.sampling.seed)
         return Outcome(error=RequestError(Code.INTERNAL, "the logits are not finite"))
 
@@ -195,6 +197,21 @@ class WorkerProcess:
         self._cluster.went_down(self)
 
     # ---- Invariants of the pools ----
+
+    def _check_after_each_step(self):
+        """Before the next one begins, and pins the same requests again."""
+        let_go = self.scheduler.abandon
+
+        def let_go_and_check(step):
+            let_go(step)
+            self.check_pools()
+            if pools.shared(self.scheduler, self._spoiled_blocks):
+                self._world.violate(
+                    Check.BYSTANDERS_UNHARMED, f"{self} offers spoiled KV for reuse"
+                )
+            self._spoiled_blocks.clear()
+
+        self.scheduler.abandon = let_go_and_check
 
     def check_pools(self):
         if complaint := pools.miscounted(self.scheduler) or pools.hoarded(self.scheduler):

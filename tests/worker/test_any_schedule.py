@@ -73,6 +73,7 @@ class Run:
 
     def launch(self):
         scheduler, limits = self.scheduler, self.limits
+        assert (pools.miscounted(scheduler) or pools.hoarded(scheduler)) is None, self.seed
         scheduler.admit()
         while len(self.flights) <= limits.overlap and (scheduler.make_room() or not self.flights):
             if any(r.preemptions and r.unscored for r in scheduler.waiting):
@@ -86,7 +87,6 @@ class Run:
             assert sum(chunk.outputs for chunk in step.chunks) <= limits.max_outputs, self.seed
             assert all(chunk.end + chunk.propose < LONGEST for chunk in step.chunks), self.seed
             self.flights.append(step)
-        assert (pools.miscounted(scheduler) or pools.hoarded(scheduler)) is None, self.seed
 
     def land(self):
         scheduler, step = self.scheduler, self.flights.popleft()
