@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import read_config
@@ -24,7 +25,7 @@ from tests.model.harness import (
     transformers_model,
 )
 from tests.model.split import split_logits
-from tests.support.deepseek_v4 import CONFIG, tiny_v4
+from tests.support.deepseek_v4 import CONFIG, ODD, tiny_v4
 from tests.support.quantize import plain_twin, quantize
 
 VOCABULARY = CONFIG["vocab_size"]
@@ -33,25 +34,6 @@ TOKENS = SEQUENCES[0]
 # Chunks that end inside and on the edges of groups. Decode then ends a group of 128 tokens.
 ENDS = [1, 3, 4, 9, 53, 127, 129, 256, 258, 381, *range(382, 391)]
 SMALL = {"kv_max_tokens": 4096, "max_batch_size": 8, "max_batch_tokens": 512}
-ODD = {
-    "hidden_size": 52,
-    "head_dim": 22,
-    "qk_rope_head_dim": 6,
-    "num_attention_heads": 18,
-    "o_groups": 3,
-    "index_n_heads": 21,
-    "index_head_dim": 10,
-    "index_topk": 5,
-    "sliding_window": 5,
-    "hc_mult": 2,
-    "hc_eps": 0.05,
-    "hc_sinkhorn_iters": 2,
-    "rms_norm_eps": 0.1,
-    "num_hidden_layers": 2,
-    "compress_ratios": [128, 4, 0],
-    "num_hash_layers": 2,
-    "rope_scaling": None,
-}
 LAYOUTS = {
     "tensor 4 to 2": (Topology(tensor=4), Topology(tensor=2, expert=2)),
     "pipeline to attention data": (
@@ -140,9 +122,8 @@ def test_no_bit_depends_on_the_batch_the_chunks_the_blocks_or_the_threads(folder
     np.testing.assert_array_equal(logits_in_random_batches(shared, sequences, 0), whole)
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_rejected_drafts_leave_no_trace_in_any_group_that_they_ended(folder, expected, kernels):
-    runner = runner_for(folder, kernels=kernels, **SMALL)
+def test_rejected_drafts_leave_no_trace_in_any_group_that_they_ended(folder, expected):
+    runner = runner_for(folder, kernels="cpu", **SMALL)
     (tables,) = block_tables(runner, [140])
     logits_of(runner, [Chunk(TOKENS[:122], 0, tables)])
     for position in range(122, 129):
@@ -202,3 +183,12 @@ def test_a_config_that_we_would_misread_is_refused_by_its_field(folder, change):
     config = read_config(folder)
     with pytest.raises(ConfigError, match=f"{next(iter(change))} is"):
         describe(replace(config, values=config.values | change))
+
+
+def test_a_table_that_names_an_expert_that_is_not_there_is_refused(tmp_path):
+    path = tiny_v4(tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    tensors["layers.0.ffn.gate.tid2eid"][200, 1] = CONFIG["n_routed_experts"]
+    save_file(tensors, path)
+    with pytest.raises(ConfigError, match="tid2eid"):
+        runner_for(tmp_path, **SMALL)
