@@ -37,13 +37,11 @@ def test_a_leader_refuses_the_wrong_followers_and_drains_when_the_right_one_is_t
         with follower_of(leader, spec, **{rpc.TOKEN_VARIABLE: "another"}) as stranger:
             assert stranger.wait() == 2
             assert f"another {rpc.TOKEN_VARIABLE}" in stranger.last_words
-        with follower_of(leader, merged(spec, {"engine": {"kvCache": {"blockSize": 32}}})) as odd:
+        with follower_of(leader, merged(spec, {"engine": {"maxBatchSize": 32}})) as odd:
             assert odd.wait() == 2
-            assert (
-                "engine.kvCache.blockSize: the follower has 32, and its leader 16" in odd.last_words
-            )
+            assert "engine.maxBatchSize: the follower has 32, and its leader 64" in odd.last_words
         assert leader.probe("livez")[0] == 200
-        assert "rank 1 is refused: engine.kvCache.blockSize" in leader.probe("readyz")[1]
+        assert "rank 1 is refused: engine.maxBatchSize" in leader.probe("readyz")[1]
 
         with follower_of(leader, spec) as follower:
             follower.wait_until_it_says("ready: ")

@@ -104,7 +104,7 @@ async def test_a_hung_follower_is_named_with_its_stack_and_its_requests_move(
     assert await stream_through(scene.fleet, requests, faults, trouble) == undisturbed
     assert scene.migrations
     scene.fleet.wait_for(lambda: "hang_in_the_model" in scene.log)
-    assert "rank 1: the worker stalled: a pass has not returned for 3 s" in scene.log
+    assert re.search("rank 1: the worker stalled: a pass has not|held up by rank 1\n", scene.log)
 
 
 async def test_a_frozen_follower_fails_an_idle_group(scene):

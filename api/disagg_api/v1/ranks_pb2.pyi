@@ -170,6 +170,7 @@ class Beat(google.protobuf.message.Message):
     LOADED_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     COMPUTING_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
     progress: builtins.str
     """What the rank is doing while it loads."""
     loaded: builtins.bool
@@ -177,6 +178,10 @@ class Beat(google.protobuf.message.Message):
     """It has had SIGTERM. It stays until the leader has drained."""
     computing: builtins.bool
     """It is in a pass, and waits for no other rank."""
+    @property
+    def stacks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where its threads are, if the beat before found it computing the same pass."""
+
     def __init__(
         self,
         *,
@@ -184,8 +189,9 @@ class Beat(google.protobuf.message.Message):
         loaded: builtins.bool = ...,
         leaving: builtins.bool = ...,
         computing: builtins.bool = ...,
+        stacks: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computing", b"computing", "leaving", b"leaving", "loaded", b"loaded", "progress", b"progress"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computing", b"computing", "leaving", b"leaving", "loaded", b"loaded", "progress", b"progress", "stacks", b"stacks"]) -> None: ...
 
 global___Beat = Beat
 

@@ -1,5 +1,6 @@
 """Makes a real worker's steps misbehave on a test's command. See tests/support/injection.py."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -14,7 +15,7 @@ if "worker" in sys.orig_argv:
 
     def order(name):
         for path in (ORDERS / f"{name}-{os.getpid()}", ORDERS / name):
-            if path.exists():
+            with contextlib.suppress(FileNotFoundError):
                 return float(path.read_text())
         return None
 

@@ -5,6 +5,7 @@ It leaves when the leader does. On SIGTERM or a failure it tells the leader, and
 
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
 from disagg_api import rpc
 from disagg_api.errors import ConfigError
@@ -20,8 +21,11 @@ from disagg_worker.service.load_watchdog import loading_watched
 from disagg_worker.service.model_thread import load_rank, prepare_rank
 from disagg_worker.service.probes import serve_probes
 from disagg_worker.service.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
-from disagg_worker.service.watchdog import Check, Watchdog
+from disagg_worker.service.watchdog import Check, Watchdog, stacks
 from disagg_worker.tasks import Background
+
+if TYPE_CHECKING:
+    from disagg_worker.ranks.passes import FollowedPasses
 
 # How long a rank that has failed waits to be dismissed, so that its report is not cut off.
 DISMISSAL_LIMIT_S = 5.0
@@ -37,8 +41,9 @@ class FollowerProcess(RankProcess):
         self._background = Background(self.crashed)
         self._joined = False
         self._leaving = False
-        self._loaded = False
-        self._computing = lambda: False
+        self._passes: FollowedPasses | None = None
+        # The pass that the last beat found it computing.
+        self._computed: int | None = None
         self._end: asyncio.Future[pb.End] = self.loop.create_future()
 
     async def live(self) -> int:
@@ -96,9 +101,12 @@ class FollowerProcess(RankProcess):
         assert own.mesh is not None
         passes = FollowedPasses(own.runner, own.mesh, self.crashed_elsewhere)
         own.thread.submit(passes.run)
-        self._computing = lambda: passes.computing
         checks = [
-            Check(lambda: passes.finished, self._computing, "a pass has not returned {}".format),
+            Check(
+                lambda: passes.finished,
+                lambda: passes.computing,
+                "a pass has not returned {}".format,
+            ),
             # Later, so that the rank at fault is heard first.
             Check(
                 lambda: passes.finished,
@@ -108,7 +116,7 @@ class FollowerProcess(RankProcess):
             ),
         ]
         Watchdog(self.pod.engine.stall_timeout_s, checks, list, self._stalled).start()
-        self._loaded = True
+        self._passes = passes
         self._report("")
         self._beat()
 
@@ -127,12 +135,13 @@ class FollowerProcess(RankProcess):
             await asyncio.sleep(period_s)
 
     def _beat(self) -> None:
-        beat = pb.Beat(
-            progress=self.detail,
-            loaded=self._loaded,
-            leaving=self._leaving,
-            computing=self._computing(),
-        )
+        passes, before = self._passes, self._computed
+        self._computed = passes.finished if passes is not None and passes.computing else None
+        beat = pb.Beat(progress=self.detail, loaded=passes is not None, leaving=self._leaving)
+        if self._computed is not None:
+            beat.computing = True
+            # The leader's watchdog may be the first, and have the group killed before ours speaks.
+            beat.stacks.extend(stacks() if self._computed == before else ())
         self._membership.post(pb.FollowerFrame(beat=beat))
 
     def _stalled(self, reason: str, report: str) -> None:

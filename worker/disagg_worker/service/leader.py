@@ -120,8 +120,16 @@ class LeaderProcess(RankProcess):
             *map(_heartbeat_of, self._group.members),
             Check(lambda: engine.progress, lambda: engine.owes_progress, stuck_step),
         ]
+
+        def findings() -> list[str]:
+            members = self._group.members
+            return [
+                *(f"rank {m.rank}: {at}" for m in members for at in m.beat.stacks),
+                *describe(engine),
+            ]
+
         limit_s = self.pod.engine.stall_timeout_s
-        self._watchdog = Watchdog(limit_s, checks, lambda: describe(engine), self._stalled)
+        self._watchdog = Watchdog(limit_s, checks, findings, self._stalled)
         self._watchdog.start()
 
     def _stalled(self, reason: str, report: str) -> None:
