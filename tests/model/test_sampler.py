@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from disagg_worker.core.plan import Sampling
-from disagg_worker.runtime.sampler import GROUP_TOKENS, sample
+from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.runtime import sampler
+from disagg_worker.runtime.sampler import GROUP_TOKENS, sample, sample_rows
 
 # Three groups of unequal weight, of which the last is short.
 LOGITS = np.random.default_rng(0).normal(0, 2, 2 * GROUP_TOKENS + 88).astype(np.float32)
@@ -180,3 +181,21 @@ def test_any_finite_row_gives_an_allowed_token_and_is_left_as_it_was(logits, sam
     assert sum(logit > logits[token] for logit in logits[1:]) < (sampling.top_k or len(logits))
     assert sample(given_row, sampling, 0) is not None
     assert given_row.tolist() == logits
+
+
+@pytest.mark.parametrize("changes", [{}, {"temperature": 0.6, "top_k": 12}, {"top_p": 0.7}])
+def test_probabilities_are_those_of_the_draws(changes):
+    sampling = replace(WARM, **changes)
+    expected = probabilities(LOGITS, sampling)
+    np.testing.assert_allclose(sampler.probabilities(LOGITS, sampling), expected, rtol=1e-4)
+
+
+def test_each_output_row_is_keyed_on_the_position_that_it_predicts():
+    chunks = [
+        Chunk([1, 2, 3, 4], 10, [], WARM, drafts=2),
+        Chunk([1], 0, []),
+        Chunk([1, 2], 0, [], scored=True),
+        Chunk([1], 20, [], replace(WARM, ahead=1)),
+    ]
+    at = draws(LOGITS, WARM, 23)
+    assert sample_rows(np.stack([LOGITS] * 6), chunks) == [*at[12:15], None, None, at[22]]

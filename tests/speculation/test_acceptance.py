@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from disagg_api.errors import Code
-from disagg_worker.core.plan import Sampling
+from disagg_worker.core.plan import Chunk, Context, Sampling
+from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.sampler import key_of
 from disagg_worker.speculation import acceptance
 from disagg_worker.speculation.verifier import Verifier
@@ -137,6 +138,21 @@ def test_rejection_gives_no_token_that_the_sampler_would_not():
     tokens, _ = generate(rejecting(), [0], 300, sampling)
     assert (0, 2) not in set(itertools.pairwise(tokens))
     assert generate(rejecting(), [1], 9)[0] == plain([1], 9, target=markov(np.log(P)))
+
+
+def test_a_step_that_is_run_again_does_not_use_the_distributions_of_later_drafts():
+    def step(drafter, chunk):
+        return drafter.finish([chunk], drafter.passes.launch(Program.TARGET, [chunk]))[0]
+
+    for seed in range(30):
+        drafter, sampling = rejecting(), Sampling(1.0, seed=seed)
+        chunk = Chunk([0], 0, [[0]], sampling, propose=3, context=Context([0], 1))
+        first = step(drafter, chunk)
+        chunk.context.tokens.extend(first.tokens)
+        chunk = replace(chunk, tokens=[*first.tokens, *first.drafts], start=1, drafts=3)
+        step(drafter, chunk)
+        again = [*first.tokens, *step(drafter, chunk).tokens]
+        assert again == plain([0], len(again), sampling, markov(np.log(P)))
 
 
 # ---- Relaxed ----

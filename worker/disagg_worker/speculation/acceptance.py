@@ -35,9 +35,13 @@ def acceptance_for(spec: Speculation) -> Acceptance | None:
 
 @dataclass(slots=True)
 class Proposal:
-    """By position, the distribution that each of a request's latest drafts was drawn from."""
+    """The distributions that a request's latest drafts were drawn from, from position `start`."""
 
-    drawn_from: dict[int, Floats] = field(default_factory=dict)
+    start: int = 0
+    drawn_from: list[Floats] = field(default_factory=list)
+
+    def restart(self, start: int) -> None:
+        self.start, self.drawn_from = start, []
 
 
 class _Purpose(IntEnum):
@@ -52,11 +56,13 @@ class Rejection:
     what p has beyond q. Together that is a draw from p."""
 
     def applies(self, row: Row) -> bool:
-        return row.position in note(row.chunk, Proposal).drawn_from
+        # A step that was thrown away has left the distributions of other drafts.
+        proposal, first = note(row.chunk, Proposal), settled(row.chunk)
+        return proposal.start == first and row.position - first < len(proposal.drawn_from)
 
     def decide(self, logits: Floats, row: Row, draft: int) -> int:
         target = probabilities(logits, row.sampling)
-        drafter = note(row.chunk, Proposal).drawn_from[row.position]
+        drafter = note(row.chunk, Proposal).drawn_from[row.position - settled(row.chunk)]
         chance = uniform(key_of(row.sampling, row.position, _Purpose.TEST))
         if chance * float(drafter[draft]) < float(target[draft]):
             return draft

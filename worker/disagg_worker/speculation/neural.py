@@ -81,8 +81,8 @@ class NeuralDrafter:
             _Sequence(*each, []) for each in zip(chunks, first_rows, outcomes, strict=False)
         ]
         if self.keeps_probabilities:
-            for chunk in chunks:
-                note(chunk, Proposal).drawn_from.clear()
+            for sequence in everyone:
+                note(sequence.target, Proposal).restart(sequence.next_position)
         work = self._head_rows(everyone) if self.looks_ahead else self._model_rows(everyone)
         depth = 0
         while work:
@@ -153,5 +153,5 @@ class NeuralDrafter:
         if allowed is None or (draft := pick(allowed, target.sampling, position)) is None:
             return None
         if keeps:
-            note(target, Proposal).drawn_from[position] = probabilities(allowed, target.sampling)
+            note(target, Proposal).drawn_from.append(probabilities(allowed, target.sampling))
         return draft
