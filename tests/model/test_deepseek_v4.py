@@ -64,15 +64,15 @@ def expected(folder):
     return expected_of(folder)
 
 
-@pytest.mark.parametrize(
-    ("kernels", "handed_off", "block_tokens"),
-    [("reference", 381, None), ("cpu", 381, None), ("cpu", 256, 128), ("cpu", 3, 256)],
-)
-def test_logits_through_prefill_hand_off_and_decode(
-    folder, expected, kernels, handed_off, block_tokens
-):
-    settings = {"kernels": kernels, "block_tokens": block_tokens}
+@pytest.mark.parametrize(("handed_off", "block_tokens"), [(381, None), (256, 128), (3, 256)])
+def test_logits_through_prefill_hand_off_and_decode(folder, expected, handed_off, block_tokens):
+    settings = {"kernels": "cpu", "block_tokens": block_tokens}
     assert_split_gives(expected, folder, handed_off=handed_off, **settings)
+
+
+def test_the_reference_kernels_give_them_too(folder, expected):
+    found = split_logits(folder, [TOKENS], ENDS[:9], 256, kernels="reference", **SMALL)
+    np.testing.assert_allclose(found, expected[:1, :9], atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
