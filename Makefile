@@ -7,7 +7,7 @@ PROTOC := .cache/protoc/bin
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
-.PHONY: test-public-data bench-memory
+.PHONY: incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -44,6 +44,12 @@ bench-memory: $(INSTALLED) ## Measure a quantized model's memory, loading and lo
 bench-resume: $(INSTALLED) ## Time a stream's pause when its worker is killed or frozen
 	$(BIN)/python -m benchmarks.resume $(ARGS)
 
+bench-speculation: $(INSTALLED) ## Time one user with and without drafts
+	$(BIN)/python -m benchmarks.speculation $(ARGS)
+
+incident-a: $(INSTALLED) ## Send 500 requests through NVFP4 DeepSeek at TP 4 with MTP
+	INCIDENT_A_REQUESTS=500 $(BIN)/python -m pytest tests/speculation/test_incidents.py::test_incident_a
+
 soak: $(INSTALLED) ## Offer ten times the capacity for 20 minutes
 	$(BIN)/python -m benchmarks.overload $(ARGS)
 
@@ -55,6 +61,9 @@ simulate: $(INSTALLED) ## Run 100,000 seeds of the simulator
 
 gpu-check: ## Test and time the GPU path; needs only a GPU, torch and Triton, and no install
 	@PYTHONPATH=api:worker$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
+
+gpu-compile: $(INSTALLED) ## Compile every Triton kernel at real sizes for H100 and B200; needs no GPU
+	$(BIN)/python -m benchmarks.gpu_compile $(ARGS)
 
 e2e: $(INSTALLED) ## Test on a real control plane, without Docker; LWS_CRD names that CRD's file
 	$(BIN)/python -m pytest e2e/suite $(ARGS)

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -16,16 +17,18 @@ REPLY_TIMEOUT_S = 10
 # A request may wait in the router's queue, and then for a long prompt.
 STREAM_SILENCE_LIMIT_S = 600
 MAX_REPLY_BYTES = 16 << 20
+# Not OPENAI_API_KEY, which would be given away to whatever server --url names.
+KEY_VARIABLE = "DISAGG_API_KEY"
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class RouterClient:
     def __init__(self, url: str) -> None:
         self.url = _base_url(url)
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy from the environment cannot reach this machine's loopback.
-        proxies: dict[str, str] | None = (
-            {} if urlsplit(self.url).hostname in _THIS_MACHINE else None
-        )
+        proxies: dict[str, str] | None = {} if is_this_machine(self.url) else None
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
 
     def get(self, path: str) -> Any:
@@ -52,13 +55,13 @@ class RouterClient:
         request = urllib.request.Request(
             self.url + path,
             data=None if body is None else json.dumps(body).encode(),
-            headers={"Content-Type": "application/json"},
+            headers={"Content-Type": "application/json", **self.headers},
         )
         try:
             response: http.client.HTTPResponse = self._opener.open(request, timeout=timeout_s)
         except urllib.error.HTTPError as error:
             with error:
-                words = _error_words(self._receive(error.read))
+                words = error_words(self._receive(error.read))
             fallback = f"{self.url}{path} answered {error.code}; is --url a disagg router?"
             raise CommandError(f"{words} (HTTP {error.code})" if words else fallback) from None
         except (OSError, http.client.HTTPException) as error:
@@ -81,10 +84,14 @@ class RouterClient:
             data = line.removeprefix(b"data:").strip()
             if data == b"[DONE]":
                 return
-            if words := _error_words(data):
+            if words := error_words(data):
                 raise CommandError(words)
             yield json.loads(data)
         raise CommandError(f"the answer was cut off: {self.url} closed the connection")
+
+
+def is_this_machine(url: str) -> bool:
+    return urlsplit(url).hostname in _THIS_MACHINE
 
 
 def _base_url(url: str) -> str:
@@ -102,7 +109,7 @@ def _reason(error: Exception) -> str:
     return printable(getattr(cause, "strerror", None) or str(cause))
 
 
-def _error_words(body: bytes) -> str | None:
+def error_words(body: bytes) -> str | None:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         return printable(str(json.loads(body)["error"]["message"]))
     return None

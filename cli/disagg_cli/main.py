@@ -18,6 +18,7 @@ COMMANDS = {
     "check": "Validate a spec file, and say whether its model fits.",
     "status": "Show a deployment's workers.",
     "chat": "Chat with a deployment's model.",
+    "bench": "Measure any OpenAI server under load.",
     "worker": "Run one prefill or decode worker.",
     "router": "Run one router.",
     "operator": "Run the Kubernetes operator.",

@@ -1,0 +1,117 @@
+"""Sends one request to an OpenAI server, and notes when each part of the answer came."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import orjson
+
+from disagg_cli.bench.workload import Request, as_ids, as_text
+from disagg_cli.client import error_words
+
+MAX_ERROR_BYTES = 1 << 16
+MAX_ERROR_CHARS = 300
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+
+
+@dataclass(slots=True)
+class Result:
+    """Times are those of `time.perf_counter`."""
+
+    wanted_tokens: int
+    sent_at: float
+    # How long after it was due it was sent.
+    late_s: float = 0.0
+    chunks_at: list[float] = field(default_factory=list)
+    ended_at: float = 0.0
+    # As the server counts them, if it says.
+    usage: Mapping[str, int] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def output_tokens(self) -> int:
+        return self.usage.get("completion_tokens", len(self.chunks_at))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    http: aiohttp.ClientSession
+    url: str
+    model: str
+    chat: bool
+    # If it is known, prompts are token ids, and so have exactly their length.
+    vocabulary: int | None
+    # More fields for each body. A null takes one of ours out.
+    extra: Mapping[str, Any]
+
+    async def ask(self, request: Request) -> Result:
+        route = "chat/completions" if self.chat else "completions"
+        body, headers = orjson.dumps(self._body(request)), {"Content-Type": "application/json"}
+        result = Result(request.output_tokens, time.perf_counter())
+        try:
+            async with self.http.post(
+                f"{self.url}/v1/{route}", data=body, headers=headers
+            ) as reply:
+                if reply.status == 200:
+                    await _read_events(reply, result)
+                else:
+                    words = error_words(await reply.content.read(MAX_ERROR_BYTES))
+                    result.error = f"HTTP {reply.status}: {words or reply.reason}"
+        except (aiohttp.ClientError, OSError) as error:
+            result.error = str(error) or type(error).__name__
+        except (ValueError, LookupError, TypeError, AttributeError):
+            result.error = "the reply is not a stream of OpenAI's chunks"
+        result.ended_at = time.perf_counter()
+        result.error = result.error and result.error[:MAX_ERROR_CHARS]
+        return result
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "model": self.model,
+            "max_tokens": request.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self.chat:
+            body["messages"] = [{"role": "user", "content": as_text(request.prompt)}]
+        elif self.vocabulary is None or isinstance(request.prompt, str):
+            body["prompt"] = as_text(request.prompt)
+        else:
+            body["prompt"] = as_ids(request.prompt, self.vocabulary)
+        return {key: value for key, value in {**body, **self.extra}.items() if value is not None}
+
+
+async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:
+    finished = False
+    async for line in reply.content:
+        now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
+        if not line.startswith(b"data:") or data == b"[DONE]":
+            continue
+        event = orjson.loads(data)
+        if event.get("error"):
+            result.error = error_words(data) or "the stream ended in an error"
+            return
+        if usage := event.get("usage"):
+            result.usage = _counts(usage)
+        for choice in event.get("choices") or ():
+            finished |= bool(choice.get("finish_reason"))
+            if _has_tokens(choice) or (finished and not result.chunks_at):
+                result.chunks_at.append(now)
+    if not finished:
+        result.error = "the stream ended with no finish reason"
+
+
+def _has_tokens(choice: Mapping[str, Any]) -> bool:
+    """Some servers open with a chunk that has only the role, or close with an empty one."""
+    delta = choice.get("delta") or {}
+    return bool(choice.get("text") or any(map(delta.get, _TEXT_FIELDS)))
+
+
+def _counts(usage: Mapping[str, Any]) -> dict[str, int]:
+    flat = {**usage, **(usage.get("prompt_tokens_details") or {})}
+    names = ("prompt_tokens", "cached_tokens", "completion_tokens")
+    return {name: int(flat[name]) for name in names if flat.get(name) is not None}
