@@ -98,7 +98,8 @@ def _report(label: str, tiny: Path, model: Path, topology: Topology) -> bool:
 
 def _measure(tiny: Path, model: Path, shard: Shard) -> tuple[int, int]:
     def loaded(folder: Path) -> object:
-        engine = {"kernels": "cpu", "threads": 1, "maxSeqLen": 1024}
+        # A step's buffers grow with maxBatchTokens, and not with the checkpoint.
+        engine = {"kernels": "cpu", "threads": 1, "maxSeqLen": 1024, "maxBatchTokens": 64}
         spec = Spec.model_validate({"model": {"name": str(folder)}, "engine": engine})
         settings = replace(RuntimeSettings.from_spec(spec, "decode"), shard=shard)
         peers: Any = _AbsentPeers()
