@@ -1,5 +1,6 @@
 """Each family, option and layout of ranks against transformers, on tiny random models."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,17 +87,11 @@ OPTIONS = {
     ),
     "llama4 with two experts for each token": ("llama4_maverick", {"num_experts_per_tok": 2}),
 }
-LAYOUTS = {
-    "tensor 4 to 2": (Topology(tensor=4), Topology(tensor=2, sharded_embedding=False)),
-    "pipeline to attention data": (
-        Topology(tensor=2, pipeline=2),
-        Topology(tensor=4, attention_data=True),
-    ),
-    "expert 4 to 2": (
-        Topology(tensor=4, expert=4, attention_data=True),
-        Topology(tensor=4, expert=2),
-    ),
-}
+# Of the prefill and the decode worker.
+LAYOUTS = [
+    (Topology(tensor=4, expert=2), Topology(tensor=2, sharded_embedding=False)),
+    (Topology(tensor=2, pipeline=2), Topology(tensor=4, expert=4, attention_data=True)),
+]
 
 
 class Case(NamedTuple):
@@ -114,6 +109,11 @@ class Case(NamedTuple):
         found = split_logits(self.folder, SEQUENCES, ENDS, HANDED_OFF, *topologies, **settings)
         np.testing.assert_allclose(found, self.expected, atol=3e-4, rtol=0)
 
+    def check_layouts(self, **settings):
+        dense = not any("experts" in name for name in self.model.state_dict())
+        for pair in LAYOUTS:
+            self.check(*(replace(each, expert=1) if dense else each for each in pair), **settings)
+
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def case(request, tmp_path_factory):
@@ -125,11 +125,8 @@ def test_logits_equal_those_of_transformers_through_prefill_hand_off_and_decode(
     case.check(kernels=kernels)
 
 
-def test_every_layout_that_the_family_allows_gives_those_logits_too(case):
-    has_experts = any("experts" in name for name in case.model.state_dict())
-    for topologies in LAYOUTS.values():
-        if has_experts or topologies[0].expert == 1:
-            case.check(*topologies, kernels="cpu")
+def test_several_ranks_give_those_logits_too(case):
+    case.check_layouts(kernels="cpu")
 
 
 def test_transformers_saves_the_same_tensors_and_a_config_that_means_the_same(case, tmp_path):
@@ -152,10 +149,9 @@ def test_each_option_gives_the_logits_of_transformers(tmp_path, option):
     Case.of(tmp_path, family, **config).check(kernels="cpu")
 
 
-@pytest.mark.parametrize("layout", ["tensor 4 to 2", "pipeline to attention data"])
-def test_ranks_add_each_bias_once_and_share_a_tied_head(tmp_path, layout):
+def test_ranks_add_each_bias_once_and_share_a_tied_head(tmp_path):
     options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
-    Case.of(tmp_path, "llama", **options).check(*LAYOUTS[layout], kernels="reference")
+    Case.of(tmp_path, "llama", **options).check_layouts(kernels="reference")
 
 
 def test_llama4_experts_may_be_stored_one_by_one(tmp_path):
@@ -165,7 +161,7 @@ def test_llama4_experts_may_be_stored_one_by_one(tmp_path):
     )
     index = read_index(folder)
     assert "language_model.model.layers.1.feed_forward.experts.7.up_proj.weight" in index
-    case._replace(folder=folder).check(*LAYOUTS["expert 4 to 2"], kernels="reference")
+    case._replace(folder=folder).check(*LAYOUTS[0], kernels="reference")
 
 
 @pytest.mark.parametrize("kernels", BACK_ENDS)
