@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, product
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -38,6 +39,9 @@ _MULTIPLIES = ("attention_kernel", "multiply_kernel", "experts_kernel")
 # They read a few numbers for each row.
 _INDEXES = ("route_kernel", "sort_kernel")
 _WIDE_LOAD = r"ld\.global\.(v4\.b32|v2\.b64)"
+# In Triton's own code, a load of a matrix inside a loop that was not made asynchronous.
+_LOAD_IN_LOOP = r"\n {6,}%\S+ = tt\.load .*: tensor<(\d+)x(\d+)x"
+_LEAST_TILE_VALUES = 2048
 _WIDE_COPY = r"cp\.async\.cg\.shared\.global .*\], 0x10\b"
 
 
@@ -53,6 +57,7 @@ class Usage:
     wide_loads: bool
     # Groups of asynchronous copies that stay under way while it computes.
     copies_in_flight: int
+    waits_for_a_tile: bool
 
 
 @contextmanager
@@ -98,6 +103,7 @@ def usage(name: str, kernel: CompiledKernel) -> Usage:
     ptx = kernel.asm["ptx"]
     tensor_cores = re.search(r"\b(tcgen05\.mma|wgmma|mma\.sync)\b", ptx)
     waits = re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx)
+    loads = re.findall(_LOAD_IN_LOOP, kernel.asm["ttgir"])
     return Usage(
         kernel=name,
         function=kernel.name,
@@ -107,6 +113,7 @@ def usage(name: str, kernel: CompiledKernel) -> Usage:
         tensor_cores=tensor_cores[1] if tensor_cores else None,
         wide_loads=bool(re.search(_WIDE_COPY if waits else _WIDE_LOAD, ptx)),
         copies_in_flight=max(map(int, waits), default=0),
+        waits_for_a_tile=any(int(a) * int(b) >= _LEAST_TILE_VALUES for a, b in loads),
     )
 
 
@@ -123,7 +130,7 @@ def faults(usages: list[Usage], target: int) -> Iterator[str]:
             wanted = "mma.sync" if narrow else WIDE_TENSOR_CORES[target]
             if used.tensor_cores != wanted:
                 yield f"{used.kernel} lacks {wanted} instructions"
-            if used.copies_in_flight < 2:
+            if used.copies_in_flight < 2 or used.waits_for_a_tile:
                 yield f"{used.kernel} does not load its tiles ahead"
 
 
@@ -179,19 +186,18 @@ def main() -> int:
     if not names:
         parser.error(f"the shapes are: {'; '.join(SHAPES)}")
     targets = [options.target] if options.target else TARGETS
-    report = {(SHAPES[n], target): measure(SHAPES[n], target) for n in names for target in targets}
+    report = {}
+    for shape, target in product((SHAPES[name] for name in names), targets):
+        report[shape, target] = measure(shape, target)
+        verdict = "; ".join(faults(report[shape, target], target)) or "no fault"
+        print(f"{shape.name}, sm_{target}: {verdict}", file=sys.stderr)
     print(f"Triton {triton.__version__}. Where they differ, figures are sm_90 / sm_100.\n")
     print(*table(report), sep="\n")
-    found = [
-        f"{shape.name}, sm_{target}: {fault}"
-        for (shape, target), usages in report.items()
-        for fault in faults(usages, target)
-    ]
-    if not options.shapes:
-        used = (each for usages in report.values() for each in usages)
-        found += [f"no shape launches {function}" for function in missing(used)]
-    print(*found, sep="\n", file=sys.stderr)
-    return 1 if found else 0
+    left_out = [] if options.shapes else missing(chain(*report.values()))
+    for function in left_out:
+        print(f"No shape launches {function}", file=sys.stderr)
+    faulty = any(any(faults(usages, target)) for (_, target), usages in report.items())
+    return int(faulty or bool(left_out))
 
 
 if __name__ == "__main__":

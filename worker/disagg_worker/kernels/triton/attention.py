@@ -361,6 +361,11 @@ def _read(
         scores = tl.dot(q_tail, tl.trans(k_tail), input_precision="ieee")
         scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
         v = k
+        if entries.dtype.element_ty != q.dtype:
+            # A tile that is converted for two dots is not loaded ahead, so each gets its own copy.
+            # The second comes from the L2 cache, and its policy keeps the two loads from merging.
+            wanted = (features < HEAD_DIM) & live
+            v = tl.load(entries + features, wanted, other=0.0, eviction_policy="evict_first")
     else:
         v = tl.load(entries + TO_VALUES + features, (features < HEAD_DIM) & live, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
