@@ -10,6 +10,7 @@ import torch
 
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.attention import AttentionOperations
+from disagg_worker.kernels.cpu.compressed import CpuCompressed
 from disagg_worker.kernels.cpu.products import ProductOperations
 from disagg_worker.kernels.cpu.recorder import Recording
 from disagg_worker.kernels.cpu.rows import RowOperations
@@ -24,3 +25,7 @@ class CpuKernels(Packer, RowOperations, ProductOperations, AttentionOperations):
         library = native.load_library(library_file)
         Packer.__init__(self, library)
         Recording.__init__(self, library, threads)
+
+    @property
+    def compressed(self) -> CpuCompressed:
+        return CpuCompressed(self)
