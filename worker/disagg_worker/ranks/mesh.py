@@ -1,10 +1,12 @@
 """The connections among a worker's ranks: gloo between their hosts, and NCCL between their GPUs."""
 
+import contextlib
 import itertools
 import json
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from enum import IntEnum
 from typing import Any
@@ -47,7 +49,8 @@ class Mesh:
     def gloo_group(self, name: str, rank: int, size: int) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self._host)]
+        with _new_threads_wait_their_turn():
+            options._devices = [gloo.create_device(hostname=self._host)]
         options._timeout, options._threads = _FOR_EVER, 1
         return _guarded(gloo, PrefixStore(name, self._store), rank, size, options)
 
@@ -85,6 +88,19 @@ def _guarded(call: Callable[..., Any], *arguments: object) -> Any:
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise PeerLostError(f"the connection to another rank broke: {reason}") from error
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gloo's socket thread spins while a sender holds a connection's lock. Where ranks outnumber
+    cores, it would take that sender's core as it wakes, and spin for a whole time slice."""
+    with contextlib.ExitStack() as undo:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # Some sandboxes have only one policy.
+                before = os.sched_getscheduler(0), os.sched_getparam(0)
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, *before)
+        yield
 
 
 def _interface_of(host: str) -> str | None:
