@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from safetensors.numpy import save_file
 
-from disagg_worker.core.plan import Chunk, Context
+from disagg_worker.core.plan import Chunk, Context, Sampling
 from disagg_worker.models.counter import Inventory
 from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.passes import Program
 from disagg_worker.speculation.step import Decoding
-from tests.gpu.harness import DEVICE, GREEDY, SEEDED, SETTINGS, Drafting, prompt, tables
+from tests.gpu.harness import DEVICE, GREEDY, SETTINGS, Drafting, prompt, tables
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
 from tests.support.quantize import quantize
@@ -47,7 +47,8 @@ MODELS = {
     "llama4_maverick": (_LLAMA4, "fp8-channel"),
     "qwen3_moe": ({"num_experts": 4, "num_hidden_layers": 1}, None),
 }
-PROMPTS, SAMPLINGS = (prompt(7), prompt(2), prompt(3)), (SEEDED, GREEDY, replace(SEEDED, seed=8))
+PROMPTS = (prompt(7), prompt(2), prompt(3))
+SAMPLINGS = (Sampling(temperature=0.9, seed=7), GREEDY, GREEDY)
 STEPS = 3 if DEVICE == "cpu" else 20
 
 

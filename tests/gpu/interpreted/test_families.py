@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from disagg_worker.core.topology import Topology
+from disagg_worker.runtime import loading
 from tests.gpu.harness import reference_for, runner_for
 from tests.gpu.scenarios import (
     MODELS,
@@ -20,8 +21,11 @@ from tests.gpu.scenarios import (
 from tests.gpu.strict_device import LateCollectives
 from tests.support.ranks import on_ranks
 
-# A small block makes the warm-up short.
-SMALL = {"block_tokens": 8}
+
+@pytest.fixture(autouse=True)
+def _cold(monkeypatch):
+    """Warming up would add a third to the interpreter's work."""
+    monkeypatch.setattr(loading, "_warm_up", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +40,13 @@ def replays_in(runner, scenario, *arguments):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_graphs_and_overlap_give_the_tokens_of_the_reference(folder_of, family):
-    expected = decoded(reference_for(folder_of(family), **SMALL))
-    assert replays_in(runner_for(folder_of(family), **SMALL), decoded) == (expected, STEPS - 1)
+    expected = decoded(reference_for(folder_of(family)))
+    assert replays_in(runner_for(folder_of(family)), decoded) == (expected, STEPS - 1)
 
 
 def test_so_they_do_for_deepseek_v4(tmp_path):
-    expected = decoded(reference_for(small_v4(tmp_path), **SMALL))
-    assert replays_in(runner_for(tmp_path, **SMALL), decoded) == (expected, STEPS - 1)
+    expected = decoded(reference_for(small_v4(tmp_path)))
+    assert replays_in(runner_for(tmp_path), decoded) == (expected, STEPS - 1)
 
 
 @pytest.mark.parametrize(
@@ -60,18 +64,18 @@ def test_two_ranks_give_them_too(folder_of, family, topology, owners):
 
     def as_rank(shard, peers):
         late = replace(peers, collectives=LateCollectives(peers.collectives))
-        runner = runner_for(model, late, shard=shard, **SMALL)
+        runner = runner_for(model, late, shard=shard)
         result = replays_in(runner, decoded, owners)
         return result, [call for call in runner.model.stream.trace if "collective" in call[0]]
 
     results, calls = zip(*on_ranks(topology, as_rank), strict=True)
-    assert results == ((decoded(reference_for(model, **SMALL)), STEPS - 1),) * 2
+    assert results == ((decoded(reference_for(model)), STEPS - 1),) * 2
     assert calls[0]
     assert topology.pipeline > 1 or calls[0] == calls[1]
 
 
-def drafts_like_the_reference(model, speculation, **settings):
-    settings |= {"speculation": speculation}
+def drafts_like_the_reference(model, speculation):
+    settings = {"speculation": speculation}
     actual, replays = replays_in(runner_for(model, **settings), drafted, speculation)
     assert actual == drafted(reference_for(model, **settings), speculation)
     # A step has a pass of the target and two of the drafter. Only two have the prompts.
@@ -80,14 +84,14 @@ def drafts_like_the_reference(model, speculation, **settings):
 
 
 def test_an_mtp_layer_drafts_in_graphs(folder_of):
-    drafts_like_the_reference(folder_of("deepseek_v3"), drafting("mtp"), **SMALL)
+    drafts_like_the_reference(folder_of("deepseek_v3"), drafting("mtp"))
 
 
 def test_an_eagle3_head_with_a_reduced_vocabulary_drafts_in_graphs(tmp_path):
-    steps = drafts_like_the_reference(*with_eagle3(tmp_path), **SMALL)
+    steps = drafts_like_the_reference(*with_eagle3(tmp_path))
     assert {draft % 2 for step in steps for _, drafts in step for draft in drafts} == {0}
 
 
 def test_a_model_that_drafts_for_itself_has_every_draft_accepted_in_graphs(model):
-    steps = drafts_like_the_reference(model, drafting("draft", model), **SMALL)
+    steps = drafts_like_the_reference(model, drafting("draft", model))
     assert {len(tokens) for step in steps[1:] for tokens, _ in step} == {3}
