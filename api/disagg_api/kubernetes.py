@@ -16,6 +16,11 @@ GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
 
 WORKER_GRPC_PORT = 9000
+# The router's readiness probe, and the field of its answer that the operator reads.
+ROUTER_READY_PATH = "/readyz"
+HANDOFF_FAILURE_FIELD = "handoff_failure"
+# For a Service to stop sending to a router that is leaving.
+ROUTER_PAUSE_S = 5
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,90 @@
+"""A router's place behind a Kubernetes Service: when it joins, and how it leaves.
+
+It stays while it has no workers, as a request that waits and then gets a 503 with the reason is
+better off than a refused connection.
+"""
+
+import asyncio
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.kubernetes import HANDOFF_FAILURE_FIELD, ROUTER_PAUSE_S, ROUTER_READY_PATH
+from disagg_api.spec import seconds
+from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.health import Roster
+from disagg_router.http.errors import json_response
+
+# How long a client gets to follow an answer with another request on the same connection.
+QUIET_S = 1.0
+
+
+class Membership:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._has_joined = False
+        self._is_leaving = False
+        self._open_requests = 0
+        self._ended_requests = 0
+
+    def install(self, app: web.Application) -> None:
+        app.router.add_get(ROUTER_READY_PATH, self._readyz)
+        app.middlewares.append(self._count)
+        app.on_response_prepare.append(self._close_if_leaving)
+
+    async def leave(self, drain_timeout: str) -> None:
+        """Goes on serving until requests stop coming, and fails those that outlast the limit.
+
+        The Service soon sends no more connections, but it ends none. So each answer now asks its
+        client to reconnect, which takes the next request to another router.
+        """
+        self._is_leaving = True
+        try:
+            async with asyncio.timeout(ROUTER_PAUSE_S + QUIET_S + seconds(drain_timeout)):
+                await asyncio.sleep(ROUTER_PAUSE_S - QUIET_S)
+                while not await self._stays_quiet():
+                    pass
+        except TimeoutError:
+            limit = f"router.drainTimeout ({drain_timeout})"
+            message = f"the router was replaced, and {limit} ran out; try again"
+            self._dispatcher.abort(RequestError(Code.DRAINING, message))
+
+    async def _stays_quiet(self) -> bool:
+        ended = self._ended_requests
+        await asyncio.sleep(QUIET_S)
+        return not self._open_requests and self._ended_requests == ended
+
+    async def _readyz(self, _: web.Request) -> web.Response:
+        self._has_joined |= self._dispatcher.health.is_serving
+        is_ready = self._has_joined and not self._is_leaving
+        failure = _handoff_failure(self._dispatcher.fleet.roster)
+        body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure}
+        return json_response(body, 200 if is_ready else 503)
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method != hdrs.METH_POST:  # Probes and scrapes never stop coming.
+            return await handler(request)
+        self._open_requests += 1
+        try:
+            return await handler(request)
+        finally:
+            self._open_requests -= 1
+            self._ended_requests += 1
+
+    async def _close_if_leaving(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._is_leaving:
+            response.force_close()
+            response.headers[hdrs.CONNECTION] = "close"
+
+
+def _handoff_failure(roster: Roster) -> str | None:
+    """What no pod's own probes can show: two ready workers that cannot work together."""
+    for decode in roster.decodes:
+        for prefill in roster.prefills:
+            if decode.info.fingerprint != prefill.info.fingerprint:
+                return f"{prefill} and {decode} have loaded different weights or KV formats"
+            if error := decode.pairings.get(prefill.info.incarnation):
+                return f"{decode} cannot receive from {prefill}: {error}"
+    return None
