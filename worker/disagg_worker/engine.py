@@ -36,12 +36,29 @@ class _Flight:
     void: bool = False
 
 
+@dataclass(slots=True)
+class Pace:
+    """Sums over completed steps, from which the autoscaler tells what a batch costs."""
+
+    busy_s: float = 0.0
+    batch: int = 0
+    batch_squared: int = 0
+    batch_times_s: float = 0.0
+
+    def add(self, batch: int, took_s: float) -> None:
+        self.busy_s += took_s
+        self.batch += batch
+        self.batch_squared += batch * batch
+        self.batch_times_s += batch * took_s
+
+
 class Engine:
     def __init__(self, scheduler: Scheduler, run_step: RunStep, on_change: Callable[[], None]):
         self.scheduler = scheduler
         self.recent_steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
+        self.pace = Pace()
         self._run_step = run_step
         self._on_change = on_change
         self._budget = TokenBudget(scheduler.limits)
@@ -156,6 +173,7 @@ class Engine:
                 self.scheduler.abandon(step)
             else:
                 self._budget.step_took(step.tokens, took_s)
+                self.pace.add(len(step.requests), took_s)
                 self.scheduler.complete(step, outcomes)
         self._tell_all(step)
 

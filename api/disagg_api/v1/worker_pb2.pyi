@@ -447,6 +447,7 @@ class WorkerLoad(google.protobuf.message.Message):
     KV_FREE_FIELD_NUMBER: builtins.int
     KV_CACHED_FIELD_NUMBER: builtins.int
     KV_HELD_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """From all routers, running and waiting."""
     waiting: builtins.int
@@ -459,6 +460,8 @@ class WorkerLoad(google.protobuf.message.Message):
     kv_free: builtins.int
     kv_cached: builtins.int
     kv_held: builtins.int
+    @property
+    def work(self) -> global___Work: ...
     def __init__(
         self,
         *,
@@ -470,10 +473,47 @@ class WorkerLoad(google.protobuf.message.Message):
         kv_free: builtins.int = ...,
         kv_cached: builtins.int = ...,
         kv_held: builtins.int = ...,
+        work: global___Work | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "waiting", b"waiting", "work", b"work"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
+
+@typing.final
+class Work(google.protobuf.message.Message):
+    """Sums over all of a worker's steps, for the autoscaler. A step's batch is its number of requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    BUSY_S_FIELD_NUMBER: builtins.int
+    BATCH_FIELD_NUMBER: builtins.int
+    BATCH_SQUARED_FIELD_NUMBER: builtins.int
+    BATCH_TIMES_S_FIELD_NUMBER: builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    busy_s: builtins.float
+    batch: builtins.int
+    batch_squared: builtins.int
+    batch_times_s: builtins.float
+    computed_tokens: builtins.int
+    generated_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        busy_s: builtins.float = ...,
+        batch: builtins.int = ...,
+        batch_squared: builtins.int = ...,
+        batch_times_s: builtins.float = ...,
+        computed_tokens: builtins.int = ...,
+        generated_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "steps", b"steps"]) -> None: ...
+
+global___Work = Work
 
 @typing.final
 class Output(google.protobuf.message.Message):

@@ -3,21 +3,28 @@
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from opentelemetry.trace import Span, StatusCode, Tracer
 
+from disagg_api.errors import Code
+from disagg_api.load import RouterLoad, Traffic
 from disagg_api.tracing import start_span, traceparent_of
 from disagg_router.dispatch.alarm import loop_time
+from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
-from disagg_router.dispatch.timeline import Timeline
+from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.telemetry.figures import time_figures, work_figures
 from disagg_router.telemetry.journal import Journal
+from disagg_router.telemetry.load import router_load
 from disagg_router.telemetry.metrics import Metrics
 
 MAX_LABEL_CHARS = 128
 MAX_LOGGED_PROMPT_CHARS = 4096
+# A request that ends so before its first token is one that more workers might have served.
+_TURNED_AWAY = (Code.OVERLOADED.value, "cancelled")
+_OVERHEAD = (Phase.RECEIVE.value, Phase.TRANSFER.value, Phase.NETWORK.value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +33,11 @@ class Telemetry:
     metrics: Metrics
     journal: Journal
     tracer: Tracer | None
+    traffic: Traffic = field(default_factory=Traffic)
+    router_id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def load(self, dispatcher: Dispatcher) -> RouterLoad:
+        return router_load(self.router_id, self.traffic, dispatcher)
 
 
 class Answering(Protocol):
@@ -65,6 +77,7 @@ class RequestMeter:
     def count_prompt(self, tokens: int, cached_tokens: int) -> None:
         self._metrics.prompt_tokens.inc(tokens)
         self._metrics.cached_tokens.inc(cached_tokens)
+        self._telemetry.traffic.count_prompt(tokens - cached_tokens)
 
     def count_tokens(self, tokens: int, previous_at: float | None) -> float:
         """Returns the time, which is `previous_at` for the same choice's next tokens."""
@@ -72,6 +85,7 @@ class RequestMeter:
         self._metrics.generation_tokens.inc(tokens)
         if previous_at is None:
             self._metrics.first_token.observe(now - self._arrived_exactly)
+            self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
         else:
             self._metrics.inter_token.observe(now - previous_at)
         return now
@@ -104,9 +118,22 @@ class RequestMeter:
         if self.answer is not None:
             for phase, stretch in figures["phases"].items():
                 self._metrics.phases.labels(phase).observe(stretch["us"] / 1e6)
+        self._count_traffic(outcome, figures["phases"])
         self._telemetry.journal.add(figures, self._words)
         if self._span is not None:
             self._end_span(self._span, figures)
+
+    def _count_traffic(self, outcome: str, phases: dict[str, Any]) -> None:
+        traffic = self._telemetry.traffic
+        if self.answer is None:
+            # It was refused unread, so it counts as one choice.
+            traffic.turned_away += outcome == Code.OVERLOADED.value
+            return
+        generations = self.answer.generations
+        begun = sum(bool(generation.tokens) for generation in generations)
+        traffic.overhead_s += begun * sum(phases[p]["us"] for p in _OVERHEAD if p in phases) / 1e6
+        if outcome in _TURNED_AWAY:
+            traffic.turned_away += len(generations) - begun
 
     def _end_span(self, span: Span, figures: dict[str, Any]) -> None:
         attributes = {

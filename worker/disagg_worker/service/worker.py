@@ -233,7 +233,7 @@ class Worker:
         if self.site is None:
             return pb.WorkerLoad()
         scheduler = self.site.engine.scheduler
-        usage = scheduler.usage
+        usage, totals, pace = scheduler.usage, scheduler.totals, self.site.engine.pace
         return pb.WorkerLoad(
             requests=self.site.engine.requests,
             waiting=len(scheduler.waiting),
@@ -243,4 +243,13 @@ class Worker:
             kv_free=usage.free,
             kv_cached=usage.cached,
             kv_held=usage.held,
+            work=pb.Work(
+                steps=totals.steps,
+                busy_s=pace.busy_s,
+                batch=pace.batch,
+                batch_squared=pace.batch_squared,
+                batch_times_s=pace.batch_times_s,
+                computed_tokens=totals.computed_tokens,
+                generated_tokens=totals.generated_tokens,
+            ),
         )
