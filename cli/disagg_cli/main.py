@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import keyword
 import logging
 import os
 from typing import Any
@@ -19,6 +20,8 @@ COMMANDS = {
     "status": "Show a deployment's workers.",
     "chat": "Chat with a deployment's model.",
     "bench": "Measure any OpenAI server under load.",
+    "import": "Print a DisaggDeployment for TensorRT-LLM's config files.",
+    "trtllm-serve": "Run TensorRT-LLM's launch commands, with their own arguments.",
     "worker": "Run one prefill or decode worker.",
     "router": "Run one router.",
     "operator": "Run the Kubernetes operator.",
@@ -37,7 +40,8 @@ class _LazyGroup(click.Group):
             ):
                 ctx.fail(f"no such command {cmd_name!r}; did you mean `disagg {near[0]}`?")
             return None
-        command: click.Command = importlib.import_module(f"disagg_cli.commands.{cmd_name}").command
+        module = cmd_name.replace("-", "_") + "_" * keyword.iskeyword(cmd_name)
+        command: click.Command = importlib.import_module(f"disagg_cli.commands.{module}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

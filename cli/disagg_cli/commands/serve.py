@@ -7,18 +7,15 @@ from pathlib import Path
 
 import click
 
-from disagg_api import model_files
 from disagg_api.errors import ConfigError
-from disagg_api.spec import Spec, merged
+from disagg_api.spec import Spec
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
-from disagg_cli.fit import describe_fit, roles_in_use
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
-from disagg_cli.launcher.sharing import Sharing
+from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import supervise
-from disagg_worker.runtime.memory import memory_bytes_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -67,7 +64,7 @@ def command(
     _check_runs_here(spec)
     with Ports() as ports:
         port = ports.reserve(host, port)
-        manifest = Manifest("local", None, _pinned(spec, _fetch_if_it_fits(spec)))
+        manifest = Manifest("local", None, pinned(spec, fetch_if_it_fits(spec)))
         layout = lay_out(manifest, host, port, ports, context.find_root().params["log_level"])
         asyncio.run(supervise(layout))
 
@@ -92,34 +89,7 @@ def _check_runs_here(spec: Spec) -> None:
         "router.template": spec.router.template,
         "router.replicas": spec.router.replicas > 1,
         "rollout": spec.rollout.as_written(),
+        "autoscaling": spec.as_written().get("autoscaling"),
     }
     if given := [f"spec.{path}" for path, value in cluster_only.items() if value]:
         log.warning("only a cluster applies %s", ", ".join(given))
-
-
-def _fetch_if_it_fits(spec: Spec) -> Path:
-    """The config comes first, so that no one waits for weights that cannot run."""
-    name, revision = spec.model.name, spec.model.revision
-    log.info("looking for %r", name)
-    config = model_files.fetch(name, revision, weights=False, progress=log.info)
-    for role in roles_in_use(spec):
-        memory_bytes = memory_bytes_of(spec.device_for(role))
-        for line in describe_fit(spec, role, config, memory_bytes, Sharing(spec).neighbours(role)):
-            log.info("%s", line)
-    return model_files.fetch(name, revision, weights=True, progress=log.info)
-
-
-def _pinned(spec: Spec, folder: Path) -> Spec:
-    """Children read the folder, so a restart needs no hub and cannot get newer weights."""
-    pins: dict[str, object] = {
-        "model": {"name": str(folder.absolute()), "revision": None, "servedName": spec.served_name}
-    }
-    for role in roles_in_use(spec):
-        speculation = spec.engine_for(role).speculation
-        if speculation.model is not None:
-            drafter = model_files.fetch_drafter(
-                speculation.model, speculation.revision, weights=True, progress=log.info
-            )
-            pinned = {"model": str(drafter.absolute()), "revision": None}
-            pins[role] = {"engine": {"speculation": pinned}}
-    return Spec.model_validate(merged(spec.as_written(), pins))

@@ -53,6 +53,10 @@ class Child:
             log.warning("%s; restarting it%s", ending, f" in {delay_s:.0f} s" if delay_s else "")
             await asyncio.sleep(delay_s)
 
+    async def wait_until_started(self) -> None:
+        while await self._probe(self._program.started_path) != HTTPStatus.OK:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_PERIOD_S)
+
     def retire(self) -> None:
         """From now on, an exit is final and is no failure."""
         self._retired = True
@@ -91,8 +95,7 @@ class Child:
 
     async def _note_start(self, was_ready: asyncio.Event) -> None:
         if was_ready.is_set():
-            while await self._probe(self._program.started_path) != HTTPStatus.OK:  # noqa: ASYNC110
-                await asyncio.sleep(POLL_PERIOD_S)
+            await self.wait_until_started()
             log.info("%s is back", self._program.name)
         else:
             await was_ready.wait()

@@ -1,9 +1,10 @@
 """Turns a spec into the processes that serve it: their names, arguments and addresses."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from disagg_api.rpc import join_address
-from disagg_api.spec import ROLES, seconds
+from disagg_api.spec import ROLES, RoleName, Spec, seconds
 from disagg_api.spec_file import Manifest
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.sharing import Sharing
@@ -34,30 +35,48 @@ class Layout:
 
 def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: str) -> Layout:
     spec, sharing = manifest.spec, Sharing(manifest.spec)
-    common = (f"--log-level={log_level}",)
     workers, endpoints = {}, []
     for role in ROLES:
         for index in range(spec.role(role).replicas):
-            grpc_port, http_port = ports.reserve(LOOPBACK), ports.reserve(LOOPBACK)
-            address = join_address(LOOPBACK, grpc_port)
-            endpoints += ["--worker", f"{role}={address}"]
-            workers[address] = Program(
-                name=f"{role}-{index}",
-                arguments=(
-                    *(*common, "worker", "--role", role, "--host", LOOPBACK),
-                    *("--port", str(grpc_port), "--http-port", str(http_port)),
-                    *("--neighbours", str(sharing.neighbours(role)), "--node=0", "--nodes=1"),
-                ),
-                url=f"http://{join_address(LOOPBACK, http_port)}",
-                started_path="/readyz",
-                drain_timeout_s=seconds(spec.engine_for(role).drain_timeout),
+            name = f"{role}-{index}"
+            address, program = worker_program(name, role, spec, LOOPBACK, ports, log_level)
+            endpoints.append(f"{role}={address}")
+            workers[address] = replace(
+                program,
+                arguments=(*program.arguments, "--neighbours", str(sharing.neighbours(role))),
                 environment=sharing.next_environment(role),
             )
-    router = Program(
+    return Layout(manifest, router_program(spec, host, port, endpoints, log_level), workers)
+
+
+def worker_program(
+    name: str, role: RoleName, spec: Spec, host: str, ports: Ports, log_level: str
+) -> tuple[str, Program]:
+    """With its gRPC address."""
+    grpc_port, http_port = ports.reserve(host), ports.reserve(host)
+    return join_address(host, grpc_port), Program(
+        name=name,
+        arguments=(
+            *(f"--log-level={log_level}", "worker", "--role", role, "--host", host),
+            *("--port", str(grpc_port), "--http-port", str(http_port), "--node=0", "--nodes=1"),
+        ),
+        url=f"http://{join_address(host, http_port)}",
+        started_path="/readyz",
+        drain_timeout_s=seconds(spec.engine_for(role).drain_timeout),
+    )
+
+
+def router_program(
+    spec: Spec, host: str, port: int, endpoints: Sequence[str], log_level: str
+) -> Program:
+    """Each endpoint is `ROLE=ADDRESS`."""
+    return Program(
         name="router",
-        arguments=(*common, "router", "--host", host, "--port", str(port), *endpoints),
+        arguments=(
+            *(f"--log-level={log_level}", "router", "--host", host, "--port", str(port)),
+            *(word for endpoint in endpoints for word in ("--worker", endpoint)),
+        ),
         url=f"http://{join_address(_LOOPBACK_FOR_WILDCARD.get(host, host), port)}",
         started_path="/livez",
         drain_timeout_s=seconds(spec.router.drain_timeout),
     )
-    return Layout(manifest, router, workers)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -106,10 +105,10 @@ class Spawner:
                 await process.wait()
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(token: str) -> dict[str, str]:
     return {
         **os.environ,
-        TOKEN_VARIABLE: secrets.token_urlsafe(32),
+        TOKEN_VARIABLE: token,
         "PYTHONUNBUFFERED": "1",
         # Otherwise `python -m` would let a file in the current folder replace a module.
         "PYTHONSAFEPATH": "1",

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import signal
 import time
 from collections.abc import Callable, Coroutine
@@ -23,7 +24,7 @@ SAME_SIGNAL_S = 0.1
 log = logging.getLogger(__name__)
 
 
-class _Signals:
+class Signals:
     """The first asks for a drain, and a second for the end."""
 
     def __init__(self) -> None:
@@ -38,6 +39,10 @@ class _Signals:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             loop.add_signal_handler(signal.SIGHUP, self.drain.set)
 
+    async def fail_on_second(self) -> None:
+        await self.kill.wait()
+        raise CommandError("stopped at once by a second signal; requests in flight were cut off")
+
     def _on_signal(self) -> None:
         if not self.drain.is_set():
             self._first_at = time.monotonic()
@@ -48,13 +53,14 @@ class _Signals:
 
 async def supervise(layout: Layout) -> None:
     """Returns after a drain. Raises CommandError on any other end. No child is left either way."""
-    signals = _Signals()
+    signals = Signals()
     signals.listen()
     programs = [layout.router, *layout.workers.values()]
     output = Output(name_width=max(len(program.name) for program in programs))
     with output.running(), guarded_process_group() as group:
         log.info("starting %s", ", ".join(program.name for program in programs))
-        spawner = Spawner(layout.manifest.as_json(), group, child_environment())
+        environment = child_environment(secrets.token_urlsafe(32))
+        spawner = Spawner(layout.manifest.as_json(), group, environment)
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
             children = [Child(program, spawner, http, output) for program in programs]
             try:
@@ -67,7 +73,7 @@ async def supervise(layout: Layout) -> None:
 async def _run(
     children: list[Child],
     announce: Callable[[asyncio.Event], Coroutine[None, None, None]],
-    signals: _Signals,
+    signals: Signals,
 ) -> None:
     was_ready = asyncio.Event()
     router, *workers = children
@@ -82,7 +88,7 @@ async def _run(
 
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(keep_running(child)) for child in children]
-        tasks.append(group.create_task(_fail_on(signals.kill)))
+        tasks.append(group.create_task(signals.fail_on_second()))
         announcing = group.create_task(announce(was_ready))
         await signals.drain.wait()
         announcing.cancel()
@@ -109,8 +115,3 @@ async def _drain(router: Child, workers: list[Child]) -> None:
     for worker in workers:
         worker.retire()
     await asyncio.gather(*(worker.drain() for worker in workers))
-
-
-async def _fail_on(kill: asyncio.Event) -> None:
-    await kill.wait()
-    raise CommandError("stopped at once by a second signal; requests in flight were cut off")

@@ -1,0 +1,40 @@
+"""Gets a model's files before any process starts."""
+
+import logging
+from pathlib import Path
+
+from disagg_api import model_files
+from disagg_api.spec import Spec, merged
+from disagg_cli.fit import describe_fit, roles_in_use
+from disagg_cli.launcher.sharing import Sharing
+from disagg_worker.runtime.memory import memory_bytes_of
+
+log = logging.getLogger(__name__)
+
+
+def fetch_if_it_fits(spec: Spec) -> Path:
+    """The config comes first, so that no one waits for weights that cannot run."""
+    name, revision = spec.model.name, spec.model.revision
+    log.info("looking for %r", name)
+    config = model_files.fetch(name, revision, weights=False, progress=log.info)
+    for role in roles_in_use(spec):
+        memory_bytes = memory_bytes_of(spec.device_for(role))
+        for line in describe_fit(spec, role, config, memory_bytes, Sharing(spec).neighbours(role)):
+            log.info("%s", line)
+    return model_files.fetch(name, revision, weights=True, progress=log.info)
+
+
+def pinned(spec: Spec, folder: Path) -> Spec:
+    """Children read the folder, so a restart needs no hub and cannot get newer weights."""
+    pins: dict[str, object] = {
+        "model": {"name": str(folder.absolute()), "revision": None, "servedName": spec.served_name}
+    }
+    for role in roles_in_use(spec):
+        speculation = spec.engine_for(role).speculation
+        if speculation.model is not None:
+            drafter = model_files.fetch_drafter(
+                speculation.model, speculation.revision, weights=True, progress=log.info
+            )
+            source = {"model": str(drafter.absolute()), "revision": None}
+            pins[role] = {"engine": {"speculation": source}}
+    return Spec.model_validate(merged(spec.as_written(), pins))

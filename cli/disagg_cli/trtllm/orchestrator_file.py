@@ -1,0 +1,71 @@
+"""The file of `trtllm-serve disaggregated`: options for both roles, and a section for each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from disagg_api.errors import ConfigError
+from disagg_api.spec import RoleName
+from disagg_api.spec_file.problems import nearest, shown
+from disagg_cli.trtllm import values
+from disagg_cli.trtllm.entries import Entry, entries_of
+from disagg_cli.trtllm.keys import ALL_KEYS, GROUPS
+from disagg_cli.trtllm.report import Report
+
+T = TypeVar("T")
+
+
+def is_for_orchestrator(options: Mapping[str, Any]) -> bool:
+    """A misspelt section counts too, so that it is the one to be pointed out."""
+    return any(nearest(key, GROUPS.values(), 0.85) for key in list(options)[: len(ALL_KEYS)])
+
+
+@dataclass(frozen=True)
+class OrchestratorFile:
+    # What each role inherits, and then its own.
+    entries: dict[RoleName, list[Entry]]
+    urls: dict[RoleName, list[str]]
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], report: Report) -> Self:
+        outside = {key: value for key, value in options.items() if key not in GROUPS.values()}
+        inherited = entries_of(outside, ALL_KEYS, report)
+        entries = {}
+        for role, group in GROUPS.items():
+            section = {} if options.get(group) is None else options[group]
+            if not isinstance(section, dict):
+                raise ConfigError(
+                    f"{group}: {shown(section)} is not a section; write `num_instances` and "
+                    "`urls` below it, indented"
+                )
+            entries[role] = inherited + entries_of(section, ALL_KEYS, report, f"{group}.")
+        urls = {role: _urls(GROUPS[role], entries[role]) for role in GROUPS}
+        _check_distinct([url for each in urls.values() for url in each])
+        return cls(entries, urls)
+
+
+def value_of(entries: Sequence[Entry], key: str, read: Callable[[Any], T], default: T) -> T:
+    entry = next((entry for entry in reversed(entries) if entry.key == key), None)
+    try:
+        return default if entry is None or entry.value is None else read(entry.value)
+    except ValueError as error:
+        assert entry is not None
+        raise ConfigError(f"{entry.label}: {shown(entry.value)} {error}") from None
+
+
+def _urls(group: str, entries: Sequence[Entry]) -> list[str]:
+    urls = value_of(entries, "urls", values.urls, list[str]())
+    count = value_of(entries, "num_instances", values.whole, 1)
+    if urls and len(urls) != count:
+        raise ConfigError(
+            f"{group}.num_instances: it is {count}, and urls has {len(urls)}; fix one"
+        )
+    return urls
+
+
+def _check_distinct(urls: list[str]) -> None:
+    if twice := next((url for url in urls if urls.count(url) > 1), None):
+        raise ConfigError(
+            f"urls: {twice} is listed twice. A server has one role, so that two full pools can "
+            "never wait for each other; give each its own"
+        )

@@ -1,0 +1,43 @@
+"""What became of each key, flag and variable."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from disagg_api.spec_file.problems import refuse
+
+
+class Verdict(Enum):
+    MAPPED = "mapped"
+    NO_EFFECT = "no effect"
+    # A field that follows from several keys, or from one that is absent.
+    DERIVED = "derived"
+    REFUSED = "refused"
+
+
+class Line(NamedTuple):
+    verdict: Verdict
+    subject: str
+    words: str
+
+
+class Report:
+    def __init__(self) -> None:
+        # A key that both roles inherit is reported once.
+        self._lines: dict[Line, None] = {}
+
+    def add(self, verdict: Verdict, subject: str, words: str) -> None:
+        self._lines[Line(verdict, subject, words)] = None
+
+    def check(self) -> None:
+        """Raises ConfigError with the refusals, if there are any."""
+        refused = (line for line in self._lines if line.verdict is Verdict.REFUSED)
+        refuse([f"{line.subject}: {line.words}" for line in refused])
+
+    def text(self) -> str:
+        """All but the refusals, which `check` raises."""
+        return "".join(
+            f"{verdict.value:<10} {line.subject}: {line.words}\n"
+            for verdict in (Verdict.MAPPED, Verdict.DERIVED, Verdict.NO_EFFECT)
+            for line in self._lines
+            if line.verdict is verdict
+        )

@@ -1,0 +1,150 @@
+"""The kinds of rule in the table of keys. Each judges a value, and describes itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from disagg_api.spec_file.problems import nearest, shown
+from disagg_cli.trtllm.report import Verdict
+from disagg_cli.trtllm.values import boolean, word
+
+# A field's dotted path, in a role or else in the spec, and its value.
+Fields = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    words: str
+    fields: Mapping[str, Any] = {}
+
+
+class Rule(Protocol):
+    def judge(self, value: Any) -> Outcome:
+        """Raises ValueError, with words that follow the value, if it cannot be read."""
+
+    def describe(self) -> str:
+        """For the manual, in Markdown."""
+
+
+UNSET = Outcome(Verdict.NO_EFFECT, "it asks for the default")
+
+
+def sets(field: str, value: Any, remark: str = "") -> Outcome:
+    words = f"{field} = {shown(value)}" + (f"; {remark}" if remark else "")
+    return Outcome(Verdict.MAPPED, words, {field: value})
+
+
+@dataclass(frozen=True)
+class Maps:
+    field: str
+    read: Callable[[Any], Any]
+    remark: str = ""
+    # How TensorRT-LLM spells "not set" for this key, besides null.
+    unset: tuple[str, ...] = ()
+
+    def judge(self, value: Any) -> Outcome:
+        if word(value) in self.unset:
+            return UNSET
+        return sets(self.field, self.read(value), self.remark)
+
+    def describe(self) -> str:
+        return f"`{self.field}`" + (f"; {self.remark}" if self.remark else "")
+
+
+@dataclass(frozen=True)
+class Informs:
+    """No field is its equal. `derivation.py` finds the value under `name`."""
+
+    name: str
+    read: Callable[[Any], Any]
+    meaning: str
+    unset: tuple[str, ...] = ()
+
+    def judge(self, value: Any) -> Outcome:
+        if word(value) in self.unset:
+            return UNSET
+        return Outcome(Verdict.MAPPED, self.meaning, {self.name: self.read(value)})
+
+    def describe(self) -> str:
+        return self.meaning
+
+
+@dataclass(frozen=True)
+class Switch:
+    """When true, it gives the field one value."""
+
+    field: str
+    value: Any
+    remark: str = ""
+
+    def judge(self, value: Any) -> Outcome:
+        return sets(self.field, self.value, self.remark) if boolean(value) else UNSET
+
+    def describe(self) -> str:
+        return f"`{self.field}: {word(self.value)}`" + (f"; {self.remark}" if self.remark else "")
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    why: str
+
+    def judge(self, value: Any) -> Outcome:
+        return Outcome(Verdict.NO_EFFECT, self.why)
+
+    def describe(self) -> str:
+        return f"No effect: {self.why}"
+
+
+@dataclass(frozen=True)
+class Refused:
+    """For a key that would change answers or figures, were it ignored."""
+
+    why: str
+    harmless: tuple[str, ...] = ()
+
+    def judge(self, value: Any) -> Outcome:
+        if word(value) in ("false", "{}", "[]", "", *self.harmless):
+            return Outcome(Verdict.NO_EFFECT, "this value asks for nothing that is missing here")
+        return Outcome(Verdict.REFUSED, self.why)
+
+    def describe(self) -> str:
+        unless = f", unless {' or '.join(self.harmless)}" if self.harmless else ""
+        return f"Refused{unless}: {self.why}"
+
+
+class Instead(NamedTuple):
+    """A choice that has no equal here, and its stand-in."""
+
+    value: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    field: str
+    choices: Mapping[str, str | Instead | NoEffect | Refused]
+
+    def judge(self, value: Any) -> Outcome:
+        match {word(name): each for name, each in self.choices.items()}.get(word(value)):
+            case None:
+                near = nearest(word(value), self.choices, 0.6)
+                guess = f"did you mean {near}? The" if near else "the"
+                raise ValueError(f"is not known; {guess} choices are {', '.join(self.choices)}")
+            case str(ours):
+                return sets(self.field, ours)
+            case Instead(ours, why):
+                return sets(self.field, ours, why)
+            case rule:
+                return rule.judge(value)
+
+    def describe(self) -> str:
+        lines = [f"`{self.field}`:"]
+        for name, each in self.choices.items():
+            match each:
+                case str(ours):
+                    lines.append(f"{name} is `{ours}`")
+                case Instead(ours, why):
+                    lines.append(f"{name} is `{ours}`: {why}")
+                case rule:
+                    lines.append(f"{name}. {rule.describe()}")
+        return "<br>".join(lines)

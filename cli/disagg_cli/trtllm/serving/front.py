@@ -1,0 +1,130 @@
+"""The routes on a server's own port: health, claims, and the OpenAI API for direct clients."""
+
+import contextlib
+from collections.abc import Mapping
+from http import HTTPStatus
+
+import aiohttp
+from aiohttp import web
+
+from disagg_api.errors import Code
+from disagg_api.spec import RoleName, Spec
+from disagg_cli.trtllm.keys import GROUPS
+from disagg_cli.trtllm.serving import claims
+from disagg_cli.trtllm.serving.station import Station
+
+_FOR_THE_ROUTER = ("/v1/{path:.+}", "/tokenize", "/detokenize")
+_HOP_BY_HOP = frozenset(("connection", "keep-alive", "transfer-encoding", "host", "expect"))
+
+
+class Front:
+    def __init__(
+        self,
+        station: Station,
+        specs: Mapping[RoleName, Spec],
+        token: str,
+        probes: aiohttp.ClientSession,
+        relays: aiohttp.ClientSession,
+    ) -> None:
+        self._station, self._specs, self._token = station, specs, token
+        self._probes, self._relays = probes, relays
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.get("/metrics", self._metrics),
+            web.get("/v1/models", self._models),
+            web.post(claims.PATH, self._claim),
+            *(web.post(path, self._ask_the_router) for path in _FOR_THE_ROUTER),
+        ]
+
+    async def _health(self, _: web.Request) -> web.Response:
+        """Scripts wait for this before they start the orchestrator, so having no role is well."""
+        station = self._station
+        if station.post is None:
+            return web.json_response({"state": "standby", "role": station.role})
+        state, status = {"state": "starting"}, int(HTTPStatus.SERVICE_UNAVAILABLE)
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self._probes.get(f"{station.post.worker.url}/readyz") as response:
+                state, status = await response.json(), response.status
+        return web.json_response(state | {"role": station.post.role}, status=status)
+
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
+        post = self._station.post
+        return await self._relay(request, post.worker.url) if post else web.Response(text="")
+
+    async def _models(self, _: web.Request) -> web.Response:
+        name = next(iter(self._specs.values())).served_name
+        card = {"id": name, "object": "model", "created": 0, "owned_by": "disagg"}
+        return web.json_response({"object": "list", "data": [card]})
+
+    async def _claim(self, request: web.Request) -> web.Response:
+        asked = await claims.read_at_most(request.content, claims.MAX_CLAIM_BYTES)
+        if not claims.is_signed(request.headers.get(claims.SIGNATURE, ""), self._token, asked):
+            return web.Response(status=HTTPStatus.FORBIDDEN)
+        status, words = self._grant(claims.Claim.model_validate_json(asked).role, request)
+        signature = claims.sign(self._token, asked, words.encode())
+        return web.Response(status=status, text=words, headers={claims.SIGNATURE: signature})
+
+    def _grant(self, role: RoleName, request: web.Request) -> tuple[int, str]:
+        if self._station.stopping:
+            return HTTPStatus.SERVICE_UNAVAILABLE, "it is stopping"
+        if post := self._station.claim(role, _our_host(request)):
+            grant = claims.Grant(address=post.address, spec=self._specs[role].as_written())
+            return HTTPStatus.OK, grant.model_dump_json()
+        return HTTPStatus.CONFLICT, (
+            f"it is listed under {GROUPS[role]}, but --server_role or an earlier orchestrator "
+            "gave it the other role. Correct the list, or restart that server"
+        )
+
+    async def _ask_the_router(self, request: web.Request) -> web.StreamResponse:
+        if self._station.stopping:
+            return _error(Code.DRAINING, "this server is stopping")
+        if (post := self._station.for_a_client(_our_host(request))) is None:
+            words = "this is a context server, which generates no tokens; ask the orchestrator"
+            return _error(Code.INVALID_REQUEST, words)
+        if (url := await post.router_url()) is None:
+            return _error(Code.UNAVAILABLE, "this server is stopping, or taking another role")
+        return await self._relay(request, url)
+
+    async def _relay(self, request: web.Request, url: str) -> web.StreamResponse:
+        reply = web.StreamResponse()
+        try:
+            async with self._relays.request(
+                request.method,
+                url + request.rel_url.raw_path,
+                headers=_end_to_end(request.headers),
+                data=request.content if request.body_exists else None,
+                allow_redirects=False,
+            ) as response:
+                reply.set_status(response.status)
+                reply.headers.update(_end_to_end(response.headers))
+                await reply.prepare(request)
+                async for part in response.content.iter_any():
+                    await reply.write(part)
+        except (aiohttp.ClientError, ConnectionError):
+            if not reply.prepared:
+                return _error(Code.UNAVAILABLE, "this server is restarting; try again")
+            # An orderly end would pass half an answer off as whole.
+            if request.transport:
+                request.transport.abort()
+        return reply
+
+
+def _our_host(request: web.Request) -> str:
+    """The address that this peer reached: a real one, even behind `--host 0.0.0.0`."""
+    return str(request.get_extra_info("sockname")[0])
+
+
+def _end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in _HOP_BY_HOP}
+
+
+def _error(code: Code, message: str) -> web.Response:
+    error = {
+        "message": message,
+        "type": code.meaning.openai_type,
+        "param": None,
+        "code": code.value,
+    }
+    return web.json_response({"error": error}, status=code.meaning.http_status)

@@ -1,0 +1,96 @@
+"""The life of a server that takes part in hand-offs."""
+
+import asyncio
+import ipaddress
+import logging
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import aiohttp
+from aiohttp import web
+
+from disagg_api.rpc import join_address
+from disagg_api.spec import RoleName, Spec
+from disagg_api.spec_file import Manifest
+from disagg_cli.failure import CommandError
+from disagg_cli.launcher.health import PROBE_PERIOD_S
+from disagg_cli.launcher.output import Output
+from disagg_cli.launcher.ports import Ports
+from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
+from disagg_cli.launcher.supervisor import Signals
+from disagg_cli.trtllm.serving.front import Front
+from disagg_cli.trtllm.serving.station import Station, Tools
+
+LAST_WORDS_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Server:
+    host: str
+    port: int
+    role: RoleName | None
+    # For each role that it may take: what orchestrators are told, and what its children read.
+    specs: Mapping[RoleName, Spec]
+    pinned: Mapping[RoleName, Spec]
+    log_level: str
+    token: str = field(repr=False)
+
+    async def run(self, ports: Ports) -> None:
+        """Returns after a drain. Raises CommandError on any other end. No child is left."""
+        signals = Signals()
+        signals.listen()
+        output = Output(name_width=len("prefill"))
+        with output.running(), guarded_process_group() as group:
+            environment = child_environment(self.token)
+            spawners = {
+                role: Spawner(Manifest("local", None, spec).as_json(), group, environment)
+                for role, spec in self.pinned.items()
+            }
+            try:
+                async with (
+                    aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http,
+                    asyncio.TaskGroup() as tasks,
+                ):
+                    tools = Tools(self.pinned, spawners, ports, http, output, tasks, self.log_level)
+                    await self._serve(tools, signals)
+            except* CommandError as failures:
+                raise failures.exceptions[0] from None
+            log.info("stopped")
+
+    async def _serve(self, tools: Tools, signals: Signals) -> None:
+        station = Station(tools, self.role)
+        impatience = tools.tasks.create_task(signals.fail_on_second())
+        if self.role and not ipaddress.ip_address(self.host).is_unspecified:
+            station.claim(self.role, self.host)
+        async with AsyncExitStack() as stack:
+            relays = await stack.enter_async_context(_session_for_relays())
+            app = web.Application()
+            app.add_routes(Front(station, self.specs, self.token, tools.http, relays).routes())
+            runner = web.AppRunner(
+                app,
+                access_log=None,
+                auto_decompress=False,
+                handler_cancellation=True,
+                shutdown_timeout=LAST_WORDS_S,
+            )
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.TCPSite(runner, self.host, self.port).start()
+            waits = "" if station.post else "; the model loads when an orchestrator or client asks"
+            log.info("listening on http://%s%s", join_address(self.host, self.port), waits)
+            await signals.drain.wait()
+            await station.stop()
+        impatience.cancel()
+
+
+def _session_for_relays() -> aiohttp.ClientSession:
+    """The router behind it has the limits, on both number and time."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept-Encoding", "Content-Type"),
+    )
