@@ -1,0 +1,260 @@
+"""The decision, as a state machine: a poll and the time go in, and numbers of workers come out.
+
+What it asks for depends on the load alone, and not on how many workers are ready, so one that is
+starting is never asked for twice. Its memory can be lost at any time: until it has seen enough
+again, it leaves the workers as they are.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from disagg_api.load import RouterLoad
+from disagg_api.spec import ROLES, RoleName, seconds
+from disagg_api.spec.autoscaling import Autoscaling
+from disagg_operator.autoscaling.budget import Claim, share_out
+from disagg_operator.autoscaling.capacity import Capacity, Decode, Prefill
+from disagg_operator.autoscaling.forecast import Forecast
+from disagg_operator.autoscaling.readings import Rates, Readings
+
+MIN_INTERVAL_S = 1.0
+# Clients that are refused try again, so refusals count for at most this many times what is served.
+MAX_UNSERVED = 2.0
+# How far back a forecast looks, for each second that it looks ahead.
+HORIZONS_BACK = 2
+# A worker is spare only if this much more would have fitted without it.
+SPARE_MARGIN = 1.15
+# The most of a role that goes in one poll.
+MAX_SHRINK = 0.25
+# Polls in a row that must lack figures before that is worth telling.
+QUIET_POLLS = 4
+_TARGETS = {"prefill": "timeToFirstToken", "decode": "timeBetweenTokens"}
+
+
+class Reason(StrEnum):
+    SCALED_UP = "ScaledUp"
+    SCALED_DOWN = "ScaledDown"
+    LIMITED = "ScalingLimited"
+    HELD = "ScalingHeld"
+    BLIND = "FiguresMissing"
+    UNREACHABLE = "TargetUnreachable"
+
+
+class Note(NamedTuple):
+    reason: Reason
+    role: RoleName | None
+    message: str
+
+
+class Pool(NamedTuple):
+    """One role's workers."""
+
+    replicas: int
+    ready: int
+    # With those that still drain, and so still hold their GPUs.
+    present: int
+    gpus_each: int
+    start_up_s: float
+
+
+class Poll(NamedTuple):
+    pools: Mapping[RoleName, Pool]
+    # From the routers that answered.
+    loads: Sequence[RouterLoad]
+    # Ready routers that did not, each with the reason.
+    silent: Sequence[str] = ()
+    is_rolling: bool = False
+
+
+class Decision(NamedTuple):
+    replicas: dict[RoleName, int]
+    # One for each change, and one for each thing that is in the way.
+    notes: list[Note]
+
+
+def interval_s(settings: Autoscaling) -> float:
+    return max(seconds(settings.interval), MIN_INTERVAL_S)
+
+
+@dataclass(slots=True)
+class _Role:
+    capacity: Capacity
+    forecast: Forecast = field(default_factory=Forecast)
+    target_s: float = 0.0
+    expected: float = 0.0
+    need: float = 0.0
+    # When, in time watched, each need was found that no later one has reached. The first is the
+    # peak. No need is known for the time before the start, so that counts as too high for any.
+    peaks: deque[tuple[float, float]] = field(default_factory=lambda: deque([(0.0, math.inf)]))
+
+    def note_need(self, need: float, watched_s: float, window_s: float) -> None:
+        self.need = need
+        while self.peaks and self.peaks[-1][1] <= need:
+            self.peaks.pop()
+        self.peaks.append((watched_s, need))
+        while self.peaks[0][0] < watched_s - window_s:
+            self.peaks.popleft()
+
+    def goal(self, replicas: int, *, may_shrink: bool) -> int:
+        if self.need > replicas or not may_shrink:
+            return max(math.ceil(self.need), replicas)
+        kept = math.ceil(min(self.peaks[0][1] * SPARE_MARGIN, replicas))
+        return max(kept, replicas - math.ceil(replicas * MAX_SHRINK))
+
+
+class Policy:
+    def __init__(self) -> None:
+        self._readings = Readings()
+        self._prefill = Prefill()
+        self._roles: dict[RoleName, _Role] = {
+            "prefill": _Role(self._prefill),
+            "decode": _Role(Decode()),
+        }
+        # Time counts toward scaling down only while all the load can be seen.
+        self._watched_s = 0.0
+        self._polls_with_gaps = 0
+
+    def decide(self, settings: Autoscaling, poll: Poll, now: float) -> Decision:
+        self._roles["prefill"].target_s = late_s = seconds(settings.time_to_first_token)
+        self._roles["decode"].target_s = seconds(settings.time_between_tokens)
+        rates = self._readings.rates(poll.loads, now, late_s)
+        gap = _gap_in(rates, poll)
+        self._polls_with_gaps = self._polls_with_gaps + 1 if gap else 0
+        self._observe(settings, poll, rates, now, is_whole=not gap)
+        unchanged = {name: pool.replicas for name, pool in poll.pools.items()}
+        if poll.is_rolling:
+            return Decision(unchanged, [Note(Reason.HELD, None, "a rollout is under way")])
+        notes = []
+        if self._polls_with_gaps >= QUIET_POLLS:
+            notes.append(Note(Reason.BLIND, None, f"no worker will be removed: {gap}"))
+        if not all(role.forecast.is_ready for role in self._roles.values()):
+            return Decision(unchanged, notes)
+        claims = {name: self._claim(name, settings, poll, may_shrink=not gap) for name in ROLES}
+        if gap:
+            claims = {
+                name: _without_giving(claim, settings, claims) for name, claim in claims.items()
+            }
+        shares = share_out(claims, settings.gpu_budget)
+        replicas = _as_gpus_come_free(shares, poll.pools, settings.gpu_budget)
+        for name in ROLES:
+            notes += self._changes(name, settings, poll.pools[name], replicas[name], claims[name])
+            notes += self._obstacles(name, settings, shares[name])
+        return Decision(replicas, notes)
+
+    def _observe(
+        self, settings: Autoscaling, poll: Poll, rates: Rates, now: float, *, is_whole: bool
+    ) -> None:
+        poll_s, is_enough = interval_s(settings), is_whole
+        self._watched_s += poll_s if is_whole else 0
+        for name, role in self._roles.items():
+            pool, capacity = poll.pools[name], role.capacity
+            # With a router missing, the workers' work would be put down to too few requests.
+            if is_whole:
+                capacity.learn(rates)
+            horizon_s = pool.start_up_s + 2 * poll_s
+            load = _offered(capacity, rates, horizon_s)
+            # Part of the load is still a lower bound on it.
+            if is_whole or load > role.forecast.level:
+                role.forecast.add(now, load, window_s=HORIZONS_BACK * horizon_s)
+            is_enough = is_enough and capacity.need(load, role.target_s) <= pool.ready
+            role.expected = role.forecast.after(horizon_s)
+            padded = role.expected * (1 + settings.headroom_percent / 100)
+            need = capacity.need(padded, role.target_s)
+            role.note_need(need, self._watched_s, seconds(settings.scale_down_after))
+        if is_enough:
+            self._prefill.correct(rates)
+
+    def _claim(
+        self, name: RoleName, settings: Autoscaling, poll: Poll, *, may_shrink: bool
+    ) -> Claim:
+        role, pool, bounds = self._roles[name], poll.pools[name], settings.bounds(name)
+
+        def bounded(count: int) -> int:
+            return min(max(count, bounds.min_replicas), bounds.max_replicas)
+
+        goal = bounded(role.goal(pool.replicas, may_shrink=may_shrink))
+        return Claim(pool.gpus_each, bounds.min_replicas, bounded(pool.replicas), goal, role.need)
+
+    def _changes(
+        self, name: RoleName, settings: Autoscaling, pool: Pool, replicas: int, claim: Claim
+    ) -> list[Note]:
+        if replicas == pool.replicas:
+            return []
+        role, is_up = self._roles[name], replicas > pool.replicas
+        if replicas == claim.has:
+            why = "to be within its bounds"
+        elif is_up:
+            why = f"for the load expected after a start-up of {pool.start_up_s:.0f} s"
+        elif replicas < claim.goal:
+            why = f"to make room within the gpuBudget of {settings.gpu_budget}"
+        else:
+            why = f"as the rest were spare for {settings.scale_down_after}"
+        message = (
+            f"{name} from {pool.replicas} to {replicas}, {why}. It needs {role.need:.1f}: "
+            f"{role.capacity.describe(role.expected, role.target_s)}"
+        )
+        return [Note(Reason.SCALED_UP if is_up else Reason.SCALED_DOWN, name, message)]
+
+    def _obstacles(self, name: RoleName, settings: Autoscaling, share: int) -> list[Note]:
+        role, notes = self._roles[name], []
+        if role.need > share:
+            at_most = share == settings.bounds(name).max_replicas
+            limit = f"{name}.maxReplicas" if at_most else "gpuBudget"
+            message = (
+                f"{name} needs {math.ceil(role.need)} workers and gets {share}; "
+                f"raise autoscaling.{limit}"
+            )
+            notes.append(Note(Reason.LIMITED, name, message))
+        if role.capacity.best_s > role.target_s:
+            message = (
+                f"an idle fleet would take {role.capacity.best_s:.3g} s; raise "
+                f"autoscaling.{_TARGETS[name]}, or give each {name} worker more ranks"
+            )
+            notes.append(Note(Reason.UNREACHABLE, name, message))
+        return notes
+
+
+def _gap_in(rates: Rates, poll: Poll) -> str:
+    """Why the rates may be less than the load, if they may."""
+    if poll.silent:
+        return poll.silent[0]
+    if not poll.loads or rates.routers < len(poll.loads):
+        return "the routers have given no figures to compare yet"
+    for name, pool in poll.pools.items():
+        seen = len(rates.roles[name].workers)
+        if seen < max(pool.ready, 1):
+            return f"the routers have figures of {seen} {name} workers, and {pool.ready} are ready"
+    if rates.waiting and not any(role.steps for role in rates.roles.values()):
+        return "requests wait, and no worker has finished a step"
+    return ""
+
+
+def _offered(capacity: Capacity, rates: Rates, horizon_s: float) -> float:
+    """What was served, what was not, and what it takes to be rid of the queue within a start-up."""
+    done = capacity.done(rates)
+    unserved = (rates.unserved + rates.waiting / horizon_s) * capacity.per_request
+    return max(done + min(unserved, MAX_UNSERVED * done), 0)
+
+
+def _without_giving(claim: Claim, settings: Autoscaling, claims: Mapping[RoleName, Claim]) -> Claim:
+    """Unless the budget itself has been cut."""
+    fits = sum(each.has * each.gpus_each for each in claims.values()) <= settings.gpu_budget
+    return claim._replace(least=claim.has) if fits else claim
+
+
+def _as_gpus_come_free(
+    shares: Mapping[RoleName, int], pools: Mapping[RoleName, Pool], budget: int
+) -> dict[RoleName, int]:
+    """A role grows into the GPUs of the other only once that one's workers have gone."""
+    held = {
+        name: max(pool.present, min(pool.replicas, shares[name])) for name, pool in pools.items()
+    }
+    free = budget - sum(held[name] * pool.gpus_each for name, pool in pools.items())
+    replicas = {}
+    for name, pool in pools.items():
+        replicas[name] = min(shares[name], held[name] + max(free, 0) // pool.gpus_each)
+        free -= max(replicas[name] - held[name], 0) * pool.gpus_each
+    return replicas

@@ -1,0 +1,127 @@
+"""From the routers' counters to rates.
+
+Each process is compared with its own last reading, over the time since then. So a missed poll
+loses nothing, a restart gives no negative rate, and a worker that all routers see counts once.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from disagg_api.load import RouterLoad, Work, WorkerLoad, share_beyond
+from disagg_api.spec import ROLES, RoleName
+
+# Polls after which a process that has not been heard of is forgotten.
+REMEMBERED_POLLS = 20
+
+T = TypeVar("T", RouterLoad, WorkerLoad)
+
+
+@dataclass(slots=True)
+class RoleRates:
+    """Each second, over the role's workers."""
+
+    steps: float = 0.0
+    busy_s: float = 0.0
+    batch: float = 0.0
+    computed_tokens: float = 0.0
+    generated_tokens: float = 0.0
+    # About each worker's own means, so that neither a slow worker nor a drift looks like a slope.
+    batch_variation: float = 0.0
+    covariation: float = 0.0
+    # The workers that these cover, as they are now.
+    workers: list[WorkerLoad] = field(default_factory=list)
+
+    def add(self, before: Work, worker: WorkerLoad, elapsed_s: float) -> None:
+        self.workers.append(worker)
+        work = worker.work
+        steps = work.steps - before.steps
+        if steps <= 0:
+            return
+        batch, busy_s = work.batch - before.batch, work.busy_s - before.busy_s
+        squares = work.batch_squared - before.batch_squared
+        products = work.batch_times_s - before.batch_times_s
+        self.steps += steps / elapsed_s
+        self.busy_s += busy_s / elapsed_s
+        self.batch += batch / elapsed_s
+        self.computed_tokens += (work.computed_tokens - before.computed_tokens) / elapsed_s
+        self.generated_tokens += (work.generated_tokens - before.generated_tokens) / elapsed_s
+        self.batch_variation += (squares - batch * batch / steps) / elapsed_s
+        self.covariation += (products - batch * busy_s / steps) / elapsed_s
+
+
+@dataclass(slots=True)
+class Rates:
+    """Each second, over the routers."""
+
+    roles: Mapping[RoleName, RoleRates]
+    started: float = 0.0
+    late: float = 0.0
+    # Turned away, or added to the queue. Negative while the queue shrinks.
+    unserved: float = 0.0
+    overhead_s: float = 0.0
+    prompts: float = 0.0
+    prompt_tokens: float = 0.0
+    prompt_tokens_squared: float = 0.0
+    # These two are no rates: choices with no token yet, and the routers that all this covers.
+    waiting: float = 0.0
+    routers: int = 0
+
+    def add(self, before: RouterLoad, router: RouterLoad, elapsed_s: float, late_s: float) -> None:
+        old, new = before.traffic, router.traffic
+        for bucket, count in new.first_tokens.items():
+            rate = (count - old.first_tokens.get(bucket, 0)) / elapsed_s
+            if rate > 0:
+                self.started += rate
+                self.late += rate * share_beyond(bucket, late_s)
+        queued = router.waiting - before.waiting
+        self.unserved += (new.turned_away - old.turned_away + queued) / elapsed_s
+        self.overhead_s += (new.overhead_s - old.overhead_s) / elapsed_s
+        self.prompts += (new.prompts - old.prompts) / elapsed_s
+        self.prompt_tokens += (new.prompt_tokens - old.prompt_tokens) / elapsed_s
+        squares = new.prompt_tokens_squared - old.prompt_tokens_squared
+        self.prompt_tokens_squared += squares / elapsed_s
+        self.waiting += router.waiting
+        self.routers += 1
+
+
+class _LastReadings(Generic[T]):
+    def __init__(self) -> None:
+        self._polls = 0
+        self._by_id: dict[str, tuple[T, float, int]] = {}
+
+    def exchange(self, readings: Iterable[T], now: float) -> list[tuple[T, T, float]]:
+        """For each that was read before: that reading, this one, and the seconds between them."""
+        self._polls += 1
+        oldest = self._polls - REMEMBERED_POLLS
+        known = self._by_id = {key: each for key, each in self._by_id.items() if each[2] >= oldest}
+        pairs = []
+        for reading in readings:
+            before, then, _ = known.get(reading.id, (reading, now, 0))
+            known[reading.id] = reading, now, self._polls
+            if now > then:
+                pairs.append((before, reading, now - then))
+        return pairs
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._routers = _LastReadings[RouterLoad]()
+        self._workers = _LastReadings[WorkerLoad]()
+
+    def rates(self, routers: Sequence[RouterLoad], now: float, late_s: float) -> Rates:
+        rates = Rates({role: RoleRates() for role in ROLES})
+        for before, router, elapsed_s in self._routers.exchange(routers, now):
+            rates.add(before, router, elapsed_s, late_s)
+        for earlier, worker, elapsed_s in self._workers.exchange(_freshest(routers), now):
+            rates.roles[worker.role].add(earlier.work, worker, elapsed_s)
+        return rates
+
+
+def _freshest(routers: Sequence[RouterLoad]) -> Iterable[WorkerLoad]:
+    workers: dict[str, WorkerLoad] = {}
+    for router in routers:
+        for worker in router.workers:
+            if worker.work.steps > workers.setdefault(worker.id, worker).work.steps:
+                workers[worker.id] = worker
+    return workers.values()
