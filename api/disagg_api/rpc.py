@@ -1,15 +1,18 @@
-"""The streams of `streams.py` over gRPC: authentication, keepalive and size limits."""
+"""The streams of `streams.py` over gRPC: authentication, TLS, keepalive and size limits."""
 
 import asyncio
 import hmac
 import os
+import re
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from disagg_api.errors import ConfigError
+from disagg_api.security.certificates import PeerCertificate
+from disagg_api.security.files import Renewed
 from disagg_api.streams import (
     FollowCall,
     FollowStream,
@@ -56,6 +59,13 @@ _CHANNEL_OPTIONS = [
     ("grpc.min_reconnect_backoff_ms", PING_TIMEOUT_MS),
 ]
 
+# What gRPC says of a connection that ended before HTTP/2 began, and of a failed handshake.
+_HUNG_UP = re.compile(
+    r"failed to connect.*(socket closed|reset by peer|end of tcp|broken pipe)", re.I
+)
+_BAD_HANDSHAKE = re.compile(r"failed to connect.*(ssl|tls|verification|peer name)", re.I)
+
+Tls: TypeAlias = Renewed[PeerCertificate] | None
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
 
@@ -77,8 +87,9 @@ def join_address(host: str, port: int) -> str:
 class _GrpcStream(Generic[In, Out]):
     """Either end of a call, with gRPC's several ways of ending turned into one."""
 
-    def __init__(self, end: Any) -> None:
+    def __init__(self, end: Any, explain: Callable[[str], str] = str) -> None:
         self._end = end
+        self._explain = explain
 
     async def read(self) -> In:
         message: In = await self._guard(self._end.read())
@@ -95,7 +106,7 @@ class _GrpcStream(Generic[In, Out]):
         except grpc.aio.AioRpcError as error:
             refused = error.code() == grpc.StatusCode.UNAUTHENTICATED
             kind = WrongTokenError if refused else StreamEndedError
-            raise kind(error.details() or error.code().name) from None
+            raise kind(self._explain(error.details() or error.code().name)) from None
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             raise StreamEndedError("the stream has ended") from None
         except asyncio.CancelledError:
@@ -107,8 +118,10 @@ class _GrpcStream(Generic[In, Out]):
 
 
 class _GrpcCall(_GrpcStream[In, Out]):
-    def __init__(self, call: Any, on_close: Callable[[], None]) -> None:
-        super().__init__(call)
+    def __init__(
+        self, call: Any, explain: Callable[[str], str], on_close: Callable[[], None]
+    ) -> None:
+        super().__init__(call, explain)
         self._on_close: Callable[[], None] | None = on_close
 
     def close(self) -> None:
@@ -121,7 +134,8 @@ class _GrpcCall(_GrpcStream[In, Out]):
 class GrpcDialer:
     """Calls to one address share a connection, which lasts until the last of them is closed."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, tls: Tls = None) -> None:
+        self._tls = tls
         self._metadata = grpc.aio.Metadata(("authorization", f"Bearer {token}"))
         self._channels: dict[str, tuple[grpc.aio.Channel, int]] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -139,13 +153,39 @@ class GrpcDialer:
     def _call(
         self, address: str, method: str, incoming: type[In], outgoing: type[Out]
     ) -> _GrpcCall[In, Out]:
-        channel, calls = self._channels.get(address) or (
-            grpc.aio.insecure_channel(f"dns:///{address}", _CHANNEL_OPTIONS),
-            0,
-        )
+        channel, calls = self._channels.get(address) or (self._connect(f"dns:///{address}"), 0)
         self._channels[address] = (channel, calls + 1)
         start: Any = channel.stream_stream(method, outgoing.SerializeToString, incoming.FromString)
-        return _GrpcCall(start(metadata=self._metadata), lambda: self._release(address))
+        call = start(metadata=self._metadata)
+        return _GrpcCall(call, self._explain, lambda: self._release(address))
+
+    def _connect(self, target: str) -> grpc.aio.Channel:
+        if self._tls is None:
+            return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+        own = self._tls.current()
+        credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.chain)
+        # Pods' addresses are not known when their certificate is made.
+        name = ("grpc.ssl_target_name_override", own.peer_name)
+        return grpc.aio.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, name])
+
+    def _explain(self, details: str) -> str:
+        """A server tells a client that it refuses nothing, so some of these can only be guesses."""
+        if self._tls is None:
+            hint = (
+                "does only the peer have spec.security.mutualTls?"
+                if _HUNG_UP.search(details)
+                else ""
+            )
+        elif "WRONG_VERSION_NUMBER" in details:
+            hint = "only this side has spec.security.mutualTls"
+        elif _BAD_HANDSHAKE.search(details) or _HUNG_UP.search(details):
+            hint = self._tls.problem or (
+                "the TLS handshake failed; does the peer have spec.security.mutualTls, "
+                "with the same ca.crt and peerName, and a certificate that is in date?"
+            )
+        else:
+            hint = ""
+        return f"{hint} ({details})" if hint else details
 
     def _release(self, address: str) -> None:
         channel, calls = self._channels.pop(address)
@@ -157,7 +197,9 @@ class GrpcDialer:
         closing.add_done_callback(self._closing.discard)
 
 
-def create_server(service: WorkerService, token: str, host: str, port: int) -> grpc.aio.Server:
+def create_server(
+    service: WorkerService, token: str, host: str, port: int, tls: Tls = None
+) -> grpc.aio.Server:
     """A server that is bound but not started, so that more services can be added."""
     handlers = {
         "Session": _handler(service.session, token, pb.RouterFrame, pb.WorkerFrame),
@@ -167,13 +209,25 @@ def create_server(service: WorkerService, token: str, host: str, port: int) -> g
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     address = join_address(host, port)
     try:
-        server.add_insecure_port(address)
+        if tls is None:
+            server.add_insecure_port(address)
+        else:
+            server.add_secure_port(address, _server_credentials(tls))
     except RuntimeError:
         raise ConfigError(
             f"cannot listen on {address}: the port is busy, or the host is not this machine. "
             "Choose another --port or --host"
         ) from None
     return server
+
+
+def _server_credentials(tls: Renewed[PeerCertificate]) -> grpc.ServerCredentials:
+    def latest() -> grpc.ServerCertificateConfiguration:
+        """gRPC asks before each handshake, on a thread of its own."""
+        own = tls.current()
+        return grpc.ssl_server_certificate_configuration([(own.key, own.chain)], own.authority)
+
+    return grpc.dynamic_ssl_server_credentials(latest(), latest, require_client_authentication=True)
 
 
 def add_leader(

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ STREAM_SILENCE_LIMIT_S = 600
 MAX_REPLY_BYTES = 16 << 20
 # Not OPENAI_API_KEY, which would be given away to whatever server --url names.
 KEY_VARIABLE = "DISAGG_API_KEY"
+# OpenSSL reads it, for this client and for aiohttp.
+AUTHORITY_VARIABLE = "SSL_CERT_FILE"
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
@@ -26,6 +29,8 @@ class RouterClient:
     def __init__(self, url: str) -> None:
         self.url = _base_url(url)
         key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):  # Or an error would quote it.
+            raise ConfigError(f"{KEY_VARIABLE}: set it to one key, on one line")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy from the environment cannot reach this machine's loopback.
         proxies: dict[str, str] | None = {} if is_this_machine(self.url) else None
@@ -55,20 +60,22 @@ class RouterClient:
         request = urllib.request.Request(
             self.url + path,
             data=None if body is None else json.dumps(body).encode(),
-            headers={"Content-Type": "application/json", **self.headers},
+            headers={"Content-Type": "application/json"},
         )
+        for name, value in self.headers.items():
+            request.add_unredirected_header(name, value)  # A redirect may lead anywhere.
         try:
             response: http.client.HTTPResponse = self._opener.open(request, timeout=timeout_s)
         except urllib.error.HTTPError as error:
             with error:
                 words = error_words(self._receive(error.read))
+            if error.code == http.HTTPStatus.UNAUTHORIZED:
+                words = f"{words or 'it needs an API key'}; set {KEY_VARIABLE}"
             fallback = f"{self.url}{path} answered {error.code}; is --url a disagg router?"
             raise CommandError(f"{words} (HTTP {error.code})" if words else fallback) from None
         except (OSError, http.client.HTTPException) as error:
-            raise CommandError(
-                f"cannot reach {self.url}: {_reason(error)}. "
-                "Start `disagg serve`, or give the router's address with --url"
-            ) from None
+            message = f"cannot reach {self.url}: {_reason(error)}. {_advice(error)}"
+            raise CommandError(message) from None
         return response
 
     def _receive(self, read: Callable[[int], bytes]) -> bytes:
@@ -104,8 +111,21 @@ def _base_url(url: str) -> str:
     raise ConfigError(f"--url {url!r}: write an address such as http://127.0.0.1:8000")
 
 
+def _cause(error: Exception) -> object:
+    return error.reason if isinstance(error, urllib.error.URLError) else error
+
+
+def _advice(error: Exception) -> str:
+    match _cause(error):
+        case ssl.SSLCertVerificationError():
+            return f"Use a name that it is for; for a private CA, set {AUTHORITY_VARIABLE}"
+        case ssl.SSLError() | ConnectionResetError():
+            return "Check whether --url should start with http:// or https://"
+    return "Start `disagg serve`, or give the router's address with --url"
+
+
 def _reason(error: Exception) -> str:
-    cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    cause = _cause(error)
     return printable(getattr(cause, "strerror", None) or str(cause))
 
 

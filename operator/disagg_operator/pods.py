@@ -7,14 +7,17 @@ spec, where the kubelet expands no `$(VARIABLE)`.
 import math
 
 from disagg_api.errors import ConfigError
-from disagg_api.kubernetes import WORKER_GRPC_PORT, Object
+from disagg_api.kubernetes import ROUTER_PAUSE_S, ROUTER_READY_PATH, WORKER_GRPC_PORT, Object
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
 from disagg_operator.owner import Owner
+from disagg_operator.security import Reader, mounted_secrets
 from disagg_operator.settings import Settings
 from disagg_operator.template import merge
 
+# Always plain HTTP. With TLS it keeps the probes and metrics, and the API moves to the other.
 ROUTER_PORT = 8000
+ROUTER_TLS_PORT = 8443
 WORKER_HTTP_PORT = 9001
 CONFIG_FILE = "spec.json"
 TOKEN_KEY = "token"
@@ -27,8 +30,6 @@ _COMMON_ARGS = (
     "/dev/termination-log",
 )
 _USER_ID = 65532
-# For a Service to stop sending to a router that is about to stop listening.
-_ROUTER_PAUSE_S = 5
 # For a process to hand back what is left after its drain, and to exit.
 _EXIT_S = 10
 _RANK_MILLICORES = 500
@@ -39,6 +40,11 @@ _ROUTER_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
 def token_secret_name(owner: Owner) -> str:
     return owner.child_name("worker-token")
+
+
+def api_port(spec: Spec) -> tuple[str, int]:
+    """Its name, which is its scheme too, and its number."""
+    return ("https", ROUTER_TLS_PORT) if spec.security.tls else ("http", ROUTER_PORT)
 
 
 def worker_template(
@@ -73,7 +79,7 @@ def worker_template(
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
-    common = _common_pod(owner, spec.model, settings, "worker", config_map)
+    common = _common_pod(owner, spec, settings, "worker", config_map)
     ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
     requests = {
         "cpu": f"{ranks * _RANK_MILLICORES}m",
@@ -93,37 +99,39 @@ def router_template(
 ) -> Object:
     """`workers` are the labels of the pods that this router may use."""
     selector = ",".join(f"{label}={value}" for label, value in workers.items())
+    scheme, port = api_port(spec)
+    ports = {"http": ROUTER_PORT, scheme: port}
     container = {
         "name": "router",
         "image": settings.control_image,
         "args": [
             # Not just the pod's address: `kubectl port-forward` dials localhost.
-            *("router", *_COMMON_ARGS, "--host", "0.0.0.0", "--port", str(ROUTER_PORT)),
+            *("router", *_COMMON_ARGS, "--host", "0.0.0.0", "--port", str(port)),
+            *(("--http-port", str(ROUTER_PORT)) if spec.security.tls else ()),
             *("--pods", selector, "--namespace", owner.namespace),
         ],
-        "ports": [_port("http", ROUTER_PORT)],
-        "readinessProbe": _probe("/health", period_s=2, failures=3),
-        "lifecycle": {"preStop": {"sleep": {"seconds": _ROUTER_PAUSE_S}}},
+        "ports": [_port(*each) for each in ports.items()],
+        "readinessProbe": _probe(ROUTER_READY_PATH, period_s=2, failures=3),
     }
     pod = {
         "serviceAccountName": settings.router_service_account or owner.child_name("router"),
         "automountServiceAccountToken": True,
-        "terminationGracePeriodSeconds": _ROUTER_PAUSE_S + _grace_s(spec.router.drain_timeout),
+        "terminationGracePeriodSeconds": ROUTER_PAUSE_S + _grace_s(spec.router.drain_timeout),
         "containers": [container],
     }
-    common = _common_pod(owner, spec.model, settings, "router", config_map)
+    common = _common_pod(owner, spec, settings, "router", config_map)
     ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
     return _customized(ours, spec.router.template, "spec.router.template", _ROUTER_REQUESTS)
 
 
 def _common_pod(
-    owner: Owner, model: Model, settings: Settings, container_name: str, config_map: str
+    owner: Owner, spec: Spec, settings: Settings, container_name: Reader, config_map: str
 ) -> Object:
     container = {
         "name": container_name,
         "imagePullPolicy": settings.image_pull_policy,
         "command": ["disagg"],
-        "env": _environment(owner, model),
+        "env": _environment(owner, spec.model),
         # /livez answers while the model loads, so only the start of Python has to fit in here.
         "startupProbe": _probe("/livez", period_s=2, failures=300),
         "livenessProbe": _probe("/livez", period_s=5, failures=3),
@@ -140,8 +148,8 @@ def _common_pod(
         ],
     }
     models: Object = {"emptyDir": {}}
-    if model.cache:
-        models = {"persistentVolumeClaim": {"claimName": model.cache.claim_name}}
+    if cache := spec.model.cache:
+        models = {"persistentVolumeClaim": {"claimName": cache.claim_name}}
     pod: Object = {
         "enableServiceLinks": False,
         "securityContext": {
@@ -161,7 +169,7 @@ def _common_pod(
     }
     if settings.image_pull_secrets:
         pod["imagePullSecrets"] = [{"name": name} for name in settings.image_pull_secrets]
-    return pod
+    return merge(pod, mounted_secrets(spec, container_name), "")
 
 
 def _environment(owner: Owner, model: Model) -> list[Object]:

@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import Future
+from contextlib import nullcontext
 
 import uvloop
 from prometheus_client import disable_created_metrics
@@ -15,6 +16,7 @@ from prometheus_client import disable_created_metrics
 from disagg_api import model_files, rpc
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.open_files import raise_open_file_limit
+from disagg_api.security.certificates import mutual_tls
 from disagg_api.spec import Spec
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
@@ -25,25 +27,46 @@ from disagg_router.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 
-def run(spec: Spec, *, host: str, port: int, discovery: Discovery) -> int:
+def run(
+    spec: Spec,
+    *,
+    host: str,
+    port: int,
+    discovery: Discovery,
+    plain_address: tuple[str, int] | None = None,
+    behind_service: bool = False,
+) -> int:
     """Serve until a signal says to stop, and return the exit status. Raises ConfigError."""
-    token = rpc.token_from_environment()
+    dialer = rpc.GrpcDialer(rpc.token_from_environment(), mutual_tls(spec.security.mutual_tls))
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]
     log_bare_lines()
     raise_open_file_limit()  # Or idle clients could keep out probes and connections to workers.
-    with bind(host, port) as listener:
-        log.info("listening on http://%s", rpc.join_address(host, listener.getsockname()[1]))
+    with (
+        bind(host, port) as listener,
+        bind(*plain_address, "--http-port or --http-host")
+        if plain_address
+        else nullcontext() as plain,
+    ):
+        address = rpc.join_address(host, listener.getsockname()[1])
+        log.info("listening on %s://%s", "https" if spec.security.tls else "http", address)
         try:
-            uvloop.run(_serve(listener, spec, discovery, token))
+            uvloop.run(_serve(listener, plain, spec, discovery, dialer, behind_service))
         except* ConfigError as errors:
             raise _first_leaf(errors) from None
     return 0
 
 
-async def _serve(listener: socket.socket, spec: Spec, discovery: Discovery, token: str) -> None:
-    dispatcher = Dispatcher(spec, rpc.GrpcDialer(token))
+async def _serve(
+    listener: socket.socket,
+    plain: socket.socket | None,
+    spec: Spec,
+    discovery: Discovery,
+    dialer: rpc.GrpcDialer,
+    behind_service: bool,
+) -> None:
+    dispatcher = Dispatcher(spec, dialer)
     stop = _stop_on_signal(dispatcher)
     tokenizer = _load_in_background(spec)
 
@@ -54,10 +77,15 @@ async def _serve(listener: socket.socket, spec: Spec, discovery: Discovery, toke
         gc.freeze()
         await dispatcher.run(discovery)
 
-    async with serving(listener, spec, dispatcher, tokenizer), asyncio.TaskGroup() as tasks:
+    async with (
+        serving(listener, spec, dispatcher, tokenizer, plain) as membership,
+        asyncio.TaskGroup() as tasks,
+    ):
         dispatching = tasks.create_task(dispatch())
         await stop.wait()
         log.info("draining %d requests", dispatcher.running + dispatcher.waiting)
+        if behind_service:
+            await membership.leave(spec.router.drain_timeout)
         await dispatcher.drain()
         dispatching.cancel()
 

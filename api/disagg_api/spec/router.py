@@ -20,6 +20,8 @@ class Router(Section):
     """Choices (`n` for each prompt) that may wait in each router. Further requests get 429."""
     queue_timeout: Duration = "120s"
     """How long a request waits for a worker, at first and again after losing one."""
+    any_model: bool = False
+    """Answer a request whatever its `model` is. Otherwise only the served name gets no 404."""
     max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)
     """The largest request body."""
     chat_template: str | None = Field(None, min_length=1, max_length=1 << 17)

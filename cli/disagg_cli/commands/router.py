@@ -19,7 +19,13 @@ _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})")
 @click.command("router", context_settings={"show_default": True})
 @options.spec_file
 @click.option("--host", default=options.LOOPBACK, help="The address to bind.")
-@click.option("--port", type=options.PORT, default=options.ROUTER_PORT, help="The port for HTTP.")
+@click.option("--port", type=options.PORT, default=options.ROUTER_PORT, help="The API's port.")
+@click.option(
+    "--http-port",
+    type=options.PORT,
+    help="A second port, with no TLS or key, for probes and metrics.",
+)
+@click.option("--http-host", help="The address to bind for that.  [default: --host]")
 @click.option(
     "--worker",
     "workers",
@@ -34,6 +40,8 @@ def command(
     file: Path,
     host: str,
     port: int,
+    http_port: int | None,
+    http_host: str | None,
     workers: tuple[str, ...],
     pods: str | None,
     namespace: str | None,
@@ -46,9 +54,18 @@ def command(
     with reporting_to(termination_log):
         spec = load_manifest(file).spec
         discovery = _discovery(workers, pods, namespace)
+        if http_host and not http_port:
+            raise ConfigError("--http-host: give --http-port too")
         from disagg_router.main import run
 
-        exit_code = run(spec, host=host, port=port, discovery=discovery)
+        exit_code = run(
+            spec,
+            host=host,
+            port=port,
+            discovery=discovery,
+            plain_address=(http_host or host, http_port) if http_port else None,
+            behind_service=pods is not None,
+        )
     sys.exit(exit_code)
 
 

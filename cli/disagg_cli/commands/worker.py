@@ -64,6 +64,7 @@ def command(
         require_torch()
         spec = load_manifest(file).spec
         from disagg_api.rpc import token_from_environment
+        from disagg_api.security.certificates import mutual_tls
         from disagg_worker.ranks.pod import Pod
         from disagg_worker.service.main import run
 
@@ -71,6 +72,7 @@ def command(
             spec=spec,
             role=role,
             token=token_from_environment(),
+            tls=mutual_tls(spec.security.mutual_tls),
             host=host,
             port=port,
             http_port=http_port,

@@ -86,7 +86,8 @@ class Sender:
         if transport is None:
             raise ConnectionResetError("the client has gone")
         # Whatever the kernel does not take at once is then waited for, under the time limit.
-        transport.set_write_buffer_limits(high=0)
+        # Not 0, at which a TLS transport takes an empty buffer for a full one.
+        transport.set_write_buffer_limits(high=1, low=0)
         return cls(cast(StreamWriter, await response.prepare(request)), transport)
 
     async def send(self, data: bytes) -> None:

@@ -59,6 +59,8 @@ def _error_response(error: RequestError) -> web.Response:
     response = json_response(error_body(error), meaning.http_status)
     if meaning.retryable:
         response.headers["Retry-After"] = str(RETRY_AFTER_S)
+    if error.code is Code.INVALID_API_KEY:
+        response.headers["WWW-Authenticate"] = "Bearer"
     if error.code in (Code.DRAINING, Code.REQUEST_TIMEOUT):
         response.force_close()
     if error.code is Code.TOO_MANY_DEATHS:

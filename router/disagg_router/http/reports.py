@@ -2,6 +2,7 @@
 
 import time
 
+import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -48,6 +49,10 @@ class Reports:
 
     async def recent_requests(self, _: web.Request) -> web.Response:
         return json_response({"requests": list(reversed(self._telemetry.journal.recent))})
+
+    async def load(self, _: web.Request) -> web.Response:
+        body = orjson.dumps(self._telemetry.load(self._dispatcher), option=orjson.OPT_NON_STR_KEYS)
+        return web.Response(body=body, content_type="application/json")
 
     async def metrics(self, _: web.Request) -> web.Response:
         body = generate_latest(self._telemetry.metrics.registry)

@@ -1,22 +1,31 @@
 """The route table, and the HTTP server around it."""
 
+import logging
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from disagg_api.errors import ConfigError
+from disagg_api.load import LOAD_PATH
 from disagg_api.rpc import join_address
+from disagg_api.security.certificates import renewing_context, router_tls
+from disagg_api.security.keys import api_keys
 from disagg_api.spec import Spec
 from disagg_api.tracing import tracing
 from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
+from disagg_router.http import access
 from disagg_router.http.client_io import Bodies
 from disagg_router.http.completions import Completions
 from disagg_router.http.errors import answer_errors
+from disagg_router.http.membership import Membership
 from disagg_router.http.reports import Reports
 from disagg_router.http.tokenizing import Tokenizing
 from disagg_router.telemetry.journal import Journal
@@ -32,21 +41,27 @@ IDLE_CONNECTION_S = 75.0
 LAST_WORDS_S = 1.0
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, options: str = "--port or --host") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
         raise ConfigError(
             f"cannot listen on {join_address(host, port)}: the port is busy, or the host is not "
-            f"this machine ({error}). Choose another --port or --host"
+            f"this machine ({error}). Choose another {options}"
         ) from None
 
 
 @asynccontextmanager
 async def serving(
-    listener: socket.socket, spec: Spec, dispatcher: Dispatcher, tokenizer: Future[Tokenizer]
-) -> AsyncIterator[None]:
+    listener: socket.socket,
+    spec: Spec,
+    dispatcher: Dispatcher,
+    tokenizer: Future[Tokenizer],
+    plain_listener: socket.socket | None = None,
+) -> AsyncIterator[Membership]:
+    """`plain_listener` gets the probes alone, with no TLS and no key. Raises ConfigError."""
+    keys, certificate = api_keys(spec.security.api_keys), router_tls(spec.security.tls)
     with (
         ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer") as threads,
         tracing(spec.tracing, "disagg-router") as tracer,
@@ -55,25 +70,56 @@ async def serving(
         journal = Journal(logged=spec.router.request_log != "none")
         telemetry = Telemetry(spec.served_name, Metrics(dispatcher), journal, tracer)
         bodies = Bodies(spec.router.max_body_bytes)
-        runner = web.AppRunner(
-            _create_app(
-                Completions(spec, dispatcher, tokenizer, threads, bodies, grammars, telemetry),
-                Tokenizing(spec.served_name, dispatcher, tokenizer, threads, bodies),
-                Reports(dispatcher, telemetry),
-            ),
-            access_log=None,
-            auto_decompress=False,
-            # A client that disconnects cancels its handler, and with it its generations.
-            handler_cancellation=True,
-            keepalive_timeout=IDLE_CONNECTION_S,
-            shutdown_timeout=LAST_WORDS_S,
+        app = _create_app(
+            Completions(spec, dispatcher, tokenizer, threads, bodies, grammars, telemetry),
+            Tokenizing(spec.served_name, dispatcher, tokenizer, threads, bodies),
+            Reports(dispatcher, telemetry),
         )
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener, backlog=BACKLOG).start()
-            yield
-        finally:
-            await runner.cleanup()
+        if keys:
+            app.middlewares.append(access.demanding(keys))
+        membership = Membership(dispatcher)
+        membership.install(app)
+        async with AsyncExitStack() as sites:
+            if plain_listener:
+                await sites.enter_async_context(_site(_probes_of(app), plain_listener, None))
+            context = renewing_context(certificate) if certificate else None
+            await sites.enter_async_context(_site(app, listener, context))
+            yield membership
+
+
+@asynccontextmanager
+async def _site(
+    app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
+    server_logger.addFilter(_is_about_us)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        auto_decompress=False,
+        # A client that disconnects cancels its handler, and with it its generations.
+        handler_cancellation=True,
+        keepalive_timeout=IDLE_CONNECTION_S,
+        shutdown_timeout=LAST_WORDS_S,
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _is_about_us(record: logging.LogRecord) -> bool:
+    """aiohttp would log a line of broken HTTP, which may be the one with a client's key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+def _probes_of(app: web.Application) -> web.Application:
+    probes = web.Application(middlewares=[answer_errors])
+    for route in app.router.routes():
+        if route.resource and route.resource.canonical in access.PLAIN_PORT_PATHS:
+            probes.router.add_route(route.method, route.resource.canonical, route.handler)
+    return probes
 
 
 def _create_app(
@@ -92,6 +138,7 @@ def _create_app(
             web.get("/livez", reports.livez),
             web.get("/status", reports.status),
             web.get("/status/requests", reports.recent_requests),
+            web.get(LOAD_PATH, reports.load),
             web.get("/metrics", reports.metrics),
             *live.routes(),
         ]

@@ -11,6 +11,7 @@ _FILES = {
     "/live/page.js": ("page.js", "text/javascript"),
     "/live/page.css": ("page.css", "text/css"),
 }
+PATHS = frozenset(_FILES)
 # Workers' messages are shown on the page, so it may run nothing but its own script.
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:",

@@ -96,7 +96,13 @@ function showRequests(requests) {
 }
 
 async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(5 * POLL_MS) });
+  const key = byId("key").value.trim();
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const response = await fetch(path, { headers, signal: AbortSignal.timeout(5 * POLL_MS) });
+  if (response.status === 401) {
+    byId("key").hidden = false;
+    throw new Error("enter one of this router's API keys");
+  }
   if (!response.ok) throw new Error(`${path} answered ${response.status}`);
   return response;
 }

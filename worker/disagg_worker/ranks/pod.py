@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from disagg_api.errors import ConfigError
-from disagg_api.rpc import join_address
+from disagg_api.rpc import Tls, join_address
 from disagg_api.spec import RoleName, Spec
 from disagg_api.spec.engine import Engine
 
@@ -17,6 +17,7 @@ class Pod:
     spec: Spec
     role: RoleName
     token: str = field(repr=False)
+    tls: Tls
     host: str
     port: int
     http_port: int

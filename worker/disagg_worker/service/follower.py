@@ -37,7 +37,7 @@ class FollowerProcess(RankProcess):
         # These two are what the probes answer.
         self.state = worker_pb2.WORKER_STATE_STARTING
         self.detail = "starting"
-        self._membership = Membership(pod, rank, rpc.GrpcDialer(pod.token), self._ready)
+        self._membership = Membership(pod, rank, rpc.GrpcDialer(pod.token, pod.tls), self._ready)
         self._background = Background(self.crashed)
         self._joined = False
         self._leaving = False

@@ -41,7 +41,7 @@ class LeaderProcess(RankProcess):
             probe_address=rpc.join_address(pod.host, pod.http_port),
             pid=os.getpid(),
         )
-        self._worker = Worker(identity, rpc.GrpcDialer(pod.token), self.crashed, traced)
+        self._worker = Worker(identity, rpc.GrpcDialer(pod.token, pod.tls), self.crashed, traced)
         self._group = Group(
             pod.all_ranks,
             terms_of(pod),
@@ -52,7 +52,7 @@ class LeaderProcess(RankProcess):
 
     async def live(self) -> int:
         pod, worker = self.pod, self._worker
-        server = rpc.create_server(worker, pod.token, pod.host, pod.port)
+        server = rpc.create_server(worker, pod.token, pod.host, pod.port, pod.tls)
         rpc.add_leader(server, self._group.follow, pod.token)
         add_grpc_health(worker, server)
         metrics = WorkerMetrics(worker, lambda: self._watchdog.stuck_s if self._watchdog else 0)
