@@ -7,7 +7,7 @@ PROTOC := .cache/protoc/bin
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
-.PHONY: incident-a bench-speculation test-public-data bench-memory gpu-compile
+.PHONY: simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -58,6 +58,9 @@ chaos: $(INSTALLED) ## Kill, freeze, drain and cut off real workers under 5,000 
 
 simulate: $(INSTALLED) ## Run 100,000 seeds of the simulator
 	$(BIN)/python -m tests.simulation $(or $(ARGS),--seeds 0:100000 --jobs 2)
+
+simulate-autoscaling: $(INSTALLED) ## Simulate days of traffic under the autoscaler, against fixed fleets
+	$(BIN)/python -m tests.autoscaling $(ARGS)
 
 gpu-check: ## Test and time the GPU path; needs only a GPU, torch and Triton, and no install
 	@PYTHONPATH=api:worker$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
