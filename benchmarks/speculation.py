@@ -141,5 +141,5 @@ if __name__ == "__main__":
     parser.add_argument("--drafter", help="a small model, in place of n-gram lookup")
     parser.add_argument("--draft-tokens", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=80, help="in each answer")
+    parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     asyncio.run(main(**vars(parser.parse_args())))
