@@ -19,6 +19,7 @@ from disagg_api.kubernetes import Kind, Object
 
 REQUEST_TIMEOUT_S = 20.0
 PAGE_ITEMS = 250
+MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 
 
 class ApiError(Exception):
@@ -75,11 +76,13 @@ class Client:
             return None
 
     async def list_all(
-        self, kind: Kind, namespace: str | None, selector: str = ""
+        self, kind: Kind, namespace: str | None, selector: str = "", *, fields: str = ""
     ) -> tuple[list[Object], str]:
         """The objects as they are now, and the resource version to watch them from."""
         items: list[Object] = []
         query = {"labelSelector": selector, "limit": str(PAGE_ITEMS)}
+        if fields:
+            query["fieldSelector"] = fields
         while True:
             page = await self.request("GET", kind.path(namespace), query=query)
             items += (kind.new(**item) if "kind" not in item else item for item in page["items"])

@@ -1,5 +1,5 @@
 # `cluster` serves every namespace. `namespace` serves the release's own, and makes nothing
-# cluster-wide but the CRD.
+# cluster-wide but the CRDs.
 scope: cluster
 
 # Whole references. Build and push these images, then name them here.

@@ -23,9 +23,14 @@ class Release:
     namespace: str
 
     def install(self, *values: str) -> None:
-        settings = [f"--set={value}" for value in values]
-        wait = ("--wait", f"--timeout={TIMEOUT_S}s")
-        self.cluster.helm("install", "disagg", CHART, "-n", self.namespace, *settings, *wait)
+        self._helm("install", values)
+
+    def upgrade(self, *values: str) -> None:
+        self._helm("upgrade", values, "--reuse-values")
+
+    def _helm(self, verb: str, values: tuple[str, ...], *flags: str) -> None:
+        flags += (*(f"--set={value}" for value in values), "--wait", f"--timeout={TIMEOUT_S}s")
+        self.cluster.helm(verb, "disagg", CHART, "-n", self.namespace, *flags)
 
     def uninstall(self) -> None:
         self.scale(0)  # while it still may give up its lease

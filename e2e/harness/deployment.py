@@ -13,9 +13,10 @@ from e2e.harness.waiting import wait_for
 
 CHILD_KINDS = (
     "leaderworkersets,deployments,services,configmaps,secrets,poddisruptionbudgets,"
-    "networkpolicies,serviceaccounts,rolebindings"
+    "networkpolicies,serviceaccounts,rolebindings,disaggscalers"
 )
 TINY_MODEL = "tiny"
+OTHER_MODEL = "other"
 _SMALL = {"requests": {"cpu": "10m", "memory": "128Mi"}}
 
 
@@ -64,6 +65,9 @@ class Deployment:
 
     def change(self, spec: Object) -> None:
         self.kubectl("patch", "dd", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def scale(self, role: str, replicas: int) -> None:
+        self.kubectl("scale", f"disaggscaler/{self.name}-{role}", f"--replicas={replicas}")
 
     def get(self) -> Any:
         return self.cluster.get(self.namespace, "dd", self.name)

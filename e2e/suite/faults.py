@@ -31,6 +31,7 @@ def load(settings, progress, peers):
             os._exit(137)  # As SIGKILL would, which a container's first process cannot send itself.
         if any(len(chunk.tokens) > 1 for chunk in chunks):
             sleep_as_ordered("chunk-seconds")
+        sleep_as_ordered("step-seconds")
         return real_launch(self, program, chunks, on_layers)
 
     type(runner).launch = launch

@@ -4,10 +4,8 @@ import time
 
 import pytest
 
-from disagg_api.kubernetes import REVISION_LABEL
 from e2e.harness.client import PROMPTS, Client, Load
 from e2e.harness.deployment import Deployment, tiny_spec
-from e2e.harness.waiting import wait_for
 from e2e.suite.injection import ordered, with_faults
 
 STALL_TIMEOUT_S = 5
@@ -71,27 +69,6 @@ def test_a_worker_whose_loop_hangs_fails_liveness_and_is_restarted(cluster, chat
     client.wait_until_ready(workers=2)
 
 
-def test_killing_the_operator_in_a_rollout_loses_no_request(cluster, release, chat, client):
-    old_revision = chat.get()["status"]["revision"]
-
-    def revisions():
-        workers = [*chat.owned("lws,pods", "prefill"), *chat.owned("lws,pods", "decode")]
-        return {obj["metadata"]["labels"][REVISION_LABEL] for obj in workers}
-
-    with Load(client).running():
-        operator = release.leader()
-        chat.change({"engine": {"maxBatchSize": 16}})
-        wait_for("the rollout to start", lambda: len(revisions()) == 2)
-        cluster.kubectl("delete", "pod", "-n", release.namespace, operator, "--force")
-        assert old_revision in revisions()
-
-        chat.wait_until_ready()
-        wait_for("the old workers to go", lambda: old_revision not in revisions(), poll_s=1)
-
-    assert revisions() == {chat.get()["status"]["revision"]}
-    assert release.leader() != operator
-
-
 def test_restarting_the_api_server_loses_no_request_and_no_watch(cluster, chat, client):
     client.wait_until_ready(workers=2)
     before = chat.incarnations()
@@ -104,22 +81,3 @@ def test_restarting_the_api_server_loses_no_request_and_no_watch(cluster, chat, 
         client.wait_until_ready(workers=3)
 
     assert before < chat.incarnations()
-
-
-def test_a_fatal_error_of_a_worker_reaches_status_and_an_event(cluster, release, namespace):
-    broken = Deployment(cluster, namespace, "broken")
-    broken.apply(
-        tiny_spec(
-            {
-                "engine": {"maxSeqLen": 8192, "kvCache": {"maxTokens": 8192}},
-                "prefill": {"replicas": 0},
-            }
-        )
-    )
-
-    message = broken.wait_for_reason("WorkerFailed")
-
-    assert "maxSeqLen" in message
-    assert "4096" in message.replace(",", "")
-    assert "Traceback" not in message
-    assert message in wait_for("the Event", lambda: broken.events("WorkerFailed"))

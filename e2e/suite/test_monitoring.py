@@ -1,5 +1,6 @@
 """The chart's PodMonitors, dashboards and alerts, against a real Prometheus and real load."""
 
+import itertools
 import json
 import math
 import re
@@ -63,7 +64,8 @@ def test_every_query_has_data_from_a_loaded_deployment(cluster, rendered, rules,
     # An alert's own expression has data only when something is wrong.
     for rule in rules.values():
         queries |= set(re.findall(r"disagg_\w+(?:\{.*?\})?", rule["expr"]))
-    prompts = (EVERY_TOKEN[start:] + EVERY_TOKEN[:start] for start in range(10**6))
+    starts = itertools.cycle(range(len(EVERY_TOKEN)))
+    prompts = (EVERY_TOKEN[start:] + EVERY_TOKEN[:start] for start in starts)
 
     with prometheus(cluster, of_kind(rendered, "PodMonitor")) as ask:
 

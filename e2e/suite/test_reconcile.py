@@ -61,6 +61,36 @@ def test_scaling_a_role_restarts_nothing_else(chat, role):
     assert others < chat.incarnations()
 
 
+def test_an_editor_scales_a_role_until_the_specs_own_number_changes(cluster, release, chat):
+    def scale():
+        return json.loads(chat.kubectl("get", "dsc/chat-decode", "--subresource=scale", "-ojson"))
+
+    chat.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", "--user=editor")
+    chat.kubectl("scale", "dsc/chat-decode", "--replicas=3", "--as=editor")
+    wait_for("three workers", lambda: scale()["status"]["replicas"] == 3)
+    assert len(cluster.list(chat.namespace, "pods", scale()["status"]["selector"])) == 3
+
+    chat.change({"rollout": {"maxSurge": 2}})
+    chat.wait_until_ready()
+    assert scale()["spec"]["replicas"] == 3
+
+    for replicas in (2, 1):
+        chat.change({"decode": {"replicas": replicas}})
+        wait_for("the spec to win", lambda n=replicas: len(chat.incarnations("decode")) == n)
+        assert scale()["spec"]["replicas"] == replicas
+
+
+def test_a_scaler_cannot_turn_prefill_off_or_on(chat):
+    with pytest.raises(CommandError, match="keep at least 1, or turn the role off"):
+        chat.scale("prefill", 0)
+    chat.change({"prefill": {"replicas": 0}})
+    chat.wait_until_ready()
+    with pytest.raises(CommandError, match="raise its replicas in the DisaggDeployment"):
+        chat.scale("prefill", 1)
+    chat.change({"prefill": {"replicas": 1}})
+    chat.wait_until_ready()
+
+
 def test_every_deleted_child_comes_back_and_the_token_is_the_same(chat):
     before = by_name(chat.owned())
     assert len({obj["kind"] for obj in before.values()}) == len(CHILD_KINDS.split(","))
@@ -89,6 +119,7 @@ def test_every_deleted_child_comes_back_and_the_token_is_the_same(chat):
         ("deployments", "/spec/template/spec/containers/0/image", "example.invalid/other"),
         ("services", "/spec/selector", {"app": "other"}),
         ("services", "/spec/ports/0/port", 9999),
+        ("disaggscalers", "/spec/declaredReplicas", 5),
         ("poddisruptionbudgets", "/spec/maxUnavailable", 0),
         ("networkpolicies", "/spec/ingress", [{}]),
     ],

@@ -20,8 +20,10 @@ class Children:
     revision: str
     router_revision: str
     model: str
+    url: str
     # What outlasts a rollout. The Secret among these has no data: the token is added on creation.
     shared: list[Object]
+    scalers: dict[RoleName, Object]
     worker_config: Object
     worker_sets: dict[RoleName, Object]
     router_config: Object
@@ -30,7 +32,7 @@ class Children:
     def in_order(self) -> list[Object]:
         """Each object after those that it refers to."""
         workers = [self.worker_config, *self.worker_sets.values()]
-        return [*self.shared, *workers, self.router_config, self.router]
+        return [*self.shared, *self.scalers.values(), *workers, self.router_config, self.router]
 
 
 def render(owner: Owner, spec: Spec, settings: Settings) -> Children:
@@ -48,11 +50,14 @@ def render(owner: Owner, spec: Spec, settings: Settings) -> Children:
     groups = [each["spec"]["leaderWorkerTemplate"] for each in worker_sets("").values()]
     revision = digest([for_workers, groups])
     router_revision = digest([for_router, router("")["spec"]["template"]])
+    scheme, port = pods.api_port(spec)
     return Children(
         revision=revision,
         router_revision=router_revision,
         model=model,
-        shared=_shared(owner, settings),
+        url=f"{scheme}://{owner.name}.{owner.namespace}.svc:{port}/v1",
+        shared=_shared(owner, spec, settings),
+        scalers={role: _scaler(owner, spec, role) for role in ROLES},
         worker_config=_config_map(owner, "workers", revision, for_workers),
         worker_sets=worker_sets(revision),
         router_config=_config_map(owner, ROUTER, router_revision, for_router),
@@ -70,6 +75,14 @@ def _config_map(owner: Owner, reader: str, revision: str, config: Object) -> Obj
     labels = owner.labels(ROUTER if reader == ROUTER else None) | {REVISION_LABEL: revision}
     metadata = owner.metadata(owner.child_name(reader, revision), labels)
     return kinds.CONFIG_MAP.new(metadata, immutable=True, data={pods.CONFIG_FILE: text + "\n"})
+
+
+def _scaler(owner: Owner, spec: Spec, role: RoleName) -> Object:
+    replicas = spec.role(role).replicas
+    return kinds.SCALER.new(
+        owner.metadata(owner.child_name(role), owner.labels(role)),
+        spec={"replicas": replicas, "declaredReplicas": replicas},
+    )
 
 
 def _worker_set(
@@ -123,13 +136,13 @@ def _router(owner: Owner, spec: Spec, settings: Settings, model: str, revision: 
     )
 
 
-def _shared(owner: Owner, settings: Settings) -> list[Object]:
+def _shared(owner: Owner, spec: Spec, settings: Settings) -> list[Object]:
     secret = kinds.SECRET.new(
         owner.metadata(pods.token_secret_name(owner)), type="Opaque", immutable=True
     )
     access = [] if settings.router_service_account else _router_access(owner, settings)
     budgets = [_disruption_budget(owner, role) for role in COMPONENTS]
-    return [secret, *access, _network_policy(owner), _service(owner), *budgets]
+    return [secret, *access, _network_policy(owner), _service(owner, spec), *budgets]
 
 
 def _router_access(owner: Owner, settings: Settings) -> list[Object]:
@@ -147,8 +160,9 @@ def _router_access(owner: Owner, settings: Settings) -> list[Object]:
     return [account, binding]
 
 
-def _service(owner: Owner) -> Object:
-    port = {"name": "http", "port": pods.ROUTER_PORT, "targetPort": "http", "protocol": "TCP"}
+def _service(owner: Owner, spec: Spec) -> Object:
+    scheme, number = pods.api_port(spec)
+    port = {"name": scheme, "port": number, "targetPort": scheme, "protocol": "TCP"}
     return kinds.SERVICE.new(
         owner.metadata(owner.name, owner.labels(ROUTER)),
         spec={"selector": owner.selector(ROUTER), "ports": [port]},

@@ -7,8 +7,10 @@ left out, so a release that adds a field changes no hash.
 from disagg_api.kubernetes import Object
 from disagg_api.spec import ROLES, Section, Spec
 from disagg_operator.owner import digest
+from disagg_operator.security import security_config
 
 _MODEL_FILES = {"name", "revision", "dtype"}
+_DRAFTER = {"method", "model", "revision"}
 
 
 def worker_config(spec: Spec) -> Object:
@@ -19,7 +21,18 @@ def worker_config(spec: Spec) -> Object:
         if spec.device_for(name) == "cuda":
             engine["device"] = "cuda"
         config[name] = _changed(spec.role(name), only={"parallel", "nodes"}) | {"engine": engine}
-    return config | _changed(spec, only={"tracing"})
+    if spec.prefill.replicas == 0 and not _is_valid(config):
+        # Only then, so that turning prefill off does not otherwise replace the decode workers.
+        config["prefill"]["replicas"] = 0
+    return config | _changed(spec, only={"tracing"}) | security_config(spec, "worker")
+
+
+def _is_valid(config: Object) -> bool:
+    try:
+        Spec.model_validate(config)
+    except ValueError:
+        return False
+    return True
 
 
 def router_config(spec: Spec) -> Object:
@@ -27,6 +40,7 @@ def router_config(spec: Spec) -> Object:
         "model": _changed(spec.model, only={*_MODEL_FILES, "served_name"}),
         "prefill": {"replicas": int(is_split(spec))},
         "router": _changed(spec.router, without={"replicas", "template"}),
+        **security_config(spec, "router"),
     } | _changed(spec, only={"tracing"})
 
 
@@ -39,7 +53,11 @@ def model_hash(spec: Spec) -> str:
     """Equal for workers that can share a router's tokenizer and each other's KV cache."""
     engine = spec.engine_for("decode")
     model = _changed(spec.model, only={*_MODEL_FILES, "cache"})
-    return digest([model, engine.transport, engine.kv_cache.dtype])
+    # A drafter's KV travels with the model's, and so is in the workers' fingerprint.
+    drafter = engine.speculation.has_caches and _changed(engine.speculation, only=_DRAFTER)
+    # Old and new pods may not be able to shake hands.
+    trust = security_config(spec, "worker")
+    return digest([model, engine.transport, engine.kv_cache.dtype, drafter, trust])
 
 
 def _changed(

@@ -1,27 +1,42 @@
-"""The CustomResourceDefinition, made from the spec's and the status's classes."""
+"""The CustomResourceDefinitions, made from the classes of their specs and statuses."""
 
 from typing import Any
 
 from pydantic import BaseModel
 
 from disagg_api import spec
-from disagg_api.kubernetes import Object
-from disagg_operator.kinds import DISAGG_DEPLOYMENT
+from disagg_api.kubernetes import Kind, Object
+from disagg_operator.kinds import DISAGG_DEPLOYMENT, SCALER
+from disagg_operator.scalers import ScalerSpec, ScalerStatus
 from disagg_operator.status import Status
 
-SHORT_NAME = "dd"
 _NOT_STRUCTURAL = ("title", "additionalProperties")
 
 
 def definition() -> Object:
-    kind = DISAGG_DEPLOYMENT
+    return _definition(DISAGG_DEPLOYMENT, "dd", _root_schema(), _COLUMNS)
+
+
+def scaler_definition() -> Object:
+    scale = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    schema = _resource(_structural(ScalerSpec), _structural(ScalerStatus), _SCALER_RULES)
+    return _definition(SCALER, "dsc", schema, _SCALER_COLUMNS, scale=scale)
+
+
+def _definition(
+    kind: Kind, short_name: str, schema: Object, columns: list[Object], **subresources: Object
+) -> Object:
     version = {
         "name": spec.VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
-        "additionalPrinterColumns": _COLUMNS,
-        "schema": {"openAPIV3Schema": _root_schema()},
+        "subresources": {"status": {}, **subresources},
+        "additionalPrinterColumns": columns,
+        "schema": {"openAPIV3Schema": schema},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -34,7 +49,7 @@ def definition() -> Object:
                 "kind": kind.name,
                 "plural": kind.plural,
                 "singular": kind.name.lower(),
-                "shortNames": [SHORT_NAME],
+                "shortNames": [short_name],
             },
             "versions": [version],
         },
@@ -57,6 +72,27 @@ _COLUMNS = [
     _column("Revision", "string", ".status.revision", is_wide=True),
     _column("Message", "string", f"{_READY}.message", is_wide=True),
 ]
+_SCALER_COLUMNS = [
+    _column("Wanted", "integer", ".spec.replicas"),
+    _column("Current", "integer", ".status.replicas"),
+    _column("Ready", "integer", ".status.readyReplicas"),
+    _column("Age", "date", ".metadata.creationTimestamp"),
+]
+# Turning a role on or off replaces routers, and can make the spec invalid. Scaling does neither.
+_SCALER_RULES: list[Object] = [
+    {
+        "rule": "self.spec.declaredReplicas > 0 || self.spec.replicas == 0",
+        "fieldPath": ".spec.replicas",
+        "message": "the role is turned off; raise its replicas in the DisaggDeployment",
+    },
+    {
+        "rule": "self.spec.replicas > 0 || self.spec.declaredReplicas == 0 || "
+        "!self.metadata.name.endsWith('-prefill')",
+        "fieldPath": ".spec.replicas",
+        "message": "routers expect a prefill worker; keep at least 1, or turn the role off with "
+        "prefill.replicas: 0 in the DisaggDeployment",
+    },
+]
 
 
 def _root_schema() -> Object:
@@ -64,19 +100,23 @@ def _root_schema() -> Object:
         f"size(self.metadata.name) <= {spec.MAX_NAME_LENGTH} && "
         f"self.metadata.name.matches('^{spec.NAME_PATTERN}$')"
     )
-    schema = spec_schema()
+    schema = spec_schema() | {"x-kubernetes-validations": _cross_field_rules()}
+    return _resource(schema, _structural(Status), [{"rule": name_fits, "message": spec.NAME_RULE}])
+
+
+def _resource(wanted: Object, status: Object, rules: list[Object]) -> Object:
     return {
-        "description": schema["description"],
+        "description": wanted["description"],
         "type": "object",
         "required": ["spec"],
         "properties": {
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
-            "spec": schema | {"x-kubernetes-validations": _cross_field_rules()},
-            "status": _structural(Status),
+            "spec": wanted,
+            "status": status,
         },
-        "x-kubernetes-validations": [{"rule": name_fits, "message": spec.NAME_RULE}],
+        "x-kubernetes-validations": rules,
     }
 
 
@@ -96,7 +136,7 @@ def _drop_defaults(schema: Object) -> None:
 
 def _structural(model: type[BaseModel]) -> Object:
     schema = model.model_json_schema()
-    return _convert(schema, schema.pop("$defs"))
+    return _convert(schema, schema.pop("$defs", {}))
 
 
 def _convert(source: Object, definitions: Object) -> Object:
@@ -160,7 +200,37 @@ def _cross_field_rules() -> list[Object]:
     )
     for role in spec.ROLES:
         rules += _role_rules(role)
-    return rules
+    return rules + _autoscaling_rules()
+
+
+def _autoscaling_rules() -> list[Object]:
+    least = " + ".join(
+        f"self.autoscaling.{role}.minReplicas"
+        f" * self.{role}.parallel.tensor * self.{role}.parallel.pipeline"
+        for role in spec.ROLES
+    )
+    checks = [
+        (
+            "(self.prefill.replicas == 0) == (self.decode.replicas == 0)",
+            "autoscaling",
+            "it sizes both roles, and one has 0 replicas; give each at least 1, or both 0 to park "
+            "the deployment",
+        ),
+        (
+            f"{least} <= self.autoscaling.gpuBudget",
+            "autoscaling.gpuBudget",
+            "the roles' minReplicas take more GPUs; raise the budget or lower those",
+        ),
+        *(
+            (
+                f"self.autoscaling.{role}.minReplicas <= self.autoscaling.{role}.maxReplicas",
+                f"autoscaling.{role}.minReplicas",
+                "is above maxReplicas; change one of them",
+            )
+            for role in spec.ROLES
+        ),
+    ]
+    return [_rule(f"!has(self.autoscaling) || {rule}", field, fix) for rule, field, fix in checks]
 
 
 def _role_rules(role: str) -> list[Object]:

@@ -5,19 +5,17 @@ from pathlib import Path
 from disagg_operator import crd, reference
 from disagg_operator.yaml_text import to_yaml
 
-_NOTICE = "Generated from api/disagg_api/spec.py by `python -m disagg_operator.generate`."
+_NOTICE = "Generated from api/disagg_api/spec by `python -m disagg_operator.generate`."
 
 
 def files() -> dict[str, str]:
-    definition = crd.definition()
-    name = f"{definition['metadata']['name']}.yaml"
-    text = f"# {_NOTICE}\n{to_yaml([definition])}"
-    return {
-        f"crds/{name}": text,
+    made = {"docs/configuration.md": f"<!-- {_NOTICE} -->\n\n{reference.page()}"}
+    for definition in (crd.definition(), crd.scaler_definition()):
         # A packaged chart can hold nothing from outside its folder.
-        f"charts/disagg/crds/{name}": text,
-        "docs/configuration.md": f"<!-- {_NOTICE} -->\n\n{reference.page()}",
-    }
+        for folder in ("crds", "charts/disagg/crds"):
+            path = f"{folder}/{definition['metadata']['name']}.yaml"
+            made[path] = f"# {_NOTICE}\n{to_yaml([definition])}"
+    return made
 
 
 if __name__ == "__main__":

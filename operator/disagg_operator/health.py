@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from disagg_api.errors import ConfigError
+from disagg_operator.metrics import Metrics
 
 
 class Health:
@@ -31,9 +32,10 @@ class Health:
 
 
 @asynccontextmanager
-async def serving(health: Health, host: str, port: int) -> AsyncIterator[None]:
+async def serving(health: Health, metrics: Metrics, host: str, port: int) -> AsyncIterator[None]:
     app = web.Application()
     app.add_routes([web.get("/livez", health.livez), web.get("/readyz", health.readyz)])
+    app.router.add_get("/metrics", metrics.page)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:

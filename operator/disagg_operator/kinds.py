@@ -6,6 +6,7 @@ from disagg_api.kubernetes import Kind, Object
 from disagg_api.spec import GROUP, KIND, VERSION
 
 DISAGG_DEPLOYMENT = Kind(f"{GROUP}/{VERSION}", KIND, "disaggdeployments")
+SCALER = Kind(f"{GROUP}/{VERSION}", "DisaggScaler", "disaggscalers")
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
@@ -25,6 +26,7 @@ LISTED_CHILDREN = (
     DISRUPTION_BUDGET,
     LEADER_WORKER_SET,
     NETWORK_POLICY,
+    SCALER,
     SERVICE,
 )
 ROUTER_ACCESS = (SERVICE_ACCOUNT, ROLE_BINDING)

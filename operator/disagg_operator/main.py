@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from disagg_api.kubernetes_client import ApiError, Client, connect
 from disagg_operator import tokens
+from disagg_operator.autoscaling.service import Autoscaler
 from disagg_operator.controller import Controller
 from disagg_operator.election import RETRY_S, Election
 from disagg_operator.health import Health, serving
+from disagg_operator.metrics import Metrics
 from disagg_operator.reconciler import Reconciler
 from disagg_operator.settings import Settings
 from disagg_operator.writer import Writer
@@ -39,10 +41,12 @@ def run(settings: Settings, options: Options) -> None:
 
 
 async def _run(settings: Settings, options: Options) -> None:
-    health = Health(options.resync_s + OVERDUE_S)
-    async with connect() as client, serving(health, options.host, options.port):
+    health, metrics = Health(options.resync_s + OVERDUE_S), Metrics()
+    async with connect() as client, serving(health, metrics, options.host, options.port):
         election = Election(client, options.home_namespace, options.identity)
-        working = asyncio.create_task(_stand_by(client, election, health, settings, options))
+        working = asyncio.create_task(
+            _stand_by(client, election, health, metrics, settings, options)
+        )
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, working.cancel)
         with suppress(asyncio.CancelledError):
@@ -51,22 +55,29 @@ async def _run(settings: Settings, options: Options) -> None:
 
 
 async def _stand_by(
-    client: Client, election: Election, health: Health, settings: Settings, options: Options
+    client: Client,
+    election: Election,
+    health: Health,
+    metrics: Metrics,
+    settings: Settings,
+    options: Options,
 ) -> None:
     logger.info("%s is waiting for the Lease", options.identity)
     while True:
         try:
             if await election.claim():
                 token_key = await tokens.load_key(client, options.home_namespace)
+                writer, autoscaler = Writer(client, token_key), Autoscaler(client)
                 controller = Controller(
                     client,
-                    Reconciler(client, Writer(client, token_key), settings),
+                    Reconciler(client, writer, settings, metrics, autoscaler.note),
                     settings,
                     namespace=options.namespace,
                     relist_s=options.resync_s,
                     on_relist=health.note_progress,
                 )
-                await _lead(controller, election)
+                with metrics.leader.track_inprogress():
+                    await _lead(controller, autoscaler, election)
             else:
                 health.note_progress()
         except ApiError as error:
@@ -74,10 +85,11 @@ async def _stand_by(
         await asyncio.sleep(RETRY_S)
 
 
-async def _lead(controller: Controller, election: Election) -> None:
+async def _lead(controller: Controller, autoscaler: Autoscaler, election: Election) -> None:
     logger.info("leading")
     async with asyncio.TaskGroup() as tasks:
-        controlling = tasks.create_task(controller.run())
+        duties = [tasks.create_task(each.run()) for each in (controller, autoscaler)]
         await election.hold()
-        controlling.cancel()
+        for duty in duties:
+            duty.cancel()
     logger.warning("lost the Lease; standing by")

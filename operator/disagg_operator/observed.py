@@ -5,7 +5,7 @@ followers are not.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -18,10 +18,12 @@ from disagg_api.kubernetes import (
     has_ended,
     labels_of,
 )
+from disagg_api.rpc import join_address
 from disagg_operator.children import NEEDS_PREFILL_LABEL, ROUTER
-from disagg_operator.kinds import DEPLOYMENT, LEADER_WORKER_SET, Key
+from disagg_operator.kinds import DEPLOYMENT, LEADER_WORKER_SET, SCALER, Key
 from disagg_operator.owner import Owner
-from disagg_operator.problems import problem_of
+from disagg_operator.pods import ROUTER_PORT
+from disagg_operator.problems import Problem, problem_of, refusal_of
 
 
 def is_leaving(item: Object) -> bool:
@@ -56,6 +58,24 @@ class WorkerSet:
     ready: frozenset[int] = frozenset()
     # Groups that fail in a way that waiting will not mend.
     broken: frozenset[int] = frozenset()
+    # Groups for which no node has room.
+    unschedulable: frozenset[int] = frozenset()
+    # Why the missing groups cannot be made, if that is known.
+    refusal: Problem | None = None
+
+    @property
+    def missing(self) -> frozenset[int]:
+        return frozenset(range(self.replicas)) - self.present
+
+    @property
+    def crowded_out(self) -> int:
+        """Groups that wait for room, on the nodes or in a quota."""
+        is_over_quota = self.refusal is not None and self.refusal.is_for_room
+        return len(self.unschedulable) + is_over_quota * len(self.missing)
+
+    @property
+    def placed(self) -> int:
+        return self.footprint - self.crowded_out
 
     @property
     def footprint(self) -> int:
@@ -84,6 +104,35 @@ class Observed:
     objects: dict[Key, Object] = field(default_factory=dict)
     pods: tuple[Object, ...] = ()
     has_leader_worker_set_crd: bool = True
+    # The namespace's warning Events. They are read only while `is_waiting`.
+    warnings: tuple[Object, ...] = ()
+    # What a router says of its workers. One is asked only while nothing `is_waiting`.
+    handoff_failure: str | None = None
+    is_router_silent: bool = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some pod is not there yet, or not ready."""
+        pods = (pod for pod in self.pods if not (has_ended(pod) or is_leaving(pod)))
+        return not all(map(is_ready, pods)) or any(each.missing for each in self.worker_sets)
+
+    def scaler(self, role: str) -> Object | None:
+        item = self.objects.get((SCALER.name, self.owner.child_name(role)))
+        return item if item and self.owner.owns(item) else None
+
+    def count(self, role: str, revision: str | None = None) -> int:
+        if role == ROUTER:
+            return len(self.pods_of(role, revision))
+        return sum(len(each.present) for each in self.sets_of(role, revision))
+
+    def ready_count(self, role: str, revision: str | None = None) -> int:
+        if role == ROUTER:
+            return sum(map(is_ready, self.pods_of(role, revision)))
+        return sum(len(each.ready) for each in self.sets_of(role, revision))
+
+    def sets_of(self, role: str, revision: str | None = None) -> list[WorkerSet]:
+        sets = (each for each in self.worker_sets if each.role == role)
+        return [each for each in sets if revision in (None, each.revision)]
 
     def owned(self, kind: str) -> list[Object]:
         items = self.objects.values()
@@ -101,6 +150,13 @@ class Observed:
     @property
     def router_deployment(self) -> Object | None:
         return next(iter(self.owned(DEPLOYMENT.name)), None)
+
+    @property
+    def router_addresses(self) -> list[str]:
+        """Those of ready routers first, and of draining ones too."""
+        pods = sorted(self.pods_of(ROUTER), key=is_ready, reverse=True)
+        hosts = (pod.get("status", {}).get("podIP") for pod in pods)
+        return [join_address(host, ROUTER_PORT) for host in hosts if host]
 
     @property
     def routers(self) -> Routers:
@@ -123,8 +179,17 @@ class Observed:
         replicas = 0 if is_leaving(item) else item["spec"]["replicas"]
         groups = _by_group(self.pods_of(role, revision))
         wanted = {index: pods for index, pods in groups.items() if index < replicas}
+        name, is_whole = item["metadata"]["name"], len(wanted) == replicas
+
+        def having(trait: Callable[[Problem], bool]) -> frozenset[int]:
+            return frozenset(
+                index
+                for index, pods in wanted.items()
+                if any(map(trait, filter(None, map(problem_of, pods))))
+            )
+
         return WorkerSet(
-            name=item["metadata"]["name"],
+            name=name,
             role=role,
             revision=revision,
             model=_model_of(item),
@@ -133,7 +198,9 @@ class Observed:
             ready=frozenset(
                 index for index, pods in wanted.items() if sum(map(is_ready, pods)) >= size
             ),
-            broken=frozenset(index for index, pods in wanted.items() if any(map(_is_broken, pods))),
+            broken=having(lambda problem: problem.is_lasting),
+            unschedulable=having(lambda problem: problem.is_for_room),
+            refusal=None if is_whole else refusal_of(name, self.warnings),
         )
 
 
@@ -144,8 +211,3 @@ def _by_group(pods: Iterable[Object]) -> dict[int, list[Object]]:
         if index.isdecimal():
             groups[int(index)].append(pod)
     return groups
-
-
-def _is_broken(pod: Object) -> bool:
-    problem = problem_of(pod)
-    return problem is not None and problem.is_lasting

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from disagg_api.errors import ConfigError
 from disagg_api.kubernetes import ROLE_LABEL, Object, labels_of
 from disagg_api.spec_file import parse_spec
-from disagg_operator import kinds, problems, rollout, status
+from disagg_operator import kinds, problems, rollout, scalers, status
 from disagg_operator.children import ROUTER, Children, render
 from disagg_operator.observed import Observed, revision_of
 from disagg_operator.owner import MANAGER, Owner, digest
 from disagg_operator.problems import Problem, Reason
 from disagg_operator.settings import Settings
+from disagg_operator.sighting import Sighting
+from disagg_operator.verdict import judge
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Plan:
     scalings: list[tuple[Object, int]] = field(default_factory=list)
     deletions: list[Object] = field(default_factory=list)
     event: Object | None = None
+    scaler_statuses: list[tuple[Object, Object]] = field(default_factory=list)
+    # None while nothing may be changed.
+    sighting: Sighting | None = None
 
 
 def plan(
@@ -36,16 +41,21 @@ def plan(
 ) -> Plan:
     """`rejection` is the API server's answer to an earlier plan for this same observation."""
     try:
-        spec = parse_spec(resource["spec"])
-        children = render(observed.owner, spec, settings)
+        declared = parse_spec(resource["spec"])
+        children = render(observed.owner, declared, settings)
     except ConfigError as error:
         return _blocked(resource, observed, None, Problem(Reason.INVALID_SPEC, str(error)), now)
     if problem := rejection or _obstacle(children, observed):
         return _blocked(resource, observed, children, problem, now)
 
-    sets = observed.worker_sets
+    wanted = scalers.wanted_replicas(declared, observed)
+    spec, sets = declared.with_replicas(wanted), observed.worker_sets
     step = rollout.next_step(spec, children.revision, children.model, sets, observed.routers)
     objects = [*children.shared, children.worker_config]
+    objects += (
+        _scaled(children.scalers[role], wanted[role])
+        for role in scalers.outdated(children, observed)
+    )
     objects += (_scaled(each, step.new[role]) for role, each in children.worker_sets.items())
     targets = [
         (observed.objects[kinds.LEADER_WORKER_SET.name, name], replicas)
@@ -55,13 +65,16 @@ def plan(
         objects += (children.router_config, children.router)
     elif observed.router_deployment:
         targets.append((observed.router_deployment, spec.router.replicas))
-    verdict = status.judge(spec, children, observed, resource)
+    verdict = judge(spec, children, observed, resource)
+    is_rolling = any(each.revision != children.revision for each in sets)
     return Plan(
         status=status.describe(resource, observed, children, verdict, now),
         objects=objects,
         scalings=[(item, count) for item, count in targets if item["spec"]["replicas"] != count],
         deletions=_unused(children, observed),
         event=_event(resource, verdict.problem, now),
+        scaler_statuses=scalers.changed_statuses(observed),
+        sighting=Sighting(declared, observed, wanted, is_rolling),
     )
 
 
@@ -71,7 +84,8 @@ def _blocked(
     """Reports the problem, and leaves what runs alone."""
     verdict = status.Verdict.blocked_by(problem)
     described = status.describe(resource, observed, children, verdict, now)
-    return Plan(described, event=_event(resource, problem, now))
+    event = _event(resource, problem, now)
+    return Plan(described, event=event, scaler_statuses=scalers.changed_statuses(observed))
 
 
 def _obstacle(children: Children, observed: Observed) -> Problem | None:

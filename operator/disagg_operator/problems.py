@@ -1,15 +1,17 @@
 """Why a deployment is not getting ready, in the words of whatever failed."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from disagg_api.kubernetes import ROLE_LABEL, Object, labels_of
+from disagg_api.kubernetes import ROLE_LABEL, Object, has_ended, labels_of
 from disagg_operator.children import ROUTER
 
 MAX_MESSAGE_CHARACTERS = 1000
 _CONFIG_ERROR_EXIT = 2
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_MOUNT_FAILURES = ("FailedMount", "FailedAttachVolume")
 
 
 class Reason(StrEnum):
@@ -23,7 +25,10 @@ class Reason(StrEnum):
     ROUTER_FAILED = "RouterFailed"
     IMAGE_PULL_FAILED = "ImagePullFailed"
     CONTAINER_NOT_STARTED = "ContainerNotStarted"
+    MOUNT_FAILED = "MountFailed"
+    EVICTED = "Evicted"
     UNSCHEDULABLE = "Unschedulable"
+    HANDOFF_FAILED = "HandoffFailed"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Problem:
     pod: str | None = None
     # Whether only a change to the spec can be expected to help.
     is_lasting: bool = False
+    # Whether it would help if another worker left.
+    is_for_room: bool = False
 
     @property
     def message(self) -> str:
@@ -56,16 +63,70 @@ LEADER_WORKER_SET_MISSING = Problem(
 )
 
 
-def problem_of(pod: Object) -> Problem | None:
+def problem_of(pod: Object, warnings: Sequence[Object] = ()) -> Problem | None:
+    """`warnings` are Events of the pod's namespace."""
     name, status = pod["metadata"]["name"], pod.get("status", {})
+    if has_ended(pod):
+        is_evicted = status.get("reason") == "Evicted"
+        return (
+            Problem(Reason.EVICTED, status.get("message", "evicted"), name) if is_evicted else None
+        )
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
-            return Problem(Reason.UNSCHEDULABLE, condition.get("message", "no node fits"), name)
+            words = condition.get("message", "no node fits")
+            return Problem(Reason.UNSCHEDULABLE, words, name, is_for_room=True)
     is_router = labels_of(pod).get(ROLE_LABEL) == ROUTER
     failure = Reason.ROUTER_FAILED if is_router else Reason.WORKER_FAILED
     containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
     found = (_container_problem(each, name, failure) for each in containers if not each["ready"])
-    return next(filter(None, found), None)
+    return next(filter(None, found), None) or _warned_of(pod, warnings)
+
+
+def refusal_of(worker_set: str, warnings: Sequence[Object]) -> Problem | None:
+    """A quota or a policy that keeps a set's pods from being made. Only Events tell of it."""
+    words = _latest(_about("StatefulSet", worker_set, warnings), "FailedCreate")
+    if words is None:
+        return None
+    return Problem(Reason.REJECTED, words, is_for_room="exceeded quota" in words)
+
+
+def _warned_of(pod: Object, warnings: Sequence[Object]) -> Problem | None:
+    name = pod["metadata"]["name"]
+    events = _about("Pod", name, warnings)
+    # A first failure to mount is common, and passes by itself.
+    repeated = (
+        each
+        for each in events
+        if each["involvedObject"].get("uid") == pod["metadata"].get("uid")
+        and each.get("count", 1) > 1
+    )
+    if _lacks_sandbox(pod) and (words := _latest(repeated, *_MOUNT_FAILURES)):
+        return Problem(Reason.MOUNT_FAILED, words, name)
+    # An evicted worker is replaced at once, by a pod of the same name.
+    if words := _latest(events, "Evicted"):
+        return Problem(Reason.EVICTED, words, name)
+    return None
+
+
+def _lacks_sandbox(pod: Object) -> bool:
+    """The kubelet makes one once all volumes are mounted."""
+    status = pod.get("status", {})
+    holding = {each["type"] for each in status.get("conditions", ()) if each["status"] == "True"}
+    return status.get("phase") == "Pending" and "PodReadyToStartContainers" not in holding
+
+
+def _about(kind: str, name: str, events: Iterable[Object]) -> list[Object]:
+    return [
+        each
+        for each in events
+        if (each["involvedObject"].get("kind"), each["involvedObject"].get("name")) == (kind, name)
+    ]
+
+
+def _latest(events: Iterable[Object], *reasons: str) -> str | None:
+    matching = [each for each in events if each.get("reason") in reasons and each.get("message")]
+    latest = max(matching, key=lambda each: each.get("lastTimestamp") or "", default=None)
+    return str(latest["message"]).strip() if latest else None
 
 
 def _container_problem(container: Object, pod: str, failure: Reason) -> Problem | None:

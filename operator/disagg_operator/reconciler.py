@@ -6,25 +6,34 @@ no memory that grows with the cluster. Deployments share a round's lists, to kee
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from http import HTTPStatus
+from typing import TypeAlias
 
 from disagg_api.kubernetes import DEPLOYMENT_LABEL, POD, Kind, Object, labels_of
 from disagg_api.kubernetes_client import ApiError, Client
-from disagg_operator import kinds
+from disagg_operator import handoffs, kinds
+from disagg_operator.metrics import Metrics, Outcome
 from disagg_operator.observed import Observed, is_leaving
 from disagg_operator.owner import Owner
 from disagg_operator.planner import Plan, plan
 from disagg_operator.problems import Problem, Reason
 from disagg_operator.settings import Settings
+from disagg_operator.sighting import Sighting
 from disagg_operator.writer import RejectedError, Writer
+
+# Takes a deployment's namespace and name. None stands for one that is gone, or may not be changed.
+Note: TypeAlias = Callable[[str, str, Sighting | None], None]
 
 CONCURRENT_DEPLOYMENTS = 8
 # So that no Secret's data ever reaches the operator.
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+# Without those that a busy namespace has most of, which pods' statuses repeat.
+_WARNINGS = "type=Warning,reason!=Unhealthy,reason!=BackOff,reason!=FailedScheduling"
 
 logger = logging.getLogger(__name__)
 
@@ -41,23 +50,49 @@ async def serves_leader_worker_sets(client: Client) -> bool:
     return any(each["name"] == kinds.LEADER_WORKER_SET.plural for each in resources)
 
 
+class _Round:
+    """What the deployments that are reconciled together share."""
+
+    def __init__(self, client: Client, namespace: str, has_crd: bool, began_s: float) -> None:
+        self._client = client
+        self.namespace = namespace
+        self.has_crd = has_crd
+        self.began_s = began_s
+        self._reading = asyncio.Lock()
+        self._warnings: tuple[Object, ...] | None = None
+
+    async def warnings(self) -> tuple[Object, ...]:
+        async with self._reading:
+            if self._warnings is None:
+                found = self._client.list_all(kinds.EVENT, self.namespace, fields=_WARNINGS)
+                self._warnings = tuple((await found)[0])
+            return self._warnings
+
+
 class Reconciler:
-    def __init__(self, client: Client, writer: Writer, settings: Settings) -> None:
+    def __init__(
+        self, client: Client, writer: Writer, settings: Settings, metrics: Metrics, note: Note
+    ) -> None:
         self._client = client
         self._writer = writer
         self._settings = settings
+        self._metrics = metrics
+        self._note = note
         self._slots = asyncio.Semaphore(CONCURRENT_DEPLOYMENTS)
 
     async def reconcile(self, namespace: str, names: Sequence[str]) -> list[str]:
         """Returns the names to try again soon."""
+        began_s = time.monotonic()
         try:
             has_crd = await serves_leader_worker_sets(self._client)
             listed = await self._list(namespace, names, has_crd)
         except ApiError as error:
             logger.warning("cannot read namespace %s: %s", namespace, error)
+            for _ in names:
+                self._metrics.record("error", time.monotonic() - began_s)
             return list(names)
-        rounds = (self._try(namespace, name, listed[name], has_crd) for name in names)
-        done = await asyncio.gather(*rounds)
+        this = _Round(self._client, namespace, has_crd, began_s)
+        done = await asyncio.gather(*(self._try(this, name, listed[name]) for name in names))
         return [name for name, is_done in zip(names, done, strict=True) if not is_done]
 
     async def _list(
@@ -71,23 +106,39 @@ class Reconciler:
                 by_deployment[labels_of(item)[DEPLOYMENT_LABEL]].append(_slim(item))
         return by_deployment
 
-    async def _try(self, namespace: str, name: str, items: list[Object], has_crd: bool) -> bool:
+    async def _try(self, this: _Round, name: str, items: list[Object]) -> bool:
+        """Returns False if it should be tried again soon."""
+        outcome: Outcome = "error"
+        is_done = True
         try:
-            async with self._slots:
-                resource = await self._client.find(kinds.DISAGG_DEPLOYMENT.path(namespace, name))
-                if resource and not is_leaving(resource):
-                    await self._reconcile(resource, _observed(resource, items, has_crd))
+            outcome = await self._reconcile(this, name, items)
         except ApiError as error:
             is_race = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
             level = logging.INFO if is_race else logging.WARNING
-            logger.log(level, "%s/%s: will try again: %s", namespace, name, error)
-            return False
+            logger.log(level, "%s/%s: will try again: %s", this.namespace, name, error)
+            outcome, is_done = "ok" if is_race else "error", False
         except Exception:
             # A fault of ours. It must not stop the other deployments, and the next relist retries.
-            logger.exception("%s/%s: cannot be reconciled", namespace, name)
-        return True
+            logger.exception("%s/%s: cannot be reconciled", this.namespace, name)
+        self._metrics.record(outcome, time.monotonic() - this.began_s)
+        return is_done
 
-    async def _reconcile(self, resource: Object, observed: Observed) -> None:
+    async def _reconcile(self, this: _Round, name: str, items: list[Object]) -> Outcome:
+        async with self._slots:
+            resource = await self._client.find(kinds.DISAGG_DEPLOYMENT.path(this.namespace, name))
+        if not resource or is_leaving(resource):
+            self._note(this.namespace, name, None)
+            return "ok"
+        observed = _observed(resource, items, this.has_crd)
+        if observed.is_waiting:
+            observed = replace(observed, warnings=await this.warnings())
+        else:
+            observed = await _with_word_from_router(observed)
+        async with self._slots:
+            return await self._write(resource, observed)
+
+    async def _write(self, resource: Object, observed: Observed) -> Outcome:
+        outcome: Outcome = "ok"
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         planned = plan(resource, observed, self._settings, now)
         if unlisted := await self._find_unlisted(planned, observed):
@@ -98,7 +149,10 @@ class Reconciler:
         except RejectedError as error:
             rejection = Problem(Reason.REJECTED, str(error))
             planned = plan(resource, observed, self._settings, now, rejection)
+            outcome = "error"
+        self._note(observed.owner.namespace, observed.owner.name, planned.sighting)
         await self._writer.write_status(planned, resource)
+        return outcome
 
     async def _find_unlisted(self, planned: Plan, observed: Observed) -> dict[kinds.Key, Object]:
         """The Secret, a child that has lost its label, or a stranger with a name that we want."""
@@ -110,6 +164,16 @@ class Reconciler:
                 if item := await self._client.find(kinds.path_of(wanted), headers):
                     found[key] = item | {"kind": wanted["kind"]}
         return found
+
+
+async def _with_word_from_router(observed: Observed) -> Observed:
+    if not (observed.router_addresses and observed.ready_count("prefill")):
+        return observed
+    try:
+        failure = await handoffs.ask_for_failure(observed.router_addresses[0])
+    except ConnectionError:
+        return replace(observed, is_router_silent=True)
+    return replace(observed, handoff_failure=failure)
 
 
 def _slim(item: Object) -> Object:

@@ -3,6 +3,8 @@
 New workers come up within maxSurge, and old ones go as far as maxUnavailable allows. Routers use
 every revision of their own model. When the model changes they switch half-way, and each model
 keeps its half of the workers until the last of the old routers has drained.
+
+A surge for which the cluster has no room is done without, if maxUnavailable allows a way on.
 """
 
 from collections.abc import Sequence
@@ -24,18 +26,31 @@ class Step:
 def next_step(
     spec: Spec, revision: str, model: str, sets: Sequence[WorkerSet], routers: Routers
 ) -> Step:
-    roles = [_Role(spec, name, revision, model, sets, routers) for name in ROLES]
+    by_role = {name: [each for each in sets if each.role == name] for name in ROLES}
+    starved = {name for name in ROLES if _is_starved(spec, name, revision, by_role[name])}
+    roles = [
+        _Role(spec, name, revision, model, own, routers, gives_way=bool(starved - {name}))
+        for name, own in by_role.items()
+    ]
     # Half of a revision replaces nothing, so no old worker goes until both new roles have worked.
     is_proven = all(role.new.ready or role.wanted == 0 for role in roles)
-    has_workers = any(each.model == routers.model and each.replicas for each in sets)
+    has_workers = any(each.model == routers.model and each.replicas for each in by_role["decode"])
     # An earlier switch that never took effect is not worth finishing.
     is_stranded = bool(routers.ready_models) and routers.model not in routers.ready_models
     is_pinned = routers.model != model and has_workers and not is_stranded
+    old = {role.name: role.shrunk(is_proven) for role in roles}
     return Step(
-        new={role.name: role.grown() for role in roles},
-        old={name: count for role in roles for name, count in role.shrunk(is_proven).items()},
+        new={role.name: role.grown(sum(old[role.name].values())) for role in roles},
+        old={name: count for counts in old.values() for name, count in counts.items()},
         routers_may_change=not is_pinned or all(role.can_take_routers() for role in roles),
     )
+
+
+def _is_starved(spec: Spec, name: RoleName, revision: str, sets: Sequence[WorkerSet]) -> bool:
+    """Whether the role has given up places and cannot get them back."""
+    is_waiting = any(each.crowded_out for each in sets if each.revision == revision)
+    is_short = sum(each.placed for each in sets) < spec.role(name).replicas
+    return spec.rollout.max_unavailable > 0 and is_waiting and is_short
 
 
 class _Group(NamedTuple):
@@ -52,32 +67,43 @@ class _Role:
         model: str,
         sets: Sequence[WorkerSet],
         routers: Routers,
+        *,
+        gives_way: bool,
     ) -> None:
         self.name = name
         self.wanted = spec.role(name).replicas
-        self._sets = [each for each in sets if each.role == name]
+        self._sets = sets
+        self._gives_way = gives_way
         current = (each for each in self._sets if each.revision == revision)
         self.new = next(current, WorkerSet("", name, revision, model, replicas=0))
         self._old = [each for each in self._sets if each.revision != revision]
         self._most = self.wanted + spec.rollout.max_surge
-        self._fewest = max(self.wanted - spec.rollout.max_unavailable, 0)
-        self._half = min(self.wanted, self._most // 2)
+        is_cramped = gives_way or (self.new.crowded_out > 0 and spec.rollout.max_unavailable > 0)
+        self._places = self.wanted if is_cramped else self._most
+        self._half = min(self.wanted, self._places // 2)
+        # Whatever maxUnavailable says, the last of several waits for a replacement that works.
+        self._fewest = max(self.wanted - spec.rollout.max_unavailable, int(self.wanted > 1))
         self._routed_models = routers.models_in_use
         # Prefill is being turned off, and a router that cannot do without it is still there.
         self._keeps_one = self.wanted == 0 < spec.decode.replicas and routers.need_prefill
 
-    def grown(self) -> int:
+    def grown(self, old_replicas: int) -> int:
         if self._keeps_one:
             return min(self.new.replicas, 1)
         room = self._most - sum(each.footprint for each in self._old)
         if len(self.new.ready) == self.new.replicas:
             # These can go only after the ready groups above them, which wait for this room.
             room += sum(each.gaps for each in self._old)
-        return min(self.wanted, max(self.new.replicas, room))
+        replicas = min(self.wanted, max(self.new.replicas, room))
+        if self._gives_way:
+            # This role's surge may have taken the very GPUs that the other one gave up.
+            up_to_last_ready = max(self.new.ready, default=-1) + 1
+            return min(replicas, max(self.wanted - old_replicas, up_to_last_ready))
+        return replicas
 
     def can_take_routers(self) -> bool:
         ready = sum(len(each.ready) for each in self._sets if each.model == self.new.model)
-        return ready >= min(self.wanted, self._most - self._half)
+        return ready >= min(self.wanted, self._places - self._half)
 
     def shrunk(self, is_proven: bool) -> dict[str, int]:
         if self._keeps_one:

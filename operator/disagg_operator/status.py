@@ -6,11 +6,10 @@ from typing import Literal
 from pydantic import Field
 
 from disagg_api.kubernetes import Object
-from disagg_api.spec import ROLES, Section, Spec
+from disagg_api.spec import Section
 from disagg_operator.children import COMPONENTS, ROUTER, Children
-from disagg_operator.observed import Observed, is_leaving, is_ready, revision_of
-from disagg_operator.pods import ROUTER_PORT
-from disagg_operator.problems import Problem, Reason, problem_of
+from disagg_operator.observed import Observed
+from disagg_operator.problems import Problem
 
 
 class Condition(Section):
@@ -73,75 +72,8 @@ class Verdict:
         return cls(problem.reason.value, problem.message, problem=problem)
 
 
-def judge(spec: Spec, children: Children, observed: Observed, resource: Object) -> Verdict:
-    current = dict.fromkeys(ROLES, children.revision) | {ROUTER: children.router_revision}
-    wanted = {role: spec.role(role).replicas for role in ROLES} | {ROUTER: spec.router.replicas}
-    ready = {role: _ready_count(observed, role, current[role]) for role in current}
-    summary = "ready: " + ", ".join(f"{role} {ready[role]}/{wanted[role]}" for role in current)
-    pods = [(pod, current[role]) for role in current for pod in observed.pods_of(role)]
-    old = [pod for pod, revision in pods if revision_of(pod) != revision]
-    new = [pod for pod, revision in pods if revision_of(pod) == revision and not is_leaving(pod)]
-
-    if spec.decode.replicas == 0:
-        return Verdict("ScaledToZero", "decode.replicas is 0, so nothing is served")
-    if all(ready[role] >= wanted[role] for role in current) and all(map(is_leaving, old)):
-        return Verdict("AllReady", summary, is_ready=True, is_progressing=bool(old))
-    if problems := [*filter(None, map(problem_of, new)), *_router_refusals(observed)]:
-        return Verdict.blocked_by(min(problems, key=lambda problem: problem.rank))
-    if any(spec.role(role).nodes > 1 for role in ROLES) and (earlier := _last_failure(resource)):
-        return earlier
-    message = summary + _where_pods_are_missing(children, observed)
-    return Verdict("RollingOut" if old else "Starting", message, is_progressing=True)
-
-
-def _where_pods_are_missing(children: Children, observed: Observed) -> str:
-    """Only a StatefulSet's Events tell of worker pods that a quota or a policy refuses."""
-    names = [
-        each.name
-        for each in observed.worker_sets
-        if each.revision == children.revision and not each.present >= set(range(each.replicas))
-    ]
-    if not names:
-        return ""
-    command = f"kubectl describe -n {observed.owner.namespace} lws,statefulset {min(names)}"
-    return f". Some worker pods do not exist yet; if that lasts, see `{command}`"
-
-
-def _router_refusals(observed: Observed) -> list[Problem]:
-    """A quota or an admission policy that keeps the router's pods from being made."""
-    status = (observed.router_deployment or {}).get("status", {})
-    return [
-        Problem(Reason.REJECTED, condition.get("message", ""))
-        for condition in status.get("conditions", ())
-        if condition["type"] == "ReplicaFailure" and condition["status"] == "True"
-    ]
-
-
-def _last_failure(resource: Object) -> Verdict | None:
-    """A group that restarts as a whole loses its pods, and with them their last words."""
-    last = condition_of(resource.get("status", {}), "Ready")
-    is_current = last.get("observedGeneration") == resource["metadata"]["generation"]
-    if is_current and last["reason"] == Reason.WORKER_FAILED:
-        return Verdict(last["reason"], last["message"])
-    return None
-
-
 def condition_of(status: Object, name: str) -> Object:
     return next((each for each in status.get("conditions", ()) if each["type"] == name), {})
-
-
-def _ready_count(observed: Observed, role: str, revision: str | None = None) -> int:
-    if role == ROUTER:
-        return sum(map(is_ready, observed.pods_of(role, revision)))
-    sets = (each for each in observed.worker_sets if revision in (None, each.revision))
-    return sum(len(each.ready) for each in sets if each.role == role)
-
-
-def _count(observed: Observed, role: str, revision: str | None = None) -> int:
-    if role == ROUTER:
-        return len(observed.pods_of(role, revision))
-    sets = (each for each in observed.worker_sets if revision in (None, each.revision))
-    return sum(len(each.present) for each in sets if each.role == role)
 
 
 def describe(
@@ -162,18 +94,20 @@ def describe(
     def counts(role: str) -> Object:
         revision = children and (children.router_revision if role == ROUTER else children.revision)
         return {
-            "replicas": _count(observed, role),
-            "readyReplicas": _ready_count(observed, role),
-            "updatedReplicas": _count(observed, role, revision) if revision else 0,
+            "replicas": observed.count(role),
+            "readyReplicas": observed.ready_count(role),
+            "updatedReplicas": observed.count(role, revision) if revision else 0,
         }
 
-    is_served = _ready_count(observed, ROUTER) > 0 and _ready_count(observed, "decode") > 0
+    is_served = any(
+        each.role == "decode" and each.ready and each.model in observed.routers.ready_models
+        for each in observed.worker_sets
+    )
     availability = _SERVING if is_served else _NOT_SERVING
-    owner = observed.owner
     status = {
         "observedGeneration": generation,
         "revision": children.revision if children else before.get("revision", ""),
-        "url": f"http://{owner.name}.{owner.namespace}.svc:{ROUTER_PORT}/v1",
+        "url": children.url if children else before.get("url", ""),
         **{role: counts(role) for role in COMPONENTS},
         "conditions": [
             condition("Ready", verdict.is_ready, verdict.reason, verdict.message),
@@ -185,4 +119,7 @@ def describe(
 
 
 _SERVING = ("Serving", "a router and a decode worker are ready")
-_NOT_SERVING = ("NotServing", "a request needs a ready router and a ready decode worker")
+_NOT_SERVING = (
+    "NotServing",
+    "a request needs a ready router and a ready decode worker of its model",
+)

@@ -4,7 +4,7 @@ import logging
 from http import HTTPStatus
 
 from disagg_api.kubernetes import Object
-from disagg_api.kubernetes_client import ApiError, Client
+from disagg_api.kubernetes_client import MERGE_PATCH, ApiError, Client
 from disagg_operator import drift, kinds, tokens
 from disagg_operator.observed import Observed, is_leaving
 from disagg_operator.owner import MANAGER, Owner
@@ -54,6 +54,8 @@ class Writer:
             kind = kinds.DISAGG_DEPLOYMENT
             update = kind.new({"name": owner.name, **_identity(resource)}, status=plan.status)
             await self._apply(f"{kind.path(owner.namespace, owner.name)}/status", update)
+        for scaler, status in plan.scaler_statuses:
+            await self._merge(f"{kinds.path_of(scaler)}/status", {"status": status})
 
     async def _ensure(self, wanted: Object, observed: Observed) -> None:
         existing = observed.objects.get(kinds.key_of(wanted))
@@ -121,8 +123,7 @@ class Writer:
 
     async def _merge(self, path: str, patch: Object) -> None:
         query = {"fieldManager": MANAGER}
-        headers = {"Content-Type": "application/merge-patch+json"}
-        await self._client.request("PATCH", path, patch, query=query, headers=headers)
+        await self._client.request("PATCH", path, patch, query=query, headers=MERGE_PATCH)
 
 
 def _identity(item: Object) -> Object:

@@ -67,6 +67,9 @@ def test_workers_read_back_the_engine_that_the_spec_gives_their_role(tmp_path):
         ({"engine": {"maxSeqLen": 100}}, False),
         ({"decode": worker(image="other")}, False),
         ({"settings": Settings(worker_image="upgraded")}, False),
+        ({"engine": {"speculation": {"method": "ngram"}}}, False),
+        ({"engine": {"speculation": {"method": "mtp"}}}, True),
+        ({"engine": {"kvCache": {"dtype": "fp8"}}}, True),
         ({"engine": {"transport": "tcp"}}, True),
         ({"model": {"name": "org/m", "revision": "v2"}}, True),
     ],
@@ -77,6 +80,22 @@ def test_whatever_changes_a_worker_makes_a_new_revision(change, is_new_model):
     assert (after.model != before.model) == is_new_model
     (selector,) = (arg for arg in pod_of(after, "router")["containers"][0]["args"] if "=" in arg)
     assert f"{MODEL_LABEL}={labels_of(after.worker_sets['decode'])[MODEL_LABEL]}" in selector
+
+
+def test_another_drafter_is_another_model_and_another_number_of_drafts_is_not():
+    def model(**fields):
+        return rendered(engine={"speculation": {"method": "eagle3", "model": "a"} | fields}).model
+
+    assert model() == model(draftTokens=5)
+    assert len({model(), model(model="b"), model(revision="v2"), model(method="draft")}) == 4
+
+
+def test_workers_accept_a_config_that_is_valid_only_as_prefill_is_off():
+    drafting = {"engine": {"speculation": {"method": "mtp"}}}
+    config = rendered(prefill={"replicas": 0}, decode=drafting).worker_config
+    spec = parse_spec(json.loads(config["data"]["spec.json"])["spec"])
+    assert spec.engine_for("decode").speculation.method == "mtp"
+    assert rendered(prefill={"replicas": 0}).revision == rendered().revision
 
 
 @pytest.mark.parametrize(

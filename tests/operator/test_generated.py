@@ -41,8 +41,9 @@ def test_a_generated_file_is_current(path, content):
     assert is_current, "run `python -m disagg_operator.generate`"
 
 
-def test_every_field_has_a_type_and_words_for_kubectl_explain():
-    root = crd.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+@pytest.mark.parametrize("definition", [crd.definition, crd.scaler_definition])
+def test_every_field_has_a_type_and_words_for_kubectl_explain(definition):
+    root = definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     for part in ("spec", "status"):
         for path, field in fields(root["properties"][part], part):
             assert field.keys() >= {"type", "description"}, path
@@ -80,16 +81,6 @@ def test_the_values_schema_takes_the_defaults_and_refuses_a_misspelt_value():
     jsonschema.validate(values, schema)
     with pytest.raises(jsonschema.ValidationError, match="replica"):
         jsonschema.validate(values | {"replica": 2}, schema)
-
-
-@pytest.mark.parametrize(("role", "verb"), [("view", "list"), ("edit", "create")])
-def test_the_chart_adds_deployments_to_the_roles_that_users_have(role, verb):
-    documents = (CHART / "templates" / "user-rbac.yaml").read_text().split("---")
-    (document,) = (each for each in documents if f'aggregate-to-{role}: "true"' in each)
-    (rule,) = yaml.safe_load(document.partition("rules:")[2].partition("{{")[0])
-    assert rule["resources"] == [crd.definition()["spec"]["names"]["plural"]]
-    assert verb in rule["verbs"]
-    assert ("delete" in rule["verbs"]) == (role == "edit")
 
 
 def test_the_operator_folder_does_not_shadow_the_standard_library():

@@ -1,16 +1,18 @@
 """Whole rollouts, played through the planner."""
 
 from collections import Counter
+from itertools import groupby
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from disagg_api.spec import ROLES
-from tests.support.simulated_cluster import Cluster, exited, unschedulable
+from tests.support.simulated_cluster import Cluster, exited, unschedulable, warning
 
 NEW_ENGINE = {"engine": {"maxBatchSize": 7}}
 NEW_MODEL = {"model": {"name": "org/second"}}
+WORKLOADS = [("LeaderWorkerSet",), ("Deployment",)]
 either_change = pytest.mark.parametrize("change", [NEW_ENGINE, NEW_MODEL], ids=["engine", "model"])
 
 
@@ -47,30 +49,117 @@ def assert_rolled_out(cluster):
     assert (kinds["LeaderWorkerSet"], kinds["ConfigMap"]) == (2, 2)
 
 
-@settings(derandomize=True, deadline=None, max_examples=25)
+def insist_on_limits(cluster, wanted, surge, unavailable):
+    """At each tick. A role's only worker may be missing, if maxUnavailable says so."""
+
+    def check():
+        had_traffic.update(cluster.find("router", "ready"))
+        models = {router.model for router in cluster.find("router") if router in had_traffic}
+        for role, replicas in wanted.items():
+            ready = cluster.find(role, "ready")
+            assert len(cluster.find(role)) <= replicas + surge
+            assert len(ready) >= replicas - unavailable
+            if replicas > 1 or (replicas and not unavailable):
+                assert models <= {pod.model for pod in ready}
+
+    had_traffic = set(cluster.find("router"))
+    cluster.check = check
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     prefill=st.integers(0, 4),
     decode=st.integers(1, 5),
     limits=st.tuples(st.integers(0, 3), st.integers(0, 2)).filter(any),
+    spare_gpus=st.sampled_from([0, 0, 1, 2, 3, 99]),
     change=st.sampled_from([NEW_ENGINE, NEW_MODEL]),
+    back_after=st.none() | st.integers(1, 12),
     seed=st.integers(0, 99),
 )
-def test_a_rollout_ends_and_stays_within_surge_and_unavailable(
-    prefill, decode, limits, change, seed
+def test_a_rollout_stays_within_its_limits_and_ends_or_says_how_to_make_room(
+    prefill, decode, limits, spare_gpus, change, back_after, seed
 ):
     surge, unavailable = limits
     cluster = serving(
-        prefill, decode, seed=seed, rollout={"maxSurge": surge, "maxUnavailable": unavailable}
+        prefill,
+        decode,
+        seed=seed,
+        gpus=prefill + decode + spare_gpus,
+        rollout={"maxSurge": surge, "maxUnavailable": unavailable},
     )
+    first_spec = cluster.resource["spec"]
+    insist_on_limits(cluster, {"prefill": prefill, "decode": decode}, surge, unavailable)
+    cluster.edit(**change)
+    if back_after:
+        for _ in range(back_after):
+            cluster.tick()
+        cluster.resource["spec"] = first_spec
+    ready = cluster.settle().condition()
+    if ready["status"] == "False":
+        assert (unavailable, ready["reason"]) == (0, "Unschedulable")
+        assert spare_gpus < 2 * surge
+        assert ready["message"].endswith("set rollout.maxUnavailable to 1")
+        insist_on_limits(cluster, {"prefill": prefill, "decode": decode}, surge, 1)
+        cluster.edit(rollout={"maxUnavailable": 1})
+    assert_rolled_out(cluster.settle())
+
+
+@either_change
+def test_doing_without_a_surge_that_has_no_room_raises_no_alarm(change):
+    cluster = serving(2, 3, gpus=5, rollout={"maxUnavailable": 1})
+    cluster.edit(**change)
+    assert_rolled_out(cluster.settle())
+    assert cluster.events == []
+
+
+def test_a_surge_beyond_a_quota_is_explained_and_then_done_without():
+    cluster = serving(1, 1)
+    cluster.edit(**NEW_MODEL)
+    cluster.tick()
+    new = [pod for pod in cluster.find() if pod.state == "starting"]
+    words = 'pods "x" is forbidden: exceeded quota: gpus'
+    names = [cluster.pods.pop(pod.name).name.removesuffix("-0") for pod in new]
+    cluster.heard = {"warnings": [warning("StatefulSet", n, "FailedCreate", words) for n in names]}
+
+    planned = cluster.plan()
+    assert planned.event["reason"] == "Rejected"
+    assert planned.event["message"].startswith(f"{words}. The old workers keep their places")
+    assert planned.scalings == []
+    cluster.edit(rollout={"maxUnavailable": 1})
+    assert [replicas for _, replicas in cluster.plan().scalings] == [0, 0]
+
+
+@either_change
+def test_an_only_worker_with_no_spare_gpu_is_down_until_its_replacement_is_up(change):
+    cluster = serving(gpus=2, rollout={"maxSurge": 0, "maxUnavailable": 1})
+    available = []
 
     def check():
-        for role, wanted in (("prefill", prefill), ("decode", decode)):
-            assert len(cluster.find(role)) <= wanted + surge
-            assert len(cluster.find(role, "ready")) >= wanted - unavailable
+        assert cluster.find("router", "ready")
+        available.append(cluster.condition("Available")["status"])
 
     cluster.check = check
     cluster.edit(**change)
     assert_rolled_out(cluster.settle())
+    assert [status for status, _ in groupby(available)] == ["True", "False", "True"]
+
+
+@either_change
+@pytest.mark.parametrize("unavailable", [1, 5])
+def test_with_no_spare_gpu_a_bad_revision_leaves_old_workers_and_is_rolled_back(
+    change, unavailable
+):
+    cluster = serving(2, 2, gpus=4, rollout={"maxSurge": 0, "maxUnavailable": unavailable})
+    spec, sets = cluster.resource["spec"], set(cluster.objects)
+    insist_on_service(cluster)
+    cluster.fault = lambda pod: exited(1, "out of memory")
+    cluster.edit(**change)
+    assert cluster.settle().condition()["message"].endswith("out of memory")
+
+    cluster.fault = lambda pod: None
+    cluster.resource["spec"] = spec
+    assert_rolled_out(cluster.settle())
+    assert sets.isdisjoint(write[1:] for write in cluster.writes if write[0] == "delete")
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
@@ -190,7 +279,7 @@ def test_scaling_restarts_nothing(role):
         cluster.writes.clear()
         cluster.edit(**{role: {"replicas": replicas}})
         cluster.settle()
-        assert len([write for write in cluster.writes if write != ("status",)]) == 1
+        assert len([write for write in cluster.writes if write[1:2] in WORKLOADS]) == 1
         assert others < set(cluster.pods)
         assert len(cluster.find(role, "ready")) == replicas
 

@@ -3,7 +3,13 @@
 import pytest
 
 from disagg_operator.problems import MAX_MESSAGE_CHARACTERS
-from tests.support.simulated_cluster import Cluster, container_status, exited, unschedulable
+from tests.support.simulated_cluster import (
+    Cluster,
+    container_status,
+    exited,
+    unschedulable,
+    warning,
+)
 
 
 def waiting(reason, message):
@@ -87,6 +93,57 @@ def test_a_failure_is_in_the_condition_and_in_one_event_in_its_own_words(failure
     for pod in cluster.find():
         pod.failure = None
     assert cluster.settle().condition()["status"] == "True"
+
+
+def stuck_decode(status):
+    cluster = Cluster()
+    cluster.fault = lambda pod: status if pod.role == "decode" else None
+    (pod,) = cluster.settle().find("decode")
+    return cluster, pod
+
+
+@pytest.mark.parametrize(
+    ("phase", "event", "count", "reason"),
+    [
+        ("Pending", "FailedMount", 2, "MountFailed"),
+        ("Pending", "FailedAttachVolume", 2, "MountFailed"),
+        ("Pending", "FailedMount", 1, "Starting"),
+        ("Running", "FailedMount", 2, "Starting"),
+        ("Running", "Evicted", 1, "Evicted"),
+    ],
+)
+def test_what_only_a_pods_events_tell_reaches_status_while_it_holds(phase, event, count, reason):
+    cluster, pod = stuck_decode({"phase": phase})
+    cluster.heard["warnings"] = [
+        warning("Pod", pod.name, event, "the kubelet's words", count),
+        warning("Pod", "a-stranger", "Evicted", "not ours"),
+    ]
+    ready = cluster.settle().condition()
+    assert ready["reason"] == reason
+    assert ready["message"].endswith("the kubelet's words") == (reason != "Starting")
+
+    pod.failure = None
+    assert cluster.settle().condition()["status"] == "True"
+
+
+def test_an_evicted_pod_that_is_still_listed_says_why():
+    cluster, _ = stuck_decode({"phase": "Failed", "reason": "Evicted", "message": "low on disk"})
+    assert cluster.condition()["reason"] == "Evicted"
+    assert cluster.condition()["message"].endswith("low on disk")
+
+
+def test_ready_pods_that_cannot_hand_off_are_available_and_not_ready():
+    cluster = Cluster().settle()
+    cluster.heard = {"handoff_failure": "no route to prefill"}
+    ready = cluster.settle().condition()
+    assert (ready["status"], ready["reason"]) == ("False", "HandoffFailed")
+    assert [event["message"] for event in cluster.events] == ["no route to prefill"]
+    assert cluster.condition("Available")["status"] == "True"
+
+    cluster.heard = {"is_router_silent": True}
+    ready = cluster.settle().condition()
+    assert ready["status"] == "True"
+    assert "cannot reach a router" in ready["message"]
 
 
 def test_a_long_log_is_cut_in_the_middle():

@@ -1,9 +1,11 @@
 """Just enough of a cluster to play whole rollouts through the operator's planner.
 
 Each tick carries out one plan, and then moves every pod one step: starting, ready, draining, gone.
+With a limit on GPUs, a worker pod takes one, and pods that wait get them in any order.
 """
 
 import copy
+import math
 import random
 from dataclasses import dataclass
 
@@ -16,7 +18,7 @@ from disagg_api.kubernetes import (
     labels_of,
 )
 from disagg_api.spec import merged
-from disagg_operator.kinds import DISAGG_DEPLOYMENT, key_of
+from disagg_operator.kinds import DISAGG_DEPLOYMENT, SCALER, key_of
 from disagg_operator.observed import Observed
 from disagg_operator.owner import Owner
 from disagg_operator.planner import plan
@@ -51,7 +53,8 @@ class Pod:
         if self.state == "draining":
             metadata["deletionTimestamp"] = "2030-01-01T00:00:00Z"
         ready = {"type": "Ready", "status": str(self.state == "ready")}
-        return POD.new(metadata, status=self.failure or {"conditions": [ready]})
+        status = unschedulable() if self.state == "pending" else {"conditions": [ready]}
+        return POD.new(metadata, status=self.failure or status)
 
 
 def exited(code, message="", reason="Error"):
@@ -70,14 +73,22 @@ def unschedulable(message="0/3 nodes are available: 3 Insufficient nvidia.com/gp
     return {"conditions": [condition | {"message": message}]}
 
 
+def warning(kind, name, reason, message, count=2):
+    about = {"kind": kind, "name": name}
+    return {"involvedObject": about, "reason": reason, "message": message, "count": count}
+
+
 class Cluster:
-    def __init__(self, seed=None, **spec):
+    def __init__(self, seed=None, gpus=math.inf, **spec):
         metadata = {"name": OWNER.name, "namespace": OWNER.namespace, "uid": OWNER.uid}
         self.resource = DISAGG_DEPLOYMENT.new(
             metadata | {"generation": 1}, spec={"model": {"name": "org/first"}} | spec
         )
         self.settings = Settings()
         self.has_crd = True
+        self.gpus = gpus
+        # More fields of the operator's observation.
+        self.heard = {}
         self.objects = {}
         self.pods = {}
         self.events = []
@@ -92,6 +103,11 @@ class Cluster:
     def edit(self, **changes):
         self.resource["spec"] = merged(self.resource["spec"], changes)
         self.resource["metadata"]["generation"] += 1
+
+    def scale(self, role, replicas):
+        key = SCALER.name, OWNER.child_name(role)
+        scaler = self.objects[key]
+        self.objects[key] = scaler | {"spec": scaler["spec"] | {"replicas": replicas}}
 
     def condition(self, name="Ready"):
         return condition_of(self.resource["status"], name)
@@ -118,10 +134,12 @@ class Cluster:
 
     def plan(self):
         pods = tuple(pod.as_object() for pod in self.pods.values())
-        observed = Observed(OWNER, dict(self.objects), pods, self.has_crd)
+        observed = Observed(OWNER, dict(self.objects), pods, self.has_crd, **self.heard)
         return plan(self.resource, observed, self.settings, f"tick {self._ticks}")
 
     def _carry_out(self, planned):
+        for scaler, status in planned.scaler_statuses:
+            self.objects[key_of(scaler)] = scaler | {"status": status}
         for item in planned.objects:
             if self.objects.get(key_of(item)) != item:
                 self._write("apply", item)
@@ -151,25 +169,40 @@ class Cluster:
                 pod.state = state
             if pod.state == "gone":
                 del self.pods[pod.name]
-        for name in wanted.keys() - self.pods.keys():
-            self.pods[name] = Pod(name, wanted[name])
+        for name in sorted(wanted.keys() - self.pods.keys()):
+            self.pods[name] = Pod(name, wanted[name], state="pending")
             self.pods[name].failure = self.fault(self.pods[name])
             could_move = True
-        return could_move
+        return self._schedule() or could_move
+
+    def _schedule(self):
+        waiting = sorted(self.find(state="pending"), key=lambda pod: pod.name)
+        if self._random is not None:
+            self._random.shuffle(waiting)
+        used = sum(pod.role != "router" and pod.state != "pending" for pod in self.pods.values())
+        for pod in waiting:
+            if pod.role == "router" or used < self.gpus:
+                used += pod.role != "router"
+                pod.state = "starting"
+        return len(waiting) > len(self.find(state="pending"))
 
     def _next_state(self, pod, is_wanted):
         if pod.state == "draining":
             return "gone"
+        if pod.state == "pending":
+            return "pending" if is_wanted else "gone"
         if not is_wanted:
             return "draining"
         works = not pod.failure and (pod.role != "router" or self._has_workers(pod))
         return "ready" if works else "starting"
 
     def _has_workers(self, router):
-        """A router first gets ready on a hand-off. After that, decode workers are enough."""
+        """A router first gets ready on a hand-off, and then stays so."""
         roles = {pod.role for pod in self.find(state="ready") if pod.model == router.model}
         is_split = self.resource["spec"].get("prefill", {}).get("replicas") != 0
-        return "decode" in roles and ("prefill" in roles or router.state == "ready" or not is_split)
+        return router.state == "ready" or (
+            "decode" in roles and ("prefill" in roles or not is_split)
+        )
 
     def _wanted_workers(self):
         for (kind, name), item in self.objects.items():

@@ -1,15 +1,18 @@
 """The whole spec, and the checks that span its sections."""
 
+from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import model_validator
 
+from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
 from disagg_api.spec.base import Section, merged
 from disagg_api.spec.engine import Engine
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
 from disagg_api.spec.router import Router
-from disagg_api.spec.scaling import Autoscaling, Rollout
+from disagg_api.spec.scaling import Rollout
+from disagg_api.spec.security import Security
 from disagg_api.spec.speculation import check_speculation
 from disagg_api.spec.tracing import Tracing
 
@@ -26,7 +29,8 @@ class Spec(Section):
     """The workers that generate tokens."""
     router: Router = Router.model_validate({})
     rollout: Rollout = Rollout.model_validate({})
-    autoscaling: Autoscaling = Autoscaling()
+    autoscaling: Autoscaling | None = None
+    security: Security = Security.model_validate({})
     tracing: Tracing = Tracing.model_validate({})
 
     @property
@@ -35,6 +39,13 @@ class Spec(Section):
 
     def role(self, name: RoleName) -> Role:
         return self.prefill if name == "prefill" else self.decode
+
+    def with_replicas(self, replicas: Mapping[RoleName, int]) -> Self:
+        roles: dict[str, Role] = {
+            name: self.role(name).model_copy(update={"replicas": count})
+            for name, count in replicas.items()
+        }
+        return self.model_copy(update=roles)
 
     def engine_for(self, name: RoleName) -> Engine:
         return Engine.model_validate(
@@ -57,6 +68,7 @@ class Spec(Section):
             raise ValueError("engine.kvCache.dtype: the roles differ; set it once, in spec.engine")
         if self.rollout.max_surge == self.rollout.max_unavailable == 0:
             raise ValueError("rollout: maxSurge and maxUnavailable are both 0; raise one of them")
+        check_autoscaling(self.autoscaling, self.prefill, self.decode)
         check_speculation(
             prefill.speculation if self.prefill.replicas else None, decode.speculation
         )

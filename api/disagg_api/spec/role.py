@@ -11,6 +11,8 @@ from disagg_api.spec.engine import Engine
 RoleName: TypeAlias = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 
+MAX_REPLICAS = 1000
+
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
 
 
@@ -36,8 +38,9 @@ class Parallel(Section):
 class Role(Section):
     """The workers of one role."""
 
-    replicas: int = Field(1, ge=0, le=1000)
-    """Workers. With 0 for prefill, decode workers compute their own prompts."""
+    replicas: int = Field(1, ge=0, le=MAX_REPLICAS)
+    """Workers. With 0 for prefill, decode workers compute their own prompts. On a cluster, the
+    role's scaler starts at this number, and is set to it again whenever it changes."""
     parallel: Parallel = Parallel.model_validate({})
     nodes: int = Field(1, ge=1, le=128)
     """Pods in a worker's LeaderWorkerSet group. Must divide its ranks, `parallel.tensor` times

@@ -1,4 +1,4 @@
-"""How the number of workers changes: rollouts and autoscaling."""
+"""How workers are replaced."""
 
 from pydantic import Field
 
@@ -12,7 +12,3 @@ class Rollout(Section):
     """Workers of a role that may exist beyond its `replicas`."""
     max_unavailable: int = Field(0, ge=0, le=1000)
     """Workers of a role that may be missing from its `replicas`."""
-
-
-class Autoscaling(Section):
-    """Built-in autoscaling. This release has none, so it takes no fields."""

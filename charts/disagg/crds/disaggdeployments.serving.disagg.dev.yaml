@@ -1,4 +1,4 @@
-# Generated from api/disagg_api/spec.py by `python -m disagg_operator.generate`.
+# Generated from api/disagg_api/spec by `python -m disagg_operator.generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -371,9 +371,11 @@ spec:
                     description: 'For benchmarks: a decode worker holds its first step until this many
                       requests have their prompts'' KV, and again whenever it has run empty.'
                   transport:
-                    description: What carries the KV cache. `tcp` is for platforms without UCX.
+                    description: What carries the KV cache. `nixl` needs that extra. `tcp` is for platforms
+                      without UCX.
                     enum:
                     - ucx
+                    - nixl
                     - tcp
                     type: string
                     default: ucx
@@ -402,6 +404,8 @@ spec:
                 properties:
                   replicas:
                     description: Workers. With 0 for prefill, decode workers compute their own prompts.
+                      On a cluster, the role's scaler starts at this number, and is set to it again whenever
+                      it changes.
                     maximum: 1000
                     minimum: 0
                     type: integer
@@ -659,9 +663,11 @@ spec:
                         description: 'For benchmarks: a decode worker holds its first step until this
                           many requests have their prompts'' KV, and again whenever it has run empty.'
                       transport:
-                        description: What carries the KV cache. `tcp` is for platforms without UCX.
+                        description: What carries the KV cache. `nixl` needs that extra. `tcp` is for
+                          platforms without UCX.
                         enum:
                         - ucx
+                        - nixl
                         - tcp
                         type: string
                       stallTimeout:
@@ -692,6 +698,8 @@ spec:
                 properties:
                   replicas:
                     description: Workers. With 0 for prefill, decode workers compute their own prompts.
+                      On a cluster, the role's scaler starts at this number, and is set to it again whenever
+                      it changes.
                     maximum: 1000
                     minimum: 0
                     type: integer
@@ -949,9 +957,11 @@ spec:
                         description: 'For benchmarks: a decode worker holds its first step until this
                           many requests have their prompts'' KV, and again whenever it has run empty.'
                       transport:
-                        description: What carries the KV cache. `tcp` is for platforms without UCX.
+                        description: What carries the KV cache. `nixl` needs that extra. `tcp` is for
+                          platforms without UCX.
                         enum:
                         - ucx
+                        - nixl
                         - tcp
                         type: string
                       stallTimeout:
@@ -1016,6 +1026,11 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  anyModel:
+                    description: Answer a request whatever its `model` is. Otherwise only the served name
+                      gets no 404.
+                    type: boolean
+                    default: false
                   maxBodyBytes:
                     description: The largest request body.
                     maximum: 268435456
@@ -1092,8 +1107,155 @@ spec:
                     default: 0
                 default: {}
               autoscaling:
-                description: Built-in autoscaling. This release has none, so it takes no fields.
+                description: Has the operator size both roles from the routers' figures. Each role's `replicas`
+                  is then where it starts.
+                required:
+                - timeToFirstToken
+                - timeBetweenTokens
+                - gpuBudget
                 type: object
+                properties:
+                  timeToFirstToken:
+                    description: The target for 99% of requests, from arrival at a router.
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  timeBetweenTokens:
+                    description: The target for 99% of requests, as the mean over an answer.
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  gpuBudget:
+                    description: The most GPUs for both roles together. A worker counts its ranks, on
+                      the CPU too.
+                    maximum: 1048576
+                    minimum: 2
+                    type: integer
+                  prefill:
+                    description: Bounds on prefill workers.
+                    type: object
+                    properties:
+                      minReplicas:
+                        description: The fewest. These are all that meets a sudden rush after a quiet
+                          time.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      maxReplicas:
+                        description: The most.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                        default: 1000
+                    default: {}
+                  decode:
+                    description: Bounds on decode workers.
+                    type: object
+                    properties:
+                      minReplicas:
+                        description: The fewest. These are all that meets a sudden rush after a quiet
+                          time.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                        default: 1
+                      maxReplicas:
+                        description: The most.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                        default: 1000
+                    default: {}
+                  headroomPercent:
+                    description: 'Load to be ready for beyond the forecast: the size of a burst that does
+                      no harm.'
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 10
+                  scaleDownAfter:
+                    description: How long a worker must have been spare before it goes.
+                    maxLength: 16
+                    type: string
+                    default: 15m
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  interval:
+                    description: How often the routers are read. Less than 1s counts as 1s.
+                    maxLength: 16
+                    type: string
+                    default: 15s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+              security:
+                description: Each part is off unless it is given. Its files may change while the deployment
+                  runs.
+                type: object
+                properties:
+                  apiKeys:
+                    description: The keys that the router accepts, one on each line of a file or of a
+                      folder's files.
+                    type: object
+                    properties:
+                      secret:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: On a cluster, the Secret that has the files. It is mounted, and used
+                          in place of `path`.
+                      path:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: Where the files are outside a cluster, or in the pod if there is
+                          no `secret`.
+                  tls:
+                    description: HTTPS at the router, from a folder with tls.crt and tls.key.
+                    type: object
+                    properties:
+                      secret:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: On a cluster, the Secret that has the files. It is mounted, and used
+                          in place of `path`.
+                      path:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: Where the files are outside a cluster, or in the pod if there is
+                          no `secret`.
+                  mutualTls:
+                    description: TLS among routers and workers, from a folder with tls.crt, tls.key and
+                      ca.crt.
+                    type: object
+                    properties:
+                      secret:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: On a cluster, the Secret that has the files. It is mounted, and used
+                          in place of `path`.
+                      path:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: Where the files are outside a cluster, or in the pod if there is
+                          no `secret`.
+                      peerName:
+                        description: The DNS name that a worker's certificate must have, whatever its
+                          address.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                        default: disagg
                 default: {}
               tracing:
                 description: OpenTelemetry traces, with a span from the router and from each worker of
@@ -1153,6 +1315,22 @@ spec:
               fieldPath: .engine.kvCache.maxTokens
               message: decode's pool cannot hold one request of maxSeqLen; raise the first or lower the
                 second
+            - rule: '!has(self.autoscaling) || (self.prefill.replicas == 0) == (self.decode.replicas ==
+                0)'
+              fieldPath: .autoscaling
+              message: it sizes both roles, and one has 0 replicas; give each at least 1, or both 0 to
+                park the deployment
+            - rule: '!has(self.autoscaling) || self.autoscaling.prefill.minReplicas * self.prefill.parallel.tensor
+                * self.prefill.parallel.pipeline + self.autoscaling.decode.minReplicas * self.decode.parallel.tensor
+                * self.decode.parallel.pipeline <= self.autoscaling.gpuBudget'
+              fieldPath: .autoscaling.gpuBudget
+              message: the roles' minReplicas take more GPUs; raise the budget or lower those
+            - rule: '!has(self.autoscaling) || self.autoscaling.prefill.minReplicas <= self.autoscaling.prefill.maxReplicas'
+              fieldPath: .autoscaling.prefill.minReplicas
+              message: is above maxReplicas; change one of them
+            - rule: '!has(self.autoscaling) || self.autoscaling.decode.minReplicas <= self.autoscaling.decode.maxReplicas'
+              fieldPath: .autoscaling.decode.minReplicas
+              message: is above maxReplicas; change one of them
           status:
             description: What the operator last saw.
             required:

@@ -5,8 +5,11 @@ apiVersion: rbac.authorization.k8s.io/v1
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [serving.disagg.dev]
-    resources: [disaggdeployments]
+    resources: [disaggdeployments, disaggscalers]
     verbs: [get, list, watch]
+  - apiGroups: [serving.disagg.dev]
+    resources: [disaggscalers/scale]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 {{ include "disagg.metadata" (dict "root" . "kind" "ClusterRole" "suffix" "edit") }}
@@ -15,4 +18,7 @@ rules:
   - apiGroups: [serving.disagg.dev]
     resources: [disaggdeployments]
     verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [serving.disagg.dev]
+    resources: [disaggscalers/scale]
+    verbs: [update, patch]
 {{- end }}
