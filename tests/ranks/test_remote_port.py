@@ -2,15 +2,18 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
-from disagg_worker.handoff.memory import HostMemory, Span
+from disagg_worker.handoff.memory import HostMemory
 from disagg_worker.handoff.ports import LocalPort
 from disagg_worker.ranks.port_server import PortServer
 from disagg_worker.ranks.remote_port import RemotePort
 from disagg_worker.tasks import Background
 from disagg_worker.transport import open_transport
 from disagg_worker.transport.interface import LinkError, UnsafeBuffersError
+
+WHOLE_POOL = np.array([[0, 8]])
 
 
 class Follower:
@@ -49,8 +52,8 @@ async def test_trials_and_spans_go_from_pool_to_pool(followers, packed):
     out, into = await links_between(*followers)
     assert (await asyncio.gather(out.send_trial(b"hi"), into.receive_trial(2)))[1] == b"hi"
     await asyncio.gather(
-        out.send([Span(0, 2), Span(5, 3)], packed=packed),
-        into.receive([Span(6, 2), Span(1, 3)], packed=packed),
+        out.send(np.array([[0, 2], [5, 3]]), packed=packed),
+        into.receive(np.array([[6, 2], [1, 3]]), packed=packed),
     )
     assert followers[1].pool == b"\0fgh\0\0ab"
     await out.close()
@@ -61,12 +64,12 @@ async def test_trials_and_spans_go_from_pool_to_pool(followers, packed):
 async def test_nothing_lands_once_a_cancelled_receive_is_closed(followers):
     out, into = await links_between(*followers)
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(into.receive([Span(0, 8)], packed=False), 0.01)
+        await asyncio.wait_for(into.receive(WHOLE_POOL, packed=False), 0.01)
     await asyncio.gather(into.close(), into.close())
 
     async def keep_sending():
         while True:
-            await out.send([Span(0, 8)], packed=False)
+            await out.send(WHOLE_POOL, packed=False)
 
     with pytest.raises(LinkError):
         await keep_sending()

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg_worker.core.copy_plan import MAX_BATCH_BYTES, Copy, CopyPlanner, Region, covering
+from disagg_worker.core.copy_plan import MAX_BATCH_BYTES, CopyPlanner, Region, covering
 from disagg_worker.core.layout import NO_BLOCK, CacheSpec, KvLayout, Retention, blocks_for
 from disagg_worker.core.request import Partial
 from disagg_worker.core.routes import Pair, Routes
@@ -129,8 +129,9 @@ def test_blocks_that_are_neighbours_on_both_sides_move_as_one_message():
     kv = layout(4)
     (size,) = kv.ranks[0].block_bytes
     plan = planner_for(kv, kv, 15).plan(Region(0, 15, 0, 3), 0, [[2, 3, 4, 5]], [[6, 7, 8, 0]])
-    copies = [Copy(0, 2 * size, 6 * size, 3 * size), Copy(0, 5 * size, 0, size)]
-    assert plan == [(Pair(0, 0), copies, False)]
+    ((pair, copies, packed),) = plan
+    assert (pair, packed) == (Pair(0, 0), False)
+    assert copies.tolist() == [[0, 2 * size, 6 * size, 3 * size], [0, 5 * size, 0, size]]
 
 
 @pytest.mark.parametrize("caches", [DENSE, LATENT])

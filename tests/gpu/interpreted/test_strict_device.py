@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,7 +12,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker import cuda_driver
 from disagg_worker.core.plan import Chunk
 from disagg_worker.handoff.device_memory import DeviceMemory
-from disagg_worker.handoff.memory import HostMemory, Span
+from disagg_worker.handoff.memory import HostMemory
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.runtime import device_loading, sizing
 from disagg_worker.runtime.failures import DeviceError, device_failures
@@ -29,7 +30,7 @@ from tests.gpu.strict_device import (
 PROMPT = prompt(5)
 # The model has a group that keeps everything, and one with a window.
 TABLES = [[3], [2]]
-SPANS = [Span(4096, 2048), Span(16, 32)]
+SPANS = np.array([[4096, 2048], [16, 32]])
 
 
 @pytest.fixture(scope="module")

@@ -5,17 +5,25 @@ reads the rows past its last token.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from disagg_worker.core.layout import KvLayout, blocks_for
 from disagg_worker.core.request import Partial
-from disagg_worker.core.routes import Pair, Plane, Routes
+from disagg_worker.core.routes import Pair, Routes
 
 # About the most that one rank sends or receives at once.
 MAX_BATCH_BYTES = 64 << 20
 
 Tables: TypeAlias = Sequence[Sequence[int]]
+# A row for each copy. Offsets count from the start of the group's blocks in each rank's memory.
+# Where two workers divide the heads unlike, a long prompt has a million, hence an array.
+Copies: TypeAlias = NDArray[np.int64]
+_COLUMNS = 4
+GROUP, SOURCE, DESTINATION, SIZE = range(_COLUMNS)
 
 
 class Region(NamedTuple):
@@ -27,25 +35,23 @@ class Region(NamedTuple):
     end_layer: int
 
 
-class Copy(NamedTuple):
-    """The offsets count from the start of the group's blocks in each rank's memory."""
+class _Units(NamedTuple):
+    """For each unit of tokens that is sent, its block on one side, and its place in that block."""
 
-    group: int
-    source: int
-    destination: int
-    size: int
+    blocks: NDArray[np.int64]
+    places: NDArray[np.int64]
 
 
 class Shipment(NamedTuple):
     """What one link carries of a region. Parts of blocks are `packed` into one message."""
 
     pair: Pair
-    copies: list[Copy]
+    copies: Copies
     packed: bool
 
     @property
     def size_bytes(self) -> int:
-        return sum(copy.size for copy in self.copies)
+        return int(self.copies[:, SIZE].sum())
 
 
 class CopyPlanner:
@@ -115,18 +121,27 @@ class CopyPlanner:
         self, region: Region, source_owner: int, source: Tables, destination: Tables
     ) -> list[Shipment]:
         """Each side's tables are what `covering` picks for the region."""
-        shipments = []
-        for pair, planes in self._routes.planes[source_owner].items():
+        routes, shipments = self._routes, []
+        units = [
+            (
+                self._units(routes.source, ours, region, first),
+                self._units(routes.destination, theirs, region, first),
+            )
+            for first, ours, theirs in zip(self.first_tokens, source, destination, strict=True)
+        ]
+        for pair, planes in routes.planes[source_owner].items():
             wanted = [p for p in planes if region.first_layer <= p.layer < region.end_layer]
-            copies: list[Copy] = []
-            packed = False
-            for group, tables in enumerate(zip(source, destination, strict=True)):
-                runs = _merged(self._pieces_of_unit(wanted, group))
+            copies, packed = [], False
+            for group, sides in enumerate(units):
+                # Runs span several planes only between equal blocks, where a unit is a whole block.
+                runs = _merged(
+                    [(group, p.source, p.destination, p.size) for p in wanted if p.group == group]
+                )
                 sizes = self._block_bytes(pair, group)
-                copies += _merged(self._pieces(region, runs, sizes, *tables))
-                packed |= any((run.size, run.size) != sizes for run in runs)
-            if copies:
-                shipments.append(Shipment(pair, copies, packed))
+                copies.append(_merged(_repeated(runs, sides, sizes)))
+                packed |= any((size, size) != sizes for size in runs[:, SIZE].tolist())
+            if any(map(len, copies)):
+                shipments.append(Shipment(pair, np.concatenate(copies), packed))
         return shipments
 
     def _block_bytes(self, pair: Pair, group: int) -> tuple[int, int]:
@@ -135,32 +150,11 @@ class CopyPlanner:
             self._routes.destination.ranks[pair.destination].block_bytes[group],
         )
 
-    @staticmethod
-    def _pieces_of_unit(planes: Iterable[Plane], group: int) -> Iterator[Copy]:
-        return (Copy(group, p.source, p.destination, p.size) for p in planes if p.group == group)
-
-    def _pieces(
-        self,
-        region: Region,
-        runs: Sequence[Copy],
-        block_bytes: tuple[int, int],
-        source: Sequence[int],
-        destination: Sequence[int],
-    ) -> Iterator[Copy]:
-        """Runs span several planes only between equal blocks, where a unit is a whole block."""
-        if not runs:
-            return
-        routes, group, unit = self._routes, runs[0].group, self._routes.unit_tokens
-        for token in range(max(region.start, self.first_tokens[group]), region.end, unit):
-            from_block, from_unit = _place(routes.source, source, region.start, token, unit)
-            to_block, to_unit = _place(routes.destination, destination, region.start, token, unit)
-            for run in runs:
-                yield Copy(
-                    group,
-                    from_block * block_bytes[0] + run.source + from_unit * run.size,
-                    to_block * block_bytes[1] + run.destination + to_unit * run.size,
-                    run.size,
-                )
+    def _units(self, layout: KvLayout, table: Sequence[int], region: Region, first: int) -> _Units:
+        size, unit, start = layout.block_tokens, self._routes.unit_tokens, max(region.start, first)
+        blocks = np.array(table[start // size - region.start // size :], np.int64)
+        indexes, slots = np.divmod(np.arange(start, region.end, unit), size)
+        return _Units(blocks[indexes - start // size], slots // unit)
 
 
 def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[int]]:
@@ -175,20 +169,24 @@ def _token_bytes(layout: KvLayout) -> list[int]:
     return [blocks_for(max(sizes), layout.block_tokens) for sizes in by_group]
 
 
-def _place(
-    layout: KvLayout, blocks: Sequence[int], start: int, token: int, unit: int
-) -> tuple[int, int]:
-    """The token's block, and which of that block's units it is in."""
-    index, slot = divmod(token, layout.block_tokens)
-    return blocks[index - start // layout.block_tokens], slot // unit
+def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int, int]) -> Copies:
+    """The runs of one unit, for each unit in turn."""
+    copies = runs[None].repeat(len(sides[0].blocks), 0)
+    for column, units, size in zip((SOURCE, DESTINATION), sides, block_bytes, strict=True):
+        copies[:, :, column] += units.blocks[:, None] * size + units.places[:, None] * runs[:, SIZE]
+    return copies.reshape(-1, _COLUMNS)
 
 
-def _merged(pieces: Iterable[Copy]) -> list[Copy]:
-    copies: list[Copy] = []
-    for piece in pieces:
-        last = copies[-1] if copies else None
-        if last and piece[1:3] == (last.source + last.size, last.destination + last.size):
-            copies[-1] = last._replace(size=last.size + piece.size)
-        else:
-            copies.append(piece)
-    return copies
+def _merged(pieces: ArrayLike) -> Copies:
+    """Joins each piece to the one before, if it follows that on both sides."""
+    copies = np.asarray(pieces, np.int64).reshape(-1, _COLUMNS)
+    if len(copies) < 2:
+        return copies
+    apart = copies[1:, SOURCE] != copies[:-1, SOURCE] + copies[:-1, SIZE]
+    apart |= copies[1:, DESTINATION] != copies[:-1, DESTINATION] + copies[:-1, SIZE]
+    if apart.all():
+        return copies
+    firsts = np.append(0, apart.nonzero()[0] + 1)
+    merged: Copies = copies[firsts]
+    merged[:, SIZE] = np.add.reduceat(copies[:, SIZE], firsts)
+    return merged

@@ -10,7 +10,7 @@ call returns only once its own has.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from typing import TypeVar
@@ -18,7 +18,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from disagg_worker.handoff.memory import Span
+from disagg_worker.handoff.memory import Spans
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.runtime.device import Device
 from disagg_worker.runtime.failures import device_failures
@@ -42,12 +42,12 @@ class DeviceMemory:
         self._stream = device.stream(urgent=True)
         self._thread = ThreadPoolExecutor(1, "transfer")
 
-    async def send(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None:
+    async def send(self, link: Link, spans: Spans, *, packed: bool) -> None:
         await self._send(
             link, _sizes(spans, packed), lambda data: self._kernels.gather(self._pool, spans, data)
         )
 
-    async def receive(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None:
+    async def receive(self, link: Link, spans: Spans, *, packed: bool) -> None:
         await self._receive(
             link, _sizes(spans, packed), lambda data: self._kernels.scatter(self._pool, spans, data)
         )
@@ -117,7 +117,7 @@ class DeviceMemory:
         return results.pop()
 
 
-def _sizes(spans: Sequence[Span], packed: bool) -> list[int]:
+def _sizes(spans: Spans, packed: bool) -> list[int]:
     """The messages that a peer with its pool on the host would use."""
-    sizes = [span.size for span in spans]
-    return [sum(sizes)] if packed else sizes
+    sizes: list[int] = [int(spans[:, 1].sum())] if packed else spans[:, 1].tolist()
+    return sizes

@@ -2,9 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from disagg_worker.core.copy_plan import Shipment
+import numpy as np
+
+from disagg_worker.core.copy_plan import DESTINATION, GROUP, SIZE, SOURCE, Copies, Shipment
 from disagg_worker.core.routes import Pair
-from disagg_worker.handoff.memory import Span
+from disagg_worker.handoff.memory import Spans
 from disagg_worker.handoff.ports import PoolInvitation, PoolLink
 from disagg_worker.handoff.site import Site
 from disagg_worker.tasks import all_of, uninterrupted
@@ -55,22 +57,25 @@ class Links:
 
     async def send(self, shipments: Sequence[Shipment]) -> None:
         async def send(shipment: Shipment) -> None:
-            starts = self._site.group_offsets(shipment.pair.source)
-            spans = [Span(starts[c.group] + c.source, c.size) for c in shipment.copies]
+            spans = self._spans(shipment.copies, SOURCE, shipment.pair.source)
             await self._links[shipment.pair].send(spans, packed=shipment.packed)
 
         await all_of(map(send, shipments))
 
     async def receive(self, shipments: Sequence[Shipment]) -> None:
         async def receive(shipment: Shipment) -> None:
-            starts = self._site.group_offsets(shipment.pair.destination)
-            spans = [Span(starts[c.group] + c.destination, c.size) for c in shipment.copies]
+            spans = self._spans(shipment.copies, DESTINATION, shipment.pair.destination)
             await self._links[shipment.pair].receive(spans, packed=shipment.packed)
 
         await all_of(map(receive, shipments))
 
     async def close(self) -> None:
         await _finish([link.close for link in self._links.values()])
+
+    def _spans(self, copies: Copies, side: int, rank: int) -> Spans:
+        spans: Spans = copies[:, [side, SIZE]]
+        spans[:, 0] += np.take(self._site.group_offsets(rank), copies[:, GROUP])
+        return spans
 
 
 async def _finish(cleanups: Sequence[Callable[[], Awaitable[None]]]) -> None:

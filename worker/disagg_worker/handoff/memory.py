@@ -1,23 +1,23 @@
 """Turns places in the pool into a link's messages, wherever the pool lies."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from disagg_worker.transport.interface import Link
 
-
-class Span(NamedTuple):
-    offset: int
-    size: int
+# Rows of [offset, size], in bytes.
+Spans: TypeAlias = NDArray[np.int64]
 
 
 class PoolMemory(Protocol):
     """Each span is one message or, if `packed`, all are one. Apart from what the link may do until
     it is closed, the spans are left alone once a call has ended, even by cancellation."""
 
-    async def send(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None: ...
+    async def send(self, link: Link, spans: Spans, *, packed: bool) -> None: ...
 
-    async def receive(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None: ...
+    async def receive(self, link: Link, spans: Spans, *, packed: bool) -> None: ...
 
     async def send_trial(self, link: Link, data: bytes) -> None:
         """Sends from the kind of memory that blocks are sent from."""
@@ -29,11 +29,11 @@ class HostMemory:
     def __init__(self, pool: memoryview) -> None:
         self._pool = pool
 
-    async def send(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None:
+    async def send(self, link: Link, spans: Spans, *, packed: bool) -> None:
         places = self._places(spans)
         await link.send([memoryview(bytearray().join(places))] if packed else places)
 
-    async def receive(self, link: Link, spans: Sequence[Span], *, packed: bool) -> None:
+    async def receive(self, link: Link, spans: Spans, *, packed: bool) -> None:
         places = self._places(spans)
         if not packed:
             await link.receive(places)
@@ -51,5 +51,5 @@ class HostMemory:
         await link.receive([memoryview(data)])
         return bytes(data)
 
-    def _places(self, spans: Sequence[Span]) -> list[memoryview]:
-        return [self._pool[offset : offset + size] for offset, size in spans]
+    def _places(self, spans: Spans) -> list[memoryview]:
+        return [self._pool[offset : offset + size] for offset, size in spans.tolist()]

@@ -1,10 +1,9 @@
 """Each rank's end of a hand-off, as its leader drives it. Data never passes through the leader."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from disagg_worker.handoff.memory import PoolMemory, Span
+from disagg_worker.handoff.memory import PoolMemory, Spans
 from disagg_worker.transport.interface import Invitation, Link, Transport
 
 
@@ -13,9 +12,9 @@ class PoolLink(Protocol):
     one call runs at a time, and after a failed or cancelled call the places are safe only once
     `close` has returned."""
 
-    async def send(self, spans: Sequence[Span], *, packed: bool) -> None: ...
+    async def send(self, spans: Spans, *, packed: bool) -> None: ...
 
-    async def receive(self, spans: Sequence[Span], *, packed: bool) -> None: ...
+    async def receive(self, spans: Spans, *, packed: bool) -> None: ...
 
     async def send_trial(self, data: bytes) -> None: ...
 
@@ -78,10 +77,10 @@ class _LocalLink:
     memory: PoolMemory
     link: Link
 
-    async def send(self, spans: Sequence[Span], *, packed: bool) -> None:
+    async def send(self, spans: Spans, *, packed: bool) -> None:
         await self.memory.send(self.link, spans, packed=packed)
 
-    async def receive(self, spans: Sequence[Span], *, packed: bool) -> None:
+    async def receive(self, spans: Spans, *, packed: bool) -> None:
         await self.memory.receive(self.link, spans, packed=packed)
 
     async def send_trial(self, data: bytes) -> None:

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
+import numpy as np
+
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.handoff.memory import Span
+from disagg_worker.handoff.memory import Spans
 from disagg_worker.handoff.ports import PoolInvitation, PoolLink, Port
 from disagg_worker.tasks import Background
 from disagg_worker.transport.interface import LinkError
@@ -84,5 +86,5 @@ async def _use(link: PoolLink, call: pb.PortCall) -> bytes:
     return b""
 
 
-def _spans(spans: pb.Spans) -> list[Span]:
-    return list(map(Span, spans.offsets, spans.sizes))
+def _spans(spans: pb.Spans) -> Spans:
+    return np.array([spans.offsets[:], spans.sizes[:]], np.int64).T

@@ -2,10 +2,10 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.handoff.memory import Span
+from disagg_worker.handoff.memory import Spans
 from disagg_worker.handoff.ports import PoolInvitation, PoolLink
 from disagg_worker.transport.interface import LinkError, UnsafeBuffersError
 
@@ -105,10 +105,10 @@ class _Link:
     def __init__(self, handle: _Handle) -> None:
         self._handle = handle
 
-    async def send(self, spans: Sequence[Span], *, packed: bool) -> None:
+    async def send(self, spans: Spans, *, packed: bool) -> None:
         await self._handle.call(pb.PortCall(send=_to_wire(spans, packed)))
 
-    async def receive(self, spans: Sequence[Span], *, packed: bool) -> None:
+    async def receive(self, spans: Spans, *, packed: bool) -> None:
         await self._handle.call(pb.PortCall(receive=_to_wire(spans, packed)))
 
     async def send_trial(self, data: bytes) -> None:
@@ -128,6 +128,6 @@ async def _result(reply: asyncio.Future[pb.PortReply]) -> bytes:
     return answer.data
 
 
-def _to_wire(spans: Sequence[Span], packed: bool) -> pb.Spans:
-    offsets, sizes = [span.offset for span in spans], [span.size for span in spans]
+def _to_wire(spans: Spans, packed: bool) -> pb.Spans:
+    offsets, sizes = spans.T.tolist()
     return pb.Spans(offsets=offsets, sizes=sizes, packed=packed)

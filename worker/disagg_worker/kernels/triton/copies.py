@@ -5,11 +5,13 @@
 # ruff: noqa: N803
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_worker.kernels.triton.work import spread
@@ -18,7 +20,7 @@ from disagg_worker.kernels.triton.work import spread
 _UNIT_BYTES = 16
 _PART_UNITS = 1024
 
-Spans = Sequence[tuple[int, int]]
+Spans: TypeAlias = Sequence[tuple[int, int]] | NDArray[np.int64]
 
 
 def copy_spans(pool: Tensor, spans: Spans, packed: Tensor, *, to_pool: bool) -> None:
