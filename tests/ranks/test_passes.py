@@ -11,7 +11,7 @@ from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.core.topology import Topology
 from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.passes import FollowedPasses, GroupPasses
-from disagg_worker.runtime.passes import Program
+from disagg_worker.runtime.passes import ALL_ROWS, Program
 from tests.support.ranks import on_ranks
 
 PLAIN = Chunk([7], 0, [[0]])
@@ -50,7 +50,9 @@ class Recorder:
         self.may_end.wait()
         return [9]
 
-    logits = tokens
+    def logits(self, rows=ALL_ROWS):
+        self.may_end.wait()
+        return [4, 5, 6][rows]
 
 
 def run_group(recorders, lead):
@@ -92,7 +94,7 @@ def test_followers_run_the_leaders_passes_which_end_with_the_slowest(asynchronou
         layers = []
         for program, chunks in passes[1:]:
             last = group.launch(program, chunks, lambda count, wait: layers.append(count))
-        last.logits()
+        assert last.logits(slice(1, 2)) == [5]
         assert set(layers) == {1, 2}, "a layer's KV is everywhere only once the next has begun"
         for _ in range(2):
             with pytest.raises(RankError, match=r"rank 0: a pass ran out of memory \(planted\)"):

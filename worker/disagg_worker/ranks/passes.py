@@ -19,7 +19,7 @@ from disagg_worker.core.plan import Chunk
 from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.mesh import Channel, Mesh
 from disagg_worker.ranks.wire import decode_pass, encode_pass
-from disagg_worker.runtime.passes import OnLayers, Pass, Passes, Program
+from disagg_worker.runtime.passes import ALL_ROWS, OnLayers, Pass, Passes, Program
 
 # A receiver must know a message's size. So the first has this one, and says how much follows.
 _HEAD_BYTES = 4096
@@ -94,9 +94,9 @@ class _GroupPass:
             self.settle()
         return tokens
 
-    def logits(self) -> NDArray[np.float32]:
+    def logits(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
         with self._group.failing_for_good():
-            logits = self._own.logits()
+            logits = self._own.logits(rows)
             self.settle()
         return logits
 
