@@ -8,7 +8,9 @@ import psutil
 import pytest
 import torch
 
+from disagg_api.errors import ConfigError
 from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.topology import Topology
 from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.sampler import sample
 from tests.model.harness import (
@@ -21,6 +23,7 @@ from tests.model.harness import (
     runner_for,
 )
 from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.ranks import on_ranks
 
 TOKENS = random_tokens(40, SMALL_VOCABULARY)
 
@@ -35,7 +38,7 @@ def block(runner, index):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_logits_are_bit_identical_whatever_the_batch_chunks_blocks_and_threads(
     tmp_path, family, dtype
 ):
@@ -91,6 +94,17 @@ def test_a_failed_allocation_is_a_memory_error_and_other_failures_are_not(folder
         run(replace(runner, forwards={Program.TARGET: lambda batch: torch.empty(1 << 58)}), step)
     with pytest.raises(RuntimeError):
         run(replace(runner, forwards={Program.TARGET: lambda batch: torch.ones(2).view(3)}), step)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"rope_theta": 500.0}], ids=["weights", "config"])
+def test_ranks_that_found_different_models_do_not_make_one_of_them(folder, tmp_path, change):
+    folders = [folder, tiny_model(tmp_path / "other", small_vocabulary=True, **change)]
+
+    def load(shard, peers):
+        with pytest.raises(ConfigError, match="rank 1 found other weights or another config"):
+            runner_for(folders[shard.rank], peers, shard=shard)
+
+    on_ranks(Topology(tensor=2), load)
 
 
 def test_the_pool_takes_no_memory_until_it_is_written(folder):

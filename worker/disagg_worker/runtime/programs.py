@@ -8,6 +8,7 @@ from typing import TypeAlias
 import xxhash
 from torch import Tensor
 
+from disagg_api.errors import ConfigError
 from disagg_api.model_files import Progress, format_bytes
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.core.topology import Shard
@@ -25,6 +26,7 @@ from disagg_worker.runtime.sizing import Sizing
 from disagg_worker.speculation.setup import programs_of
 
 _PROGRESS_STEPS = 10
+_SAMPLED_TENSORS = 64
 
 AfterKv: TypeAlias = Callable[[int], None]
 Bound: TypeAlias = Callable[[Batch, AfterKv], Tensor]
@@ -61,6 +63,8 @@ def load_programs(
         StoredWeights(audit.catalog, kv_dtype=sizing.kv_dtype, on_read=meter.advance)
         for audit in audits
     ]
+    if shard.topology.ranks > 1:
+        _require_one_model(sizing.fingerprint(list(map(_sample_digest, weights, audits))), peers)
     loaders = [Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len) for each in weights]
     model, drafter = sizing.blueprint.build(loaders)
     shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
@@ -74,9 +78,28 @@ def load_programs(
     )
 
 
+def _sample_digest(weights: StoredWeights, audit: Audit) -> int:
+    """Of a few vectors, such as norms, which are quick to read and which training changes."""
+    vectors = [name for name in audit.names if len(audit.catalog.index[name].shape) == 1]
+    return _digest(weights, vectors[:: 1 + len(vectors) // _SAMPLED_TENSORS])
+
+
+def _require_one_model(identity: str, peers: Peers) -> None:
+    """Each pod finds the files for itself, and parts of two models would give fluent nonsense."""
+    leaders, *_ = everyones = peers.gather([int(identity, 16)])
+    if odd := [str(rank) for rank, theirs in enumerate(everyones) if theirs != leaders]:
+        raise ConfigError(
+            f"model.name: rank {', '.join(odd)} found other weights or another config than rank 0; "
+            "give every pod the same files, or set model.revision to a commit"
+        )
+
+
 def _digest_share(weights: StoredWeights, audit: Audit, shard: Shard) -> int:
     """The ranks take turns, and the sum of their shares is the same for any number of them."""
-    names = audit.names[shard.rank :: shard.topology.ranks]
+    return _digest(weights, audit.names[shard.rank :: shard.topology.ranks])
+
+
+def _digest(weights: StoredWeights, names: Sequence[str]) -> int:
     named = (f"{name}:{weights.reader.digest(name)}".encode() for name in names)
     return sum(map(xxhash.xxh3_128_intdigest, named))
 
