@@ -219,6 +219,11 @@ def test_a_secret_is_not_repeated_and_a_model_is_asked_for(disagg, tmp_path):
     assert "hunter2" not in result.output
 
 
+def test_an_empty_file_is_not_taken_for_the_defaults(disagg, tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    assert "no options in it" in disagg("import", tmp_path / "empty.yaml", "--model=m").stderr
+
+
 def test_every_rule_names_a_field_and_values_that_the_spec_has():
     for rule in (keys.ALL_KEYS | keys.VARIABLES).values():
         if not hasattr(rule, "field"):

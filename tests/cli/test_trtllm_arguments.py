@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -11,7 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from disagg_api.errors import ConfigError
-from disagg_cli.trtllm.arguments import ServerArguments
+from disagg_cli.trtllm.arguments import NIXL_PACKAGE, ServerArguments, read_orchestrator
 from disagg_cli.trtllm.report import Report
 from disagg_cli.trtllm.serving import claims, machine
 from disagg_cli.trtllm.serving.secret import shared_token
@@ -61,6 +63,33 @@ def test_variables_are_mapped_or_reported(tmp_path):
     assert not read(tmp_path, TRTLLM_USE_UCX_KVCACHE="0")[0].hands_off
     text = "cache_transceiver_config: {backend: UCX}"
     assert read(tmp_path, text, TRTLLM_USE_NIXL_KVCACHE="1")[1].engine.transport == "ucx"
+
+
+def test_without_nixl_a_server_that_asks_for_it_says_so_and_uses_ucx(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, NIXL_PACKAGE, None)
+    _, spec, report = read(tmp_path, "cache_transceiver_config: {backend: NIXL}")
+    assert spec.engine.transport == "ucx"
+    assert "NIXL is not installed" in report
+
+
+def test_the_router_gets_what_servers_were_told_and_then_its_own_settings(tmp_path):
+    (tmp_path / "disagg.yaml").write_text(
+        "model: a/b\nconditional_disagg_config: {max_local_prefill_length: 9}\n"
+        "context_servers: {urls: ['a:1']}\ngeneration_servers: {urls: ['a:2']}"
+    )
+    model = {"name": "/on/another/host", "servedName": "chat"}
+    routers = {"prefill": {"chatTemplate": "x"}, "decode": {"toolFormat": "kimi"}}
+    servers = SimpleNamespace(specs=lambda role: [{"model": model, "router": routers[role]}])
+    orchestrator = read_orchestrator(tmp_path / "disagg.yaml", 30, {}, Report())
+    spec = orchestrator.router_spec(servers, ["router.fallback=never"])
+    assert (spec.model.name, spec.served_name) == ("a/b", "chat")
+    assert spec.router.as_written() == {
+        **routers["prefill"],
+        **routers["decode"],
+        "localPrefillTokens": 9,
+        "queueTimeout": "30s",
+        "fallback": "never",
+    }
 
 
 def test_a_chat_template_is_a_file_or_itself(tmp_path):

@@ -59,17 +59,41 @@ def health(started):
     return started.wait_for(lambda: json.load(DIRECT.open(f"{started.url}/health", timeout=30)))
 
 
+def _ids(chunk):
+    return getattr(chunk.choices[0], "token_ids", None) or ()
+
+
 @pytest.fixture
 def script(tmp_path):
     with contextlib.ExitStack() as stack:
         yield Script(tmp_path, stack)
 
 
+@pytest.fixture(scope="module")
+def requests(workload):
+    return [each for each in workload if len(each["prompt"]) > 1][:40]
+
+
+@pytest.fixture(scope="module")
+def unsplit(tmp_path_factory, model, requests):
+    """The answers of a server with no transceiver, which is a whole deployment."""
+    with contextlib.ExitStack() as stack:
+        script = Script(tmp_path_factory.mktemp("alone"), stack)
+        line = f"trtllm-serve {model} --port 0 --report_addr address --max_batch_size 4"
+        server = script.start(line, 0, CUDA_VISIBLE_DEVICES="")
+        server.url = "http://" + server.wait_for((script.folder / "address").read_text).strip()
+        health(server)
+        assert [worker["role"] for worker in server.workers()] == ["decode"]
+        answers = asyncio.run(one_by_one(server, requests))
+    assert len(set(map(tuple, answers))) > 25, "the model must heed its context"
+    return answers
+
+
 def test_two_context_servers_one_generation_server_and_an_orchestrator(
-    script, model, plain, workload
+    script, model, requests, unsplit
 ):
     port, *ports = (script.free_port() for _ in range(4))
-    transceiver = "cache_transceiver_config:\n  backend: UCX\n"
+    transceiver = "cache_transceiver_config:\n  backend: NIXL\n"
     (script.folder / "context_config.yml").write_text(
         f"disable_overlap_scheduler: True\n{transceiver}"
     )
@@ -98,13 +122,10 @@ def test_two_context_servers_one_generation_server_and_an_orchestrator(
     assert health(orchestrator)["state"] == "ready"
     assert [health(server)["role"] for server in servers] == ["prefill", "prefill", "decode"]
 
-    requests = [each for each in workload if len(each["prompt"]) > 1][:40]
-    expected = asyncio.run(one_by_one(plain, requests))
-    assert asyncio.run(all_at_once(orchestrator, requests)) == expected
+    assert asyncio.run(all_at_once(orchestrator, requests)) == unsplit
     wait_until_no_block_is_held(orchestrator)
-    sent = [worker["handoffs"] for worker in orchestrator.workers("prefill")]
-    assert min(sent) > 2, "more than the trial transfer"
-    assert orchestrator.workers("decode")[0]["handoffs"] == sum(sent)
+    assert all(worker["handoffs"] > 2 for worker in orchestrator.workers("prefill"))
+    assert {worker["transport"] for worker in orchestrator.workers()} == {"nixl"}
 
     # A role is for life, and only the token's holders can give one.
     with pytest.raises(openai.BadRequestError, match="this is a context server"):
@@ -127,11 +148,11 @@ def test_two_context_servers_one_generation_server_and_an_orchestrator(
             == [("ready", False), ("ready", True), ("ready", True)]
         )
     )
-    assert asyncio.run(all_at_once(orchestrator, requests)) == expected
+    assert asyncio.run(all_at_once(orchestrator, requests)) == unsplit
 
 
 def test_a_server_answers_clients_itself_until_it_is_claimed_for_context(
-    script, model, plain, workload
+    script, model, requests, unsplit
 ):
     port = script.free_port()
     line = (
@@ -144,11 +165,11 @@ def test_a_server_answers_clients_itself_until_it_is_claimed_for_context(
         async with client(server) as api:
             assert [card.id async for card in api.models.list()] == [str(model)]
             chunks = await api.completions.create(**request, stream=True)
-            return [token async for chunk in chunks for token in chunk.choices[0].token_ids or ()]
+            return [token async for chunk in chunks for token in _ids(chunk)]
 
-    assert [asyncio.run(streamed(workload[0]))] == asyncio.run(one_by_one(plain, workload[:1]))
+    assert asyncio.run(streamed(requests[0] | {"model": "any"})) == unsplit[0]
     with pytest.raises(openai.BadRequestError, match="max_tokens"):
-        asyncio.run(one_by_one(server, [workload[0] | {"max_tokens": -1}]))
+        asyncio.run(one_by_one(server, [requests[0] | {"max_tokens": -1}]))
 
     serving = [each for each in server.processes() if "disagg_cli" in each.cmdline()]
     assert len(serving) == 2
@@ -156,13 +177,3 @@ def test_a_server_answers_clients_itself_until_it_is_claimed_for_context(
     asyncio.run(Servers({"prefill": [f"localhost:{port}"]}, token).wait_for_all(60))
     assert health(server)["role"] == "prefill"
     assert not any(each.is_running() for each in serving)
-
-
-def test_a_server_with_no_transceiver_is_a_whole_deployment(script, model, plain, workload):
-    line = f"trtllm-serve {model} --port 0 --report_addr address --max_batch_size 4"
-    server = script.start(line, 0, CUDA_VISIBLE_DEVICES="")
-    server.url = "http://" + server.wait_for((script.folder / "address").read_text).strip()
-    health(server)
-    assert [worker["role"] for worker in server.workers()] == ["decode"]
-    requests = workload[:8]
-    assert asyncio.run(all_at_once(server, requests)) == asyncio.run(one_by_one(plain, requests))

@@ -1,6 +1,7 @@
 """`disagg import`: prints a DisaggDeployment for TensorRT-LLM's files."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -42,12 +43,18 @@ def command(
         raise ConfigError("give a FILE, or both --prefill FILE and --decode FILE, or all three")
     if name is not None:
         check_name(name)
-    common = load_options(file) if file else {}
+    common = _options_in(file) if file else {}
     paths = zip(ROLES, (prefill, decode), strict=True)
-    workers = {role: load_options(path) for role, path in paths if path}
+    workers = {role: _options_in(path) for role, path in paths if path}
     report = Report()
     try:
         spec = import_options(common, workers, report, model=model, device=device)
     finally:
         click.echo(report.text(), err=True, nl=False)
     click.echo(as_yaml(spec, name), nl=False)
+
+
+def _options_in(path: Path) -> dict[str, Any]:
+    if not (found := load_options(path)):
+        raise ConfigError(f"{path}: there are no options in it; check the path")
+    return found

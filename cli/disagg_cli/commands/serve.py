@@ -12,6 +12,7 @@ from disagg_api.spec import Spec
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
+from disagg_cli.launcher.entrance import check_security
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
@@ -78,6 +79,7 @@ def _read_spec(file: Path | None, overrides: list[str]) -> Spec:
 def _check_runs_here(spec: Spec) -> None:
     if spec.decode.replicas == 0:
         raise ConfigError("spec.decode.replicas: with 0, nothing can be served; add --decode 1")
+    check_security(spec.security)
     require_torch()
     cluster_only = {
         "model.tokenSecret": spec.model.token_secret,

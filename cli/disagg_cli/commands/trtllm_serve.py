@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,13 @@ from disagg_api.spec import ROLES, RoleName, Spec, merged
 from disagg_api.spec_file import Manifest
 from disagg_cli import options
 from disagg_cli.failure import require_torch
+from disagg_cli.launcher.entrance import check_security
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import supervise
 from disagg_cli.trtllm import keys
-from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator
+from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
 from disagg_cli.trtllm.report import Report, Verdict
 from disagg_cli.trtllm.serving import machine
 from disagg_cli.trtllm.serving.orchestrator import Servers
@@ -70,6 +73,7 @@ def _flags_for_keys(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+_report_addr = click.option("--report_addr", type=options.FILE, help="Write host:port to it.")
 _log_level = click.option(
     "-l", "--log_level", type=click.Choice(list(_LOG_LEVELS), case_sensitive=False)
 )
@@ -92,7 +96,7 @@ _log_level = click.option(
     type=click.Choice(list(_ROLES), case_sensitive=False),
     help="Load the model at once.  [default: when an orchestrator gives the role]",
 )
-@click.option("--report_addr", type=options.FILE, help="Write host:port to this file.")
+@_report_addr
 @_log_level
 @_flags_for_keys
 def serve(
@@ -118,16 +122,18 @@ def serve(
     if machine.is_spare_task(os.environ, worker.parallel.ranks):
         log.info("the first task starts all of this server's ranks, so this one has nothing to do")
         return
+    check_security(spec.security)
     require_torch()
     with Ports() as ports:
-        address = machine.resolve(host)
-        port = ports.reserve(address, port)
-        if report_addr:
-            _write_whole(report_addr, f"{join_address(host, port)}\n")
+        address, port = _reserve(ports, host, port, report_addr)
         if not (role or arguments.hands_off):
             manifest = Manifest("local", None, pinned(spec, fetch_if_it_fits(spec)))
             asyncio.run(supervise(lay_out(manifest, address, port, ports, level)))
             return
+        if spec.security.tls:
+            raise ConfigError(
+                "spec.security.tls: this port is plain HTTP; give it to the orchestrator"
+            )
         token, folder = shared_token(), fetch_if_it_fits(spec)
         specs = {
             each: _for_any_folder(arguments.spec(each, device, Report()))
@@ -153,19 +159,31 @@ def serve(
     default=180,
     help="Seconds that a request may wait for a worker.",
 )
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="spec.PATH=VALUE",
+    help="One field of the router's spec, such as spec.router.fallback=never.",
+)
 @click.option("-m", "--metadata_server_config_file", help="No effect.")
 @click.option("--metrics-log-interval", help="No effect.")
 @click.option("-s", "--schedule_style", help="No effect.")
+@click.option("--telemetry/--no-telemetry", default=None, help="No effect.")
+@_report_addr
 @_log_level
 def disaggregated(
     config: Path,
     server_start_timeout: int,
     request_timeout: int,
+    settings: tuple[str, ...],
+    report_addr: Path | None,
     log_level: str | None,
-    **unused: str | None,
+    **unused: object,
 ) -> None:
     """Run the orchestrator: a router for the servers at the file's `urls`."""
     _set_log_level(log_level)
+    overrides = spec_overrides(settings)
     with _reporting() as report:
         for flag in (flag for flag, value in unused.items() if value is not None):
             key = "print_iter_log" if flag == "metrics_log_interval" else flag
@@ -174,12 +192,12 @@ def disaggregated(
     os.environ[TOKEN_VARIABLE] = token = shared_token()
     servers = Servers(orchestrator.urls, token)
     with Ports() as ports:
-        host = machine.resolve(orchestrator.host)
-        ports.reserve(host, orchestrator.port)
+        host, port = _reserve(ports, orchestrator.host, orchestrator.port, report_addr)
         asyncio.run(servers.wait_for_all(server_start_timeout))
         from disagg_router.main import run
 
-        run(orchestrator.router_spec(servers), host=host, port=orchestrator.port, discovery=servers)
+        spec = orchestrator.router_spec(servers, overrides)
+        run(spec, host=host, port=port, discovery=servers)
 
 
 @contextlib.contextmanager
@@ -206,11 +224,16 @@ def _for_any_folder(spec: Spec) -> Spec:
     return Spec.model_validate(merged(spec.as_written(), {"model": model}))
 
 
-def _write_whole(path: Path, text: str) -> None:
-    """A script that waits for the file never reads half of it."""
-    draft = Path(f"{path}.{os.getpid()}")
-    try:
-        draft.write_text(text)
-        draft.replace(path)
-    except OSError as error:
-        raise ConfigError(f"--report_addr {path}: {error.strerror}") from None
+def _reserve(ports: Ports, host: str, port: int, report_addr: Path | None) -> tuple[str, int]:
+    address = machine.resolve(host)
+    port = ports.reserve(address, port)
+    if report_addr:
+        # Others dial what is reported, and a script that waits for the file never reads half of it.
+        name = socket.gethostname() if ipaddress.ip_address(address).is_unspecified else host
+        draft = Path(f"{report_addr}.{os.getpid()}")
+        try:
+            draft.write_text(f"{join_address(name, port)}\n")
+            draft.replace(report_addr)
+        except OSError as error:
+            raise ConfigError(f"--report_addr {report_addr}: {error.strerror}") from None
+    return address, port

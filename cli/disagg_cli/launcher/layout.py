@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from disagg_api.rpc import join_address
 from disagg_api.spec import ROLES, RoleName, Spec, seconds
 from disagg_api.spec_file import Manifest
+from disagg_cli.launcher.entrance import Entrance
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.sharing import Sharing
 from disagg_cli.options import LOOPBACK
@@ -31,6 +32,7 @@ class Layout:
     router: Program
     # By gRPC address, which is how the router's /status names them.
     workers: dict[str, Program]
+    entrance: Entrance
 
 
 def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: str) -> Layout:
@@ -46,7 +48,17 @@ def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: s
                 arguments=(*program.arguments, "--neighbours", str(sharing.neighbours(role))),
                 environment=sharing.next_environment(role),
             )
-    return Layout(manifest, router_program(spec, host, port, endpoints, log_level), workers)
+    router = router_program(spec, host, port, endpoints, log_level)
+    if spec.security.tls or spec.security.api_keys:
+        router = _with_plain_port(router, ports.reserve(LOOPBACK))
+    entrance = Entrance.at(_LOOPBACK_FOR_WILDCARD.get(host, host), port, spec.security)
+    return Layout(manifest, router, workers, entrance)
+
+
+def _with_plain_port(router: Program, port: int) -> Program:
+    """For the launcher, which has no key and trusts no CA."""
+    arguments = (*router.arguments, "--http-host", LOOPBACK, "--http-port", str(port))
+    return replace(router, arguments=arguments, url=f"http://{join_address(LOOPBACK, port)}")
 
 
 def worker_program(

@@ -1,11 +1,9 @@
-"""Follows the router's /status until everything is ready, then says how to try it."""
+"""Follows the router's /status until everything is ready."""
 
 import asyncio
 import contextlib
-import json
 import logging
 import re
-import shlex
 import time
 from typing import Any
 
@@ -57,16 +55,3 @@ async def _read_status(url: str, http: aiohttp.ClientSession) -> dict[str, Any]:
             status: dict[str, Any] = await response.json()
             return status
     return {}
-
-
-def invitation(url: str, model: str) -> str:
-    """Uses /v1/completions, which works for a model with no chat template too."""
-    body = {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
-    curl = shlex.join(
-        [
-            *("curl", f"{url}/v1/completions"),
-            *("-H", "Content-Type: application/json", "-d", json.dumps(body)),
-        ]
-    )
-    chat = shlex.join(["disagg", "chat", "--url", url])
-    return f"\nReady at {url}\n\n  {curl}\n  {chat}\n\nCtrl-C stops it.\n\n"

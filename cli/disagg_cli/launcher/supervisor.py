@@ -16,7 +16,7 @@ from disagg_cli.launcher.health import PROBE_PERIOD_S
 from disagg_cli.launcher.layout import Layout
 from disagg_cli.launcher.output import Output
 from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
-from disagg_cli.launcher.readiness import invitation, wait_until_ready
+from disagg_cli.launcher.readiness import wait_until_ready
 
 # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
 SAME_SIGNAL_S = 0.1
@@ -104,7 +104,7 @@ async def _announce(
 ) -> None:
     await wait_until_ready(layout, http)
     was_ready.set()
-    output.announce(invitation(layout.router.url, layout.manifest.spec.served_name))
+    output.announce(layout.entrance.invitation(layout.manifest.spec.served_name))
 
 
 async def _drain(router: Child, workers: list[Child]) -> None:

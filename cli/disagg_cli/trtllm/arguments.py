@@ -1,13 +1,15 @@
 """What the arguments of `trtllm-serve` ask for."""
 
+import importlib.util
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import RoleName, Spec
+from disagg_api.spec_file import parse_spec
 from disagg_api.spec_file.documents import MAX_DEPTH, parse_yaml
 from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm import keys, values
@@ -22,8 +24,10 @@ from disagg_cli.trtllm.entries import (
 from disagg_cli.trtllm.importing import has_transceiver
 from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator, value_of
 from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.rules import sets
 from disagg_cli.trtllm.serving.orchestrator import Orchestrator
 from disagg_cli.trtllm.translation import nested, settle, translate
+from disagg_worker.transport.nixl_library import PACKAGE as NIXL_PACKAGE
 
 _OUR_PATH = "spec."
 # Of an orchestrator's file, what `disaggregated` reads for itself.
@@ -55,8 +59,7 @@ class ServerArguments:
         for setting in settings:
             if not setting.startswith(_OUR_PATH):
                 entries += entries_of(_as_options(setting), keys.WORKER, report, "--set ")
-        ours = [each.removeprefix(_OUR_PATH) for each in settings if each.startswith(_OUR_PATH)]
-        return cls(entries, ours)
+        return cls(entries, spec_overrides(each for each in settings if each.startswith(_OUR_PATH)))
 
     @property
     def hands_off(self) -> bool:
@@ -67,7 +70,23 @@ class ServerArguments:
         )
 
     def spec(self, role: RoleName, device: str, report: Report) -> Spec:
-        return translate({role: self.entries}, report, device=device, overrides=self.overrides)
+        spec = translate({role: self.entries}, report, device=device, overrides=self.overrides)
+        if spec.engine.transport != "nixl" or importlib.util.find_spec(NIXL_PACKAGE):
+            return spec
+        # It is what TensorRT-LLM's own examples ask for, and it runs over UCX there too.
+        why = "NIXL is not installed; `pip install '.[nixl]'` on all hosts or on none"
+        report.add(Verdict.DERIVED, role, sets("engine.transport", "ucx", why).words)
+        return parse_spec(spec.as_written(), ["engine.transport=ucx"])
+
+
+def spec_overrides(settings: Iterable[str]) -> list[str]:
+    """Each is `spec.PATH=VALUE`."""
+    overrides = []
+    for setting in settings:
+        if not setting.startswith(_OUR_PATH):
+            raise ConfigError(f"--set {shown(setting)}: write spec.PATH=VALUE")
+        overrides.append(setting.removeprefix(_OUR_PATH))
+    return overrides
 
 
 def _template(given: str) -> str:

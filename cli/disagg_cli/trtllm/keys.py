@@ -66,6 +66,9 @@ _MODEL: Table = {
     "guided_decoding_backend": NoEffect("structured output is always on, through llguidance"),
     "allow_request_chat_template": NoEffect("a request cannot bring its own template"),
     "load_format": Refused("weights are always read from the checkpoint; remove it", ("auto",)),
+    "generation_config": Refused(
+        "a model's own sampling defaults are not applied; send them in each request", ("trtllm",)
+    ),
     "checkpoint_format": Refused("only Hugging Face checkpoints are read", ("hf",)),
     "custom_tokenizer": Refused("the model's own tokenizer is used; remove it", ("deepseek_v4",)),
     "tokenizer_mode": Refused("there is only the fast tokenizer; remove it", ("auto",)),
@@ -403,7 +406,7 @@ FLAGS = (  # noqa: SIM905
     "kv_cache_dtype num_postprocess_workers num_serve_frontends num_input_processor_workers "
     "num_media_load_workers metadata_server_config_file disagg_cluster_uri media_io_kwargs "
     "video_pruning_rate post_processor_hook custom_module_dirs middleware visual_gen_args "
-    "agent_percentage agent_types"
+    "agent_percentage agent_types generation_config"
 ).split()
 SWITCHES = (  # noqa: SIM905
     "trust_remote_code enable_chunked_prefill enable_attention_dp enable_locality_domains "

@@ -16,8 +16,8 @@ from disagg_cli.trtllm.rules import UNSET, Fields, Outcome
 
 # What a deployment has only one of.
 _SHARED = ("model.", "router.", "tracing.", "engine.transport")
-# Clients of trtllm-serve are never turned away for their number.
-_LIKE_THEIRS: Fields = {"router.maxQueue": 1 << 16}
+# Clients of trtllm-serve are never turned away for their number, or for the model they name.
+_LIKE_THEIRS: Fields = {"router.maxQueue": 1 << 16, "router.anyModel": True}
 
 
 def translate(

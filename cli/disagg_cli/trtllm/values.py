@@ -65,8 +65,8 @@ def name(value: Any) -> str:
 
 
 def port(value: Any) -> int:
-    if not 0 < (number := whole(value)) < 1 << 16:
-        raise ValueError("is not a port; write one from 1 to 65535")
+    if not 0 <= (number := whole(value)) < 1 << 16:
+        raise ValueError("is not a port; write one from 0 to 65535")
     return number
 
 

@@ -76,6 +76,10 @@ class Servers:
                 if grant := await claim(http, self._token, self._roles[url], url):
                     self._grants[url] = grant
                     self._problems.pop(url, None)
+                elif url in self._grants:
+                    self._problems[url] = (
+                        f"{url} no longer answers; see its log, and start it again"
+                    )
             except ConfigError as error:
                 self._problems[url] = str(error)
 
@@ -94,7 +98,7 @@ class Orchestrator:
     # A part of a spec, which wins over the servers'.
     settings: dict[str, Any]
 
-    def router_spec(self, servers: Servers) -> Spec:
+    def router_spec(self, servers: Servers, overrides: Sequence[str]) -> Spec:
         """In TensorRT-LLM the servers apply templates and parsers, so they are the ones told."""
         prefills, decodes = servers.specs("prefill"), servers.specs("decode")
         spec = decodes[0]
@@ -106,4 +110,4 @@ class Orchestrator:
             log.info("%r is not on this host, so the tokenizer is that of %r", name, self.model)
             spec = merged(spec, {"model": {"name": self.model}})
         counts = {"prefill": {"replicas": len(prefills)}, "decode": {"replicas": len(decodes)}}
-        return parse_spec(merged(spec, self.settings | counts))
+        return parse_spec(merged(spec, self.settings | counts), overrides)
