@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from disagg_api.errors import ConfigError
 from disagg_api.security.certificates import PeerCertificate
@@ -84,6 +84,18 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _parser(kind: type[In]) -> Callable[[bytes], In | DecodeError]:
+    """If this raised, gRPC would give a client None, and a server's handler the exception."""
+
+    def parse(data: bytes) -> In | DecodeError:
+        try:
+            return kind.FromString(data)
+        except DecodeError as error:
+            return error
+
+    return parse
+
+
 class _GrpcStream(Generic[In, Out]):
     """Either end of a call, with gRPC's several ways of ending turned into one."""
 
@@ -92,7 +104,9 @@ class _GrpcStream(Generic[In, Out]):
         self._explain = explain
 
     async def read(self) -> In:
-        message: In = await self._guard(self._end.read())
+        message: In | DecodeError = await self._guard(self._end.read())
+        if isinstance(message, DecodeError):
+            raise StreamEndedError("what the peer sent is not a message of this protocol")
         if message is grpc.aio.EOF:  # type: ignore[comparison-overlap]
             raise StreamEndedError("the peer closed the stream")
         return message
@@ -155,7 +169,7 @@ class GrpcDialer:
     ) -> _GrpcCall[In, Out]:
         channel, calls = self._channels.get(address) or (self._connect(f"dns:///{address}"), 0)
         self._channels[address] = (channel, calls + 1)
-        start: Any = channel.stream_stream(method, outgoing.SerializeToString, incoming.FromString)
+        start: Any = channel.stream_stream(method, outgoing.SerializeToString, _parser(incoming))
         call = start(metadata=self._metadata)
         return _GrpcCall(call, self._explain, lambda: self._release(address))
 
@@ -257,5 +271,5 @@ def _handler(
         await serve(_GrpcStream(context))
 
     return grpc.stream_stream_rpc_method_handler(
-        handle, incoming.FromString, outgoing.SerializeToString
+        handle, _parser(incoming), outgoing.SerializeToString
     )

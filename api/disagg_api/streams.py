@@ -69,4 +69,5 @@ def error_from_wire(error: pb.Error) -> RequestError:
     try:
         return RequestError(Code(error.code), error.message, error.param or None)
     except ValueError:
-        return RequestError(Code.INTERNAL, f"{error.code}: {error.message}")
+        # Nothing says that the request is at fault, so another worker may take it.
+        return RequestError(Code.WORKER_LOST, f"an unknown error, {error.code!r}: {error.message}")

@@ -77,6 +77,8 @@ class _Loader(yaml.SafeLoader):
         return token
 
     def fetch_more_tokens(self) -> None:
+        # The scanner reads ahead of `_count`, in a time that grows with the square of the depth.
+        self._check_depth(self.flow_level - 1, self.get_mark())
         try:
             super().fetch_more_tokens()
         except (ValueError, OverflowError):
@@ -104,11 +106,14 @@ class _Loader(yaml.SafeLoader):
             for child in item if isinstance(item, tuple) else (item,):
                 self._count_expanded(child, depth + 1, mark)
 
+    def _check_depth(self, depth: int, mark: Any) -> None:
+        if depth > MAX_DEPTH:
+            raise _at(mark, f"values are nested over {MAX_DEPTH} deep; check the brackets")
+
     def _count(self, text: str, depth: int, mark: Any) -> None:
         self._values += 1
         self._characters += len(text)
-        if depth > MAX_DEPTH:
-            raise _at(mark, f"values are nested over {MAX_DEPTH} deep; check the brackets")
+        self._check_depth(depth, mark)
         if self._values > MAX_VALUES or self._characters > MAX_FILE_BYTES:
             raise _at(
                 mark,

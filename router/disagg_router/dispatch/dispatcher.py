@@ -209,6 +209,12 @@ class Dispatcher:
 
     def _on_output(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         generation = attempt.generation
+        if flaw := generation.flaw_in(output):
+            error = RequestError(Code.WORKER_LOST, f"{attempt.decode} sent {flaw}")
+            log.warning("%s", error.message)
+            attempt.decode.outbox.cancel(attempt.id)
+            self._on_attempt_failed(attempt, error, (attempt.decode.life,))
+            return
         visit = generation.visits[-1]
         if output.HasField("stats"):
             visit.stats.CopyFrom(output.stats)  # A part of the frame would keep all of it alive.

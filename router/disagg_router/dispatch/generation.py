@@ -9,6 +9,8 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.retries import History
 from disagg_router.dispatch.timeline import Phase, Timeline
 
+_FINISHES = (pb.FINISH_STOP, pb.FINISH_LENGTH)
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -95,6 +97,21 @@ class Generation:
         self.finish, self.error, self.ended_at = finish, error, now
         self.timeline.enter(Phase.REPLY, now)
         self.notify()
+
+    def flaw_in(self, output: pb.Output) -> str | None:
+        """Why no answer could be made with this as its next part."""
+        count, controls = len(output.token_ids), self.job.controls
+        if output.finish and not (output.finish in _FINISHES and (count or self.tokens)):
+            return "an end of an unknown kind, or before any token"
+        if controls is None:
+            return None
+        if controls.HasField("logprobs") and len(output.logprobs) != count:
+            return f"{len(output.logprobs)} logprobs for {count} tokens"
+        is_first = count and not self.tokens
+        scored, prompt = len(output.prompt_logprobs), len(self.job.prompt)
+        if is_first and controls.HasField("prompt_logprobs") and scored != prompt - 1:
+            return f"{scored} logprobs for a prompt of {prompt} tokens"
+        return None
 
     def implied_finish(self) -> pb.Finish.ValueType:
         """Tells a complete answer from a cut one when a worker did not live to say which."""
