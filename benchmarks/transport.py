@@ -95,7 +95,8 @@ async def time_shapes(
     return "".join(f"{cell:>24}" for cell in cells)
 
 
-async def time_transport(name: str, sources: Shapes, targets: Shapes) -> str:
+async def time_transport(name: str) -> str:
+    sources, targets = make_shapes(seed=1), make_shapes(seed=2)
     control, child_end = multiprocessing.Pipe()
     sender = multiprocessing.get_context("spawn").Process(
         target=run_sender, args=(name, child_end), daemon=True
@@ -112,7 +113,11 @@ async def time_transport(name: str, sources: Shapes, targets: Shapes) -> str:
     return f"{row}{open_ms:>21.2f} ms"
 
 
-async def main() -> None:
+def print_transport(name: str) -> None:
+    print(f"{name:8}{uvloop.run(time_transport(name))}", flush=True)
+
+
+async def print_copy() -> None:
     sources, targets = make_shapes(seed=1), make_shapes(seed=2)
 
     async def copy(shape: str) -> None:
@@ -122,10 +127,19 @@ async def main() -> None:
     titles = (f"{BLOCKS} scattered blocks", "the same as one message", "one block", "open + block")
     print(f"A block is {BLOCK_BYTES:,} bytes. Medians of {REPEATS}.")
     print(" " * 8 + "".join(f"{title:>24}" for title in titles))
-    print(f"{'memcpy':8}{await time_shapes(copy, sources, targets)}")
-    for name in ("ucx", "tcp"):
-        print(f"{name:8}{await time_transport(name, sources, targets)}")
+    print(f"{'memcpy':8}{await time_shapes(copy, sources, targets)}", flush=True)
+
+
+def main() -> None:
+    uvloop.run(print_copy())
+    # Two copies of UCX cannot share a process.
+    for name in ("ucx", "nixl", "tcp"):
+        receiver = multiprocessing.get_context("spawn").Process(target=print_transport, args=[name])
+        receiver.start()
+        receiver.join()
+        if receiver.exitcode:
+            raise SystemExit(receiver.exitcode)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    main()

@@ -122,7 +122,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
     await server.start()
     links = await open_transport(transport, "127.0.0.1", DEVICE)
     device, kernels = runner.model.device, runner.model.kernels
-    memory = DeviceMemory(device, kernels, runner.pool_bytes, direct=transport == "ucx")
+    memory = DeviceMemory(device, kernels, runner.pool_bytes, direct=transport != "tcp")
     model = LoadedModel(
         run_step=run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout),
         limits=limits_for(runner, overlap=overlap),

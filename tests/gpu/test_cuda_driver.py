@@ -1,18 +1,43 @@
 """The calls into NVIDIA's driver, against a library with the same C signatures."""
 
+import ctypes
 import subprocess
+import sys
 
 import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_worker import cuda_driver
 from disagg_worker.transport import open_transport
+from disagg_worker.transport.interface import DeviceBuffer
+from disagg_worker.transport.windows import DeviceWindow
 
 DRIVER = """
 #include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
 static void *const CONTEXT = (void *)0x7f0000001234;
+static void *const STREAM = (void *)0x7f0000005678;
+static struct { void *to, *from; size_t bytes; } queued[32];
+static int queue_length;
 extern "C" {
+int allocations;
+int cuMemAlloc_v2(void **address, size_t size) { allocations++; return !(*address = malloc(size)); }
+int cuMemFree_v2(void *address) { allocations--; free(address); return 0; }
+int cuCtxGetStreamPriorityRange(int *least, int *greatest) { *least = 0; *greatest = -5; return 0; }
+int cuStreamCreateWithPriority(void **stream, unsigned flags, int priority) {
+  *stream = STREAM;
+  return flags != 1 || priority != -5;
+}
+int cuMemcpyDtoDAsync_v2(void *to, void *from, size_t bytes, void *stream) {
+  queued[queue_length++] = {to, from, bytes};
+  return stream != STREAM;
+}
+int cuStreamSynchronize(void *stream) {
+  for (int i = 0; i < queue_length; i++) memcpy(queued[i].to, queued[i].from, queued[i].bytes);
+  queue_length = 0;
+  return stream != STREAM;
+}
 int cuInit(unsigned flags) { return getenv("NO_DEVICE") ? 100 : flags; }
 int cuDeviceGetCount(int *count) { *count = 8; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = 7; return ordinal; }
@@ -32,6 +57,7 @@ def _driver(tmp_path_factory):
         patch.setattr(cuda_driver, "LIBRARY", str(library))
         yield
     cuda_driver._primary_context.cache_clear()
+    cuda_driver._copy_stream.cache_clear()
 
 
 def test_sizes_and_pointers_keep_all_their_bits():
@@ -52,3 +78,25 @@ async def test_a_ucx_that_cannot_reach_the_gpu_is_refused_at_start_up(monkeypatc
     )
     with pytest.raises(ConfigError, match="no cuda_copy"):
         await open_transport("ucx", "127.0.0.1", "cuda")
+
+
+def test_a_nixl_that_cannot_reach_the_gpu_is_refused_at_start_up():
+    code = (
+        "import asyncio; from disagg_worker import cuda_driver, transport\n"
+        f"cuda_driver.LIBRARY = {cuda_driver.LIBRARY!r}\n"
+        "asyncio.run(transport.open_transport('nixl', '127.0.0.1', 'cuda'))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ConfigError: engine.transport: NIXL cannot start on GPU memory" in result.stderr
+
+
+def test_a_window_on_the_gpu_has_copied_by_the_time_it_returns_and_is_freed():
+    allocations = ctypes.c_int.in_dll(ctypes.CDLL(cuda_driver.LIBRARY), "allocations")
+    memory = ctypes.create_string_buffer(b"abcdef------", 12)
+    whole = DeviceBuffer(ctypes.addressof(memory), 12, memory)
+    window = DeviceWindow()
+    window.fill([whole[4:6], whole[:3]])
+    window.drain([whole[11:], whole[6:10]])
+    assert (memory.raw, allocations.value) == (b"abcdeffabc-e", 1)
+    del window
+    assert allocations.value == 0

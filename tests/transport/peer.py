@@ -20,6 +20,8 @@ VARIANTS = {
     "tcp": ("tcp", {}),
     "ucx": ("ucx", {}),
     "ucx-over-tcp": ("ucx", {"UCX_TLS": "tcp"}),
+    "nixl": ("nixl", {}),
+    "nixl-over-tcp": ("nixl", {"UCX_TLS": "tcp"}),
 }
 
 

@@ -44,15 +44,38 @@ def test_without_ucxx_the_error_says_to_use_tcp():
     assert "set engine.transport to tcp" in result.stderr
 
 
-def test_a_ucx_setting_that_cannot_work_fails_at_the_start():
-    with Peer("ucx", {"UCX_TLS": "carrier_pigeon"}) as peer:
+def test_without_nixl_the_error_says_how_to_install_it():
+    result = run_python(
+        "import asyncio, sys; sys.modules['nixl_cu13'] = None\n"
+        "from disagg_worker.transport import open_transport\n"
+        "asyncio.run(open_transport('nixl', '127.0.0.1'))"
+    )
+    assert "ConfigError: engine.transport: nixl needs NIXL" in result.stderr
+    assert "pip install '.[nixl]'" in result.stderr
+
+
+def test_nixl_loads_without_torch_and_keeps_the_other_ucx_out():
+    result = run_python(
+        "import asyncio, sys\n"
+        "from disagg_worker.transport import open_transport\n"
+        "asyncio.run(open_transport('nixl', '127.0.0.1'))\n"
+        "try: asyncio.run(open_transport('ucx', '127.0.0.1'))\n"
+        "finally: print(sys.modules.keys() & {'torch', 'ucxx'})"
+    )
+    assert "ConfigError: engine.transport: ucx cannot share a process with nixl" in result.stderr
+    assert result.stdout == "set()\n"
+
+
+@pytest.mark.parametrize("name", ["ucx", "nixl"])
+def test_a_ucx_setting_that_cannot_work_fails_at_the_start(name):
+    with Peer(name, {"UCX_TLS": "carrier_pigeon"}) as peer:
         assert peer.exit() == 1
-        assert "ConfigError: engine.transport: UCX cannot start" in peer.output()
+        assert f"ConfigError: engine.transport: {name.upper()} cannot start" in peer.output()
 
 
 @pytest.mark.parametrize(
     ("name", "host", "words"),
-    [("nixl", "127.0.0.1", "use ucx or tcp"), ("tcp", "0.0.0.0", "--host: .*wildcard")],
+    [("mpi", "127.0.0.1", "use ucx, nixl or tcp"), ("tcp", "0.0.0.0", "--host: .*wildcard")],
 )
 async def test_a_bad_name_or_host_is_a_config_error(name, host, words):
     with pytest.raises(ConfigError, match=words):

@@ -5,10 +5,12 @@ A worker uses the first GPU that CUDA_VISIBLE_DEVICES leaves it.
 
 import ctypes
 import functools
+from collections.abc import Sequence
 
 from disagg_api.errors import ConfigError
 
 LIBRARY = "libcuda.so.1"
+_NON_BLOCKING = 1
 
 
 def gpu_count() -> int:
@@ -30,6 +32,36 @@ def enter_context() -> None:
     _call("cuCtxSetCurrent", _primary_context())
 
 
+def allocate(size_bytes: int) -> int:
+    """This and `copy` need `enter_context`, and raise OSError."""
+    address = ctypes.c_uint64()
+    _use("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size_bytes))
+    return address.value
+
+
+def free(address: int) -> None:
+    _use("cuMemFree_v2", ctypes.c_uint64(address))
+
+
+def copy(moves: Sequence[tuple[int, int, int]]) -> None:
+    """Each move is a destination, a source and a size. It waits for them, and for no step."""
+    stream = _copy_stream()
+    try:
+        for destination, source, size_bytes in moves:
+            addresses = ctypes.c_uint64(destination), ctypes.c_uint64(source)
+            _use("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(size_bytes), stream)
+    finally:
+        _use("cuStreamSynchronize", stream)
+
+
+@functools.cache
+def _copy_stream() -> ctypes.c_void_p:
+    least, greatest, stream = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+    _use("cuCtxGetStreamPriorityRange", ctypes.byref(least), ctypes.byref(greatest))
+    _use("cuStreamCreateWithPriority", ctypes.byref(stream), _NON_BLOCKING, greatest)
+    return stream
+
+
 @functools.cache
 def _primary_context() -> ctypes.c_void_p:
     context = ctypes.c_void_p()
@@ -42,6 +74,12 @@ def _first_device() -> ctypes.c_int:
     _call("cuInit", 0)
     _call("cuDeviceGet", ctypes.byref(device), 0)
     return device
+
+
+def _use(function: str, *arguments: object) -> None:
+    """For a driver that is known to work."""
+    if status := ctypes.CDLL(LIBRARY)[function](*arguments):
+        raise OSError(f"{function} gives CUDA error {status}")
 
 
 def _call(function: str, *arguments: object) -> None:

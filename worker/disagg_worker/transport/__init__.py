@@ -11,8 +11,12 @@ async def open_transport(name: str, host: str, device: str = "cpu") -> Transport
         from disagg_worker.transport.ucx import open_ucx
 
         return await open_ucx(host, cuda=device == "cuda")
+    if name == "nixl":
+        from disagg_worker.transport.nixl import open_nixl
+
+        return await open_nixl(host, cuda=device == "cuda")
     if name == "tcp":
         from disagg_worker.transport.tcp import open_tcp
 
         return await open_tcp(host)
-    raise ConfigError(f"engine.transport: {name!r} is unknown; use ucx or tcp")
+    raise ConfigError(f"engine.transport: {name!r} is unknown; use ucx, nixl or tcp")

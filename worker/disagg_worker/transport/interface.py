@@ -43,7 +43,7 @@ class Link(Protocol):
 
     Each `send` is met by one `receive` with the same sizes in the same order, and may wait for it.
     One call runs at a time. After a failed or cancelled call, the link may still read or write that
-    call's buffers until `close` returns. Only `ucx` takes a DeviceBuffer.
+    call's buffers until `close` returns. All but `tcp` take a DeviceBuffer.
     """
 
     async def send(self, messages: Sequence[Buffer]) -> None:

@@ -42,3 +42,9 @@ def batches(messages: Sequence[Buffer]) -> Iterator[list[Buffer]]:
                 batch, room_bytes = [], BATCH_BYTES
     if batch:
         yield batch
+
+
+def on_host(batch: Sequence[Buffer]) -> list[memoryview]:
+    views = [piece for piece in batch if isinstance(piece, memoryview)]
+    assert len(views) == len(batch), "this link cannot reach a GPU's memory"
+    return views

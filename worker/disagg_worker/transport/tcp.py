@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from disagg_worker.transport.channel import Channel
 from disagg_worker.transport.interface import Buffer, Link, Transport
-from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
+from disagg_worker.transport.messages import HEADER, batches, check_header, header_for, on_host
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
 
 
@@ -24,20 +24,14 @@ class TcpLink:
     async def send(self, messages: Sequence[Buffer]) -> None:
         await self._channel.write(header_for(messages))
         for batch in batches(messages):
-            await self._channel.write_from(_on_host(batch))
+            await self._channel.write_from(on_host(batch))
             await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
 
     async def receive(self, messages: Sequence[Buffer]) -> None:
         check_header(await self._channel.read(HEADER.size), messages)
         for batch in batches(messages):
-            await self._channel.read_into(_on_host(batch))
+            await self._channel.read_into(on_host(batch))
             await asyncio.sleep(0)
 
     async def close(self) -> None:
         self._channel.close()
-
-
-def _on_host(batch: Sequence[Buffer]) -> list[memoryview]:
-    views = [piece for piece in batch if isinstance(piece, memoryview)]
-    assert len(views) == len(batch), "tcp cannot reach a GPU's memory"
-    return views

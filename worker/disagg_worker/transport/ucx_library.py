@@ -1,4 +1,7 @@
-"""Loads UCXX, with the settings that the link's guarantees rest on. A user's UCX_* values win."""
+"""Loads UCXX, with the settings that the link's guarantees rest on. A user's UCX_* values win.
+
+The UCX inside NIXL gets the same settings.
+"""
 
 import asyncio
 import ctypes
@@ -60,6 +63,7 @@ _DEFAULTS = {
     "UCX_LOG_LEVEL": "fatal",
     "UCXX_LOG_LEVEL": "fatal",
 }
+_transports_loaded: set[str] = set()
 
 
 class Ucx:
@@ -95,9 +99,7 @@ class Ucx:
         self._thread.submit(last_references.clear)
 
     def _build_worker(self) -> Any:
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if psutil.Process().num_fds() > limit - _SPARE_FDS:
-            raise LinkError(f"too near the limit of {limit} open files; raise it (ulimit -n)")
+        check_spare_fds()
         worker = self.api.UCXWorker(self.new_context())
         worker.init_blocking_progress_mode()
         return worker
@@ -107,9 +109,7 @@ def load_ucx(host: str, *, cuda: bool = False) -> Ucx:
     """Blocks for about half a second. `host` is an IP address of this machine."""
     if cuda:
         cuda_driver.enter_context()
-    settings = device_settings(host, _rdma_ports(), os.environ)
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    settings = prepare_process("ucx", host)
     try:
         from ucxx._lib import arr, libucxx
 
@@ -134,6 +134,25 @@ def load_ucx(host: str, *, cuda: bool = False) -> Ucx:
     _log_resources(description, settings)
     raise_open_file_limit()  # A link takes six fds or more.
     return ucx
+
+
+def prepare_process(transport: str, host: str) -> dict[str, str]:
+    """Comes before loading either transport's copy of UCX. Returns `device_settings`."""
+    if others := _transports_loaded - {transport}:
+        raise ConfigError(
+            f"engine.transport: {transport} cannot share a process with {others.pop()}, "
+            "as each brings its own UCX"
+        )
+    _transports_loaded.add(transport)
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    return device_settings(host, _rdma_ports(), os.environ)
+
+
+def check_spare_fds() -> None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if psutil.Process().num_fds() > limit - _SPARE_FDS:
+        raise LinkError(f"too near the limit of {limit} open files; raise it (ulimit -n)")
 
 
 def device_settings(
