@@ -72,7 +72,14 @@ async def serving(
         bodies = Bodies(spec.router.max_body_bytes)
         app = _create_app(
             Completions(spec, dispatcher, tokenizer, threads, bodies, grammars, telemetry),
-            Tokenizing(spec.served_name, dispatcher, tokenizer, threads, bodies),
+            Tokenizing(
+                spec.served_name,
+                dispatcher,
+                tokenizer,
+                threads,
+                bodies,
+                any_model=spec.router.any_model,
+            ),
             Reports(dispatcher, telemetry),
         )
         if keys:
