@@ -337,14 +337,16 @@ VARIABLES: Table = {
     "TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP": NoEffect("decode never waits for a transfer"),
     "TRTLLM_KVCACHE_TIME_OUTPUT_PATH": NoEffect("the request log has each hand-off's time"),
     "TLLM_BENCHMARK_REQ_QUEUES_SIZE": Maps("engine.batchGate", positive, unset=("0",)),
-    "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": Refused("there is no such mode; unset it", ("0",)),
+    "TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": Refused(
+        "decode never runs on invented KV; set TLLM_BENCHMARK_REQ_QUEUES_SIZE in its place, and "
+        "measure with `disagg bench --only decode`",
+        ("0",),
+    ),
     "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": Refused(
         "drafts are always verified, so the figures would not compare; unset it", ("0",)
     ),
 }
-HAND_OFF_VARIABLES = [
-    name for name in VARIABLES if name.startswith(("TRTLLM_USE_", "TRTLLM_DISAGG_"))
-]
+HAND_OFF_VARIABLES = [name for name in VARIABLES if name.startswith("TRTLLM_USE_")]
 OTHER_VARIABLE = NoEffect("only TensorRT-LLM reads it")
 
 # Flags, and the keys of older releases and of launchers. In one file, today's spelling wins.
