@@ -15,7 +15,7 @@ def test_a_day_meets_the_targets_on_far_fewer_gpus_than_any_fixed_fleet_and_does
     assert outcome.reversals() <= 16
 
     # In its busiest hours alone, each of these misses more than the whole day may.
-    for first_hour, prefill, decode in ((8, 4, PLENTY), (13, PLENTY, 6)):
+    for first_hour, prefill, decode in ((8, 5, PLENTY), (13, PLENTY, 6)):
         busiest = [each for each in day if 0 <= each[0] / HOUR_S - first_hour < 4]
         assert not misses_at_most(MAY_MISS * len(day), busiest, prefill, decode)
-    assert outcome.gpu_hours <= 0.7 * 24 * gpus({"prefill": 5, "decode": 7})
+    assert outcome.gpu_hours <= 0.7 * 24 * gpus({"prefill": 6, "decode": 7})

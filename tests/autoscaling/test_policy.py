@@ -61,6 +61,12 @@ def test_a_small_pool_limits_the_batch_before_latency_does(monkeypatch):
     assert run.whole_day(steady(1, WRITING, 1500, 2400)).met > 0.99
 
 
+def test_decode_has_room_for_requests_whose_prompts_are_being_computed(monkeypatch):
+    monkeypatch.setattr(fleet, "KV_TOKENS", 16_000)
+    run = run_of(6, 4)
+    assert run.whole_day(steady(2, (4000, 4), 0, 1200)).met > 0.99
+
+
 def test_refused_requests_count_as_load(monkeypatch):
     monkeypatch.setattr(fleet, "MAX_QUEUE", 1)
     monkeypatch.setattr(fleet, "MAX_BATCH", 8)
@@ -110,6 +116,14 @@ def test_it_still_grows_while_a_router_is_silent():
     run.spoil = lambda poll: poll._replace(loads=poll.loads[:1], silent=["no answer"])
     run.serve(steady(3, READING, 220, 500))
     assert replicas(run)[0] > 3
+
+
+def test_a_role_that_was_scaled_to_zero_comes_back_though_it_gives_no_figures():
+    run = run_of(1, 0)
+    run.serve([(400, 100, 10)])
+    assert replicas(run) == (1, 1)
+    assert "within its bounds" in messages(run, Reason.SCALED_UP)[0]
+    assert not messages(run, Reason.BLIND)
 
 
 def test_it_holds_during_a_rollout():

@@ -18,7 +18,8 @@ async def test_served_waiting_refused_and_abandoned_choices_are_each_counted_onc
 ):
     worker = await start_worker(max_batch_size=1)
     router = await start_router(worker, maxQueue=1)
-    await complete(router, "a secret", n=2)
+    usage = (await complete(router, list(range(10, 30)), n=2)).usage
+    uncached = 20 - usage.prompt_tokens_details.cached_tokens
     worker.hold_after = 0
     connection = await open_raw(router, cleanup, '{"prompt": "Hi", "n": 2}')
     await until(lambda: router.dispatcher.waiting)
@@ -28,7 +29,7 @@ async def test_served_waiting_refused_and_abandoned_choices_are_each_counted_onc
     load = await load_of(router)
     traffic = load.traffic
     assert (sum(traffic.first_tokens.values()), load.waiting, traffic.turned_away) == (2, 2, 1)
-    assert (traffic.prompts, traffic.prompt_tokens, traffic.prompt_tokens_squared) == (1, 2, 4)
+    assert (traffic.prompt_tokens, traffic.prompt_tokens_squared) == (uncached, uncached**2)
     assert [(w.id, w.max_batch_size, w.kv_total) for w in load.workers] == [
         (worker.info.incarnation, 1, 64)
     ]

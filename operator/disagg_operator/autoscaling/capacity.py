@@ -131,7 +131,8 @@ class Decode:
     """A step takes a time that grows in a line with its batch. The line goes through the recent
     mean step, so it is right where the fleet is now, whatever the true curve."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefill: Prefill) -> None:
+        self._prefill = prefill
         self._steps_per_request = Ratio()
         self._batch = Ratio()
         self._step_s = Ratio()
@@ -152,6 +153,11 @@ class Decode:
     @property
     def _gain(self) -> float:
         return max(self._tokens_per_step.value, 1)
+
+    @property
+    def _room(self) -> Limit:
+        in_pool = max(USABLE_KV / max(self._pool_per_request.value, 1e-9), 1)
+        return min(Limit(in_pool, "the KV pool"), Limit(self._max_batch, "maxBatchSize"))
 
     @property
     def _slope(self) -> float:
@@ -180,7 +186,9 @@ class Decode:
             return 0.0
         batch = self._limit(target_s).batch
         running = load * self._step_at(batch)
-        return (running + SPARE_DEVIATIONS * math.sqrt(running)) / batch
+        # A request has its place and its blocks while its prompt is computed, too.
+        arriving = load / max(self.per_request, 1) * self._prefill.best_s
+        return max(_with_spare(running) / batch, _with_spare(running + arriving) / self._room.batch)
 
     def describe(self, load: float, target_s: float) -> str:
         if self._step_s.value <= 0:
@@ -200,8 +208,11 @@ class Decode:
         mean = self._batch.value
         return min(
             Limit(mean + (step_s - self._step_s.value) / self._slope, "timeBetweenTokens"),
-            Limit(max(USABLE_KV / max(self._pool_per_request.value, 1e-9), 1), "the KV pool"),
-            Limit(self._max_batch, "maxBatchSize"),
+            self._room,
             # A line says little about batches far beyond those that it was drawn through.
             Limit(4 * mean + 16, "the batches seen so far"),
         )
+
+
+def _with_spare(requests: float) -> float:
+    return requests + SPARE_DEVIATIONS * math.sqrt(requests)

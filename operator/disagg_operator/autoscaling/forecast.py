@@ -4,7 +4,6 @@ import math
 from collections import deque
 from statistics import fmean, linear_regression
 
-MIN_POINTS = 3
 MIN_POINTS_FOR_TREND = 8
 # A step looks like a steep ramp, so no trend is believed beyond this much growth.
 MAX_GROWTH = 0.5
@@ -19,10 +18,6 @@ class Forecast:
         self._growth_per_s = 0.0
         self._times: deque[float] = deque()
         self._loads: deque[float] = deque()
-
-    @property
-    def is_ready(self) -> bool:
-        return len(self._times) >= MIN_POINTS
 
     def add(self, now: float, load: float, window_s: float) -> None:
         times, loads = self._times, self._loads

@@ -29,6 +29,8 @@ HORIZONS_BACK = 2
 SPARE_MARGIN = 1.15
 # The most of a role that goes in one poll.
 MAX_SHRINK = 0.25
+# It only watches for these, as a single rate is mostly noise.
+FIRST_POLLS = 3
 # Polls in a row that must lack figures before that is worth telling.
 QUIET_POLLS = 4
 _TARGETS = {"prefill": "timeToFirstToken", "decode": "timeBetweenTokens"}
@@ -111,27 +113,30 @@ class Policy:
         self._prefill = Prefill()
         self._roles: dict[RoleName, _Role] = {
             "prefill": _Role(self._prefill),
-            "decode": _Role(Decode()),
+            "decode": _Role(Decode(self._prefill)),
         }
         # Time counts toward scaling down only while all the load can be seen.
         self._watched_s = 0.0
-        self._polls_with_gaps = 0
+        self._polls = self._polls_with_gaps = 0
 
     def decide(self, settings: Autoscaling, poll: Poll, now: float) -> Decision:
         self._roles["prefill"].target_s = late_s = seconds(settings.time_to_first_token)
         self._roles["decode"].target_s = seconds(settings.time_between_tokens)
         rates = self._readings.rates(poll.loads, now, late_s)
         gap = _gap_in(rates, poll)
-        self._polls_with_gaps = self._polls_with_gaps + 1 if gap else 0
+        self._polls += 1
+        # Of a role with no ready worker, the deployment's status tells.
+        is_amiss = gap and all(pool.ready for pool in poll.pools.values())
+        self._polls_with_gaps = self._polls_with_gaps + 1 if is_amiss else 0
         self._observe(settings, poll, rates, now, is_whole=not gap)
         unchanged = {name: pool.replicas for name, pool in poll.pools.items()}
         if poll.is_rolling:
             return Decision(unchanged, [Note(Reason.HELD, None, "a rollout is under way")])
+        if self._polls <= FIRST_POLLS:
+            return Decision(unchanged, [])
         notes = []
         if self._polls_with_gaps >= QUIET_POLLS:
             notes.append(Note(Reason.BLIND, None, f"no worker will be removed: {gap}"))
-        if not all(role.forecast.is_ready for role in self._roles.values()):
-            return Decision(unchanged, notes)
         claims = {name: self._claim(name, settings, poll, may_shrink=not gap) for name in ROLES}
         if gap:
             claims = {
