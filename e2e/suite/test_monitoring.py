@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -91,7 +92,8 @@ def test_each_alert_has_a_runbook_line_and_a_case(rules):
 
 
 @pytest.mark.parametrize("alert", ALERT_CASES)
-def test_an_alert_fires_in_trouble_and_not_otherwise(cluster, rules, alert, tmp_path):
+def test_an_alert_fires_in_trouble_and_not_otherwise(rules, alert, tmp_path):
+    assert shutil.which("promtool"), "install promtool, from Debian's package prometheus"
     rule, case = rules[alert], ALERT_CASES[alert]
     labels = case.get("labels", {"namespace": "team", "deployment": "chat"})
     annotations = {
@@ -113,6 +115,6 @@ def test_an_alert_fires_in_trouble_and_not_otherwise(cluster, rules, alert, tmp_
     ]
     (tmp_path / "rules.json").write_text(json.dumps({"groups": [{"name": "a", "rules": [rule]}]}))
     (tmp_path / "tests.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
-    command = [cluster.tools / "promtool", "test", "rules", tmp_path / "tests.json"]
+    command = ["promtool", "test", "rules", tmp_path / "tests.json"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

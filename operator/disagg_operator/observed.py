@@ -58,6 +58,8 @@ class WorkerSet:
     ready: frozenset[int] = frozenset()
     # Groups that fail in a way that waiting will not mend.
     broken: frozenset[int] = frozenset()
+    # Groups that are not ready, with nothing known to be wrong.
+    starting: frozenset[int] = frozenset()
     # Groups for which no node has room.
     unschedulable: frozenset[int] = frozenset()
     # Why the missing groups cannot be made, if that is known.
@@ -83,8 +85,8 @@ class WorkerSet:
 
     @property
     def gaps(self) -> int:
-        """Groups that are not ready, below one that is."""
-        return max(self.ready, default=-1) + 1 - len(self.ready)
+        """Groups that are down, below one that is ready."""
+        return len(frozenset(range(max(self.ready, default=0))) - self.ready - self.starting)
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,8 @@ class Observed:
                 if any(map(trait, filter(None, map(problem_of, pods))))
             )
 
+        ready = frozenset(i for i, pods in wanted.items() if sum(map(is_ready, pods)) >= size)
+        staying = frozenset(i for i, pods in wanted.items() if not any(map(is_leaving, pods)))
         return WorkerSet(
             name=name,
             role=role,
@@ -195,9 +199,8 @@ class Observed:
             model=_model_of(item),
             replicas=replicas,
             present=frozenset(groups),
-            ready=frozenset(
-                index for index, pods in wanted.items() if sum(map(is_ready, pods)) >= size
-            ),
+            ready=ready,
+            starting=staying - ready - having(lambda _: True),
             broken=having(lambda problem: problem.is_lasting),
             unschedulable=having(lambda problem: problem.is_for_room),
             refusal=None if is_whole else refusal_of(name, self.warnings),

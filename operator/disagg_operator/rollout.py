@@ -94,6 +94,8 @@ class _Role:
         if len(self.new.ready) == self.new.replicas:
             # These can go only after the ready groups above them, which wait for this room.
             room += sum(each.gaps for each in self._old)
+        # After a rollback, groups of this very set may still be draining.
+        room -= sum(index >= self.new.replicas for index in self.new.present)
         replicas = min(self.wanted, max(self.new.replicas, room))
         if self._gives_way:
             # This role's surge may have taken the very GPUs that the other one gave up.
@@ -123,6 +125,8 @@ class _Role:
         ]
         groups.sort(key=self._usefulness, reverse=True)
         replaced = len(self.new.ready) if is_proven else 0
+        if self._gives_way:  # Proven or not, the role may keep no more places than are its own.
+            replaced = max(replaced, len(self.new.ready) - (self.wanted - self._fewest))
         held = self._held_for_routers(groups, replaced)
         missing = max(self._fewest - replaced - len(held), 0)
         taken = set(held)

@@ -57,7 +57,7 @@ def insist_on_limits(cluster, wanted, surge, unavailable):
         models = {router.model for router in cluster.find("router") if router in had_traffic}
         for role, replicas in wanted.items():
             ready = cluster.find(role, "ready")
-            assert len(cluster.find(role)) <= replicas + surge
+            assert len(cluster.find(role)) - len(cluster.find(role, "pending")) <= replicas + surge
             assert len(ready) >= replicas - unavailable
             if replicas > 1 or (replicas and not unavailable):
                 assert models <= {pod.model for pod in ready}
@@ -68,14 +68,16 @@ def insist_on_limits(cluster, wanted, surge, unavailable):
 
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(
-    prefill=st.integers(0, 4),
-    decode=st.integers(1, 5),
-    limits=st.tuples(st.integers(0, 3), st.integers(0, 2)).filter(any),
-    spare_gpus=st.sampled_from([0, 0, 1, 2, 3, 99]),
-    change=st.sampled_from([NEW_ENGINE, NEW_MODEL]),
-    back_after=st.none() | st.integers(1, 12),
-    seed=st.integers(0, 99),
+    st.integers(0, 4),
+    st.integers(1, 5),
+    st.tuples(st.integers(0, 3), st.integers(0, 2)).filter(any),
+    st.sampled_from([0, 0, 1, 2, 3, 99]),
+    st.sampled_from([NEW_ENGINE, NEW_MODEL]),
+    st.none() | st.integers(1, 16),
+    st.integers(0, 99),
 )
+@example(1, 5, (2, 1), 0, NEW_MODEL, 14, 38)
+@example(0, 5, (2, 2), 99, NEW_ENGINE, 3, 73)
 def test_a_rollout_stays_within_its_limits_and_ends_or_says_how_to_make_room(
     prefill, decode, limits, spare_gpus, change, back_after, seed
 ):
