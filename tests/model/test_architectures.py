@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from disagg_api.errors import ConfigError
@@ -11,7 +13,9 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.layout import KEEP_ALL, Retention
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.models.counter import count, why_impossible
-from disagg_worker.models.registry import describe
+from disagg_worker.models.registry import FAMILIES, describe
+from tests.support import families
+from tests.support.deepseek_v4 import CONFIG as V4
 from tests.support.families import tiny_config
 
 
@@ -48,6 +52,22 @@ def described(family, **changes):
 def test_a_value_that_cannot_be_honoured_is_refused_by_its_field(family, field, value):
     with pytest.raises(ConfigError, match=rf"config.json: (text_config\.)?{field} is "):
         described(family, **{field: value})
+
+
+def test_every_family_has_a_tiny_model_to_compare_with_transformers():
+    tested = [family.architecture for family in families.FAMILIES.values()] + V4["architectures"]
+    assert {FAMILIES[name] for name in tested} == set(FAMILIES.values())
+
+
+def test_rope_tables_of_any_length_take_little_more_memory_than_they_keep():
+    rotation, positions = described("llama4_scout").stack[0].attention.rotation, 100_001
+    tracemalloc.start()
+    cos, sin = rotation.tables(positions)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < 1.2 * (cos.nbytes + sin.nbytes)
+    angles = np.outer(np.float32(range(positions)), np.float32(rotation.frequencies))
+    np.testing.assert_allclose(cos + 1j * sin, np.exp(1j * np.float64(angles)), atol=1e-7)
 
 
 def test_the_kept_groups_must_hold_enough_experts():

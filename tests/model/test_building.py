@@ -39,7 +39,7 @@ def load(folder, shard=WHOLE, kv_dtype="float32"):
 def prepare(folder, shard=WHOLE, peers=None, kv_dtype="float32"):
     """A model, and its pass over TOKENS, which fill the pool's one block."""
     model = load(folder, shard, kv_dtype)
-    caches = model.architecture.caches(len(TOKENS))
+    caches = model.architecture.caches(model.architecture.max_positions)
     layout = KvLayout(caches, model.architecture.layers, kv_dtype, len(TOKENS), shard.topology)
     own = layout.ranks[shard.rank]
     caches = view_caches(torch.zeros(own.block_bytes[0], dtype=torch.uint8), own, [1])

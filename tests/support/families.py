@@ -99,6 +99,10 @@ FAMILIES = {
     "mistral": Family(
         "MistralForCausalLM", {"model_type": "mistral", "head_dim": 16, "sliding_window": 24}
     ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
     "qwen2": Family("Qwen2ForCausalLM", {"model_type": "qwen2", "head_dim": 16}),
     "qwen3": Family("Qwen3ForCausalLM", {"model_type": "qwen3", "head_dim": 32}),
     "qwen3_moe": Family(

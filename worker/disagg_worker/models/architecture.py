@@ -6,6 +6,7 @@ from typing import Protocol
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.layout import CacheSpec
+from disagg_worker.core.topology import Topology
 from disagg_worker.models.attention import Attention
 from disagg_worker.models.builder import Builder
 from disagg_worker.models.experts import Mixture
@@ -52,8 +53,16 @@ class Architecture:
     def row_width(self) -> int:
         return max(layer.row_width for layer in self.stack)
 
+    def row_width_on(self, topology: Topology) -> int:
+        """Under attention data parallelism, any one rank may own all the rows of a step."""
+        parts = topology.tensor // topology.owners
+        return max(
+            layer.row_width - layer.head_width + layer.head_width // parts for layer in self.stack
+        )
+
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
-        """Two workers exchange KV only if they give the same limit, so it is the model's own."""
+        """`max_positions` is the model's own or, for a drafter, its target's. It is never
+        engine.maxSeqLen, in which two workers that exchange KV may differ."""
         layers = enumerate(self.stack)
         return tuple(
             cache for index, layer in layers for cache in layer.caches(index, max_positions)

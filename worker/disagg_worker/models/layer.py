@@ -37,6 +37,10 @@ class Layer(Protocol):
     def row_width(self) -> int:
         """About how many values each row takes while the layer runs on one rank."""
 
+    @property
+    def head_width(self) -> int:
+        """Those of them that belong to attention's heads, which tensor-parallel ranks divide."""
+
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]: ...
 
     def build(self, b: Builder, index: int) -> BuiltLayer: ...
@@ -53,6 +57,10 @@ class DecoderLayer:
     @property
     def row_width(self) -> int:
         return 3 * self.attention.hidden_size + self.attention.row_width + self.mlp.row_width
+
+    @property
+    def head_width(self) -> int:
+        return self.attention.row_width
 
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return self.attention.caches(index, max_positions)

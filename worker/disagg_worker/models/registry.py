@@ -1,33 +1,19 @@
 """The families that a worker can run, by the class name in config.json's `architectures`."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.models import (
-    deepseek_v3,
-    deepseek_v4,
-    llama,
-    llama4,
-    mistral,
-    qwen2,
-    qwen3,
-    qwen3_moe,
-)
+from disagg_worker.models import families
 from disagg_worker.models.architecture import Architecture
 
+_MODULES = [
+    importlib.import_module(f"{families.__name__}.{found.name}")
+    for found in pkgutil.iter_modules(families.__path__)
+]
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
-    "DeepseekV3ForCausalLM": deepseek_v3.describe,
-    "DeepseekV4ForCausalLM": deepseek_v4.describe,
-    "KimiK25ForConditionalGeneration": deepseek_v3.describe,
-    # As transformers saves it.
-    "Kimi_K25ForConditionalGeneration": deepseek_v3.describe,
-    "Llama4ForCausalLM": llama4.describe,
-    "Llama4ForConditionalGeneration": llama4.describe,
-    "LlamaForCausalLM": llama.describe,
-    "MistralForCausalLM": mistral.describe,
-    "Qwen2ForCausalLM": qwen2.describe,
-    "Qwen3ForCausalLM": qwen3.describe,
-    "Qwen3MoeForCausalLM": qwen3_moe.describe,
+    name: module.describe for module in _MODULES for name in module.ARCHITECTURES
 }
 
 

@@ -13,6 +13,8 @@ Floats = NDArray[np.float32]
 
 DEFAULT_THETA = 10_000
 MAX_HEAD_DIM = 1024
+# All 10 million of Llama 4 Scout's at once would pass through 13 GB of each rank's memory.
+_POSITIONS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +26,15 @@ class Rotation:
 
     def tables(self, positions: int) -> tuple[Floats, Floats]:
         """Cosines and sines, [position, pair]. A row does not depend on how many there are."""
-        # The angles are rounded to float32, as they were in training.
-        steps = np.arange(positions, dtype=np.float32)
-        angles = np.outer(steps, np.array(self.frequencies, np.float32)).astype(np.float64)
-        cos, sin = ((wave(angles) * self.amplitude).astype(np.float32) for wave in (np.cos, np.sin))
+        frequencies = np.array(self.frequencies, np.float32)
+        cos, sin = (np.empty((positions, len(frequencies)), np.float32) for _ in range(2))
+        for start in range(0, positions, _POSITIONS_AT_ONCE):
+            end = min(start + _POSITIONS_AT_ONCE, positions)
+            # The angles are rounded to float32, as they were in training.
+            steps = np.arange(start, end).astype(np.float32)
+            angles = np.outer(steps, frequencies).astype(np.float64)
+            cos[start:end] = np.cos(angles) * self.amplitude
+            sin[start:end] = np.sin(angles) * self.amplitude
         return cos, sin
 
 

@@ -79,7 +79,6 @@ class Blueprint:
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        """They do not depend on engine.maxSeqLen, in which paired workers may differ."""
         longest = self.target.max_positions
         return self.target.caches(longest) + (self.drafter.caches(longest) if self.drafter else ())
 

@@ -10,11 +10,17 @@ from disagg_worker.models.architecture import (
     Architecture,
     read_layer_count,
 )
-from disagg_worker.models.deepseek_v4_attention import CompressedAttention, Indexer, Pooling
-from disagg_worker.models.deepseek_v4_layer import StreamLayer, StreamMtpLayer, Streams
 from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
+from disagg_worker.models.families.deepseek_v4.attention import (
+    CompressedAttention,
+    Indexer,
+    Pooling,
+)
+from disagg_worker.models.families.deepseek_v4.layer import StreamLayer, StreamMtpLayer, Streams
 from disagg_worker.models.mlp import read_mlp
 from disagg_worker.models.rope import Rotation, read_head_size, read_rotation
+
+ARCHITECTURES = ("DeepseekV4ForCausalLM",)
 
 MAX_ROUNDS = 100
 MAX_INDEX_HEADS = 128

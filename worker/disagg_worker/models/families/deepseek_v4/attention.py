@@ -118,7 +118,11 @@ class CompressedAttention:
         inner = 3 * self.query_rank + 2 * self.width + self.output_groups * self.output_rank
         if indexer := self.indexer:
             inner += indexer.heads * (indexer.keys.width + 1) + indexer.count
-        return inner + 2 * self.heads * self.width + sum(p.tail_width for p in self._poolings)
+        return inner + self.head_width + sum(p.tail_width for p in self._poolings)
+
+    @property
+    def head_width(self) -> int:
+        return 2 * self.heads * self.width
 
     @property
     def _poolings(self) -> list[Pooling]:

@@ -6,6 +6,8 @@ from disagg_worker.models.architecture import Architecture, read_decoder
 from disagg_worker.models.attention import read_attention
 from disagg_worker.models.mlp import read_mlp
 
+ARCHITECTURES = ("MistralForCausalLM",)
+
 
 def describe(config: Config) -> Architecture:
     attention, mlp = read_attention(config), read_mlp(config)

@@ -8,6 +8,8 @@ from disagg_worker.models.architecture import Architecture, read_decoder
 from disagg_worker.models.attention import read_attention
 from disagg_worker.models.mlp import read_mlp
 
+ARCHITECTURES = ("LlamaForCausalLM",)
+
 
 def describe(config: Config) -> Architecture:
     bias = config.flag("attention_bias")

@@ -14,6 +14,8 @@ from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
 from disagg_worker.models.mlp import Mlp, read_mlp
 from disagg_worker.models.windows import read_layer_types
 
+ARCHITECTURES = ("Llama4ForCausalLM", "Llama4ForConditionalGeneration")
+
 # What transformers takes for a field that is left out.
 _EPSILON = 1e-5
 _CHUNK_TOKENS = 8192

@@ -4,8 +4,10 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_decoder
 from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
+from disagg_worker.models.families.qwen3 import read_normed_attention
 from disagg_worker.models.mlp import Mlp, read_mlp
-from disagg_worker.models.qwen3 import read_normed_attention
+
+ARCHITECTURES = ("Qwen3MoeForCausalLM",)
 
 
 def describe(config: Config) -> Architecture:

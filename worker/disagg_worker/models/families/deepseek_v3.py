@@ -8,6 +8,13 @@ from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
 from disagg_worker.models.latent_attention import read_latent_attention
 from disagg_worker.models.mlp import read_mlp
 
+ARCHITECTURES = (
+    "DeepseekV3ForCausalLM",
+    "KimiK25ForConditionalGeneration",
+    # As transformers saves it.
+    "Kimi_K25ForConditionalGeneration",
+)
+
 MAX_MTP_LAYERS = 8
 # transformers saves them under "model.".
 _KIMI_VISION = ("*vision_tower.*", "*mm_projector.*")

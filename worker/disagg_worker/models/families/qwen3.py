@@ -8,6 +8,8 @@ from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture, rea
 from disagg_worker.models.attention import Attention, HeadNorm, read_attention
 from disagg_worker.models.mlp import read_mlp
 
+ARCHITECTURES = ("Qwen3ForCausalLM",)
+
 
 def describe(config: Config) -> Architecture:
     attention, mlp = read_normed_attention(config, default_head_dim=128), read_mlp(config)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from disagg_worker.core.layout import CacheSpec
 from disagg_worker.kernels.compressed import HyperConnection
 from disagg_worker.models.builder import Builder, Source
-from disagg_worker.models.deepseek_v4_attention import CompressedAttention
 from disagg_worker.models.experts import Mixture
+from disagg_worker.models.families.deepseek_v4.attention import CompressedAttention
 from disagg_worker.models.layer import BuiltLayer
 from disagg_worker.models.mtp import BuiltMtp
 from disagg_worker.models.run import Run, Sublayer, Transform
@@ -75,7 +75,11 @@ class StreamLayer:
         residual = (2 * self.streams.count + 3) * self.streams.hidden_size
         return residual + self.attention.row_width + self.mixture.row_width
 
-    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
+    @property
+    def head_width(self) -> int:
+        return self.attention.head_width
+
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return self.attention.caches(index)
 
     def build(self, b: Builder, index: int) -> BuiltLayer:

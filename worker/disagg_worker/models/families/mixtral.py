@@ -1,0 +1,28 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from dataclasses import replace
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.models import windows
+from disagg_worker.models.architecture import Architecture, read_decoder
+from disagg_worker.models.attention import read_attention
+from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
+from disagg_worker.models.mlp import read_mlp
+
+ARCHITECTURES = ("MixtralForCausalLM",)
+
+
+def describe(config: Config) -> Architecture:
+    attention = read_attention(config, default_theta=1e6)
+    experts, chosen = read_expert_counts(config, "num_local_experts")
+    mixture = Mixture(
+        routing=Routing(experts=experts, chosen=chosen, score="softmax"),
+        expert=replace(read_mlp(config), names=("w1", "w3", "w2")),
+    )
+    return read_decoder(
+        config,
+        windows.in_every_layer(config, attention, enabled=config.has("sliding_window")),
+        lambda index: mixture,
+        default_epsilon=1e-5,
+        mlp_name="block_sparse_moe",
+    )
