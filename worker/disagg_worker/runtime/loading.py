@@ -24,6 +24,7 @@ from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import Sizing, estimate
 from disagg_worker.speculation.setup import check_tokenizers
+from disagg_worker.torch_import import import_torch
 
 if TYPE_CHECKING:
     from disagg_worker.runtime.device_runner import DeviceRunner
@@ -58,9 +59,7 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedR
         return estimate(settings, blueprint, memory_bytes, max(each for (each,) in measured))
 
     progress("loading torch")
-    # OpenMP reads this as torch is imported. By default its idle threads spin, on cores that
-    # neighbouring workers need.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    import_torch()
     from disagg_worker.runtime.programs import load_programs
 
     build = partial(load_programs, settings, sizing, audits, peers, progress)
