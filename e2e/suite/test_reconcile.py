@@ -89,6 +89,7 @@ def test_a_scaler_cannot_turn_prefill_off_or_on(chat):
         chat.scale("prefill", 1)
     chat.change({"prefill": {"replicas": 1}})
     chat.wait_until_ready()
+    wait_for("the other router's config to go", lambda: len(chat.owned("configmaps")) == 2)
 
 
 def test_every_deleted_child_comes_back_and_the_token_is_the_same(chat):

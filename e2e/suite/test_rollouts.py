@@ -65,7 +65,8 @@ def test_a_revision_that_never_gets_ready_says_why_and_is_rolled_back(chat, spec
     assert "maxSeqLen" in message
     assert "4096" in message.replace(",", "")
     assert "Traceback" not in message
-    assert message in chat.events("WorkerFailed")
+    words = message.partition(": ")[2]  # Either role may have failed first.
+    assert any(event.endswith(words) for event in chat.events("WorkerFailed"))
     assert (chat.incarnations(), chat.get()["status"]["revision"]) == (before, revision)
 
 

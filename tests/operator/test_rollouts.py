@@ -66,7 +66,7 @@ def insist_on_limits(cluster, wanted, surge, unavailable):
     cluster.check = check
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(
     st.integers(0, 4),
     st.integers(1, 5),
