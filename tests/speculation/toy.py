@@ -7,7 +7,7 @@ import numpy as np
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.core.layout import CacheSpec, KvLayout
 from disagg_worker.core.plan import Chunk, Context, Sampling
-from disagg_worker.runtime.passes import Program
+from disagg_worker.runtime.passes import ALL_ROWS, Program
 from disagg_worker.runtime.sampler import sample_rows
 from disagg_worker.speculation.step import Decoding
 
@@ -30,9 +30,9 @@ class ToyPass:
     def tokens(self):
         return sample_rows(self.rows, self.chunks)
 
-    def logits(self):
-        self.fetched.append(self)
-        return self.rows
+    def logits(self, rows=ALL_ROWS):
+        self.fetched.append(rows)
+        return self.rows[rows]
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.budget import TokenBudget
-from disagg_worker.core.plan import Chunk, Outcome
+from disagg_worker.core.plan import Chunk, Context, Grammar, Outcome
 from disagg_worker.core.request import Finish, Received, Request, State
 from disagg_worker.core.scheduler import Scheduler, Step
 
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 # Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
 # second argument with how many layers of this step have all their KV written.
 RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
+# Makes a request's grammar ready for the sampler, beside the steps. May raise RequestError.
+Prepare: TypeAlias = Callable[[Context, Grammar], Awaitable[None]]
 # Called, and must return at once, when a request is admitted, makes progress or ends.
 Watcher: TypeAlias = Callable[[Request], None]
 REMEMBERED_STEPS = 8
@@ -53,7 +55,13 @@ class Pace:
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, run_step: RunStep, on_change: Callable[[], None]):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        run_step: RunStep,
+        on_change: Callable[[], None],
+        prepare: Prepare | None = None,
+    ) -> None:
         self.scheduler = scheduler
         self.recent_steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
         # Grows with every step that returns. The watchdog reads it.
@@ -61,6 +69,9 @@ class Engine:
         self.pace = Pace()
         self._run_step = run_step
         self._on_change = on_change
+        self._prepare = prepare
+        # The scheduler gets these requests only once their grammars are ready.
+        self._preparations: dict[Request, asyncio.Future[None]] = {}
         self._budget = TokenBudget(scheduler.limits)
         self._watchers: dict[Request, Watcher] = {}
         self._flights: deque[_Flight] = deque()
@@ -79,26 +90,32 @@ class Engine:
     @property
     def owes_progress(self) -> bool:
         """Waiting for a transfer is not a stall: each wait there has a deadline of its own.
-        Nor is waiting at the gate, which is for clients to fill."""
+        Nor is waiting at the gate, which is for clients to fill, or for grammars."""
         if self.in_step:
             return True
-        if self.scheduler.gate.closed:
+        if self.scheduler.gate.closed or self.requests == len(self._preparations):
             return False
-        return bool(self._watchers) and not any(r.in_transfer for r in self.scheduler.active)
+        return not any(r.in_transfer for r in self.scheduler.active)
 
     def submit(self, request: Request, watcher: Watcher) -> None:
         request.timeline.arrived = _now()
-        try:
-            self.scheduler.add(request)
-        except RequestError as error:
-            if error.code is Code.GATE_CANNOT_FILL:
-                self.end_all(error)  # They would wait for this one.
-            raise
+        controls = request.context.controls
+        if self._prepare is None or controls is None or controls.grammar is None:
+            self._add(request)
+        else:
+            self._check_room_to_prepare(request)
+            preparation = asyncio.ensure_future(self._prepare(request.context, controls.grammar))
+            preparation.add_done_callback(lambda _: self._prepared(request))
+            self._preparations[request] = preparation
         self._watchers[request] = watcher
         self._wake.set()
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
-        self.scheduler.end(request, outcome)
+        if (preparation := self._preparations.pop(request, None)) is None:
+            self.scheduler.end(request, outcome)
+        else:
+            preparation.cancel()
+            request.end(outcome)
         self._tell(request)
         self._wake.set()
 
@@ -131,6 +148,36 @@ class Engine:
         finally:
             for flight in self._flights:
                 flight.result.cancel()
+
+    def _add(self, request: Request) -> None:
+        try:
+            self.scheduler.add(request)
+        except RequestError as error:
+            if error.code is Code.GATE_CANNOT_FILL:
+                self.end_all(error)  # They would wait for this one.
+            raise
+
+    def _check_room_to_prepare(self, request: Request) -> None:
+        limits, waiting = self.scheduler.limits, len(self._preparations)
+        limits.check(request)
+        if waiting >= limits.max_waiting:
+            raise RequestError(Code.OVERLOADED, f"{waiting} grammars wait in this worker")
+
+    def _prepared(self, request: Request) -> None:
+        preparation = self._preparations.get(request)
+        if preparation is None or preparation.cancelled():
+            return
+        try:
+            preparation.result()
+            self._add(request)
+        except RequestError as error:
+            self.end(request, error)
+        except BaseException:  # A panic in Rust is no Exception.
+            log.exception("a grammar could not be prepared")
+            self.end(request, RequestError(Code.INTERNAL, "the grammar could not be prepared"))
+        else:
+            del self._preparations[request]
+            self._wake.set()
 
     def _launch(self) -> bool:
         flights = self._flights

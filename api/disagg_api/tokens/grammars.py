@@ -1,15 +1,19 @@
 """How llguidance is set up. A router tries each grammar just as a worker will then run it."""
 
-from collections.abc import Sequence
-
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_END = "<\ufdd0end of grammar\ufdd1>"
 
 
-def grammar_vocabulary(tokenizer_json: str, size: int, end_of_text: Sequence[int]) -> LLTokenizer:
-    """`size` is the model's, which may be padded. Takes about a second. Raises ValueError."""
-    return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=list(end_of_text) or None)
+def grammar_vocabulary(backend: Tokenizer) -> LLTokenizer:
+    """Takes about a second, and changes `backend`. Raises ValueError.
+
+    Each request has its own tokens that end an answer, and a model may have several or none. So
+    llguidance gets one more token, the last, whose bit in a mask says that the answer may end."""
+    backend.add_special_tokens([_END])
+    return LLTokenizer(backend.to_str(), eos_token=backend.token_to_id(_END))
 
 
 def start_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:

@@ -15,9 +15,9 @@ REMEMBERED_GRAMMARS = 128
 
 
 class GrammarCompiler:
-    """`vocabulary` gives the arguments of `grammar_vocabulary`. It is not asked until needed."""
+    """`vocabulary` gives the tokenizer, as JSON. It is not asked until needed."""
 
-    def __init__(self, vocabulary: Callable[[], object]) -> None:
+    def __init__(self, vocabulary: Callable[[], str]) -> None:
         self._vocabulary = vocabulary
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._process: subprocess.Popen[str] | None = None

@@ -11,6 +11,7 @@ import sys
 import threading
 
 from llguidance import LLTokenizer
+from tokenizers import Tokenizer
 
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
 from disagg_router.grammar.source import Source, to_grammar
@@ -24,7 +25,7 @@ MAX_PROBLEM_CHARS = 300
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its router closes the pipe.
     try:
-        vocabulary = grammar_vocabulary(*json.loads(sys.stdin.readline()))
+        vocabulary = grammar_vocabulary(Tokenizer.from_str(json.loads(sys.stdin.readline())))
     except ValueError as error:
         for _ in sys.stdin:
             _say(problem=f"llguidance cannot use this model's tokenizer: {error}")

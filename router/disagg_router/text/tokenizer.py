@@ -88,8 +88,8 @@ class Tokenizer:
     def id_of(self, spelling: str) -> int | None:
         return cast(int | None, self._backend.token_to_id(spelling))
 
-    def for_grammars(self) -> tuple[str, int, Sequence[int]]:
-        return self._backend.to_str(), self.vocab_size, self.end_of_text_ids
+    def for_grammars(self) -> str:
+        return cast(str, self._backend.to_str())
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         if token_ids and (largest := max(token_ids)) >= self.vocab_size:

@@ -31,7 +31,7 @@ from disagg_worker.kernels.triton.batch import (
 from disagg_worker.runtime.device import Device, Stream, Wait, Work
 from disagg_worker.runtime.device_shapes import Shapes
 from disagg_worker.runtime.failures import device_failures
-from disagg_worker.runtime.passes import OnLayers, Program
+from disagg_worker.runtime.passes import ALL_ROWS, OnLayers, Program
 from disagg_worker.runtime.pool import view_caches
 from disagg_worker.runtime.programs import Programs
 from disagg_worker.runtime.settings import RuntimeSettings
@@ -55,9 +55,9 @@ class DeviceModel:
 
 class DevicePass:
     def __init__(
-        self, wait: Wait, downloaded: Tensor, logits: Callable[[], NDArray[np.float32]]
+        self, wait: Wait, downloaded: Tensor, logits: Callable[[slice], NDArray[np.float32]]
     ) -> None:
-        self.logits = logits
+        self._logits = logits
         self._wait, self._downloaded = wait, downloaded
         self._tokens: list[int | None] | None = None
         self._reading = threading.Lock()
@@ -70,6 +70,9 @@ class DevicePass:
                     self._wait()
                 self._tokens = [None if t == NONE else t for t in self._downloaded.tolist()]
             return self._tokens
+
+    def logits(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
+        return self._logits(rows)
 
 
 @dataclass(slots=True, eq=False)
@@ -143,7 +146,8 @@ class DeviceRunner:
     ) -> DevicePass:
         """Waits only for the pass before the last. Raises MemoryError or DeviceError."""
         if program not in self._programs:  # A drafter lies in the first stage alone.
-            return DevicePass(lambda: None, torch.empty(0), lambda: np.empty((0, 0), np.float32))
+            no_logits = np.empty((0, 0), np.float32)
+            return DevicePass(lambda: None, torch.empty(0), lambda rows: no_logits)
         capacity = self._shapes.graph_for(program, chunks) or self._shapes.exactly(chunks)
         # A prompt that is to be handed off never samples.
         hands_off = any(chunk.sampling is None for chunk in chunks)
@@ -217,9 +221,9 @@ class DeviceRunner:
         if stage + 1 < self._shard.topology.pipeline:
             collectives.send(tokens, stage + 1)
 
-    def _download_logits(self, launch: int, outputs: int) -> NDArray[np.float32]:
+    def _download_logits(self, launch: int, outputs: int, rows: slice) -> NDArray[np.float32]:
         assert launch == self._launches, "a later pass has overwritten these logits"
-        stream, logits = self.model.stream, self._logits[:outputs]
+        stream, logits = self.model.stream, self._logits[:outputs][rows]
         with device_failures():
             arrived = self.model.device.pinned(logits.nbytes).view(logits.dtype).view(logits.shape)
             with stream.current():

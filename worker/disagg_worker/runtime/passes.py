@@ -15,6 +15,7 @@ from disagg_worker.core.plan import Chunk
 
 # Gets a number of layers, and what waits until the pass has written their KV on every rank.
 OnLayers: TypeAlias = Callable[[int, Callable[[], None]], None]
+ALL_ROWS = slice(None)
 
 
 class Program(IntEnum):
@@ -39,8 +40,9 @@ class Pass(Protocol):
         """For each output row, the keyed sampler's pick for the position after it. None if the
         chunk has no `sampling`, or if the row's logits are not finite."""
 
-    def logits(self) -> NDArray[np.float32]:
-        """[output row, vocabulary], writable. Valid only until the next launch."""
+    def logits(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
+        """[output row, vocabulary], writable. Valid only until the next launch. A device downloads
+        only those rows."""
 
 
 class Passes(Protocol):

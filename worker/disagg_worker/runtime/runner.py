@@ -14,7 +14,7 @@ from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.interface import Forward
 from disagg_worker.runtime.failures import device_failures
-from disagg_worker.runtime.passes import OnLayers, Program
+from disagg_worker.runtime.passes import ALL_ROWS, OnLayers, Program
 from disagg_worker.runtime.pool import reserve_on_host, view_caches
 from disagg_worker.runtime.programs import Bound, Programs
 from disagg_worker.runtime.sampler import sample_rows
@@ -32,8 +32,8 @@ class HostPass:
             return [None] * len(self.rows)  # Only the first stage has logits.
         return sample_rows(self.rows, self.chunks)
 
-    def logits(self) -> NDArray[np.float32]:
-        return self.rows
+    def logits(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
+        return self.rows[rows]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -72,6 +72,14 @@ def probabilities(logits: Floats, sampling: Sampling) -> Floats:
     return weights
 
 
+def best_tokens(logits: Floats, count: int) -> list[int]:
+    """Best first. Lower ids win ties, so the first is the greedy pick."""
+    if (count := min(count, len(logits))) <= 1:
+        return [int(logits.argmax())] * count
+    kept = _top(logits, count)
+    return cast(list[int], kept[np.argsort(-logits[kept], kind="stable")].tolist())
+
+
 def key_of(sampling: Sampling, position: int, *purpose: int) -> int:
     """Keys that differ in `purpose` give independent draws. That of `pick` has none."""
     key = 0
@@ -95,11 +103,15 @@ def draw(weights: Floats, key: int) -> int:
 def _kept_weights(logits: Floats, sampling: Sampling) -> Floats:
     if not 0 < sampling.top_k < len(logits):
         return _weights(logits, sampling)
-    last = np.partition(logits, -sampling.top_k)[-sampling.top_k]
-    kept = np.flatnonzero(_largest(logits, last, sampling.top_k))
+    kept = _top(logits, sampling.top_k)
     weights = np.zeros_like(logits)
     weights[kept] = _weights(logits[kept], sampling)
     return weights
+
+
+def _top(logits: Floats, count: int) -> NDArray[np.intp]:
+    """The ids of that many best tokens, lowest first."""
+    return np.flatnonzero(_largest(logits, np.partition(logits, -count)[-count], count))
 
 
 def _weights(logits: Floats, sampling: Sampling) -> Floats:

@@ -17,13 +17,14 @@ from disagg_worker.ranks.board import Board
 from disagg_worker.ranks.group import Member
 from disagg_worker.ranks.peers import Alone
 from disagg_worker.ranks.pod import Pod
-from disagg_worker.ranks.processes import import_torch
 from disagg_worker.runtime import loading
 from disagg_worker.runtime.loading import LoadedRunner
 from disagg_worker.runtime.passes import Passes
 from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.service.steps import run_steps
 from disagg_worker.service.worker import LoadedModel
+from disagg_worker.torch_import import import_torch
 from disagg_worker.transport import open_transport
 from disagg_worker.transport.interface import Transport
 
@@ -86,6 +87,7 @@ def as_leader(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedM
         device=runner.device,
         kernels=runner.kernels_name,
         follower_pids=[member.pid for member in followers],
+        prepare=Grammars(own.settings.model, own.settings.revision).prepare,
     )
 
 
@@ -116,7 +118,7 @@ def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
     assert isinstance(runner, DeviceRunner)
     model = runner.model
     return DeviceMemory(
-        model.device, model.kernels, runner.pool_bytes, direct=transport.name == "ucx"
+        model.device, model.kernels, runner.pool_bytes, direct=transport.name != "tcp"
     )
 
 

@@ -15,7 +15,7 @@ from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.request import Finish, Peer, Request, State
 from disagg_worker.core.scheduler import Scheduler
-from disagg_worker.engine import Engine, RunStep, Watcher
+from disagg_worker.engine import Engine, Prepare, RunStep, Watcher
 from disagg_worker.handoff.ports import Port
 from disagg_worker.handoff.receiver import Receiver
 from disagg_worker.handoff.sender import refuse, serve_lane
@@ -49,6 +49,7 @@ class LoadedModel:
     device: str
     kernels: str
     follower_pids: Sequence[int] = ()
+    prepare: Prepare | None = None
 
 
 class Worker:
@@ -78,7 +79,7 @@ class Worker:
     async def start(self, model: LoadedModel) -> None:
         """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
         me, limits = self.identity, model.limits
-        engine = Engine(Scheduler(limits), model.run_step, self._load_changed)
+        engine = Engine(Scheduler(limits), model.run_step, self._load_changed, model.prepare)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.site = Site(
             me.incarnation,

@@ -46,6 +46,12 @@ class Outputs:
     def logits(self) -> Floats:
         return self._launched.logits()
 
+    def row(self, index: int) -> Floats:
+        """From a device it comes alone, so that the rest of the batch adds nothing to its cost."""
+        if self.picks is None:
+            return cast(Floats, self.logits[index])
+        return cast(Floats, self._launched.logits(slice(index, index + 1))[0])
+
 
 def banned_at(chunk: Chunk, position: int) -> Sequence[int]:
     if (context := chunk.context) is None:
@@ -58,8 +64,8 @@ def is_stop(chunk: Chunk, token: int) -> bool:
 
 
 def settled(chunk: Chunk) -> int:
-    """How much of a chunk's history can never change. Notes may be kept on that much only: drafts
-    may be rejected, and a step's tokens are thrown away if the step before it has failed."""
+    """How much of a chunk's history can never change. A note on more must be ready to go back:
+    drafts may be rejected, and a step's tokens are thrown away if the step before it has failed."""
     return chunk.end - chunk.drafts
 
 

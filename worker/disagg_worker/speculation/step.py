@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Self
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.runtime.passes import Pass, Passes
+from disagg_worker.sampling.controls import steering_of
 from disagg_worker.speculation.acceptance import acceptance_for
 from disagg_worker.speculation.drafter import Drafter
 from disagg_worker.speculation.neural import NeuralDrafter, draft_programs
 from disagg_worker.speculation.ngram import NgramDrafter
-from disagg_worker.speculation.rows import Outputs
+from disagg_worker.speculation.rows import Outputs, settled
 from disagg_worker.speculation.verifier import Verifier
 
 if TYPE_CHECKING:
@@ -44,11 +45,16 @@ class Decoding:
 
     def is_plain(self, chunks: Sequence[Chunk]) -> bool:
         """Whether the target's pass and a device's own sampler are the whole step. Then `finish`
-        touches neither the passes nor a request's notes, and may run on any thread."""
-        return not self.drafter_has_caches and not any(c.drafts or c.propose for c in chunks)
+        changes neither the passes nor a request's notes, and may run on any thread."""
+        if self.drafter_has_caches:
+            return False
+        return not any(c.drafts or c.propose or c.scored or steering_of(c) for c in chunks)
 
     def finish(self, chunks: Sequence[Chunk], launched: Pass) -> list[Outcome]:
         """Waits for the target's pass over these chunks, and does the rest of the step."""
+        for chunk in chunks:
+            if (steering := steering_of(chunk)) and steering.constraint:
+                steering.constraint.follow(chunk, settled(chunk))  # While a device is still busy.
         outputs = Outputs(launched, on_device=self.passes.asynchronous)
         outcomes = self.verifier.outcomes(chunks, outputs)
         if self.drafter is None or self.is_plain(chunks):

@@ -1,0 +1,57 @@
+"""Prepares each request's grammar on a thread of its own, so that no step waits for that."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.model_files import fetch, read_json
+from disagg_worker.core.plan import Context, Grammar
+from disagg_worker.sampling.constraint import Constraint
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+class Grammars:
+    """It neither imports llguidance nor reads the tokenizer until the first grammar comes."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._model, self._revision = model, revision
+        self._thread = ThreadPoolExecutor(1, "grammars")
+        # Grammars take turns, so one with many choices keeps no other waiting for long.
+        self._turns: WeakValueDictionary[Grammar, asyncio.Lock] = WeakValueDictionary()
+
+    async def prepare(self, context: Context, grammar: Grammar) -> None:
+        """Leaves a `Constraint` in the context's notes, or raises RequestError."""
+        async with self._turns.setdefault(grammar, asyncio.Lock()):
+            work = self._thread.submit(self._constraint, context, grammar)
+            context.notes[Constraint] = await asyncio.wrap_future(work)
+
+    def _constraint(self, context: Context, grammar: Grammar) -> Constraint:
+        from disagg_api.tokens.grammars import start_matcher
+
+        # Copies of one matcher would share its lexer, and with it their limits and failures.
+        start = partial(start_matcher, self._vocabulary, grammar.text)
+        constraint = Constraint(start, self._vocabulary.eos_token, context)
+        constraint.begin(context.tokens[context.prompt_length :])
+        constraint.check()
+        return constraint
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        from disagg_api.tokens.backend import load_backend
+        from disagg_api.tokens.grammars import grammar_vocabulary
+
+        try:
+            folder = fetch(self._model, self._revision, weights=False)
+            path = folder / "tokenizer_config.json"
+            config = read_json(path) if path.is_file() else {}
+            return grammar_vocabulary(load_backend(folder, config))
+        except (ConfigError, ValueError) as error:
+            message = f"a grammar needs the tokenizer on the decode worker: {error}"
+            raise RequestError(Code.INTERNAL, message) from None
