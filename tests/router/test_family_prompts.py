@@ -10,7 +10,7 @@ import tiktoken
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from disagg_api.errors import ConfigError
+from disagg_api.errors import ConfigError, RequestError
 from disagg_api.tokens.kimi import WORD_PATTERN
 from disagg_router.text.chat_template import ChatTemplate, own_template_source
 from disagg_router.text.detokenizer import Detokenizer
@@ -115,6 +115,35 @@ def test_deepseek_v4_prompts(roles, expected):
     messages = [{"role": role, "content": str(i)} for i, role in enumerate(roles.split())]
     prompt = ChatTemplate(own_template_source("deepseek_v4"), {}).render({"messages": messages})
     assert prompt == f"<｜begin▁of▁sentence｜>{expected}"
+
+
+def test_deepseek_v4_keeps_earlier_reasoning_only_with_tools():
+    now = {"name": "now", "arguments": {"in": "Å", "at": [1]}}
+    calls = [{"id": name, "function": now} for name in "ab"]
+    messages = [
+        {"role": "user", "content": "0"},
+        {"role": "assistant", "content": "1", "reasoning_content": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "content": name, "tool_call_id": name} for name in "ba"),
+    ]
+    call = (
+        '<｜DSML｜invoke name="now">\n'
+        '<｜DSML｜parameter name="in" string="true">Å</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="at" string="false">[1]</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    )
+    ending = (
+        f"</think>1\n\n<｜DSML｜tool_calls>\n{call * 2}</｜DSML｜tool_calls><｜end▁of▁sentence｜>"
+        "<｜User｜><tool_result>a</tool_result>\n\n<tool_result>b</tool_result><｜Assistant｜><think>"
+    )
+    render = ChatTemplate(own_template_source("deepseek_v4"), {}).render
+    plain = render({"messages": messages, "thinking": True})
+    assert plain == f"<｜begin▁of▁sentence｜><｜User｜>0<｜Assistant｜>{ending}"
+    tools = [{"function": {"name": "now"}}]
+    full = render({"messages": messages, "tools": tools, "reasoning_effort": "max"})
+    assert full.startswith("<｜begin▁of▁sentence｜>Reasoning Effort: ")
+    assert '\n\n{"name": "now"}\n\n' in full
+    assert full.endswith(f"calls.\n<｜User｜>0<｜Assistant｜><think>Hm.{ending}")
+    with pytest.raises(RequestError, match="none, high or max"):
+        render({"messages": messages, "reasoning_effort": "low"})
 
 
 def test_deepseek_v4_gets_our_template_unless_it_brings_one(tmp_path):

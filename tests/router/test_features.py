@@ -41,7 +41,7 @@ def thinker(model_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def follows(thinker):
-    vocabulary = grammar_vocabulary(*thinker.for_grammars())
+    vocabulary = grammar_vocabulary(tokenizers.Tokenizer.from_str(thinker.for_grammars()))
 
     def check(grammar, text):
         matcher = start_matcher(vocabulary, grammar)
@@ -150,6 +150,18 @@ async def test_a_grammar_that_would_crash_or_hold_up_a_worker_never_reaches_one(
     assert not worker.submits
     await complete(router, guided_regex="a+")
     assert "a+" in worker.submits[0].controls.grammar
+
+
+async def test_a_grammar_needs_a_token_to_end_with(start_router, worker, model_folder, tmp_path):
+    shutil.copy(model_folder / "tokenizer.json", tmp_path)
+    router = await start_router(worker, tokenizer=Tokenizer(tmp_path))
+    with pytest.raises(openai.BadRequestError, match="no end-of-text token"):
+        await complete(router, guided_regex="a")
+
+
+async def test_a_router_can_answer_to_any_model_s_name(start_router, worker):
+    router = await start_router(worker, anyModel=True)
+    assert (await router.client.completions.create(model="other", prompt="Hi")).model == MODEL
 
 
 async def test_a_message_can_be_continued(chat, worker, thinker):

@@ -11,7 +11,7 @@ from disagg_router.chat.reader import Reader, Reading, Section
 
 TOOLS = {
     "find": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},
-    "now": {},
+    "now": {"properties": {"zone": {"anyOf": [{"type": "string"}, {"type": "null"}]}}},
 }
 ARGUMENTS = '{"city": "42", "days": 3}'
 CALLS = [("find", json.loads(ARGUMENTS)), ("now", {})]
@@ -59,6 +59,11 @@ WRITTEN = [
     ),
     ("llama", "<|python_start|>[find(city='42', days=3), now()]<|python_end|>"),
     ("llama", '[find(city="42", days=3), now()]'),
+    (
+        "llama",
+        f'<|python_start|><|python_end|>{{"name": "find", "parameters": {ARGUMENTS}}}'
+        '{"name": "now", "parameters": {}}',
+    ),
 ]
 
 
@@ -81,6 +86,34 @@ def test_each_format_s_calls_are_read_whole_or_a_character_at_a_time(name, text)
 def test_a_call_that_was_cut_off_comes_back_as_content(name, text):
     cut = text[: text.index("days")]
     assert read([cut], name) == ("", cut, [])
+
+
+@pytest.mark.parametrize(
+    ("index", "before", "content"),
+    [(0, "So.\n", "So."), (1, "So.\n\n", "So."), (3, "\n\n", "")],
+)
+def test_the_line_breaks_that_a_template_puts_before_calls_are_not_content(index, before, content):
+    name, text = WRITTEN[index]
+    assert read([before + text], name) == read(before + text, name) == ("", content, CALLS)
+    assert read([before + text[:30]], name) == ("", before + text[:30], [])
+
+
+def test_llama_4_has_its_content_between_its_markers():
+    text = WRITTEN[-1][1].replace("<|python_end|>", "So.<|python_end|>")
+    assert read(text, "llama") == ("", "So.", CALLS)
+
+
+def test_kimi_may_call_from_its_reasoning_and_its_calls_are_numbered():
+    text = "Hm." + dict(WRITTEN)["kimi"]
+    assert read(text, "kimi", Section.REASONING) == ("Hm.", "", CALLS)
+    calls = Reader(Reading(call_format=FORMATS["kimi"], first_index=3)).feed(text, last=True).calls
+    assert [call.id for call in calls] == ["functions.find:3", "functions.now:4"]
+
+
+@pytest.mark.parametrize(("written", "value"), [("1", "1"), ("None", None)])
+def test_qwen_s_bare_values_follow_an_optional_type(written, value):
+    text = f"<tool_call><function=now><parameter=zone>\n{written}\n</parameter></tool_call>"
+    assert read([text], "qwenXml")[2] == [("now", {"zone": value})]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 # Python's parser takes memory and time out of proportion on long input.
 MAX_PYTHON_CHARS = 1 << 17
+# Qwen3-Coder's template writes these as Python does.
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 # The JSON schema of each tool's parameters, by the tool's name.
 Tools: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -27,24 +29,29 @@ class Call(NamedTuple):
 class CallFormat:
     # What a chat template for this format has in it.
     sign: str
-    # The calls begin at one of these. With `leading`, only at the start of the content.
+    # The calls begin at one of these. With `leading`, only at the start of the content. Some have
+    # the line breaks that a template adds, which would pile up if they came back as content.
     openers: tuple[str, ...]
     # From the opener on. Gives the calls and any text after them, or raises ValueError.
     read: Callable[[str, Tools], tuple[list[Call], str]]
     leading: bool = False
     # Matches the special tokens that must reach `read` as text.
     markers: str = "(?!)"
+    # The model may go from its reasoning straight to its calls.
+    ends_thinking: bool = False
+    # The model expects ids of the form `functions.NAME:INDEX`, counted through the whole chat.
+    numbered: bool = False
 
 
-def make_call(name: object, arguments: object, call_id: str | None = None) -> Call:
+def make_call(name: object, arguments: object) -> Call:
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
         raise ValueError("a call needs a name and an object of arguments")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     (name + text).encode()  # An escape may have spelled half a character.
-    # Mistral's templates take only nine letters and digits, and the others take anything.
-    return Call(name, text, call_id or secrets.token_hex(5)[:9])
+    # Mistral's templates take only nine letters and digits, and most others take anything.
+    return Call(name, text, secrets.token_hex(5)[:9])
 
 
 def _from_json(item: object) -> Call:
@@ -84,10 +91,8 @@ def _deepseek_call(text: str, tools: Tools) -> Call:
 
 
 def _kimi_call(text: str, tools: Tools) -> Call:
-    """Its id is `functions.NAME:INDEX`, and the model wants to see that again with the result."""
     call_id, _, arguments = text.partition("<|tool_call_argument_begin|>")
-    call_id = call_id.strip()
-    return make_call(call_id.removeprefix("functions.").rpartition(":")[0], arguments, call_id)
+    return make_call(call_id.strip().removeprefix("functions.").rpartition(":")[0], arguments)
 
 
 def _parameters(text: str, start: str, end: str) -> Iterator[tuple[str, str]]:
@@ -112,20 +117,29 @@ def _qwen_xml_call(text: str, tools: Tools) -> Call:
     name, arguments = text.removeprefix("<function=").partition(">")[0], {}
     for key, value in _parameters(text, "<parameter=", "</parameter>"):
         arguments[key] = value.removeprefix("\n").removesuffix("\n")
-        if not _takes_text(tools.get(name, {}), key):
+        as_json = _PYTHON_CONSTANTS.get(value.strip(), value.strip())
+        types = _types_of(tools.get(name, {}), key)
+        if "string" not in types or (as_json == "null" and "null" in types):
             with suppress(ValueError):
-                arguments[key] = json.loads(
-                    {"True": "true", "False": "false"}.get(value.strip(), value)
-                )
+                arguments[key] = json.loads(as_json)
     return make_call(name, arguments)
 
 
-def _takes_text(schema: Mapping[str, Any], key: str) -> bool:
+def _types_of(schema: Mapping[str, Any], key: str) -> list[object]:
+    """A parameter that the schema does not know is text."""
     match schema.get("properties"):
-        case {**properties} if isinstance(described := properties.get(key), dict):
-            kind = described.get("type")
-            return "string" in kind if isinstance(kind, list) else kind == "string"
-    return True
+        case {**properties} if key in properties:
+            return _types(properties[key])
+    return ["string"]
+
+
+def _types(schema: object) -> list[object]:
+    match schema:
+        case {"type": kind}:
+            return kind if isinstance(kind, list) else [kind]
+        case {"anyOf": [*options]} | {"oneOf": [*options]}:
+            return [kind for option in options for kind in _types(option)]
+    return []
 
 
 def _read_mistral(text: str, tools: Tools) -> tuple[list[Call], str]:
@@ -143,6 +157,9 @@ def _read_mistral(text: str, tools: Tools) -> tuple[list[Call], str]:
 
 def _read_llama(text: str, tools: Tools) -> tuple[list[Call], str]:
     """JSON objects, or a Python list of calls. With no marker, only a known name makes a call."""
+    # Llama 4's template has the content between its two markers, and JSON after them.
+    said, _, after = text.partition("<|python_end|>")
+    said, text = (said, after) if after.strip() else ("", text)
     text = re.sub(_LLAMA_MARKERS, "", text).strip()
     if re.match(r"\[\s*[\w.]+\(", text):
         calls = list(_python_calls(text))
@@ -156,7 +173,7 @@ def _read_llama(text: str, tools: Tools) -> tuple[list[Call], str]:
             text = text[end:].lstrip("; \n")
     if any(call.name not in tools for call in calls):
         raise ValueError("no such tool")
-    return calls, ""
+    return calls, re.sub(_LLAMA_MARKERS, "", said)
 
 
 class _JsonConstants(ast.NodeTransformer):
@@ -191,7 +208,7 @@ _LLAMA_MARKERS = r"<\|python_(?:tag|start|end)\|>"
 FORMATS = {
     "dsml": CallFormat(
         "｜DSML｜",
-        ("<｜DSML｜tool_calls>",),
+        ("<｜DSML｜tool_calls>", "\n\n<｜DSML｜tool_calls>"),
         _blocks('<｜DSML｜invoke name="', "</｜DSML｜invoke>", _dsml_call, "</｜DSML｜tool_calls>"),
         markers="｜DSML｜",
     ),
@@ -210,16 +227,18 @@ FORMATS = {
             "<|tool_call_begin|>", "<|tool_call_end|>", _kimi_call, "<|tool_calls_section_end|>"
         ),
         markers=r"<\|tool_call.*",
+        ends_thinking=True,
+        numbered=True,
     ),
     "qwenXml": CallFormat(
         "<parameter=",
-        ("<tool_call>",),
+        ("<tool_call>", "\n\n<tool_call>"),
         _blocks("<tool_call>", "</tool_call>", _qwen_xml_call),
         markers="</?tool_call>",
     ),
     "hermes": CallFormat(
         "<tool_call>",
-        ("<tool_call>",),
+        ("<tool_call>", "\n<tool_call>"),
         _blocks("<tool_call>", "</tool_call>", _hermes_call),
         markers="</?tool_call>",
     ),

@@ -38,6 +38,8 @@ class Reading:
     call_format: CallFormat | None = None
     tools: Tools = field(default_factory=dict)
     parallel: bool = True
+    # The index of the first call, if the model's calls are `numbered`.
+    first_index: int | None = None
 
 
 class Reader:
@@ -54,7 +56,9 @@ class Reader:
         if self._section is Section.UNDECIDED:
             self._decide(last)
         if self._section is Section.REASONING:
-            parts.reasoning, ended = self._take_until((END_OF_THINKING,), last)
+            form = self._reading.call_format
+            openers = form.openers if form and form.ends_thinking else ()
+            parts.reasoning, ended = self._take_until((END_OF_THINKING, *openers), last)
             if ended:
                 self._enter(Section.BEFORE_CONTENT, after=END_OF_THINKING)
         if self._section is Section.BEFORE_CONTENT:
@@ -104,8 +108,12 @@ class Reader:
             calls, rest = reading.call_format.read(self._held, reading.tools)
         except (ValueError, RecursionError):
             calls, rest = [], ""
+        if reading.first_index is not None:
+            numbered = enumerate(calls, reading.first_index)
+            calls = [call._replace(id=f"functions.{call.name}:{index}") for index, call in numbered]
         parts.calls = calls if reading.parallel else calls[:1]
-        parts.content += rest.strip() if calls else self._held.lstrip()
+        unread = self._held.lstrip() if self._trimming else self._held
+        parts.content += rest.strip() if calls else unread
 
 
 def _possible_start(text: str, markers: Sequence[str]) -> int:

@@ -99,7 +99,8 @@ class Completions:
         data = load_json(raw)
         body = parse(ChatRequest, data) if chat else parse(CompletionRequest, data)
         model = self._spec.served_name
-        check_model(body.model or model, model)
+        if not self._spec.router.any_model:
+            check_model(body.model or model, model)
         admission = admitted.enter_context(self._dispatcher.admit(body.prompt_count * body.n))
         order = await self._order(body, len(raw), meter.traceparent)
         tokenizer = self._tokenizer.result()

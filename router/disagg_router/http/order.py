@@ -148,7 +148,10 @@ def _reading(body: ChatRequest, tokenizer: Tokenizer, prompt: Sequence[int]) -> 
     if call_format is None and first is Section.BEFORE_CONTENT:
         return None
     tools = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
-    return Reading(first, call_format, tools, body.parallel_tool_calls)
+    own_format = tokenizer.dialect.call_format
+    earlier = sum(len(message.tool_calls) for message in body.messages)
+    first_index = earlier if own_format and own_format.numbered else None
+    return Reading(first, call_format, tools, body.parallel_tool_calls, first_index)
 
 
 def _constraint(
@@ -156,6 +159,8 @@ def _constraint(
 ) -> tuple[str, Source] | None:
     """It holds for the content, and the model's reasoning before that stays free."""
     for param, source in body.constraints():
+        if not tokenizer.end_of_text_ids and not body.stop_token_ids:
+            raise invalid(param, "this model has no end-of-text token; name one in stop_token_ids")
         if reading is None or reading.first is Section.BEFORE_CONTENT:
             return param, source
         start, end = map(tokenizer.id_of, (START_OF_THINKING, END_OF_THINKING))

@@ -24,8 +24,10 @@ class Tokenizing:
         tokenizer: Future[Tokenizer],
         threads: Executor,
         bodies: Bodies,
+        *,
+        any_model: bool = False,
     ) -> None:
-        self._model = model
+        self._model, self._any_model = model, any_model
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._threads = threads
@@ -48,7 +50,8 @@ class Tokenizing:
             is_chat = isinstance(data, dict) and "messages" in data
             kind = (TokenizeChat if is_chat else TokenizeText) if encoding else Detokenize
             body: TokenizeChat | TokenizeText | Detokenize = parse(kind, data)  # type: ignore[assignment]
-            check_model(body.model or self._model, self._model)
+            if not self._any_model:
+                check_model(body.model or self._model, self._model)
             reply = await asyncio.wrap_future(
                 self._threads.submit(_answer, body, tokenizer, context)
             )
