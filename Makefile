@@ -7,7 +7,7 @@ PROTOC := .cache/protoc/bin
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
-.PHONY: simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
+.PHONY: bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -49,6 +49,9 @@ bench-speculation: $(INSTALLED) ## Time one user with and without drafts
 
 incident-a: $(INSTALLED) ## Send 500 requests through NVFP4 DeepSeek at TP 4 with MTP
 	INCIDENT_A_REQUESTS=500 $(BIN)/python -m pytest tests/speculation/test_incidents.py::test_incident_a
+
+bench-load-tools: $(INSTALLED) ## Check disagg bench against AIPerf and the router's metrics
+	$(BIN)/python -m benchmarks.load_tools $(ARGS)
 
 soak: $(INSTALLED) ## Offer ten times the capacity for 20 minutes
 	$(BIN)/python -m benchmarks.overload $(ARGS)
