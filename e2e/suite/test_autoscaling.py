@@ -1,0 +1,95 @@
+"""The built-in autoscaler, on real workers under real load."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from e2e.harness.client import PROMPTS, Client
+from e2e.harness.cluster import CommandError
+from e2e.harness.deployment import TINY_MODEL, Deployment, manifest, tiny_spec
+from e2e.harness.waiting import wait_for
+
+TARGETS = {"timeToFirstToken": "10s", "timeBetweenTokens": "1s", "gpuBudget": 3}
+USERS = 5
+LONG_ANSWER, SHORT_ANSWER = 200, 8
+
+
+class Users:
+    """At first all of them ask without a pause. Each answer must be the undisturbed one."""
+
+    def __init__(self, client):
+        self._client = client
+        self._expected = self._tokens(LONG_ANSWER)
+        self.quiet, self.gone = threading.Event(), threading.Event()
+
+    def rush(self):
+        while not self.quiet.is_set():
+            assert self._tokens(LONG_ANSWER) == self._expected
+
+    def linger(self):
+        """Mostly idle, however slow the machine is."""
+        took_s = 0
+        while not self.gone.wait(min(9 * took_s, 3)):
+            began = time.monotonic()
+            assert self._tokens(SHORT_ANSWER) == self._expected[:SHORT_ANSWER]
+            took_s = time.monotonic() - began
+
+    def _tokens(self, count):
+        completion = self._client.openai.completions.create(
+            model=TINY_MODEL,
+            prompt=PROMPTS[0],
+            max_tokens=count,
+            temperature=0,
+            extra_body={"return_token_ids": True, "ignore_eos": True},
+        )
+        return completion.choices[0].model_dump()["token_ids"]
+
+
+def test_load_adds_a_worker_and_quiet_removes_it_with_no_request_lost(cluster, release, namespace):
+    chat = Deployment(cluster, namespace, "chat")
+    chat.apply(tiny_spec({"decode": {"engine": {"maxBatchSize": 2}}}))
+    chat.wait_until_ready()
+    client = Client(chat)
+    client.wait_until_ready(workers=2)
+    first_pods = chat.incarnations()
+    chat.change({"autoscaling": TARGETS | {"interval": "1s", "scaleDownAfter": "2s"}})
+
+    users = Users(client)
+    with ThreadPoolExecutor(USERS + 1) as pool:
+        asking = [pool.submit(users.linger), *(pool.submit(users.rush) for _ in range(USERS))]
+        try:
+            client.wait_until_ready(workers=3)
+            assert len(chat.incarnations("decode")) == 2
+            users.quiet.set()
+            wait_for("the added worker to go", lambda: chat.incarnations() == first_pods, poll_s=1)
+        finally:
+            users.quiet.set()
+            users.gone.set()
+    for each in asking:
+        each.result()
+
+    (up,), (down,) = chat.events("ScaledUp"), chat.events("ScaledDown")
+    assert up.startswith("decode from 1 to 2, for the load expected")
+    assert up.endswith("(limited by maxBatchSize)")
+    assert down.startswith("decode from 2 to 1, as the rest were spare for 2s")
+    assert "raise autoscaling.gpuBudget" in chat.events("ScalingLimited")[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"autoscaling": {}}, r"autoscaling\.timeToFirstToken: Required"),
+        ({"prefill": {"replicas": 0}}, r"spec\.autoscaling.*one has 0 replicas"),
+        ({"decode": {"parallel": {"tensor": 4}}}, r"autoscaling\.gpuBudget.*raise the budget"),
+        (
+            {"autoscaling": TARGETS | {"decode": {"minReplicas": 2, "maxReplicas": 1}}},
+            r"autoscaling\.decode\.minReplicas.*above maxReplicas",
+        ),
+    ],
+)
+def test_apply_refuses_a_bad_combination(cluster, release, module_namespace, fields, words):
+    spec = {"model": {"name": "org/model"}, "autoscaling": TARGETS} | fields
+    with pytest.raises(CommandError, match=words):
+        cluster.apply(module_namespace, manifest("bad", spec))
