@@ -242,7 +242,7 @@ def test_any_mix_of_keys_and_values_gives_a_spec_or_a_refusal():
     rng, imported = random.Random(8), 0
     names = [*keys.SPELLINGS, *(k for k, rule in keys.ALL_KEYS.items() if not hasattr(rule, "why"))]
     odd = [None, True, 0, -1, 0.5, 1e300, 10**30, "", "MTP", "\0", [], [4, "x"], [2], {}, {"a": 1}]
-    for _ in range(150):
+    for _ in range(400):
         fields = {
             rng.choice(["", "", "generation_servers."]) + name: rng.choice(odd + [1, 2, 8] * 8)
             for name in rng.sample(names, 3)
@@ -251,7 +251,7 @@ def test_any_mix_of_keys_and_values_gives_a_spec_or_a_refusal():
             imported += "DisaggDeployment" in import_text(yaml.safe_dump(nested(fields)))
         except ConfigError:
             continue
-    assert imported > 3
+    assert imported > 10
 
 
 def test_the_manual_has_the_current_tables():
