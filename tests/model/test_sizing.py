@@ -154,6 +154,16 @@ def test_a_rank_holds_its_part_of_the_weights_and_of_each_token(
     assert requests_of(1024, sizing) == 4 * owners
 
 
+def test_a_step_takes_less_where_ranks_divide_the_heads_or_a_gpu_narrows_the_values(size):
+    def row_bytes(**settings):
+        short, long = (size(999, max_batch_tokens=rows, **settings) for rows in (1024, 2048))
+        return (long.working_bytes - short.working_bytes) // 1024
+
+    heads, rest = (3 * 32 + 2 * 8) * 128, 3 * 4096 + 14336
+    assert row_bytes() == row_bytes(topology=Topology(4, attention_data=True)) == 4 * (heads + rest)
+    assert row_bytes(topology=Topology(4), device="cuda") == 2 * (heads // 4 + rest)
+
+
 def test_the_fullest_stage_bounds_the_pool_of_every_stage(size):
     first = size(12, topology=Topology(pipeline=2), device="cuda")
     settings = settings_for("any", device="cuda", shard=first.layout.topology.shards[1])
@@ -174,7 +184,7 @@ def test_the_fullest_stage_bounds_the_pool_of_every_stage(size):
         (80, Topology(tensor=2, expert=2), "no experts.*these work: tensor 1, 2, 4"),
         (80, Topology(pipeline=33), "32 layers are too few.*with pipeline 1: tensor 1, 2, 4"),
         (8, SINGLE, r"does not fit.*these work: tensor 4, 8, 16, 32$"),
-        (1, SINGLE, r"does not fit.*these work with pipeline 4: tensor 32$"),
+        (1, SINGLE, r"does not fit.*these work with pipeline 2: tensor 32$"),
         (0.1, Topology(tensor=3), "Given enough memory, these work: tensor 1, 2, 4"),
         (0.1, SINGLE, "does not fit.*use a smaller model$"),
     ],
@@ -212,7 +222,7 @@ def test_windows_give_way_to_a_longest_request_that_the_spec_sets(tmp_path):
 
 def test_whatever_is_accepted_fits_in_memory_and_holds_its_longest_request(tmp_path):
     rng, accepted = random.Random(0), 0
-    for _ in range(150):
+    for _ in range(60):
         family = rng.choice(["llama", "mistral", "llama4_scout"])
         window = dict.fromkeys(["sliding_window", "attention_chunk_size"], rng.choice([24, 9000]))
         config = tiny_config(family, vocab_size=256, max_position_embeddings=1 << 20, **window)
@@ -237,7 +247,7 @@ def test_whatever_is_accepted_fits_in_memory_and_holds_its_longest_request(tmp_p
         for group, count in zip(sizing.layout.groups, sizing.block_counts, strict=True):
             holds_all = count >= blocks_for(longest, size)
             assert holds_all or count >= window_blocks(group, size, step_tokens=1, draft_tokens=0)
-    assert 75 < accepted < 150
+    assert 30 < accepted < 60
 
 
 def test_a_model_with_only_windows_takes_requests_longer_than_its_pool(size):

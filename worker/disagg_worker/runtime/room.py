@@ -67,7 +67,8 @@ class Room:
             f"weights take {format_bytes(stage.weight_bytes)}, running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
-            f"{format_bytes(sum(stage.block_bytes) / self.capacity.layout.block_tokens)}"
+            f"{format_bytes(stage.block_bytes[0] / self.capacity.layout.block_tokens)}"
+            f"{', with their windows' if len(stage.block_bytes) > 1 else ''}"
         )
 
     @property

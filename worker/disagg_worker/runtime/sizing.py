@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config, declared_dtype
 from disagg_worker.core.copy_plan import MAX_BATCH_BYTES
-from disagg_worker.core.layout import KvLayout
+from disagg_worker.core.layout import ELEMENT_BYTES, KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.runtime.blueprint import Blueprint
@@ -148,7 +148,7 @@ def _size(
     running_bytes = (
         CUDA_CONTEXT_BYTES + STAGING_BYTES if settings.device == "cuda" else PROCESS_BYTES
     )
-    estimated_bytes = _activation_bytes(settings, blueprint, max_outputs)
+    estimated_bytes = _activation_bytes(settings, blueprint, dtype, max_outputs)
     running_bytes += estimated_bytes if step_bytes is None else step_bytes
     stages = []
     # A stage's ranks all hold equally much.
@@ -228,10 +228,16 @@ def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
     return settings.max_seq_len or model.max_positions
 
 
-def _activation_bytes(settings: RuntimeSettings, blueprint: Blueprint, max_outputs: int) -> int:
-    """For each program, one layer's float32 activations in a full step, and its logits."""
+def _activation_bytes(
+    settings: RuntimeSettings, blueprint: Blueprint, dtype: str, max_outputs: int
+) -> int:
+    """For each program, one layer's activations in a full step, and its logits."""
     target, drafter = blueprint.target, blueprint.drafter
     # A drafter usually has one program for its first draft, and one for the rest.
     programs = 3 if drafter else 1
-    row = target.row_width + (drafter.row_width if drafter else 0)
-    return 4 * (settings.max_batch_tokens * row + programs * max_outputs * target.vocab_size)
+    whole = target.row_width + (drafter.row_width if drafter else 0)
+    # Ranks are taken to divide a drafter's rows as they do the target's.
+    row = whole * target.row_width_on(settings.shard.topology) // target.row_width
+    row_bytes = row * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
+    logit_bytes = programs * target.vocab_size * ELEMENT_BYTES["float32"]
+    return settings.max_batch_tokens * row_bytes + max_outputs * logit_bytes
