@@ -1,4 +1,4 @@
-# One prefill group and one decode group of four GPUs each, with RDMA for the KV cache.
+# Llama 3.3 70B. Each worker takes four H100s (79 GiB) of one node, and KV moves over RDMA.
 apiVersion: serving.disagg.dev/v1alpha1
 kind: DisaggDeployment
 metadata:
@@ -27,8 +27,6 @@ spec:
   decode:
     replicas: 1
     parallel: {tensor: 4}
-    # Two pods of two GPUs, which start and restart together.
-    nodes: 2
     engine: {maxBatchSize: 256}
     template: *with-rdma
   # With no spare GPUs, an old worker has to stop before its replacement can start.

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -238,6 +239,25 @@ def test_a_refusal_names_layouts_that_then_pass(check, name, tensor, reason, sma
     assert reason in (refusal := on(tensor).stderr)
     assert f"these work: tensor {smallest}," in refusal
     assert on(smallest).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "head"),
+    [
+        ("deepseek-v3-mtp", V31, None),
+        ("deepseek-v4-attention-data", FLASH, None),
+        ("kimi-eagle3", K26, "kimi_k25_eagle3_mla"),
+        ("llama4-maverick", MAVERICK, None),
+    ],
+)
+def test_an_example_fits_the_gpus_that_it_names(published, example, name, head):
+    file = Path(__file__).parents[2] / f"examples/{example}.yaml"
+    (memory,) = re.findall(r"\((\d+ GiB)\)", file.read_text())
+    line = ["check", "-f", file, "--model-config", published / name, "--memory", memory]
+    line += ["--draft-config", published / f"eagle3/{head}.json"] if head else []
+    result = CliRunner().invoke(main, list(map(str, line)), catch_exceptions=False)
+    assert result.stdout.count(f"fits in {memory} a GPU") == 2, result.output
+    assert "all that the KV pool holds" not in result.stdout
 
 
 @pytest.mark.parametrize(("name", "billions"), [(R1, 11.6), (V31, 11.6), (FLASH, 6.6)])
