@@ -1,6 +1,7 @@
 """Runs what needs Triton's interpreter, and `make gpu-check` as a bare host would."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,8 +40,12 @@ def test_gpu_check_runs_without_the_packages_that_a_bare_host_lacks(tmp_path):
         PYTEST_ADDOPTS="-p no:asyncio",
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(": passed (") == 4
-    assert "host overhead" in result.stdout
+    out = result.stdout
+    assert out.count(": passed (") == 4
+    assert len(re.findall(r"Decode attention.*% of bandwidth; target 85%: (met|MISSED)", out)) == 2
+    assert re.search(r"Prefill attention.*torch's fastest \(\w+\), \d+ us: (met|MISSED)", out)
+    assert out.count("Sampling") == 4
+    assert "host overhead" in out
 
 
 def test_gpu_check_without_a_gpu_says_so():

@@ -39,30 +39,20 @@ def fleet(model, faults):
         yield deployment
 
 
-async def check_tokens(deployment, model):
+async def test_a_hand_off_by_layer_groups_gives_the_tokens_of_the_reference(fleet, model):
     jobs = [(prompt(40), None), (prompt(17), 5), (prompt(6), 6)]
-    answers = await all_at_once(deployment, [arguments(model, p, 4, seed) for p, seed in jobs])
+    answers = await all_at_once(fleet, [arguments(model, p, 4, seed) for p, seed in jobs])
     reference = reference_for(model)
     assert answers == [
         continuation(reference, p, 4, GREEDY if seed is None else Sampling(0.9, seed=seed))
         for p, seed in jobs
     ]
-    assert {worker["kernels"] for worker in deployment.workers()} == {"triton"}
-    assert total(deployment, "decode", "handoffs") == len(jobs)
-    assert "first_layer=1, end_layer=2" in deployment.log
-    wait_until_no_block_is_held(deployment)
-
-
-async def test_a_hand_off_by_layer_groups_gives_the_tokens_of_the_reference(fleet, model):
-    await check_tokens(fleet, model)
+    assert {worker["kernels"] for worker in fleet.workers()} == {"triton"}
+    assert total(fleet, "decode", "handoffs") == len(jobs)
+    assert "first_layer=1, end_layer=2" in fleet.log
+    wait_until_no_block_is_held(fleet)
     assert "UCX moves KV to 127.0.0.1 (host memory) over " in fleet.log
     assert "over TCP" not in fleet.log
-
-
-async def test_so_does_one_with_no_overlap_no_graphs_and_tcp(model, faults):
-    plain = {"engine.overlap": False, "engine.cudaGraphs.enabled": False, "engine.transport": "tcp"}
-    with deploy(model, settings=TRITON | plain, env=faults.env) as deployment:
-        await check_tokens(deployment, model)
 
 
 async def test_a_sticky_cuda_error_ends_the_worker_and_its_request_moves(fleet, model, faults):

@@ -1,6 +1,13 @@
 import pytest
+import torch
 
 from tests.support.models import tiny_model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_torch_thread():
+    """More would spin on the core that the other test process needs."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture

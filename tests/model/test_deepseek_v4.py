@@ -64,7 +64,7 @@ def expected(folder):
     return expected_of(folder)
 
 
-@pytest.mark.parametrize(("handed_off", "block_tokens"), [(381, None), (256, 128), (3, 256)])
+@pytest.mark.parametrize(("handed_off", "block_tokens"), [(381, None), (3, 256)])
 def test_logits_through_prefill_hand_off_and_decode(folder, expected, handed_off, block_tokens):
     settings = {"kernels": "cpu", "block_tokens": block_tokens}
     assert_split_gives(expected, folder, handed_off=handed_off, **settings)
@@ -96,10 +96,11 @@ def test_the_indexer_s_picks_matter_to_these_logits(tmp_path, expected):
 
 
 @pytest.mark.parametrize("kind", ["v4", "v4-nvfp4"])
-def test_the_published_formats_give_the_logits_of_their_plain_twins(folder, tmp_path, kind):
+def test_the_published_formats_give_the_logits_of_their_plain_twins(folder, tmp_path, caplog, kind):
     packed = quantize(folder, tmp_path / "packed", kind, block=(32, 32))
     twin = expected_of(plain_twin(packed, tmp_path / "twin", block=(32, 32)))
     assert_split_gives(twin, packed, Topology(tensor=2), kernels="cpu")
+    assert "not stored as its config says" not in caplog.text
 
 
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8"])

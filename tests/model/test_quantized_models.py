@@ -15,7 +15,6 @@ from tests.model.harness import (
     transformers_logits,
     transformers_model,
 )
-from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.quantize import DEEPSEEK_SKIPS, KIMI_SKIPS, declare, plain_twin, quantize
 from tests.support.ranks import on_ranks
@@ -35,8 +34,6 @@ def plain(tmp_path_factory):
     @functools.cache
     def plain(family):
         folder = tmp_path_factory.mktemp(family)
-        if family == "deepseek_v4":
-            return tiny_v4(folder)
         return tiny_model(folder, family, small_vocabulary=True, **CHANGES.get(family, {}))
 
     return plain
@@ -63,8 +60,6 @@ def logits_and_fingerprint(folder, topology, kernels):
         ("qwen2", "compressed-nvfp4", ("*.k_proj",), Topology(tensor=2, attention_data=True)),
         ("qwen2", "compressed-mxfp4", (), Topology(tensor=2)),
         ("qwen2", "compressed-fp8-block", (), Topology(tensor=2)),
-        ("deepseek_v4", "v4", (), Topology(tensor=2)),
-        ("deepseek_v4", "v4-nvfp4", (), Topology(tensor=2, expert=2)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -5,11 +5,9 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from transformers import AutoTokenizer
 
 from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.cores import usable_cores
 from tests.model.harness import (
     GREEDY,
     block_tables,
@@ -80,7 +78,7 @@ def prompts():
 
 
 def real_runner(dtype):
-    runner = runner_for(real_model(), kernels="cpu", dtype=dtype, threads=None, kv_max_tokens=8192)
+    runner = runner_for(real_model(), kernels="cpu", dtype=dtype, kv_max_tokens=8192)
     assert runner.kernels_name.startswith("cpu")
     return runner
 
@@ -109,7 +107,6 @@ def float32_run(prompts):
 @pytest.fixture(scope="module")
 def expected(float32_run):
     """If the best token after each prefix of ours is our next, transformers generates the same."""
-    torch.set_num_threads(usable_cores())
     model = transformers_model(real_model())
     return np.stack(
         [

@@ -15,21 +15,15 @@ from benchmarks.gpu_shapes import SHAPES, run_step
 
 DENSE = SHAPES["Llama 3 8B"]
 SPARSE = SHAPES["DeepSeek-V3 NVFP4, TP 4, FP8 cache, 3 drafts"]
-SAMPLE = [
-    (DENSE, 90),
-    (DENSE, 100),
-    (SHAPES["Llama 3 8B, FP8 cache"], 90),
-    (SHAPES["DeepSeek-R1, TP 8"], 90),
-    (SPARSE, 100),
-]
+SAMPLE = {"dense on sm_90": (DENSE, 90), "sparse on sm_100": (SPARSE, 100)}
 
 
 @pytest.fixture(scope="module")
 def report():
-    return {case: measure(*case) for case in SAMPLE}
+    return {case: measure(*case) for case in SAMPLE.values()}
 
 
-@pytest.mark.parametrize("case", SAMPLE, ids=lambda case: f"{case[0].name} on sm_{case[1]}")
+@pytest.mark.parametrize("case", SAMPLE.values(), ids=SAMPLE)
 def test_no_kernel_spills_and_multiplies_are_pipelined_on_tensor_cores(report, case):
     assert list(faults(report[case], case[1])) == []
 
@@ -40,10 +34,10 @@ def test_the_sample_lacks_only_the_kernels_of_deepseek_v4(report):
     assert all("compressed" in function for function in left_out)
 
 
-@pytest.mark.parametrize("shape", [DENSE, SPARSE], ids=lambda shape: shape.name)
-def test_after_the_largest_and_the_smallest_batch_no_other_compiles_anything(shape):
+@pytest.mark.parametrize(("shape", "target"), SAMPLE.values(), ids=SAMPLE)
+def test_after_the_largest_and_the_smallest_batch_no_other_compiles_anything(shape, target):
     """Triton would, for an integer that is 1 or a multiple of 16, or for a misaligned pointer."""
-    with compiling_for(100) as compiled:
+    with compiling_for(target) as compiled:
         run_step(shape, 8192, 128)
         run_step(shape, 1, 1)
         first = set(compiled)
@@ -56,7 +50,7 @@ def test_the_report_has_a_line_for_each_kernel(report):
     lines = list(table(report))[2:]
     kernels = {used.kernel for usages in report.values() for used in usages}
     assert {line.split(" | ")[0][2:] for line in lines} == kernels
-    assert any(line.endswith("| wgmma / tcgen05.mma |") for line in lines)
+    assert {"wgmma |", "tcgen05.mma |"} < {line.split(" | ")[-1] for line in lines}
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Runs on_device/ under Triton's interpreter.
 
 Triton reads TRITON_INTERPRET once, as it is imported, and then can no longer compile. So only the
-processes started here have it.
+process started here has it.
 """
 
 import os
@@ -9,15 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-FILES = sorted((Path(__file__).parent / "on_device").glob("test_*.py"))
+ON_DEVICE = Path(__file__).with_name("on_device")
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_the_kernels_pass_under_the_interpreter(file):
+def test_the_kernels_pass_under_the_interpreter():
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ON_DEVICE],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
