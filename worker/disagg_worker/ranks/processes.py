@@ -5,8 +5,6 @@ the memory that importing torch takes.
 """
 
 import ctypes
-import gc
-import importlib
 import os
 import signal
 import sys
@@ -14,6 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from disagg_worker.ranks.errors import PeerLostError, RankError
+from disagg_worker.torch_import import import_torch
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _PR_SET_PDEATHSIG = 1
@@ -23,7 +22,6 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
     """Returns in each process its rank and, in the first, the others' pids by their ranks."""
     if len(ranks) > 1 and sys.platform == "linux":
         import_torch()
-        gc.freeze()  # A collection would write to every shared page.
     parent, children = os.getpid(), {}
     for rank in ranks[1:]:
         if pid := os.fork():
@@ -36,12 +34,6 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
             os.environ[VISIBLE_GPUS] = ",".join(gpus[place:] + gpus[:place])
         return rank, {}
     return ranks[0], children
-
-
-def import_torch() -> None:
-    # OpenMP reads this as torch is imported. By default its idle threads spin.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    importlib.import_module("torch")
 
 
 def gpus_in(visible: str | None, count: int) -> list[str]:
