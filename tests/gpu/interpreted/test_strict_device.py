@@ -105,6 +105,7 @@ def test_logits_are_waited_for_and_have_no_bans(graphed, reference):
     launched = graphed.launch(Program.TARGET, chunks)
     expected = reference.launch(Program.TARGET, chunks).logits()
     assert launched.logits() == pytest.approx(expected, abs=1e-4)
+    assert launched.logits(slice(2, 3)) == pytest.approx(expected[2:3], abs=1e-4)
     run(graphed, [Chunk([5], 0, TABLES, GREEDY)])
     with pytest.raises(AssertionError, match="overwritten"):
         launched.logits()

@@ -32,7 +32,7 @@ class Program(IntEnum):
 class Pass(Protocol):
     """A launched pass. Its output rows are each chunk's last `outputs` rows, in order.
 
-    Call `tokens` or `logits`, or both, before launching the pass after the next. Each waits until
+    Call `logits`, if at all, before the next launch, and `tokens` at any time. Each waits until
     every rank has written its KV, and may raise MemoryError or DeviceError. Where passes are
     asynchronous, another thread may call `tokens` while the next pass is launched."""
 
