@@ -1,6 +1,7 @@
 """The streams of `streams.py` over gRPC: authentication, TLS, keepalive and size limits."""
 
 import asyncio
+import contextlib
 import hmac
 import os
 import re
@@ -268,6 +269,9 @@ def _handler(
                 grpc.StatusCode.UNAUTHENTICATED,
                 f"the worker has another {TOKEN_VARIABLE}: is it part of this deployment?",
             )
+        # Left to a first write that is then cancelled, gRPC sends these twice, and no status.
+        with contextlib.suppress(grpc.aio.BaseError):  # The caller has gone, as a read will tell.
+            await context.send_initial_metadata(())
         await serve(_GrpcStream(context))
 
     return grpc.stream_stream_rpc_method_handler(

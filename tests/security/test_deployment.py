@@ -57,6 +57,9 @@ def test_a_split_deployment_of_several_ranks_serves_with_everything_on(model, tm
 
         assert '"text_completion"' in run(["sh", "-c", curl], **key)[1]
         assert run(["sh", "-c", f"{chat} --max-tokens=2"], **key)[0] == 0
+        bench = ["bench", "--url", url, "--requests=2", "--input-tokens=8", "--output-tokens=2"]
+        code, output = run([*DISAGG, *bench], **key, **trust)
+        assert code == 0, output
         status = [*DISAGG, "status", "--url", url]
         assert run(status, **key, **trust)[1].count("ready") == 3
         assert "set SSL_CERT_FILE" in run(status, **key)[1]
