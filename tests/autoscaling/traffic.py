@@ -38,7 +38,6 @@ SHAPES = {
         (0.6, 0.9, 1, 1, 0.5, 0, 0, 0.2),
     ),
     "clumped": Shape(_OFFICE, _READ_THEN_WRITE, clump=3),
-    "flat": Shape((0.6,), (0.5,)),
     "step": Shape(_OFFICE, _READ_THEN_WRITE, step=3),
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from datetime import UTC, datetime
+from http import HTTPStatus
 
 from disagg_api.kubernetes_client import ApiError, Client
 from disagg_api.spec import ROLES, RoleName
@@ -76,7 +77,9 @@ class _Deployment:
             try:
                 await self._poll()
             except ApiError as error:
-                logger.warning("%s/%s: will scale later: %s", owner.namespace, owner.name, error)
+                # A conflict only means that the scaler has changed since the last reconcile.
+                level = logging.INFO if error.status == HTTPStatus.CONFLICT else logging.WARNING
+                logger.log(level, "%s/%s: will scale later: %s", owner.namespace, owner.name, error)
             except Exception:
                 # A fault of ours, which may have spoilt what the policy knows.
                 logger.exception("%s/%s: cannot be autoscaled", owner.namespace, owner.name)
