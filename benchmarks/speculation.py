@@ -1,6 +1,6 @@
 """One user's speed through the server with drafts and without, on the real SmolLM2 models.
 
-Both deployments run throughout, and take turns on each prompt, so that they meet the same noise.
+Two deployments answer each prompt together, in short turns, so that they meet the same noise.
 """
 
 import argparse
@@ -10,11 +10,15 @@ import statistics
 import time
 from typing import NamedTuple
 
+import psutil
+
 from tests.support import traffic
 from tests.support.deployment import deploy
 from tests.support.http_load import body, connect, stream
 from tests.support.models import REAL_MODEL
 
+TURN_S = 0.1
+SMALL_POOL = {"engine.maxSeqLen": 1024, "engine.kvCache.maxTokens": 4096}
 _REPORT = (
     "The harbour authority closed the northern pier on Tuesday after divers found a crack in one "
     "of its oldest supports. Ferries will leave from the fish market until the repair is finished, "
@@ -72,26 +76,56 @@ WORKLOADS = {
 }
 
 
-async def timed(http, model, task, tokens):
-    """The answer, and the seconds from its first token to its last."""
-    answer, first_s = [], None
-    async for token in stream(http, body(model, task.prompt, tokens, task.seed)):
-        first_s = first_s or time.perf_counter()
-        answer.append(token)
-    return answer, time.perf_counter() - first_s
+class Server:
+    """A deployment whose worker can be paused, and a clock that stands still meanwhile."""
+
+    def __init__(self, deployment, http):
+        self._http = http
+        self._worker = psutil.Process(deployment.workers()[0]["pid"])
+        self._paused_s, self._paused_at = 0.0, None
+
+    def now(self):
+        return (self._paused_at or time.perf_counter()) - self._paused_s
+
+    def pause(self):
+        self._worker.suspend()
+        self._paused_at = self._paused_at or time.perf_counter()
+
+    def resume(self):
+        if self._paused_at:
+            self._paused_s += time.perf_counter() - self._paused_at
+            self._paused_at = None
+        self._worker.resume()
+
+    async def timed(self, request):
+        """The answer, and the seconds from its first token to its last."""
+        arrivals = [(token, self.now()) async for token in stream(self._http, request)]
+        answer, times = zip(*arrivals, strict=True)
+        return answer, times[-1] - times[0]
 
 
-async def one_round(sessions, model, tasks, tokens, number):
-    """Tokens a second in each session."""
-    seconds = dict.fromkeys(sessions, 0.0)
-    for turn, task in enumerate(tasks, number):
-        answers = []
-        for http in sessions[:: 1 if turn % 2 else -1]:
-            answer, took_s = await timed(http, model, task, tokens)
-            answers.append(answer)
-            seconds[http] += took_s
-        assert answers[0] == answers[1], "drafts changed the answer"
-    return [len(tasks) * (tokens - 1) / seconds[http] for http in sessions]
+async def in_turns(servers, request):
+    """The seconds that each of two servers takes."""
+    answering = [asyncio.create_task(server.timed(request)) for server in servers]
+    running, waiting = servers
+    try:
+        while not any(task.done() for task in answering):
+            waiting.pause()
+            running.resume()
+            await asyncio.wait(answering, timeout=TURN_S, return_when=asyncio.FIRST_COMPLETED)
+            running, waiting = waiting, running
+    finally:
+        for server in servers:
+            server.resume()
+    (one, other), seconds = zip(*await asyncio.gather(*answering), strict=True)
+    assert one == other, "drafts changed the answer"
+    return seconds
+
+
+async def one_round(servers, model, tasks, tokens):
+    """Tokens a second from each server."""
+    pairs = [await in_turns(servers, body(model, t.prompt, tokens, t.seed)) for t in tasks]
+    return [len(tasks) * (tokens - 1) / sum(side) for side in zip(*pairs, strict=True)]
 
 
 def draft_counts(deployment):
@@ -109,21 +143,19 @@ def spread(values, form):
 
 async def main(model, drafter, draft_tokens, rounds, tokens):
     method = {"method": "draft", "model": drafter} if drafter else {"method": "ngram"}
-    drafting = {"engine.speculation": method | {"draftTokens": draft_tokens}}
+    drafting = SMALL_POOL | {"engine.speculation": method | {"draftTokens": draft_tokens}}
     with (
-        deploy(model, prefill=0, wait=False) as plain,
+        deploy(model, prefill=0, settings=SMALL_POOL, wait=False) as plain,
         deploy(model, prefill=0, settings=drafting) as fast,
     ):
         plain.wait_until_ready()
         print(f"{model}, {drafter or 'n-gram'}, {draft_tokens} drafts")
         print("| Prompts | Without drafts | With | Ratio | Drafts accepted |\n" + "|---" * 5 + "|")
         async with connect(plain) as without, connect(fast) as with_drafts:
+            servers = Server(plain, without), Server(fast, with_drafts)
             for name, tasks in WORKLOADS.items():
                 before = draft_counts(fast)
-                speeds = [
-                    await one_round([without, with_drafts], model, tasks, tokens, number)
-                    for number in range(rounds)
-                ]
+                speeds = [await one_round(servers, model, tasks, tokens) for _ in range(rounds)]
                 accepted, drafted = (
                     (now - then) / rounds
                     for now, then in zip(draft_counts(fast), before, strict=True)
@@ -139,7 +171,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--drafter", help="a small model, in place of n-gram lookup")
-    parser.add_argument("--draft-tokens", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--draft-tokens", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     asyncio.run(main(**vars(parser.parse_args())))

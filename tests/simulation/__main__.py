@@ -1,14 +1,13 @@
 """Runs a range of seeds and says what they reached, or replays one."""
 
 import argparse
-import gc
 import multiprocessing
 import sys
 import time
 from collections import Counter
 
 from tests.simulation.events import Fault, Path
-from tests.simulation.run import simulate
+from tests.simulation.run import rare_collections, simulate
 
 PROGRESS_EVERY_S = 10.0
 
@@ -42,9 +41,7 @@ def seed_range(text):
 def sweep(seeds, jobs):
     hits, seeds_hit, failed, cpu_s = Counter(), Counter(), 0, 0.0
     reported_at = time.monotonic()
-    gc.freeze()
-    gc.set_threshold(20_000)  # A run frees little before its end.
-    with multiprocessing.Pool(jobs) as pool:
+    with rare_collections(), multiprocessing.Pool(jobs) as pool:
         for done, (seed, result, took_s) in enumerate(pool.imap(timed, seeds, chunksize=25), 1):
             hits.update(result.hits)
             seeds_hit.update(result.hits.keys())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from collections import Counter
 from typing import NamedTuple
@@ -48,6 +49,19 @@ def simulate(seed, trace=None):
             script.result()
         world.loop.dismantle()
     return Result(world.violation, +world.final_hits)
+
+
+@contextlib.contextmanager
+def rare_collections():
+    """A run frees little before its end, and a test process may hold all of torch."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 class _Run:

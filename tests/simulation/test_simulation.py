@@ -11,7 +11,7 @@ import pytest
 
 from tests.simulation.events import Fault, Path
 from tests.simulation.planted import BUGS
-from tests.simulation.run import simulate
+from tests.simulation.run import rare_collections, simulate
 from tests.simulation.scenario import pick_scenario
 
 ROOT = FilePath(__file__).parents[2]
@@ -20,6 +20,12 @@ SEEDS = 400
 SEEDS_TO_CATCH_A_BUG = 3000
 # A few hundred seeds need not reach these.
 RAREST = {Path.GAVE_UP, Path.MODEL_GONE, Path.UNLUCKY}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _rare_collections():
+    with rare_collections():
+        yield
 
 
 def test_the_five_checks_hold_under_every_fault_and_on_every_rare_path():
@@ -46,16 +52,14 @@ def test_a_planted_bug_is_caught(name):
     assert simulate(seed).violation is None, "the seed fails without the bug too"
 
 
-def test_a_seed_gives_the_same_trace_in_a_process_with_other_hashes():
-    code = "from tests.simulation.run import simulate\nfor s in range(20): simulate(s, print)"
-    first, second = (python("-c", code, PYTHONHASHSEED=seed).stdout for seed in "12")
-    assert first.count("\n") > 1000
-    assert first == second
-
-
-def test_tracing_does_not_change_a_run():
+def test_a_seed_gives_the_same_run_untraced_and_in_a_process_with_other_hashes():
+    lines = []
     for seed in range(20):
-        assert simulate(seed, trace=lambda line: None) == simulate(seed)
+        assert simulate(seed, lines.append) == simulate(seed)
+    code = "from tests.simulation.run import simulate\nfor s in range(20): simulate(s, print)"
+    hashes = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    assert len(lines) > 1000
+    assert python("-c", code, PYTHONHASHSEED=hashes).stdout == "\n".join([*lines, ""])
 
 
 def test_the_command_sums_up_a_range_and_replays_a_seed():

@@ -219,8 +219,9 @@ MISMATCHES = {
 def test_incident_c_a_mismatched_head_is_refused_by_name(named, llama, tmp_path):
     _, speculation = eagle3(tmp_path, llama[1])
     MISMATCHES[named](tmp_path / "head")
-    with pytest.raises(ConfigError, match=re.escape(named)):
+    with pytest.raises(ConfigError, match=re.escape(named)) as raised:
         Ranks(llama[0], speculation)
+    assert re.match(r"engine\.speculation\.model: .*\b(use|set|delete) ", str(raised.value))
 
 
 def test_other_drafters_that_cannot_work_are_refused_by_name(llama, tmp_path):
@@ -237,7 +238,10 @@ def test_other_drafters_that_cannot_work_are_refused_by_name(llama, tmp_path):
     assert "the model has 0 (num_nextn_predict_layers)" in refusal(target, method="mtp")
     stripped = small("stripped", family="deepseek_v3", num_nextn_predict_layers=1)["model"]
     assert "'model.layers.3." in refusal(stripped, method="mtp")
-    assert "too few for the default" in refusal(shallow, **eagle3(tmp_path, llama[1])[1])
+    _, head = eagle3(tmp_path, llama[1])
+    assert "too few for the default" in refusal(shallow, **head)
+    assert "set method to eagle3" in refusal(target, **head | {"method": "draft"})
+    assert "set method to draft" in refusal(target, method="eagle3", model=str(target))
     assert "vocab_size is 1000" in refusal(target, **small("wide", vocab_size=1000))
     odd = small("odd", num_attention_heads=3, num_key_value_heads=3)
     assert "in the drafter, num_attention_heads (3)" in refusal(target, Topology(tensor=2), **odd)

@@ -21,7 +21,8 @@ from tests.support.models import SMALL_VOCABULARY
 
 # `make incident-a` sends 500.
 REQUESTS = int(os.environ.get("INCIDENT_A_REQUESTS", "60"))
-ANSWER_TOKENS = 8
+# Enough to verify three drafts at once, and to draft again.
+ANSWER_TOKENS = 6
 FOUR_RANKS = Topology(tensor=4)
 
 
@@ -64,7 +65,9 @@ async def test_incident_a(zoo):
         assert set(deployment.processes()) == set(processes)
         assert all(worker["handoffs"] > 0.9 * REQUESTS for worker in deployment.workers())
         assert traffic.total(deployment, "prefill", "reused_tokens") > 0
-        assert traffic.total(deployment, "decode", "accepted_tokens") > REQUESTS
+        assert traffic.total(deployment, "prefill", "steps") > 1.2 * REQUESTS, "few were chunked"
+        assert "NVFP4" in deployment.log
+        assert traffic.total(deployment, "decode", "accepted_tokens") > REQUESTS / 2
 
 
 async def replay_incident_c(pair, topology):

@@ -1,10 +1,14 @@
 """The n-gram index against a search of the whole history."""
 
+from unittest.mock import patch
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from disagg_api.spec.speculation import Ngram
-from disagg_worker.speculation.ngram import LOOKBACK_TOKENS, MAX_CANDIDATES, NgramIndex
+from disagg_worker.speculation import ngram
+from disagg_worker.speculation.ngram import EDIT_TOKENS, LOOKBACK_TOKENS, MAX_CANDIDATES, NgramIndex
 
 
 def index_of(tokens, shortest=2, longest=4):
@@ -32,17 +36,36 @@ def searched(known, newest, shortest, longest, count):
     st.integers(0, 3),
     st.integers(1, 6),
 )
-def test_each_step_gives_what_a_search_would(steps, shortest, more, count):
+def test_but_for_edits_each_step_gives_what_a_search_would(steps, shortest, more, count):
     index, known = index_of([], shortest, shortest + more), []
     for newest in steps:
         expected = searched(known, newest, shortest, shortest + more, count)
-        assert index.continuation(newest, count) == expected
+        with patch.object(ngram, "EDIT_TOKENS", 0):
+            assert index.continuation(newest, count) == expected
         index.extend(newest)
         known += newest
 
 
 def test_a_longer_match_beats_a_nearer_one():
     assert index_of([1, 2, 3, 70, 71, 9, 2, 3, 80, 81, 1, 2]).continuation([3], 2) == [70, 71]
+
+
+@pytest.mark.parametrize(
+    ("edit", "drafts"),
+    [
+        pytest.param([99, 16], [17, 18], id="replaced"),
+        pytest.param([98, 99, 15], [16, 17], id="inserted"),
+        pytest.param([19], [20, 21], id="deleted"),
+        pytest.param([99, 16, 17], [*range(18, 26)], id="and goes on"),
+        pytest.param([99], [], id="not back yet"),
+        pytest.param([15 + EDIT_TOKENS], [], id="too much deleted"),
+        pytest.param([*range(90, 90 + EDIT_TOKENS), 15], [], id="too much inserted"),
+    ],
+)
+def test_a_copy_is_taken_up_again_one_token_after_an_edit(edit, drafts):
+    text = [*range(10, 40), *range(10, 15), *edit]
+    for newest in (1, 3):
+        assert index_of(text[:-newest]).continuation(text[-newest:], 8) == drafts
 
 
 def test_a_lookup_leaves_no_trace():

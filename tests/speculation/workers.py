@@ -4,7 +4,6 @@ import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 
@@ -35,11 +34,9 @@ class Ranks:
     def __init__(self, target, speculation=None, topology=ONE_RANK, **changes):
         changes = SETTINGS | changes | {"speculation": Speculation(**speculation or {})}
         self.settings = settings_for(target, **changes)
-        # It takes far longer than loading these models, and tests/kernels has it.
-        with patch("disagg_worker.kernels.selection.check_against_reference"):
-            self._runners = on_ranks(
-                topology, lambda shard, peers: runner_for(target, peers, shard=shard, **changes)
-            )
+        self._runners = on_ranks(
+            topology, lambda shard, peers: runner_for(target, peers, shard=shard, **changes)
+        )
         self.leader, self._threads = self._runners[0], ThreadPoolExecutor(topology.ranks)
         self.asynchronous = self.leader.asynchronous
         self.pools = [np.frombuffer(runner.pool_bytes, np.uint8) for runner in self._runners]

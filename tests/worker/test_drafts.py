@@ -1,5 +1,6 @@
 import pytest
 
+from disagg_worker.core.drafts import PATIENCE_STEPS
 from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Finish, Request
 from tests.worker.driving import add, begin, finish, held, scheduler, sevens, step
@@ -85,6 +86,33 @@ def test_a_drafter_with_nothing_to_say_keeps_steps_overlapped_and_is_heard_at_on
     assert s.plan(64) == [], "the drafts of the running step are worth waiting for"
     s.complete(second, [sevens(second.chunks[0])])
     assert shapes(s, 1) == [(4, 4)]
+
+
+def test_a_lookup_that_has_just_fallen_silent_is_awaited_for_a_few_steps():
+    s = scheduler(64, draft_tokens=4)
+    add(s, 2, new=200)
+    step(s)
+    overlaps = []
+    for _ in range(PATIENCE_STEPS + 1):
+        begun = begin(s)
+        overlaps.append(bool(s.plan(64)))
+        s.complete(begun, [silent(chunk) for chunk in begun.chunks])
+    assert overlaps == [False] * PATIENCE_STEPS + [True]
+
+
+def test_requests_that_draft_share_every_step_whenever_they_came():
+    s = scheduler(64, draft_tokens=3)
+    add(s, 2, new=200)
+    running, sizes = [begin(s)], []
+    add(s, 2, new=200)
+    for _ in range(6):
+        s.admit()
+        while len(running) < 2 and s.make_room() and (works := s.plan(64)):
+            running.append(s.begin(works))
+        landed = running.pop(0)
+        s.complete(landed, [sevens(chunk) for chunk in landed.chunks])
+        sizes.append(len(landed.requests))
+    assert sizes == [1, 2, 2, 2, 2, 2]
 
 
 @pytest.mark.parametrize(("looks_ahead", "cached"), [(False, 8), (True, 4)])

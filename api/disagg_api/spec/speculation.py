@@ -14,7 +14,7 @@ class Ngram(Section):
 
     min_match: int = Field(3, ge=1, le=16)
     """The fewest last tokens that must have occurred before. Such a match gives one draft, and
-    each further matching token one more."""
+    each further matching token one more. Just after an edit to a copy, one token is enough."""
     max_match: int = Field(8, ge=1, le=64)
     """Among earlier places, the longest match wins, counted up to this many tokens. A match of
     this length gives all `draftTokens`."""

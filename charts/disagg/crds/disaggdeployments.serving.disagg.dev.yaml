@@ -321,7 +321,8 @@ spec:
                         properties:
                           minMatch:
                             description: The fewest last tokens that must have occurred before. Such a
-                              match gives one draft, and each further matching token one more.
+                              match gives one draft, and each further matching token one more. Just after
+                              an edit to a copy, one token is enough.
                             maximum: 16
                             minimum: 1
                             type: integer
@@ -620,7 +621,8 @@ spec:
                             properties:
                               minMatch:
                                 description: The fewest last tokens that must have occurred before. Such
-                                  a match gives one draft, and each further matching token one more.
+                                  a match gives one draft, and each further matching token one more. Just
+                                  after an edit to a copy, one token is enough.
                                 maximum: 16
                                 minimum: 1
                                 type: integer
@@ -914,7 +916,8 @@ spec:
                             properties:
                               minMatch:
                                 description: The fewest last tokens that must have occurred before. Such
-                                  a match gives one draft, and each further matching token one more.
+                                  a match gives one draft, and each further matching token one more. Just
+                                  after an edit to a copy, one token is enough.
                                 maximum: 16
                                 minimum: 1
                                 type: integer

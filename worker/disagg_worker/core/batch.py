@@ -34,6 +34,9 @@ class Batch:
         for request in active:
             if request.state is not running:
                 continue
+            if request.in_flight and request.drafting.awaited:
+                # Going on without it would split the batch into two that take turns for good.
+                return []
             start = request.computed + request.in_flight
             left = len(request.tokens) - 1 - start if gated else request.unplanned
             if left == 1 and start < request.covered:

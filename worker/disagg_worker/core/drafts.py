@@ -13,6 +13,8 @@ WORTHWHILE = 0.2
 # The weight of the latest draft in the estimate.
 LATEST = 0.2
 STEPS_BETWEEN_PROBES = 6
+# A lookup that has just fallen silent often goes on soon, so it is awaited for this many steps.
+PATIENCE_STEPS = 4
 DEEPEST = 1 << 10
 
 
@@ -42,7 +44,8 @@ class Drafting:
     # That a draft is right, if those before it were.
     _chance: float = 1.0
     _depth: int = DEEPEST
-    _came_empty: bool = False
+    # How many more times the drafter may have nothing to say, and still be awaited.
+    _patience: int = 1
     # A drafter that has ever had nothing to say is a lookup, and asking it is free.
     _is_lookup: bool = False
     _steps_to_probe: int = 0
@@ -50,7 +53,7 @@ class Drafting:
     @property
     def awaited(self) -> bool:
         """Whether the next step should wait for the running one's drafts, and so not overlap it."""
-        return bool(self.asked and self._depth) and not self._came_empty
+        return bool(self.asked and self._depth and self._patience)
 
     def wishes(self, most: int) -> tuple[int, int]:
         """How many drafts to verify, and how many to propose."""
@@ -71,7 +74,7 @@ class Drafting:
             self._judge(int(right), missed=not right)
         self.drafts = new
         if asked:
-            self._came_empty = not new
+            self._patience = PATIENCE_STEPS if new else max(0, self._patience - 1)
             self._is_lookup |= not new
 
     def _judge(self, right: int, *, missed: bool) -> None:

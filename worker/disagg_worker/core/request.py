@@ -171,9 +171,7 @@ class Request:
         if left > 0:
             return left
         wanted = self.generation
-        if left < 0 or wanted is None or known + 1 >= wanted.max_length:
-            return 0
-        return 0 if self.drafting.asked and self.drafting.awaited else 1
+        return int(left == 0 and wanted is not None and known + 1 < wanted.max_length)
 
     @property
     def reusable_tokens(self) -> int:

@@ -11,6 +11,7 @@ from disagg_worker.core.topology import Shard
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.builder import Builder
 from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses
+from disagg_worker.models.eagle3_config import is_eagle3
 from disagg_worker.models.model import Model, build_ends
 from disagg_worker.models.registry import describe
 from disagg_worker.models.run import Run
@@ -67,6 +68,8 @@ def _fit(logits: Tensor, out: Tensor) -> None:
 
 
 def describe_small_model(config: Config, target: Architecture) -> SmallModel:
+    if is_eagle3(config):
+        raise config.error("architectures", "this is an EAGLE3 head, so set method to eagle3")
     own = describe(config)
     if abs(own.vocab_size - target.vocab_size) > MAX_PADDING_TOKENS:
         fix = f"the model's is {target.vocab_size}, so use a drafter that has its tokenizer"

@@ -30,6 +30,7 @@ MAX_LAYERS = 4
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _POSITIONS = "max_position_embeddings"
 _FIX = "use a head that was trained for this model"
+_IF_A_MODEL = "set method to draft if this is a whole model"
 # ModelOpt can also export heads of the older kinds, and tells by these.
 _REQUIRED = {
     "use_input_layernorm_in_first_layer": True,
@@ -38,9 +39,18 @@ _REQUIRED = {
 }
 
 
+def is_eagle3(config: Config) -> bool:
+    """Whether it says so. A head of the original's that has the whole vocabulary does not."""
+    named = any(config.get("architectures") == [name] for name in ARCHITECTURES[1:])
+    return named or config.has("draft_vocab_size")
+
+
 def describe_eagle3(config: Config, target: Architecture) -> Eagle3:
     if not any(config.get("architectures") == [name] for name in ARCHITECTURES):
-        raise config.error("architectures", f"use a head with one of: {', '.join(ARCHITECTURES)}")
+        fix = f"{_IF_A_MODEL}, or use a head with one of: {', '.join(ARCHITECTURES)}"
+        raise config.error("architectures", fix)
+    if not is_eagle3(config) and config.count("num_hidden_layers", 1) > MAX_LAYERS:
+        raise config.error("num_hidden_layers", f"a head has at most {MAX_LAYERS}; {_IF_A_MODEL}")
     nested = config.has("transformer_layer_config")
     sizes = config.section("transformer_layer_config") if nested else config
     # A head runs as far as its target does, whatever it says here, and some say nothing.
@@ -58,9 +68,7 @@ def describe_eagle3(config: Config, target: Architecture) -> Eagle3:
         mlp=replace(read_mlp(sizes), bias=sizes.flag("mlp_bias")),
         norm_epsilon=sizes.number("rms_norm_eps", DEFAULT_EPSILON),
         vocab_size=target.vocab_size,
-        draft_vocab_size=config.count(
-            "draft_vocab_size", target.vocab_size, most=target.vocab_size
-        ),
+        draft_vocab_size=config.count("draft_vocab_size", target.vocab_size),
         target_hidden_size=target.streams * target.hidden_size,
         taps=_taps(config, sizes, target),
         tap_norm=_tap_norm(config),
@@ -72,6 +80,8 @@ def describe_eagle3(config: Config, target: Architecture) -> Eagle3:
 def _check_sizes(config: Config, sizes: Config, target: Architecture) -> None:
     if sizes.count("vocab_size") != target.vocab_size:
         raise sizes.error("vocab_size", f"the model's is {target.vocab_size}, so {_FIX}")
+    if config.count("draft_vocab_size", target.vocab_size) > target.vocab_size:
+        raise config.error("draft_vocab_size", f"the model has {target.vocab_size} ids, so {_FIX}")
     stated = config.has("target_hidden_size")
     source, field = (config, "target_hidden_size") if stated else (sizes, "hidden_size")
     if source.count(field) != (width := target.streams * target.hidden_size):

@@ -7,9 +7,10 @@ size, and a lookup follows a few links at most, so one that fails costs microsec
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.speculation.drafter import drafts_wanted
@@ -20,7 +21,18 @@ if TYPE_CHECKING:
 
 LOOKBACK_TOKENS = 1 << 15
 MAX_CANDIDATES = 16
+# How far a copy may stray, in its source and in the answer, and still be taken up again.
+EDIT_TOKENS = 8
 _BUCKETS = 1 << 15
+
+
+class _Match(NamedTuple):
+    place: int
+    length: int
+
+
+_NO_MATCH = _Match(0, 0)
+_LENGTH = attrgetter("length")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,32 +76,51 @@ class NgramIndex:
         """Of the indexed tokens followed by `newest`, which are not empty, and are not kept."""
         tokens, known = self._tokens, len(self)
         tokens += newest
-        # The nearest place wins a tie.
-        place = max(self._candidates(), key=self._matching, default=0)
-        if (length := self._matching(place)) < self._longest:
+        match = self._match(len(tokens))
+        if match.length < self._longest:
+            match = max(match, self._resumed(), key=_LENGTH)
+        if match.length < self._longest:
             # A short match is often chance, so it starts with one draft. If that is right, the
             # next match is longer.
-            count = min(count, max(0, length - self._shortest + 1))
-        drafts = tokens[place : place + count]
+            count = min(count, max(0, match.length - self._shortest + 1))
+        drafts = tokens[match.place : match.place + count]
         del tokens[known:]
         # A copy that reaches the end has found a loop, and goes round it again.
         return (drafts * count)[:count]
 
-    def _candidates(self) -> Iterator[int]:
+    def _resumed(self) -> _Match:
+        """A copy that broke off just now, for an edit, will likely go on near that place. One token
+        that agrees there says more than the shortest match anywhere else."""
         end = len(self)
-        place = self._latest[self._bucket(end)] if end > self._shortest else 0
-        for _ in range(MAX_CANDIDATES):
-            if place <= max(0, end - LOOKBACK_TOKENS):
-                return
-            yield place
-            place = self._earlier[place % LOOKBACK_TOKENS]
+        for broke_off in range(end - 1, max(0, end - 1 - EDIT_TOKENS), -1):
+            source = self._match(broke_off)
+            if source.length == self._longest:
+                near = range(source.place + 1, min(source.place + 1 + EDIT_TOKENS, end))
+                place, length = self._best(near, end)
+                return _Match(place, length and self._shortest + length)
+        return _NO_MATCH
 
-    def _matching(self, place: int) -> int:
-        """How many tokens before `place` equal the last ones."""
-        tokens, length, most = self._tokens, 0, min(place, self._longest)
-        while length < most and tokens[place - 1 - length] == tokens[-1 - length]:
-            length += 1
-        return length
+    def _match(self, end: int) -> _Match:
+        """Of the tokens before `end`. The nearest place wins a tie."""
+        place = self._latest[self._bucket(end)] if end > self._shortest else 0
+        places, oldest = [], max(0, len(self) - LOOKBACK_TOKENS)
+        for _ in range(MAX_CANDIDATES):
+            if place <= oldest:
+                break
+            if place < end:
+                places.append(place)
+            place = self._earlier[place % LOOKBACK_TOKENS]
+        return self._best(places, end)
+
+    def _best(self, places: Iterable[int], end: int) -> _Match:
+        tokens, best = self._tokens, _NO_MATCH
+        for place in places:
+            length, most = 0, min(place, self._longest)
+            while length < most and tokens[place - 1 - length] == tokens[end - 1 - length]:
+                length += 1
+            if length > best.length:
+                best = _Match(place, length)
+        return best
 
     def _bucket(self, place: int) -> int:
         return hash(tuple(self._tokens[place - self._shortest : place])) % _BUCKETS
