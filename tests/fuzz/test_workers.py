@@ -18,7 +18,7 @@ from tests.support.workers import TOKEN
 PROMPT = list(range(40, 190))
 HANG_S = 120
 # A lost message is noticed only after a silence, and these overlap.
-AT_ONCE = 25
+AT_ONCE = 50
 # A truncated field, and a nested message that is one.
 NOT_PROTOBUF = [b"\xff", b"\x0a\x05\x00", b"\x0a\x01\xff"]
 LAST_ID = 424242
