@@ -12,7 +12,8 @@ from unittest import mock
 from disagg_router.dispatch import placement, retries
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
-from disagg_worker.core import copy_plan, scheduler
+from disagg_worker.core import scheduler
+from disagg_worker.core.copy_plan import CopyPlanner
 from disagg_worker.core.groups import Group, WindowedGroup
 from disagg_worker.core.owner import Owner
 from disagg_worker.core.request import Finish, Request, State
@@ -241,9 +242,10 @@ def spoiled_blocks_are_published(complete, self, step, outcomes):
 # ---- The hand-off ----
 
 
-@plant(copy_plan, "_place", Check.RIGHT_OR_REFUSED)
-def copy_offset_ignores_the_slot_in_the_block(place, *args):
-    return place(*args)[0], 0
+@plant(CopyPlanner, "_units", Check.RIGHT_OR_REFUSED)
+def copy_offset_ignores_the_slot_in_the_block(units, *args):
+    found = units(*args)
+    return found._replace(places=0 * found.places)
 
 
 @plant(Receiver, "_open", Check.RECOVERS)
