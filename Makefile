@@ -7,7 +7,7 @@ PROTOC := .cache/protoc/bin
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
-.PHONY: bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
+.PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -55,6 +55,9 @@ bench-load-tools: $(INSTALLED) ## Check disagg bench against AIPerf and the rout
 
 soak: $(INSTALLED) ## Offer ten times the capacity for 20 minutes
 	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+fuzz: $(INSTALLED) ## Fuzz requests, configs and gRPC frames twenty times as long as `make test`
+	DISAGG_FUZZ_SCALE=20 $(BIN)/python -m pytest tests/fuzz --timeout 3600 $(ARGS)
 
 chaos: $(INSTALLED) ## Kill, freeze, drain and cut off real workers under 5,000 requests
 	$(BIN)/python -m tests.chaos $(ARGS)
