@@ -8,7 +8,9 @@ from itertools import pairwise
 
 import pytest
 
+from disagg_api.errors import ConfigError
 from disagg_api.model_files import fetch
+from disagg_cli.bench import target
 from disagg_cli.bench.summary import Slo, summarize
 from disagg_cli.bench.target import Result
 from disagg_cli.bench.trace import read_trace
@@ -81,6 +83,12 @@ def test_a_trace_is_replayed_in_order_with_its_shared_blocks(tmp_path, encoding,
     assert third.prompt == "é\u2028"
 
 
+def test_a_trace_with_smaller_blocks_is_not_replayed_with_the_wrong_sharing(tmp_path):
+    (tmp_path / "trace").write_text(json.dumps(TRACE[0] | {"input_length": 512}))
+    with pytest.raises(ConfigError, match="line 1: hash_ids has too many"):
+        read_trace(tmp_path / "trace", 1, "seed")
+
+
 @pytest.fixture
 def server():
     """It opens with the role, comments, gives no usage, and fails a request for 13 tokens."""
@@ -96,7 +104,7 @@ def server():
             if body["max_tokens"] == 13:
                 return self.answer(429, '{"error": {"message": "too\\u001b[2J many"}}')
             choices = [{"delta": {"role": "assistant"}}]
-            choices += [{"delta": {"content": "x"}}] * body["max_tokens"]
+            choices += [{"delta": {"content": "x" * body.get("width", 1)}}] * body["max_tokens"]
             choices += [{"delta": {}, "finish_reason": "length"}] * (body["max_tokens"] != 14)
             events = (f"data: {json.dumps({'choices': [choice]})}\r\n\r\n" for choice in choices)
             return self.answer(200, f": ping\n\n{''.join(events)}data: [DONE]\n\n")
@@ -130,7 +138,17 @@ def test_a_sweep_of_another_server_gives_a_table_json_and_a_plot(disagg, server,
     }
     assert "concurrency 3" in (tmp_path / "a.svg").read_text()
     assert len({body["messages"][0]["content"] for body in bodies}) == 12
-    assert {(b["model"], b["top_p"], "ignore_eos" in b) for b in bodies} == {("theirs", 0.5, False)}
+    assert {(body["model"], body["top_p"]) for body in bodies} == {("theirs", 0.5)}
+    assert not {"ignore_eos", "skip_special_tokens"} & bodies[0].keys()
+
+
+def test_every_token_is_to_have_text_and_a_chunk_may_be_large(disagg, server, monkeypatch):
+    url, bodies = server
+    options = (url, "--requests=1", "--output-tokens=1", '--extra={"width": 600000}')
+    assert disagg("bench", *options).exit_code == 0
+    assert (bodies[0]["ignore_eos"], bodies[0]["skip_special_tokens"]) == (True, False)
+    monkeypatch.setattr(target, "MAX_EVENT_BYTES", 1 << 18)
+    assert "failed: a chunk has over" in disagg("bench", *options).stderr
 
 
 def test_failures_are_counted_and_named(disagg, server, tmp_path):
@@ -153,6 +171,8 @@ def test_failures_are_counted_and_named(disagg, server, tmp_path):
         ("--rate=nan", "numbers from"),
         ("--input-tokens=9:3", "a range"),
         ("--shared-prefix=256", "shorter"),
+        ('--extra={"n":2}', "figures would be wrong"),
+        ('--extra={"user":"\\ud800"}', "a JSON object"),
         ("--speed=2", "needs --trace"),
         ("--slo-per-token=50", "a unit"),
         ("--json=/nowhere/a.json", "cannot write"),

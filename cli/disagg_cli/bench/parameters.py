@@ -1,10 +1,10 @@
 """The kinds of value that `disagg bench`'s options take."""
 
 import contextlib
-import json
 from typing import Any
 
 import click
+import orjson
 
 from disagg_api.spec import seconds
 from disagg_cli.bench.trace import MAX_PROMPT_TOKENS
@@ -12,6 +12,8 @@ from disagg_cli.bench.trace import MAX_PROMPT_TOKENS
 MAX_LEVELS = 32
 MAX_CLIENTS = 1 << 16
 RATES = (0.001, 100_000)
+# The figures take each request to be one stream of one choice.
+_FIXED_FIELDS = {"stream": True, "n": 1}
 
 
 def lengths(text: str) -> range:
@@ -47,8 +49,15 @@ def duration(text: str) -> float:
         raise click.BadParameter(str(error)) from None
 
 
-def json_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise click.BadParameter('write a JSON object, such as {"temperature": 0.7}')
+def extra_fields(text: str) -> dict[str, Any]:
+    try:
+        fields = orjson.loads(text)
+        orjson.dumps(fields)
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise click.BadParameter('write a JSON object, such as {"temperature": 0.7}')
+    for name, value in _FIXED_FIELDS.items():
+        if fields.get(name, value) != value:
+            raise click.BadParameter(f"with this {name} the figures would be wrong; remove it")
+    return fields

@@ -1,14 +1,25 @@
-"""The runs' figures as a table, and as a picture."""
+"""The runs' figures as a table, as JSON and as a picture."""
 
+import importlib.util
+import json
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import click
+from rich.console import Console
 from rich.table import Table
 
-from disagg_cli.bench.summary import PERCENTILES, samples
+from disagg_api.errors import ConfigError
+from disagg_cli.bench.settings import Settings
+from disagg_cli.bench.summary import PERCENTILES, Slo, samples, summarize
 from disagg_cli.bench.target import Result
+from disagg_cli.bench.workload import Run
+from disagg_cli.client import printable
 
+FORMAT_VERSION = 1
 _RATES = {
     "requests_per_s": "Requests/s",
     "prompt_tokens_per_s": "Prompt tokens/s",
@@ -26,7 +37,49 @@ _SPREADS = {
 }
 
 
-def table(summaries: Mapping[str, Mapping[str, Any]]) -> Table:
+def check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
+    """Before the test, which may take an hour."""
+    for flag, path in (("--json", json_file), ("--plot", plot_file)):
+        if path and (
+            path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+        ):
+            raise ConfigError(f"{flag}: cannot write {path}; choose a file in a folder that exists")
+    if plot_file and plot_file.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ConfigError(f"--plot: {plot_file} must end in .png, .svg or .pdf")
+    if plot_file and importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib; run `pip install matplotlib`")
+
+
+def report(
+    settings: Settings,
+    runs: list[Run],
+    results: dict[str, list[Result]],
+    json_file: Path | None,
+    plot_file: Path | None,
+) -> None:
+    slo = Slo(settings.slo_first_token, settings.slo_per_token)
+    summaries = {
+        run.name: summarize(results[run.name], slo, run.clients if run.in_waves else None)
+        for run in runs
+        if run.name in results
+    }
+    Console(width=10_000, highlight=False).print(_table(summaries))
+    for name, summary in summaries.items():
+        failures = [f"{count} failed: {error}" for error, count in summary["errors"].items()]
+        for line in (*failures, *summary["warnings"]):
+            click.echo(f"{name}: {printable(line)}", err=True)
+    if json_file:
+        document = {"version": FORMAT_VERSION, "settings": asdict(settings), "runs": summaries}
+        json_file.write_text(json.dumps(document, indent=2, default=_as_written) + "\n")
+    if plot_file:
+        _plot(plot_file, results, summaries)
+
+
+def _as_written(value: range | Path) -> str:
+    return f"{value.start}:{value[-1]}" if isinstance(value, range) else str(value)
+
+
+def _table(summaries: Mapping[str, Mapping[str, Any]]) -> Table:
     """A column for each run."""
     made, runs = Table("", box=None, pad_edge=False), list(summaries.values())
     for name in summaries:
@@ -54,7 +107,7 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def plot(
+def _plot(
     path: Path, runs: Mapping[str, Sequence[Result]], summaries: Mapping[str, Mapping[str, Any]]
 ) -> None:
     from matplotlib.figure import Figure

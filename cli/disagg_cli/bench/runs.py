@@ -1,46 +1,31 @@
 """Takes a server through each level of load in turn."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
 from tqdm import tqdm
 
 from disagg_cli.bench import load
+from disagg_cli.bench.settings import Settings
 from disagg_cli.bench.target import Result, Target
-from disagg_cli.bench.workload import Request
-from disagg_cli.client import is_this_machine
+from disagg_cli.bench.workload import Request, Run
+from disagg_cli.client import RouterClient, is_this_machine
 from disagg_cli.failure import CommandError
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Run:
-    name: str
-    # Sent first, and not measured.
-    warm_up: Sequence[Request]
-    requests: Sequence[Request]
-    # None: each request is sent when it is due.
-    clients: int | None
-    in_waves: bool = False
-
-
-def session(url: str, headers: Mapping[str, str], silence_s: float) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers=headers,
-        timeout=aiohttp.ClientTimeout(connect=silence_s, sock_read=silence_s),
-        trust_env=not is_this_machine(url),
-    )
-
-
 async def measure(
-    runs: Sequence[Run], connect: Callable[[], Target], results: dict[str, list[Result]]
+    settings: Settings, client: RouterClient, runs: Sequence[Run], results: dict[str, list[Result]]
 ) -> None:
     """Fills `results` as answers end, so that an interrupted test keeps what it has."""
-    target = connect()
-    async with target.http:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=client.headers,
+        timeout=aiohttp.ClientTimeout(connect=settings.timeout, sock_read=settings.timeout),
+        trust_env=not is_this_machine(client.url),
+    ) as http:
+        target = Target(http, client.url, settings)
         for run in runs:
             warm_up: list[Result] = []
             await _offer(run, run.warm_up, target, warm_up, f"{run.name}, warming up")

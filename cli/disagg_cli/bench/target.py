@@ -7,10 +7,14 @@ from typing import Any
 
 import aiohttp
 import orjson
+from aiohttp.http_exceptions import LineTooLong
 
+from disagg_cli.bench.settings import Settings
 from disagg_cli.bench.workload import Request, as_ids, as_text
 from disagg_cli.client import error_words
 
+# One with a prompt's logprobs is large. aiohttp takes lines of twice its buffer.
+MAX_EVENT_BYTES = 16 << 20
 MAX_ERROR_BYTES = 1 << 16
 MAX_ERROR_CHARS = 300
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
@@ -35,24 +39,23 @@ class Result:
         return self.usage.get("completion_tokens", len(self.chunks_at))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Target:
     http: aiohttp.ClientSession
     url: str
-    model: str
-    chat: bool
-    # If it is known, prompts are token ids, and so have exactly their length.
-    vocabulary: int | None
-    # More fields for each body. A null takes one of ours out.
-    extra: Mapping[str, Any]
+    settings: Settings
 
     async def ask(self, request: Request) -> Result:
-        route = "chat/completions" if self.chat else "completions"
-        body, headers = orjson.dumps(self._body(request)), {"Content-Type": "application/json"}
+        route = "chat/completions" if self.settings.chat else "completions"
+        body = orjson.dumps(_body(request, self.settings))
+        headers = {"Content-Type": "application/json"}
         result = Result(request.output_tokens, time.perf_counter())
         try:
             async with self.http.post(
-                f"{self.url}/v1/{route}", data=body, headers=headers
+                f"{self.url}/v1/{route}",
+                data=body,
+                headers=headers,
+                read_bufsize=MAX_EVENT_BYTES // 2,
             ) as reply:
                 if reply.status == 200:
                     await _read_events(reply, result)
@@ -61,28 +64,33 @@ class Target:
                     result.error = f"HTTP {reply.status}: {words or reply.reason}"
         except (aiohttp.ClientError, OSError) as error:
             result.error = str(error) or type(error).__name__
+        except LineTooLong:
+            result.error = f"a chunk has over {MAX_EVENT_BYTES >> 20} MiB"
         except (ValueError, LookupError, TypeError, AttributeError):
             result.error = "the reply is not a stream of OpenAI's chunks"
         result.ended_at = time.perf_counter()
         result.error = result.error and result.error[:MAX_ERROR_CHARS]
         return result
 
-    def _body(self, request: Request) -> dict[str, Any]:
-        body: dict[str, Any] = {
-            "model": self.model,
-            "max_tokens": request.output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        if self.chat:
-            body["messages"] = [{"role": "user", "content": as_text(request.prompt)}]
-        elif self.vocabulary is None or isinstance(request.prompt, str):
-            body["prompt"] = as_text(request.prompt)
-        else:
-            body["prompt"] = as_ids(request.prompt, self.vocabulary)
-        return {key: value for key, value in {**body, **self.extra}.items() if value is not None}
+
+def _body(request: Request, settings: Settings) -> dict[str, Any]:
+    body: dict[str, Any] = {
+        "model": settings.model,
+        "max_tokens": request.output_tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if settings.extra.get("ignore_eos", True):
+        # Past its end a model often repeats that token. Without text, its time would go unseen.
+        body |= {"ignore_eos": True, "skip_special_tokens": False}
+    if settings.chat:
+        body["messages"] = [{"role": "user", "content": as_text(request.prompt)}]
+    elif settings.vocabulary is None or isinstance(request.prompt, str):
+        body["prompt"] = as_text(request.prompt)
+    else:
+        body["prompt"] = as_ids(request.prompt, settings.vocabulary)
+    return {key: value for key, value in (body | settings.extra).items() if value is not None}
 
 
 async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:

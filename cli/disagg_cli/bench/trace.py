@@ -57,9 +57,8 @@ def _text(path: Path) -> str:
 def _parsed(path: Path, number: int, text: str) -> _Line:
     try:
         line = _Line.model_validate_json(text)
-        if line.input_length or line.text_input:
+        if (problem := _mismatch(line)) is None:
             return line
-        problem = "it needs input_length or text_input"
     except ValidationError as error:
         first = error.errors()[0]
         problem = ": ".join([*map(str, first["loc"][:1]), first["msg"]])
@@ -67,6 +66,16 @@ def _parsed(path: Path, number: int, text: str) -> _Line:
         f"--trace: {path}, line {number}: {problem}. A line looks like "
         '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
     )
+
+
+def _mismatch(line: _Line) -> str | None:
+    if line.text_input:
+        return None
+    if line.input_length is None:
+        return "it needs input_length or text_input"
+    if (len(line.hash_ids) - 1) * BLOCK_TOKENS >= line.input_length:
+        return f"hash_ids has too many for input_length, as each stands for {BLOCK_TOKENS} tokens"
+    return None
 
 
 def _pieces(line: _Line, seed: str, index: int) -> list[Piece]:

@@ -42,6 +42,17 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    name: str
+    # Sent first, and not measured.
+    warm_up: Sequence[Request]
+    requests: Sequence[Request]
+    # None: each request is sent when it is due.
+    clients: int | None
+    in_waves: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Synthetic:
     input_tokens: range
     output_tokens: range
