@@ -108,6 +108,7 @@ def test_a_chat_template_is_a_file_or_itself(tmp_path):
         (["serve", "m", "--cp_size", "2"], "--cp_size: there is only tensor"),
         (["--max_batch_size", "many", "m"], '--max_batch_size: "many" is not a whole number'),
         (["m", "--extra_llm_api_options", "absent.yaml"], "absent.yaml: No such file"),
+        (["m", "--fail_fast_on_attention_window_too_large", "--cp_size=2"], "only tensor"),
         (["m", "--set", "max_seq_len"], "write PATH=VALUE"),
         (["m", "--tp_size=8", "--gpus_per_node=4"], "on several hosts"),
         (["disaggregated_mpi_worker", "-c", "x"], "disagg serve -f"),
@@ -157,7 +158,9 @@ def test_a_stranger_on_a_listed_port_gets_no_token_and_is_not_believed():
         app = web.Application()
         app.router.add_post(claims.PATH, grant)
         async with TestServer(app) as server, aiohttp.ClientSession() as http:
-            await claims.claim(http, "hunter2", "decode", f"127.0.0.1:{server.port}")
+            await claims.claim(
+                http, "hunter2", claims.Claim(role="decode"), f"127.0.0.1:{server.port}"
+            )
 
     with pytest.raises(ConfigError, match="takes no part in hand-offs"):
         asyncio.run(ask())

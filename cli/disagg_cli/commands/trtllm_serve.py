@@ -197,6 +197,7 @@ def disaggregated(
         from disagg_router.main import run
 
         spec = orchestrator.router_spec(servers, overrides)
+        servers.keyed = spec.security.api_keys is not None
         run(spec, host=host, port=port, discovery=servers)
 
 

@@ -95,7 +95,7 @@ _MODEL: Table = {
     ),
     **_each(
         "mm_encoder_only enable_visual_gen visual_gen_args grpc enable_sleep_mode sleep_config "
-        "gather_generation_logits",
+        "enable_sleep gather_generation_logits",
         Refused("only text generation over the OpenAI API is served; remove it"),
     ),
     **_each(
@@ -131,7 +131,11 @@ _SCHEDULING: Table = {
     "max_num_tokens": Maps("engine.maxBatchTokens", positive),
     "max_seq_len": Maps("engine.maxSeqLen", positive),
     "max_input_len": NoEffect("max_seq_len is the only limit on a prompt"),
+    "fail_fast_on_attention_window_too_large": NoEffect(
+        "a request that the KV cache could never hold gets a 400"
+    ),
     "max_beam_width": Refused("there is no beam search; remove it", ("1",)),
+    "decoding_config": Refused("it is the TensorRT backend's; use speculative_config"),
     "disable_overlap_scheduler": Maps("engine.overlap", opposite),
     "enable_overlap_scheduler": Maps("engine.overlap", boolean),
     "enable_chunked_prefill": NoEffect("a prompt beyond max_num_tokens is always chunked"),
@@ -412,5 +416,6 @@ FLAGS = (  # noqa: SIM905
 ).split()
 SWITCHES = (  # noqa: SIM905
     "trust_remote_code enable_chunked_prefill enable_attention_dp enable_locality_domains "
-    "allow_request_chat_template telemetry no_telemetry grpc enable_visual_gen enable_sleep_mode"
+    "allow_request_chat_template telemetry no_telemetry grpc enable_visual_gen enable_sleep_mode "
+    "fail_fast_on_attention_window_too_large"
 ).split()

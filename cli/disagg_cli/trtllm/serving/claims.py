@@ -10,7 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 import aiohttp
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from disagg_api.errors import ConfigError
 from disagg_api.rpc import TOKEN_VARIABLE
@@ -25,8 +25,10 @@ TIMEOUT_S = 5.0
 
 class Claim(BaseModel):
     role: RoleName
+    # The orchestrator demands API keys, so the server must not be a way around them.
+    keyed: bool = False
     # Makes each grant good for one claim only.
-    nonce: str
+    nonce: str = Field(default_factory=lambda: secrets.token_hex(16))
 
 
 class Grant(BaseModel):
@@ -45,9 +47,9 @@ def is_signed(offered: str, token: str, *bodies: bytes) -> bool:
     return offered.isascii() and hmac.compare_digest(offered, sign(token, *bodies))
 
 
-async def claim(http: aiohttp.ClientSession, token: str, role: RoleName, url: str) -> Grant | None:
+async def claim(http: aiohttp.ClientSession, token: str, wanted: Claim, url: str) -> Grant | None:
     """None if no server is there, or it is stopping. Raises ConfigError for any other failure."""
-    asked = Claim(role=role, nonce=secrets.token_hex(16)).model_dump_json().encode()
+    asked = wanted.model_dump_json().encode()
     try:
         async with http.post(
             f"http://{url}{PATH}",

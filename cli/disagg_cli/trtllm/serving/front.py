@@ -6,12 +6,15 @@ from http import HTTPStatus
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from disagg_api.errors import Code
+from disagg_api.errors import Code, RequestError
+from disagg_api.security.keys import api_keys
 from disagg_api.spec import RoleName, Spec
 from disagg_cli.trtllm.keys import GROUPS
 from disagg_cli.trtllm.serving import claims
 from disagg_cli.trtllm.serving.station import Station
+from disagg_router.http.access import demanding
 
 _FOR_THE_ROUTER = ("/v1/{path:.+}", "/tokenize", "/detokenize")
 _HOP_BY_HOP = frozenset(("connection", "keep-alive", "transfer-encoding", "host", "expect"))
@@ -28,15 +31,34 @@ class Front:
     ) -> None:
         self._station, self._specs, self._token = station, specs, token
         self._probes, self._relays = probes, relays
+        spec = next(iter(specs.values()))
+        self._model, self._keys = spec.served_name, api_keys(spec.security.api_keys)
+        self._orchestrator_has_keys = False
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/health", self._health),
             web.get("/metrics", self._metrics),
-            web.get("/v1/models", self._models),
+            web.get("/v1/models", self._guarded(self._models)),
             web.post(claims.PATH, self._claim),
-            *(web.post(path, self._ask_the_router) for path in _FOR_THE_ROUTER),
+            *(web.post(path, self._guarded(self._ask_the_router)) for path in _FOR_THE_ROUTER),
         ]
+
+    def _guarded(self, handler: Handler) -> Handler:
+        """A stranger must not even make the model load."""
+
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            try:
+                if self._keys:
+                    return await demanding(self._keys)(request, handler)
+            except RequestError as error:
+                return _error(error.code, error.message)
+            if self._orchestrator_has_keys:
+                words = "this server's orchestrator demands an API key; send requests there"
+                return _error(Code.INVALID_API_KEY, words)
+            return await handler(request)
+
+        return guarded
 
     async def _health(self, _: web.Request) -> web.Response:
         """Scripts wait for this before they start the orchestrator, so having no role is well."""
@@ -54,15 +76,16 @@ class Front:
         return await self._relay(request, post.worker.url) if post else web.Response(text="")
 
     async def _models(self, _: web.Request) -> web.Response:
-        name = next(iter(self._specs.values())).served_name
-        card = {"id": name, "object": "model", "created": 0, "owned_by": "disagg"}
+        card = {"id": self._model, "object": "model", "created": 0, "owned_by": "disagg"}
         return web.json_response({"object": "list", "data": [card]})
 
     async def _claim(self, request: web.Request) -> web.Response:
         asked = await claims.read_at_most(request.content, claims.MAX_CLAIM_BYTES)
         if not claims.is_signed(request.headers.get(claims.SIGNATURE, ""), self._token, asked):
             return web.Response(status=HTTPStatus.FORBIDDEN)
-        status, words = self._grant(claims.Claim.model_validate_json(asked).role, request)
+        wanted = claims.Claim.model_validate_json(asked)
+        self._orchestrator_has_keys |= wanted.keyed
+        status, words = self._grant(wanted.role, request)
         signature = claims.sign(self._token, asked, words.encode())
         return web.Response(status=status, text=words, headers={claims.SIGNATURE: signature})
 

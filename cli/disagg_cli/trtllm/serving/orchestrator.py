@@ -13,7 +13,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec import RoleName, Spec, merged
 from disagg_api.spec_file import parse_spec
 from disagg_cli.failure import CommandError
-from disagg_cli.trtllm.serving.claims import Grant, claim
+from disagg_cli.trtllm.serving.claims import Claim, Grant, claim
 from disagg_router.discovery import Endpoint
 
 CLAIM_PERIOD_S = 1.0
@@ -28,6 +28,7 @@ class Servers:
     def __init__(self, urls: Mapping[RoleName, Sequence[str]], token: str) -> None:
         self._roles = {url: role for role, listed in urls.items() for url in listed}
         self._token = token
+        self.keyed = False
         # A silent server keeps its last, so that the router reports it as lost.
         self._grants: dict[str, Grant] = {}
         self._problems: dict[str, str] = {}
@@ -72,8 +73,9 @@ class Servers:
 
     async def _claim(self, http: aiohttp.ClientSession, urls: list[str]) -> None:
         async def one(url: str) -> None:
+            wanted = Claim(role=self._roles[url], keyed=self.keyed)
             try:
-                if grant := await claim(http, self._token, self._roles[url], url):
+                if grant := await claim(http, self._token, wanted, url):
                     self._grants[url] = grant
                     self._problems.pop(url, None)
                 elif url in self._grants:
