@@ -106,7 +106,7 @@ def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     end(self, request, outcome)
 
 
-@plant(Lane, "close", Check.NO_BLOCK_LOST)
+@plant(Lane, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split)
 async def receiver_does_not_wait_for_its_link_to_close(close, self):
     asyncio.get_running_loop().create_task(close(self))
 

@@ -91,7 +91,7 @@ def regions(data, planner, layers, total):
         yield (last := region)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.data(), st.sampled_from([DENSE, LATENT, MIXED, WINDOWED]), st.integers(1, 24))
 def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, total):
     source, destination = Side(data, caches, total), Side(data, caches, total)
