@@ -1,15 +1,27 @@
 """The API beyond plain text, through the `openai` client, streamed and whole."""
 
+import asyncio
+import copy
 import json
 import shutil
+import threading
+from contextlib import closing
+from dataclasses import replace
 
 import openai
 import pytest
 import tokenizers
 
-from disagg_api.errors import Code
+from disagg_api.errors import Code, RequestError
 from disagg_api.spec.router import Router
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
+from disagg_router.chat.calls import FORMATS
+from disagg_router.grammar.compiler import GrammarCompiler
+from disagg_router.grammar.source import Source, to_grammar
+from disagg_router.http import answer
+from disagg_router.http.order import build_order
+from disagg_router.schema.requests import ChatRequest
+from disagg_router.schema.strict import parse
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.test_http import END_OF_TURN, HELLO, MODEL, complete
 
@@ -40,9 +52,12 @@ def thinker(model_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def follows(thinker):
-    vocabulary = grammar_vocabulary(tokenizers.Tokenizer.from_str(thinker.for_grammars()))
+def vocabulary(thinker):
+    return grammar_vocabulary(tokenizers.Tokenizer.from_str(thinker.for_grammars()))
 
+
+@pytest.fixture(scope="module")
+def follows(thinker, vocabulary):
     def check(grammar, text):
         matcher = start_matcher(vocabulary, grammar)
         return (
@@ -132,6 +147,74 @@ async def test_each_way_to_constrain_an_answer_leaves_the_reasoning_free(chat, w
     assert (choice.message.reasoning_content, choice.message.content) == ("So.", "a")
     grammar = worker.submits[-1].controls.grammar
     assert [follows(grammar, text) for text in ("So.</think>a", "a")] == [True, False]
+
+
+async def test_an_agent_with_tools_and_a_format_gets_a_call_or_an_answer(chat, worker, follows):
+    oslo, call = '{"city": "Oslo"}', '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    agent = {"tools": TOOLS, "response_format": {"type": "json", "schema": PLACE}}
+    for opening, thought in (("", "<think>So.</think>\n\n"), ("</think>", "")):
+        choice = await chat(call, chat_template_kwargs={"opening": opening}, **agent)
+        assert choice.message.tool_calls[0].function.name == "now"
+        grammar = worker.submits[-1].controls.grammar
+        assert all(follows(grammar, thought + text) for text in (oslo, call, f"{call}\n{call}"))
+        assert not any(follows(grammar, thought + text) for text in ("{}", "Hi", oslo + call))
+    await chat("[]", tool_choice="required", **agent)
+    assert not follows(worker.submits[-1].controls.grammar, oslo)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_family_s_calls_pass_a_format_s_masks_or_the_pair_is_refused(
+    name, thinker, vocabulary
+):
+    tokenizer, opener = copy.copy(thinker), FORMATS[name].openers[0]
+    tokenizer.dialect = replace(thinker.dialect, call_format=FORMATS[name])
+    body = parse(ChatRequest, {"messages": HELLO, "tools": TOOLS, "guided_json": PLACE})
+    if FORMATS[name].leading:
+        with pytest.raises(RequestError, match="cannot be told from an answer"):
+            build_order(body, tokenizer, 999, "")
+        return
+    grammar = to_grammar(build_order(body, tokenizer, 999, "").constraint[1])
+    matcher = start_matcher(vocabulary, grammar)
+    for text in (opener, "é <think> {"):
+        for token in tokenizer.encode_prompt(text, 999):
+            assert matcher.compute_logit_bias()[token]
+            assert matcher.consume_token(token)
+    assert matcher.compute_logit_bias()[vocabulary.eos_token]
+
+
+async def test_what_lm_eval_and_litellm_add_to_messages_changes_no_prompt(chat, worker):
+    plain = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    added = {"type": "text", "provider_specific_fields": {"refusal": None}, "images": None}
+    await chat("a", messages=plain)
+    await chat("a", messages=[message | added for message in plain], moderation=None)
+    assert worker.submits[0].token_ids == worker.submits[1].token_ids
+
+
+async def test_a_whole_reply_has_a_limit_on_logprobs_and_a_stream_has_none(chat, monkeypatch):
+    monkeypatch.setattr(answer, "MAX_LOGPROBS", 9)
+    scored = {"logprobs": True, "top_logprobs": 2}
+    assert len((await chat("a b", **scored)).logprobs.content) == 3
+    assert len((await chat("a b c", stream=True, **scored)).logprobs.content) == 4
+    with pytest.raises(openai.BadRequestError, match="over 9; stream it"):
+        await chat("a b c", **scored)
+
+
+async def test_a_batch_with_one_grammar_has_one_trial_even_if_it_fails(monkeypatch):
+    trials, queued = [], threading.Event()
+
+    def ask(_, source):
+        queued.wait(60)
+        trials.append(source)
+        return "", "it is slow"
+
+    monkeypatch.setattr(GrammarCompiler, "_ask", ask)
+    with closing(GrammarCompiler(str)) as compiler:
+        batch = [compiler.compile(Source("regex", "a"), "p") for _ in range(5)]
+        refusals = asyncio.gather(*batch, return_exceptions=True)
+        await asyncio.sleep(0)
+        queued.set()
+        assert [refusal.message for refusal in await refusals] == ["p: it is slow"] * 5
+    assert len(trials) == 1
 
 
 async def test_a_grammar_that_would_crash_or_hold_up_a_worker_never_reaches_one(router, worker):

@@ -49,10 +49,16 @@ def place(
 
 def steadiest(generation: Generation, decodes: Sequence[Worker]) -> list[Worker]:
     """Those that have lived longest, for a request's last chance. A worker in a crash loop is
-    always new and empty, and would otherwise be the first choice every time."""
+    always new and empty, and would otherwise be the first choice every time. One that lives on and
+    keeps failing the request comes last, or it would get all the attempts that are left."""
+    failed_on = generation.history.failed_on if generation.history else ()
+
+    def doubts(decode: Worker) -> tuple[bool, float]:
+        return failed_on.count(decode.life.incarnation) > 1, decode.life.first_seen_at
+
     fitting = [decode for decode in decodes if _fits(decode, generation)]
-    earliest = min((decode.life.first_seen_at for decode in fitting), default=0.0)
-    return [decode for decode in fitting if decode.life.first_seen_at == earliest]
+    least = min(map(doubts, fitting), default=None)
+    return [decode for decode in fitting if doubts(decode) == least]
 
 
 def _can_take(decode: Worker, generation: Generation, now: float) -> bool:
