@@ -10,8 +10,7 @@ def test_a_day_meets_the_targets_on_far_fewer_gpus_than_any_fixed_fleet_and_does
     day = requests(SHAPES["office"], seed=101)
     outcome = Run(settings(), seed=101).whole_day(day)
     assert outcome.met >= 1 - MAY_MISS
-    # A ramp may begin just after a worker has gone, and three come in a day.
-    assert outcome.reversals(FLAP_S) <= 3
+    assert outcome.reversals(FLAP_S) == 0
     assert outcome.reversals() <= 16
 
     # In its busiest hours alone, each of these misses more than the whole day may.

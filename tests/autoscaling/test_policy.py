@@ -40,10 +40,10 @@ def messages(run, reason):
 
 
 def test_it_learns_what_a_worker_can_do_and_says_so():
-    run = run_of(8, 8)
-    run.serve(steady(2, (2000, 1000), 0, 900))
+    run = run_of(3, 2)
+    run.serve(steady(2, (2000, 1000), 0, 600) + steady(4, (2000, 1000), 600, 1200))
     prefill, decode = (
-        next(each for each in reversed(messages(run, Reason.SCALED_DOWN)) if each.startswith(role))
+        next(each for each in reversed(messages(run, Reason.SCALED_UP)) if each.startswith(role))
         for role in ROLES
     )
     assert float(prefill.split()[-1]) == pytest.approx(2000 / fleet.prefill_s(2000), rel=0.06)
@@ -91,6 +91,16 @@ def test_an_idle_fleet_shrinks_in_steps_to_its_minimum_and_not_early():
     assert replicas(run) == (1, 2)
     assert run.outcome.changes["prefill"][0][0] > 300
     assert min(change for _, change in run.outcome.changes["prefill"]) == -2
+
+
+@pytest.mark.parametrize(("growth", "flaps"), [(1.35, 0), (3, 1)])
+def test_a_worker_that_has_just_gone_comes_back_for_a_rush_and_not_for_a_forecast(growth, flaps):
+    run = run_of(8, 7, prefill={"minReplicas": 8})
+    run.serve(steady(4, WRITING, 0, 450))
+    assert replicas(run) == (8, 6)
+    run.serve(steady(4 * growth, WRITING, 450, 900))
+    assert run.outcome.reversals() == flaps
+    assert flaps or run.fleet.missed == 0
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ MAX_UNSERVED = 2.0
 # How far back a forecast looks, for each second that it looks ahead.
 HORIZONS_BACK = 2
 # A worker is spare only if this much more would have fitted without it.
-SPARE_MARGIN = 1.15
+SPARE_MARGIN = 1.25
+# For this many start-ups after a worker has gone, only the load that is there can bring one back.
+SETTLING_START_UPS = 2
 # The most of a role that goes in one poll.
 MAX_SHRINK = 0.25
 # It only watches for these, as a single rate is mostly noise.
@@ -91,6 +93,18 @@ class _Role:
     # When, in time watched, each need was found that no later one has reached. The first is the
     # peak. No need is known for the time before the start, so that counts as too high for any.
     peaks: deque[tuple[float, float]] = field(default_factory=lambda: deque([(0.0, math.inf)]))
+    replicas: int = 0
+    shrank_at: float = -math.inf
+
+    def note_replicas(self, replicas: int, now: float) -> None:
+        if replicas < self.replicas:
+            self.shrank_at = now
+        self.replicas = replicas
+
+    def is_settling(self, pool: Pool, now: float) -> bool:
+        """Whether it has just shrunk, and still carries the load with no forecast or headroom."""
+        is_recent = now <= self.shrank_at + SETTLING_START_UPS * pool.start_up_s
+        return is_recent and self.capacity.need(self.forecast.level, self.target_s) <= pool.replicas
 
     def note_need(self, need: float, watched_s: float, window_s: float) -> None:
         self.need = need
@@ -168,6 +182,9 @@ class Policy:
             role.expected = role.forecast.after(horizon_s)
             padded = role.expected * (1 + settings.headroom_percent / 100)
             need = capacity.need(padded, role.target_s)
+            role.note_replicas(pool.replicas, now)
+            if role.is_settling(pool, now):
+                need = min(need, pool.replicas)
             role.note_need(need, self._watched_s, seconds(settings.scale_down_after))
         if is_enough:
             self._prefill.correct(rates)
