@@ -1,4 +1,4 @@
-"""Has each new grammar tried in another process, and remembers the latest that passed."""
+"""Has each new grammar tried in another process, and remembers how the latest did."""
 
 import asyncio
 import json
@@ -21,25 +21,31 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._process: subprocess.Popen[str] | None = None
-        self._passed: dict[Source, str] = {}
+        # Each one's grammar and problem. Only the thread writes here.
+        self._tried: dict[Source, tuple[str, str]] = {}
 
     async def compile(self, source: Source, param: str) -> str:
         if len(source.text) > MAX_SOURCE_CHARS:
             problem = f"it has more than {MAX_SOURCE_CHARS} characters; shorten it"
-        elif source in self._passed:
-            return self._passed[source]
         else:
-            grammar, problem = await asyncio.wrap_future(self._thread.submit(self._ask, source))
+            grammar, problem = self._tried.get(source) or await asyncio.wrap_future(
+                self._thread.submit(self._try_once, source)
+            )
         if problem:
             raise RequestError(Code.INVALID_REQUEST, f"{param}: {problem}", param)
-        if len(self._passed) >= REMEMBERED_GRAMMARS:
-            del self._passed[next(iter(self._passed))]
-        self._passed[source] = grammar
         return grammar
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         self._end_process()
+
+    def _try_once(self, source: Source) -> tuple[str, str]:
+        """A batch of requests with one new grammar has all queued here, and others wait behind."""
+        if source not in self._tried:
+            if len(self._tried) >= REMEMBERED_GRAMMARS:
+                del self._tried[next(iter(self._tried))]
+            self._tried[source] = self._ask(source)
+        return self._tried[source]
 
     def _ask(self, source: Source) -> tuple[str, str]:
         lines: list[object] = [source]

@@ -18,18 +18,26 @@ class Source(NamedTuple):
     end_of_thinking: int | None = None
     # Set if it has not begun to, and may begin with this token.
     start_of_thinking: int | None = None
+    # Set if it may call tools in place of an answer, as it likes after these tokens.
+    start_of_calls: tuple[int, ...] = ()
 
 
 def to_grammar(source: Source) -> str:
     """Raises ValueError."""
     answer = _answer(source)
-    if source.end_of_thinking is None:
+    if source.end_of_thinking is None and not source.start_of_calls:
         return json.dumps({"grammars": [answer]})
-    thinking = f"THOUGHT <[{source.end_of_thinking}]> GAP"
-    if source.start_of_thinking is not None:
-        thinking = f"(<[{source.start_of_thinking}]> {thinking})?"
-    lark = f"start: {thinking} @answer\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{0,2}}/"
+    opener = " ".join(f"<[{token}]>" for token in source.start_of_calls)
+    after = f"(@answer | {opener} <[*]>*)" if opener else "@answer"
+    lark = f"start: {_thinking(source)} {after}\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{0,2}}/"
     return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}]})
+
+
+def _thinking(source: Source) -> str:
+    if source.end_of_thinking is None:
+        return ""
+    rest = f"THOUGHT <[{source.end_of_thinking}]> GAP"
+    return rest if source.start_of_thinking is None else f"(<[{source.start_of_thinking}]> {rest})?"
 
 
 def _answer(source: Source) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from typing import Any
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.http.choice import Choice, Delta, joined
+from disagg_router.http.logprobs import MAX_LOGPROBS
 from disagg_router.http.order import Order
+from disagg_router.schema.strict import invalid
 from disagg_router.telemetry.meter import RequestMeter
 
 
@@ -43,12 +45,17 @@ class Answer:
                 return deltas
             await self._changed.wait()
 
-    async def whole(self) -> list[Delta]:
+    async def whole(self, logprobs_per_token: int) -> list[Delta]:
         """One delta for each choice, once all have finished."""
         deltas: list[list[Delta]] = [[] for _ in self._choices]
+        tokens = 0
         while not self.is_complete:
             for delta in await self.next_deltas():
                 deltas[delta.choice.index].append(delta)
+                tokens += delta.end - delta.start
+            if tokens * logprobs_per_token > MAX_LOGPROBS:
+                problem = f"the reply would have over {MAX_LOGPROBS}; stream it, or ask for fewer"
+                raise invalid("logprobs", problem)
         return [joined(each) for each in deltas]
 
     def usage(self) -> dict[str, Any]:

@@ -129,7 +129,7 @@ class Completions:
     async def _send_whole(
         self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
     ) -> web.StreamResponse:
-        deltas = await answer.whole()
+        deltas = await answer.whole(reply.logprobs_per_token)
         usage, stats = answer.usage(), reply.stats()
         data = await self._do(
             lambda: orjson.dumps(reply.body(deltas, usage) | stats), slow=_is_slow(reply, deltas)

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 from disagg_api.v1 import worker_pb2 as pb
 
+# Of all a request's prompts, and of all the choices in a whole reply. Each is an entry in memory.
+MAX_LOGPROBS = 1 << 20
 # JSON has no infinity. This is what OpenAI gives in its place.
 LEAST_LOGPROB = -9999.0
 

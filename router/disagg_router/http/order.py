@@ -11,13 +11,11 @@ from disagg_router.chat.calls import REQUIRED
 from disagg_router.chat.reader import END_OF_THINKING, START_OF_THINKING, Reading, Section
 from disagg_router.dispatch.generation import Job
 from disagg_router.grammar.source import Source
+from disagg_router.http.logprobs import MAX_LOGPROBS
 from disagg_router.schema.messages import Chat
 from disagg_router.schema.requests import ChatRequest, CompletionRequest
 from disagg_router.schema.strict import invalid
 from disagg_router.text.tokenizer import Tokenizer
-
-# Of all a request's prompts together. Each is an entry in the reply.
-MAX_PROMPT_LOGPROBS = 1 << 20
 
 Body: TypeAlias = CompletionRequest | ChatRequest
 
@@ -113,9 +111,9 @@ def _controls(body: Body, tokenizer: Tokenizer, prompt_tokens: int) -> pb.Contro
     tokenizer.check_ids(list(biases), "logit_bias")
     asked = (body.prompt_logprobs, body.top_count if body.echoes else None)
     prompt_top = max((count for count in asked if count is not None), default=None)
-    if prompt_top is not None and prompt_tokens * (1 + prompt_top) > MAX_PROMPT_LOGPROBS:
+    if prompt_top is not None and prompt_tokens * (1 + prompt_top) > MAX_LOGPROBS:
         name = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
-        raise invalid(name, f"the prompts would have over {MAX_PROMPT_LOGPROBS}; ask for fewer")
+        raise invalid(name, f"the prompts would have over {MAX_LOGPROBS}; ask for fewer")
     controls = pb.Controls(
         min_p=body.min_p,
         presence_penalty=body.presence_penalty,
@@ -161,14 +159,32 @@ def _constraint(
     for param, source in body.constraints():
         if not tokenizer.end_of_text_ids and not body.stop_token_ids:
             raise invalid(param, "this model has no end-of-text token; name one in stop_token_ids")
-        if reading is None or reading.first is Section.BEFORE_CONTENT:
+        if reading is None:
             return param, source
-        start, end = map(tokenizer.id_of, (START_OF_THINKING, END_OF_THINKING))
-        if reading.first is Section.UNDECIDED:
-            if start is None or end is None:
-                return param, source
-            return param, source._replace(start_of_thinking=start, end_of_thinking=end)
+        opener = _start_of_calls(reading, tokenizer, param)
+        return param, _after_thinking(
+            source._replace(start_of_calls=opener), reading, tokenizer, param
+        )
+    return None
+
+
+def _start_of_calls(reading: Reading, tokenizer: Tokenizer, param: str) -> tuple[int, ...]:
+    form = reading.call_format
+    if form is None or form is REQUIRED:
+        return ()
+    if form.leading:
+        problem = f"this model's calls cannot be told from an answer under {param}"
+        raise invalid("tool_choice", f"{problem}; set it to none or required")
+    opener = form.openers[0]
+    return tuple(tokenizer.encode(opener, len(opener), param, add_special_tokens=False))
+
+
+def _after_thinking(source: Source, reading: Reading, tokenizer: Tokenizer, param: str) -> Source:
+    start, end = map(tokenizer.id_of, (START_OF_THINKING, END_OF_THINKING))
+    if reading.first is Section.REASONING:
         if end is None:
             raise invalid(param, f"this model has no {END_OF_THINKING} token to begin after")
-        return param, source._replace(end_of_thinking=end)
-    return None
+        return source._replace(end_of_thinking=end)
+    if reading.first is Section.UNDECIDED and start is not None and end is not None:
+        return source._replace(start_of_thinking=start, end_of_thinking=end)
+    return source

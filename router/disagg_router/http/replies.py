@@ -62,6 +62,10 @@ class Reply:
     def has_logprobs(self) -> bool:
         return self._top is not None or self._prompt_top is not None
 
+    @property
+    def logprobs_per_token(self) -> int:
+        return 0 if self._top is None else 1 + self._top
+
     def body(self, deltas: Sequence[Delta], usage: Json | None) -> Json:
         return {**self._head, "choices": [self._choice(d) for d in deltas], "usage": usage}
 

@@ -103,6 +103,8 @@ class Message(Strict):
     # Clients send a reply's own message back, with all of its empty fields.
     neutral: ClassVar[Neutral] = {
         "annotations": ([],),
+        # lm-eval marks each message so.
+        "type": ("text",),
         **dict.fromkeys(("function_call", "refusal", "audio"), ()),
     }
 
@@ -116,6 +118,8 @@ class Message(Strict):
     tool_call_id: str | None = None
     # The openai client's own copy of `content`.
     parsed: object = None
+    # LiteLLM's own copy of what else a reply had.
+    provider_specific_fields: object = None
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:

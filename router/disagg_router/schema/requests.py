@@ -215,16 +215,15 @@ class ChatRequest(GenerationRequest, Chat):
         return self.tool_choice not in ("none", "auto")
 
     def constraints(self) -> list[tuple[str, Source]]:
-        calls = [("tool_choice", self._required_calls())] if self.requires_call else []
-        return super().constraints() + calls
+        """A format is for content, and an answer that must be a call has none."""
+        if self.requires_call:
+            return [("tool_choice", self._required_calls())]
+        return super().constraints()
 
     def check_combinations(self) -> None:
         self.check_chat()
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
-        if self.tools and self.tool_choice == "auto" and (constraints := self.constraints()):
-            name = constraints[0][0]
-            raise invalid("tool_choice", f"{name} leaves the model no way to call; set it to none")
         super().check_combinations()
 
     def _required_calls(self) -> Source:

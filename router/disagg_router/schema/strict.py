@@ -45,7 +45,7 @@ class Strict(BaseModel):
             raise ValueError("must be a JSON object")
         known = _names_of(cls)
         for name, value in data.items():
-            if name not in known:
+            if name not in known and value is not None:
                 cls._check_other_field(name, value)
         return {name: value for name, value in data.items() if name in known and value is not None}
 
@@ -60,7 +60,7 @@ class Strict(BaseModel):
             problem = "unknown field; " + (
                 f"did you mean {nearest[0]}?" if nearest else "remove it"
             )
-        elif value is None or any(_same(value, allowed) for allowed in cls.neutral[name]):
+        elif any(_same(value, allowed) for allowed in cls.neutral[name]):
             return
         else:
             allowed = orjson.dumps(next(iter(cls.neutral[name]), None)).decode()
