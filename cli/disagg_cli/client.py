@@ -104,6 +104,8 @@ def is_this_machine(url: str) -> bool:
 def _base_url(url: str) -> str:
     """Takes a bare HOST:PORT too, and the /v1 that OpenAI clients are given."""
     base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    if "@" in base.partition("://")[2].partition("/")[0]:  # Errors and reports would repeat it.
+        raise ConfigError(f"--url: leave out the user and password; a key goes in {KEY_VARIABLE}")
     with contextlib.suppress(ValueError):
         parts = urlsplit(base)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:

@@ -93,6 +93,11 @@ def test_a_url_that_cannot_work_is_refused(disagg, url):
     assert "write an address such as" in result.stderr
 
 
+def test_a_password_in_a_url_is_refused_and_not_repeated(disagg, server):
+    result = disagg("status", "--url", server.url.replace("://", "://me:hunter2@"))
+    assert (result.exit_code, "hunter2" in result.output) == (2, False)
+
+
 def test_piped_input_is_one_message_and_no_proxy_is_used(disagg, server, closed_url, monkeypatch):
     monkeypatch.setenv("http_proxy", closed_url)
     monkeypatch.setenv("no_proxy", "")
