@@ -125,7 +125,7 @@ async function refresh() {
   badge(status.state, byId("state"));
   showFigures(status, requests, rate);
   byId("workers").tBodies[0].replaceChildren(...status.workers.map(workerRow));
-  showRequests(requests.slice(0, SHOWN_REQUESTS));
+  showRequests(requests.slice(0, SHOWN_REQUESTS).sort((a, b) => b.arrived_at - a.arrived_at));
 }
 
 for (;;) {
