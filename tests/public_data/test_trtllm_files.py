@@ -6,18 +6,19 @@ from click.testing import CliRunner
 from disagg_cli.main import main
 from tests.support.saved_files import SAVED_AS
 
-# Each file, and the configs of the model that it was written for, where they are at hand.
+# Each file, and the configs of the model that it was written for, or else of a Llama.
 R1, MAVERICK = "deepseek-ai--DeepSeek-R1", "llama4-maverick-fp8"
+LLAMA = "llama4-scout-17b-16e"
 IMPORTED = {
-    "dynamo_2025_disagg_router.yaml": None,
+    "dynamo_2025_disagg_router.yaml": LLAMA,
     "dynamo_2025_r1_mtp_prefill.yaml": "nvidia--DeepSeek-V3.1-NVFP4",
     "dynamo_2026_llama4_eagle_prefill.yaml": MAVERICK,
     "google_r1_nvfp4_wrapper.yaml": "nvidia--DeepSeek-V3.1-NVFP4",
-    "trtllm_cache_aware_balance.yaml": None,
-    "trtllm_conditional.yaml": None,
+    "trtllm_cache_aware_balance.yaml": LLAMA,
+    "trtllm_conditional.yaml": LLAMA,
     "trtllm_deepseek_v4_pro_latency.yaml": "deepseek-ai--DeepSeek-V4-Pro",
     "trtllm_dsv3_lite_one_mtp.yaml": R1,
-    "trtllm_example_disagg.yaml": None,
+    "trtllm_example_disagg.yaml": LLAMA,
 }
 REFUSED = {"flexkv_kv_connector.yml": "Error: kv_connector_config: it names Python code"}
 
@@ -37,13 +38,13 @@ def test_no_file_is_left_out(files):
 
 @pytest.mark.parametrize("name", IMPORTED)
 def test_a_file_imports_to_a_spec_that_passes_check(files, published, tmp_path, name):
-    model = published / (IMPORTED[name] or "absent")
+    model = published / IMPORTED[name]
     imported = disagg("import", files / name, "--model", model)
     assert imported.exit_code == 0, imported.stderr
     (tmp_path / "spec.yaml").write_text(imported.stdout)
     checked = disagg("check", "-f", tmp_path / "spec.yaml")
     assert checked.exit_code == 0, checked.stderr
-    assert ("of KV a token" in checked.stdout) == (IMPORTED[name] is not None)
+    assert "of KV a token" in checked.stdout
 
 
 @pytest.mark.parametrize("name", REFUSED)
