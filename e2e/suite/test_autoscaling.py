@@ -29,9 +29,9 @@ class Users:
             assert self._tokens(LONG_ANSWER) == self._expected
 
     def linger(self):
-        """Mostly idle, however slow the machine is."""
+        """Idle enough for one worker, whose two places must hold a Poisson count's spare too."""
         took_s = 0
-        while not self.gone.wait(min(9 * took_s, 3)):
+        while not self.gone.wait(min(19 * took_s, 8)):
             began = time.monotonic()
             assert self._tokens(SHORT_ANSWER) == self._expected[:SHORT_ANSWER]
             took_s = time.monotonic() - began
