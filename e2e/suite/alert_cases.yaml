@@ -44,3 +44,6 @@ DisaggOperatorDown:
   labels: {}
   calm: {'disagg_operator_leader{}': 1x20 0x5}
   trouble: {'disagg_operator_leader{}': 1x5 0x20}
+DisaggRoutersDown:
+  calm: {'disagg_worker_ready{}': 1x25, 'disagg_state{state="ready"}': 1x23 stale}
+  trouble: {'disagg_state{state="ready"}': 1x20 stale}

@@ -78,3 +78,12 @@ groups:
         annotations:
           summary: "No disagg operator leads, so nothing rolls out or scales."
           runbook: "Check the operator's pods and its Lease. Serving goes on meanwhile."
+      - alert: DisaggRoutersDown
+        expr: |
+          max by (namespace, deployment) (disagg_worker_ready) == 1
+            unless on (namespace, deployment) disagg_state
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} has ready workers, and no router that reports."
+          runbook: "`kubectl describe disaggdeployment` says under Ready why its routers do not run."
