@@ -17,10 +17,15 @@ other's turn, or the other is frozen:
 
 A receiver that thaws may read the memory of a sender that has closed. HELD says that the sender
 had not, so such bytes never count as received.
+
+Over TCP, UCX only emulates a read or a write, and ends the process that answers one if the other
+has just gone. So NIXL is given no TCP, and where it then has no route, the connection itself
+carries the bytes.
 """
 
 import asyncio
 import itertools
+import logging
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +37,9 @@ from disagg_worker.transport.interface import Buffer, Link, LinkError, Transport
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.nixl_library import MORE_DETAIL, Agent, Nixl, load_nixl
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
+from disagg_worker.transport.tcp import TcpLink
+
+log = logging.getLogger(__name__)
 
 _GREETING_LENGTH = struct.Struct("<H")
 _FILLED, _POLL, _POLLED, _RECEIVED, _HELD = b"F", b"?", b"!", b"R", b"H"
@@ -49,18 +57,48 @@ async def open_nixl(host: str, *, cuda: bool = False) -> Transport:
     except BaseException:
         listener.close()
         raise
-    return RendezvousTransport("nixl", listener, partial(_make_link, nixl))
+    return RendezvousTransport("nixl", listener, partial(_make_link, nixl, set()))
 
 
-async def _make_link(nixl: Nixl, channel: Channel) -> Link:
-    with _as_link_error(nixl):
-        link = NixlLink(nixl, await nixl.new_agent(), channel)
-    try:
-        await link.open()
-    except BaseException:
-        await link.close()
-        raise
-    return link
+async def _make_link(nixl: Nixl, warned_of: set[str], channel: Channel) -> Link:
+    if await _both(channel, nixl.has_transports):
+        with _as_link_error(nixl):
+            link = NixlLink(nixl, await nixl.new_agent(), channel)
+        try:
+            if await _both(channel, await link.open()):
+                return link
+        except BaseException:
+            await link.close()
+            raise
+        link.give_up_agent()
+    if nixl.cuda:
+        raise LinkError(
+            f"NIXL has neither shared memory nor RDMA to {channel.peer_host()}; give the workers "
+            "RDMA devices, or set engine.transport to ucx"
+        )
+    return _LinkWithoutRoute(channel, warned_of)
+
+
+async def _both(channel: Channel, holds_here: bool) -> bool:
+    await channel.write(bytes([holds_here]))
+    return await channel.read(1) == b"\x01" and holds_here
+
+
+class _LinkWithoutRoute(TcpLink):
+    def __init__(self, channel: Channel, warned_of: set[str]) -> None:
+        super().__init__(channel)
+        self._peer_host = channel.peer_host()
+        self._warned_of = warned_of
+
+    async def receive(self, messages: Sequence[Buffer]) -> None:
+        await super().receive(messages)
+        if self._peer_host not in self._warned_of:
+            self._warned_of.add(self._peer_host)
+            log.warning(
+                "KV comes from %s over TCP (tcp/socket): NIXL has neither shared memory nor RDMA "
+                "to it",
+                self._peer_host,
+            )
 
 
 class NixlLink:
@@ -69,13 +107,14 @@ class NixlLink:
         self._agent_while_open: Agent | None = agent
         self._channel = channel
 
-    async def open(self) -> None:
+    async def open(self) -> bool:
+        """Whether this end has a route to the other."""
         with _as_link_error(self._nixl):
             greeting = self._agent.greeting()
             await self._channel.write(_GREETING_LENGTH.pack(len(greeting)) + greeting)
             (length,) = _GREETING_LENGTH.unpack(await self._channel.read(_GREETING_LENGTH.size))
             greeting = await self._channel.read(length)
-            self._agent.meet(greeting)
+            return self._agent.meet(greeting)
 
     async def send(self, messages: Sequence[Buffer]) -> None:
         with _as_link_error(self._nixl):
@@ -100,6 +139,9 @@ class NixlLink:
 
     async def close(self) -> None:
         self._channel.close()
+        self.give_up_agent()
+
+    def give_up_agent(self) -> None:
         agent, self._agent_while_open = self._agent_while_open, None
         if agent is not None:
             self._nixl.destroy_later(agent)

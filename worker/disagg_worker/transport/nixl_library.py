@@ -45,11 +45,16 @@ class Agent:
     def greeting(self) -> bytes:
         return _GREETING.pack(self.window.address, self._on_gpu) + bytes(self._native.getLocalMD())
 
-    def meet(self, greeting: bytes) -> None:
+    def meet(self, greeting: bytes) -> bool:
+        """False if UCX cannot reach that peer."""
         if len(greeting) <= _GREETING.size:
             raise LinkError("the peer's greeting is malformed")
         self._peer_address, self._peer_on_gpu = _GREETING.unpack_from(greeting)
-        self._peer_name = self._native.loadRemoteMD(greeting[_GREETING.size :])
+        try:
+            self._peer_name = self._native.loadRemoteMD(greeting[_GREETING.size :])
+        except self._api.nixlBackendError:
+            return False
+        return True
 
     def start_read(self, size_bytes: int) -> None:
         here, there = (
@@ -91,8 +96,11 @@ class Agent:
 
 
 class Nixl:
-    def __init__(self, api: Any, *, cuda: bool) -> None:
+    def __init__(self, api: Any, *, cuda: bool, has_transports: bool) -> None:
         self._api = api
+        # Without any, no agent can be made.
+        self.has_transports = has_transports
+        self.cuda = cuda
         self._new_window = DeviceWindow if cuda else HostWindow
         # NIXL's own errors have no base class.
         own = [value for name, value in vars(api).items() if name.endswith("Error")]
@@ -120,24 +128,34 @@ def load_nixl(host: str, *, cuda: bool = False) -> Nixl:
     # NIXL's own way to pass settings to UCX cannot carry a list.
     for name, value in prepare_process("nixl", host).items():
         os.environ[f"UCX_{name}"] = value
+    transports = os.environ["UCX_TLS"] = without_tcp(os.environ["UCX_TLS"])
     # It logs an error whenever a peer closes early. Failures reach us as exceptions.
     os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
     raise_open_file_limit()
     try:
-        nixl = Nixl(_import_bindings(), cuda=cuda)
+        nixl = Nixl(_import_bindings(), cuda=cuda, has_transports=transports not in ("", "self"))
     except ImportError as error:
         raise ConfigError(
             f"engine.transport: nixl needs NIXL, which cannot be imported ({error}); "
             "run `pip install '.[nixl]'`, or set engine.transport to ucx"
         ) from None
     try:
-        nixl.build_agent().destroy()
+        if nixl.has_transports:
+            nixl.build_agent().destroy()
     except nixl.errors as error:
         raise ConfigError(
             f"engine.transport: NIXL cannot start on {'GPU' if cuda else 'host'} memory ({error}; "
             f"{MORE_DETAIL}); check the UCX_* environment variables, or set engine.transport to tcp"
         ) from None
     return nixl
+
+
+def without_tcp(transports: str) -> str:
+    """Of a value for UCX_TLS. The reason is in `nixl.py`."""
+    names = [name for name in transports.removeprefix("^").split(",") if name not in ("tcp", "")]
+    if transports.startswith("^"):
+        return "^" + ",".join([*names, "tcp"])
+    return "^tcp" if "all" in names else ",".join(names)
 
 
 def _import_bindings() -> Any:
