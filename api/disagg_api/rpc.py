@@ -6,14 +6,12 @@ import hmac
 import os
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
 from disagg_api.errors import ConfigError
-from disagg_api.security.certificates import PeerCertificate
-from disagg_api.security.files import Renewed
 from disagg_api.streams import (
     FollowCall,
     FollowStream,
@@ -26,6 +24,11 @@ from disagg_api.streams import (
 )
 from disagg_api.v1 import ranks_pb2
 from disagg_api.v1 import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    # They need pydantic, which the host of `make gpu-check` may lack.
+    from disagg_api.security.certificates import PeerCertificate
+    from disagg_api.security.files import Renewed
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 LEADER_SERVICE = ranks_pb2.DESCRIPTOR.services_by_name["Leader"].full_name
@@ -66,7 +69,7 @@ _HUNG_UP = re.compile(
 )
 _BAD_HANDSHAKE = re.compile(r"failed to connect.*(ssl|tls|verification|peer name)", re.I)
 
-Tls: TypeAlias = Renewed[PeerCertificate] | None
+Tls: TypeAlias = "Renewed[PeerCertificate] | None"
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
 
@@ -236,7 +239,7 @@ def create_server(
     return server
 
 
-def _server_credentials(tls: Renewed[PeerCertificate]) -> grpc.ServerCredentials:
+def _server_credentials(tls: "Renewed[PeerCertificate]") -> grpc.ServerCredentials:
     def latest() -> grpc.ServerCertificateConfiguration:
         """gRPC asks before each handshake, on a thread of its own."""
         own = tls.current()
