@@ -22,6 +22,12 @@ from disagg_worker.kernels.triton.variants import Form, Heads, Variants
 NVFP4 = Form("e2m1", 16, torch.float8_e4m3fn)
 
 
+@pytest.fixture(autouse=True)
+def without_deepseek_v4(kernels, monkeypatch):
+    """Other tests have used these kernels for it, and the check would follow suit."""
+    monkeypatch.setattr(kernels.compressed, "used", type(kernels.compressed.used)())
+
+
 def grouped(kernels):
     return Heads(2, 1, 16, 16, kernels.dtype)
 
