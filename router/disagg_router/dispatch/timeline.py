@@ -47,7 +47,7 @@ class Timeline:
     def __init__(self, arrived_at: float) -> None:
         self.stretches: dict[Phase, Stretch] = {}
         self._phase = Phase.RECEIVE
-        self._since_us = microseconds(arrived_at)
+        self._arrived_us = self._since_us = microseconds(arrived_at)
         self._last_token_at = arrived_at
 
     def enter(self, phase: Phase, now: float) -> None:
@@ -61,6 +61,9 @@ class Timeline:
         copy._phase, copy._since_us = self._phase, self._since_us
         copy.enter(self._phase, now)
         return copy.stretches
+
+    def total_us(self, now: float) -> int:
+        return max(microseconds(now), self._since_us) - self._arrived_us
 
     def placed(self, now: float) -> None:
         if self._phase is not Phase.MIGRATION:

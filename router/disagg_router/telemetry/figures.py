@@ -1,21 +1,22 @@
 """One request's figures, as its log line and, on request, its reply give them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import Generation, Visit
-from disagg_router.dispatch.timeline import Phase, Stretch
+from disagg_router.dispatch.timeline import Timeline
 
 MAX_NAMED_WORKERS = 16
 
 
-def time_figures(stretches: Mapping[Phase, Stretch], arrived_unix_s: float) -> dict[str, Any]:
+def time_figures(timeline: Timeline, now: float, arrived_unix_s: float) -> dict[str, Any]:
+    stretches = timeline.until(now)
     origin_us = min(stretch.start_us for stretch in stretches.values())
     return {
         "arrived_at": round(arrived_unix_s, 6),
-        "total_us": sum(stretch.length_us for stretch in stretches.values()),
+        "total_us": timeline.total_us(now),
         "phases": {
             phase.value: {
                 "at": round(arrived_unix_s + (stretch.start_us - origin_us) / 1e6, 6),

@@ -96,7 +96,7 @@ class RequestMeter:
         timeline = Timeline(self.arrived_at)
         if answer is not None:
             timeline = max(answer.generations, key=lambda each: each.ended_at).timeline
-        figures = {"id": self.id} | time_figures(timeline.until(loop_time()), self._arrived_unix_s)
+        figures = {"id": self.id} | time_figures(timeline, loop_time(), self._arrived_unix_s)
         if self._span is not None:
             figures["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"
         if answer is None:
