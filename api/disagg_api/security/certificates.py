@@ -41,11 +41,15 @@ class PeerCertificate:
 
 
 def router_tls(source: security.RouterTls | None) -> Renewed[ServerCertificate] | None:
-    return source and Renewed("tls", source, _load_server)
+    return None if source is None else Renewed("tls", source, _load_server)
 
 
 def mutual_tls(source: security.MutualTls | None) -> Renewed[PeerCertificate] | None:
-    return source and Renewed("mutualTls", source, partial(_load_peer, source.peer_name))
+    return (
+        None
+        if source is None
+        else Renewed("mutualTls", source, partial(_load_peer, source.peer_name))
+    )
 
 
 def renewing_context(certificate: Renewed[ServerCertificate]) -> ssl.SSLContext:

@@ -27,7 +27,7 @@ class Keyring:
 
 
 def api_keys(source: ApiKeys | None) -> Renewed[Keyring] | None:
-    return source and Renewed("apiKeys", source, _load)
+    return None if source is None else Renewed("apiKeys", source, _load)
 
 
 def _load(path: Path) -> Keyring:

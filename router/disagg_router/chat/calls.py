@@ -144,7 +144,8 @@ def _types(schema: object) -> list[object]:
 
 def _read_mistral(text: str, tools: Tools) -> tuple[list[Call], str]:
     """A JSON list or, from tokenizer 11 on, `name[ARGS]{...}` for each call."""
-    calls, rest = [], ""
+    calls: list[Call] = []
+    rest = ""
     for part in map(str.lstrip, text.split("[TOOL_CALLS]")[1:]):
         start = 0 if part.startswith("[") else part.index("{")
         value, end = json.JSONDecoder().raw_decode(part, start)

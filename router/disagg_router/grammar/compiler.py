@@ -28,9 +28,10 @@ class GrammarCompiler:
         if len(source.text) > MAX_SOURCE_CHARS:
             problem = f"it has more than {MAX_SOURCE_CHARS} characters; shorten it"
         else:
-            grammar, problem = self._tried.get(source) or await asyncio.wrap_future(
-                self._thread.submit(self._try_once, source)
-            )
+            verdict = self._tried.get(source)
+            if verdict is None:
+                verdict = await asyncio.wrap_future(self._thread.submit(self._try_once, source))
+            grammar, problem = verdict
         if problem:
             raise RequestError(Code.INVALID_REQUEST, f"{param}: {problem}", param)
         return grammar

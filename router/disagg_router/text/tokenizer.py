@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.model_files import read_json
@@ -83,13 +83,13 @@ class Tokenizer:
         return text
 
     def spelling(self, token_id: int) -> str | None:
-        return cast(str | None, self._backend.id_to_token(token_id))
+        return self._backend.id_to_token(token_id)
 
     def id_of(self, spelling: str) -> int | None:
-        return cast(int | None, self._backend.token_to_id(spelling))
+        return self._backend.token_to_id(spelling)
 
     def for_grammars(self) -> str:
-        return cast(str, self._backend.to_str())
+        return self._backend.to_str()
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         if token_ids and (largest := max(token_ids)) >= self.vocab_size:

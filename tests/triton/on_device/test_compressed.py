@@ -15,7 +15,7 @@ FP8 = torch.float8_e4m3fn
 SMALL = AttentionSizes(
     heads=3, width=22, pairs=3, window=20, block_tokens=8, kv_dtype=torch.float32
 )
-INDEXED = SMALL._replace(ratio=4, overlaps=True, index=IndexSizes(heads=5, width=10, count=50))
+INDEXED = SMALL._replace(ratio=4, overlaps=True, indexer=IndexSizes(heads=5, width=10, picks=50))
 
 
 @pytest.mark.parametrize("sizes", [(4, 600, 24, 20), (2, 38, 8, 1), (4, 64, 4, 20)], ids=str)
@@ -44,7 +44,7 @@ if torch.cuda.is_available():
     def test_the_published_sizes(kernels, heads, kv_dtype):
         check_compressed(kernels, StreamSizes(4, 4 * 7168, 24, 20), torch.bfloat16)
         window = AttentionSizes(heads, 512, 32, 128, 128, kv_dtype)
-        indexed = window._replace(ratio=4, overlaps=True, index=IndexSizes(64, 128, 1024))
+        indexed = window._replace(ratio=4, overlaps=True, indexer=IndexSizes(64, 128, 1024))
         for sizes in (window, window._replace(ratio=128), indexed):
             check_compressed(kernels, sizes, torch.bfloat16)
 

@@ -84,7 +84,7 @@ class Catalog(Formats):
     def open(cls, folder: Path) -> Self:
         return cls(folder, read_index(folder), read_quantization(read_config(folder)))
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.index
 
     def has_matrix(self, module: str) -> bool:

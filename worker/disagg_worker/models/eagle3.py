@@ -14,7 +14,13 @@ from disagg_worker.core.layout import CacheSpec
 from disagg_worker.kernels.interface import Kernels
 from disagg_worker.models.attention import Attention
 from disagg_worker.models.builder import Builder, Source
-from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses, HeadFeatures
+from disagg_worker.models.drafting import (
+    ABSENT_LOGIT,
+    BuiltDrafter,
+    DraftPasses,
+    HeadFeatures,
+    HeadStep,
+)
 from disagg_worker.models.latent_attention import LatentAttention
 from disagg_worker.models.layer import DecoderLayer
 from disagg_worker.models.mlp import Mlp
@@ -84,7 +90,7 @@ class Eagle3:
 
         def passes(kernels: Kernels, max_rows: int) -> DraftPasses:
             again = partial(step, _to_target_ids(offsets, self.vocab_size))
-            steps = [lambda run, tapped: again(run, fuse(run, tapped)), again]
+            steps: list[HeadStep] = [lambda run, tapped: again(run, fuse(run, tapped)), again]
             return self.features.passes(steps, kernels, max_rows)
 
         return passes

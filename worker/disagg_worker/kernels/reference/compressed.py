@@ -47,7 +47,7 @@ class ReferenceCompressed:
         products = normalized @ connection.weight.double().T
         gates = products * connection.scales[kinds] + connection.bias
         read, write, mix = gates.tensor_split([count, 2 * count], dim=1)
-        mix = mix.unflatten(1, (mix.shape[1] // count, count)).softmax(2) + epsilon
+        mix = torch.unflatten(mix, 1, (mix.shape[1] // count, count)).softmax(2) + epsilon
         for done in range(connection.rounds):
             if done:
                 mix = mix / (mix.sum(2, keepdim=True) + epsilon)
@@ -56,11 +56,11 @@ class ReferenceCompressed:
 
     def read_streams(self, streams: Tensor, gates: Gates) -> Tensor:
         read = cast(_Gates, gates).read
-        return (read[:, :, None] * streams.unflatten(1, (read.shape[1], -1))).sum(1).float()
+        return (read[:, :, None] * torch.unflatten(streams, 1, (read.shape[1], -1))).sum(1).float()
 
     def write_streams(self, streams: Tensor, gates: Gates, result: Tensor) -> Tensor:
         _, write, mix = cast(_Gates, gates)
-        mixed = mix.mT @ streams.double().unflatten(1, (write.shape[1], -1))
+        mixed = mix.mT @ torch.unflatten(streams.double(), 1, (write.shape[1], -1))
         return (mixed + write[:, :, None] * result[:, None]).flatten(1).float()
 
     def cache_rows(self, x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: Batch) -> None:
@@ -87,7 +87,7 @@ class ReferenceCompressed:
         *,
         count: int,
     ) -> list[Tensor]:
-        heads = queries.double().unflatten(1, (weights.shape[1], -1))
+        heads = torch.unflatten(queries.double(), 1, (weights.shape[1], -1))
         selection = []
         for token in _tokens(batch):
             turned = _turn(heads[token.row], rope, token.position)
@@ -108,7 +108,7 @@ class ReferenceCompressed:
         pooled: Compressor | None = None,
         selection: Selection | None = None,
     ) -> Tensor:
-        heads = _normalize(queries.double().unflatten(1, (len(sinks), -1)), norm_epsilon)
+        heads = _normalize(torch.unflatten(queries.double(), 1, (len(sinks), -1)), norm_epsilon)
         out = torch.empty_like(heads)
         for token in _tokens(batch):
             row, position = token.row, token.position

@@ -32,7 +32,7 @@ class StreamSizes(NamedTuple):
 class IndexSizes(NamedTuple):
     heads: int
     width: int
-    count: int
+    picks: int
 
 
 class AttentionSizes(NamedTuple):
@@ -45,7 +45,7 @@ class AttentionSizes(NamedTuple):
     # 0 without pooled rows.
     ratio: int = 0
     overlaps: bool = False
-    index: IndexSizes | None = None
+    indexer: IndexSizes | None = None
 
 
 class DeviceSelection(NamedTuple):
@@ -146,7 +146,7 @@ class TritonCompressed:
             sizes = sizes._replace(ratio=pooled.ratio, overlaps=pooled.overlaps)
         if selection is not None:
             assert isinstance(selection, DeviceSelection)
-            picks, sizes = selection.picks, sizes._replace(index=selection.sizes)
+            picks, sizes = selection.picks, sizes._replace(indexer=selection.sizes)
         self.used.add(sizes)
         inputs = (queries.contiguous(), self._base.resident(sinks), window, self._rope(rope), own)
         return attention.attend(*inputs, norm_epsilon, pooled, picks)

@@ -99,7 +99,7 @@ class _AttentionProbe(_Probe):
         # The window, the pooled rows, and the tails.
         self.retentions = (Retention(sizes.window), KEEP_ALL, Retention(2 * ratio))
         # Past the window and the picks, and across a block's edge; from the start; a decode step.
-        reach = max(sizes.window, ratio * (3 * sizes.index.count // 2 if sizes.index else 40))
+        reach = max(sizes.window, ratio * (3 * sizes.indexer.picks // 2 if sizes.indexer else 40))
         edge = (blocks_for(reach, sizes.block_tokens) + 1) * sizes.block_tokens
         # Block 0 stays unused.
         self.numbers = [count(1) for _ in self.retentions]
@@ -117,8 +117,8 @@ class _AttentionProbe(_Probe):
         sizes, selection, picks = self.sizes, None, None
         window, sent_window = self._write_window()
         pooled, sent_pooled = self._compress(sizes.width) if sizes.ratio else (None, None)
-        if sizes.index:
-            selection, picks = self._select(sizes.index)
+        if sizes.indexer:
+            selection, picks = self._select(sizes.indexer)
         queries, sent_queries = self.activation(self.rows, sizes.heads * sizes.width)
         sinks = 3 * self.random(sizes.heads)
         expected = _REFERENCE.attend(
@@ -162,16 +162,16 @@ class _AttentionProbe(_Probe):
         keys, sent_keys = self._compress(index.width)
         queries, sent_queries = self.activation(self.rows, index.heads * index.width)
         weights, sent_weights = self.activation(self.rows, index.heads)
-        best = _REFERENCE.select(queries, weights, keys, self.rope, self.batch, count=index.count)
+        best = _REFERENCE.select(queries, weights, keys, self.rope, self.batch, count=index.picks)
         selection = self.device.select(
-            sent_queries, sent_weights, sent_keys, self.rope, self.sent, count=index.count
+            sent_queries, sent_weights, sent_keys, self.rope, self.sent, count=index.picks
         )
         picks = [
             row[: len(own)].long() for row, own in zip(selection.picks.cpu(), best, strict=False)
         ]
         for actual, expected in zip(picks, best, strict=True):
             # In 16 bits, rows that nearly tie may change places.
-            allowed = 0 if self.dtype == torch.float32 else 1 + index.count // 32
+            allowed = 0 if self.dtype == torch.float32 else 1 + index.picks // 32
             if len(set(expected.tolist()) - set(actual.tolist())) > allowed:
                 raise wrong_results(self.kernels, "DeepSeek-V4's indexer picks other rows")
         return selection, picks
