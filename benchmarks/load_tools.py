@@ -135,6 +135,6 @@ def main(requests, rate, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=16, help="in the trace")
-    parser.add_argument("--rate", type=float, default=1.25, help="requests a second")
+    parser.add_argument("--rate", type=float, default=0.5, help="requests a second")
     parser.add_argument("--rounds", type=int, default=1, help="AIPerf's turns")
     main(**vars(parser.parse_args()))
