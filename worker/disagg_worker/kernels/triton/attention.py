@@ -69,8 +69,10 @@ def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tili
     """Bound by registers. The 64 lines that wider tensor-core instructions need would spill."""
     if element_bytes > 2:
         return Tiling(lines=16, keys=16, warps=8, stages=2)
-    lines = 32 if run_lines > 16 and shared_bytes >= 112 * 1024 else 16
-    return Tiling(lines, keys=32, warps=8)
+    if run_lines > 16 and shared_bytes >= 112 * 1024:
+        return Tiling(lines=32, keys=32, warps=8)
+    # With no limit given, the assembler spills to stay within 128.
+    return Tiling(lines=16, keys=32, warps=8, registers=255)
 
 
 def _side(count: int) -> int:
