@@ -46,6 +46,11 @@ def main():
     where = "Triton's interpreter, at toy sizes" if toy else card()
     print(f"gpu-check on {where}", flush=True)
     os.environ.update(DISAGG_GPU_TESTS="1", TRITON_INTERPRET=str(int(toy)), HF_HUB_OFFLINE="1")
+    if not toy and is_installed("xdist"):
+        # Compiling is most of the time, and takes one core. Each process costs GPU memory.
+        os.environ["PYTEST_ADDOPTS"] = f"-n {min(os.cpu_count(), 12)} " + os.environ.get(
+            "PYTEST_ADDOPTS", ""
+        )
     outcomes, deadline_s = {}, time.monotonic()
     for name, (share_s, command, toy_arguments) in PARTS.items():
         deadline_s += share_s
