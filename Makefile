@@ -35,8 +35,8 @@ generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
 		--plugin=protoc-gen-mypy=$(PROTOC)/protoc-gen-mypy $(PROTOS)
 	$(BIN)/python -m disagg_operator.generate
 
-bench: $(INSTALLED) ## Compare the CPU kernels with transformers and llama.cpp; needs cmake
-	$(BIN)/python -m benchmarks.cpu $(ARGS)
+bench: $(INSTALLED) ## Measure kernels, hand-off, serving, placement and router against their targets
+	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 bench-memory: $(INSTALLED) ## Measure a quantized model's memory, loading and loaded
 	$(BIN)/python -m benchmarks.quantized_memory $(ARGS)
