@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
 
+from disagg_api import blocks
 from disagg_router.dispatch import placement, retries
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
-from disagg_worker.core import scheduler
 from disagg_worker.core.copy_plan import CopyPlanner
 from disagg_worker.core.groups import Group, WindowedGroup
 from disagg_worker.core.owner import Owner
@@ -131,7 +131,7 @@ def cancel_during_a_transfer_leaks_its_blocks(transfer_over, self, request):
         transfer_over(self, request)
 
 
-@plant(scheduler, "block_hash", Check.RIGHT_OR_REFUSED)
+@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED)
 def block_hash_leaves_out_its_parent(block_hash, parent, tokens):
     return block_hash(b"", tokens)
 
@@ -219,7 +219,7 @@ def proposals_have_no_blocks(begin, self, works):
     return step
 
 
-@plant(scheduler, "block_hash", Check.RIGHT_OR_REFUSED, head)
+@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, head)
 def block_hash_does_not_look_ahead(block_hash, parent, tokens):
     # Blocks have a power of two of tokens, so one of 3, 5 or 9 has the next one too.
     return block_hash(parent, tokens[:-1] if len(tokens) in (3, 5, 9) else tokens)

@@ -3,7 +3,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg_worker.core.pool import BlockPool, block_hash
+from disagg_api.blocks import block_hash
+from disagg_worker.core.pool import BlockPool
 
 
 def cache(pool, *names):

@@ -7,6 +7,7 @@ has claimed, and gives that back as the window moves on. So a prompt never waits
 
 from typing import NamedTuple
 
+from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.layout import NO_BLOCK, blocks_for
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.pool import BlockPool
@@ -22,8 +23,8 @@ class Start(NamedTuple):
 
 
 class Group:
-    def __init__(self, limits: Limits, index: int) -> None:
-        self.pool = BlockPool(limits.block_counts[index])
+    def __init__(self, limits: Limits, index: int, catalog: Catalog) -> None:
+        self.pool = BlockPool(limits.block_counts[index], catalog.touch)
         self._limits = limits
         self._index = index
         self._size = limits.block_tokens
@@ -98,8 +99,8 @@ class Group:
 class WindowedGroup(Group):
     """Claims give no discount for shared blocks: whoever moves on from one needs a new one."""
 
-    def __init__(self, limits: Limits, index: int) -> None:
-        super().__init__(limits, index)
+    def __init__(self, limits: Limits, index: int, catalog: Catalog) -> None:
+        super().__init__(limits, index, catalog)
         self._retention = limits.retentions[index]
         self._enough = limits.blocks_to_finish(self._retention)
         self._claimed = 0

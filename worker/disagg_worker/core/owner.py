@@ -6,6 +6,7 @@ A worker has one owner or, under attention data parallelism, one for each tensor
 from bisect import insort
 from operator import attrgetter
 
+from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.groups import Group, Start, WindowedGroup
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.limits import Limits
@@ -15,12 +16,14 @@ AGE = attrgetter("number")
 
 
 class Owner:
-    def __init__(self, limits: Limits, number: int) -> None:
+    def __init__(self, limits: Limits, number: int, catalog: Catalog) -> None:
         self.number = number
         self.groups = [
-            (Group if retention.window is None else WindowedGroup)(limits, index)
+            (Group if retention.window is None else WindowedGroup)(limits, index, catalog)
             for index, retention in enumerate(limits.retentions)
         ]
+        catalog.shelves.append([group.pool.hashes for group in self.groups])
+        catalog.capacity += self.groups[0].pool.total
         # Oldest first.
         self.requests: list[Request] = []
         self._size = limits.block_tokens

@@ -3,11 +3,9 @@
 A block that several requests hold is full and is never written again.
 """
 
-import hashlib
 import heapq
-from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -18,19 +16,9 @@ class Usage(NamedTuple):
     held: int
 
 
-def salt_hash(salt: bytes) -> bytes:
-    """The parent of a request's first block. No salt can pass for a block."""
-    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
-
-
-def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by every token up to its end. Clients choose the tokens, so it takes a
-    cryptographic hash to keep one from forging another's prefix."""
-    return hashlib.blake2b(parent + array("I", tokens).tobytes(), digest_size=16).digest()
-
-
 class BlockPool:
-    def __init__(self, block_count: int) -> None:
+    def __init__(self, block_count: int, touch: Callable[[bytes], None] = lambda _: None) -> None:
+        self._touch = touch
         self.total = block_count
         self._holders = [0] * block_count
         # A heap: taking the lowest first makes neighbours, which transfer as one message.
@@ -42,6 +30,10 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self._free) + len(self._least_recent_first)
+
+    @property
+    def hashes(self) -> Collection[bytes]:
+        return self._block_of.keys()
 
     @property
     def usage(self) -> Usage:
@@ -78,6 +70,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
+            self._touch(digest)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix outlives the blocks that are useless without it.
@@ -95,5 +88,7 @@ class BlockPool:
         if self._free:
             return heapq.heappop(self._free)
         block, _ = self._least_recent_first.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        digest = self._hash_of.pop(block)
+        del self._block_of[digest]
+        self._touch(digest)
         return block

@@ -11,15 +11,17 @@ from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.batch import Batch, Work
+from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.drafts import Acceptance
 from disagg_worker.core.gate import Gate
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.owner import AGE, Owner
 from disagg_worker.core.placement import Placement, placements
 from disagg_worker.core.plan import Chunk, Outcome
-from disagg_worker.core.pool import Usage, block_hash, salt_hash
+from disagg_worker.core.pool import Usage
 from disagg_worker.core.request import Event, Finish, Partial, Received, Request, State
 
 
@@ -45,7 +47,8 @@ class Totals:
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.owners = [Owner(limits, number) for number in range(limits.owners)]
+        self.catalog = Catalog()
+        self.owners = [Owner(limits, number, self.catalog) for number in range(limits.owners)]
         self.gate = Gate(limits)
         self.totals = Totals()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
@@ -259,10 +262,9 @@ class Scheduler:
     def _extend_hashes(self, request: Request) -> None:
         if not self.limits.prefix_reuse:
             return
-        size, hashes, tokens = self.limits.block_tokens, request.hashes, request.tokens
-        if request.next_token is not None and self.limits.looks_ahead:
-            tokens = [*tokens, request.next_token]
-        span = size + self.limits.looks_ahead
-        for start in range(len(hashes) * size, len(tokens) - span + 1, size):
-            parent = hashes[-1] if hashes else salt_hash(request.salt)
-            hashes.append(block_hash(parent, tokens[start : start + span]))
+        limits, hashes = self.limits, request.hashes
+        tokens = request.tokens[len(hashes) * limits.block_tokens :]
+        if request.next_token is not None and limits.looks_ahead:
+            tokens.append(request.next_token)
+        parent = hashes[-1] if hashes else salt_hash(request.salt)
+        hashes += block_hashes(parent, tokens, limits.block_tokens, looks_ahead=limits.looks_ahead)

@@ -1,0 +1,29 @@
+"""The names of full KV blocks. Workers find cached prefixes by them, and routers find workers."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+
+HASH_BYTES = 16
+
+
+def salt_hash(salt: bytes) -> bytes:
+    """The parent of a request's first block. No salt can pass for a block."""
+    return hashlib.blake2b(salt, digest_size=HASH_BYTES, person=b"salt").digest()
+
+
+def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full block by every token up to its end. Clients choose the tokens, so it takes a
+    cryptographic hash to keep one from forging another's prefix."""
+    return hashlib.blake2b(parent + array("I", tokens).tobytes(), digest_size=HASH_BYTES).digest()
+
+
+def block_hashes(
+    parent: bytes, tokens: Sequence[int], block_tokens: int, *, looks_ahead: bool
+) -> Iterator[bytes]:
+    """Of each full block of the tokens that follow `parent`. Where KV `looks_ahead`, as a draft
+    head's does, a block also depends on the token after it."""
+    span = block_tokens + looks_ahead
+    for start in range(0, len(tokens) - span + 1, block_tokens):
+        parent = block_hash(parent, tokens[start : start + span])
+        yield parent

@@ -1,0 +1,73 @@
+"""Which prefixes a worker could reuse, told to any number of readers as changes.
+
+A hash is listed while every group of some owner has its block. A prompt's reusable prefix ends at
+its last listed hash: a window forgets earlier blocks, so the ones before it need not be listed.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+
+class Changes(NamedTuple):
+    """Either list may repeat what the reader knows already."""
+
+    # Forget everything that was told before.
+    reset: bool
+    stored: list[bytes]
+    removed: list[bytes]
+
+
+class Catalog:
+    def __init__(self) -> None:
+        # For each owner, the hashes that each of its groups has.
+        self.shelves: list[Sequence[Collection[bytes]]] = []
+        # No more hashes than this are ever listed.
+        self.capacity = 0
+        self.feeds: list[Feed] = []
+
+    def __contains__(self, digest: bytes) -> bool:
+        return any(all(digest in group for group in owner) for owner in self.shelves)
+
+    def touch(self, digest: bytes) -> None:
+        """A group has gained or lost this hash."""
+        for feed in self.feeds:
+            feed.touch(digest)
+
+
+class Feed:
+    """One reader's view. It starts with a reset and all that is listed, and starts over like that
+    if the reader falls so far behind that this is the shorter story."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._reset = True
+        self._untold: OrderedDict[bytes, None] = OrderedDict()
+        catalog.feeds.append(self)
+
+    @property
+    def pending(self) -> bool:
+        return self._reset or bool(self._untold)
+
+    def touch(self, digest: bytes) -> None:
+        if self._reset:
+            return
+        self._untold[digest] = None
+        if len(self._untold) > 2 * self._catalog.capacity:
+            self._reset = True
+            self._untold.clear()
+
+    def take(self, most: int) -> Changes:
+        """Up to `most` hashes. The rest stay pending."""
+        catalog, changes = self._catalog, Changes(self._reset, [], [])
+        if self._reset:
+            self._reset = False
+            self._untold = OrderedDict.fromkeys(chain(*(owner[0] for owner in catalog.shelves)))
+        for _ in range(min(most, len(self._untold))):
+            digest, _ = self._untold.popitem(last=False)
+            (changes.stored if digest in catalog else changes.removed).append(digest)
+        return changes
+
+    def close(self) -> None:
+        self._catalog.feeds.remove(self)
