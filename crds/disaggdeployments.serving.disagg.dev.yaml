@@ -372,14 +372,15 @@ spec:
                     description: 'For benchmarks: a decode worker holds its first step until this many
                       requests have their prompts'' KV, and again whenever it has run empty.'
                   transport:
-                    description: What carries the KV cache. `nixl` needs that extra. `tcp` is for platforms
-                      without UCX.
+                    description: What carries the KV cache. `auto` is `ucx`, or `tcp` with a warning where
+                      UCX is not installed. `nixl` needs that extra.
                     enum:
+                    - auto
                     - ucx
                     - nixl
                     - tcp
                     type: string
-                    default: ucx
+                    default: auto
                   stallTimeout:
                     description: A worker with work and no progress for this long fails its requests and
                       its liveness.
@@ -665,9 +666,10 @@ spec:
                         description: 'For benchmarks: a decode worker holds its first step until this
                           many requests have their prompts'' KV, and again whenever it has run empty.'
                       transport:
-                        description: What carries the KV cache. `nixl` needs that extra. `tcp` is for
-                          platforms without UCX.
+                        description: What carries the KV cache. `auto` is `ucx`, or `tcp` with a warning
+                          where UCX is not installed. `nixl` needs that extra.
                         enum:
+                        - auto
                         - ucx
                         - nixl
                         - tcp
@@ -960,9 +962,10 @@ spec:
                         description: 'For benchmarks: a decode worker holds its first step until this
                           many requests have their prompts'' KV, and again whenever it has run empty.'
                       transport:
-                        description: What carries the KV cache. `nixl` needs that extra. `tcp` is for
-                          platforms without UCX.
+                        description: What carries the KV cache. `auto` is `ucx`, or `tcp` with a warning
+                          where UCX is not installed. `nixl` needs that extra.
                         enum:
+                        - auto
                         - ucx
                         - nixl
                         - tcp
@@ -1007,6 +1010,14 @@ spec:
                     - never
                     type: string
                     default: local
+                  placement:
+                    description: 'How workers are chosen: by the prefix that they have cached and their
+                      load, or in turn.'
+                    enum:
+                    - cacheAndLoad
+                    - roundRobin
+                    type: string
+                    default: cacheAndLoad
                   localPrefillTokens:
                     description: Decode computes this many uncached prompt tokens, or fewer, by itself.
                     maximum: 1073741824

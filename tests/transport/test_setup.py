@@ -44,6 +44,14 @@ def test_without_ucxx_the_error_says_to_use_tcp():
     assert "set engine.transport to tcp" in result.stderr
 
 
+async def test_without_ucxx_auto_is_tcp_and_says_so(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "ucxx", None)
+    transport = await open_transport("auto", "127.0.0.1")
+    await transport.close()
+    assert transport.name == "tcp"
+    assert "Using the tcp transport: UCX is not installed" in caplog.text
+
+
 def test_without_nixl_the_error_says_how_to_install_it():
     result = run_python(
         "import asyncio, sys; sys.modules['nixl_cu13'] = None\n"

@@ -69,8 +69,9 @@ class Engine(Section):
     batch_gate: int | None = Field(None, ge=1, le=1 << 16)
     """For benchmarks: a decode worker holds its first step until this many requests have their
     prompts' KV, and again whenever it has run empty."""
-    transport: Literal["ucx", "nixl", "tcp"] = "ucx"
-    """What carries the KV cache. `nixl` needs that extra. `tcp` is for platforms without UCX."""
+    transport: Literal["auto", "ucx", "nixl", "tcp"] = "auto"
+    """What carries the KV cache. `auto` is `ucx`, or `tcp` with a warning where UCX is not
+    installed. `nixl` needs that extra."""
     stall_timeout: Duration = "60s"
     """A worker with work and no progress for this long fails its requests and its liveness."""
     drain_timeout: Duration = "20s"
