@@ -248,6 +248,7 @@ def test_a_refusal_names_layouts_that_then_pass(check, name, tensor, reason, sma
         ("deepseek-v4-attention-data", FLASH, None),
         ("kimi-eagle3", K26, "kimi_k25_eagle3_mla"),
         ("llama4-maverick", MAVERICK, None),
+        ("multi-node-rdma", R1, None),
     ],
 )
 def test_an_example_fits_the_gpus_that_it_names(published, example, name, head):

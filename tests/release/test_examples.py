@@ -1,0 +1,86 @@
+"""Each example is valid, and makes the workers that its first lines promise.
+
+e2e/suite gives them to a real API server, and tests/public_data checks that the large ones fit.
+"""
+
+import json
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from disagg_api.spec import ROLES
+from disagg_api.spec_file import load_manifest
+from disagg_cli.main import main
+from e2e.harness.tools import REPO
+
+EXAMPLES = REPO / "examples"
+GPU, RDMA = "nvidia.com/gpu", "rdma/ib"
+# For prefill and for decode: workers, pods in each, and GPUs in each pod. Then the drafter.
+PROMISED = {
+    "cpu": ((1, 1, 0), (1, 1, 0), "none"),
+    "tinyllama": ((2, 1, 0), (1, 1, 0), "none"),
+    "deepseek-v3-mtp": ((1, 1, 4), (1, 1, 4), "mtp"),
+    "deepseek-v4-attention-data": ((1, 1, 4), (1, 1, 4), "none"),
+    "kimi-eagle3": ((1, 1, 8), (1, 2, 8), "eagle3"),
+    "llama4-maverick": ((1, 1, 8), (1, 1, 8), "none"),
+    "multi-node-rdma": ((1, 2, 8), (1, 2, 8), "none"),
+    "tensor-parallel": ((1, 1, 4), (1, 1, 4), "none"),
+}
+TINYLLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "max_position_embeddings": 2048,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 22,
+    "num_key_value_heads": 4,
+    "torch_dtype": "bfloat16",
+    "vocab_size": 32000,
+}
+
+
+def disagg(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def workers_of(name):
+    """For each role: workers, pods in each, and a pod's limits."""
+    objects = list(yaml.safe_load_all(disagg("render", "-f", EXAMPLES / f"{name}.yaml")))
+    sets = {
+        each["metadata"]["labels"]["serving.disagg.dev/role"]: each["spec"]
+        for each in objects
+        if each["kind"] == "LeaderWorkerSet"
+    }
+    for role in ROLES:
+        group = sets[role]["leaderWorkerTemplate"]
+        (container,) = group["workerTemplate"]["spec"]["containers"]
+        yield sets[role]["replicas"], group["size"], container["resources"].get("limits", {})
+
+
+@pytest.mark.parametrize("name", sorted({*PROMISED, *(file.stem for file in EXAMPLES.iterdir())}))
+def test_an_example_makes_the_workers_that_it_promises(name):
+    made = [(count, pods, int(limits.get(GPU, 0))) for count, pods, limits in workers_of(name)]
+    drafter = load_manifest(EXAMPLES / f"{name}.yaml").spec.engine_for("decode").speculation
+    assert (*made, drafter.method) == PROMISED[name]
+
+
+@pytest.mark.parametrize("name", ["multi-node-rdma", "kimi-eagle3", "tensor-parallel"])
+def test_every_pod_asks_for_an_rdma_device(name):
+    assert [limits[RDMA] for _, _, limits in workers_of(name)] == ["1", "1"]
+
+
+def test_deepseek_v4_decodes_with_attention_data_parallelism():
+    spec = load_manifest(EXAMPLES / "deepseek-v4-attention-data.yaml").spec
+    assert spec.decode.parallel.attention_data
+
+
+def test_tinyllama_fits_in_its_pods(tmp_path):
+    (memory,) = {limits["memory"] for _, _, limits in workers_of("tinyllama")}
+    (tmp_path / "config.json").write_text(json.dumps(TINYLLAMA))
+    file = EXAMPLES / "tinyllama.yaml"
+    report = disagg("check", "-f", file, "--model-config", tmp_path, "--memory", memory)
+    assert "1.1B parameters" in report
+    assert report.count("fits in") == 2
