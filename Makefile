@@ -4,11 +4,13 @@ NATIVE := worker/disagg_worker/kernels/cpu
 INSTALLED := .venv/installed
 # The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
 PROTOC := .cache/protoc/bin
+UV := .cache/uv/bin/uv
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: release test-release lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -16,7 +18,7 @@ run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disag
 setup: $(INSTALLED) ## Install everything into .venv
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
 
 test: $(INSTALLED) ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
@@ -69,7 +71,7 @@ simulate-autoscaling: $(INSTALLED) ## Simulate days of traffic under the autosca
 	$(BIN)/python -m tests.autoscaling $(ARGS)
 
 gpu-check: ## Test and time the GPU path; needs only a GPU, torch and Triton, and no install
-	@PYTHONPATH=api:worker$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
+	@PYTHONPATH=api:worker:cli:router:operator$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
 
 gpu-compile: $(INSTALLED) ## Compile every Triton kernel at real sizes for H100 and B200; needs no GPU
 	$(BIN)/python -m benchmarks.gpu_compile $(ARGS)
@@ -89,6 +91,19 @@ test-images: $(INSTALLED) ## Lint the Dockerfiles and run their steps without a 
 bench-operator: $(INSTALLED) ## Time 200 deployments and measure the operator's memory
 	$(BIN)/python -m benchmarks.operator_scale $(ARGS)
 
+release: $(INSTALLED) ## Build the wheel, source package, chart and install manifest into dist/
+	$(BIN)/python -m scripts.release $(ARGS)
+
+test-release: $(INSTALLED) ## Build a release, install it as users do, and serve from each install
+	$(BIN)/python -m pytest e2e/release $(ARGS)
+
+record-interfaces: $(INSTALLED) ## Pin new fields, flags, routes and metrics
+	$(BIN)/python -m tests.release.interfaces $(ARGS)
+
+lock: $(UV) ## Pin new dependencies in constraints.txt; ARGS=--upgrade moves the others too
+	$(UV) pip compile pyproject.toml --all-extras --universal --python-version 3.11 --quiet \
+		--no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(ARGS)
+
 $(INSTALLED): pyproject.toml constraints.txt $(NATIVE)/build.py $(wildcard $(NATIVE)/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "disagg needs Python 3.11 or later; try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -98,3 +113,7 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE)/build.py $(wildcard $(NAT
 $(PROTOC)/protoc-gen-mypy:
 	$(PYTHON) -m venv .cache/protoc
 	$(PROTOC)/pip install -q grpcio-tools==1.62.3 mypy-protobuf==3.6.0 setuptools
+
+$(UV):
+	$(PYTHON) -m venv .cache/uv
+	.cache/uv/bin/pip install -q uv

@@ -4,5 +4,7 @@ description: An operator for LLM serving with prefill and decode on separate wor
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# For the preStop sleep action, and for optional types in validation rules.
+annotations:
+  artifacthub.io/license: Apache-2.0
+# For optional types in validation rules.
 kubeVersion: ">=1.30.0-0"

@@ -1,0 +1,100 @@
+"""Each way to install disagg gives a product that serves, outside the checkout."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from disagg_api import __version__
+from e2e.harness.tools import REPO
+from e2e.release.installs import Install, assert_answers_through_a_hand_off
+from scripts.release import build_source_package
+from tests.release.dependencies import needed_for
+from tests.release.manual import blocks_in, calls_of
+
+
+def what_runs(server):
+    (both,) = {(worker["kernels"], worker["transport"]) for worker in server.workers()}
+    return both
+
+
+@pytest.fixture
+def wheel(dist):
+    (file,) = dist.glob("*.whl")
+    return file
+
+
+def test_the_wheel_serves_on_the_tuned_kernels_and_the_docs_requests_work(wheel, tmp_path):
+    install = Install(tmp_path, needed_for("worker"))
+    install.pip_install(f"{wheel}[worker]")
+    assert (install.site / f"disagg-{__version__}.dist-info/licenses/LICENSE").exists()
+
+    with install.serving() as server:
+        assert_answers_through_a_hand_off(server)
+        kernels, transport = what_runs(server)
+        assert (kernels[:4], transport) == ("cpu-", "ucx")
+        assert send_the_docs_requests(install, server.url) == {"curl", "chat", "status"}
+
+
+def send_the_docs_requests(install, url):
+    sent = set()
+    for number, block in enumerate(blocks_in("sh")):
+        (folder := install.folder / str(number)).mkdir()
+        for program, *words in calls_of(block.text, folder):
+            if program == "curl":
+                words = [
+                    word.replace("http://", "").replace("localhost:8000", url) for word in words
+                ]
+                assert any(word.startswith(url) for word in words)
+                curl = ["curl", "--silent", "--fail-with-body", "--noproxy", "*", *words]
+                result = subprocess.run(curl, capture_output=True, text=True)
+            elif program == "disagg" and (program := words[0]) in ("chat", "status"):
+                result = install.run("disagg", *words, f"--url={url}", stdin="Hello")
+            else:
+                continue
+            assert result.returncode == 0, f"{block}: {result.stdout}{result.stderr}"
+            assert result.stdout.strip()
+            sent.add(program)
+    return sent
+
+
+def test_the_last_commit_installs_from_a_git_url_and_serves_on_the_tuned_kernels(tmp_path):
+    install = Install(tmp_path, needed_for("worker"))
+    install.pip_install(f"disagg[worker] @ git+file://localhost{REPO}")
+
+    with install.serving() as server:
+        assert_answers_through_a_hand_off(server)
+        assert what_runs(server)[0].startswith("cpu-")
+
+
+def test_without_a_compiler_or_ucx_it_serves_and_says_what_it_uses(tmp_path):
+    packages = needed_for("worker", without=("ucxx-cu13", "libucx-cu13"))
+    install = Install(tmp_path, packages, PATH=str(tmp_path / "venv/bin"), CXX="")
+    assert not shutil.which("c++", path=install.environment["PATH"])
+    install.pip_install(str(build_source_package(tmp_path)))
+
+    with install.serving() as server:
+        assert_answers_through_a_hand_off(server)
+        assert what_runs(server) == ("reference", "tcp")
+        assert "Using the much slower reference kernels" in server.log
+        assert "Using the tcp transport: UCX is not installed" in server.log
+
+    refusal = install.run(
+        "disagg", "serve", "--port=0", "--prefill=0", "--set=engine.transport=ucx"
+    )
+    assert refusal.returncode == 2
+    assert "install ucxx-cu13, or set engine.transport to tcp" in refusal.stderr
+
+
+def test_the_control_install_has_no_torch(wheel, tmp_path):
+    install = Install(tmp_path, needed_for(), PIP_NO_INDEX="1")
+    install.pip_install(str(wheel))
+
+    assert "No module named 'torch'" in install.run("python", "-c", "import torch").stderr
+    servers = "import disagg_operator.main, disagg_router.main, disagg_router.pod_discovery"
+    assert install.run("python", "-c", f"{servers}; print('ok')").stdout == "ok\n"
+    example = str(REPO / "examples/cpu.yaml")
+    assert "kind: LeaderWorkerSet" in install.run("disagg", "render", "-f", example).stdout
+    assert "chat is valid" in install.run("disagg", "check", "-f", example).stdout
+    refusal = install.run("disagg", "serve", "--port=0")
+    assert (refusal.returncode, "workers need torch" in refusal.stderr) == (2, True)
