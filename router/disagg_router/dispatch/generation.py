@@ -98,6 +98,15 @@ class Generation:
         self.timeline.enter(Phase.REPLY, now)
         self.notify()
 
+    def add_plain(self, token: int, now: float) -> bool:
+        """A later token of an attempt. Declines one that lacks its logprobs, or is one too many."""
+        if self.logprobs or len(self.tokens) >= self.max_tokens:
+            return False
+        self.tokens.append(token)
+        self.timeline.last_token_at = now
+        self.notify()
+        return True
+
     def flaw_in(self, output: pb.Output) -> str | None:
         """Why no answer could be made with this as its next part."""
         count, controls = len(output.token_ids), self.job.controls

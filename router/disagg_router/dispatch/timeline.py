@@ -48,7 +48,7 @@ class Timeline:
         self.stretches: dict[Phase, Stretch] = {}
         self._phase = Phase.RECEIVE
         self._arrived_us = self._since_us = microseconds(arrived_at)
-        self._last_token_at = arrived_at
+        self.last_token_at = arrived_at
 
     def enter(self, phase: Phase, now: float) -> None:
         self._spend(self._phase, microseconds(now) - self._since_us)
@@ -70,7 +70,7 @@ class Timeline:
             self.enter(Phase.STARTING, now)
 
     def got_tokens(self, stats: pb.Stats, now: float) -> None:
-        self._last_token_at = now
+        self.last_token_at = now
         if self._phase is Phase.DECODE:
             return
         if self._phase is Phase.STARTING:
@@ -84,7 +84,7 @@ class Timeline:
 
     def given_back(self, *, for_lack_of_room: bool) -> None:
         if self._phase is Phase.DECODE:
-            self.enter(Phase.MIGRATION, self._last_token_at)
+            self.enter(Phase.MIGRATION, self.last_token_at)
         elif self._phase is Phase.STARTING:
             self._phase = Phase.QUEUE if for_lack_of_room else Phase.RETRY
 
