@@ -14,6 +14,8 @@ class Router(Section):
     """Router pods."""
     fallback: Literal["local", "never"] = "local"
     """With no prefill worker alive, decode computes prompts itself (`local`) or requests wait."""
+    placement: Literal["cacheAndLoad", "roundRobin"] = "cacheAndLoad"
+    """How workers are chosen: by the prefix that they have cached and their load, or in turn."""
     local_prefill_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     """Decode computes this many uncached prompt tokens, or fewer, by itself."""
     max_queue: int = Field(256, ge=0, le=1 << 20)

@@ -113,6 +113,9 @@ class RouterFrame(google.protobuf.message.Message):
     SUBMITS_FIELD_NUMBER: builtins.int
     CANCELS_FIELD_NUMBER: builtins.int
     PREFILL_PEERS_FIELD_NUMBER: builtins.int
+    WATCH_CACHE_FIELD_NUMBER: builtins.int
+    watch_cache: builtins.bool
+    """Asks for `WorkerFrame.cache`, for the rest of the session."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -131,9 +134,10 @@ class RouterFrame(google.protobuf.message.Message):
         submits: collections.abc.Iterable[global___Submit] | None = ...,
         cancels: collections.abc.Iterable[builtins.int] | None = ...,
         prefill_peers: global___PrefillPeers | None = ...,
+        watch_cache: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["prefill_peers", b"prefill_peers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "prefill_peers", b"prefill_peers", "submits", b"submits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "prefill_peers", b"prefill_peers", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
 
 global___RouterFrame = RouterFrame
 
@@ -324,6 +328,9 @@ class WorkerFrame(google.protobuf.message.Message):
     INFO_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    CACHE_FIELD_NUMBER: builtins.int
+    NEXT_IDS_FIELD_NUMBER: builtins.int
+    NEXT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     @property
     def info(self) -> global___WorkerInfo:
         """In the first frame, and again whenever it changes."""
@@ -334,17 +341,82 @@ class WorkerFrame(google.protobuf.message.Message):
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Output]: ...
+    @property
+    def cache(self) -> global___CacheChanges: ...
+    @property
+    def next_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The usual output, at a tenth of the cost: request `next_ids[i]` has made `next_token_ids[i]`,
+        and has no other news. These come before `outputs`, and the two lists are equally long.
+        """
+
+    @property
+    def next_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         info: global___WorkerInfo | None = ...,
         load: global___WorkerLoad | None = ...,
         outputs: collections.abc.Iterable[global___Output] | None = ...,
+        cache: global___CacheChanges | None = ...,
+        next_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        next_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info", "load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["info", b"info", "load", b"load", "outputs", b"outputs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load", "next_ids", b"next_ids", "next_token_ids", b"next_token_ids", "outputs", b"outputs"]) -> None: ...
 
 global___WorkerFrame = WorkerFrame
+
+@typing.final
+class CacheChanges(google.protobuf.message.Message):
+    """Which blocks the worker could reuse, by the keys of disagg_api/cache_keys.py. A large cache
+    reports a sample. The lists may repeat what was told before, and never share a key.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESET_FIELD_NUMBER: builtins.int
+    STORED_FIELD_NUMBER: builtins.int
+    REMOVED_FIELD_NUMBER: builtins.int
+    @property
+    def reset(self) -> global___CacheScheme:
+        """Set in the first message, and if the router fell far behind: forget all that was told before."""
+
+    @property
+    def stored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def removed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        reset: global___CacheScheme | None = ...,
+        stored: collections.abc.Iterable[builtins.int] | None = ...,
+        removed: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["reset", b"reset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["removed", b"removed", "reset", b"reset", "stored", b"stored"]) -> None: ...
+
+global___CacheChanges = CacheChanges
+
+@typing.final
+class CacheScheme(google.protobuf.message.Message):
+    """How the worker cuts a prompt into blocks to hash them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCK_TOKENS_FIELD_NUMBER: builtins.int
+    LOOKS_AHEAD_FIELD_NUMBER: builtins.int
+    block_tokens: builtins.int
+    looks_ahead: builtins.bool
+    """A block's hash also covers the token after it."""
+    def __init__(
+        self,
+        *,
+        block_tokens: builtins.int = ...,
+        looks_ahead: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_tokens", b"block_tokens", "looks_ahead", b"looks_ahead"]) -> None: ...
+
+global___CacheScheme = CacheScheme
 
 @typing.final
 class WorkerInfo(google.protobuf.message.Message):
@@ -448,11 +520,13 @@ class WorkerLoad(google.protobuf.message.Message):
     KV_CACHED_FIELD_NUMBER: builtins.int
     KV_HELD_FIELD_NUMBER: builtins.int
     WORK_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
+    ROUTERS_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """From all routers, running and waiting."""
     waiting: builtins.int
     pending_tokens: builtins.int
-    """Tokens still to be computed before those requests can sample or be handed off."""
+    """Tokens that it has still to compute before those requests can sample or be handed off."""
     handoffs: builtins.int
     """Finished transfers, not counting trials."""
     kv_total: builtins.int
@@ -460,6 +534,10 @@ class WorkerLoad(google.protobuf.message.Message):
     kv_free: builtins.int
     kv_cached: builtins.int
     kv_held: builtins.int
+    context_tokens: builtins.int
+    """The length of those requests so far."""
+    routers: builtins.int
+    """Those that have a session with it."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -474,9 +552,11 @@ class WorkerLoad(google.protobuf.message.Message):
         kv_cached: builtins.int = ...,
         kv_held: builtins.int = ...,
         work: global___Work | None = ...,
+        context_tokens: builtins.int = ...,
+        routers: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "waiting", b"waiting", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "waiting", b"waiting", "work", b"work"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
 

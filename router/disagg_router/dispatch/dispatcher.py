@@ -22,13 +22,11 @@ from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation, Job, Visit, answer_limit
 from disagg_router.dispatch.health import Health
-from disagg_router.dispatch.placement import Placement, place, steadiest
+from disagg_router.dispatch.placement import POLICIES, Placement
+from disagg_router.dispatch.prefixes import Prompt
 from disagg_router.dispatch.retries import Life, after_failure, judge, without_cleared
 from disagg_router.dispatch.timeline import Phase, Timeline
-from disagg_router.dispatch.worker import Attempt, State, Worker
-
-# How long a worker that other routers have filled is left alone.
-OVERLOAD_REST_S = 0.1
+from disagg_router.dispatch.worker import Attempt, Prompting, State, Worker
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +47,24 @@ class Dispatcher:
         ...  # Leaving the block cancels what has not ended.
     """
 
-    def __init__(self, spec: Spec, dialer: Dialer) -> None:
+    def __init__(self, spec: Spec, dialer: Dialer, seed: int = 0) -> None:
+        """Routers with different seeds look at different workers first."""
         self._settings = spec.router
         self._queue_timeout_s = seconds(spec.router.queue_timeout)
         self._split = spec.prefill.replicas > 0
         self._allow_local = spec.router.fallback == "local" or not self._split
-        self.fleet = Fleet(dialer, self, split=self._split, allow_local=self._allow_local)
+        self._policy = POLICIES[spec.router.placement]
+        self._turn = seed
+        by_cache = spec.router.placement == "cacheAndLoad"
+        self.fleet = Fleet(
+            dialer, self, split=self._split, allow_local=self._allow_local, by_cache=by_cache
+        )
         # The three places, each by the generation's number.
         self._new: dict[int, Generation] = {}
         self._retrying: dict[int, Generation] = {}
         self._running: dict[int, Attempt] = {}
+        # Of those that wait. The choices of a request share one, and so the work of hashing it.
+        self._prompts: dict[int, Prompt] = {}
         # Requests on their last chance run one at a time, so that a poison one takes no others.
         self._on_last_chance: Attempt | None = None
         self._reserved_places = 0
@@ -102,8 +108,7 @@ class Dispatcher:
             raise RequestError(Code.DRAINING, "the router is shutting down; try again")
         if not self.fleet.expects_decode:
             raise RequestError(Code.UNAVAILABLE, self.health.detail)
-        decodes = self.fleet.roster.decodes if self.health.is_serving else ()
-        free = sum(decode.free_places for decode in decodes)
+        free = self.fleet.vacancies.places if self.health.is_serving else 0
         room = free + self._settings.max_queue - self.waiting - self._reserved_places
         if places > room:
             raise RequestError(
@@ -145,12 +150,14 @@ class Dispatcher:
         deadline = now + self._queue_timeout_s
         self._reserved_places -= admission.places
         admission.places = 0
+        prompts = {(id(job.prompt), job.cache_salt): _prompt_of(job) for job in jobs}
         for job in jobs:
             timeline = Timeline(now if arrived_at is None else arrived_at)
             timeline.enter(Phase.QUEUE, now)
             generation = Generation(job, notify, next(self._ids), deadline, timeline)
             admission.generations.append(generation)
             self._new[generation.number] = generation
+            self._prompts[generation.number] = prompts[id(job.prompt), job.cache_salt]
         self._advance(now)
         return admission.generations
 
@@ -187,11 +194,17 @@ class Dispatcher:
 
     # ---- What the fleet reports ----
 
-    def on_outputs(self, worker: Worker, outputs: Sequence[pb.Output]) -> None:
-        now = loop_time()
-        for output in outputs:
+    def on_outputs(self, worker: Worker, frame: pb.WorkerFrame) -> None:
+        now, attempts = loop_time(), worker.attempts
+        # A slice is a plain list, and far quicker to walk than the message's own.
+        for attempt_id, token in zip(frame.next_ids[:], frame.next_token_ids[:], strict=True):
             # An unknown id is normal: the output crossed our cancel.
-            if attempt := worker.attempts.get(output.id):
+            if (attempt := attempts.get(attempt_id)) is None:
+                continue
+            if attempt.prompting or not attempt.generation.add_plain(token, now):
+                self._on_output(attempt, pb.Output(token_ids=[token]), now)
+        for output in frame.outputs:
+            if attempt := attempts.get(output.id):
                 self._on_output(attempt, output, now)
         self._advance(now)
 
@@ -219,20 +232,21 @@ class Dispatcher:
         if output.HasField("stats"):
             visit.stats.CopyFrom(output.stats)  # A part of the frame would keep all of it alive.
         if token_ids := output.token_ids:
-            if attempt.prompt_tokens:
+            if attempt.prompting:
                 self._on_first_token(attempt, output)
             room = generation.max_tokens - len(generation.tokens)
             generation.tokens += token_ids[:room]
             if generation.job.controls is not None:
                 generation.logprobs += map(copy.copy, output.logprobs[:room])
             generation.timeline.got_tokens(visit.stats, now)
-            generation.notify()
         if output.HasField("error"):
             error = error_from_wire(output.error)
             self._on_attempt_failed(attempt, error, _blamed(attempt, error))
         elif output.finish:
             self._close(attempt)
             generation.end(now, finish=output.finish)
+        if token_ids:
+            generation.notify()
 
     def _on_first_token(self, attempt: Attempt, output: pb.Output) -> None:
         generation = attempt.generation
@@ -241,10 +255,10 @@ class Dispatcher:
             generation.migrations += 1
         else:
             generation.prompt_logprobs = list(map(copy.copy, output.prompt_logprobs))
-            generation.fingerprint = attempt.decode.info.fingerprint
+            generation.fingerprint = attempt.decode.fingerprint
             generation.cached_tokens = min(output.cached_tokens, len(generation.job.prompt))
         generation.history = None
-        self._leave_prefill(attempt)
+        self._end_prompting(attempt)
 
     def _on_attempt_failed(
         self, attempt: Attempt, error: RequestError, blamed: tuple[Life, ...]
@@ -258,7 +272,7 @@ class Dispatcher:
             self._fail(generation, error)
             return
         if error.code is Code.OVERLOADED:
-            attempt.decode.resting_until = now + OVERLOAD_REST_S
+            self.fleet.vacancies.rest(attempt.decode, now)
         else:
             generation.deadline = now + self._queue_timeout_s
             log.debug("retrying a request after %s: %s", error.code.value, error.message)
@@ -266,11 +280,15 @@ class Dispatcher:
         generation.timeline.given_back(for_lack_of_room=error.code is Code.OVERLOADED)
         generation.history = after_failure(generation.history, error, blamed, now)
         self._retrying[generation.number] = generation
+        self._prompts[generation.number] = _prompt_of(generation.job)
 
     # ---- Moving generations on ----
 
     def _advance(self, now: float) -> None:
         """Place or fail whatever can be, oldest first, and set the alarm for the rest."""
+        if not (self._new or self._retrying):
+            return
+        next_wake = self.fleet.vacancies.wake(now)
         for number in sorted(self._retrying):
             self._advance_retry(self._retrying[number], now)
         # New generations are alike to placement and expire in order, so only the head matters.
@@ -279,9 +297,7 @@ class Dispatcher:
             if not self._try_first_attempt(head, now) and not self._expire(head, now):
                 break
         if self.waiting:
-            for decode in self.fleet.roster.decodes:
-                if decode.resting_until > now:
-                    self._alarm.ring_by(decode.resting_until)
+            self._alarm.ring_by(next_wake)
 
     def _advance_retry(self, generation: Generation, now: float) -> None:
         assert generation.history is not None
@@ -309,39 +325,48 @@ class Dispatcher:
         return self._try(generation, now)
 
     def _try(self, generation: Generation, now: float, *, last_chance: bool = False) -> bool:
-        _, decodes, prefills = self.fleet.roster
+        fleet, prompt = self.fleet, self._prompts[generation.number]
+        if not fleet.vacancies.open or (last_chance and self._on_last_chance):
+            return False
+        # A prompt that is to be scored is computed whole, by the decode worker.
+        scored = _wants_prompt_logprobs(generation)
+        if fleet.places_by_cache and not scored and not prompt.hash_more(fleet.prefixes.schemes):
+            self._alarm.ring_by(now)
+            return False
+        search = self._policy(
+            generation,
+            fleet.prefixes.match(prompt),
+            self._turn,
+            hands_off=bool(fleet.roster.prefills),
+            allow_local=self._allow_local,
+            local_tokens=generation.length if scored else self._settings.local_prefill_tokens,
+        )
         if last_chance:
-            # It depends on as few workers as it can, and on those least likely to die anyway.
-            if self._allow_local:
-                prefills = ()
-            else:
-                decodes = [d for d in decodes if any(map(d.can_receive_from, prefills))]
-            decodes = () if self._on_last_chance else steadiest(generation, decodes)
-        placement = place(generation, decodes, prefills, allow_local=self._allow_local, now=now)
-        if placement is not None:
-            self._withdraw(generation)
-            self._submit(generation, placement)
-            generation.timeline.placed(now)
-            if last_chance:
-                self._on_last_chance = self._running[generation.number]
-        return placement is not None
+            placement = search.last_chance(fleet.roster.decodes, fleet.vacancies)
+        else:
+            placement = search.among(fleet.vacancies)
+        if placement is None:
+            return False
+        self._turn += 1
+        self._withdraw(generation)
+        attempt = self._open(generation, placement, prompt)
+        self._submit(attempt, placement.prefill)
+        generation.timeline.placed(now)
+        if last_chance:
+            self._on_last_chance = attempt
+        return True
 
-    def _submit(self, generation: Generation, placement: Placement) -> None:
-        decode, prefill = placement
-        submit = generation.remainder()
-        submit.id = decode.last_attempt = next(self._ids)
+    def _submit(self, attempt: Attempt, prefill: Worker | None) -> None:
+        submit = attempt.generation.remainder()
+        submit.id = attempt.id
         submit.local_prefill_tokens = self._settings.local_prefill_tokens
         if prefill is not None:
             submit.prefill.CopyFrom(prefill.as_peer())
-            prefill.last_attempt = submit.id
-            prefill.prompt_tokens += generation.length
         elif self._split:
             self.local_prefills += 1
-        prefill_life = prefill.life if prefill else None
-        attempt = Attempt(submit.id, generation, decode, prefill, prefill_life, generation.length)
-        self._running[generation.number] = decode.attempts[attempt.id] = attempt
-        generation.visits.append(Visit(decode.endpoint.address, submit.prefill.address))
-        decode.outbox.submit(submit)
+        visit = Visit(attempt.decode.endpoint.address, submit.prefill.address)
+        attempt.generation.visits.append(visit)
+        attempt.decode.outbox.submit(submit)
 
     def _expire(self, generation: Generation, now: float) -> bool:
         """Fail a waiting generation if its time is up, or else make sure that we look again."""
@@ -359,7 +384,7 @@ class Dispatcher:
     def _why_waiting(self, generation: Generation) -> tuple[Code, str]:
         if not self.fleet.health.is_serving:
             return Code.UNAVAILABLE, self.fleet.health.detail
-        fingerprints = ["", *(decode.info.fingerprint for decode in self.fleet.roster.decodes)]
+        fingerprints = ["", *(decode.fingerprint for decode in self.fleet.roster.decodes)]
         if generation.fingerprint not in fingerprints:
             return Code.UNAVAILABLE, "no decode worker has the model that began this answer"
         return Code.OVERLOADED, "the decode workers are full"
@@ -372,26 +397,62 @@ class Dispatcher:
         """Take it out of whichever place it is in."""
         self._new.pop(generation.number, None)
         self._retrying.pop(generation.number, None)
+        self._prompts.pop(generation.number, None)
         if attempt := self._running.get(generation.number):
             attempt.decode.outbox.cancel(attempt.id)
             self._close(attempt)
 
-    def _close(self, attempt: Attempt) -> None:
-        del self._running[attempt.generation.number], attempt.decode.attempts[attempt.id]
-        self._leave_prefill(attempt)
-        self.fleet.drop_if_finished(attempt.decode)
+    # ---- What an attempt holds ----
 
-    def _leave_prefill(self, attempt: Attempt) -> None:
-        if attempt.prefill is not None:
-            attempt.prefill.prompt_tokens -= attempt.prompt_tokens
-            self.fleet.drop_if_finished(attempt.prefill)
-        attempt.prefill, attempt.prefill_life, attempt.prompt_tokens = None, None, 0
+    def _open(self, generation: Generation, placement: Placement, prompt: Prompt) -> Attempt:
+        decode, prefill, computer, cached, _ = placement
+        length, promise = generation.length, self.fleet.prefixes.promise(computer, prompt, cached)
+        life = prefill.life if prefill else None
+        prompting = Prompting(prefill, life, computer, length - cached, promise)
+        attempt = Attempt(next(self._ids), generation, decode, length, prompting)
+        self._running[generation.number] = decode.attempts[attempt.id] = attempt
+        decode.last_attempt = computer.last_attempt = attempt.id
+        decode.requests.add(1)
+        decode.context.add(length)
+        computer.backlog.add(prompting.tokens)
+        if prefill is not None:
+            prefill.prompts += 1
+        self.fleet.vacancies.recount(decode)
+        return attempt
+
+    def _end_prompting(self, attempt: Attempt) -> None:
+        if prompting := attempt.prompting:
+            attempt.prompting = None
+            prompting.computer.backlog.remove(prompting.tokens)
+            prompting.withdraw_promise()
+            if prompting.prefill is not None:
+                prompting.prefill.prompts -= 1
+                self.fleet.drop_if_finished(prompting.prefill)
         if self._on_last_chance is attempt:
             self._on_last_chance = None
+
+    def _close(self, attempt: Attempt) -> None:
+        decode = attempt.decode
+        del self._running[attempt.generation.number], decode.attempts[attempt.id]
+        decode.requests.remove(1)
+        decode.context.remove(attempt.context_tokens)
+        self.fleet.vacancies.recount(decode)
+        self._end_prompting(attempt)
+        self.fleet.drop_if_finished(decode)
+
+
+def _prompt_of(job: Job) -> Prompt:
+    return Prompt(job.prompt, job.cache_salt)
+
+
+def _wants_prompt_logprobs(generation: Generation) -> bool:
+    controls = generation.job.controls
+    return controls is not None and controls.HasField("prompt_logprobs") and not generation.tokens
 
 
 def _blamed(attempt: Attempt, error: RequestError) -> tuple[Life, ...]:
     """Where a retryable error came from: decode reports all of prefill's as a failed hand-off."""
-    if error.code is Code.HANDOFF_FAILED and attempt.prefill_life is not None:
-        return (attempt.prefill_life,)
+    prefill_life = attempt.prompting.prefill_life if attempt.prompting else None
+    if error.code is Code.HANDOFF_FAILED and prefill_life is not None:
+        return (prefill_life,)
     return (attempt.decode.life,)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from typing import Protocol
 
 from disagg_api.errors import Code, RequestError
@@ -17,17 +16,24 @@ from disagg_router.dispatch.health import (
     start_up_obstacle,
     start_up_patience_s,
 )
+from disagg_router.dispatch.pairing import pair
+from disagg_router.dispatch.prefixes import PrefixIndex
+from disagg_router.dispatch.vacancies import Vacancies
 from disagg_router.dispatch.worker import State, Worker
 
 FIRST_RECONNECT_S = 0.05
 MAX_RECONNECT_S = 0.5
 GREETING_TIMEOUT_S = 5.0
+# Taking stock reads every worker. A larger fleet waits for a change for each so many workers, or
+# for this long. Placement sees at once that a worker is no longer ready.
+WORKERS_PER_CHANGE = 32
+STOCK_DELAY_S = 0.1
 
 log = logging.getLogger(__name__)
 
 
 class Listener(Protocol):
-    def on_outputs(self, worker: Worker, outputs: Sequence[pb.Output]) -> None: ...
+    def on_outputs(self, worker: Worker, frame: pb.WorkerFrame) -> None: ...
 
     def on_worker_failed(self, worker: Worker, error: RequestError) -> None:
         """Nothing more will come of the worker's attempts."""
@@ -37,16 +43,20 @@ class Listener(Protocol):
 
 class Fleet:
     def __init__(
-        self, dialer: Dialer, listener: Listener, *, split: bool, allow_local: bool
+        self, dialer: Dialer, listener: Listener, *, split: bool, allow_local: bool, by_cache: bool
     ) -> None:
         self._dialer = dialer
         self._listener = listener
         self._split = split
         self._allow_local = allow_local
+        self._by_cache = by_cache
         self._sessions: dict[Endpoint, tuple[Worker, asyncio.Task[None]]] = {}
         self._first_ready_at: float | None = None
-        self._start_up_alarm = Alarm(self._refresh)
+        self._changes = 0
+        self._alarm = Alarm(self._refresh)
         self.roster = Roster()
+        self.vacancies = Vacancies()
+        self.prefixes = PrefixIndex()
         self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
         # The least among the decode workers that are ready, or that last were.
@@ -64,6 +74,11 @@ class Fleet:
             for worker in self.roster.listed
         )
 
+    @property
+    def places_by_cache(self) -> bool:
+        """With one worker of each role there is no choice, and nothing is hashed or reported."""
+        return self._by_cache and max(len(self.roster.decodes), len(self.roster.prefills)) > 1
+
     async def run(self, discovery: Discovery) -> None:
         """Follow discovery until cancelled."""
         try:
@@ -71,7 +86,7 @@ class Fleet:
                 async for endpoints in discovery.watch():
                     self._update_endpoints(endpoints, tasks)
         finally:
-            self._start_up_alarm.cancel()
+            self._alarm.cancel()
 
     def drop_if_finished(self, worker: Worker) -> None:
         """Forget a worker that has left discovery, once nothing depends on its session."""
@@ -80,6 +95,7 @@ class Fleet:
         known, task = self._sessions.get(worker.endpoint, (None, None))
         if known is worker and task is not None:
             del self._sessions[worker.endpoint]
+            self.prefixes.forget(worker)
             task.cancel()
 
     def _update_endpoints(self, endpoints: frozenset[Endpoint], tasks: asyncio.TaskGroup) -> None:
@@ -123,8 +139,12 @@ class Fleet:
         # The state comes first, so that a request given back is not placed here again.
         if frame.HasField("info"):
             self._on_info(worker, frame.info)
-        if frame.outputs:
-            self._listener.on_outputs(worker, frame.outputs)
+        if frame.HasField("cache"):
+            self.prefixes.apply(worker, frame.cache)
+        if len(frame.next_ids) != len(frame.next_token_ids):
+            raise StreamEndedError("it sent more ids than tokens, or fewer")
+        if frame.next_ids or frame.outputs:
+            self._listener.on_outputs(worker, frame)
         worker.record_load(frame.load)
         if worker.state is State.UNAVAILABLE:
             error = RequestError(Code.WORKER_STALLED, f"{worker} is unavailable: {worker.detail}")
@@ -135,26 +155,39 @@ class Fleet:
         worker.record_info(info, loop_time())
         if worker.state is not before:
             log.info("%s is %s", worker, worker.state)
-        self._refresh(loop_time())
+        self._note_change(loop_time())
 
     def _on_session_ended(self, worker: Worker, reason: str) -> None:
         if worker.connected:
             level = logging.INFO if worker.state is State.DRAINING else logging.WARNING
             log.log(level, "lost %s with %d requests: %s", worker, len(worker.attempts), reason)
         worker.record_loss(reason, loop_time())
-        self._refresh(loop_time())
+        self.prefixes.forget(worker)
+        self._note_change(loop_time())
         error = RequestError(Code.WORKER_LOST, f"lost {worker}: {reason}")
         self._listener.on_worker_failed(worker, error)
         self.drop_if_finished(worker)
 
+    def _note_change(self, now: float) -> None:
+        self._changes += 1
+        if self._changes * WORKERS_PER_CHANGE >= len(self._sessions):
+            self._refresh(now)
+        else:
+            self._alarm.ring_by(now + STOCK_DELAY_S)
+
     def _refresh(self, now: float) -> None:
+        self._changes = 0
+        self._alarm.cancel()
         self.roster = Roster.of(self.workers)
         if self.roster.decodes:
-            self.max_seq_len = min(decode.info.max_seq_len for decode in self.roster.decodes)
+            self.max_seq_len = min(decode.max_seq_len for decode in self.roster.decodes)
             if self._first_ready_at is None:
                 self._first_ready_at = now
-        for decode in self.roster.decodes:
-            decode.outbox.announce(_peers_of(decode, self.roster.prefills))
+        pair(self.roster)
+        self.vacancies.reset(self.roster.decodes)
+        if self.places_by_cache:
+            for worker in (*self.roster.decodes, *self.roster.prefills):
+                worker.outbox.watch_cache()
         self._set_health(self._assess(now))
         self._listener.on_fleet_changed()
 
@@ -170,7 +203,7 @@ class Fleet:
             return True
         until = self._first_ready_at + start_up_patience_s(self.roster)
         if now < until:
-            self._start_up_alarm.ring_by(until)
+            self._alarm.ring_by(until)
         return now < until
 
     def _set_health(self, health: Health) -> None:
@@ -196,9 +229,3 @@ async def _read_greeting(call: SessionCall, endpoint: Endpoint) -> pb.WorkerFram
 async def _write_frames(call: SessionCall, worker: Worker) -> None:
     while True:
         await call.write(await worker.outbox.next_frame())
-
-
-def _peers_of(decode: Worker, prefills: Sequence[Worker]) -> pb.PrefillPeers:
-    return pb.PrefillPeers(
-        peers=[p.as_peer() for p in prefills if p.info.fingerprint == decode.info.fingerprint]
-    )

@@ -1,6 +1,7 @@
 """The deployment's state, and the reason for it, as a pure function of its workers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from disagg_router.dispatch.worker import State, Worker
@@ -21,7 +22,7 @@ class Health(NamedTuple):
 
 
 class Roster(NamedTuple):
-    """The workers that are in discovery, and the ready ones of each role."""
+    """The workers that are in discovery, and the ready ones of each role, by address."""
 
     listed: Sequence[Worker] = ()
     decodes: Sequence[Worker] = ()
@@ -29,10 +30,11 @@ class Roster(NamedTuple):
 
     @classmethod
     def of(cls, workers: Sequence[Worker]) -> "Roster":
+        ready = sorted((w for w in workers if w.is_ready), key=lambda w: w.endpoint.address)
         return cls(
             [w for w in workers if w.listed],
-            [w for w in workers if w.is_ready and w.endpoint.role == "decode"],
-            [w for w in workers if w.is_ready and w.endpoint.role == "prefill"],
+            [w for w in ready if w.endpoint.role == "decode"],
+            [w for w in ready if w.endpoint.role == "prefill"],
         )
 
 
@@ -43,7 +45,7 @@ def running_health(roster: Roster, *, split: bool, allow_local: bool) -> Health:
     unpaired = _unpaired(roster) if split else []
     if len(unpaired) < len(roster.decodes):
         # A newcomer's first trial takes a moment, and placement prefers the others meanwhile.
-        unpaired = [decode for decode in unpaired if not _is_on_trial(decode, roster)]
+        unpaired = [decode for decode in unpaired if not _is_on_trial(decode)]
     if unpaired:
         reason = _why_unpaired(unpaired[0], roster)
         if allow_local:
@@ -67,7 +69,7 @@ def start_up_obstacle(roster: Roster, *, split: bool) -> str | None:
             return _describe(worker)
     if split and (unpaired := _unpaired(roster)):
         return _why_unpaired(unpaired[0], roster)
-    for decode, prefill in _matching_pairs(roster):
+    for decode, prefill in _pairs(roster):
         if not decode.can_receive_from(prefill):
             return _describe_pair(decode, prefill)
     return None
@@ -75,35 +77,38 @@ def start_up_obstacle(roster: Roster, *, split: bool) -> str | None:
 
 def start_up_patience_s(roster: Roster) -> float:
     loading = any(worker.state is State.STARTING for worker in roster.listed)
-    on_trial = any(_is_on_trial(decode, roster) for decode in roster.decodes)
+    on_trial = any(map(_is_on_trial, roster.decodes))
     return LOADING_WAIT_S if loading or on_trial else MISSING_WAIT_S
 
 
-def _matching_pairs(roster: Roster) -> list[tuple[Worker, Worker]]:
-    return [
-        (decode, prefill)
-        for decode in roster.decodes
-        for prefill in roster.prefills
-        if decode.info.fingerprint == prefill.info.fingerprint
-    ]
+def handoff_failure(roster: Roster) -> str | None:
+    """What no pod's own probes can show: two ready workers that cannot work together."""
+    one_of_each_model = {prefill.fingerprint: prefill for prefill in roster.prefills}
+    for decode, prefill in product(roster.decodes, one_of_each_model.values()):
+        if decode.fingerprint != prefill.fingerprint:
+            return f"{prefill} and {decode} have loaded different weights or KV formats"
+    for decode, prefill in _pairs(roster):
+        if error := decode.pairings.get(prefill.life.incarnation):
+            return f"{decode} cannot receive from {prefill}: {error}"
+    return None
 
 
-def _is_on_trial(decode: Worker, roster: Roster) -> bool:
-    return any(
-        prefill.info.fingerprint == decode.info.fingerprint
-        and prefill.info.incarnation not in decode.pairings
-        for prefill in roster.prefills
-    )
+def _pairs(roster: Roster) -> Iterator[tuple[Worker, Worker]]:
+    return ((decode, prefill) for decode in roster.decodes for prefill in decode.peers)
+
+
+def _is_on_trial(decode: Worker) -> bool:
+    return any(prefill.life.incarnation not in decode.pairings for prefill in decode.peers)
 
 
 def _unpaired(roster: Roster) -> list[Worker]:
-    return [d for d in roster.decodes if not any(map(d.can_receive_from, roster.prefills))]
+    return [d for d in roster.decodes if not any(map(d.can_receive_from, d.peers))]
 
 
 def _why_unpaired(decode: Worker, roster: Roster) -> str:
     if not roster.prefills:
         return _none_ready(roster, "prefill")
-    return _describe_pair(decode, roster.prefills[0])
+    return _describe_pair(decode, (decode.peers or roster.prefills)[0])
 
 
 def _describe_pair(decode: Worker, prefill: Worker) -> str:

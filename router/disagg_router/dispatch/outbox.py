@@ -16,7 +16,7 @@ class Outbox:
         self._submits: dict[int, pb.Submit] = {}
         self._cancels: list[int] = []
         self._peers: pb.PrefillPeers | None = None
-        self._peers_sent: pb.PrefillPeers | None = None
+        self._watches_cache = self._watch_sent = False
         self._filled = asyncio.Event()
 
     def submit(self, submit: pb.Submit) -> None:
@@ -32,14 +32,26 @@ class Outbox:
         self._peers = peers
         self._filled.set()
 
+    def watch_cache(self) -> None:
+        if not self._watches_cache:
+            self._watches_cache = True
+            self._filled.set()
+
     async def next_frame(self) -> pb.RouterFrame:
-        while not (self._submits or self._cancels or self._peers != self._peers_sent):
+        while not (
+            self._submits
+            or self._cancels
+            or self._peers is not None
+            or self._watches_cache != self._watch_sent
+        ):
             self._filled.clear()
             await self._filled.wait()
-        frame = pb.RouterFrame(cancels=self._cancels)
-        if self._peers is not None and self._peers != self._peers_sent:
-            frame.prefill_peers.CopyFrom(self._peers)
-            self._peers_sent = self._peers
+        frame = pb.RouterFrame(
+            cancels=self._cancels,
+            prefill_peers=self._peers,
+            watch_cache=self._watches_cache != self._watch_sent,
+        )
+        self._peers, self._watch_sent = None, self._watches_cache
         # A worker applies submits before cancels, so in one frame they could overfill its batch.
         if self._cancels:
             self._cancels = []

@@ -1,95 +1,226 @@
-"""Which workers get a request. These functions read the fleet and change nothing."""
+"""Which workers get a request. A policy reads the fleet and changes nothing in it.
 
-from collections.abc import Sequence
+It compares a few candidates, however many workers there are. Faults come before cost: a decode
+worker that has not just failed this request is best, and then one that can have the prompt
+computed for it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from disagg_router.dispatch.generation import Generation
+from disagg_router.dispatch.prefixes import Match
+from disagg_router.dispatch.vacancies import Vacancies
 from disagg_router.dispatch.worker import Worker
 
 # After this many failed hand-offs, a request that may be prefilled locally stops trying others.
 HANDOFFS_BEFORE_LOCAL = 2
+# For each role, how many workers are compared for their load, and how many for their cache.
+BY_LOAD = 4
+BY_CACHE = 2
+# The search for decode workers without a fault ends after this many with one.
+MAX_FAULTY = 16
+
+# Costs are in tokens that wait ahead of the request. One that it computes delays later ones too.
+COMPUTED_TOKEN = 4
+SENT_TOKEN = 1 / 4
+# What each step of a decode worker spends on a token of context, and on a request as such.
+CONTEXT_TOKEN = 1 / 16
+REQUEST = 16
+# No cached prefix draws a request to a worker with more requests than this, against the emptiest.
+CROWDED_RATIO = 1.25
+CROWDED_SLACK = 4
+
+# An odd number whose multiples are spread evenly over any range: 2**32 over the golden ratio.
+_SCATTER = 2654435769
 
 
 class Placement(NamedTuple):
     decode: Worker
-    # None: the decode worker computes the prompt.
+    # None: the decode worker computes the prompt. If it has nearly all of it, it does so anyway.
     prefill: Worker | None
+    # Which of the two is expected to compute, and the tokens that it need not.
+    computer: Worker
+    cached_tokens: int
+    cost: float
 
 
-def place(
-    generation: Generation,
-    decodes: Sequence[Worker],
-    prefills: Sequence[Worker],
-    *,
-    allow_local: bool,
-    now: float,
-) -> Placement | None:
-    """The best of the given ready workers, or None if the request has to wait.
+class Search:
+    """One request's search for workers: the rules that hold under every policy."""
 
-    A decode worker that has not just failed this request comes first, then one that can have the
-    prompt computed for it, then the least loaded, then the one that was chosen longest ago.
-    """
-    failed_on = generation.history.failed_on if generation.history else ()
-    options = [
-        Placement(decode, _choose_prefill(generation, decode, prefills, allow_local))
-        for decode in decodes
-        if _can_take(decode, generation, now)
-    ]
-    return min(
-        (option for option in options if option.prefill or allow_local),
-        key=lambda option: (
-            failed_on.count(option.decode.life.incarnation),
-            option.prefill is None,
-            len(option.decode.attempts) + option.decode.other_routers_requests,
-            option.decode.last_attempt,
-        ),
-        default=None,
-    )
+    # How many decode workers without a fault are enough.
+    choices: int
+
+    def __init__(
+        self,
+        generation: Generation,
+        match: Match,
+        turn: int,
+        *,
+        hands_off: bool,
+        allow_local: bool,
+        local_tokens: int,
+    ) -> None:
+        """`turn` grows with each placement, from a number that differs between routers."""
+        history = generation.history
+        gave_up = allow_local and history and history.failed_handoffs >= HANDOFFS_BEFORE_LOCAL
+        self._generation = generation
+        self._length = generation.length
+        self._failed_on = history.failed_on if history else ()
+        self._match = match
+        self._turn = turn
+        self._hands_off = hands_off and not gave_up
+        self._allow_local = allow_local
+        self._local_tokens = local_tokens
+
+    def among(self, vacancies: Vacancies) -> Placement | None:
+        """The best place, or None if the request has to wait."""
+        options = [*self._options(d for d in self._favourites() if d in vacancies)]
+        sound = faulty = 0
+        for option in self._options(self._walk(vacancies.open)):
+            options.append(option)
+            if any(self._faults(option)):
+                faulty += 1
+            else:
+                sound += 1
+            if sound == self.choices or faulty == MAX_FAULTY:
+                break
+        return self._best(options) if options else None
+
+    def last_chance(self, decodes: Sequence[Worker], vacancies: Vacancies) -> Placement | None:
+        """It depends on as few workers as it can, and on those that have lived longest. A worker
+        in a crash loop is always new and empty, and would otherwise be the first choice every
+        time. One that lives on and keeps failing the request comes last, or it would get all the
+        attempts that are left."""
+
+        def doubts(decode: Worker) -> tuple[bool, float]:
+            return self._failed_on.count(decode.life.incarnation) > 1, decode.life.first_seen_at
+
+        self._hands_off &= not self._allow_local
+        options = [*self._options(decodes)]
+        least = min((doubts(option.decode) for option in options), default=None)
+        options = [o for o in options if doubts(o.decode) == least and o.decode in vacancies]
+        return self._best(options) if options else None
+
+    def _options(self, decodes: Iterable[Worker]) -> Iterator[Placement]:
+        for decode in decodes:
+            if decode.is_ready and _fits(decode, self._generation):
+                prefill = self._prefill_for(decode) if self._hands_off else None
+                if prefill or self._allow_local:
+                    yield self._priced(decode, prefill)
+
+    def _faults(self, option: Placement) -> tuple[int, bool]:
+        failures = self._failed_on.count(option.decode.life.incarnation)
+        return failures, self._hands_off and option.prefill is None
+
+    def _prefill_for(self, decode: Worker) -> Worker | None:
+        if best := self._choose_prefill(decode):
+            return best
+        usable = () if self._allow_local else filter(decode.can_receive_from, decode.peers)
+        return min(usable, key=lambda p: (self._drawbacks(p), p.backlog.estimate), default=None)
+
+    def _sound(self, decode: Worker, prefills: Iterable[Worker]) -> Iterator[Worker]:
+        for prefill in prefills:
+            if decode.can_receive_from(prefill) and self._drawbacks(prefill) == (False, 0):
+                yield prefill
+
+    def _drawbacks(self, prefill: Worker) -> tuple[bool, int]:
+        return self._length > prefill.max_seq_len, self._failed_on.count(prefill.life.incarnation)
+
+    # ---- What a policy decides ----
+
+    def _favourites(self) -> Iterable[Worker]:
+        return ()
+
+    def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
+        return _from(self._turn, workers)
+
+    def _choose_prefill(self, decode: Worker) -> Worker | None:
+        """One of those without a drawback."""
+        raise NotImplementedError
+
+    def _priced(self, decode: Worker, prefill: Worker | None) -> Placement:
+        return Placement(decode, prefill, prefill or decode, 0, 0)
+
+    def _best(self, options: Sequence[Placement]) -> Placement:
+        return min(options, key=self._faults)
 
 
-def steadiest(generation: Generation, decodes: Sequence[Worker]) -> list[Worker]:
-    """Those that have lived longest, for a request's last chance. A worker in a crash loop is
-    always new and empty, and would otherwise be the first choice every time. One that lives on and
-    keeps failing the request comes last, or it would get all the attempts that are left."""
-    failed_on = generation.history.failed_on if generation.history else ()
+class RoundRobin(Search):
+    choices = 1
 
-    def doubts(decode: Worker) -> tuple[bool, float]:
-        return failed_on.count(decode.life.incarnation) > 1, decode.life.first_seen_at
-
-    fitting = [decode for decode in decodes if _fits(decode, generation)]
-    least = min(map(doubts, fitting), default=None)
-    return [decode for decode in fitting if doubts(decode) == least]
+    def _choose_prefill(self, decode: Worker) -> Worker | None:
+        return min(self._sound(decode, decode.peers), key=lambda p: p.last_attempt, default=None)
 
 
-def _can_take(decode: Worker, generation: Generation, now: float) -> bool:
-    return decode.free_places > 0 and now >= decode.resting_until and _fits(decode, generation)
+class ByCacheAndLoad(Search):
+    """The workers with the longest prefix compete with a few others, picked as if at random. So
+    routers that hold the same stale figures do not all rush to the one emptiest worker."""
+
+    choices = BY_LOAD
+    _holding_prefills: Sequence[Worker] = ()
+
+    def _favourites(self) -> Iterable[Worker]:
+        start = self._turn * _SCATTER >> 16
+        decodes = [*islice(self._match.best("decode", start), BY_CACHE)]
+        if self._hands_off:
+            self._holding_prefills = [*islice(self._match.best("prefill", start), BY_CACHE)]
+            # A prefill worker's cache is of use only through a decode worker paired with it.
+            decodes += (p.peers[start % len(p.peers)] for p in self._holding_prefills if p.peers)
+        return dict.fromkeys(decodes)
+
+    def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
+        return _from(self._turn * _SCATTER >> 16 if len(workers) > BY_LOAD else 0, workers)
+
+    def _choose_prefill(self, decode: Worker) -> Worker | None:
+        candidates = [
+            *self._sound(decode, self._holding_prefills),
+            *islice(self._sound(decode, self._walk(decode.peers)), BY_LOAD),
+        ]
+        return min(candidates, key=lambda p: (self._prefill_cost(p), p.last_attempt), default=None)
+
+    def _prefill_cost(self, prefill: Worker) -> float:
+        return prefill.backlog.estimate + COMPUTED_TOKEN * (self._length - self._cached(prefill))
+
+    def _cached(self, worker: Worker) -> int:
+        return min(self._match.tokens_on(worker), self._length - 1)
+
+    def _priced(self, decode: Worker, prefill: Worker | None) -> Placement:
+        cached = self._cached(decode)
+        missing = self._length - 1 - cached
+        cost = (
+            decode.backlog.estimate
+            + CONTEXT_TOKEN * decode.context.estimate
+            + REQUEST * decode.requests.estimate
+        )
+        if prefill is None or missing <= self._local_tokens:
+            return Placement(decode, prefill, decode, cached, cost + COMPUTED_TOKEN * missing)
+        cost += SENT_TOKEN * missing + self._prefill_cost(prefill)
+        return Placement(decode, prefill, prefill, self._cached(prefill), cost)
+
+    def _best(self, options: Sequence[Placement]) -> Placement:
+        most = CROWDED_SLACK + CROWDED_RATIO * min(o.decode.requests.estimate for o in options)
+
+        def rank(option: Placement) -> tuple[object, ...]:
+            decode, requests = option.decode, option.decode.requests.estimate
+            is_full, is_crowded = requests >= decode.info.max_batch_size, requests >= most
+            return self._faults(option), is_full, is_crowded, option.cost, decode.last_attempt
+
+        return min(options, key=rank)
+
+
+POLICIES: dict[str, type[Search]] = {"cacheAndLoad": ByCacheAndLoad, "roundRobin": RoundRobin}
 
 
 def _fits(decode: Worker, generation: Generation) -> bool:
     return (
-        generation.fingerprint in ("", decode.info.fingerprint)
-        and len(generation.job.prompt) + generation.max_tokens <= decode.info.max_seq_len
+        generation.fingerprint in ("", decode.fingerprint)
+        and len(generation.job.prompt) + generation.max_tokens <= decode.max_seq_len
     )
 
 
-def _choose_prefill(
-    generation: Generation, decode: Worker, prefills: Sequence[Worker], allow_local: bool
-) -> Worker | None:
-    history = generation.history
-    if allow_local and history and history.failed_handoffs >= HANDOFFS_BEFORE_LOCAL:
-        return None
-
-    def drawbacks(prefill: Worker) -> tuple[bool, int]:
-        failures = history.failed_on.count(prefill.life.incarnation) if history else 0
-        return generation.length > prefill.info.max_seq_len, failures
-
-    best = min(
-        (prefill for prefill in prefills if decode.can_receive_from(prefill)),
-        key=lambda prefill: (
-            drawbacks(prefill),
-            max(prefill.prompt_tokens, prefill.load.pending_tokens),
-            prefill.last_attempt,
-        ),
-        default=None,
-    )
-    return None if best and allow_local and any(drawbacks(best)) else best
+def _from(start: int, workers: Sequence[Worker]) -> Iterator[Worker]:
+    """All of them, in a circle."""
+    total = len(workers)
+    return (workers[place % total] for place in range(start, start + total))

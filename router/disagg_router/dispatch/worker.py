@@ -1,11 +1,13 @@
 """The router's view of one worker: what it last reported, and the work that it has from us."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.generation import Generation
+from disagg_router.dispatch.load import Tally
 from disagg_router.dispatch.outbox import Outbox
 from disagg_router.dispatch.retries import Life
 
@@ -34,11 +36,23 @@ class Attempt:
     id: int
     generation: Generation
     decode: "Worker"
-    # These three are cleared at the first token: who computes the prompt, which life of that
-    # worker was asked, and how long the prompt is.
+    # Its length when it was placed.
+    context_tokens: int
+    # None from the first token on.
+    prompting: "Prompting | None"
+
+
+@dataclass(frozen=True, slots=True)
+class Prompting:
+    """The part of an attempt before its first token."""
+
+    # The worker that the Submit names, and which life of it.
     prefill: "Worker | None"
     prefill_life: Life | None
-    prompt_tokens: int
+    # The worker that we expect to compute the prompt, and how many tokens of it.
+    computer: "Worker"
+    tokens: int
+    withdraw_promise: Callable[[], None]
 
 
 @dataclass(eq=False, slots=True)
@@ -53,20 +67,28 @@ class Worker:
     state: State = State.UNAVAILABLE
     detail: str = "not reached yet"
     info: pb.WorkerInfo = field(default_factory=pb.WorkerInfo)
+    # From `info`, where each read would cost ten times as much.
+    fingerprint: str = ""
+    max_seq_len: int = 0
     load: pb.WorkerLoad = field(default_factory=pb.WorkerLoad)
     life: Life = field(default_factory=lambda: Life(""))
+    # The workers of the other role that it is meant to work with.
+    peers: list["Worker"] = field(default_factory=list)
     # The outcome of each trial transfer by the prefill worker's incarnation: "" if it worked.
     pairings: dict[str, str] = field(default_factory=dict)
     outbox: Outbox = field(default_factory=Outbox)
     # For a decode worker, by id.
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    other_routers_requests: int = 0
-    # For a prefill worker: the size of the prompts that we are waiting for.
-    prompt_tokens: int = 0
+    # For a prefill worker: the attempts that name it and have no token yet.
+    prompts: int = 0
+    # Over all routers: tokens to compute and, for a decode worker, requests and their tokens.
+    backlog: Tally = field(default_factory=Tally)
+    requests: Tally = field(default_factory=Tally)
+    context: Tally = field(default_factory=Tally)
     # The id of the last attempt placed here, so that ties rotate.
     last_attempt: int = 0
-    # It said that it is full, and gets nothing until then.
-    resting_until: float = 0.0
+    # The lives of the peers that this session has been told of.
+    _announced: list[Life] | None = None
 
     def __str__(self) -> str:
         return f"{self.endpoint.role} worker {self.endpoint.address}"
@@ -77,7 +99,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not self.attempts and not self.prompt_tokens
+        return not self.attempts and not self.prompts
 
     @property
     def free_places(self) -> int:
@@ -88,9 +110,16 @@ class Worker:
 
     def can_receive_from(self, prefill: "Worker") -> bool:
         return (
-            prefill.info.fingerprint == self.info.fingerprint
-            and self.pairings.get(prefill.info.incarnation) == ""
+            self.pairings.get(prefill.life.incarnation) == ""
+            and prefill.fingerprint == self.fingerprint
+            and prefill.is_ready
         )
+
+    def pair_with(self, prefills: list["Worker"]) -> None:
+        self.peers, lives = prefills, [prefill.life for prefill in prefills]
+        if lives != self._announced:
+            self._announced = lives
+            self.outbox.announce(pb.PrefillPeers(peers=[p.as_peer() for p in prefills]))
 
     def record_info(self, info: pb.WorkerInfo, now: float) -> None:
         if info.incarnation != self.life.incarnation:
@@ -100,7 +129,7 @@ class Worker:
             self.life.returned_at = now
         self.life.lost_at = None
         self.connected = True
-        self.info = info
+        self.info, self.fingerprint, self.max_seq_len = info, info.fingerprint, info.max_seq_len
         self.state = _REPORTED_STATES.get(info.state, State.UNAVAILABLE)
         self.detail = info.detail
         self.pairings = {pairing.incarnation: pairing.error for pairing in info.pairings}
@@ -109,8 +138,10 @@ class Worker:
             self._seal_fate(died=self.state is State.UNAVAILABLE)
 
     def record_load(self, load: pb.WorkerLoad) -> None:
-        self.load = load
-        self.other_routers_requests = max(0, load.requests - len(self.attempts))
+        self.load, routers = load, load.routers
+        self.backlog.record(load.pending_tokens, routers)
+        self.requests.record(load.requests, routers)
+        self.context.record(load.context_tokens, routers)
 
     def record_loss(self, reason: str, now: float) -> None:
         if self.connected:
@@ -118,8 +149,8 @@ class Worker:
         self.connected = False
         self.state = State.UNAVAILABLE
         self.detail = f"not reachable: {reason}"
-        self.load = pb.WorkerLoad()
-        self.outbox = Outbox()
+        self.record_load(pb.WorkerLoad())
+        self.outbox, self._announced = Outbox(), None
 
     def _seal_fate(self, *, died: bool) -> None:
         if self.life.fate == "unknown":

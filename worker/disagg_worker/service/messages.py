@@ -63,6 +63,21 @@ class Report:
             return True
         return request.outcome is not None or not self._stats
 
+    def next_token_alone(self) -> int | None:
+        """Its news, if that is one more token and nothing else. It then counts as told."""
+        request = self.request
+        is_usual = (
+            self._tokens
+            and len(request.tokens) == request.arrived_with + self._tokens + 1
+            and request.outcome is None
+            and not request.logprobs
+            and _marks_of_stats(request) == self._stats
+        )
+        if not is_usual:
+            return None
+        self._tokens += 1
+        return request.tokens[-1]
+
     def next_output(self) -> pb.Output:
         request, outcome = self.request, self.request.outcome
         new = request.tokens[request.arrived_with + self._tokens :]

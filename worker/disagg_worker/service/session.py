@@ -13,6 +13,7 @@ from disagg_api.streams import SessionStream, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Peer, Request
 from disagg_worker.engine import Watcher
+from disagg_worker.service.cache_report import CacheReport
 from disagg_worker.service.messages import Report, peer_from, request_from
 
 # A frame takes no further output once its logprobs pass this, far below what a message may hold.
@@ -32,6 +33,8 @@ class Host(Protocol):
 
     def load(self) -> pb.WorkerLoad: ...
 
+    def report_cache(self) -> CacheReport | None: ...
+
 
 class Session:
     def __init__(self, host: Host, stream: SessionStream) -> None:
@@ -42,6 +45,7 @@ class Session:
         self._with_news: dict[int, Report] = {}
         self._info: pb.WorkerInfo | None = None
         self._info_may_differ = True
+        self._cache: CacheReport | None = None
         self._wake = asyncio.Event()
         self._caught_up = asyncio.Event()
 
@@ -65,6 +69,8 @@ class Session:
                 writing.cancel()
         finally:
             self._caught_up.set()
+            if self._cache is not None:
+                self._cache.feed.close()
             for report in list(self._reports.values()):
                 self._host.cancel(report.request)
 
@@ -77,6 +83,9 @@ class Session:
         if frame.HasField("prefill_peers"):
             self.prefill_peers = [peer_from(peer) for peer in frame.prefill_peers.peers]
             self._host.peers_changed()
+        if frame.watch_cache and self._cache is None:
+            self._cache = self._host.report_cache()
+            self.load_changed()
         for submit in frame.submits:
             if submit.id not in self._reports:
                 self._submit(Report(submit.id, request_from(submit)))
@@ -105,11 +114,15 @@ class Session:
             while True:
                 self._wake.clear()
                 new_info, new_load = self._new_info(), self._host.load()
-                if self._with_news or new_info is not None or new_load != load:
+                cache = self._cache.next_changes() if self._cache else None
+                if self._with_news or new_info is not None or cache is not None or new_load != load:
                     load = new_load
-                    frame = pb.WorkerFrame(info=new_info, load=load, outputs=self._outputs())
+                    frame = pb.WorkerFrame(info=new_info, load=load, cache=cache)
+                    self._add_news(frame)
                     await self._stream.write(frame)
-                if not self._wake.is_set() and not self._with_news:
+                if self._cache and self._cache.feed.pending:
+                    await asyncio.sleep(0)  # A large cache is told over many turns of the loop.
+                elif not self._wake.is_set() and not self._with_news:
                     self._caught_up.set()
                     await self._wake.wait()
 
@@ -119,15 +132,19 @@ class Session:
         told, self._info, self._info_may_differ = self._info, self._host.info(), False
         return None if self._info == told else self._info
 
-    def _outputs(self) -> list[pb.Output]:
-        outputs, size_bytes = [], 0
+    def _add_news(self, frame: pb.WorkerFrame) -> None:
+        next_tokens, size_bytes = {}, 0
         for report in list(self._with_news.values()):
             del self._with_news[report.id]
+            if (token := report.next_token_alone()) is not None:
+                next_tokens[report.id] = token
+                continue
             if report.request.outcome is not None:
                 del self._reports[report.id]
-            outputs.append(report.next_output())
+            frame.outputs.append(output := report.next_output())
             if report.request.context.controls is not None:
-                size_bytes += outputs[-1].ByteSize()
+                size_bytes += output.ByteSize()
                 if size_bytes > FULL_FRAME_BYTES:
                     break
-        return outputs
+        frame.next_ids.extend(next_tokens)
+        frame.next_token_ids.extend(next_tokens.values())

@@ -15,16 +15,17 @@ from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.request import Finish, Peer, Request, State
 from disagg_worker.core.scheduler import Scheduler
-from disagg_worker.engine import Engine, Prepare, RunStep, Watcher
+from disagg_worker.engine import Engine, Prepare, RunMoves, RunStep, Watcher
 from disagg_worker.handoff.ports import Port
 from disagg_worker.handoff.receiver import Receiver
 from disagg_worker.handoff.sender import refuse, serve_lane
 from disagg_worker.handoff.site import Site, Traced, untraced
+from disagg_worker.service.cache_report import CacheReport
 from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 FLUSH_LIMIT_S = 1.0
 
 
@@ -50,6 +51,8 @@ class LoadedModel:
     kernels: str
     follower_pids: Sequence[int] = ()
     prepare: Prepare | None = None
+    # If `limits` has a host tier.
+    run_moves: RunMoves | None = None
 
 
 class Worker:
@@ -79,7 +82,9 @@ class Worker:
     async def start(self, model: LoadedModel) -> None:
         """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
         me, limits = self.identity, model.limits
-        engine = Engine(Scheduler(limits), model.run_step, self._load_changed, model.prepare)
+        engine = Engine(
+            Scheduler(limits), model.run_step, self._load_changed, model.prepare, model.run_moves
+        )
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.site = Site(
             me.incarnation,
@@ -163,6 +168,7 @@ class Worker:
     async def session(self, stream: SessionStream) -> None:
         session = Session(self, stream)
         self._sessions.append(session)
+        self._load_changed()
         try:
             await session.run()
         except Exception as error:
@@ -215,6 +221,10 @@ class Worker:
         if self._receiver is not None and self.state != pb.WORKER_STATE_UNAVAILABLE:
             self._receiver.pair_with(p for session in self._sessions for p in session.prefill_peers)
 
+    def report_cache(self) -> CacheReport | None:
+        """None until the model is loaded: a router asks only workers that are ready."""
+        return CacheReport(self.site.engine.scheduler) if self.site else None
+
     def info(self) -> pb.WorkerInfo:
         me = self.identity
         trials = self._receiver.trial_results() if self._receiver else {}
@@ -235,10 +245,13 @@ class Worker:
             return pb.WorkerLoad()
         scheduler = self.site.engine.scheduler
         usage, totals, pace = scheduler.usage, scheduler.totals, self.site.engine.pace
+        requests = [*scheduler.waiting, *scheduler.active]
         return pb.WorkerLoad(
+            routers=len(self._sessions),
+            context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.site.engine.requests,
             waiting=len(scheduler.waiting),
-            pending_tokens=sum(r.uncomputed for r in (*scheduler.waiting, *scheduler.active)),
+            pending_tokens=sum([r.uncomputed for r in requests if r.state is not State.RECEIVING]),
             handoffs=self.site.totals.handoffs,
             kv_total=usage.total,
             kv_free=usage.free,

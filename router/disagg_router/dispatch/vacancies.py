@@ -1,0 +1,62 @@
+"""The ready decode workers that can take a request now, kept so that no request counts them."""
+
+import math
+from collections.abc import Sequence
+
+from disagg_router.dispatch.worker import Worker
+
+# How long a worker that other routers have filled is left alone.
+REST_S = 0.1
+
+
+class Vacancies:
+    def __init__(self) -> None:
+        # In all their batches together, by our own requests.
+        self.places = 0
+        self.open: list[Worker] = []
+        self._positions: dict[Worker, int] = {}
+        self._places: dict[Worker, int] = {}
+        # Until when, soonest first.
+        self._resting: dict[Worker, float] = {}
+
+    def __contains__(self, decode: Worker) -> bool:
+        return decode in self._positions
+
+    def reset(self, decodes: Sequence[Worker]) -> None:
+        self.places, self.open, self._positions = 0, [], {}
+        self._places = dict.fromkeys(decodes, 0)
+        for decode in decodes:
+            self.recount(decode)
+
+    def recount(self, decode: Worker) -> None:
+        if decode not in self._places:
+            return
+        free = decode.free_places
+        self.places += free - self._places[decode]
+        self._places[decode] = free
+        if not free or decode in self._resting:
+            self._close(decode)
+        elif decode not in self._positions:
+            self._positions[decode] = len(self.open)
+            self.open.append(decode)
+
+    def rest(self, decode: Worker, now: float) -> None:
+        self._resting.pop(decode, None)
+        self._resting[decode] = now + REST_S
+        self._close(decode)
+
+    def wake(self, now: float) -> float:
+        """Ends the rests that are over, and tells when the next one will be."""
+        while self._resting:
+            decode, until = next(iter(self._resting.items()))
+            if until > now:
+                return until
+            del self._resting[decode]
+            self.recount(decode)
+        return math.inf
+
+    def _close(self, decode: Worker) -> None:
+        if (position := self._positions.pop(decode, None)) is not None:
+            last = self.open.pop()
+            if last is not decode:
+                self.open[position], self._positions[last] = last, position
