@@ -12,10 +12,10 @@ def salt_hash(salt: bytes) -> bytes:
     return hashlib.blake2b(salt, digest_size=HASH_BYTES, person=b"salt").digest()
 
 
-def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
+def block_hash(parent: bytes, tokens: "array[int]") -> bytes:
     """Names a full block by every token up to its end. Clients choose the tokens, so it takes a
     cryptographic hash to keep one from forging another's prefix."""
-    return hashlib.blake2b(parent + array("I", tokens).tobytes(), digest_size=HASH_BYTES).digest()
+    return hashlib.blake2b(parent + tokens.tobytes(), digest_size=HASH_BYTES).digest()
 
 
 def block_hashes(
@@ -23,7 +23,7 @@ def block_hashes(
 ) -> Iterator[bytes]:
     """Of each full block of the tokens that follow `parent`. Where KV `looks_ahead`, as a draft
     head's does, a block also depends on the token after it."""
-    span = block_tokens + looks_ahead
+    span, packed = block_tokens + looks_ahead, array("I", tokens)
     for start in range(0, len(tokens) - span + 1, block_tokens):
-        parent = block_hash(parent, tokens[start : start + span])
+        parent = block_hash(parent, packed[start : start + span])
         yield parent

@@ -54,6 +54,8 @@ def describe_fit(
     else:
         lines += [_requests(settings, sizing)]
         lines.insert(0, _memory(settings, sizing, memory_bytes))
+    if settings.kv_host_tokens:
+        lines += [_host_tier(settings, sizing)]
     return [f"{role}: {line}" for line in (_model(settings, sizing), *lines, *sizing.notes)]
 
 
@@ -102,6 +104,15 @@ def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
     return (
         f"the KV pool holds {sizing.pool_tokens} tokens: {held(longest)} "
         f"request{'s' * (held(longest) != 1)} of up to {longest} tokens{typical}"
+    )
+
+
+def _host_tier(settings: RuntimeSettings, sizing: Sizing) -> str:
+    layout, blocks = sizing.layout, Capacity(settings, sizing.layout).host_blocks
+    return (
+        f"the host tier holds {layout.topology.owners * blocks * layout.block_tokens} tokens, in "
+        f"{_span(stage.tier_bytes(blocks) for stage in sizing.stages)} more of host memory for "
+        f"each {_unit(settings)}"
     )
 
 

@@ -38,7 +38,7 @@ def test_a_config_alone_is_enough_to_check_the_fit(disagg, spec_file, model, hub
         "option": ("owner/other", ["--model-config", folder / "config.json"]),
         "cache": ("owner/model", []),
     }[source]
-    file = spec_file(name, decode={"engine": {"kvCache": {"maxTokens": 8192}}})
+    file = spec_file(name, decode={"engine": {"kvCache": {"maxTokens": 8192, "hostTokens": 16384}}})
     result = disagg("check", "-f", file, "--memory=2GiB", *arguments)
     assert result.exit_code == 0
     # 2 layers of keys and values, for 2 heads of 16 float32 numbers: 512 bytes a token.
@@ -46,6 +46,7 @@ def test_a_config_alone_is_enough_to_check_the_fit(disagg, spec_file, model, hub
     assert re.search("prefill: fits in 2 GiB a worker: .*KV pool 16 MiB", result.stdout)
     assert re.search("decode: fits in 2 GiB a worker: .*KV pool 4 MiB", result.stdout)
     assert "decode: the KV pool holds 8192 tokens: 2 requests of up to 4096" in result.stdout
+    assert "decode: the host tier holds 16384 tokens, in 8 MiB more of host" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,11 @@ def test_a_config_alone_is_enough_to_check_the_fit(disagg, spec_file, model, hub
         (["--memory=100MB"], "does not fit: the worker has 95.4 MiB"),
         (["--memory=0.25Gi"], "does not fit: the worker has 256 MiB"),
         (["--set=engine.kvCache.memoryFraction=1e-9"], "give each worker's memory with --memory"),
+        (["--memory=1Gi", "--set=engine.kvCache.hostTokens=2000000"], "hostTokens: 2000000 tokens"),
+        (
+            ["--set=engine.kvCache.hostTokens=16", "--set=engine.kvCache.prefixReuse=false"],
+            "hostTokens: prefill has prefixReuse off",
+        ),
         (["--memory=80"], "such as 80GiB"),
         (["--set=router.fallbak=never"], "did you mean spec.router.fallback?"),
         (["--model-config=absent.json"], "absent.json"),

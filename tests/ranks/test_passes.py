@@ -6,19 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disagg_worker.core.layout import NO_BLOCK
+from disagg_api.v1 import ranks_pb2 as pb
+from disagg_worker.core.layout import NO_BLOCK, table_of
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.core.topology import Topology
 from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.passes import FollowedPasses, GroupPasses
+from disagg_worker.ranks.wire import PassDecoder, PassEncoder
 from disagg_worker.runtime.passes import ALL_ROWS, Program
 from tests.support.ranks import on_ranks
 
-PLAIN = Chunk([7], 0, [[0]])
+PLAIN = Chunk([7], 0, [table_of([0])])
 FULL = Chunk(
     tokens=[1, 2, 200_000],
     start=40,
-    tables=[[4, 5, 6], [NO_BLOCK, NO_BLOCK, 9]],
+    tables=[table_of([4, 5, 6]), table_of([NO_BLOCK, NO_BLOCK, 9])],
     sampling=Sampling(0.7, 0.9, 40, seed=2**64 - 1, choice=3, ahead=1),
     banned_tokens=(2,),
     carried_from=0,
@@ -78,7 +80,7 @@ def test_the_full_chunk_sets_every_field_that_a_follower_could_need():
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_followers_run_the_leaders_passes_which_end_with_the_slowest(asynchronous):
     # Their sizes go one byte at a time across that of a pass's first message.
-    long_chunks = [Chunk([1] * length, 0, [[0]]) for length in (*range(4065, 4085), 100_000)]
+    long_chunks = [Chunk([1] * length, 0, PLAIN.tables) for length in (*range(4065, 4090), 100_000)]
     passes = [(Program.DRAFT, [FULL, PLAIN]), *((Program.TARGET, [each]) for each in long_chunks)]
     leader, quick, slow = recorders = [Recorder(asynchronous, len(passes)) for _ in range(3)]
     leader.may_end.set()
@@ -104,3 +106,18 @@ def test_followers_run_the_leaders_passes_which_end_with_the_slowest(asynchronou
     errors = run_group(recorders, lead)
     assert leader.launched == quick.launched == slow.launched == passes
     assert [type(error) for error in errors] == [RankError] * 2
+
+
+def test_a_table_is_sent_again_only_when_it_has_changed():
+    encoder, decoder = PassEncoder(), PassDecoder()
+    long, grown = (dataclasses.replace(FULL, tables=[table_of(range(n))]) for n in (5000, 5001))
+    for program, chunks, is_short in (
+        (Program.TARGET, [PLAIN, long], False),
+        (Program.DRAFT, [PLAIN], True),
+        (Program.TARGET, [dataclasses.replace(long, start=41), PLAIN], True),
+        (Program.TARGET, [PLAIN, long], True),
+        (Program.TARGET, [grown], False),
+    ):
+        data = encoder.encode(program, chunks)
+        assert decoder.decode(pb.Pass.FromString(data)) == (program, chunks)
+        assert (len(data) < 100) == is_short

@@ -131,6 +131,7 @@ class Cluster:
             hits, totals = self.world.hits, worker.scheduler.totals
             hits[Path.PREEMPTION] += totals.preemptions
             hits[Path.PREFIX_HIT] += totals.reused_tokens > 0
+            hits[Path.RESTORED] += worker.scheduler.moves.restored_blocks
             accepted = sum(totals.acceptance.accepted)
             hits[Path.DRAFT_ACCEPTED] += accepted
             hits[Path.DRAFT_REJECTED] += sum(totals.acceptance.drafted) - accepted

@@ -51,6 +51,8 @@ class Path(StrEnum):
     DRAFT_REJECTED = "draft rejected"
     PREEMPTION = "request preempted"
     PREFIX_HIT = "prefix reused"
+    RESTORED = "block restored from the host tier"
+    HELD_BACK = "hand-off waited for the host tier's moves"
     WORKER_FULL = "worker's queue full"
     GIVEN_BACK = "request given back by a draining worker"
     STALL = "stall detected"

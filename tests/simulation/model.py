@@ -11,6 +11,7 @@ from zlib import crc32
 
 from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, CacheSpec, KvLayout, Retention
 from disagg_worker.core.plan import Logprobs, Outcome
+from disagg_worker.runtime.tier import HostTier, TierLayout
 
 VOCAB_SIZE = 1000
 # Only prompts hold this token. It kills the worker that computes it.
@@ -124,6 +125,14 @@ class Model:
         self.layout = layout = weights.architecture.layout(limits.block_tokens, topology)
         self.group_offsets = [rank.group_offsets(limits.block_counts) for rank in layout.ranks]
         self.pools = [memoryview(bytearray(offsets[-1])) for offsets in self.group_offsets]
+        tiers = [
+            TierLayout(layout, rank, limits.block_counts, limits.host_blocks)
+            for rank in range(topology.ranks)
+        ]
+        self._tiers = [
+            HostTier(tier, pool, memoryview(bytearray(tier.size_bytes)))
+            for tier, pool in zip(tiers, self.pools, strict=True)
+        ]
         self._weights = weights
         self._size = limits.block_tokens
         self._groups = [layout.groups.index(cache.retention) for cache in layout.caches]
@@ -143,6 +152,10 @@ class Model:
                 places = self._places[shard.owner][slot.spec.layer][part * slot.spec.heads + head]
                 places.append(_Place(self.pools[shard.rank], at, block_bytes))
                 at += self._size * CELL_BYTES
+
+    def move(self, moves):
+        for tier in self._tiers:
+            tier.move(moves)
 
     def begin(self, chunks):
         """Leaves rubbish wherever the step may write, and returns its hidden states."""

@@ -5,6 +5,7 @@ Each takes the function that it replaces as its first argument.
 
 import asyncio
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +16,7 @@ from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
 from disagg_worker.core.copy_plan import CopyPlanner
 from disagg_worker.core.groups import Group, WindowedGroup
+from disagg_worker.core.host_tier import Moves
 from disagg_worker.core.owner import Owner
 from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.core.scheduler import Scheduler
@@ -84,6 +86,10 @@ def owners(scenario):
     return any(worker.limits.owners > 1 for worker in scenario.workers)
 
 
+def host_tier(scenario):
+    return any(worker.limits.host_blocks for worker in scenario.workers)
+
+
 def small_prefill_blocks(scenario):
     first, last = scenario.workers[0], scenario.workers[-1]
     return last.role == "prefill" and last.limits.block_tokens < first.limits.block_tokens
@@ -144,13 +150,33 @@ def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error)
     out_of_memory(self, step, error)
 
 
+# ---- The host tier ----
+
+
+@plant(Moves, "take", Check.RIGHT_OR_REFUSED, host_tier)
+def evicted_block_is_not_saved(take, self):
+    return [move._replace(blocks=[], slots=[]) if move.to_host else move for move in take(self)]
+
+
+@plant(Engine, "_launch", Check.RIGHT_OR_REFUSED, host_tier)
+def moves_are_made_after_their_step(launch, self):
+    with mock.patch.object(self, "_launch_moves"):
+        return launch(self)
+
+
+@plant(Scheduler, "_open", Check.BYSTANDERS_UNHARMED, host_tier, split)
+def hand_off_does_not_wait_for_moves(open_request, self, placement):
+    with mock.patch.object(self.moves, "last_done", math.inf):
+        open_request(self, placement)
+
+
 # ---- Overlapped steps ----
 
 
-@plant(Request, "next_chunk", Check.RIGHT_OR_REFUSED)
-def token_is_carried_from_the_wrong_row(next_chunk, self, *sizes):
+@plant(Request, "sampling_chunk", Check.RIGHT_OR_REFUSED)
+def token_is_carried_from_the_wrong_row(sampling_chunk, self, *span):
     self.place = max(0, self.place - 1)
-    return next_chunk(self, *sizes)
+    return sampling_chunk(self, *span)
 
 
 @plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
@@ -212,9 +238,9 @@ def rejected_drafts_keep_their_blocks(trim, self, request):
 
 
 @plant(Scheduler, "begin", Check.NO_BLOCK_LOST, drafts)
-def proposals_have_no_blocks(begin, self, works):
-    step = begin(self, [dataclasses.replace(work, propose=0) for work in works])
-    for chunk, work in zip(step.chunks, works, strict=True):
+def proposals_have_no_blocks(begin, self, plan):
+    step = begin(self, {request: work._replace(propose=0) for request, work in plan.items()})
+    for chunk, work in zip(step.chunks, plan.values(), strict=True):
         chunk.propose = work.propose
     return step
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from disagg_worker.core.groups import WindowedGroup
+from disagg_worker.core.host_tier import TieredPool
 from disagg_worker.core.layout import NO_BLOCK, blocks_for
 
 
@@ -18,10 +19,17 @@ def miscounted(scheduler):
             everywhere = [*holders, *pool._free, *pool._least_recent_first]
             if sorted(everywhere) != list(range(pool.total)):
                 return "has a block that is not exactly one of held, free and cached"
+            if group.growing != sum(map(group.may_grow, requests)):
+                return "miscounts the requests that grow"
+            if isinstance(pool, TieredPool) and pool.tier.usage.held:
+                return "holds a slot of its host tier"
             if isinstance(group, WindowedGroup):
                 claimed = sum(request.claims[index] for request in requests)
                 if not holders.total() <= claimed == pool.total - group.room:
                     return "miscounts its claims"
+    for request in scheduler.active:
+        if request.held_blocks != sum(len(t) - t.count(NO_BLOCK) for t in request.tables):
+            return "miscounts a request's blocks"
     return None
 
 
@@ -67,4 +75,12 @@ def shared(scheduler, blocks):
         pool = scheduler.owners[owner].groups[group].pool
         if pool._holders[block] > 1 or block in pool._hash_of:
             return f"writes block {block} of group {group}, which others may read"
+    return None
+
+
+def unmoved(moves, blocks, writing):
+    for move in moves:
+        for block in move.blocks:
+            if (move.owner, move.group, block) in blocks and (writing or not move.to_host):
+                return f"touches block {block} of group {move.group}, which is still to be moved"
     return None

@@ -1,6 +1,6 @@
 """What a seed picks of the model, and of each worker's ranks, pools and limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.layout import KEEP_ALL, Retention, blocks_for, window_blocks
@@ -69,6 +69,8 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
         draft_tokens=random.choice([1, 2, 3, 5]) if architecture.drafter else 0,
         looks_ahead=architecture.has_head,
     )
+    if limits.prefix_reuse:
+        limits = replace(limits, host_blocks=random.choice([0, 1, 3, 40, 40]))
     return Setup(role, topology, limits)
 
 

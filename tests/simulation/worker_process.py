@@ -54,7 +54,10 @@ class WorkerProcess:
         )
         self._failed = False
         self._last_step = None
+        # The last step or moves.
+        self._last_work = None
         self._spoiled_blocks = []
+        self._unmade = []
         self.process.start(self._run())
 
     @property
@@ -80,6 +83,7 @@ class WorkerProcess:
         transport = Transport(self._cluster.fabric, self.process, self._check_transfer)
         loaded = LoadedModel(
             run_step=self._launch,
+            run_moves=self._launch_moves,
             limits=self.limits,
             layout=fake.layout,
             ports=[LocalPort(HostMemory(pool), transport) for pool in fake.pools],
@@ -126,13 +130,27 @@ class WorkerProcess:
             self._world.hit(Path.WINDOW_MOVED)
         if self._last_step is not None and not self._last_step.done():
             self._world.hit(Path.OVERLAP)
-        self._last_step = asyncio.create_task(self._run_step(chunks, on_layers, self._last_step))
+        step = self._run_step(chunks, on_layers, self._last_step, self._last_work)
+        self._last_step = self._last_work = asyncio.create_task(step)
         return self._last_step
 
-    async def _run_step(self, planned, on_layers, before):
+    def _launch_moves(self, moves):
+        self._unmade += moves
+        self._last_work = asyncio.create_task(self._run_moves(moves, self._last_work))
+        return self._last_work
+
+    async def _run_moves(self, moves, ahead):
+        world = self._world
+        await _end_of(ahead)
+        await asyncio.sleep(world.span_s(0.0001, 0.5 if world.strikes(Fault.SLOW_STEP) else 0.05))
+        if any(request.state is State.MOVING for request in self.scheduler.active):
+            world.hit(Path.HELD_BACK)
+        self._model.move(moves)
+        del self._unmade[: len(moves)]
+
+    async def _run_step(self, planned, on_layers, before, ahead):
         world, scenario = self._world, self._cluster.scenario
-        if before is not None and not before.done():
-            await asyncio.wait([before])
+        await _end_of(ahead)
         chunks = with_carried(planned, before.result() if before and not before.exception() else ())
         touched = pools.blocks_of_step(chunks, self.limits)
         self._check_access("a step", *touched)
@@ -220,6 +238,9 @@ class WorkerProcess:
     def _check_transfer(self, buffers, writing):
         blocks = [block for buffer in buffers for block in self._blocks_under(buffer)]
         self._check_access("a link", *(((), blocks) if writing else (blocks, ())))
+        unmade = [*self._unmade, *self.scheduler.moves.unlaunched]
+        if complaint := pools.unmoved(unmade, blocks, writing):
+            self._world.violate(Check.BYSTANDERS_UNHARMED, f"in {self}, a link {complaint}")
         if blocks and not writing:
             self._cluster.on_activity(within_s=0.002)
         return bool(blocks)
@@ -245,6 +266,11 @@ class WorkerProcess:
 
     def __str__(self):
         return self.process.name
+
+
+async def _end_of(task):
+    if task is not None and not task.done():
+        await asyncio.wait([task])
 
 
 def _address_of(buffer):

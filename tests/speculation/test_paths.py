@@ -76,6 +76,17 @@ async def test_cached_as_cold(name, loaded, cold):
 
 
 @every_pair
+async def test_restored_from_the_host_tier_as_cold(name, loaded, cold):
+    small = loaded(name, max_seq_len=128, kv_max_tokens=128, kv_host_tokens=2048)
+    order = (0, 4, 5, 0)  # Those in between share no block with it.
+    async with Worker(small, overlap=True) as worker:
+        requests = await worker.one_by_one([JOBS[index] for index in order])
+    cold_worker, cold_requests = await cold(name)
+    assert_alike(name, worker, requests, cold_worker, [cold_requests[index] for index in order])
+    assert worker.scheduler.moves.restored_blocks > 0
+
+
+@every_pair
 async def test_split_and_chunked_as_whole(name, zoo, loaded, cold):
     small = {"max_batch_tokens": 13, "block_tokens": 8}
     # A lookup has no KV, so its prefill worker need not know of it.

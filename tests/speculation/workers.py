@@ -17,7 +17,9 @@ from disagg_worker.core.routes import Routes
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine import Engine
-from disagg_worker.service.steps import run_steps
+from disagg_worker.runtime.capacity import Capacity
+from disagg_worker.service.model_thread import tier_of
+from disagg_worker.service.steps import run_moves, run_steps
 from tests.model.harness import runner_for, settings_for
 from tests.support.handoff import hand_off
 from tests.support.models import SMALL_VOCABULARY
@@ -64,6 +66,7 @@ class Worker:
             block_counts=runner.block_counts,
             retentions=runner.layout.groups,
             owners=runner.layout.topology.owners,
+            host_blocks=Capacity(settings, runner.layout).host_blocks,
             block_tokens=runner.layout.block_tokens,
             vocab_size=runner.vocab_size,
             max_seq_len=runner.max_seq_len,
@@ -76,9 +79,15 @@ class Worker:
         )
         self.ranks, self.scheduler = ranks, Scheduler(replace(limits, **changes))
         self.proposed = {}
-        self._run_step = run_steps(ranks, ThreadPoolExecutor(1), settings, runner.layout)
+        thread, tier = ThreadPoolExecutor(1), tier_of(runner, settings)
+        self._run_step = run_steps(ranks, thread, settings, runner.layout)
         self._changed = asyncio.Event()
-        self.engine = Engine(self.scheduler, self._watched_step, self._changed.set)
+        self.engine = Engine(
+            self.scheduler,
+            self._watched_step,
+            self._changed.set,
+            run_moves=tier and run_moves(tier, thread),
+        )
 
     async def __aenter__(self):
         self._running = asyncio.create_task(self.engine.run())

@@ -19,7 +19,7 @@ def test_every_request_gets_its_tokens_and_logprobs_and_no_block_goes_astray():
     seen = Counter()
     for seed in range(SEEDS):
         seen += Run(seed).to_the_end()
-    assert seen.keys() == {"preempted", "preempted while scored", "reused", "accepted"}
+    assert seen.keys() == {"preempted", "preempted while scored", "reused", "restored", "accepted"}
 
 
 class Run:
@@ -53,7 +53,7 @@ class Run:
             self.check(request)
         assert scheduler.usage.held == 0, self.seed
         assert not (self.limits.reserve and scheduler.totals.preemptions), self.seed
-        return self.seen
+        return self.seen + Counter(restored=scheduler.moves.restored_blocks)
 
     def pick_request(self):
         pick = self.random
@@ -86,17 +86,20 @@ class Run:
             assert step.tokens <= limits.max_batch_tokens, self.seed
             assert sum(chunk.outputs for chunk in step.chunks) <= limits.max_outputs, self.seed
             assert all(chunk.end + chunk.propose < LONGEST for chunk in step.chunks), self.seed
-            self.flights.append(step)
+            self.flights.append((scheduler.moves.take(), step))
 
     def land(self):
-        scheduler, step = self.scheduler, self.flights.popleft()
+        scheduler, (moves, step) = self.scheduler, self.flights.popleft()
+        self.model.move(moves)
         chunks = with_carried(step.chunks, self.last_outcomes)
         read, written = pools.blocks_of_step(chunks, self.limits)
         complaint = pools.unheld(scheduler, read + written) or pools.shared(scheduler, written)
         assert complaint is None, self.seed
         states = self.model.begin(chunks)
         if self.random.random() < 0.05:
-            for failed in (step, *self.flights):
+            scheduler.abandon(step)
+            for moves, failed in self.flights:
+                self.model.move(moves)
                 scheduler.abandon(failed)
             self.flights.clear()
             return

@@ -14,6 +14,7 @@ from disagg_worker.core.timeline import Timeline
 from disagg_worker.engine import Engine
 from disagg_worker.service import session
 from disagg_worker.service.messages import request_from
+from tests.support.frames import outputs_of
 from tests.worker.driving import PREFILL, request_for, scheduler, sevens
 
 
@@ -62,7 +63,7 @@ class Rig:
     async def ask(self, *submits):
         self.inbox.put_nowait(pb.RouterFrame(submits=submits))
         await settle()
-        return [output for frame in self.frames for output in frame.outputs]
+        return [output for frame in self.frames for output in outputs_of(frame)]
 
     async def write(self, frame):
         self.frames.append(frame)

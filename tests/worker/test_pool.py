@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg_api.blocks import block_hash
+from disagg_api.blocks import block_hashes
 from disagg_worker.core.pool import BlockPool
 
 
@@ -43,7 +43,8 @@ def test_a_second_copy_of_a_block_is_freed_and_not_cached():
 
 
 def test_equal_tokens_after_different_prefixes_have_different_hashes():
-    assert block_hash(block_hash(b"", [1]), [3]) != block_hash(block_hash(b"", [2]), [3])
+    one, other = ([*block_hashes(b"", [first, 3], 1, looks_ahead=False)] for first in (1, 2))
+    assert one[1] != other[1]
 
 
 @settings(derandomize=True, deadline=None)

@@ -165,7 +165,7 @@ def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
     assert (chunk.start, chunk.carried_from, len(chunk.tables[0])) == (4, 1, 2)
     assert with_carried(second.chunks, sampled(8, 9))[0].tokens == [9]
     s.complete(first, sampled(8, 9))
-    assert s.plan(64) == [], "its last token is under way"
+    assert s.plan(64) == {}, "its last token is under way"
     s.complete(second, sampled(10))
     assert (request.tokens[4:], s.usage.held) == ([9, 10], 0)
 

@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.budget import TokenBudget
+from disagg_worker.core.host_tier import Move
 from disagg_worker.core.plan import Chunk, Context, Grammar, Outcome
 from disagg_worker.core.request import Finish, Received, Request, State
 from disagg_worker.core.scheduler import Scheduler, Step
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 # Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
 # second argument with how many layers of this step have all their KV written.
 RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
+# Launches moves to and from the host tier. They keep their place in the order of the steps.
+RunMoves: TypeAlias = Callable[[Sequence[Move]], Awaitable[None]]
 # Makes a request's grammar ready for the sampler, beside the steps. May raise RequestError.
 Prepare: TypeAlias = Callable[[Context, Grammar], Awaitable[None]]
 # Called, and must return at once, when a request is admitted, makes progress or ends.
@@ -61,6 +64,7 @@ class Engine:
         run_step: RunStep,
         on_change: Callable[[], None],
         prepare: Prepare | None = None,
+        run_moves: RunMoves | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.recent_steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
@@ -68,6 +72,7 @@ class Engine:
         self.progress = 0
         self.pace = Pace()
         self._run_step = run_step
+        self._run_moves = run_moves
         self._on_change = on_change
         self._prepare = prepare
         # The scheduler gets these requests only once their grammars are ready.
@@ -75,13 +80,15 @@ class Engine:
         self._budget = TokenBudget(scheduler.limits)
         self._watchers: dict[Request, Watcher] = {}
         self._flights: deque[_Flight] = deque()
+        # Each launch of moves, and how many it has.
+        self._moving: deque[tuple[asyncio.Future[None], int]] = deque()
         # When the oldest step in flight got the device to itself.
         self._running_since = 0.0
         self._wake = asyncio.Event()
 
     @property
     def in_step(self) -> bool:
-        return bool(self._flights)
+        return bool(self._flights or self._moving)
 
     @property
     def requests(self) -> int:
@@ -139,15 +146,20 @@ class Engine:
                 self._wake.clear()
                 while self._flights and self._flights[0].result.done():
                     self._land(self._flights.popleft())
+                while self._moving and self._moving[0][0].done():
+                    self._land_moves(*self._moving.popleft())
                 # Even while steps run, since a hand-off need not wait for them.
-                self._admit()
+                self._admitted(self.scheduler.admit())
                 while self._launch():
                     pass
+                self._launch_moves()
                 self._on_change()
                 await self._wake.wait()
         finally:
             for flight in self._flights:
                 flight.result.cancel()
+            for result, _ in self._moving:
+                result.cancel()
 
     def _add(self, request: Request) -> None:
         try:
@@ -185,10 +197,11 @@ class Engine:
             return False
         if not self.scheduler.make_room() and flights:
             return False  # Only between steps can the requests in the way be preempted.
-        works = self.scheduler.plan(self._budget.tokens)
-        if not works:
+        plan = self.scheduler.plan(self._budget.tokens)
+        if not plan:
             return False
-        step = self.scheduler.begin(works)
+        step = self.scheduler.begin(plan)
+        self._launch_moves()
         self.recent_steps.append(step)
         result = asyncio.ensure_future(
             self._run_step(step.chunks, lambda layers: self._layers_done(step, layers))
@@ -198,6 +211,18 @@ class Engine:
             self._running_since = _now()
         flights.append(_Flight(step, result))
         return True
+
+    def _launch_moves(self) -> None:
+        if moves := self.scheduler.moves.take():
+            assert self._run_moves is not None
+            result = asyncio.ensure_future(self._run_moves(moves))
+            result.add_done_callback(lambda _: self._wake.set())
+            self._moving.append((result, len(moves)))
+
+    def _land_moves(self, result: asyncio.Future[None], count: int) -> None:
+        result.result()  # Later steps count on these blocks, so a failure ends the worker.
+        self.progress += 1
+        self._admitted(self.scheduler.moved(count))
 
     def _layers_done(self, step: Step, layers: int) -> None:
         # A later step's layers count only once the step before it is known to have worked.
@@ -235,8 +260,8 @@ class Engine:
             if step.tokens == 1 or request.partial.layers:
                 self.scheduler.end(request, RequestError(Code.OUT_OF_MEMORY, message))
 
-    def _admit(self) -> None:
-        for request in self.scheduler.admit():
+    def _admitted(self, requests: Sequence[Request]) -> None:
+        for request in requests:
             if request.timeline.admitted is None:
                 request.timeline.admitted = _now()
             self._tell(request)
@@ -251,7 +276,7 @@ class Engine:
             return
         if timeline.prefilled is None and request.prefilled:
             timeline.prefilled = _now()
-        if request.state is State.ENDED:
+        if request.outcome is not None:
             timeline.ended = _now()
             del self._watchers[request]
         watcher(request)

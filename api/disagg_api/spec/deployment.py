@@ -10,8 +10,8 @@ from disagg_api.spec.base import Section, merged
 from disagg_api.spec.engine import Engine
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
+from disagg_api.spec.rollout import Rollout
 from disagg_api.spec.router import Router
-from disagg_api.spec.scaling import Rollout
 from disagg_api.spec.security import Security
 from disagg_api.spec.speculation import check_speculation
 from disagg_api.spec.tracing import Tracing
@@ -90,6 +90,11 @@ def _check_role(name: RoleName, role: Role, engine: Engine) -> None:
         raise ValueError(
             f"{name}.parallel.expert: {parallel.expert} must divide parallel.tensor, "
             f"{parallel.tensor}"
+        )
+    if engine.kv_cache.host_tokens and not engine.kv_cache.prefix_reuse:
+        raise ValueError(
+            f"engine.kvCache.hostTokens: {name} has prefixReuse off, so nothing would be restored; "
+            "set the first to 0 or the second to true"
         )
     pool, longest = engine.kv_cache.max_tokens, engine.max_seq_len
     if pool is not None and longest is not None and pool < longest:

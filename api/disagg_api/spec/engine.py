@@ -24,6 +24,9 @@ class KvCache(Section):
     `memoryFraction` allows. On the CPU: 32768, or the longest sequence if that is more."""
     prefix_reuse: bool = True
     """Keep the blocks of finished requests for later prompts that start the same way."""
+    host_tokens: int = Field(0, ge=0, le=1 << 24)
+    """The size of a tier in host memory, or each rank's with `attentionData`. Blocks that the pool
+    evicts are saved there, and restored for a prompt that starts with them. 0 is no tier."""
 
 
 class CudaGraphs(Section):

@@ -369,24 +369,62 @@ global___PortReply = PortReply
 
 @typing.final
 class Pass(google.protobuf.message.Message):
-    """---- Passes. They go from model thread to model thread over gloo, and not over the stream. ----"""
+    """---- Passes. They go from model thread to model thread over gloo, and not over the stream. ----
+
+    Either a program's chunks, or moves.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PROGRAM_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
+    MOVES_FIELD_NUMBER: builtins.int
     program: builtins.int
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassChunk]: ...
+    @property
+    def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassMove]: ...
     def __init__(
         self,
         *,
         program: builtins.int = ...,
         chunks: collections.abc.Iterable[global___PassChunk] | None = ...,
+        moves: collections.abc.Iterable[global___PassMove] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "moves", b"moves", "program", b"program"]) -> None: ...
 
 global___Pass = Pass
+
+@typing.final
+class PassMove(google.protobuf.message.Message):
+    """A Move of core/host_tier.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OWNER_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    TO_HOST_FIELD_NUMBER: builtins.int
+    owner: builtins.int
+    group: builtins.int
+    to_host: builtins.bool
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        owner: builtins.int = ...,
+        group: builtins.int = ...,
+        blocks: collections.abc.Iterable[builtins.int] | None = ...,
+        slots: collections.abc.Iterable[builtins.int] | None = ...,
+        to_host: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "group", b"group", "owner", b"owner", "slots", b"slots", "to_host", b"to_host"]) -> None: ...
+
+global___PassMove = PassMove
 
 @typing.final
 class PassChunk(google.protobuf.message.Message):
@@ -407,6 +445,8 @@ class PassChunk(google.protobuf.message.Message):
     SCORED_FIELD_NUMBER: builtins.int
     FEATURES_FROM_FIELD_NUMBER: builtins.int
     AHEAD_FIELD_NUMBER: builtins.int
+    TABLES_OF_FIELD_NUMBER: builtins.int
+    SAMPLING_OF_FIELD_NUMBER: builtins.int
     start: builtins.int
     carried_from: builtins.int
     owner: builtins.int
@@ -417,10 +457,15 @@ class PassChunk(google.protobuf.message.Message):
     features_from: builtins.int
     ahead: builtins.int
     """Belongs to `sampling`."""
+    tables_of: builtins.int
+    """In place of `tables`, and of `sampling`: the chunk of the target's last pass that has the same."""
+    sampling_of: builtins.int
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
-    def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[disagg_api.v1.worker_pb2.BlockTable]: ...
+    def tables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Arrays of int32."""
+
     @property
     def sampling(self) -> disagg_api.v1.worker_pb2.Sampling: ...
     @property
@@ -430,7 +475,7 @@ class PassChunk(google.protobuf.message.Message):
         *,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         start: builtins.int = ...,
-        tables: collections.abc.Iterable[disagg_api.v1.worker_pb2.BlockTable] | None = ...,
+        tables: collections.abc.Iterable[builtins.bytes] | None = ...,
         sampling: disagg_api.v1.worker_pb2.Sampling | None = ...,
         banned_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         carried_from: builtins.int | None = ...,
@@ -441,12 +486,18 @@ class PassChunk(google.protobuf.message.Message):
         scored: builtins.bool = ...,
         features_from: builtins.int = ...,
         ahead: builtins.int = ...,
+        tables_of: builtins.int | None = ...,
+        sampling_of: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "carried_from", b"carried_from", "next_token", b"next_token", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "ahead", b"ahead", "banned_tokens", b"banned_tokens", "carried_from", b"carried_from", "drafts", b"drafts", "features_from", b"features_from", "next_token", b"next_token", "owner", b"owner", "propose", b"propose", "sampling", b"sampling", "scored", b"scored", "start", b"start", "tables", b"tables", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "_sampling_of", b"_sampling_of", "_tables_of", b"_tables_of", "carried_from", b"carried_from", "next_token", b"next_token", "sampling", b"sampling", "sampling_of", b"sampling_of", "tables_of", b"tables_of"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "_sampling_of", b"_sampling_of", "_tables_of", b"_tables_of", "ahead", b"ahead", "banned_tokens", b"banned_tokens", "carried_from", b"carried_from", "drafts", b"drafts", "features_from", b"features_from", "next_token", b"next_token", "owner", b"owner", "propose", b"propose", "sampling", b"sampling", "sampling_of", b"sampling_of", "scored", b"scored", "start", b"start", "tables", b"tables", "tables_of", b"tables_of", "tokens", b"tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_carried_from", b"_carried_from"]) -> typing.Literal["carried_from"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_next_token", b"_next_token"]) -> typing.Literal["next_token"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sampling_of", b"_sampling_of"]) -> typing.Literal["sampling_of"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tables_of", b"_tables_of"]) -> typing.Literal["tables_of"] | None: ...
 
 global___PassChunk = PassChunk

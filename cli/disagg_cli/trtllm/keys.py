@@ -196,7 +196,7 @@ _KV_CACHE: Table = {
     ),
     **_each(
         "host_cache_size onboard_blocks secondary_offload_min_priority use_uvm",
-        NoEffect("blocks are never moved to host memory"),
+        NoEffect("the host tier is sized in tokens, by engine.kvCache.hostTokens"),
         "kv_cache_config",
     ),
     **_each(

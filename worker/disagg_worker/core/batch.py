@@ -1,21 +1,25 @@
 """Shares out one step's tokens, logits and spare blocks. It only reads the requests and pools."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.owner import Owner
 from disagg_worker.core.request import Request, State
 
 
-@dataclass(slots=True)
-class Work:
+class Work(NamedTuple):
     """A request's next `size` tokens, then `drafts` guesses, and `propose` new ones after them."""
 
-    request: Request
     size: int = 1
     drafts: int = 0
     propose: int = 0
+
+
+# For a request that generates, has a place for its newest token, and neither verifies nor proposes.
+ONE_TOKEN = Work()
+# In the order of the step's chunks.
+Plan: TypeAlias = dict[Request, Work]
 
 
 class Batch:
@@ -27,34 +31,39 @@ class Batch:
         self._outputs = limits.max_outputs
         self._room = [owner.room() for owner in owners]
 
-    def fill(self, active: Sequence[Request], *, gated: bool) -> list[Work]:
+    def fill(self, active: Sequence[Request], *, gated: bool) -> Plan:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
         decoding, prompts, running = [], {}, State.RUNNING
+        drafting = self._limits.draft_tokens > 0
         for request in active:
             if request.state is not running:
                 continue
-            if request.in_flight and request.drafting.awaited:
+            if drafting and request.in_flight and request.drafting.awaited:
                 # Going on without it would split the batch into two that take turns for good.
-                return []
+                return {}
             start = request.computed + request.in_flight
-            left = len(request.tokens) - 1 - start if gated else request.unplanned
-            if left == 1 and start < request.covered:
+            left, wanted = len(request.tokens) - start, request.generation
+            if left > 1 or gated or wanted is None:
+                if left > gated:
+                    prompts[request] = left - gated
+            elif left >= 0 and start < request.covered and start + 1 < wanted.max_length:
                 decoding.append(request)
-            elif left > 1 or (gated and left > 0):
-                prompts[request] = left
         decoding = decoding[: min(self._tokens, self._outputs)]
         depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
-        works = [self._work(r, 1, depth) for r in decoding] if depth else [*map(Work, decoding)]
-        rows = len(works) + (sum(work.drafts for work in works) if depth else 0)
+        if depth:
+            plan = {request: self._work(request, 1, depth) for request in decoding}
+        else:
+            plan = dict.fromkeys(decoding, ONE_TOKEN)
+        rows = len(plan) + (sum(work.drafts for work in plan.values()) if depth else 0)
         self._outputs -= rows
         grants = self._limits.chunking(list(prompts.values()), self._tokens - rows)
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
-                works.append(work)
+                plan[request] = work
         if len(self._owners) > 1:
-            works.sort(key=lambda work: work.request.owner)
-        return works
+            return dict(sorted(plan.items(), key=lambda item: item[0].owner))
+        return plan
 
     def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
         """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""
@@ -86,7 +95,7 @@ class Batch:
             reach = self._owners[request.owner].afford(request, reach, self._room[request.owner])
         size = min(size, reach - start)
         drafts = min(drafts, reach - start - size)
-        return Work(request, size, drafts, reach - start - size - drafts)
+        return Work(size, drafts, reach - start - size - drafts)
 
 
 def _wishes(request: Request, end: int, depth: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from disagg_worker.core.host_tier import Move
 from disagg_worker.core.layout import KvLayout, blocks_for
 from disagg_worker.core.request import Partial
 from disagg_worker.core.routes import Pair, Routes
@@ -161,6 +162,15 @@ def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[
     """The part of each block table that holds the region."""
     size = layout.block_tokens
     return [table[region.start // size : blocks_for(region.end, size)] for table in tables]
+
+
+def copies_of(move: Move, block_bytes: int) -> Copies:
+    """Between a pool and its host tier, which are laid out alike: a unit is a whole block."""
+    ends = (move.blocks, move.slots) if move.to_host else (move.slots, move.blocks)
+    places = np.zeros(len(move.blocks), np.int64)
+    source, destination = (_Units(np.array(blocks, np.int64), places) for blocks in ends)
+    block = np.array([(move.group, 0, 0, block_bytes)], np.int64)
+    return _merged(_repeated(block, (source, destination), (block_bytes, block_bytes)))
 
 
 def _token_bytes(layout: KvLayout) -> list[int]:

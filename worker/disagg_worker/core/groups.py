@@ -7,11 +7,12 @@ has claimed, and gives that back as the window moves on. So a prompt never waits
 
 from typing import NamedTuple
 
-from disagg_worker.core.catalog import Catalog
-from disagg_worker.core.layout import NO_BLOCK, blocks_for
+from disagg_worker.core.layout import NO_BLOCK, Table, blocks_for, table_of
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.pool import BlockPool
 from disagg_worker.core.request import Request
+
+_GONE = table_of([NO_BLOCK])
 
 
 class Start(NamedTuple):
@@ -23,8 +24,10 @@ class Start(NamedTuple):
 
 
 class Group:
-    def __init__(self, limits: Limits, index: int, catalog: Catalog) -> None:
-        self.pool = BlockPool(limits.block_counts[index], catalog.touch)
+    def __init__(self, limits: Limits, index: int, pool: BlockPool) -> None:
+        self.pool = pool
+        # How many of its requests `may_grow`.
+        self.growing = 0
         self._limits = limits
         self._index = index
         self._size = limits.block_tokens
@@ -55,13 +58,18 @@ class Group:
         """The room that it would like to borrow for its prompt."""
         return 0
 
-    def open(self, request: Request, start: Start) -> list[int]:
-        return self.pool.take(self.matched(request, start), self._target(request) - start.blocks)
+    def open(self, request: Request, start: Start) -> Table:
+        self.growing += self.may_grow(request)
+        blocks = self.pool.take(self.matched(request, start), self._target(request) - start.blocks)
+        request.held_blocks += len(blocks)
+        return table_of(blocks)
 
     def grow(self, request: Request, length: int) -> None:
         table = request.tables[self._index]
-        if length > len(table):
-            self._replace(request, table + self.pool.take((), length - len(table)))
+        if (more := length - len(table)) > 0:
+            table = table[:]
+            table.fromlist(self.pool.allocate(more))
+            self._replace(request, table, more)
 
     def advance(self, request: Request, filled: range) -> None:
         """These blocks have become full, and `request.computed` has passed them."""
@@ -75,6 +83,7 @@ class Group:
         self._cut(request, self._target(request))
 
     def close(self, request: Request) -> None:
+        self.growing -= self.may_grow(request)
         self.pool.release([block for block in request.tables[self._index] if block != NO_BLOCK])
 
     def _target(self, request: Request) -> int:
@@ -88,19 +97,19 @@ class Group:
         table = request.tables[self._index]
         if length < len(table):
             self.pool.release(table[length:])
-            self._replace(request, table[:length])
+            self._replace(request, table[:length], length - len(table))
 
-    def _replace(self, request: Request, table: list[int]) -> None:
+    def _replace(self, request: Request, table: Table, more_blocks: int) -> None:
         request.tables = request.tables.copy()
         request.tables[self._index] = table
-        request.covered = min(map(len, request.tables)) * self._size
+        request.held_blocks += more_blocks
 
 
 class WindowedGroup(Group):
     """Claims give no discount for shared blocks: whoever moves on from one needs a new one."""
 
-    def __init__(self, limits: Limits, index: int, catalog: Catalog) -> None:
-        super().__init__(limits, index, catalog)
+    def __init__(self, limits: Limits, index: int, pool: BlockPool) -> None:
+        super().__init__(limits, index, pool)
         self._retention = limits.retentions[index]
         self._enough = limits.blocks_to_finish(self._retention)
         self._claimed = 0
@@ -129,11 +138,13 @@ class WindowedGroup(Group):
         step = blocks_for(self._limits.max_batch_tokens, self._size)
         return max(0, min(ahead - self.price(request, start), step, self.pool.total // 4))
 
-    def open(self, request: Request, start: Start) -> list[int]:
+    def open(self, request: Request, start: Start) -> Table:
+        self.growing += self.may_grow(request)
         self._claim(request, self.price(request, start))
         first, matched = self.first(request, start.position), self.matched(request, start)
         fresh = blocks_for(start.position, self._size) - first - len(matched)
-        return [NO_BLOCK] * first + self.pool.take(matched, fresh)
+        request.held_blocks += len(matched) + fresh
+        return _GONE * first + table_of(self.pool.take(matched, fresh))
 
     def grow(self, request: Request, length: int) -> None:
         self._claim(request, request.claims[self._index] + max(0, length - self.paid(request)))
@@ -142,11 +153,11 @@ class WindowedGroup(Group):
     def advance(self, request: Request, filled: range) -> None:
         super().advance(request, filled)
         table, first = request.tables[self._index], self.first(request, request.computed)
-        behind = table[self.first(request, filled.start * self._size) : first]
-        if behind := [block for block in behind if block != NO_BLOCK]:
+        passed = table[self.first(request, filled.start * self._size) : first]
+        if behind := [block for block in passed if block != NO_BLOCK]:
             # Oldest first: the nearer to the end, the likelier that a later prompt needs it.
             self.pool.release(behind[::-1])
-            self._replace(request, [NO_BLOCK] * first + table[first:])
+            self._replace(request, _GONE * first + table[first:], -len(behind))
         self._give_back(request)
 
     def trim(self, request: Request) -> None:
@@ -154,8 +165,8 @@ class WindowedGroup(Group):
         self._give_back(request)
 
     def close(self, request: Request) -> None:
-        super().close(request)
         self._claim(request, 0)
+        super().close(request)
 
     def _need(self, request: Request, position: int) -> int:
         """The most that it holds on the way from `position` to its target, a token at a time."""
@@ -171,5 +182,7 @@ class WindowedGroup(Group):
 
     def _claim(self, request: Request, blocks: int) -> None:
         self._claimed += blocks - request.claims[self._index]
+        self.growing -= self.may_grow(request)
         request.claims[self._index] = blocks
+        self.growing += self.may_grow(request)
         assert self.room >= 0

@@ -6,15 +6,19 @@ another. Within a group blocks are outermost, so a block is one message and neig
 merge into one; within a block lie the caches, each as [part, head, row, width].
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from typing import TypeAlias
 
 from disagg_worker.core.topology import Shard, Topology
 
 # In a block table, for a block that is outside its group's window.
 NO_BLOCK = -1
+# Packed, so that even a long one is quick to copy, to put in a batch and to send.
+Table: TypeAlias = "array[int]"
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
 
@@ -137,6 +141,10 @@ class KvLayout:
                 f"{cache.tokens_per_row} tokens each"
             )
         return rows
+
+
+def table_of(blocks: Iterable[int] | bytes) -> Table:
+    return array("i", blocks)
 
 
 def blocks_for(tokens: int, block_tokens: int) -> int:

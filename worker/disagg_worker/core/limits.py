@@ -26,6 +26,8 @@ class Limits:
     block_counts: tuple[int, ...]
     retentions: tuple[Retention, ...] = (KEEP_ALL,)
     owners: int = 1
+    # Slots in the host tier behind each of those pools.
+    host_blocks: int = 0
     block_tokens: int
     vocab_size: int
     max_seq_len: int

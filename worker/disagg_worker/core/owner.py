@@ -3,29 +3,47 @@
 A worker has one owner or, under attention data parallelism, one for each tensor rank.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from operator import attrgetter
 
 from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.groups import Group, Start, WindowedGroup
+from disagg_worker.core.host_tier import Moves, TieredPool
 from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.limits import Limits
-from disagg_worker.core.request import Request
+from disagg_worker.core.pool import BlockPool
+from disagg_worker.core.request import Request, State
 
 AGE = attrgetter("number")
 
 
+def remove_by_age(requests: list[Request], request: Request) -> None:
+    removed = requests.pop(bisect_left(requests, request.number, key=AGE))
+    assert removed is request
+
+
 class Owner:
-    def __init__(self, limits: Limits, number: int, catalog: Catalog) -> None:
+    def __init__(self, limits: Limits, number: int, catalog: Catalog, moves: Moves) -> None:
+        def pool(group: int) -> BlockPool:
+            blocks, slots = limits.block_counts[group], limits.host_blocks
+            if not slots:
+                return BlockPool(blocks, catalog.touch)
+            return TieredPool(blocks, slots, catalog.touch, moves, owner=number, group=group)
+
         self.number = number
         self.groups = [
-            (Group if retention.window is None else WindowedGroup)(limits, index, catalog)
+            (Group if retention.window is None else WindowedGroup)(limits, index, pool(index))
             for index, retention in enumerate(limits.retentions)
         ]
         catalog.shelves.append([group.pool.hashes for group in self.groups])
-        catalog.capacity += self.groups[0].pool.total
+        catalog.capacity += limits.block_counts[0] + limits.host_blocks
         # Oldest first.
         self.requests: list[Request] = []
+        # Their tokens, as each had them when it came or last filled a block.
+        self.load = 0
+        self._loads: dict[Request, int] = {}
+        # Blocks that are worth waiting for, and who was to fill each. It may have done so by now.
+        self._fillers: dict[bytes, Request] = {}
         self._size = limits.block_tokens
 
     # ---- Questions, which change nothing ----
@@ -40,14 +58,27 @@ class Owner:
     def longest_prefix(self, request: Request, *, handed_off: bool) -> Start:
         """The longest for which every group has what it needs. A window needs the blocks before
         the place where computing goes on, and after a hand-off that is the prompt's end."""
-        blocks = min(len(request.hashes), request.reusable_tokens // self._size)
+        blocks, groups = (
+            min(len(request.hashes), request.reusable_tokens // self._size),
+            self.groups,
+        )
         while True:
             start = Start(blocks, request.reusable_tokens if handed_off else blocks * self._size)
-            for group in self.groups:
+            for group in groups:
                 found = group.first(request, start.position) + len(group.matched(request, start))
                 blocks = min(blocks, found)
             if blocks == start.blocks:
                 return start
+            # The group that keeps everything has any shorter prefix too.
+            groups = [group for group in groups if isinstance(group, WindowedGroup)]
+
+    def will_fill(self, request: Request, lacking: int) -> bool:
+        """Whether another request is about to fill that block of this one."""
+        wanted, end = request.reusable_tokens // self._size, (lacking + 1) * self._size
+        return any(
+            other is not None and other.state is not State.ENDED and other.computed < end
+            for other in set(map(self._fillers.get, request.hashes[lacking:wanted]))
+        )
 
     def afford(self, request: Request, end: int, room: list[int]) -> int:
         """How far towards `end` the request's tables can get with `room`, which pays for it."""
@@ -60,29 +91,52 @@ class Owner:
 
     # ---- Changes ----
 
-    def open(self, request: Request, start: Start) -> None:
+    def open(self, request: Request, start: Start, *, handed_off: bool) -> None:
         insort(self.requests, request, key=AGE)
-        request.owner, request.computed = self.number, start.blocks * self._size
-        request.claims = [0] * len(self.groups)
+        request.owner, request.claims = self.number, [0] * len(self.groups)
         request.tables = [group.open(request, start) for group in self.groups]
         request.covered = min(map(len, request.tables)) * self._size
         request.most_blocks = max(request.most_blocks, request.held_blocks)
+        self._weigh(request)
+        first, end = start.blocks, request.reusable_tokens // self._size
+        if handed_off:
+            # Its blocks come all at once, so they must be mostly the ones that are wanted.
+            first = (first + end) // 2
+        self._fillers.update(dict.fromkeys(request.hashes[first:end], request))
 
-    def grow(self, request: Request, end: int) -> None:
+    def grow(self, request: Request, end: int) -> bool:
+        """Makes every table reach `end` or, if a group lacks the room, none."""
+        length = blocks_for(end, self._size)
         for group in self.groups:
-            group.grow(request, blocks_for(end, self._size))
-        request.most_blocks = max(request.most_blocks, request.held_blocks)
+            if length > group.paid(request) + group.room:
+                return False
+        for group in self.groups:
+            group.grow(request, length)
+        request.covered = length * self._size
+        if request.held_blocks > request.most_blocks:
+            request.most_blocks = request.held_blocks
+        return True
 
     def advance(self, request: Request, filled: range) -> None:
         for group in self.groups:
             group.advance(request, filled)
+        self._weigh(request)
 
     def trim(self, request: Request) -> None:
         for group in self.groups:
             group.trim(request)
+        request.covered = min(map(len, request.tables)) * self._size
 
     def close(self, request: Request) -> None:
         for group in self.groups:
             group.close(request)
-        request.tables, request.covered = [], 0
-        self.requests.remove(request)
+        request.tables, request.covered, request.held_blocks = [], 0, 0
+        remove_by_age(self.requests, request)
+        self.load -= self._loads.pop(request)
+        for digest in request.hashes:
+            if self._fillers.get(digest) is request:
+                del self._fillers[digest]
+
+    def _weigh(self, request: Request) -> None:
+        self.load += len(request.tokens) - self._loads.get(request, 0)
+        self._loads[request] = len(request.tokens)

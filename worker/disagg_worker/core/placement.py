@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from disagg_worker.core.groups import Start
 from disagg_worker.core.owner import Owner
-from disagg_worker.core.request import Request, State
+from disagg_worker.core.request import Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,29 +24,15 @@ class Placement:
         for group in self.owner.groups:
             wanted = group.price(request, self.start)
             if others and not tightly:
-                wanted += sum(map(group.may_grow, others)) + group.margin(request, self.start)
+                wanted += group.growing + group.margin(request, self.start)
             if wanted > group.room:
                 return False
         return True
 
-    def is_about_to_improve(self, block_tokens: int) -> bool:
+    def is_about_to_improve(self) -> bool:
         """Whether another request is about to fill the block that this one lacks first. Waiting
         means that a burst of prompts with one prefix computes and transfers that prefix once."""
-        request, lacking = self.request, self.start.blocks
-        if lacking >= request.reusable_tokens // block_tokens:
-            return False
-        end = (lacking + 1) * block_tokens
-        for other in self.owner.requests:
-            if other.state is State.ENDED or not other.computed < end <= other.reusable_tokens:
-                continue
-            index = lacking
-            if other.state is State.RECEIVING:
-                # Its blocks come all at once, so they must be mostly the ones that are wanted.
-                index = max(index, (other.computed + other.reusable_tokens) // 2 // block_tokens)
-            theirs = other.hashes[index : index + 1]
-            if theirs and theirs == request.hashes[index : index + 1]:
-                return True
-        return False
+        return self.owner.will_fill(self.request, self.start.blocks)
 
 
 def placements(request: Request, owners: Sequence[Owner]) -> list[Placement]:
@@ -57,8 +43,7 @@ def placements(request: Request, owners: Sequence[Owner]) -> list[Placement]:
 
 
 def _burden(placement: Placement) -> tuple[int, int]:
-    load = sum(len(other.tokens) for other in placement.owner.requests)
-    return load - placement.cached, -placement.cached
+    return placement.owner.load - placement.cached, -placement.cached
 
 
 def _on(owner: Owner, request: Request) -> Placement:

@@ -1,7 +1,8 @@
 """What the scheduler asks of the model in one step, and what comes back. Plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import NamedTuple
 
 from disagg_api.errors import RequestError
@@ -102,6 +103,9 @@ class Chunk:
         return 0 if self.sampling is None else 1 + self.drafts
 
 
+_FIELDS = attrgetter(*(each.name for each in fields(Chunk)))
+
+
 class Logprobs(NamedTuple):
     """Of one position: its own token's, and the likeliest tokens with theirs, best first."""
 
@@ -132,6 +136,10 @@ def with_carried(chunks: Sequence[Chunk], previous: Sequence[Outcome]) -> list[C
     def filled(chunk: Chunk) -> Chunk:
         index = chunk.carried_from
         tokens = previous[index].tokens if index is not None and index < len(previous) else ()
-        return replace(chunk, tokens=tokens[-1:], carried_from=None) if tokens else chunk
+        if not tokens:
+            return chunk
+        copy = Chunk(*_FIELDS(chunk))  # In a fraction of the time that `replace` takes.
+        copy.tokens, copy.carried_from = tokens[-1:], None
+        return copy
 
     return [filled(chunk) for chunk in chunks]

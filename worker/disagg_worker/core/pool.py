@@ -6,7 +6,10 @@ A block that several requests hold is full and is never written again.
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+# Told of each hash that a pool gains or loses.
+Touch: TypeAlias = Callable[[bytes], None]
 
 
 class Usage(NamedTuple):
@@ -17,7 +20,7 @@ class Usage(NamedTuple):
 
 
 class BlockPool:
-    def __init__(self, block_count: int, touch: Callable[[bytes], None] = lambda _: None) -> None:
+    def __init__(self, block_count: int, touch: Touch = lambda _: None) -> None:
         self._touch = touch
         self.total = block_count
         self._holders = [0] * block_count
@@ -56,12 +59,26 @@ class BlockPool:
 
     def take(self, matched: Sequence[int], fresh: int) -> list[int]:
         """Holds the matched blocks and `fresh` new ones, evicting if it must."""
-        assert self.cost(matched, fresh) <= self.available
         for block in matched:
             self._least_recent_first.pop(block, None)
-        blocks = [*matched, *(self._vacate_one() for _ in range(fresh))]
-        for block in blocks:
             self._holders[block] += 1
+        return [*matched, *self.allocate(fresh)]
+
+    def allocate(self, count: int) -> list[int]:
+        """Holds that many new blocks, evicting if it must, and gives them in rising order."""
+        free, blocks = self._free, []
+        while free and len(blocks) < count:
+            blocks.append(heapq.heappop(free))
+        if len(blocks) < count:
+            evicted = {}
+            for _ in range(count - len(blocks)):
+                block, _ = self._least_recent_first.popitem(last=False)
+                evicted[block] = self.withdraw(block)
+            self._evicted(evicted)
+            blocks += evicted
+            blocks.sort()
+        for block in blocks:
+            self._holders[block] = 1
         return blocks
 
     def publish(self, block: int, digest: bytes) -> None:
@@ -84,11 +101,16 @@ class BlockPool:
             else:
                 heapq.heappush(self._free, block)
 
-    def _vacate_one(self) -> int:
-        if self._free:
-            return heapq.heappop(self._free)
-        block, _ = self._least_recent_first.popitem(last=False)
+    def withdraw(self, block: int) -> bytes:
+        """Undoes `publish`, and gives the hash."""
         digest = self._hash_of.pop(block)
         del self._block_of[digest]
         self._touch(digest)
-        return block
+        return digest
+
+    def _evicted(self, hash_of: dict[int, bytes]) -> None:
+        """These blocks, least recent first, are about to be overwritten."""
+
+
+def total_usage(pools: Iterable[BlockPool]) -> Usage:
+    return Usage(*map(sum, zip(Usage(0, 0, 0, 0), *(pool.usage for pool in pools), strict=True)))

@@ -4,7 +4,6 @@ A request is tokens known against tokens computed. That one idea covers chunked 
 hits, hand-offs, preemption and a replay after another worker's death.
 """
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from disagg_api.errors import RequestError
 from disagg_worker.core.drafts import Drafting
-from disagg_worker.core.layout import NO_BLOCK
+from disagg_worker.core.layout import Table
 from disagg_worker.core.plan import (
     PLACEHOLDER_TOKEN,
     Chunk,
@@ -24,9 +23,13 @@ from disagg_worker.core.plan import (
 )
 from disagg_worker.core.timeline import Timeline
 
+_PLACEHOLDER = [PLACEHOLDER_TOKEN]
+
 
 class State(Enum):
     WAITING = auto()
+    # It has blocks, and its hand-off must not touch them until the host tier's moves are made.
+    MOVING = auto()
     # Decode side: the blocks are reserved, and a prefill worker is filling them.
     RECEIVING = auto()
     RUNNING = auto()
@@ -36,6 +39,7 @@ class State(Enum):
 
 
 class Event(Enum):
+    HELD_BACK = auto()
     ADMITTED = auto()
     RESERVED = auto()
     RECEIVED = auto()
@@ -47,6 +51,9 @@ class Event(Enum):
 TRANSITIONS: dict[tuple[State, Event], State] = {
     (State.WAITING, Event.ADMITTED): State.RUNNING,
     (State.WAITING, Event.RESERVED): State.RECEIVING,
+    (State.WAITING, Event.HELD_BACK): State.MOVING,
+    (State.MOVING, Event.ADMITTED): State.RUNNING,
+    (State.MOVING, Event.RESERVED): State.RECEIVING,
     (State.RECEIVING, Event.RECEIVED): State.RUNNING,
     (State.RUNNING, Event.PREEMPTED): State.WAITING,
     (State.RUNNING, Event.COMPUTED): State.SENDING,
@@ -128,9 +135,10 @@ class Request:
     owner: int = 0
     # One for each group, with any NO_BLOCK at its start. They are replaced and never changed,
     # since a running step reads them.
-    tables: list[list[int]] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
     # The tokens that every table reaches.
     covered: int = 0
+    held_blocks: int = 0
     # For each windowed group, the blocks that are set aside for it, held or not.
     claims: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
@@ -191,10 +199,6 @@ class Request:
         """Something may still touch its blocks, so it keeps them even if it has ended."""
         return self.in_flight > 0 or self.in_transfer
 
-    @property
-    def held_blocks(self) -> int:
-        return sum(len(t) - bisect_left(t, True, key=NO_BLOCK.__ne__) for t in self.tables)
-
     def apply(self, event: Event) -> None:
         self.state = TRANSITIONS[self.state, event]
 
@@ -208,22 +212,35 @@ class Request:
         return max(start, done) < min(end, done + self.unscored)
 
     def next_chunk(self, size: int, drafts: int, propose: int) -> Chunk:
-        start = self.computed + self.in_flight
-        end, known, wanted = start + size, len(self.tokens), self.generation
-        chunk = Chunk(self.tokens[start:end] or [PLACEHOLDER_TOKEN], start, self.tables)
-        chunk.owner, chunk.context = self.owner, self.context
+        start, tokens = self.computed + self.in_flight, self.tokens
+        end = start + size
+        if self.generation is not None and end >= len(tokens):
+            chunk = self.sampling_chunk(start, end)
+            chunk.propose = propose
+            if drafts:
+                chunk.tokens, chunk.drafts = [*chunk.tokens, *self.drafting.drafts[:drafts]], drafts
+        else:
+            chunk = Chunk(tokens[start:end], start, self.tables, owner=self.owner)
+            chunk.next_token = tokens[end] if end < len(tokens) else self.next_token
+            chunk.context = self.context
         if self.unscored:
             chunk.scored = self.is_scored(start, end)
-        if wanted is None or end < known:
-            chunk.next_token = self.tokens[end] if end < known else self.next_token
-            return chunk
-        chunk.sampling, chunk.propose = wanted.sampling, propose
-        if end > known:
-            chunk.carried_from = self.place
-        if end < wanted.min_length:
-            chunk.banned_tokens = wanted.stop_tokens
-        if drafts:
-            chunk.tokens, chunk.drafts = [*chunk.tokens, *self.drafting.drafts[:drafts]], drafts
+        return chunk
+
+    def sampling_chunk(self, start: int, end: int) -> Chunk:
+        """Up to its newest token, which a running step may still be sampling."""
+        wanted, carried = self.generation, end > len(self.tokens)
+        assert wanted is not None
+        chunk = Chunk(
+            _PLACEHOLDER if carried else self.tokens[start:end],
+            start,
+            self.tables,
+            wanted.sampling,
+            wanted.stop_tokens if end < wanted.min_length else (),
+            self.place if carried else None,
+            self.owner,
+        )
+        chunk.context = self.context
         return chunk
 
     def score(self, start: int, logprobs: Sequence[Logprobs]) -> None:

@@ -5,24 +5,30 @@ only bring each request up to the blocks that it needs, and `plan` only reads, s
 that does not run changes nothing. Older requests always come first.
 
 One step may be planned while another runs. Steps end in the order in which they began.
+With a host tier, `moves` are launched ahead of the next step, and `moved` says when they are made.
 """
 
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.batch import Batch, Work
+from disagg_worker.core.batch import ONE_TOKEN, Batch, Plan, Work
 from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.drafts import Acceptance
 from disagg_worker.core.gate import Gate
+from disagg_worker.core.host_tier import Moves, TieredPool
 from disagg_worker.core.limits import Limits
-from disagg_worker.core.owner import AGE, Owner
+from disagg_worker.core.owner import AGE, Owner, remove_by_age
 from disagg_worker.core.placement import Placement, placements
 from disagg_worker.core.plan import Chunk, Outcome
-from disagg_worker.core.pool import Usage
+from disagg_worker.core.pool import Usage, total_usage
 from disagg_worker.core.request import Event, Finish, Partial, Received, Request, State
+
+# For the loops over a whole batch: to look up an enum's member takes as long as two calls.
+_RUNNING, _ENDED = State.RUNNING, State.ENDED
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +54,8 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.catalog = Catalog()
-        self.owners = [Owner(limits, number, self.catalog) for number in range(limits.owners)]
+        self.moves = Moves()
+        self.owners = [Owner(limits, n, self.catalog, self.moves) for n in range(limits.owners)]
         self.gate = Gate(limits)
         self.totals = Totals()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
@@ -56,12 +63,21 @@ class Scheduler:
         self.active: list[Request] = []
         self._arrivals = 0
         self._steps_in_flight = 0
+        # The requests in MOVING, each with the last move that it waits for.
+        self._held_back: list[tuple[int, Placement]] = []
+        # False while `admit` would only find again what it found the last time.
+        self._may_admit = False
+        self._has_windows = any(retention.window for retention in limits.retentions)
 
     @property
     def usage(self) -> Usage:
         """Of all the pools together."""
-        each = [group.pool.usage for owner in self.owners for group in owner.groups]
-        return Usage(*map(sum, zip(*each, strict=True)))
+        return total_usage(group.pool for owner in self.owners for group in owner.groups)
+
+    @property
+    def host_usage(self) -> Usage:
+        pools = (group.pool for owner in self.owners for group in owner.groups)
+        return total_usage(pool.tier for pool in pools if isinstance(pool, TieredPool))
 
     def add(self, request: Request) -> None:
         self.limits.check(request)
@@ -79,14 +95,16 @@ class Scheduler:
         request.number = self._arrivals
         self._extend_hashes(request)
         self.waiting.append(request)
+        self._may_admit = True
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
         """The first outcome stands; ending a request again does nothing."""
         if request.state is State.ENDED:
             return
         if request.state is State.WAITING:
-            self.waiting.remove(request)
+            remove_by_age(self.waiting, request)
         request.end(outcome)
+        self._may_admit = True
         self._release_if_done(request)
 
     # ---- Blocks ----
@@ -94,20 +112,32 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Gives waiting requests a place in all of one owner's pools or in none, and returns those
         that got one. Those in RECEIVING are pinned, and the caller must start their hand-off."""
-        admitted = []
-        for request in list(self.waiting):
-            if len(self.active) >= self.limits.max_batch_size:
-                break
-            choices = placements(request, self.owners)
-            if choices[0].is_about_to_improve(self.limits.block_tokens):
+        admitted, waiting, passed_over = [], self.waiting, 0
+        room = self.limits.max_batch_size - len(self.active) if self._may_admit else 0
+        while len(admitted) < room and passed_over < len(waiting):
+            choices = placements(waiting[passed_over], self.owners)
+            if choices[0].is_about_to_improve():
+                passed_over += 1
                 continue
             placement = next((c for c in choices if c.fits(tightly=self.gate.closed)), None)
             if placement is None:
                 break  # Nobody overtakes, or a long prompt could wait for ever.
-            self._start(placement)
-            admitted.append(request)
+            admitted.append(waiting.pop(passed_over))
+            self._open(placement)
+        self._may_admit = False
         self.gate.open_if_full(self.active)
         return admitted
+
+    def moved(self, count: int) -> list[Request]:
+        """So many more of the moves are made. Returns who goes on now, as `admit` does."""
+        self.moves.last_done = done = self.moves.last_done + count
+        held = [(last, p) for last, p in self._held_back if p.request.state is State.MOVING]
+        self._held_back = [(last, placement) for last, placement in held if last > done]
+        ready = [placement for last, placement in held if last <= done]
+        for placement in ready:
+            self._start(placement)
+            self._may_admit = True
+        return [placement.request for placement in ready]
 
     def make_room(self) -> bool:
         """Gives each running request a place for its newest token. Between steps, that is at the
@@ -116,20 +146,19 @@ class Scheduler:
             return True
         all_have_room = True
         for request in [r for r in self.active if r.computed + r.in_flight >= r.covered]:
-            if request.state is State.RUNNING and request.unplanned == 1:
+            if request.state is _RUNNING and request.unplanned == 1:
                 all_have_room &= self._make_room_for(request)
         return all_have_room
 
     def _make_room_for(self, request: Request) -> bool:
         owner, end = self.owners[request.owner], request.computed + request.in_flight + 1
-        while owner.afford(request, end, owner.room()) < end:
-            newer = owner.requests[owner.requests.index(request) + 1 :]
-            victims = [r for r in newer if r.state is State.RUNNING and not r.pinned]
+        while not owner.grow(request, end):
+            newer = takewhile(lambda other: other is not request, reversed(owner.requests))
+            victim = next((r for r in newer if r.state is State.RUNNING and not r.pinned), None)
             # A running step may give back what it has borrowed.
-            if self._steps_in_flight or not victims:
+            if self._steps_in_flight or victim is None:
                 return False
-            self._preempt(victims[-1])
-        owner.grow(request, end)
+            self._preempt(victim)
         return True
 
     def _preempt(self, request: Request) -> None:
@@ -140,15 +169,26 @@ class Scheduler:
         self.totals.preemptions += 1
         insort(self.waiting, request, key=AGE)
 
-    def _start(self, placement: Placement) -> None:
-        request = placement.request
-        self.waiting.remove(request)
+    def _open(self, placement: Placement) -> None:
+        request, moves = placement.request, self.moves
         insort(self.active, request, key=AGE)
-        placement.owner.open(request, placement.start)
+        placement.owner.open(request, placement.start, handed_off=placement.handed_off)
         if request.preemptions == 0:
             request.cached = placement.cached
             self.totals.prompt_tokens += len(request.tokens)
             self.totals.reused_tokens += placement.cached
+        # A hand-off may write no block that is still to be moved, and read none still to come.
+        sends_prefix = request.generation is None and placement.start.blocks > 0
+        last = moves.last_asked if placement.handed_off else moves.last_restore * sends_prefix
+        if last > moves.last_done:
+            request.apply(Event.HELD_BACK)
+            self._held_back.append((last, placement))
+        else:
+            self._start(placement)
+
+    def _start(self, placement: Placement) -> None:
+        request = placement.request
+        request.computed = placement.start.blocks * self.limits.block_tokens
         request.in_transfer = placement.handed_off or request.generation is None
         request.apply(Event.RESERVED if placement.handed_off else Event.ADMITTED)
         self._advance(request, request.computed)
@@ -159,7 +199,8 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.owners[request.owner].close(request)
-        self.active.remove(request)
+        remove_by_age(self.active, request)
+        self._may_admit = True
 
     # ---- Transfers ----
 
@@ -172,6 +213,7 @@ class Scheduler:
             request.chunks = min(received.chunks, tokens)
             request.transfer_bytes = received.transfer_bytes
             self._advance(request, tokens)
+            self._may_admit = True
 
     def transfer_over(self, request: Request) -> None:
         """The transport is done with the request's blocks, whether it succeeded or not."""
@@ -180,24 +222,36 @@ class Scheduler:
 
     # ---- Steps ----
 
-    def plan(self, token_budget: int) -> list[Work]:
+    def plan(self, token_budget: int) -> Plan:
         batch = Batch(self.limits, self.owners, token_budget)
         return batch.fill(self.active, gated=self.gate.closed)
 
-    def begin(self, works: Sequence[Work]) -> Step:
+    def begin(self, plan: Plan) -> Step:
         """Takes the blocks that the plan borrows, and pins its requests."""
         self._steps_in_flight += 1
-        chunks, tokens = [], 0
-        for place, work in enumerate(works):
-            request, rows = work.request, work.size + work.drafts
-            reach = request.computed + request.in_flight + rows + work.propose
-            if reach > request.covered:
-                self.owners[request.owner].grow(request, reach)
-            chunks.append(request.next_chunk(work.size, work.drafts, work.propose))
-            request.in_flight += rows
-            request.place, request.drafting.asked = place, work.propose
-            tokens += rows
-        return Step([work.request for work in works], chunks, tokens)
+        chunks, tokens = [], len(plan)
+        for place, (request, work) in enumerate(plan.items()):
+            if work is ONE_TOKEN:  # Nearly all of a large batch, so it has a short way.
+                start = request.computed + request.in_flight
+                chunks.append(request.sampling_chunk(start, start + 1))
+                request.in_flight += 1
+                request.drafting.asked = 0
+            else:
+                chunks.append(self._begin_work(request, work))
+                tokens += len(chunks[-1].tokens) - 1
+            request.place = place
+        return Step(list(plan), chunks, tokens)
+
+    def _begin_work(self, request: Request, work: Work) -> Chunk:
+        size, drafts, propose = work
+        reach = request.computed + request.in_flight + size + drafts + propose
+        if reach > request.covered:
+            grown = self.owners[request.owner].grow(request, reach)
+            assert grown
+        chunk = request.next_chunk(size, drafts, propose)
+        request.in_flight += size + drafts
+        request.drafting.asked = propose
+        return chunk
 
     def layers_done(self, step: Step, layers: int) -> None:
         """Lets the hand-off send a step's first layers while its last ones are computed."""
@@ -209,7 +263,7 @@ class Scheduler:
         self.totals.steps += 1
         self.totals.computed_tokens += step.tokens
         for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
-            if request.state is not State.RUNNING:
+            if request.state is not _RUNNING:
                 continue
             if outcome.error is None:
                 self._record(request, chunk, outcome)
@@ -226,16 +280,19 @@ class Scheduler:
             request.in_flight -= len(chunk.tokens)
             if request.partial.layers:
                 request.partial = Partial()
-            if request.state is State.ENDED:
+            if request.state is _ENDED:
                 self._release_if_done(request)
             elif not request.in_flight and request.covered - request.computed > size:
                 self.owners[request.owner].trim(request)
+                self._may_admit = True
 
     def _record(self, request: Request, chunk: Chunk, outcome: Outcome) -> None:
         known = len(request.tokens)
         request.chunks += known == request.arrived_with
         if chunk.scored:
             request.score(chunk.start, outcome.prompt_logprobs)
+        if chunk.start + 1 < known or chunk.sampling is None:
+            self._may_admit = True  # Others may wait for this prompt's blocks.
         if chunk.sampling is None:
             self._advance(request, chunk.end)
             return
@@ -256,6 +313,7 @@ class Scheduler:
         if computed // size > full_before:
             self._extend_hashes(request)
             self.owners[request.owner].advance(request, range(full_before, computed // size))
+            self._may_admit |= self._has_windows
         if request.generation is None and request.prefilled:
             request.apply(Event.COMPUTED)
 

@@ -15,11 +15,14 @@ import torch
 from numpy.typing import NDArray
 from torch.distributed import Work
 
+from disagg_api.v1 import ranks_pb2 as pb
+from disagg_worker.core.host_tier import Move
 from disagg_worker.core.plan import Chunk
 from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.mesh import Channel, Mesh
-from disagg_worker.ranks.wire import decode_pass, encode_pass
+from disagg_worker.ranks.wire import PassDecoder, PassEncoder, decode_moves, encode_moves
 from disagg_worker.runtime.passes import ALL_ROWS, OnLayers, Pass, Passes, Program
+from disagg_worker.runtime.tier import Tier
 
 # A receiver must know a message's size. So the first has this one, and says how much follows.
 _HEAD_BYTES = 4096
@@ -27,9 +30,11 @@ _SIZE_BYTES = 8
 
 
 class GroupPasses:
-    """The leader's `Passes`."""
+    """The leader's `Passes`, and its `Tier` if it has one of its own."""
 
-    def __init__(self, own: Passes, mesh: Mesh) -> None:
+    def __init__(self, own: Passes, mesh: Mesh, tier: Tier | None = None) -> None:
+        self._tier = tier
+        self._encoder = PassEncoder()
         self._own = own
         self._mesh = mesh
         self._recent: deque[_GroupPass] = deque()
@@ -51,10 +56,23 @@ class GroupPasses:
             # Gloo drops a transfer that nobody holds, even if the pass's result is not wanted.
             if len(self._recent) > 1:
                 self._recent.popleft().settle()
-            transfers = self._announce(encode_pass(program, chunks))
+            transfers = self._announce(self._encoder.encode(program, chunks))
             own = self._own.launch(program, chunks, after_layers if on_layers else None)
         self._recent.append(_GroupPass(self, own, self._mesh, transfers))
         return self._recent[-1]
+
+    def move(self, moves: Sequence[Move]) -> Callable[[], None]:
+        assert self._tier is not None
+        with self.failing_for_good():
+            transfers = self._announce(encode_moves(moves))
+            wait_for_own = self._tier.move(moves)
+
+        def wait() -> None:
+            with self.failing_for_good():
+                wait_for_own()
+                self._mesh.wait(transfers)
+
+        return wait
 
     @contextlib.contextmanager
     def failing_for_good(self) -> Iterator[None]:
@@ -109,7 +127,13 @@ class _GroupPass:
 class FollowedPasses:
     """A follower's part. Other threads may read its state."""
 
-    def __init__(self, own: Passes, mesh: Mesh, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        own: Passes,
+        mesh: Mesh,
+        on_failure: Callable[[Exception], None],
+        tier: Tier | None = None,
+    ) -> None:
         """`on_failure` is called on any thread."""
         self.finished = 0
         self._begun = 0
@@ -117,6 +141,8 @@ class FollowedPasses:
         self._own = own
         self._mesh = mesh
         self._on_failure = on_failure
+        self._tier = tier
+        self._decoder = PassDecoder()
 
     @property
     def busy(self) -> bool:
@@ -134,18 +160,26 @@ class FollowedPasses:
         waiter = ThreadPoolExecutor(1, "device-events")
         unfinished: deque[Future[None]] = deque()
         while True:
-            program, chunks = decode_pass(self._next_pass())
+            message = pb.Pass.FromString(self._next_pass())
             self._begun += 1
             if len(unfinished) > 1:
                 unfinished.popleft().result()
             self._launching = True
-            launched = self._own.launch(program, chunks)
+            wait = self._launch(message)
             self._launching = False
             if self._own.asynchronous:
-                unfinished.append(waiter.submit(self._finish_later, launched))
+                unfinished.append(waiter.submit(self._finish_later, wait))
             else:
-                launched.logits()  # Only the leader need sample.
+                wait()
                 self._confirm()
+
+    def _launch(self, message: pb.Pass) -> Callable[[], object]:
+        if message.moves:
+            assert self._tier is not None
+            return self._tier.move(decode_moves(message))
+        launched = self._own.launch(*self._decoder.decode(message))
+        # On the host, only the leader need sample.
+        return launched.tokens if self._own.asynchronous else launched.logits
 
     def _next_pass(self) -> bytes:
         head = self._receive(_HEAD_BYTES)
@@ -158,9 +192,9 @@ class FollowedPasses:
         self._mesh.wait([self._mesh.receive(data, 0, Channel.PASSES)])
         return data.numpy().tobytes()
 
-    def _finish_later(self, launched: Pass) -> None:
+    def _finish_later(self, wait: Callable[[], object]) -> None:
         with self._reporting():
-            launched.tokens()
+            wait()
             self._confirm()
 
     def _confirm(self) -> None:

@@ -1,38 +1,68 @@
-"""A pass as the leader sends it. Followers sample too on a GPU, to carry tokens between passes."""
+"""A pass as the leader sends it. Followers sample too on a GPU, to carry tokens between passes.
+
+A request's tables change once in a block's tokens, and its sampling never. Otherwise a chunk only
+points to the one that had them in the target's last pass, so it does not grow with its context.
+"""
 
 from collections.abc import Sequence
 
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
+from disagg_worker.core.host_tier import Move
+from disagg_worker.core.layout import table_of
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.runtime.passes import Program
 
 
-def encode_pass(program: Program, chunks: Sequence[Chunk]) -> bytes:
-    return pb.Pass(program=program, chunks=map(_to_wire, chunks)).SerializeToString()
+def encode_moves(moves: Sequence[Move]) -> bytes:
+    return pb.Pass(moves=[pb.PassMove(**move._asdict()) for move in moves]).SerializeToString()
 
 
-def decode_pass(data: bytes) -> tuple[Program, list[Chunk]]:
-    message = pb.Pass.FromString(data)
-    return Program(message.program), [_from_wire(chunk) for chunk in message.chunks]
+def decode_moves(message: pb.Pass) -> list[Move]:
+    return [Move(m.owner, m.group, m.blocks[:], m.slots[:], m.to_host) for m in message.moves]
 
 
-def _to_wire(chunk: Chunk) -> pb.PassChunk:
-    message = pb.PassChunk(
-        tokens=chunk.tokens,
-        start=chunk.start,
-        banned_tokens=chunk.banned_tokens,
-        carried_from=chunk.carried_from,
-        owner=chunk.owner,
-        drafts=chunk.drafts,
-        propose=chunk.propose,
-        next_token=chunk.next_token,
-        scored=chunk.scored,
-        features_from=chunk.features_from,
-    )
-    for table in chunk.tables:
-        message.tables.add(blocks=table)
-    if (s := chunk.sampling) is not None:
+class PassEncoder:
+    def __init__(self) -> None:
+        # Held, so that no other object can get one of those ids.
+        self._last: Sequence[Chunk] = ()
+        self._index_by_id: dict[int, int] = {}
+
+    def encode(self, program: Program, chunks: Sequence[Chunk]) -> bytes:
+        message = pb.Pass(program=program)
+        for chunk in chunks:
+            self._add(message, chunk)
+        if program is Program.TARGET:
+            self._last = tuple(chunks)
+            self._index_by_id = {
+                id(part): index
+                for index, chunk in enumerate(chunks)
+                for part in (chunk.tables, chunk.sampling)
+            }
+        return message.SerializeToString()
+
+    def _add(self, whole: pb.Pass, chunk: Chunk) -> None:
+        tables_of = self._index_by_id.get(id(chunk.tables))
+        message = whole.chunks.add(
+            tokens=chunk.tokens,
+            start=chunk.start,
+            banned_tokens=chunk.banned_tokens,
+            carried_from=chunk.carried_from,
+            owner=chunk.owner,
+            drafts=chunk.drafts,
+            propose=chunk.propose,
+            next_token=chunk.next_token,
+            scored=chunk.scored,
+            features_from=chunk.features_from,
+            tables_of=tables_of,
+        )
+        if tables_of is None:
+            message.tables.extend(table_of(table).tobytes() for table in chunk.tables)
+        if (s := chunk.sampling) is None:
+            return
+        if (index := self._index_by_id.get(id(s))) is not None:
+            message.sampling_of = index
+            return
         message.ahead = s.ahead
         message.sampling.CopyFrom(
             worker_pb2.Sampling(
@@ -43,23 +73,46 @@ def _to_wire(chunk: Chunk) -> pb.PassChunk:
                 choice=s.choice,
             )
         )
-    return message
 
 
-def _from_wire(message: pb.PassChunk) -> Chunk:
-    s, has = message.sampling, message.HasField
-    sampling = Sampling(s.temperature, s.top_p, s.top_k, s.seed, s.choice, message.ahead)
-    return Chunk(
-        tokens=message.tokens[:],
-        start=message.start,
-        tables=[table.blocks[:] for table in message.tables],
-        sampling=sampling if has("sampling") else None,
-        banned_tokens=tuple(message.banned_tokens),
-        carried_from=message.carried_from if has("carried_from") else None,
-        owner=message.owner,
-        drafts=message.drafts,
-        propose=message.propose,
-        next_token=message.next_token if has("next_token") else None,
-        scored=message.scored,
-        features_from=message.features_from,
-    )
+class PassDecoder:
+    """It must get every pass of its encoder, in order."""
+
+    def __init__(self) -> None:
+        self._last: Sequence[Chunk] = ()
+
+    def decode(self, message: pb.Pass) -> tuple[Program, list[Chunk]]:
+        program, chunks = Program(message.program), [self._chunk(each) for each in message.chunks]
+        if program is Program.TARGET:
+            self._last = chunks
+        return program, chunks
+
+    def _chunk(self, message: pb.PassChunk) -> Chunk:
+        has = message.HasField
+        return Chunk(
+            tokens=message.tokens[:],
+            start=message.start,
+            tables=self._tables(message),
+            sampling=self._sampling(message),
+            banned_tokens=tuple(message.banned_tokens),
+            carried_from=message.carried_from if has("carried_from") else None,
+            owner=message.owner,
+            drafts=message.drafts,
+            propose=message.propose,
+            next_token=message.next_token if has("next_token") else None,
+            scored=message.scored,
+            features_from=message.features_from,
+        )
+
+    def _tables(self, message: pb.PassChunk) -> Sequence[Sequence[int]]:
+        if message.HasField("tables_of"):
+            return self._last[message.tables_of].tables
+        return [table_of(table) for table in message.tables]
+
+    def _sampling(self, message: pb.PassChunk) -> Sampling | None:
+        if message.HasField("sampling_of"):
+            return self._last[message.sampling_of].sampling
+        if not message.HasField("sampling"):
+            return None
+        s = message.sampling
+        return Sampling(s.temperature, s.top_p, s.top_k, s.seed, s.choice, message.ahead)

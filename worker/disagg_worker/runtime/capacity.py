@@ -25,6 +25,11 @@ class Capacity:
     settings: RuntimeSettings
     layout: KvLayout
 
+    @property
+    def host_blocks(self) -> int:
+        """Of each group, in the host tier."""
+        return self._blocks(self.settings.kv_host_tokens)
+
     def for_request(self, tokens: int) -> Counts:
         """What one request of that length needs. Steps shrink where a group has no more."""
         blocks = self._blocks(tokens)

@@ -31,13 +31,13 @@ def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -
     return caches
 
 
-def reserve_on_host(size_bytes: int) -> mmap.mmap:
+def reserve_on_host(size_bytes: int, field: str = "engine.kvCache.maxTokens") -> mmap.mmap:
     """Zeroed memory that takes up room only as it is written."""
     try:
         memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise ConfigError(
-            f"engine.kvCache.maxTokens: cannot reserve a pool of {format_bytes(size_bytes)} "
+            f"{field}: cannot reserve a pool of {format_bytes(size_bytes)} "
             f"({error.strerror}); lower it"
         ) from error
     if sys.platform == "linux":

@@ -1,6 +1,6 @@
 """The memory that a worker's ranks have left for KV, and the pool and longest request it allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from disagg_api.errors import ConfigError
@@ -29,6 +29,9 @@ class Stage:
 
     def working_bytes(self, max_seq_len: int) -> int:
         return self.running_bytes + self.position_bytes * max_seq_len
+
+    def tier_bytes(self, host_blocks: int) -> int:
+        return host_blocks * sum(self.block_bytes)
 
     def pool_bytes(self, counts: Counts) -> int:
         return sum(size * count for size, count in zip(self.block_bytes, counts, strict=True))
@@ -62,14 +65,20 @@ class Room:
         ranks, neighbours = self.settings.shard.topology.ranks, self.settings.neighbours
         who, sharers = ("the worker", "workers") if ranks == 1 else ("each rank", "ranks")
         shared = f" ({neighbours} {sharers} share {format_bytes(self.memory_bytes)})"
+        tier_bytes = self.tier_bytes(stage)
+        tier = f"the host tier takes {format_bytes(tier_bytes)}, " if tier_bytes else ""
         return (
             f"{who} has {format_bytes(self._share_bytes)}{shared if neighbours > 1 else ''}, "
-            f"weights take {format_bytes(stage.weight_bytes)}, running takes "
+            f"weights take {format_bytes(stage.weight_bytes)}, {tier}running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
             f"{format_bytes(stage.block_bytes[0] / self.capacity.layout.block_tokens)}"
             f"{', with their windows' if len(stage.block_bytes) > 1 else ''}"
         )
+
+    def tier_bytes(self, stage: Stage) -> int:
+        """What the host tier takes of this memory, which is nothing of a GPU's."""
+        return 0 if self.settings.device == "cuda" else stage.tier_bytes(self.capacity.host_blocks)
 
     @property
     def _share_bytes(self) -> int:
@@ -77,6 +86,7 @@ class Room:
 
     def _spare_bytes(self, stage: Stage, counts: Counts, max_seq_len: int) -> float:
         left_bytes = self._share_bytes - stage.weight_bytes - stage.working_bytes(max_seq_len)
+        left_bytes -= self.tier_bytes(stage)
         return left_bytes * self.settings.kv_memory_fraction - stage.pool_bytes(counts)
 
 
@@ -90,6 +100,11 @@ def fill(room: Room, longest: int, dtype: str) -> Filled:
     """What the spec sets must fit. What it leaves to a default shrinks, with a note."""
     settings, capacity = room.settings, room.capacity
     if not room.most_tokens(longest=1, limit=1):
+        if replace(room, capacity=_without_tier(capacity)).most_tokens(longest=1, limit=1):
+            raise DoesNotFitError(
+                f"engine.kvCache.hostTokens: {settings.kv_host_tokens} tokens do not fit: "
+                f"{room.explain(longest)}; lower it, or give the worker more memory"
+            )
         narrower = ", set model.dtype to bfloat16" if dtype == "float32" else ""
         raise DoesNotFitError(
             f"model.name: the model does not fit: {room.explain(longest)}; give the worker more "
@@ -116,6 +131,10 @@ def fill(room: Room, longest: int, dtype: str) -> Filled:
             f"limit of {longest}"
         )
     return Filled(counts, max_seq_len, tuple(notes))
+
+
+def _without_tier(capacity: Capacity) -> Capacity:
+    return replace(capacity, settings=replace(capacity.settings, kv_host_tokens=0))
 
 
 def _demanded(room: Room, longest: int) -> Counts:

@@ -16,6 +16,7 @@ class RuntimeSettings:
     model: str
     revision: str | None
     dtype: str
+    quantization: str = "none"
     device: str
     # Never `auto` on cuda.
     kernels: str
@@ -34,6 +35,7 @@ class RuntimeSettings:
     shard: Shard
     # Ranks, of any worker, that share this one's memory. It is one of them.
     neighbours: int
+    kv_host_tokens: int = 0
 
     @classmethod
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
@@ -43,6 +45,7 @@ class RuntimeSettings:
             model=spec.model.name,
             revision=spec.model.revision,
             dtype=spec.model.dtype,
+            quantization=spec.model.quantization,
             device=device,
             kernels="triton" if device == "cuda" else engine.kernels,
             threads=engine.threads,
@@ -57,6 +60,7 @@ class RuntimeSettings:
             speculation=engine.speculation,
             shard=Shard(topology_of(spec.role(role).parallel), rank),
             neighbours=neighbours,
+            kv_host_tokens=engine.kv_cache.host_tokens,
         )
 
     @property

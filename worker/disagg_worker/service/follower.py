@@ -99,7 +99,7 @@ class FollowerProcess(RankProcess):
         from disagg_worker.ranks.passes import FollowedPasses
 
         assert own.mesh is not None
-        passes = FollowedPasses(own.runner, own.mesh, self.crashed_elsewhere)
+        passes = FollowedPasses(own.runner, own.mesh, self.crashed_elsewhere, own.tier)
         own.thread.submit(passes.run)
         checks = [
             Check(

@@ -33,13 +33,21 @@ class WorkerMetrics(Collector):
 
         if worker.site is None:
             return
-        steps, transfers = worker.site.engine.scheduler.totals, worker.site.totals
+        scheduler = worker.site.engine.scheduler
+        steps, moves, transfers = scheduler.totals, scheduler.moves, worker.site.totals
+        slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
+        slots.add_metric(["free"], scheduler.host_usage.free)
+        slots.add_metric(["cached"], scheduler.host_usage.cached)
+        yield slots
+
         for name, value, meaning in (
             ("steps", steps.steps, "Model steps"),
             ("computed_tokens", steps.computed_tokens, "Tokens run through the model"),
             ("generated_tokens", steps.generated_tokens, "Tokens sampled"),
             ("prompt_tokens", steps.prompt_tokens, "Prompt tokens of admitted requests"),
             ("reused_tokens", steps.reused_tokens, "Prompt tokens found in the prefix cache"),
+            ("saved_blocks", moves.saved_blocks, "Evicted blocks copied to the host tier"),
+            ("restored_blocks", moves.restored_blocks, "Blocks copied back for a prefix hit"),
             ("preemptions", steps.preemptions, "Requests paused for lack of blocks"),
             ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
             ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError
+from disagg_api.model_files import format_bytes
 from disagg_worker import cuda_driver
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
@@ -18,11 +19,15 @@ from disagg_worker.ranks.group import Member
 from disagg_worker.ranks.peers import Alone
 from disagg_worker.ranks.pod import Pod
 from disagg_worker.runtime import loading
+from disagg_worker.runtime.capacity import Capacity
 from disagg_worker.runtime.loading import LoadedRunner
+from disagg_worker.runtime.memory import machine_memory_bytes
 from disagg_worker.runtime.passes import Passes
 from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.runtime.sizing import PROCESS_BYTES
+from disagg_worker.runtime.tier import HostTier, Tier, TierLayout
 from disagg_worker.sampling.grammars import Grammars
-from disagg_worker.service.steps import run_steps
+from disagg_worker.service.steps import run_moves, run_steps
 from disagg_worker.service.worker import LoadedModel
 from disagg_worker.torch_import import import_torch
 from disagg_worker.transport import open_transport
@@ -41,6 +46,7 @@ class LoadedRank:
     runner: LoadedRunner
     thread: Executor
     port: LocalPort
+    tier: Tier | None
     # A worker's only rank has none.
     mesh: "Mesh | None"
 
@@ -67,19 +73,22 @@ async def load_rank(
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
     runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
     port = LocalPort(_memory_of(runner, transport), transport)
-    return LoadedRank(settings, runner, thread, port, mesh)
+    tier = await loop.run_in_executor(thread, tier_of, runner, settings, len(pod.ranks))
+    return LoadedRank(settings, runner, thread, port, tier, mesh)
 
 
 def as_leader(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
-    runner = own.runner
+    runner, tier = own.runner, own.tier
     passes: Passes = runner
     if own.mesh is not None:
         from disagg_worker.ranks.passes import GroupPasses
 
-        passes = GroupPasses(runner, own.mesh)
+        passes = group = GroupPasses(runner, own.mesh, tier)
+        tier = tier and group
     return LoadedModel(
         run_step=run_steps(passes, own.thread, own.settings, runner.layout),
-        limits=_limits(runner, pod),
+        run_moves=tier and run_moves(tier, own.thread),
+        limits=_limits(runner, own.settings, pod),
         layout=runner.layout,
         ports=[own.port, *(member.port for member in followers)],
         transport=own.port.transport.name,
@@ -122,12 +131,37 @@ def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
     )
 
 
-def _limits(runner: LoadedRunner, pod: Pod) -> Limits:
+def tier_of(runner: LoadedRunner, settings: RuntimeSettings, ranks_here: int = 1) -> Tier | None:
+    if not (host_blocks := Capacity(settings, runner.layout).host_blocks):
+        return None
+    layout = TierLayout(runner.layout, settings.shard.rank, runner.block_counts, host_blocks)
+    # These bring in torch, and the second Triton, which such a runner has loaded by now.
+    if isinstance(runner.pool_bytes, memoryview):
+        from disagg_worker.runtime.pool import reserve_on_host
+
+        memory = reserve_on_host(layout.size_bytes, "engine.kvCache.hostTokens")
+        return HostTier(layout, runner.pool_bytes, memoryview(memory))
+    from disagg_worker.runtime.device_runner import DeviceRunner
+    from disagg_worker.runtime.device_tier import DeviceTier
+
+    assert isinstance(runner, DeviceRunner)
+    share_bytes = machine_memory_bytes() // ranks_here
+    if layout.size_bytes + PROCESS_BYTES > share_bytes:
+        raise ConfigError(
+            f"engine.kvCache.hostTokens: the tier takes {format_bytes(layout.size_bytes)}, and "
+            f"each rank has {format_bytes(share_bytes)} of host memory for it and for itself; "
+            "lower it, or give the worker more memory"
+        )
+    return DeviceTier(layout, runner.pool_bytes, runner.model.device, runner.model.stream)
+
+
+def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> Limits:
     layout, engine = runner.layout, pod.engine
     limits = Limits(
         block_counts=tuple(runner.block_counts),
         retentions=layout.groups,
         owners=layout.topology.owners,
+        host_blocks=Capacity(settings, layout).host_blocks,
         block_tokens=layout.block_tokens,
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,

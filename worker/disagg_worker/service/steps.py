@@ -11,11 +11,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+from disagg_worker.core.host_tier import Move
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.plan import Chunk, Outcome, with_carried
-from disagg_worker.engine import RunStep
+from disagg_worker.engine import RunMoves, RunStep
 from disagg_worker.runtime.passes import OnLayers, Passes, Program
 from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.runtime.tier import Tier
 from disagg_worker.speculation.step import Decoding
 
 # Still a future only while a device runs the step.
@@ -28,6 +30,17 @@ def run_steps(
     """Call it on the event loop."""
     decoding = Decoding.of(passes, settings.speculation, layout, settings.max_batch_tokens)
     return _Steps(decoding, thread).run
+
+
+def run_moves(tier: Tier, thread: Executor) -> RunMoves:
+    """`thread` is the one that runs the steps."""
+    waiter = ThreadPoolExecutor(1, "tier-events")
+
+    def run(moves: Sequence[Move]) -> Awaitable[None]:
+        launched = thread.submit(tier.move, moves)
+        return asyncio.wrap_future(waiter.submit(lambda: launched.result()()))
+
+    return run
 
 
 class _Steps:

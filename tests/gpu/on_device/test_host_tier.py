@@ -1,0 +1,52 @@
+"""The host tier behind a device's pool."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.engine import Engine
+from disagg_worker.runtime import device_tier
+from disagg_worker.runtime.tier import TierLayout
+from disagg_worker.service.steps import run_moves, run_steps
+from tests.gpu.harness import (
+    DEVICE,
+    SEEDED,
+    SETTINGS,
+    continuation,
+    generate,
+    limits_for,
+    prompt,
+    runner_for,
+)
+
+HOST_BLOCKS = 16
+
+
+def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeypatch):
+    """The pool holds one prompt at a time, so each evicts the one before it."""
+    monkeypatch.setattr(device_tier, "SLAB_BYTES", 3072)  # Blocks straddle the slabs.
+    blocks, count, turns = (2, 2, 3) if DEVICE == "cpu" else (4, 12, 12)
+    runner = runner_for(model, kv_max_tokens=16 * blocks, graph_sizes=(2,))
+    layout = TierLayout(runner.layout, 0, runner.block_counts, HOST_BLOCKS)
+    tier = device_tier.DeviceTier(
+        layout, runner.pool_bytes, runner.model.device, runner.model.stream
+    )
+    prompts = [prompt(16 * blocks - 15, seed=turn % 2) for turn in range(turns)]
+    scheduler = Scheduler(limits_for(runner, overlap=True, host_blocks=HOST_BLOCKS))
+
+    async def serve():
+        thread = ThreadPoolExecutor(1)
+        steps = run_steps(runner, thread, SETTINGS, runner.layout)
+        engine = Engine(scheduler, steps, lambda: None, run_moves=run_moves(tier, thread))
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(engine.run())
+            answers = await asyncio.gather(
+                *(generate(engine.submit, each, count, sampling=SEEDED) for each in prompts)
+            )
+            running.cancel()
+        return answers
+
+    expected = [continuation(reference, each, count, SEEDED) for each in prompts[:2]]
+    assert asyncio.run(serve()) == [expected[turn % 2] for turn in range(turns)]
+    assert scheduler.moves.restored_blocks >= turns - 2
+    assert scheduler.totals.reused_tokens == (turns - 2) * 16 * (blocks - 1)

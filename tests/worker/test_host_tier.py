@@ -1,0 +1,86 @@
+"""The tier's bookkeeping. The simulator and test_any_schedule.py check the bytes that it moves."""
+
+import pytest
+
+from disagg_worker.core.catalog import Feed
+from disagg_worker.core.copy_plan import copies_of
+from disagg_worker.core.host_tier import Move
+from disagg_worker.core.request import Finish, State
+from tests.worker.driving import PREFILL, add, finish, run, scheduler
+
+FIRST, SECOND = range(13), range(50, 63)
+
+
+def served(s, prompt):
+    request = add(s, prompt, new=1)
+    finish(s)
+    s.moved(len(s.moves.take()))
+    return request
+
+
+def after_two_prompts(host_blocks=8):
+    """The second has pushed all three full blocks of the first out of the pool."""
+    s = scheduler(4, host_blocks=host_blocks)
+    return s, served(s, FIRST), served(s, SECOND)
+
+
+def test_an_evicted_prefix_is_restored_after_its_place_has_been_saved():
+    s, *_ = after_two_prompts()
+    again = add(s, FIRST, new=1)
+    assert (run(s), again.cached) == ([(12, 13)], 12)
+    assert s.moves.take() == [
+        Move(0, 0, [0, 1, 2], [3, 4, 5], to_host=True),
+        Move(0, 0, [0, 1, 2], [0, 1, 2], to_host=False),
+    ]
+    assert s.host_usage == (8, 5, 3, 0)
+
+
+def test_a_small_tier_keeps_the_start_of_a_prefix_and_never_saves_over_what_it_restores():
+    s, *_ = after_two_prompts(host_blocks=2)
+    again = add(s, FIRST, new=1)
+    assert (run(s), again.cached) == ([(8, 13)], 8)
+    assert [move.to_host for move in s.moves.take()] == [False]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new", "state"), [(13, 1, State.RECEIVING), (FIRST, 0, State.RUNNING)]
+)
+def test_a_hand_off_waits_until_its_blocks_have_been_moved(prompt, new, state):
+    s, *_ = after_two_prompts()
+    request = add(s, prompt, new=new, prefill=PREFILL)
+    assert (run(s), request.state, request.computed) == ([], State.MOVING, 0)
+    assert s.moved(len(s.moves.take()) - 1) == []
+    assert (s.moved(1), request.state) == ([request], state)
+
+
+def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
+    s, *_ = after_two_prompts()
+    request = add(s, 13, new=1, prefill=PREFILL)
+    s.admit()
+    s.end(request, Finish.CANCELLED)
+    assert (s.usage.held, s.moved(len(s.moves.take()))) == (0, [])
+
+
+@pytest.mark.parametrize(("host_blocks", "kept"), [(0, 0), (2, 2), (8, 3)])
+def test_the_catalog_lists_what_the_pool_or_the_tier_has(host_blocks, kept):
+    s = scheduler(4, host_blocks=host_blocks)
+    first, feed = served(s, FIRST), Feed(s.catalog)
+    assert feed.take(9) == (True, first.hashes, [])
+    second = served(s, SECOND)
+    changes = feed.take(9)
+    assert set(changes.removed) == set(first.hashes[kept:])
+    assert set(Feed(s.catalog).take(9).stored) == {*first.hashes[:kept], *second.hashes}
+
+
+def test_a_reader_that_falls_behind_starts_over_in_pages():
+    s = scheduler(4)
+    feed = Feed(s.catalog)
+    feed.take(9)
+    *_, last = (served(s, 13) for _ in range(4))
+    assert feed.take(2) == (True, last.hashes[:2], [])
+    assert (feed.take(2), feed.pending) == ((False, last.hashes[2:], []), False)
+
+
+def test_neighbours_on_both_sides_move_as_one_copy():
+    move = Move(0, 1, [4, 5, 9], [0, 1, 2], to_host=False)
+    assert copies_of(move, 10).tolist() == [[1, 0, 40, 20], [1, 20, 90, 10]]
