@@ -1,0 +1,65 @@
+"""A real `disagg serve` on the GPU: a router, and two worker processes with UCX between them."""
+
+import json
+import os
+import re
+import signal
+import urllib.request
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.harness import DEVICE, continuation, prompt, reference_for
+from tests.gpu.scenarios import small_model
+from tests.support.deployment import DIRECT, deploy
+
+SETTINGS = {"engine.device": "cuda", "engine.kvCache.maxTokens": 4096, "engine.maxBatchSize": 4}
+ONE_CARD = Path(__file__).parents[1] / "one_card"
+LAYOUTS = {
+    "tensor": {"decode.parallel.tensor": 2},
+    "pipeline": {"decode.parallel.pipeline": 2},
+    "attention data": {"decode.parallel": {"tensor": 2, "expert": 2, "attentionData": True}},
+}
+
+
+def streamed(deployment, model, tokens, count):
+    body = {"model": str(model), "prompt": tokens, "max_tokens": count, "temperature": 0}
+    body |= {"stream": True, "return_token_ids": True, "ignore_eos": True}
+    request = urllib.request.Request(
+        f"{deployment.url}/v1/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
+    with DIRECT.open(request, timeout=240) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                yield from json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]
+
+
+# A bare GPU host lacks these. Without a GPU, test_serve.py shows the same.
+if DEVICE == "cuda" and all(map(find_spec, ("pydantic", "ucxx"))):
+
+    def test_tokens_are_the_reference_s_through_a_hand_off_and_a_kill(model, reference):
+        tokens = prompt(40)
+        with deploy(model, settings=SETTINGS) as deployment:
+            (decode,) = deployment.workers("decode")
+            expected = list(streamed(deployment, model, tokens, 2000))
+            assert expected[:40] == continuation(reference, tokens, 40)
+            assert deployment.workers("decode")[0]["handoffs"] == 1
+            assert re.search(r"UCX moves KV to .*GPU memory", deployment.log)
+            stream = streamed(deployment, model, tokens, 2000)
+            first = next(stream)
+            os.kill(decode["pid"], signal.SIGKILL)
+            assert [first, *stream] == expected
+            assert re.search(r"lost decode worker \S+ with 1 requests", deployment.log)
+            print(deployment.log)
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_two_ranks_joined_by_nccl_give_the_tokens_of_one(tmp_path, layout):
+        folder, tokens = small_model(tmp_path, "deepseek_v3"), prompt(40)
+        env = {"PYTHONPATH": f"{ONE_CARD}:{os.environ['PYTHONPATH']}"}
+        with deploy(folder, settings=SETTINGS | LAYOUTS[layout], env=env) as deployment:
+            answer = list(streamed(deployment, folder, tokens, 20))
+            assert deployment.workers("decode")[0]["handoffs"] == 1
+        assert answer == continuation(reference_for(folder), tokens, 20)
