@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import shutil
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,6 +23,20 @@ from e2e.harness.tools import REPO, lws_crd_file
 from e2e.harness.waiting import wait_for
 
 RESERVATION_PORT = 6442
+# Between them, these import nearly all that a pod does.
+_MODULES_OF_PODS = (
+    "disagg_operator.main",
+    "disagg_router.main",
+    "disagg_router.pod_discovery",
+    "disagg_worker.runtime.programs",
+    "disagg_worker.service.main",
+)
+
+
+def _cache_bytecode() -> None:
+    """Pods see the checkout read-only, so each would compile anew what is not cached."""
+    command = [sys.executable, "-c", f"import {', '.join(_MODULES_OF_PODS)}"]
+    subprocess.run(command, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}, check=True)
 
 
 @contextlib.contextmanager
@@ -47,6 +63,7 @@ class LocalCluster(Cluster):
             stack.callback(self._clean_up)
             self._api_server = control_plane.api_server(self.tools, access, self.audit_log)
             self._start(control_plane.etcd(self.tools, access), self._api_server)
+            _cache_bytecode()
             control_plane.wait_until_ready(self._api_server, access)
             self._start(
                 *control_plane.controllers(self.tools, access),

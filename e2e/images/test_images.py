@@ -18,6 +18,9 @@ from tests.support.models import tiny_model
 
 CONTROL, WORKER = REPO / "Dockerfile.control", REPO / "Dockerfile.worker"
 
+# A build installs torch and compiles the kernels, on a machine that other tests keep busy.
+pytestmark = pytest.mark.timeout(1800)
+
 
 @pytest.fixture
 def build(tmp_path):

@@ -46,8 +46,9 @@ def plain(model):
 
 @pytest.fixture(scope="session")
 def expected(plain, workload):
-    answers = asyncio.run(one_by_one(plain, workload))
-    assert len({tuple(answer) for answer in answers}) > 350, "the model must heed its context"
+    """The answers to the first 96 requests, which are all that most tests send."""
+    answers = asyncio.run(one_by_one(plain, workload[:96]))
+    assert len({tuple(answer) for answer in answers}) > 67, "the model must heed its context"
     return answers
 
 

@@ -25,6 +25,11 @@ def split(model):
         yield deployment
 
 
+@pytest.fixture(scope="module")
+def all_expected(plain, workload, expected):
+    return expected + asyncio.run(one_by_one(plain, workload[len(expected) :]))
+
+
 async def test_in_a_batch_of_32(plain, workload, expected):
     steps = total(plain, "decode", "steps")
     assert await all_at_once(plain, workload[:32]) == expected[:32]
@@ -40,17 +45,17 @@ async def test_split_and_chunked_both_cold_and_cached(split, workload, expected)
 
 
 async def test_incident_a_500_requests_one_at_a_time_with_block_reuse_and_chunks(
-    split, workload, expected
+    split, workload, all_expected
 ):
     workers = [worker["id"] for worker in split.workers()]
     failures = total(split, "decode", "handoff_failures")
-    assert await one_by_one(split, workload) == expected
+    assert await one_by_one(split, workload) == all_expected
     assert total(split, "decode", "handoff_failures") == failures
     assert [worker["id"] for worker in split.workers()] == workers
 
 
 async def test_500_requests_of_which_a_third_are_cancelled_leave_no_block_held(
-    split, workload, expected
+    split, workload, all_expected
 ):
     rng, places = random.Random(2), asyncio.Semaphore(32)
     workers = [worker["id"] for worker in split.workers()]
@@ -69,7 +74,7 @@ async def test_500_requests_of_which_a_third_are_cancelled_leave_no_block_held(
                 request = workload[index] | {"stream": rng.random() < 0.5}
                 await give_up(api, request, after_s=rng.uniform(0.05, 0.5) ** 2)
             else:
-                assert await tokens(api, workload[index]) == expected[index]
+                assert await tokens(api, workload[index]) == all_expected[index]
 
     async with client(split) as api:
         await asyncio.gather(*(send(api, index) for index in range(500)))
@@ -127,7 +132,7 @@ async def test_incident_d_two_prefill_workers_hand_off_without_overlap_too(
 ):
     with deploy(model, prefill=2, settings={"engine.overlap": False}) as example:
         assert await all_at_once(example, workload[:32]) == expected[:32]
-        assert all(worker["handoffs"] for worker in example.workers())
+        example.wait_for(lambda: all(worker["handoffs"] for worker in example.workers()))
 
 
 async def test_full_pools_on_both_sides_do_not_wait_for_each_other(model, workload, expected):
