@@ -26,6 +26,7 @@ class Cluster(ABC):
         self.shared = folder / "shared"
         """A folder that pods mount through the claim SHARED_CLAIM."""
         self.audit_log = folder / "audit" / "audit.log"
+        self._audited: list[Object] = []
         self.shared.mkdir()
         self.shared.chmod(0o777)
         self.audit_log.parent.mkdir()
@@ -112,4 +113,5 @@ class Cluster(ABC):
     def audited(self) -> Any:
         """Every request that a service account outside kube-system has made so far."""
         *whole_lines, _ = self.audit_log.read_text().split("\n")
-        return [json.loads(line) for line in whole_lines]
+        self._audited += map(json.loads, whole_lines[len(self._audited) :])
+        return self._audited.copy()

@@ -1,5 +1,6 @@
 """Mounted into workers as sitecustomize.py: slows, hangs or kills them when a file says so."""
 
+import contextlib
 import os
 import socket
 import threading
@@ -13,7 +14,7 @@ real_load = loading.load
 
 
 def sleep_as_ordered(name):
-    if (ORDERS / name).exists():
+    with contextlib.suppress(FileNotFoundError):
         time.sleep(float((ORDERS / name).read_text()))
 
 

@@ -22,7 +22,9 @@ def ordered(cluster, fault, value=""):
     order = cluster.shared / "faults" / fault
     order.parent.mkdir(exist_ok=True)
     order.parent.chmod(0o777)
-    order.write_text(str(value))
+    draft = order.with_name("draft")  # No worker may read half an order.
+    draft.write_text(str(value))
+    draft.rename(order)
     try:
         yield
     finally:

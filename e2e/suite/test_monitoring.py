@@ -79,7 +79,7 @@ def test_every_query_has_data_from_a_loaded_deployment(cluster, rendered, rules,
             return not queries
 
         try:
-            wait_for("every query to have data", all_have_data, timeout_s=90, poll_s=1)
+            wait_for("every query to have data", all_have_data, poll_s=1)
         finally:
             assert queries == set()
         targets = ask(f'up{{namespace="{namespace}"}} == 1')

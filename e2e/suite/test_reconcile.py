@@ -6,7 +6,7 @@ import pytest
 
 from e2e.harness.cluster import CommandError
 from e2e.harness.deployment import CHILD_KINDS, Deployment, tiny_spec
-from e2e.harness.waiting import wait_for
+from e2e.harness.waiting import TIMEOUT_S, wait_for
 
 LONGEST_NAME = "n" * 32
 
@@ -155,7 +155,7 @@ def test_deleting_the_resource_removes_everything_with_the_operator_down(
     everything = f"{CHILD_KINDS},statefulsets,replicasets,pods"
     with release.scaled_to(0):
         assert chat.owned(everything)
-        chat.kubectl("delete", "dd", chat.name, "--timeout=60s")
+        chat.kubectl("delete", "dd", chat.name, f"--timeout={TIMEOUT_S}s")
         wait_for("the children to go", lambda: not chat.owned(everything), poll_s=1)
 
 

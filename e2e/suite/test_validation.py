@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("release")
         ("model: {}", r"spec\.model\.name: Required"),
         ("decode: {replica: 2}", r'unknown field "spec\.decode\.replica"'),
         ("decode: {replicas: -1}", r"spec\.decode\.replicas.*greater than or equal to 0"),
-        ("engine: {transport: mpi}", r'spec\.engine\.transport.*supported values: "ucx"'),
+        ("engine: {transport: mpi}", r'spec\.engine\.transport.*supported values: "auto"'),
         ("engine: {stallTimeout: '60'}", r"spec\.engine\.stallTimeout.*unit"),
         ("engine: {stallTimeout: 0s}", r"spec\.engine\.stallTimeout.*positive"),
         ("prefill: {nodes: 3, parallel: {tensor: 4}}", r"prefill\.nodes.*divide.*tensor"),

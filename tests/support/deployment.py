@@ -69,8 +69,8 @@ class Deployment:
 
 
 @contextlib.contextmanager
-def deploy(model, *, prefill=1, decode=1, settings=None, env=None, wait=True):
-    """`settings` maps paths in the spec to values. `env` is added to the environment."""
+def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wait=True):
+    """`settings` maps paths in the spec to values. `flags` and `env` are added to the usual."""
     command = [
         *DISAGG,
         "serve",
@@ -78,6 +78,7 @@ def deploy(model, *, prefill=1, decode=1, settings=None, env=None, wait=True):
         "--port=0",
         f"--prefill={prefill}",
         f"--decode={decode}",
+        *flags,
     ]
     command += [f"--set={path}={json.dumps(value)}" for path, value in (settings or {}).items()]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:

@@ -17,7 +17,7 @@ async def stream_through(fleet, requests, faults, trouble):
         with faults.order("delay_s", 0.2):
             for request, answer in zip(requests, answers, strict=True):
                 tasks.create_task(read(api, request, answer))
-            await until(fleet, lambda: all(answers))
+            await until(fleet, lambda: all(answers) and busy(fleet, "decode"))
             await trouble()
     return answers
 

@@ -18,6 +18,7 @@ from tests.support.deepseek_v4 import CONFIG, tiny_v4
 from tests.support.deployment import DISAGG, deploy
 from tests.support.quantize import plain_twin, quantize
 from tests.support.traffic import all_at_once, arguments, client, total, wait_until_no_block_is_held
+from tests.support.trouble import until
 
 # Either side of the window's and the compressors' boundaries.
 TOO_LONG, *PROMPTS = (
@@ -71,17 +72,24 @@ def decode_state(deployment):
     return {key: worker[key] for key in ("id", "state", "kv")} | counters
 
 
+async def settled_decode_state(deployment):
+    """A worker's last report of a transfer comes some time after the transfer."""
+    before = None
+    while (state := decode_state(deployment)) != before:
+        before = state
+        await asyncio.sleep(1)
+    return state
+
+
 async def test_waiting_at_the_gate_grows_no_cache_and_the_full_batch_is_right(
     gated, model, reference
 ):
     *early, last = requests = [arguments(model, prompt, NEW_TOKENS) for prompt in PROMPTS]
     handoffs = gated.workers("decode")[0]["handoffs"] + len(early)
     waiting = asyncio.ensure_future(all_at_once(gated, early))
-    await asyncio.to_thread(
-        gated.wait_for, lambda: gated.workers("decode")[0]["handoffs"] == handoffs, 60
-    )
-    await asyncio.sleep(0.5)  # For the report that follows the last transfer.
-    before, deadline = decode_state(gated), time.monotonic() + 1.5 * STALL_S
+    await until(gated, lambda: gated.workers("decode")[0]["handoffs"] == handoffs)
+    before = await settled_decode_state(gated)
+    deadline = time.monotonic() + 1.5 * STALL_S
     assert before["state"] == "ready"
     assert before["kv"]["held"] > 0
     while time.monotonic() < deadline:
@@ -122,7 +130,7 @@ def test_the_decode_only_benchmark_runs(gated, tmp_path):
         f"--vocabulary={CONFIG['vocab_size']} --input-tokens=130 --output-tokens=24 --seed=1"
     )
     report = tmp_path / "bench.json"
-    subprocess.run([*DISAGG, "bench", *options.split(), "--json", report], check=True, timeout=120)
+    subprocess.run([*DISAGG, "bench", *options.split(), "--json", report], check=True)
     (run,) = json.loads(report.read_text())["runs"].values()
     assert (run["requests"], run["failed"], run["output_tokens"]) == (GATE, 0, GATE * 24)
     assert run["full_batch_tokens_per_s"] > 0

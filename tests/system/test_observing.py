@@ -11,8 +11,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.deployment import deploy
-from tests.support.injection import Injector
 from tests.support.traffic import arguments, client
+from tests.support.trouble import busy
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -39,11 +39,6 @@ def collector():
 
 def attributes(item):
     return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in item.attributes}
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Injector(tmp_path_factory.mktemp("orders"))
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +102,7 @@ async def test_cancelled_and_migrated_requests_add_up_too(fleet, model, faults):
 
             stream = await api.completions.create(**request, stream=True)
             migrated = await anext(stream)
-            (busy,) = (worker for worker in fleet.workers("decode") if worker["requests"])
-            os.kill(busy["pid"], signal.SIGKILL)
+            os.kill(fleet.wait_for(lambda: busy(fleet, "decode"))["pid"], signal.SIGKILL)
         async for _ in stream:
             pass
     line = line_of(fleet, migrated.id)

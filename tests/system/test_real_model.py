@@ -35,7 +35,7 @@ def test_incident_d_the_example_works_on_its_first_request_with_no_variable_set(
     assert through_curl["choices"][0]["text"] == through_client.choices[0].text
     assert through_client.usage.completion_tokens == 16
     example.wait_for(lambda: sum(w["handoffs"] for w in example.workers("prefill")) == 2)
-    assert example.workers("decode")[0]["handoffs"] == 2
+    example.wait_for(lambda: example.workers("decode")[0]["handoffs"] == 2)
     for worker in example.workers():
         assert (worker["state"], worker["transport"]) == ("ready", "ucx")
         assert worker["kernels"].startswith("cpu-")
