@@ -12,6 +12,7 @@ from disagg_api import rpc
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from tests.fuzz.mutations import cases, mutate_message
+from tests.support.frames import outputs_of
 from tests.support.routers import listening
 from tests.support.workers import TOKEN
 
@@ -43,7 +44,7 @@ async def answer(call, request):
     tokens = []
     async with asyncio.timeout(HANG_S):
         while True:
-            for output in (await call.read()).outputs:
+            for output in outputs_of(await call.read()):
                 assert output.error.code != "internal_error", output.error.message
                 if output.id == request.id:
                     tokens += output.token_ids
