@@ -9,10 +9,10 @@ import yaml
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file.fields import FIELDS
 from disagg_cli.trtllm import keys, manual
-from disagg_cli.trtllm.importing import import_text
 from disagg_cli.trtllm.rules import Choice, Instead, Switch
 from disagg_cli.trtllm.translation import nested
 from tests.support.saved_files import SAVED_AS
+from tests.support.trtllm import import_text
 
 SAMPLES = Path(__file__).parent / "trtllm_samples"
 NAMES = sorted(path.name for path in SAMPLES.iterdir())

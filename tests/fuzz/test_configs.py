@@ -11,12 +11,12 @@ import yaml
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file import documents, load_manifest, parse_spec
 from disagg_api.spec_file.fields import FIELDS
-from disagg_cli.trtllm.importing import import_text
 from disagg_cli.trtllm.keys import ALL_KEYS
 from disagg_operator.children import render
 from disagg_operator.settings import Settings
 from tests.fuzz.mutations import TEXTS, cases, mutated, pick_value, spliced
 from tests.support.simulated_cluster import OWNER
+from tests.support.trtllm import import_text
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [file.read_text() for file in sorted(ROOT.glob("examples/*.yaml"))]

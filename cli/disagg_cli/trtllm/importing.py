@@ -9,7 +9,7 @@ import yaml
 
 from disagg_api.spec import MAX_NAME_LENGTH, ROLES, RoleName, Spec
 from disagg_api.spec_file import Manifest
-from disagg_cli.trtllm.entries import Entry, entries_of, flag_entry, parse_options
+from disagg_cli.trtllm.entries import Entry, entries_of, flag_entry
 from disagg_cli.trtllm.keys import WORKER
 from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator
 from disagg_cli.trtllm.report import Report, Verdict
@@ -48,11 +48,6 @@ def import_options(
 def has_transceiver(entries: Iterable[Entry]) -> bool:
     """Without one, a TensorRT-LLM server takes no part in hand-offs."""
     return any(entry.rule and entry.key.startswith("cache_transceiver_") for entry in entries)
-
-
-def import_text(text: str, model: str | None = "some/model") -> str:
-    """One file's text as a DisaggDeployment's. It raises only ConfigError, and does no I/O."""
-    return as_yaml(import_options(parse_options(text), {}, Report(), model=model, device="cuda"))
 
 
 def as_yaml(spec: Spec, name: str | None = None) -> str:
