@@ -37,6 +37,8 @@ async def load_configuration() -> client.Configuration:
     try:
         if not path and "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(configuration)
+            # A pod's HTTPS_PROXY is for the model hub, and Python reads no CIDR in NO_PROXY.
+            configuration.trust_env = False
         else:
             await config.load_kube_config(
                 path or None, client_configuration=configuration, persist_config=False

@@ -128,7 +128,9 @@ async def test_a_stalled_watch_is_given_up_for_a_new_list(api, changes, monkeypa
     assert await addresses(changes) == {"10.0.0.1:9000"}
 
 
-async def test_a_rotated_service_account_token_is_picked_up(api, changes, tmp_path, monkeypatch):
+@pytest.fixture
+def token(api, tmp_path, monkeypatch):
+    """The file of a pod's service account."""
     token = tmp_path / "token"
     token.write_text("first")
     load = incluster_config.load_incluster_config
@@ -141,6 +143,26 @@ async def test_a_rotated_service_account_token_is_picked_up(api, changes, tmp_pa
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", api.url.rpartition(":")[2])
     monkeypatch.setattr(kubernetes_client.config, "load_incluster_config", load_from_folder)
+    return token
+
+
+async def test_a_proxy_for_the_model_hub_is_not_used_for_the_api_server(
+    api, token, changes, monkeypatch
+):
+    proxy = web.Application()
+    page = {"metadata": {"resourceVersion": "7"}, "items": [pod("via-proxy", "10.0.0.9")]}
+
+    async def answer(_):
+        return web.json_response(page)
+
+    proxy.router.add_get("/{path:.*}", answer)
+    async with Server(proxy, host="127.0.0.1") as server:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{server.port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.0/8")
+        assert await addresses(changes) == set()
+
+
+async def test_a_rotated_service_account_token_is_picked_up(api, token, changes, monkeypatch):
     monkeypatch.setattr(incluster_config, "TOKEN_REFRESH_PERIOD", timedelta(0))
     assert await addresses(changes) == set()
     token.write_text("second")
