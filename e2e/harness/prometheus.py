@@ -70,6 +70,7 @@ def _job(cluster: Cluster, monitor: Object) -> Object:
         rules.append({re.sub("([A-Z])", r"_\1", key).lower(): rule[key] for key in rule})
     return {
         "job_name": monitor["metadata"]["name"],
+        "honor_labels": endpoint.get("honorLabels", False),
         "kubernetes_sd_configs": [discovery],
         "relabel_configs": rules,
     }

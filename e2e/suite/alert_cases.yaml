@@ -40,6 +40,11 @@ DisaggReconcilesFailing:
     disagg_operator_reconciles_total{outcome="ok"}: 0+2x25
     disagg_operator_reconciles_total{outcome="error"}: 0x15 4x10
   trouble: {'disagg_operator_reconciles_total{outcome="error"}': 0+30x25}
+DisaggRolloutStuck:
+  calm:
+    disagg_operator_deployment_ready{reason="RollingOut"}: '0x25'
+    disagg_operator_updated_replicas{}: 1x7 2x7 3x9
+  trouble: {'disagg_operator_updated_replicas{}': 1x25}
 DisaggOperatorDown:
   labels: {}
   calm: {'disagg_operator_leader{}': 1x20 0x5}

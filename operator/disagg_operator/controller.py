@@ -40,6 +40,7 @@ class Controller:
         self._relist_s = relist_s
         self._on_relist = on_relist
         self._backlog = Backlog()
+        self._listed: list[tuple[str, str]] = []
         self._watching: asyncio.Task[None] | None = None
         self._watches_leader_worker_sets = False
 
@@ -62,8 +63,11 @@ class Controller:
             logger.warning("cannot list DisaggDeployments: %s", error)
             return RETRY_S
         self._watch(has_crd)
-        for resource in resources:
-            self._backlog.add(resource["metadata"]["namespace"], resource["metadata"]["name"])
+        listed = [(each["metadata"]["namespace"], each["metadata"]["name"]) for each in resources]
+        # Those of last time too, as the event that was missed may have been a deletion.
+        for namespace, name in (*listed, *self._listed):
+            self._backlog.add(namespace, name)
+        self._listed = listed
         self._on_relist()
         return self._relist_s if has_crd else min(self._relist_s, MISSING_CRD_RELIST_S)
 

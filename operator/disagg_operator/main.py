@@ -76,7 +76,7 @@ async def _stand_by(
                     relist_s=options.resync_s,
                     on_relist=health.note_progress,
                 )
-                with metrics.leader.track_inprogress():
+                with metrics.leading():
                     await _lead(controller, autoscaler, election)
             else:
                 health.note_progress()

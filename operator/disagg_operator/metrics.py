@@ -1,5 +1,7 @@
-"""What the operator tells Prometheus about itself."""
+"""What the operator tells Prometheus about itself and its deployments."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeAlias, get_args
 
 from aiohttp import web
@@ -13,10 +15,49 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from disagg_api.kubernetes import Object
+from disagg_operator.children import COMPONENTS
+from disagg_operator.status import condition_of
 
 Outcome: TypeAlias = Literal["ok", "error"]
 
 _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class _Deployments(Collector):
+    """Each one's latest status."""
+
+    def __init__(self) -> None:
+        self._statuses: dict[tuple[str, str], Object] = {}
+
+    def note(self, namespace: str, name: str, status: Object) -> None:
+        self._statuses[namespace, name] = status
+
+    def forget(self, namespace: str, name: str) -> None:
+        self._statuses.pop((namespace, name), None)
+
+    def clear(self) -> None:
+        self._statuses.clear()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        ready = GaugeMetricFamily(
+            "disagg_operator_deployment_ready",
+            "1 while a deployment's Ready condition is true.",
+            labels=["namespace", "deployment", "reason"],
+        )
+        updated = GaugeMetricFamily(
+            "disagg_operator_updated_replicas",
+            "A deployment's workers and routers that are of its current revision.",
+            labels=["namespace", "deployment"],
+        )
+        for key, status in self._statuses.items():
+            condition = condition_of(status, "Ready")
+            ready.add_metric([*key, condition["reason"]], condition["status"] == "True")
+            updated.add_metric(key, sum(status[role]["updatedReplicas"] for role in COMPONENTS))
+        yield from (ready, updated)
 
 
 class Metrics:
@@ -24,7 +65,9 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.leader = Gauge(
+        self.deployments = _Deployments()
+        registry.register(self.deployments)
+        self._leader = Gauge(
             "disagg_operator_leader", "1 while this operator holds the Lease.", registry=registry
         )
         self._reconciles = Counter(
@@ -41,6 +84,15 @@ class Metrics:
         )
         for outcome in get_args(Outcome):
             self._reconciles.labels(outcome)
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """A standby says nothing of deployments, since it does not follow them."""
+        try:
+            with self._leader.track_inprogress():
+                yield
+        finally:
+            self.deployments.clear()
 
     def record(self, outcome: Outcome, duration_s: float) -> None:
         self._reconciles.labels(outcome).inc()

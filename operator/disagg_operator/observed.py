@@ -20,7 +20,7 @@ from disagg_api.kubernetes import (
 )
 from disagg_api.rpc import join_address
 from disagg_operator.children import NEEDS_PREFILL_LABEL, ROUTER
-from disagg_operator.kinds import DEPLOYMENT, LEADER_WORKER_SET, SCALER, Key
+from disagg_operator.kinds import DEPLOYMENT, LEADER_WORKER_SET, SCALER, STATEFUL_SET, Key
 from disagg_operator.owner import Owner
 from disagg_operator.pods import ROUTER_PORT
 from disagg_operator.problems import Problem, problem_of, refusal_of
@@ -38,6 +38,11 @@ def is_ready(pod: Object) -> bool:
 
 def revision_of(item: Object) -> str:
     return labels_of(item).get(REVISION_LABEL, "")
+
+
+def router_address_of(pod: Object) -> str | None:
+    host = pod.get("status", {}).get("podIP")
+    return join_address(host, ROUTER_PORT) if host else None
 
 
 def _model_of(item: Object) -> str:
@@ -62,7 +67,9 @@ class WorkerSet:
     starting: frozenset[int] = frozenset()
     # Groups for which no node has room.
     unschedulable: frozenset[int] = frozenset()
-    # Why the missing groups cannot be made, if that is known.
+    # Groups that have a leader and lack another pod.
+    partial: frozenset[int] = frozenset()
+    # Why the pods that are lacking cannot be made, if that is known.
     refusal: Problem | None = None
 
     @property
@@ -73,7 +80,7 @@ class WorkerSet:
     def crowded_out(self) -> int:
         """Groups that wait for room, on the nodes or in a quota."""
         is_over_quota = self.refusal is not None and self.refusal.is_for_room
-        return len(self.unschedulable) + is_over_quota * len(self.missing)
+        return len(self.unschedulable.union(self.missing | self.partial if is_over_quota else ()))
 
     @property
     def placed(self) -> int:
@@ -157,8 +164,7 @@ class Observed:
     def router_addresses(self) -> list[str]:
         """Those of ready routers first, and of draining ones too."""
         pods = sorted(self.pods_of(ROUTER), key=is_ready, reverse=True)
-        hosts = (pod.get("status", {}).get("podIP") for pod in pods)
-        return [join_address(host, ROUTER_PORT) for host in hosts if host]
+        return [*filter(None, map(router_address_of, pods))]
 
     @property
     def routers(self) -> Routers:
@@ -181,7 +187,7 @@ class Observed:
         replicas = 0 if is_leaving(item) else item["spec"]["replicas"]
         groups = _by_group(self.pods_of(role, revision))
         wanted = {index: pods for index, pods in groups.items() if index < replicas}
-        name, is_whole = item["metadata"]["name"], len(wanted) == replicas
+        name = item["metadata"]["name"]
 
         def having(trait: Callable[[Problem], bool]) -> frozenset[int]:
             return frozenset(
@@ -192,6 +198,12 @@ class Observed:
 
         ready = frozenset(i for i, pods in wanted.items() if sum(map(is_ready, pods)) >= size)
         staying = frozenset(i for i, pods in wanted.items() if not any(map(is_leaving, pods)))
+        partial = frozenset(i for i in staying if len(wanted[i]) < size)
+        # One StatefulSet makes the leaders, and one for each group makes its other pods.
+        makers = [(STATEFUL_SET.name, f"{name}-{index}") for index in partial]
+        if partial or len(wanted) < replicas:
+            makers += ((kind.name, name) for kind in (STATEFUL_SET, LEADER_WORKER_SET))
+        refusal = refusal_of(makers, self.warnings)
         return WorkerSet(
             name=name,
             role=role,
@@ -200,10 +212,11 @@ class Observed:
             replicas=replicas,
             present=frozenset(groups),
             ready=ready,
-            starting=staying - ready - having(lambda _: True),
+            starting=staying - ready - having(lambda _: True) - (partial if refusal else set()),
             broken=having(lambda problem: problem.is_lasting),
             unschedulable=having(lambda problem: problem.is_for_room),
-            refusal=None if is_whole else refusal_of(name, self.warnings),
+            partial=partial,
+            refusal=refusal,
         )
 
 

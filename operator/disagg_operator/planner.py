@@ -10,6 +10,7 @@ from disagg_api.kubernetes import ROLE_LABEL, Object, labels_of
 from disagg_api.spec_file import parse_spec
 from disagg_operator import kinds, problems, rollout, scalers, status
 from disagg_operator.children import ROUTER, Children, render
+from disagg_operator.events import new_event
 from disagg_operator.observed import Observed, revision_of
 from disagg_operator.owner import MANAGER, Owner, digest
 from disagg_operator.problems import Problem, Reason
@@ -133,14 +134,12 @@ def _event(resource: Object, problem: Problem | None, now: str) -> Object | None
         return None
     owner, generation = Owner.of(resource), resource["metadata"]["generation"]
     name = f"{owner.name}.{digest([owner.uid, generation, problem.reason, problem.words], 16)}"
-    return kinds.EVENT.new(
-        {"name": name, "namespace": owner.namespace},
-        involvedObject=owner.reference() | {"namespace": owner.namespace},
-        type="Warning",
+    return new_event(
+        owner,
+        {"name": name},
+        level="Warning",
         reason=problem.reason.value,
         message=problem.message,
-        source={"component": MANAGER},
-        firstTimestamp=now,
-        lastTimestamp=now,
-        count=1,
+        source=MANAGER,
+        now=now,
     )

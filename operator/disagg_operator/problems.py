@@ -1,17 +1,33 @@
 """Why a deployment is not getting ready, in the words of whatever failed."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from disagg_api.kubernetes import ROLE_LABEL, Object, has_ended, labels_of
+from disagg_api.kubernetes import POD, ROLE_LABEL, Object, has_ended, labels_of
 from disagg_operator.children import ROUTER
+from disagg_operator.kinds import Key
 
 MAX_MESSAGE_CHARACTERS = 1000
 _CONFIG_ERROR_EXIT = 2
-_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+# The kubelet's reasons for a container that waits.
+_PULL_FAILURES = (
+    *("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull"),
+    *("InvalidImageName", "ImageInspectError"),
+)
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
-_MOUNT_FAILURES = ("FailedMount", "FailedAttachVolume")
+# Its reasons for Events.
+_MOUNT_FAILURES = re.compile("FailedMount|FailedAttachVolume")
+_SANDBOX_FAILURES = re.compile("FailedCreatePodSandBox|FailedPrepareDynamicResources")
+_EVICTION = re.compile("Evicted")
+_NODE_REFUSALS = re.compile(
+    "OutOf.+|UnexpectedAdmissionError|TopologyAffinityError|SMTAlignmentError|NodeAffinity"
+    "|SysctlForbidden|AppArmor"
+)
+_NODE_REFUSAL_PREFIX = "Pod was rejected: "
+# That of StatefulSets and of LeaderWorkerSets.
+_CREATE_FAILURE = re.compile("FailedCreate")
 
 
 class Reason(StrEnum):
@@ -26,6 +42,7 @@ class Reason(StrEnum):
     IMAGE_PULL_FAILED = "ImagePullFailed"
     CONTAINER_NOT_STARTED = "ContainerNotStarted"
     MOUNT_FAILED = "MountFailed"
+    REJECTED_BY_NODE = "RejectedByNode"
     EVICTED = "Evicted"
     UNSCHEDULABLE = "Unschedulable"
     HANDOFF_FAILED = "HandoffFailed"
@@ -67,43 +84,61 @@ def problem_of(pod: Object, warnings: Sequence[Object] = ()) -> Problem | None:
     """`warnings` are Events of the pod's namespace."""
     name, status = pod["metadata"]["name"], pod.get("status", {})
     if has_ended(pod):
-        is_evicted = status.get("reason") == "Evicted"
-        return (
-            Problem(Reason.EVICTED, status.get("message", "evicted"), name) if is_evicted else None
-        )
+        return _end_of(pod)
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             words = condition.get("message", "no node fits")
             return Problem(Reason.UNSCHEDULABLE, words, name, is_for_room=True)
-    is_router = labels_of(pod).get(ROLE_LABEL) == ROUTER
-    failure = Reason.ROUTER_FAILED if is_router else Reason.WORKER_FAILED
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    found = (_container_problem(each, name, failure) for each in containers if not each["ready"])
+    found = (_container_problem(pod, each) for each in _containers(pod) if not each["ready"])
     return next(filter(None, found), None) or _warned_of(pod, warnings)
 
 
-def refusal_of(worker_set: str, warnings: Sequence[Object]) -> Problem | None:
-    """A quota or a policy that keeps a set's pods from being made. Only Events tell of it."""
-    words = _latest(_about("StatefulSet", worker_set, warnings), "FailedCreate")
+def cause_of_restart(pod: Object) -> Problem | None:
+    """For a pod of a group, which is deleted within moments of a container's restart."""
+    ends = ((each["name"], each.get("lastState", {})) for each in _containers(pod))
+    found = (_exit_problem(pod, name, state.get("terminated")) for name, state in ends)
+    return next(filter(None, found), None)
+
+
+def refusal_of(makers: Collection[Key], warnings: Sequence[Object]) -> Problem | None:
+    """A quota or a policy that keeps these from making their pods. Only Events tell of it."""
+    words = _latest(_about(makers, warnings, _CREATE_FAILURE))
     if words is None:
         return None
     return Problem(Reason.REJECTED, words, is_for_room="exceeded quota" in words)
 
 
+def _end_of(pod: Object) -> Problem | None:
+    name, status = pod["metadata"]["name"], pod["status"]
+    words = status.get("message", "")
+    if status.get("reason") == "Evicted":
+        return Problem(Reason.EVICTED, words or "evicted", name)
+    if words.startswith(_NODE_REFUSAL_PREFIX):
+        return Problem(Reason.REJECTED_BY_NODE, words.removeprefix(_NODE_REFUSAL_PREFIX), name)
+    return None
+
+
 def _warned_of(pod: Object, warnings: Sequence[Object]) -> Problem | None:
-    name = pod["metadata"]["name"]
-    events = _about("Pod", name, warnings)
-    # A first failure to mount is common, and passes by itself.
-    repeated = (
-        each
-        for each in events
-        if each["involvedObject"].get("uid") == pod["metadata"].get("uid")
-        and each.get("count", 1) > 1
-    )
-    if _lacks_sandbox(pod) and (words := _latest(repeated, *_MOUNT_FAILURES)):
-        return Problem(Reason.MOUNT_FAILED, words, name)
-    # An evicted worker is replaced at once, by a pod of the same name.
-    if words := _latest(events, "Evicted"):
+    name, uid = pod["metadata"]["name"], pod["metadata"].get("uid")
+
+    def events(reasons: re.Pattern[str]) -> list[Object]:
+        return _about([(POD.name, name)], warnings, reasons)
+
+    def repeated(reasons: re.Pattern[str]) -> str | None:
+        """A first failure often passes. A repeat is a new Event if its words differ at all."""
+        own = [each for each in events(reasons) if each["involvedObject"].get("uid") == uid]
+        return _latest(own) if sum(each.get("count", 1) for each in own) > 1 else None
+
+    if _lacks_sandbox(pod):
+        # The sandbox comes after the mounts, so if it fails, they have succeeded.
+        if words := repeated(_SANDBOX_FAILURES):
+            return Problem(Reason.CONTAINER_NOT_STARTED, words, name)
+        if words := repeated(_MOUNT_FAILURES):
+            return Problem(Reason.MOUNT_FAILED, words, name)
+    # A worker that is refused or evicted is replaced at once, by a pod of the same name.
+    if not _containers(pod) and (words := _latest(events(_NODE_REFUSALS))):
+        return Problem(Reason.REJECTED_BY_NODE, words, name)
+    if words := _latest(events(_EVICTION)):
         return Problem(Reason.EVICTED, words, name)
     return None
 
@@ -115,33 +150,57 @@ def _lacks_sandbox(pod: Object) -> bool:
     return status.get("phase") == "Pending" and "PodReadyToStartContainers" not in holding
 
 
-def _about(kind: str, name: str, events: Iterable[Object]) -> list[Object]:
+def _about(
+    subjects: Collection[Key], events: Iterable[Object], reasons: re.Pattern[str]
+) -> list[Object]:
     return [
         each
         for each in events
-        if (each["involvedObject"].get("kind"), each["involvedObject"].get("name")) == (kind, name)
+        if (each["involvedObject"].get("kind"), each["involvedObject"].get("name")) in subjects
+        and reasons.fullmatch(each.get("reason", ""))
+        and each.get("message")
     ]
 
 
-def _latest(events: Iterable[Object], *reasons: str) -> str | None:
-    matching = [each for each in events if each.get("reason") in reasons and each.get("message")]
-    latest = max(matching, key=lambda each: each.get("lastTimestamp") or "", default=None)
+def _latest(events: Iterable[Object]) -> str | None:
+    # LeaderWorkerSet writes the newer kind of Event, which has only `eventTime`.
+    latest = max(
+        events,
+        key=lambda each: each.get("lastTimestamp") or each.get("eventTime") or "",
+        default=None,
+    )
     return str(latest["message"]).strip() if latest else None
 
 
-def _container_problem(container: Object, pod: str, failure: Reason) -> Problem | None:
-    state = container.get("state", {})
+def _containers(pod: Object) -> list[Object]:
+    """Their statuses, of which there are none until a node has accepted the pod."""
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def _container_problem(pod: Object, container: Object) -> Problem | None:
+    name, state = pod["metadata"]["name"], container.get("state", {})
     waiting = state.get("waiting", {})
     words = waiting.get("message") or waiting.get("reason", "")
     if waiting.get("reason") in _PULL_FAILURES:
-        return Problem(Reason.IMAGE_PULL_FAILED, words, pod, is_lasting=True)
+        return Problem(Reason.IMAGE_PULL_FAILED, words, name, is_lasting=True)
     if waiting.get("reason") in _START_FAILURES:
-        return Problem(Reason.CONTAINER_NOT_STARTED, words, pod, is_lasting=True)
+        return Problem(Reason.CONTAINER_NOT_STARTED, words, name, is_lasting=True)
     ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    return _exit_problem(pod, container["name"], ended)
+
+
+def _exit_problem(pod: Object, container: str, ended: Object | None) -> Problem | None:
     if not ended or ended["exitCode"] == 0:
         return None
     code, cause = ended["exitCode"], ended.get("reason", "Error")
-    summary = f"container {container['name']} exited with code {code} ({cause})"
+    summary = f"container {container} exited with code {code} ({cause})"
     # A process that the kernel killed had no last words: its message is just the end of its log.
     words = ended.get("message", "").strip() if cause != "OOMKilled" else ""
-    return Problem(failure, words or summary, pod, is_lasting=code == _CONFIG_ERROR_EXIT)
+    is_router = labels_of(pod).get(ROLE_LABEL) == ROUTER
+    return Problem(
+        Reason.ROUTER_FAILED if is_router else Reason.WORKER_FAILED,
+        words or summary,
+        pod["metadata"]["name"],
+        is_lasting=code == _CONFIG_ERROR_EXIT,
+    )

@@ -10,13 +10,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import TypeAlias
 
 from disagg_api.kubernetes import DEPLOYMENT_LABEL, POD, Kind, Object, labels_of
 from disagg_api.kubernetes_client import ApiError, Client
 from disagg_operator import handoffs, kinds
+from disagg_operator.events import timestamp
 from disagg_operator.metrics import Metrics, Outcome
 from disagg_operator.observed import Observed, is_leaving
 from disagg_operator.owner import Owner
@@ -128,6 +128,7 @@ class Reconciler:
             resource = await self._client.find(kinds.DISAGG_DEPLOYMENT.path(this.namespace, name))
         if not resource or is_leaving(resource):
             self._note(this.namespace, name, None)
+            self._metrics.deployments.forget(this.namespace, name)
             return "ok"
         observed = _observed(resource, items, this.has_crd)
         if observed.is_waiting:
@@ -139,7 +140,7 @@ class Reconciler:
 
     async def _write(self, resource: Object, observed: Observed) -> Outcome:
         outcome: Outcome = "ok"
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = timestamp()
         planned = plan(resource, observed, self._settings, now)
         if unlisted := await self._find_unlisted(planned, observed):
             observed = replace(observed, objects=observed.objects | unlisted)
@@ -150,7 +151,9 @@ class Reconciler:
             rejection = Problem(Reason.REJECTED, str(error))
             planned = plan(resource, observed, self._settings, now, rejection)
             outcome = "error"
-        self._note(observed.owner.namespace, observed.owner.name, planned.sighting)
+        owner = observed.owner
+        self._note(owner.namespace, owner.name, planned.sighting)
+        self._metrics.deployments.note(owner.namespace, owner.name, planned.status)
         await self._writer.write_status(planned, resource)
         return outcome
 

@@ -34,14 +34,18 @@ def judge(spec: Spec, children: Children, observed: Observed, resource: Object) 
     found = [
         _during_rollout(spec, observed, role, problem) if is_rolling else problem
         for role, revision in short.items()
-        for problem in _problems_of(observed, role, revision)
+        for problem in _problems_of(spec, observed, role, revision)
     ]
     if first := min(filter(None, found), key=lambda problem: problem.rank, default=None):
         return Verdict.blocked_by(first)
-    if any(spec.role(role).nodes > 1 for role in ROLES) and (earlier := _last_failure(resource)):
+    if _roles_with_groups(spec) and (earlier := _last_failure(resource)):
         return earlier
     message = summary + _where_pods_are_missing(children, observed)
     return Verdict("RollingOut" if old else "Starting", message, is_progressing=True)
+
+
+def _roles_with_groups(spec: Spec) -> list[str]:
+    return [role for role in ROLES if spec.role(role).nodes > 1]
 
 
 def _all_ready(summary: str, observed: Observed, *, is_draining: bool) -> Verdict:
@@ -53,14 +57,16 @@ def _all_ready(summary: str, observed: Observed, *, is_draining: bool) -> Verdic
     return Verdict("AllReady", summary, is_ready=True, is_progressing=is_draining)
 
 
-def _problems_of(observed: Observed, role: str, revision: str) -> list[Problem]:
+def _problems_of(spec: Spec, observed: Observed, role: str, revision: str) -> list[Problem]:
     pods = [
         pod
         for pod in observed.pods
         if (labels_of(pod).get(ROLE_LABEL), revision_of(pod)) == (role, revision)
-        and not (is_leaving(pod) or is_ready(pod))
     ]
-    found = [problems.problem_of(pod, observed.warnings) for pod in pods]
+    waiting = (pod for pod in pods if not (is_leaving(pod) or is_ready(pod)))
+    found = [problems.problem_of(pod, observed.warnings) for pod in waiting]
+    if role in _roles_with_groups(spec):
+        found += map(problems.cause_of_restart, filter(is_leaving, pods))
     if role == ROUTER:
         found += _router_refusals(observed)
     else:
@@ -87,7 +93,7 @@ def _where_pods_are_missing(children: Children, observed: Observed) -> str:
     names = [
         each.name
         for each in observed.worker_sets
-        if each.revision == children.revision and each.missing
+        if each.revision == children.revision and (each.missing or each.partial)
     ]
     if not names:
         return ""

@@ -11,6 +11,13 @@ from tests.support.simulated_cluster import (
     warning,
 )
 
+GROUP = {"nodes": 2, "parallel": {"tensor": 2}}
+REFUSED_BY_NODE = {
+    "phase": "Failed",
+    "reason": "UnexpectedAdmissionError",
+    "message": "Pod was rejected: no healthy devices",
+}
+
 
 def waiting(reason, message):
     return container_status(state={"waiting": {"reason": reason, "message": message}})
@@ -65,7 +72,7 @@ def test_the_first_status_of_a_new_generation_is_not_ready():
 
 
 def test_a_group_is_not_ready_while_a_follower_is_not():
-    cluster = Cluster(decode={"nodes": 2, "parallel": {"tensor": 2}})
+    cluster = Cluster(decode=GROUP)
     cluster.fault = lambda pod: {"phase": "Running"} if pod.name.endswith("-0-1") else None
     assert cluster.settle().resource["status"]["decode"]["readyReplicas"] == 0
 
@@ -77,6 +84,8 @@ def test_a_group_is_not_ready_while_a_follower_is_not():
         (exited(137, "loading 3/9", "OOMKilled"), "WorkerFailed", "with code 137 (OOMKilled)"),
         (unschedulable("no GPU is free"), "Unschedulable", "no GPU is free"),
         (waiting("ImagePullBackOff", "no such image"), "ImagePullFailed", "no such image"),
+        (waiting("ImageInspectError", "short name"), "ImagePullFailed", "short name"),
+        (REFUSED_BY_NODE, "RejectedByNode", "no healthy devices"),
         (waiting("CreateContainerConfigError", "no secret"), "ContainerNotStarted", "no secret"),
     ],
 )
@@ -110,6 +119,10 @@ def stuck_decode(status):
         ("Pending", "FailedMount", 1, "Starting"),
         ("Running", "FailedMount", 2, "Starting"),
         ("Running", "Evicted", 1, "Evicted"),
+        ("Pending", "FailedCreatePodSandBox", 1, "Starting"),
+        ("Pending", "FailedPrepareDynamicResources", 2, "ContainerNotStarted"),
+        ("Pending", "UnexpectedAdmissionError", 1, "RejectedByNode"),
+        ("Pending", "OutOfnvidia.com/gpu", 1, "RejectedByNode"),
     ],
 )
 def test_what_only_a_pods_events_tell_reaches_status_while_it_holds(phase, event, count, reason):
@@ -124,6 +137,39 @@ def test_what_only_a_pods_events_tell_reaches_status_while_it_holds(phase, event
 
     pod.failure = None
     assert cluster.settle().condition()["status"] == "True"
+
+
+def test_a_network_that_keeps_failing_is_reported_though_each_try_is_an_event_of_its_own():
+    cluster, pod = stuck_decode({"phase": "Pending"})
+    cluster.heard["warnings"] = [
+        warning("Pod", pod.name, "FailedCreatePodSandBox", f"sandbox {n}: no address", count=1)
+        | {"lastTimestamp": f"2030-01-01T00:00:0{n}Z"}
+        for n in (1, 2)
+    ]
+    ready = cluster.settle().condition()
+    assert ready["reason"] == "ContainerNotStarted"
+    assert ready["message"].endswith("sandbox 2: no address")
+
+
+def test_a_nodes_refusal_is_forgotten_once_a_node_has_accepted_the_replacement():
+    cluster, pod = stuck_decode(waiting("ContainerCreating", ""))
+    cluster.heard["warnings"] = [warning("Pod", pod.name, "OutOfcpu", "no room")]
+    assert cluster.settle().condition()["reason"] == "Starting"
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [("StatefulSet", "-0"), ("LeaderWorkerSet", "")])
+def test_a_group_whose_follower_cannot_be_made_says_why_and_waits_for_room(kind, suffix):
+    cluster = Cluster(decode=GROUP).settle()
+    leader, follower = cluster.find("decode")
+    del cluster.pods[follower.name]
+    name, words = leader.name.removesuffix("-0"), "exceeded quota: gpus"
+    cluster.heard["warnings"] = [warning(kind, name + suffix, "FailedCreate", words)]
+
+    planned = cluster.plan()
+
+    assert (planned.event["reason"], planned.event["message"]) == ("Rejected", words)
+    (decode,) = planned.sighting.observed.sets_of("decode")
+    assert (decode.crowded_out, decode.starting) == (1, set())
 
 
 def test_an_evicted_pod_that_is_still_listed_says_why():
@@ -156,11 +202,25 @@ def test_a_long_log_is_cut_in_the_middle():
 
 
 def test_a_groups_last_words_outlive_the_pods_that_its_restart_replaces():
-    cluster = Cluster(decode={"nodes": 2, "parallel": {"tensor": 2}})
+    cluster = Cluster(decode=GROUP)
     cluster.fault = lambda pod: exited(2, "no GPU") if pod.role == "decode" else None
     for pod in cluster.settle().find("decode"):
         pod.failure = {"phase": "Pending"}
     assert cluster.settle().condition()["message"].endswith("no GPU")
+
+
+@pytest.mark.parametrize(("role", "reason"), [(GROUP, "WorkerFailed"), ({}, "Starting")])
+def test_a_group_that_is_deleted_before_the_operator_looks_still_has_its_last_words(role, reason):
+    cluster = Cluster(decode=role).settle()
+    for pod in cluster.find("decode"):
+        pod.state = "draining"
+        pod.failure = {"phase": "Succeeded"} | container_status(
+            state={"terminated": {"exitCode": 0}},
+            lastState={"terminated": {"exitCode": 2, "message": "no GPU"}},
+        )
+    cluster.tick()
+    assert cluster.condition()["reason"] == reason
+    assert cluster.condition()["message"].endswith("no GPU") == (reason == "WorkerFailed")
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,15 @@ groups:
         annotations:
           summary: "The operator in {{ $labels.namespace }} cannot apply some deployment."
           runbook: "Its log names the deployment and what the API server refused. Serving goes on meanwhile."
+      - alert: DisaggRolloutStuck
+        expr: |
+          max by (namespace, deployment) (disagg_operator_deployment_ready{reason!="ScaledToZero"}) == 0
+            unless on (namespace, deployment) changes(disagg_operator_updated_replicas[10m]) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} is not as its spec asks, and gets no closer."
+          runbook: "`kubectl describe disaggdeployment` gives the cause under Ready. Applying the old spec rolls back."
       - alert: DisaggOperatorDown
         expr: absent(disagg_operator_leader == 1)
         for: 10m

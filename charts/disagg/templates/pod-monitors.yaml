@@ -30,4 +30,6 @@ spec:
       {{- include "disagg.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: http
+      # A deployment's gauges have its namespace, and not the operator's.
+      honorLabels: true
 {{- end }}

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from datetime import UTC, datetime
 from http import HTTPStatus
 
 from disagg_api.kubernetes_client import ApiError, Client
@@ -13,6 +12,7 @@ from disagg_operator import kinds
 from disagg_operator.autoscaling.policy import Note, Policy, Poll, Reason, interval_s
 from disagg_operator.autoscaling.pools import pools_of
 from disagg_operator.autoscaling.routers import read_routers
+from disagg_operator.events import new_event, timestamp
 from disagg_operator.owner import Owner
 from disagg_operator.scalers import AUTOSCALER, set_replicas
 from disagg_operator.sighting import Sighting
@@ -109,18 +109,16 @@ class _Deployment:
         return True
 
     async def _tell(self, note: Note) -> None:
-        owner, now = self._owner, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        owner = self._owner
         logger.info("%s/%s: %s: %r", owner.namespace, owner.name, note.reason, note.message)
-        event = kinds.EVENT.new(
-            {"generateName": f"{owner.name}-", "namespace": owner.namespace},
-            involvedObject=owner.reference() | {"namespace": owner.namespace},
-            type="Normal" if note.reason in (*_CHANGES, Reason.HELD) else "Warning",
+        event = new_event(
+            owner,
+            {"generateName": f"{owner.name}-"},
+            level="Normal" if note.reason in (*_CHANGES, Reason.HELD) else "Warning",
             reason=note.reason.value,
             message=note.message,
-            source={"component": AUTOSCALER},
-            firstTimestamp=now,
-            lastTimestamp=now,
-            count=1,
+            source=AUTOSCALER,
+            now=timestamp(),
         )
         try:
             await self._client.request("POST", kinds.EVENT.path(owner.namespace), event)

@@ -1,0 +1,20 @@
+"""Reads a router pod's open pages. No secret is sent, and no answer is trusted to be small."""
+
+import aiohttp
+
+
+async def read_page(url: str, *, timeout_s: float, max_bytes: int) -> tuple[int, bytes]:
+    """The status and the body. Raises ConnectionError, with words for the user."""
+    timeout = aiohttp.ClientTimeout(timeout_s)
+    try:
+        async with aiohttp.request(
+            "GET", url, timeout=timeout, allow_redirects=False, auto_decompress=False
+        ) as response:
+            if response.content_length is not None and response.content_length <= max_bytes:
+                return response.status, await response.read()
+    except (aiohttp.ClientError, OSError) as error:
+        cause = type(error).__name__
+        raise ConnectionError(
+            f"{url} does not answer ({cause}); does a NetworkPolicy keep the operator out?"
+        ) from None
+    raise ConnectionError(f"{url} answers with no length, or over {max_bytes} bytes")
