@@ -13,12 +13,14 @@ from disagg_api import rpc
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.plan import Sampling
 from tests.gpu.harness import GREEDY, continuation, prompt, reference_for
+from tests.support.frames import outputs_of
 from tests.support.models import tiny_model
 from tests.support.traffic import metric
 from tests.support.workers import TOKEN, worker_process
 
 NEW_TOKENS = 10
 ENGINE = {"device": "cpu", "maxSeqLen": 256, "maxBatchTokens": 48, "transport": "tcp"}
+ENGINE["kvCache"] = {"maxTokens": 256, "hostTokens": 2048}
 WORKERS = {
     "prefill": {
         "tp1": {},
@@ -99,7 +101,7 @@ async def answers_to(session, numbers, **fields):
     await session.write(pb.RouterFrame(submits=submits))
     answers = {n: [] for n in numbers}
     while any(len(tokens) < NEW_TOKENS for tokens in answers.values()):
-        for output in (await session.read()).outputs:
+        for output in outputs_of(await session.read()):
             assert not output.HasField("error"), output.error
             answers[output.id] += output.token_ids
     return list(answers.values())
@@ -137,3 +139,24 @@ async def test_a_hand_off_between_groups_gives_the_tokens_of_one_rank(worker_of,
         assert len(set(info.rank_pids)) == parallel.get("tensor", 1) * parallel.get("pipeline", 1)
         with session_with(worker) as session:
             await frame_that(session, lambda frame: frame.load.kv_held == frame.load.requests == 0)
+
+
+async def test_every_rank_saves_its_share_of_a_block_and_restores_it(worker_of, expected):
+    """A pool holds fewer than two of these prompts."""
+    prefill = worker_of("prefill", "tp4")
+    decodes = [worker_of("decode", name) for name in ("tp2", "tp4-ep2")]
+
+    def restored():
+        addresses = [f"127.0.0.1:{worker.http_port}" for worker in (prefill, decodes[0])]
+        return [metric(each, "disagg_worker_restored_blocks_total") for each in addresses]
+
+    for worker in (prefill, *decodes):
+        worker.wait_until_it_says("ready: ")
+    before = restored()
+    with session_with(prefill) as session:
+        peer = pb.Peer(address=prefill.address, incarnation=(await session.read()).info.incarnation)
+    for decode, salts in zip(decodes, ([b"a", b"b", b"c", b"a"], [b"a"]), strict=True):
+        for salt in salts:
+            with session_with(decode) as session:
+                assert await answers_to(session, [0], prefill=peer, cache_salt=salt) == expected[:1]
+    assert all(now - then >= 8 for now, then in zip(restored(), before, strict=True))
