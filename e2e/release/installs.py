@@ -74,4 +74,4 @@ def assert_answers_through_a_hand_off(server: Deployment) -> None:
     request = Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode())
     with DIRECT.open(request, timeout=120) as response:
         assert "Paris" in json.load(response)["choices"][0]["message"]["content"]
-    server.wait_for(lambda: server.workers("decode")[0]["handoffs"] == 1, timeout_s=30)
+    server.wait_for(lambda: server.workers("decode")[0]["handoffs"] == 1)
