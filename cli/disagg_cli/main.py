@@ -5,6 +5,7 @@ import importlib
 import keyword
 import logging
 import os
+import signal
 from typing import Any
 
 import click
@@ -49,6 +50,10 @@ class _LazyGroup(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
+        if os.getpid() == 1:
+            # A container's first process never gets a signal that it has no handler for, and a
+            # command sets its own only after seconds of imports. Until then nothing needs a drain.
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         try:
             return super().invoke(ctx)
         except ConfigError as error:

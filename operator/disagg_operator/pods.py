@@ -68,6 +68,8 @@ def worker_template(
         ],
         "ports": [_port("grpc", WORKER_GRPC_PORT), _port("http", WORKER_HTTP_PORT)],
         "readinessProbe": _probe("/readyz", period_s=2, failures=3),
+        # A worker that fails this has nothing to drain, and may be too stuck to hear SIGTERM.
+        "livenessProbe": {"terminationGracePeriodSeconds": _EXIT_S},
         # UCX and NCCL pass data within a pod through it, and the default has only 64 MiB.
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
@@ -85,7 +87,12 @@ def worker_template(
         "cpu": f"{ranks * _RANK_MILLICORES}m",
         "memory": f"{ranks * _RANK_MEMORY_GIB[device]}Gi",
     }
-    return _customized(ours, role.template, f"spec.{name}.template", requests)
+    template = _customized(ours, role.template, f"spec.{name}.template", requests)
+    if role.nodes > 1 and not template["spec"].get("hostPID"):
+        # A group is deleted just as its containers restart. PID 1 would ignore a SIGTERM that comes
+        # before Python has started, and hold the group's place for the whole grace period.
+        template["spec"].setdefault("shareProcessNamespace", True)
+    return template
 
 
 def router_template(
@@ -132,7 +139,7 @@ def _common_pod(
         "imagePullPolicy": settings.image_pull_policy,
         "command": ["disagg"],
         "env": _environment(owner, spec.model),
-        # /livez answers while the model loads, so only the start of Python has to fit in here.
+        # /livez answers while the model loads, so only Python's imports have to fit in here.
         "startupProbe": _probe("/livez", period_s=2, failures=300),
         "livenessProbe": _probe("/livez", period_s=5, failures=3),
         "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -72,6 +72,7 @@ def test_workers_read_back_the_engine_that_the_spec_gives_their_role(tmp_path):
         ({"engine": {"kvCache": {"dtype": "fp8"}}}, True),
         ({"engine": {"transport": "tcp"}}, True),
         ({"model": {"name": "org/m", "revision": "v2"}}, True),
+        ({"model": {"name": "org/m", "quantization": "int8"}}, True),
     ],
 )
 def test_whatever_changes_a_worker_makes_a_new_revision(change, is_new_model):
@@ -123,6 +124,27 @@ def test_grace_periods_outlast_the_drains():
     children = rendered(engine={"drainTimeout": "2m"}, router={"drainTimeout": "1500ms"})
     assert pod_of(children)["terminationGracePeriodSeconds"] == 130
     assert pod_of(children, "router")["terminationGracePeriodSeconds"] == 17
+
+
+def test_a_worker_that_fails_its_liveness_is_not_given_the_time_of_a_drain():
+    (container,) = pod_of(rendered(engine={"drainTimeout": "1h"}))["containers"]
+    assert container["livenessProbe"]["terminationGracePeriodSeconds"] == 10
+    assert container["livenessProbe"]["httpGet"]["path"] == "/livez"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "theirs", "is_shared"),
+    [
+        (1, {}, None),
+        (2, {}, True),
+        (2, {"shareProcessNamespace": False}, False),
+        # The API server refuses the two together.
+        (2, {"hostPID": True}, None),
+    ],
+)
+def test_a_groups_worker_is_not_its_pods_first_process(nodes, theirs, is_shared):
+    role = {"nodes": nodes, "parallel": {"tensor": 2}, "template": {"spec": theirs}}
+    assert pod_of(rendered(decode=role)).get("shareProcessNamespace") == is_shared
 
 
 def test_only_the_router_gets_a_service_account_token():

@@ -184,7 +184,8 @@ class Container:
             async with asyncio.timeout(grace_s):
                 if hook := self._spec.get("lifecycle", {}).get("preStop"):
                     await prober.succeeds(hook, grace_s)
-                process.signal(signal.SIGTERM)
+                is_shared = self._context.pod["spec"].get("shareProcessNamespace", False)
+                process.terminate(is_pid_1=not is_shared)
                 await process.wrapper.wait()
         except TimeoutError:
             process.signal(signal.SIGKILL)

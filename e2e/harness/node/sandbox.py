@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import json
 import os
+import re
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +49,14 @@ class Process:
         if self.pid is not None and self.wrapper.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def terminate(self, *, is_pid_1: bool) -> None:
+        """Here it always is. Elsewhere SIGTERM would kill one that has no handler for it."""
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{self.pid}/status").read_text()
+            (caught,) = re.findall(r"SigCgt:\s*(\w+)", status)
+            has_handler = int(caught, 16) >> (signal.SIGTERM - 1) & 1
+            self.signal(signal.SIGTERM if is_pid_1 or has_handler else signal.SIGKILL)
 
 
 @dataclass(frozen=True)
