@@ -5,11 +5,12 @@ left out, so a release that adds a field changes no hash.
 """
 
 from disagg_api.kubernetes import Object
-from disagg_api.spec import ROLES, Section, Spec
+from disagg_api.spec import ROLES, Model, Section, Spec
 from disagg_operator.owner import digest
 from disagg_operator.security import security_config
 
-_MODEL_FILES = {"name", "revision", "dtype"}
+# By exclusion, so that a new field of the model cannot be left out in silence.
+_MODEL_FILES = Model.model_fields.keys() - {"served_name", "token_secret", "cache"}
 _DRAFTER = {"method", "model", "revision"}
 
 
