@@ -32,7 +32,7 @@ def pod_spec(script, **container):
         "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
     }
     return {
-        "terminationGracePeriodSeconds": 3,
+        "terminationGracePeriodSeconds": 6,
         "containers": [main | container],
         "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": SHARED_CLAIM}}],
     }
