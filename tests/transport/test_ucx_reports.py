@@ -1,17 +1,19 @@
-"""What a UCX link says of itself: the transport in use, and an abort that does not end."""
+"""What a UCX link reports: the transport in use, a failure, and an abort that does not end."""
 
+import gc
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
-from unittest.mock import Mock
+import weakref
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from disagg_worker.transport import ucx
-from disagg_worker.transport.interface import UnsafeBuffersError
+from disagg_worker.transport.interface import LinkError, UnsafeBuffersError
 from disagg_worker.transport.ucx_routes import RouteLog
 
+REQUEST, IN_PROGRESS, FAILED = 4096, 1, -3
 TWO_LINKS = """
 import asyncio, logging
 from disagg_worker.transport import open_transport
@@ -69,10 +71,29 @@ def test_gpu_memory_has_a_route_of_its_own_and_a_change_is_logged(caplog):
 
 async def test_an_abort_that_never_ends_is_fatal_and_keeps_its_buffers(monkeypatch):
     monkeypatch.setattr(ucx, "_ABORT_ATTEMPTS", 20)
-    link = ucx.UcxLink(Mock(), Mock())
+    library, block = Mock(), memoryview(b"block")
+    library.calls.send.return_value, library.calls.status.return_value = REQUEST, IN_PROGRESS
+    link, kept = ucx.UcxLink(library, Mock()), weakref.ref(block)
     link._endpoint, link._worker = Mock(), Mock()
-    link._in_flight.append((SimpleNamespace(completed=False), memoryview(b"block")))
+    link._post([block], sending=True)
+    library.calls.array.reset_mock()
+    del block
     with pytest.raises(UnsafeBuffersError):
         await link.close()
     assert link._worker.progress.call_count == 20
-    assert link._in_flight
+    gc.collect()
+    assert kept() is not None
+    library.calls.free.assert_not_called()
+
+
+@pytest.mark.parametrize(("posted", "status"), [(FAILED, 0), (REQUEST, FAILED)])
+async def test_a_message_that_fails_at_once_or_later_fails_the_link(posted, status):
+    library, channel = Mock(), Mock(write=AsyncMock(), read_nowait=lambda _: b"")
+    library.api.UCXError = RuntimeError
+    library.calls.send.return_value, library.calls.status.return_value = posted, status
+    library.calls.describe = {FAILED: b"Input/output error"}.get
+    link = ucx.UcxLink(library, channel)
+    link._endpoint, link._worker = Mock(), Mock()
+    with pytest.raises(LinkError, match="UCX failed: Input/output error"):
+        await link.send([memoryview(b"block")])
+    assert library.calls.free.call_count == (posted == REQUEST)

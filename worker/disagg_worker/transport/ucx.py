@@ -37,6 +37,7 @@ from disagg_worker.transport.interface import (
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
 from disagg_worker.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
+from disagg_worker.transport.ucx_requests import TAG, Requests
 from disagg_worker.transport.ucx_routes import describe_endpoint
 
 _ADDRESS_LENGTH = struct.Struct("<H")
@@ -75,11 +76,9 @@ class UcxLink:
     def __init__(self, ucx: Ucx, channel: Channel) -> None:
         self._ucx = ucx
         self._channel = channel
-        self._tag = ucx.api.UCXXTag(0)
         self._worker: Any = None
         self._endpoint: Any = None
-        # Each request in flight, with the buffer that it must keep alive.
-        self._in_flight: list[tuple[Any, Buffer]] = []
+        self._requests = Requests(ucx.calls)
         self._inbox = b""
         self._logged_kinds: set[type[Buffer]] = set()
 
@@ -114,14 +113,13 @@ class UcxLink:
         """Awaits nothing, so that it cannot be cancelled half-way."""
         self._channel.close()
         if self._endpoint is not None:
+            self._requests.cancel(self._worker.handle)
             # Unlike `close`, which flushes to the peer, this aborts and returns at once.
             self._endpoint.close_blocking()
             self._finish_aborted_requests()
             # Drop unread messages: the worker's destructor would wait for them, maybe for ever.
-            while self._worker.tag_probe(self._tag, remove=True).matched:
+            while self._worker.tag_probe(self._ucx.api.UCXXTag(TAG), remove=True).matched:
                 pass
-            self._ucx.forget_aborted_requests(self._worker, self._endpoint)
-        self._in_flight.clear()
         if self._worker is not None:
             last_references = [self._endpoint, self._worker]
             self._endpoint = self._worker = None
@@ -141,29 +139,29 @@ class UcxLink:
     def _finish_aborted_requests(self) -> None:
         """This is local work: a copy that has begun, or a network card letting go of a buffer."""
         for attempt in range(_ABORT_ATTEMPTS):
-            if all(request.completed for request, _ in self._in_flight):
+            if self._requests.all_ended():
                 return
             time.sleep(0 if attempt < _PROMPT_RETRIES else _PAUSE_STEP_S)
             self._worker.progress()
         raise UnsafeBuffersError("UCX did not abort a closed link, and may still write its blocks")
 
     async def _transfer(self, messages: Sequence[Buffer], *, sending: bool) -> None:
+        all_done_but = self._requests.all_done_but
         for batch in batches(messages):
             self._post(batch, sending=sending)
-            await self._progress_until(self._batch_is_done)
+            # The sender keeps a batch ahead, so that the receiver never waits for it to wake.
+            await self._progress_until(partial(all_done_but, len(batch) if sending else 0))
             await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
+        if sending:
+            await self._progress_until(partial(all_done_but, 0))
 
     def _post(self, batch: Sequence[Buffer], *, sending: bool) -> None:
         self._channel.check_open()
         self._endpoint.raise_on_error()
-        post = self._endpoint.tag_send if sending else self._endpoint.tag_recv
-        for piece in batch:
-            self._in_flight.append((post(self._ucx.array(piece), self._tag), piece))
-
-    def _batch_is_done(self) -> bool:
-        while self._in_flight and self._in_flight[-1][0].completed:
-            self._in_flight.pop()[0].check_error()
-        return not self._in_flight
+        if sending:
+            self._requests.send(self._endpoint.handle, batch)
+        else:
+            self._requests.receive(self._worker.handle, batch)
 
     async def _expect(self, word: bytes) -> None:
         await self._progress_until(lambda: bool(self._inbox))

@@ -4,7 +4,6 @@ The UCX inside NIXL gets the same settings.
 """
 
 import asyncio
-import ctypes
 import ipaddress
 import logging
 import os
@@ -22,6 +21,7 @@ from disagg_api.open_files import raise_open_file_limit
 from disagg_worker import cuda_driver
 from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_PIECES
+from disagg_worker.transport.ucx_requests import Calls
 from disagg_worker.transport.ucx_routes import RouteLog
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,6 @@ MORE_DETAIL = "UCX_LOG_LEVEL=info tells more"
 _SPARE_FDS = 64
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
-# ucxx::Endpoint::getCancelingSize() const
-_GET_CANCELING_SIZE = "_ZNK4ucxx8Endpoint16getCancelingSizeEv"
 
 # UCX reads some of these as it is loaded, so they go through the environment.
 _DEFAULTS = {
@@ -71,11 +69,9 @@ class Ucx:
 
     def __init__(self, api: Any, array: Any, settings: dict[str, str], *, cuda: bool) -> None:
         self.api = api
-        self.array = array
+        self.calls = Calls(array)
         self.routes = RouteLog()
         self._settings = settings
-        signature = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)
-        self._get_canceling_size = signature((_GET_CANCELING_SIZE, ctypes.CDLL(api.__file__)))
         # Making and destroying a worker takes milliseconds, and a storm may bring a hundred.
         self._thread = ThreadPoolExecutor(
             1, "ucx-setup", initializer=cuda_driver.enter_context if cuda else None
@@ -86,14 +82,6 @@ class Ucx:
 
     async def new_worker(self) -> Any:
         return await asyncio.wrap_future(self._thread.submit(self._build_worker))
-
-    def forget_aborted_requests(self, worker: Any, endpoint: Any) -> None:
-        """UCXX keeps them in lists that form a reference cycle with the worker and all its fds.
-
-        These two calls prune the lists as a side effect. The second has no Python binding.
-        """
-        worker.cancel_inflight_requests()
-        self._get_canceling_size(endpoint.ucxx_ptr)
 
     def destroy_later(self, last_references: list[Any]) -> None:
         self._thread.submit(last_references.clear)
