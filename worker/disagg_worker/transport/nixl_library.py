@@ -21,8 +21,8 @@ MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
 PACKAGE = "nixl_cu13"
 # A window's address, and whether it is on a GPU. The agent's metadata follows.
 _GREETING = struct.Struct("<Q?")
-# Closing must not wait to flush to a frozen peer.
-_BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer", "ucx_ep_close_force": "true"}
+# A dead peer must fail a read. NIXL ignores an option that it does not know.
+_BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
 
 
 class Agent:
