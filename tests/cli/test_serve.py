@@ -15,6 +15,7 @@ import pytest
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_cli.client import printable
 from disagg_cli.launcher.supervisor import SAME_SIGNAL_S
+from disagg_worker.kernels.cores import usable_cores
 from tests.support.deployment import DIRECT, TIMEOUT_S, deploy, wait_until_gone
 from tests.support.injection import Injector
 from tests.support.models import tiny_model
@@ -41,7 +42,7 @@ def replaced(deployment, role, pid):
 
 @pytest.fixture(scope="class")
 def deployment(model):
-    with deploy(model) as deployment:
+    with deploy(model, flags=["--own-cores"] if usable_cores() > 1 else []) as deployment:
         yield deployment
 
 
@@ -101,6 +102,15 @@ class TestOneDeployment:
         assert [worker["address"] for worker in deployment.workers()] == addresses
         with complete(deployment, model) as reply:
             assert json.load(reply)["choices"] == before
+
+    @pytest.mark.skipif(usable_cores() < 2, reason="needs a core for each worker")
+    def test_with_own_cores_no_thread_may_run_on_the_other_workers(self, deployment):
+        prefill, decode = (
+            {core for thread in threads for core in os.sched_getaffinity(thread.id)}
+            for threads in (psutil.Process(each["pid"]).threads() for each in deployment.workers())
+        )
+        assert not prefill & decode
+        assert len(prefill | decode) == usable_cores()
 
 
 @pytest.fixture

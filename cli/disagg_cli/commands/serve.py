@@ -12,6 +12,7 @@ from disagg_api.spec import Spec
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
+from disagg_cli.launcher.cores import cores_to_divide, divide
 from disagg_cli.launcher.entrance import check_security
 from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
@@ -34,6 +35,11 @@ log = logging.getLogger(__name__)
 @click.option(
     "--decode", type=click.IntRange(min=1), metavar="N", help="Decode workers.  [default: 1]"
 )
+@click.option(
+    "--own-cores",
+    is_flag=True,
+    help="Divide the cores among the CPU workers: steadier streams, but a lone request is slower.",
+)
 @click.option("--host", default=options.LOOPBACK, help="The address that the router binds.")
 @click.option(
     "--port",
@@ -49,6 +55,7 @@ def command(
     model: str | None,
     prefill: int | None,
     decode: int | None,
+    own_cores: bool,
     host: str,
     port: int,
     file: Path | None,
@@ -63,11 +70,12 @@ def command(
     given = [f"{path}={json.dumps(each)}" for path, each in arguments.items() if each is not None]
     spec = _read_spec(file, [*overrides, *given])
     _check_runs_here(spec)
+    cores = divide(spec, cores_to_divide()) if own_cores else None
     with Ports() as ports:
         port = ports.reserve(host, port)
         manifest = Manifest("local", None, pinned(spec, fetch_if_it_fits(spec)))
-        layout = lay_out(manifest, host, port, ports, context.find_root().params["log_level"])
-        asyncio.run(supervise(layout))
+        log_level = context.find_root().params["log_level"]
+        asyncio.run(supervise(lay_out(manifest, host, port, ports, log_level, cores)))
 
 
 def _read_spec(file: Path | None, overrides: list[str]) -> Spec:

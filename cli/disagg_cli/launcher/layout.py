@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from disagg_api.rpc import join_address
 from disagg_api.spec import ROLES, RoleName, Spec, seconds
 from disagg_api.spec_file import Manifest
+from disagg_cli.launcher.cores import Cores
 from disagg_cli.launcher.entrance import Entrance
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.sharing import Sharing
@@ -24,6 +25,8 @@ class Program:
     started_path: str
     drain_timeout_s: float
     environment: dict[str, str] = field(default_factory=dict)
+    # None: any that the launcher may use.
+    cores: frozenset[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,14 @@ class Layout:
     entrance: Entrance
 
 
-def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: str) -> Layout:
+def lay_out(
+    manifest: Manifest,
+    host: str,
+    port: int,
+    ports: Ports,
+    log_level: str,
+    cores: Cores | None = None,
+) -> Layout:
     spec, sharing = manifest.spec, Sharing(manifest.spec)
     workers, endpoints = {}, []
     for role in ROLES:
@@ -47,6 +57,7 @@ def lay_out(manifest: Manifest, host: str, port: int, ports: Ports, log_level: s
                 program,
                 arguments=(*program.arguments, "--neighbours", str(sharing.neighbours(role))),
                 environment=sharing.next_environment(role),
+                cores=cores.get((role, index)) if cores else None,
             )
     router = router_program(spec, host, port, endpoints, log_level)
     if spec.security.tls or spec.security.api_keys:

@@ -8,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 from disagg_api.rpc import TOKEN_VARIABLE
@@ -94,6 +95,7 @@ class Spawner:
                     stderr=subprocess.STDOUT,
                     env=self.environment | program.environment,
                     process_group=self.process_group,
+                    preexec_fn=_pinning(program.cores),
                     limit=MAX_LINE_BYTES,
                 ),
                 termination_log,
@@ -103,6 +105,13 @@ class Spawner:
             finally:
                 process.send_signal(signal.SIGKILL)
                 await process.wait()
+
+
+def _pinning(cores: frozenset[int] | None) -> Callable[[], None] | None:
+    """It runs before the program does, so every thread and rank inherits the cores."""
+    if cores is None or sys.platform != "linux":
+        return None
+    return partial(os.sched_setaffinity, 0, cores)
 
 
 def child_environment(token: str) -> dict[str, str]:
