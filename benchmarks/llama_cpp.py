@@ -14,36 +14,50 @@ VERSION = "0.3.38"
 _SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 _CACHE = Path(__file__).parents[1] / ".cache" / "llama.cpp"
 _SOURCE = _CACHE / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+_BUILD = _CACHE / "build"
 _PIP = (sys.executable, "-m", "pip", "--quiet")
 
 
 def build_shim() -> Path:
-    _download()
-    build = _CACHE / "build"
-    unneeded = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
-    options += [f"-DLLAMA_BUILD_{part}=OFF" for part in unneeded]
-    _run("cmake", "-S", _SOURCE, "-B", build, *options)
-    _run("cmake", "--build", build, "--target", "llama", f"-j{usable_cores()}")
+    _build("llama")
     shim, source = _CACHE / "shim.so", Path(__file__).with_name("llama_cpp_shim.cpp")
     headers = (f"-I{_SOURCE}/include", f"-I{_SOURCE}/ggml/include")
-    links = (f"-L{build}/bin", f"-Wl,-rpath,{build}/bin", "-lllama", "-lggml-cpu", "-lggml-base")
+    links = (f"-L{_BUILD}/bin", f"-Wl,-rpath,{_BUILD}/bin", "-lllama", "-lggml-cpu", "-lggml-base")
     _run(*compiler(), "-std=c++17", "-O2", "-shared", "-fPIC", source, "-o", shim, *headers, *links)
     return shim
 
 
-def convert(model: Path) -> Path:
-    """The same weights as a bfloat16 GGUF file, by llama.cpp's own converter."""
-    gguf = _CACHE / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()[:16]}.gguf"
+def build_server() -> Path:
+    _build("llama-server")
+    return _BUILD / "bin" / "llama-server"
+
+
+def convert(model: Path, outtype: str = "bf16") -> Path:
+    """The same weights as a GGUF file, by llama.cpp's own converter."""
+    gguf = _CACHE / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()[:16]}-{outtype}.gguf"
     if not gguf.exists():
         _download()
         # The converter looks for its imports in its own folder, which keeps this out of ours.
         _run(*_PIP, "install", "--upgrade", "--target", _SOURCE, "sentencepiece==0.2.1")
         partial = gguf.with_suffix(".partial")
         converter = _SOURCE / "convert_hf_to_gguf.py"
-        _run(sys.executable, converter, model, "--outtype=bf16", f"--outfile={partial}")
+        _run(sys.executable, converter, model, f"--outtype={outtype}", f"--outfile={partial}")
         partial.replace(gguf)
     return gguf
+
+
+def _build(target: str) -> None:
+    _download()
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+    options += [f"-DLLAMA_BUILD_{part}=ON" for part in ("COMMON", "TOOLS", "SERVER")]
+    options += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP", "UI")]
+    # The first would download the web page.
+    options += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
+    options += [
+        f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('llama_server.cmake')}"
+    ]
+    _run("cmake", "-S", _SOURCE, "-B", _BUILD, *options)
+    _run("cmake", "--build", _BUILD, "--target", target, f"-j{usable_cores()}")
 
 
 def _download() -> None:

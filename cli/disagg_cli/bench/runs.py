@@ -25,7 +25,9 @@ async def measure(
         timeout=aiohttp.ClientTimeout(connect=settings.timeout, sock_read=settings.timeout),
         trust_env=not is_this_machine(client.url),
     ) as http:
-        target = Target(http, client.url, settings)
+        target = Target(
+            http, client.url, settings.model, settings.chat, settings.vocabulary, settings.extra
+        )
         for run in runs:
             warm_up: list[Result] = []
             await _offer(run, run.warm_up, target, warm_up, f"{run.name}, warming up")

@@ -9,7 +9,6 @@ import aiohttp
 import orjson
 from aiohttp.http_exceptions import LineTooLong
 
-from disagg_cli.bench.settings import Settings
 from disagg_cli.bench.workload import Request, as_ids, as_text
 from disagg_cli.client import error_words
 
@@ -43,11 +42,15 @@ class Result:
 class Target:
     http: aiohttp.ClientSession
     url: str
-    settings: Settings
+    model: str | None
+    chat: bool = False
+    # With its size, prompts are token ids.
+    vocabulary: int | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
 
     async def ask(self, request: Request) -> Result:
-        route = "chat/completions" if self.settings.chat else "completions"
-        body = orjson.dumps(_body(request, self.settings))
+        route = "chat/completions" if self.chat else "completions"
+        body = orjson.dumps(self._body(request))
         headers = {"Content-Type": "application/json"}
         result = Result(request.output_tokens, time.perf_counter())
         try:
@@ -72,25 +75,24 @@ class Target:
         result.error = result.error and result.error[:MAX_ERROR_CHARS]
         return result
 
-
-def _body(request: Request, settings: Settings) -> dict[str, Any]:
-    body: dict[str, Any] = {
-        "model": settings.model,
-        "max_tokens": request.output_tokens,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    if settings.extra.get("ignore_eos", True):
-        # Past its end a model often repeats that token. Without text, its time would go unseen.
-        body |= {"ignore_eos": True, "skip_special_tokens": False}
-    if settings.chat:
-        body["messages"] = [{"role": "user", "content": as_text(request.prompt)}]
-    elif settings.vocabulary is None or isinstance(request.prompt, str):
-        body["prompt"] = as_text(request.prompt)
-    else:
-        body["prompt"] = as_ids(request.prompt, settings.vocabulary)
-    return {key: value for key, value in (body | settings.extra).items() if value is not None}
+    def _body(self, request: Request) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "model": self.model,
+            "max_tokens": request.output_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self.extra.get("ignore_eos", True):
+            # Past its end a model often repeats that token. Without text, its time would go unseen.
+            body |= {"ignore_eos": True, "skip_special_tokens": False}
+        if self.chat:
+            body["messages"] = [{"role": "user", "content": as_text(request.prompt)}]
+        elif self.vocabulary is None or isinstance(request.prompt, str):
+            body["prompt"] = as_text(request.prompt)
+        else:
+            body["prompt"] = as_ids(request.prompt, self.vocabulary)
+        return {key: value for key, value in (body | self.extra).items() if value is not None}
 
 
 async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:
