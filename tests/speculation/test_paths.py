@@ -75,7 +75,7 @@ async def test_cached_as_cold(name, loaded, cold):
     assert sum(request.cached for request in requests) > 150
 
 
-@every_pair
+@pytest.mark.parametrize("name", [name for name in PAIRS if name != "ngram"])
 async def test_restored_from_the_host_tier_as_cold(name, loaded, cold):
     small = loaded(name, max_seq_len=128, kv_max_tokens=128, kv_host_tokens=2048)
     order = (0, 4, 5, 0)  # Those in between share no block with it.

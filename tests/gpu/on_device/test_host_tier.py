@@ -3,6 +3,8 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
 from disagg_worker.runtime import device_tier
@@ -22,10 +24,11 @@ from tests.gpu.harness import (
 HOST_BLOCKS = 16
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="slow when interpreted, and checked without a model")
 def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeypatch):
     """The pool holds one prompt at a time, so each evicts the one before it."""
     monkeypatch.setattr(device_tier, "SLAB_BYTES", 3072)  # Blocks straddle the slabs.
-    blocks, count, turns = (2, 2, 3) if DEVICE == "cpu" else (4, 12, 12)
+    blocks, count, turns = 4, 12, 12
     runner = runner_for(model, kv_max_tokens=16 * blocks, graph_sizes=(2,))
     layout = TierLayout(runner.layout, 0, runner.block_counts, HOST_BLOCKS)
     tier = device_tier.DeviceTier(

@@ -5,6 +5,7 @@ gives it a claim: enough to go on alone, a token at a time. A larger step borrow
 has claimed, and gives that back as the window moves on. So a prompt never waits for another.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from disagg_worker.core.layout import NO_BLOCK, Table, blocks_for, table_of
@@ -70,6 +71,15 @@ class Group:
             table = table[:]
             table.fromlist(self.pool.allocate(more))
             self._replace(request, table, more)
+
+    def grow_each(self, requests: Sequence[Request]) -> None:
+        """To one block beyond what each has `covered`."""
+        index, size = self._index, self._size
+        short = [r for r in requests if len(r.tables[index]) * size == r.covered]
+        for request, block in zip(short, self.pool.allocate(len(short)), strict=True):
+            table = request.tables[index][:]
+            table.append(block)
+            self._replace(request, table, 1)
 
     def advance(self, request: Request, filled: range) -> None:
         """These blocks have become full, and `request.computed` has passed them."""
@@ -147,8 +157,13 @@ class WindowedGroup(Group):
         return _GONE * first + table_of(self.pool.take(matched, fresh))
 
     def grow(self, request: Request, length: int) -> None:
-        self._claim(request, request.claims[self._index] + max(0, length - self.paid(request)))
+        self._borrow(request, length)
         super().grow(request, length)
+
+    def grow_each(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._borrow(request, request.covered // self._size + 1)
+        super().grow_each(requests)
 
     def advance(self, request: Request, filled: range) -> None:
         super().advance(request, filled)
@@ -174,6 +189,10 @@ class WindowedGroup(Group):
         if request.keep_from:
             enough = max(enough, target - request.keep_from[self._index] // self._size)
         return min(enough, target - self.first(request, position))
+
+    def _borrow(self, request: Request, length: int) -> None:
+        if (more := length - self.paid(request)) > 0:
+            self._claim(request, request.claims[self._index] + more)
 
     def _give_back(self, request: Request) -> None:
         held = len(request.tables[self._index]) - self.first(request, request.computed)

@@ -4,6 +4,7 @@ A worker has one owner or, under attention data parallelism, one for each tensor
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 from operator import attrgetter
 
 from disagg_worker.core.catalog import Catalog
@@ -113,8 +114,18 @@ class Owner:
         for group in self.groups:
             group.grow(request, length)
         request.covered = length * self._size
-        if request.held_blocks > request.most_blocks:
-            request.most_blocks = request.held_blocks
+        request.most_blocks = max(request.most_blocks, request.held_blocks)
+        return True
+
+    def grow_each(self, requests: Sequence[Request]) -> bool:
+        """Gives each one more block if that is sure to fit, far quicker than one by one."""
+        if min(self.room()) < len(requests):
+            return False
+        for group in self.groups:
+            group.grow_each(requests)
+        for request in requests:
+            request.covered += self._size
+            request.most_blocks = max(request.most_blocks, request.held_blocks)
         return True
 
     def advance(self, request: Request, filled: range) -> None:

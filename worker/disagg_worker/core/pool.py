@@ -66,7 +66,8 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         """Holds that many new blocks, evicting if it must, and gives them in rising order."""
-        free, blocks = self._free, []
+        free = self._free
+        blocks: list[int] = []
         while free and len(blocks) < count:
             blocks.append(heapq.heappop(free))
         if len(blocks) < count:

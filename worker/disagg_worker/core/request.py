@@ -24,6 +24,7 @@ from disagg_worker.core.plan import (
 from disagg_worker.core.timeline import Timeline
 
 _PLACEHOLDER = [PLACEHOLDER_TOKEN]
+_allocate = object.__new__
 
 
 class State(Enum):
@@ -229,18 +230,19 @@ class Request:
 
     def sampling_chunk(self, start: int, end: int) -> Chunk:
         """Up to its newest token, which a running step may still be sampling."""
-        wanted, carried = self.generation, end > len(self.tokens)
+        wanted = self.generation
         assert wanted is not None
-        chunk = Chunk(
-            _PLACEHOLDER if carried else self.tokens[start:end],
-            start,
-            self.tables,
-            wanted.sampling,
-            wanted.stop_tokens if end < wanted.min_length else (),
-            self.place if carried else None,
-            self.owner,
-        )
-        chunk.context = self.context
+        # Every request needs one in every step, and to call the class takes half as long again.
+        chunk = _allocate(Chunk)
+        if end > len(self.tokens):
+            chunk.tokens, chunk.carried_from = _PLACEHOLDER, self.place
+        else:
+            chunk.tokens, chunk.carried_from = self.tokens[start:end], None
+        chunk.start, chunk.tables, chunk.owner = start, self.tables, self.owner
+        chunk.sampling, chunk.context = wanted.sampling, self.context
+        chunk.banned_tokens = wanted.stop_tokens if end < wanted.min_length else ()
+        chunk.drafts = chunk.propose = chunk.features_from = 0
+        chunk.next_token, chunk.scored = None, False
         return chunk
 
     def score(self, start: int, logprobs: Sequence[Logprobs]) -> None:

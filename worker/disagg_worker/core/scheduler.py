@@ -112,7 +112,8 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Gives waiting requests a place in all of one owner's pools or in none, and returns those
         that got one. Those in RECEIVING are pinned, and the caller must start their hand-off."""
-        admitted, waiting, passed_over = [], self.waiting, 0
+        admitted: list[Request] = []
+        waiting, passed_over = self.waiting, 0
         room = self.limits.max_batch_size - len(self.active) if self._may_admit else 0
         while len(admitted) < room and passed_over < len(waiting):
             choices = placements(waiting[passed_over], self.owners)
@@ -145,9 +146,13 @@ class Scheduler:
         if self.gate.closed:
             return True
         all_have_room = True
-        for request in [r for r in self.active if r.computed + r.in_flight >= r.covered]:
-            if request.state is _RUNNING and request.unplanned == 1:
-                all_have_room &= self._make_room_for(request)
+        for owner in self.owners:
+            full = [r for r in owner.requests if r.computed + r.in_flight >= r.covered]
+            full = [r for r in full if r.state is _RUNNING and r.unplanned == 1]
+            if full and not owner.grow_each(full):
+                for request in full:
+                    # An older one may have preempted it.
+                    all_have_room &= request.state is not _RUNNING or self._make_room_for(request)
         return all_have_room
 
     def _make_room_for(self, request: Request) -> bool:
@@ -229,13 +234,14 @@ class Scheduler:
     def begin(self, plan: Plan) -> Step:
         """Takes the blocks that the plan borrows, and pins its requests."""
         self._steps_in_flight += 1
-        chunks, tokens = [], len(plan)
+        chunks, tokens, drafting = [], len(plan), self.limits.draft_tokens
         for place, (request, work) in enumerate(plan.items()):
             if work is ONE_TOKEN:  # Nearly all of a large batch, so it has a short way.
                 start = request.computed + request.in_flight
                 chunks.append(request.sampling_chunk(start, start + 1))
                 request.in_flight += 1
-                request.drafting.asked = 0
+                if drafting:
+                    request.drafting.asked = 0
             else:
                 chunks.append(self._begin_work(request, work))
                 tokens += len(chunks[-1].tokens) - 1

@@ -84,10 +84,10 @@ def as_leader(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedM
         from disagg_worker.ranks.passes import GroupPasses
 
         passes = group = GroupPasses(runner, own.mesh, tier)
-        tier = tier and group
+        tier = None if tier is None else group
     return LoadedModel(
         run_step=run_steps(passes, own.thread, own.settings, runner.layout),
-        run_moves=tier and run_moves(tier, own.thread),
+        run_moves=None if tier is None else run_moves(tier, own.thread),
         limits=_limits(runner, own.settings, pod),
         layout=runner.layout,
         ports=[own.port, *(member.port for member in followers)],

@@ -1,0 +1,65 @@
+"""The host's share of one step of a large batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from time import thread_time
+
+from benchmarks.figures import Finding, Spread, Table, Target
+from benchmarks.scale.rig import Rig, cpu_s, outcomes_of, requests_of
+from disagg_worker.core.plan import with_carried
+from disagg_worker.kernels.batch import Batch
+from disagg_worker.ranks.wire import PassEncoder
+from disagg_worker.runtime.passes import Program
+
+REQUESTS = 256
+CONTEXT_TOKENS = 2000
+STEPS = 160
+MOST_MS = 0.5
+PLAN, RECORD = "Plan", "Record the outcomes"
+INPUTS, SEND = "Write the CPU model's inputs", "Encode it for other ranks"
+
+
+def run(rounds: int) -> Iterator[Finding]:
+    results = [_ms_a_step() for _ in range(rounds)]
+    parts = {name: Spread.of(each[name] for each in results) for name in results[0]}
+    yield Target(f"Planning a step for {REQUESTS} requests", parts[PLAN], "at most", MOST_MS, "ms")
+    both = Spread.of(each[PLAN] + each[RECORD] for each in results)
+    yield Table(
+        f"Milliseconds of CPU in a step of {REQUESTS} requests with {CONTEXT_TOKENS:,} tokens.",
+        (PLAN, RECORD, "Both", INPUTS, SEND),
+        [(parts[PLAN], parts[RECORD], both, parts[INPUTS], parts[SEND])],
+    )
+
+
+def _ms_a_step() -> dict[str, float]:
+    """The mean of overlapped steps."""
+    rig, encoder, total = (
+        Rig(REQUESTS, CONTEXT_TOKENS),
+        PassEncoder(),
+        defaultdict[str, float](float),
+    )
+    rig.start(requests_of(REQUESTS, CONTEXT_TOKENS))
+
+    def steps() -> None:
+        running = rig.plan()
+        for _ in range(STEPS):
+            outcomes = outcomes_of(running)
+            times = [thread_time()]
+            step = rig.plan()
+            times.append(thread_time())
+            rig.scheduler.complete(running, outcomes)
+            times.append(thread_time())
+            Batch.from_chunks(with_carried(step.chunks, outcomes))
+            times.append(thread_time())
+            encoder.encode(Program.TARGET, step.chunks)
+            times.append(thread_time())
+            assert len(step.chunks) == REQUESTS
+            running = step
+            for name, (start, end) in zip(
+                (PLAN, RECORD, INPUTS, SEND), pairwise(times), strict=True
+            ):
+                total[name] += (end - start) * 1e3 / STEPS
+
+    cpu_s(steps)
+    return total

@@ -1,0 +1,103 @@
+"""The real scheduler with no model behind it."""
+
+import gc
+import sys
+from collections.abc import Callable
+from itertools import count
+from time import thread_time
+from typing import Any, TypeAlias
+
+from disagg_worker.core.catalog import Feed
+from disagg_worker.core.layout import KEEP_ALL, blocks_for
+from disagg_worker.core.limits import Limits
+from disagg_worker.core.plan import Outcome
+from disagg_worker.core.request import Generation, Request
+from disagg_worker.core.scheduler import Scheduler, Step
+
+# Runs some work, and says what that cost.
+Meter: TypeAlias = Callable[[Callable[[], object]], float]
+
+BLOCK_TOKENS = 16
+ANSWER_TOKENS = 272
+_UNLIMITED = 1 << 30
+_SAMPLED, _NOTHING = Outcome([7]), Outcome()
+_distinct = count()
+
+
+class Rig:
+    """Its pools start full of cached blocks, as they are after a while, so each new block evicts
+    one. A router listens to the changes."""
+
+    def __init__(self, requests: int, tokens: int, **changes: Any) -> None:
+        longest = tokens + ANSWER_TOKENS
+        groups = len(changes.get("retentions", [KEEP_ALL]))
+        limits: dict[str, Any] = {
+            "block_counts": (requests * (blocks_for(longest, BLOCK_TOKENS) + 1),) * groups,
+            "block_tokens": BLOCK_TOKENS,
+            "vocab_size": _UNLIMITED,
+            "max_seq_len": longest,
+            "max_batch_size": requests,
+            "max_batch_tokens": _UNLIMITED,
+            "max_outputs": requests,
+            "max_waiting": _UNLIMITED,
+        }
+        self.scheduler = Scheduler(Limits(**limits | changes))
+        for owner in self.scheduler.owners:
+            for group in owner.groups:
+                blocks = group.pool.allocate(group.pool.total)
+                for block in blocks:
+                    group.pool.publish(block, next(_distinct).to_bytes(16))
+                group.pool.release(blocks)
+        Feed(self.scheduler.catalog).take(_UNLIMITED)
+
+    def plan(self, token_budget: int = _UNLIMITED) -> Step:
+        """All that the engine asks of the scheduler to launch a step."""
+        scheduler = self.scheduler
+        scheduler.admit()
+        scheduler.make_room()
+        return scheduler.begin(scheduler.plan(token_budget))
+
+    def record(self, step: Step) -> None:
+        self.scheduler.complete(step, outcomes_of(step))
+
+    def start(self, requests: list[Request]) -> None:
+        """Brings them to their first tokens."""
+        for request in requests:
+            self.scheduler.add(request)
+        self.record(self.plan())
+        assert all(request.prefilled for request in requests)
+
+
+def outcomes_of(step: Step) -> list[Outcome]:
+    return [_NOTHING if chunk.sampling is None else _SAMPLED for chunk in step.chunks]
+
+
+def requests_of(count: int, tokens: int) -> list[Request]:
+    """They share nothing, and their ends are spread evenly over a block."""
+    lengths = (tokens - index % BLOCK_TOKENS for index in range(count))
+    return [Request([next(_distinct)] * n, Generation(n + ANSWER_TOKENS)) for n in lengths]
+
+
+def cpu_s(work: Callable[[], object]) -> float:
+    """The collector runs as usual, but does not get to charge `work` for what came just before."""
+    gc.collect(1)
+    started = thread_time()
+    work()
+    return thread_time() - started
+
+
+def lines_run(work: Callable[[], object]) -> float:
+    """Of Python. Unlike a time, it does not depend on the machine or on the processor's caches."""
+    lines = count()
+
+    def trace(*_: object) -> Any:
+        next(lines)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return next(lines)

@@ -1,0 +1,28 @@
+import torch
+
+from disagg_worker.core.host_tier import Move
+from disagg_worker.core.layout import CacheSpec, KvLayout, Retention
+from disagg_worker.runtime import device_tier
+from disagg_worker.runtime.tier import TierLayout
+from tests.gpu.strict_device import StrictDevice
+
+
+def test_moves_keep_their_place_on_the_stream_and_never_make_the_host_wait(monkeypatch):
+    monkeypatch.setattr(device_tier, "SLAB_BYTES", 48)  # Blocks of 32 bytes straddle them.
+    caches = (CacheSpec(layer=0, width=1), CacheSpec(layer=1, width=1, retention=Retention(4)))
+    layout = TierLayout(KvLayout(caches, 2, "float32", 4), 0, (4, 3), host_blocks=3)
+    device, pool = StrictDevice(), torch.arange(7 * 32, dtype=torch.uint8)
+    stream, before = device.stream(), pool.clone().view(7, 32)
+    tier = device_tier.DeviceTier(layout, pool, device, stream)
+
+    tier.move([Move(0, 0, [1, 2], [1, 2], to_host=True), Move(0, 1, [2], [1], to_host=True)])
+    with stream.current():
+        pool.fill_(0)
+    wait = tier.move(
+        [Move(0, 0, [3, 0], [1, 2], to_host=False), Move(0, 1, [0], [1], to_host=False)]
+    )
+    assert stream.done == 0
+    wait()
+    expected = torch.zeros_like(before)
+    expected[[3, 0, 4]] = before[[1, 2, 6]]
+    assert torch.equal(pool.view(7, 32), expected)
