@@ -6,7 +6,7 @@ import itertools
 from statistics import fmean, quantiles
 
 from benchmarks.figures import Plot, Spread, Table, Target, interleaved
-from benchmarks.fleet_model import ROUTERS, Simulation, Tally
+from benchmarks.fleet_model import ROUTERS, Figures, Simulation
 
 SIZES = (10, 100, 1000)
 POLICIES = ("cacheAndLoad", "roundRobin")
@@ -26,17 +26,17 @@ FIGURES = {
 
 
 def run(options):
-    tallies = simulate(options.rounds)
+    results = simulate(options.rounds)
 
     def figure(name, size, policy=POLICIES[0]):
-        return Spread.of(map(FIGURES[name], tallies[size, policy]))
+        return Spread.of(map(FIGURES[name], results[size, policy]))
 
     yield Table(
         f"Simulated fleets with {ROUTERS} routers. CPU time is the routers', for each request",
         ["Workers", "Policy", *FIGURES],
         [
             [str(size), policy, *(figure(n, size, policy) for n in FIGURES)]
-            for size, policy in tallies
+            for size, policy in results
         ],
     )
     first_token = functools.partial(figure, "First token, mean (ms)")
@@ -70,10 +70,10 @@ def simulate(rounds):
     }
 
     def go_on(key, seconds):
-        tally = Tally()
+        figures = Figures()
         for simulation in fleets[key]:
-            simulation.run(seconds, tally)
-        return tally
+            simulation.run(seconds, figures)
+        return figures
 
     try:
         for key in fleets:

@@ -31,7 +31,7 @@ TURNS, MEAN_THINKING_S = (2, 8), 2.0
 
 
 @dataclass
-class Tally:
+class Figures:
     """What happened since the last one was taken. The CPU times are the routers' own, and real."""
 
     first_token_s: list[float] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Simulation:
     """Also the routers' Dialer."""
 
     def __init__(self, workers, policy, seed):
-        self.loop, self.tally = VirtualLoop(), Tally()
+        self.loop, self.figures = VirtualLoop(), Figures()
         self.users, self.workers = [], {}
         for index in range(workers):
             kind = Prefill if index < workers * PREFILL_SHARE else Decode
@@ -59,13 +59,13 @@ class Simulation:
         self.routers = [Dispatcher(spec, self, rng.getrandbits(32)) for _ in range(ROUTERS)]
         listing = StaticDiscovery(Endpoint(w.info.role, name) for name, w in self.workers.items())
         self._tasks = [self.loop.create_task(router.run(listing)) for router in self.routers]
-        self.run(1, Tally())
+        self.run(1, Figures())
         assert all(router.health.state == "ready" for router in self.routers)
         for _ in range(workers * USERS_PER_WORKER):
             self.users.append(User(self, len(self.users), random.Random(rng.random())))
 
-    def run(self, seconds, tally):
-        self.tally = tally
+    def run(self, seconds, figures):
+        self.figures = figures
         self.loop.after(seconds, self.loop.stop)
         self.loop.run(max_turns=10**9)
         for task in self._tasks:
@@ -87,7 +87,7 @@ class Session:
 
     async def read(self):
         if self._read_at is not None:
-            self._simulation.tally.frames_cpu_s += time.process_time() - self._read_at
+            self._simulation.figures.frames_cpu_s += time.process_time() - self._read_at
         if not self._frames:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
@@ -166,10 +166,13 @@ class Prefill(Worker):
 
     def _begin(self):
         user, _, _, arrived_at = self._queue[0]
-        missing, tally = len(user.tokens) - self._cached_tokens(user.keys), self._simulation.tally
-        tally.prefill_wait_s.append(self._loop.now - arrived_at)
-        tally.prompt_tokens += len(user.tokens)
-        tally.computed_tokens += missing
+        missing, figures = (
+            len(user.tokens) - self._cached_tokens(user.keys),
+            self._simulation.figures,
+        )
+        figures.prefill_wait_s.append(self._loop.now - arrived_at)
+        figures.prompt_tokens += len(user.tokens)
+        figures.computed_tokens += missing
         self._loop.after(PROMPT_S + missing * COMPUTED_TOKEN_S, self._end)
 
     def _end(self):
@@ -195,12 +198,12 @@ class Decode(Worker):
             self._admit(session, submit)
 
     def _admit(self, session, submit):
-        load, tally = self._load, self._simulation.tally
+        load, figures = self._load, self._simulation.figures
         user, request_id = self._simulation.users[submit.sampling.seed], submit.id
         length = len(user.tokens)
         load.requests += 1
         load.context_tokens += length
-        tally.largest_batch = max(tally.largest_batch, load.requests)
+        figures.largest_batch = max(figures.largest_batch, load.requests)
         self._report()
         sending_s = NETWORK_S + (length - self._cached_tokens(user.keys)) * SENT_TOKEN_S
 
@@ -260,13 +263,13 @@ class User:
         started = time.process_time()
         admission = self._admitted.enter_context(router.admit(1))
         (self._generation,) = router.start(admission, [job], self._on_news)
-        simulation.tally.placing_cpu_s += time.process_time() - started
-        simulation.tally.placements += 1
+        simulation.figures.placing_cpu_s += time.process_time() - started
+        simulation.figures.placements += 1
 
     def _on_news(self):
         simulation, generation = self._simulation, self._generation
         if len(generation.tokens) == 1 and generation.error is None:
-            simulation.tally.first_token_s.append(simulation.loop.now - self._asked_at)
+            simulation.figures.first_token_s.append(simulation.loop.now - self._asked_at)
         elif self._admitted is not None:
             simulation.loop.after(0, self._leave, self._admitted)
             self._admitted = None

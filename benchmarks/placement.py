@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import json
 import os
 import random
 import subprocess
@@ -23,29 +22,31 @@ from disagg_api.spec import Spec
 from disagg_api.spec_file import Manifest
 from disagg_cli.launcher.ports import Ports
 from tests.support.deployment import DISAGG, Deployment
-from tests.support.http_load import connect
+from tests.support.http_load import answer, body, connect, stream
 from tests.support.workers import TOKEN, worker_process
 
 ROUTERS = {"cacheAndLoad": {"placement": "cacheAndLoad"}, "roundRobin": {"placement": "roundRobin"}}
 ROLES = ["prefill"] * 4 + ["decode"] * 2
 CONVERSATIONS, TURNS, AT_ONCE = 3, 8, 2
 FIRST_MESSAGE_TOKENS, LATER_MESSAGE_TOKENS, ANSWER_TOKENS = (150, 250), (10, 30), 4
+PASSER_BY = body("model", [1000], 1)
 
 
 class Turn(NamedTuple):
     number: int
     first_token_s: float
-    prompt_tokens: int
-    cached_tokens: int
     answer: list[int]
 
 
+class Round(NamedTuple):
+    turns: list[Turn]
+    computed_tokens: int
+
+
 FIGURES = {
-    "First token, mean (ms)": lambda turns: 1e3 * fmean(t.first_token_s for t in turns),
-    "First token, median (ms)": lambda turns: 1e3 * median(t.first_token_s for t in turns),
-    "Prompt tokens cached (%)": lambda turns: (
-        100 * sum(t.cached_tokens for t in turns) / sum(t.prompt_tokens for t in turns)
-    ),
+    "First token, mean (ms)": lambda r: 1e3 * fmean(t.first_token_s for t in r.turns),
+    "First token, median (ms)": lambda r: 1e3 * median(t.first_token_s for t in r.turns),
+    "Tokens computed by prefill": lambda r: r.computed_tokens,
 }
 
 
@@ -56,8 +57,10 @@ def run(options):
         return Spread.of(map(FIGURES[name], results[model][policy]))
 
     def on_turn(number, model, policy):
-        turns = ([t for t in each if t.number == number] for each in results[model][policy])
-        return Spread.of(map(FIGURES["First token, mean (ms)"], turns))
+        return Spread.of(
+            1e3 * fmean(turn.first_token_s for turn in each.turns if turn.number == number)
+            for each in results[model][policy]
+        )
 
     runs = list(itertools.product(results, ROUTERS))
     yield Table(
@@ -88,32 +91,42 @@ def measure(model, rounds):
 
         asyncio.run(warm_up(routers["roundRobin"]))
         results = interleaved(rounds, {p: functools.partial(one_round, p) for p in routers})
-    ours, *others = ([[t.answer for t in turns] for turns in each] for each in results.values())
+    ours, *others = ([[t.answer for t in r.turns] for r in each] for each in results.values())
     assert all(answers == ours for answers in others), "placement changed a token"
     return results
 
 
 async def converse(router, seed, salt):
-    """The turns come in a random order, which has nothing to do with a rotation's. The salt keeps
-    one policy from finding what another has left in the caches."""
+    """The turns come in a random order. Before each, a random number of one-token requests moves a
+    rotation on, so that it is as likely to come back to a conversation's worker as to any other.
+    The salt keeps one policy from finding what another has left in the caches."""
     rng = random.Random(seed)
     order = rng.sample(range(CONVERSATIONS), CONVERSATIONS * TURNS, counts=[TURNS] * CONVERSATIONS)
     sizes = [FIRST_MESSAGE_TOKENS] + [LATER_MESSAGE_TOKENS] * (TURNS - 1)
     messages = [[_text(rng, rng.randint(*s)) for s in sizes] for _ in range(CONVERSATIONS)]
     histories, turns = [[] for _ in messages], [[] for _ in messages]
-    talking, upcoming = [asyncio.Lock() for _ in messages], iter(order)
+    talking = [asyncio.Lock() for _ in messages]
+    upcoming = iter([(who, rng.randrange(ROLES.count("prefill"))) for who in order])
 
     async def take_turns(http):
-        for who in upcoming:
+        for who, passers_by in upcoming:
             async with talking[who]:
+                await asyncio.gather(*(answer(http, PASSER_BY) for _ in range(passers_by)))
                 number = len(turns[who])
                 histories[who] += messages[who][number]
                 turns[who].append(await ask(http, number, histories[who], salt))
                 histories[who] += turns[who][-1].answer
 
     async with connect(router) as http:
+        before = await computed_by_prefill(http)
         await asyncio.gather(*(take_turns(http) for _ in range(AT_ONCE)))
-    return list(itertools.chain(*turns))
+        return Round(list(itertools.chain(*turns)), await computed_by_prefill(http) - before)
+
+
+async def computed_by_prefill(http):
+    async with http.get("/status/load") as response:
+        workers = (await response.json())["workers"]
+    return sum(each["work"]["computed_tokens"] for each in workers if each["role"] == "prefill")
 
 
 async def warm_up(router):
@@ -124,21 +137,10 @@ async def warm_up(router):
 
 
 async def ask(http, number, prompt, salt):
-    request = {"model": "model", "prompt": prompt, "max_tokens": ANSWER_TOKENS, "cache_salt": salt}
-    request |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    request |= {"stream": True, "stream_options": {"include_usage": True}}
-    started, times, answer = time.perf_counter(), [], []
-    async with http.post("/v1/completions", json=request) as response:
-        assert response.status == 200, await response.text()
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                event = json.loads(line.removeprefix(b"data: "))
-                assert "error" not in event, event
-                if tokens := [t for choice in event["choices"] for t in choice["token_ids"]]:
-                    times.append(time.perf_counter())
-                    answer += tokens
-    cached = event["usage"]["prompt_tokens_details"]["cached_tokens"]
-    return Turn(number, times[0] - started, len(prompt), cached, answer)
+    request = body("model", prompt, ANSWER_TOKENS) | {"cache_salt": salt}
+    started = time.perf_counter()
+    arrivals = [(time.perf_counter(), token) async for token in stream(http, request)]
+    return Turn(number, arrivals[0][0] - started, [token for _, token in arrivals])
 
 
 def _text(rng, count):
@@ -149,10 +151,11 @@ def _text(rng, count):
 def routers_for(model):
     engine = {"threads": 1, "maxSeqLen": 1024, "kvCache": {"maxTokens": 8192}}
     spec = {"model": {"name": str(model), "servedName": "model"}, "engine": engine}
+    quiet = {"DISAGG_LOG_LEVEL": "warning"}
     with contextlib.ExitStack() as stack:
         folder, flags = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for index, role in enumerate(ROLES):
-            process = worker_process(folder / str(index), spec, flags=[f"--role={role}"])
+            process = worker_process(folder / str(index), spec, flags=[f"--role={role}"], env=quiet)
             flags.append(f"--worker={role}={stack.enter_context(process).address}")
         routers = {
             name: stack.enter_context(_router(folder / name, spec | {"router": settings}, flags))

@@ -5,6 +5,7 @@ worker that has not just failed this request is best, and then one that can have
 computed for it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -23,7 +24,7 @@ BY_CACHE = 2
 MAX_FAULTY = 16
 
 # Costs are in tokens that wait ahead of the request. One that it computes delays later ones too.
-COMPUTED_TOKEN = 4
+COMPUTED_TOKEN = 2
 SENT_TOKEN = 1 / 4
 # What each step of a decode worker spends on a token of context, and on a request as such.
 CONTEXT_TOKEN = 1 / 16
@@ -46,7 +47,7 @@ class Placement(NamedTuple):
     cost: float
 
 
-class Search:
+class Search(ABC):
     """One request's search for workers: the rules that hold under every policy."""
 
     # How many decode workers without a fault are enough.
@@ -136,9 +137,9 @@ class Search:
     def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
         return _from(self._turn, workers)
 
+    @abstractmethod
     def _choose_prefill(self, decode: Worker) -> Worker | None:
         """One of those without a drawback."""
-        raise NotImplementedError
 
     def _priced(self, decode: Worker, prefill: Worker | None) -> Placement:
         return Placement(decode, prefill, prefill or decode, 0, 0)
