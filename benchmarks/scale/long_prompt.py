@@ -5,6 +5,7 @@ import re
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.figures import Finding, Plot, Spread, Table, Target
@@ -14,6 +15,8 @@ from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.traffic import metric
 
 LENGTHS = (25_000, 50_000, 100_000)
+# Linear growth gives 1 and quadratic growth 2. One huge page more or less is worth a quarter.
+MOST_STEEPENING = 1.25
 _WARM_UP_TOKENS = 4096
 _HEAD_WIDTH = 16
 # Of one layer with one head, in float32.
@@ -40,21 +43,26 @@ def run() -> Iterator[Finding]:
             pids["router"] = deployment.router_pid()
             _hand_off(deployment, model, _WARM_UP_TOKENS)
             before = {name: _peak_mib(pid) for name, pid in pids.items()}
-            seconds, grown = {}, {}
+            seconds, grown = {}, {_WARM_UP_TOKENS: dict.fromkeys(pids, 0.0)}
             for length in LENGTHS:
                 seconds[length] = _hand_off(deployment, model, length)
                 grown[length] = {name: _peak_mib(pid) - before[name] for name, pid in pids.items()}
-    each = {n: sum(grown[n].values()) * 2**20 / (n - _WARM_UP_TOKENS) for n in LENGTHS}
+    # Slopes, since a process has some room to spare before its peak starts to grow.
+    each = {
+        end: (sum(grown[end].values()) - sum(grown[start].values())) * 2**20 / (end - start)
+        for start, end in pairwise(grown)
+    }
+    _, middle, longest = LENGTHS
     yield Target(
-        f"Memory for each token of a hand-off, at {LENGTHS[-1]:,} against {LENGTHS[0]:,}",
-        Spread.of([each[LENGTHS[-1]] / each[LENGTHS[0]]]),
+        f"Memory for each further token of a hand-off, up to {longest:,} against up to {middle:,}",
+        Spread.of([each[longest] / each[middle]]),
         "at most",
-        1,
+        MOST_STEEPENING,
     )
     yield Table(
         f"Growth of peak memory in MiB, beyond that for {_WARM_UP_TOKENS:,} tokens. A token's KV "
         f"is {_KV_BYTES_A_TOKEN} bytes in each worker.",
-        ("Prompt tokens", *map(str.capitalize, pids), "Bytes a token", "Seconds"),
+        ("Prompt tokens", *map(str.capitalize, pids), "Bytes for each further token", "Seconds"),
         [(n, *grown[n].values(), each[n], seconds[n]) for n in LENGTHS],
     )
     yield Plot(

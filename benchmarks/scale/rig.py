@@ -79,11 +79,13 @@ def requests_of(count: int, tokens: int) -> list[Request]:
 
 
 def cpu_s(work: Callable[[], object]) -> float:
-    """The collector runs as usual, but does not get to charge `work` for what came just before."""
-    gc.collect(1)
+    """The collector runs as usual, but only over what `work` itself makes."""
+    gc.freeze()
     started = thread_time()
     work()
-    return thread_time() - started
+    took_s = thread_time() - started
+    gc.unfreeze()
+    return took_s
 
 
 def lines_run(work: Callable[[], object]) -> float:
