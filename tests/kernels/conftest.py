@@ -1,4 +1,4 @@
-"""Every path that this machine can run, and the AVX-512 path over emulated instructions."""
+"""Every path that this machine can run, and the BF16 path over emulated instructions."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from disagg_worker.kernels.cpu import CpuKernels
-from disagg_worker.kernels.cpu.build import compile_library, library_file
+from disagg_worker.kernels.cpu.build import PATH_FLAGS, compile_library, library_file
 from disagg_worker.kernels.cpu.native import usable_paths
 
 EMULATED = "avx512-emulated"
@@ -33,7 +33,9 @@ def emulated_library(tmp_path_factory):
     with library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
-            compile_library(["-DDISAGG_AVX512", f"-I{headers}", "-O1", "-Wno-psabi"], library)
+            real = PATH_FLAGS["avx512f"].split() if "avx512f" in usable_paths() else []
+            flags = ["-DDISAGG_AVX512", "-DDISAGG_BF16", f"-I{headers}", "-O1", "-Wno-psabi"]
+            compile_library([*real, *flags], library)
     return library
 
 

@@ -13,7 +13,8 @@ from disagg_worker.kernels.selection import _check_once, select_kernels
 
 def test_auto_takes_the_fastest_path_that_the_processor_has():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    best = "avx512" if "avx512_bf16" in flags else "avx2" if "avx2" in flags else "portable"
+    needs = {"avx512": "avx512_bf16", "avx512f": "avx512vl", "avx2": "avx2"}
+    best = next((path for path, flag in needs.items() if flag in flags), "portable")
     assert select_kernels("auto", None).name == f"cpu-{best}"
 
 

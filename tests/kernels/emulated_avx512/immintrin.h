@@ -1,47 +1,22 @@
-// Stands in for the compiler's header, so that the AVX-512 path's own source runs on any processor.
+// Stands in for the compiler's header, so that the BF16 path's own source runs on any processor.
 // These are the only intrinsics that it uses, written from the operation of VFMADD231PS, VDPBF16PS
-// and VCVTPH2PS in Intel's manual.
+// and VCVTPH2PS in Intel's manual. With AVX-512 F, all but the dot product are the real ones.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
-#include <cstring>
+#include <initializer_list>
 
+#if defined(__AVX512F__)
+#include_next <immintrin.h>
+#else
 typedef float __m512 __attribute__((vector_size(64)));
 typedef std::uint16_t __m512bh __attribute__((vector_size(64)));
 typedef std::uint16_t __m256i __attribute__((vector_size(32)));
 
-namespace emulated {
-
-inline float flush_denormal(float value) {
-  return std::fabs(value) < 0x1p-126f ? std::copysign(0.0f, value) : value;
-}
-
-inline float widen(std::uint16_t half) {
-  const std::uint32_t bits = std::uint32_t{half} << 16;
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return flush_denormal(value);
-}
-
-}  // namespace emulated
-
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int lane = 0; lane < 16; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
   return c;
-}
-
-// The upper element of each pair is added first. Denormals count as zero, going in and coming out.
-__attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
-  using namespace emulated;
-  for (int lane = 0; lane < 16; ++lane) {
-    float sum = flush_denormal(sums[lane]);
-    for (int i = 2 * lane + 1; i >= 2 * lane; --i) {
-      sum = flush_denormal(std::fma(widen(a[i]), widen(b[i]), sum));
-    }
-    sums[lane] = sum;
-  }
-  return sums;
 }
 
 __attribute__((noinline)) inline __m512 _mm512_maskz_cvtph_ps(int mask, __m256i halves) {
@@ -55,3 +30,27 @@ __attribute__((noinline)) inline __m512 _mm512_maskz_cvtph_ps(int mask, __m256i 
   }
   return values;
 }
+#endif
+
+namespace emulated {
+
+typedef std::uint32_t Words __attribute__((vector_size(64)));
+
+inline __m512 flush_denormals(Words bits) {
+  return (__m512)((bits & 0x7f800000u) == 0 ? bits & 0x80000000u : bits);
+}
+
+// The upper element of each pair is added first. Denormals count as zero, going in and coming out.
+__attribute__((noinline)) inline __m512 dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+  for (const int shift : {0, 16}) {
+    const auto half = [&](__m512bh pairs) {
+      return flush_denormals((Words)pairs << shift & 0xffff0000u);
+    };
+    sums = _mm512_fmadd_ps(half(a), half(b), flush_denormals((Words)sums));
+  }
+  return flush_denormals((Words)sums);
+}
+
+}  // namespace emulated
+
+#define _mm512_dpbf16_ps emulated::dpbf16_ps

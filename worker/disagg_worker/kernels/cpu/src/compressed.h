@@ -24,7 +24,7 @@ struct SelectPooled {
     const Index longest = (last + 1) / ratio;
     const Index each = longest + ceil_div(queries.width + weights.width, 2);
     Rank* const memory = step.scratch.reserve<Rank>(step.pool.threads() * each);
-    step.pool.run(batch.own_rows, 1, [&](Index begin, Index end, Index thread) {
+    step.pool.run(batch.own_rows, {1, 1}, [&](Index begin, Index end, Index thread) {
       Rank* ranks = memory + thread * each;
       for (Index row = begin; row < end; ++row) {
         select(Token(batch, row), row, ranks, reinterpret_cast<float*>(ranks + longest));
@@ -84,7 +84,7 @@ struct SparseAttention {
   void operator()(const Step& step) const {
     const Index heads = queries.width / window.width, parts = ceil_div(heads, kHeads);
     Task* const tasks = step.scratch.reserve<Task>(step.pool.threads());
-    step.pool.run(step.batch.own_rows * parts, 1, [&](Index begin, Index end, Index thread) {
+    step.pool.run(step.batch.own_rows * parts, {1, 1}, [&](Index begin, Index end, Index thread) {
       for (Index item = begin; item < end; ++item) {
         const Index row = item / parts, first = item % parts * kHeads;
         attend(Token(step.batch, row), row, first, std::min(kHeads, heads - first), tasks[thread]);

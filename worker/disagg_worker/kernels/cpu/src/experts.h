@@ -166,7 +166,7 @@ struct Experts {
     apply(step, {inner, down, 1, nullptr, limit, {}, outer}, visits, total);
     // A row may have several visits, so threads share out columns.
     const Index strip = total < 64 ? out.width : 256, strips = ceil_div(out.width, strip);
-    step.pool.run(strips, strips, [&](Index begin, Index end, Index) {
+    step.pool.run(strips, {1, strips}, [&](Index begin, Index end, Index) {
       const Index left = begin * strip, width = std::min(end * strip, out.width) - left;
       for (Index i = 0; i < total; ++i) {
         const float weight = weigh_input ? 1 : visits[i].weight;
@@ -181,7 +181,7 @@ struct Experts {
       while (end < total && visits[end].expert == visits[begin].expert) ++end;
       linear.plan({visits[begin].expert, 0, begin, end - begin}, products);
     }
-    linear.run(step, total, products);
+    linear.run(step, products);
   }
 };
 EXPORT_OPERATION(Experts)

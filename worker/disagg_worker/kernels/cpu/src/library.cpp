@@ -13,12 +13,12 @@ EXPORT bool disagg_supports(const char* path) {
 #if defined(__x86_64__)
   // Every processor with these two has F16C, which not every compiler can ask for.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512f = avx2 && __builtin_cpu_supports("avx512f") &&
+                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                       __builtin_cpu_supports("avx512vl");
   if (std::strcmp(path, "avx2") == 0) return avx2;
-  if (std::strcmp(path, "avx512") == 0) {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512bf16");
-  }
+  if (std::strcmp(path, "avx512f") == 0) return avx512f;
+  if (std::strcmp(path, "avx512") == 0) return avx512f && __builtin_cpu_supports("avx512bf16");
 #endif
   return std::strcmp(path, "portable") == 0;
 }

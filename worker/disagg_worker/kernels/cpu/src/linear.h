@@ -15,7 +15,9 @@ struct Embed {
     step.for_each_row(step.batch.rows, [&](Index row) {
       const Index token = step.batch.tokens[row] - first;
       if (token < 0 || token >= table.rows) return (void)std::fill_n(out[row], out.width, 0.0f);
-      const Word* words = (const Word*)table.panel(0, token / kPanel) + token % kPanel;
+      const char* panel = table.panel(0, token / kPanel);
+      if (table.element == Element::kInt8) return widen_int8(panel, token % kPanel, out[row]);
+      const Word* words = (const Word*)panel + token % kPanel;
       for (Index k = 0; k < steps; ++k) {
         const Word word = words[k * kPanel], halves[] = {word << 16, word & 0xffff0000u};
         if (table.element == Element::kBf16) {
@@ -25,6 +27,13 @@ struct Embed {
         }
       }
     });
+  }
+
+ private:
+  void widen_int8(const char* panel, Index lane, float* to) const {
+    const float* scales = reinterpret_cast<const float*>(panel);
+    const auto* codes = reinterpret_cast<const std::int8_t*>(scales + kPanel) + lane;
+    for (Index k = 0; k < table.columns; ++k) to[k] = codes[k * kPanel] * scales[lane];
   }
 };
 EXPORT_OPERATION(Embed)
@@ -47,8 +56,10 @@ struct Linear {
     const Index rows = x.count(step.batch);
     std::vector<Product> products;
     for (Index head = 0; head < heads; ++head) plan({head, head, 0, rows}, products);
-    run(step, rows, products);
+    run(step, products);
   }
+
+  Stream stream() const { return {weight.data, heads * weight.panels(), weight.panel_bytes()}; }
 
   // A block of rows stays in the second-level cache while the weights stream past it.
   void plan(Product whole, std::vector<Product>& products) const {
@@ -64,14 +75,25 @@ struct Linear {
     }
   }
 
-  // The products lie within the first `rows` of x.
-  void run(const Step& step, Index rows, const std::vector<Product>& products) const {
-    const void* input = narrows() ? narrowed(step, rows) : (const void*)x.data;
-    const Index panels = weight.panels();
-    step.pool.run(products.size() * panels, panels, [&](Index begin, Index end, Index) {
+  void run(const Step& step, const std::vector<Product>& products) const {
+    Index rows = 1;
+    for (const Product& product : products) rows = std::max(rows, product.rows);
+    const Index panels = weight.panels(), floats = Tiles<float>::size_of(rows, weight.columns);
+    // A thread lays out a product's rows for itself, and keeps them until it claims another's.
+    struct alignas(kCacheLineBytes) Heading {
+      Index product;
+    };
+    const Index each = 1 + floats * sizeof(float) / sizeof(Heading), threads = step.pool.threads();
+    Heading* const memory = step.tiles.reserve<Heading>(threads * each);
+    for (Index thread = 0; thread < threads; ++thread) memory[thread * each].product = -1;
+    const Claims claims{widest_tile(rows), panels};
+    step.pool.run(products.size() * panels, claims, [&](Index begin, Index end, Index thread) {
+      Heading* const own = memory + thread * each;
       while (begin < end) {
-        const Index left = begin % panels, right = std::min(panels, left + end - begin);
-        run_panels(input, products[begin / panels], left, right);
+        const Index index = begin / panels, left = begin - index * panels;
+        const Index right = std::min(panels, left + end - begin);
+        const bool is_new = std::exchange(own->product, index) != index;
+        run_panels(products[index], own + 1, is_new, left, right);
         begin += right - left;
       }
     });
@@ -80,29 +102,29 @@ struct Linear {
  private:
   bool narrows() const { return kHasPairDot && weight.element == Element::kBf16; }
 
-  const Bf16* narrowed(const Step& step, Index rows) const {
-    Bf16* to = step.narrowed.reserve<Bf16>(rows * x.width);
-    step.for_each_row(rows, [&](Index row) { convert(x[row], to + row * x.width, x.width); });
-    return to;
+  template <class T>
+  Tiles<T> tiles_of(Product product, void* memory, bool is_new) const {
+    const Tiles<T> tiles(memory, product.rows, weight.columns);
+    const Index column = product.head * weight.columns;
+    if (is_new) tiles.fill([&](Index row) { return x[product.first_row + row] + column; });
+    return tiles;
   }
 
-  void run_panels(const void* input, Product product, Index begin, Index end) const {
-    const Index from = product.first_row * x.width + product.head * weight.columns;
+  void run_panels(Product product, void* memory, bool is_new, Index begin, Index end) const {
     const Index to = product.first_row * out.width + product.head * weight.rows;
-    const auto done = [&](Index row, Index panel, Floats first, Floats second) {
+    // With a copy of its own, the compiler knows that no store changes the fields.
+    const auto done = [*this, to](Index row, Index panel, Floats first, Floats second) INLINED {
       finish(to + row * out.width, panel, first, second);
     };
-    if (weight.quantized()) {
-      return multiply_quantized(x.data + from, x.width, product.rows, weight, product.weight, begin,
-                                end, done);
-    }
     const Index steps = weight.row_bytes() / sizeof(Word);
-    const Panels panels{(const Word*)weight.panel(product.weight, 0), steps, steps * kPanel, true};
-    if (weight.element == Element::kFloat) {
-      return multiply<float>(x.data + from, x.width, product.rows, panels, begin, end, done);
+    const Panels panels{(const Word*)weight.panel(product.weight, 0), steps, steps * kPanel};
+    if (weight.element == Element::kBf16) {
+      const auto tiles = tiles_of<Input<Bf16>>(product, memory, is_new);
+      return multiply<Bf16>(tiles, panels, begin, end, done);
     }
-    const auto* rows = static_cast<const Input<Bf16>*>(input) + from;
-    multiply<Bf16>(rows, x.width, product.rows, panels, begin, end, done);
+    const auto tiles = tiles_of<float>(product, memory, is_new);
+    if (!weight.quantized()) return multiply<float>(tiles, panels, begin, end, done);
+    multiply_quantized(tiles, weight, product.weight, begin, end, done);
   }
 
   // `start` is where the product's row begins in `out`.

@@ -2,6 +2,7 @@
 //
 // A quantized panel is its outputs' row scales and then, for each group of columns, their group
 // scales and their codes. A step of codes is 16 bits of each output, as the checkpoint has them.
+// In int8 it is one byte of each output and then the next, which are quicker to widen so.
 #pragma once
 
 #include "panels.h"
@@ -68,6 +69,7 @@ inline void pack_quantized_row(const Matrix& matrix, const Source& source, Index
     const Index scale = (row * matrix.groups() + group) * scale_bytes;
     if (scale_bytes) put(source.group_scales + scale, scale_bytes, scale_bytes);
     const Index end = std::min(row_bytes, k + group_bytes);
+    for (; k < end && matrix.element == Element::kInt8; ++k) put(codes + k, 1, 1);
     for (; k + 2 <= end; k += 2) put(codes + k, 2, 2);
     if (k < end) put(codes + k, 1, 2);
   }

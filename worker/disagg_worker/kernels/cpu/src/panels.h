@@ -7,7 +7,7 @@
 
 #include <array>
 
-#include "simd.h"
+#include "tiles.h"
 
 namespace disagg {
 
@@ -23,7 +23,6 @@ struct Panels {
   const Word* words;
   Index steps;
   Index stride;  // Words from one panel to the next.
-  bool cold;     // They come from memory, so the next ones are worth fetching early.
 };
 
 ALWAYS_INLINE void pack_square(const Word* const* rows, Index k, Index steps, Word* half) {
@@ -44,12 +43,22 @@ inline void pack_half_panel(const Word* const* rows, Index steps, Word* half) {
 
 // sums += a * b
 ALWAYS_INLINE void accumulate(Floats a, Floats b, Floats& sums) {
-#if defined(DISAGG_AVX2)
-  // A full tile needs all 16 registers. Left to choose the order and the form of these, GCC moves
+#if defined(DISAGG_AVX2) || defined(__AVX512F__)
+  // A full tile needs most registers. Left to choose the order and the form of these, GCC moves
   // sums from one register to another, and spills some.
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #else
   sums = multiply_add(a, b, sums);
+#endif
+}
+
+// The same, with `b` in every lane. AVX-512 can read it within the instruction, which saves a
+// slot in the processor's front end and costs one in its load ports.
+ALWAYS_INLINE void accumulate_from(Floats a, const float& b, Floats& sums) {
+#if defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(a), "m"(b));
+#else
+  accumulate(a, splat(b), sums);
 #endif
 }
 
@@ -62,15 +71,15 @@ ALWAYS_INLINE Floats weights_at(const Word* vector, Index half) {
 
 // Adds one step of Width panels, which are `stride` words apart.
 template <class T, Index Rows, Index Width>
-ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word*& step,
-                                   Index stride, Floats (&sums)[Width][Rows][2]) {
+ALWAYS_INLINE void accumulate_step(const Input<T>* x, const Word*& step, Index stride,
+                                   Floats (&sums)[Width][Rows][2]) {
   if constexpr (kIsBf16<Input<T>>) {
     UNROLL for (Index p = 0; p < Width; ++p) {
       const Word* words = step + p * stride;
       const Words first = load<Words>(words), second = load<Words>(words + kLanes);
       UNROLL for (Index row = 0; row < Rows; ++row) {
         Word pair;
-        std::memcpy(&pair, x + row * x_stride, sizeof pair);
+        std::memcpy(&pair, x + row * kRun, sizeof pair);
         sums[p][row][0] = pair_dot(first, pair + Words{}, sums[p][row][0]);
         sums[p][row][1] = pair_dot(second, pair + Words{}, sums[p][row][1]);
       }
@@ -81,9 +90,15 @@ ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word
         const Floats first = weights_at<T>(step + p * stride, half);
         const Floats second = weights_at<T>(step + p * stride + kLanes, half);
         UNROLL for (Index row = 0; row < Rows; ++row) {
-          const Floats value = splat(x[row * x_stride + half]);
-          accumulate(first, value, sums[p][row][0]);
-          accumulate(second, value, sums[p][row][1]);
+          const float& value = x[row * kRun + half];
+          if (kLanes == 16 && Width == 1 && row % 2) {
+            accumulate_from(first, value, sums[p][row][0]);
+            accumulate_from(second, value, sums[p][row][1]);
+          } else {
+            const Floats values = splat(value);
+            accumulate(first, values, sums[p][row][0]);
+            accumulate(second, values, sums[p][row][1]);
+          }
         }
       }
       // Makes the compiler load weights again for the other half, instead of spilling a sum.
@@ -96,28 +111,38 @@ ALWAYS_INLINE void accumulate_step(const Input<T>* x, Index x_stride, const Word
 struct Prefetch {
   const char* next;
   Index stride_bytes;
+
+  template <Index Width>
+  ALWAYS_INLINE void step(Index panel_bytes) {
+    UNROLL for (Index line = 0; line < kStepLines; ++line, next += stride_bytes) {
+      UNROLL for (Index p = 0; p < Width; ++p) __builtin_prefetch(next + p * panel_bytes, 0, 3);
+    }
+  }
 };
 
-// Multiplies Rows rows by Width panels, into out[panel][row][2]. With Resume, the sums go on from
-// what is there.
-template <class T, Index Rows, Index Width, bool Resume = false>
-void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch prefetch,
-                   Floats* out) {
-  Floats sums[Width][Rows][2] = {};
-  if constexpr (Resume) {
-    static_assert(Width == 1);
-    UNROLL for (Index i = 0; i < 2 * Rows; ++i) sums[0][i / 2][i % 2] = out[i];
-  }
-  const Word* const end = panels.words + panels.steps * kPanel;
-  for (const Word* step = panels.words; step != end; step += kPanel, x += kPerWord<T>) {
-    UNROLL for (Index line = 0; line < kStepLines; ++line) {
-      UNROLL for (Index p = 0; p < Width; ++p) {
-        __builtin_prefetch(prefetch.next + p * panels.stride * sizeof(Word), 0, 3);
-      }
-      prefetch.next += prefetch.stride_bytes;
+// Multiplies a tile of Rows rows by Width panels, into out[panel][row][2]. With Resume, the sums go
+// on from what is there.
+template <class T, Index Rows, Index Width, class Ahead, bool Resume = false>
+void multiply_tile(const Input<T>* tile, const Panels& panels, Ahead& prefetch, Floats* out) {
+  Ahead ahead = prefetch;  // In registers.
+  Floats sums[Width][Rows][2];
+  UNROLL for (Index i = 0; i < Width * Rows; ++i) {
+    UNROLL for (Index j = 0; j < 2; ++j) {
+      sums[i / Rows][i % Rows][j] = Resume ? out[2 * i + j] : Floats{};
     }
-    accumulate_step<T>(x, x_stride, step, panels.stride, sums);
   }
+  const Index stride = panels.stride;
+  const Word *step = panels.words, *const end = step + panels.steps * kPanel;
+  for (; step != end; tile += Rows * kRun) {
+    const Word* const stop = step + std::min<Index>(end - step, kRun / kPerWord<T> * kPanel);
+    const Input<T>* x = tile;
+    do {
+      ahead.template step<Width>(stride * sizeof(Word));
+      accumulate_step<T>(x, step, stride, sums);
+      step += kPanel, x += kPerWord<T>;
+    } while (step != stop);
+  }
+  prefetch = ahead;
   UNROLL for (Index p = 0; p < Width; ++p) {
     UNROLL for (Index row = 0; row < Rows; ++row) {
       *out++ = sums[p][row][0];
@@ -129,43 +154,56 @@ void multiply_tile(const Input<T>* x, Index x_stride, Panels panels, Prefetch pr
 // Few rows take several panels at once, for more independent sums and more streams from memory.
 constexpr Index widest_tile(Index rows) { return rows == 1 ? 4 : rows <= kPairedRows ? 2 : 1; }
 
-template <class T, Index... Row>
+template <class T, class Ahead, Index... Row>
 constexpr auto list_tiles(std::integer_sequence<Index, Row...>) {
-  return std::array{std::array{&multiply_tile<T, Row + 1, 1>,
-                               &multiply_tile<T, Row + 1, std::min<Index>(2, widest_tile(Row + 1))>,
-                               &multiply_tile<T, Row + 1, widest_tile(Row + 1)>}...};
+  return std::array{
+      std::array{&multiply_tile<T, Row + 1, 1, Ahead>,
+                 &multiply_tile<T, Row + 1, std::min<Index>(2, widest_tile(Row + 1)), Ahead>,
+                 &multiply_tile<T, Row + 1, widest_tile(Row + 1), Ahead>}...};
 }
 
 // The tile of each shape, as [rows - 1][width / 2].
-template <class T>
-constexpr auto kTiles = list_tiles<T>(std::make_integer_sequence<Index, kTileRows>{});
+template <class T, class Ahead = Prefetch, Index MostRows = kTileRows>
+constexpr auto kTiles = list_tiles<T, Ahead>(std::make_integer_sequence<Index, MostRows>{});
 
-// Calls finish(row, panel, first, second) with the sums of each row and each panel in [begin, end).
+// Multiplies one tile by `count` panels that are in the cache, into out[panel][row][2].
+template <class T, Index MostRows, class Ahead>
+ALWAYS_INLINE void multiply_cached(const Input<T>* tile, Index height, Panels panels, Index count,
+                                   Ahead& ahead, Floats* out) {
+  for (Index width = widest_tile(height); count > 0; count -= width) {
+    while (width > count) width /= 2;
+    kTiles<T, Ahead, MostRows>[height - 1][width / 2](tile, panels, ahead, out);
+    panels.words += width * panels.stride;
+    out += 2 * width * height;
+  }
+}
+
+// Streams the panels in [begin, end) from memory, and calls finish(row, panel, first, second) with
+// the sums of each row and each of them.
 template <class T, class Finish>
-ALWAYS_INLINE void multiply(const Input<T>* x, Index x_stride, Index rows, Panels panels,
-                            Index begin, Index end, Finish finish) {
-  const Index tiles = ceil_div(rows, kTileRows), tile_rows = ceil_div(rows, tiles);
+ALWAYS_INLINE void multiply(const Tiles<Input<T>>& x, Panels panels, Index begin, Index end,
+                            Finish finish) {
   const Index panel_bytes = panels.stride * sizeof(Word);
   // The tiles that share a panel each fetch a part of the next one, so memory is never idle. A
   // single tile is bound by memory, and does best with only a little in flight.
   constexpr Index kInFlightBytes = 32 * kStepBytes;
-  const Index stride_bytes = panels.cold * ceil_div(std::min(kStepBytes, kCacheLineBytes), tiles);
-  const Index share_bytes = panels.cold * panel_bytes / tiles;
-  for (Index panel = begin, width = widest_tile(rows); panel < end; panel += width) {
+  const Index stride_bytes = ceil_div(std::min(kStepBytes, kCacheLineBytes), x.count());
+  const Index share_bytes = panel_bytes / x.count();
+  for (Index panel = begin, width = widest_tile(x.rows()); panel < end; panel += width) {
     while (panel + width > end) width /= 2;
-    const Panels part{panels.words + panel * panels.stride, panels.steps, panels.stride, false};
+    const Panels part{panels.words + panel * panels.stride, panels.steps, panels.stride};
     const char* ahead = reinterpret_cast<const char*>(part.words);
-    if (panels.cold) ahead += tiles > 1 ? panel_bytes : kInFlightBytes / width;
-    for (Index row = 0; row < rows; row += tile_rows, ahead += share_bytes) {
-      const Index count = std::min(tile_rows, rows - row);
+    ahead += x.count() > 1 ? panel_bytes : kInFlightBytes / width;
+    x.for_each([&](Index top, Index height, const Input<T>* tile) INLINED {
       Floats sums[2 * kTileRows];
-      const auto tile = kTiles<T>[count - 1][width / 2];
-      tile(x + row * x_stride, x_stride, part, {ahead, stride_bytes}, sums);
+      Prefetch prefetch{ahead, stride_bytes};
+      kTiles<T>[height - 1][width / 2](tile, part, prefetch, sums);
+      ahead += share_bytes;
       const Floats* next = sums;
       for (Index p = 0; p < width; ++p) {
-        for (Index r = 0; r < count; ++r, next += 2) finish(row + r, panel + p, next[0], next[1]);
+        for (Index r = 0; r < height; ++r, next += 2) finish(top + r, panel + p, next[0], next[1]);
       }
-    }
+    });
   }
 }
 

@@ -2,8 +2,10 @@
 //
 // An operation is a plain struct with `void operator()(const Step&) const`, or with
 // `const char* check(const Batch&) const`, which says what is wrong with a batch, or with both.
+// One that reads weights whatever the batch names them with `Stream stream() const`.
 #pragma once
 
+#include <deque>
 #include <functional>
 
 #include "step.h"
@@ -15,6 +17,11 @@ constexpr bool kChecks = false;
 template <class Operation>
 constexpr bool kChecks<Operation, std::void_t<decltype(&Operation::check)>> = true;
 
+template <class Operation, class = void>
+constexpr bool kStreams = false;
+template <class Operation>
+constexpr bool kStreams<Operation, std::void_t<decltype(&Operation::stream)>> = true;
+
 class Program {
  public:
   explicit Program(Index threads) { pool_.start(threads); }
@@ -23,6 +30,9 @@ class Program {
   void add(const Operation& operation) {
     if constexpr (kChecks<Operation>) {
       checks_.emplace_back([operation](const Batch& batch) { return operation.check(batch); });
+    }
+    if constexpr (kStreams<Operation>) {
+      upcoming_.resize(operations_.size(), &streams_.emplace_back(operation.stream()));
     }
     if constexpr (std::is_invocable_v<Operation, const Step&>) operations_.emplace_back(operation);
   }
@@ -36,14 +46,19 @@ class Program {
   }
 
   void run(const Batch& batch) {
-    const Step step{batch, pool_, scratch_, narrowed_};
-    for (const auto& operation : operations_) operation(step);
+    const Step step{batch, pool_, scratch_, tiles_};
+    for (std::size_t i = 0; i < operations_.size(); ++i) {
+      pool_.announce(i < upcoming_.size() ? upcoming_[i] : nullptr);
+      operations_[i](step);
+    }
   }
 
  private:
   std::vector<std::function<const char*(const Batch&)>> checks_;
   std::vector<std::function<void(const Step&)>> operations_;
-  Scratch scratch_, narrowed_;
+  std::deque<Stream> streams_;
+  std::vector<const Stream*> upcoming_;  // For each operation, the first of those after it.
+  Scratch scratch_, tiles_;
   ThreadPool pool_;
 };
 

@@ -12,6 +12,7 @@ namespace disagg {
 constexpr Index kRegisterRows = 4;
 constexpr Index kSlabColumns = (12 << 10) / kStepBytes;
 constexpr Index kSlabRows = 16 * kTileRows;
+static_assert(kSlabColumns % kRun == 0);
 
 // Reads one panel from start to end.
 template <Element Code>
@@ -20,8 +21,10 @@ class Unpacker {
   static constexpr Index kStepColumns = 16 / bits_of(Code);
 
   ALWAYS_INLINE void open(const char* panel) { next_ = panel + kPanel * sizeof(float); }
+  const char* next() const { return next_; }
 
   ALWAYS_INLINE void start_group(Element scale) {
+    if constexpr (Code == Element::kInt8) return;
     switch (scale) {
       case Element::kFloat: return read_scales<float>();
       case Element::kBf16: return read_scales<Bf16>();
@@ -34,16 +37,21 @@ class Unpacker {
   ALWAYS_INLINE void start_step() {
     constexpr Index kInFlightBytes = 1024;
     __builtin_prefetch(next_ + kInFlightBytes, 0, 3);
-    std::memcpy(&codes_, next_, sizeof codes_);
+    if constexpr (Code != Element::kInt8) std::memcpy(&codes_, next_, sizeof codes_);
     next_ += sizeof codes_;
   }
 
   // One column of the step.
   ALWAYS_INLINE void unpack(Index column, Floats (&weights)[2]) const {
-    const Codes both = as_float16(column);
-    Halves halves[2];
-    std::memcpy(halves, &both, sizeof both);
-    UNROLL for (Index i = 0; i < 2; ++i) weights[i] = scaled(halves[i], factors_[i]);
+    if constexpr (Code == Element::kInt8) {  // It has no group scales.
+      const auto* codes = (const std::int8_t*)next_ - sizeof codes_ + column * kPanel;
+      UNROLL for (Index i = 0; i < 2; ++i) weights[i] = widen(codes + i * kLanes);
+    } else {
+      const Codes both = as_float16(column);
+      Halves halves[2];
+      std::memcpy(halves, &both, sizeof both);
+      UNROLL for (Index i = 0; i < 2; ++i) weights[i] = scaled(halves[i], factors_[i]);
+    }
   }
 
  private:
@@ -85,22 +93,24 @@ class Unpacker {
 
 // Multiplies Rows rows by Width panels, into out[panel][row][2]. The columns are whole steps.
 template <Element Code, Index Rows, Index Width>
-void multiply_in_registers(const float* x, Index x_stride, const Matrix& matrix, const char* panel,
+void multiply_in_registers(const float* tile, const Matrix& matrix, const char* panel,
                            Floats* out) {
   constexpr Index kStepColumns = Unpacker<Code>::kStepColumns;
   Unpacker<Code> unpackers[Width];
   UNROLL for (Index p = 0; p < Width; ++p) unpackers[p].open(panel + p * matrix.panel_bytes());
   Floats sums[Width][Rows][2] = {};
-  for (const float* const end = x + matrix.columns; x != end;) {
+  for (Index k = 0; k != matrix.columns;) {
     UNROLL for (auto& unpacker : unpackers) unpacker.start_group(matrix.scale_element);
-    for (const float* stop = x + std::min(matrix.group, end - x); x != stop; x += kStepColumns) {
+    const Index end = std::min(k + matrix.group, matrix.columns);
+    for (; k != end; k += kStepColumns) {
+      const float* const x = tile + place_in_tile(Rows, k);
       UNROLL for (auto& unpacker : unpackers) unpacker.start_step();
       UNROLL for (Index column = 0; column < kStepColumns; ++column) {
         UNROLL for (Index p = 0; p < Width; ++p) {
           Floats weights[2];
           unpackers[p].unpack(column, weights);
           UNROLL for (Index row = 0; row < Rows; ++row) {
-            const Floats value = splat(x[row * x_stride + column]);
+            const Floats value = splat(x[row * kRun + column]);
             accumulate(weights[0], value, sums[p][row][0]);
             accumulate(weights[1], value, sums[p][row][1]);
           }
@@ -115,20 +125,19 @@ void multiply_in_registers(const float* x, Index x_stride, const Matrix& matrix,
 
 template <Index... Row>
 constexpr auto list_resuming_tiles(std::integer_sequence<Index, Row...>) {
-  return std::array{&multiply_tile<float, Row + 1, 1, true>...};
+  return std::array{&multiply_tile<float, Row + 1, 1, Prefetch, true>...};
 }
 
 // Multiplies up to kSlabRows rows by one panel, into out[row][2].
 template <Element Code>
-void multiply_in_slabs(const float* x, Index x_stride, Index rows, const Matrix& matrix,
-                       const char* panel, Floats* out) {
+void multiply_in_slabs(const Tiles<float>& x, const Matrix& matrix, const char* panel,
+                       Floats* out) {
   static constexpr auto kResuming =
       list_resuming_tiles(std::make_integer_sequence<Index, kTileRows>{});
   constexpr Index kStepColumns = Unpacker<Code>::kStepColumns;
-  const Index tile_rows = ceil_div(rows, ceil_div(rows, kTileRows));
   Unpacker<Code> unpacker;
   unpacker.open(panel);
-  std::fill_n(out, 2 * rows, Floats{});
+  std::fill_n(out, 2 * x.rows(), Floats{});
   for (Index start = 0, next_group = 0; start < matrix.columns; start += kSlabColumns) {
     const Index columns = std::min(kSlabColumns, matrix.columns - start);
     Floats slab[kSlabColumns][2];
@@ -140,45 +149,52 @@ void multiply_in_slabs(const float* x, Index x_stride, Index rows, const Matrix&
       unpacker.start_step();
       UNROLL for (Index i = 0; i < kStepColumns; ++i) unpacker.unpack(i, slab[k + i]);
     }
-    const Panels unpacked{reinterpret_cast<const Word*>(slab), columns, 0, false};
-    for (Index row = 0; row < rows; row += tile_rows) {
-      const auto tile = kResuming[std::min(tile_rows, rows - row) - 1];
-      tile(x + row * x_stride + start, x_stride, unpacked, {panel, 0}, out + 2 * row);
-    }
+    const Panels unpacked{reinterpret_cast<const Word*>(slab), columns, 0};
+    // Meanwhile the tiles fetch the codes of the next slab.
+    const Index stride_bytes = ceil_div(kPanel * bits_of(Code) / 8, kStepLines * x.count());
+    Prefetch prefetch{unpacker.next(), stride_bytes};
+    x.for_each([&](Index top, Index height, const float* tile) {
+      kResuming[height - 1](tile + start * height, unpacked, prefetch, out + 2 * top);
+    });
   }
 }
 
-// Multiplies by the next panel, or the next two if there are `available`. Returns how many.
+// Multiplies by the next panel, or the next few if they are `available`. Returns how many.
 template <Element Code>
-Index multiply_next(const float* x, Index x_stride, Index rows, const Matrix& matrix,
-                    const char* panel, Index available, Floats* out) {
+Index multiply_next(const Tiles<float>& x, const Matrix& matrix, const char* panel, Index available,
+                    Floats* out) {
   static constexpr decltype(&multiply_in_registers<Code, 1, 1>) kByRows[kRegisterRows] = {
       multiply_in_registers<Code, 1, 1>, multiply_in_registers<Code, 2, 1>,
       multiply_in_registers<Code, 3, 1>, multiply_in_registers<Code, 4, 1>};
-  if (rows > kRegisterRows || matrix.columns % Unpacker<Code>::kStepColumns) {
-    multiply_in_slabs<Code>(x, x_stride, rows, matrix, panel, out);
-  } else if (rows == 1 && available > 1) {
-    multiply_in_registers<Code, 1, 2>(x, x_stride, matrix, panel, out);
+  // Only int8 leaves registers for the widest, as it keeps neither codes nor scales in them.
+  constexpr Index kWidest = Code == Element::kInt8 ? widest_tile(1) : 2;
+  if (x.rows() > kRegisterRows || matrix.columns % Unpacker<Code>::kStepColumns) {
+    multiply_in_slabs<Code>(x, matrix, panel, out);
+  } else if (x.rows() == 1 && available >= kWidest) {
+    multiply_in_registers<Code, 1, kWidest>(x.first(), matrix, panel, out);
+    return kWidest;
+  } else if (x.rows() == 1 && available >= 2) {
+    multiply_in_registers<Code, 1, 2>(x.first(), matrix, panel, out);
     return 2;
   } else {
-    kByRows[rows - 1](x, x_stride, matrix, panel, out);
+    kByRows[x.rows() - 1](x.first(), matrix, panel, out);
   }
   return 1;
 }
 
 // As `multiply` does, for up to kSlabRows rows.
 template <class Finish>
-ALWAYS_INLINE void multiply_quantized(const float* x, Index x_stride, Index rows,
-                                      const Matrix& matrix, Index weight, Index begin, Index end,
-                                      Finish finish) {
+ALWAYS_INLINE void multiply_quantized(const Tiles<float>& x, const Matrix& matrix, Index weight,
+                                      Index begin, Index end, Finish finish) {
   const auto next = matrix.element == Element::kE4m3   ? multiply_next<Element::kE4m3>
                     : matrix.element == Element::kE2m1 ? multiply_next<Element::kE2m1>
+                    : matrix.element == Element::kInt8 ? multiply_next<Element::kInt8>
                                                        : multiply_next<Element::kInt4>;
-  const Index panel_bytes = matrix.panel_bytes();
+  const Index panel_bytes = matrix.panel_bytes(), rows = x.rows();
   for (const char* panel = matrix.panel(weight, begin); begin < end;) {
     Floats sums[2 * kSlabRows];
     const Floats* pair = sums;
-    const Index stop = begin + next(x, x_stride, rows, matrix, panel, end - begin, sums);
+    const Index stop = begin + next(x, matrix, panel, end - begin, sums);
     for (; begin < stop; ++begin, panel += panel_bytes) {
       const Floats first = load(panel), second = load(panel + sizeof(Floats));
       for (Index row = 0; row < rows; ++row, pair += 2) {

@@ -1,8 +1,9 @@
 // The vector type of the instruction set being built for, and arithmetic on it.
 //
 // Everything is written in the compiler's generic vectors. The only intrinsics in the library are
-// the fused multiply-add, the bfloat16 dot product and the float16 conversion below. The build
-// turns off contraction, so the compiler rounds exactly where the source does.
+// the fused multiply-add, the bfloat16 dot product and the float16 conversion below, and panels.h
+// has the first in assembly. The build turns off contraction, so the compiler rounds exactly where
+// the source does.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,8 @@
 #include <immintrin.h>
 #endif
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define ALWAYS_INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace disagg {
@@ -29,7 +31,7 @@ enum class Fp8 : std::uint8_t {};  // float8_e4m3fn.
 // kTileRows rows of two vectors each are the most sums that stay in registers. Up to
 // kPairedRows rows have room for four vectors, and for their own values.
 #if defined(DISAGG_AVX512)
-constexpr Index kLanes = 16, kTileRows = 8, kPairedRows = 4;
+constexpr Index kLanes = 16, kTileRows = 12, kPairedRows = 4;
 #elif defined(DISAGG_AVX2)
 constexpr Index kLanes = 8, kTileRows = 6, kPairedRows = 2;
 #else
@@ -41,6 +43,7 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef Word Words __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -50,6 +53,7 @@ template <class T>
 constexpr Index kPerWord = sizeof(Word) / sizeof(T);
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(DISAGG_AVX512)
@@ -62,7 +66,7 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 // Adds the products of both bfloat16s of each word to that lane's sum.
-#if defined(DISAGG_AVX512)
+#if defined(DISAGG_BF16)
 constexpr bool kHasPairDot = true;
 ALWAYS_INLINE Floats pair_dot(Words a, Words b, Floats sums) {
   return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
@@ -130,6 +134,11 @@ ALWAYS_INLINE Floats widen(const Fp8* from, Index count = kLanes) {
   const Floats values = from_float16((codes + (codes & 0x80)) << 7) * 256.0f;
   // The code for NaN has come out as 480.
   return (Floats)((Words)values & 0x7fffffffu) > 448.0f ? splat(kNan) : values;
+}
+
+ALWAYS_INLINE Floats widen(const std::int8_t* from) {
+  typedef std::int8_t SignedBytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(extend<Integers>(load<SignedBytes>(from)), Floats);
 }
 
 template <class Vector>

@@ -13,6 +13,45 @@ struct Values {
   Index offset, width;
 };
 
+// The tokens [first, end) of one head, which lie within one span.
+struct Stretch {
+  Index sequence, head, first, end;
+
+  bool operator==(const Stretch& other) const { return !std::memcmp(this, &other, sizeof other); }
+};
+
+// Fetches a stretch from memory, a line of keys and one of values at each step. Blocks are
+// scattered, so the processor cannot guess them, and a burst of fetches would stall it.
+class Fetcher {
+ public:
+  // What a stretch has in one block. One with the stride 0 ends a list.
+  struct Piece {
+    const char* next;
+    Index bytes, stride_bytes;  // The last byte is `bytes` after `next`.
+  };
+
+  Fetcher() = default;
+  Fetcher(const Piece* pieces, Index to_value_bytes)
+      : piece_(*pieces), later_(pieces + 1), to_value_bytes_(to_value_bytes) {}
+
+  template <Index Width = 1>
+  ALWAYS_INLINE void step(Index = 0) {
+    __builtin_prefetch(piece_.next, 0, 2);
+    __builtin_prefetch(piece_.next + to_value_bytes_, 0, 2);
+    piece_.next += piece_.stride_bytes;
+    if (__builtin_expect((piece_.bytes -= piece_.stride_bytes) < 0, 0)) piece_ = *later_++;
+  }
+
+  void finish() {
+    while (piece_.stride_bytes) step();
+  }
+
+ private:
+  Piece piece_{};
+  const Piece* later_ = nullptr;
+  Index to_value_bytes_ = 0;
+};
+
 // The panels hold T. An FP8 cache's hold bfloat16, which has all of its values.
 template <class T>
 class Span {
@@ -22,39 +61,56 @@ class Span {
     return kSpan * key_words(cache) + ceil_div(values.width, kPanel) * kValueStride + widened;
   }
 
-  Span(const Cache& cache, Values values, Word* memory)
-      : cache_(cache),
+  Span(const Batch& batch, const Cache& cache, Values values, Word* memory)
+      : batch_(batch),
+        cache_(cache),
         values_(values),
         key_panels_(memory),
         value_panels_(key_panels_ + kSpan * key_words(cache)),
         widened_((Bf16*)(value_panels_ + ceil_div(values.width, kPanel) * kValueStride)) {}
 
-  Panels keys() const {
-    return {key_panels_, key_words(cache_), key_words(cache_) * kPanel, false};
-  }
-
-  Panels values() const {
-    return {value_panels_, ceil_div(tokens_, kPerWord<T>), kValueStride, false};
-  }
-
-  // Packs the tokens [start, end). Only those from `first` on are read: copies of them stand in
-  // for the others, and fill the last panel.
-  void pack(const Batch& batch, Index sequence, Index head, Index start, Index first, Index end) {
-    tokens_ = end - start;
-    const Index padded = ceil_div(tokens_, kPanel) * kPanel;
-    const Word* rows[kSpan];
-    const Word** const read = rows + (first - start);
-    Index to_value = values_.offset;
-    if (cache_.element == Element::kE4m3) {
-      find<Fp8>(batch, sequence, head, first, end, read);
-      to_value = widen_rows(read, end - first);
-    } else {
-      find<T>(batch, sequence, head, first, end, read);
+  // Finds the tokens from `start` to the stretch's end, and aims the fetcher at the next stretch.
+  // Only the stretch's own are read: copies stand in for the others, and fill the last panel.
+  void open(Index start, Stretch stretch, Stretch next) {
+    if (!(stretch == fetching_)) aim(stretch);
+    fetcher.finish();
+    const Index tokens = stretch.end - start, row_bytes = cache_.width * element_bytes();
+    const Word **const read = rows_ + (stretch.first - start), **row = read;
+    for (const Fetcher::Piece* piece = pieces_; piece->stride_bytes; ++piece) {
+      for (Index k = 0; k <= piece->bytes; k += row_bytes) *row++ = (const Word*)(piece->next + k);
     }
-    std::fill(rows, read, *read);
-    std::fill(rows + tokens_, rows + padded, rows[tokens_ - 1]);
-    pack_rows(rows, padded, to_value / kPerWord<T>);
+    const bool widens = cache_.element == Element::kE4m3;
+    to_value_ = (widens ? widen_rows(read, row - read) : values_.offset) / kPerWord<T>;
+    padded_ = round_up(tokens, kPanel);
+    std::fill(rows_, read, *read);
+    std::fill(row, rows_ + padded_, row[-1]);
+    aim(next);
   }
+
+  Panels pack_keys() {
+    const Index words = key_words(cache_);
+    for (Index first = 0; first < padded_; first += kLanes) {
+      for (Index k = 0; k < words; k += 8) fetcher.step();
+      Word* panel = key_panels_ + first / kPanel * words * kPanel;
+      pack_half_panel(rows_ + first, words, panel + first % kPanel);
+    }
+    return {key_panels_, words, words * kPanel};
+  }
+
+  // In the keys' place they keep more of the first-level cache free.
+  Panels pack_values(bool over_keys) {
+    const Index words = values_.width / kPerWord<T>, to_value = to_value_, padded = padded_;
+    Word *const panels = over_keys ? key_panels_ : value_panels_, *step = panels;
+    Fetcher ahead = fetcher;
+    for (Index token = 0; token < padded; token += kPerWord<T>, step += kPanel) {
+      ahead.step();
+      pack_step(rows_[token] + to_value, rows_[token + kPerWord<T> - 1] + to_value, words, step);
+    }
+    fetcher = ahead;
+    return {panels, padded / kPerWord<T>, kValueStride};
+  }
+
+  Fetcher fetcher;
 
  private:
   // The spare step keeps the panels, which are written side by side, out of one cache set.
@@ -62,15 +118,23 @@ class Span {
 
   static Index key_words(const Cache& cache) { return cache.width / kPerWord<T>; }
 
-  template <class Stored>
-  void find(const Batch& batch, Index sequence, Index head, Index token, Index end,
-            const Word** rows) const {
-    const Cache cache = cache_;
-    while (token < end) {
-      const Stored* row = cache.row<Stored>(batch, sequence, head, token);
-      const Index stop = std::min(end, token - token % cache.block_rows + cache.block_rows);
-      for (; token < stop; ++token, row += cache.width) *rows++ = (const Word*)row;
-    }
+  Index element_bytes() const { return cache_.element == Element::kE4m3 ? 1 : sizeof(T); }
+
+  void aim(Stretch stretch) {
+    fetching_ = stretch;
+    const Index block_rows = cache_.block_rows;
+    Fetcher::Piece* piece = pieces_;
+    with_type(cache_.element, [&](auto zero) {
+      using Stored = decltype(zero);
+      Index room = block_rows - Word(stretch.first) % Word(block_rows);
+      for (Index token = stretch.first; token < stretch.end; token += room, room = block_rows) {
+        const Stored* row = cache_.row<Stored>(batch_, stretch.sequence, stretch.head, token);
+        const Index bytes = std::min(room, stretch.end - token) * cache_.width * sizeof(Stored);
+        *piece++ = {(const char*)row, bytes - 1, kCacheLineBytes};
+      }
+    });
+    *piece = {(const char*)cache_.data, 0, 0};
+    fetcher = {pieces_, values_.offset * element_bytes()};
   }
 
   // Points `rows` to copies in bfloat16, and returns where values are in those.
@@ -86,32 +150,9 @@ class Span {
     return values_.offset ? width : 0;
   }
 
-  void pack_rows(const Word* const* rows, Index padded, Index to_value) const {
-    const Index words = key_words(cache_), value_words = values_.width / kPerWord<T>;
-    const Index tokens = tokens_;
-    Word *const key_panels = key_panels_, *const value_panels = value_panels_;
-    // Blocks are scattered, so the processor cannot guess what comes next.
-    constexpr Index kAhead = 16, kLineWords = kCacheLineBytes / sizeof(Word);
-    for (Index first = 0; first < padded; first += kLanes) {
-      Word* panel = key_panels + first / kPanel * words * kPanel;
-      pack_half_panel(rows + first, words, panel + first % kPanel);
-      for (Index token = first; token < first + kLanes; token += kPerWord<T>) {
-        for (Index i = token + kAhead; i < std::min(tokens, token + kAhead + kPerWord<T>); ++i) {
-          for (Index k = 0; k < words; k += kLineWords) {
-            __builtin_prefetch(rows[i] + k);
-            __builtin_prefetch(rows[i] + to_value + k);
-          }
-        }
-        pack_values(rows[token] + to_value, rows[token + kPerWord<T> - 1] + to_value, value_words,
-                    value_panels + token / kPerWord<T> * kPanel);
-      }
-    }
-  }
-
   // One step of every value panel. In bfloat16 a word pairs a token with the next, and a panel's
   // vectors hold its even and its odd dimensions.
-  static ALWAYS_INLINE void pack_values(const Word* row, const Word* next, Index words,
-                                        Word* step) {
+  static ALWAYS_INLINE void pack_step(const Word* row, const Word* next, Index words, Word* step) {
     for (Index k = 0; k < words; k += kPanel / kPerWord<T>, step += kValueStride) {
       const Words a = load<Words>(row + k, words - k);
       if constexpr (kIsBf16<T>) {
@@ -125,11 +166,15 @@ class Span {
     }
   }
 
+  const Batch& batch_;
   const Cache cache_;
   const Values values_;
   Word *const key_panels_, *const value_panels_;
   Bf16* const widened_;
-  Index tokens_ = 0;
+  Stretch fetching_{};
+  Fetcher::Piece pieces_[kSpan + 1];
+  const Word* rows_[kSpan];
+  Index padded_ = 0, to_value_ = 0;
 };
 
 }  // namespace disagg

@@ -36,7 +36,7 @@ struct Rows {
   float* operator[](Index row) const { return data + row * width; }
 };
 
-enum class Element : Index { kNone, kFloat, kBf16, kE4m3, kE2m1, kInt4, kE8m0 };
+enum class Element : Index { kNone, kFloat, kBf16, kE4m3, kE2m1, kInt4, kE8m0, kInt8 };
 
 // Calls `body` with a zero of the type that a cache's elements have.
 template <class Body>
@@ -79,8 +79,9 @@ struct Cache {
   // In the first part.
   template <class T>
   T* row(const Batch& batch, Index sequence, Index head, Index index) const {
-    const Index block = batch.table(group, sequence)[index / block_rows];
-    const Index in_block = head * block_rows + index % block_rows;
+    const Index number = Word(index) / Word(block_rows);  // 64 bits take three times as long.
+    const Index block = batch.table(group, sequence)[number];
+    const Index in_block = (head - number) * block_rows + index;
     return static_cast<T*>(data) + block * block_stride + in_block * width;
   }
 };
@@ -112,13 +113,13 @@ struct Step {
   const Batch& batch;
   ThreadPool& pool;
   Scratch& scratch;
-  Scratch& narrowed;  // A product's own, for its input in bfloat16.
+  Scratch& tiles;  // A product's own, for each thread's copy of its input.
 
   // For light work: a few rows are done sooner than another thread could hear of them.
   template <class Body>
   void for_each_row(Index rows, const Body& body) const {
     constexpr Index kRowsPerItem = 16;
-    pool.run(ceil_div(rows, kRowsPerItem), rows, [&](Index begin, Index end, Index) {
+    pool.run(ceil_div(rows, kRowsPerItem), {1, rows}, [&](Index begin, Index end, Index) {
       const Index last = std::min(rows, end * kRowsPerItem);
       for (Index row = begin * kRowsPerItem; row < last; ++row) body(row);
     });
