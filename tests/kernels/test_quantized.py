@@ -10,6 +10,7 @@ from disagg_worker.kernels.quantized import Quantized
 from tests.kernels.harness import product
 
 ELEMENTS = ["e4m3", "e2m1", "int4"]
+SCALE_DTYPES = [None, float32, bfloat16, float8_e4m3fn, uint8]
 EVERY_BYTE = torch.arange(256, dtype=uint8)
 
 
@@ -23,7 +24,7 @@ def assert_exact(kernels, weight):
         torch.testing.assert_close(actual, expected[rows], rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("element", [*ELEMENTS, "int8"])
 def test_every_code_has_its_value_in_every_place(kernels, element):
     codes = torch.block_diag(*[EVERY_BYTE[:, None]] * 4)
     assert_exact(kernels, Quantized(element, codes, torch.full((len(codes),), 0.3), float32))
@@ -38,14 +39,16 @@ def test_every_one_byte_scale_has_its_value(kernels, scales):
     assert_exact(kernels, weight)
 
 
-@pytest.mark.parametrize("scale_dtype", [None, float32, bfloat16, float8_e4m3fn, uint8])
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize(
+    ("element", "scale_dtype"),
+    [("int8", None), *((element, dtype) for element in ELEMENTS for dtype in SCALE_DTYPES)],
+)
 def test_a_row_has_the_same_accurate_bits_among_any_others(kernels, element, scale_dtype):
     noise = Noise(float32)
     # Part of a step of codes, part of a group, and groups that straddle the unpacked slabs.
     for columns, group, height in ((2, 16, 140), (35, 16, 9), (436, 80, 9), (790, 128, 9)):
         form = Form(element, scale_dtype, group if scale_dtype else 0)
-        weight = noise.quantized(70, columns, form)
+        weight = noise.quantized(230, columns, form)
         x = noise.floats(height, weight.shape[1])
         whole = product(kernels, x, weight)
         expected = x.double() @ weight.dequantize(torch.float64).T

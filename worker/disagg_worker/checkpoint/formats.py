@@ -19,7 +19,7 @@ class UnevenCutError(ConfigError):
 @dataclass(frozen=True, slots=True)
 class Format:
     name: str
-    element: Literal["e4m3", "e2m1", "int4"]
+    element: Literal["e4m3", "e2m1", "int4", "int8"]
     # The columns and rows that share a scale. With no group there is one for a row or the tensor.
     group: int = 0
     block_rows: int = 1
@@ -33,7 +33,7 @@ class Format:
 
     @property
     def codes_per_byte(self) -> int:
-        return 1 if self.element == "e4m3" else 2
+        return 1 if self.element in ("e4m3", "int8") else 2
 
     def group_within(self, module: str, columns: range) -> int:
         """A part that starts inside a group gets smaller groups, with the scales repeated."""
@@ -60,3 +60,5 @@ BLOCK_FP8 = Format("block FP8", "e4m3", group=128, block_rows=128, scale_bytes=4
 NVFP4 = Format("NVFP4", "e2m1", group=16, scale_bytes=1)
 MXFP4 = Format("MXFP4", "e2m1", group=32, scale_bytes=1)
 INT4 = Format("INT4", "int4", group=32, scale_bytes=2)
+# Made at load, and never read from a checkpoint.
+INT8 = Format("INT8", "int8")

@@ -51,7 +51,7 @@ class Noise:
         if form.element == "e4m3":
             codes = self._normal(rows, columns).to(torch.float8_e4m3fn).view(torch.uint8)
         else:
-            codes = self._bytes(0, 256, rows, columns // 2)
+            codes = self._bytes(0, 256, rows, columns if form.element == "int8" else columns // 2)
         scales = None
         if form.scale_dtype == torch.uint8:
             scales = self._bytes(125, 130, rows, -(-columns // form.group))

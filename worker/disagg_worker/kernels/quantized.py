@@ -13,9 +13,12 @@ from typing import Literal, Self, TypeAlias
 import torch
 from torch import Tensor
 
-Element: TypeAlias = Literal["e4m3", "e2m1", "int4"]
+Element: TypeAlias = Literal["e4m3", "e2m1", "int4", "int8"]
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_INT8_LIMIT = 127
+# Rounding works on this many values at a time, which stay in the cache.
+_ROUNDED_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +33,13 @@ class Quantized:
     dtype: torch.dtype
     # [rows, ceil(columns / group)]: float32, bfloat16, float8_e4m3fn, or uint8 for 2**(byte - 127).
     group_scales: Tensor | None = None
-    # A multiple of 16, where there are group scales.
+    # A multiple of 16, where there are group scales. int8 has none.
     group: int = 0
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, code_bytes = self.codes.shape
-        return rows, code_bytes * (1 if self.element == "e4m3" else 2)
+        return rows, code_bytes * (1 if self.element in ("e4m3", "int8") else 2)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         scales = None if self.group_scales is None else self.group_scales[rows]
@@ -54,11 +57,28 @@ class Quantized:
     def _values(self) -> Tensor:
         if self.element == "e4m3":
             return self.codes.view(torch.float8_e4m3fn)
+        if self.element == "int8":
+            return self.codes.view(torch.int8)
         nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(1).int()
         if self.element == "int4":
             return nibbles - 8
         magnitudes = torch.tensor(E2M1_MAGNITUDES, device=self.codes.device)
         return torch.cat([magnitudes, -magnitudes])[nibbles]
+
+
+def round_to_int8(weight: Tensor, columns: range) -> Quantized:
+    """Those columns. A row's scale comes from all of it, so every cut has the same values."""
+    codes = torch.empty(len(weight), len(columns), dtype=torch.int8)
+    scales = torch.empty(len(weight))
+    height = max(1, _ROUNDED_AT_ONCE // weight.shape[1])
+    for top in range(0, len(weight), height):
+        rows = slice(top, top + height)
+        values = weight[rows].float()
+        scales[rows] = (values.abs().amax(1) / _INT8_LIMIT).clamp(
+            min=torch.finfo(values.dtype).tiny
+        )
+        codes[rows] = (values[:, columns.start : columns.stop] / scales[rows, None]).round_()
+    return Quantized("int8", codes.view(torch.uint8), scales, weight.dtype)
 
 
 def format_of(weight: Tensor | Quantized) -> object:

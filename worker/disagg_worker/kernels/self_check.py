@@ -172,7 +172,7 @@ class SparseProbe(Probe):
     rope_dim: int = 12
     experts: int = 8
     # The projections and experts take these in turn. None is a weight that is not quantized.
-    forms: tuple[Form | None, ...] = (*FORMS, None)
+    forms: tuple[Form | None, ...] = (*FORMS, None, Form("int8"))
 
     @property
     def _parts_and_heads(self) -> tuple[int, int]:

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Order: TypeAlias = NDArray[np.int64]
-# As the checkpoint has it; never quantized; never quantized, and in float32.
-Form: TypeAlias = Literal["stored", "plain", "float32"]
+# As the checkpoint has it; plain in the checkpoint; never quantized; that, and in float32.
+# A builder that rounds to int8 rounds the first two.
+Form: TypeAlias = Literal["stored", "table", "plain", "float32"]
 
 
 class Stacked(NamedTuple):
@@ -85,8 +86,12 @@ class PositionTable(Protocol):
 
 
 class Builder(ABC):
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, *, int8: bool = False) -> None:
         self.shard = shard
+        self._int8 = int8
+
+    def rounds(self, form: Form) -> bool:
+        return self._int8 and form in ("stored", "table")
 
     @abstractmethod
     def has(self, name: str) -> bool:

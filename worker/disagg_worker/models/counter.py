@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from disagg_worker.checkpoint.formats import UnevenCutError
+from disagg_worker.checkpoint.formats import INT8, UnevenCutError
 from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.core.layout import ELEMENT_BYTES
 from disagg_worker.core.topology import Shard, Topology
@@ -43,8 +43,10 @@ class Counter(Builder):
         dtype: str,
         formats: Formats | None = None,
         stored: Container[str] = (),
+        *,
+        int8: bool = False,
     ) -> None:
-        super().__init__(shard)
+        super().__init__(shard, int8=int8)
         self._dtype = dtype
         self._formats = formats
         self._stored = stored
@@ -120,7 +122,9 @@ class Counter(Builder):
 
     def _count(self, source: Source, form: Form = "stored", copies: int = 1) -> Matrix:
         rows, columns = source.kept_rows, source.kept_columns
-        if form == "stored" and self._formats is not None:
+        if self.rounds(form):
+            size_bytes = INT8.packed_bytes(source.module, rows, columns)
+        elif form == "stored" and self._formats is not None:
             size_bytes = self._formats.packed_bytes(source.module, rows, columns, self._dtype)
         else:
             dtype = form if form == "float32" else self._dtype

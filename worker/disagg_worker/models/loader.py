@@ -22,7 +22,7 @@ from disagg_worker.kernels.interface import (
     Rope,
     Weight,
 )
-from disagg_worker.kernels.quantized import Quantized, format_of, stack_rows
+from disagg_worker.kernels.quantized import Quantized, format_of, round_to_int8, stack_rows
 from disagg_worker.models.builder import (
     Builder,
     Form,
@@ -39,9 +39,16 @@ logger = logging.getLogger(__name__)
 
 class Loader(Builder):
     def __init__(
-        self, weights: Weights, kernels: Kernels, dtype: str, shard: Shard, max_seq_len: int
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        dtype: str,
+        shard: Shard,
+        max_seq_len: int,
+        *,
+        int8: bool = False,
     ) -> None:
-        super().__init__(shard)
+        super().__init__(shard, int8=int8)
         self._weights = weights
         self._kernels = kernels
         self._dtype = dtype
@@ -84,15 +91,15 @@ class Loader(Builder):
         return Projection(self._kernels.pack_gated(*weights), biases)
 
     def matrix(self, source: Source, form: Form = "stored") -> Matrix:
-        if form == "stored":
+        if form == "stored" or self.rounds(form):
             return self._kernels.pack(self._read(source))
-        name, dtype = f"{source.module}.weight", self._dtype if form == "plain" else form
+        name, dtype = f"{source.module}.weight", form if form == "float32" else self._dtype
         rows, columns = source.rows, source.columns
         plain = self._weights.tensor(name, source.shape, dtype, rows=rows, columns=columns)
         return self._kernels.pack(plain[_order(source)])
 
     def heads(self, source: Source, count: int, *, transposed: bool = False) -> Matrix:
-        weight = self._read(source)
+        weight = self._read(source, "plain" if transposed else "stored")
         if transposed:
             by_head = self._widened(weight).view(count, -1, weight.shape[1])
             weight = by_head.mT.flatten(0, 1).contiguous()
@@ -154,8 +161,9 @@ class Loader(Builder):
     def kv_scales(self, attention: str) -> KvScales | None:
         return self._weights.kv_scales(attention)
 
-    def _read(self, source: Source) -> Weight:
-        module, rows, columns = source.module, source.rows, source.columns
+    def _read(self, source: Source, form: Form = "stored") -> Weight:
+        module, rows = source.module, source.rows
+        columns = None if self.rounds(form) else source.columns
         if source.stacked is None:
             cut = self._weights.matrix(
                 module, source.shape, self._dtype, rows=rows, columns=columns
@@ -166,6 +174,9 @@ class Loader(Builder):
             cut = self._weights.expert(
                 module, expert, shape, self._dtype, rows=rows, columns=columns
             )
+        if self.rounds(form):
+            assert isinstance(cut, Tensor)
+            cut = round_to_int8(cut, source.kept_columns)
         return cut if source.order is None else cut[_order(source)]
 
     def _biases(self, sources: Sequence[Source]) -> Tensor:

@@ -46,7 +46,7 @@ class Embedding:
 def build_embedding(b: Builder, module: str, vocab_size: int, hidden_size: int) -> Embedding:
     shard = b.shard if b.shard.topology.sharded_embedding else Shard()
     first, source = _own_tokens(shard, module, vocab_size, hidden_size)
-    return Embedding(b.matrix(source, "plain"), first, vocab_size)
+    return Embedding(b.matrix(source, "table"), first, vocab_size)
 
 
 def build_head(b: Builder, module: str, vocab_size: int, hidden_size: int) -> Head:

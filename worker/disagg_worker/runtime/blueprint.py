@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.catalog import Catalog
 from disagg_worker.checkpoint.config import Config, read_config
-from disagg_worker.checkpoint.formats import UnevenCutError
+from disagg_worker.checkpoint.formats import INT8, Format, UnevenCutError
 from disagg_worker.checkpoint.quantization import Quantization, read_quantization
 from disagg_worker.core.layout import CacheSpec
 from disagg_worker.core.topology import Shard, Topology
@@ -39,14 +39,22 @@ class Checkpoint:
     quantization: Quantization
     # None until the weights are on this machine.
     catalog: Catalog | None = None
+    # Its weights are rounded to int8 as they load.
+    int8: bool = False
 
     @classmethod
     def read(cls, config_path: Path) -> Self:
         config = read_config(config_path)
         return cls(config, read_quantization(config))
 
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """Those of its weights in memory, beside the plain ones."""
+        return (INT8,) if self.int8 else self.quantization.formats
+
     def counter(self, shard: Shard, dtype: str) -> Counter:
-        return Counter(shard, dtype, self.catalog or self.quantization, self.catalog or ())
+        formats = self.catalog or self.quantization
+        return Counter(shard, dtype, formats, self.catalog or (), int8=self.int8)
 
 
 class Tally(NamedTuple):
@@ -76,6 +84,20 @@ class Blueprint:
             return replace(known, catalog=Catalog.open(known.config.path.parent))
 
         return replace(self, checkpoints=for_each_checkpoint(indexed, self.checkpoints))
+
+    def in_int8(self, kernels: str) -> Self:
+        if kernels == "triton":
+            raise ConfigError(
+                "model.quantization: the triton kernels have no int8; remove it, and use an FP8 "
+                "checkpoint on a GPU"
+            )
+        for checkpoint in self.checkpoints:
+            if formats := checkpoint.quantization.formats:
+                raise ConfigError(
+                    f"model.quantization: the weights in {checkpoint.config.path.parent} are "
+                    f"already {formats[0].name}; remove it, or use a plain checkpoint"
+                )
+        return replace(self, checkpoints=tuple(replace(c, int8=True) for c in self.checkpoints))
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:

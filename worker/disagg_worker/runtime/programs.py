@@ -65,7 +65,10 @@ def load_programs(
     ]
     if shard.topology.ranks > 1:
         _require_one_model(sizing.fingerprint(list(map(_sample_digest, weights, audits))), peers)
-    loaders = [Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len) for each in weights]
+    loaders = [
+        Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
+        for each, checkpoint in zip(weights, sizing.blueprint.checkpoints, strict=True)
+    ]
     model, drafter = sizing.blueprint.build(loaders)
     shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
     digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]

@@ -60,7 +60,7 @@ class Sizing:
 
     @property
     def precision(self) -> str:
-        formats = self.blueprint.checkpoints[0].quantization.formats
+        formats = self.blueprint.checkpoints[0].formats
         return ", ".join([*(each.name for each in formats), self.dtype])
 
     @property
@@ -86,7 +86,7 @@ class Sizing:
     def fingerprint(self, digests: Sequence[int]) -> str:
         """Equal for two workers only if each can use the other's KV, whatever their layouts."""
         models = self.blueprint.target, self.blueprint.drafter
-        identity = (*models, self.dtype, self.kv_dtype, *digests)
+        identity = (*models, self.precision, self.kv_dtype, *digests)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
@@ -99,6 +99,8 @@ def estimate(
     """The neighbours share `memory_bytes` equally.
 
     `step_bytes` is the most that was measured beyond the weights: activations, tables, graphs."""
+    if settings.quantization == "int8":
+        blueprint = blueprint.in_int8(settings.kernels)
 
     def attempt(shard: Shard) -> Sizing:
         if reason := blueprint.why_impossible(shard.topology):

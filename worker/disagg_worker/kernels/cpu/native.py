@@ -27,6 +27,7 @@ class Element(IntEnum):
     E2M1 = 4
     INT4 = 5
     E8M0 = 6
+    INT8 = 7
 
 
 class Subject(IntEnum):

@@ -15,8 +15,8 @@ from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows
 class RowOperations(Recording):
     def embed(self, table: Matrix, batch: Batch, *, first: int = 0) -> Tensor:
         layout = self.recorder.matrix(table)
-        plain = layout.element in (native.Element.FLOAT, native.Element.BF16)
-        require(plain, "an embedding cannot be quantized")
+        known = layout.element in (native.Element.FLOAT, native.Element.BF16, native.Element.INT8)
+        require(known, "an embedding cannot be quantized, except to int8")
         out = self.recorder.activation(table.columns, Rows.ALL)
         return self.recorder.record(native.Embed(layout, first, out.rows), out)
 

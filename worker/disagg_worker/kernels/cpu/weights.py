@@ -122,6 +122,7 @@ def _layout(weight: Weight, gated: bool, address: int | None = None) -> native.M
     fits = (weight.row_scales.dtype, weight.row_scales.shape) == (torch.float32, (rows,))
     require(fits, "each row needs a float32 scale")
     if (scales := weight.group_scales) is not None:
+        require(weight.element != "int8", "int8 has no group scales")
         require(weight.group > 0 and weight.group % 16 == 0, "a group must be a multiple of 16")
         fits = scales.dtype in _SCALE_ELEMENTS and scales.shape == (
             rows,

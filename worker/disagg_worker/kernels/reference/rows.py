@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows
+from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows, Weight
 
 
 class RowOperations:
@@ -18,7 +18,8 @@ class RowOperations:
         rows = torch.from_numpy(batch.tokens).long() - first
         held = (rows >= 0) & (rows < table.rows)
         result = torch.zeros(len(rows), table.columns)
-        result[held] = cast(Tensor, table.data)[rows[held]].float()
+        found = cast("Weight", table.data)[rows[held]]
+        result[held] = found.float() if isinstance(found, Tensor) else found.dequantize()
         return result
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
