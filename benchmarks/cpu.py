@@ -1,38 +1,34 @@
-"""Prefill and decode speed beside llama.cpp and transformers, and a deployment's footprint.
+"""The `cpu` section: prefill and decode beside llama.cpp, int8 weights, and a worker's footprint.
 
-All engines get the same bfloat16 weights, prompts and cores. They take turns within each round, so
-that a slow spell of the machine falls on all of them.
+The engines get the same weights, prompts and cores, and take turns within each round.
 """
 
-import argparse
-import re
+import math
 import subprocess
 import tempfile
-from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import median
+from pydoc_data.topics import topics
+from statistics import fmean
 
-import psutil
 from tokenizers import Tokenizer
 
 from benchmarks import footprint, llama_cpp
-from benchmarks.engines import (
-    Disagg,
-    EngineProcess,
-    LlamaCpp,
-    Measurement,
-    Tokens,
-    Transformers,
-    settings_for,
-)
-from disagg_api.model_files import fetch
+from benchmarks.engines import Disagg, EngineProcess, LlamaCpp, Tokens, settings_for
+from benchmarks.figures import Finding, Options, Plot, Spread, Table, Target, interleaved
 from disagg_worker.kernels.cores import usable_cores
 from disagg_worker.kernels.cpu.build import compiler
+from disagg_worker.kernels.cpu.native import usable_paths
 from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.sizing import Sizing, estimate
+from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, Sizing, estimate
+
+OURS, MEMORY = "disagg", "memory"
+FLASH_ATTENTION = {"on": True, "off": False}
+SCORED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -41,14 +37,9 @@ class Workload:
     prompt_tokens: int
     steps: int
 
-    def __str__(self) -> str:
-        return f"batch {self.batch}, {self.prompt_tokens}-token prompts, {self.steps} decode steps"
-
     def prompts(self, text: list[int]) -> Tokens:
-        tokens = [text[i % len(text)] for i in range(self.batch * self.prompt_tokens)]
-        return [
-            tokens[i : i + self.prompt_tokens] for i in range(0, len(tokens), self.prompt_tokens)
-        ]
+        length = self.prompt_tokens
+        return [text[i * length : (i + 1) * length] for i in range(self.batch)]
 
     def bytes_per_step(self, sizing: Sizing) -> float:
         """What a decode step must read: every weight, and each sequence's KV."""
@@ -57,93 +48,175 @@ class Workload:
         return sizing.weight_bytes + blocks * _block_bytes(sizing)
 
 
-SINGLE, BATCHED, LONG = Workload(1, 256, 64), Workload(16, 64, 32), Workload(1, 2000, 32)
-# Without bfloat16 instructions transformers would take many minutes, so it gets these, once.
-SHORT = (Workload(1, 32, 8), Workload(16, 4, 4))
-
-Results = dict[str, list[Measurement]]  # Each engine's rounds, with disagg first.
+SINGLE, BATCHED, LONG = Workload(1, 128, 24), Workload(16, 32, 8), Workload(1, 2000, 12)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 21), metavar="1..20")
-    options = parser.parse_args()
+@dataclass(frozen=True)
+class Race:
+    """Tokens a second, beside llama.cpp in its faster mode."""
 
-    model, threads = fetch(options.model, None, weights=True), usable_cores()
-    settings = settings_for(model, threads)
-    blueprint = Blueprint.read(settings.speculation, model)
-    sizing = estimate(settings, blueprint, psutil.virtual_memory().total)
-    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-    text = tokenizer.encode(Path(argparse.__file__).read_text()).ids  # Any real text will do.
-    print(f"Building llama.cpp {llama_cpp.VERSION} (minutes, the first time)", flush=True)
-    make_llama = partial(LlamaCpp, llama_cpp.build_shim(), llama_cpp.convert(model), threads)
-    print(f"{options.model} in bfloat16; {threads} cores of {_processor()}")
-    print("Speeds are tokens a second: the median of the rounds (lowest-highest).")
+    step: str
+    workload: Workload
+    ours: Spread
+    theirs: Spread
+    mode: str
+    # What memory allows, where that is the limit.
+    limit: Spread | None = None
 
-    with ExitStack() as stack:
-        probe = _build_bandwidth_probe(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        make_ours = partial(Disagg, model, threads)
-        makers = (make_ours, make_ours, partial(make_llama, True), partial(make_llama, False))
-        ours, twin, *peers, transformers = (
-            stack.enter_context(EngineProcess(make))
-            for make in (*makers, partial(Transformers, model, threads))
-        )
-        for engine in (ours, twin, *peers, transformers):
-            engine.measure([text[:4]], 1).result()  # Loads it, and pages its weights in.
-        plan = [(workload, peers, options.rounds) for workload in (SINGLE, BATCHED, LONG)]
-        plan += [(workload, [transformers], 1) for workload in SHORT]
-        for workload, others, rounds in plan:
-            results: Results = defaultdict(list)
-            bandwidth = 0.0
-            for _ in range(rounds):
-                bandwidth = max(bandwidth, float(subprocess.check_output([probe, str(threads)])))
-                for engine in (ours, *others):
-                    measurement = engine.measure(workload.prompts(text), workload.steps).result()
-                    results[measurement.engine].append(measurement)
-            print(f"\n{workload}; memory reads at up to {bandwidth / 1e9:.1f} GB/s")
-            _print_table(workload, results, bandwidth / workload.bytes_per_step(sizing))
-        _side_by_side([ours, twin], SINGLE.prompts(text), options.rounds)
+    @classmethod
+    def of(cls, step: str, workload: Workload, speeds: Mapping[str, list[float]]) -> "Race":
+        spreads = {name: Spread.of(values) for name, values in speeds.items()}
+        ours, limit = spreads.pop(OURS), spreads.pop(MEMORY, None)
+        mode = max(spreads, key=lambda name: spreads[name].median)
+        return cls(step, workload, ours, spreads[mode], mode, limit)
 
-    prompts = LONG.prompts(text) + BATCHED.prompts(text[::-1])
-    footprint.report(model, prompts, _block_bytes(sizing))
+    @property
+    def ratio(self) -> Spread:
+        return self.ours / self.theirs
+
+    def __str__(self) -> str:
+        tokens, batch = f"{self.workload.prompt_tokens:,} tokens", self.workload.batch
+        if self.step == "decode":
+            return f"decode at batch {batch} after {tokens}"
+        return f"prefill of {tokens}" if batch == 1 else f"prefill of {batch} x {tokens}"
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: Path
+    rounds: int
+    shim: Path
+    bandwidth_probe: Path
+
+    @property
+    def text(self) -> list[int]:
+        """Prose with some code, from Python's own manual."""
+        tokenizer = Tokenizer.from_file(str(self.model / "tokenizer.json"))
+        return list(tokenizer.encode(topics["compound"]).ids)
+
+    def sizing(self, quantization: str = "none") -> Sizing:
+        settings = settings_for(self.model, usable_cores(), quantization)
+        blueprint = Blueprint.read(settings.speculation, self.model)
+        return estimate(settings, blueprint, ANY_MEMORY_BYTES)
+
+    @contextmanager
+    def engines(self, quantization: str, gguf_type: str) -> Iterator[dict[str, EngineProcess]]:
+        gguf, threads = llama_cpp.convert(self.model, gguf_type), usable_cores()
+        makers = {OURS: partial(Disagg, self.model, threads, quantization)} | {
+            mode: partial(LlamaCpp, self.shim, gguf, threads, is_on)
+            for mode, is_on in FLASH_ATTENTION.items()
+        }
+        with ExitStack() as stack, ThreadPoolExecutor() as starter:
+            engines = {name: stack.enter_context(EngineProcess(m)) for name, m in makers.items()}
+            prompt = self.text[:4]
+            # Loads them, and pages their weights in.
+            list(starter.map(lambda engine: engine.prefill([prompt], 1), engines.values()))
+            yield engines
+
+    def races(
+        self, engines: Mapping[str, EngineProcess], workload: Workload, sizing: Sizing
+    ) -> tuple[Race, Race]:
+        prompts, steps = workload.prompts(self.text), workload.steps
+        prefills = {name: partial(each.prefill, prompts, steps) for name, each in engines.items()}
+        # Prefill takes most of the time, so the slower mode is left out after one round.
+        first = interleaved(1, prefills)
+        kept = (Race.of("prefill", workload, first).mode, OURS)
+        rest = interleaved(self.rounds - 1, {name: prefills[name] for name in kept})
+        prefill = Race.of("prefill", workload, {name: first[name] + rest[name] for name in kept})
+        decodes: dict[str, Callable[[], float]] = {
+            name: partial(each.decode, steps) for name, each in engines.items()
+        }
+        if workload.batch == 1:
+            decodes[MEMORY] = lambda: self._bandwidth() / workload.bytes_per_step(sizing)
+        return prefill, Race.of("decode", workload, interleaved(self.rounds, decodes))
+
+    def _bandwidth(self) -> float:
+        return float(subprocess.check_output([self.bandwidth_probe, str(usable_cores())]))
+
+
+def run(options: Options) -> Iterator[Finding]:
+    plain: dict[str, list[Race]] = {}
+    int8: dict[str, list[Race]] = {}
+    accuracy = []
+    with tempfile.TemporaryDirectory() as folder:
+        tools = llama_cpp.build_shim(), _build_bandwidth_probe(Path(folder))
+        benches = {name: Bench(m, options.rounds, *tools) for name, m in options.models.items()}
+        for name, bench in benches.items():
+            text, plain[name], agreed = bench.text[: SCORED_TOKENS + 1], [], []
+            with bench.engines("none", "bf16") as engines:
+                for workload in (SINGLE, BATCHED, LONG):
+                    plain[name] += bench.races(engines, workload, bench.sizing())
+                    firsts = (engines[each].first_tokens() for each in (OURS, "off"))
+                    agreed += [ours == theirs for ours, theirs in zip(*firsts, strict=True)]
+                exact = engines[OURS].predict(text)
+            with bench.engines("int8", "q8_0") as engines:
+                int8[name] = [*bench.races(engines, SINGLE, bench.sizing("int8"))]
+                rounded = engines[OURS].predict(text)
+            same = fmean(a.best_token == b.best_token for a, b in zip(exact, rounded, strict=True))
+            perplexities = (math.exp(-fmean(p.logprob for p in each)) for each in (exact, rounded))
+            cells = (*(f"{value:.3f}" for value in perplexities), f"{same:.1%}")
+            accuracy.append([name, f"{sum(agreed)} of {len(agreed)}", *cells])
+    yield from _targets(plain)
+    yield _speeds(f"bfloat16 on the `cpu-{usable_paths()[0]}` kernels", plain)
+    yield Plot(
+        "cpu",
+        "Speed over llama.cpp's, in bfloat16",
+        "",
+        "times as fast",
+        {name: {_short(race): race.ratio for race in races} for name, races in plain.items()},
+    )
+    yield _speeds("`model.quantization: int8`, beside llama.cpp's Q8_0", int8)
+    yield Table(
+        f"Accuracy. Perplexity and best tokens are over {SCORED_TOKENS:,} tokens of text",
+        [
+            "Model",
+            "First token as llama.cpp's",
+            "Perplexity, bfloat16",
+            "Perplexity, int8",
+            "int8's best token as bfloat16's",
+        ],
+        accuracy,
+    )
+    name, bench = next(iter(benches.items()))
+    prompts = LONG.prompts(bench.text) + BATCHED.prompts(bench.text[::-1])
+    yield from footprint.report(name, bench.model, prompts, _block_bytes(bench.sizing()))
+
+
+def _targets(races: Mapping[str, list[Race]]) -> Iterator[Target]:
+    for model, own in races.items():
+        for race in own:
+            label = f"{model}: {race}"
+            if race.limit is not None:
+                # Either will do, so the second is shown only where it alone is met.
+                rival = Target(f"{label}, over llama.cpp", race.ratio, "at least", 1.3)
+                share = race.ours / race.limit * 100
+                memory = Target(f"{label}, of memory's limit", share, "at least", 90, "%")
+                yield memory if memory.is_met and not rival.is_met else rival
+            elif race.step == "decode" or race.workload == LONG:
+                yield Target(f"{label}, over llama.cpp", race.ratio, "at least", 1.5)
+
+
+def _speeds(caption: str, races: Mapping[str, list[Race]]) -> Table:
+    return Table(
+        f"Tokens a second: {caption}",
+        ["Model", "Step", OURS, "llama.cpp", "Flash attention", "Ratio", "% of memory's limit"],
+        [
+            [
+                *(model, str(race), race.ours, race.theirs, race.mode, race.ratio),
+                "" if race.limit is None else race.ours / race.limit * 100,
+            ]
+            for model, own in races.items()
+            for race in own
+        ],
+    )
+
+
+def _short(race: Race) -> str:
+    return f"{race.step} {race.workload.batch}x{race.workload.prompt_tokens}"
 
 
 def _block_bytes(sizing: Sizing) -> int:
     return sum(sizing.layout.ranks[0].block_bytes)
-
-
-def _print_table(workload: Workload, results: Results, most_steps_per_s: float) -> None:
-    print(f"  {'':32}{'prefill':>22}{'decode':>22}  bandwidth  same first token")
-    medians, expected = [], next(iter(results.values()))[0].first_tokens
-    for name, rounds in results.items():
-        prefill, decode = [m.prefill_speed for m in rounds], [m.decode_speed for m in rounds]
-        share = median(decode) / workload.batch / most_steps_per_s
-        same = sum(a == b for a, b in zip(rounds[0].first_tokens, expected, strict=True))
-        speeds = f"{_spread(prefill):>22}{_spread(decode):>22}"
-        print(f"  {name:32}{speeds}{share:11.0%}  {same} of {workload.batch}")
-        medians.append((median(prefill), median(decode)))
-    ratios = (ours / max(others) for ours, *others in zip(*medians, strict=True))
-    print(f"  {'disagg over the best other':32}", *(f"{r:20.2f}x" for r in ratios), flush=True)
-
-
-def _side_by_side(engines: list[EngineProcess], prompts: Tokens, rounds: int) -> None:
-    """Two workers that each want every core should together do as much as one does alone."""
-    print(f"\nWorkers on the same cores, speeds added up: {SINGLE}")
-    totals: dict[int, list[tuple[float, float]]] = {1: [], 2: []}
-    for count in [*totals] * rounds:
-        running = [engine.measure(prompts, SINGLE.steps) for engine in engines[:count]]
-        done = [future.result() for future in running]
-        totals[count].append(
-            (sum(m.prefill_speed for m in done), sum(m.decode_speed for m in done))
-        )
-    for count, speeds in totals.items():
-        cells = "".join(f"{_spread(list(column)):>22}" for column in zip(*speeds, strict=True))
-        print(f"  {f'{count} busy':32}{cells}", flush=True)
-
-
-def _spread(values: list[float]) -> str:
-    return f"{median(values):.1f} ({min(values):.0f}-{max(values):.0f})"
 
 
 def _build_bandwidth_probe(folder: Path) -> Path:
@@ -152,12 +225,3 @@ def _build_bandwidth_probe(folder: Path) -> Path:
         [*compiler(), "-std=c++17", "-O2", "-pthread", source, "-o", program], check=True
     )
     return program
-
-
-def _processor() -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return names[0] if names else "an unnamed processor"
-
-
-if __name__ == "__main__":
-    main()

@@ -1,17 +1,17 @@
 """The engines under test, behind one interface.
 
-Each lives in a process of its own, so that none inherits another's thread settings. That is also
-why each imports its libraries only when it is made.
+Each lives in a process of its own, so that none inherits another's thread settings.
 """
 
 import ctypes
 import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from disagg_api.spec_file import parse_spec
 from disagg_worker.core.layout import blocks_for
@@ -24,26 +24,28 @@ from disagg_worker.runtime.settings import RuntimeSettings
 Tokens = list[list[int]]  # As many for each sequence.
 
 
-class Engine(Protocol):
-    name: str
+class Prediction(NamedTuple):
+    best_token: int
+    logprob: float  # Of the token that really comes next.
 
+
+class Engine(Protocol):
     def begin(self, sequences: int, tokens_each: int) -> None:
         """Makes room for a new batch. This is not timed."""
 
     def step(self, tokens: Tokens, start: int) -> list[int]:
-        """Appends the tokens at position `start`, and gives each sequence's greedy next one."""
+        """Puts the tokens at position `start`, and gives each sequence's greedy next one."""
 
 
-def settings_for(model: Path, threads: int) -> RuntimeSettings:
-    model_spec = {"name": str(model), "dtype": "bfloat16"}
+def settings_for(model: Path, threads: int, quantization: str = "none") -> RuntimeSettings:
+    model_spec = {"name": str(model), "dtype": "bfloat16", "quantization": quantization}
     spec = parse_spec({"model": model_spec, "engine": {"threads": threads, "kernels": "cpu"}})
     return RuntimeSettings.from_spec(spec, "decode")
 
 
 class Disagg:
-    def __init__(self, model: Path, threads: int) -> None:
-        self._runner = load(settings_for(model, threads), lambda _: None, Alone())
-        self.name = f"disagg ({self._runner.kernels_name})"
+    def __init__(self, model: Path, threads: int, quantization: str = "none") -> None:
+        self._runner = load(settings_for(model, threads, quantization), lambda _: None, Alone())
 
     def begin(self, sequences: int, tokens_each: int) -> None:
         # Blocks alternate between the sequences, as they come to in a pool that is in use.
@@ -56,10 +58,21 @@ class Disagg:
         picked = self._runner.launch(Program.TARGET, chunks).tokens()
         return [token for token in picked if token is not None]
 
+    def predict(self, text: list[int]) -> list[Prediction]:
+        self.begin(1, len(text))
+        predictions = []
+        for start in range(0, len(text) - 1, self._runner.max_outputs):
+            *given, last = text[start : start + self._runner.max_outputs + 1]
+            chunk = Chunk(given, start, self._tables, scored=True)
+            logits = self._runner.launch(Program.TARGET, [chunk]).logits()
+            for row, token in zip(logits, [*given[1:], last], strict=True):
+                logprob = row[token] - row.max() - np.log(np.exp(row - row.max()).sum())
+                predictions.append(Prediction(int(row.argmax()), float(logprob)))
+        return predictions
+
 
 class LlamaCpp:
     def __init__(self, shim: Path, gguf: Path, threads: int, flash_attention: bool) -> None:
-        self.name = f"llama.cpp, flash attention {'on' if flash_attention else 'off'}"
         self._library = ctypes.CDLL(str(shim))
         self._library.shim_open.restype = ctypes.c_void_p
         self._gguf, self._threads, self._flash_attention = gguf, threads, flash_attention
@@ -83,48 +96,30 @@ class LlamaCpp:
         return list(picked)
 
 
-class Transformers:
-    name = "transformers"
-
-    def __init__(self, model: Path, threads: int) -> None:
-        import torch
-        import transformers
-
-        torch.set_num_threads(threads)
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-
-    def begin(self, sequences: int, tokens_each: int) -> None:
-        self._cache = None
-
-    def step(self, tokens: Tokens, start: int) -> list[int]:
-        import torch
-
-        with torch.inference_mode():
-            result = self._model(torch.tensor(tokens), cache=self._cache, logits_to_keep=1)
-        self._cache = result.cache
-        return list(result.logits[:, -1].argmax(-1).tolist())
-
-
-@dataclass(frozen=True)
-class Measurement:
+class EngineProcess(ProcessPoolExecutor):
     """Speeds are in tokens a second, over the whole batch."""
 
-    engine: str
-    prefill_speed: float
-    decode_speed: float
-    first_tokens: list[int]
-
-
-class EngineProcess(ProcessPoolExecutor):
     def __init__(self, make: Callable[[], Engine]) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"), _start, (make,))
 
-    def measure(self, prompts: Tokens, steps: int) -> Future[Measurement]:
-        return self.submit(_measure, prompts, steps)
+    def prefill(self, prompts: Tokens, steps: int) -> float:
+        """Leaves room for that many steps."""
+        return self.submit(_prefill, prompts, steps).result()
+
+    def decode(self, steps: int) -> float:
+        """From the end of the latest prompts, however often it is called."""
+        return self.submit(_decode, steps).result()
+
+    def first_tokens(self) -> list[int]:
+        return self.submit(_first_tokens).result()
+
+    def predict(self, text: list[int]) -> list[Prediction]:
+        return self.submit(_predict, text).result()
 
 
-_engine: Engine  # The one of this process.
+# Those of this process.
+_engine: Engine
+_prefilled: tuple[int, list[int]]  # The prompts' length, and the token after each.
 
 
 def _start(make: Callable[[], Engine]) -> None:
@@ -132,14 +127,27 @@ def _start(make: Callable[[], Engine]) -> None:
     _engine = make()
 
 
-def _measure(prompts: Tokens, steps: int) -> Measurement:
+def _prefill(prompts: Tokens, steps: int) -> float:
+    global _prefilled
     sequences, length = len(prompts), len(prompts[0])
     _engine.begin(sequences, length + steps)
     started_s = time.perf_counter()
-    first = tokens = _engine.step(prompts, 0)
-    prefilled_s = time.perf_counter()
+    _prefilled = length, _engine.step(prompts, 0)
+    return sequences * length / (time.perf_counter() - started_s)
+
+
+def _decode(steps: int) -> float:
+    length, tokens = _prefilled
+    started_s = time.perf_counter()
     for position in range(length, length + steps):
         tokens = _engine.step([[token] for token in tokens], position)
-    decode_s, prefill_s = time.perf_counter() - prefilled_s, prefilled_s - started_s
-    speeds = (sequences * length / prefill_s, sequences * steps / decode_s)
-    return Measurement(_engine.name, *speeds, first)
+    return len(tokens) * steps / (time.perf_counter() - started_s)
+
+
+def _first_tokens() -> list[int]:
+    return _prefilled[1]
+
+
+def _predict(text: list[int]) -> list[Prediction]:
+    assert isinstance(_engine, Disagg)
+    return _engine.predict(text)

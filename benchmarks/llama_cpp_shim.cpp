@@ -26,10 +26,11 @@ extern "C" llama_context* shim_open(const char* file, int threads, int sequences
   return context;
 }
 
-// Appends `length` tokens to each sequence, and picks the next one of each. Zero means success.
+// Puts `length` tokens at `start` in each sequence, and picks the next of each. Zero means success.
 extern "C" int shim_step(llama_context* context, llama_token* tokens, int sequences, int length,
                          int start, llama_token* next) {
-  if (start == 0) llama_memory_clear(llama_get_memory(context), false);
+  const llama_memory_t memory = llama_get_memory(context);
+  if (llama_memory_seq_pos_max(memory, 0) >= start) llama_memory_seq_rm(memory, -1, start, -1);
   const int rows = sequences * length;
   std::vector<llama_pos> positions(rows);
   std::vector<llama_seq_id> ids(rows), id_counts(rows, 1);
