@@ -20,7 +20,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -42,9 +42,11 @@ BATCH = 50
 # A step's length varies by this share either way, so the workers drift and their frames collide.
 JITTER = 0.1
 GOAL = 30_000
-# More than the router can take. A trial at this rate is as long as one at GOAL, in tokens.
+# Costs are compared at a rate at which each token has an event of its own.
+EASY = 10_000
+# More than the router can take. A trial at this rate has twice the tokens of one at GOAL.
 FLOOD = 150_000
-TRIAL_S = 1.5
+TRIAL_S = 1.0
 FIRST_TOKENS = 100
 PROMPT = "Tell me how a river shapes the valley that it runs through, and why it bends. " * 4
 
@@ -68,10 +70,10 @@ class Trial:
 
 
 RATES: dict[tuple[Route, int], tuple[int, ...]] = {
-    ("chat", STREAMS): (10_000, 20_000, GOAL, FLOOD),
+    ("chat", STREAMS): (EASY, 2 * EASY, GOAL, FLOOD),
     ("completions", STREAMS): (GOAL, FLOOD),
-    ("chat", STREAMS // 10): (GOAL // 10, GOAL),
-    ("bare loop", STREAMS): (10_000, 20_000, GOAL),
+    ("chat", STREAMS // 10): (EASY // 10, EASY),
+    ("bare loop", STREAMS): (EASY, 2 * EASY, GOAL),
 }
 
 
@@ -89,6 +91,11 @@ class Words:
 
     def draw(self, rng: random.Random, count: int) -> list[int]:
         return [*rng.choices(self._usual, cum_weights=self._weights, k=count - 1), self.last]
+
+    def all_shared_among(self, streams: int) -> list[list[int]]:
+        each = -(-len(self._usual) // streams)
+        tokens = cycle(self._usual)
+        return [[*islice(tokens, each), self.last] for _ in range(streams)]
 
     def _length(self, token: int) -> int:
         return len(self.texts[token])
@@ -118,6 +125,8 @@ class Bench:
         self._rng = random.Random(0)
         # What the bare loop writes around each token: the bytes of one of the router's events.
         self._sample = b""
+        # A router works out a token's text when it first meets it, so its first trial has all.
+        self._warm: set[int] = set()
 
     async def trials(self, route: Route, streams: int, rates: Sequence[int]) -> list[Trial]:
         router = self._routers[streams]
@@ -143,8 +152,12 @@ class Bench:
         return [1e3 * each for each in times]
 
     async def _trial(self, case: Case) -> Trial:
-        steps = round(min(case.rate, GOAL) * TRIAL_S / case.streams)
-        tokens = [self._words.draw(self._rng, steps) for _ in range(case.streams)]
+        if case.route == "bare loop" or case.streams in self._warm:
+            steps = round(min(case.rate, 2 * GOAL) * TRIAL_S / case.streams)
+            tokens = [self._words.draw(self._rng, steps) for _ in range(case.streams)]
+        else:
+            self._warm.add(case.streams)
+            tokens = self._words.all_shared_among(case.streams)
         texts = [[self._words.texts[token] for token in own] for own in tokens]
         last_word = self._words.texts[self._words.last].encode()
         listening = _call(self._clients, sockets.listen_for, last_word)
@@ -329,7 +342,7 @@ def _measure(options: Options) -> tuple[dict[Case, list[Trial]], dict[str, list[
         def first_tokens(route: Route) -> Callable[[], list[float]]:
             return lambda: runner.run(bench.first_token_ms(route))
 
-        for streams in (STREAMS, STREAMS // 10):  # A router looks up each token's text once.
+        for streams in (STREAMS, STREAMS // 10):
             runner.run(bench.trials("chat", streams, [FLOOD]))
         rounds = interleaved(options.rounds, {str(group): trials(*group) for group in RATES})
         routes: list[Route] = ["chat", "completions"]
@@ -350,16 +363,23 @@ def run(options: Options) -> Iterator[Finding]:
     routes: list[Route] = ["chat", "completions"]
     for route in routes:
         most = spread(Case(route, STREAMS, FLOOD), "tokens_per_s")
-        yield Target(f"Router core, {route}, 1,000 streams", most, "at least", GOAL, "tokens/s")
+        yield Target(
+            f"Router core flooded, {route}, 1,000 streams", most, "at least", GOAL, "tokens/s"
+        )
         delay = spread(Case(route, STREAMS, GOAL), "median_ms")
         yield Target(
             f"Router's median delay at 30,000 tokens/s, {route}", delay, "at most", 2, "ms"
         )
     few, many = (
-        spread(Case("chat", STREAMS // scale, GOAL // scale), "tokens_per_cpu_s")
+        spread(Case("chat", STREAMS // scale, EASY // scale), "tokens_per_cpu_s")
         for scale in (10, 1)
     )
-    yield Target("Router's cost of a token, 1,000 streams against 100", few / many, "at most", 1)
+    yield Target(
+        "Router's cost of a token, 1,000 streams against 100 at the same pace",
+        few / many,
+        "at most",
+        1,
+    )
     columns = {
         "Tokens/s": "tokens_per_s",
         "Tokens per CPU-second": "tokens_per_cpu_s",

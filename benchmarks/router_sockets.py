@@ -13,6 +13,9 @@ from collections.abc import Sequence
 
 LOOPBACK = "127.0.0.1"
 PATIENCE_S = 60
+# On loopback the writer pays for waking a reader, as it would not for one on another machine. So
+# the clients wake themselves. The wait counts as delay.
+LOOK_AGAIN_S = 100e-6
 
 # When some bytes were read, by which client, and the bytes.
 Read = tuple[float, int, bytes]
@@ -47,12 +50,15 @@ def listen_for(last_word: bytes) -> list[Read]:
     reads: list[Read] = []
     clients = {each.fileno(): number for number, each in enumerate(_sockets)}
     unfinished = len(clients)
+    deadline = time.monotonic() + PATIENCE_S
     with select.epoll() as poll:
         for descriptor in clients:
             poll.register(descriptor, select.EPOLLIN)
         while unfinished:
-            if not (ready := poll.poll(PATIENCE_S, 64)):
-                raise TimeoutError(f"{unfinished} streams have stopped")
+            if not (ready := poll.poll(0, 64)):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{unfinished} streams have stopped")
+                time.sleep(LOOK_AGAIN_S)
             for descriptor, _ in ready:
                 if not (data := os.read(descriptor, 1 << 15)):
                     raise ConnectionError("a stream was cut")

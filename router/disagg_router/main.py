@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import secrets
 import signal
 import socket
 import threading
@@ -66,7 +67,7 @@ async def _serve(
     dialer: rpc.GrpcDialer,
     behind_service: bool,
 ) -> None:
-    dispatcher = Dispatcher(spec, dialer)
+    dispatcher = Dispatcher(spec, dialer, seed=secrets.randbits(32))
     stop = _stop_on_signal(dispatcher)
     tokenizer = _load_in_background(spec)
 

@@ -53,6 +53,14 @@ def undisturbed(prompt, count, sampling=None):
     return tokens[len(prompt) :]
 
 
+def frame_of(outputs, **fields):
+    """In the short form, if it is one token and nothing else."""
+    match outputs:
+        case [one] if one == pb.Output(id=one.id, token_ids=one.token_ids[:1] or [0]):
+            return pb.WorkerFrame(next_ids=[one.id], next_token_ids=one.token_ids, **fields)
+    return pb.WorkerFrame(outputs=outputs, **fields)
+
+
 class ScriptedWorker:
     def __init__(self, role="decode", **info):
         self.info = pb.WorkerInfo(
@@ -93,7 +101,7 @@ class ScriptedWorker:
 
     def send(self, *outputs, info=None):
         load = pb.WorkerLoad(requests=len(self.running), kv_total=64, kv_free=60, kv_cached=4)
-        self._frames.put_nowait(pb.WorkerFrame(info=info, load=load, outputs=outputs))
+        self._frames.put_nowait(frame_of(outputs, info=info, load=load))
 
     def fail_all(self, code, message):
         for request_id in list(self.running):

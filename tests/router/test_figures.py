@@ -1,5 +1,6 @@
 """Each request's log line, the same figures in its reply, and their histograms."""
 
+import asyncio
 import json
 import logging
 import time
@@ -54,8 +55,9 @@ async def test_the_reply_has_the_log_s_figures_on_request(router, worker, lines,
 
 async def test_a_cancelled_request_has_only_the_phases_that_happened(router, worker, lines):
     worker.hold_after, began = 0, time.time()
-    with pytest.raises(TimeoutError):
-        await router.http.post("/v1/completions", json={"prompt": [1]}, timeout=0.3)
+    asking = asyncio.ensure_future(router.http.post("/v1/completions", json={"prompt": [1]}))
+    await until(lambda: worker.running)
+    asking.cancel()
     await until(lines)
     (line,) = lines()
     check_phases(line, began)
@@ -71,10 +73,11 @@ async def test_a_migrated_request_names_both_workers(start_worker, start_router,
         worker.hold_after = 12
     router, began = await start_router(*workers), time.time()
     stream = await complete(router, stream=True)
-    for _ in range(12):
-        await anext(stream)
+    tokens = []
+    while len(tokens) < 12:
+        tokens += (await anext(stream)).choices[0].token_ids
     next(w for w in workers if w.running).fail_all(Code.DRAINING, "shutting down")
-    assert len([chunk async for chunk in stream]) == 4
+    assert sum([len(chunk.choices[0].token_ids) async for chunk in stream]) == 4
     await until(lines)
     (line,) = lines()
     check_phases(line, began)
@@ -84,6 +87,7 @@ async def test_a_migrated_request_names_both_workers(start_worker, start_router,
 
 async def test_a_refused_request_has_a_line_too(router, lines):
     await router.http.post("/v1/completions", data="{")
+    await until(lines)
     (line,) = lines()
     assert (line["outcome"], list(line["phases"])) == ("invalid_request", ["receive"])
 

@@ -7,12 +7,14 @@ import socket
 
 import openai
 import pytest
+from openai.types import completion_create_params as text_params
+from openai.types.chat import completion_create_params as chat_params
 from prometheus_client.parser import text_string_to_metric_families
 
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
-from disagg_router.schema.requests import CompletionRequest
+from disagg_router.schema.requests import ChatRequest, CompletionRequest
 from tests.router.scripted import undisturbed, until
 
 # The client marks /v1/completions as deprecated.
@@ -90,6 +92,31 @@ async def test_the_message_from_the_clients_stream_helper_is_good_as_input(route
     assert await chat.create(model=MODEL, messages=[*HELLO, message, *HELLO])
 
 
+async def test_the_clients_stream_helper_puts_several_choices_together(router):
+    chat = router.client.chat.completions
+    asked = {"model": MODEL, "messages": HELLO, "n": 3, "seed": 1, "max_tokens": 4}
+    whole = await chat.create(**asked, logprobs=True)
+    async with chat.stream(**asked, logprobs=True) as stream:
+        await stream.until_done()
+    for got, wanted in zip(stream.current_completion_snapshot.choices, whole.choices, strict=True):
+        assert (got.message.role, got.message.content) == ("assistant", wanted.message.content)
+        assert got.logprobs.content == wanted.logprobs.content
+        assert "refusal" in wanted.message.model_fields_set
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(ChatRequest, chat_params), (CompletionRequest, text_params)]
+)
+def test_every_field_of_openais_client_is_known(ours, theirs):
+    known = {*ours.model_fields, *ours.neutral}
+    assert theirs.CompletionCreateParamsBase.__annotations__.keys() <= known
+
+
+async def test_a_top_p_of_0_leaves_the_likeliest_token(router, worker):
+    await complete(router, top_p=0, top_k=5, temperature=1)
+    assert (worker.submits[0].sampling.top_k, worker.submits[0].sampling.top_p) == (1, 1)
+
+
 async def test_every_prompt_and_choice_is_its_own_sequence(router):
     reply = await complete(router, [[5], [6, 7]], n=2, seed=-1, temperature=1, max_tokens=4)
     assert [choice.token_ids for choice in reply.choices] == [
@@ -158,7 +185,7 @@ BAD_REQUESTS = [
     (text_with(max_tokens=1, min_tokens=2), 400, "min_tokens", "more than max_tokens"),
     (text_with(temperature="0"), 400, "temperature", "number"),
     (text_with(temperature=True), 400, "temperature", "number"),
-    (text_with(top_p=0), 400, "top_p", "greater than 0"),
+    (text_with(top_p=-1), 400, "top_p", "greater than or equal to 0"),
     (text_with(seed=2**63), 400, "seed", "less than"),
     (text_with(stop=[""]), 400, "stop[0]", "at least 1 character"),
     (text_with(stop_token_ids=[49152]), 400, "stop_token_ids", "outside the vocabulary"),
@@ -201,6 +228,7 @@ BAD_REQUESTS = [
     (chat_with(top_logprobs=2), 400, "top_logprobs", "logprobs"),
     (chat_with(tool_choice="required"), 400, "tool_choice", "not among"),
     (chat_with(chat_template_kwargs={"tools": []}), 400, "chat_template_kwargs", "tools"),
+    (chat_with(chat_template_kwargs={"think": False}), 400, "chat_template_kwargs", "not use"),
     (
         chat_with(messages=[{"role": "user", "content": [{"type": "image_url"}]}]),
         400,

@@ -117,8 +117,11 @@ class Reader:
 
 
 def _possible_start(text: str, markers: Sequence[str]) -> int:
-    longest = max(map(len, markers), default=0)
-    for start in range(max(0, len(text) - longest + 1), len(text)):
-        if any(marker.startswith(text[start:]) for marker in markers):
-            return start
-    return len(text)
+    starts = [len(text)]
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        if at >= 0:
+            starts.append(at)
+    return min(starts)

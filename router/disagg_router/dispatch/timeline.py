@@ -44,6 +44,8 @@ def microseconds(time_s: float) -> int:
 
 
 class Timeline:
+    __slots__ = ("_arrived_us", "_phase", "_since_us", "last_token_at", "stretches")
+
     def __init__(self, arrived_at: float) -> None:
         self.stretches: dict[Phase, Stretch] = {}
         self._phase = Phase.RECEIVE

@@ -1,27 +1,53 @@
 """Follows a request's generations, and yields what is new in each as text."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
-from disagg_router.http.choice import Choice, Delta, joined
+from disagg_router.http.choice import Choice, Delta
 from disagg_router.http.logprobs import MAX_LOGPROBS
 from disagg_router.http.order import Order
+from disagg_router.http.pump import Pump
 from disagg_router.schema.strict import invalid
 from disagg_router.telemetry.meter import RequestMeter
 
 
 class Answer:
+    """While its task waits in `relay`, the pump calls `make` and `write` for it."""
+
+    __slots__ = (
+        "_changed",
+        "_choices",
+        "_dispatcher",
+        "_failure",
+        "_format",
+        "_open",
+        "_pump",
+        "_write",
+        "generations",
+    )
+
     def __init__(
-        self, dispatcher: Dispatcher, admission: Admission, order: Order, meter: RequestMeter
+        self,
+        dispatcher: Dispatcher,
+        admission: Admission,
+        order: Order,
+        meter: RequestMeter,
+        pump: Pump,
     ) -> None:
         self._dispatcher = dispatcher
-        self._meter = meter
         self._changed = asyncio.Event()
-        notify = self._changed.set
-        self.generations = dispatcher.start(admission, order.jobs, notify, meter.arrived_at)
-        self._choices = [Choice(index, each, order) for index, each in enumerate(self.generations)]
+        self._format: Callable[[Delta], bytes] | None = None
+        self._write: Callable[[bytes], bool] = bool
+        self._failure: Exception | None = None
+        self._pump = pump
+        self.generations = dispatcher.start(admission, order.jobs, self._notify, meter.arrived_at)
+        self._choices = [
+            Choice(index, each, order, meter) for index, each in enumerate(self.generations)
+        ]
         self._open = list(self._choices)
         meter.answer = self
 
@@ -35,28 +61,48 @@ class Answer:
 
     async def next_deltas(self) -> list[Delta]:
         """Waits for news. A choice's error is raised after the tokens that came before it."""
-        while True:
-            self._changed.clear()
-            deltas = [delta for choice in tuple(self._open) if (delta := self._take(choice))]
-            failed = [c.generation.error for c in self._open if c.generation.error]
-            if failed and not any(delta.choice.generation.error for delta in deltas):
-                raise RequestError(failed[0].code, failed[0].message, failed[0].param)
-            if deltas:
-                return deltas
+        while not (deltas := self._take_all()):
             await self._changed.wait()
+        return deltas
+
+    async def relay(
+        self, format_: Callable[[Delta], bytes], write: Callable[[bytes], bool] = bool
+    ) -> list[Delta]:
+        """Passes news on, until a choice ends or `write` is false. Returns what it has not."""
+        if deltas := self._take_all():
+            return deltas
+        self._format, self._write = format_, write
+        try:
+            await self._changed.wait()
+        finally:
+            self._format = None
+        return self._take_all()
 
     async def whole(self, logprobs_per_token: int) -> list[Delta]:
         """One delta for each choice, once all have finished."""
-        deltas: list[list[Delta]] = [[] for _ in self._choices]
+        texts: list[list[str]] = [[] for _ in self._choices]
+        reasonings: list[list[str]] = [[] for _ in self._choices]
+        wholes: dict[int, Delta] = {}
         tokens = 0
-        while not self.is_complete:
-            for delta in await self.next_deltas():
-                deltas[delta.choice.index].append(delta)
-                tokens += delta.end - delta.start
+
+        def keep(delta: Delta) -> bytes:
+            nonlocal tokens
+            index = delta.choice.index
+            texts[index].append(delta.text)
+            reasonings[index].append(delta.reasoning)
+            if delta.finish_reason:
+                text, reasoning = "".join(texts[index]), "".join(reasonings[index])
+                wholes[index] = replace(delta, start=0, text=text, reasoning=reasoning)
+            tokens += delta.end - delta.start
             if tokens * logprobs_per_token > MAX_LOGPROBS:
                 problem = f"the reply would have over {MAX_LOGPROBS}; stream it, or ask for fewer"
                 raise invalid("logprobs", problem)
-        return [joined(each) for each in deltas]
+            return b""
+
+        while not self.is_complete:
+            for delta in await self.relay(keep):
+                keep(delta)
+        return [wholes[choice.index] for choice in self._choices]
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
@@ -70,15 +116,44 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
         }
 
-    def _take(self, choice: Choice) -> Delta | None:
-        delta, generation = choice.take(), choice.generation
-        if delta is None:
-            return None
-        if delta.finish_reason:
-            self._open.remove(choice)
-            self._dispatcher.cancel([generation])
-        if delta.start == 0 and generation.job.sampling.choice == 0:
-            self._meter.count_prompt(len(generation.job.prompt), generation.cached_tokens)
-        if count := delta.end - delta.start:
-            choice.last_token_at = self._meter.count_tokens(count, choice.last_token_at)
-        return delta
+    def make(self) -> bytes:
+        data, format_ = b"", self._format
+        if format_ is None:
+            self._changed.set()
+            return data
+        try:
+            for choice in self._open:
+                if choice.generation.error is not None:
+                    self._wake()
+                elif delta := choice.take():
+                    data += format_(delta)
+                    if delta.finish_reason:
+                        self._wake()
+        except Exception as error:
+            self._failure = error
+            self._wake()
+        return data
+
+    def write(self, data: bytes) -> None:
+        if not self._write(data):
+            self._wake()
+
+    def _notify(self) -> None:
+        self._pump.add(self)
+
+    def _wake(self) -> None:
+        self._format = None
+        self._changed.set()
+
+    def _take_all(self) -> list[Delta]:
+        self._changed.clear()
+        if self._failure is not None:
+            raise self._failure
+        deltas = [delta for c in self._open if not c.finish_reason and (delta := c.take())]
+        if finished := [choice.generation for choice in self._open if choice.finish_reason]:
+            self._open = [choice for choice in self._open if not choice.finish_reason]
+            self._dispatcher.cancel(finished)
+        failed = [c.generation.error for c in self._open if c.generation.error]
+        if failed and not any(delta.choice.generation.error for delta in deltas):
+            raise RequestError(failed[0].code, failed[0].message, failed[0].param)
+        return deltas

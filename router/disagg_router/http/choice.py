@@ -8,6 +8,7 @@ from disagg_router.chat.calls import Call
 from disagg_router.chat.reader import Reader
 from disagg_router.dispatch.generation import Generation
 from disagg_router.http.order import Order
+from disagg_router.telemetry.meter import RequestMeter
 from disagg_router.text.detokenizer import Detokenizer
 
 
@@ -16,9 +17,9 @@ class Delta:
     """A stretch of one choice, or all of it. Its tokens are those from `start` to `end`."""
 
     choice: "Choice"
-    start: int
-    end: int
-    text: str
+    start: int = 0
+    end: int = 0
+    text: str = ""
     reasoning: str = ""
     calls: Sequence[Call] = ()
     finish_reason: str | None = None
@@ -29,7 +30,26 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, index: int, generation: Generation, order: Order) -> None:
+    """It has one delta, good until the next is taken: making one for each token would be felt."""
+
+    __slots__ = (
+        "_chunks",
+        "_delta",
+        "_last_token_at",
+        "_meter",
+        "_prompt_only",
+        "_reader",
+        "around_reasoning",
+        "around_text",
+        "detokenizer",
+        "echo",
+        "generation",
+        "index",
+    )
+
+    def __init__(
+        self, index: int, generation: Generation, order: Order, meter: RequestMeter
+    ) -> None:
         job = generation.job
         self.index = index
         self.generation = generation
@@ -41,36 +61,50 @@ class Choice:
             job.min_tokens,
             include_stop=order.include_stop,
         )
-        self.finish_reason: str | None = None
-        self.last_token_at: float | None = None
+        # Kept here by the reply, for the chunks that have only the one or the other.
+        self.around_text: tuple[bytes, bytes] | None = None
+        self.around_reasoning: tuple[bytes, bytes] | None = None
+        self._delta = Delta(self)
+        self._meter, self._chunks = meter, meter.chunks
+        self._last_token_at = 0.0
         self._prompt_only = order.prompt_only
         self._reader = None if order.reading is None else Reader(order.reading)
 
+    @property
+    def finish_reason(self) -> str | None:
+        return self._delta.finish_reason
+
     def take(self) -> Delta | None:
-        generation, detokenizer = self.generation, self.detokenizer
-        start = detokenizer.token_count
-        if not generation.finish and (self._prompt_only or start == len(generation.tokens)):
-            return None
+        generation, detokenizer, delta = self.generation, self.detokenizer, self._delta
         if self._prompt_only:
-            self.finish_reason = "length"
-            return Delta(self, 0, 0, self.echo, finish_reason=self.finish_reason)
-        text = detokenizer.feed(generation.tokens[start:])
-        if generation.finish:
+            return self._take_prompt()
+        start = detokenizer.token_count
+        new = generation.tokens[start:]
+        if not new and not generation.finish:
+            return None
+        text = detokenizer.feed(new)
+        if generation.finish or detokenizer.stopped:
             text += detokenizer.flush()
-        if detokenizer.stopped or generation.finish:
             stopped = detokenizer.stopped or generation.finish == pb.FINISH_STOP
-            self.finish_reason = "stop" if stopped else "length"
-        delta = Delta(self, start, detokenizer.token_count, text if start else self.echo + text)
+            delta.finish_reason = "stop" if stopped else "length"
+        delta.start = start
+        delta.end = end = detokenizer.token_count
+        delta.text = text if start else self.echo + text
+        if not start:
+            self._meter.count_prompt(generation)
+            self._last_token_at = self._meter.count_first_tokens(end)
+        elif new:
+            self._last_token_at = self._chunks.count(end - start, self._last_token_at)
         if self._reader is not None:
-            parts = self._reader.feed(text, last=self.finish_reason is not None)
+            parts = self._reader.feed(text, last=delta.finish_reason is not None)
             delta.text, delta.reasoning, delta.calls = parts.content, parts.reasoning, parts.calls
-            if parts.calls and self.finish_reason == "stop":
-                self.finish_reason = "tool_calls"
-        delta.finish_reason = self.finish_reason
+            if parts.calls and delta.finish_reason == "stop":
+                delta.finish_reason = "tool_calls"
         return delta
 
-
-def joined(deltas: Sequence[Delta]) -> Delta:
-    last = deltas[-1]
-    text, reasoning = "".join(d.text for d in deltas), "".join(d.reasoning for d in deltas)
-    return Delta(last.choice, 0, last.end, text, reasoning, last.calls, last.finish_reason)
+    def _take_prompt(self) -> Delta | None:
+        if not self.generation.finish:
+            return None
+        self._meter.count_prompt(self.generation)
+        self._delta.text, self._delta.finish_reason = self.echo, "length"
+        return self._delta

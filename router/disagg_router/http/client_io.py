@@ -76,9 +76,13 @@ def _counted(size: int) -> int:
 class Sender:
     """Writes a response's body. Raises ConnectionError for a client that is gone or stuck."""
 
+    __slots__ = ("_is_chunked", "_transport", "_unsent", "_writer")
+
     def __init__(self, writer: StreamWriter, transport: asyncio.Transport) -> None:
         self._writer = writer
         self._transport = transport
+        self._is_chunked = writer.chunked
+        self._unsent = b""
 
     @classmethod
     async def open(cls, request: web.Request, response: web.StreamResponse) -> "Sender":
@@ -88,12 +92,25 @@ class Sender:
         # Whatever the kernel does not take at once is then waited for, under the time limit.
         # Not 0, at which a TLS transport takes an empty buffer for a full one.
         transport.set_write_buffer_limits(high=1, low=0)
-        return cls(cast(StreamWriter, await response.prepare(request)), transport)
+        writer = cast(StreamWriter, await response.prepare(request))
+        writer.send_headers()
+        return cls(writer, transport)
+
+    def try_send(self, data: bytes) -> bool:
+        """False if it takes waiting, or fails. Then `send` must come next, and does either."""
+        size, transport = len(data), self._transport
+        if size > WRITE_SLICE_BYTES or transport.is_closing():
+            self._unsent = data
+            return False
+        # aiohttp writes only from a task, so the chunk is framed here. An empty one is the end.
+        transport.write(b"%x\r\n%b\r\n" % (size, data) if size and self._is_chunked else data)
+        return not transport.get_write_buffer_size()
 
     async def send(self, data: bytes) -> None:
+        data, self._unsent = self._unsent + data, b""
+        await self._wait_for_client()
         for start in range(0, len(data), WRITE_SLICE_BYTES):
-            await self._writer.write(data[start : start + WRITE_SLICE_BYTES], drain=False)
-            if self._transport.get_write_buffer_size():
+            if not self.try_send(data[start : start + WRITE_SLICE_BYTES]):
                 await self._wait_for_client()
 
     async def finish(self) -> None:
@@ -101,9 +118,12 @@ class Sender:
         await self._wait_for_client()
 
     async def _wait_for_client(self) -> None:
-        try:
-            async with asyncio.timeout(WRITE_TIMEOUT_S):
-                await self._writer.drain()
-        except TimeoutError:
-            self._transport.abort()
-            raise ConnectionResetError("the client stopped reading") from None
+        if self._transport.is_closing():
+            raise ConnectionResetError("the client has gone")
+        if self._transport.get_write_buffer_size():
+            try:
+                async with asyncio.timeout(WRITE_TIMEOUT_S):
+                    await self._writer.drain()
+            except TimeoutError:
+                self._transport.abort()
+                raise ConnectionResetError("the client stopped reading") from None

@@ -19,6 +19,7 @@ from disagg_router.http.client_io import Bodies, Sender
 from disagg_router.http.errors import as_request_error, check_model
 from disagg_router.http.logprobs import LogprobWriter
 from disagg_router.http.order import Body, Order, build_order
+from disagg_router.http.pump import Pump
 from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
 from disagg_router.schema.requests import ChatRequest, CompletionRequest
 from disagg_router.schema.strict import check_complexity, load_json, parse
@@ -58,6 +59,7 @@ class Completions:
         self._telemetry = telemetry
         self._bodies = bodies
         self._grammars = grammars
+        self._pump = Pump()
 
     @property
     def _max_seq_len(self) -> int:
@@ -108,9 +110,8 @@ class Completions:
             start = order.jobs[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
             meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
         logprobs = LogprobWriter(tokenizer.spelled_bytes, order.token_bytes)
-        return Answer(self._dispatcher, admission, order, meter), Reply(
-            body, model, meter, logprobs
-        )
+        answer = Answer(self._dispatcher, admission, order, meter, self._pump)
+        return answer, Reply(body, model, meter, logprobs, answer.usage)
 
     async def _order(self, body: Body, size: int, traceparent: str) -> Order:
         tokenizer, max_seq_len = self._tokenizer.result(), self._max_seq_len
@@ -149,22 +150,23 @@ class Completions:
         options = reply.stream
         assert options is not None
 
-        async def next_chunks() -> bytes:
-            deltas = list(filter(reply.says_something, await answer.next_deltas()))
-            usage = answer.usage() if options.continuous_usage_stats else None
+        async def chunks(deltas: list[Delta]) -> bytes:
             return await self._do(
-                lambda: b"".join([event(reply.body((delta,), usage)) for delta in deltas]),
-                slow=_is_slow(reply, deltas),
+                lambda: b"".join(map(reply.chunk, deltas)), slow=_is_slow(reply, deltas)
             )
 
         # The headers wait for the first token, so that an early error gets its own status.
-        first = await next_chunks()
+        first = reply.opening() + await chunks(await answer.next_deltas())
         response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
         sender = await Sender.open(request, response)
         try:
             await sender.send(first)
             while not answer.is_complete:
-                await sender.send(await next_chunks())
+                if reply.has_logprobs:  # They may be too many to write without a thread.
+                    deltas = await answer.next_deltas()
+                else:
+                    deltas = await answer.relay(reply.chunk, sender.try_send)
+                await sender.send(await chunks(deltas))
             outcome, ending = "ok", DONE_EVENT
             if options.include_usage or reply.has_stats:
                 ending = event(reply.body((), answer.usage()) | reply.stats()) + ending

@@ -13,7 +13,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.kubernetes import HANDOFF_FAILURE_FIELD, ROUTER_PAUSE_S, ROUTER_READY_PATH
 from disagg_api.spec import seconds
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.health import Roster
+from disagg_router.dispatch.health import handoff_failure
 from disagg_router.http.errors import json_response
 
 # How long a client gets to follow an answer with another request on the same connection.
@@ -58,7 +58,7 @@ class Membership:
     async def _readyz(self, _: web.Request) -> web.Response:
         self._has_joined |= self._dispatcher.health.is_serving
         is_ready = self._has_joined and not self._is_leaving
-        failure = _handoff_failure(self._dispatcher.fleet.roster)
+        failure = handoff_failure(self._dispatcher.fleet.roster)
         body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure}
         return json_response(body, 200 if is_ready else 503)
 
@@ -77,14 +77,3 @@ class Membership:
         if self._is_leaving:
             response.force_close()
             response.headers[hdrs.CONNECTION] = "close"
-
-
-def _handoff_failure(roster: Roster) -> str | None:
-    """What no pod's own probes can show: two ready workers that cannot work together."""
-    for decode in roster.decodes:
-        for prefill in roster.prefills:
-            if decode.info.fingerprint != prefill.info.fingerprint:
-                return f"{prefill} and {decode} have loaded different weights or KV formats"
-            if error := decode.pairings.get(prefill.info.incarnation):
-                return f"{decode} cannot receive from {prefill}: {error}"
-    return None

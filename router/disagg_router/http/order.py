@@ -99,8 +99,9 @@ def _sampling(body: Body, choice: int) -> pb.Sampling:
     seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
     return pb.Sampling(
         temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=max(body.top_k, 0),
+        # A `top_p` of 0 leaves only the likeliest token.
+        top_p=body.top_p or 1.0,
+        top_k=max(body.top_k, 0) if body.top_p else 1,
         seed=seed,
         choice=choice,
     )

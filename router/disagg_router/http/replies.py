@@ -1,7 +1,8 @@
 """The JSON of replies, chunks and errors, in OpenAI's shapes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import orjson
@@ -16,6 +17,8 @@ from disagg_router.telemetry.meter import RequestMeter
 Json: TypeAlias = dict[str, Any]
 
 DONE_EVENT = b"data: [DONE]\n\n"
+_PLACEHOLDER = "\0"
+_ASSISTANT = {"role": "assistant", "refusal": None}
 
 
 def error_body(error: RequestError) -> Json:
@@ -36,7 +39,14 @@ def event(payload: Json) -> bytes:
 class Reply:
     """Formats one request's answer. It keeps the body's options, and none of its text."""
 
-    def __init__(self, body: Body, model: str, meter: RequestMeter, logprobs: LogprobWriter):
+    def __init__(
+        self,
+        body: Body,
+        model: str,
+        meter: RequestMeter,
+        logprobs: LogprobWriter,
+        usage: Callable[[], Json],
+    ):
         self._chat = chat = isinstance(body, ChatRequest)
         self.stream = body.stream_options if body.stream else None
         self.has_stats = body.return_stats
@@ -46,6 +56,9 @@ class Reply:
             body.prompt_logprobs,
             body.echoes,
         )
+        self._tells_tokens = self._with_token_ids or self._top is not None
+        self._usage = usage if body.stream_options.continuous_usage_stats else None
+        self._opened_choices = body.n if chat and body.stream and body.n > 1 else 0
         self._stop_token_ids = frozenset(body.stop_token_ids)
         self._meter = meter
         self._logprobs = logprobs
@@ -73,10 +86,38 @@ class Reply:
         """What a whole reply has besides, as does the chunk that sums up a stream."""
         return {"stats": self._meter.figures()} if self.has_stats else {}
 
-    def says_something(self, delta: Delta) -> bool:
-        if delta.text or delta.reasoning or delta.finish_reason or delta.start == 0:
-            return True
-        return self._with_token_ids or self._top is not None
+    def opening(self) -> bytes:
+        """OpenAI's client numbers choices as they first appear, and ours start in any order."""
+        empty = {"delta": _ASSISTANT, "logprobs": None, "finish_reason": None}
+        return b"".join(
+            event({**self._head, "choices": [{"index": index, **empty}], "usage": None})
+            for index in range(self._opened_choices)
+        )
+
+    def chunk(self, delta: Delta) -> bytes:
+        """Its event, or nothing if there is nothing to tell."""
+        if delta.start and not delta.finish_reason and not self._tells_tokens:
+            text = delta.reasoning or delta.text
+            if not text:
+                return b""
+            if not self._usage and not (delta.reasoning and delta.text):
+                choice = delta.choice
+                if delta.reasoning:
+                    around = choice.around_reasoning = choice.around_reasoning or self._around(
+                        delta
+                    )
+                else:
+                    around = choice.around_text = choice.around_text or self._around(delta)
+                return orjson.dumps(text).join(around)
+        return event(self.body((delta,), self._usage() if self._usage else None))
+
+    def _around(self, delta: Delta) -> tuple[bytes, bytes]:
+        """The bytes before and after the text, which are the same in every such chunk."""
+        blank = replace(
+            delta, text=delta.text and _PLACEHOLDER, reasoning=delta.reasoning and _PLACEHOLDER
+        )
+        before, _, after = event(self.body((blank,), None)).rpartition(orjson.dumps(_PLACEHOLDER))
+        return before, after
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.choice.index}
@@ -97,7 +138,7 @@ class Reply:
         return choice
 
     def _message(self, delta: Delta) -> Json:
-        message: Json = {"role": "assistant"} if delta.start == 0 else {}
+        message: Json = {} if delta.start or self._opened_choices else dict(_ASSISTANT)
         message["content"] = delta.text or (None if delta.calls or delta.reasoning else "")
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning

@@ -63,7 +63,7 @@ class GenerationRequest(Constrained):
     min_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=1 << 31)
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -193,8 +193,10 @@ class ChatRequest(GenerationRequest, Chat):
         "modalities": (["text"],),
         "store": (False,),
         "service_tier": ("auto", "default"),
-        **dict.fromkeys(("audio", "prediction", "verbosity", "web_search_options"), ()),
-        **dict.fromkeys(("chat_template", "prompt_token_ids"), ()),
+        "verbosity": ("medium",),
+        "prompt_cache_retention": ("in_memory",),
+        **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
+        **dict.fromkeys(("chat_template", "prompt_cache_options", "prompt_token_ids"), ()),
     }
 
     logprobs: bool = False

@@ -56,6 +56,7 @@ class RequestMeter:
         self.arrived_at = loop_time()
         # Set once the request has been given to the dispatcher.
         self.answer: Answering | None = None
+        self.chunks = telemetry.metrics.chunks
         self._telemetry, self._metrics = telemetry, telemetry.metrics
         # The loop's clock may tick only once a millisecond, which is too coarse between tokens.
         self._arrived_exactly, self._arrived_unix_s = time.monotonic(), time.time()
@@ -74,20 +75,20 @@ class RequestMeter:
     def note_prompt(self, text: str) -> None:
         self._words["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
 
-    def count_prompt(self, tokens: int, cached_tokens: int) -> None:
-        self._metrics.prompt_tokens.inc(tokens)
-        self._metrics.cached_tokens.inc(cached_tokens)
-        self._telemetry.traffic.count_prompt(tokens - cached_tokens)
+    def count_prompt(self, generation: Generation) -> None:
+        """Once, however many choices it has."""
+        if generation.job.sampling.choice == 0:
+            tokens, cached_tokens = len(generation.job.prompt), generation.cached_tokens
+            self._metrics.prompt_tokens.inc(tokens)
+            self._metrics.cached_tokens.inc(cached_tokens)
+            self._telemetry.traffic.count_prompt(tokens - cached_tokens)
 
-    def count_tokens(self, tokens: int, previous_at: float | None) -> float:
-        """Returns the time, which is `previous_at` for the same choice's next tokens."""
+    def count_first_tokens(self, tokens: int) -> float:
+        """Of a choice. Returns the time, for `chunks` to count its next ones from."""
         now = time.monotonic()
-        self._metrics.generation_tokens.inc(tokens)
-        if previous_at is None:
-            self._metrics.first_token.observe(now - self._arrived_exactly)
-            self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
-        else:
-            self._metrics.inter_token.observe(now - previous_at)
+        self.chunks.tokens += tokens
+        self._metrics.first_token.observe(now - self._arrived_exactly)
+        self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
         return now
 
     def figures(self) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """The router's Prometheus metrics. Every label takes its values from a fixed list."""
 
+import math
+from bisect import bisect_right
 from collections import Counter as Tally
 from collections.abc import Iterator
+from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from disagg_api.errors import Code
@@ -14,6 +17,7 @@ from disagg_router.dispatch.timeline import Phase
 from disagg_router.dispatch.worker import State
 
 _BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_GAPS_AT_ONCE = 512
 
 
 class Metrics:
@@ -26,9 +30,9 @@ class Metrics:
             self.requests.labels(outcome)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of answered requests.")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
-        self.generation_tokens = self._counter("generation_tokens", "Tokens in answers.")
+        self.chunks = ChunkCounts()
+        self.registry.register(self.chunks)
         self.first_token = self._histogram("time_to_first_token", "From arrival, for each choice.")
-        self.inter_token = self._histogram("inter_token_latency", "Between a choice's chunks.")
         self.total = self._histogram("e2e_request_latency", "Of requests that succeeded.")
         self.phases = self._histogram("request_phase", "A request's time in each phase.", "phase")
         for phase in Phase:
@@ -41,6 +45,42 @@ class Metrics:
         return Histogram(
             f"disagg_{name}_seconds", meaning, labels, buckets=_BUCKETS_S, registry=self.registry
         )
+
+
+class ChunkCounts(Collector):
+    """What is counted for every token: with no lock, and sorted into buckets many at a time."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._gaps_s: list[float] = []
+        self._at_most = dict.fromkeys((*map(float, _BUCKETS_S), math.inf), 0)
+        self._sum_s = 0.0
+
+    def count(self, tokens: int, previous_at: float) -> float:
+        """Returns the time, which is `previous_at` for the same choice's next chunk."""
+        now = monotonic()
+        self.tokens += tokens
+        self._gaps_s.append(now - previous_at)
+        if len(self._gaps_s) >= _GAPS_AT_ONCE:
+            self._sort_gaps()
+        return now
+
+    def collect(self) -> Iterator[Metric]:
+        self._sort_gaps()
+        yield CounterMetricFamily("disagg_generation_tokens", "Tokens in answers.", self.tokens)
+        yield HistogramMetricFamily(
+            "disagg_inter_token_latency_seconds",
+            "Between a choice's chunks.",
+            [(str(bound).replace("inf", "+Inf"), n) for bound, n in self._at_most.items()],
+            self._sum_s,
+        )
+
+    def _sort_gaps(self) -> None:
+        self._gaps_s.sort()
+        for bound_s in self._at_most:
+            self._at_most[bound_s] += bisect_right(self._gaps_s, bound_s)
+        self._sum_s += sum(self._gaps_s)
+        self._gaps_s.clear()
 
 
 class _DispatchCollector(Collector):

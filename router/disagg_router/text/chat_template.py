@@ -14,9 +14,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.model_files import read_json
+from disagg_router.schema.strict import quoted
 
 # Marks a place in a message, to be found again in the prompt.
 _CUT = "\ufdd0cut\ufdd1"
+# Any other variable came in `chat_template_kwargs`.
+_ALWAYS_GIVEN = {"messages", "add_generation_prompt"}
+_OPTIONAL_FIELDS = {"tools", "documents", "reasoning_effort"}
 
 
 class ChatTemplate:
@@ -40,10 +44,7 @@ class ChatTemplate:
 
     def render(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
         """With `open_ended`, the prompt stops where the last message's text does."""
-        for name in ("tools", "documents", "reasoning_effort"):
-            if variables.get(name) and name not in self._variables:
-                fix = "remove it, or set router.chatTemplate to one that does"
-                raise _refusal(name, f"the model's chat template does not use this; {fix}")
+        self._check_used(variables)
         messages = variables["messages"]
         if open_ended:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
@@ -51,6 +52,15 @@ class ChatTemplate:
         if open_ended and _CUT not in text:
             raise _refusal("continue_final_message", "the chat template leaves that message out")
         return text.rpartition(_CUT)[0] if open_ended else text
+
+    def _check_used(self, variables: Mapping[str, Any]) -> None:
+        for name in sorted(variables.keys() - self._variables - _ALWAYS_GIVEN):
+            is_field = name in _OPTIONAL_FIELDS
+            if variables[name] or not is_field:
+                param = name if is_field else "chat_template_kwargs"
+                what = "this" if is_field else quoted(name)
+                fix = "remove it, or set router.chatTemplate to one that does"
+                raise _refusal(param, f"the model's chat template does not use {what}; {fix}")
 
     def _render(self, variables: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> str:
         try:

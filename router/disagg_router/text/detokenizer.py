@@ -9,6 +9,20 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 
 class Detokenizer:
+    __slots__ = (
+        "_held",
+        "_include_stop",
+        "_min_tokens",
+        "_partial_character",
+        "_stop_initials",
+        "_stop_strings",
+        "_stop_token_ids",
+        "_token_bytes",
+        "stopped",
+        "stopped_by",
+        "token_count",
+    )
+
     def __init__(
         self,
         token_bytes: Mapping[int, bytes],
@@ -19,7 +33,7 @@ class Detokenizer:
         include_stop: bool = False,
     ) -> None:
         self._token_bytes = token_bytes
-        self._stop_strings = stop_strings
+        self._stop_strings = tuple(stop_strings)
         self._stop_initials = {stop[0] for stop in stop_strings}
         self._stop_token_ids = stop_token_ids
         self._min_tokens = min_tokens
@@ -41,31 +55,34 @@ class Detokenizer:
                 break
             self.token_count += 1
             if token_id in self._stop_token_ids:
-                if self._include_stop:
-                    text += self._release(self._decode(self._token_bytes[token_id], final=False))
-                text += self.flush()
-                if not self.stopped:
-                    self.stopped, self.stopped_by = True, token_id
-            else:
-                text += self._release(self._decode(self._token_bytes[token_id], final=False))
+                return text + self._stop_at(token_id)
+            data = self._partial_character + self._token_bytes[token_id]
+            try:
+                new, self._partial_character = data.decode(), b""
+            except UnicodeDecodeError:
+                new, used = codecs.utf_8_decode(data, "replace", False)
+                self._partial_character = data[used:]
+            text += self._release(new) if self._stop_strings else new
         return text
 
     def flush(self) -> str:
         """What was held back, now that no token follows."""
         if self.stopped:
             return ""
-        text = self._release(self._decode(b"", final=True)) + self._held
-        self._held = ""
+        text = self._release(self._partial_character.decode(errors="replace")) + self._held
+        self._partial_character, self._held = b"", ""
         return text
 
-    def _decode(self, data: bytes, *, final: bool) -> str:
-        data = self._partial_character + data
-        text, used = codecs.utf_8_decode(data, "replace", final)
-        self._partial_character = data[used:]
+    def _stop_at(self, token_id: int) -> str:
+        if self._include_stop:
+            self._partial_character += self._token_bytes[token_id]
+        text = self.flush()
+        if not self.stopped:
+            self.stopped, self.stopped_by = True, token_id
         return text
 
     def _release(self, new: str) -> str:
-        if not self._stop_strings:
+        if not self._held and self._stop_initials.isdisjoint(new):
             return new
         text = self._held + new
         if self.token_count > self._min_tokens and (found := self._find_stop(text)):
