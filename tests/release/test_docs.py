@@ -19,7 +19,7 @@ from click.testing import CliRunner
 
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import fetch
-from disagg_api.spec import KIND, merged
+from disagg_api.spec import KIND, Spec, merged
 from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli.main import main
 from e2e.harness.tools import REPO
@@ -183,6 +183,8 @@ def test_a_yaml_snippet_is_valid(block, tmp_path):
             scalable = f"{kind}/{version.removeprefix('serving.disagg.dev/')} has /scale"
             assert any(line.startswith(scalable) for line in interfaces.crd())
         case {"spec": spec}:
+            parse_spec(merged(SMALLEST_SPEC, spec))
+        case spec if spec.keys() <= Spec.model_fields.keys():
             parse_spec(merged(SMALLEST_SPEC, spec))
         case engine:
             parse_spec(SMALLEST_SPEC | {"engine": engine})
