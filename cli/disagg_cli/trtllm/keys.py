@@ -313,7 +313,7 @@ WORKER: Table = {
 ORCHESTRATOR: Table = {
     **_each("hostname port urls", _ADDRESS),
     "num_instances": Maps("replicas", whole),
-    "router": NoEffect("a request goes to the least loaded worker, whatever each has cached"),
+    "router": NoEffect("both roles are placed by cache and load, unless router.placement is set"),
     "conditional_disagg_config.max_local_prefill_length": Maps("router.localPrefillTokens", whole),
     "otlp_config.otlp_traces_endpoint": Maps("tracing.endpoint", values.collector),
     "max_retries": NoEffect("a request that loses its worker goes on from where it was on another"),
