@@ -23,7 +23,7 @@ UNSPLIT_LADDERS = (
 LLAMA_LADDERS = (
     [LlamaCpp(512)],
     [LlamaCpp(tokens) for tokens in STEP_TOKENS],
-    [LlamaCpp(tokens, flash_attention=False) for tokens in STEP_TOKENS],
+    [LlamaCpp(tokens, unified=False) for tokens in STEP_TOKENS],
 )
 # Requests at once, and the tokens of each one's prompt and answer.
 UNEVEN_WORK = {"One request": (1, 256, 32), "Two prompts to score": (2, 256, 1)}
@@ -36,8 +36,10 @@ def run(options: Options) -> Iterator[Finding]:
     with Servers(model) as servers:
         workload = goodput.Workload.scaled_to(servers[UNSPLIT])
         rivals, trials = [], {}
-        for ladders in (UNSPLIT_LADDERS, LLAMA_LADDERS):
-            best, tried = goodput.search(servers, workload, ladders)
+        # Each at a load near its limit: under a much higher one, all its settings would fail alike.
+        light, middle, _ = goodput.LOADS
+        for ladders, load in ((UNSPLIT_LADDERS, middle), (LLAMA_LADDERS, light)):
+            best, tried = goodput.search(servers, workload, ladders, load)
             servers.stop(set(tried) - {best, UNSPLIT})
             rivals.append(best)
             trials |= tried

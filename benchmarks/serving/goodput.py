@@ -18,7 +18,6 @@ P99_GAPS = 4
 WINDOW_PREFILLS = 16
 # Requests in the time of one lone prefill.
 LOADS = (0.25, 0.5, 0.75)
-SEARCH_LOAD = 0.5
 _LONE_REQUESTS = 3
 
 # For each set-up and load, the good requests of each round.
@@ -26,11 +25,17 @@ Good = dict[Setup, dict[float, list[int]]]
 
 
 class Trial(NamedTuple):
+    offered: int
     good: int
     answered: int
     # Means over the answered requests, as shares of the SLO's limits.
     first_token: float
     p99_gap: float
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        """Among equals, the earliest first tokens show the most room left."""
+        return self.good, self.answered, -self.first_token
 
 
 @dataclass(frozen=True)
@@ -69,31 +74,27 @@ class Workload:
             for each in offer(server, due, self.first_token_limit_s)
         ]
         means = map(fmean, zip(*shares or [(1.0, 1.0)], strict=True))
-        return Trial(sum(max(pair) <= 1 for pair in shares), len(shares), *means)
+        return Trial(count, sum(max(pair) <= 1 for pair in shares), len(shares), *means)
 
 
 def search(
-    servers: Servers, workload: Workload, ladders: Sequence[Sequence[Setup]]
+    servers: Servers, workload: Workload, ladders: Sequence[Sequence[Setup]], load: float
 ) -> tuple[Setup, dict[Setup, Trial]]:
-    """Climbs each ladder of ever larger steps until the gaps are too long.
-
-    The best serves most. Among equals it has the earliest first tokens, and so the most room left.
-    """
+    """Climbs each ladder of ever larger steps until the gaps are too long."""
     trials = {}
     for ladder in ladders:
         for setup in ladder:
-            trials[setup] = workload.trial(servers[setup], SEARCH_LOAD, "search")
+            trials[setup] = workload.trial(servers[setup], load, "search")
             if trials[setup].p99_gap > 1:
                 break
-    return max(trials, key=lambda each: (trials[each].good, -trials[each].first_token)), trials
+    return max(trials, key=lambda each: trials[each].merit), trials
 
 
 def search_table(model: str, trials: dict[Setup, Trial]) -> Table:
     return Table(
-        f"The search for each rival's best settings, with {model} and "
-        f"{_offered(SEARCH_LOAD)} requests. Times are means over the answered "
-        "requests, as shares of the SLO's limits.",
-        ("Set-up", "Good", "Answered", "First token", "p99 gap"),
+        f"The search for each rival's best settings, with {model}. Times are means over the "
+        "answered requests, as shares of the SLO's limits.",
+        ("Set-up", "Requests", "Good", "Answered", "First token", "p99 gap"),
         [(str(setup), *trial) for setup, trial in trials.items()],
     )
 

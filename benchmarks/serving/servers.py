@@ -79,9 +79,9 @@ class LlamaCpp:
                 "batch-size": self.step_tokens,
                 "ubatch-size": self.step_tokens,
                 "flash-attn": "on" if self.flash_attention else "off",
-                # No prompt comes twice, so saving their KV would only cost it time.
-                "cache-ram": 0,
             }
+            # No prompt comes twice, but only saving them clears old ones out of a shared buffer.
+            options |= {} if self.unified else {"cache-ram": 0}
             command = [str(_llama_server()), "--offline"]
             command.append("--kv-unified" if self.unified else "--no-kv-unified")
             command += [word for name, each in options.items() for word in (f"--{name}", str(each))]
