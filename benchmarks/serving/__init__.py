@@ -11,7 +11,7 @@ from benchmarks.serving.servers import Disagg, LlamaCpp, Servers, Setup
 from disagg_worker.kernels.cores import usable_cores
 
 # As docs/cli.md advises for steady streams.
-SPLIT = Disagg(prefill=1, decode=1, own_cores=True, step_tokens=128)
+SPLIT = Disagg(prefill=1, decode=1, own_cores=True, step_tokens=64)
 SHARED = Disagg(prefill=1, decode=1)
 UNSPLIT = Disagg(prefill=0, decode=1)
 STEP_TOKENS = (8, 12, 16, 24, 32, 64)
@@ -23,7 +23,8 @@ UNSPLIT_LADDERS = (
 LLAMA_LADDERS = (
     [LlamaCpp(512)],
     [LlamaCpp(tokens) for tokens in STEP_TOKENS],
-    [LlamaCpp(tokens, unified=False) for tokens in STEP_TOKENS],
+    [LlamaCpp(16, unified=False)],
+    [LlamaCpp(16, flash_attention=False)],
 )
 # Requests at once, and the tokens of each one's prompt and answer.
 UNEVEN_WORK = {"One request": (1, 256, 32), "Two prompts to score": (2, 256, 1)}

@@ -19,6 +19,8 @@ WINDOW_PREFILLS = 16
 # Requests in the time of one lone prefill.
 LOADS = (0.25, 0.5, 0.75)
 _LONE_REQUESTS = 3
+# Of the limit. Larger steps only make gaps longer.
+_HOPELESS_GAP = 1.5
 
 # For each set-up and load, the good requests of each round.
 Good = dict[Setup, dict[float, list[int]]]
@@ -80,13 +82,19 @@ class Workload:
 def search(
     servers: Servers, workload: Workload, ladders: Sequence[Sequence[Setup]], load: float
 ) -> tuple[Setup, dict[Setup, Trial]]:
-    """Climbs each ladder of ever larger steps until the gaps are too long."""
+    """Climbs each ladder of ever larger steps until long gaps cost it good requests."""
     trials = {}
     for ladder in ladders:
+        below = None
         for setup in ladder:
-            trials[setup] = workload.trial(servers[setup], load, "search")
-            if trials[setup].p99_gap > 1:
+            trial = trials[setup] = workload.trial(servers[setup], load, "search")
+            if (
+                below
+                and trial.p99_gap > 1
+                and (trial.good < below.good or trial.p99_gap > _HOPELESS_GAP)
+            ):
                 break
+            below = trial
     return max(trials, key=lambda each: trials[each].merit), trials
 
 
