@@ -52,13 +52,26 @@ ALWAYS_INLINE void accumulate(Floats a, Floats b, Floats& sums) {
 #endif
 }
 
-// The same, with `b` in every lane. AVX-512 can read it within the instruction, which saves a
-// slot in the processor's front end and costs one in its load ports.
-ALWAYS_INLINE void accumulate_from(Floats a, const float& b, Floats& sums) {
-#if defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(a), "m"(b));
+// The same for both of a panel's vectors. With `embedded`, AVX-512 reads the value within each
+// instruction, which spares the processor's front end and burdens its load ports.
+ALWAYS_INLINE void accumulate(Floats first, Floats second, const float& value, Floats (&sums)[2],
+                              [[maybe_unused]] bool embedded) {
+#if defined(DISAGG_AVX2)
+  Floats lanes;  // Within one statement, it cannot push a sum out of the registers.
+  asm volatile("vbroadcastss %5, %2; vfmadd231ps %2, %3, %0; vfmadd231ps %2, %4, %1"
+               : "+&x"(sums[0]), "+x"(sums[1]), "=&x"(lanes)
+               : "x"(first), "x"(second), "m"(value));
 #else
-  accumulate(a, splat(b), sums);
+#if defined(__AVX512F__)
+  if (embedded) {
+    asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums[0]) : "v"(first), "m"(value));
+    asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums[1]) : "v"(second), "m"(value));
+    return;
+  }
+#endif
+  const Floats lanes = splat(value);
+  accumulate(first, lanes, sums[0]);
+  accumulate(second, lanes, sums[1]);
 #endif
 }
 
@@ -90,15 +103,7 @@ ALWAYS_INLINE void accumulate_step(const Input<T>* x, const Word*& step, Index s
         const Floats first = weights_at<T>(step + p * stride, half);
         const Floats second = weights_at<T>(step + p * stride + kLanes, half);
         UNROLL for (Index row = 0; row < Rows; ++row) {
-          const float& value = x[row * kRun + half];
-          if (kLanes == 16 && Width == 1 && row % 2) {
-            accumulate_from(first, value, sums[p][row][0]);
-            accumulate_from(second, value, sums[p][row][1]);
-          } else {
-            const Floats values = splat(value);
-            accumulate(first, values, sums[p][row][0]);
-            accumulate(second, values, sums[p][row][1]);
-          }
+          accumulate(first, second, x[row * kRun + half], sums[p][row], Width == 1 && row % 2);
         }
       }
       // Makes the compiler load weights again for the other half, instead of spilling a sum.
