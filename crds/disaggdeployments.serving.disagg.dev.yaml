@@ -105,6 +105,15 @@ spec:
                     - float32
                     type: string
                     default: auto
+                  quantization:
+                    description: '`int8` rounds a plain checkpoint''s weights as they load, with a scale
+                      for each output, for faster decode in half the memory. It changes the model''s answers
+                      a little. CPU only.'
+                    enum:
+                    - none
+                    - int8
+                    type: string
+                    default: none
                   tokenSecret:
                     description: On a cluster, the Secret that holds a hub token, for a gated or private
                       model.

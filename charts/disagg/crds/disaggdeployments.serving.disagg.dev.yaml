@@ -105,6 +105,15 @@ spec:
                     - float32
                     type: string
                     default: auto
+                  quantization:
+                    description: '`int8` rounds a plain checkpoint''s weights as they load, with a scale
+                      for each output, for faster decode in half the memory. It changes the model''s answers
+                      a little. CPU only.'
+                    enum:
+                    - none
+                    - int8
+                    type: string
+                    default: none
                   tokenSecret:
                     description: On a cluster, the Secret that holds a hub token, for a gated or private
                       model.
@@ -252,6 +261,14 @@ spec:
                           the same way.
                         type: boolean
                         default: true
+                      hostTokens:
+                        description: The size of a tier in host memory, or each rank's with `attentionData`.
+                          Blocks that the pool evicts are saved there, and restored for a prompt that
+                          starts with them. 0 is no tier.
+                        maximum: 16777216
+                        minimum: 0
+                        type: integer
+                        default: 0
                     default: {}
                   cudaGraphs:
                     description: With the `triton` kernels, decode steps are recorded at start-up and
@@ -559,6 +576,13 @@ spec:
                             description: Keep the blocks of finished requests for later prompts that start
                               the same way.
                             type: boolean
+                          hostTokens:
+                            description: The size of a tier in host memory, or each rank's with `attentionData`.
+                              Blocks that the pool evicts are saved there, and restored for a prompt that
+                              starts with them. 0 is no tier.
+                            maximum: 16777216
+                            minimum: 0
+                            type: integer
                       cudaGraphs:
                         description: With the `triton` kernels, decode steps are recorded at start-up
                           and replayed.
@@ -855,6 +879,13 @@ spec:
                             description: Keep the blocks of finished requests for later prompts that start
                               the same way.
                             type: boolean
+                          hostTokens:
+                            description: The size of a tier in host memory, or each rank's with `attentionData`.
+                              Blocks that the pool evicts are saved there, and restored for a prompt that
+                              starts with them. 0 is no tier.
+                            maximum: 16777216
+                            minimum: 0
+                            type: integer
                       cudaGraphs:
                         description: With the `triton` kernels, decode steps are recorded at start-up
                           and replayed.
