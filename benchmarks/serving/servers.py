@@ -82,7 +82,8 @@ class LlamaCpp:
             }
             # No prompt comes twice, but only saving them clears old ones out of a shared buffer.
             options |= {} if self.unified else {"cache-ram": 0}
-            command = [str(_llama_server()), "--offline"]
+            # Without --special, some tokens would have no text, and their times would go unseen.
+            command = [str(_llama_server()), "--offline", "--special"]
             command.append("--kv-unified" if self.unified else "--no-kv-unified")
             command += [word for name, each in options.items() for word in (f"--{name}", str(each))]
             with subprocess.Popen(command, stdout=log, stderr=log) as process:
