@@ -331,7 +331,7 @@ async def test_a_kill_in_the_middle_of_three_json_answers_changes_nothing(
     assert total(split, "decode", "accepted_tokens")
 
     def all_are_under_way():
-        return len(begun) == 3 and all(len(c["token_ids"]) > 12 for c in list(begun.values()))
+        return sum(len(c.get("token_ids", ())) > 12 for c in list(begun.values())) == 3
 
     async with client(split) as api:
         with faults.order("delay_s", 0.05):

@@ -88,7 +88,9 @@ class Reply:
 
     def opening(self) -> bytes:
         """OpenAI's client numbers choices as they first appear, and ours start in any order."""
-        empty = {"delta": _ASSISTANT, "logprobs": None, "finish_reason": None}
+        empty: Json = {"delta": _ASSISTANT, "logprobs": None, "finish_reason": None}
+        if self._with_token_ids:
+            empty["token_ids"] = []
         return b"".join(
             event({**self._head, "choices": [{"index": index, **empty}], "usage": None})
             for index in range(self._opened_choices)
