@@ -73,7 +73,8 @@ class Bench:
     def lines(self) -> Iterator[str]:
         sizes = self._sizes
         source = torch.randint(256, (sizes.copy_bytes,), dtype=torch.uint8, device=self._device)
-        bandwidth = 2 * sizes.copy_bytes / self._seconds(source.clone)
+        # In a graph, a plain copy would go to the copy engine, which is slower than a kernel.
+        bandwidth = 2 * sizes.copy_bytes / self._seconds(source.view(torch.float32).neg)
         yield f"Memory bandwidth, as bytes read and written by a copy: {bandwidth / 1e9:.0f} GB/s"
         for kv_dtype in (self._dtype, torch.float8_e4m3fn):
             for requests, tokens in sizes.decodes:

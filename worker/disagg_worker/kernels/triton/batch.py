@@ -151,7 +151,7 @@ class BatchWriter:
         self._write_rows(chunks, rows, owned, carriable)
         self._write_own_rows(own, rows[owned], list_starts[: len(tables)])
         self._write_outputs(chunks, rows, outputs, list_starts[len(tables) :])
-        entries = np.fromiter(chain.from_iterable(lists), np.int64, list_starts[-1])
+        entries = np.concatenate([_integers(()), *(np.asarray(each) for each in lists if each)])
         # A banned id may be any number, and must not wrap around to a real one.
         self._arrays["lists"][: len(entries)] = entries.clip(NONE, _INT32_MAX)
         return self._fixed_bytes + len(entries) * self._arrays["lists"].itemsize
