@@ -1,8 +1,8 @@
 """The step loop: asks the scheduler for a step, has the model run it, and tells who is waiting.
 
-Everything here runs on the event loop, so the scheduler needs no lock. Only the model runs beside
-it, on blocks that are pinned for that step. Overlapped scheduling is this same loop with two steps
-in flight where there would be one.
+Everything here runs on the event loop, so the scheduler needs no lock. Only the model's steps and
+the host tier's moves run beside it, and a step's blocks are pinned meanwhile. Overlapped scheduling
+is this same loop with two steps in flight where there would be one.
 """
 
 import asyncio

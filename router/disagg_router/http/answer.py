@@ -1,4 +1,4 @@
-"""Follows a request's generations, and yields what is new in each as text."""
+"""Starts a request's generations, and gives what is new in them as text: in pieces, or whole."""
 
 import asyncio
 from collections.abc import Callable

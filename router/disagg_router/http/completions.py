@@ -1,4 +1,7 @@
-"""The two routes that generate: /v1/completions and /v1/chat/completions."""
+"""The two routes that generate: /v1/completions and /v1/chat/completions.
+
+A body becomes an `Order`, an `Answer` follows that through the dispatcher, and a `Reply` words it.
+"""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,6 @@
-"""A pass as the leader sends it. Followers sample too on a GPU, to carry tokens between passes.
+"""Passes and host-tier moves as the leader sends them.
+
+On a GPU followers sample too, to carry tokens between passes.
 
 A request's tables change once in a block's tokens, and its sampling never. Otherwise a chunk only
 points to the one that had them in the target's last pass, so it does not grow with its context.

@@ -1,1 +1,1 @@
-"""The shell around the core: gRPC, the step loop, probes, the watchdog and metrics."""
+"""The shell around the engine: a rank's process, sessions, the model's thread, probes, metrics."""

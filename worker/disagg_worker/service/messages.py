@@ -1,4 +1,4 @@
-"""Turns a router's Submit into a request, and a request's news into an Output."""
+"""Turns a router's Submit into a request, and a request's news into a lone token or an Output."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

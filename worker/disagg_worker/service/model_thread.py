@@ -1,4 +1,7 @@
-"""Loads and runs a rank's model on one thread, so that the event loop stays free to answer."""
+"""Loads a rank's model on the thread that will run it, so that the event loop stays free to answer.
+
+It then joins the runner, the pool's port and any host tier into what a `Worker` starts with.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence

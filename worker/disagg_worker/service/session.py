@@ -1,4 +1,4 @@
-"""One router's stream: its requests go in, and their tokens and the worker's state come out.
+"""One router's stream: requests go in; tokens, the worker's state and cache changes come out.
 
 Nothing is queued for the router. A frame is built from the requests' present state when the stream
 can take one, so a slow router costs no memory and gets larger frames.

@@ -1,4 +1,4 @@
-"""Runs the engine's steps in order on the model's thread, without blocking the event loop.
+"""Runs the engine's steps and host-tier moves in order, on the model's thread and off the loop.
 
 On a device, a plain step is only launched there. A second thread waits for it, so the next one can
 be launched at once, and takes its tokens on the device. Any other step needs the host in between.

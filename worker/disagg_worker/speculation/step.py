@@ -1,4 +1,4 @@
-"""One step on the leader: the target's pass, verification, and then new drafts."""
+"""The rest of every step, on the leader: from the target's pass to tokens, and any new drafts."""
 
 from __future__ import annotations
 
