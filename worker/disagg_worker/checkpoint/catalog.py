@@ -87,9 +87,6 @@ class Catalog(Formats):
     def __contains__(self, name: object) -> bool:
         return name in self.index
 
-    def has_matrix(self, module: str) -> bool:
-        return any(self.name_of(module, part) in self for part in ("weight", "weight_packed"))
-
     def name_of(self, module: str, part: str) -> str:
         """Fused experts are a tensor and not a module, so their scales lie beside them."""
         if module not in self.index:

@@ -1,4 +1,4 @@
-"""What building a model asks of a checkpoint. It imports no torch, so sizing can stand in for it.
+"""What the loader asks of a checkpoint. `weights.py` reads one, and `meta.py` stands in for one.
 
 Names are the checkpoint's own. A `shape` is that of the whole tensor, unpacked, and is checked.
 `rows` and `columns` choose a rank's part, and nothing else is read.
@@ -18,8 +18,6 @@ Shape: TypeAlias = tuple[int, ...]
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
-
-    def has_matrix(self, module: str) -> bool: ...
 
     def matrix(
         self,

@@ -25,9 +25,6 @@ class MetaWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def has_matrix(self, module: str) -> bool:
-        return False
-
     def matrix(
         self,
         module: str,

@@ -53,9 +53,6 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self.catalog
 
-    def has_matrix(self, module: str) -> bool:
-        return self.catalog.has_matrix(module)
-
     def matrix(
         self,
         module: str,

@@ -33,10 +33,6 @@ class SmallModel:
     def row_width(self) -> int:
         return self.architecture.row_width
 
-    @property
-    def program_count(self) -> int:
-        return 1
-
     def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
         caches = self.architecture.caches(max_seq_len)
         return tuple(replace(cache, layer=self.first_layer + cache.layer) for cache in caches)

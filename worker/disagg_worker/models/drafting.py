@@ -45,10 +45,6 @@ class DraftModel(Protocol):
     def row_width(self) -> int:
         """About how many values each row takes in its passes, kept features included."""
 
-    @property
-    def program_count(self) -> int:
-        """How many `passes` it has."""
-
     def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]: ...
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:

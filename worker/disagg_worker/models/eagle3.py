@@ -64,10 +64,6 @@ class Eagle3:
         streams = 3 * self.features.target_width + 7 * self.hidden_size
         return streams + self.attention.row_width + self.mlp.row_width
 
-    @property
-    def program_count(self) -> int:
-        return 2
-
     def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
         layers = range(self.first_layer, self.first_layer + self.layers)
         return tuple(cache for i in layers for cache in self.attention.caches(i, max_seq_len))
