@@ -314,9 +314,12 @@ async def cached_tokens(deployment, model, salt):
 
 
 async def test_requests_share_cached_blocks_only_within_a_salt(both, thinker):
-    """The count is the greater of the two workers', so 0 holds for both."""
-    counts = [await cached_tokens(both[1], thinker, salt) for salt in ("a", "b", None, "a", None)]
+    """After a hand-off the count is the prefill worker's, so the decode worker is asked too."""
+    split = both[1]
+    before = total(split, "decode", "reused_tokens")
+    counts = [await cached_tokens(split, thinker, salt) for salt in ("a", "b", None, "a", None)]
     assert counts == [0, 0, 0, 80, 80]
+    assert total(split, "decode", "reused_tokens") - before == 160
 
 
 async def test_a_kill_in_the_middle_of_three_json_answers_changes_nothing(

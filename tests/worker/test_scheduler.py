@@ -116,6 +116,18 @@ def test_after_a_hand_off_decode_computes_only_the_last_prompt_token():
     assert request.cached == 4
 
 
+@pytest.mark.parametrize("on_prefill", [0, 4, 12])
+def test_a_prefix_that_prefill_computed_again_does_not_count_as_cached(on_prefill):
+    s = scheduler()
+    add(s, range(9), new=1)
+    finish(s)
+    request = add(s, range(14), prefill=PREFILL)
+    s.admit()
+    assert (request.state, request.computed) == (State.RECEIVING, 8)
+    s.received(request, Received(cached_tokens=on_prefill))
+    assert request.cached == on_prefill
+
+
 @pytest.mark.parametrize(("prompt", "local", "handed_off"), [(1, 0, 0), (2, 0, 1), (6, 5, 0)])
 def test_a_hand_off_happens_only_when_enough_is_missing(prompt, local, handed_off):
     s = scheduler()

@@ -214,7 +214,8 @@ class Scheduler:
         if request.state is State.RECEIVING:
             request.apply(Event.RECEIVED)
             tokens = request.reusable_tokens
-            request.cached = max(request.cached, min(received.cached_tokens, tokens))
+            # The sender computed all that it lacked, even what was cached here.
+            request.cached = min(received.cached_tokens, tokens)
             request.chunks = min(received.chunks, tokens)
             request.transfer_bytes = received.transfer_bytes
             self._advance(request, tokens)
