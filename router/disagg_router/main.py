@@ -36,8 +36,8 @@ def run(
     discovery: Discovery,
     plain_address: tuple[str, int] | None = None,
     behind_service: bool = False,
-) -> int:
-    """Serve until a signal says to stop, and return the exit status. Raises ConfigError."""
+) -> None:
+    """Serve until a signal says to stop. Raises ConfigError."""
     dialer = rpc.GrpcDialer(rpc.token_from_environment(), mutual_tls(spec.security.mutual_tls))
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -56,7 +56,6 @@ def run(
             uvloop.run(_serve(listener, plain, spec, discovery, dialer, behind_service))
         except* ConfigError as errors:
             raise _first_leaf(errors) from None
-    return 0
 
 
 async def _serve(

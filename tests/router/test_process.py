@@ -28,7 +28,8 @@ spec, workers = make_spec(folder, drainTimeout="1s"), [Endpoint("decode", addres
 _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, most_files))
 try:
-    status = run(spec, host="127.0.0.1", port=int(port), discovery=StaticDiscovery(workers))
+    run(spec, host="127.0.0.1", port=int(port), discovery=StaticDiscovery(workers))
+    status = 0
 except ConfigError as error:
     print(error)
     status = 2

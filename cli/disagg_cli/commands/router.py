@@ -1,7 +1,6 @@
 """`disagg router`: what a router pod runs."""
 
 import re
-import sys
 from pathlib import Path
 
 import click
@@ -58,7 +57,7 @@ def command(
             raise ConfigError("--http-host: give --http-port too")
         from disagg_router.main import run
 
-        exit_code = run(
+        run(
             spec,
             host=host,
             port=port,
@@ -66,7 +65,6 @@ def command(
             plain_address=(http_host or host, http_port) if http_port else None,
             behind_service=pods is not None,
         )
-    sys.exit(exit_code)
 
 
 def _discovery(workers: tuple[str, ...], pods: str | None, namespace: str | None) -> Discovery:
