@@ -82,7 +82,7 @@ _MODEL: Table = {
     ),
     **_each(
         "quant_config force_dynamic_quantization",
-        Refused("weights are not quantized while loading; use a quantized checkpoint"),
+        Refused("use a quantized checkpoint or, on the CPU, model.quantization"),
     ),
     **_each(
         "enable_lora lora_config peft_cache_config",
@@ -201,7 +201,7 @@ _KV_CACHE: Table = {
     ),
     **_each(
         "event_buffer_max_size attention_dp_events_gather_period_ms",
-        NoEffect("workers publish no KV events"),
+        NoEffect("workers tell routers of their caches by themselves, and nobody else"),
         "kv_cache_config",
     ),
     **_each(
