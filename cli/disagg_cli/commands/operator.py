@@ -23,7 +23,7 @@ from disagg_operator.settings import Settings
 )
 @click.option("--identity", help="This replica's name in the Lease. Default: host and process id.")
 @click.option("--host", default=options.LOOPBACK, help="The address to bind.")
-@click.option("--port", type=options.PORT, default=8080, help="The port for /livez and /readyz.")
+@click.option("--port", type=options.PORT, default=8080, help="For /livez, /readyz and /metrics.")
 @click.option(
     "--resync-seconds",
     type=click.IntRange(1, 3600),

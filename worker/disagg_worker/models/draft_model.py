@@ -33,8 +33,8 @@ class SmallModel:
     def row_width(self) -> int:
         return self.architecture.row_width
 
-    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
-        caches = self.architecture.caches(max_seq_len)
+    def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
+        caches = self.architecture.caches(max_positions)
         return tuple(replace(cache, layer=self.first_layer + cache.layer) for cache in caches)
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:

@@ -45,7 +45,7 @@ class DraftModel(Protocol):
     def row_width(self) -> int:
         """About how many values each row takes in its passes, kept features included."""
 
-    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]: ...
+    def caches(self, max_positions: int) -> tuple[CacheSpec, ...]: ...
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:
         """On every rank, with a builder over the drafter's checkpoint and the built target."""

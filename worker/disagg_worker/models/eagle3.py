@@ -64,9 +64,9 @@ class Eagle3:
         streams = 3 * self.features.target_width + 7 * self.hidden_size
         return streams + self.attention.row_width + self.mlp.row_width
 
-    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
+    def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
         layers = range(self.first_layer, self.first_layer + self.layers)
-        return tuple(cache for i in layers for cache in self.attention.caches(i, max_seq_len))
+        return tuple(cache for i in layers for cache in self.attention.caches(i, max_positions))
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:
         # The second is `d2t` the other way round, for training.

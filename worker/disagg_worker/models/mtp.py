@@ -40,7 +40,7 @@ class MtpLayer(Protocol):
     @property
     def row_width(self) -> int: ...
 
-    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]: ...
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]: ...
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp: ...
 
@@ -57,8 +57,8 @@ class DeepseekMtp:
     def row_width(self) -> int:
         return self.layer.row_width + 4 * self.hidden_size
 
-    def caches(self, index: int, max_seq_len: int) -> tuple[CacheSpec, ...]:
-        return self.layer.caches(index, max_seq_len)
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
+        return self.layer.caches(index, max_positions)
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp:
         name, size = self.layer.name, self.hidden_size
@@ -95,9 +95,11 @@ class Mtp:
         """A single layer still needs a second pass, which reads its own features."""
         return max(2, len(self.stack))
 
-    def caches(self, max_seq_len: int) -> tuple[CacheSpec, ...]:
+    def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
         layers = enumerate(self.stack, self.first_layer)
-        return tuple(cache for index, layer in layers for cache in layer.caches(index, max_seq_len))
+        return tuple(
+            cache for index, layer in layers for cache in layer.caches(index, max_positions)
+        )
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:
         steps: list[HeadStep] = []

@@ -17,7 +17,7 @@ def terms_of(pod: Pod) -> dict[str, str]:
         "the version of disagg": __version__,
         "--role": pod.role,
         "--nodes": pod.nodes,
-        "model": dump(pod.spec.model, include={"name", "revision", "dtype"}),
+        "model": dump(pod.spec.model, include={"name", "revision", "dtype", "quantization"}),
         f"{pod.role}.parallel": dump(pod.spec.role(pod.role).parallel),
         "engine": dump(pod.engine, exclude={"threads"}) | {"device": pod.device},
     }
