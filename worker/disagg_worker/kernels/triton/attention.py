@@ -58,10 +58,11 @@ def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
     return Tiling(lines, keys, warps=8)
 
 
-def decode_tiling(width: int, element_bytes: int, run_lines: int) -> Tiling:
-    """Bound by memory: small enough for three programs to share a multiprocessor."""
+def decode_tiling(width: int, element_bytes: int, cached_bytes: int, run_lines: int) -> Tiling:
+    """Bound by memory. A program that has to wait for a place on the card runs nearly alone, so
+    they are small enough for four or more to share a multiprocessor's shared memory."""
     lines = min(_side(run_lines), 32)
-    keys = min(max(16384 // (width * element_bytes), _LEAST_TILE.value), 64)
+    keys = min(max(8192 // (width * cached_bytes), _LEAST_TILE.value), 64)
     return Tiling(lines, keys, warps=4, registers=168 if element_bytes == 2 else None)
 
 
@@ -102,7 +103,8 @@ def attend(
         if latent:
             return latent_tiling(element_bytes, division.run_rows * group, shared_bytes)
         if division is decode:
-            return decode_tiling(width, element_bytes, division.run_rows * group)
+            cached_bytes = cache.data.element_size() if element_bytes == 2 else element_bytes
+            return decode_tiling(width, element_bytes, cached_bytes, division.run_rows * group)
         return prefill_tiling(width, element_bytes, shared_bytes)
 
     def launch(division: Division, pieces: Tensor, merges: Tensor) -> None:
