@@ -2,7 +2,6 @@
 
 import json
 import random
-import urllib.request
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.figures import Finding, Spread, Table, Target, interleaved
-from tests.support.deployment import DIRECT, TIMEOUT_S, Deployment, deploy
+from tests.support.deployment import Deployment, deploy
 
 PROMPT_TOKENS = 2000
 MOST_PERCENT = 3
@@ -68,12 +67,7 @@ def _ask(deployment: Deployment, model: Path, prompt_tokens: int, seeds: Iterato
         "ignore_eos": True,
         "return_stats": True,
     }
-    request = urllib.request.Request(
-        f"{deployment.url}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    with DIRECT.open(request, timeout=TIMEOUT_S) as reply:
+    with deployment.open_completion(body) as reply:
         phases = json.load(reply)["stats"]["phases"]
     ms = {phase: stretch["us"] / 1000 for phase, stretch in phases.items()}
     decode_ms, _ = ms.pop("decode"), ms.pop("reply", 0)

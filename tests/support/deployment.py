@@ -40,6 +40,15 @@ class Deployment:
         with DIRECT.open(f"{self.url}/status", timeout=30) as response:
             return json.load(response)
 
+    def open_completion(self, body):
+        """The open response. For hosts without the `openai` client, and for timing without it."""
+        request = urllib.request.Request(
+            f"{self.url}/v1/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        return DIRECT.open(request, timeout=TIMEOUT_S)
+
     def workers(self, role=None):
         return [each for each in self.status()["workers"] if role in (None, each["role"])]
 

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import urllib.request
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 
 from tests.gpu.harness import DEVICE, continuation, prompt, reference_for
 from tests.gpu.scenarios import small_model
-from tests.support.deployment import DIRECT, deploy
+from tests.support.deployment import deploy
 from tests.support.models import tiny_model
 
 SETTINGS = {"engine.device": "cuda", "engine.kvCache.maxTokens": 4096, "engine.maxBatchSize": 4}
@@ -37,12 +36,7 @@ LAYOUTS = {
 def streamed(deployment, model, tokens, count):
     body = {"model": str(model), "prompt": tokens, "max_tokens": count, "temperature": 0}
     body |= {"stream": True, "return_token_ids": True, "ignore_eos": True}
-    request = urllib.request.Request(
-        f"{deployment.url}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    with DIRECT.open(request, timeout=240) as response:
+    with deployment.open_completion(body) as response:
         for line in response:
             if line.startswith(b"data: {"):
                 yield from json.loads(line.removeprefix(b"data: "))["choices"][0]["token_ids"]

@@ -36,8 +36,9 @@ class WorkerMetrics(Collector):
         scheduler = worker.site.engine.scheduler
         steps, moves, transfers = scheduler.totals, scheduler.moves, worker.site.totals
         slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
-        slots.add_metric(["free"], scheduler.host_usage.free)
-        slots.add_metric(["cached"], scheduler.host_usage.cached)
+        tier = scheduler.host_usage
+        slots.add_metric(["free"], tier.free)
+        slots.add_metric(["cached"], tier.cached)
         yield slots
 
         for name, value, meaning in (
