@@ -7,6 +7,7 @@ arguments. Whatever would make the host wait for a stream raises HostSynchroniza
 
 import contextlib
 import threading
+import weakref
 from collections import deque
 from functools import partial
 
@@ -70,6 +71,7 @@ class LateStream:
         self.trace = []
         self._launched = 0
         self._graph = None
+        self._living_graphs = weakref.WeakSet()
         self._running = threading.Lock()
 
     @contextlib.contextmanager
@@ -93,6 +95,7 @@ class LateStream:
         return partial(self._run_until, self._launched)
 
     def graph_pool(self):
+        assert not self._living_graphs, "an older graph's end would free these graphs' workspace"
         return self._capture
 
     def _capture(self, work):
@@ -109,6 +112,7 @@ class LateStream:
             for launch in graph:
                 self._enqueue(launch)
 
+        self._living_graphs.add(replay)
         return replay
 
     def _enqueue(self, work):

@@ -100,7 +100,7 @@ class DeviceCollectives:
         self._line.recv([_never_empty(out)], stage, 0).wait()
 
     def _connect(self, shard: Shard, x: Tensor) -> None:
-        """NCCL connects and allocates at first use, which must come before the pool is sized."""
+        """NCCL connects and allocates at first use, which cannot be captured in a graph."""
         stage, stages = shard.stage, shard.topology.pipeline
         if shard.topology.tensor > 1:
             self.sum(x, x)

@@ -32,7 +32,8 @@ class Stream(Protocol):
 
     def graph_pool(self) -> Capture:
         """Its graphs share their memory, so none may leave a result there. Capturing may also
-        run the work."""
+        run the work. The stream's older graphs must have ended: when one does, torch frees the
+        stream's cuBLAS workspace, whose address the others hold."""
 
 
 class Device(Protocol):

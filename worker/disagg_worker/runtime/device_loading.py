@@ -1,6 +1,7 @@
 """Brings a model up on the triton kernels: loads it, checks them, sizes its pool, and captures."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 
 import torch
@@ -55,15 +56,16 @@ def load_on_device(
 
 def check_kernels(settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -> None:
     """A pass shows which variants of them the model uses."""
-    _trial_runner(settings, sizing, model).run_padding(largest=False)
+    with closing(_trial_runner(settings, sizing, model)) as trial:
+        trial.run_padding(largest=False)
     self_check.check(model.kernels, model.kernels.used)
 
 
 def _peak_bytes(settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -> int:
     """A graph holds its pool's address, so these are thrown away with it."""
-    trial = _trial_runner(settings, sizing, model)
-    trial.capture_graphs(lambda line: None)
-    trial.run_padding(largest=True)
+    with closing(_trial_runner(settings, sizing, model)) as trial:
+        trial.capture_graphs(lambda line: None)
+        trial.run_padding(largest=True)
     return model.device.peak_bytes()
 
 

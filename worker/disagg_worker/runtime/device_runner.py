@@ -141,6 +141,11 @@ class DeviceRunner:
         for program in self._programs:
             self._launch(program, capacity, [], None).tokens()
 
+    def close(self) -> None:
+        """Its graphs end now, and its memory with its last holder: no cycle is left to collect."""
+        self._graphs.clear()
+        self._slots.clear()
+
     def launch(
         self, program: Program, chunks: Sequence[Chunk], on_layers: OnLayers | None = None
     ) -> DevicePass:
