@@ -27,7 +27,28 @@ HANG_S = 120
 
 
 class Liar(ScriptedWorker):
-    rng = None
+    """Lies from the first submit of a round until it repents."""
+
+    def __init__(self, **info):
+        super().__init__(**info)
+        self.rng = self._next_rng = None
+        self.on_submit = self._start_lying
+        self._one_session = asyncio.Lock()
+
+    async def session(self, stream):
+        # The router may dial again before the end of its last session has been seen here.
+        async with self._one_session:
+            await super().session(stream)
+
+    async def begin_round(self, rng, fleet):
+        """A lie that is still on its way could keep every request of this round from coming."""
+        self.update(pid=self.info.pid + 1)
+        await until(lambda: [w.info.pid for w in fleet.roster.decodes] == [self.info.pid])
+        self.submits.clear()
+        self._next_rng = rng
+
+    def _start_lying(self, submit):
+        self.rng = self._next_rng
 
     def send(self, *outputs, info=None):
         load = pb.WorkerLoad(requests=len(self.running), kv_total=64, kv_free=64, work={"steps": 1})
@@ -40,15 +61,17 @@ class Liar(ScriptedWorker):
 
     def repent(self):
         """Gives back every request, since a lie may have hidden its end."""
-        self.rng = None
+        self.rng = self._next_rng = None
         self.update()
         error = pb.Error(code=Code.DRAINING.value)
         self.send(*(pb.Output(id=submit.id, error=error) for submit in self.submits))
-        self.submits.clear()
 
 
 def router_for(endpoint, spec, tokenizer):
-    return running_router(spec.with_replicas({"prefill": 0}), tokenizer, [endpoint])
+    # An answer that began under a false fingerprint waits this long for a worker that has it.
+    settings = spec.router.model_copy(update={"queue_timeout": "1s"})
+    spec = spec.with_replicas({"prefill": 0}).model_copy(update={"router": settings})
+    return running_router(spec, tokenizer, [endpoint])
 
 
 async def post(http, path, body):
@@ -64,9 +87,8 @@ async def test_worker_frames(spec, tokenizer):
         router_for(endpoint, spec, tokenizer) as router,
         aiohttp.ClientSession(router.url, timeout=aiohttp.ClientTimeout(HANG_S)) as http,
     ):
-        await until(lambda: router.dispatcher.health.is_serving)
         for rng in cases(25):
-            liar.rng = rng
+            await liar.begin_round(rng, router.dispatcher.fleet)
             asking = asyncio.gather(*(post(http, *request) for request in REQUESTS))
             await until(lambda: liar.submits and not liar.running)
             liar.update()
@@ -77,6 +99,7 @@ async def test_worker_frames(spec, tokenizer):
             for status, text in await asking:
                 assert status != 500, text
                 assert "internal_error" not in text
+        await liar.begin_round(None, router.dispatcher.fleet)
         answer = json.loads((await post(http, *REQUESTS[0]))[1])
         assert answer["choices"][0]["token_ids"] == undisturbed(PLAIN["prompt"], 3)
         assert router.dispatcher.running == router.dispatcher.waiting == 0
