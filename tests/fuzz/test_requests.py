@@ -47,7 +47,7 @@ async def http(spec, tokenizer, workers):
         await until(
             lambda: not any(w.load.kv_held + w.load.requests for w in dispatcher.fleet.workers)
         )
-        assert (dispatcher.running, dispatcher.waiting, dispatcher.retries) == (0, 0, {})
+        assert (dispatcher.running, dispatcher.waiting, dispatcher.attempts.retries) == (0, 0, {})
 
 
 def test_the_seeds_use_every_field():

@@ -166,7 +166,7 @@ async def test_a_killed_worker_leaves_no_gap_repeat_or_changed_token(cluster, af
     cluster.kill("d1")
     await sleep(2)
     assert is_right(generation)
-    assert cluster.dispatcher.migrations == (after_s > 0.1)
+    assert cluster.dispatcher.attempts.migrations == (after_s > 0.1)
 
 
 @in_virtual_time
@@ -352,7 +352,7 @@ async def test_a_failed_transfer_costs_a_retry_and_no_lasting_ban(cluster):
     cluster.submit()
     await sleep(1)
     assert [submit.prefill.address for submit in decode.submits] == ["p1", "p2", "", "p1"]
-    assert (cluster.state, cluster.dispatcher.local_prefills) == ("ready", 1)
+    assert (cluster.state, cluster.dispatcher.attempts.local_prefills) == ("ready", 1)
 
 
 @pytest.mark.parametrize("code", [Code.HANDOFF_FAILED, Code.OUT_OF_MEMORY, Code.INTERNAL])

@@ -11,11 +11,12 @@ from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.cache_keys import MAX_KEYS, cache_key
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
-from disagg_router.dispatch import placement, prefixes
+from disagg_router.dispatch import placement
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Job
 from disagg_router.dispatch.pairing import PEERS
-from disagg_router.dispatch.prefixes import TOKENS_PER_TURN, PrefixIndex, Prompt
+from disagg_router.dispatch.prefixes import PrefixIndex
+from disagg_router.dispatch.prompt import TOKENS_PER_TURN, Prompt
 from disagg_router.dispatch.worker import Worker
 from tests.router.scripted import make_spec
 from tests.router.virtual import in_virtual_time
@@ -214,7 +215,7 @@ def hashed(monkeypatch):
         runs.append(len(tokens))
         return block_hashes(parent, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(prefixes, "block_hashes", counting)
+    monkeypatch.setattr("disagg_router.dispatch.prompt.block_hashes", counting)
     return runs
 
 

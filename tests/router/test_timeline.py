@@ -26,15 +26,16 @@ def queued_at(now):
 @settings(derandomize=True, max_examples=300)
 @given(st.lists(st.tuples(st.floats(0, 5), EVENTS), max_size=12))
 def test_phases_add_up_and_none_is_negative(events):
-    timeline, now = queued_at(0), 0
+    timeline, now, last_token_at = queued_at(0), 0, 0
     for wait_s, event in events:
         now += wait_s
         if isinstance(event, pb.Stats):
-            timeline.got_tokens(event, now)
+            timeline.got_first_token(event, now)
+            last_token_at = now
         elif event == "placed":
             timeline.placed(now)
         else:
-            timeline.given_back(for_lack_of_room=event == "full")
+            timeline.given_back(last_token_at, for_lack_of_room=event == "full")
         parts = [stretch.length_us for stretch in timeline.until(now).values()]
         assert min(parts) >= 0
         assert sum(parts) == microseconds(now)
@@ -43,7 +44,7 @@ def test_phases_add_up_and_none_is_negative(events):
 def test_a_worker_s_figures_divide_the_wait_for_the_first_token():
     timeline = queued_at(1)
     timeline.placed(3)
-    timeline.got_tokens(pb.Stats(queue_s=1, prefill_s=4, transfer_s=0.5), 9)
+    timeline.got_first_token(pb.Stats(queue_s=1, prefill_s=4, transfer_s=0.5), 9)
     assert lengths(timeline, 20) == {
         "receive": 1,
         "queue": 3,
@@ -57,13 +58,12 @@ def test_a_worker_s_figures_divide_the_wait_for_the_first_token():
 def test_a_migration_runs_from_the_last_token_to_the_next_and_nothing_was_transferred():
     timeline = queued_at(0)
     timeline.placed(0)
-    timeline.given_back(for_lack_of_room=False)
+    timeline.given_back(0, for_lack_of_room=False)
     timeline.placed(2)
-    timeline.got_tokens(pb.Stats(prefill_s=1), 3)
-    timeline.got_tokens(pb.Stats(prefill_s=1), 4)
-    timeline.given_back(for_lack_of_room=False)
+    timeline.got_first_token(pb.Stats(prefill_s=1), 3)
+    timeline.given_back(4, for_lack_of_room=False)
     timeline.placed(8)
-    timeline.got_tokens(pb.Stats(prefill_s=1, transfer_s=1), 10)
+    timeline.got_first_token(pb.Stats(prefill_s=1, transfer_s=1), 10)
     spent = {phase: length for phase, length in lengths(timeline, 12).items() if length}
     assert spent == {"retry": 2, "prefill": 1, "decode": 3, "migration": 6}
     assert Phase.TRANSFER not in timeline.stretches

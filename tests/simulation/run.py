@@ -134,7 +134,7 @@ class _Run:
 
     async def _check_shutdown(self):
         for router in self._cluster.routers:
-            self._world.hits[Path.REPLAY] += router.dispatcher.migrations
+            self._world.hits[Path.REPLAY] += router.dispatcher.attempts.migrations
             router.running.cancel()
         await self._require(self._still_open, Check.NO_BLOCK_LOST)
         for worker in self._cluster.workers:

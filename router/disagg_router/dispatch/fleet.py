@@ -5,6 +5,7 @@ import logging
 from typing import Protocol
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.spec import Spec
 from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
@@ -42,14 +43,12 @@ class Listener(Protocol):
 
 
 class Fleet:
-    def __init__(
-        self, dialer: Dialer, listener: Listener, *, split: bool, allow_local: bool, by_cache: bool
-    ) -> None:
+    def __init__(self, spec: Spec, dialer: Dialer, listener: Listener) -> None:
         self._dialer = dialer
         self._listener = listener
-        self._split = split
-        self._allow_local = allow_local
-        self._by_cache = by_cache
+        self.split = spec.prefill.replicas > 0
+        self._by_cache = spec.router.placement == "cacheAndLoad"
+        self.allow_local = spec.router.fallback == "local" or not self.split
         self._sessions: dict[Endpoint, tuple[Worker, asyncio.Task[None]]] = {}
         self._first_ready_at: float | None = None
         self._changes = 0
@@ -193,10 +192,10 @@ class Fleet:
 
     def _assess(self, now: float) -> Health:
         if self.health.state is State.STARTING:
-            obstacle = start_up_obstacle(self.roster, split=self._split)
+            obstacle = start_up_obstacle(self.roster, split=self.split)
             if obstacle and self._waits_for_start_up(now):
                 return Health(State.STARTING, obstacle)
-        return running_health(self.roster, split=self._split, allow_local=self._allow_local)
+        return running_health(self.roster, split=self.split, allow_local=self.allow_local)
 
     def _waits_for_start_up(self, now: float) -> bool:
         if self._first_ready_at is None:

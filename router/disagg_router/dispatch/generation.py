@@ -1,11 +1,13 @@
 """One sequence to generate, and the tokens that it has so far."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.prompt import Prompt
 from disagg_router.dispatch.retries import History
 from disagg_router.dispatch.timeline import Phase, Timeline
 
@@ -60,18 +62,21 @@ class Generation:
     """
 
     job: Job
+    # The choices of a request share one, and so the work of hashing it.
+    prompt: Prompt
     notify: Callable[[], None]
-    # Arrival order, which is also its key in the dispatcher.
+    # Arrival order.
     number: int
-    # When waiting for a worker turns into an error.
-    deadline: float
     timeline: Timeline
+    # When waiting for a worker turns into an error.
+    deadline: float = math.inf
     tokens: list[int] = field(default_factory=list)
     # If the job's controls ask for them: for each token, and for each prompt token but the first.
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[pb.Logprobs] = ()
     visits: list[Visit] = field(default_factory=list)
     migrations: int = 0
+    last_token_at: float = 0.0
     ended_at: float = math.inf
     cached_tokens: int = 0
     finish: pb.Finish.ValueType = pb.FINISH_NONE
@@ -87,6 +92,16 @@ class Generation:
     def length(self) -> int:
         return len(self.job.prompt) + len(self.tokens)
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.job.controls is not None and self.job.controls.HasField("logprobs")
+
+    @property
+    def wants_prompt_logprobs(self) -> bool:
+        """They come with the first token."""
+        controls = self.job.controls
+        return controls is not None and controls.HasField("prompt_logprobs") and not self.tokens
+
     def end(
         self,
         now: float,
@@ -98,27 +113,25 @@ class Generation:
         self.timeline.enter(Phase.REPLY, now)
         self.notify()
 
-    def add_plain(self, token: int, now: float) -> bool:
-        """A later token of an attempt. Declines one that lacks its logprobs, or is one too many."""
-        if self.logprobs or len(self.tokens) >= self.max_tokens:
-            return False
-        self.tokens.append(token)
-        self.timeline.last_token_at = now
-        self.notify()
-        return True
+    def add(self, output: pb.Output, now: float) -> None:
+        """Takes its tokens, as far as there is room for them."""
+        room = self.max_tokens - len(self.tokens)
+        self.tokens += output.token_ids[:room]
+        if self.job.controls is not None:
+            self.logprobs += map(copy.copy, output.logprobs[:room])
+        self.last_token_at = now
 
     def flaw_in(self, output: pb.Output) -> str | None:
         """Why no answer could be made with this as its next part."""
-        count, controls = len(output.token_ids), self.job.controls
+        count = len(output.token_ids)
         if output.finish and not (output.finish in _FINISHES and (count or self.tokens)):
             return "an end of an unknown kind, or before any token"
-        if controls is None:
+        if self.job.controls is None:
             return None
-        if controls.HasField("logprobs") and len(output.logprobs) != count:
+        if self.wants_logprobs and len(output.logprobs) != count:
             return f"{len(output.logprobs)} logprobs for {count} tokens"
-        is_first = count and not self.tokens
         scored, prompt = len(output.prompt_logprobs), len(self.job.prompt)
-        if is_first and controls.HasField("prompt_logprobs") and scored != prompt - 1:
+        if count and self.wants_prompt_logprobs and scored != prompt - 1:
             return f"{scored} logprobs for a prompt of {prompt} tokens"
         return None
 

@@ -112,9 +112,9 @@ def _why_unpaired(decode: Worker, roster: Roster) -> str:
 
 
 def _describe_pair(decode: Worker, prefill: Worker) -> str:
-    if decode.info.fingerprint != prefill.info.fingerprint:
+    if decode.fingerprint != prefill.fingerprint:
         return f"{decode} and {prefill} differ in weights, config or KV format"
-    error = decode.pairings.get(prefill.info.incarnation)
+    error = decode.pairings.get(prefill.life.incarnation)
     outcome = f"failed: {error}" if error else "has not ended"
     return f"the trial transfer from {prefill} to {decode} {outcome}"
 

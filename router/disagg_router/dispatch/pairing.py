@@ -16,9 +16,9 @@ PEERS = 16
 def pair(roster: Roster) -> None:
     models: dict[str, tuple[list[Worker], list[Worker]]] = defaultdict(lambda: ([], []))
     for decode in roster.decodes:
-        models[decode.info.fingerprint][0].append(decode)
+        models[decode.fingerprint][0].append(decode)
     for prefill in roster.prefills:
-        models[prefill.info.fingerprint][1].append(prefill)
+        models[prefill.fingerprint][1].append(prefill)
         prefill.peers = []
     for decodes, prefills in models.values():
         total, ring = len(prefills), prefills * 2

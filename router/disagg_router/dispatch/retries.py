@@ -63,7 +63,7 @@ class Verdict(NamedTuple):
 
 
 def after_failure(
-    history: History | None, error: RequestError, blamed: tuple[Life, ...], now: float
+    history: History | None, error: RequestError, blamed: Life, now: float
 ) -> History:
     """The history with one more failure. A full worker is no failure: the request just waits."""
     before = history or History(error)
@@ -72,14 +72,14 @@ def after_failure(
     still_suspect = [
         suspect
         for suspect in before.suspects
-        if suspect.life not in blamed and not _is_cleared(suspect, now)
+        if suspect.life is not blamed and not _is_cleared(suspect, now)
     ]
     return History(
         last_error=error,
         failures=before.failures + 1,
         not_before=now + _backoff_s(before.failures),
-        suspects=(*still_suspect, *(Suspect(life, now) for life in blamed)),
-        failed_on=(*before.failed_on, *(life.incarnation for life in blamed)),
+        suspects=(*still_suspect, Suspect(blamed, now)),
+        failed_on=(*before.failed_on, blamed.incarnation),
         failed_handoffs=before.failed_handoffs + (error.code is Code.HANDOFF_FAILED),
     )
 

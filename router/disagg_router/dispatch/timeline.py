@@ -44,13 +44,12 @@ def microseconds(time_s: float) -> int:
 
 
 class Timeline:
-    __slots__ = ("_arrived_us", "_phase", "_since_us", "last_token_at", "stretches")
+    __slots__ = ("_arrived_us", "_phase", "_since_us", "stretches")
 
     def __init__(self, arrived_at: float) -> None:
         self.stretches: dict[Phase, Stretch] = {}
         self._phase = Phase.RECEIVE
         self._arrived_us = self._since_us = microseconds(arrived_at)
-        self.last_token_at = arrived_at
 
     def enter(self, phase: Phase, now: float) -> None:
         self._spend(self._phase, microseconds(now) - self._since_us)
@@ -71,10 +70,8 @@ class Timeline:
         if self._phase is not Phase.MIGRATION:
             self.enter(Phase.STARTING, now)
 
-    def got_tokens(self, stats: pb.Stats, now: float) -> None:
-        self.last_token_at = now
-        if self._phase is Phase.DECODE:
-            return
+    def got_first_token(self, stats: pb.Stats, now: float) -> None:
+        """Of an attempt."""
         if self._phase is Phase.STARTING:
             for phase in (Phase.QUEUE, Phase.PREFILL, Phase.TRANSFER):
                 told_s = getattr(stats, f"{phase}_s")
@@ -84,9 +81,9 @@ class Timeline:
             self._phase = Phase.NETWORK
         self.enter(Phase.DECODE, now)
 
-    def given_back(self, *, for_lack_of_room: bool) -> None:
+    def given_back(self, last_token_at: float, *, for_lack_of_room: bool) -> None:
         if self._phase is Phase.DECODE:
-            self.enter(Phase.MIGRATION, self.last_token_at)
+            self.enter(Phase.MIGRATION, last_token_at)
         elif self._phase is Phase.STARTING:
             self._phase = Phase.QUEUE if for_lack_of_room else Phase.RETRY
 

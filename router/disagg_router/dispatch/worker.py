@@ -79,6 +79,8 @@ class Worker:
     outbox: Outbox = field(default_factory=Outbox)
     # For a decode worker, by id.
     attempts: dict[int, Attempt] = field(default_factory=dict)
+    # The generations of those that have had a first token and need no logprobs, by the same id.
+    decoding: dict[int, Generation] = field(default_factory=dict)
     # For a prefill worker: the attempts that name it and have no token yet.
     prompts: int = 0
     # Over all routers: tokens to compute and, for a decode worker, requests and their tokens.
@@ -106,7 +108,7 @@ class Worker:
         return max(0, self.info.max_batch_size - len(self.attempts))
 
     def as_peer(self) -> pb.Peer:
-        return pb.Peer(address=self.endpoint.address, incarnation=self.info.incarnation)
+        return pb.Peer(address=self.endpoint.address, incarnation=self.life.incarnation)
 
     def can_receive_from(self, prefill: "Worker") -> bool:
         return (

@@ -94,12 +94,12 @@ class _DispatchCollector(Collector):
         yield GaugeMetricFamily("disagg_requests_waiting", "Queued choices.", dispatcher.waiting)
         yield GaugeMetricFamily("disagg_requests_running", "Placed choices.", dispatcher.running)
         yield CounterMetricFamily(
-            "disagg_migrations", "Begun answers resumed by replay.", dispatcher.migrations
+            "disagg_migrations", "Begun answers resumed by replay.", dispatcher.attempts.migrations
         )
         yield CounterMetricFamily(
             "disagg_local_prefill_fallbacks",
             "Prompts left to decode for want of a usable prefill worker.",
-            dispatcher.local_prefills,
+            dispatcher.attempts.local_prefills,
         )
         yield CounterMetricFamily(
             "disagg_degradations",
@@ -114,7 +114,7 @@ class _DispatchCollector(Collector):
         family = CounterMetricFamily("disagg_retries", "Attempts given back.", labels=["reason"])
         for code in Code:
             if code.meaning.retryable:
-                family.add_metric([code.value], self._dispatcher.retries[code])
+                family.add_metric([code.value], self._dispatcher.attempts.retries[code])
         return family
 
     def _state(self) -> Metric:

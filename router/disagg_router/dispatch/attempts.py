@@ -1,0 +1,186 @@
+"""The generations that are on a decode worker, each from its Submit to its last output.
+
+An attempt counts in its workers' load from `begin` until `_close`, and at no other time.
+"""
+
+import copy
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.spec.router import Router
+from disagg_api.streams import error_from_wire
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.fleet import Fleet
+from disagg_router.dispatch.generation import Generation, Visit
+from disagg_router.dispatch.placement import Placement
+from disagg_router.dispatch.retries import Life, after_failure
+from disagg_router.dispatch.worker import Attempt, Prompting, Worker
+
+log = logging.getLogger(__name__)
+
+
+class Attempts:
+    def __init__(
+        self, settings: Router, fleet: Fleet, retry: Callable[[Generation, float], None]
+    ) -> None:
+        """`retry` gets each generation that needs another attempt, and the time."""
+        self._fleet = fleet
+        self._retry = retry
+        self._local_prefill_tokens = settings.local_prefill_tokens
+        self._ids = itertools.count(1)
+        self.running: dict[Generation, Attempt] = {}
+        # Requests on their last chance run one at a time, so that a poison one takes no others.
+        self.on_last_chance: Attempt | None = None
+        self.retries: Counter[Code] = Counter()
+        self.migrations = 0
+        self.local_prefills = 0
+
+    def begin(self, generation: Generation, placement: Placement, *, last_chance: bool) -> None:
+        attempt, prefill = self._open(generation, placement), placement.prefill
+        if last_chance:
+            self.on_last_chance = attempt
+        submit = generation.remainder()
+        submit.id, submit.local_prefill_tokens = attempt.id, self._local_prefill_tokens
+        if prefill is not None:
+            submit.prefill.CopyFrom(prefill.as_peer())
+        elif self._fleet.split:
+            self.local_prefills += 1
+        generation.visits.append(Visit(attempt.decode.endpoint.address, submit.prefill.address))
+        attempt.decode.outbox.submit(submit)
+
+    def cancel(self, generation: Generation) -> None:
+        if attempt := self.running.get(generation):
+            attempt.decode.outbox.cancel(attempt.id)
+            self._close(attempt)
+
+    # ---- What workers send ----
+
+    def on_outputs(self, worker: Worker, frame: pb.WorkerFrame, now: float) -> None:
+        """An unknown id is normal: the output crossed our cancel."""
+        attempts, decoding = worker.attempts, worker.decoding
+        # A slice is a plain list, and far quicker to walk than the message's own.
+        for attempt_id, token in zip(frame.next_ids[:], frame.next_token_ids[:], strict=True):
+            generation = decoding.get(attempt_id)
+            if generation is not None and len(generation.tokens) < generation.max_tokens:
+                generation.tokens.append(token)
+                generation.last_token_at = now
+                generation.notify()
+            elif attempt := attempts.get(attempt_id):
+                self._on_output(attempt, pb.Output(token_ids=[token]), now)
+        for output in frame.outputs[:]:
+            if attempt := attempts.get(output.id):
+                self._on_output(attempt, output, now)
+
+    def on_worker_failed(self, worker: Worker, error: RequestError, now: float) -> None:
+        for attempt in list(worker.attempts.values()):
+            if worker.connected:
+                worker.outbox.cancel(attempt.id)
+            self._on_failure(attempt, error, worker.life, now)
+
+    def _on_output(self, attempt: Attempt, output: pb.Output, now: float) -> None:
+        generation = attempt.generation
+        if flaw := generation.flaw_in(output):
+            error = RequestError(Code.WORKER_LOST, f"{attempt.decode} sent {flaw}")
+            log.warning("%s", error.message)
+            attempt.decode.outbox.cancel(attempt.id)
+            self._on_failure(attempt, error, attempt.decode.life, now)
+            return
+        if output.HasField("stats"):
+            # A part of the frame would keep all of it alive.
+            generation.visits[-1].stats.CopyFrom(output.stats)
+        if has_tokens := bool(output.token_ids):
+            if attempt.prompting:
+                self._on_first_token(attempt, output, now)
+            generation.add(output, now)
+        if output.HasField("error"):
+            error = error_from_wire(output.error)
+            self._on_failure(attempt, error, _blamed(attempt, error), now)
+        elif output.finish:
+            self._close(attempt)
+            generation.end(now, finish=output.finish)
+        if has_tokens:
+            generation.notify()
+
+    def _on_first_token(self, attempt: Attempt, output: pb.Output, now: float) -> None:
+        generation = attempt.generation
+        if generation.tokens:
+            self.migrations += 1
+            generation.migrations += 1
+        else:
+            generation.prompt_logprobs = list(map(copy.copy, output.prompt_logprobs))
+            generation.fingerprint = attempt.decode.fingerprint
+            generation.cached_tokens = min(output.cached_tokens, len(generation.job.prompt))
+        generation.history = None
+        generation.timeline.got_first_token(generation.visits[-1].stats, now)
+        if not generation.wants_logprobs:
+            attempt.decode.decoding[attempt.id] = generation
+        self._end_prompting(attempt)
+
+    def _on_failure(self, attempt: Attempt, error: RequestError, blamed: Life, now: float) -> None:
+        generation, is_full = attempt.generation, error.code is Code.OVERLOADED
+        self._close(attempt)
+        if finish := generation.implied_finish():
+            generation.end(now, finish=finish)
+            return
+        if not error.code.meaning.retryable:
+            generation.end(now, error=error)
+            return
+        if is_full:
+            self._fleet.vacancies.rest(attempt.decode, now)
+        else:
+            log.debug("retrying a request after %s: %s", error.code.value, error.message)
+        self.retries[error.code] += 1
+        generation.timeline.given_back(generation.last_token_at, for_lack_of_room=is_full)
+        generation.history = after_failure(generation.history, error, blamed, now)
+        self._retry(generation, now)
+
+    # ---- What an attempt holds ----
+
+    def _open(self, generation: Generation, placement: Placement) -> Attempt:
+        decode, prefill, computer, cached, _ = placement
+        length = generation.length
+        promise = self._fleet.prefixes.promise(computer, generation.prompt, cached)
+        life = prefill.life if prefill else None
+        prompting = Prompting(prefill, life, computer, length - cached, promise)
+        attempt = Attempt(next(self._ids), generation, decode, length, prompting)
+        self.running[generation] = decode.attempts[attempt.id] = attempt
+        decode.last_attempt = computer.last_attempt = attempt.id
+        decode.requests.add(1)
+        decode.context.add(length)
+        computer.backlog.add(prompting.tokens)
+        if prefill is not None:
+            prefill.prompts += 1
+        self._fleet.vacancies.recount(decode)
+        return attempt
+
+    def _end_prompting(self, attempt: Attempt) -> None:
+        if prompting := attempt.prompting:
+            attempt.prompting = None
+            prompting.computer.backlog.remove(prompting.tokens)
+            prompting.withdraw_promise()
+            if prompting.prefill is not None:
+                prompting.prefill.prompts -= 1
+                self._fleet.drop_if_finished(prompting.prefill)
+        if self.on_last_chance is attempt:
+            self.on_last_chance = None
+
+    def _close(self, attempt: Attempt) -> None:
+        decode = attempt.decode
+        del self.running[attempt.generation], decode.attempts[attempt.id]
+        decode.decoding.pop(attempt.id, None)
+        decode.requests.remove(1)
+        decode.context.remove(attempt.context_tokens)
+        self._fleet.vacancies.recount(decode)
+        self._end_prompting(attempt)
+        self._fleet.drop_if_finished(decode)
+
+
+def _blamed(attempt: Attempt, error: RequestError) -> Life:
+    """Where a retryable error came from: decode reports all of prefill's as a failed hand-off."""
+    prefill_life = attempt.prompting.prefill_life if attempt.prompting else None
+    if error.code is Code.HANDOFF_FAILED and prefill_life is not None:
+        return prefill_life
+    return attempt.decode.life
