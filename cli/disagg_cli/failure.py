@@ -2,19 +2,17 @@
 
 import contextlib
 import importlib.util
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
+from disagg_api import termination_log
 from disagg_api.errors import ConfigError
 
 EXIT_FAILED = 1
 # A restart will not help.
 EXIT_CONFIG = 2
-
-log = logging.getLogger(__name__)
 
 
 class CommandError(click.ClickException):
@@ -32,15 +30,11 @@ def require_torch() -> None:
 
 
 @contextlib.contextmanager
-def reporting_to(termination_log: Path | None) -> Iterator[None]:
-    """Copies a fatal error to the file that Kubernetes, or `disagg serve`, shows to the user."""
+def reporting_to(path: Path | None) -> Iterator[None]:
+    """Copies a fatal error to the termination log at `path`."""
     try:
         yield
     except Exception as error:
         words = str(error) if isinstance(error, ConfigError) else f"crashed: {error!r}"
-        if termination_log is not None:
-            try:
-                termination_log.write_text(words, encoding="utf-8", errors="backslashreplace")
-            except OSError as problem:
-                log.warning("cannot write the termination log: %s", problem)
+        termination_log.write(path, words)
         raise

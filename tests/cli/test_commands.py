@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from disagg_api.errors import ConfigError
+from disagg_cli.failure import reporting_to
 from disagg_cli.main import COMMANDS
 from tests.support.deployment import DISAGG
 
@@ -89,3 +91,11 @@ def test_a_router_with_wrong_workers_says_so_in_its_termination_log(
     assert result.exit_code == 2
     assert expected in result.stderr
     assert expected in log.read_text()
+
+
+def test_a_long_reason_keeps_its_start_within_what_kubernetes_reads(tmp_path):
+    with pytest.raises(ConfigError), reporting_to(tmp_path / "log"):
+        raise ConfigError("the reason" + "." * 5000)
+    words = (tmp_path / "log").read_text()
+    assert words.startswith("the reason")
+    assert len(words) <= 4096

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NoReturn
 
+from disagg_api import termination_log
 from disagg_api.errors import ConfigError, RequestError
 from disagg_worker.ranks.errors import PeerLostError, RankError
 from disagg_worker.ranks.pod import Pod
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 
 # How long a symptom waits for its cause, which names the rank at fault, to be reported.
 CAUSE_LIMIT_S = 2.0
-# Kubernetes keeps only the end of a longer message, and the reason comes first.
-MAX_TERMINATION_BYTES = 4000
 # These explain themselves, and a traceback would add nothing.
 _FORESEEN = (ConfigError, RequestError, DeviceError, RankError)
 
@@ -81,13 +80,8 @@ class RankProcess(ABC):
     def last_words(self, *parts: str) -> None:
         text = "\n".join(parts).rstrip()
         log.error("%s", text)
-        path = self.pod.termination_log
-        if path is None or not self.is_first_in_pod:
-            return
-        try:
-            path.write_bytes(text.encode(errors="replace")[:MAX_TERMINATION_BYTES])
-        except OSError as error:
-            log.error("cannot write the termination log: %s", error)
+        if self.is_first_in_pod:
+            termination_log.write(self.pod.termination_log, text)
 
 
 def reason_of(error: BaseException) -> str:
