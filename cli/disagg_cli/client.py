@@ -22,6 +22,8 @@ MAX_REPLY_BYTES = 16 << 20
 KEY_VARIABLE = "DISAGG_API_KEY"
 # OpenSSL reads it, for this client and for aiohttp.
 AUTHORITY_VARIABLE = "SSL_CERT_FILE"
+# The event that ends a stream.
+DONE = object()
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
@@ -86,14 +88,11 @@ class RouterClient:
 
     def _events(self, response: http.client.HTTPResponse) -> Iterator[Any]:
         while line := self._receive(response.readline):
-            if not line.startswith(b"data:"):
-                continue
-            data = line.removeprefix(b"data:").strip()
-            if data == b"[DONE]":
+            event = read_event(line)
+            if event is DONE:
                 return
-            if words := error_words(data):
-                raise CommandError(words)
-            yield json.loads(data)
+            if event is not None:
+                yield event
         raise CommandError(f"the answer was cut off: {self.url} closed the connection")
 
 
@@ -129,6 +128,19 @@ def _advice(error: Exception) -> str:
 def _reason(error: Exception) -> str:
     cause = _cause(error)
     return printable(getattr(cause, "strerror", None) or str(cause))
+
+
+def read_event(line: bytes, parse: Callable[[bytes], Any] = json.loads) -> Any:
+    """A line of an OpenAI stream: its chunk, DONE, or None. An error raises CommandError."""
+    if not line.startswith(b"data:"):
+        return None
+    data = line.removeprefix(b"data:").strip()
+    if data == b"[DONE]":
+        return DONE
+    event = parse(data)
+    if event.get("error"):
+        raise CommandError(error_words(data) or "the stream ended in an error")
+    return event
 
 
 def error_words(body: bytes) -> str | None:

@@ -10,7 +10,8 @@ import orjson
 from aiohttp.http_exceptions import LineTooLong
 
 from disagg_cli.bench.workload import Request, as_ids, as_text
-from disagg_cli.client import error_words
+from disagg_cli.client import DONE, error_words, read_event
+from disagg_cli.failure import CommandError
 
 # One with a prompt's logprobs is large. aiohttp takes lines of twice its buffer.
 MAX_EVENT_BYTES = 16 << 20
@@ -67,6 +68,8 @@ class Target:
                     result.error = f"HTTP {reply.status}: {words or reply.reason}"
         except (aiohttp.ClientError, OSError) as error:
             result.error = str(error) or type(error).__name__
+        except CommandError as error:
+            result.error = error.message
         except LineTooLong:
             result.error = f"a chunk has over {MAX_EVENT_BYTES >> 20} MiB"
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -98,13 +101,9 @@ class Target:
 async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:
     finished = False
     async for line in reply.content:
-        now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
-        if not line.startswith(b"data:") or data == b"[DONE]":
+        now, event = time.perf_counter(), read_event(line, orjson.loads)
+        if event is None or event is DONE:
             continue
-        event = orjson.loads(data)
-        if event.get("error"):
-            result.error = error_words(data) or "the stream ended in an error"
-            return
         if usage := event.get("usage"):
             result.usage = _counts(usage)
         for choice in event.get("choices") or ():
