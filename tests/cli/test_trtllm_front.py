@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES
 from disagg_api.spec_file import parse_spec
-from disagg_cli.commands import trtllm_serve
+from disagg_cli.launcher import supervisor
 from disagg_cli.trtllm.serving import orchestrator, station
 from disagg_cli.trtllm.serving.front import Front
 from disagg_cli.trtllm.serving.orchestrator import Servers
@@ -86,7 +86,7 @@ def test_a_server_with_no_transceiver_is_a_whole_deployment(disagg, model, tmp_p
     async def supervise(layout):
         layouts.append(layout)
 
-    monkeypatch.setattr(trtllm_serve, "supervise", supervise)
+    monkeypatch.setattr(supervisor, "_supervise", supervise)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     ran = disagg("trtllm-serve", model, "--port=0", "--report_addr", tmp_path / "address")
     assert ran.exit_code == 0, ran.output

@@ -1,6 +1,5 @@
 """`disagg serve`: checks what can be checked, the quickest first, then starts the launcher."""
 
-import asyncio
 import json
 import logging
 from pathlib import Path
@@ -9,15 +8,13 @@ import click
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
-from disagg_api.spec_file import Manifest, load_manifest, parse_spec
+from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
 from disagg_cli.launcher.cores import cores_to_divide, divide
 from disagg_cli.launcher.entrance import check_security
-from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
-from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
-from disagg_cli.launcher.supervisor import supervise
+from disagg_cli.launcher.supervisor import launch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -72,10 +69,8 @@ def command(
     _check_runs_here(spec)
     cores = divide(spec, cores_to_divide()) if own_cores else None
     with Ports() as ports:
-        port = ports.reserve(host, port)
-        manifest = Manifest("local", None, pinned(spec, fetch_if_it_fits(spec)))
         log_level = context.find_root().params["log_level"]
-        asyncio.run(supervise(lay_out(manifest, host, port, ports, log_level, cores)))
+        launch(spec, host, ports.reserve(host, port), ports, log_level, cores)
 
 
 def _read_spec(file: Path | None, overrides: list[str]) -> Spec:

@@ -15,14 +15,12 @@ import click
 from disagg_api.errors import ConfigError
 from disagg_api.rpc import TOKEN_VARIABLE, join_address
 from disagg_api.spec import ROLES, RoleName, Spec, merged
-from disagg_api.spec_file import Manifest
 from disagg_cli import options
 from disagg_cli.failure import require_torch
 from disagg_cli.launcher.entrance import check_security
-from disagg_cli.launcher.layout import lay_out
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
-from disagg_cli.launcher.supervisor import supervise
+from disagg_cli.launcher.supervisor import launch
 from disagg_cli.trtllm import keys
 from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
 from disagg_cli.trtllm.report import Report, Verdict
@@ -127,8 +125,7 @@ def serve(
     with Ports() as ports:
         address, port = _reserve(ports, host, port, report_addr)
         if not (role or arguments.hands_off):
-            manifest = Manifest("local", None, pinned(spec, fetch_if_it_fits(spec)))
-            asyncio.run(supervise(lay_out(manifest, address, port, ports, level)))
+            launch(spec, address, port, ports, level)
             return
         if spec.security.tls:
             raise ConfigError(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from disagg_api.rpc import join_address
 from disagg_api.spec import ROLES, RoleName, Spec, seconds
-from disagg_api.spec_file import Manifest
 from disagg_cli.launcher.cores import Cores
 from disagg_cli.launcher.entrance import Entrance
 from disagg_cli.launcher.ports import Ports
@@ -31,7 +30,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Layout:
-    manifest: Manifest
+    spec: Spec
     router: Program
     # By gRPC address, which is how the router's /status names them.
     workers: dict[str, Program]
@@ -39,14 +38,14 @@ class Layout:
 
 
 def lay_out(
-    manifest: Manifest,
+    spec: Spec,
     host: str,
     port: int,
     ports: Ports,
     log_level: str,
     cores: Cores | None = None,
 ) -> Layout:
-    spec, sharing = manifest.spec, Sharing(manifest.spec)
+    sharing = Sharing(spec)
     workers, endpoints = {}, []
     for role in ROLES:
         for index in range(spec.role(role).replicas):
@@ -63,7 +62,7 @@ def lay_out(
     if spec.security.tls or spec.security.api_keys:
         router = _with_plain_port(router, ports.reserve(LOOPBACK))
     entrance = Entrance.at(_LOOPBACK_FOR_WILDCARD.get(host, host), port, spec.security)
-    return Layout(manifest, router, workers, entrance)
+    return Layout(spec, router, workers, entrance)
 
 
 def _with_plain_port(router: Program, port: int) -> Program:

@@ -3,71 +3,38 @@
 import asyncio
 import logging
 import secrets
-import signal
-import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 
-import aiohttp
-
+from disagg_api.spec import Spec
 from disagg_cli.failure import CommandError
 from disagg_cli.launcher.child import Child
-from disagg_cli.launcher.health import PROBE_PERIOD_S
-from disagg_cli.launcher.layout import Layout
-from disagg_cli.launcher.output import Output
-from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
+from disagg_cli.launcher.cores import Cores
+from disagg_cli.launcher.layout import Layout, lay_out
+from disagg_cli.launcher.nursery import Nursery, open_nursery
+from disagg_cli.launcher.ports import Ports
+from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.readiness import wait_until_ready
-
-# Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
-SAME_SIGNAL_S = 0.1
+from disagg_cli.launcher.signals import Signals
 
 log = logging.getLogger(__name__)
 
 
-class Signals:
-    """The first asks for a drain, and a second for the end."""
-
-    def __init__(self) -> None:
-        self.drain, self.kill = asyncio.Event(), asyncio.Event()
-        self._first_at = 0.0
-
-    def listen(self) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGINT, self._on_signal)
-        loop.add_signal_handler(signal.SIGTERM, self._on_signal)
-        # Under `nohup`, go on serving.
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            loop.add_signal_handler(signal.SIGHUP, self.drain.set)
-
-    async def fail_on_second(self) -> None:
-        await self.kill.wait()
-        raise CommandError("stopped at once by a second signal; requests in flight were cut off")
-
-    def _on_signal(self) -> None:
-        if not self.drain.is_set():
-            self._first_at = time.monotonic()
-            self.drain.set()
-        elif time.monotonic() - self._first_at > SAME_SIGNAL_S:
-            self.kill.set()
-
-
-async def supervise(layout: Layout) -> None:
+def launch(
+    spec: Spec, host: str, port: int, ports: Ports, log_level: str, cores: Cores | None = None
+) -> None:
     """Returns after a drain. Raises CommandError on any other end. No child is left either way."""
-    signals = Signals()
-    signals.listen()
+    spec = pinned(spec, fetch_if_it_fits(spec))
+    asyncio.run(_supervise(lay_out(spec, host, port, ports, log_level, cores)))
+
+
+async def _supervise(layout: Layout) -> None:
     programs = [layout.router, *layout.workers.values()]
-    output = Output(name_width=max(len(program.name) for program in programs))
-    with output.running(), guarded_process_group() as group:
-        log.info("starting %s", ", ".join(program.name for program in programs))
-        environment = child_environment(secrets.token_urlsafe(32))
-        spawner = Spawner(layout.manifest.as_json(), group, environment)
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
-            children = [Child(program, spawner, http, output) for program in programs]
-            try:
-                await _run(children, partial(_announce, layout, http, output), signals)
-            except* CommandError as failures:
-                raise failures.exceptions[0] from None
-        log.info("stopped")
+    names = [program.name for program in programs]
+    async with open_nursery(secrets.token_urlsafe(32), max(map(len, names))) as nursery:
+        log.info("starting %s", ", ".join(names))
+        children = [nursery.child(program, layout.spec) for program in programs]
+        await _run(children, partial(_announce, layout, nursery), nursery.signals)
 
 
 async def _run(
@@ -99,12 +66,10 @@ async def _run(
             task.cancel()
 
 
-async def _announce(
-    layout: Layout, http: aiohttp.ClientSession, output: Output, was_ready: asyncio.Event
-) -> None:
-    await wait_until_ready(layout, http)
+async def _announce(layout: Layout, nursery: Nursery, was_ready: asyncio.Event) -> None:
+    await wait_until_ready(layout, nursery.http)
     was_ready.set()
-    output.announce(layout.entrance.invitation(layout.manifest.spec.served_name))
+    nursery.output.announce(layout.entrance.invitation(layout.spec.served_name))
 
 
 async def _drain(router: Child, workers: list[Child]) -> None:

@@ -144,10 +144,5 @@ def _end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _error(code: Code, message: str) -> web.Response:
-    error = {
-        "message": message,
-        "type": code.meaning.openai_type,
-        "param": None,
-        "code": code.value,
-    }
-    return web.json_response({"error": error}, status=code.meaning.http_status)
+    body = RequestError(code, message).openai_body()
+    return web.json_response(body, status=code.meaning.http_status)

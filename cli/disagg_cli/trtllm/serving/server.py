@@ -12,13 +12,8 @@ from aiohttp import web
 
 from disagg_api.rpc import join_address
 from disagg_api.spec import RoleName, Spec
-from disagg_api.spec_file import Manifest
-from disagg_cli.failure import CommandError
-from disagg_cli.launcher.health import PROBE_PERIOD_S
-from disagg_cli.launcher.output import Output
+from disagg_cli.launcher.nursery import open_nursery
 from disagg_cli.launcher.ports import Ports
-from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
-from disagg_cli.launcher.supervisor import Signals
 from disagg_cli.trtllm.serving.front import Front
 from disagg_cli.trtllm.serving.station import Station, Tools
 
@@ -40,27 +35,14 @@ class Server:
 
     async def run(self, ports: Ports) -> None:
         """Returns after a drain. Raises CommandError on any other end. No child is left."""
-        signals = Signals()
-        signals.listen()
-        output = Output(name_width=len("prefill"))
-        with output.running(), guarded_process_group() as group:
-            environment = child_environment(self.token)
-            spawners = {
-                role: Spawner(Manifest("local", None, spec).as_json(), group, environment)
-                for role, spec in self.pinned.items()
-            }
-            try:
-                async with (
-                    aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http,
-                    asyncio.TaskGroup() as tasks,
-                ):
-                    tools = Tools(self.pinned, spawners, ports, http, output, tasks, self.log_level)
-                    await self._serve(tools, signals)
-            except* CommandError as failures:
-                raise failures.exceptions[0] from None
-            log.info("stopped")
+        async with (
+            open_nursery(self.token, len("prefill")) as nursery,
+            asyncio.TaskGroup() as tasks,
+        ):
+            await self._serve(Tools(self.pinned, nursery, ports, tasks, self.log_level))
 
-    async def _serve(self, tools: Tools, signals: Signals) -> None:
+    async def _serve(self, tools: Tools) -> None:
+        signals, http = tools.nursery.signals, tools.nursery.http
         station = Station(tools, self.role)
         impatience = tools.tasks.create_task(signals.fail_on_second())
         if self.role and not ipaddress.ip_address(self.host).is_unspecified:
@@ -68,7 +50,7 @@ class Server:
         async with AsyncExitStack() as stack:
             relays = await stack.enter_async_context(_session_for_relays())
             app = web.Application()
-            app.add_routes(Front(station, self.specs, self.token, tools.http, relays).routes())
+            app.add_routes(Front(station, self.specs, self.token, http, relays).routes())
             runner = web.AppRunner(
                 app,
                 access_log=None,

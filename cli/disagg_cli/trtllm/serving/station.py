@@ -5,14 +5,10 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import aiohttp
-
 from disagg_api.spec import RoleName, Spec
-from disagg_cli.launcher.child import Child
 from disagg_cli.launcher.layout import Program, router_program, worker_program
-from disagg_cli.launcher.output import Output
+from disagg_cli.launcher.nursery import Nursery
 from disagg_cli.launcher.ports import Ports
-from disagg_cli.launcher.process import Spawner
 from disagg_cli.options import LOOPBACK
 
 log = logging.getLogger(__name__)
@@ -23,10 +19,8 @@ class Tools:
     """What starting a process takes."""
 
     specs: Mapping[RoleName, Spec]
-    spawners: Mapping[RoleName, Spawner]
+    nursery: Nursery
     ports: Ports
-    http: aiohttp.ClientSession
-    output: Output
     tasks: asyncio.TaskGroup
     log_level: str
 
@@ -39,7 +33,7 @@ class _Kept:
     ) -> None:
         self.url = program.url
         self.ready, self.gone = asyncio.Event(), asyncio.Event()
-        self._child = Child(program, tools.spawners[role], tools.http, tools.output)
+        self._child = tools.nursery.child(program, tools.specs[role])
         self._name, self._after = program.name, after
         self._task = tools.tasks.create_task(self._run())
         self._task.add_done_callback(lambda _: self.gone.set())
