@@ -9,6 +9,8 @@ import yaml
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file.fields import FIELDS
 from disagg_cli.trtllm import keys, manual
+from disagg_cli.trtllm.arguments import read_orchestrator
+from disagg_cli.trtllm.report import Report
 from disagg_cli.trtllm.rules import Choice, Instead, Switch
 from disagg_cli.trtllm.translation import nested
 from tests.support.saved_files import SAVED_AS
@@ -164,6 +166,26 @@ def test_speculation(text, expected):
     assert spec_of(text)["engine"].get("speculation") == expected
 
 
+@pytest.mark.parametrize(
+    ("prefill", "decode", "placement"),
+    [
+        ("{type: round_robin}", "null", "roundRobin"),
+        ("{use_tokens: true}", "{type: round_robin}", "roundRobin"),
+        ("null", "{type: load_balancing, use_tokens: true}", "cacheAndLoad"),
+        ("{type: kv_cache_aware}", "{type: round_robin}", "cacheAndLoad"),
+        ("{type: round_robin}", "{type: conversation}", "cacheAndLoad"),
+        ("null", "null", None),
+    ],
+)
+def test_the_roles_routers_become_one_placement(tmp_path, prefill, decode, placement):
+    text = f"context_servers: {{urls: ['a:1'], router: {prefill}}}\n"
+    text += f"generation_servers: {{urls: ['a:2'], router: {decode}}}"
+    assert spec_of(text)["router"].get("placement") == placement
+    (tmp_path / "disagg.yaml").write_text(text)
+    orchestrator = read_orchestrator(tmp_path / "disagg.yaml", 180, {}, Report())
+    assert orchestrator.settings["router"].get("placement") == placement
+
+
 def test_an_empty_section_takes_nothing_from_an_old_spelling():
     assert spec_of("kv_cache_dtype: fp8\nkv_cache_config:")["engine"]["kvCache"] == {"dtype": "fp8"}
 
@@ -193,6 +215,8 @@ def test_an_empty_section_takes_nothing_from_an_old_spelling():
         ("context_servers: {urls: ['a:1', 'a:2']}", "num_instances: it is 1, and urls has 2"),
         ("context_servers: {urls: [a]}", "addresses such as localhost:8001"),
         ("context_servers: {urls: ['a:1']}\ngeneration_servers: {urls: ['A:1']}", "listed twice"),
+        ("context_servers: {router: {type: roundrobin}}", "did you mean round_robin?"),
+        ("context_servers: {router: round_robin}", "write `type: NAME` below it"),
         ("- a", "not a file of options"),
         (
             "a: &a [x, x]\n"

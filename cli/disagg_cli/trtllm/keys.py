@@ -6,7 +6,17 @@ refused. `python -m disagg_cli.trtllm.manual` puts these tables into docs/trtllm
 
 from disagg_api.spec import RoleName
 from disagg_cli.trtllm import values
-from disagg_cli.trtllm.rules import Choice, Informs, Instead, Maps, NoEffect, Refused, Rule, Switch
+from disagg_cli.trtllm.rules import (
+    ByType,
+    Choice,
+    Informs,
+    Instead,
+    Maps,
+    NoEffect,
+    Refused,
+    Rule,
+    Switch,
+)
 from disagg_cli.trtllm.values import boolean, name, number, opposite, positive, whole
 
 Table = dict[str, Rule]
@@ -313,7 +323,15 @@ WORKER: Table = {
 ORCHESTRATOR: Table = {
     **_each("hostname port urls", _ADDRESS),
     "num_instances": Maps("replicas", whole),
-    "router": NoEffect("both roles are placed by cache and load, unless router.placement is set"),
+    "router": ByType(
+        "router.placement",
+        {
+            "round_robin": "roundRobin",
+            "kv_cache_aware": "cacheAndLoad",
+            "load_balancing": Instead("cacheAndLoad", "cached prefixes count as well as load"),
+            "conversation": Instead("cacheAndLoad", "a conversation follows its cached prefix"),
+        },
+    ),
     "conditional_disagg_config.max_local_prefill_length": Maps("router.localPrefillTokens", whole),
     "otlp_config.otlp_traces_endpoint": Maps("tracing.endpoint", values.collector),
     "max_retries": NoEffect("a request that loses its worker goes on from where it was on another"),

@@ -10,7 +10,7 @@ from disagg_api.spec_file.problems import nearest, shown
 from disagg_cli.trtllm import values
 from disagg_cli.trtllm.entries import Entry, entries_of
 from disagg_cli.trtllm.keys import ALL_KEYS, GROUPS
-from disagg_cli.trtllm.report import Report
+from disagg_cli.trtllm.report import Report, Verdict
 
 T = TypeVar("T")
 
@@ -39,6 +39,7 @@ class OrchestratorFile:
                     "`urls` below it, indented"
                 )
             entries[role] = inherited + entries_of(section, ALL_KEYS, report, f"{group}.")
+        _agree_on_placement(entries, report)
         urls = {role: _urls(GROUPS[role], entries[role]) for role in GROUPS}
         _check_distinct([url for each in urls.values() for url in each])
         return cls(entries, urls)
@@ -51,6 +52,21 @@ def value_of(entries: Sequence[Entry], key: str, read: Callable[[Any], T], defau
     except ValueError as error:
         assert entry is not None
         raise ConfigError(f"{entry.label}: {shown(entry.value)} {error}") from None
+
+
+def _agree_on_placement(entries: dict[RoleName, list[Entry]], report: Report) -> None:
+    """One policy places both roles, so taking turns gives way to the other role's choice."""
+    chosen = {role: value_of(its, "router", _placement, None) for role, its in entries.items()}
+    winner = next((p for p in ("cacheAndLoad", "roundRobin") if p in chosen.values()), None)
+    for role in entries:
+        if chosen[role] != winner:
+            for entry in [entry for entry in entries[role] if entry.key == "router"]:
+                entries[role].remove(entry)
+                report.add(Verdict.NO_EFFECT, entry.label, "the other role's router places both")
+
+
+def _placement(section: Any) -> Any:
+    return ALL_KEYS["router"].judge(section).fields["router.placement"]
 
 
 def _urls(group: str, entries: Sequence[Entry]) -> list[str]:

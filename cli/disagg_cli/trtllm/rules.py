@@ -148,3 +148,21 @@ class Choice:
                 case rule:
                     lines.append(f"{name}. {rule.describe()}")
         return "<br>".join(lines)
+
+
+@dataclass(frozen=True)
+class ByType(Choice):
+    """A section whose `type` chooses, by default the first. Its other keys only tune that type."""
+
+    def judge(self, value: Any) -> Outcome:
+        if not isinstance(value, dict):
+            raise ValueError("is not a section; write `type: NAME` below it, indented")
+        try:
+            outcome = super().judge(value.get("type", next(iter(self.choices))))
+        except ValueError as error:
+            raise ValueError(f"has a type that {error}") from None
+        others = "; its other keys have no effect" if value.keys() - {"type"} else ""
+        return outcome._replace(words=outcome.words + others)
+
+    def describe(self) -> str:
+        return f"By its `type` alone, {super().describe()}"
