@@ -1,7 +1,7 @@
 """The one table of errors, from a worker's core to the client's HTTP status."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Meaning(NamedTuple):
@@ -68,6 +68,16 @@ class RequestError(Exception):
         self.code = code
         self.message = message
         self.param = param
+
+    def openai_body(self) -> dict[str, Any]:
+        return {
+            "error": {
+                "message": self.message,
+                "type": self.code.meaning.openai_type,
+                "param": self.param,
+                "code": self.code.value,
+            }
+        }
 
 
 class ConfigError(Exception):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from types import SimpleNamespace
 
 import openai
@@ -105,7 +104,7 @@ def test_the_pump_rests_only_after_a_long_round(monkeypatch, round_s, rest_s):
     made, timers = [], []
 
     class Source:
-        def make(self):
+        def make(self, now):
             made.append(self)
             return b""
 
@@ -113,7 +112,7 @@ def test_the_pump_rests_only_after_a_long_round(monkeypatch, round_s, rest_s):
     loop = SimpleNamespace(call_later=lambda *timer: timers.append(timer))
     monkeypatch.setattr(pump, "time", clock)
     monkeypatch.setattr(pump, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
-    source, one_pump = Source(), pump.Pump()
+    source, one_pump = Source(), pump.Pump(lambda: None)
     one_pump.add(source), one_pump.add(source)
     timers.pop()[1]()
     one_pump.add(source)
@@ -123,7 +122,10 @@ def test_the_pump_rests_only_after_a_long_round(monkeypatch, round_s, rest_s):
 def test_gaps_between_chunks_are_all_counted_once():
     counts = ChunkCounts()
     for gap_s in [10.5, 30, 1000] * 700:
-        counts.count(2, time.monotonic() - gap_s)
+        counts.tokens += 2
+        counts.gaps_s.append(gap_s)
+        counts.tidy()
+    assert len(counts.gaps_s) < 1000
     for _ in range(2):
         samples = {
             sample.labels.get("le", sample.name): sample.value
@@ -132,4 +134,4 @@ def test_gaps_between_chunks_are_all_counted_once():
         }
         assert [samples[bound] for bound in ("10.0", "320.0", "+Inf")] == [0, 1400, 2100]
         assert samples["disagg_generation_tokens_total"] == 4200
-        assert samples["disagg_inter_token_latency_seconds_sum"] == pytest.approx(728_350, rel=0.01)
+        assert samples["disagg_inter_token_latency_seconds_sum"] == 728_350

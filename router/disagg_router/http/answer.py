@@ -1,13 +1,14 @@
 """Starts a request's generations, and gives what is new in them as text: in pieces, or whole."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
-from disagg_router.http.choice import Choice, Delta
+from disagg_router.http.choice import Choice, Delta, PromptOnly
 from disagg_router.http.logprobs import MAX_LOGPROBS
 from disagg_router.http.order import Order
 from disagg_router.http.pump import Pump
@@ -16,7 +17,7 @@ from disagg_router.telemetry.meter import RequestMeter
 
 
 class Answer:
-    """While its task waits in `relay`, the pump calls `make` and `write` for it."""
+    """The pump's `Source`: while its task waits in `next_deltas`, the pump works for it."""
 
     __slots__ = (
         "_changed",
@@ -26,8 +27,8 @@ class Answer:
         "_format",
         "_open",
         "_pump",
-        "_write",
         "generations",
+        "write",
     )
 
     def __init__(
@@ -41,12 +42,13 @@ class Answer:
         self._dispatcher = dispatcher
         self._changed = asyncio.Event()
         self._format: Callable[[Delta], bytes] | None = None
-        self._write: Callable[[bytes], bool] = bool
+        self.write: Callable[[bytes], bool] = bool
         self._failure: Exception | None = None
         self._pump = pump
         self.generations = dispatcher.start(admission, order.jobs, self._notify, meter.arrived_at)
+        kind = PromptOnly if order.prompt_only else Choice
         self._choices = [
-            Choice(index, each, order, meter) for index, each in enumerate(self.generations)
+            kind(index, each, order, meter) for index, each in enumerate(self.generations)
         ]
         self._open = list(self._choices)
         meter.answer = self
@@ -59,24 +61,23 @@ class Answer:
     def finish_reasons(self) -> list[str]:
         return [choice.finish_reason for choice in self._choices if choice.finish_reason]
 
-    async def next_deltas(self) -> list[Delta]:
-        """Waits for news. A choice's error is raised after the tokens that came before it."""
-        while not (deltas := self._take_all()):
-            await self._changed.wait()
-        return deltas
-
-    async def relay(
-        self, format_: Callable[[Delta], bytes], write: Callable[[bytes], bool] = bool
+    async def next_deltas(
+        self, format_: Callable[[Delta], bytes] | None = None, write: Callable[[bytes], bool] = bool
     ) -> list[Delta]:
-        """Passes news on, until a choice ends or `write` is false. Returns what it has not."""
-        if deltas := self._take_all():
-            return deltas
-        self._format, self._write = format_, write
-        try:
-            await self._changed.wait()
-        finally:
-            self._format = None
-        return self._take_all()
+        """Waits for news. A choice's error is raised after the tokens that came before it.
+
+        With `format_`, the pump passes the news on until a choice ends or `write` is false. What
+        it has not passed on is returned, and may be nothing.
+        """
+        while not (deltas := self._take_all()):
+            self._format, self.write = format_, write
+            try:
+                await self._changed.wait()
+            finally:
+                self._format = None
+            if format_ is not None:
+                return self._take_all()
+        return deltas
 
     async def whole(self, logprobs_per_token: int) -> list[Delta]:
         """One delta for each choice, once all have finished."""
@@ -100,7 +101,7 @@ class Answer:
             return b""
 
         while not self.is_complete:
-            for delta in await self.relay(keep):
+            for delta in await self.next_deltas(keep):
                 keep(delta)
         return [wholes[choice.index] for choice in self._choices]
 
@@ -116,40 +117,37 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
         }
 
-    def make(self) -> bytes:
+    def make(self, now: float) -> bytes:
         data, format_ = b"", self._format
         if format_ is None:
-            self._changed.set()
+            self.wake()
             return data
         try:
             for choice in self._open:
                 if choice.generation.error is not None:
-                    self._wake()
-                elif delta := choice.take():
+                    self.wake()
+                elif (delta := choice.take(now)) is not None:
                     data += format_(delta)
-                    if delta.finish_reason:
-                        self._wake()
+                    if delta.finish_reason is not None:
+                        self.wake()
         except Exception as error:
             self._failure = error
-            self._wake()
+            self.wake()
         return data
 
-    def write(self, data: bytes) -> None:
-        if not self._write(data):
-            self._wake()
+    def wake(self) -> None:
+        self._format = None
+        self._changed.set()
 
     def _notify(self) -> None:
         self._pump.add(self)
-
-    def _wake(self) -> None:
-        self._format = None
-        self._changed.set()
 
     def _take_all(self) -> list[Delta]:
         self._changed.clear()
         if self._failure is not None:
             raise self._failure
-        deltas = [delta for c in self._open if not c.finish_reason and (delta := c.take())]
+        now = time.monotonic()
+        deltas = [delta for c in self._open if not c.finish_reason and (delta := c.take(now))]
         if finished := [choice.generation for choice in self._open if choice.finish_reason]:
             self._open = [choice for choice in self._open if not choice.finish_reason]
             self._dispatcher.cancel(finished)

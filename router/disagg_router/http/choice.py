@@ -35,12 +35,11 @@ class Choice:
     __slots__ = (
         "_chunks",
         "_delta",
-        "_last_token_at",
+        "_last_chunk_at",
         "_meter",
-        "_prompt_only",
         "_reader",
-        "around_reasoning",
-        "around_text",
+        "around",
+        "around_is_for_content",
         "detokenizer",
         "echo",
         "generation",
@@ -61,50 +60,63 @@ class Choice:
             job.min_tokens,
             include_stop=order.include_stop,
         )
-        # Kept here by the reply, for the chunks that have only the one or the other.
-        self.around_text: tuple[bytes, bytes] | None = None
-        self.around_reasoning: tuple[bytes, bytes] | None = None
+        # Kept here by the reply: the bytes before and after the text of a chunk with nothing else.
+        self.around = (b"", b"")
+        self.around_is_for_content: bool | None = None
         self._delta = Delta(self)
         self._meter, self._chunks = meter, meter.chunks
-        self._last_token_at = 0.0
-        self._prompt_only = order.prompt_only
+        self._last_chunk_at = 0.0
         self._reader = None if order.reading is None else Reader(order.reading)
 
     @property
     def finish_reason(self) -> str | None:
         return self._delta.finish_reason
 
-    def take(self) -> Delta | None:
+    def take(self, now: float) -> Delta | None:
         generation, detokenizer, delta = self.generation, self.detokenizer, self._delta
-        if self._prompt_only:
-            return self._take_prompt()
-        start = detokenizer.token_count
+        start = delta.end
         new = generation.tokens[start:]
         if not new and not generation.finish:
             return None
-        text = detokenizer.feed(new)
-        if generation.finish or detokenizer.stopped:
-            text += detokenizer.flush()
-            stopped = detokenizer.stopped or generation.finish == pb.FINISH_STOP
-            delta.finish_reason = "stop" if stopped else "length"
+        delta.text = detokenizer.feed(new)
         delta.start = start
         delta.end = end = detokenizer.token_count
-        delta.text = text if start else self.echo + text
+        if generation.finish or detokenizer.stopped:
+            self._finish(delta)
+        chunks = self._chunks
+        chunks.tokens += end - start
         if not start:
+            delta.text = self.echo + delta.text
             self._meter.count_prompt(generation)
-            self._last_token_at = self._meter.count_first_tokens(end)
+            self._meter.count_first_token(now)
         elif new:
-            self._last_token_at = self._chunks.count(end - start, self._last_token_at)
+            chunks.gaps_s.append(now - self._last_chunk_at)
+        self._last_chunk_at = now
         if self._reader is not None:
-            parts = self._reader.feed(text, last=delta.finish_reason is not None)
-            delta.text, delta.reasoning, delta.calls = parts.content, parts.reasoning, parts.calls
-            if parts.calls and delta.finish_reason == "stop":
-                delta.finish_reason = "tool_calls"
+            _divide(delta, self._reader)
         return delta
 
-    def _take_prompt(self) -> Delta | None:
+    def _finish(self, delta: Delta) -> None:
+        delta.text += self.detokenizer.flush()
+        stopped = self.detokenizer.stopped or self.generation.finish == pb.FINISH_STOP
+        delta.finish_reason = "stop" if stopped else "length"
+
+
+class PromptOnly(Choice):
+    """Drops the one token that its job had to generate."""
+
+    __slots__ = ()
+
+    def take(self, now: float) -> Delta | None:
         if not self.generation.finish:
             return None
         self._meter.count_prompt(self.generation)
         self._delta.text, self._delta.finish_reason = self.echo, "length"
         return self._delta
+
+
+def _divide(delta: Delta, reader: Reader) -> None:
+    parts = reader.feed(delta.text, last=delta.finish_reason is not None)
+    delta.text, delta.reasoning, delta.calls = parts.content, parts.reasoning, parts.calls
+    if parts.calls and delta.finish_reason == "stop":
+        delta.finish_reason = "tool_calls"

@@ -23,7 +23,7 @@ from disagg_router.http.errors import as_request_error, check_model
 from disagg_router.http.logprobs import LogprobWriter
 from disagg_router.http.order import Body, Order, build_order
 from disagg_router.http.pump import Pump
-from disagg_router.http.replies import DONE_EVENT, Reply, error_body, event
+from disagg_router.http.replies import DONE_EVENT, Reply, event
 from disagg_router.schema.requests import ChatRequest, CompletionRequest
 from disagg_router.schema.strict import check_complexity, load_json, parse
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
@@ -62,7 +62,7 @@ class Completions:
         self._telemetry = telemetry
         self._bodies = bodies
         self._grammars = grammars
-        self._pump = Pump()
+        self._pump = Pump(after_round=telemetry.metrics.chunks.tidy)
 
     @property
     def _max_seq_len(self) -> int:
@@ -162,14 +162,12 @@ class Completions:
         first = reply.opening() + await chunks(await answer.next_deltas())
         response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
         sender = await Sender.open(request, response)
+        # The pump gets no logprobs, since they may be too many to write without a thread.
+        format_ = None if reply.has_logprobs else reply.chunk
         try:
             await sender.send(first)
             while not answer.is_complete:
-                if reply.has_logprobs:  # They may be too many to write without a thread.
-                    deltas = await answer.next_deltas()
-                else:
-                    deltas = await answer.relay(reply.chunk, sender.try_send)
-                await sender.send(await chunks(deltas))
+                await sender.send(await chunks(await answer.next_deltas(format_, sender.try_send)))
             outcome, ending = "ok", DONE_EVENT
             if options.include_usage or reply.has_stats:
                 ending = event(reply.body((), answer.usage()) | reply.stats()) + ending
@@ -177,7 +175,7 @@ class Completions:
             raise
         except Exception as caught:
             error = as_request_error(caught)
-            outcome, ending = error.code.value, event(error_body(error))
+            outcome, ending = error.code.value, event(error.openai_body())
         await sender.send(ending)
         await sender.finish()
         meter.end(outcome)

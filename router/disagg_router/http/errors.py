@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from disagg_api.errors import Code, RequestError
-from disagg_router.http.replies import Json, error_body
+from disagg_router.http.replies import Json
 from disagg_router.schema.strict import quoted
 
 RETRY_AFTER_S = 1
@@ -56,7 +56,7 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 def _error_response(error: RequestError) -> web.Response:
     meaning = error.code.meaning
-    response = json_response(error_body(error), meaning.http_status)
+    response = json_response(error.openai_body(), meaning.http_status)
     if meaning.retryable:
         response.headers["Retry-After"] = str(RETRY_AFTER_S)
     if error.code is Code.INVALID_API_KEY:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 # Making chunks and writing them evict each other from the CPU's caches, so each is done in runs.
@@ -11,11 +12,16 @@ LONG_ROUND_S = 0.01
 
 
 class Source(Protocol):
-    """Neither method may raise."""
+    """None of these may raise."""
 
-    def make(self) -> bytes: ...
+    def make(self, now: float) -> bytes: ...
 
-    def write(self, data: bytes) -> None: ...
+    @property
+    def write(self) -> Callable[[bytes], bool]:
+        """False if the rest takes waiting."""
+
+    def wake(self) -> None:
+        """Hands the work back to its task."""
 
 
 class Pump:
@@ -24,7 +30,8 @@ class Pump:
     So a router that is behind puts several tokens in each chunk, and catches up.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, after_round: Callable[[], None]) -> None:
+        self._after_round = after_round
         self._due: dict[Source, None] = {}
         self._rests_until = 0.0
 
@@ -38,8 +45,10 @@ class Pump:
         started = time.thread_time()
         due, self._due = list(self._due), {}
         for first in range(0, len(due), RUN):
-            for source, data in [(each, each.make()) for each in due[first : first + RUN]]:
-                if data:
-                    source.write(data)
+            run, now = due[first : first + RUN], time.monotonic()
+            for source, data in zip(run, [each.make(now) for each in run], strict=True):
+                if data and not source.write(data):
+                    source.wake()
+        self._after_round()
         if (took_s := time.thread_time() - started) > LONG_ROUND_S:
             self._rests_until = time.monotonic() + took_s / 2

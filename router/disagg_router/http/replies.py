@@ -1,4 +1,4 @@
-"""The JSON of replies, chunks and errors, in OpenAI's shapes."""
+"""The JSON of replies and chunks, in OpenAI's shapes."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from disagg_api.errors import RequestError
 from disagg_router.http.choice import Delta
 from disagg_router.http.logprobs import LogprobWriter, Scored, scored_prompt
 from disagg_router.http.order import Body
@@ -19,17 +18,6 @@ Json: TypeAlias = dict[str, Any]
 DONE_EVENT = b"data: [DONE]\n\n"
 _PLACEHOLDER = "\0"
 _ASSISTANT = {"role": "assistant", "refusal": None}
-
-
-def error_body(error: RequestError) -> Json:
-    return {
-        "error": {
-            "message": error.message,
-            "type": error.code.meaning.openai_type,
-            "param": error.param,
-            "code": error.code.value,
-        }
-    }
 
 
 def event(payload: Json) -> bytes:
@@ -51,11 +39,8 @@ class Reply:
         self.stream = body.stream_options if body.stream else None
         self.has_stats = body.return_stats
         self._with_token_ids = body.return_token_ids
-        self._top, self._prompt_top, self._echoes = (
-            body.top_count,
-            body.prompt_logprobs,
-            body.echoes,
-        )
+        self._top, self._prompt_top = body.top_count, body.prompt_logprobs
+        self._echoes = body.echoes
         self._tells_tokens = self._with_token_ids or self._top is not None
         self._usage = usage if body.stream_options.continuous_usage_stats else None
         self._opened_choices = body.n if chat and body.stream and body.n > 1 else 0
@@ -102,15 +87,11 @@ class Reply:
             text = delta.reasoning or delta.text
             if not text:
                 return b""
-            if not self._usage and not (delta.reasoning and delta.text):
-                choice = delta.choice
-                if delta.reasoning:
-                    around = choice.around_reasoning = choice.around_reasoning or self._around(
-                        delta
-                    )
-                else:
-                    around = choice.around_text = choice.around_text or self._around(delta)
-                return orjson.dumps(text).join(around)
+            is_content, choice = not delta.reasoning, delta.choice
+            if not self._usage and (is_content or not delta.text):
+                if choice.around_is_for_content is not is_content:
+                    choice.around, choice.around_is_for_content = self._around(delta), is_content
+                return orjson.dumps(text).join(choice.around)
         return event(self.body((delta,), self._usage() if self._usage else None))
 
     def _around(self, delta: Delta) -> tuple[bytes, bytes]:

@@ -83,13 +83,10 @@ class RequestMeter:
             self._metrics.cached_tokens.inc(cached_tokens)
             self._telemetry.traffic.count_prompt(tokens - cached_tokens)
 
-    def count_first_tokens(self, tokens: int) -> float:
-        """Of a choice. Returns the time, for `chunks` to count its next ones from."""
-        now = time.monotonic()
-        self.chunks.tokens += tokens
+    def count_first_token(self, now: float) -> None:
+        """Of a choice, by `time.monotonic`."""
         self._metrics.first_token.observe(now - self._arrived_exactly)
         self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
-        return now
 
     def figures(self) -> dict[str, Any]:
         """So far. The phases are those of the choice that ended last."""

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_right
 from collections import Counter as Tally
 from collections.abc import Iterator
-from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -52,18 +51,14 @@ class ChunkCounts(Collector):
 
     def __init__(self) -> None:
         self.tokens = 0
-        self._gaps_s: list[float] = []
+        # Between the chunks of a choice. They pile up until `tidy` is called.
+        self.gaps_s: list[float] = []
         self._at_most = dict.fromkeys((*map(float, _BUCKETS_S), math.inf), 0)
         self._sum_s = 0.0
 
-    def count(self, tokens: int, previous_at: float) -> float:
-        """Returns the time, which is `previous_at` for the same choice's next chunk."""
-        now = monotonic()
-        self.tokens += tokens
-        self._gaps_s.append(now - previous_at)
-        if len(self._gaps_s) >= _GAPS_AT_ONCE:
+    def tidy(self) -> None:
+        if len(self.gaps_s) >= _GAPS_AT_ONCE:
             self._sort_gaps()
-        return now
 
     def collect(self) -> Iterator[Metric]:
         self._sort_gaps()
@@ -76,11 +71,11 @@ class ChunkCounts(Collector):
         )
 
     def _sort_gaps(self) -> None:
-        self._gaps_s.sort()
+        self.gaps_s.sort()
         for bound_s in self._at_most:
-            self._at_most[bound_s] += bisect_right(self._gaps_s, bound_s)
-        self._sum_s += sum(self._gaps_s)
-        self._gaps_s.clear()
+            self._at_most[bound_s] += bisect_right(self.gaps_s, bound_s)
+        self._sum_s += sum(self.gaps_s)
+        self.gaps_s.clear()
 
 
 class _DispatchCollector(Collector):
