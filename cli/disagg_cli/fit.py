@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import fetch_drafter, format_bytes
+from disagg_api.model_files import fetch_drafter
+from disagg_api.sizes import format_bytes
 from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.core.topology import Shard

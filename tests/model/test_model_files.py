@@ -14,7 +14,8 @@ from huggingface_hub import constants, hf_api
 
 from disagg_api import model_files
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import fetch, format_bytes, read_json
+from disagg_api.model_files import fetch, read_json
+from disagg_api.sizes import format_bytes
 
 NAME = "owner/model"
 COMMIT = "c0" * 20
@@ -143,7 +144,7 @@ def test_processes_that_fetch_at_once_share_one_download(hub):
 @pytest.fixture(params=["down", "failing", "silent", "offline mode"])
 def lose_hub(request, hub, monkeypatch):
     def hang():
-        monkeypatch.setattr(model_files, "HUB_TIMEOUT_S", 0.1)
+        monkeypatch.setattr(model_files.hub, "HUB_TIMEOUT_S", 0.1)
         hub.answering.clear()
 
     return {
@@ -237,7 +238,7 @@ def test_a_missing_or_huge_json_file_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="No such file"):
         read_json(tmp_path / "huge.json")
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(model_files.MAX_JSON_BYTES + 1)
+        file.truncate(model_files.folder.MAX_JSON_BYTES + 1)
     with pytest.raises(ConfigError, match="over 128 MiB"):
         read_json(tmp_path / "huge.json")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
+from disagg_api.sizes import format_bytes
 from disagg_worker.core.host_tier import Move
 from disagg_worker.runtime.device import Device, Stream, Wait
 from disagg_worker.runtime.failures import device_failures

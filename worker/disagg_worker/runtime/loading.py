@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import Progress, fetch, fetch_drafter, format_bytes
+from disagg_api.model_files import Progress, fetch, fetch_drafter
+from disagg_api.sizes import format_bytes
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.ranks.peers import Peers
 from disagg_worker.runtime.audit import audit

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
+from disagg_api.sizes import format_bytes
 from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.core.layout import RankLayout
 from disagg_worker.kernels.interface import Cache

@@ -9,7 +9,8 @@ import xxhash
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import Progress, format_bytes
+from disagg_api.model_files import Progress
+from disagg_api.sizes import format_bytes
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.core.topology import Shard
 from disagg_worker.kernels.batch import Batch

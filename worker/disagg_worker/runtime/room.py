@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
+from disagg_api.sizes import format_bytes
 from disagg_worker.runtime.capacity import Capacity, Counts, at_least, largest
 from disagg_worker.runtime.settings import RuntimeSettings
 

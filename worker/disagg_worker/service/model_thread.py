@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import format_bytes
+from disagg_api.sizes import format_bytes
 from disagg_worker import cuda_driver
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits

@@ -1,10 +1,9 @@
-"""Finds a model's files: in a folder, on the Hugging Face hub, or in the hub's local cache.
+"""Downloads a model from the Hugging Face hub, or finds it in the hub's cache if that is down.
 
 The hub client locks each file while it downloads, so processes may fetch one model at once.
 """
 
 import io
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -18,17 +17,20 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from disagg_api.errors import ConfigError
+from disagg_api.model_files.folder import (
+    CONFIG,
+    QUANTIZATION_CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    weight_files,
+)
+from disagg_api.sizes import format_bytes
 
 logger = logging.getLogger(__name__)
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-QUANTIZATION_CONFIG = "hf_quant_config.json"
 HUB_TIMEOUT_S = 10
 # After the hub has failed, a complete cached copy is used for this long without asking again.
 HUB_REST_S = 60
-MAX_JSON_BYTES = 128 << 20
 
 _SMALL_FILES = (
     "generation_config.json",
@@ -44,10 +46,6 @@ _SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
-_DRAFTER_FIELDS = {
-    "model.name": "engine.speculation.model",
-    "model.revision": "engine.speculation.revision",
-}
 _TOKEN_FIX = "set HF_TOKEN to a token that may read it"
 
 Progress = Callable[[str], None]
@@ -56,96 +54,7 @@ Progress = Callable[[str], None]
 _hub_rests_until: dict[tuple[str, str | None], float] = {}
 
 
-def fetch(
-    name: str, revision: str | None, *, weights: bool, progress: Progress | None = None
-) -> Path:
-    """The folder with the model's configs and tokenizer and, if `weights`, its safetensors."""
-    try:
-        folder = _local_folder(name, revision) or _hub_folder(name, revision, weights, progress)
-        if not (folder / CONFIG).is_file():
-            raise ConfigError(f"model.name: {folder} has no {CONFIG}; name the model's own folder")
-        if weights:
-            _require_weights(folder)
-    except OSError as error:
-        raise ConfigError(
-            f"model.name: cannot get the files of {name!r}: {error}; check the path, its "
-            "permissions and the free space (HF_HOME moves the hub's cache)"
-        ) from error
-    return folder
-
-
-def fetch_drafter(
-    name: str, revision: str | None, *, weights: bool, progress: Progress | None = None
-) -> Path:
-    """Like `fetch`, but errors name the drafter's fields."""
-    try:
-        return fetch(name, revision, weights=weights, progress=progress)
-    except ConfigError as error:
-        field, colon, rest = str(error).partition(":")
-        raise ConfigError(f"{_DRAFTER_FIELDS.get(field, field)}{colon}{rest}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Reads an object in UTF-8, -16 or -32, with or without a byte order mark."""
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ConfigError(f"{path} is over {format_bytes(MAX_JSON_BYTES)}, the limit for JSON")
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}; fix or replace it") from error
-    if not isinstance(value, dict):
-        raise ConfigError(f"{path} must hold a JSON object; fix or replace it")
-    return value
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that make up the model. As in transformers, one whole file wins."""
-    index = folder / WEIGHTS_INDEX
-    if (folder / WEIGHTS).exists() or not index.exists():
-        return [folder / WEIGHTS]
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise ConfigError(f"{index}: weight_map must give each tensor's file; replace the index")
-    for shard in shards.values():
-        if not isinstance(shard, str) or Path(shard).name != shard:
-            raise ConfigError(f"{index}: weight_map names {shard!r}, which is not a file beside it")
-    return [folder / shard for shard in sorted(set(shards.values()))]
-
-
-def format_bytes(count: float) -> str:
-    unit = "B"
-    for larger in ("KiB", "MiB", "GiB", "TiB", "PiB"):
-        if count >= 999.5:
-            count, unit = count / 1024, larger
-    return f"{count:.3g} {unit}"
-
-
-def _local_folder(name: str, revision: str | None) -> Path | None:
-    """None if `name` can only be a hub id."""
-    folder = Path.home() / name[2:] if name.startswith("~/") else Path(name)
-    if folder.is_dir():
-        if revision is not None:
-            raise ConfigError(f"model.revision: {name!r} is a folder, which has none; remove it")
-        return folder.resolve()
-    if folder.exists():
-        raise ConfigError(f"model.name: {name!r} is a file; name the folder that has {CONFIG}")
-    if name.startswith(("/", ".", "~")):
-        raise ConfigError(f"model.name: the folder {name!r} does not exist; check the path")
-    return None
-
-
-def _require_weights(folder: Path) -> None:
-    for path in weight_files(folder):
-        if not path.is_file():
-            raise ConfigError(
-                f"model.name: {folder} has no {path.name}; download it, or convert the weights "
-                "if they are in another format, since only safetensors files are read"
-            )
-
-
-def _hub_folder(name: str, revision: str | None, weights: bool, progress: Progress | None) -> Path:
+def hub_folder(name: str, revision: str | None, weights: bool, progress: Progress | None) -> Path:
     resting = time.monotonic() < _hub_rests_until.get((name, revision), 0)
     if resting and (folder := _cached_folder(name, revision, weights)):
         return folder
