@@ -125,6 +125,9 @@ class Observed:
         pods = (pod for pod in self.pods if not (has_ended(pod) or is_leaving(pod)))
         return not all(map(is_ready, pods)) or any(each.missing for each in self.worker_sets)
 
+    def has_workers_older_than(self, revision: str) -> bool:
+        return any(each.revision != revision for each in self.worker_sets)
+
     def scaler(self, role: str) -> Object | None:
         item = self.objects.get((SCALER.name, self.owner.child_name(role)))
         return item if item and self.owner.owns(item) else None

@@ -67,7 +67,7 @@ def plan(
     elif observed.router_deployment:
         targets.append((observed.router_deployment, spec.router.replicas))
     verdict = judge(spec, children, observed, resource)
-    is_rolling = any(each.revision != children.revision for each in sets)
+    is_rolling = observed.has_workers_older_than(children.revision)
     return Plan(
         status=status.describe(resource, observed, children, verdict, now),
         objects=objects,

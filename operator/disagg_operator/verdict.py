@@ -30,7 +30,7 @@ def judge(spec: Spec, children: Children, observed: Observed, resource: Object) 
         return Verdict("ScaledToZero", "decode has 0 replicas, so nothing is served")
     if not short and all(map(is_leaving, old)):
         return _all_ready(summary, observed, is_draining=bool(old))
-    is_rolling = any(each.revision != children.revision for each in observed.worker_sets)
+    is_rolling = observed.has_workers_older_than(children.revision)
     found = [
         _during_rollout(spec, observed, role, problem) if is_rolling else problem
         for role, revision in short.items()

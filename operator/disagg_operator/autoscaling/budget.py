@@ -10,6 +10,17 @@ from disagg_api.spec import RoleName
 WORTH_MOVING = 1.1
 
 
+class Pool(NamedTuple):
+    """One role's workers."""
+
+    replicas: int
+    ready: int
+    # With those that still drain, and so still hold their GPUs.
+    present: int
+    gpus_each: int
+    start_up_s: float
+
+
 class Claim(NamedTuple):
     gpus_each: int
     least: int
@@ -49,3 +60,18 @@ def share_out(claims: Mapping[RoleName, Claim], budget: int) -> dict[RoleName, i
         short = [role for role in shares if shares[role] < claims[role].goal]
         if not any(map(add_one, sorted(short, key=pressure, reverse=True))):
             return shares
+
+
+def as_gpus_come_free(
+    shares: Mapping[RoleName, int], pools: Mapping[RoleName, Pool], budget: int
+) -> dict[RoleName, int]:
+    """A role grows into the GPUs of the other only once that one's workers have gone."""
+    held = {
+        name: max(pool.present, min(pool.replicas, shares[name])) for name, pool in pools.items()
+    }
+    free = budget - sum(held[name] * pool.gpus_each for name, pool in pools.items())
+    replicas = {}
+    for name, pool in pools.items():
+        replicas[name] = min(shares[name], held[name] + max(free, 0) // pool.gpus_each)
+        free -= max(replicas[name] - held[name], 0) * pool.gpus_each
+    return replicas

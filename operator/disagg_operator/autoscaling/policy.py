@@ -5,19 +5,16 @@ starting is never asked for twice. Its memory can be lost at any time: until it 
 again, it leaves the workers as they are.
 """
 
-import math
-from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple
 
 from disagg_api.load import RouterLoad
 from disagg_api.spec import ROLES, RoleName, seconds
 from disagg_api.spec.autoscaling import Autoscaling
-from disagg_operator.autoscaling.budget import Claim, share_out
+from disagg_operator.autoscaling.budget import Claim, Pool, as_gpus_come_free, share_out
 from disagg_operator.autoscaling.capacity import Capacity, Decode, Prefill
-from disagg_operator.autoscaling.forecast import Forecast
+from disagg_operator.autoscaling.demand import Demand
+from disagg_operator.autoscaling.notes import Note, Reason, changes, obstacles
 from disagg_operator.autoscaling.readings import Rates, Readings
 
 MIN_INTERVAL_S = 1.0
@@ -25,43 +22,10 @@ MIN_INTERVAL_S = 1.0
 MAX_UNSERVED = 2.0
 # How far back a forecast looks, for each second that it looks ahead.
 HORIZONS_BACK = 2
-# A worker is spare only if this much more would have fitted without it.
-SPARE_MARGIN = 1.25
-# For this many start-ups after a worker has gone, only the load that is there can bring one back.
-SETTLING_START_UPS = 2
-# The most of a role that goes in one poll.
-MAX_SHRINK = 0.25
 # It only watches for these, as a single rate is mostly noise.
 FIRST_POLLS = 3
 # Polls in a row that must lack figures before that is worth telling.
 QUIET_POLLS = 4
-_TARGETS = {"prefill": "timeToFirstToken", "decode": "timeBetweenTokens"}
-
-
-class Reason(StrEnum):
-    SCALED_UP = "ScaledUp"
-    SCALED_DOWN = "ScaledDown"
-    LIMITED = "ScalingLimited"
-    HELD = "ScalingHeld"
-    BLIND = "FiguresMissing"
-    UNREACHABLE = "TargetUnreachable"
-
-
-class Note(NamedTuple):
-    reason: Reason
-    role: RoleName | None
-    message: str
-
-
-class Pool(NamedTuple):
-    """One role's workers."""
-
-    replicas: int
-    ready: int
-    # With those that still drain, and so still hold their GPUs.
-    present: int
-    gpus_each: int
-    start_up_s: float
 
 
 class Poll(NamedTuple):
@@ -83,51 +47,13 @@ def interval_s(settings: Autoscaling) -> float:
     return max(seconds(settings.interval), MIN_INTERVAL_S)
 
 
-@dataclass(slots=True)
-class _Role:
-    capacity: Capacity
-    forecast: Forecast = field(default_factory=Forecast)
-    target_s: float = 0.0
-    expected: float = 0.0
-    need: float = 0.0
-    # When, in time watched, each need was found that no later one has reached. The first is the
-    # peak. No need is known for the time before the start, so that counts as too high for any.
-    peaks: deque[tuple[float, float]] = field(default_factory=lambda: deque([(0.0, math.inf)]))
-    replicas: int = 0
-    shrank_at: float = -math.inf
-
-    def note_replicas(self, replicas: int, now: float) -> None:
-        if replicas < self.replicas:
-            self.shrank_at = now
-        self.replicas = replicas
-
-    def is_settling(self, pool: Pool, now: float) -> bool:
-        """Whether it has just shrunk, and still carries the load with no forecast or headroom."""
-        is_recent = now <= self.shrank_at + SETTLING_START_UPS * pool.start_up_s
-        return is_recent and self.capacity.need(self.forecast.level, self.target_s) <= pool.replicas
-
-    def note_need(self, need: float, watched_s: float, window_s: float) -> None:
-        self.need = need
-        while self.peaks and self.peaks[-1][1] <= need:
-            self.peaks.pop()
-        self.peaks.append((watched_s, need))
-        while self.peaks[0][0] < watched_s - window_s:
-            self.peaks.popleft()
-
-    def goal(self, replicas: int, *, may_shrink: bool) -> int:
-        if self.need > replicas or not may_shrink:
-            return max(math.ceil(self.need), replicas)
-        kept = math.ceil(min(self.peaks[0][1] * SPARE_MARGIN, replicas))
-        return max(kept, replicas - math.ceil(replicas * MAX_SHRINK))
-
-
 class Policy:
     def __init__(self) -> None:
         self._readings = Readings()
         self._prefill = Prefill()
-        self._roles: dict[RoleName, _Role] = {
-            "prefill": _Role(self._prefill),
-            "decode": _Role(Decode(self._prefill)),
+        self._roles: dict[RoleName, Demand] = {
+            "prefill": Demand(self._prefill),
+            "decode": Demand(Decode(self._prefill)),
         }
         # Time counts toward scaling down only while all the load can be seen.
         self._watched_s = 0.0
@@ -157,10 +83,11 @@ class Policy:
                 name: _without_giving(claim, settings, claims) for name, claim in claims.items()
             }
         shares = share_out(claims, settings.gpu_budget)
-        replicas = _as_gpus_come_free(shares, poll.pools, settings.gpu_budget)
+        replicas = as_gpus_come_free(shares, poll.pools, settings.gpu_budget)
         for name in ROLES:
-            notes += self._changes(name, settings, poll.pools[name], replicas[name], claims[name])
-            notes += self._obstacles(name, settings, shares[name])
+            role = self._roles[name]
+            notes += changes(name, role, settings, poll.pools[name], replicas[name], claims[name])
+            notes += obstacles(name, role, settings, shares[name])
         return Decision(replicas, notes)
 
     def _observe(
@@ -200,44 +127,6 @@ class Policy:
         goal = bounded(role.goal(pool.replicas, may_shrink=may_shrink))
         return Claim(pool.gpus_each, bounds.min_replicas, bounded(pool.replicas), goal, role.need)
 
-    def _changes(
-        self, name: RoleName, settings: Autoscaling, pool: Pool, replicas: int, claim: Claim
-    ) -> list[Note]:
-        if replicas == pool.replicas:
-            return []
-        role, is_up = self._roles[name], replicas > pool.replicas
-        if replicas == claim.has:
-            why = "to be within its bounds"
-        elif is_up:
-            why = f"for the load expected after a start-up of {pool.start_up_s:.0f} s"
-        elif replicas < claim.goal:
-            why = f"to make room within the gpuBudget of {settings.gpu_budget}"
-        else:
-            why = f"as the rest were spare for {settings.scale_down_after}"
-        message = (
-            f"{name} from {pool.replicas} to {replicas}, {why}. It needs {role.need:.1f}: "
-            f"{role.capacity.describe(role.expected, role.target_s)}"
-        )
-        return [Note(Reason.SCALED_UP if is_up else Reason.SCALED_DOWN, name, message)]
-
-    def _obstacles(self, name: RoleName, settings: Autoscaling, share: int) -> list[Note]:
-        role, notes = self._roles[name], []
-        if role.need > share:
-            at_most = share == settings.bounds(name).max_replicas
-            limit = f"{name}.maxReplicas" if at_most else "gpuBudget"
-            message = (
-                f"{name} needs {math.ceil(role.need)} workers and gets {share}; "
-                f"raise autoscaling.{limit}"
-            )
-            notes.append(Note(Reason.LIMITED, name, message))
-        if role.capacity.best_s > role.target_s:
-            message = (
-                f"an idle fleet would take {role.capacity.best_s:.3g} s; raise "
-                f"autoscaling.{_TARGETS[name]}, or give each {name} worker more ranks"
-            )
-            notes.append(Note(Reason.UNREACHABLE, name, message))
-        return notes
-
 
 def _gap_in(rates: Rates, poll: Poll) -> str:
     """Why the rates may be less than the load, if they may."""
@@ -265,18 +154,3 @@ def _without_giving(claim: Claim, settings: Autoscaling, claims: Mapping[RoleNam
     """Unless the budget itself has been cut."""
     fits = sum(each.has * each.gpus_each for each in claims.values()) <= settings.gpu_budget
     return claim._replace(least=claim.has) if fits else claim
-
-
-def _as_gpus_come_free(
-    shares: Mapping[RoleName, int], pools: Mapping[RoleName, Pool], budget: int
-) -> dict[RoleName, int]:
-    """A role grows into the GPUs of the other only once that one's workers have gone."""
-    held = {
-        name: max(pool.present, min(pool.replicas, shares[name])) for name, pool in pools.items()
-    }
-    free = budget - sum(held[name] * pool.gpus_each for name, pool in pools.items())
-    replicas = {}
-    for name, pool in pools.items():
-        replicas[name] = min(shares[name], held[name] + max(free, 0) // pool.gpus_each)
-        free -= max(replicas[name] - held[name], 0) * pool.gpus_each
-    return replicas

@@ -5,7 +5,7 @@ from statistics import median
 
 from disagg_api.kubernetes import Object
 from disagg_api.spec import ROLES, RoleName
-from disagg_operator.autoscaling.policy import Pool
+from disagg_operator.autoscaling.budget import Pool
 from disagg_operator.observed import is_ready
 from disagg_operator.sighting import Sighting
 

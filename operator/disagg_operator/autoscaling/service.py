@@ -9,7 +9,8 @@ from disagg_api.kubernetes_client import ApiError, Client
 from disagg_api.spec import ROLES, RoleName
 from disagg_api.spec.autoscaling import Autoscaling
 from disagg_operator import kinds
-from disagg_operator.autoscaling.policy import Note, Policy, Poll, Reason, interval_s
+from disagg_operator.autoscaling.notes import Note, Reason
+from disagg_operator.autoscaling.policy import Policy, Poll, interval_s
 from disagg_operator.autoscaling.pools import pools_of
 from disagg_operator.autoscaling.routers import read_routers
 from disagg_operator.events import new_event, timestamp
@@ -31,8 +32,8 @@ class Autoscaler:
 
     def note(self, namespace: str, name: str, sighting: Sighting | None) -> None:
         key = namespace, name
-        is_parked = sighting is None or not sighting.spec.decode.replicas
-        settings = None if sighting is None or is_parked else sighting.spec.autoscaling
+        # With no decode workers, a deployment is parked.
+        settings = sighting.spec.autoscaling if sighting and sighting.spec.decode.replicas else None
         if key in self._running:
             deployment, task = self._running[key]
             if sighting and settings and deployment.goes_on_with(sighting, settings):
