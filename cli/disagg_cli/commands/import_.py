@@ -10,7 +10,7 @@ from disagg_api.spec import ROLES, check_name
 from disagg_cli import options
 from disagg_cli.trtllm.entries import load_options
 from disagg_cli.trtllm.importing import as_yaml, import_options
-from disagg_cli.trtllm.report import Report
+from disagg_cli.trtllm.report import reporting
 
 
 @click.command("import")
@@ -46,11 +46,8 @@ def command(
     common = _options_in(file) if file else {}
     paths = zip(ROLES, (prefill, decode), strict=True)
     workers = {role: _options_in(path) for role, path in paths if path}
-    report = Report()
-    try:
+    with reporting() as report:
         spec = import_options(common, workers, report, model=model, device=device)
-    finally:
-        click.echo(report.text(), err=True, nl=False)
     click.echo(as_yaml(spec, name), nl=False)
 
 

@@ -1,12 +1,11 @@
 """`disagg trtllm-serve`: TensorRT-LLM's commands, with their own arguments."""
 
 import asyncio
-import contextlib
 import ipaddress
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import launch
 from disagg_cli.trtllm import keys
 from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import Report, Verdict, reporting
 from disagg_cli.trtllm.serving import machine
 from disagg_cli.trtllm.serving.orchestrator import Servers
 from disagg_cli.trtllm.serving.secret import shared_token
@@ -110,7 +109,7 @@ def serve(
     """Run one server: by itself, or for an orchestrator if it has a cache_transceiver_config."""
     level, role = _set_log_level(log_level), _ROLES.get(server_role or "")
     given = {flag: value for flag, value in flags.items() if value not in (None, False)}
-    with _reporting() as report:
+    with reporting() as report:
         arguments = ServerArguments.of(given, config, settings, os.environ, report)
         device = machine.choose_device(os.environ)
         spec = arguments.spec(role or "decode", device, report)
@@ -181,7 +180,7 @@ def disaggregated(
     """Run the orchestrator: a router for the servers at the file's `urls`."""
     _set_log_level(log_level)
     overrides = spec_overrides(settings)
-    with _reporting() as report:
+    with reporting() as report:
         for flag in (flag for flag, value in unused.items() if value is not None):
             key = "print_iter_log" if flag == "metrics_log_interval" else flag
             report.add(Verdict.NO_EFFECT, f"--{flag}", keys.ALL_KEYS[key].judge(None).words)
@@ -196,15 +195,6 @@ def disaggregated(
         spec = orchestrator.router_spec(servers, overrides)
         servers.keyed = spec.security.api_keys is not None
         run(spec, host=host, port=port, discovery=servers)
-
-
-@contextlib.contextmanager
-def _reporting() -> Iterator[Report]:
-    report = Report()
-    try:
-        yield report
-    finally:
-        click.echo(report.text(), err=True, nl=False)
 
 
 def _set_log_level(theirs: str | None) -> str:

@@ -1,7 +1,11 @@
 """What became of each key, flag and variable."""
 
+import contextlib
+from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
+
+import click
 
 from disagg_api.spec_file.problems import refuse
 
@@ -41,3 +45,13 @@ class Report:
             for line in self._lines
             if line.verdict is verdict
         )
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[Report]:
+    """It goes to stderr at the end, ahead of any refusal."""
+    report = Report()
+    try:
+        yield report
+    finally:
+        click.echo(report.text(), err=True, nl=False)
