@@ -1,7 +1,6 @@
 """Each way to install disagg gives a product that serves, outside the checkout."""
 
 import shutil
-import subprocess
 
 import pytest
 
@@ -9,8 +8,8 @@ from disagg_api import __version__
 from e2e.harness.tools import REPO
 from e2e.release.installs import Install, assert_answers_through_a_hand_off
 from scripts.release import build_source_package
+from tests.release.commands import send_the_requests
 from tests.release.dependencies import needed_for
-from tests.release.manual import blocks_in, calls_of
 
 
 def what_runs(server):
@@ -29,33 +28,17 @@ def test_the_wheel_serves_on_the_tuned_kernels_and_the_docs_requests_work(wheel,
     install.pip_install(f"{wheel}[worker]")
     assert (install.site / f"disagg-{__version__}.dist-info/licenses/LICENSE").exists()
 
+    def disagg(*words, stdin):
+        result = install.run("disagg", *words, stdin=stdin)
+        # A plot needs a package that an install does not bring.
+        needs_more = "--plot" in words and "matplotlib" in result.stderr
+        assert result.returncode == 0 or needs_more, result.stdout + result.stderr
+
     with install.serving() as server:
         assert_answers_through_a_hand_off(server)
         kernels, transport = what_runs(server)
         assert (kernels[:4], transport) == ("cpu-", "ucx")
-        assert send_the_docs_requests(install, server.url) == {"curl", "chat", "status"}
-
-
-def send_the_docs_requests(install, url):
-    sent = set()
-    for number, block in enumerate(blocks_in("sh")):
-        (folder := install.folder / str(number)).mkdir()
-        for program, *words in calls_of(block.text, folder):
-            if program == "curl":
-                words = [
-                    word.replace("http://", "").replace("localhost:8000", url) for word in words
-                ]
-                assert any(word.startswith(url) for word in words)
-                curl = ["curl", "--silent", "--fail-with-body", "--noproxy", "*", *words]
-                result = subprocess.run(curl, capture_output=True, text=True)
-            elif program == "disagg" and (program := words[0]) in ("chat", "status"):
-                result = install.run("disagg", *words, f"--url={url}", stdin="Hello")
-            else:
-                continue
-            assert result.returncode == 0, f"{block}: {result.stdout}{result.stderr}"
-            assert result.stdout.strip()
-            sent.add(program)
-    return sent
+        send_the_requests(server.url, disagg, tmp_path)
 
 
 def test_the_last_commit_installs_from_a_git_url_and_serves_on_the_tuned_kernels(tmp_path):

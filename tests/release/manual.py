@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -12,14 +13,22 @@ from markdown_it import MarkdownIt
 from e2e.harness.tools import REPO
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
-# These need a server, a cluster, a daemon or minutes, so a block's calls to them are only noted.
+# A block's calls to these are noted, and commands.py says where each is then run.
 NOTED = ("aiperf", "curl", "disagg", "docker", "git", "helm", "kubectl", "make", "pip", "pytest")
 NOTED += ("python",)
 # These really run. A block can reach no other program.
 REAL = ("cat", "cp", "mkdir", "openssl")
 # What the pages tell a reader to set or have.
 VARIABLES = {"REGISTRY": "registry", "CPU_WHEELS": "index", "MODEL": "some/model"}
-FILES = {"chat.yaml": (REPO / "examples/cpu.yaml").read_text(), "question.txt": "Hello"}
+_SAMPLES = REPO / "tests/cli/trtllm_samples"
+FILES = {
+    "chat.yaml": (REPO / "examples/cpu.yaml").read_text(),
+    "question.txt": "Hello",
+    "disagg_config.yaml": (_SAMPLES / "orchestrator.yaml").read_text(),
+    "options.yaml": (_SAMPLES / "worker.yaml").read_text(),
+    **dict.fromkeys(("prefill.yaml", "ctx.yml"), "max_num_tokens: 4096"),
+    **dict.fromkeys(("decode.yaml", "gen.yml"), "max_batch_size: 64"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,12 @@ def blocks_in(*languages):
         for token in tokens_of(page)
         if token.type == "fence" and (token.info in languages or not languages)
     ]
+
+
+def transcript_of(block):
+    """Each command of a console block, in words, with what it prints."""
+    found = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block.text, re.MULTILINE)
+    return [(shlex.split(line), output) for line, output in found]
 
 
 def links_of(page):

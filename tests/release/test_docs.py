@@ -1,6 +1,6 @@
 """The manual's commands, snippets and links agree with the product.
 
-e2e/release sends the requests among these commands to a real deployment.
+Those that need no server are run here. commands.py says what becomes of the others.
 """
 
 import ast
@@ -8,7 +8,8 @@ import importlib.util
 import itertools
 import json
 import re
-import shlex
+import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -21,11 +22,24 @@ from disagg_api.errors import ConfigError
 from disagg_api.model_files import fetch
 from disagg_api.spec import KIND, Spec, merged
 from disagg_api.spec_file import load_manifest, parse_spec
+from disagg_cli.commands import serve
+from disagg_cli.launcher import supervisor
 from disagg_cli.main import main
 from e2e.harness.tools import REPO
 from tests.release import interfaces
-from tests.release.manual import FILES, PAGES, anchors_of, blocks_in, calls_of, links_of, tokens_of
-from tests.support.models import REAL_MODEL
+from tests.release.commands import CHART, NOT_RUN, OFFLINE, REQUESTS, calls_among, is_among
+from tests.release.manual import (
+    FILES,
+    NOTED,
+    PAGES,
+    anchors_of,
+    blocks_in,
+    calls_of,
+    links_of,
+    tokens_of,
+    transcript_of,
+)
+from tests.support.models import REAL_MODEL, real_model
 
 SMALLEST_SPEC = {"model": {"name": "some/model"}}
 TARGETS = set(re.findall(r"^([a-z0-9-]+):", (REPO / "Makefile").read_text(), re.MULTILINE))
@@ -109,11 +123,51 @@ CHECKS = {
 }
 
 
+@pytest.fixture
+def launched(monkeypatch):
+    """`disagg serve` checks, fetches and lays out as ever, on any machine, and starts nothing."""
+    layouts = []
+
+    async def supervise(layout):
+        layouts.append(layout)
+
+    monkeypatch.setattr(supervisor, "_supervise", supervise)
+    monkeypatch.setattr(serve, "cores_to_divide", lambda: [0, 1])
+    return layouts
+
+
+def run_offline(program, words, launched):
+    if program != "disagg":
+        command = [sys.executable if program == "python" else program, *words]
+        assert subprocess.check_output(command, cwd=REPO)
+        return
+    serves = words[0] == "serve"
+    result = CliRunner().invoke(main, words + ["--port=0"] * serves, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert launched.pop().workers if serves else result.stdout
+
+
 @pytest.mark.parametrize("block", blocks_in("sh"), ids=str)
-def test_a_shell_block_runs_and_its_commands_exist(block, tmp_path):
-    for program, *words in calls_of(block.text, tmp_path):
+def test_a_shell_block_runs(block, tmp_path, monkeypatch, launched):
+    monkeypatch.chdir(tmp_path)
+    if "./my-model" in block.text:
+        Path("my-model").symlink_to(real_model())
+    for call in calls_of(block.text, tmp_path):
+        program, *words = call
         if program in CHECKS:
             CHECKS[program](words)
+        # A list of flags has no command of its own, and the check has applied each to a spec.
+        if is_among(OFFLINE, call) and not block.text.startswith("--set"):
+            run_offline(program, words, launched)
+
+
+def test_every_command_is_run_somewhere_or_has_an_excuse(tmp_path):
+    calls = [call for _, call in calls_among(NOTED, tmp_path)]
+    calls += [call for block in blocks_in("console") for call, _ in transcript_of(block)]
+    patterns = (*OFFLINE, *REQUESTS, *CHART, *NOT_RUN)
+    assert [call for call in calls if not is_among(patterns, call)] == []
+    assert [each for each in patterns if not any(is_among([each], call) for call in calls)] == []
+    assert [it for _, it in NOT_RUN.values() if it and not (REPO / it).exists()] == []
 
 
 @pytest.mark.parametrize(
@@ -152,9 +206,9 @@ def test_a_transcript_is_what_the_command_prints(block, tmp_path, monkeypatch):
     fetch(REAL_MODEL, None, weights=False)
     monkeypatch.chdir(tmp_path)
     Path("chat.yaml").write_text(FILES["chat.yaml"])
-    for line, output in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block.text, re.MULTILINE):
-        program, *words = shlex.split(line)
-        if words[:3] == ["check", "-f", "chat.yaml"]:
+    for call, output in transcript_of(block):
+        program, *words = call
+        if is_among(OFFLINE, call):
             assert shape(CliRunner().invoke(main, words).output) == shape(output)
         else:
             CHECKS[program](words)

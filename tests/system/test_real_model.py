@@ -5,7 +5,10 @@ import subprocess
 
 import openai
 import pytest
+from click.testing import CliRunner
 
+from disagg_cli.main import main
+from tests.release.commands import send_the_requests
 from tests.support.deployment import deploy
 from tests.support.models import REAL_MODEL, real_model
 from tests.support.traffic import all_at_once, arguments, one_by_one, total
@@ -65,6 +68,15 @@ def test_a_streamed_chat_equals_the_whole_one_and_ends_by_itself(api):
     assert "".join(c.choices[0].delta.content or "" for c in chunks) == whole.message.content
     assert "Paris" in whole.message.content
     assert whole.finish_reason == "stop"
+
+
+def test_the_manual_s_requests_work(example, tmp_path, monkeypatch):
+    def disagg(*words, stdin):
+        result = CliRunner().invoke(main, words, stdin, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+    monkeypatch.chdir(tmp_path)
+    send_the_requests(example.url, disagg, tmp_path)
 
 
 async def test_bfloat16_tokens_are_the_same_split_in_a_batch_as_unsplit_and_alone(example):
