@@ -173,10 +173,11 @@ def hand_off_does_not_wait_for_moves(open_request, self, placement):
 # ---- Overlapped steps ----
 
 
-@plant(Request, "sampling_chunk", Check.RIGHT_OR_REFUSED)
-def token_is_carried_from_the_wrong_row(sampling_chunk, self, *span):
-    self.place = max(0, self.place - 1)
-    return sampling_chunk(self, *span)
+@plant(Scheduler, "begin", Check.RIGHT_OR_REFUSED)
+def token_is_carried_from_the_wrong_row(begin, self, plan):
+    for request in plan.plain:
+        request.place = max(0, request.place - 1)
+    return begin(self, plan)
 
 
 @plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
@@ -224,9 +225,9 @@ def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_of
         return longest_prefix(self, request, handed_off=handed_off)
 
 
-@plant(Request, "next_chunk", Check.NO_BLOCK_LOST, owners)
-def chunk_runs_in_the_first_owner_s_pool(next_chunk, self, *sizes):
-    return dataclasses.replace(next_chunk(self, *sizes), owner=0)
+@plant(Request, "begin_chunk", Check.NO_BLOCK_LOST, owners)
+def chunk_runs_in_the_first_owner_s_pool(begin_chunk, self, *sizes):
+    return dataclasses.replace(begin_chunk(self, *sizes), owner=0)
 
 
 # ---- Drafts and logits ----
@@ -239,9 +240,11 @@ def rejected_drafts_keep_their_blocks(trim, self, request):
 
 @plant(Scheduler, "begin", Check.NO_BLOCK_LOST, drafts)
 def proposals_have_no_blocks(begin, self, plan):
-    step = begin(self, {request: work._replace(propose=0) for request, work in plan.items()})
-    for chunk, work in zip(step.chunks, plan.values(), strict=True):
-        chunk.propose = work.propose
+    others = {request: work._replace(propose=0) for request, work in plan.others.items()}
+    step = begin(self, dataclasses.replace(plan, others=others))
+    for request, chunk in zip(step.requests, step.chunks, strict=True):
+        if request in others:
+            chunk.propose = plan.others[request].propose
     return step
 
 

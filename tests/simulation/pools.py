@@ -30,6 +30,8 @@ def miscounted(scheduler):
     for request in scheduler.active:
         if request.held_blocks != sum(len(t) - t.count(NO_BLOCK) for t in request.tables):
             return "miscounts a request's blocks"
+        if request.runway > max(0, request.covered - request.computed - request.in_flight):
+            return "has a request whose runway is longer than its blocks"
     return None
 
 

@@ -83,7 +83,7 @@ def test_a_drafter_with_nothing_to_say_keeps_steps_overlapped_and_is_heard_at_on
     first, second = begin(s), begin(s)
     assert second.chunks[0].carried_from == 0
     s.complete(first, [sevens(first.chunks[0])])
-    assert s.plan(64) == {}, "the drafts of the running step are worth waiting for"
+    assert not s.plan(64), "the drafts of the running step are worth waiting for"
     s.complete(second, [sevens(second.chunks[0])])
     assert shapes(s, 1) == [(4, 4)]
 

@@ -177,9 +177,20 @@ def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
     assert (chunk.start, chunk.carried_from, len(chunk.tables[0])) == (4, 1, 2)
     assert with_carried(second.chunks, sampled(8, 9))[0].tokens == [9]
     s.complete(first, sampled(8, 9))
-    assert s.plan(64) == {}, "its last token is under way"
+    assert not s.plan(64), "its last token is under way"
     s.complete(second, sampled(10))
     assert (request.tokens[4:], s.usage.held) == ([9, 10], 0)
+
+
+def test_a_request_that_generates_is_looked_at_only_when_its_blocks_or_its_answer_end():
+    s = scheduler()
+    request = add(s, 5, new=10)
+    runways = []
+    while request.outcome is None:
+        begun = begin(s)
+        runways.append(max(0, request.runway))
+        s.complete(begun, sampled(7))
+    assert runways == [0, 2, 1, 0, 3, 2, 1, 0, 1, 0]
 
 
 def test_a_step_planned_past_a_stop_token_is_dropped_and_keeps_its_blocks_until_it_ends():

@@ -84,7 +84,7 @@ def test_planning_takes_nothing_and_an_abandoned_step_gives_back_what_it_borrowe
     add(s, 100)
     step(s, budget=9)
     before = held(s), s.owners[0].room()
-    assert [work.size > 20 for work in s.plan(64).values()] == [True]
+    assert [work.size > 20 for work in s.plan(64).others.values()] == [True]
     assert (held(s), s.owners[0].room()) == before
     s.abandon(begin(s))
     assert (held(s), s.owners[0].room()) == before

@@ -30,10 +30,10 @@ class Catalog:
     def __contains__(self, digest: bytes) -> bool:
         return any(all(digest in group for group in owner) for owner in self.shelves)
 
-    def touch(self, digest: bytes) -> None:
-        """A group has gained or lost this hash."""
+    def touch(self, hashes: Sequence[bytes]) -> None:
+        """A group has gained or lost these."""
         for feed in self.feeds:
-            feed.touch(digest)
+            feed.touch(hashes)
 
 
 class Feed:
@@ -50,10 +50,11 @@ class Feed:
     def pending(self) -> bool:
         return self._reset or bool(self._untold)
 
-    def touch(self, digest: bytes) -> None:
+    def touch(self, hashes: Sequence[bytes]) -> None:
         if self._reset:
             return
-        self._untold[digest] = None
+        for digest in hashes:
+            self._untold[digest] = None
         if len(self._untold) > 2 * self._catalog.capacity:
             self._reset = True
             self._untold.clear()

@@ -68,18 +68,14 @@ class Group:
     def grow(self, request: Request, length: int) -> None:
         table = request.tables[self._index]
         if (more := length - len(table)) > 0:
-            table = table[:]
-            table.fromlist(self.pool.allocate(more))
-            self._replace(request, table, more)
+            self._replace(request, table + table_of(self.pool.allocate(more)), more)
 
     def grow_each(self, requests: Sequence[Request]) -> None:
         """To one block beyond what each has `covered`."""
         index, size = self._index, self._size
         short = [r for r in requests if len(r.tables[index]) * size == r.covered]
         for request, block in zip(short, self.pool.allocate(len(short)), strict=True):
-            table = request.tables[index][:]
-            table.append(block)
-            self._replace(request, table, 1)
+            self._replace(request, request.tables[index] + table_of((block,)), 1)
 
     def advance(self, request: Request, filled: range) -> None:
         """These blocks have become full, and `request.computed` has passed them."""

@@ -86,14 +86,14 @@ class TieredPool(BlockPool):
         new = super().take(here, len(slots) + fresh)[len(here) :]
         if slots:
             self._moves.ask(Move(*self._place, new[: len(slots)], slots, to_host=False))
-        for block, slot in zip(new, slots, strict=False):
-            self.publish(block, self.tier.withdraw(slot))
+        for block, digest in zip(new, self.tier.withdraw(slots), strict=False):
+            self.publish(block, digest)
         self.tier.release(slots)
         rest = iter(new)
         return [*(block if block < total else next(rest) for block in matched), *rest]
 
-    def _evicted(self, hash_of: dict[int, bytes]) -> None:
-        tier = self.tier
+    def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
+        tier, hash_of = self.tier, dict(zip(blocks, hashes, strict=True))
         # A block that was computed again may still have its slot.
         wanted = [block for block, digest in hash_of.items() if digest not in tier._block_of]
         wanted = wanted[max(0, len(wanted) - tier.available) :]

@@ -137,6 +137,7 @@ class Owner:
         for group in self.groups:
             group.trim(request)
         request.covered = min(map(len, request.tables)) * self._size
+        request.runway = min(request.runway, request.covered - request.computed)
 
     def close(self, request: Request) -> None:
         for group in self.groups:

@@ -6,10 +6,11 @@ A block that several requests hold is full and is never written again.
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-# Told of each hash that a pool gains or loses.
-Touch: TypeAlias = Callable[[bytes], None]
+# Told of the hashes that a pool gains or loses.
+Touch: TypeAlias = Callable[[Sequence[bytes]], None]
 
 
 class Usage(NamedTuple):
@@ -70,12 +71,13 @@ class BlockPool:
         blocks: list[int] = []
         while free and len(blocks) < count:
             blocks.append(heapq.heappop(free))
-        if len(blocks) < count:
-            evicted = {}
-            for _ in range(count - len(blocks)):
-                block, _ = self._least_recent_first.popitem(last=False)
-                evicted[block] = self.withdraw(block)
-            self._evicted(evicted)
+        if lacking := count - len(blocks):
+            cached = self._least_recent_first
+            evicted = list(islice(cached, lacking))
+            for block in evicted:
+                del cached[block]
+            assert len(evicted) == lacking
+            self._evicted(evicted, self.withdraw(evicted))
             blocks += evicted
             blocks.sort()
         for block in blocks:
@@ -88,7 +90,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
-            self._touch(digest)
+            self._touch([digest])
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix outlives the blocks that are useless without it.
@@ -102,14 +104,15 @@ class BlockPool:
             else:
                 heapq.heappush(self._free, block)
 
-    def withdraw(self, block: int) -> bytes:
-        """Undoes `publish`, and gives the hash."""
-        digest = self._hash_of.pop(block)
-        del self._block_of[digest]
-        self._touch(digest)
-        return digest
+    def withdraw(self, blocks: Iterable[int]) -> list[bytes]:
+        """Undoes `publish`, and gives their hashes."""
+        hashes = list(map(self._hash_of.pop, blocks))
+        for digest in hashes:
+            del self._block_of[digest]
+        self._touch(hashes)
+        return hashes
 
-    def _evicted(self, hash_of: dict[int, bytes]) -> None:
+    def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
         """These blocks, least recent first, are about to be overwritten."""
 
 

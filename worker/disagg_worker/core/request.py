@@ -39,6 +39,10 @@ class State(Enum):
     ENDED = auto()
 
 
+# For the loops over a whole batch: to look up an enum's member takes as long as two calls.
+RUNNING, ENDED = State.RUNNING, State.ENDED
+
+
 class Event(Enum):
     HELD_BACK = auto()
     ADMITTED = auto()
@@ -139,6 +143,8 @@ class Request:
     tables: list[Table] = field(default_factory=list)
     # The tokens that every table reaches.
     covered: int = 0
+    # If above 0, so many more steps can each take its newest token without a closer look at it.
+    runway: int = 0
     held_blocks: int = 0
     # For each windowed group, the blocks that are set aside for it, held or not.
     claims: list[int] = field(default_factory=list)
@@ -201,48 +207,40 @@ class Request:
         return self.in_flight > 0 or self.in_transfer
 
     def apply(self, event: Event) -> None:
-        self.state = TRANSITIONS[self.state, event]
+        self.state, self.runway = TRANSITIONS[self.state, event], 0
 
     def end(self, outcome: Finish | RequestError) -> None:
         self.apply(Event.ENDED)
         self.outcome = outcome
+
+    def extend_runway(self) -> None:
+        """To the end of its blocks or of its answer, if it has only its newest token to compute."""
+        wanted = self.generation
+        if self.state is RUNNING and wanted and len(self.tokens) - self.computed == 1:
+            self.runway = min(self.covered, wanted.max_length - 1) - self.computed - self.in_flight
 
     def is_scored(self, start: int, end: int) -> bool:
         """Whether any of these rows gives a prompt token's logprobs that are still to come."""
         done = len(self.prompt_logprobs)
         return max(start, done) < min(end, done + self.unscored)
 
-    def next_chunk(self, size: int, drafts: int, propose: int) -> Chunk:
+    def begin_chunk(self, size: int, drafts: int, propose: int) -> Chunk:
+        """Puts its next `size` tokens in flight, and so many drafts."""
         start, tokens = self.computed + self.in_flight, self.tokens
         end = start + size
         if self.generation is not None and end >= len(tokens):
-            chunk = self.sampling_chunk(start, end)
-            chunk.propose = propose
-            if drafts:
-                chunk.tokens, chunk.drafts = [*chunk.tokens, *self.drafting.drafts[:drafts]], drafts
+            self.in_flight += size - 1
+            (chunk,) = begin_newest_tokens([self])
+            chunk.tokens = [*tokens[start : end - 1], *chunk.tokens, *self.drafting.drafts[:drafts]]
+            chunk.start, chunk.drafts, chunk.propose = start, drafts, propose
+            self.in_flight += drafts
         else:
             chunk = Chunk(tokens[start:end], start, self.tables, owner=self.owner)
             chunk.next_token = tokens[end] if end < len(tokens) else self.next_token
             chunk.context = self.context
+            self.in_flight += size
         if self.unscored:
             chunk.scored = self.is_scored(start, end)
-        return chunk
-
-    def sampling_chunk(self, start: int, end: int) -> Chunk:
-        """Up to its newest token, which a running step may still be sampling."""
-        wanted = self.generation
-        assert wanted is not None
-        # Every request needs one in every step, and to call the class takes half as long again.
-        chunk = _allocate(Chunk)
-        if end > len(self.tokens):
-            chunk.tokens, chunk.carried_from = _PLACEHOLDER, self.place
-        else:
-            chunk.tokens, chunk.carried_from = self.tokens[start:end], None
-        chunk.start, chunk.tables, chunk.owner = start, self.tables, self.owner
-        chunk.sampling, chunk.context = wanted.sampling, self.context
-        chunk.banned_tokens = wanted.stop_tokens if end < wanted.min_length else ()
-        chunk.drafts = chunk.propose = chunk.features_from = 0
-        chunk.next_token, chunk.scored = None, False
         return chunk
 
     def score(self, start: int, logprobs: Sequence[Logprobs]) -> None:
@@ -255,10 +253,11 @@ class Request:
         """Takes a step's tokens, up to the one that ends the request."""
         wanted, tokens = self.generation, self.tokens
         assert wanted is not None
-        for index, token in enumerate(outcome.tokens):
-            tokens.append(token)
+        known = len(tokens)
+        for token in outcome.tokens:
             if outcome.logprobs:
-                self.logprobs.append(outcome.logprobs[index])
+                self.logprobs.append(outcome.logprobs[len(tokens) - known])
+            tokens.append(token)
             if token in wanted.stop_tokens:
                 return Finish.STOP
             if len(tokens) >= wanted.max_length:
@@ -271,3 +270,27 @@ class Request:
             f"#{self.number} {self.state.name.lower()}, {self.computed} of {len(self.tokens)} "
             f"tokens computed, {self.held_blocks} blocks"
         )
+
+
+def begin_newest_tokens(requests: Sequence[Request]) -> list[Chunk]:
+    """Puts each one's newest token in flight, though a running step may still be sampling it."""
+    chunks = []
+    for request in requests:
+        wanted = request.generation
+        assert wanted is not None
+        # Nearly all of a large batch comes this way, and to call the class takes twice as long.
+        chunk = _allocate(Chunk)
+        chunk.start = position = request.computed + request.in_flight
+        if position == len(request.tokens):
+            chunk.tokens, chunk.carried_from = _PLACEHOLDER, request.place
+        else:
+            chunk.tokens, chunk.carried_from = [request.tokens[position]], None
+        chunk.tables, chunk.owner = request.tables, request.owner
+        chunk.sampling, chunk.context = wanted.sampling, request.context
+        chunk.banned_tokens = wanted.stop_tokens if position < wanted.min_length - 1 else ()
+        chunk.drafts = chunk.propose = chunk.features_from = 0
+        chunk.next_token, chunk.scored = None, False
+        request.in_flight += 1
+        request.runway -= 1
+        chunks.append(chunk)
+    return chunks

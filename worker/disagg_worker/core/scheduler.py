@@ -2,7 +2,8 @@
 
 A step is `admit`, `make_room`, `plan`, `begin`, and then `complete` or `abandon`. The first two
 only bring each request up to the blocks that it needs, and `plan` only reads, so planning a step
-that does not run changes nothing. Older requests always come first.
+that does not run changes nothing. Older requests always come first. One that generates is looked at
+once in a block's tokens, when its `runway` ends.
 
 One step may be planned while another runs. Steps end in the order in which they began.
 With a host tier, `moves` are launched ahead of the next step, and `moved` says when they are made.
@@ -12,10 +13,10 @@ from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import attrgetter
 
 from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.batch import ONE_TOKEN, Batch, Plan, Work
 from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.drafts import Acceptance
 from disagg_worker.core.gate import Gate
@@ -24,11 +25,21 @@ from disagg_worker.core.limits import Limits
 from disagg_worker.core.owner import AGE, Owner, remove_by_age
 from disagg_worker.core.placement import Placement, placements
 from disagg_worker.core.plan import Chunk, Outcome
+from disagg_worker.core.planner import Plan, Planner, Work
 from disagg_worker.core.pool import Usage, total_usage
-from disagg_worker.core.request import Event, Finish, Partial, Received, Request, State
+from disagg_worker.core.request import (
+    ENDED,
+    RUNNING,
+    Event,
+    Finish,
+    Partial,
+    Received,
+    Request,
+    State,
+    begin_newest_tokens,
+)
 
-# For the loops over a whole batch: to look up an enum's member takes as long as two calls.
-_RUNNING, _ENDED = State.RUNNING, State.ENDED
+_OWNER = attrgetter("owner")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +100,7 @@ class Scheduler:
                 "pool. Give both one engine.kvCache.blockSize, or raise engine.kvCache.maxTokens"
             )
             raise RequestError(Code.HANDOFF_FAILED, message)
-        alone = not self.waiting and all(r.state is State.ENDED for r in self.active)
+        alone = not self.waiting and all(r.state is ENDED for r in self.active)
         self.gate.arrive(request, self.owners[0], alone=alone)
         self._arrivals += 1
         request.number = self._arrivals
@@ -99,7 +110,7 @@ class Scheduler:
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
         """The first outcome stands; ending a request again does nothing."""
-        if request.state is State.ENDED:
+        if request.state is ENDED:
             return
         if request.state is State.WAITING:
             remove_by_age(self.waiting, request)
@@ -147,19 +158,26 @@ class Scheduler:
             return True
         all_have_room = True
         for owner in self.owners:
-            full = [r for r in owner.requests if r.computed + r.in_flight >= r.covered]
-            full = [r for r in full if r.state is _RUNNING and r.unplanned == 1]
+            due = [r for r in owner.requests if r.runway <= 0]
+            full = [
+                r
+                for r in due
+                if r.computed + r.in_flight >= r.covered and r.state is RUNNING and r.unplanned == 1
+            ]
             if full and not owner.grow_each(full):
                 for request in full:
                     # An older one may have preempted it.
-                    all_have_room &= request.state is not _RUNNING or self._make_room_for(request)
+                    all_have_room &= request.state is not RUNNING or self._make_room_for(request)
+            if not self.limits.draft_tokens:  # With drafts, no step is like the one before.
+                for request in due:
+                    request.extend_runway()
         return all_have_room
 
     def _make_room_for(self, request: Request) -> bool:
         owner, end = self.owners[request.owner], request.computed + request.in_flight + 1
         while not owner.grow(request, end):
             newer = takewhile(lambda other: other is not request, reversed(owner.requests))
-            victim = next((r for r in newer if r.state is State.RUNNING and not r.pinned), None)
+            victim = next((r for r in newer if r.state is RUNNING and not r.pinned), None)
             # A running step may give back what it has borrowed.
             if self._steps_in_flight or victim is None:
                 return False
@@ -199,7 +217,7 @@ class Scheduler:
         self._advance(request, request.computed)
 
     def _release_if_done(self, request: Request) -> None:
-        if request.state is State.ENDED and request.tables and not request.pinned:
+        if request.state is ENDED and request.tables and not request.pinned:
             self._release(request)
 
     def _release(self, request: Request) -> None:
@@ -229,25 +247,24 @@ class Scheduler:
     # ---- Steps ----
 
     def plan(self, token_budget: int) -> Plan:
-        batch = Batch(self.limits, self.owners, token_budget)
-        return batch.fill(self.active, gated=self.gate.closed)
+        planner = Planner(self.limits, self.owners, token_budget)
+        return planner.fill(self.active, gated=self.gate.closed)
 
     def begin(self, plan: Plan) -> Step:
         """Takes the blocks that the plan borrows, and pins its requests."""
         self._steps_in_flight += 1
-        chunks, tokens, drafting = [], len(plan), self.limits.draft_tokens
-        for place, (request, work) in enumerate(plan.items()):
-            if work is ONE_TOKEN:  # Nearly all of a large batch, so it has a short way.
-                start = request.computed + request.in_flight
-                chunks.append(request.sampling_chunk(start, start + 1))
-                request.in_flight += 1
-                if drafting:
-                    request.drafting.asked = 0
-            else:
-                chunks.append(self._begin_work(request, work))
-                tokens += len(chunks[-1].tokens) - 1
+        requests = [*plan.plain, *plan.others]
+        others = [self._begin_work(request, work) for request, work in plan.others.items()]
+        chunks = begin_newest_tokens(plan.plain) + others
+        if len(self.owners) > 1:
+            requests.sort(key=_OWNER)
+            chunks.sort(key=_OWNER)
+        for place, request in enumerate(requests):
             request.place = place
-        return Step(list(plan), chunks, tokens)
+        if self.limits.draft_tokens:
+            for request in plan.plain:
+                request.drafting.asked = 0
+        return Step(requests, chunks, len(plan.plain) + sum(len(c.tokens) for c in others))
 
     def _begin_work(self, request: Request, work: Work) -> Chunk:
         size, drafts, propose = work
@@ -255,10 +272,8 @@ class Scheduler:
         if reach > request.covered:
             grown = self.owners[request.owner].grow(request, reach)
             assert grown
-        chunk = request.next_chunk(size, drafts, propose)
-        request.in_flight += size + drafts
         request.drafting.asked = propose
-        return chunk
+        return request.begin_chunk(size, drafts, propose)
 
     def layers_done(self, step: Step, layers: int) -> None:
         """Lets the hand-off send a step's first layers while its last ones are computed."""
@@ -270,7 +285,7 @@ class Scheduler:
         self.totals.steps += 1
         self.totals.computed_tokens += step.tokens
         for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
-            if request.state is not _RUNNING:
+            if request.state is not RUNNING:
                 continue
             if outcome.error is None:
                 self._record(request, chunk, outcome)
@@ -287,7 +302,7 @@ class Scheduler:
             request.in_flight -= len(chunk.tokens)
             if request.partial.layers:
                 request.partial = Partial()
-            if request.state is _ENDED:
+            if request.state is ENDED:
                 self._release_if_done(request)
             elif not request.in_flight and request.covered - request.computed > size:
                 self.owners[request.owner].trim(request)

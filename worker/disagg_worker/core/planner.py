@@ -1,28 +1,33 @@
 """Shares out one step's tokens, logits and spare blocks. It only reads the requests and pools."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.owner import Owner
-from disagg_worker.core.request import Request, State
+from disagg_worker.core.request import RUNNING, Request
 
 
 class Work(NamedTuple):
     """A request's next `size` tokens, then `drafts` guesses, and `propose` new ones after them."""
 
-    size: int = 1
-    drafts: int = 0
-    propose: int = 0
+    size: int
+    drafts: int
+    propose: int
 
 
-# For a request that generates, has a place for its newest token, and neither verifies nor proposes.
-ONE_TOKEN = Work()
-# In the order of the step's chunks.
-Plan: TypeAlias = dict[Request, Work]
+@dataclass(frozen=True, slots=True)
+class Plan:
+    # Each computes its newest token, for which it has a place, and neither verifies nor proposes.
+    plain: Sequence[Request]
+    others: Mapping[Request, Work]
+
+    def __bool__(self) -> bool:
+        return bool(self.plain or self.others)
 
 
-class Batch:
+class Planner:
     def __init__(self, limits: Limits, owners: Sequence[Owner], token_budget: int) -> None:
         self._limits = limits
         self._owners = owners
@@ -34,14 +39,17 @@ class Batch:
     def fill(self, active: Sequence[Request], *, gated: bool) -> Plan:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
-        decoding, prompts, running = [], {}, State.RUNNING
+        decoding, prompts = [], {}
         drafting = self._limits.draft_tokens > 0
         for request in active:
-            if request.state is not running:
+            if request.runway > 0:
+                decoding.append(request)
+                continue
+            if request.state is not RUNNING:
                 continue
             if drafting and request.in_flight and request.drafting.awaited:
                 # Going on without it would split the batch into two that take turns for good.
-                return {}
+                return Plan([], {})
             start = request.computed + request.in_flight
             left, wanted = len(request.tokens) - start, request.generation
             if left > 1 or gated or wanted is None:
@@ -51,19 +59,14 @@ class Batch:
                 decoding.append(request)
         decoding = decoding[: min(self._tokens, self._outputs)]
         depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
-        if depth:
-            plan = {request: self._work(request, 1, depth) for request in decoding}
-        else:
-            plan = dict.fromkeys(decoding, ONE_TOKEN)
-        rows = len(plan) + (sum(work.drafts for work in plan.values()) if depth else 0)
+        others = {request: self._work(request, 1, depth) for request in decoding} if depth else {}
+        rows = len(decoding) + sum(work.drafts for work in others.values())
         self._outputs -= rows
         grants = self._limits.chunking(list(prompts.values()), self._tokens - rows)
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
-                plan[request] = work
-        if len(self._owners) > 1:
-            return dict(sorted(plan.items(), key=lambda item: item[0].owner))
-        return plan
+                others[request] = work
+        return Plan([] if depth else decoding, others)
 
     def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
         """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""
