@@ -8,7 +8,7 @@ import pytest
 
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_worker.core.layout import NO_BLOCK, table_of
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Sampling
 from disagg_worker.core.topology import Topology
 from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.passes import FollowedPasses, GroupPasses
@@ -121,3 +121,17 @@ def test_a_table_is_sent_again_only_when_it_has_changed():
         data = encoder.encode(program, chunks)
         assert decoder.decode(pb.Pass.FromString(data)) == (program, chunks)
         assert (len(data) < 100) == is_short
+
+
+@pytest.mark.parametrize("field", ["", *(each.name for each in dataclasses.fields(Chunk)[:-1])])
+def test_a_chunk_that_only_goes_on_takes_a_few_bytes_and_any_other_change_arrives(field):
+    encoder, decoder = PassEncoder(), PassDecoder()
+    first = dataclasses.replace(PLAIN, tables=[table_of([1])])
+    known = dataclasses.replace(PLAIN, tokens=[200_000], start=1)
+    carried = dataclasses.replace(PLAIN, tokens=[PLACEHOLDER_TOKEN], start=2, carried_from=1)
+    if field:
+        setattr(carried, field, getattr(FULL, field))
+    for chunks in ([PLAIN, first], [first, known], [carried]):
+        message = pb.Pass.FromString(encoder.encode(Program.TARGET, chunks))
+        assert decoder.decode(message) == (Program.TARGET, chunks)
+    assert (message.ByteSize() < 8) == (not field)

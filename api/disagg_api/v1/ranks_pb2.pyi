@@ -379,19 +379,33 @@ class Pass(google.protobuf.message.Message):
     PROGRAM_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
     MOVES_FIELD_NUMBER: builtins.int
+    FOLLOWS_FIELD_NUMBER: builtins.int
+    FOLLOWING_TOKENS_FIELD_NUMBER: builtins.int
     program: builtins.int
     @property
-    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassChunk]: ...
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassChunk]:
+        """Those that `follows` has -1 for."""
+
     @property
     def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassMove]: ...
+    @property
+    def follows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each chunk: the one of the target's last pass that it follows, alike but for its one token."""
+
+    @property
+    def following_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each that follows: that token, or if it is carried from the chunk that it follows, -1."""
+
     def __init__(
         self,
         *,
         program: builtins.int = ...,
         chunks: collections.abc.Iterable[global___PassChunk] | None = ...,
         moves: collections.abc.Iterable[global___PassMove] | None = ...,
+        follows: collections.abc.Iterable[builtins.int] | None = ...,
+        following_tokens: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "moves", b"moves", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "following_tokens", b"following_tokens", "follows", b"follows", "moves", b"moves", "program", b"program"]) -> None: ...
 
 global___Pass = Pass
 

@@ -102,6 +102,10 @@ class Chunk:
             return len(self.tokens)
         return 0 if self.sampling is None else 1 + self.drafts
 
+    def copy(self) -> "Chunk":
+        """In a fraction of the time that `replace` takes."""
+        return Chunk(*_FIELDS(self))
+
 
 _FIELDS = attrgetter(*(each.name for each in fields(Chunk)))
 
@@ -138,7 +142,7 @@ def with_carried(chunks: Sequence[Chunk], previous: Sequence[Outcome]) -> list[C
         tokens = previous[index].tokens if index is not None and index < len(previous) else ()
         if not tokens:
             return chunk
-        copy = Chunk(*_FIELDS(chunk))  # In a fraction of the time that `replace` takes.
+        copy = chunk.copy()
         copy.tokens, copy.carried_from = tokens[-1:], None
         return copy
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_worker.core.layout import NO_BLOCK
+from disagg_worker.core.layout import NO_BLOCK, table_of
 from disagg_worker.core.plan import Chunk
 
 
@@ -29,26 +29,43 @@ class Batch:
         tokens: list[int] = []
         output_rows: list[int] = []
         feature_rows: list[int] = []
-        for chunk in chunks:
-            tokens += chunk.tokens
-            output_rows += range(len(tokens) - chunk.outputs, len(tokens))
-            feature_rows += range(chunk.features_from, chunk.features_from + len(chunk.tokens))
-        own = [chunk for chunk in chunks if chunk.owner == owner]
         positions: list[int] = []
-        row_starts = [0]
-        width = max((len(table) for chunk in own for table in chunk.tables), default=1)
-        tables = np.full((len(chunks[0].tables), len(own), width), NO_BLOCK, np.int32)
-        for sequence, chunk in enumerate(own):
-            positions += range(chunk.start, chunk.end)
-            row_starts.append(len(positions))
-            for group, table in enumerate(chunk.tables):
-                tables[group, sequence, : len(table)] = table
+        own, row_starts, first_own_row = [], [0], 0
+        for chunk in chunks:
+            rows = len(chunk.tokens)
+            tokens += chunk.tokens
+            _count(output_rows, len(tokens) - (outputs := chunk.outputs), outputs)
+            _count(feature_rows, chunk.features_from, rows)
+            if chunk.owner == owner:
+                own.append(chunk)
+                _count(positions, chunk.start, rows)
+                row_starts.append(len(positions))
+            elif chunk.owner < owner:
+                first_own_row += rows
         return cls(
             tokens=np.array(tokens, np.int32),
             output_rows=np.array(output_rows, np.int32),
             feature_rows=np.array(feature_rows, np.int32),
-            first_own_row=sum(len(chunk.tokens) for chunk in chunks if chunk.owner < owner),
+            first_own_row=first_own_row,
             positions=np.array(positions, np.int32),
             row_starts=np.array(row_starts, np.int32),
-            block_tables=tables,
+            block_tables=_padded_tables(own, groups=len(chunks[0].tables)),
         )
+
+
+def _count(numbers: list[int], first: int, count: int) -> None:
+    """Nearly always of one, for which a range would take three times as long."""
+    if count == 1:
+        numbers.append(first)
+    else:
+        numbers += range(first, first + count)
+
+
+def _padded_tables(chunks: Sequence[Chunk], groups: int) -> NDArray[np.int32]:
+    tables = [chunk.tables[group] for group in range(groups) for chunk in chunks]
+    width = max(map(len, tables), default=1)
+    blocks, padding = table_of([]), table_of([NO_BLOCK]) * width
+    for table in tables:
+        blocks.extend(table)
+        blocks += padding[len(table) :]
+    return np.frombuffer(blocks, np.int32).reshape(groups, len(chunks), width)

@@ -4,16 +4,24 @@ On a GPU followers sample too, to carry tokens between passes.
 
 A request's tables change once in a block's tokens, and its sampling never. Otherwise a chunk only
 points to the one that had them in the target's last pass, so it does not grow with its context.
+Most differ from that one only in their token, and are sent as two numbers.
 """
 
 from collections.abc import Sequence
+from dataclasses import fields
+from operator import attrgetter
 
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.core.host_tier import Move
 from disagg_worker.core.layout import table_of
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Sampling
 from disagg_worker.runtime.passes import Program
+
+_NONE = -1
+_UNCHANGING = attrgetter(
+    *{field.name for field in fields(Chunk)} - {"tokens", "start", "carried_from", "context"}
+)
 
 
 def encode_moves(moves: Sequence[Move]) -> bytes:
@@ -31,20 +39,24 @@ class PassEncoder:
         self._index_by_id: dict[int, int] = {}
 
     def encode(self, program: Program, chunks: Sequence[Chunk]) -> bytes:
-        message = pb.Pass(program=program)
+        message, follows, tokens = pb.Pass(program=program), [], []
         for chunk in chunks:
-            self._add(message, chunk)
+            index = self._index_by_id.get(id(chunk.tables))
+            if index is not None and _follows(chunk, self._last[index], index):
+                follows.append(index)
+                tokens.append(chunk.tokens[0] if chunk.carried_from is None else _NONE)
+            else:
+                follows.append(_NONE)
+                self._add(message, chunk, tables_of=index)
+        message.follows.extend(follows)
+        message.following_tokens.extend(tokens)
         if program is Program.TARGET:
             self._last = tuple(chunks)
-            self._index_by_id = {
-                id(part): index
-                for index, chunk in enumerate(chunks)
-                for part in (chunk.tables, chunk.sampling)
-            }
+            self._index_by_id = {id(chunk.tables): at for at, chunk in enumerate(chunks)}
+            self._index_by_id |= {id(chunk.sampling): at for at, chunk in enumerate(chunks)}
         return message.SerializeToString()
 
-    def _add(self, whole: pb.Pass, chunk: Chunk) -> None:
-        tables_of = self._index_by_id.get(id(chunk.tables))
+    def _add(self, whole: pb.Pass, chunk: Chunk, tables_of: int | None) -> None:
         message = whole.chunks.add(
             tokens=chunk.tokens,
             start=chunk.start,
@@ -77,6 +89,15 @@ class PassEncoder:
         )
 
 
+def _follows(chunk: Chunk, before: Chunk, index: int) -> bool:
+    return (
+        len(chunk.tokens) == 1
+        and chunk.start == before.end
+        and chunk.carried_from in (None, index)
+        and _UNCHANGING(chunk) == _UNCHANGING(before)
+    )
+
+
 class PassDecoder:
     """It must get every pass of its encoder, in order."""
 
@@ -84,10 +105,24 @@ class PassDecoder:
         self._last: Sequence[Chunk] = ()
 
     def decode(self, message: pb.Pass) -> tuple[Program, list[Chunk]]:
-        program, chunks = Program(message.program), [self._chunk(each) for each in message.chunks]
+        program, whole = Program(message.program), iter(message.chunks)
+        tokens = iter(message.following_tokens)
+        chunks = [
+            self._chunk(next(whole)) if index == _NONE else self._following(index, next(tokens))
+            for index in message.follows
+        ]
         if program is Program.TARGET:
             self._last = chunks
         return program, chunks
+
+    def _following(self, index: int, token: int) -> Chunk:
+        chunk = self._last[index].copy()
+        chunk.start = chunk.end
+        if token == _NONE:
+            chunk.tokens, chunk.carried_from = [PLACEHOLDER_TOKEN], index
+        else:
+            chunk.tokens, chunk.carried_from = [token], None
+        return chunk
 
     def _chunk(self, message: pb.PassChunk) -> Chunk:
         has = message.HasField
