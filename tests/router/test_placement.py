@@ -95,6 +95,17 @@ def test_the_index_agrees_with_a_plain_record_of_every_worker(seed):
         promises += [index.promise(dice.choice(workers), prompt, 0) for _ in range(3)]
 
 
+def test_workers_with_the_same_prefix_are_each_first_as_often():
+    index = PrefixIndex()
+    workers = [Worker(Endpoint("decode" if n < 7 else "prefill", str(n))) for n in range(10)]
+    for worker in workers:
+        index.apply(worker, holding(TEXT))
+    prompt = Prompt(TEXT, b"")
+    prompt.hash_more(index.schemes)
+    firsts = Counter(next(index.match(prompt).best("prefill", start)) for start in range(30))
+    assert firsts == dict.fromkeys(workers[7:], 10)
+
+
 def test_a_worker_cannot_fill_the_routers_memory():
     index, worker = PrefixIndex(), Worker(Endpoint("decode", "d"))
     index.apply(worker, holding([]))

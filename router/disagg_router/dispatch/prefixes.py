@@ -145,7 +145,10 @@ class Match(NamedTuple):
         """Those that have the most come first. `start` picks where to begin among equals."""
         for _, holders in self.levels:
             if holders := holders & self.source._roles[role]:
-                skipped = holders & ((1 << start % holders.bit_length()) - 1)
+                # Counted from the first of them, or it would be picked for all the bits before it.
+                first = holders & -holders
+                span = holders.bit_length() - first.bit_length() + 1
+                skipped = holders & ((first << start % span) - 1)
                 for part in (holders ^ skipped, skipped):
                     yield from map(self.source._by_bit.__getitem__, _bits(part))
 
