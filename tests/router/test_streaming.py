@@ -106,7 +106,6 @@ def test_the_pump_rests_only_after_a_long_round(monkeypatch, round_s, rest_s):
     class Source:
         def make(self, now):
             made.append(self)
-            return b""
 
     clock = SimpleNamespace(thread_time=iter([0, round_s]).__next__, monotonic=lambda: 0)
     loop = SimpleNamespace(call_later=lambda *timer: timers.append(timer))

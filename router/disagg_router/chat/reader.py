@@ -46,27 +46,38 @@ class Reader:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._section = reading.first
+        form = reading.call_format
+        openers = form.openers if form else ()
+        self._ends_of_reasoning = (
+            END_OF_THINKING,
+            *(openers if form and form.ends_thinking else ()),
+        )
+        self._leading_openers = openers if form and form.leading else ()
+        self._ends_of_content = () if self._leading_openers else openers
+        self._initials = {marker[0] for marker in self._ends_of_reasoning + self._ends_of_content}
         self._held = ""
         # Templates put blank lines around the reasoning, which belong to neither part.
         self._trimming = reading.first is Section.REASONING
 
     def feed(self, text: str, *, last: bool) -> Parts:
+        if not self._held and not self._trimming and self._initials.isdisjoint(text):
+            # As with nearly every token, no marker can have begun.
+            if self._section is Section.REASONING:
+                return Parts(text)
+            if self._section is Section.CONTENT:
+                return Parts("", text)
         self._held += text
         parts = Parts()
         if self._section is Section.UNDECIDED:
             self._decide(last)
         if self._section is Section.REASONING:
-            form = self._reading.call_format
-            openers = form.openers if form and form.ends_thinking else ()
-            parts.reasoning, ended = self._take_until((END_OF_THINKING, *openers), last)
+            parts.reasoning, ended = self._take_until(self._ends_of_reasoning, last)
             if ended:
                 self._enter(Section.BEFORE_CONTENT, after=END_OF_THINKING)
         if self._section is Section.BEFORE_CONTENT:
             self._look_for_leading_calls(last)
         if self._section is Section.CONTENT:
-            form = self._reading.call_format
-            openers = form.openers if form and not form.leading else ()
-            parts.content, opened = self._take_until(openers, last)
+            parts.content, opened = self._take_until(self._ends_of_content, last)
             if opened:
                 self._section = Section.CALLS
         if self._section is Section.CALLS and last:
@@ -85,8 +96,7 @@ class Reader:
             self._section = Section.BEFORE_CONTENT
 
     def _look_for_leading_calls(self, last: bool) -> None:
-        form, start = self._reading.call_format, self._held.lstrip()
-        openers = form.openers if form and form.leading else ()
+        start, openers = self._held.lstrip(), self._leading_openers
         if start.startswith(openers):
             self._section = Section.CALLS
         elif last or not any(opener.startswith(start) for opener in openers):

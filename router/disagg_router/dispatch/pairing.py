@@ -6,6 +6,7 @@ out the same ones, and a worker that comes or goes moves a window by a place or 
 
 from collections import defaultdict
 
+from disagg_api.sizes import ceil_div
 from disagg_router.dispatch.health import Roster
 from disagg_router.dispatch.worker import Worker
 
@@ -23,7 +24,7 @@ def pair(roster: Roster) -> None:
     for decodes, prefills in models.values():
         total, ring = len(prefills), prefills * 2
         for place, decode in enumerate(decodes):
-            width = min(total, max(PEERS, 2 * -(-total // len(decodes))))
+            width = min(total, max(PEERS, 2 * ceil_div(total, len(decodes))))
             start = place * total // len(decodes) if width < total else 0
             decode.pair_with(ring[start : start + width])
             for prefill in decode.peers:

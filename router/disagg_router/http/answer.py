@@ -9,6 +9,7 @@ from typing import Any
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.http.choice import Choice, Delta, PromptOnly
+from disagg_router.http.client_io import Sender, Write
 from disagg_router.http.logprobs import MAX_LOGPROBS
 from disagg_router.http.order import Order
 from disagg_router.http.pump import Pump
@@ -27,8 +28,8 @@ class Answer:
         "_format",
         "_open",
         "_pump",
+        "_sender",
         "generations",
-        "write",
     )
 
     def __init__(
@@ -42,7 +43,7 @@ class Answer:
         self._dispatcher = dispatcher
         self._changed = asyncio.Event()
         self._format: Callable[[Delta], bytes] | None = None
-        self.write: Callable[[bytes], bool] = bool
+        self._sender: Sender | None = None
         self._failure: Exception | None = None
         self._pump = pump
         self.generations = dispatcher.start(admission, order.jobs, self._notify, meter.arrived_at)
@@ -50,7 +51,7 @@ class Answer:
         self._choices = [
             kind(index, each, order, meter) for index, each in enumerate(self.generations)
         ]
-        self._open = list(self._choices)
+        self._open = tuple(self._choices)
         meter.answer = self
 
     @property
@@ -62,15 +63,15 @@ class Answer:
         return [choice.finish_reason for choice in self._choices if choice.finish_reason]
 
     async def next_deltas(
-        self, format_: Callable[[Delta], bytes] | None = None, write: Callable[[bytes], bool] = bool
+        self, format_: Callable[[Delta], bytes] | None = None, sender: Sender | None = None
     ) -> list[Delta]:
         """Waits for news. A choice's error is raised after the tokens that came before it.
 
-        With `format_`, the pump passes the news on until a choice ends or `write` is false. What
-        it has not passed on is returned, and may be nothing.
+        With `format_`, the pump passes the news on until a choice ends or the client is behind.
+        What it has not passed on is returned, and may be nothing.
         """
         while not (deltas := self._take_all()):
-            self._format, self.write = format_, write
+            self._format, self._sender = format_, sender
             try:
                 await self._changed.wait()
             finally:
@@ -117,11 +118,11 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
         }
 
-    def make(self, now: float) -> bytes:
+    def make(self, now: float) -> Write | None:
         data, format_ = b"", self._format
         if format_ is None:
             self.wake()
-            return data
+            return None
         try:
             for choice in self._open:
                 if choice.generation.error is not None:
@@ -130,10 +131,11 @@ class Answer:
                     data += format_(delta)
                     if delta.finish_reason is not None:
                         self.wake()
+            return self._sender.prepare(data) if data and self._sender is not None else None
         except Exception as error:
             self._failure = error
             self.wake()
-        return data
+            return None
 
     def wake(self) -> None:
         self._format = None
@@ -149,7 +151,7 @@ class Answer:
         now = time.monotonic()
         deltas = [delta for c in self._open if not c.finish_reason and (delta := c.take(now))]
         if finished := [choice.generation for choice in self._open if choice.finish_reason]:
-            self._open = [choice for choice in self._open if not choice.finish_reason]
+            self._open = tuple(choice for choice in self._open if not choice.finish_reason)
             self._dispatcher.cancel(finished)
         failed = [c.generation.error for c in self._open if c.generation.error]
         if failed and not any(delta.choice.generation.error for delta in deltas):

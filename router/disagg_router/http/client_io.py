@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import cast
+from typing import TypeAlias, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, StreamWriter
@@ -17,6 +17,10 @@ WRITE_SLICE_BYTES = 64 << 10
 LARGEST_BODIES_AT_ONCE = 16
 # This much of each body is not counted, so that large ones cannot keep small ones out.
 UNCOUNTED_BODY_BYTES = 64 << 10
+_GONE = "the client has gone"
+
+# Bytes that are ready for the wire, and where they go.
+Write: TypeAlias = tuple[asyncio.Transport, bytes]
 
 
 class Bodies:
@@ -76,19 +80,18 @@ def _counted(size: int) -> int:
 class Sender:
     """Writes a response's body. Raises ConnectionError for a client that is gone or stuck."""
 
-    __slots__ = ("_is_chunked", "_transport", "_unsent", "_writer")
+    __slots__ = ("_is_chunked", "_transport", "_writer")
 
     def __init__(self, writer: StreamWriter, transport: asyncio.Transport) -> None:
         self._writer = writer
         self._transport = transport
         self._is_chunked = writer.chunked
-        self._unsent = b""
 
     @classmethod
     async def open(cls, request: web.Request, response: web.StreamResponse) -> "Sender":
         transport = request.transport
         if transport is None:
-            raise ConnectionResetError("the client has gone")
+            raise ConnectionResetError(_GONE)
         # Whatever the kernel does not take at once is then waited for, under the time limit.
         # Not 0, at which a TLS transport takes an empty buffer for a full one.
         transport.set_write_buffer_limits(high=1, low=0)
@@ -96,22 +99,20 @@ class Sender:
         writer.send_headers()
         return cls(writer, transport)
 
-    def try_send(self, data: bytes) -> bool:
-        """False if it takes waiting, or fails. Then `send` must come next, and does either."""
-        size, transport = len(data), self._transport
-        if size > WRITE_SLICE_BYTES or transport.is_closing():
-            self._unsent = data
-            return False
-        # aiohttp writes only from a task, so the chunk is framed here. An empty one is the end.
-        transport.write(b"%x\r\n%b\r\n" % (size, data) if size and self._is_chunked else data)
-        return not transport.get_write_buffer_size()
+    def prepare(self, data: bytes) -> Write:
+        """aiohttp writes only from a task, so the chunk is framed here. It must not be empty."""
+        transport = self._transport
+        if transport.is_closing():
+            raise ConnectionResetError(_GONE)
+        return transport, b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data
 
     async def send(self, data: bytes) -> None:
-        data, self._unsent = self._unsent + data, b""
+        """Also waits for whatever has been written before."""
         await self._wait_for_client()
         for start in range(0, len(data), WRITE_SLICE_BYTES):
-            if not self.try_send(data[start : start + WRITE_SLICE_BYTES]):
-                await self._wait_for_client()
+            transport, chunk = self.prepare(data[start : start + WRITE_SLICE_BYTES])
+            transport.write(chunk)
+            await self._wait_for_client()
 
     async def finish(self) -> None:
         self._writer.set_eof()
@@ -119,7 +120,7 @@ class Sender:
 
     async def _wait_for_client(self) -> None:
         if self._transport.is_closing():
-            raise ConnectionResetError("the client has gone")
+            raise ConnectionResetError(_GONE)
         if self._transport.get_write_buffer_size():
             try:
                 async with asyncio.timeout(WRITE_TIMEOUT_S):

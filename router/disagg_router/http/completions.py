@@ -167,7 +167,7 @@ class Completions:
         try:
             await sender.send(first)
             while not answer.is_complete:
-                await sender.send(await chunks(await answer.next_deltas(format_, sender.try_send)))
+                await sender.send(await chunks(await answer.next_deltas(format_, sender)))
             outcome, ending = "ok", DONE_EVENT
             if options.include_usage or reply.has_stats:
                 ending = event(reply.body((), answer.usage()) | reply.stats()) + ending

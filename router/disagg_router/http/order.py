@@ -77,12 +77,15 @@ def _jobs(
     body: Body, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]], traceparent: str
 ) -> list[Job]:
     tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
-    end_of_text = () if body.ignore_eos else tokenizer.end_of_text_ids
+    # Each token is checked against these, so most requests share the tokenizer's own tuple.
+    stop_token_ids = () if body.ignore_eos else tokenizer.end_of_text_ids
+    if body.stop_token_ids:
+        stop_token_ids = tuple(sorted({*body.stop_token_ids, *stop_token_ids}))
     shared = Job(
         prompt=(),
         max_tokens=1 if body.token_limit == 0 else body.token_limit,
         min_tokens=body.min_tokens,
-        stop_token_ids=tuple(sorted({*body.stop_token_ids, *end_of_text})),
+        stop_token_ids=stop_token_ids,
         controls=_controls(body, tokenizer, body.n * sum(map(len, prompts))),
         cache_salt=hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b"",
         traceparent=traceparent,

@@ -5,20 +5,18 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-# Making chunks and writing them evict each other from the CPU's caches, so each is done in runs.
-RUN = 16
+from disagg_router.http.client_io import Write
+
+# The kernel evicts the interpreter from the CPU's caches, so this many writes come back to back.
+RUN = 64
 # A round with this much CPU time means that frames are piling up.
 LONG_ROUND_S = 0.01
 
 
 class Source(Protocol):
-    """None of these may raise."""
+    """Neither method may raise."""
 
-    def make(self, now: float) -> bytes: ...
-
-    @property
-    def write(self) -> Callable[[bytes], bool]:
-        """False if the rest takes waiting."""
+    def make(self, now: float) -> Write | None: ...
 
     def wake(self) -> None:
         """Hands the work back to its task."""
@@ -45,10 +43,17 @@ class Pump:
         started = time.thread_time()
         due, self._due = list(self._due), {}
         for first in range(0, len(due), RUN):
-            run, now = due[first : first + RUN], time.monotonic()
-            for source, data in zip(run, [each.make(now) for each in run], strict=True):
-                if data and not source.write(data):
-                    source.wake()
+            _pass_on(due[first : first + RUN])
         self._after_round()
         if (took_s := time.thread_time() - started) > LONG_ROUND_S:
             self._rests_until = time.monotonic() + took_s / 2
+
+
+def _pass_on(sources: list[Source]) -> None:
+    now = time.monotonic()
+    made = [(source, write) for source in sources if (write := source.make(now))]
+    for _, (transport, data) in made:
+        transport.write(data)
+    for source, (transport, _) in made:
+        if transport.get_write_buffer_size():  # Its client is behind, and must be waited for.
+            source.wake()

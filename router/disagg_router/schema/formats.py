@@ -4,12 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import (
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from disagg_router.grammar.source import Source
 from disagg_router.schema.messages import Json

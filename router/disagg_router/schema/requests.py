@@ -2,12 +2,7 @@
 
 from typing import Annotated, ClassVar, TypeAlias
 
-from pydantic import (
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-)
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from disagg_api.spec import MAX_TOKENS
 from disagg_router.grammar.calls import calls_schema
@@ -33,6 +28,10 @@ LogitBias: TypeAlias = dict[
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
 
 
 class StreamOptions(Strict):
@@ -161,9 +160,7 @@ class CompletionRequest(GenerationRequest):
     ]
     add_special_tokens: bool = True
     echo: bool = False
-    logprobs: Annotated[TopCount | None, BeforeValidator(lambda v: None if v is False else v)] = (
-        None
-    )
+    logprobs: Annotated[TopCount | None, BeforeValidator(_false_as_none)] = None
 
     @property
     def prompt_count(self) -> int:
@@ -231,10 +228,8 @@ class ChatRequest(GenerationRequest, Chat):
     def _required_calls(self) -> Source:
         functions, one = [tool.function for tool in self.tools], not self.parallel_tool_calls
         if isinstance(self.tool_choice, NamedTool):
-            functions, one = (
-                [f for f in functions if f.name == self.tool_choice.function.name],
-                True,
-            )
+            name, one = self.tool_choice.function.name, True
+            functions = [function for function in functions if function.name == name]
         if not functions:
             raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
         return json_source(calls_schema({f.name: f.parameters for f in functions}, only_one=one))

@@ -7,12 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import orjson
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from disagg_api.errors import Code, RequestError

@@ -12,9 +12,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.errors import ConfigError
 from disagg_api.model_files import read_json
-from disagg_router.schema.strict import quoted
+from disagg_router.schema.strict import invalid, quoted
 
 # Marks a place in a message, to be found again in the prompt.
 _CUT = "\ufdd0cut\ufdd1"
@@ -50,7 +50,7 @@ class ChatTemplate:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
         text = self._render(variables, messages)
         if open_ended and _CUT not in text:
-            raise _refusal("continue_final_message", "the chat template leaves that message out")
+            raise invalid("continue_final_message", "the chat template leaves that message out")
         return text.rpartition(_CUT)[0] if open_ended else text
 
     def _check_used(self, variables: Mapping[str, Any]) -> None:
@@ -60,7 +60,7 @@ class ChatTemplate:
                 param = name if is_field else "chat_template_kwargs"
                 what = "this" if is_field else quoted(name)
                 fix = "remove it, or set router.chatTemplate to one that does"
-                raise _refusal(param, f"the model's chat template does not use {what}; {fix}")
+                raise invalid(param, f"the model's chat template does not use {what}; {fix}")
 
     def _render(self, variables: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> str:
         try:
@@ -70,7 +70,7 @@ class ChatTemplate:
                 # DeepSeek's templates add a call's arguments to a string.
                 return self._template.render(variables, messages=list(map(_as_text, messages)))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise _refusal("messages", f"the model's chat template refused them: {error}") from None
+            raise invalid("messages", f"the model's chat template refused them: {error}") from None
 
 
 def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -82,10 +82,6 @@ def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
         for call in message.get("tool_calls", ())
     ]
     return {**message, "tool_calls": calls} if calls else message
-
-
-def _refusal(param: str, problem: str) -> RequestError:
-    return RequestError(Code.INVALID_REQUEST, f"{param}: {problem}", param)
 
 
 def find_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:

@@ -10,6 +10,7 @@ from disagg_api.spec import MAX_TOKENS
 from disagg_api.spec.router import Router
 from disagg_api.tokens.backend import load_backend
 from disagg_router.chat.dialect import Dialect
+from disagg_router.schema.strict import invalid
 from disagg_router.text.chat_template import ChatTemplate, find_template_source, own_template_source
 from disagg_router.text.token_bytes import TokenBytes
 
@@ -55,12 +56,8 @@ class Tokenizer:
 
     def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
         if self._template is None:
-            raise RequestError(
-                Code.INVALID_REQUEST,
-                "messages: this model has no chat template; use /v1/completions, or set "
-                "router.chatTemplate",
-                "messages",
-            )
+            fix = "use /v1/completions, or set router.chatTemplate"
+            raise invalid("messages", f"this model has no chat template; {fix}")
         return self._template.render(variables, open_ended=open_ended)
 
     def encode_prompt(
@@ -93,12 +90,8 @@ class Tokenizer:
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         if token_ids and (largest := max(token_ids)) >= self.vocab_size:
-            raise RequestError(
-                Code.INVALID_REQUEST,
-                f"{param}: token id {largest} is outside the vocabulary, 0 to "
-                f"{self.vocab_size - 1}",
-                param,
-            )
+            last = self.vocab_size - 1
+            raise invalid(param, f"token id {largest} is outside the vocabulary, 0 to {last}")
 
     def encode(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
@@ -117,7 +110,7 @@ class Tokenizer:
 
     def _checked_prompt(self, ids: Sequence[int], max_tokens: int, param: str) -> Sequence[int]:
         if not ids:
-            raise RequestError(Code.INVALID_REQUEST, f"{param}: there are no tokens in it", param)
+            raise invalid(param, "there are no tokens in it")
         if len(ids) >= max_tokens:
             raise _too_long(str(len(ids)), max_tokens, param)
         self.check_ids(ids, param)
