@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from disagg_api.sizes import ceil_div
 from disagg_api.spec_file import parse_spec
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
@@ -49,7 +49,7 @@ class Disagg:
 
     def begin(self, sequences: int, tokens_each: int) -> None:
         # Blocks alternate between the sequences, as they come to in a pool that is in use.
-        blocks = sequences * blocks_for(tokens_each, self._runner.layout.block_tokens)
+        blocks = sequences * ceil_div(tokens_each, self._runner.layout.block_tokens)
         self._tables = [list(range(i, blocks, sequences)) for i in range(sequences)]
 
     def step(self, tokens: Tokens, start: int) -> list[int]:

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from disagg_worker.core.layout import blocks_for
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.interface import Cache
 from disagg_worker.kernels.triton import TritonKernels
@@ -125,7 +125,7 @@ class Bench:
         self, requests: int, tokens: int, new_tokens: int, kv_dtype: torch.dtype
     ) -> tuple[Callable[[], Tensor], Tensor, Tensor, Tensor]:
         """The launch, and its queries, cache and block tables."""
-        sizes, blocks = self._sizes, requests * blocks_for(tokens, BLOCK_TOKENS)
+        sizes, blocks = self._sizes, requests * ceil_div(tokens, BLOCK_TOKENS)
         tables = torch.tensor(random.Random(0).sample(range(blocks), blocks)).view(requests, -1)
         chunks = [
             Chunk([0] * new_tokens, tokens - new_tokens, [table]) for table in tables.tolist()

@@ -15,7 +15,6 @@ import torch
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
-from disagg_worker.checkpoint.meta import MetaWeights
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.plan import Chunk
 from disagg_worker.core.topology import Shard, Topology
@@ -26,6 +25,7 @@ from disagg_worker.models.model import Model, build_model
 from disagg_worker.models.registry import describe
 from disagg_worker.models.run import Run
 from disagg_worker.runtime.pool import view_caches
+from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256
 

@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.checkpoint.meta import MetaWeights
 from disagg_worker.checkpoint.quantization import Quantization
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine
@@ -31,6 +30,7 @@ from disagg_worker.runtime.sizing import estimate
 from disagg_worker.service.steps import run_steps
 from disagg_worker.speculation.setup import programs_of
 from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt, run
+from tests.support.meta_weights import MetaWeights
 
 TARGET = 0.05
 FIELDS = (

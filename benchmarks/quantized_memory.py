@@ -6,7 +6,6 @@ kernels' code are not counted. It exits with 1 if a limit is passed.
 
 import argparse
 import json
-import math
 import multiprocessing
 import re
 import sys
@@ -19,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.quantization import read_quantization
@@ -148,7 +148,7 @@ def _random_matrix(
             "weight_scale_2": _floats(0.01),
         }
     if kind == "fp8-block":
-        scales = _floats(0.01, math.ceil(rows / 128), math.ceil(columns / 128))
+        scales = _floats(0.01, ceil_div(rows, 128), ceil_div(columns, 128))
         return {"weight": Stored("F8_E4M3", noise(columns) & 0xBF), "weight_scale_inv": scales}
     return {"weight": Stored("BF16", noise(2 * columns).view(np.uint16) & 0x80FF | 0x3C00)}
 

@@ -35,6 +35,7 @@ from benchmarks.router_sockets import LOOPBACK, PATIENCE_S, Read
 from benchmarks.router_workers import StandIn
 from disagg_api import rpc
 from disagg_api.open_files import raise_open_file_limit
+from disagg_api.sizes import ceil_div
 
 STREAMS = 1000
 # Four fifths of a worker's default largest batch.
@@ -93,7 +94,7 @@ class Words:
         return [*rng.choices(self._usual, cum_weights=self._weights, k=count - 1), self.last]
 
     def all_shared_among(self, streams: int) -> list[list[int]]:
-        each = -(-len(self._usual) // streams)
+        each = ceil_div(len(self._usual), streams)
         tokens = cycle(self._usual)
         return [[*islice(tokens, each), self.last] for _ in range(streams)]
 

@@ -1,4 +1,16 @@
-"""Sizes in bytes, as messages give them."""
+"""Sizes: rounding them up to whole parts, and giving them in messages."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Whole = TypeVar("Whole", int, "NDArray[np.int64]")
+
+
+def ceil_div(total: Whole, each: int) -> Whole:
+    return -(-total // each)
 
 
 def format_bytes(count: float) -> str:

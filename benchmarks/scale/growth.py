@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from benchmarks.figures import Finding, Spread, Table, Target, interleaved
 from benchmarks.scale.rig import BLOCK_TOKENS, Meter, Rig, cpu_s, lines_run, requests_of
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.copy_plan import CopyPlanner, covering
-from disagg_worker.core.layout import KEEP_ALL, CacheSpec, KvLayout, Retention, blocks_for
+from disagg_worker.core.layout import KEEP_ALL, CacheSpec, KvLayout, Retention
 from disagg_worker.core.request import Finish, Partial
 from disagg_worker.core.routes import Routes
 
@@ -118,7 +119,7 @@ def _copy_plan(meter: Meter, tokens: int) -> float:
     caches = tuple(CacheSpec(layer=layer, width=128, heads=8) for layer in range(32))
     layout, blocks = (
         KvLayout(caches, 32, "bfloat16", BLOCK_TOKENS),
-        blocks_for(tokens, BLOCK_TOKENS),
+        ceil_div(tokens, BLOCK_TOKENS),
     )
     planner = CopyPlanner(Routes(layout, layout, 0), 0, tokens)
     sides = [[random.Random(seed).sample(range(blocks), blocks)] for seed in range(2)]

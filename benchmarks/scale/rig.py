@@ -7,9 +7,10 @@ from itertools import count
 from time import thread_time
 from typing import Any, TypeAlias
 
-from disagg_worker.core.catalog import Feed
-from disagg_worker.core.layout import KEEP_ALL, blocks_for
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import KEEP_ALL
 from disagg_worker.core.limits import Limits
+from disagg_worker.core.listing import Feed
 from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Generation, Request
 from disagg_worker.core.scheduler import Scheduler, Step
@@ -32,7 +33,7 @@ class Rig:
         longest = tokens + ANSWER_TOKENS
         groups = len(changes.get("retentions", [KEEP_ALL]))
         limits: dict[str, Any] = {
-            "block_counts": (requests * (blocks_for(longest, BLOCK_TOKENS) + 1),) * groups,
+            "block_counts": (requests * (ceil_div(longest, BLOCK_TOKENS) + 1),) * groups,
             "block_tokens": BLOCK_TOKENS,
             "vocab_size": _UNLIMITED,
             "max_seq_len": longest,
@@ -48,7 +49,7 @@ class Rig:
                 for block in blocks:
                     group.pool.publish(block, next(_distinct).to_bytes(16))
                 group.pool.release(blocks)
-        Feed(self.scheduler.catalog).take(_UNLIMITED)
+        Feed(self.scheduler.listing).take(_UNLIMITED)
 
     def plan(self, token_budget: int = _UNLIMITED) -> Step:
         """All that the engine asks of the scheduler to launch a step."""

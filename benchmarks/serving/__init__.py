@@ -8,6 +8,7 @@ from benchmarks.figures import Finding, Options, Spread, Table, interleaved
 from benchmarks.serving import goodput, interference
 from benchmarks.serving.client import offer, requests
 from benchmarks.serving.servers import Disagg, LlamaCpp, Servers, Setup
+from disagg_api.sizes import ceil_div
 from disagg_worker.kernels.cores import usable_cores
 
 # As docs/cli.md advises for steady streams.
@@ -57,8 +58,8 @@ def run(options: Options) -> Iterator[Finding]:
     for name, model in larger:
         with Servers(model) as servers:
             workload, good = goodput.Workload.scaled_to(servers[UNSPLIT]), {}
-            yield from interference.compare(name, servers, [SPLIT], -(-options.rounds // 2))
-            for number in range(-(-options.rounds // 3)):
+            yield from interference.compare(name, servers, [SPLIT], ceil_div(options.rounds, 2))
+            for number in range(ceil_div(options.rounds, 3)):
                 goodput.add_round(good, servers, workload, loads, number)
             yield from goodput.findings(name, workload, good)
 

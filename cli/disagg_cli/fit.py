@@ -11,8 +11,8 @@ from disagg_api.sizes import format_bytes
 from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.core.topology import Shard
+from disagg_worker.runtime.allotment import Allotment
 from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.capacity import Capacity
 from disagg_worker.runtime.layouts import describe_layout
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, Sizing, estimate
@@ -75,31 +75,31 @@ def _model(settings: RuntimeSettings, sizing: Sizing) -> str:
 
 def _kv(settings: RuntimeSettings, sizing: Sizing) -> str:
     layout = sizing.layout
-    per_token = _span(stage.block_bytes[0] / layout.block_tokens for stage in sizing.stages)
+    per_token = _span(stage.kv.block_bytes[0] / layout.block_tokens for stage in sizing.stages)
     text = f"{per_token} of KV a token ({sizing.kv_dtype})"
     if len(layout.groups) == 1:
         return text
-    _, *windows = Capacity(settings, layout).for_request(sizing.max_seq_len)
-    most_bytes = max(stage.pool_bytes((0, *windows)) for stage in sizing.stages)
+    _, *windows = Allotment(settings, layout).for_request(sizing.max_seq_len)
+    most_bytes = max(stage.kv.pool_bytes((0, *windows)) for stage in sizing.stages)
     return f"{text}, plus up to {format_bytes(most_bytes)} a request in windows"
 
 
 def _memory(settings: RuntimeSettings, sizing: Sizing, memory_bytes: int) -> str:
     counts, longest = sizing.block_counts, sizing.max_seq_len
-    stage = max(sizing.stages, key=lambda each: each.weight_bytes + each.pool_bytes(counts))
+    stage = max(sizing.stages, key=lambda each: each.weight_bytes + each.kv.pool_bytes(counts))
     return (
         f"fits in {format_bytes(memory_bytes / settings.neighbours)} a {_unit(settings)}: "
         f"weights {format_bytes(stage.weight_bytes)}, "
-        f"KV pool {format_bytes(stage.pool_bytes(counts))}, "
+        f"KV pool {format_bytes(stage.kv.pool_bytes(counts))}, "
         f"running {format_bytes(stage.working_bytes(longest))}"
     )
 
 
 def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
-    capacity, longest = Capacity(settings, sizing.layout), sizing.max_seq_len
+    allotment, longest = Allotment(settings, sizing.layout), sizing.max_seq_len
 
     def held(tokens: int) -> int:
-        return capacity.requests(sizing.block_counts, tokens)
+        return allotment.requests(sizing.block_counts, tokens)
 
     typical = f", or {held(TYPICAL_TOKENS)} of {TYPICAL_TOKENS}" * (longest > TYPICAL_TOKENS)
     return (
@@ -109,10 +109,10 @@ def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
 
 
 def _host_tier(settings: RuntimeSettings, sizing: Sizing) -> str:
-    layout, blocks = sizing.layout, Capacity(settings, sizing.layout).host_blocks
+    layout, blocks = sizing.layout, Allotment(settings, sizing.layout).host_blocks
     return (
         f"the host tier holds {layout.topology.owners * blocks * layout.block_tokens} tokens, in "
-        f"{_span(stage.tier_bytes(blocks) for stage in sizing.stages)} more of host memory for "
+        f"{_span(stage.kv.tier_bytes(blocks) for stage in sizing.stages)} more of host memory for "
         f"each {_unit(settings)}"
     )
 

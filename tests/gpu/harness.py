@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 from disagg_api import rpc
-from disagg_worker.core.layout import blocks_for
+from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.core.request import Finish, Generation, Peer, Request
@@ -87,7 +88,7 @@ def prompt(length, seed=0):
 def continuation(runner, tokens, count, sampling=GREEDY, banned=()):
     """What a host runner generates, with no cache, batch or overlap."""
     tokens = list(tokens)
-    table = range(blocks_for(len(tokens) + count, runner.layout.block_tokens))
+    table = range(ceil_div(len(tokens) + count, runner.layout.block_tokens))
     for _ in range(count):
         tokens += run(runner, [Chunk(tokens, 0, tables(runner, table), sampling, banned)])
     return tokens[-count:]
@@ -105,6 +106,17 @@ def limits_for(runner, settings=SETTINGS, **changes):
         max_batch_tokens=settings.max_batch_tokens,
         **changes,
     )
+
+
+async def _silence(worker):
+    """A real worker's tasks end with its process."""
+    worker.fail(RequestError(Code.UNAVAILABLE, "the test is over"))
+    if worker._receiver is not None:
+        worker._receiver.pair_with(())
+    while tasks := worker._background._tasks:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 @contextlib.asynccontextmanager
@@ -140,7 +152,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
         while worker.site.engine.in_step:
             await asyncio.sleep(0.01)
     finally:
-        await worker.stop()
+        await _silence(worker)
         await server.stop(None)
         await links.close()
         assert not crashes

@@ -7,10 +7,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from disagg_worker.core.plan import Chunk, Context, Sampling
+from disagg_worker.decoding import Decoding
 from disagg_worker.models.counter import Inventory
 from disagg_worker.runtime.blueprint import Blueprint
 from disagg_worker.runtime.passes import Program
-from disagg_worker.speculation.step import Decoding
 from tests.gpu.harness import DEVICE, GREEDY, SETTINGS, Drafting, prompt, tables
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
-from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention, blocks_for
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.interface import Cache, KvScales
@@ -34,7 +35,7 @@ def every_logit(kernels, probe, rng, chunk_sizes, *, together):
     garbage.random_(generator=torch.Generator().manual_seed(rng.getrandbits(32)))
     run = probe.compile(kernels, pool)
     free = rng.sample(range(len(pool)), len(pool))
-    tables = [[free.pop() for _ in range(blocks_for(len(p), probe.block_tokens))] for p in PROMPTS]
+    tables = [[free.pop() for _ in range(ceil_div(len(p), probe.block_tokens))] for p in PROMPTS]
     logits = [[] for _ in PROMPTS]
     while waiting := [i for i, prompt in enumerate(PROMPTS) if len(logits[i]) < len(prompt)]:
         chosen = rng.sample(waiting, rng.randint(1, len(waiting)) if together else 1)

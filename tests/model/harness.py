@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.ranks.peers import Alone
 from disagg_worker.runtime.loading import load
@@ -53,7 +53,7 @@ def random_tokens(count, vocab_size, seed=0):
 
 def block_tables(runner, lengths, seed=0):
     """For each length, a table in each group, of blocks scattered over the pool."""
-    counts = [blocks_for(length, runner.layout.block_tokens) for length in lengths]
+    counts = [ceil_div(length, runner.layout.block_tokens) for length in lengths]
     pools = [random.Random(seed).sample(range(size), sum(counts)) for size in runner.block_counts]
     return [[[blocks.pop() for _ in range(count)] for blocks in pools] for count in counts]
 

@@ -9,8 +9,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.core.layout import NO_BLOCK, blocks_for
+from disagg_worker.core.layout import NO_BLOCK
 from disagg_worker.core.plan import Chunk
 from disagg_worker.core.routes import Routes
 from disagg_worker.core.topology import Topology
@@ -93,5 +94,5 @@ class _Rank:
                     self.groups[group].reshape(self.runner.block_counts[group], -1)[block] = _NAN
                     free.append(block)
                 table[:first] = [NO_BLOCK] * first
-                while len(table) < blocks_for(end, size):
+                while len(table) < ceil_div(end, size):
                     table.append(free.pop(self.rng.randrange(len(free))))

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.runtime import sampler
-from disagg_worker.runtime.sampler import GROUP_TOKENS, sample, sample_rows
+from disagg_worker.sampling import sampler
+from disagg_worker.sampling.sampler import GROUP_TOKENS, sample, sample_rows
 
 # Three groups of unequal weight, of which the last is short.
 LOGITS = np.random.default_rng(0).normal(0, 2, 2 * GROUP_TOKENS + 88).astype(np.float32)

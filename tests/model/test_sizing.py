@@ -9,12 +9,13 @@ import psutil
 import pytest
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.layout import blocks_for, window_blocks
+from disagg_worker.core.layout import window_blocks
 from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.runtime.allotment import Allotment
 from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.capacity import Capacity
 from disagg_worker.runtime.memory import machine_memory_bytes
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import estimate
@@ -43,7 +44,7 @@ def sized(path, memory_gib, topology=SINGLE, **changes):
 
 
 def requests_of(tokens, sizing):
-    return Capacity(settings_for("any"), sizing.layout).requests(sizing.block_counts, tokens)
+    return Allotment(settings_for("any"), sizing.layout).requests(sizing.block_counts, tokens)
 
 
 @pytest.fixture
@@ -245,7 +246,7 @@ def test_whatever_is_accepted_fits_in_memory_and_holds_its_longest_request(tmp_p
             pool_bytes = rank.group_offsets(sizing.block_counts)[-1]
             assert stage.weight_bytes + stage.working_bytes(longest) + pool_bytes < memory_gib * GIB
         for group, count in zip(sizing.layout.groups, sizing.block_counts, strict=True):
-            holds_all = count >= blocks_for(longest, size)
+            holds_all = count >= ceil_div(longest, size)
             assert holds_all or count >= window_blocks(group, size, step_tokens=1, draft_tokens=0)
     assert 30 < accepted < 60
 

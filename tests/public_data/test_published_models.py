@@ -15,13 +15,13 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
 from disagg_cli.main import main
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4
-from disagg_worker.checkpoint.meta import MetaWeights
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.kernels.interface import Matrix
 from disagg_worker.kernels.quantized import Quantized
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.models.loader import Loader
 from disagg_worker.runtime.blueprint import Blueprint, Checkpoint
+from tests.support.meta_weights import MetaWeights
 
 R1, V31 = "deepseek-ai--DeepSeek-R1", "nvidia--DeepSeek-V3.1-NVFP4"
 K2, K25 = "moonshotai--Kimi-K2-Instruct", "moonshotai--Kimi-K2.5"

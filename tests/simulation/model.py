@@ -9,6 +9,7 @@ that it is checked like the rest.
 from typing import NamedTuple
 from zlib import crc32
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, CacheSpec, KvLayout, Retention
 from disagg_worker.core.plan import Logprobs, Outcome
 from disagg_worker.runtime.tier import HostTier, TierLayout
@@ -212,7 +213,7 @@ class Model:
 
     def _read(self, chunk, layer):
         table, size = chunk.tables[self._groups[layer]], self._size * CELL_BYTES
-        blocks, planes = table[: -(-chunk.start // self._size)], []
+        blocks, planes = table[: ceil_div(chunk.start, self._size)], []
         for places in self._places[chunk.owner][layer]:
             first, *repeats = (
                 bytearray().join(

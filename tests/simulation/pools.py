@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.groups import WindowedGroup
 from disagg_worker.core.host_tier import TieredPool
-from disagg_worker.core.layout import NO_BLOCK, blocks_for
+from disagg_worker.core.layout import NO_BLOCK
 
 
 def miscounted(scheduler):
@@ -44,7 +45,7 @@ def hoarded(scheduler):
         for table, retention in zip(request.tables, limits.retentions, strict=True):
             if set(table[: retention.first_block(request.computed, size)]) - {NO_BLOCK}:
                 return "keeps a block that has left its window"
-            if not limits.reserve and len(table) > blocks_for(len(request.tokens), size):
+            if not limits.reserve and len(table) > ceil_div(len(request.tokens), size):
                 return "keeps a block for drafts that were rejected"
     return None
 
@@ -53,7 +54,7 @@ def blocks_of_step(chunks, limits):
     """Those that it reads and those that it writes, each as (owner, group, block)."""
     size, read, written = limits.block_tokens, [], []
     for chunk in chunks:
-        end = blocks_for(chunk.end + chunk.propose, size)
+        end = ceil_div(chunk.end + chunk.propose, size)
         for group, (table, retention) in enumerate(
             zip(chunk.tables, limits.retentions, strict=True)
         ):

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.chunking import CHUNKING
-from disagg_worker.core.layout import KEEP_ALL, Retention, blocks_for, window_blocks
+from disagg_worker.core.layout import KEEP_ALL, Retention, window_blocks
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.topology import Topology
 from tests.simulation import model
@@ -75,7 +76,7 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
 
 
 def _fewest_blocks(retention, longest, size, peers_block_tokens):
-    whole = blocks_for(longest, size)
+    whole = ceil_div(longest, size)
     if retention.window is None:
         return whole
 
@@ -83,5 +84,5 @@ def _fewest_blocks(retention, longest, size, peers_block_tokens):
         return window_blocks(retention, block_tokens, step_tokens=1, draft_tokens=0)
 
     # A prefill worker holds a window of its peer's blocks until it is sent.
-    theirs = [blocks_for(window(other) * other, size) for other in peers_block_tokens]
+    theirs = [ceil_div(window(other) * other, size) for other in peers_block_tokens]
     return min(whole, max([window(size), *theirs]))

@@ -11,9 +11,9 @@ import pytest
 from disagg_api.errors import Code
 from disagg_worker.core.plan import Chunk, Context, Sampling
 from disagg_worker.runtime.passes import Program
-from disagg_worker.runtime.sampler import key_of
+from disagg_worker.sampling.chooser import Chooser
+from disagg_worker.sampling.sampler import key_of
 from disagg_worker.speculation import acceptance
-from disagg_worker.speculation.verifier import Verifier
 from tests.speculation.toy import ToyPasses, decoding, generate, markov
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -115,7 +115,7 @@ def test_rejection_keeps_the_distribution():
 
 
 def test_a_verifier_that_replaces_from_the_whole_target_fails_that_test():
-    assert misfit(replace(rejecting(), verifier=Verifier(ReplacesFromTheTarget()))) > CRITICAL
+    assert misfit(replace(rejecting(), chooser=Chooser(ReplacesFromTheTarget()))) > CRITICAL
 
 
 def test_a_verifier_that_tests_with_the_drafts_own_noise_fails_that_test(monkeypatch):

@@ -17,8 +17,8 @@ from disagg_worker.core.routes import Routes
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine import Engine
-from disagg_worker.runtime.capacity import Capacity
-from disagg_worker.service.model_thread import tier_of
+from disagg_worker.runtime.allotment import Allotment
+from disagg_worker.runtime.tier_loading import load_tier
 from disagg_worker.service.steps import run_moves, run_steps
 from tests.model.harness import runner_for, settings_for
 from tests.support.handoff import hand_off
@@ -66,7 +66,7 @@ class Worker:
             block_counts=runner.block_counts,
             retentions=runner.layout.groups,
             owners=runner.layout.topology.owners,
-            host_blocks=Capacity(settings, runner.layout).host_blocks,
+            host_blocks=Allotment(settings, runner.layout).host_blocks,
             block_tokens=runner.layout.block_tokens,
             vocab_size=runner.vocab_size,
             max_seq_len=runner.max_seq_len,
@@ -79,7 +79,7 @@ class Worker:
         )
         self.ranks, self.scheduler = ranks, Scheduler(replace(limits, **changes))
         self.proposed = {}
-        thread, tier = ThreadPoolExecutor(1), tier_of(runner, settings)
+        thread, tier = ThreadPoolExecutor(1), load_tier(runner, settings)
         self._run_step = run_steps(ranks, thread, settings, runner.layout)
         self._changed = asyncio.Event()
         self.engine = Engine(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from disagg_worker.core.layout import blocks_for
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.plan import Chunk, Sampling
 
 FP8 = torch.float8_e4m3fn
@@ -15,7 +15,7 @@ ERRORS = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 def shuffled_chunks(lengths, block_tokens):
     """For each (cached tokens, new tokens). Also gives the pool's blocks, of which 0 is unused."""
-    counts = [blocks_for(cached + new, block_tokens) for cached, new in lengths]
+    counts = [ceil_div(cached + new, block_tokens) for cached, new in lengths]
     free = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
     chunks = [
         Chunk([0] * new, cached, [[free.pop() for _ in range(count)]], Sampling())

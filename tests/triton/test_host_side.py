@@ -12,7 +12,7 @@ from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.interface import Cache, ExpertWeights
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.kernels.triton import TritonKernels
-from disagg_worker.kernels.triton.batch import BatchWriter, Capacity, DeviceBatch
+from disagg_worker.kernels.triton.batch import BatchCapacity, BatchWriter, DeviceBatch
 from disagg_worker.kernels.triton.self_check import errors
 from disagg_worker.kernels.triton.trials import Trials
 from disagg_worker.kernels.triton.variants import Form, Heads, Variants
@@ -21,7 +21,7 @@ from disagg_worker.runtime.passes import Program
 from tests.support.paged import FP8
 
 HOST = TritonKernels(torch.device("cpu"))
-ROOMY = Capacity(
+ROOMY = BatchCapacity(
     rows=600,
     own_rows=600,
     outputs=20,

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.copy_plan import MAX_BATCH_BYTES, CopyPlanner, Region, covering
-from disagg_worker.core.layout import NO_BLOCK, CacheSpec, KvLayout, Retention, blocks_for
+from disagg_worker.core.layout import NO_BLOCK, CacheSpec, KvLayout, Retention
 from disagg_worker.core.request import Partial
 from disagg_worker.core.routes import Pair, Routes
 from disagg_worker.core.topology import Topology
@@ -42,7 +43,7 @@ class Side:
             attention_data=data.draw(st.booleans()),
         )
         self.owner = data.draw(st.integers(0, kv.topology.owners - 1))
-        blocks = blocks_for(total, kv.block_tokens)
+        blocks = ceil_div(total, kv.block_tokens)
         self.tables = [data.draw(st.permutations(range(BLOCKS)))[:blocks] for _ in kv.groups]
         self.cells, self.writes = (
             [[np.zeros(BLOCKS * size // 4, int) for size in rank.block_bytes] for rank in kv.ranks]
@@ -118,7 +119,7 @@ def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, 
 
     for row, name in destination.rows(destination.cells, firsts, total):
         assert (row == name).all()
-    whole_units = blocks_for(total, routes.unit_tokens) * routes.unit_tokens
+    whole_units = ceil_div(total, routes.unit_tokens) * routes.unit_tokens
     for writes, _ in destination.rows(destination.writes, firsts, whole_units):
         assert (writes == 1).all()
         writes[:] = 0

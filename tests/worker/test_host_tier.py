@@ -2,9 +2,9 @@
 
 import pytest
 
-from disagg_worker.core.catalog import Feed
 from disagg_worker.core.copy_plan import copies_of
 from disagg_worker.core.host_tier import Move
+from disagg_worker.core.listing import Feed
 from disagg_worker.core.request import Finish, State
 from tests.worker.driving import PREFILL, add, finish, run, scheduler
 
@@ -62,19 +62,19 @@ def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
 
 
 @pytest.mark.parametrize(("host_blocks", "kept"), [(0, 0), (2, 2), (8, 3)])
-def test_the_catalog_lists_what_the_pool_or_the_tier_has(host_blocks, kept):
+def test_the_listing_has_what_the_pool_or_the_tier_has(host_blocks, kept):
     s = scheduler(4, host_blocks=host_blocks)
-    first, feed = served(s, FIRST), Feed(s.catalog)
+    first, feed = served(s, FIRST), Feed(s.listing)
     assert feed.take(9) == (True, first.hashes, [])
     second = served(s, SECOND)
     changes = feed.take(9)
     assert set(changes.removed) == set(first.hashes[kept:])
-    assert set(Feed(s.catalog).take(9).stored) == {*first.hashes[:kept], *second.hashes}
+    assert set(Feed(s.listing).take(9).stored) == {*first.hashes[:kept], *second.hashes}
 
 
 def test_a_reader_that_falls_behind_starts_over_in_pages():
     s = scheduler(4)
-    feed = Feed(s.catalog)
+    feed = Feed(s.listing)
     feed.take(9)
     *_, last = (served(s, 13) for _ in range(4))
     assert feed.take(2) == (True, last.hashes[:2], [])

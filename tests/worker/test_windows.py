@@ -1,6 +1,7 @@
 import pytest
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention, window_blocks
 from disagg_worker.core.request import Finish, Received, Request, State
 from tests.worker.driving import PREFILL, add, begin, finish, held, run, scheduler, step
@@ -18,7 +19,7 @@ def real(table):
 def test_no_step_needs_more_than_window_blocks(window, chunked):
     retention = Retention(window, chunked)
     for tokens in (1, 2, 9):
-        most = max(-(-(at + tokens) // 4) - retention.first_block(at, 4) for at in range(200))
+        most = max(ceil_div(at + tokens, 4) - retention.first_block(at, 4) for at in range(200))
         bound = window_blocks(retention, 4, step_tokens=tokens, draft_tokens=0)
         assert most <= bound if chunked else most == bound
 

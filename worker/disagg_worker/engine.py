@@ -15,9 +15,10 @@ from typing import TypeAlias
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.budget import TokenBudget
 from disagg_worker.core.host_tier import Move
-from disagg_worker.core.plan import Chunk, Context, Grammar, Outcome
+from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.core.request import Finish, Received, Request, State
 from disagg_worker.core.scheduler import Scheduler, Step
+from disagg_worker.sampling.preparations import Preparations, Prepare
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,6 @@ log = logging.getLogger(__name__)
 RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
 # Launches moves to and from the host tier. They keep their place in the order of the steps.
 RunMoves: TypeAlias = Callable[[Sequence[Move]], Awaitable[None]]
-# Makes a request's grammar ready for the sampler, beside the steps. May raise RequestError.
-Prepare: TypeAlias = Callable[[Context, Grammar], Awaitable[None]]
 # Called, and must return at once, when a request is admitted, makes progress or ends.
 Watcher: TypeAlias = Callable[[Request], None]
 REMEMBERED_STEPS = 8
@@ -74,9 +73,7 @@ class Engine:
         self._run_step = run_step
         self._run_moves = run_moves
         self._on_change = on_change
-        self._prepare = prepare
-        # The scheduler gets these requests only once their grammars are ready.
-        self._preparations: dict[Request, asyncio.Future[None]] = {}
+        self._preparations = Preparations(prepare, scheduler.limits, self._add, self.end)
         self._budget = TokenBudget(scheduler.limits)
         self._watchers: dict[Request, Watcher] = {}
         self._flights: deque[_Flight] = deque()
@@ -106,23 +103,16 @@ class Engine:
 
     def submit(self, request: Request, watcher: Watcher) -> None:
         request.timeline.arrived = _now()
-        controls = request.context.controls
-        if self._prepare is None or controls is None or controls.grammar is None:
+        if not self._preparations.start(request):
             self._add(request)
-        else:
-            self._check_room_to_prepare(request)
-            preparation = asyncio.ensure_future(self._prepare(request.context, controls.grammar))
-            preparation.add_done_callback(lambda _: self._prepared(request))
-            self._preparations[request] = preparation
         self._watchers[request] = watcher
         self._wake.set()
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
-        if (preparation := self._preparations.pop(request, None)) is None:
-            self.scheduler.end(request, outcome)
-        else:
-            preparation.cancel()
+        if self._preparations.cancel(request):
             request.end(outcome)
+        else:
+            self.scheduler.end(request, outcome)
         self._tell(request)
         self._wake.set()
 
@@ -168,28 +158,7 @@ class Engine:
             if error.code is Code.GATE_CANNOT_FILL:
                 self.end_all(error)  # They would wait for this one.
             raise
-
-    def _check_room_to_prepare(self, request: Request) -> None:
-        limits, waiting = self.scheduler.limits, len(self._preparations)
-        limits.check(request)
-        if waiting >= limits.max_waiting:
-            raise RequestError(Code.OVERLOADED, f"{waiting} grammars wait in this worker")
-
-    def _prepared(self, request: Request) -> None:
-        preparation = self._preparations.get(request)
-        if preparation is None or preparation.cancelled():
-            return
-        try:
-            preparation.result()
-            self._add(request)
-        except RequestError as error:
-            self.end(request, error)
-        except BaseException:  # A panic in Rust is no Exception.
-            log.exception("a grammar could not be prepared")
-            self.end(request, RequestError(Code.INTERNAL, "the grammar could not be prepared"))
-        else:
-            del self._preparations[request]
-            self._wake.set()
+        self._wake.set()
 
     def _launch(self) -> bool:
         flights = self._flights

@@ -20,12 +20,6 @@ class Background:
         task.add_done_callback(self._done)
         return task
 
-    async def stop(self) -> None:
-        while self._tasks:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
-
     def _done(self, task: asyncio.Task[Any]) -> None:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):

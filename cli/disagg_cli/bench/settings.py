@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from disagg_api.sizes import ceil_div
 from disagg_cli.bench.trace import read_trace
 from disagg_cli.bench.workload import Run, Synthetic
 
@@ -46,7 +47,7 @@ def runs_of(settings: Settings) -> list[Run]:
 
     def run(name: str, count: int, clients: int | None, rate: float | None) -> Run:
         wave = clients if clients and settings.only == "decode" else 1
-        count = -(-(settings.requests or min(max(count, 16), MAX_REQUESTS)) // wave) * wave
+        count = ceil_div(settings.requests or min(max(count, 16), MAX_REQUESTS), wave) * wave
         return Run(
             name=name,
             warm_up=list(shape.requests(wave, None, f"{settings.seed} {name} warm-up")),

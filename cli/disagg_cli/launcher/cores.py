@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_worker.kernels.cores import usable_cores
 
@@ -45,6 +46,6 @@ def divide(spec: Spec, cores: Sequence[int]) -> Cores:
         )
     counts = {worker: threads for worker, threads in asked.items() if threads}
     for worker in [each for each in asked if each not in counts]:
-        counts[worker] = -(-(len(cores) - sum(counts.values())) // (len(asked) - len(counts)))
+        counts[worker] = ceil_div(len(cores) - sum(counts.values()), len(asked) - len(counts))
     left = iter(cores)
     return {worker: frozenset(islice(left, counts[worker])) for worker in asked}

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
+from disagg_api.sizes import ceil_div
 from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_worker import cuda_driver
 from disagg_worker.ranks.processes import VISIBLE_GPUS, gpus_in
@@ -22,7 +23,7 @@ class Sharing:
     def neighbours(self, role: RoleName) -> int:
         """The most ranks in one memory of the kind that this role uses."""
         device = self._spec.device_for(role)
-        return -(-self._ranks_on(device) // (len(self._gpus) if device == "cuda" else 1))
+        return ceil_div(self._ranks_on(device), len(self._gpus) if device == "cuda" else 1)
 
     def next_environment(self, role: RoleName) -> dict[str, str]:
         """For one more worker. If it has more ranks than there are GPUs, it will say so."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from disagg_api.sizes import ceil_div
 from disagg_api.spec.engine import Engine
 from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm.keys import THEIR_DEFAULTS
@@ -84,7 +85,7 @@ def _share_out_experts(role: _Role) -> None:
 def _count_nodes(role: _Role) -> None:
     ranks = role.tensor * role.fields.get("parallel.pipeline", 1)
     if ranks > (gpus := role.fields.pop("gpus_per_node", ranks)):
-        role.set("nodes", -(-ranks // gpus), f"{ranks} ranks, with {gpus} GPUs in a node")
+        role.set("nodes", ceil_div(ranks, gpus), f"{ranks} ranks, with {gpus} GPUs in a node")
 
 
 def _list_graphs(role: _Role) -> None:

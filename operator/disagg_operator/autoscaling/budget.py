@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from disagg_api.sizes import ceil_div
 from disagg_api.spec import RoleName
 
 # GPUs move only if the taker is this much worse off than the giver will be, since they serve
@@ -44,7 +45,7 @@ def share_out(claims: Mapping[RoleName, Claim], budget: int) -> dict[RoleName, i
         (giver,) = (role for role in shares if role != taker)
         lacking = claims[taker].gpus_each - free()
         if lacking > 0:
-            given = -(-lacking // claims[giver].gpus_each)
+            given = ceil_div(lacking, claims[giver].gpus_each)
             if shares[giver] - given < claims[giver].least:
                 return False
             if pressure(taker) <= max(WORTH_MOVING * pressure(giver, given), 1):

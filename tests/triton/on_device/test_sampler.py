@@ -7,7 +7,7 @@ import torch
 
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.triton.batch import NONE
-from disagg_worker.runtime.sampler import sample, sample_rows
+from disagg_worker.sampling.sampler import sample, sample_rows
 from tests.support.paged import padded_batch
 
 WARM = Sampling(temperature=1.0)

@@ -4,13 +4,13 @@ A module's format is told by the tensors that it has. The configs must name that
 give its group or block size, which the scales' shape is checked against.
 """
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
 from disagg_worker.checkpoint.interface import Shape
@@ -109,10 +109,10 @@ class Catalog(Formats):
             return (*experts, columns, rows) if experts else (rows, columns)
 
         per_element = self.codes_per_element(packing)
-        self._check_shape(packing.codes, laid_out(rows, math.ceil(columns / per_element)))
+        self._check_shape(packing.codes, laid_out(rows, ceil_div(columns, per_element)))
         scalars = [(), (1,), *([experts, (*experts, 1, 1)] if experts else [])]
         if found.group:
-            grid = math.ceil(rows / found.block_rows), math.ceil(columns / found.group)
+            grid = ceil_div(rows, found.block_rows), ceil_div(columns, found.group)
             self._check_shape(packing.scales, laid_out(*grid))
         else:
             self._check_shape(packing.scales, laid_out(rows, 1), (*experts, rows), *scalars)

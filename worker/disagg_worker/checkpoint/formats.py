@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.layout import ELEMENT_BYTES
 
 # Kernels take groups of any multiple of this many columns.
@@ -47,7 +48,7 @@ class Format:
 
     def packed_bytes(self, module: str, rows: int, columns: range) -> int:
         group = self.group_within(module, columns)
-        scales = math.ceil(len(columns) / group) * self.scale_bytes if group else 0
+        scales = ceil_div(len(columns), group) * self.scale_bytes if group else 0
         return rows * (len(columns) // self.codes_per_byte + scales + _ROW_SCALE_BYTES)
 
 

@@ -1,4 +1,4 @@
-"""What the loader asks of a checkpoint. `weights.py` reads one, and `meta.py` stands in for one.
+"""What the loader asks of a checkpoint. `weights.py` reads one.
 
 Names are the checkpoint's own. A `shape` is that of the whole tensor, unpacked, and is checked.
 `rows` and `columns` choose a rank's part, and nothing else is read.

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_worker.checkpoint.catalog import Catalog, Packing
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.reader import Reader
 from disagg_worker.checkpoint.tensor_index import damaged
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.kernels.interface import KvScales, Weight
 from disagg_worker.kernels.quantized import Quantized
 
@@ -182,4 +182,4 @@ def or_all(part: range | None, count: int) -> range:
 
 
 def _covering(part: range, size: int) -> range:
-    return range(part.start // size, blocks_for(part.stop, size))
+    return range(part.start // size, ceil_div(part.stop, size))

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from disagg_api.sizes import ceil_div
+
 Chunking: TypeAlias = Callable[[Sequence[int], int], list[int]]
 
 
@@ -26,7 +28,7 @@ def equal_share(wants: Sequence[int], budget: int) -> list[int]:
         unfilled -= 1
     for index, want in enumerate(wants):
         if grants[index] < want:
-            grants[index] = -(-budget // unfilled)
+            grants[index] = ceil_div(budget, unfilled)
             budget -= grants[index]
             unfilled -= 1
     return grants

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.host_tier import Move
-from disagg_worker.core.layout import KvLayout, blocks_for
+from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.request import Partial
 from disagg_worker.core.routes import Pair, Routes
 
@@ -161,7 +162,7 @@ class CopyPlanner:
 def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[int]]:
     """The part of each block table that holds the region."""
     size = layout.block_tokens
-    return [table[region.start // size : blocks_for(region.end, size)] for table in tables]
+    return [table[region.start // size : ceil_div(region.end, size)] for table in tables]
 
 
 def copies_of(move: Move, block_bytes: int) -> Copies:
@@ -176,7 +177,7 @@ def copies_of(move: Move, block_bytes: int) -> Copies:
 def _token_bytes(layout: KvLayout) -> list[int]:
     """For each group, on the rank that holds most of it."""
     by_group = zip(*(rank.block_bytes for rank in layout.ranks), strict=True)
-    return [blocks_for(max(sizes), layout.block_tokens) for sizes in by_group]
+    return [ceil_div(max(sizes), layout.block_tokens) for sizes in by_group]
 
 
 def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int, int]) -> Copies:

@@ -8,7 +8,8 @@ has claimed, and gives that back as the window moves on. So a prompt never waits
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from disagg_worker.core.layout import NO_BLOCK, Table, blocks_for, table_of
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import NO_BLOCK, Table, table_of
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.pool import BlockPool
 from disagg_worker.core.request import Request
@@ -96,8 +97,8 @@ class Group:
         """The length of table that an admitted request is sure to get."""
         if self._limits.reserve and request.generation is not None:
             # The last token is never computed.
-            return blocks_for(request.generation.max_length - 1, self._size)
-        return blocks_for(len(request.tokens), self._size)
+            return ceil_div(request.generation.max_length - 1, self._size)
+        return ceil_div(len(request.tokens), self._size)
 
     def _cut(self, request: Request, length: int) -> None:
         table = request.tables[self._index]
@@ -140,15 +141,15 @@ class WindowedGroup(Group):
         return self._need(request, start.position)
 
     def margin(self, request: Request, start: Start) -> int:
-        ahead = blocks_for(len(request.tokens), self._size) - self.first(request, start.position)
-        step = blocks_for(self._limits.max_batch_tokens, self._size)
+        ahead = ceil_div(len(request.tokens), self._size) - self.first(request, start.position)
+        step = ceil_div(self._limits.max_batch_tokens, self._size)
         return max(0, min(ahead - self.price(request, start), step, self.pool.total // 4))
 
     def open(self, request: Request, start: Start) -> Table:
         self.growing += self.may_grow(request)
         self._claim(request, self.price(request, start))
         first, matched = self.first(request, start.position), self.matched(request, start)
-        fresh = blocks_for(start.position, self._size) - first - len(matched)
+        fresh = ceil_div(start.position, self._size) - first - len(matched)
         request.held_blocks += len(matched) + fresh
         return _GONE * first + table_of(self.pool.take(matched, fresh))
 

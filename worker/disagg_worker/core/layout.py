@@ -13,6 +13,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TypeAlias
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.topology import Shard, Topology
 
 # In a block table, for a block that is outside its group's window.
@@ -96,6 +97,13 @@ class RankLayout:
         sizes = (size * count for size, count in zip(self.block_bytes, block_counts, strict=True))
         return list(accumulate(sizes, initial=0))
 
+    def pool_bytes(self, block_counts: Sequence[int]) -> int:
+        return self.group_offsets(block_counts)[-1]
+
+    def tier_bytes(self, host_blocks: int) -> int:
+        """A host tier is laid out as a pool with that many blocks in each group."""
+        return host_blocks * sum(self.block_bytes)
+
 
 @dataclass(frozen=True)
 class KvLayout:
@@ -147,10 +155,6 @@ def table_of(blocks: Iterable[int] | bytes) -> Table:
     return array("i", blocks)
 
 
-def blocks_for(tokens: int, block_tokens: int) -> int:
-    return -(-tokens // block_tokens)
-
-
 def window_blocks(
     retention: Retention, block_tokens: int, *, step_tokens: int, draft_tokens: int
 ) -> int:
@@ -158,4 +162,4 @@ def window_blocks(
     steps, with drafts to verify and as many to propose."""
     assert retention.window is not None
     ahead = block_tokens - 1 + step_tokens + 2 * draft_tokens
-    return blocks_for(retention.window - 1, block_tokens) + blocks_for(ahead, block_tokens)
+    return ceil_div(retention.window - 1, block_tokens) + ceil_div(ahead, block_tokens)

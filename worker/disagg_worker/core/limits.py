@@ -5,8 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.chunking import Chunking, first_come
-from disagg_worker.core.layout import KEEP_ALL, Retention, blocks_for, window_blocks
+from disagg_worker.core.layout import KEEP_ALL, Retention, window_blocks
 from disagg_worker.core.plan import Controls, Sampling
 from disagg_worker.core.request import Generation, Request
 
@@ -60,7 +61,7 @@ class Limits:
     def blocks_to_finish(self, retention: Retention) -> int:
         """With this many in a group, the longest sequence can go on, if only a token at a time."""
         size = self.block_tokens
-        whole = blocks_for(self.max_seq_len, size)
+        whole = ceil_div(self.max_seq_len, size)
         if retention.window is None:
             return whole
         return min(whole, window_blocks(retention, size, step_tokens=1, draft_tokens=0))

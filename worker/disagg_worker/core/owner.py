@@ -7,11 +7,11 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from operator import attrgetter
 
-from disagg_worker.core.catalog import Catalog
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.groups import Group, Start, WindowedGroup
 from disagg_worker.core.host_tier import Moves, TieredPool
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.limits import Limits
+from disagg_worker.core.listing import Listing
 from disagg_worker.core.pool import BlockPool
 from disagg_worker.core.request import Request, State
 
@@ -24,20 +24,20 @@ def remove_by_age(requests: list[Request], request: Request) -> None:
 
 
 class Owner:
-    def __init__(self, limits: Limits, number: int, catalog: Catalog, moves: Moves) -> None:
+    def __init__(self, limits: Limits, number: int, listing: Listing, moves: Moves) -> None:
         def pool(group: int) -> BlockPool:
             blocks, slots = limits.block_counts[group], limits.host_blocks
             if not slots:
-                return BlockPool(blocks, catalog.touch)
-            return TieredPool(blocks, slots, catalog.touch, moves, owner=number, group=group)
+                return BlockPool(blocks, listing.touch)
+            return TieredPool(blocks, slots, listing.touch, moves, owner=number, group=group)
 
         self.number = number
         self.groups = [
             (Group if retention.window is None else WindowedGroup)(limits, index, pool(index))
             for index, retention in enumerate(limits.retentions)
         ]
-        catalog.shelves.append([group.pool.hashes for group in self.groups])
-        catalog.capacity += limits.block_counts[0] + limits.host_blocks
+        listing.shelves.append([group.pool.hashes for group in self.groups])
+        listing.capacity += limits.block_counts[0] + limits.host_blocks
         # Oldest first.
         self.requests: list[Request] = []
         # Their tokens, as each had them when it came or last filled a block.
@@ -83,7 +83,7 @@ class Owner:
 
     def afford(self, request: Request, end: int, room: list[int]) -> int:
         """How far towards `end` the request's tables can get with `room`, which pays for it."""
-        length, paid = blocks_for(end, self._size), [group.paid(request) for group in self.groups]
+        length, paid = ceil_div(end, self._size), [group.paid(request) for group in self.groups]
         for index, free in enumerate(paid):
             length = min(length, free + room[index])
         for index, free in enumerate(paid):
@@ -107,7 +107,7 @@ class Owner:
 
     def grow(self, request: Request, end: int) -> bool:
         """Makes every table reach `end` or, if a group lacks the room, none."""
-        length = blocks_for(end, self._size)
+        length = ceil_div(end, self._size)
         for group in self.groups:
             if length > group.paid(request) + group.room:
                 return False

@@ -17,11 +17,11 @@ from operator import attrgetter
 
 from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.catalog import Catalog
 from disagg_worker.core.drafts import Acceptance
 from disagg_worker.core.gate import Gate
 from disagg_worker.core.host_tier import Moves, TieredPool
 from disagg_worker.core.limits import Limits
+from disagg_worker.core.listing import Listing
 from disagg_worker.core.owner import AGE, Owner, remove_by_age
 from disagg_worker.core.placement import Placement, placements
 from disagg_worker.core.plan import Chunk, Outcome
@@ -64,9 +64,9 @@ class Totals:
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.catalog = Catalog()
+        self.listing = Listing()
         self.moves = Moves()
-        self.owners = [Owner(limits, n, self.catalog, self.moves) for n in range(limits.owners)]
+        self.owners = [Owner(limits, n, self.listing, self.moves) for n in range(limits.owners)]
         self.gate = Gate(limits)
         self.totals = Totals()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.

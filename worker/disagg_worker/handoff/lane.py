@@ -11,10 +11,10 @@ import itertools
 from collections.abc import AsyncIterator
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
 from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.request import Peer, Received, Request
 from disagg_worker.core.routes import routes_between
 from disagg_worker.handoff.links import Links
@@ -112,7 +112,7 @@ class Lane:
         region = Region(sending.start, sending.end, sending.first_layer, sending.end_layer)
         if not planner.follows(last, region):
             raise self._failed(f"it announced {region} after {last}")
-        blocks = blocks_for(region.end, source.block_tokens) - region.start // source.block_tokens
+        blocks = ceil_div(region.end, source.block_tokens) - region.start // source.block_tokens
         named = [len(table.blocks) for table in sending.tables]
         if named != [blocks] * len(source.groups) or sending.owner >= source.topology.owners:
             raise self._failed(f"it named the wrong number of blocks, or no pool, for {region}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from disagg_api.errors import RequestError
+from disagg_api.sizes import ceil_div
 from disagg_api.streams import Dialer
 from disagg_worker.core.request import Peer, Request
 from disagg_worker.handoff.lane import Lane
@@ -132,7 +133,7 @@ class Receiver:
 
     async def _put_away(self, lane: Lane) -> None:
         pairing = self._pairings.get(lane.peer)
-        most = -(-MAX_IDLE_LANES // self._site.layout.topology.owners)
+        most = ceil_div(MAX_IDLE_LANES, self._site.layout.topology.owners)
         if pairing and lane.failure is None and len(self._idle_lanes(lane.peer, lane.owner)) < most:
             pairing.idle_lanes.append(lane)
         else:

@@ -7,10 +7,10 @@ import logging
 from collections.abc import Callable
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
 from disagg_api.streams import PrefillStream, StreamEndedError, error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.core.request import Finish, Request
 from disagg_worker.core.routes import Routes, routes_between
 from disagg_worker.handoff.links import Links
@@ -81,7 +81,7 @@ def _checked_job(call: pb.PrefillCall, number: int, routes: Routes) -> pb.Job:
         raise _refusal("expected a job that starts at one of its prompt's blocks")
     if job.number != number:
         raise _refusal(f"expected job {number} of this lane, and got job {job.number}")
-    needed = blocks_for(len(job.token_ids), size)
+    needed = ceil_div(len(job.token_ids), size)
     enough = [len(table.blocks) >= needed for table in job.tables]
     if enough != [True] * len(routes.destination.groups):
         raise _refusal("the job has too few blocks for its prompt")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.kernels.interface import Norm, Rope
 from disagg_worker.kernels.quantized import Element, Quantized
 
@@ -54,9 +55,11 @@ class Noise:
             codes = self._bytes(0, 256, rows, columns if form.element == "int8" else columns // 2)
         scales = None
         if form.scale_dtype == torch.uint8:
-            scales = self._bytes(125, 130, rows, -(-columns // form.group))
+            scales = self._bytes(125, 130, rows, ceil_div(columns, form.group))
         elif form.scale_dtype is not None:
-            scales = (self._normal(rows, -(-columns // form.group)) / 2).exp().to(form.scale_dtype)
+            scales = (
+                (self._normal(rows, ceil_div(columns, form.group)) / 2).exp().to(form.scale_dtype)
+            )
         weight = Quantized(form.element, codes, torch.ones(rows), self._dtype, scales, form.group)
         weight.row_scales.div_(weight.dequantize().norm(dim=1).clamp(min=0.5))
         return weight

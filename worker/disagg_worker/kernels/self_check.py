@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.layout import Retention, blocks_for
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import Retention
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.interface import (
@@ -68,7 +69,7 @@ class Probe:
 
     def empty_pool(self) -> Tensor:
         """Full of NaN, which shows in the logits if a slot is read before it is written."""
-        blocks = blocks_for(self.max_tokens, self.block_tokens)
+        blocks = ceil_div(self.max_tokens, self.block_tokens)
         shape = (blocks, self.layers, *self._parts_and_heads, self.block_tokens, self.head_dim)
         return torch.full(shape, torch.nan, dtype=self.kv_dtype)
 

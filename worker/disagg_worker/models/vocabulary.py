@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.topology import Shard
 from disagg_worker.kernels.interface import Matrix
 from disagg_worker.models.builder import Builder, Source
@@ -57,7 +58,7 @@ def build_head(b: Builder, module: str, vocab_size: int, hidden_size: int) -> He
 def _own_tokens(shard: Shard, module: str, vocab_size: int, hidden_size: int) -> tuple[int, Source]:
     """All ranks get equally many rows, so the last may repeat its last one."""
     ranks = shard.topology.tensor
-    each = -(-vocab_size // ranks)
+    each = ceil_div(vocab_size, ranks)
     if each * (ranks - 1) >= vocab_size:
         raise LayoutError(f"vocab_size ({vocab_size}) is too small for {ranks} ranks")
     first = each * shard.tensor_rank

@@ -16,15 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.core.layout import blocks_for
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.limits import MAX_STOP_TOKENS
 from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.kernels.triton.batch import (
     NONE,
+    BatchCapacity,
     BatchWriter,
-    Capacity,
     DeviceBatch,
     last_outputs,
 )
@@ -116,7 +116,7 @@ class DeviceRunner:
             )
             for _ in range(PASSES_IN_FLIGHT)
         )
-        self._graphs: dict[tuple[Program, Capacity | None], Work] = {}
+        self._graphs: dict[tuple[Program, BatchCapacity | None], Work] = {}
         self._carriable: Sequence[int] = ()
         self._launches = 0
         remembered = functools.lru_cache(_REMEMBERED_SHAPES)
@@ -161,7 +161,7 @@ class DeviceRunner:
     def _launch(
         self,
         program: Program,
-        capacity: Capacity,
+        capacity: BatchCapacity,
         chunks: Sequence[Chunk],
         on_layers: OnLayers | None,
     ) -> DevicePass:
@@ -194,17 +194,17 @@ class DeviceRunner:
             slot.user.tokens()
         return slot
 
-    def _upload(self, slot: _Slot, capacity: Capacity, chunks: Sequence[Chunk]) -> None:
+    def _upload(self, slot: _Slot, capacity: BatchCapacity, chunks: Sequence[Chunk]) -> None:
         carriable, self._carriable = self._carriable, ()
         used = self._writer(capacity, slot.inputs, self._shard.owner).write(chunks, carriable)
         with self.model.stream.current():
             self._inputs[:used].copy_(slot.inputs[:used], non_blocking=True)
 
     def _compute(
-        self, program: Program, capacity: Capacity, on_layers: OnLayers | None = None
+        self, program: Program, capacity: BatchCapacity, on_layers: OnLayers | None = None
     ) -> None:
         model, layers = self.model, self.layout.layers
-        group = -(-layers // LAYER_GROUPS)
+        group = ceil_div(layers, LAYER_GROUPS)
 
         def after_kv(count: int) -> None:
             if on_layers is not None and count % group == 0 and count < layers:
@@ -240,11 +240,11 @@ class DeviceRunner:
 def _shapes(settings: RuntimeSettings, sizing: Sizing, kernels: TritonKernels) -> Shapes:
     rows, layout, speculation = settings.max_batch_tokens, sizing.layout, settings.speculation
     sequences, drafts = min(settings.max_batch_size, rows), speculation.most_drafts
-    table = blocks_for(sizing.max_seq_len + drafts, layout.block_tokens)
+    table = ceil_div(sizing.max_seq_len + drafts, layout.block_tokens)
     # Until the model has run, its heads are not known. They bear on speed alone.
     heads = max(((each.queries, each.cached) for each in kernels.used.attention), default=(32, 8))
     decode_shares, prefill_shares = kernels.shares(*heads)
-    largest = Capacity(
+    largest = BatchCapacity(
         rows=rows,
         own_rows=rows,
         outputs=min(sizing.max_outputs, rows),

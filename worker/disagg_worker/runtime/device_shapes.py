@@ -9,25 +9,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.triton.batch import Capacity
+from disagg_worker.kernels.triton.batch import BatchCapacity
 from disagg_worker.runtime.passes import Program
 
 
 @dataclass(frozen=True, slots=True)
 class Shapes:
-    largest: Capacity
+    largest: BatchCapacity
     drafts: int
     # The numbers of sequences that graphs are captured for, in rising order.
     graph_sizes: Sequence[int]
     owner: int
 
-    def graphs(self, program: Program) -> list[Capacity]:
+    def graphs(self, program: Program) -> list[BatchCapacity]:
         """The largest comes first, so that the others fit in the memory that it took."""
         widths = (self._widest(program), 1)
         found = (self._graph(program, size, width) for width in widths for size in self.graph_sizes)
         return sorted(dict.fromkeys(found), key=lambda capacity: -capacity.rows)
 
-    def graph_for(self, program: Program, chunks: Sequence[Chunk]) -> Capacity | None:
+    def graph_for(self, program: Program, chunks: Sequence[Chunk]) -> BatchCapacity | None:
         """A pass with any drafts is padded as if every sequence had them all."""
         index = bisect_left(self.graph_sizes, len(chunks))
         longest = max((len(chunk.tokens) for chunk in chunks), default=1)
@@ -37,7 +37,7 @@ class Shapes:
         capacity = self._graph(program, self.graph_sizes[index], 1 if longest == 1 else most)
         return capacity if sum(chunk.outputs for chunk in chunks) <= capacity.outputs else None
 
-    def exactly(self, chunks: Sequence[Chunk]) -> Capacity:
+    def exactly(self, chunks: Sequence[Chunk]) -> BatchCapacity:
         own = [len(chunk.tokens) for chunk in chunks if chunk.owner == self.owner]
         return self._capacity(
             rows=max(sum(len(chunk.tokens) for chunk in chunks), 1),
@@ -53,7 +53,7 @@ class Shapes:
             return 1 + self.drafts
         return self.largest.decode_rows if program is Program.DRAFT else 1
 
-    def _graph(self, program: Program, size: int, width: int) -> Capacity:
+    def _graph(self, program: Program, size: int, width: int) -> BatchCapacity:
         """Any one rank may own all its sequences. A drafter wants one output of each."""
         rows = min(size * width, self.largest.rows)
         outputs = min(rows if program is Program.TARGET else size, self.largest.outputs)
@@ -61,7 +61,7 @@ class Shapes:
 
     def _capacity(
         self, rows: int, own_rows: int, outputs: int, sequences: int, prefill: bool
-    ) -> Capacity:
+    ) -> BatchCapacity:
         return replace(
             self.largest,
             rows=rows,

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
-from disagg_worker.runtime.capacity import Capacity, Counts, at_least, largest
+from disagg_worker.core.layout import RankLayout
+from disagg_worker.runtime.allotment import Allotment, Counts, at_least, largest
 from disagg_worker.runtime.settings import RuntimeSettings
 
 DEFAULT_POOL_TOKENS = 32768
@@ -25,22 +26,16 @@ class Stage:
     running_bytes: int
     # Of the rope tables.
     position_bytes: int
-    block_bytes: tuple[int, ...]
+    kv: RankLayout
 
     def working_bytes(self, max_seq_len: int) -> int:
         return self.running_bytes + self.position_bytes * max_seq_len
-
-    def tier_bytes(self, host_blocks: int) -> int:
-        return host_blocks * sum(self.block_bytes)
-
-    def pool_bytes(self, counts: Counts) -> int:
-        return sum(size * count for size, count in zip(self.block_bytes, counts, strict=True))
 
 
 @dataclass(frozen=True, slots=True)
 class Room:
     settings: RuntimeSettings
-    capacity: Capacity
+    allotment: Allotment
     memory_bytes: int
     stages: tuple[Stage, ...]
 
@@ -51,16 +46,16 @@ class Room:
         """Of a pool whose longest request is as long as it can hold."""
 
         def fits(tokens: int) -> bool:
-            counts = self.capacity.for_pool(tokens)
-            return self.holds(counts, self.capacity.longest_request(counts, longest))
+            counts = self.allotment.for_pool(tokens)
+            return self.holds(counts, self.allotment.longest_request(counts, longest))
 
         return largest(fits, limit)
 
     def explain(self, longest: int) -> str:
         """The arithmetic of the fullest stage."""
         tokens = self.most_tokens(longest)
-        counts = self.capacity.for_pool(tokens)
-        length = self.capacity.longest_request(counts, longest)
+        counts = self.allotment.for_pool(tokens)
+        length = self.allotment.longest_request(counts, longest)
         stage = min(self.stages, key=lambda each: self._spare_bytes(each, counts, length))
         ranks, neighbours = self.settings.shard.topology.ranks, self.settings.neighbours
         who, sharers = ("the worker", "workers") if ranks == 1 else ("each rank", "ranks")
@@ -72,13 +67,15 @@ class Room:
             f"weights take {format_bytes(stage.weight_bytes)}, {tier}running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
-            f"{format_bytes(stage.block_bytes[0] / self.capacity.layout.block_tokens)}"
-            f"{', with their windows' if len(stage.block_bytes) > 1 else ''}"
+            f"{format_bytes(stage.kv.block_bytes[0] / self.allotment.layout.block_tokens)}"
+            f"{', with their windows' if len(stage.kv.block_bytes) > 1 else ''}"
         )
 
     def tier_bytes(self, stage: Stage) -> int:
         """What the host tier takes of this memory, which is nothing of a GPU's."""
-        return 0 if self.settings.device == "cuda" else stage.tier_bytes(self.capacity.host_blocks)
+        return (
+            0 if self.settings.device == "cuda" else stage.kv.tier_bytes(self.allotment.host_blocks)
+        )
 
     @property
     def _share_bytes(self) -> int:
@@ -87,7 +84,7 @@ class Room:
     def _spare_bytes(self, stage: Stage, counts: Counts, max_seq_len: int) -> float:
         left_bytes = self._share_bytes - stage.weight_bytes - stage.working_bytes(max_seq_len)
         left_bytes -= self.tier_bytes(stage)
-        return left_bytes * self.settings.kv_memory_fraction - stage.pool_bytes(counts)
+        return left_bytes * self.settings.kv_memory_fraction - stage.kv.pool_bytes(counts)
 
 
 class Filled(NamedTuple):
@@ -98,9 +95,9 @@ class Filled(NamedTuple):
 
 def fill(room: Room, longest: int, dtype: str) -> Filled:
     """What the spec sets must fit. What it leaves to a default shrinks, with a note."""
-    settings, capacity = room.settings, room.capacity
+    settings, allotment = room.settings, room.allotment
     if not room.most_tokens(longest=1, limit=1):
-        if replace(room, capacity=_without_tier(capacity)).most_tokens(longest=1, limit=1):
+        if replace(room, allotment=_without_tier(allotment)).most_tokens(longest=1, limit=1):
             raise DoesNotFitError(
                 f"engine.kvCache.hostTokens: {settings.kv_host_tokens} tokens do not fit: "
                 f"{room.explain(longest)}; lower it, or give the worker more memory"
@@ -115,8 +112,8 @@ def fill(room: Room, longest: int, dtype: str) -> Filled:
     wanted = settings.kv_max_tokens or max(DEFAULT_POOL_TOKENS, longest)
 
     def pool_of(tokens: int) -> tuple[Counts, int]:
-        counts = at_least(capacity.for_pool(tokens), floor)
-        return counts, capacity.longest_request(counts, longest)
+        counts = at_least(allotment.for_pool(tokens), floor)
+        return counts, allotment.longest_request(counts, longest)
 
     limit = MAX_POOL_TOKENS if unlimited else wanted
     tokens = largest(lambda tokens: room.holds(*pool_of(tokens)), limit)
@@ -133,24 +130,24 @@ def fill(room: Room, longest: int, dtype: str) -> Filled:
     return Filled(counts, max_seq_len, tuple(notes))
 
 
-def _without_tier(capacity: Capacity) -> Capacity:
-    return replace(capacity, settings=replace(capacity.settings, kv_host_tokens=0))
+def _without_tier(allotment: Allotment) -> Allotment:
+    return replace(allotment, settings=replace(allotment.settings, kv_host_tokens=0))
 
 
 def _demanded(room: Room, longest: int) -> Counts:
-    settings, capacity = room.settings, room.capacity
-    floor = capacity.for_request(1)
+    settings, allotment = room.settings, room.allotment
+    floor = allotment.for_request(1)
     for field, tokens in (
         ("engine.kvCache.maxTokens", settings.kv_max_tokens),
         ("engine.maxSeqLen", settings.max_seq_len),
     ):
         if tokens is None:
             continue
-        first, *windows = capacity.for_request(tokens)
+        first, *windows = allotment.for_request(tokens)
         if field == "engine.kvCache.maxTokens":
-            first = capacity.for_pool(tokens)[0]
+            first = allotment.for_pool(tokens)[0]
         floor = at_least(floor, (first, *windows))
-        if not room.holds(floor, capacity.longest_request(floor, longest)):
+        if not room.holds(floor, allotment.longest_request(floor, longest)):
             raise DoesNotFitError(
                 f"{field}: {tokens} tokens do not fit: {room.explain(longest)}; lower it, or give "
                 "the worker more memory"

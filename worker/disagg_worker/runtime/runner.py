@@ -17,9 +17,9 @@ from disagg_worker.runtime.failures import device_failures
 from disagg_worker.runtime.passes import ALL_ROWS, OnLayers, Program
 from disagg_worker.runtime.pool import reserve_on_host, view_caches
 from disagg_worker.runtime.programs import Bound, Programs
-from disagg_worker.runtime.sampler import sample_rows
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import Sizing
+from disagg_worker.sampling.sampler import sample_rows
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,8 @@ from disagg_worker.core.copy_plan import MAX_BATCH_BYTES
 from disagg_worker.core.layout import ELEMENT_BYTES, KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.models.architecture import Architecture
+from disagg_worker.runtime.allotment import Allotment
 from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.capacity import Capacity
 from disagg_worker.runtime.layouts import describe_layout, working_layouts
 from disagg_worker.runtime.room import DoesNotFitError, Room, Stage, fill
 from disagg_worker.runtime.settings import RuntimeSettings
@@ -69,7 +69,7 @@ class Sizing:
 
     @property
     def pool_bytes(self) -> int:
-        return self._stage.pool_bytes(self.block_counts)
+        return self._stage.kv.pool_bytes(self.block_counts)
 
     @property
     def weight_bytes(self) -> int:
@@ -156,10 +156,9 @@ def _size(
     # A stage's ranks all hold equally much.
     for shard in topology.shards[:: topology.tensor]:
         _, weight_bytes, position_bytes = blueprint.tally(shard, dtype)
-        block_bytes = layout.ranks[shard.rank].block_bytes
         position_bytes = 0 if step_bytes else position_bytes
-        stages.append(Stage(weight_bytes, running_bytes, position_bytes, block_bytes))
-    room = Room(settings, Capacity(settings, layout), memory_bytes, tuple(stages))
+        stages.append(Stage(weight_bytes, running_bytes, position_bytes, layout.ranks[shard.rank]))
+    room = Room(settings, Allotment(settings, layout), memory_bytes, tuple(stages))
     filled = fill(room, _longest_wanted(settings, blueprint.target), dtype)
     return Sizing(
         blueprint=blueprint,

@@ -29,8 +29,6 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TierLayout:
-    """A tier is laid out as a pool with `host_blocks` in each group."""
-
     layout: KvLayout
     rank: int
     block_counts: Sequence[int]
@@ -38,7 +36,7 @@ class TierLayout:
 
     @property
     def size_bytes(self) -> int:
-        return self.host_blocks * sum(self.layout.ranks[self.rank].block_bytes)
+        return self.layout.ranks[self.rank].tier_bytes(self.host_blocks)
 
     def spans(self, moves: Sequence[Move]) -> Iterator[Span]:
         """This rank's share of the moves."""

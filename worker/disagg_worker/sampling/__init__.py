@@ -1,2 +1,2 @@
-"""What a request's `Controls` do to its logits. All of it follows from the request's history, so it
-is the same on whichever worker has the tokens."""
+"""From logits to tokens, as a request's `Sampling` and `Controls` ask. All of it follows from the
+request's history, so it is the same on whichever worker has the tokens."""

@@ -15,8 +15,8 @@ import numpy as np
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.plan import Chunk, Context
-from disagg_worker.runtime.sampler import Floats
-from disagg_worker.speculation.rows import history
+from disagg_worker.sampling.rows import history
+from disagg_worker.sampling.sampler import Floats
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from disagg_worker.core.plan import Logprobs
-from disagg_worker.runtime.sampler import HOPELESS_LOGIT, Floats, best_tokens
+from disagg_worker.sampling.sampler import HOPELESS_LOGIT, Floats, best_tokens
 
 
 def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 
 from disagg_worker.core.plan import Chunk, Controls
-from disagg_worker.runtime.sampler import Floats
-from disagg_worker.speculation.rows import history
+from disagg_worker.sampling.rows import history
+from disagg_worker.sampling.sampler import Floats
 
 
 def has_penalties(controls: Controls) -> bool:

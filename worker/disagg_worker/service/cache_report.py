@@ -1,8 +1,9 @@
 """Tells one router which blocks this worker could reuse."""
 
 from disagg_api.cache_keys import SAMPLED_KEYS, cache_key
+from disagg_api.sizes import ceil_div
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.catalog import Feed
+from disagg_worker.core.listing import Feed
 from disagg_worker.core.scheduler import Scheduler
 
 # Bounds a frame's size, and the time that the loop spends on it.
@@ -12,11 +13,11 @@ HASHES_PER_FRAME = 1024
 class CacheReport:
     def __init__(self, scheduler: Scheduler) -> None:
         limits = scheduler.limits
-        self.feed = Feed(scheduler.catalog)
+        self.feed = Feed(scheduler.listing)
         self._scheme = pb.CacheScheme(
             block_tokens=limits.block_tokens, looks_ahead=limits.looks_ahead
         )
-        self._stride = max(1, -(-scheduler.catalog.capacity // SAMPLED_KEYS))
+        self._stride = max(1, ceil_div(scheduler.listing.capacity, SAMPLED_KEYS))
 
     def next_changes(self) -> pb.CacheChanges | None:
         if not self.feed.pending:

@@ -18,9 +18,9 @@ from disagg_worker.ranks.membership import Membership
 from disagg_worker.ranks.pod import Pod
 from disagg_worker.ranks.port_server import PortServer
 from disagg_worker.service.load_watchdog import loading_watched
-from disagg_worker.service.model_thread import load_rank, prepare_rank
 from disagg_worker.service.probes import serve_probes
 from disagg_worker.service.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
+from disagg_worker.service.rank_loading import load_rank, prepare_rank
 from disagg_worker.service.watchdog import Check, Watchdog, stacks
 from disagg_worker.tasks import Background
 

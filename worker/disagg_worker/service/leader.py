@@ -15,11 +15,12 @@ from disagg_worker.ranks.errors import RankError
 from disagg_worker.ranks.group import Group, Member
 from disagg_worker.ranks.pod import Pod
 from disagg_worker.ranks.terms import terms_of
+from disagg_worker.service.assembly import assemble
 from disagg_worker.service.load_watchdog import loading_watched
 from disagg_worker.service.metrics import WorkerMetrics
-from disagg_worker.service.model_thread import as_leader, load_rank, prepare_rank
 from disagg_worker.service.probes import add_grpc_health, serve_probes
 from disagg_worker.service.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
+from disagg_worker.service.rank_loading import load_rank, prepare_rank
 from disagg_worker.service.watchdog import Check, Watchdog, describe
 from disagg_worker.service.worker import Identity, Worker
 
@@ -90,7 +91,7 @@ class LeaderProcess(RankProcess):
                 await group.all_joined(worker.report)
                 own = await load_rank(self.pod, 0, transport, group.board, worker.report)
                 await group.all_loaded()
-                model = as_leader(own, self.pod, group.members)
+                model = assemble(own, self.pod, group.members)
                 await worker.start(model)
         except Exception as error:
             self.crashed(error)

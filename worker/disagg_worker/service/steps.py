@@ -14,11 +14,11 @@ from typing import TypeAlias
 from disagg_worker.core.host_tier import Move
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.plan import Chunk, Outcome, with_carried
+from disagg_worker.decoding import Decoding
 from disagg_worker.engine import RunMoves, RunStep
 from disagg_worker.runtime.passes import OnLayers, Passes, Program
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.tier import Tier
-from disagg_worker.speculation.step import Decoding
 
 # Still a future only while a device runs the step.
 _Result: TypeAlias = list[Outcome] | Future[list[Outcome]]

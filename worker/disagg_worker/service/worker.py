@@ -15,11 +15,12 @@ from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.request import Finish, Peer, Request, State
 from disagg_worker.core.scheduler import Scheduler
-from disagg_worker.engine import Engine, Prepare, RunMoves, RunStep, Watcher
+from disagg_worker.engine import Engine, RunMoves, RunStep, Watcher
 from disagg_worker.handoff.ports import Port
 from disagg_worker.handoff.receiver import Receiver
 from disagg_worker.handoff.sender import refuse, serve_lane
 from disagg_worker.handoff.site import Site, Traced, untraced
+from disagg_worker.sampling.preparations import Prepare
 from disagg_worker.service.cache_report import CacheReport
 from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
@@ -143,12 +144,6 @@ class Worker:
             async with asyncio.timeout(FLUSH_LIMIT_S):
                 for session in list(self._sessions):
                     await session.flushed()
-
-    async def stop(self) -> None:
-        self.state = pb.WORKER_STATE_UNAVAILABLE
-        if self._receiver is not None:
-            self._receiver.pair_with(())
-        await self._background.stop()
 
     def _become(self, state: "pb.WorkerState.ValueType", detail: str) -> None:
         self.state, self.detail = state, detail

@@ -1,1 +1,1 @@
-"""Drafters guess the next tokens, and the verifier turns the target's logits into tokens."""
+"""Drafters, which guess the next tokens, and the rules that accept their guesses."""

@@ -7,27 +7,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from disagg_worker.runtime.sampler import Floats, draw, key_of, probabilities, uniform
-from disagg_worker.speculation.rows import Row, history, note, settled
+from disagg_worker.sampling.chooser import AcceptanceRule
+from disagg_worker.sampling.rows import Row, history, note, settled
+from disagg_worker.sampling.sampler import Floats, draw, key_of, probabilities, uniform
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Relaxed, Speculation
 
 
-class Acceptance(Protocol):
-    def applies(self, row: Row) -> bool:
-        """To a row that has a draft. Where it does not, the sampler picks."""
-
-    def decide(self, logits: Floats, row: Row, draft: int) -> int | None:
-        """The draft or its replacement, or None to let the sampler pick. Banned tokens have minus
-        infinity, and at least one token has more."""
-
-
-def acceptance_for(spec: Speculation) -> Acceptance | None:
+def acceptance_for(spec: Speculation) -> AcceptanceRule | None:
     if spec.acceptance == "rejection":
         return Rejection()
     return WhileThinking(spec.relaxed) if spec.acceptance == "relaxed" else None

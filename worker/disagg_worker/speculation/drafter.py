@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from disagg_worker.core.plan import Chunk, Outcome
-from disagg_worker.speculation.rows import is_stop
+from disagg_worker.sampling.rows import is_stop
 
 
 class Drafter(Protocol):

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Outcome
 from disagg_worker.runtime.passes import Passes, Program
-from disagg_worker.runtime.sampler import pick, probabilities, without
+from disagg_worker.sampling.rows import Outputs, banned_at, note, settled
+from disagg_worker.sampling.sampler import pick, probabilities, without
 from disagg_worker.speculation.acceptance import Proposal
 from disagg_worker.speculation.drafter import drafts_wanted
-from disagg_worker.speculation.rows import Outputs, banned_at, note, settled
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Speculation

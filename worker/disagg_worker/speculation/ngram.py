@@ -13,8 +13,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from disagg_worker.core.plan import Chunk, Outcome
+from disagg_worker.sampling.rows import history, note, settled
 from disagg_worker.speculation.drafter import drafts_wanted
-from disagg_worker.speculation.rows import history, note, settled
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Ngram

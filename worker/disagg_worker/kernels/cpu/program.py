@@ -23,7 +23,7 @@ class _Pass:
     failure: BaseException | None = None
 
 
-class Program:
+class NativeProgram:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._library = library
         self._in_use: list[object] = []

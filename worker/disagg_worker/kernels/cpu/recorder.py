@@ -15,7 +15,7 @@ from torch import Tensor
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.arena import Arena
-from disagg_worker.kernels.cpu.program import Program
+from disagg_worker.kernels.cpu.program import NativeProgram
 from disagg_worker.kernels.cpu.weights import ELEMENTS, Packed, require
 from disagg_worker.kernels.interface import Cache, Forward, KvScales, Matrix, Norm, Rope, Rows
 
@@ -38,7 +38,7 @@ def recorded(x: object) -> Activation:
 
 
 class Recorder:
-    def __init__(self, program: Program, max_rows: int, max_outputs: int) -> None:
+    def __init__(self, program: NativeProgram, max_rows: int, max_outputs: int) -> None:
         self.program = program
         self._max_rows, self._max_outputs = max_rows, max_outputs
         self._arena = Arena()
@@ -137,7 +137,7 @@ class Recording:
         return self._recorder
 
     def compile(self, forward: Forward, *, max_rows: int, max_outputs: int) -> Forward:
-        program = Program(self._library, self._threads)
+        program = NativeProgram(self._library, self._threads)
         self._recorder = Recorder(program, max_rows, max_outputs)
         try:
             # There is no batch yet, and a forward function that looks inside this one fails.

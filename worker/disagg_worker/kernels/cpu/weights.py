@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.arena import Arena
 from disagg_worker.kernels.cpu.native import Element
@@ -126,7 +127,7 @@ def _layout(weight: Weight, gated: bool, address: int | None = None) -> native.M
         require(weight.group > 0 and weight.group % 16 == 0, "a group must be a multiple of 16")
         fits = scales.dtype in _SCALE_ELEMENTS and scales.shape == (
             rows,
-            -(-columns // weight.group),
+            ceil_div(columns, weight.group),
         )
         require(fits, f"{scales.dtype} {tuple(scales.shape)} are not the scales of these groups")
         layout.scale_element, layout.group = _SCALE_ELEMENTS[scales.dtype], weight.group

@@ -20,7 +20,7 @@ from disagg_worker.kernels.interface import Forward
 from disagg_worker.kernels.triton import copies, sampler
 from disagg_worker.kernels.triton.attention_operations import AttentionOperations
 from disagg_worker.kernels.triton.base import require
-from disagg_worker.kernels.triton.batch import NONE, BatchWriter, Capacity, DeviceBatch
+from disagg_worker.kernels.triton.batch import NONE, BatchCapacity, BatchWriter, DeviceBatch
 from disagg_worker.kernels.triton.compressed import TritonCompressed
 from disagg_worker.kernels.triton.matrix_operations import MatrixOperations
 from disagg_worker.kernels.triton.row_operations import RowOperations
@@ -43,11 +43,11 @@ class TritonKernels(RowOperations, MatrixOperations, AttentionOperations):
 
     def fitted(
         self, chunks: Sequence[Chunk], *, heads: int = 32, kv_heads: int = 8, owner: int = 0
-    ) -> Capacity:
+    ) -> BatchCapacity:
         """The least capacity that holds `chunks`. The heads bear on speed alone."""
         own = [chunk for chunk in chunks if chunk.owner == owner]
         decode_shares, prefill_shares = self.shares(heads, kv_heads)
-        return Capacity(
+        return BatchCapacity(
             rows=sum(len(chunk.tokens) for chunk in chunks),
             own_rows=max(sum(len(chunk.tokens) for chunk in own), 1),
             outputs=max(sum(chunk.outputs for chunk in chunks), 1),
@@ -61,7 +61,7 @@ class TritonKernels(RowOperations, MatrixOperations, AttentionOperations):
 
     def upload(
         self,
-        capacity: Capacity,
+        capacity: BatchCapacity,
         chunks: Sequence[Chunk],
         *,
         owner: int = 0,

@@ -1,11 +1,10 @@
 """A pass as the device reads it: tensors of fixed shape, all in one buffer that one copy fills.
 
-Launches depend only on the `Capacity`, so a pass can be captured in a CUDA graph and replayed for
-any chunks that fit. Padding comes last. A padded row has no token, no block table and no expert,
+Launches depend only on a `BatchCapacity`, so a pass can be captured in a CUDA graph and replayed
+for any chunks that fit. Padding comes last. A padded row has no token, block table or expert,
 and is in no piece of attention, so whatever bits its activations hold, they index nothing.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -16,10 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.triton.work import PIECE_FIELDS, Division, Integers, spread
-from disagg_worker.runtime.sampler import GREATEST_TEMPERATURE, LEAST_TEMPERATURE
+from disagg_worker.sampling.sampler import GREATEST_TEMPERATURE, LEAST_TEMPERATURE
 
 # In a tensor of indexes: padding, or nothing to point at. Among sampled tokens: no token.
 NONE = -1
@@ -31,7 +31,7 @@ _GREEDY = Sampling()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Capacity:
+class BatchCapacity:
     """The most that a batch holds. `TritonKernels.shares` picks the shares for a card.
 
     Activations have `rows`, `own_rows` or `outputs` rows, and each of those is at least 1."""
@@ -69,7 +69,7 @@ class Capacity:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeviceBatch:
-    capacity: Capacity
+    capacity: BatchCapacity
     real_rows: Tensor  # [1]: how many are not padding
     # [row]
     tokens: Tensor
@@ -101,7 +101,7 @@ class DeviceBatch:
     sampled: Tensor
 
     @classmethod
-    def over(cls, capacity: Capacity, buffer: Tensor, sampled: Tensor) -> "DeviceBatch":
+    def over(cls, capacity: BatchCapacity, buffer: Tensor, sampled: Tensor) -> "DeviceBatch":
         """Views a uint8 buffer. Batches of several capacities may share it, and `sampled`."""
         if sampled.dtype != torch.int32 or len(sampled) < capacity.outputs:
             raise ValueError(f"`sampled` must hold {capacity.outputs} int32 tokens")
@@ -129,7 +129,7 @@ def last_outputs(chunks: Sequence[Chunk]) -> list[int]:
 class BatchWriter:
     """Fills a uint8 buffer on the host with what a `DeviceBatch` of the same capacity reads."""
 
-    def __init__(self, capacity: Capacity, buffer: Tensor, owner: int = 0) -> None:
+    def __init__(self, capacity: BatchCapacity, buffer: Tensor, owner: int = 0) -> None:
         self._capacity, self._owner = capacity, owner
         views = _views(capacity, buffer)
         self._arrays: dict[str, NDArray[Any]] = {name: views[name].numpy() for name in views}
@@ -245,7 +245,7 @@ def _row_tables(group: int) -> str:
     return f"row_tables_{group}"
 
 
-def _fields(capacity: Capacity) -> Iterator[tuple[str, torch.dtype, slice]]:
+def _fields(capacity: BatchCapacity) -> Iterator[tuple[str, torch.dtype, slice]]:
     """Each tensor's name, type and bytes in the buffer."""
     rows, own_rows, outputs = capacity.rows, capacity.own_rows, capacity.outputs
     start = 0
@@ -275,10 +275,10 @@ def _fields(capacity: Capacity) -> Iterator[tuple[str, torch.dtype, slice]]:
     ):
         size = count * dtype.itemsize
         yield name, dtype, slice(start, start + size)
-        start += math.ceil(size / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        start += ceil_div(size, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
-def _views(capacity: Capacity, buffer: Tensor) -> dict[str, Tensor]:
+def _views(capacity: BatchCapacity, buffer: Tensor) -> dict[str, Tensor]:
     if buffer.dtype != torch.uint8 or len(buffer) < capacity.buffer_bytes:
         raise ValueError(f"the buffer must be {capacity.buffer_bytes} or more uint8 values")
     views = {name: buffer[place].view(dtype) for name, dtype, place in _fields(capacity)}

@@ -10,7 +10,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention, blocks_for
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention
 from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.compressed import Compressor, HyperConnection
@@ -100,7 +101,7 @@ class _AttentionProbe(_Probe):
         self.retentions = (Retention(sizes.window), KEEP_ALL, Retention(2 * ratio))
         # Past the window and the picks, and across a block's edge; from the start; a decode step.
         reach = max(sizes.window, ratio * (3 * sizes.indexer.picks // 2 if sizes.indexer else 40))
-        edge = (blocks_for(reach, sizes.block_tokens) + 1) * sizes.block_tokens
+        edge = (ceil_div(reach, sizes.block_tokens) + 1) * sizes.block_tokens
         # Block 0 stays unused.
         self.numbers = [count(1) for _ in self.retentions]
         self.chunks = [self._chunk(edge - 2, 3), self._chunk(0, 4), self._chunk(ratio - 1, 1)]
@@ -181,7 +182,7 @@ class _AttentionProbe(_Probe):
         tables = [
             [
                 next(numbers) if block >= retention.first_read(start) // size else NO_BLOCK
-                for block in range(blocks_for(start + tokens, size))
+                for block in range(ceil_div(start + tokens, size))
             ]
             for retention, numbers in zip(self.retentions, self.numbers, strict=True)
         ]

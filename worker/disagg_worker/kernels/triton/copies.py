@@ -14,6 +14,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.kernels.triton.work import spread
 
 # What one thread moves at once. Eight tokens of any plane of the pool are a multiple of it.
@@ -40,7 +41,7 @@ def copy_spans(pool: Tensor, spans: Spans, packed: Tensor, *, to_pool: bool) -> 
         return
 
     offsets, sizes = (table // _UNIT_BYTES).T
-    span, index = spread(-(-sizes // _PART_UNITS))
+    span, index = spread(ceil_div(sizes, _PART_UNITS))
     done = index * _PART_UNITS
     ends = [offsets[span] + done, (sizes.cumsum() - sizes)[span] + done]
     buffers = [pool, packed]

@@ -1,4 +1,4 @@
-"""The keyed race of `runtime/sampler.py`, on the device and with no sort.
+"""The keyed race of `sampling/sampler.py`, on the device and with no sort.
 
 The first kernel spreads over the card, and sums up each group of tokens. The second has a program
 for each row. A greedy or unfiltered draw needs only those summaries and the winning group. Top-k
@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.kernels.triton.batch import NONE, DeviceBatch
-from disagg_worker.runtime.sampler import GROUP_TOKENS, HOPELESS_LOGIT
+from disagg_worker.sampling.sampler import GROUP_TOKENS, HOPELESS_LOGIT
 
 _GROUP = tl.constexpr(GROUP_TOKENS)
 _TILE_GROUPS = tl.constexpr(16)

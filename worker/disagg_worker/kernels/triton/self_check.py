@@ -15,7 +15,7 @@ from disagg_worker.kernels.triton.batch import NONE
 from disagg_worker.kernels.triton.compressed_check import check_compressed
 from disagg_worker.kernels.triton.trials import Trials
 from disagg_worker.kernels.triton.variants import Variants
-from disagg_worker.runtime.sampler import sample
+from disagg_worker.sampling.sampler import sample
 
 _SAMPLINGS = (
     Sampling(),

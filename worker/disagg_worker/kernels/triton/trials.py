@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from disagg_worker.core.layout import Retention, blocks_for
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import Retention
 from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.interface import (
@@ -70,7 +71,7 @@ class Trials:
         kernels, latent, blocks = (
             self._kernels,
             heads.latent,
-            blocks_for(_HISTORY + rows, heads.block_tokens),
+            ceil_div(_HISTORY + rows, heads.block_tokens),
         )
         chunks = [
             Chunk([0] * rows, _HISTORY, [range(blocks, 0, -1)]),
@@ -108,7 +109,7 @@ class Trials:
             codes[codes & 0x7F == 0x7F] = 0
         weight = Quantized(form.element, codes, torch.ones(rows), self._dtype)
         if form.scales is not None:
-            powers = self._noise(rows, math.ceil(columns / form.group)).clamp(-2, 2)
+            powers = self._noise(rows, ceil_div(columns, form.group)).clamp(-2, 2)
             scales = (powers + 127 if form.scales == torch.uint8 else powers.exp2()).to(form.scales)
             weight = replace(weight, group_scales=scales, group=form.group)
         return replace(weight, row_scales=1 / weight.dequantize().norm(dim=1))

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from disagg_api.sizes import ceil_div
+
 # A shorter share would cost more to merge than it saves, and more so for a run of many rows.
 _LEAST_SHARE_TOKENS = 256
 _LEAST_SHARE_TOKENS_PER_ROW = 8
@@ -50,7 +52,7 @@ class Division:
 
         The longest runs come first, so that they start first, and so split pieces come first.
         """
-        sequence, index = spread(-(-rows // self.run_rows))
+        sequence, index = spread(ceil_div(rows, self.run_rows))
         skipped = index * self.run_rows
         left = rows[sequence] - skipped
         run_rows = np.minimum(left, self.run_rows)
@@ -59,8 +61,8 @@ class Division:
 
         order = np.argsort(-contexts, kind="stable")
         least = max(_LEAST_SHARE_TOKENS, _LEAST_SHARE_TOKENS_PER_ROW * self.run_rows)
-        share = max(least, -(-int(contexts.sum()) // self.shares))
-        counts = -(-contexts[order] // share)
+        share = max(least, ceil_div(int(contexts.sum()), self.shares))
+        counts = ceil_div(contexts[order], share)
         run, piece = spread(counts)
         pieces = np.column_stack([runs[order[run]], piece, counts[run]])
         return pieces, np.flatnonzero((piece == 0) & (counts[run] > 1))

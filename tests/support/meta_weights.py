@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.checkpoint.formats import NVFP4
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.checkpoint.weights import DTYPES, or_all
-from disagg_worker.core.layout import blocks_for
 from disagg_worker.kernels.interface import KvScales, Weight
 from disagg_worker.kernels.quantized import Quantized
 
@@ -40,7 +40,7 @@ class MetaWeights:
         height, columns = len(or_all(rows, shape[0])), or_all(columns, shape[1])
         scales = None
         if group := found.group_within(module, columns):
-            groups = blocks_for(len(columns), group)
+            groups = ceil_div(len(columns), group)
             kind = torch.float8_e4m3fn if found == NVFP4 else _SCALE_DTYPES[found.scale_bytes]
             scales = _empty(kind, height, groups)
         codes = _empty(torch.uint8, height, len(columns) // found.codes_per_byte)

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from disagg_worker.core.plan import Chunk, Context, Sampling
 from disagg_worker.runtime.passes import Pass
-from disagg_worker.runtime.sampler import Floats
+from disagg_worker.sampling.sampler import Floats
 
 Note = TypeVar("Note")
 

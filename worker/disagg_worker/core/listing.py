@@ -19,7 +19,7 @@ class Changes(NamedTuple):
     removed: list[bytes]
 
 
-class Catalog:
+class Listing:
     def __init__(self) -> None:
         # For each owner, the hashes that each of its groups has.
         self.shelves: list[Sequence[Collection[bytes]]] = []
@@ -40,11 +40,11 @@ class Feed:
     """One reader's view. It starts with a reset and all that is listed, and starts over like that
     if the reader falls so far behind that this is the shorter story."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
         self._reset = True
         self._untold: OrderedDict[bytes, None] = OrderedDict()
-        catalog.feeds.append(self)
+        listing.feeds.append(self)
 
     @property
     def pending(self) -> bool:
@@ -55,20 +55,20 @@ class Feed:
             return
         for digest in hashes:
             self._untold[digest] = None
-        if len(self._untold) > 2 * self._catalog.capacity:
+        if len(self._untold) > 2 * self._listing.capacity:
             self._reset = True
             self._untold.clear()
 
     def take(self, most: int) -> Changes:
         """Up to `most` hashes. The rest stay pending."""
-        catalog, changes = self._catalog, Changes(self._reset, [], [])
+        listing, changes = self._listing, Changes(self._reset, [], [])
         if self._reset:
             self._reset = False
-            self._untold = OrderedDict.fromkeys(chain(*(owner[0] for owner in catalog.shelves)))
+            self._untold = OrderedDict.fromkeys(chain(*(owner[0] for owner in listing.shelves)))
         for _ in range(min(most, len(self._untold))):
             digest, _ = self._untold.popitem(last=False)
-            (changes.stored if digest in catalog else changes.removed).append(digest)
+            (changes.stored if digest in listing else changes.removed).append(digest)
         return changes
 
     def close(self) -> None:
-        self._catalog.feeds.remove(self)
+        self._listing.feeds.remove(self)

@@ -3,30 +3,41 @@ the shortest case, and not another path."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.plan import Chunk, Logprobs, Outcome
-from disagg_worker.runtime.sampler import Floats, pick, without
 from disagg_worker.sampling.controls import Steering, steering_of
 from disagg_worker.sampling.logprobs import logprobs_of
-from disagg_worker.speculation.acceptance import Acceptance
-from disagg_worker.speculation.rows import Outputs, Row, context_of, is_stop, settled
+from disagg_worker.sampling.rows import Outputs, Row, context_of, is_stop, settled
+from disagg_worker.sampling.sampler import Floats, pick, without
 
 _NOT_FINITE = "the model gave no finite logit to sample; try model.dtype float32"
 
 
+class AcceptanceRule(Protocol):
+    """May take a draft that is not the sampler's own pick."""
+
+    def applies(self, row: Row) -> bool:
+        """To a row that has a draft. Where it does not, the sampler picks."""
+
+    def decide(self, logits: Floats, row: Row, draft: int) -> int | None:
+        """The draft or its replacement, or None to let the sampler pick. Banned tokens have minus
+        infinity, and at least one token has more."""
+
+
 @dataclass(frozen=True, slots=True)
-class Verifier:
-    acceptance: Acceptance | None = None
+class Chooser:
+    acceptance: AcceptanceRule | None = None
 
     def outcomes(self, chunks: Sequence[Chunk], outputs: Outputs) -> list[Outcome]:
         outcomes, end = [], 0
         for chunk in chunks:
             end += chunk.outputs
             try:
-                outcome = self._verify(chunk, outputs, end - 1 - chunk.drafts)
+                outcome = self._outcome(chunk, outputs, end - 1 - chunk.drafts)
                 if chunk.scored:
                     scores = _score(chunk, outputs, end - chunk.outputs)
                     outcome = outcome._replace(prompt_logprobs=scores)
@@ -48,7 +59,7 @@ class Verifier:
                 return token
         return pick(allowed, row.sampling, row.position)
 
-    def _verify(self, chunk: Chunk, outputs: Outputs, first_output: int) -> Outcome:
+    def _outcome(self, chunk: Chunk, outputs: Outputs, first_output: int) -> Outcome:
         if chunk.sampling is None:
             return Outcome()
         tokens: list[int] = []
@@ -76,7 +87,7 @@ class Verifier:
         """Whether `choose` may differ from a device's sampler, which knows only the chunk."""
         return bool(row.banned) != bool(row.chunk.banned_tokens) or self._rule_for(row) is not None
 
-    def _rule_for(self, row: Row) -> Acceptance | None:
+    def _rule_for(self, row: Row) -> AcceptanceRule | None:
         rule = self.acceptance
         return rule if rule and row.draft is not None and rule.applies(row) else None
 

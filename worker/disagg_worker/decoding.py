@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Self
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.runtime.passes import Pass, Passes
+from disagg_worker.sampling.chooser import Chooser
 from disagg_worker.sampling.controls import steering_of
+from disagg_worker.sampling.rows import Outputs, settled
 from disagg_worker.speculation.acceptance import acceptance_for
 from disagg_worker.speculation.drafter import Drafter
 from disagg_worker.speculation.neural import NeuralDrafter, draft_programs
 from disagg_worker.speculation.ngram import NgramDrafter
-from disagg_worker.speculation.rows import Outputs, settled
-from disagg_worker.speculation.verifier import Verifier
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Speculation
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class Decoding:
     passes: Passes
-    verifier: Verifier
+    chooser: Chooser
     drafter: Drafter | None = None
     drafter_has_caches: bool = False
 
@@ -41,7 +41,7 @@ class Decoding:
                 max_rows=max_rows,
                 keeps_probabilities=spec.acceptance == "rejection",
             )
-        return cls(passes, Verifier(acceptance_for(spec)), drafter, spec.has_caches)
+        return cls(passes, Chooser(acceptance_for(spec)), drafter, spec.has_caches)
 
     def is_plain(self, chunks: Sequence[Chunk]) -> bool:
         """Whether the target's pass and a device's own sampler are the whole step. Then `finish`
@@ -56,7 +56,7 @@ class Decoding:
             if (steering := steering_of(chunk)) and steering.constraint:
                 steering.constraint.follow(chunk, settled(chunk))  # While a device is still busy.
         outputs = Outputs(launched, on_device=self.passes.asynchronous)
-        outcomes = self.verifier.outcomes(chunks, outputs)
+        outcomes = self.chooser.outcomes(chunks, outputs)
         if self.drafter is None or self.is_plain(chunks):
             return outcomes
         drafts = self.drafter.propose(chunks, outcomes)

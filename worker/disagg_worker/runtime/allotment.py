@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from disagg_worker.core.layout import KEEP_ALL, KvLayout, Retention, blocks_for, window_blocks
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.layout import KEEP_ALL, KvLayout, Retention, window_blocks
 from disagg_worker.runtime.settings import RuntimeSettings
 
 # A windowed group holds a full batch this many times, so that finished prefixes last a while.
@@ -19,7 +20,7 @@ Counts: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Capacity:
+class Allotment:
     """Counts are for one owner's pool."""
 
     settings: RuntimeSettings
@@ -57,7 +58,7 @@ class Capacity:
         return self.layout.topology.owners * min(count // needed for count, needed in pairs)
 
     def _useful(self, group: Retention) -> int:
-        requests = blocks_for(self.settings.max_batch_size, self.layout.topology.owners)
+        requests = ceil_div(self.settings.max_batch_size, self.layout.topology.owners)
         each = self._window(group, self.settings.speculation.most_drafts)
         # With overlap, two steps are under way at a time.
         return WINDOW_HEADROOM * requests * each + self._blocks(2 * self.settings.max_batch_tokens)
@@ -67,7 +68,7 @@ class Capacity:
         return window_blocks(group, block_tokens, step_tokens=1, draft_tokens=draft_tokens)
 
     def _blocks(self, tokens: int) -> int:
-        return blocks_for(tokens, self.layout.block_tokens)
+        return ceil_div(tokens, self.layout.block_tokens)
 
 
 def at_least(counts: Sequence[int], floor: Sequence[int]) -> Counts:

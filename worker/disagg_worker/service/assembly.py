@@ -1,0 +1,68 @@
+"""Joins the loaded ranks into the one model that a `Worker` starts with."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from disagg_worker.core.chunking import CHUNKING
+from disagg_worker.core.limits import Limits
+from disagg_worker.ranks.group import Member
+from disagg_worker.ranks.pod import Pod
+from disagg_worker.runtime.allotment import Allotment
+from disagg_worker.runtime.loading import LoadedRunner
+from disagg_worker.runtime.passes import Passes
+from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.sampling.grammars import Grammars
+from disagg_worker.service.rank_loading import LoadedRank
+from disagg_worker.service.steps import run_moves, run_steps
+from disagg_worker.service.worker import LoadedModel
+
+# Beyond about this many rows a step on the CPU is bound by arithmetic, and drafts stop being free.
+CHEAP_ROWS_ON_CPU = 64
+
+
+def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
+    runner, tier = own.runner, own.tier
+    passes: Passes = runner
+    if own.mesh is not None:
+        from disagg_worker.ranks.passes import GroupPasses
+
+        passes = group = GroupPasses(runner, own.mesh, tier)
+        tier = None if tier is None else group
+    return LoadedModel(
+        run_step=run_steps(passes, own.thread, own.settings, runner.layout),
+        run_moves=None if tier is None else run_moves(tier, own.thread),
+        limits=_limits(runner, own.settings, pod),
+        layout=runner.layout,
+        ports=[own.port, *(member.port for member in followers)],
+        transport=own.port.transport.name,
+        fingerprint=runner.fingerprint,
+        device=runner.device,
+        kernels=runner.kernels_name,
+        follower_pids=[member.pid for member in followers],
+        prepare=Grammars(own.settings.model, own.settings.revision).prepare,
+    )
+
+
+def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> Limits:
+    layout, engine = runner.layout, pod.engine
+    limits = Limits(
+        block_counts=tuple(runner.block_counts),
+        retentions=layout.groups,
+        owners=layout.topology.owners,
+        host_blocks=Allotment(settings, layout).host_blocks,
+        block_tokens=layout.block_tokens,
+        vocab_size=runner.vocab_size,
+        max_seq_len=runner.max_seq_len,
+        max_batch_size=engine.max_batch_size,
+        max_batch_tokens=engine.max_batch_tokens,
+        max_outputs=runner.max_outputs,
+        draft_tokens=engine.speculation.most_drafts,
+        looks_ahead=engine.speculation.looks_ahead,
+        batch_gate=engine.batch_gate if pod.role == "decode" else None,
+        prefix_reuse=engine.kv_cache.prefix_reuse,
+        reserve=engine.admission == "reserve",
+        chunking=CHUNKING[engine.chunking],
+        overlap=engine.overlap,
+        step_target_s=engine.stall_timeout_s / 4,
+    )
+    return replace(limits, cheap_rows=CHEAP_ROWS_ON_CPU) if pod.device == "cpu" else limits
