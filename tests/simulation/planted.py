@@ -36,6 +36,8 @@ class Bug(NamedTuple):
     check: Check
     # Faults, and traits of a scenario, that bring it out. A search passes over seeds without them.
     needs: tuple[Fault | Callable, ...]
+    # One that caught it. A search starts there, and goes on if a change has moved the catch.
+    seed: int
 
     def may_show_in(self, scenario):
         return all(
@@ -54,9 +56,9 @@ class Bug(NamedTuple):
 BUGS = {}
 
 
-def plant(owner, attribute, check, *needs):
+def plant(owner, attribute, check, *needs, seed=0):
     def register(replacement):
-        BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check, needs)
+        BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check, needs, seed)
         return replacement
 
     return register
@@ -98,51 +100,51 @@ def small_prefill_blocks(scenario):
 # ---- Blocks ----
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL, Fault.SLOW_LINK, split)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL, Fault.SLOW_LINK, split, seed=87)
 def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.state is State.RECEIVING:
         request.in_transfer = False
     end(self, request, outcome)
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=207)
 def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.generation is None:
         request.in_transfer = False
     end(self, request, outcome)
 
 
-@plant(Lane, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split)
+@plant(Lane, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=207)
 async def receiver_does_not_wait_for_its_link_to_close(close, self):
     asyncio.get_running_loop().create_task(close(self))
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, seed=0)
 def blocks_are_released_during_a_step(end, self, request, outcome):
     in_flight, request.in_flight = request.in_flight, 0
     end(self, request, outcome)
     request.in_flight = in_flight
 
 
-@plant(Lane, "fetch", Check.BYSTANDERS_UNHARMED)
+@plant(Lane, "fetch", Check.BYSTANDERS_UNHARMED, seed=1)
 def blocks_are_published_before_sent(fetch, self, request):
     group = self._site.engine.scheduler.owners[request.owner].groups[0]
     Group.advance(group, request, range(len(request.tables[0])))
     return fetch(self, request)
 
 
-@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL)
+@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL, seed=5)
 def cancel_during_a_transfer_leaks_its_blocks(transfer_over, self, request):
     if request.outcome is not Finish.CANCELLED:
         transfer_over(self, request)
 
 
-@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED)
+@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, seed=0)
 def block_hash_leaves_out_its_parent(block_hash, parent, tokens):
     return block_hash(b"", tokens)
 
 
-@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
+@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=8)
 def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error):
     for request, chunk in zip(step.requests, step.chunks, strict=True):
         if request.state is State.RUNNING and chunk.sampling is None:
@@ -153,18 +155,18 @@ def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error)
 # ---- The host tier ----
 
 
-@plant(Moves, "take", Check.RIGHT_OR_REFUSED, host_tier)
+@plant(Moves, "take", Check.RIGHT_OR_REFUSED, host_tier, seed=3)
 def evicted_block_is_not_saved(take, self):
     return [move._replace(blocks=[], slots=[]) if move.to_host else move for move in take(self)]
 
 
-@plant(Engine, "_launch", Check.RIGHT_OR_REFUSED, host_tier)
+@plant(Engine, "_launch", Check.RIGHT_OR_REFUSED, host_tier, seed=9)
 def moves_are_made_after_their_step(launch, self):
     with mock.patch.object(self, "_launch_moves"):
         return launch(self)
 
 
-@plant(Scheduler, "_open", Check.BYSTANDERS_UNHARMED, host_tier, split)
+@plant(Scheduler, "_open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=59)
 def hand_off_does_not_wait_for_moves(open_request, self, placement):
     with mock.patch.object(self.moves, "last_done", math.inf):
         open_request(self, placement)
@@ -173,20 +175,20 @@ def hand_off_does_not_wait_for_moves(open_request, self, placement):
 # ---- Overlapped steps ----
 
 
-@plant(Scheduler, "begin", Check.RIGHT_OR_REFUSED)
+@plant(Scheduler, "begin", Check.RIGHT_OR_REFUSED, seed=48)
 def token_is_carried_from_the_wrong_row(begin, self, plan):
     for request in plan.plain:
         request.place = max(0, request.place - 1)
     return begin(self, plan)
 
 
-@plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY)
+@plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=83)
 def step_planned_on_a_failed_one_counts(land, self, flight):
     flight.void = False
     land(self, flight)
 
 
-@plant(Scheduler, "abandon", Check.NO_BLOCK_LOST)
+@plant(Scheduler, "abandon", Check.NO_BLOCK_LOST, seed=13)
 def blocks_are_released_while_a_second_step_runs(abandon, self, step):
     abandon(self, step)
     for request in step.requests:
@@ -197,35 +199,35 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
 # ---- Windows and owners ----
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows)
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=4)
 def window_moves_on_under_a_running_step(advance, self, request, filled):
     with mock.patch.object(request, "computed", request.computed + request.in_flight):
         advance(self, request, filled)
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows)
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=4)
 def blocks_behind_the_window_are_kept(advance, self, request, filled):
     Group.advance(self, request, filled)
 
 
-@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST, windows)
+@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST, windows, seed=4)
 def claim_outlives_its_request(close, self, request):
     Group.close(self, request)
 
 
-@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks)
+@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks, seed=162)
 def sender_keeps_only_its_own_window(add, self, request):
     request.keep_from = ()
     add(self, request)
 
 
-@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches)
+@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=58)
 def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_off):
     with mock.patch.object(self, "groups", self.groups[:1]):
         return longest_prefix(self, request, handed_off=handed_off)
 
 
-@plant(Request, "begin_chunk", Check.NO_BLOCK_LOST, owners)
+@plant(Request, "begin_chunk", Check.NO_BLOCK_LOST, owners, seed=6)
 def chunk_runs_in_the_first_owner_s_pool(begin_chunk, self, *sizes):
     return dataclasses.replace(begin_chunk(self, *sizes), owner=0)
 
@@ -233,12 +235,12 @@ def chunk_runs_in_the_first_owner_s_pool(begin_chunk, self, *sizes):
 # ---- Drafts and logits ----
 
 
-@plant(Group, "trim", Check.NO_BLOCK_LOST, drafts)
+@plant(Group, "trim", Check.NO_BLOCK_LOST, drafts, seed=3)
 def rejected_drafts_keep_their_blocks(trim, self, request):
     pass
 
 
-@plant(Scheduler, "begin", Check.NO_BLOCK_LOST, drafts)
+@plant(Scheduler, "begin", Check.NO_BLOCK_LOST, drafts, seed=3)
 def proposals_have_no_blocks(begin, self, plan):
     others = {request: work._replace(propose=0) for request, work in plan.others.items()}
     step = begin(self, dataclasses.replace(plan, others=others))
@@ -248,19 +250,19 @@ def proposals_have_no_blocks(begin, self, plan):
     return step
 
 
-@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, head)
+@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, head, seed=7)
 def block_hash_does_not_look_ahead(block_hash, parent, tokens):
     # Blocks have a power of two of tokens, so one of 3, 5 or 9 has the next one too.
     return block_hash(parent, tokens[:-1] if len(tokens) in (3, 5, 9) else tokens)
 
 
-@plant(Request, "accept", Check.RIGHT_OR_REFUSED, drafts)
+@plant(Request, "accept", Check.RIGHT_OR_REFUSED, drafts, seed=8)
 def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
     self.tokens += outcome.tokens[:-1]
     return accept(self, outcome._replace(tokens=outcome.tokens[-1:]))
 
 
-@plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE)
+@plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE, seed=80)
 def spoiled_blocks_are_published(complete, self, step, outcomes):
     for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
         if outcome.error and request.state is State.RUNNING:
@@ -271,31 +273,31 @@ def spoiled_blocks_are_published(complete, self, step, outcomes):
 # ---- The hand-off ----
 
 
-@plant(CopyPlanner, "_units", Check.RIGHT_OR_REFUSED)
+@plant(CopyPlanner, "_units", Check.RIGHT_OR_REFUSED, seed=1)
 def copy_offset_ignores_the_slot_in_the_block(units, *args):
     found = units(*args)
     return found._replace(places=0 * found.places)
 
 
-@plant(Receiver, "_open", Check.RECOVERS)
+@plant(Receiver, "_open", Check.RECOVERS, seed=4)
 async def failed_lane_bans_its_peer(open_lane, self, peer, *args):
     if self._site.totals.failures:
         peer = dataclasses.replace(peer, address="nowhere:1")
     return await open_lane(self, peer, *args)
 
 
-@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN)
+@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=28)
 def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
     assert call.HasField("job")
     return checked_job(call, *args)
 
 
-@plant(Scheduler, "layers_done", Check.RIGHT_OR_REFUSED)
+@plant(Scheduler, "layers_done", Check.RIGHT_OR_REFUSED, seed=3)
 def layer_is_sent_before_it_is_done(layers_done, self, step, layers):
     layers_done(self, step, layers + 1)
 
 
-@plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST)
+@plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST, seed=3)
 def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
     with mock.patch.object(self._background, "start", lambda closing: closing.close()):
         drop_if_idle(self, lane)
@@ -304,7 +306,7 @@ def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
 # ---- Migration ----
 
 
-@plant(Generation, "remainder", Check.RIGHT_OR_REFUSED)
+@plant(Generation, "remainder", Check.RIGHT_OR_REFUSED, seed=26)
 def replay_repeats_a_token(remainder, self):
     submit = remainder(self)
     if self.tokens:
@@ -312,22 +314,22 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(placement, "_fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL)
+@plant(placement, "_fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=89)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 
 
-@plant(Generation, "implied_finish", Check.RIGHT_OR_REFUSED)
+@plant(Generation, "implied_finish", Check.RIGHT_OR_REFUSED, seed=3)
 def cut_off_answer_is_served_as_finished(implied_finish, self):
     return implied_finish(dataclasses.replace(self, max_tokens=1))
 
 
-@plant(Dispatcher, "on_worker_failed", Check.ENDS_ONCE)
+@plant(Dispatcher, "on_worker_failed", Check.ENDS_ONCE, seed=1)
 def lost_session_strands_its_requests(on_worker_failed, self, worker, error):
     if worker.connected:
         on_worker_failed(self, worker, error)
 
 
-@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION)
+@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION, seed=148)
 def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False
