@@ -8,6 +8,7 @@ from time import thread_time
 from typing import Any, TypeAlias
 
 from disagg_api.sizes import ceil_div
+from disagg_worker.collector import fit_collector_to
 from disagg_worker.core.layout import KEEP_ALL
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.listing import Feed
@@ -43,6 +44,7 @@ class Rig:
             "max_waiting": _UNLIMITED,
         }
         self.scheduler = Scheduler(Limits(**limits | changes))
+        fit_collector_to(requests)
         for owner in self.scheduler.owners:
             for group in owner.groups:
                 blocks = group.pool.allocate(group.pool.total)
@@ -80,7 +82,7 @@ def requests_of(count: int, tokens: int) -> list[Request]:
 
 
 def cpu_s(work: Callable[[], object]) -> float:
-    """The collector runs as usual, but only over what `work` itself makes."""
+    """The collector runs as in a worker, but only over what `work` itself makes."""
     gc.freeze()
     started = thread_time()
     work()

@@ -43,7 +43,7 @@ class Run:
             if to_come and chance() < 0.5:
                 scheduler.add(to_come.pop())
             if scheduler.active and chance() < 0.01:
-                scheduler.end(self.random.choice(scheduler.active), Finish.CANCELLED)
+                scheduler.end(self.random.choice(list(scheduler.active)), Finish.CANCELLED)
             self.launch()
             if self.flights:
                 self.land()

@@ -4,7 +4,7 @@ While it is closed, it takes only requests of which a whole batch would fit. How
 placed, some owner then has room for the next, so it cannot be left waiting for blocks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.limits import Limits
@@ -33,7 +33,7 @@ class Gate:
             )
         self.closed = True
 
-    def open_if_full(self, active: Sequence[Request]) -> None:
+    def open_if_full(self, active: Iterable[Request]) -> None:
         if self.closed and self._limits.batch_gate is not None:
             ready = sum(r.state is State.RUNNING and r.uncomputed == 1 for r in active)
             self.closed = ready < self._limits.batch_gate

@@ -3,9 +3,7 @@
 A worker has one owner or, under attention data parallelism, one for each tensor rank.
 """
 
-from bisect import bisect_left, insort
 from collections.abc import Sequence
-from operator import attrgetter
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.groups import Group, Start, WindowedGroup
@@ -14,13 +12,7 @@ from disagg_worker.core.limits import Limits
 from disagg_worker.core.listing import Listing
 from disagg_worker.core.pool import BlockPool
 from disagg_worker.core.request import Request, State
-
-AGE = attrgetter("number")
-
-
-def remove_by_age(requests: list[Request], request: Request) -> None:
-    removed = requests.pop(bisect_left(requests, request.number, key=AGE))
-    assert removed is request
+from disagg_worker.core.roster import Roster
 
 
 class Owner:
@@ -38,8 +30,7 @@ class Owner:
         ]
         listing.shelves.append([group.pool.hashes for group in self.groups])
         listing.capacity += limits.block_counts[0] + limits.host_blocks
-        # Oldest first.
-        self.requests: list[Request] = []
+        self.requests = Roster()
         # Their tokens, as each had them when it came or last filled a block.
         self.load = 0
         self._loads: dict[Request, int] = {}
@@ -93,7 +84,7 @@ class Owner:
     # ---- Changes ----
 
     def open(self, request: Request, start: Start, *, handed_off: bool) -> None:
-        insort(self.requests, request, key=AGE)
+        self.requests.add(request)
         request.owner, request.claims = self.number, [0] * len(self.groups)
         request.tables = [group.open(request, start) for group in self.groups]
         request.covered = min(map(len, request.tables)) * self._size
@@ -143,7 +134,7 @@ class Owner:
         for group in self.groups:
             group.close(request)
         request.tables, request.covered, request.held_blocks = [], 0, 0
-        remove_by_age(self.requests, request)
+        del self.requests[request]
         self.load -= self._loads.pop(request)
         for digest in request.hashes:
             if self._fillers.get(digest) is request:

@@ -1,6 +1,6 @@
 """Shares out one step's tokens, logits and spare blocks. It only reads the requests and pools."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Planner:
         self._outputs = limits.max_outputs
         self._room = [owner.room() for owner in owners]
 
-    def fill(self, active: Sequence[Request], *, gated: bool) -> Plan:
+    def fill(self, active: Iterable[Request], *, gated: bool) -> Plan:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
         decoding, prompts = [], {}

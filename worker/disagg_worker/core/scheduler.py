@@ -9,7 +9,7 @@ One step may be planned while another runs. Steps end in the order in which they
 With a host tier, `moves` are launched ahead of the next step, and `moved` says when they are made.
 """
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -22,7 +22,7 @@ from disagg_worker.core.gate import Gate
 from disagg_worker.core.host_tier import Moves, TieredPool
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.listing import Listing
-from disagg_worker.core.owner import AGE, Owner, remove_by_age
+from disagg_worker.core.owner import Owner
 from disagg_worker.core.placement import Placement, placements
 from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.core.planner import Plan, Planner, Work
@@ -38,8 +38,9 @@ from disagg_worker.core.request import (
     State,
     begin_newest_tokens,
 )
+from disagg_worker.core.roster import Roster
 
-_OWNER = attrgetter("owner")
+_AGE, _OWNER = attrgetter("number"), attrgetter("owner")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +72,7 @@ class Scheduler:
         self.totals = Totals()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
-        self.active: list[Request] = []
+        self.active = Roster()
         self._arrivals = 0
         self._steps_in_flight = 0
         # The requests in MOVING, each with the last move that it waits for.
@@ -113,7 +114,7 @@ class Scheduler:
         if request.state is ENDED:
             return
         if request.state is State.WAITING:
-            remove_by_age(self.waiting, request)
+            del self.waiting[bisect_left(self.waiting, request.number, key=_AGE)]
         request.end(outcome)
         self._may_admit = True
         self._release_if_done(request)
@@ -190,11 +191,11 @@ class Scheduler:
         request.computed = 0
         request.preemptions += 1
         self.totals.preemptions += 1
-        insort(self.waiting, request, key=AGE)
+        insort(self.waiting, request, key=_AGE)
 
     def _open(self, placement: Placement) -> None:
         request, moves = placement.request, self.moves
-        insort(self.active, request, key=AGE)
+        self.active.add(request)
         placement.owner.open(request, placement.start, handed_off=placement.handed_off)
         if request.preemptions == 0:
             request.cached = placement.cached
@@ -222,7 +223,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.owners[request.owner].close(request)
-        remove_by_age(self.active, request)
+        del self.active[request]
         self._may_admit = True
 
     # ---- Transfers ----

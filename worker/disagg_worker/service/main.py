@@ -7,6 +7,7 @@ from typing import NoReturn
 import uvloop
 
 from disagg_api.tracing import tracing
+from disagg_worker.collector import fit_collector_to
 from disagg_worker.ranks.pod import Pod
 from disagg_worker.ranks.processes import fork_ranks
 from disagg_worker.service.follower import FollowerProcess
@@ -16,6 +17,7 @@ from disagg_worker.service.traces import traced
 
 
 def run(pod: Pod) -> NoReturn:
+    fit_collector_to(pod.engine.max_batch_size)
     rank, children = fork_ranks(pod.ranks, pod.device)
 
     async def live() -> NoReturn:
