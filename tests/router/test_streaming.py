@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import socket
 from types import SimpleNamespace
 
 import openai
 import pytest
+import uvloop
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import pump
@@ -134,3 +136,20 @@ def test_gaps_between_chunks_are_all_counted_once():
         assert [samples[bound] for bound in ("10.0", "320.0", "+Inf")] == [0, 1400, 2100]
         assert samples["disagg_generation_tokens_total"] == 4200
         assert samples["disagg_inter_token_latency_seconds_sum"] == 728_350
+
+
+def test_a_closed_connection_keeps_no_other_from_its_bytes():
+    async def main():
+        loop, pairs = asyncio.get_running_loop(), [socket.socketpair() for _ in range(2)]
+        closed, sound = [
+            (await loop.create_connection(asyncio.Protocol, sock=ours))[0] for ours, _ in pairs
+        ]
+        closed.abort()
+        await asyncio.sleep(0)
+        pump._pass_on([SimpleNamespace(make=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
+        sound.close()
+        return [theirs for _, theirs in pairs]
+
+    first, second = uvloop.run(main())
+    with first, second:
+        assert (first.recv(9), second.recv(9)) == (b"", b"a")

@@ -2,36 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.http.choice import Choice, Delta, PromptOnly
-from disagg_router.http.client_io import Sender, Write
 from disagg_router.http.logprobs import MAX_LOGPROBS
 from disagg_router.http.order import Order
 from disagg_router.http.pump import Pump
+from disagg_router.http.relay import Outlet, Relay
 from disagg_router.schema.strict import invalid
 from disagg_router.telemetry.meter import RequestMeter
 
 
 class Answer:
-    """The pump's `Source`: while its task waits in `next_deltas`, the pump works for it."""
-
-    __slots__ = (
-        "_changed",
-        "_choices",
-        "_dispatcher",
-        "_failure",
-        "_format",
-        "_open",
-        "_pump",
-        "_sender",
-        "generations",
-    )
-
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -42,16 +27,15 @@ class Answer:
     ) -> None:
         self._dispatcher = dispatcher
         self._changed = asyncio.Event()
-        self._format: Callable[[Delta], bytes] | None = None
-        self._sender: Sender | None = None
         self._failure: Exception | None = None
-        self._pump = pump
-        self.generations = dispatcher.start(admission, order.jobs, self._notify, meter.arrived_at)
+        self.generations = dispatcher.start(
+            admission, order.jobs, self._changed.set, meter.arrived_at
+        )
         kind = PromptOnly if order.prompt_only else Choice
         self._choices = [
             kind(index, each, order, meter) for index, each in enumerate(self.generations)
         ]
-        self._open = tuple(self._choices)
+        self._open = {choice: Relay(choice, pump, self._hand_back) for choice in self._choices}
         meter.answer = self
 
     @property
@@ -62,21 +46,21 @@ class Answer:
     def finish_reasons(self) -> list[str]:
         return [choice.finish_reason for choice in self._choices if choice.finish_reason]
 
-    async def next_deltas(
-        self, format_: Callable[[Delta], bytes] | None = None, sender: Sender | None = None
-    ) -> list[Delta]:
+    async def next_deltas(self, outlet: Outlet | None = None) -> list[Delta]:
         """Waits for news. A choice's error is raised after the tokens that came before it.
 
-        With `format_`, the pump passes the news on until a choice ends or the client is behind.
-        What it has not passed on is returned, and may be nothing.
+        With an outlet, the relays pass the news on until a choice ends or the client is behind.
+        What they have not passed on is returned, and may be nothing.
         """
         while not (deltas := self._take_all()):
-            self._format, self._sender = format_, sender
+            if outlet:
+                for relay in self._open.values():
+                    relay.open(outlet)
             try:
                 await self._changed.wait()
             finally:
-                self._format = None
-            if format_ is not None:
+                self._close_relays()
+            if outlet:
                 return self._take_all()
         return deltas
 
@@ -102,7 +86,7 @@ class Answer:
             return b""
 
         while not self.is_complete:
-            for delta in await self.next_deltas(keep):
+            for delta in await self.next_deltas(Outlet(keep)):
                 keep(delta)
         return [wholes[choice.index] for choice in self._choices]
 
@@ -118,40 +102,24 @@ class Answer:
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
         }
 
-    def make(self, now: float) -> Write | None:
-        data, format_ = b"", self._format
-        if format_ is None:
-            self.wake()
-            return None
-        try:
-            for choice in self._open:
-                if choice.generation.error is not None:
-                    self.wake()
-                elif (delta := choice.take(now)) is not None:
-                    data += format_(delta)
-                    if delta.finish_reason is not None:
-                        self.wake()
-            return self._sender.prepare(data) if data and self._sender is not None else None
-        except Exception as error:
-            self._failure = error
-            self.wake()
-            return None
+    def _hand_back(self, failure: Exception | None) -> None:
+        self._failure = self._failure or failure
+        if not self._changed.is_set():
+            self._close_relays()
+            self._changed.set()
 
-    def wake(self) -> None:
-        self._format = None
-        self._changed.set()
-
-    def _notify(self) -> None:
-        self._pump.add(self)
+    def _close_relays(self) -> None:
+        for relay in self._open.values():
+            relay.close()
 
     def _take_all(self) -> list[Delta]:
         self._changed.clear()
         if self._failure is not None:
             raise self._failure
         now = time.monotonic()
-        deltas = [delta for c in self._open if not c.finish_reason and (delta := c.take(now))]
+        deltas = [c.delta() for c in self._open if not c.finish_reason and c.advance(now)]
         if finished := [choice.generation for choice in self._open if choice.finish_reason]:
-            self._open = tuple(choice for choice in self._open if not choice.finish_reason)
+            self._open = {c: relay for c, relay in self._open.items() if not c.finish_reason}
             self._dispatcher.cancel(finished)
         failed = [c.generation.error for c in self._open if c.generation.error]
         if failed and not any(delta.choice.generation.error for delta in deltas):

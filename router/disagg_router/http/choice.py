@@ -17,12 +17,12 @@ class Delta:
     """A stretch of one choice, or all of it. Its tokens are those from `start` to `end`."""
 
     choice: "Choice"
-    start: int = 0
-    end: int = 0
-    text: str = ""
-    reasoning: str = ""
-    calls: Sequence[Call] = ()
-    finish_reason: str | None = None
+    start: int
+    end: int
+    text: str
+    reasoning: str
+    calls: Sequence[Call]
+    finish_reason: str | None
 
     @property
     def token_ids(self) -> list[int]:
@@ -30,20 +30,22 @@ class Delta:
 
 
 class Choice:
-    """It has one delta, good until the next is taken: making one for each token would be felt."""
+    """It holds its latest stretch itself, since making a `Delta` for each token would be felt."""
 
     __slots__ = (
         "_chunks",
-        "_delta",
         "_last_chunk_at",
         "_meter",
         "_reader",
-        "around",
-        "around_is_for_content",
+        "calls",
         "detokenizer",
         "echo",
+        "finish_reason",
         "generation",
         "index",
+        "reasoning",
+        "start",
+        "text",
     )
 
     def __init__(
@@ -60,46 +62,51 @@ class Choice:
             job.min_tokens,
             include_stop=order.include_stop,
         )
-        # Kept here by the reply: the bytes before and after the text of a chunk with nothing else.
-        self.around = (b"", b"")
-        self.around_is_for_content: bool | None = None
-        self._delta = Delta(self)
+        self.start = 0
+        self.text = self.reasoning = ""
+        self.calls: Sequence[Call] = ()
+        self.finish_reason: str | None = None
         self._meter, self._chunks = meter, meter.chunks
         self._last_chunk_at = 0.0
         self._reader = None if order.reading is None else Reader(order.reading)
 
-    @property
-    def finish_reason(self) -> str | None:
-        return self._delta.finish_reason
-
-    def take(self, now: float) -> Delta | None:
-        generation, detokenizer, delta = self.generation, self.detokenizer, self._delta
-        start = delta.end
+    def advance(self, now: float) -> bool:
+        """Moves on to the next stretch, if there is one."""
+        generation, detokenizer = self.generation, self.detokenizer
+        start = detokenizer.token_count
         new = generation.tokens[start:]
         if not new and not generation.finish:
-            return None
-        delta.text = detokenizer.feed(new)
-        delta.start = start
-        delta.end = end = detokenizer.token_count
+            return False
+        self.start, self.text = start, detokenizer.feed(new)
         if generation.finish or detokenizer.stopped:
-            self._finish(delta)
+            self._finish()
         chunks = self._chunks
-        chunks.tokens += end - start
+        chunks.tokens += detokenizer.token_count - start
         if not start:
-            delta.text = self.echo + delta.text
+            self.text = self.echo + self.text
             self._meter.count_prompt(generation)
             self._meter.count_first_token(now)
         elif new:
             chunks.gaps_s.append(now - self._last_chunk_at)
         self._last_chunk_at = now
         if self._reader is not None:
-            _divide(delta, self._reader)
-        return delta
+            self._divide(self._reader)
+        return True
 
-    def _finish(self, delta: Delta) -> None:
-        delta.text += self.detokenizer.flush()
+    def delta(self) -> Delta:
+        start, end = self.start, self.detokenizer.token_count
+        return Delta(self, start, end, self.text, self.reasoning, self.calls, self.finish_reason)
+
+    def _finish(self) -> None:
+        self.text += self.detokenizer.flush()
         stopped = self.detokenizer.stopped or self.generation.finish == pb.FINISH_STOP
-        delta.finish_reason = "stop" if stopped else "length"
+        self.finish_reason = "stop" if stopped else "length"
+
+    def _divide(self, reader: Reader) -> None:
+        parts = reader.feed(self.text, last=self.finish_reason is not None)
+        self.text, self.reasoning, self.calls = parts.content, parts.reasoning, parts.calls
+        if parts.calls and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
 
 
 class PromptOnly(Choice):
@@ -107,16 +114,9 @@ class PromptOnly(Choice):
 
     __slots__ = ()
 
-    def take(self, now: float) -> Delta | None:
+    def advance(self, now: float) -> bool:
         if not self.generation.finish:
-            return None
+            return False
         self._meter.count_prompt(self.generation)
-        self._delta.text, self._delta.finish_reason = self.echo, "length"
-        return self._delta
-
-
-def _divide(delta: Delta, reader: Reader) -> None:
-    parts = reader.feed(delta.text, last=delta.finish_reason is not None)
-    delta.text, delta.reasoning, delta.calls = parts.content, parts.reasoning, parts.calls
-    if parts.calls and delta.finish_reason == "stop":
-        delta.finish_reason = "tool_calls"
+        self.text, self.finish_reason = self.echo, "length"
+        return True

@@ -1,6 +1,7 @@
 """Reading from and writing to a client, with a limit on size and on each wait."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeAlias, cast
@@ -19,8 +20,8 @@ LARGEST_BODIES_AT_ONCE = 16
 UNCOUNTED_BODY_BYTES = 64 << 10
 _GONE = "the client has gone"
 
-# Bytes that are ready for the wire, and where they go.
-Write: TypeAlias = tuple[asyncio.Transport, bytes]
+# What goes before some bytes, and after them: `data.join(around)`.
+Around: TypeAlias = tuple[bytes, bytes]
 
 
 class Bodies:
@@ -77,15 +78,24 @@ def _counted(size: int) -> int:
     return max(0, size - UNCOUNTED_BODY_BYTES)
 
 
+@functools.lru_cache(maxsize=4096)
+def _chunked(size: int) -> Around:
+    """Cached, since formatting the size would cost as much as detokenizing."""
+    return b"%x\r\n" % size, b"\r\n"
+
+
+def unframed(size: int) -> Around:
+    return b"", b""
+
+
 class Sender:
     """Writes a response's body. Raises ConnectionError for a client that is gone or stuck."""
 
-    __slots__ = ("_is_chunked", "_transport", "_writer")
-
     def __init__(self, writer: StreamWriter, transport: asyncio.Transport) -> None:
         self._writer = writer
-        self._transport = transport
-        self._is_chunked = writer.chunked
+        self.transport = transport
+        # aiohttp writes only from a task, so we frame chunks ourselves. An empty one is the end.
+        self.framing = _chunked if writer.chunked else unframed
 
     @classmethod
     async def open(cls, request: web.Request, response: web.StreamResponse) -> "Sender":
@@ -99,19 +109,12 @@ class Sender:
         writer.send_headers()
         return cls(writer, transport)
 
-    def prepare(self, data: bytes) -> Write:
-        """aiohttp writes only from a task, so the chunk is framed here. It must not be empty."""
-        transport = self._transport
-        if transport.is_closing():
-            raise ConnectionResetError(_GONE)
-        return transport, b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data
-
     async def send(self, data: bytes) -> None:
         """Also waits for whatever has been written before."""
         await self._wait_for_client()
         for start in range(0, len(data), WRITE_SLICE_BYTES):
-            transport, chunk = self.prepare(data[start : start + WRITE_SLICE_BYTES])
-            transport.write(chunk)
+            part = data[start : start + WRITE_SLICE_BYTES]
+            self.transport.write(part.join(self.framing(len(part))))
             await self._wait_for_client()
 
     async def finish(self) -> None:
@@ -119,12 +122,12 @@ class Sender:
         await self._wait_for_client()
 
     async def _wait_for_client(self) -> None:
-        if self._transport.is_closing():
+        if self.transport.is_closing():
             raise ConnectionResetError(_GONE)
-        if self._transport.get_write_buffer_size():
+        if self.transport.get_write_buffer_size():
             try:
                 async with asyncio.timeout(WRITE_TIMEOUT_S):
                     await self._writer.drain()
             except TimeoutError:
-                self._transport.abort()
+                self.transport.abort()
                 raise ConnectionResetError("the client stopped reading") from None

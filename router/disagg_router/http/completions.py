@@ -162,12 +162,11 @@ class Completions:
         first = reply.opening() + await chunks(await answer.next_deltas())
         response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
         sender = await Sender.open(request, response)
-        # The pump gets no logprobs, since they may be too many to write without a thread.
-        format_ = None if reply.has_logprobs else reply.chunk
+        outlet = reply.outlet(sender)
         try:
             await sender.send(first)
             while not answer.is_complete:
-                await sender.send(await chunks(await answer.next_deltas(format_, sender)))
+                await sender.send(await chunks(await answer.next_deltas(outlet)))
             outcome, ending = "ok", DONE_EVENT
             if options.include_usage or reply.has_stats:
                 ending = event(reply.body((), answer.usage()) | reply.stats()) + ending

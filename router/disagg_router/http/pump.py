@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Protocol
-
-from disagg_router.http.client_io import Write
+from typing import Protocol, TypeAlias
 
 # The kernel evicts the interpreter from the CPU's caches, so this many writes come back to back.
 RUN = 64
 # A round with this much CPU time means that frames are piling up.
 LONG_ROUND_S = 0.01
+
+# Bytes that are ready for the wire, and where they go.
+Write: TypeAlias = tuple[asyncio.Transport, bytes]
 
 
 class Source(Protocol):
@@ -51,9 +52,12 @@ class Pump:
 
 def _pass_on(sources: list[Source]) -> None:
     now = time.monotonic()
-    made = [(source, write) for source in sources if (write := source.make(now))]
-    for _, (transport, data) in made:
-        transport.write(data)
-    for source, (transport, _) in made:
-        if transport.get_write_buffer_size():  # Its client is behind, and must be waited for.
+    writes = [source.make(now) for source in sources]
+    for transport, data in filter(None, writes):
+        try:  # noqa: SIM105 (`suppress` costs two calls)
+            transport.write(data)
+        except RuntimeError:
+            pass  # uvloop has closed it, and its handler is about to be cancelled.
+    for source, write in zip(sources, writes, strict=True):
+        if write and write[0].get_write_buffer_size():  # Its client is behind.
             source.wake()

@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 import orjson
 
 from disagg_router.http.choice import Delta
+from disagg_router.http.client_io import Around, Sender
 from disagg_router.http.logprobs import LogprobWriter, Scored, scored_prompt
 from disagg_router.http.order import Body
+from disagg_router.http.relay import Outlet
 from disagg_router.schema.requests import ChatRequest
 from disagg_router.telemetry.meter import RequestMeter
 
@@ -83,18 +85,20 @@ class Reply:
 
     def chunk(self, delta: Delta) -> bytes:
         """Its event, or nothing if there is nothing to tell."""
-        if delta.start and not delta.finish_reason and not self._tells_tokens:
-            text = delta.reasoning or delta.text
-            if not text:
-                return b""
-            is_content, choice = not delta.reasoning, delta.choice
-            if not self._usage and (is_content or not delta.text):
-                if choice.around_is_for_content is not is_content:
-                    choice.around, choice.around_is_for_content = self._around(delta), is_content
-                return orjson.dumps(text).join(choice.around)
+        is_midway = delta.start and not delta.finish_reason
+        if is_midway and not (delta.text or delta.reasoning or self._tells_tokens):
+            return b""
         return event(self.body((delta,), self._usage() if self._usage else None))
 
-    def _around(self, delta: Delta) -> tuple[bytes, bytes]:
+    def outlet(self, sender: Sender) -> Outlet | None:
+        """None with logprobs, since they may be too many to write without a thread."""
+        if self.has_logprobs:
+            return None
+        return Outlet(
+            self.chunk, sender, None if self._tells_tokens or self._usage else self._around
+        )
+
+    def _around(self, delta: Delta) -> Around:
         """The bytes before and after the text, which are the same in every such chunk."""
         blank = replace(
             delta, text=delta.text and _PLACEHOLDER, reasoning=delta.reasoning and _PLACEHOLDER
