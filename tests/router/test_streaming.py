@@ -1,6 +1,7 @@
 """The path of a stream's later tokens, on which no task wakes."""
 
 import asyncio
+import functools
 import json
 import socket
 from types import SimpleNamespace
@@ -101,23 +102,35 @@ async def test_http_1_0_gets_its_events_unchunked(router, worker):
     assert [t for chunk in chunks for t in chunk["choices"][0]["token_ids"]] == undisturbed([5], 16)
 
 
-@pytest.mark.parametrize(("round_s", "rest_s"), [(0.001, 0), (0.1, 0.05)])
-def test_the_pump_rests_only_after_a_long_round(monkeypatch, round_s, rest_s):
-    made, timers = [], []
+@pytest.mark.parametrize(
+    ("round_s", "reading_s", "pause_s"),
+    [(0.001, 1, 0), (0.1, 0, 0.001), (0.1, 0.003, 0.004), (0.1, 1, 0.05)],
+)
+def test_after_a_long_round_the_pump_pauses_while_frames_are_read(
+    monkeypatch, round_s, reading_s, pause_s
+):
+    made_at, timers = [], []
+    clock = SimpleNamespace(now=0, cpu=0)
+    clock.monotonic, clock.process_time = lambda: clock.now, lambda: clock.cpu
 
     class Source:
         def make(self, now):
-            made.append(self)
+            made_at.append(now)
+            clock.cpu += round_s
 
-    clock = SimpleNamespace(thread_time=iter([0, round_s]).__next__, monotonic=lambda: 0)
     loop = SimpleNamespace(call_later=lambda *timer: timers.append(timer))
+    loop.call_soon = functools.partial(loop.call_later, 0)
     monkeypatch.setattr(pump, "time", clock)
     monkeypatch.setattr(pump, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
     source, one_pump = Source(), pump.Pump(lambda: None)
-    one_pump.add(source), one_pump.add(source)
-    timers.pop()[1]()
-    one_pump.add(source)
-    assert (made, [delay_s for delay_s, _ in timers]) == ([source], [rest_s])
+    for _ in range(2):
+        one_pump.add(source), one_pump.add(source)
+        while timers:
+            delay_s, ring, *arguments = timers.pop()
+            clock.cpu += delay_s * (clock.now < reading_s)
+            clock.now = round(clock.now + delay_s, 6)
+            ring(*arguments)
+    assert made_at == [0, pause_s]
 
 
 def test_gaps_between_chunks_are_all_counted_once():

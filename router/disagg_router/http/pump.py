@@ -1,6 +1,7 @@
 """Takes new tokens to their clients without waking a task, which would double their cost."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
@@ -9,6 +10,7 @@ from typing import Protocol, TypeAlias
 RUN = 64
 # A round with this much CPU time means that frames are piling up.
 LONG_ROUND_S = 0.01
+LOOK_AGAIN_S = 0.001
 
 # Bytes that are ready for the wire, and where they go.
 Write: TypeAlias = tuple[asyncio.Transport, bytes]
@@ -24,30 +26,33 @@ class Source(Protocol):
 
 
 class Pump:
-    """After a long round it leaves the loop to read frames for half as long.
+    """After a long round it lets the loop read the frames that have piled up.
 
-    So a router that is behind puts several tokens in each chunk, and catches up.
+    So a router that is behind puts several tokens in each chunk, and catches up. The pause ends as
+    soon as the loop idles: time lost there would make the next round as long again.
     """
 
     def __init__(self, after_round: Callable[[], None]) -> None:
         self._after_round = after_round
         self._due: dict[Source, None] = {}
-        self._rests_until = 0.0
+        self._pause_ends_by = 0.0
 
     def add(self, source: Source) -> None:
         if not self._due:
-            rest_s = max(0, self._rests_until - time.monotonic())
-            asyncio.get_running_loop().call_later(rest_s, self._round)
+            asyncio.get_running_loop().call_soon(self._pause_or_run, -math.inf)
         self._due[source] = None
 
-    def _round(self) -> None:
-        started = time.thread_time()
-        due, self._due = list(self._due), {}
+    def _pause_or_run(self, earlier_cpu_s: float) -> None:
+        cpu_s = time.process_time()
+        if time.monotonic() < self._pause_ends_by and cpu_s - earlier_cpu_s > LOOK_AGAIN_S / 2:
+            asyncio.get_running_loop().call_later(LOOK_AGAIN_S, self._pause_or_run, cpu_s)
+            return
+        due, self._due, self._pause_ends_by = list(self._due), {}, 0.0
         for first in range(0, len(due), RUN):
             _pass_on(due[first : first + RUN])
         self._after_round()
-        if (took_s := time.thread_time() - started) > LONG_ROUND_S:
-            self._rests_until = time.monotonic() + took_s / 2
+        if (took_s := time.process_time() - cpu_s) > LONG_ROUND_S:
+            self._pause_ends_by = time.monotonic() + took_s / 2
 
 
 def _pass_on(sources: list[Source]) -> None:
