@@ -161,6 +161,7 @@ class ByCacheAndLoad(Search):
 
     choices = BY_LOAD
     _holding_prefills: Sequence[Worker] = ()
+    _first_peers: Sequence[Worker] = ()
 
     def _favourites(self) -> Iterable[Worker]:
         start = self._turn * _SCATTER >> 16
@@ -175,9 +176,12 @@ class ByCacheAndLoad(Search):
         return _from(self._turn * _SCATTER >> 16 if len(workers) > BY_LOAD else 0, workers)
 
     def _choose_prefill(self, decode: Worker) -> Worker | None:
+        self._first_peers = self._first_peers or decode.peers
+        # In a large fleet each decode worker has other peers, and they would multiply the work.
+        by_load = BY_LOAD if decode.peers == self._first_peers else 1
         candidates = [
             *self._sound(decode, self._holding_prefills),
-            *islice(self._sound(decode, self._walk(decode.peers)), BY_LOAD),
+            *islice(self._sound(decode, self._walk(decode.peers)), by_load),
         ]
         return min(candidates, key=lambda p: (self._prefill_cost(p), p.last_attempt), default=None)
 
