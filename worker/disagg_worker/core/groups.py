@@ -75,8 +75,9 @@ class Group:
         """To one block beyond what each has `covered`."""
         index, size = self._index, self._size
         short = [r for r in requests if len(r.tables[index]) * size == r.covered]
-        for request, block in zip(short, self.pool.allocate(len(short)), strict=True):
-            self._replace(request, request.tables[index] + table_of((block,)), 1)
+        blocks = table_of(self.pool.allocate(len(short)))
+        for place, request in enumerate(short):
+            self._replace(request, request.tables[index] + blocks[place : place + 1], 1)
 
     def advance(self, request: Request, filled: range) -> None:
         """These blocks have become full, and `request.computed` has passed them."""
@@ -110,6 +111,8 @@ class Group:
         request.tables = request.tables.copy()
         request.tables[self._index] = table
         request.held_blocks += more_blocks
+        if request.held_blocks > request.most_blocks:
+            request.most_blocks = request.held_blocks
 
 
 class WindowedGroup(Group):

@@ -105,7 +105,6 @@ class Owner:
         for group in self.groups:
             group.grow(request, length)
         request.covered = length * self._size
-        request.most_blocks = max(request.most_blocks, request.held_blocks)
         return True
 
     def grow_each(self, requests: Sequence[Request]) -> bool:
@@ -116,7 +115,6 @@ class Owner:
             group.grow_each(requests)
         for request in requests:
             request.covered += self._size
-            request.most_blocks = max(request.most_blocks, request.held_blocks)
         return True
 
     def advance(self, request: Request, filled: range) -> None:

@@ -178,17 +178,6 @@ class Request:
         return len(self.tokens) - self.computed
 
     @property
-    def unplanned(self) -> int:
-        """Tokens that a new step could take. One that is being sampled counts, unless it is the
-        last: should it turn out to be a stop token, that costs one wasted row."""
-        known = len(self.tokens)
-        left = known - self.computed - self.in_flight
-        if left > 0:
-            return left
-        wanted = self.generation
-        return int(left == 0 and wanted is not None and known + 1 < wanted.max_length)
-
-    @property
     def reusable_tokens(self) -> int:
         """Tokens whose KV may come from elsewhere. A row whose logits are needed must run here."""
         if self.unscored:
@@ -213,11 +202,22 @@ class Request:
         self.apply(Event.ENDED)
         self.outcome = outcome
 
+    def needs_block(self) -> bool:
+        """For its newest token. One that is being sampled counts, unless it is the last: should it
+        turn out to be a stop token, that costs one wasted row."""
+        position, known, wanted = self.computed + self.in_flight, len(self.tokens), self.generation
+        if position < self.covered:
+            return False
+        if position == known:
+            return wanted is not None and known + 1 < wanted.max_length
+        return position == known - 1
+
     def extend_runway(self) -> None:
         """To the end of its blocks or of its answer, if it has only its newest token to compute."""
         wanted = self.generation
-        if self.state is RUNNING and wanted and len(self.tokens) - self.computed == 1:
-            self.runway = min(self.covered, wanted.max_length - 1) - self.computed - self.in_flight
+        if self.state is RUNNING and wanted is not None and len(self.tokens) - self.computed == 1:
+            end = self.covered if self.covered < wanted.max_length else wanted.max_length - 1
+            self.runway = end - self.computed - self.in_flight
 
     def is_scored(self, start: int, end: int) -> bool:
         """Whether any of these rows gives a prompt token's logprobs that are still to come."""

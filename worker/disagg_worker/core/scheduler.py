@@ -159,12 +159,8 @@ class Scheduler:
             return True
         all_have_room = True
         for owner in self.owners:
-            due = [r for r in owner.requests if r.runway <= 0]
-            full = [
-                r
-                for r in due
-                if r.computed + r.in_flight >= r.covered and r.state is RUNNING and r.unplanned == 1
-            ]
+            due = [r for r in owner.requests if r.runway <= 0 and r.state is RUNNING]
+            full = [r for r in due if r.needs_block()]
             if full and not owner.grow_each(full):
                 for request in full:
                     # An older one may have preempted it.
