@@ -152,6 +152,8 @@ def test_batches_are_bounded_and_hold_every_byte_in_order(cuts):
         assert all(batch)
         assert len(batch) <= BATCH_PIECES
         assert sum(map(len, batch)) <= BATCH_BYTES
+    fewest = sum(len(range(start, end, BATCH_BYTES)) for start, end in itertools.pairwise(edges))
+    assert sum(map(len, cut)) == fewest
 
 
 @pytest.mark.parametrize(("environment", "medium"), [({}, "/memory"), ({"UCX_TLS": "tcp"}, "tcp/")])

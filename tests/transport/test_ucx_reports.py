@@ -1,6 +1,7 @@
 """What a UCX link reports: the transport in use, a failure, and an abort that does not end."""
 
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -71,11 +72,11 @@ def test_gpu_memory_has_a_route_of_its_own_and_a_change_is_logged(caplog):
 
 async def test_an_abort_that_never_ends_is_fatal_and_keeps_its_buffers(monkeypatch):
     monkeypatch.setattr(ucx, "_ABORT_ATTEMPTS", 20)
-    library, block = Mock(), memoryview(b"block")
+    library, block = Mock(), mmap.mmap(-1, 5)
     library.calls.send.return_value, library.calls.status.return_value = REQUEST, IN_PROGRESS
     link, kept = ucx.UcxLink(library, Mock()), weakref.ref(block)
     link._endpoint, link._worker = Mock(), Mock()
-    link._post([block], sending=True)
+    link._post(*link._located([memoryview(block)]), sending=True)
     library.calls.array.reset_mock()
     del block
     with pytest.raises(UnsafeBuffersError):

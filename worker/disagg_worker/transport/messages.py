@@ -28,18 +28,21 @@ def check_header(header: bytes, messages: Sequence[Buffer]) -> None:
 
 
 def batches(messages: Sequence[Buffer]) -> Iterator[list[Buffer]]:
-    """Yields the same bytes in order, as views, none of them empty. Equal sizes are cut alike."""
+    """Yields the same bytes in order, as views, none of them empty. Equal sizes are cut alike.
+
+    Each piece has a cost of its own, so only a message that is larger than a batch is cut.
+    """
     batch: list[Buffer] = []
     room_bytes = BATCH_BYTES
     for message in messages:
-        rest = message.cast("B") if isinstance(message, memoryview) else message
-        while rest:
-            piece, rest = rest[:room_bytes], rest[room_bytes:]
-            batch.append(piece)
-            room_bytes -= len(piece)
-            if not room_bytes or len(batch) == BATCH_PIECES:
+        whole = message.cast("B") if isinstance(message, memoryview) else message
+        for start in range(0, len(whole), BATCH_BYTES):
+            piece = whole[start : start + BATCH_BYTES]
+            if len(piece) > room_bytes or len(batch) == BATCH_PIECES:
                 yield batch
                 batch, room_bytes = [], BATCH_BYTES
+            batch.append(piece)
+            room_bytes -= len(piece)
     if batch:
         yield batch
 

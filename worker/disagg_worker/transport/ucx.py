@@ -19,7 +19,7 @@ has closed. HELD says that the sender had not, so such bytes never count as rece
 import asyncio
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ from disagg_worker.transport.interface import (
 from disagg_worker.transport.messages import HEADER, batches, check_header, header_for
 from disagg_worker.transport.rendezvous import RendezvousTransport, listen
 from disagg_worker.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
-from disagg_worker.transport.ucx_requests import TAG, Requests
+from disagg_worker.transport.ucx_requests import TAG, Piece, Requests
 from disagg_worker.transport.ucx_routes import describe_endpoint
 
 _ADDRESS_LENGTH = struct.Struct("<H")
@@ -96,15 +96,17 @@ class UcxLink:
     async def send(self, messages: Sequence[Buffer]) -> None:
         with self._as_link_error():
             await self._channel.write(header_for(messages))
-            await self._transfer(messages, sending=True)
+            await self._transfer(self._located(messages), sending=True)
             await self._expect(_RECEIVED)
             self._log_route(messages, sending=True)
             await self._channel.write(_HELD)
 
     async def receive(self, messages: Sequence[Buffer]) -> None:
         with self._as_link_error():
+            # All at once: after each copy, this would start with empty processor caches.
+            located = list(self._located(messages))
             check_header(await self._channel.read(HEADER.size), messages)
-            await self._transfer(messages, sending=False)
+            await self._transfer(located, sending=False)
             self._log_route(messages, sending=False)
             await self._channel.write(_RECEIVED)
             await self._expect(_HELD)
@@ -145,9 +147,12 @@ class UcxLink:
             self._worker.progress()
         raise UnsafeBuffersError("UCX did not abort a closed link, and may still write its blocks")
 
-    async def _transfer(self, messages: Sequence[Buffer], *, sending: bool) -> None:
+    def _located(self, messages: Sequence[Buffer]) -> Iterator[list[Piece]]:
+        return map(self._requests.locate, batches(messages))
+
+    async def _transfer(self, located: Iterable[list[Piece]], *, sending: bool) -> None:
         all_done_but = self._requests.all_done_but
-        for batch in batches(messages):
+        for batch in located:
             self._post(batch, sending=sending)
             # The sender keeps a batch ahead, so that the receiver never waits for it to wake.
             await self._progress_until(partial(all_done_but, len(batch) if sending else 0))
@@ -155,7 +160,7 @@ class UcxLink:
         if sending:
             await self._progress_until(partial(all_done_but, 0))
 
-    def _post(self, batch: Sequence[Buffer], *, sending: bool) -> None:
+    def _post(self, batch: Sequence[Piece], *, sending: bool) -> None:
         self._channel.check_open()
         self._endpoint.raise_on_error()
         if sending:

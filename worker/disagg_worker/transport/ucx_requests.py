@@ -8,7 +8,7 @@ import ctypes
 from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int8, c_size_t, c_ssize_t, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeAlias
 
 from disagg_worker.transport.interface import Buffer
 
@@ -17,6 +17,9 @@ _WHOLE_TAG = (1 << 64) - 1
 _IN_PROGRESS = 1
 # A ucp_request_param_t with no field marked as set, which means contiguous bytes.
 _NO_PARAMETERS = ctypes.create_string_buffer(256)
+
+# An address, a size, and the buffer that they lie in.
+Piece: TypeAlias = tuple[int, int, Buffer]
 
 
 class Calls:
@@ -45,16 +48,19 @@ class Requests:
         self._calls = calls
         self._in_flight: deque[tuple[int, Buffer]] = deque()
 
-    def send(self, endpoint: int, batch: Sequence[Buffer]) -> None:
-        send, array = self._calls.send, self._calls.array
-        for piece in batch:
-            self._add(send(endpoint, array(piece).ptr, len(piece), TAG, _NO_PARAMETERS), piece)
+    def locate(self, batch: Sequence[Buffer]) -> list[Piece]:
+        array = self._calls.array
+        return [(array(buffer).ptr, len(buffer), buffer) for buffer in batch]
 
-    def receive(self, worker: int, batch: Sequence[Buffer]) -> None:
-        receive, array = self._calls.receive, self._calls.array
-        for piece in batch:
-            posted = receive(worker, array(piece).ptr, len(piece), TAG, _WHOLE_TAG, _NO_PARAMETERS)
-            self._add(posted, piece)
+    def send(self, endpoint: int, batch: Sequence[Piece]) -> None:
+        send = self._calls.send
+        for address, size, buffer in batch:
+            self._add(send(endpoint, address, size, TAG, _NO_PARAMETERS), buffer)
+
+    def receive(self, worker: int, batch: Sequence[Piece]) -> None:
+        receive = self._calls.receive
+        for address, size, buffer in batch:
+            self._add(receive(worker, address, size, TAG, _WHOLE_TAG, _NO_PARAMETERS), buffer)
 
     def all_done_but(self, latest: int) -> bool:
         """Raises OSError for one that failed."""
@@ -72,11 +78,11 @@ class Requests:
         for request, _ in self._in_flight:
             self._calls.cancel(worker, request)
 
-    def _add(self, posted: int, piece: Buffer) -> None:
+    def _add(self, posted: int, buffer: Buffer) -> None:
         if posted < 0:
             raise self._failure(posted)
         if posted:
-            self._in_flight.append((posted, piece))
+            self._in_flight.append((posted, buffer))
 
     def _release_ended(self) -> int:
         """Gives the status of the first that failed, or 0."""
