@@ -7,7 +7,7 @@ PROTOC := .cache/protoc/bin
 UV := .cache/uv/bin/uv
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
-.PHONY: run setup help test lint generate bench bench-resume soak chaos simulate
+.PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 .PHONY: release test-release lock record-interfaces
@@ -22,6 +22,9 @@ help: ## List these targets
 
 test: $(INSTALLED) ## Run the tests; ARGS go to pytest
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-long: $(INSTALLED) ## Run the tests that are too long for CI, which other targets leave out
+	$(BIN)/python -m pytest -m long tests e2e/images $(ARGS)
 
 test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM configs in DISAGG_PUBLIC_DATA
 	$(BIN)/python -m pytest tests/public_data $(ARGS)

@@ -31,7 +31,7 @@ jobs:
           init-shell: none
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
-      - run: make test-release
+      - run: make test-long test-release
 
   kind:
     runs-on: ubuntu-24.04

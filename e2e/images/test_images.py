@@ -58,6 +58,7 @@ def test_the_control_image_has_operator_and_router_and_no_torch(build):
     assert not list(image.root.glob("app/venv/lib/*/site-packages/disagg_*/**/*.so"))
 
 
+@pytest.mark.long
 def test_the_cpu_image_hands_off_over_ucx_with_the_native_kernels(build, tmp_path):
     image = build(WORKER, "cpu")
     model = tiny_model(tmp_path / "model", small_vocabulary=True)

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import time
 import urllib.error
-import urllib.request
 
 import psutil
 import pytest
@@ -16,19 +15,14 @@ from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_cli.client import printable
 from disagg_cli.launcher.signals import SAME_SIGNAL_S
 from disagg_worker.kernels.cores import usable_cores
-from tests.support.deployment import DIRECT, TIMEOUT_S, deploy, wait_until_gone
+from tests.support.deployment import TIMEOUT_S, deploy, wait_until_gone
 from tests.support.injection import Injector
 from tests.support.models import tiny_model
 
 
 def complete(deployment, model, **fields):
     body = {"model": str(model), "prompt": "Hello", "temperature": 0, "ignore_eos": True, **fields}
-    request = urllib.request.Request(
-        f"{deployment.url}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    return DIRECT.open(request, timeout=TIMEOUT_S)
+    return deployment.open_completion(body)
 
 
 def ready_pid(deployment, role):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 # What the project installs, and a GPU host that has only torch's world does not.
 ABSENT = ("pydantic", "ucxx", "grpc_health", "orjson", "kopf", "kubernetes_asyncio", "openai")
@@ -28,6 +30,7 @@ def test_the_gpu_path_holds_on_a_strict_stand_in_for_cuda():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.long
 def test_gpu_check_runs_without_the_packages_that_a_bare_host_lacks(tmp_path):
     for name in ABSENT:
         (tmp_path / f"{name}.py").write_text(

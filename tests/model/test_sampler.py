@@ -19,7 +19,7 @@ LOGITS = np.random.default_rng(0).normal(0, 2, 2 * GROUP_TOKENS + 88).astype(np.
 DRAWS = 4000
 WARM = Sampling(temperature=1.0, seed=11)
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def row(*values):

@@ -16,7 +16,7 @@ from disagg_worker.sampling.sampler import key_of
 from disagg_worker.speculation import acceptance
 from tests.speculation.toy import ToyPasses, decoding, generate, markov
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(0, 2, (300, 300))

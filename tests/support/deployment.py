@@ -19,6 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.polling import attempts
+
 DISAGG = (sys.executable, "-m", "disagg_cli")
 TIMEOUT_S = 240
 # Opens URLs with no proxy.
@@ -62,15 +64,13 @@ class Deployment:
 
     def wait_for(self, predicate, timeout_s=TIMEOUT_S):
         """Returns the first true result of `predicate()`. A router that is down counts as false."""
-        deadline = time.monotonic() + timeout_s
-        while True:
+        for _ in attempts(timeout_s):
             exit_code = self.process.poll()
             with contextlib.suppress(OSError):
                 if result := predicate():
-                    return result
+                    break
             assert exit_code is None, f"disagg serve exited with code {exit_code}"
-            assert time.monotonic() < deadline, f"still false after {timeout_s} s"
-            time.sleep(0.05)
+        return result
 
     def wait_until_ready(self):
         self.url = self.wait_for(lambda: re.search(r"Ready at (\S+)\n", self.log))[1]

@@ -5,11 +5,11 @@ import json
 import os
 import socket
 import subprocess
-import time
 import urllib.error
 
 from disagg_api import rpc
 from tests.support.deployment import DIRECT, DISAGG, TIMEOUT_S
+from tests.support.polling import attempts
 
 TOKEN = "secret"
 
@@ -36,14 +36,11 @@ class WorkerProcess(subprocess.Popen):
             return response.status, "{state}: {detail}".format(**json.load(response))
 
     def wait_until_it_says(self, words):
-        deadline = time.monotonic() + TIMEOUT_S
-        while True:
+        for _ in attempts(TIMEOUT_S):
             with contextlib.suppress(OSError):
                 if words in self.probe("readyz")[1]:
                     return
             assert self.poll() is None, self.last_words
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
 
 
 @contextlib.contextmanager
