@@ -16,6 +16,7 @@ SPLIT = Disagg(prefill=1, decode=1, own_cores=True, step_tokens=64)
 SHARED = Disagg(prefill=1, decode=1)
 UNSPLIT = Disagg(prefill=0, decode=1)
 STEP_TOKENS = (8, 12, 16, 24, 32, 64)
+SPLIT_LADDERS = ([SPLIT], [SHARED], [Disagg(1, 1, step_tokens=64)])
 UNSPLIT_LADDERS = (
     [UNSPLIT],
     [Disagg(0, 1, step_tokens=tokens) for tokens in STEP_TOKENS],
@@ -37,18 +38,19 @@ def run(options: Options) -> Iterator[Finding]:
     (name, model), *larger = options.models.items()
     with Servers(model) as servers:
         workload = goodput.Workload.scaled_to(servers[UNSPLIT])
-        rivals, trials = [], {}
+        finalists, trials = [], {}
         # Each at a load near its limit: under a much higher one, all its settings would fail alike.
-        light, middle, _ = goodput.LOADS
-        for ladders, load in ((UNSPLIT_LADDERS, middle), (LLAMA_LADDERS, light)):
+        light, middle, heavy, _ = goodput.LOADS
+        searches = ((SPLIT_LADDERS, middle), (UNSPLIT_LADDERS, heavy), (LLAMA_LADDERS, light))
+        for ladders, load in searches:
             best, tried = goodput.search(servers, workload, ladders, load)
-            servers.stop(set(tried) - {best, UNSPLIT})
-            rivals.append(best)
+            servers.stop(set(tried) - {best, SPLIT, SHARED, UNSPLIT})
+            finalists.append(best)
             trials |= tried
-        setups = list(dict.fromkeys([SPLIT, SHARED, UNSPLIT, rivals[0]]))
+        setups = list(dict.fromkeys([SPLIT, SHARED, UNSPLIT, finalists[1]]))
         yield from interference.compare(name, servers, setups, options.rounds)
         yield goodput.search_table(name, trials)
-        good = goodput.sweep(servers, workload, [SPLIT, *rivals])
+        good = goodput.sweep(servers, workload, finalists)
         loads = goodput.best_loads(good)
         for number in range(1, options.rounds):
             goodput.add_round(good, servers, workload, loads, number)

@@ -17,7 +17,7 @@ FIRST_TOKEN_PREFILLS = 5
 P99_GAPS = 4
 WINDOW_PREFILLS = 16
 # Requests in the time of one lone prefill.
-LOADS = (0.25, 0.5, 0.75)
+LOADS = (0.25, 0.5, 0.75, 1.0)
 _LONE_REQUESTS = 3
 # Of the limit. Larger steps only make gaps longer.
 _HOPELESS_GAP = 1.5
@@ -100,7 +100,7 @@ def search(
 
 def search_table(model: str, trials: dict[Setup, Trial]) -> Table:
     return Table(
-        f"The search for each rival's best settings, with {model}. Times are means over the "
+        f"The search for each server's best settings, with {model}. Times are means over the "
         "answered requests, as shares of the SLO's limits.",
         ("Set-up", "Requests", "Good", "Answered", "First token", "p99 gap"),
         [(str(setup), *trial) for setup, trial in trials.items()],
