@@ -14,8 +14,9 @@ _BYTES_PER_WIDTH = 4
 
 def run(options: Options) -> Iterator[Finding]:
     block_bytes = {name: _block_bytes(model) for name, model in options.models.items()}
-    yield from rates.run(block_bytes, options.rounds)
-    yield from first_token.run(options.models, options.rounds)
+    rounds = 2 * options.rounds + 1  # The targets' margins are within one round's noise.
+    yield from rates.run(block_bytes, rounds)
+    yield from first_token.run(options.models, rounds)
 
 
 def _block_bytes(model: Path) -> int:
