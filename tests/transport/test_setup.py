@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
+from disagg_worker.service.worker import PROTOCOL_VERSION
 from disagg_worker.transport import open_transport
 from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_BYTES, BATCH_PIECES, batches
@@ -154,6 +155,15 @@ def test_batches_are_bounded_and_hold_every_byte_in_order(cuts):
         assert sum(map(len, batch)) <= BATCH_BYTES
     fewest = sum(len(range(start, end, BATCH_BYTES)) for start, end in itertools.pairwise(edges))
     assert sum(map(len, cut)) == fewest
+
+
+def test_the_cuts_are_those_of_this_protocol_version():
+    """If this fails, old and new workers would hang on each other: raise PROTOCOL_VERSION."""
+    mib = 1 << 20
+    cut = batches([POOL[:size] for size in (3 * mib, 2 * mib, 5 * mib, *[1] * 32)])
+    sizes = [[len(piece) for piece in batch] for batch in cut]
+    assert sizes == [[3 * mib], [2 * mib], [4 * mib], [mib, *[1] * 31], [1]]
+    assert PROTOCOL_VERSION == 4
 
 
 @pytest.mark.parametrize(("environment", "medium"), [({}, "/memory"), ({"UCX_TLS": "tcp"}, "tcp/")])

@@ -26,7 +26,7 @@ from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 FLUSH_LIMIT_S = 1.0
 
 

@@ -31,6 +31,7 @@ def batches(messages: Sequence[Buffer]) -> Iterator[list[Buffer]]:
     """Yields the same bytes in order, as views, none of them empty. Equal sizes are cut alike.
 
     Each piece has a cost of its own, so only a message that is larger than a batch is cut.
+    Both ends of a link must cut alike, so another way needs another PROTOCOL_VERSION.
     """
     batch: list[Buffer] = []
     room_bytes = BATCH_BYTES
