@@ -80,6 +80,8 @@ class Scheduler:
         # False while `admit` would only find again what it found the last time.
         self._may_admit = False
         self._has_windows = any(retention.window for retention in limits.retentions)
+        # What is reserved stays with its request, and leaves nothing to borrow.
+        self._lends = self._has_windows or not limits.reserve
 
     @property
     def usage(self) -> Usage:
@@ -301,7 +303,9 @@ class Scheduler:
                 request.partial = Partial()
             if request.state is ENDED:
                 self._release_if_done(request)
-            elif not request.in_flight and request.covered - request.computed > size:
+            elif (
+                self._lends and not request.in_flight and request.covered - request.computed > size
+            ):
                 self.owners[request.owner].trim(request)
                 self._may_admit = True
 
