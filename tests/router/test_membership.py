@@ -91,5 +91,5 @@ async def test_a_leaving_router_fails_what_outlasts_its_drain_timeout(leaver, ro
         async with client.post("/"):
             await member.leave("1ms")
         with pytest.raises(RequestError, match="drainTimeout") as failure:
-            router.dispatcher.start(admission, [], lambda: None)
+            router.dispatcher.start(admission, [])
     assert failure.value.code is Code.DRAINING

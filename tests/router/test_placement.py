@@ -97,13 +97,14 @@ def test_the_index_agrees_with_a_plain_record_of_every_worker(seed):
 
 def test_workers_with_the_same_prefix_are_each_first_as_often():
     index = PrefixIndex()
-    workers = [Worker(Endpoint("decode" if n < 7 else "prefill", str(n))) for n in range(10)]
+    prefills = (2, 3, 9)
+    workers = [Worker(Endpoint(["decode", "prefill"][n in prefills], str(n))) for n in range(10)]
     for worker in workers:
         index.apply(worker, holding(TEXT))
     prompt = Prompt(TEXT, b"")
     prompt.hash_more(index.schemes)
     firsts = Counter(next(index.match(prompt).best("prefill", start)) for start in range(30))
-    assert firsts == dict.fromkeys(workers[7:], 10)
+    assert firsts == {workers[n]: 10 for n in prefills}
 
 
 def test_a_worker_cannot_fill_the_routers_memory():
@@ -208,7 +209,7 @@ async def test_routers_do_not_all_rush_to_the_emptiest_worker(cluster, told_of, 
         await report(busy, requests=8, routers=told_of)
         await report(empty, routers=told_of)
         with router.admit(6) as admission:
-            generations = router.start(admission, [Job([1], 1)] * 6, lambda: None)
+            generations = router.start(admission, [Job([1], 1)] * 6)
             counts.update(generation.visits[0].decode for generation in generations)
         running.cancel()
     assert least <= counts["d2"] - counts["d1"] <= most
@@ -238,7 +239,7 @@ async def test_a_long_prompt_is_hashed_once_and_over_several_turns(cluster, hash
     _, d2 = await cluster.start("d1", "d2")
     await report(d2, holding(prompt))
     with cluster.dispatcher.admit(2) as admission:
-        generations = cluster.dispatcher.start(admission, [Job(prompt, 1)] * 2, lambda: None)
+        generations = cluster.dispatcher.start(admission, [Job(prompt, 1)] * 2)
         assert hashed == [TOKENS_PER_TURN]
         await sleep(0.001)
         assert [generation.visits[0].decode for generation in generations] == ["d2", "d2"]

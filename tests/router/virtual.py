@@ -111,7 +111,7 @@ class Cluster:
 
     def submit(self, prompt=(1, 2, 3), max_tokens=10, **job):
         admission = self.admissions.enter_context(self.dispatcher.admit(1))
-        return self.dispatcher.start(admission, [Job(prompt, max_tokens, **job)], lambda: None)[0]
+        return self.dispatcher.start(admission, [Job(prompt, max_tokens, **job)])[0]
 
     @property
     def state(self):

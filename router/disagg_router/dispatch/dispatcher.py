@@ -113,10 +113,14 @@ class Dispatcher:
         self,
         admission: Admission,
         jobs: Sequence[Job],
-        notify: Callable[[], None],
+        notify: Callable[[], None] = lambda: None,
+        *,
         arrived_at: float | None = None,
     ) -> list[Generation]:
-        """Turn the admission's places into generations, one for each job."""
+        """Turn the admission's places into generations, one for each job.
+
+        Each starts with this `notify`. The HTTP server gives each its own afterwards, in a `Relay`.
+        """
         if self._aborted is not None:
             raise RequestError(self._aborted.code, self._aborted.message)
         if self.fleet.max_seq_len is not None:

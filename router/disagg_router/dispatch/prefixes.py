@@ -3,6 +3,7 @@
 All of it is a hint: a worker decides for itself what it reuses, so a wrong entry costs only time.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -145,12 +146,18 @@ class Match(NamedTuple):
         """Those that have the most come first. `start` picks where to begin among equals."""
         for _, holders in self.levels:
             if holders := holders & self.source._roles[role]:
-                # Counted from the first of them, or it would be picked for all the bits before it.
-                first = holders & -holders
-                span = holders.bit_length() - first.bit_length() + 1
-                skipped = holders & ((first << start % span) - 1)
+                skipped = _lowest(holders, start % holders.bit_count())
                 for part in (holders ^ skipped, skipped):
                     yield from map(self.source._by_bit.__getitem__, _bits(part))
+
+
+def _lowest(mask: int, count: int) -> int:
+    """So many of its bits."""
+
+    def below(place: int) -> int:
+        return mask & ((1 << place) - 1)
+
+    return below(bisect_left(range(mask.bit_length()), count, key=lambda p: below(p).bit_count()))
 
 
 def _bits(mask: int) -> Iterator[int]:

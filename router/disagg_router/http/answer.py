@@ -28,9 +28,7 @@ class Answer:
         self._dispatcher = dispatcher
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
-        self.generations = dispatcher.start(
-            admission, order.jobs, self._changed.set, meter.arrived_at
-        )
+        self.generations = dispatcher.start(admission, order.jobs, arrived_at=meter.arrived_at)
         kind = PromptOnly if order.prompt_only else Choice
         self._choices = [
             kind(index, each, order, meter) for index, each in enumerate(self.generations)

@@ -68,8 +68,9 @@ class Relay:
             if not choice.advance(now):
                 return None
             text, is_content = choice.text or choice.reasoning, not choice.reasoning
-            is_midway = choice.start and choice.finish_reason is None
-            if is_midway and text and (is_content or not choice.text) and self._template:
+            is_one_text = text and (is_content or not choice.text)
+            # The first chunk and the last have more in them than the template has.
+            if self._template and is_one_text and choice.start and not choice.finish_reason:
                 if self._around_is_for_content is not is_content:
                     self._around = self._template(choice.delta())
                     self._around_is_for_content = is_content
