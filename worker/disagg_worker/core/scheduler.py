@@ -80,8 +80,6 @@ class Scheduler:
         # False while `admit` would only find again what it found the last time.
         self._may_admit = False
         self._has_windows = any(retention.window for retention in limits.retentions)
-        # What is reserved stays with its request, and leaves nothing to borrow.
-        self._lends = self._has_windows or not limits.reserve
 
     @property
     def usage(self) -> Usage:
@@ -297,15 +295,15 @@ class Scheduler:
         """Lets go of a step's blocks. With no `complete`, its work will be planned again."""
         self._steps_in_flight -= 1
         size = self.limits.block_tokens
+        # What is reserved stays with its request, and leaves it nothing to borrow.
+        lends = self._has_windows or not self.limits.reserve
         for request, chunk in zip(step.requests, step.chunks, strict=True):
             request.in_flight -= len(chunk.tokens)
             if request.partial.layers:
                 request.partial = Partial()
             if request.state is ENDED:
                 self._release_if_done(request)
-            elif (
-                self._lends and not request.in_flight and request.covered - request.computed > size
-            ):
+            elif lends and not request.in_flight and request.covered - request.computed > size:
                 self.owners[request.owner].trim(request)
                 self._may_admit = True
 
