@@ -88,7 +88,7 @@ e2e-kind: $(INSTALLED) ## Run the same tests on kind, with the built images
 e2e-recorded: $(INSTALLED) ## Compare the LeaderWorkerSet stand-in with the objects in LWS_RECORDED
 	$(BIN)/python -m pytest e2e/recorded $(ARGS)
 
-test-images: $(INSTALLED) ## Lint the Dockerfiles and run their steps without a daemon
+test-images: $(INSTALLED) ## Lint the Dockerfiles; ARGS='-m long' runs their steps without a daemon
 	$(BIN)/python -m pytest e2e/images $(ARGS)
 
 bench-operator: $(INSTALLED) ## Time 200 deployments and measure the operator's memory

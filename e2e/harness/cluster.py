@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from e2e.harness.api import Object
+from e2e.harness.daemon import LAZY_GO
 from e2e.harness.waiting import TIMEOUT_S, wait_for
 
 LWS_CRD_NAME = "leaderworkersets.leaderworkerset.x-k8s.io"
@@ -58,7 +59,7 @@ class Cluster(ABC):
     def _run(self, tool: str, *arguments: str | Path, stdin: str | None = None) -> str:
         result = subprocess.run(
             [self.tools / tool, *arguments],
-            env=os.environ | {"KUBECONFIG": str(self.folder / "kubeconfig")},
+            env=os.environ | LAZY_GO | {"KUBECONFIG": str(self.folder / "kubeconfig")},
             input=stdin or "",
             capture_output=True,
             text=True,

@@ -1,7 +1,11 @@
 """A background program that cannot outlive the test run."""
 
+import os
 import subprocess
 from pathlib import Path
+
+# Go's programs then collect their garbage less often: the suite is short of cores, not memory.
+LAZY_GO = {"GOGC": "400"}
 
 
 class Daemon:
@@ -16,6 +20,7 @@ class Daemon:
             self._process = subprocess.Popen(
                 ["setpriv", "--pdeathsig", "KILL", *self._command],
                 cwd=self._cwd,
+                env=os.environ | LAZY_GO,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -46,6 +46,7 @@ def test_hadolint_finds_nothing(dockerfile):
     subprocess.run([hadolint, "--failure-threshold=style", dockerfile], check=True)
 
 
+@pytest.mark.long
 def test_the_control_image_has_operator_and_router_and_no_torch(build):
     image = build(CONTROL, "control")
 

@@ -127,6 +127,7 @@ async def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_pieces(
     assert [worker["id"] for worker in fleet.workers()] == workers
 
 
+@pytest.mark.long
 async def test_a_request_that_keeps_killing_workers_is_failed_and_the_others_finish(
     fleet, plain, faults, model, long_requests
 ):

@@ -79,6 +79,7 @@ def test_the_manual_s_requests_work(example, tmp_path, monkeypatch):
     send_the_requests(example.url, disagg, tmp_path)
 
 
+@pytest.mark.long
 async def test_bfloat16_tokens_are_the_same_split_in_a_batch_as_unsplit_and_alone(example):
     requests = [
         arguments(REAL_MODEL, f"{index}. {PROMPT} " * (1 + index % 3), 4, seed=index or None)
@@ -89,6 +90,7 @@ async def test_bfloat16_tokens_are_the_same_split_in_a_batch_as_unsplit_and_alon
     assert await all_at_once(example, requests) == expected
 
 
+@pytest.mark.long
 async def test_float32_tokens_through_the_hand_off_are_those_of_transformers():
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

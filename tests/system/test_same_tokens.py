@@ -127,6 +127,7 @@ async def test_no_token_is_special_a_stop_string_or_a_limit_can_end_an_answer_at
             assert set(seen) == {("", "stop", True)}
 
 
+@pytest.mark.long
 async def test_incident_d_two_prefill_workers_hand_off_without_overlap_too(
     model, workload, expected
 ):
