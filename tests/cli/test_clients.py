@@ -11,9 +11,11 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from tests.support.deployment import DISAGG, TIMEOUT_S
+from tests.support.polling import attempts
 
 DONE = b"data: [DONE]\n\n"
 
@@ -137,6 +139,10 @@ def in_a_terminal(*command):
     )
 
     def press(keys, until):
+        # Python misses a signal that comes just as it is about to block, until the next one.
+        for _ in attempts(TIMEOUT_S):
+            if psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING:
+                break
         os.write(ours, keys.encode())
         shown = b""
         while until.encode() not in shown:
