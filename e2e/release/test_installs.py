@@ -33,6 +33,7 @@ def test_the_wheel_serves_on_the_tuned_kernels_and_the_docs_requests_work(wheel,
         # A plot needs a package that an install does not bring.
         needs_more = "--plot" in words and "matplotlib" in result.stderr
         assert result.returncode == 0 or needs_more, result.stdout + result.stderr
+        assert result.stdout.strip() or needs_more
 
     with install.serving() as server:
         assert_answers_through_a_hand_off(server)

@@ -19,7 +19,8 @@ LOGITS = np.random.default_rng(0).normal(0, 2, 2 * GROUP_TOKENS + 88).astype(np.
 DRAWS = 4000
 WARM = Sampling(temperature=1.0, seed=11)
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+# A file or socket that an earlier test left open may be collected during these.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 def row(*values):

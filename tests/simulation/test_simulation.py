@@ -55,11 +55,11 @@ def test_a_planted_bug_is_caught(name):
 
 def test_a_seed_gives_the_same_run_untraced_and_in_a_process_with_other_hashes():
     lines = []
-    for seed in range(8):
+    for seed in range(20):
         assert simulate(seed, lines.append) == simulate(seed)
-    code = "from tests.simulation.run import simulate\nfor s in range(8): simulate(s, print)"
+    code = "from tests.simulation.run import simulate\nfor s in range(20): simulate(s, print)"
     hashes = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
-    assert len(lines) > 400
+    assert len(lines) > 1000
     assert python("-c", code, PYTHONHASHSEED=hashes).stdout == "\n".join([*lines, ""])
 
 

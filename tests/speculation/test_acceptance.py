@@ -16,7 +16,8 @@ from disagg_worker.sampling.sampler import key_of
 from disagg_worker.speculation import acceptance
 from tests.speculation.toy import ToyPasses, decoding, generate, markov
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+# A file or socket that an earlier test left open may be collected during these.
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(0, 2, (300, 300))
