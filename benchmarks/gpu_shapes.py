@@ -172,7 +172,7 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
     caches = model.architecture.caches(model.architecture.max_positions)
     layout = KvLayout(caches, len(model.layers), shape.kv_dtype, shape.block_tokens, shape.topology)
     own, counts = layout.ranks[0], [30_000] * len(layout.groups)
-    pool = torch.empty(own.group_offsets(counts)[-1], dtype=torch.uint8, device="meta")
+    pool = torch.empty(own.pool_bytes(counts), dtype=torch.uint8, device="meta")
     chunks = [Chunk([0] * (rows // sequences), 0, [[0]] * len(counts))]
     capacity = replace(
         kernels.fitted(chunks),

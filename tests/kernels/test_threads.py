@@ -1,7 +1,5 @@
 """The helper threads sleep when there is no work, and end with their program."""
 
-import time
-
 import psutil
 import torch
 from torch import float32
@@ -10,6 +8,7 @@ from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.self_check import Probe
 from tests.kernels.harness import on_rows
+from tests.support.polling import attempts
 
 
 def thread_ids():
@@ -17,10 +16,9 @@ def thread_ids():
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    for _ in attempts(30):
+        if condition():
+            return
 
 
 def asleep(helpers):

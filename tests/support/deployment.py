@@ -13,7 +13,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
 from pathlib import Path
 
@@ -127,10 +126,10 @@ def _end(deployment):
 
 
 def wait_until_gone(processes, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while left := [process for process in processes if _is_alive(process)]:
-        assert time.monotonic() < deadline, f"still running: {left}"
-        time.sleep(0.02)
+    for _ in attempts(timeout_s):
+        if not (left := list(filter(_is_alive, processes))):
+            return
+        print(f"still running: {left}")
 
 
 def _is_alive(process):

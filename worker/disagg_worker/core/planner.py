@@ -59,8 +59,6 @@ class Planner:
                 decoding.append(request)
         decoding = decoding[: min(self._tokens, self._outputs)]
         depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
-        if not depth and not prompts:
-            return Plan(decoding, {})
         others = {request: self._work(request, 1, depth) for request in decoding} if depth else {}
         rows = len(decoding) + sum(work.drafts for work in others.values())
         self._outputs -= rows

@@ -101,7 +101,7 @@ class DeviceRunner:
         largest, device = self._shapes.largest, model.device
         zeros = functools.partial(torch.zeros, device=device.where)
         own_layout = self.layout.ranks[self._shard.rank]
-        self.pool_bytes = zeros(own_layout.group_offsets(self.block_counts)[-1], dtype=torch.uint8)
+        self.pool_bytes = zeros(own_layout.pool_bytes(self.block_counts), dtype=torch.uint8)
         caches = view_caches(self.pool_bytes, own_layout, self.block_counts)
         self._programs = model.programs.bind(caches)
         self._inputs = zeros(largest.buffer_bytes, dtype=torch.uint8)
