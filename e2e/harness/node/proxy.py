@@ -13,6 +13,7 @@ class ServiceProxy:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._serving_pods: dict[str, Object] = {}
+        self._services: dict[str, Object] = {}
         self._listeners: dict[str, list[asyncio.Server]] = {}
 
     async def run(self) -> None:
@@ -27,6 +28,12 @@ class ServiceProxy:
     async def _follow_services(self) -> None:
         async for service, exists in self._api.changes("/api/v1/services"):
             uid, spec = service["metadata"]["uid"], service["spec"]
+            previous = self._services.pop(uid, None)
+            if exists:
+                self._services[uid] = service
+            # Closing a listener resets the connections that it has yet to accept.
+            if exists and previous and previous["spec"] == spec:
+                continue
             for listener in self._listeners.pop(uid, []):
                 listener.close()
             if exists and "selector" in spec and spec["clusterIP"] != "None":
