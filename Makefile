@@ -10,7 +10,7 @@ PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
-.PHONY: release test-release lock record-interfaces
+.PHONY: ci-soak release test-release lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -25,6 +25,9 @@ test: $(INSTALLED) ## Run the tests; ARGS go to pytest
 
 test-long: $(INSTALLED) ## Run the tests that are too long for CI, which other targets leave out
 	$(BIN)/python -m pytest -m long tests e2e/images $(ARGS)
+
+ci-soak: ## Run CI five times on a loaded machine, to find flaky tests; ARGS is another number
+	.ci/soak $(ARGS)
 
 test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM configs in DISAGG_PUBLIC_DATA
 	$(BIN)/python -m pytest tests/public_data $(ARGS)
