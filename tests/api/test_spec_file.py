@@ -3,12 +3,13 @@ import textwrap
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
 from disagg_api.spec_file.documents import MAX_FILE_BYTES
+from tests.support.properties import seeded
 
 HEAD = """\
 apiVersion: serving.disagg.dev/v1alpha1
@@ -257,7 +258,7 @@ FRAGMENTS = [
 ]
 
 
-@settings(derandomize=True, deadline=None, max_examples=400)
+@seeded(400)
 @given(st.lists(st.tuples(st.integers(0, len(FILE)), st.sampled_from(FRAGMENTS)), max_size=3))
 def test_no_damage_to_a_file_ends_in_anything_but_a_manifest_or_a_message(tmp_path_factory, edits):
     text = FILE

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.sampling import sampler
 from disagg_worker.sampling.sampler import GROUP_TOKENS, sample, sample_rows
+from tests.support.properties import seeded
 
 # Three groups of unequal weight, of which the last is short.
 LOGITS = np.random.default_rng(0).normal(0, 2, 2 * GROUP_TOKENS + 88).astype(np.float32)
@@ -164,7 +165,7 @@ def test_there_is_no_token_when_a_logit_is_not_finite_or_all_are_banned(sampling
     assert sample(row(1, 2), sampling, 0, banned=[0, -1, 2]) == 1
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@seeded(300)
 @given(
     logits=st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=2),
     sampling=st.builds(

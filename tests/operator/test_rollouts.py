@@ -4,10 +4,11 @@ from collections import Counter
 from itertools import groupby
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from disagg_api.spec import ROLES
+from tests.support.properties import seeded
 from tests.support.simulated_cluster import Cluster, exited, unschedulable, warning
 
 NEW_ENGINE = {"engine": {"maxBatchSize": 7}}
@@ -66,7 +67,7 @@ def insist_on_limits(cluster, wanted, surge, unavailable):
     cluster.check = check
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@seeded(30)
 @given(
     st.integers(0, 4),
     st.integers(1, 5),
@@ -164,7 +165,7 @@ def test_with_no_spare_gpu_a_bad_revision_leaves_old_workers_and_is_rolled_back(
     assert sets.isdisjoint(write[1:] for write in cluster.writes if write[0] == "delete")
 
 
-@settings(derandomize=True, deadline=None, max_examples=15)
+@seeded(15)
 @given(
     replicas=st.integers(1, 4),
     edits=st.lists(

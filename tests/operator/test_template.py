@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
@@ -11,6 +11,7 @@ from disagg_api.spec_file import parse_spec
 from disagg_operator.children import render
 from disagg_operator.settings import Settings
 from disagg_operator.template import merge
+from tests.support.properties import seeded
 from tests.support.simulated_cluster import OWNER
 
 SHM = {"name": "shm", "emptyDir": {"medium": "Memory"}}
@@ -89,7 +90,7 @@ _FIELDS = st.dictionaries(st.sampled_from(_KEYS), _VALUES, max_size=2)
 _CONTAINERS = _FIELDS.map(lambda fields: {"containers": [fields | {"name": "worker"}]})
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@seeded(200)
 @given(st.fixed_dictionaries({}, optional={"metadata": _VALUES, "spec": _VALUES | _CONTAINERS}))
 def test_any_template_is_rendered_or_refused_with_its_field(template):
     spec = parse_spec({"model": {"name": "m"}, "decode": {"template": template}})

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 import tiktoken
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError, RequestError
@@ -17,6 +17,7 @@ from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.prompts import encode_chat
 from tests.support.deepseek_v4 import tiny_v4
+from tests.support.properties import seeded
 
 LIMIT = 4096
 PIECES = [*"the THE aA 12345 \t\r\n'.你好éか\u0301😀", "'s", "'LL", "  ", "hello", "camelCase"]
@@ -62,7 +63,7 @@ def library():
     )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@seeded(300)
 @given(st.lists(st.sampled_from([*PIECES, *NAMED.values()]), min_size=1).map("".join))
 @example(CORPUS.decode())
 @example(f"ATE<|reserved_token_{len(RANKS) + 255}|>")

@@ -3,11 +3,12 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_router.chat.calls import FORMATS
 from disagg_router.chat.reader import Reader, Reading, Section
+from tests.support.properties import seeded
 
 TOOLS = {
     "find": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}},
@@ -138,7 +139,7 @@ def test_reasoning_is_only_what_comes_first(first, text, expected):
     assert read([text], first=first)[:2] == read(text, first=first)[:2] == expected
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@seeded(400)
 @given(st.data(), st.sampled_from(WRITTEN), st.sampled_from(list(Section)[:3]))
 def test_no_mangled_text_fails_or_depends_on_its_cuts(data, written, first):
     name, text = written

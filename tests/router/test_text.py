@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -13,9 +13,9 @@ from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.prompts import encode_chat
+from tests.support.properties import seeded
 
 LIMIT = 4096
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 TEXTS = [
     "NVIDIA is a great company because",
     "  two spaces, a\ttab and\r\nlines\n\n",
@@ -181,13 +181,13 @@ def plain(model_folder):
     return tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json"))
 
 
-@seeded
+@seeded(150)
 @given(ids=st.lists(st.integers(0, 260) | st.integers(0, 49200)), group=st.integers(1, 4))
 def test_joined_chunks_equal_a_whole_decode_of_any_tokens(tokenizer, plain, ids, group):
     assert stream_out(Detokenizer(tokenizer.token_bytes), ids, group) == plain.decode(ids)
 
 
-@seeded
+@seeded(150)
 @given(text=st.text("the ab\n你😀é\ufffd", min_size=1), cut=st.integers(0, 9))
 def test_sentencepiece_answers_keep_their_spaces_and_characters(sentencepiece, text, cut):
     prompt = sentencepiece.encode_prompt("b" * (cut + 1), LIMIT)
@@ -195,7 +195,7 @@ def test_sentencepiece_answers_keep_their_spaces_and_characters(sentencepiece, t
     assert stream_out(Detokenizer(sentencepiece.token_bytes), answer, 1) == text
 
 
-@seeded
+@seeded(150)
 @given(
     pieces=st.lists(st.text("ab😀", max_size=3), max_size=12),
     stops=st.lists(st.text("ab😀", min_size=1, max_size=4), min_size=1, max_size=3),

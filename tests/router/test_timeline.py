@@ -2,11 +2,12 @@
 
 import math
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.timeline import Phase, Timeline, microseconds
+from tests.support.properties import seeded
 
 CLAIMS = st.none() | st.floats(0, 10) | st.sampled_from([-1.0, math.nan, math.inf, 1e300])
 STATS = st.builds(pb.Stats, queue_s=CLAIMS, prefill_s=CLAIMS, transfer_s=CLAIMS)
@@ -23,7 +24,7 @@ def queued_at(now):
     return timeline
 
 
-@settings(derandomize=True, max_examples=300)
+@seeded(300)
 @given(st.lists(st.tuples(st.floats(0, 5), EVENTS), max_size=12))
 def test_phases_add_up_and_none_is_negative(events):
     timeline, now, last_token_at = queued_at(0), 0, 0

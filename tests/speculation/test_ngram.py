@@ -3,12 +3,13 @@
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.spec.speculation import Ngram
 from disagg_worker.speculation import ngram
 from disagg_worker.speculation.ngram import EDIT_TOKENS, LOOKBACK_TOKENS, MAX_CANDIDATES, NgramIndex
+from tests.support.properties import seeded
 
 
 def index_of(tokens, shortest=2, longest=4):
@@ -29,7 +30,7 @@ def searched(known, newest, shortest, longest, count):
     return []
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@seeded(150)
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), max_size=MAX_CANDIDATES // 4 + 1),
     st.integers(1, 3),

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
@@ -18,6 +18,7 @@ from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_BYTES, BATCH_PIECES, batches
 from disagg_worker.transport.rendezvous import Ticket
 from disagg_worker.transport.ucx_library import device_settings
+from tests.support.properties import seeded
 from tests.transport.peer import Peer, assert_carries, open_link
 
 SECRET = "ab" * 16
@@ -143,7 +144,7 @@ def test_ucx_keeps_to_the_hosts_interface_and_rdma_unless_the_user_says_otherwis
     assert device_settings(host, ["mlx5_0:1"], environment) == expected
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@seeded(30)
 @given(st.lists(st.integers(0, len(POOL)) | st.integers(0, 99), max_size=3 * BATCH_PIECES))
 def test_batches_are_bounded_and_hold_every_byte_in_order(cuts):
     edges = [0, *sorted(cuts), len(POOL)]

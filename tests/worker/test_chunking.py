@@ -1,8 +1,9 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_worker.core.chunking import CHUNKING, equal_share, first_come
+from tests.support.properties import seeded
 
 
 def test_first_come_finishes_the_oldest_prompt_first():
@@ -15,7 +16,7 @@ def test_equal_share_gives_what_short_prompts_leave_to_the_long_ones():
 
 
 @pytest.mark.parametrize("policy", CHUNKING.values())
-@settings(derandomize=True, deadline=None)
+@seeded()
 @given(wants=st.lists(st.integers(1, 50), max_size=8), budget=st.integers(0, 200))
 def test_a_policy_spends_all_that_it_can_and_no_more(policy, wants, budget):
     grants = policy(wants, budget)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.sizes import ceil_div
@@ -9,6 +9,7 @@ from disagg_worker.core.layout import NO_BLOCK, CacheSpec, KvLayout, Retention
 from disagg_worker.core.request import Partial
 from disagg_worker.core.routes import Pair, Routes
 from disagg_worker.core.topology import Topology
+from tests.support.properties import seeded
 
 BLOCKS = 12
 DENSE = tuple(CacheSpec(layer=layer, heads=2, width=2) for layer in range(3))
@@ -92,7 +93,7 @@ def regions(data, planner, layers, total):
         yield (last := region)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@seeded(150)
 @given(st.data(), st.sampled_from([DENSE, LATENT, MIXED, WINDOWED]), st.integers(1, 24))
 def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, total):
     source, destination = Side(data, caches, total), Side(data, caches, total)

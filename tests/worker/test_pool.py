@@ -1,10 +1,11 @@
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.blocks import block_hashes
 from disagg_worker.core.pool import BlockPool
+from tests.support.properties import seeded
 
 
 def cache(pool, *names):
@@ -47,7 +48,7 @@ def test_equal_tokens_after_different_prefixes_have_different_hashes():
     assert one[1] != other[1]
 
 
-@settings(derandomize=True, deadline=None)
+@seeded()
 @given(st.lists(st.integers(0, 5) | st.text("ab", min_size=1, max_size=4), max_size=40))
 def test_every_block_is_free_cached_or_held_and_keeps_its_content(actions):
     pool, holds, content = BlockPool(8), [], {}
