@@ -11,7 +11,7 @@ import aiohttp
 
 from disagg_cli.failure import EXIT_CONFIG, EXIT_FAILED, CommandError
 from disagg_cli.launcher.health import PROBE_PERIOD_S, Backoff, Liveness
-from disagg_cli.launcher.layout import Program
+from disagg_cli.launcher.layout import Invocation
 from disagg_cli.launcher.output import Output
 from disagg_cli.launcher.process import Process, Spawner
 from disagg_cli.launcher.readiness import POLL_PERIOD_S
@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 
 class Child:
     def __init__(
-        self, program: Program, spawner: Spawner, http: aiohttp.ClientSession, output: Output
+        self, invocation: Invocation, spawner: Spawner, http: aiohttp.ClientSession, output: Output
     ) -> None:
-        self._program = program
+        self._invocation = invocation
         self._spawner = spawner
         self._http = http
         self._output = output
@@ -41,7 +41,7 @@ class Child:
             code, words = await self._live_once(was_ready)
             if self._retired:
                 return
-            ending = f"{self._program.name} {_describe_exit(code)}"
+            ending = f"{self._invocation.name} {_describe_exit(code)}"
             if code == EXIT_CONFIG or not was_ready.is_set():
                 when = "" if was_ready.is_set() else " before the deployment was ready"
                 raise CommandError(
@@ -54,7 +54,7 @@ class Child:
             await asyncio.sleep(delay_s)
 
     async def wait_until_started(self) -> None:
-        while await self._probe(self._program.started_path) != HTTPStatus.OK:  # noqa: ASYNC110
+        while await self._probe(self._invocation.started_path) != HTTPStatus.OK:  # noqa: ASYNC110
             await asyncio.sleep(POLL_PERIOD_S)
 
     def retire(self) -> None:
@@ -62,7 +62,7 @@ class Child:
         self._retired = True
 
     async def drain(self) -> None:
-        await self._stop(signal.SIGTERM, self._program.drain_timeout_s + EXIT_GRACE_S)
+        await self._stop(signal.SIGTERM, self._invocation.drain_timeout_s + EXIT_GRACE_S)
 
     async def abort(self) -> None:
         """For the router, which then gives each of its clients an error."""
@@ -76,18 +76,20 @@ class Child:
         try:
             await asyncio.wait_for(process.wait(), limit_s)
         except TimeoutError:
-            log.warning("%s has not stopped after %.0f s; killing it", self._program.name, limit_s)
+            log.warning(
+                "%s has not stopped after %.0f s; killing it", self._invocation.name, limit_s
+            )
             process.send_signal(signal.SIGKILL)
 
     async def _live_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
         """Returns the exit code and the last words."""
-        async with self._spawner.spawn(self._program) as process, asyncio.TaskGroup() as group:
+        async with self._spawner.spawn(self._invocation) as process, asyncio.TaskGroup() as group:
             self._process, self._started_at = process, None
             watchers = [
                 group.create_task(self._note_start(was_ready)),
                 group.create_task(self._kill_if_hung(process)),
             ]
-            await process.relay_log(self._program.name, self._output)
+            await process.relay_log(self._invocation.name, self._output)
             code = await process.wait()
             for watcher in watchers:
                 watcher.cancel()
@@ -96,7 +98,7 @@ class Child:
     async def _note_start(self, was_ready: asyncio.Event) -> None:
         if was_ready.is_set():
             await self.wait_until_started()
-            log.info("%s is back", self._program.name)
+            log.info("%s is back", self._invocation.name)
         else:
             await was_ready.wait()
         self._started_at = time.monotonic()
@@ -106,13 +108,13 @@ class Child:
         while True:
             status, _ = await asyncio.gather(self._probe("/livez"), asyncio.sleep(PROBE_PERIOD_S))
             if reason := liveness.record(status, started=self._started_at is not None):
-                log.error("%s %s; killing it", self._program.name, reason)
+                log.error("%s %s; killing it", self._invocation.name, reason)
                 process.send_signal(signal.SIGKILL)
                 return
 
     async def _probe(self, path: str) -> int | None:
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with self._http.get(self._program.url + path) as response:
+            async with self._http.get(self._invocation.url + path) as response:
                 await response.read()
                 return response.status
         return None

@@ -15,7 +15,9 @@ _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 @dataclass(frozen=True)
-class Program:
+class Invocation:
+    """How to start one process, and how to watch it."""
+
     name: str
     # What follows `disagg`.
     arguments: tuple[str, ...]
@@ -31,9 +33,9 @@ class Program:
 @dataclass(frozen=True)
 class Layout:
     spec: Spec
-    router: Program
+    router: Invocation
     # By gRPC address, which is how the router's /status names them.
-    workers: dict[str, Program]
+    workers: dict[str, Invocation]
     entrance: Entrance
 
 
@@ -50,33 +52,33 @@ def lay_out(
     for role in ROLES:
         for index in range(spec.role(role).replicas):
             name = f"{role}-{index}"
-            address, program = worker_program(name, role, spec, LOOPBACK, ports, log_level)
+            address, invocation = worker_invocation(name, role, spec, LOOPBACK, ports, log_level)
             endpoints.append(f"{role}={address}")
             workers[address] = replace(
-                program,
-                arguments=(*program.arguments, "--neighbours", str(sharing.neighbours(role))),
+                invocation,
+                arguments=(*invocation.arguments, "--neighbours", str(sharing.neighbours(role))),
                 environment=sharing.next_environment(role),
                 cores=cores.get((role, index)) if cores else None,
             )
-    router = router_program(spec, host, port, endpoints, log_level)
+    router = router_invocation(spec, host, port, endpoints, log_level)
     if spec.security.tls or spec.security.api_keys:
         router = _with_plain_port(router, ports.reserve(LOOPBACK))
     entrance = Entrance.at(_LOOPBACK_FOR_WILDCARD.get(host, host), port, spec.security)
     return Layout(spec, router, workers, entrance)
 
 
-def _with_plain_port(router: Program, port: int) -> Program:
+def _with_plain_port(router: Invocation, port: int) -> Invocation:
     """For the launcher, which has no key and trusts no CA."""
     arguments = (*router.arguments, "--http-host", LOOPBACK, "--http-port", str(port))
     return replace(router, arguments=arguments, url=f"http://{join_address(LOOPBACK, port)}")
 
 
-def worker_program(
+def worker_invocation(
     name: str, role: RoleName, spec: Spec, host: str, ports: Ports, log_level: str
-) -> tuple[str, Program]:
+) -> tuple[str, Invocation]:
     """With its gRPC address."""
     grpc_port, http_port = ports.reserve(host), ports.reserve(host)
-    return join_address(host, grpc_port), Program(
+    return join_address(host, grpc_port), Invocation(
         name=name,
         arguments=(
             *(f"--log-level={log_level}", "worker", "--role", role, "--host", host),
@@ -88,11 +90,11 @@ def worker_program(
     )
 
 
-def router_program(
+def router_invocation(
     spec: Spec, host: str, port: int, endpoints: Sequence[str], log_level: str
-) -> Program:
+) -> Invocation:
     """Each endpoint is `ROLE=ADDRESS`."""
-    return Program(
+    return Invocation(
         name="router",
         arguments=(
             *(f"--log-level={log_level}", "router", "--host", host, "--port", str(port)),

@@ -12,7 +12,7 @@ from disagg_api.spec_file import Manifest
 from disagg_cli.failure import CommandError
 from disagg_cli.launcher.child import Child
 from disagg_cli.launcher.health import PROBE_PERIOD_S
-from disagg_cli.launcher.layout import Program
+from disagg_cli.launcher.layout import Invocation
 from disagg_cli.launcher.output import Output
 from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
 from disagg_cli.launcher.signals import Signals
@@ -29,10 +29,10 @@ class Nursery:
     process_group: int
     environment: dict[str, str]
 
-    def child(self, program: Program, spec: Spec) -> Child:
+    def child(self, invocation: Invocation, spec: Spec) -> Child:
         manifest = Manifest("local", None, spec).as_json()
         spawner = Spawner(manifest, self.process_group, self.environment)
-        return Child(program, spawner, self.http, self.output)
+        return Child(invocation, spawner, self.http, self.output)
 
 
 @contextlib.asynccontextmanager

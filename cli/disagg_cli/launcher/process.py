@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO
 
 from disagg_api.rpc import TOKEN_VARIABLE
-from disagg_cli.launcher.layout import Program
+from disagg_cli.launcher.layout import Invocation
 from disagg_cli.launcher.output import Output
 
 MAX_LINE_BYTES = 1 << 16
@@ -79,23 +79,23 @@ class Spawner:
     environment: dict[str, str]
 
     @contextlib.asynccontextmanager
-    async def spawn(self, program: Program) -> AsyncIterator[Process]:
+    async def spawn(self, invocation: Invocation) -> AsyncIterator[Process]:
         """The spec and the termination log are files with no name, passed as descriptors."""
         with tempfile.TemporaryFile() as manifest, tempfile.TemporaryFile() as termination_log:
             manifest.write(self.manifest_json.encode())
             manifest.seek(0)
             process = Process(
                 await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-m", "disagg_cli", *program.arguments),
+                    *(sys.executable, "-m", "disagg_cli", *invocation.arguments),
                     *("--file", f"/dev/fd/{manifest.fileno()}"),
                     *("--termination-log", f"/dev/fd/{termination_log.fileno()}"),
                     pass_fds=(manifest.fileno(), termination_log.fileno()),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
-                    env=self.environment | program.environment,
+                    env=self.environment | invocation.environment,
                     process_group=self.process_group,
-                    preexec_fn=_pinning(program.cores),
+                    preexec_fn=_pinning(invocation.cores),
                     limit=MAX_LINE_BYTES,
                 ),
                 termination_log,

@@ -29,11 +29,11 @@ def launch(
 
 
 async def _supervise(layout: Layout) -> None:
-    programs = [layout.router, *layout.workers.values()]
-    names = [program.name for program in programs]
+    invocations = [layout.router, *layout.workers.values()]
+    names = [invocation.name for invocation in invocations]
     async with open_nursery(secrets.token_urlsafe(32), max(map(len, names))) as nursery:
         log.info("starting %s", ", ".join(names))
-        children = [nursery.child(program, layout.spec) for program in programs]
+        children = [nursery.child(invocation, layout.spec) for invocation in invocations]
         await _run(children, partial(_announce, layout, nursery), nursery.signals)
 
 

@@ -6,13 +6,13 @@ A worker has one owner or, under attention data parallelism, one for each tensor
 from collections.abc import Sequence
 
 from disagg_api.sizes import ceil_div
+from disagg_worker.core.arrivals import Arrivals
 from disagg_worker.core.groups import Group, Start, WindowedGroup
 from disagg_worker.core.host_tier import Moves, TieredPool
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.listing import Listing
 from disagg_worker.core.pool import BlockPool
 from disagg_worker.core.request import Request, State
-from disagg_worker.core.roster import Roster
 
 
 class Owner:
@@ -30,7 +30,7 @@ class Owner:
         ]
         listing.shelves.append([group.pool.hashes for group in self.groups])
         listing.capacity += limits.block_counts[0] + limits.host_blocks
-        self.requests = Roster()
+        self.requests = Arrivals()
         # Their tokens, as each had them when it came or last filled a block.
         self.load = 0
         self._loads: dict[Request, int] = {}

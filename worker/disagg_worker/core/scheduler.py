@@ -17,6 +17,7 @@ from operator import attrgetter
 
 from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
+from disagg_worker.core.arrivals import Arrivals
 from disagg_worker.core.drafts import Acceptance
 from disagg_worker.core.gate import Gate
 from disagg_worker.core.host_tier import Moves, TieredPool
@@ -38,7 +39,6 @@ from disagg_worker.core.request import (
     State,
     begin_newest_tokens,
 )
-from disagg_worker.core.roster import Roster
 
 _AGE, _OWNER = attrgetter("number"), attrgetter("owner")
 
@@ -72,7 +72,7 @@ class Scheduler:
         self.totals = Totals()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
-        self.active = Roster()
+        self.active = Arrivals()
         self._arrivals = 0
         self._steps_in_flight = 0
         # The requests in MOVING, each with the last move that it waits for.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from disagg_api.spec import RoleName, Spec
-from disagg_cli.launcher.layout import Program, router_program, worker_program
+from disagg_cli.launcher.layout import Invocation, router_invocation, worker_invocation
 from disagg_cli.launcher.nursery import Nursery
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.options import LOOPBACK
@@ -29,12 +29,12 @@ class _Kept:
     """A program that is restarted when it dies. If that cannot help, the task group fails."""
 
     def __init__(
-        self, program: Program, role: RoleName, tools: Tools, after: "Post | None"
+        self, invocation: Invocation, role: RoleName, tools: Tools, after: "Post | None"
     ) -> None:
-        self.url = program.url
+        self.url = invocation.url
         self.ready, self.gone = asyncio.Event(), asyncio.Event()
-        self._child = tools.nursery.child(program, tools.specs[role])
-        self._name, self._after = program.name, after
+        self._child = tools.nursery.child(invocation, tools.specs[role])
+        self._name, self._after = invocation.name, after
         self._task = tools.tasks.create_task(self._run())
         self._task.add_done_callback(lambda _: self.gone.set())
 
@@ -68,24 +68,24 @@ class Post:
 
     def __init__(self, role: RoleName, host: str, tools: Tools, after: "Post | None") -> None:
         self.role, self.host, self._tools = role, host, tools
-        self.address, program = worker_program(
+        self.address, invocation = worker_invocation(
             role, role, tools.specs[role], host, tools.ports, tools.log_level
         )
-        self.worker = _Kept(program, role, tools, after)
+        self.worker = _Kept(invocation, role, tools, after)
         self._router: _Kept | None = None
 
     async def router_url(self) -> str | None:
         """Starts a router for this worker alone. None if it is stopped before it can serve."""
         tools = self._tools
         if self._router is None:
-            program = router_program(
+            invocation = router_invocation(
                 tools.specs["decode"],
                 LOOPBACK,
                 tools.ports.reserve(LOOPBACK),
                 [f"decode={self.address}"],
                 tools.log_level,
             )
-            self._router = _Kept(replace(program, started_path="/health"), "decode", tools, None)
+            self._router = _Kept(replace(invocation, started_path="/health"), "decode", tools, None)
         await _either(self._router.ready, self._router.gone)
         return None if self._router.gone.is_set() else self._router.url
 

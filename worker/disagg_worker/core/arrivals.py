@@ -3,7 +3,7 @@
 from disagg_worker.core.request import Request
 
 
-class Roster(dict[Request, None]):
+class Arrivals(dict[Request, None]):
     """Oldest first. To remove one costs the same however many there are, and so does to add one,
     but for the few newer ones that have overtaken it."""
 
