@@ -5,6 +5,7 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
 from disagg_worker.kernels.interface import FP8_MAX, Cache, KvScales
+from disagg_worker.kernels.quantized import Form
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.kernels.self_check import TOLERANCES, Probe, SparseProbe
 from tests.kernels.harness import on_rows
@@ -35,7 +36,7 @@ SHAPES = {
 }
 SPARSE_SHAPES = {
     "no size is a whole vector": {"steps": ((40, 3), (1, 1), (2,), (5,))},
-    "plain weights": {"forms": (None,), "steps": ((9, 3), (1, 1))},
+    "plain weights": {"forms": (Form(),), "steps": ((9, 3), (1, 1))},
     "DeepSeek's heads": {
         "layers": 1,
         "heads": 128,

@@ -14,13 +14,14 @@ from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import CpuKernels
 from disagg_worker.kernels.cpu.build import library_file
 from disagg_worker.kernels.interface import Cache, ExpertWeights, Norm, Router
-from disagg_worker.kernels.noise import Form, Noise
+from disagg_worker.kernels.noise import Noise
+from disagg_worker.kernels.quantized import Form
 from disagg_worker.kernels.self_check import Probe
 from tests.kernels.harness import on_rows
 
 GOOD = Batch.from_chunks([Chunk([1, 2], 0, [[0]], Sampling())])
 SQUARE = torch.ones(8, 8)
-QUANTIZED = Noise(float32).quantized(8, 40, Form("int4", bfloat16, 32))
+QUANTIZED = Noise(float32).quantized(8, 40, Form("int4", 32, bfloat16))
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float32, uint8
 
 from disagg_worker.kernels.interface import ExpertWeights
-from disagg_worker.kernels.noise import FORMS, Form, Noise
-from disagg_worker.kernels.quantized import Quantized
+from disagg_worker.kernels.noise import FORMS, Noise
+from disagg_worker.kernels.quantized import Form, Quantized
 from tests.kernels.harness import product
 
 ELEMENTS = ["e4m3", "e2m1", "int4"]
@@ -47,7 +47,7 @@ def test_a_row_has_the_same_accurate_bits_among_any_others(kernels, element, sca
     noise = Noise(float32)
     # Part of a step of codes, part of a group, and groups that straddle the unpacked slabs.
     for columns, group, height in ((2, 16, 140), (35, 16, 9), (436, 80, 9), (790, 128, 9)):
-        form = Form(element, scale_dtype, group if scale_dtype else 0)
+        form = Form(element, group if scale_dtype else 0, scale_dtype)
         weight = noise.quantized(230, columns, form)
         x = noise.floats(height, weight.shape[1])
         whole = product(kernels, x, weight)

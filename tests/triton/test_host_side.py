@@ -10,12 +10,13 @@ import torch
 from disagg_api.errors import ConfigError
 from disagg_worker.core.plan import Chunk, Sampling
 from disagg_worker.kernels.interface import Cache, ExpertWeights
+from disagg_worker.kernels.quantized import Form, round_to_int8
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.kernels.triton import TritonKernels
 from disagg_worker.kernels.triton.batch import BatchCapacity, BatchWriter, DeviceBatch
 from disagg_worker.kernels.triton.self_check import errors
 from disagg_worker.kernels.triton.trials import Trials
-from disagg_worker.kernels.triton.variants import Form, Heads, Variants
+from disagg_worker.kernels.triton.variants import Heads, Variants
 from disagg_worker.runtime.device_shapes import Shapes
 from disagg_worker.runtime.passes import Program
 from tests.support.paged import FP8
@@ -129,6 +130,11 @@ def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
     with pytest.raises(ConfigError, match=r"compute capability 8\.9"):
         old.pack(weight(NVFP4, 4, 32))
     assert old.pack(weight(Form("int4", 32, torch.bfloat16), 4, 32)).columns == 32
+
+
+def test_int8_is_refused_and_never_read_as_int4():
+    with pytest.raises(ValueError, match="no int8"):
+        HOST.pack(round_to_int8(torch.ones(4, 32), range(32)))
 
 
 def test_experts_stay_packed_and_must_be_alike():

@@ -8,10 +8,10 @@ import torch
 from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.interface import ExpertWeights, Router
+from disagg_worker.kernels.quantized import Form
 from disagg_worker.kernels.reference import ReferenceKernels
 from disagg_worker.kernels.triton.batch import NONE
 from disagg_worker.kernels.triton.trials import Trials
-from disagg_worker.kernels.triton.variants import Form
 from tests.support.paged import FP8, assert_rows_match, padded_batch
 
 REFERENCE = ReferenceKernels()

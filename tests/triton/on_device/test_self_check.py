@@ -7,6 +7,7 @@ import torch
 from triton.runtime import KernelInterface
 
 from disagg_api.errors import ConfigError
+from disagg_worker.kernels.quantized import Form
 from disagg_worker.kernels.triton import (
     attention,
     copies,
@@ -17,7 +18,7 @@ from disagg_worker.kernels.triton import (
     sampler,
 )
 from disagg_worker.kernels.triton.self_check import check
-from disagg_worker.kernels.triton.variants import Form, Heads, Variants
+from disagg_worker.kernels.triton.variants import Heads, Variants
 
 NVFP4 = Form("e2m1", 16, torch.float8_e4m3fn)
 

@@ -141,6 +141,12 @@ class Features:
     data: object
 
 
+def require(condition: bool, problem: str) -> None:
+    """How a back end refuses arguments that break the rules here."""
+    if not condition:
+        raise ValueError(problem)
+
+
 class Kernels(Protocol):
     """Tensors in `Norm`, `Rope`, `Router` and biases are on `device`; weights to pack may be on
     the host."""

@@ -1,29 +1,21 @@
 """Seeded random weights in every format, for the self-check."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.kernels.interface import Norm, Rope
-from disagg_worker.kernels.quantized import Element, Quantized
-
-
-class Form(NamedTuple):
-    element: Element
-    scale_dtype: torch.dtype | None = None
-    group: int = 0
-
+from disagg_worker.kernels.quantized import Form, Quantized
 
 # Each kind of element and of scale, as checkpoints combine them.
 FORMS = (
     Form("e4m3"),
-    Form("e2m1", torch.float8_e4m3fn, 16),
-    Form("int4", torch.bfloat16, 32),
-    Form("e4m3", torch.float32, 32),
-    Form("e2m1", torch.uint8, 32),
+    Form("e2m1", 16, torch.float8_e4m3fn),
+    Form("int4", 32, torch.bfloat16),
+    Form("e4m3", 32, torch.float32),
+    Form("e2m1", 32, torch.uint8),
 )
 
 
@@ -49,17 +41,16 @@ class Noise:
         return (self._normal(rows, columns) / math.sqrt(columns)).to(self._dtype)
 
     def quantized(self, rows: int, columns: int, form: Form) -> Quantized:
+        assert form.element is not None
         if form.element == "e4m3":
             codes = self._normal(rows, columns).to(torch.float8_e4m3fn).view(torch.uint8)
         else:
             codes = self._bytes(0, 256, rows, columns if form.element == "int8" else columns // 2)
         scales = None
-        if form.scale_dtype == torch.uint8:
+        if form.scales == torch.uint8:
             scales = self._bytes(125, 130, rows, ceil_div(columns, form.group))
-        elif form.scale_dtype is not None:
-            scales = (
-                (self._normal(rows, ceil_div(columns, form.group)) / 2).exp().to(form.scale_dtype)
-            )
+        elif form.scales is not None:
+            scales = (self._normal(rows, ceil_div(columns, form.group)) / 2).exp().to(form.scales)
         weight = Quantized(form.element, codes, torch.ones(rows), self._dtype, scales, form.group)
         weight.row_scales.div_(weight.dequantize().norm(dim=1).clamp(min=0.5))
         return weight

@@ -8,7 +8,7 @@ projections keep their own scales. Activations are never quantized.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -66,6 +66,22 @@ class Quantized:
         return torch.cat([magnitudes, -magnitudes])[nibbles]
 
 
+class Form(NamedTuple):
+    """How a weight is stored. A plain one has no element."""
+
+    element: Element | None = None
+    group: int = 0
+    scales: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, weight: Tensor | Quantized) -> "Form":
+        if isinstance(weight, Tensor):
+            return cls()
+        if weight.group_scales is None:
+            return cls(weight.element)
+        return cls(weight.element, weight.group, weight.group_scales.dtype)
+
+
 def round_to_int8(weight: Tensor, columns: range) -> Quantized:
     """Those columns. A row's scale comes from all of it, so every cut has the same values."""
     codes = torch.empty(len(weight), len(columns), dtype=torch.int8)
@@ -81,12 +97,9 @@ def round_to_int8(weight: Tensor, columns: range) -> Quantized:
     return Quantized("int8", codes.view(torch.uint8), scales, weight.dtype)
 
 
-def format_of(weight: Tensor | Quantized) -> object:
+def format_of(weight: Tensor | Quantized) -> torch.dtype | Form:
     """Equal for two weights only if `stack_rows` can join them."""
-    if isinstance(weight, Tensor):
-        return weight.dtype
-    scales = weight.group_scales
-    return weight.element, weight.group, None if scales is None else scales.dtype
+    return weight.dtype if isinstance(weight, Tensor) else Form.of(weight)
 
 
 def stack_rows(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:

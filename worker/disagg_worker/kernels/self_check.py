@@ -21,7 +21,8 @@ from disagg_worker.kernels.interface import (
     Router,
     Weight,
 )
-from disagg_worker.kernels.noise import FORMS, Form, Noise
+from disagg_worker.kernels.noise import FORMS, Noise
+from disagg_worker.kernels.quantized import Form
 from disagg_worker.kernels.reference import ReferenceKernels
 
 # The largest error, as a share of the largest logit. In bfloat16 a back end may round activations.
@@ -172,8 +173,8 @@ class SparseProbe(Probe):
     layers: int = 2
     rope_dim: int = 12
     experts: int = 8
-    # The projections and experts take these in turn. None is a weight that is not quantized.
-    forms: tuple[Form | None, ...] = (*FORMS, None, Form("int8"))
+    # The projections and experts take these in turn.
+    forms: tuple[Form, ...] = (*FORMS, Form(), Form("int8"))
 
     @property
     def _parts_and_heads(self) -> tuple[int, int]:
@@ -182,8 +183,10 @@ class SparseProbe(Probe):
     def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: Cache) -> Layer:
         forms = cycle(self.forms[3 * index :] + self.forms[: 3 * index])
 
-        def weight(rows: int, columns: int, form: Form | None) -> Weight:
-            return noise.quantized(rows, columns, form) if form else noise.weight(rows, columns)
+        def weight(rows: int, columns: int, form: Form) -> Weight:
+            if form.element is None:
+                return noise.weight(rows, columns)
+            return noise.quantized(rows, columns, form)
 
         hidden, inner, heads = self.hidden, self.intermediate, self.heads
         latent, dim = self.head_dim - self.rope_dim, 16

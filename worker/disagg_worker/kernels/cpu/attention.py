@@ -5,8 +5,8 @@ from torch import Tensor
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.recorder import Recording
-from disagg_worker.kernels.cpu.weights import require, require_pairs
-from disagg_worker.kernels.interface import Cache, Norm, Rope
+from disagg_worker.kernels.cpu.weights import require_pairs
+from disagg_worker.kernels.interface import Cache, Norm, Rope, require
 
 
 class AttentionOperations(Recording):

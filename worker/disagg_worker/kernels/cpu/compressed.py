@@ -17,8 +17,7 @@ from disagg_worker.kernels.compressed import (
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.native import fields
 from disagg_worker.kernels.cpu.recorder import Activation, Recording, recorded
-from disagg_worker.kernels.cpu.weights import require
-from disagg_worker.kernels.interface import Cache, Norm, Rope
+from disagg_worker.kernels.interface import Cache, Norm, Rope, require
 
 
 class StreamGates(Structure):

@@ -9,8 +9,7 @@ from torch import Tensor
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.recorder import Activation, Recording, recorded
-from disagg_worker.kernels.cpu.weights import require
-from disagg_worker.kernels.interface import Experts, Matrix, Router, Routes, Rows
+from disagg_worker.kernels.interface import Experts, Matrix, Router, Routes, Rows, require
 
 
 @dataclass(frozen=True)

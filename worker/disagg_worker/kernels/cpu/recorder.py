@@ -16,8 +16,17 @@ from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.arena import Arena
 from disagg_worker.kernels.cpu.program import NativeProgram
-from disagg_worker.kernels.cpu.weights import ELEMENTS, Packed, require
-from disagg_worker.kernels.interface import Cache, Forward, KvScales, Matrix, Norm, Rope, Rows
+from disagg_worker.kernels.cpu.weights import ELEMENTS, Packed
+from disagg_worker.kernels.interface import (
+    Cache,
+    Forward,
+    KvScales,
+    Matrix,
+    Norm,
+    Rope,
+    Rows,
+    require,
+)
 
 
 class Activation:

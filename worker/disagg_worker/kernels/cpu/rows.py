@@ -8,8 +8,7 @@ from torch import Tensor
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.recorder import Activation, Recording, recorded
-from disagg_worker.kernels.cpu.weights import require
-from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows
+from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows, require
 
 
 class RowOperations(Recording):

@@ -12,7 +12,14 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.kernels.cpu import native
 from disagg_worker.kernels.cpu.arena import Arena
 from disagg_worker.kernels.cpu.native import Element
-from disagg_worker.kernels.interface import Experts, ExpertWeights, Features, Matrix, Weight
+from disagg_worker.kernels.interface import (
+    Experts,
+    ExpertWeights,
+    Features,
+    Matrix,
+    Weight,
+    require,
+)
 
 ELEMENTS = {
     torch.float32: Element.FLOAT,
@@ -25,11 +32,6 @@ _SCALE_ELEMENTS = ELEMENTS | {torch.uint8: Element.E8M0}
 class Packed(NamedTuple):
     memory: Tensor
     layout: native.Matrix
-
-
-def require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
 
 
 def require_pairs(width: int, what: str, setting: str) -> None:

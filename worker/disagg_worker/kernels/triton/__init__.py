@@ -16,10 +16,9 @@ from torch import Tensor
 from disagg_api.errors import ConfigError
 from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import Forward
+from disagg_worker.kernels.interface import Forward, require
 from disagg_worker.kernels.triton import copies, sampler
 from disagg_worker.kernels.triton.attention_operations import AttentionOperations
-from disagg_worker.kernels.triton.base import require
 from disagg_worker.kernels.triton.batch import NONE, BatchCapacity, BatchWriter, DeviceBatch
 from disagg_worker.kernels.triton.compressed import TritonCompressed
 from disagg_worker.kernels.triton.matrix_operations import MatrixOperations

@@ -22,21 +22,21 @@ from torch import Tensor
 
 from disagg_worker.kernels.interface import Cache, KvScales
 from disagg_worker.kernels.triton.batch import DeviceBatch
+from disagg_worker.kernels.triton.card import LEAST_TILE, tile_side
 from disagg_worker.kernels.triton.work import PIECE_FIELDS, Division
 
 MAX_HEAD_DIM = 256
 MAX_LATENT = 512
 MAX_TAIL = 64
 _NO_WINDOW = 2**30
-# The least side of a tile that `tl.dot` takes.
-_LEAST_TILE = tl.constexpr(16)
+_LEAST_TILE = tl.constexpr(LEAST_TILE)
 _MERGE_TILE_VALUES = 4096
 # Triton shares the stages between two loads, the block table's and then the block's. Five put the
 # blocks two tiles ahead of the arithmetic. With three, each tile would be waited for in full.
 _STAGES = 5
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
 # Stands for the best score of a line that has seen no key. Minus infinity would breed NaN.
-_NO_SCORE = tl.constexpr(-1e30)
+NO_SCORE = tl.constexpr(-1e30)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
     """Bound by the tensor cores: the largest tiles that registers and shared memory hold."""
     lines, keys = (128, 128) if element_bytes == 2 else (32, 32)
     # The queries, and three tiles each of keys and values.
-    while keys > _LEAST_TILE.value and (lines + 6 * keys) * width * element_bytes >= shared_bytes:
+    while keys > LEAST_TILE and (lines + 6 * keys) * width * element_bytes >= shared_bytes:
         keys //= 2
     return Tiling(lines, keys, warps=8)
 
@@ -61,8 +61,8 @@ def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
 def decode_tiling(width: int, element_bytes: int, cached_bytes: int, run_lines: int) -> Tiling:
     """Bound by memory. A program that has to wait for a place on the card runs nearly alone, so
     they are small enough for four or more to share a multiprocessor's shared memory."""
-    lines = min(_side(run_lines), 32)
-    keys = min(max(8192 // (width * cached_bytes), _LEAST_TILE.value), 64)
+    lines = min(tile_side(run_lines), 32)
+    keys = min(max(8192 // (width * cached_bytes), LEAST_TILE), 64)
     return Tiling(lines, keys, warps=4, registers=168 if element_bytes == 2 else None)
 
 
@@ -76,10 +76,6 @@ def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tili
     return Tiling(lines=16, keys=32, warps=8, registers=255)
 
 
-def _side(count: int) -> int:
-    return int(max(triton.next_power_of_2(count), _LEAST_TILE.value))
-
-
 def attend(
     queries: Tensor,
     cache: Cache,
@@ -90,7 +86,7 @@ def attend(
 ) -> Tensor:
     _, _, kv_heads, block_tokens, key_dim = cache.data.shape
     heads, head_dim = queries.shape[1] // key_dim, latent or key_dim
-    group, width = heads // kv_heads, _side(head_dim)
+    group, width = heads // kv_heads, tile_side(head_dim)
     element_bytes = max(queries.element_size(), cache.data.element_size())
     decode, prefill = batch.capacity.decode, batch.capacity.prefill
     scales, window = (
@@ -132,7 +128,7 @@ def attend(
             **shape,
             KV_HEADS=kv_heads,
             TAIL=key_dim - head_dim,
-            TAIL_WIDTH=_side(key_dim - head_dim),
+            TAIL_WIDTH=tile_side(key_dim - head_dim),
             BLOCK_TOKENS=block_tokens,
             WIDTH=width,
             LINES=tiling.lines,
@@ -228,7 +224,7 @@ def attention_kernel(
     clear_end = _clamp((first + 1) // KEYS, clear_start, end)
 
     planes = cache + kv_head * PLANE
-    best = tl.full([LINES], _NO_SCORE, tl.float32)
+    best = tl.full([LINES], NO_SCORE, tl.float32)
     total = tl.zeros([LINES], tl.float32)
     mixed = tl.zeros([LINES, WIDTH], tl.float32)
 
@@ -290,14 +286,14 @@ def merge_kernel(
     lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
     features = tl.arange(0, WIDTH)
 
-    best = tl.full([LINES], _NO_SCORE, tl.float32)
+    best = tl.full([LINES], NO_SCORE, tl.float32)
     total = tl.zeros([LINES], tl.float32)
     mixed = tl.zeros([LINES, WIDTH], tl.float32)
     for start in range(0, piece_count, PIECES):
         piece = start + tl.arange(0, PIECES)[:, None]
         kept = (first_piece + piece).to(tl.int64) * RUN_ROWS * HEADS + lines[None, :]
         real = (piece < piece_count) & (lines < rows * HEADS)[None, :]
-        sums = tl.load(log_sums + kept, real, other=_NO_SCORE)
+        sums = tl.load(log_sums + kept, real, other=NO_SCORE)
         parts = tl.load(
             partials + kept[:, :, None] * HEAD_DIM + features[None, None, :],
             real[:, :, None] & (features < HEAD_DIM)[None, None, :],

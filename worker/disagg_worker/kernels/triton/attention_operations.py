@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels.interface import Cache, Norm, Rope
+from disagg_worker.kernels.interface import Cache, Norm, Rope, require
 from disagg_worker.kernels.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, attend
-from disagg_worker.kernels.triton.base import Operations, require
+from disagg_worker.kernels.triton.base import Operations
 from disagg_worker.kernels.triton.batch import AnyBatch, DeviceBatch, on_device
 from disagg_worker.kernels.triton.rope import latent_rope_and_cache, rope_and_cache
 from disagg_worker.kernels.triton.variants import Heads
@@ -32,7 +32,7 @@ class AttentionOperations(Operations):
         )
         scales = None if query_scales is None else self.resident(query_scales)
         return rope_and_cache(
-            qkv.contiguous(), rope and self._rope(rope), cache, rows, norms, scales
+            qkv.contiguous(), rope and self.resident_rope(rope), cache, rows, norms, scales
         )
 
     def attention(self, queries: Tensor, cache: Cache, batch: AnyBatch, *, scale: float) -> Tensor:
@@ -58,7 +58,7 @@ class AttentionOperations(Operations):
             rope_queries.contiguous(),
             kv.contiguous(),
             self.resident_norm(norm, latent),
-            self._rope(rope),
+            self.resident_rope(rope),
             cache,
             rows,
         )
@@ -79,9 +79,6 @@ class AttentionOperations(Operations):
             Heads(heads, kv_heads, width, block_tokens, cache.data.dtype, latent)
         )
         return attend(queries.contiguous(), cache, batch, scale, self.card.shared_bytes, latent)
-
-    def _rope(self, rope: Rope) -> Rope:
-        return Rope(self.resident(rope.cos), self.resident(rope.sin))
 
     def _check(self, heads: Tensor, cache: Cache, batch: DeviceBatch, latent: int | None) -> None:
         _, parts, kv_heads, _, width = cache.data.shape

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels.interface import Norm
+from disagg_worker.kernels.interface import Norm, Rope, require
 from disagg_worker.kernels.triton.card import default_device, describe
 from disagg_worker.kernels.triton.variants import Variants
 
@@ -36,6 +36,9 @@ class Operations:
         require(norm.weight.shape == (width,), f"the norm must have {width} weights")
         return Norm(self.resident(norm.weight), norm.epsilon)
 
+    def resident_rope(self, rope: Rope) -> Rope:
+        return Rope(self.resident(rope.cos), self.resident(rope.sin))
+
     def check_dtype(self, field: str, dtype: torch.dtype) -> None:
         if dtype == torch.bfloat16 and self.device.type == "cpu":
             raise ConfigError(
@@ -43,8 +46,3 @@ class Operations:
             )
         if dtype == torch.float8_e4m3fn and not self.card.has_fp8:
             raise ConfigError(f"{field}: this GPU is older than FP8; set it to bfloat16")
-
-
-def require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)

@@ -7,6 +7,9 @@ import triton  # type: ignore[import-untyped]
 
 from disagg_api.errors import ConfigError
 
+# The least side of a tile that `tl.dot` takes.
+LEAST_TILE = 16
+
 
 @dataclass(frozen=True, slots=True)
 class Card:
@@ -19,6 +22,11 @@ class Card:
 # Shared memory as on H100 and B200. The interpreter runs programs one by one, so it is given just
 # enough multiprocessors to make it split long contexts.
 STAND_IN = Card(multiprocessors=8, shared_bytes=227 * 1024, has_fp8=True)
+
+
+def tile_side(count: int) -> int:
+    """The least that holds so many."""
+    return int(max(triton.next_power_of_2(count), LEAST_TILE))
 
 
 def describe(device: torch.device) -> Card:

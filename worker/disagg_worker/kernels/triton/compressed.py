@@ -13,12 +13,12 @@ from disagg_worker.kernels.compressed import (
     Selection,
     check_rows,
 )
-from disagg_worker.kernels.interface import Cache, Norm, Rope
+from disagg_worker.kernels.interface import Cache, Norm, Rope, require
 from disagg_worker.kernels.triton import compressed_attention as attention
 from disagg_worker.kernels.triton import compressed_indexer as indexer
 from disagg_worker.kernels.triton import compressed_rows as rows
 from disagg_worker.kernels.triton import compressed_streams as hyper
-from disagg_worker.kernels.triton.base import Operations, require
+from disagg_worker.kernels.triton.base import Operations
 from disagg_worker.kernels.triton.batch import AnyBatch, DeviceBatch, on_device
 
 
@@ -89,14 +89,14 @@ class TritonCompressed:
         own, width = self._checked(x, window, rope, batch), window.data.shape[-1]
         require(x.shape[1] == width, f"{x.shape[1]} features meet {width}")
         norm = self._base.resident_norm(norm, width)
-        rows.cache_rows(x.contiguous(), norm, self._rope(rope), window, own)
+        rows.cache_rows(x.contiguous(), norm, self._base.resident_rope(rope), window, own)
 
     def compress(self, x: Tensor, compressor: Compressor, rope: Rope, batch: AnyBatch) -> None:
         own = self._checked(x, compressor.rows, rope, batch)
         compressor.check(x.shape[1])
         norm = self._base.resident_norm(compressor.norm, compressor.rows.data.shape[-1])
         compressor = replace(compressor, bias=self._base.resident(compressor.bias), norm=norm)
-        rows.compress(x.contiguous(), compressor, self._rope(rope), own)
+        rows.compress(x.contiguous(), compressor, self._base.resident_rope(rope), own)
 
     def select(
         self,
@@ -113,7 +113,8 @@ class TritonCompressed:
         require(
             queries.shape == (len(weights), sizes.heads * sizes.width), "each head needs one weight"
         )
-        inputs = (queries.contiguous(), weights.contiguous(), keys, self._rope(rope), own)
+        rope = self._base.resident_rope(rope)
+        inputs = (queries.contiguous(), weights.contiguous(), keys, rope, own)
         return DeviceSelection(
             indexer.select(*inputs, count, self._base.card.multiprocessors), sizes
         )
@@ -148,7 +149,8 @@ class TritonCompressed:
             assert isinstance(selection, DeviceSelection)
             picks, sizes = selection.picks, sizes._replace(indexer=selection.sizes)
         self.used.add(sizes)
-        inputs = (queries.contiguous(), self._base.resident(sinks), window, self._rope(rope), own)
+        sinks, rope = self._base.resident(sinks), self._base.resident_rope(rope)
+        inputs = (queries.contiguous(), sinks, window, rope, own)
         return attention.attend(*inputs, norm_epsilon, pooled, picks)
 
     def _checked(self, x: Tensor, cache: Cache, rope: Rope, batch: AnyBatch) -> DeviceBatch:
@@ -158,6 +160,3 @@ class TritonCompressed:
         check_rows(cache, rope)
         require(len(x) == own.capacity.own_rows, "attention needs the batch's own rows")
         return own
-
-    def _rope(self, rope: Rope) -> Rope:
-        return Rope(self._base.resident(rope.cos), self._base.resident(rope.sin))

@@ -15,8 +15,8 @@ from disagg_worker.kernels.compressed import Compressor
 from disagg_worker.kernels.interface import Cache, Rope
 from disagg_worker.kernels.triton.attention import absorb
 from disagg_worker.kernels.triton.batch import DeviceBatch
+from disagg_worker.kernels.triton.card import LEAST_TILE
 from disagg_worker.kernels.triton.compressed_rows import (
-    LEAST_TILE,
     normalized,
     paged,
     row_places,

@@ -34,6 +34,8 @@ _ERRORS = {
     torch.float8_e4m3fn: 0.13,
 }
 _PADDING_ROWS = 2
+# One more than a tile of the kernels that make the gates.
+_STREAM_ROWS = 17
 _EPSILON = 1e-3
 _REFERENCE = ReferenceCompressed()
 
@@ -71,7 +73,7 @@ class _Probe:
             )
 
 
-def _check_streams(probe: _Probe, sizes: StreamSizes, rows: int = 17) -> None:
+def _check_streams(probe: _Probe, sizes: StreamSizes) -> None:
     writes, device = sizes.gates > sizes.streams, probe.kernels.compressed
     connection = HyperConnection(
         streams=sizes.streams,
@@ -82,12 +84,12 @@ def _check_streams(probe: _Probe, sizes: StreamSizes, rows: int = 17) -> None:
         epsilon=_EPSILON,
         rounds=sizes.rounds,
     )
-    x, sent = probe.activation(rows, sizes.width)
+    x, sent = probe.activation(_STREAM_ROWS, sizes.width)
     expected, actual = _REFERENCE.gates(x, connection), device.gates(sent, connection)
     read = device.read_streams(sent, actual)
     probe.compare("merged streams", read, _REFERENCE.read_streams(x, expected))
     if writes:
-        result, sent_result = probe.activation(rows, read.shape[1])
+        result, sent_result = probe.activation(_STREAM_ROWS, read.shape[1])
         written = device.write_streams(sent, actual, sent_result)
         probe.compare("streams", written, _REFERENCE.write_streams(x, expected, result))
 

@@ -15,13 +15,8 @@ from torch import Tensor, float32, int32
 from disagg_worker.kernels.compressed import Compressor
 from disagg_worker.kernels.interface import Rope
 from disagg_worker.kernels.triton.batch import DeviceBatch
-from disagg_worker.kernels.triton.compressed_rows import (
-    LEAST_TILE,
-    paged,
-    row_places,
-    row_sizes,
-    turned,
-)
+from disagg_worker.kernels.triton.card import tile_side
+from disagg_worker.kernels.triton.compressed_rows import paged, row_places, row_sizes, turned
 
 # A step whose scores could take more is done in slices of rows.
 _SCORE_BYTES = 64 << 20
@@ -64,7 +59,7 @@ def select(
             RATIO=keys.ratio,
             COUNT=count,
             HEADS=heads,
-            LINES=max(triton.next_power_of_2(heads), LEAST_TILE),
+            LINES=tile_side(heads),
             KEYS=_KEYS,
             num_warps=4 if queries.element_size() == 2 else 8,
         )

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from disagg_worker.kernels.compressed import Compressor
 from disagg_worker.kernels.interface import Cache, Norm, Rope
+from disagg_worker.kernels.triton.attention import NO_SCORE
 from disagg_worker.kernels.triton.batch import DeviceBatch
+from disagg_worker.kernels.triton.card import tile_side
 from disagg_worker.kernels.triton.rope import store_entries
 
-# The least side of a tile that `tl.dot` takes.
-LEAST_TILE = 16
 _MEMBERS_AT_ONCE = 4
-_NO_SCORE = tl.constexpr(-1e30)
 
 
 def paged(cache: Cache, batch: DeviceBatch) -> tuple[Tensor, int, Tensor]:
@@ -26,8 +25,7 @@ def paged(cache: Cache, batch: DeviceBatch) -> tuple[Tensor, int, Tensor]:
 
 def row_sizes(cache: Cache, rope: Rope) -> dict[str, int]:
     width = cache.data.shape[-1]
-    padded = max(triton.next_power_of_2(width), LEAST_TILE)
-    return {"WIDTH": width, "PADDED": padded, "PAIRS": rope.cos.shape[1]}
+    return {"WIDTH": width, "PADDED": tile_side(width), "PAIRS": rope.cos.shape[1]}
 
 
 def cache_rows(x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: DeviceBatch) -> None:
@@ -159,7 +157,7 @@ def pooled_row_kernel(
     VALUES: tl.constexpr = GROUPS * WIDTH
     features = tl.arange(0, PADDED)[None, :]
     real = features < WIDTH
-    best = tl.full([1, PADDED], _NO_SCORE, tl.float32)
+    best = tl.full([1, PADDED], NO_SCORE, tl.float32)
     total = tl.zeros([1, PADDED], tl.float32)
     mixed = tl.zeros([1, PADDED], tl.float32)
     for start in range(0, GROUPS * RATIO, MEMBERS):

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from disagg_worker.kernels.compressed import HyperConnection
+from disagg_worker.kernels.triton.card import tile_side
 
 # A row is projected in parts, so that even one row spreads its weight's loads over the card.
 _PART_COLUMNS = 512
@@ -26,7 +27,7 @@ class DeviceGates(NamedTuple):
 
 def gates(streams: Tensor, connection: HyperConnection) -> DeviceGates:
     (rows, width), count = streams.shape, len(connection.weight)
-    parts, padded = triton.cdiv(width, _PART_COLUMNS), max(triton.next_power_of_2(count), 16)
+    parts, padded = triton.cdiv(width, _PART_COLUMNS), tile_side(count)
     products = streams.new_empty((rows, parts, padded), dtype=float32)
     squares = streams.new_empty((rows, parts), dtype=float32)
     out = streams.new_empty((rows, count), dtype=float32)

@@ -8,14 +8,22 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels.interface import Experts, ExpertWeights, Matrix, Router, Routes, Weight
+from disagg_worker.kernels.interface import (
+    Experts,
+    ExpertWeights,
+    Matrix,
+    Router,
+    Routes,
+    Weight,
+    require,
+)
+from disagg_worker.kernels.quantized import Form
 from disagg_worker.kernels.triton import experts as mixture
 from disagg_worker.kernels.triton import rowwise
-from disagg_worker.kernels.triton.base import Operations, require
+from disagg_worker.kernels.triton.base import Operations
 from disagg_worker.kernels.triton.batch import AnyBatch, on_device
 from disagg_worker.kernels.triton.multiply import multiply
 from disagg_worker.kernels.triton.packing import Stack, weight_of
-from disagg_worker.kernels.triton.variants import Form
 
 
 class MatrixOperations(Operations):
@@ -111,6 +119,7 @@ class MatrixOperations(Operations):
     def _stack(self, first: Weight, count: int) -> Stack:
         self.check_dtype("model.dtype", first.dtype)
         form = Form.of(first)
+        require(form.element != "int8", "the triton kernels have no int8")
         if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
             raise ConfigError(
                 "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "

@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows
+from disagg_worker.kernels.interface import Features, Matrix, Norm, Rows, require
 from disagg_worker.kernels.triton import rowwise
-from disagg_worker.kernels.triton.base import Operations, require
+from disagg_worker.kernels.triton.base import Operations
 from disagg_worker.kernels.triton.batch import AnyBatch, on_device
 
 

@@ -22,7 +22,7 @@ from disagg_worker.sampling.sampler import GROUP_TOKENS, HOPELESS_LOGIT
 
 _GROUP = tl.constexpr(GROUP_TOKENS)
 _TILE_GROUPS = tl.constexpr(16)
-_TILE = tl.constexpr(16 * GROUP_TOKENS)
+_TILE = tl.constexpr(_TILE_GROUPS.value * GROUP_TOKENS)
 _LIST_TILE = tl.constexpr(2048)
 _NONE = tl.constexpr(NONE)
 _HOPELESS_LOGIT = tl.constexpr(float(HOPELESS_LOGIT))

@@ -24,8 +24,8 @@ from disagg_worker.kernels.interface import (
     Router,
     Weight,
 )
-from disagg_worker.kernels.quantized import Quantized
-from disagg_worker.kernels.triton.variants import Form, Heads
+from disagg_worker.kernels.quantized import Form, Quantized
+from disagg_worker.kernels.triton.variants import Heads
 
 # Long enough that prefill and decode both split and merge it, with a window's edge in it.
 _HISTORY, _WINDOW = 1100, 1000
@@ -34,9 +34,9 @@ _HISTORY, _WINDOW = 1100, 1000
 class Trials:
     """Each method gives float32 rows, and draws the same numbers if called in the same order."""
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, seed: int = 0) -> None:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
         self._kernels, self._dtype = kernels, dtype
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator = torch.Generator().manual_seed(0)
 
     def rows(self) -> Tensor:
         kernels, table = self._kernels, self._kernels.pack(self.weight(Form(), 20, 80))

@@ -4,25 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from disagg_worker.kernels.quantized import Element, Quantized
-
-
-class Form(NamedTuple):
-    """How a weight is stored. A plain one has no element."""
-
-    element: Element | None = None
-    group: int = 0
-    scales: torch.dtype | None = None
-
-    @classmethod
-    def of(cls, weight: Tensor | Quantized) -> "Form":
-        if isinstance(weight, Tensor):
-            return cls()
-        if weight.group_scales is None:
-            return cls(weight.element)
-        return cls(weight.element, weight.group, weight.group_scales.dtype)
+from disagg_worker.kernels.quantized import Form
 
 
 class Heads(NamedTuple):
