@@ -108,17 +108,6 @@ def limits_for(runner, settings=SETTINGS, **changes):
     )
 
 
-async def _silence(worker):
-    """A real worker's tasks end with its process."""
-    worker.fail(RequestError(Code.UNAVAILABLE, "the test is over"))
-    if worker._receiver is not None:
-        worker._receiver.pair_with(())
-    while tasks := worker._background._tasks:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-
-
 @contextlib.asynccontextmanager
 async def serving(role, runner, *, overlap, transport="tcp"):
     """A real worker, with its gRPC server, on this event loop."""
@@ -152,7 +141,8 @@ async def serving(role, runner, *, overlap, transport="tcp"):
         while worker.site.engine.in_step:
             await asyncio.sleep(0.01)
     finally:
-        await _silence(worker)
+        # Its tasks end with the event loop, as a real worker's do with its process.
+        worker.fail(RequestError(Code.UNAVAILABLE, "the test is over"))
         await server.stop(None)
         await links.close()
         assert not crashes
