@@ -14,7 +14,10 @@ class Injector:
 
     @contextlib.contextmanager
     def order(self, name, value=1, pid=None):
-        """`hang`, `delay_s`, `fitting_tokens` or `poison_token`, for one rank or for all."""
+        """`hang`, `hold`, `delay_s`, `fitting_tokens` or `poison_token`, for one rank or for all.
+
+        Under `hold`, a step waits if all its answers are `value` tokens in, and nothing is a stall.
+        """
         path = self._folder / (name if pid is None else f"{name}-{pid}")
         draft = self._folder / "draft"
         draft.write_text(str(value))

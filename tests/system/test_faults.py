@@ -5,6 +5,7 @@ and a next request that works through a hand-off.
 """
 
 import asyncio
+import contextlib
 import os
 import signal
 
@@ -41,6 +42,12 @@ async def fleet(shared_fleet, plain, model):
     await check_recovery(shared_fleet, after, *await one_by_one(plain, [after]))
 
 
+def thaw(worker):
+    # If it has been frozen for long, the launcher has killed it.
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(worker["pid"], signal.SIGCONT)
+
+
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 async def test_a_stream_is_unchanged_when_its_decode_worker_dies_freezes_or_drains(
     fleet, plain, faults, long_requests, signum
@@ -53,7 +60,7 @@ async def test_a_stream_is_unchanged_when_its_decode_worker_dies_freezes_or_drai
         os.kill(victim["pid"], signum)
         await until(fleet, lambda: metric(fleet.url, "disagg_migrations_total") > migrations)
         if signum == signal.SIGSTOP:
-            os.kill(victim["pid"], signal.SIGCONT)
+            thaw(victim)
 
     assert await stream_through(fleet, long_requests, faults, trouble) == expected
 
@@ -68,6 +75,7 @@ async def test_incident_b_a_hung_step_is_reported_fails_liveness_and_its_request
 
     answers = await stream_through(fleet, long_requests, faults, trouble)
     assert answers == await all_at_once(plain, long_requests)
+    fleet.wait_for(lambda: "hang_in_the_model" in fleet.log)
     report = fleet.log[fleet.log.index("a step has not returned for 5 s") :]
     for part in ("pool:", "queue:", "transfers in flight:", "last steps", "hang_in_the_model"):
         assert part in report
@@ -77,17 +85,18 @@ async def test_incident_b_a_hung_step_is_reported_fails_liveness_and_its_request
 async def test_decode_prefills_for_itself_when_prefill_goes_in_mid_hand_off(
     fleet, plain, faults, long_requests, signum
 ):
+    expected = await all_at_once(plain, long_requests)
     (victim,) = fleet.workers("prefill")
     decodes = [worker["id"] for worker in fleet.workers("decode")]
     local = metric(fleet.url, "disagg_local_prefill_fallbacks_total")
-    with faults.order("delay_s", 3, pid=victim["pid"]):
+    with faults.order("hold", 0, pid=victim["pid"]):
         answers = asyncio.create_task(all_at_once(fleet, long_requests))
         await until(fleet, lambda: busy(fleet, "prefill"))
         os.kill(victim["pid"], signum)
         await until(fleet, lambda: fleet.status()["state"] == "degraded")
-        assert await answers == await all_at_once(plain, long_requests)
+        assert await answers == expected
     if signum == signal.SIGSTOP:
-        os.kill(victim["pid"], signal.SIGCONT)
+        thaw(victim)
     assert metric(fleet.url, "disagg_local_prefill_fallbacks_total") > local
     assert [worker["id"] for worker in fleet.workers("decode")] == decodes
 
@@ -109,11 +118,12 @@ async def test_requests_cancelled_in_mid_hand_off_let_go_of_their_blocks_on_both
     fleet, faults, long_requests
 ):
     handoffs = total(fleet, "decode", "handoffs")
-    with faults.order("delay_s", 3):
+    with faults.order("hold", 0):
         answers = asyncio.create_task(all_at_once(fleet, long_requests))
-        await until(fleet, lambda: busy(fleet, "prefill"))
+        await until(fleet, lambda: fleet.workers("prefill")[0]["requests"] == len(long_requests))
         answers.cancel()
-        await asyncio.to_thread(wait_until_no_block_is_held, fleet)
+        await until(fleet, lambda: not busy(fleet, "decode"))
+    wait_until_no_block_is_held(fleet)
     assert total(fleet, "decode", "handoffs") == handoffs
 
 
@@ -123,7 +133,7 @@ async def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_pieces(
     workers = [worker["id"] for worker in fleet.workers()]
     with faults.order("fitting_tokens", 20):
         assert await all_at_once(fleet, long_requests) == await all_at_once(plain, long_requests)
-    assert "ran out of memory" in fleet.log
+    fleet.wait_for(lambda: "ran out of memory" in fleet.log)
     assert [worker["id"] for worker in fleet.workers()] == workers
 
 

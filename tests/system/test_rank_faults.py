@@ -90,7 +90,8 @@ async def test_a_killed_follower_fails_its_group_and_its_requests_move(
 
     assert await stream_through(scene.fleet, requests, faults, trouble) == undisturbed
     assert scene.migrations
-    assert re.search(r"ERROR rank 1 (was ended by signal 9|is gone)", scene.log)
+    cause = re.compile("ERROR rank 1 (was ended by signal 9|is gone)")
+    scene.fleet.wait_for(lambda: cause.search(scene.log))
     assert "stalled" not in scene.log
 
 

@@ -8,10 +8,11 @@ import time
 from pathlib import Path
 
 if "worker" in sys.orig_argv:
+    from disagg_worker.core.stall import StallDetector
     from disagg_worker.runtime.runner import ModelRunner
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
-    real_launch = ModelRunner.launch
+    real_launch, real_look = ModelRunner.launch, StallDetector.look
 
     def order(name):
         for path in (ORDERS / f"{name}-{os.getpid()}", ORDERS / name):
@@ -22,9 +23,17 @@ if "worker" in sys.orig_argv:
     def hang_in_the_model():
         threading.Event().wait()
 
+    def generated(chunk):
+        return max(0, chunk.start - chunk.context.prompt_length) if chunk.context else 0
+
+    def look(self, progress, has_work):
+        return real_look(self, progress, has_work and order("hold") is None)
+
     def launch(self, program, chunks, on_layers=None):
         if order("hang"):
             hang_in_the_model()
+        while (tokens := order("hold")) is not None and min(map(generated, chunks)) >= tokens:
+            time.sleep(0.05)
         time.sleep(order("delay_s") or 0)
         if (most := order("fitting_tokens")) and sum(len(c.tokens) for c in chunks) > most:
             raise MemoryError("planted")
@@ -34,4 +43,4 @@ if "worker" in sys.orig_argv:
             raise RuntimeError("planted crash")
         return real_launch(self, program, chunks, on_layers)
 
-    ModelRunner.launch = launch
+    ModelRunner.launch, StallDetector.look = launch, look
