@@ -1,5 +1,6 @@
 """`disagg serve` with real processes. Starting is slow, so one deployment meets several faults."""
 
+import contextlib
 import json
 import os
 import re
@@ -32,6 +33,21 @@ def ready_pid(deployment, role):
 
 def replaced(deployment, role, pid):
     return deployment.wait_for(lambda: ready_pid(deployment, role) not in (False, pid))
+
+
+def cores_of(pid):
+    cores = set()
+    for thread in psutil.Process(pid).threads():
+        # gRPC's threads come and go.
+        with contextlib.suppress(ProcessLookupError):
+            cores |= os.sched_getaffinity(thread.id)
+    return cores
+
+
+def children_with(deployment, argument):
+    """Not their children, which may end at any moment, and begin with their parent's arguments."""
+    children = psutil.Process(deployment.process.pid).children()
+    return [each for each in children if argument in each.cmdline()]
 
 
 @pytest.fixture(scope="class")
@@ -99,10 +115,7 @@ class TestOneDeployment:
 
     @pytest.mark.skipif(usable_cores() < 2, reason="needs a core for each worker")
     def test_with_own_cores_no_thread_may_run_on_the_other_workers(self, deployment):
-        prefill, decode = (
-            {core for thread in threads for core in os.sched_getaffinity(thread.id)}
-            for threads in (psutil.Process(each["pid"]).threads() for each in deployment.workers())
-        )
+        prefill, decode = (cores_of(each["pid"]) for each in deployment.workers())
         assert not prefill & decode
         assert len(prefill | decode) == usable_cores()
 
@@ -153,13 +166,9 @@ def test_no_signal_to_the_launcher_leaves_even_a_frozen_child(
     model, temporary_folder, number, exit_code
 ):
     with deploy(model, wait=False, env={"TMPDIR": str(temporary_folder)}) as deployment:
-
-        def started():
-            return [each for each in deployment.processes() if "--file" in each.cmdline()]
-
-        deployment.wait_for(lambda: len(started()) == 3)
+        deployment.wait_for(lambda: len(children_with(deployment, "--file")) == 3)
         children = deployment.processes()
-        started()[-1].suspend()
+        children_with(deployment, "--file")[-1].suspend()
         deployment.process.send_signal(number)
         assert deployment.process.wait(TIMEOUT_S) == exit_code
         wait_until_gone(children)
@@ -167,9 +176,7 @@ def test_no_signal_to_the_launcher_leaves_even_a_frozen_child(
 
 def test_a_death_before_the_deployment_was_ready_ends_it(model):
     with deploy(model, wait=False) as deployment:
-        workers = deployment.wait_for(
-            lambda: [each for each in deployment.processes() if "decode" in each.cmdline()]
-        )
+        workers = deployment.wait_for(lambda: children_with(deployment, "decode"))
         workers[0].kill()
         assert deployment.process.wait(TIMEOUT_S) == 1
         assert "Error: decode-0 was ended by signal 9 (Killed) before the" in deployment.log

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import ssl
 
 import aiohttp
@@ -78,7 +79,8 @@ async def test_keys_are_checked_and_rotated_and_never_logged(tokenizer, keys, ca
         await ask(router, "sk-two")
         assert b" 400 " in await first_line(router, b"Authorization: Bearer sk-two\0")
     assert "has no key" in caplog.text
-    assert "sk-" not in caplog.text
+    # asyncio may log of a "Task-7" that an earlier test left behind.
+    assert not re.search("(?<!Ta)sk-", caplog.text)
 
 
 async def first_line(router, header):

@@ -9,7 +9,9 @@ from tests.support.deployment import DIRECT
 
 
 def client(deployment):
-    return openai.AsyncOpenAI(base_url=f"{deployment.url}/v1", api_key="none", max_retries=0)
+    # By default it gets 5 s to connect, which a burst of requests can spend in its own event loop.
+    options = {"api_key": "none", "max_retries": 0, "timeout": 600}
+    return openai.AsyncOpenAI(base_url=f"{deployment.url}/v1", **options)
 
 
 def arguments(model, prompt, max_tokens=12, seed=None, top_k=0, **more):

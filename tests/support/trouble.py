@@ -36,7 +36,13 @@ def is_gone(fleet, worker):
 
 async def check_recovery(fleet, request, expected):
     """No block is held, and a next request works through a hand-off."""
-    fleet.wait_for(lambda: fleet.status()["state"] == "ready")
+
+    def is_whole():
+        # A deployment is ready while one of its workers drains, and has yet to start again.
+        status = fleet.status()
+        return all(each["state"] == "ready" for each in (status, *status["workers"]))
+
+    fleet.wait_for(is_whole)
     wait_until_no_block_is_held(fleet)
     handoffs = total(fleet, "decode", "handoffs")
     assert await one_by_one(fleet, [request]) == [expected]
