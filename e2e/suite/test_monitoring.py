@@ -82,7 +82,13 @@ def test_every_query_has_data_from_a_loaded_deployment(cluster, rendered, rules,
             wait_for("every query to have data", all_have_data, poll_s=1)
         finally:
             assert queries == set()
-        targets = ask(f'up{{namespace="{namespace}"}} == 1')
+
+        def three_are_up():
+            """A scrape has one second, so on a busy machine the latest may have failed."""
+            targets = ask(f'up{{namespace="{namespace}"}} == 1')
+            return len(targets) >= 3 and targets
+
+        targets = wait_for("a good scrape of each pod", three_are_up)
         assert sorted(t["metric"].get("role", "") for t in targets) == ["", "decode", "prefill"]
 
 

@@ -70,7 +70,7 @@ def test_deletion_runs_pre_stop_then_sigterm_then_kills_every_process(cluster, n
     )
     hook = {"preStop": {"exec": {"command": ["sh", "-c", f"echo hook >> /shared/{diary.name}"]}}}
     start_pod(cluster, namespace, pod_spec(script, lifecycle=hook))
-    wait_for("the script", diary.exists)
+    wait_for("the script", lambda: diary.exists() and diary.read_text())
 
     with lock.open() as held_by_a_grandchild:
         with pytest.raises(BlockingIOError):

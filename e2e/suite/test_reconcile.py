@@ -1,5 +1,6 @@
 """What the operator does to its objects. No model needs to run for these."""
 
+import contextlib
 import json
 
 import pytest
@@ -65,7 +66,13 @@ def test_an_editor_scales_a_role_until_the_specs_own_number_changes(cluster, rel
     def scale():
         return json.loads(chat.kubectl("get", "dsc/chat-decode", "--subresource=scale", "-ojson"))
 
+    def editor_may_scale():
+        action = ("patch", "disaggscalers", "--subresource=scale", "--as=editor")
+        with contextlib.suppress(CommandError):
+            return chat.kubectl("auth", "can-i", *action)
+
     chat.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", "--user=editor")
+    wait_for("the authorizer to see the binding", editor_may_scale)
     chat.kubectl("scale", "dsc/chat-decode", "--replicas=3", "--as=editor")
     wait_for("three workers", lambda: scale()["status"]["replicas"] == 3)
     assert len(cluster.list(chat.namespace, "pods", scale()["status"]["selector"])) == 3
