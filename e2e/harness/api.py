@@ -15,6 +15,8 @@ Object: TypeAlias = dict[str, Any]
 RETRY_S = 0.3
 # A starting API server answers with these until it has loaded its roles and resources.
 _TRY_AGAIN = (429, 500, 503, 504)
+# Its admission plugins refuse a write with a 403 and these words, until their caches are full.
+_NOT_READY = "not yet ready to handle request"
 
 
 class ApiError(Exception):
@@ -59,8 +61,9 @@ class Api:
                     if reply.ok:
                         result: Object = await reply.json()
                         return result
-                    if reply.status not in _TRY_AGAIN:
-                        raise ApiError(reply.status, await reply.text())
+                    refusal = await reply.text()
+                    if reply.status not in _TRY_AGAIN and _NOT_READY not in refusal:
+                        raise ApiError(reply.status, refusal)
             except aiohttp.ClientError:
                 pass
             await asyncio.sleep(RETRY_S)

@@ -74,10 +74,16 @@ class Controller:
 
     async def _apply(self, obj: Object) -> None:
         path = path_of(obj)
-        if self._applied.get(path) != obj:
+        if self._applied.get(path) == obj:
+            return
+        # Noted first, since a watch may tell of its deletion before the answer is read.
+        self._applied[path] = obj
+        try:
             url = f"{path}?fieldManager=lws&force=true"
             await self._api.request("PATCH", url, obj, "apply-patch+yaml")
-            self._applied[path] = obj
+        except ApiError:
+            self._applied.pop(path, None)
+            raise
 
     async def _publish(self, lws: Object, status: Object) -> None:
         known = lws.get("status", {})
