@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import socket
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from disagg_cli.launcher.ports import Ports
 from e2e.harness.api import Object
 from e2e.harness.cluster import Cluster
 from e2e.harness.daemon import Daemon
@@ -25,8 +25,8 @@ def prometheus(cluster: Cluster, monitors: Iterable[Object]) -> Iterator[Callabl
     jobs = [_job(cluster, monitor) for monitor in monitors]
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    ports = Ports()
+    address = f"127.0.0.1:{ports.reserve('127.0.0.1')}"
     flags = ("--config.file=config.yaml", f"--web.listen-address={address}")
     daemon = Daemon(folder / "prometheus.log", cluster.tools / "prometheus", *flags, cwd=folder)
 
@@ -41,11 +41,12 @@ def prometheus(cluster: Cluster, monitors: Iterable[Object]) -> Iterator[Callabl
                 raise ValueError(f"{query} is not valid") from None
             return []  # It is still starting.
 
-    daemon.start()
-    try:
-        yield ask
-    finally:
-        daemon.kill()
+    with ports:
+        daemon.start()
+        try:
+            yield ask
+        finally:
+            daemon.kill()
 
 
 def _job(cluster: Cluster, monitor: Object) -> Object:

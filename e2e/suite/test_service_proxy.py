@@ -3,6 +3,7 @@
 import asyncio
 import socket
 
+from disagg_cli.launcher.ports import Ports
 from e2e.harness.node.proxy import ServiceProxy
 
 HOST = "127.0.0.1"
@@ -15,8 +16,8 @@ async def greet(reader, writer):
 
 async def test_a_service_that_is_listed_again_keeps_the_connections_that_wait():
     pod_server = await asyncio.start_server(greet, HOST)
-    with socket.create_server((HOST, 0)) as free:
-        address = free.getsockname()
+    ports = Ports()
+    address = HOST, ports.reserve(HOST)
     meta = {"uid": "1", "namespace": "default", "labels": {}}
     pod = {
         "metadata": meta,
@@ -39,7 +40,8 @@ async def test_a_service_that_is_listed_again_keeps_the_connections_that_wait():
                 replies.append(await asyncio.to_thread(client.recv, 100))
             yield service, False
 
-    async with pod_server:
-        await ServiceProxy(RestartedApi()).run()
+    with ports:
+        async with pod_server:
+            await ServiceProxy(RestartedApi()).run()
 
     assert replies == [b"hello\n"]
