@@ -9,7 +9,7 @@ from disagg_api.spec import GROUP, KIND, VERSION, merged
 from e2e.harness.api import Object
 from e2e.harness.cluster import SHARED_CLAIM, Cluster, CommandError
 from e2e.harness.node.pod import PRETEND
-from e2e.harness.waiting import wait_for
+from e2e.harness.waiting import TIMEOUT_S, wait_for
 
 CHILD_KINDS = (
     "leaderworkersets,deployments,services,configmaps,secrets,poddisruptionbudgets,"
@@ -46,7 +46,8 @@ def tiny_spec(overrides: Object | None = None, *, pretend: bool = False) -> Obje
         "engine": {"threads": 1, "kvCache": {"maxTokens": 4096}},
         "prefill": role("worker"),
         "decode": role("worker"),
-        "router": role("router"),
+        # A request that has lost the only decode worker waits for a new one to start.
+        "router": role("router") | {"queueTimeout": f"{TIMEOUT_S}s"},
     }
     return merged(spec, overrides or {})
 

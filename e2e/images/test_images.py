@@ -1,19 +1,17 @@
 """The Dockerfiles: linted, and their own steps run without a daemon."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from urllib.request import Request
 
 import pytest
 
 from e2e.harness.image_build import Builder
 from e2e.harness.node.sandbox import IMAGE_ENTRYPOINT, IMAGE_ENVIRONMENT, IMAGE_USER
 from e2e.harness.tools import REPO, installed_tools
-from tests.support.deployment import DIRECT, Deployment
+from tests.support.deployment import Deployment
 from tests.support.models import tiny_model
 
 CONTROL, WORKER = REPO / "Dockerfile.control", REPO / "Dockerfile.worker"
@@ -70,9 +68,7 @@ def test_the_cpu_image_hands_off_over_ucx_with_the_native_kernels(build, tmp_pat
         server = Deployment(subprocess.Popen(command, stdout=log, stderr=log), Path(log.name))
     try:
         server.wait_until_ready()
-        headers = {"Content-Type": "application/json"}
-        post = Request(f"{server.url}/v1/completions", json.dumps(request).encode(), headers)
-        DIRECT.open(post, timeout=120).close()
+        server.open_completion(request).close()
         server.wait_for(lambda: server.workers("decode")[0]["handoffs"] == 1)
         workers = server.workers()
     finally:

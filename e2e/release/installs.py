@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 from urllib.request import Request
 
-from tests.support.deployment import DIRECT, Deployment
+from tests.support.deployment import DIRECT, TIMEOUT_S, Deployment
 from tests.support.models import REAL_MODEL
 
 
@@ -45,7 +45,7 @@ class Install:
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=240,
+            timeout=TIMEOUT_S,
         )
 
     @contextlib.contextmanager
@@ -72,6 +72,6 @@ def assert_answers_through_a_hand_off(server: Deployment) -> None:
     body = {"model": REAL_MODEL, "messages": [{"role": "user", "content": question}]}
     body |= {"temperature": 0, "max_tokens": 12}
     request = Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode())
-    with DIRECT.open(request, timeout=120) as response:
+    with DIRECT.open(request, timeout=TIMEOUT_S) as response:
         assert "Paris" in json.load(response)["choices"][0]["message"]["content"]
     server.wait_for(lambda: server.workers("decode")[0]["handoffs"] == 1)

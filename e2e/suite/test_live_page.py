@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from e2e.harness.waiting import TIMEOUT_S
 from tests.support.deployment import deploy
 from tests.support.models import tiny_model
 from tests.support.traffic import arguments, one_by_one
 
 MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=TIMEOUT_S * 1000)
 
 
 @pytest.fixture
@@ -25,7 +26,9 @@ def page():
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=chromium) as browser,
     ):
-        yield browser.new_page()
+        page = browser.new_page()
+        page.set_default_timeout(TIMEOUT_S * 1000)
+        yield page
 
 
 def test_the_page_follows_workers_and_requests_and_says_when_it_cannot(page, tmp_path):

@@ -6,9 +6,12 @@ from playwright.async_api import async_playwright, expect
 
 from disagg_api.spec_file import parse_spec
 from disagg_router.text.tokenizer import Tokenizer
+from e2e.harness.waiting import TIMEOUT_S
 from tests.router.scripted import ScriptedWorker
 from tests.support.models import tiny_model
 from tests.support.routers import listening, running_router
+
+TIMEOUT_MS = TIMEOUT_S * 1000
 
 
 async def test_the_page_asks_for_a_key_and_then_shows_the_workers(tmp_path):
@@ -24,7 +27,8 @@ async def test_the_page_asks_for_a_key_and_then_shows_the_workers(tmp_path):
         await playwright.chromium.launch(executable_path=chromium) as browser,
     ):
         page = await browser.new_page()
+        page.set_default_timeout(TIMEOUT_MS)
         await page.goto(router.url)
-        await expect(page.locator("#detail")).to_contain_text("API keys", timeout=60_000)
+        await expect(page.locator("#detail")).to_contain_text("API keys", timeout=TIMEOUT_MS)
         await page.get_by_label("API key").fill("sk-one")
-        await expect(page.locator("#workers")).to_contain_text(worker.address, timeout=60_000)
+        await expect(page.locator("#workers")).to_contain_text(worker.address, timeout=TIMEOUT_MS)
