@@ -40,7 +40,7 @@ def next_step(
     is_pinned = routers.model != model and has_workers and not is_stranded
     old = {role.name: role.shrunk(is_proven) for role in roles}
     return Step(
-        new={role.name: role.grown(sum(old[role.name].values())) for role in roles},
+        new={role.name: role.grown(old[role.name]) for role in roles},
         old={name: count for counts in old.values() for name, count in counts.items()},
         routers_may_change=not is_pinned or all(role.can_take_routers() for role in roles),
     )
@@ -87,7 +87,7 @@ class _Role:
         # Prefill is being turned off, and a router that cannot do without it is still there.
         self._keeps_one = self.wanted == 0 < spec.decode.replicas and routers.need_prefill
 
-    def grown(self, old_replicas: int) -> int:
+    def grown(self, old: dict[str, int]) -> int:
         if self._keeps_one:
             return min(self.new.replicas, 1)
         room = self._most - sum(each.footprint for each in self._old)
@@ -99,9 +99,14 @@ class _Role:
         replicas = min(self.wanted, max(self.new.replicas, room))
         if self._gives_way:
             # This role's surge may have taken the very GPUs that the other one gave up.
-            up_to_last_ready = max(self.new.ready, default=-1) + 1
-            return min(replicas, max(self.wanted - old_replicas, up_to_last_ready))
+            return min(replicas, max(self.wanted - sum(old.values()), self._up_to_last_needed(old)))
         return replicas
+
+    def _up_to_last_needed(self, old: dict[str, int]) -> int:
+        """New groups that are ready stay, but for those beyond the role's own places."""
+        old_ready = sum(index < old[each.name] for each in self._old for index in each.ready)
+        needed = sorted(self.new.ready)[: self.wanted - min(old_ready, self._half)]
+        return max(needed, default=-1) + 1
 
     def can_take_routers(self) -> bool:
         ready = sum(len(each.ready) for each in self._sets if each.model == self.new.model)

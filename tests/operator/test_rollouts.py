@@ -79,6 +79,7 @@ def insist_on_limits(cluster, wanted, surge, unavailable):
 )
 @example(1, 5, (2, 1), 0, NEW_MODEL, 14, 38)
 @example(0, 5, (2, 2), 99, NEW_ENGINE, 3, 73)
+@example(2, 5, (3, 0), 0, NEW_MODEL, None, 0)
 def test_a_rollout_stays_within_its_limits_and_ends_or_says_how_to_make_room(
     prefill, decode, limits, spare_gpus, change, back_after, seed
 ):
