@@ -64,8 +64,8 @@ bench-load-tools: $(INSTALLED) ## Check disagg bench against AIPerf and the rout
 soak: $(INSTALLED) ## Offer ten times the capacity for 20 minutes
 	$(BIN)/python -m benchmarks.overload $(ARGS)
 
-fuzz: $(INSTALLED) ## Fuzz requests, configs and gRPC frames twenty times as long as `make test`
-	DISAGG_FUZZ_SCALE=20 $(BIN)/python -m pytest tests/fuzz --timeout 3600 $(ARGS)
+fuzz: $(INSTALLED) ## Run the fuzz and property tests twenty times as long as `make test`
+	DISAGG_FUZZ_SCALE=20 $(BIN)/python -m pytest tests -k "fuzz or hypothesis" --timeout 3600 $(ARGS)
 
 chaos: $(INSTALLED) ## Kill, freeze, drain and cut off real workers under 5,000 requests
 	$(BIN)/python -m tests.chaos $(ARGS)

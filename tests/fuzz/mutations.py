@@ -7,7 +7,8 @@ import random
 
 from google.protobuf.descriptor import FieldDescriptor
 
-SCALE = int(os.environ.get("DISAGG_FUZZ_SCALE", "1"))
+from tests.support.properties import SCALE
+
 SEED = os.environ.get("DISAGG_FUZZ_SEED", "0")
 
 INTEGERS = [0, 1, 2, 3, 7, 15, 16, 17, 21, 129, 255, 256, 511, 512, 1024, 10**6, 2**31 - 1]
