@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
-from disagg_cli.launcher.ports import Ports
 from e2e.harness.api import Object
 from e2e.harness.cluster import Cluster
 from e2e.harness.daemon import Daemon
 from e2e.harness.waiting import TIMEOUT_S
+from tests.support.ports import reserved_port
 
 
 @contextlib.contextmanager
@@ -25,8 +25,7 @@ def prometheus(cluster: Cluster, monitors: Iterable[Object]) -> Iterator[Callabl
     jobs = [_job(cluster, monitor) for monitor in monitors]
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    ports = Ports()
-    address = f"127.0.0.1:{ports.reserve('127.0.0.1')}"
+    address = f"127.0.0.1:{reserved_port()}"
     flags = ("--config.file=config.yaml", f"--web.listen-address={address}")
     daemon = Daemon(folder / "prometheus.log", cluster.tools / "prometheus", *flags, cwd=folder)
 
@@ -41,12 +40,11 @@ def prometheus(cluster: Cluster, monitors: Iterable[Object]) -> Iterator[Callabl
                 raise ValueError(f"{query} is not valid") from None
             return []  # It is still starting.
 
-    with ports:
-        daemon.start()
-        try:
-            yield ask
-        finally:
-            daemon.kill()
+    daemon.start()
+    try:
+        yield ask
+    finally:
+        daemon.kill()
 
 
 def _job(cluster: Cluster, monitor: Object) -> Object:

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 
-from disagg_cli.launcher.ports import Ports
 from e2e.harness.node.proxy import ServiceProxy
+from tests.support.ports import reserved_port
 
 HOST = "127.0.0.1"
 
@@ -16,8 +16,7 @@ async def greet(reader, writer):
 
 async def test_a_service_that_is_listed_again_keeps_the_connections_that_wait():
     pod_server = await asyncio.start_server(greet, HOST)
-    ports = Ports()
-    address = HOST, ports.reserve(HOST)
+    address = HOST, reserved_port()
     meta = {"uid": "1", "namespace": "default", "labels": {}}
     pod = {
         "metadata": meta,
@@ -40,8 +39,7 @@ async def test_a_service_that_is_listed_again_keeps_the_connections_that_wait():
                 replies.append(await asyncio.to_thread(client.recv, 100))
             yield service, False
 
-    with ports:
-        async with pod_server:
-            await ServiceProxy(RestartedApi()).run()
+    async with pod_server:
+        await ServiceProxy(RestartedApi()).run()
 
     assert replies == [b"hello\n"]

@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 
 import pytest
@@ -16,6 +15,7 @@ from disagg_worker.runtime.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, esti
 from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
 from tests.support.models import tiny_model
+from tests.support.ports import reserved_port
 
 CARD_BYTES = 80 << 30
 SLIDING = {"use_sliding_window": True, "sliding_window": 8}
@@ -88,8 +88,9 @@ def test_a_cuda_worker_with_no_gpu_exits_with_the_fix(model, tmp_path, transport
     manifest = {"apiVersion": "serving.disagg.dev/v1alpha1", "kind": "DisaggDeployment"}
     file = tmp_path / "spec.json"
     file.write_text(json.dumps(manifest | {"metadata": {"name": "chat"}, "spec": spec}))
+    ports = [f"--port={reserved_port()}", f"--http-port={reserved_port()}"]
     result = subprocess.run(
-        [*DISAGG, "worker", "--role=decode", "-f", file, *free_ports()],
+        [*DISAGG, "worker", "--role=decode", "-f", file, *ports],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "DISAGG_WORKER_TOKEN": "a" * 32},
         capture_output=True,
         text=True,
@@ -97,11 +98,6 @@ def test_a_cuda_worker_with_no_gpu_exits_with_the_fix(model, tmp_path, transport
     )
     assert result.returncode == 2
     assert "engine.device: cuda needs an NVIDIA GPU" in result.stderr
-
-
-def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return [f"--port={a.getsockname()[1]}", f"--http-port={b.getsockname()[1]}"]
 
 
 @pytest.mark.parametrize("kinds", ["ab", ["sliding_attention"], ["full_attention", {}]])

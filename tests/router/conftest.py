@@ -15,8 +15,9 @@ from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
 from disagg_router.text.tokenizer import Tokenizer
-from tests.router.scripted import TOKEN, ScriptedWorker, free_port, make_spec, until
+from tests.router.scripted import TOKEN, ScriptedWorker, make_spec, until
 from tests.support.models import REAL_MODEL
+from tests.support.ports import reserved_port
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +39,7 @@ async def cleanup():
 @pytest.fixture
 def start_worker(cleanup):
     async def start(**info):
-        worker, port = ScriptedWorker(**info), free_port()
+        worker, port = ScriptedWorker(**info), reserved_port()
         worker.endpoint = Endpoint("decode", f"127.0.0.1:{port}")
         worker.server = rpc.create_server(worker, TOKEN, "127.0.0.1", port)
         await worker.server.start()

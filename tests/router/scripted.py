@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import math
-import socket
 
 from disagg_api.spec import Spec
 from disagg_api.streams import StreamEndedError
@@ -13,11 +12,6 @@ from disagg_api.v1 import worker_pb2 as pb
 TOKEN = "test-token"
 
 _lives = itertools.count(1)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 async def until(condition):

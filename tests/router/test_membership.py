@@ -11,7 +11,8 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_operator.handoffs import ask_for_failure
 from disagg_router.discovery import Endpoint
 from disagg_router.http import membership
-from tests.router.scripted import free_port, until
+from tests.router.scripted import until
+from tests.support.ports import reserved_port
 
 
 async def status_of(router, path):
@@ -48,7 +49,7 @@ async def test_the_operator_hears_of_workers_that_cannot_hand_off(start_router, 
     assert "different weights" in await ask_for_failure(address)
 
     with pytest.raises(ConnectionError):
-        await ask_for_failure(f"127.0.0.1:{free_port()}")
+        await ask_for_failure(f"127.0.0.1:{reserved_port()}")
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_router.http.server import bind
-from tests.router.scripted import TOKEN, free_port
+from tests.router.scripted import TOKEN
+from tests.support.ports import reserved_port
 
 PROGRAM = """
 import resource, sys
@@ -22,6 +23,7 @@ from disagg_api.errors import ConfigError
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.main import run
 from tests.router.scripted import make_spec
+from tests.support.ports import reserved_port
 
 folder, port, address = sys.argv[1:]
 spec, workers = make_spec(folder, drainTimeout="1s"), [Endpoint("decode", address)]
@@ -67,7 +69,7 @@ async def wait_for_state(http, state):
 async def test_sigterm_drains_then_fails_what_is_left_and_exits_cleanly(
     spawn, worker, model_folder, cleanup
 ):
-    url = f"http://127.0.0.1:{(port := free_port())}"
+    url = f"http://127.0.0.1:{(port := reserved_port())}"
     process = await spawn(model_folder, port)
     http = await cleanup.enter_async_context(aiohttp.ClientSession(url))
     client = await cleanup.enter_async_context(

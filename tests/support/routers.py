@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 from disagg_api import rpc
 from disagg_api.security.certificates import mutual_tls
-from disagg_cli.launcher.ports import Ports
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
+from tests.support.ports import reserved_port
 from tests.support.workers import TOKEN
 
 
@@ -36,10 +36,9 @@ async def running_router(spec, tokenizer, endpoints):
 @contextlib.asynccontextmanager
 async def listening(service, tls=None):
     """Serves a stand-in for a worker over real gRPC."""
-    with Ports() as ports:
-        port = ports.reserve("127.0.0.1")
-        server = rpc.create_server(service, TOKEN, "127.0.0.1", port, tls)
-        await server.start()
+    port = reserved_port()
+    server = rpc.create_server(service, TOKEN, "127.0.0.1", port, tls)
+    await server.start()
     try:
         yield Endpoint("decode", f"127.0.0.1:{port}")
     finally:

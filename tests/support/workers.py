@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import urllib.error
 
 from disagg_api import rpc
 from tests.support.deployment import DIRECT, DISAGG, TIMEOUT_S
 from tests.support.polling import attempts
+from tests.support.ports import reserved_port
 
 TOKEN = "secret"
 
@@ -50,13 +50,9 @@ def worker_process(folder, spec, port=None, flags=(), env=None):
     kind = {"apiVersion": "serving.disagg.dev/v1alpha1", "kind": "DisaggDeployment"}
     manifest = kind | {"metadata": {"name": "test"}, "spec": spec}
     (folder / "spec.json").write_text(json.dumps(manifest))
-    with socket.socket() as control, socket.socket() as probes:
-        for reserved in (control, probes):
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reserved.bind(("127.0.0.1", 0))
-        port, http_port = port or control.getsockname()[1], probes.getsockname()[1]
-        with WorkerProcess(folder, port, http_port, flags, env or {}) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
+    port = port or reserved_port()
+    with WorkerProcess(folder, port, reserved_port(), flags, env or {}) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

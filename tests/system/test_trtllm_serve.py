@@ -10,8 +10,8 @@ import subprocess
 
 import pytest
 
-from disagg_cli.launcher.ports import Ports
 from tests.support.deployment import DIRECT, DISAGG, Deployment, wait_until_gone
+from tests.support.ports import reserved_port
 from tests.support.traffic import all_at_once, client, wait_until_no_block_is_held
 
 
@@ -20,11 +20,7 @@ class Script:
 
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
-        self.ports = stack.enter_context(Ports())
         self._environment = {**os.environ, "XDG_STATE_HOME": str(folder), "DISAGG_WORKER_TOKEN": ""}
-
-    def free_port(self):
-        return self.ports.reserve("127.0.0.1")
 
     def start(self, line, port, **environment):
         path = self.folder / f"log_{port}"
@@ -74,7 +70,7 @@ async def streamed(server, request):
 
 def test_two_context_servers_one_generation_server_and_an_orchestrator(script, model, workload):
     requests = [each for each in workload if len(each["prompt"]) > 1][:24]
-    port, *ports = (script.free_port() for _ in range(4))
+    port, *ports = (reserved_port() for _ in range(4))
     transceiver = "cache_transceiver_config:\n  backend: NIXL\n"
     (script.folder / "context_config.yml").write_text(
         f"disable_overlap_scheduler: True\n{transceiver}"
