@@ -14,7 +14,8 @@ class Injector:
 
     @contextlib.contextmanager
     def order(self, name, value=1, pid=None):
-        """`hang`, `hold`, `delay_s`, `fitting_tokens` or `poison_token`, for one rank or for all.
+        """`hang`, `hold`, `delay_s`, `fitting_tokens`, `poison_token` or `broken_ucx`, for one rank
+        or for all.
 
         Under `hold`, a step waits if all its answers are `value` tokens in, and nothing is a stall.
         """

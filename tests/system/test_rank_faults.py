@@ -131,3 +131,18 @@ async def test_followers_stay_while_their_group_drains(scene, faults, requests, 
     assert await stream_through(scene.fleet, requests, faults, trouble) == undisturbed
     assert not scene.migrations
     scene.fleet.wait_for(lambda: "exited with code 0" in scene.log)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+async def test_a_rank_whose_ucx_can_make_no_more_links_ends_its_group(
+    scene, faults, requests, undisturbed, rank
+):
+    pids = scene.choose(*scene.fleet.workers("prefill"))
+    with faults.order("broken_ucx", pid=pids[rank]):
+        # More hand-offs at once than there are idle lanes, so that one needs a new link.
+        with faults.order("hold", 0, pid=pids[0]), faults.order("hold", 0, pid=pids[1]):
+            answers = asyncio.create_task(all_at_once(scene.fleet, requests * 4))
+            await until(scene.fleet, lambda: "once ran out of open files" in scene.log)
+        await scene.victim_gone()
+    assert await answers == undisturbed * 4
+    scene.fleet.wait_for(lambda: "it could set up no KV link for 3 s" in scene.log)

@@ -106,6 +106,9 @@ class Agent:
             if end == "send":
                 await self.withdraw(link)
 
+    async def is_setting_up(self):
+        return self.transport.setups.begun > self.transport.setups.ended
+
     async def cancel(self, call):
         self.calls[call].cancel()
 

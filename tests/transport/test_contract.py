@@ -266,8 +266,7 @@ def busy_share(peer, window_s=0.25):
 
 def test_nothing_listens_beyond_loopback(sender, receiver, link):
     assert_carries(sender, receiver, link)
-    sockets = sender.process.net_connections("inet")
-    hosts = {entry.laddr.ip for entry in sockets if entry.status == psutil.CONN_LISTEN}
+    hosts = {address.ip for address in listening(sender)}
     assert "127.0.3.7" in hosts
     assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
 
@@ -285,6 +284,8 @@ def test_a_process_exits_cleanly_and_in_silence_while_its_peer_is_frozen(variant
 
 
 def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
+    # Until its first transfer, a link may still need an fd for UCX's own connection.
+    assert_carries(sender, receiver, link)
     limits = receiver.process.rlimit(psutil.RLIMIT_NOFILE)
     taken = {int(fd.name) for fd in Path(f"/proc/{receiver.process.pid}/fd").iterdir()}
     free = [fd for fd in range(max(taken) + 200) if fd not in taken]
@@ -300,4 +301,33 @@ def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
             sender.do("withdraw", link=invitation)
             receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
     assert 0 < spare < 99
+    assert not receiver.do("is_setting_up")
     assert_carries(sender, receiver, link)
+
+
+def test_ucx_that_had_no_fd_for_a_connection_says_that_it_is_broken():
+    with Peer(*VARIANTS["ucx-over-tcp"]) as sender, Peer(*VARIANTS["ucx-over-tcp"]) as receiver:
+        receiver.do("invite")
+        rendezvous = listening(receiver)
+        link = open_link(sender, receiver)
+        assert_carries(sender, receiver, link)
+        (address,) = listening(receiver) - rendezvous
+
+        limits = receiver.process.rlimit(psutil.RLIMIT_NOFILE)
+        receiver.process.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+        with socket.socket() as caller:
+            caller.connect_ex(address)
+            wait_until(lambda: address not in listening(receiver))
+        receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
+        receiver.do("forget", link=link, end="receive")
+        assert not receiver.do("is_setting_up")
+
+        for _ in range(2):
+            with pytest.raises(LinkError, match="once ran out of open files"):
+                open_link(sender, receiver)
+            assert receiver.do("is_setting_up")
+
+
+def listening(peer):
+    sockets = peer.process.net_connections("inet")
+    return {entry.laddr for entry in sockets if entry.status == psutil.CONN_LISTEN}

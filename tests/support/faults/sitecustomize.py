@@ -1,4 +1,4 @@
-"""Makes a real worker's steps misbehave on a test's command. See tests/support/injection.py."""
+"""Makes a real worker misbehave on a test's command. See tests/support/injection.py."""
 
 import contextlib
 import os
@@ -10,9 +10,11 @@ from pathlib import Path
 if "worker" in sys.orig_argv:
     from disagg_worker.core.stall import StallDetector
     from disagg_worker.runtime.runner import ModelRunner
+    from disagg_worker.transport.ucx_library import Ucx
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
     real_launch, real_look = ModelRunner.launch, StallDetector.look
+    real_new_context = Ucx.new_context
 
     def order(name):
         for path in (ORDERS / f"{name}-{os.getpid()}", ORDERS / name):
@@ -43,4 +45,9 @@ if "worker" in sys.orig_argv:
             raise RuntimeError("planted crash")
         return real_launch(self, program, chunks, on_layers)
 
-    ModelRunner.launch, StallDetector.look = launch, look
+    def new_context(self):
+        if order("broken_ucx"):
+            raise self.api.UCXAlreadyExistsError("planted")
+        return real_new_context(self)
+
+    ModelRunner.launch, StallDetector.look, Ucx.new_context = launch, look, new_context

@@ -21,7 +21,7 @@ from disagg_worker.service.load_watchdog import loading_watched
 from disagg_worker.service.probes import serve_probes
 from disagg_worker.service.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
 from disagg_worker.service.rank_loading import load_rank, prepare_rank
-from disagg_worker.service.watchdog import Check, Watchdog, stacks
+from disagg_worker.service.watchdog import Check, Watchdog, link_setup_check, stacks
 from disagg_worker.tasks import Background
 
 if TYPE_CHECKING:
@@ -114,6 +114,7 @@ class FollowerProcess(RankProcess):
                 "a pass has waited for other ranks {}".format,
                 patience=2,
             ),
+            link_setup_check(transport.setups),
         ]
         Watchdog(self.pod.engine.stall_timeout_s, checks, list, self._stalled).start()
         self._passes = passes

@@ -21,8 +21,9 @@ from disagg_worker.service.metrics import WorkerMetrics
 from disagg_worker.service.probes import add_grpc_health, serve_probes
 from disagg_worker.service.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
 from disagg_worker.service.rank_loading import load_rank, prepare_rank
-from disagg_worker.service.watchdog import Check, Watchdog, describe
+from disagg_worker.service.watchdog import Check, Watchdog, describe, link_setup_check
 from disagg_worker.service.worker import Identity, Worker
+from disagg_worker.transport.interface import Setups
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class LeaderProcess(RankProcess):
             self.crashed(error)
             return
         assert worker.site is not None
-        self._watch(worker.site.engine)
+        self._watch(worker.site.engine, transport.setups)
         group.announce_ready()
         log.info(
             "ready at %s: %s kernels, %s transport, a pool of %d tokens, sequences of up to %d",
@@ -111,7 +112,7 @@ class LeaderProcess(RankProcess):
     def _progress(self) -> str:
         return "; ".join([self._worker.detail, *self._group.progress()])
 
-    def _watch(self, engine: Engine) -> None:
+    def _watch(self, engine: Engine, setups: Setups) -> None:
         def stuck_step(span: str) -> str:
             what = "a step has not returned" if engine.in_step else "it has planned no step"
             late = [str(member.rank) for member in self._group.members if member.holds_others_up]
@@ -120,6 +121,7 @@ class LeaderProcess(RankProcess):
         checks = [
             *map(_heartbeat_of, self._group.members),
             Check(lambda: engine.progress, lambda: engine.owes_progress, stuck_step),
+            link_setup_check(setups),
         ]
 
         def findings() -> list[str]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from disagg_worker.core.stall import StallDetector
 from disagg_worker.engine import Engine
+from disagg_worker.transport.interface import Setups
 
 LISTED_REQUESTS = 8
 STACK_FRAMES = 6
@@ -70,6 +71,14 @@ class Watchdog:
 
     def _count_turn(self) -> None:
         self._loop_turns += 1
+
+
+def link_setup_check(setups: Setups) -> Check:
+    return Check(
+        lambda: setups.ended,
+        lambda: setups.begun > setups.ended,
+        "it could set up no KV link {}, as when UCX has run out of open files (ulimit -n)".format,
+    )
 
 
 def describe(engine: Engine) -> list[str]:

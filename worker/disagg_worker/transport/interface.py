@@ -69,9 +69,20 @@ class Invitation(Protocol):
         """Frees whatever `accepted` has not handed out. Always called, in the end."""
 
 
+@dataclass
+class Setups:
+    """A library's work on new links, for the watchdog. One that finds it broken never ends."""
+
+    begun: int = 0
+    ended: int = 0
+
+
 class Transport(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def setups(self) -> Setups: ...
 
     def invite(self) -> Invitation: ...
 

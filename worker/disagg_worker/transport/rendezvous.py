@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 from disagg_api.errors import ConfigError
 from disagg_worker.transport.channel import Channel
-from disagg_worker.transport.interface import Invitation, Link, LinkError
+from disagg_worker.transport.interface import Invitation, Link, LinkError, Setups
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,11 @@ async def listen(host: str) -> socket.socket:
 
 
 class RendezvousTransport:
-    def __init__(self, name: str, listener: socket.socket, make_link: MakeLink) -> None:
+    def __init__(
+        self, name: str, listener: socket.socket, make_link: MakeLink, setups: Setups | None = None
+    ) -> None:
         self.name = name
+        self.setups = setups or Setups()
         self._listener = listener
         self._host, self._port = listener.getsockname()[:2]
         self._make_link = make_link

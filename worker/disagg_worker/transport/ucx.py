@@ -59,7 +59,7 @@ async def open_ucx(host: str, *, cuda: bool = False) -> Transport:
     except BaseException:
         listener.close()
         raise
-    return RendezvousTransport("ucx", listener, partial(_make_link, ucx))
+    return RendezvousTransport("ucx", listener, partial(_make_link, ucx), ucx.setups)
 
 
 async def _make_link(ucx: Ucx, channel: Channel) -> Link:

@@ -19,7 +19,7 @@ import psutil
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_worker import cuda_driver
-from disagg_worker.transport.interface import LinkError
+from disagg_worker.transport.interface import LinkError, Setups
 from disagg_worker.transport.messages import BATCH_PIECES
 from disagg_worker.transport.ucx_requests import Calls
 from disagg_worker.transport.ucx_routes import RouteLog
@@ -31,6 +31,7 @@ MORE_DETAIL = "UCX_LOG_LEVEL=info tells more"
 _SPARE_FDS = 64
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
+_BROKEN = "UCX once ran out of open files, and can make no more links; raise the limit (ulimit -n)"
 
 # UCX reads some of these as it is loaded, so they go through the environment.
 _DEFAULTS = {
@@ -71,6 +72,7 @@ class Ucx:
         self.api = api
         self.calls = Calls(array)
         self.routes = RouteLog()
+        self.setups = Setups()
         self._settings = settings
         # Making and destroying a worker takes milliseconds, and a storm may bring a hundred.
         self._thread = ThreadPoolExecutor(
@@ -88,8 +90,20 @@ class Ucx:
 
     def _build_worker(self) -> Any:
         check_spare_fds()
-        worker = self.api.UCXWorker(self.new_context())
-        worker.init_blocking_progress_mode()
+        if self.setups.begun > self.setups.ended:
+            raise LinkError(_BROKEN)
+        self.setups.begun += 1
+        try:
+            worker = self.api.UCXWorker(self.new_context())
+            worker.init_blocking_progress_mode()
+        except self.api.UCXAlreadyExistsError:
+            # A listener that has no fd for a connection closes, and leaves its handler behind.
+            # A worker that gets the same fd then fails or spins, so only a restart helps.
+            raise LinkError(_BROKEN) from None
+        except BaseException:
+            self.setups.ended += 1
+            raise
+        self.setups.ended += 1
         return worker
 
 
