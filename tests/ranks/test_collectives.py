@@ -6,6 +6,7 @@ import torch
 
 from disagg_worker.core.topology import Topology
 from disagg_worker.ranks.collectives import DeviceCollectives
+from tests.support.ports import listening
 from tests.support.ranks import on_ranks
 
 
@@ -60,14 +61,10 @@ def test_on_the_host_every_row_is_added_in_the_order_of_the_ranks():
 
 
 def test_ranks_gather_numbers_of_any_size_and_listen_only_on_their_own_address():
-    def listening():
-        sockets = psutil.Process().net_connections()
-        return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
-
     def gather(shard, peers):
         assert peers.gather([shard.rank << 200] * shard.rank) == [[], [1 << 200]]
         assert peers.gather([-shard.rank]) == [[0], [-1]]
-        return {address.ip for address in listening() - before}
+        return {address.ip for address in listening(psutil.Process()) - before}
 
-    before = listening()
+    before = listening(psutil.Process())
     assert on_ranks(Topology(pipeline=2), gather) == [{"127.0.0.1"}] * 2

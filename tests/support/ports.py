@@ -1,6 +1,8 @@
-"""Ports that no other process can be given while a test's server has yet to bind them."""
+"""Ports held for a test's server until it binds them, and those that a process listens on."""
 
 import atexit
+
+import psutil
 
 from disagg_cli.launcher.ports import Ports
 
@@ -10,3 +12,8 @@ atexit.register(_held.close)
 
 def reserved_port():
     return _held.reserve("127.0.0.1")
+
+
+def listening(process):
+    sockets = process.net_connections("inet")
+    return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}

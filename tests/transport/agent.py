@@ -107,7 +107,7 @@ class Agent:
                 await self.withdraw(link)
 
     async def is_setting_up(self):
-        return self.transport.setups.begun > self.transport.setups.ended
+        return self.transport.setups.under_way
 
     async def cancel(self, call):
         self.calls[call].cancel()

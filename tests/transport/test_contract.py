@@ -11,6 +11,7 @@ import pytest
 
 from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.rendezvous import MAX_STRANGERS, Ticket
+from tests.support.ports import listening
 from tests.transport.peer import (
     BLOCK_BYTES,
     VARIANTS,
@@ -266,7 +267,7 @@ def busy_share(peer, window_s=0.25):
 
 def test_nothing_listens_beyond_loopback(sender, receiver, link):
     assert_carries(sender, receiver, link)
-    hosts = {address.ip for address in listening(sender)}
+    hosts = {address.ip for address in listening(sender.process)}
     assert "127.0.3.7" in hosts
     assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
 
@@ -308,16 +309,16 @@ def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
 def test_ucx_that_had_no_fd_for_a_connection_says_that_it_is_broken():
     with Peer(*VARIANTS["ucx-over-tcp"]) as sender, Peer(*VARIANTS["ucx-over-tcp"]) as receiver:
         receiver.do("invite")
-        rendezvous = listening(receiver)
+        rendezvous = listening(receiver.process)
         link = open_link(sender, receiver)
         assert_carries(sender, receiver, link)
-        (address,) = listening(receiver) - rendezvous
+        (address,) = listening(receiver.process) - rendezvous
 
         limits = receiver.process.rlimit(psutil.RLIMIT_NOFILE)
         receiver.process.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
         with socket.socket() as caller:
             caller.connect_ex(address)
-            wait_until(lambda: address not in listening(receiver))
+            wait_until(lambda: address not in listening(receiver.process))
         receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
         receiver.do("forget", link=link, end="receive")
         assert not receiver.do("is_setting_up")
@@ -326,8 +327,3 @@ def test_ucx_that_had_no_fd_for_a_connection_says_that_it_is_broken():
             with pytest.raises(LinkError, match="once ran out of open files"):
                 open_link(sender, receiver)
             assert receiver.do("is_setting_up")
-
-
-def listening(peer):
-    sockets = peer.process.net_connections("inet")
-    return {entry.laddr for entry in sockets if entry.status == psutil.CONN_LISTEN}

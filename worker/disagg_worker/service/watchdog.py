@@ -76,7 +76,7 @@ class Watchdog:
 def link_setup_check(setups: Setups) -> Check:
     return Check(
         lambda: setups.ended,
-        lambda: setups.begun > setups.ended,
+        lambda: setups.under_way,
         "it could set up no KV link {}, as when UCX has run out of open files (ulimit -n)".format,
     )
 

@@ -76,6 +76,10 @@ class Setups:
     begun: int = 0
     ended: int = 0
 
+    @property
+    def under_way(self) -> bool:
+        return self.begun > self.ended
+
 
 class Transport(Protocol):
     @property

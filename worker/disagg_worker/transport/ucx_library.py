@@ -90,7 +90,7 @@ class Ucx:
 
     def _build_worker(self) -> Any:
         check_spare_fds()
-        if self.setups.begun > self.setups.ended:
+        if self.setups.under_way:
             raise LinkError(_BROKEN)
         self.setups.begun += 1
         try:
