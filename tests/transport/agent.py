@@ -109,6 +109,9 @@ class Agent:
     async def is_setting_up(self):
         return self.transport.setups.under_way
 
+    async def setups_ended(self):
+        return self.transport.setups.ended
+
     async def cancel(self, call):
         self.calls[call].cancel()
 

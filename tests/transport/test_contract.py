@@ -134,6 +134,27 @@ def test_a_receiver_frozen_mid_transfer_never_accepts_reused_blocks(sender, rece
     assert sender.do("paint_is_whole", link=link, end="send")
 
 
+@pytest.mark.parametrize("frozen_end", ["send", "receive"])
+def test_a_closed_link_to_a_frozen_peer_holds_up_no_new_one(sender, receiver, link, frozen_end):
+    frozen = sender if frozen_end == "send" else receiver
+    sending, receiving = stop_midway(sender, receiver, link, frozen)
+    survivor, end, call, frozen_call = (
+        (receiver, "receive", receiving, sending)
+        if frozen is sender
+        else (sender, "send", sending, receiving)
+    )
+    survivor.do("cancel", call=call)
+    with pytest.raises(CallCancelledError):
+        survivor.finish(call)
+    survivor.do("forget", link=link, end=end)
+
+    # Where a library has to destroy the old link, a new one waits for that.
+    assert_carries(survivor, survivor, open_link(survivor, survivor))
+    frozen.thaw()
+    with pytest.raises(LinkError):
+        frozen.finish(frozen_call)
+
+
 @pytest.mark.parametrize("killed", ["sender", "receiver"])
 def test_a_peer_killed_mid_transfer_fails_its_own_links_and_no_others(
     variant, sender, receiver, link, killed
@@ -302,8 +323,18 @@ def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
             sender.do("withdraw", link=invitation)
             receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
     assert 0 < spare < 99
-    assert not receiver.do("is_setting_up")
+    wait_until(lambda: not receiver.do("is_setting_up"))
     assert_carries(sender, receiver, link)
+
+
+@pytest.mark.parametrize("name", ["ucx", "nixl"])
+def test_the_watchdog_is_told_of_each_end_of_a_link_made_and_destroyed(name):
+    with Peer(*VARIANTS[name]) as peer:
+        link = open_link(peer, peer)
+        assert peer.do("setups_ended") == 2
+        for end in ("send", "receive"):
+            peer.do("forget", link=link, end=end)
+        wait_until(lambda: peer.do("setups_ended") == 4)
 
 
 def test_ucx_that_had_no_fd_for_a_connection_says_that_it_is_broken():
@@ -321,7 +352,7 @@ def test_ucx_that_had_no_fd_for_a_connection_says_that_it_is_broken():
             wait_until(lambda: address not in listening(receiver.process))
         receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
         receiver.do("forget", link=link, end="receive")
-        assert not receiver.do("is_setting_up")
+        wait_until(lambda: not receiver.do("is_setting_up"))
 
         for _ in range(2):
             with pytest.raises(LinkError, match="once ran out of open files"):

@@ -74,11 +74,12 @@ class Watchdog:
 
 
 def link_setup_check(setups: Setups) -> Check:
-    return Check(
-        lambda: setups.ended,
-        lambda: setups.under_way,
-        "it could set up no KV link {}, as when UCX has run out of open files (ulimit -n)".format,
-    )
+    def complaint(how_long: str) -> str:
+        if setups.broken:
+            return f"it could set up no KV link {how_long}; allow it more open files (ulimit -n)"
+        return f"making or destroying a KV link has not returned {how_long}"
+
+    return Check(lambda: setups.ended, lambda: setups.under_way, complaint)
 
 
 def describe(engine: Engine) -> list[str]:

@@ -71,10 +71,12 @@ class Invitation(Protocol):
 
 @dataclass
 class Setups:
-    """A library's work on new links, for the watchdog. One that finds it broken never ends."""
+    """A library's work on making and destroying links, for the watchdog."""
 
     begun: int = 0
     ended: int = 0
+    # Only a restart helps. From then on no work counts as ended, which is a stall.
+    broken: bool = False
 
     @property
     def under_way(self) -> bool:

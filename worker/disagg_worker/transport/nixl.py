@@ -57,7 +57,7 @@ async def open_nixl(host: str, *, cuda: bool = False) -> Transport:
     except BaseException:
         listener.close()
         raise
-    return RendezvousTransport("nixl", listener, partial(_make_link, nixl, set()))
+    return RendezvousTransport("nixl", listener, partial(_make_link, nixl, set()), nixl.setups)
 
 
 async def _make_link(nixl: Nixl, warned_of: set[str], channel: Channel) -> Link:

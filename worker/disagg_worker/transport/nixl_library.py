@@ -1,12 +1,10 @@
 """Loads NIXL, and gives each link an agent of its own, for the reasons that `ucx.py` gives."""
 
-import asyncio
 import importlib.machinery
 import importlib.util
 import os
 import struct
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from disagg_api.errors import ConfigError
@@ -14,6 +12,7 @@ from disagg_api.open_files import raise_open_file_limit
 from disagg_worker import cuda_driver
 from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_BYTES
+from disagg_worker.transport.setup_thread import SetupThread
 from disagg_worker.transport.ucx_library import check_spare_fds, prepare_process
 from disagg_worker.transport.windows import DeviceWindow, HostWindow, Window
 
@@ -105,20 +104,18 @@ class Nixl:
         # NIXL's own errors have no base class.
         own = [value for name, value in vars(api).items() if name.endswith("Error")]
         self.errors: tuple[type[Exception], ...] = (RuntimeError, OSError, *own)
-        # Making and destroying an agent takes milliseconds, and a storm may bring a hundred.
-        self._thread = ThreadPoolExecutor(
-            1, "nixl-setup", initializer=cuda_driver.enter_context if cuda else None
-        )
+        self._thread = SetupThread("nixl-setup", cuda=cuda)
+        self.setups = self._thread.setups
 
     async def new_agent(self) -> Agent:
-        return await asyncio.wrap_future(self._thread.submit(self.build_agent))
+        return await self._thread.build(self.build_agent)
 
     def build_agent(self) -> Agent:
         check_spare_fds()
         return Agent(self._api, self._new_window())
 
     def destroy_later(self, agent: Agent) -> None:
-        self._thread.submit(agent.destroy)
+        self._thread.destroy_later(agent.destroy)
 
 
 def load_nixl(host: str, *, cuda: bool = False) -> Nixl:

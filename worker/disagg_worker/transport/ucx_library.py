@@ -3,14 +3,12 @@
 The UCX inside NIXL gets the same settings.
 """
 
-import asyncio
 import ipaddress
 import logging
 import os
 import re
 import resource
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,9 @@ import psutil
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_worker import cuda_driver
-from disagg_worker.transport.interface import LinkError, Setups
+from disagg_worker.transport.interface import LinkError
 from disagg_worker.transport.messages import BATCH_PIECES
+from disagg_worker.transport.setup_thread import SetupThread
 from disagg_worker.transport.ucx_requests import Calls
 from disagg_worker.transport.ucx_routes import RouteLog
 
@@ -72,38 +71,32 @@ class Ucx:
         self.api = api
         self.calls = Calls(array)
         self.routes = RouteLog()
-        self.setups = Setups()
         self._settings = settings
-        # Making and destroying a worker takes milliseconds, and a storm may bring a hundred.
-        self._thread = ThreadPoolExecutor(
-            1, "ucx-setup", initializer=cuda_driver.enter_context if cuda else None
-        )
+        self._thread = SetupThread("ucx-setup", cuda=cuda)
+        self.setups = self._thread.setups
 
     def new_context(self) -> Any:
         return self.api.UCXContext(self._settings, (self.api.Feature.TAG, self.api.Feature.WAKEUP))
 
     async def new_worker(self) -> Any:
-        return await asyncio.wrap_future(self._thread.submit(self._build_worker))
+        return await self._thread.build(self._build_worker)
 
     def destroy_later(self, last_references: list[Any]) -> None:
-        self._thread.submit(last_references.clear)
+        self._thread.destroy_later(last_references.clear)
 
     def _build_worker(self) -> Any:
         check_spare_fds()
-        if self.setups.under_way:
+        if self.setups.broken:
             raise LinkError(_BROKEN)
-        self.setups.begun += 1
         try:
             worker = self.api.UCXWorker(self.new_context())
             worker.init_blocking_progress_mode()
-        except self.api.UCXAlreadyExistsError:
+        except self.api.UCXAlreadyExistsError as error:
             # A listener that has no fd for a connection closes, and leaves its handler behind.
-            # A worker that gets the same fd then fails or spins, so only a restart helps.
+            # A worker that gets the same fd then fails or spins.
+            self.setups.broken = True
+            log.error("%s. UCX said: %s", _BROKEN, error)
             raise LinkError(_BROKEN) from None
-        except BaseException:
-            self.setups.ended += 1
-            raise
-        self.setups.ended += 1
         return worker
 
 
