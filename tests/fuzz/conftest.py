@@ -1,4 +1,4 @@
-import logging
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import pytest
 from disagg_api.spec_file import parse_spec
 from disagg_router.discovery import Endpoint
 from disagg_router.text.tokenizer import Tokenizer
+from tests.fuzz.tracebacks import tracebacks
 from tests.support.models import tiny_model
 from tests.support.workers import worker_process
 
@@ -56,7 +57,12 @@ def workers(running_workers):
 
 
 @pytest.fixture(autouse=True)
+def earlier_garbage_is_collected():
+    """A failed task logs its traceback when it is collected, in whichever test then runs."""
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
 def nothing_logs_a_traceback(caplog):
     yield
-    records = caplog.get_records("call")
-    assert not [logging.Formatter().format(record) for record in records if record.exc_info]
+    assert not tracebacks(caplog.get_records("call"))
