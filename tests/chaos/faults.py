@@ -9,7 +9,8 @@ import socket
 
 import psutil
 
-_PIDFD_GETFD = 438  # The same on every architecture. Python has no wrapper.
+# Python has no wrapper for the second call, and conda-forge's build has none for the first.
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # The same on x86-64 and Arm.
 
 
 async def kill(pid, rng):
@@ -34,7 +35,9 @@ async def cut(pid, rng):
     """Shuts down some of the worker's connections from outside: sessions, lanes and links."""
     connections = psutil.Process(pid).net_connections("tcp")
     established = [each.fd for each in connections if each.status == psutil.CONN_ESTABLISHED]
-    libc, process = ctypes.CDLL(None, use_errno=True), os.pidfd_open(pid)
+    libc = ctypes.CDLL(None, use_errno=True)
+    process = libc.syscall(_PIDFD_OPEN, pid, 0)
+    assert process >= 0, f"cannot open process {pid}: {os.strerror(ctypes.get_errno())}"
     shut = 0
     try:
         for fd in rng.sample(established, rng.randint(1, len(established))):
