@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ import psutil
 
 # Python has no wrapper for the second call, and conda-forge's build has none for the first.
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # The same on x86-64 and Arm.
+RECONNECT_S = 60
 
 
 async def kill(pid, rng):
@@ -33,8 +35,17 @@ async def freeze(pid, rng):
 
 async def cut(pid, rng):
     """Shuts down some of the worker's connections from outside: sessions, lanes and links."""
+    # The cut before this one may have left none, until the router dials again.
+    async with asyncio.timeout(RECONNECT_S):
+        while not _shut_some_connections(pid, rng):
+            await asyncio.sleep(0.02)
+
+
+def _shut_some_connections(pid, rng):
     connections = psutil.Process(pid).net_connections("tcp")
     established = [each.fd for each in connections if each.status == psutil.CONN_ESTABLISHED]
+    if not established:
+        return 0
     libc = ctypes.CDLL(None, use_errno=True)
     process = libc.syscall(_PIDFD_OPEN, pid, 0)
     assert process >= 0, f"cannot open process {pid}: {os.strerror(ctypes.get_errno())}"
@@ -46,9 +57,11 @@ async def cut(pid, rng):
                     connection.getpeername()  # The fd may have been reused for a listener since.
                     connection.shutdown(socket.SHUT_RDWR)
                     shut += 1
+            elif (code := ctypes.get_errno()) != errno.EBADF:  # Closed since it was listed.
+                raise OSError(code, f"cannot take a socket of process {pid}: {os.strerror(code)}")
     finally:
         os.close(process)
-    assert shut, f"cut no connection: {os.strerror(ctypes.get_errno())}"
+    return shut
 
 
 WEIGHTS = {kill: 3, drain: 1, freeze: 3, cut: 3}
