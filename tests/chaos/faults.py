@@ -10,9 +10,10 @@ import socket
 
 import psutil
 
+from tests.support.polling import until
+
 # Python has no wrapper for the second call, and conda-forge's build has none for the first.
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # The same on x86-64 and Arm.
-RECONNECT_S = 60
 
 
 async def kill(pid, rng):
@@ -36,9 +37,7 @@ async def freeze(pid, rng):
 async def cut(pid, rng):
     """Shuts down some of the worker's connections from outside: sessions, lanes and links."""
     # The cut before this one may have left none, until the router dials again.
-    async with asyncio.timeout(RECONNECT_S):
-        while not _shut_some_connections(pid, rng):
-            await asyncio.sleep(0.02)
+    await until(lambda: _shut_some_connections(pid, rng))
 
 
 def _shut_some_connections(pid, rng):

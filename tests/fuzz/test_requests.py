@@ -11,7 +11,7 @@ from disagg_router.schema.requests import ChatRequest, CompletionRequest
 from disagg_router.schema.strict import MAX_JSON_DEPTH, MAX_JSON_VALUES
 from tests.fuzz.bodies import KEYWORDS, SCHEMA, valid_request
 from tests.fuzz.mutations import TEXTS, cases, mutated, spliced
-from tests.router.scripted import until
+from tests.support.polling import until
 from tests.support.routers import running_router
 
 FIELDS = {*ChatRequest.model_fields, *CompletionRequest.model_fields}

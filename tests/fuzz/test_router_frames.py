@@ -11,7 +11,8 @@ from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint
 from tests.fuzz.mutations import cases, mutate_message
-from tests.router.scripted import ScriptedWorker, undisturbed, until
+from tests.router.scripted import ScriptedWorker, undisturbed
+from tests.support.polling import until
 from tests.support.routers import listening, running_router
 
 PLAIN = {"prompt": [70, 71, 72], "max_tokens": 3, "temperature": 0, "return_token_ids": True}

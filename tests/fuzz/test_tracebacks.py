@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 from tests.fuzz.tracebacks import tracebacks
-from tests.router.scripted import until
+from tests.support.polling import until
 from tests.support.ports import reserved_port
 
 

@@ -15,8 +15,9 @@ from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
 from disagg_router.text.tokenizer import Tokenizer
-from tests.router.scripted import TOKEN, ScriptedWorker, make_spec, until
+from tests.router.scripted import TOKEN, ScriptedWorker, make_spec
 from tests.support.models import REAL_MODEL
+from tests.support.polling import until
 from tests.support.ports import reserved_port
 
 

@@ -14,12 +14,6 @@ TOKEN = "test-token"
 _lives = itertools.count(1)
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
 def make_spec(model="some/model", prefills=0, **router):
     return Spec.model_validate(
         {

@@ -9,8 +9,8 @@ import pytest
 
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
-from tests.router.scripted import until
 from tests.router.test_http import complete, metric
+from tests.support.polling import until
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
 from disagg_router.schema.requests import ChatRequest, CompletionRequest
-from tests.router.scripted import undisturbed, until
+from tests.router.scripted import undisturbed
+from tests.support.polling import until
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

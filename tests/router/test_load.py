@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from disagg_api.load import LOAD_PATH, parse_load
-from tests.router.scripted import until
 from tests.router.test_http import complete, open_raw
+from tests.support.polling import until
 
 
 async def load_of(router):

@@ -11,7 +11,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_operator.handoffs import ask_for_failure
 from disagg_router.discovery import Endpoint
 from disagg_router.http import membership
-from tests.router.scripted import until
+from tests.support.polling import until
 from tests.support.ports import reserved_port
 
 

@@ -15,8 +15,9 @@ from disagg_router.http import pump
 from disagg_router.http.replies import Reply
 from disagg_router.telemetry.metrics import ChunkCounts
 from disagg_router.text.tokenizer import Tokenizer
-from tests.router.scripted import make_spec, undisturbed, until
+from tests.router.scripted import make_spec, undisturbed
 from tests.router.test_http import END_OF_TURN, HELLO, complete, metric
+from tests.support.polling import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 

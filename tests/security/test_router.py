@@ -17,8 +17,9 @@ from disagg_api import rpc
 from disagg_api.security.certificates import mutual_tls
 from disagg_api.spec.security import MutualTls
 from disagg_api.spec_file import parse_spec
-from tests.router.scripted import ScriptedWorker, undisturbed, until
+from tests.router.scripted import ScriptedWorker, undisturbed
 from tests.support.certificates import issue, trusting
+from tests.support.polling import until
 from tests.support.routers import listening, running_router
 from tests.support.workers import TOKEN
 
