@@ -16,6 +16,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.alarm import loop_time
 from disagg_router.dispatch.attempts import Attempts
+from disagg_router.dispatch.client import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation, Job, answer_limit
 from disagg_router.dispatch.health import Health
@@ -30,6 +31,8 @@ class Admission:
     """One request's places in the queue, and later its generations."""
 
     places: int
+    client: Client
+    priority: int
     generations: list[Generation] = field(default_factory=list)
 
 
@@ -94,10 +97,12 @@ class Dispatcher:
             )
 
     @contextmanager
-    def admit(self, places: int) -> Iterator[Admission]:
+    def admit(
+        self, places: int, client: Client = ANONYMOUS, priority: int = 0
+    ) -> Iterator[Admission]:
         """Reserve all of a request's places or none, before any work is spent on it."""
         self.check_room(places)
-        admission = Admission(places)
+        admission = Admission(places, client, priority)
         self._reserved_places += places
         self._admissions += 1
         try:
