@@ -281,3 +281,38 @@ def test_any_mix_of_keys_and_values_gives_a_spec_or_a_refusal():
 def test_the_manual_has_the_current_tables():
     page = (Path(__file__).parents[2] / manual.PAGE).read_text()
     assert manual.with_tables(page) == page, "run `python -m disagg_cli.trtllm.manual`"
+
+
+RECIPE = """
+name: mine
+model: {path: acme/V4, precision: fp4}
+resources: {gpus_per_node: 4, prefill_workers: 2, decode_workers: 3}
+backend:
+  type: trtllm
+  trtllm_config:
+    prefill:
+      tensor_parallel_size: 8
+      kv_cache_config: {pool_ratio: [0.5, 0.5], block_reuse_config: {policy: per_conversation}}
+    decode:
+      kv_cache_config: {avg_seq_len: 5000}
+      sparse_attention_config: {algorithm: deepseek_v4, enable_heuristic_topk: true}
+"""
+
+
+def test_a_recipe_for_deepseek_v4():
+    spec = spec_of(RECIPE)
+    assert spec["prefill"] == {"replicas": 2, "nodes": 2, "parallel": {"tensor": 8}}
+    assert spec["decode"] == {"replicas": 3}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("deepseek_v4", "rocket", "runs as its config.json says"),
+        ("    decode:", "    aggregated:", "needs the sections `prefill` and `decode`"),
+        ("{path: acme/V4, precision: fp4}", "acme/V4", "model: in a recipe this is a section"),
+    ],
+)
+def test_a_recipe_that_cannot_be_followed_is_refused(old, new, words):
+    with pytest.raises(ConfigError, match=words):
+        import_text(RECIPE.replace(old, new))

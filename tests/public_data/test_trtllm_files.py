@@ -61,3 +61,12 @@ def test_a_file_means_the_same_however_it_is_saved(files, tmp_path, name):
         (tmp_path / name).write_bytes(save((files / name).read_text()))
         saved = disagg("import", tmp_path / name, "--model=m")
         assert (saved.exit_code, saved.output) == (plain.exit_code, plain.output), form
+
+
+def test_a_deepseek_v4_recipe_imports_to_a_spec_that_passes_check(published, tmp_path):
+    (recipe,) = (published.parent / "recipes").glob("*.yaml")
+    imported = disagg("import", recipe, "--model", published / "deepseek-ai--DeepSeek-V4-Pro")
+    assert imported.exit_code == 0, imported.stderr
+    (tmp_path / "spec.yaml").write_text(imported.stdout)
+    checked = disagg("check", "-f", tmp_path / "spec.yaml", "--memory", "268GiB")
+    assert checked.exit_code == 0, checked.stderr

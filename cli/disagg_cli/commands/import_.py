@@ -36,8 +36,8 @@ def command(
 ) -> None:
     """Print a DisaggDeployment for TensorRT-LLM's files, and on stderr what became of each key.
 
-    FILE is an orchestrator's (`disaggregated -c`) or a worker's (`--config`). Exits 0, or 2 with
-    the keys that were refused.
+    FILE is an orchestrator's (`disaggregated -c`), a worker's (`--config`) or an srt-slurm recipe.
+    Exits 0, or 2 with the keys that were refused.
     """
     if file is None and not (prefill and decode):
         raise ConfigError("give a FILE, or both --prefill FILE and --decode FILE, or all three")

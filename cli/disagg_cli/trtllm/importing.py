@@ -12,6 +12,7 @@ from disagg_api.spec_file import Manifest
 from disagg_cli.trtllm.entries import Entry, entries_of, flag_entry
 from disagg_cli.trtllm.keys import WORKER
 from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator
+from disagg_cli.trtllm.recipe import as_orchestrator_file, is_recipe
 from disagg_cli.trtllm.report import Report, Verdict
 from disagg_cli.trtllm.translation import translate
 
@@ -26,7 +27,9 @@ def import_options(
     model: str | None,
     device: str,
 ) -> Spec:
-    """`common` is an orchestrator's file or a worker's. Each role's own file wins over it."""
+    """`common` is a recipe, an orchestrator's file or a worker's. A role's own file wins."""
+    if is_recipe(common):
+        common = as_orchestrator_file(common, report)
     if is_for_orchestrator(common):
         roles = OrchestratorFile.of(common, report).entries
     else:

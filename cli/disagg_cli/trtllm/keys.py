@@ -30,6 +30,9 @@ _SPECULATION = "engine.speculation"
 _MPI = "the MPI transport, which its makers deprecated, runs over UCX"
 _MOONCAKE = "there is no Mooncake transport, so UCX carries the KV"
 _TUNING = NoEffect("it tunes TensorRT-LLM's own kernels or runtime")
+_AS_CONFIGURED = Refused(
+    "the model runs as its config.json says; change that in a copy, or remove this"
+)
 _STATISTICS = NoEffect("/metrics and the router's request log are always on")
 _TEXT_ONLY = NoEffect("only text is served, and a request with media gets a 400")
 _PLUG_IN = Refused("it names Python code to load into TensorRT-LLM, which is not here; remove it")
@@ -86,10 +89,9 @@ _MODEL: Table = {
         "tokenizer_revision skip_tokenizer_init postprocess_tokenizer_dir",
         Refused("the model's own tokenizer is used; remove it"),
     ),
-    **_each(
-        "model_kwargs sparse_attention_config",
-        Refused("the model runs as its config.json says; change that in a copy, or remove this"),
-    ),
+    "model_kwargs": _AS_CONFIGURED,
+    "sparse_attention_config.algorithm": Refused(_AS_CONFIGURED.why, ("deepseek_v4",)),
+    "sparse_attention_config.enable_heuristic_topk": _TUNING,
     **_each(
         "quant_config force_dynamic_quantization",
         Refused("use a quantized checkpoint or, on the CPU, model.quantization"),
@@ -218,6 +220,14 @@ _KV_CACHE: Table = {
         "cross_kv_cache_fraction mamba_ssm_cache_dtype",
         NoEffect("no model that is served here has such a cache"),
         "kv_cache_config",
+    ),
+    **_each(
+        "pool_ratio avg_seq_len",
+        NoEffect("each kind of cache gets the share of the pool that its window calls for"),
+        "kv_cache_config",
+    ),
+    "kv_cache_config.block_reuse_config": NoEffect(
+        "cached blocks are evicted by LRU, whatever conversation they belong to"
     ),
     **_each("use_kv_cache_manager_v2 max_util_for_resume", _TUNING, "kv_cache_config"),
     "cache_transceiver_config.backend": Choice(
