@@ -13,6 +13,15 @@ LIBRARY = "libcuda.so.1"
 _NON_BLOCKING = 1
 
 
+class NoGpuError(ConfigError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"engine.device: cuda needs an NVIDIA GPU, and there is none to use ({reason}); "
+            "give the worker a GPU, or set it to cpu (with several ranks, cuda is the default)"
+        )
+        self.reason = reason
+
+
 def gpu_count() -> int:
     """It starts the driver, which then no longer looks at CUDA_VISIBLE_DEVICES."""
     count = ctypes.c_int()
@@ -86,13 +95,6 @@ def _call(function: str, *arguments: object) -> None:
     try:
         status = ctypes.CDLL(LIBRARY)[function](*arguments)
     except OSError:
-        raise _no_gpu("NVIDIA's driver is not installed") from None
+        raise NoGpuError("NVIDIA's driver is not installed") from None
     if status:
-        raise _no_gpu(f"{function} gives CUDA error {status}")
-
-
-def _no_gpu(reason: str) -> ConfigError:
-    return ConfigError(
-        f"engine.device: cuda needs an NVIDIA GPU, and there is none to use ({reason}); "
-        "give the worker a GPU, or set it to cpu (with several ranks, cuda is the default)"
-    )
+        raise NoGpuError(f"{function} gives CUDA error {status}")

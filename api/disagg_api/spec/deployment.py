@@ -53,11 +53,12 @@ class Spec(Section):
         )
 
     def device_for(self, name: RoleName) -> Literal["cpu", "cuda"]:
-        device = self.engine_for(name).device
-        if device != "auto":
-            return device
-        role = self.role(name)
-        return "cuda" if role.parallel.ranks > 1 or role.asks_for_gpu else "cpu"
+        """For a pod. `disagg serve` decides `auto` beforehand, by what its machine has."""
+        engine, role = self.engine_for(name), self.role(name)
+        if engine.device != "auto":
+            return engine.device
+        spans_gpus = role.parallel.ranks > 1 and engine.kernels in ("auto", "triton")
+        return "cuda" if spans_gpus or role.asks_for_gpu else "cpu"
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -45,7 +45,8 @@ class Engine(Section):
     """How a worker runs the model."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is cuda for a role with several ranks or whose template asks for a GPU, else cpu."""
+    """Under `disagg serve`, `auto` is cuda if the machine has a GPU that torch can use. Elsewhere
+    it is cuda for a role with several ranks or whose template asks for a GPU, and else cpu."""
     kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     """`auto` is `triton` on cuda. On the CPU it is `cpu` if that library was built, and logs if
     not. `reference` is plain torch. `triton` on the CPU is interpreted, slowly, for checking."""

@@ -12,6 +12,7 @@ from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
 from disagg_cli.launcher.cores import cores_to_divide, divide
+from disagg_cli.launcher.devices import with_devices
 from disagg_cli.launcher.entrance import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import launch
@@ -67,6 +68,7 @@ def command(
     given = [f"{path}={json.dumps(each)}" for path, each in arguments.items() if each is not None]
     spec = _read_spec(file, [*overrides, *given])
     _check_runs_here(spec)
+    spec = with_devices(spec, own_cores=own_cores)
     cores = divide(spec, cores_to_divide()) if own_cores else None
     with Ports() as ports:
         log_level = context.find_root().params["log_level"]
