@@ -150,8 +150,9 @@ spec:
                 type: object
                 properties:
                   device:
-                    description: '`auto` is cuda for a role with several ranks or whose template asks
-                      for a GPU, else cpu.'
+                    description: Under `disagg serve`, `auto` is cuda if the machine has a GPU that torch
+                      can use. Elsewhere it is cuda for a role with several ranks or whose template asks
+                      for a GPU, and else cpu.
                     enum:
                     - auto
                     - cpu
@@ -475,8 +476,9 @@ spec:
                     type: object
                     properties:
                       device:
-                        description: '`auto` is cuda for a role with several ranks or whose template asks
-                          for a GPU, else cpu.'
+                        description: Under `disagg serve`, `auto` is cuda if the machine has a GPU that
+                          torch can use. Elsewhere it is cuda for a role with several ranks or whose template
+                          asks for a GPU, and else cpu.
                         enum:
                         - auto
                         - cpu
@@ -778,8 +780,9 @@ spec:
                     type: object
                     properties:
                       device:
-                        description: '`auto` is cuda for a role with several ranks or whose template asks
-                          for a GPU, else cpu.'
+                        description: Under `disagg serve`, `auto` is cuda if the machine has a GPU that
+                          torch can use. Elsewhere it is cuda for a role with several ranks or whose template
+                          asks for a GPU, and else cpu.
                         enum:
                         - auto
                         - cpu

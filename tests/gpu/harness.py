@@ -130,7 +130,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
         layout=runner.layout,
         ports=[LocalPort(memory, links)],
         transport=transport,
-        fingerprint=runner.fingerprint,
+        fingerprint=runner.identity.fingerprint,
         device=runner.device,
         kernels=runner.kernels_name,
     )

@@ -10,6 +10,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
 from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.identity import identify
 from disagg_worker.runtime.settings import RuntimeSettings
 from disagg_worker.runtime.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
 from tests.model.harness import edit_config, runner_for
@@ -60,7 +61,7 @@ def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     )
     assert 0 <= allowed - wide.pool_bytes < wide.layout.ranks[0].block_bytes[0]
     assert narrow.block_counts[0] // 2 == wide.block_counts[0]
-    assert narrow.fingerprint([0]) != wide.fingerprint([0])
+    assert identify(narrow, [0]).fingerprint != identify(wide, [0]).fingerprint
 
 
 def test_a_checkpoint_that_a_gpu_would_run_in_float32_is_pointed_out(model):

@@ -39,7 +39,7 @@ def split_logits(
 
     def run_decode(shard, peers):
         rank = start(shard, peers)
-        assert rank.runner.fingerprint == senders[0].runner.fingerprint
+        assert rank.runner.identity.fingerprint == senders[0].runner.identity.fingerprint
         rank.receive(senders, handed_off)
         return [rank.step(*step) for step in steps if step[1] > handed_off]
 

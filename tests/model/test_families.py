@@ -46,6 +46,7 @@ OPTIONS = {
     "old linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "old llama3": ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3_ROPE}),
     "new llama3": ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}),
+    "llama3 as a step": ("llama4_scout", {"rope_scaling": LLAMA3_ROPE | {"high_freq_factor": 1.0}}),
     "yarn": ("llama", {"rope_scaling": YARN}),
     "yarn ramp": (
         "llama",

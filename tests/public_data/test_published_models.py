@@ -218,9 +218,20 @@ def test_check_prints_what_each_gpu_holds_and_how_many_requests_fit(check, name)
         held = r"each GPU holds [\d.]+ GiB of weights .* and [\d.]+ KiB of KV a token"
         assert re.search(rf"{role}: [\d.]+[BT] parameters on 8 ranks .*{held}", result.stdout)
         assert re.search(rf"{role}: the KV pool holds \d+ tokens: [1-9]\d* request", result.stdout)
+    assert "not known" not in result.stdout
     if name in (R1, K26):
         # 61 layers of 576 bfloat16 values, whatever the layout.
         assert result.stdout.count("68.6 KiB of KV a token") == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["meta-llama--Llama-4-Scout-17B-16E-Instruct", "sgl-project--DeepSeek-V4-Flash-FP8"]
+)
+def test_other_copies_of_listed_models_pass_check(check, name):
+    role = {"parallel": {"tensor": 8}}
+    result = check(f"../models-wanted/{name}", prefill=role, decode=role)
+    assert result.exit_code == 0, result.stderr
+    assert "not known" not in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,17 @@
 """Collectives over real gloo. The GPU's class runs on it too, in the place of NCCL."""
 
+import os
+import subprocess
+import sys
+
 import psutil
 import pytest
 import torch
 
+from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
 from disagg_worker.ranks.collectives import DeviceCollectives
+from disagg_worker.ranks.self_check import check_collectives
 from tests.support.ports import listening
 from tests.support.ranks import on_ranks
 
@@ -68,3 +74,53 @@ def test_ranks_gather_numbers_of_any_size_and_listen_only_on_their_own_address()
 
     before = listening(psutil.Process())
     assert on_ranks(Topology(pipeline=2), gather) == [{"127.0.0.1"}] * 2
+
+
+class Faulty:
+    """Spoils one operation's result on rank 1, for large messages only, as NVLS would."""
+
+    def __init__(self, peers, rank, operation):
+        self.gather, self.collectives = peers.gather, self
+        self._real, self._spoils = peers.collectives, operation if rank == 1 else None
+
+    def __getattr__(self, operation):
+        def run(*arguments):
+            getattr(self._real, operation)(*arguments)
+            out = arguments[0] if operation == "receive" else arguments[1]
+            if operation == self._spoils and out.numel() > 4096:
+                out.copy_(out.roll(out.numel() // 2))
+
+        return run
+
+
+@pytest.mark.parametrize(
+    ("operation", "words"),
+    [("join", "all-gather"), ("sum", "all-reduce"), ("receive", "send and receive"), ("", None)],
+)
+def test_every_rank_refuses_to_start_if_one_gets_a_wrong_result(operation, words):
+    def check(shard, peers):
+        try:
+            check_collectives(Faulty(peers, shard.rank, operation), shard, "cpu", 5000)
+        except ConfigError as error:
+            return str(error).partition(" gave rank 1 a wrong result")[0]
+
+    assert on_ranks(Topology(tensor=2, pipeline=2), check) == [words and f"parallel: {words}"] * 4
+
+
+@pytest.mark.parametrize(
+    ("visible", "first_gpus"),
+    [("10,11,8,9,3", ["8", "9", "10", "11"]), ("GPU-b,GPU-a", ["GPU-b", "GPU-a"])],
+)
+def test_ranks_take_their_gpus_in_ascending_order(visible, first_gpus):
+    program = f"""
+import os
+from disagg_worker.ranks import processes
+processes.import_torch = lambda: None
+rank, children = processes.fork_ranks(range({len(first_gpus)}), "cuda")
+os.write(1, f"{{rank}}:{{os.environ['CUDA_VISIBLE_DEVICES'].split(',')[0]}} ".encode())
+for pid in children.values():
+    os.waitpid(pid, 0)
+"""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert sorted(printed.split()) == [f"{rank}:{gpu}" for rank, gpu in enumerate(first_gpus)]

@@ -263,7 +263,7 @@ def test_workers_pair_only_if_their_drafters_have_the_same_weights(llama, tmp_pa
     copy = speculation | {"model": str(other), "draftTokens": 7}
 
     def fingerprint(speculation):
-        return Ranks(llama[0], speculation).leader.fingerprint
+        return Ranks(llama[0], speculation).leader.identity.fingerprint
 
     assert fingerprint(copy) == fingerprint(speculation) != fingerprint(None)
     change_tensor("fc.weight", lambda weight: 2 * weight)(other)

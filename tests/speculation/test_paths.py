@@ -91,7 +91,7 @@ async def test_split_and_chunked_as_whole(name, zoo, loaded, cold):
     small = {"max_batch_tokens": 13, "block_tokens": 8}
     # A lookup has no KV, so its prefill worker need not know of it.
     sender = Ranks(zoo[name].target, **small) if name == "ngram" else loaded(name, **small)
-    assert sender.leader.fingerprint == loaded(name).leader.fingerprint
+    assert sender.leader.identity.fingerprint == loaded(name).leader.identity.fingerprint
     async with Worker(sender) as prefill, Worker(loaded(name)) as worker:
         requests = await worker.one_by_one(JOBS, prefill)
     assert_alike(name, worker, requests, *await cold(name))

@@ -87,7 +87,7 @@ def test_in_low_precision_each_token_is_nearly_the_best_of_the_reference(
 ):
     prefill, decode = (runner_for(model, dtype=dtype, kv_dtype=kv_dtype) for _ in range(2))
     reference = reference_for(model, dtype=dtype, kv_dtype=kv_dtype)
-    assert decode.fingerprint == reference.fingerprint
+    assert decode.identity.fingerprint == reference.identity.fingerprint
     tokens, count, _ = jobs[0]
     (answer,) = handed_off(prefill, decode, jobs[:1], overlap=True)
     shortfall = 0

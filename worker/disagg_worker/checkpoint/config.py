@@ -3,7 +3,8 @@
 import math
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from dataclasses import field as dataclass_field
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,19 @@ class Config:
     path: Path
     values: Mapping[str, Any]
     prefix: str = ""
+    # The fields that have been asked for, with their prefixes. Sections share it.
+    asked: set[str] = dataclass_field(default_factory=set, compare=False)
 
     @property
     def text(self) -> "Config":
         """The language model's own fields, which a multimodal wrapper keeps in a section."""
         return self.section("text_config") if self.has("text_config") else self
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return replace(self, values={**defaults, **self.values})
+
     def get(self, field: str, default: Any = None) -> Any:
+        self.asked.add(self.prefix + field)
         value = self.values.get(field)
         return default if value is None else value
 
@@ -79,7 +86,7 @@ class Config:
         value = self.get(field, {})
         if not isinstance(value, dict):
             raise self.error(field, "it must be an object")
-        return Config(self.path, value, f"{self.prefix}{field}.")
+        return Config(self.path, value, f"{self.prefix}{field}.", self.asked)
 
     def error(self, field: str, fix: str) -> ConfigError:
         short = reprlib.Repr()

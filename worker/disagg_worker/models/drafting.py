@@ -39,8 +39,6 @@ BuiltDrafter: TypeAlias = Callable[[Kernels, int], DraftPasses]
 
 
 class DraftModel(Protocol):
-    """Its `repr` goes into the fingerprint."""
-
     @property
     def row_width(self) -> int:
         """About how many values each row takes in its passes, kept features included."""

@@ -28,7 +28,7 @@ class BuiltLayer(NamedTuple):
 
 
 class Layer(Protocol):
-    """Its `repr` goes into the fingerprint. `index` numbers its caches."""
+    """`index` numbers its caches."""
 
     @property
     def name(self) -> str: ...

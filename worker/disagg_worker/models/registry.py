@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.checkpoint.unread import refuse_unsupported
 from disagg_worker.models import families
 from disagg_worker.models.architecture import Architecture
 
@@ -20,5 +21,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 def describe(config: Config) -> Architecture:
     for name, family in FAMILIES.items():
         if config.get("architectures") == [name]:
-            return family(config)
+            architecture = family(config)
+            refuse_unsupported(config)
+            return architecture
     raise config.error("architectures", f"use a model with one of: {', '.join(FAMILIES)}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,7 +71,8 @@ def read_rotation(config: Config, head_dim: int, default_theta: float = DEFAULT_
     kind = _kind(scaling)
     if kind == "default" and scaling.number("factor", 1) != 1:
         raise scaling.error("factor", "it needs a rope_type that scales, such as linear or yarn")
-    return _KINDS[kind](scaling, unscaled)
+    rotation = _KINDS[kind](scaling, unscaled)
+    return replace(rotation, max_positions=min(rotation.max_positions, _plain_positions(config)))
 
 
 def read_sharpening(config: Config) -> float:
@@ -80,6 +81,15 @@ def read_sharpening(config: Config) -> float:
     if _kind(scaling) == "default" or not scaling.get("mscale_all_dim"):
         return 1.0
     return 1 + _growth(scaling.number("factor")) * scaling.number("mscale_all_dim")
+
+
+def _plain_positions(config: Config) -> int:
+    """Dual chunk attention is plain attention up to its chunk's size, so a model stops there."""
+    if not config.get("dual_chunk_attention_config"):
+        return MAX_COUNT
+    chunks = config.section("dual_chunk_attention_config")
+    size = chunks.count("chunk_size")
+    return min(size, chunks.count("original_max_position_embeddings", size))
 
 
 def _scaling(config: Config) -> Config:
@@ -116,10 +126,11 @@ def _linear(scaling: Config, base: _Unscaled) -> Rotation:
 def _llama3(scaling: Config, base: _Unscaled) -> Rotation:
     """Slows the pairs that turn few times within the original context."""
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
-    if high <= low:
-        raise scaling.error("high_freq_factor", "it must be more than low_freq_factor")
+    if high < low:
+        raise scaling.error("high_freq_factor", "it must be at least low_freq_factor")
     turns = base.frequencies * base.original_positions / math.tau
-    share = (high - turns) / (high - low)
+    # Llama 4 Scout has equal factors, which make the ramp a step.
+    share = (high - turns) / (high - low) if high > low else (turns < low).astype(np.float32)
     return Rotation(_slowed(base, scaling.number("factor"), share), base.max_positions)
 
 

@@ -23,6 +23,9 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
     if len(ranks) > 1 and sys.platform == "linux":
         import_torch()
     parent, children = os.getpid(), {}
+    if len(ranks) > 1 and device == "cuda":
+        gpus = in_own_order(gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)))
+        os.environ[VISIBLE_GPUS] = ",".join(gpus)
     for rank in ranks[1:]:
         if pid := os.fork():
             children[rank] = pid
@@ -30,7 +33,7 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
         _die_with(parent)
         if device == "cuda":
             # With its own first, every thread and library uses it, and NCCL still sees the rest.
-            gpus, place = gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)), ranks.index(rank)
+            place = ranks.index(rank)
             os.environ[VISIBLE_GPUS] = ",".join(gpus[place:] + gpus[:place])
         return rank, {}
     return ranks[0], children
@@ -39,6 +42,13 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
 def gpus_in(visible: str | None, count: int) -> list[str]:
     """The first `count` that this value of CUDA_VISIBLE_DEVICES leaves."""
     return [str(gpu) for gpu in range(count)] if visible is None else visible.split(",")[:count]
+
+
+def in_own_order(gpus: list[str]) -> list[str]:
+    """NCCL's NVLS all-gather misplaces parts if ranks take GPUs in another order (its issue 1906).
+
+    UUIDs do not show the order, so they are left to the check at start-up."""
+    return sorted(gpus, key=int) if all(gpu.strip().isdecimal() for gpu in gpus) else gpus
 
 
 def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], None]) -> None:

@@ -95,7 +95,7 @@ class DeviceRunner:
         self.layout, self.block_counts = sizing.layout, sizing.block_counts
         self.max_seq_len, self.vocab_size = sizing.max_seq_len, sizing.architecture.vocab_size
         self.max_outputs = sizing.max_outputs
-        self.fingerprint, self.device = model.programs.fingerprint, str(model.device.where)
+        self.identity, self.device = model.programs.identity, str(model.device.where)
 
         self._shapes = _shapes(settings, sizing, model.kernels)
         largest, device = self._shapes.largest, model.device

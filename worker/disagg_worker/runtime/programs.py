@@ -19,7 +19,9 @@ from disagg_worker.kernels.interface import Kernels
 from disagg_worker.models.loader import Loader
 from disagg_worker.models.run import Run
 from disagg_worker.ranks.peers import Peers
+from disagg_worker.ranks.self_check import check_collectives
 from disagg_worker.runtime.audit import Audit
+from disagg_worker.runtime.identity import ModelIdentity, identify
 from disagg_worker.runtime.passes import Program
 from disagg_worker.runtime.pool import Caches
 from disagg_worker.runtime.settings import RuntimeSettings
@@ -40,7 +42,7 @@ class Programs:
     collectives: Collectives
     # Past the first stage there is only the target's.
     functions: Mapping[Program, Callable[[Run, AfterKv], Tensor]]
-    fingerprint: str
+    identity: ModelIdentity
 
     def bind(self, caches: Caches) -> dict[Program, Bound]:
         def forward(program: Program, batch: Batch, after_kv: AfterKv) -> Tensor:
@@ -65,7 +67,9 @@ def load_programs(
         for audit in audits
     ]
     if shard.topology.ranks > 1:
-        _require_one_model(sizing.fingerprint(list(map(_sample_digest, weights, audits))), peers)
+        samples = list(map(_sample_digest, weights, audits))
+        _require_one_model(identify(sizing, samples).fingerprint, peers)
+        check_collectives(peers, shard, kernels.device, _largest_message(settings, sizing))
     loaders = [
         Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
         for each, checkpoint in zip(weights, sizing.blueprint.checkpoints, strict=True)
@@ -78,8 +82,17 @@ def load_programs(
         shard=shard,
         collectives=peers.collectives,
         functions=programs_of(model, drafter, kernels, settings.max_batch_tokens),
-        fingerprint=sizing.fingerprint(digests),
+        identity=identify(sizing, digests),
     )
+
+
+def _largest_message(settings: RuntimeSettings, sizing: Sizing) -> int:
+    """In values. Only NCCL chooses its algorithm by a message's size."""
+    if settings.device != "cuda":
+        return 1
+    model = sizing.architecture
+    logits = sizing.max_outputs * model.vocab_size // settings.shard.topology.tensor
+    return max(logits, settings.max_batch_tokens * model.streams * model.hidden_size)
 
 
 def _sample_digest(weights: StoredWeights, audit: Audit) -> int:

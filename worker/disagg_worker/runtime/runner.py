@@ -14,6 +14,7 @@ from disagg_worker.core.plan import Chunk
 from disagg_worker.kernels.batch import Batch
 from disagg_worker.kernels.interface import Forward
 from disagg_worker.runtime.failures import device_failures
+from disagg_worker.runtime.identity import ModelIdentity
 from disagg_worker.runtime.passes import ALL_ROWS, OnLayers, Program
 from disagg_worker.runtime.pool import reserve_on_host, view_caches
 from disagg_worker.runtime.programs import Bound, Programs
@@ -48,7 +49,7 @@ class ModelRunner:
     max_seq_len: int
     max_outputs: int
     vocab_size: int
-    fingerprint: str
+    identity: ModelIdentity
     device: str
     kernels_name: str
     asynchronous: bool = False
@@ -73,7 +74,7 @@ class ModelRunner:
             max_seq_len=sizing.max_seq_len,
             max_outputs=sizing.max_outputs,
             vocab_size=sizing.architecture.vocab_size,
-            fingerprint=programs.fingerprint,
+            identity=programs.identity,
             device=str(kernels.device),
             kernels_name=kernels.name,
         )

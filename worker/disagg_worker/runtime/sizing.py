@@ -4,12 +4,12 @@
 measures the activations that are estimated here. It imports no torch.
 """
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config, declared_dtype
+from disagg_worker.checkpoint.unread import unknown_field_notes
 from disagg_worker.core.copy_plan import MAX_BATCH_BYTES
 from disagg_worker.core.layout import ELEMENT_BYTES, KvLayout
 from disagg_worker.core.topology import Shard, Topology
@@ -82,12 +82,6 @@ class Sizing:
     @property
     def _stage(self) -> Stage:
         return self.stages[Shard(self.layout.topology, self.rank).stage]
-
-    def fingerprint(self, digests: Sequence[int]) -> str:
-        """Equal for two workers only if each can use the other's KV, whatever their layouts."""
-        models = self.blueprint.target, self.blueprint.drafter
-        identity = (*models, self.precision, self.kv_dtype, *digests)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 def estimate(
@@ -185,6 +179,13 @@ def _notes(
         )
     for checkpoint in blueprint.checkpoints:
         yield from checkpoint.quantization.notes
+    config = blueprint.checkpoints[0].config
+    yield from unknown_field_notes(config)
+    if config.text.get("dual_chunk_attention_config"):
+        yield (
+            "dual chunk attention is not supported, so sequences are limited to the "
+            f"{blueprint.target.max_positions} tokens within which it changes nothing"
+        )
     if blueprint.checkpoints[0].quantization.fp8_cache and settings.kv_dtype == "auto":
         yield (
             f"the checkpoint declares an FP8 KV cache, and the cache is {layout.dtype}; to use "

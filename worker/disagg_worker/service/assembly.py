@@ -35,7 +35,7 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
         layout=runner.layout,
         ports=[own.port, *(member.port for member in followers)],
         transport=own.port.transport.name,
-        fingerprint=runner.fingerprint,
+        fingerprint=runner.identity.fingerprint,
         device=runner.device,
         kernels=runner.kernels_name,
         follower_pids=[member.pid for member in followers],

@@ -15,13 +15,36 @@ ARCHITECTURES = (
     "Kimi_K25ForConditionalGeneration",
 )
 
+# What transformers takes for a field that is left out.
+DEFAULTS = {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+
 MAX_MTP_LAYERS = 8
 # transformers saves them under "model.".
 _KIMI_VISION = ("*vision_tower.*", "*mm_projector.*")
 
 
 def describe(whole: Config) -> Architecture:
-    config = whole.text
+    config = whole.text.with_defaults(DEFAULTS)
     config.choice("model_type", ("deepseek_v3", "kimi_k2"), "deepseek_v3")
     if config.count("moe_layer_freq", 1) != 1:
         raise config.error("moe_layer_freq", "use a model with experts in every later layer")

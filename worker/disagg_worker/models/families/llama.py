@@ -10,8 +10,19 @@ from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = ("LlamaForCausalLM",)
 
+# What transformers takes for a field that is left out.
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+
 
 def describe(config: Config) -> Architecture:
+    config = config.with_defaults(DEFAULTS)
     bias = config.flag("attention_bias")
     attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias)
     mlp = replace(read_mlp(config), bias=config.flag("mlp_bias"))

@@ -17,13 +17,25 @@ from disagg_worker.models.windows import read_layer_types
 ARCHITECTURES = ("Llama4ForCausalLM", "Llama4ForConditionalGeneration")
 
 # What transformers takes for a field that is left out.
+DEFAULTS = {
+    "vocab_size": 202048,
+    "hidden_size": 5120,
+    "intermediate_size": 8192,
+    "intermediate_size_mlp": 16384,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 1,
+}
 _EPSILON = 1e-5
 _CHUNK_TOKENS = 8192
 _VISION = ("vision_model.*", "multi_modal_projector.*")
 
 
 def describe(whole: Config) -> Architecture:
-    config = whole.text
+    config = whole.text.with_defaults(DEFAULTS)
     return read_decoder(
         config,
         _attention(config),

@@ -7,12 +7,15 @@ from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_decoder
 from disagg_worker.models.attention import read_attention
 from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
+from disagg_worker.models.families import mistral
 from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = ("MixtralForCausalLM",)
+DEFAULTS = mistral.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
 def describe(config: Config) -> Architecture:
+    config = config.with_defaults(DEFAULTS)
     attention = read_attention(config, default_theta=1e6)
     experts, chosen = read_expert_counts(config, "num_local_experts")
     mixture = Mixture(

@@ -6,12 +6,14 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture, read_decoder
 from disagg_worker.models.attention import Attention, HeadNorm, read_attention
+from disagg_worker.models.families import qwen2
 from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = ("Qwen3ForCausalLM",)
 
 
 def describe(config: Config) -> Architecture:
+    config = config.with_defaults(qwen2.DEFAULTS)
     attention, mlp = read_normed_attention(config, default_head_dim=128), read_mlp(config)
     return read_decoder(config, windows.in_chosen_layers(config, attention), lambda index: mlp)
 

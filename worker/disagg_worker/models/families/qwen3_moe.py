@@ -9,8 +9,23 @@ from disagg_worker.models.mlp import Mlp, read_mlp
 
 ARCHITECTURES = ("Qwen3MoeForCausalLM",)
 
+# What transformers takes for a field that is left out.
+DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
 
 def describe(config: Config) -> Architecture:
+    config = config.with_defaults(DEFAULTS)
     # transformers 5 saves the second name.
     field = "num_local_experts" if config.has("num_local_experts") else "num_experts"
     experts, chosen = read_expert_counts(config, field)

@@ -22,6 +22,30 @@ from disagg_worker.models.rope import Rotation, read_head_size, read_rotation
 
 ARCHITECTURES = ("DeepseekV4ForCausalLM",)
 
+# What transformers takes for a field that is left out.
+DEFAULTS = {
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 43,
+    "num_attention_heads": 64,
+    "max_position_embeddings": 1048576,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "compress_rope_theta": 160000,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+}
+
 MAX_ROUNDS = 100
 MAX_INDEX_HEADS = 128
 MAX_INDEX_ROWS = 8192
@@ -30,6 +54,7 @@ _INDEXED_RATIO, _COARSE_RATIO = 4, 128
 
 
 def describe(config: Config) -> Architecture:
+    config = config.with_defaults(DEFAULTS)
     count, streams = read_layer_count(config), _read_streams(config)
     drafts = _read_mtp_layers(config)
     ratios = _read_ratios(config, count + drafts)

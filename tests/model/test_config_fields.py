@@ -1,0 +1,86 @@
+"""Each field of a config is honoured, refused or pointed out, and none is demanded in vain."""
+
+import json
+
+import pytest
+import transformers
+
+from disagg_api.errors import ConfigError
+from disagg_api.spec.speculation import Speculation
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.models.registry import describe
+from disagg_worker.runtime.blueprint import Blueprint
+from disagg_worker.runtime.identity import identify
+from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, estimate
+from tests.model.harness import runner_for, settings_for
+from tests.support.families import FAMILIES, tiny_config
+
+CLASSES = {
+    "LlamaForCausalLM": "LlamaConfig",
+    "MistralForCausalLM": "MistralConfig",
+    "MixtralForCausalLM": "MixtralConfig",
+    "Qwen2ForCausalLM": "Qwen2Config",
+    "Qwen3ForCausalLM": "Qwen3Config",
+    "Qwen3MoeForCausalLM": "Qwen3MoeConfig",
+    "DeepseekV3ForCausalLM": "DeepseekV3Config",
+    "Llama4ForCausalLM": "Llama4TextConfig",
+    "DeepseekV4ForCausalLM": "DeepseekV4Config",
+}
+
+
+def sized(folder, family="llama", **changes):
+    (folder / "config.json").write_text(json.dumps(tiny_config(family, vocab_size=512, **changes)))
+    blueprint = Blueprint.read(Speculation(), folder)
+    return estimate(settings_for(folder), blueprint, ANY_MEMORY_BYTES)
+
+
+@pytest.mark.parametrize("architecture", CLASSES)
+def test_an_empty_config_means_what_it_does_to_transformers(tmp_path, architecture):
+    given = {"architectures": [architecture], "num_nextn_predict_layers": 0}
+    theirs = getattr(transformers, CLASSES[architecture])().to_dict()
+    if "V4" in architecture:
+        given["compress_ratios"] = [0, 4, 128] * 15
+        # transformers' own form of these is not the published one.
+        del theirs["rope_parameters"], theirs["partial_rotary_factor"]
+    assert describe(Config(tmp_path, given)) == describe(Config(tmp_path, theirs | given))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_usual_config_has_no_notes(tmp_path, family):
+    assert sized(tmp_path, family).notes == ()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "llama4_scout"])
+@pytest.mark.parametrize(
+    ("field", "value", "idle"),
+    [("attn_logit_softcapping", 50.0, None), ("is_causal", False, True), ("logit_scale", 0.5, 1.0)],
+)
+def test_a_field_that_changes_the_result_elsewhere_is_refused(tmp_path, family, field, value, idle):
+    with pytest.raises(ConfigError, match=f"{field} is {value}; it changes the result"):
+        sized(tmp_path, family, **{field: value})
+    assert sized(tmp_path, family, **{field: idle}).notes == ()
+
+
+def test_an_unknown_field_is_pointed_out(tmp_path):
+    scaling = {"rope_type": "linear", "factor": 2.0, "twist": 1}
+    (note,) = sized(tmp_path, mystery=3, rope_scaling=scaling).notes
+    assert note.endswith("have no effect: 'mystery', 'rope_scaling.twist'")
+
+
+def test_dual_chunk_attention_limits_the_context_to_where_it_changes_nothing(tmp_path):
+    chunks = {"chunk_size": 1024, "local_size": 64, "original_max_position_embeddings": 1024}
+    sizing = sized(tmp_path, "qwen2", dual_chunk_attention_config=chunks)
+    assert sizing.max_seq_len == 1024
+    assert "limited to the 1024 tokens" in sizing.notes[0]
+
+
+def test_the_digests_are_those_of_earlier_releases(tmp_path, folder):
+    """A new fingerprint splits a fleet as it upgrades. New weights digests stop the upgrade."""
+    assert identify(sized(tmp_path, "llama4_scout"), [1])[1:] == (
+        "05e64db1fb670fbf26dce1751039755f",
+        "40ae80487a95907c612c946e151e30b4",
+    )
+    assert runner_for(folder).identity[1:] == (
+        "4880e35f5f07ea243c03548bc13967ef",
+        "1bc98736d1a6f58abf746eab4ef01736",
+    )
