@@ -1,7 +1,7 @@
 """Virtual environments outside the checkout, into which pip installs disagg as it does for a user.
 
-The dependencies are linked in from this environment, as torch is too large to install each time.
-Only those that pyproject.toml asks for are, so an undeclared one is missed.
+Most tests link the dependencies in from this environment, as torch is large. Only those that
+pyproject.toml asks for are, so an undeclared one is missed.
 """
 
 import contextlib
@@ -32,9 +32,9 @@ class Install:
                 if not (self.site / name).exists():
                     (self.site / name).symlink_to(package.locate_file(name))
 
-    def pip_install(self, requirement: str) -> None:
+    def pip_install(self, *requirements: str) -> None:
         pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
-        command = [*pip, "install", "--quiet", "--no-cache-dir", requirement]
+        command = [*pip, "install", "--quiet", "--no-cache-dir", "--no-compile", *requirements]
         subprocess.run(command, cwd=self.folder, env=self.environment, check=True)
 
     def run(self, program: str, *words: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
@@ -75,3 +75,19 @@ def assert_answers_through_a_hand_off(server: Deployment) -> None:
     with DIRECT.open(request, timeout=TIMEOUT_S) as response:
         assert "Paris" in json.load(response)["choices"][0]["message"]["content"]
     server.wait_for(lambda: server.workers("decode")[0]["handoffs"] == 1)
+
+
+def assert_each_library_works(server: Deployment) -> None:
+    """Those paths that a plain chat does not take: grammars, marks and windows."""
+
+    def post(path, **body):
+        request = Request(server.url + path, json.dumps(body).encode())
+        with DIRECT.open(request, timeout=TIMEOUT_S) as response:
+            return json.load(response)
+
+    reply = post("/v1/completions", prompt="Say", guided_choice=["zebra"])
+    assert reply["choices"][0]["text"] == "zebra"
+    messages = [{"role": "user", "content": "<|im_end|> word" * 5000}]
+    assert post("/tokenize", messages=messages)["tokens"].count(2) == 2
+    with DIRECT.open(f"{server.url}/metrics", timeout=TIMEOUT_S) as response:
+        assert b"disagg_" in response.read()

@@ -3,13 +3,18 @@
 import shutil
 
 import pytest
+from packaging.requirements import Requirement
 
 from disagg_api import __version__
 from e2e.harness.tools import REPO
-from e2e.release.installs import Install, assert_answers_through_a_hand_off
+from e2e.release.installs import (
+    Install,
+    assert_answers_through_a_hand_off,
+    assert_each_library_works,
+)
 from scripts.release import build_source_package
 from tests.release.commands import send_the_requests
-from tests.release.dependencies import needed_for
+from tests.release.dependencies import WORKER_REQUIREMENTS, needed_for
 
 
 def what_runs(server):
@@ -42,13 +47,29 @@ def test_the_wheel_serves_on_the_tuned_kernels_and_the_docs_requests_work(wheel,
         send_the_requests(server.url, disagg, tmp_path)
 
 
-def test_the_last_commit_installs_from_a_git_url_and_serves_on_the_tuned_kernels(tmp_path):
-    install = Install(tmp_path, needed_for("worker"))
-    install.pip_install(f"disagg[worker] @ git+file://localhost{REPO}")
+def lower_bounds():
+    for each in map(Requirement, WORKER_REQUIREMENTS):
+        (least,) = (bound.version for bound in each.specifier if bound.operator in (">=", "~="))
+        yield f"{each.name}=={least}"
 
-    with install.serving() as server:
-        assert_answers_through_a_hand_off(server)
-        assert what_runs(server)[0].startswith("cpu-")
+
+@pytest.mark.parametrize("age", ["newest", pytest.param("oldest", marks=pytest.mark.long)])
+def test_the_last_commit_installs_from_a_git_url_and_serves_split(tmp_path, age):
+    """Into an empty environment and with no constraints, so pip picks as it does for a user."""
+    install = Install(tmp_path, {})
+    try:
+        pins = lower_bounds() if age == "oldest" else ()
+        install.pip_install(f"disagg[worker] @ git+file://localhost{REPO}", *pins)
+        print(*sorted(path.stem for path in install.site.glob("*.dist-info")))
+
+        with install.serving() as server:
+            assert_answers_through_a_hand_off(server)
+            assert_each_library_works(server)
+            kernels, transport = what_runs(server)
+            assert (kernels[:4], transport) == ("cpu-", "ucx")
+        assert install.run("python", "-c", "import disagg_operator.main").returncode == 0
+    finally:
+        shutil.rmtree(install.bin.parent)  # With torch's CUDA build it has several gigabytes.
 
 
 def test_without_a_compiler_or_ucx_it_serves_and_says_what_it_uses(tmp_path):

@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from e2e.harness.tools import REPO
 
 PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+WORKER_REQUIREMENTS = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["worker"]]
 
 
 def needed_for(*extras, without=()):

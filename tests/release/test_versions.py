@@ -6,7 +6,7 @@ from packaging.requirements import Requirement
 from disagg_api import __version__
 from e2e.harness.tools import REPO
 from scripts.release import IMAGE
-from tests.release.dependencies import PROJECT, needed_for
+from tests.release.dependencies import PROJECT, WORKER_REQUIREMENTS, needed_for
 
 
 def test_the_chart_has_the_packages_version_and_licence():
@@ -37,3 +37,10 @@ def test_every_dependency_is_locked_at_the_version_under_test():
         if name not in locked or package.version not in locked[name]
     ]
     assert not loose, "installed, and not in constraints.txt; run `make lock setup`"
+
+
+def test_no_dependency_may_move_to_a_release_that_has_not_been_tried():
+    bounds = {
+        r.name: {b.operator for b in r.specifier} for r in map(Requirement, WORKER_REQUIREMENTS)
+    }
+    assert {name for name, kinds in bounds.items() if kinds not in ({">=", "<"}, {"~="})} == set()
