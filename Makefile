@@ -10,7 +10,7 @@ PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
-.PHONY: ci-soak release test-release lock record-interfaces
+.PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -85,6 +85,9 @@ gpu-compile: $(INSTALLED) ## Compile every Triton kernel at real sizes for H100 
 e2e: $(INSTALLED) ## Test on a real control plane, without Docker; LWS_CRD names that CRD's file
 	$(BIN)/python -m pytest e2e/suite $(ARGS)
 
+e2e-upgrade: $(INSTALLED) ## Upgrade a cluster under load from the commit in FROM to this checkout
+	UPGRADE_FROM=$(FROM) $(BIN)/python -m pytest e2e/upgrade $(ARGS)
+
 e2e-kind: $(INSTALLED) ## Run the same tests on kind, with the built images
 	$(BIN)/python -m pytest e2e/suite --cluster=kind --timeout=3600 $(ARGS)
 
@@ -102,6 +105,9 @@ release: $(INSTALLED) ## Build the wheel, source package, chart and install mani
 
 test-release: $(INSTALLED) ## Build a release, install it as users do, and serve from each install
 	$(BIN)/python -m pytest e2e/release $(ARGS)
+
+test-oldest: $(INSTALLED) ## Install the last commit with the oldest dependencies allowed, and serve
+	$(BIN)/python -m pytest e2e/release -m long -k oldest $(ARGS)
 
 record-interfaces: $(INSTALLED) ## Pin new fields, flags, routes and metrics
 	$(BIN)/python -m tests.release.interfaces $(ARGS)

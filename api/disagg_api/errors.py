@@ -17,12 +17,14 @@ class Code(Enum):
     INVALID_REQUEST = "invalid_request"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     INVALID_API_KEY = "invalid_api_key"
+    FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     REQUEST_TIMEOUT = "request_timeout"
     BODY_TOO_LARGE = "body_too_large"
     OVERLOADED = "overloaded"
+    RATE_LIMITED = "rate_limit_exceeded"
     UNAVAILABLE = "unavailable"
     DRAINING = "draining"
     WORKER_LOST = "worker_lost"
@@ -42,12 +44,14 @@ _TABLE = {
     Code.INVALID_REQUEST: Meaning(400, "invalid_request_error", False),
     Code.CONTEXT_LENGTH_EXCEEDED: Meaning(400, "invalid_request_error", False),
     Code.INVALID_API_KEY: Meaning(401, "invalid_request_error", False),
+    Code.FORBIDDEN: Meaning(403, "invalid_request_error", False),
     Code.MODEL_NOT_FOUND: Meaning(404, "invalid_request_error", False),
     Code.NOT_FOUND: Meaning(404, "invalid_request_error", False),
     Code.METHOD_NOT_ALLOWED: Meaning(405, "invalid_request_error", False),
     Code.REQUEST_TIMEOUT: Meaning(408, "invalid_request_error", False),
     Code.BODY_TOO_LARGE: Meaning(413, "invalid_request_error", False),
     Code.OVERLOADED: Meaning(429, "rate_limit_error", True),
+    Code.RATE_LIMITED: Meaning(429, "rate_limit_error", True),
     Code.UNAVAILABLE: Meaning(503, "server_error", True),
     Code.DRAINING: Meaning(503, "server_error", True),
     Code.WORKER_LOST: Meaning(503, "server_error", True),
@@ -63,11 +67,14 @@ _TABLE = {
 class RequestError(Exception):
     """Ends one request, or one attempt at it, and nothing else."""
 
-    def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, code: Code, message: str, param: str | None = None, *, retry_after_s: int = 1
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.param = param
+        self.retry_after_s = retry_after_s
 
     def openai_body(self) -> dict[str, Any]:
         return {

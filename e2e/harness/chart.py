@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 
@@ -21,6 +22,7 @@ _WRITES = ("create", "update", "patch", "delete", "deletecollection")
 class Release:
     cluster: Cluster
     namespace: str
+    chart: Path = CHART
 
     def install(self, *values: str) -> None:
         self._helm("install", values)
@@ -30,7 +32,7 @@ class Release:
 
     def _helm(self, verb: str, values: tuple[str, ...], *flags: str) -> None:
         flags += (*(f"--set={value}" for value in values), "--wait", f"--timeout={TIMEOUT_S}s")
-        self.cluster.helm(verb, "disagg", CHART, "-n", self.namespace, *flags)
+        self.cluster.helm(verb, "disagg", self.chart, "-n", self.namespace, *flags)
 
     def uninstall(self) -> None:
         self.scale(0)  # while it still may give up its lease

@@ -59,12 +59,18 @@ class Client:
     def handoffs(self) -> int:
         return sum(w["handoffs"] for w in self._status()["workers"] if w["role"] == "decode")
 
+    def fingerprints(self) -> set[str]:
+        return {worker["fingerprint"] for worker in self._status()["workers"]}
+
     def tokens(self, prompt: list[int]) -> list[int]:
         """The tiny model's greedy answer."""
-        return _answer(self.openai, prompt, stream=False)
+        return list(_answer(self.openai, prompt, stream=False))
+
+    def stream(self, prompt: list[int]) -> Iterator[int]:
+        return _answer(self.openai, prompt, stream=True)
 
 
-def _answer(api: openai.OpenAI, prompt: list[int], *, stream: bool, **extra: str) -> list[int]:
+def _answer(api: openai.OpenAI, prompt: list[int], *, stream: bool, **extra: str) -> Iterator[int]:
     reply = api.completions.create(
         model=TINY_MODEL,
         prompt=prompt,
@@ -73,10 +79,12 @@ def _answer(api: openai.OpenAI, prompt: list[int], *, stream: bool, **extra: str
         stream=stream,
         extra_body={"return_token_ids": True, "ignore_eos": True, **extra},
     )
-    parts = reply if isinstance(reply, openai.Stream) else [reply]
-    choices = [choice.model_dump() for part in parts for choice in part.choices]
-    assert choices[-1]["finish_reason"] == "length"
-    return [token for choice in choices for token in choice["token_ids"]]
+    finish_reason = None
+    for part in reply if isinstance(reply, openai.Stream) else [reply]:
+        for choice in part.choices:
+            finish_reason = choice.finish_reason
+            yield from choice.model_dump()["token_ids"]
+    assert finish_reason == "length"
 
 
 class Load:
@@ -112,6 +120,10 @@ class Load:
             assert answers & after
             answers -= after
         assert answers <= before
+
+    @property
+    def count(self) -> int:
+        return len(self._answers)
 
     def wait_for_answers(self, count: int) -> None:
         goal = len(self._answers) + count

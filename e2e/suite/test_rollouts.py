@@ -1,16 +1,19 @@
 """One deployment's day of changes, under a load that may lose nothing. The tests run in order."""
 
+import time
+
 import pytest
 
 from disagg_api.spec import ROLES, merged
 from e2e.harness.chart import IMAGES
-from e2e.harness.client import Client, Load
+from e2e.harness.client import PROMPTS, Client, Load
 from e2e.harness.deployment import OTHER_MODEL, Deployment, tiny_spec
 from e2e.harness.waiting import wait_for
 from e2e.suite.injection import ordered, with_faults
 
 # Answers then take half a second, so that whatever stops has requests in flight.
 STEP_S = 0.02
+STEP_OF_A_LONG_ANSWER_S = 10
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +110,27 @@ def test_an_upgrade_of_the_operator_replaces_only_the_router_and_loses_no_reques
 
     assert workers(chat) == before
     assert release.leader() != operator
+
+
+def test_a_router_and_the_only_decode_worker_stay_for_an_answer_that_outlasts_their_drains(
+    cluster, chat, client
+):
+    """The router rolls, and then the worker is evicted. Their drains take 66 s and 20 s."""
+    expected = client.tokens(PROMPTS[0])
+    (decode,), (router,) = chat.incarnations("decode"), chat.incarnations("router")
+
+    def is_terminating():
+        return "deletionTimestamp" in cluster.get(chat.namespace, "pod", router[0])["metadata"]
+
+    with ordered(cluster, "step-seconds", STEP_OF_A_LONG_ANSWER_S):
+        tokens = client.stream(PROMPTS[0])
+        first = next(tokens)
+        chat.change({"router": {"maxQueue": 99}})
+        wait_for("the old router to be told to go", is_terminating, poll_s=0.2)
+        chat.kubectl("delete", "pod", decode[0], "--wait=false")
+        time.sleep(68)
+        assert {decode, router} <= chat.incarnations()
+    assert [first, *tokens] == expected
+
+    wait_for("both to go", lambda: not {decode, router} & chat.incarnations(), poll_s=0.5)
+    chat.wait_until_ready()

@@ -75,9 +75,11 @@ def worker_template(
     }
     if on_gpu and not role.asks_for_gpu:
         container["resources"] = {"limits": {"nvidia.com/gpu": str(ranks)}}
+    engine = spec.engine_for(name)
+    drain_limits = [engine.drain_timeout, *([engine.max_drain_timeout] if name == "decode" else [])]
     pod = {
         "automountServiceAccountToken": False,
-        "terminationGracePeriodSeconds": _grace_s(spec.engine_for(name).drain_timeout),
+        "terminationGracePeriodSeconds": _grace_s(*drain_limits),
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
@@ -120,10 +122,11 @@ def router_template(
         "ports": [_port(*each) for each in ports.items()],
         "readinessProbe": _probe(ROUTER_READY_PATH, period_s=2, failures=3),
     }
+    grace_s = _grace_s(spec.router.drain_timeout, spec.router.max_drain_timeout)
     pod = {
         "serviceAccountName": settings.router_service_account or owner.child_name("router"),
         "automountServiceAccountToken": True,
-        "terminationGracePeriodSeconds": ROUTER_PAUSE_S + _grace_s(spec.router.drain_timeout),
+        "terminationGracePeriodSeconds": ROUTER_PAUSE_S + grace_s,
         "containers": [container],
     }
     common = _common_pod(owner, spec, settings, "router", config_map)
@@ -208,8 +211,8 @@ def _probe(path: str, *, period_s: int, failures: int) -> Object:
     }
 
 
-def _grace_s(drain_timeout: str) -> int:
-    return math.ceil(seconds(drain_timeout)) + _EXIT_S
+def _grace_s(*drain_limits: str) -> int:
+    return math.ceil(max(map(seconds, drain_limits))) + _EXIT_S
 
 
 def _customized(ours: Object, template: Object, path: str, requests: dict[str, str]) -> Object:

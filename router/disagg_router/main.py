@@ -21,8 +21,10 @@ from disagg_api.security.certificates import mutual_tls
 from disagg_api.spec import Spec
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.http.browsers import BrowserGuard
 from disagg_router.http.server import bind, serving
 from disagg_router.telemetry.journal import log_bare_lines
+from disagg_router.text.served import ServedTokenizer, load_tokenizer
 from disagg_router.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ def run(
         address = rpc.join_address(host, listener.getsockname()[1])
         log.info("listening on %s://%s", "https" if spec.security.tls else "http", address)
         try:
-            uvloop.run(_serve(listener, plain, spec, discovery, dialer, behind_service))
+            uvloop.run(_serve(listener, plain, spec, discovery, dialer, host, behind_service))
         except* ConfigError as errors:
             raise _first_leaf(errors) from None
 
@@ -64,29 +66,30 @@ async def _serve(
     spec: Spec,
     discovery: Discovery,
     dialer: rpc.GrpcDialer,
+    host: str,
     behind_service: bool,
 ) -> None:
-    dispatcher = Dispatcher(spec, dialer, seed=secrets.randbits(32))
+    dispatcher = Dispatcher(spec, dialer, secrets.randbits(32), on_cluster=behind_service)
     stop = _stop_on_signal(dispatcher)
-    tokenizer = _load_in_background(spec)
+    own_tokenizer = _load_in_background(spec)
+    tokenizer = ServedTokenizer(own_tokenizer, spec.router, dispatcher.fleet)
+    guard = BrowserGuard(spec, own_name=host, on_cluster=behind_service)
 
     async def dispatch() -> None:
         # Until the dispatcher runs it refuses requests, so none can find the tokenizer missing.
-        await asyncio.wrap_future(tokenizer)
+        await asyncio.wrap_future(own_tokenizer)
         # A full collection pauses every stream, and need not visit what start-up has made.
         gc.freeze()
-        await dispatcher.run(discovery)
+        await asyncio.gather(tokenizer.follow_workers(), dispatcher.run(discovery))
 
     async with (
-        serving(listener, spec, dispatcher, tokenizer, plain) as membership,
+        serving(listener, spec, dispatcher, tokenizer, plain, guard) as membership,
         asyncio.TaskGroup() as tasks,
     ):
         dispatching = tasks.create_task(dispatch())
         await stop.wait()
         log.info("draining %d requests", dispatcher.running + dispatcher.waiting)
-        if behind_service:
-            await membership.leave(spec.router.drain_timeout)
-        await dispatcher.drain()
+        await (membership.leave(spec.router) if behind_service else dispatcher.drain())
         dispatching.cancel()
 
 
@@ -115,7 +118,7 @@ def _load_in_background(spec: Spec) -> Future[Tokenizer]:
     def load() -> None:
         try:
             folder = model_files.fetch(spec.model.name, spec.model.revision, weights=False)
-            loaded.set_result(Tokenizer(folder, spec.router))
+            loaded.set_result(load_tokenizer(folder, spec.router))
         except Exception as error:
             loaded.set_exception(error)
 

@@ -109,3 +109,12 @@ def test_a_drafter_is_counted_or_said_to_be_left_out(disagg, spec_file, model):
     assert "1 KiB of KV a token" in counted
     missing = disagg("check", "-f", file, "--fetch")
     assert "engine.speculation.model: cannot download 'owner/small'" in missing.stderr
+
+
+@pytest.mark.parametrize("template", ["./absent.jinja", "{% if %}", "{{ bos_token }}"])
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_a_template_that_cannot_work_is_refused(disagg, spec_file, model, command, template):
+    file = spec_file(model if command == "serve" else "a/b", router={"chatTemplate": template})
+    result = disagg(command, "-f", file, *(["--port=0"] if command == "serve" else []))
+    assert result.exit_code == 2
+    assert "router.chatTemplate: " in result.stderr

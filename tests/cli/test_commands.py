@@ -60,7 +60,7 @@ def test_a_missing_model_is_named(disagg, tmp_path):
     [
         ("engine.maxSeqLenn=9", "did you mean spec.engine.maxSeqLen?"),
         ("decode.replicas=0", "add --decode 1"),
-        ("decode.parallel.tensor=2", "set it to cpu (with several ranks, cuda is the default)"),
+        ("engine.device=cuda", "set it to cpu (with several ranks, cuda is the default)"),
         ("engine.maxSeqLen=5000", "beyond the model's limit of 4096"),
         ("engine.kvCache.memoryFraction=1e-9", "does not fit"),
     ],

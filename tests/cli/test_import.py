@@ -266,7 +266,7 @@ def test_any_mix_of_keys_and_values_gives_a_spec_or_a_refusal():
     rng, imported = random.Random(8), 0
     names = [*keys.SPELLINGS, *(k for k, rule in keys.ALL_KEYS.items() if not hasattr(rule, "why"))]
     odd = [None, True, 0, -1, 0.5, 1e300, 10**30, "", "MTP", "\0", [], [4, "x"], [2], {}, {"a": 1}]
-    for _ in range(400):
+    for _ in range(800):
         fields = {
             rng.choice(["", "", "generation_servers."]) + name: rng.choice(odd + [1, 2, 8] * 8)
             for name in rng.sample(names, 3)

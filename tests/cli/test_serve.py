@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import time
-import urllib.error
 
 import psutil
 import pytest
@@ -182,19 +181,21 @@ def test_a_death_before_the_deployment_was_ready_ends_it(model):
         assert "Error: decode-0 was ended by signal 9 (Killed) before the" in deployment.log
 
 
-def test_a_stalled_worker_is_killed_and_one_that_cannot_return_ends_it_all(tmp_path):
+def test_a_stalled_worker_is_killed_and_the_rest_serve_while_it_cannot_return(tmp_path):
     model, faults = tiny_model(tmp_path / "model", small_vocabulary=True), Injector(tmp_path)
     settings = {"engine.stallTimeout": "2s"}
-    with deploy(model, prefill=0, settings=settings, env=faults.env) as deployment:
-        children = deployment.processes()
-        (model / "replacement").write_bytes(b"not weights")
-        (model / "replacement").replace(model / "model.safetensors")
-        with faults.order("hang"), pytest.raises(urllib.error.HTTPError) as refusal:
+    with deploy(model, settings=settings, env=faults.env) as deployment:
+        (prefill,), (decode,) = deployment.workers("prefill"), deployment.workers("decode")
+        weights = (model / "model.safetensors").rename(tmp_path / "weights")
+        (model / "model.safetensors").write_bytes(b"not yet whole")
+        with faults.order("hang", pid=prefill["pid"]):
             complete(deployment, model)
-        assert refusal.value.code == 503
-        assert "the deployment has failed" in json.load(refusal.value)["error"]["message"]
-        assert deployment.process.wait(TIMEOUT_S) == 2
-        wait_until_gone(children)
-        assert "decode-0 has stalled (/livez answered 503); killing it" in deployment.log
-        last_words = deployment.log.partition("Error: decode-0 exited with code 2:\n")[2]
-        assert "model.safetensors" in last_words
+        deployment.wait_for(lambda: "degraded: prefill-0 cannot start" in deployment.log)
+        assert "prefill-0 has stalled (/livez answered 503); killing it" in deployment.log
+        deployment.wait_for(lambda: "model.safetensors" in deployment.status()["detail"])
+        assert deployment.status()["state"] == "degraded"
+        complete(deployment, model)
+
+        weights.replace(model / "model.safetensors")
+        deployment.wait_for(lambda: deployment.status()["state"] == "ready")
+        assert deployment.workers("decode")[0]["id"] == decode["id"]

@@ -19,7 +19,7 @@ QUESTION = [{"role": "user", "content": "Hi"}]
 
 # Any of these go together.
 GENERATING = [
-    {"model": "m", "user": "u", "cache_salt": "tenant"},
+    {"model": "m", "user": "u", "priority": -3, "cache_salt": "tenant"},
     {"n": 2, "seed": 7, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1},
     {"presence_penalty": 0.5, "frequency_penalty": -0.5, "repetition_penalty": 1.2},
     {"logit_bias": {"70": 5.0, "71": -100.0}},

@@ -1,13 +1,9 @@
 """Fetching a model, with the real hub client against a small hub on loopback."""
 
-import hashlib
-import json
 import subprocess
 import sys
 import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_api
@@ -16,71 +12,7 @@ from disagg_api import model_files
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import fetch, read_json
 from disagg_api.sizes import format_bytes
-
-NAME = "owner/model"
-COMMIT = "c0" * 20
-SMALL = {"config.json", "tokenizer.json", "chat_template.jinja"}
-SHARDS = {"model-1.safetensors", "model-2.safetensors"}
-INDEX = "model.safetensors.index.json"
-UNWANTED = {"consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "pytorch_model.bin"}
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), HubRequest)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files = {name: name.encode() for name in SMALL | UNWANTED}
-        self.files |= {name: name.encode().ljust(3 << 20) for name in SHARDS}
-        self.files[INDEX] = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
-        self.downloads = Counter()
-        self.gated = self.broken = False
-        self.answering = threading.Event()
-        self.answering.set()
-
-    def stop(self):
-        self.answering.set()
-        self.shutdown()
-        self.server_close()
-
-
-class HubRequest(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        hub.answering.wait()
-        if hub.broken:
-            self.reply(503)
-        elif path.startswith(f"/{NAME}/resolve/"):
-            self.send_file(path.split("/", 5)[5])
-        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
-            siblings = [{"rfilename": name} for name in hub.files]
-            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
-        elif path.startswith(f"/api/models/{NAME}/revision/"):
-            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        else:
-            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def send_file(self, name):
-        if self.server.gated:
-            self.reply(401, headers={"X-Error-Code": "GatedRepo"})
-            return
-        data = self.server.files[name]
-        if self.command == "GET":
-            self.server.downloads[name] += 1
-        self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()})
-
-    def reply(self, status, body=b"", headers=()):
-        self.send_response(status)
-        for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
+from tests.support.hub import INDEX, NAME, SHARDS, SMALL, Hub
 
 
 @pytest.fixture(autouse=True)

@@ -122,8 +122,12 @@ def test_a_default_request_never_exceeds_the_users_limit():
 
 def test_grace_periods_outlast_the_drains():
     children = rendered(engine={"drainTimeout": "2m"}, router={"drainTimeout": "1500ms"})
-    assert pod_of(children)["terminationGracePeriodSeconds"] == 130
-    assert pod_of(children, "router")["terminationGracePeriodSeconds"] == 17
+    short = rendered(router={"drainTimeout": "1500ms", "maxDrainTimeout": "1s"})
+    pods = [
+        *(pod_of(children, role) for role in ("prefill", "decode", "router")),
+        pod_of(short, "router"),
+    ]
+    assert [pod["terminationGracePeriodSeconds"] for pod in pods] == [130, 3610, 3615, 17]
 
 
 def test_a_worker_that_fails_its_liveness_is_not_given_the_time_of_a_drain():

@@ -9,7 +9,6 @@ import inspect
 import json
 import pkgutil
 import re
-from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
@@ -138,7 +137,7 @@ def _spy(owner, method):
 async def _router():
     with server.bind(_HOST, 0) as listener:
         dispatcher = Dispatcher(_SPEC, rpc.GrpcDialer("token"))
-        async with server.serving(listener, _SPEC, dispatcher, Future()):
+        async with server.serving(listener, _SPEC, dispatcher, None):
             yield
 
 

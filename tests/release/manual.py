@@ -25,6 +25,7 @@ FILES = {
     "chat.yaml": (REPO / "examples/cpu.yaml").read_text(),
     "question.txt": "Hello",
     "disagg_config.yaml": (_SAMPLES / "orchestrator.yaml").read_text(),
+    "recipe.yaml": "{model: {path: a/b}, backend: {trtllm_config: {prefill: {}, decode: {}}}}",
     "options.yaml": (_SAMPLES / "worker.yaml").read_text(),
     **dict.fromkeys(("prefill.yaml", "ctx.yml"), "max_num_tokens: 4096"),
     **dict.fromkeys(("decode.yaml", "gen.yml"), "max_batch_size: 64"),

@@ -14,6 +14,7 @@ from disagg_api.model_files import fetch
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
+from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.scripted import TOKEN, ScriptedWorker, make_spec
 from tests.support.models import REAL_MODEL
@@ -58,7 +59,8 @@ def start_router(cleanup, tokenizer):
         listener = cleanup.enter_context(bind("127.0.0.1", 0))
         loaded = Future()
         loaded.set_result(tokenizer)
-        await cleanup.enter_async_context(serving(listener, spec, dispatcher, loaded))
+        served = ServedTokenizer(loaded, spec.router, dispatcher.fleet)
+        await cleanup.enter_async_context(serving(listener, spec, dispatcher, served))
         task = asyncio.create_task(dispatcher.run(StaticDiscovery(w.endpoint for w in workers)))
         cleanup.push_async_callback(asyncio.wait, [task])
         cleanup.callback(task.cancel)

@@ -67,6 +67,7 @@ class ScriptedWorker:
             | info
         )
         self.submits, self.cancels, self.peers = [], [], []
+        self.commit = None
         self.running = {}
         self.most_running = 0
         self.step_s = 0
@@ -127,6 +128,8 @@ class ScriptedWorker:
         if frame.HasField("prefill_peers"):
             self.peers = list(frame.prefill_peers.peers)
             self.end_trials()
+        if frame.HasField("commit"):
+            self.commit = frame.commit
         for submit in frame.submits:
             self.submits.append(submit)
             if error := self.on_submit(submit):

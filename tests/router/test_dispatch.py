@@ -484,3 +484,24 @@ async def test_a_drain_refuses_new_requests_and_gives_the_others_a_time_limit(cl
     assert (cluster.state, refused_with(cluster.submit).code) == ("draining", Code.DRAINING)
     assert is_right(short)
     assert (long.error.code, long.finish) == (Code.DRAINING, pb.FINISH_NONE)
+
+
+@in_virtual_time
+async def test_starting_workers_are_told_the_commit_and_a_cut_does_not_change_the_model(cluster):
+    old = cluster.spawn("d1", source=pb.ModelSource(weights="old", commit="c1", loaded_at=1))
+    new = cluster.spawn("d2", source=pb.ModelSource(weights="new", commit="c2", loaded_at=2))
+    starting = cluster.spawn("d3", state=pb.WORKER_STATE_STARTING)
+    await cluster.start("d1", "d2", "d3")
+    assert starting.commit == "c1"
+    await cluster.list("d1", "d2")
+    generations = [cluster.submit() for _ in range(4)]
+    await asyncio.sleep(0.25)
+    cluster.cut("d1")
+    await asyncio.sleep(5)
+    assert all(generation.finish for generation in generations)
+    assert (len(old.submits), new.submits) == (8, [])
+
+    cluster.kill("d1")
+    last = cluster.submit()
+    await asyncio.sleep(7)
+    assert last.finish

@@ -4,6 +4,7 @@ import base64
 import json
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import tiktoken
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError, RequestError
 from disagg_api.tokens.kimi import WORD_PATTERN
-from disagg_router.text.chat_template import ChatTemplate, own_template_source
+from disagg_router.text import chat_template
 from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.prompts import encode_chat
@@ -47,6 +48,11 @@ def write_kimi(folder, lines=None, **config):
     defaults = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
     (folder / "tokenizer_config.json").write_text(json.dumps(defaults | config))
     return folder
+
+
+def v4_template():
+    source = Path(chat_template.__file__).with_name("deepseek_v4.jinja").read_text()
+    return chat_template.ChatTemplate(source, {}, "model.name")
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +120,7 @@ def test_a_wrapper_s_limits_are_its_language_model_s(tmp_path):
 )
 def test_deepseek_v4_prompts(roles, expected):
     messages = [{"role": role, "content": str(i)} for i, role in enumerate(roles.split())]
-    prompt = ChatTemplate(own_template_source("deepseek_v4"), {}).render({"messages": messages})
+    prompt = v4_template().render({"messages": messages})
     assert prompt == f"<｜begin▁of▁sentence｜>{expected}"
 
 
@@ -135,7 +141,7 @@ def test_deepseek_v4_keeps_earlier_reasoning_only_with_tools():
         f"</think>1\n\n<｜DSML｜tool_calls>\n{call * 2}</｜DSML｜tool_calls><｜end▁of▁sentence｜>"
         "<｜User｜><tool_result>a</tool_result>\n\n<tool_result>b</tool_result><｜Assistant｜><think>"
     )
-    render = ChatTemplate(own_template_source("deepseek_v4"), {}).render
+    render = v4_template().render
     plain = render({"messages": messages, "thinking": True})
     assert plain == f"<｜begin▁of▁sentence｜><｜User｜>0<｜Assistant｜>{ending}"
     tools = [{"function": {"name": "now"}}]

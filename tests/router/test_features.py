@@ -16,6 +16,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.spec.router import Router
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
 from disagg_router.chat.calls import FORMATS
+from disagg_router.grammar import compiler
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.grammar.source import Source, to_grammar
 from disagg_router.http import answer
@@ -171,9 +172,11 @@ def test_each_family_s_calls_pass_a_format_s_masks_or_the_pair_is_refused(
     body = parse(ChatRequest, {"messages": HELLO, "tools": TOOLS, "guided_json": PLACE})
     if FORMATS[name].leading:
         with pytest.raises(RequestError, match="cannot be told from an answer"):
-            build_order(body, tokenizer, 999, "")
+            build_order(body, tokenizer, 999, tenant=b"", traceparent="")
         return
-    grammar = to_grammar(build_order(body, tokenizer, 999, "").constraint[1])
+    grammar = to_grammar(
+        build_order(body, tokenizer, 999, tenant=b"", traceparent="").constraint[1]
+    )
     matcher = start_matcher(vocabulary, grammar)
     for text in (opener, "é <think> {"):
         for token in tokenizer.encode_prompt(text, 999):
@@ -199,22 +202,43 @@ async def test_a_whole_reply_has_a_limit_on_logprobs_and_a_stream_has_none(chat,
         await chat("a b c", **scored)
 
 
-async def test_a_batch_with_one_grammar_has_one_trial_even_if_it_fails(monkeypatch):
-    trials, queued = [], threading.Event()
+@pytest.fixture
+def trials(monkeypatch, tokenizer):
+    """A compiler whose trials are noted. Those of the regex `slow` end when the test says so."""
+    noted, may_end = [], threading.Event()
 
-    def ask(_, source):
-        queued.wait(60)
-        trials.append(source)
-        return "", "it is slow"
+    def ask(_, stage, source, tokenizer):
+        noted.append((stage, source.text))
+        if source.text.startswith("slow"):
+            assert stage == 0 or may_end.wait(60)
+            return compiler._Verdict("", "it is slow", timed_out=True)
+        return compiler._Verdict("grammar", "", timed_out=False)
+
+    def compile_(text, tenant=b""):
+        work = grammars.compile(Source("regex", text), "p", tokenizer, tenant=tenant, client=b"")
+        return asyncio.ensure_future(work)
 
     monkeypatch.setattr(GrammarCompiler, "_ask", ask)
-    with closing(GrammarCompiler(str)) as compiler:
-        batch = [compiler.compile(Source("regex", "a"), "p") for _ in range(5)]
-        refusals = asyncio.gather(*batch, return_exceptions=True)
-        await asyncio.sleep(0)
-        queued.set()
-        assert [refusal.message for refusal in await refusals] == ["p: it is slow"] * 5
-    assert len(trials) == 1
+    with closing(GrammarCompiler()) as grammars:
+        yield compile_, noted, may_end
+        may_end.set()
+
+
+async def test_a_slow_grammar_is_tried_in_full_once_and_holds_up_no_quick_one(trials):
+    compile_, noted, may_end = trials
+    batch = [compile_("slow") for _ in range(5)]
+    assert await compile_("quick") == "grammar"
+    may_end.set()
+    refusals = await asyncio.gather(*batch, return_exceptions=True)
+    assert [refusal.message for refusal in refusals] == ["p: it is slow"] * 5
+    assert noted.count((1, "slow")) == 1
+
+
+async def test_tenants_do_not_share_compiled_grammars(trials):
+    compile_, noted, _ = trials
+    for tenant in (b"a", b"a", b"b"):
+        await compile_("quick", tenant)
+    assert len(noted) == 2
 
 
 async def test_a_grammar_that_would_crash_or_hold_up_a_worker_never_reaches_one(router, worker):

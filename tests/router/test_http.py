@@ -213,7 +213,12 @@ BAD_REQUESTS = [
     (text_with(prompt=[-1]), 400, "prompt", "greater than or equal to 0"),
     (text_with(prompt=[49152]), 400, "prompt", "outside the vocabulary"),
     (text_with(prompt=["a", "b"], n=65), 400, "n", "at most 128"),
-    (text_with(prompt="word " * 150_000), 400, "prompt", "more than 2048"),
+    (
+        text_with(prompt="word " * 150_000),
+        400,
+        "prompt",
+        "is 2048 tokens, answer included, but the prompt has at least",
+    ),
     (text_with(prompt="x" * 2**20), 413, None, "router.maxBodyBytes"),
     (text_with(prompt=[1] * 300_000), 413, None, "fewer or shorter prompts"),
     (text_with(model="gpt-4"), 404, "model", MODEL),

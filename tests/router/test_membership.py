@@ -11,6 +11,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_operator.handoffs import ask_for_failure
 from disagg_router.discovery import Endpoint
 from disagg_router.http import membership
+from tests.router.scripted import make_spec
 from tests.support.polling import until
 from tests.support.ports import reserved_port
 
@@ -76,7 +77,7 @@ async def leaver(router, monkeypatch):
 async def test_a_leaving_router_answers_asks_clients_to_reconnect_and_waits_for_them(leaver):
     member, client, may_end = leaver
     early = await client.post("/")
-    leaving = asyncio.create_task(member.leave("60s"))
+    leaving = asyncio.create_task(member.leave(make_spec().router))
     assert not (await asyncio.wait([leaving], timeout=0.1))[0]
     late = await client.post("/")
     assert [each.headers.get("Connection") for each in (early, late)] == [None, "close"]
@@ -86,11 +87,11 @@ async def test_a_leaving_router_answers_asks_clients_to_reconnect_and_waits_for_
     await leaving
 
 
-async def test_a_leaving_router_fails_what_outlasts_its_drain_timeout(leaver, router):
+async def test_a_leaving_router_fails_what_outlasts_its_longer_limit(leaver, router):
     member, client, _ = leaver
     with router.dispatcher.admit(1) as admission:
         async with client.post("/"):
-            await member.leave("1ms")
-        with pytest.raises(RequestError, match="drainTimeout") as failure:
+            await member.leave(make_spec(drainTimeout="1ms", maxDrainTimeout="5ms").router)
+        with pytest.raises(RequestError, match="maxDrainTimeout") as failure:
             router.dispatcher.start(admission, [])
     assert failure.value.code is Code.DRAINING

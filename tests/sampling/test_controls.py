@@ -12,6 +12,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.model_files.tokenizer_files import pack
 from disagg_worker.core.plan import Chunk, Context, Controls, Grammar, Sampling
 from disagg_worker.runtime.passes import Program
 from disagg_worker.sampling.constraint import Constraint
@@ -46,7 +47,7 @@ def tokenizer(folder):
 
 @pytest.fixture(scope="module")
 def prepared(folder):
-    grammars = Grammars(str(folder), None)
+    grammars = Grammars(pack(folder))
 
     def prepare(controls, generated=(), stop_tokens=STOPS):
         context = Context([*PROMPT, *generated], len(PROMPT), stop_tokens, controls=controls)
@@ -184,7 +185,7 @@ def test_each_token_is_taken_once_however_long_the_answer(prepared, monkeypatch)
 async def test_a_worker_without_the_tokenizer_fails_only_that_request(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(RequestError, match=r"has no tokenizer\.json"):
-        await Grammars(str(tmp_path), None).prepare(Context(PROMPT, len(PROMPT)), LIST)
+        await Grammars(pack(tmp_path)).prepare(Context(PROMPT, len(PROMPT)), LIST)
 
 
 def test_logprobs_are_exact_and_lower_ids_win_ties():

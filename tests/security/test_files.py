@@ -30,7 +30,7 @@ def test_a_key_file_may_come_from_any_editor(tmp_path, encoding, newline):
     (tmp_path / "keys").write_bytes(text.encode(encoding))
     keyring = keys_in(tmp_path / "keys")
     offers = ["sk-one", "sk-two", "sk-old", "# sk-old", "", "sk-on", "sk-one1", "\udcff"]
-    assert list(filter(keyring.has, offers)) == ["sk-one", "sk-two"]
+    assert list(filter(keyring.find, offers)) == ["sk-one", "sk-two"]
 
 
 def test_a_folder_is_read_as_the_kubelet_mounts_a_secret(tmp_path):
@@ -40,7 +40,7 @@ def test_a_folder_is_read_as_the_kubelet_mounts_a_secret(tmp_path):
         (tmp_path / "..2025" / team).write_text(f"sk-{team}")
         (tmp_path / team).symlink_to(f"..data/{team}")
     (tmp_path / "a~").write_text("sk-revoked")
-    assert list(filter(keys_in(tmp_path).has, ["sk-a", "sk-b", "sk-revoked"])) == ["sk-a", "sk-b"]
+    assert list(filter(keys_in(tmp_path).find, ["sk-a", "sk-b", "sk-revoked"])) == ["sk-a", "sk-b"]
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,14 @@ def test_a_folder_is_read_as_the_kubelet_mounts_a_secret(tmp_path):
         (lambda path: path.mkdir(), "has no key"),
         (lambda path: path.write_text("\n# none\n"), "has no key"),
         (lambda path: path.write_text("ok\nalice: hunter2"), "line 2: a key is"),
+        (lambda path: path.write_text("k group=a group=hunter2"), "each of these once"),
+        (lambda path: path.write_text("hunter2 tokensPerMinute=0"), "line 1: a key is"),
+        (lambda path: path.write_text("hunter2\nhunter2 operator"), "line 2: this key is listed"),
         (lambda path: path.write_bytes(b"hunter2\xff"), "not Unicode"),
-        (lambda path: path.write_text("hunter2\n" * (MAX_KEYS + 1)), "over 1000 keys"),
+        (
+            lambda path: path.write_text("".join(f"hunter2{n}\n" for n in range(MAX_KEYS + 1))),
+            "over 1000 keys",
+        ),
         (lambda path: path.write_text("hunter2" * (1 << 18)), "over 1 MiB"),
     ],
 )

@@ -71,7 +71,7 @@ class WorkerProcess:
         await self.ending.wait()
         starting.cancel()
         if not self._failed:
-            await self.service.drain(self._world.span_s(0.001, 2.0))
+            await self.service.drain(self._world.span_s(0.001, 2.0), max_limit_s=4.0)
         if self._failed:
             await self.service.flush()
         self._cluster.exited(self)

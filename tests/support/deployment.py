@@ -88,7 +88,8 @@ def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wai
         f"--decode={decode}",
         *flags,
     ]
-    command += [f"--set={path}={json.dumps(value)}" for path, value in (settings or {}).items()]
+    settings = {"engine.device": "cpu"} | (settings or {})
+    command += [f"--set={path}={json.dumps(value)}" for path, value in settings.items()]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         process = subprocess.Popen(
             command,

@@ -10,6 +10,7 @@ from disagg_api.security.certificates import mutual_tls
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.server import bind, serving
+from disagg_router.text.served import ServedTokenizer
 from tests.support.ports import reserved_port
 from tests.support.workers import TOKEN
 
@@ -20,9 +21,10 @@ async def running_router(spec, tokenizer, endpoints):
     dispatcher = Dispatcher(spec, rpc.GrpcDialer(TOKEN, mutual_tls(spec.security.mutual_tls)))
     loaded = Future()
     loaded.set_result(tokenizer)
+    served = ServedTokenizer(loaded, spec.router, dispatcher.fleet)
     with bind("127.0.0.1", 0) as listener, bind("127.0.0.1", 0) as plain:
         port, plain_port = listener.getsockname()[1], plain.getsockname()[1]
-        async with serving(listener, spec, dispatcher, loaded, plain), asyncio.TaskGroup() as tasks:
+        async with serving(listener, spec, dispatcher, served, plain), asyncio.TaskGroup() as tasks:
             dispatching = tasks.create_task(dispatcher.run(StaticDiscovery(endpoints)))
             yield SimpleNamespace(
                 dispatcher=dispatcher,

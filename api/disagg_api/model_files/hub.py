@@ -5,6 +5,8 @@ The hub client locks each file while it downloads, so processes may fetch one mo
 
 import io
 import logging
+import os
+import re
 import time
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -46,12 +48,26 @@ _SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKEN_FIX = "set HF_TOKEN to a token that may read it"
 
 Progress = Callable[[str], None]
 
 # By model and revision.
 _hub_rests_until: dict[tuple[str, str | None], float] = {}
+
+
+def follows_branch(name: str, revision: str | None) -> bool:
+    """Whether a later start may find another commit under this name."""
+    is_folder = name.startswith(("/", ".", "~")) or os.path.isdir(name)  # noqa: PTH112
+    return not is_folder and not _COMMIT.fullmatch(revision or "")
+
+
+def commit_of(folder: Path) -> str:
+    """Empty for a folder that is not in the hub's cache."""
+    return (
+        folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else ""
+    )
 
 
 def hub_folder(name: str, revision: str | None, weights: bool, progress: Progress | None) -> Path:

@@ -80,6 +80,9 @@ class Engine(Section):
     """A worker with work and no progress for this long fails its requests and its liveness."""
     drain_timeout: Duration = "20s"
     """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+    max_drain_timeout: Duration = "1h"
+    """On a cluster, how long after SIGTERM a decode worker stays for the begun answers that no
+    other worker could take."""
 
     @property
     def stall_timeout_s(self) -> float:

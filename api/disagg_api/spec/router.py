@@ -1,10 +1,38 @@
 """The OpenAI-compatible front end."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section
+
+MAX_TEMPLATE_CHARS = 1 << 17
+
+Origin: TypeAlias = Annotated[str, Field(max_length=300, pattern=r"^(\*|[-+.a-z]+://[^/\s*]+)$")]
+HostName: TypeAlias = Annotated[
+    str, Field(max_length=253, pattern=r"^(\*|(\*\.)?[-._a-zA-Z0-9]+)$")
+]
+
+
+class SamplingDefaults(Section):
+    """For requests that leave these out. Each wins over the model's generation_config.json."""
+
+    use_generation_config: bool = True
+    """Take the defaults that are not given here from the model's generation_config.json."""
+    temperature: float | None = Field(None, ge=0, le=100)
+    """0 is greedy."""
+    top_p: float | None = Field(None, ge=0, le=1)
+    """1 is no limit."""
+    top_k: int | None = Field(None, ge=-1, le=MAX_TOKENS)
+    """0 or -1 is no limit."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    """0 is no limit."""
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """0 is none."""
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    """0 is none."""
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    """1 is none."""
 
 
 class Router(Section):
@@ -26,8 +54,15 @@ class Router(Section):
     """Answer a request whatever its `model` is. Otherwise only the served name gets no 404."""
     max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)
     """The largest request body."""
-    chat_template: str | None = Field(None, min_length=1, max_length=1 << 17)
-    """A Jinja chat template to use in place of the model's."""
+    chat_template: str | None = Field(None, min_length=1, max_length=MAX_TEMPLATE_CHARS)
+    """A Jinja chat template to use in place of the model's, or the path of a file with one. On a
+    cluster, the path is in the router's pod."""
+    sampling: SamplingDefaults = SamplingDefaults.model_validate({})
+    allowed_origins: list[Origin] = Field([], max_length=64)
+    """The web pages that may call the API (CORS), such as `https://chat.example.com`, or `*`."""
+    allowed_hosts: list[HostName] = Field([], max_length=64)
+    """Names that may be in a request's Host, such as `llm.example.com`, `*.example.com` or `*`.
+    Addresses and private names, such as `localhost`, always may."""
     tool_format: Literal[
         "auto", "deepseek", "dsml", "hermes", "kimi", "llama", "mistral", "qwenXml"
     ] = "auto"
@@ -38,6 +73,9 @@ class Router(Section):
     request_log: Literal["none", "figures", "withPrompts"] = "figures"
     """A line of JSON for each request. `withPrompts` adds the start of its first prompt's text."""
     drain_timeout: Duration = "60s"
-    """After SIGTERM, how long the router goes on with its requests before it fails them."""
+    """After SIGTERM, how long the router goes on with its requests before it fails them. On a
+    cluster, how long it still takes new ones."""
+    max_drain_timeout: Duration = "1h"
+    """On a cluster, how long after SIGTERM the router stays for the requests that it has."""
     template: dict[str, Any] = {}
     """A pod template, merged over the one that the operator makes. Its container is `router`."""

@@ -114,8 +114,17 @@ class RouterFrame(google.protobuf.message.Message):
     CANCELS_FIELD_NUMBER: builtins.int
     PREFILL_PEERS_FIELD_NUMBER: builtins.int
     WATCH_CACHE_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    SEND_TOKENIZER_FIELD_NUMBER: builtins.int
+    HAS_NO_SUCCESSOR_FIELD_NUMBER: builtins.int
     watch_cache: builtins.bool
     """Asks for `WorkerFrame.cache`, for the rest of the session."""
+    commit: builtins.str
+    """To a worker that is starting: the hub commit that the deployment serves, or empty if it has none."""
+    send_tokenizer: builtins.bool
+    """Asks for `WorkerFrame.tokenizer_files`."""
+    has_no_successor: builtins.bool
+    """To a decode worker on a cluster, on each change: no other could take its begun answers."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -135,9 +144,16 @@ class RouterFrame(google.protobuf.message.Message):
         cancels: collections.abc.Iterable[builtins.int] | None = ...,
         prefill_peers: global___PrefillPeers | None = ...,
         watch_cache: builtins.bool = ...,
+        commit: builtins.str | None = ...,
+        send_tokenizer: builtins.bool = ...,
+        has_no_successor: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["prefill_peers", b"prefill_peers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "prefill_peers", b"prefill_peers", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_commit", b"_commit"]) -> typing.Literal["commit"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_has_no_successor", b"_has_no_successor"]) -> typing.Literal["has_no_successor"] | None: ...
 
 global___RouterFrame = RouterFrame
 
@@ -331,6 +347,9 @@ class WorkerFrame(google.protobuf.message.Message):
     CACHE_FIELD_NUMBER: builtins.int
     NEXT_IDS_FIELD_NUMBER: builtins.int
     NEXT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOKENIZER_FILES_FIELD_NUMBER: builtins.int
+    tokenizer_files: builtins.bytes
+    """A zip of the files that `ModelSource.tokenizer` is the digest of."""
     @property
     def info(self) -> global___WorkerInfo:
         """In the first frame, and again whenever it changes."""
@@ -360,9 +379,10 @@ class WorkerFrame(google.protobuf.message.Message):
         cache: global___CacheChanges | None = ...,
         next_ids: collections.abc.Iterable[builtins.int] | None = ...,
         next_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tokenizer_files: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load", "next_ids", b"next_ids", "next_token_ids", b"next_token_ids", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load", "next_ids", b"next_ids", "next_token_ids", b"next_token_ids", "outputs", b"outputs", "tokenizer_files", b"tokenizer_files"]) -> None: ...
 
 global___WorkerFrame = WorkerFrame
 
@@ -437,6 +457,7 @@ class WorkerInfo(google.protobuf.message.Message):
     PAIRINGS_FIELD_NUMBER: builtins.int
     PROBE_ADDRESS_FIELD_NUMBER: builtins.int
     RANK_PIDS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -465,6 +486,8 @@ class WorkerInfo(google.protobuf.message.Message):
     def rank_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The process of each rank, on its own host. The first is `pid`."""
 
+    @property
+    def source(self) -> global___ModelSource: ...
     def __init__(
         self,
         *,
@@ -483,10 +506,41 @@ class WorkerInfo(google.protobuf.message.Message):
         pairings: collections.abc.Iterable[global___Pairing] | None = ...,
         probe_address: builtins.str = ...,
         rank_pids: collections.abc.Iterable[builtins.int] | None = ...,
+        source: global___ModelSource | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
+
+@typing.final
+class ModelSource(google.protobuf.message.Message):
+    """What a worker found under the model's name. Unlike a fingerprint, it outlasts a release."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    TOKENIZER_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    LOADED_AT_FIELD_NUMBER: builtins.int
+    weights: builtins.str
+    """Digests: of the config and the tensors, and of the tokenizer's files, if it has any."""
+    tokenizer: builtins.str
+    commit: builtins.str
+    """Empty for a folder."""
+    loaded_at: builtins.float
+    """Unix time. The model of the decode worker that loaded first is the deployment's."""
+    def __init__(
+        self,
+        *,
+        weights: builtins.str = ...,
+        tokenizer: builtins.str = ...,
+        commit: builtins.str = ...,
+        loaded_at: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "loaded_at", b"loaded_at", "tokenizer", b"tokenizer", "weights", b"weights"]) -> None: ...
+
+global___ModelSource = ModelSource
 
 @typing.final
 class Pairing(google.protobuf.message.Message):

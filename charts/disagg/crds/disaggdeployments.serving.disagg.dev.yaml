@@ -417,6 +417,15 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  maxDrainTimeout:
+                    description: On a cluster, how long after SIGTERM a decode worker stays for the begun
+                      answers that no other worker could take.
+                    maxLength: 16
+                    type: string
+                    default: 1h
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                 default: {}
               prefill:
                 description: The workers that compute prompts.
@@ -711,6 +720,14 @@ spec:
                       drainTimeout:
                         description: After SIGTERM, how long a worker goes on with its requests before
                           it gives them back.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      maxDrainTimeout:
+                        description: On a cluster, how long after SIGTERM a decode worker stays for the
+                          begun answers that no other worker could take.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1020,6 +1037,14 @@ spec:
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      maxDrainTimeout:
+                        description: On a cluster, how long after SIGTERM a decode worker stays for the
+                          begun answers that no other worker could take.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   template:
                     description: A pod template, merged over the one that the operator makes. Its container
                       is `worker`.
@@ -1089,7 +1114,72 @@ spec:
                     maxLength: 131072
                     minLength: 1
                     type: string
-                    description: A Jinja chat template to use in place of the model's.
+                    description: A Jinja chat template to use in place of the model's, or the path of
+                      a file with one. On a cluster, the path is in the router's pod.
+                  sampling:
+                    description: For requests that leave these out. Each wins over the model's generation_config.json.
+                    type: object
+                    properties:
+                      useGenerationConfig:
+                        description: Take the defaults that are not given here from the model's generation_config.json.
+                        type: boolean
+                        default: true
+                      temperature:
+                        maximum: 100
+                        minimum: 0
+                        type: number
+                        description: 0 is greedy.
+                      topP:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 1 is no limit.
+                      topK:
+                        maximum: 1073741824
+                        minimum: -1
+                        type: integer
+                        description: 0 or -1 is no limit.
+                      minP:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 0 is no limit.
+                      presencePenalty:
+                        maximum: 2
+                        minimum: -2
+                        type: number
+                        description: 0 is none.
+                      frequencyPenalty:
+                        maximum: 2
+                        minimum: -2
+                        type: number
+                        description: 0 is none.
+                      repetitionPenalty:
+                        maximum: 100
+                        minimum: 0.01
+                        type: number
+                        description: 1 is none.
+                    default: {}
+                  allowedOrigins:
+                    description: The web pages that may call the API (CORS), such as `https://chat.example.com`,
+                      or `*`.
+                    items:
+                      maxLength: 300
+                      pattern: ^(\*|[-+.a-z]+://[^/\s*]+)$
+                      type: string
+                    maxItems: 64
+                    type: array
+                    default: []
+                  allowedHosts:
+                    description: Names that may be in a request's Host, such as `llm.example.com`, `*.example.com`
+                      or `*`. Addresses and private names, such as `localhost`, always may.
+                    items:
+                      maxLength: 253
+                      pattern: ^(\*|(\*\.)?[-._a-zA-Z0-9]+)$
+                      type: string
+                    maxItems: 64
+                    type: array
+                    default: []
                   toolFormat:
                     description: How the model writes tool calls. `auto` tells from the chat template.
                     enum:
@@ -1124,10 +1214,19 @@ spec:
                     default: figures
                   drainTimeout:
                     description: After SIGTERM, how long the router goes on with its requests before it
-                      fails them.
+                      fails them. On a cluster, how long it still takes new ones.
                     maxLength: 16
                     type: string
                     default: 60s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  maxDrainTimeout:
+                    description: On a cluster, how long after SIGTERM the router stays for the requests
+                      that it has.
+                    maxLength: 16
+                    type: string
+                    default: 1h
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h

@@ -16,6 +16,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, Spec, check_name
 from disagg_api.spec_file import load_manifest
 from disagg_cli import options
+from disagg_cli.chat_settings import check_chat_settings
 from disagg_cli.fit import FindDrafter, describe_fit, roles_in_use
 from disagg_worker.runtime.memory import machine_memory_bytes
 
@@ -60,6 +61,7 @@ def command(
 
     if draft_config and not any(spec.engine_for(role).speculation.model for role in ROLES):
         raise ConfigError("--draft-config: the spec has no engine.speculation.model; remove it")
+    check_chat_settings(spec, config if config is None or config.is_dir() else config.parent)
     if config is None:
         fit = [
             f"The fit in memory was not checked: {spec.model.name!r} has no config on this "

@@ -35,22 +35,28 @@ class Child:
         self._retired = False
 
     async def keep_running(self, was_ready: asyncio.Event) -> None:
-        """Raises CommandError when a restart cannot help. Cancelling it kills the process."""
+        """Raises CommandError if it dies before `was_ready`. Cancelling it kills the process."""
         backoff = Backoff()
         while not self._retired:
             code, words = await self._live_once(was_ready)
             if self._retired:
                 return
             ending = f"{self._invocation.name} {_describe_exit(code)}"
-            if code == EXIT_CONFIG or not was_ready.is_set():
-                when = "" if was_ready.is_set() else " before the deployment was ready"
+            if not was_ready.is_set():
+                ending += " before the deployment was ready"
                 raise CommandError(
-                    f"{ending}{when}:\n{words}" if words else f"{ending}{when}",
+                    f"{ending}:\n{words}" if words else ending,
                     EXIT_CONFIG if code == EXIT_CONFIG else EXIT_FAILED,
                 )
             lived_s = time.monotonic() - self._started_at if self._started_at else 0.0
             delay_s = backoff.delay_after(lived_s)
-            log.warning("%s; restarting it%s", ending, f" in {delay_s:.0f} s" if delay_s else "")
+            when = f" in {delay_s:.0f} s" if delay_s else ""
+            if code == EXIT_CONFIG:
+                # The cause may pass, as when a file is being copied.
+                name = self._invocation.name
+                log.error("degraded: %s cannot start (%s); trying again%s", name, words, when)
+            else:
+                log.warning("%s; restarting it%s", ending, when)
             await asyncio.sleep(delay_s)
 
     async def wait_until_started(self) -> None:
@@ -62,17 +68,10 @@ class Child:
         self._retired = True
 
     async def drain(self) -> None:
-        await self._stop(signal.SIGTERM, self._invocation.drain_timeout_s + EXIT_GRACE_S)
-
-    async def abort(self) -> None:
-        """For the router, which then gives each of its clients an error."""
-        self.retire()
-        await self._stop(signal.SIGUSR1, EXIT_GRACE_S)
-
-    async def _stop(self, number: signal.Signals, limit_s: float) -> None:
         if (process := self._process) is None:
             return
-        process.send_signal(number)
+        limit_s = self._invocation.drain_timeout_s + EXIT_GRACE_S
+        process.send_signal(signal.SIGTERM)
         try:
             await asyncio.wait_for(process.wait(), limit_s)
         except TimeoutError:

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from disagg_api import model_files
 from disagg_api.spec import Spec, merged
+from disagg_cli.chat_settings import check_chat_settings
 from disagg_cli.fit import describe_fit, roles_in_use
 from disagg_cli.launcher.sharing import Sharing
+from disagg_router.text.template_source import given_source
 from disagg_worker.runtime.memory import memory_bytes_of
 
 log = logging.getLogger(__name__)
@@ -17,6 +19,7 @@ def fetch_if_it_fits(spec: Spec) -> Path:
     name, revision = spec.model.name, spec.model.revision
     log.info("looking for %r", name)
     config = model_files.fetch(name, revision, weights=False, progress=log.info)
+    check_chat_settings(spec, config)
     for role in roles_in_use(spec):
         memory_bytes = memory_bytes_of(spec.device_for(role))
         for line in describe_fit(spec, role, config, memory_bytes, Sharing(spec).neighbours(role)):
@@ -29,6 +32,8 @@ def pinned(spec: Spec, folder: Path) -> Spec:
     pins: dict[str, object] = {
         "model": {"name": str(folder.absolute()), "revision": None, "servedName": spec.served_name}
     }
+    if template := spec.router.chat_template:
+        pins["router"] = {"chatTemplate": given_source(template)}
     for role in roles_in_use(spec):
         speculation = spec.engine_for(role).speculation
         if speculation.model is not None:

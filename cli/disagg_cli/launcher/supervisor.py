@@ -7,7 +7,6 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 
 from disagg_api.spec import Spec
-from disagg_cli.failure import CommandError
 from disagg_cli.launcher.child import Child
 from disagg_cli.launcher.cores import Cores
 from disagg_cli.launcher.layout import Layout, lay_out
@@ -45,16 +44,8 @@ async def _run(
     was_ready = asyncio.Event()
     router, *workers = children
 
-    async def keep_running(child: Child) -> None:
-        try:
-            await child.keep_running(was_ready)
-        except CommandError:
-            if was_ready.is_set():
-                await router.abort()
-            raise
-
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(keep_running(child)) for child in children]
+        tasks = [group.create_task(child.keep_running(was_ready)) for child in children]
         tasks.append(group.create_task(signals.fail_on_second()))
         announcing = group.create_task(announce(was_ready))
         await signals.drain.wait()

@@ -79,9 +79,7 @@ _MODEL: Table = {
     "guided_decoding_backend": NoEffect("structured output is always on, through llguidance"),
     "allow_request_chat_template": NoEffect("a request cannot bring its own template"),
     "load_format": Refused("weights are always read from the checkpoint; remove it", ("auto",)),
-    "generation_config": Refused(
-        "a model's own sampling defaults are not applied; send them in each request", ("trtllm",)
-    ),
+    "generation_config": Maps("router.sampling.useGenerationConfig", values.generation_config),
     "checkpoint_format": Refused("only Hugging Face checkpoints are read", ("hf",)),
     "custom_tokenizer": Refused("the model's own tokenizer is used; remove it", ("deepseek_v4",)),
     "tokenizer_mode": Refused("there is only the fast tokenizer; remove it", ("auto",)),

@@ -86,3 +86,10 @@ def collector(value: Any) -> str:
             "that, such as http://collector:4318"
         )
     return url.removesuffix("/v1/traces")
+
+
+def generation_config(value: Any) -> bool:
+    """Whether the model's own sampling defaults apply."""
+    if word(value) not in ("auto", "trtllm"):
+        raise ValueError("must be auto or trtllm; give other defaults in spec.router.sampling")
+    return word(value) == "auto"

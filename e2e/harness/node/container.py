@@ -11,7 +11,7 @@ from e2e.harness.api import Api, ApiError, Object, now
 from e2e.harness.node import names, volumes
 from e2e.harness.node.environment import ContainerConfigError, environment, expand
 from e2e.harness.node.probes import Prober
-from e2e.harness.node.sandbox import IMAGE_ENTRYPOINT, IMAGE_USER, Mount, Process, Sandbox
+from e2e.harness.node.sandbox import IMAGE_ENTRYPOINT, IMAGE_USER, Mount, Process, Sandbox, as_image
 
 SYNC_PERIOD_S = 1
 MAX_BACKOFF_S = 300
@@ -102,13 +102,14 @@ class Container:
             "KUBERNETES_SERVICE_HOST": context.access.host,
             "KUBERNETES_SERVICE_PORT": str(API_PORT),
         }
+        variables = api_service | await environment(context.api, pod, self._spec)
         return Sandbox(
             bwrap=context.bwrap,
             hostname=pod["metadata"]["name"][:63],
             user=security.get("runAsUser", IMAGE_USER),
             read_only_root=security.get("readOnlyRootFilesystem", False),
             mounts=mounts,
-            environment=api_service | await environment(context.api, pod, self._spec),
+            environment=as_image(self._spec["image"], variables),
             log=self._log,
         )
 

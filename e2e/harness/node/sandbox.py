@@ -20,6 +20,8 @@ from e2e.harness.tools import REPO
 IMAGE_ENTRYPOINT = ["disagg"]
 IMAGE_USER = 65532
 IMAGE_ENVIRONMENT = {"HOME": "/tmp", "PYTHONUNBUFFERED": "1"}
+# Images with this tag run the source in that folder, and not the checkout's.
+EARLIER_TAG, EARLIER_SOURCE = "earlier", REPO / ".cache/earlier"
 
 _IMAGE_PATHS = (
     *("/bin", "/lib", "/lib64", "/sys", "/usr"),
@@ -94,6 +96,14 @@ class Sandbox:
             options += ["--bind" if mount.writable else "--ro-bind", str(mount.source)]
             options += [mount.target]
         return [*options, "--remount-ro", "/"] if self.read_only_root else options
+
+
+def as_image(image: str, environment: dict[str, str]) -> dict[str, str]:
+    if not image.endswith(f":{EARLIER_TAG}"):
+        return environment
+    paths = [str(package.parent) for package in EARLIER_SOURCE.glob("*/disagg_*")]
+    paths += filter(None, [environment.get("PYTHONPATH")])
+    return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def _from_host(names: tuple[str, ...]) -> dict[str, str]:

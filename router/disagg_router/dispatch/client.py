@@ -7,7 +7,7 @@ class Client(NamedTuple):
     # Equal for the requests that have one share between them. It is never a key or a user's text.
     name: bytes = b""
     # The most urgent `priority` that counts against other clients. Lower is sooner, as in vLLM.
-    priority_ceiling: int = 0
+    priority_ceiling: int | None = None
 
 
 ANONYMOUS = Client()

@@ -44,10 +44,12 @@ class Dispatcher:
         ...  # Leaving the block cancels what has not ended.
     """
 
-    def __init__(self, spec: Spec, dialer: Dialer, seed: int = 0) -> None:
+    def __init__(
+        self, spec: Spec, dialer: Dialer, seed: int = 0, *, on_cluster: bool = False
+    ) -> None:
         """Routers with different seeds look at different workers first."""
         self._settings = spec.router
-        self.fleet = Fleet(spec, dialer, self)
+        self.fleet = Fleet(spec, dialer, self, on_cluster)
         self.attempts = Attempts(spec.router, self.fleet, self._retry)
         self._queue = Queue(spec.router, self.fleet, self.attempts, seed)
         self._reserved_places = 0
@@ -81,12 +83,15 @@ class Dispatcher:
 
     # ---- Requests ----
 
-    def check_room(self, places: int) -> None:
-        """Raises what `admit` would."""
+    def check_open(self) -> None:
+        """Raises what `admit` would for any request."""
         if self._draining:
             raise RequestError(Code.DRAINING, "the router is shutting down; try again")
         if not self.fleet.expects_decode:
             raise RequestError(Code.UNAVAILABLE, self.health.detail)
+
+    def check_room(self, places: int) -> None:
+        self.check_open()
         free = self.fleet.vacancies.places if self.health.is_serving else 0
         room = free + self._settings.max_queue - self.waiting - self._reserved_places
         if places > room:
@@ -158,16 +163,19 @@ class Dispatcher:
     # ---- Shutting down ----
 
     async def drain(self) -> None:
+        limit = self._settings.drain_timeout
+        await self.drain_within(seconds(limit), f"router.drainTimeout ({limit})")
+
+    async def drain_within(self, limit_s: float, setting: str) -> None:
         """Refuse new requests, wait for the others, and fail those that outlast the time limit."""
         self._draining = True
-        limit = self._settings.drain_timeout
         try:
-            async with asyncio.timeout(seconds(limit)):
+            async with asyncio.timeout(limit_s):
                 while self._admissions:
                     self._idle.clear()
                     await self._idle.wait()
         except TimeoutError:
-            message = f"the router shut down, and router.drainTimeout ({limit}) ran out; try again"
+            message = f"the router shut down, and {setting} ran out; try again"
             self.abort(RequestError(Code.DRAINING, message))
 
     def abort(self, error: RequestError) -> None:

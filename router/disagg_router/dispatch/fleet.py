@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from typing import Protocol
 
 from disagg_api.errors import Code, RequestError
@@ -17,6 +18,7 @@ from disagg_router.dispatch.health import (
     start_up_obstacle,
     start_up_patience_s,
 )
+from disagg_router.dispatch.incumbent import hold_out_others, holds_until, incumbent
 from disagg_router.dispatch.pairing import pair
 from disagg_router.dispatch.prefixes import PrefixIndex
 from disagg_router.dispatch.vacancies import Vacancies
@@ -43,8 +45,9 @@ class Listener(Protocol):
 
 
 class Fleet:
-    def __init__(self, spec: Spec, dialer: Dialer, listener: Listener) -> None:
+    def __init__(self, spec: Spec, dialer: Dialer, listener: Listener, on_cluster: bool) -> None:
         self._dialer = dialer
+        self._on_cluster = on_cluster
         self._listener = listener
         self.split = spec.prefill.replicas > 0
         self._by_cache = spec.router.placement == "cacheAndLoad"
@@ -60,6 +63,10 @@ class Fleet:
         self.times_degraded = 0
         # The least among the decode workers that are ready, or that last were.
         self.max_seq_len: int | None = None
+        # The model that the deployment serves, and the digest of the router's tokenizer.
+        self.source = pb.ModelSource()
+        self._tokenizer = ""
+        self._tokenizer_files: asyncio.Future[bytes] | None = None
 
     @property
     def workers(self) -> list[Worker]:
@@ -86,6 +93,18 @@ class Fleet:
                     self._update_endpoints(endpoints, tasks)
         finally:
             self._alarm.cancel()
+
+    def takes_ids_of(self, tokenizer: str) -> bool:
+        """Takes a digest. An empty one, on either side, is not known to differ."""
+        return not tokenizer or self.source.tokenizer in ("", tokenizer)
+
+    async def files_unless_tokenizer_is(self, digest: str) -> bytes:
+        """Waits until the workers have another tokenizer, and gives its packed files."""
+        self._tokenizer = digest
+        self._tokenizer_files = asyncio.get_running_loop().create_future()
+        if self._sessions:
+            self._refresh(loop_time())
+        return await self._tokenizer_files
 
     def drop_if_finished(self, worker: Worker) -> None:
         """Forget a worker that has left discovery, once nothing depends on its session."""
@@ -140,6 +159,8 @@ class Fleet:
             self._on_info(worker, frame.info)
         if frame.HasField("cache"):
             self.prefixes.apply(worker, frame.cache)
+        if frame.tokenizer_files and self._tokenizer_files and not self._tokenizer_files.done():
+            self._tokenizer_files.set_result(frame.tokenizer_files)
         if len(frame.next_ids) != len(frame.next_token_ids):
             raise StreamEndedError("it sent more ids than tokens, or fewer")
         if frame.next_ids or frame.outputs:
@@ -177,6 +198,7 @@ class Fleet:
     def _refresh(self, now: float) -> None:
         self._changes = 0
         self._alarm.cancel()
+        self._settle_model(now)
         self.roster = Roster.of(self.workers)
         if self.roster.decodes:
             self.max_seq_len = min(decode.max_seq_len for decode in self.roster.decodes)
@@ -186,11 +208,35 @@ class Fleet:
         self.vacancies.reset(self.roster.decodes)
         if self.places_by_cache:
             for worker in (*self.roster.decodes, *self.roster.prefills):
-                worker.outbox.watch_cache()
+                worker.outbox.tell(watch_cache=True)
+        if self._on_cluster:
+            self._tell_successors()
         self._set_health(self._assess(now))
         self._listener.on_fleet_changed()
 
+    def _settle_model(self, now: float) -> None:
+        workers = self.workers
+        holder = incumbent(workers, now)
+        self.source = holder.info.source if holder else pb.ModelSource()
+        hold_out_others(workers, self.source)
+        if holder and not holder.connected:
+            self._alarm.ring_by(holds_until(holder))
+        elif holder and not self.takes_ids_of(self._tokenizer):
+            holder.outbox.tell(send_tokenizer=True)
+        for worker in workers:
+            if worker.state is State.STARTING:
+                worker.outbox.tell(commit=self.source.commit)
+
+    def _tell_successors(self) -> None:
+        ready = Counter(decode.fingerprint for decode in self.roster.decodes)
+        for worker in self.workers:
+            if worker.connected and worker.endpoint.role == "decode":
+                worker.outbox.tell(has_no_successor=ready[worker.fingerprint] == worker.is_ready)
+
     def _assess(self, now: float) -> Health:
+        if not self.takes_ids_of(self._tokenizer):
+            state = State.STARTING if self.health.state is State.STARTING else State.UNAVAILABLE
+            return Health(state, "the router is taking over the workers' tokenizer; see its log")
         if self.health.state is State.STARTING:
             obstacle = start_up_obstacle(self.roster, split=self.split)
             if obstacle and self._waits_for_start_up(now):

@@ -26,6 +26,8 @@ class Job:
     controls: pb.Controls | None = None
     cache_salt: bytes = b""
     traceparent: str = ""
+    # The digest of the tokenizer that made the prompt.
+    tokenizer: str = ""
 
 
 @dataclass(slots=True)

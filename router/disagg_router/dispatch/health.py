@@ -55,7 +55,7 @@ def running_health(roster: Roster, *, split: bool, allow_local: bool) -> Health:
         return Health(State.DEGRADED, reason)
     for worker in roster.listed:
         restarting = worker.was_ready and worker.state is State.STARTING
-        if restarting or worker.state is State.UNAVAILABLE:
+        if restarting or worker.held_out or worker.state is State.UNAVAILABLE:
             return Health(State.DEGRADED, _describe(worker))
     return Health(State.READY)
 
@@ -83,6 +83,8 @@ def start_up_patience_s(roster: Roster) -> float:
 
 def handoff_failure(roster: Roster) -> str | None:
     """What no pod's own probes can show: two ready workers that cannot work together."""
+    if outsider := next((worker for worker in roster.listed if worker.held_out), None):
+        return _describe(outsider)
     one_of_each_model = {prefill.fingerprint: prefill for prefill in roster.prefills}
     for decode, prefill in product(roster.decodes, one_of_each_model.values()):
         if decode.fingerprint != prefill.fingerprint:
@@ -113,7 +115,7 @@ def _why_unpaired(decode: Worker, roster: Roster) -> str:
 
 def _describe_pair(decode: Worker, prefill: Worker) -> str:
     if decode.fingerprint != prefill.fingerprint:
-        return f"{decode} and {prefill} differ in weights, config or KV format"
+        return f"{decode} and {prefill} differ in weights, config or KV format; restart the older"
     error = decode.pairings.get(prefill.life.incarnation)
     outcome = f"failed: {error}" if error else "has not ended"
     return f"the trial transfer from {prefill} to {decode} {outcome}"
@@ -127,4 +129,6 @@ def _none_ready(roster: Roster, role: str) -> str:
 
 
 def _describe(worker: Worker) -> str:
+    if worker.held_out:
+        return f"{worker} is not used ({worker.held_out})"
     return f"{worker} is {worker.state}" + (f" ({worker.detail})" if worker.detail else "")

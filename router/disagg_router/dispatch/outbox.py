@@ -4,6 +4,7 @@ It cannot outgrow a batch, however slowly the worker reads: a cancel removes an 
 """
 
 import asyncio
+from typing import Any
 
 from disagg_api.v1 import worker_pb2 as pb
 
@@ -15,8 +16,9 @@ class Outbox:
     def __init__(self) -> None:
         self._submits: dict[int, pb.Submit] = {}
         self._cancels: list[int] = []
-        self._peers: pb.PrefillPeers | None = None
-        self._watches_cache = self._watch_sent = False
+        # The frame's other fields: the latest value of each, and those that are still to be sent.
+        self._settings: dict[str, Any] = {}
+        self._unsent: dict[str, Any] = {}
         self._filled = asyncio.Event()
 
     def submit(self, submit: pb.Submit) -> None:
@@ -28,30 +30,19 @@ class Outbox:
             self._cancels.append(attempt_id)
             self._filled.set()
 
-    def announce(self, peers: pb.PrefillPeers) -> None:
-        self._peers = peers
-        self._filled.set()
-
-    def watch_cache(self) -> None:
-        if not self._watches_cache:
-            self._watches_cache = True
-            self._filled.set()
+    def tell(self, **fields: Any) -> None:
+        """Sends those of a frame's fields that differ from what this session was last told."""
+        for name, value in fields.items():
+            if self._settings.get(name) != value:
+                self._settings[name] = self._unsent[name] = value
+                self._filled.set()
 
     async def next_frame(self) -> pb.RouterFrame:
-        while not (
-            self._submits
-            or self._cancels
-            or self._peers is not None
-            or self._watches_cache != self._watch_sent
-        ):
+        while not (self._submits or self._cancels or self._unsent):
             self._filled.clear()
             await self._filled.wait()
-        frame = pb.RouterFrame(
-            cancels=self._cancels,
-            prefill_peers=self._peers,
-            watch_cache=self._watches_cache != self._watch_sent,
-        )
-        self._peers, self._watch_sent = None, self._watches_cache
+        frame = pb.RouterFrame(cancels=self._cancels, **self._unsent)
+        self._unsent = {}
         # A worker applies submits before cancels, so in one frame they could overfill its batch.
         if self._cancels:
             self._cancels = []

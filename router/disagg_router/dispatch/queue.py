@@ -90,6 +90,10 @@ class Queue:
 
     def _try(self, generation: Generation, now: float, *, last_chance: bool = False) -> bool:
         fleet, prompt = self._fleet, generation.prompt
+        if not generation.tokens and not fleet.takes_ids_of(generation.job.tokenizer):
+            message = "the model changed while the request waited; try again"
+            self._fail(generation, RequestError(Code.UNAVAILABLE, message))
+            return True
         if not fleet.vacancies.open or (last_chance and self._attempts.on_last_chance):
             return False
         # A prompt that is to be scored is computed whole, by the decode worker.

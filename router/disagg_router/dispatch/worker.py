@@ -66,6 +66,10 @@ class Worker:
     was_ready: bool = False
     state: State = State.UNAVAILABLE
     detail: str = "not reached yet"
+    # Why it last failed, until it is ready again.
+    last_words: str = ""
+    # Why it gets no requests although it is ready.
+    held_out: str = ""
     info: pb.WorkerInfo = field(default_factory=pb.WorkerInfo)
     # From `info`, where each read would cost ten times as much.
     fingerprint: str = ""
@@ -97,7 +101,7 @@ class Worker:
 
     @property
     def is_ready(self) -> bool:
-        return self.listed and self.state is State.READY
+        return self.listed and self.state is State.READY and not self.held_out
 
     @property
     def is_idle(self) -> bool:
@@ -121,12 +125,12 @@ class Worker:
         self.peers, lives = prefills, [prefill.life for prefill in prefills]
         if lives != self._announced:
             self._announced = lives
-            self.outbox.announce(pb.PrefillPeers(peers=[p.as_peer() for p in prefills]))
+            self.outbox.tell(prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in prefills]))
 
     def record_info(self, info: pb.WorkerInfo, now: float) -> None:
         if info.incarnation != self.life.incarnation:
             self._seal_fate(died=True)
-            self.life = Life(info.incarnation, first_seen_at=now)
+            self.life, self.held_out = Life(info.incarnation, first_seen_at=now), ""
         if self.life.lost_at is not None and info.state == pb.WORKER_STATE_READY:
             self.life.returned_at = now
         self.life.lost_at = None
@@ -136,6 +140,9 @@ class Worker:
         self.detail = info.detail
         self.pairings = {pairing.incarnation: pairing.error for pairing in info.pairings}
         self.was_ready |= self.state is State.READY
+        if self.state is not State.STARTING:
+            self.last_words = info.detail if self.state is State.UNAVAILABLE else ""
+        self._recall_failure()
         if self.state in (State.UNAVAILABLE, State.DRAINING):
             self._seal_fate(died=self.state is State.UNAVAILABLE)
 
@@ -150,9 +157,14 @@ class Worker:
             self.life.lost_at = now
         self.connected = False
         self.state = State.UNAVAILABLE
-        self.detail = f"not reachable: {reason}"
+        self.detail, self.held_out = f"not reachable: {reason}", ""
+        self._recall_failure()
         self.record_load(pb.WorkerLoad())
         self.outbox, self._announced = Outbox(), None
+
+    def _recall_failure(self) -> None:
+        if self.last_words and self.detail != self.last_words:
+            self.detail += f"; it last failed with: {self.last_words}"
 
     def _seal_fate(self, *, died: bool) -> None:
         if self.life.fate == "unknown":

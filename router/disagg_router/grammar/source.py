@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 from llguidance import LLMatcher, grammar_from
 
 MAX_SOURCE_CHARS = 1 << 17
+# A grammar is tried under the first, and if that is too little, under the second.
+CPU_LIMITS_S = (0.04, 1.0)
 # A small model would otherwise write blank space until its tokens ran out.
 _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 

@@ -2,6 +2,7 @@
 
 llguidance can overflow its stack, or run for minutes, on a few kilobytes. So each trial is a fork
 with limits of its own, and only a grammar that has passed ever reaches a worker.
+Its arguments are a socket for each of the limits on time.
 """
 
 import json
@@ -14,32 +15,45 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
-from disagg_router.grammar.source import Source, to_grammar
+from disagg_router.grammar.source import CPU_LIMITS_S, Source, to_grammar
 
-CPU_LIMIT_S = 1.0
 # Far less than a worker's thread has.
 STACK_BYTES = 1 << 20
 MAX_PROBLEM_CHARS = 300
+SLOW_NICENESS = 10
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its router closes the pipe.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends when its router closes the socket.
+    vocabulary: LLTokenizer | ValueError
     try:
-        vocabulary = grammar_vocabulary(Tokenizer.from_str(json.loads(sys.stdin.readline())))
+        vocabulary = grammar_vocabulary(Tokenizer.from_buffer(sys.stdin.buffer.read()))
     except ValueError as error:
-        for _ in sys.stdin:
-            _say(problem=f"llguidance cannot use this model's tokenizer: {error}")
-        return
-    for line in sys.stdin:
-        if (child := os.fork()) == 0:
-            signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
-            threading.stack_size(STACK_BYTES)
-            threading.Thread(target=_try, args=(vocabulary, Source(*json.loads(line)))).start()
-            signal.pause()
-        if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-            slow = status == -signal.SIGPROF
-            cause = f"takes over {CPU_LIMIT_S:g} s to compile" if slow else "nests too deeply"
-            _say(problem=f"it {cause}; simplify it")
+        vocabulary = error
+    # The slow stage is a fork, so that the two share the vocabulary's memory.
+    stage = int(os.fork() == 0)
+    os.nice(SLOW_NICENESS * stage)
+    sockets = list(map(int, sys.argv[1:]))
+    os.dup2(sockets[stage], sys.stdout.fileno())
+    os.close(sockets[1 - stage])
+    with os.fdopen(sockets[stage], "rb") as questions:
+        for line in questions:
+            if isinstance(vocabulary, ValueError):
+                _say(problem=f"llguidance cannot use this model's tokenizer: {vocabulary}")
+            else:
+                _try_in_a_fork(vocabulary, Source(*json.loads(line)), CPU_LIMITS_S[stage])
+
+
+def _try_in_a_fork(vocabulary: LLTokenizer, source: Source, limit_s: float) -> None:
+    if (child := os.fork()) == 0:
+        signal.setitimer(signal.ITIMER_PROF, limit_s)
+        threading.stack_size(STACK_BYTES)
+        threading.Thread(target=_try, args=(vocabulary, source)).start()
+        signal.pause()
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        slow = status == -signal.SIGPROF
+        cause = f"takes over {limit_s:g} s to compile" if slow else "nests too deeply"
+        _say(problem=f"it {cause}; simplify it", timed_out=slow)
 
 
 def _try(vocabulary: LLTokenizer, source: Source) -> None:
@@ -56,8 +70,8 @@ def _try(vocabulary: LLTokenizer, source: Source) -> None:
     os._exit(0)
 
 
-def _say(grammar: str = "", problem: str = "") -> None:
-    print(json.dumps([grammar, problem[:MAX_PROBLEM_CHARS]]), flush=True)
+def _say(grammar: str = "", problem: str = "", *, timed_out: bool = False) -> None:
+    print(json.dumps([grammar, problem[:MAX_PROBLEM_CHARS], timed_out]), flush=True)
 
 
 if __name__ == "__main__":

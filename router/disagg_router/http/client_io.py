@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeAlias, cast
@@ -16,6 +17,8 @@ WRITE_TIMEOUT_S = 30.0
 WRITE_SLICE_BYTES = 64 << 10
 # The bodies in memory may add up to this many of the largest size.
 LARGEST_BODIES_AT_ONCE = 16
+# And so many more from the clients that have no more than one's worth there.
+RESERVED_BODIES = 2
 # This much of each body is not counted, so that large ones cannot keep small ones out.
 UNCOUNTED_BODY_BYTES = 64 << 10
 _GONE = "the client has gone"
@@ -33,26 +36,27 @@ class Bodies:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._counted_bytes = 0
+        self._by_client: Counter[bytes] = Counter()
 
     @asynccontextmanager
-    async def read(self, request: web.Request) -> AsyncIterator[bytearray]:
+    async def read(self, request: web.Request, client: bytes) -> AsyncIterator[bytearray]:
         """The body is emptied, and its room given back, at the end of the block."""
         body = bytearray()
         try:
-            await self._fill(body, request)
+            await self._fill(body, request, client)
             yield body
         finally:
-            self._counted_bytes -= _counted(len(body))
+            self._count(client, -_counted(len(body)))
             body.clear()
 
-    async def _fill(self, body: bytearray, request: web.Request) -> None:
+    async def _fill(self, body: bytearray, request: web.Request, client: bytes) -> None:
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise RequestError(Code.INVALID_REQUEST, "Content-Encoding: send the body uncompressed")
         self._check_size(request.content_length or 0)
         try:
             async with asyncio.timeout(UPLOAD_TIMEOUT_S):
                 while data := await request.content.readany():
-                    self._take_room(len(body), len(body) + len(data))
+                    self._take_room(client, len(body), len(body) + len(data))
                     body += data
         except TimeoutError:
             message = f"the body did not arrive within {UPLOAD_TIMEOUT_S:g} s"
@@ -60,13 +64,21 @@ class Bodies:
         except (web.RequestPayloadError, HttpProcessingError):
             raise RequestError(Code.INVALID_REQUEST, "the body's HTTP framing is broken") from None
 
-    def _take_room(self, old_size: int, new_size: int) -> None:
+    def _take_room(self, client: bytes, old_size: int, new_size: int) -> None:
         self._check_size(new_size)
-        total = self._counted_bytes + _counted(new_size) - _counted(old_size)
-        if total > LARGEST_BODIES_AT_ONCE * self._max_bytes:
+        more = _counted(new_size) - _counted(old_size)
+        is_modest = self._by_client[client] + more <= self._max_bytes
+        most = (LARGEST_BODIES_AT_ONCE + RESERVED_BODIES * is_modest) * self._max_bytes
+        if more and self._counted_bytes + more > most:
             message = "the router is reading too many large bodies at once; try again later"
             raise RequestError(Code.OVERLOADED, message)
-        self._counted_bytes = total
+        self._count(client, more)
+
+    def _count(self, client: bytes, more: int) -> None:
+        self._counted_bytes += more
+        self._by_client[client] += more
+        if not self._by_client[client]:
+            del self._by_client[client]
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

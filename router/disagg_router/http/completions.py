@@ -4,37 +4,35 @@ A body becomes an `Order`, an `Answer` follows that through the dispatcher, and 
 """
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from contextlib import ExitStack
-from typing import TypeVar
+from functools import partial
 
 import orjson
 from aiohttp import web
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.spec import Spec
-from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
+from disagg_router.http.access import Caller, caller_of
 from disagg_router.http.answer import Answer
 from disagg_router.http.choice import Delta
 from disagg_router.http.client_io import Bodies, Sender
 from disagg_router.http.errors import as_request_error, check_model
+from disagg_router.http.intake import Call, Intake
 from disagg_router.http.logprobs import LogprobWriter
 from disagg_router.http.order import Body, Order, build_order
 from disagg_router.http.pump import Pump
+from disagg_router.http.rate_limits import RateLimits
 from disagg_router.http.replies import DONE_EVENT, Reply, event
 from disagg_router.schema.requests import ChatRequest, CompletionRequest
 from disagg_router.schema.strict import check_complexity, load_json, parse
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
+from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
 
-# A body up to this size is tokenized in about a millisecond, and need not wait for a thread.
-INLINE_BODY_BYTES = 2048
-# Likewise, the logprobs of this many tokens are written.
-INLINE_SCORED_TOKENS = 32
-
-T = TypeVar("T")
+# About what one of them takes in a reply.
+LOGPROB_BYTES = 64
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -49,24 +47,22 @@ class Completions:
         self,
         spec: Spec,
         dispatcher: Dispatcher,
-        tokenizer: Future[Tokenizer],
-        threads: Executor,
+        tokenizer: ServedTokenizer,
+        intake: Intake,
         bodies: Bodies,
         grammars: GrammarCompiler,
+        limits: RateLimits,
         telemetry: Telemetry,
     ) -> None:
         self._spec = spec
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
-        self._threads = threads
+        self._intake = intake
         self._telemetry = telemetry
         self._bodies = bodies
         self._grammars = grammars
+        self._limits = limits
         self._pump = Pump(after_round=telemetry.metrics.chunks.tidy)
-
-    @property
-    def _max_seq_len(self) -> int:
-        return self._dispatcher.fleet.max_seq_len or self._tokenizer.result().max_positions
 
     async def text(self, request: web.Request) -> web.StreamResponse:
         return await self._handle(request, chat=False)
@@ -75,9 +71,10 @@ class Completions:
         return await self._handle(request, chat=True)
 
     async def _handle(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
-        meter = RequestMeter(self._telemetry, request.headers, chat=chat)
+        caller = caller_of(request)
+        meter = RequestMeter(self._telemetry, request.headers, caller.tenant, chat=chat)
         try:
-            return await self._generate(request, meter, chat=chat)
+            return await self._generate(request, caller, meter, chat=chat)
         except (asyncio.CancelledError, ConnectionError):
             meter.end("cancelled")
             raise
@@ -86,58 +83,73 @@ class Completions:
             raise
 
     async def _generate(
-        self, request: web.Request, meter: RequestMeter, *, chat: bool
+        self, request: web.Request, caller: Caller, meter: RequestMeter, *, chat: bool
     ) -> web.StreamResponse:
-        # Under overload, a refusal should not even cost reading the body.
-        self._dispatcher.check_room(1)
+        self._dispatcher.check_open()
+        self._limits.admit(caller.key)
+        tokenizer, sender = self._tokenizer.current, caller.client().name
         with ExitStack() as admitted:
-            async with self._bodies.read(request) as raw:
-                answer, reply = await self._start(raw, admitted, meter, chat=chat)
+            async with (
+                self._bodies.read(request, sender) as raw,
+                self._intake.turn(sender, len(raw)) as call,
+            ):
+                admission, order, reply = await self._prepare(
+                    raw, call, caller, tokenizer, admitted, meter, chat=chat
+                )
+            client = admission.client.name
+            if order.constraint is not None:
+                param, source = order.constraint
+                grammar = await self._grammars.compile(
+                    source, param, tokenizer, tenant=caller.tenant, client=client
+                )
+                order = order.with_grammar(grammar)
+            # Again, since a burst of requests has all passed before any was charged.
+            self._limits.check_tokens(caller.key)
+            answer = Answer(self._dispatcher, admission, order, meter, self._pump)
+            if caller.key and caller.key.tokens_per_minute:
+                charge = partial(self._limits.charge, caller.key)
+                charge(answer.usage()["prompt_tokens"])
+                admitted.callback(lambda: charge(answer.usage()["completion_tokens"]))
             send = self._send_stream if reply.stream else self._send_whole
-            return await send(request, answer, reply, meter)
+            return await send(request, answer, reply, meter, client)
 
-    async def _start(
-        self, raw: bytearray, admitted: ExitStack, meter: RequestMeter, *, chat: bool
-    ) -> tuple[Answer, Reply]:
+    async def _prepare(
+        self,
+        raw: bytearray,
+        call: Call,
+        caller: Caller,
+        tokenizer: Tokenizer,
+        admitted: ExitStack,
+        meter: RequestMeter,
+        *,
+        chat: bool,
+    ) -> tuple[Admission, Order, Reply]:
         """Keeps nothing of the body's text, which may be far larger than its tokens."""
-        check_complexity(raw, self._max_seq_len)
-        data = load_json(raw)
-        body = parse(ChatRequest, data) if chat else parse(CompletionRequest, data)
-        model = self._spec.served_name
+        model, max_seq_len = self._spec.served_name, self._tokenizer.max_seq_len
+        body = await call(partial(_parse, raw, max_seq_len, chat=chat))
         if not self._spec.router.any_model:
             check_model(body.model or model, model)
-        admission = admitted.enter_context(self._dispatcher.admit(body.prompt_count * body.n))
-        order = await self._order(body, len(raw), meter.traceparent)
-        tokenizer = self._tokenizer.result()
+        places, client = body.prompt_count * body.n, caller.client(body.user)
+        admission = admitted.enter_context(self._dispatcher.admit(places, client, body.priority))
+        tenant, traceparent = caller.tenant, meter.traceparent
+        order = await call(
+            partial(
+                build_order, body, tokenizer, max_seq_len, tenant=tenant, traceparent=traceparent
+            )
+        )
         if self._spec.router.request_log == "withPrompts":
             start = order.jobs[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
             meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
         logprobs = LogprobWriter(tokenizer.spelled_bytes, order.token_bytes)
-        answer = Answer(self._dispatcher, admission, order, meter, self._pump)
-        return answer, Reply(body, model, meter, logprobs, answer.usage)
-
-    async def _order(self, body: Body, size: int, traceparent: str) -> Order:
-        tokenizer, max_seq_len = self._tokenizer.result(), self._max_seq_len
-        order = await self._do(
-            lambda: build_order(body, tokenizer, max_seq_len, traceparent),
-            slow=size > INLINE_BODY_BYTES,
-        )
-        if order.constraint is None:
-            return order
-        param, source = order.constraint
-        return order.with_grammar(await self._grammars.compile(source, param))
-
-    async def _do(self, work: Callable[[], T], *, slow: bool) -> T:
-        return await asyncio.wrap_future(self._threads.submit(work)) if slow else work()
+        return admission, order, Reply(body, model, meter, logprobs, meter.usage)
 
     async def _send_whole(
-        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
+        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter, client: bytes
     ) -> web.StreamResponse:
         deltas = await answer.whole(reply.logprobs_per_token)
         usage, stats = answer.usage(), reply.stats()
-        data = await self._do(
-            lambda: orjson.dumps(reply.body(deltas, usage) | stats), slow=_is_slow(reply, deltas)
-        )
+        async with self._intake.turn(client, _logprob_bytes(reply, deltas)) as call:
+            data = await call(lambda: orjson.dumps(reply.body(deltas, usage) | stats))
         headers = {"Content-Type": "application/json", "X-Request-Id": meter.id}
         response = web.StreamResponse(headers=headers)
         response.content_length = len(data)
@@ -148,15 +160,14 @@ class Completions:
         return response
 
     async def _send_stream(
-        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter
+        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter, client: bytes
     ) -> web.StreamResponse:
         options = reply.stream
         assert options is not None
 
         async def chunks(deltas: list[Delta]) -> bytes:
-            return await self._do(
-                lambda: b"".join(map(reply.chunk, deltas)), slow=_is_slow(reply, deltas)
-            )
+            async with self._intake.turn(client, _logprob_bytes(reply, deltas)) as call:
+                return await call(lambda: b"".join(map(reply.chunk, deltas)))
 
         # The headers wait for the first token, so that an early error gets its own status.
         first = reply.opening() + await chunks(await answer.next_deltas())
@@ -181,8 +192,16 @@ class Completions:
         return response
 
 
-def _is_slow(reply: Reply, deltas: list[Delta]) -> bool:
+def _parse(raw: bytearray, max_seq_len: int, *, chat: bool) -> Body:
+    check_complexity(raw, max_seq_len)
+    return parse(ChatRequest, load_json(raw)) if chat else parse(CompletionRequest, load_json(raw))
+
+
+def _logprob_bytes(reply: Reply, deltas: list[Delta]) -> int:
     if not reply.has_logprobs:
-        return False
-    prompts = sum(len(d.choice.generation.prompt_logprobs) for d in deltas if d.start == 0)
-    return prompts + sum(delta.end - delta.start for delta in deltas) > INLINE_SCORED_TOKENS
+        return 0
+    entries = sum(delta.end - delta.start for delta in deltas) * reply.logprobs_per_token
+    for delta in deltas:
+        if delta.start == 0 and (scored := delta.choice.generation.prompt_logprobs):
+            entries += len(scored) * (1 + len(scored[0].top_token_ids))
+    return entries * LOGPROB_BYTES

@@ -10,8 +10,6 @@ from disagg_api.errors import Code, RequestError
 from disagg_router.http.replies import Json
 from disagg_router.schema.strict import quoted
 
-RETRY_AFTER_S = 1
-
 log = logging.getLogger(__name__)
 
 
@@ -58,7 +56,7 @@ def _error_response(error: RequestError) -> web.Response:
     meaning = error.code.meaning
     response = json_response(error.openai_body(), meaning.http_status)
     if meaning.retryable:
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+        response.headers["Retry-After"] = str(error.retry_after_s)
     if error.code is Code.INVALID_API_KEY:
         response.headers["WWW-Authenticate"] = "Bearer"
     if error.code in (Code.DRAINING, Code.REQUEST_TIMEOUT):

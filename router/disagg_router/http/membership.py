@@ -5,13 +5,14 @@ better off than a refused connection.
 """
 
 import asyncio
+import contextlib
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from disagg_api.errors import Code, RequestError
 from disagg_api.kubernetes import HANDOFF_FAILURE_FIELD, ROUTER_PAUSE_S, ROUTER_READY_PATH
 from disagg_api.spec import seconds
+from disagg_api.spec.router import Router
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.health import handoff_failure
 from disagg_router.http.errors import json_response
@@ -33,22 +34,24 @@ class Membership:
         app.middlewares.append(self._count)
         app.on_response_prepare.append(self._close_if_leaving)
 
-    async def leave(self, drain_timeout: str) -> None:
-        """Goes on serving until requests stop coming, and fails those that outlast the limit.
+    async def leave(self, settings: Router) -> None:
+        """Goes on serving until requests stop coming, and then stays for those that it has.
 
         The Service soon sends no more connections, but it ends none. So each answer now asks its
-        client to reconnect, which takes the next request to another router.
+        client to reconnect, which takes the next request to another router. A request that makes
+        no progress ends by its own deadlines.
         """
         self._is_leaving = True
-        try:
-            async with asyncio.timeout(ROUTER_PAUSE_S + QUIET_S + seconds(drain_timeout)):
+        open_s = seconds(settings.drain_timeout)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ROUTER_PAUSE_S + QUIET_S + open_s):
                 await asyncio.sleep(ROUTER_PAUSE_S - QUIET_S)
                 while not await self._stays_quiet():
                     pass
-        except TimeoutError:
-            limit = f"router.drainTimeout ({drain_timeout})"
-            message = f"the router was replaced, and {limit} ran out; try again"
-            self._dispatcher.abort(RequestError(Code.DRAINING, message))
+        limit = settings.max_drain_timeout
+        await self._dispatcher.drain_within(
+            seconds(limit) - open_s, f"router.maxDrainTimeout ({limit})"
+        )
 
     async def _stays_quiet(self) -> bool:
         ended = self._ended_requests

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
@@ -45,10 +46,15 @@ def chat_text(chat: Chat, tokenizer: Tokenizer) -> str:
     return tokenizer.render_chat(chat.template_variables(), open_ended=chat.continue_final_message)
 
 
-def build_order(body: Body, tokenizer: Tokenizer, max_seq_len: int, traceparent: str) -> Order:
+def build_order(
+    body: Body, tokenizer: Tokenizer, max_seq_len: int, *, tenant: bytes, traceparent: str
+) -> Order:
+    if defaults := tokenizer.sampling_defaults:
+        unset = defaults.keys() - body.model_fields_set
+        body = body.model_copy(update={name: defaults[name] for name in unset})
     is_chat = isinstance(body, ChatRequest)
     given = [chat_text(body, tokenizer)] if isinstance(body, ChatRequest) else body.prompt
-    prompts = [
+    encoded = (
         tokenizer.encode_prompt(
             prompt,
             max_seq_len,
@@ -57,12 +63,14 @@ def build_order(body: Body, tokenizer: Tokenizer, max_seq_len: int, traceparent:
             keep_last=body.truncate_prompt_tokens,
         )
         for prompt in given
-    ]
+    )
+    # A ninth of the size of lists, for as long as the request waits and runs.
+    prompts = [array("I", ids) for ids in encoded]
     reading = _reading(body, tokenizer, prompts[0]) if isinstance(body, ChatRequest) else None
     token_bytes = tokenizer.token_bytes if reading is None else tokenizer.marked_bytes
     echoes = [_echo(body, tokenizer, *each) for each in zip(given, prompts, strict=True)]
     return Order(
-        jobs=_jobs(body, tokenizer, prompts, traceparent),
+        jobs=_jobs(body, tokenizer, prompts, _salt(body, tenant), traceparent),
         echoes=[echo for echo in echoes for _ in range(body.n)],
         prompt_only=body.token_limit == 0,
         token_bytes=token_bytes if body.skip_special_tokens else tokenizer.spelled_bytes,
@@ -74,7 +82,11 @@ def build_order(body: Body, tokenizer: Tokenizer, max_seq_len: int, traceparent:
 
 
 def _jobs(
-    body: Body, tokenizer: Tokenizer, prompts: Sequence[Sequence[int]], traceparent: str
+    body: Body,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    salt: bytes,
+    traceparent: str,
 ) -> list[Job]:
     tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
     # Each token is checked against these, so most requests share the tokenizer's own tuple.
@@ -87,7 +99,8 @@ def _jobs(
         min_tokens=body.min_tokens,
         stop_token_ids=stop_token_ids,
         controls=_controls(body, tokenizer, body.n * sum(map(len, prompts))),
-        cache_salt=hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b"",
+        cache_salt=salt,
+        tokenizer=tokenizer.digest,
         traceparent=traceparent,
     )
     return [
@@ -95,6 +108,11 @@ def _jobs(
         for prompt in prompts
         for choice in range(body.n)
     ]
+
+
+def _salt(body: Body, tenant: bytes) -> bytes:
+    """No `cache_salt` can reach another tenant's blocks."""
+    return tenant + (hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b"")
 
 
 def _sampling(body: Body, choice: int) -> pb.Sampling:
@@ -180,7 +198,9 @@ def _start_of_calls(reading: Reading, tokenizer: Tokenizer, param: str) -> tuple
         problem = f"this model's calls cannot be told from an answer under {param}"
         raise invalid("tool_choice", f"{problem}; set it to none or required")
     opener = form.openers[0]
-    return tuple(tokenizer.encode(opener, len(opener), param, add_special_tokens=False))
+    return tuple(
+        tokenizer.encode(opener, len(opener.encode()) + 1, param, add_special_tokens=False)
+    )
 
 
 def _after_thinking(source: Source, reading: Reading, tokenizer: Tokenizer, param: str) -> Source:

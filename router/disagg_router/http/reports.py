@@ -7,7 +7,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.worker import Worker
+from disagg_router.dispatch.worker import State, Worker
+from disagg_router.http.access import caller_of
 from disagg_router.http.errors import check_model, json_response
 from disagg_router.http.replies import Json
 from disagg_router.telemetry.meter import Telemetry
@@ -47,8 +48,9 @@ class Reports:
             }
         )
 
-    async def recent_requests(self, _: web.Request) -> web.Response:
-        return json_response({"requests": list(reversed(self._telemetry.journal.recent))})
+    async def recent_requests(self, request: web.Request) -> web.Response:
+        recent = self._telemetry.journal.recent(caller_of(request).may_see)
+        return json_response({"requests": recent})
 
     async def load(self, _: web.Request) -> web.Response:
         body = orjson.dumps(self._telemetry.load(self._dispatcher), option=orjson.OPT_NON_STR_KEYS)
@@ -78,8 +80,8 @@ def _worker_status(worker: Worker) -> Json:
         # A stale pid may by now be another process's.
         "pid": info.pid if worker.connected else None,
         "rank_pids": list(info.rank_pids) if worker.connected else [],
-        "state": worker.state,
-        "detail": worker.detail,
+        "state": State.UNAVAILABLE if worker.held_out else worker.state,
+        "detail": worker.held_out or worker.detail,
         "device": info.device,
         "kernels": info.kernels,
         "transport": info.transport,

@@ -4,7 +4,6 @@ import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from aiohttp import web
@@ -22,18 +21,20 @@ from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http import access
+from disagg_router.http.browsers import BrowserGuard
 from disagg_router.http.client_io import Bodies
 from disagg_router.http.completions import Completions
 from disagg_router.http.errors import answer_errors
+from disagg_router.http.intake import Intake
 from disagg_router.http.membership import Membership
+from disagg_router.http.rate_limits import RateLimits
 from disagg_router.http.reports import Reports
 from disagg_router.http.tokenizing import Tokenizing
 from disagg_router.telemetry.journal import Journal
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
-from disagg_router.text.tokenizer import Tokenizer
+from disagg_router.text.served import ServedTokenizer
 
-TOKENIZER_THREADS = 2
 BACKLOG = 4096
 # Longer than the 60 s after which most load balancers drop an idle connection themselves.
 IDLE_CONNECTION_S = 75.0
@@ -57,38 +58,35 @@ async def serving(
     listener: socket.socket,
     spec: Spec,
     dispatcher: Dispatcher,
-    tokenizer: Future[Tokenizer],
+    tokenizer: ServedTokenizer,
     plain_listener: socket.socket | None = None,
+    guard: BrowserGuard | None = None,
 ) -> AsyncIterator[Membership]:
     """`plain_listener` gets the probes alone, with no TLS and no key. Raises ConfigError."""
     keys, certificate = api_keys(spec.security.api_keys), router_tls(spec.security.tls)
+    guard = guard or BrowserGuard(spec)
     with (
-        ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer") as threads,
+        closing(Intake()) as intake,
         tracing(spec.tracing, "disagg-router") as tracer,
-        closing(GrammarCompiler(lambda: tokenizer.result().for_grammars())) as grammars,
+        closing(GrammarCompiler()) as grammars,
     ):
         journal = Journal(logged=spec.router.request_log != "none")
         telemetry = Telemetry(spec.served_name, Metrics(dispatcher), journal, tracer)
-        bodies = Bodies(spec.router.max_body_bytes)
+        bodies, limits = Bodies(spec.router.max_body_bytes), RateLimits()
         app = _create_app(
-            Completions(spec, dispatcher, tokenizer, threads, bodies, grammars, telemetry),
-            Tokenizing(
-                spec.served_name,
-                dispatcher,
-                tokenizer,
-                threads,
-                bodies,
-                any_model=spec.router.any_model,
-            ),
+            Completions(spec, dispatcher, tokenizer, intake, bodies, grammars, limits, telemetry),
+            Tokenizing(spec, tokenizer, intake, bodies, limits),
             Reports(dispatcher, telemetry),
         )
+        guard.install(app)
         if keys:
             app.middlewares.append(access.demanding(keys))
         membership = Membership(dispatcher)
         membership.install(app)
         async with AsyncExitStack() as sites:
             if plain_listener:
-                await sites.enter_async_context(_site(_probes_of(app), plain_listener, None))
+                guard.install(probes := _probes_of(app))
+                await sites.enter_async_context(_site(probes, plain_listener, None))
             context = renewing_context(certificate) if certificate else None
             await sites.enter_async_context(_site(app, listener, context))
             yield membership

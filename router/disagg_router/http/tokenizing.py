@@ -1,37 +1,40 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-import asyncio
-from concurrent.futures import Executor, Future
+from functools import partial
 
 import orjson
 from aiohttp import web
 
-from disagg_api.errors import Code, RequestError
-from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_api.spec import Spec
+from disagg_router.http.access import caller_of
 from disagg_router.http.client_io import Bodies
 from disagg_router.http.errors import check_model
+from disagg_router.http.intake import Intake
 from disagg_router.http.order import chat_text
+from disagg_router.http.rate_limits import RateLimits
 from disagg_router.schema.requests import Detokenize, TokenizeChat, TokenizeText
 from disagg_router.schema.strict import check_complexity, load_json, parse
-from disagg_router.text.tokenizer import MAX_COUNTED_TOKENS, Tokenizer
+from disagg_router.text.served import ServedTokenizer
+from disagg_router.text.tokenizer import Tokenizer
+
+# Or the context length, if that is more.
+MAX_COUNTED_TOKENS = 1 << 18
 
 
 class Tokenizing:
     def __init__(
         self,
-        model: str,
-        dispatcher: Dispatcher,
-        tokenizer: Future[Tokenizer],
-        threads: Executor,
+        spec: Spec,
+        tokenizer: ServedTokenizer,
+        intake: Intake,
         bodies: Bodies,
-        *,
-        any_model: bool = False,
+        limits: RateLimits,
     ) -> None:
-        self._model, self._any_model = model, any_model
-        self._dispatcher = dispatcher
+        self._spec = spec
         self._tokenizer = tokenizer
-        self._threads = threads
+        self._intake = intake
         self._bodies = bodies
+        self._limits = limits
 
     async def tokenize(self, request: web.Request) -> web.Response:
         return await self._handle(request, encoding=True)
@@ -40,22 +43,28 @@ class Tokenizing:
         return await self._handle(request, encoding=False)
 
     async def _handle(self, request: web.Request, *, encoding: bool) -> web.Response:
-        if not self._tokenizer.done():
-            raise RequestError(Code.UNAVAILABLE, "the tokenizer is still loading")
-        tokenizer = self._tokenizer.result()
-        context = self._dispatcher.fleet.max_seq_len or tokenizer.max_positions
-        async with self._bodies.read(request) as raw:
-            check_complexity(raw, context)
-            data = load_json(raw)
-            is_chat = isinstance(data, dict) and "messages" in data
-            kind = (TokenizeChat if is_chat else TokenizeText) if encoding else Detokenize
-            body: TokenizeChat | TokenizeText | Detokenize = parse(kind, data)  # type: ignore[assignment]
-            if not self._any_model:
-                check_model(body.model or self._model, self._model)
-            reply = await asyncio.wrap_future(
-                self._threads.submit(_answer, body, tokenizer, context)
-            )
+        tokenizer, context = self._tokenizer.current, self._tokenizer.max_seq_len
+        caller = caller_of(request)
+        self._limits.admit(caller.key)
+        client = caller.client().name
+        async with (
+            self._bodies.read(request, client) as raw,
+            self._intake.turn(client, len(raw)) as call,
+        ):
+            reply = await call(partial(self._reply, raw, tokenizer, context, encoding=encoding))
         return web.Response(body=reply, content_type="application/json")
+
+    def _reply(
+        self, raw: bytearray, tokenizer: Tokenizer, context: int, *, encoding: bool
+    ) -> bytes:
+        check_complexity(raw, context)
+        data, model = load_json(raw), self._spec.served_name
+        is_chat = isinstance(data, dict) and "messages" in data
+        kind = (TokenizeChat if is_chat else TokenizeText) if encoding else Detokenize
+        body: TokenizeChat | TokenizeText | Detokenize = parse(kind, data)  # type: ignore[assignment]
+        if not self._spec.router.any_model:
+            check_model(body.model or model, model)
+        return _answer(body, tokenizer, context)
 
 
 def _answer(

@@ -51,7 +51,6 @@ class GenerationRequest(Constrained):
         "early_stopping": (False,),
         "top_p_min": (0,),
         "spaces_between_special_tokens": (True,),
-        "priority": (0,),
         "bad_words": ([],),
         **dict.fromkeys(("allowed_token_ids", "lora_request", "disaggregated_params"), ()),
     }
@@ -86,7 +85,9 @@ class GenerationRequest(Constrained):
     return_stats: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # A label for the caller's own use, as at OpenAI.
+    # Lower is sooner, as in vLLM.
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
+    # Without API keys, it tells clients apart.
     user: str | None = None
 
     @property

@@ -94,7 +94,7 @@ def check_complexity(raw: bytearray, max_seq_len: int) -> None:
 def load_json(raw: bytearray) -> object:
     try:
         # orjson refuses NaN, lone surrogates, bad UTF-8 and deep nesting.
-        return orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
+        return orjson.loads(raw[len(codecs.BOM_UTF8) :] if raw.startswith(codecs.BOM_UTF8) else raw)
     except orjson.JSONDecodeError as error:
         raise RequestError(Code.INVALID_REQUEST, f"the body is not valid JSON: {error}") from None
 

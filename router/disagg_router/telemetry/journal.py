@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -19,12 +20,17 @@ def log_bare_lines() -> None:
 
 class Journal:
     def __init__(self, *, logged: bool) -> None:
-        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
+        # Each with its tenant.
+        self._recent: deque[tuple[bytes, dict[str, Any]]] = deque(maxlen=RECENT_REQUESTS)
         self._logged = logged
 
-    def add(self, figures: dict[str, Any], for_the_log_only: dict[str, str]) -> None:
-        """Anyone who can reach the router can read `recent`, so clients' words stay out of it."""
-        self.recent.append(figures)
+    def recent(self, may_see: Callable[[bytes], bool]) -> list[dict[str, Any]]:
+        """Newest first, of the tenants that the caller may see."""
+        return [figures for tenant, figures in reversed(self._recent) if may_see(tenant)]
+
+    def add(self, tenant: bytes, figures: dict[str, Any], for_the_log_only: dict[str, str]) -> None:
+        """Without keys anyone can read `recent`, so clients' words stay out of it."""
+        self._recent.append((tenant, figures))
         if self._logged:
             _log.info(
                 "%s", orjson.dumps({"event": "request", **figures, **for_the_log_only}).decode()

@@ -51,7 +51,10 @@ class Answering(Protocol):
 
 
 class RequestMeter:
-    def __init__(self, telemetry: Telemetry, headers: Mapping[str, str], *, chat: bool) -> None:
+    def __init__(
+        self, telemetry: Telemetry, headers: Mapping[str, str], tenant: bytes, *, chat: bool
+    ) -> None:
+        self._tenant = tenant
         self.id = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
         self.arrived_at = loop_time()
         # Set once the request has been given to the dispatcher.
@@ -71,6 +74,10 @@ class RequestMeter:
     @property
     def traceparent(self) -> str:
         return traceparent_of(self._span)
+
+    def usage(self) -> dict[str, Any]:
+        assert self.answer is not None
+        return self.answer.usage()
 
     def note_prompt(self, text: str) -> None:
         self._words["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
@@ -117,7 +124,7 @@ class RequestMeter:
             for phase, stretch in figures["phases"].items():
                 self._metrics.phases.labels(phase).observe(stretch["us"] / 1e6)
         self._count_traffic(outcome, figures["phases"])
-        self._telemetry.journal.add(figures, self._words)
+        self._telemetry.journal.add(self._tenant, figures, self._words)
         if self._span is not None:
             self._end_span(self._span, figures)
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,19 +11,22 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from disagg_api.errors import ConfigError
-from disagg_api.model_files import read_json
+from disagg_api.errors import ConfigError, RequestError
 from disagg_router.schema.strict import invalid, quoted
+from disagg_router.text.control_tokens import without_marks
 
 # Marks a place in a message, to be found again in the prompt.
 _CUT = "\ufdd0cut\ufdd1"
+_TRIAL_WORDS = "31415926"
 # Any other variable came in `chat_template_kwargs`.
 _ALWAYS_GIVEN = {"messages", "add_generation_prompt"}
 _OPTIONAL_FIELDS = {"tools", "documents", "reasoning_effort"}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], field: str) -> None:
+        """`field` is the one in the spec that it came by. Raises ConfigError."""
+        self.source, self._field = source, field
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -39,8 +41,25 @@ class ChatTemplate:
             self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
-                f"model.name: the chat template is broken at line {error.lineno}: {error.message}"
+                f"{field}: the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
+
+    def check(self) -> None:
+        """Raises ConfigError if it would give the model a prompt without the user's words."""
+        user = {"role": "user", "content": _TRIAL_WORDS}
+        for messages in ([user], [{"role": "system", "content": "Hello"}, user]):
+            variables = {"tools": None, "documents": None, "add_generation_prompt": True}
+            try:
+                if _TRIAL_WORDS in self._render(variables, messages):
+                    return
+            except RequestError:
+                # It may need variables of its own, and tells a request that lacks them.
+                if messages[0] is not user:
+                    return
+        raise ConfigError(
+            f"{self._field}: the chat template does not show a user's message; set "
+            "router.chatTemplate to one that does, or to the path of its file"
+        )
 
     def render(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
         """With `open_ended`, the prompt stops where the last message's text does."""
@@ -70,7 +89,8 @@ class ChatTemplate:
                 # DeepSeek's templates add a call's arguments to a string.
                 return self._template.render(variables, messages=list(map(_as_text, messages)))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise invalid("messages", f"the model's chat template refused them: {error}") from None
+            problem = f"the model's chat template refused them: {without_marks(str(error))}"
+            raise invalid("messages", problem) from None
 
 
 def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -82,30 +102,6 @@ def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
         for call in message.get("tool_calls", ())
     ]
     return {**message, "tool_calls": calls} if calls else message
-
-
-def find_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    """The default template, from whichever of its three homes is the newest."""
-    if (path := folder / "chat_template.jinja").is_file():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise ConfigError(f"model.name: cannot read {path} as UTF-8: {error}") from None
-    found = tokenizer_config.get("chat_template")
-    if found is None and (path := folder / "chat_template.json").is_file():
-        found = read_json(path).get("chat_template")
-    if isinstance(found, list):
-        found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
-    if isinstance(found, dict):
-        found = found.get("default")
-    return found if isinstance(found, str) else None
-
-
-def own_template_source(model_type: object) -> str | None:
-    """For a family that is published without a template."""
-    if model_type != "deepseek_v4":
-        return None
-    return Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
 
 
 class _GenerationTag(Extension):

@@ -1,25 +1,21 @@
 """Turns prompts and chats into token ids, without transformers, which would import torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from disagg_api.errors import Code, RequestError
-from disagg_api.model_files import read_json
+from disagg_api.model_files.tokenizer_files import tokenizer_digest
 from disagg_api.spec import MAX_TOKENS
 from disagg_api.spec.router import Router
 from disagg_api.tokens.backend import load_backend
 from disagg_router.chat.dialect import Dialect
 from disagg_router.schema.strict import invalid
-from disagg_router.text.chat_template import ChatTemplate, find_template_source, own_template_source
+from disagg_router.text.control_tokens import ControlTokens
+from disagg_router.text.sampling_defaults import sampling_defaults
+from disagg_router.text.template_source import load_template, named_tokens, optional_json
 from disagg_router.text.token_bytes import TokenBytes
-
-# Ordinary text has fewer characters in a token, so text this much over the limit is suspect.
-_CHARS_PER_TOKEN = 8
-# Cutting a text can add a few tokens at the cut.
-_CUT_MARGIN_TOKENS = 64
-# Of a text that need not fit the context, since it is only to be counted or truncated.
-MAX_COUNTED_TOKENS = 1 << 18
+from disagg_router.text.windows import WINDOW_CHARS, encode_in_windows
 
 
 class Tokenizer:
@@ -27,17 +23,23 @@ class Tokenizer:
 
     def __init__(self, folder: Path, settings: Router | None = None) -> None:
         settings = settings or Router.model_validate({})
-        config, generation_config, tokenizer_config, token_map = (
-            read_json(path) if (path := folder / f"{name}.json").is_file() else {}
-            for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
+        config, generation_config, tokenizer_config = (
+            optional_json(folder, name)
+            for name in ("config", "generation_config", "tokenizer_config")
         )
-        special_tokens = _named_tokens(token_map) | _named_tokens(tokenizer_config)
+        self.digest = tokenizer_digest(folder)
         self._backend = load_backend(folder, tokenizer_config)
-        source = settings.chat_template or find_template_source(folder, tokenizer_config)
-        if source is None:
-            source = own_template_source(config.get("model_type"))
-        self._template = None if source is None else ChatTemplate(source, special_tokens)
-        self.dialect = Dialect.of(self._backend, source or "", settings)
+        self.template = load_template(folder, settings)
+        self.sampling_defaults = sampling_defaults(folder, settings.sampling)
+        source = self.template.source if self.template else ""
+        self.dialect = Dialect.of(self._backend, source, settings)
+        self._controls = ControlTokens(
+            self._backend, lambda spelling: spelling in source or self.dialect.is_marker(spelling)
+        )
+        # The ids that `add_special_tokens` puts before a text, and after it.
+        sample = self._backend.encode("a")
+        own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
+        self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
         # With no special tokens, with those that divide a chat answer, and with all.
         self.token_bytes = TokenBytes(self._backend, lambda _: False)
         self.marked_bytes = TokenBytes(self._backend, self.dialect.is_marker)
@@ -51,14 +53,15 @@ class Tokenizer:
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),
             text.get("eos_token_id"),
-            self._backend.token_to_id(special_tokens.get("eos_token", "")),
+            self._backend.token_to_id(named_tokens(folder).get("eos_token", "")),
         )
 
     def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
-        if self._template is None:
+        """The text is for this tokenizer to encode, and for nobody to read."""
+        if self.template is None:
             fix = "use /v1/completions, or set router.chatTemplate"
             raise invalid("messages", f"this model has no chat template; {fix}")
-        return self._template.render(variables, open_ended=open_ended)
+        return self.template.render(self._controls.escape_chat(variables), open_ended=open_ended)
 
     def encode_prompt(
         self,
@@ -70,10 +73,20 @@ class Tokenizer:
         keep_last: int | None = None,
     ) -> Sequence[int]:
         """Token ids that leave room for an answer within `max_tokens`."""
-        if isinstance(prompt, str):
-            most = max_tokens if keep_last is None else max(max_tokens, MAX_COUNTED_TOKENS)
-            prompt = self.encode(prompt, most, param, add_special_tokens=add_special_tokens)
-        return self._checked_prompt(prompt[-keep_last:] if keep_last else prompt, max_tokens, param)
+        ids: list[int] = []
+        runs = self._runs(prompt, add_special_tokens) if isinstance(prompt, str) else [prompt]
+        for run in runs:
+            if len(ids) >= max_tokens:
+                raise _too_long(f"at least {len(ids)}", max_tokens, param)
+            ids += run
+            if keep_last:
+                del ids[:-keep_last]
+        if not ids:
+            raise invalid(param, "there are no tokens in it")
+        if len(ids) >= max_tokens:
+            raise _too_long(str(len(ids)), max_tokens, param)
+        self.check_ids(ids, param)
+        return ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         text: str = self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
@@ -96,25 +109,28 @@ class Tokenizer:
     def encode(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
     ) -> list[int]:
-        """Tries ever longer starts of a long text, so that refusing it costs little."""
-        chars = _CHARS_PER_TOKEN * (max_tokens + _CUT_MARGIN_TOKENS)
-        while True:
-            (encoding,) = self._backend.encode_batch_fast(
-                [text[:chars]], add_special_tokens=add_special_tokens
-            )
-            if chars >= len(text):
-                return list(encoding.ids)
-            if len(encoding) > max_tokens + _CUT_MARGIN_TOKENS:
-                raise _too_long(f"more than {max_tokens}", max_tokens, param)
-            chars *= 2
-
-    def _checked_prompt(self, ids: Sequence[int], max_tokens: int, param: str) -> Sequence[int]:
-        if not ids:
-            raise invalid(param, "there are no tokens in it")
-        if len(ids) >= max_tokens:
-            raise _too_long(str(len(ids)), max_tokens, param)
-        self.check_ids(ids, param)
+        """For a text that need not fit the context."""
+        ids: list[int] = []
+        for run in self._runs(text, add_special_tokens):
+            ids += run
+            if len(ids) > max_tokens:
+                problem = f"it has over {max_tokens} tokens, the most that are counted; split it"
+                raise invalid(param, problem)
         return ids
+
+    def _runs(self, text: str, add_special_tokens: bool) -> Iterator[Sequence[int]]:
+        """Its ids in parts, so that refusing a long text costs little."""
+        backend, real_ids = self._controls.encoder_for(text)
+        if add_special_tokens:
+            yield self._opening
+        if len(text) > WINDOW_CHARS:
+            runs = encode_in_windows(backend, text)
+        else:
+            runs = (e.ids for e in backend.encode_batch_fast([text], add_special_tokens=False))
+        for run in runs:
+            yield [real_ids.get(each, each) for each in run] if real_ids else run
+        if add_special_tokens and self._closing:
+            yield self._closing
 
 
 def _too_long(count: str, max_tokens: int, param: str) -> RequestError:
@@ -124,16 +140,6 @@ def _too_long(count: str, max_tokens: int, param: str) -> RequestError:
         f"{count}; shorten the {param}",
         param,
     )
-
-
-def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """Entries such as `bos_token`, which hold either the text or an object around it."""
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
 def _ids_among(*settings: object) -> tuple[int, ...]:

@@ -191,6 +191,11 @@ class Request:
         return len(self.tokens) > self.arrived_with
 
     @property
+    def has_begun(self) -> bool:
+        """Whether its client has had a token, from this worker or an earlier one."""
+        return len(self.tokens) > self.context.prompt_length
+
+    @property
     def pinned(self) -> bool:
         """Something may still touch its blocks, so it keeps them even if it has ended."""
         return self.in_flight > 0 or self.in_transfer

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from disagg_api.errors import Code, ConfigError, RequestError
-from disagg_api.model_files import fetch, read_json
+from disagg_api.model_files import read_json
+from disagg_api.model_files.tokenizer_files import unpacked
 from disagg_worker.core.plan import Context, Grammar
 from disagg_worker.sampling.constraint import Constraint
 
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 class Grammars:
     """It neither imports llguidance nor reads the tokenizer until the first grammar comes."""
 
-    def __init__(self, model: str, revision: str | None) -> None:
-        self._model, self._revision = model, revision
+    def __init__(self, tokenizer_files: bytes) -> None:
+        self._tokenizer_files = tokenizer_files
         self._thread = ThreadPoolExecutor(1, "grammars")
         # Grammars take turns, so one with many choices keeps no other waiting for long.
         self._turns: WeakValueDictionary[Grammar, asyncio.Lock] = WeakValueDictionary()
@@ -48,10 +49,10 @@ class Grammars:
         from disagg_api.tokens.grammars import grammar_vocabulary
 
         try:
-            folder = fetch(self._model, self._revision, weights=False)
-            path = folder / "tokenizer_config.json"
-            config = read_json(path) if path.is_file() else {}
-            return grammar_vocabulary(load_backend(folder, config))
+            with unpacked(self._tokenizer_files) as folder:
+                path = folder / "tokenizer_config.json"
+                config = read_json(path) if path.is_file() else {}
+                return grammar_vocabulary(load_backend(folder, config))
         except (ConfigError, ValueError) as error:
             message = f"a grammar needs the tokenizer on the decode worker: {error}"
             raise RequestError(Code.INTERNAL, message) from None

@@ -1,8 +1,12 @@
 """Joins the loaded ranks into the one model that a `Worker` starts with."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from disagg_api.model_files.hub import commit_of
+from disagg_api.model_files.tokenizer_files import pack, tokenizer_digest
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.chunking import CHUNKING
 from disagg_worker.core.limits import Limits
 from disagg_worker.ranks.group import Member
@@ -28,7 +32,17 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
 
         passes = group = GroupPasses(runner, own.mesh, tier)
         tier = None if tier is None else group
+    folder = runner.identity.folder
+    tokenizer_files = pack(folder)
+    source = pb.ModelSource(
+        weights=runner.identity.weights,
+        tokenizer=tokenizer_digest(folder),
+        commit=commit_of(folder),
+        loaded_at=time.time(),
+    )
     return LoadedModel(
+        source=source,
+        tokenizer_files=tokenizer_files,
         run_step=run_steps(passes, own.thread, own.settings, runner.layout),
         run_moves=None if tier is None else run_moves(tier, own.thread),
         limits=_limits(runner, own.settings, pod),
@@ -39,7 +53,7 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
         device=runner.device,
         kernels=runner.kernels_name,
         follower_pids=[member.pid for member in followers],
-        prepare=Grammars(own.settings.model, own.settings.revision).prepare,
+        prepare=Grammars(tokenizer_files).prepare,
     )
 
 

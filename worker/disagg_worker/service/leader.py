@@ -8,6 +8,7 @@ import time
 
 from disagg_api import rpc
 from disagg_api.errors import Code, RequestError
+from disagg_api.model_files.hub import follows_branch
 from disagg_api.spec import seconds
 from disagg_worker.engine import Engine
 from disagg_worker.handoff.site import Traced
@@ -20,7 +21,7 @@ from disagg_worker.service.load_watchdog import loading_watched
 from disagg_worker.service.metrics import WorkerMetrics
 from disagg_worker.service.probes import add_grpc_health, serve_probes
 from disagg_worker.service.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
-from disagg_worker.service.rank_loading import load_rank, prepare_rank
+from disagg_worker.service.rank_loading import COMMIT_NOTE, load_rank, prepare_rank
 from disagg_worker.service.watchdog import Check, Watchdog, describe, link_setup_check
 from disagg_worker.service.worker import Identity, Worker
 from disagg_worker.transport.interface import Setups
@@ -65,12 +66,14 @@ class LeaderProcess(RankProcess):
         starting.cancel()
         if self.crash is None:
             log.info("draining")
-            await worker.drain(seconds(self.pod.engine.drain_timeout))
+            await worker.drain(
+                seconds(pod.engine.drain_timeout), seconds(pod.engine.max_drain_timeout)
+            )
         code, reason = 0, ""
         if self.crash is not None:
             code, reason = exit_code_of(self.crash), reason_of(self.crash)
             self.last_words(reason, report_of(self.crash))
-            await worker.flush()
+            await worker.tell_a_router()
         await self._group.dismiss(code, reason)
         await server.stop(None)
         return code
@@ -90,6 +93,10 @@ class LeaderProcess(RankProcess):
             with loading_watched(self._progress, self._stalled):
                 transport = await prepare_rank(self.pod)
                 await group.all_joined(worker.report)
+                model_spec = self.pod.spec.model
+                may_move = follows_branch(model_spec.name, model_spec.revision)
+                commit = await worker.deployed_commit() if may_move else ""
+                group.board.publish(COMMIT_NOTE, commit.encode())
                 own = await load_rank(self.pod, 0, transport, group.board, worker.report)
                 await group.all_loaded()
                 model = assemble(own, self.pod, group.members)

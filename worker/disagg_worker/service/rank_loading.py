@@ -26,6 +26,9 @@ from disagg_worker.transport.interface import Transport
 if TYPE_CHECKING:
     from disagg_worker.ranks.mesh import Mesh
 
+# The leader's note of the hub commit that all ranks load. Empty: what the spec says.
+COMMIT_NOTE = "commit"
+
 
 @dataclass(frozen=True, slots=True)
 class LoadedRank:
@@ -67,6 +70,7 @@ async def load_rank(
 def _load(
     pod: Pod, settings: RuntimeSettings, board: Board, progress: Callable[[str], None]
 ) -> tuple[LoadedRunner, "Mesh | None"]:
+    settings = replace(settings, revision=board.read(COMMIT_NOTE).decode() or settings.revision)
     if pod.all_ranks == 1:
         return loading.load(settings, progress, Alone()), None
     progress("connecting to the other ranks")

@@ -35,10 +35,16 @@ class Host(Protocol):
 
     def report_cache(self) -> CacheReport | None: ...
 
+    def heard_commit(self, commit: str) -> None: ...
+
+    def tokenizer_files(self) -> bytes: ...
+
 
 class Session:
     def __init__(self, host: Host, stream: SessionStream) -> None:
         self.prefill_peers: list[Peer] = []
+        self.has_no_successor = False
+        self._owes_tokenizer = False
         self._host = host
         self._stream = stream
         self._reports: dict[int, Report] = {}
@@ -57,6 +63,10 @@ class Session:
     def load_changed(self) -> None:
         self._caught_up.clear()
         self._wake.set()
+
+    @property
+    def requests(self) -> list[Request]:
+        return [report.request for report in self._reports.values()]
 
     async def flushed(self) -> None:
         await self._caught_up.wait()
@@ -83,6 +93,14 @@ class Session:
         if frame.HasField("prefill_peers"):
             self.prefill_peers = [peer_from(peer) for peer in frame.prefill_peers.peers]
             self._host.peers_changed()
+        if frame.HasField("has_no_successor"):
+            self.has_no_successor = frame.has_no_successor
+            self._host.peers_changed()
+        if frame.HasField("commit"):
+            self._host.heard_commit(frame.commit)
+        if frame.send_tokenizer:
+            self._owes_tokenizer = True
+            self.load_changed()
         if frame.watch_cache and self._cache is None:
             self._cache = self._host.report_cache()
             self.load_changed()
@@ -115,9 +133,13 @@ class Session:
                 self._wake.clear()
                 new_info, new_load = self._new_info(), self._host.load()
                 cache = self._cache.next_changes() if self._cache else None
-                if self._with_news or new_info is not None or cache is not None or new_load != load:
+                has_changed = new_info is not None or cache is not None or new_load != load
+                if self._with_news or self._owes_tokenizer or has_changed:
                     load = new_load
                     frame = pb.WorkerFrame(info=new_info, load=load, cache=cache)
+                    if self._owes_tokenizer:
+                        frame.tokenizer_files = self._host.tokenizer_files()
+                        self._owes_tokenizer = False
                     self._add_news(frame)
                     await self._stream.write(frame)
                 if self._cache and self._cache.feed.pending:

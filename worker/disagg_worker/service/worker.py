@@ -28,6 +28,8 @@ from disagg_worker.tasks import Background
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
 PROTOCOL_VERSION = 4
 FLUSH_LIMIT_S = 1.0
+COMMIT_WAIT_S = 5.0
+_SHUTTING_DOWN = "the worker is shutting down"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,8 @@ class LoadedModel:
     prepare: Prepare | None = None
     # If `limits` has a host tier.
     run_moves: RunMoves | None = None
+    source: pb.ModelSource | None = None
+    tokenizer_files: bytes = b""
 
 
 class Worker:
@@ -77,8 +81,17 @@ class Worker:
         self._background = Background(on_crash)
         self._sessions: list[Session] = []
         self._changed = asyncio.Event()
+        self._tokenizer_files = b""
+        self._commit, self._commit_heard = "", asyncio.Event()
 
     # ---- Life ----
+
+    async def deployed_commit(self) -> str:
+        """The hub commit that the other workers have, if a router knows of one and soon says so."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(COMMIT_WAIT_S):
+                await self._commit_heard.wait()
+        return self._commit
 
     async def start(self, model: LoadedModel) -> None:
         """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
@@ -100,7 +113,9 @@ class Worker:
         self._background.start(engine.run())
         self.report(f"trying a transfer over {model.transport}")
         await self._receiver.try_transfer(Peer(me.address, me.incarnation))
+        self._tokenizer_files = model.tokenizer_files
         self._facts = pb.WorkerInfo(
+            source=model.source,
             fingerprint=fingerprint,
             device=model.device,
             kernels=model.kernels,
@@ -118,19 +133,35 @@ class Worker:
         if self.state == pb.WORKER_STATE_STARTING:
             self._become(self.state, progress)
 
-    async def drain(self, limit_s: float) -> None:
-        """Takes no new work, goes on for up to `limit_s`, and gives the rest back to be moved."""
+    async def drain(self, limit_s: float, max_limit_s: float) -> None:
+        """Takes no new work, goes on for up to `limit_s`, and gives the rest back to be moved.
+
+        Begun answers that have nowhere to move to go on, for up to `max_limit_s` in all."""
         if self.state == pb.WORKER_STATE_UNAVAILABLE:
             return
         self._become(pb.WORKER_STATE_DRAINING, "")
         if self.site is not None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(limit_s):
-                    while self.site.engine.requests:
-                        self._changed.clear()
-                        await self._changed.wait()
-            self.site.engine.end_all(RequestError(Code.DRAINING, "the worker is shutting down"))
+            engine, error = self.site.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
+
+            def keep_only_the_stranded() -> bool:
+                for session in self._sessions:
+                    for request in session.requests:
+                        stays = session.has_no_successor and request.has_begun
+                        if request.outcome is None and not stays:
+                            engine.end(request, error)
+                return any(r.outcome is None for s in self._sessions for r in s.requests)
+
+            await self._wait_while(lambda: engine.requests > 0, limit_s)
+            await self._wait_while(keep_only_the_stranded, max_limit_s - limit_s)
+            engine.end_all(error)
         await self.flush()
+
+    async def _wait_while(self, is_busy: Callable[[], bool], limit_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while is_busy():
+                    self._changed.clear()
+                    await self._changed.wait()
 
     def fail(self, error: RequestError) -> None:
         """For good: every request ends with this error, and no other is taken."""
@@ -144,6 +175,11 @@ class Worker:
             async with asyncio.timeout(FLUSH_LIMIT_S):
                 for session in list(self._sessions):
                     await session.flushed()
+
+    async def tell_a_router(self) -> None:
+        """A worker that fails as it starts may not have been reached yet."""
+        await self._wait_while(lambda: not self._sessions, FLUSH_LIMIT_S)
+        await self.flush()
 
     def _become(self, state: "pb.WorkerState.ValueType", detail: str) -> None:
         self.state, self.detail = state, detail
@@ -183,7 +219,7 @@ class Worker:
 
     def _check_willing(self, role: str) -> None:
         if self.state == pb.WORKER_STATE_DRAINING:
-            raise RequestError(Code.DRAINING, "the worker is shutting down")
+            raise RequestError(Code.DRAINING, _SHUTTING_DOWN)
         if self.state != pb.WORKER_STATE_READY:
             raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
         if role != self.identity.role:
@@ -212,7 +248,15 @@ class Worker:
         if self.site is not None:
             self.site.engine.end(request, Finish.CANCELLED)
 
+    def heard_commit(self, commit: str) -> None:
+        self._commit = commit or self._commit
+        self._commit_heard.set()
+
+    def tokenizer_files(self) -> bytes:
+        return self._tokenizer_files
+
     def peers_changed(self) -> None:
+        self._changed.set()
         if self._receiver is not None and self.state != pb.WORKER_STATE_UNAVAILABLE:
             self._receiver.pair_with(p for session in self._sessions for p in session.prefill_peers)
 

@@ -15,6 +15,7 @@ from disagg_cli.trtllm.keys import GROUPS
 from disagg_cli.trtllm.serving import claims
 from disagg_cli.trtllm.serving.station import Station
 from disagg_router.http.access import demanding
+from disagg_router.http.browsers import BrowserGuard
 
 _FOR_THE_ROUTER = ("/v1/{path:.+}", "/tokenize", "/detokenize")
 _HOP_BY_HOP = frozenset(("connection", "keep-alive", "transfer-encoding", "host", "expect"))
@@ -33,6 +34,7 @@ class Front:
         self._probes, self._relays = probes, relays
         spec = next(iter(specs.values()))
         self._model, self._keys = spec.served_name, api_keys(spec.security.api_keys)
+        self._browsers = BrowserGuard(spec)
         self._orchestrator_has_keys = False
 
     def routes(self) -> list[web.RouteDef]:
@@ -49,10 +51,13 @@ class Front:
 
         async def guarded(request: web.Request) -> web.StreamResponse:
             try:
-                if self._keys:
-                    return await demanding(self._keys)(request, handler)
+                return await self._browsers.check(request, keyed)
             except RequestError as error:
                 return _error(error.code, error.message)
+
+        async def keyed(request: web.Request) -> web.StreamResponse:
+            if self._keys:
+                return await demanding(self._keys)(request, handler)
             if self._orchestrator_has_keys:
                 words = "this server's orchestrator demands an API key; send requests there"
                 return _error(Code.INVALID_API_KEY, words)

@@ -1,0 +1,92 @@
+"""What API keys share, and their rate limits."""
+
+import contextlib
+
+import aiohttp
+import pytest
+
+from disagg_router.http import rate_limits
+from tests.router.scripted import ScriptedWorker
+from tests.security.test_router import spec_with
+from tests.support.polling import until
+from tests.support.routers import listening, running_router
+
+KEYS = """
+alone
+other
+old group=team
+new group=team
+boss operator
+few requestsPerMinute=2
+short tokensPerMinute=60
+"""
+
+
+@pytest.fixture
+async def api(tokenizer, tmp_path):
+    (tmp_path / "keys").write_text(KEYS)
+    spec, worker = spec_with(apiKeys={"path": str(tmp_path / "keys")}), ScriptedWorker()
+    async with contextlib.AsyncExitStack() as stack:
+        endpoint = await stack.enter_async_context(listening(worker))
+        router = await stack.enter_async_context(running_router(spec, tokenizer, [endpoint]))
+        http = await stack.enter_async_context(aiohttp.ClientSession(router.url))
+        await until(lambda: router.dispatcher.health.is_serving)
+
+        async def call(key, path="/v1/completions", **fields):
+            body = {"prompt": [5], "max_tokens": 1} | fields if "v1" in path else None
+            headers = {"Authorization": f"Bearer {key}"}
+            reply = await http.request("POST" if body else "GET", path, json=body, headers=headers)
+            reply.data = await reply.json()
+            return reply
+
+        call.worker = worker
+        yield call
+
+
+async def test_only_keys_of_one_group_share_a_cache(api):
+    for key in ("alone", "other", "boss", "old", "new"):
+        await api(key)
+        await api(key, cache_salt="known to all")
+    salts = [submit.cache_salt for submit in api.worker.submits]
+    assert len(set(salts[:8])) == 8
+    assert salts[6:8] == salts[8:]
+
+
+async def test_a_key_sees_its_group_s_figures_and_an_operator_s_sees_all(api):
+    ids = {key: (await api(key)).data["id"] for key in ("alone", "old", "new")}
+
+    async def seen_by(key):
+        return {each["id"] for each in (await api(key, "/status/requests")).data["requests"]}
+
+    assert await seen_by("other") == set()
+    assert await seen_by("alone") == {ids["alone"]}
+    assert await seen_by("old") == {ids["old"], ids["new"]}
+    assert await seen_by("boss") == set(ids.values())
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    class Clock:
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+    monkeypatch.setattr(rate_limits, "time", clock := Clock())
+    return clock
+
+
+async def test_a_limit_on_requests(api, clock):
+    replies = [await api(key) for key in ("few", "few", "few", "other")]
+    assert [reply.status for reply in replies] == [200, 200, 429, 200]
+    assert replies[2].data["error"]["code"] == "rate_limit_exceeded"
+    assert replies[2].headers["Retry-After"] == "30"
+    clock.now = 30
+    assert [(await api("few")).status for _ in range(2)] == [200, 429]
+
+
+async def test_a_limit_on_tokens_counts_the_prompt_and_the_answer(api, clock):
+    assert (await api("short", prompt=[5] * 50, max_tokens=20)).status == 200
+    assert (await api("short")).headers["Retry-After"] == "11"
+    clock.now = 11
+    assert (await api("short")).status == 200
