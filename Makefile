@@ -43,7 +43,7 @@ generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
 		--plugin=protoc-gen-mypy=$(PROTOC)/protoc-gen-mypy $(PROTOS)
 	$(BIN)/python -m disagg_operator.generate
 
-bench: $(INSTALLED) ## Measure kernels, hand-off, serving, placement and router against their targets
+bench: $(INSTALLED) ## Measure kernels, hand-off, serving, isolation, placement and router against their targets
 	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 bench-memory: $(INSTALLED) ## Measure a quantized model's memory, loading and loaded

@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import median
 from typing import Literal, TypeVar
 
+RELEASED = "3890105"
+
 T = TypeVar("T")
 
 
@@ -17,6 +19,8 @@ class Options:
     # Each model's folder by its short name, smallest first.
     models: Mapping[str, Path]
     rounds: int
+    # The commit that throughput is compared with.
+    baseline: str = RELEASED
 
 
 @dataclass(frozen=True)

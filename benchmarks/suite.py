@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.figures import Options
+from benchmarks.figures import RELEASED, Options
 from disagg_api.model_files import fetch
 
-SECTIONS = ("cpu", "handoff", "serving", "placement", "router", "scale", "fleet")
+SECTIONS = ("cpu", "handoff", "serving", "isolation", "placement", "router", "scale", "fleet")
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
@@ -22,11 +22,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 21), metavar="1..20")
     parser.add_argument("--out", type=Path, default=Path(".cache/bench"), help="for JSON and plots")
     parser.add_argument("--docs", action="store_true", help=f"also rewrite {report.PAGE}")
+    parser.add_argument("--baseline", default=RELEASED, help="a commit, for `isolation`")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections).difference(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
     models = {_short(name): fetch(name, None, weights=True) for name in arguments.model or MODELS}
-    options, failed = Options(models, arguments.rounds), []
+    options, failed = Options(models, arguments.rounds, arguments.baseline), []
     print(report.machine())
     for section in arguments.sections or SECTIONS:
         print(f"\n## {section}\n", flush=True)

@@ -188,6 +188,13 @@ spec:
                     minimum: 1
                     type: integer
                     default: 64
+                  maxTransfers:
+                    description: Hand-offs that a decode worker has queued at prefill or under way, apart
+                      from its batch.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    default: 32
                   maxBatchTokens:
                     description: The most tokens computed in one step; fewer if they would take over a
                       quarter of `stallTimeout`. Longer prompts are computed in chunks.
@@ -196,17 +203,17 @@ spec:
                     type: integer
                     default: 2048
                   chunking:
-                    description: 'How prompts share a step: in order of arrival, or in equal numbers of
-                      tokens.'
+                    description: 'How prompts share a step: one after another in their fair order, or
+                      in equal numbers of tokens.'
                     enum:
                     - firstCome
                     - equalShare
                     type: string
                     default: firstCome
                   admission:
-                    description: '`preempt` fills the pool, and pauses the newest request when it runs
-                      out. `reserve` starts a request only when blocks for its whole `max_tokens` are
-                      free, so none is ever paused.'
+                    description: '`preempt` fills the pool, and pauses a request when it runs out. `reserve`
+                      starts a request only when blocks for its whole `max_tokens` are free, so none is
+                      ever paused.'
                     enum:
                     - preempt
                     - reserve
@@ -520,6 +527,12 @@ spec:
                         maximum: 4096
                         minimum: 1
                         type: integer
+                      maxTransfers:
+                        description: Hand-offs that a decode worker has queued at prefill or under way,
+                          apart from its batch.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
                       maxBatchTokens:
                         description: The most tokens computed in one step; fewer if they would take over
                           a quarter of `stallTimeout`. Longer prompts are computed in chunks.
@@ -527,16 +540,16 @@ spec:
                         minimum: 1
                         type: integer
                       chunking:
-                        description: 'How prompts share a step: in order of arrival, or in equal numbers
-                          of tokens.'
+                        description: 'How prompts share a step: one after another in their fair order,
+                          or in equal numbers of tokens.'
                         enum:
                         - firstCome
                         - equalShare
                         type: string
                       admission:
-                        description: '`preempt` fills the pool, and pauses the newest request when it
-                          runs out. `reserve` starts a request only when blocks for its whole `max_tokens`
-                          are free, so none is ever paused.'
+                        description: '`preempt` fills the pool, and pauses a request when it runs out.
+                          `reserve` starts a request only when blocks for its whole `max_tokens` are free,
+                          so none is ever paused.'
                         enum:
                         - preempt
                         - reserve
@@ -832,6 +845,12 @@ spec:
                         maximum: 4096
                         minimum: 1
                         type: integer
+                      maxTransfers:
+                        description: Hand-offs that a decode worker has queued at prefill or under way,
+                          apart from its batch.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
                       maxBatchTokens:
                         description: The most tokens computed in one step; fewer if they would take over
                           a quarter of `stallTimeout`. Longer prompts are computed in chunks.
@@ -839,16 +858,16 @@ spec:
                         minimum: 1
                         type: integer
                       chunking:
-                        description: 'How prompts share a step: in order of arrival, or in equal numbers
-                          of tokens.'
+                        description: 'How prompts share a step: one after another in their fair order,
+                          or in equal numbers of tokens.'
                         enum:
                         - firstCome
                         - equalShare
                         type: string
                       admission:
-                        description: '`preempt` fills the pool, and pauses the newest request when it
-                          runs out. `reserve` starts a request only when blocks for its whole `max_tokens`
-                          are free, so none is ever paused.'
+                        description: '`preempt` fills the pool, and pauses a request when it runs out.
+                          `reserve` starts a request only when blocks for its whole `max_tokens` are free,
+                          so none is ever paused.'
                         enum:
                         - preempt
                         - reserve
@@ -1085,17 +1104,25 @@ spec:
                     default: 0
                   maxQueue:
                     description: Choices (`n` for each prompt) that may wait in each router. Further requests
-                      get 429.
+                      get 429, unless they are within their fair share.
                     maximum: 1048576
                     minimum: 0
                     type: integer
                     default: 256
                   queueTimeout:
-                    description: How long a request waits for a worker, at first and again after losing
-                      one.
+                    description: How long a request waits for its prompt to be begun, here and on the
+                      workers, and again after losing a worker.
                     maxLength: 16
                     type: string
                     default: 120s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  pauseTimeout:
+                    description: How long a begun request may stay paused to make room for others.
+                    maxLength: 16
+                    type: string
+                    default: 30m
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h

@@ -9,6 +9,9 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import ranks_pb2
 from disagg_api.v1 import worker_pb2 as pb
 
+# How often a worker lists a session's requests in `WorkerFrame.alive_ids`.
+ROLL_CALL_S = 10.0
+
 Incoming = TypeVar("Incoming", covariant=True)
 Outgoing = TypeVar("Outgoing", contravariant=True)
 

@@ -10,12 +10,13 @@ from benchmarks.scale.rig import BLOCK_TOKENS, Meter, Rig, cpu_s, lines_run, req
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.copy_plan import CopyPlanner, covering
 from disagg_worker.core.layout import KEEP_ALL, CacheSpec, KvLayout, Retention
-from disagg_worker.core.request import Finish, Partial
+from disagg_worker.core.request import Finish, Partial, Peer, Received
 from disagg_worker.core.routes import Routes
 
 FACTOR = 10
 SHORT_TOKENS = 128
 STEP_TOKENS = 2048
+PREFILL = Peer("prefill", "first")
 WINDOWED = (KEEP_ALL, Retention(128))
 
 
@@ -58,12 +59,18 @@ def _mean_us(case: Case, size: int, repeats: int) -> float:
 
 
 def _admission(meter: Meter, count: int) -> float:
-    rig, requests = Rig(count, SHORT_TOKENS, owners=2), requests_of(count, SHORT_TOKENS)
+    rig, requests = Rig(count, SHORT_TOKENS, owners=2), requests_of(count, SHORT_TOKENS, PREFILL)
+    scheduler = rig.scheduler
 
     def one_by_one() -> None:
         for request in requests:
-            rig.scheduler.add(request)
-            assert rig.scheduler.admit()
+            scheduler.add(request)
+            scheduler.admit()
+            scheduler.granted(request)
+            scheduler.admit()
+            scheduler.received(request, Received())
+            scheduler.admit()
+        assert len(scheduler.batch) == count
 
     return meter(one_by_one) / count
 

@@ -12,8 +12,9 @@ from disagg_worker.collector import fit_collector_to
 from disagg_worker.core.layout import KEEP_ALL
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.listing import Feed
+from disagg_worker.core.placement import HEADROOM_DIVISOR
 from disagg_worker.core.plan import Outcome
-from disagg_worker.core.request import Generation, Request
+from disagg_worker.core.request import Generation, Peer, Request
 from disagg_worker.core.scheduler import Scheduler, Step
 
 # Runs some work, and says what that cost.
@@ -33,8 +34,9 @@ class Rig:
     def __init__(self, requests: int, tokens: int, **changes: Any) -> None:
         longest = tokens + ANSWER_TOKENS
         groups = len(changes.get("retentions", [KEEP_ALL]))
+        blocks = requests * (ceil_div(longest, BLOCK_TOKENS) + 1)
         limits: dict[str, Any] = {
-            "block_counts": (requests * (ceil_div(longest, BLOCK_TOKENS) + 1),) * groups,
+            "block_counts": (blocks + ceil_div(blocks, HEADROOM_DIVISOR - 1),) * groups,
             "block_tokens": BLOCK_TOKENS,
             "vocab_size": _UNLIMITED,
             "max_seq_len": longest,
@@ -47,10 +49,10 @@ class Rig:
         fit_collector_to(requests)
         for owner in self.scheduler.owners:
             for group in owner.groups:
-                blocks = group.pool.allocate(group.pool.total)
-                for block in blocks:
+                taken = group.pool.allocate(group.pool.total)
+                for block in taken:
                     group.pool.publish(block, next(_distinct).to_bytes(16))
-                group.pool.release(blocks)
+                group.pool.release(taken)
         Feed(self.scheduler.listing).take(_UNLIMITED)
 
     def plan(self, token_budget: int = _UNLIMITED) -> Step:
@@ -75,10 +77,13 @@ def outcomes_of(step: Step) -> list[Outcome]:
     return [_NOTHING if chunk.sampling is None else _SAMPLED for chunk in step.chunks]
 
 
-def requests_of(count: int, tokens: int) -> list[Request]:
+def requests_of(count: int, tokens: int, prefill: Peer | None = None) -> list[Request]:
     """They share nothing, and their ends are spread evenly over a block."""
     lengths = (tokens - index % BLOCK_TOKENS for index in range(count))
-    return [Request([next(_distinct)] * n, Generation(n + ANSWER_TOKENS)) for n in lengths]
+    return [
+        Request([next(_distinct)] * n, Generation(n + ANSWER_TOKENS, prefill=prefill))
+        for n in lengths
+    ]
 
 
 def cpu_s(work: Callable[[], object]) -> float:

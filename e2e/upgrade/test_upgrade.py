@@ -1,8 +1,6 @@
 """An earlier commit's operator, routers and workers are replaced by this checkout's, under load."""
 
 import os
-import shutil
-import subprocess
 
 import pytest
 
@@ -14,23 +12,15 @@ from e2e.harness.node.sandbox import EARLIER_SOURCE, EARLIER_TAG
 from e2e.harness.tools import REPO
 from e2e.harness.waiting import wait_for
 from e2e.suite.injection import ordered, with_faults
+from tests.support.earlier import source_of
 from tests.support.models import tiny_model
-
-KERNELS = "worker/disagg_worker/kernels/cpu"
 
 
 @pytest.fixture
 def earlier_chart():
     commit = os.environ.get("UPGRADE_FROM") or pytest.fail("name a commit: make e2e-upgrade FROM=")
-    shutil.rmtree(EARLIER_SOURCE, ignore_errors=True)
-    EARLIER_SOURCE.mkdir(parents=True)
-    archive = subprocess.check_output(["git", "archive", commit], cwd=REPO)
-    subprocess.run(["tar", "x"], input=archive, cwd=EARLIER_SOURCE, check=True)
-    # Answers are compared token for token, so both run one build of the kernels.
-    for library in (REPO / KERNELS).glob("*.so"):
-        shutil.copy(library, EARLIER_SOURCE / KERNELS)
-    yield EARLIER_SOURCE / CHART.relative_to(REPO)
-    shutil.rmtree(EARLIER_SOURCE)
+    with source_of(commit, EARLIER_SOURCE):
+        yield EARLIER_SOURCE / CHART.relative_to(REPO)
 
 
 def test_an_upgrade_loses_no_request(cluster, namespace, earlier_chart):

@@ -35,7 +35,9 @@ _EXIT_S = 10
 _RANK_MILLICORES = 500
 # Enough for torch and, on the CPU, a small model with its pool. CUDA's libraries take more.
 _RANK_MEMORY_GIB = {"cpu": 2, "cuda": 8}
-_ROUTER_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
+# `make bench ARGS=isolation` holds the router to it, at the default router.maxBodyBytes.
+ROUTER_MEMORY_MIB = 512
+_ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
 
 
 def token_secret_name(owner: Owner) -> str:

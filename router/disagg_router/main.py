@@ -1,6 +1,7 @@
 """The router process: put the parts together, serve, and drain on a signal."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -27,6 +28,8 @@ from disagg_router.telemetry.journal import log_bare_lines
 from disagg_router.text.served import ServedTokenizer, load_tokenizer
 from disagg_router.text.tokenizer import Tokenizer
 
+_M_MMAP_THRESHOLD = -3
+
 log = logging.getLogger(__name__)
 
 
@@ -45,6 +48,7 @@ def run(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]
     log_bare_lines()
+    _return_large_buffers()
     raise_open_file_limit()  # Or idle clients could keep out probes and connections to workers.
     with (
         bind(host, port) as listener,
@@ -124,6 +128,12 @@ def _load_in_background(spec: Spec) -> Future[Tokenizer]:
 
     threading.Thread(target=load, name="load-tokenizer", daemon=True).start()
     return loaded
+
+
+def _return_large_buffers() -> None:
+    """Left to itself, glibc keeps freed buffers of up to 32 MiB, in a heap for each thread."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _first_leaf(error: BaseException) -> BaseException:

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
+from disagg_api.errors import RequestError
 from disagg_api.spec.router import Router
+from disagg_router.text import control_tokens
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.prompts import encode_chat
 from tests.router.test_text import write_sentencepiece
@@ -111,3 +113,9 @@ async def test_the_routes_agree(router, worker):
     counted = await (await router.http.post("/tokenize", json={"messages": messages})).json()
     assert counted["tokens"] == list(worker.submits[0].token_ids)
     assert counted["tokens"].count(START) == 3
+
+
+def test_a_chat_may_spell_out_only_so_many(tokenizer, monkeypatch):
+    monkeypatch.setattr(control_tokens, "MAX_SPELLED_TOKENS", 3)
+    with pytest.raises(RequestError, match="over 3 control tokens"):
+        encode_chat(tokenizer, [user(FORGERY)] * 2)

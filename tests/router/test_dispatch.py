@@ -80,9 +80,11 @@ async def test_the_queue_is_first_in_first_out_and_bounded(cluster):
 async def test_places_are_reserved_all_or_nothing_and_come_back(cluster):
     await cluster.start("d1", maxQueue=2)
     with cluster.dispatcher.admit(7):
-        assert refused_with(lambda: cluster.dispatcher.check_room(4)).code is Code.OVERLOADED
-        cluster.dispatcher.check_room(3)
-    cluster.dispatcher.check_room(10)
+        assert refused_with(cluster.dispatcher.admit(4).__enter__).code is Code.OVERLOADED
+        with cluster.dispatcher.admit(3):
+            pass
+    with cluster.dispatcher.admit(10):
+        pass
 
 
 @in_virtual_time

@@ -262,8 +262,8 @@ async def test_a_large_fleet_is_neither_scanned_nor_paired_all_with_all(cluster,
     uses = Counter(peer.address for worker in workers for peer in worker.peers)
     assert uses == dict.fromkeys(prefills, 2 * PEERS)
     await report(cluster.workers["p030"], holding(TEXT))
-    fits, asked = placement._fits, []
-    monkeypatch.setattr(placement, "_fits", lambda *args: asked.append(args) or fits(*args))
+    fits, asked = placement.fits, []
+    monkeypatch.setattr(placement, "fits", lambda *args: asked.append(args) or fits(*args))
     assert {(await placed(cluster))[1] for _ in range(10)} == {"p030"}
     assert len(asked) <= 10 * (placement.BY_LOAD + 2 * placement.BY_CACHE)
 

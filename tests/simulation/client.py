@@ -4,6 +4,7 @@ import asyncio
 
 from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.client import Client as Sender
 from tests.simulation import model
 from tests.simulation.events import Path
 from tests.simulation.excuses import is_excused
@@ -30,6 +31,10 @@ class Client:
     def is_over(self):
         return self._task.done() or not self.router.process.alive
 
+    @property
+    def tokens(self):
+        return sum(len(choice.generation.tokens) for choice in self._choices)
+
     def leave(self):
         self._task.cancel()
 
@@ -37,7 +42,9 @@ class Client:
         dispatcher, jobs = self.router.dispatcher, self.request.jobs
         self.ahead = sum(c.open_sequences for c in self.cluster.clients if c.router is self.router)
         try:
-            with dispatcher.admit(len(jobs)) as admission:
+            with dispatcher.admit(
+                len(jobs), Sender(self.request.client), self.request.priority
+            ) as admission:
                 self.ahead, self.open_sequences = None, len(jobs)
                 if self._world.chance(0.2):
                     await asyncio.sleep(0.001)  # Tokenizing.
@@ -50,6 +57,7 @@ class Client:
             self._judge(error)
         finally:
             self.open_sequences = 0
+            self._world.hits[Path.PAUSED] += sum(c.generation.pauses for c in self._choices)
 
     async def _read_to_the_end(self):
         while True:

@@ -11,9 +11,12 @@ from typing import NamedTuple
 from unittest import mock
 
 from disagg_api import blocks
-from disagg_router.dispatch import placement, retries
+from disagg_router.dispatch import fair_queue, placement, retries
+from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
+from disagg_worker.core import admission
 from disagg_worker.core.copy_plan import CopyPlanner
 from disagg_worker.core.groups import Group, WindowedGroup
 from disagg_worker.core.host_tier import Moves
@@ -92,6 +95,10 @@ def host_tier(scenario):
     return any(worker.limits.host_blocks for worker in scenario.workers)
 
 
+def crowded(scenario):
+    return scenario.is_crowded
+
+
 def small_prefill_blocks(scenario):
     first, last = scenario.workers[0], scenario.workers[-1]
     return last.role == "prefill" and last.limits.block_tokens < first.limits.block_tokens
@@ -126,11 +133,12 @@ def blocks_are_released_during_a_step(end, self, request, outcome):
     request.in_flight = in_flight
 
 
-@plant(Lane, "fetch", Check.BYSTANDERS_UNHARMED, seed=1)
-def blocks_are_published_before_sent(fetch, self, request):
-    group = self._site.engine.scheduler.owners[request.owner].groups[0]
-    Group.advance(group, request, range(len(request.tables[0])))
-    return fetch(self, request)
+@plant(Scheduler, "_start", Check.BYSTANDERS_UNHARMED, split, seed=1)
+def blocks_are_published_before_sent(start, self, placement):
+    start(self, placement)
+    if placement.handed_off:
+        request = placement.request
+        Group.advance(placement.owner.groups[0], request, range(len(request.tables[0])))
 
 
 @plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL, seed=5)
@@ -166,7 +174,7 @@ def moves_are_made_after_their_step(launch, self):
         return launch(self)
 
 
-@plant(Scheduler, "_open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=59)
+@plant(Scheduler, "open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=59)
 def hand_off_does_not_wait_for_moves(open_request, self, placement):
     with mock.patch.object(self.moves, "last_done", math.inf):
         open_request(self, placement)
@@ -193,7 +201,8 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
     abandon(self, step)
     for request in step.requests:
         if request.state is State.ENDED and request.tables and not request.in_transfer:
-            self._release(request)
+            with mock.patch.object(request, "in_flight", 0):
+                self._let_go(request)
 
 
 # ---- Windows and owners ----
@@ -314,7 +323,7 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(placement, "_fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=89)
+@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=89)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 
@@ -333,3 +342,29 @@ def lost_session_strands_its_requests(on_worker_failed, self, worker, error):
 @plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION, seed=148)
 def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False
+
+
+@plant(Attempts, "call_roll", Check.ENDS_ONCE, Fault.LOST_END, seed=0)
+def lost_output_is_awaited_for_ever(call_roll, self, now):
+    pass
+
+
+# ---- Fairness ----
+
+
+@plant(FairQueue, "head", Check.FAIR, crowded, seed=0)
+def router_serves_first_come_first(head, self):
+    lines = self._lines.values()
+    firsts = (line.first_of(request) for line in lines for request in line.choices)
+    return min(firsts, key=lambda generation: generation.number, default=None)
+
+
+@plant(FairQueue, "remove", Check.NONE_STARVES, crowded, seed=0)
+def router_s_queue_does_not_age(remove, self, generation):
+    with mock.patch.object(fair_queue, "AGEING_RATE", 0):
+        remove(self, generation)
+
+
+@plant(admission, "fair_order", Check.NONE_STARVES, crowded, seed=0)
+def worker_s_queue_does_not_age(fair_order, prompts, held, served):
+    return fair_order(prompts, held, 0)

@@ -21,7 +21,12 @@ class RouterProcess:
             scenario.max_queue,
             scenario.queue_timeout_s,
         )
-        self.dispatcher = Dispatcher(spec, Dialer(cluster.network, self.process))
+        self.dispatcher = Dispatcher(
+            spec,
+            Dialer(cluster.network, self.process),
+            cluster.world.random.getrandbits(32),
+            on_cluster=scenario.on_cluster,
+        )
         self.endpoints_changed = asyncio.Event()
         self._cluster = cluster
         self._has_served = False
@@ -56,7 +61,7 @@ def _spec(is_split, fallback, local_prefill_tokens, max_queue, queue_timeout_s):
         "fallback": fallback,
         "localPrefillTokens": local_prefill_tokens,
         "maxQueue": max_queue,
-        "queueTimeout": f"{queue_timeout_s}s",
+        **dict.fromkeys(("queueTimeout", "pauseTimeout"), f"{queue_timeout_s}s"),
     }
     prefill = {"replicas": int(is_split)}
     return Spec.model_validate({"model": {"name": "fake"}, "prefill": prefill, "router": router})

@@ -14,6 +14,7 @@ from disagg_router.dispatch.worker import State
 from disagg_worker.handoff import receiver
 from tests.simulation.client import Client
 from tests.simulation.cluster import Cluster
+from tests.simulation.crowd import Crowd
 from tests.simulation.events import Fault, Path
 from tests.simulation.scenario import fresh_request, pick_scenario
 from tests.simulation.world import Check, Violation, World
@@ -77,6 +78,8 @@ class _Run:
         await self._require(self._not_ready, Check.RECOVERS)
         world.rates = scenario.rates
         healing = world.loop.after(FAULTY_S, self._cluster.heal)
+        if scenario.is_crowded:
+            await Crowd(self._cluster).run()
         for request in scenario.requests:
             await asyncio.sleep(request.gap_s)
             await self._send(request)

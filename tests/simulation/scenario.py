@@ -1,7 +1,7 @@
 """What a seed picks before the run starts: topology, configuration, workload and faults."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import Job
@@ -11,6 +11,7 @@ from tests.simulation.setups import Setup, pick_architecture, pick_setups
 
 # Far longer than any outage, so that it explains no failure.
 PATIENT_S = 120
+CROWDED_SHARE = 0.04
 
 # How often each fault strikes, at most, for each message, piece of data or step.
 _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
@@ -45,6 +46,8 @@ class Request:
     jobs: tuple[Job, ...]
     # The time since the request before it.
     gap_s: float = 0.0
+    client: bytes = b""
+    priority: int = 0
 
     @property
     def is_poison(self):
@@ -68,6 +71,9 @@ class Scenario:
     # Whether the first decode worker is kept from harm.
     spares_one: bool
     requests: tuple[Request, ...]
+    on_cluster: bool
+    # With no faults, a greedy client and a modest one take the place of `requests`.
+    is_crowded: bool = False
 
     @property
     def is_split(self):
@@ -84,6 +90,30 @@ class Scenario:
 
 
 def pick_scenario(random):
+    scenario = _pick_faulty(random)
+    return _crowded(scenario) if random.random() < CROWDED_SHARE else scenario
+
+
+def _crowded(scenario):
+    """One small decode worker, so that a few dozen sequences are a long queue."""
+    decode, *_ = scenario.workers
+    limits = replace(decode.limits, max_batch_size=min(4, decode.limits.max_batch_size))
+    workers = [
+        replace(decode, limits=limits),
+        *(w for w in scenario.workers if w.role == "prefill"),
+    ]
+    return replace(
+        scenario,
+        workers=tuple(replace(w, limits=replace(w.limits, max_waiting=1024)) for w in workers),
+        max_queue=256,
+        queue_timeout_s=PATIENT_S,
+        rates={},
+        requests=(),
+        is_crowded=True,
+    )
+
+
+def _pick_faulty(random):
     longest = random.choice([10, 10, 12, 16, 20])
     share = random.choice([0.05, 0.1, 0.1, 0.2, 0.2, 0.4])
     rates = {
@@ -112,6 +142,7 @@ def pick_scenario(random):
         rates=rates,
         spares_one=not poisoned and random.random() < 0.5,
         requests=_pick_requests(random, model.Weights(0, architecture), longest, poisoned),
+        on_cluster=random.random() < 0.5,
     )
 
 
@@ -135,8 +166,9 @@ def _pick_requests(random, weights, longest, poisoned):
         room = longest - len(prompt)
         max_tokens = min(room, random.randint(1 + longest_answer // 2 * growing, longest_answer))
         max_tokens = room + 1 if random.random() < 0.02 else max_tokens
+        who = random.choice([b"a", b"a", b"b"]), random.choice([0, 0, 0, -1, 2])
         jobs = _pick_jobs(random, weights, number, prompt, max_tokens)
-        requests.append(Request(jobs, longest_gap_s * random.random() ** 2))
+        requests.append(Request(jobs, longest_gap_s * random.random() ** 2, *who))
     return tuple(requests)
 
 
@@ -145,7 +177,7 @@ def _pick_jobs(random, weights, number, prompt, max_tokens):
     temperature = random.choice([0, 1])
     samplings = [
         pb.Sampling(temperature=temperature, top_p=1, seed=number, choice=choice)
-        for choice in range(random.choice([1] * 8 + [2, 3]))
+        for choice in range(random.choice([1] * 7 + [2, 3, 4]))
     ]
     stops = ()
     if random.random() < 0.3:

@@ -24,6 +24,9 @@ def tamper(world, end, message):
     is_spared = world.spared and end.stream.server.process is world.spared
     if not is_spared and world.strikes(Fault.CUT_SESSION, end):
         end.stream.cut()
+    ends = [o for o in getattr(message, "outputs", ()) if o.finish or o.HasField("error")]
+    if ends and not is_spared and world.strikes(Fault.LOST_END, end):
+        message.outputs.remove(ends[0])
     if world.strikes(Fault.SESSION_NOISE, end):
         return [message, _noise(world, message)]
     return [message]
@@ -67,6 +70,8 @@ def _observe(world, end, message):
                 world.hit(path)
     elif kind is pb.PrefillReply and message.HasField("working"):
         world.hit(Path.HEARTBEAT)
+    elif kind is pb.PrefillReply and message.HasField("full"):
+        world.hit(Path.PREFILL_FULL)
     elif kind is pb.PrefillReply and message.HasField("opened"):
         ours, theirs = message.opened.layout, end.peer.first_written.open.layout
         if ours.block_tokens != theirs.block_tokens:
@@ -76,7 +81,7 @@ def _observe(world, end, message):
     elif kind is pb.PrefillReply and message.sending.first_layer:
         world.hit(Path.LAYERS_SENT_EARLY)
     elif kind is pb.PrefillCall:
-        if message.job.start:
+        if message.destination.start:
             world.hit(Path.PARTIAL_HANDOFF)
-        if any(NO_BLOCK in table.blocks for table in message.job.tables):
+        if any(NO_BLOCK in table.blocks for table in message.destination.tables):
             world.hit(Path.WINDOW_HANDOFF)

@@ -28,7 +28,7 @@ def _rare_collections():
         yield
 
 
-def test_the_five_checks_hold_under_every_fault_and_on_every_rare_path():
+def test_the_checks_hold_under_every_fault_and_on_every_rare_path():
     hits = Counter()
     for seed in range(SEEDS):
         result = simulate(seed)

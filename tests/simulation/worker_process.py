@@ -218,7 +218,7 @@ class WorkerProcess:
 
     def _check_after_each_step(self):
         """Before the next one begins, and pins the same requests again."""
-        let_go = self.scheduler.abandon
+        let_go, withdraw = self.scheduler.abandon, self.scheduler.withdraw
 
         def let_go_and_check(step):
             let_go(step)
@@ -229,7 +229,11 @@ class WorkerProcess:
                 )
             self._spoiled_blocks.clear()
 
-        self.scheduler.abandon = let_go_and_check
+        def withdraw_and_count(request):
+            self._world.hit(Path.WITHDRAWN)
+            withdraw(request)
+
+        self.scheduler.abandon, self.scheduler.withdraw = let_go_and_check, withdraw_and_count
 
     def check_pools(self):
         if complaint := pools.miscounted(self.scheduler) or pools.hoarded(self.scheduler):

@@ -16,6 +16,8 @@ class Check(Enum):
     NO_BLOCK_LOST = "no block lost"
     BYSTANDERS_UNHARMED = "bystanders unharmed"
     RECOVERS = "recovers"
+    FAIR = "fair"
+    NONE_STARVES = "none starves"
 
 
 class Violation(NamedTuple):

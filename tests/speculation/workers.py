@@ -107,6 +107,9 @@ class Worker:
         request = Request(list(prompt), replace(wanted, prefill=peer))
         self.engine.submit(request, lambda _: self._changed.set())
         await self._until(lambda: request.state is not State.WAITING)
+        if request.state is State.REQUESTED:
+            self.engine.granted(request)
+            await self._until(lambda: request.state not in (State.GRANTED, State.MOVING))
         if request.state is State.RECEIVING:
             await prefill.compute_for(self, request)
             self.engine.received(request, Received())

@@ -17,11 +17,11 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2
 
 
 def job(token_ids, blocks, start=0):
-    tables = [pb.BlockTable(blocks=blocks)]
-    return pb.PrefillCall(job=pb.Job(token_ids=token_ids, start=start, tables=tables))
+    destination = pb.Destination(start=start, tables=[pb.BlockTable(blocks=blocks)])
+    return pb.PrefillCall(job=pb.Job(token_ids=token_ids)), pb.PrefillCall(destination=destination)
 
 
-JOB = job([5] * 20, [0, 1])
+JOB, DESTINATION = job([5] * 20, [0, 1])
 
 
 @pytest.fixture(scope="module")
@@ -106,22 +106,31 @@ async def test_a_stale_or_mismatched_peer_is_refused_before_any_request(
 
 
 async def test_incident_a_an_early_doubled_or_unknown_message_fails_only_its_own_lane(worker, info):
-    beyond_vocabulary = job([10**6], [0])
+    beyond_vocabulary, _ = job([10**6], [0])
     too_few_blocks = job([5] * 40, [0])
     past_its_end = job([5], [0], start=16)
     async with open_lane(worker, info) as bystander:
         with contextlib.closing(rpc.GrpcDialer(TOKEN).prefill(worker.address)) as early:
             await early.write(JOB)
             assert "must start with OpenLane" in (await early.read()).error.message
-        for wrong in hello(info), pb.PrefillCall(), beyond_vocabulary, too_few_blocks, past_its_end:
+        for wrong in (
+            *([each] for each in (hello(info), pb.PrefillCall(), DESTINATION, beyond_vocabulary)),
+            too_few_blocks,
+            past_its_end,
+            (JOB, JOB),
+        ):
             async with open_lane(worker, info) as (call, _):
-                await call.write(wrong)
+                for message in wrong[:-1]:
+                    await call.write(message)
+                    while not (await call.read()).HasField("started"):
+                        pass
+                await call.write(wrong[-1])
                 assert (await call.read()).error.message
         async with open_lane(worker, info) as (abandoned, _):
             await abandoned.write(JOB)
-            await abandoned.write(JOB)
             await abandoned.read()
         await bystander[0].write(JOB)
+        await bystander[0].write(DESTINATION)
         assert len(await take_job(*bystander)) == 2 * BLOCK_BYTES
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+from disagg_api.fairness import Share
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Generation, Peer, Request
@@ -18,14 +19,24 @@ def scheduler(*blocks, **limits):
     return Scheduler(Limits(block_counts=counts, **(sizes | limits)))
 
 
-def request_for(prompt, new=4, salt=b"", **wanted):
+def request_for(prompt, new=4, salt=b"", share=Share(), **wanted):  # noqa: B008
     tokens = [next(_distinct)] * prompt if isinstance(prompt, int) else list(prompt)
-    return Request(tokens, Generation(len(tokens) + new, **wanted) if new else None, salt)
+    return Request(
+        tokens, Generation(len(tokens) + new, **wanted) if new else None, salt, share=share
+    )
 
 
 def add(to, *args, **kwargs):
     request = request_for(*args, **kwargs)
     to.add(request)
+    return request
+
+
+def grant(of, request):
+    """As if its prefill worker started on it at once."""
+    of.admit()
+    of.granted(request)
+    of.admit()
     return request
 
 

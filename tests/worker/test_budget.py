@@ -32,3 +32,7 @@ def test_running_out_of_memory_halves_steps_until_a_run_of_them_has_fitted():
     of = budget()
     of.step_did_not_fit(100)
     assert full_steps(of, RECOVERY_STEPS + 1, 10_000) == [50] * RECOVERY_STEPS + [100]
+
+
+def test_a_step_takes_about_a_second_at_most():
+    assert full_steps(budget(), 4, tokens_per_s=600) == [256, 512, 600, 600]

@@ -106,7 +106,11 @@ async def test_waiting_at_the_gate_grows_no_cache_and_is_no_stall(overlap, prefi
         engine = rig.engine
 
         async def arrive():
-            request = rig.submit(12, new=9, prefill=prefill)
+            return await serve(rig.submit(12, new=9, prefill=prefill))
+
+        async def serve(request):
+            await settle()
+            engine.granted(request)
             await settle()
             if request.state is State.RECEIVING:
                 engine.received(request, Received())
@@ -126,6 +130,8 @@ async def test_waiting_at_the_gate_grows_no_cache_and_is_no_stall(overlap, prefi
             await settle()
             first = next(step for step in rig.steps[steps:] if any(c.sampling for c in step))
             assert [chunk.start for chunk in first if chunk.sampling] == [11] * 6
+            for request in requests * 3:  # One that was preempted has another hand-off.
+                await serve(request)
             assert [request.outcome for request in requests] == [Finish.LENGTH] * 6
 
 
@@ -214,3 +220,14 @@ def test_what_a_router_asks_reaches_the_sampler():
 def test_phases_add_up_whatever_the_prefill_worker_claims(remote_s, transfer_s):
     times = Timeline(arrived=1, admitted=3, received=7, prefilled=8, remote_s=remote_s)
     assert (times.queue_s, times.transfer_s, times.prefill_s) == (2, transfer_s, 5 - transfer_s)
+
+
+async def test_a_wait_for_prefill_or_for_room_ends_at_its_deadline():
+    async with Rig(8, max_transfers=1) as rig:
+        patient = rig.submit(9, prefill=PREFILL, queue_limit_s=60)
+        await settle()
+        hasty = rig.submit(9, prefill=PREFILL, queue_limit_s=0.01)
+        while hasty.outcome is None:
+            await asyncio.sleep(0.01)
+        assert (hasty.outcome.code, patient.state) == (Code.OVERLOADED, State.REQUESTED)
+        assert not rig.engine.owes_progress

@@ -6,7 +6,7 @@ from disagg_worker.core.copy_plan import copies_of
 from disagg_worker.core.host_tier import Move
 from disagg_worker.core.listing import Feed
 from disagg_worker.core.request import Finish, State
-from tests.worker.driving import PREFILL, add, finish, run, scheduler
+from tests.worker.driving import PREFILL, add, finish, grant, run, scheduler
 
 FIRST, SECOND = range(13), range(50, 63)
 
@@ -47,7 +47,7 @@ def test_a_small_tier_keeps_the_start_of_a_prefix_and_never_saves_over_what_it_r
 )
 def test_a_hand_off_waits_until_its_blocks_have_been_moved(prompt, new, state):
     s, *_ = after_two_prompts()
-    request = add(s, prompt, new=new, prefill=PREFILL)
+    request = grant(s, add(s, prompt, new=new, prefill=PREFILL))
     assert (run(s), request.state, request.computed) == ([], State.MOVING, 0)
     assert s.moved(len(s.moves.take()) - 1) == []
     assert (s.moved(1), request.state) == ([request], state)
@@ -55,9 +55,10 @@ def test_a_hand_off_waits_until_its_blocks_have_been_moved(prompt, new, state):
 
 def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
     s, *_ = after_two_prompts()
-    request = add(s, 13, new=1, prefill=PREFILL)
+    request = grant(s, add(s, 13, new=1, prefill=PREFILL))
     s.admit()
     s.end(request, Finish.CANCELLED)
+    s.transfer_over(request)
     assert (s.usage.held, s.moved(len(s.moves.take()))) == (0, [])
 
 

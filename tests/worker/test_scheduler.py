@@ -5,7 +5,18 @@ import pytest
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.plan import Controls, Grammar, Outcome, Sampling, with_carried
 from disagg_worker.core.request import Finish, Received, State
-from tests.worker.driving import PREFILL, add, begin, finish, held, run, sampled, scheduler, step
+from tests.worker.driving import (
+    PREFILL,
+    add,
+    begin,
+    finish,
+    grant,
+    held,
+    run,
+    sampled,
+    scheduler,
+    step,
+)
 
 
 def test_a_long_prompt_is_chunked_behind_the_requests_that_generate():
@@ -54,10 +65,11 @@ def test_a_burst_with_one_prefix_computes_it_once():
     assert s.totals.computed_tokens == 8 + 3
 
 
-@pytest.mark.parametrize(("shared", "state"), [(4, State.RECEIVING), (36, State.WAITING)])
+@pytest.mark.parametrize(("shared", "state"), [(4, State.REQUESTED), (36, State.WAITING)])
 def test_a_prompt_waits_for_another_s_hand_off_only_if_they_share_most_of_it(shared, state):
     s = scheduler(32)
     add(s, range(40), prefill=PREFILL)
+    s.admit()
     second = add(s, [*range(shared), 77, 78], prefill=PREFILL)
     s.admit()
     assert second.state is state
@@ -83,14 +95,6 @@ def test_reserving_admission_waits_and_never_preempts():
     assert (new.outcome, s.totals.preemptions) == (Finish.LENGTH, 0)
 
 
-def test_a_short_prompt_does_not_overtake_a_long_one_that_waits_for_blocks():
-    s = scheduler()
-    add(s, 12)
-    long, short = add(s, 24), add(s, 1)
-    run(s)
-    assert s.waiting == [long, short]
-
-
 def test_stop_tokens_are_banned_until_the_minimum_length():
     s = scheduler()
     request = add(s, 2, new=9, min_length=3, stop_tokens=(7,))
@@ -105,7 +109,7 @@ def test_stop_tokens_are_banned_until_the_minimum_length():
 
 def test_after_a_hand_off_decode_computes_only_the_last_prompt_token():
     s = scheduler()
-    request = add(s, 10, prefill=PREFILL)
+    request = grant(s, add(s, 10, prefill=PREFILL))
     assert run(s) == []
     assert s.owners[0].groups[0].pool.match(request.hashes) == [], (
         "unconfirmed blocks must not be reused"
@@ -121,8 +125,7 @@ def test_a_prefix_that_prefill_computed_again_does_not_count_as_cached(on_prefil
     s = scheduler()
     add(s, range(9), new=1)
     finish(s)
-    request = add(s, range(14), prefill=PREFILL)
-    s.admit()
+    request = grant(s, add(s, range(14), prefill=PREFILL))
     assert (request.state, request.computed) == (State.RECEIVING, 8)
     s.received(request, Received(cached_tokens=on_prefill))
     assert request.cached == on_prefill
@@ -133,7 +136,7 @@ def test_a_hand_off_happens_only_when_enough_is_missing(prompt, local, handed_of
     s = scheduler()
     request = add(s, prompt, prefill=PREFILL, local_prefill_tokens=local)
     s.admit()
-    assert (request.state is State.RECEIVING) == handed_off
+    assert (request.state is State.REQUESTED) == handed_off
 
 
 def test_a_prefill_job_never_samples_and_holds_its_blocks_until_they_are_sent():
@@ -148,7 +151,7 @@ def test_a_prefill_job_never_samples_and_holds_its_blocks_until_they_are_sent():
 @pytest.mark.parametrize("new", [4, 0], ids=["receiving", "sending"])
 def test_blocks_of_a_cancelled_transfer_stay_held_until_the_transport_lets_go(new):
     s = scheduler()
-    request = add(s, 9, new=new, prefill=PREFILL)
+    request = grant(s, add(s, 9, new=new, prefill=PREFILL))
     run(s)
     s.end(request, Finish.CANCELLED)
     s.received(request, Received())
@@ -205,7 +208,7 @@ def test_a_step_planned_past_a_stop_token_is_dropped_and_keeps_its_blocks_until_
 
 def test_an_outcome_s_error_fails_only_its_request_and_publishes_none_of_the_step():
     s = scheduler()
-    bad, good = add(s, 9), add(s, 2)
+    bad, good = add(s, 9), add(s, 10)
     error = RequestError(Code.INTERNAL, "not finite")
     s.complete(begin(s), [Outcome(error=error), Outcome([7])])
     assert (bad.outcome, good.state, s.usage.cached) == (error, State.RUNNING, 0)
@@ -229,7 +232,10 @@ def test_a_step_has_no_more_rows_of_logits_than_the_runner_takes():
 
 def test_a_request_goes_to_the_owner_with_its_prefix_and_else_to_the_least_loaded():
     s = scheduler(owners=3)
-    first = [add(s, prompt, new=1) for prompt in (12, range(9), 5, 2)]
+    first = []
+    for prompt in (12, range(9), 5, 2):
+        first.append(add(s, prompt, new=1))
+        s.admit()
     assert [chunk.owner for chunk in step(s)] == [0, 1, 2, 2]
     assert [request.owner for request in first] == [0, 1, 2, 2]
     again = add(s, range(9))

@@ -4,7 +4,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention, window_blocks
 from disagg_worker.core.request import Finish, Received, Request, State
-from tests.worker.driving import PREFILL, add, begin, finish, held, run, scheduler, step
+from tests.worker.driving import PREFILL, add, begin, finish, grant, held, run, scheduler, step
 
 SLIDING = Retention(6)
 BOTH = (KEEP_ALL, SLIDING)
@@ -51,14 +51,12 @@ def test_a_prefix_is_reused_only_up_to_where_its_window_is_still_cached():
 
 def test_a_hand_off_gets_blocks_only_for_the_window_and_brings_what_a_prefix_lacks():
     s = scheduler(32, 8, retentions=BOTH)
-    first = add(s, range(41), new=1, prefill=PREFILL)
-    s.admit()
+    first = grant(s, add(s, range(41), new=1, prefill=PREFILL))
     assert real(first.tables[1]) == [8, 9]
     s.received(first, Received())
     s.transfer_over(first)
     finish(s)
-    second = add(s, [*range(20), *[99] * 21], prefill=PREFILL)
-    s.admit()
+    second = grant(s, add(s, [*range(20), *[99] * 21], prefill=PREFILL))
     assert (second.computed, second.cached, real(second.tables[1])) == (20, 0, [8, 9])
 
 

@@ -18,6 +18,7 @@ from disagg_worker.core.host_tier import Move
 from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.core.request import Finish, Received, Request, State
 from disagg_worker.core.scheduler import Scheduler, Step
+from disagg_worker.deadlines import Deadlines
 from disagg_worker.sampling.preparations import Preparations, Prepare
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
 # Launches moves to and from the host tier. They keep their place in the order of the steps.
 RunMoves: TypeAlias = Callable[[Sequence[Move]], Awaitable[None]]
-# Called, and must return at once, when a request is admitted, makes progress or ends.
+# Called, and must return at once, when a request changes its state or makes progress.
 Watcher: TypeAlias = Callable[[Request], None]
 REMEMBERED_STEPS = 8
 
@@ -75,6 +76,7 @@ class Engine:
         self._on_change = on_change
         self._preparations = Preparations(prepare, scheduler.limits, self._add, self.end)
         self._budget = TokenBudget(scheduler.limits)
+        self._deadlines = Deadlines(self.end)
         self._watchers: dict[Request, Watcher] = {}
         self._flights: deque[_Flight] = deque()
         # Each launch of moves, and how many it has.
@@ -99,13 +101,14 @@ class Engine:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._preparations):
             return False
-        return not any(r.in_transfer for r in self.scheduler.active)
+        return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
     def submit(self, request: Request, watcher: Watcher) -> None:
         request.timeline.arrived = _now()
         if not self._preparations.start(request):
             self._add(request)
         self._watchers[request] = watcher
+        self._deadlines.follow(request)
         self._wake.set()
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
@@ -120,8 +123,12 @@ class Engine:
         for request in list(self._watchers):
             self.end(request, error)
 
+    def granted(self, request: Request) -> None:
+        self.scheduler.granted(request)
+        self._wake.set()
+
     def received(self, request: Request, received: Received) -> None:
-        if request.state is State.RECEIVING:
+        if request.state is State.RECEIVING and not request.prefilled:
             request.timeline.received, request.timeline.remote_s = _now(), received.computing_s
         self.scheduler.received(request, received)
         self._wake.set()
@@ -139,9 +146,11 @@ class Engine:
                 while self._moving and self._moving[0][0].done():
                     self._land_moves(*self._moving.popleft())
                 # Even while steps run, since a hand-off need not wait for them.
-                self._admitted(self.scheduler.admit())
+                self._changed(self.scheduler.admit())
                 while self._launch():
-                    pass
+                    # The next step may need more prompts.
+                    self._changed(self.scheduler.admit())
+                self._changed(self.scheduler.take_changed())
                 self._launch_moves()
                 self._on_change()
                 await self._wake.wait()
@@ -164,9 +173,11 @@ class Engine:
         flights = self._flights
         if flights and (len(flights) > 1 or flights[0].void or not self.scheduler.limits.overlap):
             return False
+        if flights and flights[0].step.tokens > self._budget.brief_tokens:
+            return False  # A prompt that arrives meanwhile would wait for two such steps.
         if not self.scheduler.make_room() and flights:
             return False  # Only between steps can the requests in the way be preempted.
-        plan = self.scheduler.plan(self._budget.tokens)
+        plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens)
         if not plan:
             return False
         step = self.scheduler.begin(plan)
@@ -191,7 +202,7 @@ class Engine:
     def _land_moves(self, result: asyncio.Future[None], count: int) -> None:
         result.result()  # Later steps count on these blocks, so a failure ends the worker.
         self.progress += 1
-        self._admitted(self.scheduler.moved(count))
+        self._changed(self.scheduler.moved(count))
 
     def _layers_done(self, step: Step, layers: int) -> None:
         # A later step's layers count only once the step before it is known to have worked.
@@ -229,10 +240,11 @@ class Engine:
             if step.tokens == 1 or request.partial.layers:
                 self.scheduler.end(request, RequestError(Code.OUT_OF_MEMORY, message))
 
-    def _admitted(self, requests: Sequence[Request]) -> None:
+    def _changed(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            if request.timeline.admitted is None:
+            if request.timeline.admitted is None and request.tables:
                 request.timeline.admitted = _now()
+            self._deadlines.follow(request)
             self._tell(request)
 
     def _tell_all(self, step: Step) -> None:
@@ -248,6 +260,7 @@ class Engine:
         if request.outcome is not None:
             timeline.ended = _now()
             del self._watchers[request]
+            self._deadlines.follow(request)
         watcher(request)
 
 

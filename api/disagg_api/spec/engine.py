@@ -57,13 +57,16 @@ class Engine(Section):
     """The longest prompt plus answer. Default: the model's limit, or the pool's if that is less."""
     max_batch_size: int = Field(64, ge=1, le=4096)
     """Requests that a worker runs at once, over all its ranks."""
+    max_transfers: int = Field(32, ge=1, le=4096)
+    """Hand-offs that a decode worker has queued at prefill or under way, apart from its batch."""
     max_batch_tokens: int = Field(2048, ge=1, le=1 << 20)
-    """The most tokens computed in one step; fewer if they would take over a quarter of
-    `stallTimeout`. Longer prompts are computed in chunks."""
+    """The most tokens computed in one step; fewer if they would take over a second (down to 256) or
+    a quarter of `stallTimeout`. Longer prompts are computed in chunks."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
-    """How prompts share a step: in order of arrival, or in equal numbers of tokens."""
+    """How prompts share a step: one after another in their fair order, or in equal numbers of
+    tokens."""
     admission: Literal["preempt", "reserve"] = "preempt"
-    """`preempt` fills the pool, and pauses the newest request when it runs out. `reserve` starts
+    """`preempt` fills the pool, and pauses a request when it runs out. `reserve` starts
     a request only when blocks for its whole `max_tokens` are free, so none is ever paused."""
     overlap: bool = True
     """Plan and launch each step while the one before it still runs. It changes no token."""

@@ -47,9 +47,13 @@ class Router(Section):
     local_prefill_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     """Decode computes this many uncached prompt tokens, or fewer, by itself."""
     max_queue: int = Field(256, ge=0, le=1 << 20)
-    """Choices (`n` for each prompt) that may wait in each router. Further requests get 429."""
+    """Choices (`n` for each prompt) that may wait in each router. Further requests get 429, unless
+    they are within their fair share."""
     queue_timeout: Duration = "120s"
-    """How long a request waits for a worker, at first and again after losing one."""
+    """How long a request waits for its prompt to be begun, here and on the workers, and again after
+    losing a worker."""
+    pause_timeout: Duration = "30m"
+    """How long a begun request may stay paused to make room for others."""
     any_model: bool = False
     """Answer a request whatever its `model` is. Otherwise only the served name gets no 404."""
     max_body_bytes: int = Field(8 << 20, ge=1024, le=1 << 28)

@@ -189,6 +189,9 @@ class Submit(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     CONTROLS_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    QUEUE_LIMIT_S_FIELD_NUMBER: builtins.int
+    PAUSE_LIMIT_S_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Minted by the router for each choice and attempt; unique within the session."""
     max_new_tokens: builtins.int
@@ -203,6 +206,11 @@ class Submit(google.protobuf.message.Message):
     """Requests share cached blocks only if this is equal."""
     traceparent: builtins.str
     """The W3C trace context that the workers' spans belong to. Empty: the request is not traced."""
+    queue_limit_s: builtins.float
+    """How long it may wait on the worker until its prompt is begun, and each time after that.
+    Then it ends as `overloaded`. 0 is no limit.
+    """
+    pause_limit_s: builtins.float
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The prompt, followed on a later attempt by the tokens generated so far."""
@@ -221,6 +229,8 @@ class Submit(google.protobuf.message.Message):
     def controls(self) -> global___Controls:
         """Unset for most requests."""
 
+    @property
+    def share(self) -> global___Share: ...
     def __init__(
         self,
         *,
@@ -236,11 +246,42 @@ class Submit(google.protobuf.message.Message):
         cache_salt: builtins.bytes = ...,
         controls: global___Controls | None = ...,
         traceparent: builtins.str = ...,
+        share: global___Share | None = ...,
+        queue_limit_s: builtins.float = ...,
+        pause_limit_s: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["controls", b"controls", "prefill", b"prefill", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "controls", b"controls", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "prefill", b"prefill", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["controls", b"controls", "prefill", b"prefill", "sampling", b"sampling", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "controls", b"controls", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Submit = Submit
+
+@typing.final
+class Share(google.protobuf.message.Message):
+    """Whose fair share a sequence counts in. See disagg_api/fairness.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    CLIENT_PRIORITY_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    client: builtins.bytes
+    request: builtins.int
+    """Equal for the choices of one request."""
+    client_priority: builtins.int
+    """Among clients, and among the client's own requests. Lower is sooner."""
+    priority: builtins.int
+    def __init__(
+        self,
+        *,
+        client: builtins.bytes = ...,
+        request: builtins.int = ...,
+        client_priority: builtins.int = ...,
+        priority: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "client_priority", b"client_priority", "priority", b"priority", "request", b"request"]) -> None: ...
+
+global___Share = Share
 
 @typing.final
 class Controls(google.protobuf.message.Message):
@@ -348,6 +389,7 @@ class WorkerFrame(google.protobuf.message.Message):
     NEXT_IDS_FIELD_NUMBER: builtins.int
     NEXT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TOKENIZER_FILES_FIELD_NUMBER: builtins.int
+    ALIVE_IDS_FIELD_NUMBER: builtins.int
     tokenizer_files: builtins.bytes
     """A zip of the files that `ModelSource.tokenizer` is the digest of."""
     @property
@@ -370,6 +412,10 @@ class WorkerFrame(google.protobuf.message.Message):
 
     @property
     def next_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def alive_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every few seconds: the requests that have not ended. The router gives up on any other."""
+
     def __init__(
         self,
         *,
@@ -380,9 +426,10 @@ class WorkerFrame(google.protobuf.message.Message):
         next_ids: collections.abc.Iterable[builtins.int] | None = ...,
         next_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         tokenizer_files: builtins.bytes = ...,
+        alive_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "info", b"info", "load", b"load", "next_ids", b"next_ids", "next_token_ids", b"next_token_ids", "outputs", b"outputs", "tokenizer_files", b"tokenizer_files"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alive_ids", b"alive_ids", "cache", b"cache", "info", b"info", "load", b"load", "next_ids", b"next_ids", "next_token_ids", b"next_token_ids", "outputs", b"outputs", "tokenizer_files", b"tokenizer_files"]) -> None: ...
 
 global___WorkerFrame = WorkerFrame
 
@@ -458,6 +505,7 @@ class WorkerInfo(google.protobuf.message.Message):
     PROBE_ADDRESS_FIELD_NUMBER: builtins.int
     RANK_PIDS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    NEVER_PAUSES_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -478,6 +526,8 @@ class WorkerInfo(google.protobuf.message.Message):
     max_batch_size: builtins.int
     probe_address: builtins.str
     """Where /livez, /readyz and /metrics are served. Set from the start."""
+    never_pauses: builtins.bool
+    """It reserves blocks for whole answers, so a router must not pause a begun one either."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -507,9 +557,10 @@ class WorkerInfo(google.protobuf.message.Message):
         probe_address: builtins.str = ...,
         rank_pids: collections.abc.Iterable[builtins.int] | None = ...,
         source: global___ModelSource | None = ...,
+        never_pauses: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -742,7 +793,7 @@ class Stats(google.protobuf.message.Message):
     DRAFTED_FIELD_NUMBER: builtins.int
     ACCEPTED_FIELD_NUMBER: builtins.int
     queue_s: builtins.float
-    """From its arrival at the decode worker until it had blocks."""
+    """From its arrival at the decode worker until it had blocks, and so until prefill began it."""
     prefill_s: builtins.float
     """From then until its first token, less `transfer_s`."""
     transfer_s: builtins.float
@@ -791,19 +842,23 @@ class PrefillCall(google.protobuf.message.Message):
 
     OPEN_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    DESTINATION_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___OpenLane: ...
     @property
     def job(self) -> global___Job: ...
+    @property
+    def destination(self) -> global___Destination: ...
     def __init__(
         self,
         *,
         open: global___OpenLane | None = ...,
         job: global___Job | None = ...,
+        destination: global___Destination | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "job", b"job", "open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "job", b"job", "open", b"open"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "job"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "job", b"job", "open", b"open"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "job", b"job", "open", b"open"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "job", "destination"] | None: ...
 
 global___PrefillCall = PrefillCall
 
@@ -816,6 +871,8 @@ class PrefillReply(google.protobuf.message.Message):
     SENT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     WORKING_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
+    FULL_FIELD_NUMBER: builtins.int
     @property
     def opened(self) -> global___LaneOpened: ...
     @property
@@ -828,6 +885,10 @@ class PrefillReply(google.protobuf.message.Message):
 
     @property
     def working(self) -> global___Working: ...
+    @property
+    def started(self) -> global___Started: ...
+    @property
+    def full(self) -> global___Full: ...
     def __init__(
         self,
         *,
@@ -836,10 +897,12 @@ class PrefillReply(google.protobuf.message.Message):
         sent: global___Sent | None = ...,
         error: global___Error | None = ...,
         working: global___Working | None = ...,
+        started: global___Started | None = ...,
+        full: global___Full | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "working", b"working"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "working", b"working"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working"] | None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "full", b"full", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "full", b"full", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working", "started", "full"] | None: ...
 
 global___PrefillReply = PrefillReply
 
@@ -948,19 +1011,16 @@ global___LaneOpened = LaneOpened
 
 @typing.final
 class Job(google.protobuf.message.Message):
-    """Answered by any number of Working and Sending, then Sent."""
+    """Answered by any number of Working, then Started or Full. Until then neither side holds a block."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
-    START_FIELD_NUMBER: builtins.int
-    TABLES_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     NEXT_TOKEN_ID_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
-    start: builtins.int
-    """The first token whose KV the caller lacks."""
+    SHARE_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts the lane's jobs from 0, so that a doubled one cannot answer the next."""
     next_token_id: builtins.int
@@ -972,23 +1032,69 @@ class Job(google.protobuf.message.Message):
         """All but the last prompt token."""
 
     @property
+    def share(self) -> global___Share: ...
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        number: builtins.int = ...,
+        next_token_id: builtins.int = ...,
+        cache_salt: builtins.bytes = ...,
+        traceparent: builtins.str = ...,
+        share: global___Share | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+
+global___Job = Job
+
+@typing.final
+class Started(google.protobuf.message.Message):
+    """The prefill worker has begun the job, and waits for its Destination."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Started = Started
+
+@typing.final
+class Full(google.protobuf.message.Message):
+    """The prefill worker's queue has no room for the job. The caller may offer it again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Full = Full
+
+@typing.final
+class Destination(google.protobuf.message.Message):
+    """Answered by any number of Working and Sending, then Sent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    TABLES_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    """The first token whose KV the caller lacks."""
+    @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockTable]:
         """The caller's block tables. With them, both sides derive the same copy plan."""
 
     def __init__(
         self,
         *,
-        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         start: builtins.int = ...,
         tables: collections.abc.Iterable[global___BlockTable] | None = ...,
-        number: builtins.int = ...,
-        next_token_id: builtins.int = ...,
-        cache_salt: builtins.bytes = ...,
-        traceparent: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "next_token_id", b"next_token_id", "number", b"number", "start", b"start", "tables", b"tables", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "tables", b"tables"]) -> None: ...
 
-global___Job = Job
+global___Destination = Destination
 
 @typing.final
 class Working(google.protobuf.message.Message):
@@ -1051,7 +1157,7 @@ class Sent(google.protobuf.message.Message):
     CHUNKS_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     computing_s: builtins.float
-    """From the job's arrival until all was computed, and the steps that this took."""
+    """From the job's start until all was computed, and the steps that this took."""
     chunks: builtins.int
     def __init__(
         self,

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from e2e.harness.tools import REPO
+from tests.support.earlier import python_path
 
 # What Dockerfile.control and Dockerfile.worker set; e2e/images holds them to it.
 IMAGE_ENTRYPOINT = ["disagg"]
@@ -101,8 +102,7 @@ class Sandbox:
 def as_image(image: str, environment: dict[str, str]) -> dict[str, str]:
     if not image.endswith(f":{EARLIER_TAG}"):
         return environment
-    paths = [str(package.parent) for package in EARLIER_SOURCE.glob("*/disagg_*")]
-    paths += filter(None, [environment.get("PYTHONPATH")])
+    paths = filter(None, [python_path(EARLIER_SOURCE), environment.get("PYTHONPATH")])
     return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 

@@ -10,8 +10,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Ledger, Share
+from disagg_api.spec import seconds
 from disagg_api.spec.router import Router
-from disagg_api.streams import error_from_wire
+from disagg_api.streams import ROLL_CALL_S, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation, Visit
@@ -19,31 +21,48 @@ from disagg_router.dispatch.placement import Placement
 from disagg_router.dispatch.retries import Life, after_failure
 from disagg_router.dispatch.worker import Attempt, Prompting, Worker
 
+MAX_MISSED_ROLL_CALLS = 6
+# To a worker, 0 is no limit.
+MIN_LIMIT_S = 0.001
+
 log = logging.getLogger(__name__)
 
 
 class Attempts:
     def __init__(
-        self, settings: Router, fleet: Fleet, retry: Callable[[Generation, float], None]
+        self,
+        settings: Router,
+        fleet: Fleet,
+        retry: Callable[[Generation, float], None],
+        places_changed: Callable[[Share], None],
     ) -> None:
         """`retry` gets each generation that needs another attempt, and the time."""
+        self._places_changed = places_changed
+        self._pause_timeout_s = seconds(settings.pause_timeout)
         self._fleet = fleet
         self._retry = retry
         self._local_prefill_tokens = settings.local_prefill_tokens
         self._ids = itertools.count(1)
         self.running: dict[Generation, Attempt] = {}
+        self.places: Ledger[Generation] = Ledger()
         # Requests on their last chance run one at a time, so that a poison one takes no others.
         self.on_last_chance: Attempt | None = None
         self.retries: Counter[Code] = Counter()
         self.migrations = 0
         self.local_prefills = 0
 
-    def begin(self, generation: Generation, placement: Placement, *, last_chance: bool) -> None:
+    def begin(
+        self, generation: Generation, placement: Placement, now: float, *, last_chance: bool
+    ) -> None:
         attempt, prefill = self._open(generation, placement), placement.prefill
         if last_chance:
             self.on_last_chance = attempt
         submit = generation.remainder()
         submit.id, submit.local_prefill_tokens = attempt.id, self._local_prefill_tokens
+        if generation.tokens:
+            generation.deadline = now + self._pause_timeout_s
+        submit.queue_limit_s = max(generation.deadline - now, MIN_LIMIT_S)
+        submit.pause_limit_s = self._pause_timeout_s
         if prefill is not None:
             submit.prefill.CopyFrom(prefill.as_peer())
         elif self._fleet.split:
@@ -55,6 +74,28 @@ class Attempts:
         if attempt := self.running.get(generation):
             attempt.decode.outbox.cancel(attempt.id)
             self._close(attempt)
+
+    def pause(self, generation: Generation) -> None:
+        """Takes it off its worker, where its blocks stay cached, to make room for another."""
+        self.cancel(generation)
+        generation.is_paused = bool(generation.tokens)
+        generation.pauses += generation.is_paused
+        generation.timeline.given_back(generation.last_token_at, for_lack_of_room=True)
+
+    def call_roll(self, now: float) -> None:
+        """Retries those that their workers seem to have lost. It counts calls and not seconds, so
+        that a router which was frozen blames nobody."""
+        for attempt in list(self.running.values()):
+            if now - attempt.generation.last_token_at < ROLL_CALL_S:
+                attempt.missed_roll_calls = 0
+            attempt.missed_roll_calls += 1
+            if attempt.missed_roll_calls > MAX_MISSED_ROLL_CALLS:
+                silence_s = MAX_MISSED_ROLL_CALLS * ROLL_CALL_S
+                message = f"{attempt.decode} has said nothing of a request for {silence_s:g} s"
+                log.warning("%s", message)
+                attempt.decode.outbox.cancel(attempt.id)
+                error = RequestError(Code.WORKER_LOST, message)
+                self._on_failure(attempt, error, attempt.decode.life, now)
 
     # ---- What workers send ----
 
@@ -73,6 +114,8 @@ class Attempts:
         for output in frame.outputs[:]:
             if attempt := attempts.get(output.id):
                 self._on_output(attempt, output, now)
+        for attempt in filter(None, map(attempts.get, frame.alive_ids)):
+            attempt.missed_roll_calls = 0
 
     def on_worker_failed(self, worker: Worker, error: RequestError, now: float) -> None:
         for attempt in list(worker.attempts.values()):
@@ -106,7 +149,9 @@ class Attempts:
 
     def _on_first_token(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         generation = attempt.generation
-        if generation.tokens:
+        if generation.is_paused:
+            generation.is_paused = False
+        elif generation.tokens:
             self.migrations += 1
             generation.migrations += 1
         else:
@@ -128,10 +173,10 @@ class Attempts:
         if not error.code.meaning.retryable:
             generation.end(now, error=error)
             return
-        if is_full:
-            self._fleet.vacancies.rest(attempt.decode, now)
-        else:
+        if not is_full:
             log.debug("retrying a request after %s: %s", error.code.value, error.message)
+        elif now < generation.deadline:
+            self._fleet.vacancies.rest(attempt.decode, now)
         self.retries[error.code] += 1
         generation.timeline.given_back(generation.last_token_at, for_lack_of_room=is_full)
         generation.history = after_failure(generation.history, error, blamed, now)
@@ -147,6 +192,8 @@ class Attempts:
         prompting = Prompting(prefill, life, computer, length - cached, promise)
         attempt = Attempt(next(self._ids), generation, decode, length, prompting)
         self.running[generation] = decode.attempts[attempt.id] = attempt
+        self.places.add(generation, generation.share)
+        self._places_changed(generation.share)
         decode.last_attempt = computer.last_attempt = attempt.id
         decode.requests.add(1)
         decode.context.add(length)
@@ -170,6 +217,8 @@ class Attempts:
     def _close(self, attempt: Attempt) -> None:
         decode = attempt.decode
         del self.running[attempt.generation], decode.attempts[attempt.id]
+        self.places.remove(attempt.generation, attempt.generation.share)
+        self._places_changed(attempt.generation.share)
         decode.decoding.pop(attempt.id, None)
         decode.requests.remove(1)
         decode.context.remove(attempt.context_tokens)

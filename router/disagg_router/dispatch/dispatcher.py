@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Ledger, Share
 from disagg_api.spec import Spec, seconds
-from disagg_api.streams import Dialer
+from disagg_api.streams import ROLL_CALL_S, Dialer
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery
-from disagg_router.dispatch.alarm import loop_time
+from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.client import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
@@ -32,7 +33,7 @@ class Admission:
 
     places: int
     client: Client
-    priority: int
+    share: Share
     generations: list[Generation] = field(default_factory=list)
 
 
@@ -50,10 +51,14 @@ class Dispatcher:
         """Routers with different seeds look at different workers first."""
         self._settings = spec.router
         self.fleet = Fleet(spec, dialer, self, on_cluster)
-        self.attempts = Attempts(spec.router, self.fleet, self._retry)
+        self.attempts = Attempts(spec.router, self.fleet, self._retry, self._places_changed)
         self._queue = Queue(spec.router, self.fleet, self.attempts, seed)
         self._reserved_places = 0
+        self._admitted: Ledger[Admission] = Ledger()
         self._admissions = 0
+        # With the seed, so that two routers' requests do not pass for one on a worker.
+        self._request_ids = itertools.count((seed << 32) + 1)
+        self._roll_call = Alarm(self._call_roll)
         self._draining = False
         self._aborted: RequestError | None = None
         self._idle = asyncio.Event()
@@ -80,6 +85,7 @@ class Dispatcher:
         finally:
             self.abort(RequestError(Code.UNAVAILABLE, "the router has stopped"))
             self._queue.alarm.cancel()
+            self._roll_call.cancel()
 
     # ---- Requests ----
 
@@ -90,15 +96,25 @@ class Dispatcher:
         if not self.fleet.expects_decode:
             raise RequestError(Code.UNAVAILABLE, self.health.detail)
 
-    def check_room(self, places: int) -> None:
-        self.check_open()
+    def _check_room(self, places: int, share: Share) -> None:
+        most, admitted = self._settings.max_queue, self._admitted
         free = self.fleet.vacancies.places if self.health.is_serving else 0
-        room = free + self._settings.max_queue - self.waiting - self._reserved_places
-        if places > room:
+        room = free + most - self.waiting - self._reserved_places
+        if places <= room:
+            return
+        # A full queue still takes a request that is within its client's share of all the places, or
+        # within its own share of that. Those over their shares are refused until they are not.
+        capacity = most + free + self.running
+        fair = capacity / admitted.clients_with(share)
+        is_modest = (
+            admitted.of_client(share) + share.among_clients(places) <= fair
+            or (admitted.requests_of(share) + 1) * places * 2 <= fair
+        )
+        if not is_modest or places > room + capacity:
             raise RequestError(
                 Code.OVERLOADED,
                 f"the queue has room for {max(room, 0)} more sequences and this request needs "
-                f"{places} (router.maxQueue is {self._settings.max_queue}); try again later",
+                f"{places} (router.maxQueue is {most}); try again later",
             )
 
     @contextmanager
@@ -106,14 +122,19 @@ class Dispatcher:
         self, places: int, client: Client = ANONYMOUS, priority: int = 0
     ) -> Iterator[Admission]:
         """Reserve all of a request's places or none, before any work is spent on it."""
-        self.check_room(places)
-        admission = Admission(places, client, priority)
+        self.check_open()
+        ceiling = priority if client.priority_ceiling is None else client.priority_ceiling
+        share = Share.of(client.name, next(self._request_ids), max(priority, ceiling), priority)
+        self._check_room(places, share)
+        admission = Admission(places, client, share)
         self._reserved_places += places
+        self._admitted.add(admission, share, places)
         self._admissions += 1
         try:
             yield admission
         finally:
             self._reserved_places -= admission.places
+            self._admitted.remove(admission, share)
             self._admissions -= 1
             self.cancel(admission.generations)
             if not self._admissions:
@@ -146,10 +167,13 @@ class Dispatcher:
             timeline = Timeline(now if arrived_at is None else arrived_at)
             timeline.enter(Phase.QUEUE, now)
             prompt = prompts[id(job.prompt), job.cache_salt]
-            generation = Generation(job, prompt, notify, next(self._numbers), timeline)
+            generation = Generation(
+                job, prompt, notify, next(self._numbers), timeline, admission.share
+            )
             admission.generations.append(generation)
             self._queue.add(generation, now)
         self._queue.advance(now)
+        self._roll_call.ring_by(now + ROLL_CALL_S)
         return admission.generations
 
     def cancel(self, generations: Sequence[Generation]) -> None:
@@ -205,6 +229,15 @@ class Dispatcher:
 
     def _retry(self, generation: Generation, now: float) -> None:
         self._queue.add(generation, now)
+
+    def _places_changed(self, share: Share) -> None:
+        self._queue.places_changed(share)
+
+    def _call_roll(self, now: float) -> None:
+        self.attempts.call_roll(now)
+        self._queue.advance(now)
+        if self.running or self.waiting:
+            self._roll_call.ring_by(now + ROLL_CALL_S)
 
     def _withdraw(self, generation: Generation) -> None:
         self._queue.remove(generation)

@@ -163,7 +163,7 @@ class Fleet:
             self._tokenizer_files.set_result(frame.tokenizer_files)
         if len(frame.next_ids) != len(frame.next_token_ids):
             raise StreamEndedError("it sent more ids than tokens, or fewer")
-        if frame.next_ids or frame.outputs:
+        if frame.next_ids or frame.outputs or frame.alive_ids:
             self._listener.on_outputs(worker, frame)
         worker.record_load(frame.load)
         if worker.state is State.UNAVAILABLE:

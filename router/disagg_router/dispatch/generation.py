@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Share
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.prompt import Prompt
 from disagg_router.dispatch.retries import History
@@ -70,6 +71,7 @@ class Generation:
     # Arrival order.
     number: int
     timeline: Timeline
+    share: Share = field(default_factory=Share)
     # When waiting for a worker turns into an error.
     deadline: float = math.inf
     tokens: list[int] = field(default_factory=list)
@@ -78,6 +80,9 @@ class Generation:
     prompt_logprobs: Sequence[pb.Logprobs] = ()
     visits: list[Visit] = field(default_factory=list)
     migrations: int = 0
+    # Times that this router took it off a worker, with tokens, and whether it has gone on since.
+    pauses: int = 0
+    is_paused: bool = False
     last_token_at: float = 0.0
     ended_at: float = math.inf
     cached_tokens: int = 0
@@ -156,6 +161,7 @@ class Generation:
             cache_salt=self.job.cache_salt,
             controls=self.job.controls,
             traceparent=self.job.traceparent,
+            share=self.share.to_wire(),
         )
         if done and submit.HasField("controls"):
             submit.controls.ClearField("prompt_logprobs")  # They came with the first token.

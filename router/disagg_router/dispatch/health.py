@@ -45,7 +45,7 @@ def running_health(roster: Roster, *, split: bool, allow_local: bool) -> Health:
     unpaired = _unpaired(roster) if split else []
     if len(unpaired) < len(roster.decodes):
         # A newcomer's first trial takes a moment, and placement prefers the others meanwhile.
-        unpaired = [decode for decode in unpaired if not _is_on_trial(decode)]
+        unpaired = [decode for decode in unpaired if not decode.is_on_trial]
     if unpaired:
         reason = _why_unpaired(unpaired[0], roster)
         if allow_local:
@@ -77,7 +77,7 @@ def start_up_obstacle(roster: Roster, *, split: bool) -> str | None:
 
 def start_up_patience_s(roster: Roster) -> float:
     loading = any(worker.state is State.STARTING for worker in roster.listed)
-    on_trial = any(map(_is_on_trial, roster.decodes))
+    on_trial = any(decode.is_on_trial for decode in roster.decodes)
     return LOADING_WAIT_S if loading or on_trial else MISSING_WAIT_S
 
 
@@ -97,10 +97,6 @@ def handoff_failure(roster: Roster) -> str | None:
 
 def _pairs(roster: Roster) -> Iterator[tuple[Worker, Worker]]:
     return ((decode, prefill) for decode in roster.decodes for prefill in decode.peers)
-
-
-def _is_on_trial(decode: Worker) -> bool:
-    return any(prefill.life.incarnation not in decode.pairings for prefill in decode.peers)
 
 
 def _unpaired(roster: Roster) -> list[Worker]:

@@ -106,9 +106,11 @@ class Search(ABC):
 
     def _options(self, decodes: Iterable[Worker]) -> Iterator[Placement]:
         for decode in decodes:
-            if decode.is_ready and _fits(decode, self._generation):
+            if decode.is_ready and fits(decode, self._generation):
                 prefill = self._prefill_for(decode) if self._hands_off else None
-                if prefill or self._allow_local:
+                # Decode may round a begun answer's prompt otherwise, and a trial takes a moment.
+                waits = self._hands_off and bool(self._generation.tokens) and decode.is_on_trial
+                if prefill or (self._allow_local and not waits):
                     yield self._priced(decode, prefill)
 
     def _faults(self, option: Placement) -> tuple[int, bool]:
@@ -218,7 +220,7 @@ class ByCacheAndLoad(Search):
 POLICIES: dict[str, type[Search]] = {"cacheAndLoad": ByCacheAndLoad, "roundRobin": RoundRobin}
 
 
-def _fits(decode: Worker, generation: Generation) -> bool:
+def fits(decode: Worker, generation: Generation) -> bool:
     return (
         generation.fingerprint in ("", decode.fingerprint)
         and len(generation.job.prompt) + generation.max_tokens <= decode.max_seq_len

@@ -1,16 +1,24 @@
-"""The generations that wait for a worker: new ones, and those whose last attempt failed."""
+"""The generations that wait for a worker: new ones, paused ones, and those that are retried."""
 
 import logging
+from itertools import islice
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Share
 from disagg_api.spec import seconds
 from disagg_api.spec.router import Router
 from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
+from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation, answer_limit
-from disagg_router.dispatch.placement import POLICIES
+from disagg_router.dispatch.placement import POLICIES, fits
 from disagg_router.dispatch.retries import judge, without_cleared
+
+# A prompt may take the place of a waiting one of its client's that is this many times as long,
+# among so many of the newest.
+OVERTAKING_RATIO = 4
+OVERTAKING_CANDIDATES = 8
 
 log = logging.getLogger(__name__)
 
@@ -21,51 +29,75 @@ class Queue:
     def __init__(self, settings: Router, fleet: Fleet, attempts: Attempts, seed: int) -> None:
         self._settings = settings
         self._timeout_s = seconds(settings.queue_timeout)
+        self._pause_timeout_s = seconds(settings.pause_timeout)
         self._policy = POLICIES[settings.placement]
         self._fleet = fleet
         self._attempts = attempts
         self._turn = seed
-        # Both by the generation's number.
+        # All by the generation's number. The first two are in `_fair`, and expire in their order.
         self._new: dict[int, Generation] = {}
+        self._paused: dict[int, Generation] = {}
         self._retrying: dict[int, Generation] = {}
+        self._fair = FairQueue(attempts.places)
+        # The head of `_fair`, once it is known that nobody has to make room for it.
+        self._blocked: Generation | None = None
         self.alarm = Alarm(self.advance)
 
     def __len__(self) -> int:
-        return len(self._new) + len(self._retrying)
+        return len(self._new) + len(self._paused) + len(self._retrying)
 
     @property
     def generations(self) -> list[Generation]:
-        return [*self._retrying.values(), *self._new.values()]
+        return [*self._retrying.values(), *self._paused.values(), *self._new.values()]
 
     def add(self, generation: Generation, now: float) -> None:
-        history = generation.history
-        # A worker that turned out to be full does not start the wait again.
-        if history is None or history.last_error.code is not Code.OVERLOADED:
-            generation.deadline = now + self._timeout_s
-        (self._new if history is None else self._retrying)[generation.number] = generation
+        if (history := generation.history) is not None:
+            # A worker that had no room does not start the wait again.
+            if history.last_error.code is not Code.OVERLOADED:
+                generation.deadline = now + self._timeout_s
+            self._retrying[generation.number] = generation
+            return
+        is_paused = bool(generation.tokens)
+        generation.deadline = now + (self._pause_timeout_s if is_paused else self._timeout_s)
+        (self._paused if is_paused else self._new)[generation.number] = generation
+        self._fair.add(generation)
 
     def remove(self, generation: Generation) -> None:
-        self._new.pop(generation.number, None)
-        self._retrying.pop(generation.number, None)
+        number = generation.number
+        self._retrying.pop(number, None)
+        if self._new.pop(number, None) or self._paused.pop(number, None):
+            self._fair.remove(generation)
+            self._blocked = None
+
+    def places_changed(self, share: Share) -> None:
+        self._blocked = None
+        self._fair.retag(share)
 
     def advance(self, now: float) -> None:
-        """Place or fail whatever can be, oldest first, and set the alarm for the rest."""
-        if not (self._new or self._retrying):
+        """Place or fail whatever can be, and set the alarm for the rest."""
+        if not (self._new or self._paused or self._retrying):
             return
         next_wake = self._fleet.vacancies.wake(now)
         for number in sorted(self._retrying):
             self._advance_retry(self._retrying[number], now)
-        # New generations are alike to placement and expire in order, so only the head matters.
-        while self._new:
-            head = next(iter(self._new.values()))
-            if not self._try_first_attempt(head, now) and not self._expire(head, now):
-                break
+        while (head := self._fair.head()) and self._advance_head(head, now):
+            pass
+        for line in (self._new, self._paused):
+            while line and self._expire(next(iter(line.values())), now):
+                pass
         if self:
             self.alarm.ring_by(next_wake)
 
     def _advance_retry(self, generation: Generation, now: float) -> None:
-        assert generation.history is not None
-        verdict = judge(generation.history, now)
+        history = generation.history
+        if history is None:
+            if not self._try(generation, now):
+                self._expire(generation, now)
+            return
+        # A worker gives it back when its time is up.
+        if history.last_error.code is Code.OVERLOADED and self._expire(generation, now):
+            return
+        verdict = judge(history, now)
         if verdict.error is not None:
             log.warning("giving up on a request: %s", verdict.error.message)
             self._fail(generation, verdict.error)
@@ -73,20 +105,56 @@ class Queue:
         if now < verdict.not_before:
             self.alarm.ring_by(verdict.not_before)
         elif self._try(generation, now, last_chance=verdict.last_chance):
-            generation.history = without_cleared(generation.history, now)
+            generation.history = without_cleared(history, now)
             return
         self._expire(generation, now)
 
-    def _try_first_attempt(self, generation: Generation, now: float) -> bool:
-        """Whether it has left the queue."""
-        if not self._fleet.health.is_serving or self._fleet.max_seq_len is None:
+    def _advance_head(self, head: Generation, now: float) -> bool:
+        """Whether it has left the fair queue."""
+        fleet = self._fleet
+        if not fleet.health.is_serving or fleet.max_seq_len is None:
             return False
-        try:
-            generation.max_tokens = answer_limit(generation.job, self._fleet.max_seq_len)
-        except RequestError as error:
-            self._fail(generation, error)
+        if not head.tokens:
+            try:
+                head.max_tokens = answer_limit(head.job, fleet.max_seq_len)
+            except RequestError as error:
+                self._fail(head, error)
+                return True
+        if not fleet.vacancies.places and head is not self._blocked:
+            self._make_room_for(head, now)
+        if self._try(head, now):
             return True
-        return self._try(generation, now)
+        open_now = fleet.vacancies.open
+        if head.tokens and any(d.is_on_trial or not fits(d, head) for d in open_now):
+            # Only some workers can go on with it, and the others must not stand idle for that.
+            self.remove(head)
+            self._retrying[head.number] = head
+            return True
+        return False
+
+    def _make_room_for(self, head: Generation, now: float) -> None:
+        attempts, places = self._attempts, self._attempts.places
+
+        def may_go(other: Generation) -> bool:
+            decode = attempts.running[other].decode
+            is_of_use = decode.is_ready and fits(decode, head)
+            return (
+                is_of_use and not other.history and not (other.tokens and decode.info.never_pauses)
+            )
+
+        def is_overtaken(other: Generation) -> bool:
+            prompting = attempts.running[other].prompting
+            is_longer = prompting and prompting.tokens >= OVERTAKING_RATIO * head.length
+            is_as_urgent = other.share.priority >= head.share.priority
+            return bool(is_longer) and is_as_urgent and not other.visits[1:] and may_go(other)
+
+        own = islice(places.newest_of(head.share), OVERTAKING_CANDIDATES)
+        victim = places.to_preempt(head.share, 1, may_go) or next(filter(is_overtaken, own), None)
+        if victim is None:
+            self._blocked = head
+        else:
+            attempts.pause(victim)
+            self.add(victim, now)
 
     def _try(self, generation: Generation, now: float, *, last_chance: bool = False) -> bool:
         fleet, prompt = self._fleet, generation.prompt
@@ -117,7 +185,7 @@ class Queue:
             return False
         self._turn += 1
         self.remove(generation)
-        self._attempts.begin(generation, placement, last_chance=last_chance)
+        self._attempts.begin(generation, placement, now, last_chance=last_chance)
         generation.timeline.placed(now)
         return True
 
@@ -127,11 +195,16 @@ class Queue:
             self.alarm.ring_by(generation.deadline)
             return False
         code, reason = self._why_waiting(generation)
-        if generation.history is not None:
-            reason += f". Its last attempt: {generation.history.last_error.message}"
-        limit = self._settings.queue_timeout
-        message = f"no worker took the request within router.queueTimeout ({limit}): {reason}"
-        self._fail(generation, RequestError(code, message))
+        history, settings = generation.history, self._settings
+        if history is not None:
+            reason += f". Its last attempt: {history.last_error.message}"
+        if generation.tokens and (history is None or history.last_error.code is Code.OVERLOADED):
+            what = f"the answer stayed paused for router.pauseTimeout ({settings.pause_timeout})"
+        else:
+            what = (
+                f"no worker took the request within router.queueTimeout ({settings.queue_timeout})"
+            )
+        self._fail(generation, RequestError(code, f"{what}: {reason}"))
         return True
 
     def _why_waiting(self, generation: Generation) -> tuple[Code, str]:

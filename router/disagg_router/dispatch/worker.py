@@ -40,6 +40,8 @@ class Attempt:
     context_tokens: int
     # None from the first token on.
     prompting: "Prompting | None"
+    # Roll calls since the worker last gave a token for it or listed it.
+    missed_roll_calls: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,10 @@ class Worker:
     @property
     def free_places(self) -> int:
         return max(0, self.info.max_batch_size - len(self.attempts))
+
+    @property
+    def is_on_trial(self) -> bool:
+        return any(prefill.life.incarnation not in self.pairings for prefill in self.peers)
 
     def as_peer(self) -> pb.Peer:
         return pb.Peer(address=self.endpoint.address, incarnation=self.life.incarnation)

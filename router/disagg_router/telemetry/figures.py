@@ -36,7 +36,7 @@ def work_figures(generations: Sequence[Generation]) -> dict[str, Any]:
         "migrations": sum(generation.migrations for generation in generations),
         "chunks": sum(each.chunks for each in stats),
         "blocks": sum(max((v.stats.blocks for v in g.visits), default=0) for g in generations),
-        "preemptions": sum(each.preemptions for each in stats),
+        "preemptions": sum(each.preemptions for each in stats) + sum(g.pauses for g in generations),
         "transfer_bytes": sum(each.transfer_bytes for each in stats),
         "decode_workers": _distinct(visit.decode for visit in visits),
         "prefill_workers": _distinct(visit.prefill for visit in visits if _was_used(visit)),

@@ -14,8 +14,12 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from disagg_router.schema.strict import invalid
+
 # Digits come unchanged through any filter of a template's, such as `tojson` or `upper`.
 _MARK = f"{secrets.randbelow(10**14):014}"
+# Each mark makes the text longer.
+MAX_SPELLED_TOKENS = 1 << 15
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _BARRED = re.compile(r"[|｜]\w")
 # An assistant's and the system's own words may hold markup on purpose.
@@ -34,57 +38,34 @@ class ControlTokens:
             or _BARRED.search(token.content)
             or (_BRACKETED.fullmatch(token.content) and is_markup(token.content))
         ]
-        self._spellings = {token.content for token in controls if len(token.content) > 1}
+        self.spellings = {token.content for token in controls if len(token.content) > 1}
         # The template may put another message's text right after a part of a spelling.
-        self._beginnings = {each[:n] for each in self._spellings for n in range(1, len(each))}
-        self._longest = max(map(len, self._spellings), default=0)
-        self._pattern = re.compile(
+        self.beginnings = {each[:n] for each in self.spellings for n in range(1, len(each))}
+        self.longest = max(map(len, self.spellings), default=0)
+        self.pattern = re.compile(
             "|".join(
                 f"{re.escape(first)}(?={_trie(each[1:] for each in group)})"
-                for first, group in groupby(sorted(self._spellings), lambda each: each[0])
+                for first, group in groupby(sorted(self.spellings), lambda each: each[0])
             )
             or "(?!)"
         )
         # These are matched after normalization, which may make them of other characters.
         loose = any(token.normalized for token in controls)
-        self._has_look_alikes = loose and _composes(backend)
+        self.has_look_alikes = loose and _composes(backend)
 
     def escape_chat(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Raises RequestError."""
+        escape = _Escaper(self)
         return {
             **variables,
-            "messages": [self._escape_message(message) for message in variables["messages"]],
-            "tools": self._escape(variables["tools"]),
-            "documents": self._escape(variables["documents"]),
+            "messages": list(map(escape.message, variables["messages"])),
+            "tools": escape.value(variables["tools"]),
+            "documents": escape.value(variables["documents"]),
         }
 
     def encoder_for(self, text: str) -> tuple[Tokenizer, Mapping[int, int]]:
         """With it, the real ids of any added tokens that it numbers otherwise."""
         return self._unmarking if _MARK in text else (self._backend, {})
-
-    def _escape_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        trusted = _TRUSTED_FIELDS if message["role"] in _TRUSTED_ROLES else ()
-        return {k: v if k in trusted else self._escape(v) for k, v in message.items()}
-
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._escape_key(key): self._escape(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._escape(each) for each in value]
-        return self._escape_text(value) if isinstance(value, str) else value
-
-    def _escape_key(self, key: str) -> str:
-        """Some templates write a schema's keys as tags."""
-        return _MARK + key if f"<{key}>" in self._spellings else self._escape_text(key)
-
-    def _escape_text(self, text: str) -> str:
-        text = self._pattern.sub(rf"\g<0>{_MARK}", text)
-        end = len(text.rstrip())
-        for start in range(end - 1, max(-1, end - self._longest), -1):
-            if text[start:end] in self._beginnings:
-                text = text[: start + 1] + _MARK + text[start + 1 :]
-                break
-        # Any mark will do, since the second tokenizer matches before it normalizes.
-        return text[:1] + _MARK + text[1:] if self._has_look_alikes and not text.isascii() else text
 
     @cached_property
     def _unmarking(self) -> tuple[Tokenizer, dict[int, int]]:
@@ -101,13 +82,52 @@ class ControlTokens:
                     single_word=token.single_word,
                     lstrip=token.lstrip,
                     rstrip=token.rstrip,
-                    normalized=token.normalized and token.content not in self._spellings,
+                    normalized=token.normalized and token.content not in self.spellings,
                 )
                 for token in self._added.values()
             ]
         )
         ids = {twin.token_to_id(token.content) or 0: real for real, token in self._added.items()}
         return twin, {own: real for own, real in ids.items() if own != real}
+
+
+class _Escaper:
+    """For one chat."""
+
+    def __init__(self, tokens: ControlTokens) -> None:
+        self._tokens, self._count = tokens, 0
+
+    def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        trusted = _TRUSTED_FIELDS if message["role"] in _TRUSTED_ROLES else ()
+        return {k: v if k in trusted else self.value(v) for k, v in message.items()}
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._key(key): self.value(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.value(each) for each in value]
+        return self._text(value) if isinstance(value, str) else value
+
+    def _key(self, key: str) -> str:
+        """Some templates write a schema's keys as tags."""
+        return _MARK + key if f"<{key}>" in self._tokens.spellings else self._text(key)
+
+    def _text(self, text: str) -> str:
+        text, count = self._tokens.pattern.subn(rf"\g<0>{_MARK}", text, MAX_SPELLED_TOKENS + 1)
+        self._count += count
+        if self._count > MAX_SPELLED_TOKENS:
+            raise invalid("messages", f"they spell out over {MAX_SPELLED_TOKENS} control tokens")
+        end = len(text.rstrip())
+        for start in range(end - 1, max(-1, end - self._tokens.longest), -1):
+            if text[start:end] in self._tokens.beginnings:
+                text = text[: start + 1] + _MARK + text[start + 1 :]
+                break
+        # Any mark will do, since the second tokenizer matches before it normalizes.
+        return (
+            text[:1] + _MARK + text[1:]
+            if self._tokens.has_look_alikes and not text.isascii()
+            else text
+        )
 
 
 def without_marks(text: str) -> str:

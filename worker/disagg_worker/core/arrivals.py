@@ -1,4 +1,4 @@
-"""Requests in the order of their arrival, which is also their priority."""
+"""Requests in the order of their arrival."""
 
 from disagg_worker.core.request import Request
 

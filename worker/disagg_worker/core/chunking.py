@@ -17,7 +17,7 @@ def first_come(wants: Sequence[int], budget: int) -> list[int]:
 
 
 def equal_share(wants: Sequence[int], budget: int) -> list[int]:
-    """What a short prompt leaves goes to the longer ones. Odd tokens go to the oldest."""
+    """What a short prompt leaves goes to the longer ones. Odd tokens go to the first."""
     grants = [0] * len(wants)
     unfilled = len(wants)
     for index in sorted(range(len(wants)), key=wants.__getitem__):

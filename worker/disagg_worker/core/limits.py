@@ -34,6 +34,8 @@ class Limits:
     max_seq_len: int
     max_batch_size: int
     max_batch_tokens: int
+    # Hand-offs, from their request until they have a place in the batch.
+    max_transfers: int = 32
     # Rows of logits in one step.
     max_outputs: int
     # Routers queue for themselves. This bounds what several of them can pile up here.
@@ -49,12 +51,17 @@ class Limits:
     draft_tokens: int = 0
     # Drafts fill a step up to this many rows. Beyond it, a row costs as much as it could save.
     cheap_rows: int = 512
+    # A step of about this many rows still leaves a stream's pace nearly as it is alone.
+    shared_rows: int = 512
     # A draft head's KV at one position depends on the token at the next.
     looks_ahead: bool = False
     batch_gate: int | None = None
+    # Where rounding follows only from the layout of ranks, a moved or preempted answer keeps its
+    # tokens if each part of it is computed again by the role that first did.
+    replays_answers: bool = False
 
     def __post_init__(self) -> None:
-        # The oldest request can always finish alone, which is why no pool can deadlock.
+        # Any request can finish alone, which is why no pool can deadlock.
         for retention, count in zip(self.retentions, self.block_counts, strict=True):
             assert self.blocks_to_finish(retention) <= count
 
@@ -75,6 +82,7 @@ class Limits:
         if request.next_token is not None:
             self._check_ids([request.next_token], "prompt")
         _check_size(len(request.salt), MAX_SALT_BYTES, "cache_salt", "bytes")
+        _check_size(len(request.share.client), MAX_SALT_BYTES, "share", "bytes")
         size = len(request.traceparent)
         _check_size(size, MAX_TRACEPARENT_CHARACTERS, "traceparent", "characters")
         length = len(tokens) if wanted is None else wanted.max_length

@@ -50,12 +50,10 @@ class Owner:
     def longest_prefix(self, request: Request, *, handed_off: bool) -> Start:
         """The longest for which every group has what it needs. A window needs the blocks before
         the place where computing goes on, and after a hand-off that is the prompt's end."""
-        blocks, groups = (
-            min(len(request.hashes), request.reusable_tokens // self._size),
-            self.groups,
-        )
+        most = request.handoff_tokens if handed_off else request.reusable_tokens
+        blocks, groups = min(len(request.hashes), most // self._size), self.groups
         while True:
-            start = Start(blocks, request.reusable_tokens if handed_off else blocks * self._size)
+            start = Start(blocks, most if handed_off else blocks * self._size)
             for group in groups:
                 found = group.first(request, start.position) + len(group.matched(request, start))
                 blocks = min(blocks, found)
@@ -69,7 +67,7 @@ class Owner:
         wanted, end = request.reusable_tokens // self._size, (lacking + 1) * self._size
         return any(
             other is not None and other.state is not State.ENDED and other.computed < end
-            for other in set(map(self._fillers.get, request.hashes[lacking:wanted]))
+            for other in set(map(self._fillers.get, request.hashes[lacking:wanted])) - {request}
         )
 
     def afford(self, request: Request, end: int, room: list[int]) -> int:
@@ -85,10 +83,15 @@ class Owner:
 
     def open(self, request: Request, start: Start, *, handed_off: bool) -> None:
         self.requests.add(request)
-        request.owner, request.claims = self.number, [0] * len(self.groups)
+        request.claims = [0] * len(self.groups)
         request.tables = [group.open(request, start) for group in self.groups]
         request.covered = min(map(len, request.tables)) * self._size
         request.most_blocks = max(request.most_blocks, request.held_blocks)
+        self.expect(request, start, handed_off=handed_off)
+
+    def expect(self, request: Request, start: Start, *, handed_off: bool) -> None:
+        """It is to have its blocks here, so it counts in the load, and others may wait for it."""
+        request.owner = self.number
         self._weigh(request)
         first, end = start.blocks, request.reusable_tokens // self._size
         if handed_off:
@@ -133,6 +136,9 @@ class Owner:
             group.close(request)
         request.tables, request.covered, request.held_blocks = [], 0, 0
         del self.requests[request]
+        self.forget(request)
+
+    def forget(self, request: Request) -> None:
         self.load -= self._loads.pop(request)
         for digest in request.hashes:
             if self._fillers.get(digest) is request:

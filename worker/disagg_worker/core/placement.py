@@ -7,6 +7,9 @@ from disagg_worker.core.groups import Start
 from disagg_worker.core.owner import Owner
 from disagg_worker.core.request import Request
 
+# A request leaves as much of a pool free as it takes, up to this part of it.
+HEADROOM_DIVISOR = 32
+
 
 @dataclass(frozen=True, slots=True)
 class Placement:
@@ -17,15 +20,20 @@ class Placement:
     cached: int
     handed_off: bool
 
-    def fits(self, *, tightly: bool) -> bool:
-        """Unless `tightly`, it leaves a spare block for each request that grows, or it would be
-        preempted at once, and room to borrow, or prompts would crawl."""
-        request, others = self.request, self.owner.requests
-        for group in self.owner.groups:
-            wanted = group.price(request, self.start)
+    def prices(self) -> list[int]:
+        return [group.price(self.request, self.start) for group in self.owner.groups]
+
+    def fits(self, promised: Sequence[int], *, tightly: bool) -> bool:
+        """`promised` is what others are about to take of each group.
+
+        Unless `tightly`, it leaves a spare block for each request that grows, or it would be
+        preempted at once, room to borrow, or prompts would crawl, and room for smaller requests."""
+        request, others = self.request, self.owner.requests or any(promised)
+        for group, wanted, taken in zip(self.owner.groups, self.prices(), promised, strict=True):
             if others and not tightly:
-                wanted += group.growing + group.margin(request, self.start)
-            if wanted > group.room:
+                headroom = min(wanted, group.pool.total // HEADROOM_DIVISOR)
+                wanted += group.growing + max(headroom, group.margin(request, self.start))
+            if wanted + taken > group.room:
                 return False
         return True
 
@@ -38,7 +46,7 @@ class Placement:
 def placements(request: Request, owners: Sequence[Owner]) -> list[Placement]:
     """Best first. A cached prefix outweighs as many tokens of load and no more, or one common
     system prompt would draw every request to one owner."""
-    found = [_on(owner, request) for owner in owners]
+    found = [placement_on(owner, request) for owner in owners]
     return sorted(found, key=_burden) if len(found) > 1 else found
 
 
@@ -46,14 +54,13 @@ def _burden(placement: Placement) -> tuple[int, int]:
     return placement.owner.load - placement.cached, -placement.cached
 
 
-def _on(owner: Owner, request: Request) -> Placement:
+def placement_on(owner: Owner, request: Request) -> Placement:
     start, wanted = owner.longest_prefix(request, handed_off=False), request.generation
     cached = start.position
     handed_off = (
         wanted is not None
         and wanted.prefill is not None
-        and request.preemptions == 0
-        and request.reusable_tokens - cached > wanted.local_prefill_tokens
+        and request.handoff_tokens - cached > wanted.local_prefill_tokens
     )
     if handed_off:
         start = owner.longest_prefix(request, handed_off=True)

@@ -56,6 +56,7 @@ class Context:
     # Stop tokens cannot be sampled at positions before this.
     min_length: int = 0
     controls: Controls | None = None
+    client: bytes = b""
     # The model thread's own notes, such as a grammar's state. They must follow from the history.
     notes: dict[type, object] = field(default_factory=dict)
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
+from disagg_worker.core.fair_order import fair_rows
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.owner import Owner
 from disagg_worker.core.request import RUNNING, Request
+
+_RANK = attrgetter("rank")
 
 
 class Work(NamedTuple):
@@ -28,7 +32,10 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, limits: Limits, owners: Sequence[Owner], token_budget: int) -> None:
+    def __init__(
+        self, limits: Limits, owners: Sequence[Owner], token_budget: int, brief_tokens: int
+    ) -> None:
+        self._brief_tokens = brief_tokens
         self._limits = limits
         self._owners = owners
         # What is left of each.
@@ -39,7 +46,7 @@ class Planner:
     def fill(self, active: Iterable[Request], *, gated: bool) -> Plan:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
-        decoding, prompts = [], {}
+        decoding, prompts, starting = [], {}, []
         drafting = self._limits.draft_tokens > 0
         for request in active:
             if request.runway > 0:
@@ -57,16 +64,37 @@ class Planner:
                     prompts[request] = left - gated
             elif left >= 0 and start < request.covered and start + 1 < wanted.max_length:
                 decoding.append(request)
-        decoding = decoding[: min(self._tokens, self._outputs)]
+                if not request.prefilled:
+                    starting.append(request)
+        decoding = fair_rows(decoding, self._limits.shared_rows)[: min(self._tokens, self._outputs)]
         depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
         others = {request: self._work(request, 1, depth) for request in decoding} if depth else {}
         rows = len(decoding) + sum(work.drafts for work in others.values())
         self._outputs -= rows
-        grants = self._limits.chunking(list(prompts.values()), self._tokens - rows)
+        prompts = {request: prompts[request] for request in sorted(prompts, key=_RANK)}
+        tokens = min(
+            self._tokens - rows, self._most_for(prompts, starting, with_decodes=bool(decoding))
+        )
+        grants = self._limits.chunking(list(prompts.values()), tokens)
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
                 others[request] = work
         return Plan([] if depth else decoding, others)
+
+    def _most_for(
+        self, prompts: Mapping[Request, int], starting: list[Request], *, with_decodes: bool
+    ) -> int:
+        """Everyone in a step waits for its end, so some steps take fewer prompt tokens."""
+        # What a split deployment leaves to decode must not stall the streams there.
+        if with_decodes and any(r.generation and r.generation.prefill for r in prompts):
+            return self._limits.shared_rows
+        first = next(iter(prompts), None)
+        if first is None:
+            return self._tokens
+        # A short or cached prompt has overtaken, and gets its first token from this step.
+        short = [*starting, first] if prompts[first] <= self._brief_tokens else starting
+        oldest = min(other.number for other in prompts)
+        return self._brief_tokens if any(r.number > oldest for r in short) else self._tokens
 
     def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
         """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""

@@ -1,9 +1,9 @@
-"""Decides which requests hold blocks and what each step computes, for both roles.
+"""Keeps the requests and their blocks, and decides what each step computes, for both roles.
 
 A step is `admit`, `make_room`, `plan`, `begin`, and then `complete` or `abandon`. The first two
 only bring each request up to the blocks that it needs, and `plan` only reads, so planning a step
-that does not run changes nothing. Older requests always come first. One that generates is looked at
-once in a block's tokens, when its `runway` ends.
+that does not run changes nothing. A request that generates is looked at once in a block's tokens,
+when its `runway` ends.
 
 One step may be planned while another runs. Steps end in the order in which they began.
 With a host tier, `moves` are launched ahead of the next step, and `moved` says when they are made.
@@ -12,24 +12,28 @@ With a host tier, `moves` are launched ahead of the next step, and `moved` says 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from operator import attrgetter
 
 from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Ledger
+from disagg_worker.core import preemption
+from disagg_worker.core.admission import Admission
 from disagg_worker.core.arrivals import Arrivals
 from disagg_worker.core.drafts import Acceptance
+from disagg_worker.core.fair_order import OVERHEAD_TOKENS
 from disagg_worker.core.gate import Gate
 from disagg_worker.core.host_tier import Moves, TieredPool
 from disagg_worker.core.limits import Limits
 from disagg_worker.core.listing import Listing
 from disagg_worker.core.owner import Owner
-from disagg_worker.core.placement import Placement, placements
+from disagg_worker.core.placement import Placement
 from disagg_worker.core.plan import Chunk, Outcome
 from disagg_worker.core.planner import Plan, Planner, Work
 from disagg_worker.core.pool import Usage, total_usage
 from disagg_worker.core.request import (
     ENDED,
+    QUEUED,
     RUNNING,
     Event,
     Finish,
@@ -73,8 +77,18 @@ class Scheduler:
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
         self.active = Arrivals()
+        # The active requests that have a place in the batch.
+        self.batch: dict[Request, None] = {}
+        # Hand-offs to this worker, from their request until they join the batch or let go.
+        self.transfers: dict[Request, None] = {}
+        # Those whose blocks are still pinned.
+        self.preempted: dict[Request, None] = {}
+        self._prompts: dict[Request, None] = {}
+        self._changed: dict[Request, None] = {}
+        # Prompt tokens since the last pass, by which the waiting requests age.
+        self._served = 0
         self._arrivals = 0
-        self._steps_in_flight = 0
+        self._steps_in_flight = self._steps_begun = 0
         # The requests in MOVING, each with the last move that it waits for.
         self._held_back: list[tuple[int, Placement]] = []
         # False while `admit` would only find again what it found the last time.
@@ -93,8 +107,12 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.limits.check(request)
+        self._arrivals += 1
+        request.number, request.replays_answer = self._arrivals, self.limits.replays_answers
+        if not request.share.request:
+            request.share = request.share._replace(request=request.number)
         if len(self.waiting) >= self.limits.max_waiting:
-            raise RequestError(Code.OVERLOADED, f"{len(self.waiting)} requests wait in this worker")
+            self._shed_for(request)
         if not self.owners[0].capacity(request):
             message = (
                 "a window of the decode worker's blocks does not fit in the prefill worker's "
@@ -103,8 +121,6 @@ class Scheduler:
             raise RequestError(Code.HANDOFF_FAILED, message)
         alone = not self.waiting and all(r.state is ENDED for r in self.active)
         self.gate.arrive(request, self.owners[0], alone=alone)
-        self._arrivals += 1
-        request.number = self._arrivals
         self._extend_hashes(request)
         self.waiting.append(request)
         self._may_admit = True
@@ -113,33 +129,52 @@ class Scheduler:
         """The first outcome stands; ending a request again does nothing."""
         if request.state is ENDED:
             return
-        if request.state is State.WAITING:
-            del self.waiting[bisect_left(self.waiting, request.number, key=_AGE)]
+        if request.state in QUEUED:
+            self._leave_queue(request)
         request.end(outcome)
+        request.yields_to = None
         self._may_admit = True
-        self._release_if_done(request)
+        self._let_go(request)
+
+    def take_changed(self) -> list[Request]:
+        """Those that have been started, paused or turned away since the last call."""
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def _shed_for(self, request: Request) -> None:
+        error = RequestError(Code.OVERLOADED, f"{len(self.waiting)} requests wait in this worker")
+        ledger = Ledger((each, each.share, 1) for each in self.waiting)
+        shed = ledger.to_preempt(request.share, 1, lambda each: each.timeline.admitted is None)
+        if shed is None:
+            raise error
+        self.end(shed, error)
+        self._changed[shed] = None
+
+    def _leave_queue(self, request: Request) -> None:
+        del self.waiting[bisect_left(self.waiting, request.number, key=_AGE)]
+        if request.state is not State.WAITING:
+            self.owners[request.owner].forget(request)
+
+    def _apply(self, request: Request, event: Event) -> None:
+        request.apply(event)
+        self._changed[request] = None
 
     # ---- Blocks ----
 
     def admit(self) -> list[Request]:
-        """Gives waiting requests a place in all of one owner's pools or in none, and returns those
-        that got one. Those in RECEIVING are pinned, and the caller must start their hand-off."""
-        admitted: list[Request] = []
-        waiting, passed_over = self.waiting, 0
-        room = self.limits.max_batch_size - len(self.active) if self._may_admit else 0
-        while len(admitted) < room and passed_over < len(waiting):
-            choices = placements(waiting[passed_over], self.owners)
-            if choices[0].is_about_to_improve():
-                passed_over += 1
-                continue
-            placement = next((c for c in choices if c.fits(tightly=self.gate.closed)), None)
-            if placement is None:
-                break  # Nobody overtakes, or a long prompt could wait for ever.
-            admitted.append(waiting.pop(passed_over))
-            self._open(placement)
-        self._may_admit = False
+        """Starts those that can start, and returns as `take_changed` does. For one in REQUESTED,
+        the caller must start its hand-off."""
+        if self._may_admit:
+            served, self._served = self._served, 0
+            Admission(self).run(served)
+            self._may_admit = False
         self.gate.open_if_full(self.active)
-        return admitted
+        return self.take_changed()
+
+    def unfinished_prompts(self) -> list[Request]:
+        """The requests in the batch that have more than their newest token to compute."""
+        self._prompts = {r: None for r in self._prompts if r in self.batch and r.uncomputed > 1}
+        return [request for request in self._prompts if request.state is not ENDED]
 
     def moved(self, count: int) -> list[Request]:
         """So many more of the moves are made. Returns who goes on now, as `admit` does."""
@@ -150,11 +185,11 @@ class Scheduler:
         for placement in ready:
             self._start(placement)
             self._may_admit = True
-        return [placement.request for placement in ready]
+        return self.take_changed()
 
     def make_room(self) -> bool:
         """Gives each running request a place for its newest token. Between steps, that is at the
-        cost of its owner's newest requests. False if one finds no place, and so sits out."""
+        cost of its owner's other requests. False if one finds no place, and so sits out."""
         if self.gate.closed:
             return True
         all_have_room = True
@@ -163,7 +198,7 @@ class Scheduler:
             full = [r for r in due if r.needs_block()]
             if full and not owner.grow_each(full):
                 for request in full:
-                    # An older one may have preempted it.
+                    # Another may have preempted it.
                     all_have_room &= request.state is not RUNNING or self._make_room_for(request)
             if not self.limits.draft_tokens:  # With drafts, no step is like the one before.
                 for request in due:
@@ -173,26 +208,32 @@ class Scheduler:
     def _make_room_for(self, request: Request) -> bool:
         owner, end = self.owners[request.owner], request.computed + request.in_flight + 1
         while not owner.grow(request, end):
-            newer = takewhile(lambda other: other is not request, reversed(owner.requests))
-            victim = next((r for r in newer if r.state is RUNNING and not r.pinned), None)
             # A running step may give back what it has borrowed.
-            if self._steps_in_flight or victim is None:
+            if self._steps_in_flight or any(r.owner == owner.number for r in self.preempted):
                 return False
-            self._preempt(victim)
+            if (victim := preemption.for_growth(request, owner.requests)) is None:
+                return False
+            self.preempt(victim)
         return True
 
-    def _preempt(self, request: Request) -> None:
-        request.apply(Event.PREEMPTED)
-        self._release(request)
-        request.computed = 0
+    def preempt(self, request: Request, claimant: Request | None = None) -> None:
+        """What a running step makes of it is dropped. Its full blocks stay cached."""
+        self._apply(request, Event.PREEMPTED)
+        request.yields_to, request.lacking = claimant, None
         request.preemptions += 1
         self.totals.preemptions += 1
-        insort(self.waiting, request, key=_AGE)
+        self.preempted[request] = None
+        self._let_go(request)
 
-    def _open(self, placement: Placement) -> None:
+    def open(self, placement: Placement) -> None:
+        """Gives a queued request a place in all of one owner's pools."""
         request, moves = placement.request, self.moves
+        self._leave_queue(request)
         self.active.add(request)
         placement.owner.open(request, placement.start, handed_off=placement.handed_off)
+        if not placement.handed_off:
+            self.batch[request] = self._prompts[request] = None
+        self._served += OVERHEAD_TOKENS + placement.handed_off * (request.lacking or 0)
         if request.preemptions == 0:
             request.cached = placement.cached
             self.totals.prompt_tokens += len(request.tokens)
@@ -201,7 +242,7 @@ class Scheduler:
         sends_prefix = request.generation is None and placement.start.blocks > 0
         last = moves.last_asked if placement.handed_off else moves.last_restore * sends_prefix
         if last > moves.last_done:
-            request.apply(Event.HELD_BACK)
+            self._apply(request, Event.HELD_BACK)
             self._held_back.append((last, placement))
         else:
             self._start(placement)
@@ -209,47 +250,78 @@ class Scheduler:
     def _start(self, placement: Placement) -> None:
         request = placement.request
         request.computed = placement.start.blocks * self.limits.block_tokens
-        request.in_transfer = placement.handed_off or request.generation is None
-        request.apply(Event.RESERVED if placement.handed_off else Event.ADMITTED)
+        request.in_transfer |= request.generation is None
+        self._apply(request, Event.RESERVED if placement.handed_off else Event.ADMITTED)
         self._advance(request, request.computed)
 
-    def _release_if_done(self, request: Request) -> None:
-        if request.state is ENDED and request.tables and not request.pinned:
-            self._release(request)
-
-    def _release(self, request: Request) -> None:
-        self.owners[request.owner].close(request)
-        del self.active[request]
+    def _let_go(self, request: Request) -> None:
+        """Of all that a request which has ended, been preempted or withdrawn no longer needs."""
+        if request.pinned or request.state not in (ENDED, State.PREEMPTED, State.WAITING):
+            return
+        for members in (self.batch, self.transfers, self.preempted):
+            members.pop(request, None)
+        if request.tables:
+            self.owners[request.owner].close(request)
+            del self.active[request]
+        if request.state is State.PREEMPTED:
+            request.computed, request.credit = 0, 0.0
+            self._apply(request, Event.RELEASED)
+            insort(self.waiting, request, key=_AGE)
         self._may_admit = True
 
     # ---- Transfers ----
 
+    def request_transfer(self, placement: Placement) -> None:
+        request = placement.request
+        self._apply(request, Event.REQUESTED)
+        request.in_transfer, request.promised = True, placement.prices()
+        placement.owner.expect(request, placement.start, handed_off=True)
+        self.transfers[request] = None
+
+    def granted(self, request: Request) -> None:
+        """The prefill worker has started on it."""
+        if request.state is State.REQUESTED:
+            self._apply(request, Event.GRANTED)
+            self._may_admit = True
+
+    def withdraw(self, request: Request) -> None:
+        self._apply(request, Event.WITHDRAWN)
+        self.owners[request.owner].forget(request)
+
     def received(self, request: Request, received: Received) -> None:
         """The sender has confirmed a hand-off: a prefix-cache hit that came from elsewhere."""
         if request.state is State.RECEIVING:
-            request.apply(Event.RECEIVED)
-            tokens = request.reusable_tokens
-            # The sender computed all that it lacked, even what was cached here.
-            request.cached = min(received.cached_tokens, tokens)
-            request.chunks = min(received.chunks, tokens)
-            request.transfer_bytes = received.transfer_bytes
+            self._apply(request, Event.RECEIVED)
+            tokens = request.handoff_tokens
+            if not request.prefilled:
+                # The sender computed all that it lacked, even what was cached here.
+                request.cached = min(received.cached_tokens, tokens)
+                request.chunks = min(received.chunks, tokens)
+            request.transfer_bytes += received.transfer_bytes
             self._advance(request, tokens)
             self._may_admit = True
+
+    def join_batch(self, request: Request) -> None:
+        self._apply(request, Event.ADMITTED)
+        del self.transfers[request]
+        self.batch[request] = self._prompts[request] = None
 
     def transfer_over(self, request: Request) -> None:
         """The transport is done with the request's blocks, whether it succeeded or not."""
         request.in_transfer = False
-        self._release_if_done(request)
+        self._let_go(request)
 
     # ---- Steps ----
 
-    def plan(self, token_budget: int) -> Plan:
-        planner = Planner(self.limits, self.owners, token_budget)
+    def plan(self, token_budget: int, brief_tokens: int | None = None) -> Plan:
+        """`brief_tokens` make a step that hardly delays a first token."""
+        planner = Planner(self.limits, self.owners, token_budget, brief_tokens or token_budget)
         return planner.fill(self.active, gated=self.gate.closed)
 
     def begin(self, plan: Plan) -> Step:
         """Takes the blocks that the plan borrows, and pins its requests."""
         self._steps_in_flight += 1
+        self._steps_begun += 1
         requests = [*plan.plain, *plan.others]
         others = [self._begin_work(request, work) for request, work in plan.others.items()]
         chunks = begin_newest_tokens(plan.plain) + others
@@ -257,7 +329,7 @@ class Scheduler:
             requests.sort(key=_OWNER)
             chunks.sort(key=_OWNER)
         for place, request in enumerate(requests):
-            request.place = place
+            request.last_step, request.place = self._steps_begun, place
         if self.limits.draft_tokens:
             for request in plan.plain:
                 request.drafting.asked = 0
@@ -270,6 +342,7 @@ class Scheduler:
             grown = self.owners[request.owner].grow(request, reach)
             assert grown
         request.drafting.asked = propose
+        self._may_admit |= size > 1  # The next step's prompts can be admitted meanwhile.
         return request.begin_chunk(size, drafts, propose)
 
     def layers_done(self, step: Step, layers: int) -> None:
@@ -301,8 +374,8 @@ class Scheduler:
             request.in_flight -= len(chunk.tokens)
             if request.partial.layers:
                 request.partial = Partial()
-            if request.state is ENDED:
-                self._release_if_done(request)
+            if request.state is ENDED or request.state is State.PREEMPTED:
+                self._let_go(request)
             elif lends and not request.in_flight and request.covered - request.computed > size:
                 self.owners[request.owner].trim(request)
                 self._may_admit = True
@@ -313,7 +386,8 @@ class Scheduler:
         if chunk.scored:
             request.score(chunk.start, outcome.prompt_logprobs)
         if chunk.start + 1 < known or chunk.sampling is None:
-            self._may_admit = True  # Others may wait for this prompt's blocks.
+            self._may_admit = True  # Others may wait for this prompt, or for its blocks.
+            self._served += len(chunk.tokens)
         if chunk.sampling is None:
             self._advance(request, chunk.end)
             return

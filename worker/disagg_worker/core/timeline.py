@@ -36,4 +36,4 @@ class Timeline:
     @property
     def computing_s(self) -> float:
         """What a prefill job reports, to become the other side's `remote_s`."""
-        return 0.0 if self.prefilled is None else self.prefilled - self.arrived
+        return self.prefill_s or 0.0

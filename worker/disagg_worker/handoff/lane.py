@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
@@ -18,12 +18,13 @@ from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
 from disagg_worker.core.request import Peer, Received, Request
 from disagg_worker.core.routes import routes_between
 from disagg_worker.handoff.links import Links
-from disagg_worker.handoff.site import SILENCE_LIMIT_S, Site, transfer_limit_s
+from disagg_worker.handoff.site import RESERVE_LIMIT_S, SILENCE_LIMIT_S, Site, transfer_limit_s
 from disagg_worker.handoff.wire import layout_to_wire, peer_layout, tables_from_wire, tables_to_wire
 from disagg_worker.tasks import Background
 from disagg_worker.transport.interface import LinkError
 
 MAX_UNREAD_REPLIES = 64
+FULL_RETRY_S = 0.25
 
 
 class Lane:
@@ -71,21 +72,18 @@ class Lane:
         if echoes != {trial}:
             raise self._failed("the trial transfer arrived changed")
 
-    async def fetch(self, request: Request) -> Received:
-        """Fills the request's blocks."""
-        total = request.reusable_tokens
-        planner = CopyPlanner(self._routes, request.computed, total)
-        job = pb.Job(
-            token_ids=request.tokens[:total],
-            start=request.computed,
-            tables=tables_to_wire(request.tables),
-            number=next(self._job_numbers),
-            next_token_id=request.tokens[total],
-            cache_salt=request.salt,
-            traceparent=request.traceparent,
-        )
-        async with self._within(SILENCE_LIMIT_S):
-            await self._call.write(pb.PrefillCall(job=job))
+    async def fetch(self, request: Request, reserve: Callable[[], Awaitable[None]]) -> Received:
+        """Fills the request's blocks, which `reserve` gets once the prefill worker has started."""
+        while not await self._offer(request):
+            async with self._within(SILENCE_LIMIT_S):
+                await asyncio.sleep(FULL_RETRY_S)
+        async with self._within(RESERVE_LIMIT_S):
+            await reserve()
+            destination = pb.Destination(
+                start=request.computed, tables=tables_to_wire(request.tables)
+            )
+            await self._call.write(pb.PrefillCall(destination=destination))
+        planner = CopyPlanner(self._routes, request.computed, request.handoff_tokens)
         arrived, size_bytes = planner.nothing_yet, 0
         while True:
             async with self._within(SILENCE_LIMIT_S):
@@ -106,6 +104,27 @@ class Lane:
         self.listening.cancel()
         self._call.close()
         await self._links.close()
+
+    async def _offer(self, request: Request) -> bool:
+        """Waits in the prefill worker's queue. False if that is full, which is no failure."""
+        total = request.handoff_tokens
+        job = pb.Job(
+            token_ids=request.tokens[:total],
+            number=next(self._job_numbers),
+            next_token_id=request.tokens[total],
+            cache_salt=request.salt,
+            traceparent=request.traceparent,
+            share=request.share.to_wire(),
+        )
+        async with self._within(SILENCE_LIMIT_S):
+            await self._call.write(pb.PrefillCall(job=job))
+        kind: str | None = "working"
+        while kind == "working":
+            async with self._within(SILENCE_LIMIT_S):
+                kind = (await self._replies.get()).WhichOneof("reply")
+        if kind not in ("started", "full"):
+            raise self._failed(f"it said {kind!r} out of turn")
+        return kind == "started"
 
     def _announced(self, sending: pb.Sending, planner: CopyPlanner, last: Region) -> Region:
         source = self._routes.source
@@ -133,9 +152,8 @@ class Lane:
             while not (reply := await self._call.read()).HasField("error"):
                 await self._replies.put(reply)
             error = error_from_wire(reply.error)
-            # A full queue is no failure, and a refusal that no retry can cure keeps its status.
-            passed_on = error.code is Code.OVERLOADED or not error.code.meaning.retryable
-            self.failure = error if passed_on else self._failed(error.message)
+            # A refusal that no retry can cure keeps its status.
+            self.failure = self._failed(error.message) if error.code.meaning.retryable else error
         except StreamEndedError as error:
             self.failure = self._failed(str(error))
         if self._deadline is not None and not self._deadline.expired():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from disagg_api.errors import RequestError
 from disagg_api.sizes import ceil_div
 from disagg_api.streams import Dialer
-from disagg_worker.core.request import Peer, Request
+from disagg_worker.core.request import Peer, Request, State
 from disagg_worker.handoff.lane import Lane
 from disagg_worker.handoff.site import Site
 from disagg_worker.tasks import Background
@@ -20,6 +20,7 @@ PAIRING_TRIAL_BYTES = 256 << 10
 LANE_TRIAL_BYTES = 16
 PAIRING_RETRY_S = 1.0
 MAX_IDLE_LANES = 16
+_GIVEN_UP = (State.WAITING, State.PREEMPTED, State.ENDED)
 
 
 @dataclass(slots=True)
@@ -67,21 +68,43 @@ class Receiver:
         for owner in range(self._site.layout.topology.owners):
             await self._put_away(await self._open(peer, owner, PAIRING_TRIAL_BYTES))
 
-    def fetch(self, request: Request) -> asyncio.Task[None]:
-        """Starts a RECEIVING request's hand-off. Cancel the task if the request ends first."""
-        task = self._background.start(self._fetch(request))
-        # Not a `finally`: a task that is cancelled before it starts runs none of its code.
-        task.add_done_callback(lambda _: self._site.engine.transfer_over(request))
-        return task
+    def follower_of(self, request: Request) -> Callable[[], None]:
+        """Call the result when the request changes. It starts and ends the hand-offs."""
+        task: asyncio.Task[None] | None = None
+        reserved = asyncio.Event()
 
-    async def _fetch(self, request: Request) -> None:
+        def over(_: object) -> None:
+            nonlocal task
+            task = None
+            reserved.clear()
+            self._site.engine.transfer_over(request)
+
+        def follow() -> None:
+            nonlocal task
+            if task is None:
+                if request.state is State.REQUESTED:
+                    task = self._background.start(self._fetch(request, reserved))
+                    # Not a `finally`: a task that is cancelled before it starts runs no code.
+                    task.add_done_callback(over)
+            elif request.state is State.RECEIVING:
+                reserved.set()
+            elif request.state in _GIVEN_UP and not task.cancelling():
+                task.cancel()
+
+        return follow
+
+    async def _fetch(self, request: Request, reserved: asyncio.Event) -> None:
+        async def reserve() -> None:
+            self._site.engine.granted(request)
+            await reserved.wait()
+
         assert request.generation is not None
         assert request.generation.prefill is not None
         peer, owner, engine = request.generation.prefill, request.owner, self._site.engine
         try:
             lane = self._idle_lane(peer, owner) or await self._open(peer, owner, LANE_TRIAL_BYTES)
             try:
-                received = await lane.fetch(request)
+                received = await lane.fetch(request, reserve)
             except BaseException:
                 await lane.close()
                 raise

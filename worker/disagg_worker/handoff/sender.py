@@ -5,20 +5,31 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Share
 from disagg_api.sizes import ceil_div
 from disagg_api.streams import PrefillStream, StreamEndedError, error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.core.request import Finish, Request
+from disagg_worker.core.copy_plan import CopyPlanner, Region, Tables, covering
+from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.core.routes import Routes, routes_between
 from disagg_worker.handoff.links import Links
-from disagg_worker.handoff.site import HEARTBEAT_S, SILENCE_LIMIT_S, Site, transfer_limit_s
+from disagg_worker.handoff.site import (
+    HEARTBEAT_S,
+    RESERVE_LIMIT_S,
+    SILENCE_LIMIT_S,
+    Site,
+    transfer_limit_s,
+)
 from disagg_worker.handoff.wire import layout_to_wire, peer_layout, tables_from_wire, tables_to_wire
 from disagg_worker.transport.interface import LinkError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 async def serve_lane(site: Site, stream: PrefillStream, check_willing: Callable[[], None]) -> None:
@@ -54,7 +65,7 @@ async def _serve(site: Site, stream: PrefillStream, check_willing: Callable[[], 
         for number in itertools.count():
             call = await stream.read()
             check_willing()
-            await _Handoff(site, stream, links, routes, _checked_job(call, number, routes)).run()
+            await _Handoff(site, stream, links, routes, _checked_job(call, number)).run()
     finally:
         await links.close()
 
@@ -75,17 +86,23 @@ def _agree(site: Site, call: pb.PrefillCall) -> Routes:
         raise _refusal(str(error)) from None
 
 
-def _checked_job(call: pb.PrefillCall, number: int, routes: Routes) -> pb.Job:
-    job, size = call.job, routes.destination.block_tokens
-    if not job.start < len(job.token_ids) or job.start % size:
-        raise _refusal("expected a job that starts at one of its prompt's blocks")
+def _checked_job(call: pb.PrefillCall, number: int) -> pb.Job:
+    job = call.job
+    if not job.token_ids:
+        raise _refusal("expected a job")
     if job.number != number:
         raise _refusal(f"expected job {number} of this lane, and got job {job.number}")
-    needed = ceil_div(len(job.token_ids), size)
-    enough = [len(table.blocks) >= needed for table in job.tables]
-    if enough != [True] * len(routes.destination.groups):
-        raise _refusal("the job has too few blocks for its prompt")
     return job
+
+
+def _checked_destination(call: pb.PrefillCall, tokens: int, routes: Routes) -> pb.Destination:
+    destination, size = call.destination, routes.destination.block_tokens
+    if not destination.start < tokens or destination.start % size:
+        raise _refusal("expected a destination that starts at one of its prompt's blocks")
+    enough = [len(table.blocks) >= ceil_div(tokens, size) for table in destination.tables]
+    if enough != [True] * len(routes.destination.groups):
+        raise _refusal("the destination has too few blocks for its prompt")
+    return destination
 
 
 def _refusal(reason: str) -> RequestError:
@@ -105,22 +122,27 @@ class _Handoff:
         self._stream = stream
         self._links = links
         self._routes = routes
-        self._planner = CopyPlanner(routes, job.start, len(job.token_ids))
-        self._their_tables = tables_from_wire(job.tables)
         self._request = Request(
             list(job.token_ids),
             next_token=job.next_token_id,
             salt=job.cache_salt,
-            keep_from=self._planner.first_tokens,
+            # What the caller has cached is not known yet.
+            keep_from=CopyPlanner(routes, 0, len(job.token_ids)).first_tokens,
             traceparent=job.traceparent,
+            share=Share.from_wire(job.share),
         )
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
         engine, request = self._site.engine, self._request
-        engine.submit(request, self._site.traced(request, lambda _: self._changed.set()))
         try:
-            await self._send_all()
+            if not await self._wait_for_turn():
+                await _reply(self._stream, pb.PrefillReply(full=pb.Full()))
+                return
+            await _reply(self._stream, pb.PrefillReply(started=pb.Started()))
+            async with asyncio.timeout(RESERVE_LIMIT_S):
+                call = await self._stream.read()
+            await self._send_all(_checked_destination(call, len(request.tokens), self._routes))
         except BaseException:
             engine.end(request, Finish.CANCELLED)
             await self._links.close()
@@ -130,16 +152,26 @@ class _Handoff:
         self._site.totals.handoffs += 1
         engine.end(request, Finish.HANDED_OFF)
 
-    async def _send_all(self) -> None:
-        request, region = self._request, self._planner.nothing_yet
-        while not self._planner.is_last(region):
-            try:
-                async with asyncio.timeout(HEARTBEAT_S):
-                    region = await self._ready_after(region)
-            except TimeoutError:
-                await _reply(self._stream, pb.PrefillReply(working=pb.Working()))
-            else:
-                await self._send(region)
+    async def _wait_for_turn(self) -> bool:
+        """False if the queue is full."""
+        site, request = self._site, self._request
+        try:
+            site.engine.submit(request, site.traced(request, lambda _: self._changed.set()))
+            return await self._until(lambda: request.state is not State.WAITING)
+        except RequestError as error:
+            if request.outcome is None:  # It was refused, and is in no queue.
+                request.end(error)
+            if error.code is Code.OVERLOADED:
+                return False
+            raise
+
+    async def _send_all(self, destination: pb.Destination) -> None:
+        request, their_tables = self._request, tables_from_wire(destination.tables)
+        planner = CopyPlanner(self._routes, destination.start, len(request.tokens))
+        region = planner.nothing_yet
+        while not planner.is_last(region):
+            region = await self._until(partial(self._next_region, planner, region))
+            await self._send(planner, region, their_tables)
         sent = pb.Sent(
             cached_tokens=request.cached,
             computing_s=request.timeline.computing_s,
@@ -147,20 +179,29 @@ class _Handoff:
         )
         await _reply(self._stream, pb.PrefillReply(sent=sent))
 
-    async def _ready_after(self, last: Region) -> Region:
-        request = self._request
-        while not isinstance(request.outcome, RequestError):
-            if region := self._planner.next_region(last, request.computed, request.partial):
-                return region
-            self._changed.clear()
-            await self._changed.wait()
-        raise request.outcome
+    def _next_region(self, planner: CopyPlanner, last: Region) -> Region | None:
+        return planner.next_region(last, self._request.computed, self._request.partial)
 
-    async def _send(self, region: Region) -> None:
+    async def _until(self, find: Callable[[], T | None]) -> T:
+        """Sends heartbeats meanwhile. Raises the request's error, if it ends with one."""
+        heartbeat_at = asyncio.get_running_loop().time() + HEARTBEAT_S
+        while not isinstance(self._request.outcome, RequestError):
+            if found := find():
+                return found
+            self._changed.clear()
+            try:
+                async with asyncio.timeout_at(heartbeat_at):
+                    await self._changed.wait()
+            except TimeoutError:
+                await _reply(self._stream, pb.PrefillReply(working=pb.Working()))
+                heartbeat_at = asyncio.get_running_loop().time() + HEARTBEAT_S
+        raise self._request.outcome
+
+    async def _send(self, planner: CopyPlanner, region: Region, their_tables: Tables) -> None:
         owner = self._request.owner
         ours = covering(region, self._routes.source, self._request.tables)
-        theirs = covering(region, self._routes.destination, self._their_tables)
-        shipments = self._planner.plan(region, owner, ours, theirs)
+        theirs = covering(region, self._routes.destination, their_tables)
+        shipments = planner.plan(region, owner, ours, theirs)
         size_bytes = sum(shipment.size_bytes for shipment in shipments)
         sending = pb.Sending(tables=tables_to_wire(ours), owner=owner, **region._asdict())
         async with asyncio.timeout(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):

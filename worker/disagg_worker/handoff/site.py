@@ -14,6 +14,8 @@ from disagg_worker.handoff.ports import Port
 # A sender with nothing to send yet says so this often, so that silence always means trouble.
 HEARTBEAT_S = 2.0
 SILENCE_LIMIT_S = 10.0
+# For decode to name its blocks. It may have to wait for a step of its own to end.
+RESERVE_LIMIT_S = 20.0
 SLOWEST_LINK_BYTES_PER_S = 10 << 20
 
 # Gives the watcher to submit a request with, which also traces it if that is wanted.

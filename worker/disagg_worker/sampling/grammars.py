@@ -1,14 +1,14 @@
-"""Prepares each request's grammar on a thread of its own, so that no step waits for that."""
+"""Prepares each request's grammar on other threads, so that no step waits for that."""
 
 from __future__ import annotations
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.fair_threads import FairThreads
 from disagg_api.model_files import read_json
 from disagg_api.model_files.tokenizer_files import unpacked
 from disagg_worker.core.plan import Context, Grammar
@@ -17,21 +17,23 @@ from disagg_worker.sampling.constraint import Constraint
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+THREADS = 2
+
 
 class Grammars:
     """It neither imports llguidance nor reads the tokenizer until the first grammar comes."""
 
     def __init__(self, tokenizer_files: bytes) -> None:
         self._tokenizer_files = tokenizer_files
-        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._threads = FairThreads(THREADS, "grammars")
         # Grammars take turns, so one with many choices keeps no other waiting for long.
         self._turns: WeakValueDictionary[Grammar, asyncio.Lock] = WeakValueDictionary()
 
     async def prepare(self, context: Context, grammar: Grammar) -> None:
         """Leaves a `Constraint` in the context's notes, or raises RequestError."""
         async with self._turns.setdefault(grammar, asyncio.Lock()):
-            work = self._thread.submit(self._constraint, context, grammar)
-            context.notes[Constraint] = await asyncio.wrap_future(work)
+            work = partial(self._constraint, context, grammar)
+            context.notes[Constraint] = await self._threads.run(context.client, work)
 
     def _constraint(self, context: Context, grammar: Grammar) -> Constraint:
         from disagg_api.tokens.grammars import start_matcher

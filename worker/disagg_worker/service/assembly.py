@@ -22,6 +22,7 @@ from disagg_worker.service.worker import LoadedModel
 
 # Beyond about this many rows a step on the CPU is bound by arithmetic, and drafts stop being free.
 CHEAP_ROWS_ON_CPU = 64
+SHARED_ROWS_ON_CPU = 16
 
 
 def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
@@ -69,6 +70,7 @@ def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> Limits
         max_seq_len=runner.max_seq_len,
         max_batch_size=engine.max_batch_size,
         max_batch_tokens=engine.max_batch_tokens,
+        max_transfers=engine.max_transfers,
         max_outputs=runner.max_outputs,
         draft_tokens=engine.speculation.most_drafts,
         looks_ahead=engine.speculation.looks_ahead,
@@ -79,4 +81,8 @@ def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> Limits
         overlap=engine.overlap,
         step_target_s=engine.stall_timeout_s / 4,
     )
-    return replace(limits, cheap_rows=CHEAP_ROWS_ON_CPU) if pod.device == "cpu" else limits
+    if pod.device == "cuda":
+        return limits
+    return replace(
+        limits, cheap_rows=CHEAP_ROWS_ON_CPU, shared_rows=SHARED_ROWS_ON_CPU, replays_answers=True
+    )

@@ -1,9 +1,11 @@
 """Turns a router's Submit into a request, and a request's news into a lone token or an Output."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from disagg_api.errors import RequestError
+from disagg_api.fairness import Share
 from disagg_api.streams import error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.plan import Controls, Grammar, Logprobs, Sampling
@@ -28,9 +30,16 @@ def request_from(submit: pb.Submit) -> Request:
         prefill=peer_from(submit.prefill) if submit.HasField("prefill") else None,
         local_prefill_tokens=submit.local_prefill_tokens,
         generated_tokens=submit.generated_tokens,
+        queue_limit_s=_limit(submit.queue_limit_s),
+        pause_limit_s=_limit(submit.pause_limit_s),
         controls=_controls(submit.controls) if submit.controls.ByteSize() else None,
     )
-    return Request(tokens, generation, salt=submit.cache_salt, traceparent=submit.traceparent)
+    share = Share.from_wire(submit.share)
+    return Request(tokens, generation, submit.cache_salt, submit.traceparent, share)
+
+
+def _limit(seconds: float) -> float:
+    return seconds if seconds > 0 else math.inf
 
 
 def _controls(wire: pb.Controls) -> Controls:
@@ -57,11 +66,11 @@ class Report:
 
     @property
     def has_news(self) -> bool:
-        """Its first place in the batch is news too: a cancel would leave its wait untold."""
+        """That it has blocks is news too: a cancel would leave its wait untold."""
         request = self.request
         if len(request.tokens) > request.arrived_with + self._tokens:
             return True
-        return request.outcome is not None or not self._stats
+        return request.outcome is not None or (not self._stats and bool(request.tables))
 
     def next_token_alone(self) -> int | None:
         """Its news, if that is one more token and nothing else. It then counts as told."""

@@ -49,7 +49,7 @@ class WorkerMetrics(Collector):
             ("reused_tokens", steps.reused_tokens, "Prompt tokens found in the prefix cache"),
             ("saved_blocks", moves.saved_blocks, "Evicted blocks copied to the host tier"),
             ("restored_blocks", moves.restored_blocks, "Blocks copied back for a prefix hit"),
-            ("preemptions", steps.preemptions, "Requests paused for lack of blocks"),
+            ("preemptions", steps.preemptions, "Requests paused to make room"),
             ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
             ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),
             ("handoff_seconds", transfers.seconds, "Time spent moving KV, out or in"),

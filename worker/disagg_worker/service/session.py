@@ -9,7 +9,7 @@ import contextlib
 from typing import Protocol
 
 from disagg_api.errors import RequestError
-from disagg_api.streams import SessionStream, StreamEndedError
+from disagg_api.streams import ROLL_CALL_S, SessionStream, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Peer, Request
 from disagg_worker.engine import Watcher
@@ -44,7 +44,8 @@ class Session:
     def __init__(self, host: Host, stream: SessionStream) -> None:
         self.prefill_peers: list[Peer] = []
         self.has_no_successor = False
-        self._owes_tokenizer = False
+        self._owes_tokenizer = self._owes_roll_call = False
+        self._roll_call: asyncio.TimerHandle | None = None
         self._host = host
         self._stream = stream
         self._reports: dict[int, Report] = {}
@@ -79,6 +80,8 @@ class Session:
                 writing.cancel()
         finally:
             self._caught_up.set()
+            if self._roll_call is not None:
+                self._roll_call.cancel()
             if self._cache is not None:
                 self._cache.feed.close()
             for report in list(self._reports.values()):
@@ -114,6 +117,7 @@ class Session:
 
     def _submit(self, report: Report) -> None:
         self._reports[report.id] = report
+        self._plan_roll_call()
 
         def note(_: Request) -> None:
             if report.has_news:
@@ -126,6 +130,15 @@ class Session:
             report.request.end(error)
             note(report.request)
 
+    def _plan_roll_call(self) -> None:
+        def call() -> None:
+            self._roll_call, self._owes_roll_call = None, bool(self._reports)
+            self._plan_roll_call()
+            self.load_changed()
+
+        if self._reports and self._roll_call is None:
+            self._roll_call = asyncio.get_running_loop().call_later(ROLL_CALL_S, call)
+
     async def _write_frames(self) -> None:
         load = None
         with contextlib.suppress(StreamEndedError):
@@ -134,12 +147,10 @@ class Session:
                 new_info, new_load = self._new_info(), self._host.load()
                 cache = self._cache.next_changes() if self._cache else None
                 has_changed = new_info is not None or cache is not None or new_load != load
-                if self._with_news or self._owes_tokenizer or has_changed:
+                if self._with_news or self._owes_tokenizer or self._owes_roll_call or has_changed:
                     load = new_load
                     frame = pb.WorkerFrame(info=new_info, load=load, cache=cache)
-                    if self._owes_tokenizer:
-                        frame.tokenizer_files = self._host.tokenizer_files()
-                        self._owes_tokenizer = False
+                    self._add_owed(frame)
                     self._add_news(frame)
                     await self._stream.write(frame)
                 if self._cache and self._cache.feed.pending:
@@ -153,6 +164,13 @@ class Session:
             return None
         told, self._info, self._info_may_differ = self._info, self._host.info(), False
         return None if self._info == told else self._info
+
+    def _add_owed(self, frame: pb.WorkerFrame) -> None:
+        if self._owes_tokenizer:
+            frame.tokenizer_files = self._host.tokenizer_files()
+        if self._owes_roll_call:
+            frame.alive_ids.extend(r.id for r in self._reports.values() if not r.request.outcome)
+        self._owes_tokenizer = self._owes_roll_call = False
 
     def _add_news(self, frame: pb.WorkerFrame) -> None:
         next_tokens, size_bytes = {}, 0

@@ -13,7 +13,7 @@ from disagg_api.streams import Dialer, PrefillStream, SessionStream
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.layout import KvLayout
 from disagg_worker.core.limits import Limits
-from disagg_worker.core.request import Finish, Peer, Request, State
+from disagg_worker.core.request import Finish, Peer, Request
 from disagg_worker.core.scheduler import Scheduler
 from disagg_worker.engine import Engine, RunMoves, RunStep, Watcher
 from disagg_worker.handoff.ports import Port
@@ -26,7 +26,7 @@ from disagg_worker.service.session import Session
 from disagg_worker.tasks import Background
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 FLUSH_LIMIT_S = 1.0
 COMMIT_WAIT_S = 5.0
 _SHUTTING_DOWN = "the worker is shutting down"
@@ -123,6 +123,7 @@ class Worker:
             vocab_size=limits.vocab_size,
             max_seq_len=limits.max_seq_len,
             max_batch_size=limits.max_batch_size,
+            never_pauses=limits.reserve,
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
@@ -223,7 +224,7 @@ class Worker:
         if self.state != pb.WORKER_STATE_READY:
             raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
         if role != self.identity.role:
-            # Work flows one way, so two full pools can never wait for each other.
+            # With one role each, two full pools can never wait for each other.
             raise RequestError(Code.UNAVAILABLE, f"this is not a {role} worker")
 
     # ---- For sessions ----
@@ -231,15 +232,12 @@ class Worker:
     def generate(self, request: Request, watcher: Watcher) -> None:
         self._check_willing("decode")
         assert self.site is not None
-        fetching: asyncio.Task[None] | None = None
+        assert self._receiver is not None
+        follow_hand_off = self._receiver.follower_of(request)
 
         def follow(_: Request) -> None:
-            nonlocal fetching
-            assert self._receiver is not None
-            if request.state is State.RECEIVING and fetching is None:
-                fetching = self._receiver.fetch(request)
-            elif request.state is State.ENDED and fetching is not None:
-                fetching.cancel()
+            if request.in_transfer:
+                follow_hand_off()
             watcher(request)
 
         self.site.engine.submit(request, self._traced(request, follow))
@@ -290,7 +288,7 @@ class Worker:
             context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.site.engine.requests,
             waiting=len(scheduler.waiting),
-            pending_tokens=sum([r.uncomputed for r in requests if r.state is not State.RECEIVING]),
+            pending_tokens=sum([r.uncomputed for r in requests if r not in scheduler.transfers]),
             handoffs=self.site.totals.handoffs,
             kv_total=usage.total,
             kv_free=usage.free,

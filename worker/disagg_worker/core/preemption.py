@@ -1,0 +1,51 @@
+"""Which request gives up its blocks or its place in the batch, and when none should."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+
+from disagg_api.fairness import Ledger, Share
+from disagg_worker.core.request import PREEMPTIBLE, RUNNING, Request
+
+
+def for_blocks(claimant: Request, blocks: int, holders: Collection[Request]) -> Request | None:
+    """For a request that waits: one that is well over its share, if this one is within its own."""
+    ledger = Ledger((each, each.share, each.held_blocks) for each in holders)
+    return ledger.to_preempt(claimant.share, blocks, may_go)
+
+
+def for_growth(grower: Request, holders: Collection[Request]) -> Request | None:
+    """None if the grower should wait. Since all who grow agree on that one, the others go on."""
+    candidates = [each for each in holders if may_go(each)]
+    if grower.has_begun:
+        # A running stream comes before a prompt, once, unless the prompt's client has far less.
+        blocks = Ledger((each, each.share, each.held_blocks) for each in holders)
+        for each in reversed(candidates):
+            is_comparable = 2 * blocks.of_client(each.share) >= blocks.of_client(grower.share)
+            if not each.has_begun and not each.preemptions and is_comparable:
+                return each
+    heavy = _heavy(candidates, lambda share: share.client, Share.among_clients)
+    heavy = _heavy(heavy, lambda share: (share.client, share.request), Share.among_requests)
+    if heavy and heavy[-1] is not grower:
+        return heavy[-1]
+    # Those that wait for a place in the batch may be waiting for this one's.
+    others = [each for each in candidates if each is not grower]
+    return others[-1] if others and all(each.state is not RUNNING for each in others) else None
+
+
+def may_go(request: Request) -> bool:
+    return request.generation is not None and request.state in PREEMPTIBLE
+
+
+def _heavy(
+    requests: Sequence[Request],
+    holder_of: Callable[[Share], Hashable],
+    weigh: Callable[[Share, float], float],
+) -> list[Request]:
+    """Those whose holder has at least half as much as any. Each preemption halves what a request
+    counts for, so a long one is not the victim for ever."""
+    totals: defaultdict[Hashable, float] = defaultdict(float)
+    for each in requests:
+        discounted = each.held_blocks * 0.5**each.preemptions
+        totals[holder_of(each.share)] += weigh(each.share, discounted)
+    most = max(totals.values(), default=0.0)
+    return [each for each in requests if 2 * totals[holder_of(each.share)] >= most]
