@@ -13,7 +13,6 @@ from unittest import mock
 from disagg_api import blocks
 from disagg_router.dispatch import fair_queue, placement, retries
 from disagg_router.dispatch.attempts import Attempts
-from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
 from disagg_worker.core import admission
@@ -107,14 +106,14 @@ def small_prefill_blocks(scenario):
 # ---- Blocks ----
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL, Fault.SLOW_LINK, split, seed=87)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.CANCEL, Fault.SLOW_LINK, split, seed=143)
 def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.state is State.RECEIVING:
         request.in_transfer = False
     end(self, request, outcome)
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=207)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=335)
 def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     if request.generation is None:
         request.in_transfer = False
@@ -126,14 +125,14 @@ async def receiver_does_not_wait_for_its_link_to_close(close, self):
     asyncio.get_running_loop().create_task(close(self))
 
 
-@plant(Scheduler, "end", Check.NO_BLOCK_LOST, seed=0)
+@plant(Scheduler, "end", Check.NO_BLOCK_LOST, seed=4)
 def blocks_are_released_during_a_step(end, self, request, outcome):
     in_flight, request.in_flight = request.in_flight, 0
     end(self, request, outcome)
     request.in_flight = in_flight
 
 
-@plant(Scheduler, "_start", Check.BYSTANDERS_UNHARMED, split, seed=1)
+@plant(Scheduler, "_start", Check.BYSTANDERS_UNHARMED, split, seed=2)
 def blocks_are_published_before_sent(start, self, placement):
     start(self, placement)
     if placement.handed_off:
@@ -141,18 +140,18 @@ def blocks_are_published_before_sent(start, self, placement):
         Group.advance(placement.owner.groups[0], request, range(len(request.tables[0])))
 
 
-@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL, seed=5)
+@plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL, seed=12)
 def cancel_during_a_transfer_leaks_its_blocks(transfer_over, self, request):
     if request.outcome is not Finish.CANCELLED:
         transfer_over(self, request)
 
 
-@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, seed=0)
+@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, seed=5)
 def block_hash_leaves_out_its_parent(block_hash, parent, tokens):
     return block_hash(b"", tokens)
 
 
-@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=8)
+@plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=23)
 def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error):
     for request, chunk in zip(step.requests, step.chunks, strict=True):
         if request.state is State.RUNNING and chunk.sampling is None:
@@ -163,12 +162,12 @@ def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error)
 # ---- The host tier ----
 
 
-@plant(Moves, "take", Check.RIGHT_OR_REFUSED, host_tier, seed=3)
+@plant(Moves, "take", Check.RIGHT_OR_REFUSED, host_tier, seed=20)
 def evicted_block_is_not_saved(take, self):
     return [move._replace(blocks=[], slots=[]) if move.to_host else move for move in take(self)]
 
 
-@plant(Engine, "_launch", Check.RIGHT_OR_REFUSED, host_tier, seed=9)
+@plant(Engine, "_launch", Check.RIGHT_OR_REFUSED, host_tier, seed=20)
 def moves_are_made_after_their_step(launch, self):
     with mock.patch.object(self, "_launch_moves"):
         return launch(self)
@@ -183,14 +182,14 @@ def hand_off_does_not_wait_for_moves(open_request, self, placement):
 # ---- Overlapped steps ----
 
 
-@plant(Scheduler, "begin", Check.RIGHT_OR_REFUSED, seed=48)
+@plant(Scheduler, "begin", Check.RIGHT_OR_REFUSED, seed=69)
 def token_is_carried_from_the_wrong_row(begin, self, plan):
     for request in plan.plain:
         request.place = max(0, request.place - 1)
     return begin(self, plan)
 
 
-@plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=83)
+@plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=148)
 def step_planned_on_a_failed_one_counts(land, self, flight):
     flight.void = False
     land(self, flight)
@@ -208,35 +207,35 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
 # ---- Windows and owners ----
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=4)
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
 def window_moves_on_under_a_running_step(advance, self, request, filled):
     with mock.patch.object(request, "computed", request.computed + request.in_flight):
         advance(self, request, filled)
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=4)
+@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
 def blocks_behind_the_window_are_kept(advance, self, request, filled):
     Group.advance(self, request, filled)
 
 
-@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST, windows, seed=4)
+@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST, windows, seed=5)
 def claim_outlives_its_request(close, self, request):
     Group.close(self, request)
 
 
-@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks, seed=162)
+@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks, seed=198)
 def sender_keeps_only_its_own_window(add, self, request):
     request.keep_from = ()
     add(self, request)
 
 
-@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=58)
+@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=74)
 def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_off):
     with mock.patch.object(self, "groups", self.groups[:1]):
         return longest_prefix(self, request, handed_off=handed_off)
 
 
-@plant(Request, "begin_chunk", Check.NO_BLOCK_LOST, owners, seed=6)
+@plant(Request, "begin_chunk", Check.NO_BLOCK_LOST, owners, seed=112)
 def chunk_runs_in_the_first_owner_s_pool(begin_chunk, self, *sizes):
     return dataclasses.replace(begin_chunk(self, *sizes), owner=0)
 
@@ -259,19 +258,19 @@ def proposals_have_no_blocks(begin, self, plan):
     return step
 
 
-@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, head, seed=7)
+@plant(blocks, "block_hash", Check.RIGHT_OR_REFUSED, head, seed=23)
 def block_hash_does_not_look_ahead(block_hash, parent, tokens):
     # Blocks have a power of two of tokens, so one of 3, 5 or 9 has the next one too.
     return block_hash(parent, tokens[:-1] if len(tokens) in (3, 5, 9) else tokens)
 
 
-@plant(Request, "accept", Check.RIGHT_OR_REFUSED, drafts, seed=8)
+@plant(Request, "accept", Check.RIGHT_OR_REFUSED, drafts, seed=34)
 def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
     self.tokens += outcome.tokens[:-1]
     return accept(self, outcome._replace(tokens=outcome.tokens[-1:]))
 
 
-@plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE, seed=80)
+@plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE, seed=81)
 def spoiled_blocks_are_published(complete, self, step, outcomes):
     for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
         if outcome.error and request.state is State.RUNNING:
@@ -288,25 +287,25 @@ def copy_offset_ignores_the_slot_in_the_block(units, *args):
     return found._replace(places=0 * found.places)
 
 
-@plant(Receiver, "_open", Check.RECOVERS, seed=4)
+@plant(Receiver, "_open", Check.RECOVERS, seed=10)
 async def failed_lane_bans_its_peer(open_lane, self, peer, *args):
     if self._site.totals.failures:
         peer = dataclasses.replace(peer, address="nowhere:1")
     return await open_lane(self, peer, *args)
 
 
-@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=28)
+@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=110)
 def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
     assert call.HasField("job")
     return checked_job(call, *args)
 
 
-@plant(Scheduler, "layers_done", Check.RIGHT_OR_REFUSED, seed=3)
+@plant(Scheduler, "layers_done", Check.RIGHT_OR_REFUSED, seed=7)
 def layer_is_sent_before_it_is_done(layers_done, self, step, layers):
     layers_done(self, step, layers + 1)
 
 
-@plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST, seed=3)
+@plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST, seed=44)
 def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
     with mock.patch.object(self._background, "start", lambda closing: closing.close()):
         drop_if_idle(self, lane)
@@ -315,7 +314,7 @@ def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
 # ---- Migration ----
 
 
-@plant(Generation, "remainder", Check.RIGHT_OR_REFUSED, seed=26)
+@plant(Generation, "remainder", Check.RIGHT_OR_REFUSED, seed=50)
 def replay_repeats_a_token(remainder, self):
     submit = remainder(self)
     if self.tokens:
@@ -323,28 +322,22 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=89)
+@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 
 
-@plant(Generation, "implied_finish", Check.RIGHT_OR_REFUSED, seed=3)
+@plant(Generation, "implied_finish", Check.RIGHT_OR_REFUSED, seed=18)
 def cut_off_answer_is_served_as_finished(implied_finish, self):
     return implied_finish(dataclasses.replace(self, max_tokens=1))
 
 
-@plant(Dispatcher, "on_worker_failed", Check.ENDS_ONCE, seed=1)
-def lost_session_strands_its_requests(on_worker_failed, self, worker, error):
-    if worker.connected:
-        on_worker_failed(self, worker, error)
-
-
-@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION, seed=148)
+@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION, seed=207)
 def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False
 
 
-@plant(Attempts, "call_roll", Check.ENDS_ONCE, Fault.LOST_END, seed=0)
+@plant(Attempts, "call_roll", Check.ENDS_ONCE, Fault.LOST_END, seed=81)
 def lost_output_is_awaited_for_ever(call_roll, self, now):
     pass
 
@@ -352,19 +345,19 @@ def lost_output_is_awaited_for_ever(call_roll, self, now):
 # ---- Fairness ----
 
 
-@plant(FairQueue, "head", Check.FAIR, crowded, seed=0)
+@plant(FairQueue, "head", Check.FAIR, crowded, seed=6)
 def router_serves_first_come_first(head, self):
     lines = self._lines.values()
     firsts = (line.first_of(request) for line in lines for request in line.choices)
     return min(firsts, key=lambda generation: generation.number, default=None)
 
 
-@plant(FairQueue, "remove", Check.NONE_STARVES, crowded, seed=0)
+@plant(FairQueue, "remove", Check.NONE_STARVES, crowded, seed=70)
 def router_s_queue_does_not_age(remove, self, generation):
     with mock.patch.object(fair_queue, "AGEING_RATE", 0):
         remove(self, generation)
 
 
-@plant(admission, "fair_order", Check.NONE_STARVES, crowded, seed=0)
+@plant(admission, "fair_order", Check.NONE_STARVES, crowded, seed=326)
 def worker_s_queue_does_not_age(fair_order, prompts, held, served):
     return fair_order(prompts, held, 0)

@@ -12,6 +12,7 @@ from tests.simulation.setups import Setup, pick_architecture, pick_setups
 # Far longer than any outage, so that it explains no failure.
 PATIENT_S = 120
 CROWDED_SHARE = 0.04
+LATECOMER_SHARE = 0.05
 
 # How often each fault strikes, at most, for each message, piece of data or step.
 _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
@@ -91,7 +92,23 @@ class Scenario:
 
 def pick_scenario(random):
     scenario = _pick_faulty(random)
-    return _crowded(scenario) if random.random() < CROWDED_SHARE else scenario
+    draw = random.random()
+    if draw < CROWDED_SHARE:
+        return _crowded(scenario)
+    return _with_latecomer(random, scenario) if draw > 1 - LATECOMER_SHARE else scenario
+
+
+def _with_latecomer(random, scenario):
+    """One client's long answers fill every batch before the other requests come."""
+    weights, prompt = model.Weights(0, scenario.architecture), [1, 2]
+    answer_tokens, number = scenario.max_seq_len - len(prompt), len(scenario.requests)
+    job, *_ = _pick_jobs(random, weights, number, prompt, answer_tokens)
+    samplings = (pb.Sampling(top_p=1, seed=number, choice=choice) for choice in range(6))
+    hog = Request(tuple(replace(job, sampling=each) for each in samplings), client=b"hog")
+    first, *rest = scenario.requests
+    late = replace(first, gap_s=scenario.step_s * random.uniform(2, 10))
+    workers = (replace(w, limits=replace(w.limits, max_batch_size=2)) for w in scenario.workers)
+    return replace(scenario, workers=tuple(workers), requests=(hog, late, *rest))
 
 
 def _crowded(scenario):

@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from disagg_api.errors import Code
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
@@ -18,7 +20,7 @@ from disagg_worker.handoff.site import Site
 from disagg_worker.handoff.wire import layout_to_wire
 from disagg_worker.tasks import Background
 from tests.simulation.model import Architecture, Model, Weights
-from tests.worker.driving import scheduler
+from tests.worker.driving import request_for, scheduler
 
 
 class Caller:
@@ -70,12 +72,10 @@ async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
         trial=b"?",
     )
     first, second = (
-        pb.PrefillCall(
-            job=pb.Job(number=number, token_ids=[number, 2, 3], tables=[{"blocks": [0]}])
-        )
-        for number in range(2)
+        pb.PrefillCall(job=pb.Job(number=number, token_ids=[number, 2, 3])) for number in range(2)
     )
-    caller = Caller(pb.PrefillCall(open=hello), first, second, second)
+    where = pb.PrefillCall(destination=pb.Destination(tables=[{"blocks": [0]}]))
+    caller = Caller(pb.PrefillCall(open=hello), first, where, second, where, second)
     running = asyncio.create_task(engine.run())
     await serve_lane(
         Site("life", "weights", model.layout, ports, "sink", engine),
@@ -85,18 +85,30 @@ async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
     running.cancel()
 
     kinds = [reply.WhichOneof("reply") for reply in caller.replies]
-    assert kinds == ["opened", "sending", "sent", "sending", "sent", "error"]
+    assert kinds == ["opened", *["started", "sending", "sent"] * 2, "error"]
     assert caller.replies[-1].error.code == Code.HANDOFF_FAILED.value
     assert engine.scheduler.usage.held == 0
 
 
 async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
-    class FullPeer(Caller):
-        def close(self):
-            pass
+    class FullOnce:
+        def __init__(self):
+            self.replies, self.jobs = asyncio.Queue(), 0
+            self.read = self.replies.get
 
-    full = pb.PrefillReply(error=pb.Error(code=Code.OVERLOADED.value, message="it is full"))
-    site = SimpleNamespace(layout=Architecture().layout(4, Topology()))
-    lane = Lane(site, Peer("prefill:1", "life"), 0, FullPeer(full), Background(print))
-    await lane.listening
-    assert lane.failure.code is Code.OVERLOADED
+        async def write(self, call):
+            self.jobs += 1
+            self.replies.put_nowait(pb.PrefillReply(**{"started" if self.jobs > 1 else "full": {}}))
+
+    class StartedError(Exception):
+        pass
+
+    async def reserve():
+        raise StartedError
+
+    peer, site = FullOnce(), SimpleNamespace(layout=Architecture().layout(4, Topology()))
+    lane = Lane(site, Peer("prefill:1", "life"), 0, peer, Background(print))
+    with pytest.raises(StartedError):
+        await lane.fetch(request_for([1, 2, 3]), reserve)
+    lane.listening.cancel()
+    assert (peer.jobs, lane.failure) == (2, None)
