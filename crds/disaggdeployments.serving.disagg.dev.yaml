@@ -197,7 +197,8 @@ spec:
                     default: 32
                   maxBatchTokens:
                     description: The most tokens computed in one step; fewer if they would take over a
-                      quarter of `stallTimeout`. Longer prompts are computed in chunks.
+                      second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                      in chunks.
                     maximum: 1048576
                     minimum: 1
                     type: integer
@@ -535,7 +536,8 @@ spec:
                         type: integer
                       maxBatchTokens:
                         description: The most tokens computed in one step; fewer if they would take over
-                          a quarter of `stallTimeout`. Longer prompts are computed in chunks.
+                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                          in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
@@ -853,7 +855,8 @@ spec:
                         type: integer
                       maxBatchTokens:
                         description: The most tokens computed in one step; fewer if they would take over
-                          a quarter of `stallTimeout`. Longer prompts are computed in chunks.
+                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                          in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer

@@ -343,7 +343,9 @@ ORCHESTRATOR: Table = {
     "conditional_disagg_config.max_local_prefill_length": Maps("router.localPrefillTokens", whole),
     "otlp_config.otlp_traces_endpoint": Maps("tracing.endpoint", values.collector),
     "max_retries": NoEffect("a request that loses its worker goes on from where it was on another"),
-    "schedule_style": NoEffect("decode always reserves its blocks first, then asks prefill"),
+    "schedule_style": NoEffect(
+        "decode always asks prefill, and reserves its blocks when that starts"
+    ),
     **_each(
         "num_workers disagg_coordinator_url node_id",
         NoEffect("a router is one process; several may share the workers, with no coordinator"),
