@@ -137,7 +137,10 @@ class LateCollectives:
     def __getattr__(self, name):
         def launch(*args):
             work = partial(getattr(self._collectives, name), *args)
-            _thread.stream.launch(f"collective {name}", args, work)
+            if stream := getattr(_thread, "stream", None):
+                stream.launch(f"collective {name}", args, work)
+            else:
+                work()
 
         return launch
 
