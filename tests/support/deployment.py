@@ -130,7 +130,7 @@ def wait_until_gone(processes, timeout_s=60):
     for _ in attempts(timeout_s):
         if not (left := list(filter(_is_alive, processes))):
             return
-        print(f"still running: {left}")
+        print(f"still running: {left}", file=sys.stderr)
 
 
 def _is_alive(process):

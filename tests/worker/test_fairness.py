@@ -160,7 +160,7 @@ def test_what_is_left_to_a_split_decode_worker_goes_in_small_steps_beside_stream
     add(s, 2, new=9)
     run(s)
     add(s, 40, prefill=PREFILL, local_prefill_tokens=99)
-    assert [len(chunk.tokens) for chunk in step(s)] == [1, 4]
+    assert [len(chunk.tokens) for chunk in step(s)] == [1, 3]
 
 
 @pytest.mark.parametrize(("greedy", "modest"), [(GREEDY, MODEST), (CHOICES, GREEDY)])

@@ -72,22 +72,19 @@ class Planner:
         rows = len(decoding) + sum(work.drafts for work in others.values())
         self._outputs -= rows
         prompts = {request: prompts[request] for request in sorted(prompts, key=_RANK)}
-        tokens = min(
-            self._tokens - rows, self._most_for(prompts, starting, with_decodes=bool(decoding))
-        )
+        tokens = min(self._tokens - rows, self._most_for(prompts, starting, len(decoding)))
         grants = self._limits.chunking(list(prompts.values()), tokens)
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
                 others[request] = work
         return Plan([] if depth else decoding, others)
 
-    def _most_for(
-        self, prompts: Mapping[Request, int], starting: list[Request], *, with_decodes: bool
-    ) -> int:
+    def _most_for(self, prompts: Mapping[Request, int], starting: list[Request], rows: int) -> int:
         """Everyone in a step waits for its end, so some steps take fewer prompt tokens."""
         # What a split deployment leaves to decode must not stall the streams there.
-        if with_decodes and any(r.generation and r.generation.prefill for r in prompts):
-            return self._limits.shared_rows
+        if rows and any(r.generation and r.generation.prefill for r in prompts):
+            shared = self._limits.shared_rows
+            return max(shared - rows, shared // 2, rows // 4)
         first = next(iter(prompts), None)
         if first is None:
             return self._tokens

@@ -22,7 +22,7 @@ from disagg_worker.service.worker import LoadedModel
 
 # Beyond about this many rows a step on the CPU is bound by arithmetic, and drafts stop being free.
 CHEAP_ROWS_ON_CPU = 64
-SHARED_ROWS_ON_CPU = 12
+SHARED_ROWS_ON_CPU = 8
 
 
 def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
