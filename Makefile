@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := worker/disagg_worker/kernels/cpu
+NATIVE := worker/disagg_worker/ops/cpu
 INSTALLED := .venv/installed
 # The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
 PROTOC := .cache/protoc/bin

@@ -19,7 +19,7 @@ class KernelsHook(BuildHookInterface[Any]):
         mode = os.environ.get("DISAGG_NATIVE") or "auto"
         if mode not in ("auto", "require", "skip"):
             raise ValueError(f"DISAGG_NATIVE is {mode!r}; it must be auto, require or skip")
-        folder = Path(self.root, "worker/disagg_worker/kernels/cpu")
+        folder = Path(self.root, "worker/disagg_worker/ops/cpu")
         for stale in folder.glob("*.so"):
             stale.unlink()
         if mode == "skip":

@@ -20,11 +20,11 @@ from tokenizers import Tokenizer
 from benchmarks import footprint, llama_cpp
 from benchmarks.engines import Disagg, EngineProcess, LlamaCpp, Tokens, settings_for
 from benchmarks.figures import Finding, Options, Plot, Spread, Table, Target, interleaved
-from disagg_worker.kernels.cores import usable_cores
-from disagg_worker.kernels.cpu.build import compiler
-from disagg_worker.kernels.cpu.native import usable_paths
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, Sizing, estimate
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, estimate
+from disagg_worker.ops.cpu.build import compiler
+from disagg_worker.ops.cpu.native import usable_paths
+from disagg_worker.utils.cores import usable_cores
 
 OURS, MEMORY = "disagg", "memory"
 FLASH_ATTENTION = {"on": True, "off": False}

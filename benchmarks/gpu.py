@@ -23,9 +23,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.interface import Cache
-from disagg_worker.kernels.triton import TritonKernels
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.ops.interface import Cache
+from disagg_worker.ops.triton import TritonKernels
 
 BANDWIDTH_TARGET = 0.85
 BLOCK_TOKENS = 16

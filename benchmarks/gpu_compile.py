@@ -27,8 +27,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, driver
 
 from benchmarks.gpu_shapes import SHAPES, Shape, run_step
-from disagg_worker.kernels import triton as back_end
-from disagg_worker.kernels.triton.batch import PREFILL_RUN_ROWS
+from disagg_worker.ops import triton as back_end
+from disagg_worker.ops.triton.batch import PREFILL_RUN_ROWS
 
 TARGETS = (90, 100)
 # The most for one program, on both.

@@ -15,16 +15,16 @@ import torch
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
-from disagg_worker.core.layout import KvLayout
-from disagg_worker.core.plan import Chunk
+from disagg_worker.core.kv_layout import KvLayout
+from disagg_worker.core.sequence import Chunk
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.triton import TritonKernels
-from disagg_worker.models.loader import Loader
+from disagg_worker.executor.kv_pool import view_caches
+from disagg_worker.layers.context import Run
+from disagg_worker.loader.weight_loader import Loader
 from disagg_worker.models.model import Model, build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.models.run import Run
-from disagg_worker.runtime.pool import view_caches
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.triton import TritonKernels
 from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256

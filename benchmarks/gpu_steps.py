@@ -17,18 +17,18 @@ import torch
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.quantization import Quantization
-from disagg_worker.core.scheduler import Scheduler
-from disagg_worker.engine import Engine
-from disagg_worker.models.loader import Loader
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.engine.engine import Engine
+from disagg_worker.executor.executor import run_steps
+from disagg_worker.executor.interface import Program
+from disagg_worker.loader.drafter import programs_of
+from disagg_worker.loader.load_model import Programs
+from disagg_worker.loader.model_config import Blueprint, Checkpoint
+from disagg_worker.loader.sizing import estimate
+from disagg_worker.loader.weight_loader import Loader
 from disagg_worker.models.registry import describe
-from disagg_worker.ranks.peers import Alone
-from disagg_worker.runtime.blueprint import Blueprint, Checkpoint
-from disagg_worker.runtime.memory import memory_bytes_of
-from disagg_worker.runtime.passes import Program
-from disagg_worker.runtime.programs import Programs
-from disagg_worker.runtime.sizing import estimate
-from disagg_worker.service.steps import run_steps
-from disagg_worker.speculation.setup import programs_of
+from disagg_worker.scheduler.scheduler import Scheduler
+from disagg_worker.utils.memory import memory_bytes_of
 from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt, run
 from tests.support.meta_weights import MetaWeights
 
@@ -53,7 +53,7 @@ class RandomWeights(MetaWeights):
 
 
 def load(settings, sizes):
-    from disagg_worker.runtime.device_loading import load_on_device
+    from disagg_worker.executor.gpu_startup import load_on_device
 
     values = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
     config = Config(Path("config.json"), values | dict(zip(FIELDS, sizes, strict=True)))

@@ -22,12 +22,12 @@ from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.quantization import read_quantization
+from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.models.counter import Inventory
+from disagg_worker.executor.startup import load
+from disagg_worker.loader.weight_counter import Inventory
 from disagg_worker.models.model import build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.runtime.loading import load
-from disagg_worker.runtime.settings import RuntimeSettings
 from tests.support.families import tiny_config
 from tests.support.quantize import DEEPSEEK_SKIPS, declare
 from tests.support.safetensors_files import Stored, write_tensors

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from benchmarks.figures import Finding, Spread, Table, Target, interleaved
 from benchmarks.scale.rig import BLOCK_TOKENS, Meter, Rig, cpu_s, lines_run, requests_of
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.copy_plan import CopyPlanner, covering
-from disagg_worker.core.layout import KEEP_ALL, CacheSpec, KvLayout, Retention
+from disagg_worker.core.kv_layout import KEEP_ALL, CacheSpec, KvLayout, Retention
 from disagg_worker.core.request import Finish, Partial, Peer, Received
-from disagg_worker.core.routes import Routes
+from disagg_worker.kv_cache.copy_plan import CopyPlanner, covering
+from disagg_worker.kv_cache.rank_mapping import Routes
 
 FACTOR = 10
 SHORT_TOKENS = 128

@@ -7,10 +7,10 @@ from time import thread_time
 
 from benchmarks.figures import Finding, Spread, Table, Target
 from benchmarks.scale.rig import Rig, cpu_s, outcomes_of, requests_of
-from disagg_worker.core.plan import with_carried
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.ranks.wire import PassEncoder
-from disagg_worker.runtime.passes import Program
+from disagg_worker.core.sequence import with_carried
+from disagg_worker.executor.codec import PassEncoder
+from disagg_worker.executor.interface import Program
+from disagg_worker.ops.batch import Batch
 
 REQUESTS = 256
 CONTEXT_TOKENS = 2000

@@ -8,14 +8,14 @@ from time import thread_time
 from typing import Any, TypeAlias
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.collector import fit_collector_to
-from disagg_worker.core.layout import KEEP_ALL
-from disagg_worker.core.limits import Limits
-from disagg_worker.core.listing import Feed
-from disagg_worker.core.placement import HEADROOM_DIVISOR
-from disagg_worker.core.plan import Outcome
+from disagg_worker.core.kv_layout import KEEP_ALL
 from disagg_worker.core.request import Generation, Peer, Request
-from disagg_worker.core.scheduler import Scheduler, Step
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.sequence import Outcome
+from disagg_worker.kv_cache.events import Feed
+from disagg_worker.scheduler.placement import HEADROOM_DIVISOR
+from disagg_worker.scheduler.scheduler import Scheduler, Step
+from disagg_worker.utils.collector import fit_collector_to
 
 # Runs some work, and says what that cost.
 Meter: TypeAlias = Callable[[Callable[[], object]], float]

@@ -10,12 +10,12 @@ from disagg_api.model_files import fetch_drafter
 from disagg_api.sizes import format_bytes
 from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_api.spec.speculation import Speculation
+from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard
-from disagg_worker.runtime.allotment import Allotment
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.layouts import describe_layout
-from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, Sizing, estimate
+from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.layouts import describe_layout
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, estimate
 
 # Besides the longest request, the report counts how many of this length fit.
 TYPICAL_TOKENS = 4096

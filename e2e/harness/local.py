@@ -28,8 +28,8 @@ _MODULES_OF_PODS = (
     "disagg_operator.main",
     "disagg_router.main",
     "disagg_router.pod_discovery",
-    "disagg_worker.runtime.programs",
-    "disagg_worker.service.main",
+    "disagg_worker.loader.load_model",
+    "disagg_worker.server.main",
 )
 
 

@@ -7,10 +7,10 @@ import threading
 import time
 from pathlib import Path
 
-from disagg_worker.runtime import loading
+from disagg_worker.executor import startup
 
 ORDERS = Path("/models/faults")
-real_load = loading.load
+real_load = startup.load
 
 
 def sleep_as_ordered(name):
@@ -39,4 +39,4 @@ def load(settings, progress, peers):
     return runner
 
 
-loading.load = load
+startup.load = load

@@ -6,7 +6,7 @@ import pytest
 
 from disagg_api.spec_file import parse_spec
 from disagg_cli.launcher import devices
-from disagg_worker import cuda_driver
+from disagg_worker.utils import cuda_driver
 
 
 @pytest.fixture

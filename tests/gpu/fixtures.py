@@ -36,9 +36,9 @@ def expected(reference, jobs):
 @pytest.fixture(scope="session", autouse=True)
 def check_kernels():
     """Loads skip the self-check, which has tests of its own and would take most of the time."""
-    from disagg_worker.runtime import device_loading
+    from disagg_worker.executor import gpu_startup
 
     with pytest.MonkeyPatch.context() as patch:
-        real = device_loading.check_kernels
-        patch.setattr(device_loading, "check_kernels", lambda *_: None)
+        real = gpu_startup.check_kernels
+        patch.setattr(gpu_startup, "check_kernels", lambda *_: None)
         yield real

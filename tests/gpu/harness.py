@@ -12,18 +12,18 @@ from types import SimpleNamespace
 from disagg_api import rpc
 from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.request import Finish, Generation, Peer, Request
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.sequence import Chunk, Sampling
 from disagg_worker.core.topology import Shard
-from disagg_worker.handoff.ports import LocalPort
-from disagg_worker.ranks.peers import Alone
-from disagg_worker.runtime.loading import load
-from disagg_worker.runtime.passes import Program
-from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.service.steps import run_steps
-from disagg_worker.service.worker import Identity, LoadedModel, Worker
-from disagg_worker.transport import open_transport
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.executor.executor import run_steps
+from disagg_worker.executor.interface import Program
+from disagg_worker.executor.startup import load
+from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.server.worker import Identity, LoadedModel, Worker
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def limits_for(runner, settings=SETTINGS, **changes):
 async def serving(role, runner, *, overlap, transport="tcp"):
     """A real worker, with its gRPC server, on this event loop."""
     # It brings in Triton, whose mode the runner has set by now.
-    from disagg_worker.handoff.device_memory import DeviceMemory
+    from disagg_worker.kv_transfer.staging import DeviceMemory
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

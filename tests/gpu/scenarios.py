@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from safetensors.numpy import save_file
 
-from disagg_worker.core.plan import Chunk, Context, Sampling
-from disagg_worker.decoding import Decoding
-from disagg_worker.models.counter import Inventory
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.passes import Program
+from disagg_worker.core.sequence import Chunk, Context, Sampling
+from disagg_worker.executor.decoding import Decoding
+from disagg_worker.executor.interface import Program
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.weight_counter import Inventory
 from tests.gpu.harness import DEVICE, GREEDY, SETTINGS, Drafting, prompt, tables
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from disagg_api.errors import ConfigError
-from disagg_worker import cuda_driver
-from disagg_worker.transport import open_transport
-from disagg_worker.transport.interface import DeviceBuffer
-from disagg_worker.transport.windows import DeviceWindow
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport.interface import DeviceBuffer
+from disagg_worker.kv_transfer.transport.windows import DeviceWindow
+from disagg_worker.utils import cuda_driver
 
 DRIVER = """
 #include <stddef.h>
@@ -74,7 +74,8 @@ def test_a_driver_with_no_device_is_a_config_error(monkeypatch):
 
 async def test_a_ucx_that_cannot_reach_the_gpu_is_refused_at_start_up(monkeypatch):
     monkeypatch.setattr(
-        "disagg_worker.transport.ucx_library.device_settings", lambda *_: {"TLS": "sysv"}
+        "disagg_worker.kv_transfer.transport.ucx_library.device_settings",
+        lambda *_: {"TLS": "sysv"},
     )
     with pytest.raises(ConfigError, match="no cuda_copy"):
         await open_transport("ucx", "127.0.0.1", "cuda")
@@ -82,7 +83,7 @@ async def test_a_ucx_that_cannot_reach_the_gpu_is_refused_at_start_up(monkeypatc
 
 def test_a_nixl_that_cannot_reach_the_gpu_is_refused_at_start_up():
     code = (
-        "import asyncio; from disagg_worker import cuda_driver, transport\n"
+        "import asyncio; from disagg_worker.utils import cuda_driver, transport\n"
         f"cuda_driver.LIBRARY = {cuda_driver.LIBRARY!r}\n"
         "asyncio.run(transport.open_transport('nixl', '127.0.0.1', 'cuda'))"
     )

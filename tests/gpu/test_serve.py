@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from disagg_worker.core.plan import Sampling
+from disagg_worker.core.sequence import Sampling
 from tests.gpu.harness import GREEDY, continuation, prompt, reference_for
 from tests.support.deployment import deploy
 from tests.support.injection import Injector

@@ -9,10 +9,10 @@ import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.identity import identify
-from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.runtime.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.loader.identity import identify
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
 from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
 from tests.support.models import tiny_model

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from disagg_worker.kernels.cpu import CpuKernels
-from disagg_worker.kernels.cpu.build import PATH_FLAGS, compile_library, library_file
-from disagg_worker.kernels.cpu.native import usable_paths
+from disagg_worker.ops.cpu import CpuKernels
+from disagg_worker.ops.cpu.build import PATH_FLAGS, compile_library, library_file
+from disagg_worker.ops.cpu.native import usable_paths
 
 EMULATED = "avx512-emulated"
 

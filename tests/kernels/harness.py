@@ -1,7 +1,7 @@
 """Runs single operations on given rows."""
 
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.batch import Batch
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.ops.batch import Batch
 
 
 def on_rows(kernels, rows, operation, batch=None):

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
-from disagg_worker.kernels.interface import FP8_MAX, Cache, KvScales
-from disagg_worker.kernels.quantized import Form
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.self_check import TOLERANCES, Probe, SparseProbe
+from disagg_worker.ops.interface import FP8_MAX, Cache, KvScales
+from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.self_check import TOLERANCES, Probe, SparseProbe
+from disagg_worker.ops.torch import ReferenceKernels
 from tests.kernels.harness import on_rows
 
 ONE_LAYER = {"layers": 1, "steps": ((5, 3), (1, 1))}

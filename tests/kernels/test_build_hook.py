@@ -9,7 +9,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[2]
-CPU = "worker/disagg_worker/kernels/cpu"
+CPU = "worker/disagg_worker/ops/cpu"
 # Creates its last argument, which is the output file.
 COMPILER = "sh -c 'for last; do :; done; echo new > \"$last\"'"
 
@@ -37,7 +37,7 @@ def build_wheel(tmp_path, monkeypatch):
 def test_with_a_compiler_the_wheel_holds_the_library_and_names_its_platform(build_wheel):
     wheel, libraries = build_wheel("auto", COMPILER)
     assert "-py3-none-linux_" in wheel
-    assert libraries["disagg_worker/kernels/cpu/libdisagg_portable.so"] == b"new\n"
+    assert libraries["disagg_worker/ops/cpu/libdisagg_portable.so"] == b"new\n"
 
 
 @pytest.mark.parametrize(("mode", "compiler"), [("auto", "no-such-compiler"), ("skip", COMPILER)])

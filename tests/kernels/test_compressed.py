@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from disagg_worker.kernels import selection
+from disagg_worker.ops import selection
 from tests.model.harness import logits_at, random_tokens, runner_for
 from tests.support.deepseek_v4 import CONFIG, ODD, tiny_v4
 

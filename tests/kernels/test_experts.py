@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import float32
 
-from disagg_worker.kernels.interface import ExpertWeights, Router
-from disagg_worker.kernels.noise import Noise
-from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.ops.interface import ExpertWeights, Router
+from disagg_worker.ops.noise import Noise
+from disagg_worker.ops.torch import ReferenceKernels
 from tests.kernels.harness import on_rows
 
 EXPERTS, HIDDEN, ROWS = 12, 10, 200

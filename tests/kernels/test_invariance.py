@@ -8,11 +8,11 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import Cache, KvScales
-from disagg_worker.kernels.self_check import Probe, SparseProbe
+from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, Retention
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import Cache, KvScales
+from disagg_worker.ops.self_check import Probe, SparseProbe
 from tests.kernels.harness import on_rows
 
 SMALL = {"heads": 4, "head_dim": 36, "max_tokens": 1280, "layers": 2}

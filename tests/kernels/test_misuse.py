@@ -8,15 +8,15 @@ import torch
 from torch import bfloat16, float32
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.layout import NO_BLOCK, Retention
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.cpu import CpuKernels
-from disagg_worker.kernels.cpu.build import library_file
-from disagg_worker.kernels.interface import Cache, ExpertWeights, Norm, Router
-from disagg_worker.kernels.noise import Noise
-from disagg_worker.kernels.quantized import Form
-from disagg_worker.kernels.self_check import Probe
+from disagg_worker.core.kv_layout import NO_BLOCK, Retention
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.cpu import CpuKernels
+from disagg_worker.ops.cpu.build import library_file
+from disagg_worker.ops.interface import Cache, ExpertWeights, Norm, Router
+from disagg_worker.ops.noise import Noise
+from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.self_check import Probe
 from tests.kernels.harness import on_rows
 
 GOOD = Batch.from_chunks([Chunk([1, 2], 0, [[0]], Sampling())])

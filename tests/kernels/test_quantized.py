@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float32, uint8
 
-from disagg_worker.kernels.interface import ExpertWeights
-from disagg_worker.kernels.noise import FORMS, Noise
-from disagg_worker.kernels.quantized import Form, Quantized
+from disagg_worker.ops.interface import ExpertWeights
+from disagg_worker.ops.noise import FORMS, Noise
+from disagg_worker.ops.quantized import Form, Quantized
 from tests.kernels.harness import product
 
 ELEMENTS = ["e4m3", "e2m1", "int4"]

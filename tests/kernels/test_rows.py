@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import Rows
-from disagg_worker.kernels.self_check import SparseProbe
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import Rows
+from disagg_worker.ops.self_check import SparseProbe
 from tests.kernels.harness import on_rows
 
 X = torch.arange(1.0, 31).view(6, 5)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels.cores import usable_cores
-from disagg_worker.kernels.cpu import CpuKernels, native
-from disagg_worker.kernels.selection import _check_once, select_kernels
+from disagg_worker.ops.cpu import CpuKernels, native
+from disagg_worker.ops.selection import _check_once, select_kernels
+from disagg_worker.utils.cores import usable_cores
 
 
 def test_auto_takes_the_fastest_path_that_the_processor_has():

@@ -4,9 +4,9 @@ import psutil
 import torch
 from torch import float32
 
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.self_check import Probe
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.self_check import Probe
 from tests.kernels.harness import on_rows
 from tests.support.polling import attempts
 

@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.ranks.peers import Alone
-from disagg_worker.runtime.loading import load
-from disagg_worker.runtime.passes import Program
-from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.executor.interface import Program
+from disagg_worker.executor.startup import load
 
 BACK_ENDS = ["reference", "cpu"]
 GREEDY = Sampling()

@@ -10,11 +10,11 @@ from itertools import pairwise
 import numpy as np
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.core.layout import NO_BLOCK
-from disagg_worker.core.plan import Chunk
-from disagg_worker.core.routes import Routes
+from disagg_worker.core.kv_layout import NO_BLOCK
+from disagg_worker.core.sequence import Chunk
 from disagg_worker.core.topology import Topology
+from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, covering
+from disagg_worker.kv_cache.rank_mapping import Routes
 from tests.model.harness import GREEDY, logits_of, runner_for
 from tests.support.ranks import on_ranks
 

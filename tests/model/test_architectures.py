@@ -10,9 +10,9 @@ import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.layout import KEEP_ALL, Retention
+from disagg_worker.core.kv_layout import KEEP_ALL, Retention
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.models.counter import count, why_impossible
+from disagg_worker.loader.weight_counter import count, why_impossible
 from disagg_worker.models.registry import FAMILIES, describe
 from tests.support import families
 from tests.support.deepseek_v4 import CONFIG as V4
@@ -139,7 +139,7 @@ def test_a_rank_holds_little_more_than_its_share():
 
 
 def test_counting_needs_no_torch():
-    modules = "disagg_worker.models.counter, disagg_worker.models.registry"
+    modules = "disagg_worker.loader.weight_counter, disagg_worker.models.registry"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"],
         check=True,

@@ -9,18 +9,18 @@ import torch
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.weights import StoredWeights
-from disagg_worker.core.layout import KvLayout
-from disagg_worker.core.plan import Chunk
+from disagg_worker.core.kv_layout import KvLayout
+from disagg_worker.core.sequence import Chunk
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.models.counter import count
-from disagg_worker.models.loader import Loader
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.executor.kv_pool import view_caches
+from disagg_worker.layers.context import Run
+from disagg_worker.loader.weight_counter import count
+from disagg_worker.loader.weight_loader import Loader
 from disagg_worker.models.model import Keep, build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.models.run import Run
-from disagg_worker.ranks.peers import Alone
-from disagg_worker.runtime.pool import view_caches
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.torch import ReferenceKernels
 from tests.model.harness import GREEDY, random_tokens, transformers_model
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.quantize import plain_twin, quantize

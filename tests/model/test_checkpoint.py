@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from disagg_api.errors import ConfigError
-from disagg_worker.ranks.peers import Alone
-from disagg_worker.runtime.loading import load
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.executor.startup import load
 from tests.model.harness import edit_config, runner_for, settings_for
 from tests.support.models import tiny_model
 

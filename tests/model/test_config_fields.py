@@ -8,10 +8,10 @@ import transformers
 from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.loader.identity import identify
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, estimate
 from disagg_worker.models.registry import describe
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.identity import identify
-from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, estimate
 from tests.model.harness import runner_for, settings_for
 from tests.support.families import FAMILIES, tiny_config
 

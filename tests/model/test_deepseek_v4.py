@@ -8,9 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import read_config
-from disagg_worker.core.plan import Chunk
+from disagg_worker.core.sequence import Chunk
 from disagg_worker.core.topology import Topology
-from disagg_worker.models.counter import why_impossible
+from disagg_worker.loader.weight_counter import why_impossible
 from disagg_worker.models.registry import describe
 from tests.model.harness import (
     BACK_ENDS,

@@ -11,9 +11,9 @@ from torch.nn.functional import rms_norm
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.plan import Chunk
+from disagg_worker.core.sequence import Chunk
 from disagg_worker.core.topology import Topology
-from disagg_worker.runtime.passes import Program
+from disagg_worker.executor.interface import Program
 from tests.model.harness import GREEDY, block_tables, random_tokens, runner_for, transformers_model
 from tests.support.deepseek_v4 import CONFIG, tiny_v4
 from tests.support.ranks import on_ranks

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.sizing import ANY_MEMORY_BYTES, estimate
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, estimate
 from tests.model.harness import (
     logits_at,
     random_tokens,

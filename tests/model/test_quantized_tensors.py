@@ -11,7 +11,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint import reader
 from disagg_worker.checkpoint.catalog import Catalog
 from disagg_worker.checkpoint.weights import StoredWeights
-from disagg_worker.kernels.interface import KvScales
+from disagg_worker.ops.interface import KvScales
 from tests.support.quantize import E4M3, FORMATS, dequantized_tensors, quantize
 from tests.support.safetensors_files import Stored, read_tensors, write_tensors
 

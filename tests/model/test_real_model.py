@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from disagg_worker.core.plan import Chunk
+from disagg_worker.core.sequence import Chunk
 from tests.model.harness import (
     GREEDY,
     block_tables,

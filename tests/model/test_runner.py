@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.sequence import Chunk, Sampling
 from disagg_worker.core.topology import Topology
-from disagg_worker.runtime.passes import Program
+from disagg_worker.executor.interface import Program
 from disagg_worker.sampling.sampler import sample
 from tests.model.harness import (
     BACK_ENDS,

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.sequence import Chunk, Sampling
 from disagg_worker.sampling import sampler
 from disagg_worker.sampling.sampler import GROUP_TOKENS, sample, sample_rows
 from tests.support.properties import seeded

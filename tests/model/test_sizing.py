@@ -12,13 +12,13 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.layout import window_blocks
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.kv_layout import window_blocks
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.runtime.allotment import Allotment
-from disagg_worker.runtime.blueprint import Blueprint
-from disagg_worker.runtime.memory import machine_memory_bytes
-from disagg_worker.runtime.settings import RuntimeSettings
-from disagg_worker.runtime.sizing import estimate
+from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import estimate
+from disagg_worker.utils.memory import machine_memory_bytes
 from tests.model.harness import edit_config, runner_for, settings_for
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.families import tiny_config
@@ -316,9 +316,9 @@ def test_a_refusal_needs_no_torch_and_a_load_needs_no_transformers(folder):
 import os, sys
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
-from disagg_worker.ranks.peers import Alone
-from disagg_worker.runtime.loading import load
-from disagg_worker.runtime.settings import RuntimeSettings
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.executor.startup import load
+from disagg_worker.config import RuntimeSettings
 
 os.environ.pop("OMP_WAIT_POLICY", None)
 for length in (101, 100):

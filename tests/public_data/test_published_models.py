@@ -16,11 +16,11 @@ from disagg_api.spec.speculation import Speculation
 from disagg_cli.main import main
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.kernels.interface import Matrix
-from disagg_worker.kernels.quantized import Quantized
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.models.loader import Loader
-from disagg_worker.runtime.blueprint import Blueprint, Checkpoint
+from disagg_worker.loader.model_config import Blueprint, Checkpoint
+from disagg_worker.loader.weight_loader import Loader
+from disagg_worker.ops.interface import Matrix
+from disagg_worker.ops.quantized import Quantized
+from disagg_worker.ops.torch import ReferenceKernels
 from tests.support.meta_weights import MetaWeights
 
 R1, V31 = "deepseek-ai--DeepSeek-R1", "nvidia--DeepSeek-V3.1-NVFP4"

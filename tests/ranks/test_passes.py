@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.core.layout import NO_BLOCK, table_of
-from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Sampling
+from disagg_worker.core.kv_layout import NO_BLOCK, table_of
+from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, Chunk, Sampling
 from disagg_worker.core.topology import Topology
-from disagg_worker.ranks.errors import RankError
-from disagg_worker.ranks.passes import FollowedPasses, GroupPasses
-from disagg_worker.ranks.wire import PassDecoder, PassEncoder
-from disagg_worker.runtime.passes import ALL_ROWS, Program
+from disagg_worker.distributed.errors import RankError
+from disagg_worker.executor.codec import PassDecoder, PassEncoder
+from disagg_worker.executor.interface import ALL_ROWS, Program
+from disagg_worker.executor.multi_rank import FollowedPasses, GroupPasses
 from tests.support.ranks import on_ranks
 
 PLAIN = Chunk([7], 0, [table_of([0])])

@@ -5,13 +5,13 @@ import asyncio
 import numpy as np
 import pytest
 
-from disagg_worker.handoff.memory import HostMemory
-from disagg_worker.handoff.ports import LocalPort
-from disagg_worker.ranks.port_server import PortServer
-from disagg_worker.ranks.remote_port import RemotePort
-from disagg_worker.tasks import Background
-from disagg_worker.transport import open_transport
-from disagg_worker.transport.interface import LinkError, UnsafeBuffersError
+from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.agent_server import PortServer
+from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.remote_agent import RemotePort
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
+from disagg_worker.utils.tasks import Background
 
 WHOLE_POOL = np.array([[0, 8]])
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from disagg_api.spec_file import parse_spec
-from disagg_worker.ranks.terms import difference, terms_of
+from disagg_worker.server.terms import difference, terms_of
 
 
 def terms(*overrides):

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.model_files.tokenizer_files import pack
-from disagg_worker.core.plan import Chunk, Context, Controls, Grammar, Sampling
-from disagg_worker.runtime.passes import Program
+from disagg_worker.core.sequence import Chunk, Context, Controls, Grammar, Sampling
+from disagg_worker.executor.interface import Program
 from disagg_worker.sampling.constraint import Constraint
 from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.sampling.logprobs import logprobs_of

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.plan import Controls, Grammar
 from disagg_worker.core.request import Finish
-from disagg_worker.engine import Engine
+from disagg_worker.core.sequence import Controls, Grammar
+from disagg_worker.engine.engine import Engine
 from tests.worker.driving import request_for, scheduler, sevens
 from tests.worker.test_engine import settle
 

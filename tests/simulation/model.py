@@ -10,9 +10,9 @@ from typing import NamedTuple
 from zlib import crc32
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, CacheSpec, KvLayout, Retention
-from disagg_worker.core.plan import Logprobs, Outcome
-from disagg_worker.runtime.tier import HostTier, TierLayout
+from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, CacheSpec, KvLayout, Retention
+from disagg_worker.core.sequence import Logprobs, Outcome
+from disagg_worker.executor.offload import HostTier, TierLayout
 
 VOCAB_SIZE = 1000
 # Only prompts hold this token. It kills the worker that computes it.

@@ -15,17 +15,17 @@ from disagg_router.dispatch import fair_queue, placement, retries
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
-from disagg_worker.core import admission
-from disagg_worker.core.copy_plan import CopyPlanner
-from disagg_worker.core.groups import Group, WindowedGroup
-from disagg_worker.core.host_tier import Moves
-from disagg_worker.core.owner import Owner
 from disagg_worker.core.request import Finish, Request, State
-from disagg_worker.core.scheduler import Scheduler
-from disagg_worker.engine import Engine
-from disagg_worker.handoff import sender
-from disagg_worker.handoff.lane import Lane
-from disagg_worker.handoff.receiver import Receiver
+from disagg_worker.engine.engine import Engine
+from disagg_worker.kv_cache.copy_plan import CopyPlanner
+from disagg_worker.kv_cache.groups import Group, WindowedGroup
+from disagg_worker.kv_cache.manager import Owner
+from disagg_worker.kv_cache.offload import Moves
+from disagg_worker.kv_transfer import sender
+from disagg_worker.kv_transfer.receiver import Receiver
+from disagg_worker.kv_transfer.session import Lane
+from disagg_worker.scheduler import admission
+from disagg_worker.scheduler.scheduler import Scheduler
 from tests.simulation.events import Fault
 from tests.simulation.world import Check
 

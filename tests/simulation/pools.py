@@ -3,9 +3,9 @@
 from collections import Counter
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.groups import WindowedGroup
-from disagg_worker.core.host_tier import TieredPool
-from disagg_worker.core.layout import NO_BLOCK
+from disagg_worker.core.kv_layout import NO_BLOCK
+from disagg_worker.kv_cache.groups import WindowedGroup
+from disagg_worker.kv_cache.offload import TieredPool
 
 
 def miscounted(scheduler):

@@ -11,7 +11,7 @@ from unittest import mock
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.retries import MAX_DEATHS
 from disagg_router.dispatch.worker import State
-from disagg_worker.handoff import receiver
+from disagg_worker.kv_transfer import receiver
 from tests.simulation.client import Client
 from tests.simulation.cluster import Cluster
 from tests.simulation.crowd import Crowd

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.chunking import CHUNKING
-from disagg_worker.core.layout import KEEP_ALL, Retention, window_blocks
-from disagg_worker.core.limits import Limits
+from disagg_worker.core.kv_layout import KEEP_ALL, Retention, window_blocks
+from disagg_worker.core.scheduler_config import CHUNKING, Limits
 from disagg_worker.core.topology import Topology
 from tests.simulation import model
 

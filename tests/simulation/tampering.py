@@ -2,7 +2,7 @@
 
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.layout import NO_BLOCK
+from disagg_worker.core.kv_layout import NO_BLOCK
 from tests.simulation.events import Fault, Path
 
 # No router mints an id this high.

@@ -8,17 +8,17 @@ import pytest
 from disagg_api.errors import Code
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Peer
+from disagg_worker.core.sequence import Outcome
 from disagg_worker.core.topology import Topology
-from disagg_worker.engine import Engine
-from disagg_worker.handoff.lane import Lane
-from disagg_worker.handoff.memory import HostMemory
-from disagg_worker.handoff.ports import LocalPort
-from disagg_worker.handoff.sender import serve_lane
-from disagg_worker.handoff.site import Site
-from disagg_worker.handoff.wire import layout_to_wire
-from disagg_worker.tasks import Background
+from disagg_worker.engine.engine import Engine
+from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.context import Site
+from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.sender import serve_lane
+from disagg_worker.kv_transfer.session import Lane
+from disagg_worker.kv_transfer.wire import layout_to_wire
+from disagg_worker.utils.tasks import Background
 from tests.simulation.model import Architecture, Model, Weights
 from tests.worker.driving import request_for, scheduler
 

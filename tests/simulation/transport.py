@@ -8,7 +8,7 @@ what is left of a sender's buffers, or fills a receiver's with rubbish.
 import asyncio
 from collections import deque
 
-from disagg_worker.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.interface import LinkError
 from tests.simulation.events import Fault, Path
 from tests.simulation.loop import resolve
 

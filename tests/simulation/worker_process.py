@@ -8,14 +8,13 @@ import ctypes
 from bisect import bisect_right
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.layout import NO_BLOCK
-from disagg_worker.core.plan import Outcome, with_carried
+from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import State
-from disagg_worker.core.stall import StallDetector
-from disagg_worker.handoff.memory import HostMemory
-from disagg_worker.handoff.ports import LocalPort
-from disagg_worker.service.watchdog import describe
-from disagg_worker.service.worker import Identity, LoadedModel, Worker
+from disagg_worker.core.sequence import Outcome, with_carried
+from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.server.watchdog import StallDetector, describe
+from disagg_worker.server.worker import Identity, LoadedModel, Worker
 from tests.simulation import model, pools
 from tests.simulation.events import Fault, Path
 from tests.simulation.loop import Process

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from disagg_api.errors import Code
-from disagg_worker.core.plan import Chunk, Context, Sampling
-from disagg_worker.runtime.passes import Program
+from disagg_worker.core.sequence import Chunk, Context, Sampling
+from disagg_worker.executor.interface import Program
 from disagg_worker.sampling.chooser import Chooser
 from disagg_worker.sampling.sampler import key_of
-from disagg_worker.speculation import acceptance
+from disagg_worker.spec_decode import acceptance
 from tests.speculation.toy import ToyPasses, decoding, generate, markov
 
 # A file or socket that an earlier test left open may be collected during these.

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
-from disagg_worker.decoding import Decoding
-from disagg_worker.runtime.passes import Program
+from disagg_worker.executor.decoding import Decoding
+from disagg_worker.executor.interface import Program
 from tests.model.harness import edit_config, random_tokens
 from tests.speculation.reference import Eagle3Head, Target
 from tests.speculation.toy import generate

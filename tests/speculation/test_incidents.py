@@ -11,8 +11,8 @@ import random
 
 import pytest
 
-from disagg_worker.core.plan import Sampling
 from disagg_worker.core.request import Generation
+from disagg_worker.core.sequence import Sampling
 from disagg_worker.core.topology import Topology
 from tests.speculation.workers import Ranks, Worker, accepted_share, jobs, tokens_of
 from tests.support import traffic

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.spec.speculation import Ngram
-from disagg_worker.speculation import ngram
-from disagg_worker.speculation.ngram import EDIT_TOKENS, LOOKBACK_TOKENS, MAX_CANDIDATES, NgramIndex
+from disagg_worker.spec_decode import ngram
+from disagg_worker.spec_decode.ngram import EDIT_TOKENS, LOOKBACK_TOKENS, MAX_CANDIDATES, NgramIndex
 from tests.support.properties import seeded
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Context
-from disagg_worker.service.steps import run_steps
+from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, Chunk, Context
+from disagg_worker.executor.executor import run_steps
 from tests.speculation.toy import GREEDY, LAYOUT, ToyPass, ToyPasses, markov
 
 COUNTS_UP = markov(np.roll(np.eye(10), 1, axis=1))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.layout import CacheSpec, KvLayout
-from disagg_worker.core.plan import Chunk, Context, Sampling
-from disagg_worker.decoding import Decoding
-from disagg_worker.runtime.passes import ALL_ROWS, Program
+from disagg_worker.core.kv_layout import CacheSpec, KvLayout
+from disagg_worker.core.sequence import Chunk, Context, Sampling
+from disagg_worker.executor.decoding import Decoding
+from disagg_worker.executor.interface import ALL_ROWS, Program
 from disagg_worker.sampling.sampler import sample_rows
 
 LAYOUT = KvLayout((CacheSpec(layer=0, width=1), CacheSpec(layer=1, width=1)), 1, "float32", 16)

@@ -8,18 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.chunking import CHUNKING
-from disagg_worker.core.copy_plan import CopyPlanner
-from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Sampling
 from disagg_worker.core.request import Finish, Generation, Peer, Received, Request, State
-from disagg_worker.core.routes import Routes
-from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.core.scheduler_config import CHUNKING, Limits
+from disagg_worker.core.sequence import Sampling
 from disagg_worker.core.topology import Topology
-from disagg_worker.engine import Engine
-from disagg_worker.runtime.allotment import Allotment
-from disagg_worker.runtime.tier_loading import load_tier
-from disagg_worker.service.steps import run_moves, run_steps
+from disagg_worker.engine.engine import Engine
+from disagg_worker.executor.executor import run_moves, run_steps
+from disagg_worker.executor.tier_loading import load_tier
+from disagg_worker.kv_cache.copy_plan import CopyPlanner
+from disagg_worker.kv_cache.rank_mapping import Routes
+from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.scheduler.scheduler import Scheduler
 from tests.model.harness import runner_for, settings_for
 from tests.support.handoff import hand_off
 from tests.support.models import SMALL_VOCABULARY

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 REPO = Path(__file__).parents[2]
-_KERNELS = "worker/disagg_worker/kernels/cpu"
+_BUILD_SCRIPT = "worker/disagg_worker/*/cpu/build.py"
 
 
 @contextlib.contextmanager
@@ -18,8 +18,9 @@ def source_of(commit, folder):
     folder.mkdir(parents=True)
     try:
         subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-        for library in (REPO / _KERNELS).glob("*.so"):
-            shutil.copy(library, folder / _KERNELS)
+        ours, theirs = (next(root.glob(_BUILD_SCRIPT)).parent for root in (REPO, folder))
+        for library in ours.glob("*.so"):
+            shutil.copy(library, theirs)
         yield folder
     finally:
         shutil.rmtree(folder)

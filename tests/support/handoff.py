@@ -1,8 +1,8 @@
 """A hand-off inside one process, by the real copy plan."""
 
-from disagg_worker.core.copy_plan import CopyPlanner, covering
 from disagg_worker.core.request import Partial
-from disagg_worker.core.routes import Routes
+from disagg_worker.kv_cache.copy_plan import CopyPlanner, covering
+from disagg_worker.kv_cache.rank_mapping import Routes
 
 
 def hand_off(source, destination, total, *, start=0, owners=(0, 0)):

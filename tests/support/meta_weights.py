@@ -10,8 +10,8 @@ from disagg_worker.checkpoint.formats import NVFP4
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.checkpoint.weights import DTYPES, or_all
-from disagg_worker.kernels.interface import KvScales, Weight
-from disagg_worker.kernels.quantized import Quantized
+from disagg_worker.ops.interface import KvScales, Weight
+from disagg_worker.ops.quantized import Quantized
 
 _SCALE_DTYPES = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from disagg_api.model_files import fetch
 from disagg_worker.checkpoint.config import read_config
-from disagg_worker.models.counter import Inventory
+from disagg_worker.loader.weight_counter import Inventory
 from disagg_worker.models.model import build_model
 from disagg_worker.models.registry import describe
 from tests.support.families import FAMILIES, tiny_config

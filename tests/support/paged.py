@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.sequence import Chunk, Sampling
 
 FP8 = torch.float8_e4m3fn
 # Of each row, as a share of its largest value: a few roundings of the dtype.

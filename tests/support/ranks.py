@@ -6,10 +6,10 @@ logits = on_ranks(Topology(tensor=2), lambda shard, peers: run(shard, peers.coll
 import threading
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
-from disagg_worker.ranks.board import Board
-from disagg_worker.ranks.collectives import peers_over
-from disagg_worker.ranks.mesh import Mesh
-from disagg_worker.ranks.peers import Alone
+from disagg_worker.distributed.collectives import peers_over
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.mesh import Mesh
+from disagg_worker.distributed.store import Board
 
 TIMEOUT_S = 240
 

@@ -7,15 +7,16 @@ from tests.support.deployment import deploy
 HANG = """
 import sys, threading
 if "worker" in sys.orig_argv:
-    from disagg_worker.runtime import loading
-    from disagg_worker.service import leader, load_watchdog
+    from disagg_worker.executor import startup
+    from disagg_worker.server import leader
+    from disagg_worker.server import watchdog
 
     def hang_on_a_dead_volume(settings, progress, peers):
         progress("reading")
         threading.Event().wait()
 
-    loading.load = hang_on_a_dead_volume
-    load_watchdog.LOADING_LIMIT_S, leader.STALLED_EXIT_DELAY_S = 3, 0
+    startup.load = hang_on_a_dead_volume
+    watchdog.LOADING_LIMIT_S, leader.STALLED_EXIT_DELAY_S = 3, 0
 """
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from disagg_api import rpc
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.plan import Sampling
+from disagg_worker.core.sequence import Sampling
 from tests.gpu.harness import GREEDY, continuation, prompt, reference_for
 from tests.support.frames import outputs_of
 from tests.support.models import tiny_model

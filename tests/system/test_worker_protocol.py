@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from disagg_api import rpc
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.transport import open_transport
+from disagg_worker.kv_transfer.transport import open_transport
 from tests.support.workers import TOKEN, worker_process
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2

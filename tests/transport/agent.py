@@ -15,8 +15,8 @@ import zlib
 import psutil
 import uvloop
 
-from disagg_worker.transport import open_transport
-from disagg_worker.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport.interface import LinkError
 
 PAINT = 0xA5
 

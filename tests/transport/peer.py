@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from disagg_worker.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.interface import LinkError
 
 BLOCK_BYTES = 368_640
 # Each transport's name and environment. Between machines with no RDMA, UCX runs over TCP.

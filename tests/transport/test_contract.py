@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from disagg_worker.transport.interface import LinkError
-from disagg_worker.transport.rendezvous import MAX_STRANGERS, Ticket
+from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.rendezvous import MAX_STRANGERS, Ticket
 from tests.support.ports import listening
 from tests.transport.peer import (
     BLOCK_BYTES,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from disagg_worker.transport.nixl_library import without_tcp
+from disagg_worker.kv_transfer.transport.nixl_library import without_tcp
 from tests.transport.peer import Peer, assert_carries, open_link
 
 

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
-from disagg_worker.service.worker import PROTOCOL_VERSION
-from disagg_worker.transport import open_transport
-from disagg_worker.transport.interface import LinkError
-from disagg_worker.transport.messages import BATCH_BYTES, BATCH_PIECES, batches
-from disagg_worker.transport.rendezvous import Ticket
-from disagg_worker.transport.ucx_library import device_settings
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES, BATCH_PIECES, batches
+from disagg_worker.kv_transfer.transport.rendezvous import Ticket
+from disagg_worker.kv_transfer.transport.ucx_library import device_settings
+from disagg_worker.server.worker import PROTOCOL_VERSION
 from tests.support.properties import seeded
 from tests.transport.peer import Peer, assert_carries, open_link
 
@@ -30,16 +30,16 @@ def run_python(code):
 
 
 def test_the_interface_imports_no_transport():
-    code = "import sys, disagg_worker.transport.interface; print(*sys.modules)"
+    code = "import sys, disagg_worker.kv_transfer.transport.interface; print(*sys.modules)"
     modules = set(run_python(code).stdout.split())
-    assert "disagg_worker.transport.interface" in modules
+    assert "disagg_worker.kv_transfer.transport.interface" in modules
     assert not modules & {"ucxx", "numpy", "torch", "asyncio"}
 
 
 def test_without_ucxx_the_error_says_to_use_tcp():
     result = run_python(
         "import asyncio, sys; sys.modules['ucxx'] = None\n"
-        "from disagg_worker.transport import open_transport\n"
+        "from disagg_worker.kv_transfer.transport import open_transport\n"
         "asyncio.run(open_transport('ucx', '127.0.0.1'))"
     )
     assert "ConfigError: engine.transport: ucx needs UCXX" in result.stderr
@@ -57,7 +57,7 @@ async def test_without_ucxx_auto_is_tcp_and_says_so(monkeypatch, caplog):
 def test_without_nixl_the_error_says_how_to_install_it():
     result = run_python(
         "import asyncio, sys; sys.modules['nixl_cu13'] = None\n"
-        "from disagg_worker.transport import open_transport\n"
+        "from disagg_worker.kv_transfer.transport import open_transport\n"
         "asyncio.run(open_transport('nixl', '127.0.0.1'))"
     )
     assert "ConfigError: engine.transport: nixl needs NIXL" in result.stderr
@@ -67,7 +67,7 @@ def test_without_nixl_the_error_says_how_to_install_it():
 def test_nixl_loads_without_torch_and_keeps_the_other_ucx_out():
     result = run_python(
         "import asyncio, sys\n"
-        "from disagg_worker.transport import open_transport\n"
+        "from disagg_worker.kv_transfer.transport import open_transport\n"
         "asyncio.run(open_transport('nixl', '127.0.0.1'))\n"
         "try: asyncio.run(open_transport('ucx', '127.0.0.1'))\n"
         "finally: print(sys.modules.keys() & {'torch', 'ucxx'})"

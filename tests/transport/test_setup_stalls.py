@@ -11,12 +11,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from disagg_worker.core.stall import StallDetector
-from disagg_worker.service.watchdog import link_setup_check
-from disagg_worker.transport.interface import LinkError
-from disagg_worker.transport.nixl_library import Nixl
-from disagg_worker.transport.setup_thread import SetupThread
-from disagg_worker.transport.ucx_library import Ucx
+from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.nixl_library import Nixl
+from disagg_worker.kv_transfer.transport.setup_thread import SetupThread
+from disagg_worker.kv_transfer.transport.ucx_library import Ucx
+from disagg_worker.server.watchdog import StallDetector, link_setup_check
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -47,7 +46,7 @@ def hang():
 
 @pytest.fixture
 def ucx(monkeypatch):
-    monkeypatch.setattr("disagg_worker.transport.ucx_library.Calls", Mock())
+    monkeypatch.setattr("disagg_worker.kv_transfer.transport.ucx_library.Calls", Mock())
     return Ucx(Mock(UCXAlreadyExistsError=AlreadyExistsError), None, {}, cuda=False)
 
 

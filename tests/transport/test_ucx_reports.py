@@ -10,14 +10,14 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from disagg_worker.transport import ucx
-from disagg_worker.transport.interface import LinkError, UnsafeBuffersError
-from disagg_worker.transport.ucx_routes import RouteLog
+from disagg_worker.kv_transfer.transport import ucx
+from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
+from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
 
 REQUEST, IN_PROGRESS, FAILED = 4096, 1, -3
 TWO_LINKS = """
 import asyncio, logging
-from disagg_worker.transport import open_transport
+from disagg_worker.kv_transfer.transport import open_transport
 
 async def main():
     transport = await open_transport("ucx", "127.0.0.1")

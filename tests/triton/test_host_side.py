@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.interface import Cache, ExpertWeights
-from disagg_worker.kernels.quantized import Form, round_to_int8
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.triton import TritonKernels
-from disagg_worker.kernels.triton.batch import BatchCapacity, BatchWriter, DeviceBatch
-from disagg_worker.kernels.triton.self_check import errors
-from disagg_worker.kernels.triton.trials import Trials
-from disagg_worker.kernels.triton.variants import Heads, Variants
-from disagg_worker.runtime.device_shapes import Shapes
-from disagg_worker.runtime.passes import Program
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.executor.cuda_graphs import Shapes
+from disagg_worker.executor.interface import Program
+from disagg_worker.ops.interface import Cache, ExpertWeights
+from disagg_worker.ops.quantized import Form, round_to_int8
+from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.ops.triton.batch import BatchCapacity, BatchWriter, DeviceBatch
+from disagg_worker.ops.triton.self_check import errors
+from disagg_worker.ops.triton.trials import Trials
+from disagg_worker.ops.triton.variants import Heads, Variants
 from tests.support.paged import FP8
 
 HOST = TritonKernels(torch.device("cpu"))

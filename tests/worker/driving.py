@@ -3,10 +3,10 @@
 import itertools
 
 from disagg_api.fairness import Share
-from disagg_worker.core.limits import Limits
-from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Generation, Peer, Request
-from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.sequence import Outcome
+from disagg_worker.scheduler.scheduler import Scheduler
 
 PREFILL = Peer("127.0.0.1:1", "life")
 _distinct = itertools.count(100)

@@ -5,9 +5,9 @@ import dataclasses
 import random
 from collections import Counter, deque
 
-from disagg_worker.core.plan import Controls, Sampling, with_carried
 from disagg_worker.core.request import Finish, Generation, Request
-from disagg_worker.core.scheduler import Scheduler
+from disagg_worker.core.sequence import Controls, Sampling, with_carried
+from disagg_worker.scheduler.scheduler import Scheduler
 from tests.simulation import model, pools
 from tests.simulation.setups import pick_architecture, pick_setup
 

@@ -1,7 +1,6 @@
 import random
 
-from disagg_worker.core.arrivals import Arrivals
-from disagg_worker.core.request import Request
+from disagg_worker.core.request import Arrivals, Request
 
 
 def test_it_stays_oldest_first_in_whatever_order_requests_come_and_go():

@@ -10,9 +10,9 @@ from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.prefixes import PrefixIndex
 from disagg_router.dispatch.prompt import Prompt
 from disagg_router.dispatch.worker import Worker
-from disagg_worker.service import cache_report
-from disagg_worker.service.cache_report import CacheReport
-from disagg_worker.service.session import Session
+from disagg_worker.server import cache_report
+from disagg_worker.server.cache_report import CacheReport
+from disagg_worker.server.session import Session
 from tests.worker.driving import add, finish, scheduler
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg_worker.core.chunking import CHUNKING, equal_share, first_come
+from disagg_worker.core.scheduler_config import CHUNKING, equal_share, first_come
 from tests.support.properties import seeded
 
 

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.copy_plan import MAX_BATCH_BYTES, CopyPlanner, Region, covering
-from disagg_worker.core.layout import NO_BLOCK, CacheSpec, KvLayout, Retention
+from disagg_worker.core.kv_layout import NO_BLOCK, CacheSpec, KvLayout, Retention
 from disagg_worker.core.request import Partial
-from disagg_worker.core.routes import Pair, Routes
 from disagg_worker.core.topology import Topology
+from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES, CopyPlanner, Region, covering
+from disagg_worker.kv_cache.rank_mapping import Pair, Routes
 from tests.support.properties import seeded
 
 BLOCKS = 12

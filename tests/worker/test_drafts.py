@@ -1,8 +1,8 @@
 import pytest
 
 from disagg_worker.core.drafts import PATIENCE_STEPS
-from disagg_worker.core.plan import Outcome
 from disagg_worker.core.request import Finish, Request
+from disagg_worker.core.sequence import Outcome
 from tests.worker.driving import add, begin, finish, held, scheduler, sevens, step
 
 

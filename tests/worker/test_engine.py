@@ -7,13 +7,12 @@ import pytest
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.layout import KEEP_ALL, Retention
-from disagg_worker.core.plan import Controls, Grammar, Logprobs
-from disagg_worker.core.request import Finish, Received, State
-from disagg_worker.core.timeline import Timeline
-from disagg_worker.engine import Engine
-from disagg_worker.service import session
-from disagg_worker.service.messages import request_from
+from disagg_worker.core.kv_layout import KEEP_ALL, Retention
+from disagg_worker.core.request import Finish, Received, State, Timeline
+from disagg_worker.core.sequence import Controls, Grammar, Logprobs
+from disagg_worker.engine.engine import Engine
+from disagg_worker.server import session
+from disagg_worker.server.messages import request_from
 from tests.support.frames import outputs_of
 from tests.worker.driving import PREFILL, request_for, scheduler, sevens
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from disagg_worker.core.copy_plan import copies_of
-from disagg_worker.core.host_tier import Move
-from disagg_worker.core.listing import Feed
 from disagg_worker.core.request import Finish, State
+from disagg_worker.kv_cache.copy_plan import copies_of
+from disagg_worker.kv_cache.events import Feed
+from disagg_worker.kv_cache.offload import Move
 from tests.worker.driving import PREFILL, add, finish, grant, run, scheduler
 
 FIRST, SECOND = range(13), range(50, 63)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.blocks import block_hashes
-from disagg_worker.core.pool import BlockPool
+from disagg_worker.kv_cache.block_pool import BlockPool
 from tests.support.properties import seeded
 
 

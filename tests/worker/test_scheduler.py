@@ -3,8 +3,8 @@ import math
 import pytest
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.plan import Controls, Grammar, Outcome, Sampling, with_carried
 from disagg_worker.core.request import Finish, Received, State
+from disagg_worker.core.sequence import Controls, Grammar, Outcome, Sampling, with_carried
 from tests.worker.driving import (
     PREFILL,
     add,

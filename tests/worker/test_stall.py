@@ -1,4 +1,4 @@
-from disagg_worker.core.stall import StallDetector
+from disagg_worker.server.watchdog import StallDetector
 
 
 def test_work_with_no_progress_is_a_stall_after_the_limit_and_not_before():

@@ -2,7 +2,7 @@ import pytest
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.layout import KEEP_ALL, NO_BLOCK, Retention, window_blocks
+from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, Retention, window_blocks
 from disagg_worker.core.request import Finish, Received, Request, State
 from tests.worker.driving import PREFILL, add, begin, finish, grant, held, run, scheduler, step
 

@@ -18,7 +18,7 @@ from disagg_api.spec_file import load_manifest
 from disagg_cli import options
 from disagg_cli.chat_settings import check_chat_settings
 from disagg_cli.fit import FindDrafter, describe_fit, roles_in_use
-from disagg_worker.runtime.memory import machine_memory_bytes
+from disagg_worker.utils.memory import machine_memory_bytes
 
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
 

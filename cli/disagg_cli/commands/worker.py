@@ -65,8 +65,8 @@ def command(
         spec = load_manifest(file).spec
         from disagg_api.rpc import token_from_environment
         from disagg_api.security.certificates import mutual_tls
-        from disagg_worker.ranks.pod import Pod
-        from disagg_worker.service.main import run
+        from disagg_worker.server.main import run
+        from disagg_worker.server.pod import Pod
 
         pod = Pod(
             spec=spec,

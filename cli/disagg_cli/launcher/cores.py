@@ -10,7 +10,7 @@ from typing import TypeAlias
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import ROLES, RoleName, Spec
-from disagg_worker.kernels.cores import usable_cores
+from disagg_worker.utils.cores import usable_cores
 
 Cores: TypeAlias = dict[tuple[RoleName, int], frozenset[int]]
 

@@ -6,7 +6,7 @@ import sys
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, Spec, merged
-from disagg_worker import cuda_driver
+from disagg_worker.utils import cuda_driver
 
 TRIAL_LIMIT_S = 120
 # In a process of its own, since the launcher imports no torch.

@@ -9,7 +9,7 @@ from disagg_cli.chat_settings import check_chat_settings
 from disagg_cli.fit import describe_fit, roles_in_use
 from disagg_cli.launcher.sharing import Sharing
 from disagg_router.text.template_source import given_source
-from disagg_worker.runtime.memory import memory_bytes_of
+from disagg_worker.utils.memory import memory_bytes_of
 
 log = logging.getLogger(__name__)
 

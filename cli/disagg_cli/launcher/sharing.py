@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import ROLES, RoleName, Spec
-from disagg_worker import cuda_driver
-from disagg_worker.ranks.processes import VISIBLE_GPUS, gpus_in
+from disagg_worker.server.processes import VISIBLE_GPUS, gpus_in
+from disagg_worker.utils import cuda_driver
 
 
 class Sharing:

@@ -27,7 +27,7 @@ from disagg_cli.trtllm.report import Report, Verdict
 from disagg_cli.trtllm.rules import sets
 from disagg_cli.trtllm.serving.orchestrator import Orchestrator
 from disagg_cli.trtllm.translation import nested, settle, translate
-from disagg_worker.transport.nixl_library import PACKAGE as NIXL_PACKAGE
+from disagg_worker.kv_transfer.transport.nixl_library import PACKAGE as NIXL_PACKAGE
 
 _OUR_PATH = "spec."
 # Of an orchestrator's file, what `disaggregated` reads for itself.

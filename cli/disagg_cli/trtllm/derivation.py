@@ -9,7 +9,7 @@ from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm.keys import THEIR_DEFAULTS
 from disagg_cli.trtllm.report import Report, Verdict
 from disagg_cli.trtllm.rules import Fields, sets
-from disagg_worker.runtime.settings import default_graph_sizes
+from disagg_worker.config import default_graph_sizes
 
 MAX_BATCH_SIZE = 4096
 _BATCH, _TOKENS = "engine.maxBatchSize", "engine.maxBatchTokens"

@@ -8,19 +8,19 @@ from pathlib import Path
 if "worker" in sys.orig_argv:
     import torch
 
-    from disagg_worker.core.copy_plan import CopyPlanner
-    from disagg_worker.runtime import loading
-    from disagg_worker.runtime.device import InterpreterStream
+    from disagg_worker.executor import startup
+    from disagg_worker.executor.device import InterpreterStream
+    from disagg_worker.kv_cache.copy_plan import CopyPlanner
 
-    real_plan, real_prepare = CopyPlanner.plan, loading._prepare_triton
+    real_plan, real_prepare = CopyPlanner.plan, startup._prepare_triton
 
     def prepare(**mode):
         """The self-check would take most of the tests' time. `gpu-check --toy` runs it."""
         real_prepare(**mode)
-        from disagg_worker.runtime import device_loading
+        from disagg_worker.executor import gpu_startup
 
         runpy.run_path(Path(__file__).parents[2] / "triton/interpreter.py")["hasten"]()
-        device_loading.check_kernels = lambda *_: None
+        gpu_startup.check_kernels = lambda *_: None
 
     def plan(self, region, *blocks):
         print(region, flush=True)
@@ -30,6 +30,6 @@ if "worker" in sys.orig_argv:
         if Path(os.environ["FAULT_ORDERS"], f"cuda_error-{os.getpid()}").exists():
             raise torch.AcceleratorError("CUDA error: uncorrectable ECC error\nFor debugging...")
 
-    loading._prepare_triton = prepare
+    startup._prepare_triton = prepare
     CopyPlanner.plan = plan
     InterpreterStream.record = lambda self: wait

@@ -1,6 +1,6 @@
 import pytest
 
-from disagg_worker.runtime import device_loading
+from disagg_worker.executor import gpu_startup
 from tests.gpu.fixtures import check_kernels, expected, jobs, model, reference  # noqa: F401
 from tests.gpu.strict_device import StrictDevice, defer_triton_launches
 
@@ -9,5 +9,5 @@ from tests.gpu.strict_device import StrictDevice, defer_triton_launches
 def _strict():
     with pytest.MonkeyPatch.context() as patch:
         defer_triton_launches(patch)
-        patch.setattr(device_loading, "open_device", lambda name: StrictDevice())
+        patch.setattr(gpu_startup, "open_device", lambda name: StrictDevice())
         yield

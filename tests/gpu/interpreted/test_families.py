@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from disagg_worker.core.topology import Topology
-from disagg_worker.runtime import loading
+from disagg_worker.executor import startup
 from tests.gpu.harness import reference_for, runner_for
 from tests.gpu.scenarios import (
     MODELS,
@@ -25,7 +25,7 @@ from tests.support.ranks import on_ranks
 @pytest.fixture(autouse=True)
 def _cold(monkeypatch):
     """Warming up would add a third to the interpreter's work."""
-    monkeypatch.setattr(loading, "_warm_up", lambda *_: None)
+    monkeypatch.setattr(startup, "_warm_up", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

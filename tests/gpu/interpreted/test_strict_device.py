@@ -9,17 +9,18 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker import cuda_driver
-from disagg_worker.core.plan import Chunk
-from disagg_worker.handoff.device_memory import DeviceMemory
-from disagg_worker.handoff.memory import HostMemory
-from disagg_worker.kernels.triton import TritonKernels
-from disagg_worker.runtime import device_loading, sizing
-from disagg_worker.runtime.failures import DeviceError, device_failures
-from disagg_worker.runtime.passes import Program
-from disagg_worker.runtime.pool import view_caches
-from disagg_worker.transport import open_transport
-from disagg_worker.transport.interface import LinkError
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.executor import gpu_startup
+from disagg_worker.executor.failures import DeviceError, device_failures
+from disagg_worker.executor.interface import Program
+from disagg_worker.executor.kv_pool import view_caches
+from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.staging import DeviceMemory
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.loader import sizing
+from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.utils import cuda_driver
 from tests.gpu.harness import GREEDY, SEEDED, continuation, handed_off, prompt, run, runner_for
 from tests.gpu.strict_device import (
     HostSynchronizationError,
@@ -221,7 +222,7 @@ def small_card(monkeypatch):
     device.peak = 1 << 20
     total = sizing.CUDA_CONTEXT_BYTES + sizing.STAGING_BYTES + (3 << 20)
     monkeypatch.setattr(cuda_driver, "total_memory_bytes", lambda: total)
-    monkeypatch.setattr(device_loading, "open_device", lambda name: device)
+    monkeypatch.setattr(gpu_startup, "open_device", lambda name: device)
     return {"device": "cuda", "kv_max_tokens": None, "max_batch_tokens": 5, "graph_sizes": (1,)}
 
 

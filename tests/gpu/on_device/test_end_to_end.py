@@ -7,14 +7,14 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from disagg_worker.core.plan import Chunk
 from disagg_worker.core.request import Finish, Generation, Request
-from disagg_worker.kernels.triton import self_check
-from disagg_worker.kernels.triton.batch import BatchWriter
-from disagg_worker.kernels.triton.variants import Heads, Variants
-from disagg_worker.runtime import device_loading
-from disagg_worker.runtime.passes import Program
-from disagg_worker.runtime.pool import view_caches
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.executor import gpu_startup
+from disagg_worker.executor.interface import Program
+from disagg_worker.executor.kv_pool import view_caches
+from disagg_worker.ops.triton import self_check
+from disagg_worker.ops.triton.batch import BatchWriter
+from disagg_worker.ops.triton.variants import Heads, Variants
 from tests.gpu.harness import (
     DEVICE,
     GREEDY,
@@ -101,7 +101,7 @@ def test_in_low_precision_each_token_is_nearly_the_best_of_the_reference(
 
 def test_the_kernels_are_checked_at_the_shape_of_the_model(model, check_kernels, monkeypatch):
     asked = []
-    monkeypatch.setattr(device_loading, "check_kernels", check_kernels)
+    monkeypatch.setattr(gpu_startup, "check_kernels", check_kernels)
     monkeypatch.setattr(self_check, "check", lambda kernels, variants: asked.append(variants))
     runner_for(model, graph_sizes=())
     assert asked == [Variants(attention={Heads(4, 2, 16, 16, torch.float32)})]
@@ -161,7 +161,7 @@ if ON_GPU:
     def test_its_kernels_pass_the_self_check_in_bfloat16(
         tmp_path, check_kernels, monkeypatch, family
     ):
-        monkeypatch.setattr(device_loading, "check_kernels", check_kernels)
+        monkeypatch.setattr(gpu_startup, "check_kernels", check_kernels)
         runner = runner_for(small_model(tmp_path, family), dtype="bfloat16")
         assert None not in decoded(runner)[-1]
 

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disagg_worker.core.scheduler import Scheduler
-from disagg_worker.engine import Engine
-from disagg_worker.runtime import device_tier
-from disagg_worker.runtime.tier import TierLayout
-from disagg_worker.service.steps import run_moves, run_steps
+from disagg_worker.engine.engine import Engine
+from disagg_worker.executor import gpu_offload
+from disagg_worker.executor.executor import run_moves, run_steps
+from disagg_worker.executor.offload import TierLayout
+from disagg_worker.scheduler.scheduler import Scheduler
 from tests.gpu.harness import (
     DEVICE,
     SEEDED,
@@ -27,11 +27,11 @@ HOST_BLOCKS = 16
 @pytest.mark.skipif(DEVICE == "cpu", reason="slow when interpreted, and checked without a model")
 def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeypatch):
     """The pool holds one prompt at a time, so each evicts the one before it."""
-    monkeypatch.setattr(device_tier, "SLAB_BYTES", 3072)  # Blocks straddle the slabs.
+    monkeypatch.setattr(gpu_offload, "SLAB_BYTES", 3072)  # Blocks straddle the slabs.
     blocks, count, turns = 4, 12, 12
     runner = runner_for(model, kv_max_tokens=16 * blocks, graph_sizes=(2,))
     layout = TierLayout(runner.layout, 0, runner.block_counts, HOST_BLOCKS)
-    tier = device_tier.DeviceTier(
+    tier = gpu_offload.DeviceTier(
         layout, runner.pool_bytes, runner.model.device, runner.model.stream
     )
     prompts = [prompt(16 * blocks - 15, seed=turn % 2) for turn in range(turns)]

@@ -5,7 +5,7 @@ import os
 import sys
 
 if "worker" in sys.orig_argv:
-    from disagg_worker import cuda_driver
+    from disagg_worker.utils import cuda_driver
 
     cuda_driver.gpu_count = lambda: 8
     os.environ.update(NCCL_NET="Socket", CUDA_VISIBLE_DEVICES="0")

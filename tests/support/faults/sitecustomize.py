@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 if "worker" in sys.orig_argv:
-    from disagg_worker.core.stall import StallDetector
-    from disagg_worker.runtime.runner import ModelRunner
-    from disagg_worker.transport.ucx_library import Ucx
+    from disagg_worker.executor.cpu_runner import ModelRunner
+    from disagg_worker.kv_transfer.transport.ucx_library import Ucx
+    from disagg_worker.server.watchdog import StallDetector
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
     real_launch, real_look = ModelRunner.launch, StallDetector.look

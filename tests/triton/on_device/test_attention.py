@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from disagg_worker.core.layout import Retention
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import Cache, KvScales
-from disagg_worker.kernels.reference import ReferenceKernels
+from disagg_worker.core.kv_layout import Retention
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import Cache, KvScales
+from disagg_worker.ops.torch import ReferenceKernels
 from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
 
 

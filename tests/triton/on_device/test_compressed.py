@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.compressed import Compressor
-from disagg_worker.kernels.interface import Cache, Rope
-from disagg_worker.kernels.triton import compressed_attention, compressed_indexer
-from disagg_worker.kernels.triton.compressed import AttentionSizes, IndexSizes, StreamSizes
-from disagg_worker.kernels.triton.compressed_check import check_compressed
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.ops.compressed import Compressor
+from disagg_worker.ops.interface import Cache, Rope
+from disagg_worker.ops.triton import compressed_attention, compressed_indexer
+from disagg_worker.ops.triton.compressed import AttentionSizes, IndexSizes, StreamSizes
+from disagg_worker.ops.triton.compressed_check import check_compressed
 
 FP8 = torch.float8_e4m3fn
 SMALL = AttentionSizes(

@@ -5,12 +5,12 @@ import mmap
 import pytest
 import torch
 
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import Cache, Experts, Matrix, Rope
-from disagg_worker.kernels.quantized import Quantized
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.triton.experts import DeviceRoutes
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import Cache, Experts, Matrix, Rope
+from disagg_worker.ops.quantized import Quantized
+from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.triton.experts import DeviceRoutes
 from tests.support.paged import assert_rows_match
 
 
@@ -114,7 +114,7 @@ def test_an_expert_beyond_2_to_the_31_codes(kernels, narrow, monkeypatch):
         order.zero_()
         counts.zero_()[-1] = 1
 
-    monkeypatch.setattr("disagg_worker.kernels.triton.experts.sort_kernel", {(count,): sort})
+    monkeypatch.setattr("disagg_worker.ops.triton.experts.sort_kernel", {(count,): sort})
     ids = torch.tensor([[count - 1]], dtype=torch.int32, device=kernels.device)
     x = torch.ones(1, hidden, dtype=narrow, device=kernels.device)
     experts = Experts(0, gate_up, Matrix(hidden, width, down, count=count))

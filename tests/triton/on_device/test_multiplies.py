@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.plan import Chunk
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import ExpertWeights, Router
-from disagg_worker.kernels.quantized import Form
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.triton.batch import NONE
-from disagg_worker.kernels.triton.trials import Trials
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import ExpertWeights, Router
+from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.triton.batch import NONE
+from disagg_worker.ops.triton.trials import Trials
 from tests.support.paged import FP8, assert_rows_match, padded_batch
 
 REFERENCE = ReferenceKernels()

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.plan import PLACEHOLDER_TOKEN, Chunk, Sampling
-from disagg_worker.kernels.batch import Batch
-from disagg_worker.kernels.interface import FP8_MAX, Cache, KvScales, Norm, Rope, Rows
-from disagg_worker.kernels.reference import ReferenceKernels
-from disagg_worker.kernels.triton.batch import NONE
+from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, Chunk, Sampling
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import FP8_MAX, Cache, KvScales, Norm, Rope, Rows
+from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.triton.batch import NONE
 from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
 
 REFERENCE = ReferenceKernels()

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.plan import Chunk, Sampling
-from disagg_worker.kernels.triton.batch import NONE
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.ops.triton.batch import NONE
 from disagg_worker.sampling.sampler import sample, sample_rows
 from tests.support.paged import padded_batch
 

@@ -7,8 +7,8 @@ import torch
 from triton.runtime import KernelInterface
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kernels.quantized import Form
-from disagg_worker.kernels.triton import (
+from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.triton import (
     attention,
     copies,
     experts,
@@ -17,8 +17,8 @@ from disagg_worker.kernels.triton import (
     rowwise,
     sampler,
 )
-from disagg_worker.kernels.triton.self_check import check
-from disagg_worker.kernels.triton.variants import Heads, Variants
+from disagg_worker.ops.triton.self_check import check
+from disagg_worker.ops.triton.variants import Heads, Variants
 
 NVFP4 = Form("e2m1", 16, torch.float8_e4m3fn)
 

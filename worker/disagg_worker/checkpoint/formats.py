@@ -6,7 +6,7 @@ from typing import Literal
 
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.layout import ELEMENT_BYTES
+from disagg_worker.core.kv_layout import ELEMENT_BYTES
 
 # Kernels take groups of any multiple of this many columns.
 GROUP_STEP = 16

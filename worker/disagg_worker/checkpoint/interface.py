@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from disagg_worker.kernels.interface import KvScales, Weight
+    from disagg_worker.ops.interface import KvScales, Weight
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -14,8 +14,8 @@ from disagg_worker.checkpoint.catalog import Catalog, Packing
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.reader import Reader
 from disagg_worker.checkpoint.tensor_index import damaged
-from disagg_worker.kernels.interface import KvScales, Weight
-from disagg_worker.kernels.quantized import Quantized
+from disagg_worker.ops.interface import KvScales, Weight
+from disagg_worker.ops.quantized import Quantized
 
 DTYPES = {
     "fp8": torch.float8_e4m3fn,

@@ -1,1 +1,1 @@
-"""Every decision that a worker makes, as pure state: no torch, no I/O and no clock."""
+"""Plain data that every other package shares: requests, steps, layouts and limits."""

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from disagg_api.errors import RequestError
 from disagg_api.fairness import Share
 from disagg_worker.core.drafts import Drafting
-from disagg_worker.core.layout import Table
-from disagg_worker.core.plan import (
+from disagg_worker.core.kv_layout import Table
+from disagg_worker.core.sequence import (
     PLACEHOLDER_TOKEN,
     Chunk,
     Context,
@@ -23,7 +23,43 @@ from disagg_worker.core.plan import (
     Outcome,
     Sampling,
 )
-from disagg_worker.core.timeline import Timeline
+
+
+@dataclass(slots=True)
+class Timeline:
+    arrived: float = 0.0
+    # When it first had blocks.
+    admitted: float | None = None
+    received: float | None = None
+    # Its first token or, for a prefill job, the last of its KV.
+    prefilled: float | None = None
+    ended: float | None = None
+    # What the prefill worker says that it spent, on its own clock.
+    remote_s: float = 0.0
+
+    @property
+    def queue_s(self) -> float | None:
+        return None if self.admitted is None else self.admitted - self.arrived
+
+    @property
+    def transfer_s(self) -> float | None:
+        """A peer's figure cannot make this negative, or longer than the hand-off was."""
+        if self.admitted is None or self.received is None:
+            return None
+        remote_s = self.remote_s if self.remote_s > 0 else 0.0
+        return max(0.0, self.received - self.admitted - remote_s)
+
+    @property
+    def prefill_s(self) -> float | None:
+        if self.admitted is None or self.prefilled is None:
+            return None
+        return self.prefilled - self.admitted - (self.transfer_s or 0.0)
+
+    @property
+    def computing_s(self) -> float:
+        """What a prefill job reports, to become the other side's `remote_s`."""
+        return self.prefill_s or 0.0
+
 
 _PLACEHOLDER = [PLACEHOLDER_TOKEN]
 _allocate = object.__new__
@@ -354,3 +390,15 @@ def begin_newest_tokens(requests: Sequence[Request]) -> list[Chunk]:
         request.runway -= 1
         chunks.append(chunk)
     return chunks
+
+
+class Arrivals(dict[Request, None]):
+    """Oldest first. To remove one costs the same however many there are, and so does to add one,
+    but for the few newer ones that have overtaken it."""
+
+    def add(self, request: Request) -> None:
+        newer = []
+        while self and next(reversed(self)).number > request.number:
+            newer.append(self.popitem())
+        self[request] = None
+        self.update(reversed(newer))

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.layout import CacheSpec
+from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.core.topology import Topology
-from disagg_worker.models.attention import Attention
-from disagg_worker.models.builder import Builder
-from disagg_worker.models.experts import Mixture
-from disagg_worker.models.latent_attention import LatentAttention
-from disagg_worker.models.layer import DecoderLayer, Layer
-from disagg_worker.models.mlp import Mlp
-from disagg_worker.models.run import Transform
+from disagg_worker.layers.attention import Attention
+from disagg_worker.layers.builder import Builder
+from disagg_worker.layers.context import Transform
+from disagg_worker.layers.decoder import DecoderLayer, Layer
+from disagg_worker.layers.mla import LatentAttention
+from disagg_worker.layers.mlp import Mlp
+from disagg_worker.layers.moe import Mixture
 
 MAX_LAYERS = 1024
 DEFAULT_EPSILON = 1e-6

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.layout import CacheSpec
+from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.core.topology import Shard
+from disagg_worker.layers.builder import Builder
+from disagg_worker.layers.context import Run
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.models.builder import Builder
 from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses
 from disagg_worker.models.eagle3_config import is_eagle3
 from disagg_worker.models.model import Model, build_ends
 from disagg_worker.models.registry import describe
-from disagg_worker.models.run import Run
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from disagg_worker.core.layout import CacheSpec
-from disagg_worker.kernels.interface import Features, Kernels
-from disagg_worker.models.builder import Builder
+from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.layers.builder import Builder
+from disagg_worker.layers.context import Run
 from disagg_worker.models.model import Keep, Model
-from disagg_worker.models.run import Run
+from disagg_worker.ops.interface import Features, Kernels
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,10 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.layout import CacheSpec
-from disagg_worker.kernels.interface import Kernels
-from disagg_worker.models.attention import Attention
-from disagg_worker.models.builder import Builder, Source
+from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.layers.attention import Attention
+from disagg_worker.layers.builder import Builder, Source
+from disagg_worker.layers.context import Run, Transform
+from disagg_worker.layers.decoder import DecoderLayer
+from disagg_worker.layers.embedding import Embedding, Head, build_embedding, build_head
+from disagg_worker.layers.mla import LatentAttention
+from disagg_worker.layers.mlp import Mlp
 from disagg_worker.models.drafting import (
     ABSENT_LOGIT,
     BuiltDrafter,
@@ -21,12 +25,8 @@ from disagg_worker.models.drafting import (
     HeadFeatures,
     HeadStep,
 )
-from disagg_worker.models.latent_attention import LatentAttention
-from disagg_worker.models.layer import DecoderLayer
-from disagg_worker.models.mlp import Mlp
 from disagg_worker.models.model import Ends, Model
-from disagg_worker.models.run import Run, Transform
-from disagg_worker.models.vocabulary import Embedding, Head, build_embedding, build_head
+from disagg_worker.ops.interface import Kernels
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Literal
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.attention import Attention, read_attention
+from disagg_worker.layers.mla import LatentAttention, read_latent_attention
+from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture
-from disagg_worker.models.attention import Attention, read_attention
 from disagg_worker.models.eagle3 import Eagle3
-from disagg_worker.models.latent_attention import LatentAttention, read_latent_attention
-from disagg_worker.models.mlp import read_mlp
 
 # The original's heads call themselves plain Llamas.
 ARCHITECTURES = (

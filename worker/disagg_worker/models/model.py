@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from disagg_worker.kernels.interface import Features, Norm, Rows
+from disagg_worker.layers.builder import Builder
+from disagg_worker.layers.context import Run, Transform
+from disagg_worker.layers.decoder import BuiltLayer
+from disagg_worker.layers.embedding import Embedding, Head, build_embedding, build_head
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.models.builder import Builder
-from disagg_worker.models.layer import BuiltLayer
-from disagg_worker.models.run import Run, Transform
-from disagg_worker.models.vocabulary import Embedding, Head, build_embedding, build_head
+from disagg_worker.ops.interface import Features, Norm, Rows
 
 if TYPE_CHECKING:
     from torch import Tensor

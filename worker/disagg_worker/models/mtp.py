@@ -13,13 +13,13 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.layout import CacheSpec
+from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.layers.builder import Builder, Source
+from disagg_worker.layers.context import Run
+from disagg_worker.layers.decoder import BuiltLayer, Layer
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.models.builder import Builder, Source
 from disagg_worker.models.drafting import BuiltDrafter, HeadFeatures, HeadStep
-from disagg_worker.models.layer import BuiltLayer, Layer
 from disagg_worker.models.model import Ends, Model
-from disagg_worker.models.run import Run
 
 if TYPE_CHECKING:
     from torch import Tensor

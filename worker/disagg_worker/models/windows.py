@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.layout import Retention
+from disagg_worker.core.kv_layout import Retention
+from disagg_worker.layers.attention import Attention
 from disagg_worker.models.architecture import read_layer_count
-from disagg_worker.models.attention import Attention
 
 # What transformers takes for a field that is left out.
 _DEFAULT_WINDOW = 4096

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.plan import Chunk, Logprobs, Outcome
+from disagg_worker.core.sequence import Chunk, Logprobs, Outcome
 from disagg_worker.sampling.controls import Steering, steering_of
 from disagg_worker.sampling.logprobs import logprobs_of
 from disagg_worker.sampling.rows import Outputs, Row, context_of, is_stop, settled

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.plan import Chunk, Context
+from disagg_worker.core.sequence import Chunk, Context
 from disagg_worker.sampling.rows import history
 from disagg_worker.sampling.sampler import Floats
 

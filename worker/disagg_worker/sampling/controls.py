@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from disagg_worker.core.plan import Chunk, Context, Controls
+from disagg_worker.core.sequence import Chunk, Context, Controls
 from disagg_worker.sampling.constraint import Constraint
 from disagg_worker.sampling.penalties import Penalties, has_penalties
 from disagg_worker.sampling.rows import Row, context_of, note

@@ -11,7 +11,7 @@ from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.fair_threads import FairThreads
 from disagg_api.model_files import read_json
 from disagg_api.model_files.tokenizer_files import unpacked
-from disagg_worker.core.plan import Context, Grammar
+from disagg_worker.core.sequence import Context, Grammar
 from disagg_worker.sampling.constraint import Constraint
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from disagg_worker.core.plan import Logprobs
+from disagg_worker.core.sequence import Logprobs
 from disagg_worker.sampling.sampler import HOPELESS_LOGIT, Floats, best_tokens
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from disagg_worker.core.plan import Chunk, Controls
+from disagg_worker.core.sequence import Chunk, Controls
 from disagg_worker.sampling.rows import history
 from disagg_worker.sampling.sampler import Floats
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, cast
 
-from disagg_worker.core.plan import Chunk, Context, Sampling
-from disagg_worker.runtime.passes import Pass
+from disagg_worker.core.sequence import Chunk, Context, Sampling
+from disagg_worker.executor.interface import Pass
 from disagg_worker.sampling.sampler import Floats
 
 Note = TypeVar("Note")

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_worker.core.plan import Chunk, Sampling
+from disagg_worker.core.sequence import Chunk, Sampling
 
 GROUP_TOKENS = 256
 _MASK = (1 << 64) - 1

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from disagg_api.errors import ConfigError
-from disagg_worker import cuda_driver
-from disagg_worker.ranks.processes import VISIBLE_GPUS
+from disagg_worker.server.processes import VISIBLE_GPUS
+from disagg_worker.utils import cuda_driver
 
 MANY_HOSTS = (
     "this server's ranks are on several hosts, which this command cannot do. Use `disagg import`, "

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.mla import read_latent_attention
+from disagg_worker.layers.mlp import read_mlp
+from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
 from disagg_worker.models.architecture import Architecture, read_decoder
-from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
-from disagg_worker.models.latent_attention import read_latent_attention
-from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = (
     "DeepseekV3ForCausalLM",

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.attention import read_attention
+from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_decoder
-from disagg_worker.models.attention import read_attention
-from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = ("LlamaForCausalLM",)
 

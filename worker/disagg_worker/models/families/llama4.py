@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.layout import KEEP_ALL, Retention
+from disagg_worker.core.kv_layout import KEEP_ALL, Retention
+from disagg_worker.layers.attention import Attention, HeadNorm, Temperature, read_attention
+from disagg_worker.layers.mlp import Mlp, read_mlp
+from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
 from disagg_worker.models.architecture import Architecture, read_decoder, read_layer_count
-from disagg_worker.models.attention import Attention, HeadNorm, Temperature, read_attention
-from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
-from disagg_worker.models.mlp import Mlp, read_mlp
 from disagg_worker.models.windows import read_layer_types
 
 ARCHITECTURES = ("Llama4ForCausalLM", "Llama4ForConditionalGeneration")

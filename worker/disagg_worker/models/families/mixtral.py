@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.attention import read_attention
+from disagg_worker.layers.mlp import read_mlp
+from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_decoder
-from disagg_worker.models.attention import read_attention
-from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
 from disagg_worker.models.families import mistral
-from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = ("MixtralForCausalLM",)
 DEFAULTS = mistral.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}

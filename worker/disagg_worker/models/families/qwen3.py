@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.attention import Attention, HeadNorm, read_attention
+from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture, read_decoder
-from disagg_worker.models.attention import Attention, HeadNorm, read_attention
 from disagg_worker.models.families import qwen2
-from disagg_worker.models.mlp import read_mlp
 
 ARCHITECTURES = ("Qwen3ForCausalLM",)
 

@@ -1,11 +1,11 @@
 """Qwen3-MoE: Qwen3's attention, and experts that a softmax picks."""
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.mlp import Mlp, read_mlp
+from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_decoder
-from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
 from disagg_worker.models.families.qwen3 import read_normed_attention
-from disagg_worker.models.mlp import Mlp, read_mlp
 
 ARCHITECTURES = ("Qwen3MoeForCausalLM",)
 

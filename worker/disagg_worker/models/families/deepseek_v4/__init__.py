@@ -3,22 +3,22 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.kernels.compressed import MAX_ROW_WIDTH, STREAM_COUNTS
+from disagg_worker.layers.mlp import read_mlp
+from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
+from disagg_worker.layers.rope import Rotation, read_head_size, read_rotation
 from disagg_worker.models.architecture import (
     DEFAULT_EPSILON,
     MAX_LAYERS,
     Architecture,
     read_layer_count,
 )
-from disagg_worker.models.experts import Mixture, Routing, read_expert_counts
 from disagg_worker.models.families.deepseek_v4.attention import (
     CompressedAttention,
     Indexer,
     Pooling,
 )
 from disagg_worker.models.families.deepseek_v4.layer import StreamLayer, StreamMtpLayer, Streams
-from disagg_worker.models.mlp import read_mlp
-from disagg_worker.models.rope import Rotation, read_head_size, read_rotation
+from disagg_worker.ops.compressed import MAX_ROW_WIDTH, STREAM_COUNTS
 
 ARCHITECTURES = ("DeepseekV4ForCausalLM",)
 

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from disagg_worker.core.layout import CacheSpec, Retention
-from disagg_worker.kernels.compressed import Compressor, Selection
-from disagg_worker.kernels.interface import Rope
-from disagg_worker.models.builder import Builder, Source
-from disagg_worker.models.rope import Rotation
-from disagg_worker.models.run import Run, Sublayer
-from disagg_worker.models.sharding import own_heads, scaled
+from disagg_worker.core.kv_layout import CacheSpec, Retention
+from disagg_worker.layers.builder import Builder, Source
+from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.rope import Rotation
+from disagg_worker.layers.sharding import own_heads, scaled
+from disagg_worker.ops.compressed import Compressor, Selection
+from disagg_worker.ops.interface import Rope
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from disagg_worker.core.layout import CacheSpec
-from disagg_worker.kernels.compressed import HyperConnection
-from disagg_worker.models.builder import Builder, Source
-from disagg_worker.models.experts import Mixture
+from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.layers.builder import Builder, Source
+from disagg_worker.layers.context import Run, Sublayer, Transform
+from disagg_worker.layers.decoder import BuiltLayer
+from disagg_worker.layers.moe import Mixture
 from disagg_worker.models.families.deepseek_v4.attention import CompressedAttention
-from disagg_worker.models.layer import BuiltLayer
 from disagg_worker.models.mtp import BuiltMtp
-from disagg_worker.models.run import Run, Sublayer, Transform
+from disagg_worker.ops.compressed import HyperConnection
 
 if TYPE_CHECKING:
     from torch import Tensor

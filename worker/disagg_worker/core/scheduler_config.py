@@ -1,0 +1,183 @@
+"""What one worker can take, and the check that every request passes on its way in."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.kv_layout import KEEP_ALL, Retention, window_blocks
+from disagg_worker.core.request import Generation, Request
+from disagg_worker.core.sequence import Controls, Sampling
+
+Chunking: TypeAlias = Callable[[Sequence[int], int], list[int]]
+
+
+def first_come(wants: Sequence[int], budget: int) -> list[int]:
+    grants = []
+    for want in wants:
+        grants.append(min(want, budget))
+        budget -= grants[-1]
+    return grants
+
+
+def equal_share(wants: Sequence[int], budget: int) -> list[int]:
+    """What a short prompt leaves goes to the longer ones. Odd tokens go to the first."""
+    grants = [0] * len(wants)
+    unfilled = len(wants)
+    for index in sorted(range(len(wants)), key=wants.__getitem__):
+        if wants[index] > budget // unfilled:
+            break
+        grants[index] = wants[index]
+        budget -= wants[index]
+        unfilled -= 1
+    for index, want in enumerate(wants):
+        if grants[index] < want:
+            grants[index] = ceil_div(budget, unfilled)
+            budget -= grants[index]
+            unfilled -= 1
+    return grants
+
+
+CHUNKING: dict[str, Chunking] = {"firstCome": first_come, "equalShare": equal_share}
+
+
+MAX_STOP_TOKENS = 512
+MAX_TOP_LOGPROBS = 20
+# Of all the prompt's tokens together. They go to the router in one message.
+MAX_PROMPT_LOGPROBS = 1 << 20
+MAX_LOGIT_BIASES = 1024
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+MAX_SALT_BYTES = 64
+MAX_TRACEPARENT_CHARACTERS = 512
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    # For each group of caches, in each owner's pools.
+    block_counts: tuple[int, ...]
+    retentions: tuple[Retention, ...] = (KEEP_ALL,)
+    owners: int = 1
+    # Slots in the host tier behind each of those pools.
+    host_blocks: int = 0
+    block_tokens: int
+    vocab_size: int
+    max_seq_len: int
+    max_batch_size: int
+    max_batch_tokens: int
+    # Hand-offs, from their request until they have a place in the batch.
+    max_transfers: int = 32
+    # Rows of logits in one step.
+    max_outputs: int
+    # Routers queue for themselves. This bounds what several of them can pile up here.
+    max_waiting: int = 1024
+    prefix_reuse: bool = True
+    # Reserve blocks for a request's whole answer, so that it never has to be preempted.
+    reserve: bool = False
+    chunking: Chunking = first_come
+    # Plan and launch a step while the one before it still runs.
+    overlap: bool = False
+    # Steps shrink to take no longer than this, so that a long prompt never looks like a stall.
+    step_target_s: float = math.inf
+    draft_tokens: int = 0
+    # Drafts fill a step up to this many rows. Beyond it, a row costs as much as it could save.
+    cheap_rows: int = 512
+    # A step of about this many rows still leaves a stream's pace nearly as it is alone.
+    shared_rows: int = 512
+    # A draft head's KV at one position depends on the token at the next.
+    looks_ahead: bool = False
+    batch_gate: int | None = None
+    # Where rounding follows only from the layout of ranks, a moved or preempted answer keeps its
+    # tokens if each part of it is computed again by the role that first did.
+    replays_answers: bool = False
+
+    def __post_init__(self) -> None:
+        # Any request can finish alone, which is why no pool can deadlock.
+        for retention, count in zip(self.retentions, self.block_counts, strict=True):
+            assert self.blocks_to_finish(retention) <= count
+
+    def blocks_to_finish(self, retention: Retention) -> int:
+        """With this many in a group, the longest sequence can go on, if only a token at a time."""
+        size = self.block_tokens
+        whole = ceil_div(self.max_seq_len, size)
+        if retention.window is None:
+            return whole
+        return min(whole, window_blocks(retention, size, step_tokens=1, draft_tokens=0))
+
+    def check(self, request: Request) -> None:
+        """Routers check all this too, but a peer's input must never reach a kernel on trust."""
+        tokens, wanted = request.tokens, request.generation
+        if not tokens:
+            raise RequestError(Code.INVALID_REQUEST, "the prompt has no tokens", "prompt")
+        self._check_ids(tokens, "prompt")
+        if request.next_token is not None:
+            self._check_ids([request.next_token], "prompt")
+        _check_size(len(request.salt), MAX_SALT_BYTES, "cache_salt", "bytes")
+        _check_size(len(request.share.client), MAX_SALT_BYTES, "share", "bytes")
+        size = len(request.traceparent)
+        _check_size(size, MAX_TRACEPARENT_CHARACTERS, "traceparent", "characters")
+        length = len(tokens) if wanted is None else wanted.max_length
+        if length > self.max_seq_len:
+            raise RequestError(
+                Code.CONTEXT_LENGTH_EXCEEDED,
+                f"the request needs {length} tokens and this worker takes {self.max_seq_len}. "
+                "Shorten it, or raise engine.maxSeqLen and engine.kvCache.maxTokens",
+                "prompt",
+            )
+        if wanted is not None:
+            self._check_generation(wanted, len(tokens))
+
+    def _check_generation(self, wanted: Generation, length: int) -> None:
+        _require(wanted.max_length > length, "max_tokens", "1 or more")
+        _require(wanted.generated_tokens < length, "generated_tokens", "fewer than all the tokens")
+        _check_size(len(wanted.stop_tokens), MAX_STOP_TOKENS, "stop_token_ids", "entries")
+        self._check_ids(wanted.stop_tokens, "stop_token_ids")
+        _check_sampling(wanted.sampling)
+        if wanted.controls is not None:
+            _check_controls(wanted.controls)
+            _check_logprobs(wanted.controls, length - wanted.generated_tokens)
+            self._check_ids(wanted.controls.logit_bias, "logit_bias")
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        if (highest := max(ids, default=0)) >= self.vocab_size:
+            raise RequestError(
+                Code.INVALID_REQUEST,
+                f"{param} has token id {highest}, but the model's ids end at {self.vocab_size - 1}",
+                param,
+            )
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    _require(0 <= sampling.temperature < math.inf, "temperature", "0 or more")
+    _require(0 < sampling.top_p <= 1, "top_p", "above 0 and at most 1")
+
+
+def _check_controls(controls: Controls) -> None:
+    _require(0 <= controls.min_p <= 1, "min_p", "from 0 to 1")
+    _require(abs(controls.presence_penalty) <= 2, "presence_penalty", "from -2 to 2")
+    _require(abs(controls.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2")
+    _require(0.01 <= controls.repetition_penalty <= 100, "repetition_penalty", "from 0.01 to 100")
+    biases = controls.logit_bias.values()
+    _check_size(len(biases), MAX_LOGIT_BIASES, "logit_bias", "entries")
+    _require(all(abs(bias) <= 100 for bias in biases), "logit_bias", "from -100 to 100")
+    if controls.grammar is not None:
+        _check_size(len(controls.grammar.text), MAX_GRAMMAR_CHARACTERS, "grammar", "characters")
+
+
+def _check_logprobs(controls: Controls, prompt_length: int) -> None:
+    _check_size(controls.logprobs or 0, MAX_TOP_LOGPROBS, "logprobs", "tokens for each position")
+    if (top := controls.prompt_logprobs) is not None:
+        _check_size(top, MAX_TOP_LOGPROBS, "prompt_logprobs", "tokens for each position")
+        entries = prompt_length * (1 + top)
+        _check_size(entries, MAX_PROMPT_LOGPROBS, "prompt_logprobs", "entries in all")
+
+
+def _require(holds: bool, param: str, what: str) -> None:
+    if not holds:
+        raise RequestError(Code.INVALID_REQUEST, f"{param} must be {what}", param)
+
+
+def _check_size(size: int, most: int, param: str, unit: str) -> None:
+    if size > most:
+        raise RequestError(Code.INVALID_REQUEST, f"{param} may have at most {most} {unit}", param)

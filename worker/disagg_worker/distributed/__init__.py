@@ -1,0 +1,1 @@
+"""Connections and collectives among one worker's ranks."""

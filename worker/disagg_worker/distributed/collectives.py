@@ -1,0 +1,121 @@
+"""`Collectives` over a mesh, for activations on the host and on a GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disagg_worker.core.topology import Shard
+from disagg_worker.distributed.interface import Collectives
+from disagg_worker.distributed.mesh import Channel, Mesh
+
+
+@dataclass(frozen=True, slots=True)
+class MeshPeers:
+    collectives: Collectives
+    mesh: Mesh
+
+    def gather(self, values: Sequence[int]) -> list[list[int]]:
+        return self.mesh.gather(values)
+
+
+def peers_over(mesh: Mesh, device: str) -> MeshPeers:
+    if device == "cuda":
+        return MeshPeers(DeviceCollectives(mesh.shard, mesh.nccl_group, torch.device(device)), mesh)
+    return MeshPeers(HostCollectives(mesh), mesh)
+
+
+class HostCollectives:
+    """A stage's first rank combines the parts and sends back the result. A ring would start each
+    row's sum at a rank that depends on the row's place in the batch."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        shard = mesh.shard
+        self._first = shard.rank - shard.tensor_rank
+        self._others = range(self._first + 1, self._first + shard.topology.tensor)
+
+    def sum(self, x: Tensor, out: Tensor) -> None:
+        def add(parts: list[Tensor]) -> Tensor:
+            total = parts[0].to(torch.float32, copy=True)
+            for part in parts[1:]:
+                total += part
+            return total
+
+        self._combine(x, out, add)
+
+    def join(self, x: Tensor, out: Tensor) -> None:
+        self._combine(x, out, lambda parts: torch.cat(parts, 1)[:, : out.shape[1]])
+
+    def send(self, x: Tensor, stage: int) -> None:
+        rank = _rank_in(stage, self._mesh.shard)
+        self._mesh.wait([self._mesh.send(_never_empty(x), rank, Channel.ACTIVATIONS)])
+
+    def receive(self, out: Tensor, stage: int) -> None:
+        rank = _rank_in(stage, self._mesh.shard)
+        self._mesh.wait([self._mesh.receive(_never_empty(out), rank, Channel.ACTIVATIONS)])
+
+    def _combine(self, x: Tensor, out: Tensor, combine: Callable[[list[Tensor]], Tensor]) -> None:
+        mesh, channel = self._mesh, Channel.ACTIVATIONS
+        if not out.numel():
+            return
+        if mesh.shard.rank != self._first:
+            # Both at once, even if `out` is `x`: the result comes only after all of `x` has left.
+            mesh.wait([mesh.send(x, self._first, channel), mesh.receive(out, self._first, channel)])
+            return
+        parts = {rank: torch.empty_like(x) for rank in self._others}
+        mesh.wait(mesh.receive(part, rank, channel) for rank, part in parts.items())
+        out.copy_(combine([x, *parts.values()]))
+        mesh.wait(mesh.send(out, rank, channel) for rank in self._others)
+
+
+class DeviceCollectives:
+    """With NCCL, `wait` holds up the current stream and not the thread, and can be captured."""
+
+    def __init__(
+        self, shard: Shard, new_group: Callable[[str, int, int], Any], device: torch.device
+    ) -> None:
+        """`new_group` takes a name, this rank's place among those that give it, and their count."""
+        topology = shard.topology
+        self._stage = new_group(f"stage-{shard.stage}", shard.tensor_rank, topology.tensor)
+        self._line = new_group(f"line-{shard.tensor_rank}", shard.stage, topology.pipeline)
+        self._connect(shard, torch.zeros(1, 1, device=device))
+
+    def sum(self, x: Tensor, out: Tensor) -> None:
+        if out.numel():
+            self._stage.allreduce([out.copy_(x)]).wait()
+
+    def join(self, x: Tensor, out: Tensor) -> None:
+        if out.numel():
+            parts = [torch.empty_like(x) for _ in range(self._stage.size())]
+            self._stage.allgather([parts], [x]).wait()
+            out.copy_(torch.cat(parts, 1)[:, : out.shape[1]])
+
+    def send(self, x: Tensor, stage: int) -> None:
+        self._line.send([_never_empty(x)], stage, 0).wait()
+
+    def receive(self, out: Tensor, stage: int) -> None:
+        self._line.recv([_never_empty(out)], stage, 0).wait()
+
+    def _connect(self, shard: Shard, x: Tensor) -> None:
+        """NCCL connects and allocates at first use, which cannot be captured in a graph."""
+        stage, stages = shard.stage, shard.topology.pipeline
+        if shard.topology.tensor > 1:
+            self.sum(x, x)
+        if stage > 0:
+            self.receive(x, stage - 1)
+        if stages > 1:
+            self.send(x, (stage + 1) % stages)
+        if stage == 0 < stages - 1:
+            self.receive(x, stages - 1)
+
+
+def _rank_in(stage: int, shard: Shard) -> int:
+    return stage * shard.topology.tensor + shard.tensor_rank
+
+
+def _never_empty(x: Tensor) -> Tensor:
+    """A message with no rows still says that its stage has come this far."""
+    return x if x.numel() else x.new_zeros(1)

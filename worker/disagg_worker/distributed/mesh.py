@@ -1,0 +1,130 @@
+"""The connections among a worker's ranks: gloo between their hosts, and NCCL between their GPUs."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from disagg_worker.core.topology import Shard
+from disagg_worker.distributed.errors import PeerLostError
+from disagg_worker.distributed.store import Board
+
+# An idle group waits for its next pass this way. Telling that from a stall is the watchdogs' job.
+_FOR_EVER = timedelta(days=100 * 365)
+
+
+class Channel(IntEnum):
+    """Messages between two ranks keep their order within a channel."""
+
+    ACTIVATIONS = 0
+    PASSES = 1
+    RECEIPTS = 2
+
+
+class Mesh:
+    """Making one waits for every other rank to do so. Its calls raise PeerLostError."""
+
+    def __init__(self, shard: Shard, host: str, board: Board) -> None:
+        self.shard = shard
+        # Whether the thread that runs passes is held up by another rank.
+        self.waiting = False
+        self._host = host
+        self._board = board
+        # Torch's reference to it would not keep its Python half alive.
+        self._store = _Store(board)
+        self._gathers = itertools.count()
+        self._gloo = self.gloo_group("all", shard.rank, shard.topology.ranks)
+
+    def gloo_group(self, name: str, rank: int, size: int) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        with _new_threads_wait_their_turn():
+            options._devices = [gloo.create_device(hostname=self._host)]
+        options._timeout, options._threads = _FOR_EVER, 1
+        return _guarded(gloo, PrefixStore(name, self._store), rank, size, options)
+
+    def nccl_group(self, name: str, rank: int, size: int) -> Any:
+        if interface := _interface_of(self._host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _FOR_EVER
+        return dist.ProcessGroupNCCL(PrefixStore(name, self._store), rank, size, options)
+
+    def gather(self, values: Sequence[int]) -> list[list[int]]:
+        key, ranks = f"gather/{next(self._gathers)}", range(self.shard.topology.ranks)
+        self._board.publish(f"{key}/{self.shard.rank}", json.dumps(list(values)).encode())
+        return [json.loads(self._board.read(f"{key}/{rank}")) for rank in ranks]
+
+    def send(self, x: Tensor, rank: int, channel: Channel) -> dist.Work:
+        return _guarded(self._gloo.send, [x], rank, channel)  # type: ignore[no-any-return]
+
+    def receive(self, out: Tensor, rank: int, channel: Channel) -> dist.Work:
+        return _guarded(self._gloo.recv, [out], rank, channel)  # type: ignore[no-any-return]
+
+    def wait(self, transfers: Iterable[dist.Work]) -> None:
+        """Sleeps and does not spin. Each transfer may be waited for only once."""
+        self.waiting = True
+        try:
+            for transfer in list(transfers):
+                _guarded(transfer.wait)
+        finally:
+            self.waiting = False
+
+
+def _guarded(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise PeerLostError(f"the connection to another rank broke: {reason}") from error
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gloo's socket thread spins while a sender holds a connection's lock. Where ranks outnumber
+    cores, it would take that sender's core as it wakes, and spin for a whole time slice."""
+    with contextlib.ExitStack() as undo:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # Some sandboxes have only one policy.
+                before = os.sched_getscheduler(0), os.sched_getparam(0)
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, *before)
+        yield
+
+
+def _interface_of(host: str) -> str | None:
+    wanted = {address[0] for *_, address in socket.getaddrinfo(host, 0)}
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if wanted & {a.address for a in own}), None)
+
+
+class _Store(Store):
+    """As much of torch's store as gloo and NCCL use."""
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+
+    def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
+        self._board.publish(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._board.read(key)
+
+    def wait(self, keys: list[str], timeout: timedelta = _FOR_EVER) -> None:
+        for key in keys:
+            self._board.read(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._board for key in keys)

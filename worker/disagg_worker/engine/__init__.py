@@ -1,0 +1,1 @@
+"""The step loop, which joins the scheduler to the executor."""

@@ -1,0 +1,268 @@
+"""The step loop: asks the scheduler for a step, has the model run it, and tells who is waiting.
+
+Everything here runs on the event loop, so the scheduler needs no lock. Only the model's steps and
+the host tier's moves run beside it, and a step's blocks are pinned meanwhile. Overlapped scheduling
+is this same loop with two steps in flight where there would be one.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from disagg_api.errors import Code, RequestError
+from disagg_worker.core.request import Finish, Received, Request, State
+from disagg_worker.core.sequence import Chunk, Outcome
+from disagg_worker.engine.deadlines import Deadlines
+from disagg_worker.engine.pending_grammars import Preparations, Prepare
+from disagg_worker.kv_cache.offload import Move
+from disagg_worker.scheduler.budget import TokenBudget
+from disagg_worker.scheduler.scheduler import Scheduler, Step
+
+log = logging.getLogger(__name__)
+
+# Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
+# second argument with how many layers of this step have all their KV written.
+RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
+# Launches moves to and from the host tier. They keep their place in the order of the steps.
+RunMoves: TypeAlias = Callable[[Sequence[Move]], Awaitable[None]]
+# Called, and must return at once, when a request changes its state or makes progress.
+Watcher: TypeAlias = Callable[[Request], None]
+REMEMBERED_STEPS = 8
+
+
+@dataclass(slots=True)
+class _Flight:
+    step: Step
+    result: asyncio.Future[list[Outcome]]
+    # It was planned on top of a step that then failed, so its result means nothing.
+    void: bool = False
+
+
+@dataclass(slots=True)
+class Pace:
+    """Sums over completed steps, from which the autoscaler tells what a batch costs."""
+
+    busy_s: float = 0.0
+    batch: int = 0
+    batch_squared: int = 0
+    batch_times_s: float = 0.0
+
+    def add(self, batch: int, took_s: float) -> None:
+        self.busy_s += took_s
+        self.batch += batch
+        self.batch_squared += batch * batch
+        self.batch_times_s += batch * took_s
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        run_step: RunStep,
+        on_change: Callable[[], None],
+        prepare: Prepare | None = None,
+        run_moves: RunMoves | None = None,
+    ) -> None:
+        self.scheduler = scheduler
+        self.recent_steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
+        # Grows with every step that returns. The watchdog reads it.
+        self.progress = 0
+        self.pace = Pace()
+        self._run_step = run_step
+        self._run_moves = run_moves
+        self._on_change = on_change
+        self._preparations = Preparations(prepare, scheduler.limits, self._add, self.end)
+        self._budget = TokenBudget(scheduler.limits)
+        self._deadlines = Deadlines(self.end)
+        self._watchers: dict[Request, Watcher] = {}
+        self._flights: deque[_Flight] = deque()
+        # Each launch of moves, and how many it has.
+        self._moving: deque[tuple[asyncio.Future[None], int]] = deque()
+        # When the oldest step in flight got the device to itself.
+        self._running_since = 0.0
+        self._wake = asyncio.Event()
+
+    @property
+    def in_step(self) -> bool:
+        return bool(self._flights or self._moving)
+
+    @property
+    def requests(self) -> int:
+        return len(self._watchers)
+
+    @property
+    def owes_progress(self) -> bool:
+        """Waiting for a transfer is not a stall: each wait there has a deadline of its own.
+        Nor is waiting at the gate, which is for clients to fill, or for grammars."""
+        if self.in_step:
+            return True
+        if self.scheduler.gate.closed or self.requests == len(self._preparations):
+            return False
+        return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
+
+    def submit(self, request: Request, watcher: Watcher) -> None:
+        request.timeline.arrived = _now()
+        if not self._preparations.start(request):
+            self._add(request)
+        self._watchers[request] = watcher
+        self._deadlines.follow(request)
+        self._wake.set()
+
+    def end(self, request: Request, outcome: Finish | RequestError) -> None:
+        if self._preparations.cancel(request):
+            request.end(outcome)
+        else:
+            self.scheduler.end(request, outcome)
+        self._tell(request)
+        self._wake.set()
+
+    def end_all(self, error: RequestError) -> None:
+        for request in list(self._watchers):
+            self.end(request, error)
+
+    def granted(self, request: Request) -> None:
+        self.scheduler.granted(request)
+        self._wake.set()
+
+    def received(self, request: Request, received: Received) -> None:
+        if request.state is State.RECEIVING and not request.prefilled:
+            request.timeline.received, request.timeline.remote_s = _now(), received.computing_s
+        self.scheduler.received(request, received)
+        self._wake.set()
+
+    def transfer_over(self, request: Request) -> None:
+        self.scheduler.transfer_over(request)
+        self._wake.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                while self._flights and self._flights[0].result.done():
+                    self._land(self._flights.popleft())
+                while self._moving and self._moving[0][0].done():
+                    self._land_moves(*self._moving.popleft())
+                # Even while steps run, since a hand-off need not wait for them.
+                self._changed(self.scheduler.admit())
+                while self._launch():
+                    # The next step may need more prompts.
+                    self._changed(self.scheduler.admit())
+                self._changed(self.scheduler.take_changed())
+                self._launch_moves()
+                self._on_change()
+                await self._wake.wait()
+        finally:
+            for flight in self._flights:
+                flight.result.cancel()
+            for result, _ in self._moving:
+                result.cancel()
+
+    def _add(self, request: Request) -> None:
+        try:
+            self.scheduler.add(request)
+        except RequestError as error:
+            if error.code is Code.GATE_CANNOT_FILL:
+                self.end_all(error)  # They would wait for this one.
+            raise
+        self._wake.set()
+
+    def _launch(self) -> bool:
+        flights = self._flights
+        if flights and (len(flights) > 1 or flights[0].void or not self.scheduler.limits.overlap):
+            return False
+        if flights and flights[0].step.tokens > self._budget.brief_tokens:
+            return False  # A prompt that arrives meanwhile would wait for two such steps.
+        if not self.scheduler.make_room() and flights:
+            return False  # Only between steps can the requests in the way be preempted.
+        plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens)
+        if not plan:
+            return False
+        step = self.scheduler.begin(plan)
+        self._launch_moves()
+        self.recent_steps.append(step)
+        result = asyncio.ensure_future(
+            self._run_step(step.chunks, lambda layers: self._layers_done(step, layers))
+        )
+        result.add_done_callback(lambda _: self._wake.set())
+        if not flights:
+            self._running_since = _now()
+        flights.append(_Flight(step, result))
+        return True
+
+    def _launch_moves(self) -> None:
+        if moves := self.scheduler.moves.take():
+            assert self._run_moves is not None
+            result = asyncio.ensure_future(self._run_moves(moves))
+            result.add_done_callback(lambda _: self._wake.set())
+            self._moving.append((result, len(moves)))
+
+    def _land_moves(self, result: asyncio.Future[None], count: int) -> None:
+        result.result()  # Later steps count on these blocks, so a failure ends the worker.
+        self.progress += 1
+        self._changed(self.scheduler.moved(count))
+
+    def _layers_done(self, step: Step, layers: int) -> None:
+        # A later step's layers count only once the step before it is known to have worked.
+        if self._flights and self._flights[0].step is step and not self._flights[0].void:
+            self.scheduler.layers_done(step, layers)
+            self._tell_all(step)
+
+    def _land(self, flight: _Flight) -> None:
+        step, now = flight.step, _now()
+        took_s, self._running_since = now - self._running_since, now
+        self.progress += 1
+        try:
+            outcomes = flight.result.result()
+        except MemoryError as error:
+            if not flight.void:
+                self._out_of_memory(step, error)
+            self.scheduler.abandon(step)
+        else:
+            if flight.void:
+                self.scheduler.abandon(step)
+            else:
+                self._budget.step_took(step.tokens, took_s)
+                self.pace.add(len(step.requests), took_s)
+                self.scheduler.complete(step, outcomes)
+        self._tell_all(step)
+
+    def _out_of_memory(self, step: Step, error: MemoryError) -> None:
+        log.warning("a step of %d tokens ran out of memory: %s", step.tokens, error)
+        self._budget.step_did_not_fit(step.tokens)
+        for later in self._flights:
+            later.void = True
+        message = "the worker ran out of memory in a step; lower kvCache.memoryFraction"
+        for request in step.requests:
+            # The rest are tried again in smaller steps. That would rewrite layers being sent.
+            if step.tokens == 1 or request.partial.layers:
+                self.scheduler.end(request, RequestError(Code.OUT_OF_MEMORY, message))
+
+    def _changed(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if request.timeline.admitted is None and request.tables:
+                request.timeline.admitted = _now()
+            self._deadlines.follow(request)
+            self._tell(request)
+
+    def _tell_all(self, step: Step) -> None:
+        for request in step.requests:
+            self._tell(request)
+
+    def _tell(self, request: Request) -> None:
+        watcher, timeline = self._watchers.get(request), request.timeline
+        if watcher is None:
+            return
+        if timeline.prefilled is None and request.prefilled:
+            timeline.prefilled = _now()
+        if request.outcome is not None:
+            timeline.ended = _now()
+            del self._watchers[request]
+            self._deadlines.follow(request)
+        watcher(request)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,66 @@
+"""Requests that wait for their grammars, outside the scheduler and so in nobody's way."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from disagg_api.errors import Code, RequestError
+from disagg_worker.core.request import Request
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.sequence import Context, Grammar
+
+log = logging.getLogger(__name__)
+
+# Makes a request's grammar ready for the sampler, beside the steps. May raise RequestError.
+Prepare: TypeAlias = Callable[[Context, Grammar], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Preparations:
+    prepare: Prepare | None
+    limits: Limits
+    # May raise RequestError, which is then a failure too. After a failure, call `cancel`.
+    on_ready: Callable[[Request], None]
+    on_failure: Callable[[Request, RequestError], None]
+    _pending: dict[Request, asyncio.Future[None]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def start(self, request: Request) -> bool:
+        """False if it has nothing to wait for."""
+        controls = request.context.controls
+        if self.prepare is None or controls is None or controls.grammar is None:
+            return False
+        self.limits.check(request)
+        if len(self) >= self.limits.max_waiting:
+            raise RequestError(Code.OVERLOADED, f"{len(self)} grammars wait in this worker")
+        work = asyncio.ensure_future(self.prepare(request.context, controls.grammar))
+        work.add_done_callback(lambda _: self._finish(request))
+        self._pending[request] = work
+        return True
+
+    def cancel(self, request: Request) -> bool:
+        """False if it does not wait here."""
+        if (work := self._pending.pop(request, None)) is not None:
+            work.cancel()
+        return work is not None
+
+    def _finish(self, request: Request) -> None:
+        work = self._pending.get(request)
+        if work is None or work.cancelled():
+            return
+        try:
+            work.result()
+            self.on_ready(request)
+        except RequestError as error:
+            self.on_failure(request, error)
+        except BaseException:  # A panic in Rust is no Exception.
+            log.exception("a grammar could not be prepared")
+            self.on_failure(
+                request, RequestError(Code.INTERNAL, "the grammar could not be prepared")
+            )
+        else:
+            del self._pending[request]

@@ -1,0 +1,1 @@
+"""Runs a scheduled step on the CPU or a GPU, on every rank."""

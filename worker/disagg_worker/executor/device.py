@@ -1,0 +1,150 @@
+"""Every call that only CUDA has, and a counterpart for Triton's interpreter on the CPU.
+
+Nothing is decided here, so that all the logic above this layer runs without a GPU.
+"""
+
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from disagg_api.errors import ConfigError
+from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer
+
+Work: TypeAlias = Callable[[], None]
+# Blocks its caller, without the GIL, until the work before an event is done.
+Wait: TypeAlias = Callable[[], None]
+# Records the launches of some work, and gives what replays them on the current stream.
+Capture: TypeAlias = Callable[[Work], Work]
+
+
+class Stream(Protocol):
+    """Work runs in the order of its launch, at any time after it, and beside other streams'."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """Within it, this thread's launches go to the stream."""
+
+    def record(self) -> Wait: ...
+
+    def graph_pool(self) -> Capture:
+        """Its graphs share their memory, so none may leave a result there. Capturing may also
+        run the work. The stream's older graphs must have ended: when one does, torch frees the
+        stream's cuBLAS workspace, whose address the others hold."""
+
+
+class Device(Protocol):
+    @property
+    def where(self) -> torch.device: ...
+
+    def stream(self, *, urgent: bool = False) -> Stream: ...
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        """Host memory that a stream can copy to and from without making the host wait."""
+
+    def expose(self, data: Tensor) -> Buffer:
+        """The device's bytes, for a link."""
+
+    def settle(self) -> None:
+        """Waits for all work, gives back unused memory, and starts a new peak."""
+
+    def peak_bytes(self) -> int: ...
+
+
+def open_device(name: str) -> Device:
+    if name == "cpu":
+        return InterpreterDevice()
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"engine.device: torch {torch.__version__} cannot use this GPU; install a CUDA build "
+            "of torch that suits the driver, or set it to cpu"
+        )
+    return CudaDevice()
+
+
+class CudaStream:
+    def __init__(self, priority: int) -> None:
+        self._stream = torch.cuda.Stream(priority=priority)  # type: ignore[no-untyped-call]
+
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def record(self) -> Wait:
+        # A blocking event's waiter sleeps, where another's would spin.
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record(self._stream)
+        return event.synchronize
+
+    def graph_pool(self) -> Capture:
+        gc.collect()  # An old graph that was destroyed during a capture would spoil it.
+        pool = torch.cuda.graph_pool_handle()
+
+        def capture(work: Work) -> Work:
+            with self.current():
+                work()  # cuBLAS and Triton set themselves up in ways that cannot be captured.
+            graph = torch.cuda.CUDAGraph()
+            # By default, a CUDA call on any other thread would spoil the capture.
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                work()
+            return graph.replay
+
+        return capture
+
+
+class CudaDevice:
+    where = torch.device("cuda", 0)
+
+    def stream(self, *, urgent: bool = False) -> Stream:
+        return CudaStream(priority=-1 if urgent else 0)
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def expose(self, data: Tensor) -> Buffer:
+        return DeviceBuffer(data.data_ptr(), data.nbytes, data)
+
+    def settle(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved()
+
+
+class InterpreterStream:
+    """Work is done as it is launched, and a graph is simply launched again."""
+
+    # The interpreter keeps the running program in globals.
+    _one_at_a_time = threading.Lock()
+
+    def current(self) -> AbstractContextManager[object]:
+        return self._one_at_a_time
+
+    def record(self) -> Wait:
+        return lambda: None
+
+    def graph_pool(self) -> Capture:
+        return lambda work: work
+
+
+class InterpreterDevice:
+    where = torch.device("cpu")
+
+    def stream(self, *, urgent: bool = False) -> Stream:
+        return InterpreterStream()
+
+    def pinned(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8)
+
+    def expose(self, data: Tensor) -> Buffer:
+        return data.numpy().data
+
+    def settle(self) -> None:
+        pass
+
+    def peak_bytes(self) -> int:
+        raise NotImplementedError("the CPU's pool is sized from an estimate")

@@ -1,0 +1,47 @@
+"""A rank's KV pool: one allocation, which the model sees as a `Cache` for each slot."""
+
+import mmap
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+from torch import Tensor
+
+from disagg_api.errors import ConfigError
+from disagg_api.sizes import format_bytes
+from disagg_worker.checkpoint.weights import DTYPES
+from disagg_worker.core.kv_layout import RankLayout
+from disagg_worker.ops.interface import Cache
+
+# By layer and name.
+Caches: TypeAlias = Mapping[tuple[int, str], Cache]
+
+
+def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -> Caches:
+    """`pool` is bytes, on any device."""
+    offsets = layout.group_offsets(block_counts)
+    caches = {}
+    for slot in layout.slots:
+        spec, group = slot.spec, slot.group
+        blocks = pool[offsets[group] : offsets[group + 1]].view(-1, layout.block_bytes[group])
+        data = blocks[:, slot.offset : slot.offset + slot.size_bytes].view(DTYPES[slot.dtype])
+        shape = (spec.parts, len(slot.heads), slot.rows, spec.width)
+        caches[spec.layer, spec.name] = Cache(data.view(-1, *shape), group, spec.retention)
+    return caches
+
+
+def reserve_on_host(size_bytes: int, field: str = "engine.kvCache.maxTokens") -> mmap.mmap:
+    """Zeroed memory that takes up room only as it is written."""
+    try:
+        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise ConfigError(
+            f"{field}: cannot reserve a pool of {format_bytes(size_bytes)} "
+            f"({error.strerror}); lower it"
+        ) from error
+    if sys.platform == "linux":
+        # Attention reads a little of each block, which with small pages misses the TLB each time.
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

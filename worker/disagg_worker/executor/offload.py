@@ -1,0 +1,69 @@
+"""A rank's host tier: the memory behind its pool, and the copies between the two."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from disagg_worker.core.kv_layout import KvLayout
+from disagg_worker.core.topology import Shard
+from disagg_worker.kv_cache.copy_plan import copies_of
+from disagg_worker.kv_cache.offload import Move
+
+
+class Tier(Protocol):
+    """One rank's or, on a leader, its whole group's. The thread that launches passes calls it."""
+
+    def move(self, moves: Sequence[Move]) -> Callable[[], None]:
+        """They are made in order, after earlier passes and before later ones. Gives what waits
+        for them, which must be called once, on any thread."""
+
+
+class Span(NamedTuple):
+    """In bytes, from the start of the pool and of the tier."""
+
+    in_pool: int
+    in_tier: int
+    size: int
+    to_host: bool
+
+
+@dataclass(frozen=True, slots=True)
+class TierLayout:
+    layout: KvLayout
+    rank: int
+    block_counts: Sequence[int]
+    host_blocks: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.layout.ranks[self.rank].tier_bytes(self.host_blocks)
+
+    def spans(self, moves: Sequence[Move]) -> Iterator[Span]:
+        """This rank's share of the moves."""
+        own, owner = self.layout.ranks[self.rank], Shard(self.layout.topology, self.rank).owner
+        pool_starts = own.group_offsets(self.block_counts)
+        tier_starts = own.group_offsets([self.host_blocks] * len(self.block_counts))
+        for move in moves:
+            if move.owner != owner or not (block_bytes := own.block_bytes[move.group]):
+                continue
+            for group, source, destination, size in copies_of(move, block_bytes).tolist():
+                block, slot = (source, destination) if move.to_host else (destination, source)
+                yield Span(
+                    pool_starts[group] + block, tier_starts[group] + slot, size, move.to_host
+                )
+
+
+@dataclass(frozen=True, slots=True)
+class HostTier:
+    """Behind a pool that is on the host too. Its moves are made by the time `move` returns."""
+
+    layout: TierLayout
+    pool: memoryview
+    memory: memoryview
+
+    def move(self, moves: Sequence[Move]) -> Callable[[], None]:
+        for in_pool, in_tier, size, to_host in self.layout.spans(moves):
+            blocks, slots = self.pool[in_pool:][:size], self.memory[in_tier:][:size]
+            source, destination = (blocks, slots) if to_host else (slots, blocks)
+            destination[:] = source
+        return lambda: None

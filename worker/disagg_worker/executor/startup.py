@@ -1,0 +1,133 @@
+"""From settings to a warmed-up runner. The cheap checks come first, so their errors are quick.
+
+Every rank of a worker loads at once, and they come to the same sizes and the same refusals.
+"""
+
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from disagg_api.errors import ConfigError
+from disagg_api.model_files import Progress, fetch, fetch_drafter
+from disagg_api.sizes import format_bytes
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.distributed.interface import Peers
+from disagg_worker.executor.failures import device_failures
+from disagg_worker.executor.interface import Program
+from disagg_worker.loader.audit import audit
+from disagg_worker.loader.drafter import check_tokenizers
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.sizing import Sizing, estimate
+from disagg_worker.utils.memory import memory_bytes_of
+from disagg_worker.utils.torch_import import import_torch
+
+if TYPE_CHECKING:
+    from disagg_worker.executor.cpu_runner import ModelRunner
+    from disagg_worker.executor.gpu_runner import DeviceRunner
+
+logger = logging.getLogger(__name__)
+
+LoadedRunner: TypeAlias = "ModelRunner | DeviceRunner"
+
+
+def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedRunner:
+    share_bytes = memory_bytes_of(settings.device) // settings.neighbours
+    memory_bytes = min(share for (share,) in peers.gather([share_bytes])) * settings.neighbours
+    if settings.kernels == "triton":
+        _prepare_triton(interpreted=settings.interpreted)
+    progress("finding the model's files")
+    # A GPU's peak is not known yet. Until it is measured, sizes are the most that they could be.
+    step_bytes = 0 if settings.device == "cuda" else None
+    # A model that cannot run is refused before its weights are downloaded.
+    folders = _find(settings, progress, weights=False)
+    blueprint = Blueprint.read(settings.speculation, *folders)
+    sizing = estimate(settings, blueprint, memory_bytes, step_bytes)
+    if len(folders) > 1:
+        check_tokenizers(settings.speculation, *folders)
+    folders = _find(settings, progress, weights=True)
+    blueprint = Blueprint.read(settings.speculation, *folders).with_tensors()
+    audits = audit(blueprint, sizing.kv_dtype)
+    sizing = estimate(settings, blueprint, memory_bytes, step_bytes)
+
+    def resize(peak_bytes: int) -> Sizing:
+        measured = peers.gather([max(1, peak_bytes - sizing.weight_bytes)])
+        return estimate(settings, blueprint, memory_bytes, max(each for (each,) in measured))
+
+    progress("loading torch")
+    import_torch()
+    from disagg_worker.loader.load_model import load_programs
+
+    build = partial(load_programs, settings, sizing, audits, peers, progress)
+    runner: LoadedRunner
+    if settings.kernels == "triton":
+        from disagg_worker.executor.gpu_startup import load_on_device
+
+        runner = load_on_device(settings, sizing, build, resize, progress)
+        sizing = runner.sizing
+    else:
+        from disagg_worker.executor.cpu_runner import ModelRunner
+        from disagg_worker.ops.selection import select_kernels
+
+        with device_failures():
+            programs = build(select_kernels(settings.kernels, settings.threads))
+            runner = ModelRunner.build(settings, sizing, programs)
+    progress("warming up")
+    _warm_up(runner, settings)
+    if settings.shard.rank == 0:
+        _log(sizing, (note for each in audits for note in each.notes), runner.kernels_name)
+    return runner
+
+
+def _find(settings: RuntimeSettings, progress: Progress, *, weights: bool) -> list[Path]:
+    folders = [fetch(settings.model, settings.revision, weights=weights, progress=progress)]
+    if name := settings.speculation.model:
+        revision = settings.speculation.revision
+        folders.append(fetch_drafter(name, revision, weights=weights, progress=progress))
+    return folders
+
+
+def _prepare_triton(*, interpreted: bool) -> None:
+    """Triton reads its variable as it is imported, so one process cannot use it both ways."""
+    if importlib.util.find_spec("triton") is None:
+        raise ConfigError(
+            "engine.kernels: the triton kernels need Triton, which is not installed; install a "
+            "CUDA build of torch, which brings it, or run the cpu kernels on engine.device cpu"
+        )
+    if "triton" not in sys.modules:
+        os.environ["TRITON_INTERPRET"] = str(int(interpreted))
+
+
+def _log(sizing: Sizing, notes: Iterable[str], kernels_name: str) -> None:
+    for note in (*sizing.notes, *notes):
+        logger.warning("%s", note)
+    logger.info(
+        "Loaded %s of %s weights on the %s kernels; the KV pool holds %d tokens in %s%s",
+        format_bytes(sizing.weight_bytes),
+        sizing.precision,
+        kernels_name,
+        sizing.pool_tokens,
+        format_bytes(sizing.pool_bytes),
+        " (sizes are this rank's)" if sizing.layout.topology.ranks > 1 else "",
+    )
+
+
+def _warm_up(runner: LoadedRunner, settings: RuntimeSettings) -> None:
+    """Runs every layer of every program, and the sampler. Nothing owns the first blocks yet."""
+    length = min(runner.layout.block_tokens, settings.max_batch_tokens, runner.max_seq_len)
+    tokens = [token % runner.vocab_size for token in range(length)]
+    tables = [[0]] * len(runner.layout.groups)
+    chunks = [Chunk(tokens, 0, tables, Sampling(temperature=1, top_p=0.9))]
+    if runner.launch(Program.TARGET, chunks).tokens() == [None] and settings.shard.stage == 0:
+        raise ConfigError(
+            f"model.name: {settings.model!r} gives logits that are not finite, so its weights "
+            "are damaged; replace them"
+        )
+    if settings.speculation.has_caches:
+        for program in list(Program)[1:]:
+            runner.launch(program, chunks).tokens()

@@ -1,0 +1,1 @@
+"""Accounts for the KV cache's blocks, and plans their copies. Pure state, like the scheduler."""

@@ -1,0 +1,203 @@
+"""Which bytes of one worker's pools go where in another's, and when, for one prompt.
+
+Both ends of a transfer derive the same plan. A prompt's last unit moves whole; the receiver never
+reads the rows past its last token.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.kv_layout import KvLayout
+from disagg_worker.core.request import Partial
+from disagg_worker.kv_cache.offload import Move
+from disagg_worker.kv_cache.rank_mapping import Pair, Routes
+
+# About the most that one rank sends or receives at once.
+MAX_BATCH_BYTES = 64 << 20
+
+Tables: TypeAlias = Sequence[Sequence[int]]
+# A row for each copy. Offsets count from the start of the group's blocks in each rank's memory.
+# Where two workers divide the heads unlike, a long prompt has a million, hence an array.
+Copies: TypeAlias = NDArray[np.int64]
+_COLUMNS = 4
+GROUP, SOURCE, DESTINATION, SIZE = range(_COLUMNS)
+
+
+class Region(NamedTuple):
+    """Tokens [start, end) in layers [first_layer, end_layer)."""
+
+    start: int
+    end: int
+    first_layer: int
+    end_layer: int
+
+
+class _Units(NamedTuple):
+    """For each unit of tokens that is sent, its block on one side, and its place in that block."""
+
+    blocks: NDArray[np.int64]
+    places: NDArray[np.int64]
+
+
+class Shipment(NamedTuple):
+    """What one link carries of a region. Parts of blocks are `packed` into one message."""
+
+    pair: Pair
+    copies: Copies
+    packed: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.copies[:, SIZE].sum())
+
+
+class CopyPlanner:
+    """For tokens [start, total), of which a windowed group sends only those that it keeps."""
+
+    def __init__(self, routes: Routes, start: int, total: int) -> None:
+        self._routes, self._total = routes, total
+        self._layers = routes.source.layers
+        self.nothing_yet = Region(start, start, 0, self._layers)
+        size = routes.destination.block_tokens
+        self.first_tokens = tuple(
+            max(start, retention.first_block(total, size) * size)
+            for retention in routes.destination.groups
+        )
+        sides = (_token_bytes(routes.source), _token_bytes(routes.destination))
+        self._token_bytes = [max(sizes) for sizes in zip(*sides, strict=True)]
+
+    # ---- When ----
+
+    def is_last(self, region: Region) -> bool:
+        return region.end == self._total and region.end_layer == self._layers
+
+    def next_region(self, last: Region, computed: int, partial: Partial) -> Region | None:
+        """The most that can be sent now, within MAX_BATCH_BYTES where the unit allows."""
+        layers = self._layers
+        start, end, first_layer = last.start, last.end, last.end_layer
+        if first_layer == layers:
+            start, first_layer = last.end, 0
+            end = self._end(start, computed, MAX_BATCH_BYTES)
+            if end <= start:
+                end = self._end(start, partial.end, MAX_BATCH_BYTES * layers)
+        # The last layer waits for the step to end, since only then is it known to have worked.
+        begun = min(partial.layers, layers - 1) if end <= partial.end else 0
+        ready = layers if end <= computed else begun
+        if end <= start or ready <= first_layer:
+            return None
+        fitting = MAX_BATCH_BYTES * layers // max(1, self._bytes(start, end))
+        return Region(start, end, first_layer, min(ready, first_layer + max(1, fitting)))
+
+    def follows(self, last: Region, region: Region) -> bool:
+        """Whether a sender that sent `last` may send `region` next."""
+        if last.end_layer < self._layers:
+            continues = region[:3] == (last.start, last.end, last.end_layer)
+        else:
+            continues = (region.start, region.first_layer) == (last.end, 0)
+        return (
+            continues
+            and region.start < region.end <= self._total
+            and (region.end == self._total or region.end % self._routes.unit_tokens == 0)
+            and region.first_layer < region.end_layer <= self._layers
+        )
+
+    def _end(self, start: int, available: int, most_bytes: int) -> int:
+        unit = self._routes.unit_tokens
+        whole_units = available if available == self._total else available - available % unit
+        ends = range(start + unit, whole_units + unit, unit)
+        fitting = bisect_right(ends, most_bytes, key=lambda end: self._bytes(start, end))
+        return min(whole_units, start + max(1, fitting) * unit)
+
+    def _bytes(self, start: int, end: int) -> int:
+        groups = zip(self.first_tokens, self._token_bytes, strict=True)
+        return sum(max(0, end - max(start, first)) * size for first, size in groups)
+
+    # ---- What ----
+
+    def plan(
+        self, region: Region, source_owner: int, source: Tables, destination: Tables
+    ) -> list[Shipment]:
+        """Each side's tables are what `covering` picks for the region."""
+        routes, shipments = self._routes, []
+        units = [
+            (
+                self._units(routes.source, ours, region, first),
+                self._units(routes.destination, theirs, region, first),
+            )
+            for first, ours, theirs in zip(self.first_tokens, source, destination, strict=True)
+        ]
+        for pair, planes in routes.planes[source_owner].items():
+            wanted = [p for p in planes if region.first_layer <= p.layer < region.end_layer]
+            copies, packed = [], False
+            for group, sides in enumerate(units):
+                # Runs span several planes only between equal blocks, where a unit is a whole block.
+                runs = _merged(
+                    [(group, p.source, p.destination, p.size) for p in wanted if p.group == group]
+                )
+                sizes = self._block_bytes(pair, group)
+                copies.append(_merged(_repeated(runs, sides, sizes)))
+                packed |= any((size, size) != sizes for size in runs[:, SIZE].tolist())
+            if any(map(len, copies)):
+                shipments.append(Shipment(pair, np.concatenate(copies), packed))
+        return shipments
+
+    def _block_bytes(self, pair: Pair, group: int) -> tuple[int, int]:
+        return (
+            self._routes.source.ranks[pair.source].block_bytes[group],
+            self._routes.destination.ranks[pair.destination].block_bytes[group],
+        )
+
+    def _units(self, layout: KvLayout, table: Sequence[int], region: Region, first: int) -> _Units:
+        size, unit, start = layout.block_tokens, self._routes.unit_tokens, max(region.start, first)
+        blocks = np.array(table[start // size - region.start // size :], np.int64)
+        indexes, slots = np.divmod(np.arange(start, region.end, unit), size)
+        return _Units(blocks[indexes - start // size], slots // unit)
+
+
+def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[int]]:
+    """The part of each block table that holds the region."""
+    size = layout.block_tokens
+    return [table[region.start // size : ceil_div(region.end, size)] for table in tables]
+
+
+def copies_of(move: Move, block_bytes: int) -> Copies:
+    """Between a pool and its host tier, which are laid out alike: a unit is a whole block."""
+    ends = (move.blocks, move.slots) if move.to_host else (move.slots, move.blocks)
+    places = np.zeros(len(move.blocks), np.int64)
+    source, destination = (_Units(np.array(blocks, np.int64), places) for blocks in ends)
+    block = np.array([(move.group, 0, 0, block_bytes)], np.int64)
+    return _merged(_repeated(block, (source, destination), (block_bytes, block_bytes)))
+
+
+def _token_bytes(layout: KvLayout) -> list[int]:
+    """For each group, on the rank that holds most of it."""
+    by_group = zip(*(rank.block_bytes for rank in layout.ranks), strict=True)
+    return [ceil_div(max(sizes), layout.block_tokens) for sizes in by_group]
+
+
+def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int, int]) -> Copies:
+    """The runs of one unit, for each unit in turn."""
+    copies = runs[None].repeat(len(sides[0].blocks), 0)
+    for column, units, size in zip((SOURCE, DESTINATION), sides, block_bytes, strict=True):
+        copies[:, :, column] += units.blocks[:, None] * size + units.places[:, None] * runs[:, SIZE]
+    return copies.reshape(-1, _COLUMNS)
+
+
+def _merged(pieces: ArrayLike) -> Copies:
+    """Joins each piece to the one before, if it follows that on both sides."""
+    copies = np.asarray(pieces, np.int64).reshape(-1, _COLUMNS)
+    if len(copies) < 2:
+        return copies
+    apart = copies[1:, SOURCE] != copies[:-1, SOURCE] + copies[:-1, SIZE]
+    apart |= copies[1:, DESTINATION] != copies[:-1, DESTINATION] + copies[:-1, SIZE]
+    if apart.all():
+        return copies
+    firsts = np.append(0, apart.nonzero()[0] + 1)
+    merged: Copies = copies[firsts]
+    merged[:, SIZE] = np.add.reduceat(copies[:, SIZE], firsts)
+    return merged

@@ -1,0 +1,207 @@
+"""One group's pool, and what a request takes from it.
+
+A group that keeps everything gives a request all its prompt's blocks at once. A windowed group
+gives it a claim: enough to go on alone, a token at a time. A larger step borrows from what nobody
+has claimed, and gives that back as the window moves on. So a prompt never waits for another.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.kv_layout import NO_BLOCK, Table, table_of
+from disagg_worker.core.request import Request
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.kv_cache.block_pool import BlockPool
+
+_GONE = table_of([NO_BLOCK])
+
+
+class Start(NamedTuple):
+    """How a request would start: with so many blocks of its prefix, and computing from `position`.
+    A hand-off brings what lies between."""
+
+    blocks: int
+    position: int
+
+
+class Group:
+    def __init__(self, limits: Limits, index: int, pool: BlockPool) -> None:
+        self.pool = pool
+        # How many of its requests `may_grow`.
+        self.growing = 0
+        self._limits = limits
+        self._index = index
+        self._size = limits.block_tokens
+
+    @property
+    def room(self) -> int:
+        return self.pool.available
+
+    def first(self, request: Request, position: int) -> int:
+        """The first block that the request holds when it has come to `position`."""
+        return 0
+
+    def paid(self, request: Request) -> int:
+        """How long the request's table may get before it takes any `room`."""
+        return len(request.tables[self._index])
+
+    def may_grow(self, request: Request) -> bool:
+        return request.generation is not None and not self._limits.reserve
+
+    def matched(self, request: Request, start: Start) -> list[int]:
+        return self.pool.match(request.hashes[self.first(request, start.position) : start.blocks])
+
+    def price(self, request: Request, start: Start) -> int:
+        """By how much `open` would lower `room`."""
+        return self.pool.cost(self.matched(request, start), self._target(request) - start.blocks)
+
+    def margin(self, request: Request, start: Start) -> int:
+        """The room that it would like to borrow for its prompt."""
+        return 0
+
+    def open(self, request: Request, start: Start) -> Table:
+        self.growing += self.may_grow(request)
+        blocks = self.pool.take(self.matched(request, start), self._target(request) - start.blocks)
+        request.held_blocks += len(blocks)
+        return table_of(blocks)
+
+    def grow(self, request: Request, length: int) -> None:
+        table = request.tables[self._index]
+        if (more := length - len(table)) > 0:
+            self._replace(request, table + table_of(self.pool.allocate(more)), more)
+
+    def grow_each(self, requests: Sequence[Request]) -> None:
+        """To one block beyond what each has `covered`."""
+        index, size = self._index, self._size
+        short = [r for r in requests if len(r.tables[index]) * size == r.covered]
+        blocks = table_of(self.pool.allocate(len(short)))
+        for place, request in enumerate(short):
+            self._replace(request, request.tables[index] + blocks[place : place + 1], 1)
+
+    def advance(self, request: Request, filled: range) -> None:
+        """These blocks have become full, and `request.computed` has passed them."""
+        table = request.tables[self._index]
+        for index in range(filled.start, min(filled.stop, len(request.hashes))):
+            if table[index] != NO_BLOCK:
+                self.pool.publish(table[index], request.hashes[index])
+
+    def trim(self, request: Request) -> None:
+        """Gives back what only drafts, or a step that came to nothing, had a use for."""
+        self._cut(request, self._target(request))
+
+    def close(self, request: Request) -> None:
+        self.growing -= self.may_grow(request)
+        self.pool.release([block for block in request.tables[self._index] if block != NO_BLOCK])
+
+    def _target(self, request: Request) -> int:
+        """The length of table that an admitted request is sure to get."""
+        if self._limits.reserve and request.generation is not None:
+            # The last token is never computed.
+            return ceil_div(request.generation.max_length - 1, self._size)
+        return ceil_div(len(request.tokens), self._size)
+
+    def _cut(self, request: Request, length: int) -> None:
+        table = request.tables[self._index]
+        if length < len(table):
+            self.pool.release(table[length:])
+            self._replace(request, table[:length], length - len(table))
+
+    def _replace(self, request: Request, table: Table, more_blocks: int) -> None:
+        request.tables = request.tables.copy()
+        request.tables[self._index] = table
+        request.held_blocks += more_blocks
+        if request.held_blocks > request.most_blocks:
+            request.most_blocks = request.held_blocks
+
+
+class WindowedGroup(Group):
+    """Claims give no discount for shared blocks: whoever moves on from one needs a new one."""
+
+    def __init__(self, limits: Limits, index: int, pool: BlockPool) -> None:
+        super().__init__(limits, index, pool)
+        self._retention = limits.retentions[index]
+        self._enough = limits.blocks_to_finish(self._retention)
+        self._claimed = 0
+
+    @property
+    def room(self) -> int:
+        return self.pool.total - self._claimed
+
+    def first(self, request: Request, position: int) -> int:
+        first = self._retention.first_block(position, self._size)
+        if request.keep_from:
+            return min(first, request.keep_from[self._index] // self._size)
+        return first
+
+    def paid(self, request: Request) -> int:
+        return self.first(request, request.computed) + request.claims[self._index]
+
+    def may_grow(self, request: Request) -> bool:
+        return super().may_grow(request) and request.claims[self._index] < self._enough
+
+    def price(self, request: Request, start: Start) -> int:
+        return self._need(request, start.position)
+
+    def margin(self, request: Request, start: Start) -> int:
+        ahead = ceil_div(len(request.tokens), self._size) - self.first(request, start.position)
+        step = ceil_div(self._limits.max_batch_tokens, self._size)
+        return max(0, min(ahead - self.price(request, start), step, self.pool.total // 4))
+
+    def open(self, request: Request, start: Start) -> Table:
+        self.growing += self.may_grow(request)
+        self._claim(request, self.price(request, start))
+        first, matched = self.first(request, start.position), self.matched(request, start)
+        fresh = ceil_div(start.position, self._size) - first - len(matched)
+        request.held_blocks += len(matched) + fresh
+        return _GONE * first + table_of(self.pool.take(matched, fresh))
+
+    def grow(self, request: Request, length: int) -> None:
+        self._borrow(request, length)
+        super().grow(request, length)
+
+    def grow_each(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._borrow(request, request.covered // self._size + 1)
+        super().grow_each(requests)
+
+    def advance(self, request: Request, filled: range) -> None:
+        super().advance(request, filled)
+        table, first = request.tables[self._index], self.first(request, request.computed)
+        passed = table[self.first(request, filled.start * self._size) : first]
+        if behind := [block for block in passed if block != NO_BLOCK]:
+            # Oldest first: the nearer to the end, the likelier that a later prompt needs it.
+            self.pool.release(behind[::-1])
+            self._replace(request, _GONE * first + table[first:], -len(behind))
+        self._give_back(request)
+
+    def trim(self, request: Request) -> None:
+        self._cut(request, request.computed // self._size + 1)
+        self._give_back(request)
+
+    def close(self, request: Request) -> None:
+        self._claim(request, 0)
+        super().close(request)
+
+    def _need(self, request: Request, position: int) -> int:
+        """The most that it holds on the way from `position` to its target, a token at a time."""
+        target, enough = self._target(request), self._enough
+        if request.keep_from:
+            enough = max(enough, target - request.keep_from[self._index] // self._size)
+        return min(enough, target - self.first(request, position))
+
+    def _borrow(self, request: Request, length: int) -> None:
+        if (more := length - self.paid(request)) > 0:
+            self._claim(request, request.claims[self._index] + more)
+
+    def _give_back(self, request: Request) -> None:
+        held = len(request.tables[self._index]) - self.first(request, request.computed)
+        needed = max(held, self._need(request, request.computed))
+        self._claim(request, min(request.claims[self._index], needed))
+
+    def _claim(self, request: Request, blocks: int) -> None:
+        self._claimed += blocks - request.claims[self._index]
+        self.growing -= self.may_grow(request)
+        request.claims[self._index] = blocks
+        self.growing += self.may_grow(request)
+        assert self.room >= 0

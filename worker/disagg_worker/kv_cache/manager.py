@@ -1,0 +1,148 @@
+"""One owner's pools, a pool for each group, and the requests that have blocks in them.
+
+A worker has one owner or, under attention data parallelism, one for each tensor rank.
+"""
+
+from collections.abc import Sequence
+
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.request import Arrivals, Request, State
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.kv_cache.block_pool import BlockPool
+from disagg_worker.kv_cache.events import Listing
+from disagg_worker.kv_cache.groups import Group, Start, WindowedGroup
+from disagg_worker.kv_cache.offload import Moves, TieredPool
+
+
+class Owner:
+    def __init__(self, limits: Limits, number: int, listing: Listing, moves: Moves) -> None:
+        def pool(group: int) -> BlockPool:
+            blocks, slots = limits.block_counts[group], limits.host_blocks
+            if not slots:
+                return BlockPool(blocks, listing.touch)
+            return TieredPool(blocks, slots, listing.touch, moves, owner=number, group=group)
+
+        self.number = number
+        self.groups = [
+            (Group if retention.window is None else WindowedGroup)(limits, index, pool(index))
+            for index, retention in enumerate(limits.retentions)
+        ]
+        listing.shelves.append([group.pool.hashes for group in self.groups])
+        listing.capacity += limits.block_counts[0] + limits.host_blocks
+        self.requests = Arrivals()
+        # Their tokens, as each had them when it came or last filled a block.
+        self.load = 0
+        self._loads: dict[Request, int] = {}
+        # Blocks that are worth waiting for, and who was to fill each. It may have done so by now.
+        self._fillers: dict[bytes, Request] = {}
+        self._size = limits.block_tokens
+
+    # ---- Questions, which change nothing ----
+
+    def room(self) -> list[int]:
+        return [group.room for group in self.groups]
+
+    def capacity(self, request: Request) -> int:
+        """How many such requests the pools hold when empty, if they share nothing."""
+        return min(group.pool.total // group.price(request, Start(0, 0)) for group in self.groups)
+
+    def longest_prefix(self, request: Request, *, handed_off: bool) -> Start:
+        """The longest for which every group has what it needs. A window needs the blocks before
+        the place where computing goes on, and after a hand-off that is the prompt's end."""
+        most = request.handoff_tokens if handed_off else request.reusable_tokens
+        blocks, groups = min(len(request.hashes), most // self._size), self.groups
+        while True:
+            start = Start(blocks, most if handed_off else blocks * self._size)
+            for group in groups:
+                found = group.first(request, start.position) + len(group.matched(request, start))
+                blocks = min(blocks, found)
+            if blocks == start.blocks:
+                return start
+            # The group that keeps everything has any shorter prefix too.
+            groups = [group for group in groups if isinstance(group, WindowedGroup)]
+
+    def will_fill(self, request: Request, lacking: int) -> bool:
+        """Whether another request is about to fill that block of this one."""
+        wanted, end = request.reusable_tokens // self._size, (lacking + 1) * self._size
+        return any(
+            other is not None and other.state is not State.ENDED and other.computed < end
+            for other in set(map(self._fillers.get, request.hashes[lacking:wanted])) - {request}
+        )
+
+    def afford(self, request: Request, end: int, room: list[int]) -> int:
+        """How far towards `end` the request's tables can get with `room`, which pays for it."""
+        length, paid = ceil_div(end, self._size), [group.paid(request) for group in self.groups]
+        for index, free in enumerate(paid):
+            length = min(length, free + room[index])
+        for index, free in enumerate(paid):
+            room[index] -= max(0, length - free)
+        return min(end, length * self._size)
+
+    # ---- Changes ----
+
+    def open(self, request: Request, start: Start, *, handed_off: bool) -> None:
+        self.requests.add(request)
+        request.claims = [0] * len(self.groups)
+        request.tables = [group.open(request, start) for group in self.groups]
+        request.covered = min(map(len, request.tables)) * self._size
+        request.most_blocks = max(request.most_blocks, request.held_blocks)
+        self.expect(request, start, handed_off=handed_off)
+
+    def expect(self, request: Request, start: Start, *, handed_off: bool) -> None:
+        """It is to have its blocks here, so it counts in the load, and others may wait for it."""
+        request.owner = self.number
+        self._weigh(request)
+        first, end = start.blocks, request.reusable_tokens // self._size
+        if handed_off:
+            # Its blocks come all at once, so they must be mostly the ones that are wanted.
+            first = (first + end) // 2
+        self._fillers.update(dict.fromkeys(request.hashes[first:end], request))
+
+    def grow(self, request: Request, end: int) -> bool:
+        """Makes every table reach `end` or, if a group lacks the room, none."""
+        length = ceil_div(end, self._size)
+        for group in self.groups:
+            if length > group.paid(request) + group.room:
+                return False
+        for group in self.groups:
+            group.grow(request, length)
+        request.covered = length * self._size
+        return True
+
+    def grow_each(self, requests: Sequence[Request]) -> bool:
+        """Gives each one more block if that is sure to fit, far quicker than one by one."""
+        if min(self.room()) < len(requests):
+            return False
+        for group in self.groups:
+            group.grow_each(requests)
+        for request in requests:
+            request.covered += self._size
+        return True
+
+    def advance(self, request: Request, filled: range) -> None:
+        for group in self.groups:
+            group.advance(request, filled)
+        self._weigh(request)
+
+    def trim(self, request: Request) -> None:
+        for group in self.groups:
+            group.trim(request)
+        request.covered = min(map(len, request.tables)) * self._size
+        request.runway = min(request.runway, request.covered - request.computed)
+
+    def close(self, request: Request) -> None:
+        for group in self.groups:
+            group.close(request)
+        request.tables, request.covered, request.held_blocks = [], 0, 0
+        del self.requests[request]
+        self.forget(request)
+
+    def forget(self, request: Request) -> None:
+        self.load -= self._loads.pop(request)
+        for digest in request.hashes:
+            if self._fillers.get(digest) is request:
+                del self._fillers[digest]
+
+    def _weigh(self, request: Request) -> None:
+        self.load += len(request.tokens) - self._loads.get(request, 0)
+        self._loads[request] = len(request.tokens)

@@ -1,0 +1,107 @@
+"""Host memory behind a pool: evicted blocks are saved there, and restored on a prefix hit.
+
+Only the bookkeeping is here. The model makes the moves in their order, ahead of the next step, so
+steps need no care. A hand-off does, since it touches blocks beside the steps.
+"""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from disagg_worker.kv_cache.block_pool import BlockPool, Touch
+
+
+class Move(NamedTuple):
+    """Copies blocks of one group's pool to those slots of its tier, or back."""
+
+    owner: int
+    group: int
+    blocks: Sequence[int]
+    slots: Sequence[int]
+    to_host: bool
+
+
+@dataclass(slots=True)
+class Moves:
+    """The moves of all of a worker's pools, in one order. They are numbered from 1."""
+
+    unlaunched: list[Move] = field(default_factory=list)
+    last_asked: int = 0
+    last_restore: int = 0
+    last_done: int = 0
+    saved_blocks: int = 0
+    restored_blocks: int = 0
+
+    def ask(self, move: Move) -> None:
+        self.unlaunched.append(move)
+        self.last_asked += 1
+        if move.to_host:
+            self.saved_blocks += len(move.blocks)
+        else:
+            self.restored_blocks += len(move.blocks)
+            self.last_restore = self.last_asked
+
+    def take(self) -> list[Move]:
+        taken, self.unlaunched = self.unlaunched, []
+        return taken
+
+
+class TieredPool(BlockPool):
+    """In what `match` gives, the tier's slots are numbered after the pool's blocks."""
+
+    def __init__(
+        self, blocks: int, slots: int, touch: Touch, moves: Moves, *, owner: int, group: int
+    ) -> None:
+        super().__init__(blocks, touch)
+        self.tier = BlockPool(slots, touch)
+        self._moves = moves
+        self._place = owner, group
+
+    @property
+    def hashes(self) -> Collection[bytes]:
+        return ChainMap(self._block_of, self.tier._block_of)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        blocks, in_pool, in_tier = [], self._block_of, self.tier._block_of
+        for digest in hashes:
+            if digest in in_pool:
+                blocks.append(in_pool[digest])
+            elif digest in in_tier:
+                blocks.append(self.total + in_tier[digest])
+            else:
+                break
+        return blocks
+
+    def cost(self, matched: Sequence[int], fresh: int) -> int:
+        here = [block for block in matched if block < self.total]
+        return super().cost(here, len(matched) - len(here) + fresh)
+
+    def take(self, matched: Sequence[int], fresh: int) -> list[int]:
+        """A restored block leaves the tier, so that the two together hold as much as they can."""
+        total = self.total
+        # Held, or the blocks that are evicted to make room for them might be saved over them.
+        slots = self.tier.take([block - total for block in matched if block >= total], 0)
+        here = [block for block in matched if block < total]
+        new = super().take(here, len(slots) + fresh)[len(here) :]
+        if slots:
+            self._moves.ask(Move(*self._place, new[: len(slots)], slots, to_host=False))
+        for block, digest in zip(new, self.tier.withdraw(slots), strict=False):
+            self.publish(block, digest)
+        self.tier.release(slots)
+        rest = iter(new)
+        return [*(block if block < total else next(rest) for block in matched), *rest]
+
+    def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
+        tier, hash_of = self.tier, dict(zip(blocks, hashes, strict=True))
+        # A block that was computed again may still have its slot.
+        wanted = [block for block, digest in hash_of.items() if digest not in tier._block_of]
+        wanted = wanted[max(0, len(wanted) - tier.available) :]
+        if not wanted:
+            return
+        blocks, slots = sorted(wanted), tier.allocate(len(wanted))
+        slot_of = dict(zip(blocks, slots, strict=True))
+        for block, slot in slot_of.items():
+            tier.publish(slot, hash_of[block])
+        tier.release([slot_of[block] for block in reversed(wanted)])
+        self._moves.ask(Move(*self._place, blocks, slots, to_host=True))

@@ -1,0 +1,81 @@
+"""Which rank sends which part of a block to which, between two workers that may be laid out unlike.
+
+It works in logical coordinates (layer, cache, part, head), so one rule covers unequal numbers of
+ranks and stages, repeated heads, latents, attention data parallelism and unequal blocks.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from disagg_worker.core.kv_layout import KvLayout, Slot
+
+MAX_LINKS = 1024
+
+
+class Pair(NamedTuple):
+    source: int
+    destination: int
+
+
+class Plane(NamedTuple):
+    """One head of one part of a cache, as [row, width]: where it starts in a block on each side."""
+
+    layer: int
+    group: int
+    source: int
+    destination: int
+    # Of one unit of tokens.
+    size: int
+
+
+class Routes:
+    """Into the pool of one `owner` of the destination. Raises ValueError if there can be none.
+
+    Tokens move in units of the smaller block, so a unit never straddles a block on either side."""
+
+    def __init__(self, source: KvLayout, destination: KvLayout, owner: int) -> None:
+        sizes = (source.block_tokens, destination.block_tokens)
+        if min(sizes) < 1 or max(sizes) % min(sizes):
+            raise ValueError(f"blocks of {sizes[0]} tokens cannot be copied to ones of {sizes[1]}")
+        if not 0 <= owner < destination.topology.owners:
+            raise ValueError(f"the decode worker has no pool {owner}")
+        self.source, self.destination, self.owner = source, destination, owner
+        self.unit_tokens = min(sizes)
+        # For each of the source's owners, since a job may be computed in any of them.
+        self.planes = [self._planes_from(each) for each in range(source.topology.owners)]
+        self.pairs = sorted(pair for planes in self.planes for pair in planes)
+        if len(self.pairs) > MAX_LINKS:
+            raise ValueError(f"the layouts need {len(self.pairs)} links, and {MAX_LINKS} may exist")
+
+    def _planes_from(self, source_owner: int) -> dict[Pair, list[Plane]]:
+        holders: defaultdict[tuple[int, str, int], list[tuple[int, Slot]]] = defaultdict(list)
+        for shard in self.source.topology.shards_of(source_owner):
+            for slot in self.source.ranks[shard.rank].slots:
+                for head in slot.heads:
+                    holders[slot.spec.layer, slot.spec.name, head].append((shard.rank, slot))
+        planes: defaultdict[Pair, list[Plane]] = defaultdict(list)
+        for shard in self.destination.topology.shards_of(self.owner):
+            for slot in self.destination.ranks[shard.rank].slots:
+                for part, head in _parts_and_heads(slot):
+                    # Ranks that hold the same head share the work of sending it.
+                    choices = holders[slot.spec.layer, slot.spec.name, head]
+                    rank, theirs = choices[shard.tensor_rank % len(choices)]
+                    starts = _start(theirs, part, head), _start(slot, part, head)
+                    size = min(theirs.rows, slot.rows) * slot.row_bytes
+                    plane = Plane(slot.spec.layer, slot.group, *starts, size)
+                    planes[Pair(rank, shard.rank)].append(plane)
+        return dict(planes)
+
+
+routes_between = lru_cache(maxsize=256)(Routes)
+
+
+def _parts_and_heads(slot: Slot) -> Iterator[tuple[int, int]]:
+    return ((part, head) for part in range(slot.spec.parts) for head in slot.heads)
+
+
+def _start(slot: Slot, part: int, head: int) -> int:
+    index = part * len(slot.heads) + head - slot.heads.start
+    return slot.offset + index * slot.rows * slot.row_bytes

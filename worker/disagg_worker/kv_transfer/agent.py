@@ -1,0 +1,93 @@
+"""Each rank's end of a hand-off, as its leader drives it. Data never passes through the leader."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from disagg_worker.kv_transfer.memory import PoolMemory, Spans
+from disagg_worker.kv_transfer.transport.interface import Invitation, Link, Transport
+
+
+class PoolLink(Protocol):
+    """A `Link` that moves places in one rank's pool, under the same rules: it raises LinkError,
+    one call runs at a time, and after a failed or cancelled call the places are safe only once
+    `close` has returned."""
+
+    async def send(self, spans: Spans, *, packed: bool) -> None: ...
+
+    async def receive(self, spans: Spans, *, packed: bool) -> None: ...
+
+    async def send_trial(self, data: bytes) -> None: ...
+
+    async def receive_trial(self, size_bytes: int) -> bytes: ...
+
+    async def close(self) -> None: ...
+
+
+class PoolInvitation(Protocol):
+    """As `Invitation`."""
+
+    @property
+    def text(self) -> bytes: ...
+
+    async def accepted(self) -> PoolLink: ...
+
+    async def withdraw(self) -> None: ...
+
+
+class Port(Protocol):
+    """Cancelling either call leaks nothing."""
+
+    async def invite(self) -> PoolInvitation: ...
+
+    async def connect(self, invitation: bytes) -> PoolLink: ...
+
+
+@dataclass(frozen=True, slots=True)
+class LocalPort:
+    """That of the rank in this process."""
+
+    memory: PoolMemory
+    transport: Transport
+
+    async def invite(self) -> PoolInvitation:
+        return _LocalInvitation(self.memory, self.transport.invite())
+
+    async def connect(self, invitation: bytes) -> PoolLink:
+        return _LocalLink(self.memory, await self.transport.connect(invitation))
+
+
+@dataclass(frozen=True, slots=True)
+class _LocalInvitation:
+    memory: PoolMemory
+    invitation: Invitation
+
+    @property
+    def text(self) -> bytes:
+        return self.invitation.text
+
+    async def accepted(self) -> PoolLink:
+        return _LocalLink(self.memory, await self.invitation.accepted())
+
+    async def withdraw(self) -> None:
+        await self.invitation.withdraw()
+
+
+@dataclass(frozen=True, slots=True)
+class _LocalLink:
+    memory: PoolMemory
+    link: Link
+
+    async def send(self, spans: Spans, *, packed: bool) -> None:
+        await self.memory.send(self.link, spans, packed=packed)
+
+    async def receive(self, spans: Spans, *, packed: bool) -> None:
+        await self.memory.receive(self.link, spans, packed=packed)
+
+    async def send_trial(self, data: bytes) -> None:
+        await self.memory.send_trial(self.link, data)
+
+    async def receive_trial(self, size_bytes: int) -> bytes:
+        return await self.memory.receive_trial(self.link, size_bytes)
+
+    async def close(self) -> None:
+        await self.link.close()

@@ -1,0 +1,64 @@
+"""What both ends of a hand-off work with, and the deadlines that they agree on."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from disagg_worker.core.kv_layout import KvLayout
+from disagg_worker.core.request import Request
+from disagg_worker.engine.engine import Engine, Watcher
+from disagg_worker.kv_transfer.agent import Port
+
+# A sender with nothing to send yet says so this often, so that silence always means trouble.
+HEARTBEAT_S = 2.0
+SILENCE_LIMIT_S = 10.0
+# For decode to name its blocks. It may have to wait for a step of its own to end.
+RESERVE_LIMIT_S = 20.0
+SLOWEST_LINK_BYTES_PER_S = 10 << 20
+
+# Gives the watcher to submit a request with, which also traces it if that is wanted.
+Traced: TypeAlias = Callable[[Request, Watcher], Watcher]
+
+
+def untraced(request: Request, watcher: Watcher) -> Watcher:
+    return watcher
+
+
+@dataclass(slots=True)
+class TransferTotals:
+    handoffs: int = 0
+    failures: int = 0
+    bytes: int = 0
+    # While those bytes were on their way.
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    incarnation: str
+    fingerprint: str
+    layout: KvLayout
+    # One for each rank.
+    ports: Sequence[Port]
+    transport: str
+    engine: Engine
+    traced: Traced = untraced
+    totals: TransferTotals = field(default_factory=TransferTotals)
+
+    @asynccontextmanager
+    async def moving(self, size_bytes: int) -> AsyncIterator[None]:
+        """Counts a transfer, if it works."""
+        now = asyncio.get_running_loop().time
+        began = now()
+        yield
+        self.totals.bytes += size_bytes
+        self.totals.seconds += now() - began
+
+    def group_offsets(self, rank: int) -> list[int]:
+        return self.layout.ranks[rank].group_offsets(self.engine.scheduler.limits.block_counts)
+
+
+def transfer_limit_s(size_bytes: int) -> float:
+    return SILENCE_LIMIT_S + size_bytes / SLOWEST_LINK_BYTES_PER_S

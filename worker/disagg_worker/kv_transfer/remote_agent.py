@@ -1,0 +1,133 @@
+"""A follower's `Port` as its leader drives it. `port_server.py` is the other end."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+
+from disagg_api.v1 import ranks_pb2 as pb
+from disagg_worker.kv_transfer.agent import PoolInvitation, PoolLink
+from disagg_worker.kv_transfer.memory import Spans
+from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
+
+
+class RemotePort:
+    def __init__(
+        self, post: Callable[[pb.PortCall], None], limit_s: float, on_silence: Callable[[], None]
+    ) -> None:
+        """`on_silence` must end the worker: the follower may still be writing into its pool."""
+        self._post = post
+        self._limit_s = limit_s
+        self._on_silence = on_silence
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[pb.PortReply]] = {}
+        self._lost: str | None = None
+
+    async def invite(self) -> PoolInvitation:
+        return _Invitation(*await self.open(pb.PortCall(invite=pb.Nothing())))
+
+    async def connect(self, invitation: bytes) -> PoolLink:
+        handle, _ = await self.open(pb.PortCall(connect=invitation))
+        return _Link(handle)
+
+    def answered(self, reply: pb.PortReply) -> None:
+        if waiting := self._replies.pop(reply.number, None):
+            waiting.set_result(reply)
+
+    def lose(self, reason: str) -> None:
+        """Fails every call, now and from now on."""
+        self._lost = reason
+        for number in list(self._replies):
+            self.answered(pb.PortReply(number=number, link_error=reason))
+
+    async def open(self, call: pb.PortCall) -> tuple["_Handle", bytes]:
+        reply = self.start(call)
+        handle = _Handle(self, call.number)
+        try:
+            return handle, await _result(reply)
+        except BaseException:
+            handle.release_soon()
+            raise
+
+    def start(self, call: pb.PortCall) -> asyncio.Future[pb.PortReply]:
+        call.number = next(self._numbers)
+        reply = self._replies[call.number] = asyncio.get_running_loop().create_future()
+        if self._lost is None:
+            self._post(call)
+        else:
+            self.lose(self._lost)
+        return reply
+
+    def insist_on(self, reply: asyncio.Future[pb.PortReply]) -> None:
+        deadline = asyncio.get_running_loop().call_later(self._limit_s, self._on_silence)
+        reply.add_done_callback(lambda _: deadline.cancel())
+
+
+class _Handle:
+    def __init__(self, port: RemotePort, number: int) -> None:
+        self.port = port
+        self.number = number
+        self._released: asyncio.Future[pb.PortReply] | None = None
+
+    async def call(self, call: pb.PortCall) -> bytes:
+        """Cancelling it leaves the follower at work, until the handle is released."""
+        call.handle = self.number
+        return await _result(self.port.start(call))
+
+    def release_soon(self) -> asyncio.Future[pb.PortReply]:
+        if self._released is None:
+            self._released = self.port.start(pb.PortCall(handle=self.number, release=pb.Nothing()))
+            self.port.insist_on(self._released)
+        return self._released
+
+    async def release(self) -> None:
+        try:
+            await _result(self.release_soon())
+        except LinkError as error:
+            raise UnsafeBuffersError(str(error)) from None
+
+
+class _Invitation:
+    def __init__(self, handle: _Handle, text: bytes) -> None:
+        self.text = text
+        self._handle = handle
+
+    async def accepted(self) -> PoolLink:
+        call = pb.PortCall(handle=self._handle.number, accept=pb.Nothing())
+        handle, _ = await self._handle.port.open(call)
+        return _Link(handle)
+
+    async def withdraw(self) -> None:
+        # It has touched no block, so nothing depends on when it goes.
+        self._handle.release_soon()
+
+
+class _Link:
+    def __init__(self, handle: _Handle) -> None:
+        self._handle = handle
+
+    async def send(self, spans: Spans, *, packed: bool) -> None:
+        await self._handle.call(pb.PortCall(send=_to_wire(spans, packed)))
+
+    async def receive(self, spans: Spans, *, packed: bool) -> None:
+        await self._handle.call(pb.PortCall(receive=_to_wire(spans, packed)))
+
+    async def send_trial(self, data: bytes) -> None:
+        await self._handle.call(pb.PortCall(send_trial=data))
+
+    async def receive_trial(self, size_bytes: int) -> bytes:
+        return await self._handle.call(pb.PortCall(receive_trial=size_bytes))
+
+    async def close(self) -> None:
+        await self._handle.release()
+
+
+async def _result(reply: asyncio.Future[pb.PortReply]) -> bytes:
+    answer = await asyncio.shield(reply)
+    if answer.HasField("link_error"):
+        raise LinkError(answer.link_error)
+    return answer.data
+
+
+def _to_wire(spans: Spans, packed: bool) -> pb.Spans:
+    offsets, sizes = spans.T.tolist()
+    return pb.Spans(offsets=offsets, sizes=sizes, packed=packed)

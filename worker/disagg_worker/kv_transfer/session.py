@@ -1,0 +1,189 @@
+"""The decode end of a lane: one Prefill stream and the links that it owns.
+
+Nothing that the peer says is trusted. Data lands only in the request's own blocks, and any
+surprise ends this lane and nothing else.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.sizes import ceil_div
+from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.request import Peer, Received, Request
+from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, covering
+from disagg_worker.kv_cache.rank_mapping import routes_between
+from disagg_worker.kv_transfer.context import (
+    RESERVE_LIMIT_S,
+    SILENCE_LIMIT_S,
+    Site,
+    transfer_limit_s,
+)
+from disagg_worker.kv_transfer.links import Links
+from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.kv_transfer.wire import (
+    layout_to_wire,
+    peer_layout,
+    tables_from_wire,
+    tables_to_wire,
+)
+from disagg_worker.utils.tasks import Background
+
+MAX_UNREAD_REPLIES = 64
+FULL_RETRY_S = 0.25
+
+
+class Lane:
+    """Fills one owner's pool. Its methods raise RequestError, after which it must be closed."""
+
+    def __init__(
+        self, site: Site, peer: Peer, owner: int, call: PrefillCall, background: Background
+    ) -> None:
+        self.peer = peer
+        self.owner = owner
+        self.failure: RequestError | None = None
+        self._site = site
+        self._call = call
+        self._links = Links(site)
+        self._routes = routes_between(site.layout, site.layout, owner)
+        self._replies: asyncio.Queue[pb.PrefillReply] = asyncio.Queue(MAX_UNREAD_REPLIES)
+        self._deadline: asyncio.Timeout | None = None
+        self._job_numbers = itertools.count()
+        # Reads all the time, because only the stream can tell that a peer froze mid-transfer.
+        self.listening = background.start(self._listen())
+
+    async def open(self, trial_bytes: int) -> None:
+        site = self._site
+        trial = hashlib.shake_128(site.incarnation.encode()).digest(trial_bytes)
+        hello = pb.OpenLane(
+            incarnation=self.peer.incarnation,
+            fingerprint=site.fingerprint,
+            transport=site.transport,
+            layout=layout_to_wire(site.layout),
+            trial=trial,
+            owner=self.owner,
+        )
+        async with self._within(SILENCE_LIMIT_S):
+            await self._call.write(pb.PrefillCall(open=hello))
+            opened = (await self._replies.get()).opened
+            try:
+                source = peer_layout(site.layout, opened.layout)
+                self._routes = routes_between(source, site.layout, self.owner)
+            except ValueError as error:
+                raise self._failed(str(error)) from None
+            pairs = self._routes.pairs
+            if len(opened.invitations) != len(pairs):
+                raise self._failed(f"it offered {len(opened.invitations)} of {len(pairs)} links")
+            echoes = await self._links.connect(pairs, opened.invitations, trial_bytes)
+        if echoes != {trial}:
+            raise self._failed("the trial transfer arrived changed")
+
+    async def fetch(self, request: Request, reserve: Callable[[], Awaitable[None]]) -> Received:
+        """Fills the request's blocks, which `reserve` gets once the prefill worker has started."""
+        while not await self._offer(request):
+            async with self._within(SILENCE_LIMIT_S):
+                await asyncio.sleep(FULL_RETRY_S)
+        async with self._within(RESERVE_LIMIT_S):
+            await reserve()
+            destination = pb.Destination(
+                start=request.computed, tables=tables_to_wire(request.tables)
+            )
+            await self._call.write(pb.PrefillCall(destination=destination))
+        planner = CopyPlanner(self._routes, request.computed, request.handoff_tokens)
+        arrived, size_bytes = planner.nothing_yet, 0
+        while True:
+            async with self._within(SILENCE_LIMIT_S):
+                reply = await self._replies.get()
+            match reply.WhichOneof("reply"):
+                case "working":
+                    pass
+                case "sending":
+                    arrived = self._announced(reply.sending, planner, arrived)
+                    size_bytes += await self._receive(reply.sending, planner, arrived, request)
+                case "sent" if planner.is_last(arrived):
+                    sent = reply.sent
+                    return Received(sent.cached_tokens, sent.computing_s, sent.chunks, size_bytes)
+                case kind:
+                    raise self._failed(f"it said {kind!r} out of turn")
+
+    async def close(self) -> None:
+        self.listening.cancel()
+        self._call.close()
+        await self._links.close()
+
+    async def _offer(self, request: Request) -> bool:
+        """Waits in the prefill worker's queue. False if that is full, which is no failure."""
+        total = request.handoff_tokens
+        job = pb.Job(
+            token_ids=request.tokens[:total],
+            number=next(self._job_numbers),
+            next_token_id=request.tokens[total],
+            cache_salt=request.salt,
+            traceparent=request.traceparent,
+            share=request.share.to_wire(),
+        )
+        async with self._within(SILENCE_LIMIT_S):
+            await self._call.write(pb.PrefillCall(job=job))
+        kind: str | None = "working"
+        while kind == "working":
+            async with self._within(SILENCE_LIMIT_S):
+                kind = (await self._replies.get()).WhichOneof("reply")
+        if kind not in ("started", "full"):
+            raise self._failed(f"it said {kind!r} out of turn")
+        return kind == "started"
+
+    def _announced(self, sending: pb.Sending, planner: CopyPlanner, last: Region) -> Region:
+        source = self._routes.source
+        region = Region(sending.start, sending.end, sending.first_layer, sending.end_layer)
+        if not planner.follows(last, region):
+            raise self._failed(f"it announced {region} after {last}")
+        blocks = ceil_div(region.end, source.block_tokens) - region.start // source.block_tokens
+        named = [len(table.blocks) for table in sending.tables]
+        if named != [blocks] * len(source.groups) or sending.owner >= source.topology.owners:
+            raise self._failed(f"it named the wrong number of blocks, or no pool, for {region}")
+        return region
+
+    async def _receive(
+        self, sending: pb.Sending, planner: CopyPlanner, region: Region, request: Request
+    ) -> int:
+        ours = covering(region, self._site.layout, request.tables)
+        shipments = planner.plan(region, sending.owner, tables_from_wire(sending.tables), ours)
+        size_bytes = sum(shipment.size_bytes for shipment in shipments)
+        async with self._within(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
+            await self._links.receive(shipments)
+        return size_bytes
+
+    async def _listen(self) -> None:
+        try:
+            while not (reply := await self._call.read()).HasField("error"):
+                await self._replies.put(reply)
+            error = error_from_wire(reply.error)
+            # A refusal that no retry can cure keeps its status.
+            self.failure = self._failed(error.message) if error.code.meaning.retryable else error
+        except StreamEndedError as error:
+            self.failure = self._failed(str(error))
+        if self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time())
+
+    @contextlib.asynccontextmanager
+    async def _within(self, limit_s: float) -> AsyncIterator[None]:
+        """Bounds a wait, and cuts it short when the stream ends."""
+        if self.failure is not None:
+            raise self.failure
+        try:
+            async with asyncio.timeout(limit_s) as self._deadline:
+                yield
+        except TimeoutError:
+            raise self.failure or self._failed(f"nothing came for {limit_s:.0f} s") from None
+        except (LinkError, StreamEndedError) as error:
+            raise self.failure or self._failed(str(error)) from None
+        finally:
+            self._deadline = None
+
+    def _failed(self, reason: str) -> RequestError:
+        message = f"the hand-off from the prefill worker at {self.peer.address} failed: {reason}"
+        return RequestError(Code.HANDOFF_FAILED, message)

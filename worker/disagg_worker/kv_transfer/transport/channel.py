@@ -1,0 +1,117 @@
+"""A TCP connection that reads and writes the caller's buffers in place.
+
+asyncio's streams copy, and its transports keep hold of what they have not yet sent. Here a buffer
+is touched only inside a non-blocking system call, so closing takes effect at once.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from disagg_worker.kv_transfer.transport.interface import LinkError
+
+
+class Channel:
+    """One task at a time may use it, and any task may close it. Every failure is a LinkError."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._woken = asyncio.Event()
+        self._watches = ExitStack()
+
+    async def connect(self, host: str, port: int) -> None:
+        status = self._socket.connect_ex((host, port))
+        if status == errno.EINPROGRESS:
+            await self.wait(writable=True)
+            status = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if status:
+            raise LinkError(f"cannot connect to {host} port {port}: {os.strerror(status)}")
+
+    async def write(self, data: bytes) -> None:
+        await self.write_from([memoryview(data)])
+
+    async def read(self, size_bytes: int) -> bytes:
+        data = bytearray(size_bytes)
+        await self.read_into([memoryview(data)])
+        return bytes(data)
+
+    async def write_from(self, pieces: Sequence[memoryview]) -> None:
+        while pieces := _after(self._attempt(self._send, pieces), pieces):
+            await self.wait(writable=True)
+
+    async def read_into(self, pieces: Sequence[memoryview]) -> None:
+        while pieces := _after(self._attempt(self._receive, pieces), pieces):
+            await self.wait()
+
+    def read_nowait(self, limit_bytes: int) -> bytes:
+        """Returns what has arrived, which may be nothing."""
+        data = memoryview(bytearray(limit_bytes))
+        return bytes(data[: self._attempt(self._receive, [data])])
+
+    async def wait(
+        self, *, writable: bool = False, also_fd: int | None = None, timeout_s: float | None = None
+    ) -> None:
+        """Sleeps until the socket is ready, `also_fd` is readable, or the time is up."""
+        self.check_open()
+        loop, fd, wake = asyncio.get_running_loop(), self._socket.fileno(), self._woken.set
+        self._woken.clear()
+        with self._watches as watches:
+            (loop.add_writer if writable else loop.add_reader)(fd, wake)
+            watches.callback(loop.remove_writer if writable else loop.remove_reader, fd)
+            if also_fd is not None:
+                loop.add_reader(also_fd, wake)
+                watches.callback(loop.remove_reader, also_fd)
+            if timeout_s is not None:
+                watches.callback(loop.call_later(timeout_s, wake).cancel)
+            await self._woken.wait()
+        self.check_open()
+
+    def peer_host(self) -> str:
+        self.check_open()
+        try:
+            return str(self._socket.getpeername()[0])
+        except OSError as error:
+            raise LinkError(f"the connection to the peer broke: {error.strerror}") from None
+
+    def check_open(self) -> None:
+        if self._socket.fileno() < 0:
+            raise LinkError("the link is closed")
+
+    def close(self) -> None:
+        # The watches go now: by the time that their task wakes, the fds may be another link's.
+        self._watches.close()
+        self._socket.close()
+        self._woken.set()
+
+    def _attempt(
+        self, call: Callable[[Sequence[memoryview]], int], pieces: Sequence[memoryview]
+    ) -> int:
+        self.check_open()
+        try:
+            return call(pieces)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise LinkError(f"the connection to the peer broke: {error.strerror}") from None
+
+    def _send(self, pieces: Sequence[memoryview]) -> int:
+        return self._socket.sendmsg(pieces)
+
+    def _receive(self, pieces: Sequence[memoryview]) -> int:
+        received_bytes = self._socket.recvmsg_into(pieces)[0]
+        if not received_bytes:
+            raise LinkError("the peer closed the link or died")
+        return received_bytes
+
+
+def _after(done_bytes: int, pieces: Sequence[memoryview]) -> list[memoryview]:
+    for index, piece in enumerate(pieces):
+        if done_bytes < len(piece):
+            return [piece[done_bytes:], *pieces[index + 1 :]]
+        done_bytes -= len(piece)
+    return []

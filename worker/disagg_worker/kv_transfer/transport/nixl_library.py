@@ -1,0 +1,167 @@
+"""Loads NIXL, and gives each link an agent of its own, for the reasons that `ucx.py` gives."""
+
+import importlib.machinery
+import importlib.util
+import os
+import struct
+import uuid
+from typing import Any
+
+from disagg_api.errors import ConfigError
+from disagg_api.open_files import raise_open_file_limit
+from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES
+from disagg_worker.kv_transfer.transport.setup_thread import SetupThread
+from disagg_worker.kv_transfer.transport.ucx_library import check_spare_fds, prepare_process
+from disagg_worker.kv_transfer.transport.windows import DeviceWindow, HostWindow, Window
+from disagg_worker.utils import cuda_driver
+
+MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
+PACKAGE = "nixl_cu13"
+# A window's address, and whether it is on a GPU. The agent's metadata follows.
+_GREETING = struct.Struct("<Q?")
+# A dead peer must fail a read. NIXL ignores an option that it does not know.
+_BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
+
+
+class Agent:
+    """One window, one peer and one read at a time. It has no listener or thread of NIXL's."""
+
+    def __init__(self, api: Any, window: Window) -> None:
+        self.window = window
+        self._api = api
+        self._on_gpu = isinstance(window, DeviceWindow)
+        self._read: int | None = None
+        self._peer_name = ""
+        self._peer_address, self._peer_on_gpu = 0, False
+        config = api.nixlAgentConfig()
+        config.useProgThread = config.useListenThread = False
+        self._native = api.nixlAgent(uuid.uuid4().hex, config)
+        self._native.createBackend("UCX", _BACKEND_OPTIONS)
+        region = (window.address, BATCH_BYTES, 0, "")
+        self._native.registerMem(api.nixlRegDList(self._kind(self._on_gpu), [region]))
+
+    def greeting(self) -> bytes:
+        return _GREETING.pack(self.window.address, self._on_gpu) + bytes(self._native.getLocalMD())
+
+    def meet(self, greeting: bytes) -> bool:
+        """False if UCX cannot reach that peer."""
+        if len(greeting) <= _GREETING.size:
+            raise LinkError("the peer's greeting is malformed")
+        self._peer_address, self._peer_on_gpu = _GREETING.unpack_from(greeting)
+        try:
+            self._peer_name = self._native.loadRemoteMD(greeting[_GREETING.size :])
+        except self._api.nixlBackendError:
+            return False
+        return True
+
+    def start_read(self, size_bytes: int) -> None:
+        here, there = (
+            self._api.nixlXferDList(self._kind(on_gpu), [(address, size_bytes, 0)])
+            for address, on_gpu in (
+                (self.window.address, self._on_gpu),
+                (self._peer_address, self._peer_on_gpu),
+            )
+        )
+        self._read = self._native.createXferReq(self._api.NIXL_READ, here, there, self._peer_name)
+        self._native.postXferReq(self._read)
+
+    def finish_read(self) -> bool:
+        """Polls, and says whether the window is filled."""
+        if self._native.getXferStatus(self._read) != self._api.NIXL_SUCCESS:
+            return False
+        self._release_read()
+        return True
+
+    def poll(self) -> None:
+        """Serves the peer's read. Asking for notifications is the only call that does."""
+        self._native.getNotifs({})
+
+    def destroy(self) -> None:
+        """The window goes last, since a released read may land for as long as its agent lives."""
+        try:
+            self._release_read()
+        finally:
+            del self._native
+            del self.window
+
+    def _release_read(self) -> None:
+        read, self._read = self._read, None
+        if read is not None:
+            self._native.releaseXferReq(read)
+
+    def _kind(self, on_gpu: bool) -> Any:
+        return self._api.VRAM_SEG if on_gpu else self._api.DRAM_SEG
+
+
+class Nixl:
+    def __init__(self, api: Any, *, cuda: bool, has_transports: bool) -> None:
+        self._api = api
+        # Without any, no agent can be made.
+        self.has_transports = has_transports
+        self.cuda = cuda
+        self._new_window = DeviceWindow if cuda else HostWindow
+        # NIXL's own errors have no base class.
+        own = [value for name, value in vars(api).items() if name.endswith("Error")]
+        self.errors: tuple[type[Exception], ...] = (RuntimeError, OSError, *own)
+        self._thread = SetupThread("nixl-setup", cuda=cuda)
+        self.setups = self._thread.setups
+
+    async def new_agent(self) -> Agent:
+        return await self._thread.build(self.build_agent)
+
+    def build_agent(self) -> Agent:
+        check_spare_fds()
+        return Agent(self._api, self._new_window())
+
+    def destroy_later(self, agent: Agent) -> None:
+        self._thread.destroy_later(agent.destroy)
+
+
+def load_nixl(host: str, *, cuda: bool = False) -> Nixl:
+    """Blocks for a moment. `host` is an IP address of this machine."""
+    if cuda:
+        cuda_driver.enter_context()
+    # NIXL's own way to pass settings to UCX cannot carry a list.
+    for name, value in prepare_process("nixl", host).items():
+        os.environ[f"UCX_{name}"] = value
+    transports = os.environ["UCX_TLS"] = without_tcp(os.environ["UCX_TLS"])
+    # It logs an error whenever a peer closes early. Failures reach us as exceptions.
+    os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
+    raise_open_file_limit()
+    try:
+        nixl = Nixl(_import_bindings(), cuda=cuda, has_transports=transports not in ("", "self"))
+    except ImportError as error:
+        raise ConfigError(
+            f"engine.transport: nixl needs NIXL, which cannot be imported ({error}); "
+            "run `pip install '.[nixl]'`, or set engine.transport to ucx"
+        ) from None
+    try:
+        if nixl.has_transports:
+            nixl.build_agent().destroy()
+    except nixl.errors as error:
+        raise ConfigError(
+            f"engine.transport: NIXL cannot start on {'GPU' if cuda else 'host'} memory ({error}; "
+            f"{MORE_DETAIL}); check the UCX_* environment variables, or set engine.transport to tcp"
+        ) from None
+    return nixl
+
+
+def without_tcp(transports: str) -> str:
+    """Of a value for UCX_TLS. The reason is in `nixl.py`."""
+    names = [name for name in transports.removeprefix("^").split(",") if name not in ("tcp", "")]
+    if transports.startswith("^"):
+        return "^" + ",".join([*names, "tcp"])
+    return "^tcp" if "all" in names else ",".join(names)
+
+
+def _import_bindings() -> Any:
+    """Without their package, which imports torch and reconfigures logging."""
+    package = importlib.util.find_spec(PACKAGE)
+    folders = package.submodule_search_locations if package else None
+    spec = importlib.machinery.PathFinder.find_spec(f"{PACKAGE}._bindings", folders or [])
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{PACKAGE} is not installed")
+    bindings = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(bindings)
+    return bindings

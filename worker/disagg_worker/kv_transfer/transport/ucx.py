@@ -1,0 +1,206 @@
+"""The UCX transport: shared memory and CMA on one machine, RDMA or TCP between machines.
+
+Each link has a UCX context and worker of its own, at under 1 MB. Links on one worker would share a
+shared-memory queue, which a peer that dies in mid-write blocks for all. Links in one context would
+share memory registrations, and an aborted send would wait for every other send from those pages.
+
+The admitted TCP connection stays open. It reports a dead peer at once, and frames each call:
+
+    sender                     receiver
+    header of sizes     ->     checks it
+          the messages, over UCX
+                        <-     RECEIVED
+    HELD                ->     returns
+
+The receiver pulls, and nothing can stop one that thaws from reading the memory of a sender that
+has closed. HELD says that the sender had not, so such bytes never count as received.
+"""
+
+import asyncio
+import struct
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from disagg_worker.kv_transfer.transport.channel import Channel
+from disagg_worker.kv_transfer.transport.interface import (
+    Buffer,
+    DeviceBuffer,
+    Link,
+    LinkError,
+    Transport,
+    UnsafeBuffersError,
+)
+from disagg_worker.kv_transfer.transport.messages import HEADER, batches, check_header, header_for
+from disagg_worker.kv_transfer.transport.rendezvous import RendezvousTransport, listen
+from disagg_worker.kv_transfer.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
+from disagg_worker.kv_transfer.transport.ucx_requests import TAG, Piece, Requests
+from disagg_worker.kv_transfer.transport.ucx_routes import describe_endpoint
+from disagg_worker.utils import cuda_driver
+
+_ADDRESS_LENGTH = struct.Struct("<H")
+_RECEIVED = b"R"
+_HELD = b"H"
+_PROMPT_RETRIES = 16
+_PAUSE_STEP_S = 0.001
+_LONGEST_PAUSE_S = 0.05
+# Counted and not timed, as this process may be frozen between any two of them.
+_ABORT_ATTEMPTS = 2000
+
+
+async def open_ucx(host: str, *, cuda: bool = False) -> Transport:
+    listener = await listen(host)
+    try:
+        ucx = await asyncio.to_thread(load_ucx, listener.getsockname()[0], cuda=cuda)
+        if cuda:
+            cuda_driver.enter_context()  # This thread posts and progresses the transfers.
+    except BaseException:
+        listener.close()
+        raise
+    return RendezvousTransport("ucx", listener, partial(_make_link, ucx), ucx.setups)
+
+
+async def _make_link(ucx: Ucx, channel: Channel) -> Link:
+    link = UcxLink(ucx, channel)
+    try:
+        await link.open()
+    except BaseException:
+        await link.close()
+        raise
+    return link
+
+
+class UcxLink:
+    def __init__(self, ucx: Ucx, channel: Channel) -> None:
+        self._ucx = ucx
+        self._channel = channel
+        self._worker: Any = None
+        self._endpoint: Any = None
+        self._requests = Requests(ucx.calls)
+        self._inbox = b""
+        self._logged_kinds: set[type[Buffer]] = set()
+
+    async def open(self) -> None:
+        with self._as_link_error():
+            self._worker = await self._ucx.new_worker()
+            address = bytes(self._worker.address)
+            await self._channel.write(_ADDRESS_LENGTH.pack(len(address)) + address)
+            (length,) = _ADDRESS_LENGTH.unpack(await self._channel.read(_ADDRESS_LENGTH.size))
+            peer = self._ucx.api.UCXAddress.create_from_buffer(await self._channel.read(length))
+            self._endpoint = self._worker.create_endpoint_from_worker_address(
+                peer, endpoint_error_handling=True
+            )
+
+    async def send(self, messages: Sequence[Buffer]) -> None:
+        with self._as_link_error():
+            await self._channel.write(header_for(messages))
+            await self._transfer(self._located(messages), sending=True)
+            await self._expect(_RECEIVED)
+            self._log_route(messages, sending=True)
+            await self._channel.write(_HELD)
+
+    async def receive(self, messages: Sequence[Buffer]) -> None:
+        with self._as_link_error():
+            # All at once: after each copy, this would start with empty processor caches.
+            located = list(self._located(messages))
+            check_header(await self._channel.read(HEADER.size), messages)
+            await self._transfer(located, sending=False)
+            self._log_route(messages, sending=False)
+            await self._channel.write(_RECEIVED)
+            await self._expect(_HELD)
+
+    async def close(self) -> None:
+        """Awaits nothing, so that it cannot be cancelled half-way."""
+        self._channel.close()
+        if self._endpoint is not None:
+            self._requests.cancel(self._worker.handle)
+            # Unlike `close`, which flushes to the peer, this aborts and returns at once.
+            self._endpoint.close_blocking()
+            self._finish_aborted_requests()
+            # Drop unread messages: the worker's destructor would wait for them, maybe for ever.
+            while self._worker.tag_probe(self._ucx.api.UCXXTag(TAG), remove=True).matched:
+                pass
+        if self._worker is not None:
+            last_references = [self._endpoint, self._worker]
+            self._endpoint = self._worker = None
+            self._ucx.destroy_later(last_references)
+
+    def _log_route(self, messages: Sequence[Buffer], *, sending: bool) -> None:
+        """After the first transfer from each kind of memory, as UCX chooses only then."""
+        if not messages or type(messages[0]) in self._logged_kinds:
+            return
+        self._logged_kinds.add(type(messages[0]))
+        peer = self._channel.peer_host()
+        # UCXX gives up the handle of an endpoint that has failed.
+        if handle := self._endpoint.handle:
+            on_gpu = isinstance(messages[0], DeviceBuffer)
+            self._ucx.routes.note(peer, describe_endpoint(handle), sending=sending, on_gpu=on_gpu)
+
+    def _finish_aborted_requests(self) -> None:
+        """This is local work: a copy that has begun, or a network card letting go of a buffer."""
+        for attempt in range(_ABORT_ATTEMPTS):
+            if self._requests.all_ended():
+                return
+            time.sleep(0 if attempt < _PROMPT_RETRIES else _PAUSE_STEP_S)
+            self._worker.progress()
+        raise UnsafeBuffersError("UCX did not abort a closed link, and may still write its blocks")
+
+    def _located(self, messages: Sequence[Buffer]) -> Iterator[list[Piece]]:
+        return map(self._requests.locate, batches(messages))
+
+    async def _transfer(self, located: Iterable[list[Piece]], *, sending: bool) -> None:
+        all_done_but = self._requests.all_done_but
+        for batch in located:
+            self._post(batch, sending=sending)
+            # The sender keeps a batch ahead, so that the receiver never waits for it to wake.
+            await self._progress_until(partial(all_done_but, len(batch) if sending else 0))
+            await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
+        if sending:
+            await self._progress_until(partial(all_done_but, 0))
+
+    def _post(self, batch: Sequence[Piece], *, sending: bool) -> None:
+        self._channel.check_open()
+        self._endpoint.raise_on_error()
+        if sending:
+            self._requests.send(self._endpoint.handle, batch)
+        else:
+            self._requests.receive(self._worker.handle, batch)
+
+    async def _expect(self, word: bytes) -> None:
+        await self._progress_until(lambda: bool(self._inbox))
+        heard, self._inbox = self._inbox, b""
+        if heard != word:
+            raise LinkError(f"the peer said {heard!r} where {word!r} was due")
+
+    async def _progress_until(self, done: Callable[[], bool]) -> None:
+        refusals = 0
+        while True:
+            self._channel.check_open()
+            self._worker.progress()
+            self._inbox += self._channel.read_nowait(1)
+            if done():
+                return
+            self._endpoint.raise_on_error()
+            if self._worker.progress_once():
+                await asyncio.sleep(0)
+            elif self._worker.arm():
+                refusals = 0
+                await self._channel.wait(also_fd=self._worker.epoll_file_descriptor)
+            else:
+                refusals += 1
+                await self._channel.wait(timeout_s=_pause_s(refusals))
+
+    @contextmanager
+    def _as_link_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._ucx.api.UCXError, OSError) as error:
+            raise LinkError(f"UCX failed: {error} ({MORE_DETAIL})") from None
+
+
+def _pause_s(refusals: int) -> float:
+    """UCX refuses to sleep when an event has just come, but also all the while that a peer's queue
+    is full, or a frozen peer's message is half written."""
+    return min(max(0, refusals - _PROMPT_RETRIES) * _PAUSE_STEP_S, _LONGEST_PAUSE_S)

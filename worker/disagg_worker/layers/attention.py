@@ -1,0 +1,134 @@
+"""Attention with grouped heads, which caches keys and values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.core.kv_layout import KEEP_ALL, CacheSpec, Retention
+from disagg_worker.layers.builder import Builder, Linear, Source, in_each_head, paired_first
+from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.rope import DEFAULT_THETA, Floats, Rotation, read_head_size, read_rotation
+from disagg_worker.layers.sharding import own_heads, own_kv_heads, scaled
+from disagg_worker.ops.interface import Norm
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Temperature:
+    """Sharpens queries in steps as the position grows."""
+
+    gain: float
+    step_tokens: int
+
+    def values(self, positions: int) -> Floats:
+        steps = np.arange(1, positions + 1) // self.step_tokens
+        return (1 + self.gain * np.log1p(steps)).astype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorm:
+    """Normalizes each query and key head before it is rotated."""
+
+    epsilon: float
+    weighted: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attention:
+    input_size: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotation: Rotation
+    # Which of a head's features turn together, if any.
+    pairing: Literal["halves", "neighbours"] | None = "halves"
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norm: HeadNorm | None = None
+    temperature: Temperature | None = None
+    retention: Retention = KEEP_ALL
+
+    @property
+    def row_width(self) -> int:
+        return (3 * self.heads + 2 * self.kv_heads) * self.head_dim
+
+    def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
+        # A window that holds the longest sequence hides nothing, and needs no pool of its own.
+        forgets = (self.retention.window or max_positions) < max_positions
+        retention = self.retention if forgets else KEEP_ALL
+        spec = CacheSpec(layer=layer, width=self.head_dim, heads=self.kv_heads, retention=retention)
+        return (spec,)
+
+    def build(self, b: Builder, name: str, layer: int) -> Sublayer:
+        qkv, output = self._qkv(b, name), self._output(b, name)
+        query_norm, key_norm = (self._norm(b, f"{name}.{part}_norm") for part in "qk")
+        rope = b.rope(self.rotation) if self.pairing else None
+        query_scales = b.by_position(self.temperature) if self.temperature else None
+        scales = b.kv_scales(name)
+
+        def attend(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
+            k, cache = run.kernels, run.cache(layer, scales=scales)
+            queries = k.rope_and_cache(
+                qkv(run, x),
+                rope,
+                cache,
+                run.batch,
+                query_norm=query_norm,
+                key_norm=key_norm,
+                query_scales=query_scales,
+            )
+            attended = k.attention(queries, cache, run.batch, scale=self.head_dim**-0.5)
+            return output(run, attended, add)
+
+        return lambda run, x, add: run.attend(attend, x, add, self.hidden_size)
+
+    def _qkv(self, b: Builder, name: str) -> Linear:
+        def source(part: str, count: int, own: range) -> Source:
+            turned = self.pairing == "neighbours" and part != "v"
+            order = in_each_head(len(own), size, paired_first(size)) if turned else None
+            shape = (count * size, self.input_size)
+            return Source(f"{name}.{part}_proj", shape, scaled(own, size), order=order)
+
+        size = self.head_dim
+        heads, kv_heads = own_heads(b.shard, self.heads), own_kv_heads(b.shard, self.kv_heads)
+        keys, values = (source(part, self.kv_heads, kv_heads) for part in "kv")
+        return b.linear(source("q", self.heads, heads), keys, values, bias=self.qkv_bias)
+
+    def _output(self, b: Builder, name: str) -> Linear:
+        heads, shape = b.shard.heads(self.heads), (self.hidden_size, self.heads * self.head_dim)
+        source = Source(f"{name}.o_proj", shape, columns=scaled(heads, self.head_dim))
+        return b.linear(source, bias=self.output_bias and heads.start == 0)
+
+    def _norm(self, b: Builder, module: str) -> Norm | None:
+        if self.head_norm is None:
+            return None
+        if not self.head_norm.weighted:
+            return b.unit_norm(self.head_dim, self.head_norm.epsilon)
+        assert self.pairing != "neighbours", "the weight would have to be reordered too"
+        return b.norm(module, self.head_dim, self.head_norm.epsilon)
+
+
+def read_attention(
+    config: Config, *, default_head_dim: int | None = None, default_theta: float = DEFAULT_THETA
+) -> Attention:
+    """The fields that the families spell alike. Each family then sets its own options."""
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"it must divide num_attention_heads, {heads}")
+    head_dim = read_head_size(config, "head_dim", default_head_dim or hidden_size // heads)
+    return Attention(
+        input_size=hidden_size,
+        hidden_size=hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rotation=read_rotation(config, head_dim, default_theta),
+    )

@@ -1,0 +1,82 @@
+"""A layer: attention and then an MLP, each of which updates the residual stream."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.layers.attention import Attention
+from disagg_worker.layers.builder import Builder
+from disagg_worker.layers.context import Run, Sublayer, Transform
+from disagg_worker.layers.mla import LatentAttention
+from disagg_worker.layers.mlp import Mlp
+from disagg_worker.layers.moe import Mixture
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class BuiltLayer(NamedTuple):
+    """Each uses up the stream that it is given. Once `attend` has returned, every rank of the stage
+    has written the layer's caches."""
+
+    attend: Transform
+    feed: Transform
+    # Whether `feed` needs all rows of the batch.
+    reads_tokens: bool = False
+
+
+class Layer(Protocol):
+    """`index` numbers its caches."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def row_width(self) -> int:
+        """About how many values each row takes while the layer runs on one rank."""
+
+    @property
+    def head_width(self) -> int:
+        """Those of them that belong to attention's heads, which tensor-parallel ranks divide."""
+
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]: ...
+
+    def build(self, b: Builder, index: int) -> BuiltLayer: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecoderLayer:
+    name: str
+    attention: Attention | LatentAttention
+    mlp: Mlp | Mixture
+    norm_epsilon: float
+    mlp_name: str = "mlp"
+
+    @property
+    def row_width(self) -> int:
+        return 3 * self.attention.hidden_size + self.attention.row_width + self.mlp.row_width
+
+    @property
+    def head_width(self) -> int:
+        return self.attention.row_width
+
+    def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
+        return self.attention.caches(index, max_positions)
+
+    def build(self, b: Builder, index: int) -> BuiltLayer:
+        attention = self.attention.build(b, f"{self.name}.self_attn", index)
+        mlp = self.mlp.build(b, f"{self.name}.{self.mlp_name}")
+        return BuiltLayer(
+            self._residual(b, "input_layernorm", attention),
+            self._residual(b, "post_attention_layernorm", mlp),
+        )
+
+    def _residual(self, b: Builder, norm_name: str, sublayer: Sublayer) -> Transform:
+        norm = b.norm(f"{self.name}.{norm_name}", self.attention.hidden_size, self.norm_epsilon)
+
+        def update(run: Run, x: Tensor) -> Tensor:
+            return sublayer(run, run.kernels.rms_norm(x, norm), x)
+
+        return update

@@ -1,0 +1,59 @@
+"""The gated MLP: a layer's own, a shared expert, or the shape of each routed expert."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.builder import Builder, MlpSources, Source
+from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.sharding import own_share
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mlp:
+    hidden_size: int
+    width: int
+    bias: bool = False
+    # See `Kernels.gated_linear`.
+    limit: float | None = None
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    @property
+    def row_width(self) -> int:
+        return self.width
+
+    def sources(self, name: str, share: range) -> MlpSources:
+        gate, up, down = (f"{name}.{part}" for part in self.names)
+        inward = (self.width, self.hidden_size)
+        return MlpSources(
+            Source(gate, inward, share),
+            Source(up, inward, share),
+            Source(down, (self.hidden_size, self.width), columns=share),
+        )
+
+    def build(self, b: Builder, name: str) -> Sublayer:
+        share = self.build_share(b, name)
+        return lambda run, x, add: run.sum(share(run, x, run.once(add)), self.hidden_size)
+
+    def build_share(self, b: Builder, name: str) -> Sublayer:
+        """This rank's term of the sum."""
+        share = own_share(b.shard, self.width, "an MLP's width")
+        sources = self.sources(name, share)
+        gated = b.gated(sources.gate, sources.up, bias=self.bias)
+        down = b.linear(sources.down, bias=self.bias and share.start == 0)
+
+        def feed(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
+            inner = run.kernels.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
+            return down(run, inner, add)
+
+        return feed
+
+
+def read_mlp(config: Config, width_field: str = "intermediate_size") -> Mlp:
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    return Mlp(hidden_size=config.count("hidden_size"), width=config.count(width_field))

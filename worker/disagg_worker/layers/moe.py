@@ -1,0 +1,110 @@
+"""A mixture of experts. Every rank routes all rows, and adds its own experts' part to one sum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.builder import Builder, MlpSources, Source, Stacked
+from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.mlp import Mlp
+from disagg_worker.layers.sharding import own_expert_share, own_experts
+from disagg_worker.ops.interface import Router
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_EXPERTS = 1024
+MAX_CHOSEN = 16
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    """See `Router`. Names are within the mixture's module, and those of tensors within `name`."""
+
+    experts: int
+    chosen: int
+    score: Literal["softmax", "sigmoid", "sqrt_softplus"]
+    groups: int = 1
+    kept_groups: int = 1
+    normalize: bool = True
+    scale: float = 1.0
+    name: str = "gate"
+    bias: str | None = None
+    # The table of each token's experts, and the size of the vocabulary.
+    by_token: tuple[str, int] | None = None
+
+    def build(self, b: Builder, mixture: str, hidden_size: int) -> Router:
+        name, by_token = f"{mixture}.{self.name}", None
+        if self.by_token:
+            table, tokens = self.by_token
+            by_token = b.expert_ids(f"{name}.{table}", (tokens, self.chosen), self.experts)
+        return Router(
+            weight=b.matrix(Source(name, (self.experts, hidden_size)), "float32"),
+            chosen=self.chosen,
+            score=self.score,
+            bias=b.tensor(f"{name}.{self.bias}", (self.experts,)) if self.bias else None,
+            groups=self.groups,
+            kept_groups=self.kept_groups,
+            normalize=self.normalize,
+            scale=self.scale,
+            by_token=by_token,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Mixture:
+    routing: Routing
+    expert: Mlp
+    shared: Mlp | None = None
+    shared_name: str = "shared_experts"
+    # An expert's weight scales its input, and not its output.
+    weigh_input: bool = False
+    # The checkpoint may hold all experts in two tensors of [expert, in, out].
+    stackable: bool = False
+
+    @property
+    def row_width(self) -> int:
+        routed = self.routing.chosen * (self.expert.width + self.expert.hidden_size)
+        return self.routing.experts + routed + (self.shared.width if self.shared else 0)
+
+    def build(self, b: Builder, name: str) -> Sublayer:
+        hidden_size, limit = self.expert.hidden_size, self.expert.limit
+        own = own_experts(b.shard, self.routing.experts)
+        share = own_expert_share(b.shard, self.expert.width)
+        stacked = self.stackable and b.has(f"{name}.experts.gate_up_proj")
+        sources = self._stacked_sources if stacked else self._separate_sources
+        router = self.routing.build(b, name, hidden_size)
+        experts = b.experts(own, partial(sources, f"{name}.experts", share))
+        shared = self.shared.build_share(b, f"{name}.{self.shared_name}") if self.shared else None
+
+        def feed(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
+            k, add = run.kernels, run.once(add)
+            if shared:
+                add = shared(run, x, add)
+            routes = k.route(x, router, run.batch)
+            own = k.experts(x, routes, experts, weigh_input=self.weigh_input, limit=limit, add=add)
+            return run.sum(own, hidden_size)
+
+        return feed
+
+    def _separate_sources(self, name: str, share: range, expert: int) -> MlpSources:
+        return self.expert.sources(f"{name}.{expert}", share)
+
+    def _stacked_sources(self, name: str, share: range, expert: int) -> MlpSources:
+        hidden_size, width = self.expert.hidden_size, self.expert.width
+        source = partial(Source, stacked=Stacked(expert, self.routing.experts))
+        inward = partial(source, f"{name}.gate_up_proj", (2 * width, hidden_size))
+        return MlpSources(
+            inward(share),
+            inward(range(width + share.start, width + share.stop)),
+            source(f"{name}.down_proj", (hidden_size, width), columns=share),
+        )
+
+
+def read_expert_counts(config: Config, field: str) -> tuple[int, int]:
+    """How many experts there are, by that field, and how many each token goes to."""
+    experts = config.count(field, most=MAX_EXPERTS)
+    return experts, config.count("num_experts_per_tok", most=min(experts, MAX_CHOSEN))

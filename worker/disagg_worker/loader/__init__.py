@@ -1,0 +1,1 @@
+"""Sizes a model from its config, checks its checkpoint, and loads a rank's weights."""

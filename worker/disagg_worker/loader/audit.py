@@ -1,0 +1,107 @@
+"""Holds a checkpoint's headers against all that the model will read, before anything is read."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from disagg_worker.checkpoint.catalog import Catalog, Packing, WrongTensorError
+from disagg_worker.checkpoint.interface import Shape
+from disagg_worker.loader.model_config import Blueprint, for_each_checkpoint
+from disagg_worker.loader.weight_counter import Inventory
+
+_SHOWN_PROBLEMS = 3
+_ACTIVATION_SCALE = re.compile(r".*[._](input|input_global|q|prob)_scale")
+_BESIDE_WEIGHTS = ("*.weight_shape", "*.k_scale", "*.v_scale", "*.kv_scale")
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    catalog: Catalog
+    # Every tensor that some rank reads, in order.
+    names: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+class _Needs(Inventory):
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self.catalog = catalog
+        self.ignored = [*_BESIDE_WEIGHTS]
+        self.attentions: list[str] = []
+
+    def ignore(self, *patterns: str) -> None:
+        self.ignored += patterns
+
+    def tie(self, module: str, original: str) -> None:
+        self.ignore(glob.escape(f"{module}.weight"))
+
+    def kv_scales(self, attention: str) -> None:
+        self.attentions.append(attention)
+
+
+def audit(blueprint: Blueprint, kv_dtype: str) -> tuple[Audit, ...]:
+    """One for each checkpoint. Raises for tensors that are missing, misshapen or left over."""
+    needs = [_Needs(each.catalog) for each in blueprint.checkpoints if each.catalog]
+    blueprint.build(needs)
+    return for_each_checkpoint(partial(_audit, scaled_cache=kv_dtype == "fp8"), needs)
+
+
+def _audit(needs: _Needs, *, scaled_cache: bool) -> Audit:
+    catalog, names, problems = needs.catalog, set[str](), list[str]()
+    for find in _finders(needs, scaled_cache):
+        try:
+            names.update(find())
+        except WrongTensorError as error:
+            problems.append(error.problem)
+    ignored = re.compile("|".join(map(fnmatch.translate, needs.ignored)))
+    others = [name for name in catalog.index if name not in names and not ignored.match(name)]
+    extra = [name for name in others if not _ACTIVATION_SCALE.fullmatch(name)]
+    problems = problems or [f"tensor {name!r} is not part of the model" for name in extra]
+    if problems:
+        shown, rest = ", ".join(problems[:_SHOWN_PROBLEMS]), len(problems) - _SHOWN_PROBLEMS
+        raise WrongTensorError(catalog.folder, f"{shown} (and {rest} more)" if rest > 0 else shown)
+    notes = [*_surprises(needs)]
+    if others:
+        notes.append(
+            f"{catalog.folder} has scales for quantizing activations, which are not used: "
+            "activations keep their full precision"
+        )
+    if scaled_cache and catalog.quantization.fp8_cache and not _has_kv_scales(needs):
+        notes.append(f"{catalog.folder} declares an FP8 KV cache but has no scales, so they are 1")
+    return Audit(catalog, tuple(sorted(names)), tuple(notes))
+
+
+def _finders(needs: _Needs, scaled_cache: bool) -> Iterator[Callable[[], tuple[str, ...]]]:
+    catalog = needs.catalog
+
+    def matrix(module: str, shape: Shape) -> tuple[str, ...]:
+        found = catalog.matrix(module, shape)
+        return found.names if isinstance(found, Packing) else (found,)
+
+    def tensor(name: str, shape: Shape) -> tuple[str, ...]:
+        return (catalog.plain(name, shape, whole_numbers=catalog.holds_whole_numbers(name)),)
+
+    for module, shape in (*needs.matrices.items(), *needs.stacks.items()):
+        yield partial(matrix, module, shape)
+    for name, tensor_shape in needs.tensors.items():
+        yield partial(tensor, name, tensor_shape)
+    for attention in needs.attentions if scaled_cache else ():
+        yield partial(catalog.kv_scales, attention)
+
+
+def _has_kv_scales(needs: _Needs) -> bool:
+    return any(map(needs.catalog.kv_scales, needs.attentions))
+
+
+def _surprises(needs: _Needs) -> Iterator[str]:
+    catalog, configured = needs.catalog, needs.catalog.quantization
+    modules = [*needs.matrices, *needs.stacks] if configured.rules else []
+    if odd := [each for each in modules if catalog.format_of(each) != configured.format_of(each)]:
+        stored, expected = (each.format_of(odd[0]) or "plain" for each in (catalog, configured))
+        yield (
+            f"{len(odd)} modules in {catalog.folder} are not stored as its config says, and are "
+            f"read as they are; {odd[0]} is {stored}, not {expected}"
+        )

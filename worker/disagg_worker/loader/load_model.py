@@ -1,0 +1,136 @@
+"""A rank's loaded weights, as the programs that the host's and the device's runner both run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+import xxhash
+from torch import Tensor
+
+from disagg_api.errors import ConfigError
+from disagg_api.model_files import Progress
+from disagg_api.sizes import format_bytes
+from disagg_worker.checkpoint.weights import StoredWeights
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.topology import Shard
+from disagg_worker.distributed.interface import Collectives, Peers
+from disagg_worker.distributed.self_check import check_collectives
+from disagg_worker.executor.interface import Program
+from disagg_worker.executor.kv_pool import Caches
+from disagg_worker.layers.context import Run
+from disagg_worker.loader.audit import Audit
+from disagg_worker.loader.drafter import programs_of
+from disagg_worker.loader.identity import ModelIdentity, identify
+from disagg_worker.loader.sizing import Sizing
+from disagg_worker.loader.weight_loader import Loader
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.interface import Kernels
+
+_PROGRESS_STEPS = 10
+_SAMPLED_TENSORS = 64
+
+AfterKv: TypeAlias = Callable[[int], None]
+Bound: TypeAlias = Callable[[Batch, AfterKv], Tensor]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Programs:
+    kernels: Kernels
+    shard: Shard
+    collectives: Collectives
+    # Past the first stage there is only the target's.
+    functions: Mapping[Program, Callable[[Run, AfterKv], Tensor]]
+    identity: ModelIdentity
+
+    def bind(self, caches: Caches) -> dict[Program, Bound]:
+        def forward(program: Program, batch: Batch, after_kv: AfterKv) -> Tensor:
+            run = Run(self.kernels, self.shard, self.collectives, caches, batch)
+            return self.functions[program](run, after_kv)
+
+        return {program: partial(forward, program) for program in self.functions}
+
+
+def load_programs(
+    settings: RuntimeSettings,
+    sizing: Sizing,
+    audits: Sequence[Audit],
+    peers: Peers,
+    progress: Progress,
+    kernels: Kernels,
+) -> Programs:
+    shard = settings.shard
+    meter = _Meter(audits, shard.topology.ranks, progress)
+    weights = [
+        StoredWeights(audit.catalog, kv_dtype=sizing.kv_dtype, on_read=meter.advance)
+        for audit in audits
+    ]
+    if shard.topology.ranks > 1:
+        samples = list(map(_sample_digest, weights, audits))
+        _require_one_model(identify(sizing, samples).fingerprint, peers)
+        check_collectives(peers, shard, kernels.device, _largest_message(settings, sizing))
+    loaders = [
+        Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
+        for each, checkpoint in zip(weights, sizing.blueprint.checkpoints, strict=True)
+    ]
+    model, drafter = sizing.blueprint.build(loaders)
+    shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
+    digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]
+    return Programs(
+        kernels=kernels,
+        shard=shard,
+        collectives=peers.collectives,
+        functions=programs_of(model, drafter, kernels, settings.max_batch_tokens),
+        identity=identify(sizing, digests),
+    )
+
+
+def _largest_message(settings: RuntimeSettings, sizing: Sizing) -> int:
+    """In values. Only NCCL chooses its algorithm by a message's size."""
+    if settings.device != "cuda":
+        return 1
+    model = sizing.architecture
+    logits = sizing.max_outputs * model.vocab_size // settings.shard.topology.tensor
+    return max(logits, settings.max_batch_tokens * model.streams * model.hidden_size)
+
+
+def _sample_digest(weights: StoredWeights, audit: Audit) -> int:
+    """Of a few vectors, such as norms, which are quick to read and which training changes."""
+    vectors = [name for name in audit.names if len(audit.catalog.index[name].shape) == 1]
+    return _digest(weights, vectors[:: 1 + len(vectors) // _SAMPLED_TENSORS])
+
+
+def _require_one_model(identity: str, peers: Peers) -> None:
+    """Each pod finds the files for itself, and parts of two models would give fluent nonsense."""
+    leaders, *_ = everyones = peers.gather([int(identity, 16)])
+    if odd := [str(rank) for rank, theirs in enumerate(everyones) if theirs != leaders]:
+        raise ConfigError(
+            f"model.name: rank {', '.join(odd)} found other weights or another config than rank 0; "
+            "give every pod the same files, or set model.revision to a commit"
+        )
+
+
+def _digest_share(weights: StoredWeights, audit: Audit, shard: Shard) -> int:
+    """The ranks take turns, and the sum of their shares is the same for any number of them."""
+    return _digest(weights, audit.names[shard.rank :: shard.topology.ranks])
+
+
+def _digest(weights: StoredWeights, names: Sequence[str]) -> int:
+    named = (f"{name}:{weights.reader.digest(name)}".encode() for name in names)
+    return sum(map(xxhash.xxh3_128_intdigest, named))
+
+
+class _Meter:
+    """Reports each tenth of a rank's share, so that slow loading does not look like a stall."""
+
+    def __init__(self, audits: Sequence[Audit], ranks: int, progress: Progress) -> None:
+        sizes = (audit.catalog.index[name].size_bytes for audit in audits for name in audit.names)
+        self._total_bytes, self._read_bytes = sum(sizes), 0
+        self._steps, self._progress = _PROGRESS_STEPS * ranks, progress
+        self._of_total = f" of {format_bytes(self._total_bytes)}" if ranks == 1 else " read"
+
+    def advance(self, size_bytes: int) -> None:
+        before = self._read_bytes * self._steps // self._total_bytes
+        self._read_bytes += size_bytes
+        if self._read_bytes * self._steps // self._total_bytes > before:
+            self._progress(f"loading weights: {format_bytes(self._read_bytes)}{self._of_total}")

@@ -1,0 +1,152 @@
+"""What a worker is to load: the target, any drafter, and what is known so far of their files.
+
+One way of building serves to count a rank's bytes, to check the tensors, and to load them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+
+from disagg_api.errors import ConfigError
+from disagg_worker.checkpoint.catalog import Catalog
+from disagg_worker.checkpoint.config import Config, read_config
+from disagg_worker.checkpoint.formats import INT8, Format, UnevenCutError
+from disagg_worker.checkpoint.quantization import Quantization, read_quantization
+from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.layers.builder import Builder
+from disagg_worker.layers.sharding import LayoutError
+from disagg_worker.loader.drafter import describe_drafter
+from disagg_worker.loader.weight_counter import Counter, why_impossible
+from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.drafting import BuiltDrafter, DraftModel
+from disagg_worker.models.model import Model, build_model
+from disagg_worker.models.registry import describe
+
+if TYPE_CHECKING:
+    from disagg_api.spec.speculation import Speculation
+
+T = TypeVar("T")
+R = TypeVar("R")
+_DRAFTER_FIELD = "engine.speculation.model: "
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    config: Config
+    quantization: Quantization
+    # None until the weights are on this machine.
+    catalog: Catalog | None = None
+    # Its weights are rounded to int8 as they load.
+    int8: bool = False
+
+    @classmethod
+    def read(cls, config_path: Path) -> Self:
+        config = read_config(config_path)
+        return cls(config, read_quantization(config))
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """Those of its weights in memory, beside the plain ones."""
+        return (INT8,) if self.int8 else self.quantization.formats
+
+    def counter(self, shard: Shard, dtype: str) -> Counter:
+        formats = self.catalog or self.quantization
+        return Counter(shard, dtype, formats, self.catalog or (), int8=self.int8)
+
+
+class Tally(NamedTuple):
+    parameters: int
+    weight_bytes: int
+    # Of the rope tables, for each position of the longest sequence.
+    position_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    target: Architecture
+    drafter: DraftModel | None
+    # The target's, and then the drafter's if it has its own.
+    checkpoints: tuple[Checkpoint, ...]
+
+    @classmethod
+    def read(cls, speculation: "Speculation", *config_paths: Path) -> Self:
+        """Each path is a config.json or its folder."""
+        own, *others = checkpoints = for_each_checkpoint(Checkpoint.read, config_paths)
+        target = describe(own.config)
+        drafter = describe_drafter(speculation, target, others[0].config if others else None)
+        return cls(target, drafter, checkpoints)
+
+    def with_tensors(self) -> Self:
+        def indexed(known: Checkpoint) -> Checkpoint:
+            return replace(known, catalog=Catalog.open(known.config.path.parent))
+
+        return replace(self, checkpoints=for_each_checkpoint(indexed, self.checkpoints))
+
+    def in_int8(self, kernels: str) -> Self:
+        if kernels == "triton":
+            raise ConfigError(
+                "model.quantization: the triton kernels have no int8; remove it, and use an FP8 "
+                "checkpoint on a GPU"
+            )
+        for checkpoint in self.checkpoints:
+            if formats := checkpoint.quantization.formats:
+                raise ConfigError(
+                    f"model.quantization: the weights in {checkpoint.config.path.parent} are "
+                    f"already {formats[0].name}; remove it, or use a plain checkpoint"
+                )
+        return replace(self, checkpoints=tuple(replace(c, int8=True) for c in self.checkpoints))
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        longest = self.target.max_positions
+        return self.target.caches(longest) + (self.drafter.caches(longest) if self.drafter else ())
+
+    def build(self, builders: Sequence[Builder]) -> tuple[Model, BuiltDrafter | None]:
+        """Takes a builder for each checkpoint."""
+        model = build_model(self.target, builders[0])
+        if self.drafter is None:
+            return model, None
+        with _blaming(len(builders) - 1):
+            return model, self.drafter.build(builders[-1], model)
+
+    def tally(self, shard: Shard, dtype: str) -> Tally:
+        counters = [checkpoint.counter(shard, dtype) for checkpoint in self.checkpoints]
+        self.build(counters)
+        return Tally(
+            parameters=sum(counter.parameters for counter in counters),
+            weight_bytes=sum(counter.weight_bytes for counter in counters),
+            position_bytes=sum(counter.position_bytes for counter in counters),
+        )
+
+    def why_impossible(self, topology: Topology) -> str | None:
+        own = self.checkpoints[0]
+        formats, stored = own.catalog or own.quantization, own.catalog or ()
+        reason = why_impossible(self.target, topology, formats, stored)
+        if reason is None and self.drafter is not None:
+            try:
+                self.tally(Shard(topology, min(1, topology.tensor - 1)), "float32")
+            except (LayoutError, UnevenCutError) as error:
+                return f"in the drafter, {error}"
+        return reason
+
+
+def for_each_checkpoint(function: Callable[[T], R], items: Sequence[T]) -> tuple[R, ...]:
+    results = []
+    for checkpoint, item in enumerate(items):
+        with _blaming(checkpoint):
+            results.append(function(item))
+    return tuple(results)
+
+
+@contextmanager
+def _blaming(checkpoint: int) -> Iterator[None]:
+    """What is wrong with a drafter's own files is put down to the field that names them."""
+    try:
+        yield
+    except ConfigError as error:
+        if not checkpoint or isinstance(error, LayoutError | UnevenCutError):
+            raise
+        raise ConfigError(_DRAFTER_FIELD + str(error).removeprefix(_DRAFTER_FIELD)) from error

@@ -1,0 +1,245 @@
+"""Decides whether a model fits on a worker's ranks, and how large their KV pools are.
+
+`disagg check` and a loading worker both decide here, so they agree, except that a worker on a GPU
+measures the activations that are estimated here. It imports no torch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from disagg_api.errors import ConfigError
+from disagg_worker.checkpoint.config import Config, declared_dtype
+from disagg_worker.checkpoint.unread import unknown_field_notes
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.kv_layout import ELEMENT_BYTES, KvLayout
+from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES
+from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.layouts import describe_layout, working_layouts
+from disagg_worker.loader.memory_budget import DoesNotFitError, Room, Stage, fill
+from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.models.architecture import Architecture
+
+BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
+DEFAULT_BLOCK_TOKENS = 16
+# A prompt's logprobs need the logits of every row, so a step has room for at least this many.
+MIN_OUTPUTS = 64
+# Enough for any model, where only the layout is to be checked.
+ANY_MEMORY_BYTES = 1 << 50
+# Python, torch, gRPC and the transport.
+PROCESS_BYTES = 400 << 20
+# What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
+CUDA_CONTEXT_BYTES = 1 << 30
+# Room on a GPU for the buffers of this many transfers of the largest size.
+STAGING_BYTES = 8 * MAX_BATCH_BYTES
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sizing:
+    """But for `rank`, and the bytes that follow from it, it is the same on all ranks."""
+
+    blueprint: Blueprint
+    dtype: str
+    layout: KvLayout
+    # For each group, in each owner's pool.
+    block_counts: tuple[int, ...]
+    max_seq_len: int
+    max_outputs: int
+    rank: int
+    stages: tuple[Stage, ...]
+    # The defaults that had to change, and whatever else a user would not expect.
+    notes: tuple[str, ...]
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.blueprint.target
+
+    @property
+    def kv_dtype(self) -> str:
+        return self.layout.dtype
+
+    @property
+    def precision(self) -> str:
+        formats = self.blueprint.checkpoints[0].formats
+        return ", ".join([*(each.name for each in formats), self.dtype])
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.layout.topology.owners * self.block_counts[0] * self.layout.block_tokens
+
+    @property
+    def pool_bytes(self) -> int:
+        return self._stage.kv.pool_bytes(self.block_counts)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._stage.weight_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        return self._stage.working_bytes(self.max_seq_len)
+
+    @property
+    def _stage(self) -> Stage:
+        return self.stages[Shard(self.layout.topology, self.rank).stage]
+
+
+def estimate(
+    settings: RuntimeSettings,
+    blueprint: Blueprint,
+    memory_bytes: int,
+    step_bytes: int | None = None,
+) -> Sizing:
+    """The neighbours share `memory_bytes` equally.
+
+    `step_bytes` is the most that was measured beyond the weights: activations, tables, graphs."""
+    if settings.quantization == "int8":
+        blueprint = blueprint.in_int8(settings.kernels)
+
+    def attempt(shard: Shard) -> Sizing:
+        if reason := blueprint.why_impossible(shard.topology):
+            layout = describe_layout(shard.topology)
+            raise DoesNotFitError(f"parallel: {layout} is impossible: {reason}")
+        return _size(replace(settings, shard=shard), blueprint, memory_bytes, step_bytes)
+
+    def fits(topology: Topology) -> bool:
+        try:
+            attempt(Shard(topology))
+        except DoesNotFitError:
+            return False
+        return True
+
+    def divides(topology: Topology) -> bool:
+        return blueprint.why_impossible(topology) is None
+
+    try:
+        return attempt(settings.shard)
+    except DoesNotFitError as error:
+        wanted = settings.shard.topology
+        searches = []
+        if memory_bytes != ANY_MEMORY_BYTES:
+            searches.append(("In the same memory for each rank", fits))
+        if not divides(wanted):
+            searches.append(("Given enough memory", divides))
+        for condition, works in searches:
+            if layouts := working_layouts(wanted, works):
+                raise ConfigError(f"{error}. {condition}, {layouts}") from None
+        raise
+
+
+def _size(
+    settings: RuntimeSettings, blueprint: Blueprint, memory_bytes: int, step_bytes: int | None
+) -> Sizing:
+    topology = settings.shard.topology
+    dtype = _weight_dtype(settings, blueprint.checkpoints[0].config)
+    layout = KvLayout(
+        blueprint.caches,
+        blueprint.target.layers,
+        dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
+        _block_tokens(settings, blueprint),
+        topology,
+    )
+    outputs = max(MIN_OUTPUTS, settings.max_batch_size * (1 + settings.speculation.most_drafts))
+    max_outputs = min(outputs, settings.max_batch_tokens)
+    running_bytes = (
+        CUDA_CONTEXT_BYTES + STAGING_BYTES if settings.device == "cuda" else PROCESS_BYTES
+    )
+    estimated_bytes = _activation_bytes(settings, blueprint, dtype, max_outputs)
+    running_bytes += estimated_bytes if step_bytes is None else step_bytes
+    stages = []
+    # A stage's ranks all hold equally much.
+    for shard in topology.shards[:: topology.tensor]:
+        _, weight_bytes, position_bytes = blueprint.tally(shard, dtype)
+        position_bytes = 0 if step_bytes else position_bytes
+        stages.append(Stage(weight_bytes, running_bytes, position_bytes, layout.ranks[shard.rank]))
+    room = Room(settings, Allotment(settings, layout), memory_bytes, tuple(stages))
+    filled = fill(room, _longest_wanted(settings, blueprint.target), dtype)
+    return Sizing(
+        blueprint=blueprint,
+        dtype=dtype,
+        layout=layout,
+        block_counts=filled.block_counts,
+        max_seq_len=filled.max_seq_len,
+        max_outputs=max_outputs,
+        rank=settings.shard.rank,
+        stages=room.stages,
+        notes=(*filled.notes, *_notes(settings, blueprint, layout, dtype)),
+    )
+
+
+def _notes(
+    settings: RuntimeSettings, blueprint: Blueprint, layout: KvLayout, dtype: str
+) -> Iterator[str]:
+    if settings.block_tokens is None and layout.block_tokens != DEFAULT_BLOCK_TOKENS:
+        yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
+    if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
+        yield (
+            "model.dtype is float32, since the checkpoint is not bfloat16; on a GPU that takes "
+            "twice the memory and leaves the tensor cores idle, so consider bfloat16"
+        )
+    for checkpoint in blueprint.checkpoints:
+        yield from checkpoint.quantization.notes
+    config = blueprint.checkpoints[0].config
+    yield from unknown_field_notes(config)
+    if config.text.get("dual_chunk_attention_config"):
+        yield (
+            "dual chunk attention is not supported, so sequences are limited to the "
+            f"{blueprint.target.max_positions} tokens within which it changes nothing"
+        )
+    if blueprint.checkpoints[0].quantization.fp8_cache and settings.kv_dtype == "auto":
+        yield (
+            f"the checkpoint declares an FP8 KV cache, and the cache is {layout.dtype}; to use "
+            "FP8, set engine.kvCache.dtype to fp8"
+        )
+
+
+def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
+    if settings.interpreted:
+        chosen = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
+        for field, dtype in chosen.items():
+            if dtype == "bfloat16":
+                raise ConfigError(
+                    f"{field}: on the CPU the triton kernels have no bfloat16; set it to float32"
+                )
+        return "float32"
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
+
+
+def _block_tokens(settings: RuntimeSettings, blueprint: Blueprint) -> int:
+    spans = {cache.tokens_per_row for cache in blueprint.caches}
+    usable = [size for size in BLOCK_SIZES if not any(size % span for span in spans)]
+    if usable and settings.block_tokens is None:
+        return max(DEFAULT_BLOCK_TOKENS, usable[0])
+    if settings.block_tokens is None or any(settings.block_tokens % span for span in spans):
+        fix = f"set it to {' or '.join(map(str, usable))}, or remove it"
+        raise ConfigError(
+            f"engine.kvCache.blockSize: a block must hold whole rows of the model's caches, which "
+            f"stand for up to {max(spans)} tokens; {fix if usable else 'no size does'}"
+        )
+    return settings.block_tokens
+
+
+def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
+    if settings.max_seq_len is not None and settings.max_seq_len > model.max_positions:
+        raise ConfigError(
+            f"engine.maxSeqLen: {settings.max_seq_len} is beyond the model's limit of "
+            f"{model.max_positions} tokens; lower it or remove it"
+        )
+    return settings.max_seq_len or model.max_positions
+
+
+def _activation_bytes(
+    settings: RuntimeSettings, blueprint: Blueprint, dtype: str, max_outputs: int
+) -> int:
+    """For each program, one layer's activations in a full step, and its logits."""
+    target, drafter = blueprint.target, blueprint.drafter
+    # A drafter usually has one program for its first draft, and one for the rest.
+    programs = 3 if drafter else 1
+    whole = target.row_width + (drafter.row_width if drafter else 0)
+    # Ranks are taken to divide a drafter's rows as they do the target's.
+    row = whole * target.row_width_on(settings.shard.topology) // target.row_width
+    row_bytes = row * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
+    logit_bytes = programs * target.vocab_size * ELEMENT_BYTES["float32"]
+    return settings.max_batch_tokens * row_bytes + max_outputs * logit_bytes

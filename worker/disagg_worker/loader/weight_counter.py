@@ -1,0 +1,206 @@
+"""Builders that read nothing: what a rank would hold, and whether a layout is possible at all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from disagg_worker.checkpoint.formats import INT8, UnevenCutError
+from disagg_worker.checkpoint.quantization import Formats
+from disagg_worker.core.kv_layout import ELEMENT_BYTES
+from disagg_worker.core.topology import Shard, Topology
+from disagg_worker.layers.builder import (
+    Builder,
+    Form,
+    Linear,
+    MlpSources,
+    PositionTable,
+    Projection,
+    Source,
+)
+from disagg_worker.layers.rope import Rotation
+from disagg_worker.layers.sharding import LayoutError
+from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.model import build_model
+from disagg_worker.ops.interface import Experts, KvScales, Matrix, Norm, Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Stands for each tensor of a model that will never run.
+_UNREAD: Any = None
+_WORD_BYTES = 4
+
+
+class Counter(Builder):
+    """`formats` is None for a checkpoint that is not quantized. `stored` names its tensors."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        dtype: str,
+        formats: Formats | None = None,
+        stored: Container[str] = (),
+        *,
+        int8: bool = False,
+    ) -> None:
+        super().__init__(shard, int8=int8)
+        self._dtype = dtype
+        self._formats = formats
+        self._stored = stored
+        self._table_widths: dict[object, int] = {}
+        self.parameters = 0
+        self.weight_bytes = 0
+        self.has_experts = False
+
+    @property
+    def position_bytes(self) -> int:
+        """What the rope tables take for each position of the longest sequence."""
+        return _WORD_BYTES * sum(self._table_widths.values())
+
+    def has(self, name: str) -> bool:
+        return name in self._stored
+
+    def ignore(self, *patterns: str) -> None:
+        pass
+
+    def tie(self, module: str, original: str) -> None:
+        pass
+
+    def linear(self, *sources: Source, bias: bool = False) -> Linear:
+        return Linear(tuple(self._projection(source, bias) for source in sources))
+
+    def gated(self, gate: Source, up: Source, *, bias: bool = False) -> Projection:
+        self._projection(up, bias)
+        return self._projection(gate, bias)
+
+    def matrix(self, source: Source, form: Form = "stored") -> Matrix:
+        return self._count(source, form)
+
+    def heads(self, source: Source, count: int, *, transposed: bool = False) -> Matrix:
+        return self._count(source, "plain" if transposed else "stored")
+
+    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts:
+        self.has_experts = True
+        gate, _, down = (self._count(part, copies=len(experts)) for part in sources(experts.start))
+        return Experts(experts.start, gate, down)
+
+    def tensor(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: Literal["float32", "int32"] = "float32",
+        *,
+        rows: range | None = None,
+    ) -> Tensor:
+        values = math.prod(shape if rows is None else (len(rows), *shape[1:]))
+        self.parameters += values
+        self.weight_bytes += _WORD_BYTES * values
+        return _UNREAD  # type: ignore[no-any-return]
+
+    def unit_norm(self, size: int, epsilon: float) -> Norm:
+        self.weight_bytes += _WORD_BYTES * size
+        return Norm(_UNREAD, epsilon)
+
+    def rope(self, rotation: Rotation) -> Rope:
+        self._table_widths[rotation] = 2 * len(rotation.frequencies)
+        return Rope(_UNREAD, _UNREAD)
+
+    def by_position(self, table: PositionTable) -> Tensor:
+        self._table_widths[table] = 1
+        return _UNREAD  # type: ignore[no-any-return]
+
+    def kv_scales(self, attention: str) -> KvScales | None:
+        return None
+
+    def _projection(self, source: Source, bias: bool) -> Projection:
+        if bias:
+            self.tensor(f"{source.module}.bias", source.shape[:1], rows=source.rows)
+        return Projection(self._count(source))
+
+    def _count(self, source: Source, form: Form = "stored", copies: int = 1) -> Matrix:
+        rows, columns = source.kept_rows, source.kept_columns
+        if self.rounds(form):
+            size_bytes = INT8.packed_bytes(source.module, rows, columns)
+        elif form == "stored" and self._formats is not None:
+            size_bytes = self._formats.packed_bytes(source.module, rows, columns, self._dtype)
+        else:
+            dtype = form if form == "float32" else self._dtype
+            size_bytes = rows * len(columns) * ELEMENT_BYTES[dtype]
+        self.parameters += copies * rows * len(columns)
+        self.weight_bytes += copies * size_bytes
+        return Matrix(rows, len(columns), _UNREAD, count=copies)
+
+
+def count(
+    architecture: Architecture,
+    shard: Shard,
+    dtype: str,
+    formats: Formats | None = None,
+    stored: Container[str] = (),
+) -> Counter:
+    counter = Counter(shard, dtype, formats, stored)
+    build_model(architecture, counter)
+    return counter
+
+
+def why_impossible(
+    architecture: Architecture,
+    topology: Topology,
+    formats: Formats | None = None,
+    stored: Container[str] = (),
+) -> str | None:
+    if topology.pipeline > architecture.layers:
+        return f"{architecture.layers} layers are too few for {topology.pipeline} pipeline stages"
+    if topology.tensor % topology.expert:
+        return f"{topology.tensor} ranks do not divide into {topology.expert} groups of experts"
+    # Cuts are all equally wide, so the second rank's start where any other rank's could.
+    shard = Shard(replace(topology, pipeline=1), min(1, topology.tensor - 1))
+    try:
+        counter = count(architecture, shard, "float32", formats, stored)
+    except (LayoutError, UnevenCutError) as error:
+        return str(error)
+    if topology.expert > 1 and not counter.has_experts:
+        return "the model has no experts to spread over ranks"
+    return None
+
+
+class Inventory(Counter):
+    """Lists the whole shape of everything that is asked of it, on a single rank."""
+
+    def __init__(self, stored: Container[str]) -> None:
+        super().__init__(Shard(), "float32", stored=stored)
+        # By module; by name, as [expert, in, out]; by name.
+        self.matrices: dict[str, tuple[int, int]] = {}
+        self.stacks: dict[str, tuple[int, int, int]] = {}
+        self.tensors: dict[str, tuple[int, ...]] = {}
+
+    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts:
+        for expert in experts:
+            for source in sources(expert):
+                self._list(source)
+        return super().experts(experts, sources)
+
+    def tensor(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: Literal["float32", "int32"] = "float32",
+        *,
+        rows: range | None = None,
+    ) -> Tensor:
+        self.tensors[name] = shape
+        return super().tensor(name, shape, dtype, rows=rows)
+
+    def _count(self, source: Source, form: Form = "stored", copies: int = 1) -> Matrix:
+        self._list(source)
+        return super()._count(source, form, copies)
+
+    def _list(self, source: Source) -> None:
+        rows, columns = source.shape
+        if source.stacked is None:
+            self.matrices[source.module] = source.shape
+        else:
+            self.stacks[source.module] = (source.stacked.experts, columns, rows)

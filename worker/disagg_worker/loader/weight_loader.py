@@ -1,0 +1,197 @@
+"""The builder that reads a rank's cuts of a checkpoint, and packs each as it is read."""
+
+import logging
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from disagg_api.errors import ConfigError
+from disagg_worker.checkpoint.interface import Weights
+from disagg_worker.checkpoint.weights import DTYPES
+from disagg_worker.core.topology import Shard
+from disagg_worker.layers.builder import (
+    Builder,
+    Form,
+    Linear,
+    MlpSources,
+    PositionTable,
+    Projection,
+    Source,
+)
+from disagg_worker.layers.rope import Rotation
+from disagg_worker.ops.interface import (
+    Experts,
+    ExpertWeights,
+    Kernels,
+    KvScales,
+    Matrix,
+    Norm,
+    Rope,
+    Weight,
+)
+from disagg_worker.ops.quantized import Quantized, format_of, round_to_int8, stack_rows
+
+logger = logging.getLogger(__name__)
+
+
+class Loader(Builder):
+    def __init__(
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        dtype: str,
+        shard: Shard,
+        max_seq_len: int,
+        *,
+        int8: bool = False,
+    ) -> None:
+        super().__init__(shard, int8=int8)
+        self._weights = weights
+        self._kernels = kernels
+        self._dtype = dtype
+        self._max_seq_len = max_seq_len
+        self._ropes: dict[Rotation, Rope] = {}
+        self._tables: dict[PositionTable, Tensor] = {}
+
+    def has(self, name: str) -> bool:
+        return name in self._weights
+
+    def ignore(self, *patterns: str) -> None:
+        """Tensors that nothing reads were looked for before loading began."""
+
+    def tie(self, module: str, original: str) -> None:
+        name, other = f"{module}.weight", f"{original}.weight"
+        if self.shard.rank == 0 and self.has(name) and not self._weights.are_equal(name, other):
+            raise ConfigError(
+                f"tensor {name!r} differs from {other!r}, yet config.json ties them; "
+                "set its tie_word_embeddings to false"
+            )
+
+    def linear(self, *sources: Source, bias: bool = False) -> Linear:
+        parts = []
+        read = ((source, self._read(source)) for source in sources)
+        for _, alike in groupby(read, lambda pair: format_of(pair[1])):
+            members, weights = zip(*alike, strict=True)
+            matrix = self._kernels.pack(stack_rows(weights))
+            parts.append(Projection(matrix, self._biases(members) if bias else None))
+        return Linear(tuple(parts))
+
+    def gated(self, gate: Source, up: Source, *, bias: bool = False) -> Projection:
+        weights = self._read(gate), self._read(up)
+        if format_of(weights[0]) != format_of(weights[1]):
+            logger.warning(
+                "%s and %s differ in format, so both are kept in %s",
+                *(gate.module, up.module, self._dtype),
+            )
+            weights = self._widened(weights[0]), self._widened(weights[1])
+        biases = self._biases([gate, up]).view(2, -1) if bias else None
+        return Projection(self._kernels.pack_gated(*weights), biases)
+
+    def matrix(self, source: Source, form: Form = "stored") -> Matrix:
+        if form == "stored" or self.rounds(form):
+            return self._kernels.pack(self._read(source))
+        name, dtype = f"{source.module}.weight", form if form == "float32" else self._dtype
+        rows, columns = source.rows, source.columns
+        plain = self._weights.tensor(name, source.shape, dtype, rows=rows, columns=columns)
+        return self._kernels.pack(plain[_order(source)])
+
+    def heads(self, source: Source, count: int, *, transposed: bool = False) -> Matrix:
+        weight = self._read(source, "plain" if transposed else "stored")
+        if transposed:
+            by_head = self._widened(weight).view(count, -1, weight.shape[1])
+            weight = by_head.mT.flatten(0, 1).contiguous()
+        return self._kernels.pack_heads(weight, count)
+
+    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts:
+        formats: dict[str, tuple[object, str]] = {}
+
+        def read(role: str, source: Source) -> Weight:
+            weight = self._read(source)
+            expected, first = formats.setdefault(role, (format_of(weight), source.module))
+            if format_of(weight) != expected:
+                raise ConfigError(
+                    f"{source.module!r} and {first!r} are stored in different formats; use a "
+                    "checkpoint in which a layer's routed experts are quantized alike"
+                )
+            return weight
+
+        def read_expert(expert: int) -> ExpertWeights:
+            gate, up, down = sources(expert)
+            return ExpertWeights(read("in", gate), read("in", up), read("out", down))
+
+        return self._kernels.pack_experts(experts, read_expert)
+
+    def tensor(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: Literal["float32", "int32"] = "float32",
+        *,
+        rows: range | None = None,
+    ) -> Tensor:
+        return self._weights.tensor(name, shape, dtype, rows=rows).to(self._kernels.device)
+
+    def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
+        ids = super().expert_ids(name, shape, experts)
+        if not ids.is_meta and ((ids < 0) | (ids >= experts)).any():
+            raise ConfigError(
+                f"tensor {name!r} names an expert outside 0 to {experts - 1}; use the config and "
+                "the weights of one checkpoint"
+            )
+        return ids
+
+    def unit_norm(self, size: int, epsilon: float) -> Norm:
+        return Norm(torch.ones(size, device=self._kernels.device), epsilon)
+
+    def rope(self, rotation: Rotation) -> Rope:
+        if rotation not in self._ropes:
+            tables = map(torch.from_numpy, rotation.tables(self._max_seq_len))
+            self._ropes[rotation] = Rope(*(table.to(self._kernels.device) for table in tables))
+        return self._ropes[rotation]
+
+    def by_position(self, table: PositionTable) -> Tensor:
+        if table not in self._tables:
+            values = torch.from_numpy(table.values(self._max_seq_len))
+            self._tables[table] = values.to(self._kernels.device)
+        return self._tables[table]
+
+    def kv_scales(self, attention: str) -> KvScales | None:
+        return self._weights.kv_scales(attention)
+
+    def _read(self, source: Source, form: Form = "stored") -> Weight:
+        module, rows = source.module, source.rows
+        columns = None if self.rounds(form) else source.columns
+        if source.stacked is None:
+            cut = self._weights.matrix(
+                module, source.shape, self._dtype, rows=rows, columns=columns
+            )
+        else:
+            expert, experts = source.stacked
+            shape = (experts, source.shape[1], source.shape[0])
+            cut = self._weights.expert(
+                module, expert, shape, self._dtype, rows=rows, columns=columns
+            )
+        if self.rounds(form):
+            assert isinstance(cut, Tensor)
+            cut = round_to_int8(cut, source.kept_columns)
+        return cut if source.order is None else cut[_order(source)]
+
+    def _biases(self, sources: Sequence[Source]) -> Tensor:
+        return torch.cat(
+            [
+                self.tensor(f"{part.module}.bias", part.shape[:1], rows=part.rows)[_order(part)]
+                for part in sources
+            ]
+        )
+
+    def _widened(self, weight: Weight) -> Tensor:
+        if isinstance(weight, Quantized):
+            return weight.dequantize().to(DTYPES[self._dtype])
+        return weight
+
+
+def _order(source: Source) -> Tensor | slice:
+    return slice(None) if source.order is None else torch.from_numpy(source.order)

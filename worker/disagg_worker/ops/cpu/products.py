@@ -1,0 +1,127 @@
+"""Multiplying by weights (src/linear.h), and by each row's experts (src/experts.h)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.cpu import native
+from disagg_worker.ops.cpu.recorder import Activation, Recording, recorded
+from disagg_worker.ops.interface import Experts, Matrix, Router, Routes, Rows, require
+
+
+@dataclass(frozen=True)
+class _Routes:
+    choices: Activation  # An int32 expert and a float32 weight for each.
+
+
+class ProductOperations(Recording):
+    def linear(
+        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, add: Tensor | None = None
+    ) -> Tensor:
+        return self._linear(x, self.recorder.matrix(weight), bias=bias, add=add)
+
+    def gated_linear(
+        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, limit: float | None = None
+    ) -> Tensor:
+        return self._linear(x, self.recorder.matrix(weight, gated=True), bias=bias, limit=limit)
+
+    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        return self._linear(x, self.recorder.matrix(weights, count=weights.count), weights.count)
+
+    def route(self, x: Tensor, router: Router, batch: Batch) -> Routes:
+        scores = recorded(self.linear(x, router.weight))
+        size, rest = divmod(scores.width, router.groups)
+        possible = not rest and 0 < router.kept_groups <= router.groups
+        possible &= 0 < router.chosen <= size * router.kept_groups
+        require(
+            possible, f"the router's groups cannot give {router.chosen} of {scores.width} experts"
+        )
+        choices = self.recorder.activation(2 * router.chosen, scores.kind)
+        operation = native.Route(
+            scores=scores.rows,
+            score=native.SCORES.index(router.score),
+            groups=router.groups,
+            kept_groups=router.kept_groups,
+            normalize=router.normalize,
+            scale=router.scale,
+            routes=choices.rows,
+        )
+        if router.bias is not None:
+            operation.bias = self.recorder.floats(router.bias, scores.width)
+        if router.by_token is not None:
+            operation.by_token = self._by_token(router.by_token, router.chosen, scores)
+        self.recorder.add(operation)
+        return _Routes(choices)
+
+    def experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        experts: Experts,
+        *,
+        weigh_input: bool = False,
+        limit: float | None = None,
+        add: Tensor | None = None,
+    ) -> Tensor:
+        source, count = recorded(x), experts.down.count
+        gate_up = self.recorder.matrix(experts.gate_up, gated=True, count=count)
+        down = self.recorder.matrix(experts.down, count=count)
+        fits = source.width == gate_up.columns == down.rows and gate_up.rows == down.columns
+        require(fits, f"these experts do not take and give {source.width} features")
+        assert isinstance(routes, _Routes)
+        require(routes.choices.kind == source.kind, "the routes are those of other rows")
+        out = self.recorder.activation(source.width, source.kind)
+        operation = native.Experts(
+            x=source.rows,
+            routes=routes.choices.rows,
+            gate_up=gate_up,
+            down=down,
+            first=experts.first,
+            count=count,
+            weigh_input=weigh_input,
+            limit=math.inf if limit is None else limit,
+            add=_term(add, out),
+            out=out.rows,
+        )
+        return self.recorder.record(operation, out)
+
+    def _linear(
+        self,
+        x: Tensor,
+        weight: native.Matrix,
+        heads: int = 1,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
+        add: Tensor | None = None,
+    ) -> Tensor:
+        source, columns = recorded(x), heads * weight.columns
+        require(source.width == columns, f"{source.width} features meet {columns} columns")
+        out = self.recorder.activation(heads * weight.rows, source.kind)
+        operation = native.Linear(source.rows, weight, heads, add=_term(add, out), out=out.rows)
+        operation.limit = math.inf if limit is None else limit
+        if bias is not None:
+            shape = (2, out.width) if weight.gated else (out.width,)
+            operation.bias = self.recorder.floats(bias, *shape)
+        return self.recorder.record(operation, out)
+
+    def _by_token(self, table: Tensor, chosen: int, scores: Activation) -> int:
+        require(scores.kind == Rows.ALL, "a router that picks by token needs ALL rows")
+        fits = table.dtype == torch.int32 and table.shape[1:] == (chosen,)
+        require(fits, f"`by_token` must be int32 [vocabulary, {chosen}]")
+        known = bool(((table >= 0) & (table < scores.width)).all())
+        require(known, f"`by_token` names an expert that is not one of the {scores.width}")
+        self.recorder.limit(native.Subject.TOKENS, len(table))
+        return self.recorder.program.address(table.contiguous())
+
+
+def _term(add: Tensor | None, out: Activation) -> native.Rows:
+    if add is None:
+        return native.Rows()
+    term = recorded(add)
+    alike = (term.width, term.kind) == (out.width, out.kind)
+    require(alike, "`add` must have the shape of the result")
+    return term.rows

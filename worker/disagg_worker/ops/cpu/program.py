@@ -1,0 +1,91 @@
+"""A forward pass as native operations over fixed buffers, which runs in one call."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.cpu import native
+from disagg_worker.ops.interface import Rows
+
+
+@dataclass
+class _Pass:
+    """What a callback shares with `run`. It is apart from the program, so that there is no cycle
+    to keep the program's threads alive."""
+
+    counts: Sequence[int] = ()  # Of each kind of rows.
+    failure: BaseException | None = None
+
+
+class NativeProgram:
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library = library
+        self._in_use: list[object] = []
+        self._pass = _Pass()
+        self._handle = library.disagg_create(threads)
+        if not self._handle:
+            raise MemoryError(f"cannot start {threads} threads; lower engine.threads")
+        # Not at exit, when another thread may still be in the middle of a step.
+        weakref.finalize(self, library.disagg_destroy, self._handle).atexit = False
+
+    def address(self, tensor: Tensor) -> int:
+        """Keeps `tensor` alive for as long as the program may read it."""
+        self._in_use.append(tensor)
+        return tensor.data_ptr()
+
+    def view(self, buffer: Tensor, kind: Rows) -> Callable[[], Tensor]:
+        """Gives the rows of `buffer` that the latest batch fills."""
+        values, current = buffer.numpy(), self._pass  # Slicing in torch would give up the GIL.
+        return lambda: torch.from_numpy(values[: current.counts[kind]])
+
+    def add(self, operation: ctypes.Structure) -> None:
+        add = getattr(self._library, f"disagg_add_{type(operation).__name__}")
+        size = ctypes.c_int64(ctypes.sizeof(operation))
+        self._raise_for(add(ctypes.c_void_p(self._handle), ctypes.byref(operation), size))
+
+    def add_call(self, function: Callable[[], None]) -> None:
+        current = self._pass
+
+        def succeeds() -> bool:
+            try:
+                function()
+            except BaseException as error:  # ctypes would print it and carry on.
+                current.failure = error
+                return False
+            return True
+
+        self._in_use.append(callback := native.Callback(succeeds))
+        self.add(native.Call(callback))
+
+    def run(self, batch: Batch) -> None:
+        lists = (batch.tokens, batch.output_rows, batch.feature_rows, batch.positions)
+        arrays = [
+            np.ascontiguousarray(array, np.int32)
+            for array in (*lists, batch.row_starts, batch.block_tables)
+        ]
+        rows, outputs, feature_rows, own_rows = map(len, lists)
+        groups, sequences, table_width = batch.block_tables.shape
+        if feature_rows != rows or len(batch.row_starts) != sequences + 1:
+            raise ValueError("the batch's arrays disagree about its size")
+        self._pass.counts = counts = (rows, own_rows, outputs)
+        sizes = (*counts, batch.first_own_row, groups, sequences, table_width)
+        described = native.Batch(*sizes, *(array.ctypes.data for array in arrays))
+        problem = ctypes.c_char_p()
+        self._raise_for(self._library.disagg_run(self._handle, described, problem))
+        if problem.value:
+            raise ValueError(problem.value.decode())
+
+    def _raise_for(self, status: int) -> None:
+        if status == native.Status.OUT_OF_MEMORY:
+            raise MemoryError("the cpu kernels ran out of memory")
+        if status == native.Status.OTHER_VERSION:
+            raise RuntimeError("the cpu kernels were built from other source; reinstall disagg")
+        if status == native.Status.CALL_FAILED:
+            failure, self._pass.failure = self._pass.failure, None
+            raise failure or RuntimeError("a call from the cpu kernels was interrupted")

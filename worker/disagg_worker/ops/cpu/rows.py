@@ -1,0 +1,101 @@
+"""The operations that treat each row by itself (src/rowwise.h), and calls back into Python."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from torch import Tensor
+
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.cpu import native
+from disagg_worker.ops.cpu.recorder import Activation, Recording, recorded
+from disagg_worker.ops.interface import Features, Matrix, Norm, Rows, require
+
+
+class RowOperations(Recording):
+    def embed(self, table: Matrix, batch: Batch, *, first: int = 0) -> Tensor:
+        layout = self.recorder.matrix(table)
+        known = layout.element in (native.Element.FLOAT, native.Element.BF16, native.Element.INT8)
+        require(known, "an embedding cannot be quantized, except to int8")
+        out = self.recorder.activation(table.columns, Rows.ALL)
+        return self.recorder.record(native.Embed(layout, first, out.rows), out)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        source = recorded(x)
+        out = self.recorder.activation(source.width, source.kind)
+        operation = native.RmsNorm(source.rows, self.recorder.norm(norm, source.width), out.rows)
+        return self.recorder.record(operation, out)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        left, right = recorded(x), recorded(y)
+        require((left.width, left.kind) == (right.width, right.kind), "terms must have one shape")
+        out = self.recorder.activation(left.width, left.kind)
+        return self.recorder.record(native.Add(left.rows, right.rows, out.rows), out)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        sources = [recorded(part) for part in parts]
+        require(len({source.kind for source in sources}) == 1, "parts must have the same rows")
+        out = self.recorder.activation(sum(source.width for source in sources), sources[0].kind)
+        column = 0
+        for source in sources:
+            self.recorder.add(native.CopyColumns(source.rows, out.rows, 0, column, source.width))
+            column += source.width
+        return cast(Tensor, out)
+
+    def columns(self, x: Tensor, start: int, end: int) -> Tensor:
+        source = recorded(x)
+        require(
+            0 <= start <= end <= source.width, f"{start}:{end} is outside {source.width} columns"
+        )
+        out = self.recorder.activation(end - start, source.kind)
+        operation = native.CopyColumns(source.rows, out.rows, start, 0, out.width)
+        return self.recorder.record(operation, out)
+
+    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._pick(_with_rows(x, Rows.ALL), Rows.OUTPUTS)
+
+    def own_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._pick(_with_rows(x, Rows.ALL), Rows.OWN)
+
+    def all_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._pick(_with_rows(x, Rows.OWN), Rows.ALL)
+
+    def keep(self, x: Tensor, features: Features) -> None:
+        source, kept = _with_rows(x, Rows.ALL), self._kept(features, native.Subject.KEPT_ROWS)
+        require(source.width == kept.width, f"{source.width} features are kept as {kept.width}")
+        self.recorder.add(native.CopyColumns(source.rows, kept.rows, 0, 0, source.width))
+
+    def recall(self, features: Features, batch: Batch) -> Tensor:
+        return self._pick(self._kept(features, native.Subject.FEATURE_ROWS), Rows.ALL)
+
+    def call(
+        self,
+        function: Callable[..., None],
+        inputs: Sequence[Tensor],
+        batch: Batch,
+        *,
+        width: int,
+        rows: Rows | None = None,
+    ) -> Tensor:
+        sources = [recorded(x) for x in inputs]
+        require(bool(sources) or rows is not None, "a call without inputs needs `rows`")
+        out = self.recorder.activation(width, sources[0].kind if rows is None else rows)
+        program = self.recorder.program
+        views = [program.view(argument.buffer, argument.kind) for argument in (*sources, out)]
+        program.add_call(lambda: function(*(view() for view in views)))
+        return cast(Tensor, out)
+
+    def _pick(self, source: Activation, kind: Rows) -> Tensor:
+        out = self.recorder.activation(source.width, kind)
+        return self.recorder.record(native.PickRows(source.rows, out.rows), out)
+
+    def _kept(self, features: Features, limited: native.Subject) -> Activation:
+        assert isinstance(features.data, Tensor)
+        self.recorder.program.address(features.data)
+        self.recorder.limit(limited, len(features.data))
+        return Activation(features.data, Rows.ALL)
+
+
+def _with_rows(x: Tensor, kind: Rows) -> Activation:
+    source = recorded(x)
+    require(source.kind == kind, f"expected {kind.name} rows, not {source.kind.name}")
+    return source

@@ -1,0 +1,62 @@
+"""Seeded random weights in every format, for the self-check."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from disagg_api.sizes import ceil_div
+from disagg_worker.ops.interface import Norm, Rope
+from disagg_worker.ops.quantized import Form, Quantized
+
+# Each kind of element and of scale, as checkpoints combine them.
+FORMS = (
+    Form("e4m3"),
+    Form("e2m1", 16, torch.float8_e4m3fn),
+    Form("int4", 32, torch.bfloat16),
+    Form("e4m3", 32, torch.float32),
+    Form("e2m1", 32, torch.uint8),
+)
+
+
+class Noise:
+    """A product with one of its weights is about as large as its input."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
+        self._dtype = dtype
+        self._device = device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int) -> Tensor:
+        return self._normal(*shape).to(self._device)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(1 + self.floats(width) / 4, epsilon=1e-3)
+
+    def rope(self, positions: int, width: int) -> Rope:
+        angles = self.floats(positions, width // 2)
+        return Rope(angles.cos(), angles.sin())
+
+    def weight(self, rows: int, columns: int) -> Tensor:
+        return (self._normal(rows, columns) / math.sqrt(columns)).to(self._dtype)
+
+    def quantized(self, rows: int, columns: int, form: Form) -> Quantized:
+        assert form.element is not None
+        if form.element == "e4m3":
+            codes = self._normal(rows, columns).to(torch.float8_e4m3fn).view(torch.uint8)
+        else:
+            codes = self._bytes(0, 256, rows, columns if form.element == "int8" else columns // 2)
+        scales = None
+        if form.scales == torch.uint8:
+            scales = self._bytes(125, 130, rows, ceil_div(columns, form.group))
+        elif form.scales is not None:
+            scales = (self._normal(rows, ceil_div(columns, form.group)) / 2).exp().to(form.scales)
+        weight = Quantized(form.element, codes, torch.ones(rows), self._dtype, scales, form.group)
+        weight.row_scales.div_(weight.dequantize().norm(dim=1).clamp(min=0.5))
+        return weight
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def _bytes(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, dtype=torch.uint8, generator=self._generator)

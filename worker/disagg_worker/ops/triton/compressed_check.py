@@ -1,0 +1,208 @@
+"""Runs DeepSeek-V4's kernels against the reference, at the sizes that a model uses.
+
+Each operation starts from what the device computed before it, so that a rounding which changes a
+pick cannot pass for a fault. Every cached row that nobody may read holds NaN.
+"""
+
+from dataclasses import replace
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, Retention
+from disagg_worker.core.sequence import Chunk
+from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.compressed import Compressor, HyperConnection
+from disagg_worker.ops.interface import Cache, Norm, Rope
+from disagg_worker.ops.self_check import wrong_results
+from disagg_worker.ops.torch.compressed import ReferenceCompressed
+from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.ops.triton.compressed import (
+    AttentionSizes,
+    DeviceSelection,
+    IndexSizes,
+    StreamSizes,
+)
+
+# As a share of the largest value: a few roundings of the dtype.
+_ERRORS = {
+    torch.float32: 5e-5,
+    torch.float16: 4e-3,
+    torch.bfloat16: 3e-2,
+    torch.float8_e4m3fn: 0.13,
+}
+_PADDING_ROWS = 2
+# One more than a tile of the kernels that make the gates.
+_STREAM_ROWS = 17
+_EPSILON = 1e-3
+_REFERENCE = ReferenceCompressed()
+
+
+def check_compressed(
+    kernels: TritonKernels, sizes: StreamSizes | AttentionSizes, dtype: torch.dtype
+) -> None:
+    if isinstance(sizes, StreamSizes):
+        _check_streams(_Probe(kernels, dtype), sizes)
+    else:
+        _AttentionProbe(kernels, dtype, sizes).check()
+
+
+class _Probe:
+    def __init__(self, kernels: TritonKernels, dtype: torch.dtype) -> None:
+        self.kernels, self.dtype = kernels, dtype
+        self.generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def activation(self, rows: int, width: int) -> tuple[Tensor, Tensor]:
+        """On the host, and on the device with padding."""
+        x = self.random(rows, width).to(self.dtype)
+        padding = x.new_full((_PADDING_ROWS, width), torch.nan)
+        return x.float(), torch.cat([x, padding]).to(self.kernels.device)
+
+    def compare(self, subject: str, actual: Tensor, expected: Tensor) -> None:
+        error = max(_ERRORS[actual.dtype], _ERRORS[self.dtype])
+        actual, expected = actual[: len(expected)].cpu().float(), expected.float()
+        limit = error * float(expected.nan_to_num().abs().max())
+        if not torch.allclose(actual, expected, rtol=0, atol=limit, equal_nan=True):
+            raise wrong_results(
+                self.kernels, f"DeepSeek-V4's {subject} differ from the reference's"
+            )
+
+
+def _check_streams(probe: _Probe, sizes: StreamSizes) -> None:
+    writes, device = sizes.gates > sizes.streams, probe.kernels.compressed
+    connection = HyperConnection(
+        streams=sizes.streams,
+        weight=probe.random(sizes.gates, sizes.width) * sizes.width**-0.5,
+        scales=probe.random(3 if writes else 1),
+        bias=probe.random(sizes.gates),
+        norm_epsilon=_EPSILON,
+        epsilon=_EPSILON,
+        rounds=sizes.rounds,
+    )
+    x, sent = probe.activation(_STREAM_ROWS, sizes.width)
+    expected, actual = _REFERENCE.gates(x, connection), device.gates(sent, connection)
+    read = device.read_streams(sent, actual)
+    probe.compare("merged streams", read, _REFERENCE.read_streams(x, expected))
+    if writes:
+        result, sent_result = probe.activation(_STREAM_ROWS, read.shape[1])
+        written = device.write_streams(sent, actual, sent_result)
+        probe.compare("streams", written, _REFERENCE.write_streams(x, expected, result))
+
+
+class _AttentionProbe(_Probe):
+    def __init__(self, kernels: TritonKernels, dtype: torch.dtype, sizes: AttentionSizes) -> None:
+        super().__init__(kernels, dtype)
+        self.sizes, self.device = sizes, kernels.compressed
+        ratio = max(sizes.ratio, 1)
+        # The window, the pooled rows, and the tails.
+        self.retentions = (Retention(sizes.window), KEEP_ALL, Retention(2 * ratio))
+        # Past the window and the picks, and across a block's edge; from the start; a decode step.
+        reach = max(sizes.window, ratio * (3 * sizes.indexer.picks // 2 if sizes.indexer else 40))
+        edge = (ceil_div(reach, sizes.block_tokens) + 1) * sizes.block_tokens
+        # Block 0 stays unused.
+        self.numbers = [count(1) for _ in self.retentions]
+        self.chunks = [self._chunk(edge - 2, 3), self._chunk(0, 4), self._chunk(ratio - 1, 1)]
+        self.blocks = [next(numbers) for numbers in self.numbers]
+        self.batch = Batch.from_chunks(self.chunks)
+        self.rows = len(self.batch.tokens)
+        padded = self.rows + _PADDING_ROWS
+        capacity = replace(kernels.fitted(self.chunks), rows=padded, own_rows=padded)
+        self.sent = kernels.upload(capacity, self.chunks)
+        angles = self.random(edge + 1, sizes.pairs) * 3
+        self.rope = Rope(angles.cos(), angles.sin())
+
+    def check(self) -> None:
+        sizes, selection, picks = self.sizes, None, None
+        window, sent_window = self._write_window()
+        pooled, sent_pooled = self._compress(sizes.width) if sizes.ratio else (None, None)
+        if sizes.indexer:
+            selection, picks = self._select(sizes.indexer)
+        queries, sent_queries = self.activation(self.rows, sizes.heads * sizes.width)
+        sinks = 3 * self.random(sizes.heads)
+        expected = _REFERENCE.attend(
+            *(queries, sinks, window, self.rope, self.batch),
+            norm_epsilon=_EPSILON,
+            pooled=pooled,
+            selection=picks,
+        )
+        actual = self.device.attend(
+            *(sent_queries, sinks, sent_window, self.rope, self.sent),
+            norm_epsilon=_EPSILON,
+            pooled=sent_pooled,
+            selection=selection,
+        )
+        self.compare("attended rows", actual, expected)
+
+    def _write_window(self) -> tuple[Cache, Cache]:
+        width = self.sizes.width
+        window, sent = self._cache(0, width, self.sizes.kv_dtype)
+        (x, sent_x), norm = self.activation(self.rows, width), Norm(self.random(width), _EPSILON)
+        _REFERENCE.cache_rows(x, norm, self.rope, window, self.batch)
+        self.device.cache_rows(sent_x, norm, self.rope, sent, self.sent)
+        self._adopt("window rows", sent, window)
+        return window, sent
+
+    def _compress(self, width: int) -> tuple[Compressor, Compressor]:
+        ratio, values = self.sizes.ratio, 2 * width if self.sizes.overlaps else width
+        rows, sent_rows = self._cache(1, width, self.sizes.kv_dtype, ratio)
+        tail, sent_tail = self._cache(2, 2 * values, torch.float32)
+        bias, norm = self.random(ratio, values), Norm(self.random(width), _EPSILON)
+        compressor = Compressor(ratio=ratio, bias=bias, norm=norm, tail=tail, rows=rows)
+        sent = replace(compressor, tail=sent_tail, rows=sent_rows)
+        x, sent_x = self.activation(self.rows, 2 * values)
+        _REFERENCE.compress(x, compressor, self.rope, self.batch)
+        self.device.compress(sent_x, sent, self.rope, self.sent)
+        self._adopt("tails", sent_tail, tail)
+        self._adopt("pooled rows", sent_rows, rows)
+        return compressor, sent
+
+    def _select(self, index: IndexSizes) -> tuple[DeviceSelection, list[Tensor]]:
+        keys, sent_keys = self._compress(index.width)
+        queries, sent_queries = self.activation(self.rows, index.heads * index.width)
+        weights, sent_weights = self.activation(self.rows, index.heads)
+        best = _REFERENCE.select(queries, weights, keys, self.rope, self.batch, count=index.picks)
+        selection = self.device.select(
+            sent_queries, sent_weights, sent_keys, self.rope, self.sent, count=index.picks
+        )
+        picks = [
+            row[: len(own)].long() for row, own in zip(selection.picks.cpu(), best, strict=False)
+        ]
+        for actual, expected in zip(picks, best, strict=True):
+            # In 16 bits, rows that nearly tie may change places.
+            allowed = 0 if self.dtype == torch.float32 else 1 + index.picks // 32
+            if len(set(expected.tolist()) - set(actual.tolist())) > allowed:
+                raise wrong_results(self.kernels, "DeepSeek-V4's indexer picks other rows")
+        return selection, picks
+
+    def _chunk(self, start: int, tokens: int) -> Chunk:
+        size = self.sizes.block_tokens
+        tables = [
+            [
+                next(numbers) if block >= retention.first_read(start) // size else NO_BLOCK
+                for block in range(ceil_div(start + tokens, size))
+            ]
+            for retention, numbers in zip(self.retentions, self.numbers, strict=True)
+        ]
+        return Chunk([0] * tokens, start, tables)
+
+    def _cache(
+        self, group: int, width: int, dtype: torch.dtype, ratio: int = 1
+    ) -> tuple[Cache, Cache]:
+        """On the host and on the device, with the rows that came before the chunks."""
+        block_rows, retention = self.sizes.block_tokens // ratio, self.retentions[group]
+        data = torch.full((self.blocks[group], 1, 1, block_rows, width), torch.nan)
+        for chunk in self.chunks:
+            entries = torch.arange(retention.first_read(chunk.start) // ratio, chunk.start // ratio)
+            blocks = torch.tensor(chunk.tables[group])[entries // block_rows]
+            data[blocks, 0, 0, entries % block_rows] = self.random(len(entries), width)
+        cache = Cache(data.to(dtype), group, retention)
+        return cache, replace(cache, data=cache.data.to(self.kernels.device, copy=True))
+
+    def _adopt(self, subject: str, sent: Cache, cache: Cache) -> None:
+        self.compare(subject, sent.data, cache.data)
+        cache.data.copy_(sent.data)

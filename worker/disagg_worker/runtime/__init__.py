@@ -1,1 +1,0 @@
-"""Sizes and loads a model, and runs each step's plan on it."""

@@ -1,0 +1,172 @@
+"""One pass over the waiting requests, in their fair order, which starts those that can start.
+
+A prompt takes blocks only when its tokens are about to be computed: here, once less than a step's
+worth is ahead of it, and for a hand-off, once the prefill worker has started on it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from operator import add, attrgetter
+from typing import TYPE_CHECKING
+
+from disagg_api.fairness import Ledger
+from disagg_worker.core.request import QUEUED, Request, State
+from disagg_worker.scheduler import preemption
+from disagg_worker.scheduler.fair_order import fair_order
+from disagg_worker.scheduler.placement import Placement, placement_on, placements
+
+if TYPE_CHECKING:
+    from disagg_worker.scheduler.scheduler import Scheduler
+
+# This part of the transfers is kept for each client's first prompt.
+RESERVED_TRANSFERS_DIVISOR = 4
+
+
+class Admission:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._limits = limits = scheduler.limits
+        self._may_preempt = not limits.reserve and not scheduler.gate.closed
+        self._nothing = [0] * len(limits.block_counts)
+        # Of the requests ahead: their tokens that are still to be computed here, the blocks that
+        # each owner has promised them, and their clients, if they have a transfer pending.
+        self._backlog = 0
+        self._promised: defaultdict[int, list[int]] = defaultdict(lambda: self._nothing)
+        self._pending_clients: set[bytes] = set()
+        self._places: Ledger[Request] | None = None
+
+    def run(self, served: int) -> None:
+        scheduler = self._scheduler
+        for request in [each for each in scheduler.transfers if each.state is State.GRANTED]:
+            self._commit(request)
+        order = self._in_order(served)
+        for rank, request in enumerate(order):
+            request.rank = rank
+        # Nobody overtakes one that lacks blocks, or it could wait for ever.
+        has_blocks = True
+        for request in order:
+            if has_blocks and request.state is State.WAITING:
+                has_blocks = self._try(request)
+            if request.state is State.RECEIVED and self._has_place_for(request):
+                scheduler.join_batch(request)
+            self._count(request)
+
+    def _in_order(self, served: int) -> list[Request]:
+        scheduler = self._scheduler
+        received = [each for each in scheduler.transfers if each.state is State.RECEIVED]
+        queue = [*scheduler.waiting, *received, *scheduler.unfinished_prompts()]
+        if len(queue) < 2:
+            return queue
+        for request in queue:
+            if request.state not in QUEUED:
+                request.lacking = request.prompt_left
+            elif request.lacking is None:
+                self._placements(request)
+        # A place in the batch counts for its part of the pool.
+        limits, queued = self._limits, set(queue)
+        place = limits.block_counts[0] * limits.block_tokens // limits.max_batch_size
+        held = Ledger(
+            (r, r.share, len(r.tokens) + place) for r in scheduler.active if r not in queued
+        )
+        return fair_order(sorted(queue, key=attrgetter("number")), held, served)
+
+    def _count(self, request: Request) -> None:
+        if request in self._scheduler.batch:
+            self._backlog += request.prompt_left
+        elif request.state in (State.REQUESTED, State.GRANTED, State.RECEIVED):
+            self._pending_clients.add(request.share.client)
+            if request.state is not State.RECEIVED:
+                owner = request.owner
+                self._promised[owner] = list(map(add, self._promised[owner], request.promised))
+
+    def _try(self, request: Request) -> bool:
+        """False if it lacks only blocks."""
+        if request.in_transfer or (request.yields_to and request.yields_to.awaits_room):
+            return True
+        request.yields_to = None
+        # Finding its prefix takes time, so first see whether it could go on either way.
+        wanted = request.generation
+        may_request = bool(wanted and wanted.prefill) and self._has_transfer_for(request)
+        if not may_request and not self._may_compute(request):
+            return True
+        choices = self._placements(request)
+        if choices[0].is_about_to_improve():
+            return True
+        choices = [
+            c for c in choices if (may_request if c.handed_off else self._may_compute(request))
+        ]
+        if not choices:
+            return True
+        placement = next(filter(self._fits, choices), None) or self._by_preempting(choices[0])
+        if placement is None:
+            return False
+        if placement.handed_off:
+            self._scheduler.request_transfer(placement)
+        elif self._has_place_for(request):
+            self._scheduler.open(placement)
+        return True
+
+    def _commit(self, request: Request) -> None:
+        scheduler = self._scheduler
+        placement = placement_on(scheduler.owners[request.owner], request)
+        # Those behind it have left it its blocks, but perhaps no spare ones.
+        fits = placement.fits(self._nothing, tightly=True)
+        if placement.handed_off and (fits or self._by_preempting(placement)):
+            scheduler.open(placement)
+        elif not placement.handed_off or not scheduler.preempted:
+            # Prefill must not wait for this pool. What it has computed stays in its cache.
+            scheduler.withdraw(request)
+
+    def _placements(self, request: Request) -> list[Placement]:
+        choices = placements(request, self._scheduler.owners)
+        request.lacking = request.reusable_tokens - choices[0].cached
+        return choices
+
+    def _fits(self, placement: Placement) -> bool:
+        promised = self._promised[placement.owner.number]
+        return placement.fits(promised, tightly=self._scheduler.gate.closed)
+
+    def _has_transfer_for(self, request: Request) -> bool:
+        most = self._limits.max_transfers
+        if request.share.client in self._pending_clients:
+            most -= most // RESERVED_TRANSFERS_DIVISOR
+        return len(self._scheduler.transfers) < most
+
+    def _may_compute(self, request: Request) -> bool:
+        if self._backlog >= self._limits.max_batch_tokens and request.lacking != 0:
+            return False
+        return self._batch_has_room() or self._to_preempt_for_place(request) is not None
+
+    # ---- Preemption ----
+
+    def _batch_has_room(self) -> bool:
+        return len(self._scheduler.batch) < self._limits.max_batch_size
+
+    def _has_place_for(self, request: Request) -> bool:
+        if not self._batch_has_room() and (victim := self._to_preempt_for_place(request)):
+            self._scheduler.preempt(victim, request)
+        self._places = None if self._batch_has_room() else self._places
+        return self._batch_has_room()
+
+    def _to_preempt_for_place(self, request: Request) -> Request | None:
+        scheduler = self._scheduler
+        if not self._may_preempt or scheduler.preempted:
+            return None
+        if self._places is None:
+            self._places = Ledger((each, each.share, 1) for each in scheduler.batch)
+        return self._places.to_preempt(request.share, 1, preemption.may_go)
+
+    def _by_preempting(self, placement: Placement) -> Placement | None:
+        """None also while a victim's blocks are still pinned."""
+        scheduler, request, owner = self._scheduler, placement.request, placement.owner
+        while self._may_preempt and not scheduler.preempted:
+            victim = preemption.for_blocks(request, sum(placement.prices()), owner.requests)
+            if victim is None:
+                break
+            scheduler.preempt(victim, request)
+            self._places = None
+            # The victim's blocks are cached now, so the placement stands.
+            if self._fits(placement):
+                return placement
+        return None

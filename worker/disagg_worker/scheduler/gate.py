@@ -1,0 +1,39 @@
+"""For benchmarks: holds the first token back until a whole batch has its prompts' KV.
+
+While it is closed, it takes only requests of which a whole batch would fit. However those are
+placed, some owner then has room for the next, so it cannot be left waiting for blocks.
+"""
+
+from collections.abc import Iterable
+
+from disagg_api.errors import Code, RequestError
+from disagg_worker.core.request import Request, State
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.kv_cache.manager import Owner
+
+
+class Gate:
+    def __init__(self, limits: Limits) -> None:
+        self.closed = False
+        self._limits = limits
+
+    def arrive(self, request: Request, owner: Owner, *, alone: bool) -> None:
+        """The first request of an idle worker closes it."""
+        limits = self._limits
+        if limits.batch_gate is None or request.generation is None or not (alone or self.closed):
+            return
+        by_blocks = limits.owners * owner.capacity(request)
+        fit = min(by_blocks, limits.max_batch_size)
+        if fit < limits.batch_gate:
+            knob = "kvCache.maxTokens" if fit == by_blocks else "maxBatchSize"
+            raise RequestError(
+                Code.GATE_CANNOT_FILL,
+                f"engine.batchGate waits for {limits.batch_gate} requests, but only {fit} of this "
+                f"size fit in the worker. Lower it, or raise engine.{knob}",
+            )
+        self.closed = True
+
+    def open_if_full(self, active: Iterable[Request]) -> None:
+        if self.closed and self._limits.batch_gate is not None:
+            ready = sum(r.state is State.RUNNING and r.uncomputed == 1 for r in active)
+            self.closed = ready < self._limits.batch_gate

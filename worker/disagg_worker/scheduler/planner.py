@@ -1,0 +1,141 @@
+"""Shares out one step's tokens, logits and spare blocks. It only reads the requests and pools."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from disagg_worker.core.request import RUNNING, Request
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.kv_cache.manager import Owner
+from disagg_worker.scheduler.fair_order import fair_rows
+
+_RANK = attrgetter("rank")
+
+
+class Work(NamedTuple):
+    """A request's next `size` tokens, then `drafts` guesses, and `propose` new ones after them."""
+
+    size: int
+    drafts: int
+    propose: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    # Each computes its newest token, for which it has a place, and neither verifies nor proposes.
+    plain: Sequence[Request]
+    others: Mapping[Request, Work]
+
+    def __bool__(self) -> bool:
+        return bool(self.plain or self.others)
+
+
+class Planner:
+    def __init__(
+        self, limits: Limits, owners: Sequence[Owner], token_budget: int, brief_tokens: int
+    ) -> None:
+        self._brief_tokens = brief_tokens
+        self._limits = limits
+        self._owners = owners
+        # What is left of each.
+        self._tokens = token_budget
+        self._outputs = limits.max_outputs
+        self._room = [owner.room() for owner in owners]
+
+    def fill(self, active: Iterable[Request], *, gated: bool) -> Plan:
+        """Requests that generate go first, then their drafts, and prompts share the rest.
+        If `gated`, each stops short of its last token."""
+        decoding, prompts, starting = [], {}, []
+        drafting = self._limits.draft_tokens > 0
+        for request in active:
+            if request.runway > 0:
+                decoding.append(request)
+                continue
+            if request.state is not RUNNING:
+                continue
+            if drafting and request.in_flight and request.drafting.awaited:
+                # Going on without it would split the batch into two that take turns for good.
+                return Plan([], {})
+            start = request.computed + request.in_flight
+            left, wanted = len(request.tokens) - start, request.generation
+            if left > 1 or gated or wanted is None:
+                if left > gated:
+                    prompts[request] = left - gated
+            elif left >= 0 and start < request.covered and start + 1 < wanted.max_length:
+                decoding.append(request)
+                if not request.prefilled:
+                    starting.append(request)
+        decoding = fair_rows(decoding, self._limits.shared_rows)[: min(self._tokens, self._outputs)]
+        depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
+        others = {request: self._work(request, 1, depth) for request in decoding} if depth else {}
+        rows = len(decoding) + sum(work.drafts for work in others.values())
+        self._outputs -= rows
+        prompts = {request: prompts[request] for request in sorted(prompts, key=_RANK)}
+        tokens = min(self._tokens - rows, self._most_for(prompts, starting, len(decoding)))
+        grants = self._limits.chunking(list(prompts.values()), tokens)
+        for request, grant in zip(prompts, grants, strict=True):
+            if grant and (work := self._prompt(request, grant, depth)).size:
+                others[request] = work
+        return Plan([] if depth else decoding, others)
+
+    def _most_for(self, prompts: Mapping[Request, int], starting: list[Request], rows: int) -> int:
+        """Everyone in a step waits for its end, so some steps take fewer prompt tokens."""
+        # What a split deployment leaves to decode must not stall the streams there.
+        if rows and any(r.generation and r.generation.prefill for r in prompts):
+            shared = self._limits.shared_rows
+            return max(shared - rows, shared // 2, rows // 4)
+        first = next(iter(prompts), None)
+        if first is None:
+            return self._tokens
+        # A short or cached prompt has overtaken, and gets its first token from this step.
+        short = [*starting, first] if prompts[first] <= self._brief_tokens else starting
+        oldest = min(other.number for other in prompts)
+        return self._brief_tokens if any(r.number > oldest for r in short) else self._tokens
+
+    def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
+        """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""
+        limits = self._limits
+        tokens = (self._tokens + decoding) // 2 if with_prompts else self._tokens
+        rows = min(tokens, self._outputs, limits.cheap_rows)
+        return max(0, min(limits.draft_tokens, rows // max(1, decoding) - 1))
+
+    def _prompt(self, request: Request, size: int, depth: int) -> Work:
+        start = request.computed + request.in_flight
+
+        def outputs(size: int) -> int:
+            if request.is_scored(start, start + size):
+                return size
+            return int(request.generation is not None and start + size == len(request.tokens))
+
+        if outputs(size) > self._outputs:
+            size = self._outputs if request.unscored else size - 1
+        work = self._work(request, size, depth)
+        self._outputs -= outputs(work.size)
+        return work
+
+    def _work(self, request: Request, size: int, depth: int) -> Work:
+        """Cut down to the blocks that are to spare, so that it never costs another request any."""
+        start = request.computed + request.in_flight
+        drafts, propose = _wishes(request, start + size, depth)
+        reach = start + size + drafts + propose
+        if reach > request.covered:
+            reach = self._owners[request.owner].afford(request, reach, self._room[request.owner])
+        size = min(size, reach - start)
+        drafts = min(drafts, reach - start - size)
+        return Work(size, drafts, reach - start - size - drafts)
+
+
+def _wishes(request: Request, end: int, depth: int) -> tuple[int, int]:
+    wanted = request.generation
+    if wanted is None or end < len(request.tokens):
+        return 0, 0
+    drafts, propose = request.drafting.wishes(depth)
+    if request.in_flight or request.uncomputed > 1:
+        drafts = 0
+    elif end < wanted.min_length:
+        # One list of banned tokens must hold for all of a chunk's rows.
+        drafts = min(drafts, wanted.min_length - 1 - end)
+    left = wanted.max_length - 1 - end
+    drafts = min(drafts, left)
+    return drafts, min(propose, left - drafts)

@@ -1,0 +1,423 @@
+"""Keeps the requests and their blocks, and decides what each step computes, for both roles.
+
+A step is `admit`, `make_room`, `plan`, `begin`, and then `complete` or `abandon`. The first two
+only bring each request up to the blocks that it needs, and `plan` only reads, so planning a step
+that does not run changes nothing. A request that generates is looked at once in a block's tokens,
+when its `runway` ends.
+
+One step may be planned while another runs. Steps end in the order in which they began.
+With a host tier, `moves` are launched ahead of the next step, and `moved` says when they are made.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from disagg_api.blocks import block_hashes, salt_hash
+from disagg_api.errors import Code, RequestError
+from disagg_api.fairness import Ledger
+from disagg_worker.core.drafts import Acceptance
+from disagg_worker.core.request import (
+    ENDED,
+    QUEUED,
+    RUNNING,
+    Arrivals,
+    Event,
+    Finish,
+    Partial,
+    Received,
+    Request,
+    State,
+    begin_newest_tokens,
+)
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.sequence import Chunk, Outcome
+from disagg_worker.kv_cache.block_pool import Usage, total_usage
+from disagg_worker.kv_cache.events import Listing
+from disagg_worker.kv_cache.manager import Owner
+from disagg_worker.kv_cache.offload import Moves, TieredPool
+from disagg_worker.scheduler import preemption
+from disagg_worker.scheduler.admission import Admission
+from disagg_worker.scheduler.fair_order import OVERHEAD_TOKENS
+from disagg_worker.scheduler.gate import Gate
+from disagg_worker.scheduler.placement import Placement
+from disagg_worker.scheduler.planner import Plan, Planner, Work
+
+_AGE, _OWNER = attrgetter("number"), attrgetter("owner")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    requests: Sequence[Request]
+    chunks: Sequence[Chunk]
+    tokens: int
+
+
+@dataclass(slots=True)
+class Totals:
+    steps: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    # Those of admitted requests, and of them the ones that this worker had cached.
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    preemptions: int = 0
+    acceptance: Acceptance = field(default_factory=Acceptance)
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.listing = Listing()
+        self.moves = Moves()
+        self.owners = [Owner(limits, n, self.listing, self.moves) for n in range(limits.owners)]
+        self.gate = Gate(limits)
+        self.totals = Totals()
+        # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
+        self.waiting: list[Request] = []
+        self.active = Arrivals()
+        # The active requests that have a place in the batch.
+        self.batch: dict[Request, None] = {}
+        # Hand-offs to this worker, from their request until they join the batch or let go.
+        self.transfers: dict[Request, None] = {}
+        # Those whose blocks are still pinned.
+        self.preempted: dict[Request, None] = {}
+        self._prompts: dict[Request, None] = {}
+        self._changed: dict[Request, None] = {}
+        # Prompt tokens since the last pass, by which the waiting requests age.
+        self._served = 0
+        self._arrivals = 0
+        self._steps_in_flight = self._steps_begun = 0
+        # The requests in MOVING, each with the last move that it waits for.
+        self._held_back: list[tuple[int, Placement]] = []
+        # False while `admit` would only find again what it found the last time.
+        self._may_admit = False
+        self._has_windows = any(retention.window for retention in limits.retentions)
+
+    @property
+    def usage(self) -> Usage:
+        """Of all the pools together."""
+        return total_usage(group.pool for owner in self.owners for group in owner.groups)
+
+    @property
+    def host_usage(self) -> Usage:
+        pools = (group.pool for owner in self.owners for group in owner.groups)
+        return total_usage(pool.tier for pool in pools if isinstance(pool, TieredPool))
+
+    def add(self, request: Request) -> None:
+        self.limits.check(request)
+        self._arrivals += 1
+        request.number, request.replays_answer = self._arrivals, self.limits.replays_answers
+        if not request.share.request:
+            request.share = request.share._replace(request=request.number)
+        if len(self.waiting) >= self.limits.max_waiting:
+            self._shed_for(request)
+        if not self.owners[0].capacity(request):
+            message = (
+                "a window of the decode worker's blocks does not fit in the prefill worker's "
+                "pool. Give both one engine.kvCache.blockSize, or raise engine.kvCache.maxTokens"
+            )
+            raise RequestError(Code.HANDOFF_FAILED, message)
+        alone = not self.waiting and all(r.state is ENDED for r in self.active)
+        self.gate.arrive(request, self.owners[0], alone=alone)
+        self._extend_hashes(request)
+        self.waiting.append(request)
+        self._may_admit = True
+
+    def end(self, request: Request, outcome: Finish | RequestError) -> None:
+        """The first outcome stands; ending a request again does nothing."""
+        if request.state is ENDED:
+            return
+        if request.state in QUEUED:
+            self._leave_queue(request)
+        request.end(outcome)
+        request.yields_to = None
+        self._may_admit = True
+        self._let_go(request)
+
+    def take_changed(self) -> list[Request]:
+        """Those that have been started, paused or turned away since the last call."""
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def _shed_for(self, request: Request) -> None:
+        error = RequestError(Code.OVERLOADED, f"{len(self.waiting)} requests wait in this worker")
+        ledger = Ledger((each, each.share, 1) for each in self.waiting)
+        shed = ledger.to_preempt(request.share, 1, lambda each: each.timeline.admitted is None)
+        if shed is None:
+            raise error
+        self.end(shed, error)
+        self._changed[shed] = None
+
+    def _leave_queue(self, request: Request) -> None:
+        del self.waiting[bisect_left(self.waiting, request.number, key=_AGE)]
+        if request.state is not State.WAITING:
+            self.owners[request.owner].forget(request)
+
+    def _apply(self, request: Request, event: Event) -> None:
+        request.apply(event)
+        self._changed[request] = None
+
+    # ---- Blocks ----
+
+    def admit(self) -> list[Request]:
+        """Starts those that can start, and returns as `take_changed` does. For one in REQUESTED,
+        the caller must start its hand-off."""
+        if self._may_admit:
+            served, self._served = self._served, 0
+            Admission(self).run(served)
+            self._may_admit = False
+        self.gate.open_if_full(self.active)
+        return self.take_changed()
+
+    def unfinished_prompts(self) -> list[Request]:
+        """The requests in the batch that have more than their newest token to compute."""
+        self._prompts = {r: None for r in self._prompts if r in self.batch and r.uncomputed > 1}
+        return [request for request in self._prompts if request.state is not ENDED]
+
+    def moved(self, count: int) -> list[Request]:
+        """So many more of the moves are made. Returns who goes on now, as `admit` does."""
+        self.moves.last_done = done = self.moves.last_done + count
+        held = [(last, p) for last, p in self._held_back if p.request.state is State.MOVING]
+        self._held_back = [(last, placement) for last, placement in held if last > done]
+        ready = [placement for last, placement in held if last <= done]
+        for placement in ready:
+            self._start(placement)
+            self._may_admit = True
+        return self.take_changed()
+
+    def make_room(self) -> bool:
+        """Gives each running request a place for its newest token. Between steps, that is at the
+        cost of its owner's other requests. False if one finds no place, and so sits out."""
+        if self.gate.closed:
+            return True
+        all_have_room = True
+        for owner in self.owners:
+            due = [r for r in owner.requests if r.runway <= 0 and r.state is RUNNING]
+            full = [r for r in due if r.needs_block()]
+            if full and not owner.grow_each(full):
+                for request in full:
+                    # Another may have preempted it.
+                    all_have_room &= request.state is not RUNNING or self._make_room_for(request)
+            if not self.limits.draft_tokens:  # With drafts, no step is like the one before.
+                for request in due:
+                    request.extend_runway()
+        return all_have_room
+
+    def _make_room_for(self, request: Request) -> bool:
+        owner, end = self.owners[request.owner], request.computed + request.in_flight + 1
+        while not owner.grow(request, end):
+            # A running step may give back what it has borrowed.
+            if self._steps_in_flight or any(r.owner == owner.number for r in self.preempted):
+                return False
+            if (victim := preemption.for_growth(request, owner.requests)) is None:
+                return False
+            self.preempt(victim)
+        return True
+
+    def preempt(self, request: Request, claimant: Request | None = None) -> None:
+        """What a running step makes of it is dropped. Its full blocks stay cached."""
+        self._apply(request, Event.PREEMPTED)
+        request.yields_to, request.lacking = claimant, None
+        request.preemptions += 1
+        self.totals.preemptions += 1
+        self.preempted[request] = None
+        self._let_go(request)
+
+    def open(self, placement: Placement) -> None:
+        """Gives a queued request a place in all of one owner's pools."""
+        request, moves = placement.request, self.moves
+        self._leave_queue(request)
+        self.active.add(request)
+        placement.owner.open(request, placement.start, handed_off=placement.handed_off)
+        if not placement.handed_off:
+            self.batch[request] = self._prompts[request] = None
+        self._served += OVERHEAD_TOKENS + placement.handed_off * (request.lacking or 0)
+        if request.preemptions == 0:
+            request.cached = placement.cached
+            self.totals.prompt_tokens += len(request.tokens)
+            self.totals.reused_tokens += placement.cached
+        # A hand-off may write no block that is still to be moved, and read none still to come.
+        sends_prefix = request.generation is None and placement.start.blocks > 0
+        last = moves.last_asked if placement.handed_off else moves.last_restore * sends_prefix
+        if last > moves.last_done:
+            self._apply(request, Event.HELD_BACK)
+            self._held_back.append((last, placement))
+        else:
+            self._start(placement)
+
+    def _start(self, placement: Placement) -> None:
+        request = placement.request
+        request.computed = placement.start.blocks * self.limits.block_tokens
+        request.in_transfer |= request.generation is None
+        self._apply(request, Event.RESERVED if placement.handed_off else Event.ADMITTED)
+        self._advance(request, request.computed)
+
+    def _let_go(self, request: Request) -> None:
+        """Of all that a request which has ended, been preempted or withdrawn no longer needs."""
+        if request.pinned or request.state not in (ENDED, State.PREEMPTED, State.WAITING):
+            return
+        for members in (self.batch, self.transfers, self.preempted):
+            members.pop(request, None)
+        if request.tables:
+            self.owners[request.owner].close(request)
+            del self.active[request]
+        if request.state is State.PREEMPTED:
+            request.computed, request.credit = 0, 0.0
+            self._apply(request, Event.RELEASED)
+            insort(self.waiting, request, key=_AGE)
+        self._may_admit = True
+
+    # ---- Transfers ----
+
+    def request_transfer(self, placement: Placement) -> None:
+        request = placement.request
+        self._apply(request, Event.REQUESTED)
+        request.in_transfer, request.promised = True, placement.prices()
+        placement.owner.expect(request, placement.start, handed_off=True)
+        self.transfers[request] = None
+
+    def granted(self, request: Request) -> None:
+        """The prefill worker has started on it."""
+        if request.state is State.REQUESTED:
+            self._apply(request, Event.GRANTED)
+            self._may_admit = True
+
+    def withdraw(self, request: Request) -> None:
+        self._apply(request, Event.WITHDRAWN)
+        self.owners[request.owner].forget(request)
+
+    def received(self, request: Request, received: Received) -> None:
+        """The sender has confirmed a hand-off: a prefix-cache hit that came from elsewhere."""
+        if request.state is State.RECEIVING:
+            self._apply(request, Event.RECEIVED)
+            tokens = request.handoff_tokens
+            if not request.prefilled:
+                # The sender computed all that it lacked, even what was cached here.
+                request.cached = min(received.cached_tokens, tokens)
+                request.chunks = min(received.chunks, tokens)
+            request.transfer_bytes += received.transfer_bytes
+            self._advance(request, tokens)
+            self._may_admit = True
+
+    def join_batch(self, request: Request) -> None:
+        self._apply(request, Event.ADMITTED)
+        del self.transfers[request]
+        self.batch[request] = self._prompts[request] = None
+
+    def transfer_over(self, request: Request) -> None:
+        """The transport is done with the request's blocks, whether it succeeded or not."""
+        request.in_transfer = False
+        self._let_go(request)
+
+    # ---- Steps ----
+
+    def plan(self, token_budget: int, brief_tokens: int | None = None) -> Plan:
+        """`brief_tokens` make a step that hardly delays a first token."""
+        planner = Planner(self.limits, self.owners, token_budget, brief_tokens or token_budget)
+        return planner.fill(self.active, gated=self.gate.closed)
+
+    def begin(self, plan: Plan) -> Step:
+        """Takes the blocks that the plan borrows, and pins its requests."""
+        self._steps_in_flight += 1
+        self._steps_begun += 1
+        requests = [*plan.plain, *plan.others]
+        others = [self._begin_work(request, work) for request, work in plan.others.items()]
+        chunks = begin_newest_tokens(plan.plain) + others
+        if len(self.owners) > 1:
+            requests.sort(key=_OWNER)
+            chunks.sort(key=_OWNER)
+        for place, request in enumerate(requests):
+            request.last_step, request.place = self._steps_begun, place
+        if self.limits.draft_tokens:
+            for request in plan.plain:
+                request.drafting.asked = 0
+        return Step(requests, chunks, len(plan.plain) + sum(len(c.tokens) for c in others))
+
+    def _begin_work(self, request: Request, work: Work) -> Chunk:
+        size, drafts, propose = work
+        reach = request.computed + request.in_flight + size + drafts + propose
+        if reach > request.covered:
+            grown = self.owners[request.owner].grow(request, reach)
+            assert grown
+        request.drafting.asked = propose
+        self._may_admit |= size > 1  # The next step's prompts can be admitted meanwhile.
+        return request.begin_chunk(size, drafts, propose)
+
+    def layers_done(self, step: Step, layers: int) -> None:
+        """Lets the hand-off send a step's first layers while its last ones are computed."""
+        for request, chunk in zip(step.requests, step.chunks, strict=True):
+            if request.generation is None:
+                request.partial = Partial(chunk.end, layers)
+
+    def complete(self, step: Step, outcomes: Sequence[Outcome]) -> None:
+        self.totals.steps += 1
+        self.totals.computed_tokens += step.tokens
+        for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
+            if request.state is not RUNNING:
+                continue
+            if outcome.error is None:
+                self._record(request, chunk, outcome)
+            else:
+                # The step's KV may be what was wrong, so nobody gets to reuse it.
+                self.end(request, outcome.error)
+        self.abandon(step)
+
+    def abandon(self, step: Step) -> None:
+        """Lets go of a step's blocks. With no `complete`, its work will be planned again."""
+        self._steps_in_flight -= 1
+        size = self.limits.block_tokens
+        # What is reserved stays with its request, and leaves it nothing to borrow.
+        lends = self._has_windows or not self.limits.reserve
+        for request, chunk in zip(step.requests, step.chunks, strict=True):
+            request.in_flight -= len(chunk.tokens)
+            if request.partial.layers:
+                request.partial = Partial()
+            if request.state is ENDED or request.state is State.PREEMPTED:
+                self._let_go(request)
+            elif lends and not request.in_flight and request.covered - request.computed > size:
+                self.owners[request.owner].trim(request)
+                self._may_admit = True
+
+    def _record(self, request: Request, chunk: Chunk, outcome: Outcome) -> None:
+        known = len(request.tokens)
+        request.chunks += known == request.arrived_with
+        if chunk.scored:
+            request.score(chunk.start, outcome.prompt_logprobs)
+        if chunk.start + 1 < known or chunk.sampling is None:
+            self._may_admit = True  # Others may wait for this prompt, or for its blocks.
+            self._served += len(chunk.tokens)
+        if chunk.sampling is None:
+            self._advance(request, chunk.end)
+            return
+        assert 0 < len(outcome.tokens) <= 1 + chunk.drafts
+        if self.limits.draft_tokens:
+            request.drafting.learn(chunk.drafts, outcome.tokens, chunk.propose, outcome.drafts)
+            self.totals.acceptance.count(chunk.drafts, len(outcome.tokens) - 1)
+        finish = request.accept(outcome)
+        self.totals.generated_tokens += len(request.tokens) - known
+        # The rows of rejected drafts lie beyond this, and will be written again.
+        self._advance(request, len(request.tokens) - 1)
+        if finish is not None:
+            self.end(request, finish)
+
+    def _advance(self, request: Request, computed: int) -> None:
+        size = self.limits.block_tokens
+        full_before, request.computed = request.computed // size, computed
+        if computed // size > full_before:
+            self._extend_hashes(request)
+            self.owners[request.owner].advance(request, range(full_before, computed // size))
+            self._may_admit |= self._has_windows
+        if request.generation is None and request.prefilled:
+            request.apply(Event.COMPUTED)
+
+    def _extend_hashes(self, request: Request) -> None:
+        if not self.limits.prefix_reuse:
+            return
+        limits, hashes = self.limits, request.hashes
+        tokens = request.tokens[len(hashes) * limits.block_tokens :]
+        if request.next_token is not None and limits.looks_ahead:
+            tokens.append(request.next_token)
+        parent = hashes[-1] if hashes else salt_hash(request.salt)
+        hashes += block_hashes(parent, tokens, limits.block_tokens, looks_ahead=limits.looks_ahead)

@@ -1,0 +1,35 @@
+"""Tells one router which blocks this worker could reuse."""
+
+from disagg_api.cache_keys import SAMPLED_KEYS, cache_key
+from disagg_api.sizes import ceil_div
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.kv_cache.events import Feed
+from disagg_worker.scheduler.scheduler import Scheduler
+
+# Bounds a frame's size, and the time that the loop spends on it.
+HASHES_PER_FRAME = 1024
+
+
+class CacheReport:
+    def __init__(self, scheduler: Scheduler) -> None:
+        limits = scheduler.limits
+        self.feed = Feed(scheduler.listing)
+        self._scheme = pb.CacheScheme(
+            block_tokens=limits.block_tokens, looks_ahead=limits.looks_ahead
+        )
+        self._stride = max(1, ceil_div(scheduler.listing.capacity, SAMPLED_KEYS))
+
+    def next_changes(self) -> pb.CacheChanges | None:
+        if not self.feed.pending:
+            return None
+        reset, stored, removed = self.feed.take(HASHES_PER_FRAME)
+        changes = pb.CacheChanges(
+            reset=self._scheme if reset else None,
+            stored=self._sample(stored),
+            removed=self._sample(removed),
+        )
+        return changes if changes.ByteSize() else None
+
+    def _sample(self, hashes: list[bytes]) -> list[int]:
+        """By value, so that a block is told of when it goes only if it was when it came."""
+        return [key for key in map(cache_key, hashes) if key % self._stride == 0]

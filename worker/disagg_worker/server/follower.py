@@ -1,0 +1,165 @@
+"""The process of any rank but the first: joins its leader, loads, and does as it is told.
+
+It leaves when the leader does. On SIGTERM or a failure it tells the leader, and waits for that.
+"""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from disagg_api import rpc
+from disagg_api.errors import ConfigError
+from disagg_api.streams import StreamEndedError
+from disagg_api.v1 import ranks_pb2 as pb
+from disagg_api.v1 import worker_pb2
+from disagg_worker.distributed.errors import RankError
+from disagg_worker.kv_transfer.agent_server import PortServer
+from disagg_worker.server.membership import Membership
+from disagg_worker.server.pod import Pod
+from disagg_worker.server.probes import serve_probes
+from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
+from disagg_worker.server.rank_loading import load_rank, prepare_rank
+from disagg_worker.server.watchdog import (
+    Check,
+    StallDetector,
+    Watchdog,
+    link_setup_check,
+    loading_watched,
+    stacks,
+)
+from disagg_worker.utils.tasks import Background
+
+if TYPE_CHECKING:
+    from disagg_worker.executor.multi_rank import FollowedPasses
+
+# How long a rank that has failed waits to be dismissed, so that its report is not cut off.
+DISMISSAL_LIMIT_S = 5.0
+
+
+class FollowerProcess(RankProcess):
+    def __init__(self, pod: Pod, rank: int) -> None:
+        super().__init__(pod, rank)
+        # These two are what the probes answer.
+        self.state = worker_pb2.WORKER_STATE_STARTING
+        self.detail = "starting"
+        self._membership = Membership(pod, rank, rpc.GrpcDialer(pod.token, pod.tls), self._ready)
+        self._background = Background(self.crashed)
+        self._joined = False
+        self._leaving = False
+        self._passes: FollowedPasses | None = None
+        # The pass that the last beat found it computing.
+        self._computed: int | None = None
+        self._end: asyncio.Future[pb.End] = self.loop.create_future()
+
+    async def live(self) -> int:
+        if self.is_first_in_pod:
+            await serve_probes(self, [], self.pod.host, self.pod.http_port)
+        self._background.start(self._follow())
+        end = await self._end
+        if end.reason and self.crash is None and self.is_first_in_pod:
+            self.last_words(end.reason)
+        return end.exit_code
+
+    def leave(self) -> None:
+        self._leaving = True
+        if self._joined:
+            self._beat()
+        elif self.is_first_in_pod:
+            self._finish(pb.End())
+
+    def fail(self, error: BaseException) -> None:
+        self.state, self.detail = worker_pb2.WORKER_STATE_UNAVAILABLE, reason_of(error)
+        failure = pb.Failure(kind=_kind_of(error), reason=self.detail, report=report_of(error))
+        if failure.kind != pb.Failure.KIND_STALL:  # The watchdog has said it all.
+            self.last_words(failure.reason, failure.report)
+        self._membership.post(pb.FollowerFrame(failure=failure))
+        delay_s = DISMISSAL_LIMIT_S if self._joined else 0
+        self.loop.call_later(delay_s, self._finish, pb.End(exit_code=exit_code_of(error)))
+
+    def _finish(self, end: pb.End) -> None:
+        if not self._end.done():
+            self._end.set_result(end)
+
+    async def _follow(self) -> None:
+        # From then on the leader watches the start, since only it sees every rank's progress.
+        with loading_watched(lambda: "joining the leader", self._stalled):
+            refusal = await self._membership.join(self._report)
+        if refusal is not None:
+            self._finish(refusal)
+            return
+        self._joined = True
+        self._background.start(self._keep_beating())
+        self._background.start(self._start())
+        try:
+            self._finish(await self._membership.attend())
+        except StreamEndedError as error:
+            self._finish(pb.End(exit_code=1, reason=f"its leader, rank 0, is gone: {error}"))
+
+    async def _start(self) -> None:
+        membership = self._membership
+        transport = await prepare_rank(self.pod)
+        own = await load_rank(self.pod, self.rank, transport, membership.board, self._report)
+        membership.port = PortServer(own.port, membership.reply, self._background)
+        # It brings in torch, which loading has done by now.
+        from disagg_worker.executor.multi_rank import FollowedPasses
+
+        assert own.mesh is not None
+        passes = FollowedPasses(own.runner, own.mesh, self.crashed_elsewhere, own.tier)
+        own.thread.submit(passes.run)
+        checks = [
+            Check(
+                lambda: passes.finished,
+                lambda: passes.computing,
+                "a pass has not returned {}".format,
+            ),
+            # Later, so that the rank at fault is heard first.
+            Check(
+                lambda: passes.finished,
+                lambda: passes.busy,
+                "a pass has waited for other ranks {}".format,
+                patience=2,
+            ),
+            link_setup_check(transport.setups),
+        ]
+        Watchdog(self.pod.engine.stall_timeout_s, checks, list, self._stalled).start()
+        self._passes = passes
+        self._report("")
+        self._beat()
+
+    def _report(self, progress: str) -> None:
+        if self.state == worker_pb2.WORKER_STATE_STARTING:
+            self.detail = progress
+
+    def _ready(self) -> None:
+        if self.state == worker_pb2.WORKER_STATE_STARTING:
+            self.state = worker_pb2.WORKER_STATE_READY
+
+    async def _keep_beating(self) -> None:
+        period_s = StallDetector(self.pod.engine.stall_timeout_s).interval_s / 2
+        while True:
+            self._beat()
+            await asyncio.sleep(period_s)
+
+    def _beat(self) -> None:
+        passes, before = self._passes, self._computed
+        self._computed = passes.finished if passes is not None and passes.computing else None
+        beat = pb.Beat(progress=self.detail, loaded=passes is not None, leaving=self._leaving)
+        if self._computed is not None:
+            beat.computing = True
+            # The leader's watchdog may be the first, and have the group killed before ours speaks.
+            beat.stacks.extend(stacks() if self._computed == before else ())
+        self._membership.post(pb.FollowerFrame(beat=beat))
+
+    def _stalled(self, reason: str, report: str) -> None:
+        """On the watchdog's thread. The event loop may be what hangs."""
+        self.last_words(reason, report)
+        self.crashed_elsewhere(RankError(reason, report, stalled=True))
+        time.sleep(DISMISSAL_LIMIT_S)
+        exit_now(1)
+
+
+def _kind_of(error: BaseException) -> "pb.Failure.Kind.ValueType":
+    if isinstance(error, ConfigError):
+        return pb.Failure.KIND_CONFIG
+    stalled = isinstance(error, RankError) and error.stalled
+    return pb.Failure.KIND_STALL if stalled else pb.Failure.KIND_CRASH

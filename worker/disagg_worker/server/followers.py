@@ -1,0 +1,180 @@
+"""A worker's followers as its leader sees them: it admits them, hears them and dismisses them."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+
+from disagg_api.errors import ConfigError
+from disagg_api.streams import FollowStream, StreamEndedError
+from disagg_api.v1 import ranks_pb2 as pb
+from disagg_worker.distributed.errors import RankError
+from disagg_worker.distributed.store import Board
+from disagg_worker.kv_transfer.remote_agent import RemotePort
+from disagg_worker.server.outbox import Outbox
+from disagg_worker.server.terms import difference
+
+log = logging.getLogger(__name__)
+
+DISMISSAL_LIMIT_S = 1.0
+
+
+class Member:
+    """The watchdog reads its fields from another thread."""
+
+    def __init__(self, rank: int, limit_s: float, fail: Callable[[Exception], None]) -> None:
+        self.rank = rank
+        # It is 0 until the rank has joined.
+        self.pid = 0
+        self.present = False
+        self.beat = pb.Beat()
+        self.beats = 0
+        self._beat_at = 0.0
+        self._limit_s = limit_s
+        self.outbox: Outbox[pb.LeaderFrame] = Outbox()
+        silence = f"rank {rank} has not closed a KV link in {limit_s:g} s (stallTimeout)"
+        self.port = RemotePort(
+            lambda call: self.outbox.post(pb.LeaderFrame(call=call)),
+            limit_s,
+            lambda: fail(RankError(silence, stalled=True)),
+        )
+
+    @property
+    def holds_others_up(self) -> bool:
+        """For when a step is stuck. Every rank is then in it, and most only wait."""
+        return self.beat.computing or time.monotonic() - self._beat_at > self._limit_s / 2
+
+    def hear(self, beat: pb.Beat) -> None:
+        self.beat, self._beat_at = beat, time.monotonic()
+        self.beats += 1
+
+
+class Group:
+    def __init__(
+        self,
+        ranks: int,
+        terms: Mapping[str, str],
+        limit_s: float,
+        *,
+        on_failure: Callable[[Exception], None],
+        on_leaving: Callable[[], None],
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def publish(key: str, value: bytes) -> None:
+            loop.call_soon_threadsafe(self._spread, pb.Note(key=key, value=value))
+
+        self.board = Board(publish)
+        self.members = [Member(rank, limit_s, on_failure) for rank in range(1, ranks)]
+        self._terms = terms
+        self._on_failure = on_failure
+        self._on_leaving = on_leaving
+        self._refusal = ""
+        self._dismissed = False
+        self._changed = asyncio.Event()
+
+    async def all_joined(self, progress: Callable[[str], None]) -> None:
+        while missing := [str(member.rank) for member in self.members if not member.pid]:
+            progress(f"waiting for rank {', '.join(missing)} to join{self._refusal}")
+            await self._change()
+
+    async def all_loaded(self) -> None:
+        while not all(member.beat.loaded for member in self.members):
+            await self._change()
+
+    def progress(self) -> list[str]:
+        return [f"rank {m.rank}: {m.beat.progress}" for m in self.members if m.beat.progress]
+
+    def announce_ready(self) -> None:
+        self._tell_all(pb.LeaderFrame(stage=pb.STAGE_READY))
+
+    async def dismiss(self, exit_code: int, reason: str) -> None:
+        self._dismissed = True
+        self._tell_all(_end(exit_code, reason))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DISMISSAL_LIMIT_S):
+                while any(member.present for member in self.members):
+                    await self._change()
+        for member in self.members:
+            member.port.lose("the worker is ending")
+
+    async def follow(self, stream: FollowStream) -> None:
+        """The RPC."""
+        with contextlib.suppress(StreamEndedError):
+            join = (await stream.read()).join
+            if refusal := self._refuse(join):
+                log.warning("%s", refusal[1])
+                self._refusal = f" ({refusal[1]})"
+                self._changed.set()
+                await stream.write(_end(*refusal))
+            else:
+                await self._attend(self.members[join.rank - 1], join.pid, stream)
+
+    def _refuse(self, join: pb.Join) -> tuple[int, str] | None:
+        """The follower's exit code and last words."""
+        refused = f"rank {join.rank} is refused"
+        if differs := difference(self._terms, join.terms):
+            return 2, f"{refused}: {differs}; give all pods of a group the same spec and image"
+        if not 0 < join.rank <= len(self.members):
+            return 2, f"{refused}: the worker has {len(self.members) + 1} ranks"
+        if self.members[join.rank - 1].pid:
+            return 1, f"{refused}: another process has joined with that --node"
+        return None
+
+    async def _attend(self, member: Member, pid: int, stream: FollowStream) -> None:
+        member.pid, member.present = pid, True
+        self._changed.set()
+        writing = None
+        try:
+            await stream.write(pb.LeaderFrame(stage=pb.STAGE_JOINED))
+            writing = asyncio.create_task(member.outbox.deliver(stream))
+            while True:
+                self._take(member, await stream.read())
+        finally:
+            if writing is not None:
+                writing.cancel()
+            gone = f"rank {member.rank} is gone: it died or froze, or its network did"
+            if not self._dismissed:
+                self._on_failure(RankError(gone))
+            member.port.lose(gone)
+            member.present = False
+            self._changed.set()
+
+    def _take(self, member: Member, frame: pb.FollowerFrame) -> None:
+        match frame.WhichOneof("frame"):
+            case "reply":
+                member.port.answered(frame.reply)
+            case "note":
+                self._spread(frame.note)
+            case "beat":
+                member.hear(frame.beat)
+                self._changed.set()
+                if frame.beat.leaving:
+                    self._on_leaving()
+            case "failure":
+                self._on_failure(_error_of(member.rank, frame.failure))
+
+    def _spread(self, note: pb.Note) -> None:
+        """It waits in the outbox of a rank that has yet to join."""
+        self.board.receive(note.key, note.value)
+        self._tell_all(pb.LeaderFrame(note=note))
+
+    def _tell_all(self, frame: pb.LeaderFrame) -> None:
+        for member in self.members:
+            member.outbox.post(frame)
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+def _end(exit_code: int, reason: str) -> pb.LeaderFrame:
+    return pb.LeaderFrame(end=pb.End(exit_code=exit_code, reason=reason))
+
+
+def _error_of(rank: int, failure: pb.Failure) -> Exception:
+    reason = f"rank {rank}: {failure.reason}"
+    if failure.kind == pb.Failure.KIND_CONFIG:
+        return ConfigError(reason)
+    return RankError(reason, failure.report, stalled=failure.kind == pb.Failure.KIND_STALL)

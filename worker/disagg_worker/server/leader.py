@@ -1,0 +1,163 @@
+"""The process of rank 0: binds the worker's ports, gathers its ranks, loads, serves, and ends."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+
+from disagg_api import rpc
+from disagg_api.errors import Code, RequestError
+from disagg_api.model_files.hub import follows_branch
+from disagg_api.spec import seconds
+from disagg_worker.distributed.errors import RankError
+from disagg_worker.engine.engine import Engine
+from disagg_worker.kv_transfer.context import Traced
+from disagg_worker.kv_transfer.transport.interface import Setups
+from disagg_worker.server.assembly import assemble
+from disagg_worker.server.followers import Group, Member
+from disagg_worker.server.metrics import WorkerMetrics
+from disagg_worker.server.pod import Pod
+from disagg_worker.server.probes import add_grpc_health, serve_probes
+from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
+from disagg_worker.server.rank_loading import COMMIT_NOTE, load_rank, prepare_rank
+from disagg_worker.server.terms import terms_of
+from disagg_worker.server.watchdog import (
+    Check,
+    Watchdog,
+    describe,
+    link_setup_check,
+    loading_watched,
+)
+from disagg_worker.server.worker import Identity, Worker
+
+log = logging.getLogger(__name__)
+
+# After a stall, liveness has this long to be seen failing before the process ends itself.
+STALLED_EXIT_DELAY_S = 15.0
+
+
+class LeaderProcess(RankProcess):
+    def __init__(self, pod: Pod, traced: Traced) -> None:
+        super().__init__(pod, 0)
+        self._watchdog: Watchdog | None = None
+        self._ending = asyncio.Event()
+        identity = Identity(
+            role=pod.role,
+            incarnation=secrets.token_hex(8),
+            address=rpc.join_address(pod.host, pod.port),
+            probe_address=rpc.join_address(pod.host, pod.http_port),
+            pid=os.getpid(),
+        )
+        self._worker = Worker(identity, rpc.GrpcDialer(pod.token, pod.tls), self.crashed, traced)
+        self._group = Group(
+            pod.all_ranks,
+            terms_of(pod),
+            self.pod.engine.stall_timeout_s,
+            on_failure=self.crashed,
+            on_leaving=self.leave,
+        )
+
+    async def live(self) -> int:
+        pod, worker = self.pod, self._worker
+        server = rpc.create_server(worker, pod.token, pod.host, pod.port, pod.tls)
+        rpc.add_leader(server, self._group.follow, pod.token)
+        add_grpc_health(worker, server)
+        metrics = WorkerMetrics(worker, lambda: self._watchdog.stuck_s if self._watchdog else 0)
+        await serve_probes(worker, [metrics], pod.host, pod.http_port)
+        await server.start()
+        starting = asyncio.create_task(self._start())
+        await self._ending.wait()
+        starting.cancel()
+        if self.crash is None:
+            log.info("draining")
+            await worker.drain(
+                seconds(pod.engine.drain_timeout), seconds(pod.engine.max_drain_timeout)
+            )
+        code, reason = 0, ""
+        if self.crash is not None:
+            code, reason = exit_code_of(self.crash), reason_of(self.crash)
+            self.last_words(reason, report_of(self.crash))
+            await worker.tell_a_router()
+        await self._group.dismiss(code, reason)
+        await server.stop(None)
+        return code
+
+    def leave(self) -> None:
+        self._ending.set()
+
+    def fail(self, error: BaseException) -> None:
+        stalled = isinstance(error, RankError) and error.stalled
+        code = Code.WORKER_STALLED if stalled else Code.WORKER_LOST
+        self._ending.set()
+        self._worker.fail(RequestError(code, reason_of(error)))
+
+    async def _start(self) -> None:
+        worker, group = self._worker, self._group
+        try:
+            with loading_watched(self._progress, self._stalled):
+                transport = await prepare_rank(self.pod)
+                await group.all_joined(worker.report)
+                model_spec = self.pod.spec.model
+                may_move = follows_branch(model_spec.name, model_spec.revision)
+                commit = await worker.deployed_commit() if may_move else ""
+                group.board.publish(COMMIT_NOTE, commit.encode())
+                own = await load_rank(self.pod, 0, transport, group.board, worker.report)
+                await group.all_loaded()
+                model = assemble(own, self.pod, group.members)
+                await worker.start(model)
+        except Exception as error:
+            self.crashed(error)
+            return
+        assert worker.site is not None
+        self._watch(worker.site.engine, transport.setups)
+        group.announce_ready()
+        log.info(
+            "ready at %s: %s kernels, %s transport, a pool of %d tokens, sequences of up to %d",
+            worker.identity.address,
+            model.kernels,
+            transport.name,
+            model.limits.block_counts[0] * model.limits.block_tokens * model.limits.owners,
+            model.limits.max_seq_len,
+        )
+
+    def _progress(self) -> str:
+        return "; ".join([self._worker.detail, *self._group.progress()])
+
+    def _watch(self, engine: Engine, setups: Setups) -> None:
+        def stuck_step(span: str) -> str:
+            what = "a step has not returned" if engine.in_step else "it has planned no step"
+            late = [str(member.rank) for member in self._group.members if member.holds_others_up]
+            return f"{what} {span}" + (f", held up by rank {', '.join(late)}" if late else "")
+
+        checks = [
+            *map(_heartbeat_of, self._group.members),
+            Check(lambda: engine.progress, lambda: engine.owes_progress, stuck_step),
+            link_setup_check(setups),
+        ]
+
+        def findings() -> list[str]:
+            members = self._group.members
+            return [
+                *(f"rank {m.rank}: {at}" for m in members for at in m.beat.stacks),
+                *describe(engine),
+            ]
+
+        limit_s = self.pod.engine.stall_timeout_s
+        self._watchdog = Watchdog(limit_s, checks, findings, self._stalled)
+        self._watchdog.start()
+
+    def _stalled(self, reason: str, report: str) -> None:
+        """On the watchdog's thread, and with no help from the others: they may be the hung ones."""
+        if self.crash is None:
+            self.last_words(reason, report)
+            error = RequestError(Code.WORKER_STALLED, reason)
+            self.loop.call_soon_threadsafe(self._worker.fail, error)
+        time.sleep(STALLED_EXIT_DELAY_S)
+        exit_now(1)
+
+
+def _heartbeat_of(member: Member) -> Check:
+    return Check(
+        lambda: member.beats, lambda: True, lambda span: f"rank {member.rank} was silent {span}"
+    )

@@ -1,0 +1,42 @@
+"""Starts a pod's ranks: the worker's leader, its followers, or both."""
+
+import logging
+from functools import partial
+from typing import NoReturn
+
+import uvloop
+
+from disagg_api.tracing import tracing
+from disagg_worker.server.follower import FollowerProcess
+from disagg_worker.server.leader import LeaderProcess
+from disagg_worker.server.pod import Pod
+from disagg_worker.server.process import exit_now
+from disagg_worker.server.processes import fork_ranks
+from disagg_worker.server.traces import traced
+from disagg_worker.utils.collector import fit_collector_to
+
+
+def run(pod: Pod) -> NoReturn:
+    fit_collector_to(pod.engine.max_batch_size)
+    rank, children = fork_ranks(pod.ranks, pod.device)
+
+    async def live() -> NoReturn:
+        if rank:
+            _name_in_log(rank)
+            exit_now(await FollowerProcess(pod, rank).run(children))
+        with tracing(pod.spec.tracing, f"disagg-{pod.role}") as tracer:
+            code = await LeaderProcess(pod, partial(traced, tracer)).run(children)
+        exit_now(code)
+
+    uvloop.run(live())
+
+
+def _name_in_log(rank: int) -> None:
+    """A pod's ranks share its log."""
+
+    def prefix(record: logging.LogRecord) -> bool:
+        record.msg = f"rank {rank}: {record.msg}"
+        return True
+
+    for handler in logging.root.handlers:
+        handler.addFilter(prefix)

@@ -1,0 +1,83 @@
+"""A follower's end of its stream to the leader. `group.py` is the other end."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+
+from disagg_api import rpc
+from disagg_api.errors import ConfigError
+from disagg_api.streams import StreamEndedError, WrongTokenError
+from disagg_api.v1 import ranks_pb2 as pb
+from disagg_worker.distributed.store import Board
+from disagg_worker.kv_transfer.agent_server import PortServer
+from disagg_worker.server.outbox import Outbox
+from disagg_worker.server.pod import Pod
+from disagg_worker.server.terms import terms_of
+
+RETRY_S = 0.25
+
+
+class Membership:
+    def __init__(
+        self, pod: Pod, rank: int, dialer: rpc.GrpcDialer, on_ready: Callable[[], None]
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def publish(key: str, value: bytes) -> None:
+            note = pb.Note(key=key, value=value)
+            loop.call_soon_threadsafe(self.post, pb.FollowerFrame(note=note))
+
+        self.board = Board(publish)
+        # The leader makes no call before it has heard that this rank is loaded.
+        self.port: PortServer | None = None
+        self._address = pod.leader_address
+        self._join = pb.Join(rank=rank, pid=os.getpid(), terms=terms_of(pod))
+        self._dialer = dialer
+        self._on_ready = on_ready
+        self._outbox: Outbox[pb.FollowerFrame] = Outbox()
+
+    def post(self, frame: pb.FollowerFrame) -> None:
+        self._outbox.post(frame)
+
+    def reply(self, reply: pb.PortReply) -> None:
+        self.post(pb.FollowerFrame(reply=reply))
+
+    async def join(self, progress: Callable[[str], None]) -> pb.End | None:
+        """Tries until the leader answers, since pods start in any order. Gives its refusal."""
+        while True:
+            self._call = self._dialer.follow(self._address)
+            try:
+                answer = await self._introduce()
+            except WrongTokenError as error:
+                raise ConfigError(f"the leader at {self._address} refuses: {error}") from None
+            except StreamEndedError as error:
+                progress(f"waiting for its leader at {self._address}: {error}")
+                self._call.close()
+                await asyncio.sleep(RETRY_S)
+            else:
+                return answer.end if answer.HasField("end") else None
+
+    async def _introduce(self) -> pb.LeaderFrame:
+        with contextlib.suppress(StreamEndedError):  # Only a read is sure to say why.
+            await self._call.write(pb.FollowerFrame(join=self._join))
+        return await self._call.read()
+
+    async def attend(self) -> pb.End:
+        """Until the leader says to end. Raises StreamEndedError if it goes without a word."""
+        writing = asyncio.create_task(self._outbox.deliver(self._call))
+        try:
+            while not (frame := await self._call.read()).HasField("end"):
+                self._take(frame)
+            return frame.end
+        finally:
+            writing.cancel()
+
+    def _take(self, frame: pb.LeaderFrame) -> None:
+        match frame.WhichOneof("frame"):
+            case "call" if self.port is not None:
+                self.port.take(frame.call)
+            case "note":
+                self.board.receive(frame.note.key, frame.note.value)
+            case "stage" if frame.stage == pb.STAGE_READY:
+                self._on_ready()

@@ -1,0 +1,134 @@
+"""Turns a router's Submit into a request, and a request's news into a lone token or an Output."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from disagg_api.errors import RequestError
+from disagg_api.fairness import Share
+from disagg_api.streams import error_to_wire
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.request import Finish, Generation, Peer, Request
+from disagg_worker.core.sequence import Controls, Grammar, Logprobs, Sampling
+
+_FINISH = {Finish.STOP: pb.FINISH_STOP, Finish.LENGTH: pb.FINISH_LENGTH}
+
+
+def peer_from(peer: pb.Peer) -> Peer:
+    return Peer(peer.address, peer.incarnation)
+
+
+def request_from(submit: pb.Submit) -> Request:
+    tokens, sampling = list(submit.token_ids), submit.sampling
+    generation = Generation(
+        max_length=len(tokens) + submit.max_new_tokens,
+        min_length=len(tokens) + submit.min_new_tokens,
+        stop_tokens=tuple(submit.stop_token_ids),
+        sampling=Sampling(
+            sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed, sampling.choice
+        ),
+        prefill=peer_from(submit.prefill) if submit.HasField("prefill") else None,
+        local_prefill_tokens=submit.local_prefill_tokens,
+        generated_tokens=submit.generated_tokens,
+        queue_limit_s=_limit(submit.queue_limit_s),
+        pause_limit_s=_limit(submit.pause_limit_s),
+        controls=_controls(submit.controls) if submit.controls.ByteSize() else None,
+    )
+    share = Share.from_wire(submit.share)
+    return Request(tokens, generation, submit.cache_salt, submit.traceparent, share)
+
+
+def _limit(seconds: float) -> float:
+    return seconds if seconds > 0 else math.inf
+
+
+def _controls(wire: pb.Controls) -> Controls:
+    return Controls(
+        min_p=wire.min_p,
+        presence_penalty=wire.presence_penalty,
+        frequency_penalty=wire.frequency_penalty,
+        repetition_penalty=wire.repetition_penalty if wire.HasField("repetition_penalty") else 1.0,
+        logit_bias=dict(wire.logit_bias),
+        grammar=Grammar(wire.grammar) if wire.grammar else None,
+        logprobs=wire.logprobs if wire.HasField("logprobs") else None,
+        prompt_logprobs=wire.prompt_logprobs if wire.HasField("prompt_logprobs") else None,
+    )
+
+
+@dataclass(slots=True)
+class Report:
+    """What a router has been told of one request."""
+
+    id: int
+    request: Request
+    _tokens: int = 0
+    _stats: tuple[object, ...] = ()
+
+    @property
+    def has_news(self) -> bool:
+        """That it has blocks is news too: a cancel would leave its wait untold."""
+        request = self.request
+        if len(request.tokens) > request.arrived_with + self._tokens:
+            return True
+        return request.outcome is not None or (not self._stats and bool(request.tables))
+
+    def next_token_alone(self) -> int | None:
+        """Its news, if that is one more token and nothing else. It then counts as told."""
+        request = self.request
+        is_usual = (
+            self._tokens
+            and len(request.tokens) == request.arrived_with + self._tokens + 1
+            and request.outcome is None
+            and not request.logprobs
+            and _marks_of_stats(request) == self._stats
+        )
+        if not is_usual:
+            return None
+        self._tokens += 1
+        return request.tokens[-1]
+
+    def next_output(self) -> pb.Output:
+        request, outcome = self.request, self.request.outcome
+        new = request.tokens[request.arrived_with + self._tokens :]
+        output = pb.Output(id=self.id, token_ids=new)
+        if new and not self._tokens:
+            output.cached_tokens = request.cached
+            output.prompt_logprobs.extend(_logprobs(request.prompt_logprobs))
+        self._tokens += len(new)
+        if request.logprobs:
+            output.logprobs.extend(_logprobs(request.logprobs))
+            request.logprobs.clear()
+        if (marks := _marks_of_stats(request)) != self._stats or outcome is not None:
+            self._stats = marks
+            output.stats.CopyFrom(_stats(request))
+        if isinstance(outcome, RequestError):
+            output.error.CopyFrom(error_to_wire(outcome))
+        elif outcome is not None:
+            output.finish = _FINISH[outcome]
+        return output
+
+
+def _logprobs(positions: Iterable[Logprobs]) -> Iterable[pb.Logprobs]:
+    for logprob, tokens, logprobs in positions:
+        yield pb.Logprobs(logprob=logprob, top_token_ids=tokens, top_logprobs=logprobs)
+
+
+def _marks_of_stats(request: Request) -> tuple[object, ...]:
+    """Cheaper than the stats, and one of them changes whenever those do."""
+    drafted = request.drafting.acceptance.drafted[:1]
+    return request.chunks, request.most_blocks, request.preemptions, drafted
+
+
+def _stats(request: Request) -> pb.Stats:
+    timeline, acceptance = request.timeline, request.drafting.acceptance
+    return pb.Stats(
+        queue_s=timeline.queue_s,
+        prefill_s=timeline.prefill_s,
+        transfer_s=timeline.transfer_s,
+        transfer_bytes=request.transfer_bytes,
+        chunks=request.chunks,
+        blocks=request.most_blocks,
+        preemptions=request.preemptions,
+        drafted=acceptance.drafted,
+        accepted=acceptance.accepted,
+    )

@@ -1,0 +1,67 @@
+"""The worker's Prometheus metrics, read from its state at each scrape. A step pays nothing."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.server.worker import Worker
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, worker: Worker, stuck_s: Callable[[], float]) -> None:
+        self._worker = worker
+        self._stuck_s = stuck_s
+
+    def collect(self) -> Iterator[Metric]:
+        worker = self._worker
+        load = worker.load()
+        for name, value, meaning in (
+            ("ready", worker.state == pb.WORKER_STATE_READY, "1 while the worker takes requests"),
+            ("requests_running", load.requests - load.waiting, "Requests that hold blocks"),
+            ("requests_waiting", load.waiting, "Requests that wait for blocks or a place"),
+            ("stuck_seconds", self._stuck_s(), "How long there has been work and no progress"),
+        ):
+            yield GaugeMetricFamily(f"disagg_worker_{name}", meaning, value)
+
+        blocks = GaugeMetricFamily("disagg_worker_kv_blocks", "The KV pool", labels=["state"])
+        blocks.add_metric(["free"], load.kv_free)
+        blocks.add_metric(["cached"], load.kv_cached)
+        blocks.add_metric(["held"], load.kv_held)
+        yield blocks
+
+        if worker.site is None:
+            return
+        scheduler = worker.site.engine.scheduler
+        steps, moves, transfers = scheduler.totals, scheduler.moves, worker.site.totals
+        slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
+        tier = scheduler.host_usage
+        slots.add_metric(["free"], tier.free)
+        slots.add_metric(["cached"], tier.cached)
+        yield slots
+
+        for name, value, meaning in (
+            ("steps", steps.steps, "Model steps"),
+            ("computed_tokens", steps.computed_tokens, "Tokens run through the model"),
+            ("generated_tokens", steps.generated_tokens, "Tokens sampled"),
+            ("prompt_tokens", steps.prompt_tokens, "Prompt tokens of admitted requests"),
+            ("reused_tokens", steps.reused_tokens, "Prompt tokens found in the prefix cache"),
+            ("saved_blocks", moves.saved_blocks, "Evicted blocks copied to the host tier"),
+            ("restored_blocks", moves.restored_blocks, "Blocks copied back for a prefix hit"),
+            ("preemptions", steps.preemptions, "Requests paused to make room"),
+            ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
+            ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),
+            ("handoff_seconds", transfers.seconds, "Time spent moving KV, out or in"),
+            ("handoff_bytes", transfers.bytes, "KV bytes sent or received"),
+        ):
+            yield CounterMetricFamily(f"disagg_worker_{name}", meaning, value)
+
+        for name, counts, meaning in (
+            ("drafted_tokens", steps.acceptance.drafted, "Drafts verified, by their position"),
+            ("accepted_tokens", steps.acceptance.accepted, "Drafts accepted, by their position"),
+        ):
+            drafts = CounterMetricFamily(f"disagg_worker_{name}", meaning, labels=["position"])
+            for position, count in enumerate(counts):
+                drafts.add_metric([str(position)], count)
+            yield drafts

@@ -1,0 +1,75 @@
+"""Turns one process into all the ranks of its pod.
+
+They are forked, before there is any thread, socket or CUDA context, so that they share the time and
+the memory that importing torch takes.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+
+from disagg_worker.distributed.errors import PeerLostError, RankError
+from disagg_worker.utils.torch_import import import_torch
+
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+_PR_SET_PDEATHSIG = 1
+
+
+def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
+    """Returns in each process its rank and, in the first, the others' pids by their ranks."""
+    if len(ranks) > 1 and sys.platform == "linux":
+        import_torch()
+    parent, children = os.getpid(), {}
+    if len(ranks) > 1 and device == "cuda":
+        gpus = in_own_order(gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)))
+        os.environ[VISIBLE_GPUS] = ",".join(gpus)
+    for rank in ranks[1:]:
+        if pid := os.fork():
+            children[rank] = pid
+            continue
+        _die_with(parent)
+        if device == "cuda":
+            # With its own first, every thread and library uses it, and NCCL still sees the rest.
+            place = ranks.index(rank)
+            os.environ[VISIBLE_GPUS] = ",".join(gpus[place:] + gpus[:place])
+        return rank, {}
+    return ranks[0], children
+
+
+def gpus_in(visible: str | None, count: int) -> list[str]:
+    """The first `count` that this value of CUDA_VISIBLE_DEVICES leaves."""
+    return [str(gpu) for gpu in range(count)] if visible is None else visible.split(",")[:count]
+
+
+def in_own_order(gpus: list[str]) -> list[str]:
+    """NCCL's NVLS all-gather misplaces parts if ranks take GPUs in another order (its issue 1906).
+
+    UUIDs do not show the order, so they are left to the check at start-up."""
+    return sorted(gpus, key=int) if all(gpu.strip().isdecimal() for gpu in gpus) else gpus
+
+
+def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], None]) -> None:
+    """`on_exit` is called on another thread."""
+
+    def watch(rank: int, pid: int) -> None:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if code < 0:
+            on_exit(
+                RankError(f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})")
+            )
+        else:
+            on_exit(PeerLostError(f"rank {rank} exited with code {code}"))
+
+    for child in children.items():
+        threading.Thread(target=watch, args=child, name=f"rank-{child[0]}", daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    """Even if frozen or hung. Elsewhere a rank goes only when it sees its leader's stream end."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)

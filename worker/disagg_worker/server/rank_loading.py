@@ -1,0 +1,99 @@
+"""Loads a rank's model on the thread that will run it, so that the event loop can still answer."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from disagg_api.errors import ConfigError
+from disagg_worker.config import RuntimeSettings
+from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.store import Board
+from disagg_worker.executor import startup
+from disagg_worker.executor.offload import Tier
+from disagg_worker.executor.startup import LoadedRunner
+from disagg_worker.executor.tier_loading import load_tier
+from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.memory import HostMemory, PoolMemory
+from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport.interface import Transport
+from disagg_worker.server.pod import Pod
+from disagg_worker.utils import cuda_driver
+from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.torch_import import import_torch
+
+if TYPE_CHECKING:
+    from disagg_worker.distributed.mesh import Mesh
+
+# The leader's note of the hub commit that all ranks load. Empty: what the spec says.
+COMMIT_NOTE = "commit"
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedRank:
+    settings: RuntimeSettings
+    runner: LoadedRunner
+    thread: Executor
+    port: LocalPort
+    tier: Tier | None
+    # A worker's only rank has none.
+    mesh: "Mesh | None"
+
+
+async def prepare_rank(pod: Pod) -> Transport:
+    """A missing GPU or UCX should not wait for the other pods, or the weights, to be found out."""
+    if pod.device == "cuda" and (gpus := cuda_driver.gpu_count()) < len(pod.ranks):
+        raise ConfigError(
+            f"{pod.role}.parallel: this host has {len(pod.ranks)} ranks, and GPUs for {gpus}; "
+            f"lower it, raise {pod.role}.nodes, or set engine.device to cpu"
+        )
+    return await open_transport(pod.engine.transport, pod.host, pod.device)
+
+
+async def load_rank(
+    pod: Pod, rank: int, transport: Transport, board: Board, progress: Callable[[str], None]
+) -> LoadedRank:
+    loop = asyncio.get_running_loop()
+    thread = ThreadPoolExecutor(1, "model")
+
+    def tell(line: str) -> None:
+        loop.call_soon_threadsafe(progress, line)
+
+    settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
+    runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
+    port = LocalPort(_memory_of(runner, transport), transport)
+    tier = await loop.run_in_executor(thread, load_tier, runner, settings, len(pod.ranks))
+    return LoadedRank(settings, runner, thread, port, tier, mesh)
+
+
+def _load(
+    pod: Pod, settings: RuntimeSettings, board: Board, progress: Callable[[str], None]
+) -> tuple[LoadedRunner, "Mesh | None"]:
+    settings = replace(settings, revision=board.read(COMMIT_NOTE).decode() or settings.revision)
+    if pod.all_ranks == 1:
+        return startup.load(settings, progress, Alone()), None
+    progress("connecting to the other ranks")
+    # Not above: a worker answers its probes before it has paid for importing torch.
+    import_torch()
+    from disagg_worker.distributed.collectives import peers_over
+    from disagg_worker.distributed.mesh import Mesh
+
+    mesh = Mesh(settings.shard, pod.host, board)
+    threads = max(1, (settings.threads or usable_cores()) // len(pod.ranks))
+    peers = peers_over(mesh, pod.device)
+    return startup.load(replace(settings, threads=threads), progress, peers), mesh
+
+
+def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
+    if isinstance(runner.pool_bytes, memoryview):
+        return HostMemory(runner.pool_bytes)
+    # These bring in Triton, which such a runner has loaded by now.
+    from disagg_worker.executor.gpu_runner import DeviceRunner
+    from disagg_worker.kv_transfer.staging import DeviceMemory
+
+    assert isinstance(runner, DeviceRunner)
+    model = runner.model
+    return DeviceMemory(
+        model.device, model.kernels, runner.pool_bytes, direct=transport.name != "tcp"
+    )

@@ -1,0 +1,190 @@
+"""One router's stream: requests go in; tokens, the worker's state and cache changes come out.
+
+Nothing is queued for the router. A frame is built from the requests' present state when the stream
+can take one, so a slow router costs no memory and gets larger frames.
+"""
+
+import asyncio
+import contextlib
+from typing import Protocol
+
+from disagg_api.errors import RequestError
+from disagg_api.streams import ROLL_CALL_S, SessionStream, StreamEndedError
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.request import Peer, Request
+from disagg_worker.engine.engine import Watcher
+from disagg_worker.server.cache_report import CacheReport
+from disagg_worker.server.messages import Report, peer_from, request_from
+
+# A frame takes no further output once its logprobs pass this, far below what a message may hold.
+FULL_FRAME_BYTES = 1 << 20
+
+
+class Host(Protocol):
+    """What a session needs of its worker."""
+
+    def generate(self, request: Request, watcher: Watcher) -> None: ...
+
+    def cancel(self, request: Request) -> None: ...
+
+    def peers_changed(self) -> None: ...
+
+    def info(self) -> pb.WorkerInfo: ...
+
+    def load(self) -> pb.WorkerLoad: ...
+
+    def report_cache(self) -> CacheReport | None: ...
+
+    def heard_commit(self, commit: str) -> None: ...
+
+    def tokenizer_files(self) -> bytes: ...
+
+
+class Session:
+    def __init__(self, host: Host, stream: SessionStream) -> None:
+        self.prefill_peers: list[Peer] = []
+        self.has_no_successor = False
+        self._owes_tokenizer = self._owes_roll_call = False
+        self._roll_call: asyncio.TimerHandle | None = None
+        self._host = host
+        self._stream = stream
+        self._reports: dict[int, Report] = {}
+        self._with_news: dict[int, Report] = {}
+        self._info: pb.WorkerInfo | None = None
+        self._info_may_differ = True
+        self._cache: CacheReport | None = None
+        self._wake = asyncio.Event()
+        self._caught_up = asyncio.Event()
+
+    def wake(self) -> None:
+        """Anything about the worker may have changed."""
+        self._info_may_differ = True
+        self.load_changed()
+
+    def load_changed(self) -> None:
+        self._caught_up.clear()
+        self._wake.set()
+
+    @property
+    def requests(self) -> list[Request]:
+        return [report.request for report in self._reports.values()]
+
+    async def flushed(self) -> None:
+        await self._caught_up.wait()
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                writing = tasks.create_task(self._write_frames())
+                await self._read_frames()
+                writing.cancel()
+        finally:
+            self._caught_up.set()
+            if self._roll_call is not None:
+                self._roll_call.cancel()
+            if self._cache is not None:
+                self._cache.feed.close()
+            for report in list(self._reports.values()):
+                self._host.cancel(report.request)
+
+    async def _read_frames(self) -> None:
+        with contextlib.suppress(StreamEndedError):
+            while True:
+                self._apply(await self._stream.read())
+
+    def _apply(self, frame: pb.RouterFrame) -> None:
+        if frame.HasField("prefill_peers"):
+            self.prefill_peers = [peer_from(peer) for peer in frame.prefill_peers.peers]
+            self._host.peers_changed()
+        if frame.HasField("has_no_successor"):
+            self.has_no_successor = frame.has_no_successor
+            self._host.peers_changed()
+        if frame.HasField("commit"):
+            self._host.heard_commit(frame.commit)
+        if frame.send_tokenizer:
+            self._owes_tokenizer = True
+            self.load_changed()
+        if frame.watch_cache and self._cache is None:
+            self._cache = self._host.report_cache()
+            self.load_changed()
+        for submit in frame.submits:
+            if submit.id not in self._reports:
+                self._submit(Report(submit.id, request_from(submit)))
+        for request_id in frame.cancels:
+            if report := self._reports.pop(request_id, None):
+                self._host.cancel(report.request)
+                self._with_news.pop(request_id, None)
+
+    def _submit(self, report: Report) -> None:
+        self._reports[report.id] = report
+        self._plan_roll_call()
+
+        def note(_: Request) -> None:
+            if report.has_news:
+                self._with_news[report.id] = report
+                self.load_changed()
+
+        try:
+            self._host.generate(report.request, note)
+        except RequestError as error:
+            report.request.end(error)
+            note(report.request)
+
+    def _plan_roll_call(self) -> None:
+        def call() -> None:
+            self._roll_call, self._owes_roll_call = None, bool(self._reports)
+            self._plan_roll_call()
+            self.load_changed()
+
+        if self._reports and self._roll_call is None:
+            self._roll_call = asyncio.get_running_loop().call_later(ROLL_CALL_S, call)
+
+    async def _write_frames(self) -> None:
+        load = None
+        with contextlib.suppress(StreamEndedError):
+            while True:
+                self._wake.clear()
+                new_info, new_load = self._new_info(), self._host.load()
+                cache = self._cache.next_changes() if self._cache else None
+                has_changed = new_info is not None or cache is not None or new_load != load
+                if self._with_news or self._owes_tokenizer or self._owes_roll_call or has_changed:
+                    load = new_load
+                    frame = pb.WorkerFrame(info=new_info, load=load, cache=cache)
+                    self._add_owed(frame)
+                    self._add_news(frame)
+                    await self._stream.write(frame)
+                if self._cache and self._cache.feed.pending:
+                    await asyncio.sleep(0)  # A large cache is told over many turns of the loop.
+                elif not self._wake.is_set() and not self._with_news:
+                    self._caught_up.set()
+                    await self._wake.wait()
+
+    def _new_info(self) -> pb.WorkerInfo | None:
+        if not self._info_may_differ:
+            return None
+        told, self._info, self._info_may_differ = self._info, self._host.info(), False
+        return None if self._info == told else self._info
+
+    def _add_owed(self, frame: pb.WorkerFrame) -> None:
+        if self._owes_tokenizer:
+            frame.tokenizer_files = self._host.tokenizer_files()
+        if self._owes_roll_call:
+            frame.alive_ids.extend(r.id for r in self._reports.values() if not r.request.outcome)
+        self._owes_tokenizer = self._owes_roll_call = False
+
+    def _add_news(self, frame: pb.WorkerFrame) -> None:
+        next_tokens, size_bytes = {}, 0
+        for report in list(self._with_news.values()):
+            del self._with_news[report.id]
+            if (token := report.next_token_alone()) is not None:
+                next_tokens[report.id] = token
+                continue
+            if report.request.outcome is not None:
+                del self._reports[report.id]
+            frame.outputs.append(output := report.next_output())
+            if report.request.context.controls is not None:
+                size_bytes += output.ByteSize()
+                if size_bytes > FULL_FRAME_BYTES:
+                    break
+        frame.next_ids.extend(next_tokens)
+        frame.next_token_ids.extend(next_tokens.values())

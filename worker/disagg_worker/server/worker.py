@@ -1,0 +1,306 @@
+"""One worker as its peers see it: its identity, its state, and the two RPCs.
+
+It knows nothing of gRPC, torch or threads, so it runs unchanged in the simulator.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from disagg_api.errors import Code, RequestError
+from disagg_api.streams import Dialer, PrefillStream, SessionStream
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.kv_layout import KvLayout
+from disagg_worker.core.request import Finish, Peer, Request
+from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.engine.engine import Engine, RunMoves, RunStep, Watcher
+from disagg_worker.engine.pending_grammars import Prepare
+from disagg_worker.kv_transfer.agent import Port
+from disagg_worker.kv_transfer.context import Site, Traced, untraced
+from disagg_worker.kv_transfer.receiver import Receiver
+from disagg_worker.kv_transfer.sender import refuse, serve_lane
+from disagg_worker.scheduler.scheduler import Scheduler
+from disagg_worker.server.cache_report import CacheReport
+from disagg_worker.server.session import Session
+from disagg_worker.utils.tasks import Background
+
+# Part of the fingerprint. Raise it when old and new workers could misread each other.
+PROTOCOL_VERSION = 5
+FLUSH_LIMIT_S = 1.0
+COMMIT_WAIT_S = 5.0
+_SHUTTING_DOWN = "the worker is shutting down"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    role: str
+    incarnation: str
+    address: str
+    probe_address: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedModel:
+    run_step: RunStep
+    limits: Limits
+    layout: KvLayout
+    # One for each rank.
+    ports: Sequence[Port]
+    transport: str
+    fingerprint: str
+    device: str
+    kernels: str
+    follower_pids: Sequence[int] = ()
+    prepare: Prepare | None = None
+    # If `limits` has a host tier.
+    run_moves: RunMoves | None = None
+    source: pb.ModelSource | None = None
+    tokenizer_files: bytes = b""
+
+
+class Worker:
+    def __init__(
+        self,
+        identity: Identity,
+        dialer: Dialer,
+        on_crash: Callable[[BaseException], None],
+        traced: Traced = untraced,
+    ) -> None:
+        self.identity = identity
+        self.state = pb.WORKER_STATE_STARTING
+        self.detail = "starting"
+        # Both are set once the model is loaded.
+        self.site: Site | None = None
+        self._receiver: Receiver | None = None
+        self._facts = pb.WorkerInfo()
+        self._dialer = dialer
+        self._on_crash = on_crash
+        self._traced = traced
+        self._background = Background(on_crash)
+        self._sessions: list[Session] = []
+        self._changed = asyncio.Event()
+        self._tokenizer_files = b""
+        self._commit, self._commit_heard = "", asyncio.Event()
+
+    # ---- Life ----
+
+    async def deployed_commit(self) -> str:
+        """The hub commit that the other workers have, if a router knows of one and soon says so."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(COMMIT_WAIT_S):
+                await self._commit_heard.wait()
+        return self._commit
+
+    async def start(self, model: LoadedModel) -> None:
+        """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
+        me, limits = self.identity, model.limits
+        engine = Engine(
+            Scheduler(limits), model.run_step, self._load_changed, model.prepare, model.run_moves
+        )
+        fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
+        self.site = Site(
+            me.incarnation,
+            fingerprint,
+            model.layout,
+            model.ports,
+            model.transport,
+            engine,
+            self._traced,
+        )
+        self._receiver = Receiver(self.site, self._dialer, self._background, self._announce)
+        self._background.start(engine.run())
+        self.report(f"trying a transfer over {model.transport}")
+        await self._receiver.try_transfer(Peer(me.address, me.incarnation))
+        self._tokenizer_files = model.tokenizer_files
+        self._facts = pb.WorkerInfo(
+            source=model.source,
+            fingerprint=fingerprint,
+            device=model.device,
+            kernels=model.kernels,
+            transport=model.transport,
+            vocab_size=limits.vocab_size,
+            max_seq_len=limits.max_seq_len,
+            max_batch_size=limits.max_batch_size,
+            never_pauses=limits.reserve,
+            rank_pids=[me.pid, *model.follower_pids],
+        )
+        if self.state == pb.WORKER_STATE_STARTING:
+            self._become(pb.WORKER_STATE_READY, "")
+            self.peers_changed()
+
+    def report(self, progress: str) -> None:
+        if self.state == pb.WORKER_STATE_STARTING:
+            self._become(self.state, progress)
+
+    async def drain(self, limit_s: float, max_limit_s: float) -> None:
+        """Takes no new work, goes on for up to `limit_s`, and gives the rest back to be moved.
+
+        Begun answers that have nowhere to move to go on, for up to `max_limit_s` in all."""
+        if self.state == pb.WORKER_STATE_UNAVAILABLE:
+            return
+        self._become(pb.WORKER_STATE_DRAINING, "")
+        if self.site is not None:
+            engine, error = self.site.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
+
+            def keep_only_the_stranded() -> bool:
+                for session in self._sessions:
+                    for request in session.requests:
+                        stays = session.has_no_successor and request.has_begun
+                        if request.outcome is None and not stays:
+                            engine.end(request, error)
+                return any(r.outcome is None for s in self._sessions for r in s.requests)
+
+            await self._wait_while(lambda: engine.requests > 0, limit_s)
+            await self._wait_while(keep_only_the_stranded, max_limit_s - limit_s)
+            engine.end_all(error)
+        await self.flush()
+
+    async def _wait_while(self, is_busy: Callable[[], bool], limit_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while is_busy():
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def fail(self, error: RequestError) -> None:
+        """For good: every request ends with this error, and no other is taken."""
+        self._become(pb.WORKER_STATE_UNAVAILABLE, error.message)
+        if self.site is not None:
+            self.site.engine.end_all(error)
+
+    async def flush(self) -> None:
+        """Gives the routers a moment to hear the latest."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_LIMIT_S):
+                for session in list(self._sessions):
+                    await session.flushed()
+
+    async def tell_a_router(self) -> None:
+        """A worker that fails as it starts may not have been reached yet."""
+        await self._wait_while(lambda: not self._sessions, FLUSH_LIMIT_S)
+        await self.flush()
+
+    def _become(self, state: "pb.WorkerState.ValueType", detail: str) -> None:
+        self.state, self.detail = state, detail
+        self._announce()
+
+    def _announce(self) -> None:
+        for session in self._sessions:
+            session.wake()
+
+    def _load_changed(self) -> None:
+        self._changed.set()
+        for session in self._sessions:
+            session.load_changed()
+
+    # ---- The RPCs ----
+
+    async def session(self, stream: SessionStream) -> None:
+        session = Session(self, stream)
+        self._sessions.append(session)
+        self._load_changed()
+        try:
+            await session.run()
+        except Exception as error:
+            self._on_crash(error)
+        finally:
+            self._sessions.remove(session)
+            self.peers_changed()
+
+    async def prefill(self, stream: PrefillStream) -> None:
+        if self.site is None:
+            await refuse(stream, RequestError(Code.UNAVAILABLE, "the worker is still loading"))
+            return
+        try:
+            await serve_lane(self.site, stream, lambda: self._check_willing("prefill"))
+        except Exception as error:
+            self._on_crash(error)
+
+    def _check_willing(self, role: str) -> None:
+        if self.state == pb.WORKER_STATE_DRAINING:
+            raise RequestError(Code.DRAINING, _SHUTTING_DOWN)
+        if self.state != pb.WORKER_STATE_READY:
+            raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
+        if role != self.identity.role:
+            # With one role each, two full pools can never wait for each other.
+            raise RequestError(Code.UNAVAILABLE, f"this is not a {role} worker")
+
+    # ---- For sessions ----
+
+    def generate(self, request: Request, watcher: Watcher) -> None:
+        self._check_willing("decode")
+        assert self.site is not None
+        assert self._receiver is not None
+        follow_hand_off = self._receiver.follower_of(request)
+
+        def follow(_: Request) -> None:
+            if request.in_transfer:
+                follow_hand_off()
+            watcher(request)
+
+        self.site.engine.submit(request, self._traced(request, follow))
+
+    def cancel(self, request: Request) -> None:
+        if self.site is not None:
+            self.site.engine.end(request, Finish.CANCELLED)
+
+    def heard_commit(self, commit: str) -> None:
+        self._commit = commit or self._commit
+        self._commit_heard.set()
+
+    def tokenizer_files(self) -> bytes:
+        return self._tokenizer_files
+
+    def peers_changed(self) -> None:
+        self._changed.set()
+        if self._receiver is not None and self.state != pb.WORKER_STATE_UNAVAILABLE:
+            self._receiver.pair_with(p for session in self._sessions for p in session.prefill_peers)
+
+    def report_cache(self) -> CacheReport | None:
+        """None until the model is loaded: a router asks only workers that are ready."""
+        return CacheReport(self.site.engine.scheduler) if self.site else None
+
+    def info(self) -> pb.WorkerInfo:
+        me = self.identity
+        trials = self._receiver.trial_results() if self._receiver else {}
+        info = pb.WorkerInfo(
+            incarnation=me.incarnation,
+            role=me.role,
+            pid=me.pid,
+            probe_address=me.probe_address,
+            state=self.state,
+            detail=self.detail,
+            pairings=[pb.Pairing(incarnation=peer, error=why) for peer, why in trials.items()],
+        )
+        info.MergeFrom(self._facts)
+        return info
+
+    def load(self) -> pb.WorkerLoad:
+        if self.site is None:
+            return pb.WorkerLoad()
+        scheduler = self.site.engine.scheduler
+        usage, totals, pace = scheduler.usage, scheduler.totals, self.site.engine.pace
+        requests = [*scheduler.waiting, *scheduler.active]
+        return pb.WorkerLoad(
+            routers=len(self._sessions),
+            context_tokens=sum([len(request.tokens) for request in requests]),
+            requests=self.site.engine.requests,
+            waiting=len(scheduler.waiting),
+            pending_tokens=sum([r.uncomputed for r in requests if r not in scheduler.transfers]),
+            handoffs=self.site.totals.handoffs,
+            kv_total=usage.total,
+            kv_free=usage.free,
+            kv_cached=usage.cached,
+            kv_held=usage.held,
+            work=pb.Work(
+                steps=totals.steps,
+                busy_s=pace.busy_s,
+                batch=pace.batch,
+                batch_squared=pace.batch_squared,
+                batch_times_s=pace.batch_times_s,
+                computed_tokens=totals.computed_tokens,
+                generated_tokens=totals.generated_tokens,
+            ),
+        )
