@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 from benchmarks import footprint, llama_cpp
 from benchmarks.engines import Disagg, EngineProcess, LlamaCpp, Tokens, settings_for
 from benchmarks.figures import Finding, Options, Plot, Spread, Table, Target, interleaved
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, estimate
 from disagg_worker.ops.cpu.build import compiler
 from disagg_worker.ops.cpu.native import usable_paths
@@ -96,7 +96,7 @@ class Bench:
 
     def sizing(self, quantization: str = "none") -> Sizing:
         settings = settings_for(self.model, usable_cores(), quantization)
-        blueprint = Blueprint.read(settings.speculation, self.model)
+        blueprint = ModelConfig.read(settings.speculation, self.model)
         return estimate(settings, blueprint, ANY_MEMORY_BYTES)
 
     @contextmanager

@@ -16,9 +16,9 @@ import numpy as np
 from disagg_api.sizes import ceil_div
 from disagg_api.spec_file import parse_spec
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Alone
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.startup import load
 
 Tokens = list[list[int]]  # As many for each sequence.
@@ -54,8 +54,8 @@ class Disagg:
 
     def step(self, tokens: Tokens, start: int) -> list[int]:
         pairs = zip(tokens, self._tables, strict=True)
-        chunks = [Chunk(new, start, [table], Sampling()) for new, table in pairs]
-        picked = self._runner.launch(Program.TARGET, chunks).tokens()
+        chunks = [ScheduledSeq(new, start, [table], SamplingParams()) for new, table in pairs]
+        picked = self._runner.launch(ForwardMode.TARGET, chunks).tokens()
         return [token for token in picked if token is not None]
 
     def predict(self, text: list[int]) -> list[Prediction]:
@@ -63,8 +63,8 @@ class Disagg:
         predictions = []
         for start in range(0, len(text) - 1, self._runner.max_outputs):
             *given, last = text[start : start + self._runner.max_outputs + 1]
-            chunk = Chunk(given, start, self._tables, scored=True)
-            logits = self._runner.launch(Program.TARGET, [chunk]).logits()
+            chunk = ScheduledSeq(given, start, self._tables, scored=True)
+            logits = self._runner.launch(ForwardMode.TARGET, [chunk]).logits()
             for row, token in zip(logits, [*given[1:], last], strict=True):
                 logprob = row[token] - row.max() - np.log(np.exp(row - row.max()).sum())
                 predictions.append(Prediction(int(row.argmax()), float(logprob)))

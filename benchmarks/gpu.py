@@ -23,8 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.sequence import Chunk, Sampling
-from disagg_worker.ops.interface import Cache
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.ops.interface import KVCache
 from disagg_worker.ops.triton import TritonKernels
 
 BANDWIDTH_TARGET = 0.85
@@ -33,10 +33,10 @@ REPLAYS = 30
 FLUSH_BYTES = 512 << 20
 BACK_ENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 SAMPLINGS = {
-    "greedy": Sampling(),
-    "temperature": Sampling(temperature=1),
-    "top-k 50": Sampling(temperature=1, top_k=50),
-    "top-p 0.95": Sampling(temperature=1, top_p=0.95),
+    "greedy": SamplingParams(),
+    "temperature": SamplingParams(temperature=1),
+    "top-k 50": SamplingParams(temperature=1, top_k=50),
+    "top-p 0.95": SamplingParams(temperature=1, top_p=0.95),
 }
 
 
@@ -128,19 +128,20 @@ class Bench:
         sizes, blocks = self._sizes, requests * ceil_div(tokens, BLOCK_TOKENS)
         tables = torch.tensor(random.Random(0).sample(range(blocks), blocks)).view(requests, -1)
         chunks = [
-            Chunk([0] * new_tokens, tokens - new_tokens, [table]) for table in tables.tolist()
+            ScheduledSeq([0] * new_tokens, tokens - new_tokens, [table])
+            for table in tables.tolist()
         ]
         capacity = self._kernels.fitted(chunks, heads=sizes.heads, kv_heads=sizes.kv_heads)
         batch = self._kernels.upload(capacity, chunks)
         cache = self._noise(blocks, 2, sizes.kv_heads, BLOCK_TOKENS, sizes.head_dim).to(kv_dtype)
         queries = self._noise(capacity.rows, sizes.heads * sizes.head_dim)
         attend = partial(
-            self._kernels.attention, queries, Cache(cache), batch, scale=sizes.head_dim**-0.5
+            self._kernels.attention, queries, KVCache(cache), batch, scale=sizes.head_dim**-0.5
         )
         return attend, queries, cache, tables
 
-    def _sampling(self, name: str, sampling: Sampling, requests: int) -> str:
-        chunks = [Chunk([0], position, [[0]], sampling) for position in range(requests)]
+    def _sampling(self, name: str, sampling: SamplingParams, requests: int) -> str:
+        chunks = [ScheduledSeq([0], position, [[0]], sampling) for position in range(requests)]
         batch = self._kernels.upload(self._kernels.fitted(chunks), chunks)
         logits = 3 * self._noise(requests, self._sizes.vocab)
         seconds = self._seconds(partial(self._kernels.sample, logits, batch))

@@ -16,14 +16,14 @@ import torch
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.kv_pool import view_caches
-from disagg_worker.layers.context import Run
-from disagg_worker.loader.weight_loader import Loader
+from disagg_worker.layers.context import ForwardContext
+from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.model import Model, build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.triton import TritonKernels
 from tests.support.meta_weights import MetaWeights
 
@@ -173,18 +173,18 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
     layout = KvLayout(caches, len(model.layers), shape.kv_dtype, shape.block_tokens, shape.topology)
     own, counts = layout.ranks[0], [30_000] * len(layout.groups)
     pool = torch.empty(own.pool_bytes(counts), dtype=torch.uint8, device="meta")
-    chunks = [Chunk([0] * (rows // sequences), 0, [[0]] * len(counts))]
+    seqs = [ScheduledSeq([0] * (rows // sequences), 0, [[0]] * len(counts))]
     capacity = replace(
-        kernels.fitted(chunks),
+        kernels.fitted(seqs),
         rows=rows,
         own_rows=rows,
         outputs=rows,
         sequences=sequences,
         decode_rows=1 + shape.drafts,
     )
-    batch = kernels.upload(capacity, chunks)
+    batch = kernels.upload(capacity, seqs)
     views = view_caches(pool, own, counts)
-    run = Run(kernels, Shard(shape.topology), Mock(), views, cast(Batch, batch))
+    run = ForwardContext(kernels, Shard(shape.topology), Mock(), views, cast(InputBatch, batch))
     kernels.sample(model.forward(run), batch)
     kernels.gather(pool, [(0, 16 * rows)], pool)
     kernels.scatter(pool, [(16, 16)] * sequences, pool)
@@ -193,5 +193,5 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
 @functools.cache
 def _built(shape: Shape) -> tuple[TritonKernels, Model]:
     kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
-    loader = Loader(weights, kernels, "bfloat16", Shard(shape.topology), _POSITIONS)
+    loader = WeightLoader(weights, kernels, "bfloat16", Shard(shape.topology), _POSITIONS)
     return kernels, build_model(describe(Config(Path(shape.name), shape.config)), loader)

@@ -20,12 +20,12 @@ from disagg_worker.checkpoint.quantization import Quantization
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.engine.engine import Engine
 from disagg_worker.executor.executor import run_steps
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.loader.drafter import programs_of
-from disagg_worker.loader.load_model import Programs
-from disagg_worker.loader.model_config import Blueprint, Checkpoint
+from disagg_worker.loader.load_model import RankModel
+from disagg_worker.loader.model_config import Checkpoint, ModelConfig
 from disagg_worker.loader.sizing import estimate
-from disagg_worker.loader.weight_loader import Loader
+from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.registry import describe
 from disagg_worker.scheduler.scheduler import Scheduler
 from disagg_worker.utils.memory import memory_bytes_of
@@ -57,13 +57,15 @@ def load(settings, sizes):
 
     values = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
     config = Config(Path("config.json"), values | dict(zip(FIELDS, sizes, strict=True)))
-    blueprint = Blueprint(describe(config), None, (Checkpoint(config, Quantization()),))
-    sizing = estimate(settings, blueprint, memory_bytes_of(settings.device), 0)
+    model_config = ModelConfig(describe(config), None, (Checkpoint(config, Quantization()),))
+    sizing = estimate(settings, model_config, memory_bytes_of(settings.device), 0)
 
     def build(kernels):
         weights, shard = RandomWeights(Quantization()), settings.shard
-        built = blueprint.build([Loader(weights, kernels, sizing.dtype, shard, sizing.max_seq_len)])
-        return Programs(
+        built = model_config.build(
+            [WeightLoader(weights, kernels, sizing.dtype, shard, sizing.max_seq_len)]
+        )
+        return RankModel(
             kernels=kernels,
             shard=shard,
             collectives=Alone().collectives,
@@ -79,10 +81,10 @@ async def engine_step(runner, limits, batch, context, count):
     """The mean time from one full decode step to the next, and the middle one's chunks."""
     run_step, starts = run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout), []
 
-    def timed(chunks, on_layers):
-        if len(chunks) == batch and all(len(chunk.tokens) == 1 for chunk in chunks):
-            starts.append((time.perf_counter(), chunks))
-        return run_step(chunks, on_layers)
+    def timed(seqs, on_layers):
+        if len(seqs) == batch and all(len(seq.tokens) == 1 for seq in seqs):
+            starts.append((time.perf_counter(), seqs))
+        return run_step(seqs, on_layers)
 
     engine = Engine(Scheduler(limits), timed, lambda: None)
     running = asyncio.create_task(engine.run())
@@ -94,16 +96,16 @@ async def engine_step(runner, limits, batch, context, count):
     return (starts[-1][0] - starts[0][0]) / (len(starts) - 1), starts[len(starts) // 2][1]
 
 
-def device_step_s(runner, chunks):
+def device_step_s(runner, seqs):
     if runner.device == "cpu":
         start_s = time.perf_counter()
-        run(runner, chunks)
+        run(runner, seqs)
         return time.perf_counter() - start_s
     times_s = []
     for _ in range(15):
         results, events = [], [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         for event in events:
-            results.append(runner.launch(Program.TARGET, chunks))
+            results.append(runner.launch(ForwardMode.TARGET, seqs))
             with runner.model.stream.current():
                 event.record()
         for result in results:
@@ -135,8 +137,8 @@ def main():
     for batch in batches:
         for overlap in (True, False):
             limits = limits_for(runner, settings, overlap=overlap)
-            step_s, chunks = asyncio.run(engine_step(runner, limits, batch, context, count))
-            device_s = device_step_s(runner, chunks)
+            step_s, seqs = asyncio.run(engine_step(runner, limits, batch, context, count))
+            device_s = device_step_s(runner, seqs)
             share = 1 - device_s / step_s
             verdict = ("met" if share < TARGET else "MISSED") if overlap and not toy else ""
             print(

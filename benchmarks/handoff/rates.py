@@ -67,7 +67,7 @@ class Pool:
     def checksums(self, shape: Shape) -> list[int]:
         return list(map(zlib.crc32, self.places(shape)))
 
-    async def move(self, link: Link, shape: Shape, verb: Literal["send", "receive"]) -> None:
+    async def swap(self, link: Link, shape: Shape, verb: Literal["send", "receive"]) -> None:
         # A link cuts large messages up, and the yardstick must be one message.
         is_yardstick = shape.kind == "whole" and isinstance(link, UcxLink)
         most_bytes = shape.size_bytes if is_yardstick else messages.BATCH_BYTES
@@ -108,13 +108,13 @@ def run(block_bytes: Mapping[str, int], rounds: int) -> Iterator[Finding]:
 
 
 async def _median_s(
-    move: Callable[[], Awaitable[None]], target: Pool, shape: Shape, sent: list[int]
+    swap: Callable[[], Awaitable[None]], target: Pool, shape: Shape, sent: list[int]
 ) -> float:
     target.spoil(shape)
     times_s = []
     for _ in range(REPEATS):
         start_s = time.perf_counter()
-        await move()
+        await swap()
         times_s.append(time.perf_counter() - start_s)
     if target.checksums(shape) != sent:
         raise SystemExit(f"wrong bytes arrived in the {shape.kind} transfer")
@@ -170,7 +170,7 @@ async def _send(name: str, block_bytes: int, receiver: Connection) -> None:
         receiver.send(pool.checksums(shape))
         for _ in range(REPEATS):
             receiver.recv()
-            await pool.move(link, shape, "send")
+            await pool.swap(link, shape, "send")
 
 
 async def _receive(name: str, block_bytes: int, sender: Connection, orders: Connection) -> None:
@@ -178,11 +178,11 @@ async def _receive(name: str, block_bytes: int, sender: Connection, orders: Conn
     link = await transport.connect(sender.recv())
     orders.send("ready")
 
-    async def move() -> None:
+    async def swap() -> None:
         sender.send("go")
-        await pool.move(link, shape, "receive")
+        await pool.swap(link, shape, "receive")
 
     while True:
         shape = orders.recv()
         sender.send(shape)
-        orders.send(await _median_s(move, pool, shape, sender.recv()))
+        orders.send(await _median_s(swap, pool, shape, sender.recv()))

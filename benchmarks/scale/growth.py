@@ -8,8 +8,8 @@ from typing import NamedTuple
 from benchmarks.figures import Finding, Spread, Table, Target, interleaved
 from benchmarks.scale.rig import BLOCK_TOKENS, Meter, Rig, cpu_s, lines_run, requests_of
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL, CacheSpec, KvLayout, Retention
-from disagg_worker.core.request import Finish, Partial, Peer, Received
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, CacheSpec, KvLayout
+from disagg_worker.core.request import Finish, LayerProgress, Peer, TransferResult
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, covering
 from disagg_worker.kv_cache.rank_mapping import Routes
 
@@ -17,7 +17,7 @@ FACTOR = 10
 SHORT_TOKENS = 128
 STEP_TOKENS = 2048
 PREFILL = Peer("prefill", "first")
-WINDOWED = (KEEP_ALL, Retention(128))
+WINDOWED = (FULL_ATTENTION, AttentionWindow(128))
 
 
 class Case(NamedTuple):
@@ -59,7 +59,7 @@ def _mean_us(case: Case, size: int, repeats: int) -> float:
 
 
 def _admission(meter: Meter, count: int) -> float:
-    rig, requests = Rig(count, SHORT_TOKENS, owners=2), requests_of(count, SHORT_TOKENS, PREFILL)
+    rig, requests = Rig(count, SHORT_TOKENS, dp_size=2), requests_of(count, SHORT_TOKENS, PREFILL)
     scheduler = rig.scheduler
 
     def one_by_one() -> None:
@@ -68,7 +68,7 @@ def _admission(meter: Meter, count: int) -> float:
             scheduler.admit()
             scheduler.granted(request)
             scheduler.admit()
-            scheduler.received(request, Received())
+            scheduler.received(request, TransferResult())
             scheduler.admit()
         assert len(scheduler.batch) == count
 
@@ -95,12 +95,12 @@ def _release(meter: Meter, count: int) -> float:
 def _eviction(meter: Meter, blocks: int) -> float:
     """Every block goes to the tier, and once that is full, pushes another out of it."""
     rig = Rig(1, 0, block_counts=(blocks,), host_blocks=blocks // 2)
-    pool, each = rig.scheduler.owners[0].groups[0].pool, 8
+    pool, each = rig.scheduler.managers[0].groups[0].pool, 8
     return meter(lambda: [pool.allocate(each) for _ in range(blocks // each)]) / blocks
 
 
 def _prompt(meter: Meter, tokens: int) -> float:
-    rig, (request,) = Rig(1, tokens, retentions=WINDOWED), requests_of(1, tokens)
+    rig, (request,) = Rig(1, tokens, attention_windows=WINDOWED), requests_of(1, tokens)
 
     def whole_life() -> None:
         rig.scheduler.add(request)
@@ -113,12 +113,12 @@ def _prompt(meter: Meter, tokens: int) -> float:
 
 def _prefix_without_windows(meter: Meter, tokens: int) -> float:
     """The worst prefix to look for: all of it is cached, but for the windows."""
-    rig, (request,) = Rig(1, tokens, retentions=WINDOWED), requests_of(1, tokens)
+    rig, (request,) = Rig(1, tokens, attention_windows=WINDOWED), requests_of(1, tokens)
     rig.start([request])
     rig.scheduler.end(request, Finish.CANCELLED)
-    owner = rig.scheduler.owners[0]
-    owner.groups[1].pool.allocate(owner.groups[1].pool.total)
-    return meter(lambda: owner.longest_prefix(request, handed_off=False)) / tokens
+    dp_rank = rig.scheduler.managers[0]
+    dp_rank.groups[1].pool.allocate(dp_rank.groups[1].pool.total)
+    return meter(lambda: dp_rank.longest_prefix(request, handed_off=False)) / tokens
 
 
 def _copy_plan(meter: Meter, tokens: int) -> float:
@@ -133,7 +133,7 @@ def _copy_plan(meter: Meter, tokens: int) -> float:
 
     def plan_all() -> None:
         last = planner.nothing_yet
-        while region := planner.next_region(last, tokens, Partial()):
+        while region := planner.next_region(last, tokens, LayerProgress()):
             planner.plan(region, 0, *(covering(region, layout, tables) for tables in sides))
             last = region
         assert planner.is_last(last)

@@ -8,9 +8,9 @@ from time import thread_time
 from benchmarks.figures import Finding, Spread, Table, Target
 from benchmarks.scale.rig import Rig, cpu_s, outcomes_of, requests_of
 from disagg_worker.core.sequence import with_carried
-from disagg_worker.executor.codec import PassEncoder
-from disagg_worker.executor.interface import Program
-from disagg_worker.ops.batch import Batch
+from disagg_worker.executor.codec import StepEncoder
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.ops.batch import InputBatch
 
 REQUESTS = 256
 CONTEXT_TOKENS = 2000
@@ -36,7 +36,7 @@ def _ms_a_step() -> dict[str, float]:
     """The mean of overlapped steps."""
     rig, encoder, total = (
         Rig(REQUESTS, CONTEXT_TOKENS),
-        PassEncoder(),
+        StepEncoder(),
         defaultdict[str, float](float),
     )
     rig.start(requests_of(REQUESTS, CONTEXT_TOKENS))
@@ -50,11 +50,11 @@ def _ms_a_step() -> dict[str, float]:
             times.append(thread_time())
             rig.scheduler.complete(running, outcomes)
             times.append(thread_time())
-            Batch.from_chunks(with_carried(step.chunks, outcomes))
+            InputBatch.from_seqs(with_carried(step.seqs, outcomes))
             times.append(thread_time())
-            encoder.encode(Program.TARGET, step.chunks)
+            encoder.encode(ForwardMode.TARGET, step.seqs)
             times.append(thread_time())
-            assert len(step.chunks) == REQUESTS
+            assert len(step.seqs) == REQUESTS
             running = step
             for name, (start, end) in zip(
                 (PLAN, RECORD, INPUTS, SEND), pairwise(times), strict=True

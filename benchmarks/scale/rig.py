@@ -8,13 +8,13 @@ from time import thread_time
 from typing import Any, TypeAlias
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL
-from disagg_worker.core.request import Generation, Peer, Request
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.core.sequence import Outcome
-from disagg_worker.kv_cache.events import Feed
-from disagg_worker.scheduler.placement import HEADROOM_DIVISOR
-from disagg_worker.scheduler.scheduler import Scheduler, Step
+from disagg_worker.core.kv_layout import FULL_ATTENTION
+from disagg_worker.core.request import GenerationParams, Peer, Request
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.core.sequence import SeqOutput
+from disagg_worker.kv_cache.events import KVEventSubscription
+from disagg_worker.scheduler.allocation import HEADROOM_DIVISOR
+from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
 from disagg_worker.utils.collector import fit_collector_to
 
 # Runs some work, and says what that cost.
@@ -23,7 +23,7 @@ Meter: TypeAlias = Callable[[Callable[[], object]], float]
 BLOCK_TOKENS = 16
 ANSWER_TOKENS = 272
 _UNLIMITED = 1 << 30
-_SAMPLED, _NOTHING = Outcome([7]), Outcome()
+_SAMPLED, _NOTHING = SeqOutput([7]), SeqOutput()
 _distinct = count()
 
 
@@ -33,7 +33,7 @@ class Rig:
 
     def __init__(self, requests: int, tokens: int, **changes: Any) -> None:
         longest = tokens + ANSWER_TOKENS
-        groups = len(changes.get("retentions", [KEEP_ALL]))
+        groups = len(changes.get("attention_windows", [FULL_ATTENTION]))
         blocks = requests * (ceil_div(longest, BLOCK_TOKENS) + 1)
         limits: dict[str, Any] = {
             "block_counts": (blocks + ceil_div(blocks, HEADROOM_DIVISOR - 1),) * groups,
@@ -45,24 +45,24 @@ class Rig:
             "max_outputs": requests,
             "max_waiting": _UNLIMITED,
         }
-        self.scheduler = Scheduler(Limits(**limits | changes))
+        self.scheduler = Scheduler(SchedulerConfig(**limits | changes))
         fit_collector_to(requests)
-        for owner in self.scheduler.owners:
-            for group in owner.groups:
+        for dp_rank in self.scheduler.managers:
+            for group in dp_rank.groups:
                 taken = group.pool.allocate(group.pool.total)
                 for block in taken:
                     group.pool.publish(block, next(_distinct).to_bytes(16))
                 group.pool.release(taken)
-        Feed(self.scheduler.listing).take(_UNLIMITED)
+        KVEventSubscription(self.scheduler.kv_events).take(_UNLIMITED)
 
-    def plan(self, token_budget: int = _UNLIMITED) -> Step:
+    def plan(self, token_budget: int = _UNLIMITED) -> SchedulerOutput:
         """All that the engine asks of the scheduler to launch a step."""
         scheduler = self.scheduler
         scheduler.admit()
         scheduler.make_room()
         return scheduler.begin(scheduler.plan(token_budget))
 
-    def record(self, step: Step) -> None:
+    def record(self, step: SchedulerOutput) -> None:
         self.scheduler.complete(step, outcomes_of(step))
 
     def start(self, requests: list[Request]) -> None:
@@ -73,15 +73,15 @@ class Rig:
         assert all(request.prefilled for request in requests)
 
 
-def outcomes_of(step: Step) -> list[Outcome]:
-    return [_NOTHING if chunk.sampling is None else _SAMPLED for chunk in step.chunks]
+def outcomes_of(step: SchedulerOutput) -> list[SeqOutput]:
+    return [_NOTHING if seq.sampling is None else _SAMPLED for seq in step.seqs]
 
 
 def requests_of(count: int, tokens: int, prefill: Peer | None = None) -> list[Request]:
     """They share nothing, and their ends are spread evenly over a block."""
     lengths = (tokens - index % BLOCK_TOKENS for index in range(count))
     return [
-        Request([next(_distinct)] * n, Generation(n + ANSWER_TOKENS, prefill=prefill))
+        Request([next(_distinct)] * n, GenerationParams(n + ANSWER_TOKENS, prefill=prefill))
         for n in lengths
     ]
 

@@ -12,9 +12,9 @@ from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard
-from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.layouts import describe_layout
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, estimate
 
 # Besides the longest request, the report counts how many of this length fit.
@@ -42,10 +42,10 @@ def describe_fit(
     elif drafts.model:
         settings = replace(settings, speculation=Speculation.model_validate({}))
         lines.append(f"this is without the drafter: {drafts.model!r} has no config on this machine")
-    blueprint = Blueprint.read(settings.speculation, *configs)
+    model_config = ModelConfig.read(settings.speculation, *configs)
     try:
         sizing = estimate(
-            settings, blueprint, ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
+            settings, model_config, ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
         )
     except ConfigError as error:
         separator = "." if str(error).startswith("parallel:") else ": "
@@ -61,10 +61,10 @@ def describe_fit(
 
 
 def _model(settings: RuntimeSettings, sizing: Sizing) -> str:
-    blueprint, topology = sizing.blueprint, settings.shard.topology
-    whole = blueprint.tally(Shard(), sizing.dtype).parameters
-    own = replace(blueprint, drafter=None).tally(Shard(), sizing.dtype).parameters
-    drafter = f" and {_format_count(whole - own)} to draft" if blueprint.drafter else ""
+    model_config, topology = sizing.model_config, settings.shard.topology
+    whole = model_config.tally(Shard(), sizing.dtype).parameters
+    own = replace(model_config, drafter=None).tally(Shard(), sizing.dtype).parameters
+    drafter = f" and {_format_count(whole - own)} to draft" if model_config.drafter else ""
     layout = f" on {topology.ranks} ranks ({describe_layout(topology)})" * (topology.ranks > 1)
     weights = _span(stage.weight_bytes for stage in sizing.stages)
     return (
@@ -79,7 +79,7 @@ def _kv(settings: RuntimeSettings, sizing: Sizing) -> str:
     text = f"{per_token} of KV a token ({sizing.kv_dtype})"
     if len(layout.groups) == 1:
         return text
-    _, *windows = Allotment(settings, layout).for_request(sizing.max_seq_len)
+    _, *windows = KVCacheConfig(settings, layout).for_request(sizing.max_seq_len)
     most_bytes = max(stage.kv.pool_bytes((0, *windows)) for stage in sizing.stages)
     return f"{text}, plus up to {format_bytes(most_bytes)} a request in windows"
 
@@ -96,7 +96,7 @@ def _memory(settings: RuntimeSettings, sizing: Sizing, memory_bytes: int) -> str
 
 
 def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
-    allotment, longest = Allotment(settings, sizing.layout), sizing.max_seq_len
+    allotment, longest = KVCacheConfig(settings, sizing.layout), sizing.max_seq_len
 
     def held(tokens: int) -> int:
         return allotment.requests(sizing.block_counts, tokens)
@@ -109,9 +109,9 @@ def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
 
 
 def _host_tier(settings: RuntimeSettings, sizing: Sizing) -> str:
-    layout, blocks = sizing.layout, Allotment(settings, sizing.layout).host_blocks
+    layout, blocks = sizing.layout, KVCacheConfig(settings, sizing.layout).host_blocks
     return (
-        f"the host tier holds {layout.topology.owners * blocks * layout.block_tokens} tokens, in "
+        f"the host tier holds {layout.topology.dp_size * blocks * layout.block_tokens} tokens, in "
         f"{_span(stage.kv.tier_bytes(blocks) for stage in sizing.stages)} more of host memory for "
         f"each {_unit(settings)}"
     )

@@ -23,17 +23,17 @@ def load(settings, progress, peers):
     runner = real_load(settings, progress, peers)
     real_launch = type(runner).launch
 
-    def launch(self, program, chunks, on_layers=None):
+    def launch(self, program, seqs, on_layers=None):
         if (hang := ORDERS / f"hang-{socket.gethostname()}").exists():
             hang.unlink()
             threading.Event().wait()
         if (die := ORDERS / f"die-{socket.gethostname()}").exists():
             die.unlink()
             os._exit(137)  # As SIGKILL would, which a container's first process cannot send itself.
-        if any(len(chunk.tokens) > 1 for chunk in chunks):
+        if any(len(seq.tokens) > 1 for seq in seqs):
             sleep_as_ordered("chunk-seconds")
         sleep_as_ordered("step-seconds")
-        return real_launch(self, program, chunks, on_layers)
+        return real_launch(self, program, seqs, on_layers)
 
     type(runner).launch = launch
     return runner

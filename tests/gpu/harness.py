@@ -13,13 +13,13 @@ from disagg_api import rpc
 from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.request import Finish, Generation, Peer, Request
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.request import Finish, GenerationParams, Peer, Request
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.executor.executor import run_steps
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.startup import load
 from disagg_worker.kv_transfer.agent import LocalPort
 from disagg_worker.kv_transfer.transport import open_transport
@@ -42,8 +42,8 @@ class Drafting:
 
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-GREEDY = Sampling()
-SEEDED = Sampling(temperature=0.9, top_k=40, top_p=0.9, seed=7)
+GREEDY = SamplingParams()
+SEEDED = SamplingParams(temperature=0.9, top_k=40, top_p=0.9, seed=7)
 SETTINGS = RuntimeSettings(
     model="",
     revision=None,
@@ -73,8 +73,8 @@ def reference_for(model, **changes):
     return runner_for(model, device="cpu", kernels="reference", **changes)
 
 
-def run(runner, chunks):
-    return runner.launch(Program.TARGET, chunks).tokens()
+def run(runner, seqs):
+    return runner.launch(ForwardMode.TARGET, seqs).tokens()
 
 
 def tables(runner, blocks):
@@ -90,14 +90,14 @@ def continuation(runner, tokens, count, sampling=GREEDY, banned=()):
     tokens = list(tokens)
     table = range(ceil_div(len(tokens) + count, runner.layout.block_tokens))
     for _ in range(count):
-        tokens += run(runner, [Chunk(tokens, 0, tables(runner, table), sampling, banned)])
+        tokens += run(runner, [ScheduledSeq(tokens, 0, tables(runner, table), sampling, banned)])
     return tokens[-count:]
 
 
 def limits_for(runner, settings=SETTINGS, **changes):
-    return Limits(
+    return SchedulerConfig(
         block_counts=tuple(runner.block_counts),
-        retentions=runner.layout.groups,
+        attention_windows=runner.layout.groups,
         max_outputs=runner.max_outputs,
         block_tokens=runner.layout.block_tokens,
         vocab_size=runner.vocab_size,
@@ -150,7 +150,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
 
 async def generate(submit, tokens, count, **wanted):
     """`submit` is a worker's `generate`, or an engine's `submit`."""
-    request = Request(list(tokens), Generation(len(tokens) + count, **wanted))
+    request = Request(list(tokens), GenerationParams(len(tokens) + count, **wanted))
     ended = asyncio.Event()
     submit(request, lambda _: request.outcome and ended.set())
     await asyncio.wait_for(ended.wait(), 240)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from safetensors.numpy import save_file
 
-from disagg_worker.core.sequence import Chunk, Context, Sampling
+from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.executor.decoding import Decoding
-from disagg_worker.executor.interface import Program
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.weight_counter import Inventory
 from tests.gpu.harness import DEVICE, GREEDY, SETTINGS, Drafting, prompt, tables
 from tests.support.deepseek_v4 import tiny_v4
@@ -48,7 +48,7 @@ MODELS = {
     "qwen3_moe": ({"num_experts": 4, "num_hidden_layers": 1}, None),
 }
 PROMPTS = (prompt(7), prompt(2), prompt(3))
-SAMPLINGS = (Sampling(temperature=0.9, seed=7), GREEDY, GREEDY)
+SAMPLINGS = (SamplingParams(temperature=0.9, seed=7), GREEDY, GREEDY)
 STEPS = 3 if DEVICE == "cpu" else 20
 
 
@@ -99,7 +99,7 @@ def with_eagle3(folder):
 def _random_tensors(speculation, *folders):
     """For the last of the folders."""
     inventories = [Inventory(stored=()) for _ in folders]
-    Blueprint.read(speculation, *folders).build(inventories)
+    ModelConfig.read(speculation, *folders).build(inventories)
     return random_weights(inventories[-1], seed=0)
 
 
@@ -107,45 +107,51 @@ def drafting(method, model=None):
     return Drafting(method, 2, model and str(model))
 
 
-def first_chunks(runner, owners=(0, 0, 0)):
+def first_seqs(runner, dp_ranks=(0, 0, 0)):
     return [
-        Chunk(tokens, 0, tables(runner, range(5 * i, 5 * i + 5)), sampling, owner=owner)
-        for i, (tokens, sampling, owner) in enumerate(zip(PROMPTS, SAMPLINGS, owners, strict=True))
+        ScheduledSeq(tokens, 0, tables(runner, range(5 * i, 5 * i + 5)), sampling, dp_rank=dp_rank)
+        for i, (tokens, sampling, dp_rank) in enumerate(
+            zip(PROMPTS, SAMPLINGS, dp_ranks, strict=True)
+        )
     ]
 
 
-def decoded(runner, owners=(0, 0, 0)):
+def decoded(runner, dp_ranks=(0, 0, 0)):
     """Each step's tokens. On a device every step is launched before the last one is read.
 
     The first request ends early, so that the others' tokens are carried to other rows."""
-    chunks, passes = first_chunks(runner, owners), []
+    seqs, passes = first_seqs(runner, dp_ranks), []
     for step in range(STEPS):
-        launched = runner.launch(Program.TARGET, chunks)
+        launched = runner.launch(ForwardMode.TARGET, seqs)
         if runner.asynchronous:
             passes.append(launched.tokens)
-            following = [{"tokens": [0], "carried_from": i} for i in range(len(chunks))]
+            following = [{"tokens": [0], "carried_from": i} for i in range(len(seqs))]
         else:
             passes.append(launched.tokens().copy)
             following = [{"tokens": [token]} for token in passes[-1]()]
-        chunks = [replace(c, start=c.end, **new) for c, new in zip(chunks, following, strict=True)]
-        chunks = chunks[1:] if step == 1 else chunks
+        seqs = [replace(c, start=c.end, **new) for c, new in zip(seqs, following, strict=True)]
+        seqs = seqs[1:] if step == 1 else seqs
     return [read() for read in passes]
 
 
 def drafted(runner, speculation):
     """Each step's tokens and drafts, for two requests."""
     decoding = Decoding.of(runner, speculation, runner.layout, SETTINGS.max_batch_tokens)
-    chunks = [
-        replace(c, propose=speculation.most_drafts, context=Context(list(c.tokens), len(c.tokens)))
-        for c in first_chunks(runner)[:2]
+    seqs = [
+        replace(
+            c,
+            propose=speculation.most_drafts,
+            context=SamplingContext(list(c.tokens), len(c.tokens)),
+        )
+        for c in first_seqs(runner)[:2]
     ]
     steps = []
     for _ in range(STEPS):
-        outcomes = decoding.finish(chunks, runner.launch(Program.TARGET, chunks))
+        outcomes = decoding.finish(seqs, runner.launch(ForwardMode.TARGET, seqs))
         steps.append([(list(outcome.tokens), list(outcome.drafts)) for outcome in outcomes])
         for index, (tokens, drafts) in enumerate(steps[-1]):
-            known = chunks[index].context.tokens
+            known = seqs[index].context.tokens
             known += tokens
             following = {"tokens": [known[-1], *drafts], "drafts": len(drafts)}
-            chunks[index] = replace(chunks[index], start=len(known) - 1, **following)
+            seqs[index] = replace(seqs[index], start=len(known) - 1, **following)
     return steps

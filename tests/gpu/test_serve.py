@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from disagg_worker.core.sequence import Sampling
+from disagg_worker.core.sequence import SamplingParams
 from tests.gpu.harness import GREEDY, continuation, prompt, reference_for
 from tests.support.deployment import deploy
 from tests.support.injection import Injector
@@ -44,7 +44,7 @@ async def test_a_hand_off_by_layer_groups_gives_the_tokens_of_the_reference(flee
     answers = await all_at_once(fleet, [arguments(model, p, 4, seed) for p, seed in jobs])
     reference = reference_for(model)
     assert answers == [
-        continuation(reference, p, 4, GREEDY if seed is None else Sampling(0.9, seed=seed))
+        continuation(reference, p, 4, GREEDY if seed is None else SamplingParams(0.9, seed=seed))
         for p, seed in jobs
     ]
     assert {worker["kernels"] for worker in fleet.workers()} == {"triton"}

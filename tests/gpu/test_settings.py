@@ -11,7 +11,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.loader.identity import identify
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
 from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
@@ -33,7 +33,7 @@ def settings_with(role="decode", **engine):
 
 
 def sized(settings, model, *memory):
-    return estimate(settings, Blueprint.read(settings.speculation, model), *memory)
+    return estimate(settings, ModelConfig.read(settings.speculation, model), *memory)
 
 
 @pytest.mark.parametrize(

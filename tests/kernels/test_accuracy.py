@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
-from disagg_worker.ops.interface import FP8_MAX, Cache, KvScales
-from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales
+from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.self_check import TOLERANCES, Probe, SparseProbe
 from disagg_worker.ops.torch import ReferenceKernels
 from tests.kernels.harness import on_rows
@@ -36,7 +36,7 @@ SHAPES = {
 }
 SPARSE_SHAPES = {
     "no size is a whole vector": {"steps": ((40, 3), (1, 1), (2,), (5,))},
-    "plain weights": {"forms": (Form(),), "steps": ((9, 3), (1, 1))},
+    "plain weights": {"forms": (QuantScheme(),), "steps": ((9, 3), (1, 1))},
     "DeepSeek's heads": {
         "layers": 1,
         "heads": 128,
@@ -118,7 +118,7 @@ def test_the_cache_rounds_to_fp8_as_torch_does_and_saturates(kernels):
 def test_attention_reads_every_fp8_code_exactly(kernels):
     codes = torch.arange(256, dtype=torch.uint8)
     data = torch.stack([torch.zeros_like(codes), codes]).view(float8_e4m3fn)
-    cache = Cache(data.view(1, 2, 1, 1, 256))
+    cache = KVCache(data.view(1, 2, 1, 1, 256))
     actual = on_rows(
         kernels, torch.zeros(1, 256), lambda x, batch: kernels.attention(x, cache, batch, scale=1)
     )
@@ -126,7 +126,7 @@ def test_attention_reads_every_fp8_code_exactly(kernels):
 
 
 def through_cache(kernels, values, dtype):
-    cache = Cache(torch.zeros(1, 2, 1, 1, len(values), dtype=dtype))
+    cache = KVCache(torch.zeros(1, 2, 1, 1, len(values), dtype=dtype))
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
     on_rows(kernels, qkv, lambda x, batch: kernels.rope_and_cache(x, None, cache, batch))
     return cache.data[0, 1, 0, 0]
@@ -140,7 +140,7 @@ def assert_same(actual, expected):
 def test_attention_equals_torchs_own_even_with_scores_far_apart(kernels, backend):
     kernels = kernels if backend == "cpu" else ReferenceKernels()
     generator = torch.Generator().manual_seed(0)
-    cache = Cache(torch.randn(1, 2, 2, 300, 8, generator=generator))
+    cache = KVCache(torch.randn(1, 2, 2, 300, 8, generator=generator))
     queries = torch.randn(300, 4, 8, generator=generator) * torch.logspace(-1, 2, 4)[:, None]
     actual = on_rows(
         kernels, queries.flatten(1), lambda x, batch: kernels.attention(x, cache, batch, scale=1)

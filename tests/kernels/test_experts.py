@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import float32
 
-from disagg_worker.ops.interface import ExpertWeights, Router
+from disagg_worker.ops.interface import ExpertWeights, MoEGate
 from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.torch import ReferenceKernels
 from tests.kernels.harness import on_rows
@@ -31,7 +31,7 @@ ROUTERS = {
 
 def mixed(kernels, options, x=X, held=range(EXPERTS), **keywords):
     weight = kernels.pack(options.get("weight", WEIGHT))
-    router = Router(**options | {"weight": weight, "chosen": 3})
+    router = MoEGate(**options | {"weight": weight, "top_k": 3})
     experts = kernels.pack_experts(held, WEIGHTS.__getitem__)
     return on_rows(
         kernels,
@@ -67,7 +67,7 @@ def test_rows_may_share_columns_among_threads_and_waves(make_kernels):
     x, router_weight = noise.floats(180, hidden), noise.weight(4, hidden)
 
     def run(kernels):
-        router = Router(weight=kernels.pack(router_weight), chosen=3, score="softmax")
+        router = MoEGate(weight=kernels.pack(router_weight), top_k=3, score="softmax")
         experts = kernels.pack_experts(range(4), lambda _: weights)
         return on_rows(
             kernels, x, lambda x, b: kernels.experts(x, kernels.route(x, router, b), experts, add=x)

@@ -8,10 +8,10 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, Retention
-from disagg_worker.core.sequence import Chunk, Sampling
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import Cache, KvScales
+from disagg_worker.core.kv_layout import FULL_ATTENTION, NO_BLOCK, AttentionWindow
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import KVCache, KvScales
 from disagg_worker.ops.self_check import Probe, SparseProbe
 from tests.kernels.harness import on_rows
 
@@ -38,16 +38,16 @@ def every_logit(kernels, probe, rng, chunk_sizes, *, together):
     tables = [[free.pop() for _ in range(ceil_div(len(p), probe.block_tokens))] for p in PROMPTS]
     logits = [[] for _ in PROMPTS]
     while waiting := [i for i, prompt in enumerate(PROMPTS) if len(logits[i]) < len(prompt)]:
-        chosen = rng.sample(waiting, rng.randint(1, len(waiting)) if together else 1)
-        chunks = []
-        for i in chosen:
+        top_k = rng.sample(waiting, rng.randint(1, len(waiting)) if together else 1)
+        seqs = []
+        for i in top_k:
             start = len(logits[i])
             tokens = PROMPTS[i][start : start + rng.choice(chunk_sizes)]
-            dropped = probe.retention.first_read(start) // probe.block_tokens
+            dropped = probe.attention_window.first_read(start) // probe.block_tokens
             table = [NO_BLOCK] * dropped + tables[i][dropped:]
-            chunks.append(Chunk(tokens, start, [table], scored=True))
-        parts = run(Batch.from_chunks(chunks)).clone().split([len(c.tokens) for c in chunks])
-        for i, part in zip(chosen, parts, strict=True):
+            seqs.append(ScheduledSeq(tokens, start, [table], scored=True))
+        parts = run(InputBatch.from_seqs(seqs)).clone().split([len(c.tokens) for c in seqs])
+        for i, part in zip(top_k, parts, strict=True):
             logits[i] += part
     result = torch.stack([row for rows in logits for row in rows])
     assert result.isfinite().all()
@@ -71,19 +71,26 @@ def test_logits_ignore_batch_chunks_blocks_threads_and_unused_slots(make_kernels
 def test_a_sequence_whose_cache_holds_nan_harms_no_other(kernels, dtype):
     probe = Probe(dtype, dtype)
     run = probe.compile(kernels, probe.empty_pool())
-    healthy, poisoned = Chunk([1, 2, 3], 0, [[0]], Sampling()), Chunk([4], 20, [[1, 2]], Sampling())
-    alone = run(Batch.from_chunks([healthy])).clone()
-    together = run(Batch.from_chunks([poisoned, healthy]))
+    healthy, poisoned = (
+        ScheduledSeq([1, 2, 3], 0, [[0]], SamplingParams()),
+        ScheduledSeq([4], 20, [[1, 2]], SamplingParams()),
+    )
+    alone = run(InputBatch.from_seqs([healthy])).clone()
+    together = run(InputBatch.from_seqs([poisoned, healthy]))
     assert together[0].isnan().all()
     assert torch.equal(together[1], alone[0])
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize("retention", [KEEP_ALL, Retention(5), Retention(16, chunked=True)])
+@pytest.mark.parametrize(
+    "attention_window", [FULL_ATTENTION, AttentionWindow(5), AttentionWindow(16, chunked=True)]
+)
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
-def test_a_bad_value_reaches_only_the_rows_that_see_its_token(kernels, dtype, retention, poison):
+def test_a_bad_value_reaches_only_the_rows_that_see_its_token(
+    kernels, dtype, attention_window, poison
+):
     generator = torch.Generator().manual_seed(0)
-    cache = Cache(torch.randn(1, 2, 1, 40, 8, generator=generator).to(dtype), 0, retention)
+    cache = KVCache(torch.randn(1, 2, 1, 40, 8, generator=generator).to(dtype), 0, attention_window)
     queries = torch.randn(40, 3 * 8, generator=generator)
 
     def attend():
@@ -92,7 +99,7 @@ def test_a_bad_value_reaches_only_the_rows_that_see_its_token(kernels, dtype, re
     healthy = attend()
     cache.data[0, 1, 0, 21, 3] = poison
     actual = attend()
-    sees = torch.tensor([retention.first_read(row) <= 21 <= row for row in range(40)])
+    sees = torch.tensor([attention_window.first_read(row) <= 21 <= row for row in range(40)])
     assert torch.equal(~actual.isfinite().all(1), sees)
     assert torch.equal(actual[~sees], healthy[~sees])
 
@@ -101,7 +108,9 @@ def test_a_bad_value_reaches_only_the_rows_that_see_its_token(kernels, dtype, re
 def test_a_step_writes_only_the_slots_of_its_own_tokens(kernels, dtype):
     probe = Probe(dtype, dtype)
     pool = probe.empty_pool()
-    logits = probe.compile(kernels, pool)(Batch.from_chunks([Chunk([1] * 19, 0, [[5, 2, 7]])]))
+    logits = probe.compile(kernels, pool)(
+        InputBatch.from_seqs([ScheduledSeq([1] * 19, 0, [[5, 2, 7]])])
+    )
     expected = torch.zeros(pool.shape, dtype=torch.bool)
     expected[5] = expected[2, :, :, :, :3] = True
     assert torch.equal(pool.isfinite(), expected)

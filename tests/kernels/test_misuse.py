@@ -8,20 +8,20 @@ import torch
 from torch import bfloat16, float32
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.kv_layout import NO_BLOCK, Retention
-from disagg_worker.core.sequence import Chunk, Sampling
-from disagg_worker.ops.batch import Batch
+from disagg_worker.core.kv_layout import NO_BLOCK, AttentionWindow
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import CpuKernels
 from disagg_worker.ops.cpu.build import library_file
-from disagg_worker.ops.interface import Cache, ExpertWeights, Norm, Router
+from disagg_worker.ops.interface import ExpertWeights, KVCache, MoEGate, Norm
 from disagg_worker.ops.noise import Noise
-from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.self_check import Probe
 from tests.kernels.harness import on_rows
 
-GOOD = Batch.from_chunks([Chunk([1, 2], 0, [[0]], Sampling())])
+GOOD = InputBatch.from_seqs([ScheduledSeq([1, 2], 0, [[0]], SamplingParams())])
 SQUARE = torch.ones(8, 8)
-QUANTIZED = Noise(float32).quantized(8, 40, Form("int4", 32, bfloat16))
+QUANTIZED = Noise(float32).quantized(8, 40, QuantScheme("int4", 32, bfloat16))
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def kernels():
     return CpuKernels("portable", library_file("portable"), 2)
 
 
-def batch_of(*chunks):
-    return Batch.from_chunks(chunks)
+def batch_of(*seqs):
+    return InputBatch.from_seqs(seqs)
 
 
 def good_but(**fields):
@@ -38,36 +38,39 @@ def good_but(**fields):
 
 
 def router(kernels, **options):
-    return Router(**{"weight": kernels.pack(SQUARE), "chosen": 2, "score": "softmax"} | options)
+    return MoEGate(**{"weight": kernels.pack(SQUARE), "top_k": 2, "score": "softmax"} | options)
 
 
 def attend(kernels, x, *shape, **options):
-    return kernels.attention(x, Cache(torch.ones(shape), **options), None, scale=1)
+    return kernels.attention(x, KVCache(torch.ones(shape), **options), None, scale=1)
 
 
 @pytest.mark.parametrize(
     ("batch", "words"),
     [
-        (batch_of(Chunk([-1], 0, [[0]])), "vocabulary"),
-        (batch_of(Chunk([1], 32, [[0, 1, 0]])), "rope"),
-        (batch_of(Chunk([1], -1, [[0]])), "negative"),
-        (batch_of(Chunk([1], 0, [[2]])), "outside the pool"),
-        (batch_of(Chunk([1], 16, [[NO_BLOCK, 0]])), "outside the pool"),
-        (batch_of(Chunk([1], 16, [[0]])), "too short"),
-        (batch_of(Chunk([1], 16, [[0, 1]]), Chunk([1], 16, [[0]])), "too short"),
-        (batch_of(Chunk([1], 0, [])), "no block table"),
-        (batch_of(Chunk([1] * 33, 0, [[0, 1, 0]])), "max_rows"),
-        (batch_of(Chunk([1], 0, [[0]]), Chunk([], 0, [[1]])), "row_starts"),
-        (batch_of(Chunk([1], 0, [[0]]), Chunk([1], 0, [[1]], owner=1)), "other ranks' rows"),
+        (batch_of(ScheduledSeq([-1], 0, [[0]])), "vocabulary"),
+        (batch_of(ScheduledSeq([1], 32, [[0, 1, 0]])), "rope"),
+        (batch_of(ScheduledSeq([1], -1, [[0]])), "negative"),
+        (batch_of(ScheduledSeq([1], 0, [[2]])), "outside the pool"),
+        (batch_of(ScheduledSeq([1], 16, [[NO_BLOCK, 0]])), "outside the pool"),
+        (batch_of(ScheduledSeq([1], 16, [[0]])), "too short"),
+        (batch_of(ScheduledSeq([1], 16, [[0, 1]]), ScheduledSeq([1], 16, [[0]])), "too short"),
+        (batch_of(ScheduledSeq([1], 0, [])), "no block table"),
+        (batch_of(ScheduledSeq([1] * 33, 0, [[0, 1, 0]])), "max_rows"),
+        (batch_of(ScheduledSeq([1], 0, [[0]]), ScheduledSeq([], 0, [[1]])), "row_starts"),
+        (
+            batch_of(ScheduledSeq([1], 0, [[0]]), ScheduledSeq([1], 0, [[1]], dp_rank=1)),
+            "other ranks' rows",
+        ),
         (replace(GOOD, first_own_row=1), "own rows"),
         (replace(GOOD, first_own_row=-1), "own rows"),
         (good_but(row_starts=[0, 3]), "row_starts"),
         (good_but(positions=[20, 0]), "gap"),
         (good_but(positions=[0]), "row_starts"),
         (good_but(row_starts=[0]), "disagree"),
-        (good_but(feature_rows=[0]), "disagree"),
-        (good_but(output_rows=[2]), "not a row"),
-        (good_but(output_rows=[0] * 33), "max_outputs"),
+        (good_but(hidden_indices=[0]), "disagree"),
+        (good_but(logits_indices=[2]), "not a row"),
+        (good_but(logits_indices=[0] * 33), "max_outputs"),
     ],
 )
 def test_a_bad_batch_is_refused_untouched_and_the_next_one_runs(kernels, batch, words):
@@ -83,10 +86,12 @@ def test_a_bad_batch_is_refused_untouched_and_the_next_one_runs(kernels, batch, 
 def test_each_group_has_its_own_pool_and_may_drop_only_what_nothing_reads(kernels):
     def both(x, _):
         x = attend(kernels, x, 9, 2, 1, 4, 8)
-        return attend(kernels, x, 2, 2, 1, 4, 8, group=1, retention=Retention(4))
+        return attend(kernels, x, 2, 2, 1, 4, 8, group=1, attention_window=AttentionWindow(4))
 
     def run(start, windowed):
-        return on_rows(kernels, SQUARE, both, batch_of(Chunk([1, 2], start, [[8] * 3, windowed])))
+        return on_rows(
+            kernels, SQUARE, both, batch_of(ScheduledSeq([1, 2], start, [[8] * 3, windowed]))
+        )
 
     assert run(7, [NO_BLOCK, 0, 1]).isfinite().all()
     for start, windowed in ((6, [NO_BLOCK, 0, 1]), (7, [NO_BLOCK, 0, 2]), (7, [0, 1, NO_BLOCK])):
@@ -98,8 +103,12 @@ def test_each_group_has_its_own_pool_and_may_drop_only_what_nothing_reads(kernel
     ("operation", "batch", "words"),
     [
         (lambda k, x: k.keep(x, k.features(8, 1)), GOOD, "than the features hold"),
-        (lambda k, x: k.recall(k.features(8, 2), None), good_but(feature_rows=[0, 2]), "feature"),
-        (lambda k, x: k.recall(k.features(8, 2), None), good_but(feature_rows=[-1, 0]), "feature"),
+        (lambda k, x: k.recall(k.features(8, 2), None), good_but(hidden_indices=[0, 2]), "feature"),
+        (
+            lambda k, x: k.recall(k.features(8, 2), None),
+            good_but(hidden_indices=[-1, 0]),
+            "feature",
+        ),
         (
             lambda k, x: k.route(x, router(k, by_token=torch.zeros(2, 2).int()), None),
             GOOD,
@@ -107,7 +116,7 @@ def test_each_group_has_its_own_pool_and_may_drop_only_what_nothing_reads(kernel
         ),
         (
             lambda k, x: k.rope_and_cache(
-                x, None, Cache(torch.ones(1, 2, 1, 4, 2)), None, query_scales=torch.ones(1)
+                x, None, KVCache(torch.ones(1, 2, 1, 4, 2)), None, query_scales=torch.ones(1)
             ),
             GOOD,
             "query scales",
@@ -122,11 +131,9 @@ def test_a_batch_must_fit_every_table_that_it_indexes(kernels, operation, batch,
 def test_a_size_that_the_kernels_lack_names_the_fix(kernels):
     with pytest.raises(ConfigError, match=r"33 columns; set model\.dtype"):
         kernels.pack(torch.ones(2, 33, dtype=bfloat16))
-    cache = Cache(torch.ones(1, 1, 1, 4, 8, dtype=bfloat16))
+    cache = KVCache(torch.ones(1, 1, 1, 4, 8, dtype=bfloat16))
     with pytest.raises(ConfigError, match=r"5 columns; set engine\.kvCache\.dtype"):
-        on_rows(
-            kernels, SQUARE, lambda x, b: kernels.latent_attention(x, cache, b, scale=1, latent=5)
-        )
+        on_rows(kernels, SQUARE, lambda x, b: kernels.mla_attention(x, cache, b, scale=1, latent=5))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +158,7 @@ def test_a_size_that_the_kernels_lack_names_the_fix(kernels):
         (lambda k, x: attend(k, x, 1, 2, 3, 4, 2), ValueError, "multiple of the cache's heads"),
         (lambda k, x: attend(k, x, 1, 1, 1, 4, 2), ValueError, "two parts"),
         (lambda k, x: attend(k, k.select_outputs(x, None), 1, 2, 1, 4, 2), ValueError, "every row"),
-        (lambda k, x: k.route(x, router(k, chosen=9), None), ValueError, "9 of 8"),
+        (lambda k, x: k.route(x, router(k, top_k=9), None), ValueError, "9 of 8"),
         (lambda k, x: k.route(x, router(k, groups=8), None), ValueError, "2 of 8"),
         (lambda k, x: k.route(x, router(k, groups=3), None), ValueError, "2 of 8"),
         (

@@ -6,7 +6,7 @@ from torch import bfloat16, float8_e4m3fn, float32, uint8
 
 from disagg_worker.ops.interface import ExpertWeights
 from disagg_worker.ops.noise import FORMS, Noise
-from disagg_worker.ops.quantized import Form, Quantized
+from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 from tests.kernels.harness import product
 
 ELEMENTS = ["e4m3", "e2m1", "int4"]
@@ -27,7 +27,7 @@ def assert_exact(kernels, weight):
 @pytest.mark.parametrize("element", [*ELEMENTS, "int8"])
 def test_every_code_has_its_value_in_every_place(kernels, element):
     codes = torch.block_diag(*[EVERY_BYTE[:, None]] * 4)
-    assert_exact(kernels, Quantized(element, codes, torch.full((len(codes),), 0.3), float32))
+    assert_exact(kernels, QuantizedWeight(element, codes, torch.full((len(codes),), 0.3), float32))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_every_code_has_its_value_in_every_place(kernels, element):
 )
 def test_every_one_byte_scale_has_its_value(kernels, scales):
     codes = torch.full((len(scales), 8), 0x2C, dtype=uint8)
-    weight = Quantized("e2m1", codes, torch.ones(len(scales)), float32, scales[:, None], 16)
+    weight = QuantizedWeight("e2m1", codes, torch.ones(len(scales)), float32, scales[:, None], 16)
     assert_exact(kernels, weight)
 
 
@@ -47,7 +47,7 @@ def test_a_row_has_the_same_accurate_bits_among_any_others(kernels, element, sca
     noise = Noise(float32)
     # Part of a step of codes, part of a group, and groups that straddle the unpacked slabs.
     for columns, group, height in ((2, 16, 140), (35, 16, 9), (436, 80, 9), (790, 128, 9)):
-        form = Form(element, group if scale_dtype else 0, scale_dtype)
+        form = QuantScheme(element, group if scale_dtype else 0, scale_dtype)
         weight = noise.quantized(230, columns, form)
         x = noise.floats(height, weight.shape[1])
         whole = product(kernels, x, weight)

@@ -39,7 +39,7 @@ def test_without_the_library_auto_warns_and_cpu_refuses(monkeypatch, tmp_path, c
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
 @pytest.mark.parametrize(
     ("name", "argument"),
-    [("attention", "scale"), ("latent_attention", "scale"), ("experts", "limit")],
+    [("attention", "scale"), ("mla_attention", "scale"), ("experts", "limit")],
 )
 def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, name, argument, factor):
     _check_once.cache_clear()

@@ -4,8 +4,8 @@ import psutil
 import torch
 from torch import float32
 
-from disagg_worker.core.sequence import Chunk
-from disagg_worker.ops.batch import Batch
+from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.self_check import Probe
 from tests.kernels.harness import on_rows
 from tests.support.polling import attempts
@@ -32,7 +32,7 @@ def test_helpers_sleep_between_steps_and_end_with_their_program(make_kernels):
     helpers = thread_ids() - before
     assert len(helpers) == 3
 
-    run(Batch.from_chunks([Chunk([1] * 50, 0, [range(4)])]))
+    run(InputBatch.from_seqs([ScheduledSeq([1] * 50, 0, [range(4)])]))
     wait_until(lambda: asleep(helpers))
 
     del run

@@ -11,13 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Alone
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.startup import load
 
 BACK_ENDS = ["reference", "cpu"]
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -58,8 +58,8 @@ def block_tables(runner, lengths, seed=0):
     return [[[blocks.pop() for _ in range(count)] for blocks in pools] for count in counts]
 
 
-def logits_of(runner, chunks):
-    return runner.launch(Program.TARGET, chunks).logits().copy()
+def logits_of(runner, seqs):
+    return runner.launch(ForwardMode.TARGET, seqs).logits().copy()
 
 
 def logits_at(runner, tokens, ends, tables=None):
@@ -67,7 +67,7 @@ def logits_at(runner, tokens, ends, tables=None):
     tables = tables or block_tables(runner, [len(tokens)])[0]
     return np.concatenate(
         [
-            logits_of(runner, [Chunk(tokens[start:end], start, tables, GREEDY)])
+            logits_of(runner, [ScheduledSeq(tokens[start:end], start, tables, GREEDY)])
             for start, end in zip([0, *ends], ends, strict=False)
         ]
     )
@@ -79,14 +79,14 @@ def logits_in_random_batches(runner, sequences, seed, largest_chunk=40):
     tables = block_tables(runner, map(len, sequences), seed)
     done, results = [0] * len(sequences), {}
     while waiting := [i for i in range(len(sequences)) if i not in results]:
-        chunks = {}
+        seqs = {}
         for i in rng.sample(waiting, rng.randint(1, len(waiting))):
             start, tokens = done[i], sequences[i]
             done[i] = min(len(tokens), start + rng.choice([1, rng.randint(1, largest_chunk)]))
             sampling = GREEDY if done[i] == len(tokens) else None
-            chunks[i] = Chunk(tokens[start : done[i]], start, tables[i], sampling)
-        finished = [i for i, chunk in chunks.items() if chunk.sampling]
-        results.update(zip(finished, logits_of(runner, list(chunks.values())), strict=True))
+            seqs[i] = ScheduledSeq(tokens[start : done[i]], start, tables[i], sampling)
+        finished = [i for i, seq in seqs.items() if seq.sampling]
+        results.update(zip(finished, logits_of(runner, list(seqs.values())), strict=True))
     return np.stack([results[i] for i in range(len(sequences))])
 
 

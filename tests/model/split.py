@@ -11,7 +11,7 @@ import numpy as np
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import NO_BLOCK
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Topology
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, covering
 from disagg_worker.kv_cache.rank_mapping import Routes
@@ -54,8 +54,8 @@ class _Rank:
         self.runner, self.layout, self.shard = runner, runner.layout, shard
         self.sequences = sequences
         # The first pool of several stays idle.
-        last = shard.topology.owners - 1
-        self.owners = sorted(max(last - index, 0) for index in range(len(sequences)))
+        last = shard.topology.dp_size - 1
+        self.dp_ranks = sorted(max(last - index, 0) for index in range(len(sequences)))
         self.tables = [[[] for _ in self.layout.groups] for _ in sequences]
         self.rng = random.Random(0)
         self.free = [list(range(count)) for count in runner.block_counts]
@@ -66,19 +66,21 @@ class _Rank:
 
     def step(self, start, end):
         self._hold(start, end)
-        chunks = [
-            Chunk(tokens[start:end], start, tables, GREEDY, owner=owner)
-            for tokens, tables, owner in zip(self.sequences, self.tables, self.owners, strict=True)
+        seqs = [
+            ScheduledSeq(tokens[start:end], start, tables, GREEDY, dp_rank=dp_rank)
+            for tokens, tables, dp_rank in zip(
+                self.sequences, self.tables, self.dp_ranks, strict=True
+            )
         ]
-        return logits_of(self.runner, chunks)
+        return logits_of(self.runner, seqs)
 
     def receive(self, senders, tokens):
         self._hold(tokens, tokens)
         source, region = senders[0], Region(0, tokens, 0, self.layout.layers)
-        for index, owner in enumerate(self.owners):
-            planner = CopyPlanner(Routes(source.layout, self.layout, owner), 0, tokens)
+        for index, dp_rank in enumerate(self.dp_ranks):
+            planner = CopyPlanner(Routes(source.layout, self.layout, dp_rank), 0, tokens)
             sides = (covering(region, side.layout, side.tables[index]) for side in (source, self))
-            for pair, copies, _ in planner.plan(region, source.owners[index], *sides):
+            for pair, copies, _ in planner.plan(region, source.dp_ranks[index], *sides):
                 for group, start, to, size in copies if pair.destination == self.shard.rank else ():
                     assert min(start, to) >= 0, "a dropped block was sent"
                     sent = senders[pair.source].groups[group][start : start + size]

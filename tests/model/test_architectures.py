@@ -10,7 +10,7 @@ import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.kv_layout import KEEP_ALL, Retention
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.loader.weight_counter import count, why_impossible
 from disagg_worker.models.registry import FAMILIES, describe
@@ -60,13 +60,13 @@ def test_every_family_has_a_tiny_model_to_compare_with_transformers():
 
 
 def test_rope_tables_of_any_length_take_little_more_memory_than_they_keep():
-    rotation, positions = described("llama4_scout").stack[0].attention.rotation, 100_001
+    rope_config, positions = described("llama4_scout").stack[0].attention.rope_config, 100_001
     tracemalloc.start()
-    cos, sin = rotation.tables(positions)
+    cos, sin = rope_config.tables(positions)
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < 1.2 * (cos.nbytes + sin.nbytes)
-    angles = np.outer(np.float32(range(positions)), np.float32(rotation.frequencies))
+    angles = np.outer(np.float32(range(positions)), np.float32(rope_config.frequencies))
     np.testing.assert_allclose(cos + 1j * sin, np.exp(1j * np.float64(angles)), atol=1e-7)
 
 
@@ -85,16 +85,18 @@ def test_latent_attention_caches_one_row_of_the_latent_and_the_rope_key():
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "retentions"),
+    ("family", "changes", "attention_windows"),
     [
-        ("llama4_scout", {}, [Retention(48, chunked=True)] * 3 + [KEEP_ALL]),
-        ("llama4_scout", {"attention_chunk_size": None}, [KEEP_ALL] * 4),
-        ("mistral", {}, [Retention(24)] * 2),
-        ("mistral", {"sliding_window": 4096}, [KEEP_ALL] * 2),
+        ("llama4_scout", {}, [AttentionWindow(48, chunked=True)] * 3 + [FULL_ATTENTION]),
+        ("llama4_scout", {"attention_chunk_size": None}, [FULL_ATTENTION] * 4),
+        ("mistral", {}, [AttentionWindow(24)] * 2),
+        ("mistral", {"sliding_window": 4096}, [FULL_ATTENTION] * 2),
     ],
 )
-def test_a_cache_forgets_what_its_window_hides(family, changes, retentions):
-    assert [cache.retention for cache in described(family, **changes).caches(4096)] == retentions
+def test_a_cache_forgets_what_its_window_hides(family, changes, attention_windows):
+    assert [
+        cache.attention_window for cache in described(family, **changes).caches(4096)
+    ] == attention_windows
 
 
 def test_mtp_layers_follow_the_stack_and_are_not_part_of_it():

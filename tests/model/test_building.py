@@ -10,16 +10,16 @@ from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.executor.kv_pool import view_caches
-from disagg_worker.layers.context import Run
+from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.weight_counter import count
-from disagg_worker.loader.weight_loader import Loader
-from disagg_worker.models.model import Keep, build_model
+from disagg_worker.loader.weight_loader import WeightLoader
+from disagg_worker.models.model import KeptStates, build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.torch import ReferenceKernels
 from tests.model.harness import GREEDY, random_tokens, transformers_model
 from tests.support.models import SMALL_VOCABULARY, tiny_model
@@ -32,7 +32,7 @@ WHOLE = Shard()
 
 def load(folder, shard=WHOLE, kv_dtype="float32"):
     weights = StoredWeights.open(folder, kv_dtype=kv_dtype)
-    loader = Loader(weights, ReferenceKernels(), "float32", shard, len(TOKENS))
+    loader = WeightLoader(weights, ReferenceKernels(), "float32", shard, len(TOKENS))
     return build_model(describe(read_config(folder)), loader)
 
 
@@ -43,8 +43,10 @@ def prepare(folder, shard=WHOLE, peers=None, kv_dtype="float32"):
     layout = KvLayout(caches, model.architecture.layers, kv_dtype, len(TOKENS), shard.topology)
     own = layout.ranks[shard.rank]
     caches = view_caches(torch.zeros(own.block_bytes[0], dtype=torch.uint8), own, [1])
-    batch = Batch.from_chunks([Chunk(TOKENS, 0, [[0]], GREEDY)])
-    return model, Run(ReferenceKernels(), shard, (peers or Alone()).collectives, caches, batch)
+    batch = InputBatch.from_seqs([ScheduledSeq(TOKENS, 0, [[0]], GREEDY)])
+    return model, ForwardContext(
+        ReferenceKernels(), shard, (peers or Alone()).collectives, caches, batch
+    )
 
 
 def logits(folder):
@@ -133,7 +135,7 @@ def test_a_pass_keeps_the_states_that_a_draft_head_reads(tmp_path, topology, lay
     def forward(shard, peers):
         model, run = prepare(folder, shard, peers)
         features = run.kernels.features(64 * len(states), len(TOKENS))
-        return model.forward(run, keep=Keep(features, layers)), features.data
+        return model.forward(run, keep=KeptStates(features, layers)), features.data
 
     found, kept = on_ranks(topology, forward)[0]
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)

@@ -9,7 +9,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.loader.identity import identify
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, estimate
 from disagg_worker.models.registry import describe
 from tests.model.harness import runner_for, settings_for
@@ -30,8 +30,8 @@ CLASSES = {
 
 def sized(folder, family="llama", **changes):
     (folder / "config.json").write_text(json.dumps(tiny_config(family, vocab_size=512, **changes)))
-    blueprint = Blueprint.read(Speculation(), folder)
-    return estimate(settings_for(folder), blueprint, ANY_MEMORY_BYTES)
+    model_config = ModelConfig.read(Speculation(), folder)
+    return estimate(settings_for(folder), model_config, ANY_MEMORY_BYTES)
 
 
 @pytest.mark.parametrize("architecture", CLASSES)
@@ -68,8 +68,8 @@ def test_an_unknown_field_is_pointed_out(tmp_path):
 
 
 def test_dual_chunk_attention_limits_the_context_to_where_it_changes_nothing(tmp_path):
-    chunks = {"chunk_size": 1024, "local_size": 64, "original_max_position_embeddings": 1024}
-    sizing = sized(tmp_path, "qwen2", dual_chunk_attention_config=chunks)
+    seqs = {"chunk_size": 1024, "local_size": 64, "original_max_position_embeddings": 1024}
+    sizing = sized(tmp_path, "qwen2", dual_chunk_attention_config=seqs)
     assert sizing.max_seq_len == 1024
     assert "limited to the 1024 tokens" in sizing.notes[0]
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import read_config
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Topology
 from disagg_worker.loader.weight_counter import why_impossible
 from disagg_worker.models.registry import describe
@@ -126,10 +126,10 @@ def test_no_bit_depends_on_the_batch_the_chunks_the_blocks_or_the_threads(folder
 def test_rejected_drafts_leave_no_trace_in_any_group_that_they_ended(folder, expected):
     runner = runner_for(folder, kernels="cpu", **SMALL)
     (tables,) = block_tables(runner, [140])
-    logits_of(runner, [Chunk(TOKENS[:122], 0, tables)])
+    logits_of(runner, [ScheduledSeq(TOKENS[:122], 0, tables)])
     for position in range(122, 129):
         guesses = [TOKENS[position], *random_tokens(6, VOCABULARY, position)]
-        first, *_ = logits_of(runner, [Chunk(guesses, position, tables, GREEDY, drafts=6)])
+        first, *_ = logits_of(runner, [ScheduledSeq(guesses, position, tables, GREEDY, drafts=6)])
     np.testing.assert_allclose(first, expected[0, ENDS.index(129)], atol=3e-4, rtol=0)
 
 
@@ -138,7 +138,7 @@ def test_a_prompt_goes_on_from_the_blocks_that_another_left(folder, expected):
     first, second = block_tables(runner, [390, 390])
     logits_at(runner, TOKENS[:256] + SEQUENCES[1][256:], [390], first)
     tables = [first[0][:2] + second[0][2:], [-1, first[1][1], *second[1][2:]]]
-    found = logits_of(runner, [Chunk(TOKENS[256:258], 256, tables, GREEDY)])
+    found = logits_of(runner, [ScheduledSeq(TOKENS[256:258], 256, tables, GREEDY)])
     np.testing.assert_allclose(found[0], expected[0, ENDS.index(258)], atol=3e-4, rtol=0)
 
 
@@ -153,7 +153,7 @@ def test_a_prompt_goes_on_from_the_blocks_that_another_left(folder, expected):
 )
 def test_native_code_reads_nothing_that_a_batch_does_not_cover(folder, start, tables, words):
     with pytest.raises(ValueError, match=words):
-        logits_of(runner_for(folder, kernels="cpu", **SMALL), [Chunk([0], start, tables)])
+        logits_of(runner_for(folder, kernels="cpu", **SMALL), [ScheduledSeq([0], start, tables)])
 
 
 def test_blocks_and_layouts_that_cannot_work_are_refused_by_name(folder):

@@ -11,9 +11,9 @@ from torch.nn.functional import rms_norm
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Topology
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from tests.model.harness import GREEDY, block_tables, random_tokens, runner_for, transformers_model
 from tests.support.deepseek_v4 import CONFIG, tiny_v4
 from tests.support.ranks import on_ranks
@@ -79,14 +79,14 @@ def test_two_drafts_have_the_reference_s_logits(folder, expected, topology):
         (tables,), logits = block_tables(runner, [len(TOKENS)]), []
 
         def launch(program, tokens, start, **more):
-            chunks = [Chunk(tokens, start, tables, GREEDY, **more)]
-            return runner.launch(program, chunks).logits().copy()
+            seqs = [ScheduledSeq(tokens, start, tables, GREEDY, **more)]
+            return runner.launch(program, seqs).logits().copy()
 
         for start, end in ((0, FIRST_CHUNK), (FIRST_CHUNK, PROMPT)):
-            launch(Program.TARGET, TOKENS[start:end], start)
-            logits.append(launch(Program.DRAFT, TOKENS[start + 1 : end + 1], start))
+            launch(ForwardMode.TARGET, TOKENS[start:end], start)
+            logits.append(launch(ForwardMode.DRAFT, TOKENS[start + 1 : end + 1], start))
         last_row = PROMPT - FIRST_CHUNK - 1
-        return [*logits, launch(Program.DRAFT_AGAIN, TOKENS[-1:], PROMPT, features_from=last_row)]
+        return [*logits, launch(ForwardMode.DRAFT_AGAIN, TOKENS[-1:], PROMPT, hidden_from=last_row)]
 
     found = np.concatenate(on_ranks(topology, drafts)[0])
     np.testing.assert_allclose(found, expected, atol=3e-4, rtol=0)

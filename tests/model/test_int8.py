@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, estimate
 from tests.model.harness import (
     logits_at,
@@ -38,7 +38,7 @@ def rounded_twin(folder, twin):
 
 def sizing_of(folder, **changes):
     settings = settings_for(folder, **changes)
-    return estimate(settings, Blueprint.read(settings.speculation, folder), ANY_MEMORY_BYTES)
+    return estimate(settings, ModelConfig.read(settings.speculation, folder), ANY_MEMORY_BYTES)
 
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen3_moe", False)])

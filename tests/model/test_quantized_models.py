@@ -128,5 +128,5 @@ def test_the_fingerprint_covers_a_drafter_only_if_its_kv_travels(plain, tmp_path
     small = [tiny_model(tmp_path / f"{i}", small_vocabulary=True, seed=i) for i in range(2)]
     first, second = (fingerprint(method="draft", model=str(folder)) for folder in small)
     assert fingerprint(method="ngram") == fingerprint() != first != second
-    moved = small[0].rename(tmp_path / "moved")
-    assert fingerprint(method="draft", model=str(moved), draftTokens=5) == first
+    swapped = small[0].rename(tmp_path / "moved")
+    assert fingerprint(method="draft", model=str(swapped), draftTokens=5) == first

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from tests.model.harness import (
     GREEDY,
     block_tables,
@@ -88,11 +88,15 @@ def generate(runner, prompts, forced=None):
     tables = block_tables(runner, [len(prompt) + NEW_TOKENS for prompt in prompts])
     for prompt, table in zip(prompts, tables, strict=True):
         for start in range(0, len(prompt) - 1, CHUNK_TOKENS):
-            logits_of(runner, [Chunk(prompt[:-1][start : start + CHUNK_TOKENS], start, table)])
+            logits_of(
+                runner, [ScheduledSeq(prompt[:-1][start : start + CHUNK_TOKENS], start, table)]
+            )
     sequences, steps = [list(prompt) for prompt in prompts], []
     for _ in range(NEW_TOKENS):
         pairs = zip(sequences, tables, strict=True)
-        steps.append(logits_of(runner, [Chunk(s[-1:], len(s) - 1, t, GREEDY) for s, t in pairs]))
+        steps.append(
+            logits_of(runner, [ScheduledSeq(s[-1:], len(s) - 1, t, GREEDY) for s, t in pairs])
+        )
         for i, sequence in enumerate(sequences):
             sequence.append(forced[i][len(sequence)] if forced else int(steps[-1][i].argmax()))
     return sequences, np.stack(steps, axis=1)

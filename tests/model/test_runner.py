@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Topology
-from disagg_worker.executor.interface import Program
-from disagg_worker.sampling.sampler import sample
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.sampling.gumbel import sample
 from tests.model.harness import (
     BACK_ENDS,
     GREEDY,
@@ -28,8 +28,8 @@ from tests.support.ranks import on_ranks
 TOKENS = random_tokens(40, SMALL_VOCABULARY)
 
 
-def run(runner, chunks):
-    return runner.launch(Program.TARGET, chunks).tokens()
+def run(runner, seqs):
+    return runner.launch(ForwardMode.TARGET, seqs).tokens()
 
 
 def block(runner, index):
@@ -55,25 +55,25 @@ def test_logits_are_bit_identical_whatever_the_batch_chunks_blocks_and_threads(
 def test_blocks_copied_between_pools_continue_a_sequence_exactly(folder):
     prefill, decode = runner_for(folder, kernels="cpu"), runner_for(folder, kernels="cpu")
     assert len(decode.pool_bytes) == decode.block_counts[0] * len(block(decode, 0))
-    assert run(prefill, [Chunk(TOKENS[:-1], 0, [[5, 2, 9]])]) == []
+    assert run(prefill, [ScheduledSeq(TOKENS[:-1], 0, [[5, 2, 9]])]) == []
     for source, target in [(5, 1), (2, 7), (9, 3)]:
         block(decode, target)[:] = block(prefill, source)
-    found = logits_of(decode, [Chunk(TOKENS[-1:], 39, [[1, 7, 3]], GREEDY)])
+    found = logits_of(decode, [ScheduledSeq(TOKENS[-1:], 39, [[1, 7, 3]], GREEDY)])
     np.testing.assert_array_equal(found, logits_at(prefill, TOKENS, [40]))
 
 
 def test_each_chunk_gets_the_draw_for_its_own_end_and_bans(folder):
-    runner, warm = runner_for(folder), Sampling(temperature=3, seed=7)
+    runner, warm = runner_for(folder), SamplingParams(temperature=3, seed=7)
     short, long = logits_at(runner, TOKENS, [10, 40])
     best, second = np.argsort(-short)[:2].tolist()
-    chunks = [
-        Chunk(TOKENS[:10], 0, [[0]], GREEDY),
-        Chunk(TOKENS[:10], 0, [[1]]),
-        Chunk(TOKENS, 0, [[2, 3, 4]], warm),
-        Chunk(TOKENS[:10], 0, [[5]], GREEDY, banned_tokens=[best]),
+    seqs = [
+        ScheduledSeq(TOKENS[:10], 0, [[0]], GREEDY),
+        ScheduledSeq(TOKENS[:10], 0, [[1]]),
+        ScheduledSeq(TOKENS, 0, [[2, 3, 4]], warm),
+        ScheduledSeq(TOKENS[:10], 0, [[5]], GREEDY, banned_tokens=[best]),
     ]
     with ThreadPoolExecutor(1) as thread:
-        tokens = thread.submit(run, runner, chunks).result()
+        tokens = thread.submit(run, runner, seqs).result()
     assert tokens == [best, sample(long, warm, 40), second]
     assert run(runner, []) == []
 
@@ -81,19 +81,27 @@ def test_each_chunk_gets_the_draw_for_its_own_end_and_bans(folder):
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 def test_poisoned_kv_fails_its_own_row_and_neither_neighbours_nor_the_next_owner(folder, kernels):
     runner = runner_for(folder, kernels=kernels)
-    healthy = Chunk(TOKENS[:5], 0, [[3]], GREEDY)
+    healthy = ScheduledSeq(TOKENS[:5], 0, [[3]], GREEDY)
     [expected] = run(runner, [healthy])
     block(runner, 1)[:] = b"\xff" * len(block(runner, 1))
-    assert run(runner, [Chunk(TOKENS[:1], 16, [[1, 2]], GREEDY), healthy]) == [None, expected]
+    assert run(runner, [ScheduledSeq(TOKENS[:1], 16, [[1, 2]], GREEDY), healthy]) == [
+        None,
+        expected,
+    ]
     assert run(runner, [replace(healthy, tables=[[1]])]) == [expected]
 
 
 def test_a_failed_allocation_is_a_memory_error_and_other_failures_are_not(folder):
-    runner, step = runner_for(folder), [Chunk(TOKENS[:1], 0, [[0]], GREEDY)]
+    runner, step = runner_for(folder), [ScheduledSeq(TOKENS[:1], 0, [[0]], GREEDY)]
     with pytest.raises(MemoryError):
-        run(replace(runner, forwards={Program.TARGET: lambda batch: torch.empty(1 << 58)}), step)
+        run(
+            replace(runner, forwards={ForwardMode.TARGET: lambda batch: torch.empty(1 << 58)}), step
+        )
     with pytest.raises(RuntimeError):
-        run(replace(runner, forwards={Program.TARGET: lambda batch: torch.ones(2).view(3)}), step)
+        run(
+            replace(runner, forwards={ForwardMode.TARGET: lambda batch: torch.ones(2).view(3)}),
+            step,
+        )
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"rope_theta": 500.0}], ids=["weights", "config"])

@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from disagg_worker.core.sequence import Chunk, Sampling
-from disagg_worker.sampling import sampler
-from disagg_worker.sampling.sampler import GROUP_TOKENS, sample, sample_rows
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.sampling import gumbel as sampler
+from disagg_worker.sampling.gumbel import GROUP_TOKENS, sample, sample_rows
 from tests.support.properties import seeded
 
 # Three groups of unequal weight, of which the last is short.
 LOGITS = np.random.default_rng(0).normal(0, 2, 2 * GROUP_TOKENS + 88).astype(np.float32)
 DRAWS = 4000
-WARM = Sampling(temperature=1.0, seed=11)
+WARM = SamplingParams(temperature=1.0, seed=11)
 
 # A file or socket that an earlier test left open may be collected during these.
 pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
@@ -116,7 +116,7 @@ def test_a_draw_is_the_documented_function_of_its_key(seed):
         key = splitmix(splitmix(splitmix(0, seed), 3), position)
         group = race([sum(group) for group in groups], key, len(weights))
         token = 256 * group + race(groups[group], key, 256 * group)
-        assert sample(LOGITS, Sampling(temperature=1, seed=seed, choice=3), position) == token
+        assert sample(LOGITS, SamplingParams(temperature=1, seed=seed, choice=3), position) == token
 
 
 def test_rounding_noise_in_the_logits_rarely_changes_a_token():
@@ -157,7 +157,7 @@ def test_banned_tokens_give_up_their_share_before_top_k_is_applied():
     assert fits(draws(LOGITS, sampling, 1000, banned), probabilities(rest, sampling))
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), WARM])
+@pytest.mark.parametrize("sampling", [SamplingParams(), WARM])
 def test_there_is_no_token_when_a_logit_is_not_finite_or_all_are_banned(sampling):
     for bad in (np.nan, np.inf, -np.inf):
         assert sample(row(1, bad, 2), sampling, 0) is None
@@ -169,7 +169,7 @@ def test_there_is_no_token_when_a_logit_is_not_finite_or_all_are_banned(sampling
 @given(
     logits=st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=2),
     sampling=st.builds(
-        Sampling,
+        SamplingParams,
         temperature=st.floats(0, 1e308),
         top_p=st.floats(0, 1),
         top_k=st.integers(0, 2**32),
@@ -193,11 +193,11 @@ def test_probabilities_are_those_of_the_draws(changes):
 
 
 def test_each_output_row_is_keyed_on_the_position_that_it_predicts():
-    chunks = [
-        Chunk([1, 2, 3, 4], 10, [], WARM, drafts=2),
-        Chunk([1], 0, []),
-        Chunk([1, 2], 0, [], scored=True),
-        Chunk([1], 20, [], replace(WARM, ahead=1)),
+    seqs = [
+        ScheduledSeq([1, 2, 3, 4], 10, [], WARM, drafts=2),
+        ScheduledSeq([1], 0, []),
+        ScheduledSeq([1, 2], 0, [], scored=True),
+        ScheduledSeq([1], 20, [], replace(WARM, ahead=1)),
     ]
     at = draws(LOGITS, WARM, 23)
-    assert sample_rows(np.stack([LOGITS] * 6), chunks) == [*at[12:15], None, None, at[22]]
+    assert sample_rows(np.stack([LOGITS] * 6), seqs) == [*at[12:15], None, None, at[22]]

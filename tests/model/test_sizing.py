@@ -15,8 +15,8 @@ from disagg_api.spec.speculation import Speculation
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import window_blocks
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.loader.kv_cache_config import Allotment
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.kv_cache_config import KVCacheConfig
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import estimate
 from disagg_worker.utils.memory import machine_memory_bytes
 from tests.model.harness import edit_config, runner_for, settings_for
@@ -40,11 +40,11 @@ LLAMA_8B = {
 
 def sized(path, memory_gib, topology=SINGLE, **changes):
     settings = settings_for("any", shard=Shard(topology), **changes)
-    return estimate(settings, Blueprint.read(settings.speculation, path), int(memory_gib * GIB))
+    return estimate(settings, ModelConfig.read(settings.speculation, path), int(memory_gib * GIB))
 
 
 def requests_of(tokens, sizing):
-    return Allotment(settings_for("any"), sizing.layout).requests(sizing.block_counts, tokens)
+    return KVCacheConfig(settings_for("any"), sizing.layout).requests(sizing.block_counts, tokens)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def size(tmp_path):
 
 def test_a_config_alone_gives_the_parameters_and_bytes_of_llama_8b(size):
     sizing = size(64)
-    assert sizing.blueprint.tally(Shard(), "bfloat16").parameters == 8_030_261_248
+    assert sizing.model_config.tally(Shard(), "bfloat16").parameters == 8_030_261_248
     # The weights of its 65 norms are kept in float32.
     assert sizing.weight_bytes == 2 * (8_030_261_248 + 65 * 4096)
     assert (sizing.pool_tokens, sizing.pool_bytes, sizing.notes) == (131072, 16 * GIB, ())
@@ -135,7 +135,7 @@ def test_yarn_added_to_a_config_lengthens_the_context(size):
 
 
 @pytest.mark.parametrize(
-    ("topology", "weights", "token_kib", "owners"),
+    ("topology", "weights", "token_kib", "dp_size"),
     [
         (Topology(tensor=4), 1 / 4, 32, 1),
         # Two ranks repeat each KV head.
@@ -147,12 +147,12 @@ def test_yarn_added_to_a_config_lengthens_the_context(size):
     ],
 )
 def test_a_rank_holds_its_part_of_the_weights_and_of_each_token(
-    size, topology, weights, token_kib, owners
+    size, topology, weights, token_kib, dp_size
 ):
     sizing = size(80, topology=topology, kv_max_tokens=4096)
     assert sizing.weight_bytes / size(80).weight_bytes == pytest.approx(weights, rel=1e-3)
     assert sizing.pool_bytes == 4096 * token_kib << 10
-    assert requests_of(1024, sizing) == 4 * owners
+    assert requests_of(1024, sizing) == 4 * dp_size
 
 
 def test_a_step_takes_less_where_ranks_divide_the_heads_or_a_gpu_narrows_the_values(size):
@@ -168,7 +168,7 @@ def test_a_step_takes_less_where_ranks_divide_the_heads_or_a_gpu_narrows_the_val
 def test_the_fullest_stage_bounds_the_pool_of_every_stage(size):
     first = size(12, topology=Topology(pipeline=2), device="cuda")
     settings = settings_for("any", device="cuda", shard=first.layout.topology.shards[1])
-    second = estimate(settings, first.blueprint, 12 * GIB)
+    second = estimate(settings, first.model_config, 12 * GIB)
     assert second.block_counts == first.block_counts
     assert second.weight_bytes < first.weight_bytes
     assert first.weight_bytes + first.working_bytes + first.pool_bytes < 12 * GIB

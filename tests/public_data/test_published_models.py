@@ -16,10 +16,10 @@ from disagg_api.spec.speculation import Speculation
 from disagg_cli.main import main
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.loader.model_config import Blueprint, Checkpoint
-from disagg_worker.loader.weight_loader import Loader
-from disagg_worker.ops.interface import Matrix
-from disagg_worker.ops.quantized import Quantized
+from disagg_worker.loader.model_config import Checkpoint, ModelConfig
+from disagg_worker.loader.weight_loader import WeightLoader
+from disagg_worker.ops.interface import PackedWeight
+from disagg_worker.ops.quantized import QuantizedWeight
 from disagg_worker.ops.torch import ReferenceKernels
 from tests.support.meta_weights import MetaWeights
 
@@ -57,11 +57,11 @@ class Weighing(ReferenceKernels):
     def weigh(self, *weights, copies=1):
         for weight in weights:
             parts = [weight]
-            if isinstance(weight, Quantized):
+            if isinstance(weight, QuantizedWeight):
                 parts = [weight.codes, weight.row_scales, weight.group_scales]
             self.values += copies * math.prod(weight.shape)
             self.size_bytes += copies * sum(part.nbytes for part in parts if part is not None)
-        return Matrix(*weights[0].shape, None) if len(weights[0].shape) == 2 else None
+        return PackedWeight(*weights[0].shape, None) if len(weights[0].shape) == 2 else None
 
     pack = pack_gated = weigh
 
@@ -73,7 +73,7 @@ class Weighing(ReferenceKernels):
         self.weigh(*read(experts[-1]), copies=len(experts))
 
 
-class WeighingLoader(Loader):
+class WeighingLoader(WeightLoader):
     def tensor(self, *arguments, **options):
         self._kernels.weigh(tensor := super().tensor(*arguments, **options))
         return tensor
@@ -84,10 +84,10 @@ class WeighingLoader(Loader):
         return norm
 
 
-def build_on_meta(blueprint, shard):
+def build_on_meta(model_config, shard):
     kernels = Weighing()
-    weights = [MetaWeights(each.quantization) for each in blueprint.checkpoints]
-    blueprint.build([WeighingLoader(each, kernels, "bfloat16", shard, 16) for each in weights])
+    weights = [MetaWeights(each.quantization) for each in model_config.checkpoints]
+    model_config.build([WeighingLoader(each, kernels, "bfloat16", shard, 16) for each in weights])
     return kernels.values, kernels.size_bytes
 
 
@@ -125,9 +125,9 @@ def test_no_published_config_is_left_out(published):
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_it_builds_on_the_meta_device_with_the_published_parameters(published, name):
-    blueprint = Blueprint.read(NO_DRAFTS, published / name)
-    values, size_bytes = build_on_meta(blueprint, Shard())
-    tally = blueprint.tally(Shard(), "bfloat16")
+    model_config = ModelConfig.read(NO_DRAFTS, published / name)
+    values, size_bytes = build_on_meta(model_config, Shard())
+    tally = model_config.tally(Shard(), "bfloat16")
     assert (values, size_bytes) == (tally.parameters, tally.weight_bytes)
     if name in (SCOUT, MAVERICK):
         text, vision = vision_parameters(published / name)
@@ -189,7 +189,7 @@ def test_a_quantization_file_is_enough_beside_a_plain_config(published, tmp_path
     shutil.copy(published / LLAMA_70B / "hf_quant_config.json", tmp_path)
     config = llama(8192, 28672, layers=80, heads=64)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    values, size_bytes = build_on_meta(Blueprint.read(NO_DRAFTS, tmp_path), Shard())
+    values, size_bytes = build_on_meta(ModelConfig.read(NO_DRAFTS, tmp_path), Shard())
     assert round(values / 1e9, 1) == 70.6
     # A byte each, but for the embedding and the head.
     assert size_bytes == pytest.approx(values + 2 * 128256 * 8192, rel=1e-3)
@@ -276,7 +276,7 @@ def test_an_example_fits_the_gpus_that_it_names(published, example, name, head):
 def test_its_mtp_layer_builds(published, name, billions):
     shard = Shard(Topology(tensor=8, expert=8))
     plain, drafting = (
-        Blueprint.read(drafts, published / name)
+        ModelConfig.read(drafts, published / name)
         for drafts in (NO_DRAFTS, Speculation(method="mtp"))
     )
     added = drafting.tally(Shard(), "bfloat16")[0] - plain.tally(Shard(), "bfloat16")[0]
@@ -298,8 +298,11 @@ def test_an_eagle3_head_builds_on_its_target_and_is_refused_on_another(published
     (tmp_path / "config.json").write_text(json.dumps(llama(4096, 14336, layers=32, heads=32)))
     target = published / HEADS[head] if HEADS[head] else tmp_path
     drafts, config = Speculation(method="eagle3", model=head), published / f"eagle3/{head}.json"
-    blueprint, shard = Blueprint.read(drafts, target, config), Shard(Topology(tensor=8, expert=8))
-    assert blueprint.caches[-1].layer == blueprint.target.layers
-    assert build_on_meta(blueprint, shard)[0] == blueprint.tally(shard, "bfloat16").parameters
+    model_config, shard = (
+        ModelConfig.read(drafts, target, config),
+        Shard(Topology(tensor=8, expert=8)),
+    )
+    assert model_config.caches[-1].layer == model_config.target.layers
+    assert build_on_meta(model_config, shard)[0] == model_config.tally(shard, "bfloat16").parameters
     with pytest.raises(ConfigError, match=r"engine.speculation.model: .*(hidden|vocab)_size"):
-        Blueprint.read(drafts, published / R1, config)
+        ModelConfig.read(drafts, published / R1, config)

@@ -38,9 +38,9 @@ def test_ranks_sum_and_join_within_a_stage_and_pass_rows_around_the_stages(
         for rows in (3, 0, 1):
             parts = [part(stage * tensor + place, rows) for place in range(tensor)]
             x, joined = part(shard.rank, rows), torch.empty(rows, 5 * tensor - 2)
-            collectives.join(x, joined)
+            collectives.all_gather(x, joined)
             assert torch.equal(joined, torch.cat(parts, 1)[:, :-2])
-            collectives.sum(x, x)
+            collectives.all_reduce(x, x)
             assert torch.equal(x, sum(parts))
             if pipeline > 1:
                 if stage:
@@ -59,7 +59,7 @@ def test_on_the_host_every_row_is_added_in_the_order_of_the_ranks():
 
     def total(shard, peers):
         out = torch.empty(64, 33)
-        peers.collectives.sum(parts[shard.rank], out)
+        peers.collectives.all_reduce(parts[shard.rank], out)
         return out
 
     assert not torch.equal(sum(parts), sum(reversed(parts)))
@@ -95,7 +95,7 @@ class Faulty:
 
 @pytest.mark.parametrize(
     ("operation", "words"),
-    [("join", "all-gather"), ("sum", "all-reduce"), ("receive", "send and receive"), ("", None)],
+    [("all_gather", "all-gather"), ("all_reduce", "all-reduce"), ("receive", "send and receive"), ("", None)],
 )
 def test_every_rank_refuses_to_start_if_one_gets_a_wrong_result(operation, words):
     def check(shard, peers):

@@ -13,9 +13,15 @@ from tokenizers import Tokenizer
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.model_files.tokenizer_files import pack
-from disagg_worker.core.sequence import Chunk, Context, Controls, Grammar, Sampling
-from disagg_worker.executor.interface import Program
-from disagg_worker.sampling.constraint import Constraint
+from disagg_worker.core.sequence import (
+    Grammar,
+    LogitsParams,
+    SamplingContext,
+    SamplingParams,
+    ScheduledSeq,
+)
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.sampling.grammar_matcher import GrammarMatcher
 from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.sampling.logprobs import logprobs_of
 from tests.speculation.toy import GREEDY, ToyPasses, decoding, generate, markov
@@ -26,8 +32,8 @@ PROMPT, STOPS = [70, 71, 72, 70], (0, 2)
 TABLE = np.random.default_rng(0).normal(0, 2, (PADDED, PADDED))
 MODEL = markov(TABLE)
 LOOKUP, TWIN = {"method": "ngram", "ngram": {"minMatch": 1}}, {"method": "draft", "model": "toy"}
-WARM = Sampling(temperature=1.2, seed=5)
-PENALTIES = Controls(
+WARM = SamplingParams(temperature=1.2, seed=5)
+PENALTIES = LogitsParams(
     presence_penalty=0.4, frequency_penalty=0.3, repetition_penalty=1.2, logit_bias={70: 4, 9: -3}
 )
 LIST = Grammar('start: "[" ITEM ("," ITEM){9,14} "]"\nITEM: /[ab]{1,3}|é/')
@@ -50,7 +56,9 @@ def prepared(folder):
     grammars = Grammars(pack(folder))
 
     def prepare(controls, generated=(), stop_tokens=STOPS):
-        context = Context([*PROMPT, *generated], len(PROMPT), stop_tokens, controls=controls)
+        context = SamplingContext(
+            [*PROMPT, *generated], len(PROMPT), stop_tokens, controls=controls
+        )
         if controls.grammar:
             asyncio.run(grammars.prepare(context, controls.grammar))
         return context
@@ -70,8 +78,8 @@ def answer(context, count=80, sampling=WARM, *, target=MODEL, device=False, **sp
     return tokens, logprobs[:count], outcomes[-1].error
 
 
-def step(steps, *chunks):
-    return steps.finish(chunks, steps.passes.launch(Program.TARGET, chunks))
+def step(steps, *seqs):
+    return steps.finish(seqs, steps.passes.launch(ForwardMode.TARGET, seqs))
 
 
 def test_bias_and_penalties_are_the_usual_arithmetic(prepared):
@@ -88,7 +96,10 @@ def test_bias_and_penalties_are_the_usual_arithmetic(prepared):
 
 def test_min_p_cuts_after_temperature_and_before_top_p(prepared):
     def drawn(min_p, **sampling):
-        context, model = prepared(Controls(min_p=min_p), stop_tokens=()), lambda _: [0, -1, -2, -3]
+        context, model = (
+            prepared(LogitsParams(min_p=min_p), stop_tokens=()),
+            lambda _: [0, -1, -2, -3],
+        )
         return set(answer(context, 200, replace(WARM, **sampling), target=model)[0])
 
     assert drawn(0.3, temperature=1) == {0, 1}
@@ -106,8 +117,8 @@ def test_drafts_a_device_and_a_move_at_any_token_change_nothing(prepared, gramma
         spec = LOOKUP if grammar else TWIN
         assert answer(prepared(controls), device=device, **spec) == expected
     for cut in range(1, len(tokens)):
-        moved = answer(prepared(controls, tokens[:cut]), 3)
-        assert moved[0][: len(tokens) - cut] == tokens[cut : cut + 3]
+        swapped = answer(prepared(controls, tokens[:cut]), 3)
+        assert swapped[0][: len(tokens) - cut] == tokens[cut : cut + 3]
 
 
 @pytest.mark.parametrize("grammar", [None, LIST, WITH_A_STOP])
@@ -115,8 +126,8 @@ def test_a_step_that_is_thrown_away_leaves_no_trace(prepared, grammar):
     controls = replace(PENALTIES, presence_penalty=2, grammar=grammar)
     tokens, _, _ = answer(prepared(controls), 12)
     context, steps = prepared(controls), decoding(ToyPasses(MODEL))
-    chunk = Chunk([*PROMPT, *tokens[:-1]], 0, [[0]], WARM, drafts=11, context=context)
-    assert [step(steps, chunk)[0].tokens for _ in range(2)] == [tokens] * 2
+    seq = ScheduledSeq([*PROMPT, *tokens[:-1]], 0, [[0]], WARM, drafts=11, context=context)
+    assert [step(steps, seq)[0].tokens for _ in range(2)] == [tokens] * 2
 
 
 @pytest.mark.parametrize("acceptance", ["rejection", "relaxed"])
@@ -125,7 +136,7 @@ def test_no_acceptance_rule_lets_a_draft_past_the_grammar(prepared, tokenizer, a
     if acceptance == "relaxed":
         markers = {"beginThinkingToken": 70, "endThinkingToken": 1}
         spec["relaxed"] = {"topK": 100, "delta": 1, **markers}
-    context = prepared(Controls(grammar=Grammar("start: /[a-z]{30}/")))
+    context = prepared(LogitsParams(grammar=Grammar("start: /[a-z]{30}/")))
     assert re.fullmatch("[a-z]{30}", tokenizer.decode(answer(context, 40, **spec)[0]))
 
 
@@ -135,34 +146,36 @@ def test_each_stop_token_comes_only_where_the_grammar_is_satisfied(prepared, tok
     for stop in (0, 2, b, PADDED - 1):
         # A special token and the padding are the most wanted, and never allowed.
         bias = {stop: 90, 1: 100} | dict.fromkeys(range(SMALL_VOCABULARY, PADDED - 1), 100)
-        context = prepared(Controls(grammar=grammar, logit_bias=bias), stop_tokens=(0, 2, b, stop))
+        context = prepared(
+            LogitsParams(grammar=grammar, logit_bias=bias), stop_tokens=(0, 2, b, stop)
+        )
         assert answer(context)[0] == [a, a, a, stop]
 
 
 def test_a_model_may_lack_the_tokenizer_s_last_tokens(prepared, tokenizer):
-    context = prepared(Controls(grammar=Grammar('start: "ab"')))
+    context = prepared(LogitsParams(grammar=Grammar('start: "ab"')))
     assert tokenizer.decode(answer(context, target=markov(TABLE[:, :99]))[0]) == "ab"
 
 
 def test_a_grammar_that_cannot_go_on_or_end_says_so(prepared, tokenizer):
     for stops in ((), (2, tokenizer.token_to_id("b"))):
-        context = prepared(Controls(grammar=Grammar('start: "ab"')), stop_tokens=stops)
+        context = prepared(LogitsParams(grammar=Grammar('start: "ab"')), stop_tokens=stops)
         error = answer(context)[2]
         assert (error.code, error.param) == (Code.INVALID_REQUEST, "stop_token_ids")
 
 
 def test_a_grammar_that_fails_ends_its_request_alone(prepared, tokenizer):
     with pytest.raises(RequestError, match="cannot be held to its grammar"):
-        prepared(Controls(grammar=Grammar("start: missing")))
+        prepared(LogitsParams(grammar=Grammar("start: missing")))
     # After one letter, it has more ways to go on than llguidance will follow.
     rules = "\n".join(f'r{n}: "b" "{n}"' for n in range(2500))
     ways = " | ".join(f"r{n}" for n in range(2500))
-    failing = prepared(Controls(grammar=Grammar(f'start: /[ac]/ "." ({ways})\n{rules}')))
+    failing = prepared(LogitsParams(grammar=Grammar(f'start: /[ac]/ "." ({ways})\n{rules}')))
     failing.tokens.extend(tokenizer.encode("a.").ids)
     first, second = step(
         decoding(ToyPasses(MODEL)),
-        Chunk(failing.tokens, 0, [[0]], GREEDY, context=failing),
-        Chunk(PROMPT, 0, [[1]], GREEDY),
+        ScheduledSeq(failing.tokens, 0, [[0]], GREEDY, context=failing),
+        ScheduledSeq(PROMPT, 0, [[1]], GREEDY),
     )
     assert first.error.code is Code.INVALID_REQUEST
     assert second.tokens == [TABLE[70].argmax()]
@@ -170,22 +183,24 @@ def test_a_grammar_that_fails_ends_its_request_alone(prepared, tokenizer):
 
 @pytest.mark.parametrize(("mask_s", "fails"), [(0.015, False), (0.1, True)])
 def test_a_grammar_with_slow_masks_is_ended(prepared, monkeypatch, mask_s, fails):
-    context = prepared(Controls(grammar=Grammar("start: /[ab]{200}/")))
+    context = prepared(LogitsParams(grammar=Grammar("start: /[ab]{200}/")))
     monkeypatch.setattr(time, "thread_time", itertools.count(0, mask_s).__next__)
     tokens, _, error = answer(context)
     assert (len(tokens) < 10, "20 ms of CPU" in str(error)) == (fails, fails)
 
 
 def test_each_token_is_taken_once_however_long_the_answer(prepared, monkeypatch):
-    context, taken, take = prepared(Controls(grammar=LIST)), [], Constraint._take
-    monkeypatch.setattr(Constraint, "_take", lambda self, new: (taken.extend(new), take(self, new)))
+    context, taken, take = prepared(LogitsParams(grammar=LIST)), [], GrammarMatcher._take
+    monkeypatch.setattr(
+        GrammarMatcher, "_take", lambda self, new: (taken.extend(new), take(self, new))
+    )
     assert answer(context, **LOOKUP)[0][:-1] == taken
 
 
 async def test_a_worker_without_the_tokenizer_fails_only_that_request(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(RequestError, match=r"has no tokenizer\.json"):
-        await Grammars(pack(tmp_path)).prepare(Context(PROMPT, len(PROMPT)), LIST)
+        await Grammars(pack(tmp_path)).prepare(SamplingContext(PROMPT, len(PROMPT)), LIST)
 
 
 def test_logprobs_are_exact_and_lower_ids_win_ties():
@@ -200,11 +215,14 @@ def test_logprobs_are_exact_and_lower_ids_win_ties():
 
 def test_a_device_downloads_only_the_rows_that_have_controls(prepared):
     steps = decoding(ToyPasses(MODEL, asynchronous=True))
-    scored, plain = prepared(Controls(prompt_logprobs=1)), Chunk(PROMPT, 0, [[1]], GREEDY)
-    chunk = Chunk(PROMPT, 0, [[0]], GREEDY, scored=True, context=scored)
-    biased = replace(plain, context=prepared(Controls(logit_bias={5: 100})))
-    assert [steps.is_plain([c]) for c in (chunk, biased, replace(chunk, scored=False))] == [0, 0, 1]
-    outcomes = step(steps, plain, chunk, plain, biased)
+    scored, plain = (
+        prepared(LogitsParams(prompt_logprobs=1)),
+        ScheduledSeq(PROMPT, 0, [[1]], GREEDY),
+    )
+    seq = ScheduledSeq(PROMPT, 0, [[0]], GREEDY, scored=True, context=scored)
+    biased = replace(plain, context=prepared(LogitsParams(logit_bias={5: 100})))
+    assert [steps.is_plain([c]) for c in (seq, biased, replace(seq, scored=False))] == [0, 0, 1]
+    outcomes = step(steps, plain, seq, plain, biased)
     assert [rows.start for rows in steps.passes.fetched] == [1, 2, 3, 6]
     assert [entry.top_tokens for entry in outcomes[1].prompt_logprobs] == [
         [TABLE[token].argmax()] for token in PROMPT[:-1]

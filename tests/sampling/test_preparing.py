@@ -6,7 +6,7 @@ import pytest
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.request import Finish
-from disagg_worker.core.sequence import Controls, Grammar
+from disagg_worker.core.sequence import Grammar, LogitsParams
 from disagg_worker.engine.engine import Engine
 from tests.worker.driving import request_for, scheduler, sevens
 from tests.worker.test_engine import settle
@@ -18,12 +18,12 @@ async def overtaken():
     future that it waits for."""
     grammar = asyncio.get_running_loop().create_future()
 
-    async def run_step(chunks, on_layers):
-        return [sevens(chunk) for chunk in chunks]
+    async def run_step(seqs, on_layers):
+        return [sevens(seq) for seq in seqs]
 
     engine = Engine(scheduler(), run_step, lambda: None, lambda *_: grammar)
     running = asyncio.create_task(engine.run())
-    waiting, plain = request_for(2, controls=Controls(grammar=Grammar("a"))), request_for(3)
+    waiting, plain = request_for(2, controls=LogitsParams(grammar=Grammar("a"))), request_for(3)
     for request in (waiting, plain):
         engine.submit(request, lambda _: None)
     await settle()

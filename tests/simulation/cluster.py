@@ -131,7 +131,7 @@ class Cluster:
             hits, totals = self.world.hits, worker.scheduler.totals
             hits[Path.PREEMPTION] += totals.preemptions
             hits[Path.PREFIX_HIT] += totals.reused_tokens > 0
-            hits[Path.RESTORED] += worker.scheduler.moves.restored_blocks
+            hits[Path.RESTORED] += worker.scheduler.swaps.restored_blocks
             accepted = sum(totals.acceptance.accepted)
             hits[Path.DRAFT_ACCEPTED] += accepted
             hits[Path.DRAFT_REJECTED] += sum(totals.acceptance.drafted) - accepted
@@ -148,8 +148,8 @@ class Cluster:
 
     def _restart(self, worker):
         if worker in self.workers:
-            moves = self.world.strikes(Fault.NEW_ADDRESS, worker)
-            self._replace(worker, None if moves else worker.address)
+            swaps = self.world.strikes(Fault.NEW_ADDRESS, worker)
+            self._replace(worker, None if swaps else worker.address)
 
     def _replace(self, worker, address):
         weights = worker.weights if self._final_weights is None else self._final_weights

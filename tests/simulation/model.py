@@ -10,9 +10,15 @@ from typing import NamedTuple
 from zlib import crc32
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, CacheSpec, KvLayout, Retention
-from disagg_worker.core.sequence import Logprobs, Outcome
-from disagg_worker.executor.offload import HostTier, TierLayout
+from disagg_worker.core.kv_layout import (
+    FULL_ATTENTION,
+    NO_BLOCK,
+    AttentionWindow,
+    CacheSpec,
+    KvLayout,
+)
+from disagg_worker.core.sequence import Logprobs, SeqOutput
+from disagg_worker.executor.offload import CPUOffloader, OffloadLayout
 
 VOCAB_SIZE = 1000
 # Only prompts hold this token. It kills the worker that computes it.
@@ -23,7 +29,7 @@ RUBBISH = b"????"
 
 class Architecture(NamedTuple):
     # One for each layer.
-    retentions: tuple[Retention, ...] = (KEEP_ALL,)
+    attention_windows: tuple[AttentionWindow, ...] = (FULL_ATTENTION,)
     parts: int = 1
     heads: int = 1
     # A head adds a layer, whose KV depends on the next token. A lookup often proposes nothing.
@@ -33,17 +39,23 @@ class Architecture(NamedTuple):
 
     @property
     def layers(self):
-        return len(self.retentions)
+        return len(self.attention_windows)
 
     @property
     def has_head(self):
         return self.drafter == "head"
 
     def layout(self, block_tokens, topology):
-        retentions = self.retentions + self.retentions[-1:] * self.has_head
+        attention_windows = self.attention_windows + self.attention_windows[-1:] * self.has_head
         caches = tuple(
-            CacheSpec(layer=layer, width=1, parts=self.parts, heads=self.heads, retention=retention)
-            for layer, retention in enumerate(retentions)
+            CacheSpec(
+                layer=layer,
+                width=1,
+                parts=self.parts,
+                heads=self.heads,
+                attention_window=attention_window,
+            )
+            for layer, attention_window in enumerate(attention_windows)
         )
         return KvLayout(caches, self.layers, "float32", block_tokens, topology)
 
@@ -56,13 +68,13 @@ class Weights(NamedTuple):
 class _Layer:
     """One sequence's cells in one layer: a plane for each part and head."""
 
-    def __init__(self, retention, planes):
-        self._retention = retention
+    def __init__(self, attention_window, planes):
+        self._window = attention_window
         self.planes = planes
 
     def attend(self, hidden):
         position = len(self.planes[0]) // CELL_BYTES
-        first = self._retention.first_read(position) * CELL_BYTES
+        first = self._window.first_read(position) * CELL_BYTES
         return hash((hidden, position, *[crc32(plane[first:]) for plane in self.planes]))
 
     def append(self, hidden):
@@ -91,8 +103,8 @@ def _another(token):
 def answer(weights, prompt, sampling, max_tokens, min_tokens=0, stop_tokens=()):
     shape = weights.architecture
     *layers, head = (
-        _Layer(retention, [bytearray() for _ in range(shape.parts * shape.heads)])
-        for retention in (*shape.retentions, shape.retentions[-1])
+        _Layer(attention_window, [bytearray() for _ in range(shape.parts * shape.heads)])
+        for attention_window in (*shape.attention_windows, shape.attention_windows[-1])
     )
     tokens = list(prompt)
     for position, token in enumerate(tokens):
@@ -127,20 +139,20 @@ class Model:
         self.group_offsets = [rank.group_offsets(limits.block_counts) for rank in layout.ranks]
         self.pools = [memoryview(bytearray(offsets[-1])) for offsets in self.group_offsets]
         tiers = [
-            TierLayout(layout, rank, limits.block_counts, limits.host_blocks)
+            OffloadLayout(layout, rank, limits.block_counts, limits.host_blocks)
             for rank in range(topology.ranks)
         ]
         self._tiers = [
-            HostTier(tier, pool, memoryview(bytearray(tier.size_bytes)))
+            CPUOffloader(tier, pool, memoryview(bytearray(tier.size_bytes)))
             for tier, pool in zip(tiers, self.pools, strict=True)
         ]
         self._weights = weights
         self._size = limits.block_tokens
-        self._groups = [layout.groups.index(cache.retention) for cache in layout.caches]
+        self._groups = [layout.groups.index(cache.attention_window) for cache in layout.caches]
         # By owner, layer and plane. Ranks that repeat a head each have a place for it.
         self._places = [
             [[[] for _ in range(cache.parts * cache.heads)] for cache in layout.caches]
-            for _ in range(topology.owners)
+            for _ in range(topology.dp_size)
         ]
         for shard, rank in zip(topology.shards, layout.ranks, strict=True):
             for slot in rank.slots:
@@ -150,102 +162,100 @@ class Model:
         at = self.group_offsets[shard.rank][slot.group] + slot.offset
         for part in range(slot.spec.parts):
             for head in slot.heads:
-                places = self._places[shard.owner][slot.spec.layer][part * slot.spec.heads + head]
+                places = self._places[shard.dp_rank][slot.spec.layer][part * slot.spec.heads + head]
                 places.append(_Place(self.pools[shard.rank], at, block_bytes))
                 at += self._size * CELL_BYTES
 
-    def move(self, moves):
+    def swap(self, swaps):
         for tier in self._tiers:
-            tier.move(moves)
+            tier.swap(swaps)
 
-    def begin(self, chunks):
+    def begin(self, seqs):
         """Leaves rubbish wherever the step may write, and returns its hidden states."""
-        for chunk in chunks:
-            self.spoil(chunk)
-        return [[_embed(self._weights, token) for token in chunk.tokens] for chunk in chunks]
+        for seq in seqs:
+            self.spoil(seq)
+        return [[_embed(self._weights, token) for token in seq.tokens] for seq in seqs]
 
-    def spoil(self, chunk):
-        for layer, planes in enumerate(self._places[chunk.owner]):
-            self._store(chunk, layer, [RUBBISH * (chunk.end + chunk.propose)] * len(planes))
+    def spoil(self, seq):
+        for layer, planes in enumerate(self._places[seq.dp_rank]):
+            self._store(seq, layer, [RUBBISH * (seq.end + seq.propose)] * len(planes))
 
-    def run_layer(self, number, chunks, states):
-        for chunk, hidden in zip(chunks, states, strict=True):
-            layer = self._read(chunk, number)
+    def run_layer(self, number, seqs, states):
+        for seq, hidden in zip(seqs, states, strict=True):
+            layer = self._read(seq, number)
             hidden[:] = [layer.append(layer.attend(row)) for row in hidden]
-            self._store(chunk, number, layer.planes)
+            self._store(seq, number, layer.planes)
 
-    def finish(self, chunks, states):
-        return [self._finish(*pair) for pair in zip(chunks, states, strict=True)]
+    def finish(self, seqs, states):
+        return [self._finish(*pair) for pair in zip(seqs, states, strict=True)]
 
-    def _finish(self, chunk, states):
+    def _finish(self, seq, states):
         """Samples and verifies row by row, as far as the drafts are right."""
-        shape, tokens, following = self._weights.architecture, [], [*chunk.tokens[1:], None]
-        head = self._read(chunk, shape.layers) if shape.has_head else None
-        first_sampled = len(states) - (chunk.sampling is not None) - chunk.drafts
+        shape, tokens, following = self._weights.architecture, [], [*seq.tokens[1:], None]
+        head = self._read(seq, shape.layers) if shape.has_head else None
+        first_sampled = len(states) - (seq.sampling is not None) - seq.drafts
         for row, state in enumerate(states):
             hidden = head.attend(state) if head else state
-            token = chunk.next_token if following[row] is None else following[row]
+            token = seq.next_token if following[row] is None else following[row]
             if row >= first_sampled:
-                token = _sample(self._weights, hidden, chunk.sampling, chunk.banned_tokens)
+                token = _sample(self._weights, hidden, seq.sampling, seq.banned_tokens)
                 tokens.append(token)
             if head:
                 head.append(hash((hidden, token)))
             if token != following[row]:
                 break
         if head:
-            self._store(chunk, shape.layers, head.planes)
-        return Outcome(tokens, self._propose(chunk, tokens), *_logprobs(chunk, tokens))
+            self._store(seq, shape.layers, head.planes)
+        return SeqOutput(tokens, self._propose(seq, tokens), *_logprobs(seq, tokens))
 
-    def _propose(self, chunk, tokens):
-        if not chunk.propose:
+    def _propose(self, seq, tokens):
+        if not seq.propose:
             return ()
-        known = chunk.tokens[: len(chunk.tokens) - chunk.drafts]
-        history = [*chunk.context.tokens[: chunk.start], *known, *tokens]
+        known = seq.tokens[: len(seq.tokens) - seq.drafts]
+        history = [*seq.context.tokens[: seq.start], *known, *tokens]
         shape, luck = self._weights.architecture, hash(tuple(history))
         if shape.drafter == "lookup" and luck % 2:
             return ()
         return [
             token if hash((luck, index)) % 100 < shape.draft_quality * 100 else _another(token)
-            for index, token in enumerate(
-                answer(self._weights, history, chunk.sampling, chunk.propose)
-            )
+            for index, token in enumerate(answer(self._weights, history, seq.sampling, seq.propose))
         ]
 
-    def _read(self, chunk, layer):
-        table, size = chunk.tables[self._groups[layer]], self._size * CELL_BYTES
-        blocks, planes = table[: ceil_div(chunk.start, self._size)], []
-        for places in self._places[chunk.owner][layer]:
+    def _read(self, seq, layer):
+        table, size = seq.tables[self._groups[layer]], self._size * CELL_BYTES
+        blocks, planes = table[: ceil_div(seq.start, self._size)], []
+        for places in self._places[seq.dp_rank][layer]:
             first, *repeats = (
                 bytearray().join(
                     RUBBISH * self._size if block == NO_BLOCK else pool[at + block * step :][:size]
                     for block in blocks
-                )[: chunk.start * CELL_BYTES]
+                )[: seq.start * CELL_BYTES]
                 for pool, at, step in places
             )
-            retention = self.layout.caches[layer].retention
-            read = slice(retention.first_read(chunk.start) * CELL_BYTES, None)
+            attention_window = self.layout.caches[layer].attention_window
+            read = slice(attention_window.first_read(seq.start) * CELL_BYTES, None)
             agree = all(other[read] == first[read] for other in repeats)
-            planes.append(first if agree else bytearray(RUBBISH * chunk.start))
-        return _Layer(retention, planes)
+            planes.append(first if agree else bytearray(RUBBISH * seq.start))
+        return _Layer(attention_window, planes)
 
-    def _store(self, chunk, layer, planes):
-        table = chunk.tables[self._groups[layer]]
-        for position in range(chunk.start, len(planes[0]) // CELL_BYTES):
+    def _store(self, seq, layer, planes):
+        table = seq.tables[self._groups[layer]]
+        for position in range(seq.start, len(planes[0]) // CELL_BYTES):
             index, row = divmod(position, self._size)
-            for places, plane in zip(self._places[chunk.owner][layer], planes, strict=True):
+            for places, plane in zip(self._places[seq.dp_rank][layer], planes, strict=True):
                 cell = plane[position * CELL_BYTES : (position + 1) * CELL_BYTES]
                 for pool, offset, block_bytes in places:
                     at = offset + table[index] * block_bytes + row * CELL_BYTES
                     pool[at : at + CELL_BYTES] = cell
 
 
-def _logprobs(chunk, tokens):
+def _logprobs(seq, tokens):
     """Each names the position and the token that it is for."""
-    context = chunk.context
+    context = seq.context
     if context.controls is None:
         return (), ()
-    first = chunk.end - chunk.drafts
-    scored = range(chunk.start + 1, min(chunk.end + 1, context.prompt_length) * chunk.scored)
+    first = seq.end - seq.drafts
+    scored = range(seq.start + 1, min(seq.end + 1, context.prompt_length) * seq.scored)
     return (
         [Logprobs(-position, [token]) for position, token in enumerate(tokens, first)],
         [Logprobs(-position, [context.tokens[position]]) for position in scored],

@@ -11,16 +11,16 @@ from typing import NamedTuple
 from unittest import mock
 
 from disagg_api import blocks
-from disagg_router.dispatch import fair_queue, placement, retries
+from disagg_router.dispatch import allocation, fair_queue, retries
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
 from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
-from disagg_worker.kv_cache.groups import Group, WindowedGroup
-from disagg_worker.kv_cache.manager import Owner
-from disagg_worker.kv_cache.offload import Moves
+from disagg_worker.kv_cache.groups import KVCacheGroup, WindowedKVCacheGroup
+from disagg_worker.kv_cache.manager import KVCacheManager
+from disagg_worker.kv_cache.offload import SwapQueue
 from disagg_worker.kv_transfer import sender
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.session import Lane
@@ -31,7 +31,7 @@ from tests.simulation.world import Check
 
 
 class Bug(NamedTuple):
-    owner: object
+    target: object
     attribute: str
     replacement: Callable
     # The check that must catch it.
@@ -47,20 +47,20 @@ class Bug(NamedTuple):
         )
 
     def planted(self):
-        real = getattr(self.owner, self.attribute)
+        real = getattr(self.target, self.attribute)
 
         def buggy(*args, **kwargs):
             return self.replacement(real, *args, **kwargs)
 
-        return mock.patch.object(self.owner, self.attribute, buggy)
+        return mock.patch.object(self.target, self.attribute, buggy)
 
 
 BUGS = {}
 
 
-def plant(owner, attribute, check, *needs, seed=0):
+def plant(target, attribute, check, *needs, seed=0):
     def register(replacement):
-        BUGS[replacement.__name__] = Bug(owner, attribute, replacement, check, needs, seed)
+        BUGS[replacement.__name__] = Bug(target, attribute, replacement, check, needs, seed)
         return replacement
 
     return register
@@ -71,11 +71,13 @@ def split(scenario):
 
 
 def windows(scenario):
-    return any(retention.window for retention in scenario.architecture.retentions)
+    return any(
+        attention_window.window for attention_window in scenario.architecture.attention_windows
+    )
 
 
 def mixed_caches(scenario):
-    return len(set(scenario.architecture.retentions)) > 1
+    return len(set(scenario.architecture.attention_windows)) > 1
 
 
 def drafts(scenario):
@@ -86,8 +88,8 @@ def head(scenario):
     return scenario.architecture.has_head
 
 
-def owners(scenario):
-    return any(worker.limits.owners > 1 for worker in scenario.workers)
+def dp_size(scenario):
+    return any(worker.limits.dp_size > 1 for worker in scenario.workers)
 
 
 def host_tier(scenario):
@@ -133,11 +135,11 @@ def blocks_are_released_during_a_step(end, self, request, outcome):
 
 
 @plant(Scheduler, "_start", Check.BYSTANDERS_UNHARMED, split, seed=2)
-def blocks_are_published_before_sent(start, self, placement):
-    start(self, placement)
-    if placement.handed_off:
-        request = placement.request
-        Group.advance(placement.owner.groups[0], request, range(len(request.tables[0])))
+def blocks_are_published_before_sent(start, self, allocation):
+    start(self, allocation)
+    if allocation.handed_off:
+        request = allocation.request
+        KVCacheGroup.advance(allocation.manager.groups[0], request, range(len(request.tables[0])))
 
 
 @plant(Engine, "transfer_over", Check.NO_BLOCK_LOST, Fault.CANCEL, seed=12)
@@ -153,30 +155,30 @@ def block_hash_leaves_out_its_parent(block_hash, parent, tokens):
 
 @plant(Engine, "_out_of_memory", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=23)
 def step_that_ran_out_of_memory_counts_as_done(out_of_memory, self, step, error):
-    for request, chunk in zip(step.requests, step.chunks, strict=True):
-        if request.state is State.RUNNING and chunk.sampling is None:
-            self.scheduler._advance(request, chunk.end)
+    for request, seq in zip(step.requests, step.seqs, strict=True):
+        if request.state is State.RUNNING and seq.sampling is None:
+            self.scheduler._advance(request, seq.end)
     out_of_memory(self, step, error)
 
 
 # ---- The host tier ----
 
 
-@plant(Moves, "take", Check.RIGHT_OR_REFUSED, host_tier, seed=20)
+@plant(SwapQueue, "take", Check.RIGHT_OR_REFUSED, host_tier, seed=20)
 def evicted_block_is_not_saved(take, self):
-    return [move._replace(blocks=[], slots=[]) if move.to_host else move for move in take(self)]
+    return [swap._replace(blocks=[], slots=[]) if swap.to_host else swap for swap in take(self)]
 
 
 @plant(Engine, "_launch", Check.RIGHT_OR_REFUSED, host_tier, seed=20)
 def moves_are_made_after_their_step(launch, self):
-    with mock.patch.object(self, "_launch_moves"):
+    with mock.patch.object(self, "_launch_swaps"):
         return launch(self)
 
 
 @plant(Scheduler, "open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=59)
-def hand_off_does_not_wait_for_moves(open_request, self, placement):
-    with mock.patch.object(self.moves, "last_done", math.inf):
-        open_request(self, placement)
+def hand_off_does_not_wait_for_moves(open_request, self, allocation):
+    with mock.patch.object(self.swaps, "last_done", math.inf):
+        open_request(self, allocation)
 
 
 # ---- Overlapped steps ----
@@ -189,10 +191,10 @@ def token_is_carried_from_the_wrong_row(begin, self, plan):
     return begin(self, plan)
 
 
-@plant(Engine, "_land", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=148)
-def step_planned_on_a_failed_one_counts(land, self, flight):
-    flight.void = False
-    land(self, flight)
+@plant(Engine, "_process_output", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=148)
+def step_planned_on_a_failed_one_counts(land, self, launched):
+    launched.void = False
+    land(self, launched)
 
 
 @plant(Scheduler, "abandon", Check.NO_BLOCK_LOST, seed=13)
@@ -207,20 +209,20 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
 # ---- Windows and owners ----
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
+@plant(WindowedKVCacheGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
 def window_moves_on_under_a_running_step(advance, self, request, filled):
     with mock.patch.object(request, "computed", request.computed + request.in_flight):
         advance(self, request, filled)
 
 
-@plant(WindowedGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
+@plant(WindowedKVCacheGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
 def blocks_behind_the_window_are_kept(advance, self, request, filled):
-    Group.advance(self, request, filled)
+    KVCacheGroup.advance(self, request, filled)
 
 
-@plant(WindowedGroup, "close", Check.NO_BLOCK_LOST, windows, seed=5)
+@plant(WindowedKVCacheGroup, "close", Check.NO_BLOCK_LOST, windows, seed=5)
 def claim_outlives_its_request(close, self, request):
-    Group.close(self, request)
+    KVCacheGroup.close(self, request)
 
 
 @plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks, seed=198)
@@ -229,21 +231,21 @@ def sender_keeps_only_its_own_window(add, self, request):
     add(self, request)
 
 
-@plant(Owner, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=74)
+@plant(KVCacheManager, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=74)
 def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_off):
     with mock.patch.object(self, "groups", self.groups[:1]):
         return longest_prefix(self, request, handed_off=handed_off)
 
 
-@plant(Request, "begin_chunk", Check.NO_BLOCK_LOST, owners, seed=112)
-def chunk_runs_in_the_first_owner_s_pool(begin_chunk, self, *sizes):
-    return dataclasses.replace(begin_chunk(self, *sizes), owner=0)
+@plant(Request, "schedule_tokens", Check.NO_BLOCK_LOST, dp_size, seed=112)
+def chunk_runs_in_the_first_owner_s_pool(schedule_tokens, self, *sizes):
+    return dataclasses.replace(schedule_tokens(self, *sizes), dp_rank=0)
 
 
 # ---- Drafts and logits ----
 
 
-@plant(Group, "trim", Check.NO_BLOCK_LOST, drafts, seed=3)
+@plant(KVCacheGroup, "trim", Check.NO_BLOCK_LOST, drafts, seed=3)
 def rejected_drafts_keep_their_blocks(trim, self, request):
     pass
 
@@ -252,9 +254,9 @@ def rejected_drafts_keep_their_blocks(trim, self, request):
 def proposals_have_no_blocks(begin, self, plan):
     others = {request: work._replace(propose=0) for request, work in plan.others.items()}
     step = begin(self, dataclasses.replace(plan, others=others))
-    for request, chunk in zip(step.requests, step.chunks, strict=True):
+    for request, seq in zip(step.requests, step.seqs, strict=True):
         if request in others:
-            chunk.propose = plan.others[request].propose
+            seq.propose = plan.others[request].propose
     return step
 
 
@@ -272,9 +274,9 @@ def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
 
 @plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE, seed=81)
 def spoiled_blocks_are_published(complete, self, step, outcomes):
-    for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
+    for request, seq, outcome in zip(step.requests, step.seqs, outcomes, strict=True):
         if outcome.error and request.state is State.RUNNING:
-            self._advance(request, chunk.end - chunk.drafts)
+            self._advance(request, seq.end - seq.drafts)
     complete(self, step, outcomes)
 
 
@@ -322,7 +324,7 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
+@plant(allocation, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 

@@ -4,14 +4,14 @@ from collections import Counter
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import NO_BLOCK
-from disagg_worker.kv_cache.groups import WindowedGroup
-from disagg_worker.kv_cache.offload import TieredPool
+from disagg_worker.kv_cache.groups import WindowedKVCacheGroup
+from disagg_worker.kv_cache.offload import OffloadingBlockPool
 
 
 def miscounted(scheduler):
-    for owner in scheduler.owners:
-        requests = [request for request in scheduler.active if request.owner == owner.number]
-        for index, group in enumerate(owner.groups):
+    for dp_rank in scheduler.managers:
+        requests = [request for request in scheduler.active if request.dp_rank == dp_rank.number]
+        for index, group in enumerate(dp_rank.groups):
             pool = group.pool
             holders = Counter(block for request in requests for block in request.tables[index])
             del holders[NO_BLOCK]
@@ -22,16 +22,18 @@ def miscounted(scheduler):
                 return "has a block that is not exactly one of held, free and cached"
             if group.growing != sum(map(group.may_grow, requests)):
                 return "miscounts the requests that grow"
-            if isinstance(pool, TieredPool) and pool.tier.usage.held:
+            if isinstance(pool, OffloadingBlockPool) and pool.tier.usage.held:
                 return "holds a slot of its host tier"
-            if isinstance(group, WindowedGroup):
-                claimed = sum(request.claims[index] for request in requests)
-                if not holders.total() <= claimed == pool.total - group.room:
+            if isinstance(group, WindowedKVCacheGroup):
+                claimed = sum(request.reserved_blocks[index] for request in requests)
+                if not holders.total() <= claimed == pool.total - group.free_blocks:
                     return "miscounts its claims"
     for request in scheduler.active:
         if request.held_blocks != sum(len(t) - t.count(NO_BLOCK) for t in request.tables):
             return "miscounts a request's blocks"
-        if request.runway > max(0, request.covered - request.computed - request.in_flight):
+        if request.steps_until_alloc > max(
+            0, request.allocated_tokens - request.computed - request.in_flight
+        ):
             return "has a request whose runway is longer than its blocks"
     return None
 
@@ -42,48 +44,46 @@ def hoarded(scheduler):
     for request in scheduler.active:
         if request.pinned:
             continue
-        for table, retention in zip(request.tables, limits.retentions, strict=True):
-            if set(table[: retention.first_block(request.computed, size)]) - {NO_BLOCK}:
+        for table, attention_window in zip(request.tables, limits.attention_windows, strict=True):
+            if set(table[: attention_window.first_block(request.computed, size)]) - {NO_BLOCK}:
                 return "keeps a block that has left its window"
             if not limits.reserve and len(table) > ceil_div(len(request.tokens), size):
                 return "keeps a block for drafts that were rejected"
     return None
 
 
-def blocks_of_step(chunks, limits):
+def blocks_of_step(seqs, limits):
     """Those that it reads and those that it writes, each as (owner, group, block)."""
     size, read, written = limits.block_tokens, [], []
-    for chunk in chunks:
-        end = ceil_div(chunk.end + chunk.propose, size)
-        for group, (table, retention) in enumerate(
-            zip(chunk.tables, limits.retentions, strict=True)
+    for seq in seqs:
+        end = ceil_div(seq.end + seq.propose, size)
+        for group, (table, attention_window) in enumerate(
+            zip(seq.tables, limits.attention_windows, strict=True)
         ):
-            for index in range(retention.first_read(chunk.start) // size, end):
+            for index in range(attention_window.first_read(seq.start) // size, end):
                 block = table[index] if index < len(table) else NO_BLOCK
-                (read if index < chunk.start // size else written).append(
-                    (chunk.owner, group, block)
-                )
+                (read if index < seq.start // size else written).append((seq.dp_rank, group, block))
     return read, written
 
 
 def unheld(scheduler, blocks):
-    for owner, group, block in blocks:
-        if block == NO_BLOCK or not scheduler.owners[owner].groups[group].pool._holders[block]:
+    for dp_rank, group, block in blocks:
+        if block == NO_BLOCK or not scheduler.managers[dp_rank].groups[group].pool._holders[block]:
             return f"touches block {block} of group {group}, which nobody holds"
     return None
 
 
 def shared(scheduler, blocks):
-    for owner, group, block in blocks:
-        pool = scheduler.owners[owner].groups[group].pool
+    for dp_rank, group, block in blocks:
+        pool = scheduler.managers[dp_rank].groups[group].pool
         if pool._holders[block] > 1 or block in pool._hash_of:
             return f"writes block {block} of group {group}, which others may read"
     return None
 
 
-def unmoved(moves, blocks, writing):
-    for move in moves:
-        for block in move.blocks:
-            if (move.owner, move.group, block) in blocks and (writing or not move.to_host):
-                return f"touches block {block} of group {move.group}, which is still to be moved"
+def unmoved(swaps, blocks, writing):
+    for swap in swaps:
+        for block in swap.blocks:
+            if (swap.dp_rank, swap.group, block) in blocks and (writing or not swap.to_host):
+                return f"touches block {block} of group {swap.group}, which is still to be moved"
     return None

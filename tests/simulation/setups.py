@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL, Retention, window_blocks
-from disagg_worker.core.scheduler_config import CHUNKING, Limits
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, window_blocks
+from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
 from disagg_worker.core.topology import Topology
 from tests.simulation import model
 
@@ -13,19 +13,21 @@ from tests.simulation import model
 class Setup:
     role: str
     topology: Topology
-    limits: Limits
+    limits: SchedulerConfig
 
 
 def pick_architecture(random):
-    kinds = [KEEP_ALL]
+    kinds = [FULL_ATTENTION]
     if random.random() < 0.5:
-        kinds += [Retention(random.choice([2, 3, 4, 6]), random.random() < 0.3) for _ in range(2)]
-    retentions = random.choices(kinds, k=random.choice([1, 2, 2, 3]))
-    if all(retention.chunked for retention in retentions):
+        kinds += [
+            AttentionWindow(random.choice([2, 3, 4, 6]), random.random() < 0.3) for _ in range(2)
+        ]
+    attention_windows = random.choices(kinds, k=random.choice([1, 2, 2, 3]))
+    if all(attention_window.chunked for attention_window in attention_windows):
         # As in real models. Otherwise a prompt may need no KV at all, and so no hand-off.
-        retentions[0] = KEEP_ALL
+        attention_windows[0] = FULL_ATTENTION
     return model.Architecture(
-        retentions=tuple(retentions),
+        attention_windows=tuple(attention_windows),
         parts=random.choice([1, 1, 2]),
         heads=random.choice([1, 2]),
         drafter=random.choice([None, None, None, "head", "head", "lookup"]),
@@ -48,12 +50,12 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
         pipeline = random.choice([1, 1, min(2, architecture.layers)])
         topology = Topology(random.choice([1, 2, 2, 2]), pipeline, 1, random.random() < 0.5)
     size = random.choice([1, 2, 2, 4, 4, 4, 8])
-    retentions = architecture.layout(size, topology).groups
-    fewest = [_fewest_blocks(r, longest, size, peers_block_tokens) for r in retentions]
-    limits = Limits(
+    attention_windows = architecture.layout(size, topology).groups
+    fewest = [_fewest_blocks(r, longest, size, peers_block_tokens) for r in attention_windows]
+    limits = SchedulerConfig(
         block_counts=tuple(int(blocks * random.choice([1, 1, 1.5, 3])) for blocks in fewest),
-        retentions=retentions,
-        owners=topology.owners,
+        attention_windows=attention_windows,
+        dp_size=topology.dp_size,
         block_tokens=size,
         vocab_size=model.VOCAB_SIZE,
         max_seq_len=longest,
@@ -77,13 +79,13 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
     return Setup(role, topology, limits)
 
 
-def _fewest_blocks(retention, longest, size, peers_block_tokens):
+def _fewest_blocks(attention_window, longest, size, peers_block_tokens):
     whole = ceil_div(longest, size)
-    if retention.window is None:
+    if attention_window.window is None:
         return whole
 
     def window(block_tokens):
-        return window_blocks(retention, block_tokens, step_tokens=1, draft_tokens=0)
+        return window_blocks(attention_window, block_tokens, step_tokens=1, draft_tokens=0)
 
     # A prefill worker holds a window of its peer's blocks until it is sent.
     theirs = [ceil_div(window(other) * other, size) for other in peers_block_tokens]

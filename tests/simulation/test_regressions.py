@@ -9,7 +9,7 @@ from disagg_api.errors import Code
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Peer
-from disagg_worker.core.sequence import Outcome
+from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_transfer.agent import LocalPort
@@ -58,8 +58,8 @@ class Sink:
 
 
 async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
-    async def run_step(chunks, on_layers):
-        return [Outcome()] * len(chunks)
+    async def run_step(seqs, on_layers):
+        return [SeqOutput()] * len(seqs)
 
     engine = Engine(scheduler(4), run_step, lambda: None)
     model = Model(Weights(0, Architecture()), engine.scheduler.limits, Topology())

@@ -25,7 +25,9 @@ class Fabric:
     def reset(self, process):
         for link in [link for link in self.open_links if link.process is process]:
             link.shut()
-        for text in [text for text, it in self.invitations.items() if it.owner.process is process]:
+        for text in [
+            text for text, it in self.invitations.items() if it.dp_rank.process is process
+        ]:
             del self.invitations[text]
 
 
@@ -49,7 +51,7 @@ class Transport:
         inviter = self.fabric.invitations.pop(invitation, None)
         if inviter is None:
             raise LinkError("nobody expects this connection")
-        ours, theirs = _Link(self), _Link(inviter.owner)
+        ours, theirs = _Link(self), _Link(inviter.dp_rank)
         ours.peer, theirs.peer = theirs, ours
         inviter.link = theirs
         inviter.connected.set()
@@ -57,8 +59,8 @@ class Transport:
 
 
 class _Invitation:
-    def __init__(self, owner, text):
-        self.owner = owner
+    def __init__(self, dp_rank, text):
+        self.dp_rank = dp_rank
         self.text = text
         self.link = None
         self.connected = asyncio.Event()
@@ -69,17 +71,17 @@ class _Invitation:
         return link
 
     async def withdraw(self):
-        self.owner.fabric.invitations.pop(self.text, None)
+        self.dp_rank.fabric.invitations.pop(self.text, None)
         if self.link is not None:
             await self.link.close()
 
 
 class _Link:
-    def __init__(self, owner):
-        self.process = owner.process
+    def __init__(self, dp_rank):
+        self.process = dp_rank.process
         self.peer = None
-        self._owner = owner
-        self._world = owner.fabric.world
+        self._dp_rank = dp_rank
+        self._world = dp_rank.fabric.world
         self._arrived = deque()
         self._broken = None
         self._black_hole = False
@@ -87,9 +89,9 @@ class _Link:
         self._buffers = deque()
         self._writing = False
         self._done = None
-        self._moving = False
+        self._swapping = False
         self._waits_for_receiver = False
-        owner.fabric.open_links[self] = None
+        dp_rank.fabric.open_links[self] = None
 
     async def send(self, messages):
         self._waits_for_receiver = self._world.chance(0.5)
@@ -99,13 +101,13 @@ class _Link:
         await self._call(messages, writing=True)
 
     async def close(self):
-        if self in self._owner.fabric.open_links:
+        if self in self._dp_rank.fabric.open_links:
             await asyncio.sleep(self._pause_s())
             self._last_touch()
             self.shut()
 
     def shut(self):
-        self._owner.fabric.open_links.pop(self, None)
+        self._dp_rank.fabric.open_links.pop(self, None)
         self._buffers.clear()
         self._break("the link is closed")
         # As with UCX, the peer may never hear of it.
@@ -125,12 +127,12 @@ class _Link:
             raise LinkError(self._broken)
 
     def _keep_moving(self):
-        if self._buffers and not self._moving:
-            self._moving = True
+        if self._buffers and not self._swapping:
+            self._swapping = True
             self._world.loop.after(self._pause_s(), self._move)
 
     def _move(self):
-        self._moving = False
+        self._swapping = False
         if not self._buffers or self._black_hole or not self.process.alive:
             return
         if self._world.strikes(Fault.BLACK_HOLE):
@@ -151,14 +153,14 @@ class _Link:
 
     def _read(self, count):
         buffers = [self._buffers.popleft() for _ in range(count)]
-        in_pool = self._owner.on_touch(buffers, False)
+        in_pool = self._dp_rank.on_touch(buffers, False)
         self.peer._arrived.extend(map(bytes, buffers))
         self.peer._keep_moving()
         self._go_on()
         return in_pool
 
     def _write(self, count):
-        self._owner.on_touch(list(self._buffers)[:count], True)
+        self._dp_rank.on_touch(list(self._buffers)[:count], True)
         for _ in range(count):
             if len(self._arrived[0]) != len(self._buffers[0]):
                 self._arrived.clear()
@@ -175,7 +177,7 @@ class _Link:
 
     def _last_touch(self):
         if self._buffers and self._writing:
-            if self._owner.on_touch(self._buffers, True):
+            if self._dp_rank.on_touch(self._buffers, True):
                 self._world.hit(Path.LATE_WRITE)
             for buffer in self._buffers:
                 buffer[:] = b"?" * len(buffer)

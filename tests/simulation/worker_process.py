@@ -10,7 +10,7 @@ from bisect import bisect_right
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import State
-from disagg_worker.core.sequence import Outcome, with_carried
+from disagg_worker.core.sequence import SeqOutput, with_carried
 from disagg_worker.kv_transfer.agent import LocalPort
 from disagg_worker.kv_transfer.memory import HostMemory
 from disagg_worker.server.watchdog import StallDetector, describe
@@ -82,7 +82,7 @@ class WorkerProcess:
         transport = Transport(self._cluster.fabric, self.process, self._check_transfer)
         loaded = LoadedModel(
             run_step=self._launch,
-            run_moves=self._launch_moves,
+            run_swaps=self._launch_swaps,
             limits=self.limits,
             layout=fake.layout,
             ports=[LocalPort(HostMemory(pool), transport) for pool in fake.pools],
@@ -122,38 +122,38 @@ class WorkerProcess:
 
     # ---- The model ----
 
-    def _launch(self, chunks, on_layers):
-        if any(chunk.owner > chunks[0].owner for chunk in chunks):
+    def _launch(self, seqs, on_layers):
+        if any(seq.dp_rank > seqs[0].dp_rank for seq in seqs):
             self._world.hit(Path.SEVERAL_OWNERS)
-        if any(NO_BLOCK in table for chunk in chunks for table in chunk.tables):
+        if any(NO_BLOCK in table for seq in seqs for table in seq.tables):
             self._world.hit(Path.WINDOW_MOVED)
         if self._last_step is not None and not self._last_step.done():
             self._world.hit(Path.OVERLAP)
-        step = self._run_step(chunks, on_layers, self._last_step, self._last_work)
+        step = self._run_step(seqs, on_layers, self._last_step, self._last_work)
         self._last_step = self._last_work = asyncio.create_task(step)
         return self._last_step
 
-    def _launch_moves(self, moves):
-        self._unmade += moves
-        self._last_work = asyncio.create_task(self._run_moves(moves, self._last_work))
+    def _launch_swaps(self, swaps):
+        self._unmade += swaps
+        self._last_work = asyncio.create_task(self._run_swaps(swaps, self._last_work))
         return self._last_work
 
-    async def _run_moves(self, moves, ahead):
+    async def _run_swaps(self, swaps, ahead):
         world = self._world
         await _end_of(ahead)
         await asyncio.sleep(world.span_s(0.0001, 0.5 if world.strikes(Fault.SLOW_STEP) else 0.05))
-        if any(request.state is State.MOVING for request in self.scheduler.active):
+        if any(request.state is State.SWAPPING for request in self.scheduler.active):
             world.hit(Path.HELD_BACK)
-        self._model.move(moves)
-        del self._unmade[: len(moves)]
+        self._model.swap(swaps)
+        del self._unmade[: len(swaps)]
 
     async def _run_step(self, planned, on_layers, before, ahead):
         world, scenario = self._world, self._cluster.scenario
         await _end_of(ahead)
-        chunks = with_carried(planned, before.result() if before and not before.exception() else ())
-        touched = pools.blocks_of_step(chunks, self.limits)
+        seqs = with_carried(planned, before.result() if before and not before.exception() else ())
+        touched = pools.blocks_of_step(seqs, self.limits)
         self._check_access("a step", *touched)
-        states = self._model.begin(chunks)
+        states = self._model.begin(seqs)
         step_s = scenario.step_s * world.random.uniform(0.5, 1.5)
         if world.strikes(Fault.SLOW_STEP):
             step_s = world.span_s(0.1, SLOWEST_STEP_S)
@@ -166,25 +166,25 @@ class WorkerProcess:
                 await asyncio.sleep(step_s / layers if reports else step_s)
                 self._check_access("a step", *touched)
             if layer == fateful_layer:
-                await self._go_wrong(chunks)
-            self._model.run_layer(layer, chunks, states)
+                await self._go_wrong(seqs)
+            self._model.run_layer(layer, seqs, states)
             if reports:
                 on_layers(layer + 1)
         if any(r.state is State.ENDED and r.in_flight for r in self.scheduler.active):
             world.hit(Path.ENDED_IN_STEP)
-        return list(map(self._maybe_spoiled, chunks, self._model.finish(chunks, states)))
+        return list(map(self._maybe_spoiled, seqs, self._model.finish(seqs, states)))
 
-    def _maybe_spoiled(self, chunk, outcome):
-        if chunk.sampling is None or not self._world.strikes(Fault.NOT_FINITE):
+    def _maybe_spoiled(self, seq, outcome):
+        if seq.sampling is None or not self._world.strikes(Fault.NOT_FINITE):
             return outcome
-        self._model.spoil(chunk)
-        self._spoiled_blocks += pools.blocks_of_step([chunk], self.limits)[1]
-        self._cluster.spoiled_seeds.add(chunk.sampling.seed)
-        return Outcome(error=RequestError(Code.INTERNAL, "the logits are not finite"))
+        self._model.spoil(seq)
+        self._spoiled_blocks += pools.blocks_of_step([seq], self.limits)[1]
+        self._cluster.spoiled_seeds.add(seq.sampling.seed)
+        return SeqOutput(error=RequestError(Code.INTERNAL, "the logits are not finite"))
 
-    async def _go_wrong(self, chunks):
+    async def _go_wrong(self, seqs):
         world = self._world
-        if any(model.POISON in chunk.tokens for chunk in chunks):
+        if any(model.POISON in seq.tokens for seq in seqs):
             world.hit(Fault.POISON)
             await world.random.choice([self._hang, self._raise, self._segfault])()
             await self._raise()
@@ -241,7 +241,7 @@ class WorkerProcess:
     def _check_transfer(self, buffers, writing):
         blocks = [block for buffer in buffers for block in self._blocks_under(buffer)]
         self._check_access("a link", *(((), blocks) if writing else (blocks, ())))
-        unmade = [*self._unmade, *self.scheduler.moves.unlaunched]
+        unmade = [*self._unmade, *self.scheduler.swaps.unlaunched]
         if complaint := pools.unmoved(unmade, blocks, writing):
             self._world.violate(Check.BYSTANDERS_UNHARMED, f"in {self}, a link {complaint}")
         if blocks and not writing:
@@ -259,7 +259,7 @@ class WorkerProcess:
                 group = bisect_right(offsets, at) - 1
                 at, size = at - offsets[group], fake.layout.ranks[shard.rank].block_bytes[group]
                 for block in range(at // size, (at + len(buffer) - 1) // size + 1):
-                    yield shard.owner, group, block
+                    yield shard.dp_rank, group, block
 
     def _check_access(self, who, read, written):
         if complaint := pools.unheld(self.scheduler, [*read, *written]):

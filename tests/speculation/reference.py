@@ -68,14 +68,14 @@ class _Head:
     def feed(self, name, x):
         normed = self.norm(f"{name}.post_attention_layernorm", x)
         if "n_routed_experts" in self.config:
-            return self.mixture(f"{name}.mlp", normed)
+            return self.moe(f"{name}.mlp", normed)
         return self.mlp(f"{name}.mlp", normed, self.config["intermediate_size"])
 
     def mlp(self, name, x, width):
         gate, up = (self.linear(f"{name}.{part}_proj", x, width) for part in ("gate", "up"))
         return self.linear(f"{name}.down_proj", functional.silu(gate) * up, x.shape[-1])
 
-    def mixture(self, name, x):
+    def moe(self, name, x):
         c, width = self.config, self.config["moe_intermediate_size"]
         count = c["n_routed_experts"]
         scores = self.linear(f"{name}.gate", x, count).sigmoid()

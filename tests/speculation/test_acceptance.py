@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from disagg_api.errors import Code
-from disagg_worker.core.sequence import Chunk, Context, Sampling
-from disagg_worker.executor.interface import Program
-from disagg_worker.sampling.chooser import Chooser
-from disagg_worker.sampling.sampler import key_of
+from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.sampling.gumbel import key_of
+from disagg_worker.sampling.sampler import Sampler
 from disagg_worker.spec_decode import acceptance
 from tests.speculation.toy import ToyPasses, decoding, generate, markov
 
@@ -22,7 +22,11 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(0, 2, (300, 300))
 TARGET, NEAR = markov(LOGITS), markov(LOGITS + RANDOM.normal(0, 0.2, LOGITS.shape))
-SAMPLINGS = [Sampling(), Sampling(1.0, seed=1), Sampling(0.8, top_p=0.9, top_k=20, seed=2)]
+SAMPLINGS = [
+    SamplingParams(),
+    SamplingParams(1.0, seed=1),
+    SamplingParams(0.8, top_p=0.9, top_k=20, seed=2),
+]
 either_runner = pytest.mark.parametrize("asynchronous", [False, True], ids=["host", "device"])
 
 
@@ -77,7 +81,7 @@ def test_a_target_whose_logits_are_not_finite_fails_where_it_would_without_draft
 def test_a_small_model_keeps_within_the_rows_of_a_step():
     drafter = drafting(max_rows=4)
     assert generate(drafter, [5, 6, 7, 8], 30)[0] == plain([5, 6, 7, 8], 30)
-    assert max(len(chunk.tokens) for _, (chunk,) in drafter.passes.launched) == 4
+    assert max(len(seq.tokens) for _, (seq,) in drafter.passes.launched) == 4
 
 
 # ---- Rejection ----
@@ -92,7 +96,7 @@ CRITICAL = 135.8
 def misfit(drafter):
     """Pearson's statistic for whole answers, which span accepted, replaced and bonus tokens."""
     seen = Counter(
-        tuple(generate(drafter, [0], LENGTH, Sampling(1.0, seed=seed), propose=2)[0])
+        tuple(generate(drafter, [0], LENGTH, SamplingParams(1.0, seed=seed), propose=2)[0])
         for seed in range(SEEDS)
     )
     due = {
@@ -106,7 +110,7 @@ def rejecting(**more):
     return drafting(markov(np.log(P)), markov(np.log(Q)), acceptance="rejection", **more)
 
 
-class ReplacesFromTheTarget(acceptance.Rejection):
+class ReplacesFromTheTarget(acceptance.RejectionSampler):
     def decide(self, logits, row, draft):
         return draft if super().decide(logits, row, draft) == draft else None
 
@@ -116,7 +120,7 @@ def test_rejection_keeps_the_distribution():
 
 
 def test_a_verifier_that_replaces_from_the_whole_target_fails_that_test():
-    assert misfit(replace(rejecting(), chooser=Chooser(ReplacesFromTheTarget()))) > CRITICAL
+    assert misfit(replace(rejecting(), chooser=Sampler(ReplacesFromTheTarget()))) > CRITICAL
 
 
 def test_a_verifier_that_tests_with_the_drafts_own_noise_fails_that_test(monkeypatch):
@@ -128,12 +132,12 @@ def test_a_verifier_that_tests_with_the_drafts_own_noise_fails_that_test(monkeyp
 def test_rejection_accepts_the_overlap_of_the_distributions(asynchronous):
     target, draft = markov(np.log([P[0]] * 3)), markov(np.log([Q[0]] * 3))
     drafter = drafting(target, draft, asynchronous, acceptance="rejection")
-    tokens, steps = generate(drafter, [0], 1600, Sampling(1.0), propose=1)
+    tokens, steps = generate(drafter, [0], 1600, SamplingParams(1.0), propose=1)
     assert len(tokens) / len(steps) - 1 == pytest.approx(np.minimum(P[0], Q[0]).sum(), abs=0.05)
 
 
 def test_rejection_gives_no_token_that_the_sampler_would_not():
-    sampling = Sampling(1.0, top_k=2)
+    sampling = SamplingParams(1.0, top_k=2)
     tokens, _ = generate(rejecting(), [0], 300, sampling, stop_tokens=[1], min_length=1000)
     assert set(tokens) == {0, 2}
     tokens, _ = generate(rejecting(), [0], 300, sampling)
@@ -142,17 +146,17 @@ def test_rejection_gives_no_token_that_the_sampler_would_not():
 
 
 def test_a_step_that_is_run_again_does_not_use_the_distributions_of_later_drafts():
-    def step(drafter, chunk):
-        return drafter.finish([chunk], drafter.passes.launch(Program.TARGET, [chunk]))[0]
+    def step(drafter, seq):
+        return drafter.finish([seq], drafter.passes.launch(ForwardMode.TARGET, [seq]))[0]
 
     for seed in range(30):
-        drafter, sampling = rejecting(), Sampling(1.0, seed=seed)
-        chunk = Chunk([0], 0, [[0]], sampling, propose=3, context=Context([0], 1))
-        first = step(drafter, chunk)
-        chunk.context.tokens.extend(first.tokens)
-        chunk = replace(chunk, tokens=[*first.tokens, *first.drafts], start=1, drafts=3)
-        step(drafter, chunk)
-        again = [*first.tokens, *step(drafter, chunk).tokens]
+        drafter, sampling = rejecting(), SamplingParams(1.0, seed=seed)
+        seq = ScheduledSeq([0], 0, [[0]], sampling, propose=3, context=SamplingContext([0], 1))
+        first = step(drafter, seq)
+        seq.context.tokens.extend(first.tokens)
+        seq = replace(seq, tokens=[*first.tokens, *first.drafts], start=1, drafts=3)
+        step(drafter, seq)
+        again = [*first.tokens, *step(drafter, seq).tokens]
         assert again == plain([0], len(again), sampling, markov(np.log(P)))
 
 

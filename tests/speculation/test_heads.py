@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
 from disagg_worker.executor.decoding import Decoding
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from tests.model.harness import edit_config, random_tokens
 from tests.speculation.reference import Eagle3Head, Target
 from tests.speculation.toy import generate
@@ -106,9 +106,9 @@ def assert_drafts_match(ranks, head):
     """Each draft's logits, after the prompt and after steps that rejected their drafts."""
     rows, launch = [], ranks.launch
 
-    def recording(program, chunks, on_layers=None):
-        launched = launch(program, chunks, on_layers)
-        if program is not Program.TARGET:
+    def recording(program, seqs, on_layers=None):
+        launched = launch(program, seqs, on_layers)
+        if program is not ForwardMode.TARGET:
             rows.extend(launched.logits().copy())
         return launched
 

@@ -11,8 +11,8 @@ import random
 
 import pytest
 
-from disagg_worker.core.request import Generation
-from disagg_worker.core.sequence import Sampling
+from disagg_worker.core.request import GenerationParams
+from disagg_worker.core.sequence import SamplingParams
 from disagg_worker.core.topology import Topology
 from tests.speculation.workers import Ranks, Worker, accepted_share, jobs, tokens_of
 from tests.support import traffic
@@ -51,7 +51,9 @@ async def test_incident_a(zoo):
         "decode.engine.kvCache.maxTokens": 256,
         "router.fallback": "never",
     }
-    greedy = [(p, Generation(len(p) + ANSWER_TOKENS, sampling=Sampling())) for p in prompts]
+    greedy = [
+        (p, GenerationParams(len(p) + ANSWER_TOKENS, sampling=SamplingParams())) for p in prompts
+    ]
     with deploy(model, settings=settings, wait=False) as deployment:
         async with Worker(Ranks(model, topology=FOUR_RANKS)) as plain:
             expected = [

@@ -83,7 +83,7 @@ async def test_restored_from_the_host_tier_as_cold(name, loaded, cold):
         requests = await worker.one_by_one([JOBS[index] for index in order])
     cold_worker, cold_requests = await cold(name)
     assert_alike(name, worker, requests, cold_worker, [cold_requests[index] for index in order])
-    assert worker.scheduler.moves.restored_blocks > 0
+    assert worker.scheduler.swaps.restored_blocks > 0
 
 
 @every_pair

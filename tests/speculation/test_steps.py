@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, Chunk, Context
+from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, SamplingContext, ScheduledSeq
 from disagg_worker.executor.executor import run_steps
 from tests.speculation.toy import GREEDY, LAYOUT, ToyPass, ToyPasses, markov
 
@@ -20,20 +20,20 @@ either_runner = pytest.mark.parametrize("asynchronous", [False, True], ids=["hos
 def steps_of(passes, **spec):
     settings = SimpleNamespace(speculation=Speculation(**spec), max_batch_tokens=64)
     run = run_steps(passes, ThreadPoolExecutor(1), settings, LAYOUT)
-    return lambda *chunks: asyncio.ensure_future(run(chunks, lambda layers: None))
+    return lambda *seqs: asyncio.ensure_future(run(seqs, lambda layers: None))
 
 
 def first(context, block=0, **more):
-    return Chunk(list(context.tokens), 0, [[block]], GREEDY, context=context, **more)
+    return ScheduledSeq(list(context.tokens), 0, [[block]], GREEDY, context=context, **more)
 
 
 def carried(context, start, block=0, index=0, **more):
     more |= {"carried_from": index, "context": context}
-    return Chunk([PLACEHOLDER_TOKEN], start, [[block]], GREEDY, **more)
+    return ScheduledSeq([PLACEHOLDER_TOKEN], start, [[block]], GREEDY, **more)
 
 
 async def test_a_plain_step_is_launched_before_the_one_before_it_has_ended(monkeypatch):
-    passes, context = ToyPasses(COUNTS_UP, asynchronous=True), Context([3], 1)
+    passes, context = ToyPasses(COUNTS_UP, asynchronous=True), SamplingContext([3], 1)
     both_launched, tokens, launch = threading.Event(), ToyPass.tokens, passes.launch
 
     def held_back(self):
@@ -59,7 +59,7 @@ async def test_tokens_are_carried_into_and_out_of_a_step_that_drafts(asynchronou
     run = steps_of(
         ToyPasses(COUNTS_UP, asynchronous=asynchronous), method="ngram", ngram={"maxMatch": 3}
     )
-    looping, other = Context([1, 2, 3, 9, 0], 5), Context([6], 1)
+    looping, other = SamplingContext([1, 2, 3, 9, 0], 5), SamplingContext([6], 1)
     one = run(first(other, 1), first(looping))
     two = run(carried(looping, 5, index=1, propose=2), carried(other, 1, 1))
     three = run(carried(other, 2, 1, index=1))
@@ -67,7 +67,7 @@ async def test_tokens_are_carried_into_and_out_of_a_step_that_drafts(asynchronou
     assert [outcome[:2] for outcome in await two] == [([2], []), ([8], [])]
     assert [outcome.tokens for outcome in await three] == [[9]]
     looping.tokens.extend([1, 2])
-    (outcome,) = await run(Chunk([2], 6, [[0]], GREEDY, propose=2, context=looping))
+    (outcome,) = await run(ScheduledSeq([2], 6, [[0]], GREEDY, propose=2, context=looping))
     assert outcome[:2] == ([3], [9, 0])
 
 
@@ -77,7 +77,7 @@ async def test_a_token_that_never_came_is_not_carried_and_nothing_is_drafted(asy
         return COUNTS_UP(history) * (np.nan if history == [3] else 1)
 
     run = steps_of(ToyPasses(model, COUNTS_UP, asynchronous), method="draft", model="toy")
-    context = Context([3], 1)
+    context = SamplingContext([3], 1)
     (failed,), (after,) = await asyncio.gather(
         run(first(context)), run(carried(context, 1, propose=3))
     )
@@ -94,7 +94,7 @@ async def test_a_step_that_fails_does_not_fail_the_next(asynchronous):
         return COUNTS_UP(history)
 
     run = steps_of(ToyPasses(model, asynchronous=asynchronous))
-    failing, fine = run(first(Context([3], 1))), run(first(Context([5], 1), 1))
+    failing, fine = run(first(SamplingContext([3], 1))), run(first(SamplingContext([5], 1), 1))
     with pytest.raises(MemoryError):
         await failing
     assert (await fine)[0].tokens == [6]

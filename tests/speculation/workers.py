@@ -8,16 +8,23 @@ from dataclasses import replace
 import numpy as np
 
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.request import Finish, Generation, Peer, Received, Request, State
-from disagg_worker.core.scheduler_config import CHUNKING, Limits
-from disagg_worker.core.sequence import Sampling
+from disagg_worker.core.request import (
+    Finish,
+    GenerationParams,
+    Peer,
+    Request,
+    State,
+    TransferResult,
+)
+from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
+from disagg_worker.core.sequence import SamplingParams
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine
-from disagg_worker.executor.executor import run_moves, run_steps
-from disagg_worker.executor.tier_loading import load_tier
+from disagg_worker.executor.executor import run_steps, run_swaps
+from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
 from disagg_worker.kv_cache.rank_mapping import Routes
-from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.model.harness import runner_for, settings_for
 from tests.support.handoff import hand_off
@@ -47,9 +54,9 @@ class Ranks:
         for pool in self.pools:
             pool[:] = _NAN
 
-    def launch(self, program, chunks, on_layers=None):
-        others = [self._threads.submit(r.launch, program, chunks) for r in self._runners[1:]]
-        launched = self.leader.launch(program, chunks, on_layers)
+    def launch(self, program, seqs, on_layers=None):
+        others = [self._threads.submit(r.launch, program, seqs) for r in self._runners[1:]]
+        launched = self.leader.launch(program, seqs, on_layers)
         for other in others:
             other.result()
         return launched
@@ -61,11 +68,11 @@ class Worker:
     def __init__(self, ranks, *, chunking="firstCome", **changes):
         ranks.wipe()
         runner, settings, spec = ranks.leader, ranks.settings, ranks.settings.speculation
-        limits = Limits(
+        limits = SchedulerConfig(
             block_counts=runner.block_counts,
-            retentions=runner.layout.groups,
-            owners=runner.layout.topology.owners,
-            host_blocks=Allotment(settings, runner.layout).host_blocks,
+            attention_windows=runner.layout.groups,
+            dp_size=runner.layout.topology.dp_size,
+            host_blocks=KVCacheConfig(settings, runner.layout).host_blocks,
             block_tokens=runner.layout.block_tokens,
             vocab_size=runner.vocab_size,
             max_seq_len=runner.max_seq_len,
@@ -78,14 +85,14 @@ class Worker:
         )
         self.ranks, self.scheduler = ranks, Scheduler(replace(limits, **changes))
         self.proposed = {}
-        thread, tier = ThreadPoolExecutor(1), load_tier(runner, settings)
+        thread, tier = ThreadPoolExecutor(1), load_offloader(runner, settings)
         self._run_step = run_steps(ranks, thread, settings, runner.layout)
         self._changed = asyncio.Event()
         self.engine = Engine(
             self.scheduler,
             self._watched_step,
             self._changed.set,
-            run_moves=tier and run_moves(tier, thread),
+            run_swaps=tier and run_swaps(tier, thread),
         )
 
     async def __aenter__(self):
@@ -108,10 +115,10 @@ class Worker:
         await self._until(lambda: request.state is not State.WAITING)
         if request.state is State.REQUESTED:
             self.engine.granted(request)
-            await self._until(lambda: request.state not in (State.GRANTED, State.MOVING))
+            await self._until(lambda: request.state not in (State.GRANTED, State.SWAPPING))
         if request.state is State.RECEIVING:
             await prefill.compute_for(self, request)
-            self.engine.received(request, Received())
+            self.engine.received(request, TransferResult())
             self.engine.transfer_over(request)
         await self._until(lambda: request.state is State.ENDED)
         assert isinstance(request.outcome, Finish), request.outcome
@@ -125,7 +132,7 @@ class Worker:
 
     async def compute_for(self, decode, request):
         *tokens, last = request.tokens
-        routes = Routes(self.ranks.leader.layout, decode.ranks.leader.layout, request.owner)
+        routes = Routes(self.ranks.leader.layout, decode.ranks.leader.layout, request.dp_rank)
         first_tokens = CopyPlanner(routes, request.computed, len(tokens)).first_tokens
         job = Request(tokens, next_token=last, keep_from=first_tokens)
         self.engine.submit(job, lambda _: self._changed.set())
@@ -134,13 +141,15 @@ class Worker:
             (ranks.leader.layout, ranks.leader.block_counts, ranks.pools, each.tables)
             for ranks, each in ((self.ranks, job), (decode.ranks, request))
         )
-        hand_off(*sides, len(tokens), start=request.computed, owners=(job.owner, request.owner))
+        hand_off(
+            *sides, len(tokens), start=request.computed, dp_size=(job.dp_rank, request.dp_rank)
+        )
         self.engine.end(job, Finish.HANDED_OFF)
         self.engine.transfer_over(job)
 
     def cached_bytes(self, request):
         """The first rank's share of the request's full blocks, in the group that keeps them all."""
-        blocks = self.scheduler.owners[request.owner].groups[0].pool.match(request.hashes)
+        blocks = self.scheduler.managers[request.dp_rank].groups[0].pool.match(request.hashes)
         size = self.ranks.leader.layout.ranks[0].block_bytes[0]
         return [self.ranks.pools[0][block * size :][:size].tobytes() for block in blocks]
 
@@ -151,13 +160,13 @@ class Worker:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _watched_step(self, chunks, on_layers):
-        outcomes = await self._run_step(chunks, on_layers)
-        for chunk, outcome in zip(chunks, outcomes, strict=True):
-            known = chunk.end - chunk.drafts
-            if outcome.drafts and known <= len(chunk.context.tokens):
-                history = (*chunk.context.tokens[:known], *outcome.tokens)
-                self.proposed[chunk.sampling, history] = tuple(outcome.drafts)
+    async def _watched_step(self, seqs, on_layers):
+        outcomes = await self._run_step(seqs, on_layers)
+        for seq, outcome in zip(seqs, outcomes, strict=True):
+            known = seq.end - seq.drafts
+            if outcome.drafts and known <= len(seq.context.tokens):
+                history = (*seq.context.tokens[:known], *outcome.tokens)
+                self.proposed[seq.sampling, history] = tuple(outcome.drafts)
         return outcomes
 
 
@@ -169,8 +178,8 @@ def jobs(count=6, length=40, seed=0):
     for index in range(count):
         own = rng.choices(range(SMALL_VOCABULARY), k=rng.randint(1, 20))
         prompt = shared[: (64, 32, 48, 33, 15, 0)[index % 6]] + own
-        sampling = Sampling(0.7, top_p=0.95, seed=index) if index % 2 else Sampling()
-        made.append((prompt, Generation(len(prompt) + length, sampling=sampling)))
+        sampling = SamplingParams(0.7, top_p=0.95, seed=index) if index % 2 else SamplingParams()
+        made.append((prompt, GenerationParams(len(prompt) + length, sampling=sampling)))
     return made
 
 

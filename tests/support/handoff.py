@@ -1,19 +1,19 @@
 """A hand-off inside one process, by the real copy plan."""
 
-from disagg_worker.core.request import Partial
+from disagg_worker.core.request import LayerProgress
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, covering
 from disagg_worker.kv_cache.rank_mapping import Routes
 
 
-def hand_off(source, destination, total, *, start=0, owners=(0, 0)):
+def hand_off(source, destination, total, *, start=0, dp_size=(0, 0)):
     """Each side is (layout, block_counts, each rank's pool as an array of bytes, tables)."""
     layouts, counts, pools, tables = zip(source, destination, strict=True)
-    planner = CopyPlanner(Routes(*layouts, owners[1]), start, total)
+    planner = CopyPlanner(Routes(*layouts, dp_size[1]), start, total)
     region = planner.nothing_yet
     while not planner.is_last(region):
-        region = planner.next_region(region, total, Partial())
-        covered = [covering(region, *side) for side in zip(layouts, tables, strict=True)]
-        for pair, copies, _ in planner.plan(region, owners[0], *covered):
+        region = planner.next_region(region, total, LayerProgress())
+        allocated_tokens = [covering(region, *side) for side in zip(layouts, tables, strict=True)]
+        for pair, copies, _ in planner.plan(region, dp_size[0], *allocated_tokens):
             froms = layouts[0].ranks[pair.source].group_offsets(counts[0])
             tos = layouts[1].ranks[pair.destination].group_offsets(counts[1])
             for group, at, to, size in copies:

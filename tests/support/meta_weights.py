@@ -11,7 +11,7 @@ from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.checkpoint.weights import DTYPES, or_all
 from disagg_worker.ops.interface import KvScales, Weight
-from disagg_worker.ops.quantized import Quantized
+from disagg_worker.ops.quantized import QuantizedWeight
 
 _SCALE_DTYPES = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
 
@@ -45,7 +45,7 @@ class MetaWeights:
             scales = _empty(kind, height, groups)
         codes = _empty(torch.uint8, height, len(columns) // found.codes_per_byte)
         row_scales = _empty(torch.float32, height)
-        return Quantized(found.element, codes, row_scales, DTYPES[dtype], scales, group)
+        return QuantizedWeight(found.element, codes, row_scales, DTYPES[dtype], scales, group)
 
     def expert(
         self,

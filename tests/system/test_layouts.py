@@ -11,7 +11,7 @@ import pytest
 
 from disagg_api import rpc
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.sequence import Sampling
+from disagg_worker.core.sequence import SamplingParams
 from tests.gpu.harness import GREEDY, continuation, prompt, reference_for
 from tests.support.frames import outputs_of
 from tests.support.models import tiny_model
@@ -49,7 +49,7 @@ PAIRS = [
 # Of several chunks and windows. The last two find a part of theirs in the cache.
 PROMPTS = [prompt(length) for length in (130, 2, 17, 49, 75)]
 PROMPTS += [PROMPTS[0][:100] + PROMPTS[2], PROMPTS[0] + PROMPTS[1]]
-SAMPLINGS = [Sampling(0.9, seed=n) if n % 2 else GREEDY for n in range(len(PROMPTS))]
+SAMPLINGS = [SamplingParams(0.9, seed=n) if n % 2 else GREEDY for n in range(len(PROMPTS))]
 
 
 @pytest.fixture(scope="module")

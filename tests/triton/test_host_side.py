@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.executor.cuda_graphs import Shapes
-from disagg_worker.executor.interface import Program
-from disagg_worker.ops.interface import Cache, ExpertWeights
-from disagg_worker.ops.quantized import Form, round_to_int8
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.ops.interface import ExpertWeights, KVCache
+from disagg_worker.ops.quantized import QuantScheme, round_to_int8
 from disagg_worker.ops.torch import ReferenceKernels
 from disagg_worker.ops.triton import TritonKernels
 from disagg_worker.ops.triton.batch import BatchCapacity, BatchWriter, DeviceBatch
@@ -33,68 +33,78 @@ ROOMY = BatchCapacity(
     decode_shares=49,
     prefill_shares=8,
 )
-NVFP4 = Form("e2m1", 16, FP8)
+NVFP4 = QuantScheme("e2m1", 16, FP8)
 
 
 def random_step(rng):
-    chunks = [
-        Chunk(
+    seqs = [
+        ScheduledSeq(
             [0] * rng.choice([1, 1, 2, 5, 127, 128, 129, 400]), int(2 ** rng.uniform(0, 17)), [[0]]
         )
         for _ in range(rng.randint(1, 9))
     ]
     shares = {"decode_shares": rng.randint(2, 60), "prefill_shares": rng.randint(2, 9)}
-    return chunks, replace(HOST.fitted(chunks), decode_rows=rng.choice([1, 4]), **shares)
+    return seqs, replace(HOST.fitted(seqs), decode_rows=rng.choice([1, 4]), **shares)
 
 
 def test_every_row_is_in_one_run_and_split_pieces_fit_their_scratch_space():
     rng = random.Random(0)
     for _ in range(300):
-        chunks, capacity = random_step(rng)
-        batch, covered = HOST.upload(capacity, chunks), Counter()
+        seqs, capacity = random_step(rng)
+        batch, allocated_tokens = HOST.upload(capacity, seqs), Counter()
         for division, pieces, merges in (
             (capacity.decode, batch.decode_pieces.tolist(), batch.decode_merges.tolist()),
             (capacity.prefill, batch.prefill_pieces.tolist(), batch.prefill_merges.tolist()),
         ):
             for index, (first_row, rows, piece, count) in enumerate(pieces):
                 if rows and piece == 0:
-                    covered.update(range(first_row, first_row + rows))
+                    allocated_tokens.update(range(first_row, first_row + rows))
                     run = [[first_row, rows, i, count] for i in range(count)]
                     assert pieces[index : index + count] == run
                     assert (index in merges) == (count > 1)
                     assert count == 1 or index + count <= division.split_pieces
-        assert covered == Counter(range(capacity.rows))
+        assert allocated_tokens == Counter(range(capacity.rows))
 
 
 def test_a_long_request_among_short_ones_takes_nearly_all_the_pieces():
-    chunks = [Chunk([0], 100, [[0]])] * 8 + [Chunk([0], 100_000, [[0]])]
-    pieces = HOST.upload(ROOMY, chunks).decode_pieces
+    seqs = [ScheduledSeq([0], 100, [[0]])] * 8 + [ScheduledSeq([0], 100_000, [[0]])]
+    pieces = HOST.upload(ROOMY, seqs).decode_pieces
     assert Counter(pieces[:, 0].tolist())[8] == ROOMY.decode_shares
 
 
 def test_a_step_leaves_nothing_of_the_last_in_the_bytes_that_are_copied():
     used, fresh = (torch.zeros(ROOMY.buffer_bytes, dtype=torch.uint8) for _ in range(2))
-    writer, small = BatchWriter(ROOMY, used), [Chunk([4], 2, [[7]])]
-    writer.write([Chunk([1] * 300, 9000, [[1, 2]], banned_tokens=[3]), Chunk([2], 9000, [[5]])])
+    writer, small = BatchWriter(ROOMY, used), [ScheduledSeq([4], 2, [[7]])]
+    writer.write(
+        [ScheduledSeq([1] * 300, 9000, [[1, 2]], banned_tokens=[3]), ScheduledSeq([2], 9000, [[5]])]
+    )
     size = writer.write(small)
     assert size == BatchWriter(ROOMY, fresh).write(small) == ROOMY.buffer_bytes - 19 * 4
     assert torch.equal(used[:size], fresh[:size])
 
 
 @pytest.mark.parametrize(
-    ("chunks", "capacity", "problem"),
+    ("seqs", "capacity", "problem"),
     [
-        ([Chunk([0], 0, [[0]])] * 10, ROOMY, "10 sequences"),
-        ([Chunk([0] * 601, 0, [[0]])], ROOMY, "601 rows"),
-        ([Chunk([0] * 21, 0, [[0]], scored=True)], ROOMY, "21 outputs"),
-        ([Chunk([0] * 3, 0, [[0]])], replace(ROOMY, own_rows=2), "3 rows of this rank's own"),
-        ([Chunk([0, 0], 0, [[0]])], replace(ROOMY, prefill_shares=0), "2 rows in one sequence"),
-        ([Chunk([0], 0, [[0]], banned_tokens=range(20))], ROOMY, "21 block table entries"),
+        ([ScheduledSeq([0], 0, [[0]])] * 10, ROOMY, "10 sequences"),
+        ([ScheduledSeq([0] * 601, 0, [[0]])], ROOMY, "601 rows"),
+        ([ScheduledSeq([0] * 21, 0, [[0]], scored=True)], ROOMY, "21 outputs"),
+        (
+            [ScheduledSeq([0] * 3, 0, [[0]])],
+            replace(ROOMY, own_rows=2),
+            "3 rows of this rank's own",
+        ),
+        (
+            [ScheduledSeq([0, 0], 0, [[0]])],
+            replace(ROOMY, prefill_shares=0),
+            "2 rows in one sequence",
+        ),
+        ([ScheduledSeq([0], 0, [[0]], banned_tokens=range(20))], ROOMY, "21 block table entries"),
     ],
 )
-def test_a_step_that_does_not_fit_is_refused(chunks, capacity, problem):
+def test_a_step_that_does_not_fit_is_refused(seqs, capacity, problem):
     with pytest.raises(ValueError, match=problem):
-        HOST.upload(capacity, chunks)
+        HOST.upload(capacity, seqs)
 
 
 def test_buffers_that_are_too_small_are_refused():
@@ -115,13 +125,13 @@ def test_buffers_that_are_too_small_are_refused():
 def test_a_cache_that_the_kernels_cannot_serve_is_refused(dtype, head_dim, problem):
     cache, batch = torch.empty(1, 2, 1, 16, head_dim, dtype=dtype), HOST.upload(ROOMY, [])
     with pytest.raises(ConfigError, match=problem):
-        HOST.attention(torch.empty(ROOMY.rows, head_dim), Cache(cache), batch, scale=1.0)
+        HOST.attention(torch.empty(ROOMY.rows, head_dim), KVCache(cache), batch, scale=1.0)
 
 
 def test_a_latent_that_is_too_wide_is_refused():
-    cache, batch = Cache(torch.empty(1, 1, 1, 16, 1088)), HOST.upload(ROOMY, [])
+    cache, batch = KVCache(torch.empty(1, 1, 1, 16, 1088)), HOST.upload(ROOMY, [])
     with pytest.raises(ConfigError, match="kv_lora_rank of at most 512"):
-        HOST.latent_attention(torch.empty(ROOMY.rows, 1088), cache, batch, scale=1.0, latent=1024)
+        HOST.mla_attention(torch.empty(ROOMY.rows, 1088), cache, batch, scale=1.0, latent=1024)
 
 
 def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
@@ -129,7 +139,7 @@ def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
     old.card = replace(old.card, has_fp8=False)
     with pytest.raises(ConfigError, match=r"compute capability 8\.9"):
         old.pack(weight(NVFP4, 4, 32))
-    assert old.pack(weight(Form("int4", 32, torch.bfloat16), 4, 32)).columns == 32
+    assert old.pack(weight(QuantScheme("int4", 32, torch.bfloat16), 4, 32)).columns == 32
 
 
 def test_int8_is_refused_and_never_read_as_int4():
@@ -141,7 +151,7 @@ def test_experts_stay_packed_and_must_be_alike():
     weight = Trials(HOST, torch.float32).weight
     packed = HOST.pack_experts(range(3), lambda _: ExpertWeights(*[weight(NVFP4, 32, 32)] * 3))
     assert packed.gate_up.data.codes.nbytes == 3 * 2 * 32 * 32 // 2
-    forms = [NVFP4, Form()]
+    forms = [NVFP4, QuantScheme()]
     with pytest.raises(ValueError, match="one shape and format"):
         HOST.pack_experts(range(2), lambda e: ExpertWeights(*[weight(forms[e], 32, 32)] * 3))
 
@@ -149,21 +159,23 @@ def test_experts_stay_packed_and_must_be_alike():
 def test_every_rank_picks_the_same_graph_and_sizes_and_can_write_its_batch():
     rng, replayed = random.Random(0), Counter()
     largest = replace(ROOMY, rows=54, own_rows=54, outputs=27, decode_rows=4)
-    ranks = [Shapes(largest, 2, (2, 8), owner) for owner in range(3)]
+    ranks = [Shapes(largest, 2, (2, 8), dp_rank) for dp_rank in range(3)]
     for _ in range(100):
-        program, longest = rng.choice(list(Program)), rng.choice([1, 3, 4, 6])
-        chunks = []
-        for owner in sorted(rng.choices(range(3), k=rng.randint(1, 9))):
+        program, longest = rng.choice(list(ForwardMode)), rng.choice([1, 3, 4, 6])
+        seqs = []
+        for dp_rank in sorted(rng.choices(range(3), k=rng.randint(1, 9))):
             rows = rng.randint(1, longest)
-            drafts = rng.randrange(min(rows, 3)) if program is Program.TARGET else 0
-            chunks.append(Chunk([0] * rows, 9, [[0]], Sampling(), owner=owner, drafts=drafts))
-        (graph,) = {rank.graph_for(program, chunks) for rank in ranks}
+            drafts = rng.randrange(min(rows, 3)) if program is ForwardMode.TARGET else 0
+            seqs.append(
+                ScheduledSeq([0] * rows, 9, [[0]], SamplingParams(), dp_rank=dp_rank, drafts=drafts)
+            )
+        (graph,) = {rank.graph_for(program, seqs) for rank in ranks}
         assert graph is None or graph in ranks[0].graphs(program)
-        capacities = [graph or rank.exactly(chunks) for rank in ranks]
+        capacities = [graph or rank.exactly(seqs) for rank in ranks]
         assert len({(each.rows, each.outputs) for each in capacities}) == 1
-        for owner, capacity in enumerate(capacities):
+        for dp_rank, capacity in enumerate(capacities):
             assert capacity.buffer_bytes <= largest.buffer_bytes
-            HOST.upload(capacity, chunks, owner=owner)
+            HOST.upload(capacity, seqs, dp_rank=dp_rank)
         replayed[graph and graph.rows // graph.sequences] += 1
     assert set(replayed) == {None, 1, 3, 4}
 
@@ -196,6 +208,6 @@ class Rounding:
 def test_honest_rounding_stays_well_inside_the_self_check(kv_dtype):
     shapes = [(32, 8, 128, None), (9, 3, 64, None), (8, 4, 256, None), (16, 1, 576, 512)]
     heads = {Heads(*sizes, 16, kv_dtype, latent) for *sizes, latent in shapes}
-    forms = {Form(), NVFP4, Form("e4m3")}
+    forms = {QuantScheme(), NVFP4, QuantScheme("e4m3")}
     for name, error, limit in errors(Rounding(), torch.bfloat16, Variants(heads, forms, forms)):
         assert 0 < error < limit / 2, name

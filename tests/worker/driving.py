@@ -3,9 +3,9 @@
 import itertools
 
 from disagg_api.fairness import Share
-from disagg_worker.core.request import Generation, Peer, Request
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.core.sequence import Outcome
+from disagg_worker.core.request import GenerationParams, Peer, Request
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.scheduler.scheduler import Scheduler
 
 PREFILL = Peer("127.0.0.1:1", "life")
@@ -16,13 +16,13 @@ def scheduler(*blocks, **limits):
     counts = blocks or (8,)
     sizes = {"max_seq_len": counts[0] * 4, "max_batch_size": 8, "max_batch_tokens": 64}
     sizes |= {"max_outputs": 64, "block_tokens": 4, "vocab_size": 10**6}
-    return Scheduler(Limits(block_counts=counts, **(sizes | limits)))
+    return Scheduler(SchedulerConfig(block_counts=counts, **(sizes | limits)))
 
 
 def request_for(prompt, new=4, salt=b"", share=Share(), **wanted):  # noqa: B008
     tokens = [next(_distinct)] * prompt if isinstance(prompt, int) else list(prompt)
     return Request(
-        tokens, Generation(len(tokens) + new, **wanted) if new else None, salt, share=share
+        tokens, GenerationParams(len(tokens) + new, **wanted) if new else None, salt, share=share
     )
 
 
@@ -47,22 +47,22 @@ def begin(of, budget=64):
 
 
 def sampled(*tokens):
-    return [Outcome([] if token is None else [token]) for token in tokens]
+    return [SeqOutput([] if token is None else [token]) for token in tokens]
 
 
-def sevens(chunk):
+def sevens(seq):
     """A model that only says 7, with a drafter that knows it."""
-    return Outcome([7] * chunk.outputs, [7] * chunk.propose)
+    return SeqOutput([7] * seq.outputs, [7] * seq.propose)
 
 
 def step(of, budget=64, model=sevens):
     begun = begin(of, budget)
-    of.complete(begun, [model(chunk) for chunk in begun.chunks])
-    return begun.chunks
+    of.complete(begun, [model(seq) for seq in begun.seqs])
+    return begun.seqs
 
 
 def run(of, budget=64):
-    return [(chunk.start, chunk.end) for chunk in step(of, budget)]
+    return [(seq.start, seq.end) for seq in step(of, budget)]
 
 
 def finish(of, budget=64):
@@ -72,5 +72,5 @@ def finish(of, budget=64):
     raise AssertionError("still running")
 
 
-def held(of, owner=0):
-    return [group.pool.usage.held for group in of.owners[owner].groups]
+def held(of, dp_rank=0):
+    return [group.pool.usage.held for group in of.managers[dp_rank].groups]

@@ -5,8 +5,8 @@ import dataclasses
 import random
 from collections import Counter, deque
 
-from disagg_worker.core.request import Finish, Generation, Request
-from disagg_worker.core.sequence import Controls, Sampling, with_carried
+from disagg_worker.core.request import Finish, GenerationParams, Request
+from disagg_worker.core.sequence import LogitsParams, SamplingParams, with_carried
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.simulation import model, pools
 from tests.simulation.setups import pick_architecture, pick_setup
@@ -31,7 +31,7 @@ class Run:
         self.scheduler = Scheduler(self.limits)
         self.model = model.Model(self.weights, self.limits, setup.topology)
         self.stem = self.random.choices(range(model.POISON), k=LONGEST)
-        self.flights = deque()
+        self.in_flight = deque()
         self.last_outcomes = []
         self.seen = Counter()
 
@@ -45,7 +45,7 @@ class Run:
             if scheduler.active and chance() < 0.01:
                 scheduler.end(self.random.choice(list(scheduler.active)), Finish.CANCELLED)
             self.launch()
-            if self.flights:
+            if self.in_flight:
                 self.land()
             elif not to_come and not scheduler.active and not scheduler.waiting:
                 break
@@ -53,21 +53,21 @@ class Run:
             self.check(request)
         assert scheduler.usage.held == 0, self.seed
         assert not (self.limits.reserve and scheduler.totals.preemptions), self.seed
-        return self.seen + Counter(restored=scheduler.moves.restored_blocks)
+        return self.seen + Counter(restored=scheduler.swaps.restored_blocks)
 
     def pick_request(self):
         pick = self.random
         prompt = self.stem[: pick.choice([0, 8, 17, 24])] + [pick.randrange(2)] * pick.randint(1, 6)
         max_length = pick.randint(len(prompt) + 1, LONGEST)
-        sampling = Sampling(temperature=pick.randrange(2), seed=pick.randrange(9))
+        sampling = SamplingParams(temperature=pick.randrange(2), seed=pick.randrange(9))
         answer = model.answer(self.weights, prompt, sampling, max_length - len(prompt))
-        generation = Generation(
+        generation = GenerationParams(
             max_length,
             min_length=pick.choice([0, pick.randint(0, max_length)]),
             stop_tokens=tuple(pick.choices(answer, k=pick.randrange(2))),
             sampling=sampling,
             generated_tokens=pick.choice([0, 0, pick.randrange(len(prompt))]),
-            controls=pick.choice([None, None, Controls(logprobs=1, prompt_logprobs=1)]),
+            controls=pick.choice([None, None, LogitsParams(logprobs=1, prompt_logprobs=1)]),
         )
         return Request(prompt, generation)
 
@@ -75,37 +75,39 @@ class Run:
         scheduler, limits = self.scheduler, self.limits
         assert (pools.miscounted(scheduler) or pools.hoarded(scheduler)) is None, self.seed
         scheduler.admit()
-        while len(self.flights) <= limits.overlap and (scheduler.make_room() or not self.flights):
+        while len(self.in_flight) <= limits.overlap and (
+            scheduler.make_room() or not self.in_flight
+        ):
             if any(r.preemptions and r.unscored for r in scheduler.waiting):
                 self.seen["preempted while scored"] += 1
             if not (works := scheduler.plan(limits.max_batch_tokens)):
                 break
             step = scheduler.begin(works)
-            owners = [chunk.owner for chunk in step.chunks]
-            assert owners == sorted(owners), self.seed
+            dp_size = [seq.dp_rank for seq in step.seqs]
+            assert dp_size == sorted(dp_size), self.seed
             assert step.tokens <= limits.max_batch_tokens, self.seed
-            assert sum(chunk.outputs for chunk in step.chunks) <= limits.max_outputs, self.seed
-            assert all(chunk.end + chunk.propose < LONGEST for chunk in step.chunks), self.seed
-            self.flights.append((scheduler.moves.take(), step))
+            assert sum(seq.outputs for seq in step.seqs) <= limits.max_outputs, self.seed
+            assert all(seq.end + seq.propose < LONGEST for seq in step.seqs), self.seed
+            self.in_flight.append((scheduler.swaps.take(), step))
 
     def land(self):
-        scheduler, (moves, step) = self.scheduler, self.flights.popleft()
-        self.model.move(moves)
-        chunks = with_carried(step.chunks, self.last_outcomes)
-        read, written = pools.blocks_of_step(chunks, self.limits)
+        scheduler, (swaps, step) = self.scheduler, self.in_flight.popleft()
+        self.model.swap(swaps)
+        seqs = with_carried(step.seqs, self.last_outcomes)
+        read, written = pools.blocks_of_step(seqs, self.limits)
         complaint = pools.unheld(scheduler, read + written) or pools.shared(scheduler, written)
         assert complaint is None, self.seed
-        states = self.model.begin(chunks)
+        states = self.model.begin(seqs)
         if self.random.random() < 0.05:
             scheduler.abandon(step)
-            for moves, failed in self.flights:
-                self.model.move(moves)
+            for swaps, failed in self.in_flight:
+                self.model.swap(swaps)
                 scheduler.abandon(failed)
-            self.flights.clear()
+            self.in_flight.clear()
             return
         for layer in range(self.weights.architecture.layers):
-            self.model.run_layer(layer, chunks, states)
-        self.last_outcomes = self.model.finish(chunks, states)
+            self.model.run_layer(layer, seqs, states)
+        self.last_outcomes = self.model.finish(seqs, states)
         scheduler.complete(step, self.last_outcomes)
 
     def check(self, request):

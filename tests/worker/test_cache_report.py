@@ -81,4 +81,4 @@ async def test_a_session_tells_the_cache_only_if_asked_and_in_bounded_frames(mon
     assert [(c.reset.block_tokens, len(c.stored)) for c in told] == [(4, 4), (0, 4), (0, 2)]
     running.cancel()
     await asyncio.wait([running])
-    assert not s.listing.feeds
+    assert not s.kv_events.feeds

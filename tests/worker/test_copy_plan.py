@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import NO_BLOCK, CacheSpec, KvLayout, Retention
-from disagg_worker.core.request import Partial
+from disagg_worker.core.kv_layout import NO_BLOCK, AttentionWindow, CacheSpec, KvLayout
+from disagg_worker.core.request import LayerProgress
 from disagg_worker.core.topology import Topology
 from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES, CopyPlanner, Region, covering
 from disagg_worker.kv_cache.rank_mapping import Pair, Routes
@@ -15,13 +15,15 @@ BLOCKS = 12
 DENSE = tuple(CacheSpec(layer=layer, heads=2, width=2) for layer in range(3))
 LATENT = tuple(CacheSpec(layer=layer, parts=1, width=3) for layer in range(3))
 MIXED = (
-    CacheSpec(layer=0, heads=4, width=2, retention=Retention(5)),
+    CacheSpec(layer=0, heads=4, width=2, attention_window=AttentionWindow(5)),
     CacheSpec(layer=0, name="compressed", parts=1, width=3, tokens_per_row=2),
-    CacheSpec(layer=1, heads=2, width=1, retention=Retention(8, chunked=True)),
+    CacheSpec(layer=1, heads=2, width=1, attention_window=AttentionWindow(8, chunked=True)),
     CacheSpec(layer=2, heads=4, width=2),
     CacheSpec(layer=3, parts=1, width=3),  # A drafter's.
 )
-WINDOWED = tuple(CacheSpec(layer=layer, width=1, retention=Retention(3)) for layer in range(3))
+WINDOWED = tuple(
+    CacheSpec(layer=layer, width=1, attention_window=AttentionWindow(3)) for layer in range(3)
+)
 
 
 def layout(block_tokens, caches=DENSE, **topology):
@@ -43,7 +45,7 @@ class Side:
             pipeline=data.draw(st.integers(1, 3)),
             attention_data=data.draw(st.booleans()),
         )
-        self.owner = data.draw(st.integers(0, kv.topology.owners - 1))
+        self.dp_rank = data.draw(st.integers(0, kv.topology.dp_size - 1))
         blocks = ceil_div(total, kv.block_tokens)
         self.tables = [data.draw(st.permutations(range(BLOCKS)))[:blocks] for _ in kv.groups]
         self.cells, self.writes = (
@@ -59,7 +61,7 @@ class Side:
     def rows(self, memory, first_tokens, total):
         """Each row of each cache that the sequence holds, and the numbers that name its cells."""
         size = self.layout.block_tokens
-        for shard in self.layout.topology.shards_of(self.owner):
+        for shard in self.layout.topology.shards_of(self.dp_rank):
             for slot in self.layout.ranks[shard.rank].slots:
                 spec, at = slot.spec, slot.offset // 4
                 blocks = memory[shard.rank][slot.group].reshape(BLOCKS, -1)
@@ -75,15 +77,15 @@ class Side:
 
 def regions(data, planner, layers, total):
     """As a sender would announce them, while steps and their layers end at random."""
-    last, computed, partial = planner.nothing_yet, 0, Partial()
+    last, computed, partial = planner.nothing_yet, 0, LayerProgress()
     while not planner.is_last(last):
         region = planner.next_region(last, computed, partial)
         if region is None:
             if partial.layers == layers or (partial.layers and data.draw(st.booleans())):
-                computed, partial = partial.end, Partial()
+                computed, partial = partial.end, LayerProgress()
             else:
                 end = partial.end or data.draw(st.integers(computed + 1, total))
-                partial = Partial(end, partial.layers + 1)
+                partial = LayerProgress(end, partial.layers + 1)
             continue
         assert planner.follows(last, region)
         assert not planner.follows(region, region)
@@ -99,7 +101,7 @@ def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, 
     source, destination = Side(data, caches, total), Side(data, caches, total)
     size = destination.layout.block_tokens
     start = data.draw(st.sampled_from(range(0, total, size)))
-    routes = Routes(source.layout, destination.layout, destination.owner)
+    routes = Routes(source.layout, destination.layout, destination.dp_rank)
     planner = CopyPlanner(routes, start, total)
     firsts = [max(start, g.first_block(total, size) * size) for g in destination.layout.groups]
     for side in (source, destination):
@@ -109,7 +111,7 @@ def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, 
 
     for region in regions(data, planner, source.layout.layers, total):
         tables = [covering(region, side.layout, side.tables) for side in (source, destination)]
-        for pair, copies, _ in planner.plan(region, source.owner, *tables):
+        for pair, copies, _ in planner.plan(region, source.dp_rank, *tables):
             assert pair in routes.pairs
             for group, *places in copies:
                 at, to, cells = (place // 4 for place in places)
@@ -156,14 +158,14 @@ def test_a_long_cached_prefix_goes_in_bounded_batches():
     kv = layout(4)
     (size,) = kv.ranks[0].block_bytes
     planner = planner_for(kv, kv, 10**7)
-    end = planner.next_region(planner.nothing_yet, 10**7, Partial()).end
+    end = planner.next_region(planner.nothing_yet, 10**7, LayerProgress()).end
     assert MAX_BATCH_BYTES - size < end // 4 * size <= MAX_BATCH_BYTES
 
 
 def test_a_window_costs_the_same_however_long_the_prompt_is():
     kv, total = layout(4, WINDOWED), 10**7
     planner = planner_for(kv, kv, total)
-    region = planner.next_region(planner.nothing_yet, total, Partial())
+    region = planner.next_region(planner.nothing_yet, total, LayerProgress())
     assert planner.is_last(region)
     (shipment,) = planner.plan(region, 0, [range(total // 4)], [range(total // 4)])
     assert shipment.size_bytes == kv.ranks[0].block_bytes[0]
@@ -171,14 +173,14 @@ def test_a_window_costs_the_same_however_long_the_prompt_is():
 
 def test_a_running_step_s_finished_layers_are_sent_before_it_ends():
     planner = planner_for(layout(4), layout(4), 10)
-    first = planner.next_region(planner.nothing_yet, 0, Partial(10, 2))
+    first = planner.next_region(planner.nothing_yet, 0, LayerProgress(10, 2))
     assert first == Region(0, 10, 0, 2)
-    assert planner.next_region(first, 0, Partial(10, 3)) is None
-    assert planner.next_region(first, 10, Partial()) == Region(0, 10, 2, 3)
+    assert planner.next_region(first, 0, LayerProgress(10, 3)) is None
+    assert planner.next_region(first, 10, LayerProgress()) == Region(0, 10, 2, 3)
 
 
 @pytest.mark.parametrize(
-    ("destination", "owner", "reason"),
+    ("destination", "dp_rank", "reason"),
     [
         (layout(0, MIXED), 0, "cannot be copied"),
         (layout(6, MIXED), 0, "cannot be copied"),
@@ -186,6 +188,6 @@ def test_a_running_step_s_finished_layers_are_sent_before_it_ends():
         (layout(4, MIXED, tensor=2), 1, "no pool 1"),
     ],
 )
-def test_a_pair_that_cannot_be_planned_is_refused(destination, owner, reason):
+def test_a_pair_that_cannot_be_planned_is_refused(destination, dp_rank, reason):
     with pytest.raises(ValueError, match=reason):
-        Routes(layout(4, MIXED), destination, owner)
+        Routes(layout(4, MIXED), destination, dp_rank)

@@ -2,16 +2,16 @@ import pytest
 
 from disagg_worker.core.drafts import PATIENCE_STEPS
 from disagg_worker.core.request import Finish, Request
-from disagg_worker.core.sequence import Outcome
+from disagg_worker.core.sequence import SeqOutput
 from tests.worker.driving import add, begin, finish, held, scheduler, sevens, step
 
 
-def wrong(chunk):
-    return Outcome([7], [8] * chunk.propose)
+def wrong(seq):
+    return SeqOutput([7], [8] * seq.propose)
 
 
-def silent(chunk):
-    return Outcome([7] * chunk.outputs)
+def silent(seq):
+    return SeqOutput([7] * seq.outputs)
 
 
 def shapes(of, steps, model=sevens):
@@ -33,7 +33,7 @@ def test_rejected_drafts_keep_no_block_and_publish_none():
     step(s, model=wrong)
     begun = begin(s)
     assert held(s) == [5]
-    s.complete(begun, [Outcome([8, 7], [8])])
+    s.complete(begun, [SeqOutput([8, 7], [8])])
     assert (request.computed, held(s)) == (6, [2])
     assert request.drafting.acceptance.accepted == [1, 0, 0, 0, 0, 0]
     s.end(request, Finish.CANCELLED)
@@ -44,7 +44,7 @@ def test_a_stop_token_among_accepted_drafts_ends_the_answer_there():
     s = scheduler(draft_tokens=3)
     request = add(s, 4, new=20, stop_tokens=(9,))
     step(s)
-    step(s, model=lambda _: Outcome([7, 9, 7, 7]))
+    step(s, model=lambda _: SeqOutput([7, 9, 7, 7]))
     assert (request.outcome, request.tokens[4:]) == (Finish.STOP, [7, 7, 9])
     assert (s.totals.generated_tokens, s.usage.cached) == (3, 1)
 
@@ -81,10 +81,10 @@ def test_a_drafter_with_nothing_to_say_keeps_steps_overlapped_and_is_heard_at_on
     add(s, 2, new=200)
     assert shapes(s, 50, silent) == [(0, 4)] * 50
     first, second = begin(s), begin(s)
-    assert second.chunks[0].carried_from == 0
-    s.complete(first, [sevens(first.chunks[0])])
+    assert second.seqs[0].carried_from == 0
+    s.complete(first, [sevens(first.seqs[0])])
     assert not s.plan(64), "the drafts of the running step are worth waiting for"
-    s.complete(second, [sevens(second.chunks[0])])
+    s.complete(second, [sevens(second.seqs[0])])
     assert shapes(s, 1) == [(4, 4)]
 
 
@@ -96,7 +96,7 @@ def test_a_lookup_that_has_just_fallen_silent_is_awaited_for_a_few_steps():
     for _ in range(PATIENCE_STEPS + 1):
         begun = begin(s)
         overlaps.append(bool(s.plan(64)))
-        s.complete(begun, [silent(chunk) for chunk in begun.chunks])
+        s.complete(begun, [silent(seq) for seq in begun.seqs])
     assert overlaps == [False] * PATIENCE_STEPS + [True]
 
 
@@ -110,7 +110,7 @@ def test_requests_that_draft_share_every_step_whenever_they_came():
         while len(running) < 2 and s.make_room() and (works := s.plan(64)):
             running.append(s.begin(works))
         landed = running.pop(0)
-        s.complete(landed, [sevens(chunk) for chunk in landed.chunks])
+        s.complete(landed, [sevens(seq) for seq in landed.seqs])
         sizes.append(len(landed.requests))
     assert sizes == [1, 2, 2, 2, 2, 2]
 
@@ -120,7 +120,7 @@ def test_with_a_head_a_block_is_reused_only_before_the_same_next_token(looks_ahe
     s = scheduler(looks_ahead=looks_ahead)
     job = Request(list(range(8)), next_token=8)
     s.add(job)
-    assert [chunk.next_token for _ in range(2) for chunk in step(s, budget=5)] == [5, 8]
+    assert [seq.next_token for _ in range(2) for seq in step(s, budget=5)] == [5, 8]
     same, other = add(s, range(9), new=1), add(s, [*range(8), 50], new=1)
     finish(s)
     assert (same.cached, other.cached) == (8, cached)

@@ -7,9 +7,9 @@ import pytest
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.kv_layout import KEEP_ALL, Retention
-from disagg_worker.core.request import Finish, Received, State, Timeline
-from disagg_worker.core.sequence import Controls, Grammar, Logprobs
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow
+from disagg_worker.core.request import Finish, State, Timeline, TransferResult
+from disagg_worker.core.sequence import Grammar, LogitsParams, Logprobs
 from disagg_worker.engine.engine import Engine
 from disagg_worker.server import session
 from disagg_worker.server.messages import request_from
@@ -39,16 +39,16 @@ class Rig:
                 task.result()
             task.cancel()
 
-    async def _run_step(self, chunks, on_layers):
-        self.steps.append(chunks)
-        return [self._outcome(chunk) for chunk in chunks]
+    async def _run_step(self, seqs, on_layers):
+        self.steps.append(seqs)
+        return [self._outcome(seq) for seq in seqs]
 
-    def _outcome(self, chunk):
-        if chunk.context.controls is None:
-            return sevens(chunk)
-        tokens = [7] * (chunk.sampling is not None) * (1 + chunk.drafts)
-        scored = chunk.context.tokens[chunk.start + 1 : chunk.end + 1] * chunk.scored
-        return sevens(chunk)._replace(
+    def _outcome(self, seq):
+        if seq.context.controls is None:
+            return sevens(seq)
+        tokens = [7] * (seq.sampling is not None) * (1 + seq.drafts)
+        scored = seq.context.tokens[seq.start + 1 : seq.end + 1] * seq.scored
+        return sevens(seq)._replace(
             tokens=tokens,
             logprobs=[Logprobs(-0.5, [7, 3], [-0.5, -1.0])] * len(tokens),
             prompt_logprobs=[Logprobs(-token) for token in scored],
@@ -91,8 +91,8 @@ def submit(prompt, new, number=1, **fields):
 
 # Like DeepSeek-V4 with MTP under attention data parallelism. Each owner has room for three.
 GATED = {
-    "retentions": (KEEP_ALL, Retention(4)),
-    "owners": 2,
+    "attention_windows": (FULL_ATTENTION, AttentionWindow(4)),
+    "dp_size": 2,
     "draft_tokens": 3,
     "looks_ahead": True,
 }
@@ -112,7 +112,7 @@ async def test_waiting_at_the_gate_grows_no_cache_and_is_no_stall(overlap, prefi
             engine.granted(request)
             await settle()
             if request.state is State.RECEIVING:
-                engine.received(request, Received())
+                engine.received(request, TransferResult())
                 engine.transfer_over(request)
             return request
 
@@ -128,7 +128,7 @@ async def test_waiting_at_the_gate_grows_no_cache_and_is_no_stall(overlap, prefi
             requests.append(await arrive())
             await settle()
             first = next(step for step in rig.steps[steps:] if any(c.sampling for c in step))
-            assert [chunk.start for chunk in first if chunk.sampling] == [11] * 6
+            assert [seq.start for seq in first if seq.sampling] == [11] * 6
             for request in requests * 3:  # One that was preempted has another hand-off.
                 await serve(request)
             assert [request.outcome for request in requests] == [Finish.LENGTH] * 6
@@ -206,7 +206,7 @@ async def test_outputs_with_many_logprobs_are_spread_over_frames(monkeypatch):
 def test_what_a_router_asks_reaches_the_sampler():
     wire = {"min_p": 0.5, "logit_bias": {3: -1}, "grammar": "g", "logprobs": 0}
     context = request_from(submit([1, 2, 3], 1, generated_tokens=1, controls=wire)).context
-    assert context.controls == Controls(
+    assert context.controls == LogitsParams(
         min_p=0.5, logit_bias={3: -1}, grammar=Grammar("g"), logprobs=0
     )
     assert context.prompt_length == 2

@@ -4,7 +4,7 @@ import pytest
 
 from disagg_api.errors import Code
 from disagg_api.fairness import Share
-from disagg_worker.core.request import Received, State
+from disagg_worker.core.request import State, TransferResult
 from tests.worker.driving import PREFILL, add, begin, finish, grant, run, scheduler, sevens, step
 
 GREEDY, MODEST = Share(b"greedy"), Share(b"modest")
@@ -12,7 +12,7 @@ CHOICES = Share(b"greedy", request=1000)
 
 
 def receive(s, request):
-    s.received(request, Received())
+    s.received(request, TransferResult())
     s.transfer_over(request)
     s.admit()
 
@@ -78,7 +78,7 @@ def test_a_cheap_prompt_overtakes_long_ones_in_a_step_of_its_own_size(prompt):
     cheap = add(s, prompt, new=1)
     s.admit()
     brief = s.begin(s.plan(32, brief_tokens=8))
-    s.complete(brief, list(map(sevens, brief.chunks)))
+    s.complete(brief, list(map(sevens, brief.seqs)))
     assert cheap.state is State.ENDED
     assert brief.tokens in (8, 9)
 
@@ -116,7 +116,7 @@ def test_whoever_is_over_its_share_makes_room_even_in_mid_step(greedy, modest, b
     running = begin(s)
     newcomer = add(s, 7, new=2, share=modest)
     s.admit()
-    s.complete(running, list(map(sevens, running.chunks)))
+    s.complete(running, list(map(sevens, running.seqs)))
     run(s)
     assert newcomer.has_begun
     finish(s)
@@ -148,11 +148,11 @@ def test_a_full_queue_turns_away_the_heavy_client():
     assert (newest.outcome.code, modest.outcome) == (Code.OVERLOADED, None)
 
 
-@pytest.mark.parametrize(("replays", "chunk"), [(True, (9, 16)), (False, (15, 16))])
-def test_a_moved_answer_s_own_tokens_are_computed_again_on_decode(replays, chunk):
+@pytest.mark.parametrize(("replays", "seq"), [(True, (9, 16)), (False, (15, 16))])
+def test_a_moved_answer_s_own_tokens_are_computed_again_on_decode(replays, seq):
     s = scheduler(replays_answers=replays)
     receive(s, grant(s, add(s, 16, prefill=PREFILL, generated_tokens=6)))
-    assert run(s) == [chunk]
+    assert run(s) == [seq]
 
 
 def test_what_is_left_to_a_split_decode_worker_goes_in_small_steps_beside_streams():
@@ -160,7 +160,7 @@ def test_what_is_left_to_a_split_decode_worker_goes_in_small_steps_beside_stream
     add(s, 2, new=9)
     run(s)
     add(s, 40, prefill=PREFILL, local_prefill_tokens=99)
-    assert [len(chunk.tokens) for chunk in step(s)] == [1, 3]
+    assert [len(seq.tokens) for seq in step(s)] == [1, 3]
 
 
 @pytest.mark.parametrize(("greedy", "modest"), [(GREEDY, MODEST), (CHOICES, GREEDY)])

@@ -4,8 +4,8 @@ import pytest
 
 from disagg_worker.core.request import Finish, State
 from disagg_worker.kv_cache.copy_plan import copies_of
-from disagg_worker.kv_cache.events import Feed
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.kv_cache.events import KVEventSubscription
+from disagg_worker.kv_cache.offload import SwapOp
 from tests.worker.driving import PREFILL, add, finish, grant, run, scheduler
 
 FIRST, SECOND = range(13), range(50, 63)
@@ -14,7 +14,7 @@ FIRST, SECOND = range(13), range(50, 63)
 def served(s, prompt):
     request = add(s, prompt, new=1)
     finish(s)
-    s.moved(len(s.moves.take()))
+    s.swapped(len(s.swaps.take()))
     return request
 
 
@@ -28,9 +28,9 @@ def test_an_evicted_prefix_is_restored_after_its_place_has_been_saved():
     s, *_ = after_two_prompts()
     again = add(s, FIRST, new=1)
     assert (run(s), again.cached) == ([(12, 13)], 12)
-    assert s.moves.take() == [
-        Move(0, 0, [0, 1, 2], [3, 4, 5], to_host=True),
-        Move(0, 0, [0, 1, 2], [0, 1, 2], to_host=False),
+    assert s.swaps.take() == [
+        SwapOp(0, 0, [0, 1, 2], [3, 4, 5], to_host=True),
+        SwapOp(0, 0, [0, 1, 2], [0, 1, 2], to_host=False),
     ]
     assert s.host_usage == (8, 5, 3, 0)
 
@@ -39,7 +39,7 @@ def test_a_small_tier_keeps_the_start_of_a_prefix_and_never_saves_over_what_it_r
     s, *_ = after_two_prompts(host_blocks=2)
     again = add(s, FIRST, new=1)
     assert (run(s), again.cached) == ([(8, 13)], 8)
-    assert [move.to_host for move in s.moves.take()] == [False]
+    assert [swap.to_host for swap in s.swaps.take()] == [False]
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def test_a_small_tier_keeps_the_start_of_a_prefix_and_never_saves_over_what_it_r
 def test_a_hand_off_waits_until_its_blocks_have_been_moved(prompt, new, state):
     s, *_ = after_two_prompts()
     request = grant(s, add(s, prompt, new=new, prefill=PREFILL))
-    assert (run(s), request.state, request.computed) == ([], State.MOVING, 0)
-    assert s.moved(len(s.moves.take()) - 1) == []
-    assert (s.moved(1), request.state) == ([request], state)
+    assert (run(s), request.state, request.computed) == ([], State.SWAPPING, 0)
+    assert s.swapped(len(s.swaps.take()) - 1) == []
+    assert (s.swapped(1), request.state) == ([request], state)
 
 
 def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
@@ -59,23 +59,26 @@ def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
     s.admit()
     s.end(request, Finish.CANCELLED)
     s.transfer_over(request)
-    assert (s.usage.held, s.moved(len(s.moves.take()))) == (0, [])
+    assert (s.usage.held, s.swapped(len(s.swaps.take()))) == (0, [])
 
 
 @pytest.mark.parametrize(("host_blocks", "kept"), [(0, 0), (2, 2), (8, 3)])
 def test_the_listing_has_what_the_pool_or_the_tier_has(host_blocks, kept):
     s = scheduler(4, host_blocks=host_blocks)
-    first, feed = served(s, FIRST), Feed(s.listing)
+    first, feed = served(s, FIRST), KVEventSubscription(s.kv_events)
     assert feed.take(9) == (True, first.hashes, [])
     second = served(s, SECOND)
     changes = feed.take(9)
     assert set(changes.removed) == set(first.hashes[kept:])
-    assert set(Feed(s.listing).take(9).stored) == {*first.hashes[:kept], *second.hashes}
+    assert set(KVEventSubscription(s.kv_events).take(9).stored) == {
+        *first.hashes[:kept],
+        *second.hashes,
+    }
 
 
 def test_a_reader_that_falls_behind_starts_over_in_pages():
     s = scheduler(4)
-    feed = Feed(s.listing)
+    feed = KVEventSubscription(s.kv_events)
     feed.take(9)
     *_, last = (served(s, 13) for _ in range(4))
     assert feed.take(2) == (True, last.hashes[:2], [])
@@ -83,5 +86,5 @@ def test_a_reader_that_falls_behind_starts_over_in_pages():
 
 
 def test_neighbours_on_both_sides_move_as_one_copy():
-    move = Move(0, 1, [4, 5, 9], [0, 1, 2], to_host=False)
-    assert copies_of(move, 10).tolist() == [[1, 0, 40, 20], [1, 20, 90, 10]]
+    swap = SwapOp(0, 1, [4, 5, 9], [0, 1, 2], to_host=False)
+    assert copies_of(swap, 10).tolist() == [[1, 0, 40, 20], [1, 20, 90, 10]]

@@ -3,8 +3,14 @@ import math
 import pytest
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.request import Finish, Received, State
-from disagg_worker.core.sequence import Controls, Grammar, Outcome, Sampling, with_carried
+from disagg_worker.core.request import Finish, State, TransferResult
+from disagg_worker.core.sequence import (
+    Grammar,
+    LogitsParams,
+    SamplingParams,
+    SeqOutput,
+    with_carried,
+)
 from tests.worker.driving import (
     PREFILL,
     add,
@@ -99,10 +105,10 @@ def test_stop_tokens_are_banned_until_the_minimum_length():
     s = scheduler()
     request = add(s, 2, new=9, min_length=3, stop_tokens=(7,))
     begun = begin(s)
-    assert begun.chunks[0].banned_tokens == (7,)
+    assert begun.seqs[0].banned_tokens == (7,)
     s.complete(begun, sampled(1))
     begun = begin(s)
-    assert begun.chunks[0].banned_tokens == ()
+    assert begun.seqs[0].banned_tokens == ()
     s.complete(begun, sampled(7))
     assert request.outcome is Finish.STOP
 
@@ -111,10 +117,10 @@ def test_after_a_hand_off_decode_computes_only_the_last_prompt_token():
     s = scheduler()
     request = grant(s, add(s, 10, prefill=PREFILL))
     assert run(s) == []
-    assert s.owners[0].groups[0].pool.match(request.hashes) == [], (
+    assert s.managers[0].groups[0].pool.match(request.hashes) == [], (
         "unconfirmed blocks must not be reused"
     )
-    s.received(request, Received(cached_tokens=4))
+    s.received(request, TransferResult(cached_tokens=4))
     s.transfer_over(request)
     assert run(s) == [(9, 10)]
     assert request.cached == 4
@@ -127,7 +133,7 @@ def test_a_prefix_that_prefill_computed_again_does_not_count_as_cached(on_prefil
     finish(s)
     request = grant(s, add(s, range(14), prefill=PREFILL))
     assert (request.state, request.computed) == (State.RECEIVING, 8)
-    s.received(request, Received(cached_tokens=on_prefill))
+    s.received(request, TransferResult(cached_tokens=on_prefill))
     assert request.cached == on_prefill
 
 
@@ -143,7 +149,7 @@ def test_a_prefill_job_never_samples_and_holds_its_blocks_until_they_are_sent():
     s = scheduler()
     job = add(s, 9, new=0)
     begun = begin(s)
-    assert begun.chunks[0].sampling is None
+    assert begun.seqs[0].sampling is None
     s.complete(begun, sampled(None))
     assert (job.state, s.usage.held) == (State.SENDING, 3)
 
@@ -154,7 +160,7 @@ def test_blocks_of_a_cancelled_transfer_stay_held_until_the_transport_lets_go(ne
     request = grant(s, add(s, 9, new=new, prefill=PREFILL))
     run(s)
     s.end(request, Finish.CANCELLED)
-    s.received(request, Received())
+    s.received(request, TransferResult())
     assert s.usage.held == 3
     s.transfer_over(request)
     assert s.usage.held == 0
@@ -175,10 +181,10 @@ def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
     add(s, 3, new=1)
     request = add(s, 4, new=2)
     first, second = begin(s), begin(s)
-    assert len(first.chunks[1].tables[0]) == 1, "a running step's table must not change"
-    (chunk,) = second.chunks
-    assert (chunk.start, chunk.carried_from, len(chunk.tables[0])) == (4, 1, 2)
-    assert with_carried(second.chunks, sampled(8, 9))[0].tokens == [9]
+    assert len(first.seqs[1].tables[0]) == 1, "a running step's table must not change"
+    (seq,) = second.seqs
+    assert (seq.start, seq.carried_from, len(seq.tables[0])) == (4, 1, 2)
+    assert with_carried(second.seqs, sampled(8, 9))[0].tokens == [9]
     s.complete(first, sampled(8, 9))
     assert not s.plan(64), "its last token is under way"
     s.complete(second, sampled(10))
@@ -191,7 +197,7 @@ def test_a_request_that_generates_is_looked_at_only_when_its_blocks_or_its_answe
     runways = []
     while request.outcome is None:
         begun = begin(s)
-        runways.append(max(0, request.runway))
+        runways.append(max(0, request.steps_until_alloc))
         s.complete(begun, sampled(7))
     assert runways == [0, 2, 1, 0, 3, 2, 1, 0, 1, 0]
 
@@ -210,7 +216,7 @@ def test_an_outcome_s_error_fails_only_its_request_and_publishes_none_of_the_ste
     s = scheduler()
     bad, good = add(s, 9), add(s, 10)
     error = RequestError(Code.INTERNAL, "not finite")
-    s.complete(begin(s), [Outcome(error=error), Outcome([7])])
+    s.complete(begin(s), [SeqOutput(error=error), SeqOutput([7])])
     assert (bad.outcome, good.state, s.usage.cached) == (error, State.RUNNING, 0)
 
 
@@ -231,32 +237,32 @@ def test_a_step_has_no_more_rows_of_logits_than_the_runner_takes():
 
 
 def test_a_request_goes_to_the_owner_with_its_prefix_and_else_to_the_least_loaded():
-    s = scheduler(owners=3)
+    s = scheduler(dp_size=3)
     first = []
     for prompt in (12, range(9), 5, 2):
         first.append(add(s, prompt, new=1))
         s.admit()
-    assert [chunk.owner for chunk in step(s)] == [0, 1, 2, 2]
-    assert [request.owner for request in first] == [0, 1, 2, 2]
+    assert [seq.dp_rank for seq in step(s)] == [0, 1, 2, 2]
+    assert [request.dp_rank for request in first] == [0, 1, 2, 2]
     again = add(s, range(9))
     assert run(s) == [(8, 9)]
-    assert again.owner == 1
+    assert again.dp_rank == 1
 
 
 def test_a_common_first_block_does_not_draw_every_request_to_one_owner():
-    s = scheduler(32, owners=2)
+    s = scheduler(32, dp_size=2)
     add(s, range(5), new=1)
     finish(s)
     requests = [add(s, [0, 1, 2, 3, *[50 + number] * 8]) for number in range(4)]
     run(s), run(s)
-    assert [request.owner for request in requests] == [0, 1, 0, 1]
+    assert [request.dp_rank for request in requests] == [0, 1, 0, 1]
 
 
 def test_a_request_preempts_only_those_of_its_own_owner():
-    s = scheduler(6, owners=2)
+    s = scheduler(6, dp_size=2)
     old, idle, new, newest = (add(s, 4, new=new) for new in (16, 8, 16, 8))
     run(s)
-    assert [r.owner for r in (old, idle, new, newest)] == [0, 1, 0, 1]
+    assert [r.dp_rank for r in (old, idle, new, newest)] == [0, 1, 0, 1]
     finish(s)
     assert [r.preemptions for r in (old, idle, new, newest)] == [0, 0, 1, 0]
     assert held(s, 0) == held(s, 1) == [0]
@@ -271,8 +277,8 @@ def test_a_request_preempts_only_those_of_its_own_owner():
         (33, {"new": 0}, Code.CONTEXT_LENGTH_EXCEEDED, "prompt"),
         (2, {"stop_tokens": (10**6,)}, Code.INVALID_REQUEST, "stop_token_ids"),
         (2, {"stop_tokens": (1,) * 513}, Code.INVALID_REQUEST, "stop_token_ids"),
-        (2, {"sampling": Sampling(float("nan"))}, Code.INVALID_REQUEST, "temperature"),
-        (2, {"sampling": Sampling(top_p=0)}, Code.INVALID_REQUEST, "top_p"),
+        (2, {"sampling": SamplingParams(float("nan"))}, Code.INVALID_REQUEST, "temperature"),
+        (2, {"sampling": SamplingParams(top_p=0)}, Code.INVALID_REQUEST, "top_p"),
         (2, {"generated_tokens": 2}, Code.INVALID_REQUEST, "generated_tokens"),
         (2, {"salt": bytes(65)}, Code.INVALID_REQUEST, "cache_salt"),
     ],
@@ -300,7 +306,7 @@ def test_a_request_that_cannot_run_is_refused_at_once(prompt, wanted, code, para
 def test_controls_out_of_range_are_refused_by_name(param, values):
     for value in values:
         with pytest.raises(RequestError, match=param) as refusal:
-            add(scheduler(), 2, controls=Controls(**{param: value}))
+            add(scheduler(), 2, controls=LogitsParams(**{param: value}))
         assert (refusal.value.code, refusal.value.param) == (Code.INVALID_REQUEST, param)
 
 

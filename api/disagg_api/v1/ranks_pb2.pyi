@@ -376,18 +376,18 @@ class Pass(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PROGRAM_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
-    MOVES_FIELD_NUMBER: builtins.int
+    SWAPS_FIELD_NUMBER: builtins.int
     FOLLOWS_FIELD_NUMBER: builtins.int
     FOLLOWING_TOKENS_FIELD_NUMBER: builtins.int
-    program: builtins.int
+    mode: builtins.int
     @property
     def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassChunk]:
         """Those that `follows` has -1 for."""
 
     @property
-    def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassMove]: ...
+    def swaps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PassMove]: ...
     @property
     def follows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each chunk: the one of the target's last pass that it follows, alike but for its one token."""
@@ -399,13 +399,13 @@ class Pass(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        program: builtins.int = ...,
+        mode: builtins.int = ...,
         chunks: collections.abc.Iterable[global___PassChunk] | None = ...,
-        moves: collections.abc.Iterable[global___PassMove] | None = ...,
+        swaps: collections.abc.Iterable[global___PassMove] | None = ...,
         follows: collections.abc.Iterable[builtins.int] | None = ...,
         following_tokens: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "following_tokens", b"following_tokens", "follows", b"follows", "moves", b"moves", "program", b"program"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "following_tokens", b"following_tokens", "follows", b"follows", "mode", b"mode", "swaps", b"swaps"]) -> None: ...
 
 global___Pass = Pass
 
@@ -415,12 +415,12 @@ class PassMove(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    OWNER_FIELD_NUMBER: builtins.int
+    DP_RANK_FIELD_NUMBER: builtins.int
     GROUP_FIELD_NUMBER: builtins.int
     BLOCKS_FIELD_NUMBER: builtins.int
     SLOTS_FIELD_NUMBER: builtins.int
     TO_HOST_FIELD_NUMBER: builtins.int
-    owner: builtins.int
+    dp_rank: builtins.int
     group: builtins.int
     to_host: builtins.bool
     @property
@@ -430,13 +430,13 @@ class PassMove(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        owner: builtins.int = ...,
+        dp_rank: builtins.int = ...,
         group: builtins.int = ...,
         blocks: collections.abc.Iterable[builtins.int] | None = ...,
         slots: collections.abc.Iterable[builtins.int] | None = ...,
         to_host: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "group", b"group", "owner", b"owner", "slots", b"slots", "to_host", b"to_host"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "dp_rank", b"dp_rank", "group", b"group", "slots", b"slots", "to_host", b"to_host"]) -> None: ...
 
 global___PassMove = PassMove
 
@@ -452,23 +452,23 @@ class PassChunk(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     BANNED_TOKENS_FIELD_NUMBER: builtins.int
     CARRIED_FROM_FIELD_NUMBER: builtins.int
-    OWNER_FIELD_NUMBER: builtins.int
+    DP_RANK_FIELD_NUMBER: builtins.int
     DRAFTS_FIELD_NUMBER: builtins.int
     PROPOSE_FIELD_NUMBER: builtins.int
     NEXT_TOKEN_FIELD_NUMBER: builtins.int
     SCORED_FIELD_NUMBER: builtins.int
-    FEATURES_FROM_FIELD_NUMBER: builtins.int
+    HIDDEN_FROM_FIELD_NUMBER: builtins.int
     AHEAD_FIELD_NUMBER: builtins.int
     TABLES_OF_FIELD_NUMBER: builtins.int
     SAMPLING_OF_FIELD_NUMBER: builtins.int
     start: builtins.int
     carried_from: builtins.int
-    owner: builtins.int
+    dp_rank: builtins.int
     drafts: builtins.int
     propose: builtins.int
     next_token: builtins.int
     scored: builtins.bool
-    features_from: builtins.int
+    hidden_from: builtins.int
     ahead: builtins.int
     """Belongs to `sampling`."""
     tables_of: builtins.int
@@ -493,18 +493,18 @@ class PassChunk(google.protobuf.message.Message):
         sampling: disagg_api.v1.worker_pb2.Sampling | None = ...,
         banned_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         carried_from: builtins.int | None = ...,
-        owner: builtins.int = ...,
+        dp_rank: builtins.int = ...,
         drafts: builtins.int = ...,
         propose: builtins.int = ...,
         next_token: builtins.int | None = ...,
         scored: builtins.bool = ...,
-        features_from: builtins.int = ...,
+        hidden_from: builtins.int = ...,
         ahead: builtins.int = ...,
         tables_of: builtins.int | None = ...,
         sampling_of: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "_sampling_of", b"_sampling_of", "_tables_of", b"_tables_of", "carried_from", b"carried_from", "next_token", b"next_token", "sampling", b"sampling", "sampling_of", b"sampling_of", "tables_of", b"tables_of"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "_sampling_of", b"_sampling_of", "_tables_of", b"_tables_of", "ahead", b"ahead", "banned_tokens", b"banned_tokens", "carried_from", b"carried_from", "drafts", b"drafts", "features_from", b"features_from", "next_token", b"next_token", "owner", b"owner", "propose", b"propose", "sampling", b"sampling", "sampling_of", b"sampling_of", "scored", b"scored", "start", b"start", "tables", b"tables", "tables_of", b"tables_of", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_carried_from", b"_carried_from", "_next_token", b"_next_token", "_sampling_of", b"_sampling_of", "_tables_of", b"_tables_of", "ahead", b"ahead", "banned_tokens", b"banned_tokens", "carried_from", b"carried_from", "dp_rank", b"dp_rank", "drafts", b"drafts", "hidden_from", b"hidden_from", "next_token", b"next_token", "propose", b"propose", "sampling", b"sampling", "sampling_of", b"sampling_of", "scored", b"scored", "start", b"start", "tables", b"tables", "tables_of", b"tables_of", "tokens", b"tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_carried_from", b"_carried_from"]) -> typing.Literal["carried_from"] | None: ...
     @typing.overload

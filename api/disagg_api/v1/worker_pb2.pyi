@@ -961,13 +961,13 @@ class OpenLane(google.protobuf.message.Message):
     TRANSPORT_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     TRIAL_FIELD_NUMBER: builtins.int
-    OWNER_FIELD_NUMBER: builtins.int
+    DP_RANK_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """The prefill worker that the caller means to reach."""
     fingerprint: builtins.str
     transport: builtins.str
     trial: builtins.bytes
-    owner: builtins.int
+    dp_rank: builtins.int
     """Which of the caller's pools the lane fills, under attention data parallelism."""
     @property
     def layout(self) -> global___Layout: ...
@@ -979,10 +979,10 @@ class OpenLane(google.protobuf.message.Message):
         transport: builtins.str = ...,
         layout: global___Layout | None = ...,
         trial: builtins.bytes = ...,
-        owner: builtins.int = ...,
+        dp_rank: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "layout", b"layout", "owner", b"owner", "transport", b"transport", "trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dp_rank", b"dp_rank", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "layout", b"layout", "transport", b"transport", "trial", b"trial"]) -> None: ...
 
 global___OpenLane = OpenLane
 
@@ -1121,12 +1121,12 @@ class Sending(google.protobuf.message.Message):
     TABLES_FIELD_NUMBER: builtins.int
     FIRST_LAYER_FIELD_NUMBER: builtins.int
     END_LAYER_FIELD_NUMBER: builtins.int
-    OWNER_FIELD_NUMBER: builtins.int
+    DP_RANK_FIELD_NUMBER: builtins.int
     start: builtins.int
     end: builtins.int
     first_layer: builtins.int
     end_layer: builtins.int
-    owner: builtins.int
+    dp_rank: builtins.int
     """The sender's pool that they are in."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockTable]:
@@ -1140,9 +1140,9 @@ class Sending(google.protobuf.message.Message):
         tables: collections.abc.Iterable[global___BlockTable] | None = ...,
         first_layer: builtins.int = ...,
         end_layer: builtins.int = ...,
-        owner: builtins.int = ...,
+        dp_rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["end", b"end", "end_layer", b"end_layer", "first_layer", b"first_layer", "owner", b"owner", "start", b"start", "tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dp_rank", b"dp_rank", "end", b"end", "end_layer", b"end_layer", "first_layer", b"first_layer", "start", b"start", "tables", b"tables"]) -> None: ...
 
 global___Sending = Sending
 

@@ -50,7 +50,7 @@ def test_so_they_do_for_deepseek_v4(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "topology", "owners"),
+    ("family", "topology", "dp_ranks"),
     [
         ("deepseek_v3", Topology(2, expert=2, attention_data=True), (0, 1, 1)),
         ("qwen3_moe", Topology(2, expert=2), (0, 0, 0)),
@@ -58,14 +58,14 @@ def test_so_they_do_for_deepseek_v4(tmp_path):
     ],
     ids=["a rank that falls idle", "tensor and expert", "pipeline"],
 )
-def test_two_ranks_give_them_too(folder_of, family, topology, owners):
+def test_two_ranks_give_them_too(folder_of, family, topology, dp_ranks):
     """Each rank has every token without asking, and in a stage both call the same collectives."""
     model = folder_of(family)
 
     def as_rank(shard, peers):
         late = replace(peers, collectives=LateCollectives(peers.collectives))
         runner = runner_for(model, late, shard=shard)
-        result = replays_in(runner, decoded, owners)
+        result = replays_in(runner, decoded, dp_ranks)
         return result, [call for call in runner.model.stream.trace if "collective" in call[0]]
 
     results, calls = zip(*on_ranks(topology, as_rank), strict=True)

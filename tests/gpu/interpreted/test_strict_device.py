@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.executor import gpu_startup
 from disagg_worker.executor.failures import DeviceError, device_failures
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.kv_transfer.memory import HostMemory
 from disagg_worker.kv_transfer.staging import DeviceMemory
@@ -67,9 +67,9 @@ def two_overlapped_steps(runner):
     runner.pool_bytes.fill_(255)
     stream = runner.model.stream
     done = stream.done
-    first = runner.launch(Program.TARGET, [Chunk(PROMPT, 0, TABLES, SEEDED, [9])])
+    first = runner.launch(ForwardMode.TARGET, [ScheduledSeq(PROMPT, 0, TABLES, SEEDED, [9])])
     second = runner.launch(
-        Program.TARGET, [Chunk([0], len(PROMPT), TABLES, SEEDED, [9], carried_from=0)]
+        ForwardMode.TARGET, [ScheduledSeq([0], len(PROMPT), TABLES, SEEDED, [9], carried_from=0)]
     )
     assert stream.done == done, "launching waited for the device"
     return first.tokens() + second.tokens()
@@ -83,7 +83,8 @@ def test_a_step_is_launched_before_the_last_has_run_and_gets_its_token(graphed, 
 
 def two_unrelated_steps(runner):
     results = [
-        runner.launch(Program.TARGET, [Chunk([token], 0, TABLES, GREEDY)]) for token in (5, 6)
+        runner.launch(ForwardMode.TARGET, [ScheduledSeq([token], 0, TABLES, GREEDY)])
+        for token in (5, 6)
     ]
     return [result.tokens() for result in results]
 
@@ -97,17 +98,19 @@ def test_a_pinned_buffer_that_is_reused_too_soon_would_be_noticed(graphed, refer
 
 def test_passes_that_are_read_late_or_never_keep_their_own_tokens(graphed, reference):
     tokens = (5, 6, 7)
-    passes = [graphed.launch(Program.TARGET, [Chunk([t], 0, TABLES, GREEDY)]) for t in tokens]
+    passes = [
+        graphed.launch(ForwardMode.TARGET, [ScheduledSeq([t], 0, TABLES, GREEDY)]) for t in tokens
+    ]
     assert [each.tokens() for each in passes] == [continuation(reference, [t], 1) for t in tokens]
 
 
 def test_logits_are_waited_for_and_have_no_bans(graphed, reference):
-    chunks = [Chunk(PROMPT, 0, TABLES, GREEDY, banned_tokens=[4], scored=True)]
-    launched = graphed.launch(Program.TARGET, chunks)
-    expected = reference.launch(Program.TARGET, chunks).logits()
+    seqs = [ScheduledSeq(PROMPT, 0, TABLES, GREEDY, banned_tokens=[4], scored=True)]
+    launched = graphed.launch(ForwardMode.TARGET, seqs)
+    expected = reference.launch(ForwardMode.TARGET, seqs).logits()
     assert launched.logits() == pytest.approx(expected, abs=1e-4)
     assert launched.logits(slice(2, 3)) == pytest.approx(expected[2:3], abs=1e-4)
-    run(graphed, [Chunk([5], 0, TABLES, GREEDY)])
+    run(graphed, [ScheduledSeq([5], 0, TABLES, GREEDY)])
     with pytest.raises(AssertionError, match="overwritten"):
         launched.logits()
 
@@ -115,22 +118,25 @@ def test_logits_are_waited_for_and_have_no_bans(graphed, reference):
 def test_a_missing_wait_for_the_result_would_be_noticed(graphed, reference, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LateStream, "record", lambda self: lambda: None)
-        tokens = run(graphed, [Chunk(prompt(2), 0, TABLES, GREEDY)])
+        tokens = run(graphed, [ScheduledSeq(prompt(2), 0, TABLES, GREEDY)])
     graphed.model.device.settle()
     assert tokens != continuation(reference, prompt(2), 1)
 
 
 def decode_traces(runner):
     """What two unlike decode steps of one graph size launch, after their uploads. None is run."""
-    short = [Chunk([5], 0, TABLES, GREEDY)] * 3
-    long = [Chunk([0], 700 + i, [range(45)] * 2, SEEDED, [1, 2], carried_from=i) for i in range(4)]
+    short = [ScheduledSeq([5], 0, TABLES, GREEDY)] * 3
+    long = [
+        ScheduledSeq([0], 700 + i, [range(45)] * 2, SEEDED, [1, 2], carried_from=i)
+        for i in range(4)
+    ]
     stream, traces = runner.model.stream, []
-    for chunks in (short, long):
+    for seqs in (short, long):
         stream.trace.clear()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(runner, "_graphs", {})
             patch.setattr(stream, "_enqueue", lambda work: None)
-            run(runner, chunks)
+            run(runner, seqs)
         traces.append(stream.trace[1:])
     return traces
 
@@ -151,9 +157,9 @@ def test_a_host_synchronization_would_be_noticed(graphed, monkeypatch, read):
 def test_a_shape_that_follows_the_lengths_would_be_noticed(graphed, monkeypatch):
     real = graphed._launch
 
-    def launch(program, capacity, chunks, on_layers):
-        entries = sum(2 * len(chunk.tables[0]) + 2 for chunk in chunks)
-        return real(program, replace(capacity, list_entries=entries), chunks, on_layers)
+    def launch(program, capacity, seqs, on_layers):
+        entries = sum(2 * len(seq.tables[0]) + 2 for seq in seqs)
+        return real(program, replace(capacity, list_entries=entries), seqs, on_layers)
 
     monkeypatch.setattr(graphed, "_launch", launch)
     short, long = decode_traces(graphed)
@@ -165,7 +171,7 @@ def test_a_layer_group_is_in_the_pool_once_its_event_has_passed(eager):
     caches = view_caches(eager.pool_bytes, eager.layout.ranks[0], eager.block_counts)
     events = []
     result = eager.launch(
-        Program.TARGET, [Chunk(PROMPT, 0, TABLES)], lambda *event: events.append(event)
+        ForwardMode.TARGET, [ScheduledSeq(PROMPT, 0, TABLES)], lambda *event: events.append(event)
     )
     ((layers, wait),) = events
     assert not eager.pool_bytes.any()
@@ -179,9 +185,11 @@ def test_a_step_out_of_memory_has_stopped_writing_when_it_fails(eager, reference
         with monkeypatch.context() as patch:
             before_each_norm(patch, failing(torch.OutOfMemoryError("CUDA out of memory."), 1))
             with pytest.raises(MemoryError):
-                eager.launch(Program.TARGET, [Chunk([5], 0, TABLES, GREEDY)])
+                eager.launch(ForwardMode.TARGET, [ScheduledSeq([5], 0, TABLES, GREEDY)])
         assert not eager.model.stream.waiting
-    assert run(eager, [Chunk(PROMPT, 0, TABLES, GREEDY)]) == continuation(reference, PROMPT, 1)
+    assert run(eager, [ScheduledSeq(PROMPT, 0, TABLES, GREEDY)]) == continuation(
+        reference, PROMPT, 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -196,7 +204,7 @@ def test_a_step_out_of_memory_has_stopped_writing_when_it_fails(eager, reference
 def test_a_cuda_error_is_told_from_a_bug(eager, monkeypatch, message, raised):
     before_each_norm(monkeypatch, failing(RuntimeError(message)))
     with pytest.raises(raised, match=message[-8:] if raised is RuntimeError else "the GPU failed"):
-        eager.launch(Program.TARGET, [Chunk([5], 0, TABLES, GREEDY)])
+        eager.launch(ForwardMode.TARGET, [ScheduledSeq([5], 0, TABLES, GREEDY)])
 
 
 @pytest.mark.parametrize(
@@ -262,7 +270,7 @@ def arrives_intact(transport, sender, receiver, packed):
         wanted[offset : offset + size] = source[offset : offset + size]
     sending, receiving = memory_over(source, sender), memory_over(target, receiver)
 
-    async def move():
+    async def swap():
         links = await open_transport(transport, "127.0.0.1")
         invitation = links.invite()
         out, back = await asyncio.gather(invitation.accepted(), links.connect(invitation.text))
@@ -276,7 +284,7 @@ def arrives_intact(transport, sender, receiver, packed):
         await links.close()
         return arrived and echo == b"trial"
 
-    return asyncio.run(move())
+    return asyncio.run(swap())
 
 
 @pytest.mark.parametrize("packed", [False, True])

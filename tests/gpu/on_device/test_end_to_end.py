@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from disagg_worker.core.request import Finish, Generation, Request
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.request import Finish, GenerationParams, Request
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.executor import gpu_startup
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.ops.triton import self_check
 from disagg_worker.ops.triton.batch import BatchWriter
@@ -64,12 +64,12 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
         async with serving("decode", runner, overlap=overlap) as worker:
             engine = worker.site.engine
             requests = [
-                Request(list(tokens), Generation(21, stop_tokens=stops, sampling=SEEDED))
+                Request(list(tokens), GenerationParams(21, stop_tokens=stops, sampling=SEEDED))
                 for tokens, stops in zip(prompts, [(), (stop,), ()], strict=True)
             ]
             for request in requests:
                 worker.generate(request, lambda _: None)
-            cancelled = Request(prompt(3), Generation(19))
+            cancelled = Request(prompt(3), GenerationParams(19))
             worker.generate(cancelled, lambda r: len(r.tokens) > 3 and worker.cancel(r))
             while engine.requests or engine.in_step:
                 await asyncio.sleep(0.01)
@@ -92,8 +92,8 @@ def test_in_low_precision_each_token_is_nearly_the_best_of_the_reference(
     (answer,) = handed_off(prefill, decode, jobs[:1], overlap=True)
     shortfall = 0
     for index, token in enumerate(answer):
-        chunk = Chunk(tokens + answer[:index], 0, tables(reference, range(8)), GREEDY)
-        (logits,) = reference.launch(Program.TARGET, [chunk]).logits()
+        seq = ScheduledSeq(tokens + answer[:index], 0, tables(reference, range(8)), GREEDY)
+        (logits,) = reference.launch(ForwardMode.TARGET, [seq]).logits()
         shortfall += (logits.max() - logits[token]) / logits.std()
     # A token drawn at random falls short by nearly 3.
     assert shortfall / count < 0.3
@@ -109,10 +109,10 @@ def test_the_kernels_are_checked_at_the_shape_of_the_model(model, check_kernels,
 
 def changed_blocks(runner):
     """Three requests decode in a graph of four rows, after a step that filled all four."""
-    run(runner, [Chunk([5], 0, tables(runner, [block]), GREEDY) for block in (1, 2, 3, 4)])
+    run(runner, [ScheduledSeq([5], 0, tables(runner, [block]), GREEDY) for block in (1, 2, 3, 4)])
     runner.pool_bytes.fill_(0)
     runner.model.device.settle()
-    run(runner, [Chunk([5], 0, [[block], [block - 4]], GREEDY) for block in (7, 8, 9)])
+    run(runner, [ScheduledSeq([5], 0, [[block], [block - 4]], GREEDY) for block in (7, 8, 9)])
     caches = view_caches(runner.pool_bytes, runner.layout.ranks[0], runner.block_counts)
     return [each.data.flatten(1).any(1).nonzero().flatten().tolist() for each in caches.values()]
 
@@ -169,9 +169,11 @@ if ON_GPU:
     def test_launching_makes_no_host_synchronization(model, graph_sizes):
         runner = runner_for(model, graph_sizes=graph_sizes)
         with synchronizing_is_an_error():
-            first = runner.launch(Program.TARGET, [Chunk(prompt(9), 0, [[1], [1]], GREEDY)])
+            first = runner.launch(
+                ForwardMode.TARGET, [ScheduledSeq(prompt(9), 0, [[1], [1]], GREEDY)]
+            )
             second = runner.launch(
-                Program.TARGET, [Chunk([0], 9, [[1], [1]], GREEDY, carried_from=0)]
+                ForwardMode.TARGET, [ScheduledSeq([0], 9, [[1], [1]], GREEDY, carried_from=0)]
             )
             with pytest.raises(RuntimeError, match="synchroniz"):
                 runner.pool_bytes[0].item()

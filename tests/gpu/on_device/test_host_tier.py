@@ -7,8 +7,8 @@ import pytest
 
 from disagg_worker.engine.engine import Engine
 from disagg_worker.executor import gpu_offload
-from disagg_worker.executor.executor import run_moves, run_steps
-from disagg_worker.executor.offload import TierLayout
+from disagg_worker.executor.executor import run_steps, run_swaps
+from disagg_worker.executor.offload import OffloadLayout
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.gpu.harness import (
     DEVICE,
@@ -30,8 +30,8 @@ def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeyp
     monkeypatch.setattr(gpu_offload, "SLAB_BYTES", 3072)  # Blocks straddle the slabs.
     blocks, count, turns = 4, 12, 12
     runner = runner_for(model, kv_max_tokens=16 * blocks, graph_sizes=(2,))
-    layout = TierLayout(runner.layout, 0, runner.block_counts, HOST_BLOCKS)
-    tier = gpu_offload.DeviceTier(
+    layout = OffloadLayout(runner.layout, 0, runner.block_counts, HOST_BLOCKS)
+    tier = gpu_offload.GPUOffloader(
         layout, runner.pool_bytes, runner.model.device, runner.model.stream
     )
     prompts = [prompt(16 * blocks - 15, seed=turn % 2) for turn in range(turns)]
@@ -40,7 +40,7 @@ def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeyp
     async def serve():
         thread = ThreadPoolExecutor(1)
         steps = run_steps(runner, thread, SETTINGS, runner.layout)
-        engine = Engine(scheduler, steps, lambda: None, run_moves=run_moves(tier, thread))
+        engine = Engine(scheduler, steps, lambda: None, run_swaps=run_swaps(tier, thread))
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(engine.run())
             answers = await asyncio.gather(
@@ -51,5 +51,5 @@ def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeyp
 
     expected = [continuation(reference, each, count, SEEDED) for each in prompts[:2]]
     assert asyncio.run(serve()) == [expected[turn % 2] for turn in range(turns)]
-    assert scheduler.moves.restored_blocks >= turns - 2
+    assert scheduler.swaps.restored_blocks >= turns - 2
     assert scheduler.totals.reused_tokens == (turns - 2) * 16 * (blocks - 1)

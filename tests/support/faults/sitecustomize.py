@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 if "worker" in sys.orig_argv:
-    from disagg_worker.executor.cpu_runner import ModelRunner
+    from disagg_worker.executor.cpu_runner import CPUModelRunner
     from disagg_worker.kv_transfer.transport.ucx_library import Ucx
     from disagg_worker.server.watchdog import StallDetector
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
-    real_launch, real_look = ModelRunner.launch, StallDetector.look
+    real_launch, real_look = CPUModelRunner.launch, StallDetector.look
     real_new_context = Ucx.new_context
 
     def order(name):
@@ -25,29 +25,29 @@ if "worker" in sys.orig_argv:
     def hang_in_the_model():
         threading.Event().wait()
 
-    def generated(chunk):
-        return max(0, chunk.start - chunk.context.prompt_length) if chunk.context else 0
+    def generated(seq):
+        return max(0, seq.start - seq.context.prompt_length) if seq.context else 0
 
     def look(self, progress, has_work):
         return real_look(self, progress, has_work and order("hold") is None)
 
-    def launch(self, program, chunks, on_layers=None):
+    def launch(self, program, seqs, on_layers=None):
         if order("hang"):
             hang_in_the_model()
-        while (tokens := order("hold")) is not None and min(map(generated, chunks)) >= tokens:
+        while (tokens := order("hold")) is not None and min(map(generated, seqs)) >= tokens:
             time.sleep(0.05)
         time.sleep(order("delay_s") or 0)
-        if (most := order("fitting_tokens")) and sum(len(c.tokens) for c in chunks) > most:
+        if (most := order("fitting_tokens")) and sum(len(c.tokens) for c in seqs) > most:
             raise MemoryError("planted")
         if (poison := order("poison_token")) and any(
-            chunk.start == 0 and chunk.tokens[0] == poison for chunk in chunks
+            seq.start == 0 and seq.tokens[0] == poison for seq in seqs
         ):
             raise RuntimeError("planted crash")
-        return real_launch(self, program, chunks, on_layers)
+        return real_launch(self, program, seqs, on_layers)
 
     def new_context(self):
         if order("broken_ucx"):
             raise self.api.UCXAlreadyExistsError("planted")
         return real_new_context(self)
 
-    ModelRunner.launch, StallDetector.look, Ucx.new_context = launch, look, new_context
+    CPUModelRunner.launch, StallDetector.look, Ucx.new_context = launch, look, new_context

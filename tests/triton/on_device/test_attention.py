@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from disagg_worker.core.kv_layout import Retention
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import Cache, KvScales
+from disagg_worker.core.kv_layout import AttentionWindow
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import KVCache, KvScales
 from disagg_worker.ops.torch import ReferenceKernels
-from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
+from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_seqs
 
 
 def compare(
@@ -30,27 +30,27 @@ def compare(
     sharpness=2,
     **capacity,
 ):
-    chunks, blocks = shuffled_chunks(lengths, block_tokens)
-    parts, retention = 1 if latent else 2, Retention(window, chunked)
+    seqs, blocks = shuffled_seqs(lengths, block_tokens)
+    parts, attention_window = 1 if latent else 2, AttentionWindow(window, chunked)
     pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, kv_dtype or dtype, parts)
-    for chunk in chunks:
-        oldest, (table,) = retention.first_read(chunk.start), chunk.tables
-        live = torch.arange(oldest, chunk.end)
+    for seq in seqs:
+        oldest, (table,) = attention_window.first_read(seq.start), seq.tables
+        live = torch.arange(oldest, seq.end)
         entries = torch.randn(len(live), parts, kv_heads, head_dim).to(pool.dtype)
         pool[torch.tensor(table)[live // block_tokens], 1, :, :, live % block_tokens] = entries
         # Reading a block that has left the window, or one of the other group, would be a fault.
         table[: oldest // block_tokens] = [2**30] * (oldest // block_tokens)
-        chunk.tables.insert(0, [2**30] * len(table))
-    batch, rows = padded_batch(kernels, chunks, **capacity), sum(new for _, new in lengths)
+        seq.tables.insert(0, [2**30] * len(table))
+    batch, rows = padded_batch(kernels, seqs, **capacity), sum(new for _, new in lengths)
     queries = torch.randn(batch.capacity.rows, heads * head_dim).to(dtype)
 
     def attend(kernels, queries, batch):
-        cache = Cache(pool.to(kernels.device)[:, 1], 1, retention, scales)
-        run = partial(kernels.latent_attention, latent=latent) if latent else kernels.attention
+        cache = KVCache(pool.to(kernels.device)[:, 1], 1, attention_window, scales)
+        run = partial(kernels.mla_attention, latent=latent) if latent else kernels.attention
         out = run(queries.to(kernels.device), cache, batch, scale=sharpness * head_dim**-0.5)
         return out[:rows].view(-1, latent or head_dim)
 
-    expected = attend(ReferenceKernels(), queries[:rows], Batch.from_chunks(chunks))
+    expected = attend(ReferenceKernels(), queries[:rows], InputBatch.from_seqs(seqs))
     assert_rows_match(attend(kernels, queries, batch), expected)
     return batch
 
@@ -149,21 +149,21 @@ def test_scores_far_beyond_the_range_of_exp(kernels, narrow):
 
 
 def test_nan_in_one_sequence_shows_in_its_rows_and_in_no_others(kernels, narrow):
-    chunks, blocks = shuffled_chunks([(300, 1), (5, 1), (20, 4), (20, 4)], 16)
+    seqs, blocks = shuffled_seqs([(300, 1), (5, 1), (20, 4), (20, 4)], 16)
     pool = nan_pool(blocks, 1, 16, 64, narrow).normal_()
-    for chunk in chunks[::2]:
-        pool[chunk.tables[0][0], 1, 0, 0, 0, 0] = torch.nan
-    batch = padded_batch(kernels, chunks)
+    for seq in seqs[::2]:
+        pool[seq.tables[0][0], 1, 0, 0, 0, 0] = torch.nan
+    batch = padded_batch(kernels, seqs)
     queries = torch.randn(batch.capacity.rows, 128).to(kernels.device, narrow)
-    out = kernels.attention(queries, Cache(pool.to(kernels.device)[:, 1]), batch, scale=0.1)
+    out = kernels.attention(queries, KVCache(pool.to(kernels.device)[:, 1]), batch, scale=0.1)
     assert out[:10].isnan().any(1).tolist() == [True, False, *[True] * 4, *[False] * 4]
 
 
 def test_a_batch_of_padding_reads_no_block(kernels, narrow):
-    capacity = replace(kernels.fitted(shuffled_chunks([(0, 9)], 16)[0]), sequences=4)
+    capacity = replace(kernels.fitted(shuffled_seqs([(0, 9)], 16)[0]), sequences=4)
     batch = kernels.upload(capacity, [])
     # Any block that the table named would lie far outside the pool.
     batch.lists.fill_(2**30)
-    cache = Cache(nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1])
+    cache = KVCache(nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1])
     queries = torch.ones(9, 64, dtype=narrow, device=kernels.device)
     assert kernels.attention(queries, cache, batch, scale=1.0).shape == queries.shape

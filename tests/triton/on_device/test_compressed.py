@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.ops.compressed import Compressor
-from disagg_worker.ops.interface import Cache, Rope
+from disagg_worker.ops.interface import KVCache, RopeTables
 from disagg_worker.ops.triton import compressed_attention, compressed_indexer
 from disagg_worker.ops.triton.compressed import AttentionSizes, IndexSizes, StreamSizes
 from disagg_worker.ops.triton.compressed_check import check_compressed
@@ -65,12 +65,14 @@ def test_the_indexer_breaks_ties_by_position_in_any_slice_of_a_long_context(kern
     seen, count = 600, 300
     data = torch.zeros(seen // 8, 1, 1, 8, 16)
     data[..., 0] = matches = torch.randint(-2, 6, data.shape[:-1]).float()
-    keys = Compressor(ratio=4, bias=None, norm=None, tail=None, rows=Cache(data.to(kernels.device)))
-    chunks = [Chunk([0], 4 * seen - 1, [range(len(data))])] * 3
-    rope = Rope(torch.ones(4 * seen, 1), torch.zeros(4 * seen, 1))
+    keys = Compressor(
+        ratio=4, bias=None, norm=None, tail=None, rows=KVCache(data.to(kernels.device))
+    )
+    seqs = [ScheduledSeq([0], 4 * seen - 1, [range(len(data))])] * 3
+    rope = RopeTables(torch.ones(4 * seen, 1), torch.zeros(4 * seen, 1))
     weights = torch.tensor([[1.0], [-1.0], [torch.nan]])
     inputs = [x.to(kernels.device) for x in (torch.ones(3, 16), weights)]
-    batch = kernels.upload(kernels.fitted(chunks), chunks)
+    batch = kernels.upload(kernels.fitted(seqs), seqs)
     picks = kernels.compressed.select(*inputs, keys, rope, batch, count=count).picks.cpu()
     best = (weights[:2] * matches.flatten().relu()).argsort(descending=True, stable=True)
     assert picks[:2].tolist() == best[:, :count].sort().values.tolist()

@@ -5,10 +5,10 @@ import mmap
 import pytest
 import torch
 
-from disagg_worker.core.sequence import Chunk
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import Cache, Experts, Matrix, Rope
-from disagg_worker.ops.quantized import Quantized
+from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import KVCache, PackedExperts, PackedWeight, RopeTables
+from disagg_worker.ops.quantized import QuantizedWeight
 from disagg_worker.ops.torch import ReferenceKernels
 from disagg_worker.ops.triton.experts import DeviceRoutes
 from tests.support.paged import assert_rows_match
@@ -75,16 +75,16 @@ def test_a_cache_beyond_2_to_the_31_elements(kernels, narrow):
     cache = untouched(kernels, (first + 10) * torch.Size(block).numel(), narrow).view(-1, *block)
     near, reference = torch.zeros(10, *block, dtype=narrow), ReferenceKernels()
     angles = torch.randn(160, 32)
-    rope = Rope(angles.cos(), angles.sin())
+    rope = RopeTables(angles.cos(), angles.sin())
     for start, rows in ((0, 140), (140, 1)):
         qkv = torch.randn(rows, 3 * 64).to(narrow)
-        chunks = [Chunk([0] * rows, start, [range(first, first + 10)])]
-        batch = kernels.upload(kernels.fitted(chunks), chunks)
-        queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, Cache(cache), batch)
-        host_batch = Batch.from_chunks([Chunk([0] * rows, start, [range(10)])])
-        reference.rope_and_cache(qkv, rope, Cache(near), host_batch)
-        expected = reference.attention(queries.cpu(), Cache(near), host_batch, scale=0.1)
-        assert_rows_match(kernels.attention(queries, Cache(cache), batch, scale=0.1), expected)
+        seqs = [ScheduledSeq([0] * rows, start, [range(first, first + 10)])]
+        batch = kernels.upload(kernels.fitted(seqs), seqs)
+        queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, KVCache(cache), batch)
+        host_batch = InputBatch.from_seqs([ScheduledSeq([0] * rows, start, [range(10)])])
+        reference.rope_and_cache(qkv, rope, KVCache(near), host_batch)
+        expected = reference.attention(queries.cpu(), KVCache(near), host_batch, scale=0.1)
+        assert_rows_match(kernels.attention(queries, KVCache(cache), batch, scale=0.1), expected)
     assert_rows_match(cache[first:].flatten(1)[:9], near.flatten(1)[:9].float())
 
 
@@ -92,10 +92,10 @@ def test_an_embedding_and_output_rows_beyond_2_to_the_31_elements(kernels, narro
     last = 2**31 // 4096
     table = untouched(kernels, (last + 1) * 4096, narrow).view(-1, 4096)
     table[last].normal_()
-    chunks = [Chunk([last], 0, [[0]])]
-    batch = kernels.upload(kernels.fitted(chunks), chunks)
-    batch.output_rows.fill_(last)
-    assert torch.equal(kernels.embed(Matrix(*table.shape, table), batch), table[last:])
+    seqs = [ScheduledSeq([last], 0, [[0]])]
+    batch = kernels.upload(kernels.fitted(seqs), seqs)
+    batch.logits_indices.fill_(last)
+    assert torch.equal(kernels.embed(PackedWeight(*table.shape, table), batch), table[last:])
     assert torch.equal(kernels.select_outputs(table, batch), table[last:])
 
 
@@ -105,7 +105,7 @@ def test_an_expert_beyond_2_to_the_31_codes(kernels, narrow, monkeypatch):
     codes = untouched(kernels, count * 2 * width * hidden, torch.uint8).view(-1, hidden)
     codes[-2 * width :] = 8
     ones = torch.ones(len(codes), device=kernels.device)
-    gate_up = Matrix(width, hidden, Quantized("e4m3", codes, ones, narrow), True, count)
+    gate_up = PackedWeight(width, hidden, QuantizedWeight("e4m3", codes, ones, narrow), True, count)
     down = untouched(kernels, count * hidden * width, narrow).view(-1, width)
     down[-hidden:] = 1
 
@@ -117,6 +117,6 @@ def test_an_expert_beyond_2_to_the_31_codes(kernels, narrow, monkeypatch):
     monkeypatch.setattr("disagg_worker.ops.triton.experts.sort_kernel", {(count,): sort})
     ids = torch.tensor([[count - 1]], dtype=torch.int32, device=kernels.device)
     x = torch.ones(1, hidden, dtype=narrow, device=kernels.device)
-    experts = Experts(0, gate_up, Matrix(hidden, width, down, count=count))
+    experts = PackedExperts(0, gate_up, PackedWeight(hidden, width, down, count=count))
     out = kernels.experts(x, DeviceRoutes(ids, ones[:1, None], count), experts)
     assert_rows_match(out, torch.full((1, hidden), 16.0 * 16 * width))

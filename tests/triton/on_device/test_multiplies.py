@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.sequence import Chunk
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import ExpertWeights, Router
-from disagg_worker.ops.quantized import Form
+from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import ExpertWeights, MoEGate
+from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.torch import ReferenceKernels
 from disagg_worker.ops.triton.batch import NONE
 from disagg_worker.ops.triton.trials import Trials
@@ -16,13 +16,13 @@ from tests.support.paged import FP8, assert_rows_match, padded_batch
 
 REFERENCE = ReferenceKernels()
 FORMS = {
-    "fp8": Form("e4m3"),
-    "fp8-block": Form("e4m3", 128, torch.float32),
-    "fp8-e8m0": Form("e4m3", 128, torch.uint8),
-    "nvfp4": Form("e2m1", 16, FP8),
-    "mxfp4": Form("e2m1", 32, torch.uint8),
-    "int4": Form("int4", 32, torch.bfloat16),
-    "odd-group": Form("int4", 48, torch.float32),
+    "fp8": QuantScheme("e4m3"),
+    "fp8-block": QuantScheme("e4m3", 128, torch.float32),
+    "fp8-e8m0": QuantScheme("e4m3", 128, torch.uint8),
+    "nvfp4": QuantScheme("e2m1", 16, FP8),
+    "mxfp4": QuantScheme("e2m1", 32, torch.uint8),
+    "int4": QuantScheme("int4", 32, torch.bfloat16),
+    "odd-group": QuantScheme("int4", 48, torch.float32),
 }
 
 
@@ -64,7 +64,9 @@ def test_a_quantized_gate(kernels, dtype):
     assert_rows_match(actual, REFERENCE.gated_linear(x, REFERENCE.pack_gated(*pair), limit=1.0))
 
 
-@pytest.mark.parametrize(("form", "rows"), [(Form(), 2), (Form(), 70), (FORMS["fp8-block"], 2)])
+@pytest.mark.parametrize(
+    ("form", "rows"), [(QuantScheme(), 2), (QuantScheme(), 70), (FORMS["fp8-block"], 2)]
+)
 def test_each_head_has_its_own_weight(kernels, dtype, form, rows):
     weight, x = weights(dtype)(form, 3 * 20, 40), torch.randn(rows, 3 * 40).to(dtype)
     actual = kernels.head_linear(x.to(kernels.device), kernels.pack_heads(weight, 3))
@@ -73,12 +75,12 @@ def test_each_head_has_its_own_weight(kernels, dtype, form, rows):
 
 def route_both(kernels, x, weight, tokens=None, **options):
     """The three rows of padding hold NaN."""
-    chunks = [Chunk(tokens or [0] * len(x), 0, [[0]])]
+    seqs = [ScheduledSeq(tokens or [0] * len(x), 0, [[0]])]
     padded = torch.cat([x, torch.full_like(x[:1], torch.nan).expand(3, -1)]).to(kernels.device)
-    router = Router(weight=kernels.pack(weight), **options)
-    ours = kernels.route(padded, router, padded_batch(kernels, chunks))
+    router = MoEGate(weight=kernels.pack(weight), **options)
+    ours = kernels.route(padded, router, padded_batch(kernels, seqs))
     router = replace(router, weight=REFERENCE.pack(weight))
-    return padded, ours, REFERENCE.route(x, router, Batch.from_chunks(chunks))
+    return padded, ours, REFERENCE.route(x, router, InputBatch.from_seqs(seqs))
 
 
 def assert_routed_alike(_, ours, theirs):
@@ -90,11 +92,11 @@ def assert_routed_alike(_, ours, theirs):
 @pytest.mark.parametrize(
     ("count", "options"),
     [
-        (256, {"chosen": 8, "score": "sigmoid", "groups": 8, "kept_groups": 4, "scale": 2.5}),
-        (384, {"chosen": 8, "score": "sigmoid"}),
-        (15, {"chosen": 3, "score": "softmax", "groups": 3, "kept_groups": 2}),
-        (16, {"chosen": 1, "score": "sigmoid", "normalize": False}),
-        (20, {"chosen": 6, "score": "sqrt_softplus"}),
+        (256, {"top_k": 8, "score": "sigmoid", "groups": 8, "kept_groups": 4, "scale": 2.5}),
+        (384, {"top_k": 8, "score": "sigmoid"}),
+        (15, {"top_k": 3, "score": "softmax", "groups": 3, "kept_groups": 2}),
+        (16, {"top_k": 1, "score": "sigmoid", "normalize": False}),
+        (20, {"top_k": 6, "score": "sqrt_softplus"}),
     ],
 )
 def test_routing(kernels, narrow, count, options):
@@ -103,32 +105,35 @@ def test_routing(kernels, narrow, count, options):
 
 
 def test_lower_experts_and_groups_win_ties(kernels):
-    options = {"chosen": 3, "score": "sigmoid", "groups": 4, "kept_groups": 2}
+    options = {"top_k": 3, "score": "sigmoid", "groups": 4, "kept_groups": 2}
     x = torch.tensor([[0.0] * 8, [0, 1, 1, 0, 1, 1, 0, 1]])
     assert_routed_alike(*route_both(kernels, x, torch.eye(8), **options))
 
 
 def test_tiny_scores_keep_their_digits(kernels):
     x = torch.tensor([[-30.0, -31.0, -4.0, -4.7, -12.0, -15.0]]).view(3, 2)
-    assert_routed_alike(*route_both(kernels, x, torch.eye(2), chosen=2, score="sqrt_softplus"))
+    assert_routed_alike(*route_both(kernels, x, torch.eye(2), top_k=2, score="sqrt_softplus"))
 
 
 def test_a_token_picks_its_experts_and_one_that_is_missing_picks_none(kernels):
     table, weight = torch.randint(6, (9, 3), dtype=torch.int32), torch.randn(6, 8)
-    options = {"chosen": 3, "score": "sqrt_softplus", "by_token": table}
+    options = {"top_k": 3, "score": "sqrt_softplus", "by_token": table}
     assert_routed_alike(*route_both(kernels, torch.randn(3, 8), weight, [8, 0, 4], **options))
 
-    chunks = [Chunk([0], 0, [[0]], carried_from=0), Chunk([0], 0, [[0]], carried_from=1)]
-    batch = padded_batch(kernels, [*chunks, Chunk([9], 0, [[0]])], carriable=[0, 1])
+    seqs = [
+        ScheduledSeq([0], 0, [[0]], carried_from=0),
+        ScheduledSeq([0], 0, [[0]], carried_from=1),
+    ]
+    batch = padded_batch(kernels, [*seqs, ScheduledSeq([9], 0, [[0]])], carriable=[0, 1])
     batch.sampled[:] = torch.tensor([5, NONE])
-    router = Router(weight=kernels.pack(weight), **options)
+    router = MoEGate(weight=kernels.pack(weight), **options)
     ids = kernels.route(torch.randn(6, 8, device=kernels.device), router, batch).ids
     assert ids.tolist() == [table[5].tolist(), *[[NONE] * 3] * 5]
 
 
 def test_a_row_of_nan_gets_no_expert(kernels):
     x = torch.tensor([[torch.nan, 0.0], [1.0, 0.0]])
-    _, ours, _ = route_both(kernels, x, torch.eye(2), chosen=2, score="softmax")
+    _, ours, _ = route_both(kernels, x, torch.eye(2), top_k=2, score="softmax")
     assert ours.ids[:2].tolist() == [[NONE, NONE], [0, 1]]
 
 
@@ -146,7 +151,7 @@ def compare_experts(kernels, dtype, form, rows, here, routing, **options):
     assert torch.equal(actual[rows:].cpu(), add[rows:])
 
 
-TWO = {"chosen": 2, "score": "softmax", "scale": 4.0}
+TWO = {"top_k": 2, "score": "softmax", "scale": 4.0}
 
 
 @pytest.mark.parametrize("form", ["nvfp4", "fp8-block", "int4"])
@@ -155,8 +160,8 @@ def test_quantized_experts_of_which_some_are_on_other_ranks(kernels, narrow, for
 
 
 def test_plain_experts_with_a_weighted_input(kernels, dtype):
-    routing = {"chosen": 1, "score": "sigmoid", "normalize": False}
-    compare_experts(kernels, dtype, Form(), 5, range(6), routing, weigh_input=True)
+    routing = {"top_k": 1, "score": "sigmoid", "normalize": False}
+    compare_experts(kernels, dtype, QuantScheme(), 5, range(6), routing, weigh_input=True)
 
 
 @pytest.mark.parametrize("rows", [33, 1030])
@@ -167,4 +172,4 @@ def test_one_expert_takes_many_tiles_and_its_neighbour_none(kernels, narrow, row
 
 def test_a_table_may_name_one_expert_twice_for_a_token(kernels, narrow):
     routing = TWO | {"by_token": torch.tensor([[1, 1]], dtype=torch.int32)}
-    compare_experts(kernels, narrow, Form(), 9, range(2), routing)
+    compare_experts(kernels, narrow, QuantScheme(), 9, range(2), routing)

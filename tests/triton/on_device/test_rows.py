@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, Chunk, Sampling
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import FP8_MAX, Cache, KvScales, Norm, Rope, Rows
+from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, SamplingParams, ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales, Norm, RopeTables, TokenSet
 from disagg_worker.ops.torch import ReferenceKernels
 from disagg_worker.ops.triton.batch import NONE
-from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_chunks
+from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_seqs
 
 REFERENCE = ReferenceKernels()
 
@@ -48,35 +48,37 @@ def test_linear_with_a_bias_and_its_own_input_added(kernels, dtype):
 def test_failed_foreign_and_padding_tokens_never_reach_the_table(kernels, narrow, width):
     """It holds tokens 3 to 13. The row after it stands for zeros."""
     table = torch.cat([torch.randn(11, width), torch.zeros(1, width)]).to(narrow)
-    chunks = [Chunk([13, 14, -5, 2**31 - 1, 2, 3], 0, [[0]])]
-    chunks += [Chunk([PLACEHOLDER_TOKEN], 0, [[0]], carried_from=i) for i in (1, 0, 2, 3, 2**30)]
-    batch = padded_batch(kernels, chunks, carriable=[0, 2, 3, NONE], outputs=4)
+    seqs = [ScheduledSeq([13, 14, -5, 2**31 - 1, 2, 3], 0, [[0]])]
+    seqs += [
+        ScheduledSeq([PLACEHOLDER_TOKEN], 0, [[0]], carried_from=i) for i in (1, 0, 2, 3, 2**30)
+    ]
+    batch = padded_batch(kernels, seqs, carriable=[0, 2, 3, NONE], outputs=4)
     batch.sampled[:] = torch.tensor([7, 8, 9, NONE])
     expected = table[[10, -1, -1, -1, -1, 0, 6, 4, -1, -1, -1, *[-1] * 3]]
     assert torch.equal(kernels.embed(kernels.pack(table[:-1]), batch, first=3).cpu(), expected)
 
 
 def test_outputs_are_the_last_rows_that_each_chunk_wants(kernels, narrow):
-    chunks = [
-        Chunk([0] * 3, 0, [[0]], Sampling(), drafts=1),
-        Chunk([0] * 2, 0, [[1]]),
-        Chunk([0] * 2, 0, [[2]], scored=True),
+    seqs = [
+        ScheduledSeq([0] * 3, 0, [[0]], SamplingParams(), drafts=1),
+        ScheduledSeq([0] * 2, 0, [[1]]),
+        ScheduledSeq([0] * 2, 0, [[2]], scored=True),
     ]
     x = torch.randn(10, 2050).to(kernels.device, narrow)
-    out = kernels.select_outputs(x, padded_batch(kernels, chunks))
+    out = kernels.select_outputs(x, padded_batch(kernels, seqs))
     assert torch.equal(out[:4], x[[1, 2, 5, 6]])
     assert not out[4:].any()
 
 
-@pytest.mark.parametrize(("owner", "own"), [(0, [0, 1]), (1, []), (2, [2, 3, 4])])
-def test_a_rank_takes_its_own_rows_and_gives_zeros_for_the_others(kernels, owner, own):
-    chunks = [Chunk([0] * 2, 0, [[0]]), Chunk([0] * 3, 0, [[0]], owner=2)]
-    batch, x = padded_batch(kernels, chunks, owner=owner), torch.randn(8, 5).to(kernels.device)
+@pytest.mark.parametrize(("dp_rank", "own"), [(0, [0, 1]), (1, []), (2, [2, 3, 4])])
+def test_a_rank_takes_its_own_rows_and_gives_zeros_for_the_others(kernels, dp_rank, own):
+    seqs = [ScheduledSeq([0] * 2, 0, [[0]]), ScheduledSeq([0] * 3, 0, [[0]], dp_rank=2)]
+    batch, x = padded_batch(kernels, seqs, dp_rank=dp_rank), torch.randn(8, 5).to(kernels.device)
     taken, expected = kernels.own_rows(x, batch), torch.zeros_like(x)
     assert torch.equal(taken[: len(own)], x[own])
     taken[len(own) :], expected[own] = torch.nan, x[own]
     assert torch.equal(kernels.all_rows(taken, batch), expected)
-    made = [kernels.call(torch.Tensor.zero_, [], batch, width=2, rows=rows) for rows in Rows]
+    made = [kernels.call(torch.Tensor.zero_, [], batch, width=2, rows=rows) for rows in TokenSet]
     assert [len(each) for each in made] == [8, len(taken), 2]
 
 
@@ -86,13 +88,15 @@ def test_kept_rows_are_recalled_and_a_row_outside_them_is_not_read(kernels):
         torch.randn(4, 6).to(kernels.device, kernels.dtype),
     )
     kernels.keep(x, features)
-    chunks = [Chunk([0] * n, 0, [[0]], features_from=at) for n, at in ((2, 2), (1, 0), (1, 2**30))]
-    recalled = kernels.recall(features, padded_batch(kernels, chunks))
+    seqs = [
+        ScheduledSeq([0] * n, 0, [[0]], hidden_from=at) for n, at in ((2, 2), (1, 0), (1, 2**30))
+    ]
+    recalled = kernels.recall(features, padded_batch(kernels, seqs))
     assert torch.equal(recalled[:3], x[[2, 3, 0]])
     assert not recalled[3:].any()
 
 
-def write_both(kernels, inputs, constants, chunks, pool, scales=None, **options):
+def write_both(kernels, inputs, constants, seqs, pool, scales=None, **options):
     """Our queries and pool, and the reference's. The inputs have three rows of padding."""
     name = "latent_rope_and_cache" if len(inputs) == 3 else "rope_and_cache"
 
@@ -100,12 +104,12 @@ def write_both(kernels, inputs, constants, chunks, pool, scales=None, **options)
         own = pool.to(kernels.device, copy=True)
         arguments = (*(x[:rows].to(kernels.device) for x in inputs), *constants)
         queries = getattr(kernels, name)(
-            *arguments, Cache(own[:, 1], scales=scales), batch, **options
+            *arguments, KVCache(own[:, 1], scales=scales), batch, **options
         )
         return queries[: len(inputs[0]) - 3], own.cpu()
 
-    ours = write(kernels, None, padded_batch(kernels, chunks))
-    return *ours, *write(REFERENCE, -3, Batch.from_chunks(chunks))
+    ours = write(kernels, None, padded_batch(kernels, seqs))
+    return *ours, *write(REFERENCE, -3, InputBatch.from_seqs(seqs))
 
 
 def assert_written_alike(queries, ours, expected, theirs):
@@ -117,7 +121,7 @@ def assert_written_alike(queries, ours, expected, theirs):
 
 def random_rope(positions, width):
     angles = torch.randn(positions, width // 2)
-    return Rope(angles.cos(), angles.sin())
+    return RopeTables(angles.cos(), angles.sin())
 
 
 @pytest.mark.parametrize(
@@ -132,29 +136,29 @@ def random_rope(positions, width):
 def test_rope_writes_its_own_slots_and_padded_rows_write_none(
     kernels, dtype, heads, kv_heads, head_dim, block_tokens, norms
 ):
-    chunks, blocks = shuffled_chunks([(0, 17), (15, 1), (16, 1), (250, 9)], block_tokens)
+    seqs, blocks = shuffled_seqs([(0, 17), (15, 1), (16, 1), (250, 9)], block_tokens)
     pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, dtype)
     qkv = torch.randn(31, (heads + 2 * kv_heads) * head_dim).to(dtype)
     options, rope = {name: random_norm(head_dim) for name in norms}, random_rope(259, head_dim)
-    assert_written_alike(*write_both(kernels, [qkv], [rope], chunks, pool, **options))
+    assert_written_alike(*write_both(kernels, [qkv], [rope], seqs, pool, **options))
 
 
 def test_a_layer_with_no_rotation_scales_its_queries_by_position(kernels, narrow):
-    chunks, blocks = shuffled_chunks([(0, 3), (40, 2)], 16)
+    seqs, blocks = shuffled_seqs([(0, 3), (40, 2)], 16)
     pool, qkv = nan_pool(blocks, 1, 16, 32, narrow), torch.randn(8, 4 * 32).to(narrow)
     scales = 1 + torch.rand(42)
-    assert_written_alike(*write_both(kernels, [qkv], [None], chunks, pool, query_scales=scales))
+    assert_written_alike(*write_both(kernels, [qkv], [None], seqs, pool, query_scales=scales))
 
 
 @pytest.mark.parametrize(("heads", "latent", "turned"), [(4, 512, 64), (3, 24, 6)])
 def test_latent_rope_writes_one_row_for_each_token(kernels, dtype, heads, latent, turned):
-    chunks, blocks = shuffled_chunks([(0, 3), (15, 2), (250, 1)], 16)
+    seqs, blocks = shuffled_seqs([(0, 3), (15, 2), (250, 1)], 16)
     pool = nan_pool(blocks, 1, 16, latent + turned, dtype, parts=1)
     inputs = [
         torch.randn(9, n).to(dtype) for n in (heads * latent, heads * turned, latent + turned)
     ]
     constants, scales = [random_norm(latent), random_rope(251, turned)], KvScales(0.5, 3.0)
-    assert_written_alike(*write_both(kernels, inputs, constants, chunks, pool, scales))
+    assert_written_alike(*write_both(kernels, inputs, constants, seqs, pool, scales))
 
 
 def test_fp8_rounds_every_tie_to_even_saturates_and_keeps_nan(kernels):
@@ -165,20 +169,20 @@ def test_fp8_rounds_every_tie_to_even_saturates_and_keeps_nan(kernels):
     # A head turns each feature with its twin in the other half, so twins are alike.
     head = torch.cat([values.view(-1, 32), -values.view(-1, 32)], 1)
     qkv = torch.cat([head, head / 2, head * 4], 1)
-    chunks, blocks = shuffled_chunks([(0, len(head))], 16)
-    rope = Rope(torch.ones(len(head), 32), torch.zeros(len(head), 32))
+    seqs, blocks = shuffled_seqs([(0, len(head))], 16)
+    rope = RopeTables(torch.ones(len(head), 32), torch.zeros(len(head), 32))
     pool = nan_pool(blocks, 1, 16, 64, FP8)
     padded, scales = torch.cat([qkv, qkv[:3]]), KvScales(key=0.5, value=4.0)
-    _, ours, _, theirs = write_both(kernels, [padded], [rope], chunks, pool, scales=scales)
+    _, ours, _, theirs = write_both(kernels, [padded], [rope], seqs, pool, scales=scales)
     torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
     assert ours.float().nan_to_num().max() == FP8_MAX
 
 
 def test_a_batch_of_padding_leaves_the_pool_alone(kernels, narrow):
-    capacity = replace(kernels.fitted([Chunk([0] * 5, 0, [[0]])]), sequences=2)
+    capacity = replace(kernels.fitted([ScheduledSeq([0] * 5, 0, [[0]])]), sequences=2)
     batch = kernels.upload(capacity, [])
     batch.lists.zero_()  # As an earlier step might leave it.
     pool = nan_pool(2, 1, 16, 64, narrow).to(kernels.device)
     qkv = torch.ones(5, 3 * 64, dtype=narrow, device=kernels.device)
-    kernels.rope_and_cache(qkv, random_rope(1, 64), Cache(pool[:, 1]), batch)
+    kernels.rope_and_cache(qkv, random_rope(1, 64), KVCache(pool[:, 1]), batch)
     assert pool.isnan().all()

@@ -5,27 +5,27 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.ops.triton.batch import NONE
-from disagg_worker.sampling.sampler import sample, sample_rows
+from disagg_worker.sampling.gumbel import sample, sample_rows
 from tests.support.paged import padded_batch
 
-WARM = Sampling(temperature=1.0)
+WARM = SamplingParams(temperature=1.0)
 
 
 def compare(kernels, logits, samplings, banned=()):
     """Each row has its own seed, unless it was given one, and its own choice and position."""
-    chunks = [
-        Chunk([0], 7 * i, [[0]], s and replace(s, seed=s.seed or i, choice=i % 3), banned)
+    seqs = [
+        ScheduledSeq([0], 7 * i, [[0]], s and replace(s, seed=s.seed or i, choice=i % 3), banned)
         for i, s in enumerate(samplings)
     ]
-    logits = logits.expand(len(chunks), -1)
+    logits = logits.expand(len(seqs), -1)
     expected = [
-        chunk.sampling and sample(row, chunk.sampling, chunk.end, banned)
-        for chunk, row in zip(chunks, logits.float().numpy(), strict=True)
+        seq.sampling and sample(row, seq.sampling, seq.end, banned)
+        for seq, row in zip(seqs, logits.float().numpy(), strict=True)
     ]
     # A scored chunk has an output, and no token unless it samples.
-    batch = padded_batch(kernels, [replace(chunk, scored=True) for chunk in chunks])
+    batch = padded_batch(kernels, [replace(seq, scored=True) for seq in seqs])
     batch.sampled.fill_(5)
     kernels.sample(torch.cat([logits, logits[:1]]).to(kernels.device), batch)
     assert batch.sampled.tolist() == [NONE if t is None else t for t in [*expected, None]]
@@ -34,7 +34,7 @@ def compare(kernels, logits, samplings, banned=()):
 
 @pytest.mark.parametrize("vocab", [1, 255, 257, 4097])
 def test_greedy_and_plain_draws_at_any_vocabulary_size(kernels, dtype, vocab):
-    samplings = [Sampling(), *(Sampling(temperature=t) for t in (0.3, 1, 1, 2))]
+    samplings = [SamplingParams(), *(SamplingParams(temperature=t) for t in (0.3, 1, 1, 2))]
     compare(kernels, (3 * torch.randn(5, vocab)).to(dtype), samplings)
 
 
@@ -58,24 +58,24 @@ def test_a_filter_cuts_a_tie_after_the_lower_ids(kernels, limit):
 def test_greedy_takes_the_lowest_id_of_a_tie(kernels, narrow):
     logits = torch.zeros(5000, dtype=narrow)
     logits[[300, 301, 4999]] = 1
-    assert compare(kernels, logits, [Sampling()]) == [300]
+    assert compare(kernels, logits, [SamplingParams()]) == [300]
 
 
 def test_each_row_of_a_verification_or_a_draft_is_keyed_by_its_own_position(kernels):
-    chunks = [
-        Chunk([0] * 5, 3, [[0]], WARM, range(150), drafts=3),
-        Chunk([0] * 2, 0, [[0]]),
-        Chunk([0] * 2, 9, [[0]], replace(WARM, ahead=1)),
+    seqs = [
+        ScheduledSeq([0] * 5, 3, [[0]], WARM, range(150), drafts=3),
+        ScheduledSeq([0] * 2, 0, [[0]]),
+        ScheduledSeq([0] * 2, 9, [[0]], replace(WARM, ahead=1)),
     ]
-    logits, batch = torch.randn(300).repeat(5, 1), kernels.upload(kernels.fitted(chunks), chunks)
-    expected = sample_rows(logits.numpy().copy(), chunks)
+    logits, batch = torch.randn(300).repeat(5, 1), kernels.upload(kernels.fitted(seqs), seqs)
+    expected = sample_rows(logits.numpy().copy(), seqs)
     kernels.sample(logits.to(kernels.device), batch)
     assert batch.sampled.tolist() == expected
     assert len(set(expected)) == 5
 
 
 def test_a_real_vocabulary(kernels, narrow):
-    samplings = [Sampling(), WARM, replace(WARM, top_k=50, top_p=0.9)]
+    samplings = [SamplingParams(), WARM, replace(WARM, top_k=50, top_p=0.9)]
     logits = 2 * torch.randn(3, 128_256)
     logits[:, -200:] += 6
     compare(kernels, logits.to(narrow), samplings)
@@ -83,7 +83,9 @@ def test_a_real_vocabulary(kernels, narrow):
 
 def test_extreme_seeds_temperatures_and_logits(kernels):
     seeds = [replace(WARM, seed=seed) for seed in (-1, -(2**63), 2**63, 2**64 - 1)]
-    temperatures = [Sampling(temperature=t, top_p=p) for t in (1e-300, 1e300) for p in (1, 0.1)]
+    temperatures = [
+        SamplingParams(temperature=t, top_p=p) for t in (1e-300, 1e300) for p in (1, 0.1)
+    ]
     compare(kernels, torch.randn(300), seeds + temperatures)
     compare(kernels, torch.tensor([-3e38, 3e38, 0.0]), [WARM, replace(WARM, top_k=2, top_p=0.5)])
 
@@ -92,7 +94,7 @@ def test_banned_tokens_give_up_their_place(kernels, narrow):
     logits = torch.randn(4200).to(narrow)
     logits[[3, 4100, 4101]] = torch.tensor([20, 21, 9], dtype=narrow)
     banned = [4100, 3, 3, -1, 4200, 2**32 + 4101, *range(256, 512)]
-    samplings = [Sampling(), WARM, replace(WARM, top_k=1), replace(WARM, top_p=0.1)]
+    samplings = [SamplingParams(), WARM, replace(WARM, top_k=1), replace(WARM, top_p=0.1)]
     assert compare(kernels, logits, samplings, banned)[::2] == [4101, 4101]
 
 
@@ -100,7 +102,7 @@ def test_top_k_beyond_the_tokens_that_are_not_banned(kernels):
     assert compare(kernels, torch.randn(4), [replace(WARM, top_k=3)] * 2, [0, 1, 3]) == [2, 2]
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), replace(WARM, top_k=2, top_p=0.5)])
+@pytest.mark.parametrize("sampling", [SamplingParams(), replace(WARM, top_k=2, top_p=0.5)])
 def test_a_row_that_is_not_finite_has_no_token_and_spoils_no_other(kernels, narrow, sampling):
     logits = torch.randn(5, 300).to(narrow)
     logits[0, 299], logits[1, 0], logits[2, 7] = torch.nan, torch.inf, -torch.inf

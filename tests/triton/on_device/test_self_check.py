@@ -7,7 +7,7 @@ import torch
 from triton.runtime import KernelInterface
 
 from disagg_api.errors import ConfigError
-from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.triton import (
     attention,
     copies,
@@ -20,7 +20,7 @@ from disagg_worker.ops.triton import (
 from disagg_worker.ops.triton.self_check import check
 from disagg_worker.ops.triton.variants import Heads, Variants
 
-NVFP4 = Form("e2m1", 16, torch.float8_e4m3fn)
+NVFP4 = QuantScheme("e2m1", 16, torch.float8_e4m3fn)
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.reader import Reader
 from disagg_worker.checkpoint.tensor_index import damaged
 from disagg_worker.ops.interface import KvScales, Weight
-from disagg_worker.ops.quantized import Quantized
+from disagg_worker.ops.quantized import QuantizedWeight
 
 DTYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -116,7 +116,7 @@ class StoredWeights:
         per_element = self.catalog.codes_per_element(packing)
         columns = range(cut.columns.start // per_element, cut.columns.stop // per_element)
         codes = self._read(packing.codes, _Cut(cut.rows, columns, cut.expert))
-        return Quantized(
+        return QuantizedWeight(
             element=packing.format.element,
             codes=codes.view(torch.uint8),
             row_scales=self._row_scales(packing, cut),

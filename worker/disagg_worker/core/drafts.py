@@ -19,7 +19,7 @@ DEEPEST = 1 << 10
 
 
 @dataclass(slots=True)
-class Acceptance:
+class AcceptanceStats:
     """Entry i counts the steps that verified a draft at position i, and those that accepted it."""
 
     drafted: list[int] = field(default_factory=list)
@@ -35,12 +35,12 @@ class Acceptance:
 
 
 @dataclass(slots=True)
-class Drafting:
+class DraftState:
     # Guesses at what follows the request's tokens.
     drafts: Sequence[int] = ()
     # What the newest step was asked to propose.
     asked: int = 0
-    acceptance: Acceptance = field(default_factory=Acceptance)
+    acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
     # That a draft is right, if those before it were.
     _chance: float = 1.0
     _depth: int = DEEPEST

@@ -19,12 +19,12 @@ from disagg_worker.core.topology import Shard, Topology
 # In a block table, for a block that is outside its group's window.
 NO_BLOCK = -1
 # Packed, so that even a long one is quick to copy, to put in a batch and to send.
-Table: TypeAlias = "array[int]"
+BlockTable: TypeAlias = "array[int]"
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True)
-class Retention:
+class AttentionWindow:
     """Which earlier tokens a token reads: all, the last `window` with itself, or, if `chunked`,
     those since the last multiple of `window`."""
 
@@ -44,7 +44,7 @@ class Retention:
         return self.first_read(computed - computed % block_tokens) // block_tokens
 
 
-KEEP_ALL = Retention()
+FULL_ATTENTION = AttentionWindow()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,13 +61,13 @@ class CacheSpec:
     heads: int = 1
     # Above 1, a row stands for that many tokens, and is written with the last of them.
     tokens_per_row: int = 1
-    retention: Retention = KEEP_ALL
+    attention_window: AttentionWindow = FULL_ATTENTION
     # None follows engine.kvCache.dtype.
     dtype: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class CacheShard:
     """One rank's share of a cache, and its place in each block of its group."""
 
     spec: CacheSpec
@@ -88,7 +88,7 @@ class Slot:
 
 @dataclass(frozen=True, slots=True)
 class RankLayout:
-    slots: tuple[Slot, ...]
+    slots: tuple[CacheShard, ...]
     # For each group. It is 0 for one that has no layer in this rank's stage.
     block_bytes: tuple[int, ...]
 
@@ -120,10 +120,14 @@ class KvLayout:
         return self.caches[-1].layer + 1
 
     @cached_property
-    def groups(self) -> tuple[Retention, ...]:
+    def groups(self) -> tuple[AttentionWindow, ...]:
         """The one that keeps everything, if there is one, comes first."""
-        retentions = dict.fromkeys(cache.retention for cache in self.caches)
-        return tuple(sorted(retentions, key=lambda retention: retention.window is not None))
+        attention_windows = dict.fromkeys(cache.attention_window for cache in self.caches)
+        return tuple(
+            sorted(
+                attention_windows, key=lambda attention_window: attention_window.window is not None
+            )
+        )
 
     @cached_property
     def ranks(self) -> tuple[RankLayout, ...]:
@@ -135,9 +139,9 @@ class KvLayout:
         for cache in self.caches:
             drafts = cache.layer >= self.target_layers
             if shard.stage == 0 if drafts else cache.layer in own_layers:
-                group, rows = self.groups.index(cache.retention), self._rows(cache)
+                group, rows = self.groups.index(cache.attention_window), self._rows(cache)
                 heads, dtype = shard.heads(cache.heads), cache.dtype or self.dtype
-                slots.append(Slot(cache, group, heads, rows, dtype, ends[group]))
+                slots.append(CacheShard(cache, group, heads, rows, dtype, ends[group]))
                 ends[group] += slots[-1].size_bytes
         return RankLayout(tuple(slots), tuple(ends))
 
@@ -151,15 +155,15 @@ class KvLayout:
         return rows
 
 
-def table_of(blocks: Iterable[int] | bytes) -> Table:
+def table_of(blocks: Iterable[int] | bytes) -> BlockTable:
     return array("i", blocks)
 
 
 def window_blocks(
-    retention: Retention, block_tokens: int, *, step_tokens: int, draft_tokens: int
+    attention_window: AttentionWindow, block_tokens: int, *, step_tokens: int, draft_tokens: int
 ) -> int:
     """The most blocks that a request holds in a windowed group while `step_tokens` of it are in
     steps, with drafts to verify and as many to propose."""
-    assert retention.window is not None
+    assert attention_window.window is not None
     ahead = block_tokens - 1 + step_tokens + 2 * draft_tokens
-    return ceil_div(retention.window - 1, block_tokens) + ceil_div(ahead, block_tokens)
+    return ceil_div(attention_window.window - 1, block_tokens) + ceil_div(ahead, block_tokens)

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL, Retention, window_blocks
-from disagg_worker.core.request import Generation, Request
-from disagg_worker.core.sequence import Controls, Sampling
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, window_blocks
+from disagg_worker.core.request import GenerationParams, Request
+from disagg_worker.core.sequence import LogitsParams, SamplingParams
 
 Chunking: TypeAlias = Callable[[Sequence[int], int], list[int]]
 
@@ -54,11 +54,11 @@ MAX_TRACEPARENT_CHARACTERS = 512
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
+class SchedulerConfig:
     # For each group of caches, in each owner's pools.
     block_counts: tuple[int, ...]
-    retentions: tuple[Retention, ...] = (KEEP_ALL,)
-    owners: int = 1
+    attention_windows: tuple[AttentionWindow, ...] = (FULL_ATTENTION,)
+    dp_size: int = 1
     # Slots in the host tier behind each of those pools.
     host_blocks: int = 0
     block_tokens: int
@@ -94,16 +94,16 @@ class Limits:
 
     def __post_init__(self) -> None:
         # Any request can finish alone, which is why no pool can deadlock.
-        for retention, count in zip(self.retentions, self.block_counts, strict=True):
-            assert self.blocks_to_finish(retention) <= count
+        for attention_window, count in zip(self.attention_windows, self.block_counts, strict=True):
+            assert self.blocks_to_finish(attention_window) <= count
 
-    def blocks_to_finish(self, retention: Retention) -> int:
+    def blocks_to_finish(self, attention_window: AttentionWindow) -> int:
         """With this many in a group, the longest sequence can go on, if only a token at a time."""
         size = self.block_tokens
         whole = ceil_div(self.max_seq_len, size)
-        if retention.window is None:
+        if attention_window.window is None:
             return whole
-        return min(whole, window_blocks(retention, size, step_tokens=1, draft_tokens=0))
+        return min(whole, window_blocks(attention_window, size, step_tokens=1, draft_tokens=0))
 
     def check(self, request: Request) -> None:
         """Routers check all this too, but a peer's input must never reach a kernel on trust."""
@@ -128,7 +128,7 @@ class Limits:
         if wanted is not None:
             self._check_generation(wanted, len(tokens))
 
-    def _check_generation(self, wanted: Generation, length: int) -> None:
+    def _check_generation(self, wanted: GenerationParams, length: int) -> None:
         _require(wanted.max_length > length, "max_tokens", "1 or more")
         _require(wanted.generated_tokens < length, "generated_tokens", "fewer than all the tokens")
         _check_size(len(wanted.stop_tokens), MAX_STOP_TOKENS, "stop_token_ids", "entries")
@@ -148,12 +148,12 @@ class Limits:
             )
 
 
-def _check_sampling(sampling: Sampling) -> None:
+def _check_sampling(sampling: SamplingParams) -> None:
     _require(0 <= sampling.temperature < math.inf, "temperature", "0 or more")
     _require(0 < sampling.top_p <= 1, "top_p", "above 0 and at most 1")
 
 
-def _check_controls(controls: Controls) -> None:
+def _check_controls(controls: LogitsParams) -> None:
     _require(0 <= controls.min_p <= 1, "min_p", "from 0 to 1")
     _require(abs(controls.presence_penalty) <= 2, "presence_penalty", "from -2 to 2")
     _require(abs(controls.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2")
@@ -165,7 +165,7 @@ def _check_controls(controls: Controls) -> None:
         _check_size(len(controls.grammar.text), MAX_GRAMMAR_CHARACTERS, "grammar", "characters")
 
 
-def _check_logprobs(controls: Controls, prompt_length: int) -> None:
+def _check_logprobs(controls: LogitsParams, prompt_length: int) -> None:
     _check_size(controls.logprobs or 0, MAX_TOP_LOGPROBS, "logprobs", "tokens for each position")
     if (top := controls.prompt_logprobs) is not None:
         _check_size(top, MAX_TOP_LOGPROBS, "prompt_logprobs", "tokens for each position")

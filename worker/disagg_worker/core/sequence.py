@@ -12,7 +12,7 @@ PLACEHOLDER_TOKEN = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -29,8 +29,8 @@ class Grammar(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Controls:
-    """What a request asks of the sampler beyond `Sampling`. Most ask nothing."""
+class LogitsParams:
+    """What a request asks of the sampler beyond `SamplingParams`. Most ask nothing."""
 
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -44,10 +44,10 @@ class Controls:
 
 
 @dataclass(eq=False, slots=True)
-class Context:
+class SamplingContext:
     """The request behind a chunk, for the leader's sampler and drafter. It never leaves rank 0.
 
-    A chunk's history is `tokens[: chunk.start]` and then its own tokens. The list only grows."""
+    A chunk's history is `tokens[: seq.start]` and then its own tokens. The list only grows."""
 
     tokens: Sequence[int]
     # The rest was generated, here or by a worker before this one.
@@ -55,7 +55,7 @@ class Context:
     stop_tokens: Sequence[int] = ()
     # Stop tokens cannot be sampled at positions before this.
     min_length: int = 0
-    controls: Controls | None = None
+    controls: LogitsParams | None = None
     client: bytes = b""
     # The model thread's own notes, such as a grammar's state. They must follow from the history.
     notes: dict[type, object] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Context:
 
 # Never changed once made. It is not frozen only because that would triple the cost of making one.
 @dataclass(slots=True)
-class Chunk:
+class ScheduledSeq:
     """Computes the KV of `tokens` at positions `start` onward, over the KV before them.
 
     A step's chunks are in the order of their owners."""
@@ -74,13 +74,13 @@ class Chunk:
     # has NO_BLOCK only where no row of this chunk reads.
     tables: Sequence[Sequence[int]]
     # Set when the token at position `end` is wanted, and one after each of the drafts.
-    sampling: Sampling | None = None
+    sampling: SamplingParams | None = None
     banned_tokens: Sequence[int] = ()
     # Set when this step was planned before the last one ended. The chunk's one token is then
     # whatever that step's chunk of this index samples, and `tokens` holds a placeholder.
     carried_from: int | None = None
     # Whose pool the blocks are in, under attention data parallelism.
-    owner: int = 0
+    dp_rank: int = 0
     # The last `drafts` tokens are guesses to be verified. `propose` new ones are wanted.
     drafts: int = 0
     propose: int = 0
@@ -89,8 +89,8 @@ class Chunk:
     # The logits of every row are wanted, for the prompt's logprobs.
     scored: bool = False
     # In a draft head's pass: the row of the pass before it whose features the first token takes.
-    features_from: int = 0
-    context: Context | None = field(default=None, compare=False, repr=False)
+    hidden_from: int = 0
+    context: SamplingContext | None = field(default=None, compare=False, repr=False)
 
     @property
     def end(self) -> int:
@@ -103,12 +103,12 @@ class Chunk:
             return len(self.tokens)
         return 0 if self.sampling is None else 1 + self.drafts
 
-    def copy(self) -> "Chunk":
+    def copy(self) -> "ScheduledSeq":
         """In a fraction of the time that `replace` takes."""
-        return Chunk(*_FIELDS(self))
+        return ScheduledSeq(*_FIELDS(self))
 
 
-_FIELDS = attrgetter(*(each.name for each in fields(Chunk)))
+_FIELDS = attrgetter(*(each.name for each in fields(ScheduledSeq)))
 
 
 class Logprobs(NamedTuple):
@@ -119,7 +119,7 @@ class Logprobs(NamedTuple):
     top_logprobs: Sequence[float] = ()
 
 
-class Outcome(NamedTuple):
+class SeqOutput(NamedTuple):
     """What a step made of one chunk."""
 
     # The accepted drafts and one token more, if the chunk samples.
@@ -134,17 +134,17 @@ class Outcome(NamedTuple):
     error: RequestError | None = None
 
 
-def with_carried(chunks: Sequence[Chunk], previous: Sequence[Outcome]) -> list[Chunk]:
+def with_carried(seqs: Sequence[ScheduledSeq], previous: Sequence[SeqOutput]) -> list[ScheduledSeq]:
     """Fills placeholders from the last step's result. One stays where that step gave no token,
     and then nothing comes of its chunk."""
 
-    def filled(chunk: Chunk) -> Chunk:
-        index = chunk.carried_from
+    def filled(seq: ScheduledSeq) -> ScheduledSeq:
+        index = seq.carried_from
         tokens = previous[index].tokens if index is not None and index < len(previous) else ()
         if not tokens:
-            return chunk
-        copy = chunk.copy()
+            return seq
+        copy = seq.copy()
         copy.tokens, copy.carried_from = tokens[-1:], None
         return copy
 
-    return [filled(chunk) for chunk in chunks]
+    return [filled(seq) for seq in seqs]

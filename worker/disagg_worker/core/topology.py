@@ -20,7 +20,7 @@ class Topology:
         return self.tensor * self.pipeline
 
     @property
-    def owners(self) -> int:
+    def dp_size(self) -> int:
         """The pools that a request may lie in. Without attention data parallelism there is one,
         and every rank holds a part of it."""
         return self.tensor if self.attention_data else 1
@@ -29,8 +29,8 @@ class Topology:
     def shards(self) -> tuple["Shard", ...]:
         return tuple(Shard(self, rank) for rank in range(self.ranks))
 
-    def shards_of(self, owner: int) -> tuple["Shard", ...]:
-        return tuple(shard for shard in self.shards if shard.owner == owner)
+    def shards_of(self, dp_rank: int) -> tuple["Shard", ...]:
+        return tuple(shard for shard in self.shards if shard.dp_rank == dp_rank)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Shard:
         return self.rank % self.topology.tensor
 
     @property
-    def owner(self) -> int:
+    def dp_rank(self) -> int:
         return self.tensor_rank if self.topology.attention_data else 0
 
     def layers(self, count: int) -> range:

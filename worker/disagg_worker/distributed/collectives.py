@@ -37,7 +37,7 @@ class HostCollectives:
         self._first = shard.rank - shard.tensor_rank
         self._others = range(self._first + 1, self._first + shard.topology.tensor)
 
-    def sum(self, x: Tensor, out: Tensor) -> None:
+    def all_reduce(self, x: Tensor, out: Tensor) -> None:
         def add(parts: list[Tensor]) -> Tensor:
             total = parts[0].to(torch.float32, copy=True)
             for part in parts[1:]:
@@ -46,7 +46,7 @@ class HostCollectives:
 
         self._combine(x, out, add)
 
-    def join(self, x: Tensor, out: Tensor) -> None:
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
         self._combine(x, out, lambda parts: torch.cat(parts, 1)[:, : out.shape[1]])
 
     def send(self, x: Tensor, stage: int) -> None:
@@ -83,11 +83,11 @@ class DeviceCollectives:
         self._line = new_group(f"line-{shard.tensor_rank}", shard.stage, topology.pipeline)
         self._connect(shard, torch.zeros(1, 1, device=device))
 
-    def sum(self, x: Tensor, out: Tensor) -> None:
+    def all_reduce(self, x: Tensor, out: Tensor) -> None:
         if out.numel():
             self._stage.allreduce([out.copy_(x)]).wait()
 
-    def join(self, x: Tensor, out: Tensor) -> None:
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
         if out.numel():
             parts = [torch.empty_like(x) for _ in range(self._stage.size())]
             self._stage.allgather([parts], [x]).wait()
@@ -103,7 +103,7 @@ class DeviceCollectives:
         """NCCL connects and allocates at first use, which cannot be captured in a graph."""
         stage, stages = shard.stage, shard.topology.pipeline
         if shard.topology.tensor > 1:
-            self.sum(x, x)
+            self.all_reduce(x, x)
         if stage > 0:
             self.receive(x, stage - 1)
         if stages > 1:

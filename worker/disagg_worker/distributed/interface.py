@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 class Collectives(Protocol):
     """Tensors are contiguous [row, feature] activations, and may have no rows."""
 
-    def sum(self, x: "Tensor", out: "Tensor") -> None:
+    def all_reduce(self, x: "Tensor", out: "Tensor") -> None:
         """Over the ranks of this stage. On the CPU they are added in the order of the ranks, so a
         row's bits do not depend on the batch."""
 
-    def join(self, x: "Tensor", out: "Tensor") -> None:
+    def all_gather(self, x: "Tensor", out: "Tensor") -> None:
         """The columns of this stage's ranks side by side, cut off at the width of `out`."""
 
     def send(self, x: "Tensor", stage: int) -> None:
@@ -47,10 +47,10 @@ class Alone:
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         return [list(values)]
 
-    def sum(self, x: "Tensor", out: "Tensor") -> None:
+    def all_reduce(self, x: "Tensor", out: "Tensor") -> None:
         out.copy_(x)
 
-    def join(self, x: "Tensor", out: "Tensor") -> None:
+    def all_gather(self, x: "Tensor", out: "Tensor") -> None:
         out.copy_(x[:, : out.shape[1]])
 
     def send(self, x: "Tensor", stage: int) -> NoReturn:

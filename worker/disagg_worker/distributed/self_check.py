@@ -51,8 +51,8 @@ def _try(collectives: Collectives, shard: Shard, device: torch.device, size: int
     results = [True] * len(_NAMES)
     if tensor > 1:
         total, joined = torch.empty_like(own), own.new_empty(1, size * tensor)
-        collectives.sum(own, total)
-        collectives.join(own, joined)
+        collectives.all_reduce(own, total)
+        collectives.all_gather(own, joined)
         results[0] = torch.equal(total, pattern * tensor + _PERIOD * sum(ranks))
         results[1] = all(map(torch.equal, torch.split(joined, size, 1), map(part, ranks)))
     if stages > 1:

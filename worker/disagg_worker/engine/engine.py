@@ -13,36 +13,38 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.request import Finish, Received, Request, State
-from disagg_worker.core.sequence import Chunk, Outcome
+from disagg_worker.core.request import Finish, Request, State, TransferResult
+from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
 from disagg_worker.engine.deadlines import Deadlines
-from disagg_worker.engine.pending_grammars import Preparations, Prepare
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.engine.pending_grammars import CompileGrammar, PendingGrammars
+from disagg_worker.kv_cache.offload import SwapOp
 from disagg_worker.scheduler.budget import TokenBudget
-from disagg_worker.scheduler.scheduler import Scheduler, Step
+from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
 
 log = logging.getLogger(__name__)
 
 # Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
 # second argument with how many layers of this step have all their KV written.
-RunStep: TypeAlias = Callable[[Sequence[Chunk], Callable[[int], None]], Awaitable[list[Outcome]]]
+RunStep: TypeAlias = Callable[
+    [Sequence[ScheduledSeq], Callable[[int], None]], Awaitable[list[SeqOutput]]
+]
 # Launches moves to and from the host tier. They keep their place in the order of the steps.
-RunMoves: TypeAlias = Callable[[Sequence[Move]], Awaitable[None]]
+RunSwaps: TypeAlias = Callable[[Sequence[SwapOp]], Awaitable[None]]
 # Called, and must return at once, when a request changes its state or makes progress.
 Watcher: TypeAlias = Callable[[Request], None]
 REMEMBERED_STEPS = 8
 
 
 @dataclass(slots=True)
-class _Flight:
-    step: Step
-    result: asyncio.Future[list[Outcome]]
+class _InFlightStep:
+    step: SchedulerOutput
+    result: asyncio.Future[list[SeqOutput]]
     # It was planned on top of a step that then failed, so its result means nothing.
     void: bool = False
 
 
 @dataclass(slots=True)
-class Pace:
+class StepTimes:
     """Sums over completed steps, from which the autoscaler tells what a batch costs."""
 
     busy_s: float = 0.0
@@ -63,31 +65,31 @@ class Engine:
         scheduler: Scheduler,
         run_step: RunStep,
         on_change: Callable[[], None],
-        prepare: Prepare | None = None,
-        run_moves: RunMoves | None = None,
+        prepare: CompileGrammar | None = None,
+        run_swaps: RunSwaps | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.recent_steps: deque[Step] = deque(maxlen=REMEMBERED_STEPS)
+        self.recent_steps: deque[SchedulerOutput] = deque(maxlen=REMEMBERED_STEPS)
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
-        self.pace = Pace()
+        self.pace = StepTimes()
         self._run_step = run_step
-        self._run_moves = run_moves
+        self._run_swaps = run_swaps
         self._on_change = on_change
-        self._preparations = Preparations(prepare, scheduler.limits, self._add, self.end)
+        self._preparations = PendingGrammars(prepare, scheduler.limits, self._add, self.end)
         self._budget = TokenBudget(scheduler.limits)
         self._deadlines = Deadlines(self.end)
         self._watchers: dict[Request, Watcher] = {}
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_InFlightStep] = deque()
         # Each launch of moves, and how many it has.
-        self._moving: deque[tuple[asyncio.Future[None], int]] = deque()
+        self._swapping: deque[tuple[asyncio.Future[None], int]] = deque()
         # When the oldest step in flight got the device to itself.
         self._running_since = 0.0
         self._wake = asyncio.Event()
 
     @property
     def in_step(self) -> bool:
-        return bool(self._flights or self._moving)
+        return bool(self._in_flight or self._swapping)
 
     @property
     def requests(self) -> int:
@@ -127,7 +129,7 @@ class Engine:
         self.scheduler.granted(request)
         self._wake.set()
 
-    def received(self, request: Request, received: Received) -> None:
+    def received(self, request: Request, received: TransferResult) -> None:
         if request.state is State.RECEIVING and not request.prefilled:
             request.timeline.received, request.timeline.remote_s = _now(), received.computing_s
         self.scheduler.received(request, received)
@@ -141,23 +143,23 @@ class Engine:
         try:
             while True:
                 self._wake.clear()
-                while self._flights and self._flights[0].result.done():
-                    self._land(self._flights.popleft())
-                while self._moving and self._moving[0][0].done():
-                    self._land_moves(*self._moving.popleft())
+                while self._in_flight and self._in_flight[0].result.done():
+                    self._process_output(self._in_flight.popleft())
+                while self._swapping and self._swapping[0][0].done():
+                    self._process_swaps(*self._swapping.popleft())
                 # Even while steps run, since a hand-off need not wait for them.
                 self._changed(self.scheduler.admit())
                 while self._launch():
                     # The next step may need more prompts.
                     self._changed(self.scheduler.admit())
                 self._changed(self.scheduler.take_changed())
-                self._launch_moves()
+                self._launch_swaps()
                 self._on_change()
                 await self._wake.wait()
         finally:
-            for flight in self._flights:
-                flight.result.cancel()
-            for result, _ in self._moving:
+            for launched in self._in_flight:
+                launched.result.cancel()
+            for result, _ in self._swapping:
                 result.cancel()
 
     def _add(self, request: Request) -> None:
@@ -170,58 +172,60 @@ class Engine:
         self._wake.set()
 
     def _launch(self) -> bool:
-        flights = self._flights
-        if flights and (len(flights) > 1 or flights[0].void or not self.scheduler.limits.overlap):
+        in_flight = self._in_flight
+        if in_flight and (
+            len(in_flight) > 1 or in_flight[0].void or not self.scheduler.limits.overlap
+        ):
             return False
-        if flights and flights[0].step.tokens > self._budget.brief_tokens:
+        if in_flight and in_flight[0].step.tokens > self._budget.brief_tokens:
             return False  # A prompt that arrives meanwhile would wait for two such steps.
-        if not self.scheduler.make_room() and flights:
+        if not self.scheduler.make_room() and in_flight:
             return False  # Only between steps can the requests in the way be preempted.
         plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens)
         if not plan:
             return False
         step = self.scheduler.begin(plan)
-        self._launch_moves()
+        self._launch_swaps()
         self.recent_steps.append(step)
         result = asyncio.ensure_future(
-            self._run_step(step.chunks, lambda layers: self._layers_done(step, layers))
+            self._run_step(step.seqs, lambda layers: self._layers_done(step, layers))
         )
         result.add_done_callback(lambda _: self._wake.set())
-        if not flights:
+        if not in_flight:
             self._running_since = _now()
-        flights.append(_Flight(step, result))
+        in_flight.append(_InFlightStep(step, result))
         return True
 
-    def _launch_moves(self) -> None:
-        if moves := self.scheduler.moves.take():
-            assert self._run_moves is not None
-            result = asyncio.ensure_future(self._run_moves(moves))
+    def _launch_swaps(self) -> None:
+        if swaps := self.scheduler.swaps.take():
+            assert self._run_swaps is not None
+            result = asyncio.ensure_future(self._run_swaps(swaps))
             result.add_done_callback(lambda _: self._wake.set())
-            self._moving.append((result, len(moves)))
+            self._swapping.append((result, len(swaps)))
 
-    def _land_moves(self, result: asyncio.Future[None], count: int) -> None:
+    def _process_swaps(self, result: asyncio.Future[None], count: int) -> None:
         result.result()  # Later steps count on these blocks, so a failure ends the worker.
         self.progress += 1
-        self._changed(self.scheduler.moved(count))
+        self._changed(self.scheduler.swapped(count))
 
-    def _layers_done(self, step: Step, layers: int) -> None:
+    def _layers_done(self, step: SchedulerOutput, layers: int) -> None:
         # A later step's layers count only once the step before it is known to have worked.
-        if self._flights and self._flights[0].step is step and not self._flights[0].void:
+        if self._in_flight and self._in_flight[0].step is step and not self._in_flight[0].void:
             self.scheduler.layers_done(step, layers)
             self._tell_all(step)
 
-    def _land(self, flight: _Flight) -> None:
-        step, now = flight.step, _now()
+    def _process_output(self, launched: _InFlightStep) -> None:
+        step, now = launched.step, _now()
         took_s, self._running_since = now - self._running_since, now
         self.progress += 1
         try:
-            outcomes = flight.result.result()
+            outcomes = launched.result.result()
         except MemoryError as error:
-            if not flight.void:
+            if not launched.void:
                 self._out_of_memory(step, error)
             self.scheduler.abandon(step)
         else:
-            if flight.void:
+            if launched.void:
                 self.scheduler.abandon(step)
             else:
                 self._budget.step_took(step.tokens, took_s)
@@ -229,10 +233,10 @@ class Engine:
                 self.scheduler.complete(step, outcomes)
         self._tell_all(step)
 
-    def _out_of_memory(self, step: Step, error: MemoryError) -> None:
+    def _out_of_memory(self, step: SchedulerOutput, error: MemoryError) -> None:
         log.warning("a step of %d tokens ran out of memory: %s", step.tokens, error)
         self._budget.step_did_not_fit(step.tokens)
-        for later in self._flights:
+        for later in self._in_flight:
             later.void = True
         message = "the worker ran out of memory in a step; lower kvCache.memoryFraction"
         for request in step.requests:
@@ -247,7 +251,7 @@ class Engine:
             self._deadlines.follow(request)
             self._tell(request)
 
-    def _tell_all(self, step: Step) -> None:
+    def _tell_all(self, step: SchedulerOutput) -> None:
         for request in step.requests:
             self._tell(request)
 

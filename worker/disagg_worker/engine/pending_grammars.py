@@ -8,19 +8,19 @@ from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.request import Request
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.core.sequence import Context, Grammar
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.core.sequence import Grammar, SamplingContext
 
 log = logging.getLogger(__name__)
 
 # Makes a request's grammar ready for the sampler, beside the steps. May raise RequestError.
-Prepare: TypeAlias = Callable[[Context, Grammar], Awaitable[None]]
+CompileGrammar: TypeAlias = Callable[[SamplingContext, Grammar], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
-class Preparations:
-    prepare: Prepare | None
-    limits: Limits
+class PendingGrammars:
+    prepare: CompileGrammar | None
+    limits: SchedulerConfig
     # May raise RequestError, which is then a failure too. After a failure, call `cancel`.
     on_ready: Callable[[Request], None]
     on_failure: Callable[[Request, RequestError], None]

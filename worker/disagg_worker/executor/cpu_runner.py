@@ -11,38 +11,38 @@ from numpy.typing import NDArray
 
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.interface import ALL_ROWS, OnLayers, Program
+from disagg_worker.executor.interface import ALL_ROWS, ForwardMode, OnLayers
 from disagg_worker.executor.kv_pool import reserve_on_host, view_caches
 from disagg_worker.loader.identity import ModelIdentity
-from disagg_worker.loader.load_model import Bound, Programs
+from disagg_worker.loader.load_model import Bound, RankModel
 from disagg_worker.loader.sizing import Sizing
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.interface import Forward
-from disagg_worker.sampling.sampler import sample_rows
+from disagg_worker.sampling.gumbel import sample_rows
 
 
 @dataclass(frozen=True, slots=True)
-class HostPass:
-    chunks: Sequence[Chunk]
+class CPUOutput:
+    seqs: Sequence[ScheduledSeq]
     rows: NDArray[np.float32]
 
     def tokens(self) -> list[int | None]:
         if not self.rows.shape[1]:
             return [None] * len(self.rows)  # Only the first stage has logits.
-        return sample_rows(self.rows, self.chunks)
+        return sample_rows(self.rows, self.seqs)
 
     def logits(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
         return self.rows[rows]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ModelRunner:
+class CPUModelRunner:
     """One thread at a time may run it. Others may use the blocks that the pass does not."""
 
-    forwards: Mapping[Program, Forward]
-    owner: int
+    forwards: Mapping[ForwardMode, Forward]
+    dp_rank: int
     layout: KvLayout
     block_counts: tuple[int, ...]
     pool_bytes: memoryview
@@ -55,7 +55,7 @@ class ModelRunner:
     asynchronous: bool = False
 
     @classmethod
-    def build(cls, settings: RuntimeSettings, sizing: Sizing, programs: Programs) -> Self:
+    def build(cls, settings: RuntimeSettings, sizing: Sizing, programs: RankModel) -> Self:
         kernels, memory = programs.kernels, reserve_on_host(sizing.pool_bytes)
         pool = torch.frombuffer(memory, dtype=torch.uint8)
         caches = view_caches(pool, sizing.layout.ranks[sizing.rank], sizing.block_counts)
@@ -64,10 +64,10 @@ class ModelRunner:
         )
         return cls(
             forwards={
-                program: compiled(partial(_unwatched, forward))
-                for program, forward in programs.bind(caches).items()
+                mode: compiled(partial(_unwatched, forward))
+                for mode, forward in programs.bind(caches).items()
             },
-            owner=settings.shard.owner,
+            dp_rank=settings.shard.dp_rank,
             layout=sizing.layout,
             block_counts=sizing.block_counts,
             pool_bytes=memoryview(memory),
@@ -80,15 +80,15 @@ class ModelRunner:
         )
 
     def launch(
-        self, program: Program, chunks: Sequence[Chunk], on_layers: OnLayers | None = None
-    ) -> HostPass:
+        self, mode: ForwardMode, seqs: Sequence[ScheduledSeq], on_layers: OnLayers | None = None
+    ) -> CPUOutput:
         """It never calls `on_layers`: the host has no idle copy engine to start a transfer on."""
-        if not chunks or program not in self.forwards:
-            return HostPass((), np.empty((0, self.vocab_size), np.float32))
+        if not seqs or mode not in self.forwards:
+            return CPUOutput((), np.empty((0, self.vocab_size), np.float32))
         with device_failures():
-            logits = self.forwards[program](Batch.from_chunks(chunks, self.owner))
-        return HostPass(chunks, logits.numpy())
+            logits = self.forwards[mode](InputBatch.from_seqs(seqs, self.dp_rank))
+        return CPUOutput(seqs, logits.numpy())
 
 
-def _unwatched(forward: Bound, batch: Batch) -> torch.Tensor:
+def _unwatched(forward: Bound, batch: InputBatch) -> torch.Tensor:
     return forward(batch, lambda layers: None)

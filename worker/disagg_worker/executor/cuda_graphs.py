@@ -8,8 +8,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from disagg_worker.core.sequence import Chunk
-from disagg_worker.executor.interface import Program
+from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.ops.triton.batch import BatchCapacity
 
 
@@ -19,44 +19,44 @@ class Shapes:
     drafts: int
     # The numbers of sequences that graphs are captured for, in rising order.
     graph_sizes: Sequence[int]
-    owner: int
+    dp_rank: int
 
-    def graphs(self, program: Program) -> list[BatchCapacity]:
+    def graphs(self, mode: ForwardMode) -> list[BatchCapacity]:
         """The largest comes first, so that the others fit in the memory that it took."""
-        widths = (self._widest(program), 1)
-        found = (self._graph(program, size, width) for width in widths for size in self.graph_sizes)
+        widths = (self._widest(mode), 1)
+        found = (self._graph(mode, size, width) for width in widths for size in self.graph_sizes)
         return sorted(dict.fromkeys(found), key=lambda capacity: -capacity.rows)
 
-    def graph_for(self, program: Program, chunks: Sequence[Chunk]) -> BatchCapacity | None:
+    def graph_for(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> BatchCapacity | None:
         """A pass with any drafts is padded as if every sequence had them all."""
-        index = bisect_left(self.graph_sizes, len(chunks))
-        longest = max((len(chunk.tokens) for chunk in chunks), default=1)
-        most = self._widest(program)
+        index = bisect_left(self.graph_sizes, len(seqs))
+        longest = max((len(seq.tokens) for seq in seqs), default=1)
+        most = self._widest(mode)
         if index == len(self.graph_sizes) or longest > most:
             return None
-        capacity = self._graph(program, self.graph_sizes[index], 1 if longest == 1 else most)
-        return capacity if sum(chunk.outputs for chunk in chunks) <= capacity.outputs else None
+        capacity = self._graph(mode, self.graph_sizes[index], 1 if longest == 1 else most)
+        return capacity if sum(seq.outputs for seq in seqs) <= capacity.outputs else None
 
-    def exactly(self, chunks: Sequence[Chunk]) -> BatchCapacity:
-        own = [len(chunk.tokens) for chunk in chunks if chunk.owner == self.owner]
+    def exactly(self, seqs: Sequence[ScheduledSeq]) -> BatchCapacity:
+        own = [len(seq.tokens) for seq in seqs if seq.dp_rank == self.dp_rank]
         return self._capacity(
-            rows=max(sum(len(chunk.tokens) for chunk in chunks), 1),
+            rows=max(sum(len(seq.tokens) for seq in seqs), 1),
             own_rows=max(sum(own), 1),
-            outputs=max(sum(chunk.outputs for chunk in chunks), 1),
+            outputs=max(sum(seq.outputs for seq in seqs), 1),
             sequences=max(len(own), 1),
             prefill=max(own, default=0) > self.largest.decode_rows,
         )
 
-    def _widest(self, program: Program) -> int:
+    def _widest(self, mode: ForwardMode) -> int:
         """The most rows of a sequence that is past its prompt."""
-        if program is Program.TARGET:
+        if mode is ForwardMode.TARGET:
             return 1 + self.drafts
-        return self.largest.decode_rows if program is Program.DRAFT else 1
+        return self.largest.decode_rows if mode is ForwardMode.DRAFT else 1
 
-    def _graph(self, program: Program, size: int, width: int) -> BatchCapacity:
+    def _graph(self, mode: ForwardMode, size: int, width: int) -> BatchCapacity:
         """Any one rank may own all its sequences. A drafter wants one output of each."""
         rows = min(size * width, self.largest.rows)
-        outputs = min(rows if program is Program.TARGET else size, self.largest.outputs)
+        outputs = min(rows if mode is ForwardMode.TARGET else size, self.largest.outputs)
         return self._capacity(rows, rows, outputs, size, prefill=False)
 
     def _capacity(

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import Chunk, Outcome
-from disagg_worker.executor.interface import Pass, Passes
-from disagg_worker.sampling.chooser import Chooser
-from disagg_worker.sampling.controls import steering_of
-from disagg_worker.sampling.rows import Outputs, settled
+from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
+from disagg_worker.executor.interface import ForwardOutput, ModelRunner
+from disagg_worker.sampling.history import Outputs, settled
+from disagg_worker.sampling.logits_processors import processors_of
+from disagg_worker.sampling.sampler import Sampler
 from disagg_worker.spec_decode.acceptance import acceptance_for
 from disagg_worker.spec_decode.drafter import Drafter
 from disagg_worker.spec_decode.neural import NeuralDrafter, draft_programs
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Decoding:
-    passes: Passes
-    chooser: Chooser
+    passes: ModelRunner
+    chooser: Sampler
     drafter: Drafter | None = None
     drafter_has_caches: bool = False
 
     @classmethod
-    def of(cls, passes: Passes, spec: Speculation, layout: KvLayout, max_rows: int) -> Self:
+    def of(cls, passes: ModelRunner, spec: Speculation, layout: KvLayout, max_rows: int) -> Self:
         drafter: Drafter | None = None
         if spec.method == "ngram":
             drafter = NgramDrafter(spec.ngram)
@@ -41,23 +41,25 @@ class Decoding:
                 max_rows=max_rows,
                 keeps_probabilities=spec.acceptance == "rejection",
             )
-        return cls(passes, Chooser(acceptance_for(spec)), drafter, spec.has_caches)
+        return cls(passes, Sampler(acceptance_for(spec)), drafter, spec.has_caches)
 
-    def is_plain(self, chunks: Sequence[Chunk]) -> bool:
+    def is_plain(self, seqs: Sequence[ScheduledSeq]) -> bool:
         """Whether the target's pass and a device's own sampler are the whole step. Then `finish`
         changes neither the passes nor a request's notes, and may run on any thread."""
         if self.drafter_has_caches:
             return False
-        return not any(c.drafts or c.propose or c.scored or steering_of(c) for c in chunks)
+        return not any(c.drafts or c.propose or c.scored or processors_of(c) for c in seqs)
 
-    def finish(self, chunks: Sequence[Chunk], launched: Pass) -> list[Outcome]:
+    def finish(self, seqs: Sequence[ScheduledSeq], launched: ForwardOutput) -> list[SeqOutput]:
         """Waits for the target's pass over these chunks, and does the rest of the step."""
-        for chunk in chunks:
-            if (steering := steering_of(chunk)) and steering.constraint:
-                steering.constraint.follow(chunk, settled(chunk))  # While a device is still busy.
+        for seq in seqs:
+            if (processors := processors_of(seq)) and processors.constraint:
+                processors.constraint.follow(seq, settled(seq))  # While a device is still busy.
         outputs = Outputs(launched, on_device=self.passes.asynchronous)
-        outcomes = self.chooser.outcomes(chunks, outputs)
-        if self.drafter is None or self.is_plain(chunks):
-            return outcomes
-        drafts = self.drafter.propose(chunks, outcomes)
-        return [outcome._replace(drafts=new) for outcome, new in zip(outcomes, drafts, strict=True)]
+        seq_outputs = self.chooser.seq_outputs(seqs, outputs)
+        if self.drafter is None or self.is_plain(seqs):
+            return seq_outputs
+        drafts = self.drafter.propose(seqs, seq_outputs)
+        return [
+            output._replace(drafts=new) for output, new in zip(seq_outputs, drafts, strict=True)
+        ]

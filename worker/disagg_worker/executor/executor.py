@@ -13,31 +13,31 @@ from typing import TypeAlias
 
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import Chunk, Outcome, with_carried
-from disagg_worker.engine.engine import RunMoves, RunStep
+from disagg_worker.core.sequence import ScheduledSeq, SeqOutput, with_carried
+from disagg_worker.engine.engine import RunStep, RunSwaps
 from disagg_worker.executor.decoding import Decoding
-from disagg_worker.executor.interface import OnLayers, Passes, Program
-from disagg_worker.executor.offload import Tier
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.executor.interface import ForwardMode, ModelRunner, OnLayers
+from disagg_worker.executor.offload import Offloader
+from disagg_worker.kv_cache.offload import SwapOp
 
 # Still a future only while a device runs the step.
-_Result: TypeAlias = list[Outcome] | Future[list[Outcome]]
+_Result: TypeAlias = list[SeqOutput] | Future[list[SeqOutput]]
 
 
 def run_steps(
-    passes: Passes, thread: Executor, settings: RuntimeSettings, layout: KvLayout
+    passes: ModelRunner, thread: Executor, settings: RuntimeSettings, layout: KvLayout
 ) -> RunStep:
     """Call it on the event loop."""
     decoding = Decoding.of(passes, settings.speculation, layout, settings.max_batch_tokens)
     return _Steps(decoding, thread).run
 
 
-def run_moves(tier: Tier, thread: Executor) -> RunMoves:
+def run_swaps(tier: Offloader, thread: Executor) -> RunSwaps:
     """`thread` is the one that runs the steps."""
     waiter = ThreadPoolExecutor(1, "tier-events")
 
-    def run(moves: Sequence[Move]) -> Awaitable[None]:
-        launched = thread.submit(tier.move, moves)
+    def run(swaps: Sequence[SwapOp]) -> Awaitable[None]:
+        launched = thread.submit(tier.swap, swaps)
         return asyncio.wrap_future(waiter.submit(lambda: launched.result()()))
 
     return run
@@ -52,18 +52,18 @@ class _Steps:
         self._previous: _Result = []
 
     def run(
-        self, chunks: Sequence[Chunk], on_layers: Callable[[int], None]
-    ) -> Awaitable[list[Outcome]]:
+        self, seqs: Sequence[ScheduledSeq], on_layers: Callable[[int], None]
+    ) -> Awaitable[list[SeqOutput]]:
         report = partial(self._report_layers, on_layers)
-        return _outcomes(self._thread.submit(self._start, chunks, report))
+        return _outcomes(self._thread.submit(self._start, seqs, report))
 
-    def _start(self, chunks: Sequence[Chunk], on_layers: OnLayers) -> _Result:
+    def _start(self, seqs: Sequence[ScheduledSeq], on_layers: OnLayers) -> _Result:
         previous, self._previous = self._previous, []
-        stays_on_device = self._passes.asynchronous and self._decoding.is_plain(chunks)
+        stays_on_device = self._passes.asynchronous and self._decoding.is_plain(seqs)
         if not (stays_on_device and isinstance(previous, Future)):
-            chunks = _filled(chunks, previous)
-        launched = self._passes.launch(Program.TARGET, chunks, on_layers)
-        finish = partial(self._decoding.finish, chunks, launched)
+            seqs = _filled(seqs, previous)
+        launched = self._passes.launch(ForwardMode.TARGET, seqs, on_layers)
+        finish = partial(self._decoding.finish, seqs, launched)
         self._previous = self._waiter.submit(finish) if stays_on_device else finish()
         return self._previous
 
@@ -77,21 +77,20 @@ class _Steps:
         self._waiter.submit(report)
 
 
-def _filled(chunks: Sequence[Chunk], previous: _Result) -> list[Chunk]:
+def _filled(seqs: Sequence[ScheduledSeq], previous: _Result) -> list[ScheduledSeq]:
     if isinstance(previous, Future):
         previous = [] if previous.exception() else previous.result()
     return [
-        chunk if chunk.carried_from is None else _in_vain(chunk)
-        for chunk in with_carried(chunks, previous)
+        seq if seq.carried_from is None else _in_vain(seq) for seq in with_carried(seqs, previous)
     ]
 
 
-def _in_vain(chunk: Chunk) -> Chunk:
+def _in_vain(seq: ScheduledSeq) -> ScheduledSeq:
     """The token to carry never came, so the engine will ignore this chunk's outcome. Its
     placeholder must not get into the request's notes, nor be taken for history by a drafter."""
-    return replace(chunk, carried_from=None, sampling=None, propose=0)
+    return replace(seq, carried_from=None, sampling=None, propose=0)
 
 
-async def _outcomes(started: Future[_Result]) -> list[Outcome]:
+async def _outcomes(started: Future[_Result]) -> list[SeqOutput]:
     result = await asyncio.wrap_future(started)
     return await asyncio.wrap_future(result) if isinstance(result, Future) else result

@@ -11,15 +11,15 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
 from disagg_worker.executor.device import Device, Stream, Wait
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.offload import Span, TierLayout
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.executor.offload import OffloadLayout, Span
+from disagg_worker.kv_cache.offload import SwapOp
 
 # Torch rounds pinned memory up to a power of two, so one allocation could take twice its size.
 SLAB_BYTES = 256 << 20
 
 
-class DeviceTier:
-    def __init__(self, layout: TierLayout, pool: Tensor, device: Device, stream: Stream) -> None:
+class GPUOffloader:
+    def __init__(self, layout: OffloadLayout, pool: Tensor, device: Device, stream: Stream) -> None:
         self._layout, self._pool, self._stream = layout, pool, stream
         total = layout.size_bytes
         try:
@@ -34,10 +34,10 @@ class DeviceTier:
                 f"({error}); lower it"
             ) from error
 
-    def move(self, moves: Sequence[Move]) -> Wait:
+    def swap(self, swaps: Sequence[SwapOp]) -> Wait:
         with device_failures():
             with self._stream.current():
-                for span in self._layout.spans(moves):
+                for span in self._layout.spans(swaps):
                     for blocks, slots in self._pieces(span):
                         source, destination = (blocks, slots) if span.to_host else (slots, blocks)
                         destination.copy_(source, non_blocking=True)

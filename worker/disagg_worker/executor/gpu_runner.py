@@ -19,15 +19,15 @@ from torch import Tensor
 from disagg_api.sizes import ceil_div
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.scheduler_config import MAX_STOP_TOKENS
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.executor.cuda_graphs import Shapes
 from disagg_worker.executor.device import Device, Stream, Wait, Work
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.interface import ALL_ROWS, OnLayers, Program
+from disagg_worker.executor.interface import ALL_ROWS, ForwardMode, OnLayers
 from disagg_worker.executor.kv_pool import view_caches
-from disagg_worker.loader.load_model import Programs
+from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.triton import TritonKernels
 from disagg_worker.ops.triton.batch import (
     NONE,
@@ -44,16 +44,16 @@ _REMEMBERED_SHAPES = 512
 
 
 @dataclass(frozen=True, slots=True)
-class DeviceModel:
+class GPUModel:
     """What outlasts the runners that are made only to try it and to measure the peak."""
 
     device: Device
     stream: Stream
     kernels: TritonKernels
-    programs: Programs
+    programs: RankModel
 
 
-class DevicePass:
+class GPUOutput:
     def __init__(
         self, wait: Wait, downloaded: Tensor, logits: Callable[[slice], NDArray[np.float32]]
     ) -> None:
@@ -81,16 +81,16 @@ class _Slot:
 
     inputs: Tensor
     tokens: Tensor
-    user: DevicePass | None = None
+    user: GPUOutput | None = None
 
 
-class DeviceRunner:
+class GPUModelRunner:
     """One thread at a time may launch. Others may use the blocks that no pass in flight does."""
 
     kernels_name = TritonKernels.name
     asynchronous = True
 
-    def __init__(self, settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -> None:
+    def __init__(self, settings: RuntimeSettings, sizing: Sizing, model: GPUModel) -> None:
         self.sizing, self.model, self._shard = sizing, model, settings.shard
         self.layout, self.block_counts = sizing.layout, sizing.block_counts
         self.max_seq_len, self.vocab_size = sizing.max_seq_len, sizing.architecture.vocab_size
@@ -116,7 +116,7 @@ class DeviceRunner:
             )
             for _ in range(PASSES_IN_FLIGHT)
         )
-        self._graphs: dict[tuple[Program, BatchCapacity | None], Work] = {}
+        self._graphs: dict[tuple[ForwardMode, BatchCapacity | None], Work] = {}
         self._carriable: Sequence[int] = ()
         self._launches = 0
         remembered = functools.lru_cache(_REMEMBERED_SHAPES)
@@ -127,19 +127,19 @@ class DeviceRunner:
         """Every rank captures the same graphs in the same order, since capturing may run them."""
         capture = self.model.stream.graph_pool()
         wanted = [(each, shape) for each in self._programs for shape in self._shapes.graphs(each)]
-        for count, (program, capacity) in enumerate(wanted, 1):
+        for count, (mode, capacity) in enumerate(wanted, 1):
             progress(f"capturing CUDA graphs: {count} of {len(wanted)}")
             self._upload(self._next_slot(), capacity, [])
-            work = functools.partial(self._compute, program, capacity)
-            self._graphs[program, capacity] = capture(work)
+            work = functools.partial(self._compute, mode, capacity)
+            self._graphs[mode, capacity] = capture(work)
             self.model.stream.record()()
 
     def run_padding(self, *, largest: bool) -> None:
         """The largest passes take as much memory as any can. With the smallest, they compile
         both tilings of each kernel."""
         capacity = self._shapes.largest if largest else self._shapes.exactly([])
-        for program in self._programs:
-            self._launch(program, capacity, [], None).tokens()
+        for mode in self._programs:
+            self._launch(mode, capacity, [], None).tokens()
 
     def close(self) -> None:
         """Its graphs end now, and its memory with its last holder: no cycle is left to collect."""
@@ -147,34 +147,34 @@ class DeviceRunner:
         self._slots.clear()
 
     def launch(
-        self, program: Program, chunks: Sequence[Chunk], on_layers: OnLayers | None = None
-    ) -> DevicePass:
+        self, mode: ForwardMode, seqs: Sequence[ScheduledSeq], on_layers: OnLayers | None = None
+    ) -> GPUOutput:
         """Waits only for the pass before the last. Raises MemoryError or DeviceError."""
-        if program not in self._programs:  # A drafter lies in the first stage alone.
+        if mode not in self._programs:  # A drafter lies in the first stage alone.
             no_logits = np.empty((0, 0), np.float32)
-            return DevicePass(lambda: None, torch.empty(0), lambda rows: no_logits)
-        capacity = self._shapes.graph_for(program, chunks) or self._shapes.exactly(chunks)
+            return GPUOutput(lambda: None, torch.empty(0), lambda rows: no_logits)
+        capacity = self._shapes.graph_for(mode, seqs) or self._shapes.exactly(seqs)
         # A prompt that is to be handed off never samples.
-        hands_off = any(chunk.sampling is None for chunk in chunks)
-        return self._launch(program, capacity, chunks, on_layers if hands_off else None)
+        hands_off = any(seq.sampling is None for seq in seqs)
+        return self._launch(mode, capacity, seqs, on_layers if hands_off else None)
 
     def _launch(
         self,
-        program: Program,
+        mode: ForwardMode,
         capacity: BatchCapacity,
-        chunks: Sequence[Chunk],
+        seqs: Sequence[ScheduledSeq],
         on_layers: OnLayers | None,
-    ) -> DevicePass:
+    ) -> GPUOutput:
         stream, slot = self.model.stream, self._next_slot()
         self._launches += 1
         try:
             with device_failures():
-                self._upload(slot, capacity, chunks)
+                self._upload(slot, capacity, seqs)
                 with stream.current():
-                    if replay := self._graphs.get((program, capacity)):
+                    if replay := self._graphs.get((mode, capacity)):
                         replay()
                     else:
-                        self._compute(program, capacity, on_layers)
+                        self._compute(mode, capacity, on_layers)
                     slot.tokens.copy_(self._sampled, non_blocking=True)
                 done = stream.record()
         except Exception:
@@ -182,9 +182,9 @@ class DeviceRunner:
             with device_failures():
                 stream.record()()
             raise
-        self._carriable, outputs = last_outputs(chunks), sum(chunk.outputs for chunk in chunks)
+        self._carriable, outputs = last_outputs(seqs), sum(seq.outputs for seq in seqs)
         logits = functools.partial(self._download_logits, self._launches, outputs)
-        slot.user = DevicePass(done, slot.tokens[:outputs], logits)
+        slot.user = GPUOutput(done, slot.tokens[:outputs], logits)
         return slot.user
 
     def _next_slot(self) -> _Slot:
@@ -194,14 +194,14 @@ class DeviceRunner:
             slot.user.tokens()
         return slot
 
-    def _upload(self, slot: _Slot, capacity: BatchCapacity, chunks: Sequence[Chunk]) -> None:
+    def _upload(self, slot: _Slot, capacity: BatchCapacity, seqs: Sequence[ScheduledSeq]) -> None:
         carriable, self._carriable = self._carriable, ()
-        used = self._writer(capacity, slot.inputs, self._shard.owner).write(chunks, carriable)
+        used = self._writer(capacity, slot.inputs, self._shard.dp_rank).write(seqs, carriable)
         with self.model.stream.current():
             self._inputs[:used].copy_(slot.inputs[:used], non_blocking=True)
 
     def _compute(
-        self, program: Program, capacity: BatchCapacity, on_layers: OnLayers | None = None
+        self, mode: ForwardMode, capacity: BatchCapacity, on_layers: OnLayers | None = None
     ) -> None:
         model, layers = self.model, self.layout.layers
         group = ceil_div(layers, LAYER_GROUPS)
@@ -211,11 +211,11 @@ class DeviceRunner:
                 on_layers(count, model.stream.record())
 
         batch = self._batch(capacity, self._inputs, self._sampled)
-        logits = self._programs[program](cast(Batch, batch), after_kv)
+        logits = self._programs[mode](cast(InputBatch, batch), after_kv)
         if self._shard.stage == 0:
             self._logits[: len(logits)].copy_(logits)
             model.kernels.sample(logits, batch)
-        if program is Program.TARGET:
+        if mode is ForwardMode.TARGET:
             self._pass_on(self._sampled[None, : capacity.outputs])
 
     def _pass_on(self, tokens: Tensor) -> None:
@@ -257,4 +257,4 @@ def _shapes(settings: RuntimeSettings, sizing: Sizing, kernels: TritonKernels) -
         prefill_shares=prefill_shares,
     )
     graph_sizes = sorted({min(size, sequences) for size in settings.graph_sizes})
-    return Shapes(largest, drafts, graph_sizes, settings.shard.owner)
+    return Shapes(largest, drafts, graph_sizes, settings.shard.dp_rank)

@@ -11,8 +11,8 @@ from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.executor.device import open_device
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.gpu_runner import DeviceModel, DeviceRunner
-from disagg_worker.loader.load_model import Programs
+from disagg_worker.executor.gpu_runner import GPUModel, GPUModelRunner
+from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.ops.interface import Kernels
 from disagg_worker.ops.triton import TritonKernels, self_check
@@ -22,10 +22,10 @@ from disagg_worker.utils.cores import usable_cores
 def load_on_device(
     settings: RuntimeSettings,
     sizing: Sizing,
-    build: Callable[[Kernels], Programs],
+    build: Callable[[Kernels], RankModel],
     resize: Callable[[int], Sizing],
     progress: Callable[[str], None],
-) -> DeviceRunner:
+) -> GPUModelRunner:
     """On a GPU, `sizing` is an upper bound, and `resize` gives the one for a measured peak.
 
     Every rank takes the same steps, since passes of padding call the collectives too."""
@@ -34,14 +34,14 @@ def load_on_device(
         with device_failures():
             device = open_device(settings.device)
             kernels = TritonKernels(device.where, DTYPES[sizing.dtype])
-            model = DeviceModel(device, device.stream(), kernels, build(kernels))
+            model = GPUModel(device, device.stream(), kernels, build(kernels))
             progress("compiling the kernels, and checking them against the reference")
             check_kernels(settings, sizing, model)
             if settings.device == "cuda":
                 progress("measuring the memory that a step takes")
                 sizing = resize(_peak_bytes(settings, sizing, model))
                 device.settle()
-            runner = DeviceRunner(settings, sizing, model)
+            runner = GPUModelRunner(settings, sizing, model)
             runner.capture_graphs(progress)
             if settings.device == "cuda":
                 # Beside the real pool, and whatever else is on the card.
@@ -54,14 +54,14 @@ def load_on_device(
         ) from error
 
 
-def check_kernels(settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -> None:
+def check_kernels(settings: RuntimeSettings, sizing: Sizing, model: GPUModel) -> None:
     """A pass shows which variants of them the model uses."""
     with closing(_trial_runner(settings, sizing, model)) as trial:
         trial.run_padding(largest=False)
     self_check.check(model.kernels, model.kernels.used)
 
 
-def _peak_bytes(settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -> int:
+def _peak_bytes(settings: RuntimeSettings, sizing: Sizing, model: GPUModel) -> int:
     """A graph holds its pool's address, so these are thrown away with it."""
     with closing(_trial_runner(settings, sizing, model)) as trial:
         trial.capture_graphs(lambda line: None)
@@ -69,6 +69,6 @@ def _peak_bytes(settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -
     return model.device.peak_bytes()
 
 
-def _trial_runner(settings: RuntimeSettings, sizing: Sizing, model: DeviceModel) -> DeviceRunner:
+def _trial_runner(settings: RuntimeSettings, sizing: Sizing, model: GPUModel) -> GPUModelRunner:
     one_block = replace(sizing, block_counts=(1,) * len(sizing.block_counts))
-    return DeviceRunner(settings, one_block, model)
+    return GPUModelRunner(settings, one_block, model)

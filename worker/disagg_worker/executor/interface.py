@@ -11,14 +11,14 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 
 # Gets a number of layers, and what waits until the pass has written their KV on every rank.
 OnLayers: TypeAlias = Callable[[int, Callable[[], None]], None]
 ALL_ROWS = slice(None)
 
 
-class Program(IntEnum):
+class ForwardMode(IntEnum):
     TARGET = 0
     # The drafter's first pass in a step. A head reads the features that the target kept.
     DRAFT = 1
@@ -29,7 +29,7 @@ class Program(IntEnum):
     DRAFT_FOURTH = 4
 
 
-class Pass(Protocol):
+class ForwardOutput(Protocol):
     """A launched pass. Its output rows are each chunk's last `outputs` rows, in order.
 
     Call `logits`, if at all, before the next launch, and `tokens` at any time. Each waits until
@@ -45,7 +45,7 @@ class Pass(Protocol):
         only those rows."""
 
 
-class Passes(Protocol):
+class ModelRunner(Protocol):
     """One rank's programs or, on a leader, those of its whole group. One thread launches."""
 
     @property
@@ -54,5 +54,5 @@ class Passes(Protocol):
         still have `carried_from`, which needs the pass before it to be the target's too."""
 
     def launch(
-        self, program: Program, chunks: Sequence[Chunk], on_layers: OnLayers | None = None
-    ) -> Pass: ...
+        self, mode: ForwardMode, seqs: Sequence[ScheduledSeq], on_layers: OnLayers | None = None
+    ) -> ForwardOutput: ...

@@ -1,4 +1,4 @@
-"""A rank's KV pool: one allocation, which the model sees as a `Cache` for each slot."""
+"""A rank's KV pool: one allocation, which the model sees as a `KVCache` for each slot."""
 
 import mmap
 import sys
@@ -12,10 +12,10 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
 from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.core.kv_layout import RankLayout
-from disagg_worker.ops.interface import Cache
+from disagg_worker.ops.interface import KVCache
 
 # By layer and name.
-Caches: TypeAlias = Mapping[tuple[int, str], Cache]
+Caches: TypeAlias = Mapping[tuple[int, str], KVCache]
 
 
 def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -> Caches:
@@ -27,7 +27,7 @@ def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -
         blocks = pool[offsets[group] : offsets[group + 1]].view(-1, layout.block_bytes[group])
         data = blocks[:, slot.offset : slot.offset + slot.size_bytes].view(DTYPES[slot.dtype])
         shape = (spec.parts, len(slot.heads), slot.rows, spec.width)
-        caches[spec.layer, spec.name] = Cache(data.view(-1, *shape), group, spec.retention)
+        caches[spec.layer, spec.name] = KVCache(data.view(-1, *shape), group, spec.attention_window)
     return caches
 
 

@@ -16,28 +16,34 @@ from numpy.typing import NDArray
 from torch.distributed import Work
 
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.distributed.errors import RankError
 from disagg_worker.distributed.mesh import Channel, Mesh
-from disagg_worker.executor.codec import PassDecoder, PassEncoder, decode_moves, encode_moves
-from disagg_worker.executor.interface import ALL_ROWS, OnLayers, Pass, Passes, Program
-from disagg_worker.executor.offload import Tier
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.executor.codec import StepDecoder, StepEncoder, decode_swaps, encode_swaps
+from disagg_worker.executor.interface import (
+    ALL_ROWS,
+    ForwardMode,
+    ForwardOutput,
+    ModelRunner,
+    OnLayers,
+)
+from disagg_worker.executor.offload import Offloader
+from disagg_worker.kv_cache.offload import SwapOp
 
 # A receiver must know a message's size. So the first has this one, and says how much follows.
 _HEAD_BYTES = 4096
 _SIZE_BYTES = 8
 
 
-class GroupPasses:
-    """The leader's `Passes`, and its `Tier` if it has one of its own."""
+class LeaderRunner:
+    """The leader's `ModelRunner`, and its `Offloader` if it has one of its own."""
 
-    def __init__(self, own: Passes, mesh: Mesh, tier: Tier | None = None) -> None:
+    def __init__(self, own: ModelRunner, mesh: Mesh, tier: Offloader | None = None) -> None:
         self._tier = tier
-        self._encoder = PassEncoder()
+        self._encoder = StepEncoder()
         self._own = own
         self._mesh = mesh
-        self._recent: deque[_GroupPass] = deque()
+        self._recent: deque[_LeaderOutput] = deque()
         self._failure: Exception | None = None
 
     @property
@@ -45,27 +51,27 @@ class GroupPasses:
         return self._own.asynchronous
 
     def launch(
-        self, program: Program, chunks: Sequence[Chunk], on_layers: OnLayers | None = None
-    ) -> Pass:
+        self, mode: ForwardMode, seqs: Sequence[ScheduledSeq], on_layers: OnLayers | None = None
+    ) -> ForwardOutput:
         def after_layers(count: int, wait: Callable[[], None]) -> None:
             # The other ranks are known to be past the last sum, which ended the layer before.
-            if on_layers is not None and program is Program.TARGET and count > 1:
+            if on_layers is not None and mode is ForwardMode.TARGET and count > 1:
                 on_layers(count - 1, wait)
 
         with self.failing_for_good():
             # Gloo drops a transfer that nobody holds, even if the pass's result is not wanted.
             if len(self._recent) > 1:
                 self._recent.popleft().settle()
-            transfers = self._announce(self._encoder.encode(program, chunks))
-            own = self._own.launch(program, chunks, after_layers if on_layers else None)
-        self._recent.append(_GroupPass(self, own, self._mesh, transfers))
+            transfers = self._announce(self._encoder.encode(mode, seqs))
+            own = self._own.launch(mode, seqs, after_layers if on_layers else None)
+        self._recent.append(_LeaderOutput(self, own, self._mesh, transfers))
         return self._recent[-1]
 
-    def move(self, moves: Sequence[Move]) -> Callable[[], None]:
+    def swap(self, swaps: Sequence[SwapOp]) -> Callable[[], None]:
         assert self._tier is not None
         with self.failing_for_good():
-            transfers = self._announce(encode_moves(moves))
-            wait_for_own = self._tier.move(moves)
+            transfers = self._announce(encode_swaps(swaps))
+            wait_for_own = self._tier.swap(swaps)
 
         def wait() -> None:
             with self.failing_for_good():
@@ -98,8 +104,10 @@ class GroupPasses:
         return transfers
 
 
-class _GroupPass:
-    def __init__(self, group: GroupPasses, own: Pass, mesh: Mesh, transfers: list[Work]) -> None:
+class _LeaderOutput:
+    def __init__(
+        self, group: LeaderRunner, own: ForwardOutput, mesh: Mesh, transfers: list[Work]
+    ) -> None:
         self._group = group
         self._own = own
         self._mesh = mesh
@@ -124,15 +132,15 @@ class _GroupPass:
             self._mesh.wait(transfers)
 
 
-class FollowedPasses:
+class FollowerLoop:
     """A follower's part. Other threads may read its state."""
 
     def __init__(
         self,
-        own: Passes,
+        own: ModelRunner,
         mesh: Mesh,
         on_failure: Callable[[Exception], None],
-        tier: Tier | None = None,
+        tier: Offloader | None = None,
     ) -> None:
         """`on_failure` is called on any thread."""
         self.finished = 0
@@ -142,7 +150,7 @@ class FollowedPasses:
         self._mesh = mesh
         self._on_failure = on_failure
         self._tier = tier
-        self._decoder = PassDecoder()
+        self._decoder = StepDecoder()
 
     @property
     def busy(self) -> bool:
@@ -174,9 +182,9 @@ class FollowedPasses:
                 self._confirm()
 
     def _launch(self, message: pb.Pass) -> Callable[[], object]:
-        if message.moves:
+        if message.swaps:
             assert self._tier is not None
-            return self._tier.move(decode_moves(message))
+            return self._tier.swap(decode_swaps(message))
         launched = self._own.launch(*self._decoder.decode(message))
         # On the host, only the leader need sample.
         return launched.tokens if self._own.asynchronous else launched.logits

@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.topology import Shard
 from disagg_worker.kv_cache.copy_plan import copies_of
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.kv_cache.offload import SwapOp
 
 
-class Tier(Protocol):
+class Offloader(Protocol):
     """One rank's or, on a leader, its whole group's. The thread that launches passes calls it."""
 
-    def move(self, moves: Sequence[Move]) -> Callable[[], None]:
+    def swap(self, swaps: Sequence[SwapOp]) -> Callable[[], None]:
         """They are made in order, after earlier passes and before later ones. Gives what waits
         for them, which must be called once, on any thread."""
 
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class TierLayout:
+class OffloadLayout:
     layout: KvLayout
     rank: int
     block_counts: Sequence[int]
@@ -38,31 +38,31 @@ class TierLayout:
     def size_bytes(self) -> int:
         return self.layout.ranks[self.rank].tier_bytes(self.host_blocks)
 
-    def spans(self, moves: Sequence[Move]) -> Iterator[Span]:
+    def spans(self, swaps: Sequence[SwapOp]) -> Iterator[Span]:
         """This rank's share of the moves."""
-        own, owner = self.layout.ranks[self.rank], Shard(self.layout.topology, self.rank).owner
+        own, dp_rank = self.layout.ranks[self.rank], Shard(self.layout.topology, self.rank).dp_rank
         pool_starts = own.group_offsets(self.block_counts)
         tier_starts = own.group_offsets([self.host_blocks] * len(self.block_counts))
-        for move in moves:
-            if move.owner != owner or not (block_bytes := own.block_bytes[move.group]):
+        for swap in swaps:
+            if swap.dp_rank != dp_rank or not (block_bytes := own.block_bytes[swap.group]):
                 continue
-            for group, source, destination, size in copies_of(move, block_bytes).tolist():
-                block, slot = (source, destination) if move.to_host else (destination, source)
+            for group, source, destination, size in copies_of(swap, block_bytes).tolist():
+                block, slot = (source, destination) if swap.to_host else (destination, source)
                 yield Span(
-                    pool_starts[group] + block, tier_starts[group] + slot, size, move.to_host
+                    pool_starts[group] + block, tier_starts[group] + slot, size, swap.to_host
                 )
 
 
 @dataclass(frozen=True, slots=True)
-class HostTier:
-    """Behind a pool that is on the host too. Its moves are made by the time `move` returns."""
+class CPUOffloader:
+    """Behind a pool that is on the host too. Its moves are made by the time `swap` returns."""
 
-    layout: TierLayout
+    layout: OffloadLayout
     pool: memoryview
     memory: memoryview
 
-    def move(self, moves: Sequence[Move]) -> Callable[[], None]:
-        for in_pool, in_tier, size, to_host in self.layout.spans(moves):
+    def swap(self, swaps: Sequence[SwapOp]) -> Callable[[], None]:
+        for in_pool, in_tier, size, to_host in self.layout.spans(swaps):
             blocks, slots = self.pool[in_pool:][:size], self.memory[in_tier:][:size]
             source, destination = (blocks, slots) if to_host else (slots, blocks)
             destination[:] = source

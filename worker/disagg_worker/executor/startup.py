@@ -16,24 +16,24 @@ from disagg_api.errors import ConfigError
 from disagg_api.model_files import Progress, fetch, fetch_drafter
 from disagg_api.sizes import format_bytes
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Peers
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.loader.audit import audit
 from disagg_worker.loader.drafter import check_tokenizers
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import Sizing, estimate
 from disagg_worker.utils.memory import memory_bytes_of
 from disagg_worker.utils.torch_import import import_torch
 
 if TYPE_CHECKING:
-    from disagg_worker.executor.cpu_runner import ModelRunner
-    from disagg_worker.executor.gpu_runner import DeviceRunner
+    from disagg_worker.executor.cpu_runner import CPUModelRunner
+    from disagg_worker.executor.gpu_runner import GPUModelRunner
 
 logger = logging.getLogger(__name__)
 
-LoadedRunner: TypeAlias = "ModelRunner | DeviceRunner"
+LoadedRunner: TypeAlias = "CPUModelRunner | GPUModelRunner"
 
 
 def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedRunner:
@@ -46,24 +46,24 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedR
     step_bytes = 0 if settings.device == "cuda" else None
     # A model that cannot run is refused before its weights are downloaded.
     folders = _find(settings, progress, weights=False)
-    blueprint = Blueprint.read(settings.speculation, *folders)
-    sizing = estimate(settings, blueprint, memory_bytes, step_bytes)
+    model_config = ModelConfig.read(settings.speculation, *folders)
+    sizing = estimate(settings, model_config, memory_bytes, step_bytes)
     if len(folders) > 1:
         check_tokenizers(settings.speculation, *folders)
     folders = _find(settings, progress, weights=True)
-    blueprint = Blueprint.read(settings.speculation, *folders).with_tensors()
-    audits = audit(blueprint, sizing.kv_dtype)
-    sizing = estimate(settings, blueprint, memory_bytes, step_bytes)
+    model_config = ModelConfig.read(settings.speculation, *folders).with_tensors()
+    audits = audit(model_config, sizing.kv_dtype)
+    sizing = estimate(settings, model_config, memory_bytes, step_bytes)
 
     def resize(peak_bytes: int) -> Sizing:
         measured = peers.gather([max(1, peak_bytes - sizing.weight_bytes)])
-        return estimate(settings, blueprint, memory_bytes, max(each for (each,) in measured))
+        return estimate(settings, model_config, memory_bytes, max(each for (each,) in measured))
 
     progress("loading torch")
     import_torch()
-    from disagg_worker.loader.load_model import load_programs
+    from disagg_worker.loader.load_model import load_model
 
-    build = partial(load_programs, settings, sizing, audits, peers, progress)
+    build = partial(load_model, settings, sizing, audits, peers, progress)
     runner: LoadedRunner
     if settings.kernels == "triton":
         from disagg_worker.executor.gpu_startup import load_on_device
@@ -71,12 +71,12 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedR
         runner = load_on_device(settings, sizing, build, resize, progress)
         sizing = runner.sizing
     else:
-        from disagg_worker.executor.cpu_runner import ModelRunner
+        from disagg_worker.executor.cpu_runner import CPUModelRunner
         from disagg_worker.ops.selection import select_kernels
 
         with device_failures():
             programs = build(select_kernels(settings.kernels, settings.threads))
-            runner = ModelRunner.build(settings, sizing, programs)
+            runner = CPUModelRunner.build(settings, sizing, programs)
     progress("warming up")
     _warm_up(runner, settings)
     if settings.shard.rank == 0:
@@ -122,12 +122,12 @@ def _warm_up(runner: LoadedRunner, settings: RuntimeSettings) -> None:
     length = min(runner.layout.block_tokens, settings.max_batch_tokens, runner.max_seq_len)
     tokens = [token % runner.vocab_size for token in range(length)]
     tables = [[0]] * len(runner.layout.groups)
-    chunks = [Chunk(tokens, 0, tables, Sampling(temperature=1, top_p=0.9))]
-    if runner.launch(Program.TARGET, chunks).tokens() == [None] and settings.shard.stage == 0:
+    seqs = [ScheduledSeq(tokens, 0, tables, SamplingParams(temperature=1, top_p=0.9))]
+    if runner.launch(ForwardMode.TARGET, seqs).tokens() == [None] and settings.shard.stage == 0:
         raise ConfigError(
             f"model.name: {settings.model!r} gives logits that are not finite, so its weights "
             "are damaged; replace them"
         )
     if settings.speculation.has_caches:
-        for program in list(Program)[1:]:
-            runner.launch(program, chunks).tokens()
+        for mode in list(ForwardMode)[1:]:
+            runner.launch(mode, seqs).tokens()

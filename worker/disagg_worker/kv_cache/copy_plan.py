@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.request import Partial
-from disagg_worker.kv_cache.offload import Move
+from disagg_worker.core.request import LayerProgress
+from disagg_worker.kv_cache.offload import SwapOp
 from disagg_worker.kv_cache.rank_mapping import Pair, Routes
 
 # About the most that one rank sends or receives at once.
@@ -65,8 +65,8 @@ class CopyPlanner:
         self.nothing_yet = Region(start, start, 0, self._layers)
         size = routes.destination.block_tokens
         self.first_tokens = tuple(
-            max(start, retention.first_block(total, size) * size)
-            for retention in routes.destination.groups
+            max(start, attention_window.first_block(total, size) * size)
+            for attention_window in routes.destination.groups
         )
         sides = (_token_bytes(routes.source), _token_bytes(routes.destination))
         self._token_bytes = [max(sizes) for sizes in zip(*sides, strict=True)]
@@ -76,7 +76,7 @@ class CopyPlanner:
     def is_last(self, region: Region) -> bool:
         return region.end == self._total and region.end_layer == self._layers
 
-    def next_region(self, last: Region, computed: int, partial: Partial) -> Region | None:
+    def next_region(self, last: Region, computed: int, partial: LayerProgress) -> Region | None:
         """The most that can be sent now, within MAX_BATCH_BYTES where the unit allows."""
         layers = self._layers
         start, end, first_layer = last.start, last.end, last.end_layer
@@ -120,7 +120,7 @@ class CopyPlanner:
     # ---- What ----
 
     def plan(
-        self, region: Region, source_owner: int, source: Tables, destination: Tables
+        self, region: Region, source_dp_rank: int, source: Tables, destination: Tables
     ) -> list[Shipment]:
         """Each side's tables are what `covering` picks for the region."""
         routes, shipments = self._routes, []
@@ -131,7 +131,7 @@ class CopyPlanner:
             )
             for first, ours, theirs in zip(self.first_tokens, source, destination, strict=True)
         ]
-        for pair, planes in routes.planes[source_owner].items():
+        for pair, planes in routes.planes[source_dp_rank].items():
             wanted = [p for p in planes if region.first_layer <= p.layer < region.end_layer]
             copies, packed = [], False
             for group, sides in enumerate(units):
@@ -165,12 +165,12 @@ def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[
     return [table[region.start // size : ceil_div(region.end, size)] for table in tables]
 
 
-def copies_of(move: Move, block_bytes: int) -> Copies:
+def copies_of(swap: SwapOp, block_bytes: int) -> Copies:
     """Between a pool and its host tier, which are laid out alike: a unit is a whole block."""
-    ends = (move.blocks, move.slots) if move.to_host else (move.slots, move.blocks)
-    places = np.zeros(len(move.blocks), np.int64)
+    ends = (swap.blocks, swap.slots) if swap.to_host else (swap.slots, swap.blocks)
+    places = np.zeros(len(swap.blocks), np.int64)
     source, destination = (_Units(np.array(blocks, np.int64), places) for blocks in ends)
-    block = np.array([(move.group, 0, 0, block_bytes)], np.int64)
+    block = np.array([(swap.group, 0, 0, block_bytes)], np.int64)
     return _merged(_repeated(block, (source, destination), (block_bytes, block_bytes)))
 
 

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 
-class Changes(NamedTuple):
+class KVEvents(NamedTuple):
     """Either list may repeat what the reader knows already."""
 
     # Forget everything that was told before.
@@ -19,16 +19,16 @@ class Changes(NamedTuple):
     removed: list[bytes]
 
 
-class Listing:
+class KVEventPublisher:
     def __init__(self) -> None:
         # For each owner, the hashes that each of its groups has.
         self.shelves: list[Sequence[Collection[bytes]]] = []
         # No more hashes than this are ever listed.
         self.capacity = 0
-        self.feeds: list[Feed] = []
+        self.feeds: list[KVEventSubscription] = []
 
     def __contains__(self, digest: bytes) -> bool:
-        return any(all(digest in group for group in owner) for owner in self.shelves)
+        return any(all(digest in group for group in dp_rank) for dp_rank in self.shelves)
 
     def touch(self, hashes: Sequence[bytes]) -> None:
         """A group has gained or lost these."""
@@ -36,15 +36,15 @@ class Listing:
             feed.touch(hashes)
 
 
-class Feed:
+class KVEventSubscription:
     """One reader's view. It starts with a reset and all that is listed, and starts over like that
     if the reader falls so far behind that this is the shorter story."""
 
-    def __init__(self, listing: Listing) -> None:
-        self._listing = listing
+    def __init__(self, kv_events: KVEventPublisher) -> None:
+        self._publisher = kv_events
         self._reset = True
         self._untold: OrderedDict[bytes, None] = OrderedDict()
-        listing.feeds.append(self)
+        kv_events.feeds.append(self)
 
     @property
     def pending(self) -> bool:
@@ -55,20 +55,22 @@ class Feed:
             return
         for digest in hashes:
             self._untold[digest] = None
-        if len(self._untold) > 2 * self._listing.capacity:
+        if len(self._untold) > 2 * self._publisher.capacity:
             self._reset = True
             self._untold.clear()
 
-    def take(self, most: int) -> Changes:
+    def take(self, most: int) -> KVEvents:
         """Up to `most` hashes. The rest stay pending."""
-        listing, changes = self._listing, Changes(self._reset, [], [])
+        kv_events, changes = self._publisher, KVEvents(self._reset, [], [])
         if self._reset:
             self._reset = False
-            self._untold = OrderedDict.fromkeys(chain(*(owner[0] for owner in listing.shelves)))
+            self._untold = OrderedDict.fromkeys(
+                chain(*(dp_rank[0] for dp_rank in kv_events.shelves))
+            )
         for _ in range(min(most, len(self._untold))):
             digest, _ = self._untold.popitem(last=False)
-            (changes.stored if digest in listing else changes.removed).append(digest)
+            (changes.stored if digest in kv_events else changes.removed).append(digest)
         return changes
 
     def close(self) -> None:
-        self._listing.feeds.remove(self)
+        self._publisher.feeds.remove(self)

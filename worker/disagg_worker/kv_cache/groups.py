@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import NO_BLOCK, Table, table_of
+from disagg_worker.core.kv_layout import NO_BLOCK, BlockTable, table_of
 from disagg_worker.core.request import Request
-from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.block_pool import BlockPool
 
 _GONE = table_of([NO_BLOCK])
 
 
-class Start(NamedTuple):
+class PrefixHit(NamedTuple):
     """How a request would start: with so many blocks of its prefix, and computing from `position`.
     A hand-off brings what lies between."""
 
@@ -25,8 +25,8 @@ class Start(NamedTuple):
     position: int
 
 
-class Group:
-    def __init__(self, limits: Limits, index: int, pool: BlockPool) -> None:
+class KVCacheGroup:
+    def __init__(self, limits: SchedulerConfig, index: int, pool: BlockPool) -> None:
         self.pool = pool
         # How many of its requests `may_grow`.
         self.growing = 0
@@ -35,32 +35,32 @@ class Group:
         self._size = limits.block_tokens
 
     @property
-    def room(self) -> int:
+    def free_blocks(self) -> int:
         return self.pool.available
 
     def first(self, request: Request, position: int) -> int:
         """The first block that the request holds when it has come to `position`."""
         return 0
 
-    def paid(self, request: Request) -> int:
-        """How long the request's table may get before it takes any `room`."""
+    def secured_blocks(self, request: Request) -> int:
+        """How long the request's table may get before it takes any `free_blocks`."""
         return len(request.tables[self._index])
 
     def may_grow(self, request: Request) -> bool:
         return request.generation is not None and not self._limits.reserve
 
-    def matched(self, request: Request, start: Start) -> list[int]:
+    def matched(self, request: Request, start: PrefixHit) -> list[int]:
         return self.pool.match(request.hashes[self.first(request, start.position) : start.blocks])
 
-    def price(self, request: Request, start: Start) -> int:
-        """By how much `open` would lower `room`."""
+    def blocks_needed(self, request: Request, start: PrefixHit) -> int:
+        """By how much `open` would lower `free_blocks`."""
         return self.pool.cost(self.matched(request, start), self._target(request) - start.blocks)
 
-    def margin(self, request: Request, start: Start) -> int:
+    def margin(self, request: Request, start: PrefixHit) -> int:
         """The room that it would like to borrow for its prompt."""
         return 0
 
-    def open(self, request: Request, start: Start) -> Table:
+    def open(self, request: Request, start: PrefixHit) -> BlockTable:
         self.growing += self.may_grow(request)
         blocks = self.pool.take(self.matched(request, start), self._target(request) - start.blocks)
         request.held_blocks += len(blocks)
@@ -72,9 +72,9 @@ class Group:
             self._replace(request, table + table_of(self.pool.allocate(more)), more)
 
     def grow_each(self, requests: Sequence[Request]) -> None:
-        """To one block beyond what each has `covered`."""
+        """To one block beyond what each has `allocated_tokens`."""
         index, size = self._index, self._size
-        short = [r for r in requests if len(r.tables[index]) * size == r.covered]
+        short = [r for r in requests if len(r.tables[index]) * size == r.allocated_tokens]
         blocks = table_of(self.pool.allocate(len(short)))
         for place, request in enumerate(short):
             self._replace(request, request.tables[index] + blocks[place : place + 1], 1)
@@ -107,7 +107,7 @@ class Group:
             self.pool.release(table[length:])
             self._replace(request, table[:length], length - len(table))
 
-    def _replace(self, request: Request, table: Table, more_blocks: int) -> None:
+    def _replace(self, request: Request, table: BlockTable, more_blocks: int) -> None:
         request.tables = request.tables.copy()
         request.tables[self._index] = table
         request.held_blocks += more_blocks
@@ -115,42 +115,42 @@ class Group:
             request.most_blocks = request.held_blocks
 
 
-class WindowedGroup(Group):
+class WindowedKVCacheGroup(KVCacheGroup):
     """Claims give no discount for shared blocks: whoever moves on from one needs a new one."""
 
-    def __init__(self, limits: Limits, index: int, pool: BlockPool) -> None:
+    def __init__(self, limits: SchedulerConfig, index: int, pool: BlockPool) -> None:
         super().__init__(limits, index, pool)
-        self._retention = limits.retentions[index]
-        self._enough = limits.blocks_to_finish(self._retention)
-        self._claimed = 0
+        self._window = limits.attention_windows[index]
+        self._enough = limits.blocks_to_finish(self._window)
+        self._reserved = 0
 
     @property
-    def room(self) -> int:
-        return self.pool.total - self._claimed
+    def free_blocks(self) -> int:
+        return self.pool.total - self._reserved
 
     def first(self, request: Request, position: int) -> int:
-        first = self._retention.first_block(position, self._size)
+        first = self._window.first_block(position, self._size)
         if request.keep_from:
             return min(first, request.keep_from[self._index] // self._size)
         return first
 
-    def paid(self, request: Request) -> int:
-        return self.first(request, request.computed) + request.claims[self._index]
+    def secured_blocks(self, request: Request) -> int:
+        return self.first(request, request.computed) + request.reserved_blocks[self._index]
 
     def may_grow(self, request: Request) -> bool:
-        return super().may_grow(request) and request.claims[self._index] < self._enough
+        return super().may_grow(request) and request.reserved_blocks[self._index] < self._enough
 
-    def price(self, request: Request, start: Start) -> int:
+    def blocks_needed(self, request: Request, start: PrefixHit) -> int:
         return self._need(request, start.position)
 
-    def margin(self, request: Request, start: Start) -> int:
+    def margin(self, request: Request, start: PrefixHit) -> int:
         ahead = ceil_div(len(request.tokens), self._size) - self.first(request, start.position)
         step = ceil_div(self._limits.max_batch_tokens, self._size)
-        return max(0, min(ahead - self.price(request, start), step, self.pool.total // 4))
+        return max(0, min(ahead - self.blocks_needed(request, start), step, self.pool.total // 4))
 
-    def open(self, request: Request, start: Start) -> Table:
+    def open(self, request: Request, start: PrefixHit) -> BlockTable:
         self.growing += self.may_grow(request)
-        self._claim(request, self.price(request, start))
+        self._reserve(request, self.blocks_needed(request, start))
         first, matched = self.first(request, start.position), self.matched(request, start)
         fresh = ceil_div(start.position, self._size) - first - len(matched)
         request.held_blocks += len(matched) + fresh
@@ -162,7 +162,7 @@ class WindowedGroup(Group):
 
     def grow_each(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._borrow(request, request.covered // self._size + 1)
+            self._borrow(request, request.allocated_tokens // self._size + 1)
         super().grow_each(requests)
 
     def advance(self, request: Request, filled: range) -> None:
@@ -180,7 +180,7 @@ class WindowedGroup(Group):
         self._give_back(request)
 
     def close(self, request: Request) -> None:
-        self._claim(request, 0)
+        self._reserve(request, 0)
         super().close(request)
 
     def _need(self, request: Request, position: int) -> int:
@@ -191,17 +191,17 @@ class WindowedGroup(Group):
         return min(enough, target - self.first(request, position))
 
     def _borrow(self, request: Request, length: int) -> None:
-        if (more := length - self.paid(request)) > 0:
-            self._claim(request, request.claims[self._index] + more)
+        if (more := length - self.secured_blocks(request)) > 0:
+            self._reserve(request, request.reserved_blocks[self._index] + more)
 
     def _give_back(self, request: Request) -> None:
         held = len(request.tables[self._index]) - self.first(request, request.computed)
         needed = max(held, self._need(request, request.computed))
-        self._claim(request, min(request.claims[self._index], needed))
+        self._reserve(request, min(request.reserved_blocks[self._index], needed))
 
-    def _claim(self, request: Request, blocks: int) -> None:
-        self._claimed += blocks - request.claims[self._index]
+    def _reserve(self, request: Request, blocks: int) -> None:
+        self._reserved += blocks - request.reserved_blocks[self._index]
         self.growing -= self.may_grow(request)
-        request.claims[self._index] = blocks
+        request.reserved_blocks[self._index] = blocks
         self.growing += self.may_grow(request)
-        assert self.room >= 0
+        assert self.free_blocks >= 0

@@ -6,30 +6,36 @@ A worker has one owner or, under attention data parallelism, one for each tensor
 from collections.abc import Sequence
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.request import Arrivals, Request, State
-from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.request import Request, RequestSet, State
+from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.block_pool import BlockPool
-from disagg_worker.kv_cache.events import Listing
-from disagg_worker.kv_cache.groups import Group, Start, WindowedGroup
-from disagg_worker.kv_cache.offload import Moves, TieredPool
+from disagg_worker.kv_cache.events import KVEventPublisher
+from disagg_worker.kv_cache.groups import KVCacheGroup, PrefixHit, WindowedKVCacheGroup
+from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 
 
-class Owner:
-    def __init__(self, limits: Limits, number: int, listing: Listing, moves: Moves) -> None:
+class KVCacheManager:
+    def __init__(
+        self, limits: SchedulerConfig, number: int, kv_events: KVEventPublisher, swaps: SwapQueue
+    ) -> None:
         def pool(group: int) -> BlockPool:
             blocks, slots = limits.block_counts[group], limits.host_blocks
             if not slots:
-                return BlockPool(blocks, listing.touch)
-            return TieredPool(blocks, slots, listing.touch, moves, owner=number, group=group)
+                return BlockPool(blocks, kv_events.touch)
+            return OffloadingBlockPool(
+                blocks, slots, kv_events.touch, swaps, dp_rank=number, group=group
+            )
 
         self.number = number
         self.groups = [
-            (Group if retention.window is None else WindowedGroup)(limits, index, pool(index))
-            for index, retention in enumerate(limits.retentions)
+            (KVCacheGroup if attention_window.window is None else WindowedKVCacheGroup)(
+                limits, index, pool(index)
+            )
+            for index, attention_window in enumerate(limits.attention_windows)
         ]
-        listing.shelves.append([group.pool.hashes for group in self.groups])
-        listing.capacity += limits.block_counts[0] + limits.host_blocks
-        self.requests = Arrivals()
+        kv_events.shelves.append([group.pool.hashes for group in self.groups])
+        kv_events.capacity += limits.block_counts[0] + limits.host_blocks
+        self.requests = RequestSet()
         # Their tokens, as each had them when it came or last filled a block.
         self.load = 0
         self._loads: dict[Request, int] = {}
@@ -39,27 +45,30 @@ class Owner:
 
     # ---- Questions, which change nothing ----
 
-    def room(self) -> list[int]:
-        return [group.room for group in self.groups]
+    def free_blocks(self) -> list[int]:
+        return [group.free_blocks for group in self.groups]
 
     def capacity(self, request: Request) -> int:
         """How many such requests the pools hold when empty, if they share nothing."""
-        return min(group.pool.total // group.price(request, Start(0, 0)) for group in self.groups)
+        return min(
+            group.pool.total // group.blocks_needed(request, PrefixHit(0, 0))
+            for group in self.groups
+        )
 
-    def longest_prefix(self, request: Request, *, handed_off: bool) -> Start:
+    def longest_prefix(self, request: Request, *, handed_off: bool) -> PrefixHit:
         """The longest for which every group has what it needs. A window needs the blocks before
         the place where computing goes on, and after a hand-off that is the prompt's end."""
         most = request.handoff_tokens if handed_off else request.reusable_tokens
         blocks, groups = min(len(request.hashes), most // self._size), self.groups
         while True:
-            start = Start(blocks, most if handed_off else blocks * self._size)
+            start = PrefixHit(blocks, most if handed_off else blocks * self._size)
             for group in groups:
                 found = group.first(request, start.position) + len(group.matched(request, start))
                 blocks = min(blocks, found)
             if blocks == start.blocks:
                 return start
             # The group that keeps everything has any shorter prefix too.
-            groups = [group for group in groups if isinstance(group, WindowedGroup)]
+            groups = [group for group in groups if isinstance(group, WindowedKVCacheGroup)]
 
     def will_fill(self, request: Request, lacking: int) -> bool:
         """Whether another request is about to fill that block of this one."""
@@ -69,28 +78,31 @@ class Owner:
             for other in set(map(self._fillers.get, request.hashes[lacking:wanted])) - {request}
         )
 
-    def afford(self, request: Request, end: int, room: list[int]) -> int:
-        """How far towards `end` the request's tables can get with `room`, which pays for it."""
-        length, paid = ceil_div(end, self._size), [group.paid(request) for group in self.groups]
-        for index, free in enumerate(paid):
-            length = min(length, free + room[index])
-        for index, free in enumerate(paid):
-            room[index] -= max(0, length - free)
+    def fit_tokens(self, request: Request, end: int, free_blocks: list[int]) -> int:
+        """How far towards `end` the request's tables can get with `free_blocks`, which pays for it."""
+        length, secured_blocks = (
+            ceil_div(end, self._size),
+            [group.secured_blocks(request) for group in self.groups],
+        )
+        for index, free in enumerate(secured_blocks):
+            length = min(length, free + free_blocks[index])
+        for index, free in enumerate(secured_blocks):
+            free_blocks[index] -= max(0, length - free)
         return min(end, length * self._size)
 
     # ---- Changes ----
 
-    def open(self, request: Request, start: Start, *, handed_off: bool) -> None:
+    def open(self, request: Request, start: PrefixHit, *, handed_off: bool) -> None:
         self.requests.add(request)
-        request.claims = [0] * len(self.groups)
+        request.reserved_blocks = [0] * len(self.groups)
         request.tables = [group.open(request, start) for group in self.groups]
-        request.covered = min(map(len, request.tables)) * self._size
+        request.allocated_tokens = min(map(len, request.tables)) * self._size
         request.most_blocks = max(request.most_blocks, request.held_blocks)
         self.expect(request, start, handed_off=handed_off)
 
-    def expect(self, request: Request, start: Start, *, handed_off: bool) -> None:
+    def expect(self, request: Request, start: PrefixHit, *, handed_off: bool) -> None:
         """It is to have its blocks here, so it counts in the load, and others may wait for it."""
-        request.owner = self.number
+        request.dp_rank = self.number
         self._weigh(request)
         first, end = start.blocks, request.reusable_tokens // self._size
         if handed_off:
@@ -102,21 +114,21 @@ class Owner:
         """Makes every table reach `end` or, if a group lacks the room, none."""
         length = ceil_div(end, self._size)
         for group in self.groups:
-            if length > group.paid(request) + group.room:
+            if length > group.secured_blocks(request) + group.free_blocks:
                 return False
         for group in self.groups:
             group.grow(request, length)
-        request.covered = length * self._size
+        request.allocated_tokens = length * self._size
         return True
 
     def grow_each(self, requests: Sequence[Request]) -> bool:
         """Gives each one more block if that is sure to fit, far quicker than one by one."""
-        if min(self.room()) < len(requests):
+        if min(self.free_blocks()) < len(requests):
             return False
         for group in self.groups:
             group.grow_each(requests)
         for request in requests:
-            request.covered += self._size
+            request.allocated_tokens += self._size
         return True
 
     def advance(self, request: Request, filled: range) -> None:
@@ -127,13 +139,15 @@ class Owner:
     def trim(self, request: Request) -> None:
         for group in self.groups:
             group.trim(request)
-        request.covered = min(map(len, request.tables)) * self._size
-        request.runway = min(request.runway, request.covered - request.computed)
+        request.allocated_tokens = min(map(len, request.tables)) * self._size
+        request.steps_until_alloc = min(
+            request.steps_until_alloc, request.allocated_tokens - request.computed
+        )
 
     def close(self, request: Request) -> None:
         for group in self.groups:
             group.close(request)
-        request.tables, request.covered, request.held_blocks = [], 0, 0
+        request.tables, request.allocated_tokens, request.held_blocks = [], 0, 0
         del self.requests[request]
         self.forget(request)
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from disagg_worker.kv_cache.block_pool import BlockPool, Touch
 
 
-class Move(NamedTuple):
+class SwapOp(NamedTuple):
     """Copies blocks of one group's pool to those slots of its tier, or back."""
 
-    owner: int
+    dp_rank: int
     group: int
     blocks: Sequence[int]
     slots: Sequence[int]
@@ -23,40 +23,40 @@ class Move(NamedTuple):
 
 
 @dataclass(slots=True)
-class Moves:
+class SwapQueue:
     """The moves of all of a worker's pools, in one order. They are numbered from 1."""
 
-    unlaunched: list[Move] = field(default_factory=list)
+    unlaunched: list[SwapOp] = field(default_factory=list)
     last_asked: int = 0
     last_restore: int = 0
     last_done: int = 0
     saved_blocks: int = 0
     restored_blocks: int = 0
 
-    def ask(self, move: Move) -> None:
-        self.unlaunched.append(move)
+    def ask(self, swap: SwapOp) -> None:
+        self.unlaunched.append(swap)
         self.last_asked += 1
-        if move.to_host:
-            self.saved_blocks += len(move.blocks)
+        if swap.to_host:
+            self.saved_blocks += len(swap.blocks)
         else:
-            self.restored_blocks += len(move.blocks)
+            self.restored_blocks += len(swap.blocks)
             self.last_restore = self.last_asked
 
-    def take(self) -> list[Move]:
+    def take(self) -> list[SwapOp]:
         taken, self.unlaunched = self.unlaunched, []
         return taken
 
 
-class TieredPool(BlockPool):
+class OffloadingBlockPool(BlockPool):
     """In what `match` gives, the tier's slots are numbered after the pool's blocks."""
 
     def __init__(
-        self, blocks: int, slots: int, touch: Touch, moves: Moves, *, owner: int, group: int
+        self, blocks: int, slots: int, touch: Touch, swaps: SwapQueue, *, dp_rank: int, group: int
     ) -> None:
         super().__init__(blocks, touch)
         self.tier = BlockPool(slots, touch)
-        self._moves = moves
-        self._place = owner, group
+        self._moves = swaps
+        self._place = dp_rank, group
 
     @property
     def hashes(self) -> Collection[bytes]:
@@ -85,7 +85,7 @@ class TieredPool(BlockPool):
         here = [block for block in matched if block < total]
         new = super().take(here, len(slots) + fresh)[len(here) :]
         if slots:
-            self._moves.ask(Move(*self._place, new[: len(slots)], slots, to_host=False))
+            self._moves.ask(SwapOp(*self._place, new[: len(slots)], slots, to_host=False))
         for block, digest in zip(new, self.tier.withdraw(slots), strict=False):
             self.publish(block, digest)
         self.tier.release(slots)
@@ -104,4 +104,4 @@ class TieredPool(BlockPool):
         for block, slot in slot_of.items():
             tier.publish(slot, hash_of[block])
         tier.release([slot_of[block] for block in reversed(wanted)])
-        self._moves.ask(Move(*self._place, blocks, slots, to_host=True))
+        self._moves.ask(SwapOp(*self._place, blocks, slots, to_host=True))

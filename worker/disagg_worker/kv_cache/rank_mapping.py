@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from disagg_worker.core.kv_layout import KvLayout, Slot
+from disagg_worker.core.kv_layout import CacheShard, KvLayout
 
 MAX_LINKS = 1024
 
@@ -31,32 +31,32 @@ class Plane(NamedTuple):
 
 
 class Routes:
-    """Into the pool of one `owner` of the destination. Raises ValueError if there can be none.
+    """Into the pool of one `dp_rank` of the destination. Raises ValueError if there can be none.
 
     Tokens move in units of the smaller block, so a unit never straddles a block on either side."""
 
-    def __init__(self, source: KvLayout, destination: KvLayout, owner: int) -> None:
+    def __init__(self, source: KvLayout, destination: KvLayout, dp_rank: int) -> None:
         sizes = (source.block_tokens, destination.block_tokens)
         if min(sizes) < 1 or max(sizes) % min(sizes):
             raise ValueError(f"blocks of {sizes[0]} tokens cannot be copied to ones of {sizes[1]}")
-        if not 0 <= owner < destination.topology.owners:
-            raise ValueError(f"the decode worker has no pool {owner}")
-        self.source, self.destination, self.owner = source, destination, owner
+        if not 0 <= dp_rank < destination.topology.dp_size:
+            raise ValueError(f"the decode worker has no pool {dp_rank}")
+        self.source, self.destination, self.dp_rank = source, destination, dp_rank
         self.unit_tokens = min(sizes)
         # For each of the source's owners, since a job may be computed in any of them.
-        self.planes = [self._planes_from(each) for each in range(source.topology.owners)]
+        self.planes = [self._planes_from(each) for each in range(source.topology.dp_size)]
         self.pairs = sorted(pair for planes in self.planes for pair in planes)
         if len(self.pairs) > MAX_LINKS:
             raise ValueError(f"the layouts need {len(self.pairs)} links, and {MAX_LINKS} may exist")
 
-    def _planes_from(self, source_owner: int) -> dict[Pair, list[Plane]]:
-        holders: defaultdict[tuple[int, str, int], list[tuple[int, Slot]]] = defaultdict(list)
-        for shard in self.source.topology.shards_of(source_owner):
+    def _planes_from(self, source_dp_rank: int) -> dict[Pair, list[Plane]]:
+        holders: defaultdict[tuple[int, str, int], list[tuple[int, CacheShard]]] = defaultdict(list)
+        for shard in self.source.topology.shards_of(source_dp_rank):
             for slot in self.source.ranks[shard.rank].slots:
                 for head in slot.heads:
                     holders[slot.spec.layer, slot.spec.name, head].append((shard.rank, slot))
         planes: defaultdict[Pair, list[Plane]] = defaultdict(list)
-        for shard in self.destination.topology.shards_of(self.owner):
+        for shard in self.destination.topology.shards_of(self.dp_rank):
             for slot in self.destination.ranks[shard.rank].slots:
                 for part, head in _parts_and_heads(slot):
                     # Ranks that hold the same head share the work of sending it.
@@ -72,10 +72,10 @@ class Routes:
 routes_between = lru_cache(maxsize=256)(Routes)
 
 
-def _parts_and_heads(slot: Slot) -> Iterator[tuple[int, int]]:
+def _parts_and_heads(slot: CacheShard) -> Iterator[tuple[int, int]]:
     return ((part, head) for part in range(slot.spec.parts) for head in slot.heads)
 
 
-def _start(slot: Slot, part: int, head: int) -> int:
+def _start(slot: CacheShard, part: int, head: int) -> int:
     index = part * len(slot.heads) + head - slot.heads.start
     return slot.offset + index * slot.rows * slot.row_bytes

@@ -65,8 +65,8 @@ class Receiver:
 
     async def try_transfer(self, peer: Peer) -> None:
         """Moves real bytes from the peer to every rank over new lanes, or raises RequestError."""
-        for owner in range(self._site.layout.topology.owners):
-            await self._put_away(await self._open(peer, owner, PAIRING_TRIAL_BYTES))
+        for dp_rank in range(self._site.layout.topology.dp_size):
+            await self._put_away(await self._open(peer, dp_rank, PAIRING_TRIAL_BYTES))
 
     def follower_of(self, request: Request) -> Callable[[], None]:
         """Call the result when the request changes. It starts and ends the hand-offs."""
@@ -100,9 +100,11 @@ class Receiver:
 
         assert request.generation is not None
         assert request.generation.prefill is not None
-        peer, owner, engine = request.generation.prefill, request.owner, self._site.engine
+        peer, dp_rank, engine = request.generation.prefill, request.dp_rank, self._site.engine
         try:
-            lane = self._idle_lane(peer, owner) or await self._open(peer, owner, LANE_TRIAL_BYTES)
+            lane = self._idle_lane(peer, dp_rank) or await self._open(
+                peer, dp_rank, LANE_TRIAL_BYTES
+            )
             try:
                 received = await lane.fetch(request, reserve)
             except BaseException:
@@ -135,8 +137,8 @@ class Receiver:
             self._on_change()
             await (asyncio.sleep(PAIRING_RETRY_S) if pairing.error else pairing.in_doubt.wait())
 
-    async def _open(self, peer: Peer, owner: int, trial_bytes: int) -> Lane:
-        lane = Lane(self._site, peer, owner, self._dialer.prefill(peer.address), self._background)
+    async def _open(self, peer: Peer, dp_rank: int, trial_bytes: int) -> Lane:
+        lane = Lane(self._site, peer, dp_rank, self._dialer.prefill(peer.address), self._background)
         try:
             await lane.open(trial_bytes)
         except BaseException:
@@ -145,19 +147,23 @@ class Receiver:
         lane.listening.add_done_callback(lambda _: self._drop_if_idle(lane))
         return lane
 
-    def _idle_lane(self, peer: Peer, owner: int) -> Lane | None:
-        if lanes := self._idle_lanes(peer, owner):
+    def _idle_lane(self, peer: Peer, dp_rank: int) -> Lane | None:
+        if lanes := self._idle_lanes(peer, dp_rank):
             self._pairings[peer].idle_lanes.remove(lanes[-1])
         return lanes[-1] if lanes else None
 
-    def _idle_lanes(self, peer: Peer, owner: int) -> list[Lane]:
+    def _idle_lanes(self, peer: Peer, dp_rank: int) -> list[Lane]:
         pairing = self._pairings.get(peer)
-        return [lane for lane in pairing.idle_lanes if lane.owner == owner] if pairing else []
+        return [lane for lane in pairing.idle_lanes if lane.dp_rank == dp_rank] if pairing else []
 
     async def _put_away(self, lane: Lane) -> None:
         pairing = self._pairings.get(lane.peer)
-        most = ceil_div(MAX_IDLE_LANES, self._site.layout.topology.owners)
-        if pairing and lane.failure is None and len(self._idle_lanes(lane.peer, lane.owner)) < most:
+        most = ceil_div(MAX_IDLE_LANES, self._site.layout.topology.dp_size)
+        if (
+            pairing
+            and lane.failure is None
+            and len(self._idle_lanes(lane.peer, lane.dp_rank)) < most
+        ):
             pairing.idle_lanes.append(lane)
         else:
             await lane.close()

@@ -86,7 +86,7 @@ def _agree(site: Site, call: pb.PrefillCall) -> Routes:
     if theirs.transport != site.transport:
         raise _refusal(f"one worker uses {theirs.transport!r} and one {site.transport!r}")
     try:
-        return routes_between(site.layout, peer_layout(site.layout, theirs.layout), theirs.owner)
+        return routes_between(site.layout, peer_layout(site.layout, theirs.layout), theirs.dp_rank)
     except ValueError as error:
         raise _refusal(str(error)) from None
 
@@ -203,12 +203,12 @@ class _Handoff:
         raise self._request.outcome
 
     async def _send(self, planner: CopyPlanner, region: Region, their_tables: Tables) -> None:
-        owner = self._request.owner
+        dp_rank = self._request.dp_rank
         ours = covering(region, self._routes.source, self._request.tables)
         theirs = covering(region, self._routes.destination, their_tables)
-        shipments = planner.plan(region, owner, ours, theirs)
+        shipments = planner.plan(region, dp_rank, ours, theirs)
         size_bytes = sum(shipment.size_bytes for shipment in shipments)
-        sending = pb.Sending(tables=tables_to_wire(ours), owner=owner, **region._asdict())
+        sending = pb.Sending(tables=tables_to_wire(ours), dp_rank=dp_rank, **region._asdict())
         async with asyncio.timeout(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
             await self._stream.write(pb.PrefillReply(sending=sending))
             await self._links.send(shipments)

@@ -14,7 +14,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
 from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.request import Peer, Received, Request
+from disagg_worker.core.request import Peer, Request, TransferResult
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, covering
 from disagg_worker.kv_cache.rank_mapping import routes_between
 from disagg_worker.kv_transfer.context import (
@@ -41,15 +41,15 @@ class Lane:
     """Fills one owner's pool. Its methods raise RequestError, after which it must be closed."""
 
     def __init__(
-        self, site: Site, peer: Peer, owner: int, call: PrefillCall, background: Background
+        self, site: Site, peer: Peer, dp_rank: int, call: PrefillCall, background: Background
     ) -> None:
         self.peer = peer
-        self.owner = owner
+        self.dp_rank = dp_rank
         self.failure: RequestError | None = None
         self._site = site
         self._call = call
         self._links = Links(site)
-        self._routes = routes_between(site.layout, site.layout, owner)
+        self._routes = routes_between(site.layout, site.layout, dp_rank)
         self._replies: asyncio.Queue[pb.PrefillReply] = asyncio.Queue(MAX_UNREAD_REPLIES)
         self._deadline: asyncio.Timeout | None = None
         self._job_numbers = itertools.count()
@@ -65,14 +65,14 @@ class Lane:
             transport=site.transport,
             layout=layout_to_wire(site.layout),
             trial=trial,
-            owner=self.owner,
+            dp_rank=self.dp_rank,
         )
         async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(open=hello))
             opened = (await self._replies.get()).opened
             try:
                 source = peer_layout(site.layout, opened.layout)
-                self._routes = routes_between(source, site.layout, self.owner)
+                self._routes = routes_between(source, site.layout, self.dp_rank)
             except ValueError as error:
                 raise self._failed(str(error)) from None
             pairs = self._routes.pairs
@@ -82,7 +82,9 @@ class Lane:
         if echoes != {trial}:
             raise self._failed("the trial transfer arrived changed")
 
-    async def fetch(self, request: Request, reserve: Callable[[], Awaitable[None]]) -> Received:
+    async def fetch(
+        self, request: Request, reserve: Callable[[], Awaitable[None]]
+    ) -> TransferResult:
         """Fills the request's blocks, which `reserve` gets once the prefill worker has started."""
         while not await self._offer(request):
             async with self._within(SILENCE_LIMIT_S):
@@ -106,7 +108,9 @@ class Lane:
                     size_bytes += await self._receive(reply.sending, planner, arrived, request)
                 case "sent" if planner.is_last(arrived):
                     sent = reply.sent
-                    return Received(sent.cached_tokens, sent.computing_s, sent.chunks, size_bytes)
+                    return TransferResult(
+                        sent.cached_tokens, sent.computing_s, sent.chunks, size_bytes
+                    )
                 case kind:
                     raise self._failed(f"it said {kind!r} out of turn")
 
@@ -143,7 +147,7 @@ class Lane:
             raise self._failed(f"it announced {region} after {last}")
         blocks = ceil_div(region.end, source.block_tokens) - region.start // source.block_tokens
         named = [len(table.blocks) for table in sending.tables]
-        if named != [blocks] * len(source.groups) or sending.owner >= source.topology.owners:
+        if named != [blocks] * len(source.groups) or sending.dp_rank >= source.topology.dp_size:
             raise self._failed(f"it named the wrong number of blocks, or no pool, for {region}")
         return region
 
@@ -151,7 +155,7 @@ class Lane:
         self, sending: pb.Sending, planner: CopyPlanner, region: Region, request: Request
     ) -> int:
         ours = covering(region, self._site.layout, request.tables)
-        shipments = planner.plan(region, sending.owner, tables_from_wire(sending.tables), ours)
+        shipments = planner.plan(region, sending.dp_rank, tables_from_wire(sending.tables), ours)
         size_bytes = sum(shipment.size_bytes for shipment in shipments)
         async with self._within(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
             await self._links.receive(shipments)

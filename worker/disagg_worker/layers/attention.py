@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.kv_layout import KEEP_ALL, CacheSpec, Retention
-from disagg_worker.layers.builder import Builder, Linear, Source, in_each_head, paired_first
-from disagg_worker.layers.context import Run, Sublayer
-from disagg_worker.layers.rope import DEFAULT_THETA, Floats, Rotation, read_head_size, read_rotation
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, CacheSpec
+from disagg_worker.layers.builder import Builder, Linear, WeightSlice, in_each_head, paired_first
+from disagg_worker.layers.context import ForwardContext, Sublayer
+from disagg_worker.layers.rope import DEFAULT_THETA, Floats, RopeConfig, read_head_size, read_rope
 from disagg_worker.layers.sharding import own_heads, own_kv_heads, scaled
 from disagg_worker.ops.interface import Norm
 
@@ -46,14 +46,14 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
-    rotation: Rotation
+    rope_config: RopeConfig
     # Which of a head's features turn together, if any.
     pairing: Literal["halves", "neighbours"] | None = "halves"
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: HeadNorm | None = None
     temperature: Temperature | None = None
-    retention: Retention = KEEP_ALL
+    attention_window: AttentionWindow = FULL_ATTENTION
 
     @property
     def row_width(self) -> int:
@@ -61,40 +61,42 @@ class Attention:
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
         # A window that holds the longest sequence hides nothing, and needs no pool of its own.
-        forgets = (self.retention.window or max_positions) < max_positions
-        retention = self.retention if forgets else KEEP_ALL
-        spec = CacheSpec(layer=layer, width=self.head_dim, heads=self.kv_heads, retention=retention)
+        forgets = (self.attention_window.window or max_positions) < max_positions
+        attention_window = self.attention_window if forgets else FULL_ATTENTION
+        spec = CacheSpec(
+            layer=layer, width=self.head_dim, heads=self.kv_heads, attention_window=attention_window
+        )
         return (spec,)
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
         qkv, output = self._qkv(b, name), self._output(b, name)
         query_norm, key_norm = (self._norm(b, f"{name}.{part}_norm") for part in "qk")
-        rope = b.rope(self.rotation) if self.pairing else None
+        rope = b.rope(self.rope_config) if self.pairing else None
         query_scales = b.by_position(self.temperature) if self.temperature else None
         scales = b.kv_scales(name)
 
-        def attend(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
-            k, cache = run.kernels, run.cache(layer, scales=scales)
+        def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+            k, cache = ctx.kernels, ctx.cache(layer, scales=scales)
             queries = k.rope_and_cache(
-                qkv(run, x),
+                qkv(ctx, x),
                 rope,
                 cache,
-                run.batch,
+                ctx.batch,
                 query_norm=query_norm,
                 key_norm=key_norm,
                 query_scales=query_scales,
             )
-            attended = k.attention(queries, cache, run.batch, scale=self.head_dim**-0.5)
-            return output(run, attended, add)
+            attended = k.attention(queries, cache, ctx.batch, scale=self.head_dim**-0.5)
+            return output(ctx, attended, add)
 
-        return lambda run, x, add: run.attend(attend, x, add, self.hidden_size)
+        return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
     def _qkv(self, b: Builder, name: str) -> Linear:
-        def source(part: str, count: int, own: range) -> Source:
+        def source(part: str, count: int, own: range) -> WeightSlice:
             turned = self.pairing == "neighbours" and part != "v"
             order = in_each_head(len(own), size, paired_first(size)) if turned else None
             shape = (count * size, self.input_size)
-            return Source(f"{name}.{part}_proj", shape, scaled(own, size), order=order)
+            return WeightSlice(f"{name}.{part}_proj", shape, scaled(own, size), order=order)
 
         size = self.head_dim
         heads, kv_heads = own_heads(b.shard, self.heads), own_kv_heads(b.shard, self.kv_heads)
@@ -103,7 +105,7 @@ class Attention:
 
     def _output(self, b: Builder, name: str) -> Linear:
         heads, shape = b.shard.heads(self.heads), (self.hidden_size, self.heads * self.head_dim)
-        source = Source(f"{name}.o_proj", shape, columns=scaled(heads, self.head_dim))
+        source = WeightSlice(f"{name}.o_proj", shape, columns=scaled(heads, self.head_dim))
         return b.linear(source, bias=self.output_bias and heads.start == 0)
 
     def _norm(self, b: Builder, module: str) -> Norm | None:
@@ -130,5 +132,5 @@ def read_attention(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        rotation=read_rotation(config, head_dim, default_theta),
+        rope_config=read_rope(config, head_dim, default_theta),
     )

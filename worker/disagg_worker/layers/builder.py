@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from disagg_worker.core.topology import Shard
-from disagg_worker.layers.context import Run
-from disagg_worker.layers.rope import Floats, Rotation
-from disagg_worker.ops.interface import Experts, KvScales, Matrix, Norm, Rope
+from disagg_worker.layers.context import ForwardContext
+from disagg_worker.layers.rope import Floats, RopeConfig
+from disagg_worker.ops.interface import KvScales, Norm, PackedExperts, PackedWeight, RopeTables
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Order: TypeAlias = NDArray[np.int64]
 # As the checkpoint has it; plain in the checkpoint; never quantized; that, and in float32.
 # A builder that rounds to int8 rounds the first two.
-Form: TypeAlias = Literal["stored", "table", "plain", "float32"]
+Precision: TypeAlias = Literal["stored", "table", "plain", "float32"]
 
 
 class Stacked(NamedTuple):
@@ -32,7 +32,7 @@ class Stacked(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Source:
+class WeightSlice:
     """A cut of the checkpoint's [out, in] matrix of that module. None takes all."""
 
     module: str
@@ -54,14 +54,14 @@ class Source:
         return range(self.shape[1]) if self.columns is None else self.columns
 
 
-class MlpSources(NamedTuple):
-    gate: Source
-    up: Source
-    down: Source
+class MlpSlices(NamedTuple):
+    gate: WeightSlice
+    up: WeightSlice
+    down: WeightSlice
 
 
 class Projection(NamedTuple):
-    weight: Matrix
+    weight: PackedWeight
     bias: Tensor | None = None
 
 
@@ -71,8 +71,8 @@ class Linear:
 
     parts: tuple[Projection, ...]
 
-    def __call__(self, run: Run, x: Tensor, add: Tensor | None = None) -> Tensor:
-        k = run.kernels
+    def __call__(self, ctx: ForwardContext, x: Tensor, add: Tensor | None = None) -> Tensor:
+        k = ctx.kernels
         if len(self.parts) == 1:
             return k.linear(x, self.parts[0].weight, bias=self.parts[0].bias, add=add)
         assert add is None
@@ -90,7 +90,7 @@ class Builder(ABC):
         self.shard = shard
         self._int8 = int8
 
-    def rounds(self, form: Form) -> bool:
+    def rounds(self, form: Precision) -> bool:
         return self._int8 and form in ("stored", "table")
 
     @abstractmethod
@@ -106,20 +106,20 @@ class Builder(ABC):
         """A checkpoint may repeat `original` as `module`, but then they must be equal."""
 
     @abstractmethod
-    def linear(self, *sources: Source, bias: bool = False) -> Linear: ...
+    def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear: ...
 
     @abstractmethod
-    def gated(self, gate: Source, up: Source, *, bias: bool = False) -> Projection: ...
+    def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection: ...
 
     @abstractmethod
-    def matrix(self, source: Source, form: Form = "stored") -> Matrix: ...
+    def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight: ...
 
     @abstractmethod
-    def heads(self, source: Source, count: int, *, transposed: bool = False) -> Matrix:
+    def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         """For `head_linear`. Transposing each head's weight widens a quantized one."""
 
     @abstractmethod
-    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts: ...
+    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts: ...
 
     @abstractmethod
     def tensor(
@@ -136,7 +136,7 @@ class Builder(ABC):
         """One without a weight in the checkpoint."""
 
     @abstractmethod
-    def rope(self, rotation: Rotation) -> Rope: ...
+    def rope(self, rope_config: RopeConfig) -> RopeTables: ...
 
     @abstractmethod
     def by_position(self, table: PositionTable) -> Tensor: ...

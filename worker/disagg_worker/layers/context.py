@@ -8,40 +8,40 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import Cache, Kernels, KvScales
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import Kernels, KVCache, KvScales
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # From rows to rows.
-Transform: TypeAlias = "Callable[[Run, Tensor], Tensor]"
+Transform: TypeAlias = "Callable[[ForwardContext, Tensor], Tensor]"
 # Attention or an MLP, summed over the ranks. It adds its last argument, which it uses up.
-Sublayer: TypeAlias = "Callable[[Run, Tensor, Tensor | None], Tensor]"
+Sublayer: TypeAlias = "Callable[[ForwardContext, Tensor, Tensor | None], Tensor]"
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class ForwardContext:
     """One rank's pass over one batch. `caches` are by layer and name."""
 
     kernels: Kernels
     shard: Shard
     collectives: Collectives
-    caches: Mapping[tuple[int, str], Cache]
-    batch: Batch
+    caches: Mapping[tuple[int, str], KVCache]
+    batch: InputBatch
 
-    def cache(self, layer: int, name: str = "kv", scales: KvScales | None = None) -> Cache:
+    def cache(self, layer: int, name: str = "kv", scales: KvScales | None = None) -> KVCache:
         return replace(self.caches[layer, name], scales=scales)
 
-    def sum(self, x: Tensor, width: int) -> Tensor:
+    def all_reduce(self, x: Tensor, width: int) -> Tensor:
         if self.shard.topology.tensor == 1:
             return x
-        return self.kernels.call(self.collectives.sum, [x], self.batch, width=width)
+        return self.kernels.call(self.collectives.all_reduce, [x], self.batch, width=width)
 
-    def join(self, x: Tensor, width: int) -> Tensor:
+    def all_gather(self, x: Tensor, width: int) -> Tensor:
         if self.shard.topology.tensor == 1:
             return x
-        return self.kernels.call(self.collectives.join, [x], self.batch, width=width)
+        return self.kernels.call(self.collectives.all_gather, [x], self.batch, width=width)
 
     def once(self, add: Tensor | None) -> Tensor | None:
         """For a term that every rank has, and that goes into a sum."""
@@ -55,9 +55,9 @@ class Run:
         width: int,
     ) -> Tensor:
         """Sums `function`, of which each rank computes some heads or else some rows."""
-        if self.shard.topology.owners == 1:
-            return self.sum(function(self, x, self.once(add)), width)
+        if self.shard.topology.dp_size == 1:
+            return self.all_reduce(function(self, x, self.once(add)), width)
         k = self.kernels
         own = function(self, k.own_rows(x, self.batch), None)
-        whole = self.sum(k.all_rows(own, self.batch), width)
+        whole = self.all_reduce(k.all_rows(own, self.batch), width)
         return whole if add is None else k.add(whole, add)

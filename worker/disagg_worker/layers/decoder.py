@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.attention import Attention
 from disagg_worker.layers.builder import Builder
-from disagg_worker.layers.context import Run, Sublayer, Transform
-from disagg_worker.layers.mla import LatentAttention
+from disagg_worker.layers.context import ForwardContext, Sublayer, Transform
+from disagg_worker.layers.mla import MLA
 from disagg_worker.layers.mlp import Mlp
-from disagg_worker.layers.moe import Mixture
+from disagg_worker.layers.moe import MoE
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,8 +49,8 @@ class Layer(Protocol):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderLayer:
     name: str
-    attention: Attention | LatentAttention
-    mlp: Mlp | Mixture
+    attention: Attention | MLA
+    mlp: Mlp | MoE
     norm_epsilon: float
     mlp_name: str = "mlp"
 
@@ -76,7 +76,7 @@ class DecoderLayer:
     def _residual(self, b: Builder, norm_name: str, sublayer: Sublayer) -> Transform:
         norm = b.norm(f"{self.name}.{norm_name}", self.attention.hidden_size, self.norm_epsilon)
 
-        def update(run: Run, x: Tensor) -> Tensor:
-            return sublayer(run, run.kernels.rms_norm(x, norm), x)
+        def update(ctx: ForwardContext, x: Tensor) -> Tensor:
+            return sublayer(ctx, ctx.kernels.rms_norm(x, norm), x)
 
         return update

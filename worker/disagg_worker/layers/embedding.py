@@ -9,39 +9,43 @@ import numpy as np
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.topology import Shard
-from disagg_worker.layers.builder import Builder, Source
-from disagg_worker.layers.context import Run
+from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.context import ForwardContext
 from disagg_worker.layers.sharding import LayoutError
-from disagg_worker.ops.interface import Matrix
+from disagg_worker.ops.interface import PackedWeight
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Head:
+class LMHead:
     """Gives every rank the logits of the whole vocabulary."""
 
-    weight: Matrix
+    weight: PackedWeight
     vocab_size: int
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
-        logits = run.kernels.linear(x, self.weight)
-        return logits if self.weight.rows == self.vocab_size else run.join(logits, self.vocab_size)
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        logits = ctx.kernels.linear(x, self.weight)
+        return (
+            logits
+            if self.weight.rows == self.vocab_size
+            else ctx.all_gather(logits, self.vocab_size)
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Embedding:
-    table: Matrix
+    table: PackedWeight
     first: int
     vocab_size: int
 
-    def __call__(self, run: Run) -> Tensor:
-        x = run.kernels.embed(self.table, run.batch, first=self.first)
-        return x if self.table.rows == self.vocab_size else run.sum(x, self.table.columns)
+    def __call__(self, ctx: ForwardContext) -> Tensor:
+        x = ctx.kernels.embed(self.table, ctx.batch, first=self.first)
+        return x if self.table.rows == self.vocab_size else ctx.all_reduce(x, self.table.columns)
 
-    def as_head(self) -> Head:
-        return Head(self.table, self.vocab_size)
+    def as_head(self) -> LMHead:
+        return LMHead(self.table, self.vocab_size)
 
 
 def build_embedding(b: Builder, module: str, vocab_size: int, hidden_size: int) -> Embedding:
@@ -50,12 +54,14 @@ def build_embedding(b: Builder, module: str, vocab_size: int, hidden_size: int) 
     return Embedding(b.matrix(source, "table"), first, vocab_size)
 
 
-def build_head(b: Builder, module: str, vocab_size: int, hidden_size: int) -> Head:
+def build_head(b: Builder, module: str, vocab_size: int, hidden_size: int) -> LMHead:
     _, source = _own_tokens(b.shard, module, vocab_size, hidden_size)
-    return Head(b.matrix(source), vocab_size)
+    return LMHead(b.matrix(source), vocab_size)
 
 
-def _own_tokens(shard: Shard, module: str, vocab_size: int, hidden_size: int) -> tuple[int, Source]:
+def _own_tokens(
+    shard: Shard, module: str, vocab_size: int, hidden_size: int
+) -> tuple[int, WeightSlice]:
     """All ranks get equally many rows, so the last may repeat its last one."""
     ranks = shard.topology.tensor
     each = ceil_div(vocab_size, ranks)
@@ -64,4 +70,4 @@ def _own_tokens(shard: Shard, module: str, vocab_size: int, hidden_size: int) ->
     first = each * shard.tensor_rank
     rows = range(first, min(first + each, vocab_size))
     order = np.minimum(np.arange(each), len(rows) - 1) if len(rows) < each else None
-    return first, Source(module, (vocab_size, hidden_size), rows, order=order)
+    return first, WeightSlice(module, (vocab_size, hidden_size), rows, order=order)

@@ -14,17 +14,17 @@ import numpy as np
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import CacheSpec
-from disagg_worker.layers.builder import Builder, Order, Source, in_each_head, paired_first
-from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.builder import Builder, Order, WeightSlice, in_each_head, paired_first
+from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import (
     MAX_HEAD_DIM,
-    Rotation,
+    RopeConfig,
     read_head_size,
-    read_rotation,
+    read_rope,
     read_sharpening,
 )
 from disagg_worker.layers.sharding import own_heads, scaled
-from disagg_worker.ops.interface import Matrix
+from disagg_worker.ops.interface import PackedWeight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,24 +34,24 @@ _INNER_EPSILON = 1e-6
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class LatentAttention:
+class MLA:
     input_size: int
     hidden_size: int
     heads: int
     # None where queries are projected in one step.
     query_rank: int | None
     latent: int
-    # A query or key head has `plain_dim` features and then `rope_dim` that turn.
-    plain_dim: int
+    # A query or key head has `qk_nope_head_dim` features and then `rope_dim` that turn.
+    qk_nope_head_dim: int
     rope_dim: int
     value_dim: int
-    rotation: Rotation
+    rope_config: RopeConfig
     interleaved: bool
     scale: float
 
     @property
     def row_width(self) -> int:
-        query = self.plain_dim + self.rope_dim
+        query = self.qk_nope_head_dim + self.rope_dim
         return self.heads * (2 * query + 3 * self.latent + self.rope_dim + self.value_dim)
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
@@ -63,96 +63,98 @@ class LatentAttention:
         norm = b.norm(f"{name}.kv_a_layernorm", self.latent, _INNER_EPSILON)
         into_latent, into_values = self._expansions(b, name, heads)
         shape = (self.hidden_size, self.heads * self.value_dim)
-        output = b.linear(Source(f"{name}.o_proj", shape, columns=scaled(heads, self.value_dim)))
-        rope, scales = b.rope(self.rotation), b.kv_scales(name)
-        plain_end, rope_end = (len(heads) * size for size in (self.plain_dim, self._query_dim))
+        output = b.linear(
+            WeightSlice(f"{name}.o_proj", shape, columns=scaled(heads, self.value_dim))
+        )
+        rope, scales = b.rope(self.rope_config), b.kv_scales(name)
+        plain_end, rope_end = (
+            len(heads) * size for size in (self.qk_nope_head_dim, self._query_dim)
+        )
 
-        def attend(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
-            k, cache, batch = run.kernels, run.cache(layer, scales=scales), run.batch
-            queries, kv = project(run, x)
+        def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+            k, cache, batch = ctx.kernels, ctx.cache(layer, scales=scales), ctx.batch
+            queries, kv = project(ctx, x)
             plain = k.head_linear(k.columns(queries, 0, plain_end), into_latent)
             turning = k.columns(queries, plain_end, rope_end)
-            queries = k.latent_rope_and_cache(plain, turning, kv, norm, rope, cache, batch)
-            latents = k.latent_attention(
-                queries, cache, batch, scale=self.scale, latent=self.latent
-            )
-            return output(run, k.head_linear(latents, into_values), add)
+            queries = k.mla_rope_and_cache(plain, turning, kv, norm, rope, cache, batch)
+            latents = k.mla_attention(queries, cache, batch, scale=self.scale, latent=self.latent)
+            return output(ctx, k.head_linear(latents, into_values), add)
 
-        return lambda run, x, add: run.attend(attend, x, add, self.hidden_size)
+        return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
     def _projections(
         self, b: Builder, name: str, heads: range
-    ) -> Callable[[Run, Tensor], tuple[Tensor, Tensor]]:
+    ) -> Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]:
         """Gives rows that start with the queries, and rows of [latent | rope key]."""
         rank, size = self.query_rank, self.input_size
         order = np.concatenate([np.arange(self.latent), self.latent + self._rope_order])
-        kv = Source(f"{name}.kv_a_proj_with_mqa", (len(order), size), order=order)
+        kv = WeightSlice(f"{name}.kv_a_proj_with_mqa", (len(order), size), order=order)
         if rank is None:
             first, second = self._queries(f"{name}.q_proj", size, heads), None
         else:
-            first = Source(f"{name}.q_a_proj", (rank, size))
+            first = WeightSlice(f"{name}.q_a_proj", (rank, size))
             norm = b.norm(f"{name}.q_a_layernorm", rank, _INNER_EPSILON)
             second = b.linear(self._queries(f"{name}.q_b_proj", rank, heads))
         fused, split = b.linear(first, kv), first.kept_rows
 
-        def project(run: Run, x: Tensor) -> tuple[Tensor, Tensor]:
-            k, both = run.kernels, fused(run, x)
+        def project(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
+            k, both = ctx.kernels, fused(ctx, x)
             latent_and_key = k.columns(both, split, split + kv.kept_rows)
             if second is None:
                 return both, latent_and_key
-            return second(run, k.rms_norm(k.columns(both, 0, split), norm)), latent_and_key
+            return second(ctx, k.rms_norm(k.columns(both, 0, split), norm)), latent_and_key
 
         return project
 
-    def _queries(self, module: str, columns: int, heads: range) -> Source:
+    def _queries(self, module: str, columns: int, heads: range) -> WeightSlice:
         """Every head's plain features come first, and then every head's turning ones."""
         size = self._query_dim
-        parts = (np.arange(self.plain_dim), self.plain_dim + self._rope_order)
+        parts = (np.arange(self.qk_nope_head_dim), self.qk_nope_head_dim + self._rope_order)
         order = np.concatenate([in_each_head(len(heads), size, part) for part in parts])
-        return Source(module, (self.heads * size, columns), scaled(heads, size), order=order)
+        return WeightSlice(module, (self.heads * size, columns), scaled(heads, size), order=order)
 
-    def _expansions(self, b: Builder, name: str, heads: range) -> tuple[Matrix, Matrix]:
-        size = self.plain_dim + self.value_dim
+    def _expansions(self, b: Builder, name: str, heads: range) -> tuple[PackedWeight, PackedWeight]:
+        size = self.qk_nope_head_dim + self.value_dim
         keys, values = (
-            Source(
+            WeightSlice(
                 f"{name}.kv_b_proj",
                 (self.heads * size, self.latent),
                 scaled(heads, size),
                 order=in_each_head(len(heads), size, part),
             )
-            for part in (np.arange(self.plain_dim), np.arange(self.plain_dim, size))
+            for part in (np.arange(self.qk_nope_head_dim), np.arange(self.qk_nope_head_dim, size))
         )
         return b.heads(keys, len(heads), transposed=True), b.heads(values, len(heads))
 
     @property
     def _query_dim(self) -> int:
-        return self.plain_dim + self.rope_dim
+        return self.qk_nope_head_dim + self.rope_dim
 
     @property
     def _rope_order(self) -> Order:
         return paired_first(self.rope_dim) if self.interleaved else np.arange(self.rope_dim)
 
 
-def read_latent_attention(config: Config) -> LatentAttention:
+def read_mla(config: Config) -> MLA:
     if config.flag("attention_bias"):
         raise config.error("attention_bias", "latent attention with biases is not supported")
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     if config.count("num_key_value_heads", heads) != heads:
         raise config.error("num_key_value_heads", f"it must equal num_attention_heads, {heads}")
-    plain_dim = config.count("qk_nope_head_dim", most=MAX_HEAD_DIM)
+    qk_nope_head_dim = config.count("qk_nope_head_dim", most=MAX_HEAD_DIM)
     rope_dim = read_head_size(config, "qk_rope_head_dim")
     # Here null is not the same as absent.
     one_step = config.values.get("q_lora_rank", 0) is None
-    return LatentAttention(
+    return MLA(
         input_size=hidden_size,
         hidden_size=hidden_size,
         heads=heads,
         query_rank=None if one_step else config.count("q_lora_rank"),
         latent=config.count("kv_lora_rank", most=MAX_HEAD_DIM),
-        plain_dim=plain_dim,
+        qk_nope_head_dim=qk_nope_head_dim,
         rope_dim=rope_dim,
         value_dim=config.count("v_head_dim", most=MAX_HEAD_DIM),
-        rotation=read_rotation(config, rope_dim),
+        rope_config=read_rope(config, rope_dim),
         interleaved=config.flag("rope_interleave", True),
-        scale=read_sharpening(config) ** 2 * (plain_dim + rope_dim) ** -0.5,
+        scale=read_sharpening(config) ** 2 * (qk_nope_head_dim + rope_dim) ** -0.5,
     )

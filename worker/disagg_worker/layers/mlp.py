@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.builder import Builder, MlpSources, Source
-from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.builder import Builder, MlpSlices, WeightSlice
+from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.sharding import own_share
 
 if TYPE_CHECKING:
@@ -27,18 +27,18 @@ class Mlp:
     def row_width(self) -> int:
         return self.width
 
-    def sources(self, name: str, share: range) -> MlpSources:
+    def sources(self, name: str, share: range) -> MlpSlices:
         gate, up, down = (f"{name}.{part}" for part in self.names)
         inward = (self.width, self.hidden_size)
-        return MlpSources(
-            Source(gate, inward, share),
-            Source(up, inward, share),
-            Source(down, (self.hidden_size, self.width), columns=share),
+        return MlpSlices(
+            WeightSlice(gate, inward, share),
+            WeightSlice(up, inward, share),
+            WeightSlice(down, (self.hidden_size, self.width), columns=share),
         )
 
     def build(self, b: Builder, name: str) -> Sublayer:
         share = self.build_share(b, name)
-        return lambda run, x, add: run.sum(share(run, x, run.once(add)), self.hidden_size)
+        return lambda ctx, x, add: ctx.all_reduce(share(ctx, x, ctx.once(add)), self.hidden_size)
 
     def build_share(self, b: Builder, name: str) -> Sublayer:
         """This rank's term of the sum."""
@@ -47,9 +47,9 @@ class Mlp:
         gated = b.gated(sources.gate, sources.up, bias=self.bias)
         down = b.linear(sources.down, bias=self.bias and share.start == 0)
 
-        def feed(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
-            inner = run.kernels.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
-            return down(run, inner, add)
+        def feed(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+            inner = ctx.kernels.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
+            return down(ctx, inner, add)
 
         return feed
 

@@ -7,25 +7,25 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.builder import Builder, MlpSources, Source, Stacked
-from disagg_worker.layers.context import Run, Sublayer
+from disagg_worker.layers.builder import Builder, MlpSlices, Stacked, WeightSlice
+from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.mlp import Mlp
 from disagg_worker.layers.sharding import own_expert_share, own_experts
-from disagg_worker.ops.interface import Router
+from disagg_worker.ops.interface import MoEGate
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_EXPERTS = 1024
-MAX_CHOSEN = 16
+MAX_TOP_K = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Routing:
-    """See `Router`. Names are within the mixture's module, and those of tensors within `name`."""
+class GateConfig:
+    """See `MoEGate`. Names are within the mixture's module, and those of tensors within `name`."""
 
     experts: int
-    chosen: int
+    top_k: int
     score: Literal["softmax", "sigmoid", "sqrt_softplus"]
     groups: int = 1
     kept_groups: int = 1
@@ -36,14 +36,14 @@ class Routing:
     # The table of each token's experts, and the size of the vocabulary.
     by_token: tuple[str, int] | None = None
 
-    def build(self, b: Builder, mixture: str, hidden_size: int) -> Router:
-        name, by_token = f"{mixture}.{self.name}", None
+    def build(self, b: Builder, moe: str, hidden_size: int) -> MoEGate:
+        name, by_token = f"{moe}.{self.name}", None
         if self.by_token:
             table, tokens = self.by_token
-            by_token = b.expert_ids(f"{name}.{table}", (tokens, self.chosen), self.experts)
-        return Router(
-            weight=b.matrix(Source(name, (self.experts, hidden_size)), "float32"),
-            chosen=self.chosen,
+            by_token = b.expert_ids(f"{name}.{table}", (tokens, self.top_k), self.experts)
+        return MoEGate(
+            weight=b.matrix(WeightSlice(name, (self.experts, hidden_size)), "float32"),
+            top_k=self.top_k,
             score=self.score,
             bias=b.tensor(f"{name}.{self.bias}", (self.experts,)) if self.bias else None,
             groups=self.groups,
@@ -55,8 +55,8 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Mixture:
-    routing: Routing
+class MoE:
+    routing: GateConfig
     expert: Mlp
     shared: Mlp | None = None
     shared_name: str = "shared_experts"
@@ -67,7 +67,7 @@ class Mixture:
 
     @property
     def row_width(self) -> int:
-        routed = self.routing.chosen * (self.expert.width + self.expert.hidden_size)
+        routed = self.routing.top_k * (self.expert.width + self.expert.hidden_size)
         return self.routing.experts + routed + (self.shared.width if self.shared else 0)
 
     def build(self, b: Builder, name: str) -> Sublayer:
@@ -80,24 +80,24 @@ class Mixture:
         experts = b.experts(own, partial(sources, f"{name}.experts", share))
         shared = self.shared.build_share(b, f"{name}.{self.shared_name}") if self.shared else None
 
-        def feed(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
-            k, add = run.kernels, run.once(add)
+        def feed(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+            k, add = ctx.kernels, ctx.once(add)
             if shared:
-                add = shared(run, x, add)
-            routes = k.route(x, router, run.batch)
+                add = shared(ctx, x, add)
+            routes = k.route(x, router, ctx.batch)
             own = k.experts(x, routes, experts, weigh_input=self.weigh_input, limit=limit, add=add)
-            return run.sum(own, hidden_size)
+            return ctx.all_reduce(own, hidden_size)
 
         return feed
 
-    def _separate_sources(self, name: str, share: range, expert: int) -> MlpSources:
+    def _separate_sources(self, name: str, share: range, expert: int) -> MlpSlices:
         return self.expert.sources(f"{name}.{expert}", share)
 
-    def _stacked_sources(self, name: str, share: range, expert: int) -> MlpSources:
+    def _stacked_sources(self, name: str, share: range, expert: int) -> MlpSlices:
         hidden_size, width = self.expert.hidden_size, self.expert.width
-        source = partial(Source, stacked=Stacked(expert, self.routing.experts))
+        source = partial(WeightSlice, stacked=Stacked(expert, self.routing.experts))
         inward = partial(source, f"{name}.gate_up_proj", (2 * width, hidden_size))
-        return MlpSources(
+        return MlpSlices(
             inward(share),
             inward(range(width + share.start, width + share.stop)),
             source(f"{name}.down_proj", (hidden_size, width), columns=share),
@@ -107,4 +107,4 @@ class Mixture:
 def read_expert_counts(config: Config, field: str) -> tuple[int, int]:
     """How many experts there are, by that field, and how many each token goes to."""
     experts = config.count(field, most=MAX_EXPERTS)
-    return experts, config.count("num_experts_per_tok", most=min(experts, MAX_CHOSEN))
+    return experts, config.count("num_experts_per_tok", most=min(experts, MAX_TOP_K))

@@ -18,7 +18,7 @@ _POSITIONS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Rotation:
+class RopeConfig:
     # Radians per position, for each pair of a head's features.
     frequencies: tuple[float, ...]
     max_positions: int
@@ -54,7 +54,7 @@ def read_head_size(config: Config, field: str, default: int | None = None) -> in
     return size
 
 
-def read_rotation(config: Config, head_dim: int, default_theta: float = DEFAULT_THETA) -> Rotation:
+def read_rope(config: Config, head_dim: int, default_theta: float = DEFAULT_THETA) -> RopeConfig:
     """transformers 5 writes `rope_parameters`, and 4 wrote `rope_theta` and `rope_scaling`."""
     scaling = _scaling(config)
     _refuse_other_layouts(config, scaling)
@@ -71,8 +71,10 @@ def read_rotation(config: Config, head_dim: int, default_theta: float = DEFAULT_
     kind = _kind(scaling)
     if kind == "default" and scaling.number("factor", 1) != 1:
         raise scaling.error("factor", "it needs a rope_type that scales, such as linear or yarn")
-    rotation = _KINDS[kind](scaling, unscaled)
-    return replace(rotation, max_positions=min(rotation.max_positions, _plain_positions(config)))
+    rope_config = _KINDS[kind](scaling, unscaled)
+    return replace(
+        rope_config, max_positions=min(rope_config.max_positions, _plain_positions(config))
+    )
 
 
 def read_sharpening(config: Config) -> float:
@@ -115,15 +117,15 @@ def _refuse_other_layouts(config: Config, scaling: Config) -> None:
             raise scaling.error(field, "use a model with one rotation for all layers and tokens")
 
 
-def _default(scaling: Config, base: _Unscaled) -> Rotation:
-    return Rotation(tuple(base.frequencies.tolist()), base.max_positions)
+def _default(scaling: Config, base: _Unscaled) -> RopeConfig:
+    return RopeConfig(tuple(base.frequencies.tolist()), base.max_positions)
 
 
-def _linear(scaling: Config, base: _Unscaled) -> Rotation:
-    return Rotation(_slowed(base, scaling.number("factor"), 1.0), base.max_positions)
+def _linear(scaling: Config, base: _Unscaled) -> RopeConfig:
+    return RopeConfig(_slowed(base, scaling.number("factor"), 1.0), base.max_positions)
 
 
-def _llama3(scaling: Config, base: _Unscaled) -> Rotation:
+def _llama3(scaling: Config, base: _Unscaled) -> RopeConfig:
     """Slows the pairs that turn few times within the original context."""
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     if high < low:
@@ -131,10 +133,10 @@ def _llama3(scaling: Config, base: _Unscaled) -> Rotation:
     turns = base.frequencies * base.original_positions / math.tau
     # Llama 4 Scout has equal factors, which make the ramp a step.
     share = (high - turns) / (high - low) if high > low else (turns < low).astype(np.float32)
-    return Rotation(_slowed(base, scaling.number("factor"), share), base.max_positions)
+    return RopeConfig(_slowed(base, scaling.number("factor"), share), base.max_positions)
 
 
-def _yarn(scaling: Config, base: _Unscaled) -> Rotation:
+def _yarn(scaling: Config, base: _Unscaled) -> RopeConfig:
     """Like Llama 3, but the ramp is linear in the pair's index, and attention is sharpened."""
     pairs = len(base.frequencies)
     factor = scaling.number("factor", base.max_positions / base.original_positions)
@@ -150,7 +152,7 @@ def _yarn(scaling: Config, base: _Unscaled) -> Rotation:
     share = (np.arange(pairs) - first) / (last - first or 0.001)
     # Qwen's instructions add YaRN to a config without raising max_position_embeddings.
     limit = max(base.max_positions, min(int(base.original_positions * factor), MAX_COUNT))
-    return Rotation(_slowed(base, factor, share), limit, _yarn_amplitude(scaling, factor))
+    return RopeConfig(_slowed(base, factor, share), limit, _yarn_amplitude(scaling, factor))
 
 
 def _yarn_amplitude(scaling: Config, factor: float) -> float:
@@ -170,7 +172,7 @@ def _slowed(
     return tuple((base.frequencies * (1 - slowed + slowed / factor)).astype(np.float32).tolist())
 
 
-_KINDS: dict[str, Callable[[Config, _Unscaled], Rotation]] = {
+_KINDS: dict[str, Callable[[Config, _Unscaled], RopeConfig]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

@@ -9,7 +9,7 @@ from functools import partial
 
 from disagg_worker.checkpoint.catalog import Catalog, Packing, WrongTensorError
 from disagg_worker.checkpoint.interface import Shape
-from disagg_worker.loader.model_config import Blueprint, for_each_checkpoint
+from disagg_worker.loader.model_config import ModelConfig, for_each_checkpoint
 from disagg_worker.loader.weight_counter import Inventory
 
 _SHOWN_PROBLEMS = 3
@@ -42,10 +42,10 @@ class _Needs(Inventory):
         self.attentions.append(attention)
 
 
-def audit(blueprint: Blueprint, kv_dtype: str) -> tuple[Audit, ...]:
+def audit(model_config: ModelConfig, kv_dtype: str) -> tuple[Audit, ...]:
     """One for each checkpoint. Raises for tensors that are missing, misshapen or left over."""
-    needs = [_Needs(each.catalog) for each in blueprint.checkpoints if each.catalog]
-    blueprint.build(needs)
+    needs = [_Needs(each.catalog) for each in model_config.checkpoints if each.catalog]
+    model_config.build(needs)
     return for_each_checkpoint(partial(_audit, scaled_cache=kv_dtype == "fp8"), needs)
 
 

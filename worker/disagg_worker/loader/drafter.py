@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.executor.interface import Program
-from disagg_worker.layers.context import Run
+from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.layers.context import ForwardContext
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.draft_model import describe_small_model
 from disagg_worker.models.drafting import BuiltDrafter, DraftModel, DraftPasses
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from disagg_api.spec.speculation import Speculation
 
 # Its second argument is `after_kv` of `Model.forward`.
-ProgramForward: TypeAlias = "Callable[[Run, Callable[[int], None]], Tensor]"
+ProgramForward: TypeAlias = "Callable[[ForwardContext, Callable[[int], None]], Tensor]"
 
 
 def describe_drafter(
@@ -44,12 +44,14 @@ def describe_drafter(
 
 def programs_of(
     model: Model, drafter: BuiltDrafter | None, kernels: Kernels, max_rows: int
-) -> dict[Program, ProgramForward]:
+) -> dict[ForwardMode, ProgramForward]:
     """Past the first stage there is only the target's."""
     keep, passes = drafter(kernels, max_rows) if drafter else DraftPasses()
-    programs: dict[Program, ProgramForward] = {Program.TARGET: partial(model.forward, keep=keep)}
-    for number, forward in enumerate(passes, Program.DRAFT):
-        programs[Program(number)] = partial(_unreported, forward)
+    programs: dict[ForwardMode, ProgramForward] = {
+        ForwardMode.TARGET: partial(model.forward, keep=keep)
+    }
+    for number, forward in enumerate(passes, ForwardMode.DRAFT):
+        programs[ForwardMode(number)] = partial(_unreported, forward)
     return programs
 
 
@@ -90,7 +92,9 @@ def _check_markers(spec: Speculation, vocab_size: int) -> None:
 
 
 def _unreported(
-    forward: Callable[[Run], Tensor], run: Run, after_kv: Callable[[int], None]
+    forward: Callable[[ForwardContext], Tensor],
+    ctx: ForwardContext,
+    after_kv: Callable[[int], None],
 ) -> Tensor:
     """A drafter's layers come last, so they are handed off when the step is over."""
-    return forward(run)
+    return forward(ctx)

@@ -29,7 +29,7 @@ class ModelIdentity(NamedTuple):
 
 def identify(sizing: Sizing, tensor_digests: Sequence[int]) -> ModelIdentity:
     """Takes a digest for each checkpoint: the target's, then any drafter's."""
-    checkpoints = sizing.blueprint.checkpoints
+    checkpoints = sizing.model_config.checkpoints
     files = [
         {
             "config": {k: v for k, v in each.config.values.items() if k not in _BOOKKEEPING},
@@ -53,8 +53,8 @@ def _describe_cache(cache: CacheSpec) -> dict[str, object]:
         "layer": cache.layer,
         "shape": [cache.parts, cache.heads, cache.width],
         "tokens_per_row": cache.tokens_per_row,
-        "window": cache.retention.window,
-        "chunked": cache.retention.chunked,
+        "window": cache.attention_window.window,
+        "chunked": cache.attention_window.chunked,
         "dtype": cache.dtype,
     }
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.kv_layout import KEEP_ALL, KvLayout, Retention, window_blocks
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, KvLayout, window_blocks
 
 # A windowed group holds a full batch this many times, so that finished prefixes last a while.
 WINDOW_HEADROOM = 2
@@ -20,7 +20,7 @@ Counts: TypeAlias = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Allotment:
+class KVCacheConfig:
     """Counts are for one owner's pool."""
 
     settings: RuntimeSettings
@@ -35,13 +35,13 @@ class Allotment:
         """What one request of that length needs. Steps shrink where a group has no more."""
         blocks = self._blocks(tokens)
         return tuple(
-            blocks if group == KEEP_ALL else min(blocks, self._window(group, draft_tokens=0))
+            blocks if group == FULL_ATTENTION else min(blocks, self._window(group, draft_tokens=0))
             for group in self.layout.groups
         )
 
     def for_pool(self, tokens: int) -> Counts:
         blocks = self._blocks(tokens)
-        if KEEP_ALL not in self.layout.groups:
+        if FULL_ATTENTION not in self.layout.groups:
             return (blocks,) * len(self.layout.groups)
         return blocks, *(min(blocks, self._useful(group)) for group in self.layout.groups[1:])
 
@@ -55,15 +55,15 @@ class Allotment:
     def requests(self, counts: Counts, tokens: int) -> int:
         """How many of that length all the owners hold at once."""
         pairs = zip(counts, self.for_request(tokens), strict=True)
-        return self.layout.topology.owners * min(count // needed for count, needed in pairs)
+        return self.layout.topology.dp_size * min(count // needed for count, needed in pairs)
 
-    def _useful(self, group: Retention) -> int:
-        requests = ceil_div(self.settings.max_batch_size, self.layout.topology.owners)
+    def _useful(self, group: AttentionWindow) -> int:
+        requests = ceil_div(self.settings.max_batch_size, self.layout.topology.dp_size)
         each = self._window(group, self.settings.speculation.most_drafts)
         # With overlap, two steps are under way at a time.
         return WINDOW_HEADROOM * requests * each + self._blocks(2 * self.settings.max_batch_tokens)
 
-    def _window(self, group: Retention, draft_tokens: int) -> int:
+    def _window(self, group: AttentionWindow, draft_tokens: int) -> int:
         block_tokens = self.layout.block_tokens
         return window_blocks(group, block_tokens, step_tokens=1, draft_tokens=draft_tokens)
 

@@ -16,49 +16,49 @@ from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
 from disagg_worker.distributed.self_check import check_collectives
-from disagg_worker.executor.interface import Program
+from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.kv_pool import Caches
-from disagg_worker.layers.context import Run
+from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.audit import Audit
 from disagg_worker.loader.drafter import programs_of
 from disagg_worker.loader.identity import ModelIdentity, identify
 from disagg_worker.loader.sizing import Sizing
-from disagg_worker.loader.weight_loader import Loader
-from disagg_worker.ops.batch import Batch
+from disagg_worker.loader.weight_loader import WeightLoader
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.interface import Kernels
 
 _PROGRESS_STEPS = 10
 _SAMPLED_TENSORS = 64
 
 AfterKv: TypeAlias = Callable[[int], None]
-Bound: TypeAlias = Callable[[Batch, AfterKv], Tensor]
+Bound: TypeAlias = Callable[[InputBatch, AfterKv], Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Programs:
+class RankModel:
     kernels: Kernels
     shard: Shard
     collectives: Collectives
     # Past the first stage there is only the target's.
-    functions: Mapping[Program, Callable[[Run, AfterKv], Tensor]]
+    functions: Mapping[ForwardMode, Callable[[ForwardContext, AfterKv], Tensor]]
     identity: ModelIdentity
 
-    def bind(self, caches: Caches) -> dict[Program, Bound]:
-        def forward(program: Program, batch: Batch, after_kv: AfterKv) -> Tensor:
-            run = Run(self.kernels, self.shard, self.collectives, caches, batch)
-            return self.functions[program](run, after_kv)
+    def bind(self, caches: Caches) -> dict[ForwardMode, Bound]:
+        def forward(program: ForwardMode, batch: InputBatch, after_kv: AfterKv) -> Tensor:
+            ctx = ForwardContext(self.kernels, self.shard, self.collectives, caches, batch)
+            return self.functions[program](ctx, after_kv)
 
         return {program: partial(forward, program) for program in self.functions}
 
 
-def load_programs(
+def load_model(
     settings: RuntimeSettings,
     sizing: Sizing,
     audits: Sequence[Audit],
     peers: Peers,
     progress: Progress,
     kernels: Kernels,
-) -> Programs:
+) -> RankModel:
     shard = settings.shard
     meter = _Meter(audits, shard.topology.ranks, progress)
     weights = [
@@ -70,13 +70,13 @@ def load_programs(
         _require_one_model(identify(sizing, samples).fingerprint, peers)
         check_collectives(peers, shard, kernels.device, _largest_message(settings, sizing))
     loaders = [
-        Loader(each, kernels, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
-        for each, checkpoint in zip(weights, sizing.blueprint.checkpoints, strict=True)
+        WeightLoader(each, kernels, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
+        for each, checkpoint in zip(weights, sizing.model_config.checkpoints, strict=True)
     ]
-    model, drafter = sizing.blueprint.build(loaders)
+    model, drafter = sizing.model_config.build(loaders)
     shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
     digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]
-    return Programs(
+    return RankModel(
         kernels=kernels,
         shard=shard,
         collectives=peers.collectives,

@@ -7,7 +7,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import RankLayout
-from disagg_worker.loader.kv_cache_config import Allotment, Counts, at_least, largest
+from disagg_worker.loader.kv_cache_config import Counts, KVCacheConfig, at_least, largest
 
 DEFAULT_POOL_TOKENS = 32768
 MAX_POOL_TOKENS = 1 << 30
@@ -33,9 +33,9 @@ class Stage:
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class MemoryBudget:
     settings: RuntimeSettings
-    allotment: Allotment
+    allotment: KVCacheConfig
     memory_bytes: int
     stages: tuple[Stage, ...]
 
@@ -93,7 +93,7 @@ class Filled(NamedTuple):
     notes: tuple[str, ...]
 
 
-def fill(room: Room, longest: int, dtype: str) -> Filled:
+def fill(room: MemoryBudget, longest: int, dtype: str) -> Filled:
     """What the spec sets must fit. What it leaves to a default shrinks, with a note."""
     settings, allotment = room.settings, room.allotment
     if not room.most_tokens(longest=1, limit=1):
@@ -130,11 +130,11 @@ def fill(room: Room, longest: int, dtype: str) -> Filled:
     return Filled(counts, max_seq_len, tuple(notes))
 
 
-def _without_tier(allotment: Allotment) -> Allotment:
+def _without_tier(allotment: KVCacheConfig) -> KVCacheConfig:
     return replace(allotment, settings=replace(allotment.settings, kv_host_tokens=0))
 
 
-def _demanded(room: Room, longest: int) -> Counts:
+def _demanded(room: MemoryBudget, longest: int) -> Counts:
     settings, allotment = room.settings, room.allotment
     floor = allotment.for_request(1)
     for field, tokens in (

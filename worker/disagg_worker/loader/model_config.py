@@ -19,7 +19,7 @@ from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.sharding import LayoutError
 from disagg_worker.loader.drafter import describe_drafter
-from disagg_worker.loader.weight_counter import Counter, why_impossible
+from disagg_worker.loader.weight_counter import WeightCounter, why_impossible
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.drafting import BuiltDrafter, DraftModel
 from disagg_worker.models.model import Model, build_model
@@ -52,9 +52,9 @@ class Checkpoint:
         """Those of its weights in memory, beside the plain ones."""
         return (INT8,) if self.int8 else self.quantization.formats
 
-    def counter(self, shard: Shard, dtype: str) -> Counter:
+    def counter(self, shard: Shard, dtype: str) -> WeightCounter:
         formats = self.catalog or self.quantization
-        return Counter(shard, dtype, formats, self.catalog or (), int8=self.int8)
+        return WeightCounter(shard, dtype, formats, self.catalog or (), int8=self.int8)
 
 
 class Tally(NamedTuple):
@@ -65,7 +65,7 @@ class Tally(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class ModelConfig:
     target: Architecture
     drafter: DraftModel | None
     # The target's, and then the drafter's if it has its own.

@@ -14,10 +14,10 @@ from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import ELEMENT_BYTES, KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES
-from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.layouts import describe_layout, working_layouts
-from disagg_worker.loader.memory_budget import DoesNotFitError, Room, Stage, fill
-from disagg_worker.loader.model_config import Blueprint
+from disagg_worker.loader.memory_budget import DoesNotFitError, MemoryBudget, Stage, fill
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.models.architecture import Architecture
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
@@ -38,7 +38,7 @@ STAGING_BYTES = 8 * MAX_BATCH_BYTES
 class Sizing:
     """But for `rank`, and the bytes that follow from it, it is the same on all ranks."""
 
-    blueprint: Blueprint
+    model_config: ModelConfig
     dtype: str
     layout: KvLayout
     # For each group, in each owner's pool.
@@ -52,7 +52,7 @@ class Sizing:
 
     @property
     def architecture(self) -> Architecture:
-        return self.blueprint.target
+        return self.model_config.target
 
     @property
     def kv_dtype(self) -> str:
@@ -60,12 +60,12 @@ class Sizing:
 
     @property
     def precision(self) -> str:
-        formats = self.blueprint.checkpoints[0].formats
+        formats = self.model_config.checkpoints[0].formats
         return ", ".join([*(each.name for each in formats), self.dtype])
 
     @property
     def pool_tokens(self) -> int:
-        return self.layout.topology.owners * self.block_counts[0] * self.layout.block_tokens
+        return self.layout.topology.dp_size * self.block_counts[0] * self.layout.block_tokens
 
     @property
     def pool_bytes(self) -> int:
@@ -86,7 +86,7 @@ class Sizing:
 
 def estimate(
     settings: RuntimeSettings,
-    blueprint: Blueprint,
+    model_config: ModelConfig,
     memory_bytes: int,
     step_bytes: int | None = None,
 ) -> Sizing:
@@ -94,13 +94,13 @@ def estimate(
 
     `step_bytes` is the most that was measured beyond the weights: activations, tables, graphs."""
     if settings.quantization == "int8":
-        blueprint = blueprint.in_int8(settings.kernels)
+        model_config = model_config.in_int8(settings.kernels)
 
     def attempt(shard: Shard) -> Sizing:
-        if reason := blueprint.why_impossible(shard.topology):
+        if reason := model_config.why_impossible(shard.topology):
             layout = describe_layout(shard.topology)
             raise DoesNotFitError(f"parallel: {layout} is impossible: {reason}")
-        return _size(replace(settings, shard=shard), blueprint, memory_bytes, step_bytes)
+        return _size(replace(settings, shard=shard), model_config, memory_bytes, step_bytes)
 
     def fits(topology: Topology) -> bool:
         try:
@@ -110,7 +110,7 @@ def estimate(
         return True
 
     def divides(topology: Topology) -> bool:
-        return blueprint.why_impossible(topology) is None
+        return model_config.why_impossible(topology) is None
 
     try:
         return attempt(settings.shard)
@@ -128,15 +128,15 @@ def estimate(
 
 
 def _size(
-    settings: RuntimeSettings, blueprint: Blueprint, memory_bytes: int, step_bytes: int | None
+    settings: RuntimeSettings, model_config: ModelConfig, memory_bytes: int, step_bytes: int | None
 ) -> Sizing:
     topology = settings.shard.topology
-    dtype = _weight_dtype(settings, blueprint.checkpoints[0].config)
+    dtype = _weight_dtype(settings, model_config.checkpoints[0].config)
     layout = KvLayout(
-        blueprint.caches,
-        blueprint.target.layers,
+        model_config.caches,
+        model_config.target.layers,
         dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
-        _block_tokens(settings, blueprint),
+        _block_tokens(settings, model_config),
         topology,
     )
     outputs = max(MIN_OUTPUTS, settings.max_batch_size * (1 + settings.speculation.most_drafts))
@@ -144,18 +144,18 @@ def _size(
     running_bytes = (
         CUDA_CONTEXT_BYTES + STAGING_BYTES if settings.device == "cuda" else PROCESS_BYTES
     )
-    estimated_bytes = _activation_bytes(settings, blueprint, dtype, max_outputs)
+    estimated_bytes = _activation_bytes(settings, model_config, dtype, max_outputs)
     running_bytes += estimated_bytes if step_bytes is None else step_bytes
     stages = []
     # A stage's ranks all hold equally much.
     for shard in topology.shards[:: topology.tensor]:
-        _, weight_bytes, position_bytes = blueprint.tally(shard, dtype)
+        _, weight_bytes, position_bytes = model_config.tally(shard, dtype)
         position_bytes = 0 if step_bytes else position_bytes
         stages.append(Stage(weight_bytes, running_bytes, position_bytes, layout.ranks[shard.rank]))
-    room = Room(settings, Allotment(settings, layout), memory_bytes, tuple(stages))
-    filled = fill(room, _longest_wanted(settings, blueprint.target), dtype)
+    room = MemoryBudget(settings, KVCacheConfig(settings, layout), memory_bytes, tuple(stages))
+    filled = fill(room, _longest_wanted(settings, model_config.target), dtype)
     return Sizing(
-        blueprint=blueprint,
+        model_config=model_config,
         dtype=dtype,
         layout=layout,
         block_counts=filled.block_counts,
@@ -163,12 +163,12 @@ def _size(
         max_outputs=max_outputs,
         rank=settings.shard.rank,
         stages=room.stages,
-        notes=(*filled.notes, *_notes(settings, blueprint, layout, dtype)),
+        notes=(*filled.notes, *_notes(settings, model_config, layout, dtype)),
     )
 
 
 def _notes(
-    settings: RuntimeSettings, blueprint: Blueprint, layout: KvLayout, dtype: str
+    settings: RuntimeSettings, model_config: ModelConfig, layout: KvLayout, dtype: str
 ) -> Iterator[str]:
     if settings.block_tokens is None and layout.block_tokens != DEFAULT_BLOCK_TOKENS:
         yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
@@ -177,16 +177,16 @@ def _notes(
             "model.dtype is float32, since the checkpoint is not bfloat16; on a GPU that takes "
             "twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
-    for checkpoint in blueprint.checkpoints:
+    for checkpoint in model_config.checkpoints:
         yield from checkpoint.quantization.notes
-    config = blueprint.checkpoints[0].config
+    config = model_config.checkpoints[0].config
     yield from unknown_field_notes(config)
     if config.text.get("dual_chunk_attention_config"):
         yield (
             "dual chunk attention is not supported, so sequences are limited to the "
-            f"{blueprint.target.max_positions} tokens within which it changes nothing"
+            f"{model_config.target.max_positions} tokens within which it changes nothing"
         )
-    if blueprint.checkpoints[0].quantization.fp8_cache and settings.kv_dtype == "auto":
+    if model_config.checkpoints[0].quantization.fp8_cache and settings.kv_dtype == "auto":
         yield (
             f"the checkpoint declares an FP8 KV cache, and the cache is {layout.dtype}; to use "
             "FP8, set engine.kvCache.dtype to fp8"
@@ -195,8 +195,8 @@ def _notes(
 
 def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
     if settings.interpreted:
-        chosen = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
-        for field, dtype in chosen.items():
+        top_k = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
+        for field, dtype in top_k.items():
             if dtype == "bfloat16":
                 raise ConfigError(
                     f"{field}: on the CPU the triton kernels have no bfloat16; set it to float32"
@@ -207,8 +207,8 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
     return "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
 
 
-def _block_tokens(settings: RuntimeSettings, blueprint: Blueprint) -> int:
-    spans = {cache.tokens_per_row for cache in blueprint.caches}
+def _block_tokens(settings: RuntimeSettings, model_config: ModelConfig) -> int:
+    spans = {cache.tokens_per_row for cache in model_config.caches}
     usable = [size for size in BLOCK_SIZES if not any(size % span for span in spans)]
     if usable and settings.block_tokens is None:
         return max(DEFAULT_BLOCK_TOKENS, usable[0])
@@ -231,10 +231,10 @@ def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
 
 
 def _activation_bytes(
-    settings: RuntimeSettings, blueprint: Blueprint, dtype: str, max_outputs: int
+    settings: RuntimeSettings, model_config: ModelConfig, dtype: str, max_outputs: int
 ) -> int:
     """For each program, one layer's activations in a full step, and its logits."""
-    target, drafter = blueprint.target, blueprint.drafter
+    target, drafter = model_config.target, model_config.drafter
     # A drafter usually has one program for its first draft, and one for the rest.
     programs = 3 if drafter else 1
     whole = target.row_width + (drafter.row_width if drafter else 0)

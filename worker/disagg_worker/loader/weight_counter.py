@@ -13,18 +13,18 @@ from disagg_worker.core.kv_layout import ELEMENT_BYTES
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.layers.builder import (
     Builder,
-    Form,
     Linear,
-    MlpSources,
+    MlpSlices,
     PositionTable,
+    Precision,
     Projection,
-    Source,
+    WeightSlice,
 )
-from disagg_worker.layers.rope import Rotation
+from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.layers.sharding import LayoutError
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.model import build_model
-from disagg_worker.ops.interface import Experts, KvScales, Matrix, Norm, Rope
+from disagg_worker.ops.interface import KvScales, Norm, PackedExperts, PackedWeight, RopeTables
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,7 @@ _UNREAD: Any = None
 _WORD_BYTES = 4
 
 
-class Counter(Builder):
+class WeightCounter(Builder):
     """`formats` is None for a checkpoint that is not quantized. `stored` names its tensors."""
 
     def __init__(
@@ -69,23 +69,23 @@ class Counter(Builder):
     def tie(self, module: str, original: str) -> None:
         pass
 
-    def linear(self, *sources: Source, bias: bool = False) -> Linear:
+    def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear:
         return Linear(tuple(self._projection(source, bias) for source in sources))
 
-    def gated(self, gate: Source, up: Source, *, bias: bool = False) -> Projection:
+    def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection:
         self._projection(up, bias)
         return self._projection(gate, bias)
 
-    def matrix(self, source: Source, form: Form = "stored") -> Matrix:
+    def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight:
         return self._count(source, form)
 
-    def heads(self, source: Source, count: int, *, transposed: bool = False) -> Matrix:
+    def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         return self._count(source, "plain" if transposed else "stored")
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts:
+    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
         self.has_experts = True
         gate, _, down = (self._count(part, copies=len(experts)) for part in sources(experts.start))
-        return Experts(experts.start, gate, down)
+        return PackedExperts(experts.start, gate, down)
 
     def tensor(
         self,
@@ -104,9 +104,9 @@ class Counter(Builder):
         self.weight_bytes += _WORD_BYTES * size
         return Norm(_UNREAD, epsilon)
 
-    def rope(self, rotation: Rotation) -> Rope:
-        self._table_widths[rotation] = 2 * len(rotation.frequencies)
-        return Rope(_UNREAD, _UNREAD)
+    def rope(self, rope_config: RopeConfig) -> RopeTables:
+        self._table_widths[rope_config] = 2 * len(rope_config.frequencies)
+        return RopeTables(_UNREAD, _UNREAD)
 
     def by_position(self, table: PositionTable) -> Tensor:
         self._table_widths[table] = 1
@@ -115,12 +115,14 @@ class Counter(Builder):
     def kv_scales(self, attention: str) -> KvScales | None:
         return None
 
-    def _projection(self, source: Source, bias: bool) -> Projection:
+    def _projection(self, source: WeightSlice, bias: bool) -> Projection:
         if bias:
             self.tensor(f"{source.module}.bias", source.shape[:1], rows=source.rows)
         return Projection(self._count(source))
 
-    def _count(self, source: Source, form: Form = "stored", copies: int = 1) -> Matrix:
+    def _count(
+        self, source: WeightSlice, form: Precision = "stored", copies: int = 1
+    ) -> PackedWeight:
         rows, columns = source.kept_rows, source.kept_columns
         if self.rounds(form):
             size_bytes = INT8.packed_bytes(source.module, rows, columns)
@@ -131,7 +133,7 @@ class Counter(Builder):
             size_bytes = rows * len(columns) * ELEMENT_BYTES[dtype]
         self.parameters += copies * rows * len(columns)
         self.weight_bytes += copies * size_bytes
-        return Matrix(rows, len(columns), _UNREAD, count=copies)
+        return PackedWeight(rows, len(columns), _UNREAD, count=copies)
 
 
 def count(
@@ -140,8 +142,8 @@ def count(
     dtype: str,
     formats: Formats | None = None,
     stored: Container[str] = (),
-) -> Counter:
-    counter = Counter(shard, dtype, formats, stored)
+) -> WeightCounter:
+    counter = WeightCounter(shard, dtype, formats, stored)
     build_model(architecture, counter)
     return counter
 
@@ -167,7 +169,7 @@ def why_impossible(
     return None
 
 
-class Inventory(Counter):
+class Inventory(WeightCounter):
     """Lists the whole shape of everything that is asked of it, on a single rank."""
 
     def __init__(self, stored: Container[str]) -> None:
@@ -177,7 +179,7 @@ class Inventory(Counter):
         self.stacks: dict[str, tuple[int, int, int]] = {}
         self.tensors: dict[str, tuple[int, ...]] = {}
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts:
+    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
         for expert in experts:
             for source in sources(expert):
                 self._list(source)
@@ -194,11 +196,13 @@ class Inventory(Counter):
         self.tensors[name] = shape
         return super().tensor(name, shape, dtype, rows=rows)
 
-    def _count(self, source: Source, form: Form = "stored", copies: int = 1) -> Matrix:
+    def _count(
+        self, source: WeightSlice, form: Precision = "stored", copies: int = 1
+    ) -> PackedWeight:
         self._list(source)
         return super()._count(source, form, copies)
 
-    def _list(self, source: Source) -> None:
+    def _list(self, source: WeightSlice) -> None:
         rows, columns = source.shape
         if source.stacked is None:
             self.matrices[source.module] = source.shape

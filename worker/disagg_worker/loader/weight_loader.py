@@ -14,30 +14,30 @@ from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.core.topology import Shard
 from disagg_worker.layers.builder import (
     Builder,
-    Form,
     Linear,
-    MlpSources,
+    MlpSlices,
     PositionTable,
+    Precision,
     Projection,
-    Source,
+    WeightSlice,
 )
-from disagg_worker.layers.rope import Rotation
+from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.ops.interface import (
-    Experts,
     ExpertWeights,
     Kernels,
     KvScales,
-    Matrix,
     Norm,
-    Rope,
+    PackedExperts,
+    PackedWeight,
+    RopeTables,
     Weight,
 )
-from disagg_worker.ops.quantized import Quantized, format_of, round_to_int8, stack_rows
+from disagg_worker.ops.quantized import QuantizedWeight, format_of, round_to_int8, stack_rows
 
 logger = logging.getLogger(__name__)
 
 
-class Loader(Builder):
+class WeightLoader(Builder):
     def __init__(
         self,
         weights: Weights,
@@ -53,7 +53,7 @@ class Loader(Builder):
         self._kernels = kernels
         self._dtype = dtype
         self._max_seq_len = max_seq_len
-        self._ropes: dict[Rotation, Rope] = {}
+        self._ropes: dict[RopeConfig, RopeTables] = {}
         self._tables: dict[PositionTable, Tensor] = {}
 
     def has(self, name: str) -> bool:
@@ -70,7 +70,7 @@ class Loader(Builder):
                 "set its tie_word_embeddings to false"
             )
 
-    def linear(self, *sources: Source, bias: bool = False) -> Linear:
+    def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear:
         parts = []
         read = ((source, self._read(source)) for source in sources)
         for _, alike in groupby(read, lambda pair: format_of(pair[1])):
@@ -79,7 +79,7 @@ class Loader(Builder):
             parts.append(Projection(matrix, self._biases(members) if bias else None))
         return Linear(tuple(parts))
 
-    def gated(self, gate: Source, up: Source, *, bias: bool = False) -> Projection:
+    def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection:
         weights = self._read(gate), self._read(up)
         if format_of(weights[0]) != format_of(weights[1]):
             logger.warning(
@@ -90,7 +90,7 @@ class Loader(Builder):
         biases = self._biases([gate, up]).view(2, -1) if bias else None
         return Projection(self._kernels.pack_gated(*weights), biases)
 
-    def matrix(self, source: Source, form: Form = "stored") -> Matrix:
+    def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight:
         if form == "stored" or self.rounds(form):
             return self._kernels.pack(self._read(source))
         name, dtype = f"{source.module}.weight", form if form == "float32" else self._dtype
@@ -98,17 +98,17 @@ class Loader(Builder):
         plain = self._weights.tensor(name, source.shape, dtype, rows=rows, columns=columns)
         return self._kernels.pack(plain[_order(source)])
 
-    def heads(self, source: Source, count: int, *, transposed: bool = False) -> Matrix:
+    def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         weight = self._read(source, "plain" if transposed else "stored")
         if transposed:
             by_head = self._widened(weight).view(count, -1, weight.shape[1])
             weight = by_head.mT.flatten(0, 1).contiguous()
         return self._kernels.pack_heads(weight, count)
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSources]) -> Experts:
+    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
         formats: dict[str, tuple[object, str]] = {}
 
-        def read(role: str, source: Source) -> Weight:
+        def read(role: str, source: WeightSlice) -> Weight:
             weight = self._read(source)
             expected, first = formats.setdefault(role, (format_of(weight), source.module))
             if format_of(weight) != expected:
@@ -146,11 +146,13 @@ class Loader(Builder):
     def unit_norm(self, size: int, epsilon: float) -> Norm:
         return Norm(torch.ones(size, device=self._kernels.device), epsilon)
 
-    def rope(self, rotation: Rotation) -> Rope:
-        if rotation not in self._ropes:
-            tables = map(torch.from_numpy, rotation.tables(self._max_seq_len))
-            self._ropes[rotation] = Rope(*(table.to(self._kernels.device) for table in tables))
-        return self._ropes[rotation]
+    def rope(self, rope_config: RopeConfig) -> RopeTables:
+        if rope_config not in self._ropes:
+            tables = map(torch.from_numpy, rope_config.tables(self._max_seq_len))
+            self._ropes[rope_config] = RopeTables(
+                *(table.to(self._kernels.device) for table in tables)
+            )
+        return self._ropes[rope_config]
 
     def by_position(self, table: PositionTable) -> Tensor:
         if table not in self._tables:
@@ -161,7 +163,7 @@ class Loader(Builder):
     def kv_scales(self, attention: str) -> KvScales | None:
         return self._weights.kv_scales(attention)
 
-    def _read(self, source: Source, form: Form = "stored") -> Weight:
+    def _read(self, source: WeightSlice, form: Precision = "stored") -> Weight:
         module, rows = source.module, source.rows
         columns = None if self.rounds(form) else source.columns
         if source.stacked is None:
@@ -179,7 +181,7 @@ class Loader(Builder):
             cut = round_to_int8(cut, source.kept_columns)
         return cut if source.order is None else cut[_order(source)]
 
-    def _biases(self, sources: Sequence[Source]) -> Tensor:
+    def _biases(self, sources: Sequence[WeightSlice]) -> Tensor:
         return torch.cat(
             [
                 self.tensor(f"{part.module}.bias", part.shape[:1], rows=part.rows)[_order(part)]
@@ -188,10 +190,10 @@ class Loader(Builder):
         )
 
     def _widened(self, weight: Weight) -> Tensor:
-        if isinstance(weight, Quantized):
+        if isinstance(weight, QuantizedWeight):
             return weight.dequantize().to(DTYPES[self._dtype])
         return weight
 
 
-def _order(source: Source) -> Tensor | slice:
+def _order(source: WeightSlice) -> Tensor | slice:
     return slice(None) if source.order is None else torch.from_numpy(source.order)

@@ -11,9 +11,9 @@ from disagg_worker.layers.attention import Attention
 from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.context import Transform
 from disagg_worker.layers.decoder import DecoderLayer, Layer
-from disagg_worker.layers.mla import LatentAttention
+from disagg_worker.layers.mla import MLA
 from disagg_worker.layers.mlp import Mlp
-from disagg_worker.layers.moe import Mixture
+from disagg_worker.layers.moe import MoE
 
 MAX_LAYERS = 1024
 DEFAULT_EPSILON = 1e-6
@@ -55,7 +55,7 @@ class Architecture:
 
     def row_width_on(self, topology: Topology) -> int:
         """Under attention data parallelism, any one rank may own all the rows of a step."""
-        parts = topology.tensor // topology.owners
+        parts = topology.tensor // topology.dp_size
         return max(
             layer.row_width - layer.head_width + layer.head_width // parts for layer in self.stack
         )
@@ -75,8 +75,8 @@ def read_layer_count(config: Config) -> int:
 
 def read_decoder(
     config: Config,
-    attention: Callable[[int], Attention | LatentAttention],
-    mlp: Callable[[int], Mlp | Mixture],
+    attention: Callable[[int], Attention | MLA],
+    mlp: Callable[[int], Mlp | MoE],
     *,
     default_epsilon: float = DEFAULT_EPSILON,
     mlp_name: str = "mlp",
@@ -101,7 +101,7 @@ def read_decoder(
     return Architecture(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
-        max_positions=layers[0].attention.rotation.max_positions,
+        max_positions=layers[0].attention.rope_config.max_positions,
         norm_epsilon=epsilon,
         tied_head=config.flag("tie_word_embeddings"),
         stack=layers[:count],

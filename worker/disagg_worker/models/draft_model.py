@@ -9,7 +9,7 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.core.topology import Shard
 from disagg_worker.layers.builder import Builder
-from disagg_worker.layers.context import Run
+from disagg_worker.layers.context import ForwardContext
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses
 from disagg_worker.models.eagle3_config import is_eagle3
@@ -47,12 +47,12 @@ class SmallModel:
         small = Model(own, layers, ends)
         one_stage = Shard(replace(b.shard.topology, pipeline=1), b.shard.rank)
 
-        def forward(run: Run) -> Tensor:
+        def forward(ctx: ForwardContext) -> Tensor:
             # A token beyond its own table has a row of zeros.
-            logits = small.forward(replace(run, shard=one_stage))
+            logits = small.forward(replace(ctx, shard=one_stage))
             if own.vocab_size == self.target_vocab_size:
                 return logits
-            return run.kernels.call(_fit, [logits], run.batch, width=self.target_vocab_size)
+            return ctx.kernels.call(_fit, [logits], ctx.batch, width=self.target_vocab_size)
 
         return lambda kernels, max_rows: DraftPasses(passes=[forward])
 

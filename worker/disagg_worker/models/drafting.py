@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.builder import Builder
-from disagg_worker.layers.context import Run
-from disagg_worker.models.model import Keep, Model
-from disagg_worker.ops.interface import Features, Kernels
+from disagg_worker.layers.context import ForwardContext
+from disagg_worker.models.model import KeptStates, Model
+from disagg_worker.ops.interface import HiddenStates, Kernels
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 ABSENT_LOGIT = -1e30
 
 # From features to the next draft's features, both of all rows, and the output rows' logits.
-HeadStep: TypeAlias = "Callable[[Run, Tensor], tuple[Tensor, Tensor]]"
+HeadStep: TypeAlias = "Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]"
 
 
 class DraftPasses(NamedTuple):
     # What the target's pass must leave for them.
-    keep: Keep | None = None
+    keep: KeptStates | None = None
     # For each draft in turn, a pass that gives logits. The last makes all further drafts too.
-    passes: Sequence[Callable[[Run], Tensor]] = ()
+    passes: Sequence[Callable[[ForwardContext], Tensor]] = ()
 
 
 # Takes the most rows in a pass. Only a drafter whose weights were really read is called.
@@ -50,10 +50,10 @@ class DraftModel(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class HeadFeatures:
+class HeadStates:
     """What flows into a head: from the target into its first step, and from step to step."""
 
-    # See `Keep.layers`.
+    # See `KeptStates.layers`.
     taps: tuple[int, ...]
     target_width: int
     own_width: int
@@ -61,14 +61,14 @@ class HeadFeatures:
     def passes(self, steps: Sequence[HeadStep], kernels: Kernels, max_rows: int) -> DraftPasses:
         """There are no steps past the first stage."""
         if not steps:
-            return DraftPasses(Keep(None, self.taps))
+            return DraftPasses(KeptStates(None, self.taps))
         target = kernels.features(self.target_width, max_rows)
         own = kernels.features(self.own_width, max_rows)
         passes = [partial(_run, step, own if i else target, own) for i, step in enumerate(steps)]
-        return DraftPasses(Keep(target, self.taps), passes)
+        return DraftPasses(KeptStates(target, self.taps), passes)
 
 
-def _run(step: HeadStep, source: Features, kept: Features, run: Run) -> Tensor:
-    features, logits = step(run, run.kernels.recall(source, run.batch))
-    run.kernels.keep(features, kept)
+def _run(step: HeadStep, source: HiddenStates, kept: HiddenStates, ctx: ForwardContext) -> Tensor:
+    features, logits = step(ctx, ctx.kernels.recall(source, ctx.batch))
+    ctx.kernels.keep(features, kept)
     return logits

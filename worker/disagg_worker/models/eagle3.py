@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Literal
 from disagg_api.errors import ConfigError
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.attention import Attention
-from disagg_worker.layers.builder import Builder, Source
-from disagg_worker.layers.context import Run, Transform
+from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.context import ForwardContext, Transform
 from disagg_worker.layers.decoder import DecoderLayer
-from disagg_worker.layers.embedding import Embedding, Head, build_embedding, build_head
-from disagg_worker.layers.mla import LatentAttention
+from disagg_worker.layers.embedding import Embedding, LMHead, build_embedding, build_head
+from disagg_worker.layers.mla import MLA
 from disagg_worker.layers.mlp import Mlp
 from disagg_worker.models.drafting import (
     ABSENT_LOGIT,
     BuiltDrafter,
     DraftPasses,
-    HeadFeatures,
+    HeadStates,
     HeadStep,
 )
-from disagg_worker.models.model import Ends, Model
+from disagg_worker.models.model import EmbeddingAndHead, Model
 from disagg_worker.ops.interface import Kernels
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Eagle3:
     first_layer: int
     # Any after the first are ordinary ones.
     layers: int
-    attention: Attention | LatentAttention
+    attention: Attention | MLA
     mlp: Mlp
     norm_epsilon: float
     vocab_size: int
@@ -55,9 +55,9 @@ class Eagle3:
         return self.attention.hidden_size
 
     @property
-    def features(self) -> HeadFeatures:
+    def features(self) -> HeadStates:
         width = max(1, len(self.taps)) * self.target_hidden_size
-        return HeadFeatures(self.taps, width, self.hidden_size)
+        return HeadStates(self.taps, width, self.hidden_size)
 
     @property
     def row_width(self) -> int:
@@ -78,25 +78,25 @@ class Eagle3:
         mapped = self.draft_vocab_size < self.vocab_size or b.has("d2t")
         offsets = b.tensor("d2t", (self.draft_vocab_size,), "int32") if mapped else None
 
-        def step(widen: Transform, run: Run, features: Tensor) -> tuple[Tensor, Tensor]:
-            x = body(run, features)
-            normed = run.kernels.rms_norm(x, norm)
-            logits = head(run, run.kernels.select_outputs(normed, run.batch))
-            return normed if self.norm_output else x, widen(run, logits)
+        def step(widen: Transform, ctx: ForwardContext, features: Tensor) -> tuple[Tensor, Tensor]:
+            x = body(ctx, features)
+            normed = ctx.kernels.rms_norm(x, norm)
+            logits = head(ctx, ctx.kernels.select_outputs(normed, ctx.batch))
+            return normed if self.norm_output else x, widen(ctx, logits)
 
         def passes(kernels: Kernels, max_rows: int) -> DraftPasses:
             again = partial(step, _to_target_ids(offsets, self.vocab_size))
-            steps: list[HeadStep] = [lambda run, tapped: again(run, fuse(run, tapped)), again]
+            steps: list[HeadStep] = [lambda ctx, tapped: again(ctx, fuse(ctx, tapped)), again]
             return self.features.passes(steps, kernels, max_rows)
 
         return passes
 
-    def _embedding(self, b: Builder, target: Ends) -> Embedding:
+    def _embedding(self, b: Builder, target: EmbeddingAndHead) -> Embedding:
         if self.hidden_size == self.target_hidden_size and not b.has("embed_tokens.weight"):
             return target.embed
         return build_embedding(b, "embed_tokens", self.vocab_size, self.hidden_size)
 
-    def _head(self, b: Builder, target: Ends) -> Head:
+    def _head(self, b: Builder, target: EmbeddingAndHead) -> LMHead:
         shape = (self.draft_vocab_size, self.hidden_size)
         stored = b.has("lm_head.weight") or b.has("lm_head.weight_packed")
         if shape == (self.vocab_size, self.target_hidden_size) and not stored:
@@ -108,7 +108,7 @@ class Eagle3:
         if not self.taps:
             return _unchanged
         width = self.features.target_width
-        project = b.linear(Source("fc", (self.hidden_size, width)))
+        project = b.linear(WeightSlice("fc", (self.hidden_size, width)))
         if self.tap_norm is None:
             return project
         each = [f"fc_norm.{index}" for index in range(len(self.taps))]
@@ -116,14 +116,14 @@ class Eagle3:
         size = width // len(names)
         norms = [b.norm(name, size, self.norm_epsilon) for name in names]
 
-        def fuse(run: Run, tapped: Tensor) -> Tensor:
-            k = run.kernels
+        def fuse(ctx: ForwardContext, tapped: Tensor) -> Tensor:
+            k = ctx.kernels
             parts = (k.columns(tapped, start, start + size) for start in range(0, width, size))
-            return project(run, k.concat(list(map(k.rms_norm, parts, norms))))
+            return project(ctx, k.concat(list(map(k.rms_norm, parts, norms))))
 
         return fuse
 
-    def _build_body(self, b: Builder, embed: Callable[[Run], Tensor]) -> Transform:
+    def _build_body(self, b: Builder, embed: Callable[[ForwardContext], Tensor]) -> Transform:
         name = "midlayer" if b.has("midlayer.input_layernorm.weight") else "layers.0"
         embedding_norm, feature_norm, mlp_norm = (
             b.norm(f"{name}.{part}", self.hidden_size, self.norm_epsilon)
@@ -134,14 +134,14 @@ class Eagle3:
         feed = self.mlp.build(b, f"{name}.mlp")
         later = [self._later(i).build(b, self.first_layer + i) for i in range(1, self.layers)]
 
-        def body(run: Run, features: Tensor) -> Tensor:
-            k = run.kernels
+        def body(ctx: ForwardContext, features: Tensor) -> Tensor:
+            k = ctx.kernels
             normed = k.rms_norm(features, feature_norm)
-            both = k.concat([k.rms_norm(embed(run), embedding_norm), normed])
-            x = attend(run, both, normed if self.norm_before_residual else features)
-            x = feed(run, k.rms_norm(x, mlp_norm), x)
+            both = k.concat([k.rms_norm(embed(ctx), embedding_norm), normed])
+            x = attend(ctx, both, normed if self.norm_before_residual else features)
+            x = feed(ctx, k.rms_norm(x, mlp_norm), x)
             for layer in later:
-                x = layer.feed(run, layer.attend(run, x))
+                x = layer.feed(ctx, layer.attend(ctx, x))
             return x
 
         return body
@@ -168,7 +168,7 @@ def _to_target_ids(offsets: Tensor | None, vocab_size: int) -> Transform:
     def scatter(logits: Tensor, out: Tensor) -> None:
         out.fill_(ABSENT_LOGIT).index_copy_(1, places, logits)
 
-    return lambda run, logits: run.kernels.call(scatter, [logits], run.batch, width=vocab_size)
+    return lambda ctx, logits: ctx.kernels.call(scatter, [logits], ctx.batch, width=vocab_size)
 
 
 def _check_ids(ids: list[int], vocab_size: int) -> None:
@@ -185,5 +185,5 @@ def _check_ids(ids: list[int], vocab_size: int) -> None:
         raise ConfigError(f"{start} {count} of the head's tokens to the same id, {token}; {fix}")
 
 
-def _unchanged(run: Run, x: Tensor) -> Tensor:
+def _unchanged(ctx: ForwardContext, x: Tensor) -> Tensor:
     return x

@@ -10,7 +10,7 @@ from typing import Literal
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.layers.attention import Attention, read_attention
-from disagg_worker.layers.mla import LatentAttention, read_latent_attention
+from disagg_worker.layers.mla import MLA, read_mla
 from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture
@@ -88,10 +88,10 @@ def _check_sizes(config: Config, sizes: Config, target: Architecture) -> None:
         raise source.error(field, f"the model's hidden size is {width}, so {_FIX}")
 
 
-def _attention(sizes: Config) -> Attention | LatentAttention:
+def _attention(sizes: Config) -> Attention | MLA:
     """By the head's own config, whatever kind of attention or rope the target has."""
     if sizes.has("kv_lora_rank"):
-        return read_latent_attention(sizes)
+        return read_mla(sizes)
     bias = sizes.flag("attention_bias")
     attention = replace(read_attention(sizes), qkv_bias=bias, output_bias=bias)
     return windows.in_no_layer(sizes, attention)(0)

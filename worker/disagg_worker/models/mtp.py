@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from disagg_api.errors import ConfigError
 from disagg_worker.core.kv_layout import CacheSpec
-from disagg_worker.layers.builder import Builder, Source
-from disagg_worker.layers.context import Run
+from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.context import ForwardContext
 from disagg_worker.layers.decoder import BuiltLayer, Layer
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.models.drafting import BuiltDrafter, HeadFeatures, HeadStep
-from disagg_worker.models.model import Ends, Model
+from disagg_worker.models.drafting import BuiltDrafter, HeadStates, HeadStep
+from disagg_worker.models.model import EmbeddingAndHead, Model
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,10 +29,10 @@ MAX_LAYERS = 4
 
 class BuiltMtp(NamedTuple):
     # From the embedding and the features, neither of which it uses up, to the layer's input.
-    join: Callable[[Run, Tensor, Tensor], Tensor]
+    join: Callable[[ForwardContext, Tensor, Tensor], Tensor]
     layer: BuiltLayer
     # From the layer's output to the next draft's features, and to the input of the model's head.
-    finish: Callable[[Run, Tensor], tuple[Tensor, Tensor]]
+    finish: Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]
 
 
 @runtime_checkable
@@ -66,15 +66,15 @@ class DeepseekMtp:
             b.norm(f"{name}.{part}", size, self.norm_epsilon)
             for part in ("enorm", "hnorm", "shared_head.norm")
         )
-        project = b.linear(Source(f"{name}.eh_proj", (size, 2 * size)))
+        project = b.linear(WeightSlice(f"{name}.eh_proj", (size, 2 * size)))
 
-        def join(run: Run, embedding: Tensor, features: Tensor) -> Tensor:
-            k = run.kernels
+        def join(ctx: ForwardContext, embedding: Tensor, features: Tensor) -> Tensor:
+            k = ctx.kernels
             normed = [k.rms_norm(embedding, embedding_norm), k.rms_norm(features, feature_norm)]
-            return project(run, k.concat(normed))
+            return project(ctx, k.concat(normed))
 
-        def finish(run: Run, x: Tensor) -> tuple[Tensor, Tensor]:
-            normed = run.kernels.rms_norm(x, final_norm)
+        def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
+            normed = ctx.kernels.rms_norm(x, final_norm)
             return normed, normed
 
         return BuiltMtp(join, self.layer.build(b, index), finish)
@@ -84,7 +84,7 @@ class DeepseekMtp:
 class Mtp:
     first_layer: int
     stack: tuple[MtpLayer, ...]
-    features: HeadFeatures
+    features: HeadStates
 
     @property
     def row_width(self) -> int:
@@ -111,12 +111,12 @@ class Mtp:
 
 
 def _step(
-    ends: Ends, layers: Sequence[BuiltMtp], run: Run, features: Tensor
+    ends: EmbeddingAndHead, layers: Sequence[BuiltMtp], ctx: ForwardContext, features: Tensor
 ) -> tuple[Tensor, Tensor]:
-    embedding = ends.embed(run)
-    x, *_ = [each.layer.attend(run, each.join(run, embedding, features)) for each in layers]
-    features, normed = layers[0].finish(run, layers[0].layer.feed(run, x))
-    return features, ends.head(run, run.kernels.select_outputs(normed, run.batch))
+    embedding = ends.embed(ctx)
+    x, *_ = [each.layer.attend(ctx, each.join(ctx, embedding, features)) for each in layers]
+    features, normed = layers[0].finish(ctx, layers[0].layer.feed(ctx, x))
+    return features, ends.head(ctx, ctx.kernels.select_outputs(normed, ctx.batch))
 
 
 def describe_mtp(target: Architecture) -> Mtp:
@@ -134,4 +134,4 @@ def describe_mtp(target: Architecture) -> Mtp:
     # Several streams are taken as they are before their merge, and one after the final norm.
     taps = (target.layers - 1,) if target.streams > 1 else ()
     width = target.streams * target.hidden_size
-    return Mtp(target.layers, stack, HeadFeatures(taps, width, width))
+    return Mtp(target.layers, stack, HeadStates(taps, width, width))

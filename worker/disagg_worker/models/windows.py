@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.kv_layout import Retention
+from disagg_worker.core.kv_layout import AttentionWindow
 from disagg_worker.layers.attention import Attention
 from disagg_worker.models.architecture import read_layer_count
 
@@ -38,7 +38,7 @@ def in_chosen_layers(config: Config, attention: Attention) -> Callable[[int], At
     first = config.count("max_window_layers", _DEFAULT_FULL_LAYERS, least=0)
     usual = [index >= first for index in range(read_layer_count(config))]
     slides = read_layer_types(config, _SLIDING, usual)
-    sliding = replace(attention, retention=Retention(window))
+    sliding = replace(attention, attention_window=AttentionWindow(window))
     return lambda index: sliding if slides[index] else attention
 
 
@@ -64,5 +64,5 @@ def _alike(config: Config, attention: Attention, window: int | None) -> Callable
     kind, layers = _SLIDING if window else _FULL, read_layer_count(config)
     if config.has("layer_types") and config.get("layer_types") != [kind] * layers:
         raise config.error("layer_types", f"all {layers} must be {kind} in this config")
-    attention = replace(attention, retention=Retention(window))
+    attention = replace(attention, attention_window=AttentionWindow(window))
     return lambda index: attention

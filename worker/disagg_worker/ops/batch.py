@@ -8,48 +8,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from disagg_worker.core.kv_layout import NO_BLOCK, table_of
-from disagg_worker.core.sequence import Chunk
+from disagg_worker.core.sequence import ScheduledSeq
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class InputBatch:
     """Sequences lie one after another. Those whose KV this rank holds are its own: all of them,
     except under attention data parallelism, where they may also be none."""
 
     tokens: NDArray[np.int32]  # [row]
-    output_rows: NDArray[np.int32]  # the rows whose logits are wanted
-    feature_rows: NDArray[np.int32]  # [row], for `recall`
+    logits_indices: NDArray[np.int32]  # the rows whose logits are wanted
+    hidden_indices: NDArray[np.int32]  # [row], for `recall`
     first_own_row: int
     positions: NDArray[np.int32]  # [own row], consecutive within a sequence
     row_starts: NDArray[np.int32]  # [own sequence + 1], counted from the first own row
     block_tables: NDArray[np.int32]  # [group, own sequence, block], padded with NO_BLOCK
 
     @classmethod
-    def from_chunks(cls, chunks: Sequence[Chunk], owner: int = 0) -> Self:
+    def from_seqs(cls, seqs: Sequence[ScheduledSeq], dp_rank: int = 0) -> Self:
         tokens: list[int] = []
-        output_rows: list[int] = []
-        feature_rows: list[int] = []
+        logits_indices: list[int] = []
+        hidden_indices: list[int] = []
         positions: list[int] = []
         own, row_starts, first_own_row = [], [0], 0
-        for chunk in chunks:
-            rows = len(chunk.tokens)
-            tokens += chunk.tokens
-            _count(output_rows, len(tokens) - (outputs := chunk.outputs), outputs)
-            _count(feature_rows, chunk.features_from, rows)
-            if chunk.owner == owner:
-                own.append(chunk)
-                _count(positions, chunk.start, rows)
+        for seq in seqs:
+            rows = len(seq.tokens)
+            tokens += seq.tokens
+            _count(logits_indices, len(tokens) - (outputs := seq.outputs), outputs)
+            _count(hidden_indices, seq.hidden_from, rows)
+            if seq.dp_rank == dp_rank:
+                own.append(seq)
+                _count(positions, seq.start, rows)
                 row_starts.append(len(positions))
-            elif chunk.owner < owner:
+            elif seq.dp_rank < dp_rank:
                 first_own_row += rows
         return cls(
             tokens=np.array(tokens, np.int32),
-            output_rows=np.array(output_rows, np.int32),
-            feature_rows=np.array(feature_rows, np.int32),
+            logits_indices=np.array(logits_indices, np.int32),
+            hidden_indices=np.array(hidden_indices, np.int32),
             first_own_row=first_own_row,
             positions=np.array(positions, np.int32),
             row_starts=np.array(row_starts, np.int32),
-            block_tables=_padded_tables(own, groups=len(chunks[0].tables)),
+            block_tables=_padded_tables(own, groups=len(seqs[0].tables)),
         )
 
 
@@ -61,11 +61,11 @@ def _count(numbers: list[int], first: int, count: int) -> None:
         numbers += range(first, first + count)
 
 
-def _padded_tables(chunks: Sequence[Chunk], groups: int) -> NDArray[np.int32]:
-    tables = [chunk.tables[group] for group in range(groups) for chunk in chunks]
+def _padded_tables(seqs: Sequence[ScheduledSeq], groups: int) -> NDArray[np.int32]:
+    tables = [seq.tables[group] for group in range(groups) for seq in seqs]
     width = max(map(len, tables), default=1)
     blocks, padding = table_of([]), table_of([NO_BLOCK]) * width
     for table in tables:
         blocks.extend(table)
         blocks += padding[len(table) :]
-    return np.frombuffer(blocks, np.int32).reshape(groups, len(chunks), width)
+    return np.frombuffer(blocks, np.int32).reshape(groups, len(seqs), width)

@@ -2,7 +2,7 @@
 
 Its residual is several streams side by side. Its attention reads one row for each recent token,
 and one pooled row for each group of tokens before that; a row is both key and value. Here a
-`Rope` turns only the last features of a head or row, and feature 2i turns with feature 2i + 1.
+`RopeTables` turns only the last features of a head or row, and feature 2i turns with feature 2i + 1.
 
 No operation keeps anything outside its caches, and each cached row follows from the tokens up to
 its last one. So chunks may end anywhere, and a rejected draft's rows are simply written again.
@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from disagg_worker.ops.batch import Batch
-    from disagg_worker.ops.interface import Cache, Norm, Rope
+    from disagg_worker.ops.batch import InputBatch
+    from disagg_worker.ops.interface import KVCache, Norm, RopeTables
 
 STREAM_COUNTS = (2, 4)
 MAX_ROW_WIDTH = 512
@@ -67,8 +67,8 @@ class Compressor:
     ratio: int
     bias: Tensor  # float32 [token in its group, width of the values]
     norm: Norm
-    tail: Cache
-    rows: Cache
+    tail: KVCache
+    rows: KVCache
 
     @property
     def overlaps(self) -> bool:
@@ -76,7 +76,7 @@ class Compressor:
 
     def check(self, width: int) -> None:
         """Raises ValueError unless it is for tokens that bring so many features."""
-        groups, retention = 2 if self.overlaps else 1, self.tail.retention
+        groups, attention_window = 2 if self.overlaps else 1, self.tail.attention_window
         block_rows, row_width = self.rows.data.shape[3:]
         tail = (1, 1, block_rows * self.ratio, 2 * groups * row_width)
         if (self.tail.data.shape[1:], tail[3], self.bias.shape) != (
@@ -85,11 +85,14 @@ class Compressor:
             (self.ratio, width // 2),
         ):
             raise ValueError(f"the compressor is not for {width} features")
-        if retention.chunked or (retention.window or groups * self.ratio) < groups * self.ratio:
+        if (
+            attention_window.chunked
+            or (attention_window.window or groups * self.ratio) < groups * self.ratio
+        ):
             raise ValueError("the tail forgets tokens that are still to be pooled")
 
 
-def check_rows(cache: Cache, rope: Rope) -> None:
+def check_rows(cache: KVCache, rope: RopeTables) -> None:
     """Raises ValueError unless `cache` can hold window rows or pooled rows."""
     _, parts, heads, _, width = cache.data.shape
     if (parts, heads, cache.scales) != (1, 1, None) or not cache.data[:1].is_contiguous():
@@ -114,10 +117,14 @@ class CompressedKernels(Protocol):
     def write_streams(self, streams: Tensor, gates: Gates, result: Tensor) -> Tensor:
         """The streams mixed with each other, each plus its share of `result`."""
 
-    def cache_rows(self, x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: Batch) -> None:
+    def cache_rows(
+        self, x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: InputBatch
+    ) -> None:
         """Normalizes and turns each row, and writes it."""
 
-    def compress(self, x: Tensor, compressor: Compressor, rope: Rope, batch: Batch) -> None:
+    def compress(
+        self, x: Tensor, compressor: Compressor, rope: RopeTables, batch: InputBatch
+    ) -> None:
         """Writes `x` to the tail, and then the pooled row of each group that ends in the batch."""
 
     def select(
@@ -125,8 +132,8 @@ class CompressedKernels(Protocol):
         queries: Tensor,
         weights: Tensor,
         keys: Compressor,
-        rope: Rope,
-        batch: Batch,
+        rope: RopeTables,
+        batch: InputBatch,
         *,
         count: int,
     ) -> Selection:
@@ -138,9 +145,9 @@ class CompressedKernels(Protocol):
         self,
         queries: Tensor,
         sinks: Tensor,
-        window: Cache,
-        rope: Rope,
-        batch: Batch,
+        window: KVCache,
+        rope: RopeTables,
+        batch: InputBatch,
         *,
         norm_epsilon: float,
         pooled: Compressor | None = None,

@@ -1,6 +1,6 @@
 """The operations that a model is written in, whichever back end runs them.
 
-A model's forward pass is an ordinary function from a `Batch` to logits, which runs through
+A model's forward pass is an ordinary function from a `InputBatch` to logits, which runs through
 `Kernels.compile`. A back end may call that function once, record the operations and replay them
 for every batch. So the function hands activations from one kernel to the next and does nothing
 else with them: no torch operations, no slicing, and no branch on what the batch holds.
@@ -16,34 +16,34 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
-from disagg_worker.core.kv_layout import KEEP_ALL, Retention
-from disagg_worker.ops.batch import Batch
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow
+from disagg_worker.ops.batch import InputBatch
 
 if TYPE_CHECKING:
     from torch import Tensor, device
 
     from disagg_worker.ops.compressed import CompressedKernels
-    from disagg_worker.ops.quantized import Quantized
+    from disagg_worker.ops.quantized import QuantizedWeight
 
 # The largest float8_e4m3fn value. An FP8 cache saturates there.
 FP8_MAX = 448.0
 
 # [out, in]: bfloat16, float32 or quantized.
-Weight: TypeAlias = "Tensor | Quantized"
-Forward: TypeAlias = "Callable[[Batch], Tensor]"
+Weight: TypeAlias = "Tensor | QuantizedWeight"
+Forward: TypeAlias = "Callable[[InputBatch], Tensor]"
 
 
-class Rows(IntEnum):
+class TokenSet(IntEnum):
     """Which of a batch's rows an activation has. A result has the same as its inputs."""
 
     ALL = 0
-    # See `Batch`. Whatever reads positions or a cache takes these, or ALL where they are the same.
+    # See `InputBatch`. Whatever reads positions or a cache takes these, or ALL where they are the same.
     OWN = 1
     OUTPUTS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Matrix:
+class PackedWeight:
     """A [rows, columns] weight, or `count` of them. Only the back end that packed `data` knows
     what it is."""
 
@@ -61,24 +61,24 @@ class ExpertWeights(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Experts:
+class PackedExperts:
     """A rank's experts, which are those from `first` on. Each matrix has one for each."""
 
     first: int
-    gate_up: Matrix
-    down: Matrix
+    gate_up: PackedWeight
+    down: PackedWeight
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Router:
-    """Picks `chosen` experts by `score(x @ weight.T) + bias`, all in float32. Lower ids win ties.
+class MoEGate:
+    """Picks `top_k` experts by `score(x @ weight.T) + bias`, all in float32. Lower ids win ties.
 
     With groups, a group scores the sum of its two best, and only experts of the best
     `kept_groups` can be picked. An expert's weight is its score without the bias, divided by the
     sum of those picked if `normalize`, times `scale`."""
 
-    weight: Matrix
-    chosen: int
+    weight: PackedWeight
+    top_k: int
     score: Literal["softmax", "sigmoid", "sqrt_softplus"]
     bias: Tensor | None = None
     groups: int = 1
@@ -102,7 +102,7 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class Rope:
+class RopeTables:
     """Float32 [position, width / 2] tables. Feature i turns with feature i + width / 2."""
 
     cos: Tensor
@@ -119,22 +119,22 @@ class KvScales:
 
 
 @dataclass(frozen=True, slots=True)
-class Cache:
+class KVCache:
     """One slot of the pool. `data` is [block, part, head, row in block, width], and each block of
     it is contiguous. Every back end takes bfloat16 and float32; one that lacks float8_e4m3fn or
     `scales` raises a ConfigError that names it.
 
-    Rows that `retention` hides from a token, and those past it, may hold any bits, and the table
+    Rows that `attention_window` hides from a token, and those past it, may hold any bits, and the table
     may have NO_BLOCK for them."""
 
     data: Tensor
     group: int = 0
-    retention: Retention = KEEP_ALL
+    attention_window: AttentionWindow = FULL_ATTENTION
     scales: KvScales | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Features:
+class HiddenStates:
     """Activations that outlast their pass, for a draft head. It may be shared by programs."""
 
     width: int
@@ -148,7 +148,7 @@ def require(condition: bool, problem: str) -> None:
 
 
 class Kernels(Protocol):
-    """Tensors in `Norm`, `Rope`, `Router` and biases are on `device`; weights to pack may be on
+    """Tensors in `Norm`, `RopeTables`, `MoEGate` and biases are on `device`; weights to pack may be on
     the host."""
 
     @property
@@ -162,26 +162,26 @@ class Kernels(Protocol):
 
     # ---- Loading. Each copies what it is given, and keeps a quantized weight packed. ----
 
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: Weight) -> PackedWeight:
         """For `linear`, for a router (float32) and, unless it is quantized, for `embed`."""
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
         """Two weights of one format, for `gated_linear`."""
 
-    def pack_heads(self, weight: Weight, heads: int) -> Matrix:
+    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         """`heads` weights stacked by rows, for `head_linear`."""
 
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> Experts:
+    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
         """Reads one at a time, so that no second copy of them all exists. They are alike."""
 
-    def features(self, width: int, max_rows: int) -> Features: ...
+    def features(self, width: int, max_rows: int) -> HiddenStates: ...
 
     def compile(self, forward: Forward, *, max_rows: int, max_outputs: int) -> Forward:
         """Makes `forward` runnable. Each result is valid, and writable, until the next call."""
 
     # ---- Rows ----
 
-    def embed(self, table: Matrix, batch: Batch, *, first: int = 0) -> Tensor:
+    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
         """The table holds the tokens from `first` on. Any other token's row is zeros."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
@@ -193,29 +193,29 @@ class Kernels(Protocol):
 
     def columns(self, x: Tensor, start: int, end: int) -> Tensor: ...
 
-    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+    def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
         """From ALL rows to the OUTPUTS, which may be none."""
 
-    def own_rows(self, x: Tensor, batch: Batch) -> Tensor:
+    def own_rows(self, x: Tensor, batch: InputBatch) -> Tensor:
         """From ALL rows to the OWN."""
 
-    def all_rows(self, x: Tensor, batch: Batch) -> Tensor:
+    def all_rows(self, x: Tensor, batch: InputBatch) -> Tensor:
         """From the OWN rows to ALL, with zeros in the others."""
 
-    def keep(self, x: Tensor, features: Features) -> None:
+    def keep(self, x: Tensor, features: HiddenStates) -> None:
         """Copies ALL rows to the first rows of `features`."""
 
-    def recall(self, features: Features, batch: Batch) -> Tensor:
-        """For ALL rows, the kept rows that `batch.feature_rows` names."""
+    def recall(self, features: HiddenStates, batch: InputBatch) -> Tensor:
+        """For ALL rows, the kept rows that `batch.hidden_indices` names."""
 
     def call(
         self,
         function: Callable[..., None],
         inputs: Sequence[Tensor],
-        batch: Batch,
+        batch: InputBatch,
         *,
         width: int,
-        rows: Rows | None = None,
+        rows: TokenSet | None = None,
     ) -> Tensor:
         """Calls `function(*inputs, out)` in every pass, with real contiguous tensors. `out` has
         `width` features, which may be 0, and the first input's rows and dtype unless `rows` is
@@ -225,30 +225,40 @@ class Kernels(Protocol):
     # ---- Multiplying ----
 
     def linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        add: Tensor | None = None,
     ) -> Tensor:
         """`x @ weight.T + bias + add`: a float32 bias, and an activation such as the residual.
 
         The result may take the place of `add`, so nothing may use that afterwards."""
 
     def gated_linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, limit: float | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
     ) -> Tensor:
         """`silu(g) * u`, where `g = x @ gate.T + bias[0]` and `u = x @ up.T + bias[1]`.
 
         With a `limit`, g is first capped at it, and u is clamped to plus or minus it."""
 
-    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
         """Multiplies each head's features by that head's weight."""
 
-    def route(self, x: Tensor, router: Router, batch: Batch) -> Routes:
+    def route(self, x: Tensor, router: MoEGate, batch: InputBatch) -> Routes:
         """`x` has ALL rows if the router picks by token."""
 
     def experts(
         self,
         x: Tensor,
         routes: Routes,
-        experts: Experts,
+        experts: PackedExperts,
         *,
         weigh_input: bool = False,
         limit: float | None = None,
@@ -262,9 +272,9 @@ class Kernels(Protocol):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rope: Rope | None,
-        cache: Cache,
-        batch: Batch,
+        rope: RopeTables | None,
+        cache: KVCache,
+        batch: InputBatch,
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -274,24 +284,26 @@ class Kernels(Protocol):
         writes the keys and values to `cache` and returns the queries, each multiplied by its
         position's entry of the float32 `query_scales`."""
 
-    def attention(self, queries: Tensor, cache: Cache, batch: Batch, *, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+    ) -> Tensor:
         """Causal attention with grouped heads, over what the cache's retention shows."""
 
-    def latent_rope_and_cache(
+    def mla_rope_and_cache(
         self,
         latent_queries: Tensor,
         rope_queries: Tensor,
         kv: Tensor,
         norm: Norm,
-        rope: Rope,
-        cache: Cache,
-        batch: Batch,
+        rope: RopeTables,
+        cache: KVCache,
+        batch: InputBatch,
     ) -> Tensor:
         """`kv` is rows of [latent | rope key]. Writes [normalized latent | rotated key] to a cache
         of one part and one head, and returns [latent query | rotated query] for each head."""
 
-    def latent_attention(
-        self, queries: Tensor, cache: Cache, batch: Batch, *, scale: float, latent: int
+    def mla_attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, latent: int
     ) -> Tensor:
         """Causal attention of every head over one cached row for each token. The whole row is the
         key, and its first `latent` features are the value."""

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.ops.interface import Norm, Rope
-from disagg_worker.ops.quantized import Form, Quantized
+from disagg_worker.ops.interface import Norm, RopeTables
+from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 
 # Each kind of element and of scale, as checkpoints combine them.
 FORMS = (
-    Form("e4m3"),
-    Form("e2m1", 16, torch.float8_e4m3fn),
-    Form("int4", 32, torch.bfloat16),
-    Form("e4m3", 32, torch.float32),
-    Form("e2m1", 32, torch.uint8),
+    QuantScheme("e4m3"),
+    QuantScheme("e2m1", 16, torch.float8_e4m3fn),
+    QuantScheme("int4", 32, torch.bfloat16),
+    QuantScheme("e4m3", 32, torch.float32),
+    QuantScheme("e2m1", 32, torch.uint8),
 )
 
 
@@ -33,14 +33,14 @@ class Noise:
     def norm(self, width: int) -> Norm:
         return Norm(1 + self.floats(width) / 4, epsilon=1e-3)
 
-    def rope(self, positions: int, width: int) -> Rope:
+    def rope(self, positions: int, width: int) -> RopeTables:
         angles = self.floats(positions, width // 2)
-        return Rope(angles.cos(), angles.sin())
+        return RopeTables(angles.cos(), angles.sin())
 
     def weight(self, rows: int, columns: int) -> Tensor:
         return (self._normal(rows, columns) / math.sqrt(columns)).to(self._dtype)
 
-    def quantized(self, rows: int, columns: int, form: Form) -> Quantized:
+    def quantized(self, rows: int, columns: int, form: QuantScheme) -> QuantizedWeight:
         assert form.element is not None
         if form.element == "e4m3":
             codes = self._normal(rows, columns).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -51,7 +51,9 @@ class Noise:
             scales = self._bytes(125, 130, rows, ceil_div(columns, form.group))
         elif form.scales is not None:
             scales = (self._normal(rows, ceil_div(columns, form.group)) / 2).exp().to(form.scales)
-        weight = Quantized(form.element, codes, torch.ones(rows), self._dtype, scales, form.group)
+        weight = QuantizedWeight(
+            form.element, codes, torch.ones(rows), self._dtype, scales, form.group
+        )
         weight.row_scales.div_(weight.dequantize().norm(dim=1).clamp(min=0.5))
         return weight
 

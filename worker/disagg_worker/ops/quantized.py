@@ -22,7 +22,7 @@ _ROUNDED_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
-class Quantized:
+class QuantizedWeight:
     element: Element
     # uint8 [rows, columns] or, for 4 bits, [rows, columns / 2] with the even column in the low
     # half. In e2m1 bit 3 is the sign. An int4 code is its value plus 8.
@@ -66,7 +66,7 @@ class Quantized:
         return torch.cat([magnitudes, -magnitudes])[nibbles]
 
 
-class Form(NamedTuple):
+class QuantScheme(NamedTuple):
     """How a weight is stored. A plain one has no element."""
 
     element: Element | None = None
@@ -74,7 +74,7 @@ class Form(NamedTuple):
     scales: torch.dtype | None = None
 
     @classmethod
-    def of(cls, weight: Tensor | Quantized) -> "Form":
+    def of(cls, weight: Tensor | QuantizedWeight) -> "QuantScheme":
         if isinstance(weight, Tensor):
             return cls()
         if weight.group_scales is None:
@@ -82,7 +82,7 @@ class Form(NamedTuple):
         return cls(weight.element, weight.group, weight.group_scales.dtype)
 
 
-def round_to_int8(weight: Tensor, columns: range) -> Quantized:
+def round_to_int8(weight: Tensor, columns: range) -> QuantizedWeight:
     """Those columns. A row's scale comes from all of it, so every cut has the same values."""
     codes = torch.empty(len(weight), len(columns), dtype=torch.int8)
     scales = torch.empty(len(weight))
@@ -94,19 +94,19 @@ def round_to_int8(weight: Tensor, columns: range) -> Quantized:
             min=torch.finfo(values.dtype).tiny
         )
         codes[rows] = (values[:, columns.start : columns.stop] / scales[rows, None]).round_()
-    return Quantized("int8", codes.view(torch.uint8), scales, weight.dtype)
+    return QuantizedWeight("int8", codes.view(torch.uint8), scales, weight.dtype)
 
 
-def format_of(weight: Tensor | Quantized) -> torch.dtype | Form:
+def format_of(weight: Tensor | QuantizedWeight) -> torch.dtype | QuantScheme:
     """Equal for two weights only if `stack_rows` can join them."""
-    return weight.dtype if isinstance(weight, Tensor) else Form.of(weight)
+    return weight.dtype if isinstance(weight, Tensor) else QuantScheme.of(weight)
 
 
-def stack_rows(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
+def stack_rows(parts: Sequence[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
     assert len({format_of(part) for part in parts}) == 1
     if len(parts) == 1:
         return parts[0]
-    packed = [part for part in parts if isinstance(part, Quantized)]
+    packed = [part for part in parts if isinstance(part, QuantizedWeight)]
     if not packed:
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
     scales = [part.group_scales for part in packed if part.group_scales is not None]

@@ -9,20 +9,20 @@ from torch import Tensor
 
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import Retention
-from disagg_worker.core.sequence import Chunk, Sampling
-from disagg_worker.ops.batch import Batch
+from disagg_worker.core.kv_layout import AttentionWindow
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.interface import (
-    Cache,
     ExpertWeights,
     Forward,
     Kernels,
+    KVCache,
     KvScales,
-    Router,
+    MoEGate,
     Weight,
 )
 from disagg_worker.ops.noise import FORMS, Noise
-from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.torch import ReferenceKernels
 
 # The largest error, as a share of the largest logit. In bfloat16 a back end may round activations.
@@ -31,7 +31,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 FP8_TOLERANCE = 1e-1
 
 # Takes the residual stream, and the embeddings that it started from.
-Layer = Callable[[Tensor, Tensor, Batch], Tensor]
+Layer = Callable[[Tensor, Tensor, InputBatch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Probe:
     steps: tuple[tuple[int, ...], ...] = ((150, 3), (1, 1), *((count,) for count in range(1, 9)))
 
     @property
-    def retention(self) -> Retention:
-        return Retention(self.window, self.chunked)
+    def attention_window(self) -> AttentionWindow:
+        return AttentionWindow(self.window, self.chunked)
 
     @property
     def tolerance(self) -> float:
@@ -78,11 +78,11 @@ class Probe:
         noise = Noise(self.dtype, kernels.device)
         table = kernels.pack(noise.weight(self.vocab, self.hidden))
         layers = [
-            self._layer(kernels, noise, index, Cache(data, 0, self.retention, self.scales))
+            self._layer(kernels, noise, index, KVCache(data, 0, self.attention_window, self.scales))
             for index, data in enumerate(pool.unbind(1))
         ]
 
-        def forward(batch: Batch) -> Tensor:
+        def forward(batch: InputBatch) -> Tensor:
             embedded = kernels.embed(table, batch)
             x = kernels.concat([embedded])
             for layer in layers:
@@ -109,7 +109,7 @@ class Probe:
     def _parts_and_heads(self) -> tuple[int, int]:
         return 2, self.kv_heads
 
-    def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: Cache) -> Layer:
+    def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: KVCache) -> Layer:
         """The first normalizes its heads, and the third has scaled queries and no rope."""
         hidden, dim, inner = self.hidden, self.head_dim, self.intermediate
         qkv = kernels.pack(noise.weight((self.heads + 2 * self.kv_heads) * dim, hidden))
@@ -122,7 +122,7 @@ class Probe:
         rope = None if index == 2 else noise.rope(self.max_tokens, dim)
         scales = None if rope else 1 + noise.floats(self.max_tokens) / 4
 
-        def layer(x: Tensor, _: Tensor, batch: Batch) -> Tensor:
+        def layer(x: Tensor, _: Tensor, batch: InputBatch) -> Tensor:
             queries = kernels.rope_and_cache(
                 kernels.linear(kernels.rms_norm(x, norm), qkv, bias=bias),
                 rope,
@@ -147,13 +147,15 @@ class Probe:
         run = self.compile(kernels, pool.to(kernels.device))
         ends, logits = [self.history, 0], []
         for counts in self.steps:
-            chunks = []
+            seqs = []
             for index, count in enumerate(counts):
                 start, ends[index] = ends[index], ends[index] + count
-                chunks.append(
-                    Chunk(tokens[start : ends[index]], start, [tables[index]], Sampling())
+                seqs.append(
+                    ScheduledSeq(
+                        tokens[start : ends[index]], start, [tables[index]], SamplingParams()
+                    )
                 )
-            logits.append(run(Batch.from_chunks(chunks)).clone())
+            logits.append(run(InputBatch.from_seqs(seqs)).clone())
         return torch.cat(logits)
 
     def _write_history(self, pool: Tensor, table: range) -> None:
@@ -174,16 +176,16 @@ class SparseProbe(Probe):
     rope_dim: int = 12
     experts: int = 8
     # The projections and experts take these in turn.
-    forms: tuple[Form, ...] = (*FORMS, Form(), Form("int8"))
+    forms: tuple[QuantScheme, ...] = (*FORMS, QuantScheme(), QuantScheme("int8"))
 
     @property
     def _parts_and_heads(self) -> tuple[int, int]:
         return 1, 1
 
-    def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: Cache) -> Layer:
+    def _layer(self, kernels: Kernels, noise: Noise, index: int, cache: KVCache) -> Layer:
         forms = cycle(self.forms[3 * index :] + self.forms[: 3 * index])
 
-        def weight(rows: int, columns: int, form: Form) -> Weight:
+        def weight(rows: int, columns: int, form: QuantScheme) -> Weight:
             if form.element is None:
                 return noise.weight(rows, columns)
             return noise.quantized(rows, columns, form)
@@ -202,16 +204,16 @@ class SparseProbe(Probe):
         norm, latent_norm = noise.norm(hidden), noise.norm(latent)
         rope, scale = noise.rope(self.max_tokens, self.rope_dim), self.head_dim**-0.5
 
-        def layer(x: Tensor, embedded: Tensor, batch: Batch) -> Tensor:
+        def layer(x: Tensor, embedded: Tensor, batch: InputBatch) -> Tensor:
             own = kernels.linear(kernels.own_rows(kernels.rms_norm(x, norm), batch), projection)
             plain, turning, kv = (
                 kernels.columns(own, start, end)
                 for start, end in zip(edges, (*edges[1:], projection.rows), strict=True)
             )
-            queries = kernels.latent_rope_and_cache(
+            queries = kernels.mla_rope_and_cache(
                 kernels.head_linear(plain, to_latent), turning, kv, latent_norm, rope, cache, batch
             )
-            attended = kernels.latent_attention(queries, cache, batch, scale=scale, latent=latent)
+            attended = kernels.mla_attention(queries, cache, batch, scale=scale, latent=latent)
             x = kernels.add(x, kernels.all_rows(kernels.linear(attended, output), batch))
             # Every back end has the same embeddings, so rounding cannot change which are picked.
             routes = kernels.route(embedded, router, batch)
@@ -220,13 +222,13 @@ class SparseProbe(Probe):
 
         return layer
 
-    def _router(self, kernels: Kernels, noise: Noise, index: int) -> Router:
+    def _router(self, kernels: Kernels, noise: Noise, index: int) -> MoEGate:
         weight = kernels.pack(noise.floats(self.experts, self.hidden).cpu())
         if index:
-            return Router(weight=weight, chosen=2, score="softmax", normalize=False)
+            return MoEGate(weight=weight, top_k=2, score="softmax", normalize=False)
         bias = noise.floats(self.experts) / 8
-        return Router(
-            weight=weight, chosen=3, score="sigmoid", bias=bias, groups=4, kept_groups=2, scale=2
+        return MoEGate(
+            weight=weight, top_k=3, score="sigmoid", bias=bias, groups=4, kept_groups=2, scale=2
         )
 
 

@@ -11,8 +11,8 @@ from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.fair_threads import FairThreads
 from disagg_api.model_files import read_json
 from disagg_api.model_files.tokenizer_files import unpacked
-from disagg_worker.core.sequence import Context, Grammar
-from disagg_worker.sampling.constraint import Constraint
+from disagg_worker.core.sequence import Grammar, SamplingContext
+from disagg_worker.sampling.grammar_matcher import GrammarMatcher
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -29,18 +29,18 @@ class Grammars:
         # Grammars take turns, so one with many choices keeps no other waiting for long.
         self._turns: WeakValueDictionary[Grammar, asyncio.Lock] = WeakValueDictionary()
 
-    async def prepare(self, context: Context, grammar: Grammar) -> None:
-        """Leaves a `Constraint` in the context's notes, or raises RequestError."""
+    async def prepare(self, context: SamplingContext, grammar: Grammar) -> None:
+        """Leaves a `GrammarMatcher` in the context's notes, or raises RequestError."""
         async with self._turns.setdefault(grammar, asyncio.Lock()):
             work = partial(self._constraint, context, grammar)
-            context.notes[Constraint] = await self._threads.run(context.client, work)
+            context.notes[GrammarMatcher] = await self._threads.run(context.client, work)
 
-    def _constraint(self, context: Context, grammar: Grammar) -> Constraint:
+    def _constraint(self, context: SamplingContext, grammar: Grammar) -> GrammarMatcher:
         from disagg_api.tokens.grammars import start_matcher
 
         # Copies of one matcher would share its lexer, and with it their limits and failures.
         start = partial(start_matcher, self._vocabulary, grammar.text)
-        constraint = Constraint(start, self._vocabulary.eos_token, context)
+        constraint = GrammarMatcher(start, self._vocabulary.eos_token, context)
         constraint.begin(context.tokens[context.prompt_length :])
         constraint.check()
         return constraint

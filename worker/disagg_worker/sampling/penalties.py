@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 
-from disagg_worker.core.sequence import Chunk, Controls
-from disagg_worker.sampling.rows import history
-from disagg_worker.sampling.sampler import Floats
+from disagg_worker.core.sequence import LogitsParams, ScheduledSeq
+from disagg_worker.sampling.gumbel import Floats
+from disagg_worker.sampling.history import history
 
 
-def has_penalties(controls: Controls) -> bool:
+def has_penalties(controls: LogitsParams) -> bool:
     return controls.repetition_penalty != 1 or bool(
         controls.frequency_penalty or controls.presence_penalty
     )
@@ -19,12 +19,12 @@ def has_penalties(controls: Controls) -> bool:
 class Penalties:
     """Counts each token once, and touches only the logits of those that it has met."""
 
-    def __init__(self, controls: Controls, prompt_length: int) -> None:
+    def __init__(self, controls: LogitsParams, prompt_length: int) -> None:
         self._controls, self._prompt_length = controls, prompt_length
         self._restart()
 
-    def apply(self, logits: Floats, chunk: Chunk, position: int) -> None:
-        self._count(chunk, position)
+    def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> None:
+        self._count(seq, position)
         controls = self._controls
         tokens, counts = np.array(self._tokens), np.array(self._counts)
         values, factor = logits[tokens], controls.repetition_penalty
@@ -41,15 +41,15 @@ class Penalties:
         # How often each was generated.
         self._counts = array("f")
 
-    def _count(self, chunk: Chunk, position: int) -> None:
+    def _count(self, seq: ScheduledSeq, position: int) -> None:
         if position < self._position:
             self._restart()  # A step was thrown away, and the drafts that it accepted with it.
-        for token in dict.fromkeys(history(chunk, self._position, position)):
+        for token in dict.fromkeys(history(seq, self._position, position)):
             if token not in self._places:
                 self._places[token] = len(self._tokens)
                 self._tokens.append(token)
                 self._counts.append(0)
-        generated = history(chunk, max(self._position, self._prompt_length), position)
+        generated = history(seq, max(self._position, self._prompt_length), position)
         for token, count in Counter(generated).items():
             self._counts[self._places[token]] += count
         self._position = position

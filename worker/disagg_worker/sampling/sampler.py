@@ -1,161 +1,107 @@
-"""Keyed sampling: a token is a pure function of (seed, choice, position) and one row of logits.
+"""Turns the target's output rows into each chunk's tokens and logprobs. A chunk without drafts is
+the shortest case, and not another path."""
 
-A draw is a race. Each entrant gets an exponential time from its own counter of SplitMix64, divides
-it by its weight, and the earliest wins, which happens in proportion to weight. Groups of
-neighbouring ids race first, and then the winning group's tokens, so a draw needs a few hundred
-random numbers. No generator carries state, so any device can compute any part of a race, and a
-small change in the logits changes the token only when the race was close.
-"""
-
-import math
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_api.errors import Code, RequestError
+from disagg_worker.core.sequence import Logprobs, ScheduledSeq, SeqOutput
+from disagg_worker.sampling.gumbel import Floats, pick, without
+from disagg_worker.sampling.history import Outputs, SamplePosition, context_of, is_stop, settled
+from disagg_worker.sampling.logits_processors import LogitsProcessors, processors_of
+from disagg_worker.sampling.logprobs import logprobs_of
 
-GROUP_TOKENS = 256
-_MASK = (1 << 64) - 1
-LEAST_TEMPERATURE, GREATEST_TEMPERATURE = 2.0**-126, 2.0**127
-# Times differ by at most e**41, so a whole group this far behind the best token can never win.
-# Stopping here keeps `exp` clear of denormal numbers, which are slow.
-HOPELESS_LOGIT = -60
-
-Floats = NDArray[np.float32]
-Bits = TypeVar("Bits", int, NDArray[np.uint64])
+_NOT_FINITE = "the model gave no finite logit to sample; try model.dtype float32"
 
 
-def sample_rows(logits: Floats, chunks: Sequence[Chunk]) -> list[int | None]:
-    """What `Pass.tokens` gives for these logits."""
-    rows = ((c, position) for c in chunks for position in range(c.end - c.outputs + 1, c.end + 1))
-    return [
-        None if chunk.sampling is None else sample(row, chunk.sampling, at, chunk.banned_tokens)
-        for row, (chunk, at) in zip(logits, rows, strict=True)
-    ]
+class AcceptanceRule(Protocol):
+    """May take a draft that is not the sampler's own pick."""
+
+    def applies(self, row: SamplePosition) -> bool:
+        """To a row that has a draft. Where it does not, the sampler picks."""
+
+    def decide(self, logits: Floats, row: SamplePosition, draft: int) -> int | None:
+        """The draft or its replacement, or None to let the sampler pick. Banned tokens have minus
+        infinity, and at least one token has more."""
 
 
-def sample(
-    logits: Floats, sampling: Sampling, position: int, banned: Sequence[int] = ()
-) -> int | None:
-    """None if a logit is not finite, or if every token is banned."""
-    allowed = without(logits, banned)
-    return None if allowed is None else pick(allowed, sampling, position)
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    acceptance: AcceptanceRule | None = None
+
+    def seq_outputs(self, seqs: Sequence[ScheduledSeq], outputs: Outputs) -> list[SeqOutput]:
+        seq_outputs, end = [], 0
+        for seq in seqs:
+            end += seq.outputs
+            try:
+                output = self._outcome(seq, outputs, end - 1 - seq.drafts)
+                if seq.scored:
+                    scores = _score(seq, outputs, end - seq.outputs)
+                    output = output._replace(prompt_logprobs=scores)
+            except RequestError as error:
+                output = SeqOutput(error=error.with_traceback(None))
+            seq_outputs.append(output)
+        return seq_outputs
+
+    def choose(
+        self, logits: Floats, row: SamplePosition, processors: LogitsProcessors | None = None
+    ) -> int | None:
+        """The one place on the host where logits become a token. None if they allow none."""
+        allowed = without(logits, row.banned)
+        if allowed is None:
+            return None
+        if processors is not None:
+            allowed = processors.steer(allowed, row)
+        if (rule := self._rule_for(row)) and allowed.max() > float("-inf"):
+            assert row.draft is not None
+            if (token := rule.decide(allowed, row, row.draft)) is not None:
+                return token
+        return pick(allowed, row.sampling, row.position)
+
+    def _outcome(self, seq: ScheduledSeq, outputs: Outputs, first_output: int) -> SeqOutput:
+        if seq.sampling is None:
+            return SeqOutput()
+        tokens: list[int] = []
+        logprobs: list[Logprobs] = []
+        processors = processors_of(seq)
+        for index, position in enumerate(range(settled(seq), seq.end + 1), first_output):
+            row = SamplePosition(seq, seq.sampling, position)
+            if outputs.picks is not None and processors is None and not self._needs_logits(row):
+                token = outputs.picks[index]
+            else:
+                logits = outputs.row(index)
+                token = self.choose(logits, row, processors)
+                if token is not None and processors is not None and processors.logprobs is not None:
+                    logprobs.append(logprobs_of(logits, token, processors.logprobs))
+            if token is None:
+                break  # After accepted drafts, the next step meets this row again, as its first.
+            tokens.append(token)
+            if token != row.draft or is_stop(seq, token):
+                break
+        if not tokens:
+            raise RequestError(Code.INTERNAL, _NOT_FINITE)
+        return SeqOutput(tokens, logprobs=logprobs or ())
+
+    def _needs_logits(self, row: SamplePosition) -> bool:
+        """Whether `choose` may differ from a device's sampler, which knows only the chunk."""
+        return bool(row.banned) != bool(row.seq.banned_tokens) or self._rule_for(row) is not None
+
+    def _rule_for(self, row: SamplePosition) -> AcceptanceRule | None:
+        rule = self.acceptance
+        return rule if rule and row.draft is not None and rule.applies(row) else None
 
 
-def without(logits: Floats, banned: Sequence[int]) -> Floats | None:
-    """Minus infinity for the banned tokens. None if a logit was not finite before."""
-    if not np.isfinite(logits).all():
-        return None
-    if banned:
-        logits = logits.copy()
-        logits[[token for token in banned if 0 <= token < len(logits)]] = -np.inf
-    return logits
-
-
-def pick(logits: Floats, sampling: Sampling, position: int) -> int | None:
-    """None if every logit is minus infinity. Lower ids win ties."""
-    best = int(logits.argmax())
-    if logits[best] == -np.inf:
-        return None
-    if sampling.temperature == 0:
-        return best
-    return draw(_kept_weights(logits, sampling), key_of(sampling, position))
-
-
-def probabilities(logits: Floats, sampling: Sampling) -> Floats:
-    """With which `pick` gives each token, at a temperature above 0."""
-    weights = _kept_weights(logits, sampling)
-    weights[weights < math.exp(HOPELESS_LOGIT + 1)] = 0
-    weights /= weights.sum(dtype=np.float64)
-    return weights
-
-
-def best_tokens(logits: Floats, count: int) -> list[int]:
-    """Best first. Lower ids win ties, so the first is the greedy pick."""
-    if (count := min(count, len(logits))) <= 1:
-        return [int(logits.argmax())] * count
-    kept = _top(logits, count)
-    return cast(list[int], kept[np.argsort(-logits[kept], kind="stable")].tolist())
-
-
-def key_of(sampling: Sampling, position: int, *purpose: int) -> int:
-    """Keys that differ in `purpose` give independent draws. That of `pick` has none."""
-    key = 0
-    for part in (sampling.seed, sampling.choice, position + sampling.ahead, *purpose):
-        key = _splitmix(key, part)
-    return key
-
-
-def uniform(key: int) -> float:
-    """From 0 to just below 1."""
-    return (_splitmix(key, 0) >> 11) * 2.0**-53
-
-
-def draw(weights: Floats, key: int) -> int:
-    """Token i runs on counter i, and the groups on the counters after the vocabulary's."""
-    groups = np.add.reduceat(weights, np.arange(0, len(weights), GROUP_TOKENS))
-    first = _race(groups, key, len(weights)) * GROUP_TOKENS
-    return first + _race(weights[first : first + GROUP_TOKENS], key, first)
-
-
-def _kept_weights(logits: Floats, sampling: Sampling) -> Floats:
-    if not 0 < sampling.top_k < len(logits):
-        return _weights(logits, sampling)
-    kept = _top(logits, sampling.top_k)
-    weights = np.zeros_like(logits)
-    weights[kept] = _weights(logits[kept], sampling)
-    return weights
-
-
-def _top(logits: Floats, count: int) -> NDArray[np.intp]:
-    """The ids of that many best tokens, lowest first."""
-    return np.flatnonzero(_largest(logits, np.partition(logits, -count)[-count], count))
-
-
-def _weights(logits: Floats, sampling: Sampling) -> Floats:
-    """Probabilities after temperature and top-p, scaled so that the best token's is 1."""
-    with np.errstate(over="ignore", under="ignore"):
-        weights: Floats = logits - logits.max()
-        weights /= np.float32(
-            min(max(sampling.temperature, LEAST_TEMPERATURE), GREATEST_TEMPERATURE)
-        )
-    np.exp(weights.clip(HOPELESS_LOGIT, 0, out=weights), out=weights)
-    if sampling.top_p < 1:
-        weights *= _nucleus(weights, sampling.top_p)
-    return weights
-
-
-def _nucleus(weights: Floats, top_p: float) -> NDArray[np.bool_]:
-    """Marks the fewest tokens that have `top_p` of the weight."""
-    total = float(weights.sum())
-    # Even a whole vocabulary of tokens below this floor would fit in the share that is cut off.
-    floor = (1 - top_p) * total / len(weights)
-    ranked = np.sort(weights.compress(weights >= min(floor, 1)))[::-1]
-    short = int(np.searchsorted(ranked.cumsum(dtype=np.float64), top_p * total))
-    count = min(short + 1, len(ranked))
-    return _largest(weights, ranked[count - 1], count)
-
-
-def _largest(values: Floats, last: np.float32, count: int) -> NDArray[np.bool_]:
-    """Marks the `count` largest values, of which `last` is the least."""
-    kept = values >= last
-    if surplus := np.count_nonzero(kept) - count:
-        kept[np.flatnonzero(values == last)[-surplus:]] = False
-    return kept
-
-
-def _race(weights: Floats, key: int, first_counter: int) -> int:
-    counters = np.arange(first_counter, first_counter + len(weights), dtype=np.uint64)
-    # 52 bits and a half step keep the uniform strictly between 0 and 1.
-    uniforms = ((_splitmix(key, counters) >> 12) + 0.5) * 2.0**-52
-    return int((weights / -np.log(uniforms)).argmax())
-
-
-def _splitmix(key: int, counter: Bits) -> Bits:
-    """That output of the SplitMix64 generator which starts from `key`."""
-    bits: Any = ((counter + 1) * 0x9E3779B97F4A7C15 + key) & _MASK
-    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
-    return cast(Bits, bits ^ (bits >> 31))
+def _score(seq: ScheduledSeq, outputs: Outputs, first_output: int) -> list[Logprobs]:
+    """Of each prompt token that follows one of the chunk's rows."""
+    context, scores = context_of(seq), []
+    assert context.controls is not None
+    following = context.tokens[seq.start + 1 : min(seq.end + 1, context.prompt_length)]
+    for index, token in enumerate(following, first_output):
+        logits = outputs.row(index)
+        if not np.isfinite(logits).all():
+            raise RequestError(Code.INTERNAL, _NOT_FINITE)
+        scores.append(logprobs_of(logits, token, context.controls.prompt_logprobs or 0))
+    return scores

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from disagg_api.fairness import Ledger
 from disagg_worker.core.request import QUEUED, Request, State
 from disagg_worker.scheduler import preemption
+from disagg_worker.scheduler.allocation import Allocation, allocation_on, allocations
 from disagg_worker.scheduler.fair_order import fair_order
-from disagg_worker.scheduler.placement import Placement, placement_on, placements
 
 if TYPE_CHECKING:
     from disagg_worker.scheduler.scheduler import Scheduler
@@ -62,7 +62,7 @@ class Admission:
             if request.state not in QUEUED:
                 request.lacking = request.prompt_left
             elif request.lacking is None:
-                self._placements(request)
+                self._allocations(request)
         # A place in the batch counts for its part of the pool.
         limits, queued = self._limits, set(queue)
         place = limits.block_counts[0] * limits.block_tokens // limits.max_batch_size
@@ -77,8 +77,8 @@ class Admission:
         elif request.state in (State.REQUESTED, State.GRANTED, State.RECEIVED):
             self._pending_clients.add(request.share.client)
             if request.state is not State.RECEIVED:
-                owner = request.owner
-                self._promised[owner] = list(map(add, self._promised[owner], request.promised))
+                manager = request.dp_rank
+                self._promised[manager] = list(map(add, self._promised[manager], request.promised))
 
     def _try(self, request: Request) -> bool:
         """False if it lacks only blocks."""
@@ -90,7 +90,7 @@ class Admission:
         may_request = bool(wanted and wanted.prefill) and self._has_transfer_for(request)
         if not may_request and not self._may_compute(request):
             return True
-        choices = self._placements(request)
+        choices = self._allocations(request)
         if choices[0].is_about_to_improve():
             return True
         choices = [
@@ -98,34 +98,34 @@ class Admission:
         ]
         if not choices:
             return True
-        placement = next(filter(self._fits, choices), None) or self._by_preempting(choices[0])
-        if placement is None:
+        allocation = next(filter(self._fits, choices), None) or self._by_preempting(choices[0])
+        if allocation is None:
             return False
-        if placement.handed_off:
-            self._scheduler.request_transfer(placement)
+        if allocation.handed_off:
+            self._scheduler.request_transfer(allocation)
         elif self._has_place_for(request):
-            self._scheduler.open(placement)
+            self._scheduler.open(allocation)
         return True
 
     def _commit(self, request: Request) -> None:
         scheduler = self._scheduler
-        placement = placement_on(scheduler.owners[request.owner], request)
+        allocation = allocation_on(scheduler.managers[request.dp_rank], request)
         # Those behind it have left it its blocks, but perhaps no spare ones.
-        fits = placement.fits(self._nothing, tightly=True)
-        if placement.handed_off and (fits or self._by_preempting(placement)):
-            scheduler.open(placement)
-        elif not placement.handed_off or not scheduler.preempted:
+        fits = allocation.fits(self._nothing, tightly=True)
+        if allocation.handed_off and (fits or self._by_preempting(allocation)):
+            scheduler.open(allocation)
+        elif not allocation.handed_off or not scheduler.preempted:
             # Prefill must not wait for this pool. What it has computed stays in its cache.
             scheduler.withdraw(request)
 
-    def _placements(self, request: Request) -> list[Placement]:
-        choices = placements(request, self._scheduler.owners)
+    def _allocations(self, request: Request) -> list[Allocation]:
+        choices = allocations(request, self._scheduler.managers)
         request.lacking = request.reusable_tokens - choices[0].cached
         return choices
 
-    def _fits(self, placement: Placement) -> bool:
-        promised = self._promised[placement.owner.number]
-        return placement.fits(promised, tightly=self._scheduler.gate.closed)
+    def _fits(self, allocation: Allocation) -> bool:
+        promised = self._promised[allocation.manager.number]
+        return allocation.fits(promised, tightly=self._scheduler.gate.closed)
 
     def _has_transfer_for(self, request: Request) -> bool:
         most = self._limits.max_transfers
@@ -157,16 +157,18 @@ class Admission:
             self._places = Ledger((each, each.share, 1) for each in scheduler.batch)
         return self._places.to_preempt(request.share, 1, preemption.may_go)
 
-    def _by_preempting(self, placement: Placement) -> Placement | None:
+    def _by_preempting(self, allocation: Allocation) -> Allocation | None:
         """None also while a victim's blocks are still pinned."""
-        scheduler, request, owner = self._scheduler, placement.request, placement.owner
+        scheduler, request, manager = self._scheduler, allocation.request, allocation.manager
         while self._may_preempt and not scheduler.preempted:
-            victim = preemption.for_blocks(request, sum(placement.prices()), owner.requests)
+            victim = preemption.for_blocks(
+                request, sum(allocation.blocks_needed()), manager.requests
+            )
             if victim is None:
                 break
             scheduler.preempt(victim, request)
             self._places = None
             # The victim's blocks are cached now, so the placement stands.
-            if self._fits(placement):
-                return placement
+            if self._fits(allocation):
+                return allocation
         return None

@@ -2,7 +2,7 @@
 
 import math
 
-from disagg_worker.core.scheduler_config import Limits
+from disagg_worker.core.scheduler_config import SchedulerConfig
 
 RECOVERY_STEPS = 16
 # Until a step has been timed. Even a slow device computes these well within a stall's limit.
@@ -16,7 +16,7 @@ MIN_TIMED_TOKENS = 64
 
 
 class TokenBudget:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerConfig) -> None:
         self._limits = limits
         self._fitting = limits.max_batch_tokens
         self._timely = FIRST_STEP_TOKENS if limits.step_target_s < math.inf else self._fitting

@@ -8,21 +8,21 @@ from collections.abc import Iterable
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.request import Request, State
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.kv_cache.manager import Owner
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.kv_cache.manager import KVCacheManager
 
 
-class Gate:
-    def __init__(self, limits: Limits) -> None:
+class BatchGate:
+    def __init__(self, limits: SchedulerConfig) -> None:
         self.closed = False
         self._limits = limits
 
-    def arrive(self, request: Request, owner: Owner, *, alone: bool) -> None:
+    def arrive(self, request: Request, manager: KVCacheManager, *, alone: bool) -> None:
         """The first request of an idle worker closes it."""
         limits = self._limits
         if limits.batch_gate is None or request.generation is None or not (alone or self.closed):
             return
-        by_blocks = limits.owners * owner.capacity(request)
+        by_blocks = limits.dp_size * manager.capacity(request)
         fit = min(by_blocks, limits.max_batch_size)
         if fit < limits.batch_gate:
             knob = "kvCache.maxTokens" if fit == by_blocks else "maxBatchSize"

@@ -6,14 +6,14 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from disagg_worker.core.request import RUNNING, Request
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.kv_cache.manager import Owner
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.scheduler.fair_order import fair_rows
 
 _RANK = attrgetter("rank")
 
 
-class Work(NamedTuple):
+class TokenCounts(NamedTuple):
     """A request's next `size` tokens, then `drafts` guesses, and `propose` new ones after them."""
 
     size: int
@@ -22,47 +22,51 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class StepPlan:
     # Each computes its newest token, for which it has a place, and neither verifies nor proposes.
     plain: Sequence[Request]
-    others: Mapping[Request, Work]
+    others: Mapping[Request, TokenCounts]
 
     def __bool__(self) -> bool:
         return bool(self.plain or self.others)
 
 
-class Planner:
+class StepPlanner:
     def __init__(
-        self, limits: Limits, owners: Sequence[Owner], token_budget: int, brief_tokens: int
+        self,
+        limits: SchedulerConfig,
+        managers: Sequence[KVCacheManager],
+        token_budget: int,
+        brief_tokens: int,
     ) -> None:
         self._brief_tokens = brief_tokens
         self._limits = limits
-        self._owners = owners
+        self._managers = managers
         # What is left of each.
         self._tokens = token_budget
         self._outputs = limits.max_outputs
-        self._room = [owner.room() for owner in owners]
+        self._free_blocks = [manager.free_blocks() for manager in managers]
 
-    def fill(self, active: Iterable[Request], *, gated: bool) -> Plan:
+    def fill(self, active: Iterable[Request], *, gated: bool) -> StepPlan:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
         decoding, prompts, starting = [], {}, []
         drafting = self._limits.draft_tokens > 0
         for request in active:
-            if request.runway > 0:
+            if request.steps_until_alloc > 0:
                 decoding.append(request)
                 continue
             if request.state is not RUNNING:
                 continue
             if drafting and request.in_flight and request.drafting.awaited:
                 # Going on without it would split the batch into two that take turns for good.
-                return Plan([], {})
+                return StepPlan([], {})
             start = request.computed + request.in_flight
             left, wanted = len(request.tokens) - start, request.generation
             if left > 1 or gated or wanted is None:
                 if left > gated:
                     prompts[request] = left - gated
-            elif left >= 0 and start < request.covered and start + 1 < wanted.max_length:
+            elif left >= 0 and start < request.allocated_tokens and start + 1 < wanted.max_length:
                 decoding.append(request)
                 if not request.prefilled:
                     starting.append(request)
@@ -77,7 +81,7 @@ class Planner:
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
                 others[request] = work
-        return Plan([] if depth else decoding, others)
+        return StepPlan([] if depth else decoding, others)
 
     def _most_for(self, prompts: Mapping[Request, int], starting: list[Request], rows: int) -> int:
         """Everyone in a step waits for its end, so some steps take fewer prompt tokens."""
@@ -100,7 +104,7 @@ class Planner:
         rows = min(tokens, self._outputs, limits.cheap_rows)
         return max(0, min(limits.draft_tokens, rows // max(1, decoding) - 1))
 
-    def _prompt(self, request: Request, size: int, depth: int) -> Work:
+    def _prompt(self, request: Request, size: int, depth: int) -> TokenCounts:
         start = request.computed + request.in_flight
 
         def outputs(size: int) -> int:
@@ -114,16 +118,18 @@ class Planner:
         self._outputs -= outputs(work.size)
         return work
 
-    def _work(self, request: Request, size: int, depth: int) -> Work:
+    def _work(self, request: Request, size: int, depth: int) -> TokenCounts:
         """Cut down to the blocks that are to spare, so that it never costs another request any."""
         start = request.computed + request.in_flight
         drafts, propose = _wishes(request, start + size, depth)
         reach = start + size + drafts + propose
-        if reach > request.covered:
-            reach = self._owners[request.owner].afford(request, reach, self._room[request.owner])
+        if reach > request.allocated_tokens:
+            reach = self._managers[request.dp_rank].fit_tokens(
+                request, reach, self._free_blocks[request.dp_rank]
+            )
         size = min(size, reach - start)
         drafts = min(drafts, reach - start - size)
-        return Work(size, drafts, reach - start - size - drafts)
+        return TokenCounts(size, drafts, reach - start - size - drafts)
 
 
 def _wishes(request: Request, end: int, depth: int) -> tuple[int, int]:

@@ -3,10 +3,10 @@
 A step is `admit`, `make_room`, `plan`, `begin`, and then `complete` or `abandon`. The first two
 only bring each request up to the blocks that it needs, and `plan` only reads, so planning a step
 that does not run changes nothing. A request that generates is looked at once in a block's tokens,
-when its `runway` ends.
+when its `steps_until_alloc` ends.
 
 One step may be planned while another runs. Steps end in the order in which they began.
-With a host tier, `moves` are launched ahead of the next step, and `moved` says when they are made.
+With a host tier, `swaps` are launched ahead of the next step, and `swapped` says when they are made.
 """
 
 from bisect import bisect_left, insort
@@ -17,45 +17,45 @@ from operator import attrgetter
 from disagg_api.blocks import block_hashes, salt_hash
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Ledger
-from disagg_worker.core.drafts import Acceptance
+from disagg_worker.core.drafts import AcceptanceStats
 from disagg_worker.core.request import (
     ENDED,
     QUEUED,
     RUNNING,
-    Arrivals,
     Event,
     Finish,
-    Partial,
-    Received,
+    LayerProgress,
     Request,
+    RequestSet,
     State,
+    TransferResult,
     begin_newest_tokens,
 )
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.core.sequence import Chunk, Outcome
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
 from disagg_worker.kv_cache.block_pool import Usage, total_usage
-from disagg_worker.kv_cache.events import Listing
-from disagg_worker.kv_cache.manager import Owner
-from disagg_worker.kv_cache.offload import Moves, TieredPool
+from disagg_worker.kv_cache.events import KVEventPublisher
+from disagg_worker.kv_cache.manager import KVCacheManager
+from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 from disagg_worker.scheduler import preemption
 from disagg_worker.scheduler.admission import Admission
+from disagg_worker.scheduler.allocation import Allocation
 from disagg_worker.scheduler.fair_order import OVERHEAD_TOKENS
-from disagg_worker.scheduler.gate import Gate
-from disagg_worker.scheduler.placement import Placement
-from disagg_worker.scheduler.planner import Plan, Planner, Work
+from disagg_worker.scheduler.gate import BatchGate
+from disagg_worker.scheduler.planner import StepPlan, StepPlanner, TokenCounts
 
-_AGE, _OWNER = attrgetter("number"), attrgetter("owner")
+_AGE, _DP_RANK = attrgetter("number"), attrgetter("dp_rank")
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class SchedulerOutput:
     requests: Sequence[Request]
-    chunks: Sequence[Chunk]
+    seqs: Sequence[ScheduledSeq]
     tokens: int
 
 
 @dataclass(slots=True)
-class Totals:
+class SchedulerStats:
     steps: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
@@ -63,20 +63,22 @@ class Totals:
     prompt_tokens: int = 0
     reused_tokens: int = 0
     preemptions: int = 0
-    acceptance: Acceptance = field(default_factory=Acceptance)
+    acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerConfig) -> None:
         self.limits = limits
-        self.listing = Listing()
-        self.moves = Moves()
-        self.owners = [Owner(limits, n, self.listing, self.moves) for n in range(limits.owners)]
-        self.gate = Gate(limits)
-        self.totals = Totals()
+        self.kv_events = KVEventPublisher()
+        self.swaps = SwapQueue()
+        self.managers = [
+            KVCacheManager(limits, n, self.kv_events, self.swaps) for n in range(limits.dp_size)
+        ]
+        self.gate = BatchGate(limits)
+        self.totals = SchedulerStats()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
-        self.active = Arrivals()
+        self.active = RequestSet()
         # The active requests that have a place in the batch.
         self.batch: dict[Request, None] = {}
         # Hand-offs to this worker, from their request until they join the batch or let go.
@@ -90,20 +92,22 @@ class Scheduler:
         self._arrivals = 0
         self._steps_in_flight = self._steps_begun = 0
         # The requests in MOVING, each with the last move that it waits for.
-        self._held_back: list[tuple[int, Placement]] = []
+        self._held_back: list[tuple[int, Allocation]] = []
         # False while `admit` would only find again what it found the last time.
         self._may_admit = False
-        self._has_windows = any(retention.window for retention in limits.retentions)
+        self._has_windows = any(
+            attention_window.window for attention_window in limits.attention_windows
+        )
 
     @property
     def usage(self) -> Usage:
         """Of all the pools together."""
-        return total_usage(group.pool for owner in self.owners for group in owner.groups)
+        return total_usage(group.pool for manager in self.managers for group in manager.groups)
 
     @property
     def host_usage(self) -> Usage:
-        pools = (group.pool for owner in self.owners for group in owner.groups)
-        return total_usage(pool.tier for pool in pools if isinstance(pool, TieredPool))
+        pools = (group.pool for manager in self.managers for group in manager.groups)
+        return total_usage(pool.tier for pool in pools if isinstance(pool, OffloadingBlockPool))
 
     def add(self, request: Request) -> None:
         self.limits.check(request)
@@ -113,14 +117,14 @@ class Scheduler:
             request.share = request.share._replace(request=request.number)
         if len(self.waiting) >= self.limits.max_waiting:
             self._shed_for(request)
-        if not self.owners[0].capacity(request):
+        if not self.managers[0].capacity(request):
             message = (
                 "a window of the decode worker's blocks does not fit in the prefill worker's "
                 "pool. Give both one engine.kvCache.blockSize, or raise engine.kvCache.maxTokens"
             )
             raise RequestError(Code.HANDOFF_FAILED, message)
         alone = not self.waiting and all(r.state is ENDED for r in self.active)
-        self.gate.arrive(request, self.owners[0], alone=alone)
+        self.gate.arrive(request, self.managers[0], alone=alone)
         self._extend_hashes(request)
         self.waiting.append(request)
         self._may_admit = True
@@ -153,7 +157,7 @@ class Scheduler:
     def _leave_queue(self, request: Request) -> None:
         del self.waiting[bisect_left(self.waiting, request.number, key=_AGE)]
         if request.state is not State.WAITING:
-            self.owners[request.owner].forget(request)
+            self.managers[request.dp_rank].forget(request)
 
     def _apply(self, request: Request, event: Event) -> None:
         request.apply(event)
@@ -176,14 +180,14 @@ class Scheduler:
         self._prompts = {r: None for r in self._prompts if r in self.batch and r.uncomputed > 1}
         return [request for request in self._prompts if request.state is not ENDED]
 
-    def moved(self, count: int) -> list[Request]:
+    def swapped(self, count: int) -> list[Request]:
         """So many more of the moves are made. Returns who goes on now, as `admit` does."""
-        self.moves.last_done = done = self.moves.last_done + count
-        held = [(last, p) for last, p in self._held_back if p.request.state is State.MOVING]
-        self._held_back = [(last, placement) for last, placement in held if last > done]
-        ready = [placement for last, placement in held if last <= done]
-        for placement in ready:
-            self._start(placement)
+        self.swaps.last_done = done = self.swaps.last_done + count
+        held = [(last, p) for last, p in self._held_back if p.request.state is State.SWAPPING]
+        self._held_back = [(last, allocation) for last, allocation in held if last > done]
+        ready = [allocation for last, allocation in held if last <= done]
+        for allocation in ready:
+            self._start(allocation)
             self._may_admit = True
         return self.take_changed()
 
@@ -193,25 +197,25 @@ class Scheduler:
         if self.gate.closed:
             return True
         all_have_room = True
-        for owner in self.owners:
-            due = [r for r in owner.requests if r.runway <= 0 and r.state is RUNNING]
+        for manager in self.managers:
+            due = [r for r in manager.requests if r.steps_until_alloc <= 0 and r.state is RUNNING]
             full = [r for r in due if r.needs_block()]
-            if full and not owner.grow_each(full):
+            if full and not manager.grow_each(full):
                 for request in full:
                     # Another may have preempted it.
                     all_have_room &= request.state is not RUNNING or self._make_room_for(request)
             if not self.limits.draft_tokens:  # With drafts, no step is like the one before.
                 for request in due:
-                    request.extend_runway()
+                    request.plan_next_alloc()
         return all_have_room
 
     def _make_room_for(self, request: Request) -> bool:
-        owner, end = self.owners[request.owner], request.computed + request.in_flight + 1
-        while not owner.grow(request, end):
+        manager, end = self.managers[request.dp_rank], request.computed + request.in_flight + 1
+        while not manager.grow(request, end):
             # A running step may give back what it has borrowed.
-            if self._steps_in_flight or any(r.owner == owner.number for r in self.preempted):
+            if self._steps_in_flight or any(r.dp_rank == manager.number for r in self.preempted):
                 return False
-            if (victim := preemption.for_growth(request, owner.requests)) is None:
+            if (victim := preemption.for_growth(request, manager.requests)) is None:
                 return False
             self.preempt(victim)
         return True
@@ -225,33 +229,33 @@ class Scheduler:
         self.preempted[request] = None
         self._let_go(request)
 
-    def open(self, placement: Placement) -> None:
+    def open(self, allocation: Allocation) -> None:
         """Gives a queued request a place in all of one owner's pools."""
-        request, moves = placement.request, self.moves
+        request, swaps = allocation.request, self.swaps
         self._leave_queue(request)
         self.active.add(request)
-        placement.owner.open(request, placement.start, handed_off=placement.handed_off)
-        if not placement.handed_off:
+        allocation.manager.open(request, allocation.start, handed_off=allocation.handed_off)
+        if not allocation.handed_off:
             self.batch[request] = self._prompts[request] = None
-        self._served += OVERHEAD_TOKENS + placement.handed_off * (request.lacking or 0)
+        self._served += OVERHEAD_TOKENS + allocation.handed_off * (request.lacking or 0)
         if request.preemptions == 0:
-            request.cached = placement.cached
+            request.cached = allocation.cached
             self.totals.prompt_tokens += len(request.tokens)
-            self.totals.reused_tokens += placement.cached
+            self.totals.reused_tokens += allocation.cached
         # A hand-off may write no block that is still to be moved, and read none still to come.
-        sends_prefix = request.generation is None and placement.start.blocks > 0
-        last = moves.last_asked if placement.handed_off else moves.last_restore * sends_prefix
-        if last > moves.last_done:
+        sends_prefix = request.generation is None and allocation.start.blocks > 0
+        last = swaps.last_asked if allocation.handed_off else swaps.last_restore * sends_prefix
+        if last > swaps.last_done:
             self._apply(request, Event.HELD_BACK)
-            self._held_back.append((last, placement))
+            self._held_back.append((last, allocation))
         else:
-            self._start(placement)
+            self._start(allocation)
 
-    def _start(self, placement: Placement) -> None:
-        request = placement.request
-        request.computed = placement.start.blocks * self.limits.block_tokens
+    def _start(self, allocation: Allocation) -> None:
+        request = allocation.request
+        request.computed = allocation.start.blocks * self.limits.block_tokens
         request.in_transfer |= request.generation is None
-        self._apply(request, Event.RESERVED if placement.handed_off else Event.ADMITTED)
+        self._apply(request, Event.RESERVED if allocation.handed_off else Event.ADMITTED)
         self._advance(request, request.computed)
 
     def _let_go(self, request: Request) -> None:
@@ -261,7 +265,7 @@ class Scheduler:
         for members in (self.batch, self.transfers, self.preempted):
             members.pop(request, None)
         if request.tables:
-            self.owners[request.owner].close(request)
+            self.managers[request.dp_rank].close(request)
             del self.active[request]
         if request.state is State.PREEMPTED:
             request.computed, request.credit = 0, 0.0
@@ -271,11 +275,11 @@ class Scheduler:
 
     # ---- Transfers ----
 
-    def request_transfer(self, placement: Placement) -> None:
-        request = placement.request
+    def request_transfer(self, allocation: Allocation) -> None:
+        request = allocation.request
         self._apply(request, Event.REQUESTED)
-        request.in_transfer, request.promised = True, placement.prices()
-        placement.owner.expect(request, placement.start, handed_off=True)
+        request.in_transfer, request.promised = True, allocation.blocks_needed()
+        allocation.manager.expect(request, allocation.start, handed_off=True)
         self.transfers[request] = None
 
     def granted(self, request: Request) -> None:
@@ -286,9 +290,9 @@ class Scheduler:
 
     def withdraw(self, request: Request) -> None:
         self._apply(request, Event.WITHDRAWN)
-        self.owners[request.owner].forget(request)
+        self.managers[request.dp_rank].forget(request)
 
-    def received(self, request: Request, received: Received) -> None:
+    def received(self, request: Request, received: TransferResult) -> None:
         """The sender has confirmed a hand-off: a prefix-cache hit that came from elsewhere."""
         if request.state is State.RECEIVING:
             self._apply(request, Event.RECEIVED)
@@ -313,88 +317,94 @@ class Scheduler:
 
     # ---- Steps ----
 
-    def plan(self, token_budget: int, brief_tokens: int | None = None) -> Plan:
+    def plan(self, token_budget: int, brief_tokens: int | None = None) -> StepPlan:
         """`brief_tokens` make a step that hardly delays a first token."""
-        planner = Planner(self.limits, self.owners, token_budget, brief_tokens or token_budget)
+        planner = StepPlanner(
+            self.limits, self.managers, token_budget, brief_tokens or token_budget
+        )
         return planner.fill(self.active, gated=self.gate.closed)
 
-    def begin(self, plan: Plan) -> Step:
+    def begin(self, plan: StepPlan) -> SchedulerOutput:
         """Takes the blocks that the plan borrows, and pins its requests."""
         self._steps_in_flight += 1
         self._steps_begun += 1
         requests = [*plan.plain, *plan.others]
         others = [self._begin_work(request, work) for request, work in plan.others.items()]
-        chunks = begin_newest_tokens(plan.plain) + others
-        if len(self.owners) > 1:
-            requests.sort(key=_OWNER)
-            chunks.sort(key=_OWNER)
+        seqs = begin_newest_tokens(plan.plain) + others
+        if len(self.managers) > 1:
+            requests.sort(key=_DP_RANK)
+            seqs.sort(key=_DP_RANK)
         for place, request in enumerate(requests):
             request.last_step, request.place = self._steps_begun, place
         if self.limits.draft_tokens:
             for request in plan.plain:
                 request.drafting.asked = 0
-        return Step(requests, chunks, len(plan.plain) + sum(len(c.tokens) for c in others))
+        return SchedulerOutput(requests, seqs, len(plan.plain) + sum(len(c.tokens) for c in others))
 
-    def _begin_work(self, request: Request, work: Work) -> Chunk:
+    def _begin_work(self, request: Request, work: TokenCounts) -> ScheduledSeq:
         size, drafts, propose = work
         reach = request.computed + request.in_flight + size + drafts + propose
-        if reach > request.covered:
-            grown = self.owners[request.owner].grow(request, reach)
+        if reach > request.allocated_tokens:
+            grown = self.managers[request.dp_rank].grow(request, reach)
             assert grown
         request.drafting.asked = propose
         self._may_admit |= size > 1  # The next step's prompts can be admitted meanwhile.
-        return request.begin_chunk(size, drafts, propose)
+        return request.schedule_tokens(size, drafts, propose)
 
-    def layers_done(self, step: Step, layers: int) -> None:
+    def layers_done(self, step: SchedulerOutput, layers: int) -> None:
         """Lets the hand-off send a step's first layers while its last ones are computed."""
-        for request, chunk in zip(step.requests, step.chunks, strict=True):
+        for request, seq in zip(step.requests, step.seqs, strict=True):
             if request.generation is None:
-                request.partial = Partial(chunk.end, layers)
+                request.partial = LayerProgress(seq.end, layers)
 
-    def complete(self, step: Step, outcomes: Sequence[Outcome]) -> None:
+    def complete(self, step: SchedulerOutput, outcomes: Sequence[SeqOutput]) -> None:
         self.totals.steps += 1
         self.totals.computed_tokens += step.tokens
-        for request, chunk, outcome in zip(step.requests, step.chunks, outcomes, strict=True):
+        for request, seq, outcome in zip(step.requests, step.seqs, outcomes, strict=True):
             if request.state is not RUNNING:
                 continue
             if outcome.error is None:
-                self._record(request, chunk, outcome)
+                self._record(request, seq, outcome)
             else:
                 # The step's KV may be what was wrong, so nobody gets to reuse it.
                 self.end(request, outcome.error)
         self.abandon(step)
 
-    def abandon(self, step: Step) -> None:
+    def abandon(self, step: SchedulerOutput) -> None:
         """Lets go of a step's blocks. With no `complete`, its work will be planned again."""
         self._steps_in_flight -= 1
         size = self.limits.block_tokens
         # What is reserved stays with its request, and leaves it nothing to borrow.
         lends = self._has_windows or not self.limits.reserve
-        for request, chunk in zip(step.requests, step.chunks, strict=True):
-            request.in_flight -= len(chunk.tokens)
+        for request, seq in zip(step.requests, step.seqs, strict=True):
+            request.in_flight -= len(seq.tokens)
             if request.partial.layers:
-                request.partial = Partial()
+                request.partial = LayerProgress()
             if request.state is ENDED or request.state is State.PREEMPTED:
                 self._let_go(request)
-            elif lends and not request.in_flight and request.covered - request.computed > size:
-                self.owners[request.owner].trim(request)
+            elif (
+                lends
+                and not request.in_flight
+                and request.allocated_tokens - request.computed > size
+            ):
+                self.managers[request.dp_rank].trim(request)
                 self._may_admit = True
 
-    def _record(self, request: Request, chunk: Chunk, outcome: Outcome) -> None:
+    def _record(self, request: Request, seq: ScheduledSeq, outcome: SeqOutput) -> None:
         known = len(request.tokens)
         request.chunks += known == request.arrived_with
-        if chunk.scored:
-            request.score(chunk.start, outcome.prompt_logprobs)
-        if chunk.start + 1 < known or chunk.sampling is None:
+        if seq.scored:
+            request.score(seq.start, outcome.prompt_logprobs)
+        if seq.start + 1 < known or seq.sampling is None:
             self._may_admit = True  # Others may wait for this prompt, or for its blocks.
-            self._served += len(chunk.tokens)
-        if chunk.sampling is None:
-            self._advance(request, chunk.end)
+            self._served += len(seq.tokens)
+        if seq.sampling is None:
+            self._advance(request, seq.end)
             return
-        assert 0 < len(outcome.tokens) <= 1 + chunk.drafts
+        assert 0 < len(outcome.tokens) <= 1 + seq.drafts
         if self.limits.draft_tokens:
-            request.drafting.learn(chunk.drafts, outcome.tokens, chunk.propose, outcome.drafts)
-            self.totals.acceptance.count(chunk.drafts, len(outcome.tokens) - 1)
+            request.drafting.learn(seq.drafts, outcome.tokens, seq.propose, outcome.drafts)
+            self.totals.acceptance.count(seq.drafts, len(outcome.tokens) - 1)
         finish = request.accept(outcome)
         self.totals.generated_tokens += len(request.tokens) - known
         # The rows of rejected drafts lie beyond this, and will be written again.
@@ -407,7 +417,7 @@ class Scheduler:
         full_before, request.computed = request.computed // size, computed
         if computed // size > full_before:
             self._extend_hashes(request)
-            self.owners[request.owner].advance(request, range(full_before, computed // size))
+            self.managers[request.dp_rank].advance(request, range(full_before, computed // size))
             self._may_admit |= self._has_windows
         if request.generation is None and request.prefilled:
             request.apply(Event.COMPUTED)

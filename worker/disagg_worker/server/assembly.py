@@ -8,11 +8,11 @@ from disagg_api.model_files.hub import commit_of
 from disagg_api.model_files.tokenizer_files import pack, tokenizer_digest
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.scheduler_config import CHUNKING, Limits
-from disagg_worker.executor.executor import run_moves, run_steps
-from disagg_worker.executor.interface import Passes
+from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
+from disagg_worker.executor.executor import run_steps, run_swaps
+from disagg_worker.executor.interface import ModelRunner
 from disagg_worker.executor.startup import LoadedRunner
-from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.server.followers import Member
 from disagg_worker.server.pod import Pod
@@ -26,11 +26,11 @@ SHARED_ROWS_ON_CPU = 8
 
 def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
     runner, tier = own.runner, own.tier
-    passes: Passes = runner
+    passes: ModelRunner = runner
     if own.mesh is not None:
-        from disagg_worker.executor.multi_rank import GroupPasses
+        from disagg_worker.executor.multi_rank import LeaderRunner
 
-        passes = group = GroupPasses(runner, own.mesh, tier)
+        passes = group = LeaderRunner(runner, own.mesh, tier)
         tier = None if tier is None else group
     folder = runner.identity.folder
     tokenizer_files = pack(folder)
@@ -44,7 +44,7 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
         source=source,
         tokenizer_files=tokenizer_files,
         run_step=run_steps(passes, own.thread, own.settings, runner.layout),
-        run_moves=None if tier is None else run_moves(tier, own.thread),
+        run_swaps=None if tier is None else run_swaps(tier, own.thread),
         limits=_limits(runner, own.settings, pod),
         layout=runner.layout,
         ports=[own.port, *(member.port for member in followers)],
@@ -57,13 +57,13 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
     )
 
 
-def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> Limits:
+def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> SchedulerConfig:
     layout, engine = runner.layout, pod.engine
-    limits = Limits(
+    limits = SchedulerConfig(
         block_counts=tuple(runner.block_counts),
-        retentions=layout.groups,
-        owners=layout.topology.owners,
-        host_blocks=Allotment(settings, layout).host_blocks,
+        attention_windows=layout.groups,
+        dp_size=layout.topology.dp_size,
+        host_blocks=KVCacheConfig(settings, layout).host_blocks,
         block_tokens=layout.block_tokens,
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,

@@ -3,7 +3,7 @@
 from disagg_api.cache_keys import SAMPLED_KEYS, cache_key
 from disagg_api.sizes import ceil_div
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.kv_cache.events import Feed
+from disagg_worker.kv_cache.events import KVEventSubscription
 from disagg_worker.scheduler.scheduler import Scheduler
 
 # Bounds a frame's size, and the time that the loop spends on it.
@@ -13,11 +13,11 @@ HASHES_PER_FRAME = 1024
 class CacheReport:
     def __init__(self, scheduler: Scheduler) -> None:
         limits = scheduler.limits
-        self.feed = Feed(scheduler.listing)
+        self.feed = KVEventSubscription(scheduler.kv_events)
         self._scheme = pb.CacheScheme(
             block_tokens=limits.block_tokens, looks_ahead=limits.looks_ahead
         )
-        self._stride = max(1, ceil_div(scheduler.listing.capacity, SAMPLED_KEYS))
+        self._stride = max(1, ceil_div(scheduler.kv_events.capacity, SAMPLED_KEYS))
 
     def next_changes(self) -> pb.CacheChanges | None:
         if not self.feed.pending:

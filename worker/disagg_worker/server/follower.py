@@ -30,7 +30,7 @@ from disagg_worker.server.watchdog import (
 from disagg_worker.utils.tasks import Background
 
 if TYPE_CHECKING:
-    from disagg_worker.executor.multi_rank import FollowedPasses
+    from disagg_worker.executor.multi_rank import FollowerLoop
 
 # How long a rank that has failed waits to be dismissed, so that its report is not cut off.
 DISMISSAL_LIMIT_S = 5.0
@@ -46,7 +46,7 @@ class FollowerProcess(RankProcess):
         self._background = Background(self.crashed)
         self._joined = False
         self._leaving = False
-        self._passes: FollowedPasses | None = None
+        self._passes: FollowerLoop | None = None
         # The pass that the last beat found it computing.
         self._computed: int | None = None
         self._end: asyncio.Future[pb.End] = self.loop.create_future()
@@ -101,10 +101,10 @@ class FollowerProcess(RankProcess):
         own = await load_rank(self.pod, self.rank, transport, membership.board, self._report)
         membership.port = PortServer(own.port, membership.reply, self._background)
         # It brings in torch, which loading has done by now.
-        from disagg_worker.executor.multi_rank import FollowedPasses
+        from disagg_worker.executor.multi_rank import FollowerLoop
 
         assert own.mesh is not None
-        passes = FollowedPasses(own.runner, own.mesh, self.crashed_elsewhere, own.tier)
+        passes = FollowerLoop(own.runner, own.mesh, self.crashed_elsewhere, own.tier)
         own.thread.submit(passes.run)
         checks = [
             Check(

@@ -117,7 +117,7 @@ class LeaderProcess(RankProcess):
             worker.identity.address,
             model.kernels,
             transport.name,
-            model.limits.block_counts[0] * model.limits.block_tokens * model.limits.owners,
+            model.limits.block_counts[0] * model.limits.block_tokens * model.limits.dp_size,
             model.limits.max_seq_len,
         )
 

@@ -8,8 +8,8 @@ from disagg_api.errors import RequestError
 from disagg_api.fairness import Share
 from disagg_api.streams import error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.request import Finish, Generation, Peer, Request
-from disagg_worker.core.sequence import Controls, Grammar, Logprobs, Sampling
+from disagg_worker.core.request import Finish, GenerationParams, Peer, Request
+from disagg_worker.core.sequence import Grammar, LogitsParams, Logprobs, SamplingParams
 
 _FINISH = {Finish.STOP: pb.FINISH_STOP, Finish.LENGTH: pb.FINISH_LENGTH}
 
@@ -20,11 +20,11 @@ def peer_from(peer: pb.Peer) -> Peer:
 
 def request_from(submit: pb.Submit) -> Request:
     tokens, sampling = list(submit.token_ids), submit.sampling
-    generation = Generation(
+    generation = GenerationParams(
         max_length=len(tokens) + submit.max_new_tokens,
         min_length=len(tokens) + submit.min_new_tokens,
         stop_tokens=tuple(submit.stop_token_ids),
-        sampling=Sampling(
+        sampling=SamplingParams(
             sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed, sampling.choice
         ),
         prefill=peer_from(submit.prefill) if submit.HasField("prefill") else None,
@@ -42,8 +42,8 @@ def _limit(seconds: float) -> float:
     return seconds if seconds > 0 else math.inf
 
 
-def _controls(wire: pb.Controls) -> Controls:
-    return Controls(
+def _controls(wire: pb.Controls) -> LogitsParams:
+    return LogitsParams(
         min_p=wire.min_p,
         presence_penalty=wire.presence_penalty,
         frequency_penalty=wire.frequency_penalty,

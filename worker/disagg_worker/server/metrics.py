@@ -34,7 +34,7 @@ class WorkerMetrics(Collector):
         if worker.site is None:
             return
         scheduler = worker.site.engine.scheduler
-        steps, moves, transfers = scheduler.totals, scheduler.moves, worker.site.totals
+        steps, swaps, transfers = scheduler.totals, scheduler.swaps, worker.site.totals
         slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
         tier = scheduler.host_usage
         slots.add_metric(["free"], tier.free)
@@ -47,8 +47,8 @@ class WorkerMetrics(Collector):
             ("generated_tokens", steps.generated_tokens, "Tokens sampled"),
             ("prompt_tokens", steps.prompt_tokens, "Prompt tokens of admitted requests"),
             ("reused_tokens", steps.reused_tokens, "Prompt tokens found in the prefix cache"),
-            ("saved_blocks", moves.saved_blocks, "Evicted blocks copied to the host tier"),
-            ("restored_blocks", moves.restored_blocks, "Blocks copied back for a prefix hit"),
+            ("saved_blocks", swaps.saved_blocks, "Evicted blocks copied to the host tier"),
+            ("restored_blocks", swaps.restored_blocks, "Blocks copied back for a prefix hit"),
             ("preemptions", steps.preemptions, "Requests paused to make room"),
             ("handoffs", transfers.handoffs, "Finished hand-offs, sent or received"),
             ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),

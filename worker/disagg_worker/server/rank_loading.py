@@ -11,9 +11,9 @@ from disagg_worker.config import RuntimeSettings
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.distributed.store import Board
 from disagg_worker.executor import startup
-from disagg_worker.executor.offload import Tier
+from disagg_worker.executor.offload import Offloader
+from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.executor.startup import LoadedRunner
-from disagg_worker.executor.tier_loading import load_tier
 from disagg_worker.kv_transfer.agent import LocalPort
 from disagg_worker.kv_transfer.memory import HostMemory, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
@@ -36,7 +36,7 @@ class LoadedRank:
     runner: LoadedRunner
     thread: Executor
     port: LocalPort
-    tier: Tier | None
+    tier: Offloader | None
     # A worker's only rank has none.
     mesh: "Mesh | None"
 
@@ -63,7 +63,7 @@ async def load_rank(
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
     runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
     port = LocalPort(_memory_of(runner, transport), transport)
-    tier = await loop.run_in_executor(thread, load_tier, runner, settings, len(pod.ranks))
+    tier = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
     return LoadedRank(settings, runner, thread, port, tier, mesh)
 
 
@@ -89,10 +89,10 @@ def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
     if isinstance(runner.pool_bytes, memoryview):
         return HostMemory(runner.pool_bytes)
     # These bring in Triton, which such a runner has loaded by now.
-    from disagg_worker.executor.gpu_runner import DeviceRunner
+    from disagg_worker.executor.gpu_runner import GPUModelRunner
     from disagg_worker.kv_transfer.staging import DeviceMemory
 
-    assert isinstance(runner, DeviceRunner)
+    assert isinstance(runner, GPUModelRunner)
     model = runner.model
     return DeviceMemory(
         model.device, model.kernels, runner.pool_bytes, direct=transport.name != "tcp"

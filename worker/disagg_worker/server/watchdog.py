@@ -118,9 +118,9 @@ def describe(engine: Engine) -> list[str]:
         lines += [f"  {request.summary()}" for request in requests[:LISTED_REQUESTS]]
     lines.append("last steps, newest last:")
     for step in list(engine.recent_steps):
-        parts = zip(step.requests[:LISTED_REQUESTS], step.chunks, strict=False)
+        parts = zip(step.requests[:LISTED_REQUESTS], step.seqs, strict=False)
         spans = " ".join(f"#{request.number}[{c.start}:{c.end}]" for request, c in parts)
-        lines.append(f"  {step.tokens} tokens of {len(step.chunks)} requests: {spans}")
+        lines.append(f"  {step.tokens} tokens of {len(step.seqs)} requests: {spans}")
     return lines
 
 

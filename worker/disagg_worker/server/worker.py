@@ -13,9 +13,9 @@ from disagg_api.streams import Dialer, PrefillStream, SessionStream
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import Finish, Peer, Request
-from disagg_worker.core.scheduler_config import Limits
-from disagg_worker.engine.engine import Engine, RunMoves, RunStep, Watcher
-from disagg_worker.engine.pending_grammars import Prepare
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
+from disagg_worker.engine.pending_grammars import CompileGrammar
 from disagg_worker.kv_transfer.agent import Port
 from disagg_worker.kv_transfer.context import Site, Traced, untraced
 from disagg_worker.kv_transfer.receiver import Receiver
@@ -44,7 +44,7 @@ class Identity:
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
     run_step: RunStep
-    limits: Limits
+    limits: SchedulerConfig
     layout: KvLayout
     # One for each rank.
     ports: Sequence[Port]
@@ -53,9 +53,9 @@ class LoadedModel:
     device: str
     kernels: str
     follower_pids: Sequence[int] = ()
-    prepare: Prepare | None = None
+    prepare: CompileGrammar | None = None
     # If `limits` has a host tier.
-    run_moves: RunMoves | None = None
+    run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
 
@@ -97,7 +97,7 @@ class Worker:
         """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
         me, limits = self.identity, model.limits
         engine = Engine(
-            Scheduler(limits), model.run_step, self._load_changed, model.prepare, model.run_moves
+            Scheduler(limits), model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.site = Site(

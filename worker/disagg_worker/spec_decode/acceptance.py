@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from disagg_worker.sampling.chooser import AcceptanceRule
-from disagg_worker.sampling.rows import Row, history, note, settled
-from disagg_worker.sampling.sampler import Floats, draw, key_of, probabilities, uniform
+from disagg_worker.sampling.gumbel import Floats, draw, key_of, probabilities, uniform
+from disagg_worker.sampling.history import SamplePosition, history, note, settled
+from disagg_worker.sampling.sampler import AcceptanceRule
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Relaxed, Speculation
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 
 def acceptance_for(spec: Speculation) -> AcceptanceRule | None:
     if spec.acceptance == "rejection":
-        return Rejection()
-    return WhileThinking(spec.relaxed) if spec.acceptance == "relaxed" else None
+        return RejectionSampler()
+    return RelaxedAcceptance(spec.relaxed) if spec.acceptance == "relaxed" else None
 
 
 @dataclass(slots=True)
-class Proposal:
+class DraftProbs:
     """The distributions that a request's latest drafts were drawn from, from position `start`."""
 
     start: int = 0
@@ -43,18 +43,18 @@ class _Purpose(IntEnum):
     REPLACEMENT = 2
 
 
-class Rejection:
+class RejectionSampler:
     """A draft drawn from q passes with probability p / q, and is otherwise replaced by a draw from
     what p has beyond q. Together that is a draw from p."""
 
-    def applies(self, row: Row) -> bool:
+    def applies(self, row: SamplePosition) -> bool:
         # A step that was thrown away has left the distributions of other drafts.
-        proposal, first = note(row.chunk, Proposal), settled(row.chunk)
+        proposal, first = note(row.seq, DraftProbs), settled(row.seq)
         return proposal.start == first and row.position - first < len(proposal.drawn_from)
 
-    def decide(self, logits: Floats, row: Row, draft: int) -> int:
+    def decide(self, logits: Floats, row: SamplePosition, draft: int) -> int:
         target = probabilities(logits, row.sampling)
-        drafter = note(row.chunk, Proposal).drawn_from[row.position - settled(row.chunk)]
+        drafter = note(row.seq, DraftProbs).drawn_from[row.position - settled(row.seq)]
         chance = uniform(key_of(row.sampling, row.position, _Purpose.TEST))
         if chance * float(drafter[draft]) < float(target[draft]):
             return draft
@@ -71,20 +71,20 @@ class _Phase:
 
 
 @dataclass(frozen=True, slots=True)
-class WhileThinking:
+class RelaxedAcceptance:
     """The last marker before a token, in the prompt or after it, says whether the model thinks. So
     every worker that has the tokens knows the phase."""
 
     spec: Relaxed
 
-    def applies(self, row: Row) -> bool:
-        chunk, phase = row.chunk, note(row.chunk, _Phase)
-        if (end := settled(chunk)) > phase.scanned:
-            phase.thinking = self._after(history(chunk, phase.scanned, end), phase.thinking)
+    def applies(self, row: SamplePosition) -> bool:
+        seq, phase = row.seq, note(row.seq, _Phase)
+        if (end := settled(seq)) > phase.scanned:
+            phase.thinking = self._after(history(seq, phase.scanned, end), phase.thinking)
             phase.scanned = end
-        return self._after(history(chunk, end, row.position), phase.thinking)
+        return self._after(history(seq, end, row.position), phase.thinking)
 
-    def decide(self, logits: Floats, row: Row, draft: int) -> int | None:
+    def decide(self, logits: Floats, row: SamplePosition, draft: int) -> int | None:
         own = logits[draft]
         ahead = np.count_nonzero(logits > own) + np.count_nonzero(logits[:draft] == own)
         if own == -np.inf or ahead >= self.spec.top_k:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from disagg_worker.core.sequence import Chunk, Outcome
-from disagg_worker.sampling.rows import history, note, settled
+from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
+from disagg_worker.sampling.history import history, note, settled
 from disagg_worker.spec_decode.drafter import drafts_wanted
 
 if TYPE_CHECKING:
@@ -39,15 +39,17 @@ _LENGTH = attrgetter("length")
 class NgramDrafter:
     spec: Ngram
 
-    def propose(self, chunks: Sequence[Chunk], outcomes: Sequence[Outcome]) -> list[list[int]]:
-        return [self._propose(*pair) for pair in zip(chunks, outcomes, strict=True)]
+    def propose(
+        self, seqs: Sequence[ScheduledSeq], seq_outputs: Sequence[SeqOutput]
+    ) -> list[list[int]]:
+        return [self._propose(*pair) for pair in zip(seqs, seq_outputs, strict=True)]
 
-    def _propose(self, chunk: Chunk, outcome: Outcome) -> list[int]:
-        if not (count := drafts_wanted(chunk, outcome)):
+    def _propose(self, seq: ScheduledSeq, output: SeqOutput) -> list[int]:
+        if not (count := drafts_wanted(seq, output)):
             return []
-        index = note(chunk, NgramIndex, lambda: NgramIndex(self.spec))
-        index.extend(history(chunk, len(index), settled(chunk)))
-        return index.continuation(outcome.tokens, count)
+        index = note(seq, NgramIndex, lambda: NgramIndex(self.spec))
+        index.extend(history(seq, len(index), settled(seq)))
+        return index.continuation(output.tokens, count)
 
 
 class NgramIndex:

@@ -12,14 +12,14 @@ class DeviceBuffer:
     address: int
     nbytes: int
     # Keeps the memory allocated for as long as any slice of it is held.
-    owner: object
+    dp_rank: object
 
     def __len__(self) -> int:
         return self.nbytes
 
     def __getitem__(self, part: slice) -> "DeviceBuffer":
         kept = range(self.nbytes)[part]
-        return DeviceBuffer(self.address + kept.start, len(kept), self.owner)
+        return DeviceBuffer(self.address + kept.start, len(kept), self.dp_rank)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

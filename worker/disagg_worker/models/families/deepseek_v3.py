@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.mla import read_latent_attention
+from disagg_worker.layers.mla import read_mla
 from disagg_worker.layers.mlp import read_mlp
-from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
+from disagg_worker.layers.moe import GateConfig, MoE, read_expert_counts
 from disagg_worker.models.architecture import Architecture, read_decoder
 
 ARCHITECTURES = (
@@ -48,42 +48,42 @@ def describe(whole: Config) -> Architecture:
     config.choice("model_type", ("deepseek_v3", "kimi_k2"), "deepseek_v3")
     if config.count("moe_layer_freq", 1) != 1:
         raise config.error("moe_layer_freq", "use a model with experts in every later layer")
-    attention, dense, mixture = read_latent_attention(config), read_mlp(config), _mixture(config)
+    attention, dense, moe = read_mla(config), read_mlp(config), _mixture(config)
     dense_layers = config.count("first_k_dense_replace", least=0)
     # transformers 5 saves the second name.
     mtp = "num_nextn_predict_layers" if config.has("num_nextn_predict_layers") else "num_mtp_layers"
     return read_decoder(
         config,
         lambda index: attention,
-        lambda index: dense if index < dense_layers else mixture,
+        lambda index: dense if index < dense_layers else moe,
         mtp_layers=config.count(mtp, 0, least=0, most=MAX_MTP_LAYERS),
         unused=_KIMI_VISION if config.prefix else (),
     )
 
 
-def _mixture(config: Config) -> Mixture:
+def _mixture(config: Config) -> MoE:
     expert = read_mlp(config, "moe_intermediate_size")
     shared = config.count("n_shared_experts", least=0)
-    return Mixture(
+    return MoE(
         routing=_routing(config),
         expert=expert,
         shared=replace(expert, width=shared * expert.width) if shared else None,
     )
 
 
-def _routing(config: Config) -> Routing:
+def _routing(config: Config) -> GateConfig:
     config.choice("scoring_func", ("sigmoid",), "sigmoid")
     config.choice("topk_method", ("noaux_tc",), "noaux_tc")
-    experts, chosen = read_expert_counts(config, "n_routed_experts")
+    experts, top_k = read_expert_counts(config, "n_routed_experts")
     groups = config.count("n_group")
     if experts % groups or experts < 2 * groups:
         raise config.error("n_group", f"it must divide {experts} experts into groups of 2 or more")
     kept_groups = config.count("topk_group", most=groups)
-    if kept_groups * experts // groups < chosen:
-        raise config.error("topk_group", f"the groups that it keeps must hold {chosen} experts")
-    return Routing(
+    if kept_groups * experts // groups < top_k:
+        raise config.error("topk_group", f"the groups that it keeps must hold {top_k} experts")
+    return GateConfig(
         experts=experts,
-        chosen=chosen,
+        top_k=top_k,
         score="sigmoid",
         groups=groups,
         kept_groups=kept_groups,

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.core.kv_layout import KEEP_ALL, Retention
+from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow
 from disagg_worker.layers.attention import Attention, HeadNorm, Temperature, read_attention
 from disagg_worker.layers.mlp import Mlp, read_mlp
-from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
+from disagg_worker.layers.moe import GateConfig, MoE, read_expert_counts
 from disagg_worker.models.architecture import Architecture, read_decoder, read_layer_count
 from disagg_worker.models.windows import read_layer_types
 
@@ -56,13 +56,13 @@ def _attention(config: Config) -> Callable[[int], Attention]:
         # The model normalizes after rope. Turning keeps a head's length, so that is the same as
         # normalizing first, but for the rope's amplitude, which it cancels.
         norm = HeadNorm(config.number("rms_norm_eps", _EPSILON), weighted=False)
-        rotation = replace(plain.rotation, amplitude=1.0)
-        with_rope = replace(with_rope, head_norm=norm, rotation=rotation)
+        rope_config = replace(plain.rope_config, amplitude=1.0)
+        with_rope = replace(with_rope, head_norm=norm, rope_config=rope_config)
     rotates, chunks = _rope_layers(config), _chunks(config)
     chunked = read_layer_types(config, "chunked_attention", rotates)
     return lambda index: replace(
         with_rope if rotates[index] else without_rope,
-        retention=chunks if chunked[index] else KEEP_ALL,
+        attention_window=chunks if chunked[index] else FULL_ATTENTION,
     )
 
 
@@ -77,11 +77,11 @@ def _rope_layers(config: Config) -> list[bool]:
     return [(index + 1) % interval != 0 for index in range(layers)]
 
 
-def _chunks(config: Config) -> Retention:
+def _chunks(config: Config) -> AttentionWindow:
     """Here null is not the same as absent: it turns chunks off."""
     if config.values.get("attention_chunk_size", _CHUNK_TOKENS) is None:
-        return KEEP_ALL
-    return Retention(config.count("attention_chunk_size", _CHUNK_TOKENS), chunked=True)
+        return FULL_ATTENTION
+    return AttentionWindow(config.count("attention_chunk_size", _CHUNK_TOKENS), chunked=True)
 
 
 def _temperature(config: Config) -> Temperature | None:
@@ -93,13 +93,13 @@ def _temperature(config: Config) -> Temperature | None:
     return Temperature(config.number("attn_scale", 0.1), config.count("floor_scale", _CHUNK_TOKENS))
 
 
-def _mlp(config: Config) -> Callable[[int], Mlp | Mixture]:
-    experts, chosen = read_expert_counts(config, "num_local_experts")
-    routing = Routing(
-        experts=experts, chosen=chosen, score="sigmoid", normalize=False, name="router"
+def _mlp(config: Config) -> Callable[[int], Mlp | MoE]:
+    experts, top_k = read_expert_counts(config, "num_local_experts")
+    routing = GateConfig(
+        experts=experts, top_k=top_k, score="sigmoid", normalize=False, name="router"
     )
     expert = read_mlp(config)
-    mixture = Mixture(
+    moe = MoE(
         routing=routing,
         expert=expert,
         shared=expert,
@@ -110,4 +110,4 @@ def _mlp(config: Config) -> Callable[[int], Mlp | Mixture]:
     step = config.count("interleave_moe_layer_step", 1)
     usual = tuple(range(step - 1, read_layer_count(config), step))
     sparse = config.counts("moe_layers", usual, least=0)
-    return lambda index: mixture if index in sparse else read_mlp(config, "intermediate_size_mlp")
+    return lambda index: moe if index in sparse else read_mlp(config, "intermediate_size_mlp")

@@ -2,7 +2,7 @@
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.layers.mlp import Mlp, read_mlp
-from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
+from disagg_worker.layers.moe import GateConfig, MoE, read_expert_counts
 from disagg_worker.models import windows
 from disagg_worker.models.architecture import Architecture, read_decoder
 from disagg_worker.models.families.qwen3 import read_normed_attention
@@ -28,17 +28,17 @@ def describe(config: Config) -> Architecture:
     config = config.with_defaults(DEFAULTS)
     # transformers 5 saves the second name.
     field = "num_local_experts" if config.has("num_local_experts") else "num_experts"
-    experts, chosen = read_expert_counts(config, field)
+    experts, top_k = read_expert_counts(config, field)
     normalize = config.flag("norm_topk_prob")
-    mixture = Mixture(
-        routing=Routing(experts=experts, chosen=chosen, score="softmax", normalize=normalize),
+    moe = MoE(
+        routing=GateConfig(experts=experts, top_k=top_k, score="softmax", normalize=normalize),
         expert=read_mlp(config, "moe_intermediate_size"),
     )
     step = config.count("decoder_sparse_step", 1)
     dense_layers = config.counts("mlp_only_layers", (), least=0)
 
-    def mlp(index: int) -> Mlp | Mixture:
-        return read_mlp(config) if index in dense_layers or (index + 1) % step else mixture
+    def mlp(index: int) -> Mlp | MoE:
+        return read_mlp(config) if index in dense_layers or (index + 1) % step else moe
 
     attention, slides = read_normed_attention(config), config.flag("use_sliding_window")
     return read_decoder(config, windows.in_every_layer(config, attention, enabled=slides), mlp)

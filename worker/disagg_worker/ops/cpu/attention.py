@@ -2,20 +2,20 @@
 
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.recorder import Recording
 from disagg_worker.ops.cpu.weights import require_pairs
-from disagg_worker.ops.interface import Cache, Norm, Rope, require
+from disagg_worker.ops.interface import KVCache, Norm, RopeTables, require
 
 
 class AttentionOperations(Recording):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rope: Rope | None,
-        cache: Cache,
-        batch: Batch,
+        rope: RopeTables | None,
+        cache: KVCache,
+        batch: InputBatch,
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -36,19 +36,21 @@ class AttentionOperations(Recording):
         )
         return recorder.record(operation, out)
 
-    def attention(self, queries: Tensor, cache: Cache, batch: Batch, *, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+    ) -> Tensor:
         slot = self._slot(cache, parts=2)
         return self._attend(queries, slot, scale, cache.data[0, 0].numel(), slot.width)
 
-    def latent_rope_and_cache(
+    def mla_rope_and_cache(
         self,
         latent_queries: Tensor,
         rope_queries: Tensor,
         kv: Tensor,
         norm: Norm,
-        rope: Rope,
-        cache: Cache,
-        batch: Batch,
+        rope: RopeTables,
+        cache: KVCache,
+        batch: InputBatch,
     ) -> Tensor:
         recorder, slot = self.recorder, self._slot(cache, parts=1)
         sources = [recorder.own(x) for x in (latent_queries, rope_queries, kv)]
@@ -66,8 +68,8 @@ class AttentionOperations(Recording):
         )
         return recorder.record(operation, out)
 
-    def latent_attention(
-        self, queries: Tensor, cache: Cache, batch: Batch, *, scale: float, latent: int
+    def mla_attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, latent: int
     ) -> Tensor:
         slot = self._slot(cache, parts=1)
         require(0 < latent <= slot.width, f"a row of {slot.width} has no latent of {latent}")
@@ -84,7 +86,7 @@ class AttentionOperations(Recording):
         operation = native.Attention(source.rows, slot, value_offset, value_width, scale, out.rows)
         return self.recorder.record(operation, out)
 
-    def _slot(self, cache: Cache, *, parts: int) -> native.Cache:
+    def _slot(self, cache: KVCache, *, parts: int) -> native.Cache:
         slot = self.recorder.cache(cache)
         fits = cache.data.shape[1] == parts and (parts == 2 or slot.heads == 1)
         require(

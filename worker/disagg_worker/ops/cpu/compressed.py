@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.compressed import (
     Compressor,
     Gates,
@@ -17,7 +17,7 @@ from disagg_worker.ops.compressed import (
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.native import fields
 from disagg_worker.ops.cpu.recorder import Activation, Recording, recorded
-from disagg_worker.ops.interface import Cache, Norm, Rope, require
+from disagg_worker.ops.interface import KVCache, Norm, RopeTables, require
 
 
 class StreamGates(Structure):
@@ -126,7 +126,9 @@ class CpuCompressed:
         out = recorder.activation(x.width, x.kind)
         return recorder.record(WriteStreams(x.rows, gates.values.rows, term.rows, out.rows), out)
 
-    def cache_rows(self, x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: Batch) -> None:
+    def cache_rows(
+        self, x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: InputBatch
+    ) -> None:
         recorder = self._recording.recorder
         source, cache = recorder.own(x), self._rows(window, rope)
         require(source.width == cache.width, f"{source.width} features meet {cache.width}")
@@ -134,7 +136,9 @@ class CpuCompressed:
             CacheRows(source.rows, recorder.norm(norm, cache.width), self._rope(rope), cache)
         )
 
-    def compress(self, x: Tensor, compressor: Compressor, rope: Rope, batch: Batch) -> None:
+    def compress(
+        self, x: Tensor, compressor: Compressor, rope: RopeTables, batch: InputBatch
+    ) -> None:
         recorder, ratio = self._recording.recorder, compressor.ratio
         source, rows = recorder.own(x), self._pooled(compressor, rope)
         compressor.check(source.width)
@@ -148,8 +152,8 @@ class CpuCompressed:
         queries: Tensor,
         weights: Tensor,
         keys: Compressor,
-        rope: Rope,
-        batch: Batch,
+        rope: RopeTables,
+        batch: InputBatch,
         *,
         count: int,
     ) -> Selection:
@@ -169,9 +173,9 @@ class CpuCompressed:
         self,
         queries: Tensor,
         sinks: Tensor,
-        window: Cache,
-        rope: Rope,
-        batch: Batch,
+        window: KVCache,
+        rope: RopeTables,
+        batch: InputBatch,
         *,
         norm_epsilon: float,
         pooled: Compressor | None = None,
@@ -192,13 +196,13 @@ class CpuCompressed:
             operation.selection = selection.picks.rows
         return recorder.record(operation, out)
 
-    def _pooled(self, compressor: Compressor, rope: Rope) -> native.Cache:
-        require(compressor.rows.retention.window is None, "pooled rows must all be kept")
+    def _pooled(self, compressor: Compressor, rope: RopeTables) -> native.Cache:
+        require(compressor.rows.attention_window.window is None, "pooled rows must all be kept")
         return self._rows(compressor.rows, rope, compressor.ratio)
 
-    def _rows(self, cache: Cache, rope: Rope, tokens_per_row: int = 1) -> native.Cache:
+    def _rows(self, cache: KVCache, rope: RopeTables, tokens_per_row: int = 1) -> native.Cache:
         check_rows(cache, rope)
         return self._recording.recorder.cache(cache, tokens_per_row)
 
-    def _rope(self, rope: Rope) -> native.Rope:
+    def _rope(self, rope: RopeTables) -> native.Rope:
         return self._recording.recorder.rope(rope, 2 * rope.cos.shape[1])

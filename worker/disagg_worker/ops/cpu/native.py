@@ -82,7 +82,7 @@ class Cache(Structure):
     _fields_ = (
         ("data", c_void_p),
         *fields("block_stride heads block_rows width element group", c_int64),
-        ("retention", Retention),
+        ("attention_window", Retention),
         *fields("key_scale value_scale", c_float),
     )
 
@@ -99,7 +99,7 @@ class Bound(Structure):
 
 
 class TableBound(Structure):
-    _fields_ = (*fields("group blocks block_tokens", c_int64), ("retention", Retention))
+    _fields_ = (*fields("group blocks block_tokens", c_int64), ("attention_window", Retention))
 
 
 # ---- Operations ----

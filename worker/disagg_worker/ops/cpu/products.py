@@ -6,10 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.recorder import Activation, Recording, recorded
-from disagg_worker.ops.interface import Experts, Matrix, Router, Routes, Rows, require
+from disagg_worker.ops.interface import (
+    MoEGate,
+    PackedExperts,
+    PackedWeight,
+    Routes,
+    TokenSet,
+    require,
+)
 
 
 @dataclass(frozen=True)
@@ -19,27 +26,37 @@ class _Routes:
 
 class ProductOperations(Recording):
     def linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        add: Tensor | None = None,
     ) -> Tensor:
         return self._linear(x, self.recorder.matrix(weight), bias=bias, add=add)
 
     def gated_linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, limit: float | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
     ) -> Tensor:
         return self._linear(x, self.recorder.matrix(weight, gated=True), bias=bias, limit=limit)
 
-    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
         return self._linear(x, self.recorder.matrix(weights, count=weights.count), weights.count)
 
-    def route(self, x: Tensor, router: Router, batch: Batch) -> Routes:
+    def route(self, x: Tensor, router: MoEGate, batch: InputBatch) -> Routes:
         scores = recorded(self.linear(x, router.weight))
         size, rest = divmod(scores.width, router.groups)
         possible = not rest and 0 < router.kept_groups <= router.groups
-        possible &= 0 < router.chosen <= size * router.kept_groups
+        possible &= 0 < router.top_k <= size * router.kept_groups
         require(
-            possible, f"the router's groups cannot give {router.chosen} of {scores.width} experts"
+            possible, f"the router's groups cannot give {router.top_k} of {scores.width} experts"
         )
-        choices = self.recorder.activation(2 * router.chosen, scores.kind)
+        choices = self.recorder.activation(2 * router.top_k, scores.kind)
         operation = native.Route(
             scores=scores.rows,
             score=native.SCORES.index(router.score),
@@ -52,7 +69,7 @@ class ProductOperations(Recording):
         if router.bias is not None:
             operation.bias = self.recorder.floats(router.bias, scores.width)
         if router.by_token is not None:
-            operation.by_token = self._by_token(router.by_token, router.chosen, scores)
+            operation.by_token = self._by_token(router.by_token, router.top_k, scores)
         self.recorder.add(operation)
         return _Routes(choices)
 
@@ -60,7 +77,7 @@ class ProductOperations(Recording):
         self,
         x: Tensor,
         routes: Routes,
-        experts: Experts,
+        experts: PackedExperts,
         *,
         weigh_input: bool = False,
         limit: float | None = None,
@@ -108,10 +125,10 @@ class ProductOperations(Recording):
             operation.bias = self.recorder.floats(bias, *shape)
         return self.recorder.record(operation, out)
 
-    def _by_token(self, table: Tensor, chosen: int, scores: Activation) -> int:
-        require(scores.kind == Rows.ALL, "a router that picks by token needs ALL rows")
-        fits = table.dtype == torch.int32 and table.shape[1:] == (chosen,)
-        require(fits, f"`by_token` must be int32 [vocabulary, {chosen}]")
+    def _by_token(self, table: Tensor, top_k: int, scores: Activation) -> int:
+        require(scores.kind == TokenSet.ALL, "a router that picks by token needs ALL rows")
+        fits = table.dtype == torch.int32 and table.shape[1:] == (top_k,)
+        require(fits, f"`by_token` must be int32 [vocabulary, {top_k}]")
         known = bool(((table >= 0) & (table < scores.width)).all())
         require(known, f"`by_token` names an expert that is not one of the {scores.width}")
         self.recorder.limit(native.Subject.TOKENS, len(table))

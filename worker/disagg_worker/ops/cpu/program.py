@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import native
-from disagg_worker.ops.interface import Rows
+from disagg_worker.ops.interface import TokenSet
 
 
 @dataclass
@@ -39,7 +39,7 @@ class NativeProgram:
         self._in_use.append(tensor)
         return tensor.data_ptr()
 
-    def view(self, buffer: Tensor, kind: Rows) -> Callable[[], Tensor]:
+    def view(self, buffer: Tensor, kind: TokenSet) -> Callable[[], Tensor]:
         """Gives the rows of `buffer` that the latest batch fills."""
         values, current = buffer.numpy(), self._pass  # Slicing in torch would give up the GIL.
         return lambda: torch.from_numpy(values[: current.counts[kind]])
@@ -63,15 +63,15 @@ class NativeProgram:
         self._in_use.append(callback := native.Callback(succeeds))
         self.add(native.Call(callback))
 
-    def run(self, batch: Batch) -> None:
-        lists = (batch.tokens, batch.output_rows, batch.feature_rows, batch.positions)
+    def run(self, batch: InputBatch) -> None:
+        lists = (batch.tokens, batch.logits_indices, batch.hidden_indices, batch.positions)
         arrays = [
             np.ascontiguousarray(array, np.int32)
             for array in (*lists, batch.row_starts, batch.block_tables)
         ]
-        rows, outputs, feature_rows, own_rows = map(len, lists)
+        rows, outputs, hidden_indices, own_rows = map(len, lists)
         groups, sequences, table_width = batch.block_tables.shape
-        if feature_rows != rows or len(batch.row_starts) != sequences + 1:
+        if hidden_indices != rows or len(batch.row_starts) != sequences + 1:
             raise ValueError("the batch's arrays disagree about its size")
         self._pass.counts = counts = (rows, own_rows, outputs)
         sizes = (*counts, batch.first_own_row, groups, sequences, table_width)

@@ -12,19 +12,19 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.arena import Arena
 from disagg_worker.ops.cpu.program import NativeProgram
 from disagg_worker.ops.cpu.weights import ELEMENTS, Packed
 from disagg_worker.ops.interface import (
-    Cache,
     Forward,
+    KVCache,
     KvScales,
-    Matrix,
     Norm,
-    Rope,
-    Rows,
+    PackedWeight,
+    RopeTables,
+    TokenSet,
     require,
 )
 
@@ -33,7 +33,7 @@ class Activation:
     """Stands for a tensor during recording. It is not one, so that a torch operation on it, which
     a replay would leave out, fails at once."""
 
-    def __init__(self, buffer: Tensor, kind: Rows) -> None:
+    def __init__(self, buffer: Tensor, kind: TokenSet) -> None:
         self.buffer = buffer
         self.kind = kind
         self.width = buffer.shape[1]
@@ -55,9 +55,9 @@ class Recorder:
         self._checks: set[tuple[type, bytes]] = set()
         self.check(native.ShapeBound(max_rows, max_outputs))
 
-    def activation(self, width: int, kind: Rows) -> Activation:
+    def activation(self, width: int, kind: TokenSet) -> Activation:
         """Its buffer serves later operations once the forward function has let go of it."""
-        height = self._max_outputs if kind == Rows.OUTPUTS else self._max_rows
+        height = self._max_outputs if kind == TokenSet.OUTPUTS else self._max_rows
         spare = self._spare[height, width]
         if not spare:
             spare.append(self._arena.floats(height, width))
@@ -85,8 +85,10 @@ class Recorder:
     def own(self, x: Tensor) -> Activation:
         """An activation whose rows go with the batch's positions."""
         source = recorded(x)
-        require(source.kind != Rows.OUTPUTS, "attention needs every row, not the selected outputs")
-        if source.kind == Rows.ALL:
+        require(
+            source.kind != TokenSet.OUTPUTS, "attention needs every row, not the selected outputs"
+        )
+        if source.kind == TokenSet.ALL:
             self.limit(native.Subject.OTHERS_ROWS, 0)
         return source
 
@@ -99,7 +101,7 @@ class Recorder:
         self.limit(native.Subject.POSITIONS, len(table))
         return self.floats(table, len(table), *shape)
 
-    def matrix(self, matrix: Matrix, *, gated: bool = False, count: int = 1) -> native.Matrix:
+    def matrix(self, matrix: PackedWeight, *, gated: bool = False, count: int = 1) -> native.Matrix:
         require(matrix.gated == gated, "`pack_gated` and `gated_linear` go only with each other")
         require(matrix.count == count, f"expected {count} weights, not {matrix.count}")
         assert isinstance(matrix.data, Packed)
@@ -111,24 +113,28 @@ class Recorder:
             return native.Norm()
         return native.Norm(self.floats(norm.weight, width), norm.epsilon)
 
-    def rope(self, rope: Rope | None, width: int) -> native.Rope:
+    def rope(self, rope: RopeTables | None, width: int) -> native.Rope:
         if rope is None:
             return native.Rope()
         half, odd = divmod(width, 2)
         require(not odd, f"a rope turns pairs of features, and there are {width}")
         return native.Rope(self.by_position(rope.cos, half), self.by_position(rope.sin, half), half)
 
-    def cache(self, cache: Cache, tokens_per_row: int = 1) -> native.Cache:
+    def cache(self, cache: KVCache, tokens_per_row: int = 1) -> native.Cache:
         data, scales = cache.data, cache.scales or KvScales()
         blocks, _, heads, block_rows, width = data.shape
         require(data[:1].is_contiguous() and cache.group >= 0, "a cache is a slot of the pool")
         require(data.dtype in ELEMENTS, f"a cache cannot hold {data.dtype}")
-        window = cache.retention.window
+        window = cache.attention_window.window
         require(window is None or window > 0, f"a window cannot be {window} tokens")
-        retention = native.Retention(window or 0, cache.retention.chunked)
-        self.check(native.TableBound(cache.group, blocks, block_rows * tokens_per_row, retention))
+        attention_window = native.Retention(window or 0, cache.attention_window.chunked)
+        self.check(
+            native.TableBound(cache.group, blocks, block_rows * tokens_per_row, attention_window)
+        )
         shape = (data.stride(0), heads, block_rows, width, ELEMENTS[data.dtype], cache.group)
-        return native.Cache(self.program.address(data), *shape, retention, scales.key, scales.value)
+        return native.Cache(
+            self.program.address(data), *shape, attention_window, scales.key, scales.value
+        )
 
 
 class Recording:
@@ -150,12 +156,12 @@ class Recording:
         self._recorder = Recorder(program, max_rows, max_outputs)
         try:
             # There is no batch yet, and a forward function that looks inside this one fails.
-            result = recorded(forward(cast(Batch, None)))
+            result = recorded(forward(cast(InputBatch, None)))
         finally:
             self._recorder = None
         view = program.view(result.buffer, result.kind)
 
-        def replay(batch: Batch) -> Tensor:
+        def replay(batch: InputBatch) -> Tensor:
             program.run(batch)
             return view()
 

@@ -5,18 +5,18 @@ from typing import cast
 
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.recorder import Activation, Recording, recorded
-from disagg_worker.ops.interface import Features, Matrix, Norm, Rows, require
+from disagg_worker.ops.interface import HiddenStates, Norm, PackedWeight, TokenSet, require
 
 
 class RowOperations(Recording):
-    def embed(self, table: Matrix, batch: Batch, *, first: int = 0) -> Tensor:
+    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
         layout = self.recorder.matrix(table)
         known = layout.element in (native.Element.FLOAT, native.Element.BF16, native.Element.INT8)
         require(known, "an embedding cannot be quantized, except to int8")
-        out = self.recorder.activation(table.columns, Rows.ALL)
+        out = self.recorder.activation(table.columns, TokenSet.ALL)
         return self.recorder.record(native.Embed(layout, first, out.rows), out)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -50,31 +50,31 @@ class RowOperations(Recording):
         operation = native.CopyColumns(source.rows, out.rows, start, 0, out.width)
         return self.recorder.record(operation, out)
 
-    def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._pick(_with_rows(x, Rows.ALL), Rows.OUTPUTS)
+    def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(_with_rows(x, TokenSet.ALL), TokenSet.OUTPUTS)
 
-    def own_rows(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._pick(_with_rows(x, Rows.ALL), Rows.OWN)
+    def own_rows(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(_with_rows(x, TokenSet.ALL), TokenSet.OWN)
 
-    def all_rows(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._pick(_with_rows(x, Rows.OWN), Rows.ALL)
+    def all_rows(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(_with_rows(x, TokenSet.OWN), TokenSet.ALL)
 
-    def keep(self, x: Tensor, features: Features) -> None:
-        source, kept = _with_rows(x, Rows.ALL), self._kept(features, native.Subject.KEPT_ROWS)
+    def keep(self, x: Tensor, features: HiddenStates) -> None:
+        source, kept = _with_rows(x, TokenSet.ALL), self._kept(features, native.Subject.KEPT_ROWS)
         require(source.width == kept.width, f"{source.width} features are kept as {kept.width}")
         self.recorder.add(native.CopyColumns(source.rows, kept.rows, 0, 0, source.width))
 
-    def recall(self, features: Features, batch: Batch) -> Tensor:
-        return self._pick(self._kept(features, native.Subject.FEATURE_ROWS), Rows.ALL)
+    def recall(self, features: HiddenStates, batch: InputBatch) -> Tensor:
+        return self._pick(self._kept(features, native.Subject.FEATURE_ROWS), TokenSet.ALL)
 
     def call(
         self,
         function: Callable[..., None],
         inputs: Sequence[Tensor],
-        batch: Batch,
+        batch: InputBatch,
         *,
         width: int,
-        rows: Rows | None = None,
+        rows: TokenSet | None = None,
     ) -> Tensor:
         sources = [recorded(x) for x in inputs]
         require(bool(sources) or rows is not None, "a call without inputs needs `rows`")
@@ -84,18 +84,18 @@ class RowOperations(Recording):
         program.add_call(lambda: function(*(view() for view in views)))
         return cast(Tensor, out)
 
-    def _pick(self, source: Activation, kind: Rows) -> Tensor:
+    def _pick(self, source: Activation, kind: TokenSet) -> Tensor:
         out = self.recorder.activation(source.width, kind)
         return self.recorder.record(native.PickRows(source.rows, out.rows), out)
 
-    def _kept(self, features: Features, limited: native.Subject) -> Activation:
+    def _kept(self, features: HiddenStates, limited: native.Subject) -> Activation:
         assert isinstance(features.data, Tensor)
         self.recorder.program.address(features.data)
         self.recorder.limit(limited, len(features.data))
-        return Activation(features.data, Rows.ALL)
+        return Activation(features.data, TokenSet.ALL)
 
 
-def _with_rows(x: Tensor, kind: Rows) -> Activation:
+def _with_rows(x: Tensor, kind: TokenSet) -> Activation:
     source = recorded(x)
     require(source.kind == kind, f"expected {kind.name} rows, not {source.kind.name}")
     return source

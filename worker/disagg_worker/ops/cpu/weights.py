@@ -13,10 +13,10 @@ from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.arena import Arena
 from disagg_worker.ops.cpu.native import Element
 from disagg_worker.ops.interface import (
-    Experts,
     ExpertWeights,
-    Features,
-    Matrix,
+    HiddenStates,
+    PackedExperts,
+    PackedWeight,
     Weight,
     require,
 )
@@ -50,17 +50,17 @@ class Packer:
         self._library = library
         self._arena = Arena()
 
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: Weight) -> PackedWeight:
         matrix = self._allocate(weight, gated=False, count=1)
         self._fill(matrix, 0, weight)
         return matrix
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
         matrix = self._allocate(gate, gated=True, count=1)
         self._fill(matrix, 0, gate, up)
         return matrix
 
-    def pack_heads(self, weight: Weight, heads: int) -> Matrix:
+    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         rows, rest = divmod(weight.shape[0], heads)
         require(not rest, f"{weight.shape[0]} rows are not {heads} heads")
         matrix = self._allocate(weight[:rows], gated=False, count=heads)
@@ -68,7 +68,7 @@ class Packer:
             self._fill(matrix, head, weight[head * rows : (head + 1) * rows])
         return matrix
 
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> Experts:
+    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
         require(len(experts) > 0 and experts.step == 1, f"a rank cannot have the experts {experts}")
         for index, expert in enumerate(experts):
             weights = read(expert)
@@ -78,18 +78,18 @@ class Packer:
             self._fill(gate_up, index, weights.gate, weights.up)
             self._fill(down, index, weights.down)
             del weights  # Before the next one is read.
-        return Experts(experts.start, gate_up, down)
+        return PackedExperts(experts.start, gate_up, down)
 
-    def features(self, width: int, max_rows: int) -> Features:
-        return Features(width, self._arena.floats(max_rows, width))
+    def features(self, width: int, max_rows: int) -> HiddenStates:
+        return HiddenStates(width, self._arena.floats(max_rows, width))
 
-    def _allocate(self, weight: Weight, *, gated: bool, count: int) -> Matrix:
+    def _allocate(self, weight: Weight, *, gated: bool, count: int) -> PackedWeight:
         layout = _layout(weight, gated)
         memory = self._arena.allocate(count * self._library.disagg_packed_bytes(layout))
         layout.data = memory.data_ptr()
-        return Matrix(layout.rows, layout.columns, Packed(memory, layout), gated, count)
+        return PackedWeight(layout.rows, layout.columns, Packed(memory, layout), gated, count)
 
-    def _fill(self, matrix: Matrix, index: int, *weights: Weight) -> None:
+    def _fill(self, matrix: PackedWeight, index: int, *weights: Weight) -> None:
         assert isinstance(matrix.data, Packed)
         layout = matrix.data.layout
         for weight in weights:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import FP8_MAX, Cache, KvScales, Norm, Rope
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales, Norm, RopeTables
 from disagg_worker.ops.torch.matrices import SLICE_ROWS
 from disagg_worker.ops.torch.rows import normalize
 
@@ -15,9 +15,9 @@ class AttentionOperations:
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rope: Rope | None,
-        cache: Cache,
-        batch: Batch,
+        rope: RopeTables | None,
+        cache: KVCache,
+        batch: InputBatch,
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
@@ -34,18 +34,20 @@ class AttentionOperations:
             queries = queries * query_scales[positions, None]
         return queries.float()
 
-    def attention(self, queries: Tensor, cache: Cache, batch: Batch, *, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+    ) -> Tensor:
         return _attend(queries, cache, batch, scale, cache.data.shape[-1])
 
-    def latent_rope_and_cache(
+    def mla_rope_and_cache(
         self,
         latent_queries: Tensor,
         rope_queries: Tensor,
         kv: Tensor,
         norm: Norm,
-        rope: Rope,
-        cache: Cache,
-        batch: Batch,
+        rope: RopeTables,
+        cache: KVCache,
+        batch: InputBatch,
     ) -> Tensor:
         latent = len(norm.weight)
         positions = torch.from_numpy(batch.positions).long()
@@ -59,20 +61,20 @@ class AttentionOperations:
             [torch.unflatten(latent_queries, 1, (-1, latent)), turned.float()], 2
         ).flatten(1)
 
-    def latent_attention(
-        self, queries: Tensor, cache: Cache, batch: Batch, *, scale: float, latent: int
+    def mla_attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, latent: int
     ) -> Tensor:
         return _attend(queries, cache, batch, scale, latent)
 
 
-def sequences(batch: Batch, group: int) -> Iterator[tuple[Tensor, Tensor]]:
+def sequences(batch: InputBatch, group: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Each own sequence's rows, and its block table in that group."""
     starts = batch.row_starts.tolist()
     for index, table in enumerate(torch.from_numpy(batch.block_tables[group]).long()):
         yield torch.arange(starts[index], starts[index + 1]), table
 
 
-def _write(entries: Tensor, cache: Cache, batch: Batch) -> None:
+def _write(entries: Tensor, cache: KVCache, batch: InputBatch) -> None:
     """`entries` are [row, part, head, width]."""
     entries = entries / _factors(cache)
     if cache.data.dtype == torch.float8_e4m3fn:
@@ -84,12 +86,16 @@ def _write(entries: Tensor, cache: Cache, batch: Batch) -> None:
         cache.data[blocks, :, :, slots] = entries[rows]
 
 
-def _attend(queries: Tensor, cache: Cache, batch: Batch, scale: float, value_width: int) -> Tensor:
+def _attend(
+    queries: Tensor, cache: KVCache, batch: InputBatch, scale: float, value_width: int
+) -> Tensor:
     """Keys are the cache's first part, and values the first `value_width` of its last."""
     _, _, kv_heads, _, width = cache.data.shape
     grouped = torch.unflatten(queries.double(), 1, (kv_heads, -1, width)) * scale
     positions = torch.from_numpy(batch.positions).long()
-    firsts = torch.tensor([cache.retention.first_read(at) for at in batch.positions.tolist()])
+    firsts = torch.tensor(
+        [cache.attention_window.first_read(at) for at in batch.positions.tolist()]
+    )
     result = grouped.new_empty(*grouped.shape[:3], value_width)
     for rows, table in sequences(batch, cache.group):
         context = torch.arange(int(firsts[rows[0]]), int(positions[rows[-1]]) + 1)
@@ -104,21 +110,21 @@ def _attend(queries: Tensor, cache: Cache, batch: Batch, scale: float, value_wid
     return result.flatten(1).float()
 
 
-def _places(cache: Cache, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _places(cache: KVCache, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     block_tokens = cache.data.shape[3]
     blocks = table[positions // block_tokens]
     assert (blocks >= 0).all(), "a row needs a block that its table has dropped"
     return blocks, positions % block_tokens
 
 
-def _factors(cache: Cache) -> Tensor:
+def _factors(cache: KVCache) -> Tensor:
     """For entries of [token, part, head, width]."""
     scales = cache.scales or KvScales()
     factors = [scales.key, scales.value][: cache.data.shape[1]]
     return torch.tensor(factors, dtype=torch.float64)[:, None, None]
 
 
-def _rotate(heads: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
+def _rotate(heads: Tensor, rope: RopeTables | None, positions: Tensor) -> Tensor:
     if rope is None:
         return heads
     cos, sin = rope.cos[positions, None], rope.sin[positions, None]

@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import Batch
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.compressed import Compressor, Gates, HyperConnection, Selection
-from disagg_worker.ops.interface import FP8_MAX, Cache, Norm, Rope
+from disagg_worker.ops.interface import FP8_MAX, KVCache, Norm, RopeTables
 
 
 class _Gates(NamedTuple):
@@ -22,12 +22,12 @@ class _Token(NamedTuple):
     position: int
     tables: Tensor
 
-    def read(self, cache: Cache, entries: Tensor) -> Tensor:
+    def read(self, cache: KVCache, entries: Tensor) -> Tensor:
         rows = cache.data.shape[3]
         blocks = self.tables[cache.group, entries // rows]
         return cache.data[blocks, 0, 0, entries % rows].double()
 
-    def write(self, cache: Cache, entry: int, values: Tensor) -> None:
+    def write(self, cache: KVCache, entry: int, values: Tensor) -> None:
         block, slot = divmod(entry, cache.data.shape[3])
         if cache.data.dtype == torch.float8_e4m3fn:
             values = values.clamp(-FP8_MAX, FP8_MAX)
@@ -63,12 +63,16 @@ class ReferenceCompressed:
         mixed = mix.mT @ torch.unflatten(streams.double(), 1, (write.shape[1], -1))
         return (mixed + write[:, :, None] * result[:, None]).flatten(1).float()
 
-    def cache_rows(self, x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: Batch) -> None:
+    def cache_rows(
+        self, x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: InputBatch
+    ) -> None:
         rows = _normalize(x.double(), norm.epsilon) * norm.weight
         for token in _tokens(batch):
             token.write(window, token.position, _turn(rows[token.row], rope, token.position))
 
-    def compress(self, x: Tensor, compressor: Compressor, rope: Rope, batch: Batch) -> None:
+    def compress(
+        self, x: Tensor, compressor: Compressor, rope: RopeTables, batch: InputBatch
+    ) -> None:
         ratio, norm = compressor.ratio, compressor.norm
         for token in _tokens(batch):
             token.write(compressor.tail, token.position, x[token.row])
@@ -82,8 +86,8 @@ class ReferenceCompressed:
         queries: Tensor,
         weights: Tensor,
         keys: Compressor,
-        rope: Rope,
-        batch: Batch,
+        rope: RopeTables,
+        batch: InputBatch,
         *,
         count: int,
     ) -> list[Tensor]:
@@ -100,9 +104,9 @@ class ReferenceCompressed:
         self,
         queries: Tensor,
         sinks: Tensor,
-        window: Cache,
-        rope: Rope,
-        batch: Batch,
+        window: KVCache,
+        rope: RopeTables,
+        batch: InputBatch,
         *,
         norm_epsilon: float,
         pooled: Compressor | None = None,
@@ -112,11 +116,11 @@ class ReferenceCompressed:
         out = torch.empty_like(heads)
         for token in _tokens(batch):
             row, position = token.row, token.position
-            recent = torch.arange(window.retention.first_read(position), position + 1)
+            recent = torch.arange(window.attention_window.first_read(position), position + 1)
             entries = token.read(window, recent)
             if pooled is not None:
-                chosen = cast(list[Tensor] | None, selection)
-                older = token.seen(pooled) if chosen is None else chosen[row]
+                top_k = cast(list[Tensor] | None, selection)
+                older = token.seen(pooled) if top_k is None else top_k[row]
                 entries = torch.cat([entries, token.read(pooled.rows, older)])
             scores = _turn(heads[row], rope, position) @ entries.T * heads.shape[2] ** -0.5
             shares = torch.cat([scores, sinks[:, None]], dim=1).softmax(1)[:, :-1]
@@ -124,7 +128,7 @@ class ReferenceCompressed:
         return out.flatten(1).float()
 
 
-def _tokens(batch: Batch) -> Iterator[_Token]:
+def _tokens(batch: InputBatch) -> Iterator[_Token]:
     starts, tables = batch.row_starts.tolist(), torch.from_numpy(batch.block_tables).long()
     for sequence in range(len(starts) - 1):
         for row in range(starts[sequence], starts[sequence + 1]):
@@ -149,7 +153,7 @@ def _normalize(x: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
 
 
-def _turn(x: Tensor, rope: Rope, position: int, *, back: bool = False) -> Tensor:
+def _turn(x: Tensor, rope: RopeTables, position: int, *, back: bool = False) -> Tensor:
     cos, sin = rope.cos[position], -rope.sin[position] if back else rope.sin[position]
     plain = x.shape[-1] - 2 * len(cos)
     even, odd = x[..., plain::2], x[..., plain + 1 :: 2]

@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.interface import Experts, ExpertWeights, Matrix, Router, Routes, Weight
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.interface import (
+    ExpertWeights,
+    MoEGate,
+    PackedExperts,
+    PackedWeight,
+    Routes,
+    Weight,
+)
 from disagg_worker.ops.torch.matrices import activate, added, copy_of, multiply
 
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,17 +35,17 @@ class Picks(NamedTuple):
 
 
 class ExpertOperations:
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> Experts:
+    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
         held = [ExpertWeights(*map(copy_of, read(expert))) for expert in experts]
         width, hidden = held[0].gate.shape
         gate_up = [(expert.gate, expert.up) for expert in held]
-        return Experts(
+        return PackedExperts(
             experts.start,
-            Matrix(width, hidden, gate_up, gated=True, count=len(held)),
-            Matrix(hidden, width, [expert.down for expert in held], count=len(held)),
+            PackedWeight(width, hidden, gate_up, gated=True, count=len(held)),
+            PackedWeight(hidden, width, [expert.down for expert in held], count=len(held)),
         )
 
-    def route(self, x: Tensor, router: Router, batch: Batch) -> Picks:
+    def route(self, x: Tensor, router: MoEGate, batch: InputBatch) -> Picks:
         scores = _SCORES[router.score](multiply(x, cast("Weight", router.weight.data))).float()
         if router.by_token is None:
             picked = _pick(scores if router.bias is None else scores + router.bias, router)
@@ -53,7 +60,7 @@ class ExpertOperations:
         self,
         x: Tensor,
         routes: Routes,
-        experts: Experts,
+        experts: PackedExperts,
         *,
         weigh_input: bool = False,
         limit: float | None = None,
@@ -73,13 +80,13 @@ class ExpertOperations:
         return added(result, add)
 
 
-def _pick(merits: Tensor, router: Router) -> Tensor:
+def _pick(merits: Tensor, router: MoEGate) -> Tensor:
     if router.groups > 1:
         grouped = torch.unflatten(merits, 1, (router.groups, -1))
         best = _best(grouped.topk(2).values.sum(-1), router.kept_groups)
         kept = torch.zeros(grouped.shape[:2], dtype=torch.bool).scatter(1, best, True)
         merits = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
-    return _best(merits, router.chosen)
+    return _best(merits, router.top_k)
 
 
 def _best(merits: Tensor, count: int) -> Tensor:

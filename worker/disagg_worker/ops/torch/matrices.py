@@ -7,28 +7,33 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from disagg_worker.ops.interface import Matrix, Weight
-from disagg_worker.ops.quantized import Quantized
+from disagg_worker.ops.interface import PackedWeight, Weight
+from disagg_worker.ops.quantized import QuantizedWeight
 
 # Weights are widened, and queries scored, this many rows at a time, to bound the memory in use.
 SLICE_ROWS = 256
 
 
 class MatrixOperations:
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: Weight) -> PackedWeight:
         rows, columns = weight.shape
-        return Matrix(rows, columns, copy_of(weight))
+        return PackedWeight(rows, columns, copy_of(weight))
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
         rows, columns = gate.shape
-        return Matrix(rows, columns, (copy_of(gate), copy_of(up)), gated=True)
+        return PackedWeight(rows, columns, (copy_of(gate), copy_of(up)), gated=True)
 
-    def pack_heads(self, weight: Weight, heads: int) -> Matrix:
+    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         rows, columns = weight.shape
-        return Matrix(rows // heads, columns, copy_of(weight), count=heads)
+        return PackedWeight(rows // heads, columns, copy_of(weight), count=heads)
 
     def linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        add: Tensor | None = None,
     ) -> Tensor:
         result = multiply(x, cast("Weight", weight.data))
         if bias is not None:
@@ -36,14 +41,19 @@ class MatrixOperations:
         return added(result, add)
 
     def gated_linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, limit: float | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
     ) -> Tensor:
         gate, up = (multiply(x, part) for part in cast("tuple[Weight, Weight]", weight.data))
         if bias is not None:
             gate, up = gate + bias[0], up + bias[1]
         return activate(gate, up, limit).float()
 
-    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
         stacked, rows = cast("Weight", weights.data), weights.rows
         heads = torch.unflatten(x, 1, (weights.count, weights.columns)).unbind(1)
         results = [multiply(head, stacked[i * rows :][:rows]) for i, head in enumerate(heads)]
@@ -81,4 +91,6 @@ def added(result: Tensor, add: Tensor | None) -> Tensor:
 
 
 def _widened(weight: Weight) -> Tensor:
-    return weight.dequantize(torch.float64) if isinstance(weight, Quantized) else weight.double()
+    return (
+        weight.dequantize(torch.float64) if isinstance(weight, QuantizedWeight) else weight.double()
+    )

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import Chunk
-from disagg_worker.ops.batch import Batch
+from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.interface import Forward, require
 from disagg_worker.ops.triton import copies, sampler
 from disagg_worker.ops.triton.attention_operations import AttentionOperations
@@ -41,47 +41,47 @@ class TritonKernels(RowOperations, MatrixOperations, AttentionOperations):
         return max(3 * multiprocessors // tiles, 2), max(2 * multiprocessors // heads, 2)
 
     def fitted(
-        self, chunks: Sequence[Chunk], *, heads: int = 32, kv_heads: int = 8, owner: int = 0
+        self, seqs: Sequence[ScheduledSeq], *, heads: int = 32, kv_heads: int = 8, dp_rank: int = 0
     ) -> BatchCapacity:
-        """The least capacity that holds `chunks`. The heads bear on speed alone."""
-        own = [chunk for chunk in chunks if chunk.owner == owner]
+        """The least capacity that holds `seqs`. The heads bear on speed alone."""
+        own = [seq for seq in seqs if seq.dp_rank == dp_rank]
         decode_shares, prefill_shares = self.shares(heads, kv_heads)
         return BatchCapacity(
-            rows=sum(len(chunk.tokens) for chunk in chunks),
-            own_rows=max(sum(len(chunk.tokens) for chunk in own), 1),
-            outputs=max(sum(chunk.outputs for chunk in chunks), 1),
+            rows=sum(len(seq.tokens) for seq in seqs),
+            own_rows=max(sum(len(seq.tokens) for seq in own), 1),
+            outputs=max(sum(seq.outputs for seq in seqs), 1),
             sequences=max(len(own), 1),
-            groups=len(chunks[0].tables),
-            list_entries=sum(sum(map(len, (*c.tables, c.banned_tokens))) for c in chunks) + 1,
+            groups=len(seqs[0].tables),
+            list_entries=sum(sum(map(len, (*c.tables, c.banned_tokens))) for c in seqs) + 1,
             decode_rows=1,
             decode_shares=decode_shares,
-            prefill_shares=prefill_shares if any(len(chunk.tokens) > 1 for chunk in own) else 0,
+            prefill_shares=prefill_shares if any(len(seq.tokens) > 1 for seq in own) else 0,
         )
 
     def upload(
         self,
         capacity: BatchCapacity,
-        chunks: Sequence[Chunk],
+        seqs: Sequence[ScheduledSeq],
         *,
-        owner: int = 0,
+        dp_rank: int = 0,
         carriable: Sequence[int] = (),
     ) -> DeviceBatch:
         """A batch in buffers of its own. A runner that keeps its buffers uses `BatchWriter`."""
         buffer = torch.empty(capacity.buffer_bytes, dtype=torch.uint8)
-        BatchWriter(capacity, buffer, owner).write(chunks, carriable)
+        BatchWriter(capacity, buffer, dp_rank).write(seqs, carriable)
         sampled = torch.full((capacity.outputs,), NONE, dtype=torch.int32, device=self.device)
         return DeviceBatch.over(capacity, buffer.to(self.device), sampled)
 
     def compile(self, forward: Forward, *, max_rows: int, max_outputs: int) -> Forward:
         """The plain way to run: it waits for the device, and gives float32 logits on the host."""
 
-        def run(batch: Batch) -> Tensor:
-            chunks, outputs = _chunks(batch), len(batch.output_rows)
-            capacity = replace(self.fitted(chunks), outputs=max(outputs, 1))
-            uploaded = self.upload(capacity, chunks)
-            uploaded.output_rows[:outputs] = torch.from_numpy(batch.output_rows)
-            uploaded.feature_rows[:] = torch.from_numpy(batch.feature_rows)
-            return forward(cast(Batch, uploaded))[:outputs].to("cpu", torch.float32)
+        def run(batch: InputBatch) -> Tensor:
+            seqs, outputs = _chunks(batch), len(batch.logits_indices)
+            capacity = replace(self.fitted(seqs), outputs=max(outputs, 1))
+            uploaded = self.upload(capacity, seqs)
+            uploaded.logits_indices[:outputs] = torch.from_numpy(batch.logits_indices)
+            uploaded.hidden_indices[:] = torch.from_numpy(batch.hidden_indices)
+            return forward(cast(InputBatch, uploaded))[:outputs].to("cpu", torch.float32)
 
         return run
 
@@ -105,14 +105,14 @@ class TritonKernels(RowOperations, MatrixOperations, AttentionOperations):
         copies.copy_spans(pool, spans, packed, to_pool=True)
 
 
-def _chunks(batch: Batch) -> list[Chunk]:
+def _chunks(batch: InputBatch) -> list[ScheduledSeq]:
     """The batch's own sequences, between two chunks of another owner's that hold the other rows."""
     tokens, first = batch.tokens.tolist(), batch.first_own_row
     tables = batch.block_tables.transpose(1, 0, 2).tolist()
     own = [
-        Chunk(tokens[first + start : first + end], int(batch.positions[start]), table)
+        ScheduledSeq(tokens[first + start : first + end], int(batch.positions[start]), table)
         for (start, end), table in zip(pairwise(batch.row_starts.tolist()), tables, strict=True)
     ]
-    others = Chunk((), 0, [()] * len(batch.block_tables), owner=1)
+    others = ScheduledSeq((), 0, [()] * len(batch.block_tables), dp_rank=1)
     before, after = tokens[:first], tokens[first + len(batch.positions) :]
     return [replace(others, tokens=before), *own, replace(others, tokens=after)]

@@ -20,10 +20,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.ops.interface import Cache, KvScales
+from disagg_worker.ops.interface import KVCache, KvScales
 from disagg_worker.ops.triton.batch import DeviceBatch
 from disagg_worker.ops.triton.card import LEAST_TILE, tile_side
-from disagg_worker.ops.triton.work import PIECE_FIELDS, Division
+from disagg_worker.ops.triton.split_kv import PIECE_FIELDS, SplitKVPlan
 
 MAX_HEAD_DIM = 256
 MAX_LATENT = 512
@@ -78,7 +78,7 @@ def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tili
 
 def attend(
     queries: Tensor,
-    cache: Cache,
+    cache: KVCache,
     batch: DeviceBatch,
     scale: float,
     shared_bytes: int,
@@ -91,11 +91,11 @@ def attend(
     decode, prefill = batch.capacity.decode, batch.capacity.prefill
     scales, window = (
         cache.scales or KvScales(),
-        min(cache.retention.window or _NO_WINDOW, _NO_WINDOW),
+        min(cache.attention_window.window or _NO_WINDOW, _NO_WINDOW),
     )
     out = queries.new_empty((len(queries), heads * head_dim))
 
-    def tiling_for(division: Division) -> Tiling:
+    def tiling_for(division: SplitKVPlan) -> Tiling:
         if latent:
             return latent_tiling(element_bytes, division.run_rows * group, shared_bytes)
         if division is decode:
@@ -103,7 +103,7 @@ def attend(
             return decode_tiling(width, element_bytes, cached_bytes, division.run_rows * group)
         return prefill_tiling(width, element_bytes, shared_bytes)
 
-    def launch(division: Division, pieces: Tensor, merges: Tensor) -> None:
+    def launch(division: SplitKVPlan, pieces: Tensor, merges: Tensor) -> None:
         tiling = tiling_for(division)
         lines = division.split_pieces * division.run_rows * heads
         partials = queries.new_empty((lines, head_dim), dtype=torch.float32)
@@ -122,7 +122,7 @@ def attend(
             batch.lists,
             cache.data.stride(0),
             window,
-            window if cache.retention.chunked else _NO_WINDOW,
+            window if cache.attention_window.chunked else _NO_WINDOW,
             scale * scales.key * math.log2(math.e),
             float(scales.key if latent else scales.value),
             **shape,

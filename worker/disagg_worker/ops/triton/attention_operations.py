@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.ops.interface import Cache, Norm, Rope, require
+from disagg_worker.ops.interface import KVCache, Norm, RopeTables, require
 from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, attend
 from disagg_worker.ops.triton.base import Operations
 from disagg_worker.ops.triton.batch import AnyBatch, DeviceBatch, on_device
-from disagg_worker.ops.triton.rope import latent_rope_and_cache, rope_and_cache
+from disagg_worker.ops.triton.rope import mla_rope_and_cache, rope_and_cache
 from disagg_worker.ops.triton.variants import Heads
 
 
@@ -15,8 +15,8 @@ class AttentionOperations(Operations):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rope: Rope | None,
-        cache: Cache,
+        rope: RopeTables | None,
+        cache: KVCache,
         batch: AnyBatch,
         *,
         query_norm: Norm | None = None,
@@ -35,17 +35,19 @@ class AttentionOperations(Operations):
             qkv.contiguous(), rope and self.resident_rope(rope), cache, rows, norms, scales
         )
 
-    def attention(self, queries: Tensor, cache: Cache, batch: AnyBatch, *, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: AnyBatch, *, scale: float
+    ) -> Tensor:
         return self._attend(queries, cache, on_device(batch), scale, None)
 
-    def latent_rope_and_cache(
+    def mla_rope_and_cache(
         self,
         latent_queries: Tensor,
         rope_queries: Tensor,
         kv: Tensor,
         norm: Norm,
-        rope: Rope,
-        cache: Cache,
+        rope: RopeTables,
+        cache: KVCache,
         batch: AnyBatch,
     ) -> Tensor:
         rows, turned = on_device(batch), 2 * rope.cos.shape[1]
@@ -53,7 +55,7 @@ class AttentionOperations(Operations):
         self._check(kv, cache, rows, latent)
         heads = rope_queries.shape[1] // turned
         require(latent_queries.shape == (len(kv), heads * latent), "each head needs both parts")
-        return latent_rope_and_cache(
+        return mla_rope_and_cache(
             latent_queries.contiguous(),
             rope_queries.contiguous(),
             kv.contiguous(),
@@ -63,13 +65,13 @@ class AttentionOperations(Operations):
             rows,
         )
 
-    def latent_attention(
-        self, queries: Tensor, cache: Cache, batch: AnyBatch, *, scale: float, latent: int
+    def mla_attention(
+        self, queries: Tensor, cache: KVCache, batch: AnyBatch, *, scale: float, latent: int
     ) -> Tensor:
         return self._attend(queries, cache, on_device(batch), scale, latent)
 
     def _attend(
-        self, queries: Tensor, cache: Cache, batch: DeviceBatch, scale: float, latent: int | None
+        self, queries: Tensor, cache: KVCache, batch: DeviceBatch, scale: float, latent: int | None
     ) -> Tensor:
         self._check(queries, cache, batch, latent)
         require(scale > 0, "the scale must be positive")
@@ -80,7 +82,7 @@ class AttentionOperations(Operations):
         )
         return attend(queries.contiguous(), cache, batch, scale, self.card.shared_bytes, latent)
 
-    def _check(self, heads: Tensor, cache: Cache, batch: DeviceBatch, latent: int | None) -> None:
+    def _check(self, heads: Tensor, cache: KVCache, batch: DeviceBatch, latent: int | None) -> None:
         _, parts, kv_heads, _, width = cache.data.shape
         self.check_dtype("model.dtype", heads.dtype)
         self.check_dtype("engine.kvCache.dtype", cache.data.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from disagg_api.errors import ConfigError
-from disagg_worker.ops.interface import Norm, Rope, require
+from disagg_worker.ops.interface import Norm, RopeTables, require
 from disagg_worker.ops.triton.card import default_device, describe
 from disagg_worker.ops.triton.variants import Variants
 
@@ -36,8 +36,8 @@ class Operations:
         require(norm.weight.shape == (width,), f"the norm must have {width} weights")
         return Norm(self.resident(norm.weight), norm.epsilon)
 
-    def resident_rope(self, rope: Rope) -> Rope:
-        return Rope(self.resident(rope.cos), self.resident(rope.sin))
+    def resident_rope(self, rope: RopeTables) -> RopeTables:
+        return RopeTables(self.resident(rope.cos), self.resident(rope.sin))
 
     def check_dtype(self, field: str, dtype: torch.dtype) -> None:
         if dtype == torch.bfloat16 and self.device.type == "cpu":

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.sequence import Chunk, Sampling
-from disagg_worker.ops.batch import Batch
-from disagg_worker.ops.triton.work import PIECE_FIELDS, Division, Integers, spread
-from disagg_worker.sampling.sampler import GREATEST_TEMPERATURE, LEAST_TEMPERATURE
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.triton.split_kv import PIECE_FIELDS, Integers, SplitKVPlan, spread
+from disagg_worker.sampling.gumbel import GREATEST_TEMPERATURE, LEAST_TEMPERATURE
 
 # In a tensor of indexes: padding, or nothing to point at. Among sampled tokens: no token.
 NONE = -1
@@ -27,7 +27,7 @@ PREFILL_RUN_ROWS = 128
 # Triton compiles another kernel for a pointer that is not a multiple of this.
 _ALIGNMENT_BYTES = 16
 _INT32_MAX = 2**31 - 1
-_GREEDY = Sampling()
+_GREEDY = SamplingParams()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,16 +51,16 @@ class BatchCapacity:
     prefill_shares: int
 
     @property
-    def decode(self) -> Division:
-        return Division(self.decode_rows, self.sequences, self.decode_shares)
+    def decode(self) -> SplitKVPlan:
+        return SplitKVPlan(self.decode_rows, self.sequences, self.decode_shares)
 
     @property
-    def prefill(self) -> Division:
+    def prefill(self) -> SplitKVPlan:
         if not self.prefill_shares:
-            return Division(PREFILL_RUN_ROWS, runs=0, shares=1)
+            return SplitKVPlan(PREFILL_RUN_ROWS, runs=0, shares=1)
         sequences = min(self.sequences, self.own_rows // (self.decode_rows + 1))
         runs = (self.own_rows + sequences * (PREFILL_RUN_ROWS - 1)) // PREFILL_RUN_ROWS
-        return Division(PREFILL_RUN_ROWS, runs, self.prefill_shares)
+        return SplitKVPlan(PREFILL_RUN_ROWS, runs, self.prefill_shares)
 
     @property
     def buffer_bytes(self) -> int:
@@ -74,14 +74,14 @@ class DeviceBatch:
     # [row]
     tokens: Tensor
     carried_from: Tensor  # an index in `sampled`, whose token replaces this row's
-    feature_rows: Tensor
+    hidden_indices: Tensor
     row_to_own: Tensor
     # [own row]
     own_to_row: Tensor
     positions: Tensor
     row_tables: tuple[Tensor, ...]  # for each group, where the row's block table starts in `lists`
     # [output]
-    output_rows: Tensor
+    logits_indices: Tensor
     sampled_positions: Tensor  # that of the token to be sampled, if one is
     temperatures: Tensor
     top_ps: Tensor
@@ -90,7 +90,7 @@ class DeviceBatch:
     choices: Tensor
     banned_starts: Tensor  # in `lists`
     banned_ends: Tensor
-    # What `Division.divide` gives.
+    # What `SplitKVPlan.divide` gives.
     decode_pieces: Tensor
     decode_merges: Tensor
     prefill_pieces: Tensor
@@ -110,8 +110,8 @@ class DeviceBatch:
         return cls(capacity=capacity, sampled=sampled, row_tables=tables, **views)
 
 
-# A model is written for a `Batch`, and never looks inside.
-AnyBatch: TypeAlias = Batch | DeviceBatch
+# A model is written for a `InputBatch`, and never looks inside.
+AnyBatch: TypeAlias = InputBatch | DeviceBatch
 
 
 def on_device(batch: AnyBatch) -> DeviceBatch:
@@ -120,37 +120,37 @@ def on_device(batch: AnyBatch) -> DeviceBatch:
     return batch
 
 
-def last_outputs(chunks: Sequence[Chunk]) -> list[int]:
+def last_outputs(seqs: Sequence[ScheduledSeq]) -> list[int]:
     """Where in `sampled` each chunk's last token will be, for the next pass to carry."""
-    ends = np.cumsum([chunk.outputs for chunk in chunks]).tolist()
-    return [end - 1 if chunk.sampling else NONE for chunk, end in zip(chunks, ends, strict=True)]
+    ends = np.cumsum([seq.outputs for seq in seqs]).tolist()
+    return [end - 1 if seq.sampling else NONE for seq, end in zip(seqs, ends, strict=True)]
 
 
 class BatchWriter:
     """Fills a uint8 buffer on the host with what a `DeviceBatch` of the same capacity reads."""
 
-    def __init__(self, capacity: BatchCapacity, buffer: Tensor, owner: int = 0) -> None:
-        self._capacity, self._owner = capacity, owner
+    def __init__(self, capacity: BatchCapacity, buffer: Tensor, dp_rank: int = 0) -> None:
+        self._capacity, self._dp_rank = capacity, dp_rank
         views = _views(capacity, buffer)
         self._arrays: dict[str, NDArray[Any]] = {name: views[name].numpy() for name in views}
         self._fixed_bytes = capacity.buffer_bytes - self._arrays["lists"].nbytes
 
-    def write(self, chunks: Sequence[Chunk], carriable: Sequence[int] = ()) -> int:
+    def write(self, seqs: Sequence[ScheduledSeq], carriable: Sequence[int] = ()) -> int:
         """Gives how many leading bytes to copy to the device. No chunks make a batch of padding.
 
         `carriable` are the `last_outputs` of the pass before."""
-        rows = _integers(len(chunk.tokens) for chunk in chunks)
-        outputs = _integers(chunk.outputs for chunk in chunks)
-        owned = _integers(chunk.owner for chunk in chunks) == self._owner
-        own = [chunk for chunk in chunks if chunk.owner == self._owner]
-        tables = [chunk.tables[group] for group in range(self._capacity.groups) for chunk in own]
-        lists = tables + [chunk.banned_tokens for chunk in chunks]
+        rows = _integers(len(seq.tokens) for seq in seqs)
+        outputs = _integers(seq.outputs for seq in seqs)
+        owned = _integers(seq.dp_rank for seq in seqs) == self._dp_rank
+        own = [seq for seq in seqs if seq.dp_rank == self._dp_rank]
+        tables = [seq.tables[group] for group in range(self._capacity.groups) for seq in own]
+        lists = tables + [seq.banned_tokens for seq in seqs]
         list_starts = np.cumsum([0, *map(len, lists)])
         self._check_fit(rows, rows[owned], int(outputs.sum()), int(list_starts[-1]))
 
-        self._write_rows(chunks, rows, owned, carriable)
+        self._write_rows(seqs, rows, owned, carriable)
         self._write_own_rows(own, rows[owned], list_starts[: len(tables)])
-        self._write_outputs(chunks, rows, outputs, list_starts[len(tables) :])
+        self._write_outputs(seqs, rows, outputs, list_starts[len(tables) :])
         entries = np.concatenate([_integers(()), *(np.asarray(each) for each in lists if each)])
         # A banned id may be any number, and must not wrap around to a real one.
         self._arrays["lists"][: len(entries)] = entries.clip(NONE, _INT32_MAX)
@@ -172,56 +172,58 @@ class BatchWriter:
 
     def _write_rows(
         self,
-        chunks: Sequence[Chunk],
+        seqs: Sequence[ScheduledSeq],
         rows: Integers,
         owned: NDArray[np.bool_],
         carriable: Sequence[int],
     ) -> None:
         sequence, offset = spread(rows)
-        sources = (chunk.carried_from for chunk in chunks)
+        sources = (seq.carried_from for seq in seqs)
         carried = _integers(
             NONE if index is None or index >= len(carriable) else carriable[index]
             for index in sources
         )
-        features = _integers(chunk.features_from for chunk in chunks)
+        features = _integers(seq.hidden_from for seq in seqs)
         is_own = owned[sequence]
         self._put("real_rows", [len(sequence)], 0)
-        self._put("tokens", list(chain.from_iterable(chunk.tokens for chunk in chunks)), NONE)
+        self._put("tokens", list(chain.from_iterable(seq.tokens for seq in seqs)), NONE)
         self._put("carried_from", carried[sequence], NONE)
-        self._put("feature_rows", features[sequence] + offset, NONE)
+        self._put("hidden_indices", features[sequence] + offset, NONE)
         self._put("row_to_own", np.where(is_own, is_own.cumsum() - 1, NONE), NONE)
         self._put("own_to_row", np.flatnonzero(is_own), NONE)
 
-    def _write_own_rows(self, own: Sequence[Chunk], rows: Integers, tables: Integers) -> None:
+    def _write_own_rows(
+        self, own: Sequence[ScheduledSeq], rows: Integers, tables: Integers
+    ) -> None:
         sequence, offset = spread(rows)
-        starts, first_rows = _integers(chunk.start for chunk in own), rows.cumsum() - rows
+        starts, first_rows = _integers(seq.start for seq in own), rows.cumsum() - rows
         self._put("positions", starts[sequence] + offset, 0)
         for group, table_starts in enumerate(tables.reshape(self._capacity.groups, len(own))):
             self._put(_row_tables(group), table_starts[sequence], NONE)
         decodes = rows <= self._capacity.decode_rows
-        for name, division, chosen in (
+        for name, division, top_k in (
             ("decode", self._capacity.decode, decodes),
             ("prefill", self._capacity.prefill, ~decodes),
         ):
             if division.runs:
-                ends = (starts + rows)[chosen]
-                pieces, merges = division.divide(first_rows[chosen], rows[chosen], ends)
+                ends = (starts + rows)[top_k]
+                pieces, merges = division.divide(first_rows[top_k], rows[top_k], ends)
                 self._put(f"{name}_pieces", pieces, 0)
                 self._put(f"{name}_merges", merges, NONE)
 
     def _write_outputs(
-        self, chunks: Sequence[Chunk], rows: Integers, outputs: Integers, bans: Integers
+        self, seqs: Sequence[ScheduledSeq], rows: Integers, outputs: Integers, bans: Integers
     ) -> None:
         sequence, offset = spread(outputs)
         later = outputs[sequence] - 1 - offset
-        ends = _integers(c.end + c.sampling.ahead if c.sampling else NONE for c in chunks)
-        self._put("output_rows", rows.cumsum()[sequence] - 1 - later, NONE)
+        ends = _integers(c.end + c.sampling.ahead if c.sampling else NONE for c in seqs)
+        self._put("logits_indices", rows.cumsum()[sequence] - 1 - later, NONE)
         self._put("sampled_positions", np.maximum(ends[sequence] - later, NONE), NONE)
         self._put("banned_starts", bans[sequence], 0)
         self._put("banned_ends", bans[sequence + 1], 0)
-        self._write_sampling([chunks[index].sampling or _GREEDY for index in sequence.tolist()])
+        self._write_sampling([seqs[index].sampling or _GREEDY for index in sequence.tolist()])
 
-    def _write_sampling(self, samplings: Sequence[Sampling]) -> None:
+    def _write_sampling(self, samplings: Sequence[SamplingParams]) -> None:
         wanted = np.array([sampling.temperature for sampling in samplings], np.float64)
         bounded = wanted.clip(LEAST_TEMPERATURE, GREATEST_TEMPERATURE)
         self._put("temperatures", np.where(wanted == 0, 0, bounded), 0)
@@ -253,12 +255,12 @@ def _fields(capacity: BatchCapacity) -> Iterator[tuple[str, torch.dtype, slice]]
         ("real_rows", torch.int32, 1),
         ("tokens", torch.int32, rows),
         ("carried_from", torch.int32, rows),
-        ("feature_rows", torch.int32, rows),
+        ("hidden_indices", torch.int32, rows),
         ("row_to_own", torch.int32, rows),
         ("own_to_row", torch.int32, own_rows),
         ("positions", torch.int32, own_rows),
         *((_row_tables(group), torch.int32, own_rows) for group in range(capacity.groups)),
-        ("output_rows", torch.int32, outputs),
+        ("logits_indices", torch.int32, outputs),
         ("sampled_positions", torch.int32, outputs),
         ("temperatures", torch.float32, outputs),
         ("top_ps", torch.float64, outputs),

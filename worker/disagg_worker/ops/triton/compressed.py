@@ -13,7 +13,7 @@ from disagg_worker.ops.compressed import (
     Selection,
     check_rows,
 )
-from disagg_worker.ops.interface import Cache, Norm, Rope, require
+from disagg_worker.ops.interface import KVCache, Norm, RopeTables, require
 from disagg_worker.ops.triton import compressed_attention as attention
 from disagg_worker.ops.triton import compressed_indexer as indexer
 from disagg_worker.ops.triton import compressed_rows as rows
@@ -85,13 +85,17 @@ class TritonCompressed:
         )
         return hyper.write_streams(streams.contiguous(), gates, result.contiguous())
 
-    def cache_rows(self, x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: AnyBatch) -> None:
+    def cache_rows(
+        self, x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: AnyBatch
+    ) -> None:
         own, width = self._checked(x, window, rope, batch), window.data.shape[-1]
         require(x.shape[1] == width, f"{x.shape[1]} features meet {width}")
         norm = self._base.resident_norm(norm, width)
         rows.cache_rows(x.contiguous(), norm, self._base.resident_rope(rope), window, own)
 
-    def compress(self, x: Tensor, compressor: Compressor, rope: Rope, batch: AnyBatch) -> None:
+    def compress(
+        self, x: Tensor, compressor: Compressor, rope: RopeTables, batch: AnyBatch
+    ) -> None:
         own = self._checked(x, compressor.rows, rope, batch)
         compressor.check(x.shape[1])
         norm = self._base.resident_norm(compressor.norm, compressor.rows.data.shape[-1])
@@ -103,7 +107,7 @@ class TritonCompressed:
         queries: Tensor,
         weights: Tensor,
         keys: Compressor,
-        rope: Rope,
+        rope: RopeTables,
         batch: AnyBatch,
         *,
         count: int,
@@ -123,8 +127,8 @@ class TritonCompressed:
         self,
         queries: Tensor,
         sinks: Tensor,
-        window: Cache,
-        rope: Rope,
+        window: KVCache,
+        rope: RopeTables,
         batch: AnyBatch,
         *,
         norm_epsilon: float,
@@ -136,8 +140,8 @@ class TritonCompressed:
             window.data.shape[3:],
         )
         require(queries.shape[1] == len(sinks) * width, "each head needs one sink")
-        reach, picks = window.retention.window, None
-        if reach is None or window.retention.chunked:
+        reach, picks = window.attention_window.window, None
+        if reach is None or window.attention_window.chunked:
             raise ValueError("the window must slide")
         sizes = AttentionSizes(
             len(sinks), width, rope.cos.shape[1], reach, block_tokens, window.data.dtype
@@ -153,7 +157,7 @@ class TritonCompressed:
         inputs = (queries.contiguous(), sinks, window, rope, own)
         return attention.attend(*inputs, norm_epsilon, pooled, picks)
 
-    def _checked(self, x: Tensor, cache: Cache, rope: Rope, batch: AnyBatch) -> DeviceBatch:
+    def _checked(self, x: Tensor, cache: KVCache, rope: RopeTables, batch: AnyBatch) -> DeviceBatch:
         own = on_device(batch)
         self._base.check_dtype("model.dtype", x.dtype)
         self._base.check_dtype("engine.kvCache.dtype", cache.data.dtype)

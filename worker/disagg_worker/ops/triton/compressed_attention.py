@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.ops.compressed import Compressor
-from disagg_worker.ops.interface import Cache, Rope
+from disagg_worker.ops.interface import KVCache, RopeTables
 from disagg_worker.ops.triton.attention import absorb
 from disagg_worker.ops.triton.batch import DeviceBatch
 from disagg_worker.ops.triton.card import LEAST_TILE
@@ -30,8 +30,8 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 def attend(
     queries: Tensor,
     sinks: Tensor,
-    window: Cache,
-    rope: Rope,
+    window: KVCache,
+    rope: RopeTables,
     batch: DeviceBatch,
     norm_epsilon: float,
     pooled: Compressor | None,
@@ -54,7 +54,7 @@ def attend(
         float(norm_epsilon),
         **row_sizes(window, rope),
         BLOCK_TOKENS=window.data.shape[3],
-        WINDOW=window.retention.window,
+        WINDOW=window.attention_window.window,
         RATIO=pooled.ratio if pooled else 0,
         COUNT=0 if selection is None else selection.shape[1],
         HEADS=len(sinks),

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.core.kv_layout import KEEP_ALL, NO_BLOCK, Retention
-from disagg_worker.core.sequence import Chunk
-from disagg_worker.ops.batch import Batch
+from disagg_worker.core.kv_layout import FULL_ATTENTION, NO_BLOCK, AttentionWindow
+from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.compressed import Compressor, HyperConnection
-from disagg_worker.ops.interface import Cache, Norm, Rope
+from disagg_worker.ops.interface import KVCache, Norm, RopeTables
 from disagg_worker.ops.self_check import wrong_results
 from disagg_worker.ops.torch.compressed import ReferenceCompressed
 from disagg_worker.ops.triton import TritonKernels
@@ -100,21 +100,25 @@ class _AttentionProbe(_Probe):
         self.sizes, self.device = sizes, kernels.compressed
         ratio = max(sizes.ratio, 1)
         # The window, the pooled rows, and the tails.
-        self.retentions = (Retention(sizes.window), KEEP_ALL, Retention(2 * ratio))
+        self.attention_windows = (
+            AttentionWindow(sizes.window),
+            FULL_ATTENTION,
+            AttentionWindow(2 * ratio),
+        )
         # Past the window and the picks, and across a block's edge; from the start; a decode step.
         reach = max(sizes.window, ratio * (3 * sizes.indexer.picks // 2 if sizes.indexer else 40))
         edge = (ceil_div(reach, sizes.block_tokens) + 1) * sizes.block_tokens
         # Block 0 stays unused.
-        self.numbers = [count(1) for _ in self.retentions]
-        self.chunks = [self._chunk(edge - 2, 3), self._chunk(0, 4), self._chunk(ratio - 1, 1)]
+        self.numbers = [count(1) for _ in self.attention_windows]
+        self.seqs = [self._chunk(edge - 2, 3), self._chunk(0, 4), self._chunk(ratio - 1, 1)]
         self.blocks = [next(numbers) for numbers in self.numbers]
-        self.batch = Batch.from_chunks(self.chunks)
+        self.batch = InputBatch.from_seqs(self.seqs)
         self.rows = len(self.batch.tokens)
         padded = self.rows + _PADDING_ROWS
-        capacity = replace(kernels.fitted(self.chunks), rows=padded, own_rows=padded)
-        self.sent = kernels.upload(capacity, self.chunks)
+        capacity = replace(kernels.fitted(self.seqs), rows=padded, own_rows=padded)
+        self.sent = kernels.upload(capacity, self.seqs)
         angles = self.random(edge + 1, sizes.pairs) * 3
-        self.rope = Rope(angles.cos(), angles.sin())
+        self.rope = RopeTables(angles.cos(), angles.sin())
 
     def check(self) -> None:
         sizes, selection, picks = self.sizes, None, None
@@ -138,7 +142,7 @@ class _AttentionProbe(_Probe):
         )
         self.compare("attended rows", actual, expected)
 
-    def _write_window(self) -> tuple[Cache, Cache]:
+    def _write_window(self) -> tuple[KVCache, KVCache]:
         width = self.sizes.width
         window, sent = self._cache(0, width, self.sizes.kv_dtype)
         (x, sent_x), norm = self.activation(self.rows, width), Norm(self.random(width), _EPSILON)
@@ -179,30 +183,35 @@ class _AttentionProbe(_Probe):
                 raise wrong_results(self.kernels, "DeepSeek-V4's indexer picks other rows")
         return selection, picks
 
-    def _chunk(self, start: int, tokens: int) -> Chunk:
+    def _chunk(self, start: int, tokens: int) -> ScheduledSeq:
         size = self.sizes.block_tokens
         tables = [
             [
-                next(numbers) if block >= retention.first_read(start) // size else NO_BLOCK
+                next(numbers) if block >= attention_window.first_read(start) // size else NO_BLOCK
                 for block in range(ceil_div(start + tokens, size))
             ]
-            for retention, numbers in zip(self.retentions, self.numbers, strict=True)
+            for attention_window, numbers in zip(self.attention_windows, self.numbers, strict=True)
         ]
-        return Chunk([0] * tokens, start, tables)
+        return ScheduledSeq([0] * tokens, start, tables)
 
     def _cache(
         self, group: int, width: int, dtype: torch.dtype, ratio: int = 1
-    ) -> tuple[Cache, Cache]:
+    ) -> tuple[KVCache, KVCache]:
         """On the host and on the device, with the rows that came before the chunks."""
-        block_rows, retention = self.sizes.block_tokens // ratio, self.retentions[group]
+        block_rows, attention_window = (
+            self.sizes.block_tokens // ratio,
+            self.attention_windows[group],
+        )
         data = torch.full((self.blocks[group], 1, 1, block_rows, width), torch.nan)
-        for chunk in self.chunks:
-            entries = torch.arange(retention.first_read(chunk.start) // ratio, chunk.start // ratio)
-            blocks = torch.tensor(chunk.tables[group])[entries // block_rows]
+        for seq in self.seqs:
+            entries = torch.arange(
+                attention_window.first_read(seq.start) // ratio, seq.start // ratio
+            )
+            blocks = torch.tensor(seq.tables[group])[entries // block_rows]
             data[blocks, 0, 0, entries % block_rows] = self.random(len(entries), width)
-        cache = Cache(data.to(dtype), group, retention)
+        cache = KVCache(data.to(dtype), group, attention_window)
         return cache, replace(cache, data=cache.data.to(self.kernels.device, copy=True))
 
-    def _adopt(self, subject: str, sent: Cache, cache: Cache) -> None:
+    def _adopt(self, subject: str, sent: KVCache, cache: KVCache) -> None:
         self.compare(subject, sent.data, cache.data)
         cache.data.copy_(sent.data)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor, float32, int32
 
 from disagg_worker.ops.compressed import Compressor
-from disagg_worker.ops.interface import Rope
+from disagg_worker.ops.interface import RopeTables
 from disagg_worker.ops.triton.batch import DeviceBatch
 from disagg_worker.ops.triton.card import tile_side
 from disagg_worker.ops.triton.compressed_rows import paged, row_places, row_sizes, turned
@@ -29,7 +29,7 @@ def select(
     queries: Tensor,
     weights: Tensor,
     keys: Compressor,
-    rope: Rope,
+    rope: RopeTables,
     batch: DeviceBatch,
     count: int,
     multiprocessors: int,

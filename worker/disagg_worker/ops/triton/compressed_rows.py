@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.ops.compressed import Compressor
-from disagg_worker.ops.interface import Cache, Norm, Rope
+from disagg_worker.ops.interface import KVCache, Norm, RopeTables
 from disagg_worker.ops.triton.attention import NO_SCORE
 from disagg_worker.ops.triton.batch import DeviceBatch
 from disagg_worker.ops.triton.card import tile_side
@@ -18,17 +18,19 @@ from disagg_worker.ops.triton.rope import store_entries
 _MEMBERS_AT_ONCE = 4
 
 
-def paged(cache: Cache, batch: DeviceBatch) -> tuple[Tensor, int, Tensor]:
+def paged(cache: KVCache, batch: DeviceBatch) -> tuple[Tensor, int, Tensor]:
     """The arguments that say where a cache's rows are: its data, stride and each row's table."""
     return cache.data, cache.data.stride(0), batch.row_tables[cache.group]
 
 
-def row_sizes(cache: Cache, rope: Rope) -> dict[str, int]:
+def row_sizes(cache: KVCache, rope: RopeTables) -> dict[str, int]:
     width = cache.data.shape[-1]
     return {"WIDTH": width, "PADDED": tile_side(width), "PAIRS": rope.cos.shape[1]}
 
 
-def cache_rows(x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: DeviceBatch) -> None:
+def cache_rows(
+    x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: DeviceBatch
+) -> None:
     window_row_kernel[(len(x),)](
         x,
         *paged(window, batch),
@@ -44,7 +46,7 @@ def cache_rows(x: Tensor, norm: Norm, rope: Rope, window: Cache, batch: DeviceBa
     )
 
 
-def compress(x: Tensor, compressor: Compressor, rope: Rope, batch: DeviceBatch) -> None:
+def compress(x: Tensor, compressor: Compressor, rope: RopeTables, batch: DeviceBatch) -> None:
     tail, block_tokens = paged(compressor.tail, batch), compressor.tail.data.shape[3]
     tail_kernel[(len(x),)](
         x,

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.ops.triton.work import spread
+from disagg_worker.ops.triton.split_kv import spread
 
 # What one thread moves at once. Eight tokens of any plane of the pool are a multiple of it.
 _UNIT_BYTES = 16

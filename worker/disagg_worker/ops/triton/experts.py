@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.ops.interface import Experts, Matrix, Router
+from disagg_worker.ops.interface import MoEGate, PackedExperts, PackedWeight
 from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.batch import NONE, DeviceBatch
 from disagg_worker.ops.triton.multiply import operands, product, tiling_for
@@ -41,9 +41,9 @@ class DeviceRoutes:
     experts: int
 
 
-def route(logits: Tensor, router: Router, batch: DeviceBatch) -> DeviceRoutes:
+def route(logits: Tensor, router: MoEGate, batch: DeviceBatch) -> DeviceRoutes:
     row_count, count = logits.shape
-    ids = logits.new_empty((row_count, router.chosen), dtype=torch.int32)
+    ids = logits.new_empty((row_count, router.top_k), dtype=torch.int32)
     weights = logits.new_empty(ids.shape)
     groups, members = map(triton.next_power_of_2, (router.groups, count // router.groups))
     rows = max(_ROUTE_TILE_VALUES // (groups * members), 1)
@@ -63,11 +63,11 @@ def route(logits: Tensor, router: Router, batch: DeviceBatch) -> DeviceRoutes:
         EXPERTS=count,
         GROUPS=router.groups,
         KEPT_GROUPS=router.kept_groups,
-        CHOSEN=router.chosen,
+        TOP_K=router.top_k,
         ROWS=rows,
         GROUP_SLOTS=groups,
         MEMBER_SLOTS=members,
-        CHOSEN_SLOTS=triton.next_power_of_2(router.chosen),
+        TOP_K_SLOTS=triton.next_power_of_2(router.top_k),
         # One warp reduces with shuffles alone.
         num_warps=1,
     )
@@ -77,19 +77,19 @@ def route(logits: Tensor, router: Router, batch: DeviceBatch) -> DeviceRoutes:
 def mix(
     x: Tensor,
     routes: DeviceRoutes,
-    experts: Experts,
+    experts: PackedExperts,
     *,
     weigh_input: bool,
     limit: float | None,
     add: Tensor | None,
 ) -> Tensor:
-    pairs, chosen, count = routes.ids.numel(), routes.ids.shape[1], experts.down.count
+    pairs, top_k, count = routes.ids.numel(), routes.ids.shape[1], experts.down.count
     order, counts = routes.ids.new_empty(pairs), routes.ids.new_empty(count)
     sort_kernel[(count,)](routes.ids, order, counts, experts.first, pairs)
     tiling = tiling_for(x.dtype, decode=pairs <= _DECODE_PAIRS * routes.experts)
     tiles = min(pairs, pairs // tiling.rows + count)
 
-    def multiply(inputs: Tensor, matrix: Matrix, gains: Tensor | None) -> Tensor:
+    def multiply(inputs: Tensor, matrix: PackedWeight, gains: Tensor | None) -> Tensor:
         out = x.new_empty((pairs, matrix.rows))
         columns = triton.cdiv(matrix.rows * (2 if matrix.gated else 1), tiling.columns)
         experts_kernel[(columns * tiles,)](
@@ -109,7 +109,7 @@ def mix(
         return out
 
     inner = multiply(x, experts.gate_up, routes.weights if weigh_input else None)
-    terms = multiply(inner, experts.down, None).view(len(x), chosen, -1)
+    terms = multiply(inner, experts.down, None).view(len(x), top_k, -1)
     out = x.new_empty((len(x), experts.down.rows)) if add is None else add
     weights, here = (
         None if weigh_input else routes.weights,
@@ -136,11 +136,11 @@ def route_kernel(
     EXPERTS: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     ROWS: tl.constexpr,
     GROUP_SLOTS: tl.constexpr,
     MEMBER_SLOTS: tl.constexpr,
-    CHOSEN_SLOTS: tl.constexpr,
+    TOP_K_SLOTS: tl.constexpr,
 ):
     """Each group of experts is padded to a power of two."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -159,14 +159,14 @@ def route_kernel(
         token = row_tokens(tokens[0], tokens[1], tokens[2], rows, real).to(tl.int64)
         real &= (token >= 0) & (token < vocab)
 
-    places = tl.arange(0, CHOSEN_SLOTS)[None, :]
-    picks = tl.full([ROWS, CHOSEN_SLOTS], _NONE, tl.int32)
-    shares = tl.zeros([ROWS, CHOSEN_SLOTS], tl.float32)
-    for place in range(CHOSEN):
+    places = tl.arange(0, TOP_K_SLOTS)[None, :]
+    picks = tl.full([ROWS, TOP_K_SLOTS], _NONE, tl.int32)
+    shares = tl.zeros([ROWS, TOP_K_SLOTS], tl.float32)
+    for place in range(TOP_K):
         if by_token is None:
             pick = _first_best(merits, expert, 1)
         else:
-            pick = tl.load(by_token + token * CHOSEN + place, real, other=_NONE)
+            pick = tl.load(by_token + token * TOP_K + place, real, other=_NONE)
         picked = exists & (expert == pick)
         merits = tl.where(picked, -_INFINITY, merits)
         share = tl.sum(tl.where(picked, scores, 0.0), 1, keep_dims=True)
@@ -174,9 +174,9 @@ def route_kernel(
         shares = tl.where(places == place, share, shares)
     if NORMALIZE:
         shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
-    wanted = (rows < row_count) & (places < CHOSEN)
-    tl.store(ids + rows * CHOSEN + places, picks, wanted)
-    tl.store(weights + rows * CHOSEN + places, shares * scale, wanted)
+    wanted = (rows < row_count) & (places < TOP_K)
+    tl.store(ids + rows * TOP_K + places, picks, wanted)
+    tl.store(weights + rows * TOP_K + places, shares * scale, wanted)
 
 
 @triton.jit

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from disagg_api.errors import ConfigError
 from disagg_worker.ops.interface import (
-    Experts,
     ExpertWeights,
-    Matrix,
-    Router,
+    MoEGate,
+    PackedExperts,
+    PackedWeight,
     Routes,
     Weight,
     require,
 )
-from disagg_worker.ops.quantized import Form
-from disagg_worker.ops.triton import experts as mixture
+from disagg_worker.ops.quantized import QuantScheme
+from disagg_worker.ops.triton import experts as moe
 from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.base import Operations
 from disagg_worker.ops.triton.batch import AnyBatch, on_device
@@ -27,19 +27,19 @@ from disagg_worker.ops.triton.packing import Stack, weight_of
 
 
 class MatrixOperations(Operations):
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: Weight) -> PackedWeight:
         rows, columns = weight.shape
-        return Matrix(rows, columns, self._stacked(weight))
+        return PackedWeight(rows, columns, self._stacked(weight))
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
         rows, columns = gate.shape
-        return Matrix(rows, columns, self._stacked(gate, up), gated=True)
+        return PackedWeight(rows, columns, self._stacked(gate, up), gated=True)
 
-    def pack_heads(self, weight: Weight, heads: int) -> Matrix:
+    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         rows, columns = weight.shape
-        return Matrix(rows // heads, columns, self._stacked(weight), count=heads)
+        return PackedWeight(rows // heads, columns, self._stacked(weight), count=heads)
 
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> Experts:
+    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
         count, weights = len(experts), read(experts.start)
         gate_up, down = self._stack(weights.gate, 2 * count), self._stack(weights.down, count)
         for expert in experts:
@@ -48,14 +48,19 @@ class MatrixOperations(Operations):
             gate_up.append(weights.up)
             down.append(weights.down)
         width, hidden = weights.gate.shape
-        return Experts(
+        return PackedExperts(
             experts.start,
-            Matrix(width, hidden, gate_up.weight, gated=True, count=count),
-            Matrix(hidden, width, down.weight, count=count),
+            PackedWeight(width, hidden, gate_up.weight, gated=True, count=count),
+            PackedWeight(hidden, width, down.weight, count=count),
         )
 
     def linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        add: Tensor | None = None,
     ) -> Tensor:
         data = weight_of(weight)
         bias = None if bias is None else self.resident(bias, data.dtype).flatten()
@@ -70,14 +75,19 @@ class MatrixOperations(Operations):
         return total if bias is None else total.add_(bias)
 
     def gated_linear(
-        self, x: Tensor, weight: Matrix, *, bias: Tensor | None = None, limit: float | None = None
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
     ) -> Tensor:
         return rowwise.gate(self.linear(x, weight, bias=bias), limit)
 
-    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
         return self._multiply(x, weights, None)
 
-    def route(self, x: Tensor, router: Router, batch: AnyBatch) -> Routes:
+    def route(self, x: Tensor, router: MoEGate, batch: AnyBatch) -> Routes:
         bias, by_token = router.bias, router.by_token
         router = replace(
             router,
@@ -85,29 +95,29 @@ class MatrixOperations(Operations):
             by_token=None if by_token is None else self.resident(by_token, torch.int32),
         )
         logits = _as(self.linear(x, router.weight), torch.float32)
-        return mixture.route(logits, router, on_device(batch))
+        return moe.route(logits, router, on_device(batch))
 
     def experts(
         self,
         x: Tensor,
         routes: Routes,
-        experts: Experts,
+        experts: PackedExperts,
         *,
         weigh_input: bool = False,
         limit: float | None = None,
         add: Tensor | None = None,
     ) -> Tensor:
-        picks, down = cast(mixture.DeviceRoutes, routes), weight_of(experts.down)
+        picks, down = cast(moe.DeviceRoutes, routes), weight_of(experts.down)
         require(x.shape == (len(picks.ids), experts.down.rows), "the rows must be those routed")
-        self.used.experts |= {Form.of(weight_of(experts.gate_up)), Form.of(down)}
+        self.used.experts |= {QuantScheme.of(weight_of(experts.gate_up)), QuantScheme.of(down)}
         add = None if add is None else _to_overwrite(add, x, down.dtype)
         x = _as(x, down.dtype)
-        return mixture.mix(x, picks, experts, weigh_input=weigh_input, limit=limit, add=add)
+        return moe.mix(x, picks, experts, weigh_input=weigh_input, limit=limit, add=add)
 
-    def _multiply(self, x: Tensor, matrix: Matrix, add: Tensor | None) -> Tensor:
+    def _multiply(self, x: Tensor, matrix: PackedWeight, add: Tensor | None) -> Tensor:
         weight = weight_of(matrix)
         require(x.shape[1] == matrix.count * matrix.columns, "the rows must fit the weight")
-        self.used.multiplies.add(Form.of(weight))
+        self.used.multiplies.add(QuantScheme.of(weight))
         return multiply(_as(x, weight.dtype), weight, matrix.count, add, self.card.multiprocessors)
 
     def _stacked(self, *weights: Weight) -> Weight:
@@ -118,7 +128,7 @@ class MatrixOperations(Operations):
 
     def _stack(self, first: Weight, count: int) -> Stack:
         self.check_dtype("model.dtype", first.dtype)
-        form = Form.of(first)
+        form = QuantScheme.of(first)
         require(form.element != "int8", "the triton kernels have no int8")
         if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
             raise ConfigError(

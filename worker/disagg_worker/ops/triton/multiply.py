@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.ops.quantized import Quantized
+from disagg_worker.ops.quantized import QuantizedWeight
 from disagg_worker.ops.triton import rowwise
 
 # Up to here, reading a tile of the weight again from the L2 cache costs less than idle programs.
@@ -47,10 +47,10 @@ def tiling_for(dtype: torch.dtype, *, decode: bool) -> Tiling:
     return _DECODE if decode else _PREFILL
 
 
-def operands(weight: Tensor | Quantized, tiling: Tiling) -> dict[str, object]:
+def operands(weight: Tensor | QuantizedWeight, tiling: Tiling) -> dict[str, object]:
     """The arguments that every kernel around `product` has."""
-    packed = weight if isinstance(weight, Quantized) else None
-    codes = weight.codes if isinstance(weight, Quantized) else weight
+    packed = weight if isinstance(weight, QuantizedWeight) else None
+    codes = weight.codes if isinstance(weight, QuantizedWeight) else weight
     scales = packed.group_scales if packed else None
     group = packed.group if packed and scales is not None else 0
     return {
@@ -70,7 +70,11 @@ def operands(weight: Tensor | Quantized, tiling: Tiling) -> dict[str, object]:
 
 
 def multiply(
-    x: Tensor, weight: Tensor | Quantized, heads: int, add: Tensor | None, multiprocessors: int
+    x: Tensor,
+    weight: Tensor | QuantizedWeight,
+    heads: int,
+    add: Tensor | None,
+    multiprocessors: int,
 ) -> Tensor:
     """`weight` has the heads' rows one after another. The result takes the place of `add`.
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.ops.interface import FP8_MAX, Cache, KvScales, Norm, Rope
+from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales, Norm, RopeTables
 from disagg_worker.ops.triton.batch import DeviceBatch
 
 # Of one half of the heads in a tile: eight values for each thread of four warps.
@@ -18,8 +18,8 @@ _FP8_MAX = tl.constexpr(FP8_MAX)
 
 def rope_and_cache(
     qkv: Tensor,
-    rope: Rope | None,
-    cache: Cache,
+    rope: RopeTables | None,
+    cache: KVCache,
     batch: DeviceBatch,
     norms: tuple[Norm | None, Norm | None],
     query_scales: Tensor | None,
@@ -56,13 +56,13 @@ def rope_and_cache(
     return queries
 
 
-def latent_rope_and_cache(
+def mla_rope_and_cache(
     latent_queries: Tensor,
     rope_queries: Tensor,
     kv: Tensor,
     norm: Norm,
-    rope: Rope,
-    cache: Cache,
+    rope: RopeTables,
+    cache: KVCache,
     batch: DeviceBatch,
 ) -> Tensor:
     half, latent = rope.cos.shape[1], len(norm.weight)
@@ -229,7 +229,7 @@ def _rotate(
 def _normalize(
     low: tl.tensor,
     high: tl.tensor,
-    chosen: tl.tensor,
+    top_k: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
     features: tl.tensor,
@@ -239,8 +239,8 @@ def _normalize(
     low_weight = tl.load(weight + features, features < HALF, other=0.0)
     high_weight = tl.load(weight + HALF + features, features < HALF, other=0.0)
     return (
-        tl.where(chosen, low * factor * low_weight, low),
-        tl.where(chosen, high * factor * high_weight, high),
+        tl.where(top_k, low * factor * low_weight, low),
+        tl.where(top_k, high * factor * high_weight, high),
     )
 
 

@@ -6,17 +6,19 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.interface import Features, Matrix, Norm, Rows, require
+from disagg_worker.ops.interface import HiddenStates, Norm, PackedWeight, TokenSet, require
 from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.base import Operations
 from disagg_worker.ops.triton.batch import AnyBatch, on_device
 
 
 class RowOperations(Operations):
-    def features(self, width: int, max_rows: int) -> Features:
-        return Features(width, torch.zeros(max_rows, width, dtype=self.dtype, device=self.device))
+    def features(self, width: int, max_rows: int) -> HiddenStates:
+        return HiddenStates(
+            width, torch.zeros(max_rows, width, dtype=self.dtype, device=self.device)
+        )
 
-    def embed(self, table: Matrix, batch: AnyBatch, *, first: int = 0) -> Tensor:
+    def embed(self, table: PackedWeight, batch: AnyBatch, *, first: int = 0) -> Tensor:
         require(isinstance(table.data, Tensor), "an embedding cannot be quantized")
         return rowwise.embed(cast(Tensor, table.data), on_device(batch), first)
 
@@ -33,7 +35,7 @@ class RowOperations(Operations):
         return x.new_empty((len(x), end - start)).copy_(x[:, start:end])
 
     def select_outputs(self, x: Tensor, batch: AnyBatch) -> Tensor:
-        return rowwise.select_rows(x.contiguous(), on_device(batch).output_rows)
+        return rowwise.select_rows(x.contiguous(), on_device(batch).logits_indices)
 
     def own_rows(self, x: Tensor, batch: AnyBatch) -> Tensor:
         return rowwise.select_rows(x.contiguous(), on_device(batch).own_to_row)
@@ -41,11 +43,11 @@ class RowOperations(Operations):
     def all_rows(self, x: Tensor, batch: AnyBatch) -> Tensor:
         return rowwise.select_rows(x.contiguous(), on_device(batch).row_to_own)
 
-    def keep(self, x: Tensor, features: Features) -> None:
+    def keep(self, x: Tensor, features: HiddenStates) -> None:
         cast(Tensor, features.data)[: len(x)].copy_(x)
 
-    def recall(self, features: Features, batch: AnyBatch) -> Tensor:
-        return rowwise.select_rows(cast(Tensor, features.data), on_device(batch).feature_rows)
+    def recall(self, features: HiddenStates, batch: AnyBatch) -> Tensor:
+        return rowwise.select_rows(cast(Tensor, features.data), on_device(batch).hidden_indices)
 
     def call(
         self,
@@ -54,7 +56,7 @@ class RowOperations(Operations):
         batch: AnyBatch,
         *,
         width: int,
-        rows: Rows | None = None,
+        rows: TokenSet | None = None,
     ) -> Tensor:
         """The rows include padding. A graph replays only what `function` launched."""
         if rows is None:
@@ -62,9 +64,9 @@ class RowOperations(Operations):
         else:
             limits = on_device(batch).capacity
             counts = {
-                Rows.ALL: limits.rows,
-                Rows.OWN: limits.own_rows,
-                Rows.OUTPUTS: limits.outputs,
+                TokenSet.ALL: limits.rows,
+                TokenSet.OWN: limits.own_rows,
+                TokenSet.OUTPUTS: limits.outputs,
             }
             out = torch.empty(counts[rows], width, dtype=self.dtype, device=self.device)
         function(*(x.contiguous() for x in inputs), out)

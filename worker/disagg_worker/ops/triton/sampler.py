@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.ops.triton.batch import NONE, DeviceBatch
-from disagg_worker.sampling.sampler import GROUP_TOKENS, HOPELESS_LOGIT
+from disagg_worker.sampling.gumbel import GROUP_TOKENS, HOPELESS_LOGIT
 
 _GROUP = tl.constexpr(GROUP_TOKENS)
 _TILE_GROUPS = tl.constexpr(16)
@@ -143,9 +143,9 @@ def draw_kernel(
             _weigh_kept(logits, masses, best, temperature, k_cut, p_cut, VOCAB)
             mass = tl.load(masses + groups, real, other=0.0)
 
-        ids = (_race(mass, key, VOCAB + groups) - VOCAB) * _GROUP + members
+        ids = (_gumbel_max(mass, key, VOCAB + groups) - VOCAB) * _GROUP + members
         weights = _kept(_logits(logits, ids, VOCAB), ids, best, temperature, k_cut, p_cut)
-        token = _race(weights, key, ids)
+        token = _gumbel_max(weights, key, ids)
     tl.store(sampled + row, token)
 
 
@@ -270,9 +270,9 @@ def _survey(
 
 
 @triton.jit
-def _append(listed: tl.tensor, count: tl.tensor, ids: tl.tensor, chosen: tl.tensor):
-    ones = chosen.to(tl.int32)
-    tl.store(listed + count + tl.cumsum(ones, 0) - 1, ids, chosen)
+def _append(listed: tl.tensor, count: tl.tensor, ids: tl.tensor, top_k: tl.tensor):
+    ones = top_k.to(tl.int32)
+    tl.store(listed + count + tl.cumsum(ones, 0) - 1, ids, top_k)
     return count + tl.sum(ones, 0)
 
 
@@ -338,7 +338,7 @@ def _first_best(values: tl.tensor, ids: tl.tensor):
 
 
 @triton.jit
-def _race(weights: tl.tensor, key: tl.tensor, counters: tl.tensor):
+def _gumbel_max(weights: tl.tensor, key: tl.tensor, counters: tl.tensor):
     """The winner's counter."""
     uniform = ((_splitmix(key, counters) >> 12).to(tl.float64) + 0.5) / 4503599627370496
     return _first_best(weights.to(tl.float64) / -tl.log(uniform), counters)

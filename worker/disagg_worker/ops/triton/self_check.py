@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from disagg_worker.core.sequence import Chunk, Sampling
+from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.ops.interface import Kernels
 from disagg_worker.ops.self_check import FP8_TOLERANCE, TOLERANCES, wrong_results
 from disagg_worker.ops.torch import ReferenceKernels
@@ -15,14 +15,14 @@ from disagg_worker.ops.triton.batch import NONE
 from disagg_worker.ops.triton.compressed_check import check_compressed
 from disagg_worker.ops.triton.trials import Trials
 from disagg_worker.ops.triton.variants import Variants
-from disagg_worker.sampling.sampler import sample
+from disagg_worker.sampling.gumbel import sample
 
 _SAMPLINGS = (
-    Sampling(),
-    Sampling(temperature=1.5, seed=1),
-    Sampling(temperature=2, top_k=40, seed=2, choice=1),
-    Sampling(temperature=1, top_p=0.8, seed=2**63),
-    Sampling(temperature=2, top_k=300, top_p=0.9, seed=4),
+    SamplingParams(),
+    SamplingParams(temperature=1.5, seed=1),
+    SamplingParams(temperature=2, top_k=40, seed=2, choice=1),
+    SamplingParams(temperature=1, top_p=0.8, seed=2**63),
+    SamplingParams(temperature=2, top_k=300, top_p=0.9, seed=4),
 )
 
 
@@ -72,13 +72,13 @@ def _check_sampler(kernels: TritonKernels, dtype: torch.dtype) -> None:
     logits = (2 * torch.randn(len(_SAMPLINGS) + 1, 1000, generator=generator)).to(dtype)
     logits[-1, -1] = torch.nan
     expected: list[int] = []
-    chunks: list[Chunk] = []
-    for row, sampling in zip(logits.float().numpy(), (*_SAMPLINGS, Sampling()), strict=True):
-        chunk = Chunk([0], len(chunks), [[0]], sampling, banned_tokens=[int(row.argmax())])
-        token = sample(row, sampling, chunk.end, chunk.banned_tokens)
-        chunks.append(chunk)
+    seqs: list[ScheduledSeq] = []
+    for row, sampling in zip(logits.float().numpy(), (*_SAMPLINGS, SamplingParams()), strict=True):
+        seq = ScheduledSeq([0], len(seqs), [[0]], sampling, banned_tokens=[int(row.argmax())])
+        token = sample(row, sampling, seq.end, seq.banned_tokens)
+        seqs.append(seq)
         expected.append(NONE if token is None else token)
-    batch = kernels.upload(kernels.fitted(chunks), chunks)
+    batch = kernels.upload(kernels.fitted(seqs), seqs)
     kernels.sample(logits.to(kernels.device), batch)
     if (actual := batch.sampled.tolist()) != expected:
         raise wrong_results(kernels, f"they sample {actual}, and the reference {expected}")

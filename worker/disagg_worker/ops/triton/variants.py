@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from disagg_worker.ops.quantized import Form
+from disagg_worker.ops.quantized import QuantScheme
 
 
 class Heads(NamedTuple):
@@ -23,5 +23,5 @@ class Heads(NamedTuple):
 @dataclass(slots=True)
 class Variants:
     attention: set[Heads] = field(default_factory=set)
-    multiplies: set[Form] = field(default_factory=set)
-    experts: set[Form] = field(default_factory=set)
+    multiplies: set[QuantScheme] = field(default_factory=set)
+    experts: set[QuantScheme] = field(default_factory=set)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.layers.mlp import read_mlp
-from disagg_worker.layers.moe import Mixture, Routing, read_expert_counts
-from disagg_worker.layers.rope import Rotation, read_head_size, read_rotation
+from disagg_worker.layers.moe import GateConfig, MoE, read_expert_counts
+from disagg_worker.layers.rope import RopeConfig, read_head_size, read_rope
 from disagg_worker.models.architecture import (
     DEFAULT_EPSILON,
     MAX_LAYERS,
@@ -62,8 +62,8 @@ def describe(config: Config) -> Architecture:
 
     def layer(kind: type[StreamLayer], name: str, index: int) -> StreamLayer:
         attention = _read_attention(config, ratios[index])
-        mixture = _read_mixture(config, by_token=index < hashed)
-        return kind(name=name, streams=streams, attention=attention, mixture=mixture)
+        moe = _read_mixture(config, by_token=index < hashed)
+        return kind(name=name, streams=streams, attention=attention, moe=moe)
 
     return Architecture(
         vocab_size=config.count("vocab_size"),
@@ -127,7 +127,7 @@ def _read_attention(config: Config, ratio: int) -> CompressedAttention:
         output_groups=groups,
         output_rank=config.count("o_lora_rank"),
         window=config.count("sliding_window"),
-        rotation=_read_rotation(config, pools=ratio > 0),
+        rope_config=_read_rotation(config, pools=ratio > 0),
         norm_epsilon=config.number("rms_norm_eps", DEFAULT_EPSILON),
     )
     if not ratio:
@@ -156,7 +156,7 @@ def _read_width(config: Config, field: str) -> int:
     return read_head_size(config, field)
 
 
-def _read_rotation(config: Config, *, pools: bool) -> Rotation:
+def _read_rotation(config: Config, *, pools: bool) -> RopeConfig:
     """Only layers that pool look far back, so only their rope is scaled. It is never amplified."""
     changes: dict[str, object] = {"rope_scaling": None, "rope_parameters": None}
     if pools:
@@ -164,16 +164,16 @@ def _read_rotation(config: Config, *, pools: bool) -> Rotation:
         scaling = {"attention_factor": 1, **config.section("rope_scaling").values}
         changes["rope_scaling"] = scaling | {"rope_theta": theta}
     own = replace(config, values={**config.values, **changes})
-    return read_rotation(own, read_head_size(config, "qk_rope_head_dim"))
+    return read_rope(own, read_head_size(config, "qk_rope_head_dim"))
 
 
-def _read_mixture(config: Config, *, by_token: bool) -> Mixture:
+def _read_mixture(config: Config, *, by_token: bool) -> MoE:
     config.choice("scoring_func", ("sqrtsoftplus",), "sqrtsoftplus")
     config.count("n_shared_experts", 1, most=1)
-    experts, chosen = read_expert_counts(config, "n_routed_experts")
-    routing = Routing(
+    experts, top_k = read_expert_counts(config, "n_routed_experts")
+    routing = GateConfig(
         experts=experts,
-        chosen=chosen,
+        top_k=top_k,
         score="sqrt_softplus",
         normalize=config.flag("norm_topk_prob", True),
         scale=config.number("routed_scaling_factor"),
@@ -182,4 +182,4 @@ def _read_mixture(config: Config, *, by_token: bool) -> Mixture:
     )
     expert = read_mlp(config, "moe_intermediate_size")
     expert = replace(expert, limit=config.number("swiglu_limit"), names=("w1", "w3", "w2"))
-    return Mixture(routing=routing, expert=expert, shared=expert)
+    return MoE(routing=routing, expert=expert, shared=expert)

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from disagg_worker.core.kv_layout import CacheSpec, Retention
-from disagg_worker.layers.builder import Builder, Source
-from disagg_worker.layers.context import Run, Sublayer
-from disagg_worker.layers.rope import Rotation
+from disagg_worker.core.kv_layout import AttentionWindow, CacheSpec
+from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.context import ForwardContext, Sublayer
+from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.layers.sharding import own_heads, scaled
 from disagg_worker.ops.compressed import Compressor, Selection
-from disagg_worker.ops.interface import Rope
+from disagg_worker.ops.interface import RopeTables
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,13 +43,13 @@ class Pooling:
 
     def caches(self, layer: int, window: int) -> tuple[CacheSpec, ...]:
         # A block is kept or dropped whole, so a shorter retention would save next to nothing.
-        recent = Retention(max(window, self.groups * self.ratio))
+        recent = AttentionWindow(max(window, self.groups * self.ratio))
         tail = CacheSpec(
             layer=layer,
             name=f"{self.cache} tail",
             parts=1,
             width=self.tail_width,
-            retention=recent,
+            attention_window=recent,
             dtype="float32",
         )
         rows = CacheSpec(
@@ -58,17 +58,17 @@ class Pooling:
         return rows, tail
 
     def build(
-        self, b: Builder, name: str, layer: int, rope: Rope
-    ) -> Callable[[Run, Tensor], Compressor]:
+        self, b: Builder, name: str, layer: int, rope: RopeTables
+    ) -> Callable[[ForwardContext, Tensor], Compressor]:
         shape = (self.groups * self.width, self.hidden_size)
-        project = b.linear(Source(f"{name}.wkv", shape), Source(f"{name}.wgate", shape))
+        project = b.linear(WeightSlice(f"{name}.wkv", shape), WeightSlice(f"{name}.wgate", shape))
         bias = b.tensor(f"{name}.ape", (self.ratio, shape[0]))
         norm = b.norm(f"{name}.norm", self.width, self.norm_epsilon)
 
-        def compress(run: Run, x: Tensor) -> Compressor:
-            tail, rows = run.cache(layer, f"{self.cache} tail"), run.cache(layer, self.cache)
+        def compress(ctx: ForwardContext, x: Tensor) -> Compressor:
+            tail, rows = ctx.cache(layer, f"{self.cache} tail"), ctx.cache(layer, self.cache)
             compressor = Compressor(ratio=self.ratio, bias=bias, norm=norm, tail=tail, rows=rows)
-            run.kernels.compressed.compress(project(run, x), compressor, rope, run.batch)
+            ctx.kernels.compressed.compress(project(ctx, x), compressor, rope, ctx.batch)
             return compressor
 
         return compress
@@ -82,17 +82,19 @@ class Indexer:
     count: int
 
     def build(
-        self, b: Builder, name: str, layer: int, rope: Rope
-    ) -> Callable[[Run, Tensor, Tensor], Selection]:
+        self, b: Builder, name: str, layer: int, rope: RopeTables
+    ) -> Callable[[ForwardContext, Tensor, Tensor], Selection]:
         """The model also scales all scores by a constant, which changes no pick."""
         compress = self.keys.build(b, f"{name}.compressor", layer, rope)
-        expand = b.linear(Source(f"{name}.wq_b", (self.heads * self.keys.width, self.query_rank)))
-        weigh = b.linear(Source(f"{name}.weights_proj", (self.heads, self.keys.hidden_size)))
+        expand = b.linear(
+            WeightSlice(f"{name}.wq_b", (self.heads * self.keys.width, self.query_rank))
+        )
+        weigh = b.linear(WeightSlice(f"{name}.weights_proj", (self.heads, self.keys.hidden_size)))
 
-        def select(run: Run, x: Tensor, query: Tensor) -> Selection:
-            queries, weights, keys = expand(run, query), weigh(run, x), compress(run, x)
-            return run.kernels.compressed.select(
-                queries, weights, keys, rope, run.batch, count=self.count
+        def select(ctx: ForwardContext, x: Tensor, query: Tensor) -> Selection:
+            queries, weights, keys = expand(ctx, query), weigh(ctx, x), compress(ctx, x)
+            return ctx.kernels.compressed.select(
+                queries, weights, keys, rope, ctx.batch, count=self.count
             )
 
         return select
@@ -108,7 +110,7 @@ class CompressedAttention:
     output_groups: int
     output_rank: int
     window: int
-    rotation: Rotation
+    rope_config: RopeConfig
     norm_epsilon: float
     pooling: Pooling | None = None
     indexer: Indexer | None = None
@@ -129,7 +131,9 @@ class CompressedAttention:
         return [p for p in (self.pooling, self.indexer.keys if self.indexer else None) if p]
 
     def caches(self, layer: int) -> tuple[CacheSpec, ...]:
-        window = CacheSpec(layer=layer, parts=1, width=self.width, retention=Retention(self.window))
+        window = CacheSpec(
+            layer=layer, parts=1, width=self.width, attention_window=AttentionWindow(self.window)
+        )
         return window, *(c for each in self._poolings for c in each.caches(layer, self.window))
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
@@ -137,40 +141,42 @@ class CompressedAttention:
         groups = own_heads(b.shard, self.output_groups, "o_groups")
         heads = scaled(groups, self.heads // self.output_groups)
         narrow = b.linear(
-            Source(f"{name}.wq_a", (rank, self.hidden_size)),
-            Source(f"{name}.wkv", (width, self.hidden_size)),
+            WeightSlice(f"{name}.wq_a", (rank, self.hidden_size)),
+            WeightSlice(f"{name}.wkv", (width, self.hidden_size)),
         )
         query_norm = b.norm(f"{name}.q_norm", rank, epsilon)
         row_norm = b.norm(f"{name}.kv_norm", width, epsilon)
-        expand = b.linear(Source(f"{name}.wq_b", (self.heads * width, rank), scaled(heads, width)))
+        expand = b.linear(
+            WeightSlice(f"{name}.wq_b", (self.heads * width, rank), scaled(heads, width))
+        )
         sinks = b.tensor(f"{name}.attn_sink", (self.heads,), rows=heads)
-        rope = b.rope(self.rotation)
+        rope = b.rope(self.rope_config)
         compress = self.pooling and self.pooling.build(b, f"{name}.compressor", layer, rope)
         select = self.indexer and self.indexer.build(b, f"{name}.indexer", layer, rope)
         output = self._build_output(b, name, groups)
 
-        def attend(run: Run, x: Tensor, add: Tensor | None) -> Tensor:
-            k, window, both = run.kernels, run.cache(layer), narrow(run, x)
+        def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+            k, window, both = ctx.kernels, ctx.cache(layer), narrow(ctx, x)
             query = k.rms_norm(k.columns(both, 0, rank), query_norm)
             rows = k.columns(both, rank, rank + width)
-            k.compressed.cache_rows(rows, row_norm, rope, window, run.batch)
+            k.compressed.cache_rows(rows, row_norm, rope, window, ctx.batch)
             attended = k.compressed.attend(
-                expand(run, query),
+                expand(ctx, query),
                 sinks,
                 window,
                 rope,
-                run.batch,
+                ctx.batch,
                 norm_epsilon=epsilon,
-                pooled=compress(run, x) if compress else None,
-                selection=select(run, x, query) if select else None,
+                pooled=compress(ctx, x) if compress else None,
+                selection=select(ctx, x, query) if select else None,
             )
-            return output(run, attended, add)
+            return output(ctx, attended, add)
 
-        return lambda run, x, add: run.attend(attend, x, add, self.hidden_size)
+        return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
     def _build_output(self, b: Builder, name: str, groups: range) -> Sublayer:
         inner, own = self.output_groups * self.output_rank, scaled(groups, self.output_rank)
         group_width = self.heads * self.width // self.output_groups
-        narrow = b.heads(Source(f"{name}.wo_a", (inner, group_width), own), len(groups))
-        mix = b.linear(Source(f"{name}.wo_b", (self.hidden_size, inner), columns=own))
-        return lambda run, x, add: mix(run, run.kernels.head_linear(x, narrow), add)
+        narrow = b.heads(WeightSlice(f"{name}.wo_a", (inner, group_width), own), len(groups))
+        mix = b.linear(WeightSlice(f"{name}.wo_b", (self.hidden_size, inner), columns=own))
+        return lambda ctx, x, add: mix(ctx, ctx.kernels.head_linear(x, narrow), add)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from disagg_worker.core.kv_layout import CacheSpec
-from disagg_worker.layers.builder import Builder, Source
-from disagg_worker.layers.context import Run, Sublayer, Transform
+from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.context import ForwardContext, Sublayer, Transform
 from disagg_worker.layers.decoder import BuiltLayer
-from disagg_worker.layers.moe import Mixture
+from disagg_worker.layers.moe import MoE
 from disagg_worker.models.families.deepseek_v4.attention import CompressedAttention
 from disagg_worker.models.mtp import BuiltMtp
 from disagg_worker.ops.compressed import HyperConnection
@@ -32,8 +32,8 @@ class Streams:
         """The merge that follows the last layer."""
         connection = self._connection(b, f"{prefix}hc_head", self.count, scales=1)
 
-        def merge(run: Run, x: Tensor) -> Tensor:
-            k = run.kernels.compressed
+        def merge(ctx: ForwardContext, x: Tensor) -> Tensor:
+            k = ctx.kernels.compressed
             return k.read_streams(x, k.gates(x, connection))
 
         return merge
@@ -43,10 +43,10 @@ class Streams:
         connection = self._connection(b, f"{layer}.hc_{part}", gates, scales=3)
         norm = b.norm(f"{layer}.{part}_norm", self.hidden_size, self.norm_epsilon)
 
-        def update(run: Run, x: Tensor) -> Tensor:
-            k = run.kernels.compressed
+        def update(ctx: ForwardContext, x: Tensor) -> Tensor:
+            k = ctx.kernels.compressed
             gates = k.gates(x, connection)
-            result = sublayer(run, run.kernels.rms_norm(k.read_streams(x, gates), norm), None)
+            result = sublayer(ctx, ctx.kernels.rms_norm(k.read_streams(x, gates), norm), None)
             return k.write_streams(x, gates, result)
 
         return update
@@ -68,12 +68,12 @@ class StreamLayer:
     name: str
     streams: Streams
     attention: CompressedAttention
-    mixture: Mixture
+    moe: MoE
 
     @property
     def row_width(self) -> int:
         residual = (2 * self.streams.count + 3) * self.streams.hidden_size
-        return residual + self.attention.row_width + self.mixture.row_width
+        return residual + self.attention.row_width + self.moe.row_width
 
     @property
     def head_width(self) -> int:
@@ -84,11 +84,11 @@ class StreamLayer:
 
     def build(self, b: Builder, index: int) -> BuiltLayer:
         attention = self.attention.build(b, f"{self.name}.attn", index)
-        mixture = self.mixture.build(b, f"{self.name}.ffn")
+        moe = self.moe.build(b, f"{self.name}.ffn")
         return BuiltLayer(
             self.streams.around(b, self.name, "attn", attention),
-            self.streams.around(b, self.name, "ffn", mixture),
-            reads_tokens=self.mixture.routing.by_token is not None,
+            self.streams.around(b, self.name, "ffn", moe),
+            reads_tokens=self.moe.routing.by_token is not None,
         )
 
 
@@ -103,18 +103,18 @@ class StreamMtpLayer(StreamLayer):
             for part in ("enorm", "hnorm", "norm")
         )
         from_embedding, from_features = (
-            b.linear(Source(f"{name}.{part}", (size, size))) for part in ("e_proj", "h_proj")
+            b.linear(WeightSlice(f"{name}.{part}", (size, size))) for part in ("e_proj", "h_proj")
         )
         merge = streams.build(b, f"{name}.")
 
-        def join(run: Run, embedding: Tensor, features: Tensor) -> Tensor:
-            k = run.kernels
-            term = from_embedding(run, k.rms_norm(embedding, embedding_norm))
+        def join(ctx: ForwardContext, embedding: Tensor, features: Tensor) -> Tensor:
+            k = ctx.kernels
+            term = from_embedding(ctx, k.rms_norm(embedding, embedding_norm))
             parts = (k.columns(features, i * size, (i + 1) * size) for i in range(streams.count))
             normed = (k.rms_norm(part, feature_norm) for part in parts)
-            return k.concat([k.add(from_features(run, part), term) for part in normed])
+            return k.concat([k.add(from_features(ctx, part), term) for part in normed])
 
-        def finish(run: Run, x: Tensor) -> tuple[Tensor, Tensor]:
-            return x, run.kernels.rms_norm(merge(run, x), final_norm)
+        def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
+            return x, ctx.kernels.rms_norm(merge(ctx, x), final_norm)
 
         return BuiltMtp(join, self.build(b, index), finish)

@@ -3,27 +3,29 @@
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.executor.offload import HostTier, Tier, TierLayout
+from disagg_worker.executor.offload import CPUOffloader, Offloader, OffloadLayout
 from disagg_worker.executor.startup import LoadedRunner
-from disagg_worker.loader.kv_cache_config import Allotment
+from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.sizing import PROCESS_BYTES
 from disagg_worker.utils.memory import machine_memory_bytes
 
 
-def load_tier(runner: LoadedRunner, settings: RuntimeSettings, ranks_here: int = 1) -> Tier | None:
-    if not (host_blocks := Allotment(settings, runner.layout).host_blocks):
+def load_offloader(
+    runner: LoadedRunner, settings: RuntimeSettings, ranks_here: int = 1
+) -> Offloader | None:
+    if not (host_blocks := KVCacheConfig(settings, runner.layout).host_blocks):
         return None
-    layout = TierLayout(runner.layout, settings.shard.rank, runner.block_counts, host_blocks)
+    layout = OffloadLayout(runner.layout, settings.shard.rank, runner.block_counts, host_blocks)
     # These bring in torch, and the second Triton, which such a runner has loaded by now.
     if isinstance(runner.pool_bytes, memoryview):
         from disagg_worker.executor.kv_pool import reserve_on_host
 
         memory = reserve_on_host(layout.size_bytes, "engine.kvCache.hostTokens")
-        return HostTier(layout, runner.pool_bytes, memoryview(memory))
-    from disagg_worker.executor.gpu_offload import DeviceTier
-    from disagg_worker.executor.gpu_runner import DeviceRunner
+        return CPUOffloader(layout, runner.pool_bytes, memoryview(memory))
+    from disagg_worker.executor.gpu_offload import GPUOffloader
+    from disagg_worker.executor.gpu_runner import GPUModelRunner
 
-    assert isinstance(runner, DeviceRunner)
+    assert isinstance(runner, GPUModelRunner)
     share_bytes = machine_memory_bytes() // ranks_here
     if layout.size_bytes + PROCESS_BYTES > share_bytes:
         raise ConfigError(
@@ -31,4 +33,4 @@ def load_tier(runner: LoadedRunner, settings: RuntimeSettings, ranks_here: int =
             f"each rank has {format_bytes(share_bytes)} of host memory for it and for itself; "
             "lower it, or give the worker more memory"
         )
-    return DeviceTier(layout, runner.pool_bytes, runner.model.device, runner.model.stream)
+    return GPUOffloader(layout, runner.pool_bytes, runner.model.device, runner.model.stream)

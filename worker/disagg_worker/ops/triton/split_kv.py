@@ -23,7 +23,7 @@ Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
-class Division:
+class SplitKVPlan:
     """The static side of one attention launch."""
 
     run_rows: int
@@ -70,5 +70,5 @@ class Division:
 
 def spread(counts: Integers) -> tuple[Integers, Integers]:
     """For `counts[i]` parts of each i: every part's i, and its place among the parts of that i."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    dp_size = np.repeat(np.arange(len(counts)), counts)
+    return dp_size, np.arange(len(dp_size)) - (counts.cumsum() - counts)[dp_size]

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from disagg_api.errors import Code, RequestError
-from disagg_worker.core.sequence import Chunk, Context
-from disagg_worker.sampling.rows import history
-from disagg_worker.sampling.sampler import Floats
+from disagg_worker.core.sequence import SamplingContext, ScheduledSeq
+from disagg_worker.sampling.gumbel import Floats
+from disagg_worker.sampling.history import history
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -29,8 +29,10 @@ TOKENS_AT_ONCE = 16
 MAX_PROBLEM_CHARS = 300
 
 
-class Constraint:
-    def __init__(self, start: Callable[[], LLMatcher], end_token: int, context: Context) -> None:
+class GrammarMatcher:
+    def __init__(
+        self, start: Callable[[], LLMatcher], end_token: int, context: SamplingContext
+    ) -> None:
         """`end_token` is the last in llguidance's vocabulary, and none of the model's."""
         self._start, self._end_token = start, end_token
         self._stop_tokens, self._prompt_length = list(context.stop_tokens), context.prompt_length
@@ -42,18 +44,18 @@ class Constraint:
         self._matcher, self._position = self._start(), self._prompt_length
         self._take(generated)
 
-    def follow(self, chunk: Chunk, position: int) -> None:
+    def follow(self, seq: ScheduledSeq, position: int) -> None:
         """Makes the mask for that position, unless it is there."""
         if position < self._position:
             # A step was thrown away, and the drafts that it accepted with it.
-            self.begin(history(chunk, self._prompt_length, position))
+            self.begin(history(seq, self._prompt_length, position))
         elif position > self._position and not self._problem:
             began = time.thread_time()
-            self._take(history(chunk, self._position, position))
+            self._take(history(seq, self._position, position))
             self._charge(time.thread_time() - began)
 
-    def apply(self, logits: Floats, chunk: Chunk, position: int) -> None:
-        self.follow(chunk, position)
+    def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> None:
+        self.follow(seq, position)
         self.check()
         bits = np.unpackbits(np.frombuffer(self._mask, np.uint8), bitorder="little").view(np.bool_)
         # A model's vocabulary may be padded, or lack some of the tokenizer's tokens.

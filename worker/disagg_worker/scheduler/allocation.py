@@ -4,58 +4,60 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from disagg_worker.core.request import Request
-from disagg_worker.kv_cache.groups import Start
-from disagg_worker.kv_cache.manager import Owner
+from disagg_worker.kv_cache.groups import PrefixHit
+from disagg_worker.kv_cache.manager import KVCacheManager
 
 # A request leaves as much of a pool free as it takes, up to this part of it.
 HEADROOM_DIVISOR = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class Allocation:
     request: Request
-    owner: Owner
-    start: Start
+    manager: KVCacheManager
+    start: PrefixHit
     # Tokens that it would not have to compute, even without a hand-off.
     cached: int
     handed_off: bool
 
-    def prices(self) -> list[int]:
-        return [group.price(self.request, self.start) for group in self.owner.groups]
+    def blocks_needed(self) -> list[int]:
+        return [group.blocks_needed(self.request, self.start) for group in self.manager.groups]
 
     def fits(self, promised: Sequence[int], *, tightly: bool) -> bool:
         """`promised` is what others are about to take of each group.
 
         Unless `tightly`, it leaves a spare block for each request that grows, or it would be
         preempted at once, room to borrow, or prompts would crawl, and room for smaller requests."""
-        request, others = self.request, self.owner.requests or any(promised)
-        for group, wanted, taken in zip(self.owner.groups, self.prices(), promised, strict=True):
+        request, others = self.request, self.manager.requests or any(promised)
+        for group, wanted, taken in zip(
+            self.manager.groups, self.blocks_needed(), promised, strict=True
+        ):
             if others and not tightly:
                 headroom = min(wanted, group.pool.total // HEADROOM_DIVISOR)
                 wanted += group.growing + max(headroom, group.margin(request, self.start))
-            if wanted + taken > group.room:
+            if wanted + taken > group.free_blocks:
                 return False
         return True
 
     def is_about_to_improve(self) -> bool:
         """Whether another request is about to fill the block that this one lacks first. Waiting
         means that a burst of prompts with one prefix computes and transfers that prefix once."""
-        return self.owner.will_fill(self.request, self.start.blocks)
+        return self.manager.will_fill(self.request, self.start.blocks)
 
 
-def placements(request: Request, owners: Sequence[Owner]) -> list[Placement]:
+def allocations(request: Request, managers: Sequence[KVCacheManager]) -> list[Allocation]:
     """Best first. A cached prefix outweighs as many tokens of load and no more, or one common
     system prompt would draw every request to one owner."""
-    found = [placement_on(owner, request) for owner in owners]
+    found = [allocation_on(manager, request) for manager in managers]
     return sorted(found, key=_burden) if len(found) > 1 else found
 
 
-def _burden(placement: Placement) -> tuple[int, int]:
-    return placement.owner.load - placement.cached, -placement.cached
+def _burden(allocation: Allocation) -> tuple[int, int]:
+    return allocation.manager.load - allocation.cached, -allocation.cached
 
 
-def placement_on(owner: Owner, request: Request) -> Placement:
-    start, wanted = owner.longest_prefix(request, handed_off=False), request.generation
+def allocation_on(manager: KVCacheManager, request: Request) -> Allocation:
+    start, wanted = manager.longest_prefix(request, handed_off=False), request.generation
     cached = start.position
     handed_off = (
         wanted is not None
@@ -63,5 +65,5 @@ def placement_on(owner: Owner, request: Request) -> Placement:
         and request.handoff_tokens - cached > wanted.local_prefill_tokens
     )
     if handed_off:
-        start = owner.longest_prefix(request, handed_off=True)
-    return Placement(request, owner, start, cached, handed_off)
+        start = manager.longest_prefix(request, handed_off=True)
+    return Allocation(request, manager, start, cached, handed_off)
