@@ -16,10 +16,10 @@ import numpy as np
 from disagg_api.sizes import ceil_div
 from disagg_api.spec_file import parse_spec
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Alone
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.startup import load
+from disagg_worker.sampling.gumbel import sample
 
 Tokens = list[list[int]]  # As many for each sequence.
 
@@ -49,22 +49,23 @@ class Disagg:
 
     def begin(self, sequences: int, tokens_each: int) -> None:
         # Blocks alternate between the sequences, as they come to in a pool that is in use.
-        blocks = sequences * ceil_div(tokens_each, self._runner.layout.block_tokens)
+        blocks = sequences * ceil_div(tokens_each, self._runner.sizing.layout.block_tokens)
         self._tables = [list(range(i, blocks, sequences)) for i in range(sequences)]
 
     def step(self, tokens: Tokens, start: int) -> list[int]:
         pairs = zip(tokens, self._tables, strict=True)
-        chunks = [ScheduledSeq(new, start, [table], SamplingParams()) for new, table in pairs]
-        picked = self._runner.launch(ForwardMode.TARGET, chunks).tokens()
+        seqs = [ScheduledSeq(new, start, [table], SamplingParams()) for new, table in pairs]
+        logits = self._runner.forward(ForwardMode.TARGET, seqs)
+        picked = (sample(row, SamplingParams(), start) for row in logits)
         return [token for token in picked if token is not None]
 
     def predict(self, text: list[int]) -> list[Prediction]:
         self.begin(1, len(text))
         predictions = []
-        for start in range(0, len(text) - 1, self._runner.max_outputs):
-            *given, last = text[start : start + self._runner.max_outputs + 1]
+        for start in range(0, len(text) - 1, self._runner.sizing.max_outputs):
+            *given, last = text[start : start + self._runner.sizing.max_outputs + 1]
             chunk = ScheduledSeq(given, start, self._tables, scored=True)
-            logits = self._runner.launch(ForwardMode.TARGET, [chunk]).logits()
+            logits = self._runner.forward(ForwardMode.TARGET, [chunk])
             for row, token in zip(logits, [*given[1:], last], strict=True):
                 logprob = row[token] - row.max() - np.log(np.exp(row - row.max()).sum())
                 predictions.append(Prediction(int(row.argmax()), float(logprob)))

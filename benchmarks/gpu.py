@@ -23,9 +23,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from disagg_api.sizes import ceil_div
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
-from disagg_worker.ops.interface import KVCache
-from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.ops.interface import KVCache, SamplingTensors
+from disagg_worker.ops.triton.kernels import TritonKernels
 
 BANDWIDTH_TARGET = 0.85
 BLOCK_TOKENS = 16
@@ -127,24 +128,31 @@ class Bench:
         """The launch, and its queries, cache and block tables."""
         sizes, blocks = self._sizes, requests * ceil_div(tokens, BLOCK_TOKENS)
         tables = torch.tensor(random.Random(0).sample(range(blocks), blocks)).view(requests, -1)
-        chunks = [
+        seqs = [
             ScheduledSeq([0] * new_tokens, tokens - new_tokens, [table])
             for table in tables.tolist()
         ]
-        capacity = self._kernels.fitted(chunks, heads=sizes.heads, kv_heads=sizes.kv_heads)
-        batch = self._kernels.upload(capacity, chunks)
+        self._kernels.heads = sizes.heads, sizes.kv_heads
+        batch = self._kernels.upload(InputBatch.from_seqs(seqs))
         cache = self._noise(blocks, 2, sizes.kv_heads, BLOCK_TOKENS, sizes.head_dim).to(kv_dtype)
-        queries = self._noise(capacity.rows, sizes.heads * sizes.head_dim)
+        queries = self._noise(requests * new_tokens, sizes.heads * sizes.head_dim)
         attend = partial(
             self._kernels.attention, queries, KVCache(cache), batch, scale=sizes.head_dim**-0.5
         )
         return attend, queries, cache, tables
 
     def _sampling(self, name: str, sampling: SamplingParams, requests: int) -> str:
-        chunks = [ScheduledSeq([0], position, [[0]], sampling) for position in range(requests)]
-        batch = self._kernels.upload(self._kernels.fitted(chunks), chunks)
+        column = partial(torch.full, (requests,), device=self._device)
+        params = SamplingTensors(
+            positions=torch.arange(requests, dtype=torch.int32, device=self._device),
+            temperatures=column(sampling.temperature, dtype=torch.float32),
+            top_ks=column(sampling.top_k, dtype=torch.int32),
+            top_ps=column(sampling.top_p, dtype=torch.float64),
+            seeds=column(sampling.seed, dtype=torch.int64),
+            choices=column(sampling.choice, dtype=torch.int32),
+        )
         logits = 3 * self._noise(requests, self._sizes.vocab)
-        seconds = self._seconds(partial(self._kernels.sample, logits, batch))
+        seconds = self._seconds(partial(self._kernels.sample, logits, params))
         return f"Sampling, {requests} rows, {name}: {seconds * 1e6:.0f} us"
 
     def _noise(self, *shape: int) -> Tensor:

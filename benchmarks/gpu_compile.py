@@ -28,7 +28,7 @@ from triton.runtime import JITFunction, driver
 
 from benchmarks.gpu_shapes import SHAPES, Shape, run_step
 from disagg_worker.ops import triton as back_end
-from disagg_worker.ops.triton.batch import PREFILL_RUN_ROWS
+from disagg_worker.ops.triton.split_kv import PREFILL_TILE_TOKENS
 
 TARGETS = (90, 100)
 # The most for one program, on both.
@@ -70,8 +70,8 @@ def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
         name = kernel.__name__.removesuffix("_kernel")
         if options.get("TAIL"):
             name = f"latent {name}"
-        if "RUN_ROWS" in options:
-            name = f"{'prefill' if options['RUN_ROWS'] == PREFILL_RUN_ROWS else 'decode'} {name}"
+        if tokens := options.get("TILE_TOKENS"):
+            name = f"{'prefill' if tokens == PREFILL_TILE_TOKENS else 'decode'} {name}"
         if "ELEMENT" in options:
             name = f"{'prefill' if options['ROWS'] > 16 else 'decode'} {name}"
         compiled[launch(kernel, *args, warmup=True, **options)] = name

@@ -4,7 +4,7 @@ Each has as few layers as show all its kinds. The product's own code builds and 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,18 +13,21 @@ from unittest.mock import Mock
 
 import torch
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.model import Model, build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.ops.batch import InputBatch
-from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.ops.checks import Check
+from disagg_worker.ops.interface import SamplingTensors
+from disagg_worker.ops.table import Kernels, Ops
+from disagg_worker.ops.triton.copies import copy_spans
+from disagg_worker.ops.triton.kernels import TritonKernels
 from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256
@@ -166,32 +169,44 @@ SHAPES = {
 }
 
 
+class _Unchecked(Ops):
+    """Takes every kernel on trust, since tensors without memory have no values to compare."""
+
+    def _passing(self, name: str, check: Check) -> Iterator[Kernels]:
+        return iter([self.backend] if hasattr(self.backend, name) else [])
+
+
 def run_step(shape: Shape, rows: int, sequences: int) -> None:
     """The first rank's forward pass, the sampler and a transfer's copies."""
-    kernels, model = _built(shape)
+    kernels, ops, model = _built(shape)
     caches = model.architecture.caches(model.architecture.max_positions)
     layout = KvLayout(caches, len(model.layers), shape.kv_dtype, shape.block_tokens, shape.topology)
     own, counts = layout.ranks[0], [30_000] * len(layout.groups)
     pool = torch.empty(own.pool_bytes(counts), dtype=torch.uint8, device="meta")
-    seqs = [ScheduledSeq([0] * (rows // sequences), 0, [[0]] * len(counts))]
-    capacity = replace(
-        kernels.fitted(seqs),
-        rows=rows,
-        own_rows=rows,
-        outputs=rows,
-        sequences=sequences,
-        decode_rows=1 + shape.drafts,
+    planner = kernels.attention_planner(rows, sequences, 1 + shape.drafts, prefill=rows > sequences)
+    integers = functools.partial(torch.empty, dtype=torch.int32, device="meta")
+    batch = InputBatch(
+        input_ids=integers(rows),
+        logits_indices=integers(rows),
+        hidden_indices=integers(rows),
+        first_local=integers(1),
+        positions=integers(rows),
+        query_start_loc=integers(sequences + 1),
+        slots=integers(sequences),
+        block_tables=integers(len(counts), sequences, 1),
+        attention_plan=planner.view(integers(planner.words)),
     )
-    batch = kernels.upload(capacity, seqs)
     views = view_caches(pool, own, counts)
-    run = ForwardContext(kernels, Shard(shape.topology), Mock(), views, cast(InputBatch, batch))
-    kernels.sample(model.forward(run), batch)
-    kernels.gather(pool, [(0, 16 * rows)], pool)
-    kernels.scatter(pool, [(16, 16)] * sequences, pool)
+    logits = model.forward(ForwardContext(ops, Shard(shape.topology), Mock(), views, batch))
+    dtypes = (torch.int32, torch.float32, torch.int32, torch.float64, torch.int64, torch.int32)
+    ops.sample(logits, SamplingTensors(*(integers(rows, dtype=dtype) for dtype in dtypes)))
+    copy_spans(pool, [(0, 16 * rows)], pool, to_pool=False)
+    copy_spans(pool, [(16, 16)] * sequences, pool, to_pool=True)
 
 
 @functools.cache
-def _built(shape: Shape) -> tuple[TritonKernels, Model]:
+def _built(shape: Shape) -> tuple[TritonKernels, Ops, Model]:
     kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
-    loader = WeightLoader(weights, kernels, "bfloat16", Shard(shape.topology), _POSITIONS)
-    return kernels, build_model(describe(Config(Path(shape.name), shape.config)), loader)
+    ops = _Unchecked(kernels)
+    loader = WeightLoader(weights, ops, "bfloat16", Shard(shape.topology), _POSITIONS)
+    return kernels, ops, build_model(describe(Config(Path(shape.name), shape.config)), loader)

@@ -19,9 +19,7 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.quantization import Quantization
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.engine.engine import Engine
-from disagg_worker.executor.executor import run_steps
-from disagg_worker.executor.interface import ForwardMode
-from disagg_worker.loader.drafter import programs_of
+from disagg_worker.executor.executor import Executor
 from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.model_config import Checkpoint, ModelConfig
 from disagg_worker.loader.sizing import estimate
@@ -29,7 +27,7 @@ from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.registry import describe
 from disagg_worker.scheduler.scheduler import Scheduler
 from disagg_worker.utils.memory import memory_bytes_of
-from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt, run
+from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt
 from tests.support.meta_weights import MetaWeights
 
 TARGET = 0.05
@@ -53,33 +51,35 @@ class RandomWeights(MetaWeights):
 
 
 def load(settings, sizes):
-    from disagg_worker.executor.gpu_startup import load_on_device
+    from disagg_worker.executor.gpu_startup import load_on_gpu
 
     values = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
     config = Config(Path("config.json"), values | dict(zip(FIELDS, sizes, strict=True)))
     model_config = ModelConfig(describe(config), None, (Checkpoint(config, Quantization()),))
     sizing = estimate(settings, model_config, memory_bytes_of(settings.device), 0)
 
-    def build(kernels):
+    def build(ops):
         weights, shard = RandomWeights(Quantization()), settings.shard
-        built = model_config.build(
-            [WeightLoader(weights, kernels, sizing.dtype, shard, sizing.max_seq_len)]
-        )
+        loader = WeightLoader(weights, ops, sizing.dtype, shard, sizing.max_seq_len)
+        model, _ = model_config.build([loader])
         return RankModel(
-            kernels=kernels,
+            ops=ops,
             shard=shard,
-            collectives=Alone().collectives,
-            functions=programs_of(*built, kernels, settings.max_batch_tokens),
-            fingerprint="random",
+            collectives=Alone(),
+            target=model.forward,
+            drafter=(),
+            identity=None,
         )
 
     # The pool's size is set, so the peak has no bearing on it.
-    return load_on_device(settings, sizing, build, lambda peak_bytes: sizing, lambda line: None)
+    runner = load_on_gpu(settings, sizing, build, lambda peak_bytes: sizing, lambda line: None)
+    runner.settings = settings
+    return runner
 
 
 async def engine_step(runner, limits, batch, context, count):
     """The mean time from one full decode step to the next, and the middle one's chunks."""
-    run_step, starts = run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout), []
+    run_step, starts = Executor(runner, runner.settings, ThreadPoolExecutor(1)).run_step, []
 
     def timed(seqs, on_layers):
         if len(seqs) == batch and all(len(seq.tokens) == 1 for seq in seqs):
@@ -97,19 +97,21 @@ async def engine_step(runner, limits, batch, context, count):
 
 
 def device_step_s(runner, seqs):
-    if runner.device == "cpu":
+    # A carried sequence would move on with each repeat, past its blocks.
+    seqs = [replace(seq, carried=False) for seq in seqs]
+    if runner.device.where.type == "cpu":
         start_s = time.perf_counter()
-        run(runner, seqs)
+        runner.execute(seqs).wait()
         return time.perf_counter() - start_s
     times_s = []
     for _ in range(15):
         results, events = [], [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         for event in events:
-            results.append(runner.launch(ForwardMode.TARGET, seqs))
-            with runner.model.stream.current():
+            results.append(runner.execute(seqs))
+            with runner.stream.current():
                 event.record()
         for result in results:
-            result.tokens()
+            result.wait()
         events[1].synchronize()
         times_s.append(events[0].elapsed_time(events[1]) / 1e3)
     return statistics.median(times_s)

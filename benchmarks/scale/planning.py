@@ -7,10 +7,9 @@ from time import thread_time
 
 from benchmarks.figures import Finding, Spread, Table, Target
 from benchmarks.scale.rig import Rig, cpu_s, outcomes_of, requests_of
-from disagg_worker.core.sequence import with_carried
-from disagg_worker.executor.codec import StepEncoder
-from disagg_worker.executor.interface import ForwardMode
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.core.sequence import FinishedStep
+from disagg_worker.executor.codec import Message, StepCodec
 
 REQUESTS = 256
 CONTEXT_TOKENS = 2000
@@ -36,7 +35,7 @@ def _ms_a_step() -> dict[str, float]:
     """The mean of overlapped steps."""
     rig, encoder, total = (
         Rig(REQUESTS, CONTEXT_TOKENS),
-        StepEncoder(),
+        StepCodec(),
         defaultdict[str, float](float),
     )
     rig.start(requests_of(REQUESTS, CONTEXT_TOKENS))
@@ -50,9 +49,9 @@ def _ms_a_step() -> dict[str, float]:
             times.append(thread_time())
             rig.scheduler.complete(running, outcomes)
             times.append(thread_time())
-            InputBatch.from_seqs(with_carried(step.seqs, outcomes))
+            InputBatch.from_seqs(FinishedStep(running.seqs, outcomes).resolve(step.seqs))
             times.append(thread_time())
-            encoder.encode(ForwardMode.TARGET, step.seqs)
+            encoder.encode(Message(seqs=step.seqs))
             times.append(thread_time())
             assert len(step.seqs) == REQUESTS
             running = step

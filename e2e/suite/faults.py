@@ -21,9 +21,9 @@ def sleep_as_ordered(name):
 def load(settings, progress, peers):
     sleep_as_ordered("load-seconds")
     runner = real_load(settings, progress, peers)
-    real_launch = type(runner).launch
+    real_forward = type(runner).forward
 
-    def launch(self, program, seqs, on_layers=None):
+    def forward(self, mode, seqs):
         if (hang := ORDERS / f"hang-{socket.gethostname()}").exists():
             hang.unlink()
             threading.Event().wait()
@@ -33,9 +33,9 @@ def load(settings, progress, peers):
         if any(len(seq.tokens) > 1 for seq in seqs):
             sleep_as_ordered("chunk-seconds")
         sleep_as_ordered("step-seconds")
-        return real_launch(self, program, seqs, on_layers)
+        return real_forward(self, mode, seqs)
 
-    type(runner).launch = launch
+    type(runner).forward = forward
     return runner
 
 

@@ -35,10 +35,10 @@ def expected(reference, jobs):
 
 @pytest.fixture(scope="session", autouse=True)
 def check_kernels():
-    """Loads skip the self-check, which has tests of its own and would take most of the time."""
-    from disagg_worker.executor import gpu_startup
+    """Loads skip the kernels' checks, which have tests of their own. Its value turns them on."""
+    from disagg_worker.ops import table
 
     with pytest.MonkeyPatch.context() as patch:
-        real = gpu_startup.check_kernels
-        patch.setattr(gpu_startup, "check_kernels", lambda *_: None)
-        yield real
+        real = table.passes
+        patch.setattr(table, "passes", lambda *_: True)
+        yield lambda monkeypatch: monkeypatch.setattr(table, "passes", real)

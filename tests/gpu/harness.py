@@ -5,7 +5,7 @@ import contextlib
 import os
 import random
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -15,11 +15,10 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.request import Finish, GenerationParams, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Alone
-from disagg_worker.executor.executor import run_steps
-from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.executor.executor import CPUSteps, Executor, GPUSteps, NoOtherRanks
 from disagg_worker.executor.startup import load
 from disagg_worker.kv_transfer.agent import LocalPort
 from disagg_worker.kv_transfer.transport import open_transport
@@ -34,7 +33,7 @@ class Drafting:
     most_drafts: int = 0
     model: str | None = None
     revision = None
-    acceptance = "exact"
+    acceptance: str = "exact"
     relaxed = SimpleNamespace(begin_thinking_token=None, end_thinking_token=None)
     draft_tokens = property(lambda self: self.most_drafts)
     has_caches = property(lambda self: self.method != "none")
@@ -66,19 +65,38 @@ SETTINGS = RuntimeSettings(
 
 
 def runner_for(model, peers=None, **changes):
-    return load(replace(SETTINGS, model=str(model), **changes), lambda line: None, peers or Alone())
+    settings = replace(SETTINGS, model=str(model), **changes)
+    runner = load(settings, lambda line: None, peers or Alone())
+    runner.settings = settings
+    return runner
 
 
 def reference_for(model, **changes):
     return runner_for(model, device="cpu", kernels="reference", **changes)
 
 
+def steps_of(runner):
+    kind = GPUSteps if runner.settings.kernels == "triton" else CPUSteps
+    return kind(runner, runner.settings, NoOtherRanks())
+
+
+def finished(started):
+    return (started.result() if isinstance(started, Future) else started).outputs
+
+
+def scheduled(tokens, start, tables, sampling=GREEDY, banned=(), **more):
+    more.setdefault("context", SamplingContext(list(tokens), len(tokens), banned, 1 << 20))
+    return ScheduledSeq(tokens, start, tables, sampling, **more)
+
+
 def run(runner, seqs):
-    return runner.launch(ForwardMode.TARGET, seqs).tokens()
+    """Gives each sequence's tokens, end to end."""
+    seqs = [replace(seq, slot=slot) for slot, seq in enumerate(seqs)]
+    return [token for output in finished(steps_of(runner).start(seqs)) for token in output.tokens]
 
 
 def tables(runner, blocks):
-    return [blocks] * len(runner.layout.groups)
+    return [blocks] * len(runner.sizing.layout.groups)
 
 
 def prompt(length, seed=0):
@@ -88,20 +106,20 @@ def prompt(length, seed=0):
 def continuation(runner, tokens, count, sampling=GREEDY, banned=()):
     """What a host runner generates, with no cache, batch or overlap."""
     tokens = list(tokens)
-    table = range(ceil_div(len(tokens) + count, runner.layout.block_tokens))
+    table = range(ceil_div(len(tokens) + count, runner.sizing.layout.block_tokens))
     for _ in range(count):
-        tokens += run(runner, [ScheduledSeq(tokens, 0, tables(runner, table), sampling, banned)])
+        tokens += run(runner, [scheduled(tokens, 0, tables(runner, table), sampling, banned)])
     return tokens[-count:]
 
 
 def limits_for(runner, settings=SETTINGS, **changes):
     return SchedulerConfig(
-        block_counts=tuple(runner.block_counts),
-        attention_windows=runner.layout.groups,
-        max_outputs=runner.max_outputs,
-        block_tokens=runner.layout.block_tokens,
-        vocab_size=runner.vocab_size,
-        max_seq_len=runner.max_seq_len,
+        block_counts=tuple(runner.sizing.block_counts),
+        attention_windows=runner.sizing.layout.groups,
+        max_outputs=runner.sizing.max_outputs,
+        block_tokens=runner.sizing.layout.block_tokens,
+        vocab_size=runner.sizing.architecture.vocab_size,
+        max_seq_len=runner.sizing.max_seq_len,
         max_batch_size=settings.max_batch_size,
         max_batch_tokens=settings.max_batch_tokens,
         **changes,
@@ -122,17 +140,16 @@ async def serving(role, runner, *, overlap, transport="tcp"):
     server = rpc.create_server(worker, "secret", "127.0.0.1", port)
     await server.start()
     links = await open_transport(transport, "127.0.0.1", DEVICE)
-    device, kernels = runner.model.device, runner.model.kernels
-    memory = DeviceMemory(device, kernels, runner.pool_bytes, direct=transport != "tcp")
+    memory = DeviceMemory(runner.device, runner.pool_bytes, direct=transport != "tcp")
     model = LoadedModel(
-        run_step=run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout),
+        run_step=Executor(runner, runner.settings, ThreadPoolExecutor(1)).run_step,
         limits=limits_for(runner, overlap=overlap),
-        layout=runner.layout,
+        layout=runner.sizing.layout,
         ports=[LocalPort(memory, links)],
         transport=transport,
-        fingerprint=runner.identity.fingerprint,
-        device=runner.device,
-        kernels=runner.kernels_name,
+        fingerprint=runner.model.identity.fingerprint,
+        device=DEVICE,
+        kernels=runner.model.ops.backend.name,
     )
     try:
         await worker.start(model)

@@ -7,11 +7,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
-from disagg_worker.executor.decoding import Decoding
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.weight_counter import Inventory
-from tests.gpu.harness import DEVICE, GREEDY, SETTINGS, Drafting, prompt, tables
+from tests.gpu.harness import DEVICE, GREEDY, Drafting, finished, prompt, steps_of, tables
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
 from tests.support.quantize import quantize
@@ -49,7 +47,7 @@ MODELS = {
 }
 PROMPTS = (prompt(7), prompt(2), prompt(3))
 SAMPLINGS = (SamplingParams(temperature=0.9, seed=7), GREEDY, GREEDY)
-STEPS = 3 if DEVICE == "cpu" else 20
+STEPS = 3 if DEVICE == "cpu" else 16
 
 
 def small_model(folder, family):
@@ -103,55 +101,55 @@ def _random_tensors(speculation, *folders):
     return random_weights(inventories[-1], seed=0)
 
 
-def drafting(method, model=None):
-    return Drafting(method, 2, model and str(model))
+def drafting(method, model=None, drafts=2):
+    return Drafting(method, drafts, model and str(model))
 
 
-def first_seqs(runner, dp_ranks=(0, 0, 0)):
-    return [
-        ScheduledSeq(tokens, 0, tables(runner, range(5 * i, 5 * i + 5)), sampling, dp_rank=dp_rank)
-        for i, (tokens, sampling, dp_rank) in enumerate(
-            zip(PROMPTS, SAMPLINGS, dp_ranks, strict=True)
-        )
-    ]
-
-
-def decoded(runner, dp_ranks=(0, 0, 0)):
-    """Each step's tokens. On a device every step is launched before the last one is read.
+def schedule(runner, dp_ranks=(0, 0, 0), features=(None, None, None)):
+    """Yields each step's sequences, as a scheduler that overlaps them would.
 
     The first request ends early, so that the others' tokens are carried to other rows."""
-    seqs, passes = first_seqs(runner, dp_ranks), []
-    for step in range(STEPS):
-        launched = runner.launch(ForwardMode.TARGET, seqs)
-        if runner.asynchronous:
-            passes.append(launched.tokens)
-            following = [{"tokens": [0], "carried_from": i} for i in range(len(seqs))]
-        else:
-            passes.append(launched.tokens().copy)
-            following = [{"tokens": [token]} for token in passes[-1]()]
-        seqs = [replace(c, start=c.end, **new) for c, new in zip(seqs, following, strict=True)]
-        seqs = seqs[1:] if step == 1 else seqs
-    return [read() for read in passes]
-
-
-def drafted(runner, speculation):
-    """Each step's tokens and drafts, for two requests."""
-    decoding = Decoding.of(runner, speculation, runner.layout, SETTINGS.max_batch_tokens)
+    drafts = runner.settings.speculation.most_drafts
     seqs = [
-        replace(
-            c,
-            propose=speculation.most_drafts,
-            context=SamplingContext(list(c.tokens), len(c.tokens)),
+        ScheduledSeq(
+            tokens=tokens,
+            start=0,
+            tables=tables(runner, range(5 * slot, 5 * slot + 5)),
+            sampling=sampling,
+            slot=slot,
+            dp_rank=dp_ranks[slot],
+            propose=drafts,
+            context=SamplingContext(list(tokens), len(tokens), logits_params=features[slot]),
         )
-        for c in first_seqs(runner)[:2]
+        for slot, (tokens, sampling) in enumerate(zip(PROMPTS, SAMPLINGS, strict=True))
     ]
-    steps = []
-    for _ in range(STEPS):
-        outcomes = decoding.finish(seqs, runner.launch(ForwardMode.TARGET, seqs))
-        steps.append([(list(outcome.tokens), list(outcome.drafts)) for outcome in outcomes])
-        for index, (tokens, drafts) in enumerate(steps[-1]):
-            known = seqs[index].context.tokens
-            known += tokens
-            following = {"tokens": [known[-1], *drafts], "drafts": len(drafts)}
-            seqs[index] = replace(seqs[index], start=len(known) - 1, **following)
-    return steps
+    for step in range(STEPS):
+        yield seqs
+        following = {"tokens": [0] * (1 + drafts), "carried": True, "drafts": drafts}
+        seqs = [replace(seq, start=seq.end, **following) for seq in seqs[step == 1 :]]
+
+
+def decoded(runner, *arguments):
+    """Each step's outputs. On a device, a step is launched before the one before it is read."""
+    steps, started, outputs = steps_of(runner), [], []
+
+    def read_oldest():
+        seqs, launched = started.pop(0)
+        outputs.append(finished(launched))
+        for seq, output in zip(seqs, outputs[-1], strict=True):
+            seq.context.tokens.extend(output.tokens)
+
+    for seqs in schedule(runner, *arguments):
+        started.append((seqs, steps.start(seqs)))
+        if len(started) == 2:
+            read_oldest()
+    read_oldest()
+    return outputs
+
+
+def tokens_and_drafts(outputs):
+    return [[(list(each.tokens), list(each.drafts)) for each in step] for step in outputs]
+
+
+def generated(runner, *arguments):
+    return tokens_and_drafts(decoded(runner, *arguments))

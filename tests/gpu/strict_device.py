@@ -17,8 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
-from disagg_worker.kv_transfer.transport.interface import DeviceBuffer
-
 _READS = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__", "__float__"}
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _interpreter = threading.Lock()
@@ -50,9 +48,6 @@ class StrictDevice:
     def is_pinned(self, tensor):
         return tensor.untyped_storage().data_ptr() in self._pinned
 
-    def expose(self, data):
-        return DeviceBuffer(data.data_ptr(), data.nbytes, data)
-
     def settle(self):
         for stream in self.streams:
             stream.record()()
@@ -66,7 +61,7 @@ class LateStream:
         self.device = device
         self.waiting = deque()
         self.done = 0
-        self.replays = 0
+        self.replays = self.uploads = self.downloads = 0
         # Each launch from Python, with its grid, its scalars and the shapes of its tensors.
         self.trace = []
         self._launched = 0
@@ -175,23 +170,44 @@ class _Deferring(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         work = partial(func, *args, **(kwargs or {}))
-        if _READING_TAGS & set(func.tags) or self._is_blocking_copy(func, args):
+        if _needs_values(func, args) or self._is_blocking_copy(func, args):
             raise HostSynchronizationError(str(func))
         if func.is_view:
             return work()
         if func._schema.is_mutable:
             self._stream.launch(str(func), (args, kwargs), work)
-            return args[0]
-        result = work()
-        result.fill_(torch.nan if result.is_floating_point() else 127)
-        allocates = "empty" in func.__name__
-        self._stream.launch(str(func), (args, kwargs), lambda: allocates or result.copy_(work()))
-        return result
+            return (kwargs or {}).get("out", args[0])
+        # Its inputs may not be written yet, and only the results' shapes are wanted now.
+        results = func(*tree_map(_zeros_for_indexes, args), **(kwargs or {}))
+        for result in tree_leaves(results):
+            result.fill_(torch.nan if result.is_floating_point() else 127)
+
+        def run():
+            if "empty" not in func.__name__:
+                for result, values in zip(tree_leaves(results), tree_leaves(work()), strict=True):
+                    result.copy_(values)
+
+        self._stream.launch(str(func), (args, kwargs), run)
+        return results
 
     def _is_blocking_copy(self, func, args):
-        if func is not torch.ops.aten.copy_.default or args[2:] == (True,):
+        if func is not torch.ops.aten.copy_.default:
             return False
-        return any(map(self._stream.device.is_pinned, tree_leaves(args[:2])))
+        downloads, uploads = map(self._stream.device.is_pinned, args[:2])
+        self._stream.downloads += downloads
+        self._stream.uploads += uploads
+        return (downloads or uploads) and args[2:] != (True,)
+
+
+def _needs_values(func, args):
+    if func is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool(_READING_TAGS & set(func.tags))
+
+
+def _zeros_for_indexes(argument):
+    is_index = isinstance(argument, torch.Tensor) and not argument.is_floating_point()
+    return torch.zeros_like(argument) if is_index else argument
 
 
 def _shape_or_value(argument):

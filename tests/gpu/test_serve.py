@@ -48,6 +48,7 @@ async def test_a_hand_off_by_layer_groups_gives_the_tokens_of_the_reference(flee
         for p, seed in jobs
     ]
     assert {worker["kernels"] for worker in fleet.workers()} == {"triton"}
+    assert {worker["operations"]["attention"] for worker in fleet.workers()} == {"triton"}
     assert total(fleet, "decode", "handoffs") == len(jobs)
     assert "first_layer=1, end_layer=2" in fleet.log
     wait_until_no_block_is_held(fleet)

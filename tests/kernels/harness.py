@@ -1,17 +1,23 @@
 """Runs single operations on given rows."""
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
+
+
+def compile_on(kernels, forward, max_tokens):
+    """`kernels` is a back end, whose kernels then run unchecked, or an `Ops`."""
+    backend = getattr(kernels, "backend", kernels)
+    return backend.compile(forward, max_tokens=max_tokens, max_outputs=max_tokens)
 
 
 def on_rows(kernels, rows, operation, batch=None):
     """Feeds `rows` to `operation(x, batch)` through an embedding table."""
     table = kernels.pack(rows)
     batch = batch or InputBatch.from_seqs([ScheduledSeq(range(len(rows)), 0, [[0]])])
-    run = kernels.compile(
+    run = compile_on(
+        kernels,
         lambda batch: operation(kernels.embed(table, batch), batch),
-        max_rows=len(batch.tokens),
-        max_outputs=len(batch.tokens),
+        max_tokens=len(batch.input_ids),
     )
     return run(batch).clone()
 

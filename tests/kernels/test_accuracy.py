@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales
 from disagg_worker.ops.quantized import QuantScheme
-from disagg_worker.ops.self_check import TOLERANCES, Probe, SparseProbe
-from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.table import Ops
 from tests.kernels.harness import on_rows
+from tests.kernels.probes import TOLERANCES, Probe, SparseProbe
 
 ONE_LAYER = {"layers": 1, "steps": ((5, 3), (1, 1))}
 SHAPES = {
@@ -138,7 +139,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_attention_equals_torchs_own_even_with_scores_far_apart(kernels, backend):
-    kernels = kernels if backend == "cpu" else ReferenceKernels()
+    kernels = kernels if backend == "cpu" else Ops(Backend())
     generator = torch.Generator().manual_seed(0)
     cache = KVCache(torch.randn(1, 2, 2, 300, 8, generator=generator))
     queries = torch.randn(300, 4, 8, generator=generator) * torch.logspace(-1, 2, 4)[:, None]

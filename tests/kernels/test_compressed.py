@@ -24,9 +24,10 @@ def expected(folder):
 def test_they_give_the_reference_s_logits_with_the_same_bits_in_any_chunks(
     kernels, folder, expected, monkeypatch
 ):
-    monkeypatch.setattr(selection, "select_kernels", lambda choice, threads: kernels)
+    monkeypatch.setattr(selection, "select_backend", lambda choice, threads: kernels)
     runner = runner_for(folder, **SMALL)
-    assert runner.kernels_name == kernels.name
+    assert runner.model.ops.backend.name == kernels.name
     found = logits_at(runner, TOKENS, ENDS)
+    assert set(runner.model.ops.kernel_names().values()) == {kernels.name}
     np.testing.assert_allclose(found, expected, atol=3e-4, rtol=0)
     np.testing.assert_array_equal(logits_at(runner, TOKENS, ENDS[-1:]), found[-1:])

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import float32
 
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import ExpertWeights, MoEGate
 from disagg_worker.ops.noise import Noise
-from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.table import Ops
 from tests.kernels.harness import on_rows
 
 EXPERTS, HIDDEN, ROWS = 12, 10, 200
@@ -30,13 +31,13 @@ ROUTERS = {
 
 
 def mixed(kernels, options, x=X, held=range(EXPERTS), **keywords):
-    weight = kernels.pack(options.get("weight", WEIGHT))
-    router = MoEGate(**options | {"weight": weight, "top_k": 3})
-    experts = kernels.pack_experts(held, WEIGHTS.__getitem__)
+    options = dict(options)
+    scorer = kernels.pack(options.pop("weight", WEIGHT))
+    gate, experts = MoEGate(top_k=3, **options), kernels.pack_experts(held, WEIGHTS.__getitem__)
     return on_rows(
         kernels,
         x,
-        lambda x, b: kernels.experts(x, kernels.route(x, router, b), experts, **keywords),
+        lambda x, b: kernels.moe(x, kernels.linear(x, scorer), gate, experts, b, **keywords),
     )
 
 
@@ -45,7 +46,7 @@ def mixed(kernels, options, x=X, held=range(EXPERTS), **keywords):
 )
 @pytest.mark.parametrize("options", ROUTERS.values(), ids=ROUTERS)
 def test_experts_give_the_rows_of_the_reference(kernels, options, keywords):
-    expected = mixed(ReferenceKernels(), options, **keywords)
+    expected = mixed(Ops(Backend()), options, **keywords)
     torch.testing.assert_close(mixed(kernels, options, **keywords), expected, rtol=1e-5, atol=1e-5)
 
 
@@ -67,10 +68,12 @@ def test_rows_may_share_columns_among_threads_and_waves(make_kernels):
     x, router_weight = noise.floats(180, hidden), noise.weight(4, hidden)
 
     def run(kernels):
-        router = MoEGate(weight=kernels.pack(router_weight), top_k=3, score="softmax")
+        scorer, gate = kernels.pack(router_weight), MoEGate(top_k=3, score="softmax")
         experts = kernels.pack_experts(range(4), lambda _: weights)
         return on_rows(
-            kernels, x, lambda x, b: kernels.experts(x, kernels.route(x, router, b), experts, add=x)
+            kernels,
+            x,
+            lambda x, b: kernels.moe(x, kernels.linear(x, scorer), gate, experts, b, add=x),
         )
 
-    torch.testing.assert_close(run(make_kernels(3)), run(ReferenceKernels()), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(run(make_kernels(3)), run(Ops(Backend())), rtol=1e-5, atol=2e-5)

@@ -8,12 +8,12 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float32
 
 from disagg_api.sizes import ceil_div
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.kv_layout import FULL_ATTENTION, NO_BLOCK, AttentionWindow
 from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.interface import KVCache, KvScales
-from disagg_worker.ops.self_check import Probe, SparseProbe
 from tests.kernels.harness import on_rows
+from tests.kernels.probes import Probe, SparseProbe
 
 SMALL = {"heads": 4, "head_dim": 36, "max_tokens": 1280, "layers": 2}
 TINY = SMALL | {"hidden": 20, "intermediate": 18, "layers": 1}
@@ -38,16 +38,16 @@ def every_logit(kernels, probe, rng, chunk_sizes, *, together):
     tables = [[free.pop() for _ in range(ceil_div(len(p), probe.block_tokens))] for p in PROMPTS]
     logits = [[] for _ in PROMPTS]
     while waiting := [i for i, prompt in enumerate(PROMPTS) if len(logits[i]) < len(prompt)]:
-        top_k = rng.sample(waiting, rng.randint(1, len(waiting)) if together else 1)
+        chosen = rng.sample(waiting, rng.randint(1, len(waiting)) if together else 1)
         seqs = []
-        for i in top_k:
+        for i in chosen:
             start = len(logits[i])
             tokens = PROMPTS[i][start : start + rng.choice(chunk_sizes)]
             dropped = probe.attention_window.first_read(start) // probe.block_tokens
             table = [NO_BLOCK] * dropped + tables[i][dropped:]
             seqs.append(ScheduledSeq(tokens, start, [table], scored=True))
         parts = run(InputBatch.from_seqs(seqs)).clone().split([len(c.tokens) for c in seqs])
-        for i, part in zip(top_k, parts, strict=True):
+        for i, part in zip(chosen, parts, strict=True):
             logits[i] += part
     result = torch.stack([row for rows in logits for row in rows])
     assert result.isfinite().all()

@@ -2,22 +2,21 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from torch import bfloat16, float32
 
 from disagg_api.errors import ConfigError
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.kv_layout import NO_BLOCK, AttentionWindow
 from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
 from disagg_worker.ops.cpu import CpuKernels
 from disagg_worker.ops.cpu.build import library_file
 from disagg_worker.ops.interface import ExpertWeights, KVCache, MoEGate, Norm
 from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme
-from disagg_worker.ops.self_check import Probe
 from tests.kernels.harness import on_rows
+from tests.kernels.probes import Probe
 
 GOOD = InputBatch.from_seqs([ScheduledSeq([1, 2], 0, [[0]], SamplingParams())])
 SQUARE = torch.ones(8, 8)
@@ -34,11 +33,13 @@ def batch_of(*seqs):
 
 
 def good_but(**fields):
-    return replace(GOOD, **{name: np.array(values, np.int32) for name, values in fields.items()})
+    return replace(GOOD, **{name: torch.tensor(values).int() for name, values in fields.items()})
 
 
-def router(kernels, **options):
-    return MoEGate(**{"weight": kernels.pack(SQUARE), "top_k": 2, "score": "softmax"} | options)
+def moe(kernels, x, **options):
+    gate = MoEGate(**{"top_k": 2, "score": "softmax"} | options)
+    experts = kernels.pack_experts(range(8), lambda _: ExpertWeights(SQUARE, SQUARE, SQUARE))
+    return kernels.moe(x, x, gate, experts, None)
 
 
 def attend(kernels, x, *shape, **options):
@@ -62,13 +63,14 @@ def attend(kernels, x, *shape, **options):
             batch_of(ScheduledSeq([1], 0, [[0]]), ScheduledSeq([1], 0, [[1]], dp_rank=1)),
             "other ranks' rows",
         ),
-        (replace(GOOD, first_own_row=1), "own rows"),
-        (replace(GOOD, first_own_row=-1), "own rows"),
-        (good_but(row_starts=[0, 3]), "row_starts"),
+        (good_but(first_local=[1]), "own rows"),
+        (good_but(first_local=[-1]), "own rows"),
+        (good_but(query_start_loc=[0, 3]), "row_starts"),
         (good_but(positions=[20, 0]), "gap"),
         (good_but(positions=[0]), "row_starts"),
-        (good_but(row_starts=[0]), "disagree"),
+        (good_but(query_start_loc=[0]), "disagree"),
         (good_but(hidden_indices=[0]), "disagree"),
+        (replace(GOOD, positions=GOOD.positions.long()), "int32"),
         (good_but(logits_indices=[2]), "not a row"),
         (good_but(logits_indices=[0] * 33), "max_outputs"),
     ],
@@ -102,15 +104,19 @@ def test_each_group_has_its_own_pool_and_may_drop_only_what_nothing_reads(kernel
 @pytest.mark.parametrize(
     ("operation", "batch", "words"),
     [
-        (lambda k, x: k.keep(x, k.features(8, 1)), GOOD, "than the features hold"),
-        (lambda k, x: k.recall(k.features(8, 2), None), good_but(hidden_indices=[0, 2]), "feature"),
+        (lambda k, x: k.store_hidden(x, torch.zeros(1, 8)), GOOD, "than the features hold"),
         (
-            lambda k, x: k.recall(k.features(8, 2), None),
+            lambda k, x: k.load_hidden(torch.zeros(2, 8), None),
+            good_but(hidden_indices=[0, 2]),
+            "feature",
+        ),
+        (
+            lambda k, x: k.load_hidden(torch.zeros(2, 8), None),
             good_but(hidden_indices=[-1, 0]),
             "feature",
         ),
         (
-            lambda k, x: k.route(x, router(k, by_token=torch.zeros(2, 2).int()), None),
+            lambda k, x: moe(k, x, by_token=torch.zeros(2, 2).int()),
             GOOD,
             "vocabulary",
         ),
@@ -133,7 +139,11 @@ def test_a_size_that_the_kernels_lack_names_the_fix(kernels):
         kernels.pack(torch.ones(2, 33, dtype=bfloat16))
     cache = KVCache(torch.ones(1, 1, 1, 4, 8, dtype=bfloat16))
     with pytest.raises(ConfigError, match=r"5 columns; set engine\.kvCache\.dtype"):
-        on_rows(kernels, SQUARE, lambda x, b: kernels.mla_attention(x, cache, b, scale=1, latent=5))
+        on_rows(
+            kernels,
+            SQUARE,
+            lambda x, b: kernels.mla_attention(x, cache, b, scale=1, kv_lora_rank=5),
+        )
 
 
 @pytest.mark.parametrize(
@@ -150,19 +160,19 @@ def test_a_size_that_the_kernels_lack_names_the_fix(kernels):
         (lambda k, x: k.rms_norm(x, Norm(torch.ones(8).bfloat16(), 0)), ValueError, "float32"),
         (lambda k, x: k.embed(k.pack(QUANTIZED), None), ValueError, "cannot be quantized"),
         (lambda k, x: k.columns(x, 4, 9), ValueError, "outside 8 columns"),
-        (lambda k, x: k.add(x, k.own_rows(x, None)), ValueError, "one shape"),
+        (lambda k, x: k.add(x, k.local_tokens(x, None)), ValueError, "one shape"),
         (lambda k, x: k.concat([x, k.select_outputs(x, None)]), ValueError, "same rows"),
-        (lambda k, x: k.all_rows(x, None), ValueError, "expected OWN rows"),
-        (lambda k, x: k.keep(x, k.features(9, 8)), ValueError, "kept as 9"),
+        (lambda k, x: k.all_tokens(x, None), ValueError, "expected LOCAL rows"),
+        (lambda k, x: k.store_hidden(x, torch.zeros(8, 9)), ValueError, "kept as 9"),
         (lambda k, x: k.call(print, [], None, width=1), ValueError, "needs `rows`"),
         (lambda k, x: attend(k, x, 1, 2, 3, 4, 2), ValueError, "multiple of the cache's heads"),
         (lambda k, x: attend(k, x, 1, 1, 1, 4, 2), ValueError, "two parts"),
         (lambda k, x: attend(k, k.select_outputs(x, None), 1, 2, 1, 4, 2), ValueError, "every row"),
-        (lambda k, x: k.route(x, router(k, top_k=9), None), ValueError, "9 of 8"),
-        (lambda k, x: k.route(x, router(k, groups=8), None), ValueError, "2 of 8"),
-        (lambda k, x: k.route(x, router(k, groups=3), None), ValueError, "2 of 8"),
+        (lambda k, x: moe(k, x, top_k=9), ValueError, "9 of 8"),
+        (lambda k, x: moe(k, x, groups=8), ValueError, "2 of 8"),
+        (lambda k, x: moe(k, x, groups=3), ValueError, "2 of 8"),
         (
-            lambda k, x: k.route(x, router(k, by_token=torch.full((8, 2), 8).int()), None),
+            lambda k, x: moe(k, x, by_token=torch.full((8, 2), 8).int()),
             ValueError,
             "not one of the 8",
         ),

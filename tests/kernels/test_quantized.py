@@ -5,9 +5,10 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float32, uint8
 
 from disagg_worker.ops.interface import ExpertWeights
-from disagg_worker.ops.noise import FORMS, Noise
+from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 from tests.kernels.harness import product
+from tests.kernels.probes import FORMS
 
 ELEMENTS = ["e4m3", "e2m1", "int4"]
 SCALE_DTYPES = [None, float32, bfloat16, float8_e4m3fn, uint8]

@@ -1,4 +1,4 @@
-"""Which back end runs, on how many cores, and the check that it must pass first."""
+"""Which back end runs, and on how many cores."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from disagg_api.errors import ConfigError
-from disagg_worker.ops.cpu import CpuKernels, native
-from disagg_worker.ops.selection import _check_once, select_kernels
+from disagg_worker.ops.cpu import native
+from disagg_worker.ops.selection import select_backend
 from disagg_worker.utils.cores import usable_cores
 
 
@@ -15,42 +15,25 @@ def test_auto_takes_the_fastest_path_that_the_processor_has():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx512": "avx512_bf16", "avx512f": "avx512vl", "avx2": "avx2"}
     best = next((path for path, flag in needs.items() if flag in flags), "portable")
-    assert select_kernels("auto", None).name == f"cpu-{best}"
+    assert select_backend("auto", None).name == f"cpu-{best}"
 
 
 @pytest.mark.parametrize("name", ["cpu-portable", "reference"])
 def test_a_back_end_can_be_forced(name):
-    assert select_kernels(name, 1).name == name
+    assert select_backend(name, 1).name == name
 
 
 def test_a_path_that_cannot_run_lists_those_that_can():
     with pytest.raises(ConfigError, match=r"cpu-neon cannot run here.*cpu-portable"):
-        select_kernels("cpu-neon", 1)
+        select_backend("cpu-neon", 1)
 
 
 def test_without_the_library_auto_warns_and_cpu_refuses(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(native, "library_file", lambda path: tmp_path / path)
-    assert select_kernels("auto", 1).name == "reference"
+    assert select_backend("auto", 1).name == "reference"
     assert "C++17 compiler" in caplog.text
     with pytest.raises(ConfigError, match="not built"):
-        select_kernels("cpu", 1)
-
-
-@pytest.mark.parametrize("factor", [1.01, float("nan")])
-@pytest.mark.parametrize(
-    ("name", "argument"),
-    [("attention", "scale"), ("mla_attention", "scale"), ("experts", "limit")],
-)
-def test_kernels_that_are_slightly_wrong_fail_the_self_check(monkeypatch, name, argument, factor):
-    _check_once.cache_clear()
-    right = getattr(CpuKernels, name)
-
-    def wrong(*args, **options):
-        return right(*args, **options | {argument: options[argument] * factor})
-
-    monkeypatch.setattr(CpuKernels, name, wrong)
-    with pytest.raises(ConfigError, match="wrong results on this machine"):
-        select_kernels("cpu", 1)
+        select_backend("cpu", 1)
 
 
 @pytest.mark.parametrize(

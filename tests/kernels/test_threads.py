@@ -4,10 +4,10 @@ import psutil
 import torch
 from torch import float32
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
-from disagg_worker.ops.self_check import Probe
 from tests.kernels.harness import on_rows
+from tests.kernels.probes import Probe
 from tests.support.polling import attempts
 
 

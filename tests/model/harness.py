@@ -11,9 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Alone
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.startup import load
 
 BACK_ENDS = ["reference", "cpu"]
@@ -53,13 +52,15 @@ def random_tokens(count, vocab_size, seed=0):
 
 def block_tables(runner, lengths, seed=0):
     """For each length, a table in each group, of blocks scattered over the pool."""
-    counts = [ceil_div(length, runner.layout.block_tokens) for length in lengths]
-    pools = [random.Random(seed).sample(range(size), sum(counts)) for size in runner.block_counts]
+    counts = [ceil_div(length, runner.sizing.layout.block_tokens) for length in lengths]
+    pools = [
+        random.Random(seed).sample(range(size), sum(counts)) for size in runner.sizing.block_counts
+    ]
     return [[[blocks.pop() for _ in range(count)] for blocks in pools] for count in counts]
 
 
 def logits_of(runner, seqs):
-    return runner.launch(ForwardMode.TARGET, seqs).logits().copy()
+    return runner.forward(ForwardMode.TARGET, seqs).copy()
 
 
 def logits_at(runner, tokens, ends, tables=None):

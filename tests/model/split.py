@@ -39,7 +39,9 @@ def split_logits(
 
     def run_decode(shard, peers):
         rank = start(shard, peers)
-        assert rank.runner.identity.fingerprint == senders[0].runner.identity.fingerprint
+        assert (
+            rank.runner.model.identity.fingerprint == senders[0].runner.model.identity.fingerprint
+        )
         rank.receive(senders, handed_off)
         return [rank.step(*step) for step in steps if step[1] > handed_off]
 
@@ -51,17 +53,17 @@ class _Rank:
     """All ranks of a worker pick the same blocks, since they draw from one seed."""
 
     def __init__(self, runner, shard, sequences):
-        self.runner, self.layout, self.shard = runner, runner.layout, shard
+        self.runner, self.layout, self.shard = runner, runner.sizing.layout, shard
         self.sequences = sequences
         # The first pool of several stays idle.
         last = shard.topology.dp_size - 1
         self.dp_ranks = sorted(max(last - index, 0) for index in range(len(sequences)))
         self.tables = [[[] for _ in self.layout.groups] for _ in sequences]
         self.rng = random.Random(0)
-        self.free = [list(range(count)) for count in runner.block_counts]
+        self.free = [list(range(count)) for count in runner.sizing.block_counts]
         pool = np.frombuffer(runner.pool_bytes, np.uint8)
         pool[:] = _NAN
-        offsets = self.layout.ranks[shard.rank].group_offsets(runner.block_counts)
+        offsets = self.layout.ranks[shard.rank].group_offsets(runner.sizing.block_counts)
         self.groups = [pool[start:end] for start, end in pairwise(offsets)]
 
     def step(self, start, end):
@@ -93,7 +95,9 @@ class _Rank:
             for group, (table, free) in enumerate(zip(tables, self.free, strict=True)):
                 first = self.layout.groups[group].first_block(computed, size)
                 for block in set(table[:first]) - {NO_BLOCK}:
-                    self.groups[group].reshape(self.runner.block_counts[group], -1)[block] = _NAN
+                    self.groups[group].reshape(self.runner.sizing.block_counts[group], -1)[
+                        block
+                    ] = _NAN
                     free.append(block)
                 table[:first] = [NO_BLOCK] * first
                 while len(table) < ceil_div(end, size):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.core.kv_layout import KvLayout
@@ -19,8 +20,8 @@ from disagg_worker.loader.weight_counter import count
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.model import KeptStates, build_model
 from disagg_worker.models.registry import describe
-from disagg_worker.ops.batch import InputBatch
-from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.backend import Backend
+from disagg_worker.ops.table import Ops
 from tests.model.harness import GREEDY, random_tokens, transformers_model
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.quantize import plain_twin, quantize
@@ -32,7 +33,7 @@ WHOLE = Shard()
 
 def load(folder, shard=WHOLE, kv_dtype="float32"):
     weights = StoredWeights.open(folder, kv_dtype=kv_dtype)
-    loader = WeightLoader(weights, ReferenceKernels(), "float32", shard, len(TOKENS))
+    loader = WeightLoader(weights, Ops(Backend()), "float32", shard, len(TOKENS))
     return build_model(describe(read_config(folder)), loader)
 
 
@@ -45,7 +46,7 @@ def prepare(folder, shard=WHOLE, peers=None, kv_dtype="float32"):
     caches = view_caches(torch.zeros(own.block_bytes[0], dtype=torch.uint8), own, [1])
     batch = InputBatch.from_seqs([ScheduledSeq(TOKENS, 0, [[0]], GREEDY)])
     return model, ForwardContext(
-        ReferenceKernels(), shard, (peers or Alone()).collectives, caches, batch
+        Ops(Backend()), shard, (peers or Alone()).collectives, caches, batch
     )
 
 
@@ -134,8 +135,8 @@ def test_a_pass_keeps_the_states_that_a_draft_head_reads(tmp_path, topology, lay
 
     def forward(shard, peers):
         model, run = prepare(folder, shard, peers)
-        features = run.kernels.features(64 * len(states), len(TOKENS))
-        return model.forward(run, keep=KeptStates(features, layers)), features.data
+        features = run.ops.hidden_states(len(TOKENS), 64 * len(states))
+        return model.forward(run, keep=KeptStates(features, layers)), features
 
     found, kept = on_ranks(topology, forward)[0]
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)

@@ -159,13 +159,13 @@ def test_an_index_must_name_files_beside_it(folder, weight_map):
 
 def test_redundant_tensors_that_real_checkpoints_carry_change_nothing(tmp_path):
     folder = tiny_model(tmp_path, small_vocabulary=True, tie_word_embeddings=True)
-    plain = runner_for(folder).identity.fingerprint
+    plain = runner_for(folder).model.identity.fingerprint
     redundant = {
         "lm_head.weight": tensor(folder, "model.embed_tokens.weight"),
         "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32),
     }
     edit_tensors(folder, redundant)
-    assert runner_for(folder).identity.fingerprint == plain
+    assert runner_for(folder).model.identity.fingerprint == plain
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -174,12 +174,14 @@ def test_the_fingerprint_survives_moving_sharding_and_saving_on_windows(folder, 
     shard(copy)
     for path in (copy / "config.json", copy / INDEX):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert runner_for(copy).identity.fingerprint == runner_for(folder).identity.fingerprint
+    assert (
+        runner_for(copy).model.identity.fingerprint == runner_for(folder).model.identity.fingerprint
+    )
 
 
 def test_the_fingerprint_ignores_what_two_paired_workers_may_differ_in(folder):
     other = runner_for(folder, kernels="reference", block_tokens=64, max_seq_len=99)
-    assert other.identity.fingerprint == runner_for(folder).identity.fingerprint
+    assert other.model.identity.fingerprint == runner_for(folder).model.identity.fingerprint
 
 
 def test_the_fingerprint_tells_apart_one_weight_the_config_and_each_precision(folder):
@@ -193,7 +195,7 @@ def test_the_fingerprint_tells_apart_one_weight_the_config_and_each_precision(fo
     tuned[37, 59] += 1e-6
     edit_tensors(folder, {DOWN: tuned})
     runners.append(runner_for(folder))
-    assert len({runner.identity.fingerprint for runner in runners}) == len(runners)
+    assert len({runner.model.identity.fingerprint for runner in runners}) == len(runners)
 
 
 def test_loading_reports_progress_and_lets_go_of_the_files(folder):
@@ -203,4 +205,12 @@ def test_loading_reports_progress_and_lets_go_of_the_files(folder):
     process = psutil.Process()
     held = [item.path for item in (*process.memory_maps(), *process.open_files())]
     assert not [path for path in held if path.startswith(str(folder))]
-    assert (runner.device, runner.vocab_size, runner.max_seq_len) == ("cpu", 259, 4096)
+    assert (
+        runner.model.ops.device.type,
+        runner.sizing.architecture.vocab_size,
+        runner.sizing.max_seq_len,
+    ) == (
+        "cpu",
+        259,
+        4096,
+    )

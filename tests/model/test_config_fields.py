@@ -80,7 +80,7 @@ def test_the_digests_are_those_of_earlier_releases(tmp_path, folder):
         "05e64db1fb670fbf26dce1751039755f",
         "40ae80487a95907c612c946e151e30b4",
     )
-    assert runner_for(folder).identity[1:] == (
+    assert runner_for(folder).model.identity[1:] == (
         "4880e35f5f07ea243c03548bc13967ef",
         "1bc98736d1a6f58abf746eab4ef01736",
     )

@@ -11,9 +11,8 @@ from torch.nn.functional import rms_norm
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
-from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.core.sequence import ForwardMode, ScheduledSeq
 from disagg_worker.core.topology import Topology
-from disagg_worker.executor.interface import ForwardMode
 from tests.model.harness import GREEDY, block_tables, random_tokens, runner_for, transformers_model
 from tests.support.deepseek_v4 import CONFIG, tiny_v4
 from tests.support.ranks import on_ranks
@@ -80,7 +79,7 @@ def test_two_drafts_have_the_reference_s_logits(folder, expected, topology):
 
         def launch(program, tokens, start, **more):
             seqs = [ScheduledSeq(tokens, start, tables, GREEDY, **more)]
-            return runner.launch(program, seqs).logits().copy()
+            return runner.forward(program, seqs).copy()
 
         for start, end in ((0, FIRST_CHUNK), (FIRST_CHUNK, PROMPT)):
             launch(ForwardMode.TARGET, TOKENS[start:end], start)

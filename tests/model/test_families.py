@@ -183,7 +183,7 @@ def test_sharded_checkpoints_that_transformers_saved_load_in_each_precision(
     transformers_model(source).to(stored).save_pretrained(folder, max_shard_size="80KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
     runner = runner_for(folder, kernels=kernels, kv_dtype=kv_dtype)
-    assert runner.layout.dtype == cached_as
+    assert runner.sizing.layout.dtype == cached_as
     expected = transformers_logits(transformers_model(folder), TOKENS, ENDS)
     np.testing.assert_allclose(logits_at(runner, TOKENS, ENDS), expected, atol=tolerance, rtol=0)
 

@@ -51,12 +51,12 @@ def test_any_layout_gives_the_logits_of_transformers_on_rounded_weights(tmp_path
     def run(shard, peers):
         kernels = "cpu" if shard.topology.ranks == 1 else "reference"
         runner = runner_for(folder, peers, shard=shard, kernels=kernels, quantization="int8")
-        return logits_at(runner, TOKENS, ENDS), runner.identity.fingerprint
+        return logits_at(runner, TOKENS, ENDS), runner.model.identity.fingerprint
 
     results = [on_ranks(topology, run)[0] for topology in (Topology(), Topology(tensor=2))]
     for logits, fingerprint in results:
         np.testing.assert_allclose(logits, expected, atol=2e-4)
-        assert fingerprint == results[0][1] != plain.identity.fingerprint
+        assert fingerprint == results[0][1] != plain.model.identity.fingerprint
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "llama4_scout"])

@@ -42,7 +42,7 @@ def plain(tmp_path_factory):
 def logits_and_fingerprint(folder, topology, kernels):
     def run(shard, peers):
         runner = runner_for(folder, peers, shard=shard, kernels=kernels)
-        return logits_at(runner, TOKENS, ENDS), runner.identity.fingerprint
+        return logits_at(runner, TOKENS, ENDS), runner.model.identity.fingerprint
 
     return on_ranks(topology, run)[0]
 
@@ -123,7 +123,9 @@ def test_a_layout_that_would_cut_a_group_is_refused_with_those_that_work(plain, 
 
 def test_the_fingerprint_covers_a_drafter_only_if_its_kv_travels(plain, tmp_path):
     def fingerprint(**drafts):
-        return on_reference(plain("qwen2"), speculation=Speculation(**drafts)).identity.fingerprint
+        return on_reference(
+            plain("qwen2"), speculation=Speculation(**drafts)
+        ).model.identity.fingerprint
 
     small = [tiny_model(tmp_path / f"{i}", small_vocabulary=True, seed=i) for i in range(2)]
     first, second = (fingerprint(method="draft", model=str(folder)) for folder in small)

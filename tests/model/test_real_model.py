@@ -79,7 +79,7 @@ def prompts():
 
 def real_runner(dtype):
     runner = runner_for(real_model(), kernels="cpu", dtype=dtype, kv_max_tokens=8192)
-    assert runner.kernels_name.startswith("cpu")
+    assert runner.model.ops.backend.name.startswith("cpu")
     return runner
 
 
@@ -123,7 +123,7 @@ def expected(float32_run):
 @pytest.fixture(scope="module")
 def bfloat16_runner():
     runner = real_runner("auto")
-    assert runner.layout.dtype == "bfloat16"
+    assert runner.sizing.layout.dtype == "bfloat16"
     return runner
 
 
@@ -142,7 +142,7 @@ def test_bfloat16_logits_stay_within_the_stated_tolerance(
     errors = np.abs(logits - expected)
     same = logits.argmax(-1) == expected.argmax(-1)
     print(
-        f"bfloat16 on {bfloat16_runner.kernels_name}: largest error {errors.max():.2g}, "
+        f"bfloat16 on {bfloat16_runner.model.ops.backend.name}: largest error {errors.max():.2g}, "
         f"mean {errors.mean():.2g}, same best token in {same.sum()} of {same.size}"
     )
     assert errors.max() < BFLOAT16_TOLERANCE

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import ForwardMode, SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Topology
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.sampling.gumbel import sample
+from disagg_worker.sampling.sampler import Sampler
 from tests.model.harness import (
     BACK_ENDS,
     GREEDY,
@@ -29,11 +29,13 @@ TOKENS = random_tokens(40, SMALL_VOCABULARY)
 
 
 def run(runner, seqs):
-    return runner.launch(ForwardMode.TARGET, seqs).tokens()
+    seqs = [replace(seq, context=seq.context or SamplingContext(seq.tokens, 1)) for seq in seqs]
+    outputs = Sampler().outputs(seqs, runner.forward(ForwardMode.TARGET, seqs))
+    return [o.tokens[0] if o.tokens else None for o in outputs if o.tokens or o.error]
 
 
 def block(runner, index):
-    (size,) = runner.layout.ranks[0].block_bytes
+    (size,) = runner.sizing.layout.ranks[0].block_bytes
     return runner.pool_bytes[index * size : (index + 1) * size]
 
 
@@ -54,7 +56,7 @@ def test_logits_are_bit_identical_whatever_the_batch_chunks_blocks_and_threads(
 
 def test_blocks_copied_between_pools_continue_a_sequence_exactly(folder):
     prefill, decode = runner_for(folder, kernels="cpu"), runner_for(folder, kernels="cpu")
-    assert len(decode.pool_bytes) == decode.block_counts[0] * len(block(decode, 0))
+    assert len(decode.pool_bytes) == decode.sizing.block_counts[0] * len(block(decode, 0))
     assert run(prefill, [ScheduledSeq(TOKENS[:-1], 0, [[5, 2, 9]])]) == []
     for source, target in [(5, 1), (2, 7), (9, 3)]:
         block(decode, target)[:] = block(prefill, source)
@@ -70,7 +72,9 @@ def test_each_chunk_gets_the_draw_for_its_own_end_and_bans(folder):
         ScheduledSeq(TOKENS[:10], 0, [[0]], GREEDY),
         ScheduledSeq(TOKENS[:10], 0, [[1]]),
         ScheduledSeq(TOKENS, 0, [[2, 3, 4]], warm),
-        ScheduledSeq(TOKENS[:10], 0, [[5]], GREEDY, banned_tokens=[best]),
+        ScheduledSeq(
+            TOKENS[:10], 0, [[5]], GREEDY, context=SamplingContext(TOKENS, 10, [best], 11)
+        ),
     ]
     with ThreadPoolExecutor(1) as thread:
         tokens = thread.submit(run, runner, seqs).result()
@@ -93,15 +97,12 @@ def test_poisoned_kv_fails_its_own_row_and_neither_neighbours_nor_the_next_owner
 
 def test_a_failed_allocation_is_a_memory_error_and_other_failures_are_not(folder):
     runner, step = runner_for(folder), [ScheduledSeq(TOKENS[:1], 0, [[0]], GREEDY)]
+    runner._forwards[0] = lambda batch: torch.empty(1 << 58)
     with pytest.raises(MemoryError):
-        run(
-            replace(runner, forwards={ForwardMode.TARGET: lambda batch: torch.empty(1 << 58)}), step
-        )
+        run(runner, step)
+    runner._forwards[0] = lambda batch: torch.ones(2).view(3)
     with pytest.raises(RuntimeError):
-        run(
-            replace(runner, forwards={ForwardMode.TARGET: lambda batch: torch.ones(2).view(3)}),
-            step,
-        )
+        run(runner, step)
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"rope_theta": 500.0}], ids=["weights", "config"])

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.sampling import gumbel as sampler
-from disagg_worker.sampling.gumbel import GROUP_TOKENS, sample, sample_rows
+from disagg_worker.sampling.gumbel import GROUP_TOKENS, sample
+from disagg_worker.sampling.sampler import Sampler
 from tests.support.properties import seeded
 
 # Three groups of unequal weight, of which the last is short.
@@ -193,11 +194,11 @@ def test_probabilities_are_those_of_the_draws(changes):
 
 
 def test_each_output_row_is_keyed_on_the_position_that_it_predicts():
+    at, context = draws(LOGITS, WARM, 23), SamplingContext([], 0)
     seqs = [
-        ScheduledSeq([1, 2, 3, 4], 10, [], WARM, drafts=2),
+        ScheduledSeq([1, 2, *at[12:14]], 10, [], WARM, drafts=2, context=context),
         ScheduledSeq([1], 0, []),
-        ScheduledSeq([1, 2], 0, [], scored=True),
-        ScheduledSeq([1], 20, [], replace(WARM, ahead=1)),
+        ScheduledSeq([1], 20, [], WARM, context=context),
     ]
-    at = draws(LOGITS, WARM, 23)
-    assert sample_rows(np.stack([LOGITS] * 6), seqs) == [*at[12:15], None, None, at[22]]
+    outputs = Sampler().outputs(seqs, np.stack([LOGITS] * 4))
+    assert [output.tokens for output in outputs] == [at[12:15], (), [at[21]]]

@@ -277,7 +277,7 @@ def test_a_drafter_adds_its_weights_its_cache_and_rows_of_logits(tmp_path):
 
 def test_load_sizes_by_the_same_rules_and_logs_a_default_that_shrank(folder, caplog):
     runner = runner_for(folder, kv_max_tokens=64)
-    assert (runner.block_counts, runner.max_seq_len) == ((4,), 64)
+    assert (runner.sizing.block_counts, runner.sizing.max_seq_len) == ((4,), 64)
     assert "engine.maxSeqLen is 64" in caplog.text
     with pytest.raises(ConfigError, match="1000 workers share"):
         runner_for(folder, neighbours=1000, max_batch_tokens=1 << 20, max_batch_size=4096)

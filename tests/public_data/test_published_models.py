@@ -18,9 +18,10 @@ from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.loader.model_config import Checkpoint, ModelConfig
 from disagg_worker.loader.weight_loader import WeightLoader
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import PackedWeight
 from disagg_worker.ops.quantized import QuantizedWeight
-from disagg_worker.ops.torch import ReferenceKernels
+from disagg_worker.ops.table import Ops
 from tests.support.meta_weights import MetaWeights
 
 R1, V31 = "deepseek-ai--DeepSeek-R1", "nvidia--DeepSeek-V3.1-NVFP4"
@@ -47,11 +48,11 @@ PARAMETERS = {
 NO_DRAFTS = Speculation()
 
 
-class Weighing(ReferenceKernels):
+class Weighing(Ops):
     """Adds up the tensors that loading really keeps, apart from sizing's arithmetic."""
 
     def __init__(self):
-        super().__init__("meta")
+        super().__init__(Backend("meta"))
         self.values = self.size_bytes = 0
 
     def weigh(self, *weights, copies=1):
@@ -75,20 +76,20 @@ class Weighing(ReferenceKernels):
 
 class WeighingLoader(WeightLoader):
     def tensor(self, *arguments, **options):
-        self._kernels.weigh(tensor := super().tensor(*arguments, **options))
+        self._ops.weigh(tensor := super().tensor(*arguments, **options))
         return tensor
 
     def unit_norm(self, size, epsilon):
         norm = super().unit_norm(size, epsilon)
-        self._kernels.size_bytes += norm.weight.nbytes
+        self._ops.size_bytes += norm.weight.nbytes
         return norm
 
 
 def build_on_meta(model_config, shard):
-    kernels = Weighing()
+    ops = Weighing()
     weights = [MetaWeights(each.quantization) for each in model_config.checkpoints]
-    model_config.build([WeighingLoader(each, kernels, "bfloat16", shard, 16) for each in weights])
-    return kernels.values, kernels.size_bytes
+    model_config.build([WeighingLoader(each, ops, "bfloat16", shard, 16) for each in weights])
+    return ops.values, ops.size_bytes
 
 
 def vision_parameters(folder):

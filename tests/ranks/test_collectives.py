@@ -86,7 +86,7 @@ class Faulty:
     def __getattr__(self, operation):
         def run(*arguments):
             getattr(self._real, operation)(*arguments)
-            out = arguments[0] if operation == "receive" else arguments[1]
+            out = arguments[0] if operation in ("receive", "broadcast") else arguments[1]
             if operation == self._spoils and out.numel() > 4096:
                 out.copy_(out.roll(out.numel() // 2))
 
@@ -95,7 +95,13 @@ class Faulty:
 
 @pytest.mark.parametrize(
     ("operation", "words"),
-    [("all_gather", "all-gather"), ("all_reduce", "all-reduce"), ("receive", "send and receive"), ("", None)],
+    [
+        ("all_gather", "all-gather"),
+        ("all_reduce", "all-reduce"),
+        ("receive", "send and receive"),
+        ("broadcast", "broadcast"),
+        ("", None),
+    ],
 )
 def test_every_rank_refuses_to_start_if_one_gets_a_wrong_result(operation, words):
     def check(shard, peers):

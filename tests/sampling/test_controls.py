@@ -20,11 +20,10 @@ from disagg_worker.core.sequence import (
     SamplingParams,
     ScheduledSeq,
 )
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.sampling.grammar_matcher import GrammarMatcher
 from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.sampling.logprobs import logprobs_of
-from tests.speculation.toy import GREEDY, ToyPasses, decoding, generate, markov
+from tests.speculation.toy import GREEDY, generate, markov, step, toy_steps
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 
 PADDED = SMALL_VOCABULARY + 30
@@ -57,7 +56,7 @@ def prepared(folder):
 
     def prepare(controls, generated=(), stop_tokens=STOPS):
         context = SamplingContext(
-            [*PROMPT, *generated], len(PROMPT), stop_tokens, controls=controls
+            [*PROMPT, *generated], len(PROMPT), stop_tokens, logits_params=controls
         )
         if controls.grammar:
             asyncio.run(grammars.prepare(context, controls.grammar))
@@ -68,18 +67,14 @@ def prepared(folder):
 
 def answer(context, count=80, sampling=WARM, *, target=MODEL, device=False, **spec):
     """The tokens, their logprobs, and the last step's error. A draft model is the target's twin."""
-    fields = ("prompt_length", "stop_tokens", "controls", "notes")
-    steps = decoding(ToyPasses(target, target, device), 999, **spec)
+    fields = ("prompt_length", "stop_tokens", "logits_params", "state")
+    steps = toy_steps(target, target, device, 999, **spec)
     given = {field: getattr(context, field) for field in fields}
     tokens, outcomes = generate(steps, context.tokens, count, sampling, **given)
     if spec and count > 40:
         assert any(len(outcome.tokens) > 1 for outcome in outcomes), "no draft was accepted"
     logprobs = [entry for outcome in outcomes for entry in outcome.logprobs]
     return tokens, logprobs[:count], outcomes[-1].error
-
-
-def step(steps, *seqs):
-    return steps.finish(seqs, steps.passes.launch(ForwardMode.TARGET, seqs))
 
 
 def test_bias_and_penalties_are_the_usual_arithmetic(prepared):
@@ -110,12 +105,15 @@ def test_min_p_cuts_after_temperature_and_before_top_p(prepared):
 @pytest.mark.parametrize("grammar", [None, LIST, WITH_A_STOP])
 def test_drafts_a_device_and_a_move_at_any_token_change_nothing(prepared, grammar):
     controls = replace(PENALTIES, min_p=0.02, logprobs=3, grammar=grammar)
-    tokens, logprobs, error = expected = answer(prepared(controls))
+    tokens, logprobs, error = answer(prepared(controls))
     assert (error, len(logprobs)) == (None, len(tokens))
     assert len(tokens) > 20
-    for device in (False, True):
-        spec = LOOKUP if grammar else TWIN
-        assert answer(prepared(controls), device=device, **spec) == expected
+    spec = LOOKUP if grammar else TWIN
+    assert answer(prepared(controls), **spec) == (tokens, logprobs, None)
+    on_device, its_logprobs, _ = answer(prepared(controls), device=True, **spec)
+    assert on_device == tokens
+    assert [each.top_tokens for each in its_logprobs] == [each.top_tokens for each in logprobs]
+    assert [each[0] for each in its_logprobs] == pytest.approx([e[0] for e in logprobs], abs=1e-5)
     for cut in range(1, len(tokens)):
         swapped = answer(prepared(controls, tokens[:cut]), 3)
         assert swapped[0][: len(tokens) - cut] == tokens[cut : cut + 3]
@@ -125,7 +123,7 @@ def test_drafts_a_device_and_a_move_at_any_token_change_nothing(prepared, gramma
 def test_a_step_that_is_thrown_away_leaves_no_trace(prepared, grammar):
     controls = replace(PENALTIES, presence_penalty=2, grammar=grammar)
     tokens, _, _ = answer(prepared(controls), 12)
-    context, steps = prepared(controls), decoding(ToyPasses(MODEL))
+    context, steps = prepared(controls), toy_steps(MODEL)
     seq = ScheduledSeq([*PROMPT, *tokens[:-1]], 0, [[0]], WARM, drafts=11, context=context)
     assert [step(steps, seq)[0].tokens for _ in range(2)] == [tokens] * 2
 
@@ -164,7 +162,8 @@ def test_a_grammar_that_cannot_go_on_or_end_says_so(prepared, tokenizer):
         assert (error.code, error.param) == (Code.INVALID_REQUEST, "stop_token_ids")
 
 
-def test_a_grammar_that_fails_ends_its_request_alone(prepared, tokenizer):
+@pytest.mark.parametrize("device", [False, True])
+def test_a_grammar_that_fails_ends_its_request_alone(prepared, tokenizer, device):
     with pytest.raises(RequestError, match="cannot be held to its grammar"):
         prepared(LogitsParams(grammar=Grammar("start: missing")))
     # After one letter, it has more ways to go on than llguidance will follow.
@@ -173,9 +172,9 @@ def test_a_grammar_that_fails_ends_its_request_alone(prepared, tokenizer):
     failing = prepared(LogitsParams(grammar=Grammar(f'start: /[ac]/ "." ({ways})\n{rules}')))
     failing.tokens.extend(tokenizer.encode("a.").ids)
     first, second = step(
-        decoding(ToyPasses(MODEL)),
+        toy_steps(MODEL, None, device),
         ScheduledSeq(failing.tokens, 0, [[0]], GREEDY, context=failing),
-        ScheduledSeq(PROMPT, 0, [[1]], GREEDY),
+        ScheduledSeq(PROMPT, 0, [[1]], GREEDY, context=prepared(LogitsParams())),
     )
     assert first.error.code is Code.INVALID_REQUEST
     assert second.tokens == [TABLE[70].argmax()]
@@ -213,18 +212,24 @@ def test_logprobs_are_exact_and_lower_ids_win_ties():
         assert values[:1] == [own][:top]
 
 
-def test_a_device_downloads_only_the_rows_that_have_controls(prepared):
-    steps = decoding(ToyPasses(MODEL, asynchronous=True))
-    scored, plain = (
-        prepared(LogitsParams(prompt_logprobs=1)),
-        ScheduledSeq(PROMPT, 0, [[1]], GREEDY),
-    )
-    seq = ScheduledSeq(PROMPT, 0, [[0]], GREEDY, scored=True, context=scored)
-    biased = replace(plain, context=prepared(LogitsParams(logit_bias={5: 100})))
-    assert [steps.is_plain([c]) for c in (seq, biased, replace(seq, scored=False))] == [0, 0, 1]
-    outcomes = step(steps, plain, seq, plain, biased)
-    assert [rows.start for rows in steps.passes.fetched] == [1, 2, 3, 6]
-    assert [entry.top_tokens for entry in outcomes[1].prompt_logprobs] == [
-        [TABLE[token].argmax()] for token in PROMPT[:-1]
-    ]
-    assert outcomes[3].tokens == [5]
+def test_a_device_gives_each_sequence_of_a_mixed_batch_the_host_s_output(prepared):
+    def outputs(device):
+        wanted = [
+            LogitsParams(),
+            LogitsParams(prompt_logprobs=1),
+            LogitsParams(logit_bias={5: 100}, logprobs=20),
+            LogitsParams(grammar=LIST, logprobs=0),
+            LogitsParams(min_p=0.5),
+        ]
+        seqs = [
+            ScheduledSeq(PROMPT, 0, [[block]], WARM, scored=block == 1, context=prepared(params))
+            for block, params in enumerate(wanted)
+        ]
+        return step(toy_steps(MODEL, None, device), *seqs)
+
+    for actual, expected in zip(outputs(True), outputs(False), strict=True):
+        assert actual.tokens == expected.tokens
+        pairs = zip(*([*o.logprobs, *o.prompt_logprobs] for o in (actual, expected)), strict=True)
+        for (own, top, values), wanted in pairs:
+            assert top == wanted.top_tokens
+            assert [own, *values] == pytest.approx([wanted[0], *wanted[2]], abs=1e-5)

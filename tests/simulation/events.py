@@ -46,6 +46,7 @@ class Path(StrEnum):
     KEEPALIVE = "stream ended by keepalive"
     ENDED_IN_STEP = "request ended during its step"
     OVERLAP = "step launched while another ran"
+    CARRIED_DRAFTS = "drafts scheduled before they were known"
     SEVERAL_OWNERS = "step over the pools of several owners"
     WINDOW_MOVED = "step after a window has moved on"
     DRAFT_ACCEPTED = "draft accepted"

@@ -198,7 +198,8 @@ class Model:
             hidden = head.attend(state) if head else state
             token = seq.next_token if following[row] is None else following[row]
             if row >= first_sampled:
-                token = _sample(self._weights, hidden, seq.sampling, seq.banned_tokens)
+                banned = seq.context.banned_at(seq.start + row + 1)
+                token = _sample(self._weights, hidden, seq.sampling, banned)
                 tokens.append(token)
             if head:
                 head.append(hash((hidden, token)))
@@ -211,8 +212,7 @@ class Model:
     def _propose(self, seq, tokens):
         if not seq.propose:
             return ()
-        known = seq.tokens[: len(seq.tokens) - seq.drafts]
-        history = [*seq.context.tokens[: seq.start], *known, *tokens]
+        history = [*seq.history(0, seq.settled), *tokens]
         shape, luck = self._weights.architecture, hash(tuple(history))
         if shape.drafter == "lookup" and luck % 2:
             return ()
@@ -252,7 +252,7 @@ class Model:
 def _logprobs(seq, tokens):
     """Each names the position and the token that it is for."""
     context = seq.context
-    if context.controls is None:
+    if context.logits_params is None:
         return (), ()
     first = seq.end - seq.drafts
     scored = range(seq.start + 1, min(seq.end + 1, context.prompt_length) * seq.scored)

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from unittest import mock
 
 from disagg_api import blocks
-from disagg_router.dispatch import allocation, fair_queue, retries
+from disagg_router.dispatch import fair_queue, placement, retries
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
 from disagg_worker.core.request import Finish, Request, State
+from disagg_worker.core.sequence import FinishedStep
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
 from disagg_worker.kv_cache.groups import KVCacheGroup, WindowedKVCacheGroup
@@ -184,11 +185,15 @@ def hand_off_does_not_wait_for_moves(open_request, self, allocation):
 # ---- Overlapped steps ----
 
 
-@plant(Scheduler, "begin", Check.RIGHT_OR_REFUSED, seed=69)
-def token_is_carried_from_the_wrong_row(begin, self, plan):
-    for request in plan.plain:
-        request.place = max(0, request.place - 1)
-    return begin(self, plan)
+@plant(Scheduler, "_take_slot", Check.RIGHT_OR_REFUSED, seed=0)
+def two_requests_share_a_slot(take_slot, self, request):
+    take_slot(self, request)
+    request.slot //= 2
+
+
+@plant(FinishedStep, "_resolved", Check.RIGHT_OR_REFUSED, head, seed=0)
+def carried_sequence_starts_as_if_all_drafts_were_accepted(resolved, self, seq, index):
+    return dataclasses.replace(resolved(self, seq, index), start=seq.start)
 
 
 @plant(Engine, "_process_output", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=148)
@@ -197,7 +202,7 @@ def step_planned_on_a_failed_one_counts(land, self, launched):
     land(self, launched)
 
 
-@plant(Scheduler, "abandon", Check.NO_BLOCK_LOST, seed=13)
+@plant(Scheduler, "_unpin", Check.NO_BLOCK_LOST, seed=13)
 def blocks_are_released_while_a_second_step_runs(abandon, self, step):
     abandon(self, step)
     for request in step.requests:
@@ -324,7 +329,7 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(allocation, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
+@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 

@@ -9,9 +9,9 @@ from disagg_worker.kv_cache.offload import OffloadingBlockPool
 
 
 def miscounted(scheduler):
-    for dp_rank in scheduler.managers:
-        requests = [request for request in scheduler.active if request.dp_rank == dp_rank.number]
-        for index, group in enumerate(dp_rank.groups):
+    for manager in scheduler.managers:
+        requests = [request for request in scheduler.active if request.dp_rank == manager.number]
+        for index, group in enumerate(manager.groups):
             pool = group.pool
             holders = Counter(block for request in requests for block in request.tables[index])
             del holders[NO_BLOCK]
@@ -27,14 +27,14 @@ def miscounted(scheduler):
             if isinstance(group, WindowedKVCacheGroup):
                 claimed = sum(request.reserved_blocks[index] for request in requests)
                 if not holders.total() <= claimed == pool.total - group.free_blocks:
-                    return "miscounts its claims"
+                    return "miscounts its reserved blocks"
     for request in scheduler.active:
         if request.held_blocks != sum(len(t) - t.count(NO_BLOCK) for t in request.tables):
             return "miscounts a request's blocks"
         if request.steps_until_alloc > max(
             0, request.allocated_tokens - request.computed - request.in_flight
         ):
-            return "has a request whose runway is longer than its blocks"
+            return "has a request that would outrun its blocks"
     return None
 
 
@@ -53,7 +53,7 @@ def hoarded(scheduler):
 
 
 def blocks_of_step(seqs, limits):
-    """Those that it reads and those that it writes, each as (owner, group, block)."""
+    """Those that it reads and those that it writes, each as (dp_rank, group, block)."""
     size, read, written = limits.block_tokens, [], []
     for seq in seqs:
         end = ceil_div(seq.end + seq.propose, size)

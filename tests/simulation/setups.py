@@ -71,6 +71,7 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
         chunking=random.choice(list(CHUNKING.values())),
         overlap=random.random() < 0.5,
         step_target_s=1.0,
+        drafts_on_host=architecture.drafter == "lookup",
         draft_tokens=random.choice([1, 2, 3, 5]) if architecture.drafter else 0,
         looks_ahead=architecture.has_head,
     )

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import State
-from disagg_worker.core.sequence import SeqOutput, with_carried
+from disagg_worker.core.sequence import FinishedStep, SeqOutput
 from disagg_worker.kv_transfer.agent import LocalPort
 from disagg_worker.kv_transfer.memory import HostMemory
 from disagg_worker.server.watchdog import StallDetector, describe
@@ -53,6 +53,7 @@ class WorkerProcess:
         )
         self._failed = False
         self._last_step = None
+        self._finished = FinishedStep()
         # The last step or moves.
         self._last_work = None
         self._spoiled_blocks = []
@@ -129,7 +130,9 @@ class WorkerProcess:
             self._world.hit(Path.WINDOW_MOVED)
         if self._last_step is not None and not self._last_step.done():
             self._world.hit(Path.OVERLAP)
-        step = self._run_step(seqs, on_layers, self._last_step, self._last_work)
+        if any(seq.carried and seq.drafts for seq in seqs):
+            self._world.hit(Path.CARRIED_DRAFTS)
+        step = self._run_step(seqs, on_layers, self._last_work)
         self._last_step = self._last_work = asyncio.create_task(step)
         return self._last_step
 
@@ -147,10 +150,11 @@ class WorkerProcess:
         self._model.swap(swaps)
         del self._unmade[: len(swaps)]
 
-    async def _run_step(self, planned, on_layers, before, ahead):
+    async def _run_step(self, planned, on_layers, ahead):
         world, scenario = self._world, self._cluster.scenario
         await _end_of(ahead)
-        seqs = with_carried(planned, before.result() if before and not before.exception() else ())
+        # As in the real executor, a step that failed leaves nothing to carry.
+        seqs, self._finished = self._finished.resolve(planned), FinishedStep()
         touched = pools.blocks_of_step(seqs, self.limits)
         self._check_access("a step", *touched)
         states = self._model.begin(seqs)
@@ -172,7 +176,9 @@ class WorkerProcess:
                 on_layers(layer + 1)
         if any(r.state is State.ENDED and r.in_flight for r in self.scheduler.active):
             world.hit(Path.ENDED_IN_STEP)
-        return list(map(self._maybe_spoiled, seqs, self._model.finish(seqs, states)))
+        outputs = list(map(self._maybe_spoiled, seqs, self._model.finish(seqs, states)))
+        self._finished = FinishedStep(seqs, outputs)
+        return outputs
 
     def _maybe_spoiled(self, seq, outcome):
         if seq.sampling is None or not self._world.strikes(Fault.NOT_FINITE):

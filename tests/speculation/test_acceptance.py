@@ -10,11 +10,10 @@ import pytest
 
 from disagg_api.errors import Code
 from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.sampling.gumbel import key_of
 from disagg_worker.sampling.sampler import Sampler
 from disagg_worker.spec_decode import acceptance
-from tests.speculation.toy import ToyPasses, decoding, generate, markov
+from tests.speculation.toy import generate, markov, step, toy_steps
 
 # A file or socket that an earlier test left open may be collected during these.
 pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
@@ -27,33 +26,32 @@ SAMPLINGS = [
     SamplingParams(1.0, seed=1),
     SamplingParams(0.8, top_p=0.9, top_k=20, seed=2),
 ]
-either_runner = pytest.mark.parametrize("asynchronous", [False, True], ids=["host", "device"])
+either_runner = pytest.mark.parametrize("device", [False, True], ids=["host", "device"])
 
 
-def drafting(target=TARGET, draft=NEAR, asynchronous=False, **spec):
-    return decoding(ToyPasses(target, draft, asynchronous), method="draft", model="toy", **spec)
+def drafting(target=TARGET, draft=NEAR, device=False, **spec):
+    return toy_steps(target, draft, device, method="draft", model="toy", **spec)
 
 
 def plain(prompt, count, sampling=SAMPLINGS[0], target=TARGET, **context):
-    return generate(decoding(ToyPasses(target)), prompt, count, sampling, propose=0, **context)[0]
+    return generate(toy_steps(target), prompt, count, sampling, propose=0, **context)[0]
 
 
 @either_runner
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_exact_changes_no_token_and_accepts_sampled_drafts_too(sampling, asynchronous):
-    drafter = drafting(asynchronous=asynchronous)
+def test_exact_changes_no_token_and_accepts_sampled_drafts_too(sampling, device):
+    drafter = drafting(device=device)
     tokens, steps = generate(drafter, [5], 120, sampling)
     assert tokens == plain([5], 120, sampling)
     # With noise of its own, a sampled draft would pass about once in ten.
     assert len(steps) < 60
-    assert bool(drafter.passes.fetched) != asynchronous
 
 
 @either_runner
 @pytest.mark.parametrize("min_length", range(1, 9))
-def test_the_ban_on_stop_tokens_ends_at_its_own_row(min_length, asynchronous):
+def test_the_ban_on_stop_tokens_ends_at_its_own_row(min_length, device):
     wants_to_stop = markov([[0, 1, 2]] * 3)
-    drafter = drafting(wants_to_stop, wants_to_stop, asynchronous)
+    drafter = drafting(wants_to_stop, wants_to_stop, device)
     tokens, steps = generate(drafter, [0], 20, stop_tokens=[2], min_length=min_length)
     assert tokens == [1] * (min_length - 1) + [2]
     assert len(steps) == 1 + math.ceil((min_length - 1) / 4)
@@ -79,9 +77,9 @@ def test_a_target_whose_logits_are_not_finite_fails_where_it_would_without_draft
 
 
 def test_a_small_model_keeps_within_the_rows_of_a_step():
-    drafter = drafting(max_rows=4)
+    drafter = drafting(max_tokens=4)
     assert generate(drafter, [5, 6, 7, 8], 30)[0] == plain([5, 6, 7, 8], 30)
-    assert max(len(seq.tokens) for _, (seq,) in drafter.passes.launched) == 4
+    assert max(tokens for _, tokens in drafter.model.passes) == 4
 
 
 # ---- Rejection ----
@@ -111,8 +109,8 @@ def rejecting(**more):
 
 
 class ReplacesFromTheTarget(acceptance.RejectionSampler):
-    def decide(self, logits, row, draft):
-        return draft if super().decide(logits, row, draft) == draft else None
+    def decide(self, logits, seq, position, draft):
+        return draft if super().decide(logits, seq, position, draft) == draft else None
 
 
 def test_rejection_keeps_the_distribution():
@@ -120,7 +118,9 @@ def test_rejection_keeps_the_distribution():
 
 
 def test_a_verifier_that_replaces_from_the_whole_target_fails_that_test():
-    assert misfit(replace(rejecting(), chooser=Sampler(ReplacesFromTheTarget()))) > CRITICAL
+    steps = rejecting()
+    steps._sampler = Sampler(ReplacesFromTheTarget())
+    assert misfit(steps) > CRITICAL
 
 
 def test_a_verifier_that_tests_with_the_drafts_own_noise_fails_that_test(monkeypatch):
@@ -129,9 +129,9 @@ def test_a_verifier_that_tests_with_the_drafts_own_noise_fails_that_test(monkeyp
 
 
 @either_runner
-def test_rejection_accepts_the_overlap_of_the_distributions(asynchronous):
+def test_rejection_accepts_the_overlap_of_the_distributions(device):
     target, draft = markov(np.log([P[0]] * 3)), markov(np.log([Q[0]] * 3))
-    drafter = drafting(target, draft, asynchronous, acceptance="rejection")
+    drafter = drafting(target, draft, device, acceptance="rejection")
     tokens, steps = generate(drafter, [0], 1600, SamplingParams(1.0), propose=1)
     assert len(tokens) / len(steps) - 1 == pytest.approx(np.minimum(P[0], Q[0]).sum(), abs=0.05)
 
@@ -146,17 +146,14 @@ def test_rejection_gives_no_token_that_the_sampler_would_not():
 
 
 def test_a_step_that_is_run_again_does_not_use_the_distributions_of_later_drafts():
-    def step(drafter, seq):
-        return drafter.finish([seq], drafter.passes.launch(ForwardMode.TARGET, [seq]))[0]
-
     for seed in range(30):
         drafter, sampling = rejecting(), SamplingParams(1.0, seed=seed)
         seq = ScheduledSeq([0], 0, [[0]], sampling, propose=3, context=SamplingContext([0], 1))
-        first = step(drafter, seq)
+        (first,) = step(drafter, seq)
         seq.context.tokens.extend(first.tokens)
         seq = replace(seq, tokens=[*first.tokens, *first.drafts], start=1, drafts=3)
         step(drafter, seq)
-        again = [*first.tokens, *step(drafter, seq).tokens]
+        again = [*first.tokens, *step(drafter, seq)[0].tokens]
         assert again == plain([0], len(again), sampling, markov(np.log(P)))
 
 
@@ -166,13 +163,13 @@ BEGIN, END = 4, 5
 THOUGHTS = markov(np.log([[0.4, 0.3, 0.2, 0.08, 0.01, 0.01]] * 6))
 
 
-def relaxed(prompt, draft, asynchronous=False, count=5, **fields):
+def relaxed(prompt, draft, device=False, count=5, **fields):
     """The first token has no draft. `draft` gives the draft for a position."""
     markers = {"beginThinkingToken": BEGIN, "endThinkingToken": END}
     drafter = drafting(
         THOUGHTS,
         lambda history: np.eye(6)[draft(len(history))],
-        asynchronous,
+        device,
         acceptance="relaxed",
         relaxed=markers | fields,
     )
@@ -183,8 +180,8 @@ def relaxed(prompt, draft, asynchronous=False, count=5, **fields):
 @pytest.mark.parametrize(
     ("top_k", "delta", "passes"), [(3, 0.21, True), (2, 0.21, False), (3, 0.19, False)]
 )
-def test_relaxed_takes_a_draft_within_both_bounds(top_k, delta, passes, asynchronous):
-    tokens = relaxed([BEGIN], lambda _: 2, asynchronous, topK=top_k, delta=delta)
+def test_relaxed_takes_a_draft_within_both_bounds(top_k, delta, passes, device):
+    tokens = relaxed([BEGIN], lambda _: 2, device, topK=top_k, delta=delta)
     assert tokens == ([0, 2, 2, 2, 0] if passes else [0] * 5)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from disagg_api.errors import ConfigError
+from disagg_worker.core.sequence import ForwardMode
 from disagg_worker.core.topology import Topology
-from disagg_worker.executor.decoding import Decoding
-from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.executor.executor import CPUSteps
 from tests.model.harness import edit_config, random_tokens
 from tests.speculation.reference import Eagle3Head, Target
 from tests.speculation.toy import generate
@@ -104,17 +105,17 @@ def eagle3(folder, target, form="original"):
 
 def assert_drafts_match(ranks, head):
     """Each draft's logits, after the prompt and after steps that rejected their drafts."""
-    rows, launch = [], ranks.launch
+    rows = []
 
-    def recording(program, seqs, on_layers=None):
-        launched = launch(program, seqs, on_layers)
-        if program is not ForwardMode.TARGET:
-            rows.extend(launched.logits().copy())
-        return launched
+    def recording(mode, seqs):
+        logits = ranks.leader.forward(mode, seqs)
+        if mode is not ForwardMode.TARGET:
+            rows.extend(logits.copy())
+        return logits
 
-    ranks.launch, layout = recording, ranks.leader.layout
-    decoding = Decoding.of(ranks, ranks.settings.speculation, layout, 128)
-    _, steps = generate(decoding, PROMPT, 3, propose=DRAFTS, table=(5, 2, 7))
+    runner = SimpleNamespace(sizing=ranks.leader.sizing, forward=recording)
+    cpu_steps = CPUSteps(runner, ranks.settings, ranks)
+    _, steps = generate(cpu_steps, PROMPT, 3, propose=DRAFTS, table=(5, 2, 7))
     assert len(steps) > 1
     tokens, expected = list(PROMPT), []
     for step in steps:
@@ -263,7 +264,7 @@ def test_workers_pair_only_if_their_drafters_have_the_same_weights(llama, tmp_pa
     copy = speculation | {"model": str(other), "draftTokens": 7}
 
     def fingerprint(speculation):
-        return Ranks(llama[0], speculation).leader.identity.fingerprint
+        return Ranks(llama[0], speculation).leader.model.identity.fingerprint
 
     assert fingerprint(copy) == fingerprint(speculation) != fingerprint(None)
     change_tensor("fc.weight", lambda weight: 2 * weight)(other)

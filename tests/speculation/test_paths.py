@@ -91,7 +91,9 @@ async def test_split_and_chunked_as_whole(name, zoo, loaded, cold):
     small = {"max_batch_tokens": 13, "block_tokens": 8}
     # A lookup has no KV, so its prefill worker need not know of it.
     sender = Ranks(zoo[name].target, **small) if name == "ngram" else loaded(name, **small)
-    assert sender.leader.identity.fingerprint == loaded(name).leader.identity.fingerprint
+    assert (
+        sender.leader.model.identity.fingerprint == loaded(name).leader.model.identity.fingerprint
+    )
     async with Worker(sender) as prefill, Worker(loaded(name)) as worker:
         requests = await worker.one_by_one(JOBS, prefill)
     assert_alike(name, worker, requests, *await cold(name))
@@ -121,7 +123,7 @@ async def test_a_head_whose_kv_is_lost_in_the_hand_off_fails_those_checks(loaded
 
         async def losing(decode, request):
             await compute(decode, request)
-            layout = decode.ranks.leader.layout.ranks[0]
+            layout = decode.ranks.leader.sizing.layout.ranks[0]
             blocks = decode.ranks.pools[0].reshape(-1, layout.block_bytes[0])
             blocks[:, layout.slots[-1].offset :] = 0
 
@@ -136,7 +138,7 @@ async def test_a_head_whose_kv_is_lost_in_the_hand_off_fails_those_checks(loaded
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_batched_chunked_and_preempted(name, overlap, loaded, cold):
     ranks = loaded(name, max_batch_tokens=13, block_tokens=8)
-    tight = {"block_counts": (26,) * len(ranks.leader.block_counts), "max_seq_len": 128}
+    tight = {"block_counts": (26,) * len(ranks.leader.sizing.block_counts), "max_seq_len": 128}
     async with Worker(ranks, chunking="equalShare", overlap=overlap, **tight) as worker:
         requests = await worker.all_at_once(JOBS)
     assert worker.scheduler.totals.preemptions

@@ -1,9 +1,11 @@
 """Real engines over really loaded models in this process, with their ranks on threads."""
 
 import asyncio
+import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -17,14 +19,17 @@ from disagg_worker.core.request import (
     TransferResult,
 )
 from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
-from disagg_worker.core.sequence import SamplingParams
-from disagg_worker.core.topology import Topology
+from disagg_worker.core.sequence import FinishedStep, SamplingParams
+from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.engine.engine import Engine
-from disagg_worker.executor.executor import run_steps, run_swaps
+from disagg_worker.executor import gpu_startup, startup
+from disagg_worker.executor.device import InterpreterDevice
+from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
 from disagg_worker.kv_cache.rank_mapping import Routes
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
+from disagg_worker.ops.backend import Backend
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.model.harness import runner_for, settings_for
 from tests.support.handoff import hand_off
@@ -37,62 +42,86 @@ _NAN = 0xFF  # In every floating-point format.
 
 
 class Ranks:
-    """A loaded worker's `Passes`. Whatever no pass and no hand-off has written reads as NaN."""
+    """A loaded worker, in place of its leader's followers. Whatever no pass and no hand-off has
+    written reads as NaN. With `gpu`, it has the GPU's runner, over torch's own operations."""
 
-    def __init__(self, target, speculation=None, topology=ONE_RANK, **changes):
+    guard = contextlib.nullcontext
+
+    def __init__(self, target, speculation=None, topology=ONE_RANK, *, gpu=False, **changes):
         changes = SETTINGS | changes | {"speculation": Speculation(**speculation or {})}
-        self.settings = settings_for(target, **changes)
-        self._runners = on_ranks(
-            topology, lambda shard, peers: runner_for(target, peers, shard=shard, **changes)
-        )
-        self.leader, self._threads = self._runners[0], ThreadPoolExecutor(topology.ranks)
-        self.asynchronous = self.leader.asynchronous
-        self.pools = [np.frombuffer(runner.pool_bytes, np.uint8) for runner in self._runners]
+        changes |= {"kernels": "triton", "graph_sizes": (2, 4)} if gpu else {}
+        self.settings = settings_for(target, shard=Shard(topology), **changes)
+        with over_torch():
+            self._runners = on_ranks(
+                topology, lambda shard, peers: runner_for(target, peers, shard=shard, **changes)
+            )
+        self.leader, *self._followers = self._runners
+        self._threads = [ThreadPoolExecutor(1) for _ in self._followers]
+        self.pools = [np.asarray(runner.pool_bytes) for runner in self._runners]
         self.wipe()
 
     def wipe(self):
         for pool in self.pools:
             pool[:] = _NAN
 
-    def launch(self, program, seqs, on_layers=None):
-        others = [self._threads.submit(r.launch, program, seqs) for r in self._runners[1:]]
-        launched = self.leader.launch(program, seqs, on_layers)
-        for other in others:
-            other.result()
-        return launched
+    def announce(self, message):
+        pairs = zip(self._threads, self._followers, strict=True) if message.seqs else ()
+        others = [thread.submit(r.follow, message.mode, message.seqs) for thread, r in pairs]
+        return lambda: [other.result() for other in others]
+
+
+@contextlib.contextmanager
+def over_torch():
+    with (
+        mock.patch.object(startup, "_prepare_triton"),
+        mock.patch.object(gpu_startup, "TritonKernels", Backend),
+        mock.patch.object(gpu_startup, "check_copies"),
+        mock.patch.object(gpu_startup, "open_device", return_value=_Device()),
+    ):
+        yield
+
+
+class _Device(InterpreterDevice):
+    def stream(self):
+        stream = super().stream()
+        stream.current = contextlib.nullcontext  # Its lock would keep the ranks from each other.
+        return stream
 
 
 class Worker:
     """An empty engine. `proposed` has the drafts that were made after each history."""
 
-    def __init__(self, ranks, *, chunking="firstCome", **changes):
+    def __init__(self, ranks, *, chunking="firstCome", prepare=None, **changes):
         ranks.wipe()
         runner, settings, spec = ranks.leader, ranks.settings, ranks.settings.speculation
         limits = SchedulerConfig(
-            block_counts=runner.block_counts,
-            attention_windows=runner.layout.groups,
-            dp_size=runner.layout.topology.dp_size,
-            host_blocks=KVCacheConfig(settings, runner.layout).host_blocks,
-            block_tokens=runner.layout.block_tokens,
-            vocab_size=runner.vocab_size,
-            max_seq_len=runner.max_seq_len,
+            block_counts=runner.sizing.block_counts,
+            attention_windows=runner.sizing.layout.groups,
+            dp_size=runner.sizing.layout.topology.dp_size,
+            host_blocks=KVCacheConfig(settings, runner.sizing.layout).host_blocks,
+            block_tokens=runner.sizing.layout.block_tokens,
+            vocab_size=runner.sizing.architecture.vocab_size,
+            max_seq_len=runner.sizing.max_seq_len,
             max_batch_size=settings.max_batch_size,
             max_batch_tokens=settings.max_batch_tokens,
-            max_outputs=runner.max_outputs,
+            max_outputs=runner.sizing.max_outputs,
             draft_tokens=spec.most_drafts,
+            drafts_on_host=spec.method == "ngram",
             looks_ahead=spec.looks_ahead,
             chunking=CHUNKING[chunking],
         )
         self.ranks, self.scheduler = ranks, Scheduler(replace(limits, **changes))
-        self.proposed = {}
-        thread, tier = ThreadPoolExecutor(1), load_offloader(runner, settings)
-        self._run_step = run_steps(ranks, thread, settings, runner.layout)
+        self.proposed, self._last = {}, FinishedStep()
+        offloader = load_offloader(runner, settings)
+        executor = Executor(runner, settings, ThreadPoolExecutor(1), ranks, offloader)
+        self._run_step = executor.run_step
         self._changed = asyncio.Event()
         self.engine = Engine(
             self.scheduler,
             self._watched_step,
             self._changed.set,
-            run_swaps=tier and run_swaps(tier, thread),
+            prepare,
+            run_swaps=executor.run_swaps,
         )
 
     async def __aenter__(self):
@@ -132,13 +161,15 @@ class Worker:
 
     async def compute_for(self, decode, request):
         *tokens, last = request.tokens
-        routes = Routes(self.ranks.leader.layout, decode.ranks.leader.layout, request.dp_rank)
+        routes = Routes(
+            self.ranks.leader.sizing.layout, decode.ranks.leader.sizing.layout, request.dp_rank
+        )
         first_tokens = CopyPlanner(routes, request.computed, len(tokens)).first_tokens
         job = Request(tokens, next_token=last, keep_from=first_tokens)
         self.engine.submit(job, lambda _: self._changed.set())
         await self._until(lambda: job.state is State.SENDING)
         sides = (
-            (ranks.leader.layout, ranks.leader.block_counts, ranks.pools, each.tables)
+            (ranks.leader.sizing.layout, ranks.leader.sizing.block_counts, ranks.pools, each.tables)
             for ranks, each in ((self.ranks, job), (decode.ranks, request))
         )
         hand_off(
@@ -150,7 +181,7 @@ class Worker:
     def cached_bytes(self, request):
         """The first rank's share of the request's full blocks, in the group that keeps them all."""
         blocks = self.scheduler.managers[request.dp_rank].groups[0].pool.match(request.hashes)
-        size = self.ranks.leader.layout.ranks[0].block_bytes[0]
+        size = self.ranks.leader.sizing.layout.ranks[0].block_bytes[0]
         return [self.ranks.pools[0][block * size :][:size].tobytes() for block in blocks]
 
     async def _until(self, condition):
@@ -162,10 +193,10 @@ class Worker:
 
     async def _watched_step(self, seqs, on_layers):
         outcomes = await self._run_step(seqs, on_layers)
-        for seq, outcome in zip(seqs, outcomes, strict=True):
-            known = seq.end - seq.drafts
-            if outcome.drafts and known <= len(seq.context.tokens):
-                history = (*seq.context.tokens[:known], *outcome.tokens)
+        self._last = FinishedStep(self._last.resolve(seqs), outcomes)
+        for seq, outcome in zip(*self._last, strict=True):
+            if outcome.drafts:
+                history = (*seq.history(0, seq.settled), *outcome.tokens)
                 self.proposed[seq.sampling, history] = tuple(outcome.drafts)
         return outcomes
 

@@ -31,7 +31,7 @@ def test_no_kernel_spills_and_multiplies_are_pipelined_on_tensor_cores(report, c
 def test_the_sample_lacks_only_the_kernels_of_deepseek_v4(report):
     left_out = missing(used for usages in report.values() for used in usages)
     assert left_out
-    assert all("compressed" in function for function in left_out)
+    assert all(".v4_" in function for function in left_out)
 
 
 @pytest.mark.parametrize(("shape", "target"), SAMPLE.values(), ids=SAMPLE)

@@ -6,7 +6,7 @@ import random
 from collections import Counter, deque
 
 from disagg_worker.core.request import Finish, GenerationParams, Request
-from disagg_worker.core.sequence import LogitsParams, SamplingParams, with_carried
+from disagg_worker.core.sequence import FinishedStep, LogitsParams, SamplingParams
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.simulation import model, pools
 from tests.simulation.setups import pick_architecture, pick_setup
@@ -32,7 +32,7 @@ class Run:
         self.model = model.Model(self.weights, self.limits, setup.topology)
         self.stem = self.random.choices(range(model.POISON), k=LONGEST)
         self.in_flight = deque()
-        self.last_outcomes = []
+        self.last_step = FinishedStep()
         self.seen = Counter()
 
     def to_the_end(self):
@@ -83,8 +83,8 @@ class Run:
             if not (works := scheduler.plan(limits.max_batch_tokens)):
                 break
             step = scheduler.begin(works)
-            dp_size = [seq.dp_rank for seq in step.seqs]
-            assert dp_size == sorted(dp_size), self.seed
+            dp_ranks = [seq.dp_rank for seq in step.seqs]
+            assert dp_ranks == sorted(dp_ranks), self.seed
             assert step.tokens <= limits.max_batch_tokens, self.seed
             assert sum(seq.outputs for seq in step.seqs) <= limits.max_outputs, self.seed
             assert all(seq.end + seq.propose < LONGEST for seq in step.seqs), self.seed
@@ -93,7 +93,7 @@ class Run:
     def land(self):
         scheduler, (swaps, step) = self.scheduler, self.in_flight.popleft()
         self.model.swap(swaps)
-        seqs = with_carried(step.seqs, self.last_outcomes)
+        seqs = self.last_step.resolve(step.seqs)
         read, written = pools.blocks_of_step(seqs, self.limits)
         complaint = pools.unheld(scheduler, read + written) or pools.shared(scheduler, written)
         assert complaint is None, self.seed
@@ -107,8 +107,8 @@ class Run:
             return
         for layer in range(self.weights.architecture.layers):
             self.model.run_layer(layer, seqs, states)
-        self.last_outcomes = self.model.finish(seqs, states)
-        scheduler.complete(step, self.last_outcomes)
+        self.last_step = FinishedStep(seqs, self.model.finish(seqs, states))
+        scheduler.complete(step, self.last_step.outputs)
 
     def check(self, request):
         wanted, length = request.generation, request.arrived_with

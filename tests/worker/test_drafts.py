@@ -77,11 +77,11 @@ def test_failing_drafts_stop_being_verified_and_start_again_when_a_probe_is_righ
 
 
 def test_a_drafter_with_nothing_to_say_keeps_steps_overlapped_and_is_heard_at_once():
-    s = scheduler(64, draft_tokens=4)
+    s = scheduler(64, draft_tokens=4, drafts_on_host=True)
     add(s, 2, new=200)
     assert shapes(s, 50, silent) == [(0, 4)] * 50
     first, second = begin(s), begin(s)
-    assert second.seqs[0].carried_from == 0
+    assert second.seqs[0].carried
     s.complete(first, [sevens(first.seqs[0])])
     assert not s.plan(64), "the drafts of the running step are worth waiting for"
     s.complete(second, [sevens(second.seqs[0])])
@@ -89,7 +89,7 @@ def test_a_drafter_with_nothing_to_say_keeps_steps_overlapped_and_is_heard_at_on
 
 
 def test_a_lookup_that_has_just_fallen_silent_is_awaited_for_a_few_steps():
-    s = scheduler(64, draft_tokens=4)
+    s = scheduler(64, draft_tokens=4, drafts_on_host=True)
     add(s, 2, new=200)
     step(s)
     overlaps = []
@@ -124,3 +124,15 @@ def test_with_a_head_a_block_is_reused_only_before_the_same_next_token(looks_ahe
     same, other = add(s, range(9), new=1), add(s, [*range(8), 50], new=1)
     finish(s)
     assert (same.cached, other.cached) == (8, cached)
+
+
+def test_a_neural_drafter_s_steps_overlap_with_blocks_for_the_best_case():
+    s = scheduler(64, draft_tokens=3)
+    request = add(s, 2, new=200)
+    first, second = begin(s), begin(s)
+    s.complete(first, [SeqOutput([7], [7, 7, 7])])
+    (seq,), (later,) = second.seqs, begin(s).seqs
+    assert (seq.carried, seq.start, seq.drafts, seq.propose) == (True, 2, 3, 3)
+    assert (later.carried, later.start, later.drafts, len(later.tables[0])) == (True, 6, 3, 4)
+    s.complete(second, [SeqOutput([7, 8], [7, 7, 7])])
+    assert (request.computed, request.in_flight, begin(s).seqs[0].start) == (4, 4, 8)

@@ -44,7 +44,7 @@ class Rig:
         return [self._outcome(seq) for seq in seqs]
 
     def _outcome(self, seq):
-        if seq.context.controls is None:
+        if seq.context.logits_params is None:
             return sevens(seq)
         tokens = [7] * (seq.sampling is not None) * (1 + seq.drafts)
         scored = seq.context.tokens[seq.start + 1 : seq.end + 1] * seq.scored
@@ -206,11 +206,11 @@ async def test_outputs_with_many_logprobs_are_spread_over_frames(monkeypatch):
 def test_what_a_router_asks_reaches_the_sampler():
     wire = {"min_p": 0.5, "logit_bias": {3: -1}, "grammar": "g", "logprobs": 0}
     context = request_from(submit([1, 2, 3], 1, generated_tokens=1, controls=wire)).context
-    assert context.controls == LogitsParams(
+    assert context.logits_params == LogitsParams(
         min_p=0.5, logit_bias={3: -1}, grammar=Grammar("g"), logprobs=0
     )
     assert context.prompt_length == 2
-    assert request_from(submit([1], 1, controls={})).context.controls is None
+    assert request_from(submit([1], 1, controls={})).context.logits_params is None
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import pytest
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.request import Finish, State, TransferResult
 from disagg_worker.core.sequence import (
+    FinishedStep,
     Grammar,
     LogitsParams,
     SamplingParams,
     SeqOutput,
-    with_carried,
 )
 from tests.worker.driving import (
     PREFILL,
@@ -105,10 +105,10 @@ def test_stop_tokens_are_banned_until_the_minimum_length():
     s = scheduler()
     request = add(s, 2, new=9, min_length=3, stop_tokens=(7,))
     begun = begin(s)
-    assert begun.seqs[0].banned_tokens == (7,)
+    assert request.context.banned_at(begun.seqs[0].end) == (7,)
     s.complete(begun, sampled(1))
     begun = begin(s)
-    assert begun.seqs[0].banned_tokens == ()
+    assert request.context.banned_at(begun.seqs[0].end) == ()
     s.complete(begun, sampled(7))
     assert request.outcome is Finish.STOP
 
@@ -183,8 +183,8 @@ def test_a_step_planned_ahead_carries_the_token_that_is_being_sampled():
     first, second = begin(s), begin(s)
     assert len(first.seqs[1].tables[0]) == 1, "a running step's table must not change"
     (seq,) = second.seqs
-    assert (seq.start, seq.carried_from, len(seq.tables[0])) == (4, 1, 2)
-    assert with_carried(second.seqs, sampled(8, 9))[0].tokens == [9]
+    assert (seq.start, seq.carried, len(seq.tables[0])) == (4, True, 2)
+    assert FinishedStep(first.seqs, sampled(8, 9)).resolve(second.seqs)[0].tokens == [9]
     s.complete(first, sampled(8, 9))
     assert not s.plan(64), "its last token is under way"
     s.complete(second, sampled(10))

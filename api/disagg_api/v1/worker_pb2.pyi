@@ -489,6 +489,22 @@ global___CacheScheme = CacheScheme
 class WorkerInfo(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class OperationsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     INCARNATION_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
@@ -506,6 +522,7 @@ class WorkerInfo(google.protobuf.message.Message):
     RANK_PIDS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     NEVER_PAUSES_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -538,6 +555,10 @@ class WorkerInfo(google.protobuf.message.Message):
 
     @property
     def source(self) -> global___ModelSource: ...
+    @property
+    def operations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The kernel that rank 0 chose for each of the model's operations."""
+
     def __init__(
         self,
         *,
@@ -558,9 +579,10 @@ class WorkerInfo(google.protobuf.message.Message):
         rank_pids: collections.abc.Iterable[builtins.int] | None = ...,
         source: global___ModelSource | None = ...,
         never_pauses: builtins.bool = ...,
+        operations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

@@ -84,6 +84,7 @@ def _worker_status(worker: Worker) -> Json:
         "detail": worker.held_out or worker.detail,
         "device": info.device,
         "kernels": info.kernels,
+        "operations": dict(sorted(info.operations.items())),
         "transport": info.transport,
         "fingerprint": info.fingerprint,
         "probes": info.probe_address,

@@ -15,12 +15,12 @@ if "worker" in sys.orig_argv:
     real_plan, real_prepare = CopyPlanner.plan, startup._prepare_triton
 
     def prepare(**mode):
-        """The self-check would take most of the tests' time. `gpu-check --toy` runs it."""
+        """The kernels' checks would take most of the time. `gpu-check --toy` runs them."""
         real_prepare(**mode)
-        from disagg_worker.executor import gpu_startup
+        from disagg_worker.ops import table
 
         runpy.run_path(Path(__file__).parents[2] / "triton/interpreter.py")["hasten"]()
-        gpu_startup.check_kernels = lambda *_: None
+        table.passes = lambda *_: True
 
     def plan(self, region, *blocks):
         print(region, flush=True)

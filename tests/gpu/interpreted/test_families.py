@@ -1,25 +1,36 @@
-"""Experts, latent attention, drafts and ranks, on a device that runs late and replays graphs."""
+"""MoE, MLA, drafts and ranks, on a device that runs late and replays graphs."""
 
+import asyncio
 import functools
 from dataclasses import replace
 
 import pytest
 
+from disagg_api.model_files.tokenizer_files import pack
+from disagg_worker.core.sequence import ForwardMode, Grammar, LogitsParams
 from disagg_worker.core.topology import Topology
 from disagg_worker.executor import startup
+from disagg_worker.sampling.grammar_matcher import GrammarMatcher
+from disagg_worker.sampling.grammars import Grammars
+from tests.gpu import scenarios
 from tests.gpu.harness import reference_for, runner_for
 from tests.gpu.scenarios import (
     MODELS,
     STEPS,
     decoded,
-    drafted,
     drafting,
+    generated,
+    schedule,
     small_model,
     small_v4,
+    tokens_and_drafts,
     with_eagle3,
 )
 from tests.gpu.strict_device import LateCollectives
+from tests.support.new_op import use_new_op
 from tests.support.ranks import on_ranks
+
+UPLOAD_AND_DOWNLOAD = {"aten.empty.memory_format", "aten.copy_.default", "aten.index_copy_.default"}
 
 
 @pytest.fixture(autouse=True)
@@ -33,20 +44,40 @@ def folder_of(tmp_path_factory):
     return functools.cache(lambda family: small_model(tmp_path_factory.mktemp(family), family))
 
 
-def replays_in(runner, scenario, *arguments):
-    before = runner.model.stream.replays
-    return scenario(runner, *arguments), runner.model.stream.replays - before
+def graphed(runner, *arguments):
+    """Also checks that no step after the prompts' launches a kernel from Python."""
+    trace, real = runner.stream.trace, runner.execute
+
+    def execute(seqs, *more):
+        before = len(trace)
+        step = real(seqs, *more)
+        launched = {name for name, _ in trace[before:]}
+        assert not seqs[0].carried or launched <= UPLOAD_AND_DOWNLOAD
+        return step
+
+    runner.execute = execute
+    return decoded(runner, *arguments)
+
+
+def assert_like_the_reference(model, **settings):
+    actual = tokens_and_drafts(graphed(runner_for(model, **settings)))
+    assert actual == generated(reference_for(model, **settings))
+    return actual
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_graphs_and_overlap_give_the_tokens_of_the_reference(folder_of, family):
-    expected = decoded(reference_for(folder_of(family)))
-    assert replays_in(runner_for(folder_of(family)), decoded) == (expected, STEPS - 1)
+    assert_like_the_reference(folder_of(family))
 
 
-def test_so_they_do_for_deepseek_v4(tmp_path):
-    expected = decoded(reference_for(small_v4(tmp_path)))
-    assert replays_in(runner_for(tmp_path), decoded) == (expected, STEPS - 1)
+def test_an_operation_with_only_a_torch_implementation_runs_in_graphs(model, monkeypatch):
+    without = generated(reference_for(model))
+    use_new_op(monkeypatch)
+    assert assert_like_the_reference(model) != without
+
+
+def test_deepseek_v4_runs_in_graphs_too(tmp_path):
+    assert_like_the_reference(small_v4(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -59,39 +90,88 @@ def test_so_they_do_for_deepseek_v4(tmp_path):
     ids=["a rank that falls idle", "tensor and expert", "pipeline"],
 )
 def test_two_ranks_give_them_too(folder_of, family, topology, dp_ranks):
-    """Each rank has every token without asking, and in a stage both call the same collectives."""
+    """In a stage, both ranks call the same collectives."""
     model = folder_of(family)
 
     def as_rank(shard, peers):
         late = replace(peers, collectives=LateCollectives(peers.collectives))
-        runner = runner_for(model, late, shard=shard)
-        result = replays_in(runner, decoded, dp_ranks)
-        return result, [call for call in runner.model.stream.trace if "collective" in call[0]]
+        runner, outputs = runner_for(model, late, shard=shard), None
+        if shard.rank:
+            for seqs in schedule(runner, dp_ranks):
+                runner.follow(ForwardMode.TARGET, seqs)()
+        else:
+            outputs = tokens_and_drafts(graphed(runner, dp_ranks))
+        return outputs, [call for call in runner.stream.trace if "collective" in call[0]]
 
-    results, calls = zip(*on_ranks(topology, as_rank), strict=True)
-    assert results == ((decoded(reference_for(model)), STEPS - 1),) * 2
-    assert calls[0]
-    assert topology.pipeline > 1 or calls[0] == calls[1]
-
-
-def drafts_like_the_reference(model, speculation):
-    settings = {"speculation": speculation}
-    actual, replays = replays_in(runner_for(model, **settings), drafted, speculation)
-    assert actual == drafted(reference_for(model, **settings), speculation)
-    # A step has a pass of the target and two of the drafter. Only two have the prompts.
-    assert replays == 3 * STEPS - 2
-    return actual
-
-
-def test_an_mtp_layer_drafts_in_graphs(folder_of):
-    drafts_like_the_reference(folder_of("deepseek_v3"), drafting("mtp"))
+    (outputs, calls), (_, followers_calls) = on_ranks(topology, as_rank)
+    assert outputs == generated(reference_for(model))
+    assert calls
+    assert topology.pipeline > 1 or calls == followers_calls
 
 
 def test_an_eagle3_head_with_a_reduced_vocabulary_drafts_in_graphs(tmp_path):
-    steps = drafts_like_the_reference(*with_eagle3(tmp_path))
+    target, eagle3 = with_eagle3(tmp_path)
+    steps = assert_like_the_reference(target, speculation=eagle3)
     assert {draft % 2 for step in steps for _, drafts in step for draft in drafts} == {0}
 
 
 def test_a_model_that_drafts_for_itself_has_every_draft_accepted_in_graphs(model):
-    steps = drafts_like_the_reference(model, drafting("draft", model))
+    steps = assert_like_the_reference(model, speculation=drafting("draft", model))
     assert {len(tokens) for step in steps[1:] for tokens, _ in step} == {3}
+
+
+# ---- A mixed batch with three MTP drafts ----
+
+MTP = drafting("mtp", drafts=3)
+PENALTIES = LogitsParams(repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=0.5)
+MIXED = (None, PENALTIES, LogitsParams(logprobs=3))
+
+
+@pytest.fixture(scope="module")
+def mtp_runners(folder_of):
+    folder = folder_of("deepseek_v3")
+    return runner_for(folder, speculation=MTP), reference_for(folder, speculation=MTP)
+
+
+def test_a_mixed_batch_overlaps_in_graphs_with_one_copy_each_way_and_no_wait(mtp_runners):
+    runner, reference = mtp_runners
+    stream, steps = runner.stream, []
+    done = stream.done
+    for seqs in schedule(runner, (0, 0, 0), MIXED):
+        stream.trace.clear()
+        stream.uploads = stream.downloads = 0
+        steps.append(runner.execute(seqs))
+        assert (stream.uploads, stream.downloads, stream.done) == (1, 1, done)
+        assert not seqs[0].carried or {name for name, _ in stream.trace} <= UPLOAD_AND_DOWNLOAD
+    actual, expected = [step.outputs() for step in steps], decoded(reference, (0, 0, 0), MIXED)
+    assert tokens_and_drafts(actual) == tokens_and_drafts(expected)
+    for step, wanted in zip(actual, expected, strict=True):
+        assert step[-1].logprobs[0].top_tokens == wanted[-1].logprobs[0].top_tokens
+        assert step[-1].logprobs[0].logprob == pytest.approx(wanted[-1].logprobs[0][0], abs=1e-3)
+
+
+def test_a_grammar_adds_one_upload_and_its_mask_is_made_once_the_forward_pass_is_launched(
+    mtp_runners, folder_of, monkeypatch
+):
+    runner, reference = mtp_runners
+    digits = LogitsParams(grammar=Grammar("start: /[0-9]+/"))
+    grammars, real_masks = Grammars(pack(folder_of("deepseek_v3"))), GrammarMatcher.masks
+    real_schedule, stream, forward_is_pending = scenarios.schedule, runner.stream, []
+
+    def prepared(*arguments):
+        for seqs in real_schedule(*arguments):
+            if not seqs[-1].carried:
+                asyncio.run(grammars.prepare(seqs[-1].context, digits.grammar))
+            yield seqs
+
+    def masks(*arguments):
+        forward_is_pending.append(len(stream.waiting) > 20)
+        return real_masks(*arguments)
+
+    monkeypatch.setattr(scenarios, "schedule", prepared)
+    monkeypatch.setattr(GrammarMatcher, "masks", masks)
+    stream.uploads = stream.downloads = 0
+    features = ((0, 0, 0), (None, PENALTIES, digits))
+    assert generated(runner, *features) == generated(reference, *features)
+    assert (stream.uploads, stream.downloads) == (2 * STEPS, STEPS)
+    assert forward_is_pending == [True] * STEPS

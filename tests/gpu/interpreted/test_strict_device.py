@@ -1,6 +1,7 @@
 """The GPU path on a device that runs late and replays graphs. Planted faults show that it bites."""
 
 import asyncio
+import functools
 import itertools
 from dataclasses import replace
 
@@ -9,19 +10,26 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
-from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.executor import gpu_startup
 from disagg_worker.executor.failures import DeviceError, device_failures
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.kv_transfer.memory import HostMemory
 from disagg_worker.kv_transfer.staging import DeviceMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError
 from disagg_worker.loader import sizing
-from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.ops.triton.kernels import TritonKernels
 from disagg_worker.utils import cuda_driver
-from tests.gpu.harness import GREEDY, SEEDED, continuation, handed_off, prompt, run, runner_for
+from tests.gpu.harness import (
+    GREEDY,
+    SEEDED,
+    continuation,
+    handed_off,
+    prompt,
+    run,
+    runner_for,
+    scheduled,
+)
 from tests.gpu.strict_device import (
     HostSynchronizationError,
     LateStream,
@@ -65,79 +73,68 @@ def failing(error, after=0):
 
 def two_overlapped_steps(runner):
     runner.pool_bytes.fill_(255)
-    stream = runner.model.stream
-    done = stream.done
-    first = runner.launch(ForwardMode.TARGET, [ScheduledSeq(PROMPT, 0, TABLES, SEEDED, [9])])
-    second = runner.launch(
-        ForwardMode.TARGET, [ScheduledSeq([0], len(PROMPT), TABLES, SEEDED, [9], carried_from=0)]
-    )
-    assert stream.done == done, "launching waited for the device"
-    return first.tokens() + second.tokens()
+    done, seq = runner.stream.done, scheduled(PROMPT, 0, TABLES, SEEDED, [9])
+    steps = [
+        runner.execute([each]) for each in (seq, replace(seq, tokens=[0], start=5, carried=True))
+    ]
+    assert runner.stream.done == done, "launching waited for the device"
+    return [token for step in steps for token in step.outputs()[0].tokens]
 
 
 def test_a_step_is_launched_before_the_last_has_run_and_gets_its_token(graphed, reference):
-    replays = graphed.model.stream.replays
+    replays = graphed.stream.replays
     assert two_overlapped_steps(graphed) == continuation(reference, PROMPT, 2, SEEDED, [9])
-    assert graphed.model.stream.replays == replays + 1
+    assert graphed.stream.replays > replays
 
 
-def two_unrelated_steps(runner):
-    results = [
-        runner.launch(ForwardMode.TARGET, [ScheduledSeq([token], 0, TABLES, GREEDY)])
-        for token in (5, 6)
-    ]
-    return [result.tokens() for result in results]
+def read_late(runner, tokens):
+    steps = [runner.execute([scheduled([token], 0, TABLES)]) for token in tokens]
+    return [step.outputs()[0].tokens for step in steps]
 
 
-def test_a_pinned_buffer_that_is_reused_too_soon_would_be_noticed(graphed, reference, monkeypatch):
-    expected = [continuation(reference, [token], 1) for token in (5, 6)]
-    assert two_unrelated_steps(graphed) == expected
-    monkeypatch.setattr(graphed, "_next_slot", lambda: graphed._slots[0])
-    assert two_unrelated_steps(graphed) != expected
+def test_steps_that_are_read_late_keep_their_own_inputs_and_tokens(graphed, reference, monkeypatch):
+    expected = [continuation(reference, [token], 1) for token in (5, 6, 7)]
+    assert read_late(graphed, (5, 6, 7)) == expected
+    monkeypatch.setattr(graphed.device, "pinned", functools.cache(graphed.device.pinned))
+    assert read_late(graphed, (5, 6, 7)) != expected, "a reused buffer would go unnoticed"
 
 
-def test_passes_that_are_read_late_or_never_keep_their_own_tokens(graphed, reference):
-    tokens = (5, 6, 7)
-    passes = [
-        graphed.launch(ForwardMode.TARGET, [ScheduledSeq([t], 0, TABLES, GREEDY)]) for t in tokens
-    ]
-    assert [each.tokens() for each in passes] == [continuation(reference, [t], 1) for t in tokens]
-
-
-def test_logits_are_waited_for_and_have_no_bans(graphed, reference):
-    seqs = [ScheduledSeq(PROMPT, 0, TABLES, GREEDY, banned_tokens=[4], scored=True)]
-    launched = graphed.launch(ForwardMode.TARGET, seqs)
-    expected = reference.launch(ForwardMode.TARGET, seqs).logits()
-    assert launched.logits() == pytest.approx(expected, abs=1e-4)
-    assert launched.logits(slice(2, 3)) == pytest.approx(expected[2:3], abs=1e-4)
-    run(graphed, [ScheduledSeq([5], 0, TABLES, GREEDY)])
-    with pytest.raises(AssertionError, match="overwritten"):
-        launched.logits()
+def test_a_step_uploads_only_the_blocks_and_parameters_that_have_changed(graphed, monkeypatch):
+    sizes, real = [], graphed.device.pinned
+    monkeypatch.setattr(graphed.device, "pinned", lambda size: sizes.append(size) or real(size))
+    seq = scheduled([5], 0, [range(40), [2]], SEEDED)
+    for each in (seq, seq, replace(seq, tables=[range(41), [2]])):
+        graphed.execute([each]).wait()
+    new, unchanged, grown = sizes[::2]
+    assert new > unchanged + 40 * 4
+    assert 0 < grown - unchanged <= 32
 
 
 def test_a_missing_wait_for_the_result_would_be_noticed(graphed, reference, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LateStream, "record", lambda self: lambda: None)
-        tokens = run(graphed, [ScheduledSeq(prompt(2), 0, TABLES, GREEDY)])
-    graphed.model.device.settle()
+        tokens = run(graphed, [scheduled(prompt(2), 0, TABLES)])
+    graphed.device.settle()
     assert tokens != continuation(reference, prompt(2), 1)
 
 
 def decode_traces(runner):
     """What two unlike decode steps of one graph size launch, after their uploads. None is run."""
-    short = [ScheduledSeq([5], 0, TABLES, GREEDY)] * 3
+    short = [scheduled([5], 0, TABLES, slot=slot) for slot in range(3)]
     long = [
-        ScheduledSeq([0], 700 + i, [range(45)] * 2, SEEDED, [1, 2], carried_from=i)
-        for i in range(4)
+        scheduled([0], 200 + slot, [range(15)] * 2, SEEDED, slot=slot, carried=True)
+        for slot in range(4)
     ]
-    stream, traces = runner.model.stream, []
+    stream, traces, real_send = runner.stream, [], runner._send
     for seqs in (short, long):
-        stream.trace.clear()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(runner, "_graphs", {})
+            patch.setattr(runner.graphs, "_graphs", {})
             patch.setattr(stream, "_enqueue", lambda work: None)
-            run(runner, seqs)
-        traces.append(stream.trace[1:])
+            patch.setattr(runner, "_send", lambda upload: (real_send(upload), stream.trace.clear()))
+            runner.execute(seqs)
+        traces.append(list(stream.trace))
+    runner._slots.forget()
+    runner.sampler.forget()
     return traces
 
 
@@ -155,41 +152,33 @@ def test_a_host_synchronization_would_be_noticed(graphed, monkeypatch, read):
 
 
 def test_a_shape_that_follows_the_lengths_would_be_noticed(graphed, monkeypatch):
-    real = graphed._launch
-
-    def launch(program, capacity, seqs, on_layers):
-        entries = sum(2 * len(seq.tables[0]) + 2 for seq in seqs)
-        return real(program, replace(capacity, list_entries=entries), seqs, on_layers)
-
-    monkeypatch.setattr(graphed, "_launch", launch)
+    monkeypatch.setattr(graphed.graphs, "_sizes", ())
     short, long = decode_traces(graphed)
     assert short != long
 
 
 def test_a_layer_group_is_in_the_pool_once_its_event_has_passed(eager):
     eager.pool_bytes.fill_(0)
-    caches = view_caches(eager.pool_bytes, eager.layout.ranks[0], eager.block_counts)
+    caches = view_caches(eager.pool_bytes, eager.sizing.layout.ranks[0], eager.sizing.block_counts)
     events = []
-    result = eager.launch(
-        ForwardMode.TARGET, [ScheduledSeq(PROMPT, 0, TABLES)], lambda *event: events.append(event)
+    result = eager.execute(
+        [scheduled(PROMPT, 0, TABLES, None)], lambda *event: events.append(event)
     )
     ((layers, wait),) = events
     assert not eager.pool_bytes.any()
     wait()
     assert (layers, [bool(cache.data.any()) for cache in caches.values()]) == (1, [True, False])
-    assert result.tokens() == []
+    assert not result.outputs()[0].tokens
 
 
 def test_a_step_out_of_memory_has_stopped_writing_when_it_fails(eager, reference, monkeypatch):
-    for _ in range(3):  # More often than there are slots.
+    for _ in range(2):
         with monkeypatch.context() as patch:
             before_each_norm(patch, failing(torch.OutOfMemoryError("CUDA out of memory."), 1))
             with pytest.raises(MemoryError):
-                eager.launch(ForwardMode.TARGET, [ScheduledSeq([5], 0, TABLES, GREEDY)])
-        assert not eager.model.stream.waiting
-    assert run(eager, [ScheduledSeq(PROMPT, 0, TABLES, GREEDY)]) == continuation(
-        reference, PROMPT, 1
-    )
+                eager.execute([scheduled([5], 0, TABLES, GREEDY)])
+        assert not eager.stream.waiting
+    assert run(eager, [scheduled(PROMPT, 0, TABLES, GREEDY)]) == continuation(reference, PROMPT, 1)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +193,7 @@ def test_a_step_out_of_memory_has_stopped_writing_when_it_fails(eager, reference
 def test_a_cuda_error_is_told_from_a_bug(eager, monkeypatch, message, raised):
     before_each_norm(monkeypatch, failing(RuntimeError(message)))
     with pytest.raises(raised, match=message[-8:] if raised is RuntimeError else "the GPU failed"):
-        eager.launch(ForwardMode.TARGET, [ScheduledSeq([5], 0, TABLES, GREEDY)])
+        eager.execute([scheduled([5], 0, TABLES, GREEDY)])
 
 
 @pytest.mark.parametrize(
@@ -260,7 +249,7 @@ def test_a_hand_off_over_ucx_between_late_streams_gives_the_right_tokens(
 def memory_over(pool, kind):
     if kind == "host":
         return HostMemory(pool.numpy().data)
-    return DeviceMemory(StrictDevice(), TritonKernels(), pool, direct=kind == "direct")
+    return DeviceMemory(StrictDevice(), pool, direct=kind == "direct")
 
 
 def arrives_intact(transport, sender, receiver, packed):

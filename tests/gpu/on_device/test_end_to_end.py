@@ -2,19 +2,17 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from disagg_worker.batch import step
 from disagg_worker.core.request import Finish, GenerationParams, Request
-from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.executor import gpu_startup
-from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.core.sequence import ForwardMode, LogitsParams, ScheduledSeq
 from disagg_worker.executor.kv_pool import view_caches
-from disagg_worker.ops.triton import self_check
-from disagg_worker.ops.triton.batch import BatchWriter
-from disagg_worker.ops.triton.variants import Heads, Variants
+from disagg_worker.ops import table
 from tests.gpu.harness import (
     DEVICE,
     GREEDY,
@@ -25,12 +23,18 @@ from tests.gpu.harness import (
     reference_for,
     run,
     runner_for,
+    scheduled,
     serving,
     tables,
 )
-from tests.gpu.scenarios import MODELS, decoded, drafted, drafting, small_model, small_v4
+from tests.gpu.scenarios import MODELS, drafting, generated, schedule, small_model, small_v4
 
 ON_GPU = DEVICE == "cuda"
+FEATURES = (
+    LogitsParams(min_p=0.05, logit_bias={9: 2}),
+    LogitsParams(repetition_penalty=1.3, frequency_penalty=0.5),
+    LogitsParams(logprobs=3),
+)
 MODES = [(True, True), (False, False), *([(True, False), (False, True)] if ON_GPU else [])]
 PRECISIONS = [("bfloat16", "auto"), ("bfloat16", "fp8")] if ON_GPU else [("float32", "fp8")]
 
@@ -46,7 +50,7 @@ def test_two_workers_and_a_hand_off_give_the_tokens_of_the_reference(
 ):
     decode = graphed if graphs else runner_for(model, graph_sizes=())
     decode.pool_bytes.fill_(255)
-    decode.model.device.settle()
+    decode.device.settle()
     prefill = runner_for(model, graph_sizes=())
     assert handed_off(prefill, decode, jobs, overlap=overlap) == expected
 
@@ -87,33 +91,42 @@ def test_in_low_precision_each_token_is_nearly_the_best_of_the_reference(
 ):
     prefill, decode = (runner_for(model, dtype=dtype, kv_dtype=kv_dtype) for _ in range(2))
     reference = reference_for(model, dtype=dtype, kv_dtype=kv_dtype)
-    assert decode.identity.fingerprint == reference.identity.fingerprint
+    assert decode.model.identity.fingerprint == reference.model.identity.fingerprint
     tokens, count, _ = jobs[0]
     (answer,) = handed_off(prefill, decode, jobs[:1], overlap=True)
     shortfall = 0
     for index, token in enumerate(answer):
         seq = ScheduledSeq(tokens + answer[:index], 0, tables(reference, range(8)), GREEDY)
-        (logits,) = reference.launch(ForwardMode.TARGET, [seq]).logits()
+        (logits,) = reference.forward(ForwardMode.TARGET, [seq])
         shortfall += (logits.max() - logits[token]) / logits.std()
     # A token drawn at random falls short by nearly 3.
     assert shortfall / count < 0.3
 
 
-def test_the_kernels_are_checked_at_the_shape_of_the_model(model, check_kernels, monkeypatch):
-    asked = []
-    monkeypatch.setattr(gpu_startup, "check_kernels", check_kernels)
-    monkeypatch.setattr(self_check, "check", lambda kernels, variants: asked.append(variants))
-    runner_for(model, graph_sizes=())
-    assert asked == [Variants(attention={Heads(4, 2, 16, 16, torch.float32)})]
+def test_the_kernels_are_checked_at_the_shape_of_the_model(model, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(table, "passes", lambda _, __, name, check: asked.setdefault(name, check))
+    runner = runner_for(model, graph_sizes=())
+    assert asked["attention"].sizes == ((2, 2, 16, 16), 4 * 16, 0)
+    assert set(runner.model.ops.kernel_names().values()) == {"triton"}
+
+
+def test_without_an_attention_kernel_torch_s_runs_outside_graphs(model, reference, monkeypatch):
+    monkeypatch.setattr(table, "passes", lambda _, __, name, check: name != "attention")
+    runner = runner_for(model)
+    assert runner.model.ops.kernel_names()["attention"] == "torch"
+    assert generated(runner) == generated(reference)
 
 
 def changed_blocks(runner):
     """Three requests decode in a graph of four rows, after a step that filled all four."""
-    run(runner, [ScheduledSeq([5], 0, tables(runner, [block]), GREEDY) for block in (1, 2, 3, 4)])
+    run(runner, [scheduled([5], 0, tables(runner, [block]), GREEDY) for block in (1, 2, 3, 4)])
     runner.pool_bytes.fill_(0)
-    runner.model.device.settle()
-    run(runner, [ScheduledSeq([5], 0, [[block], [block - 4]], GREEDY) for block in (7, 8, 9)])
-    caches = view_caches(runner.pool_bytes, runner.layout.ranks[0], runner.block_counts)
+    runner.device.settle()
+    run(runner, [scheduled([5], 0, [[block], [block - 4]], GREEDY) for block in (7, 8, 9)])
+    caches = view_caches(
+        runner.pool_bytes, runner.sizing.layout.ranks[0], runner.sizing.block_counts
+    )
     return [each.data.flatten(1).any(1).nonzero().flatten().tolist() for each in caches.values()]
 
 
@@ -121,13 +134,15 @@ def test_padded_rows_touch_no_block(graphed):
     assert changed_blocks(graphed) == [[7, 8, 9], [3, 4, 5]]
 
 
-def test_padding_that_points_at_a_block_would_be_noticed(graphed, monkeypatch):
-    real = BatchWriter._put
+def test_padding_that_belongs_to_a_sequence_would_be_noticed(graphed, monkeypatch):
+    real = step.StepBuffers.write
 
-    def put(self, name, values, padding):
-        real(self, name, values, 3 if name == "row_tables_0" else padding)
+    def write(self, shape, columns, seqs, upload):
+        if len(seqs) == 3:  # The last slot's request has ended, and its row is padding.
+            seqs = [*seqs, replace(seqs[0], slot=3)]
+        return real(self, shape, step.Columns.of(seqs), seqs, upload)
 
-    monkeypatch.setattr(BatchWriter, "_put", put)
+    monkeypatch.setattr(step.StepBuffers, "write", write)
     assert changed_blocks(graphed) != [[7, 8, 9], [3, 4, 5]]
 
 
@@ -146,38 +161,41 @@ if ON_GPU:
     @pytest.mark.parametrize("family", MODELS)
     def test_each_family_gives_the_tokens_of_the_reference(tmp_path, family):
         folder = small_model(tmp_path, family)
-        assert decoded(runner_for(folder)) == decoded(reference_for(folder))
+        assert generated(runner_for(folder)) == generated(reference_for(folder))
 
     def test_so_does_deepseek_v4(tmp_path):
         folder = small_v4(tmp_path)
-        assert decoded(runner_for(folder)) == decoded(reference_for(folder))
+        assert generated(runner_for(folder)) == generated(reference_for(folder))
 
-    def test_an_mtp_layer_drafts_what_it_does_on_the_reference(tmp_path):
-        folder, mtp = small_model(tmp_path, "deepseek_v3"), drafting("mtp")
-        expected = drafted(reference_for(folder, speculation=mtp), mtp)
-        assert drafted(runner_for(folder, speculation=mtp), mtp) == expected
+    @pytest.mark.parametrize("acceptance", ["exact", "rejection"])
+    def test_a_mixed_batch_with_mtp_gives_the_reference_s_tokens(tmp_path, acceptance):
+        folder = small_model(tmp_path, "deepseek_v3")
+        mtp = replace(drafting("mtp", drafts=3), acceptance=acceptance)
+        expected = generated(reference_for(folder, speculation=mtp), (0, 0, 0), FEATURES)
+        assert generated(runner_for(folder, speculation=mtp), (0, 0, 0), FEATURES) == expected
 
-    @pytest.mark.parametrize("family", MODELS)
-    def test_its_kernels_pass_the_self_check_in_bfloat16(
+    @pytest.mark.parametrize("family", [*MODELS, "deepseek_v4"])
+    def test_its_kernels_pass_their_checks_in_bfloat16(
         tmp_path, check_kernels, monkeypatch, family
     ):
-        monkeypatch.setattr(gpu_startup, "check_kernels", check_kernels)
-        runner = runner_for(small_model(tmp_path, family), dtype="bfloat16")
-        assert None not in decoded(runner)[-1]
+        check_kernels(monkeypatch)
+        folder = small_model(tmp_path, family) if family in MODELS else small_v4(tmp_path)
+        runner = runner_for(folder, dtype="bfloat16")
+        untuned = {
+            op for op, kernel in runner.model.ops.kernel_names().items() if kernel != "triton"
+        }
+        assert untuned <= {"add", "concat", "columns"}
+        assert all(tokens for tokens, _ in generated(runner)[-1])
 
-    @pytest.mark.parametrize("graph_sizes", [(), (2,)])
-    def test_launching_makes_no_host_synchronization(model, graph_sizes):
-        runner = runner_for(model, graph_sizes=graph_sizes)
+    @pytest.mark.parametrize("graph_sizes", [(), (4,)])
+    def test_launching_makes_no_host_synchronization(tmp_path, graph_sizes):
+        folder = small_model(tmp_path, "deepseek_v3")
+        runner = runner_for(folder, graph_sizes=graph_sizes, speculation=drafting("mtp", drafts=3))
         with synchronizing_is_an_error():
-            first = runner.launch(
-                ForwardMode.TARGET, [ScheduledSeq(prompt(9), 0, [[1], [1]], GREEDY)]
-            )
-            second = runner.launch(
-                ForwardMode.TARGET, [ScheduledSeq([0], 9, [[1], [1]], GREEDY, carried_from=0)]
-            )
+            steps = [runner.execute(seqs) for seqs in schedule(runner, (0, 0, 0), FEATURES)]
             with pytest.raises(RuntimeError, match="synchroniz"):
                 runner.pool_bytes[0].item()
-        assert None not in first.tokens() + second.tokens()
+        assert all(output.tokens for each in steps for output in each.outputs())
 
     if find_spec("ucxx"):
 

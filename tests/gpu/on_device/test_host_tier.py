@@ -7,13 +7,12 @@ import pytest
 
 from disagg_worker.engine.engine import Engine
 from disagg_worker.executor import gpu_offload
-from disagg_worker.executor.executor import run_steps, run_swaps
+from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.offload import OffloadLayout
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.gpu.harness import (
     DEVICE,
     SEEDED,
-    SETTINGS,
     continuation,
     generate,
     limits_for,
@@ -30,17 +29,14 @@ def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeyp
     monkeypatch.setattr(gpu_offload, "SLAB_BYTES", 3072)  # Blocks straddle the slabs.
     blocks, count, turns = 4, 12, 12
     runner = runner_for(model, kv_max_tokens=16 * blocks, graph_sizes=(2,))
-    layout = OffloadLayout(runner.layout, 0, runner.block_counts, HOST_BLOCKS)
-    tier = gpu_offload.GPUOffloader(
-        layout, runner.pool_bytes, runner.model.device, runner.model.stream
-    )
+    layout = OffloadLayout(runner.sizing.layout, 0, runner.sizing.block_counts, HOST_BLOCKS)
+    tier = gpu_offload.GPUOffloader(layout, runner.pool_bytes, runner.device, runner.stream)
     prompts = [prompt(16 * blocks - 15, seed=turn % 2) for turn in range(turns)]
     scheduler = Scheduler(limits_for(runner, overlap=True, host_blocks=HOST_BLOCKS))
 
     async def serve():
-        thread = ThreadPoolExecutor(1)
-        steps = run_steps(runner, thread, SETTINGS, runner.layout)
-        engine = Engine(scheduler, steps, lambda: None, run_swaps=run_swaps(tier, thread))
+        executor = Executor(runner, runner.settings, ThreadPoolExecutor(1), offloader=tier)
+        engine = Engine(scheduler, executor.run_step, lambda: None, run_swaps=executor.run_swaps)
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(engine.run())
             answers = await asyncio.gather(

@@ -13,7 +13,7 @@ if "worker" in sys.orig_argv:
     from disagg_worker.server.watchdog import StallDetector
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
-    real_launch, real_look = CPUModelRunner.launch, StallDetector.look
+    real_forward, real_look = CPUModelRunner.forward, StallDetector.look
     real_new_context = Ucx.new_context
 
     def order(name):
@@ -31,7 +31,7 @@ if "worker" in sys.orig_argv:
     def look(self, progress, has_work):
         return real_look(self, progress, has_work and order("hold") is None)
 
-    def launch(self, program, seqs, on_layers=None):
+    def forward(self, mode, seqs):
         if order("hang"):
             hang_in_the_model()
         while (tokens := order("hold")) is not None and min(map(generated, seqs)) >= tokens:
@@ -43,11 +43,11 @@ if "worker" in sys.orig_argv:
             seq.start == 0 and seq.tokens[0] == poison for seq in seqs
         ):
             raise RuntimeError("planted crash")
-        return real_launch(self, program, seqs, on_layers)
+        return real_forward(self, mode, seqs)
 
     def new_context(self):
         if order("broken_ucx"):
             raise self.api.UCXAlreadyExistsError("planted")
         return real_new_context(self)
 
-    CPUModelRunner.launch, StallDetector.look, Ucx.new_context = launch, look, new_context
+    CPUModelRunner.forward, StallDetector.look, Ucx.new_context = forward, look, new_context

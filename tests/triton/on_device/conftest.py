@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.ops.triton.kernels import TritonKernels
 from tests.triton.interpreter import hasten
 
 hasten()

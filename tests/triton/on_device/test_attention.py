@@ -1,16 +1,24 @@
 """Attention against the reference. Every slot that a step must not read holds NaN."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.kv_layout import AttentionWindow
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import KVCache, KvScales
-from disagg_worker.ops.torch import ReferenceKernels
-from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_seqs
+from disagg_worker.ops.table import Ops
+from disagg_worker.ops.triton.split_kv import ITEM_FIELDS
+from tests.support.paged import (
+    FP8,
+    assert_rows_match,
+    nan_pool,
+    only_padding,
+    padded_batch,
+    shuffled_seqs,
+)
 
 
 def compare(
@@ -28,7 +36,7 @@ def compare(
     latent=None,
     scales=None,
     sharpness=2,
-    **capacity,
+    **planning,
 ):
     seqs, blocks = shuffled_seqs(lengths, block_tokens)
     parts, attention_window = 1 if latent else 2, AttentionWindow(window, chunked)
@@ -41,22 +49,22 @@ def compare(
         # Reading a block that has left the window, or one of the other group, would be a fault.
         table[: oldest // block_tokens] = [2**30] * (oldest // block_tokens)
         seq.tables.insert(0, [2**30] * len(table))
-    batch, rows = padded_batch(kernels, seqs, **capacity), sum(new for _, new in lengths)
-    queries = torch.randn(batch.capacity.rows, heads * head_dim).to(dtype)
+    batch, rows = padded_batch(kernels, seqs, **planning), sum(new for _, new in lengths)
+    queries = torch.randn(len(batch.positions), heads * head_dim).to(dtype)
 
     def attend(kernels, queries, batch):
         cache = KVCache(pool.to(kernels.device)[:, 1], 1, attention_window, scales)
-        run = partial(kernels.mla_attention, latent=latent) if latent else kernels.attention
+        run = partial(kernels.mla_attention, kv_lora_rank=latent) if latent else kernels.attention
         out = run(queries.to(kernels.device), cache, batch, scale=sharpness * head_dim**-0.5)
         return out[:rows].view(-1, latent or head_dim)
 
-    expected = attend(ReferenceKernels(), queries[:rows], InputBatch.from_seqs(seqs))
+    expected = attend(Ops(Backend()), queries[:rows].float(), InputBatch.from_seqs(seqs))
     assert_rows_match(attend(kernels, queries, batch), expected)
-    return batch
+    return batch.attention_plan
 
 
-def splits(merges):
-    return int((merges >= 0).sum())
+def split_tiles(work):
+    return int((work[1] >= 0).sum())
 
 
 def test_a_ragged_mix_of_prefills_and_decodes(kernels, dtype):
@@ -89,24 +97,24 @@ def test_any_group_head_and_block_size(kernels, narrow, heads, kv_heads, head_di
     compare(kernels, [(140, 21), (290, 1)], narrow, block_tokens=block_tokens, **shape)
 
 
-@pytest.mark.parametrize("shares", [2, 20])
-def test_a_long_decode_is_split_and_a_short_one_is_not(kernels, narrow, shares):
-    batch = compare(kernels, [(30, 1), (256 * shares - 7, 1)], narrow, decode_shares=shares)
-    assert splits(batch.decode_merges) == 1
-    assert batch.decode_pieces[0, -1] == shares
+@pytest.mark.parametrize("count", [2, 20])
+def test_a_long_decode_is_split_and_a_short_one_is_not(kernels, narrow, count):
+    plan = compare(kernels, [(30, 1), (256 * count - 7, 1)], narrow, splits=(count, 0))
+    assert split_tiles(plan.decode_work) == 1
+    assert plan.decode_work[0][ITEM_FIELDS - 1] == count
 
 
 def test_a_short_chunk_on_a_long_prefix_is_split(kernels, narrow):
-    batch = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, prefill_shares=4)
-    assert splits(batch.prefill_merges) == 2
+    plan = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, splits=(3, 4))
+    assert split_tiles(plan.prefill_work) == 2
 
 
 def test_drafts_are_verified_by_the_decode_kernel(kernels, dtype):
-    """In the second, a piece begins at a key that the first rows cannot see."""
+    """In the second, a split begins at a key that the first rows cannot see."""
     lengths = [(0, 5), (62, 4), (9, 1), (300, 3)]
-    capacity = {"decode_rows": 5, "decode_shares": 4, "prefill_shares": 0}
-    compare(kernels, lengths, dtype, heads=8, **capacity)
-    assert splits(compare(kernels, [(254, 5)], dtype, window=3, **capacity).decode_merges) == 1
+    planning = {"decode_query_len": 5, "splits": (4, 0)}
+    compare(kernels, lengths, dtype, heads=8, **planning)
+    assert split_tiles(compare(kernels, [(254, 5)], dtype, window=3, **planning).decode_work) == 1
 
 
 @pytest.mark.parametrize("window", [1, 16, 65, 300, 2**40])
@@ -123,13 +131,13 @@ def test_a_chunked_window_reads_only_since_its_last_boundary(kernels, narrow, wi
 
 def test_latent_attention_at_its_real_width(kernels, narrow):
     lengths = [(0, 7), (70, 3), (31, 1), (300, 1)]
-    batch = compare(kernels, lengths, narrow, heads=16, head_dim=576, latent=512, decode_shares=4)
-    assert splits(batch.decode_merges) == 1
+    plan = compare(kernels, lengths, narrow, heads=16, head_dim=576, latent=512, splits=(4, 2))
+    assert split_tiles(plan.decode_work) == 1
 
 
 @pytest.mark.parametrize("kv_dtype", [None, FP8])
 def test_latent_attention_with_drafts_odd_sizes_and_one_scale(kernels, dtype, kv_dtype):
-    shape = {"heads": 20, "head_dim": 30, "latent": 24, "decode_rows": 4}
+    shape = {"heads": 20, "head_dim": 30, "latent": 24, "decode_query_len": 4}
     scales = KvScales(key=0.3, value=5.0)
     compare(kernels, [(29, 4), (3, 6)], dtype, kv_dtype=kv_dtype, scales=scales, **shape)
 
@@ -154,16 +162,15 @@ def test_nan_in_one_sequence_shows_in_its_rows_and_in_no_others(kernels, narrow)
     for seq in seqs[::2]:
         pool[seq.tables[0][0], 1, 0, 0, 0, 0] = torch.nan
     batch = padded_batch(kernels, seqs)
-    queries = torch.randn(batch.capacity.rows, 128).to(kernels.device, narrow)
+    queries = torch.randn(len(batch.positions), 128).to(kernels.device, narrow)
     out = kernels.attention(queries, KVCache(pool.to(kernels.device)[:, 1]), batch, scale=0.1)
     assert out[:10].isnan().any(1).tolist() == [True, False, *[True] * 4, *[False] * 4]
 
 
 def test_a_batch_of_padding_reads_no_block(kernels, narrow):
-    capacity = replace(kernels.fitted(shuffled_seqs([(0, 9)], 16)[0]), sequences=4)
-    batch = kernels.upload(capacity, [])
+    batch = kernels.upload(only_padding(9))
     # Any block that the table named would lie far outside the pool.
-    batch.lists.fill_(2**30)
+    batch.block_tables.fill_(2**30)
     cache = KVCache(nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1])
     queries = torch.ones(9, 64, dtype=narrow, device=kernels.device)
     assert kernels.attention(queries, cache, batch, scale=1.0).shape == queries.shape

@@ -3,13 +3,16 @@
 import pytest
 import torch
 
-from disagg_api.errors import ConfigError
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.ops.compressed import Compressor
-from disagg_worker.ops.interface import KVCache, RopeTables
-from disagg_worker.ops.triton import compressed_attention, compressed_indexer
-from disagg_worker.ops.triton.compressed import AttentionSizes, IndexSizes, StreamSizes
-from disagg_worker.ops.triton.compressed_check import check_compressed
+from disagg_worker.ops.interface import Compressor, IndexerInputs, KVCache, RopeTables
+from disagg_worker.ops.triton import v4_attention, v4_indexer
+from tests.triton.on_device.compressed_probes import (
+    AttentionSizes,
+    IndexSizes,
+    StreamSizes,
+    check_compressed,
+)
 
 FP8 = torch.float8_e4m3fn
 SMALL = AttentionSizes(
@@ -50,18 +53,18 @@ if torch.cuda.is_available():
 
 
 def test_the_check_finds_a_lost_sink(kernels, monkeypatch):
-    attend = compressed_attention.attend
+    attend = v4_attention.attend
     monkeypatch.setattr(
-        compressed_attention, "attend", lambda q, sinks, *rest: attend(q, sinks - 50, *rest)
+        v4_attention, "attend", lambda q, sinks, *rest: attend(q, sinks - 50, *rest)
     )
-    with pytest.raises(ConfigError, match="attended rows"):
+    with pytest.raises(AssertionError, match="attended rows"):
         check_compressed(kernels, SMALL, torch.float32)
 
 
 def test_the_indexer_breaks_ties_by_position_in_any_slice_of_a_long_context(kernels, monkeypatch):
-    monkeypatch.setattr(compressed_indexer, "_SCORE_BYTES", 1)
-    monkeypatch.setattr(compressed_indexer, "_SCORES_AT_ONCE", 256)
-    monkeypatch.setattr(compressed_indexer, "_PROGRAMS_PER_MULTIPROCESSOR", 1)
+    monkeypatch.setattr(v4_indexer, "_SCORE_BYTES", 1)
+    monkeypatch.setattr(v4_indexer, "_SCORES_AT_ONCE", 256)
+    monkeypatch.setattr(v4_indexer, "_PROGRAMS_PER_MULTIPROCESSOR", 1)
     seen, count = 600, 300
     data = torch.zeros(seen // 8, 1, 1, 8, 16)
     data[..., 0] = matches = torch.randint(-2, 6, data.shape[:-1]).float()
@@ -72,8 +75,8 @@ def test_the_indexer_breaks_ties_by_position_in_any_slice_of_a_long_context(kern
     rope = RopeTables(torch.ones(4 * seen, 1), torch.zeros(4 * seen, 1))
     weights = torch.tensor([[1.0], [-1.0], [torch.nan]])
     inputs = [x.to(kernels.device) for x in (torch.ones(3, 16), weights)]
-    batch = kernels.upload(kernels.fitted(seqs), seqs)
-    picks = kernels.compressed.select(*inputs, keys, rope, batch, count=count).picks.cpu()
+    batch = kernels.upload(InputBatch.from_seqs(seqs))
+    picks = kernels.select(IndexerInputs(*inputs, keys, count), rope, batch).cpu()
     best = (weights[:2] * matches.flatten().relu()).argsort(descending=True, stable=True)
     assert picks[:2].tolist() == best[:, :count].sort().values.tolist()
     # Scores that are not numbers still pick rows that exist.

@@ -1,16 +1,19 @@
 """The copies for transfers, and offsets that need 64 bits."""
 
 import mmap
+from dataclasses import replace
 
 import pytest
 import torch
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import KVCache, PackedExperts, PackedWeight, RopeTables
 from disagg_worker.ops.quantized import QuantizedWeight
-from disagg_worker.ops.torch import ReferenceKernels
-from disagg_worker.ops.triton.experts import DeviceRoutes
+from disagg_worker.ops.table import Ops
+from disagg_worker.ops.triton.copies import copy_spans
+from disagg_worker.ops.triton.moe import DeviceRoutes, mix
 from tests.support.paged import assert_rows_match
 
 
@@ -36,8 +39,8 @@ def test_gather_and_scatter_move_their_spans_and_nothing_else(kernels, spans):
     expected_other = other.clone()
     for at, size in spans:
         expected_other[at : at + size] = pool[at : at + size]
-    kernels.gather(pool, spans, packed)
-    kernels.scatter(other, spans, packed)
+    copy_spans(pool, spans, packed, to_pool=False)
+    copy_spans(other, spans, packed, to_pool=True)
     assert torch.equal(packed, expected_packed)
     assert torch.equal(other, expected_other)
 
@@ -56,15 +59,15 @@ def test_gather_and_scatter_move_their_spans_and_nothing_else(kernels, spans):
 )
 def test_a_span_that_does_not_fit_is_refused(kernels, span, problem):
     with pytest.raises(ValueError, match=problem):
-        kernels.scatter(noise(kernels, 128), [span], noise(kernels, 64))
+        copy_spans(noise(kernels, 128), [span], noise(kernels, 64), to_pool=True)
 
 
 def test_copies_beyond_2_to_the_31_words(kernels):
     far = 2**33 + 64
     pool, sent = untouched(kernels, far + 64, torch.uint8), noise(kernels, 64)
     back = torch.zeros_like(sent)
-    kernels.scatter(pool, [(far, 64)], sent)
-    kernels.gather(pool, [(far, 64)], back)
+    copy_spans(pool, [(far, 64)], sent, to_pool=True)
+    copy_spans(pool, [(far, 64)], back, to_pool=False)
     assert torch.equal(pool[far:], sent)
     assert torch.equal(back, sent)
 
@@ -73,17 +76,17 @@ def test_a_cache_beyond_2_to_the_31_elements(kernels, narrow):
     block = (2, 1, 16, 64)
     first = 2**31 // torch.Size(block).numel()
     cache = untouched(kernels, (first + 10) * torch.Size(block).numel(), narrow).view(-1, *block)
-    near, reference = torch.zeros(10, *block, dtype=narrow), ReferenceKernels()
+    near, reference = torch.zeros(10, *block, dtype=narrow), Ops(Backend())
     angles = torch.randn(160, 32)
     rope = RopeTables(angles.cos(), angles.sin())
     for start, rows in ((0, 140), (140, 1)):
         qkv = torch.randn(rows, 3 * 64).to(narrow)
         seqs = [ScheduledSeq([0] * rows, start, [range(first, first + 10)])]
-        batch = kernels.upload(kernels.fitted(seqs), seqs)
+        batch = kernels.upload(InputBatch.from_seqs(seqs))
         queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, KVCache(cache), batch)
         host_batch = InputBatch.from_seqs([ScheduledSeq([0] * rows, start, [range(10)])])
         reference.rope_and_cache(qkv, rope, KVCache(near), host_batch)
-        expected = reference.attention(queries.cpu(), KVCache(near), host_batch, scale=0.1)
+        expected = reference.attention(queries.cpu().float(), KVCache(near), host_batch, scale=0.1)
         assert_rows_match(kernels.attention(queries, KVCache(cache), batch, scale=0.1), expected)
     assert_rows_match(cache[first:].flatten(1)[:9], near.flatten(1)[:9].float())
 
@@ -93,8 +96,8 @@ def test_an_embedding_and_output_rows_beyond_2_to_the_31_elements(kernels, narro
     table = untouched(kernels, (last + 1) * 4096, narrow).view(-1, 4096)
     table[last].normal_()
     seqs = [ScheduledSeq([last], 0, [[0]])]
-    batch = kernels.upload(kernels.fitted(seqs), seqs)
-    batch.logits_indices.fill_(last)
+    batch = kernels.upload(InputBatch.from_seqs(seqs))
+    batch = replace(batch, logits_indices=batch.input_ids)
     assert torch.equal(kernels.embed(PackedWeight(*table.shape, table), batch), table[last:])
     assert torch.equal(kernels.select_outputs(table, batch), table[last:])
 
@@ -114,9 +117,10 @@ def test_an_expert_beyond_2_to_the_31_codes(kernels, narrow, monkeypatch):
         order.zero_()
         counts.zero_()[-1] = 1
 
-    monkeypatch.setattr("disagg_worker.ops.triton.experts.sort_kernel", {(count,): sort})
+    monkeypatch.setattr("disagg_worker.ops.triton.moe.sort_kernel", {(count,): sort})
     ids = torch.tensor([[count - 1]], dtype=torch.int32, device=kernels.device)
     x = torch.ones(1, hidden, dtype=narrow, device=kernels.device)
     experts = PackedExperts(0, gate_up, PackedWeight(hidden, width, down, count=count))
-    out = kernels.experts(x, DeviceRoutes(ids, ones[:1, None], count), experts)
+    routes = DeviceRoutes(ids, ones[:1, None], count)
+    out = mix(x, routes, experts, weigh_input=False, limit=None, add=None)
     assert_rows_match(out, torch.full((1, hidden), 16.0 * 16 * width))

@@ -5,16 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.core.sequence import NONE, ScheduledSeq
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import ExpertWeights, MoEGate
+from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme
-from disagg_worker.ops.torch import ReferenceKernels
-from disagg_worker.ops.triton.batch import NONE
-from disagg_worker.ops.triton.trials import Trials
+from disagg_worker.ops.table import Ops
+from disagg_worker.ops.torch import moe as torch_moe
+from disagg_worker.ops.triton.moe import route
 from tests.support.paged import FP8, assert_rows_match, padded_batch
 
-REFERENCE = ReferenceKernels()
+REFERENCE = Ops(Backend())
 FORMS = {
     "fp8": QuantScheme("e4m3"),
     "fp8-block": QuantScheme("e4m3", 128, torch.float32),
@@ -27,7 +29,7 @@ FORMS = {
 
 
 def weights(dtype):
-    return Trials(REFERENCE, dtype).weight
+    return Noise(dtype).stored
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -43,7 +45,10 @@ def test_a_quantized_linear_for_decode_and_prefill(kernels, narrow, form, rows, 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_code_is_widened_exactly(kernels, form):
     weight = weights(torch.float32)(FORMS[form], 64, 64)
-    weight = replace(weight, row_scales=torch.ones(64))
+    codes = torch.randint(256, weight.codes.shape, dtype=torch.uint8)
+    if weight.element == "e4m3":
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    weight = replace(weight, codes=codes, row_scales=torch.ones(64))
     assert len(weight.codes.unique()) >= 254
     out = kernels.linear(torch.eye(64, device=kernels.device), kernels.pack(weight))
     assert torch.equal(out.cpu().T, weight.dequantize())
@@ -61,7 +66,9 @@ def test_a_quantized_gate(kernels, dtype):
     make, x = weights(dtype), torch.randn(5, 64).to(dtype)
     pair = [make(FORMS["fp8-block"], 24, 64) for _ in range(2)]
     actual = kernels.gated_linear(x.to(kernels.device), kernels.pack_gated(*pair), limit=1.0)
-    assert_rows_match(actual, REFERENCE.gated_linear(x, REFERENCE.pack_gated(*pair), limit=1.0))
+    assert_rows_match(
+        actual, REFERENCE.gated_linear(x.float(), REFERENCE.pack_gated(*pair), limit=1.0)
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,23 +77,27 @@ def test_a_quantized_gate(kernels, dtype):
 def test_each_head_has_its_own_weight(kernels, dtype, form, rows):
     weight, x = weights(dtype)(form, 3 * 20, 40), torch.randn(rows, 3 * 40).to(dtype)
     actual = kernels.head_linear(x.to(kernels.device), kernels.pack_heads(weight, 3))
-    assert_rows_match(actual, REFERENCE.head_linear(x, REFERENCE.pack_heads(weight, 3)))
+    assert_rows_match(actual, REFERENCE.head_linear(x.float(), REFERENCE.pack_heads(weight, 3)))
+
+
+def with_padding(kernels, x):
+    return torch.cat([x, torch.full_like(x[:1], torch.nan).expand(3, -1)]).to(kernels.device)
 
 
 def route_both(kernels, x, weight, tokens=None, **options):
-    """The three rows of padding hold NaN."""
-    seqs = [ScheduledSeq(tokens or [0] * len(x), 0, [[0]])]
-    padded = torch.cat([x, torch.full_like(x[:1], torch.nan).expand(3, -1)]).to(kernels.device)
-    router = MoEGate(weight=kernels.pack(weight), **options)
-    ours = kernels.route(padded, router, padded_batch(kernels, seqs))
-    router = replace(router, weight=REFERENCE.pack(weight))
-    return padded, ours, REFERENCE.route(x, router, InputBatch.from_seqs(seqs))
+    seqs, logits = [ScheduledSeq(tokens or [0] * len(x), 0, [[0]])], x.float() @ weight.T
+    sent = {k: v.to(kernels.device) if torch.is_tensor(v) else v for k, v in options.items()}
+    # Padding must get no expert, even with logits that are numbers.
+    padded = torch.cat([logits, torch.zeros(3, len(weight))]).to(kernels.device)
+    ours = route(padded, MoEGate(**sent), padded_batch(kernels, seqs))
+    return ours, torch_moe.route(logits, MoEGate(**options), InputBatch.from_seqs(seqs))
 
 
-def assert_routed_alike(_, ours, theirs):
-    assert ours.ids[:-3].tolist() == theirs.experts.tolist()
+def assert_routed_alike(ours, theirs):
+    experts, shares = theirs
+    assert ours.ids[:-3].tolist() == experts.tolist()
     assert (ours.ids[-3:] == NONE).all()
-    assert_rows_match(ours.weights[:-3], theirs.weights)
+    assert_rows_match(ours.weights[:-3], shares)
 
 
 @pytest.mark.parametrize(
@@ -120,20 +131,20 @@ def test_a_token_picks_its_experts_and_one_that_is_missing_picks_none(kernels):
     options = {"top_k": 3, "score": "sqrt_softplus", "by_token": table}
     assert_routed_alike(*route_both(kernels, torch.randn(3, 8), weight, [8, 0, 4], **options))
 
-    seqs = [
-        ScheduledSeq([0], 0, [[0]], carried_from=0),
-        ScheduledSeq([0], 0, [[0]], carried_from=1),
-    ]
-    batch = padded_batch(kernels, [*seqs, ScheduledSeq([9], 0, [[0]])], carriable=[0, 1])
-    batch.sampled[:] = torch.tensor([5, NONE])
-    router = MoEGate(weight=kernels.pack(weight), **options)
-    ids = kernels.route(torch.randn(6, 8, device=kernels.device), router, batch).ids
-    assert ids.tolist() == [table[5].tolist(), *[[NONE] * 3] * 5]
+    batch = padded_batch(kernels, [ScheduledSeq([token], 0, [[0]]) for token in (NONE, 9, 5)])
+    gate = MoEGate(**options | {"by_token": table.to(kernels.device)})
+    ids = route(torch.randn(6, 6, device=kernels.device), gate, batch).ids
+    assert ids.tolist() == [*[[NONE] * 3] * 2, table[5].tolist(), *[[NONE] * 3] * 3]
+
+
+def test_a_failed_token_does_not_cost_a_later_one_its_experts(kernels):
+    ours, _ = route_both(kernels, torch.eye(2), torch.eye(2), [NONE, 0], top_k=1, score="softmax")
+    assert ours.ids[:2].tolist() == [[NONE], [1]]
 
 
 def test_a_row_of_nan_gets_no_expert(kernels):
     x = torch.tensor([[torch.nan, 0.0], [1.0, 0.0]])
-    _, ours, _ = route_both(kernels, x, torch.eye(2), top_k=2, score="softmax")
+    ours, _ = route_both(kernels, x, torch.eye(2), top_k=2, score="softmax")
     assert ours.ids[:2].tolist() == [[NONE, NONE], [0, 1]]
 
 
@@ -142,11 +153,13 @@ def compare_experts(kernels, dtype, form, rows, here, routing, **options):
     shapes = ((width, hidden), (width, hidden), (hidden, width))
     stored = {expert: ExpertWeights(*(make(form, *shape) for shape in shapes)) for expert in here}
     x, add = torch.randn(rows, hidden).to(dtype), torch.randn(rows + 3, hidden).to(dtype)
-    padded, ours, theirs = route_both(kernels, x, torch.randn(6, hidden) / 9, **routing)
-    held = REFERENCE.pack_experts(here, stored.get)
-    expected = REFERENCE.experts(x, theirs, held, add=add[:rows].float().clone(), **options)
+    logits, gate = torch.randn(rows, 6), MoEGate(**routing)
+    seqs, held = [ScheduledSeq([0] * rows, 0, [[0]])], REFERENCE.pack_experts(here, stored.get)
+    batch, total = InputBatch.from_seqs(seqs), add[:rows].float().clone()
+    expected = REFERENCE.moe(x, logits, gate, held, batch, add=total, **options)
     held, total = kernels.pack_experts(here, stored.get), add.to(kernels.device, copy=True)
-    actual = kernels.experts(padded, ours, held, add=total, **options)
+    inputs = (with_padding(kernels, x), with_padding(kernels, logits))
+    actual = kernels.moe(*inputs, gate, held, padded_batch(kernels, seqs), add=total, **options)
     assert_rows_match(actual[:rows], expected)
     assert torch.equal(actual[rows:].cpu(), add[rows:])
 

@@ -1,18 +1,23 @@
 """The kernels around attention, against the reference."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, SamplingParams, ScheduledSeq
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.core.sequence import NONE, SamplingParams, ScheduledSeq
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales, Norm, RopeTables, TokenSet
-from disagg_worker.ops.torch import ReferenceKernels
-from disagg_worker.ops.triton.batch import NONE
-from tests.support.paged import FP8, assert_rows_match, nan_pool, padded_batch, shuffled_seqs
+from disagg_worker.ops.table import Ops
+from tests.support.paged import (
+    FP8,
+    assert_rows_match,
+    nan_pool,
+    only_padding,
+    padded_batch,
+    shuffled_seqs,
+)
 
-REFERENCE = ReferenceKernels()
+REFERENCE = Ops(Backend())
 
 
 def random_norm(width):
@@ -24,7 +29,9 @@ def test_norm(kernels, dtype, rows, width):
     # The squares of these would overflow float16.
     x, norm = (300 * torch.randn(rows, width)).to(dtype), random_norm(width)
     x[1:2] /= 1000
-    assert_rows_match(kernels.rms_norm(x.to(kernels.device), norm), REFERENCE.rms_norm(x, norm))
+    assert_rows_match(
+        kernels.rms_norm(x.to(kernels.device), norm), REFERENCE.rms_norm(x.float(), norm)
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,7 +41,9 @@ def test_gated_linear(kernels, dtype, rows, width, gain, limit):
     x, options = torch.randn(rows, 16).to(dtype), {"bias": torch.randn(2, width), "limit": limit}
     weights = [(torch.randn(width, 16) * scale / 4).to(dtype) for scale in (gain, 1)]
     actual = kernels.gated_linear(x.to(kernels.device), kernels.pack_gated(*weights), **options)
-    assert_rows_match(actual, REFERENCE.gated_linear(x, REFERENCE.pack_gated(*weights), **options))
+    assert_rows_match(
+        actual, REFERENCE.gated_linear(x.float(), REFERENCE.pack_gated(*weights), **options)
+    )
 
 
 def test_linear_with_a_bias_and_its_own_input_added(kernels, dtype):
@@ -48,13 +57,8 @@ def test_linear_with_a_bias_and_its_own_input_added(kernels, dtype):
 def test_failed_foreign_and_padding_tokens_never_reach_the_table(kernels, narrow, width):
     """It holds tokens 3 to 13. The row after it stands for zeros."""
     table = torch.cat([torch.randn(11, width), torch.zeros(1, width)]).to(narrow)
-    seqs = [ScheduledSeq([13, 14, -5, 2**31 - 1, 2, 3], 0, [[0]])]
-    seqs += [
-        ScheduledSeq([PLACEHOLDER_TOKEN], 0, [[0]], carried_from=i) for i in (1, 0, 2, 3, 2**30)
-    ]
-    batch = padded_batch(kernels, seqs, carriable=[0, 2, 3, NONE], outputs=4)
-    batch.sampled[:] = torch.tensor([7, 8, 9, NONE])
-    expected = table[[10, -1, -1, -1, -1, 0, 6, 4, -1, -1, -1, *[-1] * 3]]
+    batch = padded_batch(kernels, [ScheduledSeq([13, 14, -5, 2**31 - 1, 2, NONE, 3], 0, [[0]])])
+    expected = table[[10, -1, -1, -1, -1, -1, 0, *[-1] * 3]]
     assert torch.equal(kernels.embed(kernels.pack(table[:-1]), batch, first=3).cpu(), expected)
 
 
@@ -74,42 +78,41 @@ def test_outputs_are_the_last_rows_that_each_chunk_wants(kernels, narrow):
 def test_a_rank_takes_its_own_rows_and_gives_zeros_for_the_others(kernels, dp_rank, own):
     seqs = [ScheduledSeq([0] * 2, 0, [[0]]), ScheduledSeq([0] * 3, 0, [[0]], dp_rank=2)]
     batch, x = padded_batch(kernels, seqs, dp_rank=dp_rank), torch.randn(8, 5).to(kernels.device)
-    taken, expected = kernels.own_rows(x, batch), torch.zeros_like(x)
+    taken, expected = kernels.local_tokens(x, batch), torch.zeros_like(x)
     assert torch.equal(taken[: len(own)], x[own])
     taken[len(own) :], expected[own] = torch.nan, x[own]
-    assert torch.equal(kernels.all_rows(taken, batch), expected)
+    assert torch.equal(kernels.all_tokens(taken, batch), expected)
     made = [kernels.call(torch.Tensor.zero_, [], batch, width=2, rows=rows) for rows in TokenSet]
-    assert [len(each) for each in made] == [8, len(taken), 2]
+    assert [len(each) for each in made] == [8, len(taken), 1]
 
 
 def test_kept_rows_are_recalled_and_a_row_outside_them_is_not_read(kernels):
-    features, x = (
-        kernels.features(6, max_rows=5),
-        torch.randn(4, 6).to(kernels.device, kernels.dtype),
-    )
-    kernels.keep(x, features)
+    ops, x = Ops(kernels), torch.randn(4, 6).to(kernels.device, kernels.dtype)
+    states = ops.hidden_states(5, 6)
+    ops.store_hidden(x, states)
     seqs = [
         ScheduledSeq([0] * n, 0, [[0]], hidden_from=at) for n, at in ((2, 2), (1, 0), (1, 2**30))
     ]
-    recalled = kernels.recall(features, padded_batch(kernels, seqs))
+    recalled = kernels.load_hidden(states, padded_batch(kernels, seqs))
     assert torch.equal(recalled[:3], x[[2, 3, 0]])
     assert not recalled[3:].any()
 
 
 def write_both(kernels, inputs, constants, seqs, pool, scales=None, **options):
     """Our queries and pool, and the reference's. The inputs have three rows of padding."""
-    name = "latent_rope_and_cache" if len(inputs) == 3 else "rope_and_cache"
+    name = "mla_rope_and_cache" if len(inputs) == 3 else "rope_and_cache"
 
-    def write(kernels, rows, batch):
+    def write(kernels, inputs, batch):
         own = pool.to(kernels.device, copy=True)
-        arguments = (*(x[:rows].to(kernels.device) for x in inputs), *constants)
+        arguments = (*(x.to(kernels.device) for x in inputs), *constants)
         queries = getattr(kernels, name)(
             *arguments, KVCache(own[:, 1], scales=scales), batch, **options
         )
-        return queries[: len(inputs[0]) - 3], own.cpu()
+        return queries[:rows], own.cpu()
 
-    ours = write(kernels, None, padded_batch(kernels, seqs))
-    return *ours, *write(REFERENCE, -3, InputBatch.from_seqs(seqs))
+    rows = len(inputs[0]) - 3
+    ours = write(kernels, inputs, padded_batch(kernels, seqs))
+    return *ours, *write(REFERENCE, [x[:rows].float() for x in inputs], InputBatch.from_seqs(seqs))
 
 
 def assert_written_alike(queries, ours, expected, theirs):
@@ -179,9 +182,7 @@ def test_fp8_rounds_every_tie_to_even_saturates_and_keeps_nan(kernels):
 
 
 def test_a_batch_of_padding_leaves_the_pool_alone(kernels, narrow):
-    capacity = replace(kernels.fitted([ScheduledSeq([0] * 5, 0, [[0]])]), sequences=2)
-    batch = kernels.upload(capacity, [])
-    batch.lists.zero_()  # As an earlier step might leave it.
+    batch = kernels.upload(only_padding(5))
     pool = nan_pool(2, 1, 16, 64, narrow).to(kernels.device)
     qkv = torch.ones(5, 3 * 64, dtype=narrow, device=kernels.device)
     kernels.rope_and_cache(qkv, random_rope(1, 64), KVCache(pool[:, 1]), batch)

@@ -1,34 +1,34 @@
-"""The device's sampler gives the very tokens of the host's."""
+"""The Triton sampler, and the torch one on its device, give the very tokens of the host's."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
-from disagg_worker.ops.triton.batch import NONE
-from disagg_worker.sampling.gumbel import sample, sample_rows
-from tests.support.paged import padded_batch
+from disagg_worker.core.sequence import NONE, SamplingParams
+from disagg_worker.ops.torch import sampling as torch_sampling
+from disagg_worker.sampling.gumbel import pick
+from tests.support.paged import sampling_tensors
 
 WARM = SamplingParams(temperature=1.0)
 
 
-def compare(kernels, logits, samplings, banned=()):
+def compare(kernels, logits, samplings, masked=(), *, torch_too=True):
     """Each row has its own seed, unless it was given one, and its own choice and position."""
-    seqs = [
-        ScheduledSeq([0], 7 * i, [[0]], s and replace(s, seed=s.seed or i, choice=i % 3), banned)
-        for i, s in enumerate(samplings)
+    positions = [7 * i + 1 if s else NONE for i, s in enumerate(samplings)]
+    samplings = [
+        replace(s, seed=s.seed or i, choice=i % 3) if s else WARM for i, s in enumerate(samplings)
     ]
-    logits = logits.expand(len(seqs), -1)
+    logits = logits.expand(len(samplings), -1).clone()
+    logits[:, list(masked)] = -torch.inf
     expected = [
-        seq.sampling and sample(row, seq.sampling, seq.end, banned)
-        for seq, row in zip(seqs, logits.float().numpy(), strict=True)
+        pick(row.numpy(), sampling, at) if at != NONE and (row < torch.inf).all() else None
+        for row, sampling, at in zip(logits.float(), samplings, positions, strict=True)
     ]
-    # A scored chunk has an output, and no token unless it samples.
-    batch = padded_batch(kernels, [replace(seq, scored=True) for seq in seqs])
-    batch.sampled.fill_(5)
-    kernels.sample(torch.cat([logits, logits[:1]]).to(kernels.device), batch)
-    assert batch.sampled.tolist() == [NONE if t is None else t for t in [*expected, None]]
+    params = sampling_tensors(samplings, positions, kernels.device)
+    for sample in (kernels.sample, torch_sampling.sample)[: 1 + torch_too]:
+        tokens = sample(logits.to(kernels.device), params).tolist()
+        assert tokens == [NONE if token is None else token for token in expected]
     return expected
 
 
@@ -61,17 +61,12 @@ def test_greedy_takes_the_lowest_id_of_a_tie(kernels, narrow):
     assert compare(kernels, logits, [SamplingParams()]) == [300]
 
 
-def test_each_row_of_a_verification_or_a_draft_is_keyed_by_its_own_position(kernels):
-    seqs = [
-        ScheduledSeq([0] * 5, 3, [[0]], WARM, range(150), drafts=3),
-        ScheduledSeq([0] * 2, 0, [[0]]),
-        ScheduledSeq([0] * 2, 9, [[0]], replace(WARM, ahead=1)),
-    ]
-    logits, batch = torch.randn(300).repeat(5, 1), kernels.upload(kernels.fitted(seqs), seqs)
-    expected = sample_rows(logits.numpy().copy(), seqs)
-    kernels.sample(logits.to(kernels.device), batch)
-    assert batch.sampled.tolist() == expected
-    assert len(set(expected)) == 5
+def test_each_row_is_keyed_by_its_own_position(kernels):
+    logits, positions = torch.randn(300), [5, 6, 7, 8, 12]
+    expected = [pick(logits.numpy(), WARM, position) for position in positions]
+    params = sampling_tensors([WARM] * 5, positions, kernels.device)
+    assert kernels.sample(logits.repeat(5, 1).to(kernels.device), params).tolist() == expected
+    assert len(set(expected)) > 3
 
 
 def test_a_real_vocabulary(kernels, narrow):
@@ -86,26 +81,27 @@ def test_extreme_seeds_temperatures_and_logits(kernels):
     temperatures = [
         SamplingParams(temperature=t, top_p=p) for t in (1e-300, 1e300) for p in (1, 0.1)
     ]
-    compare(kernels, torch.randn(300), seeds + temperatures)
+    # Where unequal logits round to one weight, torch's top-p still ranks them by logit.
+    compare(kernels, torch.randn(300), seeds + temperatures, torch_too=False)
     compare(kernels, torch.tensor([-3e38, 3e38, 0.0]), [WARM, replace(WARM, top_k=2, top_p=0.5)])
 
 
-def test_banned_tokens_give_up_their_place(kernels, narrow):
+def test_masked_tokens_give_up_their_place(kernels, narrow):
     logits = torch.randn(4200).to(narrow)
     logits[[3, 4100, 4101]] = torch.tensor([20, 21, 9], dtype=narrow)
-    banned = [4100, 3, 3, -1, 4200, 2**32 + 4101, *range(256, 512)]
+    masked = [4100, 3, *range(256, 512)]
     samplings = [SamplingParams(), WARM, replace(WARM, top_k=1), replace(WARM, top_p=0.1)]
-    assert compare(kernels, logits, samplings, banned)[::2] == [4101, 4101]
+    assert compare(kernels, logits, samplings, masked)[::2] == [4101, 4101]
 
 
-def test_top_k_beyond_the_tokens_that_are_not_banned(kernels):
+def test_top_k_beyond_the_tokens_that_are_not_masked(kernels):
     assert compare(kernels, torch.randn(4), [replace(WARM, top_k=3)] * 2, [0, 1, 3]) == [2, 2]
 
 
 @pytest.mark.parametrize("sampling", [SamplingParams(), replace(WARM, top_k=2, top_p=0.5)])
-def test_a_row_that_is_not_finite_has_no_token_and_spoils_no_other(kernels, narrow, sampling):
+def test_a_row_with_nan_or_infinity_has_no_token_and_spoils_no_other(kernels, narrow, sampling):
     logits = torch.randn(5, 300).to(narrow)
     logits[0, 299], logits[1, 0], logits[2, 7] = torch.nan, torch.inf, -torch.inf
-    tokens = compare(kernels, logits, [sampling] * 4 + [None], banned=[7])
-    assert [token is None for token in tokens] == [True, True, True, False, True]
-    assert compare(kernels, torch.randn(2), [sampling], banned=[0, 1]) == [None]
+    tokens = compare(kernels, logits, [sampling] * 4 + [None], masked=[7])
+    assert [token is None for token in tokens] == [True, True, False, False, True]
+    assert compare(kernels, torch.randn(2), [sampling], masked=[0, 1]) == [None]

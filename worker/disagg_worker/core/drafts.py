@@ -52,14 +52,16 @@ class DraftState:
 
     @property
     def awaited(self) -> bool:
-        """Whether the next step should wait for the running one's drafts, and so not overlap it."""
+        """Whether the next step should wait for the running one's n-gram drafts."""
         return bool(self.asked and self._depth and self._patience)
 
-    def wishes(self, most: int) -> tuple[int, int]:
-        """How many drafts to verify, and how many to propose."""
+    def wishes(self, most: int, *, carried: bool) -> tuple[int, int]:
+        """Returns how many drafts to verify, and how many to propose.
+
+        If `carried`, those to verify are the ones that the running step will propose."""
         if self._depth:
             most = min(most, self._depth)
-            return min(most, len(self.drafts)), most
+            return min(most, self.asked if carried else len(self.drafts)), most
         return 0, min(most, int(self._is_lookup or not self._steps_to_probe))
 
     def learn(self, verified: int, tokens: Sequence[int], asked: int, new: Sequence[int]) -> None:

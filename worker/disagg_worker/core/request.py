@@ -183,7 +183,7 @@ class Request:
     share: Share = field(default_factory=Share)
     # Of a prefill job: the token after its last and, for each group, the first token whose blocks
     # must exist and stay held until the transfer is over.
-    next_token: int | None = None
+    next_token: int = PLACEHOLDER_TOKEN
     keep_from: tuple[int, ...] = ()
 
     state: State = State.WAITING
@@ -204,9 +204,10 @@ class Request:
     computed: int = 0
     # The tokens after those, with drafts, in steps that have begun and not ended.
     in_flight: int = 0
-    # The newest step that it has been in, and its index there.
+    # The newest step that it has been in.
     last_step: int = 0
-    place: int = 0
+    # Its place in the batch, while it has one.
+    slot: int = 0
     in_transfer: bool = False
     partial: LayerProgress = field(default_factory=LayerProgress)
     drafting: DraftState = field(default_factory=DraftState)
@@ -306,8 +307,8 @@ class Request:
         position, known, wanted = self.computed + self.in_flight, len(self.tokens), self.generation
         if position < self.allocated_tokens:
             return False
-        if position == known:
-            return wanted is not None and known + 1 < wanted.max_length
+        if position >= known:
+            return wanted is not None and position + 1 < wanted.max_length
         return position == known - 1
 
     def plan_next_alloc(self) -> None:
@@ -333,11 +334,13 @@ class Request:
         if self.generation is not None and end >= len(tokens):
             self.in_flight += size - 1
             (seq,) = begin_newest_tokens([self])
-            seq.tokens = [*tokens[start : end - 1], *seq.tokens, *self.drafting.drafts[:drafts]]
+            guesses = _PLACEHOLDER * drafts if seq.carried else self.drafting.drafts[:drafts]
+            seq.tokens = [*tokens[start : end - 1], *seq.tokens, *guesses]
             seq.start, seq.drafts, seq.propose = start, drafts, propose
             self.in_flight += drafts
         else:
-            seq = ScheduledSeq(tokens[start:end], start, self.tables, dp_rank=self.dp_rank)
+            seq = ScheduledSeq(tokens[start:end], start, self.tables, None, self.slot)
+            seq.dp_rank = self.dp_rank
             seq.next_token = tokens[end] if end < len(tokens) else self.next_token
             seq.context = self.context
             self.in_flight += size
@@ -383,15 +386,12 @@ def begin_newest_tokens(requests: Sequence[Request]) -> list[ScheduledSeq]:
         # Nearly all of a large batch comes this way, and to call the class takes twice as long.
         seq = _allocate(ScheduledSeq)
         seq.start = position = request.computed + request.in_flight
-        if position == len(request.tokens):
-            seq.tokens, seq.carried_from = _PLACEHOLDER, request.place
-        else:
-            seq.tokens, seq.carried_from = [request.tokens[position]], None
-        seq.tables, seq.dp_rank = request.tables, request.dp_rank
-        seq.sampling, seq.context = wanted.sampling, request.context
-        seq.banned_tokens = wanted.stop_tokens if position < wanted.min_length - 1 else ()
+        seq.carried = carried = position >= len(request.tokens)
+        seq.tokens = _PLACEHOLDER if carried else [request.tokens[position]]
+        seq.tables, seq.dp_rank, seq.slot = request.tables, request.dp_rank, request.slot
+        seq.sampling, seq.context, seq.accepted = wanted.sampling, request.context, ()
         seq.drafts = seq.propose = seq.hidden_from = 0
-        seq.next_token, seq.scored = None, False
+        seq.next_token, seq.scored = PLACEHOLDER_TOKEN, False
         request.in_flight += 1
         request.steps_until_alloc -= 1
         seqs.append(seq)

@@ -81,6 +81,8 @@ class SchedulerConfig:
     # Steps shrink to take no longer than this, so that a long prompt never looks like a stall.
     step_target_s: float = math.inf
     draft_tokens: int = 0
+    # N-gram lookup needs a step's tokens on the host, so the next step cannot carry its drafts.
+    drafts_on_host: bool = False
     # Drafts fill a step up to this many rows. Beyond it, a row costs as much as it could save.
     cheap_rows: int = 512
     # A step of about this many rows still leaves a stream's pace nearly as it is alone.

@@ -1,7 +1,8 @@
-"""What the scheduler asks of the model in one step, and what comes back. Plain data."""
+"""What the scheduler asks of the executor in one step, and what comes back. Plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -9,6 +10,26 @@ from disagg_api.errors import RequestError
 
 # A real id in every vocabulary, so that even a wasted step reads inside the embedding.
 PLACEHOLDER_TOKEN = 0
+# In a tensor of token ids or indexes: padding, or nothing.
+NONE = -1
+# Every sampler first draws a group of this many neighbouring ids: see sampling/gumbel.py.
+GROUP_TOKENS = 256
+# The noise spans at most e**41, so a whole group this far behind the best token can never win.
+# Clamping here keeps `exp` clear of denormal numbers, which are slow.
+HOPELESS_LOGIT = -60
+MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-126, 2.0**127
+
+
+class ForwardMode(IntEnum):
+    """Which forward function a pass runs: the model's, or one of its drafter's."""
+
+    TARGET = 0
+    # A draft head reads the target's hidden states in this pass, and its own in the later ones.
+    DRAFT = 1
+    DRAFT_AGAIN = 2
+    # Only a head of three or four MTP layers has these: each layer makes one of the drafts.
+    DRAFT_THIRD = 3
+    DRAFT_FOURTH = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +39,6 @@ class SamplingParams:
     top_k: int = 0
     seed: int = 0
     choice: int = 0
-    # Added to the position in the key: a draft head's row predicts the token after next.
-    ahead: int = 0
 
 
 class Grammar(NamedTuple):
@@ -30,7 +49,7 @@ class Grammar(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogitsParams:
-    """What a request asks of the sampler beyond `SamplingParams`. Most ask nothing."""
+    """A request's logits processors and logprobs. Most requests have none."""
 
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -42,69 +61,101 @@ class LogitsParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
+
 
 @dataclass(eq=False, slots=True)
 class SamplingContext:
-    """The request behind a chunk, for the leader's sampler and drafter. It never leaves rank 0.
+    """The request behind a sequence, for the sampler and the drafter. It never leaves rank 0."""
 
-    A chunk's history is `tokens[: seq.start]` and then its own tokens. The list only grows."""
-
+    # The list only grows. It may lack what the last step sampled: see `ScheduledSeq.history`.
     tokens: Sequence[int]
     # The rest was generated, here or by a worker before this one.
     prompt_length: int
     stop_tokens: Sequence[int] = ()
     # Stop tokens cannot be sampled at positions before this.
     min_length: int = 0
-    controls: LogitsParams | None = None
+    logits_params: LogitsParams | None = None
     client: bytes = b""
-    # The model thread's own notes, such as a grammar's state. They must follow from the history.
-    notes: dict[type, object] = field(default_factory=dict)
+    # It goes up whenever a step's tokens may have been dropped. A GPU then reloads the slot.
+    epoch: int = 0
+    # The sampler's state on the host, by type, such as a grammar's. It follows from the history.
+    state: dict[type, object] = field(default_factory=dict)
+
+    def banned_at(self, position: int) -> Sequence[int]:
+        return self.stop_tokens if position < self.min_length else ()
 
 
 # Never changed once made. It is not frozen only because that would triple the cost of making one.
 @dataclass(slots=True)
 class ScheduledSeq:
-    """Computes the KV of `tokens` at positions `start` onward, over the KV before them.
+    """One request's part of a step: computes the KV of `tokens`, from position `start` on.
 
-    A step's chunks are in the order of their owners."""
+    A step's sequences are in the order of their `dp_rank`."""
 
     tokens: Sequence[int]
     start: int
-    # A block table for each group of the layout. It covers at least `end + propose` tokens, and
-    # has NO_BLOCK only where no row of this chunk reads.
+    # A block table for each cache group. It covers at least `end + propose` tokens, and has
+    # NO_BLOCK only where none of these tokens reads.
     tables: Sequence[Sequence[int]]
     # Set when the token at position `end` is wanted, and one after each of the drafts.
     sampling: SamplingParams | None = None
-    banned_tokens: Sequence[int] = ()
-    # Set when this step was planned before the last one ended. The chunk's one token is then
-    # whatever that step's chunk of this index samples, and `tokens` holds a placeholder.
-    carried_from: int | None = None
-    # Whose pool the blocks are in, under attention data parallelism.
+    # The request's place in the batch. A GPU keeps its block tables and sampling state there.
+    slot: int = 0
+    # Overlap: it was scheduled while the step before still ran. `tokens` are then placeholders for
+    # that step's newest token and drafts, and `start` assumes that it accepts all of its own.
+    carried: bool = False
+    # Whose pool the blocks are in, under data-parallel attention.
     dp_rank: int = 0
-    # The last `drafts` tokens are guesses to be verified. `propose` new ones are wanted.
+    # The last `drafts` tokens are to be verified, and `propose` new drafts are wanted.
     drafts: int = 0
     propose: int = 0
-    # The token at position `end`, where it is known. A draft head looks that far ahead.
-    next_token: int | None = None
-    # The logits of every row are wanted, for the prompt's logprobs.
+    # The token at position `end` of an unfinished prompt. A draft head looks that far ahead.
+    next_token: int = PLACEHOLDER_TOKEN
+    # The logits of every token are wanted, for the prompt's logprobs.
     scored: bool = False
-    # In a draft head's pass: the row of the pass before it whose features the first token takes.
+    # In a draft head's pass: the row of the previous pass's hidden states for the first token.
     hidden_from: int = 0
     context: SamplingContext | None = field(default=None, compare=False, repr=False)
+    # Once a carried one is resolved: the drafts that the step before accepted, just before `start`.
+    accepted: Sequence[int] = ()
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
+    def settled(self) -> int:
+        """The length of its history without the drafts."""
+        return self.end - self.drafts
+
+    @property
     def outputs(self) -> int:
-        """How many of the last rows' logits are wanted."""
+        """How many of the last tokens' logits are wanted."""
         if self.scored:
             return len(self.tokens)
         return 0 if self.sampling is None else 1 + self.drafts
 
+    @property
+    def request(self) -> SamplingContext:
+        assert self.context is not None, "on rank 0, the scheduler gives each sequence its context"
+        return self.context
+
+    def history(self, start: int, end: int) -> list[int]:
+        """Returns the request's tokens at those positions, which may include these drafts."""
+        known = self.start - len(self.accepted)
+        recent = [*self.accepted, *self.tokens][max(0, start - known) : max(0, end - known)]
+        return [*self.request.tokens[start : min(end, known)], *recent]
+
+    def scored_tokens(self) -> Sequence[int]:
+        """Returns the prompt token that follows each of its tokens, where there is one."""
+        context = self.request
+        return context.tokens[self.start + 1 : min(self.end + 1, context.prompt_length)]
+
     def copy(self) -> "ScheduledSeq":
-        """In a fraction of the time that `replace` takes."""
+        """Copies it in a fraction of the time that `replace` takes."""
         return ScheduledSeq(*_FIELDS(self))
 
 
@@ -120,31 +171,38 @@ class Logprobs(NamedTuple):
 
 
 class SeqOutput(NamedTuple):
-    """What a step made of one chunk."""
+    """What a step made of one sequence."""
 
-    # The accepted drafts and one token more, if the chunk samples.
+    # The accepted drafts and one token more, if it samples.
     tokens: Sequence[int] = ()
-    # At most `propose` guesses at what follows them.
+    # At most `propose` new drafts.
     drafts: Sequence[int] = ()
-    # If the request asks for them: one for each of `tokens`, and one for each prompt token that
-    # follows a row of a scored chunk.
+    # If the request asks for them: one for each of `tokens`, and for each of `scored_tokens`.
     logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()
     # Ends this request alone, as when its logits are not finite.
     error: RequestError | None = None
 
 
-def with_carried(seqs: Sequence[ScheduledSeq], previous: Sequence[SeqOutput]) -> list[ScheduledSeq]:
-    """Fills placeholders from the last step's result. One stays where that step gave no token,
-    and then nothing comes of its chunk."""
+class FinishedStep(NamedTuple):
+    seqs: Sequence[ScheduledSeq] = ()
+    outputs: Sequence[SeqOutput] = ()
 
-    def filled(seq: ScheduledSeq) -> ScheduledSeq:
-        index = seq.carried_from
-        tokens = previous[index].tokens if index is not None and index < len(previous) else ()
-        if not tokens:
-            return seq
-        copy = seq.copy()
-        copy.tokens, copy.carried_from = tokens[-1:], None
-        return copy
+    def resolve(self, following: Sequence[ScheduledSeq]) -> list[ScheduledSeq]:
+        """Fills the next step's carried sequences in from this step's outputs."""
+        by_slot = {seq.slot: index for index, seq in enumerate(self.seqs)}
+        return [self._resolved(s, by_slot.get(s.slot)) if s.carried else s for s in following]
 
-    return [filled(seq) for seq in seqs]
+    def _resolved(self, seq: ScheduledSeq, index: int | None) -> ScheduledSeq:
+        if index is None or not (output := self.outputs[index]).tokens:
+            # The request has failed, so the engine will ignore this one's output. It must not
+            # sample, or its placeholder would get into the sampler's state.
+            idle = replace(seq, tokens=[PLACEHOLDER_TOKEN], carried=False, sampling=None)
+            idle.drafts = idle.propose = 0
+            return idle
+        resolved = seq.copy()
+        resolved.carried, resolved.accepted = False, output.tokens[:-1]
+        resolved.start = self.seqs[index].settled + len(resolved.accepted)
+        resolved.tokens = [output.tokens[-1], *output.drafts[: seq.drafts]]
+        resolved.drafts = len(resolved.tokens) - 1
+        return resolved

@@ -49,6 +49,9 @@ class HostCollectives:
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         self._combine(x, out, lambda parts: torch.cat(parts, 1)[:, : out.shape[1]])
 
+    def broadcast(self, x: Tensor) -> None:
+        self._combine(x, x, lambda parts: parts[0])
+
     def send(self, x: Tensor, stage: int) -> None:
         rank = _rank_in(stage, self._mesh.shard)
         self._mesh.wait([self._mesh.send(_never_empty(x), rank, Channel.ACTIVATIONS)])
@@ -93,6 +96,9 @@ class DeviceCollectives:
             self._stage.allgather([parts], [x]).wait()
             out.copy_(torch.cat(parts, 1)[:, : out.shape[1]])
 
+    def broadcast(self, x: Tensor) -> None:
+        self._stage.broadcast([x]).wait()
+
     def send(self, x: Tensor, stage: int) -> None:
         self._line.send([_never_empty(x)], stage, 0).wait()
 
@@ -104,6 +110,7 @@ class DeviceCollectives:
         stage, stages = shard.stage, shard.topology.pipeline
         if shard.topology.tensor > 1:
             self.all_reduce(x, x)
+            self.broadcast(x)
         if stage > 0:
             self.receive(x, stage - 1)
         if stages > 1:

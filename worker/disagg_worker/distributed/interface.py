@@ -1,4 +1,4 @@
-"""What a rank's forward pass needs of the other ranks. Models call these through `Kernels.call`."""
+"""What a rank's forward pass needs of the other ranks. Models call these through `Ops.call`."""
 
 from typing import TYPE_CHECKING, Protocol
 
@@ -21,6 +21,9 @@ class Collectives(Protocol):
 
     def all_gather(self, x: "Tensor", out: "Tensor") -> None:
         """The columns of this stage's ranks side by side, cut off at the width of `out`."""
+
+    def broadcast(self, x: "Tensor") -> None:
+        """From this stage's first rank to its others, in place."""
 
     def send(self, x: "Tensor", stage: int) -> None:
         """To the rank with this one's place in that stage."""
@@ -52,6 +55,9 @@ class Alone:
 
     def all_gather(self, x: "Tensor", out: "Tensor") -> None:
         out.copy_(x[:, : out.shape[1]])
+
+    def broadcast(self, x: "Tensor") -> None:
+        pass
 
     def send(self, x: "Tensor", stage: int) -> NoReturn:
         raise AssertionError("one rank has no other stage")

@@ -9,7 +9,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
 
-_NAMES = ("all-reduce", "all-gather", "send and receive")
+_NAMES = ("all-reduce", "all-gather", "send and receive", "broadcast")
 _SMALLEST, _GROWTH = 256, 4
 # A prime, so that a part that is shifted by any power of two shows too.
 _PERIOD = 251
@@ -55,6 +55,8 @@ def _try(collectives: Collectives, shard: Shard, device: torch.device, size: int
         collectives.all_gather(own, joined)
         results[0] = torch.equal(total, pattern * tensor + _PERIOD * sum(ranks))
         results[1] = all(map(torch.equal, torch.split(joined, size, 1), map(part, ranks)))
+        collectives.broadcast(shared := own.clone())
+        results[3] = torch.equal(shared, part(ranks[0]))
     if stages > 1:
         received = torch.empty_like(own)
         if stage > 0:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # Launches a step. Steps run in the order of these calls. On the event loop, the model may call the
 # second argument with how many layers of this step have all their KV written.
 RunStep: TypeAlias = Callable[
-    [Sequence[ScheduledSeq], Callable[[int], None]], Awaitable[list[SeqOutput]]
+    [Sequence[ScheduledSeq], Callable[[int], None]], Awaitable[Sequence[SeqOutput]]
 ]
 # Launches moves to and from the host tier. They keep their place in the order of the steps.
 RunSwaps: TypeAlias = Callable[[Sequence[SwapOp]], Awaitable[None]]
@@ -38,7 +38,7 @@ REMEMBERED_STEPS = 8
 @dataclass(slots=True)
 class _InFlightStep:
     step: SchedulerOutput
-    result: asyncio.Future[list[SeqOutput]]
+    result: asyncio.Future[Sequence[SeqOutput]]
     # It was planned on top of a step that then failed, so its result means nothing.
     void: bool = False
 

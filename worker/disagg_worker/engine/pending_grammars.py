@@ -31,7 +31,7 @@ class PendingGrammars:
 
     def start(self, request: Request) -> bool:
         """False if it has nothing to wait for."""
-        controls = request.context.controls
+        controls = request.context.logits_params
         if self.prepare is None or controls is None or controls.grammar is None:
             return False
         self.limits.check(request)

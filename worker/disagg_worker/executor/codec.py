@@ -1,155 +1,83 @@
-"""Passes and host-tier moves as the leader sends them.
+"""A step, or a batch of swaps, as the int32 array that the leader sends to its followers.
 
-On a GPU followers sample too, to carry tokens between passes.
-
-A request's tables change once in a block's tokens, and its sampling never. Otherwise a chunk only
-points to the one that had them in the target's last pass, so it does not grow with its context.
-Most differ from that one only in their token, and are sent as two numbers.
+A follower never samples, so it learns only whether a sequence does. Block tables are sent when they
+have changed for the slot, so a message does not grow with the context.
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from itertools import islice
 from operator import attrgetter
+from typing import NamedTuple
 
-from disagg_api.v1 import ranks_pb2 as pb
-from disagg_api.v1 import worker_pb2
-from disagg_worker.core.kv_layout import table_of
-from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, SamplingParams, ScheduledSeq
-from disagg_worker.executor.interface import ForwardMode
+from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
 from disagg_worker.kv_cache.offload import SwapOp
 
-_NONE = -1
-_UNCHANGING = attrgetter(
-    *{field.name for field in fields(ScheduledSeq)} - {"tokens", "start", "carried_from", "context"}
-)
+_SWAPS = -1
+_SAMPLES = SamplingParams()
+# Any field that is added to a sequence is sent too, unless it is named here.
+_NOT_SCALARS = ("tokens", "tables", "sampling", "context", "accepted")
+_NAMES = [field.name for field in fields(ScheduledSeq) if field.name not in _NOT_SCALARS]
+_SCALARS = attrgetter(*_NAMES)
 
 
-def encode_swaps(swaps: Sequence[SwapOp]) -> bytes:
-    return pb.Pass(swaps=[pb.PassMove(**swap._asdict()) for swap in swaps]).SerializeToString()
+class Message(NamedTuple):
+    mode: ForwardMode = ForwardMode.TARGET
+    seqs: Sequence[ScheduledSeq] = ()
+    swaps: Sequence[SwapOp] = ()
 
 
-def decode_swaps(message: pb.Pass) -> list[SwapOp]:
-    return [SwapOp(m.dp_rank, m.group, m.blocks[:], m.slots[:], m.to_host) for m in message.swaps]
-
-
-class StepEncoder:
-    def __init__(self) -> None:
-        # Held, so that no other object can get one of those ids.
-        self._last: Sequence[ScheduledSeq] = ()
-        self._index_by_id: dict[int, int] = {}
-
-    def encode(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> bytes:
-        message, follows, tokens = pb.Pass(mode=mode), [], []
-        for seq in seqs:
-            index = self._index_by_id.get(id(seq.tables))
-            if index is not None and _follows(seq, self._last[index], index):
-                follows.append(index)
-                tokens.append(seq.tokens[0] if seq.carried_from is None else _NONE)
-            else:
-                follows.append(_NONE)
-                self._add(message, seq, tables_of=index)
-        message.follows.extend(follows)
-        message.following_tokens.extend(tokens)
-        if mode is ForwardMode.TARGET:
-            self._last = tuple(seqs)
-            self._index_by_id = {id(seq.tables): at for at, seq in enumerate(seqs)}
-            self._index_by_id |= {id(seq.sampling): at for at, seq in enumerate(seqs)}
-        return message.SerializeToString()
-
-    def _add(self, whole: pb.Pass, seq: ScheduledSeq, tables_of: int | None) -> None:
-        message = whole.chunks.add(
-            tokens=seq.tokens,
-            start=seq.start,
-            banned_tokens=seq.banned_tokens,
-            carried_from=seq.carried_from,
-            dp_rank=seq.dp_rank,
-            drafts=seq.drafts,
-            propose=seq.propose,
-            next_token=seq.next_token,
-            scored=seq.scored,
-            hidden_from=seq.hidden_from,
-            tables_of=tables_of,
-        )
-        if tables_of is None:
-            message.tables.extend(table_of(table).tobytes() for table in seq.tables)
-        if (s := seq.sampling) is None:
-            return
-        if (index := self._index_by_id.get(id(s))) is not None:
-            message.sampling_of = index
-            return
-        message.ahead = s.ahead
-        message.sampling.CopyFrom(
-            worker_pb2.Sampling(
-                temperature=s.temperature,
-                top_p=s.top_p,
-                top_k=s.top_k,
-                seed=s.seed,
-                choice=s.choice,
-            )
-        )
-
-
-def _follows(seq: ScheduledSeq, before: ScheduledSeq, index: int) -> bool:
-    return (
-        len(seq.tokens) == 1
-        and seq.start == before.end
-        and seq.carried_from in (None, index)
-        and _UNCHANGING(seq) == _UNCHANGING(before)
-    )
-
-
-class StepDecoder:
-    """It must get every pass of its encoder, in order."""
+class StepCodec:
+    """Each end has one, which must see every message in order."""
 
     def __init__(self) -> None:
-        self._last: Sequence[ScheduledSeq] = ()
+        self._tables: dict[int, Sequence[Sequence[int]]] = {}
 
-    def decode(self, message: pb.Pass) -> tuple[ForwardMode, list[ScheduledSeq]]:
-        mode, whole = ForwardMode(message.mode), iter(message.chunks)
-        tokens = iter(message.following_tokens)
-        seqs = [
-            self._chunk(next(whole)) if index == _NONE else self._following(index, next(tokens))
-            for index in message.follows
-        ]
-        if mode is ForwardMode.TARGET:
-            self._last = seqs
-        return mode, seqs
+    def encode(self, message: Message) -> bytes:
+        if message.swaps:
+            words = [_SWAPS]
+            for swap in message.swaps:
+                words += (swap.dp_rank, swap.group, swap.to_host, len(swap.blocks))
+                words += (*swap.blocks, *swap.slots)
+            return array("i", words).tobytes()
+        words, blocks = [message.mode, len(message.seqs)], array("i")
+        for seq in message.seqs:
+            is_known = self._tables.get(seq.slot) is seq.tables
+            words += _SCALARS(seq)
+            words += (seq.sampling is not None, is_known, len(seq.tokens), *seq.tokens)
+            if not is_known:
+                self._tables[seq.slot] = seq.tables
+                words += (len(seq.tables), *map(len, seq.tables))
+                for table in seq.tables:
+                    blocks.extend(table)
+        return array("i", [len(words), *words]).tobytes() + blocks.tobytes()
 
-    def _following(self, index: int, token: int) -> ScheduledSeq:
-        seq = self._last[index].copy()
-        seq.start = seq.end
-        if token == _NONE:
-            seq.tokens, seq.carried_from = [PLACEHOLDER_TOKEN], index
-        else:
-            seq.tokens, seq.carried_from = [token], None
-        return seq
+    def decode(self, data: bytes) -> Message:
+        values = array("i", data)
+        if values[0] == _SWAPS:
+            return Message(swaps=list(_swaps(iter(values[1:]))))
+        start = 1 + values[0]
+        words, seqs = iter(values[1:start]), []
+        mode, count = islice(words, 2)
+        for _ in range(count):
+            seq = ScheduledSeq((), 0, ())
+            for name in _NAMES:
+                setattr(seq, name, next(words))
+            samples, is_known, length = islice(words, 3)
+            seq.sampling, seq.tokens = _SAMPLES if samples else None, list(islice(words, length))
+            if not is_known:
+                self._tables[seq.slot] = tables = []
+                for length in list(islice(words, next(words))):
+                    tables.append(values[start : start + length])
+                    start += length
+            seq.tables = self._tables[seq.slot]
+            seqs.append(seq)
+        return Message(ForwardMode(mode), seqs)
 
-    def _chunk(self, message: pb.PassChunk) -> ScheduledSeq:
-        has = message.HasField
-        return ScheduledSeq(
-            tokens=message.tokens[:],
-            start=message.start,
-            tables=self._tables(message),
-            sampling=self._sampling(message),
-            banned_tokens=tuple(message.banned_tokens),
-            carried_from=message.carried_from if has("carried_from") else None,
-            dp_rank=message.dp_rank,
-            drafts=message.drafts,
-            propose=message.propose,
-            next_token=message.next_token if has("next_token") else None,
-            scored=message.scored,
-            hidden_from=message.hidden_from,
-        )
 
-    def _tables(self, message: pb.PassChunk) -> Sequence[Sequence[int]]:
-        if message.HasField("tables_of"):
-            return self._last[message.tables_of].tables
-        return [table_of(table) for table in message.tables]
-
-    def _sampling(self, message: pb.PassChunk) -> SamplingParams | None:
-        if message.HasField("sampling_of"):
-            return self._last[message.sampling_of].sampling
-        if not message.HasField("sampling"):
-            return None
-        s = message.sampling
-        return SamplingParams(s.temperature, s.top_p, s.top_k, s.seed, s.choice, message.ahead)
+def _swaps(words: Iterator[int]) -> Iterator[SwapOp]:
+    for dp_rank in words:
+        group, to_host, count = islice(words, 3)
+        blocks, slots = list(islice(words, count)), list(islice(words, count))
+        yield SwapOp(dp_rank, group, blocks, slots, bool(to_host))

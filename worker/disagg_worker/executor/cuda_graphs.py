@@ -1,72 +1,70 @@
-"""Which capacity a pass runs at.
+"""Which padded shape a step runs at, and the CUDA graphs of its stages.
 
-The rows and outputs, which size the collectives, and whether a graph is replayed follow from the
-chunks of all owners together. So every rank decides alike without asking the others.
+The tokens and outputs, which size the collectives, and whether a graph is replayed, follow from
+the sequences of all ranks together. So every rank decides alike without asking the others.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from functools import partial
 
-from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.executor.interface import ForwardMode
-from disagg_worker.ops.triton.batch import BatchCapacity
+from disagg_worker.batch.step import Columns, Step, StepShape
+from disagg_worker.executor.device import Capture, Work
+from disagg_worker.sampling.device.sampler import Stage
 
 
-@dataclass(frozen=True, slots=True)
-class Shapes:
-    largest: BatchCapacity
-    drafts: int
-    # The numbers of sequences that graphs are captured for, in rising order.
-    graph_sizes: Sequence[int]
-    dp_rank: int
+class CudaGraphs:
+    def __init__(
+        self, largest: StepShape, max_drafts: int, batch_sizes: Sequence[int], dp_rank: int
+    ) -> None:
+        self.largest, self._widest, self._dp_rank = largest, 1 + max_drafts, dp_rank
+        self._sizes = sorted({min(size, largest.seqs) for size in batch_sizes})
+        self._graphs: dict[tuple[object, StepShape], Work] = {}
 
-    def graphs(self, mode: ForwardMode) -> list[BatchCapacity]:
+    def shapes(self, *, with_drafts: bool) -> list[StepShape]:
         """The largest comes first, so that the others fit in the memory that it took."""
-        widths = (self._widest(mode), 1)
-        found = (self._graph(mode, size, width) for width in widths for size in self.graph_sizes)
-        return sorted(dict.fromkeys(found), key=lambda capacity: -capacity.rows)
+        widths = (self._widest, 1) if with_drafts else (1,)
+        found = (self._padded(size, width) for width in widths for size in self._sizes)
+        return sorted(dict.fromkeys(found), reverse=True)
 
-    def graph_for(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> BatchCapacity | None:
-        """A pass with any drafts is padded as if every sequence had them all."""
-        index = bisect_left(self.graph_sizes, len(seqs))
-        longest = max((len(seq.tokens) for seq in seqs), default=1)
-        most = self._widest(mode)
-        if index == len(self.graph_sizes) or longest > most:
-            return None
-        capacity = self._graph(mode, self.graph_sizes[index], 1 if longest == 1 else most)
-        return capacity if sum(seq.outputs for seq in seqs) <= capacity.outputs else None
-
-    def exactly(self, seqs: Sequence[ScheduledSeq]) -> BatchCapacity:
-        own = [len(seq.tokens) for seq in seqs if seq.dp_rank == self.dp_rank]
-        return self._capacity(
-            rows=max(sum(len(seq.tokens) for seq in seqs), 1),
-            own_rows=max(sum(own), 1),
-            outputs=max(sum(seq.outputs for seq in seqs), 1),
-            sequences=max(len(own), 1),
-            prefill=max(own, default=0) > self.largest.decode_rows,
+    def shape_for(self, columns: Columns) -> StepShape:
+        """A step with any drafts is padded as if every sequence had them all."""
+        seqs, longest, outputs = (
+            len(columns.lengths),
+            columns.lengths.max(initial=1),
+            columns.outputs,
+        )
+        if (index := bisect_left(self._sizes, seqs)) < len(self._sizes) and longest <= self._widest:
+            shape = self._padded(self._sizes[index], 1 if longest == 1 else self._widest)
+            if outputs.sum() <= shape.outputs:
+                return shape
+        local = columns.lengths[columns.dp_ranks == self._dp_rank]
+        return StepShape(
+            tokens=max(int(columns.lengths.sum()), 1),
+            seqs=max(seqs, 1),
+            outputs=max(int(outputs.sum()), 1),
+            local_tokens=max(int(local.sum()), 1),
+            local_seqs=max(len(local), 1),
+            prefill=bool(local.max(initial=0) > self._widest),
         )
 
-    def _widest(self, mode: ForwardMode) -> int:
-        """The most rows of a sequence that is past its prompt."""
-        if mode is ForwardMode.TARGET:
-            return 1 + self.drafts
-        return self.largest.decode_rows if mode is ForwardMode.DRAFT else 1
+    def capture(self, capture: Capture, stages: Iterable[tuple[object, Stage]], step: Step) -> None:
+        for key, stage in stages:
+            self._graphs[key, step.shape] = capture(partial(stage, step))
 
-    def _graph(self, mode: ForwardMode, size: int, width: int) -> BatchCapacity:
-        """Any one rank may own all its sequences. A drafter wants one output of each."""
-        rows = min(size * width, self.largest.rows)
-        outputs = min(rows if mode is ForwardMode.TARGET else size, self.largest.outputs)
-        return self._capacity(rows, rows, outputs, size, prefill=False)
+    def run(self, stages: Iterable[tuple[object, Stage]], step: Step) -> None:
+        for key, stage in stages:
+            if replay := self._graphs.get((key, step.shape)):
+                replay()
+            else:
+                stage(step)
 
-    def _capacity(
-        self, rows: int, own_rows: int, outputs: int, sequences: int, prefill: bool
-    ) -> BatchCapacity:
-        return replace(
-            self.largest,
-            rows=rows,
-            own_rows=own_rows,
-            outputs=outputs,
-            sequences=sequences,
-            prefill_shares=self.largest.prefill_shares if prefill else 0,
+    def clear(self) -> None:
+        self._graphs.clear()
+
+    def _padded(self, seqs: int, width: int) -> StepShape:
+        """Under data-parallel attention, any one rank may have all the sequences."""
+        tokens = min(seqs * width, self.largest.tokens)
+        return StepShape(
+            tokens, seqs, min(tokens, self.largest.outputs), tokens, seqs, captured=True
         )

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer
 
 Work: TypeAlias = Callable[[], None]
 # Blocks its caller, without the GIL, until the work before an event is done.
@@ -44,9 +43,6 @@ class Device(Protocol):
 
     def pinned(self, size_bytes: int) -> Tensor:
         """Host memory that a stream can copy to and from without making the host wait."""
-
-    def expose(self, data: Tensor) -> Buffer:
-        """The device's bytes, for a link."""
 
     def settle(self) -> None:
         """Waits for all work, gives back unused memory, and starts a new peak."""
@@ -103,9 +99,6 @@ class CudaDevice:
     def pinned(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
-    def expose(self, data: Tensor) -> Buffer:
-        return DeviceBuffer(data.data_ptr(), data.nbytes, data)
-
     def settle(self) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -139,9 +132,6 @@ class InterpreterDevice:
 
     def pinned(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8)
-
-    def expose(self, data: Tensor) -> Buffer:
-        return data.numpy().data
 
     def settle(self) -> None:
         pass

@@ -1,96 +1,180 @@
-"""Runs the engine's steps and host-tier moves in order, on the model's thread and off the loop.
+"""Runs the engine's steps and swaps on every rank, in order, on the model's thread.
 
-On a device, a plain step is only launched there. A second thread waits for it, so the next one can
-be launched at once, and takes its tokens on the device. Any other step needs the host in between.
+The CPU runs a step there from end to end. On a GPU that thread only launches it, and a second one
+waits for its download, so the next step is launched while this one runs.
 """
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
-from typing import TypeAlias
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, Protocol, cast
 
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.sequence import ScheduledSeq, SeqOutput, with_carried
-from disagg_worker.engine.engine import RunStep, RunSwaps
-from disagg_worker.executor.decoding import Decoding
-from disagg_worker.executor.interface import ForwardMode, ModelRunner, OnLayers
+from disagg_worker.core.sequence import FinishedStep, ForwardMode, ScheduledSeq, SeqOutput
+from disagg_worker.executor.codec import Message
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.kv_cache.offload import SwapOp
+from disagg_worker.sampling.gumbel import Floats
+from disagg_worker.sampling.sampler import Sampler
+from disagg_worker.spec_decode.acceptance import acceptance_for
+from disagg_worker.spec_decode.drafter import Drafter, draft_modes, with_drafts
+from disagg_worker.spec_decode.neural import NeuralDrafter
+from disagg_worker.spec_decode.ngram import NgramDrafter
 
-# Still a future only while a device runs the step.
-_Result: TypeAlias = list[SeqOutput] | Future[list[SeqOutput]]
-
-
-def run_steps(
-    passes: ModelRunner, thread: Executor, settings: RuntimeSettings, layout: KvLayout
-) -> RunStep:
-    """Call it on the event loop."""
-    decoding = Decoding.of(passes, settings.speculation, layout, settings.max_batch_tokens)
-    return _Steps(decoding, thread).run
-
-
-def run_swaps(tier: Offloader, thread: Executor) -> RunSwaps:
-    """`thread` is the one that runs the steps."""
-    waiter = ThreadPoolExecutor(1, "tier-events")
-
-    def run(swaps: Sequence[SwapOp]) -> Awaitable[None]:
-        launched = thread.submit(tier.swap, swaps)
-        return asyncio.wrap_future(waiter.submit(lambda: launched.result()()))
-
-    return run
+if TYPE_CHECKING:
+    from disagg_worker.executor.cpu_runner import CPUModelRunner
+    from disagg_worker.executor.gpu_runner import GPUModelRunner
+    from disagg_worker.executor.startup import ModelRunner
 
 
-class _Steps:
-    def __init__(self, decoding: Decoding, thread: Executor) -> None:
-        self._decoding, self._passes, self._thread = decoding, decoding.passes, thread
-        self._loop = asyncio.get_running_loop()
-        # Waits for the device's events, in their order.
-        self._waiter = ThreadPoolExecutor(1, "device-events")
-        self._previous: _Result = []
+class OtherRanks(Protocol):
+    def announce(self, message: Message) -> Callable[[], None]: ...
 
-    def run(
+    def guard(self) -> AbstractContextManager[None]: ...
+
+
+class NoOtherRanks:
+    def announce(self, message: Message) -> Callable[[], None]:
+        return lambda: None
+
+    def guard(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Executor:
+    """Make it, and call it, on the event loop."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        settings: RuntimeSettings,
+        thread: ThreadPoolExecutor,
+        followers: OtherRanks | None = None,
+        offloader: Offloader | None = None,
+    ) -> None:
+        self._thread, self._offloader = thread, offloader
+        self._followers = followers = followers or NoOtherRanks()
+        self._swap_waiter = ThreadPoolExecutor(1, "swap-events")
+        self._steps: CPUSteps | GPUSteps
+        if settings.kernels == "triton":
+            self._steps = GPUSteps(cast("GPUModelRunner", runner), settings, followers)
+        else:
+            self._steps = CPUSteps(cast("CPUModelRunner", runner), settings, followers)
+
+    def run_step(
         self, seqs: Sequence[ScheduledSeq], on_layers: Callable[[int], None]
-    ) -> Awaitable[list[SeqOutput]]:
-        report = partial(self._report_layers, on_layers)
-        return _outcomes(self._thread.submit(self._start, seqs, report))
+    ) -> Awaitable[Sequence[SeqOutput]]:
+        loop = asyncio.get_running_loop()
 
-    def _start(self, seqs: Sequence[ScheduledSeq], on_layers: OnLayers) -> _Result:
-        previous, self._previous = self._previous, []
-        stays_on_device = self._passes.asynchronous and self._decoding.is_plain(seqs)
-        if not (stays_on_device and isinstance(previous, Future)):
-            seqs = _filled(seqs, previous)
-        launched = self._passes.launch(ForwardMode.TARGET, seqs, on_layers)
-        finish = partial(self._decoding.finish, seqs, launched)
-        self._previous = self._waiter.submit(finish) if stays_on_device else finish()
+        def tell(layers: int) -> None:
+            loop.call_soon_threadsafe(on_layers, layers)
+
+        return _outputs(self._thread.submit(self._steps.start, seqs, tell))
+
+    def run_swaps(self, swaps: Sequence[SwapOp]) -> Awaitable[None]:
+        def launch() -> tuple[Callable[[], None], ...]:
+            assert self._offloader is not None
+            with self._followers.guard():
+                return self._followers.announce(Message(swaps=swaps)), self._offloader.swap(swaps)
+
+        def finish(launched: Future[tuple[Callable[[], None], ...]]) -> None:
+            with self._followers.guard():
+                for wait in launched.result():
+                    wait()
+
+        return asyncio.wrap_future(self._swap_waiter.submit(finish, self._thread.submit(launch)))
+
+
+class CPUSteps:
+    """The host samples and drafts between the passes, and tells the followers of each pass."""
+
+    def __init__(
+        self, runner: CPUModelRunner, settings: RuntimeSettings, followers: OtherRanks
+    ) -> None:
+        self._runner, self._followers = runner, followers
+        spec, layout = settings.speculation, runner.sizing.layout
+        self._sampler = Sampler(acceptance_for(spec))
+        self._drafter: Drafter | None = NgramDrafter(spec.ngram) if spec.method == "ngram" else None
+        if spec.has_caches:
+            self._drafter = NeuralDrafter(
+                forward=self._forward,
+                modes=draft_modes(spec, layout.layers - layout.target_layers),
+                looks_ahead=spec.looks_ahead,
+                max_tokens=settings.max_batch_tokens,
+                keeps_probabilities=spec.acceptance == "rejection",
+            )
+        self._previous = FinishedStep()
+
+    def start(self, seqs: Sequence[ScheduledSeq], on_layers: object = None) -> FinishedStep:
+        """It reports no layers: the CPU has no idle copy engine to start a transfer on."""
+        seqs, self._previous = self._previous.resolve(seqs), FinishedStep()
+        outputs = self._sampler.outputs(seqs, self._forward(ForwardMode.TARGET, seqs))
+        if self._drafter is not None:
+            outputs = with_drafts(self._drafter, seqs, outputs)
+        self._previous = FinishedStep(seqs, outputs)
         return self._previous
 
-    def _report_layers(
-        self, on_layers: Callable[[int], None], layers: int, wait: Callable[[], None]
+    def _forward(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> Floats:
+        with self._followers.guard():
+            wait_for_followers = self._followers.announce(Message(mode, seqs))
+            logits = self._runner.forward(mode, seqs)
+            wait_for_followers()
+        return logits
+
+
+class GPUSteps:
+    def __init__(
+        self, runner: GPUModelRunner, settings: RuntimeSettings, followers: OtherRanks
     ) -> None:
-        def report() -> None:
-            wait()  # If this fails, so does the wait for the step's result.
-            self._loop.call_soon_threadsafe(on_layers, layers)
+        self._runner, self._followers = runner, followers
+        # Waits for the device's events, in their order.
+        self._waiter = ThreadPoolExecutor(1, "device-events")
+        spec = settings.speculation
+        self._lookup = NgramDrafter(spec.ngram) if spec.method == "ngram" else None
+        # Other ranks are known to be past only the all-reduce that ended the layer before.
+        self._layers_behind = int(settings.shard.topology.ranks > 1)
+        self._previous: Future[FinishedStep] | None = None
 
-        self._waiter.submit(report)
+    def start(
+        self, seqs: Sequence[ScheduledSeq], on_layers: Callable[[int], None] = lambda layers: None
+    ) -> Future[FinishedStep]:
+        previous, self._previous = self._previous, None
+        if previous is None:  # It failed, and the slots have nothing to carry.
+            seqs = FinishedStep().resolve(seqs)
+
+        @cache
+        def resolved() -> Sequence[ScheduledSeq]:
+            if previous is None or not any(seq.carried for seq in seqs):
+                return seqs
+            return previous.result().resolve(seqs)
+
+        def report(layers: int, wait: Callable[[], None]) -> None:
+            wait()  # If this fails, so does the wait for the step.
+            if layers > self._layers_behind:
+                on_layers(layers - self._layers_behind)
+
+        def finish() -> FinishedStep:
+            with self._followers.guard():
+                outputs = step.outputs()
+                wait_for_followers()
+            if self._lookup is not None:
+                outputs = with_drafts(self._lookup, resolved(), outputs)
+            return FinishedStep(resolved(), outputs)
+
+        def after_layers(layers: int, wait: Callable[[], None]) -> None:
+            self._waiter.submit(report, layers, wait)
+
+        with self._followers.guard():
+            wait_for_followers = self._followers.announce(Message(seqs=seqs))
+            step = self._runner.execute(seqs, after_layers, resolved)
+        self._previous = self._waiter.submit(finish)
+        return self._previous
 
 
-def _filled(seqs: Sequence[ScheduledSeq], previous: _Result) -> list[ScheduledSeq]:
-    if isinstance(previous, Future):
-        previous = [] if previous.exception() else previous.result()
-    return [
-        seq if seq.carried_from is None else _in_vain(seq) for seq in with_carried(seqs, previous)
-    ]
-
-
-def _in_vain(seq: ScheduledSeq) -> ScheduledSeq:
-    """The token to carry never came, so the engine will ignore this chunk's outcome. Its
-    placeholder must not get into the request's notes, nor be taken for history by a drafter."""
-    return replace(seq, carried_from=None, sampling=None, propose=0)
-
-
-async def _outcomes(started: Future[_Result]) -> list[SeqOutput]:
-    result = await asyncio.wrap_future(started)
-    return await asyncio.wrap_future(result) if isinstance(result, Future) else result
+async def _outputs(started: Future[FinishedStep | Future[FinishedStep]]) -> Sequence[SeqOutput]:
+    step = await asyncio.wrap_future(started)
+    return (await asyncio.wrap_future(step) if isinstance(step, Future) else step).outputs

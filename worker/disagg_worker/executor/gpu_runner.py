@@ -1,260 +1,290 @@
-"""Runs passes on a device without waiting for it.
+"""A rank's model and KV pool on a GPU. It launches whole steps, and never waits for one.
 
-A pass is one upload, a program and the sampler, and one download, all on one stream. The next pass
-reads this one's tokens where the sampler left them, so it can be launched at once.
+    upload -> forward -> logits processors -> sample -> verify -> draft -> download
+
+Each arrow is the order of one stream. A step's results also stay in its requests' slots, where the
+next step finds them, so that one can be launched before the host has read anything. Only rank 0
+samples; it broadcasts the slots' new tokens to the others.
 """
 
-import functools
-import threading
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_api.errors import RequestError
 from disagg_api.sizes import ceil_div
+from disagg_worker.batch.input_batch import AttentionPlanner
+from disagg_worker.batch.slots import Slots
+from disagg_worker.batch.step import (
+    Columns,
+    Step,
+    StepBuffers,
+    StepShape,
+    result_words,
+    view_results,
+)
+from disagg_worker.batch.upload import Upload
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.scheduler_config import MAX_STOP_TOKENS
-from disagg_worker.core.sequence import ScheduledSeq
-from disagg_worker.executor.cuda_graphs import Shapes
+from disagg_worker.core.sequence import ForwardMode, ScheduledSeq, SeqOutput
+from disagg_worker.executor.cuda_graphs import CudaGraphs
 from disagg_worker.executor.device import Device, Stream, Wait, Work
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.interface import ALL_ROWS, ForwardMode, OnLayers
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
-from disagg_worker.ops.batch import InputBatch
-from disagg_worker.ops.triton import TritonKernels
-from disagg_worker.ops.triton.batch import (
-    NONE,
-    BatchCapacity,
-    BatchWriter,
-    DeviceBatch,
-    last_outputs,
-)
+from disagg_worker.sampling.device.sampler import DeviceSampler, Stage, read_outputs, wants_logprobs
+from disagg_worker.spec_decode.device_acceptance import device_acceptance_for
+from disagg_worker.spec_decode.device_drafter import DeviceDrafter
+from disagg_worker.spec_decode.drafter import draft_modes
 
-PASSES_IN_FLIGHT = 2
 # A prompt's KV can leave in this many parts, all but the last while its step still runs.
 LAYER_GROUPS = 4
-_REMEMBERED_SHAPES = 512
+
+# Gets a number of layers, and a function that waits until the step has written their KV.
+OnLayers: TypeAlias = Callable[[int, Wait], None]
 
 
 @dataclass(frozen=True, slots=True)
-class GPUModel:
-    """What outlasts the runners that are made only to try it and to measure the peak."""
+class PendingStep:
+    event: Wait
+    read: Callable[[], list[SeqOutput]]
 
-    device: Device
-    stream: Stream
-    kernels: TritonKernels
-    programs: RankModel
+    def wait(self) -> None:
+        with device_failures():
+            self.event()
 
-
-class GPUOutput:
-    def __init__(
-        self, wait: Wait, downloaded: Tensor, logits: Callable[[slice], NDArray[np.float32]]
-    ) -> None:
-        self._logits = logits
-        self._wait, self._downloaded = wait, downloaded
-        self._tokens: list[int | None] | None = None
-        self._reading = threading.Lock()
-
-    def tokens(self) -> list[int | None]:
-        """Once this has returned, on any thread, the pass is done with its pinned memory."""
-        with self._reading:
-            if self._tokens is None:
-                with device_failures():
-                    self._wait()
-                self._tokens = [None if t == NONE else t for t in self._downloaded.tolist()]
-            return self._tokens
-
-    def logits(self, rows: slice = ALL_ROWS) -> NDArray[np.float32]:
-        return self._logits(rows)
-
-
-@dataclass(slots=True, eq=False)
-class _Slot:
-    """Pinned memory, which is one pass's from its launch until its tokens have been read."""
-
-    inputs: Tensor
-    tokens: Tensor
-    user: GPUOutput | None = None
+    def outputs(self) -> list[SeqOutput]:
+        """Waits for the step, on any thread. Only rank 0 has outputs."""
+        self.wait()
+        return self.read()
 
 
 class GPUModelRunner:
-    """One thread at a time may launch. Others may use the blocks that no pass in flight does."""
+    """One thread at a time may launch. Others may use the blocks that no step in flight does."""
 
-    kernels_name = TritonKernels.name
-    asynchronous = True
+    def __init__(
+        self,
+        settings: RuntimeSettings,
+        sizing: Sizing,
+        model: RankModel,
+        device: Device,
+        stream: Stream,
+    ) -> None:
+        self.sizing, self.model, self.device, self.stream = sizing, model, device, stream
+        shard, layout, spec = settings.shard, sizing.layout, settings.speculation
+        own_layout, vocab_size = layout.ranks[shard.rank], sizing.architecture.vocab_size
+        size_bytes = own_layout.pool_bytes(sizing.block_counts)
+        self.pool_bytes = torch.zeros(size_bytes, dtype=torch.uint8, device=device.where)
+        caches = view_caches(self.pool_bytes, own_layout, sizing.block_counts)
+        self._forward = partial(model.forward, caches)
 
-    def __init__(self, settings: RuntimeSettings, sizing: Sizing, model: GPUModel) -> None:
-        self.sizing, self.model, self._shard = sizing, model, settings.shard
-        self.layout, self.block_counts = sizing.layout, sizing.block_counts
-        self.max_seq_len, self.vocab_size = sizing.max_seq_len, sizing.architecture.vocab_size
-        self.max_outputs = sizing.max_outputs
-        self.identity, self.device = model.programs.identity, str(model.device.where)
+        drafts, tokens = spec.most_drafts, settings.max_batch_tokens
+        seqs = min(settings.max_batch_size, tokens)
+        largest = StepShape(tokens, seqs, sizing.max_outputs, tokens, seqs, prefill=True)
+        self.graphs = CudaGraphs(largest, drafts, settings.graph_sizes, shard.dp_rank)
+        blocks = ceil_div(sizing.max_seq_len + drafts, layout.block_tokens)
+        slots = Slots(settings.max_batch_size, len(layout.groups), blocks, drafts, device.where)
+        planner_for = partial(_attention_planner, model, 1 + drafts)
+        self._slots = slots
+        self._target_buffers = StepBuffers(largest, slots, planner_for, shard.dp_rank)
+        self._draft_buffers = StepBuffers(largest, slots, planner_for, shard.dp_rank)
 
-        self._shapes = _shapes(settings, sizing, model.kernels)
-        largest, device = self._shapes.largest, model.device
-        zeros = functools.partial(torch.zeros, device=device.where)
-        own_layout = self.layout.ranks[self._shard.rank]
-        self.pool_bytes = zeros(own_layout.pool_bytes(self.block_counts), dtype=torch.uint8)
-        caches = view_caches(self.pool_bytes, own_layout, self.block_counts)
-        self._programs = model.programs.bind(caches)
-        self._inputs = zeros(largest.buffer_bytes, dtype=torch.uint8)
-        self._sampled = zeros(largest.outputs, dtype=torch.int32).fill_(NONE)
-        # A graph may leave nothing in its own memory, and the sampler overwrites what it bans.
-        logits_width = 0 if self._shard.stage else self.vocab_size
-        self._logits = zeros(largest.outputs, logits_width, dtype=model.kernels.dtype)
-        self._slots = deque(
-            _Slot(
-                device.pinned(len(self._inputs)),
-                device.pinned(self._sampled.nbytes).view(torch.int32),
+        self.sampler: DeviceSampler | None = None
+        if shard.rank == 0:
+            acceptance = device_acceptance_for(spec, slots, vocab_size)
+            self.sampler = DeviceSampler(
+                model.ops, slots, sizing.max_outputs, vocab_size, acceptance
             )
-            for _ in range(PASSES_IN_FLIGHT)
-        )
-        self._graphs: dict[tuple[ForwardMode, BatchCapacity | None], Work] = {}
-        self._carriable: Sequence[int] = ()
-        self._launches = 0
-        remembered = functools.lru_cache(_REMEMBERED_SHAPES)
-        self._writer, self._batch = remembered(BatchWriter), remembered(DeviceBatch.over)
-        device.settle()  # The tensors above were filled on another stream than the passes'.
+        self._drafter: DeviceDrafter | None = None
+        if model.drafter:
+            modes = draft_modes(spec, layout.layers - layout.target_layers)
+            sample = partial(_sample_drafts, self.sampler, model)
+            self._drafter = DeviceDrafter(
+                self._forward, sample, modes, slots, looks_ahead=spec.looks_ahead
+            )
+        device.settle()  # The tensors above were filled on another stream than the steps'.
+
+    def execute(
+        self,
+        seqs: Sequence[ScheduledSeq],
+        on_layers: OnLayers | None = None,
+        resolved: Callable[[], Sequence[ScheduledSeq]] | None = None,
+    ) -> PendingStep:
+        """Launches a step. Raises MemoryError or DeviceError.
+
+        `resolved` waits for the step before, and returns `seqs` with nothing carried. Only a
+        grammar needs that, and its masks are then computed while this step's forward pass runs."""
+        # A prompt that is to be handed off never samples.
+        hands_off = any(seq.sampling is None for seq in seqs)
+        try:
+            with device_failures():
+                return self._launch(
+                    seqs, on_layers if hands_off else None, resolved or (lambda: seqs)
+                )
+        except Exception:
+            self._slots.forget()
+            if self.sampler:
+                self.sampler.forget()
+            with device_failures():
+                self.stream.record()()  # What was launched writes blocks that will now be freed.
+            raise
+
+    def follow(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> Wait:
+        """Launches a follower's part of a step."""
+        return self.execute(seqs).wait
 
     def capture_graphs(self, progress: Callable[[str], None]) -> None:
-        """Every rank captures the same graphs in the same order, since capturing may run them."""
-        capture = self.model.stream.graph_pool()
-        wanted = [(each, shape) for each in self._programs for shape in self._shapes.graphs(each)]
-        for count, (mode, capacity) in enumerate(wanted, 1):
+        """Every rank captures the same collectives in the same order, since capturing runs them."""
+        capture = self.stream.graph_pool() if self.model.ops.capturable else self._never_capture
+        wanted = [(False, shape) for shape in self.graphs.shapes(with_drafts=True)]
+        if self._drafter:
+            wanted += [(True, shape) for shape in self.graphs.shapes(with_drafts=False)]
+        for count, (is_draft, shape) in enumerate(wanted, 1):
             progress(f"capturing CUDA graphs: {count} of {len(wanted)}")
-            self._upload(self._next_slot(), capacity, [])
-            work = functools.partial(self._compute, mode, capacity)
-            self._graphs[mode, capacity] = capture(work)
-            self.model.stream.record()()
+            step, stages = self._padding(shape, is_draft=is_draft)
+            self.graphs.capture(capture, stages, step)
+            self.stream.record()()
 
     def run_padding(self, *, largest: bool) -> None:
-        """The largest passes take as much memory as any can. With the smallest, they compile
-        both tilings of each kernel."""
-        capacity = self._shapes.largest if largest else self._shapes.exactly([])
-        for mode in self._programs:
-            self._launch(mode, capacity, [], None).tokens()
+        """Runs every stage. The largest shape takes as much memory as any step can, and with the
+        smallest it compiles both tilings of each kernel."""
+        shape = self.graphs.largest if largest else StepShape(1, 1, 1, 1, 1)
+        single = StepShape(shape.seqs, shape.seqs, shape.seqs, shape.seqs, shape.seqs)
+        for is_draft, each in ((False, shape), (True, single)):
+            step, stages = self._padding(each, is_draft=is_draft)
+            with self.stream.current():
+                self.graphs.run(stages, step)
+            self.stream.record()()
 
     def close(self) -> None:
         """Its graphs end now, and its memory with its last holder: no cycle is left to collect."""
-        self._graphs.clear()
-        self._slots.clear()
+        self.graphs.clear()
 
-    def launch(
-        self, mode: ForwardMode, seqs: Sequence[ScheduledSeq], on_layers: OnLayers | None = None
-    ) -> GPUOutput:
-        """Waits only for the pass before the last. Raises MemoryError or DeviceError."""
-        if mode not in self._programs:  # A drafter lies in the first stage alone.
-            no_logits = np.empty((0, 0), np.float32)
-            return GPUOutput(lambda: None, torch.empty(0), lambda rows: no_logits)
-        capacity = self._shapes.graph_for(mode, seqs) or self._shapes.exactly(seqs)
-        # A prompt that is to be handed off never samples.
-        hands_off = any(seq.sampling is None for seq in seqs)
-        return self._launch(mode, capacity, seqs, on_layers if hands_off else None)
+    # ---- A step ----
 
     def _launch(
         self,
-        mode: ForwardMode,
-        capacity: BatchCapacity,
         seqs: Sequence[ScheduledSeq],
         on_layers: OnLayers | None,
-    ) -> GPUOutput:
-        stream, slot = self.model.stream, self._next_slot()
-        self._launches += 1
-        try:
-            with device_failures():
-                self._upload(slot, capacity, seqs)
-                with stream.current():
-                    if replay := self._graphs.get((mode, capacity)):
-                        replay()
-                    else:
-                        self._compute(mode, capacity, on_layers)
-                    slot.tokens.copy_(self._sampled, non_blocking=True)
-                done = stream.record()
-        except Exception:
-            # What was launched still reads the slot, and writes blocks that are about to be freed.
-            with device_failures():
-                stream.record()()
-            raise
-        self._carriable, outputs = last_outputs(seqs), sum(seq.outputs for seq in seqs)
-        logits = functools.partial(self._download_logits, self._launches, outputs)
-        slot.user = GPUOutput(done, slot.tokens[:outputs], logits)
-        return slot.user
+        resolved: Callable[[], Sequence[ScheduledSeq]],
+    ) -> PendingStep:
+        upload, columns, sampler, graphs = Upload(), Columns.of(seqs), self.sampler, self.graphs
+        self._slots.update_tables(
+            (s for s in seqs if s.dp_rank == self.model.shard.dp_rank), upload
+        )
+        if sampler:
+            sampler.load(seqs, upload)
+        step = self._target_buffers.write(graphs.shape_for(columns), columns, seqs, upload)
+        drafting = self._draft_step(columns, upload)
+        self._send(upload)
+        with self.stream.current():
+            graphs.run([("forward", partial(self._run_model, on_layers=on_layers))], step)
 
-    def _next_slot(self) -> _Slot:
-        self._slots.rotate()
-        slot = self._slots[0]
-        if slot.user is not None:
-            slot.user.tokens()
-        return slot
+        failures: Mapping[int, RequestError] = {}
+        if sampler and sampler.has_grammar(seqs):
+            failures = sampler.write_masks(seqs, resolved(), upload := Upload())
+            self._send(upload)
 
-    def _upload(self, slot: _Slot, capacity: BatchCapacity, seqs: Sequence[ScheduledSeq]) -> None:
-        carriable, self._carriable = self._carriable, ()
-        used = self._writer(capacity, slot.inputs, self._shard.dp_rank).write(seqs, carriable)
-        with self.model.stream.current():
-            self._inputs[:used].copy_(slot.inputs[:used], non_blocking=True)
+        max_drafts, vocab_size = self._slots.max_drafts, self.sizing.architecture.vocab_size
+        words = result_words(
+            step.shape, max_drafts, logprobs=bool(sampler) and wants_logprobs(seqs)
+        )
+        arrived = self.device.pinned(4 * words).view(torch.int32)
+        with self.stream.current():
+            graphs.run(self._after_forward(seqs), step)
+            if self._drafter and drafting:
+                graphs.run(self._drafter.later_passes(int(columns.propose.max())), drafting)
+            graphs.run([("finish", self._finish)], step)
+            if sampler:
+                arrived.copy_(self._target_buffers.results[:words], non_blocking=True)
+        results = view_results(arrived.numpy(), step.shape, max_drafts)
+        read = partial(read_outputs, seqs, results, failures, vocab_size)
+        return PendingStep(self.stream.record(), read)
 
-    def _compute(
-        self, mode: ForwardMode, capacity: BatchCapacity, on_layers: OnLayers | None = None
-    ) -> None:
-        model, layers = self.model, self.layout.layers
-        group = ceil_div(layers, LAYER_GROUPS)
+    def _draft_step(self, columns: Columns, upload: Upload) -> Step | None:
+        if self._drafter is None:
+            return None
+        single = columns.single_tokens(columns.propose > self._drafter.drafts_in_first_pass)
+        if not len(single.slots):
+            return None
+        return self._draft_buffers.write(self.graphs.shape_for(single), single, (), upload)
+
+    def _send(self, upload: Upload) -> None:
+        launch = upload.stage(self.device.pinned, self.device.where)
+        with self.stream.current():
+            launch()
+
+    # ---- Its stages ----
+
+    def _run_model(self, step: Step, on_layers: OnLayers | None = None) -> None:
+        layers = self.sizing.layout.layers
 
         def after_kv(count: int) -> None:
-            if on_layers is not None and count % group == 0 and count < layers:
-                on_layers(count, model.stream.record())
+            if on_layers and count % ceil_div(layers, LAYER_GROUPS) == 0 and count < layers:
+                on_layers(count, self.stream.record())
 
-        batch = self._batch(capacity, self._inputs, self._sampled)
-        logits = self._programs[mode](cast(InputBatch, batch), after_kv)
-        if self._shard.stage == 0:
-            self._logits[: len(logits)].copy_(logits)
-            model.kernels.sample(logits, batch)
-        if mode is ForwardMode.TARGET:
-            self._pass_on(self._sampled[None, : capacity.outputs])
+        step.resolve_carried()
+        logits = self._forward(ForwardMode.TARGET, step.batch(), after_kv)
+        if self.sampler:
+            self.sampler.raw_logits[: len(logits)].copy_(logits)
 
-    def _pass_on(self, tokens: Tensor) -> None:
-        """Later stages have no logits, yet a layer there may pick experts by a carried token."""
-        stage, collectives = self._shard.stage, self.model.programs.collectives
-        if stage > 0:
-            collectives.receive(tokens, stage - 1)
-        if stage + 1 < self._shard.topology.pipeline:
-            collectives.send(tokens, stage + 1)
+    def _after_forward(self, seqs: Sequence[ScheduledSeq] | None) -> Iterator[tuple[object, Stage]]:
+        if self.sampler:
+            yield from self.sampler.stages(seqs)
+        if self.model.shard.stage == 0 and self.model.shard.topology.tensor > 1:
+            yield "broadcast", lambda step: self.model.collectives.broadcast(step.slots.newest)
+        if self._drafter:
+            yield "first draft", self._drafter.first_pass
 
-    def _download_logits(self, launch: int, outputs: int, rows: slice) -> NDArray[np.float32]:
-        assert launch == self._launches, "a later pass has overwritten these logits"
-        stream, logits = self.model.stream, self._logits[:outputs][rows]
-        with device_failures():
-            arrived = self.model.device.pinned(logits.nbytes).view(logits.dtype).view(logits.shape)
-            with stream.current():
-                arrived.copy_(logits, non_blocking=True)
-            stream.record()()
-        return arrived.float().numpy()
+    def _finish(self, step: Step) -> None:
+        """Later stages of the pipeline need the new tokens too, for their next step."""
+        shard, newest = self.model.shard, self._slots.newest
+        if shard.stage > 0:
+            self.model.collectives.receive(newest, shard.stage - 1)
+        if shard.stage + 1 < shard.topology.pipeline:
+            self.model.collectives.send(newest, shard.stage + 1)
+        step.results.newest.copy_(newest[step.inputs.slots])
+
+    # ---- Start-up ----
+
+    def _padding(
+        self, shape: StepShape, *, is_draft: bool
+    ) -> tuple[Step, list[tuple[object, Stage]]]:
+        """Uploads a step with no sequence, and returns it with every stage that it could have."""
+        buffers = self._draft_buffers if is_draft else self._target_buffers
+        step = buffers.write(shape, Columns.of([]), (), upload := Upload())
+        self._send(upload)
+        if is_draft:
+            return step, list(
+                self._drafter.later_passes(self._slots.max_drafts)
+            ) if self._drafter else []
+        return step, [
+            ("forward", self._run_model),
+            *self._after_forward(None),
+            ("finish", self._finish),
+        ]
+
+    def _never_capture(self, work: Work) -> Work:
+        with self.stream.current():
+            work()  # Another rank may be capturing, which runs its collectives.
+        return work
 
 
-def _shapes(settings: RuntimeSettings, sizing: Sizing, kernels: TritonKernels) -> Shapes:
-    rows, layout, speculation = settings.max_batch_tokens, sizing.layout, settings.speculation
-    sequences, drafts = min(settings.max_batch_size, rows), speculation.most_drafts
-    table = ceil_div(sizing.max_seq_len + drafts, layout.block_tokens)
-    # Until the model has run, its heads are not known. They bear on speed alone.
-    heads = max(((each.queries, each.cached) for each in kernels.used.attention), default=(32, 8))
-    decode_shares, prefill_shares = kernels.shares(*heads)
-    largest = BatchCapacity(
-        rows=rows,
-        own_rows=rows,
-        outputs=min(sizing.max_outputs, rows),
-        sequences=sequences,
-        groups=len(layout.groups),
-        list_entries=sequences * (len(layout.groups) * table + MAX_STOP_TOKENS),
-        # A token and its drafts. A draft model also runs the token after those.
-        decode_rows=1 + drafts + (speculation.has_caches and not speculation.looks_ahead),
-        decode_shares=decode_shares,
-        prefill_shares=prefill_shares,
-    )
-    graph_sizes = sorted({min(size, sequences) for size in settings.graph_sizes})
-    return Shapes(largest, drafts, graph_sizes, settings.shard.dp_rank)
+def _attention_planner(
+    model: RankModel, decode_query_len: int, shape: StepShape
+) -> AttentionPlanner:
+    sizes = (shape.local_tokens, shape.local_seqs, decode_query_len)
+    return model.ops.backend.attention_planner(*sizes, prefill=shape.prefill)
+
+
+def _sample_drafts(
+    sampler: DeviceSampler | None, model: RankModel, logits: Tensor, step: Step, depth: int
+) -> None:
+    if sampler:
+        sampler.sample_drafts(logits, step, depth)
+    if model.shard.topology.tensor > 1:
+        model.collectives.broadcast(step.slots.newest)

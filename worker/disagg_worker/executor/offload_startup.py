@@ -4,18 +4,20 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.executor.offload import CPUOffloader, Offloader, OffloadLayout
-from disagg_worker.executor.startup import LoadedRunner
+from disagg_worker.executor.startup import ModelRunner
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.sizing import PROCESS_BYTES
 from disagg_worker.utils.memory import machine_memory_bytes
 
 
 def load_offloader(
-    runner: LoadedRunner, settings: RuntimeSettings, ranks_here: int = 1
+    runner: ModelRunner, settings: RuntimeSettings, ranks_here: int = 1
 ) -> Offloader | None:
-    if not (host_blocks := KVCacheConfig(settings, runner.layout).host_blocks):
+    if not (host_blocks := KVCacheConfig(settings, runner.sizing.layout).host_blocks):
         return None
-    layout = OffloadLayout(runner.layout, settings.shard.rank, runner.block_counts, host_blocks)
+    layout = OffloadLayout(
+        runner.sizing.layout, settings.shard.rank, runner.sizing.block_counts, host_blocks
+    )
     # These bring in torch, and the second Triton, which such a runner has loaded by now.
     if isinstance(runner.pool_bytes, memoryview):
         from disagg_worker.executor.kv_pool import reserve_on_host
@@ -33,4 +35,4 @@ def load_offloader(
             f"each rank has {format_bytes(share_bytes)} of host memory for it and for itself; "
             "lower it, or give the worker more memory"
         )
-    return GPUOffloader(layout, runner.pool_bytes, runner.model.device, runner.model.stream)
+    return GPUOffloader(layout, runner.pool_bytes, runner.device, runner.stream)

@@ -12,14 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import Progress, fetch, fetch_drafter
 from disagg_api.sizes import format_bytes
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import ForwardMode, SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Peers
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.loader.audit import audit
 from disagg_worker.loader.drafter import check_tokenizers
 from disagg_worker.loader.model_config import ModelConfig
@@ -33,10 +34,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LoadedRunner: TypeAlias = "CPUModelRunner | GPUModelRunner"
+ModelRunner: TypeAlias = "CPUModelRunner | GPUModelRunner"
 
 
-def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedRunner:
+def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> ModelRunner:
     share_bytes = memory_bytes_of(settings.device) // settings.neighbours
     memory_bytes = min(share for (share,) in peers.gather([share_bytes])) * settings.neighbours
     if settings.kernels == "triton":
@@ -63,24 +64,25 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> LoadedR
     import_torch()
     from disagg_worker.loader.load_model import load_model
 
-    build = partial(load_model, settings, sizing, audits, peers, progress)
-    runner: LoadedRunner
+    load_with = partial(load_model, settings, sizing, audits, peers, progress)
+    runner: ModelRunner
     if settings.kernels == "triton":
-        from disagg_worker.executor.gpu_startup import load_on_device
+        from disagg_worker.executor.gpu_startup import load_on_gpu
 
-        runner = load_on_device(settings, sizing, build, resize, progress)
-        sizing = runner.sizing
+        runner = load_on_gpu(settings, sizing, load_with, resize, progress)
     else:
         from disagg_worker.executor.cpu_runner import CPUModelRunner
-        from disagg_worker.ops.selection import select_kernels
+        from disagg_worker.ops.selection import select_backend
+        from disagg_worker.ops.table import Ops
 
         with device_failures():
-            programs = build(select_kernels(settings.kernels, settings.threads))
-            runner = CPUModelRunner.build(settings, sizing, programs)
+            model = load_with(Ops(select_backend(settings.kernels, settings.threads)))
+            runner = CPUModelRunner(settings, sizing, model)
     progress("warming up")
     _warm_up(runner, settings)
     if settings.shard.rank == 0:
-        _log(sizing, (note for each in audits for note in each.notes), runner.kernels_name)
+        notes = (note for each in audits for note in each.notes)
+        _log(runner.sizing, notes, runner.model.ops.backend.name)
     return runner
 
 
@@ -117,17 +119,24 @@ def _log(sizing: Sizing, notes: Iterable[str], kernels_name: str) -> None:
     )
 
 
-def _warm_up(runner: LoadedRunner, settings: RuntimeSettings) -> None:
-    """Runs every layer of every program, and the sampler. Nothing owns the first blocks yet."""
-    length = min(runner.layout.block_tokens, settings.max_batch_tokens, runner.max_seq_len)
-    tokens = [token % runner.vocab_size for token in range(length)]
-    tables = [[0]] * len(runner.layout.groups)
-    seqs = [ScheduledSeq(tokens, 0, tables, SamplingParams(temperature=1, top_p=0.9))]
-    if runner.launch(ForwardMode.TARGET, seqs).tokens() == [None] and settings.shard.stage == 0:
+def _warm_up(runner: ModelRunner, settings: RuntimeSettings) -> None:
+    """Runs every layer of the model and its drafter. No request has the first blocks yet."""
+    from disagg_worker.executor.cpu_runner import CPUModelRunner
+
+    sizing = runner.sizing
+    length = min(sizing.layout.block_tokens, settings.max_batch_tokens, sizing.max_seq_len)
+    tokens = [token % sizing.architecture.vocab_size for token in range(length)]
+    seq = ScheduledSeq(tokens, 0, [[0]] * len(sizing.layout.groups), SamplingParams(1, top_p=0.9))
+    seq.context = SamplingContext(tokens, length)
+    if isinstance(runner, CPUModelRunner):
+        is_finite = bool(np.isfinite(runner.forward(ForwardMode.TARGET, [seq])).all())
+        for mode in list(ForwardMode)[1:]:
+            runner.forward(mode, [seq])
+    else:
+        (step := runner.execute([seq])).wait()
+        is_finite = settings.shard.rank > 0 or bool(step.outputs()[0].tokens)
+    if not is_finite:
         raise ConfigError(
             f"model.name: {settings.model!r} gives logits that are not finite, so its weights "
             "are damaged; replace them"
         )
-    if settings.speculation.has_caches:
-        for mode in list(ForwardMode)[1:]:
-            runner.launch(mode, seqs).tokens()

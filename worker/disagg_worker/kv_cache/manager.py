@@ -79,7 +79,7 @@ class KVCacheManager:
         )
 
     def fit_tokens(self, request: Request, end: int, free_blocks: list[int]) -> int:
-        """How far towards `end` the request's tables can get with `free_blocks`, which pays for it."""
+        """Returns how far towards `end` its tables can grow, and takes that from `free_blocks`."""
         length, secured_blocks = (
             ceil_div(end, self._size),
             [group.secured_blocks(request) for group in self.groups],

@@ -21,8 +21,8 @@ from torch import Tensor
 from disagg_worker.executor.device import Device
 from disagg_worker.executor.failures import device_failures
 from disagg_worker.kv_transfer.memory import Spans
-from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError
-from disagg_worker.ops.triton import TritonKernels
+from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer, Link, LinkError
+from disagg_worker.ops.triton.copies import copy_spans
 from disagg_worker.utils.tasks import uninterrupted
 
 T = TypeVar("T")
@@ -31,11 +31,8 @@ T = TypeVar("T")
 class DeviceMemory:
     """With `direct`, links are given device memory. Without it, they get a pinned copy."""
 
-    def __init__(
-        self, device: Device, kernels: TritonKernels, pool: Tensor, *, direct: bool
-    ) -> None:
+    def __init__(self, device: Device, pool: Tensor, *, direct: bool) -> None:
         self._device = device
-        self._kernels = kernels
         self._pool = pool
         self._direct = direct
         # Urgent, or a gather would queue behind the step whose first layers it is to send.
@@ -44,12 +41,16 @@ class DeviceMemory:
 
     async def send(self, link: Link, spans: Spans, *, packed: bool) -> None:
         await self._send(
-            link, _sizes(spans, packed), lambda data: self._kernels.gather(self._pool, spans, data)
+            link,
+            _sizes(spans, packed),
+            lambda data: copy_spans(self._pool, spans, data, to_pool=False),
         )
 
     async def receive(self, link: Link, spans: Spans, *, packed: bool) -> None:
         await self._receive(
-            link, _sizes(spans, packed), lambda data: self._kernels.scatter(self._pool, spans, data)
+            link,
+            _sizes(spans, packed),
+            lambda data: copy_spans(self._pool, spans, data, to_pool=True),
         )
 
     async def send_trial(self, link: Link, data: bytes) -> None:
@@ -92,7 +93,9 @@ class DeviceMemory:
         return torch.empty(rounded, dtype=torch.uint8, device=self._device.where)[:size_bytes]
 
     def _messages(self, data: Tensor, sizes: list[int]) -> list[Buffer]:
-        whole = self._device.expose(data) if self._direct else data.numpy().data
+        whole: Buffer = (
+            DeviceBuffer(data.data_ptr(), data.nbytes, data) if self._direct else data.numpy().data
+        )
         return [whole[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
     async def _on_stream(self, launch: Callable[[], T]) -> T:

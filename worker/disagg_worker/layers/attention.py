@@ -76,8 +76,8 @@ class Attention:
         scales = b.kv_scales(name)
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            k, cache = ctx.kernels, ctx.cache(layer, scales=scales)
-            queries = k.rope_and_cache(
+            ops, cache = ctx.ops, ctx.cache(layer, scales=scales)
+            queries = ops.rope_and_cache(
                 qkv(ctx, x),
                 rope,
                 cache,
@@ -86,7 +86,7 @@ class Attention:
                 key_norm=key_norm,
                 query_scales=query_scales,
             )
-            attended = k.attention(queries, cache, ctx.batch, scale=self.head_dim**-0.5)
+            attended = ops.attention(queries, cache, ctx.batch, scale=self.head_dim**-0.5)
             return output(ctx, attended, add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)

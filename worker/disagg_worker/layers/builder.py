@@ -72,11 +72,11 @@ class Linear:
     parts: tuple[Projection, ...]
 
     def __call__(self, ctx: ForwardContext, x: Tensor, add: Tensor | None = None) -> Tensor:
-        k = ctx.kernels
+        ops = ctx.ops
         if len(self.parts) == 1:
-            return k.linear(x, self.parts[0].weight, bias=self.parts[0].bias, add=add)
+            return ops.linear(x, self.parts[0].weight, bias=self.parts[0].bias, add=add)
         assert add is None
-        return k.concat([k.linear(x, weight, bias=bias) for weight, bias in self.parts])
+        return ops.concat([ops.linear(x, weight, bias=bias) for weight, bias in self.parts])
 
 
 class PositionTable(Protocol):

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives
-from disagg_worker.ops.batch import InputBatch
-from disagg_worker.ops.interface import Kernels, KVCache, KvScales
+from disagg_worker.ops.interface import KVCache, KvScales
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from disagg_worker.batch.input_batch import InputBatch
+    from disagg_worker.ops.table import Ops
 
 # From rows to rows.
 Transform: TypeAlias = "Callable[[ForwardContext, Tensor], Tensor]"
@@ -24,7 +26,7 @@ Sublayer: TypeAlias = "Callable[[ForwardContext, Tensor, Tensor | None], Tensor]
 class ForwardContext:
     """One rank's pass over one batch. `caches` are by layer and name."""
 
-    kernels: Kernels
+    ops: Ops
     shard: Shard
     collectives: Collectives
     caches: Mapping[tuple[int, str], KVCache]
@@ -36,12 +38,12 @@ class ForwardContext:
     def all_reduce(self, x: Tensor, width: int) -> Tensor:
         if self.shard.topology.tensor == 1:
             return x
-        return self.kernels.call(self.collectives.all_reduce, [x], self.batch, width=width)
+        return self.ops.call(self.collectives.all_reduce, [x], self.batch, width=width)
 
     def all_gather(self, x: Tensor, width: int) -> Tensor:
         if self.shard.topology.tensor == 1:
             return x
-        return self.kernels.call(self.collectives.all_gather, [x], self.batch, width=width)
+        return self.ops.call(self.collectives.all_gather, [x], self.batch, width=width)
 
     def once(self, add: Tensor | None) -> Tensor | None:
         """For a term that every rank has, and that goes into a sum."""
@@ -57,7 +59,7 @@ class ForwardContext:
         """Sums `function`, of which each rank computes some heads or else some rows."""
         if self.shard.topology.dp_size == 1:
             return self.all_reduce(function(self, x, self.once(add)), width)
-        k = self.kernels
-        own = function(self, k.own_rows(x, self.batch), None)
-        whole = self.all_reduce(k.all_rows(own, self.batch), width)
-        return whole if add is None else k.add(whole, add)
+        ops = self.ops
+        own = function(self, ops.local_tokens(x, self.batch), None)
+        whole = self.all_reduce(ops.all_tokens(own, self.batch), width)
+        return whole if add is None else ops.add(whole, add)

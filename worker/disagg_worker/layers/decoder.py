@@ -77,6 +77,6 @@ class DecoderLayer:
         norm = b.norm(f"{self.name}.{norm_name}", self.attention.hidden_size, self.norm_epsilon)
 
         def update(ctx: ForwardContext, x: Tensor) -> Tensor:
-            return sublayer(ctx, ctx.kernels.rms_norm(x, norm), x)
+            return sublayer(ctx, ctx.ops.rms_norm(x, norm), x)
 
         return update

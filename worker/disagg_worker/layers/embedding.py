@@ -26,7 +26,7 @@ class LMHead:
     vocab_size: int
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
-        logits = ctx.kernels.linear(x, self.weight)
+        logits = ctx.ops.linear(x, self.weight)
         return (
             logits
             if self.weight.rows == self.vocab_size
@@ -41,7 +41,7 @@ class Embedding:
     vocab_size: int
 
     def __call__(self, ctx: ForwardContext) -> Tensor:
-        x = ctx.kernels.embed(self.table, ctx.batch, first=self.first)
+        x = ctx.ops.embed(self.table, ctx.batch, first=self.first)
         return x if self.table.rows == self.vocab_size else ctx.all_reduce(x, self.table.columns)
 
     def as_head(self) -> LMHead:

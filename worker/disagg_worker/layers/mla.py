@@ -72,13 +72,15 @@ class MLA:
         )
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            k, cache, batch = ctx.kernels, ctx.cache(layer, scales=scales), ctx.batch
+            ops, cache, batch = ctx.ops, ctx.cache(layer, scales=scales), ctx.batch
             queries, kv = project(ctx, x)
-            plain = k.head_linear(k.columns(queries, 0, plain_end), into_latent)
-            turning = k.columns(queries, plain_end, rope_end)
-            queries = k.mla_rope_and_cache(plain, turning, kv, norm, rope, cache, batch)
-            latents = k.mla_attention(queries, cache, batch, scale=self.scale, latent=self.latent)
-            return output(ctx, k.head_linear(latents, into_values), add)
+            plain = ops.head_linear(ops.columns(queries, 0, plain_end), into_latent)
+            turning = ops.columns(queries, plain_end, rope_end)
+            queries = ops.mla_rope_and_cache(plain, turning, kv, norm, rope, cache, batch)
+            latents = ops.mla_attention(
+                queries, cache, batch, scale=self.scale, kv_lora_rank=self.latent
+            )
+            return output(ctx, ops.head_linear(latents, into_values), add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
@@ -98,11 +100,11 @@ class MLA:
         fused, split = b.linear(first, kv), first.kept_rows
 
         def project(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
-            k, both = ctx.kernels, fused(ctx, x)
-            latent_and_key = k.columns(both, split, split + kv.kept_rows)
+            ops, both = ctx.ops, fused(ctx, x)
+            latent_and_key = ops.columns(both, split, split + kv.kept_rows)
             if second is None:
                 return both, latent_and_key
-            return second(ctx, k.rms_norm(k.columns(both, 0, split), norm)), latent_and_key
+            return second(ctx, ops.rms_norm(ops.columns(both, 0, split), norm)), latent_and_key
 
         return project
 

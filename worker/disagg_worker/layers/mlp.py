@@ -19,7 +19,7 @@ class Mlp:
     hidden_size: int
     width: int
     bias: bool = False
-    # See `Kernels.gated_linear`.
+    # See `Ops.gated_linear`.
     limit: float | None = None
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
@@ -48,7 +48,7 @@ class Mlp:
         down = b.linear(sources.down, bias=self.bias and share.start == 0)
 
         def feed(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            inner = ctx.kernels.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
+            inner = ctx.ops.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
             return down(ctx, inner, add)
 
         return feed

@@ -11,7 +11,7 @@ from disagg_worker.layers.builder import Builder, MlpSlices, Stacked, WeightSlic
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.mlp import Mlp
 from disagg_worker.layers.sharding import own_expert_share, own_experts
-from disagg_worker.ops.interface import MoEGate
+from disagg_worker.ops.interface import MoEGate, PackedWeight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,13 +36,13 @@ class GateConfig:
     # The table of each token's experts, and the size of the vocabulary.
     by_token: tuple[str, int] | None = None
 
-    def build(self, b: Builder, moe: str, hidden_size: int) -> MoEGate:
+    def build(self, b: Builder, moe: str, hidden_size: int) -> tuple[PackedWeight, MoEGate]:
         name, by_token = f"{moe}.{self.name}", None
         if self.by_token:
             table, tokens = self.by_token
             by_token = b.expert_ids(f"{name}.{table}", (tokens, self.top_k), self.experts)
-        return MoEGate(
-            weight=b.matrix(WeightSlice(name, (self.experts, hidden_size)), "float32"),
+        weight = b.matrix(WeightSlice(name, (self.experts, hidden_size)), "float32")
+        return weight, MoEGate(
             top_k=self.top_k,
             score=self.score,
             bias=b.tensor(f"{name}.{self.bias}", (self.experts,)) if self.bias else None,
@@ -76,16 +76,25 @@ class MoE:
         share = own_expert_share(b.shard, self.expert.width)
         stacked = self.stackable and b.has(f"{name}.experts.gate_up_proj")
         sources = self._stacked_sources if stacked else self._separate_sources
-        router = self.routing.build(b, name, hidden_size)
+        scorer, gate = self.routing.build(b, name, hidden_size)
         experts = b.experts(own, partial(sources, f"{name}.experts", share))
         shared = self.shared.build_share(b, f"{name}.{self.shared_name}") if self.shared else None
 
         def feed(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            k, add = ctx.kernels, ctx.once(add)
+            ops, add = ctx.ops, ctx.once(add)
             if shared:
                 add = shared(ctx, x, add)
-            routes = k.route(x, router, ctx.batch)
-            own = k.experts(x, routes, experts, weigh_input=self.weigh_input, limit=limit, add=add)
+            logits = ops.linear(x, scorer)
+            own = ops.moe(
+                x,
+                logits,
+                gate,
+                experts,
+                ctx.batch,
+                weigh_input=self.weigh_input,
+                limit=limit,
+                add=add,
+            )
             return ctx.all_reduce(own, hidden_size)
 
         return feed

@@ -1,31 +1,20 @@
-"""From the spec to a drafter's weights and programs. It imports no torch, for sizing's sake."""
+"""Describes the spec's drafter, and checks it against the target. It imports no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.executor.interface import ForwardMode
-from disagg_worker.layers.context import ForwardContext
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.draft_model import describe_small_model
-from disagg_worker.models.drafting import BuiltDrafter, DraftModel, DraftPasses
+from disagg_worker.models.drafting import DraftModel
 from disagg_worker.models.eagle3_config import describe_eagle3
-from disagg_worker.models.model import Model
 from disagg_worker.models.mtp import describe_mtp
-from disagg_worker.ops.interface import Kernels
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from disagg_api.spec.speculation import Speculation
-
-# Its second argument is `after_kv` of `Model.forward`.
-ProgramForward: TypeAlias = "Callable[[ForwardContext, Callable[[int], None]], Tensor]"
 
 
 def describe_drafter(
@@ -40,19 +29,6 @@ def describe_drafter(
         return describe(config, target)
     except ConfigError as error:
         raise ConfigError(f"engine.speculation.model: {error}") from error
-
-
-def programs_of(
-    model: Model, drafter: BuiltDrafter | None, kernels: Kernels, max_rows: int
-) -> dict[ForwardMode, ProgramForward]:
-    """Past the first stage there is only the target's."""
-    keep, passes = drafter(kernels, max_rows) if drafter else DraftPasses()
-    programs: dict[ForwardMode, ProgramForward] = {
-        ForwardMode.TARGET: partial(model.forward, keep=keep)
-    }
-    for number, forward in enumerate(passes, ForwardMode.DRAFT):
-        programs[ForwardMode(number)] = partial(_unreported, forward)
-    return programs
 
 
 def check_tokenizers(spec: Speculation, target_folder: Path, draft_folder: Path) -> None:
@@ -89,12 +65,3 @@ def _check_markers(spec: Speculation, vocab_size: int) -> None:
                 f"engine.speculation.relaxed.{field}: {token} is beyond the model's vocabulary of "
                 f"{vocab_size}; give the id that its own tokenizer has"
             )
-
-
-def _unreported(
-    forward: Callable[[ForwardContext], Tensor],
-    ctx: ForwardContext,
-    after_kv: Callable[[int], None],
-) -> Tensor:
-    """A drafter's layers come last, so they are handed off when the step is over."""
-    return forward(ctx)

@@ -1,4 +1,4 @@
-"""A rank's loaded weights, as the programs that the host's and the device's runner both run."""
+"""Loads a rank's weights, as forward functions that either model runner can run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,44 +11,51 @@ from torch import Tensor
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import Progress
 from disagg_api.sizes import format_bytes
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.sequence import ForwardMode
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
 from disagg_worker.distributed.self_check import check_collectives
-from disagg_worker.executor.interface import ForwardMode
-from disagg_worker.executor.kv_pool import Caches
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.audit import Audit
-from disagg_worker.loader.drafter import programs_of
 from disagg_worker.loader.identity import ModelIdentity, identify
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.loader.weight_loader import WeightLoader
-from disagg_worker.ops.batch import InputBatch
-from disagg_worker.ops.interface import Kernels
+from disagg_worker.models.drafting import DraftPasses
+from disagg_worker.ops.interface import KVCache
+from disagg_worker.ops.table import Ops
 
 _PROGRESS_STEPS = 10
 _SAMPLED_TENSORS = 64
 
+# It is told how many layers have their KV written, once the work launched so far is done.
 AfterKv: TypeAlias = Callable[[int], None]
-Bound: TypeAlias = Callable[[InputBatch, AfterKv], Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RankModel:
-    kernels: Kernels
+    ops: Ops
     shard: Shard
     collectives: Collectives
-    # Past the first stage there is only the target's.
-    functions: Mapping[ForwardMode, Callable[[ForwardContext, AfterKv], Tensor]]
+    target: Callable[[ForwardContext, AfterKv], Tensor]
+    # For each `ForwardMode` after the target's. A drafter lies in the first stage alone.
+    drafter: Sequence[Callable[[ForwardContext], Tensor]]
     identity: ModelIdentity
 
-    def bind(self, caches: Caches) -> dict[ForwardMode, Bound]:
-        def forward(program: ForwardMode, batch: InputBatch, after_kv: AfterKv) -> Tensor:
-            ctx = ForwardContext(self.kernels, self.shard, self.collectives, caches, batch)
-            return self.functions[program](ctx, after_kv)
-
-        return {program: partial(forward, program) for program in self.functions}
+    def forward(
+        self,
+        caches: Mapping[tuple[int, str], KVCache],
+        mode: ForwardMode,
+        batch: InputBatch,
+        after_kv: AfterKv = lambda layers: None,
+    ) -> Tensor:
+        """Writes the batch's KV, and returns its outputs' logits."""
+        ctx = ForwardContext(self.ops, self.shard, self.collectives, caches, batch)
+        if mode is ForwardMode.TARGET:
+            return self.target(ctx, after_kv)
+        return self.drafter[mode - ForwardMode.DRAFT](ctx)
 
 
 def load_model(
@@ -57,7 +64,7 @@ def load_model(
     audits: Sequence[Audit],
     peers: Peers,
     progress: Progress,
-    kernels: Kernels,
+    ops: Ops,
 ) -> RankModel:
     shard = settings.shard
     meter = _Meter(audits, shard.topology.ranks, progress)
@@ -68,19 +75,21 @@ def load_model(
     if shard.topology.ranks > 1:
         samples = list(map(_sample_digest, weights, audits))
         _require_one_model(identify(sizing, samples).fingerprint, peers)
-        check_collectives(peers, shard, kernels.device, _largest_message(settings, sizing))
+        check_collectives(peers, shard, ops.device, _largest_message(settings, sizing))
     loaders = [
-        WeightLoader(each, kernels, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
+        WeightLoader(each, ops, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
         for each, checkpoint in zip(weights, sizing.model_config.checkpoints, strict=True)
     ]
     model, drafter = sizing.model_config.build(loaders)
     shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
     digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]
+    keep, draft_passes = drafter(ops, settings.max_batch_tokens) if drafter else DraftPasses()
     return RankModel(
-        kernels=kernels,
+        ops=ops,
         shard=shard,
         collectives=peers.collectives,
-        functions=programs_of(model, drafter, kernels, settings.max_batch_tokens),
+        target=partial(model.forward, keep=keep),
+        drafter=draft_passes,
         identity=identify(sizing, digests),
     )
 

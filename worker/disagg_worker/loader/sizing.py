@@ -195,8 +195,8 @@ def _notes(
 
 def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
     if settings.interpreted:
-        top_k = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
-        for field, dtype in top_k.items():
+        chosen = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
+        for field, dtype in chosen.items():
             if dtype == "bfloat16":
                 raise ConfigError(
                     f"{field}: on the CPU the triton kernels have no bfloat16; set it to float32"
@@ -242,4 +242,10 @@ def _activation_bytes(
     row = whole * target.row_width_on(settings.shard.topology) // target.row_width
     row_bytes = row * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
     logit_bytes = programs * target.vocab_size * ELEMENT_BYTES["float32"]
-    return settings.max_batch_tokens * row_bytes + max_outputs * logit_bytes
+    step_bytes = settings.max_batch_tokens * row_bytes + max_outputs * logit_bytes
+    if settings.device != "cuda":
+        return step_bytes
+    # The sampler keeps the logits twice, and each slot's token counts and draft probabilities.
+    drafts = settings.speculation.most_drafts * (settings.speculation.acceptance == "rejection")
+    vectors = 2 * max_outputs + settings.max_batch_size * (1 + drafts)
+    return step_bytes + vectors * target.vocab_size * ELEMENT_BYTES["float32"]

@@ -24,7 +24,6 @@ from disagg_worker.layers.builder import (
 from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.ops.interface import (
     ExpertWeights,
-    Kernels,
     KvScales,
     Norm,
     PackedExperts,
@@ -33,6 +32,7 @@ from disagg_worker.ops.interface import (
     Weight,
 )
 from disagg_worker.ops.quantized import QuantizedWeight, format_of, round_to_int8, stack_rows
+from disagg_worker.ops.table import Ops
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class WeightLoader(Builder):
     def __init__(
         self,
         weights: Weights,
-        kernels: Kernels,
+        ops: Ops,
         dtype: str,
         shard: Shard,
         max_seq_len: int,
@@ -50,7 +50,7 @@ class WeightLoader(Builder):
     ) -> None:
         super().__init__(shard, int8=int8)
         self._weights = weights
-        self._kernels = kernels
+        self._ops = ops
         self._dtype = dtype
         self._max_seq_len = max_seq_len
         self._ropes: dict[RopeConfig, RopeTables] = {}
@@ -75,7 +75,7 @@ class WeightLoader(Builder):
         read = ((source, self._read(source)) for source in sources)
         for _, alike in groupby(read, lambda pair: format_of(pair[1])):
             members, weights = zip(*alike, strict=True)
-            matrix = self._kernels.pack(stack_rows(weights))
+            matrix = self._ops.pack(stack_rows(weights))
             parts.append(Projection(matrix, self._biases(members) if bias else None))
         return Linear(tuple(parts))
 
@@ -88,22 +88,22 @@ class WeightLoader(Builder):
             )
             weights = self._widened(weights[0]), self._widened(weights[1])
         biases = self._biases([gate, up]).view(2, -1) if bias else None
-        return Projection(self._kernels.pack_gated(*weights), biases)
+        return Projection(self._ops.pack_gated(*weights), biases)
 
     def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight:
         if form == "stored" or self.rounds(form):
-            return self._kernels.pack(self._read(source))
+            return self._ops.pack(self._read(source))
         name, dtype = f"{source.module}.weight", form if form == "float32" else self._dtype
         rows, columns = source.rows, source.columns
         plain = self._weights.tensor(name, source.shape, dtype, rows=rows, columns=columns)
-        return self._kernels.pack(plain[_order(source)])
+        return self._ops.pack(plain[_order(source)])
 
     def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         weight = self._read(source, "plain" if transposed else "stored")
         if transposed:
             by_head = self._widened(weight).view(count, -1, weight.shape[1])
             weight = by_head.mT.flatten(0, 1).contiguous()
-        return self._kernels.pack_heads(weight, count)
+        return self._ops.pack_heads(weight, count)
 
     def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
         formats: dict[str, tuple[object, str]] = {}
@@ -122,7 +122,7 @@ class WeightLoader(Builder):
             gate, up, down = sources(expert)
             return ExpertWeights(read("in", gate), read("in", up), read("out", down))
 
-        return self._kernels.pack_experts(experts, read_expert)
+        return self._ops.pack_experts(experts, read_expert)
 
     def tensor(
         self,
@@ -132,7 +132,7 @@ class WeightLoader(Builder):
         *,
         rows: range | None = None,
     ) -> Tensor:
-        return self._weights.tensor(name, shape, dtype, rows=rows).to(self._kernels.device)
+        return self._weights.tensor(name, shape, dtype, rows=rows).to(self._ops.device)
 
     def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
         ids = super().expert_ids(name, shape, experts)
@@ -144,20 +144,18 @@ class WeightLoader(Builder):
         return ids
 
     def unit_norm(self, size: int, epsilon: float) -> Norm:
-        return Norm(torch.ones(size, device=self._kernels.device), epsilon)
+        return Norm(torch.ones(size, device=self._ops.device), epsilon)
 
     def rope(self, rope_config: RopeConfig) -> RopeTables:
         if rope_config not in self._ropes:
             tables = map(torch.from_numpy, rope_config.tables(self._max_seq_len))
-            self._ropes[rope_config] = RopeTables(
-                *(table.to(self._kernels.device) for table in tables)
-            )
+            self._ropes[rope_config] = RopeTables(*(table.to(self._ops.device) for table in tables))
         return self._ropes[rope_config]
 
     def by_position(self, table: PositionTable) -> Tensor:
         if table not in self._tables:
             values = torch.from_numpy(table.values(self._max_seq_len))
-            self._tables[table] = values.to(self._kernels.device)
+            self._tables[table] = values.to(self._ops.device)
         return self._tables[table]
 
     def kv_scales(self, attention: str) -> KvScales | None:

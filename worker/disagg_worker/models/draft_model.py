@@ -41,7 +41,7 @@ class SmallModel:
         own = self.architecture
         b.ignore(*own.unused)
         if model.ends is None:
-            return lambda kernels, max_rows: DraftPasses()
+            return lambda ops, max_tokens: DraftPasses()
         ends = build_ends(own, b)
         layers = {i: layer.build(b, self.first_layer + i) for i, layer in enumerate(own.stack)}
         small = Model(own, layers, ends)
@@ -52,9 +52,9 @@ class SmallModel:
             logits = small.forward(replace(ctx, shard=one_stage))
             if own.vocab_size == self.target_vocab_size:
                 return logits
-            return ctx.kernels.call(_fit, [logits], ctx.batch, width=self.target_vocab_size)
+            return ctx.ops.call(_fit, [logits], ctx.batch, width=self.target_vocab_size)
 
-        return lambda kernels, max_rows: DraftPasses(passes=[forward])
+        return lambda ops, max_tokens: DraftPasses(passes=[forward])
 
 
 def _fit(logits: Tensor, out: Tensor) -> None:

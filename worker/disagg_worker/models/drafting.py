@@ -15,10 +15,11 @@ from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.models.model import KeptStates, Model
-from disagg_worker.ops.interface import HiddenStates, Kernels
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from disagg_worker.ops.table import Ops
 
 # For a token that a drafter lacks. It is finite, since logits that are not mean a broken pass.
 ABSENT_LOGIT = -1e30
@@ -35,7 +36,7 @@ class DraftPasses(NamedTuple):
 
 
 # Takes the most rows in a pass. Only a drafter whose weights were really read is called.
-BuiltDrafter: TypeAlias = Callable[[Kernels, int], DraftPasses]
+BuiltDrafter: TypeAlias = Callable[["Ops", int], DraftPasses]
 
 
 class DraftModel(Protocol):
@@ -58,17 +59,17 @@ class HeadStates:
     target_width: int
     own_width: int
 
-    def passes(self, steps: Sequence[HeadStep], kernels: Kernels, max_rows: int) -> DraftPasses:
+    def passes(self, steps: Sequence[HeadStep], ops: Ops, max_tokens: int) -> DraftPasses:
         """There are no steps past the first stage."""
         if not steps:
             return DraftPasses(KeptStates(None, self.taps))
-        target = kernels.features(self.target_width, max_rows)
-        own = kernels.features(self.own_width, max_rows)
+        target = ops.hidden_states(max_tokens, self.target_width)
+        own = ops.hidden_states(max_tokens, self.own_width)
         passes = [partial(_run, step, own if i else target, own) for i, step in enumerate(steps)]
         return DraftPasses(KeptStates(target, self.taps), passes)
 
 
-def _run(step: HeadStep, source: HiddenStates, kept: HiddenStates, ctx: ForwardContext) -> Tensor:
-    features, logits = step(ctx, ctx.kernels.recall(source, ctx.batch))
-    ctx.kernels.keep(features, kept)
+def _run(step: HeadStep, source: Tensor, kept: Tensor, ctx: ForwardContext) -> Tensor:
+    features, logits = step(ctx, ctx.ops.load_hidden(source, ctx.batch))
+    ctx.ops.store_hidden(features, kept)
     return logits

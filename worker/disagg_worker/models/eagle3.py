@@ -26,10 +26,11 @@ from disagg_worker.models.drafting import (
     HeadStep,
 )
 from disagg_worker.models.model import EmbeddingAndHead, Model
-from disagg_worker.ops.interface import Kernels
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from disagg_worker.ops.table import Ops
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,14 +81,14 @@ class Eagle3:
 
         def step(widen: Transform, ctx: ForwardContext, features: Tensor) -> tuple[Tensor, Tensor]:
             x = body(ctx, features)
-            normed = ctx.kernels.rms_norm(x, norm)
-            logits = head(ctx, ctx.kernels.select_outputs(normed, ctx.batch))
+            normed = ctx.ops.rms_norm(x, norm)
+            logits = head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
             return normed if self.norm_output else x, widen(ctx, logits)
 
-        def passes(kernels: Kernels, max_rows: int) -> DraftPasses:
+        def passes(ops: Ops, max_tokens: int) -> DraftPasses:
             again = partial(step, _to_target_ids(offsets, self.vocab_size))
             steps: list[HeadStep] = [lambda ctx, tapped: again(ctx, fuse(ctx, tapped)), again]
-            return self.features.passes(steps, kernels, max_rows)
+            return self.features.passes(steps, ops, max_tokens)
 
         return passes
 
@@ -117,9 +118,9 @@ class Eagle3:
         norms = [b.norm(name, size, self.norm_epsilon) for name in names]
 
         def fuse(ctx: ForwardContext, tapped: Tensor) -> Tensor:
-            k = ctx.kernels
-            parts = (k.columns(tapped, start, start + size) for start in range(0, width, size))
-            return project(ctx, k.concat(list(map(k.rms_norm, parts, norms))))
+            ops = ctx.ops
+            parts = (ops.columns(tapped, start, start + size) for start in range(0, width, size))
+            return project(ctx, ops.concat(list(map(ops.rms_norm, parts, norms))))
 
         return fuse
 
@@ -135,11 +136,11 @@ class Eagle3:
         later = [self._later(i).build(b, self.first_layer + i) for i in range(1, self.layers)]
 
         def body(ctx: ForwardContext, features: Tensor) -> Tensor:
-            k = ctx.kernels
-            normed = k.rms_norm(features, feature_norm)
-            both = k.concat([k.rms_norm(embed(ctx), embedding_norm), normed])
+            ops = ctx.ops
+            normed = ops.rms_norm(features, feature_norm)
+            both = ops.concat([ops.rms_norm(embed(ctx), embedding_norm), normed])
             x = attend(ctx, both, normed if self.norm_before_residual else features)
-            x = feed(ctx, k.rms_norm(x, mlp_norm), x)
+            x = feed(ctx, ops.rms_norm(x, mlp_norm), x)
             for layer in later:
                 x = layer.feed(ctx, layer.attend(ctx, x))
             return x
@@ -168,7 +169,7 @@ def _to_target_ids(offsets: Tensor | None, vocab_size: int) -> Transform:
     def scatter(logits: Tensor, out: Tensor) -> None:
         out.fill_(ABSENT_LOGIT).index_copy_(1, places, logits)
 
-    return lambda ctx, logits: ctx.kernels.call(scatter, [logits], ctx.batch, width=vocab_size)
+    return lambda ctx, logits: ctx.ops.call(scatter, [logits], ctx.batch, width=vocab_size)
 
 
 def _check_ids(ids: list[int], vocab_size: int) -> None:

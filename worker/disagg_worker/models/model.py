@@ -15,7 +15,7 @@ from disagg_worker.layers.context import ForwardContext, Transform
 from disagg_worker.layers.decoder import BuiltLayer
 from disagg_worker.layers.embedding import Embedding, LMHead, build_embedding, build_head
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.ops.interface import HiddenStates, Norm, TokenSet
+from disagg_worker.ops.interface import Norm, TokenSet
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,7 @@ class KeptStates:
     """What a pass leaves for a draft head: the streams that leave `layers`, side by side, or else
     the final normed state. Every stage needs `layers`, and only the first has `features`."""
 
-    features: HiddenStates | None
+    features: Tensor | None
     layers: tuple[int, ...] = ()
 
 
@@ -69,12 +69,12 @@ class Model:
             # Other rows have written their last KV, and are dropped as soon as nothing needs them.
             narrows = index == self.architecture.layers - 1 and not all_finish
             early = narrows and not layer.reads_tokens and index not in tapped
-            x = layer.feed(ctx, ctx.kernels.select_outputs(x, ctx.batch) if early else x)
+            x = layer.feed(ctx, ctx.ops.select_outputs(x, ctx.batch) if early else x)
             if index in tapped:
                 # A copy, as the next layer uses up the stream.
-                taps.append(ctx.kernels.concat([x]))
+                taps.append(ctx.ops.concat([x]))
             if narrows and not early:
-                x = ctx.kernels.select_outputs(x, ctx.batch)
+                x = ctx.ops.select_outputs(x, ctx.batch)
         if self.ends is None:
             return _send(ctx, (stage + 1) % stages, [x, *taps])
         if stages > 1:
@@ -86,7 +86,7 @@ class Model:
 
     def _embed(self, ctx: ForwardContext, ends: EmbeddingAndHead) -> Tensor:
         x, streams = ends.embed(ctx), self.architecture.streams
-        return x if streams == 1 else ctx.kernels.concat([x] * streams)
+        return x if streams == 1 else ctx.ops.concat([x] * streams)
 
     def _receive(
         self, ctx: ForwardContext, stage: int, rows: TokenSet, taps: int
@@ -98,7 +98,7 @@ class Model:
             collectives.receive(out, stage)
 
         x, *tapped = (
-            ctx.kernels.call(receive, [], ctx.batch, width=width, rows=kind)
+            ctx.ops.call(receive, [], ctx.batch, width=width, rows=kind)
             for kind in [rows, *[TokenSet.ALL] * taps]
         )
         return x, tapped
@@ -112,7 +112,7 @@ def _send(ctx: ForwardContext, stage: int, streams: list[Tensor]) -> Tensor:
         for stream in streams_and_out[:-1]:
             collectives.send(stream, stage)
 
-    return ctx.kernels.call(send, streams, ctx.batch, width=0, rows=TokenSet.OUTPUTS)
+    return ctx.ops.call(send, streams, ctx.batch, width=0, rows=TokenSet.OUTPUTS)
 
 
 def _finish(
@@ -122,13 +122,13 @@ def _finish(
     taps: list[Tensor],
     keep: KeptStates | None,
 ) -> Tensor:
-    k = ctx.kernels
-    x = k.rms_norm(ends.merge(ctx, x) if ends.merge else x, ends.norm)
+    ops = ctx.ops
+    x = ops.rms_norm(ends.merge(ctx, x) if ends.merge else x, ends.norm)
     if keep is not None:
         assert keep.features is not None
-        k.keep(k.concat(taps) if taps else x, keep.features)
+        ops.store_hidden(ops.concat(taps) if taps else x, keep.features)
         if not taps:
-            x = k.select_outputs(x, ctx.batch)
+            x = ops.select_outputs(x, ctx.batch)
     return ends.head(ctx, x)
 
 

@@ -69,12 +69,12 @@ class DeepseekMtp:
         project = b.linear(WeightSlice(f"{name}.eh_proj", (size, 2 * size)))
 
         def join(ctx: ForwardContext, embedding: Tensor, features: Tensor) -> Tensor:
-            k = ctx.kernels
-            normed = [k.rms_norm(embedding, embedding_norm), k.rms_norm(features, feature_norm)]
-            return project(ctx, k.concat(normed))
+            ops = ctx.ops
+            normed = [ops.rms_norm(embedding, embedding_norm), ops.rms_norm(features, feature_norm)]
+            return project(ctx, ops.concat(normed))
 
         def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
-            normed = ctx.kernels.rms_norm(x, final_norm)
+            normed = ctx.ops.rms_norm(x, final_norm)
             return normed, normed
 
         return BuiltMtp(join, self.layer.build(b, index), finish)
@@ -116,7 +116,7 @@ def _step(
     embedding = ends.embed(ctx)
     x, *_ = [each.layer.attend(ctx, each.join(ctx, embedding, features)) for each in layers]
     features, normed = layers[0].finish(ctx, layers[0].layer.feed(ctx, x))
-    return features, ends.head(ctx, ctx.kernels.select_outputs(normed, ctx.batch))
+    return features, ends.head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
 
 
 def describe_mtp(target: Architecture) -> Mtp:

@@ -1,1 +1,1 @@
-"""The compute back ends. This file imports nothing, since models are sized without torch."""
+"""The operations that models are written in, and their kernels. Start at `table.py`."""

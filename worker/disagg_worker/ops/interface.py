@@ -1,57 +1,48 @@
-"""The operations that a model is written in, whichever back end runs them.
-
-A model's forward pass is an ordinary function from a `InputBatch` to logits, which runs through
-`Kernels.compile`. A back end may call that function once, record the operations and replay them
-for every batch. So the function hands activations from one kernel to the next and does nothing
-else with them: no torch operations, no slicing, and no branch on what the batch holds.
-
-Activations are [row, feature]. Their dtype is the back end's business, but the compiled function
-gives float32 logits. This module imports no torch, so that a model can be sized without it.
-"""
+"""The arguments of the operations in `table.py`. It imports no torch, which sizing avoids."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow
-from disagg_worker.ops.batch import InputBatch
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor
 
-    from disagg_worker.ops.compressed import CompressedKernels
     from disagg_worker.ops.quantized import QuantizedWeight
 
 # The largest float8_e4m3fn value. An FP8 cache saturates there.
 FP8_MAX = 448.0
+STREAM_COUNTS = (2, 4)
+MAX_ROW_WIDTH = 512
 
 # [out, in]: bfloat16, float32 or quantized.
 Weight: TypeAlias = "Tensor | QuantizedWeight"
-Forward: TypeAlias = "Callable[[InputBatch], Tensor]"
 
 
 class TokenSet(IntEnum):
-    """Which of a batch's rows an activation has. A result has the same as its inputs."""
+    """Which of a batch's tokens an activation has a row for."""
 
     ALL = 0
-    # See `InputBatch`. Whatever reads positions or a cache takes these, or ALL where they are the same.
-    OWN = 1
+    # Those whose KV is on this rank. It is ALL, except under data-parallel attention.
+    LOCAL = 1
+    # Those at `logits_indices`.
     OUTPUTS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    """A [rows, columns] weight, or `count` of them. Only the back end that packed `data` knows
-    what it is."""
+    """A [rows, columns] weight, or `count` of them, in the layout of the kernel that packed it."""
 
     rows: int
     columns: int
     data: object
     gated: bool = False
     count: int = 1
+    # None for the torch implementation.
+    kernel: object = None
 
 
 class ExpertWeights(NamedTuple):
@@ -62,22 +53,22 @@ class ExpertWeights(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PackedExperts:
-    """A rank's experts, which are those from `first` on. Each matrix has one for each."""
+    """A rank's experts, which are those from `first` on."""
 
     first: int
     gate_up: PackedWeight
     down: PackedWeight
+    kernel: object = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MoEGate:
-    """Picks `top_k` experts by `score(x @ weight.T) + bias`, all in float32. Lower ids win ties.
+    """Routes to the `top_k` experts by `score(logits) + bias`, in float32. Lower ids win ties.
 
     With groups, a group scores the sum of its two best, and only experts of the best
     `kept_groups` can be picked. An expert's weight is its score without the bias, divided by the
     sum of those picked if `normalize`, times `scale`."""
 
-    weight: PackedWeight
     top_k: int
     score: Literal["softmax", "sigmoid", "sqrt_softplus"]
     bias: Tensor | None = None
@@ -85,17 +76,13 @@ class MoEGate:
     kept_groups: int = 1
     normalize: bool = True
     scale: float = 1.0
-    # int32 [vocabulary, chosen]. Where it is given, a row's token picks its experts.
+    # Hash routing: int32 [vocabulary, top_k] experts for each token id.
     by_token: Tensor | None = None
-
-
-class Routes(Protocol):
-    """Each row's experts and their weights, in the back end's own form."""
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """RMS normalization, with a float32 weight."""
+    """RMSNorm, with a float32 weight."""
 
     weight: Tensor
     epsilon: float
@@ -103,7 +90,7 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class RopeTables:
-    """Float32 [position, width / 2] tables. Feature i turns with feature i + width / 2."""
+    """Float32 [position, rotary_dim / 2]. NeoX style, except in DeepSeek-V4's operations."""
 
     cos: Tensor
     sin: Tensor
@@ -111,8 +98,7 @@ class RopeTables:
 
 @dataclass(frozen=True, slots=True)
 class KvScales:
-    """A cache holds keys and values divided by these, which fits them to FP8's range. A latent is
-    a key."""
+    """An FP8 cache holds keys and values divided by these. MLA's latent is a key."""
 
     key: float = 1.0
     value: float = 1.0
@@ -120,12 +106,10 @@ class KvScales:
 
 @dataclass(frozen=True, slots=True)
 class KVCache:
-    """One slot of the pool. `data` is [block, part, head, row in block, width], and each block of
-    it is contiguous. Every back end takes bfloat16 and float32; one that lacks float8_e4m3fn or
-    `scales` raises a ConfigError that names it.
+    """One layer's paged cache: [block, K or V, head, token in block, head_dim], with contiguous
+    blocks, in bfloat16, float32 or FP8. MLA has one part and one head.
 
-    Rows that `attention_window` hides from a token, and those past it, may hold any bits, and the table
-    may have NO_BLOCK for them."""
+    Entries outside a token's window, or after it, may hold any bits, and may have NO_BLOCK."""
 
     data: Tensor
     group: int = 0
@@ -133,177 +117,106 @@ class KVCache:
     scales: KvScales | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class HiddenStates:
-    """Activations that outlast their pass, for a draft head. It may be shared by programs."""
+class SamplingTensors(NamedTuple):
+    """One contiguous entry for each row of logits."""
 
-    width: int
-    data: object
+    # Of the token to sample, or NONE for no token. With the seed and choice, it keys the noise.
+    positions: Tensor  # int32
+    temperatures: Tensor  # float32; 0 is greedy
+    top_ks: Tensor  # int32; 0 is no limit
+    top_ps: Tensor  # float64
+    seeds: Tensor  # int64
+    choices: Tensor  # int32
 
 
 def require(condition: bool, problem: str) -> None:
-    """How a back end refuses arguments that break the rules here."""
+    """Refuses arguments that break an operation's rules."""
     if not condition:
         raise ValueError(problem)
 
 
-class Kernels(Protocol):
-    """Tensors in `Norm`, `RopeTables`, `MoEGate` and biases are on `device`; weights to pack may be on
-    the host."""
+# ---- DeepSeek-V4 ----
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HyperConnection:
+    """mHC. A token's gates are `(normalized x @ weight.T) * scale + bias`, all in float32.
+
+    The first `streams` gates say how much of each stream is read: `sigmoid + epsilon`. Any more
+    are for writing back. The next `streams` weigh the sublayer's result: `2 * sigmoid`. The rest
+    are a [from, to] matrix that mixes the streams: a softmax of each row, plus epsilon, and then
+    `rounds` Sinkhorn iterations."""
+
+    streams: int
+    weight: Tensor  # [gate, streams * width]
+    scales: Tensor  # one for each kind of gate
+    bias: Tensor  # [gate]
+    norm_epsilon: float
+    epsilon: float
+    rounds: int
+
+    def check(self, width: int) -> None:
+        """Raises ValueError unless it is for rows of that width."""
+        count = self.streams
+        shapes = (self.weight.shape, self.scales.shape, self.bias.shape)
+        reads, writes = (
+            ((n, width), (k,), (n,)) for n, k in ((count, 1), (count * (2 + count), 3))
+        )
+        if count not in STREAM_COUNTS or width % count or shapes not in (reads, writes):
+            raise ValueError(f"the hyper-connection is not for {count} streams in {width} features")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Compressor:
+    """Compresses each complete group of `ratio` tokens into one KV row of `rows`.
+
+    Each token's [values | scores] are kept in the float32 cache `tail`. Each feature is the
+    values' mean, weighted by a softmax of the scores plus `bias`. If values are twice as wide as a
+    row, groups overlap: the group before brings its first halves, and this one its second. The
+    row is then normalized, and rotated to the position of its group's first token."""
+
+    ratio: int
+    bias: Tensor  # float32 [token in its group, width of the values]
+    norm: Norm
+    tail: KVCache
+    rows: KVCache
 
     @property
-    def name(self) -> str: ...
+    def overlaps(self) -> bool:
+        return self.tail.data.shape[-1] == 4 * self.rows.data.shape[-1]
 
-    @property
-    def device(self) -> device: ...
+    def check(self, width: int) -> None:
+        """Raises ValueError unless its input has `width` features."""
+        groups, attention_window = 2 if self.overlaps else 1, self.tail.attention_window
+        block_rows, row_width = self.rows.data.shape[3:]
+        tail = (1, 1, block_rows * self.ratio, 2 * groups * row_width)
+        if (self.tail.data.shape[1:], tail[3], self.bias.shape) != (
+            tail,
+            width,
+            (self.ratio, width // 2),
+        ):
+            raise ValueError(f"the compressor is not for {width} features")
+        if (
+            attention_window.chunked
+            or (attention_window.window or groups * self.ratio) < groups * self.ratio
+        ):
+            raise ValueError("the tail forgets tokens that are still to be pooled")
 
-    @property
-    def compressed(self) -> CompressedKernels: ...
 
-    # ---- Loading. Each copies what it is given, and keeps a quantized weight packed. ----
+def check_rows(cache: KVCache, rope: RopeTables) -> None:
+    """Raises ValueError unless `cache` can hold sliding-window or compressed rows."""
+    _, parts, heads, _, width = cache.data.shape
+    if (parts, heads, cache.scales) != (1, 1, None) or not cache.data[:1].is_contiguous():
+        raise ValueError("the cache must be a slot of one part and one head, without scales")
+    if width % 2 or not 2 * rope.cos.shape[1] <= width <= MAX_ROW_WIDTH:
+        raise ValueError(f"a row must be of even width, from its rope's to {MAX_ROW_WIDTH}")
 
-    def pack(self, weight: Weight) -> PackedWeight:
-        """For `linear`, for a router (float32) and, unless it is quantized, for `embed`."""
 
-    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
-        """Two weights of one format, for `gated_linear`."""
+class IndexerInputs(NamedTuple):
+    """The lightning indexer picks the `top_k` compressed rows with the highest sum, over heads, of
+    `weight * relu(rotated query . key)`. Earlier rows win ties."""
 
-    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
-        """`heads` weights stacked by rows, for `head_linear`."""
-
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
-        """Reads one at a time, so that no second copy of them all exists. They are alike."""
-
-    def features(self, width: int, max_rows: int) -> HiddenStates: ...
-
-    def compile(self, forward: Forward, *, max_rows: int, max_outputs: int) -> Forward:
-        """Makes `forward` runnable. Each result is valid, and writable, until the next call."""
-
-    # ---- Rows ----
-
-    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
-        """The table holds the tokens from `first` on. Any other token's row is zeros."""
-
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
-
-    def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """A copy of their features side by side, even of a single part."""
-
-    def columns(self, x: Tensor, start: int, end: int) -> Tensor: ...
-
-    def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
-        """From ALL rows to the OUTPUTS, which may be none."""
-
-    def own_rows(self, x: Tensor, batch: InputBatch) -> Tensor:
-        """From ALL rows to the OWN."""
-
-    def all_rows(self, x: Tensor, batch: InputBatch) -> Tensor:
-        """From the OWN rows to ALL, with zeros in the others."""
-
-    def keep(self, x: Tensor, features: HiddenStates) -> None:
-        """Copies ALL rows to the first rows of `features`."""
-
-    def recall(self, features: HiddenStates, batch: InputBatch) -> Tensor:
-        """For ALL rows, the kept rows that `batch.hidden_indices` names."""
-
-    def call(
-        self,
-        function: Callable[..., None],
-        inputs: Sequence[Tensor],
-        batch: InputBatch,
-        *,
-        width: int,
-        rows: TokenSet | None = None,
-    ) -> Tensor:
-        """Calls `function(*inputs, out)` in every pass, with real contiguous tensors. `out` has
-        `width` features, which may be 0, and the first input's rows and dtype unless `rows` is
-        given. This is how ranks talk, so it is called with no rows too. What `function` raises,
-        the pass raises."""
-
-    # ---- Multiplying ----
-
-    def linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        *,
-        bias: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> Tensor:
-        """`x @ weight.T + bias + add`: a float32 bias, and an activation such as the residual.
-
-        The result may take the place of `add`, so nothing may use that afterwards."""
-
-    def gated_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        *,
-        bias: Tensor | None = None,
-        limit: float | None = None,
-    ) -> Tensor:
-        """`silu(g) * u`, where `g = x @ gate.T + bias[0]` and `u = x @ up.T + bias[1]`.
-
-        With a `limit`, g is first capped at it, and u is clamped to plus or minus it."""
-
-    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
-        """Multiplies each head's features by that head's weight."""
-
-    def route(self, x: Tensor, router: MoEGate, batch: InputBatch) -> Routes:
-        """`x` has ALL rows if the router picks by token."""
-
-    def experts(
-        self,
-        x: Tensor,
-        routes: Routes,
-        experts: PackedExperts,
-        *,
-        weigh_input: bool = False,
-        limit: float | None = None,
-        add: Tensor | None = None,
-    ) -> Tensor:
-        """`add`, which it uses up as `linear` does, plus `weight * down(gated(x))` for each of a
-        row's experts that is here. With `weigh_input` that is `down(gated(weight * x))`."""
-
-    # ---- Attention ----
-
-    def rope_and_cache(
-        self,
-        qkv: Tensor,
-        rope: RopeTables | None,
-        cache: KVCache,
-        batch: InputBatch,
-        *,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
-        query_scales: Tensor | None = None,
-    ) -> Tensor:
-        """Splits rows of [queries | keys | values], normalizes and rotates each query and key head,
-        writes the keys and values to `cache` and returns the queries, each multiplied by its
-        position's entry of the float32 `query_scales`."""
-
-    def attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
-    ) -> Tensor:
-        """Causal attention with grouped heads, over what the cache's retention shows."""
-
-    def mla_rope_and_cache(
-        self,
-        latent_queries: Tensor,
-        rope_queries: Tensor,
-        kv: Tensor,
-        norm: Norm,
-        rope: RopeTables,
-        cache: KVCache,
-        batch: InputBatch,
-    ) -> Tensor:
-        """`kv` is rows of [latent | rope key]. Writes [normalized latent | rotated key] to a cache
-        of one part and one head, and returns [latent query | rotated query] for each head."""
-
-    def mla_attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, latent: int
-    ) -> Tensor:
-        """Causal attention of every head over one cached row for each token. The whole row is the
-        key, and its first `latent` features are the value."""
+    queries: Tensor
+    weights: Tensor
+    keys: Compressor
+    top_k: int

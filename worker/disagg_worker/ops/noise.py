@@ -1,4 +1,4 @@
-"""Seeded random weights in every format, for the self-check."""
+"""Seeded random weights in every format, for the kernels' checks."""
 
 import math
 
@@ -6,21 +6,12 @@ import torch
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
-from disagg_worker.ops.interface import Norm, RopeTables
+from disagg_worker.ops.interface import Norm, RopeTables, Weight
 from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
-
-# Each kind of element and of scale, as checkpoints combine them.
-FORMS = (
-    QuantScheme("e4m3"),
-    QuantScheme("e2m1", 16, torch.float8_e4m3fn),
-    QuantScheme("int4", 32, torch.bfloat16),
-    QuantScheme("e4m3", 32, torch.float32),
-    QuantScheme("e2m1", 32, torch.uint8),
-)
 
 
 class Noise:
-    """A product with one of its weights is about as large as its input."""
+    """Its weights are scaled so that a matmul's output is about as large as its input."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self._dtype = dtype
@@ -36,6 +27,11 @@ class Noise:
     def rope(self, positions: int, width: int) -> RopeTables:
         angles = self.floats(positions, width // 2)
         return RopeTables(angles.cos(), angles.sin())
+
+    def stored(self, scheme: QuantScheme, rows: int, columns: int) -> Weight:
+        if scheme.element is None:
+            return self.weight(rows, columns)
+        return self.quantized(rows, columns, scheme)
 
     def weight(self, rows: int, columns: int) -> Tensor:
         return (self._normal(rows, columns) / math.sqrt(columns)).to(self._dtype)

@@ -29,7 +29,7 @@ class QuantizedWeight:
     codes: Tensor
     # float32 [rows].
     row_scales: Tensor
-    # What is multiplied with it: bfloat16 or float32.
+    # Of the activations: bfloat16 or float32.
     dtype: torch.dtype
     # [rows, ceil(columns / group)]: float32, bfloat16, float8_e4m3fn, or uint8 for 2**(byte - 127).
     group_scales: Tensor | None = None
@@ -83,7 +83,7 @@ class QuantScheme(NamedTuple):
 
 
 def round_to_int8(weight: Tensor, columns: range) -> QuantizedWeight:
-    """Those columns. A row's scale comes from all of it, so every cut has the same values."""
+    """Quantizes those columns. Scales come from whole rows, so sharding changes no value."""
     codes = torch.empty(len(weight), len(columns), dtype=torch.int8)
     scales = torch.empty(len(weight))
     height = max(1, _ROUNDED_AT_ONCE // weight.shape[1])

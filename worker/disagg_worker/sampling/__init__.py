@@ -1,2 +1,4 @@
-"""From logits to tokens, as a request's `Sampling` and `Controls` ask. All of it follows from the
-request's history, so it is the same on whichever worker has the tokens."""
+"""From logits to tokens. A token follows from the request's history alone, so any worker agrees.
+
+`sampler.py` does it on the host, a row at a time. `device/` does the same as tensor code on a GPU.
+"""

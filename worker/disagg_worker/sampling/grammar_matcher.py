@@ -1,22 +1,23 @@
 """Holds one request to its grammar.
 
-The matcher takes a draft only once it has been accepted, so it never rolls back, which llguidance
-cannot do for every grammar. The request's stop tokens, the model's and the client's alike, are
+The matcher takes a draft only once it has been accepted, and looks further ahead on a copy. So it
+never rolls back, which llguidance cannot do for every grammar.
+ The request's stop tokens, the model's and the client's alike, are
 allowed just where the grammar is satisfied. So an answer that one of them ends is complete.
 """
 
 from __future__ import annotations
 
+import copy
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.sequence import SamplingContext, ScheduledSeq
-from disagg_worker.sampling.gumbel import Floats
-from disagg_worker.sampling.history import history
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -48,18 +49,19 @@ class GrammarMatcher:
         """Makes the mask for that position, unless it is there."""
         if position < self._position:
             # A step was thrown away, and the drafts that it accepted with it.
-            self.begin(history(seq, self._prompt_length, position))
+            self.begin(seq.history(self._prompt_length, position))
         elif position > self._position and not self._problem:
             began = time.thread_time()
-            self._take(history(seq, self._position, position))
+            self._take(seq.history(self._position, position))
             self._charge(time.thread_time() - began)
 
-    def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> None:
+    def allowed(self, seq: ScheduledSeq, position: int, vocab_size: int) -> NDArray[np.bool_]:
+        """Returns the mask for that position. Raises RequestError if the grammar fails there."""
         self.follow(seq, position)
         self.check()
         bits = np.unpackbits(np.frombuffer(self._mask, np.uint8), bitorder="little").view(np.bool_)
         # A model's vocabulary may be padded, or lack some of the tokenizer's tokens.
-        allowed, shared = np.zeros(len(logits), np.bool_), min(len(logits), self._end_token)
+        allowed, shared = np.zeros(vocab_size, np.bool_), min(vocab_size, self._end_token)
         allowed[:shared] = bits[:shared]
         allowed[self._stop_tokens] = bits[self._end_token]
         if not allowed.any():
@@ -68,7 +70,20 @@ class GrammarMatcher:
                 "without one; change stop_token_ids"
             )
             raise RequestError(Code.INVALID_REQUEST, message, "stop_token_ids")
-        np.putmask(logits, ~allowed, -np.inf)
+        return allowed
+
+    def masks(self, seq: ScheduledSeq, vocab_size: int) -> Iterator[NDArray[np.bool_]]:
+        """Yields the mask for the next token, and one after each draft that could be accepted."""
+        yield (allowed := self.allowed(seq, seq.settled, vocab_size))
+        ahead = None
+        for position, draft in enumerate(seq.history(seq.settled, seq.end), seq.settled + 1):
+            if not allowed[draft] or draft in self._stop_tokens:
+                return
+            if ahead is None:
+                ahead = copy.copy(self)
+                ahead._matcher = self._matcher.deep_copy()
+            yield (allowed := ahead.allowed(seq, position, vocab_size))
+            self._savings_s = ahead._savings_s
 
     def check(self) -> None:
         if self._problem:
@@ -87,3 +102,8 @@ class GrammarMatcher:
         self._savings_s = min(self._savings_s + MASK_ALLOWANCE_S, MASK_SAVINGS_S) - took_s
         if self._savings_s < 0:
             self._problem = f"it takes over {MASK_ALLOWANCE_S * 1000:g} ms of CPU for each token"
+
+
+def matcher_of(seq: ScheduledSeq) -> GrammarMatcher:
+    """`Grammars.prepare` has made it, before the request was admitted."""
+    return cast(GrammarMatcher, seq.request.state[GrammarMatcher])

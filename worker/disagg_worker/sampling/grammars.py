@@ -33,7 +33,7 @@ class Grammars:
         """Leaves a `GrammarMatcher` in the context's notes, or raises RequestError."""
         async with self._turns.setdefault(grammar, asyncio.Lock()):
             work = partial(self._constraint, context, grammar)
-            context.notes[GrammarMatcher] = await self._threads.run(context.client, work)
+            context.state[GrammarMatcher] = await self._threads.run(context.client, work)
 
     def _constraint(self, context: SamplingContext, grammar: Grammar) -> GrammarMatcher:
         from disagg_api.tokens.grammars import start_matcher

@@ -1,10 +1,9 @@
-"""Keyed sampling: a token is a pure function of (seed, choice, position) and one row of logits.
+"""Keyed Gumbel-max sampling: a token is a pure function of (seed, choice, position) and the logits.
 
-A draw is a race. Each entrant gets an exponential time from its own counter of SplitMix64, divides
-it by its weight, and the earliest wins, which happens in proportion to weight. Groups of
-neighbouring ids race first, and then the winning group's tokens, so a draw needs a few hundred
-random numbers. No generator carries state, so any device can compute any part of a race, and a
-small change in the logits changes the token only when the race was close.
+Each candidate's noise comes from its own counter of SplitMix64. A group of neighbouring ids is
+drawn first, and then one of its tokens, so a draw needs only a few hundred random numbers. No
+generator carries state, so any device can compute any part of a draw, and a small change in the
+logits changes the token only when two candidates were close.
 """
 
 import math
@@ -14,26 +13,18 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.sequence import (
+    GROUP_TOKENS,
+    HOPELESS_LOGIT,
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    SamplingParams,
+)
 
-GROUP_TOKENS = 256
 _MASK = (1 << 64) - 1
-LEAST_TEMPERATURE, GREATEST_TEMPERATURE = 2.0**-126, 2.0**127
-# Times differ by at most e**41, so a whole group this far behind the best token can never win.
-# Stopping here keeps `exp` clear of denormal numbers, which are slow.
-HOPELESS_LOGIT = -60
 
 Floats = NDArray[np.float32]
 Bits = TypeVar("Bits", int, NDArray[np.uint64])
-
-
-def sample_rows(logits: Floats, seqs: Sequence[ScheduledSeq]) -> list[int | None]:
-    """What `Pass.tokens` gives for these logits."""
-    rows = ((c, position) for c in seqs for position in range(c.end - c.outputs + 1, c.end + 1))
-    return [
-        None if seq.sampling is None else sample(row, seq.sampling, at, seq.banned_tokens)
-        for row, (seq, at) in zip(logits, rows, strict=True)
-    ]
 
 
 def sample(
@@ -83,7 +74,7 @@ def best_tokens(logits: Floats, count: int) -> list[int]:
 def key_of(sampling: SamplingParams, position: int, *purpose: int) -> int:
     """Keys that differ in `purpose` give independent draws. That of `pick` has none."""
     key = 0
-    for part in (sampling.seed, sampling.choice, position + sampling.ahead, *purpose):
+    for part in (sampling.seed, sampling.choice, position, *purpose):
         key = _splitmix(key, part)
     return key
 
@@ -118,9 +109,7 @@ def _weights(logits: Floats, sampling: SamplingParams) -> Floats:
     """Probabilities after temperature and top-p, scaled so that the best token's is 1."""
     with np.errstate(over="ignore", under="ignore"):
         weights: Floats = logits - logits.max()
-        weights /= np.float32(
-            min(max(sampling.temperature, LEAST_TEMPERATURE), GREATEST_TEMPERATURE)
-        )
+        weights /= np.float32(min(max(sampling.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE))
     np.exp(weights.clip(HOPELESS_LOGIT, 0, out=weights), out=weights)
     if sampling.top_p < 1:
         weights *= _nucleus(weights, sampling.top_p)

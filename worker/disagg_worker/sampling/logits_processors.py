@@ -1,64 +1,86 @@
-"""Applies a request's controls to a row: bias, penalties, grammar, and last min-p.
-
-Top-k and top-p come after all of these, in the sampler. That is vLLM's order.
-"""
+"""Logits processors on the host, in vLLM's order: bias, penalties, grammar, and then min-p."""
 
 import math
+from array import array
+from collections import Counter
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
-from disagg_worker.core.sequence import LogitsParams, SamplingContext, ScheduledSeq
-from disagg_worker.sampling.grammar_matcher import GrammarMatcher
+from disagg_worker.core.sequence import LogitsParams, ScheduledSeq
+from disagg_worker.sampling.grammar_matcher import matcher_of
 from disagg_worker.sampling.gumbel import Floats
-from disagg_worker.sampling.history import SamplePosition, context_of, note
-from disagg_worker.sampling.penalties import Penalties, has_penalties
+from disagg_worker.sampling.state import state_of
 
 
-class LogitsProcessors:
-    """A request's note. Its rows must come in order, each after its draft was accepted."""
+def process(logits: Floats, seq: ScheduledSeq, position: int) -> Floats:
+    """Returns the logits to sample from. Raises RequestError if the grammar fails.
 
-    def __init__(self, context: SamplingContext) -> None:
-        assert context.controls is not None
-        controls = context.controls
-        self.logprobs = controls.logprobs
-        self._alters = replace(controls, logprobs=None, prompt_logprobs=None) != LogitsParams()
-        self._min_p = controls.min_p
-        self._biased = np.fromiter(controls.logit_bias, np.int64)
-        self._biases = np.fromiter(controls.logit_bias.values(), np.float32)
-        self._penalties = (
-            Penalties(controls, context.prompt_length) if has_penalties(controls) else None
-        )
-        # `Grammars.prepare` has made it, before the request was admitted.
-        self.constraint = (
-            cast(GrammarMatcher, context.notes[GrammarMatcher]) if controls.grammar else None
-        )
+    A sequence's positions must come in order, each after its draft was accepted."""
+    if (params := seq.request.logits_params) is None:
+        return logits
+    processors = state_of(seq, _Processors, lambda: _Processors(params, seq.request.prompt_length))
+    return processors.apply(logits, seq, position)
 
-    @property
-    def needs_logits(self) -> bool:
-        return self._alters or self.logprobs is not None
 
-    def steer(self, logits: Floats, row: SamplePosition) -> Floats:
-        """Leaves `logits` as they are. Raises RequestError if the grammar fails."""
+class _Processors:
+    def __init__(self, params: LogitsParams, prompt_length: int) -> None:
+        self._params = params
+        self._alters = replace(params, logprobs=None, prompt_logprobs=None) != LogitsParams()
+        self._biased = np.fromiter(params.logit_bias, np.int64)
+        self._biases = np.fromiter(params.logit_bias.values(), np.float32)
+        self._penalties = Penalties(params, prompt_length) if params.has_penalties else None
+
+    def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> Floats:
         if not self._alters:
             return logits
         logits = logits.copy()
         logits[self._biased] += self._biases
         if self._penalties is not None:
-            self._penalties.apply(logits, row.seq, row.position)
-        if self.constraint is not None:
-            self.constraint.apply(logits, row.seq, row.position)
-        if self._min_p and (temperature := row.sampling.temperature):
+            self._penalties.apply(logits, seq, position)
+        if self._params.grammar is not None:
+            np.putmask(logits, ~matcher_of(seq).allowed(seq, position, len(logits)), -np.inf)
+        if self._params.min_p and seq.sampling and (temperature := seq.sampling.temperature):
             with np.errstate(over="ignore"):
-                least = logits.max() + temperature * math.log(self._min_p)
+                least = logits.max() + temperature * math.log(self._params.min_p)
             np.putmask(logits, logits < least, -np.inf)
         return logits
 
 
-def processors_of(seq: ScheduledSeq) -> LogitsProcessors | None:
-    """None if a device's own sampler would do for this chunk's tokens."""
-    if seq.context is None or seq.context.controls is None or seq.sampling is None:
-        return None
-    processors = note(seq, LogitsProcessors, lambda: LogitsProcessors(context_of(seq)))
-    return processors if processors.needs_logits else None
+class Penalties:
+    """Repetition, frequency and presence penalties. Only the logits of seen tokens are touched."""
+
+    def __init__(self, params: LogitsParams, prompt_length: int) -> None:
+        self._params, self._prompt_length = params, prompt_length
+        self._restart()
+
+    def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> None:
+        self._count(seq, position)
+        params = self._params
+        tokens, counts = np.array(self._tokens), np.array(self._counts)
+        values, factor = logits[tokens], params.repetition_penalty
+        values = np.where(values > 0, values / factor, values * factor)
+        values -= counts * params.frequency_penalty
+        values -= np.sign(counts) * params.presence_penalty
+        logits[tokens] = values
+
+    def _restart(self) -> None:
+        # Only the repetition penalty knows of the prompt.
+        self._position = self._prompt_length if self._params.repetition_penalty == 1 else 0
+        self._places: dict[int, int] = {}
+        self._tokens = array("q")
+        # How often each was generated.
+        self._counts = array("f")
+
+    def _count(self, seq: ScheduledSeq, position: int) -> None:
+        if position < self._position:
+            self._restart()  # A step was dropped, and the drafts that it accepted with it.
+        for token in dict.fromkeys(seq.history(self._position, position)):
+            if token not in self._places:
+                self._places[token] = len(self._tokens)
+                self._tokens.append(token)
+                self._counts.append(0)
+        generated = seq.history(max(self._position, self._prompt_length), position)
+        for token, count in Counter(generated).items():
+            self._counts[self._places[token]] += count
+        self._position = position

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from disagg_worker.core.sequence import Logprobs
-from disagg_worker.sampling.gumbel import HOPELESS_LOGIT, Floats, best_tokens
+from disagg_worker.core.sequence import HOPELESS_LOGIT, Logprobs
+from disagg_worker.sampling.gumbel import Floats, best_tokens
 
 
 def logprobs_of(logits: Floats, token: int, top: int) -> Logprobs:

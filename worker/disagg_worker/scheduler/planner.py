@@ -51,14 +51,14 @@ class StepPlanner:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
         decoding, prompts, starting = [], {}, []
-        drafting = self._limits.draft_tokens > 0
+        waits_for_drafts = self._limits.drafts_on_host
         for request in active:
             if request.steps_until_alloc > 0:
                 decoding.append(request)
                 continue
             if request.state is not RUNNING:
                 continue
-            if drafting and request.in_flight and request.drafting.awaited:
+            if waits_for_drafts and request.in_flight and request.drafting.awaited:
                 # Going on without it would split the batch into two that take turns for good.
                 return StepPlan([], {})
             start = request.computed + request.in_flight
@@ -66,7 +66,7 @@ class StepPlanner:
             if left > 1 or gated or wanted is None:
                 if left > gated:
                     prompts[request] = left - gated
-            elif left >= 0 and start < request.allocated_tokens and start + 1 < wanted.max_length:
+            elif start < request.allocated_tokens and start + 1 < wanted.max_length:
                 decoding.append(request)
                 if not request.prefilled:
                     starting.append(request)
@@ -121,7 +121,7 @@ class StepPlanner:
     def _work(self, request: Request, size: int, depth: int) -> TokenCounts:
         """Cut down to the blocks that are to spare, so that it never costs another request any."""
         start = request.computed + request.in_flight
-        drafts, propose = _wishes(request, start + size, depth)
+        drafts, propose = self._wishes(request, start + size, depth)
         reach = start + size + drafts + propose
         if reach > request.allocated_tokens:
             reach = self._managers[request.dp_rank].fit_tokens(
@@ -131,17 +131,14 @@ class StepPlanner:
         drafts = min(drafts, reach - start - size)
         return TokenCounts(size, drafts, reach - start - size - drafts)
 
-
-def _wishes(request: Request, end: int, depth: int) -> tuple[int, int]:
-    wanted = request.generation
-    if wanted is None or end < len(request.tokens):
-        return 0, 0
-    drafts, propose = request.drafting.wishes(depth)
-    if request.in_flight or request.uncomputed > 1:
-        drafts = 0
-    elif end < wanted.min_length:
-        # One list of banned tokens must hold for all of a chunk's rows.
-        drafts = min(drafts, wanted.min_length - 1 - end)
-    left = wanted.max_length - 1 - end
-    drafts = min(drafts, left)
-    return drafts, min(propose, left - drafts)
+    def _wishes(self, request: Request, end: int, depth: int) -> tuple[int, int]:
+        wanted = request.generation
+        if wanted is None or end < len(request.tokens):
+            return 0, 0
+        carried = end > len(request.tokens)
+        drafts, propose = request.drafting.wishes(depth, carried=carried)
+        if self._limits.drafts_on_host if carried else request.uncomputed > 1:
+            drafts = 0
+        left = wanted.max_length - 1 - end
+        drafts = min(drafts, left)
+        return drafts, min(propose, left - drafts)

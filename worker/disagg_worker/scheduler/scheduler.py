@@ -1,9 +1,8 @@
 """Keeps the requests and their blocks, and decides what each step computes, for both roles.
 
 A step is `admit`, `make_room`, `plan`, `begin`, and then `complete` or `abandon`. The first two
-only bring each request up to the blocks that it needs, and `plan` only reads, so planning a step
-that does not run changes nothing. A request that generates is looked at once in a block's tokens,
-when its `steps_until_alloc` ends.
+only allocate blocks, and `plan` only reads, so planning a step that does not run changes nothing.
+A decoding request is looked at only once for each block, when its `steps_until_alloc` run out.
 
 One step may be planned while another runs. Steps end in the order in which they began.
 With a host tier, `swaps` are launched ahead of the next step, and `swapped` says when they are made.
@@ -81,6 +80,7 @@ class Scheduler:
         self.active = RequestSet()
         # The active requests that have a place in the batch.
         self.batch: dict[Request, None] = {}
+        self._free_slots: list[int] = []
         # Hand-offs to this worker, from their request until they join the batch or let go.
         self.transfers: dict[Request, None] = {}
         # Those whose blocks are still pinned.
@@ -236,7 +236,7 @@ class Scheduler:
         self.active.add(request)
         allocation.manager.open(request, allocation.start, handed_off=allocation.handed_off)
         if not allocation.handed_off:
-            self.batch[request] = self._prompts[request] = None
+            self._take_slot(request)
         self._served += OVERHEAD_TOKENS + allocation.handed_off * (request.lacking or 0)
         if request.preemptions == 0:
             request.cached = allocation.cached
@@ -251,6 +251,11 @@ class Scheduler:
         else:
             self._start(allocation)
 
+    def _take_slot(self, request: Request) -> None:
+        request.slot = self._free_slots.pop() if self._free_slots else len(self.batch)
+        request.context.epoch += 1
+        self.batch[request] = self._prompts[request] = None
+
     def _start(self, allocation: Allocation) -> None:
         request = allocation.request
         request.computed = allocation.start.blocks * self.limits.block_tokens
@@ -262,6 +267,8 @@ class Scheduler:
         """Of all that a request which has ended, been preempted or withdrawn no longer needs."""
         if request.pinned or request.state not in (ENDED, State.PREEMPTED, State.WAITING):
             return
+        if request in self.batch:
+            self._free_slots.append(request.slot)
         for members in (self.batch, self.transfers, self.preempted):
             members.pop(request, None)
         if request.tables:
@@ -308,7 +315,7 @@ class Scheduler:
     def join_batch(self, request: Request) -> None:
         self._apply(request, Event.ADMITTED)
         del self.transfers[request]
-        self.batch[request] = self._prompts[request] = None
+        self._take_slot(request)
 
     def transfer_over(self, request: Request) -> None:
         """The transport is done with the request's blocks, whether it succeeded or not."""
@@ -334,8 +341,8 @@ class Scheduler:
         if len(self.managers) > 1:
             requests.sort(key=_DP_RANK)
             seqs.sort(key=_DP_RANK)
-        for place, request in enumerate(requests):
-            request.last_step, request.place = self._steps_begun, place
+        for request in requests:
+            request.last_step = self._steps_begun
         if self.limits.draft_tokens:
             for request in plan.plain:
                 request.drafting.asked = 0
@@ -368,10 +375,15 @@ class Scheduler:
             else:
                 # The step's KV may be what was wrong, so nobody gets to reuse it.
                 self.end(request, outcome.error)
-        self.abandon(step)
+        self._unpin(step)
 
     def abandon(self, step: SchedulerOutput) -> None:
-        """Lets go of a step's blocks. With no `complete`, its work will be planned again."""
+        """Drops a step that failed. Its work will be scheduled again."""
+        for request in step.requests:
+            request.context.epoch += 1
+        self._unpin(step)
+
+    def _unpin(self, step: SchedulerOutput) -> None:
         self._steps_in_flight -= 1
         size = self.limits.block_tokens
         # What is reserved stays with its request, and leaves it nothing to borrow.
@@ -427,7 +439,7 @@ class Scheduler:
             return
         limits, hashes = self.limits, request.hashes
         tokens = request.tokens[len(hashes) * limits.block_tokens :]
-        if request.next_token is not None and limits.looks_ahead:
+        if request.generation is None and limits.looks_ahead:
             tokens.append(request.next_token)
         parent = hashes[-1] if hashes else salt_hash(request.salt)
         hashes += block_hashes(parent, tokens, limits.block_tokens, looks_ahead=limits.looks_ahead)

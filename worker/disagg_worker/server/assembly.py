@@ -9,9 +9,8 @@ from disagg_api.model_files.tokenizer_files import pack, tokenizer_digest
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
-from disagg_worker.executor.executor import run_steps, run_swaps
-from disagg_worker.executor.interface import ModelRunner
-from disagg_worker.executor.startup import LoadedRunner
+from disagg_worker.executor.executor import Executor
+from disagg_worker.executor.startup import ModelRunner
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.server.followers import Member
@@ -25,17 +24,17 @@ SHARED_ROWS_ON_CPU = 8
 
 
 def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
-    runner, tier = own.runner, own.tier
-    passes: ModelRunner = runner
+    runner, others = own.runner, None
     if own.mesh is not None:
-        from disagg_worker.executor.multi_rank import LeaderRunner
+        from disagg_worker.executor.multi_rank import Followers  # It brings in torch.
 
-        passes = group = LeaderRunner(runner, own.mesh, tier)
-        tier = None if tier is None else group
-    folder = runner.identity.folder
+        others = Followers(own.mesh)
+    executor = Executor(runner, own.settings, own.thread, others, own.offloader)
+    identity, ops = runner.model.identity, runner.model.ops
+    folder = identity.folder
     tokenizer_files = pack(folder)
     source = pb.ModelSource(
-        weights=runner.identity.weights,
+        weights=identity.weights,
         tokenizer=tokenizer_digest(folder),
         commit=commit_of(folder),
         loaded_at=time.time(),
@@ -43,35 +42,37 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
     return LoadedModel(
         source=source,
         tokenizer_files=tokenizer_files,
-        run_step=run_steps(passes, own.thread, own.settings, runner.layout),
-        run_swaps=None if tier is None else run_swaps(tier, own.thread),
+        run_step=executor.run_step,
+        run_swaps=executor.run_swaps,
         limits=_limits(runner, own.settings, pod),
-        layout=runner.layout,
+        layout=runner.sizing.layout,
         ports=[own.port, *(member.port for member in followers)],
         transport=own.port.transport.name,
-        fingerprint=runner.identity.fingerprint,
-        device=runner.device,
-        kernels=runner.kernels_name,
+        fingerprint=identity.fingerprint,
+        device=str(ops.device),
+        kernels=ops.backend.name,
+        operations=ops.kernel_names(),
         follower_pids=[member.pid for member in followers],
         prepare=Grammars(tokenizer_files).prepare,
     )
 
 
-def _limits(runner: LoadedRunner, settings: RuntimeSettings, pod: Pod) -> SchedulerConfig:
-    layout, engine = runner.layout, pod.engine
+def _limits(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) -> SchedulerConfig:
+    layout, engine = runner.sizing.layout, pod.engine
     limits = SchedulerConfig(
-        block_counts=tuple(runner.block_counts),
+        block_counts=tuple(runner.sizing.block_counts),
         attention_windows=layout.groups,
         dp_size=layout.topology.dp_size,
         host_blocks=KVCacheConfig(settings, layout).host_blocks,
         block_tokens=layout.block_tokens,
-        vocab_size=runner.vocab_size,
-        max_seq_len=runner.max_seq_len,
+        vocab_size=runner.sizing.architecture.vocab_size,
+        max_seq_len=runner.sizing.max_seq_len,
         max_batch_size=engine.max_batch_size,
         max_batch_tokens=engine.max_batch_tokens,
         max_transfers=engine.max_transfers,
-        max_outputs=runner.max_outputs,
+        max_outputs=runner.sizing.max_outputs,
         draft_tokens=engine.speculation.most_drafts,
+        drafts_on_host=engine.speculation.method == "ngram",
         looks_ahead=engine.speculation.looks_ahead,
         batch_gate=engine.batch_gate if pod.role == "decode" else None,
         prefix_reuse=engine.kv_cache.prefix_reuse,

@@ -104,7 +104,7 @@ class FollowerProcess(RankProcess):
         from disagg_worker.executor.multi_rank import FollowerLoop
 
         assert own.mesh is not None
-        passes = FollowerLoop(own.runner, own.mesh, self.crashed_elsewhere, own.tier)
+        passes = FollowerLoop(own.runner, own.mesh, self.crashed_elsewhere, own.offloader)
         own.thread.submit(passes.run)
         checks = [
             Check(

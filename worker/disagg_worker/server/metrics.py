@@ -36,9 +36,9 @@ class WorkerMetrics(Collector):
         scheduler = worker.site.engine.scheduler
         steps, swaps, transfers = scheduler.totals, scheduler.swaps, worker.site.totals
         slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
-        tier = scheduler.host_usage
-        slots.add_metric(["free"], tier.free)
-        slots.add_metric(["cached"], tier.cached)
+        offloader = scheduler.host_usage
+        slots.add_metric(["free"], offloader.free)
+        slots.add_metric(["cached"], offloader.cached)
         yield slots
 
         for name, value, meaning in (

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from disagg_worker.distributed.store import Board
 from disagg_worker.executor import startup
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.offload_startup import load_offloader
-from disagg_worker.executor.startup import LoadedRunner
+from disagg_worker.executor.startup import ModelRunner
 from disagg_worker.kv_transfer.agent import LocalPort
 from disagg_worker.kv_transfer.memory import HostMemory, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
@@ -33,10 +33,10 @@ COMMIT_NOTE = "commit"
 @dataclass(frozen=True, slots=True)
 class LoadedRank:
     settings: RuntimeSettings
-    runner: LoadedRunner
-    thread: Executor
+    runner: ModelRunner
+    thread: ThreadPoolExecutor
     port: LocalPort
-    tier: Offloader | None
+    offloader: Offloader | None
     # A worker's only rank has none.
     mesh: "Mesh | None"
 
@@ -63,13 +63,13 @@ async def load_rank(
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
     runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
     port = LocalPort(_memory_of(runner, transport), transport)
-    tier = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
-    return LoadedRank(settings, runner, thread, port, tier, mesh)
+    offloader = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
+    return LoadedRank(settings, runner, thread, port, offloader, mesh)
 
 
 def _load(
     pod: Pod, settings: RuntimeSettings, board: Board, progress: Callable[[str], None]
-) -> tuple[LoadedRunner, "Mesh | None"]:
+) -> tuple[ModelRunner, "Mesh | None"]:
     settings = replace(settings, revision=board.read(COMMIT_NOTE).decode() or settings.revision)
     if pod.all_ranks == 1:
         return startup.load(settings, progress, Alone()), None
@@ -85,7 +85,7 @@ def _load(
     return startup.load(replace(settings, threads=threads), progress, peers), mesh
 
 
-def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
+def _memory_of(runner: ModelRunner, transport: Transport) -> PoolMemory:
     if isinstance(runner.pool_bytes, memoryview):
         return HostMemory(runner.pool_bytes)
     # These bring in Triton, which such a runner has loaded by now.
@@ -93,7 +93,5 @@ def _memory_of(runner: LoadedRunner, transport: Transport) -> PoolMemory:
     from disagg_worker.kv_transfer.staging import DeviceMemory
 
     assert isinstance(runner, GPUModelRunner)
-    model = runner.model
-    return DeviceMemory(
-        model.device, model.kernels, runner.pool_bytes, direct=transport.name != "tcp"
-    )
+    direct = runner.pool_bytes.is_cuda and transport.name != "tcp"
+    return DeviceMemory(runner.device, runner.pool_bytes, direct=direct)

@@ -182,7 +182,7 @@ class Session:
             if report.request.outcome is not None:
                 del self._reports[report.id]
             frame.outputs.append(output := report.next_output())
-            if report.request.context.controls is not None:
+            if report.request.context.logits_params is not None:
                 size_bytes += output.ByteSize()
                 if size_bytes > FULL_FRAME_BYTES:
                     break

@@ -5,8 +5,8 @@ It knows nothing of gRPC, torch or threads, so it runs unchanged in the simulato
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.streams import Dialer, PrefillStream, SessionStream
@@ -52,6 +52,8 @@ class LoadedModel:
     fingerprint: str
     device: str
     kernels: str
+    # The kernel that was chosen for each operation.
+    operations: Mapping[str, str] = field(default_factory=dict)
     follower_pids: Sequence[int] = ()
     prepare: CompileGrammar | None = None
     # If `limits` has a host tier.
@@ -119,6 +121,7 @@ class Worker:
             fingerprint=fingerprint,
             device=model.device,
             kernels=model.kernels,
+            operations=model.operations,
             transport=model.transport,
             vocab_size=limits.vocab_size,
             max_seq_len=limits.max_seq_len,

@@ -1,1 +1,1 @@
-"""Drafters, which guess the next tokens, and the rules that accept their guesses."""
+"""Speculative decoding: drafters, and the rules that accept their drafts."""

@@ -1,6 +1,6 @@
-"""The rules that may take a draft which is not the sampler's own pick.
+"""Rejection sampling and relaxed acceptance, on the host.
 
-`exact` needs no rule: the sampler picks, and the draft passes if it is that token.
+`exact` acceptance needs no rule: the sampler picks, and the draft passes if it is that token.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.sampling.gumbel import Floats, draw, key_of, probabilities, uniform
-from disagg_worker.sampling.history import SamplePosition, history, note, settled
 from disagg_worker.sampling.sampler import AcceptanceRule
+from disagg_worker.sampling.state import state_of
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Relaxed, Speculation
@@ -36,8 +37,8 @@ class DraftProbs:
         self.start, self.drawn_from = start, []
 
 
-class _Purpose(IntEnum):
-    """The draft was drawn with the position's plain key, so neither of these may use it."""
+class Purpose(IntEnum):
+    """Keys two further draws. The draft was drawn with the position's plain key."""
 
     TEST = 1
     REPLACEMENT = 2
@@ -45,23 +46,21 @@ class _Purpose(IntEnum):
 
 class RejectionSampler:
     """A draft drawn from q passes with probability p / q, and is otherwise replaced by a draw from
-    what p has beyond q. Together that is a draw from p."""
+    max(p - q, 0). Together that is a draw from p."""
 
-    def applies(self, row: SamplePosition) -> bool:
-        # A step that was thrown away has left the distributions of other drafts.
-        proposal, first = note(row.seq, DraftProbs), settled(row.seq)
-        return proposal.start == first and row.position - first < len(proposal.drawn_from)
-
-    def decide(self, logits: Floats, row: SamplePosition, draft: int) -> int:
-        target = probabilities(logits, row.sampling)
-        drafter = note(row.seq, DraftProbs).drawn_from[row.position - settled(row.seq)]
-        chance = uniform(key_of(row.sampling, row.position, _Purpose.TEST))
-        if chance * float(drafter[draft]) < float(target[draft]):
+    def decide(self, logits: Floats, seq: ScheduledSeq, position: int, draft: int) -> int | None:
+        proposed, depth, params = state_of(seq, DraftProbs), position - seq.settled, seq.sampling
+        # A step that was dropped has left the distributions of other drafts.
+        if params is None or proposed.start != seq.settled or depth >= len(proposed.drawn_from):
+            return None
+        p, q = probabilities(logits, params), proposed.drawn_from[depth]
+        if uniform(key_of(params, position, Purpose.TEST)) * float(q[draft]) < float(p[draft]):
             return draft
-        beyond = np.maximum(target - drafter, 0)
-        # Only rounding can leave nothing beyond.
-        weights = beyond if beyond.any() else target
-        return draw(weights, key_of(row.sampling, row.position, _Purpose.REPLACEMENT))
+        residual = np.maximum(p - q, 0)
+        # Only rounding can leave no residual.
+        return draw(
+            residual if residual.any() else p, key_of(params, position, Purpose.REPLACEMENT)
+        )
 
 
 @dataclass(slots=True)
@@ -72,19 +71,13 @@ class _Phase:
 
 @dataclass(frozen=True, slots=True)
 class RelaxedAcceptance:
-    """The last marker before a token, in the prompt or after it, says whether the model thinks. So
-    every worker that has the tokens knows the phase."""
+    """Accepts a draft that is nearly the likeliest token, while the model is thinking."""
 
     spec: Relaxed
 
-    def applies(self, row: SamplePosition) -> bool:
-        seq, phase = row.seq, note(row.seq, _Phase)
-        if (end := settled(seq)) > phase.scanned:
-            phase.thinking = self._after(history(seq, phase.scanned, end), phase.thinking)
-            phase.scanned = end
-        return self._after(history(seq, end, row.position), phase.thinking)
-
-    def decide(self, logits: Floats, row: SamplePosition, draft: int) -> int | None:
+    def decide(self, logits: Floats, seq: ScheduledSeq, position: int, draft: int) -> int | None:
+        if not self._is_thinking(seq, position):
+            return None
         own = logits[draft]
         ahead = np.count_nonzero(logits > own) + np.count_nonzero(logits[:draft] == own)
         if own == -np.inf or ahead >= self.spec.top_k:
@@ -94,7 +87,19 @@ class RelaxedAcceptance:
         behind = (1 - weights[draft]) / weights.sum(dtype=np.float64)
         return draft if behind <= self.spec.delta else None
 
-    def _after(self, tokens: list[int], thinking: bool) -> bool:
-        markers = (self.spec.begin_thinking_token, self.spec.end_thinking_token)
-        last = next((token for token in reversed(tokens) if token in markers), None)
-        return thinking if last is None else last == markers[0]
+    def _is_thinking(self, seq: ScheduledSeq, position: int) -> bool:
+        phase = state_of(seq, _Phase)
+        if seq.settled < phase.scanned:  # A step was dropped.
+            phase.scanned, phase.thinking = 0, False
+        phase.thinking = thinks_after(
+            seq.history(phase.scanned, seq.settled), phase.thinking, self.spec
+        )
+        phase.scanned = seq.settled
+        return thinks_after(seq.history(seq.settled, position), phase.thinking, self.spec)
+
+
+def thinks_after(tokens: list[int], before: bool, spec: Relaxed) -> bool:
+    """The last marker decides, so every worker that has the tokens knows the phase."""
+    markers = (spec.begin_thinking_token, spec.end_thinking_token)
+    last = next((token for token in reversed(tokens) if token in markers), None)
+    return before if last is None else last == markers[0]

@@ -1,34 +1,20 @@
-"""Drafts from passes of a head or of a small model, whose KV lies in the target's blocks.
+"""MTP, EAGLE3 and draft-model drafting on the host. The drafter's KV is in the target's blocks.
 
-The first pass follows the target's over every row that turned out right, also where no draft is
+The first pass follows the target's over every token that turned out right, also where no draft is
 wanted. So the KV of a position follows from the tokens alone, whatever was drafted on the way, and
 can be cached and handed off. Each later pass adds one draft.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
-from disagg_worker.core.sequence import PLACEHOLDER_TOKEN, ScheduledSeq, SeqOutput
-from disagg_worker.executor.interface import ForwardMode, ModelRunner
-from disagg_worker.sampling.gumbel import pick, probabilities, without
-from disagg_worker.sampling.history import Outputs, banned_at, note, settled
+from disagg_worker.core.sequence import ForwardMode, ScheduledSeq, SeqOutput
+from disagg_worker.sampling.gumbel import Floats, pick, probabilities, without
+from disagg_worker.sampling.state import state_of
 from disagg_worker.spec_decode.acceptance import DraftProbs
 from disagg_worker.spec_decode.drafter import drafts_wanted
-
-if TYPE_CHECKING:
-    from disagg_api.spec.speculation import Speculation
-
-
-def draft_programs(spec: Speculation, layers: int) -> list[ForwardMode]:
-    """The program for each draft in turn, where the drafter has that many layers."""
-    if not spec.looks_ahead:
-        return [ForwardMode.DRAFT]
-    count = max(2, layers) if spec.method == "mtp" else 2
-    return [ForwardMode(ForwardMode.DRAFT + depth) for depth in range(count)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +33,7 @@ class _Sequence:
 
     @property
     def next_position(self) -> int:
-        return settled(self.target) + len(self.output.tokens) + len(self.drafts)
+        return self.target.settled + len(self.output.tokens) + len(self.drafts)
 
     @property
     def right_tokens(self) -> Sequence[int]:
@@ -57,9 +43,7 @@ class _Sequence:
 
     @property
     def following_token(self) -> int:
-        """Where none is known the request has failed, and nothing reads the row that takes it."""
-        token = self.output.tokens[-1] if self.output.tokens else self.target.next_token
-        return PLACEHOLDER_TOKEN if token is None else token
+        return self.output.tokens[-1] if self.output.tokens else self.target.next_token
 
 
 _Work: TypeAlias = list[tuple[_Sequence, ScheduledSeq]]
@@ -67,28 +51,25 @@ _Work: TypeAlias = list[tuple[_Sequence, ScheduledSeq]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NeuralDrafter:
-    passes: ModelRunner
-    # The last is used for each further draft.
-    programs: Sequence[ForwardMode]
-    # A head's row takes the target's features of its position, and the token after it.
+    forward: Callable[[ForwardMode, Sequence[ScheduledSeq]], Floats]
+    modes: Sequence[ForwardMode]
+    # A head takes the target's hidden state at each position, and the token after it.
     looks_ahead: bool
-    max_rows: int
+    max_tokens: int
     keeps_probabilities: bool = False
 
     def propose(
-        self, seqs: Sequence[ScheduledSeq], seq_outputs: Sequence[SeqOutput]
+        self, seqs: Sequence[ScheduledSeq], outputs: Sequence[SeqOutput]
     ) -> list[list[int]]:
         first_rows = accumulate((len(seq.tokens) for seq in seqs), initial=0)
-        everyone = [
-            _Sequence(*each, []) for each in zip(seqs, first_rows, seq_outputs, strict=False)
-        ]
+        everyone = [_Sequence(*each, []) for each in zip(seqs, first_rows, outputs, strict=False)]
         if self.keeps_probabilities:
             for sequence in everyone:
-                note(sequence.target, DraftProbs).restart(sequence.next_position)
+                state_of(sequence.target, DraftProbs).restart(sequence.next_position)
         work = self._head_rows(everyone) if self.looks_ahead else self._model_rows(everyone)
         depth = 0
         while work:
-            work = self._run(self.programs[min(depth, len(self.programs) - 1)], work)
+            work = self._run(self.modes[min(depth, len(self.modes) - 1)], work)
             depth += 1
         return [sequence.drafts for sequence in everyone]
 
@@ -104,7 +85,7 @@ class NeuralDrafter:
         for s in everyone:
             newest = [s.following_token] if s.wants_draft else []
             work.append(self._rows(s, [*s.right_tokens, *newest], s.target.start))
-        if sum(len(seq.tokens) for _, seq in work) <= self.max_rows:
+        if sum(len(seq.tokens) for _, seq in work) <= self.max_tokens:
             return work
         older = [(s, replace(seq, tokens=s.right_tokens, sampling=None)) for s, seq in work]
         self._run(ForwardMode.DRAFT, older)
@@ -113,47 +94,33 @@ class NeuralDrafter:
     def _rows(
         self, sequence: _Sequence, tokens: Sequence[int], start: int, hidden_from: int = 0
     ) -> tuple[_Sequence, ScheduledSeq]:
-        """A draft is drawn with the noise that the target will have at its position, so the two
-        agree about as often as their distributions do."""
         target = sequence.target
         sampling = target.sampling if sequence.wants_draft else None
-        return sequence, ScheduledSeq(
-            tokens,
-            start,
-            target.tables,
-            sampling and replace(sampling, ahead=int(self.looks_ahead)),
-            banned_at(target, sequence.next_position),
-            dp_rank=target.dp_rank,
-            hidden_from=hidden_from,
-        )
+        seq = ScheduledSeq(tokens, start, target.tables, sampling, target.slot)
+        seq.dp_rank, seq.hidden_from = target.dp_rank, hidden_from
+        return sequence, seq
 
     def _run(self, mode: ForwardMode, work: _Work) -> _Work:
-        """Adds a draft where one is wanted, and gives the rows of the next pass."""
-        launched = self.passes.launch(mode, [seq for _, seq in work])
-        outputs = Outputs(launched, on_device=self.passes.asynchronous)
-        following, rows, index = [], 0, 0
+        """Adds a draft where one is wanted, and returns the next pass's sequences."""
+        logits, following, rows = iter(self.forward(mode, [seq for _, seq in work])), [], 0
         for sequence, seq in work:
             rows += len(seq.tokens)
-            if seq.sampling is None:
+            # Logits that are not finite cost the drafts, and nothing else.
+            if seq.sampling is None or (draft := self._draw(sequence, next(logits))) is None:
                 continue
-            draft = self._draw(sequence, outputs, index)
-            index += 1
-            if draft is None:
-                continue  # Logits that are not finite cost the drafts, and nothing else.
             sequence.drafts.append(draft)
             if sequence.wants_draft:
                 following.append(self._rows(sequence, [draft], seq.end, rows - 1))
         return following
 
-    def _draw(self, sequence: _Sequence, outputs: Outputs, index: int) -> int | None:
+    def _draw(self, sequence: _Sequence, logits: Floats) -> int | None:
+        """It uses the noise that the target will have at that position, so the two agree about as
+        often as their distributions do."""
         target, position = sequence.target, sequence.next_position
         assert target.sampling is not None
-        keeps = self.keeps_probabilities and target.sampling.temperature > 0
-        if outputs.picks is not None and not keeps:
-            return outputs.picks[index]
-        allowed = without(outputs.logits[index], banned_at(target, position))
+        allowed = without(logits, target.request.banned_at(position))
         if allowed is None or (draft := pick(allowed, target.sampling, position)) is None:
             return None
-        if keeps:
-            note(target, DraftProbs).drawn_from.append(probabilities(allowed, target.sampling))
+        if self.keeps_probabilities and target.sampling.temperature > 0:
+            state_of(target, DraftProbs).drawn_from.append(probabilities(allowed, target.sampling))
         return draft

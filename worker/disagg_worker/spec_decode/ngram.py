@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
-from disagg_worker.sampling.history import history, note, settled
+from disagg_worker.sampling.state import state_of
 from disagg_worker.spec_decode.drafter import drafts_wanted
 
 if TYPE_CHECKING:
@@ -40,15 +40,15 @@ class NgramDrafter:
     spec: Ngram
 
     def propose(
-        self, seqs: Sequence[ScheduledSeq], seq_outputs: Sequence[SeqOutput]
+        self, seqs: Sequence[ScheduledSeq], outputs: Sequence[SeqOutput]
     ) -> list[list[int]]:
-        return [self._propose(*pair) for pair in zip(seqs, seq_outputs, strict=True)]
+        return [self._propose(*pair) for pair in zip(seqs, outputs, strict=True)]
 
     def _propose(self, seq: ScheduledSeq, output: SeqOutput) -> list[int]:
         if not (count := drafts_wanted(seq, output)):
             return []
-        index = note(seq, NgramIndex, lambda: NgramIndex(self.spec))
-        index.extend(history(seq, len(index), settled(seq)))
+        index = state_of(seq, NgramIndex, lambda: NgramIndex(self.spec))
+        index.extend(seq.history(len(index), seq.settled))
         return index.continuation(output.tokens, count)
 
 

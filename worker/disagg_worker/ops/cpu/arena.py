@@ -16,7 +16,7 @@ _ALIGNMENT_BYTES = 128
 
 
 class Arena:
-    """Pages cost nothing until they are touched. A region goes when its last tensor does."""
+    """Pages cost nothing until they are touched. A region is freed with its last tensor."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)

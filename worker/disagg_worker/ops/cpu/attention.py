@@ -1,15 +1,15 @@
-"""Writing to a cache (src/rope.h), and attending to it (src/attention.h)."""
+"""RoPE with the KV cache write (src/rope.h), and paged GQA and MLA (src/attention.h)."""
 
 from torch import Tensor
 
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.cpu import native
-from disagg_worker.ops.cpu.recorder import Recording
+from disagg_worker.ops.cpu.recorder import RecordingBackend
 from disagg_worker.ops.cpu.weights import require_pairs
 from disagg_worker.ops.interface import KVCache, Norm, RopeTables, require
 
 
-class AttentionOperations(Recording):
+class AttentionKernels(RecordingBackend):
     def rope_and_cache(
         self,
         qkv: Tensor,
@@ -69,11 +69,11 @@ class AttentionOperations(Recording):
         return recorder.record(operation, out)
 
     def mla_attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, latent: int
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, kv_lora_rank: int
     ) -> Tensor:
         slot = self._slot(cache, parts=1)
-        require(0 < latent <= slot.width, f"a row of {slot.width} has no latent of {latent}")
-        return self._attend(queries, slot, scale, 0, latent)
+        require(0 < kv_lora_rank <= slot.width, "the latent must fit in a cached row")
+        return self._attend(queries, slot, scale, 0, kv_lora_rank)
 
     def _attend(
         self, queries: Tensor, slot: native.Cache, scale: float, value_offset: int, value_width: int

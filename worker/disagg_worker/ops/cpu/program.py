@@ -5,21 +5,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.interface import TokenSet
 
 
 @dataclass
-class _Pass:
-    """What a callback shares with `run`. It is apart from the program, so that there is no cycle
-    to keep the program's threads alive."""
+class CurrentPass:
+    """What callbacks share with `run`. It is apart from the program, so that no reference cycle
+    keeps the program's threads alive."""
 
-    counts: Sequence[int] = ()  # Of each kind of rows.
+    batch: InputBatch | None = None
+    counts: Sequence[int] = ()  # For each `TokenSet`.
     failure: BaseException | None = None
 
 
@@ -27,7 +27,7 @@ class NativeProgram:
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         self._library = library
         self._in_use: list[object] = []
-        self._pass = _Pass()
+        self.current = CurrentPass()
         self._handle = library.disagg_create(threads)
         if not self._handle:
             raise MemoryError(f"cannot start {threads} threads; lower engine.threads")
@@ -41,7 +41,7 @@ class NativeProgram:
 
     def view(self, buffer: Tensor, kind: TokenSet) -> Callable[[], Tensor]:
         """Gives the rows of `buffer` that the latest batch fills."""
-        values, current = buffer.numpy(), self._pass  # Slicing in torch would give up the GIL.
+        values, current = buffer.numpy(), self.current  # Slicing in torch would give up the GIL.
         return lambda: torch.from_numpy(values[: current.counts[kind]])
 
     def add(self, operation: ctypes.Structure) -> None:
@@ -50,7 +50,7 @@ class NativeProgram:
         self._raise_for(add(ctypes.c_void_p(self._handle), ctypes.byref(operation), size))
 
     def add_call(self, function: Callable[[], None]) -> None:
-        current = self._pass
+        current = self.current
 
         def succeeds() -> bool:
             try:
@@ -64,18 +64,26 @@ class NativeProgram:
         self.add(native.Call(callback))
 
     def run(self, batch: InputBatch) -> None:
-        lists = (batch.tokens, batch.logits_indices, batch.hidden_indices, batch.positions)
-        arrays = [
-            np.ascontiguousarray(array, np.int32)
-            for array in (*lists, batch.row_starts, batch.block_tables)
-        ]
-        rows, outputs, hidden_indices, own_rows = map(len, lists)
-        groups, sequences, table_width = batch.block_tables.shape
-        if hidden_indices != rows or len(batch.row_starts) != sequences + 1:
-            raise ValueError("the batch's arrays disagree about its size")
-        self._pass.counts = counts = (rows, own_rows, outputs)
-        sizes = (*counts, batch.first_own_row, groups, sequences, table_width)
-        described = native.Batch(*sizes, *(array.ctypes.data for array in arrays))
+        tables = batch.block_tables
+        lists = (batch.input_ids, batch.logits_indices, batch.hidden_indices, batch.positions)
+        tensors = (*lists, batch.query_start_loc, tables)
+        tokens, outputs, hidden, local, starts, _ = (tensor.numel() for tensor in tensors)
+        groups, sequences, table_width = tables.shape
+        if hidden != tokens or starts != sequences + 1:
+            raise ValueError("the batch's tensors disagree about its size")
+        if not all(each.dtype == torch.int32 and each.is_contiguous() for each in tensors):
+            raise ValueError("the batch's tensors must be contiguous int32")
+        self.current.batch, self.current.counts = batch, (tokens, local, outputs)
+        sizes = (
+            tokens,
+            local,
+            outputs,
+            *batch.first_local.tolist(),
+            groups,
+            sequences,
+            table_width,
+        )
+        described = native.Batch(*sizes, *(tensor.data_ptr() for tensor in tensors))
         problem = ctypes.c_char_p()
         self._raise_for(self._library.disagg_run(self._handle, described, problem))
         if problem.value:
@@ -87,5 +95,5 @@ class NativeProgram:
         if status == native.Status.OTHER_VERSION:
             raise RuntimeError("the cpu kernels were built from other source; reinstall disagg")
         if status == native.Status.CALL_FAILED:
-            failure, self._pass.failure = self._pass.failure, None
+            failure, self.current.failure = self.current.failure, None
             raise failure or RuntimeError("a call from the cpu kernels was interrupted")

@@ -1,24 +1,27 @@
-"""Builds a program: buffers for its activations, and checked arguments for its operations.
+"""Records a forward function as a native program: activation buffers, and a list of operations.
 
-Whatever an argument lets an operation index by the batch is given a bound here, so that native
-code never has to doubt an index.
+Each table that an operation indexes by the batch gets a bounds check, which runs before the pass,
+so that the kernels need none.
 """
 
 import ctypes
 import weakref
 from collections import defaultdict
-from typing import cast
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import Forward, InputBatch
+from disagg_worker.core.sequence import NONE
+from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.arena import Arena
 from disagg_worker.ops.cpu.program import NativeProgram
-from disagg_worker.ops.cpu.weights import ELEMENTS, Packed
 from disagg_worker.ops.interface import (
-    Forward,
     KVCache,
     KvScales,
     Norm,
@@ -28,6 +31,20 @@ from disagg_worker.ops.interface import (
     require,
 )
 
+ELEMENTS = {
+    torch.float32: native.Element.FLOAT,
+    torch.bfloat16: native.Element.BF16,
+    torch.float8_e4m3fn: native.Element.E4M3,
+}
+# What a forward function gets for a batch while it is recorded. To look inside it fails.
+_BATCH = cast(InputBatch, object())
+_MAX_GROUPS = 256
+
+
+class Packed(NamedTuple):
+    memory: Tensor
+    layout: native.Matrix
+
 
 class Activation:
     """Stands for a tensor during recording. It is not one, so that a torch operation on it, which
@@ -36,7 +53,7 @@ class Activation:
     def __init__(self, buffer: Tensor, kind: TokenSet) -> None:
         self.buffer = buffer
         self.kind = kind
-        self.width = buffer.shape[1]
+        self.shape, self.width = buffer.shape, buffer.shape[1]
         self.rows = native.Rows(buffer.data_ptr(), self.width, kind)
 
 
@@ -47,17 +64,17 @@ def recorded(x: object) -> Activation:
 
 
 class Recorder:
-    def __init__(self, program: NativeProgram, max_rows: int, max_outputs: int) -> None:
+    def __init__(self, program: NativeProgram, max_tokens: int, max_outputs: int) -> None:
         self.program = program
-        self._max_rows, self._max_outputs = max_rows, max_outputs
+        self._max_tokens, self._max_outputs = max_tokens, max_outputs
         self._arena = Arena()
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
         self._checks: set[tuple[type, bytes]] = set()
-        self.check(native.ShapeBound(max_rows, max_outputs))
+        self.check(native.ShapeBound(max_tokens, max_outputs))
 
     def activation(self, width: int, kind: TokenSet) -> Activation:
-        """Its buffer serves later operations once the forward function has let go of it."""
-        height = self._max_outputs if kind == TokenSet.OUTPUTS else self._max_rows
+        """Its buffer is reused once the forward function drops its last reference."""
+        height = self._max_outputs if kind == TokenSet.OUTPUTS else self._max_tokens
         spare = self._spare[height, width]
         if not spare:
             spare.append(self._arena.floats(height, width))
@@ -74,7 +91,7 @@ class Recorder:
         return cast(Tensor, out)
 
     def check(self, bound: ctypes.Structure) -> None:
-        """Every layer asks for the same ones, and a batch passes each once."""
+        """Adds a bounds check, once, however many layers ask for it."""
         if (key := (type(bound), bytes(bound))) not in self._checks:
             self._checks.add(key)
             self.add(bound)
@@ -83,7 +100,7 @@ class Recorder:
         self.check(native.Bound(subject, limit))
 
     def own(self, x: Tensor) -> Activation:
-        """An activation whose rows go with the batch's positions."""
+        """Requires an activation with a row for each local token."""
         source = recorded(x)
         require(
             source.kind != TokenSet.OUTPUTS, "attention needs every row, not the selected outputs"
@@ -137,11 +154,13 @@ class Recorder:
         )
 
 
-class Recording:
-    """The base of each family of operations."""
+class RecordingBackend(Backend):
+    """Calls a forward function once, to record it, and then replays it in one native call."""
 
-    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
-        self._library = library
+    def __init__(self, name: str, library_file: Path, threads: int) -> None:
+        super().__init__()
+        self.name = name
+        self._library = native.load_library(library_file)
         self._threads = threads
         self._recorder: Recorder | None = None
 
@@ -151,14 +170,14 @@ class Recording:
             raise RuntimeError("the cpu kernels run only in a function given to `compile`")
         return self._recorder
 
-    def compile(self, forward: Forward, *, max_rows: int, max_outputs: int) -> Forward:
+    def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
         program = NativeProgram(self._library, self._threads)
-        self._recorder = Recorder(program, max_rows, max_outputs)
+        # A kernel's check is compiled in the middle of the function that first uses that kernel.
+        outer, self._recorder = self._recorder, Recorder(program, max_tokens, max_outputs)
         try:
-            # There is no batch yet, and a forward function that looks inside this one fails.
-            result = recorded(forward(cast(InputBatch, None)))
+            result = recorded(forward(_BATCH))
         finally:
-            self._recorder = None
+            self._recorder = outer
         view = program.view(result.buffer, result.kind)
 
         def replay(batch: InputBatch) -> Tensor:
@@ -166,3 +185,66 @@ class Recording:
             return view()
 
         return replay
+
+    def call(
+        self,
+        function: Callable[..., None],
+        inputs: Sequence[Tensor],
+        batch: InputBatch,
+        *,
+        width: int,
+        rows: TokenSet | None = None,
+    ) -> Tensor:
+        sources = [recorded(x) for x in inputs]
+        require(bool(sources) or rows is not None, "a call without inputs needs `rows`")
+        out = self.recorder.activation(width, sources[0].kind if rows is None else rows)
+        program = self.recorder.program
+        views = [program.view(argument.buffer, argument.kind) for argument in (*sources, out)]
+        program.add_call(lambda: function(*(view() for view in views)))
+        return cast(Tensor, out)
+
+    def run_torch(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        gives: TokenSet | None,
+    ) -> Any:
+        """Records a call back into Python. A run on one padded token shows the result's width."""
+        leaves, structure = tree_flatten((args, kwargs))
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Activation)]
+        places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Activation)]
+        # The callback must not hold the activations, or their buffers would never be reused.
+        constants = [None if isinstance(leaf, Activation) else leaf for leaf in leaves]
+        current = self.recorder.program.current
+
+        def invoke(batch: InputBatch | None, tensors: Sequence[Tensor]) -> Any:
+            values = [batch if value is _BATCH else value for value in constants]
+            for place, tensor in zip(places, tensors, strict=True):
+                values[place] = tensor
+            given, named = tree_unflatten(values, structure)
+            return function(*given, **named)
+
+        def replay(*tensors: Tensor) -> None:
+            if (result := invoke(current.batch, tensors[:-1])) is not None:
+                tensors[-1].copy_(result)
+
+        sample = invoke(_one_padded_token(), [torch.zeros(1, x.width) for x in inputs])
+        width = 0 if sample is None else sample.shape[1]
+        rows = TokenSet.ALL if gives is None and not inputs else gives
+        out = self.call(replay, cast(list[Tensor], inputs), _BATCH, width=width, rows=rows)
+        return None if sample is None else out
+
+
+def _one_padded_token() -> InputBatch:
+    zero = torch.zeros(1, dtype=torch.int32)
+    return InputBatch(
+        input_ids=zero + NONE,
+        logits_indices=zero + NONE,
+        hidden_indices=zero + NONE,
+        first_local=zero,
+        positions=zero,
+        query_start_loc=zero.expand(2),
+        slots=zero,
+        block_tables=zero.expand(_MAX_GROUPS, 1, 1),
+    )

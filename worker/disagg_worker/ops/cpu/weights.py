@@ -1,8 +1,7 @@
 """Packs weights into the panels that the library multiplies by. Quantized ones keep their bits."""
 
-import ctypes
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,26 +11,16 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.arena import Arena
 from disagg_worker.ops.cpu.native import Element
+from disagg_worker.ops.cpu.recorder import ELEMENTS, Packed, RecordingBackend
 from disagg_worker.ops.interface import (
     ExpertWeights,
-    HiddenStates,
     PackedExperts,
     PackedWeight,
     Weight,
     require,
 )
 
-ELEMENTS = {
-    torch.float32: Element.FLOAT,
-    torch.bfloat16: Element.BF16,
-    torch.float8_e4m3fn: Element.E4M3,
-}
 _SCALE_ELEMENTS = ELEMENTS | {torch.uint8: Element.E8M0}
-
-
-class Packed(NamedTuple):
-    memory: Tensor
-    layout: native.Matrix
 
 
 def require_pairs(width: int, what: str, setting: str) -> None:
@@ -43,12 +32,10 @@ def require_pairs(width: int, what: str, setting: str) -> None:
         )
 
 
-class Packer:
-    """The loading half of `Kernels`."""
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
-        self._arena = Arena()
+class Packer(RecordingBackend):
+    @cached_property
+    def _arena(self) -> Arena:
+        return Arena()
 
     def pack(self, weight: Weight) -> PackedWeight:
         matrix = self._allocate(weight, gated=False, count=1)
@@ -79,9 +66,6 @@ class Packer:
             self._fill(down, index, weights.down)
             del weights  # Before the next one is read.
         return PackedExperts(experts.start, gate_up, down)
-
-    def features(self, width: int, max_rows: int) -> HiddenStates:
-        return HiddenStates(width, self._arena.floats(max_rows, width))
 
     def _allocate(self, weight: Weight, *, gated: bool, count: int) -> PackedWeight:
         layout = _layout(weight, gated)

@@ -1,127 +1,104 @@
-"""Writing to paged caches, and attending over them."""
-
-from collections.abc import Iterator
+"""Paged attention, as GQA and as MLA, and the RoPE and cache write that come before each."""
 
 import torch
 from torch import Tensor
 
-from disagg_worker.ops.batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales, Norm, RopeTables
-from disagg_worker.ops.torch.matrices import SLICE_ROWS
-from disagg_worker.ops.torch.rows import normalize
+from disagg_worker.ops.torch.elementwise import normalize
+from disagg_worker.ops.torch.linear import SLICE_ROWS
 
 
-class AttentionOperations:
-    def rope_and_cache(
-        self,
-        qkv: Tensor,
-        rope: RopeTables | None,
-        cache: KVCache,
-        batch: InputBatch,
-        *,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
-        query_scales: Tensor | None = None,
-    ) -> Tensor:
-        _, _, kv_heads, _, head_dim = cache.data.shape
-        heads = torch.unflatten(qkv.double(), 1, (-1, head_dim))
-        queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-        positions = torch.from_numpy(batch.positions).long()
-        keys = _rotate(normalize(keys, key_norm), rope, positions)
-        _write(torch.stack([keys, values], dim=1), cache, batch)
-        queries = _rotate(normalize(queries, query_norm), rope, positions).flatten(1)
-        if query_scales is not None:
-            queries = queries * query_scales[positions, None]
-        return queries.float()
-
-    def attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
-    ) -> Tensor:
-        return _attend(queries, cache, batch, scale, cache.data.shape[-1])
-
-    def mla_rope_and_cache(
-        self,
-        latent_queries: Tensor,
-        rope_queries: Tensor,
-        kv: Tensor,
-        norm: Norm,
-        rope: RopeTables,
-        cache: KVCache,
-        batch: InputBatch,
-    ) -> Tensor:
-        latent = len(norm.weight)
-        positions = torch.from_numpy(batch.positions).long()
-        latents, keys = kv.double()[:, None].tensor_split([latent], dim=2)
-        entries = torch.cat([normalize(latents, norm), _rotate(keys, rope, positions)], dim=2)
-        _write(entries[:, None], cache, batch)
-        turned = _rotate(
-            torch.unflatten(rope_queries.double(), 1, (-1, keys.shape[2])), rope, positions
-        )
-        return torch.cat(
-            [torch.unflatten(latent_queries, 1, (-1, latent)), turned.float()], 2
-        ).flatten(1)
-
-    def mla_attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, latent: int
-    ) -> Tensor:
-        return _attend(queries, cache, batch, scale, latent)
-
-
-def sequences(batch: InputBatch, group: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each own sequence's rows, and its block table in that group."""
-    starts = batch.row_starts.tolist()
-    for index, table in enumerate(torch.from_numpy(batch.block_tables[group]).long()):
-        yield torch.arange(starts[index], starts[index + 1]), table
-
-
-def _write(entries: Tensor, cache: KVCache, batch: InputBatch) -> None:
-    """`entries` are [row, part, head, width]."""
-    entries = entries / _factors(cache)
-    if cache.data.dtype == torch.float8_e4m3fn:
-        entries = entries.clamp(-FP8_MAX, FP8_MAX)
-    entries = entries.float().to(cache.data.dtype)
-    positions = torch.from_numpy(batch.positions).long()
-    for rows, table in sequences(batch, cache.group):
-        blocks, slots = _places(cache, table, positions[rows])
-        cache.data[blocks, :, :, slots] = entries[rows]
-
-
-def _attend(
-    queries: Tensor, cache: KVCache, batch: InputBatch, scale: float, value_width: int
+def rope_and_cache(
+    qkv: Tensor,
+    rope: RopeTables | None,
+    cache: KVCache,
+    batch: InputBatch,
+    *,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
+    query_scales: Tensor | None = None,
 ) -> Tensor:
-    """Keys are the cache's first part, and values the first `value_width` of its last."""
-    _, _, kv_heads, _, width = cache.data.shape
+    """Splits [queries | keys | values], applies QK-norm and RoPE, and caches the keys and values.
+
+    Returns the queries, each times its position's entry of the float32 `query_scales`."""
+    _, _, kv_heads, _, head_dim = cache.data.shape
+    heads = torch.unflatten(qkv.double(), 1, (-1, head_dim))
+    queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    keys = _rotate(normalize(keys, key_norm), rope, batch.positions)
+    _write(torch.stack([keys, values], dim=1), cache, batch)
+    queries = _rotate(normalize(queries, query_norm), rope, batch.positions).flatten(1)
+    if query_scales is not None:
+        queries = queries * query_scales[batch.positions, None]
+    return queries.to(qkv.dtype)
+
+
+def attention(queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float) -> Tensor:
+    """Causal GQA, within the cache's window."""
+    return mla_attention(queries, cache, batch, scale=scale, kv_lora_rank=cache.data.shape[-1])
+
+
+def mla_rope_and_cache(
+    latent_queries: Tensor,
+    rope_queries: Tensor,
+    kv: Tensor,
+    norm: Norm,
+    rope: RopeTables,
+    cache: KVCache,
+    batch: InputBatch,
+) -> Tensor:
+    """Caches `kv`, which is [latent | RoPE key], as [normalized latent | rotated key].
+
+    Returns [latent query | rotated query] for each head."""
+    rank = len(norm.weight)
+    latents, keys = kv.double()[:, None].tensor_split([rank], dim=2)
+    entries = torch.cat([normalize(latents, norm), _rotate(keys, rope, batch.positions)], dim=2)
+    _write(entries[:, None], cache, batch)
+    by_head = torch.unflatten(rope_queries.double(), 1, (-1, keys.shape[2]))
+    rotated = _rotate(by_head, rope, batch.positions).to(kv.dtype)
+    return torch.cat([torch.unflatten(latent_queries, 1, (-1, rank)), rotated], 2).flatten(1)
+
+
+def mla_attention(
+    queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, kv_lora_rank: int
+) -> Tensor:
+    """MLA in its absorbed form: a cached row is the key, and its latent is the value."""
+    _, _, kv_heads, block_size, width = cache.data.shape
     grouped = torch.unflatten(queries.double(), 1, (kv_heads, -1, width)) * scale
-    positions = torch.from_numpy(batch.positions).long()
-    firsts = torch.tensor(
-        [cache.attention_window.first_read(at) for at in batch.positions.tolist()]
-    )
-    result = grouped.new_empty(*grouped.shape[:3], value_width)
-    for rows, table in sequences(batch, cache.group):
-        context = torch.arange(int(firsts[rows[0]]), int(positions[rows[-1]]) + 1)
-        blocks, slots = _places(cache, table, context)
-        entries = cache.data[blocks, :, :, slots].double() * _factors(cache)
-        keys, values = entries[:, 0], entries[:, -1, :, :value_width]
-        for part in torch.split(rows, SLICE_ROWS):
+    positions = batch.positions.long()
+    firsts = positions.new_tensor(list(map(cache.attention_window.first_read, positions.tolist())))
+    result = grouped.new_zeros(*grouped.shape[:3], kv_lora_rank)
+    for tokens, tables in batch.sequences():
+        first, last = int(firsts[tokens[0]]), int(positions[tokens[-1]])
+        context = torch.arange(first, last + 1, device=queries.device)
+        blocks = tables[cache.group, context // block_size]
+        assert (blocks >= 0).all(), "a token needs a block that its table has dropped"
+        entries = cache.data[blocks, :, :, context % block_size].double() * _scales(cache)
+        keys, values = entries[:, 0], entries[:, -1, :, :kv_lora_rank]
+        for start in tokens[::SLICE_ROWS]:
+            part = slice(start, min(start + SLICE_ROWS, tokens.stop))
             scores = torch.einsum("rhgd,thd->hgrt", grouped[part], keys)
             hidden = (context > positions[part, None]) | (context < firsts[part, None])
             scores.masked_fill_(hidden, -torch.inf)
             result[part] = torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), values)
-    return result.flatten(1).float()
+    return result.flatten(1).to(queries.dtype)
 
 
-def _places(cache: KVCache, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    block_tokens = cache.data.shape[3]
-    blocks = table[positions // block_tokens]
-    assert (blocks >= 0).all(), "a row needs a block that its table has dropped"
-    return blocks, positions % block_tokens
+def _write(entries: Tensor, cache: KVCache, batch: InputBatch) -> None:
+    """`entries` are [token, part, head, width]."""
+    count, block_size = int(batch.query_start_loc[-1]), cache.data.shape[3]
+    entries = entries[:count] / _scales(cache)
+    if cache.data.dtype == torch.float8_e4m3fn:
+        entries = entries.clamp(-FP8_MAX, FP8_MAX)
+    slots = batch.slot_mapping(cache.group, block_size)[:count]
+    assert (slots >= 0).all(), "a token has no block"
+    cache.data[slots // block_size, :, :, slots % block_size] = entries.float().to(cache.data.dtype)
 
 
-def _factors(cache: KVCache) -> Tensor:
-    """For entries of [token, part, head, width]."""
+def _scales(cache: KVCache) -> Tensor:
     scales = cache.scales or KvScales()
-    factors = [scales.key, scales.value][: cache.data.shape[1]]
-    return torch.tensor(factors, dtype=torch.float64)[:, None, None]
+    by_part = [scales.key, scales.value][: cache.data.shape[1]]
+    return cache.data.new_tensor(by_part, dtype=torch.float64)[:, None, None]
 
 
 def _rotate(heads: Tensor, rope: RopeTables | None, positions: Tensor) -> Tensor:

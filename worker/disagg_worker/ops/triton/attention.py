@@ -1,11 +1,11 @@
-"""Paged causal attention with an online softmax. One kernel serves prefill and decode, with a
-tiling for each, and works on the pieces that `work.py` cuts.
+"""Paged causal attention with an online softmax (FlashAttention). One kernel serves prefill and
+decode, with a tiling for each, over the work items of `split_kv.py`.
 
-A line is one query head of one row. The heads that share a KV head lie side by side in a tile's
-lines, so they share its loads, and even a single row makes a tile for the tensor cores.
+A line is one query head of one token. A GQA group's heads are neighbouring lines of a tile, so they
+share its KV loads, and even one token fills a tensor-core tile.
 
-Latent attention is the case of one KV head whose value is also the start of its key. The rest of
-the key, its tail, has a dot of its own, since 512 + 64 features make two tiles and 576 make none.
+MLA is the case of one KV head whose value is the start of its key. The key's RoPE part, the tail,
+has a dot of its own, since 512 and 64 are powers of two and 576 is not.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
@@ -14,16 +14,17 @@ the key, its tail, has a dot of its own, since 512 + 64 features make two tiles 
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import KVCache, KvScales
-from disagg_worker.ops.triton.batch import DeviceBatch
 from disagg_worker.ops.triton.card import LEAST_TILE, tile_side
-from disagg_worker.ops.triton.split_kv import PIECE_FIELDS, SplitKVPlan
+from disagg_worker.ops.triton.split_kv import ITEM_FIELDS, AttentionPlan, SplitKVPlan
 
 MAX_HEAD_DIM = 256
 MAX_LATENT = 512
@@ -31,11 +32,11 @@ MAX_TAIL = 64
 _NO_WINDOW = 2**30
 _LEAST_TILE = tl.constexpr(LEAST_TILE)
 _MERGE_TILE_VALUES = 4096
-# Triton shares the stages between two loads, the block table's and then the block's. Five put the
-# blocks two tiles ahead of the arithmetic. With three, each tile would be waited for in full.
+# Triton divides pipeline stages between the block table's load and the KV's. Five prefetch KV two
+# tiles ahead, and three would not prefetch it at all.
 _STAGES = 5
-_PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
-# Stands for the best score of a line that has seen no key. Minus infinity would breed NaN.
+_ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
+# The running maximum before any key. Minus infinity would give NaN when subtracted from itself.
 NO_SCORE = tl.constexpr(-1e30)
 
 
@@ -44,13 +45,13 @@ class Tiling:
     lines: int
     keys: int
     warps: int
-    # The most for one thread, or None for all that there are.
+    # The limit per thread, if any.
     registers: int | None = None
     stages: int = _STAGES
 
 
 def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
-    """Bound by the tensor cores: the largest tiles that registers and shared memory hold."""
+    """Compute-bound: the largest tiles that registers and shared memory hold."""
     lines, keys = (128, 128) if element_bytes == 2 else (32, 32)
     # The queries, and three tiles each of keys and values.
     while keys > LEAST_TILE and (lines + 6 * keys) * width * element_bytes >= shared_bytes:
@@ -59,15 +60,14 @@ def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
 
 
 def decode_tiling(width: int, element_bytes: int, cached_bytes: int, run_lines: int) -> Tiling:
-    """Bound by memory. A program that has to wait for a place on the card runs nearly alone, so
-    they are small enough for four or more to share a multiprocessor's shared memory."""
+    """Memory-bound: tiles are small enough for four or more programs to share an SM."""
     lines = min(tile_side(run_lines), 32)
     keys = min(max(8192 // (width * cached_bytes), LEAST_TILE), 64)
     return Tiling(lines, keys, warps=4, registers=168 if element_bytes == 2 else None)
 
 
 def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tiling:
-    """Bound by registers. The 64 lines that wider tensor-core instructions need would spill."""
+    """MLA is register-bound: the 64 lines that wgmma needs would spill."""
     if element_bytes > 2:
         return Tiling(lines=16, keys=16, warps=8, stages=2)
     if run_lines > 16 and shared_bytes >= 112 * 1024:
@@ -79,7 +79,7 @@ def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tili
 def attend(
     queries: Tensor,
     cache: KVCache,
-    batch: DeviceBatch,
+    batch: InputBatch,
     scale: float,
     shared_bytes: int,
     latent: int | None = None,
@@ -88,38 +88,39 @@ def attend(
     heads, head_dim = queries.shape[1] // key_dim, latent or key_dim
     group, width = heads // kv_heads, tile_side(head_dim)
     element_bytes = max(queries.element_size(), cache.data.element_size())
-    decode, prefill = batch.capacity.decode, batch.capacity.prefill
+    plan = cast(AttentionPlan, batch.attention_plan)
+    decode, prefill = plan.decode, plan.prefill
     scales, window = (
         cache.scales or KvScales(),
         min(cache.attention_window.window or _NO_WINDOW, _NO_WINDOW),
     )
     out = queries.new_empty((len(queries), heads * head_dim))
 
-    def tiling_for(division: SplitKVPlan) -> Tiling:
+    def tiling_for(split: SplitKVPlan) -> Tiling:
         if latent:
-            return latent_tiling(element_bytes, division.run_rows * group, shared_bytes)
-        if division is decode:
+            return latent_tiling(element_bytes, split.tile_tokens * group, shared_bytes)
+        if split is decode:
             cached_bytes = cache.data.element_size() if element_bytes == 2 else element_bytes
-            return decode_tiling(width, element_bytes, cached_bytes, division.run_rows * group)
+            return decode_tiling(width, element_bytes, cached_bytes, split.tile_tokens * group)
         return prefill_tiling(width, element_bytes, shared_bytes)
 
-    def launch(division: SplitKVPlan, pieces: Tensor, merges: Tensor) -> None:
-        tiling = tiling_for(division)
-        lines = division.split_pieces * division.run_rows * heads
+    def launch(split: SplitKVPlan, work_items: Tensor, merges: Tensor) -> None:
+        tiling = tiling_for(split)
+        lines = split.split_items * split.tile_tokens * heads
         partials = queries.new_empty((lines, head_dim), dtype=torch.float32)
         log_sums = queries.new_empty(lines, dtype=torch.float32)
-        shape = {"HEADS": heads, "HEAD_DIM": head_dim, "RUN_ROWS": division.run_rows}
-        tiles = triton.cdiv(division.run_rows * group, tiling.lines)
-        attention_kernel[kv_heads * tiles, division.pieces](
+        shape = {"HEADS": heads, "HEAD_DIM": head_dim, "TILE_TOKENS": split.tile_tokens}
+        tiles = triton.cdiv(split.tile_tokens * group, tiling.lines)
+        attention_kernel[kv_heads * tiles, split.work_items](
             queries,
             cache.data,
             out,
             partials,
             log_sums,
-            pieces,
+            work_items,
             batch.positions,
-            batch.row_tables[cache.group],
-            batch.lists,
+            batch.table_offsets[cache.group],
+            batch.block_tables,
             cache.data.stride(0),
             window,
             window if cache.attention_window.chunked else _NO_WINDOW,
@@ -137,25 +138,25 @@ def attend(
             num_stages=tiling.stages,
             maxnreg=tiling.registers,
         )
-        # Decode merges many pieces of a few lines, and prefill a few pieces of many.
-        at_once = 16 if division is decode else 1
+        # Decode merges many splits of a few lines, and prefill a few splits of many.
+        at_once = 16 if split is decode else 1
         at_once = min(at_once, _MERGE_TILE_VALUES // width)
         tile_lines = _MERGE_TILE_VALUES // (at_once * width)
-        merge_kernel[triton.cdiv(division.run_rows * heads, tile_lines), len(merges)](
+        merge_kernel[triton.cdiv(split.tile_tokens * heads, tile_lines), len(merges)](
             partials,
             log_sums,
             out,
-            pieces,
+            work_items,
             merges,
             **shape,
             WIDTH=width,
             LINES=tile_lines,
-            PIECES=at_once,
+            SPLITS=at_once,
         )
 
-    if prefill.runs:
-        launch(prefill, batch.prefill_pieces, batch.prefill_merges)
-    launch(decode, batch.decode_pieces, batch.decode_merges)
+    if prefill.query_tiles:
+        launch(prefill, *plan.prefill_work)
+    launch(decode, *plan.decode_work)
     return out
 
 
@@ -166,10 +167,10 @@ def attention_kernel(
     out: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
-    pieces: tl.tensor,
+    work_items: tl.tensor,
     positions: tl.tensor,
     row_tables: tl.tensor,
-    lists: tl.tensor,
+    block_tables: tl.tensor,
     block_stride: tl.tensor,
     window: tl.tensor,
     chunk: tl.tensor,
@@ -177,7 +178,7 @@ def attention_kernel(
     value_scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    RUN_ROWS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     TAIL: tl.constexpr,
     TAIL_WIDTH: tl.constexpr,
@@ -186,12 +187,12 @@ def attention_kernel(
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """One tile of lines of one KV head, over one piece. Scores are in powers of two."""
+    """One tile of lines of one KV head, over one KV split. The softmax is in base 2."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     KEY_DIM: tl.constexpr = HEAD_DIM + TAIL
     PLANE: tl.constexpr = BLOCK_TOKENS * KEY_DIM
     kv_head, first_line = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * LINES
-    record = pieces + tl.program_id(1) * _PIECE_FIELDS
+    record = work_items + tl.program_id(1) * _ITEM_FIELDS
     first_row, rows = tl.load(record), tl.load(record + 1)
     piece, piece_count = tl.load(record + 2), tl.load(record + 3)
     if first_line >= rows * GROUP:
@@ -209,17 +210,17 @@ def attention_kernel(
         real_tail = (row < rows)[:, None] & (tail < KEY_DIM)
         q_tail = _queries(queries + places * KEY_DIM + tail, real_tail, cache)
 
-    table = lists + tl.load(row_tables + first_row)
+    table = block_tables + tl.load(row_tables + first_row)
     run_position = tl.load(positions + first_row)
     first = run_position + first_line // GROUP
     last = run_position + tl.minimum((first_line + LINES - 1) // GROUP, rows - 1)
     position = tl.minimum(run_position + row, last)[:, None]
     oldest = _first_read(first, window, chunk)
 
-    # This piece's tiles of keys are [start, end). Every line sees all of [clear_start, clear_end).
-    share = tl.cdiv(last // KEYS + 1 - oldest // KEYS, piece_count)
-    start = oldest // KEYS + piece * share
-    end = tl.maximum(tl.minimum(start + share, last // KEYS + 1), start)
+    # This split's tiles of keys are [start, end). Every line sees all of [clear_start, clear_end).
+    split_tokens = tl.cdiv(last // KEYS + 1 - oldest // KEYS, piece_count)
+    start = oldest // KEYS + piece * split_tokens
+    end = tl.maximum(tl.minimum(start + split_tokens, last // KEYS + 1), start)
     clear_start = _clamp(tl.cdiv(_first_read(last, window, chunk), KEYS), start, end)
     clear_end = _clamp((first + 1) // KEYS, clear_start, end)
 
@@ -256,7 +257,7 @@ def attention_kernel(
     if piece_count == 1:
         tl.store(out + places * HEAD_DIM + features, mixed, real)
     else:
-        kept = (tl.program_id(1).to(tl.int64) * RUN_ROWS + row) * HEADS + head
+        kept = (tl.program_id(1).to(tl.int64) * TILE_TOKENS + row) * HEADS + head
         tl.store(partials + kept[:, None] * HEAD_DIM + features, mixed, real)
         tl.store(log_sums + kept, best + tl.log2(total), row < rows)
 
@@ -266,20 +267,20 @@ def merge_kernel(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
-    pieces: tl.tensor,
+    work_items: tl.tensor,
     merges: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    RUN_ROWS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,
-    PIECES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
-    """Averages a split run's pieces, each weighted by its share of the softmax's sum."""
+    """Merges a query tile's KV splits, weighted by their log-sum-exp."""
     first_piece = tl.load(merges + tl.program_id(1))
     if first_piece < 0:
         return
-    record = pieces + first_piece * _PIECE_FIELDS
+    record = work_items + first_piece * _ITEM_FIELDS
     first_row, rows, piece_count = tl.load(record), tl.load(record + 1), tl.load(record + 3)
     if tl.program_id(0) * LINES >= rows * HEADS:
         return
@@ -289,9 +290,9 @@ def merge_kernel(
     best = tl.full([LINES], NO_SCORE, tl.float32)
     total = tl.zeros([LINES], tl.float32)
     mixed = tl.zeros([LINES, WIDTH], tl.float32)
-    for start in range(0, piece_count, PIECES):
-        piece = start + tl.arange(0, PIECES)[:, None]
-        kept = (first_piece + piece).to(tl.int64) * RUN_ROWS * HEADS + lines[None, :]
+    for start in range(0, piece_count, SPLITS):
+        piece = start + tl.arange(0, SPLITS)[:, None]
+        kept = (first_piece + piece).to(tl.int64) * TILE_TOKENS * HEADS + lines[None, :]
         real = (piece < piece_count) & (lines < rows * HEADS)[None, :]
         sums = tl.load(log_sums + kept, real, other=NO_SCORE)
         parts = tl.load(
@@ -328,7 +329,7 @@ def _slots(
 
 @triton.jit
 def _first_read(position: tl.tensor, window: tl.tensor, chunk: tl.tensor):
-    """As `Retention.first_read`. A chunk is never longer than the window."""
+    """As `AttentionWindow.first_read`. A chunk is never longer than the window."""
     return tl.maximum(position - window + 1, position - position % chunk)
 
 
@@ -354,7 +355,7 @@ def _read(
     """A tile's scores and values."""
     features = tl.arange(0, q.shape[1])[None, :]
     k = tl.load(entries + features, (features < HEAD_DIM) & live, other=0.0).to(q.dtype)
-    # The precision concerns float32 alone, which would otherwise be cut to ten bits.
+    # The precision concerns float32 alone, which would otherwise use TF32.
     if TAIL:
         tail = tl.arange(0, q_tail.shape[1])[None, :]
         k_tail = tl.load(entries + HEAD_DIM + tail, (tail < TAIL) & live, other=0.0).to(q.dtype)
@@ -362,7 +363,7 @@ def _read(
         scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
         v = k
         if entries.dtype.element_ty != q.dtype:
-            # A tile that is converted for two dots is not loaded ahead, so each gets its own copy.
+            # A tile that is converted for two dots is not prefetched, so each gets its own copy.
             # The second comes from the L2 cache, and its policy keeps the two loads from merging.
             wanted = (features < HEAD_DIM) & live
             v = tl.load(entries + features, wanted, other=0.0, eviction_policy="evict_first")

@@ -1,4 +1,4 @@
-"""Which device the kernels run on, and the facts about it that shape their launches."""
+"""The GPU that the kernels run on, and the limits that size their launches."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ STAND_IN = Card(multiprocessors=8, shared_bytes=227 * 1024, has_fp8=True)
 
 
 def tile_side(count: int) -> int:
-    """The least that holds so many."""
+    """The smallest tile side that holds `count`."""
     return int(max(triton.next_power_of_2(count), LEAST_TILE))
 
 

@@ -14,8 +14,9 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
-from disagg_worker.ops.triton.split_kv import spread
+from disagg_worker.batch.input_batch import spread
 
 # What one thread moves at once. Eight tokens of any plane of the pool are a multiple of it.
 _UNIT_BYTES = 16
@@ -66,3 +67,19 @@ def copy_kernel(source: tl.tensor, destination: tl.tensor, parts: tl.tensor, UNI
     tl.store(
         destination.to(tl.pointer_type(tl.int32)) + tl.load(part + 1) * 4 + words, values, real
     )
+
+
+def check_copies(device: torch.device) -> None:
+    """No torch version can stand in for this kernel, so a worker does not start if it is wrong."""
+    pool = torch.randint(256, (40_000,), dtype=torch.uint8, generator=torch.Generator())
+    spans, expected = [(20_000, 20_000), (16, 48)], torch.zeros_like(pool)
+    for offset, size in spans:
+        expected[offset : offset + size] = pool[offset : offset + size]
+    packed, copy = (torch.zeros_like(pool, device=device) for _ in range(2))
+    copy_spans(pool.to(device), spans, packed, to_pool=False)
+    copy_spans(copy, spans, packed, to_pool=True)
+    if not torch.equal(copy.cpu(), expected):
+        raise ConfigError(
+            "engine.device: KV blocks change on their way through a transfer's buffer on this GPU; "
+            "set it to cpu, and report this with the model of the GPU"
+        )

@@ -1,8 +1,7 @@
-"""Multiplies by weights that cuBLAS cannot take: quantized ones, and one for each head.
+"""The GEMMs that cuBLAS does not do here: by quantized weights (W8A16, W4A16), and per head.
 
-A quantized tile is read packed and widened in registers, so memory only ever holds the codes. The
-weight is the dot's left side: that is the side that the tensor cores take from registers and want
-64 rows of, which a decode step's activations do not have.
+Weights are dequantized in registers. The weight is the dot's left operand, which tensor cores read
+from registers and need 64 rows of; a decode step's activations have fewer. `depth` is K.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
@@ -22,7 +21,7 @@ from disagg_worker.ops.triton import rowwise
 
 # Up to here, reading a tile of the weight again from the L2 cache costs less than idle programs.
 _DECODE_ROWS = 64
-# A shorter part of the depth would cost more to add up than it saves.
+# A shorter split-K slice would cost more to reduce than it saves.
 _LEAST_SPLIT_DEPTH = 512
 
 
@@ -35,7 +34,7 @@ class Tiling:
     stages: int
 
 
-# Bound by memory, and by the tensor cores. Float32 has none, and needs more registers for less.
+# Decode is memory-bound and prefill compute-bound. Float32 uses no tensor cores.
 _DECODE = Tiling(rows=16, columns=64, depth=128, warps=4, stages=4)
 _PREFILL = Tiling(rows=128, columns=128, depth=64, warps=8, stages=3)
 _FLOAT32 = Tiling(rows=32, columns=64, depth=32, warps=4, stages=2)
@@ -76,9 +75,9 @@ def multiply(
     add: Tensor | None,
     multiprocessors: int,
 ) -> Tensor:
-    """`weight` has the heads' rows one after another. The result takes the place of `add`.
+    """`weight` has the heads' rows one after another. The result overwrites `add`.
 
-    A few rows make too few tiles to keep a card's memory busy, so the depth is split as well."""
+    Decode uses split-K, since it has too few tiles to saturate memory bandwidth."""
     (all_columns, depth), decode = weight.shape, len(x) <= _DECODE_ROWS
     tiling, columns = tiling_for(x.dtype, decode=decode), all_columns // heads
     tiles = (triton.cdiv(len(x), tiling.rows), triton.cdiv(columns, tiling.columns))
@@ -162,7 +161,7 @@ def product(
 ):
     """Float32 [input, weight row], over some tiles of the depth. `inputs` point at real rows.
 
-    `SPAN` neighbours along the depth always have one scale."""
+    Each `SPAN` consecutive values along K share a scale."""
     COLUMNS: tl.constexpr = weight_rows.shape[0]
     CODES: tl.constexpr = DEPTH if ELEMENT == "plain" or ELEMENT == "e4m3" else DEPTH // 2
     codes = weight[0] + weight_rows[:, None] * code_stride
@@ -180,7 +179,7 @@ def product(
             factors = _factors(tl.load(scales, groups < scale_stride, other=0.0))
             values = tl.reshape(values, [COLUMNS, DEPTH // SPAN, SPAN]).to(tl.float32)
             values = tl.reshape(values * factors[:, :, None], [COLUMNS, DEPTH])
-        # The precision concerns float32 alone, which would otherwise be cut to ten bits.
+        # The precision concerns float32 alone, which would otherwise use TF32.
         total = tl.dot(values.to(x.dtype), tl.trans(x), total, input_precision="ieee")
     if ELEMENT != "plain":
         total *= tl.load(weight[2] + weight_rows)[:, None]
@@ -189,7 +188,7 @@ def product(
 
 @triton.jit
 def _widen(codes: tl.tensor, ELEMENT: tl.constexpr):
-    """Moves bits into a float16's places, since converting an integer takes a slow instruction."""
+    """Dequantizes to float16 with bit operations, since integer conversion is slow."""
     if ELEMENT == "plain":
         values = codes
     elif ELEMENT == "e4m3":

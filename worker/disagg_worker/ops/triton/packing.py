@@ -1,4 +1,4 @@
-"""Weights on the device keep the form that they come in, with several stacked by rows."""
+"""Weights on the GPU keep their checkpoint's format. Several are stacked by rows."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""One pass over a step's heads: the optional norm, the rotation, and the write to the cache."""
+"""Fused QK-norm, RoPE and KV cache write, for GQA and for MLA."""
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales, Norm, RopeTables
-from disagg_worker.ops.triton.batch import DeviceBatch
 
-# Of one half of the heads in a tile: eight values for each thread of four warps.
+# In each of a tile's two halves: eight values for each thread of four warps.
 _TILE_VALUES = 1024
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
@@ -20,7 +20,7 @@ def rope_and_cache(
     qkv: Tensor,
     rope: RopeTables | None,
     cache: KVCache,
-    batch: DeviceBatch,
+    batch: InputBatch,
     norms: tuple[Norm | None, Norm | None],
     query_scales: Tensor | None,
 ) -> Tensor:
@@ -38,8 +38,8 @@ def rope_and_cache(
         rope and rope.sin,
         query_scales,
         batch.positions,
-        batch.row_tables[cache.group],
-        batch.lists,
+        batch.table_offsets[cache.group],
+        batch.block_tables,
         *(norm and norm.weight for norm in norms),
         *(float(norm.epsilon) if norm else 0.0 for norm in norms),
         1 / scales.key,
@@ -63,7 +63,7 @@ def mla_rope_and_cache(
     norm: Norm,
     rope: RopeTables,
     cache: KVCache,
-    batch: DeviceBatch,
+    batch: InputBatch,
 ) -> Tensor:
     half, latent = rope.cos.shape[1], len(norm.weight)
     heads, width = latent_queries.shape[1] // latent, triton.next_power_of_2(latent)
@@ -78,8 +78,8 @@ def mla_rope_and_cache(
         rope.cos,
         rope.sin,
         batch.positions,
-        batch.row_tables[cache.group],
-        batch.lists,
+        batch.table_offsets[cache.group],
+        batch.block_tables,
         norm.weight,
         float(norm.epsilon),
         1 / (cache.scales or KvScales()).key,
@@ -107,7 +107,7 @@ def rope_kernel(
     query_scales: tl.tensor,
     positions: tl.tensor,
     row_tables: tl.tensor,
-    lists: tl.tensor,
+    block_tables: tl.tensor,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
     query_epsilon: tl.tensor,
@@ -123,7 +123,7 @@ def rope_kernel(
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,
 ):
-    """A line is one query, key or value head of one row, held as its two halves."""
+    """A line is one query, key or value head of one token, held as its two halves."""
     lines = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
     row, head = lines // (HEADS + 2 * KV_HEADS), lines % (HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
@@ -150,7 +150,7 @@ def rope_kernel(
     tl.store(query + HALF, high * gain, real & is_query)
 
     table = tl.load(row_tables + row, (row < row_count) & ~is_query, other=-1)
-    block = tl.load(lists + table + position // BLOCK_TOKENS, table >= 0, other=-1)
+    block = tl.load(block_tables + table + position // BLOCK_TOKENS, table >= 0, other=-1)
     slot = (head - HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
     entry = cache + block.to(tl.int64) * block_stride + slot * (2 * HALF) + features
     factor = tl.where(is_value, value_factor, key_factor)
@@ -169,7 +169,7 @@ def latent_rope_kernel(
     sines: tl.tensor,
     positions: tl.tensor,
     row_tables: tl.tensor,
-    lists: tl.tensor,
+    block_tables: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
     factor: tl.tensor,
@@ -183,13 +183,13 @@ def latent_rope_kernel(
     HALF_WIDTH: tl.constexpr,
     LINES: tl.constexpr,
 ):
-    """A line is one query head of one row or, after those, the row's key."""
+    """A line is one query head of one token or, after those, the token's key."""
     lines = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     row, head = lines // (HEADS + 1), lines % (HEADS + 1)
     is_query, is_key = (row < row_count) & (head < HEADS), (row < row_count) & (head == HEADS)
     position = tl.load(positions + row, row < row_count, other=0)
     table = tl.load(row_tables + row, is_key, other=-1)
-    block = tl.load(lists + table + position // BLOCK_TOKENS, table >= 0, other=-1)
+    block = tl.load(block_tables + table + position // BLOCK_TOKENS, table >= 0, other=-1)
     query_line, key = row * HEADS + head, kv + row * (LATENT + 2 * HALF)
     query = queries + query_line * (LATENT + 2 * HALF)
     entry = cache + block.to(tl.int64) * block_stride
@@ -229,7 +229,7 @@ def _rotate(
 def _normalize(
     low: tl.tensor,
     high: tl.tensor,
-    top_k: tl.tensor,
+    selected: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
     features: tl.tensor,
@@ -239,8 +239,8 @@ def _normalize(
     low_weight = tl.load(weight + features, features < HALF, other=0.0)
     high_weight = tl.load(weight + HALF + features, features < HALF, other=0.0)
     return (
-        tl.where(top_k, low * factor * low_weight, low),
-        tl.where(top_k, high * factor * high_weight, high),
+        tl.where(selected, low * factor * low_weight, low),
+        tl.where(selected, high * factor * high_weight, high),
     )
 
 

@@ -1,4 +1,4 @@
-"""The kernels that treat each row alone. Each computes in float32 and rounds once."""
+"""Embedding, gather, RMSNorm, SwiGLU and sums. Each computes in float32 and rounds once."""
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
@@ -11,26 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.ops.interface import Norm
-from disagg_worker.ops.triton.batch import DeviceBatch
 
 # Sixteen values for each thread of four warps. Narrow rows share a tile.
 _TILE_VALUES = 2048
 
 
-def embed(table: Tensor, batch: DeviceBatch, first: int) -> Tensor:
-    out = table.new_empty((len(batch.tokens), table.shape[1]))
+def embed(table: Tensor, tokens: Tensor, first: int) -> Tensor:
+    out = table.new_empty((len(tokens), table.shape[1]))
     grid, tile = _tiles(out)
-    embed_kernel[grid](
-        table,
-        out,
-        batch.tokens,
-        batch.carried_from,
-        batch.sampled,
-        first,
-        len(table),
-        len(out),
-        **tile,
-    )
+    embed_kernel[grid](table, out, tokens, first, len(table), len(out), **tile)
     return out
 
 
@@ -52,7 +41,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def gate(gate_up: Tensor, limit: float | None) -> Tensor:
-    """`silu(gate) * up`, of rows of [gate | up]."""
+    """SwiGLU, of rows of [gate | up]."""
     out = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
     grid, tile = _tiles(out)
     gate_kernel[grid](gate_up, out, as_limit(limit), len(out), **tile)
@@ -72,7 +61,7 @@ def add_up(
     ids: Tensor | None = None,
     kept_ids: range = range(0),
 ) -> None:
-    """Sums [row, term, feature] in the order of the terms, so that no run differs from another.
+    """Sums [row, term, feature] over its terms in a fixed order, so it is deterministic.
 
     `weights` and `ids` are [row, term]. A term whose id is not kept is not even read."""
     grid, tile = _tiles(out)
@@ -106,15 +95,6 @@ def _tile(row_count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS
 
 
 @triton.jit
-def row_tokens(
-    tokens: tl.tensor, carried_from: tl.tensor, sampled: tl.tensor, rows: tl.tensor, real: tl.tensor
-):
-    """Negative for padding, and where the last pass sampled nothing to carry."""
-    source = tl.load(carried_from + rows, real, other=-1)
-    return tl.load(sampled + source, source >= 0, other=tl.load(tokens + rows, real, other=-1))
-
-
-@triton.jit
 def gated(opening: tl.tensor, up: tl.tensor, limit: tl.tensor):
     # Unlike a minimum, these keep NaN.
     opening = tl.where(opening > limit, limit, opening)
@@ -127,8 +107,6 @@ def embed_kernel(
     table: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    carried_from: tl.tensor,
-    sampled: tl.tensor,
     first: tl.tensor,
     vocab: tl.tensor,
     row_count: tl.tensor,
@@ -137,7 +115,7 @@ def embed_kernel(
     COLUMNS: tl.constexpr,
 ):
     rows, columns, real = _tile(row_count, WIDTH, ROWS, COLUMNS)
-    token = row_tokens(tokens, carried_from, sampled, rows, rows < row_count).to(tl.int64) - first
+    token = tl.load(tokens + rows, rows < row_count, other=-1).to(tl.int64) - first
     here = (token >= 0) & (token < vocab)
     values = tl.load(table + token * WIDTH + columns, real & here, other=0.0)
     tl.store(out + rows * WIDTH + columns, values, real)

@@ -1,10 +1,10 @@
-"""The keyed race of `sampling/sampler.py`, on the device and with no sort.
+"""Keyed Gumbel-max sampling with top-k and top-p, with no sort.
 
-The first kernel spreads over the card, and sums up each group of tokens. The second has a program
+The first kernel reduces each group of tokens to its maximum and its sum. The second has a program
 for each row. A greedy or unfiltered draw needs only those summaries and the winning group. Top-k
 and top-p list the few tokens that could be kept, and bisect that list for the last one that is.
 
-A rank is a value's bits above its token's reversed id. So no two are equal, lower ids win ties,
+A rank is a sort key: a value's bits, then its token's inverted id. So lower ids win ties,
 and a filter keeps exactly the ranks at or above some cut.
 """
 
@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.ops.triton.batch import NONE, DeviceBatch
-from disagg_worker.sampling.gumbel import GROUP_TOKENS, HOPELESS_LOGIT
+from disagg_worker.core.sequence import GROUP_TOKENS, HOPELESS_LOGIT, NONE
+from disagg_worker.ops.interface import SamplingTensors
 
 _GROUP = tl.constexpr(GROUP_TOKENS)
 _TILE_GROUPS = tl.constexpr(16)
@@ -33,27 +33,19 @@ _ABOVE_ALL_RANKS = tl.constexpr(2**56)
 MAX_VOCAB = 2**20
 
 
-def sample(logits: Tensor, batch: DeviceBatch) -> None:
+def sample(logits: Tensor, params: SamplingTensors) -> Tensor:
     rows, vocab = logits.shape
     groups = triton.next_power_of_2(triton.cdiv(vocab, GROUP_TOKENS))
     peaks, sums = (logits.new_empty((rows, groups), dtype=torch.float32) for _ in range(2))
     shortlists = logits.new_empty((rows, 2, vocab), dtype=torch.int32)
-    shared = (logits, peaks, sums, batch.sampled_positions, batch.temperatures)
+    sampled = logits.new_empty(rows, dtype=torch.int32)
     summary_kernel[triton.cdiv(vocab, _TILE.value), rows](
-        *shared, batch.banned_starts, batch.banned_ends, batch.lists, VOCAB=vocab, GROUPS=groups
+        logits, peaks, sums, params.positions, params.temperatures, VOCAB=vocab, GROUPS=groups
     )
     draw_kernel[(rows,)](
-        *shared,
-        batch.top_ks,
-        batch.top_ps,
-        batch.seeds,
-        batch.choices,
-        shortlists,
-        batch.sampled,
-        VOCAB=vocab,
-        GROUPS=groups,
-        num_warps=16,
+        logits, peaks, sums, *params, shortlists, sampled, VOCAB=vocab, GROUPS=groups, num_warps=16
     )
+    return sampled
 
 
 @triton.jit
@@ -63,30 +55,18 @@ def summary_kernel(
     sums: tl.tensor,
     positions: tl.tensor,
     temperatures: tl.tensor,
-    banned_starts: tl.tensor,
-    banned_ends: tl.tensor,
-    lists: tl.tensor,
     VOCAB: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
-    """Bans tokens in place. Then gives each group's best logit, or infinity if one of its logits is
-    not finite, and its weight beside that best token's."""
+    """Writes each group's maximum, or infinity if it has a NaN, and its sum of exp(logit - max)."""
     row = tl.program_id(1)
     if tl.load(positions + row) < 0:
         return
     groups = tl.program_id(0) * _TILE_GROUPS + tl.arange(0, _TILE_GROUPS)
     ids = groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
     logits += row.to(tl.int64) * VOCAB
-    values = tl.load(logits + ids, ids < VOCAB, other=0.0).to(tl.float32)
-    broken = tl.max(tl.where(tl.abs(values) < _INFINITY, 0, 1), 1) > 0
-
-    first_ban, end_ban = tl.load(banned_starts + row), tl.load(banned_ends + row)
-    values = tl.where(ids < VOCAB, values, -_INFINITY)
-    for ban in range(first_ban, end_ban):
-        values = tl.where(ids == tl.load(lists + ban), -_INFINITY, values)
-    if end_ban > first_ban:
-        tl.store(logits + ids, values, ids < VOCAB)
-
+    values = _logits(logits, ids, VOCAB)
+    broken = tl.max(tl.where(values < _INFINITY, 0, 1), 1) > 0
     peak = tl.max(values, 1)
     temperature = tl.load(temperatures + row)
     base = tl.where(peak == -_INFINITY, 0.0, peak)[:, None]
@@ -192,7 +172,7 @@ def _cuts(
 
 @triton.jit
 def _floor_of_top(peak: tl.tensor, count: tl.tensor):
-    """A logit that `count` groups reach, and so as many tokens. Sixteen bits of it are enough."""
+    """A lower bound on the `count`-th largest logit, from the top 16 bits of group maxima."""
     bits = _ordered_bits(peak)
     floor = tl.full([], 0, tl.int64)
     for bit in range(31, 15, -1):
@@ -270,9 +250,9 @@ def _survey(
 
 
 @triton.jit
-def _append(listed: tl.tensor, count: tl.tensor, ids: tl.tensor, top_k: tl.tensor):
-    ones = top_k.to(tl.int32)
-    tl.store(listed + count + tl.cumsum(ones, 0) - 1, ids, top_k)
+def _append(listed: tl.tensor, count: tl.tensor, ids: tl.tensor, selected: tl.tensor):
+    ones = selected.to(tl.int32)
+    tl.store(listed + count + tl.cumsum(ones, 0) - 1, ids, selected)
     return count + tl.sum(ones, 0)
 
 
@@ -315,7 +295,7 @@ def _logits(logits: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr):
 
 @triton.jit
 def _weights(values: tl.tensor, best: tl.tensor, temperature: tl.tensor):
-    """A token that is banned, or past the vocabulary's end, has none."""
+    """Unnormalized probabilities. A masked token, or one past the vocabulary, gets 0."""
     scaled = tl.maximum((values - best) / temperature, _HOPELESS_LOGIT)
     return tl.where(values == -_INFINITY, 0.0, tl.exp(scaled))
 

@@ -18,7 +18,7 @@ from disagg_worker.models.families.deepseek_v4.attention import (
     Pooling,
 )
 from disagg_worker.models.families.deepseek_v4.layer import StreamLayer, StreamMtpLayer, Streams
-from disagg_worker.ops.compressed import MAX_ROW_WIDTH, STREAM_COUNTS
+from disagg_worker.ops.interface import MAX_ROW_WIDTH, STREAM_COUNTS
 
 ARCHITECTURES = ("DeepseekV4ForCausalLM",)
 

@@ -15,8 +15,7 @@ from disagg_worker.layers.builder import Builder, WeightSlice
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.layers.sharding import own_heads, scaled
-from disagg_worker.ops.compressed import Compressor, Selection
-from disagg_worker.ops.interface import RopeTables
+from disagg_worker.ops.interface import Compressor, IndexerInputs, RopeTables
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,7 +67,7 @@ class Pooling:
         def compress(ctx: ForwardContext, x: Tensor) -> Compressor:
             tail, rows = ctx.cache(layer, f"{self.cache} tail"), ctx.cache(layer, self.cache)
             compressor = Compressor(ratio=self.ratio, bias=bias, norm=norm, tail=tail, rows=rows)
-            ctx.kernels.compressed.compress(project(ctx, x), compressor, rope, ctx.batch)
+            ctx.ops.compress(project(ctx, x), compressor, rope, ctx.batch)
             return compressor
 
         return compress
@@ -83,7 +82,7 @@ class Indexer:
 
     def build(
         self, b: Builder, name: str, layer: int, rope: RopeTables
-    ) -> Callable[[ForwardContext, Tensor, Tensor], Selection]:
+    ) -> Callable[[ForwardContext, Tensor, Tensor], IndexerInputs]:
         """The model also scales all scores by a constant, which changes no pick."""
         compress = self.keys.build(b, f"{name}.compressor", layer, rope)
         expand = b.linear(
@@ -91,11 +90,8 @@ class Indexer:
         )
         weigh = b.linear(WeightSlice(f"{name}.weights_proj", (self.heads, self.keys.hidden_size)))
 
-        def select(ctx: ForwardContext, x: Tensor, query: Tensor) -> Selection:
-            queries, weights, keys = expand(ctx, query), weigh(ctx, x), compress(ctx, x)
-            return ctx.kernels.compressed.select(
-                queries, weights, keys, rope, ctx.batch, count=self.count
-            )
+        def select(ctx: ForwardContext, x: Tensor, query: Tensor) -> IndexerInputs:
+            return IndexerInputs(expand(ctx, query), weigh(ctx, x), compress(ctx, x), self.count)
 
         return select
 
@@ -156,19 +152,19 @@ class CompressedAttention:
         output = self._build_output(b, name, groups)
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            k, window, both = ctx.kernels, ctx.cache(layer), narrow(ctx, x)
-            query = k.rms_norm(k.columns(both, 0, rank), query_norm)
-            rows = k.columns(both, rank, rank + width)
-            k.compressed.cache_rows(rows, row_norm, rope, window, ctx.batch)
-            attended = k.compressed.attend(
+            ops, window, both = ctx.ops, ctx.cache(layer), narrow(ctx, x)
+            query = ops.rms_norm(ops.columns(both, 0, rank), query_norm)
+            rows = ops.columns(both, rank, rank + width)
+            ops.cache_window(rows, row_norm, rope, window, ctx.batch)
+            attended = ops.sparse_attention(
                 expand(ctx, query),
                 sinks,
                 window,
                 rope,
                 ctx.batch,
                 norm_epsilon=epsilon,
-                pooled=compress(ctx, x) if compress else None,
-                selection=select(ctx, x, query) if select else None,
+                compressed=compress(ctx, x) if compress else None,
+                indexer=select(ctx, x, query) if select else None,
             )
             return output(ctx, attended, add)
 
@@ -179,4 +175,4 @@ class CompressedAttention:
         group_width = self.heads * self.width // self.output_groups
         narrow = b.heads(WeightSlice(f"{name}.wo_a", (inner, group_width), own), len(groups))
         mix = b.linear(WeightSlice(f"{name}.wo_b", (self.hidden_size, inner), columns=own))
-        return lambda ctx, x, add: mix(ctx, ctx.kernels.head_linear(x, narrow), add)
+        return lambda ctx, x, add: mix(ctx, ctx.ops.head_linear(x, narrow), add)

@@ -12,7 +12,7 @@ from disagg_worker.layers.decoder import BuiltLayer
 from disagg_worker.layers.moe import MoE
 from disagg_worker.models.families.deepseek_v4.attention import CompressedAttention
 from disagg_worker.models.mtp import BuiltMtp
-from disagg_worker.ops.compressed import HyperConnection
+from disagg_worker.ops.interface import HyperConnection
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,8 +33,8 @@ class Streams:
         connection = self._connection(b, f"{prefix}hc_head", self.count, scales=1)
 
         def merge(ctx: ForwardContext, x: Tensor) -> Tensor:
-            k = ctx.kernels.compressed
-            return k.read_streams(x, k.gates(x, connection))
+            ops = ctx.ops
+            return ops.hc_read(x, ops.hc_gates(x, connection), self.count)
 
         return merge
 
@@ -44,10 +44,10 @@ class Streams:
         norm = b.norm(f"{layer}.{part}_norm", self.hidden_size, self.norm_epsilon)
 
         def update(ctx: ForwardContext, x: Tensor) -> Tensor:
-            k = ctx.kernels.compressed
-            gates = k.gates(x, connection)
-            result = sublayer(ctx, ctx.kernels.rms_norm(k.read_streams(x, gates), norm), None)
-            return k.write_streams(x, gates, result)
+            ops = ctx.ops
+            gates = ops.hc_gates(x, connection)
+            result = sublayer(ctx, ops.rms_norm(ops.hc_read(x, gates, self.count), norm), None)
+            return ops.hc_write(x, gates, result)
 
         return update
 
@@ -108,13 +108,13 @@ class StreamMtpLayer(StreamLayer):
         merge = streams.build(b, f"{name}.")
 
         def join(ctx: ForwardContext, embedding: Tensor, features: Tensor) -> Tensor:
-            k = ctx.kernels
-            term = from_embedding(ctx, k.rms_norm(embedding, embedding_norm))
-            parts = (k.columns(features, i * size, (i + 1) * size) for i in range(streams.count))
-            normed = (k.rms_norm(part, feature_norm) for part in parts)
-            return k.concat([k.add(from_features(ctx, part), term) for part in normed])
+            ops = ctx.ops
+            term = from_embedding(ctx, ops.rms_norm(embedding, embedding_norm))
+            parts = (ops.columns(features, i * size, (i + 1) * size) for i in range(streams.count))
+            normed = (ops.rms_norm(part, feature_norm) for part in parts)
+            return ops.concat([ops.add(from_features(ctx, part), term) for part in normed])
 
         def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
-            return x, ctx.kernels.rms_norm(merge(ctx, x), final_norm)
+            return x, ctx.ops.rms_norm(merge(ctx, x), final_norm)
 
         return BuiltMtp(join, self.build(b, index), finish)

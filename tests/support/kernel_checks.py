@@ -1,0 +1,95 @@
+"""The start-up checks that a model of every kind would ask for, as (operation, check)."""
+
+import torch
+
+from disagg_worker.core.kv_layout import AttentionWindow
+from disagg_worker.ops import checks
+from disagg_worker.ops.interface import (
+    Compressor,
+    ExpertWeights,
+    HyperConnection,
+    IndexerInputs,
+    KVCache,
+)
+from disagg_worker.ops.noise import Noise
+from disagg_worker.ops.table import Op, Ops, passes
+
+PACKS = ("pack", "pack_gated", "pack_heads", "pack_experts")
+COPIES = [name for name, op in vars(Ops).items() if getattr(op, "check", None) is checks.copies]
+
+
+def kernels_of(backend):
+    """The names of those that have a check of their own."""
+    checked = [name for name, op in vars(Ops).items() if isinstance(op, Op) and op.check]
+    return {name for name in (*PACKS, *checked) if hasattr(backend, name)}
+
+
+def failures(backend, listed):
+    own = [(name, check) for name, check in listed if hasattr(backend, name)]
+    return [(name, str(check)) for name, check in own if not passes(backend, backend, name, check)]
+
+
+def weight_checks(dtype, scheme):
+    weight = Noise(dtype).stored(scheme, 2, 128)
+    experts = checks.pack_experts(ExpertWeights(weight, weight, weight))
+    return [*((name, getattr(checks, name)(weight)) for name in PACKS[:3]), (PACKS[3], experts)]
+
+
+def cache_checks(dtype, *, published=False):
+    """With small sizes, or with one rank's share of Llama's, DeepSeek-V3's and DeepSeek-V4's."""
+    heads, head_dim, rank, rope_dim = (8, 128, 512, 64) if published else (2, 16, 16, 8)
+    noise, reach = Noise(torch.float32), 128 if published else 20
+    norm, rope = noise.norm(rank), noise.rope(1, rope_dim)
+
+    def cache(parts, tokens, width, window=None):
+        data = torch.empty(1, parts, 1, tokens, width, dtype=dtype)
+        return KVCache(data, attention_window=AttentionWindow(window))
+
+    def compressor(ratio, width):
+        rows = cache(1, 128 // ratio, width)
+        return Compressor(ratio=ratio, bias=None, norm=norm, tail=None, rows=rows)
+
+    gqa, mla = cache(2, 16, head_dim), cache(1, 16, rank + rope_dim)
+    window, fine = cache(1, 128, rank, reach), compressor(4, rank)
+    coarse = compressor(128 if published else 16, rank)
+    indexer = IndexerInputs(None, _row(heads), compressor(4, head_dim), reach)
+    sparse = (None, torch.empty(heads), window, rope, None)
+    calls = [
+        ("rope_and_cache", (_row((heads + 2) * head_dim), rope, gqa), {}),
+        ("attention", (_row(heads * head_dim), gqa, None), {"scale": 1}),
+        ("mla_rope_and_cache", (_row(heads * rank), None, None, norm, rope, mla, None), {}),
+        (
+            "mla_attention",
+            (_row(heads * (rank + rope_dim)), mla, None),
+            {"scale": 1, "kv_lora_rank": rank},
+        ),
+        ("cache_window", (None, norm, rope, window, None), {}),
+        ("compress", (_row(4 * rank), fine, rope, None), {}),
+        ("compress", (_row(2 * rank), coarse, rope, None), {}),
+        ("sparse_attention", sparse, {}),
+        ("sparse_attention", sparse, {"compressed": coarse}),
+        ("sparse_attention", sparse, {"compressed": fine, "indexer": indexer}),
+    ]
+    return [(name, vars(Ops)[name].check(*args, **options)) for name, args, options in calls]
+
+
+def other_checks(hidden=74):
+    streams, unused = (
+        _row(4 * hidden),
+        dict.fromkeys(["weight", "scales", "norm_epsilon", "epsilon"]),
+    )
+    listed = [
+        ("rms_norm", checks.rms_norm(_row(hidden), None)),
+        ("sample", checks.sample()),
+        ("hc_write", checks.hc_write(streams, _row(24), _row(hidden))),
+        *((name, checks.copies()) for name in COPIES),
+    ]
+    for gates in (4, 24):
+        connection = HyperConnection(streams=4, bias=torch.empty(gates), rounds=20, **unused)
+        listed.append(("hc_gates", checks.hc_gates(streams, connection)))
+        listed.append(("hc_read", checks.hc_read(streams, _row(gates), 4)))
+    return listed
+
+
+def _row(width):
+    return torch.empty(1, width)

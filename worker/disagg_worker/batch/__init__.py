@@ -1,0 +1,1 @@
+"""A step's sequences as tensors, on the device that runs it."""

@@ -1,0 +1,71 @@
+"""How a device runs a forward function. Tuned kernels are further methods, named as in `Ops`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disagg_worker.batch.input_batch import AttentionPlanner, Forward, InputBatch
+from disagg_worker.ops.interface import TokenSet
+
+
+class Backend:
+    """Runs eagerly, with no tuned kernel. On the `meta` device it can pack a model of any size."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
+        self.device = torch.device(device)
+        # Of activations.
+        self.dtype = dtype
+
+    def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
+        """Returns `forward` for batches on the host. A result is valid until the next call."""
+        return forward
+
+    def attention_planner(
+        self, tokens: int, sequences: int, decode_query_len: int, *, prefill: bool
+    ) -> AttentionPlanner:
+        """Returns the planner for batches of that padded shape. Torch's attention needs no plan."""
+        return _NoPlan()
+
+    def run_torch(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        gives: TokenSet | None,
+    ) -> Any:
+        """Runs an operation's torch implementation."""
+        return function(*args, **kwargs)
+
+    def call(
+        self,
+        function: Callable[..., None],
+        inputs: Sequence[Tensor],
+        batch: InputBatch,
+        *,
+        width: int,
+        rows: TokenSet | None = None,
+    ) -> Tensor:
+        """Calls `function(*inputs, out)` in every pass, even with no rows. Collectives use it.
+
+        `out` has `width` features, and the first input's rows and dtype unless `rows` is given."""
+        if rows is None:
+            out = inputs[0].new_empty((len(inputs[0]), width))
+        else:
+            count = len((batch.input_ids, batch.positions, batch.logits_indices)[rows])
+            out = torch.empty(count, width, dtype=self.dtype, device=self.device)
+        function(*(x.contiguous() for x in inputs), out)
+        return out
+
+
+class _NoPlan:
+    words = 0
+
+    def write(self, plan: object, query_lens: object, seq_lens: object) -> None:
+        pass
+
+    def view(self, plan: Tensor) -> None:
+        pass

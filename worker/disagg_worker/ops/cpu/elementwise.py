@@ -1,0 +1,83 @@
+"""Embedding, RMSNorm, and the kernels that add or move activations (src/rowwise.h)."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.ops.cpu import native
+from disagg_worker.ops.cpu.recorder import Activation, RecordingBackend, recorded
+from disagg_worker.ops.interface import Norm, PackedWeight, TokenSet, require
+
+
+class ElementwiseKernels(RecordingBackend):
+    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
+        layout = self.recorder.matrix(table)
+        known = layout.element in (native.Element.FLOAT, native.Element.BF16, native.Element.INT8)
+        require(known, "an embedding cannot be quantized, except to int8")
+        out = self.recorder.activation(table.columns, TokenSet.ALL)
+        return self.recorder.record(native.Embed(layout, first, out.rows), out)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        source = recorded(x)
+        out = self.recorder.activation(source.width, source.kind)
+        operation = native.RmsNorm(source.rows, self.recorder.norm(norm, source.width), out.rows)
+        return self.recorder.record(operation, out)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        left, right = recorded(x), recorded(y)
+        require((left.width, left.kind) == (right.width, right.kind), "terms must have one shape")
+        out = self.recorder.activation(left.width, left.kind)
+        return self.recorder.record(native.Add(left.rows, right.rows, out.rows), out)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        sources = [recorded(part) for part in parts]
+        require(len({source.kind for source in sources}) == 1, "parts must have the same rows")
+        out = self.recorder.activation(sum(source.width for source in sources), sources[0].kind)
+        column = 0
+        for source in sources:
+            self.recorder.add(native.CopyColumns(source.rows, out.rows, 0, column, source.width))
+            column += source.width
+        return cast(Tensor, out)
+
+    def columns(self, x: Tensor, start: int, end: int) -> Tensor:
+        source = recorded(x)
+        require(
+            0 <= start <= end <= source.width, f"{start}:{end} is outside {source.width} columns"
+        )
+        out = self.recorder.activation(end - start, source.kind)
+        operation = native.CopyColumns(source.rows, out.rows, start, 0, out.width)
+        return self.recorder.record(operation, out)
+
+    def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(_with_rows(x, TokenSet.ALL), TokenSet.OUTPUTS)
+
+    def local_tokens(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(_with_rows(x, TokenSet.ALL), TokenSet.LOCAL)
+
+    def all_tokens(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(_with_rows(x, TokenSet.LOCAL), TokenSet.ALL)
+
+    def store_hidden(self, x: Tensor, states: Tensor) -> None:
+        source, kept = _with_rows(x, TokenSet.ALL), self._kept(states, native.Subject.KEPT_ROWS)
+        require(source.width == kept.width, f"{source.width} features are kept as {kept.width}")
+        self.recorder.add(native.CopyColumns(source.rows, kept.rows, 0, 0, source.width))
+
+    def load_hidden(self, states: Tensor, batch: InputBatch) -> Tensor:
+        return self._pick(self._kept(states, native.Subject.FEATURE_ROWS), TokenSet.ALL)
+
+    def _pick(self, source: Activation, kind: TokenSet) -> Tensor:
+        out = self.recorder.activation(source.width, kind)
+        return self.recorder.record(native.PickRows(source.rows, out.rows), out)
+
+    def _kept(self, states: Tensor, limited: native.Subject) -> Activation:
+        self.recorder.program.address(states)
+        self.recorder.limit(limited, len(states))
+        return Activation(states, TokenSet.ALL)
+
+
+def _with_rows(x: Tensor, kind: TokenSet) -> Activation:
+    source = recorded(x)
+    require(source.kind == kind, f"expected {kind.name} rows, not {source.kind.name}")
+    return source

@@ -1,0 +1,60 @@
+"""RMSNorm, and the operations that only add or move activations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.ops.interface import Norm
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return normalize(x.double(), norm).to(x.dtype)
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    """Copies them side by side, even a single part."""
+    return torch.cat(list(parts), dim=1)
+
+
+def columns(x: Tensor, start: int, end: int) -> Tensor:
+    return x[:, start:end].clone(memory_format=torch.contiguous_format)
+
+
+def select_outputs(x: Tensor, batch: InputBatch) -> Tensor:
+    return _take(x, batch.logits_indices)
+
+
+def local_tokens(x: Tensor, batch: InputBatch) -> Tensor:
+    return _take(x, batch.local_to_token)
+
+
+def all_tokens(x: Tensor, batch: InputBatch) -> Tensor:
+    """Puts the local tokens back among all, with zeros for the others."""
+    return _take(x, batch.token_to_local)
+
+
+def store_hidden(x: Tensor, states: Tensor) -> None:
+    """Keeps all tokens' hidden states for a draft head's next pass."""
+    states[: len(x)].copy_(x)
+
+
+def load_hidden(states: Tensor, batch: InputBatch) -> Tensor:
+    return _take(states, batch.hidden_indices)
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def _take(x: Tensor, rows: Tensor) -> Tensor:
+    """NONE gives a row of zeros."""
+    return pad(x, (0, 0, 0, 1))[rows]

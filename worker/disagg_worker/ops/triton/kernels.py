@@ -1,0 +1,419 @@
+"""The GPU's entries in the table of operations. Activations have the weights' dtype."""
+
+from collections.abc import Callable, MutableMapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from disagg_api.errors import ConfigError
+from disagg_worker.batch.input_batch import Forward, InputBatch
+from disagg_worker.ops.backend import Backend
+from disagg_worker.ops.interface import (
+    Compressor,
+    ExpertWeights,
+    HyperConnection,
+    IndexerInputs,
+    KVCache,
+    MoEGate,
+    Norm,
+    PackedExperts,
+    PackedWeight,
+    RopeTables,
+    SamplingTensors,
+    Weight,
+    check_rows,
+    require,
+)
+from disagg_worker.ops.quantized import QuantScheme
+from disagg_worker.ops.triton import (
+    rowwise,
+    sampler,
+    v4_attention,
+    v4_compress,
+    v4_indexer,
+    v4_streams,
+)
+from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, attend
+from disagg_worker.ops.triton.card import default_device, describe
+from disagg_worker.ops.triton.moe import mix, route
+from disagg_worker.ops.triton.multiply import multiply
+from disagg_worker.ops.triton.packing import Stack, weight_of
+from disagg_worker.ops.triton.rope import mla_rope_and_cache, rope_and_cache
+from disagg_worker.ops.triton.split_kv import SplitKVPlanner
+
+# Roughly the query heads in one decode tile.
+_HEADS_PER_TILE = 32
+
+
+class TritonKernels(Backend):
+    name = "triton"
+
+    def __init__(
+        self, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        device = device or default_device()
+        super().__init__(
+            device, dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+        )
+        self.card = describe(device)
+        # Query and KV heads of the widest attention so far. They affect only speed.
+        self.heads: tuple[int, int] | None = None
+        self._uploaded: MutableMapping[Tensor, dict[torch.dtype, Tensor]] = WeakIdKeyDictionary()
+
+    def attention_planner(
+        self, tokens: int, sequences: int, decode_query_len: int, *, prefill: bool
+    ) -> SplitKVPlanner:
+        """Its split-KV counts put three decode programs, or two prefill ones, on each SM."""
+        (heads, kv_heads), sms = self.heads or (32, 8), self.card.multiprocessors
+        decode_splits = max(3 * sms // max(kv_heads, heads // _HEADS_PER_TILE), 2)
+        prefill_splits = max(2 * sms // heads, 2) if prefill else 0
+        return SplitKVPlanner(tokens, sequences, decode_query_len, decode_splits, prefill_splits)
+
+    def upload(self, batch: InputBatch, decode_query_len: int = 1) -> InputBatch:
+        """Plans a host batch's attention, and copies it to the device. It is not for serving."""
+        query_lens = np.trim_zeros(batch.query_start_loc.diff().long().numpy())
+        sizes = (len(batch.positions), len(batch.slots), decode_query_len)
+        planner = self.attention_planner(*sizes, prefill=query_lens.max(initial=0) > sizes[2])
+        plan = torch.empty(planner.words, dtype=torch.int32)
+        planner.write(plan.numpy(), query_lens, batch.seq_lens[: len(query_lens)].long().numpy())
+        return replace(batch.to(self.device), attention_plan=planner.view(plan.to(self.device)))
+
+    def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
+        return lambda batch: forward(self.upload(batch)).to("cpu", torch.float32)
+
+    # ---- Weights ----
+
+    def pack(self, weight: Weight) -> PackedWeight:
+        rows, columns = weight.shape
+        return PackedWeight(rows, columns, self._stacked(weight))
+
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
+        rows, columns = gate.shape
+        return PackedWeight(rows, columns, self._stacked(gate, up), gated=True)
+
+    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
+        rows, columns = weight.shape
+        return PackedWeight(rows // heads, columns, self._stacked(weight), count=heads)
+
+    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
+        count, weights = len(experts), read(experts.start)
+        gate_up, down = self._stack(weights.gate, 2 * count), self._stack(weights.down, count)
+        for expert in experts:
+            weights = weights if expert == experts.start else read(expert)
+            gate_up.append(weights.gate)
+            gate_up.append(weights.up)
+            down.append(weights.down)
+        width, hidden = weights.gate.shape
+        return PackedExperts(
+            experts.start,
+            PackedWeight(width, hidden, gate_up.weight, gated=True, count=count),
+            PackedWeight(hidden, width, down.weight, count=count),
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        add: Tensor | None = None,
+    ) -> Tensor:
+        data = weight_of(weight)
+        bias = None if bias is None else self.resident(bias, data.dtype).flatten()
+        add = None if add is None else _to_overwrite(add, x, data.dtype)
+        if not isinstance(data, Tensor):
+            total = self._multiply(x, weight, add)
+        elif add is None:
+            return torch.nn.functional.linear(_as(x, data.dtype), data, bias)
+        else:
+            # Summing into the residual makes the addition part of the multiply.
+            total = add.addmm_(_as(x, data.dtype), data.T)
+        return total if bias is None else total.add_(bias)
+
+    def gated_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
+    ) -> Tensor:
+        return rowwise.gate(self.linear(x, weight, bias=bias), limit)
+
+    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
+        return self._multiply(x, weights, None)
+
+    def moe(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        gate: MoEGate,
+        experts: PackedExperts,
+        batch: InputBatch,
+        *,
+        weigh_input: bool = False,
+        limit: float | None = None,
+        add: Tensor | None = None,
+    ) -> Tensor:
+        require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
+        require(len(x) == len(batch.input_ids), "a mixture needs all of the batch's tokens")
+        bias, by_token, dtype = gate.bias, gate.by_token, weight_of(experts.down).dtype
+        gate = replace(
+            gate,
+            bias=None if bias is None else self.resident(bias),
+            by_token=None if by_token is None else self.resident(by_token, torch.int32),
+        )
+        routes = route(_as(logits, torch.float32), gate, batch)
+        add = None if add is None else _to_overwrite(add, x, dtype)
+        return mix(_as(x, dtype), routes, experts, weigh_input=weigh_input, limit=limit, add=add)
+
+    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
+        if not isinstance(table.data, Tensor):
+            raise ValueError("an embedding cannot be quantized")
+        return rowwise.embed(table.data, batch.input_ids, first)
+
+    # ---- Elementwise, and sampling ----
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.rms_norm(x.contiguous(), self.resident_norm(norm, x.shape[1]))
+
+    def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return rowwise.select_rows(x.contiguous(), batch.logits_indices)
+
+    def local_tokens(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return rowwise.select_rows(x.contiguous(), batch.local_to_token)
+
+    def all_tokens(self, x: Tensor, batch: InputBatch) -> Tensor:
+        return rowwise.select_rows(x.contiguous(), batch.token_to_local)
+
+    def load_hidden(self, states: Tensor, batch: InputBatch) -> Tensor:
+        return rowwise.select_rows(states, batch.hidden_indices)
+
+    def sample(self, logits: Tensor, params: SamplingTensors) -> Tensor:
+        require(len(logits) == len(params.positions), "each output needs a row of logits")
+        if logits.shape[1] > sampler.MAX_VOCAB:
+            raise ConfigError(
+                f"model.name: the triton kernels sample from at most {sampler.MAX_VOCAB} tokens, "
+                f"and the model has {logits.shape[1]}; use another model"
+            )
+        return sampler.sample(logits.contiguous(), params)
+
+    # ---- Attention ----
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        rope: RopeTables | None,
+        cache: KVCache,
+        batch: InputBatch,
+        *,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+        query_scales: Tensor | None = None,
+    ) -> Tensor:
+        head_dim = cache.data.shape[-1]
+        self._check(qkv, cache, batch, None)
+        require(not rope or rope.cos.shape[1] * 2 == head_dim, "the rotation must span the head")
+        norms = (
+            query_norm and self.resident_norm(query_norm, head_dim),
+            key_norm and self.resident_norm(key_norm, head_dim),
+        )
+        scales = None if query_scales is None else self.resident(query_scales)
+        return rope_and_cache(
+            qkv.contiguous(), rope and self.resident_rope(rope), cache, batch, norms, scales
+        )
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+    ) -> Tensor:
+        return self._attend(queries, cache, batch, scale, None)
+
+    def mla_rope_and_cache(
+        self,
+        latent_queries: Tensor,
+        rope_queries: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        rope: RopeTables,
+        cache: KVCache,
+        batch: InputBatch,
+    ) -> Tensor:
+        rope_dim = 2 * rope.cos.shape[1]
+        latent = cache.data.shape[-1] - rope_dim
+        self._check(kv, cache, batch, latent)
+        heads = rope_queries.shape[1] // rope_dim
+        require(latent_queries.shape == (len(kv), heads * latent), "each head needs both parts")
+        return mla_rope_and_cache(
+            latent_queries.contiguous(),
+            rope_queries.contiguous(),
+            kv.contiguous(),
+            self.resident_norm(norm, latent),
+            self.resident_rope(rope),
+            cache,
+            batch,
+        )
+
+    def mla_attention(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, kv_lora_rank: int
+    ) -> Tensor:
+        return self._attend(queries, cache, batch, scale, kv_lora_rank)
+
+    # ---- DeepSeek-V4 ----
+
+    def hc_gates(self, streams: Tensor, connection: HyperConnection) -> Tensor:
+        connection.check(streams.shape[1])
+        constants = (connection.weight, connection.scales, connection.bias)
+        weight, scales, bias = map(self.resident, constants)
+        connection = replace(connection, weight=weight, scales=scales, bias=bias)
+        return v4_streams.gates(streams.contiguous(), connection)
+
+    def hc_read(self, streams: Tensor, gates: Tensor, count: int) -> Tensor:
+        require(len(streams) == len(gates), "the gates are not of these streams")
+        return v4_streams.read_streams(streams.contiguous(), gates, count)
+
+    def hc_write(self, streams: Tensor, gates: Tensor, result: Tensor) -> Tensor:
+        count = streams.shape[1] // result.shape[1]
+        require(gates.shape == (len(streams), count * (2 + count)), "these gates do not write")
+        fits = streams.shape == (len(result), count * result.shape[1])
+        require(fits, "the result must have the shape of one stream")
+        return v4_streams.write_streams(streams.contiguous(), gates, result.contiguous())
+
+    def cache_window(
+        self, x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: InputBatch
+    ) -> None:
+        rope, width = self._v4_rope(x, window, rope, batch), window.data.shape[-1]
+        require(x.shape[1] == width, f"{x.shape[1]} features meet {width}")
+        v4_compress.cache_rows(x.contiguous(), self.resident_norm(norm, width), rope, window, batch)
+
+    def compress(
+        self, x: Tensor, compressor: Compressor, rope: RopeTables, batch: InputBatch
+    ) -> None:
+        rope = self._v4_rope(x, compressor.rows, rope, batch)
+        compressor.check(x.shape[1])
+        norm = self.resident_norm(compressor.norm, compressor.rows.data.shape[-1])
+        compressor = replace(compressor, bias=self.resident(compressor.bias), norm=norm)
+        v4_compress.compress(x.contiguous(), compressor, rope, batch)
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        sinks: Tensor,
+        window: KVCache,
+        rope: RopeTables,
+        batch: InputBatch,
+        *,
+        norm_epsilon: float,
+        compressed: Compressor | None = None,
+        indexer: IndexerInputs | None = None,
+    ) -> Tensor:
+        rope, width = self._v4_rope(queries, window, rope, batch), window.data.shape[-1]
+        require(queries.shape[1] == len(sinks) * width, "each head needs one sink")
+        slides = window.attention_window.window and not window.attention_window.chunked
+        require(bool(slides), "the window must slide")
+        alike = compressed is None or compressed.rows.data.shape[-1] == width
+        require(alike, "all rows must be equally wide")
+        picks = None if indexer is None else self.select(indexer, rope, batch)
+        inputs = (queries.contiguous(), self.resident(sinks), window, rope, batch)
+        return v4_attention.attend(*inputs, norm_epsilon, compressed, picks)
+
+    def select(self, indexer: IndexerInputs, rope: RopeTables, batch: InputBatch) -> Tensor:
+        queries, weights, keys, top_k = indexer
+        rope = self._v4_rope(queries, keys.rows, rope, batch)
+        fits = queries.shape == (len(weights), weights.shape[1] * keys.rows.data.shape[-1])
+        require(fits, "each head needs one weight")
+        inputs = (queries.contiguous(), weights.contiguous(), keys, rope, batch)
+        return v4_indexer.select(*inputs, top_k, self.card.multiprocessors)
+
+    # ---- Arguments ----
+
+    def resident(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A model's small constant, on the device. The copy lives as long as the original."""
+        if tensor.device == self.device and tensor.dtype == dtype and tensor.is_contiguous():
+            return tensor
+        by_dtype = self._uploaded.setdefault(tensor, {})
+        if dtype not in by_dtype:
+            by_dtype[dtype] = tensor.to(self.device, dtype).contiguous()
+        return by_dtype[dtype]
+
+    def resident_norm(self, norm: Norm, width: int) -> Norm:
+        require(norm.weight.shape == (width,), f"the norm must have {width} weights")
+        return Norm(self.resident(norm.weight), norm.epsilon)
+
+    def resident_rope(self, rope: RopeTables) -> RopeTables:
+        return RopeTables(self.resident(rope.cos), self.resident(rope.sin))
+
+    def check_dtype(self, field: str, dtype: torch.dtype) -> None:
+        if dtype == torch.bfloat16 and self.device.type == "cpu":
+            raise ConfigError(
+                f"{field}: Triton's interpreter gives wrong results in bfloat16; set it to float32"
+            )
+        if dtype == torch.float8_e4m3fn and not self.card.has_fp8:
+            raise ConfigError(f"{field}: this GPU is older than FP8; set it to bfloat16")
+
+    def _v4_rope(
+        self, x: Tensor, cache: KVCache, rope: RopeTables, batch: InputBatch
+    ) -> RopeTables:
+        self.check_dtype("model.dtype", x.dtype)
+        self.check_dtype("engine.kvCache.dtype", cache.data.dtype)
+        check_rows(cache, rope)
+        require(len(x) == len(batch.positions), "attention needs the batch's local tokens")
+        return self.resident_rope(rope)
+
+    def _attend(
+        self, queries: Tensor, cache: KVCache, batch: InputBatch, scale: float, latent: int | None
+    ) -> Tensor:
+        self._check(queries, cache, batch, latent)
+        require(scale > 0, "the scale must be positive")
+        _, _, kv_heads, _, width = cache.data.shape
+        self.heads = max(self.heads or (0, 0), (queries.shape[1] // width, kv_heads))
+        return attend(queries.contiguous(), cache, batch, scale, self.card.shared_bytes, latent)
+
+    def _check(self, heads: Tensor, cache: KVCache, batch: InputBatch, latent: int | None) -> None:
+        _, parts, kv_heads, _, width = cache.data.shape
+        self.check_dtype("model.dtype", heads.dtype)
+        self.check_dtype("engine.kvCache.dtype", cache.data.dtype)
+        if latent is None and (width % 2 or width > MAX_HEAD_DIM):
+            raise NotImplementedError(f"it needs an even head_dim of at most {MAX_HEAD_DIM}")
+        if latent is not None and not (latent <= MAX_LATENT and 0 < width - latent <= MAX_TAIL):
+            raise NotImplementedError(
+                f"it needs a kv_lora_rank of at most {MAX_LATENT} and a qk_rope_head_dim of 2 to "
+                f"{MAX_TAIL}"
+            )
+        require(parts == 2 if latent is None else parts == kv_heads == 1, "wrong kind of cache")
+        require(cache.data[0].is_contiguous(), "each block of the cache must be contiguous")
+        require(len(heads) == len(batch.positions), "attention needs the batch's local tokens")
+        grouped = heads.shape[1] % (kv_heads * width) == 0
+        require(grouped, "the query heads must be a multiple of the cache's heads")
+
+    def _multiply(self, x: Tensor, matrix: PackedWeight, add: Tensor | None) -> Tensor:
+        weight = weight_of(matrix)
+        require(x.shape[1] == matrix.count * matrix.columns, "the rows must fit the weight")
+        return multiply(_as(x, weight.dtype), weight, matrix.count, add, self.card.multiprocessors)
+
+    def _stacked(self, *weights: Weight) -> Weight:
+        stack = self._stack(weights[0], len(weights))
+        for weight in weights:
+            stack.append(weight)
+        return stack.weight
+
+    def _stack(self, first: Weight, count: int) -> Stack:
+        self.check_dtype("model.dtype", first.dtype)
+        form = QuantScheme.of(first)
+        require(form.element != "int8", "the triton kernels have no int8")
+        if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
+            raise ConfigError(
+                "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "
+                "use a newer one, or a checkpoint in bfloat16 or INT4"
+            )
+        return Stack(first, count, self.device)
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.contiguous() if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype).copy_(x)
+
+
+def _to_overwrite(add: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _as(add.clone() if add is x else add, dtype)

@@ -1,0 +1,304 @@
+"""Fused MoE in five launches, with no host sync: top-k routing, a sort by expert, two grouped
+GEMMs, and a sum over each token's experts in a fixed order.
+
+A pair is a token with one of its experts. The grid is sized for the worst routing, and spare
+programs exit at once.
+"""
+
+# Triton has no type hints, and its custom is capitals for compile-time constants.
+# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# ruff: noqa: N803
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.core.sequence import NONE
+from disagg_worker.ops.interface import MoEGate, PackedExperts, PackedWeight
+from disagg_worker.ops.triton import rowwise
+from disagg_worker.ops.triton.multiply import operands, product, tiling_for
+from disagg_worker.ops.triton.packing import weight_of
+from disagg_worker.ops.triton.rowwise import gated
+
+_ROUTE_TILE_VALUES = 512
+_SORT_TILE = tl.constexpr(2048)
+# With more pairs than this for the average expert, the GEMMs are tiled for prefill.
+_DECODE_PAIRS = 24
+_NONE = tl.constexpr(NONE)
+_INFINITY = tl.constexpr(float("inf"))
+_NO_ID = tl.constexpr(2**30)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceRoutes:
+    # [token, top_k]. A token whose id is NONE, or whose scores are NaN, has NONE for its experts.
+    ids: Tensor
+    weights: Tensor
+    # Of all ranks.
+    experts: int
+
+
+def route(logits: Tensor, gate: MoEGate, batch: InputBatch) -> DeviceRoutes:
+    row_count, count = logits.shape
+    ids = logits.new_empty((row_count, gate.top_k), dtype=torch.int32)
+    weights = logits.new_empty(ids.shape)
+    groups, members = map(triton.next_power_of_2, (gate.groups, count // gate.groups))
+    rows = max(_ROUTE_TILE_VALUES // (groups * members), 1)
+    route_kernel[(triton.cdiv(row_count, rows),)](
+        logits,
+        gate.bias,
+        gate.by_token,
+        batch.input_ids,
+        ids,
+        weights,
+        float(gate.scale),
+        0 if gate.by_token is None else len(gate.by_token),
+        row_count,
+        SCORE=gate.score,
+        NORMALIZE=gate.normalize,
+        EXPERTS=count,
+        GROUPS=gate.groups,
+        KEPT_GROUPS=gate.kept_groups,
+        TOP_K=gate.top_k,
+        ROWS=rows,
+        GROUP_SLOTS=groups,
+        MEMBER_SLOTS=members,
+        TOP_K_SLOTS=triton.next_power_of_2(gate.top_k),
+        # One warp reduces with shuffles alone.
+        num_warps=1,
+    )
+    return DeviceRoutes(ids, weights, count)
+
+
+def mix(
+    x: Tensor,
+    routes: DeviceRoutes,
+    experts: PackedExperts,
+    *,
+    weigh_input: bool,
+    limit: float | None,
+    add: Tensor | None,
+) -> Tensor:
+    pairs, top_k, count = routes.ids.numel(), routes.ids.shape[1], experts.down.count
+    order, counts = routes.ids.new_empty(pairs), routes.ids.new_empty(count)
+    sort_kernel[(count,)](routes.ids, order, counts, experts.first, pairs)
+    tiling = tiling_for(x.dtype, decode=pairs <= _DECODE_PAIRS * routes.experts)
+    tiles = min(pairs, pairs // tiling.rows + count)
+
+    def multiply(inputs: Tensor, matrix: PackedWeight, gains: Tensor | None) -> Tensor:
+        out = x.new_empty((pairs, matrix.rows))
+        columns = triton.cdiv(matrix.rows * (2 if matrix.gated else 1), tiling.columns)
+        experts_kernel[(columns * tiles,)](
+            inputs,
+            out,
+            order,
+            counts,
+            gains,
+            rowwise.as_limit(limit),
+            matrix.rows,
+            **operands(weight_of(matrix), tiling),
+            EXPERTS=count,
+            EXPERT_SLOTS=triton.next_power_of_2(count),
+            PAIRS_PER_INPUT=pairs // len(inputs),
+            GATED=matrix.gated,
+        )
+        return out
+
+    inner = multiply(x, experts.gate_up, routes.weights if weigh_input else None)
+    terms = multiply(inner, experts.down, None).view(len(x), top_k, -1)
+    out = x.new_empty((len(x), experts.down.rows)) if add is None else add
+    weights, here = (
+        None if weigh_input else routes.weights,
+        range(experts.first, experts.first + count),
+    )
+    rowwise.add_up(terms, out, add=add, weights=weights, ids=routes.ids, kept_ids=here)
+    return out
+
+
+@triton.jit(do_not_specialize=["vocab", "row_count"])
+def route_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    by_token: tl.tensor,
+    tokens: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    vocab: tl.tensor,
+    row_count: tl.tensor,
+    SCORE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP_SLOTS: tl.constexpr,
+    MEMBER_SLOTS: tl.constexpr,
+    TOP_K_SLOTS: tl.constexpr,
+):
+    """Each group of experts is padded to a power of two."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token = tl.load(tokens + rows, rows < row_count, other=_NONE).to(tl.int64)
+    real = token >= 0
+    slots = tl.arange(0, GROUP_SLOTS * MEMBER_SLOTS)[None, :]
+    group, member = slots // MEMBER_SLOTS, slots % MEMBER_SLOTS
+    expert = group * (EXPERTS // GROUPS) + member
+    exists = (group < GROUPS) & (member < EXPERTS // GROUPS)
+    values = tl.load(logits + rows * EXPERTS + expert, real & exists, other=0.0)
+    scores = _scores(tl.where(exists, values, -_INFINITY), SCORE)
+    merits = scores if bias is None else scores + tl.load(bias + expert, exists, other=0.0)
+    merits = tl.where(exists & (merits == merits), merits, -_INFINITY)
+    if KEPT_GROUPS < GROUPS:
+        merits = _in_best_groups(merits, KEPT_GROUPS, GROUP_SLOTS, MEMBER_SLOTS)
+    if by_token is not None:
+        real &= token < vocab
+
+    places = tl.arange(0, TOP_K_SLOTS)[None, :]
+    picks = tl.full([ROWS, TOP_K_SLOTS], _NONE, tl.int32)
+    shares = tl.zeros([ROWS, TOP_K_SLOTS], tl.float32)
+    for place in range(TOP_K):
+        if by_token is None:
+            pick = _first_best(merits, expert, 1)
+        else:
+            pick = tl.load(by_token + token * TOP_K + place, real, other=_NONE)
+        picked = exists & (expert == pick)
+        merits = tl.where(picked, -_INFINITY, merits)
+        share = tl.sum(tl.where(picked, scores, 0.0), 1, keep_dims=True)
+        picks = tl.where((places == place) & real & (pick < EXPERTS), pick, picks)
+        shares = tl.where(places == place, share, shares)
+    if NORMALIZE:
+        shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
+    wanted = (rows < row_count) & (places < TOP_K)
+    tl.store(ids + rows * TOP_K + places, picks, wanted)
+    tl.store(weights + rows * TOP_K + places, shares * scale, wanted)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, SCORE: tl.constexpr):
+    if SCORE == "softmax":
+        weights = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        scores = weights / tl.sum(weights, 1, keep_dims=True)
+    elif SCORE == "sigmoid":
+        scores = 1 / (1 + tl.exp(-logits))
+    else:
+        # log(1 + small) would lose most of its digits.
+        small = tl.exp(-tl.abs(logits))
+        rest = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+        scores = tl.sqrt(tl.where(logits < 0, 0.0, logits) + rest)
+    return scores
+
+
+@triton.jit
+def _in_best_groups(
+    merits: tl.tensor, KEPT: tl.constexpr, GROUP_SLOTS: tl.constexpr, MEMBER_SLOTS: tl.constexpr
+):
+    grouped = tl.reshape(merits, [merits.shape[0], GROUP_SLOTS, MEMBER_SLOTS])
+    members = tl.arange(0, MEMBER_SLOTS)[None, None, :]
+    others = tl.where(members == _first_best(grouped, members, 2), -_INFINITY, grouped)
+    worth = tl.max(grouped, 2)
+    if MEMBER_SLOTS > 1:
+        worth += tl.max(others, 2)
+    groups = tl.arange(0, GROUP_SLOTS)
+    ours, theirs = worth[:, :, None], worth[:, None, :]
+    ahead = (theirs > ours) | ((theirs == ours) & (groups[None, None, :] < groups[None, :, None]))
+    kept = tl.sum(ahead.to(tl.int32), 2, keep_dims=True) < KEPT
+    return tl.reshape(tl.where(kept, grouped, -_INFINITY), merits.shape)
+
+
+@triton.jit
+def _first_best(merits: tl.tensor, ids: tl.tensor, AXIS: tl.constexpr):
+    best = (merits == tl.max(merits, AXIS, keep_dims=True)) & (merits > -_INFINITY)
+    return tl.min(tl.where(best, ids, _NO_ID), AXIS, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=["first", "pair_count"])
+def sort_kernel(
+    ids: tl.tensor, order: tl.tensor, counts: tl.tensor, first: tl.tensor, pair_count: tl.tensor
+):
+    """One program lists one expert's pairs, after those of this rank's earlier experts."""
+    expert = first + tl.program_id(0)
+    earlier = tl.zeros([_SORT_TILE], tl.int32)
+    for start in range(0, pair_count, _SORT_TILE):
+        pairs = start + tl.arange(0, _SORT_TILE)
+        theirs = tl.load(ids + pairs, pairs < pair_count, other=_NONE)
+        earlier += ((theirs >= first) & (theirs < expert)).to(tl.int32)
+    listed, count = order + tl.sum(earlier, 0), tl.full([], 0, tl.int32)
+    for start in range(0, pair_count, _SORT_TILE):
+        pairs = start + tl.arange(0, _SORT_TILE)
+        ours = tl.load(ids + pairs, pairs < pair_count, other=_NONE) == expert
+        tl.store(listed + count + tl.cumsum(ours.to(tl.int32), 0) - 1, pairs, ours)
+        count += tl.sum(ours.to(tl.int32), 0)
+    tl.store(counts + tl.program_id(0), count)
+
+
+@triton.jit
+def experts_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    gains: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    weight: tl.tuple,
+    depth: tl.tensor,
+    code_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    EXPERT_SLOTS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    GATED: tl.constexpr,
+):
+    """Grouped GEMM: a tile of one expert's pairs by a tile of its weight. `out` is [pair, column].
+
+    A gated tile interleaves the gate's and `up`'s columns, so that SwiGLU can be fused."""
+    PARTS: tl.constexpr = 2 if GATED else 1  # noqa: N806
+    column_tiles = tl.cdiv(width * PARTS, COLUMNS)
+    tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    slots = tl.arange(0, EXPERT_SLOTS)
+    sizes = tl.load(counts + slots, slots < EXPERTS, other=0)
+    tiles = tl.cdiv(sizes, ROWS)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32), 0)
+    if expert >= EXPERTS:
+        return
+    size = tl.load(counts + expert)
+    places = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+    listed = order + tl.sum(tl.where(passed, sizes, 0), 0)
+    pairs = tl.load(listed + tl.minimum(places, size - 1)).to(tl.int64)
+
+    turns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
+    part = expert.to(tl.int64) * PARTS + turns % PARTS
+    result = product(
+        x + pairs // PAIRS_PER_INPUT * depth,
+        weight,
+        part * width + tl.minimum(turns // PARTS, width - 1),
+        0,
+        tl.cdiv(depth, DEPTH),
+        depth,
+        code_stride,
+        scale_stride,
+        ELEMENT,
+        GROUP,
+        SPAN,
+        DEPTH,
+    )
+    if gains is not None:
+        result *= tl.load(gains + pairs)[:, None]
+    if GATED:
+        opening, up = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
+        result = gated(opening, up, limit)
+    columns = column_tile * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS)[None, :]
+    real = (places < size)[:, None] & (columns < width)
+    tl.store(out + pairs[:, None] * width + columns, result, real)
