@@ -24,7 +24,7 @@ from disagg_router.discovery import Discovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http.browsers import BrowserGuard
 from disagg_router.http.server import bind, serving
-from disagg_router.telemetry.journal import log_bare_lines
+from disagg_router.telemetry.request_log import log_bare_lines
 from disagg_router.text.served import ServedTokenizer, load_tokenizer
 from disagg_router.text.tokenizer import Tokenizer
 

@@ -7,8 +7,8 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from disagg_router.schema.requests import ChatRequest, CompletionRequest
-from disagg_router.schema.strict import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from disagg_router.protocols.openai import ChatRequest, CompletionRequest
+from disagg_router.validation import MAX_JSON_DEPTH, MAX_JSON_VALUES
 from tests.fuzz.bodies import KEYWORDS, SCHEMA, valid_request
 from tests.fuzz.mutations import TEXTS, cases, mutated, spliced
 from tests.support.polling import until

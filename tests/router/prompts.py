@@ -1,5 +1,5 @@
-from disagg_router.http.order import chat_text
-from disagg_router.schema.messages import Chat
+from disagg_router.processing.input_processor import chat_text
+from disagg_router.protocols.messages import Chat
 
 
 def encode_chat(tokenizer, messages, **fields):

@@ -6,7 +6,7 @@ import pytest
 
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.client import Client
+from disagg_router.dispatch.fair_queue import Client
 from disagg_router.dispatch.generation import Job
 from tests.router.test_dispatch import is_right, refused_with
 from tests.router.virtual import in_virtual_time

@@ -15,15 +15,15 @@ import tokenizers
 from disagg_api.errors import Code, RequestError
 from disagg_api.spec.router import Router
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
-from disagg_router.chat.calls import FORMATS
 from disagg_router.grammar import compiler
 from disagg_router.grammar.compiler import GrammarCompiler
-from disagg_router.grammar.source import Source, to_grammar
-from disagg_router.http import answer
-from disagg_router.http.order import build_order
-from disagg_router.schema.requests import ChatRequest
-from disagg_router.schema.strict import parse
+from disagg_router.grammar.spec import Source, to_grammar
+from disagg_router.parsers.tool_calls import FORMATS
+from disagg_router.processing import output_processor
+from disagg_router.processing.input_processor import build_order
+from disagg_router.protocols.openai import ChatRequest
 from disagg_router.text.tokenizer import Tokenizer
+from disagg_router.validation import parse
 from tests.router.test_http import END_OF_TURN, HELLO, MODEL, complete
 
 TEMPLATE = (
@@ -194,7 +194,7 @@ async def test_what_lm_eval_and_litellm_add_to_messages_changes_no_prompt(chat, 
 
 
 async def test_a_whole_reply_has_a_limit_on_logprobs_and_a_stream_has_none(chat, monkeypatch):
-    monkeypatch.setattr(answer, "MAX_LOGPROBS", 9)
+    monkeypatch.setattr(output_processor, "MAX_LOGPROBS", 9)
     scored = {"logprobs": True, "top_logprobs": 2}
     assert len((await chat("a b", **scored)).logprobs.content) == 3
     assert len((await chat("a b c", stream=True, **scored)).logprobs.content) == 4

@@ -13,10 +13,9 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch import placement
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.generation import Job
-from disagg_router.dispatch.pairing import PEERS
-from disagg_router.dispatch.prefixes import PrefixIndex
-from disagg_router.dispatch.prompt import TOKENS_PER_TURN, Prompt
+from disagg_router.dispatch.generation import TOKENS_PER_TURN, Job, Prompt
+from disagg_router.dispatch.prefix_index import PrefixIndex
+from disagg_router.dispatch.topology import PEERS
 from disagg_router.dispatch.worker import Worker
 from tests.router.scripted import make_spec
 from tests.router.virtual import in_virtual_time
@@ -227,7 +226,7 @@ def hashed(monkeypatch):
         runs.append(len(tokens))
         return block_hashes(parent, tokens, *args, **kwargs)
 
-    monkeypatch.setattr("disagg_router.dispatch.prompt.block_hashes", counting)
+    monkeypatch.setattr("disagg_router.dispatch.generation.block_hashes", counting)
     return runs
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg_router.chat.calls import FORMATS
-from disagg_router.chat.reader import Reader, Reading, Section
+from disagg_router.parsers.output_parser import Reader, Reading, Section
+from disagg_router.parsers.tool_calls import FORMATS
 from tests.support.properties import seeded
 
 TOOLS = {

@@ -11,8 +11,8 @@ import pytest
 import uvloop
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.http import pump
 from disagg_router.http.replies import Reply
+from disagg_router.processing import flusher
 from disagg_router.telemetry.metrics import ChunkCounts
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.scripted import make_spec, undisturbed
@@ -121,9 +121,9 @@ def test_after_a_long_round_the_pump_pauses_while_frames_are_read(
 
     loop = SimpleNamespace(call_later=lambda *timer: timers.append(timer))
     loop.call_soon = functools.partial(loop.call_later, 0)
-    monkeypatch.setattr(pump, "time", clock)
-    monkeypatch.setattr(pump, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
-    source, one_pump = Source(), pump.Pump(lambda: None)
+    monkeypatch.setattr(flusher, "time", clock)
+    monkeypatch.setattr(flusher, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
+    source, one_pump = Source(), flusher.Pump(lambda: None)
     for _ in range(2):
         one_pump.add(source), one_pump.add(source)
         while timers:
@@ -160,7 +160,7 @@ def test_a_closed_connection_keeps_no_other_from_its_bytes():
         ]
         closed.abort()
         await asyncio.sleep(0)
-        pump._pass_on([SimpleNamespace(make=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
+        flusher._pass_on([SimpleNamespace(make=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
         sound.close()
         return [theirs for _, theirs in pairs]
 

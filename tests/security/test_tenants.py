@@ -5,7 +5,7 @@ import contextlib
 import aiohttp
 import pytest
 
-from disagg_router.http import rate_limits
+from disagg_router.http import access
 from tests.router.scripted import ScriptedWorker
 from tests.security.test_router import spec_with
 from tests.support.polling import until
@@ -72,7 +72,7 @@ def clock(monkeypatch):
         def monotonic(self):
             return self.now
 
-    monkeypatch.setattr(rate_limits, "time", clock := Clock())
+    monkeypatch.setattr(access, "time", clock := Clock())
     return clock
 
 

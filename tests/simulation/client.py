@@ -4,7 +4,7 @@ import asyncio
 
 from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.client import Client as Sender
+from disagg_router.dispatch.fair_queue import Client as Sender
 from tests.simulation import model
 from tests.simulation.events import Path
 from tests.simulation.excuses import is_excused

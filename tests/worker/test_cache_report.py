@@ -7,8 +7,8 @@ import pytest
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint
-from disagg_router.dispatch.prefixes import PrefixIndex
-from disagg_router.dispatch.prompt import Prompt
+from disagg_router.dispatch.generation import Prompt
+from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.worker import Worker
 from disagg_worker.server import cache_report
 from disagg_worker.server.cache_report import CacheReport

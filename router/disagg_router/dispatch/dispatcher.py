@@ -17,11 +17,10 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
-from disagg_router.dispatch.client import ANONYMOUS, Client
+from disagg_router.dispatch.fair_queue import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, Job, answer_limit
+from disagg_router.dispatch.generation import Generation, Job, Prompt, answer_limit
 from disagg_router.dispatch.health import Health
-from disagg_router.dispatch.prompt import Prompt
 from disagg_router.dispatch.queue import Queue
 from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.dispatch.worker import State, Worker

@@ -100,3 +100,13 @@ class FairQueue:
 
 def _size(generation: Generation) -> int:
     return generation.length + PLACE_TOKENS
+
+
+class Client(NamedTuple):
+    # Equal for the requests that have one share between them. It is never a key or a user's text.
+    name: bytes = b""
+    # The most urgent `priority` that counts against other clients. Lower is sooner, as in vLLM.
+    priority_ceiling: int | None = None
+
+
+ANONYMOUS = Client()

@@ -11,17 +11,15 @@ from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
+from disagg_router.dispatch.free_slots import Vacancies
 from disagg_router.dispatch.health import (
     Health,
-    Roster,
     running_health,
     start_up_obstacle,
     start_up_patience_s,
 )
-from disagg_router.dispatch.incumbent import hold_out_others, holds_until, incumbent
-from disagg_router.dispatch.pairing import pair
-from disagg_router.dispatch.prefixes import PrefixIndex
-from disagg_router.dispatch.vacancies import Vacancies
+from disagg_router.dispatch.prefix_index import PrefixIndex
+from disagg_router.dispatch.topology import Roster, hold_out_others, holds_until, incumbent, pair
 from disagg_router.dispatch.worker import State, Worker
 
 FIRST_RECONNECT_S = 0.05

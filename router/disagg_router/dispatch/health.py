@@ -1,9 +1,10 @@
 """The deployment's state, and the reason for it, as a pure function of its workers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from disagg_router.dispatch.topology import Roster
 from disagg_router.dispatch.worker import State, Worker
 
 # Once a decode worker is ready, how long start-up waits for workers that are missing or failing,
@@ -19,23 +20,6 @@ class Health(NamedTuple):
     @property
     def is_serving(self) -> bool:
         return self.state in (State.READY, State.DEGRADED)
-
-
-class Roster(NamedTuple):
-    """The workers that are in discovery, and the ready ones of each role, by address."""
-
-    listed: Sequence[Worker] = ()
-    decodes: Sequence[Worker] = ()
-    prefills: Sequence[Worker] = ()
-
-    @classmethod
-    def of(cls, workers: Sequence[Worker]) -> "Roster":
-        ready = sorted((w for w in workers if w.is_ready), key=lambda w: w.endpoint.address)
-        return cls(
-            [w for w in workers if w.listed],
-            [w for w in ready if w.endpoint.role == "decode"],
-            [w for w in ready if w.endpoint.role == "prefill"],
-        )
 
 
 def running_health(roster: Roster, *, split: bool, allow_local: bool) -> Health:

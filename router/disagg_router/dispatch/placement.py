@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from disagg_router.dispatch.free_slots import Vacancies
 from disagg_router.dispatch.generation import Generation
-from disagg_router.dispatch.prefixes import Match
-from disagg_router.dispatch.vacancies import Vacancies
+from disagg_router.dispatch.prefix_index import Match
 from disagg_router.dispatch.worker import Worker
 
 # After this many failed hand-offs, a request that may be prefilled locally stops trying others.

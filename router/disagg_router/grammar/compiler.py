@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.fair_threads import FairThreads
-from disagg_router.grammar.source import CPU_LIMITS_S, MAX_SOURCE_CHARS, Source
+from disagg_router.grammar.spec import CPU_LIMITS_S, MAX_SOURCE_CHARS, Source
 from disagg_router.text.tokenizer import Tokenizer
 
 REMEMBERED_GRAMMARS = 128
@@ -80,7 +80,7 @@ class _Trials:
         pairs = [socket.socketpair() for _ in CPU_LIMITS_S]
         self._sockets = [ours for ours, _ in pairs]
         theirs = [end.fileno() for _, end in pairs]
-        command = (sys.executable, "-P", "-m", "disagg_router.grammar.trial", *map(str, theirs))
+        command = (sys.executable, "-P", "-m", "disagg_router.grammar.sandbox", *map(str, theirs))
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=theirs)
         for _, end in pairs:
             end.close()

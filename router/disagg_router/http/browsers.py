@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.spec import Spec
-from disagg_router.schema.strict import quoted
+from disagg_router.validation import quoted
 
 PREFLIGHT_MAX_AGE_S = 600
 # Nobody can register these, nor a name without a dot.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.chat.calls import Call
-from disagg_router.chat.reader import Reader
 from disagg_router.dispatch.generation import Generation
-from disagg_router.http.order import Order
+from disagg_router.parsers.output_parser import Reader
+from disagg_router.parsers.tool_calls import Call
+from disagg_router.processing.input_processor import Order
 from disagg_router.telemetry.meter import RequestMeter
 from disagg_router.text.detokenizer import Detokenizer
 

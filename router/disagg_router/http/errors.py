@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 
 from disagg_api.errors import Code, RequestError
 from disagg_router.http.replies import Json
-from disagg_router.schema.strict import quoted
+from disagg_router.validation import quoted
 
 log = logging.getLogger(__name__)
 

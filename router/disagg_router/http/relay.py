@@ -8,7 +8,7 @@ import orjson
 
 from disagg_router.http.choice import Choice, Delta
 from disagg_router.http.client_io import Around, Sender, unframed
-from disagg_router.http.pump import Pump, Write
+from disagg_router.processing.flusher import Pump, Write
 
 
 class Outlet(NamedTuple):

@@ -9,10 +9,10 @@ import orjson
 
 from disagg_router.http.choice import Delta
 from disagg_router.http.client_io import Around, Sender
-from disagg_router.http.logprobs import LogprobWriter, Scored, scored_prompt
-from disagg_router.http.order import Body
 from disagg_router.http.relay import Outlet
-from disagg_router.schema.requests import ChatRequest
+from disagg_router.processing.input_processor import Body
+from disagg_router.protocols.openai import ChatRequest
+from disagg_router.protocols.openai_logprobs import LogprobWriter, Scored, scored_prompt
 from disagg_router.telemetry.meter import RequestMeter
 
 Json: TypeAlias = dict[str, Any]

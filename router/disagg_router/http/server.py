@@ -21,18 +21,18 @@ from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http import access
+from disagg_router.http.access import RateLimits
 from disagg_router.http.browsers import BrowserGuard
 from disagg_router.http.client_io import Bodies
-from disagg_router.http.completions import Completions
 from disagg_router.http.errors import answer_errors
-from disagg_router.http.intake import Intake
+from disagg_router.http.inference import Completions
 from disagg_router.http.membership import Membership
-from disagg_router.http.rate_limits import RateLimits
-from disagg_router.http.reports import Reports
+from disagg_router.http.status import Reports
+from disagg_router.http.thread_pools import Intake
 from disagg_router.http.tokenizing import Tokenizing
-from disagg_router.telemetry.journal import Journal
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
+from disagg_router.telemetry.request_log import Journal
 from disagg_router.text.served import ServedTokenizer
 
 BACKLOG = 4096

@@ -6,16 +6,15 @@ import orjson
 from aiohttp import web
 
 from disagg_api.spec import Spec
-from disagg_router.http.access import caller_of
+from disagg_router.http.access import RateLimits, caller_of
 from disagg_router.http.client_io import Bodies
 from disagg_router.http.errors import check_model
-from disagg_router.http.intake import Intake
-from disagg_router.http.order import chat_text
-from disagg_router.http.rate_limits import RateLimits
-from disagg_router.schema.requests import Detokenize, TokenizeChat, TokenizeText
-from disagg_router.schema.strict import check_complexity, load_json, parse
+from disagg_router.http.thread_pools import Intake
+from disagg_router.processing.input_processor import chat_text
+from disagg_router.protocols.openai import Detokenize, TokenizeChat, TokenizeText
 from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
+from disagg_router.validation import check_complexity, load_json, parse
 
 # Or the context length, if that is more.
 MAX_COUNTED_TOKENS = 1 << 18

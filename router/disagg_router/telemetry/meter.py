@@ -9,16 +9,13 @@ from typing import Any, Protocol
 from opentelemetry.trace import Span, StatusCode, Tracer
 
 from disagg_api.errors import Code
-from disagg_api.load import RouterLoad, Traffic
+from disagg_api.load import Traffic
 from disagg_api.tracing import start_span, traceparent_of
 from disagg_router.dispatch.alarm import loop_time
-from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.timeline import Phase, Timeline
-from disagg_router.telemetry.figures import time_figures, work_figures
-from disagg_router.telemetry.journal import Journal
-from disagg_router.telemetry.load import router_load
 from disagg_router.telemetry.metrics import Metrics
+from disagg_router.telemetry.request_log import Journal, time_figures, work_figures
 
 MAX_LABEL_CHARS = 128
 MAX_LOGGED_PROMPT_CHARS = 4096
@@ -35,9 +32,6 @@ class Telemetry:
     tracer: Tracer | None
     traffic: Traffic = field(default_factory=Traffic)
     router_id: str = field(default_factory=lambda: secrets.token_hex(8))
-
-    def load(self, dispatcher: Dispatcher) -> RouterLoad:
-        return router_load(self.router_id, self.traffic, dispatcher)
 
 
 class Answering(Protocol):

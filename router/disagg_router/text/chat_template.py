@@ -12,8 +12,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from disagg_api.errors import ConfigError, RequestError
-from disagg_router.schema.strict import invalid, quoted
 from disagg_router.text.control_tokens import without_marks
+from disagg_router.validation import invalid, quoted
 
 # Marks a place in a message, to be found again in the prompt.
 _CUT = "\ufdd0cut\ufdd1"

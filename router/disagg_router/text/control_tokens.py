@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from disagg_router.schema.strict import invalid
+from disagg_router.validation import invalid
 
 # Digits come unchanged through any filter of a template's, such as `tojson` or `upper`.
 _MARK = f"{secrets.randbelow(10**14):014}"

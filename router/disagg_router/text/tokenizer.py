@@ -9,13 +9,13 @@ from disagg_api.model_files.tokenizer_files import tokenizer_digest
 from disagg_api.spec import MAX_TOKENS
 from disagg_api.spec.router import Router
 from disagg_api.tokens.backend import load_backend
-from disagg_router.chat.dialect import Dialect
-from disagg_router.schema.strict import invalid
+from disagg_router.parsers.output_parser import Dialect
 from disagg_router.text.control_tokens import ControlTokens
+from disagg_router.text.detokenizer import TokenBytes
 from disagg_router.text.sampling_defaults import sampling_defaults
 from disagg_router.text.template_source import load_template, named_tokens, optional_json
-from disagg_router.text.token_bytes import TokenBytes
 from disagg_router.text.windows import WINDOW_CHARS, encode_in_windows
+from disagg_router.validation import invalid
 
 
 class Tokenizer:

@@ -14,22 +14,21 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
-from disagg_router.http.access import Caller, caller_of
-from disagg_router.http.answer import Answer
+from disagg_router.http.access import Caller, RateLimits, caller_of
 from disagg_router.http.choice import Delta
 from disagg_router.http.client_io import Bodies, Sender
 from disagg_router.http.errors import as_request_error, check_model
-from disagg_router.http.intake import Call, Intake
-from disagg_router.http.logprobs import LogprobWriter
-from disagg_router.http.order import Body, Order, build_order
-from disagg_router.http.pump import Pump
-from disagg_router.http.rate_limits import RateLimits
 from disagg_router.http.replies import DONE_EVENT, Reply, event
-from disagg_router.schema.requests import ChatRequest, CompletionRequest
-from disagg_router.schema.strict import check_complexity, load_json, parse
+from disagg_router.http.thread_pools import Call, Intake
+from disagg_router.processing.flusher import Pump
+from disagg_router.processing.input_processor import Body, Order, build_order
+from disagg_router.processing.output_processor import Answer
+from disagg_router.protocols.openai import ChatRequest, CompletionRequest
+from disagg_router.protocols.openai_logprobs import LogprobWriter
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
 from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
+from disagg_router.validation import check_complexity, load_json, parse
 
 # About what one of them takes in a reply.
 LOGPROB_BYTES = 64

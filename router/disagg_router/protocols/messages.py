@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from disagg_router.schema.strict import Neutral, Strict, check_depth, field_error, invalid, quoted
+from disagg_router.validation import Neutral, Strict, check_depth, field_error, invalid, quoted
 
 MAX_MESSAGES = 4096
 MAX_CONTENT_PARTS = 1024

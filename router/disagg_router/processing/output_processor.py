@@ -8,12 +8,12 @@ from typing import Any
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.http.choice import Choice, Delta, PromptOnly
-from disagg_router.http.logprobs import MAX_LOGPROBS
-from disagg_router.http.order import Order
-from disagg_router.http.pump import Pump
 from disagg_router.http.relay import Outlet, Relay
-from disagg_router.schema.strict import invalid
+from disagg_router.processing.flusher import Pump
+from disagg_router.processing.input_processor import Order
+from disagg_router.protocols.openai_logprobs import MAX_LOGPROBS
 from disagg_router.telemetry.meter import RequestMeter
+from disagg_router.validation import invalid
 
 
 class Answer:

@@ -5,11 +5,10 @@ from typing import Annotated, ClassVar, TypeAlias
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from disagg_api.spec import MAX_TOKENS
-from disagg_router.grammar.calls import calls_schema
-from disagg_router.grammar.source import Source
-from disagg_router.schema.formats import Constrained, json_source
-from disagg_router.schema.messages import Chat, NamedTool, ToolChoice
-from disagg_router.schema.strict import Neutral, Strict, invalid
+from disagg_router.grammar.spec import Source, calls_schema
+from disagg_router.protocols.messages import Chat, NamedTool, ToolChoice
+from disagg_router.protocols.structured_outputs import Constrained, json_source
+from disagg_router.validation import Neutral, Strict, invalid
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 32

@@ -15,7 +15,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
-from disagg_router.grammar.source import CPU_LIMITS_S, Source, to_grammar
+from disagg_router.grammar.spec import CPU_LIMITS_S, Source, to_grammar
 
 # Far less than a worker's thread has.
 STACK_BYTES = 1 << 20

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from disagg_api.cache_keys import MAX_KEYS
 from disagg_api.spec import RoleName
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.prompt import Prompt, Scheme
+from disagg_router.dispatch.generation import Prompt, Scheme
 from disagg_router.dispatch.worker import Worker
 
 # How many places in a prompt are noted while a worker computes it.

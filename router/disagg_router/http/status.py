@@ -1,11 +1,13 @@
 """The routes that only report: models, health, status and metrics."""
 
 import time
+from dataclasses import fields
 
 import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from disagg_api.load import RouterLoad, Work, WorkerLoad
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.worker import State, Worker
 from disagg_router.http.access import caller_of
@@ -53,7 +55,13 @@ class Reports:
         return json_response({"requests": recent})
 
     async def load(self, _: web.Request) -> web.Response:
-        body = orjson.dumps(self._telemetry.load(self._dispatcher), option=orjson.OPT_NON_STR_KEYS)
+        """Reports the counters that the autoscaler reads."""
+        telemetry, workers = self._telemetry, self._dispatcher.fleet.workers
+        placed = sum(not a.generation.tokens for w in workers for a in w.attempts.values())
+        waiting = self._dispatcher.waiting + placed
+        loaded = [_worker_load(worker) for worker in workers if worker.load.kv_total]
+        load = RouterLoad(telemetry.router_id, waiting, telemetry.traffic, loaded)
+        body = orjson.dumps(load, option=orjson.OPT_NON_STR_KEYS)
         return web.Response(body=body, content_type="application/json")
 
     async def metrics(self, _: web.Request) -> web.Response:
@@ -97,3 +105,16 @@ def _worker_status(worker: Worker) -> Json:
             "held": load.kv_held,
         },
     }
+
+
+def _worker_load(worker: Worker) -> WorkerLoad:
+    load = worker.load
+    return WorkerLoad(
+        id=worker.info.incarnation,
+        role=worker.endpoint.role,
+        max_batch_size=worker.info.max_batch_size,
+        running=max(0, load.requests - load.waiting),
+        kv_held=load.kv_held,
+        kv_total=load.kv_total,
+        work=Work(*(getattr(load.work, each.name) for each in fields(Work))),
+    )

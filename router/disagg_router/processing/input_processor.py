@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.chat.calls import REQUIRED
-from disagg_router.chat.reader import END_OF_THINKING, START_OF_THINKING, Reading, Section
 from disagg_router.dispatch.generation import Job
-from disagg_router.grammar.source import Source
-from disagg_router.http.logprobs import MAX_LOGPROBS
-from disagg_router.schema.messages import Chat
-from disagg_router.schema.requests import ChatRequest, CompletionRequest
-from disagg_router.schema.strict import invalid
+from disagg_router.grammar.spec import Source
+from disagg_router.parsers.output_parser import END_OF_THINKING, START_OF_THINKING, Reading, Section
+from disagg_router.parsers.tool_calls import REQUIRED
+from disagg_router.protocols.messages import Chat
+from disagg_router.protocols.openai import ChatRequest, CompletionRequest
+from disagg_router.protocols.openai_logprobs import MAX_LOGPROBS
 from disagg_router.text.tokenizer import Tokenizer
+from disagg_router.validation import invalid
 
 Body: TypeAlias = CompletionRequest | ChatRequest
 

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from disagg_router.grammar.source import Source
-from disagg_router.schema.messages import Json
-from disagg_router.schema.strict import Strict, field_error
+from disagg_router.grammar.spec import Source
+from disagg_router.protocols.messages import Json
+from disagg_router.validation import Strict, field_error
 
 MAX_GUIDED_CHOICES = 4096
 

@@ -1,0 +1,1 @@
+"""Input and output processing: requests to token ids, and generated tokens to events."""
