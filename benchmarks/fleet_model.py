@@ -13,7 +13,7 @@ from disagg_api.spec import Spec
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.generation import Job
+from disagg_router.dispatch.generation import EngineRequest
 from tests.simulation.loop import VirtualLoop
 
 ROUTERS = 3
@@ -257,12 +257,14 @@ class User:
             self.extend(rng.randint(*FIRST_MESSAGE_TOKENS))
         self._turns_left -= 1
         self.answer_tokens = rng.randint(*ANSWER_TOKENS)
-        job = Job(list(self.tokens), self.answer_tokens, sampling=pb.Sampling(seed=self._number))
+        request = EngineRequest(
+            list(self.tokens), self.answer_tokens, sampling=pb.Sampling(seed=self._number)
+        )
         router, self._asked_at = rng.choice(simulation.routers), simulation.loop.now
         self._admitted = contextlib.ExitStack()
         started = time.process_time()
         admission = self._admitted.enter_context(router.admit(1))
-        (self._generation,) = router.start(admission, [job], self._on_news)
+        (self._generation,) = router.start(admission, [request], self._on_news)
         simulation.figures.placing_cpu_s += time.process_time() - started
         simulation.figures.placements += 1
 

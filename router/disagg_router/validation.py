@@ -17,7 +17,7 @@ MAX_QUOTED_CHARS = 80
 MAX_JSON_VALUES = 1 << 18
 MAX_JSON_DEPTH = 64
 
-Neutral: TypeAlias = Mapping[str, tuple[object, ...]]
+NoOpValues: TypeAlias = Mapping[str, tuple[object, ...]]
 
 
 def quoted(text: str) -> str:
@@ -25,13 +25,13 @@ def quoted(text: str) -> str:
     return repr(text[:MAX_QUOTED_CHARS])
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """A JSON object in which null means absent, and nothing is ignored in silence."""
 
     model_config = ConfigDict(strict=True, frozen=True)
 
     # Fields that are not implemented, each with the values at which it changes nothing.
-    neutral: ClassVar[Neutral] = {}
+    no_op_values: ClassVar[NoOpValues] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -50,15 +50,15 @@ class Strict(BaseModel):
     @classmethod
     def _check_other_field(cls, name: str, value: object) -> None:
         name = name[:MAX_QUOTED_CHARS]
-        if name not in cls.neutral:
-            nearest = difflib.get_close_matches(name, [*_names_of(cls), *cls.neutral], n=1)
+        if name not in cls.no_op_values:
+            nearest = difflib.get_close_matches(name, [*_names_of(cls), *cls.no_op_values], n=1)
             problem = "unknown field; " + (
                 f"did you mean {nearest[0]}?" if nearest else "remove it"
             )
-        elif any(_same(value, allowed) for allowed in cls.neutral[name]):
+        elif any(_same(value, allowed) for allowed in cls.no_op_values[name]):
             return
         else:
-            allowed = orjson.dumps(next(iter(cls.neutral[name]), None)).decode()
+            allowed = orjson.dumps(next(iter(cls.no_op_values[name]), None)).decode()
             problem = f"not supported by this server; remove it or set it to {allowed}"
         raise field_error(name, problem)
 
@@ -69,7 +69,7 @@ def field_error(name: str, problem: str) -> PydanticCustomError:
 
 
 @functools.cache
-def _names_of(model: type[Strict]) -> dict[str, None]:
+def _names_of(model: type[StrictModel]) -> dict[str, None]:
     return dict.fromkeys(field.alias or name for name, field in model.model_fields.items())
 
 
@@ -77,7 +77,7 @@ def _same(left: object, right: object) -> bool:
     return left == right and isinstance(left, bool) == isinstance(right, bool)
 
 
-Body = TypeVar("Body", bound=Strict)
+Body = TypeVar("Body", bound=StrictModel)
 
 
 def check_complexity(raw: bytearray, max_seq_len: int) -> None:

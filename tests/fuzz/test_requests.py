@@ -7,15 +7,23 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from disagg_router.protocols.openai import ChatRequest, CompletionRequest
+from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
 from disagg_router.validation import MAX_JSON_DEPTH, MAX_JSON_VALUES
 from tests.fuzz.bodies import KEYWORDS, SCHEMA, valid_request
 from tests.fuzz.mutations import TEXTS, cases, mutated, spliced
 from tests.support.polling import until
 from tests.support.routers import running_router
 
-FIELDS = {*ChatRequest.model_fields, *CompletionRequest.model_fields}
-NAMES = sorted({*FIELDS, *ChatRequest.neutral, *CompletionRequest.neutral, *KEYWORDS, *SCHEMA})
+FIELDS = {*ChatCompletionRequest.model_fields, *CompletionRequest.model_fields}
+NAMES = sorted(
+    {
+        *FIELDS,
+        *ChatCompletionRequest.no_op_values,
+        *CompletionRequest.no_op_values,
+        *KEYWORDS,
+        *SCHEMA,
+    }
+)
 AT_ONCE = 8
 # A change may lift `max_tokens`. Such an answer is read this far, and then dropped.
 ENOUGH_BYTES = 1 << 14

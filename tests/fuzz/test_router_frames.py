@@ -44,7 +44,7 @@ class Liar(ScriptedWorker):
     async def begin_round(self, rng, fleet):
         """A lie that is still on its way could keep every request of this round from coming."""
         self.update(pid=self.info.pid + 1)
-        await until(lambda: [w.info.pid for w in fleet.roster.decodes] == [self.info.pid])
+        await until(lambda: [w.info.pid for w in fleet.ready_workers.decodes] == [self.info.pid])
         self.submits.clear()
         self._next_rng = rng
 

@@ -16,8 +16,8 @@ POISON = (6, 6, 6)
 
 
 def is_right(generation):
-    job = generation.job
-    expected = undisturbed(job.prompt, job.max_tokens, job.sampling)
+    request = generation.request
+    expected = undisturbed(request.prompt, request.max_tokens, request.sampling)
     return (generation.tokens, generation.finish) == (expected, pb.FINISH_LENGTH)
 
 

@@ -7,7 +7,7 @@ import pytest
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fair_queue import Client
-from disagg_router.dispatch.generation import Job
+from disagg_router.dispatch.generation import EngineRequest
 from tests.router.test_dispatch import is_right, refused_with
 from tests.router.virtual import in_virtual_time
 
@@ -16,7 +16,9 @@ GREEDY, MODEST = Client(b"greedy"), Client(b"modest")
 
 def send(cluster, client, n=1, length=3, max_tokens=50, priority=0):
     admission = cluster.admissions.enter_context(cluster.dispatcher.admit(n, client, priority))
-    return cluster.dispatcher.start(admission, [Job([7] * length, max_tokens) for _ in range(n)])
+    return cluster.dispatcher.start(
+        admission, [EngineRequest([7] * length, max_tokens) for _ in range(n)]
+    )
 
 
 def running(generations, cluster):
@@ -52,12 +54,12 @@ async def test_a_worker_that_reserves_has_no_begun_answer_paused(cluster):
 
 @pytest.mark.parametrize(("ceiling", "places"), [(None, 6), (-2, 6), (0, 4)])
 @in_virtual_time
-async def test_places_go_by_priority_up_to_the_ceiling(cluster, ceiling, places):
+async def test_places_go_by_priority_up_to_the_ceiling(cluster, ceiling, slots):
     await cluster.start("d1")
     send(cluster, GREEDY, 80, max_tokens=5)
     urgent = send(cluster, Client(b"urgent", ceiling), 80, max_tokens=5, priority=-2)
     await sleep(2.25)
-    assert running(urgent, cluster) in (places, places + 1 - (ceiling == 0))
+    assert running(urgent, cluster) in (slots, slots + 1 - (ceiling == 0))
 
 
 @in_virtual_time

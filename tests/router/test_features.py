@@ -17,11 +17,11 @@ from disagg_api.spec.router import Router
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
 from disagg_router.grammar import compiler
 from disagg_router.grammar.compiler import GrammarCompiler
-from disagg_router.grammar.spec import Source, to_grammar
-from disagg_router.parsers.tool_calls import FORMATS
+from disagg_router.grammar.spec import GrammarSpec, to_grammar
+from disagg_router.parsers.tool_calls import TOOL_FORMATS
 from disagg_router.processing import output_processor
-from disagg_router.processing.input_processor import build_order
-from disagg_router.protocols.openai import ChatRequest
+from disagg_router.processing.input_processor import process_request
+from disagg_router.protocols.openai import ChatCompletionRequest
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import parse
 from tests.router.test_http import END_OF_TURN, HELLO, MODEL, complete
@@ -163,19 +163,19 @@ async def test_an_agent_with_tools_and_a_format_gets_a_call_or_an_answer(chat, w
     assert not follows(worker.submits[-1].controls.grammar, oslo)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_each_family_s_calls_pass_a_format_s_masks_or_the_pair_is_refused(
     name, thinker, vocabulary
 ):
-    tokenizer, opener = copy.copy(thinker), FORMATS[name].openers[0]
-    tokenizer.dialect = replace(thinker.dialect, call_format=FORMATS[name])
-    body = parse(ChatRequest, {"messages": HELLO, "tools": TOOLS, "guided_json": PLACE})
-    if FORMATS[name].leading:
+    tokenizer, opener = copy.copy(thinker), TOOL_FORMATS[name].openers[0]
+    tokenizer.output_format = replace(thinker.output_format, tool_format=TOOL_FORMATS[name])
+    body = parse(ChatCompletionRequest, {"messages": HELLO, "tools": TOOLS, "guided_json": PLACE})
+    if TOOL_FORMATS[name].leading:
         with pytest.raises(RequestError, match="cannot be told from an answer"):
-            build_order(body, tokenizer, 999, tenant=b"", traceparent="")
+            process_request(body, tokenizer, 999, tenant=b"", traceparent="")
         return
     grammar = to_grammar(
-        build_order(body, tokenizer, 999, tenant=b"", traceparent="").constraint[1]
+        process_request(body, tokenizer, 999, tenant=b"", traceparent="").constraint[1]
     )
     matcher = start_matcher(vocabulary, grammar)
     for text in (opener, "é <think> {"):
@@ -211,14 +211,16 @@ def trials(monkeypatch, tokenizer):
         noted.append((stage, source.text))
         if source.text.startswith("slow"):
             assert stage == 0 or may_end.wait(60)
-            return compiler._Verdict("", "it is slow", timed_out=True)
-        return compiler._Verdict("grammar", "", timed_out=False)
+            return compiler._CompileResult("", "it is slow", timed_out=True)
+        return compiler._CompileResult("grammar", "", timed_out=False)
 
     def compile_(text, tenant=b""):
-        work = grammars.compile(Source("regex", text), "p", tokenizer, tenant=tenant, client=b"")
+        work = grammars.compile(
+            GrammarSpec("regex", text), "p", tokenizer, tenant=tenant, client=b""
+        )
         return asyncio.ensure_future(work)
 
-    monkeypatch.setattr(GrammarCompiler, "_ask", ask)
+    monkeypatch.setattr(GrammarCompiler, "_compile_in_sandbox", ask)
     with closing(GrammarCompiler()) as grammars:
         yield compile_, noted, may_end
         may_end.set()

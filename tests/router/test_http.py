@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
-from disagg_router.protocols.openai import ChatRequest, CompletionRequest
+from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
 from tests.router.scripted import undisturbed
 from tests.support.polling import until
 
@@ -106,10 +106,10 @@ async def test_the_clients_stream_helper_puts_several_choices_together(router):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(ChatRequest, chat_params), (CompletionRequest, text_params)]
+    ("ours", "theirs"), [(ChatCompletionRequest, chat_params), (CompletionRequest, text_params)]
 )
 def test_every_field_of_openais_client_is_known(ours, theirs):
-    known = {*ours.model_fields, *ours.neutral}
+    known = {*ours.model_fields, *ours.no_op_values}
     assert theirs.CompletionCreateParamsBase.__annotations__.keys() <= known
 
 

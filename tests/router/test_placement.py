@@ -13,7 +13,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch import placement
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.generation import TOKENS_PER_TURN, Job, Prompt
+from disagg_router.dispatch.generation import TOKENS_PER_TURN, EngineRequest, PromptHashes
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.topology import PEERS
 from disagg_router.dispatch.worker import Worker
@@ -45,10 +45,10 @@ async def start_with_empty_caches(cluster, *addresses, **router):
     return workers
 
 
-async def placed(cluster, prompt=TEXT, **job):
-    visit = cluster.submit(prompt, max_tokens=1, **job).visits[0]
+async def placed(cluster, prompt=TEXT, **request):
+    record = cluster.submit(prompt, max_tokens=1, **request).records[0]
     await sleep(1)
-    return visit.decode, visit.prefill
+    return record.decode, record.prefill
 
 
 def names(letter, count):
@@ -81,7 +81,7 @@ def test_the_index_agrees_with_a_plain_record_of_every_worker(seed):
             held[worker] = held[worker] | some if roll < 0.6 else held[worker] - some
         while promises:
             promises.pop()()
-        prompt, expected = Prompt(text, b""), dict.fromkeys(workers, 0)
+        prompt, expected = PromptHashes(text, b""), dict.fromkeys(workers, 0)
         assert prompt.hash_more(index.schemes)
         for each, scheme in schemes.items():
             found = [n for n, key in enumerate(keys_of(text, *scheme), 1) if key in held[each]]
@@ -91,7 +91,7 @@ def test_the_index_agrees_with_a_plain_record_of_every_worker(seed):
         best = [expected[each] for each in match.best("decode", dice.randrange(99))]
         assert best == sorted(filter(None, map(expected.get, workers[::2])), reverse=True)
         assert len(index) == len(set().union(*held.values()))
-        promises += [index.promise(dice.choice(workers), prompt, 0) for _ in range(3)]
+        promises += [index.add_pending(dice.choice(workers), prompt, 0) for _ in range(3)]
 
 
 def test_workers_with_the_same_prefix_are_each_first_as_often():
@@ -100,7 +100,7 @@ def test_workers_with_the_same_prefix_are_each_first_as_often():
     workers = [Worker(Endpoint(["decode", "prefill"][n in prefills], str(n))) for n in range(10)]
     for worker in workers:
         index.apply(worker, holding(TEXT))
-    prompt = Prompt(TEXT, b"")
+    prompt = PromptHashes(TEXT, b"")
     prompt.hash_more(index.schemes)
     firsts = Counter(next(index.match(prompt).best("prefill", start)) for start in range(30))
     assert firsts == {workers[n]: 10 for n in prefills}
@@ -141,15 +141,15 @@ async def test_a_prefix_that_is_gone_draws_nothing(cluster, loss):
         cluster.spawn("d2")
         await sleep(1)
     assert await placed(cluster) == ("d1", "")
-    assert not len(cluster.dispatcher.fleet.prefixes)
+    assert not len(cluster.dispatcher.fleet.prefix_index)
 
 
 @in_virtual_time
 async def test_round_robin_heeds_neither_cache_nor_load(cluster):
     d1, *_ = await cluster.start("d1", "d2", "p1", "p2", "p3", placement="roundRobin")
     await report(d1, holding(TEXT), requests=7)
-    visits = [cluster.submit(TEXT).visits[0] for _ in range(4)]
-    assert [v.decode + v.prefill for v in visits] == ["d1p1", "d2p2", "d1p3", "d2p1"]
+    records = [cluster.submit(TEXT).records[0] for _ in range(4)]
+    assert [v.decode + v.prefill for v in records] == ["d1p1", "d2p2", "d1p3", "d2p1"]
 
 
 @pytest.mark.parametrize(("backlog", "chosen"), [(1000, "p2"), (10_000, "p1")])
@@ -166,18 +166,18 @@ async def test_a_hot_prefix_does_not_crowd_one_worker(cluster):
         cluster.spawn(address, max_batch_size=64)
     holder, *_ = await cluster.start(*names("d", 4))
     await report(holder, holding(TEXT))
-    counts = Counter(cluster.submit([*TEXT, n]).visits[0].decode for n in range(40))
+    counts = Counter(cluster.submit([*TEXT, n]).records[0].decode for n in range(40))
     assert 10 < counts["d000"] <= 16
 
 
 @in_virtual_time
 async def test_a_burst_shares_a_prefix_that_no_worker_has_reported_yet(cluster):
     await start_with_empty_caches(cluster, "d1", "p1", "p2", "p3")
-    sharing = [cluster.submit([*TEXT, n]).visits[0].prefill for n in range(5)]
-    others = [cluster.submit([n, *TEXT]).visits[0].prefill for n in range(2)]
+    sharing = [cluster.submit([*TEXT, n]).records[0].prefill for n in range(5)]
+    others = [cluster.submit([n, *TEXT]).records[0].prefill for n in range(2)]
     assert (sharing, others) == (["p1"] * 5, ["p2", "p3"])
     await sleep(5)
-    assert not len(cluster.dispatcher.fleet.prefixes)
+    assert not len(cluster.dispatcher.fleet.prefix_index)
 
 
 @pytest.mark.parametrize(("new_tokens", "owed"), [(20, (20, 0)), (40, (0, 1000))])
@@ -208,8 +208,8 @@ async def test_routers_do_not_all_rush_to_the_emptiest_worker(cluster, told_of, 
         await report(busy, requests=8, routers=told_of)
         await report(empty, routers=told_of)
         with router.admit(6) as admission:
-            generations = router.start(admission, [Job([1], 1)] * 6)
-            counts.update(generation.visits[0].decode for generation in generations)
+            generations = router.start(admission, [EngineRequest([1], 1)] * 6)
+            counts.update(generation.records[0].decode for generation in generations)
         running.cancel()
     assert least <= counts["d2"] - counts["d1"] <= most
 
@@ -238,10 +238,10 @@ async def test_a_long_prompt_is_hashed_once_and_over_several_turns(cluster, hash
     _, d2 = await cluster.start("d1", "d2")
     await report(d2, holding(prompt))
     with cluster.dispatcher.admit(2) as admission:
-        generations = cluster.dispatcher.start(admission, [Job(prompt, 1)] * 2)
+        generations = cluster.dispatcher.start(admission, [EngineRequest(prompt, 1)] * 2)
         assert hashed == [TOKENS_PER_TURN]
         await sleep(0.001)
-        assert [generation.visits[0].decode for generation in generations] == ["d2", "d2"]
+        assert [generation.records[0].decode for generation in generations] == ["d2", "d2"]
     assert sum(hashed) == len(prompt)
 
 
@@ -275,8 +275,8 @@ async def test_a_large_fleet_fills_every_place_and_none_on_a_dead_worker(cluster
     await sleep(1)
     cluster.kill("d007")
     await sleep(0.001)
-    visits = [visit for _ in range(70) for visit in cluster.submit().visits]
-    assert sorted(visit.decode for visit in visits) == [d for d in names("d", 70) if d != "d007"]
+    records = [record for _ in range(70) for record in cluster.submit().records]
+    assert sorted(record.decode for record in records) == [d for d in names("d", 70) if d != "d007"]
     await sleep(0.2)
     assert cluster.state == "degraded"
 

@@ -11,7 +11,7 @@ import pytest
 import uvloop
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.http.replies import Reply
+from disagg_router.http.replies import ResponseFormatter
 from disagg_router.processing import flusher
 from disagg_router.telemetry.metrics import ChunkCounts
 from disagg_router.text.tokenizer import Tokenizer
@@ -69,7 +69,7 @@ async def test_a_bug_on_the_way_ends_only_its_own_stream(router, worker, monkeyp
     worker.hold_after = 1
     unlucky, bystander = [await complete(router, stream=True, max_tokens=3) for _ in range(2)]
     await anext(unlucky), await anext(bystander)
-    monkeypatch.setattr(Reply, "_choice", failing_on(7, Reply._choice))
+    monkeypatch.setattr(ResponseFormatter, "_choice", failing_on(7, ResponseFormatter._choice))
     first, second = (submit.id for submit in worker.submits)
     worker.send(pb.Output(id=first, token_ids=[7]), pb.Output(id=second, token_ids=[8]))
     with pytest.raises(openai.APIError, match="failed with ZeroDivisionError"):
@@ -107,7 +107,7 @@ async def test_http_1_0_gets_its_events_unchunked(router, worker):
     ("round_s", "reading_s", "pause_s"),
     [(0.001, 1, 0), (0.1, 0, 0.001), (0.1, 0.003, 0.004), (0.1, 1, 0.05)],
 )
-def test_after_a_long_round_the_pump_pauses_while_frames_are_read(
+def test_after_a_long_round_the_flusher_pauses_while_frames_are_read(
     monkeypatch, round_s, reading_s, pause_s
 ):
     made_at, timers = [], []
@@ -123,9 +123,9 @@ def test_after_a_long_round_the_pump_pauses_while_frames_are_read(
     loop.call_soon = functools.partial(loop.call_later, 0)
     monkeypatch.setattr(flusher, "time", clock)
     monkeypatch.setattr(flusher, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
-    source, one_pump = Source(), flusher.Pump(lambda: None)
+    source, one_flusher = Source(), flusher.StreamFlusher(lambda: None)
     for _ in range(2):
-        one_pump.add(source), one_pump.add(source)
+        one_flusher.add(source), one_flusher.add(source)
         while timers:
             delay_s, ring, *arguments = timers.pop()
             clock.cpu += delay_s * (clock.now < reading_s)
@@ -139,7 +139,7 @@ def test_gaps_between_chunks_are_all_counted_once():
     for gap_s in [10.5, 30, 1000] * 700:
         counts.tokens += 2
         counts.gaps_s.append(gap_s)
-        counts.tidy()
+        counts.compact()
     assert len(counts.gaps_s) < 1000
     for _ in range(2):
         samples = {
@@ -160,7 +160,7 @@ def test_a_closed_connection_keeps_no_other_from_its_bytes():
         ]
         closed.abort()
         await asyncio.sleep(0)
-        flusher._pass_on([SimpleNamespace(make=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
+        flusher._flush([SimpleNamespace(make=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
         sound.close()
         return [theirs for _, theirs in pairs]
 

@@ -15,7 +15,7 @@ EVENTS = st.sampled_from(["placed", "full", "lost"]) | STATS
 
 
 def lengths(timeline, now):
-    return {phase: stretch.length_us / 1e6 for phase, stretch in timeline.until(now).items()}
+    return {phase: span.length_us / 1e6 for phase, span in timeline.until(now).items()}
 
 
 def queued_at(now):
@@ -36,8 +36,8 @@ def test_phases_add_up_and_none_is_negative(events):
         elif event == "placed":
             timeline.placed(now)
         else:
-            timeline.given_back(last_token_at, for_lack_of_room=event == "full")
-        parts = [stretch.length_us for stretch in timeline.until(now).values()]
+            timeline.requeued(last_token_at, for_lack_of_room=event == "full")
+        parts = [span.length_us for span in timeline.until(now).values()]
         assert min(parts) >= 0
         assert sum(parts) == microseconds(now)
 
@@ -59,12 +59,12 @@ def test_a_worker_s_figures_divide_the_wait_for_the_first_token():
 def test_a_migration_runs_from_the_last_token_to_the_next_and_nothing_was_transferred():
     timeline = queued_at(0)
     timeline.placed(0)
-    timeline.given_back(0, for_lack_of_room=False)
+    timeline.requeued(0, for_lack_of_room=False)
     timeline.placed(2)
     timeline.got_first_token(pb.Stats(prefill_s=1), 3)
-    timeline.given_back(4, for_lack_of_room=False)
+    timeline.requeued(4, for_lack_of_room=False)
     timeline.placed(8)
     timeline.got_first_token(pb.Stats(prefill_s=1, transfer_s=1), 10)
     spent = {phase: length for phase, length in lengths(timeline, 12).items() if length}
     assert spent == {"retry": 2, "prefill": 1, "decode": 3, "migration": 6}
-    assert Phase.TRANSFER not in timeline.stretches
+    assert Phase.TRANSFER not in timeline.spans

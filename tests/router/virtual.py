@@ -9,7 +9,7 @@ import selectors
 from disagg_api.streams import StreamEndedError
 from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.generation import Job
+from disagg_router.dispatch.generation import EngineRequest
 from tests.router.scripted import ScriptedWorker, make_spec
 
 
@@ -109,9 +109,9 @@ class Cluster:
         self.workers.pop(address, None)
         self.cut(address)
 
-    def submit(self, prompt=(1, 2, 3), max_tokens=10, **job):
+    def submit(self, prompt=(1, 2, 3), max_tokens=10, **request):
         admission = self.admissions.enter_context(self.dispatcher.admit(1))
-        return self.dispatcher.start(admission, [Job(prompt, max_tokens, **job)])[0]
+        return self.dispatcher.start(admission, [EngineRequest(prompt, max_tokens, **request)])[0]
 
     @property
     def state(self):

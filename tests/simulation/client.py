@@ -17,7 +17,7 @@ class Client:
         self.cluster = cluster
         self.router = router
         self.request = request
-        self.name = f"request {request.jobs[0].sampling.seed}"
+        self.name = f"request {request.engine_requests[0].sampling.seed}"
         self.faults_before = world.faults
         # The sequences that this router had when it was asked for these. None once admitted.
         self.ahead = None
@@ -39,16 +39,16 @@ class Client:
         self._task.cancel()
 
     async def _run(self):
-        dispatcher, jobs = self.router.dispatcher, self.request.jobs
+        dispatcher, engine_requests = self.router.dispatcher, self.request.engine_requests
         self.ahead = sum(c.open_sequences for c in self.cluster.clients if c.router is self.router)
         try:
             with dispatcher.admit(
-                len(jobs), Sender(self.request.client), self.request.priority
+                len(engine_requests), Sender(self.request.client), self.request.priority
             ) as admission:
-                self.ahead, self.open_sequences = None, len(jobs)
+                self.ahead, self.open_sequences = None, len(engine_requests)
                 if self._world.chance(0.2):
                     await asyncio.sleep(0.001)  # Tokenizing.
-                generations = dispatcher.start(admission, jobs, self._notified)
+                generations = dispatcher.start(admission, engine_requests, self._notified)
                 self._choices = [_Choice(self, generation) for generation in generations]
                 self._notified()
                 await self._read_to_the_end()
@@ -97,7 +97,7 @@ class _Choice:
     def check(self):
         generation, world = self.generation, self._world
         ending = (generation.finish, generation.error)
-        name = f"{self._client.name} choice {generation.job.sampling.choice}"
+        name = f"{self._client.name} choice {generation.request.sampling.choice}"
         if self._ending is not None:
             if (ending, generation.tokens) != (self._ending, self._seen):
                 world.violate(Check.ENDS_ONCE, f"{name} changed after its end")
@@ -123,14 +123,18 @@ class _Choice:
         if not self._seen or self._seen != self._right or generation.error:
             self._world.violate(Check.RIGHT_OR_REFUSED, f"{name} was cut short at {self._seen}")
             return
-        stopped = self._seen[-1] in generation.job.stop_token_ids
+        stopped = self._seen[-1] in generation.request.stop_token_ids
         if generation.finish != (pb.FINISH_STOP if stopped else pb.FINISH_LENGTH):
             self._world.violate(Check.RIGHT_OR_REFUSED, f"{name} has the wrong finish reason")
         if stopped:
             self._world.hit(Path.STOP_TOKEN)
 
     def _answer(self):
-        job = self.generation.job
-        limits = (job.max_tokens, job.min_tokens, job.stop_token_ids)
+        engine_request = self.generation.request
+        limits = (
+            engine_request.max_tokens,
+            engine_request.min_tokens,
+            engine_request.stop_token_ids,
+        )
         weights = model.Weights(self.weights, self._client.cluster.scenario.architecture)
-        return model.answer(weights, job.prompt, job.sampling, *limits)
+        return model.answer(weights, engine_request.prompt, engine_request.sampling, *limits)

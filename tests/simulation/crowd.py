@@ -6,7 +6,7 @@ Waits are counted in the sequences that others finish meanwhile, so the bounds h
 import asyncio
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.generation import Job
+from disagg_router.dispatch.generation import EngineRequest
 from tests.simulation import model
 from tests.simulation.client import Client
 from tests.simulation.events import Path
@@ -71,10 +71,14 @@ class Crowd:
     def _send(self, name, length, choices=1):
         cluster, random = self._cluster, self._world.random
         prompt, number = random.choices(range(model.POISON), k=length), len(cluster.clients)
-        jobs = tuple(
-            Job(prompt, ANSWER_TOKENS, sampling=pb.Sampling(top_p=1, seed=number, choice=choice))
+        engine_requests = tuple(
+            EngineRequest(
+                prompt, ANSWER_TOKENS, sampling=pb.Sampling(top_p=1, seed=number, choice=choice)
+            )
             for choice in range(choices)
         )
-        client = Client(cluster, random.choice(cluster.routers), Request(jobs, client=name))
+        client = Client(
+            cluster, random.choice(cluster.routers), Request(engine_requests, client=name)
+        )
         cluster.clients.append(client)
         return client

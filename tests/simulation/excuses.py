@@ -14,8 +14,11 @@ UNNOTICED_S = STALL_LIMIT_S + KEEPALIVE_S[1]
 def is_excused(client, choice, error):
     """The cause, if the run gives one. `choice` is None for a request that never began."""
     if error.code is Code.CONTEXT_LENGTH_EXCEEDED:
-        job = client.request.jobs[0]
-        too_long = len(job.prompt) + job.max_tokens > client.cluster.scenario.max_seq_len
+        engine_request = client.request.engine_requests[0]
+        too_long = (
+            len(engine_request.prompt) + engine_request.max_tokens
+            > client.cluster.scenario.max_seq_len
+        )
         return too_long and Path.TOO_LONG
     if choice is None:
         return error.code is Code.OVERLOADED and _queue_was_full(client) and Path.QUEUE_FULL
@@ -24,7 +27,9 @@ def is_excused(client, choice, error):
             return Path.POISON_STOPPED
         return _was_unlucky(client.cluster, choice) and Path.UNLUCKY
     if error.code is Code.INTERNAL:
-        return choice.generation.job.sampling.seed in client.cluster.spoiled_seeds and Path.SPOILED
+        return (
+            choice.generation.request.sampling.seed in client.cluster.spoiled_seeds and Path.SPOILED
+        )
     if not error.code.meaning.retryable:
         return None
     return _waited_too_long(client, choice) or (_failed_often(client) and Path.GAVE_UP)
@@ -41,7 +46,7 @@ def _queue_was_full(client):
     room = scenario.max_queue
     if client.cluster.world.faults == 0:
         room += sum(w.limits.max_batch_size for w in scenario.workers if w.role == "decode")
-    return client.ahead is not None and client.ahead + len(client.request.jobs) > room
+    return client.ahead is not None and client.ahead + len(client.request.engine_requests) > room
 
 
 def _was_unlucky(cluster, choice):

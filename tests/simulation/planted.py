@@ -316,9 +316,9 @@ def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
 # ---- Migration ----
 
 
-@plant(Generation, "remainder", Check.RIGHT_OR_REFUSED, seed=50)
-def replay_repeats_a_token(remainder, self):
-    submit = remainder(self)
+@plant(Generation, "to_submit", Check.RIGHT_OR_REFUSED, seed=50)
+def replay_repeats_a_token(to_submit, self):
+    submit = to_submit(self)
     if self.tokens:
         del submit.token_ids[-1]
     return submit
@@ -339,8 +339,8 @@ def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False
 
 
-@plant(Attempts, "call_roll", Check.ENDS_ONCE, Fault.LOST_END, seed=81)
-def lost_output_is_awaited_for_ever(call_roll, self, now):
+@plant(Attempts, "check_heartbeats", Check.ENDS_ONCE, Fault.LOST_END, seed=81)
+def lost_output_is_awaited_for_ever(check_heartbeats, self, now):
     pass
 
 
@@ -349,8 +349,8 @@ def lost_output_is_awaited_for_ever(call_roll, self, now):
 
 @plant(FairQueue, "head", Check.FAIR, crowded, seed=6)
 def router_serves_first_come_first(head, self):
-    lines = self._lines.values()
-    firsts = (line.first_of(request) for line in lines for request in line.choices)
+    queues = self._queues.values()
+    firsts = (queue.first_of(request) for queue in queues for request in queue.choices)
     return min(firsts, key=lambda generation: generation.number, default=None)
 
 

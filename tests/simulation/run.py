@@ -115,7 +115,7 @@ class _Run:
 
     def _check_poison(self):
         hits = self._world.hits
-        choices = sum(len(r.jobs) for r in self._scenario.requests if r.is_poison)
+        choices = sum(len(r.engine_requests) for r in self._scenario.requests if r.is_poison)
         if self._world.faults == hits[Fault.POISON] > MAX_DEATHS * choices:
             detail = f"{choices} poison sequences killed {hits[Fault.POISON]} workers"
             self._world.violate(Check.BYSTANDERS_UNHARMED, detail)

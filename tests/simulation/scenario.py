@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.generation import Job
+from disagg_router.dispatch.generation import EngineRequest
 from tests.simulation import model
 from tests.simulation.events import Fault
 from tests.simulation.setups import Setup, pick_architecture, pick_setups
@@ -42,9 +42,9 @@ _THEMES = (
 
 @dataclass(frozen=True)
 class Request:
-    """One job for each choice. The sampling seed is the request's number."""
+    """One engine request for each choice. The sampling seed is the request's number."""
 
-    jobs: tuple[Job, ...]
+    engine_requests: tuple[EngineRequest, ...]
     # The time since the request before it.
     gap_s: float = 0.0
     client: bytes = b""
@@ -52,7 +52,7 @@ class Request:
 
     @property
     def is_poison(self):
-        return model.POISON in self.jobs[0].prompt
+        return model.POISON in self.engine_requests[0].prompt
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,11 @@ def _with_latecomer(random, scenario):
     """One client's long answers fill every batch before the other requests come."""
     weights, prompt = model.Weights(0, scenario.architecture), [1, 2]
     answer_tokens, number = scenario.max_seq_len - len(prompt), len(scenario.requests)
-    job, *_ = _pick_jobs(random, weights, number, prompt, answer_tokens)
+    engine_request, *_ = _pick_engine_requests(random, weights, number, prompt, answer_tokens)
     samplings = (pb.Sampling(top_p=1, seed=number, choice=choice) for choice in range(6))
-    hog = Request(tuple(replace(job, sampling=each) for each in samplings), client=b"hog")
+    hog = Request(
+        tuple(replace(engine_request, sampling=each) for each in samplings), client=b"hog"
+    )
     first, *rest = scenario.requests
     late = replace(first, gap_s=scenario.step_s * random.uniform(2, 10))
     workers = (replace(w, limits=replace(w.limits, max_batch_size=2)) for w in scenario.workers)
@@ -184,12 +186,12 @@ def _pick_requests(random, weights, longest, poisoned):
         max_tokens = min(room, random.randint(1 + longest_answer // 2 * growing, longest_answer))
         max_tokens = room + 1 if random.random() < 0.02 else max_tokens
         who = random.choice([b"a", b"a", b"b"]), random.choice([0, 0, 0, -1, 2])
-        jobs = _pick_jobs(random, weights, number, prompt, max_tokens)
-        requests.append(Request(jobs, longest_gap_s * random.random() ** 2, *who))
+        engine_requests = _pick_engine_requests(random, weights, number, prompt, max_tokens)
+        requests.append(Request(engine_requests, longest_gap_s * random.random() ** 2, *who))
     return tuple(requests)
 
 
-def _pick_jobs(random, weights, number, prompt, max_tokens):
+def _pick_engine_requests(random, weights, number, prompt, max_tokens):
     min_tokens = random.choice([0, 0, random.randint(0, max_tokens)])
     temperature = random.choice([0, 1])
     samplings = [
@@ -199,11 +201,13 @@ def _pick_jobs(random, weights, number, prompt, max_tokens):
     stops = ()
     if random.random() < 0.3:
         stops = (random.choice(model.answer(weights, prompt, samplings[0], max_tokens)),)
-    return tuple(Job(prompt, max_tokens, min_tokens, stops, sampling) for sampling in samplings)
+    return tuple(
+        EngineRequest(prompt, max_tokens, min_tokens, stops, sampling) for sampling in samplings
+    )
 
 
 def fresh_request(scenario, number):
     """Shares no prefix with any other, and is too long for a decode worker to prefill."""
     prompt = [(number + position) % model.POISON for position in range(5)]
     assert len(prompt) - 1 > scenario.local_prefill_tokens
-    return Request((Job(prompt, 1, sampling=pb.Sampling(top_p=1, seed=number)),))
+    return Request((EngineRequest(prompt, 1, sampling=pb.Sampling(top_p=1, seed=number)),))

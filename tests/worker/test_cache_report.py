@@ -7,7 +7,7 @@ import pytest
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint
-from disagg_router.dispatch.generation import Prompt
+from disagg_router.dispatch.generation import PromptHashes
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.worker import Worker
 from disagg_worker.server import cache_report
@@ -25,7 +25,7 @@ class Listener:
             self.index.apply(self.worker, report.next_changes() or pb.CacheChanges())
 
     def cached(self, tokens, salt=b""):
-        prompt = Prompt(tokens, salt)
+        prompt = PromptHashes(tokens, salt)
         assert prompt.hash_more(self.index.schemes)
         return self.index.match(prompt).tokens_on(self.worker)
 

@@ -16,12 +16,12 @@ from disagg_api.spec.router import Router
 from disagg_api.streams import ROLL_CALL_S, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, Visit
+from disagg_router.dispatch.generation import AttemptRecord, Generation
 from disagg_router.dispatch.placement import Placement
-from disagg_router.dispatch.retries import Life, after_failure
-from disagg_router.dispatch.worker import Attempt, Prompting, Worker
+from disagg_router.dispatch.retries import Incarnation, after_failure
+from disagg_router.dispatch.worker import Attempt, PendingPrefill, Worker
 
-MAX_MISSED_ROLL_CALLS = 6
+MAX_MISSED_HEARTBEATS = 6
 # To a worker, 0 is no limit.
 MIN_LIMIT_S = 0.001
 
@@ -34,17 +34,17 @@ class Attempts:
         settings: Router,
         fleet: Fleet,
         retry: Callable[[Generation, float], None],
-        places_changed: Callable[[Share], None],
+        slots_changed: Callable[[Share], None],
     ) -> None:
         """`retry` gets each generation that needs another attempt, and the time."""
-        self._places_changed = places_changed
+        self._slots_changed = slots_changed
         self._pause_timeout_s = seconds(settings.pause_timeout)
         self._fleet = fleet
         self._retry = retry
         self._local_prefill_tokens = settings.local_prefill_tokens
         self._ids = itertools.count(1)
         self.running: dict[Generation, Attempt] = {}
-        self.places: Ledger[Generation] = Ledger()
+        self.slots: Ledger[Generation] = Ledger()
         # Requests on their last chance run one at a time, so that a poison one takes no others.
         self.on_last_chance: Attempt | None = None
         self.retries: Counter[Code] = Counter()
@@ -57,7 +57,7 @@ class Attempts:
         attempt, prefill = self._open(generation, placement), placement.prefill
         if last_chance:
             self.on_last_chance = attempt
-        submit = generation.remainder()
+        submit = generation.to_submit()
         submit.id, submit.local_prefill_tokens = attempt.id, self._local_prefill_tokens
         if generation.tokens:
             generation.deadline = now + self._pause_timeout_s
@@ -67,7 +67,9 @@ class Attempts:
             submit.prefill.CopyFrom(prefill.as_peer())
         elif self._fleet.split:
             self.local_prefills += 1
-        generation.visits.append(Visit(attempt.decode.endpoint.address, submit.prefill.address))
+        generation.records.append(
+            AttemptRecord(attempt.decode.endpoint.address, submit.prefill.address)
+        )
         attempt.decode.outbox.submit(submit)
 
     def cancel(self, generation: Generation) -> None:
@@ -80,22 +82,22 @@ class Attempts:
         self.cancel(generation)
         generation.is_paused = bool(generation.tokens)
         generation.pauses += generation.is_paused
-        generation.timeline.given_back(generation.last_token_at, for_lack_of_room=True)
+        generation.timeline.requeued(generation.last_token_at, for_lack_of_room=True)
 
-    def call_roll(self, now: float) -> None:
+    def check_heartbeats(self, now: float) -> None:
         """Retries those that their workers seem to have lost. It counts calls and not seconds, so
         that a router which was frozen blames nobody."""
         for attempt in list(self.running.values()):
             if now - attempt.generation.last_token_at < ROLL_CALL_S:
-                attempt.missed_roll_calls = 0
-            attempt.missed_roll_calls += 1
-            if attempt.missed_roll_calls > MAX_MISSED_ROLL_CALLS:
-                silence_s = MAX_MISSED_ROLL_CALLS * ROLL_CALL_S
+                attempt.missed_heartbeats = 0
+            attempt.missed_heartbeats += 1
+            if attempt.missed_heartbeats > MAX_MISSED_HEARTBEATS:
+                silence_s = MAX_MISSED_HEARTBEATS * ROLL_CALL_S
                 message = f"{attempt.decode} has said nothing of a request for {silence_s:g} s"
                 log.warning("%s", message)
                 attempt.decode.outbox.cancel(attempt.id)
                 error = RequestError(Code.WORKER_LOST, message)
-                self._on_failure(attempt, error, attempt.decode.life, now)
+                self._on_failure(attempt, error, attempt.decode.incarnation, now)
 
     # ---- What workers send ----
 
@@ -115,27 +117,27 @@ class Attempts:
             if attempt := attempts.get(output.id):
                 self._on_output(attempt, output, now)
         for attempt in filter(None, map(attempts.get, frame.alive_ids)):
-            attempt.missed_roll_calls = 0
+            attempt.missed_heartbeats = 0
 
     def on_worker_failed(self, worker: Worker, error: RequestError, now: float) -> None:
         for attempt in list(worker.attempts.values()):
             if worker.connected:
                 worker.outbox.cancel(attempt.id)
-            self._on_failure(attempt, error, worker.life, now)
+            self._on_failure(attempt, error, worker.incarnation, now)
 
     def _on_output(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         generation = attempt.generation
-        if flaw := generation.flaw_in(output):
-            error = RequestError(Code.WORKER_LOST, f"{attempt.decode} sent {flaw}")
+        if violation := generation.find_violation(output):
+            error = RequestError(Code.WORKER_LOST, f"{attempt.decode} sent {violation}")
             log.warning("%s", error.message)
             attempt.decode.outbox.cancel(attempt.id)
-            self._on_failure(attempt, error, attempt.decode.life, now)
+            self._on_failure(attempt, error, attempt.decode.incarnation, now)
             return
         if output.HasField("stats"):
             # A part of the frame would keep all of it alive.
-            generation.visits[-1].stats.CopyFrom(output.stats)
+            generation.records[-1].stats.CopyFrom(output.stats)
         if has_tokens := bool(output.token_ids):
-            if attempt.prompting:
+            if attempt.pending_prefill:
                 self._on_first_token(attempt, output, now)
             generation.add(output, now)
         if output.HasField("error"):
@@ -157,14 +159,16 @@ class Attempts:
         else:
             generation.prompt_logprobs = list(map(copy.copy, output.prompt_logprobs))
             generation.fingerprint = attempt.decode.fingerprint
-            generation.cached_tokens = min(output.cached_tokens, len(generation.job.prompt))
+            generation.cached_tokens = min(output.cached_tokens, len(generation.request.prompt))
         generation.history = None
-        generation.timeline.got_first_token(generation.visits[-1].stats, now)
+        generation.timeline.got_first_token(generation.records[-1].stats, now)
         if not generation.wants_logprobs:
             attempt.decode.decoding[attempt.id] = generation
-        self._end_prompting(attempt)
+        self._end_prefill(attempt)
 
-    def _on_failure(self, attempt: Attempt, error: RequestError, blamed: Life, now: float) -> None:
+    def _on_failure(
+        self, attempt: Attempt, error: RequestError, blamed: Incarnation, now: float
+    ) -> None:
         generation, is_full = attempt.generation, error.code is Code.OVERLOADED
         self._close(attempt)
         if finish := generation.implied_finish():
@@ -176,60 +180,66 @@ class Attempts:
         if not is_full:
             log.debug("retrying a request after %s: %s", error.code.value, error.message)
         elif now < generation.deadline:
-            self._fleet.vacancies.rest(attempt.decode, now)
+            self._fleet.free_slots.cool_down(attempt.decode, now)
         self.retries[error.code] += 1
-        generation.timeline.given_back(generation.last_token_at, for_lack_of_room=is_full)
+        generation.timeline.requeued(generation.last_token_at, for_lack_of_room=is_full)
         generation.history = after_failure(generation.history, error, blamed, now)
         self._retry(generation, now)
 
     # ---- What an attempt holds ----
 
     def _open(self, generation: Generation, placement: Placement) -> Attempt:
-        decode, prefill, computer, cached, _ = placement
+        decode, prefill, computed_on, cached, _ = placement
         length = generation.length
-        promise = self._fleet.prefixes.promise(computer, generation.prompt, cached)
-        life = prefill.life if prefill else None
-        prompting = Prompting(prefill, life, computer, length - cached, promise)
-        attempt = Attempt(next(self._ids), generation, decode, length, prompting)
+        remove_pending = self._fleet.prefix_index.add_pending(
+            computed_on, generation.prompt, cached
+        )
+        incarnation = prefill.incarnation if prefill else None
+        pending_prefill = PendingPrefill(
+            prefill, incarnation, computed_on, length - cached, remove_pending
+        )
+        attempt = Attempt(next(self._ids), generation, decode, length, pending_prefill)
         self.running[generation] = decode.attempts[attempt.id] = attempt
-        self.places.add(generation, generation.share)
-        self._places_changed(generation.share)
-        decode.last_attempt = computer.last_attempt = attempt.id
+        self.slots.add(generation, generation.share)
+        self._slots_changed(generation.share)
+        decode.last_attempt = computed_on.last_attempt = attempt.id
         decode.requests.add(1)
         decode.context.add(length)
-        computer.backlog.add(prompting.tokens)
+        computed_on.backlog.add(pending_prefill.tokens)
         if prefill is not None:
             prefill.prompts += 1
-        self._fleet.vacancies.recount(decode)
+        self._fleet.free_slots.recount(decode)
         return attempt
 
-    def _end_prompting(self, attempt: Attempt) -> None:
-        if prompting := attempt.prompting:
-            attempt.prompting = None
-            prompting.computer.backlog.remove(prompting.tokens)
-            prompting.withdraw_promise()
-            if prompting.prefill is not None:
-                prompting.prefill.prompts -= 1
-                self._fleet.drop_if_finished(prompting.prefill)
+    def _end_prefill(self, attempt: Attempt) -> None:
+        if pending_prefill := attempt.pending_prefill:
+            attempt.pending_prefill = None
+            pending_prefill.computed_on.backlog.remove(pending_prefill.tokens)
+            pending_prefill.remove_pending()
+            if pending_prefill.prefill is not None:
+                pending_prefill.prefill.prompts -= 1
+                self._fleet.drop_if_finished(pending_prefill.prefill)
         if self.on_last_chance is attempt:
             self.on_last_chance = None
 
     def _close(self, attempt: Attempt) -> None:
         decode = attempt.decode
         del self.running[attempt.generation], decode.attempts[attempt.id]
-        self.places.remove(attempt.generation, attempt.generation.share)
-        self._places_changed(attempt.generation.share)
+        self.slots.remove(attempt.generation, attempt.generation.share)
+        self._slots_changed(attempt.generation.share)
         decode.decoding.pop(attempt.id, None)
         decode.requests.remove(1)
         decode.context.remove(attempt.context_tokens)
-        self._fleet.vacancies.recount(decode)
-        self._end_prompting(attempt)
+        self._fleet.free_slots.recount(decode)
+        self._end_prefill(attempt)
         self._fleet.drop_if_finished(decode)
 
 
-def _blamed(attempt: Attempt, error: RequestError) -> Life:
+def _blamed(attempt: Attempt, error: RequestError) -> Incarnation:
     """Where a retryable error came from: decode reports all of prefill's as a failed hand-off."""
-    prefill_life = attempt.prompting.prefill_life if attempt.prompting else None
-    if error.code is Code.HANDOFF_FAILED and prefill_life is not None:
-        return prefill_life
-    return attempt.decode.life
+    prefill_incarnation = (
+        attempt.pending_prefill.prefill_incarnation if attempt.pending_prefill else None
+    )
+    if error.code is Code.HANDOFF_FAILED and prefill_incarnation is not None:
+        return prefill_incarnation
+    return attempt.decode.incarnation

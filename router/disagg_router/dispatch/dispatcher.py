@@ -19,7 +19,7 @@ from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, Job, Prompt, answer_limit
+from disagg_router.dispatch.generation import EngineRequest, Generation, PromptHashes, output_limit
 from disagg_router.dispatch.health import Health
 from disagg_router.dispatch.queue import Queue
 from disagg_router.dispatch.timeline import Phase, Timeline
@@ -30,7 +30,7 @@ from disagg_router.dispatch.worker import State, Worker
 class Admission:
     """One request's places in the queue, and later its generations."""
 
-    places: int
+    slots: int
     client: Client
     share: Share
     generations: list[Generation] = field(default_factory=list)
@@ -50,14 +50,14 @@ class Dispatcher:
         """Routers with different seeds look at different workers first."""
         self._settings = spec.router
         self.fleet = Fleet(spec, dialer, self, on_cluster)
-        self.attempts = Attempts(spec.router, self.fleet, self._retry, self._places_changed)
+        self.attempts = Attempts(spec.router, self.fleet, self._retry, self._slots_changed)
         self._queue = Queue(spec.router, self.fleet, self.attempts, seed)
-        self._reserved_places = 0
+        self._reserved_slots = 0
         self._admitted: Ledger[Admission] = Ledger()
         self._admissions = 0
         # With the seed, so that two routers' requests do not pass for one on a worker.
         self._request_ids = itertools.count((seed << 32) + 1)
-        self._roll_call = Alarm(self._call_roll)
+        self._heartbeat_alarm = Alarm(self._check_heartbeats)
         self._draining = False
         self._aborted: RequestError | None = None
         self._idle = asyncio.Event()
@@ -84,7 +84,7 @@ class Dispatcher:
         finally:
             self.abort(RequestError(Code.UNAVAILABLE, "the router has stopped"))
             self._queue.alarm.cancel()
-            self._roll_call.cancel()
+            self._heartbeat_alarm.cancel()
 
     # ---- Requests ----
 
@@ -95,44 +95,44 @@ class Dispatcher:
         if not self.fleet.expects_decode:
             raise RequestError(Code.UNAVAILABLE, self.health.detail)
 
-    def _check_room(self, places: int, share: Share) -> None:
+    def _check_room(self, slots: int, share: Share) -> None:
         most, admitted = self._settings.max_queue, self._admitted
-        free = self.fleet.vacancies.places if self.health.is_serving else 0
-        room = free + most - self.waiting - self._reserved_places
-        if places <= room:
+        free = self.fleet.free_slots.total if self.health.is_serving else 0
+        room = free + most - self.waiting - self._reserved_slots
+        if slots <= room:
             return
         # A full queue still takes a request that is within its client's share of all the places, or
         # within its own share of that. Those over their shares are refused until they are not.
         capacity = most + free + self.running
         fair = capacity / admitted.clients_with(share)
         is_modest = (
-            admitted.of_client(share) + share.among_clients(places) <= fair
-            or (admitted.requests_of(share) + 1) * places * 2 <= fair
+            admitted.of_client(share) + share.among_clients(slots) <= fair
+            or (admitted.requests_of(share) + 1) * slots * 2 <= fair
         )
-        if not is_modest or places > room + capacity:
+        if not is_modest or slots > room + capacity:
             raise RequestError(
                 Code.OVERLOADED,
                 f"the queue has room for {max(room, 0)} more sequences and this request needs "
-                f"{places} (router.maxQueue is {most}); try again later",
+                f"{slots} (router.maxQueue is {most}); try again later",
             )
 
     @contextmanager
     def admit(
-        self, places: int, client: Client = ANONYMOUS, priority: int = 0
+        self, slots: int, client: Client = ANONYMOUS, priority: int = 0
     ) -> Iterator[Admission]:
         """Reserve all of a request's places or none, before any work is spent on it."""
         self.check_open()
         ceiling = priority if client.priority_ceiling is None else client.priority_ceiling
         share = Share.of(client.name, next(self._request_ids), max(priority, ceiling), priority)
-        self._check_room(places, share)
-        admission = Admission(places, client, share)
-        self._reserved_places += places
-        self._admitted.add(admission, share, places)
+        self._check_room(slots, share)
+        admission = Admission(slots, client, share)
+        self._reserved_slots += slots
+        self._admitted.add(admission, share, slots)
         self._admissions += 1
         try:
             yield admission
         finally:
-            self._reserved_places -= admission.places
+            self._reserved_slots -= admission.slots
             self._admitted.remove(admission, share)
             self._admissions -= 1
             self.cancel(admission.generations)
@@ -142,7 +142,7 @@ class Dispatcher:
     def start(
         self,
         admission: Admission,
-        jobs: Sequence[Job],
+        engine_requests: Sequence[EngineRequest],
         notify: Callable[[], None] = lambda: None,
         *,
         arrived_at: float | None = None,
@@ -154,25 +154,28 @@ class Dispatcher:
         if self._aborted is not None:
             raise RequestError(self._aborted.code, self._aborted.message)
         if self.fleet.max_seq_len is not None:
-            for job in jobs:
-                answer_limit(job, self.fleet.max_seq_len)
+            for request in engine_requests:
+                output_limit(request, self.fleet.max_seq_len)
         now = loop_time()
-        self._reserved_places -= admission.places
-        admission.places = 0
+        self._reserved_slots -= admission.slots
+        admission.slots = 0
         prompts = {
-            (id(job.prompt), job.cache_salt): Prompt(job.prompt, job.cache_salt) for job in jobs
+            (id(request.prompt), request.cache_salt): PromptHashes(
+                request.prompt, request.cache_salt
+            )
+            for request in engine_requests
         }
-        for job in jobs:
+        for request in engine_requests:
             timeline = Timeline(now if arrived_at is None else arrived_at)
             timeline.enter(Phase.QUEUE, now)
-            prompt = prompts[id(job.prompt), job.cache_salt]
+            prompt = prompts[id(request.prompt), request.cache_salt]
             generation = Generation(
-                job, prompt, notify, next(self._numbers), timeline, admission.share
+                request, prompt, notify, next(self._numbers), timeline, admission.share
             )
             admission.generations.append(generation)
             self._queue.add(generation, now)
         self._queue.advance(now)
-        self._roll_call.ring_by(now + ROLL_CALL_S)
+        self._heartbeat_alarm.ring_by(now + ROLL_CALL_S)
         return admission.generations
 
     def cancel(self, generations: Sequence[Generation]) -> None:
@@ -229,14 +232,14 @@ class Dispatcher:
     def _retry(self, generation: Generation, now: float) -> None:
         self._queue.add(generation, now)
 
-    def _places_changed(self, share: Share) -> None:
-        self._queue.places_changed(share)
+    def _slots_changed(self, share: Share) -> None:
+        self._queue.slots_changed(share)
 
-    def _call_roll(self, now: float) -> None:
-        self.attempts.call_roll(now)
+    def _check_heartbeats(self, now: float) -> None:
+        self.attempts.check_heartbeats(now)
         self._queue.advance(now)
         if self.running or self.waiting:
-            self._roll_call.ring_by(now + ROLL_CALL_S)
+            self._heartbeat_alarm.ring_by(now + ROLL_CALL_S)
 
     def _withdraw(self, generation: Generation) -> None:
         self._queue.remove(generation)

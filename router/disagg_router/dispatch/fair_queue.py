@@ -15,7 +15,7 @@ from disagg_api.fairness import Ledger, Share
 from disagg_router.dispatch.generation import Generation
 
 # What a place costs, whatever the prompt.
-PLACE_TOKENS = 256
+SLOT_TOKENS = 256
 # As on the workers: requests age by this much of their fair share of what is placed.
 AGEING_RATE = 0.5
 
@@ -27,7 +27,7 @@ class _Tag(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Line:
+class _ClientQueue:
     """One client's. The heap may also have tags that have since been replaced."""
 
     # When it began to wait, or was last served.
@@ -48,58 +48,60 @@ class _Line:
 
 
 class FairQueue:
-    def __init__(self, places: Ledger[Generation]) -> None:
-        self._places = places
-        self._lines: dict[bytes, _Line] = {}
+    def __init__(self, slots: Ledger[Generation]) -> None:
+        self._slots = slots
+        self._queues: dict[bytes, _ClientQueue] = {}
         self._turns = itertools.count()
         self._head: Generation | None = None
 
     def add(self, generation: Generation) -> None:
         share = generation.share
-        line = self._lines.setdefault(share.client, _Line(next(self._turns)))
-        line.choices.setdefault(share.request, {})[generation.number] = generation
+        queue = self._queues.setdefault(share.client, _ClientQueue(next(self._turns)))
+        queue.choices.setdefault(share.request, {})[generation.number] = generation
         self._head = None
-        if share.request not in line.tags:
+        if share.request not in queue.tags:
             self.retag(share)
 
     def remove(self, generation: Generation) -> None:
         share = generation.share
-        line = self._lines[share.client]
-        line.turn = next(self._turns)
-        line.clock += AGEING_RATE * _size(generation) / len(line.choices)
-        del line.choices[share.request][generation.number]
+        queue = self._queues[share.client]
+        queue.turn = next(self._turns)
+        queue.clock += AGEING_RATE * _size(generation) / len(queue.choices)
+        del queue.choices[share.request][generation.number]
         self._head = None
-        if not line.choices[share.request]:
-            del line.choices[share.request], line.tags[share.request]
-            if not line.choices:
-                del self._lines[share.client]
+        if not queue.choices[share.request]:
+            del queue.choices[share.request], queue.tags[share.request]
+            if not queue.choices:
+                del self._queues[share.client]
 
     def retag(self, share: Share) -> None:
         """Call it when the places that a request holds have changed."""
         self._head = None
-        if (line := self._lines.get(share.client)) is None or share.request not in line.choices:
+        if (queue := self._queues.get(share.client)) is None or share.request not in queue.choices:
             return
-        first = line.first_of(share.request)
-        places = self._places.of_request(share) + share.among_requests(1)
-        tag = _Tag(line.clock + places * _size(first), first.number, share.request)
-        line.tags[share.request] = tag
-        heapq.heappush(line.heap, tag)
-        if len(line.heap) > 2 * len(line.tags):
-            line.heap = sorted(line.tags.values())
+        first = queue.first_of(share.request)
+        slots = self._slots.of_request(share) + share.among_requests(1)
+        tag = _Tag(queue.clock + slots * _size(first), first.number, share.request)
+        queue.tags[share.request] = tag
+        heapq.heappush(queue.heap, tag)
+        if len(queue.heap) > 2 * len(queue.tags):
+            queue.heap = sorted(queue.tags.values())
 
     def head(self) -> Generation | None:
         def rank(generation: Generation) -> tuple[float, int]:
             share = generation.share
-            places = self._places.of_client(share) + share.among_clients(1)
-            return places, self._lines[share.client].turn
+            slots = self._slots.of_client(share) + share.among_clients(1)
+            return slots, self._queues[share.client].turn
 
         if self._head is None:
-            self._head = min((line.head() for line in self._lines.values()), key=rank, default=None)
+            self._head = min(
+                (queue.head() for queue in self._queues.values()), key=rank, default=None
+            )
         return self._head
 
 
 def _size(generation: Generation) -> int:
-    return generation.length + PLACE_TOKENS
+    return generation.length + SLOT_TOKENS
 
 
 class Client(NamedTuple):

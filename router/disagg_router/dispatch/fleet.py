@@ -11,7 +11,7 @@ from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
-from disagg_router.dispatch.free_slots import Vacancies
+from disagg_router.dispatch.free_slots import FreeSlots
 from disagg_router.dispatch.health import (
     Health,
     running_health,
@@ -19,7 +19,13 @@ from disagg_router.dispatch.health import (
     start_up_patience_s,
 )
 from disagg_router.dispatch.prefix_index import PrefixIndex
-from disagg_router.dispatch.topology import Roster, hold_out_others, holds_until, incumbent, pair
+from disagg_router.dispatch.topology import (
+    ReadyWorkers,
+    assign_peers,
+    exclude_other_models,
+    holds_until,
+    incumbent,
+)
 from disagg_router.dispatch.worker import State, Worker
 
 FIRST_RECONNECT_S = 0.05
@@ -28,7 +34,7 @@ GREETING_TIMEOUT_S = 5.0
 # Taking stock reads every worker. A larger fleet waits for a change for each so many workers, or
 # for this long. Placement sees at once that a worker is no longer ready.
 WORKERS_PER_CHANGE = 32
-STOCK_DELAY_S = 0.1
+REFRESH_DELAY_S = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +60,9 @@ class Fleet:
         self._first_ready_at: float | None = None
         self._changes = 0
         self._alarm = Alarm(self._refresh)
-        self.roster = Roster()
-        self.vacancies = Vacancies()
-        self.prefixes = PrefixIndex()
+        self.ready_workers = ReadyWorkers()
+        self.free_slots = FreeSlots()
+        self.prefix_index = PrefixIndex()
         self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
         # The least among the decode workers that are ready, or that last were.
@@ -75,13 +81,16 @@ class Fleet:
         """Whether a decode worker has been ready, or one is loading."""
         return self._first_ready_at is not None or any(
             worker.endpoint.role == "decode" and worker.state is State.STARTING
-            for worker in self.roster.listed
+            for worker in self.ready_workers.listed
         )
 
     @property
-    def places_by_cache(self) -> bool:
+    def is_cache_aware(self) -> bool:
         """With one worker of each role there is no choice, and nothing is hashed or reported."""
-        return self._by_cache and max(len(self.roster.decodes), len(self.roster.prefills)) > 1
+        return (
+            self._by_cache
+            and max(len(self.ready_workers.decodes), len(self.ready_workers.prefills)) > 1
+        )
 
     async def run(self, discovery: Discovery) -> None:
         """Follow discovery until cancelled."""
@@ -92,11 +101,11 @@ class Fleet:
         finally:
             self._alarm.cancel()
 
-    def takes_ids_of(self, tokenizer: str) -> bool:
+    def accepts_tokenizer(self, tokenizer: str) -> bool:
         """Takes a digest. An empty one, on either side, is not known to differ."""
         return not tokenizer or self.source.tokenizer in ("", tokenizer)
 
-    async def files_unless_tokenizer_is(self, digest: str) -> bytes:
+    async def wait_for_other_tokenizer(self, digest: str) -> bytes:
         """Waits until the workers have another tokenizer, and gives its packed files."""
         self._tokenizer = digest
         self._tokenizer_files = asyncio.get_running_loop().create_future()
@@ -111,7 +120,7 @@ class Fleet:
         known, task = self._sessions.get(worker.endpoint, (None, None))
         if known is worker and task is not None:
             del self._sessions[worker.endpoint]
-            self.prefixes.forget(worker)
+            self.prefix_index.forget(worker)
             task.cancel()
 
     def _update_endpoints(self, endpoints: frozenset[Endpoint], tasks: asyncio.TaskGroup) -> None:
@@ -156,7 +165,7 @@ class Fleet:
         if frame.HasField("info"):
             self._on_info(worker, frame.info)
         if frame.HasField("cache"):
-            self.prefixes.apply(worker, frame.cache)
+            self.prefix_index.apply(worker, frame.cache)
         if frame.tokenizer_files and self._tokenizer_files and not self._tokenizer_files.done():
             self._tokenizer_files.set_result(frame.tokenizer_files)
         if len(frame.next_ids) != len(frame.next_token_ids):
@@ -180,7 +189,7 @@ class Fleet:
             level = logging.INFO if worker.state is State.DRAINING else logging.WARNING
             log.log(level, "lost %s with %d requests: %s", worker, len(worker.attempts), reason)
         worker.record_loss(reason, loop_time())
-        self.prefixes.forget(worker)
+        self.prefix_index.forget(worker)
         self._note_change(loop_time())
         error = RequestError(Code.WORKER_LOST, f"lost {worker}: {reason}")
         self._listener.on_worker_failed(worker, error)
@@ -191,24 +200,24 @@ class Fleet:
         if self._changes * WORKERS_PER_CHANGE >= len(self._sessions):
             self._refresh(now)
         else:
-            self._alarm.ring_by(now + STOCK_DELAY_S)
+            self._alarm.ring_by(now + REFRESH_DELAY_S)
 
     def _refresh(self, now: float) -> None:
         self._changes = 0
         self._alarm.cancel()
         self._settle_model(now)
-        self.roster = Roster.of(self.workers)
-        if self.roster.decodes:
-            self.max_seq_len = min(decode.max_seq_len for decode in self.roster.decodes)
+        self.ready_workers = ReadyWorkers.of(self.workers)
+        if self.ready_workers.decodes:
+            self.max_seq_len = min(decode.max_seq_len for decode in self.ready_workers.decodes)
             if self._first_ready_at is None:
                 self._first_ready_at = now
-        pair(self.roster)
-        self.vacancies.reset(self.roster.decodes)
-        if self.places_by_cache:
-            for worker in (*self.roster.decodes, *self.roster.prefills):
-                worker.outbox.tell(watch_cache=True)
+        assign_peers(self.ready_workers)
+        self.free_slots.reset(self.ready_workers.decodes)
+        if self.is_cache_aware:
+            for worker in (*self.ready_workers.decodes, *self.ready_workers.prefills):
+                worker.outbox.set_fields(watch_cache=True)
         if self._on_cluster:
-            self._tell_successors()
+            self._announce_successors()
         self._set_health(self._assess(now))
         self._listener.on_fleet_changed()
 
@@ -216,35 +225,37 @@ class Fleet:
         workers = self.workers
         holder = incumbent(workers, now)
         self.source = holder.info.source if holder else pb.ModelSource()
-        hold_out_others(workers, self.source)
+        exclude_other_models(workers, self.source)
         if holder and not holder.connected:
             self._alarm.ring_by(holds_until(holder))
-        elif holder and not self.takes_ids_of(self._tokenizer):
-            holder.outbox.tell(send_tokenizer=True)
+        elif holder and not self.accepts_tokenizer(self._tokenizer):
+            holder.outbox.set_fields(send_tokenizer=True)
         for worker in workers:
             if worker.state is State.STARTING:
-                worker.outbox.tell(commit=self.source.commit)
+                worker.outbox.set_fields(commit=self.source.commit)
 
-    def _tell_successors(self) -> None:
-        ready = Counter(decode.fingerprint for decode in self.roster.decodes)
+    def _announce_successors(self) -> None:
+        ready = Counter(decode.fingerprint for decode in self.ready_workers.decodes)
         for worker in self.workers:
             if worker.connected and worker.endpoint.role == "decode":
-                worker.outbox.tell(has_no_successor=ready[worker.fingerprint] == worker.is_ready)
+                worker.outbox.set_fields(
+                    has_no_successor=ready[worker.fingerprint] == worker.is_ready
+                )
 
     def _assess(self, now: float) -> Health:
-        if not self.takes_ids_of(self._tokenizer):
+        if not self.accepts_tokenizer(self._tokenizer):
             state = State.STARTING if self.health.state is State.STARTING else State.UNAVAILABLE
             return Health(state, "the router is taking over the workers' tokenizer; see its log")
         if self.health.state is State.STARTING:
-            obstacle = start_up_obstacle(self.roster, split=self.split)
+            obstacle = start_up_obstacle(self.ready_workers, split=self.split)
             if obstacle and self._waits_for_start_up(now):
                 return Health(State.STARTING, obstacle)
-        return running_health(self.roster, split=self.split, allow_local=self.allow_local)
+        return running_health(self.ready_workers, split=self.split, allow_local=self.allow_local)
 
     def _waits_for_start_up(self, now: float) -> bool:
         if self._first_ready_at is None:
             return True
-        until = self._first_ready_at + start_up_patience_s(self.roster)
+        until = self._first_ready_at + start_up_patience_s(self.ready_workers)
         if now < until:
             self._alarm.ring_by(until)
         return now < until

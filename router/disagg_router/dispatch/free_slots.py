@@ -6,52 +6,52 @@ from collections.abc import Sequence
 from disagg_router.dispatch.worker import Worker
 
 # How long a worker that other routers have filled is left alone.
-REST_S = 0.1
+COOLDOWN_S = 0.1
 
 
-class Vacancies:
+class FreeSlots:
     def __init__(self) -> None:
         # In all their batches together, by our own requests.
-        self.places = 0
+        self.total = 0
         self.open: list[Worker] = []
         self._positions: dict[Worker, int] = {}
-        self._places: dict[Worker, int] = {}
+        self._slots: dict[Worker, int] = {}
         # Until when, soonest first.
-        self._resting: dict[Worker, float] = {}
+        self._cooling: dict[Worker, float] = {}
 
     def __contains__(self, decode: Worker) -> bool:
         return decode in self._positions
 
     def reset(self, decodes: Sequence[Worker]) -> None:
-        self.places, self.open, self._positions = 0, [], {}
-        self._places = dict.fromkeys(decodes, 0)
+        self.total, self.open, self._positions = 0, [], {}
+        self._slots = dict.fromkeys(decodes, 0)
         for decode in decodes:
             self.recount(decode)
 
     def recount(self, decode: Worker) -> None:
-        if decode not in self._places:
+        if decode not in self._slots:
             return
-        free = decode.free_places
-        self.places += free - self._places[decode]
-        self._places[decode] = free
-        if not free or decode in self._resting:
+        free = decode.free_slots
+        self.total += free - self._slots[decode]
+        self._slots[decode] = free
+        if not free or decode in self._cooling:
             self._close(decode)
         elif decode not in self._positions:
             self._positions[decode] = len(self.open)
             self.open.append(decode)
 
-    def rest(self, decode: Worker, now: float) -> None:
-        self._resting.pop(decode, None)
-        self._resting[decode] = now + REST_S
+    def cool_down(self, decode: Worker, now: float) -> None:
+        self._cooling.pop(decode, None)
+        self._cooling[decode] = now + COOLDOWN_S
         self._close(decode)
 
-    def wake(self, now: float) -> float:
+    def end_cooldowns(self, now: float) -> float:
         """Ends the rests that are over, and tells when the next one will be."""
-        while self._resting:
-            decode, until = next(iter(self._resting.items()))
+        while self._cooling:
+            decode, until = next(iter(self._cooling.items()))
             if until > now:
                 return until
-            del self._resting[decode]
+            del self._cooling[decode]
             self.recount(decode)
         return math.inf
 

@@ -11,32 +11,32 @@ from disagg_api.cache_keys import cache_key
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Share
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.retries import History
+from disagg_router.dispatch.retries import RetryHistory
 from disagg_router.dispatch.timeline import Phase, Timeline
 
 # A longer prompt is hashed over several turns of the loop, so that streams go on meanwhile.
 TOKENS_PER_TURN = 4096
 
 
-class Scheme(NamedTuple):
+class HashScheme(NamedTuple):
     block_tokens: int
     looks_ahead: bool
 
 
-class Prompt:
+class PromptHashes:
     """A prompt's keys under each scheme, as far as they have been worked out."""
 
     def __init__(self, tokens: Sequence[int], salt: bytes) -> None:
-        self.keys: dict[Scheme, list[int]] = {}
+        self.keys: dict[HashScheme, list[int]] = {}
         self._tokens = tokens
         self._salt = salt
-        self._last_hashes: dict[Scheme, bytes] = {}
+        self._last_hashes: dict[HashScheme, bytes] = {}
 
-    def hash_more(self, schemes: Iterable[Scheme]) -> bool:
+    def hash_more(self, schemes: Iterable[HashScheme]) -> bool:
         """Does one turn's work, and tells whether all the keys are there."""
         return all(map(self._hash_more, schemes))
 
-    def _hash_more(self, scheme: Scheme) -> bool:
+    def _hash_more(self, scheme: HashScheme) -> bool:
         size, looks_ahead = scheme
         keys = self.keys.setdefault(scheme, [])
         start = len(keys) * size
@@ -54,7 +54,7 @@ _FINISHES = (pb.FINISH_STOP, pb.FINISH_LENGTH)
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class EngineRequest:
     """What the caller asks for. With no `max_tokens`, the answer may fill the context."""
 
     prompt: Sequence[int]
@@ -70,7 +70,7 @@ class Job:
 
 
 @dataclass(slots=True)
-class Visit:
+class AttemptRecord:
     """What remains of an attempt: its workers' addresses, and what the decode worker last told."""
 
     decode: str
@@ -78,20 +78,20 @@ class Visit:
     stats: pb.Stats = field(default_factory=pb.Stats)
 
 
-def answer_limit(job: Job, max_seq_len: int) -> int:
+def output_limit(request: EngineRequest, max_seq_len: int) -> int:
     """The most tokens that the job may generate. Raises if it does not fit the context."""
-    room = max_seq_len - len(job.prompt)
-    wanted = job.max_tokens or max(job.min_tokens, 1)
+    room = max_seq_len - len(request.prompt)
+    wanted = request.max_tokens or max(request.min_tokens, 1)
     if wanted > room:
-        field_name = "max_tokens" if job.max_tokens else "min_tokens"
+        field_name = "max_tokens" if request.max_tokens else "min_tokens"
         fix = f" or lower {field_name} to {room}" if room > 0 else ""
         raise RequestError(
             Code.CONTEXT_LENGTH_EXCEEDED,
             f"the maximum context length is {max_seq_len} tokens, but the prompt has "
-            f"{len(job.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
+            f"{len(request.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
             field_name if room > 0 else "prompt",
         )
-    return job.max_tokens or room
+    return request.max_tokens or room
 
 
 @dataclass(eq=False, slots=True)
@@ -102,9 +102,9 @@ class Generation:
     not call back into the dispatcher.
     """
 
-    job: Job
+    request: EngineRequest
     # The choices of a request share one, and so the work of hashing it.
-    prompt: Prompt
+    prompt: PromptHashes
     notify: Callable[[], None]
     # Arrival order.
     number: int
@@ -116,7 +116,7 @@ class Generation:
     # If the job's controls ask for them: for each token, and for each prompt token but the first.
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[pb.Logprobs] = ()
-    visits: list[Visit] = field(default_factory=list)
+    records: list[AttemptRecord] = field(default_factory=list)
     migrations: int = 0
     # Times that this router took it off a worker, with tokens, and whether it has gone on since.
     pauses: int = 0
@@ -131,20 +131,20 @@ class Generation:
     # That of the model which gave the first token. No other model may continue the answer.
     fingerprint: str = ""
     # None until an attempt fails, and again after each new token.
-    history: History | None = None
+    history: RetryHistory | None = None
 
     @property
     def length(self) -> int:
-        return len(self.job.prompt) + len(self.tokens)
+        return len(self.request.prompt) + len(self.tokens)
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.job.controls is not None and self.job.controls.HasField("logprobs")
+        return self.request.controls is not None and self.request.controls.HasField("logprobs")
 
     @property
     def wants_prompt_logprobs(self) -> bool:
         """They come with the first token."""
-        controls = self.job.controls
+        controls = self.request.controls
         return controls is not None and controls.HasField("prompt_logprobs") and not self.tokens
 
     def end(
@@ -162,43 +162,43 @@ class Generation:
         """Takes its tokens, as far as there is room for them."""
         room = self.max_tokens - len(self.tokens)
         self.tokens += output.token_ids[:room]
-        if self.job.controls is not None:
+        if self.request.controls is not None:
             self.logprobs += map(copy.copy, output.logprobs[:room])
         self.last_token_at = now
 
-    def flaw_in(self, output: pb.Output) -> str | None:
+    def find_violation(self, output: pb.Output) -> str | None:
         """Why no answer could be made with this as its next part."""
         count = len(output.token_ids)
         if output.finish and not (output.finish in _FINISHES and (count or self.tokens)):
             return "an end of an unknown kind, or before any token"
-        if self.job.controls is None:
+        if self.request.controls is None:
             return None
         if self.wants_logprobs and len(output.logprobs) != count:
             return f"{len(output.logprobs)} logprobs for {count} tokens"
-        scored, prompt = len(output.prompt_logprobs), len(self.job.prompt)
+        scored, prompt = len(output.prompt_logprobs), len(self.request.prompt)
         if count and self.wants_prompt_logprobs and scored != prompt - 1:
             return f"{scored} logprobs for a prompt of {prompt} tokens"
         return None
 
     def implied_finish(self) -> pb.Finish.ValueType:
         """Tells a complete answer from a cut one when a worker did not live to say which."""
-        if self.tokens and self.tokens[-1] in self.job.stop_token_ids:
+        if self.tokens and self.tokens[-1] in self.request.stop_token_ids:
             return pb.FINISH_STOP
         return pb.FINISH_LENGTH if len(self.tokens) >= self.max_tokens else pb.FINISH_NONE
 
-    def remainder(self) -> pb.Submit:
+    def to_submit(self) -> pb.Submit:
         """The work that is left: what has been generated becomes part of the prompt."""
         done = len(self.tokens)
         submit = pb.Submit(
-            token_ids=[*self.job.prompt, *self.tokens],
+            token_ids=[*self.request.prompt, *self.tokens],
             max_new_tokens=self.max_tokens - done,
-            min_new_tokens=max(0, self.job.min_tokens - done),
-            stop_token_ids=self.job.stop_token_ids,
-            sampling=self.job.sampling,
+            min_new_tokens=max(0, self.request.min_tokens - done),
+            stop_token_ids=self.request.stop_token_ids,
+            sampling=self.request.sampling,
             generated_tokens=done,
-            cache_salt=self.job.cache_salt,
-            controls=self.job.controls,
-            traceparent=self.job.traceparent,
+            cache_salt=self.request.cache_salt,
+            controls=self.request.controls,
+            traceparent=self.request.traceparent,
             share=self.share.to_wire(),
         )
         if done and submit.HasField("controls"):

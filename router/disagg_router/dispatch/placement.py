@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from disagg_router.dispatch.free_slots import Vacancies
+from disagg_router.dispatch.free_slots import FreeSlots
 from disagg_router.dispatch.generation import Generation
-from disagg_router.dispatch.prefix_index import Match
+from disagg_router.dispatch.prefix_index import PrefixMatch
 from disagg_router.dispatch.worker import Worker
 
 # After this many failed hand-offs, a request that may be prefilled locally stops trying others.
@@ -42,12 +42,12 @@ class Placement(NamedTuple):
     # None: the decode worker computes the prompt. If it has nearly all of it, it does so anyway.
     prefill: Worker | None
     # Which of the two is expected to compute, and the tokens that it need not.
-    computer: Worker
+    computed_on: Worker
     cached_tokens: int
     cost: float
 
 
-class Search(ABC):
+class PlacementPolicy(ABC):
     """One request's search for workers: the rules that hold under every policy."""
 
     # How many decode workers without a fault are enough.
@@ -56,7 +56,7 @@ class Search(ABC):
     def __init__(
         self,
         generation: Generation,
-        match: Match,
+        match: PrefixMatch,
         turn: int,
         *,
         hands_off: bool,
@@ -75,11 +75,11 @@ class Search(ABC):
         self._allow_local = allow_local
         self._local_tokens = local_tokens
 
-    def among(self, vacancies: Vacancies) -> Placement | None:
+    def among(self, free_slots: FreeSlots) -> Placement | None:
         """The best place, or None if the request has to wait."""
-        options = [*self._options(d for d in self._favourites() if d in vacancies)]
+        options = [*self._options(d for d in self._cache_candidates() if d in free_slots)]
         sound = faulty = 0
-        for option in self._options(self._walk(vacancies.open)):
+        for option in self._options(self._walk(free_slots.open)):
             options.append(option)
             if any(self._faults(option)):
                 faulty += 1
@@ -89,19 +89,21 @@ class Search(ABC):
                 break
         return self._best(options) if options else None
 
-    def last_chance(self, decodes: Sequence[Worker], vacancies: Vacancies) -> Placement | None:
+    def last_chance(self, decodes: Sequence[Worker], free_slots: FreeSlots) -> Placement | None:
         """It depends on as few workers as it can, and on those that have lived longest. A worker
         in a crash loop is always new and empty, and would otherwise be the first choice every
         time. One that lives on and keeps failing the request comes last, or it would get all the
         attempts that are left."""
 
         def doubts(decode: Worker) -> tuple[bool, float]:
-            return self._failed_on.count(decode.life.incarnation) > 1, decode.life.first_seen_at
+            return self._failed_on.count(
+                decode.incarnation.id
+            ) > 1, decode.incarnation.first_seen_at
 
         self._hands_off &= not self._allow_local
         options = [*self._options(decodes)]
         least = min((doubts(option.decode) for option in options), default=None)
-        options = [o for o in options if doubts(o.decode) == least and o.decode in vacancies]
+        options = [o for o in options if doubts(o.decode) == least and o.decode in free_slots]
         return self._best(options) if options else None
 
     def _options(self, decodes: Iterable[Worker]) -> Iterator[Placement]:
@@ -111,10 +113,10 @@ class Search(ABC):
                 # Decode may round a begun answer's prompt otherwise, and a trial takes a moment.
                 waits = self._hands_off and bool(self._generation.tokens) and decode.is_on_trial
                 if prefill or (self._allow_local and not waits):
-                    yield self._priced(decode, prefill)
+                    yield self._with_cost(decode, prefill)
 
     def _faults(self, option: Placement) -> tuple[int, bool]:
-        failures = self._failed_on.count(option.decode.life.incarnation)
+        failures = self._failed_on.count(option.decode.incarnation.id)
         return failures, self._hands_off and option.prefill is None
 
     def _prefill_for(self, decode: Worker) -> Worker | None:
@@ -123,41 +125,43 @@ class Search(ABC):
         usable = () if self._allow_local else filter(decode.can_receive_from, decode.peers)
         return min(usable, key=lambda p: (self._drawbacks(p), p.backlog.estimate), default=None)
 
-    def _sound(self, decode: Worker, prefills: Iterable[Worker]) -> Iterator[Worker]:
+    def _usable_prefills(self, decode: Worker, prefills: Iterable[Worker]) -> Iterator[Worker]:
         for prefill in prefills:
             if decode.can_receive_from(prefill) and self._drawbacks(prefill) == (False, 0):
                 yield prefill
 
     def _drawbacks(self, prefill: Worker) -> tuple[bool, int]:
-        return self._length > prefill.max_seq_len, self._failed_on.count(prefill.life.incarnation)
+        return self._length > prefill.max_seq_len, self._failed_on.count(prefill.incarnation.id)
 
     # ---- What a policy decides ----
 
-    def _favourites(self) -> Iterable[Worker]:
+    def _cache_candidates(self) -> Iterable[Worker]:
         return ()
 
     def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
-        return _from(self._turn, workers)
+        return _rotated(self._turn, workers)
 
     @abstractmethod
     def _choose_prefill(self, decode: Worker) -> Worker | None:
         """One of those without a drawback."""
 
-    def _priced(self, decode: Worker, prefill: Worker | None) -> Placement:
+    def _with_cost(self, decode: Worker, prefill: Worker | None) -> Placement:
         return Placement(decode, prefill, prefill or decode, 0, 0)
 
     def _best(self, options: Sequence[Placement]) -> Placement:
         return min(options, key=self._faults)
 
 
-class RoundRobin(Search):
+class RoundRobin(PlacementPolicy):
     choices = 1
 
     def _choose_prefill(self, decode: Worker) -> Worker | None:
-        return min(self._sound(decode, decode.peers), key=lambda p: p.last_attempt, default=None)
+        return min(
+            self._usable_prefills(decode, decode.peers), key=lambda p: p.last_attempt, default=None
+        )
 
 
-class ByCacheAndLoad(Search):
+class ByCacheAndLoad(PlacementPolicy):
     """The workers with the longest prefix compete with a few others, picked as if at random. So
     routers that hold the same stale figures do not all rush to the one emptiest worker."""
 
@@ -165,7 +169,7 @@ class ByCacheAndLoad(Search):
     _holding_prefills: Sequence[Worker] = ()
     _first_peers: Sequence[Worker] = ()
 
-    def _favourites(self) -> Iterable[Worker]:
+    def _cache_candidates(self) -> Iterable[Worker]:
         start = self._turn * _SCATTER >> 16
         decodes = [*islice(self._match.best("decode", start), BY_CACHE)]
         if self._hands_off:
@@ -175,15 +179,15 @@ class ByCacheAndLoad(Search):
         return dict.fromkeys(decodes)
 
     def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
-        return _from(self._turn * _SCATTER >> 16 if len(workers) > BY_LOAD else 0, workers)
+        return _rotated(self._turn * _SCATTER >> 16 if len(workers) > BY_LOAD else 0, workers)
 
     def _choose_prefill(self, decode: Worker) -> Worker | None:
         self._first_peers = self._first_peers or decode.peers
         # In a large fleet each decode worker has other peers, and they would multiply the work.
         by_load = BY_LOAD if decode.peers == self._first_peers else 1
         candidates = [
-            *self._sound(decode, self._holding_prefills),
-            *islice(self._sound(decode, self._walk(decode.peers)), by_load),
+            *self._usable_prefills(decode, self._holding_prefills),
+            *islice(self._usable_prefills(decode, self._walk(decode.peers)), by_load),
         ]
         return min(candidates, key=lambda p: (self._prefill_cost(p), p.last_attempt), default=None)
 
@@ -193,7 +197,7 @@ class ByCacheAndLoad(Search):
     def _cached(self, worker: Worker) -> int:
         return min(self._match.tokens_on(worker), self._length - 1)
 
-    def _priced(self, decode: Worker, prefill: Worker | None) -> Placement:
+    def _with_cost(self, decode: Worker, prefill: Worker | None) -> Placement:
         cached = self._cached(decode)
         missing = self._length - 1 - cached
         cost = (
@@ -217,17 +221,20 @@ class ByCacheAndLoad(Search):
         return min(options, key=rank)
 
 
-POLICIES: dict[str, type[Search]] = {"cacheAndLoad": ByCacheAndLoad, "roundRobin": RoundRobin}
+POLICIES: dict[str, type[PlacementPolicy]] = {
+    "cacheAndLoad": ByCacheAndLoad,
+    "roundRobin": RoundRobin,
+}
 
 
 def fits(decode: Worker, generation: Generation) -> bool:
     return (
         generation.fingerprint in ("", decode.fingerprint)
-        and len(generation.job.prompt) + generation.max_tokens <= decode.max_seq_len
+        and len(generation.request.prompt) + generation.max_tokens <= decode.max_seq_len
     )
 
 
-def _from(start: int, workers: Sequence[Worker]) -> Iterator[Worker]:
+def _rotated(start: int, workers: Sequence[Worker]) -> Iterator[Worker]:
     """All of them, in a circle."""
     total = len(workers)
     return (workers[place % total] for place in range(start, start + total))

@@ -13,27 +13,27 @@ from typing import NamedTuple
 from disagg_api.cache_keys import MAX_KEYS
 from disagg_api.spec import RoleName
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.generation import Prompt, Scheme
+from disagg_router.dispatch.generation import HashScheme, PromptHashes
 from disagg_router.dispatch.worker import Worker
 
 # How many places in a prompt are noted while a worker computes it.
-PROMISED_KEYS = 16
+PENDING_KEYS = 16
 
 
 @dataclass(eq=False, slots=True)
-class _Shelf:
-    scheme: Scheme
+class _WorkerCache:
+    scheme: HashScheme
     # The worker's bit in a set of workers.
     bit: int
     # Not a set: the garbage collector passes over a dict that holds only numbers.
     reported: dict[int, None] = field(default_factory=dict)
-    promised: dict[int, int] = field(default_factory=dict)
+    pending: dict[int, int] = field(default_factory=dict)
 
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._schemes: Counter[Scheme] = Counter()
-        self._shelves: dict[Worker, _Shelf] = {}
+        self._schemes: Counter[HashScheme] = Counter()
+        self._caches: dict[Worker, _WorkerCache] = {}
         self._by_bit: dict[int, Worker] = {}
         # Sets of workers are bit masks, so a prefix that all of them have costs no more to find.
         self._holders: dict[int, int] = {}
@@ -43,7 +43,7 @@ class PrefixIndex:
         return len(self._holders)
 
     @property
-    def schemes(self) -> Collection[Scheme]:
+    def schemes(self) -> Collection[HashScheme]:
         return self._schemes.keys()
 
     # ---- Workers' reports ----
@@ -52,70 +52,72 @@ class PrefixIndex:
         if changes.HasField("reset"):
             self.forget(worker)
             if changes.reset.block_tokens:
-                self._add(worker, Scheme(changes.reset.block_tokens, changes.reset.looks_ahead))
-        if (shelf := self._shelves.get(worker)) is None:
+                self._add(worker, HashScheme(changes.reset.block_tokens, changes.reset.looks_ahead))
+        if (cache := self._caches.get(worker)) is None:
             return
         for key in changes.removed:
-            shelf.reported.pop(key, None)
-            self._drop_unless_held(shelf, key)
-        for key in changes.stored[: MAX_KEYS - len(shelf.reported)]:
-            shelf.reported[key] = None
-            self._hold(shelf, key)
+            cache.reported.pop(key, None)
+            self._drop_unless_held(cache, key)
+        for key in changes.stored[: MAX_KEYS - len(cache.reported)]:
+            cache.reported[key] = None
+            self._hold(cache, key)
 
     def forget(self, worker: Worker) -> None:
-        if (shelf := self._shelves.pop(worker, None)) is None:
+        if (cache := self._caches.pop(worker, None)) is None:
             return
-        keys = [*shelf.reported, *shelf.promised]
-        shelf.reported.clear()
-        shelf.promised.clear()
+        keys = [*cache.reported, *cache.pending]
+        cache.reported.clear()
+        cache.pending.clear()
         for key in keys:
-            self._drop_unless_held(shelf, key)
-        del self._by_bit[shelf.bit]
-        self._roles[worker.endpoint.role] ^= shelf.bit
-        self._schemes -= Counter([shelf.scheme])
+            self._drop_unless_held(cache, key)
+        del self._by_bit[cache.bit]
+        self._roles[worker.endpoint.role] ^= cache.bit
+        self._schemes -= Counter([cache.scheme])
 
-    def _add(self, worker: Worker, scheme: Scheme) -> None:
+    def _add(self, worker: Worker, scheme: HashScheme) -> None:
         taken = self._roles["decode"] | self._roles["prefill"]
         bit = ~taken & (taken + 1)
-        self._shelves[worker], self._by_bit[bit] = _Shelf(scheme, bit), worker
+        self._caches[worker], self._by_bit[bit] = _WorkerCache(scheme, bit), worker
         self._roles[worker.endpoint.role] |= bit
         self._schemes[scheme] += 1
 
     # ---- Our own requests ----
 
-    def promise(self, worker: Worker, prompt: Prompt, cached_tokens: int) -> Callable[[], None]:
+    def add_pending(
+        self, worker: Worker, prompt: PromptHashes, cached_tokens: int
+    ) -> Callable[[], None]:
         """Counts the prompt as cached while it is computed, so that a burst can share it.
         Returns what takes that back."""
-        if (shelf := self._shelves.get(worker)) is None:
+        if (cache := self._caches.get(worker)) is None:
             return lambda: None
-        new = prompt.keys.get(shelf.scheme, [])[cached_tokens // shelf.scheme.block_tokens :]
-        keys = new[:: -(len(new) // PROMISED_KEYS + 1)]
+        new = prompt.keys.get(cache.scheme, [])[cached_tokens // cache.scheme.block_tokens :]
+        keys = new[:: -(len(new) // PENDING_KEYS + 1)]
         for key in keys:
-            shelf.promised[key] = shelf.promised.get(key, 0) + 1
-            self._hold(shelf, key)
-        return lambda: self._withdraw(shelf, keys)
+            cache.pending[key] = cache.pending.get(key, 0) + 1
+            self._hold(cache, key)
+        return lambda: self._withdraw(cache, keys)
 
-    def _withdraw(self, shelf: _Shelf, keys: Sequence[int]) -> None:
+    def _withdraw(self, cache: _WorkerCache, keys: Sequence[int]) -> None:
         # With none left, the worker has been forgotten, and its bit may be another's.
-        for key in keys if shelf.promised else ():
-            if left := shelf.promised.pop(key) - 1:
-                shelf.promised[key] = left
-            self._drop_unless_held(shelf, key)
+        for key in keys if cache.pending else ():
+            if left := cache.pending.pop(key) - 1:
+                cache.pending[key] = left
+            self._drop_unless_held(cache, key)
 
-    def _hold(self, shelf: _Shelf, key: int) -> None:
+    def _hold(self, cache: _WorkerCache, key: int) -> None:
         others = self._holders.get(key)
         # Most keys have one holder, and then share its number instead of each having a copy.
-        self._holders[key] = others | shelf.bit if others else shelf.bit
+        self._holders[key] = others | cache.bit if others else cache.bit
 
-    def _drop_unless_held(self, shelf: _Shelf, key: int) -> None:
-        if key not in shelf.reported and key not in shelf.promised:
-            holders = self._holders.pop(key, shelf.bit)
-            if holders != shelf.bit:
-                self._holders[key] = holders & ~shelf.bit
+    def _drop_unless_held(self, cache: _WorkerCache, key: int) -> None:
+        if key not in cache.reported and key not in cache.pending:
+            holders = self._holders.pop(key, cache.bit)
+            if holders != cache.bit:
+                self._holders[key] = holders & ~cache.bit
 
     # ---- Looking up ----
 
-    def match(self, prompt: Prompt) -> "Match":
+    def match(self, prompt: PromptHashes) -> "PrefixMatch":
         """A worker's prefix ends at the last key that it has. Sampling and windows leave gaps."""
         levels = []
         for (size, _), keys in prompt.keys.items():
@@ -125,10 +127,10 @@ class PrefixIndex:
                 if holders and holders != seen and holders & ~seen:
                     levels.append((tokens, holders & ~seen))
                     seen |= holders
-        return Match(self, sorted(levels, reverse=True))
+        return PrefixMatch(self, sorted(levels, reverse=True))
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     """What the workers have of one prompt. It holds until the index next changes."""
 
     source: PrefixIndex
@@ -136,9 +138,9 @@ class Match(NamedTuple):
     levels: Sequence[tuple[int, int]]
 
     def tokens_on(self, worker: Worker) -> int:
-        if shelf := self.source._shelves.get(worker):
+        if cache := self.source._caches.get(worker):
             for tokens, holders in self.levels:
-                if holders & shelf.bit:
+                if holders & cache.bit:
                     return tokens
         return 0
 

@@ -11,9 +11,9 @@ from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, answer_limit
+from disagg_router.dispatch.generation import Generation, output_limit
 from disagg_router.dispatch.placement import POLICIES, fits
-from disagg_router.dispatch.retries import judge, without_cleared
+from disagg_router.dispatch.retries import decide_retry, without_cleared
 
 # A prompt may take the place of a waiting one of its client's that is this many times as long,
 # among so many of the newest.
@@ -38,7 +38,7 @@ class Queue:
         self._new: dict[int, Generation] = {}
         self._paused: dict[int, Generation] = {}
         self._retrying: dict[int, Generation] = {}
-        self._fair = FairQueue(attempts.places)
+        self._fair = FairQueue(attempts.slots)
         # The head of `_fair`, once it is known that nobody has to make room for it.
         self._blocked: Generation | None = None
         self.alarm = Alarm(self.advance)
@@ -69,7 +69,7 @@ class Queue:
             self._fair.remove(generation)
             self._blocked = None
 
-    def places_changed(self, share: Share) -> None:
+    def slots_changed(self, share: Share) -> None:
         self._blocked = None
         self._fair.retag(share)
 
@@ -77,7 +77,7 @@ class Queue:
         """Place or fail whatever can be, and set the alarm for the rest."""
         if not (self._new or self._paused or self._retrying):
             return
-        next_wake = self._fleet.vacancies.wake(now)
+        next_wake = self._fleet.free_slots.end_cooldowns(now)
         for number in sorted(self._retrying):
             self._advance_retry(self._retrying[number], now)
         while (head := self._fair.head()) and self._advance_head(head, now):
@@ -97,14 +97,14 @@ class Queue:
         # A worker gives it back when its time is up.
         if history.last_error.code is Code.OVERLOADED and self._expire(generation, now):
             return
-        verdict = judge(history, now)
-        if verdict.error is not None:
-            log.warning("giving up on a request: %s", verdict.error.message)
-            self._fail(generation, verdict.error)
+        decision = decide_retry(history, now)
+        if decision.error is not None:
+            log.warning("giving up on a request: %s", decision.error.message)
+            self._fail(generation, decision.error)
             return
-        if now < verdict.not_before:
-            self.alarm.ring_by(verdict.not_before)
-        elif self._try(generation, now, last_chance=verdict.last_chance):
+        if now < decision.not_before:
+            self.alarm.ring_by(decision.not_before)
+        elif self._try(generation, now, last_chance=decision.last_chance):
             generation.history = without_cleared(history, now)
             return
         self._expire(generation, now)
@@ -116,15 +116,15 @@ class Queue:
             return False
         if not head.tokens:
             try:
-                head.max_tokens = answer_limit(head.job, fleet.max_seq_len)
+                head.max_tokens = output_limit(head.request, fleet.max_seq_len)
             except RequestError as error:
                 self._fail(head, error)
                 return True
-        if not fleet.vacancies.places and head is not self._blocked:
+        if not fleet.free_slots.total and head is not self._blocked:
             self._make_room_for(head, now)
         if self._try(head, now):
             return True
-        open_now = fleet.vacancies.open
+        open_now = fleet.free_slots.open
         if head.tokens and any(d.is_on_trial or not fits(d, head) for d in open_now):
             # Only some workers can go on with it, and the others must not stand idle for that.
             self.remove(head)
@@ -133,7 +133,7 @@ class Queue:
         return False
 
     def _make_room_for(self, head: Generation, now: float) -> None:
-        attempts, places = self._attempts, self._attempts.places
+        attempts, slots = self._attempts, self._attempts.slots
 
         def may_go(other: Generation) -> bool:
             decode = attempts.running[other].decode
@@ -143,13 +143,13 @@ class Queue:
             )
 
         def is_overtaken(other: Generation) -> bool:
-            prompting = attempts.running[other].prompting
-            is_longer = prompting and prompting.tokens >= OVERTAKING_RATIO * head.length
+            pending_prefill = attempts.running[other].pending_prefill
+            is_longer = pending_prefill and pending_prefill.tokens >= OVERTAKING_RATIO * head.length
             is_as_urgent = other.share.priority >= head.share.priority
-            return bool(is_longer) and is_as_urgent and not other.visits[1:] and may_go(other)
+            return bool(is_longer) and is_as_urgent and not other.records[1:] and may_go(other)
 
-        own = islice(places.newest_of(head.share), OVERTAKING_CANDIDATES)
-        victim = places.to_preempt(head.share, 1, may_go) or next(filter(is_overtaken, own), None)
+        own = islice(slots.newest_of(head.share), OVERTAKING_CANDIDATES)
+        victim = slots.to_preempt(head.share, 1, may_go) or next(filter(is_overtaken, own), None)
         if victim is None:
             self._blocked = head
         else:
@@ -158,29 +158,29 @@ class Queue:
 
     def _try(self, generation: Generation, now: float, *, last_chance: bool = False) -> bool:
         fleet, prompt = self._fleet, generation.prompt
-        if not generation.tokens and not fleet.takes_ids_of(generation.job.tokenizer):
+        if not generation.tokens and not fleet.accepts_tokenizer(generation.request.tokenizer):
             message = "the model changed while the request waited; try again"
             self._fail(generation, RequestError(Code.UNAVAILABLE, message))
             return True
-        if not fleet.vacancies.open or (last_chance and self._attempts.on_last_chance):
+        if not fleet.free_slots.open or (last_chance and self._attempts.on_last_chance):
             return False
         # A prompt that is to be scored is computed whole, by the decode worker.
         scored = generation.wants_prompt_logprobs
-        if fleet.places_by_cache and not scored and not prompt.hash_more(fleet.prefixes.schemes):
+        if fleet.is_cache_aware and not scored and not prompt.hash_more(fleet.prefix_index.schemes):
             self.alarm.ring_by(now)
             return False
         search = self._policy(
             generation,
-            fleet.prefixes.match(prompt),
+            fleet.prefix_index.match(prompt),
             self._turn,
-            hands_off=bool(fleet.roster.prefills),
+            hands_off=bool(fleet.ready_workers.prefills),
             allow_local=fleet.allow_local,
             local_tokens=generation.length if scored else self._settings.local_prefill_tokens,
         )
         if last_chance:
-            placement = search.last_chance(fleet.roster.decodes, fleet.vacancies)
+            placement = search.last_chance(fleet.ready_workers.decodes, fleet.free_slots)
         else:
-            placement = search.among(fleet.vacancies)
+            placement = search.among(fleet.free_slots)
         if placement is None:
             return False
         self._turn += 1
@@ -210,7 +210,7 @@ class Queue:
     def _why_waiting(self, generation: Generation) -> tuple[Code, str]:
         if not self._fleet.health.is_serving:
             return Code.UNAVAILABLE, self._fleet.health.detail
-        fingerprints = ["", *(decode.fingerprint for decode in self._fleet.roster.decodes)]
+        fingerprints = ["", *(decode.fingerprint for decode in self._fleet.ready_workers.decodes)]
         if generation.fingerprint not in fingerprints:
             return Code.UNAVAILABLE, "no decode worker has the model that began this answer"
         return Code.OVERLOADED, "the decode workers are full"

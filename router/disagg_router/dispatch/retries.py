@@ -22,10 +22,10 @@ RETURN_S = 5.0
 
 
 @dataclass(eq=False, slots=True)
-class Life:
+class Incarnation:
     """What the router knows of one worker process."""
 
-    incarnation: str
+    id: str
     first_seen_at: float = 0.0
     # `dead`: it stalled, or another process took its address. `retired`: it was told to drain.
     fate: Literal["unknown", "dead", "retired"] = "unknown"
@@ -36,12 +36,12 @@ class Life:
 
 
 class Suspect(NamedTuple):
-    life: Life
+    incarnation: Incarnation
     since: float
 
 
 @dataclass(frozen=True, slots=True)
-class History:
+class RetryHistory:
     """A request's failed attempts since it last produced a token."""
 
     last_error: RequestError
@@ -53,7 +53,7 @@ class History:
     failed_handoffs: int = 0
 
 
-class Verdict(NamedTuple):
+class RetryDecision(NamedTuple):
     """Fail with `error`, or else wait until `not_before` and try again."""
 
     error: RequestError | None = None
@@ -63,50 +63,50 @@ class Verdict(NamedTuple):
 
 
 def after_failure(
-    history: History | None, error: RequestError, blamed: Life, now: float
-) -> History:
+    history: RetryHistory | None, error: RequestError, blamed: Incarnation, now: float
+) -> RetryHistory:
     """The history with one more failure. A full worker is no failure: the request just waits."""
-    before = history or History(error)
+    before = history or RetryHistory(error)
     if error.code is Code.OVERLOADED:
         return replace(before, last_error=error)
     still_suspect = [
         suspect
         for suspect in before.suspects
-        if suspect.life is not blamed and not _is_cleared(suspect, now)
+        if suspect.incarnation is not blamed and not _is_cleared(suspect, now)
     ]
-    return History(
+    return RetryHistory(
         last_error=error,
         failures=before.failures + 1,
         not_before=now + _backoff_s(before.failures),
         suspects=(*still_suspect, Suspect(blamed, now)),
-        failed_on=(*before.failed_on, blamed.incarnation),
+        failed_on=(*before.failed_on, blamed.id),
         failed_handoffs=before.failed_handoffs + (error.code is Code.HANDOFF_FAILED),
     )
 
 
-def without_cleared(history: History, now: float) -> History:
+def without_cleared(history: RetryHistory, now: float) -> RetryHistory:
     """A worker that has outlived its suspicion may die later, but not of this request."""
     suspects = tuple(suspect for suspect in history.suspects if not _is_cleared(suspect, now))
     return replace(history, suspects=suspects)
 
 
-def judge(history: History, now: float) -> Verdict:
+def decide_retry(history: RetryHistory, now: float) -> RetryDecision:
     """What to do with a request that is waiting for another attempt."""
     last = history.last_error
     if history.failures >= MAX_FAILURES:
         message = f"{last.message} (gave up after {history.failures} attempts)"
-        return Verdict(RequestError(last.code, message, last.param))
+        return RetryDecision(RequestError(last.code, message, last.param))
     known_at = [_known_at(s) for s in history.suspects if not _is_cleared(s, now)]
     if len(known_at) < MAX_DEATHS:
-        return Verdict(None, history.not_before, last_chance=len(known_at) == MAX_DEATHS - 1)
+        return RetryDecision(None, history.not_before, last_chance=len(known_at) == MAX_DEATHS - 1)
     undecided = [time for time in known_at if time > now]
     if len(known_at) - len(undecided) < MAX_DEATHS:
-        return Verdict(None, min(undecided))
+        return RetryDecision(None, min(undecided))
     message = (
         f"{MAX_DEATHS} workers in a row died or stalled while they had this request, so it may be "
         f"the cause and is not tried again. The last error: {last.message}"
     )
-    return Verdict(RequestError(Code.TOO_MANY_DEATHS, message))
+    return RetryDecision(RequestError(Code.TOO_MANY_DEATHS, message))
 
 
 def _backoff_s(earlier_failures: int) -> float:
@@ -117,16 +117,18 @@ def _backoff_s(earlier_failures: int) -> float:
 
 def _known_at(suspect: Suspect) -> float:
     """When the suspect counts as dead if it is lost, or as alive if it is not."""
-    life = suspect.life
-    if life.fate == "dead":
+    incarnation = suspect.incarnation
+    if incarnation.fate == "dead":
         return suspect.since
-    return suspect.since + NOTICE_S if life.lost_at is None else life.lost_at + RETURN_S
+    return (
+        suspect.since + NOTICE_S if incarnation.lost_at is None else incarnation.lost_at + RETURN_S
+    )
 
 
 def _is_cleared(suspect: Suspect, now: float) -> bool:
-    life = suspect.life
-    if life.returned_at > suspect.since:
+    incarnation = suspect.incarnation
+    if incarnation.returned_at > suspect.since:
         return True
-    if life.fate != "unknown":
-        return life.fate == "retired"
-    return life.lost_at is None and now >= _known_at(suspect)
+    if incarnation.fate != "unknown":
+        return incarnation.fate == "retired"
+    return incarnation.lost_at is None and now >= _known_at(suspect)

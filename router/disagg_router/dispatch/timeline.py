@@ -32,7 +32,7 @@ class Phase(StrEnum):
 
 
 @dataclass(slots=True)
-class Stretch:
+class PhaseSpan:
     """In whole microseconds, which add up exactly. A phase that recurs starts at its first time."""
 
     start_us: int
@@ -44,10 +44,10 @@ def microseconds(time_s: float) -> int:
 
 
 class Timeline:
-    __slots__ = ("_arrived_us", "_phase", "_since_us", "stretches")
+    __slots__ = ("_arrived_us", "_phase", "_since_us", "spans")
 
     def __init__(self, arrived_at: float) -> None:
-        self.stretches: dict[Phase, Stretch] = {}
+        self.spans: dict[Phase, PhaseSpan] = {}
         self._phase = Phase.RECEIVE
         self._arrived_us = self._since_us = microseconds(arrived_at)
 
@@ -55,13 +55,13 @@ class Timeline:
         self._spend(self._phase, microseconds(now) - self._since_us)
         self._phase = phase
 
-    def until(self, now: float) -> dict[Phase, Stretch]:
+    def until(self, now: float) -> dict[Phase, PhaseSpan]:
         """With the present phase, in the order in which they began."""
         copy = Timeline(0)
-        copy.stretches = {p: Stretch(s.start_us, s.length_us) for p, s in self.stretches.items()}
+        copy.spans = {p: PhaseSpan(s.start_us, s.length_us) for p, s in self.spans.items()}
         copy._phase, copy._since_us = self._phase, self._since_us
         copy.enter(self._phase, now)
-        return copy.stretches
+        return copy.spans
 
     def total_us(self, now: float) -> int:
         return max(microseconds(now), self._since_us) - self._arrived_us
@@ -81,7 +81,7 @@ class Timeline:
             self._phase = Phase.NETWORK
         self.enter(Phase.DECODE, now)
 
-    def given_back(self, last_token_at: float, *, for_lack_of_room: bool) -> None:
+    def requeued(self, last_token_at: float, *, for_lack_of_room: bool) -> None:
         if self._phase is Phase.DECODE:
             self.enter(Phase.MIGRATION, last_token_at)
         elif self._phase is Phase.STARTING:
@@ -90,5 +90,5 @@ class Timeline:
     def _spend(self, phase: Phase, length_us: int) -> None:
         # An alarm may give a time a little ahead of the loop's.
         length_us = max(0, length_us)
-        self.stretches.setdefault(phase, Stretch(self._since_us)).length_us += length_us
+        self.spans.setdefault(phase, PhaseSpan(self._since_us)).length_us += length_us
         self._since_us += length_us

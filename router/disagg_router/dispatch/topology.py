@@ -17,7 +17,7 @@ from disagg_router.dispatch.worker import State, Worker
 PEERS = 16
 
 
-class Roster(NamedTuple):
+class ReadyWorkers(NamedTuple):
     """The workers that are in discovery, and the ready ones of each role, by address."""
 
     listed: Sequence[Worker] = ()
@@ -25,7 +25,7 @@ class Roster(NamedTuple):
     prefills: Sequence[Worker] = ()
 
     @classmethod
-    def of(cls, workers: Sequence[Worker]) -> "Roster":
+    def of(cls, workers: Sequence[Worker]) -> "ReadyWorkers":
         ready = sorted((w for w in workers if w.is_ready), key=lambda w: w.endpoint.address)
         return cls(
             [w for w in workers if w.listed],
@@ -34,11 +34,11 @@ class Roster(NamedTuple):
         )
 
 
-def pair(roster: Roster) -> None:
+def assign_peers(ready_workers: ReadyWorkers) -> None:
     models: dict[str, tuple[list[Worker], list[Worker]]] = defaultdict(lambda: ([], []))
-    for decode in roster.decodes:
+    for decode in ready_workers.decodes:
         models[decode.fingerprint][0].append(decode)
-    for prefill in roster.prefills:
+    for prefill in ready_workers.prefills:
         models[prefill.fingerprint][1].append(prefill)
         prefill.peers = []
     for decodes, prefills in models.values():
@@ -60,22 +60,24 @@ def holds_until(decode: Worker) -> float:
     """One whose connection is cut may be back in a moment, and the model must not flap."""
     if decode.state is State.READY:
         return float("inf")
-    lost_at = decode.life.lost_at
-    return lost_at + RETURN_S if lost_at is not None and decode.life.fate == "unknown" else 0.0
+    lost_at = decode.incarnation.lost_at
+    return (
+        lost_at + RETURN_S if lost_at is not None and decode.incarnation.fate == "unknown" else 0.0
+    )
 
 
-def hold_out_others(workers: Iterable[Worker], source: pb.ModelSource) -> None:
+def exclude_other_models(workers: Iterable[Worker], source: pb.ModelSource) -> None:
     for decode in _loaded_decodes(workers):
         theirs = decode.info.source
         differs = (theirs.weights, theirs.tokenizer) != (source.weights, source.tokenizer)
         if differs and source.weights and decode.state is State.READY:
             what = "weights" if theirs.weights != source.weights else "tokenizer files"
-            decode.held_out = (
+            decode.excluded = (
                 f"it has loaded other {what} than the deployment serves; restart the other "
                 "workers to serve the new ones, or put the old ones back and restart this one"
             )
         else:
-            decode.held_out = ""
+            decode.excluded = ""
 
 
 def _loaded_decodes(workers: Iterable[Worker]) -> Iterator[Worker]:

@@ -9,7 +9,7 @@ from typing import Any
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.generation import Generation
-from disagg_router.dispatch.retries import Life
+from disagg_router.dispatch.retries import Incarnation
 
 # Keeps a frame of many long prompts well under the limit on a message's size.
 MAX_FRAME_TOKENS = 1 << 20
@@ -33,7 +33,7 @@ class Outbox:
             self._cancels.append(attempt_id)
             self._filled.set()
 
-    def tell(self, **fields: Any) -> None:
+    def set_fields(self, **fields: Any) -> None:
         """Sends those of a frame's fields that differ from what this session was last told."""
         for name, value in fields.items():
             if self._settings.get(name) != value:
@@ -62,7 +62,7 @@ class Outbox:
 
 
 @dataclass(slots=True)
-class Tally:
+class LoadEstimate:
     """One measure of load: our part as we count it, and the rest as the worker last reported.
 
     Until the next report, every router sees the same worker as the best. So what we add in that
@@ -117,22 +117,22 @@ class Attempt:
     # Its length when it was placed.
     context_tokens: int
     # None from the first token on.
-    prompting: "Prompting | None"
+    pending_prefill: "PendingPrefill | None"
     # Roll calls since the worker last gave a token for it or listed it.
-    missed_roll_calls: int = 0
+    missed_heartbeats: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Prompting:
+class PendingPrefill:
     """The part of an attempt before its first token."""
 
     # The worker that the Submit names, and which life of it.
     prefill: "Worker | None"
-    prefill_life: Life | None
+    prefill_incarnation: Incarnation | None
     # The worker that we expect to compute the prompt, and how many tokens of it.
-    computer: "Worker"
+    computed_on: "Worker"
     tokens: int
-    withdraw_promise: Callable[[], None]
+    remove_pending: Callable[[], None]
 
 
 @dataclass(eq=False, slots=True)
@@ -147,15 +147,15 @@ class Worker:
     state: State = State.UNAVAILABLE
     detail: str = "not reached yet"
     # Why it last failed, until it is ready again.
-    last_words: str = ""
+    last_failure: str = ""
     # Why it gets no requests although it is ready.
-    held_out: str = ""
+    excluded: str = ""
     info: pb.WorkerInfo = field(default_factory=pb.WorkerInfo)
     # From `info`, where each read would cost ten times as much.
     fingerprint: str = ""
     max_seq_len: int = 0
     load: pb.WorkerLoad = field(default_factory=pb.WorkerLoad)
-    life: Life = field(default_factory=lambda: Life(""))
+    incarnation: Incarnation = field(default_factory=lambda: Incarnation(""))
     # The workers of the other role that it is meant to work with.
     peers: list["Worker"] = field(default_factory=list)
     # The outcome of each trial transfer by the prefill worker's incarnation: "" if it worked.
@@ -168,56 +168,58 @@ class Worker:
     # For a prefill worker: the attempts that name it and have no token yet.
     prompts: int = 0
     # Over all routers: tokens to compute and, for a decode worker, requests and their tokens.
-    backlog: Tally = field(default_factory=Tally)
-    requests: Tally = field(default_factory=Tally)
-    context: Tally = field(default_factory=Tally)
+    backlog: LoadEstimate = field(default_factory=LoadEstimate)
+    requests: LoadEstimate = field(default_factory=LoadEstimate)
+    context: LoadEstimate = field(default_factory=LoadEstimate)
     # The id of the last attempt placed here, so that ties rotate.
     last_attempt: int = 0
     # The lives of the peers that this session has been told of.
-    _announced: list[Life] | None = None
+    _announced: list[Incarnation] | None = None
 
     def __str__(self) -> str:
         return f"{self.endpoint.role} worker {self.endpoint.address}"
 
     @property
     def is_ready(self) -> bool:
-        return self.listed and self.state is State.READY and not self.held_out
+        return self.listed and self.state is State.READY and not self.excluded
 
     @property
     def is_idle(self) -> bool:
         return not self.attempts and not self.prompts
 
     @property
-    def free_places(self) -> int:
+    def free_slots(self) -> int:
         return max(0, self.info.max_batch_size - len(self.attempts))
 
     @property
     def is_on_trial(self) -> bool:
-        return any(prefill.life.incarnation not in self.pairings for prefill in self.peers)
+        return any(prefill.incarnation.id not in self.pairings for prefill in self.peers)
 
     def as_peer(self) -> pb.Peer:
-        return pb.Peer(address=self.endpoint.address, incarnation=self.life.incarnation)
+        return pb.Peer(address=self.endpoint.address, incarnation=self.incarnation.id)
 
     def can_receive_from(self, prefill: "Worker") -> bool:
         return (
-            self.pairings.get(prefill.life.incarnation) == ""
+            self.pairings.get(prefill.incarnation.id) == ""
             and prefill.fingerprint == self.fingerprint
             and prefill.is_ready
         )
 
     def pair_with(self, prefills: list["Worker"]) -> None:
-        self.peers, lives = prefills, [prefill.life for prefill in prefills]
-        if lives != self._announced:
-            self._announced = lives
-            self.outbox.tell(prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in prefills]))
+        self.peers, incarnations = prefills, [prefill.incarnation for prefill in prefills]
+        if incarnations != self._announced:
+            self._announced = incarnations
+            self.outbox.set_fields(
+                prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in prefills])
+            )
 
     def record_info(self, info: pb.WorkerInfo, now: float) -> None:
-        if info.incarnation != self.life.incarnation:
-            self._seal_fate(died=True)
-            self.life, self.held_out = Life(info.incarnation, first_seen_at=now), ""
-        if self.life.lost_at is not None and info.state == pb.WORKER_STATE_READY:
-            self.life.returned_at = now
-        self.life.lost_at = None
+        if info.incarnation != self.incarnation.id:
+            self._record_fate(died=True)
+            self.incarnation, self.excluded = Incarnation(info.incarnation, first_seen_at=now), ""
+        if self.incarnation.lost_at is not None and info.state == pb.WORKER_STATE_READY:
+            self.incarnation.returned_at = now
+        self.incarnation.lost_at = None
         self.connected = True
         self.info, self.fingerprint, self.max_seq_len = info, info.fingerprint, info.max_seq_len
         self.state = _REPORTED_STATES.get(info.state, State.UNAVAILABLE)
@@ -225,10 +227,10 @@ class Worker:
         self.pairings = {pairing.incarnation: pairing.error for pairing in info.pairings}
         self.was_ready |= self.state is State.READY
         if self.state is not State.STARTING:
-            self.last_words = info.detail if self.state is State.UNAVAILABLE else ""
+            self.last_failure = info.detail if self.state is State.UNAVAILABLE else ""
         self._recall_failure()
         if self.state in (State.UNAVAILABLE, State.DRAINING):
-            self._seal_fate(died=self.state is State.UNAVAILABLE)
+            self._record_fate(died=self.state is State.UNAVAILABLE)
 
     def record_load(self, load: pb.WorkerLoad) -> None:
         self.load, routers = load, load.routers
@@ -238,18 +240,18 @@ class Worker:
 
     def record_loss(self, reason: str, now: float) -> None:
         if self.connected:
-            self.life.lost_at = now
+            self.incarnation.lost_at = now
         self.connected = False
         self.state = State.UNAVAILABLE
-        self.detail, self.held_out = f"not reachable: {reason}", ""
+        self.detail, self.excluded = f"not reachable: {reason}", ""
         self._recall_failure()
         self.record_load(pb.WorkerLoad())
         self.outbox, self._announced = Outbox(), None
 
     def _recall_failure(self) -> None:
-        if self.last_words and self.detail != self.last_words:
-            self.detail += f"; it last failed with: {self.last_words}"
+        if self.last_failure and self.detail != self.last_failure:
+            self.detail += f"; it last failed with: {self.last_failure}"
 
-    def _seal_fate(self, *, died: bool) -> None:
-        if self.life.fate == "unknown":
-            self.life.fate = "dead" if died else "retired"
+    def _record_fate(self, *, died: bool) -> None:
+        if self.incarnation.fate == "unknown":
+            self.incarnation.fate = "dead" if died else "retired"

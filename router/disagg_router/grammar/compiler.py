@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.fair_threads import FairThreads
-from disagg_router.grammar.spec import CPU_LIMITS_S, MAX_SOURCE_CHARS, Source
+from disagg_router.grammar.spec import CPU_LIMITS_S, MAX_SOURCE_CHARS, GrammarSpec
 from disagg_router.text.tokenizer import Tokenizer
 
-REMEMBERED_GRAMMARS = 128
+CACHED_GRAMMARS = 128
 
 
-class _Verdict(NamedTuple):
+class _CompileResult(NamedTuple):
     grammar: str
     problem: str
     timed_out: bool
@@ -28,51 +28,53 @@ class GrammarCompiler:
 
     def __init__(self) -> None:
         self._threads = [FairThreads(1, "grammar") for _ in CPU_LIMITS_S]
-        self._trials: _Trials | None = None
+        self._sandbox: _Sandbox | None = None
         self._starting = threading.Lock()
         # By tenant too, or the time that it takes would tell what others have sent.
-        self._tried: dict[tuple[str, bytes, Source], _Verdict] = {}
+        self._cache: dict[tuple[str, bytes, GrammarSpec], _CompileResult] = {}
 
     async def compile(
-        self, source: Source, param: str, tokenizer: Tokenizer, *, tenant: bytes, client: bytes
+        self, spec: GrammarSpec, param: str, tokenizer: Tokenizer, *, tenant: bytes, client: bytes
     ) -> str:
-        if len(source.text) > MAX_SOURCE_CHARS:
+        if len(spec.text) > MAX_SOURCE_CHARS:
             problem = f"{param}: it has more than {MAX_SOURCE_CHARS} characters; shorten it"
             raise RequestError(Code.INVALID_REQUEST, problem, param)
-        key = tokenizer.digest, tenant, source
-        verdict = self._tried.get(key)
+        key = tokenizer.digest, tenant, spec
+        result = self._cache.get(key)
         for stage, threads in enumerate(self._threads):
-            if verdict is None:
+            if result is None:
                 async with threads.turn(client):
                     # A batch of requests with one new grammar has all queued here.
-                    ask = partial(self._ask, stage, source, tokenizer)
-                    found = self._tried.get(key) or await threads.call(ask)
+                    ask = partial(self._compile_in_sandbox, stage, spec, tokenizer)
+                    found = self._cache.get(key) or await threads.call(ask)
                     if not found.timed_out or threads is self._threads[-1]:
-                        verdict = self._tried[key] = found
-        if len(self._tried) > REMEMBERED_GRAMMARS:
-            del self._tried[next(iter(self._tried))]
-        assert verdict is not None
-        if verdict.problem:
-            raise RequestError(Code.INVALID_REQUEST, f"{param}: {verdict.problem}", param)
-        return verdict.grammar
+                        result = self._cache[key] = found
+        if len(self._cache) > CACHED_GRAMMARS:
+            del self._cache[next(iter(self._cache))]
+        assert result is not None
+        if result.problem:
+            raise RequestError(Code.INVALID_REQUEST, f"{param}: {result.problem}", param)
+        return result.grammar
 
     def close(self) -> None:
         for threads in self._threads:
             threads.close()
-        if self._trials is not None:
-            self._trials.end()
+        if self._sandbox is not None:
+            self._sandbox.end()
 
-    def _ask(self, stage: int, source: Source, tokenizer: Tokenizer) -> _Verdict:
+    def _compile_in_sandbox(
+        self, stage: int, spec: GrammarSpec, tokenizer: Tokenizer
+    ) -> _CompileResult:
         with self._starting:
-            trials = self._trials
-            if trials is None or not trials.serves(tokenizer):
-                if trials is not None:
-                    trials.end()
-                trials = self._trials = _Trials(tokenizer)
-        return trials.ask(stage, source)
+            sandbox = self._sandbox
+            if sandbox is None or not sandbox.serves(tokenizer):
+                if sandbox is not None:
+                    sandbox.end()
+                sandbox = self._sandbox = _Sandbox(tokenizer)
+        return sandbox.ask(stage, spec)
 
 
-class _Trials:
+class _Sandbox:
     """The process of `trial.py`, with a socket for each stage."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -91,11 +93,11 @@ class _Trials:
     def serves(self, tokenizer: Tokenizer) -> bool:
         return tokenizer is self._tokenizer and not self._is_broken and self._process.poll() is None
 
-    def ask(self, stage: int, source: Source) -> _Verdict:
+    def ask(self, stage: int, spec: GrammarSpec) -> _CompileResult:
         try:
-            self._sockets[stage].sendall(json.dumps(source).encode() + b"\n")
+            self._sockets[stage].sendall(json.dumps(spec).encode() + b"\n")
             with self._sockets[stage].makefile("rb") as answers:
-                return _Verdict(*json.loads(answers.readline()))
+                return _CompileResult(*json.loads(answers.readline()))
         except (OSError, ValueError):
             self._is_broken = True
             message = "the process that compiles grammars has ended; try again"

@@ -15,7 +15,7 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
-from disagg_router.grammar.spec import CPU_LIMITS_S, Source, to_grammar
+from disagg_router.grammar.spec import CPU_LIMITS_S, GrammarSpec, to_grammar
 
 # Far less than a worker's thread has.
 STACK_BYTES = 1 << 20
@@ -41,14 +41,14 @@ def main() -> None:
             if isinstance(vocabulary, ValueError):
                 _say(problem=f"llguidance cannot use this model's tokenizer: {vocabulary}")
             else:
-                _try_in_a_fork(vocabulary, Source(*json.loads(line)), CPU_LIMITS_S[stage])
+                _try_in_a_fork(vocabulary, GrammarSpec(*json.loads(line)), CPU_LIMITS_S[stage])
 
 
-def _try_in_a_fork(vocabulary: LLTokenizer, source: Source, limit_s: float) -> None:
+def _try_in_a_fork(vocabulary: LLTokenizer, spec: GrammarSpec, limit_s: float) -> None:
     if (child := os.fork()) == 0:
         signal.setitimer(signal.ITIMER_PROF, limit_s)
         threading.stack_size(STACK_BYTES)
-        threading.Thread(target=_try, args=(vocabulary, source)).start()
+        threading.Thread(target=_try, args=(vocabulary, spec)).start()
         signal.pause()
     if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
         slow = status == -signal.SIGPROF
@@ -56,10 +56,10 @@ def _try_in_a_fork(vocabulary: LLTokenizer, source: Source, limit_s: float) -> N
         _say(problem=f"it {cause}; simplify it", timed_out=slow)
 
 
-def _try(vocabulary: LLTokenizer, source: Source) -> None:
+def _try(vocabulary: LLTokenizer, spec: GrammarSpec) -> None:
     grammar = ""
     try:
-        grammar = to_grammar(source)
+        grammar = to_grammar(spec)
         matcher = start_matcher(vocabulary, grammar)
         matcher.compute_bitmask()
         problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())

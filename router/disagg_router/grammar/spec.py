@@ -13,7 +13,7 @@ CPU_LIMITS_S = (0.04, 1.0)
 _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 
 
-class Source(NamedTuple):
+class GrammarSpec(NamedTuple):
     # `grammar` is Lark or GBNF, and `choice` a JSON list of strings.
     kind: Literal["json", "regex", "grammar", "choice"]
     text: str
@@ -25,30 +25,30 @@ class Source(NamedTuple):
     start_of_calls: tuple[int, ...] = ()
 
 
-def to_grammar(source: Source) -> str:
+def to_grammar(spec: GrammarSpec) -> str:
     """Raises ValueError."""
-    answer = _answer(source)
-    if source.end_of_thinking is None and not source.start_of_calls:
+    answer = _answer(spec)
+    if spec.end_of_thinking is None and not spec.start_of_calls:
         return json.dumps({"grammars": [answer]})
-    opener = " ".join(f"<[{token}]>" for token in source.start_of_calls)
+    opener = " ".join(f"<[{token}]>" for token in spec.start_of_calls)
     after = f"(@answer | {opener} <[*]>*)" if opener else "@answer"
-    lark = f"start: {_thinking(source)} {after}\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{0,2}}/"
+    lark = f"start: {_thinking(spec)} {after}\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{0,2}}/"
     return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}]})
 
 
-def _thinking(source: Source) -> str:
-    if source.end_of_thinking is None:
+def _thinking(spec: GrammarSpec) -> str:
+    if spec.end_of_thinking is None:
         return ""
-    rest = f"THOUGHT <[{source.end_of_thinking}]> GAP"
-    return rest if source.start_of_thinking is None else f"(<[{source.start_of_thinking}]> {rest})?"
+    rest = f"THOUGHT <[{spec.end_of_thinking}]> GAP"
+    return rest if spec.start_of_thinking is None else f"(<[{spec.start_of_thinking}]> {rest})?"
 
 
-def _answer(source: Source) -> dict[str, Any]:
-    if source.kind == "json":
-        text = LLMatcher.grammar_from_json_schema(source.text, {"whitespace_pattern": _JSON_SPACE})
+def _answer(spec: GrammarSpec) -> dict[str, Any]:
+    if spec.kind == "json":
+        text = LLMatcher.grammar_from_json_schema(spec.text, {"whitespace_pattern": _JSON_SPACE})
     else:
-        text = grammar_from(source.kind, source.text)
-    if source.kind in ("grammar", "choice"):
+        text = grammar_from(spec.kind, spec.text)
+    if spec.kind in ("grammar", "choice"):
         return {"lark_grammar": text}
     answer: dict[str, Any] = json.loads(text)["grammars"][0]
     return answer
@@ -63,7 +63,9 @@ def calls_schema(
     definitions, calls = {}, []
     for index, (name, parameters) in enumerate(tools.items()):
         home = f"#/$defs/{index}"
-        definitions[str(index)] = _moved({**(parameters or _NO_PARAMETERS), "type": "object"}, home)
+        definitions[str(index)] = _rebase_refs(
+            {**(parameters or _NO_PARAMETERS), "type": "object"}, home
+        )
         calls.append(
             {
                 "type": "object",
@@ -76,13 +78,13 @@ def calls_schema(
     return {"$defs": definitions, "type": "array", "items": {"anyOf": calls}, "minItems": 1, **most}
 
 
-def _moved(schema: object, home: str) -> object:
+def _rebase_refs(schema: object, home: str) -> object:
     """Its references counted from its own root, which now lies at `home`."""
     if isinstance(schema, list):
-        return [_moved(each, home) for each in schema]
+        return [_rebase_refs(each, home) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
+    moved = {key: _rebase_refs(value, home) for key, value in schema.items()}
     if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
         moved["$ref"] = home + target[1:]
     return moved

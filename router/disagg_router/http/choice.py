@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import Generation
-from disagg_router.parsers.output_parser import Reader
-from disagg_router.parsers.tool_calls import Call
-from disagg_router.processing.input_processor import Order
+from disagg_router.parsers.output_parser import OutputParser
+from disagg_router.parsers.tool_calls import ParsedCall
+from disagg_router.processing.input_processor import ProcessedRequest
 from disagg_router.telemetry.meter import RequestMeter
 from disagg_router.text.detokenizer import Detokenizer
 
@@ -21,7 +21,7 @@ class Delta:
     end: int
     text: str
     reasoning: str
-    calls: Sequence[Call]
+    calls: Sequence[ParsedCall]
     finish_reason: str | None
 
     @property
@@ -36,7 +36,7 @@ class Choice:
         "_chunks",
         "_last_chunk_at",
         "_meter",
-        "_reader",
+        "_parser",
         "calls",
         "detokenizer",
         "echo",
@@ -49,26 +49,26 @@ class Choice:
     )
 
     def __init__(
-        self, index: int, generation: Generation, order: Order, meter: RequestMeter
+        self, index: int, generation: Generation, order: ProcessedRequest, meter: RequestMeter
     ) -> None:
-        job = generation.job
+        request = generation.request
         self.index = index
         self.generation = generation
         self.echo = order.echoes[index]
         self.detokenizer = Detokenizer(
             order.token_bytes,
             order.stop_strings,
-            job.stop_token_ids,
-            job.min_tokens,
+            request.stop_token_ids,
+            request.min_tokens,
             include_stop=order.include_stop,
         )
         self.start = 0
         self.text = self.reasoning = ""
-        self.calls: Sequence[Call] = ()
+        self.calls: Sequence[ParsedCall] = ()
         self.finish_reason: str | None = None
         self._meter, self._chunks = meter, meter.chunks
         self._last_chunk_at = 0.0
-        self._reader = None if order.reading is None else Reader(order.reading)
+        self._parser = None if order.parser_config is None else OutputParser(order.parser_config)
 
     def advance(self, now: float) -> bool:
         """Moves on to the next stretch, if there is one."""
@@ -89,8 +89,8 @@ class Choice:
         elif new:
             chunks.gaps_s.append(now - self._last_chunk_at)
         self._last_chunk_at = now
-        if self._reader is not None:
-            self._divide(self._reader)
+        if self._parser is not None:
+            self._divide(self._parser)
         return True
 
     def delta(self) -> Delta:
@@ -102,8 +102,8 @@ class Choice:
         stopped = self.detokenizer.stopped or self.generation.finish == pb.FINISH_STOP
         self.finish_reason = "stop" if stopped else "length"
 
-    def _divide(self, reader: Reader) -> None:
-        parts = reader.feed(self.text, last=self.finish_reason is not None)
+    def _divide(self, parser: OutputParser) -> None:
+        parts = parser.feed(self.text, last=self.finish_reason is not None)
         self.text, self.reasoning, self.calls = parts.content, parts.reasoning, parts.calls
         if parts.calls and self.finish_reason == "stop":
             self.finish_reason = "tool_calls"

@@ -24,10 +24,10 @@ UNCOUNTED_BODY_BYTES = 64 << 10
 _GONE = "the client has gone"
 
 # What goes before some bytes, and after them: `data.join(around)`.
-Around: TypeAlias = tuple[bytes, bytes]
+Affixes: TypeAlias = tuple[bytes, bytes]
 
 
-class Bodies:
+class BodyReader:
     """Reads request bodies, within a limit on each and on their sum.
 
     Bytes count as they arrive, so a client that only announces a large body takes no room.
@@ -91,16 +91,16 @@ def _counted(size: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _chunked(size: int) -> Around:
+def _chunked(size: int) -> Affixes:
     """Cached, since formatting the size would cost as much as detokenizing."""
     return b"%x\r\n" % size, b"\r\n"
 
 
-def unframed(size: int) -> Around:
+def unframed(size: int) -> Affixes:
     return b"", b""
 
 
-class Sender:
+class ResponseWriter:
     """Writes a response's body. Raises ConnectionError for a client that is gone or stuck."""
 
     def __init__(self, writer: StreamWriter, transport: asyncio.Transport) -> None:
@@ -110,7 +110,7 @@ class Sender:
         self.framing = _chunked if writer.chunked else unframed
 
     @classmethod
-    async def open(cls, request: web.Request, response: web.StreamResponse) -> "Sender":
+    async def open(cls, request: web.Request, response: web.StreamResponse) -> "ResponseWriter":
         transport = request.transport
         if transport is None:
             raise ConnectionResetError(_GONE)

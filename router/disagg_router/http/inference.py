@@ -1,7 +1,4 @@
-"""The two routes that generate: /v1/completions and /v1/chat/completions.
-
-A body becomes an `Order`, an `Answer` follows that through the dispatcher, and a `Reply` words it.
-"""
+"""The routes that generate text."""
 
 import asyncio
 from contextlib import ExitStack
@@ -16,15 +13,15 @@ from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http.access import Caller, RateLimits, caller_of
 from disagg_router.http.choice import Delta
-from disagg_router.http.client_io import Bodies, Sender
+from disagg_router.http.client_io import BodyReader, ResponseWriter
 from disagg_router.http.errors import as_request_error, check_model
-from disagg_router.http.replies import DONE_EVENT, Reply, event
-from disagg_router.http.thread_pools import Call, Intake
-from disagg_router.processing.flusher import Pump
-from disagg_router.processing.input_processor import Body, Order, build_order
-from disagg_router.processing.output_processor import Answer
-from disagg_router.protocols.openai import ChatRequest, CompletionRequest
-from disagg_router.protocols.openai_logprobs import LogprobWriter
+from disagg_router.http.replies import DONE_EVENT, ResponseFormatter, event
+from disagg_router.http.thread_pools import Runner, ThreadPools
+from disagg_router.processing.flusher import StreamFlusher
+from disagg_router.processing.input_processor import Body, ProcessedRequest, process_request
+from disagg_router.processing.output_processor import OutputProcessor
+from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
+from disagg_router.protocols.openai_logprobs import LogprobFormatter
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
 from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
@@ -41,14 +38,14 @@ _STREAM_HEADERS = {
 }
 
 
-class Completions:
+class InferenceRoutes:
     def __init__(
         self,
         spec: Spec,
         dispatcher: Dispatcher,
         tokenizer: ServedTokenizer,
-        intake: Intake,
-        bodies: Bodies,
+        pools: ThreadPools,
+        bodies: BodyReader,
         grammars: GrammarCompiler,
         limits: RateLimits,
         telemetry: Telemetry,
@@ -56,12 +53,12 @@ class Completions:
         self._spec = spec
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
-        self._intake = intake
+        self._pools = pools
         self._telemetry = telemetry
         self._bodies = bodies
         self._grammars = grammars
         self._limits = limits
-        self._pump = Pump(after_round=telemetry.metrics.chunks.tidy)
+        self._pump = StreamFlusher(after_round=telemetry.metrics.chunks.compact)
 
     async def text(self, request: web.Request) -> web.StreamResponse:
         return await self._handle(request, chat=False)
@@ -90,7 +87,7 @@ class Completions:
         with ExitStack() as admitted:
             async with (
                 self._bodies.read(request, sender) as raw,
-                self._intake.turn(sender, len(raw)) as call,
+                self._pools.turn(sender, len(raw)) as call,
             ):
                 admission, order, reply = await self._prepare(
                     raw, call, caller, tokenizer, admitted, meter, chat=chat
@@ -104,7 +101,7 @@ class Completions:
                 order = order.with_grammar(grammar)
             # Again, since a burst of requests has all passed before any was charged.
             self._limits.check_tokens(caller.key)
-            answer = Answer(self._dispatcher, admission, order, meter, self._pump)
+            answer = OutputProcessor(self._dispatcher, admission, order, meter, self._pump)
             if caller.key and caller.key.tokens_per_minute:
                 charge = partial(self._limits.charge, caller.key)
                 charge(answer.usage()["prompt_tokens"])
@@ -115,63 +112,78 @@ class Completions:
     async def _prepare(
         self,
         raw: bytearray,
-        call: Call,
+        call: Runner,
         caller: Caller,
         tokenizer: Tokenizer,
         admitted: ExitStack,
         meter: RequestMeter,
         *,
         chat: bool,
-    ) -> tuple[Admission, Order, Reply]:
+    ) -> tuple[Admission, ProcessedRequest, ResponseFormatter]:
         """Keeps nothing of the body's text, which may be far larger than its tokens."""
         model, max_seq_len = self._spec.served_name, self._tokenizer.max_seq_len
         body = await call(partial(_parse, raw, max_seq_len, chat=chat))
         if not self._spec.router.any_model:
             check_model(body.model or model, model)
-        places, client = body.prompt_count * body.n, caller.client(body.user)
-        admission = admitted.enter_context(self._dispatcher.admit(places, client, body.priority))
+        slots, client = body.prompt_count * body.n, caller.client(body.user)
+        admission = admitted.enter_context(self._dispatcher.admit(slots, client, body.priority))
         tenant, traceparent = caller.tenant, meter.traceparent
         order = await call(
             partial(
-                build_order, body, tokenizer, max_seq_len, tenant=tenant, traceparent=traceparent
+                process_request,
+                body,
+                tokenizer,
+                max_seq_len,
+                tenant=tenant,
+                traceparent=traceparent,
             )
         )
         if self._spec.router.request_log == "withPrompts":
-            start = order.jobs[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
+            start = order.engine_requests[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
             meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
-        logprobs = LogprobWriter(tokenizer.spelled_bytes, order.token_bytes)
-        return admission, order, Reply(body, model, meter, logprobs, meter.usage)
+        logprobs = LogprobFormatter(tokenizer.spelled_bytes, order.token_bytes)
+        return admission, order, ResponseFormatter(body, model, meter, logprobs, meter.usage)
 
     async def _send_whole(
-        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter, client: bytes
+        self,
+        request: web.Request,
+        answer: OutputProcessor,
+        reply: ResponseFormatter,
+        meter: RequestMeter,
+        client: bytes,
     ) -> web.StreamResponse:
         deltas = await answer.whole(reply.logprobs_per_token)
         usage, stats = answer.usage(), reply.stats()
-        async with self._intake.turn(client, _logprob_bytes(reply, deltas)) as call:
+        async with self._pools.turn(client, _logprob_bytes(reply, deltas)) as call:
             data = await call(lambda: orjson.dumps(reply.body(deltas, usage) | stats))
         headers = {"Content-Type": "application/json", "X-Request-Id": meter.id}
         response = web.StreamResponse(headers=headers)
         response.content_length = len(data)
-        sender = await Sender.open(request, response)
+        sender = await ResponseWriter.open(request, response)
         await sender.send(data)
         await sender.finish()
         meter.end("ok")
         return response
 
     async def _send_stream(
-        self, request: web.Request, answer: Answer, reply: Reply, meter: RequestMeter, client: bytes
+        self,
+        request: web.Request,
+        answer: OutputProcessor,
+        reply: ResponseFormatter,
+        meter: RequestMeter,
+        client: bytes,
     ) -> web.StreamResponse:
         options = reply.stream
         assert options is not None
 
         async def chunks(deltas: list[Delta]) -> bytes:
-            async with self._intake.turn(client, _logprob_bytes(reply, deltas)) as call:
+            async with self._pools.turn(client, _logprob_bytes(reply, deltas)) as call:
                 return await call(lambda: b"".join(map(reply.chunk, deltas)))
 
         # The headers wait for the first token, so that an early error gets its own status.
         first = reply.opening() + await chunks(await answer.next_deltas())
         response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
-        sender = await Sender.open(request, response)
+        sender = await ResponseWriter.open(request, response)
         outlet = reply.outlet(sender)
         try:
             await sender.send(first)
@@ -193,10 +205,14 @@ class Completions:
 
 def _parse(raw: bytearray, max_seq_len: int, *, chat: bool) -> Body:
     check_complexity(raw, max_seq_len)
-    return parse(ChatRequest, load_json(raw)) if chat else parse(CompletionRequest, load_json(raw))
+    return (
+        parse(ChatCompletionRequest, load_json(raw))
+        if chat
+        else parse(CompletionRequest, load_json(raw))
+    )
 
 
-def _logprob_bytes(reply: Reply, deltas: list[Delta]) -> int:
+def _logprob_bytes(reply: ResponseFormatter, deltas: list[Delta]) -> int:
     if not reply.has_logprobs:
         return 0
     entries = sum(delta.end - delta.start for delta in deltas) * reply.logprobs_per_token

@@ -61,7 +61,7 @@ class Membership:
     async def _readyz(self, _: web.Request) -> web.Response:
         self._has_joined |= self._dispatcher.health.is_serving
         is_ready = self._has_joined and not self._is_leaving
-        failure = handoff_failure(self._dispatcher.fleet.roster)
+        failure = handoff_failure(self._dispatcher.fleet.ready_workers)
         body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure}
         return json_response(body, 200 if is_ready else 503)
 

@@ -7,21 +7,21 @@ from typing import NamedTuple
 import orjson
 
 from disagg_router.http.choice import Choice, Delta
-from disagg_router.http.client_io import Around, Sender, unframed
-from disagg_router.processing.flusher import Pump, Write
+from disagg_router.http.client_io import Affixes, ResponseWriter, unframed
+from disagg_router.processing.flusher import StreamFlusher, Write
 
 
-class Outlet(NamedTuple):
+class Sink(NamedTuple):
     """Where an answer's deltas go."""
 
     format: Callable[[Delta], bytes]
     # Where the formatted bytes go, if there are any.
-    sender: Sender | None = None
+    sender: ResponseWriter | None = None
     # Gives what `format` puts around the text, if that is all that differs between chunks.
-    template: Callable[[Delta], Around] | None = None
+    template: Callable[[Delta], Affixes] | None = None
 
 
-class Relay:
+class ChoiceStream:
     """The pump's `Source`. It keeps what a token needs in one object, for the CPU's caches."""
 
     __slots__ = (
@@ -37,21 +37,21 @@ class Relay:
     )
 
     def __init__(
-        self, choice: Choice, pump: Pump, hand_back: Callable[[Exception | None], None]
+        self, choice: Choice, pump: StreamFlusher, hand_back: Callable[[Exception | None], None]
     ) -> None:
         """`hand_back` is called when the task is needed, with the exception if that is why."""
         self._choice = choice
         self._pump = pump
         self._hand_back = hand_back
         self._format: Callable[[Delta], bytes] | None = None
-        self._template: Callable[[Delta], Around] | None = None
+        self._template: Callable[[Delta], Affixes] | None = None
         self._transport: asyncio.Transport | None = None
-        self._framing: Callable[[int], Around] = unframed
+        self._framing: Callable[[int], Affixes] = unframed
         self._around = (b"", b"")
         self._around_is_for_content: bool | None = None
         choice.generation.notify = self._notify
 
-    def open(self, outlet: Outlet) -> None:
+    def open(self, outlet: Sink) -> None:
         self._format, sender, self._template = outlet
         if sender is not None:
             self._transport, self._framing = sender.transport, sender.framing

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import orjson
 
 from disagg_router.http.choice import Delta
-from disagg_router.http.client_io import Around, Sender
-from disagg_router.http.relay import Outlet
+from disagg_router.http.client_io import Affixes, ResponseWriter
+from disagg_router.http.relay import Sink
 from disagg_router.processing.input_processor import Body
-from disagg_router.protocols.openai import ChatRequest
-from disagg_router.protocols.openai_logprobs import LogprobWriter, Scored, scored_prompt
+from disagg_router.protocols.openai import ChatCompletionRequest
+from disagg_router.protocols.openai_logprobs import LogprobFormatter, Scored, scored_prompt
 from disagg_router.telemetry.meter import RequestMeter
 
 Json: TypeAlias = dict[str, Any]
@@ -26,7 +26,7 @@ def event(payload: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(payload)
 
 
-class Reply:
+class ResponseFormatter:
     """Formats one request's answer. It keeps the body's options, and none of its text."""
 
     def __init__(
@@ -34,10 +34,10 @@ class Reply:
         body: Body,
         model: str,
         meter: RequestMeter,
-        logprobs: LogprobWriter,
+        logprobs: LogprobFormatter,
         usage: Callable[[], Json],
     ):
-        self._chat = chat = isinstance(body, ChatRequest)
+        self._chat = chat = isinstance(body, ChatCompletionRequest)
         self.stream = body.stream_options if body.stream else None
         self.has_stats = body.return_stats
         self._with_token_ids = body.return_token_ids
@@ -71,7 +71,7 @@ class Reply:
 
     def stats(self) -> Json:
         """What a whole reply has besides, as does the chunk that sums up a stream."""
-        return {"stats": self._meter.figures()} if self.has_stats else {}
+        return {"stats": self._meter.stats()} if self.has_stats else {}
 
     def opening(self) -> bytes:
         """OpenAI's client numbers choices as they first appear, and ours start in any order."""
@@ -90,15 +90,13 @@ class Reply:
             return b""
         return event(self.body((delta,), self._usage() if self._usage else None))
 
-    def outlet(self, sender: Sender) -> Outlet | None:
+    def outlet(self, sender: ResponseWriter) -> Sink | None:
         """None with logprobs, since they may be too many to write without a thread."""
         if self.has_logprobs:
             return None
-        return Outlet(
-            self.chunk, sender, None if self._tells_tokens or self._usage else self._around
-        )
+        return Sink(self.chunk, sender, None if self._tells_tokens or self._usage else self._around)
 
-    def _around(self, delta: Delta) -> Around:
+    def _around(self, delta: Delta) -> Affixes:
         """The bytes before and after the text, which are the same in every such chunk."""
         blank = replace(
             delta, text=delta.text and _PLACEHOLDER, reasoning=delta.reasoning and _PLACEHOLDER
@@ -151,4 +149,4 @@ class Reply:
 
 def _prompt(delta: Delta) -> Scored:
     generation = delta.choice.generation
-    return scored_prompt(generation.job.prompt, generation.prompt_logprobs)
+    return scored_prompt(generation.request.prompt, generation.prompt_logprobs)

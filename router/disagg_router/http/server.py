@@ -23,23 +23,23 @@ from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http import access
 from disagg_router.http.access import RateLimits
 from disagg_router.http.browsers import BrowserGuard
-from disagg_router.http.client_io import Bodies
-from disagg_router.http.errors import answer_errors
-from disagg_router.http.inference import Completions
+from disagg_router.http.client_io import BodyReader
+from disagg_router.http.errors import error_middleware
+from disagg_router.http.inference import InferenceRoutes
 from disagg_router.http.membership import Membership
-from disagg_router.http.status import Reports
-from disagg_router.http.thread_pools import Intake
+from disagg_router.http.status import StatusRoutes
+from disagg_router.http.thread_pools import ThreadPools
 from disagg_router.http.tokenizing import Tokenizing
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
-from disagg_router.telemetry.request_log import Journal
+from disagg_router.telemetry.request_log import RequestLog
 from disagg_router.text.served import ServedTokenizer
 
 BACKLOG = 4096
 # Longer than the 60 s after which most load balancers drop an idle connection themselves.
 IDLE_CONNECTION_S = 75.0
 # At the very end, how long handlers get to write their last error.
-LAST_WORDS_S = 1.0
+SHUTDOWN_GRACE_S = 1.0
 
 
 def bind(host: str, port: int, options: str = "--port or --host") -> socket.socket:
@@ -66,17 +66,19 @@ async def serving(
     keys, certificate = api_keys(spec.security.api_keys), router_tls(spec.security.tls)
     guard = guard or BrowserGuard(spec)
     with (
-        closing(Intake()) as intake,
+        closing(ThreadPools()) as pools,
         tracing(spec.tracing, "disagg-router") as tracer,
         closing(GrammarCompiler()) as grammars,
     ):
-        journal = Journal(logged=spec.router.request_log != "none")
-        telemetry = Telemetry(spec.served_name, Metrics(dispatcher), journal, tracer)
-        bodies, limits = Bodies(spec.router.max_body_bytes), RateLimits()
+        request_log = RequestLog(logged=spec.router.request_log != "none")
+        telemetry = Telemetry(spec.served_name, Metrics(dispatcher), request_log, tracer)
+        bodies, limits = BodyReader(spec.router.max_body_bytes), RateLimits()
         app = _create_app(
-            Completions(spec, dispatcher, tokenizer, intake, bodies, grammars, limits, telemetry),
-            Tokenizing(spec, tokenizer, intake, bodies, limits),
-            Reports(dispatcher, telemetry),
+            InferenceRoutes(
+                spec, dispatcher, tokenizer, pools, bodies, grammars, limits, telemetry
+            ),
+            Tokenizing(spec, tokenizer, pools, bodies, limits),
+            StatusRoutes(dispatcher, telemetry),
         )
         guard.install(app)
         if keys:
@@ -96,7 +98,7 @@ async def serving(
 async def _site(
     app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
-    server_logger.addFilter(_is_about_us)
+    server_logger.addFilter(_omit_parse_errors)
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -104,7 +106,7 @@ async def _site(
         # A client that disconnects cancels its handler, and with it its generations.
         handler_cancellation=True,
         keepalive_timeout=IDLE_CONNECTION_S,
-        shutdown_timeout=LAST_WORDS_S,
+        shutdown_timeout=SHUTDOWN_GRACE_S,
     )
     await runner.setup()
     try:
@@ -114,13 +116,13 @@ async def _site(
         await runner.cleanup()
 
 
-def _is_about_us(record: logging.LogRecord) -> bool:
+def _omit_parse_errors(record: logging.LogRecord) -> bool:
     """aiohttp would log a line of broken HTTP, which may be the one with a client's key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _probes_of(app: web.Application) -> web.Application:
-    probes = web.Application(middlewares=[answer_errors])
+    probes = web.Application(middlewares=[error_middleware])
     for route in app.router.routes():
         if route.resource and route.resource.canonical in access.PLAIN_PORT_PATHS:
             probes.router.add_route(route.method, route.resource.canonical, route.handler)
@@ -128,9 +130,9 @@ def _probes_of(app: web.Application) -> web.Application:
 
 
 def _create_app(
-    completions: Completions, tokenizing: Tokenizing, reports: Reports
+    completions: InferenceRoutes, tokenizing: Tokenizing, reports: StatusRoutes
 ) -> web.Application:
-    app = web.Application(middlewares=[answer_errors])
+    app = web.Application(middlewares=[error_middleware])
     app.add_routes(
         [
             web.post("/v1/completions", completions.text),

@@ -16,7 +16,7 @@ from disagg_router.http.replies import Json
 from disagg_router.telemetry.meter import Telemetry
 
 
-class Reports:
+class StatusRoutes:
     def __init__(self, dispatcher: Dispatcher, telemetry: Telemetry) -> None:
         self._model = telemetry.model
         self._dispatcher = dispatcher
@@ -51,7 +51,7 @@ class Reports:
         )
 
     async def recent_requests(self, request: web.Request) -> web.Response:
-        recent = self._telemetry.journal.recent(caller_of(request).may_see)
+        recent = self._telemetry.request_log.recent(caller_of(request).may_see)
         return json_response({"requests": recent})
 
     async def load(self, _: web.Request) -> web.Response:
@@ -88,8 +88,8 @@ def _worker_status(worker: Worker) -> Json:
         # A stale pid may by now be another process's.
         "pid": info.pid if worker.connected else None,
         "rank_pids": list(info.rank_pids) if worker.connected else [],
-        "state": State.UNAVAILABLE if worker.held_out else worker.state,
-        "detail": worker.held_out or worker.detail,
+        "state": State.UNAVAILABLE if worker.excluded else worker.state,
+        "detail": worker.excluded or worker.detail,
         "device": info.device,
         "kernels": info.kernels,
         "transport": info.transport,

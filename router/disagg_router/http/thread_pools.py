@@ -18,17 +18,17 @@ THREADS_BY_BYTES = {64 << 10: 2, 1 << 20: 2}
 T = TypeVar("T")
 
 
-class Call(Protocol):
+class Runner(Protocol):
     def __call__(self, work: Callable[[], T]) -> Awaitable[T]: ...
 
 
-class Intake:
+class ThreadPools:
     def __init__(self) -> None:
         self._classes = {most: FairThreads(n, "intake") for most, n in THREADS_BY_BYTES.items()}
         self._largest = FairThreads(1, "intake")
 
     @asynccontextmanager
-    async def turn(self, client: bytes, size_bytes: int) -> AsyncIterator[Call]:
+    async def turn(self, client: bytes, size_bytes: int) -> AsyncIterator[Runner]:
         if size_bytes <= INLINE_BYTES:
             yield _inline
             return

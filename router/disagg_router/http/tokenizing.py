@@ -7,9 +7,9 @@ from aiohttp import web
 
 from disagg_api.spec import Spec
 from disagg_router.http.access import RateLimits, caller_of
-from disagg_router.http.client_io import Bodies
+from disagg_router.http.client_io import BodyReader
 from disagg_router.http.errors import check_model
-from disagg_router.http.thread_pools import Intake
+from disagg_router.http.thread_pools import ThreadPools
 from disagg_router.processing.input_processor import chat_text
 from disagg_router.protocols.openai import Detokenize, TokenizeChat, TokenizeText
 from disagg_router.text.served import ServedTokenizer
@@ -25,13 +25,13 @@ class Tokenizing:
         self,
         spec: Spec,
         tokenizer: ServedTokenizer,
-        intake: Intake,
-        bodies: Bodies,
+        pools: ThreadPools,
+        bodies: BodyReader,
         limits: RateLimits,
     ) -> None:
         self._spec = spec
         self._tokenizer = tokenizer
-        self._intake = intake
+        self._pools = pools
         self._bodies = bodies
         self._limits = limits
 
@@ -48,7 +48,7 @@ class Tokenizing:
         client = caller.client().name
         async with (
             self._bodies.read(request, client) as raw,
-            self._intake.turn(client, len(raw)) as call,
+            self._pools.turn(client, len(raw)) as call,
         ):
             reply = await call(partial(self._reply, raw, tokenizer, context, encoding=encoding))
         return web.Response(body=reply, content_type="application/json")

@@ -13,9 +13,9 @@ from typing import Self
 from tokenizers import Tokenizer
 
 from disagg_api.spec.router import Router
-from disagg_router.parsers.tool_calls import FORMATS, Call, CallFormat, Tools
+from disagg_router.parsers.tool_calls import TOOL_FORMATS, ParsedCall, ToolFormat, ToolSchemas
 
-START_OF_THINKING, END_OF_THINKING = "<think>", "</think>"
+THINK_START, THINK_END = "<think>", "</think>"
 
 
 class Section(Enum):
@@ -29,32 +29,32 @@ class Section(Enum):
 
 
 @dataclass(slots=True)
-class Parts:
+class ParsedText:
     reasoning: str = ""
     content: str = ""
-    calls: Sequence[Call] = ()
+    calls: Sequence[ParsedCall] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ParserConfig:
     """How one request's answers are to be read."""
 
     first: Section = Section.BEFORE_CONTENT
-    call_format: CallFormat | None = None
-    tools: Tools = field(default_factory=dict)
+    tool_format: ToolFormat | None = None
+    tools: ToolSchemas = field(default_factory=dict)
     parallel: bool = True
     # The index of the first call, if the model's calls are `numbered`.
     first_index: int | None = None
 
 
-class Reader:
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._section = reading.first
-        form = reading.call_format
+class OutputParser:
+    def __init__(self, parser_config: ParserConfig) -> None:
+        self._parser_config = parser_config
+        self._section = parser_config.first
+        form = parser_config.tool_format
         openers = form.openers if form else ()
         self._ends_of_reasoning = (
-            END_OF_THINKING,
+            THINK_END,
             *(openers if form and form.ends_thinking else ()),
         )
         self._leading_openers = openers if form and form.leading else ()
@@ -62,23 +62,23 @@ class Reader:
         self._initials = {marker[0] for marker in self._ends_of_reasoning + self._ends_of_content}
         self._held = ""
         # Templates put blank lines around the reasoning, which belong to neither part.
-        self._trimming = reading.first is Section.REASONING
+        self._trimming = parser_config.first is Section.REASONING
 
-    def feed(self, text: str, *, last: bool) -> Parts:
+    def feed(self, text: str, *, last: bool) -> ParsedText:
         if not self._held and not self._trimming and self._initials.isdisjoint(text):
             # As with nearly every token, no marker can have begun.
             if self._section is Section.REASONING:
-                return Parts(text)
+                return ParsedText(text)
             if self._section is Section.CONTENT:
-                return Parts("", text)
+                return ParsedText("", text)
         self._held += text
-        parts = Parts()
+        parts = ParsedText()
         if self._section is Section.UNDECIDED:
             self._decide(last)
         if self._section is Section.REASONING:
             parts.reasoning, ended = self._take_until(self._ends_of_reasoning, last)
             if ended:
-                self._enter(Section.BEFORE_CONTENT, after=END_OF_THINKING)
+                self._enter(Section.BEFORE_CONTENT, after=THINK_END)
         if self._section is Section.BEFORE_CONTENT:
             self._look_for_leading_calls(last)
         if self._section is Section.CONTENT:
@@ -95,9 +95,9 @@ class Reader:
 
     def _decide(self, last: bool) -> None:
         start = self._held.lstrip()
-        if start.startswith(START_OF_THINKING):
-            self._enter(Section.REASONING, after=START_OF_THINKING)
-        elif last or not START_OF_THINKING.startswith(start):
+        if start.startswith(THINK_START):
+            self._enter(Section.REASONING, after=THINK_START)
+        elif last or not THINK_START.startswith(start):
             self._section = Section.BEFORE_CONTENT
 
     def _look_for_leading_calls(self, last: bool) -> None:
@@ -116,17 +116,17 @@ class Reader:
         self._trimming &= end == 0
         return text[:end], bool(found)
 
-    def _read_calls(self, parts: Parts) -> None:
-        reading = self._reading
-        assert reading.call_format is not None
+    def _read_calls(self, parts: ParsedText) -> None:
+        parser_config = self._parser_config
+        assert parser_config.tool_format is not None
         try:
-            calls, rest = reading.call_format.read(self._held, reading.tools)
+            calls, rest = parser_config.tool_format.read(self._held, parser_config.tools)
         except (ValueError, RecursionError):
             calls, rest = [], ""
-        if reading.first_index is not None:
-            numbered = enumerate(calls, reading.first_index)
+        if parser_config.first_index is not None:
+            numbered = enumerate(calls, parser_config.first_index)
             calls = [call._replace(id=f"functions.{call.name}:{index}") for index, call in numbered]
-        parts.calls = calls if reading.parallel else calls[:1]
+        parts.calls = calls if parser_config.parallel else calls[:1]
         unread = self._held.lstrip() if self._trimming else self._held
         parts.content += rest.strip() if calls else unread
 
@@ -147,22 +147,24 @@ _PROMPT_TAIL_TOKENS = 12
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class OutputFormat:
     backend: Tokenizer
     thinks: bool
-    call_format: CallFormat | None
+    tool_format: ToolFormat | None
 
     @classmethod
     def of(cls, backend: Tokenizer, template: str, settings: Router) -> Self:
-        thinks = {"auto": END_OF_THINKING in template, "think": True, "none": False}
-        signed = next((form for form in FORMATS.values() if form.sign in template), None)
-        call_format = signed if settings.tool_format == "auto" else FORMATS[settings.tool_format]
-        return cls(backend, thinks[settings.reasoning], call_format)
+        thinks = {"auto": THINK_END in template, "think": True, "none": False}
+        signed = next((form for form in TOOL_FORMATS.values() if form.sign in template), None)
+        tool_format = (
+            signed if settings.tool_format == "auto" else TOOL_FORMATS[settings.tool_format]
+        )
+        return cls(backend, thinks[settings.reasoning], tool_format)
 
     def is_marker(self, spelling: str) -> bool:
-        if self.thinks and spelling in (START_OF_THINKING, END_OF_THINKING):
+        if self.thinks and spelling in (THINK_START, THINK_END):
             return True
-        return bool(self.call_format and re.fullmatch(self.call_format.markers, spelling))
+        return bool(self.tool_format and re.fullmatch(self.tool_format.markers, spelling))
 
     def first_section(self, prompt: Sequence[int]) -> Section:
         """A template may open the reasoning for the model, or close it."""
@@ -170,6 +172,6 @@ class Dialect:
             return Section.BEFORE_CONTENT
         tail = list(prompt[-_PROMPT_TAIL_TOKENS:])
         ending = self.backend.decode(tail, skip_special_tokens=False).rstrip()
-        if ending.endswith(START_OF_THINKING):
+        if ending.endswith(THINK_START):
             return Section.REASONING
-        return Section.BEFORE_CONTENT if ending.endswith(END_OF_THINKING) else Section.UNDECIDED
+        return Section.BEFORE_CONTENT if ending.endswith(THINK_END) else Section.UNDECIDED

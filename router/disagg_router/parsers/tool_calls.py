@@ -15,10 +15,10 @@ MAX_PYTHON_CHARS = 1 << 17
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 # The JSON schema of each tool's parameters, by the tool's name.
-Tools: TypeAlias = Mapping[str, Mapping[str, Any]]
+ToolSchemas: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     # A JSON object.
     arguments: str
@@ -26,14 +26,14 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class CallFormat:
+class ToolFormat:
     # What a chat template for this format has in it.
     sign: str
     # The calls begin at one of these. With `leading`, only at the start of the content. Some have
     # the line breaks that a template adds, which would pile up if they came back as content.
     openers: tuple[str, ...]
     # From the opener on. Gives the calls and any text after them, or raises ValueError.
-    read: Callable[[str, Tools], tuple[list[Call], str]]
+    read: Callable[[str, ToolSchemas], tuple[list[ParsedCall], str]]
     leading: bool = False
     # Matches the special tokens that must reach `read` as text.
     markers: str = "(?!)"
@@ -43,7 +43,7 @@ class CallFormat:
     numbered: bool = False
 
 
-def make_call(name: object, arguments: object) -> Call:
+def make_call(name: object, arguments: object) -> ParsedCall:
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
@@ -51,21 +51,21 @@ def make_call(name: object, arguments: object) -> Call:
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     (name + text).encode()  # An escape may have spelled half a character.
     # Mistral's templates take only nine letters and digits, and most others take anything.
-    return Call(name, text, secrets.token_hex(5)[:9])
+    return ParsedCall(name, text, secrets.token_hex(5)[:9])
 
 
-def _from_json(item: object) -> Call:
+def _from_json(item: object) -> ParsedCall:
     if not isinstance(item, dict):
         raise ValueError("a call must be an object")
     return make_call(item.get("name"), item.get("arguments", item.get("parameters")))
 
 
 def _blocks(
-    start: str, end: str, read_one: Callable[[str, Tools], Call], closer: str = ""
-) -> Callable[[str, Tools], tuple[list[Call], str]]:
+    start: str, end: str, read_one: Callable[[str, ToolSchemas], ParsedCall], closer: str = ""
+) -> Callable[[str, ToolSchemas], tuple[list[ParsedCall], str]]:
     """For formats that put each call between two markers, and maybe a `closer` after them all."""
 
-    def read(text: str, tools: Tools) -> tuple[list[Call], str]:
+    def read(text: str, tools: ToolSchemas) -> tuple[list[ParsedCall], str]:
         calls, rest = [], ""
         for block in text.split(start)[1:]:
             inside, ended, after = block.partition(end)
@@ -78,11 +78,11 @@ def _blocks(
     return read
 
 
-def _hermes_call(text: str, tools: Tools) -> Call:
+def _hermes_call(text: str, tools: ToolSchemas) -> ParsedCall:
     return _from_json(json.loads(text))
 
 
-def _deepseek_call(text: str, tools: Tools) -> Call:
+def _deepseek_call(text: str, tools: ToolSchemas) -> ParsedCall:
     """V3 and R1 write `function<sep>name` and fenced JSON; V3.1 writes `name<sep>` and JSON."""
     name, _, arguments = text.partition("<｜tool▁sep｜>")
     if arguments.endswith("```"):
@@ -90,7 +90,7 @@ def _deepseek_call(text: str, tools: Tools) -> Call:
     return make_call(name.strip(), arguments)
 
 
-def _kimi_call(text: str, tools: Tools) -> Call:
+def _kimi_call(text: str, tools: ToolSchemas) -> ParsedCall:
     call_id, _, arguments = text.partition("<|tool_call_argument_begin|>")
     return make_call(call_id.strip().removeprefix("functions.").rpartition(":")[0], arguments)
 
@@ -102,7 +102,7 @@ def _parameters(text: str, start: str, end: str) -> Iterator[tuple[str, str]]:
         yield tag, value
 
 
-def _dsml_call(text: str, tools: Tools) -> Call:
+def _dsml_call(text: str, tools: ToolSchemas) -> ParsedCall:
     arguments = {}
     for tag, value in _parameters(text, '<｜DSML｜parameter name="', "</｜DSML｜parameter>"):
         is_text = tag.endswith('string="true"')
@@ -110,7 +110,7 @@ def _dsml_call(text: str, tools: Tools) -> Call:
     return make_call(text.partition('"')[0], arguments)
 
 
-def _qwen_xml_call(text: str, tools: Tools) -> Call:
+def _qwen_xml_call(text: str, tools: ToolSchemas) -> ParsedCall:
     """Values are bare, so only the tool's schema tells text from JSON."""
     if not text.startswith("<function="):
         raise ValueError("a call must name a function")
@@ -142,9 +142,9 @@ def _types(schema: object) -> list[object]:
     return []
 
 
-def _read_mistral(text: str, tools: Tools) -> tuple[list[Call], str]:
+def _read_mistral(text: str, tools: ToolSchemas) -> tuple[list[ParsedCall], str]:
     """A JSON list or, from tokenizer 11 on, `name[ARGS]{...}` for each call."""
-    calls: list[Call] = []
+    calls: list[ParsedCall] = []
     rest = ""
     for part in map(str.lstrip, text.split("[TOOL_CALLS]")[1:]):
         start = 0 if part.startswith("[") else part.index("{")
@@ -156,7 +156,7 @@ def _read_mistral(text: str, tools: Tools) -> tuple[list[Call], str]:
     return calls, rest
 
 
-def _read_llama(text: str, tools: Tools) -> tuple[list[Call], str]:
+def _read_llama(text: str, tools: ToolSchemas) -> tuple[list[ParsedCall], str]:
     """JSON objects, or a Python list of calls. With no marker, only a known name makes a call."""
     # Llama 4's template has the content between its two markers, and JSON after them.
     said, _, after = text.partition("<|python_end|>")
@@ -182,7 +182,7 @@ class _JsonConstants(ast.NodeTransformer):
         return ast.Constant(json.loads(node.id))
 
 
-def _python_calls(text: str) -> Iterator[Call]:
+def _python_calls(text: str) -> Iterator[ParsedCall]:
     """Parsed, and never run."""
     if len(text) > MAX_PYTHON_CHARS:
         raise ValueError("too long")
@@ -199,21 +199,21 @@ def _python_calls(text: str) -> Iterator[Call]:
         raise ValueError(str(error)) from None
 
 
-def read_json_calls(text: str, tools: Tools) -> tuple[list[Call], str]:
+def read_json_calls(text: str, tools: ToolSchemas) -> tuple[list[ParsedCall], str]:
     return [_from_json(item) for item in json.loads(text)], ""
 
 
 _LLAMA_MARKERS = r"<\|python_(?:tag|start|end)\|>"
 
 # In the order in which templates are searched for their signs.
-FORMATS = {
-    "dsml": CallFormat(
+TOOL_FORMATS = {
+    "dsml": ToolFormat(
         "｜DSML｜",
         ("<｜DSML｜tool_calls>", "\n\n<｜DSML｜tool_calls>"),
         _blocks('<｜DSML｜invoke name="', "</｜DSML｜invoke>", _dsml_call, "</｜DSML｜tool_calls>"),
         markers="｜DSML｜",
     ),
-    "deepseek": CallFormat(
+    "deepseek": ToolFormat(
         "<｜tool▁calls▁begin｜>",
         ("<｜tool▁calls▁begin｜>",),
         _blocks(
@@ -221,7 +221,7 @@ FORMATS = {
         ),
         markers="<｜tool▁.*",
     ),
-    "kimi": CallFormat(
+    "kimi": ToolFormat(
         "<|tool_calls_section_begin|>",
         ("<|tool_calls_section_begin|>",),
         _blocks(
@@ -231,22 +231,22 @@ FORMATS = {
         ends_thinking=True,
         numbered=True,
     ),
-    "qwenXml": CallFormat(
+    "qwenXml": ToolFormat(
         "<parameter=",
         ("<tool_call>", "\n\n<tool_call>"),
         _blocks("<tool_call>", "</tool_call>", _qwen_xml_call),
         markers="</?tool_call>",
     ),
-    "hermes": CallFormat(
+    "hermes": ToolFormat(
         "<tool_call>",
         ("<tool_call>", "\n<tool_call>"),
         _blocks("<tool_call>", "</tool_call>", _hermes_call),
         markers="</?tool_call>",
     ),
-    "mistral": CallFormat(
+    "mistral": ToolFormat(
         "[TOOL_CALLS]", ("[TOOL_CALLS]",), _read_mistral, markers=r"\[(?:TOOL_CALLS|ARGS|CALL_ID)\]"
     ),
-    "llama": CallFormat(
+    "llama": ToolFormat(
         "ipython",
         ("<|python_tag|>", "<|python_start|>", "{", "["),
         _read_llama,
@@ -255,4 +255,4 @@ FORMATS = {
     ),
 }
 # What a grammar makes any model write, when the client requires a call.
-REQUIRED = CallFormat("", ("[",), read_json_calls, leading=True)
+REQUIRED = ToolFormat("", ("[",), read_json_calls, leading=True)

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 # The kernel evicts the interpreter from the CPU's caches, so this many writes come back to back.
-RUN = 64
+WRITE_BATCH = 64
 # A round with this much CPU time means that frames are piling up.
 LONG_ROUND_S = 0.01
-LOOK_AGAIN_S = 0.001
+POLL_S = 0.001
 
 # Bytes that are ready for the wire, and where they go.
 Write: TypeAlias = tuple[asyncio.Transport, bytes]
 
 
-class Source(Protocol):
+class Drainable(Protocol):
     """Neither method may raise."""
 
     def make(self, now: float) -> Write | None: ...
@@ -25,7 +25,7 @@ class Source(Protocol):
         """Hands the work back to its task."""
 
 
-class Pump:
+class StreamFlusher:
     """After a long round it lets the loop read the frames that have piled up.
 
     So a router that is behind puts several tokens in each chunk, and catches up. The pause ends as
@@ -34,28 +34,28 @@ class Pump:
 
     def __init__(self, after_round: Callable[[], None]) -> None:
         self._after_round = after_round
-        self._due: dict[Source, None] = {}
+        self._due: dict[Drainable, None] = {}
         self._pause_ends_by = 0.0
 
-    def add(self, source: Source) -> None:
+    def add(self, source: Drainable) -> None:
         if not self._due:
             asyncio.get_running_loop().call_soon(self._pause_or_run, -math.inf)
         self._due[source] = None
 
     def _pause_or_run(self, earlier_cpu_s: float) -> None:
         cpu_s = time.process_time()
-        if time.monotonic() < self._pause_ends_by and cpu_s - earlier_cpu_s > LOOK_AGAIN_S / 2:
-            asyncio.get_running_loop().call_later(LOOK_AGAIN_S, self._pause_or_run, cpu_s)
+        if time.monotonic() < self._pause_ends_by and cpu_s - earlier_cpu_s > POLL_S / 2:
+            asyncio.get_running_loop().call_later(POLL_S, self._pause_or_run, cpu_s)
             return
         due, self._due, self._pause_ends_by = list(self._due), {}, 0.0
-        for first in range(0, len(due), RUN):
-            _pass_on(due[first : first + RUN])
+        for first in range(0, len(due), WRITE_BATCH):
+            _flush(due[first : first + WRITE_BATCH])
         self._after_round()
         if (took_s := time.process_time() - cpu_s) > LONG_ROUND_S:
             self._pause_ends_by = time.monotonic() + took_s / 2
 
 
-def _pass_on(sources: list[Source]) -> None:
+def _flush(sources: list[Drainable]) -> None:
     now = time.monotonic()
     writes = [source.make(now) for source in sources]
     for transport, data in filter(None, writes):

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.generation import Job
-from disagg_router.grammar.spec import Source
-from disagg_router.parsers.output_parser import END_OF_THINKING, START_OF_THINKING, Reading, Section
+from disagg_router.dispatch.generation import EngineRequest
+from disagg_router.grammar.spec import GrammarSpec
+from disagg_router.parsers.output_parser import THINK_END, THINK_START, ParserConfig, Section
 from disagg_router.parsers.tool_calls import REQUIRED
 from disagg_router.protocols.messages import Chat
-from disagg_router.protocols.openai import ChatRequest, CompletionRequest
+from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
 from disagg_router.protocols.openai_logprobs import MAX_LOGPROBS
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import invalid
 
-Body: TypeAlias = CompletionRequest | ChatRequest
+Body: TypeAlias = CompletionRequest | ChatCompletionRequest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
-    jobs: Sequence[Job]
+class ProcessedRequest:
+    engine_requests: Sequence[EngineRequest]
     # For each job, the text that its answer starts with.
     echoes: Sequence[str]
     # The client wants the prompt alone, so the one token that a job must generate is dropped.
@@ -32,28 +32,33 @@ class Order:
     stop_strings: Sequence[str]
     include_stop: bool
     # None where the text is all content.
-    reading: Reading | None
+    parser_config: ParserConfig | None
     # The field that asks for one, and what it asks for.
-    constraint: tuple[str, Source] | None
+    constraint: tuple[str, GrammarSpec] | None
 
     def with_grammar(self, grammar: str) -> Self:
         controls = pb.Controls(grammar=grammar)
-        controls.MergeFrom(self.jobs[0].controls or pb.Controls())
-        return replace(self, jobs=[replace(job, controls=controls) for job in self.jobs])
+        controls.MergeFrom(self.engine_requests[0].controls or pb.Controls())
+        return replace(
+            self,
+            engine_requests=[
+                replace(request, controls=controls) for request in self.engine_requests
+            ],
+        )
 
 
 def chat_text(chat: Chat, tokenizer: Tokenizer) -> str:
     return tokenizer.render_chat(chat.template_variables(), open_ended=chat.continue_final_message)
 
 
-def build_order(
+def process_request(
     body: Body, tokenizer: Tokenizer, max_seq_len: int, *, tenant: bytes, traceparent: str
-) -> Order:
+) -> ProcessedRequest:
     if defaults := tokenizer.sampling_defaults:
         unset = defaults.keys() - body.model_fields_set
         body = body.model_copy(update={name: defaults[name] for name in unset})
-    is_chat = isinstance(body, ChatRequest)
-    given = [chat_text(body, tokenizer)] if isinstance(body, ChatRequest) else body.prompt
+    is_chat = isinstance(body, ChatCompletionRequest)
+    given = [chat_text(body, tokenizer)] if isinstance(body, ChatCompletionRequest) else body.prompt
     encoded = (
         tokenizer.encode_prompt(
             prompt,
@@ -66,18 +71,22 @@ def build_order(
     )
     # A ninth of the size of lists, for as long as the request waits and runs.
     prompts = [array("I", ids) for ids in encoded]
-    reading = _reading(body, tokenizer, prompts[0]) if isinstance(body, ChatRequest) else None
-    token_bytes = tokenizer.token_bytes if reading is None else tokenizer.marked_bytes
+    parser_config = (
+        _parser_config(body, tokenizer, prompts[0])
+        if isinstance(body, ChatCompletionRequest)
+        else None
+    )
+    token_bytes = tokenizer.token_bytes if parser_config is None else tokenizer.marked_bytes
     echoes = [_echo(body, tokenizer, *each) for each in zip(given, prompts, strict=True)]
-    return Order(
-        jobs=_jobs(body, tokenizer, prompts, _salt(body, tenant), traceparent),
+    return ProcessedRequest(
+        engine_requests=_jobs(body, tokenizer, prompts, _salt(body, tenant), traceparent),
         echoes=[echo for echo in echoes for _ in range(body.n)],
         prompt_only=body.token_limit == 0,
         token_bytes=token_bytes if body.skip_special_tokens else tokenizer.spelled_bytes,
         stop_strings=body.stop,
         include_stop=body.include_stop_str_in_output,
-        reading=reading,
-        constraint=_constraint(body, tokenizer, reading),
+        parser_config=parser_config,
+        constraint=_constraint(body, tokenizer, parser_config),
     )
 
 
@@ -87,13 +96,13 @@ def _jobs(
     prompts: Sequence[Sequence[int]],
     salt: bytes,
     traceparent: str,
-) -> list[Job]:
+) -> list[EngineRequest]:
     tokenizer.check_ids(body.stop_token_ids, "stop_token_ids")
     # Each token is checked against these, so most requests share the tokenizer's own tuple.
     stop_token_ids = () if body.ignore_eos else tokenizer.end_of_text_ids
     if body.stop_token_ids:
         stop_token_ids = tuple(sorted({*body.stop_token_ids, *stop_token_ids}))
-    shared = Job(
+    shared = EngineRequest(
         prompt=(),
         max_tokens=1 if body.token_limit == 0 else body.token_limit,
         min_tokens=body.min_tokens,
@@ -156,42 +165,46 @@ def _echo(body: Body, tokenizer: Tokenizer, given: str | Sequence[int], ids: Seq
     return tokenizer.decode(ids, skip_special_tokens=body.skip_special_tokens)
 
 
-def _reading(body: ChatRequest, tokenizer: Tokenizer, prompt: Sequence[int]) -> Reading | None:
-    first, call_format = tokenizer.dialect.first_section(prompt), None
+def _parser_config(
+    body: ChatCompletionRequest, tokenizer: Tokenizer, prompt: Sequence[int]
+) -> ParserConfig | None:
+    first, tool_format = tokenizer.output_format.first_section(prompt), None
     if body.requires_call:
-        call_format = REQUIRED
+        tool_format = REQUIRED
     elif body.tools and body.tool_choice == "auto":
-        call_format = tokenizer.dialect.call_format
-        if call_format is None:
+        tool_format = tokenizer.output_format.tool_format
+        if tool_format is None:
             fix = "set router.toolFormat, or tool_choice to required"
             raise invalid("tools", f"it is not known how this model writes its calls; {fix}")
-    if call_format is None and first is Section.BEFORE_CONTENT:
+    if tool_format is None and first is Section.BEFORE_CONTENT:
         return None
     tools = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
-    own_format = tokenizer.dialect.call_format
+    own_format = tokenizer.output_format.tool_format
     earlier = sum(len(message.tool_calls) for message in body.messages)
     first_index = earlier if own_format and own_format.numbered else None
-    return Reading(first, call_format, tools, body.parallel_tool_calls, first_index)
+    return ParserConfig(first, tool_format, tools, body.parallel_tool_calls, first_index)
 
 
 def _constraint(
-    body: Body, tokenizer: Tokenizer, reading: Reading | None
-) -> tuple[str, Source] | None:
+    body: Body, tokenizer: Tokenizer, parser_config: ParserConfig | None
+) -> tuple[str, GrammarSpec] | None:
     """It holds for the content, and the model's reasoning before that stays free."""
     for param, source in body.constraints():
         if not tokenizer.end_of_text_ids and not body.stop_token_ids:
             raise invalid(param, "this model has no end-of-text token; name one in stop_token_ids")
-        if reading is None:
+        if parser_config is None:
             return param, source
-        opener = _start_of_calls(reading, tokenizer, param)
+        opener = _start_of_calls(parser_config, tokenizer, param)
         return param, _after_thinking(
-            source._replace(start_of_calls=opener), reading, tokenizer, param
+            source._replace(start_of_calls=opener), parser_config, tokenizer, param
         )
     return None
 
 
-def _start_of_calls(reading: Reading, tokenizer: Tokenizer, param: str) -> tuple[int, ...]:
-    form = reading.call_format
+def _start_of_calls(
+    parser_config: ParserConfig, tokenizer: Tokenizer, param: str
+) -> tuple[int, ...]:
+    form = parser_config.tool_format
     if form is None or form is REQUIRED:
         return ()
     if form.leading:
@@ -203,12 +216,14 @@ def _start_of_calls(reading: Reading, tokenizer: Tokenizer, param: str) -> tuple
     )
 
 
-def _after_thinking(source: Source, reading: Reading, tokenizer: Tokenizer, param: str) -> Source:
-    start, end = map(tokenizer.id_of, (START_OF_THINKING, END_OF_THINKING))
-    if reading.first is Section.REASONING:
+def _after_thinking(
+    source: GrammarSpec, parser_config: ParserConfig, tokenizer: Tokenizer, param: str
+) -> GrammarSpec:
+    start, end = map(tokenizer.id_of, (THINK_START, THINK_END))
+    if parser_config.first is Section.REASONING:
         if end is None:
-            raise invalid(param, f"this model has no {END_OF_THINKING} token to begin after")
+            raise invalid(param, f"this model has no {THINK_END} token to begin after")
         return source._replace(end_of_thinking=end)
-    if reading.first is Section.UNDECIDED and start is not None and end is not None:
+    if parser_config.first is Section.UNDECIDED and start is not None and end is not None:
         return source._replace(start_of_thinking=start, end_of_thinking=end)
     return source

@@ -8,32 +8,36 @@ from typing import Any
 from disagg_api.errors import RequestError
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.http.choice import Choice, Delta, PromptOnly
-from disagg_router.http.relay import Outlet, Relay
-from disagg_router.processing.flusher import Pump
-from disagg_router.processing.input_processor import Order
+from disagg_router.http.relay import ChoiceStream, Sink
+from disagg_router.processing.flusher import StreamFlusher
+from disagg_router.processing.input_processor import ProcessedRequest
 from disagg_router.protocols.openai_logprobs import MAX_LOGPROBS
 from disagg_router.telemetry.meter import RequestMeter
 from disagg_router.validation import invalid
 
 
-class Answer:
+class OutputProcessor:
     def __init__(
         self,
         dispatcher: Dispatcher,
         admission: Admission,
-        order: Order,
+        order: ProcessedRequest,
         meter: RequestMeter,
-        pump: Pump,
+        pump: StreamFlusher,
     ) -> None:
         self._dispatcher = dispatcher
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
-        self.generations = dispatcher.start(admission, order.jobs, arrived_at=meter.arrived_at)
+        self.generations = dispatcher.start(
+            admission, order.engine_requests, arrived_at=meter.arrived_at
+        )
         kind = PromptOnly if order.prompt_only else Choice
         self._choices = [
             kind(index, each, order, meter) for index, each in enumerate(self.generations)
         ]
-        self._open = {choice: Relay(choice, pump, self._hand_back) for choice in self._choices}
+        self._open = {
+            choice: ChoiceStream(choice, pump, self._hand_back) for choice in self._choices
+        }
         meter.answer = self
 
     @property
@@ -44,7 +48,7 @@ class Answer:
     def finish_reasons(self) -> list[str]:
         return [choice.finish_reason for choice in self._choices if choice.finish_reason]
 
-    async def next_deltas(self, outlet: Outlet | None = None) -> list[Delta]:
+    async def next_deltas(self, outlet: Sink | None = None) -> list[Delta]:
         """Waits for news. A choice's error is raised after the tokens that came before it.
 
         With an outlet, the relays pass the news on until a choice ends or the client is behind.
@@ -84,14 +88,14 @@ class Answer:
             return b""
 
         while not self.is_complete:
-            for delta in await self.next_deltas(Outlet(keep)):
+            for delta in await self.next_deltas(Sink(keep)):
                 keep(delta)
         return [wholes[choice.index] for choice in self._choices]
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
-        firsts = [c.generation for c in self._choices if c.generation.job.sampling.choice == 0]
-        prompt = sum(len(generation.job.prompt) for generation in firsts)
+        firsts = [c.generation for c in self._choices if c.generation.request.sampling.choice == 0]
+        prompt = sum(len(generation.request.prompt) for generation in firsts)
         completion = sum(choice.detokenizer.token_count for choice in self._choices)
         return {
             "prompt_tokens": prompt,

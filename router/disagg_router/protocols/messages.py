@@ -12,7 +12,14 @@ from pydantic import (
     model_validator,
 )
 
-from disagg_router.validation import Neutral, Strict, check_depth, field_error, invalid, quoted
+from disagg_router.validation import (
+    NoOpValues,
+    StrictModel,
+    check_depth,
+    field_error,
+    invalid,
+    quoted,
+)
 
 MAX_MESSAGES = 4096
 MAX_CONTENT_PARTS = 1024
@@ -46,7 +53,7 @@ def _as_text(content: object) -> object:
     return "\n".join(part["text"] for part in content)
 
 
-class Function(Strict):
+class Function(StrictModel):
     name: ToolName
     description: str | None = None
     parameters: Json | None = None
@@ -54,16 +61,16 @@ class Function(Strict):
     strict: bool | None = None
 
 
-class Tool(Strict):
+class Tool(StrictModel):
     type: Literal["function"]
     function: Function
 
 
-class _NamedFunction(Strict):
+class _NamedFunction(StrictModel):
     name: ToolName
 
 
-class NamedTool(Strict):
+class NamedTool(StrictModel):
     type: Literal["function"]
     function: _NamedFunction
 
@@ -84,14 +91,14 @@ def _as_object(arguments: object) -> object:
         raise ValueError("must be the text of a JSON object") from None
 
 
-class _CalledFunction(Strict):
+class _CalledFunction(StrictModel):
     name: str
     arguments: Annotated[Json, BeforeValidator(_as_object)]
     # The openai client's own copy of the above.
     parsed_arguments: object = Field(None, exclude=True)
 
 
-class ToolCall(Strict):
+class ToolCall(StrictModel):
     id: str
     type: Literal["function"] = "function"
     function: _CalledFunction
@@ -99,9 +106,9 @@ class ToolCall(Strict):
     index: int | None = Field(None, exclude=True)
 
 
-class Message(Strict):
+class Message(StrictModel):
     # Clients send a reply's own message back, with all of its empty fields.
-    neutral: ClassVar[Neutral] = {
+    no_op_values: ClassVar[NoOpValues] = {
         "annotations": ([],),
         # lm-eval marks each message so.
         "type": ("text",),
@@ -144,7 +151,7 @@ class Message(Strict):
         return {"role": role, "content": self.content} | {k: v for k, v in others.items() if v}
 
 
-class Chat(Strict):
+class Chat(StrictModel):
     """The fields that decide a chat's prompt."""
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)

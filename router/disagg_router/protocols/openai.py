@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, TypeAlias
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from disagg_api.spec import MAX_TOKENS
-from disagg_router.grammar.spec import Source, calls_schema
+from disagg_router.grammar.spec import GrammarSpec, calls_schema
 from disagg_router.protocols.messages import Chat, NamedTool, ToolChoice
 from disagg_router.protocols.structured_outputs import Constrained, json_source
-from disagg_router.validation import Neutral, Strict, invalid
+from disagg_router.validation import NoOpValues, StrictModel, invalid
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 32
@@ -33,17 +33,17 @@ def _false_as_none(value: object) -> object:
     return None if value is False else value
 
 
-class StreamOptions(Strict):
-    neutral: ClassVar[Neutral] = {"include_obfuscation": (False,)}
+class StreamOptions(StrictModel):
+    no_op_values: ClassVar[NoOpValues] = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Constrained):
+class OpenAIRequest(Constrained):
     """What both generating routes take."""
 
-    neutral: ClassVar[Neutral] = {
+    no_op_values: ClassVar[NoOpValues] = {
         "length_penalty": (1,),
         "best_of": (1,),
         "use_beam_search": (False,),
@@ -147,9 +147,9 @@ Prompt: TypeAlias = Annotated[
 ]
 
 
-class CompletionRequest(GenerationRequest):
-    neutral: ClassVar[Neutral] = {
-        **GenerationRequest.neutral,
+class CompletionRequest(OpenAIRequest):
+    no_op_values: ClassVar[NoOpValues] = {
+        **OpenAIRequest.no_op_values,
         "suffix": ("",),
         "detokenize": (True,),
         "return_context_logits": (False,),
@@ -181,9 +181,9 @@ class CompletionRequest(GenerationRequest):
         return self.echo
 
 
-class ChatRequest(GenerationRequest, Chat):
-    neutral: ClassVar[Neutral] = {
-        **GenerationRequest.neutral,
+class ChatCompletionRequest(OpenAIRequest, Chat):
+    no_op_values: ClassVar[NoOpValues] = {
+        **OpenAIRequest.no_op_values,
         "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
@@ -213,7 +213,7 @@ class ChatRequest(GenerationRequest, Chat):
     def requires_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
 
-    def constraints(self) -> list[tuple[str, Source]]:
+    def constraints(self) -> list[tuple[str, GrammarSpec]]:
         """A format is for content, and an answer that must be a call has none."""
         if self.requires_call:
             return [("tool_choice", self._required_calls())]
@@ -225,7 +225,7 @@ class ChatRequest(GenerationRequest, Chat):
             raise invalid("top_logprobs", "needs logprobs to be true")
         super().check_combinations()
 
-    def _required_calls(self) -> Source:
+    def _required_calls(self) -> GrammarSpec:
         functions, one = [tool.function for tool in self.tools], not self.parallel_tool_calls
         if isinstance(self.tool_choice, NamedTool):
             name, one = self.tool_choice.function.name, True
@@ -235,7 +235,7 @@ class ChatRequest(GenerationRequest, Chat):
         return json_source(calls_schema({f.name: f.parameters for f in functions}, only_one=one))
 
 
-class TokenizeText(Strict):
+class TokenizeText(StrictModel):
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
@@ -250,6 +250,6 @@ class TokenizeChat(Chat):
         self.check_chat()
 
 
-class Detokenize(Strict):
+class Detokenize(StrictModel):
     model: str | None = None
     tokens: list[TokenId] = Field(fail_fast=True)

@@ -14,7 +14,7 @@ LEAST_LOGPROB = -9999.0
 Scored: TypeAlias = Iterable[tuple[int, pb.Logprobs | None]]
 
 
-class LogprobWriter:
+class LogprobFormatter:
     """`spelled` has the bytes of special tokens too, and `shown` those that the text has."""
 
     def __init__(self, spelled: Mapping[int, bytes], shown: Mapping[int, bytes]) -> None:

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from disagg_router.grammar.spec import Source
+from disagg_router.grammar.spec import GrammarSpec
 from disagg_router.protocols.messages import Json
-from disagg_router.validation import Strict, field_error
+from disagg_router.validation import StrictModel, field_error
 
 MAX_GUIDED_CHOICES = 4096
 
@@ -23,11 +23,11 @@ _ANY_OBJECT = {"type": "object"}
 _NEEDED_FIELDS = {"json_schema": "json_schema", "json": "schema_", "regex": "regex", "ebnf": "ebnf"}
 
 
-def json_source(schema: str | Json) -> Source:
-    return Source("json", schema if isinstance(schema, str) else json.dumps(schema))
+def json_source(schema: str | Json) -> GrammarSpec:
+    return GrammarSpec("json", schema if isinstance(schema, str) else json.dumps(schema))
 
 
-class _NamedSchema(Strict):
+class _NamedSchema(StrictModel):
     name: str | None = None
     description: str | None = None
     # The schema is followed either way.
@@ -35,7 +35,7 @@ class _NamedSchema(Strict):
     schema_: Json = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
     json_schema: _NamedSchema | None = None
     schema_: Json | None = Field(None, alias="schema")
@@ -51,27 +51,27 @@ class ResponseFormat(Strict):
                 raise field_error(name.rstrip("_"), problem)
         return self
 
-    def sources(self) -> Iterator[Source]:
+    def sources(self) -> Iterator[GrammarSpec]:
         if self.type == "json_object":
             yield json_source(_ANY_OBJECT)
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
         yield from _sources(schema, self.regex, self.ebnf, None)
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(StrictModel):
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     grammar: str | None = None
     choice: Choices | None = None
 
-    def sources(self) -> Iterator[Source]:
+    def sources(self) -> Iterator[GrammarSpec]:
         if self.json_object:
             yield json_source(_ANY_OBJECT)
         yield from _sources(self.json_, self.regex, self.grammar, self.choice)
 
 
-class Constrained(Strict):
+class Constrained(StrictModel):
     """The fields that constrain an answer."""
 
     response_format: ResponseFormat | None = None
@@ -81,7 +81,7 @@ class Constrained(Strict):
     guided_grammar: str | None = None
     guided_choice: Choices | None = None
 
-    def constraints(self) -> list[tuple[str, Source]]:
+    def constraints(self) -> list[tuple[str, GrammarSpec]]:
         """Each with the field that asks for it."""
         found = []
         for name in ("response_format", "structured_outputs"):
@@ -93,12 +93,12 @@ class Constrained(Strict):
 
 def _sources(
     schema: str | Json | None, regex: str | None, grammar: str | None, choice: list[str] | None
-) -> Iterator[Source]:
+) -> Iterator[GrammarSpec]:
     if schema is not None:
         yield json_source(schema)
     if regex is not None:
-        yield Source("regex", regex)
+        yield GrammarSpec("regex", regex)
     if grammar is not None:
-        yield Source("grammar", grammar)
+        yield GrammarSpec("grammar", grammar)
     if choice is not None:
-        yield Source("choice", json.dumps(choice))
+        yield GrammarSpec("choice", json.dumps(choice))

@@ -15,7 +15,7 @@ from disagg_router.dispatch.alarm import loop_time
 from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.telemetry.metrics import Metrics
-from disagg_router.telemetry.request_log import Journal, time_figures, work_figures
+from disagg_router.telemetry.request_log import RequestLog, time_stats, work_stats
 
 MAX_LABEL_CHARS = 128
 MAX_LOGGED_PROMPT_CHARS = 4096
@@ -28,7 +28,7 @@ _OVERHEAD = (Phase.RECEIVE.value, Phase.TRANSFER.value, Phase.NETWORK.value)
 class Telemetry:
     model: str
     metrics: Metrics
-    journal: Journal
+    request_log: RequestLog
     tracer: Tracer | None
     traffic: Traffic = field(default_factory=Traffic)
     router_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -60,10 +60,12 @@ class RequestMeter:
         self._operation = "chat" if chat else "text_completion"
         name = f"{self._operation} {telemetry.model}"
         self._span = start_span(telemetry.tracer, name, headers.get("traceparent", ""))
-        self._words: dict[str, str] = {}
+        self._client_text: dict[str, str] = {}
         if label := headers.get("X-Request-Id"):
             # A header's bytes need not be UTF-8.
-            self._words["client_id"] = label[:MAX_LABEL_CHARS].encode(errors="replace").decode()
+            self._client_text["client_id"] = (
+                label[:MAX_LABEL_CHARS].encode(errors="replace").decode()
+            )
 
     @property
     def traceparent(self) -> str:
@@ -74,12 +76,12 @@ class RequestMeter:
         return self.answer.usage()
 
     def note_prompt(self, text: str) -> None:
-        self._words["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
+        self._client_text["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
 
     def count_prompt(self, generation: Generation) -> None:
         """Once, however many choices it has."""
-        if generation.job.sampling.choice == 0:
-            tokens, cached_tokens = len(generation.job.prompt), generation.cached_tokens
+        if generation.request.sampling.choice == 0:
+            tokens, cached_tokens = len(generation.request.prompt), generation.cached_tokens
             self._metrics.prompt_tokens.inc(tokens)
             self._metrics.cached_tokens.inc(cached_tokens)
             self._telemetry.traffic.count_prompt(tokens - cached_tokens)
@@ -89,38 +91,38 @@ class RequestMeter:
         self._metrics.first_token.observe(now - self._arrived_exactly)
         self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
 
-    def figures(self) -> dict[str, Any]:
+    def stats(self) -> dict[str, Any]:
         """So far. The phases are those of the choice that ended last."""
         answer = self.answer
         timeline = Timeline(self.arrived_at)
         if answer is not None:
             timeline = max(answer.generations, key=lambda each: each.ended_at).timeline
-        figures = {"id": self.id} | time_figures(timeline, loop_time(), self._arrived_unix_s)
+        stats = {"id": self.id} | time_stats(timeline, loop_time(), self._arrived_unix_s)
         if self._span is not None:
-            figures["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"
+            stats["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"
         if answer is None:
-            return figures
+            return stats
         usage = answer.usage()
-        return figures | {
+        return stats | {
             "finish_reasons": answer.finish_reasons,
             "prompt_tokens": usage["prompt_tokens"],
             "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
             "output_tokens": usage["completion_tokens"],
-            **work_figures(answer.generations),
+            **work_stats(answer.generations),
         }
 
     def end(self, outcome: str) -> None:
-        figures: dict[str, Any] = {"outcome": outcome, **self.figures()}
+        stats: dict[str, Any] = {"outcome": outcome, **self.stats()}
         self._metrics.requests.labels(outcome).inc()
         if outcome == "ok":
             self._metrics.total.observe(time.monotonic() - self._arrived_exactly)
         if self.answer is not None:
-            for phase, stretch in figures["phases"].items():
-                self._metrics.phases.labels(phase).observe(stretch["us"] / 1e6)
-        self._count_traffic(outcome, figures["phases"])
-        self._telemetry.journal.add(self._tenant, figures, self._words)
+            for phase, times in stats["phases"].items():
+                self._metrics.phases.labels(phase).observe(times["us"] / 1e6)
+        self._count_traffic(outcome, stats["phases"])
+        self._telemetry.request_log.add(self._tenant, stats, self._client_text)
         if self._span is not None:
-            self._end_span(self._span, figures)
+            self._end_span(self._span, stats)
 
     def _count_traffic(self, outcome: str, phases: dict[str, Any]) -> None:
         traffic = self._telemetry.traffic
@@ -134,22 +136,22 @@ class RequestMeter:
         if outcome in _TURNED_AWAY:
             traffic.turned_away += len(generations) - begun
 
-    def _end_span(self, span: Span, figures: dict[str, Any]) -> None:
+    def _end_span(self, span: Span, stats: dict[str, Any]) -> None:
         attributes = {
             "gen_ai.operation.name": self._operation,
             "gen_ai.provider.name": "disagg",
             "gen_ai.request.model": self._telemetry.model,
             "gen_ai.response.id": self.id,
-            "gen_ai.response.finish_reasons": figures.get("finish_reasons"),
-            "gen_ai.usage.input_tokens": figures.get("prompt_tokens"),
-            "gen_ai.usage.output_tokens": figures.get("output_tokens"),
-            "gen_ai.usage.cache_read.input_tokens": figures.get("cached_tokens"),
-            "disagg.outcome": figures["outcome"],
+            "gen_ai.response.finish_reasons": stats.get("finish_reasons"),
+            "gen_ai.usage.input_tokens": stats.get("prompt_tokens"),
+            "gen_ai.usage.output_tokens": stats.get("output_tokens"),
+            "gen_ai.usage.cache_read.input_tokens": stats.get("cached_tokens"),
+            "disagg.outcome": stats["outcome"],
         }
         span.set_attributes({key: value for key, value in attributes.items() if value is not None})
-        for phase, stretch in figures["phases"].items():
-            span.add_event(phase, {"duration_us": stretch["us"]}, round(stretch["at"] * 1e9))
-        if figures["outcome"] not in ("ok", "cancelled"):
-            span.set_attribute("error.type", figures["outcome"])
+        for phase, times in stats["phases"].items():
+            span.add_event(phase, {"duration_us": times["us"]}, round(times["at"] * 1e9))
+        if stats["outcome"] not in ("ok", "cancelled"):
+            span.set_attribute("error.type", stats["outcome"])
             span.set_status(StatusCode.ERROR)
         span.end()

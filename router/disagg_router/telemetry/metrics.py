@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections import Counter as Tally
+from collections import Counter as Counts
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
@@ -51,12 +51,12 @@ class ChunkCounts(Collector):
 
     def __init__(self) -> None:
         self.tokens = 0
-        # Between the chunks of a choice. They pile up until `tidy` is called.
+        # Between the chunks of a choice. They pile up until `compact` is called.
         self.gaps_s: list[float] = []
         self._at_most = dict.fromkeys((*map(float, _BUCKETS_S), math.inf), 0)
         self._sum_s = 0.0
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         if len(self.gaps_s) >= _GAPS_AT_ONCE:
             self._sort_gaps()
 
@@ -120,7 +120,7 @@ class _DispatchCollector(Collector):
 
     def _workers(self) -> Metric:
         family = GaugeMetricFamily("disagg_workers", "Known workers.", labels=["role", "state"])
-        counts = Tally((w.endpoint.role, w.state) for w in self._dispatcher.fleet.workers)
+        counts = Counts((w.endpoint.role, w.state) for w in self._dispatcher.fleet.workers)
         for role in ROLES:
             for state in State:
                 if state is not State.DEGRADED:

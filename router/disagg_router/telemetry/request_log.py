@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.generation import Generation, Visit
+from disagg_router.dispatch.generation import AttemptRecord, Generation
 from disagg_router.dispatch.timeline import Timeline
 
 RECENT_REQUESTS = 200
@@ -23,7 +23,7 @@ def log_bare_lines() -> None:
     _log.propagate = False
 
 
-class Journal:
+class RequestLog:
     def __init__(self, *, logged: bool) -> None:
         # Each with its tenant.
         self._recent: deque[tuple[bytes, dict[str, Any]]] = deque(maxlen=RECENT_REQUESTS)
@@ -31,59 +31,58 @@ class Journal:
 
     def recent(self, may_see: Callable[[bytes], bool]) -> list[dict[str, Any]]:
         """Newest first, of the tenants that the caller may see."""
-        return [figures for tenant, figures in reversed(self._recent) if may_see(tenant)]
+        return [stats for tenant, stats in reversed(self._recent) if may_see(tenant)]
 
-    def add(self, tenant: bytes, figures: dict[str, Any], for_the_log_only: dict[str, str]) -> None:
+    def add(self, tenant: bytes, stats: dict[str, Any], log_only: dict[str, str]) -> None:
         """Without keys anyone can read `recent`, so clients' words stay out of it."""
-        self._recent.append((tenant, figures))
+        self._recent.append((tenant, stats))
         if self._logged:
-            _log.info(
-                "%s", orjson.dumps({"event": "request", **figures, **for_the_log_only}).decode()
-            )
+            _log.info("%s", orjson.dumps({"event": "request", **stats, **log_only}).decode())
 
 
 MAX_NAMED_WORKERS = 16
 
 
-def time_figures(timeline: Timeline, now: float, arrived_unix_s: float) -> dict[str, Any]:
-    stretches = timeline.until(now)
-    origin_us = min(stretch.start_us for stretch in stretches.values())
+def time_stats(timeline: Timeline, now: float, arrived_unix_s: float) -> dict[str, Any]:
+    spans = timeline.until(now)
+    origin_us = min(span.start_us for span in spans.values())
     return {
         "arrived_at": round(arrived_unix_s, 6),
         "total_us": timeline.total_us(now),
         "phases": {
             phase.value: {
-                "at": round(arrived_unix_s + (stretch.start_us - origin_us) / 1e6, 6),
-                "us": stretch.length_us,
+                "at": round(arrived_unix_s + (span.start_us - origin_us) / 1e6, 6),
+                "us": span.length_us,
             }
-            for phase, stretch in stretches.items()
+            for phase, span in spans.items()
         },
     }
 
 
-def work_figures(generations: Sequence[Generation]) -> dict[str, Any]:
+def work_stats(generations: Sequence[Generation]) -> dict[str, Any]:
     """Summed over the choices and their attempts."""
-    visits = [visit for generation in generations for visit in generation.visits]
-    stats = [visit.stats for visit in visits]
-    figures = {
-        "attempts": len(visits),
+    records = [record for generation in generations for record in generation.records]
+    reported = [record.stats for record in records]
+    stats = {
+        "attempts": len(records),
         "migrations": sum(generation.migrations for generation in generations),
-        "chunks": sum(each.chunks for each in stats),
-        "blocks": sum(max((v.stats.blocks for v in g.visits), default=0) for g in generations),
-        "preemptions": sum(each.preemptions for each in stats) + sum(g.pauses for g in generations),
-        "transfer_bytes": sum(each.transfer_bytes for each in stats),
-        "decode_workers": _distinct(visit.decode for visit in visits),
-        "prefill_workers": _distinct(visit.prefill for visit in visits if _was_used(visit)),
+        "chunks": sum(each.chunks for each in reported),
+        "blocks": sum(max((v.stats.blocks for v in g.records), default=0) for g in generations),
+        "preemptions": sum(each.preemptions for each in reported)
+        + sum(g.pauses for g in generations),
+        "transfer_bytes": sum(each.transfer_bytes for each in reported),
+        "decode_workers": _distinct(record.decode for record in records),
+        "prefill_workers": _distinct(record.prefill for record in records if _was_used(record)),
     }
-    return figures | _draft_figures(stats)
+    return stats | _draft_stats(reported)
 
 
-def _was_used(visit: Visit) -> bool:
+def _was_used(record: AttemptRecord) -> bool:
     """A decode worker that finds the prompt in its cache, or short, asks no prefill worker."""
-    return visit.stats.HasField("transfer_s") or not visit.stats.HasField("prefill_s")
+    return record.stats.HasField("transfer_s") or not record.stats.HasField("prefill_s")
 
 
-def _draft_figures(stats: Sequence[pb.Stats]) -> dict[str, Any]:
+def _draft_stats(stats: Sequence[pb.Stats]) -> dict[str, Any]:
     drafted = _by_position(each.drafted for each in stats)
     if not any(drafted):
         return {}

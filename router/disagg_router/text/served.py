@@ -43,7 +43,7 @@ class ServedTokenizer:
     async def follow_workers(self) -> None:
         """Runs until cancelled. Call it once the router's own copy has loaded."""
         while True:
-            packed = await self._fleet.files_unless_tokenizer_is(self.current.digest)
+            packed = await self._fleet.wait_for_other_tokenizer(self.current.digest)
             try:
                 self._adopted = await asyncio.to_thread(self._load, packed)
                 log.warning("the workers have another tokenizer than this router had; using theirs")

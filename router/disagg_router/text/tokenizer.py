@@ -9,7 +9,7 @@ from disagg_api.model_files.tokenizer_files import tokenizer_digest
 from disagg_api.spec import MAX_TOKENS
 from disagg_api.spec.router import Router
 from disagg_api.tokens.backend import load_backend
-from disagg_router.parsers.output_parser import Dialect
+from disagg_router.parsers.output_parser import OutputFormat
 from disagg_router.text.control_tokens import ControlTokens
 from disagg_router.text.detokenizer import TokenBytes
 from disagg_router.text.sampling_defaults import sampling_defaults
@@ -32,9 +32,10 @@ class Tokenizer:
         self.template = load_template(folder, settings)
         self.sampling_defaults = sampling_defaults(folder, settings.sampling)
         source = self.template.source if self.template else ""
-        self.dialect = Dialect.of(self._backend, source, settings)
+        self.output_format = OutputFormat.of(self._backend, source, settings)
         self._controls = ControlTokens(
-            self._backend, lambda spelling: spelling in source or self.dialect.is_marker(spelling)
+            self._backend,
+            lambda spelling: spelling in source or self.output_format.is_marker(spelling),
         )
         # The ids that `add_special_tokens` puts before a text, and after it.
         sample = self._backend.encode("a")
@@ -42,7 +43,7 @@ class Tokenizer:
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
         # With no special tokens, with those that divide a chat answer, and with all.
         self.token_bytes = TokenBytes(self._backend, lambda _: False)
-        self.marked_bytes = TokenBytes(self._backend, self.dialect.is_marker)
+        self.marked_bytes = TokenBytes(self._backend, self.output_format.is_marker)
         self.spelled_bytes = TokenBytes(self._backend, lambda _: True)
         # A multimodal wrapper keeps the language model's fields in a section.
         text = section if isinstance(section := config.get("text_config"), dict) else config

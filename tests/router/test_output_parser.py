@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg_router.parsers.output_parser import Reader, Reading, Section
-from disagg_router.parsers.tool_calls import FORMATS
+from disagg_router.parsers.output_parser import OutputParser, ParserConfig, Section
+from disagg_router.parsers.tool_calls import TOOL_FORMATS
 from tests.support.properties import seeded
 
 TOOLS = {
@@ -69,8 +69,8 @@ WRITTEN = [
 
 
 def read(pieces, name=None, first=Section.UNDECIDED, **options):
-    reader = Reader(Reading(first, FORMATS.get(name), TOOLS, **options))
-    parts = [reader.feed(piece, last=False) for piece in pieces] + [reader.feed("", last=True)]
+    parser = OutputParser(ParserConfig(first, TOOL_FORMATS.get(name), TOOLS, **options))
+    parts = [parser.feed(piece, last=False) for piece in pieces] + [parser.feed("", last=True)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls
 
@@ -107,7 +107,11 @@ def test_llama_4_has_its_content_between_its_markers():
 def test_kimi_may_call_from_its_reasoning_and_its_calls_are_numbered():
     text = "Hm." + dict(WRITTEN)["kimi"]
     assert read(text, "kimi", Section.REASONING) == ("Hm.", "", CALLS)
-    calls = Reader(Reading(call_format=FORMATS["kimi"], first_index=3)).feed(text, last=True).calls
+    calls = (
+        OutputParser(ParserConfig(tool_format=TOOL_FORMATS["kimi"], first_index=3))
+        .feed(text, last=True)
+        .calls
+    )
     assert [call.id for call in calls] == ["functions.find:3", "functions.now:4"]
 
 

@@ -1,4 +1,4 @@
-"""Each request's log line, the same figures in its reply, and their histograms."""
+"""Each request's log line, the same stats in its reply, and their histograms."""
 
 import asyncio
 import json
@@ -19,17 +19,17 @@ def lines(caplog):
     return lambda: [json.loads(r.message) for r in caplog.records if r.name == "disagg.requests"]
 
 
-def check_phases(figures, began):
-    phases = figures["phases"].values()
-    assert sum(phase["us"] for phase in phases) == figures["total_us"]
+def check_phases(stats, began):
+    phases = stats["phases"].values()
+    assert sum(phase["us"] for phase in phases) == stats["total_us"]
     assert min(phase["us"] for phase in phases) >= 0
     starts = [phase["at"] for phase in phases]
     assert starts == sorted(starts)
-    assert began <= starts[0] == figures["arrived_at"] <= time.time()
+    assert began <= starts[0] == stats["arrived_at"] <= time.time()
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_the_reply_has_the_log_s_figures_on_request(router, worker, lines, stream):
+async def test_the_reply_has_the_log_s_stats_on_request(router, worker, lines, stream):
     worker.stats = pb.Stats(
         queue_s=0, prefill_s=0, chunks=2, blocks=3, drafted=[10, 8, 8], accepted=[7, 4, 1]
     )
@@ -38,15 +38,15 @@ async def test_the_reply_has_the_log_s_figures_on_request(router, worker, lines,
     reply = [chunk async for chunk in reply][-1] if stream else reply
     await until(lines)
     (line,) = lines()
-    for figures in (line, reply.stats):
-        check_phases(figures, began)
-        assert list(figures["phases"]) == "receive queue prefill network decode reply".split()  # noqa: SIM905
-        assert figures["id"] == reply.id
-        assert (figures["prompt_tokens"], figures["output_tokens"]) == (2, 32)
-        assert (figures["chunks"], figures["blocks"], figures["attempts"]) == (4, 6, 2)
-        assert figures["drafts"]["histogram"] == [6, 6, 6, 2]
-        assert figures["finish_reasons"] == ["length"] * 2
-        assert figures["decode_workers"] == [worker.endpoint.address]
+    for stats in (line, reply.stats):
+        check_phases(stats, began)
+        assert list(stats["phases"]) == "receive queue prefill network decode reply".split()  # noqa: SIM905
+        assert stats["id"] == reply.id
+        assert (stats["prompt_tokens"], stats["output_tokens"]) == (2, 32)
+        assert (stats["chunks"], stats["blocks"], stats["attempts"]) == (4, 6, 2)
+        assert stats["drafts"]["histogram"] == [6, 6, 6, 2]
+        assert stats["finish_reasons"] == ["length"] * 2
+        assert stats["decode_workers"] == [worker.endpoint.address]
     assert line["outcome"] == "ok"
     assert "secret" not in json.dumps(line)
     assert await metric(router, "disagg_request_phase_seconds_count", phase="prefill") == 1
