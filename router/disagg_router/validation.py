@@ -80,8 +80,8 @@ def _same(left: object, right: object) -> bool:
 Body = TypeVar("Body", bound=StrictModel)
 
 
-def check_complexity(raw: bytearray, max_seq_len: int) -> None:
-    """Parsing holds the GIL for a time that grows with the number of values, not of bytes."""
+def load_json(raw: bytearray, max_seq_len: int) -> object:
+    # Parsing holds the GIL for a time that grows with the number of values, not of bytes.
     limit = MAX_JSON_VALUES + max_seq_len
     if len(raw) > limit and sum(map(raw.count, b",[{")) > limit:
         raise RequestError(
@@ -89,9 +89,6 @@ def check_complexity(raw: bytearray, max_seq_len: int) -> None:
             f"the body has more than {limit} commas and opening brackets; send fewer or shorter "
             f"prompts (the maximum context length is {max_seq_len} tokens)",
         )
-
-
-def load_json(raw: bytearray) -> object:
     try:
         # orjson refuses NaN, lone surrogates, bad UTF-8 and deep nesting.
         return orjson.loads(raw[len(codecs.BOM_UTF8) :] if raw.startswith(codecs.BOM_UTF8) else raw)

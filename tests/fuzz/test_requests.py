@@ -7,7 +7,8 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
+from disagg_router.protocols.openai_chat import ChatCompletionRequest
+from disagg_router.protocols.openai_completions import CompletionRequest
 from disagg_router.validation import MAX_JSON_DEPTH, MAX_JSON_VALUES
 from tests.fuzz.bodies import KEYWORDS, SCHEMA, valid_request
 from tests.fuzz.mutations import TEXTS, cases, mutated, spliced

@@ -52,9 +52,9 @@ async def test_a_worker_that_reserves_has_no_begun_answer_paused(cluster):
     assert running(send(cluster, MODEST), cluster) == 0
 
 
-@pytest.mark.parametrize(("ceiling", "places"), [(None, 6), (-2, 6), (0, 4)])
+@pytest.mark.parametrize(("ceiling", "slots"), [(None, 6), (-2, 6), (0, 4)])
 @in_virtual_time
-async def test_places_go_by_priority_up_to_the_ceiling(cluster, ceiling, slots):
+async def test_slots_go_by_priority_up_to_the_ceiling(cluster, ceiling, slots):
     await cluster.start("d1")
     send(cluster, GREEDY, 80, max_tokens=5)
     urgent = send(cluster, Client(b"urgent", ceiling), 80, max_tokens=5, priority=-2)

@@ -21,7 +21,7 @@ from disagg_router.grammar.spec import GrammarSpec, to_grammar
 from disagg_router.parsers.tool_calls import TOOL_FORMATS
 from disagg_router.processing import output_processor
 from disagg_router.processing.input_processor import process_request
-from disagg_router.protocols.openai import ChatCompletionRequest
+from disagg_router.protocols.openai_chat import ChatCompletionRequest
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import parse
 from tests.router.test_http import END_OF_TURN, HELLO, MODEL, complete
@@ -172,10 +172,10 @@ def test_each_family_s_calls_pass_a_format_s_masks_or_the_pair_is_refused(
     body = parse(ChatCompletionRequest, {"messages": HELLO, "tools": TOOLS, "guided_json": PLACE})
     if TOOL_FORMATS[name].leading:
         with pytest.raises(RequestError, match="cannot be told from an answer"):
-            process_request(body, tokenizer, 999, tenant=b"", traceparent="")
+            process_request(body.to_request(), tokenizer, 999, tenant=b"", traceparent="")
         return
     grammar = to_grammar(
-        process_request(body, tokenizer, 999, tenant=b"", traceparent="").constraint[1]
+        process_request(body.to_request(), tokenizer, 999, tenant=b"", traceparent="").constraint[1]
     )
     matcher = start_matcher(vocabulary, grammar)
     for text in (opener, "é <think> {"):

@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
-from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
+from disagg_router.protocols.openai_chat import ChatCompletionRequest
+from disagg_router.protocols.openai_completions import CompletionRequest
 from tests.router.scripted import undisturbed
 from tests.support.polling import until
 

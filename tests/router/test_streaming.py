@@ -11,8 +11,8 @@ import pytest
 import uvloop
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.http.replies import ResponseFormatter
 from disagg_router.processing import flusher
+from disagg_router.protocols.openai import OpenAIFormatter
 from disagg_router.telemetry.metrics import ChunkCounts
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.scripted import make_spec, undisturbed
@@ -69,7 +69,7 @@ async def test_a_bug_on_the_way_ends_only_its_own_stream(router, worker, monkeyp
     worker.hold_after = 1
     unlucky, bystander = [await complete(router, stream=True, max_tokens=3) for _ in range(2)]
     await anext(unlucky), await anext(bystander)
-    monkeypatch.setattr(ResponseFormatter, "_choice", failing_on(7, ResponseFormatter._choice))
+    monkeypatch.setattr(OpenAIFormatter, "_choice", failing_on(7, OpenAIFormatter._choice))
     first, second = (submit.id for submit in worker.submits)
     worker.send(pb.Output(id=first, token_ids=[7]), pb.Output(id=second, token_ids=[8]))
     with pytest.raises(openai.APIError, match="failed with ZeroDivisionError"):
@@ -110,28 +110,28 @@ async def test_http_1_0_gets_its_events_unchunked(router, worker):
 def test_after_a_long_round_the_flusher_pauses_while_frames_are_read(
     monkeypatch, round_s, reading_s, pause_s
 ):
-    made_at, timers = [], []
+    drained_at, timers = [], []
     clock = SimpleNamespace(now=0, cpu=0)
     clock.monotonic, clock.process_time = lambda: clock.now, lambda: clock.cpu
 
-    class Source:
-        def make(self, now):
-            made_at.append(now)
+    class Stream:
+        def drain(self, now):
+            drained_at.append(now)
             clock.cpu += round_s
 
     loop = SimpleNamespace(call_later=lambda *timer: timers.append(timer))
     loop.call_soon = functools.partial(loop.call_later, 0)
     monkeypatch.setattr(flusher, "time", clock)
     monkeypatch.setattr(flusher, "asyncio", SimpleNamespace(get_running_loop=lambda: loop))
-    source, one_flusher = Source(), flusher.StreamFlusher(lambda: None)
+    stream, one_flusher = Stream(), flusher.StreamFlusher(lambda: None)
     for _ in range(2):
-        one_flusher.add(source), one_flusher.add(source)
+        one_flusher.add(stream), one_flusher.add(stream)
         while timers:
             delay_s, ring, *arguments = timers.pop()
             clock.cpu += delay_s * (clock.now < reading_s)
             clock.now = round(clock.now + delay_s, 6)
             ring(*arguments)
-    assert made_at == [0, pause_s]
+    assert drained_at == [0, pause_s]
 
 
 def test_gaps_between_chunks_are_all_counted_once():
@@ -160,7 +160,7 @@ def test_a_closed_connection_keeps_no_other_from_its_bytes():
         ]
         closed.abort()
         await asyncio.sleep(0)
-        flusher._flush([SimpleNamespace(make=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
+        flusher._flush([SimpleNamespace(drain=lambda _, t=t: (t, b"a")) for t in (closed, sound)])
         sound.close()
         return [theirs for _, theirs in pairs]
 

@@ -50,8 +50,13 @@ class Dispatcher:
         """Routers with different seeds look at different workers first."""
         self._settings = spec.router
         self.fleet = Fleet(spec, dialer, self, on_cluster)
-        self.attempts = Attempts(spec.router, self.fleet, self._retry, self._slots_changed)
-        self._queue = Queue(spec.router, self.fleet, self.attempts, seed)
+        self.attempts = Attempts(
+            spec.router,
+            self.fleet,
+            retry=lambda generation, now: self._queue.add(generation, now),
+            slots_changed=lambda share: self._queue.slots_changed(share),
+        )
+        self._queue: Queue = Queue(spec.router, self.fleet, self.attempts, seed)
         self._reserved_slots = 0
         self._admitted: Ledger[Admission] = Ledger()
         self._admissions = 0
@@ -228,12 +233,6 @@ class Dispatcher:
         # Not at once: requests that this change gives back must get in ahead of the new ones.
         if self.waiting:
             self._queue.alarm.ring_by(loop_time())
-
-    def _retry(self, generation: Generation, now: float) -> None:
-        self._queue.add(generation, now)
-
-    def _slots_changed(self, share: Share) -> None:
-        self._queue.slots_changed(share)
 
     def _check_heartbeats(self, now: float) -> None:
         self.attempts.check_heartbeats(now)

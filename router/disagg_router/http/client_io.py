@@ -5,12 +5,14 @@ import functools
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TypeAlias, cast
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, StreamWriter
 
 from disagg_api.errors import Code, RequestError
+from disagg_router.processing.output_processor import unframed
+from disagg_router.protocols.base import Affixes
 
 UPLOAD_TIMEOUT_S = 30.0
 WRITE_TIMEOUT_S = 30.0
@@ -22,9 +24,6 @@ RESERVED_BODIES = 2
 # This much of each body is not counted, so that large ones cannot keep small ones out.
 UNCOUNTED_BODY_BYTES = 64 << 10
 _GONE = "the client has gone"
-
-# What goes before some bytes, and after them: `data.join(around)`.
-Affixes: TypeAlias = tuple[bytes, bytes]
 
 
 class BodyReader:
@@ -94,10 +93,6 @@ def _counted(size: int) -> int:
 def _chunked(size: int) -> Affixes:
     """Cached, since formatting the size would cost as much as detokenizing."""
     return b"%x\r\n" % size, b"\r\n"
-
-
-def unframed(size: int) -> Affixes:
-    return b"", b""
 
 
 class ResponseWriter:

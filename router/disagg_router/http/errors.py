@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from disagg_api.errors import Code, RequestError
-from disagg_router.http.replies import Json
+from disagg_router.protocols.messages import Json
 from disagg_router.validation import quoted
 
 log = logging.getLogger(__name__)

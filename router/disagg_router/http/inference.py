@@ -1,10 +1,13 @@
-"""The routes that generate text."""
+"""The handlers that take a body: one for all generating routes, and one for the tokenizer's.
+
+body -> GenerationRequest -> ProcessedRequest -> Dispatcher -> OutputProcessor -> ResponseFormatter
+"""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-import orjson
 from aiohttp import web
 
 from disagg_api.errors import Code, RequestError
@@ -12,28 +15,33 @@ from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http.access import Caller, RateLimits, caller_of
-from disagg_router.http.choice import Delta
 from disagg_router.http.client_io import BodyReader, ResponseWriter
 from disagg_router.http.errors import as_request_error, check_model
-from disagg_router.http.replies import DONE_EVENT, ResponseFormatter, event
 from disagg_router.http.thread_pools import Runner, ThreadPools
 from disagg_router.processing.flusher import StreamFlusher
-from disagg_router.processing.input_processor import Body, ProcessedRequest, process_request
-from disagg_router.processing.output_processor import OutputProcessor
-from disagg_router.protocols.openai import ChatCompletionRequest, CompletionRequest
-from disagg_router.protocols.openai_logprobs import LogprobFormatter
+from disagg_router.processing.input_processor import ProcessedRequest, process_request
+from disagg_router.processing.output_processor import OutputProcessor, Sink
+from disagg_router.protocols.base import (
+    Delta,
+    GenerationRequest,
+    RequestBody,
+    ResponseContext,
+    ResponseFormatter,
+    Summary,
+)
+from disagg_router.protocols.tokenize import TokenizerBody, tokenizer_response
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
 from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
-from disagg_router.validation import check_complexity, load_json, parse
+from disagg_router.validation import load_json, parse
 
-# About what one of them takes in a reply.
+# The approximate size of one logprob entry in a reply.
 LOGPROB_BYTES = 64
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
-    # Asks nginx, the usual ingress, not to collect the chunks.
+    # Asks nginx, the usual ingress, not to buffer the chunks.
     "X-Accel-Buffering": "no",
 }
 
@@ -45,32 +53,24 @@ class InferenceRoutes:
         dispatcher: Dispatcher,
         tokenizer: ServedTokenizer,
         pools: ThreadPools,
-        bodies: BodyReader,
         grammars: GrammarCompiler,
-        limits: RateLimits,
         telemetry: Telemetry,
     ) -> None:
         self._spec = spec
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._pools = pools
-        self._telemetry = telemetry
-        self._bodies = bodies
         self._grammars = grammars
-        self._limits = limits
-        self._pump = StreamFlusher(after_round=telemetry.metrics.chunks.compact)
+        self._telemetry = telemetry
+        self._bodies = BodyReader(spec.router.max_body_bytes)
+        self._limits = RateLimits()
+        self._flusher = StreamFlusher(after_round=telemetry.metrics.chunks.compact)
 
-    async def text(self, request: web.Request) -> web.StreamResponse:
-        return await self._handle(request, chat=False)
-
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._handle(request, chat=True)
-
-    async def _handle(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
-        caller = caller_of(request)
-        meter = RequestMeter(self._telemetry, request.headers, caller.tenant, chat=chat)
+    async def generate(self, protocol: type[RequestBody], http: web.Request) -> web.StreamResponse:
+        caller = caller_of(http)
+        meter = RequestMeter(self._telemetry, http.headers, caller.tenant, protocol)
         try:
-            return await self._generate(request, caller, meter, chat=chat)
+            return await self._generate(protocol, http, caller, meter)
         except (asyncio.CancelledError, ConnectionError):
             meter.end("cancelled")
             raise
@@ -78,145 +78,163 @@ class InferenceRoutes:
             meter.end((error.code if isinstance(error, RequestError) else Code.INTERNAL).value)
             raise
 
+    async def tokenize(
+        self, parse_body: Callable[[object], TokenizerBody], http: web.Request
+    ) -> web.Response:
+        tokenizer, max_seq_len = self._tokenizer.current, self._tokenizer.max_seq_len
+        caller = caller_of(http)
+        self._limits.admit(caller.key)
+        client = caller.client().name
+
+        def respond(raw: bytearray) -> bytes:
+            body = parse_body(load_json(raw, max_seq_len))
+            self._check_model(body.model)
+            return tokenizer_response(body, tokenizer, max_seq_len)
+
+        async with (
+            self._bodies.read(http, client) as raw,
+            self._pools.turn(client, len(raw)) as run,
+        ):
+            data = await run(partial(respond, raw))
+        return web.Response(body=data, content_type="application/json")
+
     async def _generate(
-        self, request: web.Request, caller: Caller, meter: RequestMeter, *, chat: bool
+        self, protocol: type[RequestBody], http: web.Request, caller: Caller, meter: RequestMeter
     ) -> web.StreamResponse:
         self._dispatcher.check_open()
         self._limits.admit(caller.key)
         tokenizer, sender = self._tokenizer.current, caller.client().name
         with ExitStack() as admitted:
             async with (
-                self._bodies.read(request, sender) as raw,
-                self._pools.turn(sender, len(raw)) as call,
+                self._bodies.read(http, sender) as raw,
+                self._pools.turn(sender, len(raw)) as run,
             ):
-                admission, order, reply = await self._prepare(
-                    raw, call, caller, tokenizer, admitted, meter, chat=chat
+                admission, processed, formatter = await self._prepare(
+                    protocol, raw, run, caller, tokenizer, admitted, meter
                 )
             client = admission.client.name
-            if order.constraint is not None:
-                param, source = order.constraint
+            if processed.constraint is not None:
+                param, spec = processed.constraint
                 grammar = await self._grammars.compile(
-                    source, param, tokenizer, tenant=caller.tenant, client=client
+                    spec, param, tokenizer, tenant=caller.tenant, client=client
                 )
-                order = order.with_grammar(grammar)
-            # Again, since a burst of requests has all passed before any was charged.
+                processed = processed.with_grammar(grammar)
+            # Checked again, because a whole burst passes the first check before any is charged.
             self._limits.check_tokens(caller.key)
-            answer = OutputProcessor(self._dispatcher, admission, order, meter, self._pump)
+            output = OutputProcessor(self._dispatcher, admission, processed, meter, self._flusher)
             if caller.key and caller.key.tokens_per_minute:
                 charge = partial(self._limits.charge, caller.key)
-                charge(answer.usage()["prompt_tokens"])
-                admitted.callback(lambda: charge(answer.usage()["completion_tokens"]))
-            send = self._send_stream if reply.stream else self._send_whole
-            return await send(request, answer, reply, meter, client)
+                charge(output.usage().prompt_tokens)
+                admitted.callback(lambda: charge(output.usage().output_tokens))
+            send = self._send_stream if formatter.stream else self._send_full
+            return await send(http, output, formatter, meter, client)
 
     async def _prepare(
         self,
+        protocol: type[RequestBody],
         raw: bytearray,
-        call: Runner,
+        run: Runner,
         caller: Caller,
         tokenizer: Tokenizer,
         admitted: ExitStack,
         meter: RequestMeter,
-        *,
-        chat: bool,
     ) -> tuple[Admission, ProcessedRequest, ResponseFormatter]:
-        """Keeps nothing of the body's text, which may be far larger than its tokens."""
-        model, max_seq_len = self._spec.served_name, self._tokenizer.max_seq_len
-        body = await call(partial(_parse, raw, max_seq_len, chat=chat))
-        if not self._spec.router.any_model:
-            check_model(body.model or model, model)
-        slots, client = body.prompt_count * body.n, caller.client(body.user)
-        admission = admitted.enter_context(self._dispatcher.admit(slots, client, body.priority))
-        tenant, traceparent = caller.tenant, meter.traceparent
-        order = await call(
-            partial(
-                process_request,
-                body,
-                tokenizer,
-                max_seq_len,
-                tenant=tenant,
-                traceparent=traceparent,
+        """Parses, admits and tokenizes. The body's text, which may be large, is freed on return."""
+        max_seq_len, tenant = self._tokenizer.max_seq_len, caller.tenant
+
+        def parse_body() -> tuple[RequestBody, GenerationRequest]:
+            body = parse(protocol, load_json(raw, max_seq_len))
+            return body, body.to_request()
+
+        body, request = await run(parse_body)
+        self._check_model(request.model)
+        admission = admitted.enter_context(
+            self._dispatcher.admit(
+                request.choice_count, caller.client(request.user), request.priority
             )
         )
+        process = partial(process_request, tenant=tenant, traceparent=meter.traceparent)
+        processed = await run(partial(process, request, tokenizer, max_seq_len))
         if self._spec.router.request_log == "withPrompts":
-            start = order.engine_requests[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
+            start = processed.engine_requests[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
             meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
-        logprobs = LogprobFormatter(tokenizer.spelled_bytes, order.token_bytes)
-        return admission, order, ResponseFormatter(body, model, meter, logprobs, meter.usage)
+        model = self._spec.served_name
+        context = ResponseContext(
+            meter.id, model, meter.usage, tokenizer.spelled_bytes, processed.token_bytes
+        )
+        return admission, processed, body.formatter(request, context)
 
-    async def _send_whole(
+    def _check_model(self, asked: str | None) -> None:
+        if asked and not self._spec.router.any_model:
+            check_model(asked, self._spec.served_name)
+
+    async def _send_full(
         self,
-        request: web.Request,
-        answer: OutputProcessor,
-        reply: ResponseFormatter,
+        http: web.Request,
+        output: OutputProcessor,
+        formatter: ResponseFormatter,
         meter: RequestMeter,
         client: bytes,
     ) -> web.StreamResponse:
-        deltas = await answer.whole(reply.logprobs_per_token)
-        usage, stats = answer.usage(), reply.stats()
-        async with self._pools.turn(client, _logprob_bytes(reply, deltas)) as call:
-            data = await call(lambda: orjson.dumps(reply.body(deltas, usage) | stats))
+        choices = await output.full_output(formatter.logprobs_per_token)
+        summary = _summary(formatter, meter)
+        async with self._pools.turn(client, _logprob_bytes(formatter, choices)) as run:
+            data = await run(partial(formatter.full_response, choices, summary))
         headers = {"Content-Type": "application/json", "X-Request-Id": meter.id}
         response = web.StreamResponse(headers=headers)
         response.content_length = len(data)
-        sender = await ResponseWriter.open(request, response)
-        await sender.send(data)
-        await sender.finish()
+        writer = await ResponseWriter.open(http, response)
+        await writer.send(data)
+        await writer.finish()
         meter.end("ok")
         return response
 
     async def _send_stream(
         self,
-        request: web.Request,
-        answer: OutputProcessor,
-        reply: ResponseFormatter,
+        http: web.Request,
+        output: OutputProcessor,
+        formatter: ResponseFormatter,
         meter: RequestMeter,
         client: bytes,
     ) -> web.StreamResponse:
-        options = reply.stream
-        assert options is not None
-
         async def chunks(deltas: list[Delta]) -> bytes:
-            async with self._pools.turn(client, _logprob_bytes(reply, deltas)) as call:
-                return await call(lambda: b"".join(map(reply.chunk, deltas)))
+            async with self._pools.turn(client, _logprob_bytes(formatter, deltas)) as run:
+                return await run(lambda: b"".join(map(formatter.stream_delta, deltas)))
 
         # The headers wait for the first token, so that an early error gets its own status.
-        first = reply.opening() + await chunks(await answer.next_deltas())
+        first = formatter.stream_start() + await chunks(await output.next_deltas())
         response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
-        sender = await ResponseWriter.open(request, response)
-        outlet = reply.outlet(sender)
+        writer = await ResponseWriter.open(http, response)
+        sink = None
+        if not formatter.has_logprobs:  # Logprobs may be too many to format on the event loop.
+            template = formatter.template if formatter.has_template else None
+            sink = Sink(formatter.stream_delta, writer.transport, writer.framing, template)
         try:
-            await sender.send(first)
-            while not answer.is_complete:
-                await sender.send(await chunks(await answer.next_deltas(outlet)))
-            outcome, ending = "ok", DONE_EVENT
-            if options.include_usage or reply.has_stats:
-                ending = event(reply.body((), answer.usage()) | reply.stats()) + ending
+            await writer.send(first)
+            while not output.is_finished:
+                await writer.send(await chunks(await output.next_deltas(sink)))
+            outcome, ending = "ok", formatter.stream_end(_summary(formatter, meter))
         except ConnectionError:
             raise
         except Exception as caught:
             error = as_request_error(caught)
-            outcome, ending = error.code.value, event(error.openai_body())
-        await sender.send(ending)
-        await sender.finish()
+            outcome, ending = error.code.value, formatter.stream_error(error)
+        await writer.send(ending)
+        await writer.finish()
         meter.end(outcome)
         return response
 
 
-def _parse(raw: bytearray, max_seq_len: int, *, chat: bool) -> Body:
-    check_complexity(raw, max_seq_len)
-    return (
-        parse(ChatCompletionRequest, load_json(raw))
-        if chat
-        else parse(CompletionRequest, load_json(raw))
-    )
+def _summary(formatter: ResponseFormatter, meter: RequestMeter) -> Summary:
+    return Summary(meter.usage(), meter.stats() if formatter.return_stats else None)
 
 
-def _logprob_bytes(reply: ResponseFormatter, deltas: list[Delta]) -> int:
-    if not reply.has_logprobs:
+def _logprob_bytes(formatter: ResponseFormatter, deltas: list[Delta]) -> int:
+    """Estimates the formatted size of the logprobs, which picks the thread pool."""
+    if not formatter.has_logprobs:
         return 0
-    entries = sum(delta.end - delta.start for delta in deltas) * reply.logprobs_per_token
+    entries = sum(delta.end - delta.start for delta in deltas) * formatter.logprobs_per_token
     for delta in deltas:
-        if delta.start == 0 and (scored := delta.choice.generation.prompt_logprobs):
+        if delta.start == 0 and (scored := delta.generation.prompt_logprobs):
             entries += len(scored) * (1 + len(scored[0].top_token_ids))
     return entries * LOGPROB_BYTES

@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -21,19 +22,23 @@ from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http import access
-from disagg_router.http.access import RateLimits
 from disagg_router.http.browsers import BrowserGuard
-from disagg_router.http.client_io import BodyReader
 from disagg_router.http.errors import error_middleware
 from disagg_router.http.inference import InferenceRoutes
 from disagg_router.http.membership import Membership
 from disagg_router.http.status import StatusRoutes
 from disagg_router.http.thread_pools import ThreadPools
-from disagg_router.http.tokenizing import Tokenizing
+from disagg_router.protocols.base import RequestBody
+from disagg_router.protocols.openai_chat import ChatCompletionRequest
+from disagg_router.protocols.openai_completions import CompletionRequest
+from disagg_router.protocols.tokenize import Detokenize, parse_tokenize
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
 from disagg_router.telemetry.request_log import RequestLog
 from disagg_router.text.served import ServedTokenizer
+from disagg_router.validation import parse
+
+PROTOCOLS: tuple[type[RequestBody], ...] = (CompletionRequest, ChatCompletionRequest)
 
 BACKLOG = 4096
 # Longer than the 60 s after which most load balancers drop an idle connection themselves.
@@ -72,14 +77,8 @@ async def serving(
     ):
         request_log = RequestLog(logged=spec.router.request_log != "none")
         telemetry = Telemetry(spec.served_name, Metrics(dispatcher), request_log, tracer)
-        bodies, limits = BodyReader(spec.router.max_body_bytes), RateLimits()
-        app = _create_app(
-            InferenceRoutes(
-                spec, dispatcher, tokenizer, pools, bodies, grammars, limits, telemetry
-            ),
-            Tokenizing(spec, tokenizer, pools, bodies, limits),
-            StatusRoutes(dispatcher, telemetry),
-        )
+        inference = InferenceRoutes(spec, dispatcher, tokenizer, pools, grammars, telemetry)
+        app = _create_app(inference, StatusRoutes(dispatcher, telemetry))
         guard.install(app)
         if keys:
             app.middlewares.append(access.demanding(keys))
@@ -129,24 +128,21 @@ def _probes_of(app: web.Application) -> web.Application:
     return probes
 
 
-def _create_app(
-    completions: InferenceRoutes, tokenizing: Tokenizing, reports: StatusRoutes
-) -> web.Application:
+def _create_app(inference: InferenceRoutes, status: StatusRoutes) -> web.Application:
     app = web.Application(middlewares=[error_middleware])
     app.add_routes(
         [
-            web.post("/v1/completions", completions.text),
-            web.post("/v1/chat/completions", completions.chat),
-            web.post("/tokenize", tokenizing.tokenize),
-            web.post("/detokenize", tokenizing.detokenize),
-            web.get("/v1/models", reports.models),
-            web.get("/v1/models/{name:.+}", reports.model),
-            web.get("/health", reports.health),
-            web.get("/livez", reports.livez),
-            web.get("/status", reports.status),
-            web.get("/status/requests", reports.recent_requests),
-            web.get(LOAD_PATH, reports.load),
-            web.get("/metrics", reports.metrics),
+            *(web.post(each.path, partial(inference.generate, each)) for each in PROTOCOLS),
+            web.post("/tokenize", partial(inference.tokenize, parse_tokenize)),
+            web.post("/detokenize", partial(inference.tokenize, partial(parse, Detokenize))),
+            web.get("/v1/models", status.models),
+            web.get("/v1/models/{name:.+}", status.model),
+            web.get("/health", status.health),
+            web.get("/livez", status.livez),
+            web.get("/status", status.status),
+            web.get("/status/requests", status.recent_requests),
+            web.get(LOAD_PATH, status.load),
+            web.get("/metrics", status.metrics),
             *live.routes(),
         ]
     )

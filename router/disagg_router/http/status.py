@@ -12,7 +12,7 @@ from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.worker import State, Worker
 from disagg_router.http.access import caller_of
 from disagg_router.http.errors import check_model, json_response
-from disagg_router.http.replies import Json
+from disagg_router.protocols.messages import Json
 from disagg_router.telemetry.meter import Telemetry
 
 

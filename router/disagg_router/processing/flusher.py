@@ -19,7 +19,7 @@ Write: TypeAlias = tuple[asyncio.Transport, bytes]
 class Drainable(Protocol):
     """Neither method may raise."""
 
-    def make(self, now: float) -> Write | None: ...
+    def drain(self, now: float) -> Write | None: ...
 
     def wake(self) -> None:
         """Hands the work back to its task."""
@@ -37,10 +37,10 @@ class StreamFlusher:
         self._due: dict[Drainable, None] = {}
         self._pause_ends_by = 0.0
 
-    def add(self, source: Drainable) -> None:
+    def add(self, stream: Drainable) -> None:
         if not self._due:
             asyncio.get_running_loop().call_soon(self._pause_or_run, -math.inf)
-        self._due[source] = None
+        self._due[stream] = None
 
     def _pause_or_run(self, earlier_cpu_s: float) -> None:
         cpu_s = time.process_time()
@@ -55,14 +55,14 @@ class StreamFlusher:
             self._pause_ends_by = time.monotonic() + took_s / 2
 
 
-def _flush(sources: list[Drainable]) -> None:
+def _flush(streams: list[Drainable]) -> None:
     now = time.monotonic()
-    writes = [source.make(now) for source in sources]
+    writes = [stream.drain(now) for stream in streams]
     for transport, data in filter(None, writes):
         try:  # noqa: SIM105 (`suppress` costs two calls)
             transport.write(data)
         except RuntimeError:
             pass  # uvloop has closed it, and its handler is about to be cancelled.
-    for source, write in zip(sources, writes, strict=True):
+    for stream, write in zip(streams, writes, strict=True):
         if write and write[0].get_write_buffer_size():  # Its client is behind.
-            source.wake()
+            stream.wake()

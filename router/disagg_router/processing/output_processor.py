@@ -1,129 +1,311 @@
-"""Starts a request's generations, and gives what is new in them as text: in pieces, or whole."""
+"""Output processing: detokenizes and parses each choice's new tokens, and emits them as `Delta`s.
+
+`ChoiceStream.drain` is the only reader of a choice's tokens. Streamed and unstreamed replies differ
+only in the `Sink` that it feeds. It runs for every token, from the `StreamFlusher` while the
+request's task sleeps, so it never awaits and it allocates as little as it can.
+"""
 
 import asyncio
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
+
+import orjson
 
 from disagg_api.errors import RequestError
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
-from disagg_router.http.choice import Choice, Delta, PromptOnly
-from disagg_router.http.relay import ChoiceStream, Sink
-from disagg_router.processing.flusher import StreamFlusher
+from disagg_router.dispatch.generation import Generation
+from disagg_router.parsers.output_parser import OutputParser
+from disagg_router.parsers.tool_calls import ParsedCall
+from disagg_router.processing.flusher import StreamFlusher, Write
 from disagg_router.processing.input_processor import ProcessedRequest
-from disagg_router.protocols.openai_logprobs import MAX_LOGPROBS
+from disagg_router.protocols.base import MAX_LOGPROBS, Affixes, Delta, Usage
 from disagg_router.telemetry.meter import RequestMeter
+from disagg_router.text.detokenizer import Detokenizer
 from disagg_router.validation import invalid
 
 
+def unframed(size: int) -> Affixes:
+    return b"", b""
+
+
+class Sink(NamedTuple):
+    """A destination for deltas. Any bytes that `emit` returns are written to the transport."""
+
+    emit: Callable[[Delta], bytes | None] | None
+    transport: asyncio.Transport | None = None
+    # Gives the HTTP chunk framing for a write of a given size.
+    framing: Callable[[int], Affixes] = unframed
+    # `ResponseFormatter.template`, which bypasses `emit` for plain text.
+    template: Callable[[Delta], Affixes] | None = None
+
+
+# Leaves new tokens in their generation, and wakes the request's task.
+_DETACHED = Sink(None)
+
+
 class OutputProcessor:
+    """Submits a request's choices to the dispatcher, and follows them to their end."""
+
     def __init__(
         self,
         dispatcher: Dispatcher,
         admission: Admission,
-        order: ProcessedRequest,
+        request: ProcessedRequest,
         meter: RequestMeter,
-        pump: StreamFlusher,
+        flusher: StreamFlusher,
     ) -> None:
         self._dispatcher = dispatcher
-        self._changed = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._failure: Exception | None = None
         self.generations = dispatcher.start(
-            admission, order.engine_requests, arrived_at=meter.arrived_at
+            admission, request.engine_requests, arrived_at=meter.arrived_at
         )
-        kind = PromptOnly if order.prompt_only else Choice
-        self._choices = [
-            kind(index, each, order, meter) for index, each in enumerate(self.generations)
+        # A prompt counts once in the usage, however many choices it has.
+        self._first_choices = [g for g in self.generations if g.request.sampling.choice == 0]
+        kind = PromptOnlyStream if request.prompt_only else ChoiceStream
+        self._choices = self._unfinished = [
+            kind(index, generation, request, meter, flusher, self._wake)
+            for index, generation in enumerate(self.generations)
         ]
-        self._open = {
-            choice: ChoiceStream(choice, pump, self._hand_back) for choice in self._choices
-        }
-        meter.answer = self
+        meter.output = self
 
     @property
-    def is_complete(self) -> bool:
-        return not self._open
+    def is_finished(self) -> bool:
+        return not self._unfinished
 
     @property
     def finish_reasons(self) -> list[str]:
         return [choice.finish_reason for choice in self._choices if choice.finish_reason]
 
-    async def next_deltas(self, outlet: Sink | None = None) -> list[Delta]:
-        """Waits for news. A choice's error is raised after the tokens that came before it.
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(len(each.request.prompt) for each in self._first_choices),
+            cached_tokens=sum(each.cached_tokens for each in self._first_choices),
+            output_tokens=sum(choice.detokenizer.token_count for choice in self._choices),
+        )
 
-        With an outlet, the relays pass the news on until a choice ends or the client is behind.
-        What they have not passed on is returned, and may be nothing.
+    async def next_deltas(self, sink: Sink | None = None) -> list[Delta]:
+        """Waits for new output. A choice's error is raised after the tokens that preceded it.
+
+        With a sink, output goes there until a choice ends or the client falls behind. Only what
+        the sink did not get is returned, which may be nothing.
         """
-        while not (deltas := self._take_all()):
-            if outlet:
-                for relay in self._open.values():
-                    relay.open(outlet)
+        while not (deltas := self._drain_backlog()):
+            self._attach(sink or _DETACHED)
             try:
-                await self._changed.wait()
+                await self._wakeup.wait()
             finally:
-                self._close_relays()
-            if outlet:
-                return self._take_all()
+                self._attach(_DETACHED)
+            if sink:
+                return self._drain_backlog()
         return deltas
 
-    async def whole(self, logprobs_per_token: int) -> list[Delta]:
-        """One delta for each choice, once all have finished."""
+    async def full_output(self, logprobs_per_token: int) -> list[Delta]:
+        """Waits for all choices to finish, and returns each one's deltas merged into one."""
         texts: list[list[str]] = [[] for _ in self._choices]
         reasonings: list[list[str]] = [[] for _ in self._choices]
-        wholes: dict[int, Delta] = {}
+        merged: dict[int, Delta] = {}
         tokens = 0
 
-        def keep(delta: Delta) -> bytes:
+        def accumulate(delta: Delta) -> None:
             nonlocal tokens
-            index = delta.choice.index
+            index = delta.index
             texts[index].append(delta.text)
             reasonings[index].append(delta.reasoning)
             if delta.finish_reason:
                 text, reasoning = "".join(texts[index]), "".join(reasonings[index])
-                wholes[index] = replace(delta, start=0, text=text, reasoning=reasoning)
+                merged[index] = replace(delta, start=0, text=text, reasoning=reasoning)
             tokens += delta.end - delta.start
             if tokens * logprobs_per_token > MAX_LOGPROBS:
                 problem = f"the reply would have over {MAX_LOGPROBS}; stream it, or ask for fewer"
                 raise invalid("logprobs", problem)
-            return b""
 
-        while not self.is_complete:
-            for delta in await self.next_deltas(Sink(keep)):
-                keep(delta)
-        return [wholes[choice.index] for choice in self._choices]
+        while not self.is_finished:
+            for delta in await self.next_deltas(Sink(accumulate)):
+                accumulate(delta)
+        return [merged[index] for index in range(len(self._choices))]
 
-    def usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
-        firsts = [c.generation for c in self._choices if c.generation.request.sampling.choice == 0]
-        prompt = sum(len(generation.request.prompt) for generation in firsts)
-        completion = sum(choice.detokenizer.token_count for choice in self._choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in firsts)},
-        }
+    def _attach(self, sink: Sink) -> None:
+        for choice in self._unfinished:
+            choice.attach(sink)
 
-    def _hand_back(self, failure: Exception | None) -> None:
+    def _wake(self, failure: Exception | None) -> None:
         self._failure = self._failure or failure
-        if not self._changed.is_set():
-            self._close_relays()
-            self._changed.set()
+        if not self._wakeup.is_set():
+            self._attach(_DETACHED)
+            self._wakeup.set()
 
-    def _close_relays(self) -> None:
-        for relay in self._open.values():
-            relay.close()
-
-    def _take_all(self) -> list[Delta]:
-        self._changed.clear()
+    def _drain_backlog(self) -> list[Delta]:
+        """Returns the output that no sink has taken, and releases the choices that finished."""
+        deltas: list[Delta] = []
+        backlog, now = Sink(deltas.append), time.monotonic()
+        for choice in self._unfinished:
+            if not choice.finish_reason and self._failure is None:
+                choice.attach(backlog)
+                choice.drain(now)
+                choice.attach(_DETACHED)
+        self._wakeup.clear()
         if self._failure is not None:
             raise self._failure
-        now = time.monotonic()
-        deltas = [c.delta() for c in self._open if not c.finish_reason and c.advance(now)]
-        if finished := [choice.generation for choice in self._open if choice.finish_reason]:
-            self._open = {c: relay for c, relay in self._open.items() if not c.finish_reason}
+        if finished := [choice.generation for choice in self._unfinished if choice.finish_reason]:
+            self._unfinished = [choice for choice in self._unfinished if not choice.finish_reason]
+            # A worker does not see stop strings, and would go on generating.
             self._dispatcher.cancel(finished)
-        failed = [c.generation.error for c in self._open if c.generation.error]
-        if failed and not any(delta.choice.generation.error for delta in deltas):
+        failed = [c.generation.error for c in self._unfinished if c.generation.error]
+        if failed and not any(delta.generation.error for delta in deltas):
             raise RequestError(failed[0].code, failed[0].message, failed[0].param)
         return deltas
+
+
+class ChoiceStream:
+    """One choice's output. It keeps all per-token state in one object, for CPU cache locality."""
+
+    __slots__ = (
+        "_affixes",
+        "_affixes_are_for_text",
+        "_chunks",
+        "_echo",
+        "_emit",
+        "_flusher",
+        "_framing",
+        "_index",
+        "_last_chunk_at",
+        "_meter",
+        "_parser",
+        "_reasoning",
+        "_start",
+        "_template",
+        "_text",
+        "_tool_calls",
+        "_transport",
+        "_wake",
+        "detokenizer",
+        "finish_reason",
+        "generation",
+    )
+
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        request: ProcessedRequest,
+        meter: RequestMeter,
+        flusher: StreamFlusher,
+        wake: Callable[[Exception | None], None],
+    ) -> None:
+        self._index, self._echo = index, request.echoes[index]
+        self._meter, self._chunks = meter, meter.chunks
+        self._flusher, self._wake = flusher, wake
+        self.generation = generation
+        self.detokenizer = Detokenizer(
+            request.token_bytes,
+            request.stop_strings,
+            generation.request.stop_token_ids,
+            generation.request.min_tokens,
+            include_stop=request.include_stop,
+        )
+        self._parser = OutputParser(request.parser_config) if request.parser_config else None
+        # The latest delta's fields. The fast path sends them without allocating a `Delta`.
+        self._start, self._text, self._reasoning = 0, "", ""
+        self._tool_calls: Sequence[ParsedCall] = ()
+        self.finish_reason: str | None = None
+        self._last_chunk_at = 0.0
+        self._affixes = (b"", b"")
+        self._affixes_are_for_text: bool | None = None
+        self.attach(_DETACHED)
+        generation.notify = self._schedule
+
+    def attach(self, sink: Sink) -> None:
+        self._emit, self._transport, self._framing, self._template = sink
+
+    def drain(self, now: float) -> Write | None:
+        """Emits the new tokens as one delta, and returns any bytes that are to be written."""
+        emit, transport, framing = self._emit, self._transport, self._framing
+        if emit is None:
+            self.wake()
+            return None
+        data = None
+        try:
+            if self._advance(now):
+                text, is_text = self._text or self._reasoning, not self._reasoning
+                is_one_string = text and (is_text or not self._text)
+                # The first chunk and the last have more fields than the template.
+                if self._template and is_one_string and self._start and not self.finish_reason:
+                    if self._affixes_are_for_text is not is_text:
+                        self._affixes = self._template(self._delta())
+                        self._affixes_are_for_text = is_text
+                    data = orjson.dumps(text).join(self._affixes)
+                else:
+                    data = emit(self._delta())
+        except Exception as error:
+            self._wake(error)
+            return None
+        if self.finish_reason or self.generation.error is not None:
+            self.wake()
+        if not data or transport is None:
+            return None
+        return transport, data.join(framing(len(data)))
+
+    def wake(self) -> None:
+        self._wake(None)
+
+    def _schedule(self) -> None:
+        self._flusher.add(self)
+
+    def _advance(self, now: float) -> bool:
+        """Detokenizes and parses the new tokens. Returns False if nothing has changed."""
+        generation, detokenizer = self.generation, self.detokenizer
+        start = detokenizer.token_count
+        new = generation.tokens[start:]
+        if not new and not generation.finish:
+            return False
+        self._start, self._text = start, detokenizer.feed(new)
+        if generation.finish or detokenizer.stopped:
+            self._text += detokenizer.flush()
+            stopped = detokenizer.stopped or generation.finish == pb.FINISH_STOP
+            self.finish_reason = "stop" if stopped else "length"
+        chunks = self._chunks
+        chunks.tokens += detokenizer.token_count - start
+        if not start:
+            self._text = self._echo + self._text
+            self._meter.count_prompt(generation)
+            self._meter.count_first_token(now)
+        elif new:
+            chunks.gaps_s.append(now - self._last_chunk_at)
+        self._last_chunk_at = now
+        if self._parser is not None:
+            parsed = self._parser.feed(self._text, last=self.finish_reason is not None)
+            self._text, self._reasoning = parsed.content, parsed.reasoning
+            self._tool_calls = parsed.calls
+            if parsed.calls and self.finish_reason == "stop":
+                self.finish_reason = "tool_calls"
+        return True
+
+    def _delta(self) -> Delta:
+        return Delta(
+            self._index,
+            self.generation,
+            self._start,
+            self.detokenizer.token_count,
+            self._text,
+            self._reasoning,
+            self._tool_calls,
+            self.finish_reason,
+            self.detokenizer.stopped_by,
+        )
+
+
+class PromptOnlyStream(ChoiceStream):
+    """A choice with `max_tokens` 0: echoes the prompt, and drops the one generated token."""
+
+    __slots__ = ()
+
+    def _advance(self, now: float) -> bool:
+        if not self.generation.finish:
+            return False
+        self._meter.count_prompt(self.generation)
+        self._text, self.finish_reason = self._echo, "length"
+        return True

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import (
     NoOpValues,
     StrictModel,
@@ -171,10 +172,10 @@ class Chat(StrictModel):
         if taken := self.chat_template_kwargs.keys() & _OWN_VARIABLES:
             raise invalid("chat_template_kwargs", f"{min(taken)} is a field of the request itself")
 
-    def template_variables(self) -> Json:
+    def render(self, tokenizer: Tokenizer) -> str:
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         asks = self.add_generation_prompt is not False and not self.continue_final_message
-        return {
+        variables = {
             **effort,
             **self.chat_template_kwargs,
             "messages": [message.for_template() for message in self.messages],
@@ -182,6 +183,7 @@ class Chat(StrictModel):
             "documents": self.documents,
             "add_generation_prompt": asks,
         }
+        return tokenizer.render_chat(variables, open_ended=self.continue_final_message)
 
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}

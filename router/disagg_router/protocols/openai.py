@@ -1,13 +1,33 @@
-"""The body of each route."""
+"""The fields and response envelope that OpenAI's completions and chat routes share."""
 
-from typing import Annotated, ClassVar, TypeAlias
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, TypeAlias
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+import orjson
+from pydantic import BeforeValidator, Field
 
+from disagg_api.errors import RequestError
 from disagg_api.spec import MAX_TOKENS
-from disagg_router.grammar.spec import GrammarSpec, calls_schema
-from disagg_router.protocols.messages import Chat, NamedTool, ToolChoice
-from disagg_router.protocols.structured_outputs import Constrained, json_source
+from disagg_router.protocols.base import (
+    Affixes,
+    Delta,
+    GenerationRequest,
+    RequestBody,
+    ResponseContext,
+    ResponseFormatter,
+    SamplingParams,
+    Summary,
+    Usage,
+)
+from disagg_router.protocols.messages import Json
+from disagg_router.protocols.openai_logprobs import (
+    LogprobFormatter,
+    scored_prompt,
+)
+from disagg_router.protocols.structured_outputs import Constrained
 from disagg_router.validation import NoOpValues, StrictModel, invalid
 
 MAX_CHOICES = 128
@@ -16,6 +36,8 @@ MAX_STOP_CHARS = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+_DONE = b"data: [DONE]\n\n"
+_PLACEHOLDER = "\0"
 
 TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 32)]
 TokenCount: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
@@ -29,10 +51,6 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _false_as_none(value: object) -> object:
-    return None if value is False else value
-
-
 class StreamOptions(StrictModel):
     no_op_values: ClassVar[NoOpValues] = {"include_obfuscation": (False,)}
 
@@ -40,9 +58,7 @@ class StreamOptions(StrictModel):
     continuous_usage_stats: bool = False
 
 
-class OpenAIRequest(Constrained):
-    """What both generating routes take."""
-
+class OpenAIRequest(Constrained, RequestBody):
     no_op_values: ClassVar[NoOpValues] = {
         "length_penalty": (1,),
         "best_of": (1,),
@@ -59,13 +75,13 @@ class OpenAIRequest(Constrained):
     max_completion_tokens: TokenCount | None = None
     min_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=1 << 31)
-    min_p: float = Field(0.0, ge=0, le=1)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=1 << 31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: LogitBias = Field({}, max_length=MAX_LOGIT_BIASES)
     prompt_logprobs: TopCount | None = None
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
@@ -98,11 +114,6 @@ class OpenAIRequest(Constrained):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
-    def top_count(self) -> int | None:
-        """How many of the likeliest tokens to report. None: no logprobs at all."""
-        raise NotImplementedError
-
-    @property
     def echoes(self) -> bool:
         return False
 
@@ -124,132 +135,105 @@ class OpenAIRequest(Constrained):
                 other = "ignore_eos" if self.ignore_eos else "min_tokens"
                 raise invalid(other, f"{name} decides where the answer ends; send only one")
 
-
-def _as_prompts(value: object) -> object:
-    is_one = not isinstance(value, list) or not value or not isinstance(value[0], str | list)
-    return [value] if is_one else value
-
-
-def _prompt_kind(value: object) -> str | None:
-    if isinstance(value, str):
-        return "<text>"
-    return "<ids>" if isinstance(value, list) else None
-
-
-Prompt: TypeAlias = Annotated[
-    Annotated[str, Field(min_length=1), Tag("<text>")]
-    | Annotated[list[TokenId], Field(min_length=1, fail_fast=True), Tag("<ids>")],
-    Discriminator(
-        _prompt_kind,
-        custom_error_type="prompt",
-        custom_error_message="must be a string, a list of token ids, or a list of either",
-    ),
-]
+    def _request_with(self, **own_fields: Any) -> GenerationRequest:
+        """Adds the shared fields. Those that are named as in the neutral request carry over."""
+        shared = {name: getattr(self, name) for name in _SHARED_FIELDS}
+        given = self.model_fields_set.intersection(SamplingParams._fields)
+        converted: dict[str, Any] = {
+            "max_tokens": self.token_limit,
+            "sampling": {name: getattr(self, name) for name in given},
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+            "constraint": next(iter(self.constraints()), None),
+        }
+        return GenerationRequest(**shared | converted | own_fields)
 
 
-class CompletionRequest(OpenAIRequest):
-    no_op_values: ClassVar[NoOpValues] = {
-        **OpenAIRequest.no_op_values,
-        "suffix": ("",),
-        "detokenize": (True,),
-        "return_context_logits": (False,),
+_SHARED_FIELDS = OpenAIRequest.model_fields.keys() & GenerationRequest.__dataclass_fields__.keys()
+
+
+class OpenAIFormatter(ResponseFormatter):
+    def __init__(
+        self, body: OpenAIRequest, request: GenerationRequest, context: ResponseContext, kind: str
+    ) -> None:
+        super().__init__(request)
+        options = body.stream_options
+        self._top, self._prompt_top = request.logprobs, request.prompt_logprobs
+        self._with_token_ids = body.return_token_ids
+        self._reports_tokens = self._with_token_ids or self._top is not None
+        self._include_usage = options.include_usage
+        self._running_usage = context.usage if options.continuous_usage_stats else None
+        self._stop_token_ids = frozenset(request.stop_token_ids)
+        self._logprobs = LogprobFormatter(context.spelled_bytes, context.shown_bytes)
+        created = int(time.time())
+        self._head = {"id": context.id, "object": kind, "created": created, "model": context.model}
+
+    def full_response(self, choices: Sequence[Delta], summary: Summary) -> bytes:
+        return orjson.dumps(self._body(choices, summary.usage) | _stats(summary))
+
+    def stream_start(self) -> bytes:
+        return b""
+
+    def stream_delta(self, delta: Delta) -> bytes:
+        is_midway = delta.start and not delta.finish_reason
+        if is_midway and not (delta.text or delta.reasoning or self._reports_tokens):
+            return b""
+        return sse(self._body((delta,), self._running_usage() if self._running_usage else None))
+
+    def stream_end(self, summary: Summary) -> bytes:
+        if self._include_usage or self.return_stats:
+            return sse(self._body((), summary.usage) | _stats(summary)) + _DONE
+        return _DONE
+
+    def stream_error(self, error: RequestError) -> bytes:
+        return sse(error.openai_body())
+
+    @property
+    def has_template(self) -> bool:
+        return not (self._reports_tokens or self._running_usage)
+
+    def template(self, delta: Delta) -> Affixes:
+        blank = replace(
+            delta, text=delta.text and _PLACEHOLDER, reasoning=delta.reasoning and _PLACEHOLDER
+        )
+        before, _, after = sse(self._body((blank,), None)).rpartition(orjson.dumps(_PLACEHOLDER))
+        return before, after
+
+    @abstractmethod
+    def _add_output(self, choice: Json, delta: Delta) -> None:
+        """Adds the route's own form of the text, and then `logprobs`."""
+
+    def _body(self, deltas: Sequence[Delta], usage: Usage | None) -> Json:
+        choices = [self._choice(delta) for delta in deltas]
+        return {**self._head, "choices": choices, "usage": usage and _usage(usage)}
+
+    def _choice(self, delta: Delta) -> Json:
+        choice: Json = {"index": delta.index}
+        self._add_output(choice, delta)
+        choice["finish_reason"] = delta.finish_reason
+        if delta.finish_reason:
+            cause = delta.stop_reason
+            is_asked_for = isinstance(cause, str) or cause in self._stop_token_ids
+            choice["stop_reason"] = cause if is_asked_for else None
+        if self._with_token_ids:
+            choice["token_ids"] = delta.token_ids
+        if self._prompt_top is not None and delta.start == 0:
+            scored = scored_prompt(delta)
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(scored, self._prompt_top)
+        return choice
+
+
+def sse(payload: Json) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(payload)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
 
-    prompt: Annotated[
-        list[Prompt], Field(max_length=MAX_CHOICES, fail_fast=True), BeforeValidator(_as_prompts)
-    ]
-    add_special_tokens: bool = True
-    echo: bool = False
-    logprobs: Annotated[TopCount | None, BeforeValidator(_false_as_none)] = None
 
-    @property
-    def prompt_count(self) -> int:
-        return len(self.prompt)
-
-    @property
-    def token_limit(self) -> int:
-        """OpenAI's default for this route is 16."""
-        limit = super().token_limit
-        return max(16, self.min_tokens) if limit is None else limit
-
-    @property
-    def top_count(self) -> int | None:
-        return self.logprobs
-
-    @property
-    def echoes(self) -> bool:
-        return self.echo
-
-
-class ChatCompletionRequest(OpenAIRequest, Chat):
-    no_op_values: ClassVar[NoOpValues] = {
-        **OpenAIRequest.no_op_values,
-        "echo": (False,),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "store": (False,),
-        "service_tier": ("auto", "default"),
-        "verbosity": ("medium",),
-        "prompt_cache_retention": ("in_memory",),
-        **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
-        **dict.fromkeys(("chat_template", "prompt_cache_options", "prompt_token_ids"), ()),
-    }
-
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    # More labels for the caller's own use.
-    metadata: dict[str, str] | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-
-    @property
-    def top_count(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
-
-    @property
-    def requires_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
-
-    def constraints(self) -> list[tuple[str, GrammarSpec]]:
-        """A format is for content, and an answer that must be a call has none."""
-        if self.requires_call:
-            return [("tool_choice", self._required_calls())]
-        return super().constraints()
-
-    def check_combinations(self) -> None:
-        self.check_chat()
-        if self.top_logprobs and not self.logprobs:
-            raise invalid("top_logprobs", "needs logprobs to be true")
-        super().check_combinations()
-
-    def _required_calls(self) -> GrammarSpec:
-        functions, one = [tool.function for tool in self.tools], not self.parallel_tool_calls
-        if isinstance(self.tool_choice, NamedTool):
-            name, one = self.tool_choice.function.name, True
-            functions = [function for function in functions if function.name == name]
-        if not functions:
-            raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
-        return json_source(calls_schema({f.name: f.parameters for f in functions}, only_one=one))
-
-
-class TokenizeText(StrictModel):
-    model: str | None = None
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class TokenizeChat(Chat):
-    model: str | None = None
-    return_token_strs: bool = False
-
-    def check_combinations(self) -> None:
-        self.check_chat()
-
-
-class Detokenize(StrictModel):
-    model: str | None = None
-    tokens: list[TokenId] = Field(fail_fast=True)
+def _stats(summary: Summary) -> Json:
+    return {} if summary.stats is None else {"stats": summary.stats}

@@ -1,12 +1,11 @@
 """Log probabilities in the shapes of OpenAI's two routes, and of vLLM's `prompt_logprobs`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.protocols.base import Delta
 
-# Of all a request's prompts, and of all the choices in a whole reply. Each is an entry in memory.
-MAX_LOGPROBS = 1 << 20
 # JSON has no infinity. This is what OpenAI gives in its place.
 LEAST_LOGPROB = -9999.0
 
@@ -77,8 +76,13 @@ class LogprobFormatter:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._spelled[token])
 
 
-def scored_prompt(prompt: Sequence[int], entries: Sequence[pb.Logprobs]) -> Scored:
-    return zip(prompt, (None, *entries), strict=True)
+def scored_output(delta: Delta) -> Scored:
+    return zip(delta.token_ids, delta.logprobs, strict=True)
+
+
+def scored_prompt(delta: Delta) -> Scored:
+    generation = delta.generation
+    return zip(generation.request.prompt, (None, *generation.prompt_logprobs), strict=True)
 
 
 def _likeliest(entry: pb.Logprobs, top: int) -> Iterator[tuple[int, float]]:

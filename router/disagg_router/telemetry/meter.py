@@ -14,6 +14,7 @@ from disagg_api.tracing import start_span, traceparent_of
 from disagg_router.dispatch.alarm import loop_time
 from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.timeline import Phase, Timeline
+from disagg_router.protocols.base import RequestBody, Usage
 from disagg_router.telemetry.metrics import Metrics
 from disagg_router.telemetry.request_log import RequestLog, time_stats, work_stats
 
@@ -34,30 +35,34 @@ class Telemetry:
     router_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-class Answering(Protocol):
+class RequestOutput(Protocol):
     @property
     def generations(self) -> Sequence[Generation]: ...
 
     @property
     def finish_reasons(self) -> list[str]: ...
 
-    def usage(self) -> dict[str, Any]: ...
+    def usage(self) -> Usage: ...
 
 
 class RequestMeter:
     def __init__(
-        self, telemetry: Telemetry, headers: Mapping[str, str], tenant: bytes, *, chat: bool
+        self,
+        telemetry: Telemetry,
+        headers: Mapping[str, str],
+        tenant: bytes,
+        protocol: type[RequestBody],
     ) -> None:
         self._tenant = tenant
-        self.id = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
+        self.id = f"{protocol.id_prefix}-{secrets.token_hex(16)}"
         self.arrived_at = loop_time()
         # Set once the request has been given to the dispatcher.
-        self.answer: Answering | None = None
+        self.output: RequestOutput | None = None
         self.chunks = telemetry.metrics.chunks
         self._telemetry, self._metrics = telemetry, telemetry.metrics
         # The loop's clock may tick only once a millisecond, which is too coarse between tokens.
         self._arrived_exactly, self._arrived_unix_s = time.monotonic(), time.time()
-        self._operation = "chat" if chat else "text_completion"
+        self._operation = protocol.operation
         name = f"{self._operation} {telemetry.model}"
         self._span = start_span(telemetry.tracer, name, headers.get("traceparent", ""))
         self._client_text: dict[str, str] = {}
@@ -71,9 +76,9 @@ class RequestMeter:
     def traceparent(self) -> str:
         return traceparent_of(self._span)
 
-    def usage(self) -> dict[str, Any]:
-        assert self.answer is not None
-        return self.answer.usage()
+    def usage(self) -> Usage:
+        assert self.output is not None
+        return self.output.usage()
 
     def note_prompt(self, text: str) -> None:
         self._client_text["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
@@ -93,22 +98,22 @@ class RequestMeter:
 
     def stats(self) -> dict[str, Any]:
         """So far. The phases are those of the choice that ended last."""
-        answer = self.answer
+        output = self.output
         timeline = Timeline(self.arrived_at)
-        if answer is not None:
-            timeline = max(answer.generations, key=lambda each: each.ended_at).timeline
+        if output is not None:
+            timeline = max(output.generations, key=lambda each: each.ended_at).timeline
         stats = {"id": self.id} | time_stats(timeline, loop_time(), self._arrived_unix_s)
         if self._span is not None:
             stats["trace_id"] = f"{self._span.get_span_context().trace_id:032x}"
-        if answer is None:
+        if output is None:
             return stats
-        usage = answer.usage()
+        usage = output.usage()
         return stats | {
-            "finish_reasons": answer.finish_reasons,
-            "prompt_tokens": usage["prompt_tokens"],
-            "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
-            "output_tokens": usage["completion_tokens"],
-            **work_stats(answer.generations),
+            "finish_reasons": output.finish_reasons,
+            "prompt_tokens": usage.prompt_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "output_tokens": usage.output_tokens,
+            **work_stats(output.generations),
         }
 
     def end(self, outcome: str) -> None:
@@ -116,7 +121,7 @@ class RequestMeter:
         self._metrics.requests.labels(outcome).inc()
         if outcome == "ok":
             self._metrics.total.observe(time.monotonic() - self._arrived_exactly)
-        if self.answer is not None:
+        if self.output is not None:
             for phase, times in stats["phases"].items():
                 self._metrics.phases.labels(phase).observe(times["us"] / 1e6)
         self._count_traffic(outcome, stats["phases"])
@@ -126,11 +131,11 @@ class RequestMeter:
 
     def _count_traffic(self, outcome: str, phases: dict[str, Any]) -> None:
         traffic = self._telemetry.traffic
-        if self.answer is None:
+        if self.output is None:
             # It was refused unread, so it counts as one choice.
             traffic.turned_away += outcome == Code.OVERLOADED.value
             return
-        generations = self.answer.generations
+        generations = self.output.generations
         begun = sum(bool(generation.tokens) for generation in generations)
         traffic.overhead_s += begun * sum(phases[p]["us"] for p in _OVERHEAD if p in phases) / 1e6
         if outcome in _TURNED_AWAY:

@@ -1,6 +1,7 @@
 """The sampling values for requests that give none: the spec's, or else the model's own."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
@@ -13,7 +14,7 @@ from disagg_api.spec.router import SamplingDefaults
 _FIELDS = [name for name in SamplingDefaults.model_fields if name != "use_generation_config"]
 
 
-def sampling_defaults(folder: Path, settings: SamplingDefaults) -> dict[str, float]:
+def sampling_defaults(folder: Path, settings: SamplingDefaults) -> dict[str, Any]:
     """Raises ConfigError."""
     path = folder / "generation_config.json"
     config = read_json(path) if settings.use_generation_config and path.is_file() else {}

@@ -1,0 +1,112 @@
+"""OpenAI's /v1/chat/completions."""
+
+from typing import ClassVar
+
+from disagg_router.grammar.spec import GrammarSpec, calls_schema
+from disagg_router.protocols.base import Delta, GenerationRequest, ResponseContext
+from disagg_router.protocols.messages import Chat, Json, NamedTool, ToolChoice
+from disagg_router.protocols.openai import OpenAIFormatter, OpenAIRequest, TopCount, sse
+from disagg_router.protocols.openai_logprobs import scored_output
+from disagg_router.protocols.structured_outputs import json_source
+from disagg_router.validation import NoOpValues, invalid
+
+_ASSISTANT = {"role": "assistant", "refusal": None}
+
+
+class ChatCompletionRequest(OpenAIRequest, Chat):
+    path = "/v1/chat/completions"
+    id_prefix = "chatcmpl"
+    operation = "chat"
+    no_op_values: ClassVar[NoOpValues] = {
+        **OpenAIRequest.no_op_values,
+        "echo": (False,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "store": (False,),
+        "service_tier": ("auto", "default"),
+        "verbosity": ("medium",),
+        "prompt_cache_retention": ("in_memory",),
+        **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
+        **dict.fromkeys(("chat_template", "prompt_cache_options", "prompt_token_ids"), ()),
+    }
+
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    # More labels for the caller's own use.
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def constraints(self) -> list[tuple[str, GrammarSpec]]:
+        """A format is for content, and an answer that must be a call has none."""
+        if self.requires_call:
+            return [("tool_choice", self._required_calls())]
+        return super().constraints()
+
+    def check_combinations(self) -> None:
+        self.check_chat()
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true")
+        super().check_combinations()
+
+    def to_request(self) -> GenerationRequest:
+        return self._request_with(
+            prompt=self,
+            add_special_tokens=self.add_special_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            tool_choice="required" if self.requires_call else self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def formatter(self, request: GenerationRequest, context: ResponseContext) -> OpenAIFormatter:
+        return ChatFormatter(self, request, context)
+
+    def _required_calls(self) -> GrammarSpec:
+        functions, one = [tool.function for tool in self.tools], not self.parallel_tool_calls
+        if isinstance(self.tool_choice, NamedTool):
+            name, one = self.tool_choice.function.name, True
+            functions = [function for function in functions if function.name == name]
+        if not functions:
+            raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
+        return json_source(calls_schema({f.name: f.parameters for f in functions}, only_one=one))
+
+
+class ChatFormatter(OpenAIFormatter):
+    def __init__(
+        self, body: ChatCompletionRequest, request: GenerationRequest, context: ResponseContext
+    ) -> None:
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        super().__init__(body, request, context, kind)
+        self._opened_choices = request.n if request.stream and request.n > 1 else 0
+
+    def stream_start(self) -> bytes:
+        """Opens the choices in order, because OpenAI's client numbers them as they first appear."""
+        empty: Json = {"delta": _ASSISTANT, "logprobs": None, "finish_reason": None}
+        if self._with_token_ids:
+            empty["token_ids"] = []
+        return b"".join(
+            sse({**self._head, "choices": [{"index": index, **empty}], "usage": None})
+            for index in range(self._opened_choices)
+        )
+
+    def _add_output(self, choice: Json, delta: Delta) -> None:
+        message: Json = {} if delta.start or self._opened_choices else dict(_ASSISTANT)
+        message["content"] = delta.text or (None if delta.tool_calls or delta.reasoning else "")
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [
+                ({"index": index} if self.stream else {})
+                | {"id": id_, "type": "function", "function": {"name": name, "arguments": text}}
+                for index, (name, text, id_) in enumerate(delta.tool_calls)
+            ]
+        choice["delta" if self.stream else "message"], choice["logprobs"] = message, None
+        if self._top is not None:
+            choice["logprobs"] = self._logprobs.for_chat(scored_output(delta), self._top)
