@@ -1,4 +1,4 @@
-"""How the router learns where workers are."""
+"""Service discovery: the source of worker addresses."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -17,19 +17,14 @@ class Endpoint:
 
 
 class Discovery(Protocol):
-    """A source of endpoints."""
-
     def watch(self) -> AsyncIterator[frozenset[Endpoint]]:
         """Yield the whole set of endpoints, at once and then after each change."""
 
 
 class StaticDiscovery:
-    """A list of endpoints that never changes."""
-
     def __init__(self, endpoints: Iterable[Endpoint]) -> None:
         self._endpoints = frozenset(endpoints)
 
     async def watch(self) -> AsyncIterator[frozenset[Endpoint]]:
-        """Yield the endpoints once, then wait until cancelled."""
         yield self._endpoints
         await asyncio.Event().wait()

@@ -115,7 +115,7 @@ def _stop_on_signal(dispatcher: Dispatcher) -> asyncio.Event:
 
 
 def _load_in_background(spec: Spec) -> Future[Tokenizer]:
-    """On a daemon thread, so that a slow download holds up neither the probes nor the exit."""
+    """Loads the tokenizer on a daemon thread, so a slow download blocks neither probes nor exit."""
     loaded: Future[Tokenizer] = Future()
     loaded.set_running_or_notify_cancel()
 
@@ -131,7 +131,7 @@ def _load_in_background(spec: Spec) -> Future[Tokenizer]:
 
 
 def _return_large_buffers() -> None:
-    """Left to itself, glibc keeps freed buffers of up to 32 MiB, in a heap for each thread."""
+    """Lowers glibc's mmap threshold, or it keeps freed buffers of up to 32 MiB in each arena."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 

@@ -1,4 +1,4 @@
-"""Reads a JSON body into a model that ignores nothing, and explains the first mistake."""
+"""Strict validation of JSON bodies, with an error that names the first wrong field."""
 
 import codecs
 import difflib
@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from disagg_api.errors import Code, RequestError
 
 MAX_QUOTED_CHARS = 80
-# Beyond those of one prompt of token ids that fills the context.
+# Allowed on top of one prompt of token ids that fills the context.
 MAX_JSON_VALUES = 1 << 18
 MAX_JSON_DEPTH = 64
 
@@ -21,7 +21,7 @@ NoOpValues: TypeAlias = Mapping[str, tuple[object, ...]]
 
 
 def quoted(text: str) -> str:
-    """A client's words, short enough to repeat in an error."""
+    """Quotes a client's text, shortened for an error message."""
     return repr(text[:MAX_QUOTED_CHARS])
 
 
@@ -64,7 +64,7 @@ class StrictModel(BaseModel):
 
 
 def field_error(name: str, problem: str) -> PydanticCustomError:
-    """For a model's validator to raise about one of its fields."""
+    """Builds the error that a model validator raises about one of its fields."""
     return PydanticCustomError("field", "{problem}", {"problem": problem, "field": name})
 
 
@@ -97,7 +97,7 @@ def load_json(raw: bytearray, max_seq_len: int) -> object:
 
 
 def check_depth(value: object, levels: int = MAX_JSON_DEPTH) -> None:
-    """Schemas and template variables are free-form, and what reads them recurses."""
+    """Limits the nesting of free-form JSON, since the code that reads it recurses."""
     if isinstance(value, dict | list):
         if levels == 0:
             raise ValueError(f"nests more than {MAX_JSON_DEPTH} levels deep; flatten it")

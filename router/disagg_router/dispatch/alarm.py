@@ -1,4 +1,4 @@
-"""One timer for whatever is due next, so that nothing has to poll."""
+"""A timer that keeps only its earliest deadline, so that nothing has to poll."""
 
 import asyncio
 import math

@@ -1,4 +1,4 @@
-"""The generations that are on a decode worker, each from its Submit to its last output.
+"""Running attempts: each is one Submit to a decode worker, followed to its last output.
 
 An attempt counts in its workers' load from `begin` until `_close`, and at no other time.
 """
@@ -36,7 +36,6 @@ class Attempts:
         retry: Callable[[Generation, float], None],
         slots_changed: Callable[[Share], None],
     ) -> None:
-        """`retry` gets each generation that needs another attempt, and the time."""
         self._slots_changed = slots_changed
         self._pause_timeout_s = seconds(settings.pause_timeout)
         self._fleet = fleet
@@ -78,15 +77,14 @@ class Attempts:
             self._close(attempt)
 
     def pause(self, generation: Generation) -> None:
-        """Takes it off its worker, where its blocks stay cached, to make room for another."""
+        """Preempts a generation to free its slot. Its blocks stay in the worker's prefix cache."""
         self.cancel(generation)
         generation.is_paused = bool(generation.tokens)
         generation.pauses += generation.is_paused
         generation.timeline.requeued(generation.last_token_at, for_lack_of_room=True)
 
     def check_heartbeats(self, now: float) -> None:
-        """Retries those that their workers seem to have lost. It counts calls and not seconds, so
-        that a router which was frozen blames nobody."""
+        """Retries lost attempts. Counts checks, not seconds, so a frozen router blames nobody."""
         for attempt in list(self.running.values()):
             if now - attempt.generation.last_token_at < ROLL_CALL_S:
                 attempt.missed_heartbeats = 0
@@ -102,7 +100,7 @@ class Attempts:
     # ---- What workers send ----
 
     def on_outputs(self, worker: Worker, frame: pb.WorkerFrame, now: float) -> None:
-        """An unknown id is normal: the output crossed our cancel."""
+        """Applies a frame's outputs. An unknown id is normal: the output crossed our cancel."""
         attempts, decoding = worker.attempts, worker.decoding
         # A slice is a plain list, and far quicker to walk than the message's own.
         for attempt_id, token in zip(frame.next_ids[:], frame.next_token_ids[:], strict=True):
@@ -134,7 +132,7 @@ class Attempts:
             self._on_failure(attempt, error, attempt.decode.incarnation, now)
             return
         if output.HasField("stats"):
-            # A part of the frame would keep all of it alive.
+            # Copied, because a reference into the frame would keep all of it alive.
             generation.records[-1].stats.CopyFrom(output.stats)
         if has_tokens := bool(output.token_ids):
             if attempt.pending_prefill:
@@ -236,7 +234,7 @@ class Attempts:
 
 
 def _blamed(attempt: Attempt, error: RequestError) -> Incarnation:
-    """Where a retryable error came from: decode reports all of prefill's as a failed hand-off."""
+    """Finds the worker at fault. Decode reports any prefill error as a failed hand-off."""
     prefill_incarnation = (
         attempt.pending_prefill.prefill_incarnation if attempt.pending_prefill else None
     )

@@ -1,4 +1,4 @@
-"""Takes each generation from admission to its end, through as many workers as that needs.
+"""The dispatcher: admission control, and each generation's lifecycle across workers.
 
 A generation that has not ended is in exactly one of two places: the `Queue`, or the `Attempts`.
 """
@@ -28,7 +28,7 @@ from disagg_router.dispatch.worker import State, Worker
 
 @dataclass(eq=False, slots=True)
 class Admission:
-    """One request's places in the queue, and later its generations."""
+    """One request's reserved queue slots, and later its generations."""
 
     slots: int
     client: Client
@@ -37,17 +37,12 @@ class Admission:
 
 
 class Dispatcher:
-    """While `run` runs:
-
-    with dispatcher.admit(len(jobs)) as admission:
-        generations = dispatcher.start(admission, jobs, notify)
-        ...  # Leaving the block cancels what has not ended.
-    """
+    """Entry point of this package. While `run` runs, call `start` inside an `admit` block."""
 
     def __init__(
         self, spec: Spec, dialer: Dialer, seed: int = 0, *, on_cluster: bool = False
     ) -> None:
-        """Routers with different seeds look at different workers first."""
+        """Takes a seed so that different routers sample different workers first."""
         self._settings = spec.router
         self.fleet = Fleet(spec, dialer, self, on_cluster)
         self.attempts = Attempts(
@@ -106,8 +101,8 @@ class Dispatcher:
         room = free + most - self.waiting - self._reserved_slots
         if slots <= room:
             return
-        # A full queue still takes a request that is within its client's share of all the places, or
-        # within its own share of that. Those over their shares are refused until they are not.
+        # A full queue still admits a request within its client's fair share of all slots, or within
+        # its own share of that.
         capacity = most + free + self.running
         fair = capacity / admitted.clients_with(share)
         is_modest = (
@@ -125,7 +120,7 @@ class Dispatcher:
     def admit(
         self, slots: int, client: Client = ANONYMOUS, priority: int = 0
     ) -> Iterator[Admission]:
-        """Reserve all of a request's places or none, before any work is spent on it."""
+        """Reserves all of a request's slots or none. Leaving the block cancels what still runs."""
         self.check_open()
         ceiling = priority if client.priority_ceiling is None else client.priority_ceiling
         share = Share.of(client.name, next(self._request_ids), max(priority, ceiling), priority)
@@ -152,10 +147,7 @@ class Dispatcher:
         *,
         arrived_at: float | None = None,
     ) -> list[Generation]:
-        """Turn the admission's places into generations, one for each job.
-
-        Each starts with this `notify`. The HTTP server gives each its own afterwards, in a `Relay`.
-        """
+        """Queues one generation for each engine request, in the admission's reserved slots."""
         if self._aborted is not None:
             raise RequestError(self._aborted.code, self._aborted.message)
         if self.fleet.max_seq_len is not None:
@@ -184,7 +176,7 @@ class Dispatcher:
         return admission.generations
 
     def cancel(self, generations: Sequence[Generation]) -> None:
-        """They get no more tokens, and neither a finish nor an error. Ended ones stay as is."""
+        """Stops generations with neither a finish nor an error. Ended ones are unchanged."""
         now = loop_time()
         for generation in generations:
             self._withdraw(generation)
@@ -230,7 +222,7 @@ class Dispatcher:
         self._queue.advance(now)
 
     def on_fleet_changed(self) -> None:
-        # Not at once: requests that this change gives back must get in ahead of the new ones.
+        # Deferred, so that the retries which this change causes get in ahead of new requests.
         if self.waiting:
             self._queue.alarm.ring_by(loop_time())
 

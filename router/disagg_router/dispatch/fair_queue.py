@@ -1,9 +1,8 @@
-"""The order in which waiting generations get a place on a decode worker.
+"""Fair queueing of generations for decode batch slots.
 
-The client that holds the fewest places goes first, and equals take turns. Within a client it is
-weighted fair queueing: a request is tagged with the client's clock, plus the tokens that it would
-hold with one more choice. So a short prompt overtakes a long one, until the clock has caught up
-with that one's tag.
+The client with the fewest slots goes first, and equals take turns. Within a client it is weighted
+fair queueing: a request's tag is the client's virtual clock, plus the tokens that it would hold
+with one more choice. So a short prompt overtakes a long one until the clock catches up.
 """
 
 import heapq
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from disagg_api.fairness import Ledger, Share
 from disagg_router.dispatch.generation import Generation
 
-# What a place costs, whatever the prompt.
+# The fixed cost of a slot, added to the prompt's length.
 SLOT_TOKENS = 256
 # As on the workers: requests age by this much of their fair share of what is placed.
 AGEING_RATE = 0.5
@@ -28,7 +27,7 @@ class _Tag(NamedTuple):
 
 @dataclass(slots=True)
 class _ClientQueue:
-    """One client's. The heap may also have tags that have since been replaced."""
+    """One client's waiting requests. Stale heap tags are removed lazily."""
 
     # When it began to wait, or was last served.
     turn: int
@@ -38,7 +37,7 @@ class _ClientQueue:
     heap: list[_Tag] = field(default_factory=list)
 
     def first_of(self, request: int) -> Generation:
-        """Choices are placed in their order, so a paused one comes before one that never ran."""
+        """Returns the earliest choice, so a paused one comes before one that never ran."""
         return self.choices[request][min(self.choices[request])]
 
     def head(self) -> Generation:
@@ -75,7 +74,7 @@ class FairQueue:
                 del self._queues[share.client]
 
     def retag(self, share: Share) -> None:
-        """Call it when the places that a request holds have changed."""
+        """Recomputes a request's tag, after the number of slots that it holds has changed."""
         self._head = None
         if (queue := self._queues.get(share.client)) is None or share.request not in queue.choices:
             return
@@ -105,7 +104,7 @@ def _size(generation: Generation) -> int:
 
 
 class Client(NamedTuple):
-    # Equal for the requests that have one share between them. It is never a key or a user's text.
+    # An opaque id for the requests that share one fair share. Never a key or a user's text.
     name: bytes = b""
     # The most urgent `priority` that counts against other clients. Lower is sooner, as in vLLM.
     priority_ceiling: int | None = None

@@ -1,4 +1,4 @@
-"""Keeps a session with each discovered worker, and knows the state of the whole."""
+"""The fleet: a gRPC session with each discovered worker, and the deployment's health."""
 
 import asyncio
 import logging
@@ -31,8 +31,8 @@ from disagg_router.dispatch.worker import State, Worker
 FIRST_RECONNECT_S = 0.05
 MAX_RECONNECT_S = 0.5
 GREETING_TIMEOUT_S = 5.0
-# Taking stock reads every worker. A larger fleet waits for a change for each so many workers, or
-# for this long. Placement sees at once that a worker is no longer ready.
+# A refresh reads every worker, so a large fleet debounces it: until one change for each so many
+# workers, or this long. Placement still sees at once that a worker is not ready.
 WORKERS_PER_CHANGE = 32
 REFRESH_DELAY_S = 0.1
 
@@ -43,7 +43,7 @@ class Listener(Protocol):
     def on_outputs(self, worker: Worker, frame: pb.WorkerFrame) -> None: ...
 
     def on_worker_failed(self, worker: Worker, error: RequestError) -> None:
-        """Nothing more will come of the worker's attempts."""
+        """Reports that all of the worker's attempts are lost."""
 
     def on_fleet_changed(self) -> None: ...
 
@@ -65,7 +65,7 @@ class Fleet:
         self.prefix_index = PrefixIndex()
         self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
-        # The least among the decode workers that are ready, or that last were.
+        # The minimum over the decode workers that are ready, or that last were.
         self.max_seq_len: int | None = None
         # The model that the deployment serves, and the digest of the router's tokenizer.
         self.source = pb.ModelSource()
@@ -86,7 +86,7 @@ class Fleet:
 
     @property
     def is_cache_aware(self) -> bool:
-        """With one worker of each role there is no choice, and nothing is hashed or reported."""
+        """Whether to route by prefix cache. One worker of each role leaves no choice to make."""
         return (
             self._by_cache
             and max(len(self.ready_workers.decodes), len(self.ready_workers.prefills)) > 1
@@ -102,7 +102,7 @@ class Fleet:
             self._alarm.cancel()
 
     def accepts_tokenizer(self, tokenizer: str) -> bool:
-        """Takes a digest. An empty one, on either side, is not known to differ."""
+        """Compares a tokenizer digest with the workers'. An empty one matches any."""
         return not tokenizer or self.source.tokenizer in ("", tokenizer)
 
     async def wait_for_other_tokenizer(self, digest: str) -> bytes:

@@ -1,22 +1,22 @@
-"""The ready decode workers that can take a request now, kept so that no request counts them."""
+"""Free batch slots on the ready decode workers, updated incrementally for O(1) placement."""
 
 import math
 from collections.abc import Sequence
 
 from disagg_router.dispatch.worker import Worker
 
-# How long a worker that other routers have filled is left alone.
+# How long to skip a worker that other routers have filled.
 COOLDOWN_S = 0.1
 
 
 class FreeSlots:
     def __init__(self) -> None:
-        # In all their batches together, by our own requests.
+        # Free slots over all decode workers, counting only this router's requests.
         self.total = 0
         self.open: list[Worker] = []
         self._positions: dict[Worker, int] = {}
         self._slots: dict[Worker, int] = {}
-        # Until when, soonest first.
+        # The end of each worker's cooldown, soonest first.
         self._cooling: dict[Worker, float] = {}
 
     def __contains__(self, decode: Worker) -> bool:
@@ -46,7 +46,7 @@ class FreeSlots:
         self._close(decode)
 
     def end_cooldowns(self, now: float) -> float:
-        """Ends the rests that are over, and tells when the next one will be."""
+        """Ends the cooldowns that have expired, and returns when the next one will."""
         while self._cooling:
             decode, until = next(iter(self._cooling.items()))
             if until > now:

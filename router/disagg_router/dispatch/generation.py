@@ -1,4 +1,4 @@
-"""One sequence to generate, and the tokens that it has so far."""
+"""One choice's engine request, its prompt's block hashes, and its progress across workers."""
 
 import copy
 import math
@@ -24,7 +24,7 @@ class HashScheme(NamedTuple):
 
 
 class PromptHashes:
-    """A prompt's keys under each scheme, as far as they have been worked out."""
+    """A prompt's prefix-cache keys under each hash scheme, computed incrementally."""
 
     def __init__(self, tokens: Sequence[int], salt: bytes) -> None:
         self.keys: dict[HashScheme, list[int]] = {}
@@ -33,7 +33,7 @@ class PromptHashes:
         self._last_hashes: dict[HashScheme, bytes] = {}
 
     def hash_more(self, schemes: Iterable[HashScheme]) -> bool:
-        """Does one turn's work, and tells whether all the keys are there."""
+        """Hashes one slice of the prompt, and returns whether all keys are now known."""
         return all(map(self._hash_more, schemes))
 
     def _hash_more(self, scheme: HashScheme) -> bool:
@@ -55,7 +55,7 @@ _FINISHES = (pb.FINISH_STOP, pb.FINISH_LENGTH)
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
-    """What the caller asks for. With no `max_tokens`, the answer may fill the context."""
+    """One sequence to generate. With no `max_tokens`, the output may fill the context."""
 
     prompt: Sequence[int]
     max_tokens: int | None
@@ -71,7 +71,7 @@ class EngineRequest:
 
 @dataclass(slots=True)
 class AttemptRecord:
-    """What remains of an attempt: its workers' addresses, and what the decode worker last told."""
+    """An attempt's worker addresses and last reported stats, kept for the request log."""
 
     decode: str
     prefill: str
@@ -79,7 +79,7 @@ class AttemptRecord:
 
 
 def output_limit(request: EngineRequest, max_seq_len: int) -> int:
-    """The most tokens that the job may generate. Raises if it does not fit the context."""
+    """Returns the most tokens that may be generated. Raises if they do not fit the context."""
     room = max_seq_len - len(request.prompt)
     wanted = request.max_tokens or max(request.min_tokens, 1)
     if wanted > room:
@@ -96,14 +96,14 @@ def output_limit(request: EngineRequest, max_seq_len: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Generation:
-    """A job's progress. `tokens` only grows, whichever workers produce it.
+    """An engine request's progress. `tokens` only grows, whichever workers produce it.
 
-    It ends once, with `finish` or with `error`. `notify` is called after each change, and must
-    not call back into the dispatcher.
+    It ends once, with `finish` or with `error`. `notify` is called after each change, and must not
+    call back into the dispatcher.
     """
 
     request: EngineRequest
-    # The choices of a request share one, and so the work of hashing it.
+    # Shared by the choices of a prompt, so that it is hashed once.
     prompt: PromptHashes
     notify: Callable[[], None]
     # Arrival order.
@@ -113,12 +113,12 @@ class Generation:
     # When waiting for a worker turns into an error.
     deadline: float = math.inf
     tokens: list[int] = field(default_factory=list)
-    # If the job's controls ask for them: for each token, and for each prompt token but the first.
+    # If requested: an entry for each output token, and for each prompt token but the first.
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[pb.Logprobs] = ()
     records: list[AttemptRecord] = field(default_factory=list)
     migrations: int = 0
-    # Times that this router took it off a worker, with tokens, and whether it has gone on since.
+    # This router's preemptions after the first token, and whether it has yet to resume.
     pauses: int = 0
     is_paused: bool = False
     last_token_at: float = 0.0
@@ -128,7 +128,7 @@ class Generation:
     error: RequestError | None = None
     # Fixed when it is first placed.
     max_tokens: int = 0
-    # That of the model which gave the first token. No other model may continue the answer.
+    # The fingerprint of the model that gave the first token. No other may continue the output.
     fingerprint: str = ""
     # None until an attempt fails, and again after each new token.
     history: RetryHistory | None = None
@@ -143,7 +143,6 @@ class Generation:
 
     @property
     def wants_prompt_logprobs(self) -> bool:
-        """They come with the first token."""
         controls = self.request.controls
         return controls is not None and controls.HasField("prompt_logprobs") and not self.tokens
 
@@ -159,7 +158,7 @@ class Generation:
         self.notify()
 
     def add(self, output: pb.Output, now: float) -> None:
-        """Takes its tokens, as far as there is room for them."""
+        """Appends the output's tokens, up to `max_tokens`."""
         room = self.max_tokens - len(self.tokens)
         self.tokens += output.token_ids[:room]
         if self.request.controls is not None:
@@ -167,7 +166,7 @@ class Generation:
         self.last_token_at = now
 
     def find_violation(self, output: pb.Output) -> str | None:
-        """Why no answer could be made with this as its next part."""
+        """Describes how the output breaks the worker protocol, or returns None."""
         count = len(output.token_ids)
         if output.finish and not (output.finish in _FINISHES and (count or self.tokens)):
             return "an end of an unknown kind, or before any token"
@@ -181,13 +180,13 @@ class Generation:
         return None
 
     def implied_finish(self) -> pb.Finish.ValueType:
-        """Tells a complete answer from a cut one when a worker did not live to say which."""
+        """Infers the finish reason when a worker was lost before it reported one."""
         if self.tokens and self.tokens[-1] in self.request.stop_token_ids:
             return pb.FINISH_STOP
         return pb.FINISH_LENGTH if len(self.tokens) >= self.max_tokens else pb.FINISH_NONE
 
     def to_submit(self) -> pb.Submit:
-        """The work that is left: what has been generated becomes part of the prompt."""
+        """Builds the Submit for the remaining work, replaying generated tokens as prompt."""
         done = len(self.tokens)
         submit = pb.Submit(
             token_ids=[*self.request.prompt, *self.tokens],

@@ -28,7 +28,7 @@ def running_health(ready_workers: ReadyWorkers, *, split: bool, allow_local: boo
         return Health(State.UNAVAILABLE, _none_ready(ready_workers, "decode"))
     unpaired = _unpaired(ready_workers) if split else []
     if len(unpaired) < len(ready_workers.decodes):
-        # A newcomer's first trial takes a moment, and placement prefers the others meanwhile.
+        # A new worker's trial transfer takes a moment, and placement prefers others meanwhile.
         unpaired = [decode for decode in unpaired if not decode.is_on_trial]
     if unpaired:
         reason = _why_unpaired(unpaired[0], ready_workers)
@@ -45,7 +45,7 @@ def running_health(ready_workers: ReadyWorkers, *, split: bool, allow_local: boo
 
 
 def start_up_obstacle(ready_workers: ReadyWorkers, *, split: bool) -> str | None:
-    """Why not every known worker is ready and paired, if that is so."""
+    """Names a worker that is not yet ready and paired, or returns None."""
     if not ready_workers.decodes:
         return _none_ready(ready_workers, "decode")
     for worker in ready_workers.listed:
@@ -66,7 +66,7 @@ def start_up_patience_s(ready_workers: ReadyWorkers) -> float:
 
 
 def handoff_failure(ready_workers: ReadyWorkers) -> str | None:
-    """What no pod's own probes can show: two ready workers that cannot work together."""
+    """Describes two ready workers that cannot work together, which no pod's probes can show."""
     if outsider := next((worker for worker in ready_workers.listed if worker.excluded), None):
         return _describe(outsider)
     one_of_each_model = {prefill.fingerprint: prefill for prefill in ready_workers.prefills}

@@ -1,8 +1,7 @@
-"""Which workers get a request. A policy reads the fleet and changes nothing in it.
+"""Load balancing: picks a request's decode and prefill workers, without changing the fleet.
 
-It compares a few candidates, however many workers there are. Faults come before cost: a decode
-worker that has not just failed this request is best, and then one that can have the prompt
-computed for it.
+A policy compares a few candidates, however many workers there are. Faults rank before cost: best is
+a decode worker that has not just failed this request, then one with a usable prefill worker.
 """
 
 from abc import ABC, abstractmethod
@@ -41,14 +40,14 @@ class Placement(NamedTuple):
     decode: Worker
     # None: the decode worker computes the prompt. If it has nearly all of it, it does so anyway.
     prefill: Worker | None
-    # Which of the two is expected to compute, and the tokens that it need not.
+    # The worker expected to compute the prompt, and the tokens that it has cached.
     computed_on: Worker
     cached_tokens: int
     cost: float
 
 
 class PlacementPolicy(ABC):
-    """One request's search for workers: the rules that hold under every policy."""
+    """One request's search for workers. Subclasses choose the candidates and their cost."""
 
     # How many decode workers without a fault are enough.
     choices: int
@@ -90,10 +89,11 @@ class PlacementPolicy(ABC):
         return self._best(options) if options else None
 
     def last_chance(self, decodes: Sequence[Worker], free_slots: FreeSlots) -> Placement | None:
-        """It depends on as few workers as it can, and on those that have lived longest. A worker
-        in a crash loop is always new and empty, and would otherwise be the first choice every
-        time. One that lives on and keeps failing the request comes last, or it would get all the
-        attempts that are left."""
+        """Places a suspected poison request on as few workers as possible, the longest-lived first.
+
+        A crash-looping worker is always new and empty, and would otherwise always win. One that
+        survives but keeps failing the request comes last, or it would get every remaining attempt.
+        """
 
         def doubts(decode: Worker) -> tuple[bool, float]:
             return self._failed_on.count(
@@ -110,7 +110,8 @@ class PlacementPolicy(ABC):
         for decode in decodes:
             if decode.is_ready and fits(decode, self._generation):
                 prefill = self._prefill_for(decode) if self._hands_off else None
-                # Decode may round a begun answer's prompt otherwise, and a trial takes a moment.
+                # A replay waits for the trial transfer, since a local prefill may round
+                # differently.
                 waits = self._hands_off and bool(self._generation.tokens) and decode.is_on_trial
                 if prefill or (self._allow_local and not waits):
                     yield self._with_cost(decode, prefill)
@@ -143,7 +144,7 @@ class PlacementPolicy(ABC):
 
     @abstractmethod
     def _choose_prefill(self, decode: Worker) -> Worker | None:
-        """One of those without a drawback."""
+        """Picks among the prefill workers that fit the request and have not failed it."""
 
     def _with_cost(self, decode: Worker, prefill: Worker | None) -> Placement:
         return Placement(decode, prefill, prefill or decode, 0, 0)
@@ -162,8 +163,8 @@ class RoundRobin(PlacementPolicy):
 
 
 class ByCacheAndLoad(PlacementPolicy):
-    """The workers with the longest prefix compete with a few others, picked as if at random. So
-    routers that hold the same stale figures do not all rush to the one emptiest worker."""
+    """Cache-aware routing: the longest prefixes compete with a power-of-k-choices sample, so that
+    routers with the same stale loads do not all rush to the emptiest worker."""
 
     choices = BY_LOAD
     _holding_prefills: Sequence[Worker] = ()
@@ -235,6 +236,5 @@ def fits(decode: Worker, generation: Generation) -> bool:
 
 
 def _rotated(start: int, workers: Sequence[Worker]) -> Iterator[Worker]:
-    """All of them, in a circle."""
     total = len(workers)
     return (workers[place % total] for place in range(start, start + total))

@@ -1,4 +1,4 @@
-"""Which workers have the start of a prompt cached, by their own reports and our pending requests.
+"""The index of workers' prefix caches, built from their KV events and our pending requests.
 
 All of it is a hint: a worker decides for itself what it reuses, so a wrong entry costs only time.
 """
@@ -16,7 +16,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import HashScheme, PromptHashes
 from disagg_router.dispatch.worker import Worker
 
-# How many places in a prompt are noted while a worker computes it.
+# How many of a prompt's keys are indexed while a worker computes it.
 PENDING_KEYS = 16
 
 
@@ -86,8 +86,7 @@ class PrefixIndex:
     def add_pending(
         self, worker: Worker, prompt: PromptHashes, cached_tokens: int
     ) -> Callable[[], None]:
-        """Counts the prompt as cached while it is computed, so that a burst can share it.
-        Returns what takes that back."""
+        """Indexes a prompt that is being computed, so a burst can share it. Returns the undo."""
         if (cache := self._caches.get(worker)) is None:
             return lambda: None
         new = prompt.keys.get(cache.scheme, [])[cached_tokens // cache.scheme.block_tokens :]
@@ -118,7 +117,7 @@ class PrefixIndex:
     # ---- Looking up ----
 
     def match(self, prompt: PromptHashes) -> "PrefixMatch":
-        """A worker's prefix ends at the last key that it has. Sampling and windows leave gaps."""
+        """Finds each worker's longest prefix by its last key, since workers report with gaps."""
         levels = []
         for (size, _), keys in prompt.keys.items():
             seen = 0
@@ -131,7 +130,7 @@ class PrefixIndex:
 
 
 class PrefixMatch(NamedTuple):
-    """What the workers have of one prompt. It holds until the index next changes."""
+    """Each worker's cached prefix of one prompt. Valid until the index next changes."""
 
     source: PrefixIndex
     # Longest first: a number of tokens, and the workers that have just so many.
@@ -145,7 +144,7 @@ class PrefixMatch(NamedTuple):
         return 0
 
     def best(self, role: RoleName, start: int) -> Iterator[Worker]:
-        """Those that have the most come first. `start` picks where to begin among equals."""
+        """Yields workers by longest prefix. `start` rotates the order among equals."""
         for _, holders in self.levels:
             if holders := holders & self.source._roles[role]:
                 skipped = _lowest(holders, start % holders.bit_count())
@@ -154,7 +153,7 @@ class PrefixMatch(NamedTuple):
 
 
 def _lowest(mask: int, count: int) -> int:
-    """So many of its bits."""
+    """Returns the lowest `count` set bits of the mask."""
 
     def below(place: int) -> int:
         return mask & ((1 << place) - 1)

@@ -15,8 +15,7 @@ from disagg_router.dispatch.generation import Generation, output_limit
 from disagg_router.dispatch.placement import POLICIES, fits
 from disagg_router.dispatch.retries import decide_retry, without_cleared
 
-# A prompt may take the place of a waiting one of its client's that is this many times as long,
-# among so many of the newest.
+# A prompt may preempt one of its client's newest that is this many times as long and has no token.
 OVERTAKING_RATIO = 4
 OVERTAKING_CANDIDATES = 8
 
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Queue:
-    """Each leaves as an attempt, with an error, or by `remove`."""
+    """Holds each generation until it is placed, fails or is removed."""
 
     def __init__(self, settings: Router, fleet: Fleet, attempts: Attempts, seed: int) -> None:
         self._settings = settings
@@ -39,7 +38,7 @@ class Queue:
         self._paused: dict[int, Generation] = {}
         self._retrying: dict[int, Generation] = {}
         self._fair = FairQueue(attempts.slots)
-        # The head of `_fair`, once it is known that nobody has to make room for it.
+        # The head of `_fair`, once it is known that nothing can be preempted for it.
         self._blocked: Generation | None = None
         self.alarm = Alarm(self.advance)
 
@@ -52,7 +51,7 @@ class Queue:
 
     def add(self, generation: Generation, now: float) -> None:
         if (history := generation.history) is not None:
-            # A worker that had no room does not start the wait again.
+            # A rejection by a full worker does not restart the queue timeout.
             if history.last_error.code is not Code.OVERLOADED:
                 generation.deadline = now + self._timeout_s
             self._retrying[generation.number] = generation
@@ -94,7 +93,7 @@ class Queue:
             if not self._try(generation, now):
                 self._expire(generation, now)
             return
-        # A worker gives it back when its time is up.
+        # A worker returns a request as overloaded when its queue time is up.
         if history.last_error.code is Code.OVERLOADED and self._expire(generation, now):
             return
         decision = decide_retry(history, now)
@@ -110,7 +109,7 @@ class Queue:
         self._expire(generation, now)
 
     def _advance_head(self, head: Generation, now: float) -> bool:
-        """Whether it has left the fair queue."""
+        """Places, fails or sets aside the head. Returns whether it has left the fair queue."""
         fleet = self._fleet
         if not fleet.health.is_serving or fleet.max_seq_len is None:
             return False
@@ -126,7 +125,7 @@ class Queue:
             return True
         open_now = fleet.free_slots.open
         if head.tokens and any(d.is_on_trial or not fits(d, head) for d in open_now):
-            # Only some workers can go on with it, and the others must not stand idle for that.
+            # Only some workers can resume it, so set it aside to avoid head-of-line blocking.
             self.remove(head)
             self._retrying[head.number] = head
             return True

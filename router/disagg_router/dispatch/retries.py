@@ -23,7 +23,7 @@ RETURN_S = 5.0
 
 @dataclass(eq=False, slots=True)
 class Incarnation:
-    """What the router knows of one worker process."""
+    """One worker process, from its start to its death. A restart is a new incarnation."""
 
     id: str
     first_seen_at: float = 0.0
@@ -58,7 +58,7 @@ class RetryDecision(NamedTuple):
 
     error: RequestError | None = None
     not_before: float = 0.0
-    # One more death would fail it, so it must not share the fate of another such request.
+    # One more worker death would fail it, so it must not run beside another such request.
     last_chance: bool = False
 
 
@@ -85,7 +85,8 @@ def after_failure(
 
 
 def without_cleared(history: RetryHistory, now: float) -> RetryHistory:
-    """A worker that has outlived its suspicion may die later, but not of this request."""
+    """Drops the suspects that have survived, so that a later death is not blamed on this
+    request."""
     suspects = tuple(suspect for suspect in history.suspects if not _is_cleared(suspect, now))
     return replace(history, suspects=suspects)
 

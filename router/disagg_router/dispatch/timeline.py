@@ -1,4 +1,4 @@
-"""Where one generation's time went.
+"""A generation's latency breakdown.
 
 It is always in exactly one phase of the router's clock, so the phases add up to the whole. A
 worker's own durations only divide the wait for its first token, and are cut to fit in it.
@@ -14,7 +14,7 @@ from disagg_api.v1 import worker_pb2 as pb
 class Phase(StrEnum):
     # Reading, checking and tokenizing.
     RECEIVE = "receive"
-    # Waiting for a place on a worker, and then there for blocks.
+    # Waiting for a slot on a worker, and then there for KV blocks.
     QUEUE = "queue"
     PREFILL = "prefill"
     TRANSFER = "transfer"
@@ -33,7 +33,7 @@ class Phase(StrEnum):
 
 @dataclass(slots=True)
 class PhaseSpan:
-    """In whole microseconds, which add up exactly. A phase that recurs starts at its first time."""
+    """A phase's first start and total length, in whole microseconds so that they add up exactly."""
 
     start_us: int
     length_us: int = 0
@@ -56,7 +56,7 @@ class Timeline:
         self._phase = phase
 
     def until(self, now: float) -> dict[Phase, PhaseSpan]:
-        """With the present phase, in the order in which they began."""
+        """Returns the spans so far, the current phase included, in order of their start."""
         copy = Timeline(0)
         copy.spans = {p: PhaseSpan(s.start_us, s.length_us) for p, s in self.spans.items()}
         copy._phase, copy._since_us = self._phase, self._since_us
@@ -71,7 +71,7 @@ class Timeline:
             self.enter(Phase.STARTING, now)
 
     def got_first_token(self, stats: pb.Stats, now: float) -> None:
-        """Of an attempt."""
+        """Splits an attempt's time to first token by the durations that its worker reported."""
         if self._phase is Phase.STARTING:
             for phase in (Phase.QUEUE, Phase.PREFILL, Phase.TRANSFER):
                 told_s = getattr(stats, f"{phase}_s")

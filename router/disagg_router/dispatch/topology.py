@@ -1,7 +1,8 @@
-"""Which prefill workers each decode worker tries, keeps lanes to and gets prompts from.
+"""The fleet's topology: the ready workers, their prefill-decode pairs, and the served model.
 
-Each takes a window of the prefill workers, and the windows are evenly spread. Every router works
-out the same ones, and a worker that comes or goes moves a window by a place or two.
+Every router derives the same answers, with no coordination. Each decode worker pairs with an evenly
+spread window of the prefill workers, which shifts only a little when one comes or goes. If workers
+have different files, the model is that of the incumbent: the decode worker that loaded first.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.retries import RETURN_S
 from disagg_router.dispatch.worker import State, Worker
 
-# More only where there are so few decode workers that a prefill worker would be left with one.
+# Prefill peers for each decode worker. More if a prefill worker would have only one peer.
 PEERS = 16
 
 
@@ -57,7 +58,7 @@ def incumbent(workers: Iterable[Worker], now: float) -> Worker | None:
 
 
 def holds_until(decode: Worker) -> float:
-    """One whose connection is cut may be back in a moment, and the model must not flap."""
+    """Returns when its claim as incumbent ends. A grace period keeps the model from flapping."""
     if decode.state is State.READY:
         return float("inf")
     lost_at = decode.incarnation.lost_at

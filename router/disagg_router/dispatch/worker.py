@@ -63,7 +63,7 @@ class Outbox:
 
 @dataclass(slots=True)
 class LoadEstimate:
-    """One measure of load: our part as we count it, and the rest as the worker last reported.
+    """A load measure: the worker's last report, plus this router's changes since.
 
     Until the next report, every router sees the same worker as the best. So what we add in that
     time counts once for each of them, and together they send about what one router would.
@@ -91,7 +91,7 @@ class LoadEstimate:
 
 
 class State(StrEnum):
-    """Of a worker or of the whole deployment. Only the latter can be degraded."""
+    """The state of a worker or of the deployment. Only the latter can be degraded."""
 
     STARTING = "starting"
     READY = "ready"
@@ -118,7 +118,7 @@ class Attempt:
     context_tokens: int
     # None from the first token on.
     pending_prefill: "PendingPrefill | None"
-    # Roll calls since the worker last gave a token for it or listed it.
+    # Heartbeat checks since the worker last gave a token for it or listed it as alive.
     missed_heartbeats: int = 0
 
 
@@ -126,7 +126,7 @@ class Attempt:
 class PendingPrefill:
     """The part of an attempt before its first token."""
 
-    # The worker that the Submit names, and which life of it.
+    # The prefill worker that the Submit names, and its incarnation at the time.
     prefill: "Worker | None"
     prefill_incarnation: Incarnation | None
     # The worker that we expect to compute the prompt, and how many tokens of it.
@@ -137,7 +137,7 @@ class PendingPrefill:
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """Outlives sessions and restarts: there is one for each endpoint."""
+    """One endpoint's worker. The object outlives its sessions and restarts."""
 
     endpoint: Endpoint
     # False once it has left discovery.
@@ -151,7 +151,7 @@ class Worker:
     # Why it gets no requests although it is ready.
     excluded: str = ""
     info: pb.WorkerInfo = field(default_factory=pb.WorkerInfo)
-    # From `info`, where each read would cost ten times as much.
+    # Copied from `info`, since protobuf reads cost ten times as much.
     fingerprint: str = ""
     max_seq_len: int = 0
     load: pb.WorkerLoad = field(default_factory=pb.WorkerLoad)
@@ -163,7 +163,7 @@ class Worker:
     outbox: Outbox = field(default_factory=Outbox)
     # For a decode worker, by id.
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    # The generations of those that have had a first token and need no logprobs, by the same id.
+    # The per-token fast path: generations past their first token with no logprobs, by attempt id.
     decoding: dict[int, Generation] = field(default_factory=dict)
     # For a prefill worker: the attempts that name it and have no token yet.
     prompts: int = 0
@@ -173,7 +173,7 @@ class Worker:
     context: LoadEstimate = field(default_factory=LoadEstimate)
     # The id of the last attempt placed here, so that ties rotate.
     last_attempt: int = 0
-    # The lives of the peers that this session has been told of.
+    # The peers' incarnations that this session has been told of.
     _announced: list[Incarnation] | None = None
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Has each new grammar tried in another process, and remembers how the latest did."""
+"""Compiles structured-output grammars in a sandbox process, and caches the results."""
 
 import json
 import socket
@@ -24,13 +24,13 @@ class _CompileResult(NamedTuple):
 
 
 class GrammarCompiler:
-    """A grammar is tried briefly at first, so that quick ones never wait behind slow ones."""
+    """Compiles in two stages by CPU limit, so that quick grammars never wait behind slow ones."""
 
     def __init__(self) -> None:
         self._threads = [FairThreads(1, "grammar") for _ in CPU_LIMITS_S]
         self._sandbox: _Sandbox | None = None
         self._starting = threading.Lock()
-        # By tenant too, or the time that it takes would tell what others have sent.
+        # Keyed by tenant too, or timing would reveal what other tenants have sent.
         self._cache: dict[tuple[str, bytes, GrammarSpec], _CompileResult] = {}
 
     async def compile(
@@ -44,7 +44,8 @@ class GrammarCompiler:
         for stage, threads in enumerate(self._threads):
             if result is None:
                 async with threads.turn(client):
-                    # A batch of requests with one new grammar has all queued here.
+                    # Checked again, since a burst of requests with one new grammar has all queued
+                    # here.
                     ask = partial(self._compile_in_sandbox, stage, spec, tokenizer)
                     found = self._cache.get(key) or await threads.call(ask)
                     if not found.timed_out or threads is self._threads[-1]:
@@ -75,7 +76,7 @@ class GrammarCompiler:
 
 
 class _Sandbox:
-    """The process of `trial.py`, with a socket for each stage."""
+    """A handle on the `sandbox.py` process, with a socket for each stage."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._is_broken = tokenizer, False

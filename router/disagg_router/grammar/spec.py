@@ -1,4 +1,4 @@
-"""What a client asks its output to follow, and the llguidance grammar for it."""
+"""Structured-output specs, and their translation to llguidance grammars."""
 
 import json
 from collections.abc import Mapping
@@ -17,11 +17,11 @@ class GrammarSpec(NamedTuple):
     # `grammar` is Lark or GBNF, and `choice` a JSON list of strings.
     kind: Literal["json", "regex", "grammar", "choice"]
     text: str
-    # Set for a model that thinks first, as it likes, up to this token.
+    # For a reasoning model: output is unconstrained up to this token.
     end_of_thinking: int | None = None
-    # Set if it has not begun to, and may begin with this token.
+    # Set if reasoning is optional: the token that would open it.
     start_of_thinking: int | None = None
-    # Set if it may call tools in place of an answer, as it likes after these tokens.
+    # Set if a tool call may replace the answer: output is unconstrained after these tokens.
     start_of_calls: tuple[int, ...] = ()
 
 
@@ -79,7 +79,7 @@ def calls_schema(
 
 
 def _rebase_refs(schema: object, home: str) -> object:
-    """Its references counted from its own root, which now lies at `home`."""
+    """Rewrites local `$ref`s for a schema whose root has moved to `home`."""
     if isinstance(schema, list):
         return [_rebase_refs(each, home) for each in schema]
     if not isinstance(schema, dict):

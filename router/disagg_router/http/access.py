@@ -1,4 +1,4 @@
-"""Who is calling, and who may use which route. One that is not listed here needs a key."""
+"""API-key authentication, tenants and rate limits. A route that is not listed here needs a key."""
 
 import hashlib
 import math
@@ -33,14 +33,15 @@ class Caller(NamedTuple):
 
     @property
     def tenant(self) -> bytes:
-        """Requests of different tenants learn nothing of each other."""
+        """The isolation domain for the prefix cache, the grammar cache and the request log."""
         return self.key.tenant if self.key else b""
 
     def may_see(self, tenant: bytes) -> bool:
         return self.key is None or self.key.is_operator or tenant == self.tenant
 
     def client(self, user: str | None = None) -> Client:
-        """Without keys nobody has a ceiling, since any caller could pose as many."""
+        """Returns the fair-share identity. With no key it has no ceiling, as anyone can forge
+        it."""
         if self.key:
             return Client(self.tenant, self.key.priority_ceiling)
         name = f"user {user}" if user else f"address {self.address}"
@@ -80,11 +81,11 @@ _MINUTE_S = 60.0
 
 @dataclass(slots=True)
 class _Bucket:
-    # When it will be full again. What is spent moves this on, so it may go into debt.
+    # When the token bucket will be full again. Spending moves this on, so it may go into debt.
     full_at: float = 0.0
 
     def wait_s(self, per_minute: int | None, now: float) -> float:
-        """Until it holds one unit."""
+        """Returns the wait until the bucket holds one unit."""
         return self.full_at + _MINUTE_S / per_minute - _MINUTE_S - now if per_minute else 0.0
 
     def spend(self, amount: int, per_minute: int | None, now: float) -> None:
@@ -112,7 +113,7 @@ class RateLimits:
             )
 
     def charge(self, key: Key | None, tokens: int) -> None:
-        """An answer's length is not known beforehand, so the key's next requests wait for it."""
+        """Spends tokens after the fact, since an output's length is not known beforehand."""
         if key is not None:
             self._tokens[key.digest].spend(tokens, key.tokens_per_minute, time.monotonic())
 

@@ -55,7 +55,7 @@ class BrowserGuard:
         return await handler(request)
 
     def _checks_host(self, request: web.Request) -> bool:
-        """Programs on other machines reach a router under names that it cannot know."""
+        """Decides whether to check Host. Remote programs use names that the router cannot know."""
         if self._has_list:
             return True
         if request.secure:  # The page's name would not be in the certificate.

@@ -19,7 +19,7 @@ WRITE_TIMEOUT_S = 30.0
 WRITE_SLICE_BYTES = 64 << 10
 # The bodies in memory may add up to this many of the largest size.
 LARGEST_BODIES_AT_ONCE = 16
-# And so many more from the clients that have no more than one's worth there.
+# Headroom, in bodies, for the clients that hold no more than one body's worth.
 RESERVED_BODIES = 2
 # This much of each body is not counted, so that large ones cannot keep small ones out.
 UNCOUNTED_BODY_BYTES = 64 << 10
@@ -39,7 +39,7 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, request: web.Request, client: bytes) -> AsyncIterator[bytearray]:
-        """The body is emptied, and its room given back, at the end of the block."""
+        """Yields the body, and frees it and its share of the budget at the end of the block."""
         body = bytearray()
         try:
             await self._fill(body, request, client)
@@ -91,7 +91,7 @@ def _counted(size: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _chunked(size: int) -> Affixes:
-    """Cached, since formatting the size would cost as much as detokenizing."""
+    """Returns HTTP chunk framing. Cached, since formatting costs as much as detokenizing."""
     return b"%x\r\n" % size, b"\r\n"
 
 
@@ -117,7 +117,7 @@ class ResponseWriter:
         return cls(writer, transport)
 
     async def send(self, data: bytes) -> None:
-        """Also waits for whatever has been written before."""
+        """Writes in slices with backpressure, first waiting for any earlier write to drain."""
         await self._wait_for_client()
         for start in range(0, len(data), WRITE_SLICE_BYTES):
             part = data[start : start + WRITE_SLICE_BYTES]

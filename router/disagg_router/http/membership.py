@@ -1,7 +1,6 @@
-"""A router's place behind a Kubernetes Service: when it joins, and how it leaves.
+"""Readiness and graceful shutdown of a router behind a Kubernetes Service.
 
-It stays while it has no workers, as a request that waits and then gets a 503 with the reason is
-better off than a refused connection.
+It stays ready with no workers, as a 503 with the reason is better than a refused connection.
 """
 
 import asyncio

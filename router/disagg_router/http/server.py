@@ -67,7 +67,7 @@ async def serving(
     plain_listener: socket.socket | None = None,
     guard: BrowserGuard | None = None,
 ) -> AsyncIterator[Membership]:
-    """`plain_listener` gets the probes alone, with no TLS and no key. Raises ConfigError."""
+    """Serves the API, and on `plain_listener` only the probes, without TLS. Raises ConfigError."""
     keys, certificate = api_keys(spec.security.api_keys), router_tls(spec.security.tls)
     guard = guard or BrowserGuard(spec)
     with (
@@ -116,7 +116,7 @@ async def _site(
 
 
 def _omit_parse_errors(record: logging.LogRecord) -> bool:
-    """aiohttp would log a line of broken HTTP, which may be the one with a client's key."""
+    """Drops aiohttp's log of a malformed HTTP line, which may hold a client's key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 

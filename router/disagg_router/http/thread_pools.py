@@ -1,7 +1,7 @@
-"""Where bodies are parsed and tokenized, and long replies written.
+"""Thread pools for parsing, tokenizing and formatting, one for each class of size.
 
-Each class of size has its own threads, so small work never waits for large. A parsed body takes up
-to 16 times its size, so they also bound the router's memory.
+Small work never waits for large. A parsed body takes up to 16 times its size, so the pools also
+bound the router's memory.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -1,1 +1,1 @@
-"""A chat answer's parts: its reasoning, its content and its tool calls."""
+"""Reasoning and tool-call parsers for chat output."""

@@ -22,7 +22,7 @@ class Section(Enum):
     # Nothing but blank space so far, and the model may yet begin to think.
     UNDECIDED = auto()
     REASONING = auto()
-    # Likewise, where calls are known only by coming first.
+    # Nothing but blank space so far, in a format whose calls are known only by coming first.
     BEFORE_CONTENT = auto()
     CONTENT = auto()
     CALLS = auto()
@@ -37,7 +37,7 @@ class ParsedText:
 
 @dataclass(frozen=True, slots=True)
 class ParserConfig:
-    """How one request's answers are to be read."""
+    """One request's parser settings."""
 
     first: Section = Section.BEFORE_CONTENT
     tool_format: ToolFormat | None = None
@@ -108,7 +108,7 @@ class OutputParser:
             self._section = Section.CONTENT
 
     def _take_until(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
-        """The text that is surely before any marker, and whether a marker follows it."""
+        """Returns the text that surely precedes any marker, and whether a marker follows it."""
         text = self._held.lstrip() if self._trimming else self._held
         found = [at for marker in markers if (at := text.find(marker)) >= 0]
         end = min(found) if found else len(text) if last else _possible_start(text, markers)
@@ -167,7 +167,8 @@ class OutputFormat:
         return bool(self.tool_format and re.fullmatch(self.tool_format.markers, spelling))
 
     def first_section(self, prompt: Sequence[int]) -> Section:
-        """A template may open the reasoning for the model, or close it."""
+        """Finds the section where output starts, since a template may open or close the
+        reasoning."""
         if not self.thinks:
             return Section.BEFORE_CONTENT
         tail = list(prompt[-_PROMPT_TAIL_TOKENS:])

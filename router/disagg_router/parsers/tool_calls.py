@@ -1,4 +1,4 @@
-"""How each family writes tool calls, and reading them back."""
+"""Tool-call formats and parsers, one for each model family."""
 
 import ast
 import json
@@ -27,12 +27,12 @@ class ParsedCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
-    # What a chat template for this format has in it.
+    # A substring that identifies this format in a chat template.
     sign: str
     # The calls begin at one of these. With `leading`, only at the start of the content. Some have
     # the line breaks that a template adds, which would pile up if they came back as content.
     openers: tuple[str, ...]
-    # From the opener on. Gives the calls and any text after them, or raises ValueError.
+    # Parses from the opener on. Returns the calls and any text after them, or raises ValueError.
     read: Callable[[str, ToolSchemas], tuple[list[ParsedCall], str]]
     leading: bool = False
     # Matches the special tokens that must reach `read` as text.
@@ -63,7 +63,7 @@ def _from_json(item: object) -> ParsedCall:
 def _blocks(
     start: str, end: str, read_one: Callable[[str, ToolSchemas], ParsedCall], closer: str = ""
 ) -> Callable[[str, ToolSchemas], tuple[list[ParsedCall], str]]:
-    """For formats that put each call between two markers, and maybe a `closer` after them all."""
+    """Builds a parser for calls that each lie between two markers, with an optional `closer`."""
 
     def read(text: str, tools: ToolSchemas) -> tuple[list[ParsedCall], str]:
         calls, rest = [], ""
@@ -96,7 +96,7 @@ def _kimi_call(text: str, tools: ToolSchemas) -> ParsedCall:
 
 
 def _parameters(text: str, start: str, end: str) -> Iterator[tuple[str, str]]:
-    """What is inside each opening tag, and what follows the tag."""
+    """Yields each parameter's opening tag and its value."""
     for part in text.split(start)[1:]:
         tag, _, value = part.partition(end)[0].partition(">")
         yield tag, value
@@ -111,7 +111,7 @@ def _dsml_call(text: str, tools: ToolSchemas) -> ParsedCall:
 
 
 def _qwen_xml_call(text: str, tools: ToolSchemas) -> ParsedCall:
-    """Values are bare, so only the tool's schema tells text from JSON."""
+    """Parses Qwen3-Coder's XML. Values are bare, so only the tool's schema tells text from JSON."""
     if not text.startswith("<function="):
         raise ValueError("a call must name a function")
     name, arguments = text.removeprefix("<function=").partition(">")[0], {}
@@ -126,7 +126,7 @@ def _qwen_xml_call(text: str, tools: ToolSchemas) -> ParsedCall:
 
 
 def _types_of(schema: Mapping[str, Any], key: str) -> list[object]:
-    """A parameter that the schema does not know is text."""
+    """Returns a parameter's JSON types. One that the schema does not know is a string."""
     match schema.get("properties"):
         case {**properties} if key in properties:
             return _types(properties[key])
@@ -183,7 +183,7 @@ class _JsonConstants(ast.NodeTransformer):
 
 
 def _python_calls(text: str) -> Iterator[ParsedCall]:
-    """Parsed, and never run."""
+    """Parses Llama's pythonic calls with `ast`, and never runs them."""
     if len(text) > MAX_PYTHON_CHARS:
         raise ValueError("too long")
     try:
@@ -254,5 +254,5 @@ TOOL_FORMATS = {
         markers=_LLAMA_MARKERS,
     ),
 }
-# What a grammar makes any model write, when the client requires a call.
+# The format that a grammar forces on any model when `tool_choice` requires a call.
 REQUIRED = ToolFormat("", ("[",), read_json_calls, leading=True)

@@ -1,4 +1,4 @@
-"""Takes new tokens to their clients without waking a task, which would double their cost."""
+"""Batched writes of new tokens from a loop callback. Waking a task would double their cost."""
 
 import asyncio
 import math
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
-# The kernel evicts the interpreter from the CPU's caches, so this many writes come back to back.
+# Writes go out in batches of this size, since each system call evicts the interpreter's caches.
 WRITE_BATCH = 64
 # A round with this much CPU time means that frames are piling up.
 LONG_ROUND_S = 0.01
@@ -17,7 +17,7 @@ Write: TypeAlias = tuple[asyncio.Transport, bytes]
 
 
 class Drainable(Protocol):
-    """Neither method may raise."""
+    """A stream with output to flush. Neither method may raise."""
 
     def drain(self, now: float) -> Write | None: ...
 
@@ -26,7 +26,7 @@ class Drainable(Protocol):
 
 
 class StreamFlusher:
-    """After a long round it lets the loop read the frames that have piled up.
+    """Drains the streams that have new tokens, and after a long round yields to the frame readers.
 
     So a router that is behind puts several tokens in each chunk, and catches up. The pause ends as
     soon as the loop idles: time lost there would make the next round as long again.

@@ -45,7 +45,7 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
         return self.tool_choice not in ("none", "auto")
 
     def constraints(self) -> list[tuple[str, GrammarSpec]]:
-        """A format is for content, and an answer that must be a call has none."""
+        """Returns the calls' schema if a call is required, since the reply then has no content."""
         if self.requires_call:
             return [("tool_choice", self._required_calls())]
         return super().constraints()

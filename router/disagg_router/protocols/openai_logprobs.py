@@ -14,7 +14,7 @@ Scored: TypeAlias = Iterable[tuple[int, pb.Logprobs | None]]
 
 
 class LogprobFormatter:
-    """`spelled` has the bytes of special tokens too, and `shown` those that the text has."""
+    """Formats logprobs. `spelled` includes special tokens' bytes, and `shown` matches the text."""
 
     def __init__(self, spelled: Mapping[int, bytes], shown: Mapping[int, bytes]) -> None:
         self._spelled = spelled
@@ -30,7 +30,7 @@ class LogprobFormatter:
         return {"content": content, "refusal": None}
 
     def for_completion(self, scored: Scored, top: int, offset: int) -> tuple[dict[str, Any], int]:
-        """Also gives the offset in the text after these tokens."""
+        """Returns the legacy logprobs object, and the text offset after these tokens."""
         columns: dict[str, list[Any]] = {
             name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         }

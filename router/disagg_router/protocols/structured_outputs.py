@@ -82,7 +82,7 @@ class Constrained(StrictModel):
     guided_choice: Choices | None = None
 
     def constraints(self) -> list[tuple[str, GrammarSpec]]:
-        """Each with the field that asks for it."""
+        """Lists the requested grammars, each with the name of its field."""
         found = []
         for name in ("response_format", "structured_outputs"):
             if (section := getattr(self, name)) is not None:

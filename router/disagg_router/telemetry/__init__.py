@@ -1,1 +1,1 @@
-"""What the router tells of its requests: metrics, a log line for each, and traces."""
+"""Request telemetry: Prometheus metrics, the request log and OpenTelemetry traces."""

@@ -20,7 +20,7 @@ from disagg_router.telemetry.request_log import RequestLog, time_stats, work_sta
 
 MAX_LABEL_CHARS = 128
 MAX_LOGGED_PROMPT_CHARS = 4096
-# A request that ends so before its first token is one that more workers might have served.
+# Outcomes that, before a first token, count as unmet demand for the autoscaler.
 _TURNED_AWAY = (Code.OVERLOADED.value, "cancelled")
 _OVERHEAD = (Phase.RECEIVE.value, Phase.TRANSFER.value, Phase.NETWORK.value)
 
@@ -84,7 +84,7 @@ class RequestMeter:
         self._client_text["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
 
     def count_prompt(self, generation: Generation) -> None:
-        """Once, however many choices it has."""
+        """Counts a prompt's tokens once, however many choices it has."""
         if generation.request.sampling.choice == 0:
             tokens, cached_tokens = len(generation.request.prompt), generation.cached_tokens
             self._metrics.prompt_tokens.inc(tokens)
@@ -92,12 +92,12 @@ class RequestMeter:
             self._telemetry.traffic.count_prompt(tokens - cached_tokens)
 
     def count_first_token(self, now: float) -> None:
-        """Of a choice, by `time.monotonic`."""
+        """Records a choice's time to first token. `now` is from `time.monotonic`."""
         self._metrics.first_token.observe(now - self._arrived_exactly)
         self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
 
     def stats(self) -> dict[str, Any]:
-        """So far. The phases are those of the choice that ended last."""
+        """Returns the stats so far. The phases are those of the choice that ended last."""
         output = self.output
         timeline = Timeline(self.arrived_at)
         if output is not None:

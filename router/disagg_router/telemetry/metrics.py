@@ -47,11 +47,11 @@ class Metrics:
 
 
 class ChunkCounts(Collector):
-    """What is counted for every token: with no lock, and sorted into buckets many at a time."""
+    """Per-token metrics: lock-free, with inter-token latencies bucketed in batches."""
 
     def __init__(self) -> None:
         self.tokens = 0
-        # Between the chunks of a choice. They pile up until `compact` is called.
+        # Inter-token latencies that `compact` has yet to bucket.
         self.gaps_s: list[float] = []
         self._at_most = dict.fromkeys((*map(float, _BUCKETS_S), math.inf), 0)
         self._sum_s = 0.0

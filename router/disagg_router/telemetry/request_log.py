@@ -1,4 +1,4 @@
-"""Ended requests: a line of JSON for each, and the latest ones for the live page."""
+"""The request log: each ended request's stats, as a JSON line and for the live page."""
 
 import logging
 from collections import deque
@@ -18,7 +18,7 @@ _log = logging.getLogger("disagg.requests")
 
 
 def log_bare_lines() -> None:
-    """With no time or level before the JSON, so that a log collector can parse each line."""
+    """Logs requests as bare JSON, with no time or level, so that a collector can parse them."""
     _log.addHandler(logging.StreamHandler())
     _log.propagate = False
 
@@ -30,11 +30,11 @@ class RequestLog:
         self._logged = logged
 
     def recent(self, may_see: Callable[[bytes], bool]) -> list[dict[str, Any]]:
-        """Newest first, of the tenants that the caller may see."""
+        """Lists the latest requests of the tenants that the caller may see, newest first."""
         return [stats for tenant, stats in reversed(self._recent) if may_see(tenant)]
 
     def add(self, tenant: bytes, stats: dict[str, Any], log_only: dict[str, str]) -> None:
-        """Without keys anyone can read `recent`, so clients' words stay out of it."""
+        """Records a request. Clients' text goes only to the log, since `recent` may be public."""
         self._recent.append((tenant, stats))
         if self._logged:
             _log.info("%s", orjson.dumps({"event": "request", **stats, **log_only}).decode())
@@ -60,7 +60,7 @@ def time_stats(timeline: Timeline, now: float, arrived_unix_s: float) -> dict[st
 
 
 def work_stats(generations: Sequence[Generation]) -> dict[str, Any]:
-    """Summed over the choices and their attempts."""
+    """Sums the workers' stats over the choices and their attempts."""
     records = [record for generation in generations for record in generation.records]
     reported = [record.stats for record in records]
     stats = {
@@ -78,7 +78,7 @@ def work_stats(generations: Sequence[Generation]) -> dict[str, Any]:
 
 
 def _was_used(record: AttemptRecord) -> bool:
-    """A decode worker that finds the prompt in its cache, or short, asks no prefill worker."""
+    """Whether its prefill worker was used. Decode skips it for a cached or short prompt."""
     return record.stats.HasField("transfer_s") or not record.stats.HasField("prefill_s")
 
 

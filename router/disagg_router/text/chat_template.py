@@ -25,7 +25,7 @@ _OPTIONAL_FIELDS = {"tools", "documents", "reasoning_effort"}
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], field: str) -> None:
-        """`field` is the one in the spec that it came by. Raises ConfigError."""
+        """Compiles it. `field` is the spec field to name in a ConfigError."""
         self.source, self._field = source, field
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
@@ -62,7 +62,7 @@ class ChatTemplate:
         )
 
     def render(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
-        """With `open_ended`, the prompt stops where the last message's text does."""
+        """Renders the prompt. With `open_ended`, it stops where the last message's text does."""
         self._check_used(variables)
         messages = variables["messages"]
         if open_ended:

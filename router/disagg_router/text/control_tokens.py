@@ -54,7 +54,7 @@ class ControlTokens:
         self.has_look_alikes = loose and _composes(backend)
 
     def escape_chat(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """Raises RequestError."""
+        """Marks the control tokens in a chat's untrusted text. Raises RequestError."""
         escape = _Escaper(self)
         return {
             **variables,
@@ -64,7 +64,7 @@ class ControlTokens:
         }
 
     def encoder_for(self, text: str) -> tuple[Tokenizer, Mapping[int, int]]:
-        """With it, the real ids of any added tokens that it numbers otherwise."""
+        """Returns the tokenizer for this text, and a map from its added tokens' ids to the real."""
         return self._unmarking if _MARK in text else (self._backend, {})
 
     @cached_property
@@ -92,8 +92,6 @@ class ControlTokens:
 
 
 class _Escaper:
-    """For one chat."""
-
     def __init__(self, tokens: ControlTokens) -> None:
         self._tokens, self._count = tokens, 0
 

@@ -53,7 +53,7 @@ class Detokenizer:
         self.stopped_by: str | int | None = None
 
     def feed(self, token_ids: Iterable[int]) -> str:
-        """The text that is now certain. It ends before a stop token or string, or with it."""
+        """Returns the text that is now certain, up to any stop token or string."""
         text = ""
         for token_id in token_ids:
             if self.stopped:
@@ -71,7 +71,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What was held back, now that no token follows."""
+        """Returns the held-back text, now that no token follows."""
         if self.stopped:
             return ""
         text = self._release(self._partial_character.decode(errors="replace")) + self._held
@@ -99,7 +99,7 @@ class Detokenizer:
         return text[:hold_from]
 
     def _find_stop(self, text: str) -> tuple[int, str] | None:
-        """Only a match that reaches into the new text: `min_tokens` has excused earlier ones."""
+        """Finds a stop that reaches into the new text. `min_tokens` has excused earlier ones."""
         old = len(self._held)
         found = [(text.find(s, max(0, old - len(s) + 1)), s) for s in self._stop_strings]
         return min((each for each in found if each[0] >= 0), default=None)
@@ -119,7 +119,8 @@ _ALPHABET = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
 
 
 class TokenBytes(dict[int, bytes]):
-    """Filled in as tokens are met. Unknown tokens add nothing, nor do special ones not `shown`."""
+    """A lazy table of each token's bytes. Unknown tokens, and special ones not `shown`, have
+    none."""
 
     def __init__(self, backend: tokenizers.Tokenizer, shown: Callable[[str], bool]) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ _FIELD = "router.chatTemplate"
 
 
 def load_template(folder: Path | None, settings: Router) -> ChatTemplate | None:
-    """`folder` has the model's files, if they are at hand. Raises ConfigError."""
+    """Loads the template from the spec or the model's `folder`, if any. Raises ConfigError."""
     config = optional_json(folder, "tokenizer_config")
     tokens = named_tokens(folder)
     if settings.chat_template is not None:
@@ -27,7 +27,7 @@ def load_template(folder: Path | None, settings: Router) -> ChatTemplate | None:
 
 
 def given_source(given: str) -> str:
-    """Text with no Jinja tag could show no message, so it is the path of a file."""
+    """Returns the spec's template. A value with no Jinja tag is the path of its file."""
     if "{{" in given or "{%" in given:
         return given
     path = Path(os.path.expanduser(given))  # noqa: PTH111, as Path's own can raise

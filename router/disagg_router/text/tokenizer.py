@@ -41,7 +41,7 @@ class Tokenizer:
         sample = self._backend.encode("a")
         own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
-        # With no special tokens, with those that divide a chat answer, and with all.
+        # Token bytes with no special tokens, with only the parser's markers, and with all.
         self.token_bytes = TokenBytes(self._backend, lambda _: False)
         self.marked_bytes = TokenBytes(self._backend, self.output_format.is_marker)
         self.spelled_bytes = TokenBytes(self._backend, lambda _: True)
@@ -58,7 +58,7 @@ class Tokenizer:
         )
 
     def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
-        """The text is for this tokenizer to encode, and for nobody to read."""
+        """Renders the chat template. The text may hold escape marks, so it is only for encoding."""
         if self.template is None:
             fix = "use /v1/completions, or set router.chatTemplate"
             raise invalid("messages", f"this model has no chat template; {fix}")
@@ -110,7 +110,7 @@ class Tokenizer:
     def encode(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
     ) -> list[int]:
-        """For a text that need not fit the context."""
+        """Encodes a text that need not fit the context."""
         ids: list[int] = []
         for run in self._runs(text, add_special_tokens):
             ids += run
@@ -120,7 +120,7 @@ class Tokenizer:
         return ids
 
     def _runs(self, text: str, add_special_tokens: bool) -> Iterator[Sequence[int]]:
-        """Its ids in parts, so that refusing a long text costs little."""
+        """Yields the ids in parts, so that refusing a long text costs little."""
         backend, real_ids = self._controls.encoder_for(text)
         if add_special_tokens:
             yield self._opening

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 WINDOW_CHARS = 1 << 15
-# Its first quarter lets the later window settle, and the earlier one's last half may be cut short.
+# The overlap's first quarter lets the later window settle, and its last half may be cut short.
 OVERLAP_CHARS = 1 << 10
 # In a run of one character, a window that starts out of step with the tokens stays so.
 MAX_SHIFT_CHARS = 64
