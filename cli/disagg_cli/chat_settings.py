@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from disagg_api.spec import Spec
-from disagg_router.text.sampling_defaults import sampling_defaults
-from disagg_router.text.template_source import load_template
+from disagg_router.text.chat_template import load_template
+from disagg_router.text.tokenizer import sampling_defaults
 
 
 def check_chat_settings(spec: Spec, folder: Path | None) -> None:

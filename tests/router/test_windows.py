@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from disagg_api.errors import RequestError
-from disagg_router.text import windows
+from disagg_router.text import tokenizer as windows
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.test_family_prompts import write_kimi
 from tests.router.test_text import write_sentencepiece

@@ -20,9 +20,9 @@ from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import EngineRequest, Generation, PromptHashes, output_limit
-from disagg_router.dispatch.health import Health
 from disagg_router.dispatch.queue import Queue
 from disagg_router.dispatch.timeline import Phase, Timeline
+from disagg_router.dispatch.topology import Health
 from disagg_router.dispatch.worker import State, Worker
 
 

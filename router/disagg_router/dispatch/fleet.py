@@ -11,20 +11,18 @@ from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
-from disagg_router.dispatch.free_slots import FreeSlots
-from disagg_router.dispatch.health import (
-    Health,
-    running_health,
-    start_up_obstacle,
-    start_up_patience_s,
-)
+from disagg_router.dispatch.placement import FreeSlots
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.topology import (
+    Health,
     ReadyWorkers,
     assign_peers,
     exclude_other_models,
     holds_until,
     incumbent,
+    running_health,
+    start_up_obstacle,
+    start_up_patience_s,
 )
 from disagg_router.dispatch.worker import State, Worker
 

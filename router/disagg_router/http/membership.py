@@ -13,7 +13,7 @@ from disagg_api.kubernetes import HANDOFF_FAILURE_FIELD, ROUTER_PAUSE_S, ROUTER_
 from disagg_api.spec import seconds
 from disagg_api.spec.router import Router
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.health import handoff_failure
+from disagg_router.dispatch.topology import handoff_failure
 from disagg_router.http.errors import json_response
 
 # How long a client gets to follow an answer with another request on the same connection.

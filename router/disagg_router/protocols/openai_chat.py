@@ -5,8 +5,13 @@ from typing import ClassVar
 from disagg_router.grammar.spec import GrammarSpec, calls_schema
 from disagg_router.protocols.base import Delta, GenerationRequest, ResponseContext
 from disagg_router.protocols.messages import Chat, Json, NamedTool, ToolChoice
-from disagg_router.protocols.openai import OpenAIFormatter, OpenAIRequest, TopCount, sse
-from disagg_router.protocols.openai_logprobs import scored_output
+from disagg_router.protocols.openai import (
+    OpenAIFormatter,
+    OpenAIRequest,
+    TopCount,
+    scored_output,
+    sse,
+)
 from disagg_router.protocols.structured_outputs import json_source
 from disagg_router.validation import NoOpValues, invalid
 

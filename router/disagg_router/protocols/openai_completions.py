@@ -12,8 +12,9 @@ from disagg_router.protocols.openai import (
     OpenAIRequest,
     TokenId,
     TopCount,
+    scored_output,
+    scored_prompt,
 )
-from disagg_router.protocols.openai_logprobs import scored_output, scored_prompt
 from disagg_router.validation import NoOpValues
 
 

@@ -1,21 +1,96 @@
 """Turns prompts and chats into token ids, without transformers, which would import torch."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from disagg_api.errors import Code, RequestError
+from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
+from tokenizers import Tokenizer
+
+from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.model_files import read_json
 from disagg_api.model_files.tokenizer_files import tokenizer_digest
 from disagg_api.spec import MAX_TOKENS
-from disagg_api.spec.router import Router
+from disagg_api.spec.router import Router, SamplingDefaults
 from disagg_api.tokens.backend import load_backend
 from disagg_router.parsers.output_parser import OutputFormat
+from disagg_router.text.chat_template import load_template, named_tokens, optional_json
 from disagg_router.text.control_tokens import ControlTokens
 from disagg_router.text.detokenizer import TokenBytes
-from disagg_router.text.sampling_defaults import sampling_defaults
-from disagg_router.text.template_source import load_template, named_tokens, optional_json
-from disagg_router.text.windows import WINDOW_CHARS, encode_in_windows
 from disagg_router.validation import invalid
+
+# The spec, generation_config.json and a request all have these names.
+_FIELDS = [name for name in SamplingDefaults.model_fields if name != "use_generation_config"]
+
+
+def sampling_defaults(folder: Path, settings: SamplingDefaults) -> dict[str, Any]:
+    """Raises ConfigError."""
+    path = folder / "generation_config.json"
+    config = read_json(path) if settings.use_generation_config and path.is_file() else {}
+    if config.get("do_sample") is False:
+        config["temperature"] = 0
+    chosen = config | settings.model_dump(exclude_none=True)
+    try:
+        checked = SamplingDefaults.model_validate({to_camel(f): chosen.get(f) for f in _FIELDS})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = problem["loc"][0]
+        raise ConfigError(
+            f"model.name: {path} has a default for {name} that cannot be used "
+            f"({problem['msg']}); correct it, or set router.sampling.{name}"
+        ) from None
+    return checked.model_dump(include={*_FIELDS}, exclude_none=True)
+
+
+WINDOW_CHARS = 1 << 15
+# The overlap's first quarter lets the later window settle, and its last half may be cut short.
+OVERLAP_CHARS = 1 << 10
+# In a run of one character, a window that starts out of step with the tokens stays so.
+MAX_SHIFT_CHARS = 64
+
+
+class _Window(NamedTuple):
+    start: int
+    end: int
+    ids: list[int]
+    # Where each token starts in the whole text.
+    starts: list[int]
+
+    def between(self, low: int, high: int) -> slice:
+        return slice(bisect_left(self.starts, low), bisect_left(self.starts, high))
+
+
+def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[list[int]]:
+    """Yields a long text's ids in runs, without the special tokens that go around it.
+
+    The library takes up to 200 bytes for each byte of input. So the text is encoded in overlapping
+    windows, joined where both give the same tokens.
+    """
+
+    def encode(start: int, chars: int) -> _Window:
+        # Unlike `encode`, this releases the GIL.
+        (encoding,) = backend.encode_batch([text[start : start + chars]], add_special_tokens=False)
+        starts = [start + offset for offset, _ in encoding.offsets]
+        return _Window(start, start + chars, encoding.ids, starts)
+
+    window, done = encode(0, WINDOW_CHARS), 0
+    while window.end < len(text):
+        overlap = window.end - OVERLAP_CHARS
+        low, high = overlap + OVERLAP_CHARS // 4, overlap + OVERLAP_CHARS // 2
+        ours, first = window.between(low, high), bisect_left(window.starts, overlap)
+        boundary = window.starts[first] if first < ours.start else overlap
+        for start in range(boundary, boundary - MAX_SHIFT_CHARS, -1):
+            trial = encode(start, window.end - start)
+            theirs = trial.between(low, high)
+            if (trial.ids[theirs], trial.starts[theirs]) == (window.ids[ours], window.starts[ours]):
+                yield window.ids[done : ours.start]
+                window, done = encode(start, WINDOW_CHARS), theirs.start
+                break
+        else:
+            window = encode(window.start, window.end - window.start + WINDOW_CHARS)
+    yield window.ids[done:]
 
 
 class Tokenizer:
