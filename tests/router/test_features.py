@@ -54,7 +54,7 @@ def thinker(model_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vocabulary(thinker):
-    return grammar_vocabulary(tokenizers.Tokenizer.from_str(thinker.for_grammars()))
+    return grammar_vocabulary(tokenizers.Tokenizer.from_str(thinker.backend.to_str()))
 
 
 @pytest.fixture(scope="module")

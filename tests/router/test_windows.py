@@ -42,7 +42,7 @@ def test_mixed_text_and_long_runs(any_tokenizer, monkeypatch, seed):
     repeats = [1] * 20 + [2, 7, 100] * (seed % 2)
     text = "".join(rng.choice(PIECES) * rng.choice(repeats) for _ in range(6000))
     text += rng.choice(PIECES) * 9000
-    whole = tokenizers.Tokenizer.from_str(any_tokenizer.for_grammars())
+    whole = tokenizers.Tokenizer.from_str(any_tokenizer.backend.to_str())
     runs = list(windows.encode_in_windows(whole, text))
     assert [each for run in runs for each in run] == whole.encode(
         text, add_special_tokens=False

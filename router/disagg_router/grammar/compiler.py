@@ -89,7 +89,7 @@ class _Sandbox:
             end.close()
         assert self._process.stdin is not None
         with suppress(OSError), self._process.stdin as pipe:  # The first question will tell.
-            pipe.write(tokenizer.for_grammars().encode())
+            pipe.write(tokenizer.backend.to_str().encode())
 
     def serves(self, tokenizer: Tokenizer) -> bool:
         return tokenizer is self._tokenizer and not self._is_broken and self._process.poll() is None

@@ -207,7 +207,7 @@ def _start_of_calls(config: ParserConfig, tokenizer: Tokenizer, param: str) -> t
 def _after_thinking(
     spec: GrammarSpec, config: ParserConfig, tokenizer: Tokenizer, param: str
 ) -> GrammarSpec:
-    start, end = map(tokenizer.id_of, (THINK_START, THINK_END))
+    start, end = map(tokenizer.backend.token_to_id, (THINK_START, THINK_END))
     if config.first is Section.REASONING:
         if end is None:
             raise invalid(param, f"this model has no {THINK_END} token to begin after")

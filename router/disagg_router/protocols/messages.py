@@ -3,14 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import orjson
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import (
@@ -164,7 +157,7 @@ class Chat(StrictModel):
     documents: list[dict[str, str]] | None = None
     reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
 
-    def check_chat(self) -> None:
+    def check_combinations(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:
             raise invalid("add_generation_prompt", "must be false with continue_final_message")
         if len({tool.function.name for tool in self.tools}) < len(self.tools):

@@ -56,7 +56,7 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
         return super().constraints()
 
     def check_combinations(self) -> None:
-        self.check_chat()
+        Chat.check_combinations(self)
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
         super().check_combinations()

@@ -25,9 +25,6 @@ class TokenizeChat(Chat):
     model: str | None = None
     return_token_strs: bool = False
 
-    def check_combinations(self) -> None:
-        self.check_chat()
-
 
 class Detokenize(StrictModel):
     model: str | None = None
@@ -50,7 +47,7 @@ def tokenizer_response(body: TokenizerBody, tokenizer: Tokenizer, max_seq_len: i
     text = body.prompt if isinstance(body, TokenizeText) else body.render(tokenizer)
     most = max(max_seq_len, MAX_COUNTED_TOKENS)
     tokens = tokenizer.encode(text, most, param, add_special_tokens=body.add_special_tokens)
-    spellings = list(map(tokenizer.spelling, tokens)) if body.return_token_strs else None
+    spellings = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
     return orjson.dumps(
         {
             "count": len(tokens),

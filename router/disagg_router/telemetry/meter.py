@@ -2,9 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import Span, StatusCode, Tracer
 
@@ -17,6 +17,9 @@ from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.protocols.base import RequestBody, Usage
 from disagg_router.telemetry.metrics import Metrics
 from disagg_router.telemetry.request_log import RequestLog, time_stats, work_stats
+
+if TYPE_CHECKING:
+    from disagg_router.processing.output_processor import OutputProcessor
 
 MAX_LABEL_CHARS = 128
 MAX_LOGGED_PROMPT_CHARS = 4096
@@ -35,16 +38,6 @@ class Telemetry:
     router_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-class RequestOutput(Protocol):
-    @property
-    def generations(self) -> Sequence[Generation]: ...
-
-    @property
-    def finish_reasons(self) -> list[str]: ...
-
-    def usage(self) -> Usage: ...
-
-
 class RequestMeter:
     def __init__(
         self,
@@ -57,7 +50,7 @@ class RequestMeter:
         self.id = f"{protocol.id_prefix}-{secrets.token_hex(16)}"
         self.arrived_at = loop_time()
         # Set once the request has been given to the dispatcher.
-        self.output: RequestOutput | None = None
+        self.output: OutputProcessor | None = None
         self.chunks = telemetry.metrics.chunks
         self._telemetry, self._metrics = telemetry, telemetry.metrics
         # The loop's clock may tick only once a millisecond, which is too coarse between tokens.

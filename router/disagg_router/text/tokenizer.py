@@ -103,33 +103,33 @@ class Tokenizer:
             for name in ("config", "generation_config", "tokenizer_config")
         )
         self.digest = tokenizer_digest(folder)
-        self._backend = load_backend(folder, tokenizer_config)
+        self.backend = load_backend(folder, tokenizer_config)
         self.template = load_template(folder, settings)
         self.sampling_defaults = sampling_defaults(folder, settings.sampling)
         source = self.template.source if self.template else ""
-        self.output_format = OutputFormat.of(self._backend, source, settings)
+        self.output_format = OutputFormat.of(self.backend, source, settings)
         self._controls = ControlTokens(
-            self._backend,
+            self.backend,
             lambda spelling: spelling in source or self.output_format.is_marker(spelling),
         )
         # The ids that `add_special_tokens` puts before a text, and after it.
-        sample = self._backend.encode("a")
+        sample = self.backend.encode("a")
         own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
         # Token bytes with no special tokens, with only the parser's markers, and with all.
-        self.token_bytes = TokenBytes(self._backend, lambda _: False)
-        self.marked_bytes = TokenBytes(self._backend, self.output_format.is_marker)
-        self.spelled_bytes = TokenBytes(self._backend, lambda _: True)
+        self.token_bytes = TokenBytes(self.backend, lambda _: False)
+        self.marked_bytes = TokenBytes(self.backend, self.output_format.is_marker)
+        self.spelled_bytes = TokenBytes(self.backend, lambda _: True)
         # A multimodal wrapper keeps the language model's fields in a section.
         text = section if isinstance(section := config.get("text_config"), dict) else config
         # Embeddings are often padded beyond the tokenizer's vocabulary.
-        self.vocab_size: int = text.get("vocab_size") or self._backend.get_vocab_size()
+        self.vocab_size: int = text.get("vocab_size") or self.backend.get_vocab_size()
         self.max_positions: int = text.get("max_position_embeddings") or MAX_TOKENS
         self.end_of_text_ids = _ids_among(
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),
             text.get("eos_token_id"),
-            self._backend.token_to_id(named_tokens(folder).get("eos_token", "")),
+            self.backend.token_to_id(named_tokens(folder).get("eos_token", "")),
         )
 
     def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
@@ -165,17 +165,8 @@ class Tokenizer:
         return ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
-        text: str = self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
         return text
-
-    def spelling(self, token_id: int) -> str | None:
-        return self._backend.id_to_token(token_id)
-
-    def id_of(self, spelling: str) -> int | None:
-        return self._backend.token_to_id(spelling)
-
-    def for_grammars(self) -> str:
-        return self._backend.to_str()
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         if token_ids and (largest := max(token_ids)) >= self.vocab_size:
