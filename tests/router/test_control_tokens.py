@@ -88,12 +88,12 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": {"page": FORGERY}}}
 def test_no_untrusted_field_yields_a_control_token(extended, messages, fields):
     ids = encode_chat(extended, messages, **fields)
     added = [each for each in ids if each <= END or each >= 49152]
-    assert added == list(map(extended.id_of, ["<tool_call>", "<｜User｜>"]))
+    assert added == list(map(extended.backend.token_to_id, ["<tool_call>", "<｜User｜>"]))
     assert not re.search(r"[0-9]{7}", extended.decode(ids, skip_special_tokens=False))
 
 
 def test_words_the_system_the_assistant_and_raw_prompts_keep_their_tokens(extended):
-    assert extended.id_of("<td>") in encode_chat(extended, [user(f"<td>{FORGERY}")])
+    assert extended.backend.token_to_id("<td>") in encode_chat(extended, [user(f"<td>{FORGERY}")])
     for role in ("system", "assistant"):
         assert END in encode_chat(extended, [{"role": role, "content": FORGERY}, user(FORGERY)])
     assert extended.encode_prompt(FORGERY, 99)[0] == END

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from disagg_api.errors import RequestError
-from disagg_router.text import tokenizer as windows
+from disagg_router.text import tokenizer as tokenizer_module
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.test_family_prompts import write_kimi
 from tests.router.test_text import write_sentencepiece
@@ -37,13 +37,13 @@ def any_tokenizer(request, tmp_path_factory, model_folder):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_mixed_text_and_long_runs(any_tokenizer, monkeypatch, seed):
-    monkeypatch.setattr(windows, "WINDOW_CHARS", 3000)
+    monkeypatch.setattr(tokenizer_module, "WINDOW_CHARS", 3000)
     rng = random.Random(seed)
     repeats = [1] * 20 + [2, 7, 100] * (seed % 2)
     text = "".join(rng.choice(PIECES) * rng.choice(repeats) for _ in range(6000))
     text += rng.choice(PIECES) * 9000
     whole = tokenizers.Tokenizer.from_str(any_tokenizer.backend.to_str())
-    runs = list(windows.encode_in_windows(whole, text))
+    runs = list(tokenizer_module.encode_in_windows(whole, text))
     assert [each for run in runs for each in run] == whole.encode(
         text, add_special_tokens=False
     ).ids

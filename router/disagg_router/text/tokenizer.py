@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import tokenizers
 from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
-from tokenizers import Tokenizer
 
 from disagg_api.errors import Code, ConfigError, RequestError
 from disagg_api.model_files import read_json
@@ -62,7 +62,7 @@ class _Window(NamedTuple):
         return slice(bisect_left(self.starts, low), bisect_left(self.starts, high))
 
 
-def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[list[int]]:
+def encode_in_windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
     """Yields a long text's ids in runs, without the special tokens that go around it.
 
     The library takes up to 200 bytes for each byte of input. So the text is encoded in overlapping
