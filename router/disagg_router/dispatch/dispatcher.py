@@ -1,4 +1,4 @@
-"""Takes each generation from admission to its end, through as many workers as that needs.
+"""The dispatcher: admission control, and each generation's lifecycle across workers.
 
 A generation that has not ended is in exactly one of two places: the `Queue`, or the `Attempts`.
 """
@@ -17,48 +17,47 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery
 from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
-from disagg_router.dispatch.client import ANONYMOUS, Client
+from disagg_router.dispatch.fair_queue import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, Job, answer_limit
-from disagg_router.dispatch.health import Health
-from disagg_router.dispatch.prompt import Prompt
+from disagg_router.dispatch.generation import EngineRequest, Generation, PromptHashes, output_limit
 from disagg_router.dispatch.queue import Queue
 from disagg_router.dispatch.timeline import Phase, Timeline
+from disagg_router.dispatch.topology import Health
 from disagg_router.dispatch.worker import State, Worker
 
 
 @dataclass(eq=False, slots=True)
 class Admission:
-    """One request's places in the queue, and later its generations."""
+    """One request's reserved queue slots, and later its generations."""
 
-    places: int
+    slots: int
     client: Client
     share: Share
     generations: list[Generation] = field(default_factory=list)
 
 
 class Dispatcher:
-    """While `run` runs:
-
-    with dispatcher.admit(len(jobs)) as admission:
-        generations = dispatcher.start(admission, jobs, notify)
-        ...  # Leaving the block cancels what has not ended.
-    """
+    """Entry point of this package. While `run` runs, call `start` inside an `admit` block."""
 
     def __init__(
         self, spec: Spec, dialer: Dialer, seed: int = 0, *, on_cluster: bool = False
     ) -> None:
-        """Routers with different seeds look at different workers first."""
+        """Takes a seed so that different routers sample different workers first."""
         self._settings = spec.router
         self.fleet = Fleet(spec, dialer, self, on_cluster)
-        self.attempts = Attempts(spec.router, self.fleet, self._retry, self._places_changed)
-        self._queue = Queue(spec.router, self.fleet, self.attempts, seed)
-        self._reserved_places = 0
+        self.attempts = Attempts(
+            spec.router,
+            self.fleet,
+            retry=lambda generation, now: self._queue.add(generation, now),
+            slots_changed=lambda share: self._queue.slots_changed(share),
+        )
+        self._queue: Queue = Queue(spec.router, self.fleet, self.attempts, seed)
+        self._reserved_slots = 0
         self._admitted: Ledger[Admission] = Ledger()
         self._admissions = 0
         # With the seed, so that two routers' requests do not pass for one on a worker.
         self._request_ids = itertools.count((seed << 32) + 1)
-        self._roll_call = Alarm(self._call_roll)
+        self._heartbeat_alarm = Alarm(self._check_heartbeats)
         self._draining = False
         self._aborted: RequestError | None = None
         self._idle = asyncio.Event()
@@ -85,7 +84,7 @@ class Dispatcher:
         finally:
             self.abort(RequestError(Code.UNAVAILABLE, "the router has stopped"))
             self._queue.alarm.cancel()
-            self._roll_call.cancel()
+            self._heartbeat_alarm.cancel()
 
     # ---- Requests ----
 
@@ -96,44 +95,44 @@ class Dispatcher:
         if not self.fleet.expects_decode:
             raise RequestError(Code.UNAVAILABLE, self.health.detail)
 
-    def _check_room(self, places: int, share: Share) -> None:
+    def _check_room(self, slots: int, share: Share) -> None:
         most, admitted = self._settings.max_queue, self._admitted
-        free = self.fleet.vacancies.places if self.health.is_serving else 0
-        room = free + most - self.waiting - self._reserved_places
-        if places <= room:
+        free = self.fleet.free_slots.total if self.health.is_serving else 0
+        room = free + most - self.waiting - self._reserved_slots
+        if slots <= room:
             return
-        # A full queue still takes a request that is within its client's share of all the places, or
-        # within its own share of that. Those over their shares are refused until they are not.
+        # A full queue still admits a request within its client's fair share of all slots, or within
+        # its own share of that.
         capacity = most + free + self.running
         fair = capacity / admitted.clients_with(share)
         is_modest = (
-            admitted.of_client(share) + share.among_clients(places) <= fair
-            or (admitted.requests_of(share) + 1) * places * 2 <= fair
+            admitted.of_client(share) + share.among_clients(slots) <= fair
+            or (admitted.requests_of(share) + 1) * slots * 2 <= fair
         )
-        if not is_modest or places > room + capacity:
+        if not is_modest or slots > room + capacity:
             raise RequestError(
                 Code.OVERLOADED,
                 f"the queue has room for {max(room, 0)} more sequences and this request needs "
-                f"{places} (router.maxQueue is {most}); try again later",
+                f"{slots} (router.maxQueue is {most}); try again later",
             )
 
     @contextmanager
     def admit(
-        self, places: int, client: Client = ANONYMOUS, priority: int = 0
+        self, slots: int, client: Client = ANONYMOUS, priority: int = 0
     ) -> Iterator[Admission]:
-        """Reserve all of a request's places or none, before any work is spent on it."""
+        """Reserves all of a request's slots or none. Leaving the block cancels what still runs."""
         self.check_open()
         ceiling = priority if client.priority_ceiling is None else client.priority_ceiling
         share = Share.of(client.name, next(self._request_ids), max(priority, ceiling), priority)
-        self._check_room(places, share)
-        admission = Admission(places, client, share)
-        self._reserved_places += places
-        self._admitted.add(admission, share, places)
+        self._check_room(slots, share)
+        admission = Admission(slots, client, share)
+        self._reserved_slots += slots
+        self._admitted.add(admission, share, slots)
         self._admissions += 1
         try:
             yield admission
         finally:
-            self._reserved_places -= admission.places
+            self._reserved_slots -= admission.slots
             self._admitted.remove(admission, share)
             self._admissions -= 1
             self.cancel(admission.generations)
@@ -143,41 +142,41 @@ class Dispatcher:
     def start(
         self,
         admission: Admission,
-        jobs: Sequence[Job],
+        engine_requests: Sequence[EngineRequest],
         notify: Callable[[], None] = lambda: None,
         *,
         arrived_at: float | None = None,
     ) -> list[Generation]:
-        """Turn the admission's places into generations, one for each job.
-
-        Each starts with this `notify`. The HTTP server gives each its own afterwards, in a `Relay`.
-        """
+        """Queues one generation for each engine request, in the admission's reserved slots."""
         if self._aborted is not None:
             raise RequestError(self._aborted.code, self._aborted.message)
         if self.fleet.max_seq_len is not None:
-            for job in jobs:
-                answer_limit(job, self.fleet.max_seq_len)
+            for request in engine_requests:
+                output_limit(request, self.fleet.max_seq_len)
         now = loop_time()
-        self._reserved_places -= admission.places
-        admission.places = 0
+        self._reserved_slots -= admission.slots
+        admission.slots = 0
         prompts = {
-            (id(job.prompt), job.cache_salt): Prompt(job.prompt, job.cache_salt) for job in jobs
+            (id(request.prompt), request.cache_salt): PromptHashes(
+                request.prompt, request.cache_salt
+            )
+            for request in engine_requests
         }
-        for job in jobs:
+        for request in engine_requests:
             timeline = Timeline(now if arrived_at is None else arrived_at)
             timeline.enter(Phase.QUEUE, now)
-            prompt = prompts[id(job.prompt), job.cache_salt]
+            prompt = prompts[id(request.prompt), request.cache_salt]
             generation = Generation(
-                job, prompt, notify, next(self._numbers), timeline, admission.share
+                request, prompt, notify, next(self._numbers), timeline, admission.share
             )
             admission.generations.append(generation)
             self._queue.add(generation, now)
         self._queue.advance(now)
-        self._roll_call.ring_by(now + ROLL_CALL_S)
+        self._heartbeat_alarm.ring_by(now + ROLL_CALL_S)
         return admission.generations
 
     def cancel(self, generations: Sequence[Generation]) -> None:
-        """They get no more tokens, and neither a finish nor an error. Ended ones stay as is."""
+        """Stops generations with neither a finish nor an error. Ended ones are unchanged."""
         now = loop_time()
         for generation in generations:
             self._withdraw(generation)
@@ -223,21 +222,15 @@ class Dispatcher:
         self._queue.advance(now)
 
     def on_fleet_changed(self) -> None:
-        # Not at once: requests that this change gives back must get in ahead of the new ones.
+        # Deferred, so that the retries which this change causes get in ahead of new requests.
         if self.waiting:
             self._queue.alarm.ring_by(loop_time())
 
-    def _retry(self, generation: Generation, now: float) -> None:
-        self._queue.add(generation, now)
-
-    def _places_changed(self, share: Share) -> None:
-        self._queue.places_changed(share)
-
-    def _call_roll(self, now: float) -> None:
-        self.attempts.call_roll(now)
+    def _check_heartbeats(self, now: float) -> None:
+        self.attempts.check_heartbeats(now)
         self._queue.advance(now)
         if self.running or self.waiting:
-            self._roll_call.ring_by(now + ROLL_CALL_S)
+            self._heartbeat_alarm.ring_by(now + ROLL_CALL_S)
 
     def _withdraw(self, generation: Generation) -> None:
         self._queue.remove(generation)

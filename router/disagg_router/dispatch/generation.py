@@ -1,23 +1,61 @@
-"""One sequence to generate, and the tokens that it has so far."""
+"""One choice's engine request, its prompt's block hashes, and its progress across workers."""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from disagg_api.blocks import block_hashes, salt_hash
+from disagg_api.cache_keys import cache_key
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Share
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.prompt import Prompt
-from disagg_router.dispatch.retries import History
+from disagg_router.dispatch.retries import RetryHistory
 from disagg_router.dispatch.timeline import Phase, Timeline
+
+# A longer prompt is hashed over several turns of the loop, so that streams go on meanwhile.
+TOKENS_PER_TURN = 4096
+
+
+class HashScheme(NamedTuple):
+    block_tokens: int
+    looks_ahead: bool
+
+
+class PromptHashes:
+    """A prompt's prefix-cache keys under each hash scheme, computed incrementally."""
+
+    def __init__(self, tokens: Sequence[int], salt: bytes) -> None:
+        self.keys: dict[HashScheme, list[int]] = {}
+        self._tokens = tokens
+        self._salt = salt
+        self._last_hashes: dict[HashScheme, bytes] = {}
+
+    def hash_more(self, schemes: Iterable[HashScheme]) -> bool:
+        """Hashes one slice of the prompt, and returns whether all keys are now known."""
+        return all(map(self._hash_more, schemes))
+
+    def _hash_more(self, scheme: HashScheme) -> bool:
+        size, looks_ahead = scheme
+        keys = self.keys.setdefault(scheme, [])
+        start = len(keys) * size
+        end = start + max(TOKENS_PER_TURN, size) + looks_ahead
+        parent = self._last_hashes.get(scheme) or salt_hash(self._salt)
+        if hashes := [
+            *block_hashes(parent, self._tokens[start:end], size, looks_ahead=looks_ahead)
+        ]:
+            self._last_hashes[scheme] = hashes[-1]
+            keys += map(cache_key, hashes)
+        return end >= len(self._tokens)
+
 
 _FINISHES = (pb.FINISH_STOP, pb.FINISH_LENGTH)
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
-    """What the caller asks for. With no `max_tokens`, the answer may fill the context."""
+class EngineRequest:
+    """One sequence to generate. With no `max_tokens`, the output may fill the context."""
 
     prompt: Sequence[int]
     max_tokens: int | None
@@ -32,41 +70,41 @@ class Job:
 
 
 @dataclass(slots=True)
-class Visit:
-    """What remains of an attempt: its workers' addresses, and what the decode worker last told."""
+class AttemptRecord:
+    """An attempt's worker addresses and last reported stats, kept for the request log."""
 
     decode: str
     prefill: str
     stats: pb.Stats = field(default_factory=pb.Stats)
 
 
-def answer_limit(job: Job, max_seq_len: int) -> int:
-    """The most tokens that the job may generate. Raises if it does not fit the context."""
-    room = max_seq_len - len(job.prompt)
-    wanted = job.max_tokens or max(job.min_tokens, 1)
+def output_limit(request: EngineRequest, max_seq_len: int) -> int:
+    """Returns the most tokens that may be generated. Raises if they do not fit the context."""
+    room = max_seq_len - len(request.prompt)
+    wanted = request.max_tokens or max(request.min_tokens, 1)
     if wanted > room:
-        field_name = "max_tokens" if job.max_tokens else "min_tokens"
+        field_name = "max_tokens" if request.max_tokens else "min_tokens"
         fix = f" or lower {field_name} to {room}" if room > 0 else ""
         raise RequestError(
             Code.CONTEXT_LENGTH_EXCEEDED,
             f"the maximum context length is {max_seq_len} tokens, but the prompt has "
-            f"{len(job.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
+            f"{len(request.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
             field_name if room > 0 else "prompt",
         )
-    return job.max_tokens or room
+    return request.max_tokens or room
 
 
 @dataclass(eq=False, slots=True)
 class Generation:
-    """A job's progress. `tokens` only grows, whichever workers produce it.
+    """An engine request's progress. `tokens` only grows, whichever workers produce it.
 
-    It ends once, with `finish` or with `error`. `notify` is called after each change, and must
-    not call back into the dispatcher.
+    It ends once, with `finish` or with `error`. `notify` is called after each change, and must not
+    call back into the dispatcher.
     """
 
-    job: Job
-    # The choices of a request share one, and so the work of hashing it.
-    prompt: Prompt
+    request: EngineRequest
+    # Shared by the choices of a prompt, so that it is hashed once.
+    prompt: PromptHashes
     notify: Callable[[], None]
     # Arrival order.
     number: int
@@ -75,12 +113,12 @@ class Generation:
     # When waiting for a worker turns into an error.
     deadline: float = math.inf
     tokens: list[int] = field(default_factory=list)
-    # If the job's controls ask for them: for each token, and for each prompt token but the first.
+    # If requested: an entry for each output token, and for each prompt token but the first.
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[pb.Logprobs] = ()
-    visits: list[Visit] = field(default_factory=list)
+    records: list[AttemptRecord] = field(default_factory=list)
     migrations: int = 0
-    # Times that this router took it off a worker, with tokens, and whether it has gone on since.
+    # This router's preemptions after the first token, and whether it has yet to resume.
     pauses: int = 0
     is_paused: bool = False
     last_token_at: float = 0.0
@@ -90,23 +128,22 @@ class Generation:
     error: RequestError | None = None
     # Fixed when it is first placed.
     max_tokens: int = 0
-    # That of the model which gave the first token. No other model may continue the answer.
+    # The fingerprint of the model that gave the first token. No other may continue the output.
     fingerprint: str = ""
     # None until an attempt fails, and again after each new token.
-    history: History | None = None
+    history: RetryHistory | None = None
 
     @property
     def length(self) -> int:
-        return len(self.job.prompt) + len(self.tokens)
+        return len(self.request.prompt) + len(self.tokens)
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.job.controls is not None and self.job.controls.HasField("logprobs")
+        return self.request.controls is not None and self.request.controls.HasField("logprobs")
 
     @property
     def wants_prompt_logprobs(self) -> bool:
-        """They come with the first token."""
-        controls = self.job.controls
+        controls = self.request.controls
         return controls is not None and controls.HasField("prompt_logprobs") and not self.tokens
 
     def end(
@@ -121,46 +158,46 @@ class Generation:
         self.notify()
 
     def add(self, output: pb.Output, now: float) -> None:
-        """Takes its tokens, as far as there is room for them."""
+        """Appends the output's tokens, up to `max_tokens`."""
         room = self.max_tokens - len(self.tokens)
         self.tokens += output.token_ids[:room]
-        if self.job.controls is not None:
+        if self.request.controls is not None:
             self.logprobs += map(copy.copy, output.logprobs[:room])
         self.last_token_at = now
 
-    def flaw_in(self, output: pb.Output) -> str | None:
-        """Why no answer could be made with this as its next part."""
+    def find_violation(self, output: pb.Output) -> str | None:
+        """Describes how the output breaks the worker protocol, or returns None."""
         count = len(output.token_ids)
         if output.finish and not (output.finish in _FINISHES and (count or self.tokens)):
             return "an end of an unknown kind, or before any token"
-        if self.job.controls is None:
+        if self.request.controls is None:
             return None
         if self.wants_logprobs and len(output.logprobs) != count:
             return f"{len(output.logprobs)} logprobs for {count} tokens"
-        scored, prompt = len(output.prompt_logprobs), len(self.job.prompt)
+        scored, prompt = len(output.prompt_logprobs), len(self.request.prompt)
         if count and self.wants_prompt_logprobs and scored != prompt - 1:
             return f"{scored} logprobs for a prompt of {prompt} tokens"
         return None
 
     def implied_finish(self) -> pb.Finish.ValueType:
-        """Tells a complete answer from a cut one when a worker did not live to say which."""
-        if self.tokens and self.tokens[-1] in self.job.stop_token_ids:
+        """Infers the finish reason when a worker was lost before it reported one."""
+        if self.tokens and self.tokens[-1] in self.request.stop_token_ids:
             return pb.FINISH_STOP
         return pb.FINISH_LENGTH if len(self.tokens) >= self.max_tokens else pb.FINISH_NONE
 
-    def remainder(self) -> pb.Submit:
-        """The work that is left: what has been generated becomes part of the prompt."""
+    def to_submit(self) -> pb.Submit:
+        """Builds the Submit for the remaining work, replaying generated tokens as prompt."""
         done = len(self.tokens)
         submit = pb.Submit(
-            token_ids=[*self.job.prompt, *self.tokens],
+            token_ids=[*self.request.prompt, *self.tokens],
             max_new_tokens=self.max_tokens - done,
-            min_new_tokens=max(0, self.job.min_tokens - done),
-            stop_token_ids=self.job.stop_token_ids,
-            sampling=self.job.sampling,
+            min_new_tokens=max(0, self.request.min_tokens - done),
+            stop_token_ids=self.request.stop_token_ids,
+            sampling=self.request.sampling,
             generated_tokens=done,
-            cache_salt=self.job.cache_salt,
-            controls=self.job.controls,
-            traceparent=self.job.traceparent,
+            cache_salt=self.request.cache_salt,
+            controls=self.request.controls,
+            traceparent=self.request.traceparent,
             share=self.share.to_wire(),
         )
         if done and submit.HasField("controls"):

@@ -1,19 +1,97 @@
 """The router's view of one worker: what it last reported, and the work that it has from us."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.generation import Generation
-from disagg_router.dispatch.load import Tally
-from disagg_router.dispatch.outbox import Outbox
-from disagg_router.dispatch.retries import Life
+from disagg_router.dispatch.retries import Incarnation
+
+# Keeps a frame of many long prompts well under the limit on a message's size.
+MAX_FRAME_TOKENS = 1 << 20
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._submits: dict[int, pb.Submit] = {}
+        self._cancels: list[int] = []
+        # The frame's other fields: the latest value of each, and those that are still to be sent.
+        self._settings: dict[str, Any] = {}
+        self._unsent: dict[str, Any] = {}
+        self._filled = asyncio.Event()
+
+    def submit(self, submit: pb.Submit) -> None:
+        self._submits[submit.id] = submit
+        self._filled.set()
+
+    def cancel(self, attempt_id: int) -> None:
+        if self._submits.pop(attempt_id, None) is None:
+            self._cancels.append(attempt_id)
+            self._filled.set()
+
+    def set_fields(self, **fields: Any) -> None:
+        """Sends those of a frame's fields that differ from what this session was last told."""
+        for name, value in fields.items():
+            if self._settings.get(name) != value:
+                self._settings[name] = self._unsent[name] = value
+                self._filled.set()
+
+    async def next_frame(self) -> pb.RouterFrame:
+        while not (self._submits or self._cancels or self._unsent):
+            self._filled.clear()
+            await self._filled.wait()
+        frame = pb.RouterFrame(cancels=self._cancels, **self._unsent)
+        self._unsent = {}
+        # A worker applies submits before cancels, so in one frame they could overfill its batch.
+        if self._cancels:
+            self._cancels = []
+        else:
+            self._move_submits(frame)
+        return frame
+
+    def _move_submits(self, frame: pb.RouterFrame) -> None:
+        tokens = 0
+        while self._submits and tokens < MAX_FRAME_TOKENS:
+            submit = self._submits.pop(next(iter(self._submits)))
+            frame.submits.append(submit)
+            tokens += len(submit.token_ids)
+
+
+@dataclass(slots=True)
+class LoadEstimate:
+    """A load measure: the worker's last report, plus this router's changes since.
+
+    Until the next report, every router sees the same worker as the best. So what we add in that
+    time counts once for each of them, and together they send about what one router would.
+    """
+
+    ours: int = 0
+    estimate: int = 0
+    _unreported: int = 0
+    _routers: int = 1
+
+    def add(self, amount: int) -> None:
+        self.ours += amount
+        self._unreported += amount
+        self.estimate += amount * self._routers
+
+    def remove(self, amount: int) -> None:
+        unreported = min(amount, self._unreported)
+        self.ours -= amount
+        self._unreported -= unreported
+        self.estimate -= amount + unreported * (self._routers - 1)
+
+    def record(self, total: int, routers: int) -> None:
+        self.estimate = max(total, self.ours)
+        self._unreported, self._routers = 0, routers or 1
 
 
 class State(StrEnum):
-    """Of a worker or of the whole deployment. Only the latter can be degraded."""
+    """The state of a worker or of the deployment. Only the latter can be degraded."""
 
     STARTING = "starting"
     READY = "ready"
@@ -39,27 +117,27 @@ class Attempt:
     # Its length when it was placed.
     context_tokens: int
     # None from the first token on.
-    prompting: "Prompting | None"
-    # Roll calls since the worker last gave a token for it or listed it.
-    missed_roll_calls: int = 0
+    pending_prefill: "PendingPrefill | None"
+    # Heartbeat checks since the worker last gave a token for it or listed it as alive.
+    missed_heartbeats: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Prompting:
+class PendingPrefill:
     """The part of an attempt before its first token."""
 
-    # The worker that the Submit names, and which life of it.
+    # The prefill worker that the Submit names, and its incarnation at the time.
     prefill: "Worker | None"
-    prefill_life: Life | None
+    prefill_incarnation: Incarnation | None
     # The worker that we expect to compute the prompt, and how many tokens of it.
-    computer: "Worker"
+    computed_on: "Worker"
     tokens: int
-    withdraw_promise: Callable[[], None]
+    remove_pending: Callable[[], None]
 
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """Outlives sessions and restarts: there is one for each endpoint."""
+    """One endpoint's worker. The object outlives its sessions and restarts."""
 
     endpoint: Endpoint
     # False once it has left discovery.
@@ -69,15 +147,15 @@ class Worker:
     state: State = State.UNAVAILABLE
     detail: str = "not reached yet"
     # Why it last failed, until it is ready again.
-    last_words: str = ""
+    last_failure: str = ""
     # Why it gets no requests although it is ready.
-    held_out: str = ""
+    excluded: str = ""
     info: pb.WorkerInfo = field(default_factory=pb.WorkerInfo)
-    # From `info`, where each read would cost ten times as much.
+    # Copied from `info`, since protobuf reads cost ten times as much.
     fingerprint: str = ""
     max_seq_len: int = 0
     load: pb.WorkerLoad = field(default_factory=pb.WorkerLoad)
-    life: Life = field(default_factory=lambda: Life(""))
+    incarnation: Incarnation = field(default_factory=lambda: Incarnation(""))
     # The workers of the other role that it is meant to work with.
     peers: list["Worker"] = field(default_factory=list)
     # The outcome of each trial transfer by the prefill worker's incarnation: "" if it worked.
@@ -85,61 +163,63 @@ class Worker:
     outbox: Outbox = field(default_factory=Outbox)
     # For a decode worker, by id.
     attempts: dict[int, Attempt] = field(default_factory=dict)
-    # The generations of those that have had a first token and need no logprobs, by the same id.
+    # The per-token fast path: generations past their first token with no logprobs, by attempt id.
     decoding: dict[int, Generation] = field(default_factory=dict)
     # For a prefill worker: the attempts that name it and have no token yet.
     prompts: int = 0
     # Over all routers: tokens to compute and, for a decode worker, requests and their tokens.
-    backlog: Tally = field(default_factory=Tally)
-    requests: Tally = field(default_factory=Tally)
-    context: Tally = field(default_factory=Tally)
+    backlog: LoadEstimate = field(default_factory=LoadEstimate)
+    requests: LoadEstimate = field(default_factory=LoadEstimate)
+    context: LoadEstimate = field(default_factory=LoadEstimate)
     # The id of the last attempt placed here, so that ties rotate.
     last_attempt: int = 0
-    # The lives of the peers that this session has been told of.
-    _announced: list[Life] | None = None
+    # The peers' incarnations that this session has been told of.
+    _announced: list[Incarnation] | None = None
 
     def __str__(self) -> str:
         return f"{self.endpoint.role} worker {self.endpoint.address}"
 
     @property
     def is_ready(self) -> bool:
-        return self.listed and self.state is State.READY and not self.held_out
+        return self.listed and self.state is State.READY and not self.excluded
 
     @property
     def is_idle(self) -> bool:
         return not self.attempts and not self.prompts
 
     @property
-    def free_places(self) -> int:
+    def free_slots(self) -> int:
         return max(0, self.info.max_batch_size - len(self.attempts))
 
     @property
     def is_on_trial(self) -> bool:
-        return any(prefill.life.incarnation not in self.pairings for prefill in self.peers)
+        return any(prefill.incarnation.id not in self.pairings for prefill in self.peers)
 
     def as_peer(self) -> pb.Peer:
-        return pb.Peer(address=self.endpoint.address, incarnation=self.life.incarnation)
+        return pb.Peer(address=self.endpoint.address, incarnation=self.incarnation.id)
 
     def can_receive_from(self, prefill: "Worker") -> bool:
         return (
-            self.pairings.get(prefill.life.incarnation) == ""
+            self.pairings.get(prefill.incarnation.id) == ""
             and prefill.fingerprint == self.fingerprint
             and prefill.is_ready
         )
 
     def pair_with(self, prefills: list["Worker"]) -> None:
-        self.peers, lives = prefills, [prefill.life for prefill in prefills]
-        if lives != self._announced:
-            self._announced = lives
-            self.outbox.tell(prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in prefills]))
+        self.peers, incarnations = prefills, [prefill.incarnation for prefill in prefills]
+        if incarnations != self._announced:
+            self._announced = incarnations
+            self.outbox.set_fields(
+                prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in prefills])
+            )
 
     def record_info(self, info: pb.WorkerInfo, now: float) -> None:
-        if info.incarnation != self.life.incarnation:
-            self._seal_fate(died=True)
-            self.life, self.held_out = Life(info.incarnation, first_seen_at=now), ""
-        if self.life.lost_at is not None and info.state == pb.WORKER_STATE_READY:
-            self.life.returned_at = now
-        self.life.lost_at = None
+        if info.incarnation != self.incarnation.id:
+            self._record_fate(died=True)
+            self.incarnation, self.excluded = Incarnation(info.incarnation, first_seen_at=now), ""
+        if self.incarnation.lost_at is not None and info.state == pb.WORKER_STATE_READY:
+            self.incarnation.returned_at = now
+        self.incarnation.lost_at = None
         self.connected = True
         self.info, self.fingerprint, self.max_seq_len = info, info.fingerprint, info.max_seq_len
         self.state = _REPORTED_STATES.get(info.state, State.UNAVAILABLE)
@@ -147,10 +227,10 @@ class Worker:
         self.pairings = {pairing.incarnation: pairing.error for pairing in info.pairings}
         self.was_ready |= self.state is State.READY
         if self.state is not State.STARTING:
-            self.last_words = info.detail if self.state is State.UNAVAILABLE else ""
+            self.last_failure = info.detail if self.state is State.UNAVAILABLE else ""
         self._recall_failure()
         if self.state in (State.UNAVAILABLE, State.DRAINING):
-            self._seal_fate(died=self.state is State.UNAVAILABLE)
+            self._record_fate(died=self.state is State.UNAVAILABLE)
 
     def record_load(self, load: pb.WorkerLoad) -> None:
         self.load, routers = load, load.routers
@@ -160,18 +240,18 @@ class Worker:
 
     def record_loss(self, reason: str, now: float) -> None:
         if self.connected:
-            self.life.lost_at = now
+            self.incarnation.lost_at = now
         self.connected = False
         self.state = State.UNAVAILABLE
-        self.detail, self.held_out = f"not reachable: {reason}", ""
+        self.detail, self.excluded = f"not reachable: {reason}", ""
         self._recall_failure()
         self.record_load(pb.WorkerLoad())
         self.outbox, self._announced = Outbox(), None
 
     def _recall_failure(self) -> None:
-        if self.last_words and self.detail != self.last_words:
-            self.detail += f"; it last failed with: {self.last_words}"
+        if self.last_failure and self.detail != self.last_failure:
+            self.detail += f"; it last failed with: {self.last_failure}"
 
-    def _seal_fate(self, *, died: bool) -> None:
-        if self.life.fate == "unknown":
-            self.life.fate = "dead" if died else "retired"
+    def _record_fate(self, *, died: bool) -> None:
+        if self.incarnation.fate == "unknown":
+            self.incarnation.fate = "dead" if died else "retired"

@@ -5,29 +5,28 @@ import functools
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TypeAlias, cast
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, StreamWriter
 
 from disagg_api.errors import Code, RequestError
+from disagg_router.processing.output_processor import unframed
+from disagg_router.protocols.base import Affixes
 
 UPLOAD_TIMEOUT_S = 30.0
 WRITE_TIMEOUT_S = 30.0
 WRITE_SLICE_BYTES = 64 << 10
 # The bodies in memory may add up to this many of the largest size.
 LARGEST_BODIES_AT_ONCE = 16
-# And so many more from the clients that have no more than one's worth there.
+# Headroom, in bodies, for the clients that hold no more than one body's worth.
 RESERVED_BODIES = 2
 # This much of each body is not counted, so that large ones cannot keep small ones out.
 UNCOUNTED_BODY_BYTES = 64 << 10
 _GONE = "the client has gone"
 
-# What goes before some bytes, and after them: `data.join(around)`.
-Around: TypeAlias = tuple[bytes, bytes]
 
-
-class Bodies:
+class BodyReader:
     """Reads request bodies, within a limit on each and on their sum.
 
     Bytes count as they arrive, so a client that only announces a large body takes no room.
@@ -40,7 +39,7 @@ class Bodies:
 
     @asynccontextmanager
     async def read(self, request: web.Request, client: bytes) -> AsyncIterator[bytearray]:
-        """The body is emptied, and its room given back, at the end of the block."""
+        """Yields the body, and frees it and its share of the budget at the end of the block."""
         body = bytearray()
         try:
             await self._fill(body, request, client)
@@ -91,16 +90,12 @@ def _counted(size: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _chunked(size: int) -> Around:
-    """Cached, since formatting the size would cost as much as detokenizing."""
+def _chunked(size: int) -> Affixes:
+    """Returns HTTP chunk framing. Cached, since formatting costs as much as detokenizing."""
     return b"%x\r\n" % size, b"\r\n"
 
 
-def unframed(size: int) -> Around:
-    return b"", b""
-
-
-class Sender:
+class ResponseWriter:
     """Writes a response's body. Raises ConnectionError for a client that is gone or stuck."""
 
     def __init__(self, writer: StreamWriter, transport: asyncio.Transport) -> None:
@@ -110,7 +105,7 @@ class Sender:
         self.framing = _chunked if writer.chunked else unframed
 
     @classmethod
-    async def open(cls, request: web.Request, response: web.StreamResponse) -> "Sender":
+    async def open(cls, request: web.Request, response: web.StreamResponse) -> "ResponseWriter":
         transport = request.transport
         if transport is None:
             raise ConnectionResetError(_GONE)
@@ -122,7 +117,7 @@ class Sender:
         return cls(writer, transport)
 
     async def send(self, data: bytes) -> None:
-        """Also waits for whatever has been written before."""
+        """Writes in slices with backpressure, first waiting for any earlier write to drain."""
         await self._wait_for_client()
         for start in range(0, len(data), WRITE_SLICE_BYTES):
             part = data[start : start + WRITE_SLICE_BYTES]

@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from disagg_api.errors import Code, RequestError
-from disagg_router.http.replies import Json
-from disagg_router.schema.strict import quoted
+from disagg_router.protocols.messages import Json
+from disagg_router.validation import quoted
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def as_request_error(error: Exception) -> RequestError:
 
 
 @web.middleware
-async def answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def error_middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except web.HTTPNotFound:

@@ -1,7 +1,6 @@
-"""A router's place behind a Kubernetes Service: when it joins, and how it leaves.
+"""Readiness and graceful shutdown of a router behind a Kubernetes Service.
 
-It stays while it has no workers, as a request that waits and then gets a 503 with the reason is
-better off than a refused connection.
+It stays ready with no workers, as a 503 with the reason is better than a refused connection.
 """
 
 import asyncio
@@ -14,7 +13,7 @@ from disagg_api.kubernetes import HANDOFF_FAILURE_FIELD, ROUTER_PAUSE_S, ROUTER_
 from disagg_api.spec import seconds
 from disagg_api.spec.router import Router
 from disagg_router.dispatch.dispatcher import Dispatcher
-from disagg_router.dispatch.health import handoff_failure
+from disagg_router.dispatch.topology import handoff_failure
 from disagg_router.http.errors import json_response
 
 # How long a client gets to follow an answer with another request on the same connection.
@@ -61,7 +60,7 @@ class Membership:
     async def _readyz(self, _: web.Request) -> web.Response:
         self._has_joined |= self._dispatcher.health.is_serving
         is_ready = self._has_joined and not self._is_leaving
-        failure = handoff_failure(self._dispatcher.fleet.roster)
+        failure = handoff_failure(self._dispatcher.fleet.ready_workers)
         body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure}
         return json_response(body, 200 if is_ready else 503)
 

@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -22,24 +23,28 @@ from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http import access
 from disagg_router.http.browsers import BrowserGuard
-from disagg_router.http.client_io import Bodies
-from disagg_router.http.completions import Completions
-from disagg_router.http.errors import answer_errors
-from disagg_router.http.intake import Intake
+from disagg_router.http.errors import error_middleware
+from disagg_router.http.inference import InferenceRoutes
 from disagg_router.http.membership import Membership
-from disagg_router.http.rate_limits import RateLimits
-from disagg_router.http.reports import Reports
-from disagg_router.http.tokenizing import Tokenizing
-from disagg_router.telemetry.journal import Journal
+from disagg_router.http.status import StatusRoutes
+from disagg_router.http.thread_pools import ThreadPools
+from disagg_router.protocols.base import RequestBody
+from disagg_router.protocols.openai_chat import ChatCompletionRequest
+from disagg_router.protocols.openai_completions import CompletionRequest
+from disagg_router.protocols.tokenize import Detokenize, parse_tokenize
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
+from disagg_router.telemetry.request_log import RequestLog
 from disagg_router.text.served import ServedTokenizer
+from disagg_router.validation import parse
+
+PROTOCOLS: tuple[type[RequestBody], ...] = (CompletionRequest, ChatCompletionRequest)
 
 BACKLOG = 4096
 # Longer than the 60 s after which most load balancers drop an idle connection themselves.
 IDLE_CONNECTION_S = 75.0
 # At the very end, how long handlers get to write their last error.
-LAST_WORDS_S = 1.0
+SHUTDOWN_GRACE_S = 1.0
 
 
 def bind(host: str, port: int, options: str = "--port or --host") -> socket.socket:
@@ -62,22 +67,18 @@ async def serving(
     plain_listener: socket.socket | None = None,
     guard: BrowserGuard | None = None,
 ) -> AsyncIterator[Membership]:
-    """`plain_listener` gets the probes alone, with no TLS and no key. Raises ConfigError."""
+    """Serves the API, and on `plain_listener` only the probes, without TLS. Raises ConfigError."""
     keys, certificate = api_keys(spec.security.api_keys), router_tls(spec.security.tls)
     guard = guard or BrowserGuard(spec)
     with (
-        closing(Intake()) as intake,
+        closing(ThreadPools()) as pools,
         tracing(spec.tracing, "disagg-router") as tracer,
         closing(GrammarCompiler()) as grammars,
     ):
-        journal = Journal(logged=spec.router.request_log != "none")
-        telemetry = Telemetry(spec.served_name, Metrics(dispatcher), journal, tracer)
-        bodies, limits = Bodies(spec.router.max_body_bytes), RateLimits()
-        app = _create_app(
-            Completions(spec, dispatcher, tokenizer, intake, bodies, grammars, limits, telemetry),
-            Tokenizing(spec, tokenizer, intake, bodies, limits),
-            Reports(dispatcher, telemetry),
-        )
+        request_log = RequestLog(logged=spec.router.request_log != "none")
+        telemetry = Telemetry(spec.served_name, Metrics(dispatcher), request_log, tracer)
+        inference = InferenceRoutes(spec, dispatcher, tokenizer, pools, grammars, telemetry)
+        app = _create_app(inference, StatusRoutes(dispatcher, telemetry))
         guard.install(app)
         if keys:
             app.middlewares.append(access.demanding(keys))
@@ -96,7 +97,7 @@ async def serving(
 async def _site(
     app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
-    server_logger.addFilter(_is_about_us)
+    server_logger.addFilter(_omit_parse_errors)
     runner = web.AppRunner(
         app,
         access_log=None,
@@ -104,7 +105,7 @@ async def _site(
         # A client that disconnects cancels its handler, and with it its generations.
         handler_cancellation=True,
         keepalive_timeout=IDLE_CONNECTION_S,
-        shutdown_timeout=LAST_WORDS_S,
+        shutdown_timeout=SHUTDOWN_GRACE_S,
     )
     await runner.setup()
     try:
@@ -114,37 +115,34 @@ async def _site(
         await runner.cleanup()
 
 
-def _is_about_us(record: logging.LogRecord) -> bool:
-    """aiohttp would log a line of broken HTTP, which may be the one with a client's key."""
+def _omit_parse_errors(record: logging.LogRecord) -> bool:
+    """Drops aiohttp's log of a malformed HTTP line, which may hold a client's key."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _probes_of(app: web.Application) -> web.Application:
-    probes = web.Application(middlewares=[answer_errors])
+    probes = web.Application(middlewares=[error_middleware])
     for route in app.router.routes():
         if route.resource and route.resource.canonical in access.PLAIN_PORT_PATHS:
             probes.router.add_route(route.method, route.resource.canonical, route.handler)
     return probes
 
 
-def _create_app(
-    completions: Completions, tokenizing: Tokenizing, reports: Reports
-) -> web.Application:
-    app = web.Application(middlewares=[answer_errors])
+def _create_app(inference: InferenceRoutes, status: StatusRoutes) -> web.Application:
+    app = web.Application(middlewares=[error_middleware])
     app.add_routes(
         [
-            web.post("/v1/completions", completions.text),
-            web.post("/v1/chat/completions", completions.chat),
-            web.post("/tokenize", tokenizing.tokenize),
-            web.post("/detokenize", tokenizing.detokenize),
-            web.get("/v1/models", reports.models),
-            web.get("/v1/models/{name:.+}", reports.model),
-            web.get("/health", reports.health),
-            web.get("/livez", reports.livez),
-            web.get("/status", reports.status),
-            web.get("/status/requests", reports.recent_requests),
-            web.get(LOAD_PATH, reports.load),
-            web.get("/metrics", reports.metrics),
+            *(web.post(each.path, partial(inference.generate, each)) for each in PROTOCOLS),
+            web.post("/tokenize", partial(inference.tokenize, parse_tokenize)),
+            web.post("/detokenize", partial(inference.tokenize, partial(parse, Detokenize))),
+            web.get("/v1/models", status.models),
+            web.get("/v1/models/{name:.+}", status.model),
+            web.get("/health", status.health),
+            web.get("/livez", status.livez),
+            web.get("/status", status.status),
+            web.get("/status/requests", status.recent_requests),
+            web.get(LOAD_PATH, status.load),
+            web.get("/metrics", status.metrics),
             *live.routes(),
         ]
     )

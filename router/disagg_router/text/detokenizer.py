@@ -5,7 +5,12 @@ were grouped on their way here.
 """
 
 import codecs
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import tokenizers
+
+from disagg_api.tokens.kimi import BYTE_SPELLINGS
 
 
 class Detokenizer:
@@ -48,7 +53,7 @@ class Detokenizer:
         self.stopped_by: str | int | None = None
 
     def feed(self, token_ids: Iterable[int]) -> str:
-        """The text that is now certain. It ends before a stop token or string, or with it."""
+        """Returns the text that is now certain, up to any stop token or string."""
         text = ""
         for token_id in token_ids:
             if self.stopped:
@@ -66,7 +71,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What was held back, now that no token follows."""
+        """Returns the held-back text, now that no token follows."""
         if self.stopped:
             return ""
         text = self._release(self._partial_character.decode(errors="replace")) + self._held
@@ -94,7 +99,7 @@ class Detokenizer:
         return text[:hold_from]
 
     def _find_stop(self, text: str) -> tuple[int, str] | None:
-        """Only a match that reaches into the new text: `min_tokens` has excused earlier ones."""
+        """Finds a stop that reaches into the new text. `min_tokens` has excused earlier ones."""
         old = len(self._held)
         found = [(text.find(s, max(0, old - len(s) + 1)), s) for s in self._stop_strings]
         return min((each for each in found if each[0] >= 0), default=None)
@@ -106,3 +111,41 @@ class Detokenizer:
                 if any(stop != tail and stop.startswith(tail) for stop in self._stop_strings):
                     return start
         return len(text)
+
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_REPLACEMENT = "\ufffd"
+_ALPHABET = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
+
+
+class TokenBytes(dict[int, bytes]):
+    """A lazy table of each token's bytes. Unknown tokens, and special ones not `shown`, have
+    none."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, shown: Callable[[str], bool]) -> None:
+        super().__init__()
+        self._shown = shown
+        self._backend = backend
+        # SentencePiece drops the space that starts a text, so tokens are decoded after another.
+        self._lead = backend.encode("a", add_special_tokens=False).ids
+        self._lead_chars = len(backend.decode(self._lead))
+
+    def __missing__(self, token_id: int) -> bytes:
+        spelling = self._backend.id_to_token(token_id)
+        if spelling is None:
+            return b""
+        skip = not self._shown(spelling)
+        text: str = self._backend.decode([*self._lead, token_id], skip_special_tokens=skip)[
+            self._lead_chars :
+        ]
+        self[token_id] = _raw_bytes(spelling) if _REPLACEMENT in text else text.encode()
+        return self[token_id]
+
+
+def _raw_bytes(spelling: str) -> bytes:
+    if match := _BYTE_TOKEN.fullmatch(spelling):
+        return bytes.fromhex(match[1])
+    if all(char in _ALPHABET for char in spelling):
+        return bytes(_ALPHABET[char] for char in spelling)
+    # The token really holds a replacement character.
+    return spelling.replace("\u2581", " ").encode()

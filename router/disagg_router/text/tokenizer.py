@@ -1,21 +1,96 @@
 """Turns prompts and chats into token ids, without transformers, which would import torch."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from disagg_api.errors import Code, RequestError
+import tokenizers
+from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
+
+from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.model_files import read_json
 from disagg_api.model_files.tokenizer_files import tokenizer_digest
 from disagg_api.spec import MAX_TOKENS
-from disagg_api.spec.router import Router
+from disagg_api.spec.router import Router, SamplingDefaults
 from disagg_api.tokens.backend import load_backend
-from disagg_router.chat.dialect import Dialect
-from disagg_router.schema.strict import invalid
+from disagg_router.parsers.output_parser import OutputFormat
+from disagg_router.text.chat_template import load_template, named_tokens, optional_json
 from disagg_router.text.control_tokens import ControlTokens
-from disagg_router.text.sampling_defaults import sampling_defaults
-from disagg_router.text.template_source import load_template, named_tokens, optional_json
-from disagg_router.text.token_bytes import TokenBytes
-from disagg_router.text.windows import WINDOW_CHARS, encode_in_windows
+from disagg_router.text.detokenizer import TokenBytes
+from disagg_router.validation import invalid
+
+# The spec, generation_config.json and a request all have these names.
+_FIELDS = [name for name in SamplingDefaults.model_fields if name != "use_generation_config"]
+
+
+def sampling_defaults(folder: Path, settings: SamplingDefaults) -> dict[str, Any]:
+    """Raises ConfigError."""
+    path = folder / "generation_config.json"
+    config = read_json(path) if settings.use_generation_config and path.is_file() else {}
+    if config.get("do_sample") is False:
+        config["temperature"] = 0
+    chosen = config | settings.model_dump(exclude_none=True)
+    try:
+        checked = SamplingDefaults.model_validate({to_camel(f): chosen.get(f) for f in _FIELDS})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = problem["loc"][0]
+        raise ConfigError(
+            f"model.name: {path} has a default for {name} that cannot be used "
+            f"({problem['msg']}); correct it, or set router.sampling.{name}"
+        ) from None
+    return checked.model_dump(include={*_FIELDS}, exclude_none=True)
+
+
+WINDOW_CHARS = 1 << 15
+# The overlap's first quarter lets the later window settle, and its last half may be cut short.
+OVERLAP_CHARS = 1 << 10
+# In a run of one character, a window that starts out of step with the tokens stays so.
+MAX_SHIFT_CHARS = 64
+
+
+class _Window(NamedTuple):
+    start: int
+    end: int
+    ids: list[int]
+    # Where each token starts in the whole text.
+    starts: list[int]
+
+    def between(self, low: int, high: int) -> slice:
+        return slice(bisect_left(self.starts, low), bisect_left(self.starts, high))
+
+
+def encode_in_windows(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
+    """Yields a long text's ids in runs, without the special tokens that go around it.
+
+    The library takes up to 200 bytes for each byte of input. So the text is encoded in overlapping
+    windows, joined where both give the same tokens.
+    """
+
+    def encode(start: int, chars: int) -> _Window:
+        # Unlike `encode`, this releases the GIL.
+        (encoding,) = backend.encode_batch([text[start : start + chars]], add_special_tokens=False)
+        starts = [start + offset for offset, _ in encoding.offsets]
+        return _Window(start, start + chars, encoding.ids, starts)
+
+    window, done = encode(0, WINDOW_CHARS), 0
+    while window.end < len(text):
+        overlap = window.end - OVERLAP_CHARS
+        low, high = overlap + OVERLAP_CHARS // 4, overlap + OVERLAP_CHARS // 2
+        ours, first = window.between(low, high), bisect_left(window.starts, overlap)
+        boundary = window.starts[first] if first < ours.start else overlap
+        for start in range(boundary, boundary - MAX_SHIFT_CHARS, -1):
+            trial = encode(start, window.end - start)
+            theirs = trial.between(low, high)
+            if (trial.ids[theirs], trial.starts[theirs]) == (window.ids[ours], window.starts[ours]):
+                yield window.ids[done : ours.start]
+                window, done = encode(start, WINDOW_CHARS), theirs.start
+                break
+        else:
+            window = encode(window.start, window.end - window.start + WINDOW_CHARS)
+    yield window.ids[done:]
 
 
 class Tokenizer:
@@ -28,36 +103,37 @@ class Tokenizer:
             for name in ("config", "generation_config", "tokenizer_config")
         )
         self.digest = tokenizer_digest(folder)
-        self._backend = load_backend(folder, tokenizer_config)
+        self.backend = load_backend(folder, tokenizer_config)
         self.template = load_template(folder, settings)
         self.sampling_defaults = sampling_defaults(folder, settings.sampling)
         source = self.template.source if self.template else ""
-        self.dialect = Dialect.of(self._backend, source, settings)
+        self.output_format = OutputFormat.of(self.backend, source, settings)
         self._controls = ControlTokens(
-            self._backend, lambda spelling: spelling in source or self.dialect.is_marker(spelling)
+            self.backend,
+            lambda spelling: spelling in source or self.output_format.is_marker(spelling),
         )
         # The ids that `add_special_tokens` puts before a text, and after it.
-        sample = self._backend.encode("a")
+        sample = self.backend.encode("a")
         own = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
-        # With no special tokens, with those that divide a chat answer, and with all.
-        self.token_bytes = TokenBytes(self._backend, lambda _: False)
-        self.marked_bytes = TokenBytes(self._backend, self.dialect.is_marker)
-        self.spelled_bytes = TokenBytes(self._backend, lambda _: True)
+        # Token bytes with no special tokens, with only the parser's markers, and with all.
+        self.token_bytes = TokenBytes(self.backend, lambda _: False)
+        self.marked_bytes = TokenBytes(self.backend, self.output_format.is_marker)
+        self.spelled_bytes = TokenBytes(self.backend, lambda _: True)
         # A multimodal wrapper keeps the language model's fields in a section.
         text = section if isinstance(section := config.get("text_config"), dict) else config
         # Embeddings are often padded beyond the tokenizer's vocabulary.
-        self.vocab_size: int = text.get("vocab_size") or self._backend.get_vocab_size()
+        self.vocab_size: int = text.get("vocab_size") or self.backend.get_vocab_size()
         self.max_positions: int = text.get("max_position_embeddings") or MAX_TOKENS
         self.end_of_text_ids = _ids_among(
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),
             text.get("eos_token_id"),
-            self._backend.token_to_id(named_tokens(folder).get("eos_token", "")),
+            self.backend.token_to_id(named_tokens(folder).get("eos_token", "")),
         )
 
     def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
-        """The text is for this tokenizer to encode, and for nobody to read."""
+        """Renders the chat template. The text may hold escape marks, so it is only for encoding."""
         if self.template is None:
             fix = "use /v1/completions, or set router.chatTemplate"
             raise invalid("messages", f"this model has no chat template; {fix}")
@@ -89,17 +165,8 @@ class Tokenizer:
         return ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
-        text: str = self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        text: str = self.backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
         return text
-
-    def spelling(self, token_id: int) -> str | None:
-        return self._backend.id_to_token(token_id)
-
-    def id_of(self, spelling: str) -> int | None:
-        return self._backend.token_to_id(spelling)
-
-    def for_grammars(self) -> str:
-        return self._backend.to_str()
 
     def check_ids(self, token_ids: Sequence[int], param: str) -> None:
         if token_ids and (largest := max(token_ids)) >= self.vocab_size:
@@ -109,7 +176,7 @@ class Tokenizer:
     def encode(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
     ) -> list[int]:
-        """For a text that need not fit the context."""
+        """Encodes a text that need not fit the context."""
         ids: list[int] = []
         for run in self._runs(text, add_special_tokens):
             ids += run
@@ -119,7 +186,7 @@ class Tokenizer:
         return ids
 
     def _runs(self, text: str, add_special_tokens: bool) -> Iterator[Sequence[int]]:
-        """Its ids in parts, so that refusing a long text costs little."""
+        """Yields the ids in parts, so that refusing a long text costs little."""
         backend, real_ids = self._controls.encoder_for(text)
         if add_special_tokens:
             yield self._opening

@@ -1,0 +1,121 @@
+"""The routes that only report: models, health, status and metrics."""
+
+import time
+from dataclasses import fields
+
+import orjson
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from disagg_api.load import RouterLoad, Work, WorkerLoad
+from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.worker import State, Worker
+from disagg_router.http.access import caller_of
+from disagg_router.http.errors import check_model, json_response
+from disagg_router.protocols.messages import Json
+from disagg_router.telemetry.meter import Telemetry
+
+
+class StatusRoutes:
+    def __init__(self, dispatcher: Dispatcher, telemetry: Telemetry) -> None:
+        self._model = telemetry.model
+        self._dispatcher = dispatcher
+        self._telemetry = telemetry
+        self._created = int(time.time())
+
+    async def models(self, _: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        check_model(request.match_info["name"], self._model)
+        return json_response(self._model_card())
+
+    async def livez(self, _: web.Request) -> web.Response:
+        return json_response({"alive": True})
+
+    async def health(self, _: web.Request) -> web.Response:
+        health = self._dispatcher.health
+        return json_response(health._asdict(), 200 if health.is_serving else 503)
+
+    async def status(self, _: web.Request) -> web.Response:
+        dispatcher = self._dispatcher
+        workers = sorted(dispatcher.fleet.workers, key=lambda worker: worker.endpoint)
+        return json_response(
+            {
+                **dispatcher.health._asdict(),
+                "model": self._model,
+                "running": dispatcher.running,
+                "waiting": dispatcher.waiting,
+                "workers": [_worker_status(worker) for worker in workers],
+            }
+        )
+
+    async def recent_requests(self, request: web.Request) -> web.Response:
+        recent = self._telemetry.request_log.recent(caller_of(request).may_see)
+        return json_response({"requests": recent})
+
+    async def load(self, _: web.Request) -> web.Response:
+        """Reports the counters that the autoscaler reads."""
+        telemetry, workers = self._telemetry, self._dispatcher.fleet.workers
+        placed = sum(not a.generation.tokens for w in workers for a in w.attempts.values())
+        waiting = self._dispatcher.waiting + placed
+        loaded = [_worker_load(worker) for worker in workers if worker.load.kv_total]
+        load = RouterLoad(telemetry.router_id, waiting, telemetry.traffic, loaded)
+        body = orjson.dumps(load, option=orjson.OPT_NON_STR_KEYS)
+        return web.Response(body=body, content_type="application/json")
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        body = generate_latest(self._telemetry.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "disagg",
+            "max_model_len": self._dispatcher.fleet.max_seq_len,
+        }
+
+
+def _worker_status(worker: Worker) -> Json:
+    """An unreachable worker keeps the identity that it last reported, and has no load."""
+    info, load = worker.info, worker.load
+    return {
+        "id": info.incarnation,
+        "role": worker.endpoint.role,
+        "address": worker.endpoint.address,
+        # A stale pid may by now be another process's.
+        "pid": info.pid if worker.connected else None,
+        "rank_pids": list(info.rank_pids) if worker.connected else [],
+        "state": State.UNAVAILABLE if worker.excluded else worker.state,
+        "detail": worker.excluded or worker.detail,
+        "device": info.device,
+        "kernels": info.kernels,
+        "operations": dict(sorted(info.operations.items())),
+        "transport": info.transport,
+        "fingerprint": info.fingerprint,
+        "probes": info.probe_address,
+        "requests": load.requests,
+        "waiting": load.waiting,
+        "handoffs": load.handoffs,
+        "kv": {
+            "total": load.kv_total,
+            "free": load.kv_free,
+            "cached": load.kv_cached,
+            "held": load.kv_held,
+        },
+    }
+
+
+def _worker_load(worker: Worker) -> WorkerLoad:
+    load = worker.load
+    return WorkerLoad(
+        id=worker.info.incarnation,
+        role=worker.endpoint.role,
+        max_batch_size=worker.info.max_batch_size,
+        running=max(0, load.requests - load.waiting),
+        kv_held=load.kv_held,
+        kv_total=load.kv_total,
+        work=Work(*(getattr(load.work, each.name) for each in fields(Work))),
+    )

@@ -1,0 +1,217 @@
+"""Input processing: templates and tokenizes a request, and makes an `EngineRequest` per choice."""
+
+import hashlib
+import secrets
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.generation import EngineRequest
+from disagg_router.grammar.spec import GrammarSpec
+from disagg_router.parsers.output_parser import THINK_END, THINK_START, ParserConfig, Section
+from disagg_router.parsers.tool_calls import REQUIRED
+from disagg_router.protocols.base import MAX_LOGPROBS, GenerationRequest, SamplingParams
+from disagg_router.protocols.messages import Chat
+from disagg_router.text.tokenizer import Tokenizer
+from disagg_router.validation import invalid
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessedRequest:
+    """A tokenized request, with what the output processor needs to turn its output into text."""
+
+    engine_requests: Sequence[EngineRequest]
+    # For each choice, the echoed prompt that its text starts with.
+    echoes: Sequence[str]
+    # Set for `max_tokens` 0. A worker always generates one token, which is then dropped.
+    prompt_only: bool
+    token_bytes: Mapping[int, bytes]
+    stop_strings: Sequence[str]
+    include_stop: bool
+    # None if the output has neither reasoning nor tool calls to parse.
+    parser_config: ParserConfig | None
+    # The field to name in errors, and the grammar that is still to be compiled.
+    constraint: tuple[str, GrammarSpec] | None
+
+    def with_grammar(self, grammar: str) -> Self:
+        controls = pb.Controls(grammar=grammar)
+        controls.MergeFrom(self.engine_requests[0].controls or pb.Controls())
+        constrained = [replace(each, controls=controls) for each in self.engine_requests]
+        return replace(self, engine_requests=constrained)
+
+
+def process_request(
+    request: GenerationRequest,
+    tokenizer: Tokenizer,
+    max_seq_len: int,
+    *,
+    tenant: bytes,
+    traceparent: str,
+) -> ProcessedRequest:
+    prompt = request.prompt
+    given = [prompt.render(tokenizer)] if isinstance(prompt, Chat) else prompt
+    encoded = (
+        tokenizer.encode_prompt(
+            each,
+            max_seq_len,
+            param="messages" if isinstance(prompt, Chat) else "prompt",
+            add_special_tokens=request.add_special_tokens,
+            keep_last=request.truncate_prompt_tokens,
+        )
+        for each in given
+    )
+    # Arrays take a ninth of the memory of lists, and are held until the request ends.
+    prompts = [array("I", ids) for ids in encoded]
+    parser_config = None
+    if isinstance(prompt, Chat):
+        parser_config = _parser_config(request, prompt, tokenizer, prompts[0])
+    token_bytes = tokenizer.token_bytes if parser_config is None else tokenizer.marked_bytes
+    echoes = [_echo(request, tokenizer, *each) for each in zip(given, prompts, strict=True)]
+    return ProcessedRequest(
+        engine_requests=_engine_requests(request, tokenizer, prompts, tenant, traceparent),
+        echoes=[echo for echo in echoes for _ in range(request.n)],
+        prompt_only=request.max_tokens == 0,
+        token_bytes=token_bytes if request.skip_special_tokens else tokenizer.spelled_bytes,
+        stop_strings=request.stop,
+        include_stop=request.include_stop_str_in_output,
+        parser_config=parser_config,
+        constraint=_constraint(request, tokenizer, parser_config),
+    )
+
+
+def _engine_requests(
+    request: GenerationRequest,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Sequence[int]],
+    tenant: bytes,
+    traceparent: str,
+) -> list[EngineRequest]:
+    params = SamplingParams(**{**tokenizer.sampling_defaults, **request.sampling})
+    tokenizer.check_ids(request.stop_token_ids, "stop_token_ids")
+    # Every token is checked against these, so most requests share the tokenizer's own tuple.
+    stop_token_ids = () if request.ignore_eos else tokenizer.end_of_text_ids
+    if request.stop_token_ids:
+        stop_token_ids = tuple(sorted({*request.stop_token_ids, *stop_token_ids}))
+    salt = hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b""
+    shared = EngineRequest(
+        prompt=(),
+        max_tokens=1 if request.max_tokens == 0 else request.max_tokens,
+        min_tokens=request.min_tokens,
+        stop_token_ids=stop_token_ids,
+        controls=_controls(request, params, tokenizer, request.n * sum(map(len, prompts))),
+        # The tenant comes first, so that no `cache_salt` can reach another tenant's blocks.
+        cache_salt=tenant + salt,
+        tokenizer=tokenizer.digest,
+        traceparent=traceparent,
+    )
+    return [
+        replace(shared, prompt=prompt, sampling=_sampling(params, request.seed, choice))
+        for prompt in prompts
+        for choice in range(request.n)
+    ]
+
+
+def _sampling(params: SamplingParams, seed: int | None, choice: int) -> pb.Sampling:
+    return pb.Sampling(
+        temperature=params.temperature,
+        # A `top_p` of 0 leaves only the likeliest token.
+        top_p=params.top_p or 1.0,
+        top_k=max(params.top_k, 0) if params.top_p else 1,
+        # Drawn here and not by a worker, so that a replay on another worker draws the same tokens.
+        seed=secrets.randbits(64) if seed is None else seed % (1 << 64),
+        choice=choice,
+    )
+
+
+def _controls(
+    request: GenerationRequest, params: SamplingParams, tokenizer: Tokenizer, prompt_tokens: int
+) -> pb.Controls | None:
+    tokenizer.check_ids(list(request.logit_bias), "logit_bias")
+    asked = (request.prompt_logprobs, request.logprobs if request.echo else None)
+    prompt_top = max((count for count in asked if count is not None), default=None)
+    if prompt_top is not None and prompt_tokens * (1 + prompt_top) > MAX_LOGPROBS:
+        name = "logprobs" if request.prompt_logprobs is None else "prompt_logprobs"
+        raise invalid(name, f"the prompts would have over {MAX_LOGPROBS}; ask for fewer")
+    controls = pb.Controls(
+        min_p=params.min_p,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=None if params.repetition_penalty == 1 else params.repetition_penalty,
+        logit_bias=request.logit_bias,
+        logprobs=request.logprobs,
+        prompt_logprobs=prompt_top,
+    )
+    return controls if controls.ByteSize() else None
+
+
+def _echo(
+    request: GenerationRequest, tokenizer: Tokenizer, given: str | Sequence[int], ids: Sequence[int]
+) -> str:
+    if not request.echo:
+        return ""
+    if isinstance(given, str) and len(ids) != request.truncate_prompt_tokens:
+        return given
+    return tokenizer.decode(ids, skip_special_tokens=request.skip_special_tokens)
+
+
+def _parser_config(
+    request: GenerationRequest, chat: Chat, tokenizer: Tokenizer, prompt: Sequence[int]
+) -> ParserConfig | None:
+    own_format = tokenizer.output_format.tool_format
+    first, tool_format = tokenizer.output_format.first_section(prompt), None
+    if request.tool_choice == "required":
+        tool_format = REQUIRED
+    elif chat.tools and request.tool_choice == "auto":
+        tool_format = own_format
+        if tool_format is None:
+            fix = "set router.toolFormat, or tool_choice to required"
+            raise invalid("tools", f"it is not known how this model writes its calls; {fix}")
+    if tool_format is None and first is Section.BEFORE_CONTENT:
+        return None
+    tools = {tool.function.name: tool.function.parameters or {} for tool in chat.tools}
+    earlier = sum(len(message.tool_calls) for message in chat.messages)
+    first_index = earlier if own_format and own_format.numbered else None
+    return ParserConfig(first, tool_format, tools, request.parallel_tool_calls, first_index)
+
+
+def _constraint(
+    request: GenerationRequest, tokenizer: Tokenizer, config: ParserConfig | None
+) -> tuple[str, GrammarSpec] | None:
+    """Limits the grammar to the content, so that reasoning and tool calls stay unconstrained."""
+    if request.constraint is None:
+        return None
+    param, spec = request.constraint
+    if not tokenizer.end_of_text_ids and not request.stop_token_ids:
+        raise invalid(param, "this model has no end-of-text token; name one in stop_token_ids")
+    if config is None:
+        return param, spec
+    spec = spec._replace(start_of_calls=_start_of_calls(config, tokenizer, param))
+    return param, _after_thinking(spec, config, tokenizer, param)
+
+
+def _start_of_calls(config: ParserConfig, tokenizer: Tokenizer, param: str) -> tuple[int, ...]:
+    form = config.tool_format
+    if form is None or form is REQUIRED:
+        return ()
+    if form.leading:
+        problem = f"this model's calls cannot be told from an answer under {param}"
+        raise invalid("tool_choice", f"{problem}; set it to none or required")
+    opener = form.openers[0]
+    return tuple(
+        tokenizer.encode(opener, len(opener.encode()) + 1, param, add_special_tokens=False)
+    )
+
+
+def _after_thinking(
+    spec: GrammarSpec, config: ParserConfig, tokenizer: Tokenizer, param: str
+) -> GrammarSpec:
+    start, end = map(tokenizer.backend.token_to_id, (THINK_START, THINK_END))
+    if config.first is Section.REASONING:
+        if end is None:
+            raise invalid(param, f"this model has no {THINK_END} token to begin after")
+        return spec._replace(end_of_thinking=end)
+    if config.first is Section.UNDECIDED and start is not None and end is not None:
+        return spec._replace(start_of_thinking=start, end_of_thinking=end)
+    return spec
