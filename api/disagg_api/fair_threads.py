@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from disagg_api.errors import Code, RequestError
+
 T = TypeVar("T")
 
 
@@ -37,7 +39,8 @@ class FairThreads:
         return await asyncio.wrap_future(self._executor.submit(work))
 
     @asynccontextmanager
-    async def turn(self, client: bytes) -> AsyncIterator[None]:
+    async def turn(self, client: bytes, timeout_s: float | None = None) -> AsyncIterator[None]:
+        """Raises RequestError if the turn has not come within `timeout_s`."""
         if client not in self._accounts:
             # A newcomer starts level with the others, so being idle earns nothing.
             least_s = min((each.used_s for each in self._accounts.values()), default=0.0)
@@ -48,7 +51,13 @@ class FairThreads:
         self._grant()
         began = None
         try:
-            await granted
+            try:
+                await asyncio.wait_for(granted, timeout_s)
+            except TimeoutError:
+                message = (
+                    f"earlier requests kept the router busy for {timeout_s:g} s; try again later"
+                )
+                raise RequestError(Code.OVERLOADED, message) from None
             began = time.monotonic()
             yield
         finally:

@@ -1,6 +1,9 @@
 import asyncio
 from contextlib import closing
 
+import pytest
+
+from disagg_api.errors import RequestError
 from disagg_api.fair_threads import FairThreads
 
 
@@ -18,3 +21,12 @@ async def test_a_client_with_a_backlog_delays_another_by_one_job_and_cancels_cos
         await asyncio.gather(*jobs, return_exceptions=True)
         await start(b"later")
     assert done == [b"greedy", b"modest", *[b"greedy"] * 4, b"later"]
+
+
+async def test_a_turn_that_does_not_come_in_time_is_refused_and_takes_no_thread():
+    threads = FairThreads(1, "test")
+    async with threads.turn(b"a"):
+        with pytest.raises(RequestError, match="kept the router busy"):
+            async with threads.turn(b"b", 0.01):
+                pass
+    assert await threads.run(b"b", lambda: 7) == 7

@@ -53,6 +53,15 @@ def test_a_default_that_cannot_be_used_is_refused_until_the_spec_replaces_it(loa
     assert load({"top_p": 7}, sampling={"topP": 1}).sampling_defaults == {"top_p": 1}
 
 
+def test_a_json_file_gives_the_template_that_it_holds(load, tmp_path):
+    path = tmp_path / "given.json"
+    path.write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}\n"}))
+    assert load(chatTemplate=str(path)).template.source == "Q: {{ messages[0].content }}\n"
+    path.write_text("{}")
+    with pytest.raises(ConfigError, match="has no default `chat_template`"):
+        load(chatTemplate=str(path))
+
+
 def test_a_path_names_the_template_s_file(load, tmp_path):
     (tmp_path / "mine.jinja").write_text("Q: {{ messages[0].content }}", encoding="utf-8-sig")
     tokenizer = load(chatTemplate=str(tmp_path / "mine.jinja"))
@@ -63,6 +72,8 @@ def test_a_path_names_the_template_s_file(load, tmp_path):
     ("template", "words"),
     [
         ("./absent.jinja", "neither a Jinja template nor a file"),
+        ("{{ mesages[0].content }}", "fails on a user's message .'mesages' is undefined"),
+        ("{% for m in messages %}{{ m.role + m.contnet }}{% endfor %}", "fails on a user's"),
         ("{% if %}", "broken at line 1"),
         ("{{ bos_token }}{{ messages[0].text }}", "does not show a user's message"),
     ],

@@ -112,3 +112,24 @@ async def test_a_request_that_its_worker_stops_listing_is_retried(cluster):
     assert len(worker.submits) == 1
     await sleep(75)
     assert is_right(generation)
+
+
+@in_virtual_time
+async def test_a_batch_that_is_making_progress_outlasts_the_queue_s_timeout(cluster):
+    cluster.spawn("d1", max_batch_size=1)
+    await cluster.start("d1", queueTimeout="3s")
+    batch = send(cluster, GREEDY, 12, max_tokens=10)
+    await sleep(15)
+    assert all(map(is_right, batch))
+
+
+@in_virtual_time
+async def test_being_overtaken_does_not_restart_the_queue_s_timeout(cluster):
+    cluster.spawn("d1", max_batch_size=1)
+    (worker,) = await cluster.start("d1", queueTimeout="3s")
+    worker.step_s = 30
+    (long,) = send(cluster, GREEDY, length=500)
+    await sleep(2)
+    send(cluster, GREEDY)
+    await sleep(1.1)
+    assert "router.queueTimeout (3s)" in long.error.message

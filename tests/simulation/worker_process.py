@@ -223,7 +223,7 @@ class WorkerProcess:
 
     def _check_after_each_step(self):
         """Before the next one begins, and pins the same requests again."""
-        let_go, withdraw = self.scheduler.abandon, self.scheduler.withdraw
+        let_go, withdraw = self.scheduler._unpin, self.scheduler.withdraw
 
         def let_go_and_check(step):
             let_go(step)
@@ -238,7 +238,7 @@ class WorkerProcess:
             self._world.hit(Path.WITHDRAWN)
             withdraw(request)
 
-        self.scheduler.abandon, self.scheduler.withdraw = let_go_and_check, withdraw_and_count
+        self.scheduler._unpin, self.scheduler.withdraw = let_go_and_check, withdraw_and_count
 
     def check_pools(self):
         if complaint := pools.miscounted(self.scheduler) or pools.hoarded(self.scheduler):

@@ -4,7 +4,7 @@ import pytest
 
 from disagg_api.errors import Code
 from disagg_api.fairness import Share
-from disagg_worker.core.request import State, TransferResult
+from disagg_worker.core.request import Finish, State, TransferResult
 from tests.worker.driving import PREFILL, add, begin, finish, grant, run, scheduler, sevens, step
 
 GREEDY, MODEST = Share(b"greedy"), Share(b"modest")
@@ -171,3 +171,18 @@ def test_a_heavy_neighbour_s_rows_take_turns_so_that_steps_stay_short(greedy, mo
     stream = add(s, 1, new=6, share=modest)
     assert [len(run(s)) for _ in range(7)] == [5] * 6 + [12]
     assert (len(stream.tokens), {len(request.tokens) for request in others}) == (7, {5})
+
+
+def test_small_prompts_pass_one_that_an_older_stream_keeps_out_and_no_longer():
+    s = scheduler(40)
+    stream = add(s, 80, new=60, share=Share(b"first"))
+    run(s), run(s)
+    large = add(s, 140, new=1, share=GREEDY)
+    large.credit = 1000  # It has aged to the head of the queue.
+    small = add(s, 20, new=50, share=MODEST)
+    run(s)
+    assert (large.state, small.state) == (State.WAITING, State.RUNNING)
+    s.end(stream, Finish.CANCELLED)
+    late = add(s, 4, new=1, share=Share(b"late"))
+    run(s)
+    assert (large.state, late.state) == (State.WAITING, State.WAITING)

@@ -136,6 +136,8 @@ class Dispatcher:
             self._admitted.remove(admission, share)
             self._admissions -= 1
             self.cancel(admission.generations)
+            for generation in admission.generations:
+                generation.siblings = ()  # A reference cycle would keep their tokens in memory.
             if not self._admissions:
                 self._idle.set()
 
@@ -169,6 +171,7 @@ class Dispatcher:
             generation = Generation(
                 request, prompt, notify, next(self._numbers), timeline, admission.share
             )
+            generation.siblings = admission.generations if len(engine_requests) > 1 else ()
             admission.generations.append(generation)
             self._queue.add(generation, now)
         self._queue.advance(now)

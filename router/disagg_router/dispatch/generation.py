@@ -112,6 +112,8 @@ class Generation:
     share: Share = field(default_factory=Share)
     # When waiting for a worker turns into an error.
     deadline: float = math.inf
+    # All of its request's generations, if there are several.
+    siblings: Sequence["Generation"] = ()
     tokens: list[int] = field(default_factory=list)
     # If requested: an entry for each output token, and for each prompt token but the first.
     logprobs: list[pb.Logprobs] = field(default_factory=list)

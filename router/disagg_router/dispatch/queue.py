@@ -1,6 +1,7 @@
 """The generations that wait for a worker: new ones, paused ones, and those that are retried."""
 
 import logging
+import math
 from itertools import islice
 
 from disagg_api.errors import Code, RequestError
@@ -56,10 +57,14 @@ class Queue:
                 generation.deadline = now + self._timeout_s
             self._retrying[generation.number] = generation
             return
-        is_paused = bool(generation.tokens)
-        generation.deadline = now + (self._pause_timeout_s if is_paused else self._timeout_s)
-        (self._paused if is_paused else self._new)[generation.number] = generation
+        (self._paused if generation.tokens else self._new)[generation.number] = generation
         self._fair.add(generation)
+        if generation.tokens:
+            generation.deadline = now + self._pause_timeout_s
+        elif generation.records:  # It was overtaken, which does not restart its timeout.
+            self._sort_new()
+        else:
+            generation.deadline = now + self._timeout_s
 
     def remove(self, generation: Generation) -> None:
         number = generation.number
@@ -193,6 +198,15 @@ class Queue:
         if now < generation.deadline:
             self.alarm.ring_by(generation.deadline)
             return False
+        # A request that is getting tokens waits only for its own earlier choices.
+        progress_at = max(
+            (each.last_token_at for each in generation.siblings if each.tokens), default=-math.inf
+        )
+        if not generation.tokens and now < progress_at + self._timeout_s:
+            generation.deadline = progress_at + self._timeout_s
+            self._sort_new()
+            self.alarm.ring_by(now)
+            return False
         code, reason = self._why_waiting(generation)
         history, settings = generation.history, self._settings
         if history is not None:
@@ -206,13 +220,21 @@ class Queue:
         self._fail(generation, RequestError(code, f"{what}: {reason}"))
         return True
 
+    def _sort_new(self) -> None:
+        ordered = sorted(self._new.items(), key=lambda item: item[1].deadline)
+        self._new.clear()
+        self._new.update(ordered)
+
     def _why_waiting(self, generation: Generation) -> tuple[Code, str]:
         if not self._fleet.health.is_serving:
             return Code.UNAVAILABLE, self._fleet.health.detail
         fingerprints = ["", *(decode.fingerprint for decode in self._fleet.ready_workers.decodes)]
         if generation.fingerprint not in fingerprints:
             return Code.UNAVAILABLE, "no decode worker has the model that began this answer"
-        return Code.OVERLOADED, "the decode workers are full"
+        return (
+            Code.OVERLOADED,
+            "the workers are busy" if generation.records else "the decode workers are full",
+        )
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
         self.remove(generation)

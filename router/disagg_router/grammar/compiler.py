@@ -26,7 +26,8 @@ class _CompileResult(NamedTuple):
 class GrammarCompiler:
     """Compiles in two stages by CPU limit, so that quick grammars never wait behind slow ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, queue_timeout_s: float | None = None) -> None:
+        self._queue_timeout_s = queue_timeout_s
         self._threads = [FairThreads(1, "grammar") for _ in CPU_LIMITS_S]
         self._sandbox: _Sandbox | None = None
         self._starting = threading.Lock()
@@ -43,7 +44,7 @@ class GrammarCompiler:
         result = self._cache.get(key)
         for stage, threads in enumerate(self._threads):
             if result is None:
-                async with threads.turn(client):
+                async with threads.turn(client, self._queue_timeout_s):
                     # Checked again, since a burst of requests with one new grammar has all queued
                     # here.
                     ask = partial(self._compile_in_sandbox, stage, spec, tokenizer)

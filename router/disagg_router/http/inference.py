@@ -11,7 +11,7 @@ from functools import partial
 from aiohttp import web
 
 from disagg_api.errors import Code, RequestError
-from disagg_api.spec import Spec
+from disagg_api.spec import Spec, seconds
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http.access import Caller, RateLimits, caller_of
@@ -57,6 +57,7 @@ class InferenceRoutes:
         telemetry: Telemetry,
     ) -> None:
         self._spec = spec
+        self._queue_timeout_s = seconds(spec.router.queue_timeout)
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._pools = pools
@@ -93,7 +94,7 @@ class InferenceRoutes:
 
         async with (
             self._bodies.read(http, client) as raw,
-            self._pools.turn(client, len(raw)) as run,
+            self._pools.turn(client, len(raw), self._queue_timeout_s) as run,
         ):
             data = await run(partial(respond, raw))
         return web.Response(body=data, content_type="application/json")
@@ -107,7 +108,7 @@ class InferenceRoutes:
         with ExitStack() as admitted:
             async with (
                 self._bodies.read(http, sender) as raw,
-                self._pools.turn(sender, len(raw)) as run,
+                self._pools.turn(sender, len(raw), self._queue_timeout_s) as run,
             ):
                 admission, processed, formatter = await self._prepare(
                     protocol, raw, run, caller, tokenizer, admitted, meter

@@ -16,7 +16,7 @@ from disagg_api.load import LOAD_PATH
 from disagg_api.rpc import join_address
 from disagg_api.security.certificates import renewing_context, router_tls
 from disagg_api.security.keys import api_keys
-from disagg_api.spec import Spec
+from disagg_api.spec import Spec, seconds
 from disagg_api.tracing import tracing
 from disagg_router import live
 from disagg_router.dispatch.dispatcher import Dispatcher
@@ -73,7 +73,7 @@ async def serving(
     with (
         closing(ThreadPools()) as pools,
         tracing(spec.tracing, "disagg-router") as tracer,
-        closing(GrammarCompiler()) as grammars,
+        closing(GrammarCompiler(seconds(spec.router.queue_timeout))) as grammars,
     ):
         request_log = RequestLog(logged=spec.router.request_log != "none")
         telemetry = Telemetry(spec.served_name, Metrics(dispatcher), request_log, tracer)

@@ -28,13 +28,15 @@ class ThreadPools:
         self._largest = FairThreads(1, "intake")
 
     @asynccontextmanager
-    async def turn(self, client: bytes, size_bytes: int) -> AsyncIterator[Runner]:
+    async def turn(
+        self, client: bytes, size_bytes: int, timeout_s: float | None = None
+    ) -> AsyncIterator[Runner]:
         if size_bytes <= INLINE_BYTES:
             yield _inline
             return
         fitting = (threads for most, threads in self._classes.items() if size_bytes <= most)
         threads = next(fitting, self._largest)
-        async with threads.turn(client):
+        async with threads.turn(client, timeout_s):
             yield threads.call
 
     def close(self) -> None:

@@ -52,18 +52,21 @@ class ChatTemplate:
     def check(self) -> None:
         """Raises ConfigError if it would give the model a prompt without the user's words."""
         user = {"role": "user", "content": _TRIAL_WORDS}
+        problem = "does not show a user's message"
         for messages in ([user], [{"role": "system", "content": "Hello"}, user]):
             variables = {"tools": None, "documents": None, "add_generation_prompt": True}
             try:
                 if _TRIAL_WORDS in self._render(variables, messages):
                     return
-            except RequestError:
-                # It may need variables of its own, and tells a request that lacks them.
-                if messages[0] is not user:
+            except RequestError as error:
+                # By `raise_exception` it may ask for variables of its own, which requests can give.
+                if not isinstance(error.__context__, _RefusedError):
+                    problem = f"fails on a user's message ({error.__context__})"
+                elif messages[0] is not user:
                     return
         raise ConfigError(
-            f"{self._field}: the chat template does not show a user's message; set "
-            "router.chatTemplate to one that does, or to the path of its file"
+            f"{self._field}: the chat template {problem}; set router.chatTemplate to one that "
+            "shows it, or to the path of its file"
         )
 
     def render(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
@@ -125,8 +128,12 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
+class _RefusedError(jinja2.TemplateError):
+    pass
+
+
 def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise _RefusedError(message)
 
 
 _FIELD = "router.chatTemplate"
@@ -154,7 +161,11 @@ def given_source(given: str) -> str:
             f"{_FIELD}: {shown(given)} is neither a Jinja template nor a file on this machine; "
             "correct the path, or give the template's text"
         )
-    return _read(path, _FIELD)
+    if path.suffix.lower() != ".json":
+        return _read(path, _FIELD)
+    if (source := _default_of(read_json(path).get("chat_template"))) is None:
+        raise ConfigError(f"{_FIELD}: {path} has no default `chat_template`; name a Jinja file")
+    return source
 
 
 def optional_json(folder: Path | None, name: str) -> dict[str, Any]:
@@ -179,6 +190,11 @@ def _model_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | No
     found = tokenizer_config.get("chat_template")
     if found is None:
         found = optional_json(folder, "chat_template").get("chat_template")
+    return _default_of(found)
+
+
+def _default_of(found: object) -> str | None:
+    """Takes a JSON file's `chat_template`, which is one template or several by name."""
     if isinstance(found, list):
         found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
     if isinstance(found, dict):

@@ -1,5 +1,6 @@
 """Turns prompts and chats into token ids, without transformers, which would import torch."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +24,16 @@ from disagg_router.validation import invalid
 
 # The spec, generation_config.json and a request all have these names.
 _FIELDS = [name for name in SamplingDefaults.model_fields if name != "use_generation_config"]
+# Fields of generation_config.json that change what transformers generates, with their idle values.
+_NOT_APPLIED = {
+    "max_new_tokens": None,
+    "min_new_tokens": 0,
+    "suppress_tokens": None,
+    "bad_words_ids": None,
+    "stop_strings": None,
+}
+
+log = logging.getLogger(__name__)
 
 
 def sampling_defaults(folder: Path, settings: SamplingDefaults) -> dict[str, Any]:
@@ -31,6 +42,12 @@ def sampling_defaults(folder: Path, settings: SamplingDefaults) -> dict[str, Any
     config = read_json(path) if settings.use_generation_config and path.is_file() else {}
     if config.get("do_sample") is False:
         config["temperature"] = 0
+    if ignored := [
+        name
+        for name, idle in _NOT_APPLIED.items()
+        if config.get(name, idle) not in (idle, None, [])
+    ]:
+        log.warning("%s sets %s, which only a request can do here", path, ", ".join(ignored))
     chosen = config | settings.model_dump(exclude_none=True)
     try:
         checked = SamplingDefaults.model_validate({to_camel(f): chosen.get(f) for f in _FIELDS})

@@ -11,6 +11,7 @@ from operator import add, attrgetter
 from typing import TYPE_CHECKING
 
 from disagg_api.fairness import Ledger
+from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import QUEUED, Request, State
 from disagg_worker.scheduler import preemption
 from disagg_worker.scheduler.allocation import Allocation, allocation_on, allocations
@@ -43,7 +44,6 @@ class Admission:
         order = self._in_order(served)
         for rank, request in enumerate(order):
             request.rank = rank
-        # Nobody overtakes one that lacks blocks, or it could wait for ever.
         has_blocks = True
         for request in order:
             if has_blocks and request.state is State.WAITING:
@@ -81,7 +81,7 @@ class Admission:
                 self._promised[manager] = list(map(add, self._promised[manager], request.promised))
 
     def _try(self, request: Request) -> bool:
-        """False if it lacks only blocks."""
+        """Starts it if it can. Returns whether later requests may take blocks."""
         if request.in_transfer or (request.yields_to and request.yields_to.awaits_room):
             return True
         request.yields_to = None
@@ -100,7 +100,7 @@ class Admission:
             return True
         allocation = next(filter(self._fits, choices), None) or self._by_preempting(choices[0])
         if allocation is None:
-            return False
+            return _waits_for_older(choices[0])
         if allocation.handed_off:
             self._scheduler.request_transfer(allocation)
         elif self._has_place_for(request):
@@ -172,3 +172,13 @@ class Admission:
             if self._fits(allocation):
                 return allocation
         return None
+
+
+def _waits_for_older(allocation: Allocation) -> bool:
+    """Backfilling: others may pass a request that older ones keep out anyway. Once only younger
+    ones are in its way, nobody passes, or it could wait for ever."""
+    request, manager = allocation.request, allocation.manager
+    older = [each.tables for each in manager.requests if each.number < request.number]
+    held = (sum(len(t) - t.count(NO_BLOCK) for t in tables) for tables in zip(*older, strict=True))
+    groups = zip(manager.groups, allocation.blocks_needed(), held, strict=False)
+    return any(taken + needed > group.pool.total for group, needed, taken in groups)

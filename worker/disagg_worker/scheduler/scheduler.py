@@ -5,7 +5,7 @@ only allocate blocks, and `plan` only reads, so planning a step that does not ru
 A decoding request is looked at only once for each block, when its `steps_until_alloc` run out.
 
 One step may be planned while another runs. Steps end in the order in which they began.
-With a host tier, `swaps` are launched ahead of the next step, and `swapped` says when they are made.
+With offloading, `swaps` are launched ahead of the next step, and `swapped` reports them done.
 """
 
 from bisect import bisect_left, insort
