@@ -41,7 +41,7 @@ lint: $(INSTALLED) ## Check style, types and import contracts
 generate: $(INSTALLED) $(PROTOC)/protoc-gen-mypy ## Rewrite the generated files
 	$(PROTOC)/python -m grpc_tools.protoc -Idisagg_api/v1=proto --python_out=api --mypy_out=api \
 		--plugin=protoc-gen-mypy=$(PROTOC)/protoc-gen-mypy $(PROTOS)
-	$(BIN)/python -m disagg_operator.generate
+	$(BIN)/python -m disagg_operator.codegen
 
 bench: $(INSTALLED) ## Measure kernels, hand-off, serving, isolation, placement and router against their targets
 	$(BIN)/python -m benchmarks.suite $(ARGS)

@@ -24,7 +24,7 @@ from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, estimate
 from disagg_worker.ops.cpu.build import compiler
 from disagg_worker.ops.cpu.native import usable_paths
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 OURS, MEMORY = "disagg", "memory"
 FLASH_ATTENTION = {"on": True, "off": False}

@@ -7,8 +7,7 @@ import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from disagg_api.blocks import block_hashes, salt_hash
-from disagg_api.cache_keys import cache_key
+from disagg_api.blocks import block_hashes, cache_key, salt_hash
 from disagg_api.spec import Spec
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery

@@ -28,7 +28,7 @@ from disagg_worker.loader.sizing import estimate
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.registry import describe
 from disagg_worker.scheduler.scheduler import Scheduler
-from disagg_worker.utils.memory import memory_bytes_of
+from disagg_worker.utils.resources import memory_bytes_of
 from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt, run
 from tests.support.meta_weights import MetaWeights
 

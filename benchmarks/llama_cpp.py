@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 from disagg_worker.ops.cpu.build import compiler
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 # The source package of these bindings holds llama.cpp's whole tree.
 VERSION = "0.3.38"

@@ -8,7 +8,7 @@ from pathlib import Path
 from textwrap import fill
 
 from benchmarks.figures import Finding, Plot, Spread, Table, Target, rounded
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 PAGE = Path("docs/performance.md")
 

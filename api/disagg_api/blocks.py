@@ -5,6 +5,10 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 HASH_BYTES = 16
+# A larger cache names only every n-th key, so that about this many cover all of it.
+SAMPLED_KEYS = 4096
+# A router remembers no more for one worker. Only prompts made for the purpose get there.
+MAX_KEYS = 2 * SAMPLED_KEYS
 
 
 def salt_hash(salt: bytes) -> bytes:
@@ -27,3 +31,8 @@ def block_hashes(
     for start in range(0, len(tokens) - span + 1, block_tokens):
         parent = block_hash(parent, packed[start : start + span])
         yield parent
+
+
+def cache_key(block_hash: bytes) -> int:
+    """Shorter than the hash: two equal keys can only send a request to the wrong worker."""
+    return int.from_bytes(block_hash[:8])

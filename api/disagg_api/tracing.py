@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from disagg_api import __version__
-from disagg_api.spec.tracing import Tracing
+from disagg_api.spec.deployment import Tracing
 
 # A collector that is down holds up a process's exit for about this long.
 EXPORT_LIMIT_S = 2

@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks.figures import Finding, Plot, Spread, Table, Target, interleaved
 from disagg_cli.options import LOOPBACK
-from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.agent import HostMemory
 from disagg_worker.kv_transfer.transport import messages, open_transport
 from disagg_worker.kv_transfer.transport.interface import Link
 from disagg_worker.kv_transfer.transport.ucx import UcxLink

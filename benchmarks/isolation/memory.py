@@ -13,7 +13,7 @@ from benchmarks.figures import Finding, Spread, Table, Target
 from benchmarks.isolation import loads
 from benchmarks.isolation.loads import Body
 from disagg_api.spec.router import Router
-from disagg_operator.pods import ROUTER_MEMORY_MIB
+from disagg_operator.resources.pods import ROUTER_MEMORY_MIB
 from tests.support.deployment import deploy
 
 BODIES = 16

@@ -15,7 +15,7 @@ from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.kv_cache.events import KVEventSubscription
 from disagg_worker.scheduler.allocation import HEADROOM_DIVISOR
 from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
-from disagg_worker.utils.collector import fit_collector_to
+from disagg_worker.utils.process_setup import fit_collector_to
 
 # Runs some work, and says what that cost.
 Meter: TypeAlias = Callable[[Callable[[], object]], float]

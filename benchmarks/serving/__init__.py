@@ -9,7 +9,7 @@ from benchmarks.serving import goodput, interference
 from benchmarks.serving.client import offer, requests
 from benchmarks.serving.servers import Disagg, LlamaCpp, Servers, Setup
 from disagg_api.sizes import ceil_div
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 # As docs/cli.md advises for steady streams.
 SPLIT = Disagg(prefill=1, decode=1, own_cores=True, step_tokens=64)

@@ -13,7 +13,7 @@ from benchmarks import llama_cpp
 from benchmarks.serving.client import Server, offer, requests
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.options import LOOPBACK
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 from tests.support.deployment import DIRECT, TIMEOUT_S, deploy
 
 LLAMA_SLOTS = 8

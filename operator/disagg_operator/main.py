@@ -7,15 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from disagg_api.kubernetes_client import ApiError, Client, connect
-from disagg_operator import tokens
-from disagg_operator.autoscaling.service import Autoscaler
-from disagg_operator.controller import Controller
-from disagg_operator.election import RETRY_S, Election
-from disagg_operator.health import Health, serving
-from disagg_operator.metrics import Metrics
-from disagg_operator.reconciler import Reconciler
+from disagg_operator.autoscaler.service import Autoscaler
+from disagg_operator.controller import tokens
+from disagg_operator.controller.election import RETRY_S, Election
+from disagg_operator.controller.loop import Controller
+from disagg_operator.controller.monitoring import Health, Metrics, serving
+from disagg_operator.controller.reconciler import Reconciler
+from disagg_operator.controller.writer import Writer
 from disagg_operator.settings import Settings
-from disagg_operator.writer import Writer
 
 # Liveness fails this long after a relist was due.
 OVERDUE_S = 120

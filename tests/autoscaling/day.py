@@ -8,8 +8,8 @@ from itertools import count, pairwise
 from disagg_api.load import parse_load
 from disagg_api.spec import ROLES
 from disagg_api.spec.autoscaling import Autoscaling
-from disagg_operator.autoscaling.budget import Pool
-from disagg_operator.autoscaling.policy import Policy, Poll, interval_s
+from disagg_operator.autoscaler.budget import Pool
+from disagg_operator.autoscaler.policy import Policy, Poll, interval_s
 from tests.autoscaling.fleet import (
     BETWEEN_TOKENS_S,
     FIRST_TOKEN_S,

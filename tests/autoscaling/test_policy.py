@@ -7,11 +7,10 @@ import pytest
 
 from disagg_api.load import parse_load
 from disagg_api.spec import ROLES
-from disagg_operator.autoscaling.budget import Claim, share_out
-from disagg_operator.autoscaling.forecast import Forecast
-from disagg_operator.autoscaling.notes import Reason
-from disagg_operator.autoscaling.policy import Policy
-from disagg_operator.autoscaling.readings import Readings
+from disagg_operator.autoscaler.budget import Claim, share_out
+from disagg_operator.autoscaler.demand import Forecast
+from disagg_operator.autoscaler.policy import Policy, Reason
+from disagg_operator.autoscaler.readings import Readings
 from tests.autoscaling import fleet
 from tests.autoscaling.day import Run, settings
 from tests.autoscaling.fleet import Fleet, Router

@@ -5,10 +5,14 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from disagg_api.spec import Spec
-from disagg_operator import children
-from disagg_operator.autoscaling.pools import UNKNOWN_START_UP_S, start_up_s
-from disagg_operator.autoscaling.routers import MAX_ANSWER_BYTES, read_load
-from disagg_operator.owner import Owner
+from disagg_operator.autoscaler.inputs import (
+    MAX_ANSWER_BYTES,
+    UNKNOWN_START_UP_S,
+    read_load,
+    start_up_s,
+)
+from disagg_operator.resources import children
+from disagg_operator.resources.owner import Owner
 from disagg_operator.settings import Settings
 from tests.autoscaling.fleet import Fleet
 

@@ -6,11 +6,11 @@ import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file import parse_spec
-from disagg_cli.launcher import cores
+from disagg_cli.launcher import devices
 
 
 def divide(count, *overrides):
-    return cores.divide(parse_spec({"model": {"name": "m"}}, overrides), range(count))
+    return devices.divide(parse_spec({"model": {"name": "m"}}, overrides), range(count))
 
 
 @pytest.mark.parametrize(
@@ -48,5 +48,5 @@ def test_hardware_threads_of_one_core_stay_together(tmp_path, monkeypatch, quota
         (topology / "physical_package_id").write_text("0\n")
         (topology / "core_id").write_text(f"{cpu % 2}\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
-    monkeypatch.setattr(cores, "usable_cores", lambda: quota)
-    assert cores.cores_to_divide(tmp_path) == expected
+    monkeypatch.setattr(devices, "usable_cores", lambda: quota)
+    assert devices.cores_to_divide(tmp_path) == expected

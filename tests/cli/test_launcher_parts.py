@@ -4,15 +4,15 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from disagg_cli.launcher import health
-from disagg_cli.launcher.health import Backoff, Liveness
+from disagg_cli.launcher import child
+from disagg_cli.launcher.child import Backoff, Liveness
 from disagg_cli.launcher.ports import Ports
 
 
 def test_restarts_wait_only_while_a_process_keeps_dying_young():
     backoff = Backoff()
     assert [backoff.delay_after(0) for _ in range(10)] == [0, 0, 0, 1, 2, 4, 8, 16, 30, 30]
-    assert backoff.delay_after(health.SHORT_LIFE_S) == 0
+    assert backoff.delay_after(child.SHORT_LIFE_S) == 0
     assert backoff.delay_after(0) == 0
 
 

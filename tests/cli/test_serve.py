@@ -13,8 +13,8 @@ import pytest
 
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_cli.client import printable
-from disagg_cli.launcher.signals import SAME_SIGNAL_S
-from disagg_worker.utils.cores import usable_cores
+from disagg_cli.launcher.context import SAME_SIGNAL_S
+from disagg_worker.utils.resources import usable_cores
 from tests.support.deployment import TIMEOUT_S, deploy, wait_until_gone
 from tests.support.injection import Injector
 from tests.support.models import tiny_model

@@ -4,7 +4,7 @@ import pytest
 
 from disagg_api import rpc
 from disagg_api.spec_file import parse_spec
-from disagg_cli.launcher.sharing import Sharing
+from disagg_cli.launcher.devices import Sharing
 from disagg_worker.utils import cuda_driver
 
 

@@ -16,7 +16,7 @@ from disagg_api.errors import ConfigError
 from disagg_cli.trtllm.arguments import NIXL_PACKAGE, ServerArguments, read_orchestrator
 from disagg_cli.trtllm.report import Report
 from disagg_cli.trtllm.serving import claims, machine
-from disagg_cli.trtllm.serving.secret import shared_token
+from disagg_cli.trtllm.serving.claims import shared_token
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES
 from disagg_api.spec_file import parse_spec
 from disagg_cli.launcher import supervisor
-from disagg_cli.trtllm.serving import orchestrator, station
+from disagg_cli.trtllm.serving import orchestrator, processes
 from disagg_cli.trtllm.serving.front import Front
 from disagg_cli.trtllm.serving.orchestrator import Servers
 
@@ -26,13 +26,13 @@ async def start(monkeypatch):
     def post(role, host, tools, after):
         return SimpleNamespace(role=role, host=host, address=f"worker:{next(numbers)}")
 
-    monkeypatch.setattr(station, "Post", post)
+    monkeypatch.setattr(processes, "Post", post)
     monkeypatch.setattr(orchestrator, "CLAIM_PERIOD_S", 0.01)
     async with AsyncExitStack() as stack:
 
         async def start(*settings):
             specs = dict.fromkeys(ROLES, parse_spec({"model": {"name": "a/b"}}, settings))
-            own, app = station.Station(None, None), web.Application()
+            own, app = processes.Station(None, None), web.Application()
             app.add_routes(Front(own, specs, TOKEN, None, None).routes())
             http = await stack.enter_async_context(TestClient(TestServer(app)))
             return SimpleNamespace(http=http, station=own, url=f"127.0.0.1:{http.port}")

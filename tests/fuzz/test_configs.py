@@ -12,7 +12,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec_file import documents, load_manifest, parse_spec
 from disagg_api.spec_file.fields import FIELDS
 from disagg_cli.trtllm.keys import ALL_KEYS
-from disagg_operator.children import render
+from disagg_operator.resources.children import render
 from disagg_operator.settings import Settings
 from tests.fuzz.mutations import TEXTS, cases, mutated, pick_value, spliced
 from tests.support.simulated_cluster import OWNER

@@ -9,7 +9,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import DeviceBuffer
-from disagg_worker.kv_transfer.transport.windows import DeviceWindow
+from disagg_worker.kv_transfer.transport.nixl_library import DeviceWindow
 from disagg_worker.utils import cuda_driver
 
 DRIVER = """

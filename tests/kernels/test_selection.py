@@ -8,7 +8,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_worker.ops.cpu import CpuKernels, native
 from disagg_worker.ops.selection import _check_once, select_kernels
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 
 def test_auto_takes_the_fastest_path_that_the_processor_has():

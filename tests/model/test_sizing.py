@@ -18,7 +18,7 @@ from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import estimate
-from disagg_worker.utils.memory import machine_memory_bytes
+from disagg_worker.utils.resources import machine_memory_bytes
 from tests.model.harness import edit_config, runner_for, settings_for
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.families import tiny_config

@@ -12,11 +12,12 @@ from disagg_api.kubernetes import MODEL_LABEL, labels_of
 from disagg_api.spec import MAX_NAME_LENGTH, Spec
 from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli.main import main
-from disagg_operator import configs, tokens
-from disagg_operator.children import render
-from disagg_operator.owner import Owner
+from disagg_operator.controller import tokens
+from disagg_operator.resources import configs
+from disagg_operator.resources.children import render
+from disagg_operator.resources.owner import Owner
+from disagg_operator.resources.yaml_text import to_yaml
 from disagg_operator.settings import Settings
-from disagg_operator.yaml_text import to_yaml
 from tests.support.simulated_cluster import OWNER
 
 GPU = "nvidia.com/gpu"

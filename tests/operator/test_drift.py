@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from disagg_operator import drift
+from disagg_operator.controller import drift
 
 WANTED = {
     "apiVersion": "v1",

@@ -9,7 +9,8 @@ import yaml
 
 from disagg_api import __version__
 from disagg_api.spec import ROLES, Spec
-from disagg_operator import crd, generate
+from disagg_operator.codegen import __main__ as generate
+from disagg_operator.codegen import crd
 from disagg_operator.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +39,7 @@ def defaulted(value, schema):
 @pytest.mark.parametrize(("path", "content"), generate.files().items(), ids=list(generate.files()))
 def test_a_generated_file_is_current(path, content):
     is_current = (ROOT / path).read_text(encoding="utf-8") == content
-    assert is_current, "run `python -m disagg_operator.generate`"
+    assert is_current, "run `python -m disagg_operator.codegen`"
 
 
 @pytest.mark.parametrize("definition", [crd.definition, crd.scaler_definition])

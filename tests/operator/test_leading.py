@@ -6,10 +6,10 @@ import copy
 import pytest
 
 from disagg_api.kubernetes_client import ApiError
-from disagg_operator import election
-from disagg_operator.backlog import BATCH_DEPLOYMENTS, Backlog
-from disagg_operator.election import LEASE_S, Election
-from disagg_operator.health import Health
+from disagg_operator.controller import election
+from disagg_operator.controller.election import LEASE_S, Election
+from disagg_operator.controller.loop import BATCH_DEPLOYMENTS, Backlog
+from disagg_operator.controller.monitoring import Health
 
 
 class LeaseStore:

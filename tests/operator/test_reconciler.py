@@ -6,12 +6,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from disagg_api.kubernetes_client import ApiError
-from disagg_operator import kinds, watcher
-from disagg_operator.controller import Controller
-from disagg_operator.metrics import Metrics
-from disagg_operator.reconciler import Reconciler
+from disagg_operator.controller import watcher
+from disagg_operator.controller.loop import Controller
+from disagg_operator.controller.monitoring import Metrics
+from disagg_operator.controller.reconciler import Reconciler
+from disagg_operator.controller.writer import Writer
+from disagg_operator.resources import kinds
 from disagg_operator.settings import Settings
-from disagg_operator.writer import Writer
 from tests.support.simulated_cluster import Cluster
 
 

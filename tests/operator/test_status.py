@@ -2,7 +2,7 @@
 
 import pytest
 
-from disagg_operator.problems import MAX_MESSAGE_CHARACTERS
+from disagg_operator.plan.problems import MAX_MESSAGE_CHARACTERS
 from tests.support.simulated_cluster import (
     Cluster,
     container_status,

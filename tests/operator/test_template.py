@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file import parse_spec
-from disagg_operator.children import render
+from disagg_operator.resources.children import render
+from disagg_operator.resources.template import merge
 from disagg_operator.settings import Settings
-from disagg_operator.template import merge
 from tests.support.properties import seeded
 from tests.support.simulated_cluster import OWNER
 

@@ -3,10 +3,10 @@
 import pytest
 
 from disagg_api.kubernetes_client import ApiError
-from disagg_operator import kinds
-from disagg_operator.observed import Observed
-from disagg_operator.planner import Plan
-from disagg_operator.writer import RejectedError, Writer
+from disagg_operator.controller.writer import RejectedError, Writer
+from disagg_operator.plan.observed import Observed
+from disagg_operator.plan.planner import Plan
+from disagg_operator.resources import kinds
 from tests.support.simulated_cluster import OWNER
 
 SERVICE = kinds.SERVICE.new(OWNER.metadata("chat"), spec={})

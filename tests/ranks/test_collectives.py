@@ -95,7 +95,12 @@ class Faulty:
 
 @pytest.mark.parametrize(
     ("operation", "words"),
-    [("all_gather", "all-gather"), ("all_reduce", "all-reduce"), ("receive", "send and receive"), ("", None)],
+    [
+        ("all_gather", "all-gather"),
+        ("all_reduce", "all-reduce"),
+        ("receive", "send and receive"),
+        ("", None),
+    ],
 )
 def test_every_rank_refuses_to_start_if_one_gets_a_wrong_result(operation, words):
     def check(shard, peers):

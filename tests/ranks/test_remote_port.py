@@ -5,10 +5,8 @@ import asyncio
 import numpy as np
 import pytest
 
-from disagg_worker.kv_transfer.agent import LocalPort
-from disagg_worker.kv_transfer.agent_server import PortServer
-from disagg_worker.kv_transfer.memory import HostMemory
-from disagg_worker.kv_transfer.remote_agent import RemotePort
+from disagg_worker.kv_transfer.agent import HostMemory, LocalPort
+from disagg_worker.kv_transfer.remote_agent import PortServer, RemotePort
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
 from disagg_worker.utils.tasks import Background

@@ -24,8 +24,8 @@ from disagg_api.errors import Code
 from disagg_api.spec import Spec
 from disagg_cli.main import main as disagg
 from disagg_cli.trtllm.serving.front import Front
-from disagg_operator import health
-from disagg_operator.metrics import Metrics as OperatorMetrics
+from disagg_operator.controller import monitoring
+from disagg_operator.controller.monitoring import Metrics as OperatorMetrics
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http import server
 from disagg_worker.server.metrics import WorkerMetrics
@@ -151,7 +151,7 @@ async def _worker():
 
 
 def _operator():
-    return health.serving(health.Health(1), OperatorMetrics(), _HOST, 0)
+    return monitoring.serving(monitoring.Health(1), OperatorMetrics(), _HOST, 0)
 
 
 def _metric_lines(collector):

@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_operator.handoffs import ask_for_failure
+from disagg_operator.router_client import ask_for_failure
 from disagg_router.discovery import Endpoint
 from disagg_router.http import membership
 from tests.router.scripted import make_spec

@@ -7,8 +7,7 @@ from collections import Counter
 
 import pytest
 
-from disagg_api.blocks import block_hashes, salt_hash
-from disagg_api.cache_keys import MAX_KEYS, cache_key
+from disagg_api.blocks import MAX_KEYS, block_hashes, cache_key, salt_hash
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch import placement

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from disagg_api.spec_file import parse_spec
-from disagg_operator.children import render
+from disagg_operator.resources.children import render
 from disagg_operator.settings import Settings
 from tests.support.certificates import issue, trusting
 from tests.support.deployment import DISAGG, deploy

@@ -12,12 +12,10 @@ from disagg_worker.core.request import Peer
 from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine
-from disagg_worker.kv_transfer.agent import LocalPort
-from disagg_worker.kv_transfer.context import Site
-from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.agent import HostMemory, LocalPort
+from disagg_worker.kv_transfer.context import Site, layout_to_wire
 from disagg_worker.kv_transfer.sender import serve_lane
 from disagg_worker.kv_transfer.session import Lane
-from disagg_worker.kv_transfer.wire import layout_to_wire
 from disagg_worker.utils.tasks import Background
 from tests.simulation.model import Architecture, Model, Weights
 from tests.worker.driving import request_for, scheduler

@@ -11,8 +11,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import State
 from disagg_worker.core.sequence import SeqOutput, with_carried
-from disagg_worker.kv_transfer.agent import LocalPort
-from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.agent import HostMemory, LocalPort
 from disagg_worker.server.watchdog import StallDetector, describe
 from disagg_worker.server.worker import Identity, LoadedModel, Worker
 from tests.simulation import model, pools

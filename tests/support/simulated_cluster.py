@@ -18,12 +18,12 @@ from disagg_api.kubernetes import (
     labels_of,
 )
 from disagg_api.spec import merged
-from disagg_operator.kinds import DISAGG_DEPLOYMENT, SCALER, key_of
-from disagg_operator.observed import Observed
-from disagg_operator.owner import Owner
-from disagg_operator.planner import plan
+from disagg_operator.plan.observed import Observed
+from disagg_operator.plan.planner import plan
+from disagg_operator.plan.status import condition_of
+from disagg_operator.resources.kinds import DISAGG_DEPLOYMENT, SCALER, key_of
+from disagg_operator.resources.owner import Owner
 from disagg_operator.settings import Settings
-from disagg_operator.status import condition_of
 
 OWNER = Owner("chat", "team", "uid-1")
 

@@ -13,8 +13,7 @@ import pytest
 
 from disagg_worker.kv_transfer.transport.interface import LinkError
 from disagg_worker.kv_transfer.transport.nixl_library import Nixl
-from disagg_worker.kv_transfer.transport.setup_thread import SetupThread
-from disagg_worker.kv_transfer.transport.ucx_library import Ucx
+from disagg_worker.kv_transfer.transport.ucx_library import SetupThread, Ucx
 from disagg_worker.server.watchdog import StallDetector, link_setup_check
 
 pytestmark = pytest.mark.timeout(60)

@@ -6,22 +6,20 @@ The CRD is generated from these classes, so a docstring here is what `kubectl ex
 from disagg_api.spec.base import (
     DURATION_PATTERN,
     DURATION_RULE,
+    GROUP,
+    KIND,
+    MAX_NAME_LENGTH,
     MAX_TOKENS,
+    NAME_PATTERN,
+    NAME_RULE,
+    VERSION,
     Section,
+    check_name,
     merged,
     seconds,
 )
 from disagg_api.spec.deployment import Spec
 from disagg_api.spec.model import Model
-from disagg_api.spec.resource import (
-    GROUP,
-    KIND,
-    MAX_NAME_LENGTH,
-    NAME_PATTERN,
-    NAME_RULE,
-    VERSION,
-    check_name,
-)
 from disagg_api.spec.role import ROLES, Role, RoleName
 
 __all__ = [

@@ -6,12 +6,25 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from disagg_api.errors import ConfigError
+
 MAX_TOKENS = 1 << 30
 
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)")
 DURATION_PATTERN = f"^{_DURATION.pattern}$"
 DURATION_RULE = "write a positive number and a unit, such as 500ms, 60s, 5m or 1h"
 _UNIT_S = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+GROUP = "serving.disagg.dev"
+VERSION = "v1alpha1"
+KIND = "DisaggDeployment"
+# A pod's controller-revision-hash label holds 63 characters, and for the last group of a
+# LeaderWorkerSet it is "<name>-prefill-<7 of revision>-999-<10 of hash>".
+MAX_NAME_LENGTH = 32
+NAME_PATTERN = "[a-z]([-a-z0-9]*[a-z0-9])?"
+NAME_RULE = (
+    f"metadata.name: use at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, from a "
+    "letter to a letter or digit, as the names of the Service and the pods are made from it"
+)
 
 
 def seconds(duration: str) -> float:
@@ -54,3 +67,9 @@ def merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
         both_maps = isinstance(below, dict) and isinstance(value, dict)
         result[key] = merged(result[key], value) if both_maps else value
     return result
+
+
+def check_name(name: str) -> None:
+    """Refuses a deployment's name that would not work on a cluster."""
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(NAME_PATTERN, name):
+        raise ConfigError(NAME_RULE)

@@ -3,18 +3,34 @@
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
 from disagg_api.spec.base import Section, merged
 from disagg_api.spec.engine import Engine
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
-from disagg_api.spec.rollout import Rollout
 from disagg_api.spec.router import Router
 from disagg_api.spec.security import Security
 from disagg_api.spec.speculation import check_speculation
-from disagg_api.spec.tracing import Tracing
+
+
+class Tracing(Section):
+    """OpenTelemetry traces, with a span from the router and from each worker of a request."""
+
+    endpoint: str | None = Field(None, max_length=2048, pattern=r"^https?://[^\s/]+(/\S*)?$")
+    """A collector's URL for OTLP over HTTP, such as `http://collector:4318`. Default: no traces."""
+    ratio: float = Field(1.0, ge=0, le=1)
+    """The share of requests to trace, of those whose caller's `traceparent` does not decide."""
+
+
+class Rollout(Section):
+    """How a changed spec replaces running workers."""
+
+    max_surge: int = Field(1, ge=0, le=1000)
+    """Workers of a role that may exist beyond its `replicas`."""
+    max_unavailable: int = Field(0, ge=0, le=1000)
+    """Workers of a role that may be missing from its `replicas`."""
 
 
 class Spec(Section):

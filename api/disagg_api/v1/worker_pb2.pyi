@@ -435,7 +435,7 @@ global___WorkerFrame = WorkerFrame
 
 @typing.final
 class CacheChanges(google.protobuf.message.Message):
-    """Which blocks the worker could reuse, by the keys of disagg_api/cache_keys.py. A large cache
+    """Which blocks the worker could reuse, by the keys of disagg_api/blocks.py. A large cache
     reports a sample. The lists may repeat what was told before, and never share a key.
     """
 

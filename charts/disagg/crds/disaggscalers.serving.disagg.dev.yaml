@@ -1,4 +1,4 @@
-# Generated from api/disagg_api/spec by `python -m disagg_operator.generate`.
+# Generated from api/disagg_api/spec by `python -m disagg_operator.codegen`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

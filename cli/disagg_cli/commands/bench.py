@@ -14,8 +14,8 @@ from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_cli import options
 from disagg_cli.bench import parameters
+from disagg_cli.bench.load import measure
 from disagg_cli.bench.report import check_outputs, report
-from disagg_cli.bench.runs import measure
 from disagg_cli.bench.settings import MAX_REQUESTS, Settings, runs_of
 from disagg_cli.bench.target import Result
 from disagg_cli.client import RouterClient

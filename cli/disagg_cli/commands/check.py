@@ -16,9 +16,8 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, Spec, check_name
 from disagg_api.spec_file import load_manifest
 from disagg_cli import options
-from disagg_cli.chat_settings import check_chat_settings
-from disagg_cli.fit import FindDrafter, describe_fit, roles_in_use
-from disagg_worker.utils.memory import machine_memory_bytes
+from disagg_cli.preflight import FindDrafter, check_chat_settings, describe_fit, roles_in_use
+from disagg_worker.utils.resources import machine_memory_bytes
 
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
 

@@ -8,12 +8,12 @@ import click
 from disagg_api.spec import check_name
 from disagg_api.spec_file import load_manifest
 from disagg_cli import installation, options
-from disagg_operator.children import render
-from disagg_operator.kinds import SECRET
-from disagg_operator.owner import Owner
-from disagg_operator.pods import TOKEN_KEY, token_secret_name
+from disagg_operator.resources.children import render
+from disagg_operator.resources.kinds import SECRET
+from disagg_operator.resources.owner import Owner
+from disagg_operator.resources.pods import TOKEN_KEY, token_secret_name
+from disagg_operator.resources.yaml_text import to_yaml
 from disagg_operator.settings import Settings
-from disagg_operator.yaml_text import to_yaml
 
 
 @click.command("render", context_settings={"show_default": True})

@@ -11,9 +11,8 @@ from disagg_api.spec import Spec
 from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
-from disagg_cli.launcher.cores import cores_to_divide, divide
-from disagg_cli.launcher.devices import with_devices
-from disagg_cli.launcher.entrance import check_security
+from disagg_cli.launcher.devices import cores_to_divide, divide, with_devices
+from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import launch
 

@@ -16,7 +16,7 @@ from disagg_api.rpc import TOKEN_VARIABLE, join_address
 from disagg_api.spec import ROLES, RoleName, Spec, merged
 from disagg_cli import options
 from disagg_cli.failure import require_torch
-from disagg_cli.launcher.entrance import check_security
+from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import launch
@@ -24,8 +24,8 @@ from disagg_cli.trtllm import keys
 from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
 from disagg_cli.trtllm.report import Report, Verdict, reporting
 from disagg_cli.trtllm.serving import machine
+from disagg_cli.trtllm.serving.claims import shared_token
 from disagg_cli.trtllm.serving.orchestrator import Servers
-from disagg_cli.trtllm.serving.secret import shared_token
 from disagg_cli.trtllm.serving.server import Server
 
 _ROLES: dict[str, RoleName] = {"context": "prefill", "generation": "decode"}

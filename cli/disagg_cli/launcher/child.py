@@ -5,21 +5,64 @@ import contextlib
 import logging
 import signal
 import time
+from dataclasses import dataclass
 from http import HTTPStatus
 
 import aiohttp
 
 from disagg_cli.failure import EXIT_CONFIG, EXIT_FAILED, CommandError
-from disagg_cli.launcher.health import PROBE_PERIOD_S, Backoff, Liveness
 from disagg_cli.launcher.layout import Invocation
 from disagg_cli.launcher.output import Output
 from disagg_cli.launcher.process import Process, Spawner
-from disagg_cli.launcher.readiness import POLL_PERIOD_S
 
+PROBE_PERIOD_S = 2.0
+SILENCE_LIMIT_S = 20.0
+# Importing torch from a slow disk can keep a healthy process from answering.
+STARTING_SILENCE_LIMIT_S = 120.0
+SHORT_LIFE_S = 10.0
+FREE_RESTARTS = 3
+MAX_BACKOFF_S = 30.0
 # Beyond its own drain timeout, how long a process gets to exit.
 EXIT_GRACE_S = 5.0
+POLL_PERIOD_S = 0.2
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Liveness:
+    """Counts probes and not seconds, so that a laptop that wakes up kills nothing."""
+
+    silent_probes: int = 0
+    was_started: bool = False
+
+    def record(self, status: int | None, *, started: bool) -> str | None:
+        """Takes what /livez answered, if anything. Returns the reason to kill, if there is one."""
+        if status == HTTPStatus.SERVICE_UNAVAILABLE:
+            return "has stalled (/livez answered 503)"
+        # Silence from before the start was judged by the longer limit.
+        if status is not None or started != self.was_started:
+            self.silent_probes = 0
+        self.silent_probes += status is None
+        self.was_started = started
+        limit_s = SILENCE_LIMIT_S if started else STARTING_SILENCE_LIMIT_S
+        if self.silent_probes * PROBE_PERIOD_S >= limit_s:
+            return f"has not answered /livez for {limit_s:.0f} s"
+        return None
+
+
+@dataclass
+class Backoff:
+    short_lives: int = 0
+
+    def delay_after(self, lived_s: float) -> float:
+        """`lived_s` counts from when the process had finished starting; it is 0 if it never did."""
+        if lived_s >= SHORT_LIFE_S:
+            self.short_lives = 0
+        else:
+            self.short_lives += 1
+        beyond = self.short_lives - FREE_RESTARTS
+        return 0.0 if beyond <= 0 else min(2.0 ** min(beyond - 1, 16), MAX_BACKOFF_S)
 
 
 class Child:

@@ -1,16 +1,26 @@
 """What `engine.device: auto` means on this machine: its GPUs, if they can be used."""
 
+import itertools
 import logging
+import os
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TypeAlias
 
 from disagg_api.errors import ConfigError
-from disagg_api.spec import ROLES, Spec, merged
+from disagg_api.sizes import ceil_div
+from disagg_api.spec import ROLES, RoleName, Spec, merged
+from disagg_worker.server.processes import VISIBLE_GPUS, gpus_in
 from disagg_worker.utils import cuda_driver
+from disagg_worker.utils.resources import usable_cores
 
 TRIAL_LIMIT_S = 120
 # In a process of its own, since the launcher imports no torch.
 TORCH_TRIAL = "import torch; (torch.ones(1, device='cuda') + 1).item(); import triton"
+_CPUS = Path("/sys/devices/system/cpu")
 
 log = logging.getLogger(__name__)
 
@@ -70,3 +80,67 @@ def _why_torch_fails() -> str | None:
         return None
     errors = [line for line in trial.stderr.splitlines() if "Error: " in line]
     return errors[-1] if errors else f"its trial exited with code {trial.returncode}"
+
+
+class Sharing:
+    """Ranks take the GPUs in turn, and so share one only if there are too few."""
+
+    def __init__(self, spec: Spec) -> None:
+        """Raises ConfigError if the spec needs a GPU and there is none."""
+        self._spec = spec
+        count = cuda_driver.gpu_count() if self._ranks_on("cuda") else 0
+        self._gpus = gpus_in(os.environ.get(VISIBLE_GPUS), count)
+        self._next_gpus: Iterator[str] = itertools.cycle(self._gpus)
+
+    def neighbours(self, role: RoleName) -> int:
+        """The most ranks in one memory of the kind that this role uses."""
+        device = self._spec.device_for(role)
+        return ceil_div(self._ranks_on(device), len(self._gpus) if device == "cuda" else 1)
+
+    def next_environment(self, role: RoleName) -> dict[str, str]:
+        """For one more worker. If it has more ranks than there are GPUs, it will say so."""
+        if self._spec.device_for(role) != "cuda":
+            return {}
+        count = min(self._spec.role(role).parallel.ranks, len(self._gpus))
+        return {VISIBLE_GPUS: ",".join(itertools.islice(self._next_gpus, count))}
+
+    def _ranks_on(self, device: str) -> int:
+        roles = [self._spec.role(name) for name in ROLES if self._spec.device_for(name) == device]
+        return sum(role.replicas * role.parallel.ranks for role in roles)
+
+
+Cores: TypeAlias = dict[tuple[RoleName, int], frozenset[int]]
+
+
+def cores_to_divide(cpus: Path = _CPUS) -> list[int]:
+    """By socket and physical core, so that a worker gets both of a core's hardware threads."""
+    if sys.platform != "linux":
+        raise ConfigError("--own-cores needs Linux; leave it out")
+
+    def place(core: int) -> list[int]:
+        files = (cpus / f"cpu{core}/topology/{each}_id" for each in ("physical_package", "core"))
+        return [*(int(file.read_text()) for file in files if file.exists()), core]
+
+    return sorted(os.sched_getaffinity(0), key=place)[: usable_cores()]
+
+
+def divide(spec: Spec, cores: Sequence[int]) -> Cores:
+    """For each CPU worker, by role and index: its `engine.threads`, or a like share of the rest."""
+    asked = {
+        (role, index): spec.engine_for(role).threads
+        for role in ROLES
+        if spec.device_for(role) == "cpu"
+        for index in range(spec.role(role).replicas)
+    }
+    if not asked:
+        raise ConfigError("--own-cores: no worker computes on the CPU; leave it out")
+    if (needed := sum(threads or 1 for threads in asked.values())) > len(cores):
+        raise ConfigError(
+            f"--own-cores: the workers need {needed} cores, and there are {len(cores)}; "
+            "start fewer workers, lower engine.threads, or leave it out"
+        )
+    counts = {worker: threads for worker, threads in asked.items() if threads}
+    for worker in [each for each in asked if each not in counts]:
+        counts[worker] = ceil_div(len(cores) - sum(counts.values()), len(asked) - len(counts))
+    left = iter(cores)
+    return {worker: frozenset(islice(left, counts[worker])) for worker in asked}

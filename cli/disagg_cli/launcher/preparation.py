@@ -5,11 +5,10 @@ from pathlib import Path
 
 from disagg_api import model_files
 from disagg_api.spec import Spec, merged
-from disagg_cli.chat_settings import check_chat_settings
-from disagg_cli.fit import describe_fit, roles_in_use
-from disagg_cli.launcher.sharing import Sharing
+from disagg_cli.launcher.devices import Sharing
+from disagg_cli.preflight import check_chat_settings, describe_fit, roles_in_use
 from disagg_router.text.template_source import given_source
-from disagg_worker.utils.memory import memory_bytes_of
+from disagg_worker.utils.resources import memory_bytes_of
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,12 @@ from disagg_api.spec import MAX_NAME_LENGTH, ROLES, RoleName, Spec
 from disagg_api.spec_file import Manifest
 from disagg_cli.trtllm.entries import Entry, entries_of, flag_entry
 from disagg_cli.trtllm.keys import WORKER
-from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator
-from disagg_cli.trtllm.recipe import as_orchestrator_file, is_recipe
+from disagg_cli.trtllm.orchestrator_file import (
+    OrchestratorFile,
+    as_orchestrator_file,
+    is_for_orchestrator,
+    is_recipe,
+)
 from disagg_cli.trtllm.report import Report, Verdict
 from disagg_cli.trtllm.translation import translate
 

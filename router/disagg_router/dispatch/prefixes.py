@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from disagg_api.cache_keys import MAX_KEYS
+from disagg_api.blocks import MAX_KEYS
 from disagg_api.spec import RoleName
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.prompt import Prompt, Scheme

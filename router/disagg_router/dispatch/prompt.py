@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from disagg_api.blocks import block_hashes, salt_hash
-from disagg_api.cache_keys import cache_key
+from disagg_api.blocks import block_hashes, cache_key, salt_hash
 
 # A longer prompt is hashed over several turns of the loop, so that streams go on meanwhile.
 TOKENS_PER_TURN = 4096

@@ -14,7 +14,7 @@ from disagg_worker.executor import gpu_startup
 from disagg_worker.executor.failures import DeviceError, device_failures
 from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.kv_pool import view_caches
-from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.agent import HostMemory
 from disagg_worker.kv_transfer.staging import DeviceMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError

@@ -16,7 +16,7 @@ from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.ops.interface import Kernels
 from disagg_worker.ops.triton import TritonKernels, self_check
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 
 def load_on_device(

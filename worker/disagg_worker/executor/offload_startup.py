@@ -7,7 +7,7 @@ from disagg_worker.executor.offload import CPUOffloader, Offloader, OffloadLayou
 from disagg_worker.executor.startup import LoadedRunner
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.sizing import PROCESS_BYTES
-from disagg_worker.utils.memory import machine_memory_bytes
+from disagg_worker.utils.resources import machine_memory_bytes
 
 
 def load_offloader(

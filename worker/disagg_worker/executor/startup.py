@@ -24,8 +24,8 @@ from disagg_worker.loader.audit import audit
 from disagg_worker.loader.drafter import check_tokenizers
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import Sizing, estimate
-from disagg_worker.utils.memory import memory_bytes_of
-from disagg_worker.utils.torch_import import import_torch
+from disagg_worker.utils.process_setup import import_torch
+from disagg_worker.utils.resources import memory_bytes_of
 
 if TYPE_CHECKING:
     from disagg_worker.executor.cpu_runner import CPUModelRunner

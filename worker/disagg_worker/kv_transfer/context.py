@@ -1,14 +1,17 @@
 """What both ends of a hand-off work with, and the deadlines that they agree on."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import Request
+from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine, Watcher
+from disagg_worker.kv_cache.copy_plan import Tables
 from disagg_worker.kv_transfer.agent import Port
 
 # A sender with nothing to send yet says so this often, so that silence always means trouble.
@@ -20,6 +23,8 @@ SLOWEST_LINK_BYTES_PER_S = 10 << 20
 
 # Gives the watcher to submit a request with, which also traces it if that is wanted.
 Traced: TypeAlias = Callable[[Request, Watcher], Watcher]
+MAX_RANKS = 1024
+MAX_BLOCK_TOKENS = 256
 
 
 def untraced(request: Request, watcher: Watcher) -> Watcher:
@@ -62,3 +67,30 @@ class Site:
 
 def transfer_limit_s(size_bytes: int) -> float:
     return SILENCE_LIMIT_S + size_bytes / SLOWEST_LINK_BYTES_PER_S
+
+
+def layout_to_wire(layout: KvLayout) -> pb.Layout:
+    return pb.Layout(
+        block_tokens=layout.block_tokens,
+        tensor=layout.topology.tensor,
+        pipeline=layout.topology.pipeline,
+        attention_data=layout.topology.attention_data,
+    )
+
+
+def peer_layout(ours: KvLayout, theirs: pb.Layout) -> KvLayout:
+    """Equal fingerprints mean equal caches, so only their places differ. Raises ValueError."""
+    topology = Topology(theirs.tensor, theirs.pipeline, attention_data=theirs.attention_data)
+    if not 1 <= topology.ranks <= MAX_RANKS:
+        raise ValueError(f"a worker cannot have {topology.ranks} ranks")
+    if not 1 <= theirs.block_tokens <= MAX_BLOCK_TOKENS:
+        raise ValueError(f"a block cannot have {theirs.block_tokens} tokens")
+    return replace(ours, block_tokens=theirs.block_tokens, topology=topology)
+
+
+def tables_to_wire(tables: Tables) -> list[pb.BlockTable]:
+    return [pb.BlockTable(blocks=table) for table in tables]
+
+
+def tables_from_wire(tables: Iterable[pb.BlockTable]) -> list[list[int]]:
+    return [list(table.blocks) for table in tables]

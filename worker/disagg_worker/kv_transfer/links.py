@@ -6,9 +6,8 @@ import numpy as np
 
 from disagg_worker.kv_cache.copy_plan import DESTINATION, GROUP, SIZE, SOURCE, Copies, Shipment
 from disagg_worker.kv_cache.rank_mapping import Pair
-from disagg_worker.kv_transfer.agent import PoolInvitation, PoolLink
+from disagg_worker.kv_transfer.agent import PoolInvitation, PoolLink, Spans
 from disagg_worker.kv_transfer.context import Site
-from disagg_worker.kv_transfer.memory import Spans
 from disagg_worker.utils.tasks import all_of, uninterrupted
 
 

@@ -21,16 +21,14 @@ from disagg_worker.kv_transfer.context import (
     RESERVE_LIMIT_S,
     SILENCE_LIMIT_S,
     Site,
-    transfer_limit_s,
-)
-from disagg_worker.kv_transfer.links import Links
-from disagg_worker.kv_transfer.transport.interface import LinkError
-from disagg_worker.kv_transfer.wire import (
     layout_to_wire,
     peer_layout,
     tables_from_wire,
     tables_to_wire,
+    transfer_limit_s,
 )
+from disagg_worker.kv_transfer.links import Links
+from disagg_worker.kv_transfer.transport.interface import LinkError
 from disagg_worker.utils.tasks import Background
 
 MAX_UNREAD_REPLIES = 64

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from disagg_worker.executor.device import Device
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.kv_transfer.memory import Spans
+from disagg_worker.kv_transfer.agent import Spans
 from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError
 from disagg_worker.ops.triton import TritonKernels
 from disagg_worker.utils.tasks import uninterrupted

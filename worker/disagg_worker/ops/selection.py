@@ -13,7 +13,7 @@ from disagg_worker.ops.cpu.native import usable_paths
 from disagg_worker.ops.interface import Kernels
 from disagg_worker.ops.self_check import check_against_reference
 from disagg_worker.ops.torch import ReferenceKernels
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 logger = logging.getLogger(__name__)
 

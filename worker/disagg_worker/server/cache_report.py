@@ -1,6 +1,6 @@
 """Tells one router which blocks this worker could reuse."""
 
-from disagg_api.cache_keys import SAMPLED_KEYS, cache_key
+from disagg_api.blocks import SAMPLED_KEYS, cache_key
 from disagg_api.sizes import ceil_div
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.kv_cache.events import KVEventSubscription

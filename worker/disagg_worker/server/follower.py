@@ -13,7 +13,7 @@ from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.distributed.errors import RankError
-from disagg_worker.kv_transfer.agent_server import PortServer
+from disagg_worker.kv_transfer.remote_agent import PortServer
 from disagg_worker.server.membership import Membership
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.probes import serve_probes

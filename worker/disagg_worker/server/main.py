@@ -13,7 +13,7 @@ from disagg_worker.server.pod import Pod
 from disagg_worker.server.process import exit_now
 from disagg_worker.server.processes import fork_ranks
 from disagg_worker.server.traces import traced
-from disagg_worker.utils.collector import fit_collector_to
+from disagg_worker.utils.process_setup import fit_collector_to
 
 
 def run(pod: Pod) -> NoReturn:

@@ -10,7 +10,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.streams import StreamEndedError, WrongTokenError
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_worker.distributed.store import Board
-from disagg_worker.kv_transfer.agent_server import PortServer
+from disagg_worker.kv_transfer.remote_agent import PortServer
 from disagg_worker.server.outbox import Outbox
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.terms import terms_of

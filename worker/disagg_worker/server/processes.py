@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from disagg_worker.distributed.errors import PeerLostError, RankError
-from disagg_worker.utils.torch_import import import_torch
+from disagg_worker.utils.process_setup import import_torch
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _PR_SET_PDEATHSIG = 1

@@ -14,14 +14,13 @@ from disagg_worker.executor import startup
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.executor.startup import LoadedRunner
-from disagg_worker.kv_transfer.agent import LocalPort
-from disagg_worker.kv_transfer.memory import HostMemory, PoolMemory
+from disagg_worker.kv_transfer.agent import HostMemory, LocalPort, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
 from disagg_worker.server.pod import Pod
 from disagg_worker.utils import cuda_driver
-from disagg_worker.utils.cores import usable_cores
-from disagg_worker.utils.torch_import import import_torch
+from disagg_worker.utils.process_setup import import_torch
+from disagg_worker.utils.resources import usable_cores
 
 if TYPE_CHECKING:
     from disagg_worker.distributed.mesh import Mesh

@@ -13,7 +13,7 @@ from disagg_api.security.keys import api_keys
 from disagg_api.spec import RoleName, Spec
 from disagg_cli.trtllm.keys import GROUPS
 from disagg_cli.trtllm.serving import claims
-from disagg_cli.trtllm.serving.station import Station
+from disagg_cli.trtllm.serving.processes import Station
 from disagg_router.http.access import demanding
 from disagg_router.http.browsers import BrowserGuard
 

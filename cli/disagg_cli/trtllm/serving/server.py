@@ -12,10 +12,10 @@ from aiohttp import web
 
 from disagg_api.rpc import join_address
 from disagg_api.spec import RoleName, Spec
-from disagg_cli.launcher.nursery import open_nursery
+from disagg_cli.launcher.context import open_nursery
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.trtllm.serving.front import Front
-from disagg_cli.trtllm.serving.station import Station, Tools
+from disagg_cli.trtllm.serving.processes import Station, Tools
 
 LAST_WORDS_S = 1.0
 

@@ -1,19 +1,25 @@
 """Loads NIXL, and gives each link an agent of its own, for the reasons that `ucx.py` gives."""
 
+import ctypes
 import importlib.machinery
 import importlib.util
+import mmap
 import os
 import struct
 import uuid
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
-from disagg_worker.kv_transfer.transport.interface import LinkError
-from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES
-from disagg_worker.kv_transfer.transport.setup_thread import SetupThread
-from disagg_worker.kv_transfer.transport.ucx_library import check_spare_fds, prepare_process
-from disagg_worker.kv_transfer.transport.windows import DeviceWindow, HostWindow, Window
+from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer, LinkError
+from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES, on_host
+from disagg_worker.kv_transfer.transport.ucx_library import (
+    SetupThread,
+    check_spare_fds,
+    prepare_process,
+)
 from disagg_worker.utils import cuda_driver
 
 MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
@@ -22,6 +28,48 @@ PACKAGE = "nixl_cu13"
 _GREETING = struct.Struct("<Q?")
 # A dead peer must fail a read. NIXL ignores an option that it does not know.
 _BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
+
+
+class HostWindow:
+    """Its pages cost nothing until a batch has reached them."""
+
+    def __init__(self) -> None:
+        self._bytes = memoryview(mmap.mmap(-1, BATCH_BYTES, flags=mmap.MAP_PRIVATE))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
+
+    def fill(self, batch: Sequence[Buffer]) -> None:
+        offset = 0
+        for piece in on_host(batch):
+            self._bytes[offset : offset + len(piece)] = piece
+            offset += len(piece)
+
+    def drain(self, batch: Sequence[Buffer]) -> None:
+        offset = 0
+        for piece in on_host(batch):
+            piece[:] = self._bytes[offset : offset + len(piece)]
+            offset += len(piece)
+
+
+class DeviceWindow:
+    def __init__(self) -> None:
+        self.address = cuda_driver.allocate(BATCH_BYTES)
+        weakref.finalize(self, cuda_driver.free, self.address).atexit = False
+
+    def fill(self, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(own, piece, size) for own, piece, size in self._places(batch)])
+
+    def drain(self, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(piece, own, size) for own, piece, size in self._places(batch)])
+
+    def _places(self, batch: Sequence[Buffer]) -> Iterator[tuple[int, int, int]]:
+        address = self.address
+        for piece in batch:
+            assert isinstance(piece, DeviceBuffer), "a GPU's link is given only its memory"
+            yield address, piece.address, len(piece)
+            address += len(piece)
+
+
+Window: TypeAlias = HostWindow | DeviceWindow
 
 
 class Agent:

@@ -3,35 +3,34 @@
 The UCX inside NIXL gets the same settings.
 """
 
+import asyncio
 import ipaddress
 import logging
 import os
 import re
 import resource
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
-from disagg_worker.kv_transfer.transport.interface import LinkError
+from disagg_worker.kv_transfer.transport.interface import LinkError, Setups
 from disagg_worker.kv_transfer.transport.messages import BATCH_PIECES
-from disagg_worker.kv_transfer.transport.setup_thread import SetupThread
 from disagg_worker.kv_transfer.transport.ucx_requests import Calls
 from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
 from disagg_worker.utils import cuda_driver
 
-log = logging.getLogger(__name__)
-
+T = TypeVar("T")
 MORE_DETAIL = "UCX_LOG_LEVEL=info tells more"
 # A UCX worker that runs out of fds half-way can leave UCX unable ever to make another.
 _SPARE_FDS = 64
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
 _BROKEN = "UCX once ran out of open files, and can make no more links; raise the limit (ulimit -n)"
-
 # UCX reads some of these as it is loaded, so they go through the environment.
 _DEFAULTS = {
     # Without these two, an endpoint that survives its peer gives up shared memory and CMA.
@@ -61,6 +60,40 @@ _DEFAULTS = {
     "UCX_LOG_LEVEL": "fatal",
     "UCXX_LOG_LEVEL": "fatal",
 }
+
+log = logging.getLogger(__name__)
+
+
+class SetupThread:
+    def __init__(self, name: str, *, cuda: bool) -> None:
+        self.setups = Setups()
+        self._executor = ThreadPoolExecutor(
+            1, name, initializer=cuda_driver.enter_context if cuda else None
+        )
+
+    async def build(self, job: Callable[[], T]) -> T:
+        # As a future's result, what no one waits for any more would be destroyed on the loop.
+        made: list[T] = []
+        making = self._executor.submit(self._counted, lambda: made.append(job()))
+        try:
+            await asyncio.wrap_future(making)
+        except asyncio.CancelledError:
+            self.destroy_later(made.clear)
+            raise
+        return made.pop()
+
+    def destroy_later(self, job: Callable[[], None]) -> None:
+        self._executor.submit(self._counted, job)
+
+    def _counted(self, job: Callable[[], None]) -> None:
+        self.setups.begun += 1
+        try:
+            job()
+        finally:
+            if not self.setups.broken:
+                self.setups.ended += 1
+
+
 _transports_loaded: set[str] = set()
 
 

@@ -1,0 +1,80 @@
+"""What a launcher sets up before its first child, and takes down after its last."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import aiohttp
+
+from disagg_api.spec import Spec
+from disagg_api.spec_file import Manifest
+from disagg_cli.failure import CommandError
+from disagg_cli.launcher.child import PROBE_PERIOD_S, Child
+from disagg_cli.launcher.layout import Invocation
+from disagg_cli.launcher.output import Output
+from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
+
+# Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
+SAME_SIGNAL_S = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Signals:
+    """The first asks for a drain, and a second for the end."""
+
+    def __init__(self) -> None:
+        self.drain, self.kill = asyncio.Event(), asyncio.Event()
+        self._first_at = 0.0
+
+    def listen(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._on_signal)
+        loop.add_signal_handler(signal.SIGTERM, self._on_signal)
+        # Under `nohup`, go on serving.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            loop.add_signal_handler(signal.SIGHUP, self.drain.set)
+
+    async def fail_on_second(self) -> None:
+        await self.kill.wait()
+        raise CommandError("stopped at once by a second signal; requests in flight were cut off")
+
+    def _on_signal(self) -> None:
+        if not self.drain.is_set():
+            self._first_at = time.monotonic()
+            self.drain.set()
+        elif time.monotonic() - self._first_at > SAME_SIGNAL_S:
+            self.kill.set()
+
+
+@dataclass(frozen=True)
+class Nursery:
+    signals: Signals
+    output: Output
+    # For probes.
+    http: aiohttp.ClientSession
+    process_group: int
+    environment: dict[str, str]
+
+    def child(self, invocation: Invocation, spec: Spec) -> Child:
+        manifest = Manifest("local", None, spec).as_json()
+        spawner = Spawner(manifest, self.process_group, self.environment)
+        return Child(invocation, spawner, self.http, self.output)
+
+
+@contextlib.asynccontextmanager
+async def open_nursery(token: str, name_width: int) -> AsyncIterator[Nursery]:
+    """No child outlives it. Of the CommandErrors that end its tasks, it raises the first."""
+    signals, output = Signals(), Output(name_width)
+    signals.listen()
+    with output.running(), guarded_process_group() as group:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
+            try:
+                yield Nursery(signals, output, http, group, child_environment(token))
+            except* CommandError as failures:
+                raise failures.exceptions[0] from None
+        log.info("stopped")

@@ -1,0 +1,218 @@
+"""What a worker can do, learned from those that run, and so how many a load needs.
+
+A role's load is in its own unit. For prefill it is seconds of computing each second, and for
+decode it is steps of one request each second. Needs are in fractions of a worker.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+from disagg_operator.autoscaler.readings import Rates
+
+# The weight that what is known keeps at each poll. A slope takes longer to show than a mean.
+KEEP_MEAN = 0.85
+KEEP_SLOPE = 0.98
+# The share of requests that may be late for having queued. The rest of the 1% is for surprises.
+LATE_SHARE = 0.005
+# Measured lateness makes queues count as up to this many times as long as the formula has them.
+MAX_CAUTION = 4.0
+# Deviations of a Poisson count that decode has room for.
+SPARE_DEVIATIONS = 2.0
+USABLE_KV = 0.9
+# Where a target cannot be met at any size, the aim is this much above the best that can be done.
+ABOVE_THE_BEST = 1.25
+
+
+class Ratio:
+    """Of two sums that forget. It keeps its value through a time with no traffic."""
+
+    def __init__(self, keep: float = KEEP_MEAN, unknown: float = 0.0) -> None:
+        self.value = unknown
+        self._keep = keep
+        self._above = self._below = 0.0
+
+    def add(self, above: float, below: float) -> None:
+        if above or below > 0:
+            self._above = self._above * self._keep + above
+            self._below = self._below * self._keep + max(below, 0)
+        if self._below > 1e-6:
+            self.value = self._above / self._below
+
+
+class Capacity(Protocol):
+    @property
+    def per_request(self) -> float:
+        """The load that one request brings."""
+
+    @property
+    def best_s(self) -> float:
+        """The latency on an idle fleet."""
+
+    def learn(self, rates: Rates) -> None: ...
+
+    def done(self, rates: Rates) -> float:
+        """The load that was served."""
+
+    def need(self, load: float, target_s: float) -> float: ...
+
+    def describe(self, load: float, target_s: float) -> str: ...
+
+
+class Prefill:
+    """A queue with one server for each worker, as routers choose the one with least to do."""
+
+    def __init__(self) -> None:
+        self._caution = 1.0
+        self._service_s = Ratio()
+        self._tokens_per_s = Ratio()
+        self._overhead_s = Ratio()
+        self._tokens = Ratio()
+        self._tokens_squared = Ratio()
+
+    @property
+    def per_request(self) -> float:
+        return self._service_s.value
+
+    @property
+    def best_s(self) -> float:
+        return self._overhead_s.value + self._typical_s
+
+    @property
+    def _typical_s(self) -> float:
+        """The length of the job that a worker is found in: longer than the mean, if jobs differ."""
+        mean = self._tokens.value
+        return self.per_request * (self._tokens_squared.value / mean**2 if mean >= 1 else 1)
+
+    def learn(self, rates: Rates) -> None:
+        role = rates.roles["prefill"]
+        self._service_s.add(role.busy_s, rates.started)
+        self._tokens_per_s.add(role.computed_tokens, role.busy_s)
+        self._overhead_s.add(rates.overhead_s, rates.started)
+        self._tokens.add(rates.prompt_tokens, rates.prompts)
+        self._tokens_squared.add(rates.prompt_tokens_squared, rates.prompts)
+
+    def correct(self, rates: Rates) -> None:
+        """For a poll in which the fleet was as large as `need` says. Arrivals that come in clumps,
+        or whatever else the formula lacks, then show as late requests."""
+        if rates.started:
+            excess = min(rates.late / rates.started - LATE_SHARE, 0.05)
+            self._caution = min(max(self._caution * math.exp(2 * excess), 1), MAX_CAUTION)
+
+    def done(self, rates: Rates) -> float:
+        return rates.roles["prefill"].busy_s
+
+    def need(self, load: float, target_s: float) -> float:
+        if load <= 0 or self._typical_s <= 0:
+            return load
+        may_wait_s = max(target_s, ABOVE_THE_BEST * self.best_s) - self.best_s
+        decay = may_wait_s / (self._caution * self._typical_s / 2)
+        low, high = load, load + 5 * math.sqrt(load) + 5
+        while high - low > 0.01:
+            workers = (low + high) / 2
+            # Sakasegawa's chance of a wait, times the exponential tail of its length.
+            waits = (load / workers) ** (math.sqrt(2 * workers + 2) - 1)
+            if waits * math.exp((load - workers) * decay) > LATE_SHARE:
+                low = workers
+            else:
+                high = workers
+        return high
+
+    def describe(self, load: float, target_s: float) -> str:
+        speed = self._tokens_per_s.value
+        return f"{load * speed:.0f} prompt tokens/s, and a worker computes {speed:.0f}"
+
+
+class Limit(NamedTuple):
+    batch: float
+    cause: str
+
+
+class Decode:
+    """A step takes a time that grows in a line with its batch. The line goes through the recent
+    mean step, so it is right where the fleet is now, whatever the true curve."""
+
+    def __init__(self, prefill: Prefill) -> None:
+        self._prefill = prefill
+        self._steps_per_request = Ratio()
+        self._batch = Ratio()
+        self._step_s = Ratio()
+        self._slope_s = Ratio(KEEP_SLOPE, unknown=math.inf)
+        # More than 1 with speculation.
+        self._tokens_per_step = Ratio(unknown=1.0)
+        self._pool_per_request = Ratio()
+        self._max_batch = 1.0
+
+    @property
+    def per_request(self) -> float:
+        return self._steps_per_request.value
+
+    @property
+    def best_s(self) -> float:
+        return self._step_at(1) / self._gain
+
+    @property
+    def _gain(self) -> float:
+        return max(self._tokens_per_step.value, 1)
+
+    @property
+    def _room(self) -> Limit:
+        in_pool = max(USABLE_KV / max(self._pool_per_request.value, 1e-9), 1)
+        return min(Limit(in_pool, "the KV pool"), Limit(self._max_batch, "maxBatchSize"))
+
+    @property
+    def _slope(self) -> float:
+        """Until batches have differed, batching is taken to save nothing."""
+        steepest = self._step_s.value / max(self._batch.value, 1)
+        return min(max(self._slope_s.value, steepest / 100), steepest)
+
+    def learn(self, rates: Rates) -> None:
+        role = rates.roles["decode"]
+        self._steps_per_request.add(role.batch, rates.started)
+        self._batch.add(role.batch, role.steps)
+        self._step_s.add(role.busy_s, role.steps)
+        self._tokens_per_step.add(role.generated_tokens, role.batch)
+        if role.batch_variation > role.steps / 100:
+            self._slope_s.add(role.covariation, role.batch_variation)
+        if workers := [each for each in role.workers if each.kv_total]:
+            held = sum(each.kv_held / each.kv_total for each in workers if each.running)
+            self._pool_per_request.add(held, sum(each.running for each in workers))
+            self._max_batch = max(min(each.max_batch_size for each in workers), 1)
+
+    def done(self, rates: Rates) -> float:
+        return rates.roles["decode"].batch
+
+    def need(self, load: float, target_s: float) -> float:
+        if load <= 0 or self._step_s.value <= 0:
+            return 0.0
+        batch = self._limit(target_s).batch
+        running = load * self._step_at(batch)
+        # A request has its place and its blocks while its prompt is computed, too.
+        arriving = load / max(self.per_request, 1) * self._prefill.best_s
+        return max(_with_spare(running) / batch, _with_spare(running + arriving) / self._room.batch)
+
+    def describe(self, load: float, target_s: float) -> str:
+        if self._step_s.value <= 0:
+            return "no tokens"
+        batch, cause = self._limit(target_s)
+        speed = self._gain * batch / self._step_at(batch)
+        return (
+            f"{load * self._gain:.0f} tokens/s, and a worker gives {speed:.0f} at a batch of "
+            f"{batch:.0f} (limited by {cause})"
+        )
+
+    def _step_at(self, batch: float) -> float:
+        return self._step_s.value + self._slope * (batch - self._batch.value)
+
+    def _limit(self, target_s: float) -> Limit:
+        step_s = max(target_s, ABOVE_THE_BEST * self.best_s) * self._gain
+        mean = self._batch.value
+        return min(
+            Limit(mean + (step_s - self._step_s.value) / self._slope, "timeBetweenTokens"),
+            self._room,
+            # A line says little about batches far beyond those that it was drawn through.
+            Limit(4 * mean + 16, "the batches seen so far"),
+        )
+
+
+def _with_spare(requests: float) -> float:
+    return requests + SPARE_DEVIATIONS * math.sqrt(requests)

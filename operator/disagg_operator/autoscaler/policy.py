@@ -1,0 +1,213 @@
+"""The decision, as a state machine: a poll and the time go in, and numbers of workers come out.
+
+What it asks for depends on the load alone, and not on how many workers are ready, so one that is
+starting is never asked for twice. Its memory can be lost at any time: until it has seen enough
+again, it leaves the workers as they are.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from disagg_api.load import RouterLoad
+from disagg_api.spec import ROLES, RoleName, seconds
+from disagg_api.spec.autoscaling import Autoscaling
+from disagg_operator.autoscaler.budget import Claim, Pool, as_gpus_come_free, share_out
+from disagg_operator.autoscaler.capacity import Capacity, Decode, Prefill
+from disagg_operator.autoscaler.demand import Demand
+from disagg_operator.autoscaler.readings import Rates, Readings
+
+_TARGETS = {"prefill": "timeToFirstToken", "decode": "timeBetweenTokens"}
+MIN_INTERVAL_S = 1.0
+# Clients that are refused try again, so refusals count for at most this many times what is served.
+MAX_UNSERVED = 2.0
+# How far back a forecast looks, for each second that it looks ahead.
+HORIZONS_BACK = 2
+# It only watches for these, as a single rate is mostly noise.
+FIRST_POLLS = 3
+# Polls in a row that must lack figures before that is worth telling.
+QUIET_POLLS = 4
+
+
+class Reason(StrEnum):
+    SCALED_UP = "ScaledUp"
+    SCALED_DOWN = "ScaledDown"
+    LIMITED = "ScalingLimited"
+    HELD = "ScalingHeld"
+    BLIND = "FiguresMissing"
+    UNREACHABLE = "TargetUnreachable"
+
+
+class Note(NamedTuple):
+    reason: Reason
+    role: RoleName | None
+    message: str
+
+
+def changes(
+    name: RoleName, role: Demand, settings: Autoscaling, pool: Pool, replicas: int, claim: Claim
+) -> list[Note]:
+    if replicas == pool.replicas:
+        return []
+    is_up = replicas > pool.replicas
+    if replicas == claim.has:
+        why = "to be within its bounds"
+    elif is_up:
+        why = f"for the load expected after a start-up of {pool.start_up_s:.0f} s"
+    elif replicas < claim.goal:
+        why = f"to make room within the gpuBudget of {settings.gpu_budget}"
+    else:
+        why = f"as the rest were spare for {settings.scale_down_after}"
+    message = (
+        f"{name} from {pool.replicas} to {replicas}, {why}. It needs {role.need:.1f}: "
+        f"{role.capacity.describe(role.expected, role.target_s)}"
+    )
+    return [Note(Reason.SCALED_UP if is_up else Reason.SCALED_DOWN, name, message)]
+
+
+def obstacles(name: RoleName, role: Demand, settings: Autoscaling, share: int) -> list[Note]:
+    notes = []
+    if role.need > share:
+        at_most = share == settings.bounds(name).max_replicas
+        limit = f"{name}.maxReplicas" if at_most else "gpuBudget"
+        message = (
+            f"{name} needs {math.ceil(role.need)} workers and gets {share}; "
+            f"raise autoscaling.{limit}"
+        )
+        notes.append(Note(Reason.LIMITED, name, message))
+    if role.capacity.best_s > role.target_s:
+        message = (
+            f"an idle fleet would take {role.capacity.best_s:.3g} s; raise "
+            f"autoscaling.{_TARGETS[name]}, or give each {name} worker more ranks"
+        )
+        notes.append(Note(Reason.UNREACHABLE, name, message))
+    return notes
+
+
+class Poll(NamedTuple):
+    pools: Mapping[RoleName, Pool]
+    # From the routers that answered.
+    loads: Sequence[RouterLoad]
+    # Ready routers that did not, each with the reason.
+    silent: Sequence[str] = ()
+    is_rolling: bool = False
+
+
+class Decision(NamedTuple):
+    replicas: dict[RoleName, int]
+    # One for each change, and one for each thing that is in the way.
+    notes: list[Note]
+
+
+def interval_s(settings: Autoscaling) -> float:
+    return max(seconds(settings.interval), MIN_INTERVAL_S)
+
+
+class Policy:
+    def __init__(self) -> None:
+        self._readings = Readings()
+        self._prefill = Prefill()
+        self._roles: dict[RoleName, Demand] = {
+            "prefill": Demand(self._prefill),
+            "decode": Demand(Decode(self._prefill)),
+        }
+        # Time counts toward scaling down only while all the load can be seen.
+        self._watched_s = 0.0
+        self._polls = self._polls_with_gaps = 0
+
+    def decide(self, settings: Autoscaling, poll: Poll, now: float) -> Decision:
+        self._roles["prefill"].target_s = late_s = seconds(settings.time_to_first_token)
+        self._roles["decode"].target_s = seconds(settings.time_between_tokens)
+        rates = self._readings.rates(poll.loads, now, late_s)
+        gap = _gap_in(rates, poll)
+        self._polls += 1
+        # Of a role with no ready worker, the deployment's status tells.
+        is_amiss = gap and all(pool.ready for pool in poll.pools.values())
+        self._polls_with_gaps = self._polls_with_gaps + 1 if is_amiss else 0
+        self._observe(settings, poll, rates, now, is_whole=not gap)
+        unchanged = {name: pool.replicas for name, pool in poll.pools.items()}
+        if poll.is_rolling:
+            return Decision(unchanged, [Note(Reason.HELD, None, "a rollout is under way")])
+        if self._polls <= FIRST_POLLS:
+            return Decision(unchanged, [])
+        notes = []
+        if self._polls_with_gaps >= QUIET_POLLS:
+            notes.append(Note(Reason.BLIND, None, f"no worker will be removed: {gap}"))
+        claims = {name: self._claim(name, settings, poll, may_shrink=not gap) for name in ROLES}
+        if gap:
+            claims = {
+                name: _without_giving(claim, settings, claims) for name, claim in claims.items()
+            }
+        shares = share_out(claims, settings.gpu_budget)
+        replicas = as_gpus_come_free(shares, poll.pools, settings.gpu_budget)
+        for name in ROLES:
+            role = self._roles[name]
+            notes += changes(name, role, settings, poll.pools[name], replicas[name], claims[name])
+            notes += obstacles(name, role, settings, shares[name])
+        return Decision(replicas, notes)
+
+    def _observe(
+        self, settings: Autoscaling, poll: Poll, rates: Rates, now: float, *, is_whole: bool
+    ) -> None:
+        poll_s, is_enough = interval_s(settings), is_whole
+        self._watched_s += poll_s if is_whole else 0
+        for name, role in self._roles.items():
+            pool, capacity = poll.pools[name], role.capacity
+            # With a router missing, the workers' work would be put down to too few requests.
+            if is_whole:
+                capacity.learn(rates)
+            horizon_s = pool.start_up_s + 2 * poll_s
+            load = _offered(capacity, rates, horizon_s)
+            # Part of the load is still a lower bound on it.
+            if is_whole or load > role.forecast.level:
+                role.forecast.add(now, load, window_s=HORIZONS_BACK * horizon_s)
+            is_enough = is_enough and capacity.need(load, role.target_s) <= pool.ready
+            role.expected = role.forecast.after(horizon_s)
+            padded = role.expected * (1 + settings.headroom_percent / 100)
+            need = capacity.need(padded, role.target_s)
+            role.note_replicas(pool.replicas, now)
+            if role.is_settling(pool, now):
+                need = min(need, pool.replicas)
+            role.note_need(need, self._watched_s, seconds(settings.scale_down_after))
+        if is_enough:
+            self._prefill.correct(rates)
+
+    def _claim(
+        self, name: RoleName, settings: Autoscaling, poll: Poll, *, may_shrink: bool
+    ) -> Claim:
+        role, pool, bounds = self._roles[name], poll.pools[name], settings.bounds(name)
+
+        def bounded(count: int) -> int:
+            return min(max(count, bounds.min_replicas), bounds.max_replicas)
+
+        goal = bounded(role.goal(pool.replicas, may_shrink=may_shrink))
+        return Claim(pool.gpus_each, bounds.min_replicas, bounded(pool.replicas), goal, role.need)
+
+
+def _gap_in(rates: Rates, poll: Poll) -> str:
+    """Why the rates may be less than the load, if they may."""
+    if poll.silent:
+        return poll.silent[0]
+    if not poll.loads or rates.routers < len(poll.loads):
+        return "the routers have given no figures to compare yet"
+    for name, pool in poll.pools.items():
+        seen = len(rates.roles[name].workers)
+        if seen < max(pool.ready, 1):
+            return f"the routers have figures of {seen} {name} workers, and {pool.ready} are ready"
+    if rates.waiting and not any(role.steps for role in rates.roles.values()):
+        return "requests wait, and no worker has finished a step"
+    return ""
+
+
+def _offered(capacity: Capacity, rates: Rates, horizon_s: float) -> float:
+    """What was served, what was not, and what it takes to be rid of the queue within a start-up."""
+    done = capacity.done(rates)
+    unserved = (rates.unserved + rates.waiting / horizon_s) * capacity.per_request
+    return max(done + min(unserved, MAX_UNSERVED * done), 0)
+
+
+def _without_giving(claim: Claim, settings: Autoscaling, claims: Mapping[RoleName, Claim]) -> Claim:
+    """Unless the budget itself has been cut."""
+    fits = sum(each.has * each.gpus_each for each in claims.values()) <= settings.gpu_budget
+    return claim._replace(least=claim.has) if fits else claim

@@ -1,0 +1,125 @@
+"""Runs a policy for each deployment that asks for one: polls its routers and writes its scalers."""
+
+import asyncio
+import logging
+import time
+from http import HTTPStatus
+
+from disagg_api.kubernetes_client import ApiError, Client
+from disagg_api.spec import ROLES, RoleName
+from disagg_api.spec.autoscaling import Autoscaling
+from disagg_operator.autoscaler.inputs import pools_of, read_routers
+from disagg_operator.autoscaler.policy import Note, Policy, Poll, Reason, interval_s
+from disagg_operator.plan.planner import Sighting
+from disagg_operator.plan.scalers import AUTOSCALER, set_replicas
+from disagg_operator.resources import kinds
+from disagg_operator.resources.owner import Owner, new_event, timestamp
+
+# An obstacle that stays, or comes and goes, is told this often. Events last an hour by default.
+REMIND_S = 1800.0
+_CHANGES = (Reason.SCALED_UP, Reason.SCALED_DOWN)
+
+logger = logging.getLogger(__name__)
+
+
+class Autoscaler:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._running: dict[tuple[str, str], tuple[_Deployment, asyncio.Task[None]]] = {}
+
+    def note(self, namespace: str, name: str, sighting: Sighting | None) -> None:
+        key = namespace, name
+        # With no decode workers, a deployment is parked.
+        settings = sighting.spec.autoscaling if sighting and sighting.spec.decode.replicas else None
+        if key in self._running:
+            deployment, task = self._running[key]
+            if sighting and settings and deployment.goes_on_with(sighting, settings):
+                deployment.sighting, deployment.settings = sighting, settings
+                return
+            task.cancel()
+            del self._running[key]
+        if sighting and settings:
+            deployment = _Deployment(self._client, sighting, settings)
+            self._running[key] = deployment, asyncio.create_task(deployment.run())
+
+    async def run(self) -> None:
+        """Until cancelled, which ends the work on every deployment."""
+        try:
+            await asyncio.Event().wait()
+        finally:
+            for _, task in self._running.values():
+                task.cancel()
+
+
+class _Deployment:
+    def __init__(self, client: Client, sighting: Sighting, settings: Autoscaling) -> None:
+        self.sighting, self.settings = sighting, settings
+        self._client = client
+        self._policy = Policy()
+        self._told_at: dict[tuple[Reason, RoleName | None], float] = {}
+
+    @property
+    def _owner(self) -> Owner:
+        return self.sighting.observed.owner
+
+    def goes_on_with(self, sighting: Sighting, settings: Autoscaling) -> bool:
+        """The policy's memory is in polls, so another interval starts it afresh."""
+        return (
+            sighting.observed.owner == self._owner and settings.interval == self.settings.interval
+        )
+
+    async def run(self) -> None:
+        owner = self._owner
+        while True:
+            began_s = time.monotonic()
+            try:
+                await self._poll()
+            except ApiError as error:
+                # A conflict only means that the scaler has changed since the last reconcile.
+                level = logging.INFO if error.status == HTTPStatus.CONFLICT else logging.WARNING
+                logger.log(level, "%s/%s: will scale later: %s", owner.namespace, owner.name, error)
+            except Exception:
+                # A fault of ours, which may have spoilt what the policy knows.
+                logger.exception("%s/%s: cannot be autoscaled", owner.namespace, owner.name)
+                self._policy = Policy()
+            await asyncio.sleep(began_s + interval_s(self.settings) - time.monotonic())
+
+    async def _poll(self) -> None:
+        loads, silent = await read_routers(self.sighting)
+        sighting, now = self.sighting, time.monotonic()
+        poll = Poll(pools_of(sighting), loads, silent, sighting.is_rolling)
+        replicas, notes = self._policy.decide(self.settings, poll, now)
+        for note in notes:
+            if note.reason not in _CHANGES and self._is_due(note, now):
+                await self._tell(note)
+        # Down first, so that a failure between the two cannot break the budget.
+        for role in sorted(ROLES, key=lambda role: replicas[role] - sighting.replicas[role]):
+            for note in notes:
+                if note.reason in _CHANGES and note.role == role:
+                    await set_replicas(self._client, sighting.observed, role, replicas[role])
+                    await self._tell(note)
+
+    def _is_due(self, note: Note, now: float) -> bool:
+        key = note.reason, note.role
+        if key in self._told_at and now < self._told_at[key] + REMIND_S:
+            return False
+        self._told_at[key] = now
+        return True
+
+    async def _tell(self, note: Note) -> None:
+        owner = self._owner
+        logger.info("%s/%s: %s: %r", owner.namespace, owner.name, note.reason, note.message)
+        event = new_event(
+            owner,
+            {"generateName": f"{owner.name}-"},
+            level="Normal" if note.reason in (*_CHANGES, Reason.HELD) else "Warning",
+            reason=note.reason.value,
+            message=note.message,
+            source=AUTOSCALER,
+            now=timestamp(),
+        )
+        try:
+            await self._client.request("POST", kinds.EVENT.path(owner.namespace), event)
+        except ApiError as error:
+            # Scaling must go on when events are over their quota.
+            logger.warning("%s/%s: cannot record that: %s", owner.namespace, owner.name, error)

@@ -1,0 +1,1 @@
+"""Generates the CRDs and docs/configuration.md from the spec's classes."""

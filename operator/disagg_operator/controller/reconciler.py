@@ -1,0 +1,194 @@
+"""Observe, plan, write, for some deployments of one namespace.
+
+Each round reads afresh from the API server. With no cache, there is no stale view to act on and
+no memory that grows with the cluster. Deployments share a round's lists, to keep requests few.
+"""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from http import HTTPStatus
+from typing import TypeAlias
+
+from disagg_api.kubernetes import DEPLOYMENT_LABEL, POD, Kind, Object, labels_of
+from disagg_api.kubernetes_client import ApiError, Client
+from disagg_operator import router_client
+from disagg_operator.controller.monitoring import Metrics, Outcome
+from disagg_operator.controller.writer import RejectedError, Writer
+from disagg_operator.plan.observed import Observed, is_leaving
+from disagg_operator.plan.planner import Plan, Sighting, plan
+from disagg_operator.plan.problems import Problem, Reason
+from disagg_operator.resources import kinds
+from disagg_operator.resources.owner import Owner, timestamp
+from disagg_operator.settings import Settings
+
+# Takes a deployment's namespace and name. None stands for one that is gone, or may not be changed.
+Note: TypeAlias = Callable[[str, str, Sighting | None], None]
+
+CONCURRENT_DEPLOYMENTS = 8
+# So that no Secret's data ever reaches the operator.
+_METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+# Without those that a busy namespace has most of, which pods' statuses repeat.
+_WARNINGS = "type=Warning,reason!=Unhealthy,reason!=BackOff,reason!=FailedScheduling"
+
+logger = logging.getLogger(__name__)
+
+
+def listed_kinds(settings: Settings, *, with_leader_worker_sets: bool) -> list[Kind]:
+    access = () if settings.router_service_account else kinds.ROUTER_ACCESS
+    found = [POD, *kinds.LISTED_CHILDREN, *access]
+    return [kind for kind in found if with_leader_worker_sets or kind != kinds.LEADER_WORKER_SET]
+
+
+async def serves_leader_worker_sets(client: Client) -> bool:
+    group = await client.find(f"/apis/{kinds.LEADER_WORKER_SET.api_version}")
+    resources = group["resources"] if group else ()
+    return any(each["name"] == kinds.LEADER_WORKER_SET.plural for each in resources)
+
+
+class _Round:
+    """What the deployments that are reconciled together share."""
+
+    def __init__(self, client: Client, namespace: str, has_crd: bool, began_s: float) -> None:
+        self._client = client
+        self.namespace = namespace
+        self.has_crd = has_crd
+        self.began_s = began_s
+        self._reading = asyncio.Lock()
+        self._warnings: tuple[Object, ...] | None = None
+
+    async def warnings(self) -> tuple[Object, ...]:
+        async with self._reading:
+            if self._warnings is None:
+                found = self._client.list_all(kinds.EVENT, self.namespace, fields=_WARNINGS)
+                self._warnings = tuple((await found)[0])
+            return self._warnings
+
+
+class Reconciler:
+    def __init__(
+        self, client: Client, writer: Writer, settings: Settings, metrics: Metrics, note: Note
+    ) -> None:
+        self._client = client
+        self._writer = writer
+        self._settings = settings
+        self._metrics = metrics
+        self._note = note
+        self._slots = asyncio.Semaphore(CONCURRENT_DEPLOYMENTS)
+
+    async def reconcile(self, namespace: str, names: Sequence[str]) -> list[str]:
+        """Returns the names to try again soon."""
+        began_s = time.monotonic()
+        try:
+            has_crd = await serves_leader_worker_sets(self._client)
+            listed = await self._list(namespace, names, has_crd)
+        except ApiError as error:
+            logger.warning("cannot read namespace %s: %s", namespace, error)
+            for _ in names:
+                self._metrics.record("error", time.monotonic() - began_s)
+            return list(names)
+        this = _Round(self._client, namespace, has_crd, began_s)
+        done = await asyncio.gather(*(self._try(this, name, listed[name]) for name in names))
+        return [name for name, is_done in zip(names, done, strict=True) if not is_done]
+
+    async def _list(
+        self, namespace: str, names: Sequence[str], has_crd: bool
+    ) -> dict[str, list[Object]]:
+        selector = f"{DEPLOYMENT_LABEL} in ({','.join(names)})"
+        by_deployment = defaultdict(list)
+        for kind in listed_kinds(self._settings, with_leader_worker_sets=has_crd):
+            items, _ = await self._client.list_all(kind, namespace, selector)
+            for item in items:
+                by_deployment[labels_of(item)[DEPLOYMENT_LABEL]].append(_slim(item))
+        return by_deployment
+
+    async def _try(self, this: _Round, name: str, items: list[Object]) -> bool:
+        """Returns False if it should be tried again soon."""
+        outcome: Outcome = "error"
+        is_done = True
+        try:
+            outcome = await self._reconcile(this, name, items)
+        except ApiError as error:
+            is_race = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+            level = logging.INFO if is_race else logging.WARNING
+            logger.log(level, "%s/%s: will try again: %s", this.namespace, name, error)
+            outcome, is_done = "ok" if is_race else "error", False
+        except Exception:
+            # A fault of ours. It must not stop the other deployments, and the next relist retries.
+            logger.exception("%s/%s: cannot be reconciled", this.namespace, name)
+        self._metrics.record(outcome, time.monotonic() - this.began_s)
+        return is_done
+
+    async def _reconcile(self, this: _Round, name: str, items: list[Object]) -> Outcome:
+        async with self._slots:
+            resource = await self._client.find(kinds.DISAGG_DEPLOYMENT.path(this.namespace, name))
+        if not resource or is_leaving(resource):
+            self._note(this.namespace, name, None)
+            self._metrics.deployments.forget(this.namespace, name)
+            return "ok"
+        observed = _observed(resource, items, this.has_crd)
+        if observed.is_waiting:
+            observed = replace(observed, warnings=await this.warnings())
+        else:
+            observed = await _with_word_from_router(observed)
+        async with self._slots:
+            return await self._write(resource, observed)
+
+    async def _write(self, resource: Object, observed: Observed) -> Outcome:
+        outcome: Outcome = "ok"
+        now = timestamp()
+        planned = plan(resource, observed, self._settings, now)
+        if unlisted := await self._find_unlisted(planned, observed):
+            observed = replace(observed, objects=observed.objects | unlisted)
+            planned = plan(resource, observed, self._settings, now)
+        try:
+            await self._writer.write_children(planned, observed)
+        except RejectedError as error:
+            rejection = Problem(Reason.REJECTED, str(error))
+            planned = plan(resource, observed, self._settings, now, rejection)
+            outcome = "error"
+        owner = observed.owner
+        self._note(owner.namespace, owner.name, planned.sighting)
+        self._metrics.deployments.note(owner.namespace, owner.name, planned.status)
+        await self._writer.write_status(planned, resource)
+        return outcome
+
+    async def _find_unlisted(self, planned: Plan, observed: Observed) -> dict[kinds.Key, Object]:
+        """The Secret, a child that has lost its label, or a stranger with a name that we want."""
+        found = {}
+        for wanted in planned.objects:
+            key = kinds.key_of(wanted)
+            if key not in observed.objects:
+                headers = _METADATA_ONLY if wanted["kind"] == kinds.SECRET.name else None
+                if item := await self._client.find(kinds.path_of(wanted), headers):
+                    found[key] = item | {"kind": wanted["kind"]}
+        return found
+
+
+async def _with_word_from_router(observed: Observed) -> Observed:
+    if not (observed.router_addresses and observed.ready_count("prefill")):
+        return observed
+    try:
+        failure = await router_client.ask_for_failure(observed.router_addresses[0])
+    except ConnectionError:
+        return replace(observed, is_router_silent=True)
+    return replace(observed, handoff_failure=failure)
+
+
+def _slim(item: Object) -> Object:
+    if item["kind"] != POD.name:
+        return item
+    item["metadata"].pop("managedFields", None)
+    return POD.new(item["metadata"], status=item.get("status", {}))
+
+
+def _observed(resource: Object, items: list[Object], has_crd: bool) -> Observed:
+    return Observed(
+        Owner.of(resource),
+        objects={kinds.key_of(item): item for item in items if item["kind"] != POD.name},
+        pods=tuple(item for item in items if item["kind"] == POD.name),
+        has_leader_worker_set_crd=has_crd,
+    )

@@ -1,0 +1,1 @@
+"""The pure planner: from a spec and the observed cluster to the next writes and the status."""

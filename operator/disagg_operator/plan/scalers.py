@@ -1,0 +1,90 @@
+"""A role's scaler: the one place that says how many workers it has.
+
+Anyone may write its `replicas`, through /scale. The operator does so only when the deployment's
+own `replicas` is no longer the one that the scaler has on record, so it never fights a writer.
+"""
+
+from pydantic import Field
+
+from disagg_api.kubernetes import WORKER_INDEX_LABEL, Object, labels_of
+from disagg_api.kubernetes_client import MERGE_PATCH, Client
+from disagg_api.spec import ROLES, RoleName, Section, Spec
+from disagg_api.spec.role import MAX_REPLICAS
+from disagg_operator.plan.observed import Observed
+from disagg_operator.resources.children import Children
+from disagg_operator.resources.kinds import SCALER
+
+AUTOSCALER = "disagg-autoscaler"
+
+
+class ScalerSpec(Section):
+    """How many workers one role of a DisaggDeployment has, for `kubectl scale`, HPA and KEDA."""
+
+    replicas: int = Field(ge=0, le=MAX_REPLICAS)
+    """Workers. A change to the role's `replicas` in the DisaggDeployment overwrites it, once."""
+    declared_replicas: int = Field(ge=0, le=MAX_REPLICAS)
+    """The role's `replicas` in the DisaggDeployment, as last copied. Only for the operator."""
+
+
+class ScalerStatus(Section):
+    """What the operator last saw."""
+
+    replicas: int
+    """Workers of all revisions."""
+    ready_replicas: int
+    """Those of them that are ready."""
+    selector: str
+    """Selects one pod of each of them, its leader."""
+
+
+def wanted_replicas(spec: Spec, observed: Observed) -> dict[RoleName, int]:
+    def wanted(role: RoleName) -> int:
+        declared, scaler = spec.role(role).replicas, observed.scaler(role)
+        if scaler and scaler["spec"]["declaredReplicas"] == declared:
+            return int(scaler["spec"]["replicas"])
+        return declared
+
+    return {role: wanted(role) for role in ROLES}
+
+
+def outdated(children: Children, observed: Observed) -> list[RoleName]:
+    """Roles whose scaler is missing, has lost a label, or has not had the declared number yet."""
+
+    def is_current(role: RoleName, wanted: Object) -> bool:
+        scaler = observed.scaler(role)
+        return (
+            scaler is not None
+            and scaler["spec"]["declaredReplicas"] == wanted["spec"]["declaredReplicas"]
+            and labels_of(scaler).items() >= labels_of(wanted).items()
+        )
+
+    return [role for role, each in children.scalers.items() if not is_current(role, each)]
+
+
+def changed_statuses(observed: Observed) -> list[tuple[Object, Object]]:
+    """Each scaler whose status is behind, with the new one."""
+    statuses = ((observed.scaler(role), _status(observed, role)) for role in ROLES)
+    return [(scaler, new) for scaler, new in statuses if scaler and scaler.get("status") != new]
+
+
+def _status(observed: Observed, role: RoleName) -> Object:
+    labels = observed.owner.selector(role) | {WORKER_INDEX_LABEL: "0"}
+    status = {
+        "replicas": observed.count(role),
+        "readyReplicas": observed.ready_count(role),
+        "selector": ",".join(f"{label}={value}" for label, value in labels.items()),
+    }
+    return ScalerStatus.model_validate(status).as_written()
+
+
+async def set_replicas(client: Client, observed: Observed, role: RoleName, replicas: int) -> None:
+    """Raises ApiError: a conflict if the scaler has changed since it was observed."""
+    owner, scaler = observed.owner, observed.scaler(role)
+    seen = {"resourceVersion": scaler["metadata"]["resourceVersion"]} if scaler else {}
+    await client.request(
+        "PATCH",
+        f"{SCALER.path(owner.namespace, owner.child_name(role))}/scale",
+        {"metadata": seen, "spec": {"replicas": replicas}},
+        query={"fieldManager": AUTOSCALER},
+        headers=MERGE_PATCH,
+    )

@@ -1,0 +1,125 @@
+"""A deployment's status: its schema, and what goes into it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from disagg_api.kubernetes import Object
+from disagg_api.spec import Section
+from disagg_operator.plan.observed import Observed
+from disagg_operator.plan.problems import Problem
+from disagg_operator.resources.children import COMPONENTS, ROUTER, Children
+
+
+class Condition(Section):
+    """One aspect of the deployment's state."""
+
+    type: str
+    """`Ready`: all that the spec asks for runs. `Available`: a request would be served.
+    `Progressing`: the deployment is on its way to its spec, with nothing in the way."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in full. For a failure, in the words of whatever failed."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+    last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
+    """When `status` last changed."""
+
+
+class Counts(Section):
+    """How many workers of a role, or routers, there are. A worker is a whole group of pods."""
+
+    replicas: int
+    """Of all revisions."""
+    ready_replicas: int
+    """Those of them that are ready."""
+    updated_replicas: int
+    """Those of them that are of the current revision."""
+
+
+class Status(Section):
+    """What the operator last saw."""
+
+    observed_generation: int
+    """The generation of the spec that this describes."""
+    revision: str
+    """The hash in the names of the current workers."""
+    url: str
+    """The OpenAI base URL inside the cluster."""
+    prefill: Counts
+    decode: Counts
+    router: Counts
+    conditions: list[Condition] = Field(
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    )
+    """Ready, Available and Progressing."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: str
+    message: str
+    is_ready: bool = False
+    is_progressing: bool = False
+    problem: Problem | None = None
+
+    @classmethod
+    def blocked_by(cls, problem: Problem) -> "Verdict":
+        return cls(problem.reason.value, problem.message, problem=problem)
+
+
+def condition_of(status: Object, name: str) -> Object:
+    return next((each for each in status.get("conditions", ()) if each["type"] == name), {})
+
+
+def describe(
+    resource: Object, observed: Observed, children: Children | None, verdict: Verdict, now: str
+) -> Object:
+    """Equal to the resource's status if nothing has changed. An invalid spec has no children."""
+    before, generation = resource.get("status", {}), resource["metadata"]["generation"]
+
+    def condition(name: str, holds: bool, reason: str, message: str) -> Condition:
+        status: Literal["True", "False"] = "True" if holds else "False"
+        last = condition_of(before, name)
+        since = last["lastTransitionTime"] if last.get("status") == status else now
+        fields = {"type": name, "status": status, "reason": reason, "message": message}
+        return Condition.model_validate(
+            fields | {"observedGeneration": generation, "lastTransitionTime": since}
+        )
+
+    def counts(role: str) -> Object:
+        revision = children and (children.router_revision if role == ROUTER else children.revision)
+        return {
+            "replicas": observed.count(role),
+            "readyReplicas": observed.ready_count(role),
+            "updatedReplicas": observed.count(role, revision) if revision else 0,
+        }
+
+    is_served = any(
+        each.role == "decode" and each.ready and each.model in observed.routers.ready_models
+        for each in observed.worker_sets
+    )
+    availability = _SERVING if is_served else _NOT_SERVING
+    status = {
+        "observedGeneration": generation,
+        "revision": children.revision if children else before.get("revision", ""),
+        "url": children.url if children else before.get("url", ""),
+        **{role: counts(role) for role in COMPONENTS},
+        "conditions": [
+            condition("Ready", verdict.is_ready, verdict.reason, verdict.message),
+            condition("Available", is_served, *availability),
+            condition("Progressing", verdict.is_progressing, verdict.reason, verdict.message),
+        ],
+    }
+    return Status.model_validate(status).as_written()
+
+
+_SERVING = ("Serving", "a router and a decode worker are ready")
+_NOT_SERVING = (
+    "NotServing",
+    "a request needs a ready router and a ready decode worker of its model",
+)

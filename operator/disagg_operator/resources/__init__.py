@@ -1,0 +1,1 @@
+"""Builds the Kubernetes manifests for a DisaggDeployment. No I/O."""

@@ -1,0 +1,32 @@
+"""The first import of torch, which a worker puts off until it answers its probes."""
+
+import gc
+import importlib
+import os
+import sys
+
+# Chunks, outcomes and their lists, in two steps. None is in a cycle, so each goes with its step.
+OBJECTS_FOR_A_REQUEST = 8
+# Python's own threshold, since 3.13.
+LEAST_OBJECTS = 2000
+
+
+def import_torch() -> None:
+    # OpenMP reads this as torch is imported. By default its idle threads spin, on cores that
+    # neighbouring workers need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if "torch" in sys.modules:
+        return
+    # Collections would take a third of the import's time. Later ones pass over what is frozen, so
+    # they are shorter, and write to no page that forked ranks share.
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def fit_collector_to(max_batch_size: int) -> None:
+    """Or a large batch would start collections in every step, which find nothing."""
+    gc.set_threshold(max(LEAST_OBJECTS, OBJECTS_FOR_A_REQUEST * max_batch_size))
