@@ -41,7 +41,7 @@ class StandIn:
                 await stream.write(self._frame(outputs))
 
     async def prefill(self, stream: PrefillStream) -> None:
-        raise AssertionError("a router opens no lane")
+        raise AssertionError("a router opens no transfer session")
 
     def frames(self, tokens: Sequence[Sequence[int]]) -> list[pb.WorkerFrame]:
         """One for each step. `tokens` is by client and step."""

@@ -162,9 +162,9 @@ def _live(end: Callable[..., Awaitable[None]], *arguments: object) -> None:
 
 async def _send(name: str, block_bytes: int, receiver: Connection) -> None:
     transport, pool = await open_transport(name, LOOPBACK), Pool(block_bytes, 0)
-    invitation = transport.invite()
-    receiver.send(invitation.text)
-    link = await invitation.accepted()
+    handshake = transport.new_handshake()
+    receiver.send(handshake.text)
+    link = await handshake.accepted()
     while True:
         shape = receiver.recv()
         receiver.send(pool.checksums(shape))

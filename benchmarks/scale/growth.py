@@ -11,7 +11,7 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, CacheSpec, KvLayout
 from disagg_worker.core.request import Finish, LayerProgress, Peer, TransferResult
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, covering
-from disagg_worker.kv_cache.rank_mapping import Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping
 
 FACTOR = 10
 SHORT_TOKENS = 128
@@ -128,7 +128,7 @@ def _copy_plan(meter: Meter, tokens: int) -> float:
         KvLayout(caches, 32, "bfloat16", BLOCK_TOKENS),
         ceil_div(tokens, BLOCK_TOKENS),
     )
-    planner = CopyPlanner(Routes(layout, layout, 0), 0, tokens)
+    planner = CopyPlanner(RankMapping(layout, layout, 0), 0, tokens)
     sides = [[random.Random(seed).sample(range(blocks), blocks)] for seed in range(2)]
 
     def plan_all() -> None:

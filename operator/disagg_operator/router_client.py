@@ -26,7 +26,7 @@ async def read_page(url: str, *, timeout_s: float, max_bytes: int) -> tuple[int,
     raise ConnectionError(f"{url} answers with no length, or over {max_bytes} bytes")
 
 
-async def ask_for_failure(address: str) -> str | None:
+async def read_handoff_failure(address: str) -> str | None:
     """Raises ConnectionError if the router does not say."""
     url = f"http://{address}{ROUTER_READY_PATH}"
     _, body = await read_page(url, timeout_s=TIMEOUT_S, max_bytes=MAX_ANSWER_BYTES)

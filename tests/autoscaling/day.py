@@ -8,7 +8,7 @@ from itertools import count, pairwise
 from disagg_api.load import parse_load
 from disagg_api.spec import ROLES
 from disagg_api.spec.autoscaling import Autoscaling
-from disagg_operator.autoscaler.budget import Pool
+from disagg_operator.autoscaler.budget import RolePool
 from disagg_operator.autoscaler.policy import Policy, Poll, interval_s
 from tests.autoscaling.fleet import (
     BETWEEN_TOKENS_S,
@@ -106,7 +106,7 @@ class Run:
     def _pool(self, role):
         fleet = self.fleet
         present = sum(worker.role == role for worker in fleet.workers)
-        return Pool(
+        return RolePool(
             len(fleet.wanted(role)), len(fleet.serving[role]), present, GPUS[role], START_UP_S
         )
 

@@ -7,7 +7,7 @@ import pytest
 
 from disagg_api.load import parse_load
 from disagg_api.spec import ROLES
-from disagg_operator.autoscaler.budget import Claim, share_out
+from disagg_operator.autoscaler.budget import GpuRequest, allocate_gpus
 from disagg_operator.autoscaler.demand import Forecast
 from disagg_operator.autoscaler.policy import Policy, Reason
 from disagg_operator.autoscaler.readings import Readings
@@ -219,16 +219,16 @@ def test_shares_keep_to_budget_and_bounds_and_are_stable():
         for role, size in zip(ROLES, sizes, strict=True):
             least = draw.randint(1, 2)
             has, goal = (least + draw.randrange(8) for _ in range(2))
-            claims[role] = Claim(size, least, has, goal, need=goal * draw.uniform(0.2, 1))
+            claims[role] = GpuRequest(size, least, has, goal, need=goal * draw.uniform(0.2, 1))
 
         def cost(numbers, claims=claims):
             return sum(numbers[role] * claims[role].gpus_each for role in ROLES)
 
         goals = {role: claim.goal for role, claim in claims.items()}
         budget = cost({role: claim.least for role, claim in claims.items()}) + draw.randrange(60)
-        shares = share_out(claims, budget)
+        shares = allocate_gpus(claims, budget)
         assert cost(shares) <= budget
         assert all(claims[role].least <= shares[role] <= goals[role] for role in ROLES)
         assert shares == goals or cost(goals) > budget
         settled = {role: claim._replace(has=shares[role]) for role, claim in claims.items()}
-        assert share_out(settled, budget) == shares
+        assert allocate_gpus(settled, budget) == shares

@@ -35,7 +35,7 @@ async def freeze(pid, rng):
 
 
 async def cut(pid, rng):
-    """Shuts down some of the worker's connections from outside: sessions, lanes and links."""
+    """Shuts down some of the worker's connections from outside: gRPC streams and KV links."""
     # The cut before this one may have left none, until the router dials again.
     await until(lambda: _shut_some_connections(pid, rng))
 

@@ -10,7 +10,7 @@ from disagg_cli.launcher import devices
 
 
 def divide(count, *overrides):
-    return devices.divide(parse_spec({"model": {"name": "m"}}, overrides), range(count))
+    return devices.divide_cores(parse_spec({"model": {"name": "m"}}, overrides), range(count))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from disagg_api import rpc
 from disagg_api.spec_file import parse_spec
-from disagg_cli.launcher.devices import Sharing
+from disagg_cli.launcher.devices import GpuAssignment
 from disagg_worker.utils import cuda_driver
 
 
@@ -14,7 +14,7 @@ def spec(device):
 
 
 def test_on_the_cpu_every_rank_is_a_neighbour():
-    sharing = Sharing(spec("cpu"))
+    sharing = GpuAssignment(spec("cpu"))
     assert (sharing.neighbours("decode"), sharing.next_environment("decode")) == (4, {})
 
 
@@ -31,7 +31,7 @@ def test_ranks_share_a_gpu_only_if_there_are_too_few(monkeypatch, visible, count
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    sharing = Sharing(spec("cuda"))
+    sharing = GpuAssignment(spec("cuda"))
     given = [sharing.next_environment(role) for role in ("prefill", "decode", "decode")]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in given] == gpus
     assert sharing.neighbours("prefill") == neighbours

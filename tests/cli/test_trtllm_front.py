@@ -26,16 +26,16 @@ async def start(monkeypatch):
     def post(role, host, tools, after):
         return SimpleNamespace(role=role, host=host, address=f"worker:{next(numbers)}")
 
-    monkeypatch.setattr(processes, "Post", post)
+    monkeypatch.setattr(processes, "RoleWorker", post)
     monkeypatch.setattr(orchestrator, "CLAIM_PERIOD_S", 0.01)
     async with AsyncExitStack() as stack:
 
         async def start(*settings):
             specs = dict.fromkeys(ROLES, parse_spec({"model": {"name": "a/b"}}, settings))
-            own, app = processes.Station(None, None), web.Application()
+            own, app = processes.ServerProcesses(None, None), web.Application()
             app.add_routes(Front(own, specs, TOKEN, None, None).routes())
             http = await stack.enter_async_context(TestClient(TestServer(app)))
-            return SimpleNamespace(http=http, station=own, url=f"127.0.0.1:{http.port}")
+            return SimpleNamespace(http=http, processes=own, url=f"127.0.0.1:{http.port}")
 
         yield start
 
@@ -56,9 +56,9 @@ async def test_a_server_that_has_started_again_is_claimed_and_found(start):
     await servers.wait_for_all(60)
     async with aclosing(servers.watch()) as changes:
         assert [each.address for each in await anext(changes)] == ["worker:1"]
-        server.station.__init__(None, None)
+        server.processes.__init__(None, None)
         assert [each.address for each in await anext(changes)] == ["worker:2"]
-    assert server.station.role == "decode"
+    assert server.processes.role == "decode"
 
 
 async def test_a_server_is_no_way_around_its_orchestrator_s_keys(start):
@@ -75,7 +75,7 @@ async def test_without_one_of_its_keys_a_server_tells_nothing_and_loads_nothing(
     server = await start(f"security.apiKeys.path={tmp_path}/keys")
     assert (await server.http.get("/v1/models")).status == 401
     assert (await server.http.post("/v1/completions")).status == 401
-    assert server.station.post is None
+    assert server.processes.worker is None
     reply = await server.http.get("/v1/models", headers={"Authorization": "Bearer right"})
     assert (await reply.json())["data"][0]["id"] == "a/b"
 

@@ -80,7 +80,7 @@ def spliced(rng, text, pieces):
 
 
 # A receiver would dial these, so they are only ever cleared.
-_DESTINATIONS = ("address", "invitations")
+_DESTINATIONS = ("address", "handshakes")
 
 
 def mutate_message(rng, message):

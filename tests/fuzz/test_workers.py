@@ -105,7 +105,7 @@ async def test_router_frames(workers, prefill):
 
 
 class Meddler:
-    """Poses as a prefill worker by relaying to a real one, and changes one message of a lane."""
+    """Poses as a prefill worker by relaying to a real one, and changes one Prefill message."""
 
     def __init__(self, address, kind, generators):
         self._address, self._kind, self._generators = address, kind, iter(generators)
@@ -136,7 +136,7 @@ class Meddler:
 
 
 @pytest.mark.parametrize("kind", [pb.PrefillCall, pb.PrefillReply], ids=lambda kind: kind.__name__)
-async def test_lane_messages(workers, prefill, kind):
+async def test_transfer_session_messages(workers, prefill, kind):
     generators, outcomes = cases(50), Counter()
 
     async def client(peer, expected):

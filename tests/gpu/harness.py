@@ -21,7 +21,7 @@ from disagg_worker.distributed.interface import Alone
 from disagg_worker.executor.executor import run_steps
 from disagg_worker.executor.interface import ForwardMode
 from disagg_worker.executor.startup import load
-from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.agent import LocalAgent
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.server.worker import Identity, LoadedModel, Worker
 
@@ -128,7 +128,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
         run_step=run_steps(runner, ThreadPoolExecutor(1), SETTINGS, runner.layout),
         limits=limits_for(runner, overlap=overlap),
         layout=runner.layout,
-        ports=[LocalPort(memory, links)],
+        ports=[LocalAgent(memory, links)],
         transport=transport,
         fingerprint=runner.identity.fingerprint,
         device=runner.device,

@@ -14,7 +14,7 @@ from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Topology
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.kv_cache.rank_mapping import Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping
 from tests.model.harness import GREEDY, logits_of, runner_for
 from tests.support.ranks import on_ranks
 
@@ -78,7 +78,7 @@ class _Rank:
         self._hold(tokens, tokens)
         source, region = senders[0], Region(0, tokens, 0, self.layout.layers)
         for index, dp_rank in enumerate(self.dp_ranks):
-            planner = CopyPlanner(Routes(source.layout, self.layout, dp_rank), 0, tokens)
+            planner = CopyPlanner(RankMapping(source.layout, self.layout, dp_rank), 0, tokens)
             sides = (covering(region, side.layout, side.tables[index]) for side in (source, self))
             for pair, copies, _ in planner.plan(region, source.dp_ranks[index], *sides):
                 for group, start, to, size in copies if pair.destination == self.shard.rank else ():

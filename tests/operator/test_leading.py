@@ -8,7 +8,7 @@ import pytest
 from disagg_api.kubernetes_client import ApiError
 from disagg_operator.controller import election
 from disagg_operator.controller.election import LEASE_S, Election
-from disagg_operator.controller.loop import BATCH_DEPLOYMENTS, Backlog
+from disagg_operator.controller.loop import BATCH_DEPLOYMENTS, WorkQueue
 from disagg_operator.controller.monitoring import Health
 
 
@@ -93,7 +93,7 @@ async def test_an_operator_that_has_stopped_relisting_fails_its_liveness(store):
 
 
 def test_a_busy_namespace_cannot_starve_another():
-    backlog = Backlog()
+    backlog = WorkQueue()
     names = [f"d{index}" for index in range(BATCH_DEPLOYMENTS)]
     for name in names * 2:
         backlog.add("busy", name)

@@ -44,7 +44,7 @@ async def values_of(metrics):
 
 
 @pytest.mark.parametrize(
-    ("status", "outcome", "again", "sightings"),
+    ("status", "outcome", "again", "autoscaled"),
     [
         (None, "ok", [], [True]),
         (409, "ok", ["chat"], []),
@@ -52,7 +52,7 @@ async def values_of(metrics):
         (429, "error", ["chat"], []),
     ],
 )
-async def test_a_pass_is_counted_by_its_outcome(status, outcome, again, sightings):
+async def test_a_pass_is_counted_by_its_outcome(status, outcome, again, autoscaled):
     client, metrics, noted = EmptyNamespace(status), Metrics(), []
     reconciler = Reconciler(
         client, Writer(client, b"key"), Settings(), metrics, lambda *note: noted.append(note)
@@ -65,7 +65,7 @@ async def test_a_pass_is_counted_by_its_outcome(status, outcome, again, sighting
         assert values["disagg_operator_reconciles_total", each] == (each == outcome)
     assert values["disagg_operator_reconcile_seconds_count",] == 1
     assert values["disagg_operator_leader",] == 0
-    assert [sighting is not None for _, _, sighting in noted] == sightings
+    assert [autoscaler_input is not None for _, _, autoscaler_input in noted] == autoscaled
 
 
 async def test_a_deployment_has_gauges_only_while_this_operator_leads():

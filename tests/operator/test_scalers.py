@@ -74,9 +74,12 @@ def test_scaling_decode_to_zero_and_back_keeps_the_router(prefill):
 def test_the_autoscaler_hears_the_scalers_numbers_and_nothing_of_an_invalid_spec():
     cluster = Cluster().settle()
     cluster.scale("decode", 3)
-    sighting = cluster.plan().sighting
-    assert (sighting.replicas, sighting.is_rolling) == ({"prefill": 1, "decode": 3}, False)
+    autoscaler_input = cluster.plan().autoscaler_input
+    assert (autoscaler_input.replicas, autoscaler_input.is_rolling) == (
+        {"prefill": 1, "decode": 3},
+        False,
+    )
     cluster.edit(engine={"maxBatchSize": 7})
-    assert cluster.plan().sighting.is_rolling
+    assert cluster.plan().autoscaler_input.is_rolling
     cluster.edit(engine={"maxBatchSize": 0})
-    assert cluster.plan().sighting is None
+    assert cluster.plan().autoscaler_input is None

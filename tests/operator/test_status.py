@@ -168,7 +168,7 @@ def test_a_group_whose_follower_cannot_be_made_says_why_and_waits_for_room(kind,
     planned = cluster.plan()
 
     assert (planned.event["reason"], planned.event["message"]) == ("Rejected", words)
-    (decode,) = planned.sighting.observed.sets_of("decode")
+    (decode,) = planned.autoscaler_input.observed.sets_of("decode")
     assert (decode.crowded_out, decode.starting) == (1, set())
 
 

@@ -117,7 +117,7 @@ class ScriptedWorker:
             self.running.clear()
 
     async def prefill(self, stream):
-        raise AssertionError("a router never opens a lane")
+        raise AssertionError("a router never opens a transfer session")
 
     async def _write(self, stream):
         with contextlib.suppress(StreamEndedError):

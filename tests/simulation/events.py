@@ -12,7 +12,7 @@ class Fault(StrEnum):
     SESSION_NOISE = "repeated or unknown submit, cancel or output"
     LOST_END = "request's last output lost"
     CUT_SESSION = "session cut"
-    CUT_LANE = "hand-off stream cut"
+    CUT_TRANSFER = "hand-off stream cut"
     CUT_LINK = "link cut"
     BLACK_HOLE = "link black-holed"
     SLOW_LINK = "link slow to move data or to close"
@@ -34,8 +34,8 @@ class Fault(StrEnum):
 
 class Path(StrEnum):
     HANDOFF = "hand-off finished"
-    UNEQUAL_BLOCKS = "lane opened between unequal blocks"
-    UNEQUAL_RANKS = "lane opened between unequal topologies"
+    UNEQUAL_BLOCKS = "transfer session opened between unequal blocks"
+    UNEQUAL_RANKS = "transfer session opened between unequal topologies"
     PARTIAL_HANDOFF = "hand-off of a suffix only"
     WINDOW_HANDOFF = "hand-off of a window only"
     LAYERS_SENT_EARLY = "layers sent before their step ended"

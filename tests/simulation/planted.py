@@ -23,7 +23,7 @@ from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.kv_cache.offload import SwapQueue
 from disagg_worker.kv_transfer import sender
 from disagg_worker.kv_transfer.receiver import Receiver
-from disagg_worker.kv_transfer.session import Lane
+from disagg_worker.kv_transfer.session import KVTransferSession
 from disagg_worker.scheduler import admission
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.simulation.events import Fault
@@ -122,7 +122,7 @@ def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     end(self, request, outcome)
 
 
-@plant(Lane, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=207)
+@plant(KVTransferSession, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=207)
 async def receiver_does_not_wait_for_its_link_to_close(close, self):
     asyncio.get_running_loop().create_task(close(self))
 
@@ -290,10 +290,10 @@ def copy_offset_ignores_the_slot_in_the_block(units, *args):
 
 
 @plant(Receiver, "_open", Check.RECOVERS, seed=10)
-async def failed_lane_bans_its_peer(open_lane, self, peer, *args):
-    if self._site.totals.failures:
+async def failed_transfer_session_bans_its_peer(open_transfer_session, self, peer, *args):
+    if self._context.totals.failures:
         peer = dataclasses.replace(peer, address="nowhere:1")
-    return await open_lane(self, peer, *args)
+    return await open_transfer_session(self, peer, *args)
 
 
 @plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=110)
@@ -308,9 +308,9 @@ def layer_is_sent_before_it_is_done(layers_done, self, step, layers):
 
 
 @plant(Receiver, "_drop_if_idle", Check.NO_BLOCK_LOST, seed=44)
-def idle_lane_that_broke_is_never_closed(drop_if_idle, self, lane):
+def idle_transfer_session_that_broke_is_never_closed(drop_if_idle, self, session):
     with mock.patch.object(self._background, "start", lambda closing: closing.close()):
-        drop_if_idle(self, lane)
+        drop_if_idle(self, session)
 
 
 # ---- Migration ----

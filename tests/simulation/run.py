@@ -25,7 +25,7 @@ LONGEST_REQUEST_S = 400.0
 # How long anything may take once the faults are over.
 SETTLE_S = 60.0
 MAX_TURNS = 200_000
-# Each fresh request may use up a lane that broke while it was idle.
+# Each fresh request may use up a transfer session that broke while it was idle.
 FRESH_REQUESTS = 8
 
 
@@ -190,8 +190,8 @@ class _Run:
         for call in cluster.network.unclosed_calls:
             if call.process.alive:
                 return f"{call} was never closed"
-        if cluster.fabric.open_links or cluster.fabric.invitations:
-            return "a link or an invitation is still open"
+        if cluster.fabric.open_links or cluster.fabric.handshakes:
+            return "a link or a handshake is still open"
         for members, expected in ((cluster.workers, 2), (cluster.routers, 0)):
             for member in members:
                 tasks = [t.get_coro().__qualname__ for t in member.process.tasks if not t.done()]

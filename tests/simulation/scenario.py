@@ -35,7 +35,7 @@ _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
 # Faults that do their worst together, and that chance alone would seldom pair.
 _THEMES = (
     (Fault.KILL, Fault.DRAIN, Fault.NEW_MODEL),
-    (Fault.SLOW_LINK, Fault.CANCEL, Fault.CUT_LANE),
+    (Fault.SLOW_LINK, Fault.CANCEL, Fault.CUT_TRANSFER),
     (Fault.REPEAT, Fault.REORDER),
 )
 

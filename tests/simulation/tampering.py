@@ -18,9 +18,9 @@ _PATH_OF_ERROR = {
 def tamper(world, end, message):
     _observe(world, end, message)
     if end.stream.method == "prefill":
-        if world.strikes(Fault.CUT_LANE, end):
+        if world.strikes(Fault.CUT_TRANSFER, end):
             end.stream.cut()
-        return _on_lane(world, end, message)
+        return _on_transfer_session(world, end, message)
     is_spared = world.spared and end.stream.server.process is world.spared
     if not is_spared and world.strikes(Fault.CUT_SESSION, end):
         end.stream.cut()
@@ -32,7 +32,7 @@ def tamper(world, end, message):
     return [message]
 
 
-def _on_lane(world, end, message):
+def _on_transfer_session(world, end, message):
     late = [] if end.held_back is None else [end.held_back]
     end.held_back = None
     if world.strikes(Fault.DROP, end):

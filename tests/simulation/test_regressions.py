@@ -12,10 +12,10 @@ from disagg_worker.core.request import Peer
 from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine
-from disagg_worker.kv_transfer.agent import HostMemory, LocalPort
-from disagg_worker.kv_transfer.context import Site, layout_to_wire
-from disagg_worker.kv_transfer.sender import serve_lane
-from disagg_worker.kv_transfer.session import Lane
+from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent
+from disagg_worker.kv_transfer.context import TransferContext, layout_to_wire
+from disagg_worker.kv_transfer.sender import serve_session
+from disagg_worker.kv_transfer.session import KVTransferSession
 from disagg_worker.utils.tasks import Background
 from tests.simulation.model import Architecture, Model, Weights
 from tests.worker.driving import request_for, scheduler
@@ -38,12 +38,12 @@ class Caller:
 
 
 class Sink:
-    """A transport, invitation and link in one, which takes whatever is sent."""
+    """A transport, handshake and link in one, which takes whatever is sent."""
 
     name = "sink"
     text = b""
 
-    def invite(self):
+    def new_handshake(self):
         return self
 
     async def accepted(self):
@@ -55,14 +55,14 @@ class Sink:
     withdraw = close = send
 
 
-async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
+async def test_a_doubled_job_ends_its_transfer_session_and_cannot_answer_the_next_request():
     async def run_step(seqs, on_layers):
         return [SeqOutput()] * len(seqs)
 
     engine = Engine(scheduler(4), run_step, lambda: None)
     model = Model(Weights(0, Architecture()), engine.scheduler.limits, Topology())
-    ports = [LocalPort(HostMemory(pool), Sink()) for pool in model.pools]
-    hello = pb.OpenLane(
+    ports = [LocalAgent(HostMemory(pool), Sink()) for pool in model.pools]
+    hello = pb.OpenTransfer(
         incarnation="life",
         fingerprint="weights",
         transport="sink",
@@ -75,8 +75,8 @@ async def test_a_doubled_job_ends_its_lane_and_cannot_answer_the_next_request():
     where = pb.PrefillCall(destination=pb.Destination(tables=[{"blocks": [0]}]))
     caller = Caller(pb.PrefillCall(open=hello), first, where, second, where, second)
     running = asyncio.create_task(engine.run())
-    await serve_lane(
-        Site("life", "weights", model.layout, ports, "sink", engine),
+    await serve_session(
+        TransferContext("life", "weights", model.layout, ports, "sink", engine),
         caller,
         lambda: None,
     )
@@ -104,9 +104,9 @@ async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
     async def reserve():
         raise StartedError
 
-    peer, site = FullOnce(), SimpleNamespace(layout=Architecture().layout(4, Topology()))
-    lane = Lane(site, Peer("prefill:1", "life"), 0, peer, Background(print))
+    peer, context = FullOnce(), SimpleNamespace(layout=Architecture().layout(4, Topology()))
+    session = KVTransferSession(context, Peer("prefill:1", "life"), 0, peer, Background(print))
     with pytest.raises(StartedError):
-        await lane.fetch(request_for([1, 2, 3]), reserve)
-    lane.listening.cancel()
-    assert (peer.jobs, lane.failure) == (2, None)
+        await session.fetch(request_for([1, 2, 3]), reserve)
+    session.listening.cancel()
+    assert (peer.jobs, session.failure) == (2, None)

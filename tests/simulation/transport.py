@@ -18,17 +18,15 @@ class Fabric:
 
     def __init__(self, world):
         self.world = world
-        self.invitations = {}
+        self.handshakes = {}
         self.open_links = {}
         self.invited = 0
 
     def reset(self, process):
         for link in [link for link in self.open_links if link.process is process]:
             link.shut()
-        for text in [
-            text for text, it in self.invitations.items() if it.dp_rank.process is process
-        ]:
-            del self.invitations[text]
+        for text in [text for text, it in self.handshakes.items() if it.dp_rank.process is process]:
+            del self.handshakes[text]
 
 
 class Transport:
@@ -40,15 +38,15 @@ class Transport:
         self.process = process
         self.on_touch = on_touch
 
-    def invite(self):
+    def new_handshake(self):
         self.fabric.invited += 1
-        invitation = _Invitation(self, b"%d" % self.fabric.invited)
-        self.fabric.invitations[invitation.text] = invitation
-        return invitation
+        handshake = _Handshake(self, b"%d" % self.fabric.invited)
+        self.fabric.handshakes[handshake.text] = handshake
+        return handshake
 
-    async def connect(self, invitation):
+    async def connect(self, handshake):
         await asyncio.sleep(self.fabric.world.random.random() * 0.002)
-        inviter = self.fabric.invitations.pop(invitation, None)
+        inviter = self.fabric.handshakes.pop(handshake, None)
         if inviter is None:
             raise LinkError("nobody expects this connection")
         ours, theirs = _Link(self), _Link(inviter.dp_rank)
@@ -58,7 +56,7 @@ class Transport:
         return ours
 
 
-class _Invitation:
+class _Handshake:
     def __init__(self, dp_rank, text):
         self.dp_rank = dp_rank
         self.text = text
@@ -71,7 +69,7 @@ class _Invitation:
         return link
 
     async def withdraw(self):
-        self.dp_rank.fabric.invitations.pop(self.text, None)
+        self.dp_rank.fabric.handshakes.pop(self.text, None)
         if self.link is not None:
             await self.link.close()
 

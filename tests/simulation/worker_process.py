@@ -11,7 +11,7 @@ from disagg_api.errors import Code, RequestError
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import State
 from disagg_worker.core.sequence import SeqOutput, with_carried
-from disagg_worker.kv_transfer.agent import HostMemory, LocalPort
+from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent
 from disagg_worker.server.watchdog import StallDetector, describe
 from disagg_worker.server.worker import Identity, LoadedModel, Worker
 from tests.simulation import model, pools
@@ -84,7 +84,7 @@ class WorkerProcess:
             run_swaps=self._launch_swaps,
             limits=self.limits,
             layout=fake.layout,
-            ports=[LocalPort(HostMemory(pool), transport) for pool in fake.pools],
+            ports=[LocalAgent(HostMemory(pool), transport) for pool in fake.pools],
             transport=transport.name,
             fingerprint=str(self.weights),
             device="",

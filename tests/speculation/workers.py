@@ -23,7 +23,7 @@ from disagg_worker.engine.engine import Engine
 from disagg_worker.executor.executor import run_steps, run_swaps
 from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
-from disagg_worker.kv_cache.rank_mapping import Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.model.harness import runner_for, settings_for
@@ -132,7 +132,7 @@ class Worker:
 
     async def compute_for(self, decode, request):
         *tokens, last = request.tokens
-        routes = Routes(self.ranks.leader.layout, decode.ranks.leader.layout, request.dp_rank)
+        routes = RankMapping(self.ranks.leader.layout, decode.ranks.leader.layout, request.dp_rank)
         first_tokens = CopyPlanner(routes, request.computed, len(tokens)).first_tokens
         job = Request(tokens, next_token=last, keep_from=first_tokens)
         self.engine.submit(job, lambda _: self._changed.set())

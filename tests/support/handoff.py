@@ -2,13 +2,13 @@
 
 from disagg_worker.core.request import LayerProgress
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, covering
-from disagg_worker.kv_cache.rank_mapping import Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping
 
 
 def hand_off(source, destination, total, *, start=0, dp_size=(0, 0)):
     """Each side is (layout, block_counts, each rank's pool as an array of bytes, tables)."""
     layouts, counts, pools, tables = zip(source, destination, strict=True)
-    planner = CopyPlanner(Routes(*layouts, dp_size[1]), start, total)
+    planner = CopyPlanner(RankMapping(*layouts, dp_size[1]), start, total)
     region = planner.nothing_yet
     while not planner.is_last(region):
         region = planner.next_region(region, total, LayerProgress())

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from disagg_worker.distributed.collectives import peers_over
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.distributed.mesh import Mesh
-from disagg_worker.distributed.store import Board
+from disagg_worker.distributed.store import Store
 
 TIMEOUT_S = 240
 
@@ -18,13 +18,13 @@ def on_ranks(topology, function):
     """Gives each rank's `function(shard, peers)`, or raises the first exception of any."""
     if topology.ranks == 1:
         return [function(topology.shards[0], Alone())]
-    board = Board(lambda key, value: board.receive(key, value))
+    store = Store(lambda key, value: store.receive(key, value))
     # A mesh that is freed closes its connections, which slower ranks may still be using.
     meshes, results = [], [Future() for _ in topology.shards]
 
     def run(shard, result):
         try:
-            meshes.append(mesh := Mesh(shard, "127.0.0.1", board))
+            meshes.append(mesh := Mesh(shard, "127.0.0.1", store))
             result.set_result(function(shard, peers_over(mesh, "cpu")))
         except BaseException as error:
             result.set_exception(error)

@@ -139,7 +139,7 @@ async def test_a_rank_whose_ucx_can_make_no_more_links_ends_its_group(
 ):
     pids = scene.choose(*scene.fleet.workers("prefill"))
     with faults.order("broken_ucx", pid=pids[rank]):
-        # More hand-offs at once than there are idle lanes, so that one needs a new link.
+        # More hand-offs at once than there are idle sessions, so that one needs a new link.
         with faults.order("hold", 0, pid=pids[0]), faults.order("hold", 0, pid=pids[1]):
             answers = asyncio.create_task(all_at_once(scene.fleet, requests * 4))
             await until(scene.fleet, lambda: "once ran out of open files" in scene.log)

@@ -57,16 +57,16 @@ def layout(block_tokens=16, tensor=1):
 def hello(info, **changes):
     right = {"incarnation": info.incarnation, "fingerprint": info.fingerprint, "transport": "tcp"}
     return pb.PrefillCall(
-        open=pb.OpenLane(**right | {"layout": layout(), "trial": b"hi"} | changes)
+        open=pb.OpenTransfer(**right | {"layout": layout(), "trial": b"hi"} | changes)
     )
 
 
 @contextlib.asynccontextmanager
-async def open_lane(worker, info):
+async def open_transfer_session(worker, info):
     transport = await open_transport("tcp", "127.0.0.1")
     with contextlib.closing(rpc.GrpcDialer(TOKEN).prefill(worker.address)) as call:
         await call.write(hello(info))
-        link = await transport.connect((await call.read()).opened.invitations[0])
+        link = await transport.connect((await call.read()).opened.handshakes[0])
         await link.receive([memoryview(bytearray(2))])
         yield call, link
         await link.close()
@@ -105,28 +105,30 @@ async def test_a_stale_or_mismatched_peer_is_refused_before_any_request(
         assert words in (await call.read()).error.message
 
 
-async def test_incident_a_an_early_doubled_or_unknown_message_fails_only_its_own_lane(worker, info):
+async def test_incident_a_an_early_doubled_or_unknown_message_fails_only_its_own_transfer_session(
+    worker, info
+):
     beyond_vocabulary, _ = job([10**6], [0])
     too_few_blocks = job([5] * 40, [0])
     past_its_end = job([5], [0], start=16)
-    async with open_lane(worker, info) as bystander:
+    async with open_transfer_session(worker, info) as bystander:
         with contextlib.closing(rpc.GrpcDialer(TOKEN).prefill(worker.address)) as early:
             await early.write(JOB)
-            assert "must start with OpenLane" in (await early.read()).error.message
+            assert "must start with OpenTransfer" in (await early.read()).error.message
         for wrong in (
             *([each] for each in (hello(info), pb.PrefillCall(), DESTINATION, beyond_vocabulary)),
             too_few_blocks,
             past_its_end,
             (JOB, JOB),
         ):
-            async with open_lane(worker, info) as (call, _):
+            async with open_transfer_session(worker, info) as (call, _):
                 for message in wrong[:-1]:
                     await call.write(message)
                     while not (await call.read()).HasField("started"):
                         pass
                 await call.write(wrong[-1])
                 assert (await call.read()).error.message
-        async with open_lane(worker, info) as (abandoned, _):
+        async with open_transfer_session(worker, info) as (abandoned, _):
             await abandoned.write(JOB)
             await abandoned.read()
         await bystander[0].write(JOB)

@@ -1,6 +1,6 @@
 """A process that holds one real transport and does what `Peer` asks, one JSON line for each call.
 
-A link goes by its invitation's text. Calls run concurrently, and answer on the fd in argv.
+A link goes by its handshake's text. Calls run concurrently, and answer on the fd in argv.
 """
 
 import asyncio
@@ -41,19 +41,19 @@ def cut(pool, sizes):
 class Agent:
     def __init__(self, transport):
         self.transport = transport
-        self.invitations, self.links, self.pools, self.calls = {}, {}, {}, {}
+        self.handshakes, self.links, self.pools, self.calls = {}, {}, {}, {}
 
-    async def invite(self):
-        invitation = self.transport.invite()
-        self.invitations[invitation.text.decode()] = invitation
-        return invitation.text.decode()
+    async def new_handshake(self):
+        handshake = self.transport.new_handshake()
+        self.handshakes[handshake.text.decode()] = handshake
+        return handshake.text.decode()
 
     async def accept(self, link):
-        self.links[link, "send"] = await self.invitations[link].accepted()
+        self.links[link, "send"] = await self.handshakes[link].accepted()
 
     async def withdraw(self, link):
-        if link in self.invitations:
-            await self.invitations.pop(link).withdraw()
+        if link in self.handshakes:
+            await self.handshakes.pop(link).withdraw()
 
     async def connect(self, link):
         self.links[link, "receive"] = await self.transport.connect(link.encode())

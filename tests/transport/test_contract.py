@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from disagg_worker.kv_transfer.transport.interface import LinkError
-from disagg_worker.kv_transfer.transport.rendezvous import MAX_STRANGERS, Ticket
+from disagg_worker.kv_transfer.transport.rendezvous import MAX_UNAUTHENTICATED, Ticket
 from tests.support.ports import listening
 from tests.transport.peer import (
     BLOCK_BYTES,
@@ -240,13 +240,13 @@ def test_withdrawing_closes_a_link_that_was_never_accepted(sender, receiver):
     receiver.do("forget", link=link, end="receive")
 
 
-def test_a_used_withdrawn_or_wrong_invitation_admits_no_one(sender, receiver):
+def test_a_used_withdrawn_or_wrong_handshake_admits_no_one(sender, receiver):
     used, withdrawn = sender.do("invite"), sender.do("invite")
     receiver.do("connect", link=used)
     sender.do("withdraw", link=withdrawn)
     wrong = Ticket.decode(used.encode())._replace(secret=bytes(16)).encode().decode()
     for text in (used, withdrawn, wrong):
-        with pytest.raises(LinkError, match="refused the invitation"):
+        with pytest.raises(LinkError, match="refused the handshake"):
             receiver.do("connect", link=text)
     sender.do("accept", link=used)
     assert_carries(sender, receiver, used)
@@ -259,7 +259,7 @@ def test_garbage_and_silent_strangers_keep_no_one_out(sender, receiver):
     with ExitStack() as stack:
         strangers = [
             stack.enter_context(socket.create_connection((ticket.host, ticket.port)))
-            for _ in range(MAX_STRANGERS + 10)
+            for _ in range(MAX_UNAUTHENTICATED + 10)
         ]
         assert strangers[0].recv(1) == b""
         strangers[-1].sendall(b"GET / HTTP/1.1\r\n")
@@ -313,14 +313,14 @@ def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
     free = [fd for fd in range(max(taken) + 200) if fd not in taken]
     for spare in range(100):
         receiver.process.rlimit(psutil.RLIMIT_NOFILE, (free[spare], limits[1]))
-        invitation = sender.do("invite")
+        handshake = sender.do("invite")
         try:
-            receiver.do("connect", link=invitation)
+            receiver.do("connect", link=handshake)
             break
         except LinkError:
             continue
         finally:
-            sender.do("withdraw", link=invitation)
+            sender.do("withdraw", link=handshake)
             receiver.process.rlimit(psutil.RLIMIT_NOFILE, limits)
     assert 0 < spare < 99
     wait_until(lambda: not receiver.do("is_setting_up"))

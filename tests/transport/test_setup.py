@@ -1,4 +1,4 @@
-"""Opening a transport, reading an invitation and cutting up messages."""
+"""Opening a transport, reading a handshake and cutting up messages."""
 
 import itertools
 import re
@@ -106,21 +106,21 @@ async def test_a_bad_name_or_host_is_a_config_error(name, host, words):
     ],
     ids=range(8),
 )
-def test_a_garbled_invitation_is_a_link_error(text):
+def test_a_garbled_handshake_is_a_link_error(text):
     with pytest.raises(LinkError, match="malformed"):
         Ticket.decode(text)
 
 
-async def test_an_invitation_of_another_transport_or_a_closed_one_is_a_link_error():
+async def test_a_handshake_of_another_transport_or_a_closed_one_is_a_link_error():
     ours, gone = await open_transport("tcp", "localhost"), await open_transport("tcp", "127.0.0.1")
-    invitation = gone.invite()
+    handshake = gone.new_handshake()
     with pytest.raises(LinkError, match="the peer uses transport ucx, and this one tcp"):
-        await ours.connect(invitation.text.replace(b"tcp", b"ucx"))
+        await ours.connect(handshake.text.replace(b"tcp", b"ucx"))
     await gone.close()
     with pytest.raises(LinkError, match="withdrawn"):
-        await invitation.accepted()
+        await handshake.accepted()
     with pytest.raises(LinkError, match="Connection refused"):
-        await ours.connect(invitation.text)
+        await ours.connect(handshake.text)
     await ours.close()
 
 

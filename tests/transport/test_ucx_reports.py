@@ -22,8 +22,8 @@ from disagg_worker.kv_transfer.transport import open_transport
 async def main():
     transport = await open_transport("ucx", "127.0.0.1")
     for _ in range(2):
-        invitation = transport.invite()
-        out, back = await asyncio.gather(invitation.accepted(), transport.connect(invitation.text))
+        handshake = transport.new_handshake()
+        out, back = await asyncio.gather(handshake.accepted(), transport.connect(handshake.text))
         data = [memoryview(bytearray(16))]
         await asyncio.gather(out.send(data), back.receive(data))
     await transport.close()

@@ -8,7 +8,7 @@ from disagg_worker.core.kv_layout import NO_BLOCK, AttentionWindow, CacheSpec, K
 from disagg_worker.core.request import LayerProgress
 from disagg_worker.core.topology import Topology
 from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES, CopyPlanner, Region, covering
-from disagg_worker.kv_cache.rank_mapping import Pair, Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping, RankPair
 from tests.support.properties import seeded
 
 BLOCKS = 12
@@ -31,7 +31,7 @@ def layout(block_tokens, caches=DENSE, **topology):
 
 
 def planner_for(source, destination, total):
-    return CopyPlanner(Routes(source, destination, 0), 0, total)
+    return CopyPlanner(RankMapping(source, destination, 0), 0, total)
 
 
 class Side:
@@ -101,8 +101,8 @@ def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, 
     source, destination = Side(data, caches, total), Side(data, caches, total)
     size = destination.layout.block_tokens
     start = data.draw(st.sampled_from(range(0, total, size)))
-    routes = Routes(source.layout, destination.layout, destination.dp_rank)
-    planner = CopyPlanner(routes, start, total)
+    mapping = RankMapping(source.layout, destination.layout, destination.dp_rank)
+    planner = CopyPlanner(mapping, start, total)
     firsts = [max(start, g.first_block(total, size) * size) for g in destination.layout.groups]
     for side in (source, destination):
         side.forget_before(firsts)
@@ -112,7 +112,7 @@ def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, 
     for region in regions(data, planner, source.layout.layers, total):
         tables = [covering(region, side.layout, side.tables) for side in (source, destination)]
         for pair, copies, _ in planner.plan(region, source.dp_rank, *tables):
-            assert pair in routes.pairs
+            assert pair in mapping.pairs
             for group, *places in copies:
                 at, to, cells = (place // 4 for place in places)
                 assert min(at, to) >= 0
@@ -122,7 +122,7 @@ def test_any_two_layouts_write_each_wanted_cell_once_and_no_other(data, caches, 
 
     for row, name in destination.rows(destination.cells, firsts, total):
         assert (row == name).all()
-    whole_units = ceil_div(total, routes.unit_tokens) * routes.unit_tokens
+    whole_units = ceil_div(total, mapping.unit_tokens) * mapping.unit_tokens
     for writes, _ in destination.rows(destination.writes, firsts, whole_units):
         assert (writes == 1).all()
         writes[:] = 0
@@ -134,7 +134,7 @@ def test_blocks_that_are_neighbours_on_both_sides_move_as_one_message():
     (size,) = kv.ranks[0].block_bytes
     plan = planner_for(kv, kv, 15).plan(Region(0, 15, 0, 3), 0, [[2, 3, 4, 5]], [[6, 7, 8, 0]])
     ((pair, copies, packed),) = plan
-    assert (pair, packed) == (Pair(0, 0), False)
+    assert (pair, packed) == (RankPair(0, 0), False)
     assert copies.tolist() == [[0, 2 * size, 6 * size, 3 * size], [0, 5 * size, 0, size]]
 
 
@@ -142,16 +142,16 @@ def test_blocks_that_are_neighbours_on_both_sides_move_as_one_message():
 def test_equal_groups_send_whole_blocks_rank_to_rank(caches):
     kv = layout(4, caches, tensor=4)
     plan = planner_for(kv, kv, 4).plan(Region(0, 4, 0, 3), 0, [[1]], [[2]])
-    assert [(shipment.pair, shipment.packed) for shipment in plan] == [
+    assert [(batch.pair, batch.packed) for batch in plan] == [
         ((rank, rank), False) for rank in range(4)
     ]
 
 
 def test_a_latent_goes_once_to_the_one_rank_that_owns_the_request():
-    routes = Routes(
+    mapping = RankMapping(
         layout(4, LATENT, tensor=4), layout(4, LATENT, tensor=2, attention_data=True), 1
     )
-    assert routes.pairs == [(1, 1)]
+    assert mapping.pairs == [(1, 1)]
 
 
 def test_a_long_cached_prefix_goes_in_bounded_batches():
@@ -167,8 +167,8 @@ def test_a_window_costs_the_same_however_long_the_prompt_is():
     planner = planner_for(kv, kv, total)
     region = planner.next_region(planner.nothing_yet, total, LayerProgress())
     assert planner.is_last(region)
-    (shipment,) = planner.plan(region, 0, [range(total // 4)], [range(total // 4)])
-    assert shipment.size_bytes == kv.ranks[0].block_bytes[0]
+    (batch,) = planner.plan(region, 0, [range(total // 4)], [range(total // 4)])
+    assert batch.size_bytes == kv.ranks[0].block_bytes[0]
 
 
 def test_a_running_step_s_finished_layers_are_sent_before_it_ends():
@@ -190,4 +190,4 @@ def test_a_running_step_s_finished_layers_are_sent_before_it_ends():
 )
 def test_a_pair_that_cannot_be_planned_is_refused(destination, dp_rank, reason):
     with pytest.raises(ValueError, match=reason):
-        Routes(layout(4, MIXED), destination, dp_rank)
+        RankMapping(layout(4, MIXED), destination, dp_rank)

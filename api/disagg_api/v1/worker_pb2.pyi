@@ -844,7 +844,7 @@ class PrefillCall(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     DESTINATION_FIELD_NUMBER: builtins.int
     @property
-    def open(self) -> global___OpenLane: ...
+    def open(self) -> global___OpenTransfer: ...
     @property
     def job(self) -> global___Job: ...
     @property
@@ -852,7 +852,7 @@ class PrefillCall(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        open: global___OpenLane | None = ...,
+        open: global___OpenTransfer | None = ...,
         job: global___Job | None = ...,
         destination: global___Destination | None = ...,
     ) -> None: ...
@@ -874,14 +874,14 @@ class PrefillReply(google.protobuf.message.Message):
     STARTED_FIELD_NUMBER: builtins.int
     FULL_FIELD_NUMBER: builtins.int
     @property
-    def opened(self) -> global___LaneOpened: ...
+    def opened(self) -> global___TransferOpened: ...
     @property
     def sending(self) -> global___Sending: ...
     @property
     def sent(self) -> global___Sent: ...
     @property
     def error(self) -> global___Error:
-        """Ends the lane."""
+        """Ends the transfer session."""
 
     @property
     def working(self) -> global___Working: ...
@@ -892,7 +892,7 @@ class PrefillReply(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        opened: global___LaneOpened | None = ...,
+        opened: global___TransferOpened | None = ...,
         sending: global___Sending | None = ...,
         sent: global___Sent | None = ...,
         error: global___Error | None = ...,
@@ -951,8 +951,8 @@ class BlockTable(google.protobuf.message.Message):
 global___BlockTable = BlockTable
 
 @typing.final
-class OpenLane(google.protobuf.message.Message):
-    """Answered by LaneOpened, after which the prefill worker sends `trial` back over each new link."""
+class OpenTransfer(google.protobuf.message.Message):
+    """Answered by TransferOpened, after which the prefill worker sends `trial` back over each new link."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -968,7 +968,7 @@ class OpenLane(google.protobuf.message.Message):
     transport: builtins.str
     trial: builtins.bytes
     dp_rank: builtins.int
-    """Which of the caller's pools the lane fills, under attention data parallelism."""
+    """Which of the caller's pools the transfer session fills, under attention data parallelism."""
     @property
     def layout(self) -> global___Layout: ...
     def __init__(
@@ -984,16 +984,16 @@ class OpenLane(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["dp_rank", b"dp_rank", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "layout", b"layout", "transport", b"transport", "trial", b"trial"]) -> None: ...
 
-global___OpenLane = OpenLane
+global___OpenTransfer = OpenTransfer
 
 @typing.final
-class LaneOpened(google.protobuf.message.Message):
+class TransferOpened(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INVITATIONS_FIELD_NUMBER: builtins.int
+    HANDSHAKES_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     @property
-    def invitations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+    def handshakes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """One for each pair of ranks that the copy plan can use, in the plan's order."""
 
     @property
@@ -1001,13 +1001,13 @@ class LaneOpened(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        invitations: collections.abc.Iterable[builtins.bytes] | None = ...,
+        handshakes: collections.abc.Iterable[builtins.bytes] | None = ...,
         layout: global___Layout | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["invitations", b"invitations", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["handshakes", b"handshakes", "layout", b"layout"]) -> None: ...
 
-global___LaneOpened = LaneOpened
+global___TransferOpened = TransferOpened
 
 @typing.final
 class Job(google.protobuf.message.Message):
@@ -1022,7 +1022,7 @@ class Job(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """Counts the lane's jobs from 0, so that a doubled one cannot answer the next."""
+    """Counts the transfer session's jobs from 0, so that a doubled one cannot answer the next."""
     next_token_id: builtins.int
     """The last prompt token, which a draft head looks ahead to."""
     cache_salt: builtins.bytes

@@ -11,7 +11,7 @@ from disagg_api.spec import Spec
 from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
-from disagg_cli.launcher.devices import cores_to_divide, divide, with_devices
+from disagg_cli.launcher.devices import cores_to_divide, divide_cores, with_devices
 from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import launch
@@ -68,7 +68,7 @@ def command(
     spec = _read_spec(file, [*overrides, *given])
     _check_runs_here(spec)
     spec = with_devices(spec, own_cores=own_cores)
-    cores = divide(spec, cores_to_divide()) if own_cores else None
+    cores = divide_cores(spec, cores_to_divide()) if own_cores else None
     with Ports() as ports:
         log_level = context.find_root().params["log_level"]
         launch(spec, host, ports.reserve(host, port), ports, log_level, cores)

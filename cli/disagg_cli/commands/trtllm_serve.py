@@ -22,7 +22,7 @@ from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import launch
 from disagg_cli.trtllm import keys
 from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
-from disagg_cli.trtllm.report import Report, Verdict, reporting
+from disagg_cli.trtllm.report import KeyResult, Report, reporting
 from disagg_cli.trtllm.serving import machine
 from disagg_cli.trtllm.serving.claims import shared_token
 from disagg_cli.trtllm.serving.orchestrator import Servers
@@ -183,7 +183,7 @@ def disaggregated(
     with reporting() as report:
         for flag in (flag for flag, value in unused.items() if value is not None):
             key = "print_iter_log" if flag == "metrics_log_interval" else flag
-            report.add(Verdict.NO_EFFECT, f"--{flag}", keys.ALL_KEYS[key].judge(None).words)
+            report.add(KeyResult.NO_EFFECT, f"--{flag}", keys.ALL_KEYS[key].judge(None).words)
         orchestrator = read_orchestrator(config, request_timeout, os.environ, report)
     os.environ[TOKEN_VARIABLE] = token = shared_token()
     servers = Servers(orchestrator.urls, token)

@@ -81,7 +81,7 @@ class Child:
         """Raises CommandError if it dies before `was_ready`. Cancelling it kills the process."""
         backoff = Backoff()
         while not self._retired:
-            code, words = await self._live_once(was_ready)
+            code, words = await self._run_once(was_ready)
             if self._retired:
                 return
             ending = f"{self._invocation.name} {_describe_exit(code)}"
@@ -123,7 +123,7 @@ class Child:
             )
             process.send_signal(signal.SIGKILL)
 
-    async def _live_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
+    async def _run_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
         """Returns the exit code and the last words."""
         async with self._spawner.spawn(self._invocation) as process, asyncio.TaskGroup() as group:
             self._process, self._started_at = process, None
@@ -135,7 +135,7 @@ class Child:
             code = await process.wait()
             for watcher in watchers:
                 watcher.cancel()
-            return code, process.last_words()
+            return code, process.termination_message()
 
     async def _note_start(self, was_ready: asyncio.Event) -> None:
         if was_ready.is_set():

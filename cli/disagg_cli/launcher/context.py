@@ -52,7 +52,7 @@ class Signals:
 
 
 @dataclass(frozen=True)
-class Nursery:
+class LaunchContext:
     signals: Signals
     output: Output
     # For probes.
@@ -67,14 +67,14 @@ class Nursery:
 
 
 @contextlib.asynccontextmanager
-async def open_nursery(token: str, name_width: int) -> AsyncIterator[Nursery]:
+async def open_launch_context(token: str, name_width: int) -> AsyncIterator[LaunchContext]:
     """No child outlives it. Of the CommandErrors that end its tasks, it raises the first."""
     signals, output = Signals(), Output(name_width)
     signals.listen()
     with output.running(), guarded_process_group() as group:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
             try:
-                yield Nursery(signals, output, http, group, child_environment(token))
+                yield LaunchContext(signals, output, http, group, child_environment(token))
             except* CommandError as failures:
                 raise failures.exceptions[0] from None
         log.info("stopped")

@@ -82,7 +82,7 @@ def _why_torch_fails() -> str | None:
     return errors[-1] if errors else f"its trial exited with code {trial.returncode}"
 
 
-class Sharing:
+class GpuAssignment:
     """Ranks take the GPUs in turn, and so share one only if there are too few."""
 
     def __init__(self, spec: Spec) -> None:
@@ -124,7 +124,7 @@ def cores_to_divide(cpus: Path = _CPUS) -> list[int]:
     return sorted(os.sched_getaffinity(0), key=place)[: usable_cores()]
 
 
-def divide(spec: Spec, cores: Sequence[int]) -> Cores:
+def divide_cores(spec: Spec, cores: Sequence[int]) -> Cores:
     """For each CPU worker, by role and index: its `engine.threads`, or a like share of the rest."""
     asked = {
         (role, index): spec.engine_for(role).threads

@@ -14,7 +14,7 @@ from disagg_api.security.keys import api_keys
 from disagg_api.spec import ROLES, RoleName, Spec, seconds
 from disagg_api.spec.security import Security
 from disagg_cli.client import AUTHORITY_VARIABLE, KEY_VARIABLE
-from disagg_cli.launcher.devices import Cores, Sharing
+from disagg_cli.launcher.devices import Cores, GpuAssignment
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.options import LOOPBACK
 
@@ -29,7 +29,7 @@ def check_security(security: Security) -> None:
 
 
 @dataclass(frozen=True)
-class Entrance:
+class PublicEndpoint:
     url: str
     needs_key: bool = False
     # The private CA that signed the router's certificate.
@@ -44,7 +44,7 @@ class Entrance:
         authority = certificate.path.absolute() / AUTHORITY_FILE
         return cls(f"https://{address}", needs_key, authority if authority.is_file() else None)
 
-    def invitation(self, model: str) -> str:
+    def banner(self, model: str) -> str:
         """Uses /v1/completions, which works for a model with no chat template too."""
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
         curl = shlex.join(
@@ -98,7 +98,7 @@ class Layout:
     router: Invocation
     # By gRPC address, which is how the router's /status names them.
     workers: dict[str, Invocation]
-    entrance: Entrance
+    public_endpoint: PublicEndpoint
 
 
 def lay_out(
@@ -109,7 +109,7 @@ def lay_out(
     log_level: str,
     cores: Cores | None = None,
 ) -> Layout:
-    sharing = Sharing(spec)
+    gpus = GpuAssignment(spec)
     workers, endpoints = {}, []
     for role in ROLES:
         for index in range(spec.role(role).replicas):
@@ -118,15 +118,15 @@ def lay_out(
             endpoints.append(f"{role}={address}")
             workers[address] = replace(
                 invocation,
-                arguments=(*invocation.arguments, "--neighbours", str(sharing.neighbours(role))),
-                environment=sharing.next_environment(role),
+                arguments=(*invocation.arguments, "--neighbours", str(gpus.neighbours(role))),
+                environment=gpus.next_environment(role),
                 cores=cores.get((role, index)) if cores else None,
             )
     router = router_invocation(spec, host, port, endpoints, log_level)
     if spec.security.tls or spec.security.api_keys:
         router = _with_plain_port(router, ports.reserve(LOOPBACK))
-    entrance = Entrance.at(_LOOPBACK_FOR_WILDCARD.get(host, host), port, spec.security)
-    return Layout(spec, router, workers, entrance)
+    public_endpoint = PublicEndpoint.at(_LOOPBACK_FOR_WILDCARD.get(host, host), port, spec.security)
+    return Layout(spec, router, workers, public_endpoint)
 
 
 def _with_plain_port(router: Invocation, port: int) -> Invocation:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from disagg_api import model_files
 from disagg_api.spec import Spec, merged
-from disagg_cli.launcher.devices import Sharing
+from disagg_cli.launcher.devices import GpuAssignment
 from disagg_cli.preflight import check_chat_settings, describe_fit, roles_in_use
 from disagg_router.text.template_source import given_source
 from disagg_worker.utils.resources import memory_bytes_of
@@ -21,7 +21,9 @@ def fetch_if_it_fits(spec: Spec) -> Path:
     check_chat_settings(spec, config)
     for role in roles_in_use(spec):
         memory_bytes = memory_bytes_of(spec.device_for(role))
-        for line in describe_fit(spec, role, config, memory_bytes, Sharing(spec).neighbours(role)):
+        for line in describe_fit(
+            spec, role, config, memory_bytes, GpuAssignment(spec).neighbours(role)
+        ):
             log.info("%s", line)
     return model_files.fetch(name, revision, weights=True, progress=log.info)
 

@@ -52,7 +52,7 @@ class Process:
     async def wait(self) -> int:
         return await self._process.wait()
 
-    def last_words(self) -> str:
+    def termination_message(self) -> str:
         self._termination_log.seek(0)
         words = self._termination_log.read(MAX_LINE_BYTES).decode(errors="replace").strip()
         return words or "\n".join(self._last_lines)

@@ -14,7 +14,7 @@ import aiohttp
 
 from disagg_api.spec import Spec
 from disagg_cli.launcher.child import POLL_PERIOD_S, Child
-from disagg_cli.launcher.context import Nursery, Signals, open_nursery
+from disagg_cli.launcher.context import LaunchContext, Signals, open_launch_context
 from disagg_cli.launcher.devices import Cores
 from disagg_cli.launcher.layout import Layout, lay_out
 from disagg_cli.launcher.ports import Ports
@@ -76,10 +76,10 @@ def launch(
 async def _supervise(layout: Layout) -> None:
     invocations = [layout.router, *layout.workers.values()]
     names = [invocation.name for invocation in invocations]
-    async with open_nursery(secrets.token_urlsafe(32), max(map(len, names))) as nursery:
+    async with open_launch_context(secrets.token_urlsafe(32), max(map(len, names))) as context:
         log.info("starting %s", ", ".join(names))
-        children = [nursery.child(invocation, layout.spec) for invocation in invocations]
-        await _run(children, partial(_announce, layout, nursery), nursery.signals)
+        children = [context.child(invocation, layout.spec) for invocation in invocations]
+        await _run(children, partial(_announce, layout, context), context.signals)
 
 
 async def _run(
@@ -103,10 +103,10 @@ async def _run(
             task.cancel()
 
 
-async def _announce(layout: Layout, nursery: Nursery, was_ready: asyncio.Event) -> None:
-    await wait_until_ready(layout, nursery.http)
+async def _announce(layout: Layout, context: LaunchContext, was_ready: asyncio.Event) -> None:
+    await wait_until_ready(layout, context.http)
     was_ready.set()
-    nursery.output.announce(layout.entrance.invitation(layout.spec.served_name))
+    context.output.announce(layout.public_endpoint.banner(layout.spec.served_name))
 
 
 async def _drain(router: Child, workers: list[Child]) -> None:

@@ -23,7 +23,7 @@ from disagg_cli.trtllm.entries import (
 )
 from disagg_cli.trtllm.importing import has_transceiver
 from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator, value_of
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import sets
 from disagg_cli.trtllm.serving.orchestrator import Orchestrator
 from disagg_cli.trtllm.translation import nested, settle, translate
@@ -75,7 +75,7 @@ class ServerArguments:
             return spec
         # It is what TensorRT-LLM's own examples ask for, and it runs over UCX there too.
         why = "NIXL is not installed; `pip install '.[nixl]'` on all hosts or on none"
-        report.add(Verdict.DERIVED, role, sets("engine.transport", "ucx", why).words)
+        report.add(KeyResult.DERIVED, role, sets("engine.transport", "ucx", why).words)
         return parse_spec(spec.as_written(), ["engine.transport=ucx"])
 
 
@@ -122,10 +122,10 @@ def read_orchestrator(
         if entry.key in keys.ORCHESTRATOR:
             own += [] if entry in own else [entry]
         else:
-            report.add(Verdict.NO_EFFECT, entry.label, "each server has its own arguments")
+            report.add(KeyResult.NO_EFFECT, entry.label, "each server has its own arguments")
     variables = variable_entries(environment)
     for entry in variables:
-        report.add(Verdict.NO_EFFECT, entry.label, "only a server heeds variables")
+        report.add(KeyResult.NO_EFFECT, entry.label, "only a server heeds variables")
     fields, _ = settle(own, report)
     report.check()
     for role, group in keys.GROUPS.items():

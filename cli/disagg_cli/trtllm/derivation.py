@@ -7,7 +7,7 @@ from disagg_api.sizes import ceil_div
 from disagg_api.spec.engine import Engine
 from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm.keys import THEIR_DEFAULTS
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import Fields, sets
 from disagg_worker.config import default_graph_sizes
 
@@ -42,10 +42,10 @@ class _Role:
             self.say(sets(field, value, why).words)
 
     def say(self, words: str) -> None:
-        self._report.add(Verdict.DERIVED, self._name, words)
+        self._report.add(KeyResult.DERIVED, self._name, words)
 
     def refuse(self, key: str, words: str) -> None:
-        self._report.add(Verdict.REFUSED, key, words)
+        self._report.add(KeyResult.REFUSED, key, words)
 
 
 def derive(name: str, fields: Fields, report: Report) -> None:

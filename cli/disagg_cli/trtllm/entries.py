@@ -8,7 +8,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec_file.documents import MAX_FILE_BYTES, decode_text, parse_yaml
 from disagg_api.spec_file.problems import MAX_PROBLEMS_SHOWN, dotted, nearest, shown
 from disagg_cli.trtllm import keys
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import Rule
 
 
@@ -101,14 +101,16 @@ class _Walk:
                 yield from self.section(value, "" if key in keys.WRAPPERS else key, (*path, name))
             else:
                 fix = "write `key: value` lines below it, indented"
-                self._report.add(Verdict.REFUSED, label, f"{shown(value)} is not a section; {fix}")
+                self._report.add(
+                    KeyResult.REFUSED, label, f"{shown(value)} is not a section; {fix}"
+                )
 
     def _refuse_unknown(self, parent: str, name: str, label: str) -> None:
         # Finding a suggestion is slow, so this stops once there are too many to show.
         self._unknown += 1
         if self._unknown <= MAX_PROBLEMS_SHOWN + 1:
             near = self._nearest(parent, name)
-            self._report.add(Verdict.REFUSED, label, f"unknown key; did you mean {near}?")
+            self._report.add(KeyResult.REFUSED, label, f"unknown key; did you mean {near}?")
 
     def _nearest(self, parent: str, name: str) -> str:
         """In order: a close neighbour, the same name elsewhere, whatever is least unlike it."""

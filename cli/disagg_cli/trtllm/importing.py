@@ -17,7 +17,7 @@ from disagg_cli.trtllm.orchestrator_file import (
     is_for_orchestrator,
     is_recipe,
 )
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.translation import translate
 
 Options = Mapping[str, Any]
@@ -43,7 +43,7 @@ def import_options(
         else:
             roles = {"decode": entries}
             words = "replicas = 0, since there is no cache_transceiver_config; set it to split"
-            report.add(Verdict.DERIVED, "prefill", words)
+            report.add(KeyResult.DERIVED, "prefill", words)
     named = [] if model is None else [flag_entry("model", model)]
     complete = {
         role: [*entries, *entries_of(workers.get(role, {}), WORKER, report, f"({role}) "), *named]

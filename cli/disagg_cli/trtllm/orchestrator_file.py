@@ -10,7 +10,7 @@ from disagg_api.spec_file.problems import nearest, shown
 from disagg_cli.trtllm import values
 from disagg_cli.trtllm.entries import Entry, entries_of
 from disagg_cli.trtllm.keys import ALL_KEYS, GROUPS
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ def _agree_on_placement(entries: dict[RoleName, list[Entry]], report: Report) ->
         if chosen[role] != winner:
             for entry in [entry for entry in entries[role] if entry.key == "router"]:
                 entries[role].remove(entry)
-                report.add(Verdict.NO_EFFECT, entry.label, "the other role's router places both")
+                report.add(KeyResult.NO_EFFECT, entry.label, "the other role's router places both")
 
 
 def _placement(section: Any) -> Any:
@@ -100,7 +100,7 @@ def as_orchestrator_file(recipe: Mapping[str, Any], report: Report) -> dict[str,
             "any other as a worker's file of its own"
         )
     words = "only model.path, the counts under resources and backend.trtllm_config are read"
-    report.add(Verdict.NO_EFFECT, "the rest of the recipe", words)
+    report.add(KeyResult.NO_EFFECT, "the rest of the recipe", words)
     options = {"model": model.get("path"), "gpus_per_node": resources.get("gpus_per_node")}
     for role in ROLES:
         count = {"num_instances": resources.get(f"{role}_workers")}

@@ -10,7 +10,7 @@ import click
 from disagg_api.spec_file.problems import refuse
 
 
-class Verdict(Enum):
+class KeyResult(Enum):
     MAPPED = "mapped"
     NO_EFFECT = "no effect"
     # A field that follows from several keys, or from one that is absent.
@@ -19,7 +19,7 @@ class Verdict(Enum):
 
 
 class Line(NamedTuple):
-    verdict: Verdict
+    result: KeyResult
     subject: str
     words: str
 
@@ -29,21 +29,21 @@ class Report:
         # A key that both roles inherit is reported once.
         self._lines: dict[Line, None] = {}
 
-    def add(self, verdict: Verdict, subject: str, words: str) -> None:
-        self._lines[Line(verdict, subject, words)] = None
+    def add(self, result: KeyResult, subject: str, words: str) -> None:
+        self._lines[Line(result, subject, words)] = None
 
     def check(self) -> None:
         """Raises ConfigError with the refusals, if there are any."""
-        refused = (line for line in self._lines if line.verdict is Verdict.REFUSED)
+        refused = (line for line in self._lines if line.result is KeyResult.REFUSED)
         refuse([f"{line.subject}: {line.words}" for line in refused])
 
     def text(self) -> str:
         """All but the refusals, which `check` raises."""
         return "".join(
-            f"{verdict.value:<10} {line.subject}: {line.words}\n"
-            for verdict in (Verdict.MAPPED, Verdict.DERIVED, Verdict.NO_EFFECT)
+            f"{result.value:<10} {line.subject}: {line.words}\n"
+            for result in (KeyResult.MAPPED, KeyResult.DERIVED, KeyResult.NO_EFFECT)
             for line in self._lines
-            if line.verdict is verdict
+            if line.result is result
         )
 
 

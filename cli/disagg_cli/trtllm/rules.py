@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from disagg_api.spec_file.problems import nearest, shown
-from disagg_cli.trtllm.report import Verdict
+from disagg_cli.trtllm.report import KeyResult
 from disagg_cli.trtllm.values import boolean, word
 
 # A field's dotted path, in a role or else in the spec, and its value.
@@ -13,7 +13,7 @@ Fields = dict[str, Any]
 
 
 class Outcome(NamedTuple):
-    verdict: Verdict
+    result: KeyResult
     words: str
     fields: Mapping[str, Any] = {}
 
@@ -26,12 +26,12 @@ class Rule(Protocol):
         """For the manual, in Markdown."""
 
 
-UNSET = Outcome(Verdict.NO_EFFECT, "it asks for the default")
+UNSET = Outcome(KeyResult.NO_EFFECT, "it asks for the default")
 
 
 def sets(field: str, value: Any, remark: str = "") -> Outcome:
     words = f"{field} = {shown(value)}" + (f"; {remark}" if remark else "")
-    return Outcome(Verdict.MAPPED, words, {field: value})
+    return Outcome(KeyResult.MAPPED, words, {field: value})
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Informs:
     def judge(self, value: Any) -> Outcome:
         if word(value) in self.unset:
             return UNSET
-        return Outcome(Verdict.MAPPED, self.meaning, {self.name: self.read(value)})
+        return Outcome(KeyResult.MAPPED, self.meaning, {self.name: self.read(value)})
 
     def describe(self) -> str:
         return self.meaning
@@ -89,7 +89,7 @@ class NoEffect:
     why: str
 
     def judge(self, value: Any) -> Outcome:
-        return Outcome(Verdict.NO_EFFECT, self.why)
+        return Outcome(KeyResult.NO_EFFECT, self.why)
 
     def describe(self) -> str:
         return f"No effect: {self.why}"
@@ -104,8 +104,8 @@ class Refused:
 
     def judge(self, value: Any) -> Outcome:
         if word(value) in ("false", "{}", "[]", "", *self.harmless):
-            return Outcome(Verdict.NO_EFFECT, "this value asks for nothing that is missing here")
-        return Outcome(Verdict.REFUSED, self.why)
+            return Outcome(KeyResult.NO_EFFECT, "this value asks for nothing that is missing here")
+        return Outcome(KeyResult.REFUSED, self.why)
 
     def describe(self) -> str:
         unless = f", unless {' or '.join(self.harmless)}" if self.harmless else ""

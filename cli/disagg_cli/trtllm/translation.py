@@ -11,7 +11,7 @@ from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm.derivation import derive
 from disagg_cli.trtllm.entries import Entry
 from disagg_cli.trtllm.keys import ONLY_WITH, VARIABLES
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import UNSET, Fields, Outcome
 
 # What a deployment has only one of.
@@ -34,7 +34,7 @@ def translate(
         derive(role, by_role[role], report)
     fields = _LIKE_THEIRS | {"engine.device": device} | _joined(by_role, report)
     if "model.name" not in fields:
-        report.add(Verdict.REFUSED, "model", "no file names it; add --model HUB_ID_OR_FOLDER")
+        report.add(KeyResult.REFUSED, "model", "no file names it; add --model HUB_ID_OR_FOLDER")
     report.check()
     try:
         return parse_spec(nested(fields), overrides)
@@ -51,7 +51,7 @@ def settle(entries: Sequence[Entry], report: Report) -> tuple[Fields, dict[str, 
     # The environment comes last, and fills in only what is left.
     for entry, given in sorted(judged, key=lambda each: each[0].key in VARIABLES):
         outcome = _in_context(entry, given, asked, fields, labels)
-        report.add(outcome.verdict, entry.label, outcome.words)
+        report.add(outcome.result, entry.label, outcome.words)
         fields |= outcome.fields
         labels |= dict.fromkeys(outcome.fields, entry.label)
     return fields, labels
@@ -62,7 +62,7 @@ def _standing(entries: Sequence[Entry], report: Report) -> list[Entry]:
     for entry in entries:
         for key in [key for key in standing if f"{key}.".startswith(f"{entry.key}.")]:
             words = f"{entry.label} takes its place"
-            report.add(Verdict.NO_EFFECT, standing.pop(key).label, words)
+            report.add(KeyResult.NO_EFFECT, standing.pop(key).label, words)
         standing[entry.key] = entry
     return list(standing.values())
 
@@ -71,7 +71,7 @@ def _judge(entry: Entry) -> Outcome:
     try:
         return entry.rule.judge(entry.value) if entry.rule else UNSET
     except ValueError as error:
-        return Outcome(Verdict.REFUSED, f"{shown(entry.value)} {error}")
+        return Outcome(KeyResult.REFUSED, f"{shown(entry.value)} {error}")
 
 
 def _in_context(
@@ -80,11 +80,11 @@ def _in_context(
     for field, value in outcome.fields.items():
         for start, (other, choices) in ONLY_WITH.items():
             if field.startswith(start) and asked.get(other) not in choices:
-                return Outcome(Verdict.NO_EFFECT, f"{other} is not {' or '.join(choices)}")
+                return Outcome(KeyResult.NO_EFFECT, f"{other} is not {' or '.join(choices)}")
         if fields.get(field, value) != value:
             if entry.key in VARIABLES:
-                return Outcome(Verdict.NO_EFFECT, f"{labels[field]} takes its place")
-            return Outcome(Verdict.REFUSED, f"it contradicts {labels[field]}; keep one")
+                return Outcome(KeyResult.NO_EFFECT, f"{labels[field]} takes its place")
+            return Outcome(KeyResult.REFUSED, f"it contradicts {labels[field]}; keep one")
     return outcome
 
 
@@ -99,7 +99,7 @@ def _joined(by_role: Mapping[RoleName, Fields], report: Report) -> Fields:
                 own[f"{role}.{field}"] = value
             elif shared.setdefault(field, value) != value:
                 both = f"{shown(shared[field])} and {shown(value)}"
-                report.add(Verdict.REFUSED, field, f"the roles have {both}; give both the same")
+                report.add(KeyResult.REFUSED, field, f"the roles have {both}; give both the same")
     return shared | own
 
 

@@ -11,7 +11,7 @@ from disagg_api.spec import RoleName
 WORTH_MOVING = 1.1
 
 
-class Pool(NamedTuple):
+class RolePool(NamedTuple):
     """One role's workers."""
 
     replicas: int
@@ -22,7 +22,7 @@ class Pool(NamedTuple):
     start_up_s: float
 
 
-class Claim(NamedTuple):
+class GpuRequest(NamedTuple):
     gpus_each: int
     least: int
     has: int
@@ -31,22 +31,22 @@ class Claim(NamedTuple):
     need: float
 
 
-def share_out(claims: Mapping[RoleName, Claim], budget: int) -> dict[RoleName, int]:
+def allocate_gpus(requests: Mapping[RoleName, GpuRequest], budget: int) -> dict[RoleName, int]:
     """Each role's goal, or else what leaves the harder pressed of them least short."""
-    shares = {role: min(claim.has, claim.goal) for role, claim in claims.items()}
+    shares = {role: min(request.has, request.goal) for role, request in requests.items()}
 
     def free() -> int:
-        return budget - sum(shares[role] * claims[role].gpus_each for role in shares)
+        return budget - sum(shares[role] * requests[role].gpus_each for role in shares)
 
     def pressure(role: RoleName, fewer: int = 0) -> float:
-        return claims[role].need / (shares[role] - fewer)
+        return requests[role].need / (shares[role] - fewer)
 
     def add_one(taker: RoleName) -> bool:
         (giver,) = (role for role in shares if role != taker)
-        lacking = claims[taker].gpus_each - free()
+        lacking = requests[taker].gpus_each - free()
         if lacking > 0:
-            given = ceil_div(lacking, claims[giver].gpus_each)
-            if shares[giver] - given < claims[giver].least:
+            given = ceil_div(lacking, requests[giver].gpus_each)
+            if shares[giver] - given < requests[giver].least:
                 return False
             if pressure(taker) <= max(WORTH_MOVING * pressure(giver, given), 1):
                 return False
@@ -55,16 +55,16 @@ def share_out(claims: Mapping[RoleName, Claim], budget: int) -> dict[RoleName, i
         return True
 
     while free() < 0:
-        givers = [role for role in shares if shares[role] > claims[role].least]
+        givers = [role for role in shares if shares[role] > requests[role].least]
         shares[min(givers, key=lambda role: pressure(role, 1))] -= 1
     while True:
-        short = [role for role in shares if shares[role] < claims[role].goal]
+        short = [role for role in shares if shares[role] < requests[role].goal]
         if not any(map(add_one, sorted(short, key=pressure, reverse=True))):
             return shares
 
 
-def as_gpus_come_free(
-    shares: Mapping[RoleName, int], pools: Mapping[RoleName, Pool], budget: int
+def limit_to_free_gpus(
+    shares: Mapping[RoleName, int], pools: Mapping[RoleName, RolePool], budget: int
 ) -> dict[RoleName, int]:
     """A role grows into the GPUs of the other only once that one's workers have gone."""
     held = {

@@ -23,20 +23,20 @@ USABLE_KV = 0.9
 ABOVE_THE_BEST = 1.25
 
 
-class Ratio:
+class DecayingRatio:
     """Of two sums that forget. It keeps its value through a time with no traffic."""
 
     def __init__(self, keep: float = KEEP_MEAN, unknown: float = 0.0) -> None:
         self.value = unknown
         self._keep = keep
-        self._above = self._below = 0.0
+        self._numerator = self._denominator = 0.0
 
-    def add(self, above: float, below: float) -> None:
-        if above or below > 0:
-            self._above = self._above * self._keep + above
-            self._below = self._below * self._keep + max(below, 0)
-        if self._below > 1e-6:
-            self.value = self._above / self._below
+    def add(self, numerator: float, denominator: float) -> None:
+        if numerator or denominator > 0:
+            self._numerator = self._numerator * self._keep + numerator
+            self._denominator = self._denominator * self._keep + max(denominator, 0)
+        if self._denominator > 1e-6:
+            self.value = self._numerator / self._denominator
 
 
 class Capacity(Protocol):
@@ -58,16 +58,16 @@ class Capacity(Protocol):
     def describe(self, load: float, target_s: float) -> str: ...
 
 
-class Prefill:
+class PrefillCapacity:
     """A queue with one server for each worker, as routers choose the one with least to do."""
 
     def __init__(self) -> None:
         self._caution = 1.0
-        self._service_s = Ratio()
-        self._tokens_per_s = Ratio()
-        self._overhead_s = Ratio()
-        self._tokens = Ratio()
-        self._tokens_squared = Ratio()
+        self._service_s = DecayingRatio()
+        self._tokens_per_s = DecayingRatio()
+        self._overhead_s = DecayingRatio()
+        self._tokens = DecayingRatio()
+        self._tokens_squared = DecayingRatio()
 
     @property
     def per_request(self) -> float:
@@ -122,24 +122,24 @@ class Prefill:
         return f"{load * speed:.0f} prompt tokens/s, and a worker computes {speed:.0f}"
 
 
-class Limit(NamedTuple):
+class BatchLimit(NamedTuple):
     batch: float
     cause: str
 
 
-class Decode:
+class DecodeCapacity:
     """A step takes a time that grows in a line with its batch. The line goes through the recent
     mean step, so it is right where the fleet is now, whatever the true curve."""
 
-    def __init__(self, prefill: Prefill) -> None:
+    def __init__(self, prefill: PrefillCapacity) -> None:
         self._prefill = prefill
-        self._steps_per_request = Ratio()
-        self._batch = Ratio()
-        self._step_s = Ratio()
-        self._slope_s = Ratio(KEEP_SLOPE, unknown=math.inf)
+        self._steps_per_request = DecayingRatio()
+        self._batch = DecayingRatio()
+        self._step_s = DecayingRatio()
+        self._slope_s = DecayingRatio(KEEP_SLOPE, unknown=math.inf)
         # More than 1 with speculation.
-        self._tokens_per_step = Ratio(unknown=1.0)
-        self._pool_per_request = Ratio()
+        self._tokens_per_step = DecayingRatio(unknown=1.0)
+        self._pool_per_request = DecayingRatio()
         self._max_batch = 1.0
 
     @property
@@ -155,9 +155,9 @@ class Decode:
         return max(self._tokens_per_step.value, 1)
 
     @property
-    def _room(self) -> Limit:
+    def _batch_limit(self) -> BatchLimit:
         in_pool = max(USABLE_KV / max(self._pool_per_request.value, 1e-9), 1)
-        return min(Limit(in_pool, "the KV pool"), Limit(self._max_batch, "maxBatchSize"))
+        return min(BatchLimit(in_pool, "the KV pool"), BatchLimit(self._max_batch, "maxBatchSize"))
 
     @property
     def _slope(self) -> float:
@@ -188,7 +188,9 @@ class Decode:
         running = load * self._step_at(batch)
         # A request has its place and its blocks while its prompt is computed, too.
         arriving = load / max(self.per_request, 1) * self._prefill.best_s
-        return max(_with_spare(running) / batch, _with_spare(running + arriving) / self._room.batch)
+        return max(
+            _with_spare(running) / batch, _with_spare(running + arriving) / self._batch_limit.batch
+        )
 
     def describe(self, load: float, target_s: float) -> str:
         if self._step_s.value <= 0:
@@ -203,14 +205,14 @@ class Decode:
     def _step_at(self, batch: float) -> float:
         return self._step_s.value + self._slope * (batch - self._batch.value)
 
-    def _limit(self, target_s: float) -> Limit:
+    def _limit(self, target_s: float) -> BatchLimit:
         step_s = max(target_s, ABOVE_THE_BEST * self.best_s) * self._gain
         mean = self._batch.value
         return min(
-            Limit(mean + (step_s - self._step_s.value) / self._slope, "timeBetweenTokens"),
-            self._room,
+            BatchLimit(mean + (step_s - self._step_s.value) / self._slope, "timeBetweenTokens"),
+            self._batch_limit,
             # A line says little about batches far beyond those that it was drawn through.
-            Limit(4 * mean + 16, "the batches seen so far"),
+            BatchLimit(4 * mean + 16, "the batches seen so far"),
         )
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from statistics import fmean, linear_regression
 
-from disagg_operator.autoscaler.budget import Pool
+from disagg_operator.autoscaler.budget import RolePool
 from disagg_operator.autoscaler.capacity import Capacity
 
 MIN_POINTS_FOR_TREND = 8
@@ -72,7 +72,7 @@ class Demand:
             self.shrank_at = now
         self.replicas = replicas
 
-    def is_settling(self, pool: Pool, now: float) -> bool:
+    def is_settling(self, pool: RolePool, now: float) -> bool:
         """Whether it has just shrunk, and still carries the load with no forecast or headroom."""
         is_recent = now <= self.shrank_at + SETTLING_START_UPS * pool.start_up_s
         return is_recent and self.capacity.need(self.forecast.level, self.target_s) <= pool.replicas

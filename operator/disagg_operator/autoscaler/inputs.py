@@ -7,9 +7,9 @@ from statistics import median
 from disagg_api.kubernetes import Object
 from disagg_api.load import LOAD_PATH, RouterLoad, parse_load
 from disagg_api.spec import ROLES, RoleName
-from disagg_operator.autoscaler.budget import Pool
+from disagg_operator.autoscaler.budget import RolePool
 from disagg_operator.plan.observed import is_ready, router_address_of
-from disagg_operator.plan.planner import Sighting
+from disagg_operator.plan.planner import AutoscalerInput
 from disagg_operator.resources.children import ROUTER
 from disagg_operator.router_client import read_page
 
@@ -22,14 +22,14 @@ TIMEOUT_S = 3.0
 MAX_ANSWER_BYTES = 2 << 20
 
 
-def pools_of(sighting: Sighting) -> dict[RoleName, Pool]:
-    observed = sighting.observed
+def pools_of(inputs: AutoscalerInput) -> dict[RoleName, RolePool]:
+    observed = inputs.observed
     return {
-        role: Pool(
-            replicas=sighting.replicas[role],
+        role: RolePool(
+            replicas=inputs.replicas[role],
             ready=observed.ready_count(role),
             present=observed.count(role),
-            gpus_each=sighting.spec.role(role).parallel.ranks,
+            gpus_each=inputs.spec.role(role).parallel.ranks,
             start_up_s=start_up_s(observed.pods_of(role)),
         )
         for role in ROLES
@@ -60,9 +60,9 @@ def _unix_s(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
 
 
-async def read_routers(sighting: Sighting) -> tuple[list[RouterLoad], list[str]]:
+async def read_routers(inputs: AutoscalerInput) -> tuple[list[RouterLoad], list[str]]:
     """The figures of those that answer, and what is wrong with each ready one that does not."""
-    pods = [pod for pod in sighting.observed.pods_of(ROUTER) if router_address_of(pod)]
+    pods = [pod for pod in inputs.observed.pods_of(ROUTER) if router_address_of(pod)]
     urls = (f"http://{router_address_of(pod)}{LOAD_PATH}" for pod in pods)
     answers = await asyncio.gather(*map(read_load, urls))
     silent = [

@@ -13,8 +13,13 @@ from typing import NamedTuple
 from disagg_api.load import RouterLoad
 from disagg_api.spec import ROLES, RoleName, seconds
 from disagg_api.spec.autoscaling import Autoscaling
-from disagg_operator.autoscaler.budget import Claim, Pool, as_gpus_come_free, share_out
-from disagg_operator.autoscaler.capacity import Capacity, Decode, Prefill
+from disagg_operator.autoscaler.budget import (
+    GpuRequest,
+    RolePool,
+    allocate_gpus,
+    limit_to_free_gpus,
+)
+from disagg_operator.autoscaler.capacity import Capacity, DecodeCapacity, PrefillCapacity
 from disagg_operator.autoscaler.demand import Demand
 from disagg_operator.autoscaler.readings import Rates, Readings
 
@@ -39,23 +44,28 @@ class Reason(StrEnum):
     UNREACHABLE = "TargetUnreachable"
 
 
-class Note(NamedTuple):
+class ScalingEvent(NamedTuple):
     reason: Reason
     role: RoleName | None
     message: str
 
 
 def changes(
-    name: RoleName, role: Demand, settings: Autoscaling, pool: Pool, replicas: int, claim: Claim
-) -> list[Note]:
+    name: RoleName,
+    role: Demand,
+    settings: Autoscaling,
+    pool: RolePool,
+    replicas: int,
+    request: GpuRequest,
+) -> list[ScalingEvent]:
     if replicas == pool.replicas:
         return []
     is_up = replicas > pool.replicas
-    if replicas == claim.has:
+    if replicas == request.has:
         why = "to be within its bounds"
     elif is_up:
         why = f"for the load expected after a start-up of {pool.start_up_s:.0f} s"
-    elif replicas < claim.goal:
+    elif replicas < request.goal:
         why = f"to make room within the gpuBudget of {settings.gpu_budget}"
     else:
         why = f"as the rest were spare for {settings.scale_down_after}"
@@ -63,10 +73,12 @@ def changes(
         f"{name} from {pool.replicas} to {replicas}, {why}. It needs {role.need:.1f}: "
         f"{role.capacity.describe(role.expected, role.target_s)}"
     )
-    return [Note(Reason.SCALED_UP if is_up else Reason.SCALED_DOWN, name, message)]
+    return [ScalingEvent(Reason.SCALED_UP if is_up else Reason.SCALED_DOWN, name, message)]
 
 
-def obstacles(name: RoleName, role: Demand, settings: Autoscaling, share: int) -> list[Note]:
+def obstacles(
+    name: RoleName, role: Demand, settings: Autoscaling, share: int
+) -> list[ScalingEvent]:
     notes = []
     if role.need > share:
         at_most = share == settings.bounds(name).max_replicas
@@ -75,18 +87,18 @@ def obstacles(name: RoleName, role: Demand, settings: Autoscaling, share: int) -
             f"{name} needs {math.ceil(role.need)} workers and gets {share}; "
             f"raise autoscaling.{limit}"
         )
-        notes.append(Note(Reason.LIMITED, name, message))
+        notes.append(ScalingEvent(Reason.LIMITED, name, message))
     if role.capacity.best_s > role.target_s:
         message = (
             f"an idle fleet would take {role.capacity.best_s:.3g} s; raise "
             f"autoscaling.{_TARGETS[name]}, or give each {name} worker more ranks"
         )
-        notes.append(Note(Reason.UNREACHABLE, name, message))
+        notes.append(ScalingEvent(Reason.UNREACHABLE, name, message))
     return notes
 
 
 class Poll(NamedTuple):
-    pools: Mapping[RoleName, Pool]
+    pools: Mapping[RoleName, RolePool]
     # From the routers that answered.
     loads: Sequence[RouterLoad]
     # Ready routers that did not, each with the reason.
@@ -97,7 +109,7 @@ class Poll(NamedTuple):
 class Decision(NamedTuple):
     replicas: dict[RoleName, int]
     # One for each change, and one for each thing that is in the way.
-    notes: list[Note]
+    notes: list[ScalingEvent]
 
 
 def interval_s(settings: Autoscaling) -> float:
@@ -107,10 +119,10 @@ def interval_s(settings: Autoscaling) -> float:
 class Policy:
     def __init__(self) -> None:
         self._readings = Readings()
-        self._prefill = Prefill()
+        self._prefill = PrefillCapacity()
         self._roles: dict[RoleName, Demand] = {
             "prefill": Demand(self._prefill),
-            "decode": Demand(Decode(self._prefill)),
+            "decode": Demand(DecodeCapacity(self._prefill)),
         }
         # Time counts toward scaling down only while all the load can be seen.
         self._watched_s = 0.0
@@ -128,22 +140,25 @@ class Policy:
         self._observe(settings, poll, rates, now, is_whole=not gap)
         unchanged = {name: pool.replicas for name, pool in poll.pools.items()}
         if poll.is_rolling:
-            return Decision(unchanged, [Note(Reason.HELD, None, "a rollout is under way")])
+            return Decision(unchanged, [ScalingEvent(Reason.HELD, None, "a rollout is under way")])
         if self._polls <= FIRST_POLLS:
             return Decision(unchanged, [])
         notes = []
         if self._polls_with_gaps >= QUIET_POLLS:
-            notes.append(Note(Reason.BLIND, None, f"no worker will be removed: {gap}"))
-        claims = {name: self._claim(name, settings, poll, may_shrink=not gap) for name in ROLES}
+            notes.append(ScalingEvent(Reason.BLIND, None, f"no worker will be removed: {gap}"))
+        requests = {
+            name: self._gpu_request(name, settings, poll, may_shrink=not gap) for name in ROLES
+        }
         if gap:
-            claims = {
-                name: _without_giving(claim, settings, claims) for name, claim in claims.items()
+            requests = {
+                name: _without_giving(request, settings, requests)
+                for name, request in requests.items()
             }
-        shares = share_out(claims, settings.gpu_budget)
-        replicas = as_gpus_come_free(shares, poll.pools, settings.gpu_budget)
+        shares = allocate_gpus(requests, settings.gpu_budget)
+        replicas = limit_to_free_gpus(shares, poll.pools, settings.gpu_budget)
         for name in ROLES:
             role = self._roles[name]
-            notes += changes(name, role, settings, poll.pools[name], replicas[name], claims[name])
+            notes += changes(name, role, settings, poll.pools[name], replicas[name], requests[name])
             notes += obstacles(name, role, settings, shares[name])
         return Decision(replicas, notes)
 
@@ -173,16 +188,18 @@ class Policy:
         if is_enough:
             self._prefill.correct(rates)
 
-    def _claim(
+    def _gpu_request(
         self, name: RoleName, settings: Autoscaling, poll: Poll, *, may_shrink: bool
-    ) -> Claim:
+    ) -> GpuRequest:
         role, pool, bounds = self._roles[name], poll.pools[name], settings.bounds(name)
 
         def bounded(count: int) -> int:
             return min(max(count, bounds.min_replicas), bounds.max_replicas)
 
         goal = bounded(role.goal(pool.replicas, may_shrink=may_shrink))
-        return Claim(pool.gpus_each, bounds.min_replicas, bounded(pool.replicas), goal, role.need)
+        return GpuRequest(
+            pool.gpus_each, bounds.min_replicas, bounded(pool.replicas), goal, role.need
+        )
 
 
 def _gap_in(rates: Rates, poll: Poll) -> str:
@@ -207,7 +224,9 @@ def _offered(capacity: Capacity, rates: Rates, horizon_s: float) -> float:
     return max(done + min(unserved, MAX_UNSERVED * done), 0)
 
 
-def _without_giving(claim: Claim, settings: Autoscaling, claims: Mapping[RoleName, Claim]) -> Claim:
+def _without_giving(
+    request: GpuRequest, settings: Autoscaling, requests: Mapping[RoleName, GpuRequest]
+) -> GpuRequest:
     """Unless the budget itself has been cut."""
-    fits = sum(each.has * each.gpus_each for each in claims.values()) <= settings.gpu_budget
-    return claim._replace(least=claim.has) if fits else claim
+    fits = sum(each.has * each.gpus_each for each in requests.values()) <= settings.gpu_budget
+    return request._replace(least=request.has) if fits else request

@@ -9,8 +9,8 @@ from disagg_api.kubernetes_client import ApiError, Client
 from disagg_api.spec import ROLES, RoleName
 from disagg_api.spec.autoscaling import Autoscaling
 from disagg_operator.autoscaler.inputs import pools_of, read_routers
-from disagg_operator.autoscaler.policy import Note, Policy, Poll, Reason, interval_s
-from disagg_operator.plan.planner import Sighting
+from disagg_operator.autoscaler.policy import Policy, Poll, Reason, ScalingEvent, interval_s
+from disagg_operator.plan.planner import AutoscalerInput
 from disagg_operator.plan.scalers import AUTOSCALER, set_replicas
 from disagg_operator.resources import kinds
 from disagg_operator.resources.owner import Owner, new_event, timestamp
@@ -27,19 +27,19 @@ class Autoscaler:
         self._client = client
         self._running: dict[tuple[str, str], tuple[_Deployment, asyncio.Task[None]]] = {}
 
-    def note(self, namespace: str, name: str, sighting: Sighting | None) -> None:
+    def note(self, namespace: str, name: str, inputs: AutoscalerInput | None) -> None:
         key = namespace, name
         # With no decode workers, a deployment is parked.
-        settings = sighting.spec.autoscaling if sighting and sighting.spec.decode.replicas else None
+        settings = inputs.spec.autoscaling if inputs and inputs.spec.decode.replicas else None
         if key in self._running:
             deployment, task = self._running[key]
-            if sighting and settings and deployment.goes_on_with(sighting, settings):
-                deployment.sighting, deployment.settings = sighting, settings
+            if inputs and settings and deployment.can_continue_with(inputs, settings):
+                deployment.inputs, deployment.settings = inputs, settings
                 return
             task.cancel()
             del self._running[key]
-        if sighting and settings:
-            deployment = _Deployment(self._client, sighting, settings)
+        if inputs and settings:
+            deployment = _Deployment(self._client, inputs, settings)
             self._running[key] = deployment, asyncio.create_task(deployment.run())
 
     async def run(self) -> None:
@@ -52,21 +52,19 @@ class Autoscaler:
 
 
 class _Deployment:
-    def __init__(self, client: Client, sighting: Sighting, settings: Autoscaling) -> None:
-        self.sighting, self.settings = sighting, settings
+    def __init__(self, client: Client, inputs: AutoscalerInput, settings: Autoscaling) -> None:
+        self.inputs, self.settings = inputs, settings
         self._client = client
         self._policy = Policy()
-        self._told_at: dict[tuple[Reason, RoleName | None], float] = {}
+        self._recorded_at: dict[tuple[Reason, RoleName | None], float] = {}
 
     @property
     def _owner(self) -> Owner:
-        return self.sighting.observed.owner
+        return self.inputs.observed.owner
 
-    def goes_on_with(self, sighting: Sighting, settings: Autoscaling) -> bool:
+    def can_continue_with(self, inputs: AutoscalerInput, settings: Autoscaling) -> bool:
         """The policy's memory is in polls, so another interval starts it afresh."""
-        return (
-            sighting.observed.owner == self._owner and settings.interval == self.settings.interval
-        )
+        return inputs.observed.owner == self._owner and settings.interval == self.settings.interval
 
     async def run(self) -> None:
         owner = self._owner
@@ -85,28 +83,28 @@ class _Deployment:
             await asyncio.sleep(began_s + interval_s(self.settings) - time.monotonic())
 
     async def _poll(self) -> None:
-        loads, silent = await read_routers(self.sighting)
-        sighting, now = self.sighting, time.monotonic()
-        poll = Poll(pools_of(sighting), loads, silent, sighting.is_rolling)
+        loads, silent = await read_routers(self.inputs)
+        inputs, now = self.inputs, time.monotonic()
+        poll = Poll(pools_of(inputs), loads, silent, inputs.is_rolling)
         replicas, notes = self._policy.decide(self.settings, poll, now)
         for note in notes:
             if note.reason not in _CHANGES and self._is_due(note, now):
-                await self._tell(note)
+                await self._record_event(note)
         # Down first, so that a failure between the two cannot break the budget.
-        for role in sorted(ROLES, key=lambda role: replicas[role] - sighting.replicas[role]):
+        for role in sorted(ROLES, key=lambda role: replicas[role] - inputs.replicas[role]):
             for note in notes:
                 if note.reason in _CHANGES and note.role == role:
-                    await set_replicas(self._client, sighting.observed, role, replicas[role])
-                    await self._tell(note)
+                    await set_replicas(self._client, inputs.observed, role, replicas[role])
+                    await self._record_event(note)
 
-    def _is_due(self, note: Note, now: float) -> bool:
+    def _is_due(self, note: ScalingEvent, now: float) -> bool:
         key = note.reason, note.role
-        if key in self._told_at and now < self._told_at[key] + REMIND_S:
+        if key in self._recorded_at and now < self._recorded_at[key] + REMIND_S:
             return False
-        self._told_at[key] = now
+        self._recorded_at[key] = now
         return True
 
-    async def _tell(self, note: Note) -> None:
+    async def _record_event(self, note: ScalingEvent) -> None:
         owner = self._owner
         logger.info("%s/%s: %s: %r", owner.namespace, owner.name, note.reason, note.message)
         event = new_event(

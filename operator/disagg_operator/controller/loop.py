@@ -29,7 +29,7 @@ GATHER_S = 0.2
 logger = logging.getLogger(__name__)
 
 
-class Backlog:
+class WorkQueue:
     def __init__(self) -> None:
         self._waiting: dict[tuple[str, str], None] = {}
         self._has_work = asyncio.Event()
@@ -75,7 +75,7 @@ class Controller:
         self._namespace = namespace
         self._relist_s = relist_s
         self._on_relist = on_relist
-        self._backlog = Backlog()
+        self._queue = WorkQueue()
         self._listed: list[tuple[str, str]] = []
         self._watching: asyncio.Task[None] | None = None
         self._watches_leader_worker_sets = False
@@ -102,7 +102,7 @@ class Controller:
         listed = [(each["metadata"]["namespace"], each["metadata"]["name"]) for each in resources]
         # Those of last time too, as the event that was missed may have been a deletion.
         for namespace, name in (*listed, *self._listed):
-            self._backlog.add(namespace, name)
+            self._queue.add(namespace, name)
         self._listed = listed
         self._on_relist()
         return self._relist_s if has_crd else min(self._relist_s, MISSING_CRD_RELIST_S)
@@ -113,17 +113,17 @@ class Controller:
                 return
             self._watching.cancel()
         children = listed_kinds(self._settings, with_leader_worker_sets=has_crd)
-        watching = watcher.watch(children, self._namespace, self._backlog.add)
+        watching = watcher.watch(children, self._namespace, self._queue.add)
         self._watching, self._watches_leader_worker_sets = asyncio.create_task(watching), has_crd
 
     async def _work_until(self, deadline_s: float) -> None:
         loop = asyncio.get_running_loop()
         while (left_s := deadline_s - time.monotonic()) > 0:
-            if self._backlog:
-                namespace, names = self._backlog.take()
+            if self._queue:
+                namespace, names = self._queue.take()
                 for name in await self._reconciler.reconcile(namespace, names):
-                    loop.call_later(RETRY_S, self._backlog.add, namespace, name)
+                    loop.call_later(RETRY_S, self._queue.add, namespace, name)
             else:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._backlog.wait(), left_s)
+                    await asyncio.wait_for(self._queue.wait(), left_s)
                     await asyncio.sleep(GATHER_S)

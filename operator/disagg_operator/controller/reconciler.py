@@ -19,14 +19,14 @@ from disagg_operator import router_client
 from disagg_operator.controller.monitoring import Metrics, Outcome
 from disagg_operator.controller.writer import RejectedError, Writer
 from disagg_operator.plan.observed import Observed, is_leaving
-from disagg_operator.plan.planner import Plan, Sighting, plan
+from disagg_operator.plan.planner import AutoscalerInput, Plan, plan
 from disagg_operator.plan.problems import Problem, Reason
 from disagg_operator.resources import kinds
 from disagg_operator.resources.owner import Owner, timestamp
 from disagg_operator.settings import Settings
 
 # Takes a deployment's namespace and name. None stands for one that is gone, or may not be changed.
-Note: TypeAlias = Callable[[str, str, Sighting | None], None]
+OnReconciled: TypeAlias = Callable[[str, str, AutoscalerInput | None], None]
 
 CONCURRENT_DEPLOYMENTS = 8
 # So that no Secret's data ever reaches the operator.
@@ -49,7 +49,7 @@ async def serves_leader_worker_sets(client: Client) -> bool:
     return any(each["name"] == kinds.LEADER_WORKER_SET.plural for each in resources)
 
 
-class _Round:
+class _ReconcileBatch:
     """What the deployments that are reconciled together share."""
 
     def __init__(self, client: Client, namespace: str, has_crd: bool, began_s: float) -> None:
@@ -70,13 +70,18 @@ class _Round:
 
 class Reconciler:
     def __init__(
-        self, client: Client, writer: Writer, settings: Settings, metrics: Metrics, note: Note
+        self,
+        client: Client,
+        writer: Writer,
+        settings: Settings,
+        metrics: Metrics,
+        on_reconciled: OnReconciled,
     ) -> None:
         self._client = client
         self._writer = writer
         self._settings = settings
         self._metrics = metrics
-        self._note = note
+        self._on_reconciled = on_reconciled
         self._slots = asyncio.Semaphore(CONCURRENT_DEPLOYMENTS)
 
     async def reconcile(self, namespace: str, names: Sequence[str]) -> list[str]:
@@ -90,8 +95,8 @@ class Reconciler:
             for _ in names:
                 self._metrics.record("error", time.monotonic() - began_s)
             return list(names)
-        this = _Round(self._client, namespace, has_crd, began_s)
-        done = await asyncio.gather(*(self._try(this, name, listed[name]) for name in names))
+        batch = _ReconcileBatch(self._client, namespace, has_crd, began_s)
+        done = await asyncio.gather(*(self._try(batch, name, listed[name]) for name in names))
         return [name for name, is_done in zip(names, done, strict=True) if not is_done]
 
     async def _list(
@@ -105,35 +110,35 @@ class Reconciler:
                 by_deployment[labels_of(item)[DEPLOYMENT_LABEL]].append(_slim(item))
         return by_deployment
 
-    async def _try(self, this: _Round, name: str, items: list[Object]) -> bool:
+    async def _try(self, batch: _ReconcileBatch, name: str, items: list[Object]) -> bool:
         """Returns False if it should be tried again soon."""
         outcome: Outcome = "error"
         is_done = True
         try:
-            outcome = await self._reconcile(this, name, items)
+            outcome = await self._reconcile(batch, name, items)
         except ApiError as error:
             is_race = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
             level = logging.INFO if is_race else logging.WARNING
-            logger.log(level, "%s/%s: will try again: %s", this.namespace, name, error)
+            logger.log(level, "%s/%s: will try again: %s", batch.namespace, name, error)
             outcome, is_done = "ok" if is_race else "error", False
         except Exception:
             # A fault of ours. It must not stop the other deployments, and the next relist retries.
-            logger.exception("%s/%s: cannot be reconciled", this.namespace, name)
-        self._metrics.record(outcome, time.monotonic() - this.began_s)
+            logger.exception("%s/%s: cannot be reconciled", batch.namespace, name)
+        self._metrics.record(outcome, time.monotonic() - batch.began_s)
         return is_done
 
-    async def _reconcile(self, this: _Round, name: str, items: list[Object]) -> Outcome:
+    async def _reconcile(self, batch: _ReconcileBatch, name: str, items: list[Object]) -> Outcome:
         async with self._slots:
-            resource = await self._client.find(kinds.DISAGG_DEPLOYMENT.path(this.namespace, name))
+            resource = await self._client.find(kinds.DISAGG_DEPLOYMENT.path(batch.namespace, name))
         if not resource or is_leaving(resource):
-            self._note(this.namespace, name, None)
-            self._metrics.deployments.forget(this.namespace, name)
+            self._on_reconciled(batch.namespace, name, None)
+            self._metrics.deployments.forget(batch.namespace, name)
             return "ok"
-        observed = _observed(resource, items, this.has_crd)
+        observed = _observed(resource, items, batch.has_crd)
         if observed.is_waiting:
-            observed = replace(observed, warnings=await this.warnings())
+            observed = replace(observed, warnings=await batch.warnings())
         else:
-            observed = await _with_word_from_router(observed)
+            observed = await _with_handoff_status(observed)
         async with self._slots:
             return await self._write(resource, observed)
 
@@ -151,7 +156,7 @@ class Reconciler:
             planned = plan(resource, observed, self._settings, now, rejection)
             outcome = "error"
         owner = observed.owner
-        self._note(owner.namespace, owner.name, planned.sighting)
+        self._on_reconciled(owner.namespace, owner.name, planned.autoscaler_input)
         self._metrics.deployments.note(owner.namespace, owner.name, planned.status)
         await self._writer.write_status(planned, resource)
         return outcome
@@ -168,11 +173,11 @@ class Reconciler:
         return found
 
 
-async def _with_word_from_router(observed: Observed) -> Observed:
+async def _with_handoff_status(observed: Observed) -> Observed:
     if not (observed.router_addresses and observed.ready_count("prefill")):
         return observed
     try:
-        failure = await router_client.ask_for_failure(observed.router_addresses[0])
+        failure = await router_client.read_handoff_failure(observed.router_addresses[0])
     except ConnectionError:
         return replace(observed, is_router_silent=True)
     return replace(observed, handoff_failure=failure)

@@ -12,7 +12,7 @@ from disagg_api.spec_file import parse_spec
 from disagg_operator.plan import problems, rollout, scalers, status
 from disagg_operator.plan.observed import Observed, revision_of
 from disagg_operator.plan.problems import Problem, Reason
-from disagg_operator.plan.readiness import judge
+from disagg_operator.plan.readiness import ready_condition
 from disagg_operator.resources import kinds
 from disagg_operator.resources.children import ROUTER, Children, render
 from disagg_operator.resources.owner import MANAGER, Owner, digest, new_event
@@ -20,7 +20,7 @@ from disagg_operator.settings import Settings
 
 
 @dataclass(frozen=True)
-class Sighting:
+class AutoscalerInput:
     # As the user wrote it.
     spec: Spec
     observed: Observed
@@ -41,7 +41,7 @@ class Plan:
     event: Object | None = None
     scaler_statuses: list[tuple[Object, Object]] = field(default_factory=list)
     # None while nothing may be changed.
-    sighting: Sighting | None = None
+    autoscaler_input: AutoscalerInput | None = None
 
 
 def plan(
@@ -77,16 +77,16 @@ def plan(
         objects += (children.router_config, children.router)
     elif observed.router_deployment:
         targets.append((observed.router_deployment, spec.router.replicas))
-    verdict = judge(spec, children, observed, resource)
+    readiness = ready_condition(spec, children, observed, resource)
     is_rolling = observed.has_workers_older_than(children.revision)
     return Plan(
-        status=status.describe(resource, observed, children, verdict, now),
+        status=status.describe(resource, observed, children, readiness, now),
         objects=objects,
         scalings=[(item, count) for item, count in targets if item["spec"]["replicas"] != count],
         deletions=_unused(children, observed),
-        event=_event(resource, verdict.problem, now),
+        event=_event(resource, readiness.problem, now),
         scaler_statuses=scalers.changed_statuses(observed),
-        sighting=Sighting(declared, observed, wanted, is_rolling),
+        autoscaler_input=AutoscalerInput(declared, observed, wanted, is_rolling),
     )
 
 
@@ -94,8 +94,8 @@ def _blocked(
     resource: Object, observed: Observed, children: Children | None, problem: Problem, now: str
 ) -> Plan:
     """Reports the problem, and leaves what runs alone."""
-    verdict = status.Verdict.blocked_by(problem)
-    described = status.describe(resource, observed, children, verdict, now)
+    readiness = status.ReadyCondition.blocked_by(problem)
+    described = status.describe(resource, observed, children, readiness, now)
     event = _event(resource, problem, now)
     return Plan(described, event=event, scaler_statuses=scalers.changed_statuses(observed))
 

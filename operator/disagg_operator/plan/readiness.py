@@ -7,7 +7,7 @@ from disagg_api.spec import ROLES, Spec
 from disagg_operator.plan import problems
 from disagg_operator.plan.observed import Observed, is_leaving, is_ready, revision_of
 from disagg_operator.plan.problems import Problem, Reason
-from disagg_operator.plan.status import Verdict, condition_of
+from disagg_operator.plan.status import ReadyCondition, condition_of
 from disagg_operator.resources.children import ROUTER, Children
 
 _MAKE_ROOM = (
@@ -16,7 +16,9 @@ _MAKE_ROOM = (
 )
 
 
-def judge(spec: Spec, children: Children, observed: Observed, resource: Object) -> Verdict:
+def ready_condition(
+    spec: Spec, children: Children, observed: Observed, resource: Object
+) -> ReadyCondition:
     """`spec` has the scalers' replicas."""
     current = dict.fromkeys(ROLES, children.revision) | {ROUTER: children.router_revision}
     wanted = {role: spec.role(role).replicas for role in ROLES} | {ROUTER: spec.router.replicas}
@@ -27,7 +29,7 @@ def judge(spec: Spec, children: Children, observed: Observed, resource: Object) 
     short = {role: current[role] for role in current if ready[role] < wanted[role]}
 
     if spec.decode.replicas == 0:
-        return Verdict("ScaledToZero", "decode has 0 replicas, so nothing is served")
+        return ReadyCondition("ScaledToZero", "decode has 0 replicas, so nothing is served")
     if not short and all(map(is_leaving, old)):
         return _all_ready(summary, observed, is_draining=bool(old))
     is_rolling = observed.has_workers_older_than(children.revision)
@@ -37,24 +39,24 @@ def judge(spec: Spec, children: Children, observed: Observed, resource: Object) 
         for problem in _problems_of(spec, observed, role, revision)
     ]
     if first := min(filter(None, found), key=lambda problem: problem.rank, default=None):
-        return Verdict.blocked_by(first)
+        return ReadyCondition.blocked_by(first)
     if _roles_with_groups(spec) and (earlier := _last_failure(resource)):
         return earlier
     message = summary + _where_pods_are_missing(children, observed)
-    return Verdict("RollingOut" if old else "Starting", message, is_progressing=True)
+    return ReadyCondition("RollingOut" if old else "Starting", message, is_progressing=True)
 
 
 def _roles_with_groups(spec: Spec) -> list[str]:
     return [role for role in ROLES if spec.role(role).nodes > 1]
 
 
-def _all_ready(summary: str, observed: Observed, *, is_draining: bool) -> Verdict:
+def _all_ready(summary: str, observed: Observed, *, is_draining: bool) -> ReadyCondition:
     # Until the old workers have gone, a router may be speaking of one of them.
     if observed.handoff_failure and not is_draining:
-        return Verdict.blocked_by(Problem(Reason.HANDOFF_FAILED, observed.handoff_failure))
+        return ReadyCondition.blocked_by(Problem(Reason.HANDOFF_FAILED, observed.handoff_failure))
     if observed.is_router_silent:
         summary += ". The operator cannot reach a router, so it does not know if hand-offs work"
-    return Verdict("AllReady", summary, is_ready=True, is_progressing=is_draining)
+    return ReadyCondition("AllReady", summary, is_ready=True, is_progressing=is_draining)
 
 
 def _problems_of(spec: Spec, observed: Observed, role: str, revision: str) -> list[Problem]:
@@ -111,10 +113,10 @@ def _router_refusals(observed: Observed) -> list[Problem]:
     ]
 
 
-def _last_failure(resource: Object) -> Verdict | None:
+def _last_failure(resource: Object) -> ReadyCondition | None:
     """A group that restarts as a whole loses its pods, and with them their last words."""
     last = condition_of(resource.get("status", {}), "Ready")
     is_current = last.get("observedGeneration") == resource["metadata"]["generation"]
     if is_current and last["reason"] == Reason.WORKER_FAILED:
-        return Verdict(last["reason"], last["message"])
+        return ReadyCondition(last["reason"], last["message"])
     return None

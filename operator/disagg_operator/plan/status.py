@@ -60,7 +60,7 @@ class Status(Section):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ReadyCondition:
     reason: str
     message: str
     is_ready: bool = False
@@ -68,7 +68,7 @@ class Verdict:
     problem: Problem | None = None
 
     @classmethod
-    def blocked_by(cls, problem: Problem) -> "Verdict":
+    def blocked_by(cls, problem: Problem) -> "ReadyCondition":
         return cls(problem.reason.value, problem.message, problem=problem)
 
 
@@ -77,7 +77,11 @@ def condition_of(status: Object, name: str) -> Object:
 
 
 def describe(
-    resource: Object, observed: Observed, children: Children | None, verdict: Verdict, now: str
+    resource: Object,
+    observed: Observed,
+    children: Children | None,
+    readiness: ReadyCondition,
+    now: str,
 ) -> Object:
     """Equal to the resource's status if nothing has changed. An invalid spec has no children."""
     before, generation = resource.get("status", {}), resource["metadata"]["generation"]
@@ -110,9 +114,9 @@ def describe(
         "url": children.url if children else before.get("url", ""),
         **{role: counts(role) for role in COMPONENTS},
         "conditions": [
-            condition("Ready", verdict.is_ready, verdict.reason, verdict.message),
+            condition("Ready", readiness.is_ready, readiness.reason, readiness.message),
             condition("Available", is_served, *availability),
-            condition("Progressing", verdict.is_progressing, verdict.reason, verdict.message),
+            condition("Progressing", readiness.is_progressing, readiness.reason, readiness.message),
         ],
     }
     return Status.model_validate(status).as_written()

@@ -272,8 +272,8 @@ def arrives_intact(transport, sender, receiver, packed):
 
     async def swap():
         links = await open_transport(transport, "127.0.0.1")
-        invitation = links.invite()
-        out, back = await asyncio.gather(invitation.accepted(), links.connect(invitation.text))
+        handshake = links.new_handshake()
+        out, back = await asyncio.gather(handshake.accepted(), links.connect(handshake.text))
         await asyncio.gather(
             sending.send(out, SPANS, packed=packed), receiving.receive(back, SPANS, packed=packed)
         )

@@ -14,11 +14,12 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import Store as C10dStore
 
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.errors import PeerLostError
-from disagg_worker.distributed.store import Board
+from disagg_worker.distributed.store import Store
 
 # An idle group waits for its next pass this way. Telling that from a stall is the watchdogs' job.
 _FOR_EVER = timedelta(days=100 * 365)
@@ -35,14 +36,14 @@ class Channel(IntEnum):
 class Mesh:
     """Making one waits for every other rank to do so. Its calls raise PeerLostError."""
 
-    def __init__(self, shard: Shard, host: str, board: Board) -> None:
+    def __init__(self, shard: Shard, host: str, store: Store) -> None:
         self.shard = shard
         # Whether the thread that runs passes is held up by another rank.
         self.waiting = False
         self._host = host
-        self._board = board
+        self._store = store
         # Torch's reference to it would not keep its Python half alive.
-        self._store = _Store(board)
+        self._c10d_store = _C10dAdapter(store)
         self._gathers = itertools.count()
         self._gloo = self.gloo_group("all", shard.rank, shard.topology.ranks)
 
@@ -52,19 +53,19 @@ class Mesh:
         with _new_threads_wait_their_turn():
             options._devices = [gloo.create_device(hostname=self._host)]
         options._timeout, options._threads = _FOR_EVER, 1
-        return _guarded(gloo, PrefixStore(name, self._store), rank, size, options)
+        return _guarded(gloo, PrefixStore(name, self._c10d_store), rank, size, options)
 
     def nccl_group(self, name: str, rank: int, size: int) -> Any:
         if interface := _interface_of(self._host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _FOR_EVER
-        return dist.ProcessGroupNCCL(PrefixStore(name, self._store), rank, size, options)
+        return dist.ProcessGroupNCCL(PrefixStore(name, self._c10d_store), rank, size, options)
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         key, ranks = f"gather/{next(self._gathers)}", range(self.shard.topology.ranks)
-        self._board.publish(f"{key}/{self.shard.rank}", json.dumps(list(values)).encode())
-        return [json.loads(self._board.read(f"{key}/{rank}")) for rank in ranks]
+        self._store.publish(f"{key}/{self.shard.rank}", json.dumps(list(values)).encode())
+        return [json.loads(self._store.read(f"{key}/{rank}")) for rank in ranks]
 
     def send(self, x: Tensor, rank: int, channel: Channel) -> dist.Work:
         return _guarded(self._gloo.send, [x], rank, channel)  # type: ignore[no-any-return]
@@ -109,22 +110,22 @@ def _interface_of(host: str) -> str | None:
     return next((name for name, own in interfaces if wanted & {a.address for a in own}), None)
 
 
-class _Store(Store):
+class _C10dAdapter(C10dStore):
     """As much of torch's store as gloo and NCCL use."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, store: Store) -> None:
         super().__init__()
-        self._board = board
+        self._store = store
 
     def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
-        self._board.publish(key, value)
+        self._store.publish(key, value)
 
     def get(self, key: str) -> bytes:
-        return self._board.read(key)
+        return self._store.read(key)
 
     def wait(self, keys: list[str], timeout: timedelta = _FOR_EVER) -> None:
         for key in keys:
-            self._board.read(key)
+            self._store.read(key)
 
     def check(self, keys: list[str]) -> bool:
-        return all(key in self._board for key in keys)
+        return all(key in self._store for key in keys)

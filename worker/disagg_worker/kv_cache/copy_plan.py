@@ -15,7 +15,7 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import LayerProgress
 from disagg_worker.kv_cache.offload import SwapOp
-from disagg_worker.kv_cache.rank_mapping import Pair, Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping, RankPair
 
 # About the most that one rank sends or receives at once.
 MAX_BATCH_BYTES = 64 << 20
@@ -44,10 +44,10 @@ class _Units(NamedTuple):
     places: NDArray[np.int64]
 
 
-class Shipment(NamedTuple):
+class TransferBatch(NamedTuple):
     """What one link carries of a region. Parts of blocks are `packed` into one message."""
 
-    pair: Pair
+    pair: RankPair
     copies: Copies
     packed: bool
 
@@ -59,16 +59,16 @@ class Shipment(NamedTuple):
 class CopyPlanner:
     """For tokens [start, total), of which a windowed group sends only those that it keeps."""
 
-    def __init__(self, routes: Routes, start: int, total: int) -> None:
-        self._routes, self._total = routes, total
-        self._layers = routes.source.layers
+    def __init__(self, mapping: RankMapping, start: int, total: int) -> None:
+        self._mapping, self._total = mapping, total
+        self._layers = mapping.source.layers
         self.nothing_yet = Region(start, start, 0, self._layers)
-        size = routes.destination.block_tokens
+        size = mapping.destination.block_tokens
         self.first_tokens = tuple(
             max(start, attention_window.first_block(total, size) * size)
-            for attention_window in routes.destination.groups
+            for attention_window in mapping.destination.groups
         )
-        sides = (_token_bytes(routes.source), _token_bytes(routes.destination))
+        sides = (_token_bytes(mapping.source), _token_bytes(mapping.destination))
         self._token_bytes = [max(sizes) for sizes in zip(*sides, strict=True)]
 
     # ---- When ----
@@ -102,12 +102,12 @@ class CopyPlanner:
         return (
             continues
             and region.start < region.end <= self._total
-            and (region.end == self._total or region.end % self._routes.unit_tokens == 0)
+            and (region.end == self._total or region.end % self._mapping.unit_tokens == 0)
             and region.first_layer < region.end_layer <= self._layers
         )
 
     def _end(self, start: int, available: int, most_bytes: int) -> int:
-        unit = self._routes.unit_tokens
+        unit = self._mapping.unit_tokens
         whole_units = available if available == self._total else available - available % unit
         ends = range(start + unit, whole_units + unit, unit)
         fitting = bisect_right(ends, most_bytes, key=lambda end: self._bytes(start, end))
@@ -121,18 +121,18 @@ class CopyPlanner:
 
     def plan(
         self, region: Region, source_dp_rank: int, source: Tables, destination: Tables
-    ) -> list[Shipment]:
+    ) -> list[TransferBatch]:
         """Each side's tables are what `covering` picks for the region."""
-        routes, shipments = self._routes, []
+        mapping, batches = self._mapping, []
         units = [
             (
-                self._units(routes.source, ours, region, first),
-                self._units(routes.destination, theirs, region, first),
+                self._units(mapping.source, ours, region, first),
+                self._units(mapping.destination, theirs, region, first),
             )
             for first, ours, theirs in zip(self.first_tokens, source, destination, strict=True)
         ]
-        for pair, planes in routes.planes[source_dp_rank].items():
-            wanted = [p for p in planes if region.first_layer <= p.layer < region.end_layer]
+        for pair, slices in mapping.slices[source_dp_rank].items():
+            wanted = [p for p in slices if region.first_layer <= p.layer < region.end_layer]
             copies, packed = [], False
             for group, sides in enumerate(units):
                 # Runs span several planes only between equal blocks, where a unit is a whole block.
@@ -143,17 +143,17 @@ class CopyPlanner:
                 copies.append(_merged(_repeated(runs, sides, sizes)))
                 packed |= any((size, size) != sizes for size in runs[:, SIZE].tolist())
             if any(map(len, copies)):
-                shipments.append(Shipment(pair, np.concatenate(copies), packed))
-        return shipments
+                batches.append(TransferBatch(pair, np.concatenate(copies), packed))
+        return batches
 
-    def _block_bytes(self, pair: Pair, group: int) -> tuple[int, int]:
+    def _block_bytes(self, pair: RankPair, group: int) -> tuple[int, int]:
         return (
-            self._routes.source.ranks[pair.source].block_bytes[group],
-            self._routes.destination.ranks[pair.destination].block_bytes[group],
+            self._mapping.source.ranks[pair.source].block_bytes[group],
+            self._mapping.destination.ranks[pair.destination].block_bytes[group],
         )
 
     def _units(self, layout: KvLayout, table: Sequence[int], region: Region, first: int) -> _Units:
-        size, unit, start = layout.block_tokens, self._routes.unit_tokens, max(region.start, first)
+        size, unit, start = layout.block_tokens, self._mapping.unit_tokens, max(region.start, first)
         blocks = np.array(table[start // size - region.start // size :], np.int64)
         indexes, slots = np.divmod(np.arange(start, region.end, unit), size)
         return _Units(blocks[indexes - start // size], slots // unit)

@@ -14,12 +14,12 @@ from disagg_worker.core.kv_layout import CacheShard, KvLayout
 MAX_LINKS = 1024
 
 
-class Pair(NamedTuple):
+class RankPair(NamedTuple):
     source: int
     destination: int
 
 
-class Plane(NamedTuple):
+class HeadSlice(NamedTuple):
     """One head of one part of a cache, as [row, width]: where it starts in a block on each side."""
 
     layer: int
@@ -30,7 +30,7 @@ class Plane(NamedTuple):
     size: int
 
 
-class Routes:
+class RankMapping:
     """Into the pool of one `dp_rank` of the destination. Raises ValueError if there can be none.
 
     Tokens move in units of the smaller block, so a unit never straddles a block on either side."""
@@ -44,38 +44,38 @@ class Routes:
         self.source, self.destination, self.dp_rank = source, destination, dp_rank
         self.unit_tokens = min(sizes)
         # For each of the source's owners, since a job may be computed in any of them.
-        self.planes = [self._planes_from(each) for each in range(source.topology.dp_size)]
-        self.pairs = sorted(pair for planes in self.planes for pair in planes)
+        self.slices = [self._slices_from(each) for each in range(source.topology.dp_size)]
+        self.pairs = sorted(pair for slices in self.slices for pair in slices)
         if len(self.pairs) > MAX_LINKS:
             raise ValueError(f"the layouts need {len(self.pairs)} links, and {MAX_LINKS} may exist")
 
-    def _planes_from(self, source_dp_rank: int) -> dict[Pair, list[Plane]]:
+    def _slices_from(self, source_dp_rank: int) -> dict[RankPair, list[HeadSlice]]:
         holders: defaultdict[tuple[int, str, int], list[tuple[int, CacheShard]]] = defaultdict(list)
         for shard in self.source.topology.shards_of(source_dp_rank):
-            for slot in self.source.ranks[shard.rank].slots:
-                for head in slot.heads:
-                    holders[slot.spec.layer, slot.spec.name, head].append((shard.rank, slot))
-        planes: defaultdict[Pair, list[Plane]] = defaultdict(list)
+            for cache in self.source.ranks[shard.rank].slots:
+                for head in cache.heads:
+                    holders[cache.spec.layer, cache.spec.name, head].append((shard.rank, cache))
+        slices: defaultdict[RankPair, list[HeadSlice]] = defaultdict(list)
         for shard in self.destination.topology.shards_of(self.dp_rank):
-            for slot in self.destination.ranks[shard.rank].slots:
-                for part, head in _parts_and_heads(slot):
+            for cache in self.destination.ranks[shard.rank].slots:
+                for part, head in _parts_and_heads(cache):
                     # Ranks that hold the same head share the work of sending it.
-                    choices = holders[slot.spec.layer, slot.spec.name, head]
+                    choices = holders[cache.spec.layer, cache.spec.name, head]
                     rank, theirs = choices[shard.tensor_rank % len(choices)]
-                    starts = _start(theirs, part, head), _start(slot, part, head)
-                    size = min(theirs.rows, slot.rows) * slot.row_bytes
-                    plane = Plane(slot.spec.layer, slot.group, *starts, size)
-                    planes[Pair(rank, shard.rank)].append(plane)
-        return dict(planes)
+                    starts = _start(theirs, part, head), _start(cache, part, head)
+                    size = min(theirs.rows, cache.rows) * cache.row_bytes
+                    head_slice = HeadSlice(cache.spec.layer, cache.group, *starts, size)
+                    slices[RankPair(rank, shard.rank)].append(head_slice)
+        return dict(slices)
 
 
-routes_between = lru_cache(maxsize=256)(Routes)
+rank_mapping = lru_cache(maxsize=256)(RankMapping)
 
 
-def _parts_and_heads(slot: CacheShard) -> Iterator[tuple[int, int]]:
-    return ((part, head) for part in range(slot.spec.parts) for head in slot.heads)
+def _parts_and_heads(cache: CacheShard) -> Iterator[tuple[int, int]]:
+    return ((part, head) for part in range(cache.spec.parts) for head in cache.heads)
 
 
-def _start(slot: CacheShard, part: int, head: int) -> int:
-    index = part * len(slot.heads) + head - slot.heads.start
-    return slot.offset + index * slot.rows * slot.row_bytes
+def _start(cache: CacheShard, part: int, head: int) -> int:
+    index = part * len(cache.heads) + head - cache.heads.start
+    return cache.offset + index * cache.rows * cache.row_bytes

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg_worker.kv_transfer.transport.interface import Invitation, Link, Transport
+from disagg_worker.kv_transfer.transport.interface import Handshake, Link, Transport
 
 # Rows of [offset, size], in bytes.
 Spans: TypeAlias = NDArray[np.int64]
@@ -56,7 +56,7 @@ class HostMemory:
         return [self._pool[offset : offset + size] for offset, size in spans.tolist()]
 
 
-class PoolLink(Protocol):
+class AgentLink(Protocol):
     """A `Link` that moves places in one rank's pool, under the same rules: it raises LinkError,
     one call runs at a time, and after a failed or cancelled call the places are safe only once
     `close` has returned."""
@@ -72,53 +72,53 @@ class PoolLink(Protocol):
     async def close(self) -> None: ...
 
 
-class PoolInvitation(Protocol):
-    """As `Invitation`."""
+class PoolHandshake(Protocol):
+    """As `Handshake`."""
 
     @property
     def text(self) -> bytes: ...
 
-    async def accepted(self) -> PoolLink: ...
+    async def accepted(self) -> AgentLink: ...
 
     async def withdraw(self) -> None: ...
 
 
-class Port(Protocol):
+class TransferAgent(Protocol):
     """Cancelling either call leaks nothing."""
 
-    async def invite(self) -> PoolInvitation: ...
+    async def new_handshake(self) -> PoolHandshake: ...
 
-    async def connect(self, invitation: bytes) -> PoolLink: ...
+    async def connect(self, handshake: bytes) -> AgentLink: ...
 
 
 @dataclass(frozen=True, slots=True)
-class LocalPort:
+class LocalAgent:
     """That of the rank in this process."""
 
     memory: PoolMemory
     transport: Transport
 
-    async def invite(self) -> PoolInvitation:
-        return _LocalInvitation(self.memory, self.transport.invite())
+    async def new_handshake(self) -> PoolHandshake:
+        return _LocalHandshake(self.memory, self.transport.new_handshake())
 
-    async def connect(self, invitation: bytes) -> PoolLink:
-        return _LocalLink(self.memory, await self.transport.connect(invitation))
+    async def connect(self, handshake: bytes) -> AgentLink:
+        return _LocalLink(self.memory, await self.transport.connect(handshake))
 
 
 @dataclass(frozen=True, slots=True)
-class _LocalInvitation:
+class _LocalHandshake:
     memory: PoolMemory
-    invitation: Invitation
+    handshake: Handshake
 
     @property
     def text(self) -> bytes:
-        return self.invitation.text
+        return self.handshake.text
 
-    async def accepted(self) -> PoolLink:
-        return _LocalLink(self.memory, await self.invitation.accepted())
+    async def accepted(self) -> AgentLink:
+        return _LocalLink(self.memory, await self.handshake.accepted())
 
     async def withdraw(self) -> None:
-        await self.invitation.withdraw()
+        await self.handshake.withdraw()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from disagg_worker.core.request import Request
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine, Watcher
 from disagg_worker.kv_cache.copy_plan import Tables
-from disagg_worker.kv_transfer.agent import Port
+from disagg_worker.kv_transfer.agent import TransferAgent
 
 # A sender with nothing to send yet says so this often, so that silence always means trouble.
 HEARTBEAT_S = 2.0
@@ -41,12 +41,12 @@ class TransferTotals:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class TransferContext:
     incarnation: str
     fingerprint: str
     layout: KvLayout
     # One for each rank.
-    ports: Sequence[Port]
+    agents: Sequence[TransferAgent]
     transport: str
     engine: Engine
     traced: Traced = untraced

@@ -1,4 +1,4 @@
-"""A follower's `Port` as its leader drives it. `port_server.py` is the other end."""
+"""A follower's `TransferAgent` as its leader drives it. `port_server.py` is the other end."""
 
 import asyncio
 import itertools
@@ -7,14 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.kv_transfer.agent import PoolInvitation, PoolLink, Port, Spans
+from disagg_worker.kv_transfer.agent import AgentLink, PoolHandshake, Spans, TransferAgent
 from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
 from disagg_worker.utils.tasks import Background
 
 _RELEASED = "the link is closed"
 
 
-class RemotePort:
+class RemoteAgent:
     def __init__(
         self, post: Callable[[pb.PortCall], None], limit_s: float, on_silence: Callable[[], None]
     ) -> None:
@@ -26,11 +26,11 @@ class RemotePort:
         self._replies: dict[int, asyncio.Future[pb.PortReply]] = {}
         self._lost: str | None = None
 
-    async def invite(self) -> PoolInvitation:
-        return _Invitation(*await self.open(pb.PortCall(invite=pb.Nothing())))
+    async def new_handshake(self) -> PoolHandshake:
+        return _Handshake(*await self.open(pb.PortCall(invite=pb.Nothing())))
 
-    async def connect(self, invitation: bytes) -> PoolLink:
-        handle, _ = await self.open(pb.PortCall(connect=invitation))
+    async def connect(self, handshake: bytes) -> AgentLink:
+        handle, _ = await self.open(pb.PortCall(connect=handshake))
         return _Link(handle)
 
     def answered(self, reply: pb.PortReply) -> None:
@@ -67,7 +67,7 @@ class RemotePort:
 
 
 class _Handle:
-    def __init__(self, port: RemotePort, number: int) -> None:
+    def __init__(self, port: RemoteAgent, number: int) -> None:
         self.port = port
         self.number = number
         self._released: asyncio.Future[pb.PortReply] | None = None
@@ -90,12 +90,12 @@ class _Handle:
             raise UnsafeBuffersError(str(error)) from None
 
 
-class _Invitation:
+class _Handshake:
     def __init__(self, handle: _Handle, text: bytes) -> None:
         self.text = text
         self._handle = handle
 
-    async def accepted(self) -> PoolLink:
+    async def accepted(self) -> AgentLink:
         call = pb.PortCall(handle=self._handle.number, accept=pb.Nothing())
         handle, _ = await self._handle.port.open(call)
         return _Link(handle)
@@ -137,15 +137,15 @@ def _to_wire(spans: Spans, packed: bool) -> pb.Spans:
     return pb.Spans(offsets=offsets, sizes=sizes, packed=packed)
 
 
-class PortServer:
+class AgentServer:
     def __init__(
-        self, port: Port, post: Callable[[pb.PortReply], None], background: Background
+        self, port: TransferAgent, post: Callable[[pb.PortReply], None], background: Background
     ) -> None:
         self._port = port
         self._post = post
         self._background = background
-        self._invitations: dict[int, PoolInvitation] = {}
-        self._links: dict[int, PoolLink] = {}
+        self._handshakes: dict[int, PoolHandshake] = {}
+        self._links: dict[int, AgentLink] = {}
         # Each call under way, with the handles that it makes or uses.
         self._running: dict[asyncio.Task[pb.PortReply], tuple[int, int]] = {}
 
@@ -171,10 +171,10 @@ class PortServer:
     async def _carry_out(self, call: pb.PortCall) -> bytes:
         match call.WhichOneof("call"):
             case "invite":
-                invitation = self._invitations[call.number] = await self._port.invite()
-                return invitation.text
-            case "accept" if call.handle in self._invitations:
-                self._links[call.number] = await self._invitations[call.handle].accepted()
+                handshake = self._handshakes[call.number] = await self._port.new_handshake()
+                return handshake.text
+            case "accept" if call.handle in self._handshakes:
+                self._links[call.number] = await self._handshakes[call.handle].accepted()
             case "connect":
                 self._links[call.number] = await self._port.connect(call.connect)
             case "release":
@@ -190,13 +190,13 @@ class PortServer:
             for task in users:
                 task.cancel()
             await asyncio.wait(users)
-        if invitation := self._invitations.pop(handle, None):
-            await invitation.withdraw()
+        if handshake := self._handshakes.pop(handle, None):
+            await handshake.withdraw()
         if link := self._links.pop(handle, None):
             await link.close()
 
 
-async def _use(link: PoolLink, call: pb.PortCall) -> bytes:
+async def _use(link: AgentLink, call: pb.PortCall) -> bytes:
     match call.WhichOneof("call"):
         case "send":
             await link.send(_spans(call.send), packed=call.send.packed)

@@ -1,4 +1,4 @@
-"""The prefill end of a lane: computes each job, and sends its blocks as they become complete."""
+"""The prefill end of a transfer session: computes each job, and sends its blocks as they become complete."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,12 @@ from disagg_api.streams import PrefillStream, StreamEndedError, error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, Tables, covering
-from disagg_worker.kv_cache.rank_mapping import Routes, routes_between
+from disagg_worker.kv_cache.rank_mapping import RankMapping, rank_mapping
 from disagg_worker.kv_transfer.context import (
     HEARTBEAT_S,
     RESERVE_LIMIT_S,
     SILENCE_LIMIT_S,
-    Site,
+    TransferContext,
     layout_to_wire,
     peer_layout,
     tables_from_wire,
@@ -35,17 +35,19 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-async def serve_lane(site: Site, stream: PrefillStream, check_willing: Callable[[], None]) -> None:
-    """Until the caller hangs up or something fails. `check_willing` may refuse each job."""
+async def serve_session(
+    context: TransferContext, stream: PrefillStream, check_accepting: Callable[[], None]
+) -> None:
+    """Until the caller hangs up or something fails. `check_accepting` may refuse each job."""
     try:
-        await _serve(site, stream, check_willing)
+        await _serve(context, stream, check_accepting)
     except StreamEndedError:
         pass
     except RequestError as error:
         await refuse(stream, error)
     except (LinkError, TimeoutError) as error:
         reason = str(error) or "the decode worker did not take its data in time"
-        log.info("a lane ended: %s", reason)
+        log.info("a transfer session ended: %s", reason)
         await refuse(stream, RequestError(Code.HANDOFF_FAILED, reason))
 
 
@@ -54,37 +56,41 @@ async def refuse(stream: PrefillStream, error: RequestError) -> None:
         await _reply(stream, pb.PrefillReply(error=error_to_wire(error)))
 
 
-async def _serve(site: Site, stream: PrefillStream, check_willing: Callable[[], None]) -> None:
-    async def announce(invitations: list[bytes]) -> None:
-        opened = pb.LaneOpened(invitations=invitations, layout=layout_to_wire(site.layout))
+async def _serve(
+    context: TransferContext, stream: PrefillStream, check_accepting: Callable[[], None]
+) -> None:
+    async def announce(handshakes: list[bytes]) -> None:
+        opened = pb.TransferOpened(handshakes=handshakes, layout=layout_to_wire(context.layout))
         await stream.write(pb.PrefillReply(opened=opened))
 
-    links = Links(site)
+    links = Links(context)
     try:
         async with asyncio.timeout(SILENCE_LIMIT_S):
             call = await stream.read()
-            routes = _agree(site, call)
-            await links.accept(routes.pairs, announce, call.open.trial)
+            mapping = _check_peer(context, call)
+            await links.accept(mapping.pairs, announce, call.open.trial)
         for number in itertools.count():
             call = await stream.read()
-            check_willing()
-            await _Handoff(site, stream, links, routes, _checked_job(call, number)).run()
+            check_accepting()
+            await _Handoff(context, stream, links, mapping, _checked_job(call, number)).run()
     finally:
         await links.close()
 
 
-def _agree(site: Site, call: pb.PrefillCall) -> Routes:
+def _check_peer(context: TransferContext, call: pb.PrefillCall) -> RankMapping:
     theirs = call.open
     if not theirs.trial:
-        raise _refusal("a lane must start with OpenLane")
-    if theirs.incarnation != site.incarnation:
+        raise _refusal("a transfer session must start with OpenTransfer")
+    if theirs.incarnation != context.incarnation:
         raise _refusal("the worker at this address has restarted")
-    if theirs.fingerprint != site.fingerprint:
+    if theirs.fingerprint != context.fingerprint:
         raise _refusal("the two workers differ in weights, config, KV format or protocol version")
-    if theirs.transport != site.transport:
-        raise _refusal(f"one worker uses {theirs.transport!r} and one {site.transport!r}")
+    if theirs.transport != context.transport:
+        raise _refusal(f"one worker uses {theirs.transport!r} and one {context.transport!r}")
     try:
-        return routes_between(site.layout, peer_layout(site.layout, theirs.layout), theirs.dp_rank)
+        return rank_mapping(
+            context.layout, peer_layout(context.layout, theirs.layout), theirs.dp_rank
+        )
     except ValueError as error:
         raise _refusal(str(error)) from None
 
@@ -94,16 +100,16 @@ def _checked_job(call: pb.PrefillCall, number: int) -> pb.Job:
     if not job.token_ids:
         raise _refusal("expected a job")
     if job.number != number:
-        raise _refusal(f"expected job {number} of this lane, and got job {job.number}")
+        raise _refusal(f"expected job {number} of this transfer session, and got job {job.number}")
     return job
 
 
-def _checked_destination(call: pb.PrefillCall, tokens: int, routes: Routes) -> pb.Destination:
-    destination, size = call.destination, routes.destination.block_tokens
+def _checked_destination(call: pb.PrefillCall, tokens: int, mapping: RankMapping) -> pb.Destination:
+    destination, size = call.destination, mapping.destination.block_tokens
     if not destination.start < tokens or destination.start % size:
         raise _refusal("expected a destination that starts at one of its prompt's blocks")
     enough = [len(table.blocks) >= ceil_div(tokens, size) for table in destination.tables]
-    if enough != [True] * len(routes.destination.groups):
+    if enough != [True] * len(mapping.destination.groups):
         raise _refusal("the destination has too few blocks for its prompt")
     return destination
 
@@ -119,25 +125,30 @@ async def _reply(stream: PrefillStream, reply: pb.PrefillReply) -> None:
 
 class _Handoff:
     def __init__(
-        self, site: Site, stream: PrefillStream, links: Links, routes: Routes, job: pb.Job
+        self,
+        context: TransferContext,
+        stream: PrefillStream,
+        links: Links,
+        mapping: RankMapping,
+        job: pb.Job,
     ) -> None:
-        self._site = site
+        self._context = context
         self._stream = stream
         self._links = links
-        self._routes = routes
+        self._mapping = mapping
         self._request = Request(
             list(job.token_ids),
             next_token=job.next_token_id,
             salt=job.cache_salt,
             # What the caller has cached is not known yet.
-            keep_from=CopyPlanner(routes, 0, len(job.token_ids)).first_tokens,
+            keep_from=CopyPlanner(mapping, 0, len(job.token_ids)).first_tokens,
             traceparent=job.traceparent,
             share=Share.from_wire(job.share),
         )
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        engine, request = self._site.engine, self._request
+        engine, request = self._context.engine, self._request
         try:
             if not await self._wait_for_turn():
                 await _reply(self._stream, pb.PrefillReply(full=pb.Full()))
@@ -145,21 +156,21 @@ class _Handoff:
             await _reply(self._stream, pb.PrefillReply(started=pb.Started()))
             async with asyncio.timeout(RESERVE_LIMIT_S):
                 call = await self._stream.read()
-            await self._send_all(_checked_destination(call, len(request.tokens), self._routes))
+            await self._send_all(_checked_destination(call, len(request.tokens), self._mapping))
         except BaseException:
             engine.end(request, Finish.CANCELLED)
             await self._links.close()
             raise
         finally:
             engine.transfer_over(request)
-        self._site.totals.handoffs += 1
+        self._context.totals.handoffs += 1
         engine.end(request, Finish.HANDED_OFF)
 
     async def _wait_for_turn(self) -> bool:
         """False if the queue is full."""
-        site, request = self._site, self._request
+        context, request = self._context, self._request
         try:
-            site.engine.submit(request, site.traced(request, lambda _: self._changed.set()))
+            context.engine.submit(request, context.traced(request, lambda _: self._changed.set()))
             return await self._until(lambda: request.state is not State.WAITING)
         except RequestError as error:
             if request.outcome is None:  # It was refused, and is in no queue.
@@ -170,7 +181,7 @@ class _Handoff:
 
     async def _send_all(self, destination: pb.Destination) -> None:
         request, their_tables = self._request, tables_from_wire(destination.tables)
-        planner = CopyPlanner(self._routes, destination.start, len(request.tokens))
+        planner = CopyPlanner(self._mapping, destination.start, len(request.tokens))
         region = planner.nothing_yet
         while not planner.is_last(region):
             region = await self._until(partial(self._next_region, planner, region))
@@ -202,11 +213,11 @@ class _Handoff:
 
     async def _send(self, planner: CopyPlanner, region: Region, their_tables: Tables) -> None:
         dp_rank = self._request.dp_rank
-        ours = covering(region, self._routes.source, self._request.tables)
-        theirs = covering(region, self._routes.destination, their_tables)
-        shipments = planner.plan(region, dp_rank, ours, theirs)
-        size_bytes = sum(shipment.size_bytes for shipment in shipments)
+        ours = covering(region, self._mapping.source, self._request.tables)
+        theirs = covering(region, self._mapping.destination, their_tables)
+        batches = planner.plan(region, dp_rank, ours, theirs)
+        size_bytes = sum(batch.size_bytes for batch in batches)
         sending = pb.Sending(tables=tables_to_wire(ours), dp_rank=dp_rank, **region._asdict())
-        async with asyncio.timeout(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
+        async with asyncio.timeout(transfer_limit_s(size_bytes)), self._context.moving(size_bytes):
             await self._stream.write(pb.PrefillReply(sending=sending))
-            await self._links.send(shipments)
+            await self._links.send(batches)

@@ -1,7 +1,7 @@
-"""The decode end of a lane: one Prefill stream and the links that it owns.
+"""The decode end of a transfer session: one Prefill stream and the links that it owns.
 
 Nothing that the peer says is trusted. Data lands only in the request's own blocks, and any
-surprise ends this lane and nothing else.
+surprise ends this transfer session and nothing else.
 """
 
 import asyncio
@@ -16,11 +16,11 @@ from disagg_api.streams import PrefillCall, StreamEndedError, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Peer, Request, TransferResult
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, covering
-from disagg_worker.kv_cache.rank_mapping import routes_between
+from disagg_worker.kv_cache.rank_mapping import rank_mapping
 from disagg_worker.kv_transfer.context import (
     RESERVE_LIMIT_S,
     SILENCE_LIMIT_S,
-    Site,
+    TransferContext,
     layout_to_wire,
     peer_layout,
     tables_from_wire,
@@ -35,19 +35,24 @@ MAX_UNREAD_REPLIES = 64
 FULL_RETRY_S = 0.25
 
 
-class Lane:
+class KVTransferSession:
     """Fills one owner's pool. Its methods raise RequestError, after which it must be closed."""
 
     def __init__(
-        self, site: Site, peer: Peer, dp_rank: int, call: PrefillCall, background: Background
+        self,
+        context: TransferContext,
+        peer: Peer,
+        dp_rank: int,
+        call: PrefillCall,
+        background: Background,
     ) -> None:
         self.peer = peer
         self.dp_rank = dp_rank
         self.failure: RequestError | None = None
-        self._site = site
+        self._context = context
         self._call = call
-        self._links = Links(site)
-        self._routes = routes_between(site.layout, site.layout, dp_rank)
+        self._links = Links(context)
+        self._mapping = rank_mapping(context.layout, context.layout, dp_rank)
         self._replies: asyncio.Queue[pb.PrefillReply] = asyncio.Queue(MAX_UNREAD_REPLIES)
         self._deadline: asyncio.Timeout | None = None
         self._job_numbers = itertools.count()
@@ -55,13 +60,13 @@ class Lane:
         self.listening = background.start(self._listen())
 
     async def open(self, trial_bytes: int) -> None:
-        site = self._site
-        trial = hashlib.shake_128(site.incarnation.encode()).digest(trial_bytes)
-        hello = pb.OpenLane(
+        context = self._context
+        trial = hashlib.shake_128(context.incarnation.encode()).digest(trial_bytes)
+        hello = pb.OpenTransfer(
             incarnation=self.peer.incarnation,
-            fingerprint=site.fingerprint,
-            transport=site.transport,
-            layout=layout_to_wire(site.layout),
+            fingerprint=context.fingerprint,
+            transport=context.transport,
+            layout=layout_to_wire(context.layout),
             trial=trial,
             dp_rank=self.dp_rank,
         )
@@ -69,14 +74,14 @@ class Lane:
             await self._call.write(pb.PrefillCall(open=hello))
             opened = (await self._replies.get()).opened
             try:
-                source = peer_layout(site.layout, opened.layout)
-                self._routes = routes_between(source, site.layout, self.dp_rank)
+                source = peer_layout(context.layout, opened.layout)
+                self._mapping = rank_mapping(source, context.layout, self.dp_rank)
             except ValueError as error:
                 raise self._failed(str(error)) from None
-            pairs = self._routes.pairs
-            if len(opened.invitations) != len(pairs):
-                raise self._failed(f"it offered {len(opened.invitations)} of {len(pairs)} links")
-            echoes = await self._links.connect(pairs, opened.invitations, trial_bytes)
+            pairs = self._mapping.pairs
+            if len(opened.handshakes) != len(pairs):
+                raise self._failed(f"it offered {len(opened.handshakes)} of {len(pairs)} links")
+            echoes = await self._links.connect(pairs, opened.handshakes, trial_bytes)
         if echoes != {trial}:
             raise self._failed("the trial transfer arrived changed")
 
@@ -93,7 +98,7 @@ class Lane:
                 start=request.computed, tables=tables_to_wire(request.tables)
             )
             await self._call.write(pb.PrefillCall(destination=destination))
-        planner = CopyPlanner(self._routes, request.computed, request.handoff_tokens)
+        planner = CopyPlanner(self._mapping, request.computed, request.handoff_tokens)
         arrived, size_bytes = planner.nothing_yet, 0
         while True:
             async with self._within(SILENCE_LIMIT_S):
@@ -139,7 +144,7 @@ class Lane:
         return kind == "started"
 
     def _announced(self, sending: pb.Sending, planner: CopyPlanner, last: Region) -> Region:
-        source = self._routes.source
+        source = self._mapping.source
         region = Region(sending.start, sending.end, sending.first_layer, sending.end_layer)
         if not planner.follows(last, region):
             raise self._failed(f"it announced {region} after {last}")
@@ -152,11 +157,11 @@ class Lane:
     async def _receive(
         self, sending: pb.Sending, planner: CopyPlanner, region: Region, request: Request
     ) -> int:
-        ours = covering(region, self._site.layout, request.tables)
-        shipments = planner.plan(region, sending.dp_rank, tables_from_wire(sending.tables), ours)
-        size_bytes = sum(shipment.size_bytes for shipment in shipments)
-        async with self._within(transfer_limit_s(size_bytes)), self._site.moving(size_bytes):
-            await self._links.receive(shipments)
+        ours = covering(region, self._context.layout, request.tables)
+        batches = planner.plan(region, sending.dp_rank, tables_from_wire(sending.tables), ours)
+        size_bytes = sum(batch.size_bytes for batch in batches)
+        async with self._within(transfer_limit_s(size_bytes)), self._context.moving(size_bytes):
+            await self._links.receive(batches)
         return size_bytes
 
     async def _listen(self) -> None:

@@ -13,7 +13,7 @@ from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.distributed.errors import RankError
-from disagg_worker.kv_transfer.remote_agent import PortServer
+from disagg_worker.kv_transfer.remote_agent import AgentServer
 from disagg_worker.server.membership import Membership
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.probes import serve_probes
@@ -99,7 +99,7 @@ class FollowerProcess(RankProcess):
         membership = self._membership
         transport = await prepare_rank(self.pod)
         own = await load_rank(self.pod, self.rank, transport, membership.board, self._report)
-        membership.port = PortServer(own.port, membership.reply, self._background)
+        membership.port = AgentServer(own.port, membership.reply, self._background)
         # It brings in torch, which loading has done by now.
         from disagg_worker.executor.multi_rank import FollowerLoop
 

@@ -10,8 +10,8 @@ from disagg_api.errors import ConfigError
 from disagg_api.streams import FollowStream, StreamEndedError
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_worker.distributed.errors import RankError
-from disagg_worker.distributed.store import Board
-from disagg_worker.kv_transfer.remote_agent import RemotePort
+from disagg_worker.distributed.store import Store
+from disagg_worker.kv_transfer.remote_agent import RemoteAgent
 from disagg_worker.server.outbox import Outbox
 from disagg_worker.server.terms import difference
 
@@ -34,7 +34,7 @@ class Member:
         self._limit_s = limit_s
         self.outbox: Outbox[pb.LeaderFrame] = Outbox()
         silence = f"rank {rank} has not closed a KV link in {limit_s:g} s (stallTimeout)"
-        self.port = RemotePort(
+        self.port = RemoteAgent(
             lambda call: self.outbox.post(pb.LeaderFrame(call=call)),
             limit_s,
             lambda: fail(RankError(silence, stalled=True)),
@@ -65,7 +65,7 @@ class Group:
         def publish(key: str, value: bytes) -> None:
             loop.call_soon_threadsafe(self._spread, pb.Note(key=key, value=value))
 
-        self.board = Board(publish)
+        self.board = Store(publish)
         self.members = [Member(rank, limit_s, on_failure) for rank in range(1, ranks)]
         self._terms = terms
         self._on_failure = on_failure

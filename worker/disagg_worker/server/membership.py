@@ -9,8 +9,8 @@ from disagg_api import rpc
 from disagg_api.errors import ConfigError
 from disagg_api.streams import StreamEndedError, WrongTokenError
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.distributed.store import Board
-from disagg_worker.kv_transfer.remote_agent import PortServer
+from disagg_worker.distributed.store import Store
+from disagg_worker.kv_transfer.remote_agent import AgentServer
 from disagg_worker.server.outbox import Outbox
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.terms import terms_of
@@ -28,9 +28,9 @@ class Membership:
             note = pb.Note(key=key, value=value)
             loop.call_soon_threadsafe(self.post, pb.FollowerFrame(note=note))
 
-        self.board = Board(publish)
+        self.board = Store(publish)
         # The leader makes no call before it has heard that this rank is loaded.
-        self.port: PortServer | None = None
+        self.port: AgentServer | None = None
         self._address = pod.leader_address
         self._join = pb.Join(rank=rank, pid=os.getpid(), terms=terms_of(pod))
         self._dialer = dialer

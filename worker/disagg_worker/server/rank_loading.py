@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from disagg_api.errors import ConfigError
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.distributed.interface import Alone
-from disagg_worker.distributed.store import Board
+from disagg_worker.distributed.store import Store
 from disagg_worker.executor import startup
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.executor.startup import LoadedRunner
-from disagg_worker.kv_transfer.agent import HostMemory, LocalPort, PoolMemory
+from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
 from disagg_worker.server.pod import Pod
@@ -34,7 +34,7 @@ class LoadedRank:
     settings: RuntimeSettings
     runner: LoadedRunner
     thread: Executor
-    port: LocalPort
+    port: LocalAgent
     tier: Offloader | None
     # A worker's only rank has none.
     mesh: "Mesh | None"
@@ -51,7 +51,7 @@ async def prepare_rank(pod: Pod) -> Transport:
 
 
 async def load_rank(
-    pod: Pod, rank: int, transport: Transport, board: Board, progress: Callable[[str], None]
+    pod: Pod, rank: int, transport: Transport, board: Store, progress: Callable[[str], None]
 ) -> LoadedRank:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "model")
@@ -61,13 +61,13 @@ async def load_rank(
 
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
     runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
-    port = LocalPort(_memory_of(runner, transport), transport)
+    port = LocalAgent(_memory_of(runner, transport), transport)
     tier = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
     return LoadedRank(settings, runner, thread, port, tier, mesh)
 
 
 def _load(
-    pod: Pod, settings: RuntimeSettings, board: Board, progress: Callable[[str], None]
+    pod: Pod, settings: RuntimeSettings, board: Store, progress: Callable[[str], None]
 ) -> tuple[LoadedRunner, "Mesh | None"]:
     settings = replace(settings, revision=board.read(COMMIT_NOTE).decode() or settings.revision)
     if pod.all_ranks == 1:

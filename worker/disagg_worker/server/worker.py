@@ -16,10 +16,10 @@ from disagg_worker.core.request import Finish, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
 from disagg_worker.engine.pending_grammars import CompileGrammar
-from disagg_worker.kv_transfer.agent import Port
-from disagg_worker.kv_transfer.context import Site, Traced, untraced
+from disagg_worker.kv_transfer.agent import TransferAgent
+from disagg_worker.kv_transfer.context import Traced, TransferContext, untraced
 from disagg_worker.kv_transfer.receiver import Receiver
-from disagg_worker.kv_transfer.sender import refuse, serve_lane
+from disagg_worker.kv_transfer.sender import refuse, serve_session
 from disagg_worker.scheduler.scheduler import Scheduler
 from disagg_worker.server.cache_report import CacheReport
 from disagg_worker.server.session import Session
@@ -47,7 +47,7 @@ class LoadedModel:
     limits: SchedulerConfig
     layout: KvLayout
     # One for each rank.
-    ports: Sequence[Port]
+    ports: Sequence[TransferAgent]
     transport: str
     fingerprint: str
     device: str
@@ -72,7 +72,7 @@ class Worker:
         self.state = pb.WORKER_STATE_STARTING
         self.detail = "starting"
         # Both are set once the model is loaded.
-        self.site: Site | None = None
+        self.site: TransferContext | None = None
         self._receiver: Receiver | None = None
         self._facts = pb.WorkerInfo()
         self._dialer = dialer
@@ -100,7 +100,7 @@ class Worker:
             Scheduler(limits), model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
-        self.site = Site(
+        self.site = TransferContext(
             me.incarnation,
             fingerprint,
             model.layout,
@@ -214,7 +214,7 @@ class Worker:
             await refuse(stream, RequestError(Code.UNAVAILABLE, "the worker is still loading"))
             return
         try:
-            await serve_lane(self.site, stream, lambda: self._check_willing("prefill"))
+            await serve_session(self.site, stream, lambda: self._check_willing("prefill"))
         except Exception as error:
             self._on_crash(error)
 

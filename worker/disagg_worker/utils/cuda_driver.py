@@ -52,11 +52,11 @@ def free(address: int) -> None:
     _use("cuMemFree_v2", ctypes.c_uint64(address))
 
 
-def copy(swaps: Sequence[tuple[int, int, int]]) -> None:
+def copy(copies: Sequence[tuple[int, int, int]]) -> None:
     """Each move is a destination, a source and a size. It waits for them, and for no step."""
     stream = _copy_stream()
     try:
-        for destination, source, size_bytes in swaps:
+        for destination, source, size_bytes in copies:
             addresses = ctypes.c_uint64(destination), ctypes.c_uint64(source)
             _use("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(size_bytes), stream)
     finally:

@@ -13,7 +13,7 @@ from disagg_api.security.keys import api_keys
 from disagg_api.spec import RoleName, Spec
 from disagg_cli.trtllm.keys import GROUPS
 from disagg_cli.trtllm.serving import claims
-from disagg_cli.trtllm.serving.processes import Station
+from disagg_cli.trtllm.serving.processes import ServerProcesses
 from disagg_router.http.access import demanding
 from disagg_router.http.browsers import BrowserGuard
 
@@ -24,13 +24,13 @@ _HOP_BY_HOP = frozenset(("connection", "keep-alive", "transfer-encoding", "host"
 class Front:
     def __init__(
         self,
-        station: Station,
+        processes: ServerProcesses,
         specs: Mapping[RoleName, Spec],
         token: str,
         probes: aiohttp.ClientSession,
         relays: aiohttp.ClientSession,
     ) -> None:
-        self._station, self._specs, self._token = station, specs, token
+        self._processes, self._specs, self._token = processes, specs, token
         self._probes, self._relays = probes, relays
         spec = next(iter(specs.values()))
         self._model, self._keys = spec.served_name, api_keys(spec.security.api_keys)
@@ -67,18 +67,18 @@ class Front:
 
     async def _health(self, _: web.Request) -> web.Response:
         """Scripts wait for this before they start the orchestrator, so having no role is well."""
-        station = self._station
-        if station.post is None:
-            return web.json_response({"state": "standby", "role": station.role})
+        processes = self._processes
+        if processes.worker is None:
+            return web.json_response({"state": "standby", "role": processes.role})
         state, status = {"state": "starting"}, int(HTTPStatus.SERVICE_UNAVAILABLE)
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with self._probes.get(f"{station.post.worker.url}/readyz") as response:
+            async with self._probes.get(f"{processes.worker.process.url}/readyz") as response:
                 state, status = await response.json(), response.status
-        return web.json_response(state | {"role": station.post.role}, status=status)
+        return web.json_response(state | {"role": processes.worker.role}, status=status)
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        post = self._station.post
-        return await self._relay(request, post.worker.url) if post else web.Response(text="")
+        worker = self._processes.worker
+        return await self._relay(request, worker.process.url) if worker else web.Response(text="")
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {"id": self._model, "object": "model", "created": 0, "owned_by": "disagg"}
@@ -95,10 +95,10 @@ class Front:
         return web.Response(status=status, text=words, headers={claims.SIGNATURE: signature})
 
     def _grant(self, role: RoleName, request: web.Request) -> tuple[int, str]:
-        if self._station.stopping:
+        if self._processes.stopping:
             return HTTPStatus.SERVICE_UNAVAILABLE, "it is stopping"
-        if post := self._station.claim(role, _our_host(request)):
-            grant = claims.Grant(address=post.address, spec=self._specs[role].as_written())
+        if worker := self._processes.claim(role, _our_host(request)):
+            grant = claims.Grant(address=worker.address, spec=self._specs[role].as_written())
             return HTTPStatus.OK, grant.model_dump_json()
         return HTTPStatus.CONFLICT, (
             f"it is listed under {GROUPS[role]}, but --server_role or an earlier orchestrator "
@@ -106,12 +106,12 @@ class Front:
         )
 
     async def _ask_the_router(self, request: web.Request) -> web.StreamResponse:
-        if self._station.stopping:
+        if self._processes.stopping:
             return _error(Code.DRAINING, "this server is stopping")
-        if (post := self._station.for_a_client(_our_host(request))) is None:
+        if (worker := self._processes.for_a_client(_our_host(request))) is None:
             words = "this is a context server, which generates no tokens; ask the orchestrator"
             return _error(Code.INVALID_REQUEST, words)
-        if (url := await post.router_url()) is None:
+        if (url := await worker.router_url()) is None:
             return _error(Code.UNAVAILABLE, "this server is stopping, or taking another role")
         return await self._relay(request, url)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from disagg_api.spec import RoleName, Spec
-from disagg_cli.launcher.context import Nursery
+from disagg_cli.launcher.context import LaunchContext
 from disagg_cli.launcher.layout import Invocation, router_invocation, worker_invocation
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.options import LOOPBACK
@@ -15,27 +15,31 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Tools:
+class SpawnContext:
     """What starting a process takes."""
 
     specs: Mapping[RoleName, Spec]
-    nursery: Nursery
+    launch: LaunchContext
     ports: Ports
     tasks: asyncio.TaskGroup
     log_level: str
 
 
-class _Kept:
+class _Supervised:
     """A program that is restarted when it dies. If that cannot help, the task group fails."""
 
     def __init__(
-        self, invocation: Invocation, role: RoleName, tools: Tools, after: "Post | None"
+        self,
+        invocation: Invocation,
+        role: RoleName,
+        spawn: SpawnContext,
+        after: "RoleWorker | None",
     ) -> None:
         self.url = invocation.url
         self.ready, self.gone = asyncio.Event(), asyncio.Event()
-        self._child = tools.nursery.child(invocation, tools.specs[role])
+        self._child = spawn.launch.child(invocation, spawn.specs[role])
         self._name, self._after = invocation.name, after
-        self._task = tools.tasks.create_task(self._run())
+        self._task = spawn.tasks.create_task(self._run())
         self._task.add_done_callback(lambda _: self.gone.set())
 
     async def stop(self) -> None:
@@ -63,71 +67,75 @@ class _Kept:
         self.ready.set()
 
 
-class Post:
+class RoleWorker:
     """A worker, for as long as it has this role and host."""
 
-    def __init__(self, role: RoleName, host: str, tools: Tools, after: "Post | None") -> None:
-        self.role, self.host, self._tools = role, host, tools
+    def __init__(
+        self, role: RoleName, host: str, spawn: SpawnContext, after: "RoleWorker | None"
+    ) -> None:
+        self.role, self.host, self._spawn = role, host, spawn
         self.address, invocation = worker_invocation(
-            role, role, tools.specs[role], host, tools.ports, tools.log_level
+            role, role, spawn.specs[role], host, spawn.ports, spawn.log_level
         )
-        self.worker = _Kept(invocation, role, tools, after)
-        self._router: _Kept | None = None
+        self.process = _Supervised(invocation, role, spawn, after)
+        self._router: _Supervised | None = None
 
     async def router_url(self) -> str | None:
         """Starts a router for this worker alone. None if it is stopped before it can serve."""
-        tools = self._tools
+        spawn = self._spawn
         if self._router is None:
             invocation = router_invocation(
-                tools.specs["decode"],
+                spawn.specs["decode"],
                 LOOPBACK,
-                tools.ports.reserve(LOOPBACK),
+                spawn.ports.reserve(LOOPBACK),
                 [f"decode={self.address}"],
-                tools.log_level,
+                spawn.log_level,
             )
-            self._router = _Kept(replace(invocation, started_path="/health"), "decode", tools, None)
+            self._router = _Supervised(
+                replace(invocation, started_path="/health"), "decode", spawn, None
+            )
         await _either(self._router.ready, self._router.gone)
         return None if self._router.gone.is_set() else self._router.url
 
     async def stop(self) -> None:
         if self._router:
             await self._router.stop()
-        await self.worker.stop()
+        await self.process.stop()
 
 
-class Station:
+class ServerProcesses:
     """A role that a flag or an orchestrator gave is for life, so work always flows one way."""
 
-    def __init__(self, tools: Tools, role: RoleName | None) -> None:
-        self._tools = tools
+    def __init__(self, spawn: SpawnContext, role: RoleName | None) -> None:
+        self._spawn = spawn
         self.role = role
-        self.post: Post | None = None
+        self.worker: RoleWorker | None = None
         self.stopping = False
         self._claimed = False
 
-    def claim(self, role: RoleName, host: str) -> Post | None:
+    def claim(self, role: RoleName, host: str) -> RoleWorker | None:
         """None if it has the other role. Of several orchestrators, the first picks the host."""
         if self.role not in (None, role):
             return None
-        post = self.post
-        if post is None or not (self._claimed or (post.role, post.host) == (role, host)):
-            post = self._start(role, host)
+        worker = self.worker
+        if worker is None or not (self._claimed or (worker.role, worker.host) == (role, host)):
+            worker = self._start(role, host)
         self.role, self._claimed = role, True
-        return post
+        return worker
 
-    def for_a_client(self, host: str) -> Post | None:
+    def for_a_client(self, host: str) -> RoleWorker | None:
         """A decode worker, which can serve by itself. None if this is a context server."""
-        return None if self.role == "prefill" else self.post or self._start("decode", host)
+        return None if self.role == "prefill" else self.worker or self._start("decode", host)
 
     async def stop(self) -> None:
         self.stopping = True
-        if self.post:
-            await self.post.stop()
+        if self.worker:
+            await self.worker.stop()
 
-    def _start(self, role: RoleName, host: str) -> Post:
+    def _start(self, role: RoleName, host: str) -> RoleWorker:
         log.info("starting a %s worker on %s", role, host)
-        self.post = Post(role, host, self._tools, self.post)
-        return self.post
+        self.worker = RoleWorker(role, host, self._spawn, self.worker)
+        return self.worker
 
 
 async def _either(*events: asyncio.Event) -> None:

@@ -12,12 +12,12 @@ from aiohttp import web
 
 from disagg_api.rpc import join_address
 from disagg_api.spec import RoleName, Spec
-from disagg_cli.launcher.context import open_nursery
+from disagg_cli.launcher.context import open_launch_context
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.trtllm.serving.front import Front
-from disagg_cli.trtllm.serving.processes import Station, Tools
+from disagg_cli.trtllm.serving.processes import ServerProcesses, SpawnContext
 
-LAST_WORDS_S = 1.0
+SHUTDOWN_TIMEOUT_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -36,36 +36,38 @@ class Server:
     async def run(self, ports: Ports) -> None:
         """Returns after a drain. Raises CommandError on any other end. No child is left."""
         async with (
-            open_nursery(self.token, len("prefill")) as nursery,
+            open_launch_context(self.token, len("prefill")) as launch,
             asyncio.TaskGroup() as tasks,
         ):
-            await self._serve(Tools(self.pinned, nursery, ports, tasks, self.log_level))
+            await self._serve(SpawnContext(self.pinned, launch, ports, tasks, self.log_level))
 
-    async def _serve(self, tools: Tools) -> None:
-        signals, http = tools.nursery.signals, tools.nursery.http
-        station = Station(tools, self.role)
-        impatience = tools.tasks.create_task(signals.fail_on_second())
+    async def _serve(self, spawn: SpawnContext) -> None:
+        signals, http = spawn.launch.signals, spawn.launch.http
+        processes = ServerProcesses(spawn, self.role)
+        second_signal = spawn.tasks.create_task(signals.fail_on_second())
         if self.role and not ipaddress.ip_address(self.host).is_unspecified:
-            station.claim(self.role, self.host)
+            processes.claim(self.role, self.host)
         async with AsyncExitStack() as stack:
             relays = await stack.enter_async_context(_session_for_relays())
             app = web.Application()
-            app.add_routes(Front(station, self.specs, self.token, http, relays).routes())
+            app.add_routes(Front(processes, self.specs, self.token, http, relays).routes())
             runner = web.AppRunner(
                 app,
                 access_log=None,
                 auto_decompress=False,
                 handler_cancellation=True,
-                shutdown_timeout=LAST_WORDS_S,
+                shutdown_timeout=SHUTDOWN_TIMEOUT_S,
             )
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             await web.TCPSite(runner, self.host, self.port).start()
-            waits = "" if station.post else "; the model loads when an orchestrator or client asks"
+            waits = (
+                "" if processes.worker else "; the model loads when an orchestrator or client asks"
+            )
             log.info("listening on http://%s%s", join_address(self.host, self.port), waits)
             await signals.drain.wait()
-            await station.stop()
-        impatience.cancel()
+            await processes.stop()
+        second_signal.cancel()
 
 
 def _session_for_relays() -> aiohttp.ClientSession:

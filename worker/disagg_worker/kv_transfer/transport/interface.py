@@ -12,14 +12,14 @@ class DeviceBuffer:
     address: int
     nbytes: int
     # Keeps the memory allocated for as long as any slice of it is held.
-    dp_rank: object
+    owner: object
 
     def __len__(self) -> int:
         return self.nbytes
 
     def __getitem__(self, part: slice) -> "DeviceBuffer":
         kept = range(self.nbytes)[part]
-        return DeviceBuffer(self.address + kept.start, len(kept), self.dp_rank)
+        return DeviceBuffer(self.address + kept.start, len(kept), self.owner)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Link(Protocol):
         only UnsafeBuffersError, and may be called twice."""
 
 
-class Invitation(Protocol):
+class Handshake(Protocol):
     @property
     def text(self) -> bytes:
         """Travels over the authenticated control stream, and admits one peer once."""
@@ -90,9 +90,9 @@ class Transport(Protocol):
     @property
     def setups(self) -> Setups: ...
 
-    def invite(self) -> Invitation: ...
+    def new_handshake(self) -> Handshake: ...
 
-    async def connect(self, invitation: bytes) -> Link:
+    async def connect(self, handshake: bytes) -> Link:
         """Raises LinkError. It has no deadline of its own; cancelling it leaks nothing."""
 
     async def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""How two workers meet, on every transport: one TCP listener, and a secret for each invitation.
+"""How two workers meet, on every transport: one TCP listener, and a secret for each handshake.
 
 A transport supplies only the step that turns an admitted connection into a link. Nothing that a
 stranger sends gets as far as that step.
@@ -16,14 +16,14 @@ from typing import NamedTuple, Self
 
 from disagg_api.errors import ConfigError
 from disagg_worker.kv_transfer.transport.channel import Channel
-from disagg_worker.kv_transfer.transport.interface import Invitation, Link, LinkError, Setups
+from disagg_worker.kv_transfer.transport.interface import Handshake, Link, LinkError, Setups
 
 log = logging.getLogger(__name__)
 
 SECRET_BYTES = 16
 # Connections that have yet to show a secret. One more pushes out the oldest.
-MAX_STRANGERS = 256
-STRANGER_TIMEOUT_S = 10.0
+MAX_UNAUTHENTICATED = 256
+AUTH_TIMEOUT_S = 10.0
 _ACCEPT_RETRY_S = 0.1
 _ADMITTED = b"+"
 _TICKET = re.compile(rb"([a-z]{1,16}) ([0-9a-f.:]{1,45}) ([0-9]{1,5}) ([0-9a-f]{32})")
@@ -32,7 +32,7 @@ MakeLink = Callable[[Channel], Awaitable[Link]]
 
 
 class Ticket(NamedTuple):
-    """What an invitation's text says."""
+    """What a handshake's text says."""
 
     transport: str
     host: str
@@ -48,7 +48,7 @@ class Ticket(NamedTuple):
             transport, host, port, secret = (field.decode() for field in match.groups())
             if _is_ip_address(host) and 0 < int(port) < 1 << 16:
                 return cls(transport, host, int(port), bytes.fromhex(secret))
-        raise LinkError("the invitation is malformed")
+        raise LinkError("the handshake is malformed")
 
 
 async def listen(host: str) -> socket.socket:
@@ -76,21 +76,21 @@ class RendezvousTransport:
         self._listener = listener
         self._host, self._port = listener.getsockname()[:2]
         self._make_link = make_link
-        self._invitations: dict[bytes, _Invitation] = {}
-        self._strangers: dict[Channel, None] = {}  # oldest first
+        self._handshakes: dict[bytes, _Handshake] = {}
+        self._unauthenticated: dict[Channel, None] = {}  # oldest first
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self._resume_accepting()
 
-    def invite(self) -> Invitation:
+    def new_handshake(self) -> Handshake:
         ticket = Ticket(self.name, self._host, self._port, secrets.token_bytes(SECRET_BYTES))
-        invitation = _Invitation(ticket, self._invitations)
-        self._invitations[ticket.secret] = invitation
-        return invitation
+        handshake = _Handshake(ticket, self._handshakes)
+        self._handshakes[ticket.secret] = handshake
+        return handshake
 
-    async def connect(self, invitation: bytes) -> Link:
-        ticket = Ticket.decode(invitation)
+    async def connect(self, handshake: bytes) -> Link:
+        ticket = Ticket.decode(handshake)
         if ticket.transport != self.name:
             raise LinkError(f"the peer uses transport {ticket.transport}, and this one {self.name}")
         try:
@@ -113,10 +113,10 @@ class RendezvousTransport:
         self._closed = True
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
-        for stranger in self._strangers:
-            stranger.close()
-        for invitation in list(self._invitations.values()):
-            await invitation.withdraw()
+        for channel in self._unauthenticated:
+            channel.close()
+        for handshake in list(self._handshakes.values()):
+            await handshake.withdraw()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for link in list(self._links):
             await link.close()
@@ -142,41 +142,41 @@ class RendezvousTransport:
             loop.remove_reader(self._listener.fileno())
             loop.call_later(_ACCEPT_RETRY_S, self._resume_accepting)
             return
-        if len(self._strangers) >= MAX_STRANGERS:
-            self._turn_away(next(iter(self._strangers)))
-        self._strangers[channel] = None
+        if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+            self._reject(next(iter(self._unauthenticated)))
+        self._unauthenticated[channel] = None
         task = loop.create_task(self._admit(channel))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def _admit(self, channel: Channel) -> None:
         try:
-            async with asyncio.timeout(STRANGER_TIMEOUT_S):
-                invitation = self._invitations.get(await channel.read(SECRET_BYTES))
+            async with asyncio.timeout(AUTH_TIMEOUT_S):
+                handshake = self._handshakes.get(await channel.read(SECRET_BYTES))
         except (LinkError, TimeoutError):
-            invitation = None
-        if invitation is None or invitation.used:
-            self._turn_away(channel)
+            handshake = None
+        if handshake is None or handshake.used:
+            self._reject(channel)
             return
-        del self._strangers[channel]
-        await invitation.admit(channel, self._open_link)
+        del self._unauthenticated[channel]
+        await handshake.admit(channel, self._open_link)
 
-    def _turn_away(self, stranger: Channel) -> None:
-        self._strangers.pop(stranger, None)
-        stranger.close()
+    def _reject(self, channel: Channel) -> None:
+        self._unauthenticated.pop(channel, None)
+        channel.close()
 
 
-class _Invitation:
-    def __init__(self, ticket: Ticket, outstanding: dict[bytes, "_Invitation"]) -> None:
+class _Handshake:
+    def __init__(self, ticket: Ticket, outstanding: dict[bytes, "_Handshake"]) -> None:
         self.text = ticket.encode()
         self.used = False
         self._secret = ticket.secret
         self._outstanding = outstanding
         self._settled = asyncio.Event()
-        # Until `accepted` hands them out, these two are the invitation's to close.
+        # Until `accepted` hands them out, these two are the handshake's to close.
         self._channel: Channel | None = None
         self._link: Link | None = None
-        self._failure = "the invitation was withdrawn or already accepted"
+        self._failure = "the handshake was withdrawn or already accepted"
 
     async def admit(self, channel: Channel, make_link: MakeLink) -> None:
         self.used = True
@@ -215,7 +215,7 @@ async def _present(channel: Channel, secret: bytes) -> None:
     except LinkError:
         admitted = False
     if not admitted:
-        raise LinkError("the peer refused the invitation: it is used, withdrawn or another's")
+        raise LinkError("the peer refused the handshake: it is used, withdrawn or another's")
 
 
 def _is_ip_address(host: str) -> bool:

@@ -1,12 +1,12 @@
-"""A port that is driven by messages, over the real tcp transport."""
+"""An agent that is driven by messages, over the real tcp transport."""
 
 import asyncio
 
 import numpy as np
 import pytest
 
-from disagg_worker.kv_transfer.agent import HostMemory, LocalPort
-from disagg_worker.kv_transfer.remote_agent import PortServer, RemotePort
+from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent
+from disagg_worker.kv_transfer.remote_agent import AgentServer, RemoteAgent
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
 from disagg_worker.utils.tasks import Background
@@ -19,12 +19,12 @@ class Follower:
         self.pool, self.crashes = pool, []
         self.hears, self.given_up = True, asyncio.Event()
         soon = asyncio.get_running_loop().call_soon
-        self.port = RemotePort(
+        self.agent = RemoteAgent(
             lambda call: self.hears and soon(self.server.take, call), 0.05, self.given_up.set
         )
-        self.server = PortServer(
-            LocalPort(HostMemory(memoryview(pool)), transport),
-            lambda reply: soon(self.port.answered, reply),
+        self.server = AgentServer(
+            LocalAgent(HostMemory(memoryview(pool)), transport),
+            lambda reply: soon(self.agent.answered, reply),
             Background(self.crashes.append),
         )
 
@@ -39,9 +39,9 @@ async def followers():
 
 
 async def links_between(sender, receiver):
-    invitation = await sender.port.invite()
-    links = await asyncio.gather(invitation.accepted(), receiver.port.connect(invitation.text))
-    await invitation.withdraw()
+    handshake = await sender.agent.new_handshake()
+    links = await asyncio.gather(handshake.accepted(), receiver.agent.connect(handshake.text))
+    await handshake.withdraw()
     return links
 
 
@@ -77,10 +77,10 @@ async def test_nothing_lands_once_a_cancelled_receive_is_closed(followers):
 @pytest.mark.parametrize("turns", range(12))
 async def test_a_connection_that_is_cancelled_at_any_moment_leaves_no_link(followers, turns):
     sender, receiver = followers
-    invitation = await sender.port.invite()
+    handshake = await sender.agent.new_handshake()
     calls = [
         asyncio.create_task(call)
-        for call in (invitation.accepted(), receiver.port.connect(invitation.text))
+        for call in (handshake.accepted(), receiver.agent.connect(handshake.text))
     ]
     for _ in range(turns):
         await asyncio.sleep(0)
@@ -89,10 +89,10 @@ async def test_a_connection_that_is_cancelled_at_any_moment_leaves_no_link(follo
     for link in await asyncio.gather(*calls, return_exceptions=True):
         if not isinstance(link, BaseException):
             await link.close()
-    await invitation.withdraw()
-    while sender.port._replies or receiver.port._replies:
+    await handshake.withdraw()
+    while sender.agent._replies or receiver.agent._replies:
         await asyncio.sleep(0)
-    assert not any(each.server._links or each.server._invitations for each in followers)
+    assert not any(each.server._links or each.server._handshakes for each in followers)
 
 
 async def test_a_close_that_is_not_confirmed_never_frees_the_blocks(followers):
@@ -102,8 +102,8 @@ async def test_a_close_that_is_not_confirmed_never_frees_the_blocks(followers):
     closing = asyncio.create_task(into.close())
     await receiver.given_up.wait()
     assert not closing.done()
-    receiver.port.lose("gone")
+    receiver.agent.lose("gone")
     with pytest.raises(UnsafeBuffersError):
         await closing
     with pytest.raises(LinkError, match="gone"):
-        await receiver.port.invite()
+        await receiver.agent.new_handshake()
