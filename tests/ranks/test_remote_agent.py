@@ -39,10 +39,10 @@ async def followers():
 
 
 async def links_between(sender, receiver):
-    handshake = await sender.agent.new_handshake()
-    links = await asyncio.gather(handshake.accepted(), receiver.agent.connect(handshake.text))
-    await handshake.withdraw()
-    return links
+    out, into = sender.agent.new_link(), receiver.agent.new_link()
+    handshake = await out.offer()
+    await asyncio.gather(out.accept(), into.connect(handshake))
+    return out, into
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -77,22 +77,18 @@ async def test_nothing_lands_once_a_cancelled_receive_is_closed(followers):
 @pytest.mark.parametrize("turns", range(12))
 async def test_a_connection_that_is_cancelled_at_any_moment_leaves_no_link(followers, turns):
     sender, receiver = followers
-    handshake = await sender.agent.new_handshake()
-    calls = [
-        asyncio.create_task(call)
-        for call in (handshake.accepted(), receiver.agent.connect(handshake.text))
-    ]
+    out, into = sender.agent.new_link(), receiver.agent.new_link()
+    handshake = await out.offer()
+    calls = [asyncio.create_task(call) for call in (out.accept(), into.connect(handshake))]
     for _ in range(turns):
         await asyncio.sleep(0)
     for call in calls:
         call.cancel()
-    for link in await asyncio.gather(*calls, return_exceptions=True):
-        if not isinstance(link, BaseException):
-            await link.close()
-    await handshake.withdraw()
+    await asyncio.gather(*calls, return_exceptions=True)
+    await asyncio.gather(out.close(), into.close())
     while sender.agent._replies or receiver.agent._replies:
         await asyncio.sleep(0)
-    assert not any(each.server._links or each.server._handshakes for each in followers)
+    assert not any(each.server._links for each in followers)
 
 
 async def test_a_close_that_is_not_confirmed_never_frees_the_blocks(followers):
@@ -106,4 +102,4 @@ async def test_a_close_that_is_not_confirmed_never_frees_the_blocks(followers):
     with pytest.raises(UnsafeBuffersError):
         await closing
     with pytest.raises(LinkError, match="gone"):
-        await receiver.agent.new_handshake()
+        await receiver.agent.new_link().offer()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from disagg_api import blocks
-from disagg_router.dispatch import allocation, fair_queue, retries
+from disagg_router.dispatch import fair_queue, placement, retries
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
@@ -324,7 +324,7 @@ def replay_repeats_a_token(remainder, self):
     return submit
 
 
-@plant(allocation, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
+@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 

@@ -1,4 +1,7 @@
-"""Each rank's end of a hand-off, as its leader drives it. Data never passes through the leader."""
+"""A rank's transfer agent, which moves byte spans of that rank's KV pool over transport links.
+
+The leader drives every rank's agent, but KV goes from rank to rank and never through the leader.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -8,8 +11,37 @@ from numpy.typing import NDArray
 
 from disagg_worker.kv_transfer.transport.interface import Handshake, Link, Transport
 
-# Rows of [offset, size], in bytes.
+# Rows of [offset, size] in the pool, in bytes.
 Spans: TypeAlias = NDArray[np.int64]
+
+
+class AgentLink(Protocol):
+    """A transport `Link` that is addressed by pool spans, under the same rules.
+
+    The sender opens it with `offer` and `accept`, and the receiver with `connect`. It must be
+    closed even if that fails. After a failed or cancelled call, the spans may be reused only once
+    `close` has returned.
+    """
+
+    async def offer(self) -> bytes: ...
+
+    async def accept(self) -> None: ...
+
+    async def connect(self, handshake: bytes) -> None: ...
+
+    async def send(self, spans: Spans, *, packed: bool) -> None: ...
+
+    async def receive(self, spans: Spans, *, packed: bool) -> None: ...
+
+    async def send_trial(self, data: bytes) -> None: ...
+
+    async def receive_trial(self, size_bytes: int) -> bytes: ...
+
+    async def close(self) -> None: ...
+
+
+class TransferAgent(Protocol):
+    def new_link(self) -> AgentLink: ...
 
 
 class PoolMemory(Protocol):
@@ -56,87 +88,56 @@ class HostMemory:
         return [self._pool[offset : offset + size] for offset, size in spans.tolist()]
 
 
-class AgentLink(Protocol):
-    """A `Link` that moves places in one rank's pool, under the same rules: it raises LinkError,
-    one call runs at a time, and after a failed or cancelled call the places are safe only once
-    `close` has returned."""
-
-    async def send(self, spans: Spans, *, packed: bool) -> None: ...
-
-    async def receive(self, spans: Spans, *, packed: bool) -> None: ...
-
-    async def send_trial(self, data: bytes) -> None: ...
-
-    async def receive_trial(self, size_bytes: int) -> bytes: ...
-
-    async def close(self) -> None: ...
-
-
-class PoolHandshake(Protocol):
-    """As `Handshake`."""
-
-    @property
-    def text(self) -> bytes: ...
-
-    async def accepted(self) -> AgentLink: ...
-
-    async def withdraw(self) -> None: ...
-
-
-class TransferAgent(Protocol):
-    """Cancelling either call leaks nothing."""
-
-    async def new_handshake(self) -> PoolHandshake: ...
-
-    async def connect(self, handshake: bytes) -> AgentLink: ...
-
-
 @dataclass(frozen=True, slots=True)
 class LocalAgent:
-    """That of the rank in this process."""
+    """The agent of the rank in this process."""
 
     memory: PoolMemory
     transport: Transport
 
-    async def new_handshake(self) -> PoolHandshake:
-        return _LocalHandshake(self.memory, self.transport.new_handshake())
-
-    async def connect(self, handshake: bytes) -> AgentLink:
-        return _LocalLink(self.memory, await self.transport.connect(handshake))
+    def new_link(self) -> AgentLink:
+        return _LocalLink(self.memory, self.transport)
 
 
-@dataclass(frozen=True, slots=True)
-class _LocalHandshake:
-    memory: PoolMemory
-    handshake: Handshake
-
-    @property
-    def text(self) -> bytes:
-        return self.handshake.text
-
-    async def accepted(self) -> AgentLink:
-        return _LocalLink(self.memory, await self.handshake.accepted())
-
-    async def withdraw(self) -> None:
-        await self.handshake.withdraw()
-
-
-@dataclass(frozen=True, slots=True)
 class _LocalLink:
-    memory: PoolMemory
-    link: Link
+    _link: Link
+
+    def __init__(self, memory: PoolMemory, transport: Transport) -> None:
+        self._memory = memory
+        self._transport = transport
+        self._handshake: Handshake | None = None
+        self._is_open = False
+
+    async def offer(self) -> bytes:
+        self._handshake = self._transport.new_handshake()
+        return self._handshake.text
+
+    async def accept(self) -> None:
+        assert self._handshake is not None
+        self._link, self._is_open = await self._handshake.accepted(), True
+        await self._withdraw()
+
+    async def connect(self, handshake: bytes) -> None:
+        self._link, self._is_open = await self._transport.connect(handshake), True
 
     async def send(self, spans: Spans, *, packed: bool) -> None:
-        await self.memory.send(self.link, spans, packed=packed)
+        await self._memory.send(self._link, spans, packed=packed)
 
     async def receive(self, spans: Spans, *, packed: bool) -> None:
-        await self.memory.receive(self.link, spans, packed=packed)
+        await self._memory.receive(self._link, spans, packed=packed)
 
     async def send_trial(self, data: bytes) -> None:
-        await self.memory.send_trial(self.link, data)
+        await self._memory.send_trial(self._link, data)
 
     async def receive_trial(self, size_bytes: int) -> bytes:
-        return await self.memory.receive_trial(self.link, size_bytes)
+        return await self._memory.receive_trial(self._link, size_bytes)
 
     async def close(self) -> None:
-        await self.link.close()
+        await self._withdraw()
+        if self._is_open:
+            await self._link.close()
+
+    async def _withdraw(self) -> None:
+        if self._handshake is not None:
+            await self._handshake.withdraw()
+            self._handshake = None

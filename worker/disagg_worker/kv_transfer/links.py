@@ -6,7 +6,7 @@ import numpy as np
 
 from disagg_worker.kv_cache.copy_plan import DESTINATION, GROUP, SIZE, SOURCE, Copies, TransferBatch
 from disagg_worker.kv_cache.rank_mapping import RankPair
-from disagg_worker.kv_transfer.agent import AgentLink, PoolHandshake, Spans
+from disagg_worker.kv_transfer.agent import AgentLink, Spans
 from disagg_worker.kv_transfer.context import TransferContext
 from disagg_worker.utils.tasks import all_of, uninterrupted
 
@@ -25,35 +25,29 @@ class Links:
         trial: bytes,
     ) -> None:
         """`announce` takes the handshakes to the peer. Then `trial` goes over each link."""
-        handshakes: dict[RankPair, PoolHandshake] = {}
+        agents, handshakes = self._context.agents, {}
+        self._links = {pair: agents[pair.source].new_link() for pair in pairs}
 
-        async def invite(pair: RankPair) -> None:
-            handshakes[pair] = await self._context.agents[pair.source].new_handshake()
+        async def offer(pair: RankPair) -> None:
+            handshakes[pair] = await self._links[pair].offer()
 
-        async def accept(pair: RankPair) -> None:
-            self._links[pair] = await handshakes[pair].accepted()
-
-        try:
-            await all_of(map(invite, pairs))
-            await announce([handshakes[pair].text for pair in pairs])
-            await all_of(map(accept, pairs))
-        finally:
-            await _finish([handshake.withdraw for handshake in handshakes.values()])
+        await all_of(map(offer, pairs))
+        await announce([handshakes[pair] for pair in pairs])
+        await all_of(link.accept() for link in self._links.values())
         await all_of(link.send_trial(trial) for link in self._links.values())
 
     async def connect(
         self, pairs: Sequence[RankPair], handshakes: Sequence[bytes], trial_bytes: int
     ) -> set[bytes]:
         """Gives what the links' trials brought."""
-        echoes = set()
+        agents, echoes = self._context.agents, set()
+        self._links = {pair: agents[pair.destination].new_link() for pair in pairs}
 
-        async def connect(pair: RankPair, handshake: bytes) -> None:
-            link = self._links[pair] = await self._context.agents[pair.destination].connect(
-                handshake
-            )
+        async def connect(link: AgentLink, handshake: bytes) -> None:
+            await link.connect(handshake)
             echoes.add(await link.receive_trial(trial_bytes))
 
-        await all_of(map(connect, pairs, handshakes))
+        await all_of(map(connect, self._links.values(), handshakes))
         return echoes
 
     async def send(self, batches: Sequence[TransferBatch]) -> None:
@@ -71,14 +65,10 @@ class Links:
         await all_of(map(receive, batches))
 
     async def close(self) -> None:
-        await _finish([link.close for link in self._links.values()])
+        if self._links:
+            await uninterrupted(all_of(link.close() for link in self._links.values()))
 
     def _spans(self, copies: Copies, side: int, rank: int) -> Spans:
         spans: Spans = copies[:, [side, SIZE]]
         spans[:, 0] += np.take(self._context.group_offsets(rank), copies[:, GROUP])
         return spans
-
-
-async def _finish(cleanups: Sequence[Callable[[], Awaitable[None]]]) -> None:
-    if cleanups:
-        await uninterrupted(all_of(cleanup() for cleanup in cleanups))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from disagg_api.errors import RequestError
 from disagg_api.sizes import ceil_div
@@ -32,6 +33,12 @@ class _Pairing:
     idle_sessions: list[KVTransferSession] = field(default_factory=list)
 
 
+class _Fetch(NamedTuple):
+    task: asyncio.Task[None]
+    # Set once the scheduler has allocated the prompt's blocks.
+    reserved: asyncio.Event
+
+
 class Receiver:
     def __init__(
         self,
@@ -45,6 +52,7 @@ class Receiver:
         self._background = background
         self._on_change = on_change
         self._pairings: dict[Peer, _Pairing] = {}
+        self._fetches: dict[Request, _Fetch] = {}
 
     def trial_results(self) -> dict[str, str]:
         """For each peer's incarnation, why its latest trial failed; empty if it worked."""
@@ -72,30 +80,24 @@ class Receiver:
         for dp_rank in range(self._context.layout.topology.dp_size):
             await self._release(await self._open(peer, dp_rank, PAIRING_TRIAL_BYTES))
 
-    def follower_of(self, request: Request) -> Callable[[], None]:
-        """Call the result when the request changes. It starts and ends the hand-offs."""
-        task: asyncio.Task[None] | None = None
-        reserved = asyncio.Event()
+    def on_request_changed(self, request: Request) -> None:
+        """Starts, resumes or cancels the request's transfer, as its new state demands."""
+        fetch = self._fetches.get(request)
+        if fetch is None:
+            if request.state is State.REQUESTED:
+                reserved = asyncio.Event()
+                task = self._background.start(self._fetch(request, reserved))
+                self._fetches[request] = _Fetch(task, reserved)
+                # Not a `finally`: a task that is cancelled before it starts runs no code.
+                task.add_done_callback(lambda _: self._on_fetch_done(request))
+        elif request.state is State.RECEIVING:
+            fetch.reserved.set()
+        elif request.state in _GIVEN_UP and not fetch.task.cancelling():
+            fetch.task.cancel()
 
-        def over(_: object) -> None:
-            nonlocal task
-            task = None
-            reserved.clear()
-            self._context.engine.transfer_over(request)
-
-        def follow() -> None:
-            nonlocal task
-            if task is None:
-                if request.state is State.REQUESTED:
-                    task = self._background.start(self._fetch(request, reserved))
-                    # Not a `finally`: a task that is cancelled before it starts runs no code.
-                    task.add_done_callback(over)
-            elif request.state is State.RECEIVING:
-                reserved.set()
-            elif request.state in _GIVEN_UP and not task.cancelling():
-                task.cancel()
-
-        return follow
+    def _on_fetch_done(self, request: Request) -> None:
+        del self._fetches[request]
+        self._context.engine.transfer_over(request)
 
     async def _fetch(self, request: Request, reserved: asyncio.Event) -> None:
         async def reserve() -> None:

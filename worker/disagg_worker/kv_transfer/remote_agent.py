@@ -1,4 +1,7 @@
-"""A follower's `TransferAgent` as its leader drives it. `port_server.py` is the other end."""
+"""The RPC by which the leader drives a follower's agent: `RemoteAgent` calls `AgentServer`.
+
+A link's handle is the number of the call that created it.
+"""
 
 import asyncio
 import itertools
@@ -7,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.kv_transfer.agent import AgentLink, PoolHandshake, Spans, TransferAgent
+from disagg_worker.kv_transfer.agent import AgentLink, Spans, TransferAgent
 from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
 from disagg_worker.utils.tasks import Background
 
@@ -26,128 +29,93 @@ class RemoteAgent:
         self._replies: dict[int, asyncio.Future[pb.PortReply]] = {}
         self._lost: str | None = None
 
-    async def new_handshake(self) -> PoolHandshake:
-        return _Handshake(*await self.open(pb.PortCall(invite=pb.Nothing())))
-
-    async def connect(self, handshake: bytes) -> AgentLink:
-        handle, _ = await self.open(pb.PortCall(connect=handshake))
-        return _Link(handle)
+    def new_link(self) -> AgentLink:
+        return _RemoteLink(self)
 
     def answered(self, reply: pb.PortReply) -> None:
         if waiting := self._replies.pop(reply.number, None):
             waiting.set_result(reply)
 
     def lose(self, reason: str) -> None:
-        """Fails every call, now and from now on."""
+        """Fails every pending and future call."""
         self._lost = reason
         for number in list(self._replies):
             self.answered(pb.PortReply(number=number, link_error=reason))
 
-    async def open(self, call: pb.PortCall) -> tuple["_Handle", bytes]:
-        reply = self.start(call)
-        handle = _Handle(self, call.number)
-        try:
-            return handle, await _result(reply)
-        except BaseException:
-            handle.release_soon()
-            raise
-
     def start(self, call: pb.PortCall) -> asyncio.Future[pb.PortReply]:
         call.number = next(self._numbers)
-        reply = self._replies[call.number] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        reply = self._replies[call.number] = loop.create_future()
+        if call.HasField("release"):
+            deadline = loop.call_later(self._limit_s, self._on_silence)
+            reply.add_done_callback(lambda _: deadline.cancel())
         if self._lost is None:
             self._post(call)
         else:
             self.lose(self._lost)
         return reply
 
-    def insist_on(self, reply: asyncio.Future[pb.PortReply]) -> None:
-        deadline = asyncio.get_running_loop().call_later(self._limit_s, self._on_silence)
-        reply.add_done_callback(lambda _: deadline.cancel())
 
+class _RemoteLink:
+    """Cancelling a call leaves the follower working on it, until the link is closed."""
 
-class _Handle:
-    def __init__(self, port: RemoteAgent, number: int) -> None:
-        self.port = port
-        self.number = number
+    def __init__(self, agent: RemoteAgent) -> None:
+        self._agent = agent
+        self._handle = 0
+        self._is_open = False
         self._released: asyncio.Future[pb.PortReply] | None = None
 
-    async def call(self, call: pb.PortCall) -> bytes:
-        """Cancelling it leaves the follower at work, until the handle is released."""
-        call.handle = self.number
-        return await _result(self.port.start(call))
+    async def offer(self) -> bytes:
+        return await self._call(pb.PortCall(invite=pb.Nothing()))
 
-    def release_soon(self) -> asyncio.Future[pb.PortReply]:
-        if self._released is None:
-            self._released = self.port.start(pb.PortCall(handle=self.number, release=pb.Nothing()))
-            self.port.insist_on(self._released)
-        return self._released
+    async def accept(self) -> None:
+        await self._call(pb.PortCall(accept=pb.Nothing()))
+        self._is_open = True
 
-    async def release(self) -> None:
-        try:
-            await _result(self.release_soon())
-        except LinkError as error:
-            raise UnsafeBuffersError(str(error)) from None
-
-
-class _Handshake:
-    def __init__(self, handle: _Handle, text: bytes) -> None:
-        self.text = text
-        self._handle = handle
-
-    async def accepted(self) -> AgentLink:
-        call = pb.PortCall(handle=self._handle.number, accept=pb.Nothing())
-        handle, _ = await self._handle.port.open(call)
-        return _Link(handle)
-
-    async def withdraw(self) -> None:
-        # It has touched no block, so nothing depends on when it goes.
-        self._handle.release_soon()
-
-
-class _Link:
-    def __init__(self, handle: _Handle) -> None:
-        self._handle = handle
+    async def connect(self, handshake: bytes) -> None:
+        await self._call(pb.PortCall(connect=handshake))
+        self._is_open = True
 
     async def send(self, spans: Spans, *, packed: bool) -> None:
-        await self._handle.call(pb.PortCall(send=_to_wire(spans, packed)))
+        await self._call(pb.PortCall(send=_to_wire(spans, packed)))
 
     async def receive(self, spans: Spans, *, packed: bool) -> None:
-        await self._handle.call(pb.PortCall(receive=_to_wire(spans, packed)))
+        await self._call(pb.PortCall(receive=_to_wire(spans, packed)))
 
     async def send_trial(self, data: bytes) -> None:
-        await self._handle.call(pb.PortCall(send_trial=data))
+        await self._call(pb.PortCall(send_trial=data))
 
     async def receive_trial(self, size_bytes: int) -> bytes:
-        return await self._handle.call(pb.PortCall(receive_trial=size_bytes))
+        return await self._call(pb.PortCall(receive_trial=size_bytes))
 
     async def close(self) -> None:
-        await self._handle.release()
+        if self._released is None:
+            release = pb.PortCall(handle=self._handle, release=pb.Nothing())
+            self._released = self._agent.start(release)
+        # A link that never opened has touched no block, so nothing waits for its release.
+        if self._is_open and (reply := await asyncio.shield(self._released)).HasField("link_error"):
+            raise UnsafeBuffersError(reply.link_error)
 
-
-async def _result(reply: asyncio.Future[pb.PortReply]) -> bytes:
-    answer = await asyncio.shield(reply)
-    if answer.HasField("link_error"):
-        raise LinkError(answer.link_error)
-    return answer.data
-
-
-def _to_wire(spans: Spans, packed: bool) -> pb.Spans:
-    offsets, sizes = spans.T.tolist()
-    return pb.Spans(offsets=offsets, sizes=sizes, packed=packed)
+    async def _call(self, call: pb.PortCall) -> bytes:
+        call.handle = self._handle
+        pending = self._agent.start(call)
+        self._handle = self._handle or call.number
+        reply = await asyncio.shield(pending)
+        if reply.HasField("link_error"):
+            raise LinkError(reply.link_error)
+        return reply.data
 
 
 class AgentServer:
     def __init__(
-        self, port: TransferAgent, post: Callable[[pb.PortReply], None], background: Background
+        self, agent: TransferAgent, post: Callable[[pb.PortReply], None], background: Background
     ) -> None:
-        self._port = port
+        self._agent = agent
         self._post = post
         self._background = background
-        self._handshakes: dict[int, PoolHandshake] = {}
         self._links: dict[int, AgentLink] = {}
-        # Each call under way, with the handles that it makes or uses.
-        self._running: dict[asyncio.Task[pb.PortReply], tuple[int, int]] = {}
+        # Each call in progress, with its link's handle.
+        self._running: dict[asyncio.Task[pb.PortReply], int] = {}
 
     def take(self, call: pb.PortCall) -> None:
         def answer(task: asyncio.Task[pb.PortReply]) -> None:
@@ -160,54 +128,53 @@ class AgentServer:
         task = self._background.start(self._reply_to(call))
         task.add_done_callback(answer)
         if not call.HasField("release"):
-            self._running[task] = (call.number, call.handle)
+            self._running[task] = call.handle or call.number
 
     async def _reply_to(self, call: pb.PortCall) -> pb.PortReply:
         try:
-            return pb.PortReply(number=call.number, data=await self._carry_out(call))
+            return pb.PortReply(number=call.number, data=await self._execute(call))
         except LinkError as error:
             return pb.PortReply(number=call.number, link_error=str(error))
 
-    async def _carry_out(self, call: pb.PortCall) -> bytes:
-        match call.WhichOneof("call"):
+    async def _execute(self, call: pb.PortCall) -> bytes:
+        kind = call.WhichOneof("call")
+        if kind in ("invite", "connect"):
+            self._links[call.number] = self._agent.new_link()
+        if kind == "release":
+            await self._release(call.handle)
+            return b""
+        if (link := self._links.get(call.handle or call.number)) is None:
+            raise LinkError(_RELEASED)
+        match kind:
             case "invite":
-                handshake = self._handshakes[call.number] = await self._port.new_handshake()
-                return handshake.text
-            case "accept" if call.handle in self._handshakes:
-                self._links[call.number] = await self._handshakes[call.handle].accepted()
+                return await link.offer()
+            case "accept":
+                await link.accept()
             case "connect":
-                self._links[call.number] = await self._port.connect(call.connect)
-            case "release":
-                await self._release(call.handle)
-            case _ if call.handle in self._links:
-                return await _use(self._links[call.handle], call)
+                await link.connect(call.connect)
+            case "send":
+                await link.send(_from_wire(call.send), packed=call.send.packed)
+            case "receive":
+                await link.receive(_from_wire(call.receive), packed=call.receive.packed)
+            case "send_trial":
+                await link.send_trial(call.send_trial)
             case _:
-                raise LinkError(_RELEASED)
+                return await link.receive_trial(call.receive_trial)
         return b""
 
     async def _release(self, handle: int) -> None:
-        if users := [task for task, handles in self._running.items() if handle in handles]:
+        if users := [task for task, used in self._running.items() if used == handle]:
             for task in users:
                 task.cancel()
             await asyncio.wait(users)
-        if handshake := self._handshakes.pop(handle, None):
-            await handshake.withdraw()
         if link := self._links.pop(handle, None):
             await link.close()
 
 
-async def _use(link: AgentLink, call: pb.PortCall) -> bytes:
-    match call.WhichOneof("call"):
-        case "send":
-            await link.send(_spans(call.send), packed=call.send.packed)
-        case "receive":
-            await link.receive(_spans(call.receive), packed=call.receive.packed)
-        case "send_trial":
-            await link.send_trial(call.send_trial)
-        case _:
-            return await link.receive_trial(call.receive_trial)
-    return b""
+def _to_wire(spans: Spans, packed: bool) -> pb.Spans:
+    offsets, sizes = spans.T.tolist()
+    return pb.Spans(offsets=offsets, sizes=sizes, packed=packed)
 
 
-def _spans(spans: pb.Spans) -> Spans:
+def _from_wire(spans: pb.Spans) -> Spans:
     return np.array([spans.offsets[:], spans.sizes[:]], np.int64).T

@@ -233,11 +233,11 @@ class Worker:
         self._check_willing("decode")
         assert self.site is not None
         assert self._receiver is not None
-        follow_hand_off = self._receiver.follower_of(request)
+        receiver = self._receiver
 
         def follow(_: Request) -> None:
             if request.in_transfer:
-                follow_hand_off()
+                receiver.on_request_changed(request)
             watcher(request)
 
         self.site.engine.submit(request, self._traced(request, follow))
