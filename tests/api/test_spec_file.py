@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file import Manifest, load_manifest, parse_spec
-from disagg_api.spec_file.documents import MAX_FILE_BYTES
+from disagg_api.text_files import MAX_FILE_BYTES
 from tests.support.properties import seeded
 
 HEAD = """\
@@ -65,6 +65,7 @@ SAVED_FORMS = {
     "UTF-8 mark": FILE.encode("utf-8-sig"),
     "UTF-16": FILE.encode("utf-16"),
     "UTF-16 big-endian": f"\ufeff{FILE}".encode("utf-16-be"),
+    "UTF-16 without a mark": FILE.encode("utf-16-le"),
     "UTF-32": FILE.encode("utf-32"),
     "CRLF": FILE.replace("\n", "\r\n"),
     "CR": FILE.replace("\n", "\r"),

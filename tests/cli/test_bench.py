@@ -68,7 +68,8 @@ def test_words_are_one_token_each_and_only_the_prefixes_are_shared():
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r")]
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r"), ("utf-16-le", "\r\n")],
 )
 def test_a_trace_is_replayed_in_order_with_its_shared_blocks(tmp_path, encoding, newline):
     path = tmp_path / "trace.jsonl"
@@ -81,6 +82,13 @@ def test_a_trace_is_replayed_in_order_with_its_shared_blocks(tmp_path, encoding,
     assert (len(short), len(long), short[:512]) == (520, 700, long[:512])
     assert short[512:] != long[512:520]
     assert third.prompt == "é\u2028"
+
+
+def test_a_trace_in_a_windows_code_page_is_refused_with_the_fix(tmp_path):
+    text = "\n".join(json.dumps(line, ensure_ascii=False) for line in TRACE)
+    (tmp_path / "trace").write_bytes(text.encode("cp1252", "ignore"))
+    with pytest.raises(ConfigError, match=r"line \d: this is not Unicode text; save it as UTF-8"):
+        read_trace(tmp_path / "trace", 1, "seed")
 
 
 def test_a_trace_with_smaller_blocks_is_not_replayed_with_the_wrong_sharing(tmp_path):

@@ -9,6 +9,7 @@ _CONSTANT = re.compile(r"(?m)(: \"?)([A-Z_]+|True|False|Eagle)(\"?)$")
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "indented": lambda text: textwrap.indent(text, "    ").encode(),
     "quoted numbers": lambda text: _NUMBER.sub(r'\1"\2"', text).encode(),

@@ -9,9 +9,8 @@ from typing import Generic, TypeVar
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec.security import Source
-from disagg_api.spec_file.documents import decode_text
+from disagg_api.text_files import read_text
 
-MAX_FILE_BYTES = 1 << 20
 RECHECK_S = 1.0
 
 Value = TypeVar("Value")
@@ -22,12 +21,8 @@ log = logging.getLogger(__name__)
 def read_secret(file: Path) -> str:
     if not file.is_file():  # Opening a pipe could wait for ever.
         raise ConfigError(f"there is no file {str(file)!r}")
-    with file.open("rb") as opened:
-        raw = opened.read(MAX_FILE_BYTES + 1)
     try:
-        if len(raw) > MAX_FILE_BYTES:
-            raise ConfigError(f"it is over {MAX_FILE_BYTES >> 20} MiB")
-        return decode_text(raw)
+        return read_text(file)
     except ConfigError as error:
         raise ConfigError(f"{str(file)!r}: {error}") from None
 

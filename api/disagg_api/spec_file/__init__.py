@@ -11,11 +11,12 @@ from pydantic import ValidationError
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import KIND, Spec
-from disagg_api.spec_file.documents import parse_yaml, read_text
+from disagg_api.spec_file.documents import parse_yaml
 from disagg_api.spec_file.envelope import API_VERSION, check_envelope, the_deployment
 from disagg_api.spec_file.fields import FIELDS, ROOT, FieldPath
 from disagg_api.spec_file.overrides import parse_override, with_value
 from disagg_api.spec_file.problems import dotted, explain, refuse, shown, unknown_keys
+from disagg_api.text_files import read_text
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ def load_manifest(path: Path | str, overrides: Sequence[str] = ()) -> Manifest:
     """Each override is `PATH=VALUE`, with PATH relative to `spec`."""
     changes = [parse_override(override) for override in overrides]
     try:
-        document = the_deployment(parse_yaml(read_text(Path(path))))
+        text = read_text(Path(path), f"give the path of a {KIND} in a file of its own")
+        document = the_deployment(parse_yaml(text))
         name, namespace = check_envelope(document)
         return Manifest(name, namespace, _validate(document.get("spec"), changes))
     except ConfigError as error:

@@ -1,11 +1,9 @@
-"""From a file's bytes to YAML documents, in any common encoding and within limits."""
+"""Parses YAML as kubectl does, with limits on size and depth, and errors that name the line."""
 
 # PyYAML's scanner has no type annotations.
 # mypy: allow-untyped-calls
 
-import codecs
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,44 +11,16 @@ import yaml
 from disagg_api.errors import ConfigError
 from disagg_api.spec import KIND
 from disagg_api.spec_file.problems import shown
+from disagg_api.text_files import MAX_FILE_BYTES
 
-MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 MAX_DIGITS = 100
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _TAG = "tag:yaml.org,2002:"
 # Where YAML needs a space, one that was copied from a web page would pass for text.
 _PASTED_SPACE = re.compile(r"(^|^-|:)\xa0|\xa0$")
 _FROM_TAB = re.compile(r"\t[\t ]*")
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{error.strerror}; give the path of a {KIND} file") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise ConfigError(
-            f"the file is over {MAX_FILE_BYTES >> 20} MiB; put the {KIND} in a file of its own"
-        )
-    return decode_text(raw)
-
-
-def decode_text(raw: bytes) -> str:
-    """Follows a byte order mark, and ends every line with a line feed."""
-    encoding = next((name for marks, name in _ENCODINGS if raw.startswith(marks)), "utf-8-sig")
-    try:
-        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"line {line}: this is not Unicode text; save it as UTF-8") from None
 
 
 class _Loader(yaml.SafeLoader):

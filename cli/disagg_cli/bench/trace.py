@@ -1,12 +1,11 @@
 """Recorded traffic, as lines of JSON in the form of the Mooncake traces."""
 
-import codecs
-import re
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from disagg_api.errors import ConfigError
+from disagg_api.text_files import read_text
 from disagg_cli.bench.workload import Piece, Request
 
 MAX_TRACE_BYTES = 256 << 20
@@ -27,7 +26,11 @@ class _Line(BaseModel):
 
 def read_trace(path: Path, speed: float, seed: str) -> list[Request]:
     """In order of arrival."""
-    numbered = enumerate(re.split(r"\r\n?|\n", _text(path)), 1)
+    try:
+        content = read_text(path, "give the path of a trace, or shorten it", MAX_TRACE_BYTES)
+    except ConfigError as error:
+        raise ConfigError(f"--trace: {path}: {error}") from None
+    numbered = enumerate(content.split("\n"), 1)
     lines = [_parsed(path, number, text) for number, text in numbered if text.strip()]
     if not lines:
         raise ConfigError(f"--trace: {path} is empty")
@@ -40,18 +43,6 @@ def read_trace(path: Path, speed: float, seed: str) -> list[Request]:
         )
         for index, line in enumerate(lines)
     ]
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TRACE_BYTES + 1)
-        if len(data) > MAX_TRACE_BYTES:
-            raise ConfigError(f"--trace: {path} is over {MAX_TRACE_BYTES >> 20} MiB; shorten it")
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_wide else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"--trace: cannot read {path} as UTF-8 text: {error}") from None
 
 
 def _parsed(path: Path, number: int, text: str) -> _Line:

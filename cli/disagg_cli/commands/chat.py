@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from disagg_api.spec_file.documents import decode_text
+from disagg_api.text_files import decode_text
 from disagg_cli import options
 from disagg_cli.client import RouterClient, printable
 from disagg_cli.failure import CommandError

@@ -12,13 +12,13 @@ from disagg_api.spec import RoleName, Spec
 from disagg_api.spec_file import parse_spec
 from disagg_api.spec_file.documents import MAX_DEPTH, parse_yaml
 from disagg_api.spec_file.problems import shown
+from disagg_api.text_files import read_text
 from disagg_cli.trtllm import keys, values
 from disagg_cli.trtllm.entries import (
     Entry,
     entries_of,
     flag_entry,
     load_options,
-    read_file,
     variable_entries,
 )
 from disagg_cli.trtllm.importing import has_transceiver
@@ -94,7 +94,7 @@ def _template(given: str) -> str:
     if any(mark in given for mark in "{}\n") and not os.path.isfile(given):  # noqa: PTH113
         return given
     try:
-        return read_file(Path(given))
+        return read_text(Path(given))
     except ConfigError as error:
         raise ConfigError(f"--chat_template {shown(given)}: {error}") from None
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from disagg_api.errors import ConfigError
-from disagg_api.spec_file.documents import MAX_FILE_BYTES, decode_text, parse_yaml
+from disagg_api.spec_file.documents import parse_yaml
 from disagg_api.spec_file.problems import MAX_PROBLEMS_SHOWN, dotted, nearest, shown
+from disagg_api.text_files import read_text
 from disagg_cli.trtllm import keys
 from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import Rule
@@ -20,17 +21,6 @@ class Entry(NamedTuple):
     value: Any
     # As the user wrote it.
     label: str
-
-
-def read_file(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{error.strerror}; check the path") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise ConfigError(f"the file is over {MAX_FILE_BYTES >> 20} MiB; check the path")
-    return decode_text(raw)
 
 
 def parse_options(text: str) -> dict[str, Any]:
@@ -48,7 +38,7 @@ def parse_options(text: str) -> dict[str, Any]:
 
 def load_options(path: Path) -> dict[str, Any]:
     try:
-        return parse_options(read_file(path))
+        return parse_options(read_text(path))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
