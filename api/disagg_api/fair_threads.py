@@ -1,4 +1,4 @@
-"""Threads that clients take turns at, so that one with a backlog delays another by one job."""
+"""A thread pool with fair queuing, in which a busy client delays another by at most one job."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ class _Account:
 
 
 class FairThreads:
-    """The next turn goes to the waiting client whose turns have taken the least time."""
+    """Gives the next turn to the waiting client that has used the least thread time."""
 
     def __init__(self, count: int, name: str) -> None:
         self._executor = ThreadPoolExecutor(count, name)
@@ -33,7 +33,7 @@ class FairThreads:
             return await self.call(work)
 
     async def call(self, work: Callable[[], T]) -> T:
-        """Within a turn."""
+        """Runs `work` on a thread. The caller must hold a turn."""
         return await asyncio.wrap_future(self._executor.submit(work))
 
     @asynccontextmanager

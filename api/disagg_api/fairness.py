@@ -1,7 +1,7 @@
-"""Fair shares, as routers and workers both reckon them: among clients, then among one's requests.
+"""Weighted fair sharing for routers and workers: among clients, then among a client's requests.
 
-A request's choices count as that one request. Each step of `priority` doubles or halves what a
-sequence counts for, so an urgent client gets a larger share and nobody gets none.
+A request's choices count as that one request. Each step of `priority` doubles or halves a
+sequence's weight, so an urgent client gets a larger share and nobody starves.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 from disagg_api.v1 import worker_pb2 as pb
 
-# Priorities beyond this, either way, count as this.
+# Priorities are clamped to plus or minus this.
 MAX_PRIORITY = 8
 
 T = TypeVar("T", bound=Hashable)
@@ -56,7 +56,7 @@ class _Account(Generic[T]):
     weighted: float = 0.0
     count: int = 0
     requests: dict[int, _Holding[T]] = field(default_factory=dict)
-    # Those with several items, since nobody's last is taken.
+    # Requests with several items. A request's last item is never preempted.
     several: dict[int, _Holding[T]] = field(default_factory=dict)
 
 
@@ -121,10 +121,10 @@ class Ledger(Generic[T]):
         )
 
     def to_preempt(self, share: Share, size: int, may_go: Callable[[T], bool]) -> T | None:
-        """An item of the heaviest client's or, failing that, of this client's heaviest request's.
+        """Picks a victim: an item of the heaviest client, else of this client's heaviest request.
 
-        Its holder must keep twice what the claimant has, and what that asks for. So nobody can
-        take it back, and shares that are nearly level even out as items end, with no preemption.
+        The victim must keep twice what the claimant will hold. That hysteresis stops it from
+        preempting back, and lets nearly equal shares even out as items end.
         """
         own = self._accounts.get(share.client)
         others = (account for account in self._several.values() if account is not own)

@@ -19,7 +19,7 @@ WORKER_GRPC_PORT = 9000
 # The router's readiness probe, and the field of its answer that the operator reads.
 ROUTER_READY_PATH = "/readyz"
 HANDOFF_FAILURE_FIELD = "handoff_failure"
-# For a Service to stop sending to a router that is leaving.
+# How long a terminating router waits for its Service to stop sending to it.
 ROUTER_PAUSE_S = 5
 
 
@@ -32,7 +32,7 @@ class Kind:
     plural: str
 
     def path(self, namespace: str | None, name: str | None = None) -> str:
-        """Of one object, of a namespace's objects, or with no namespace of the whole cluster's."""
+        """Returns the API path of one object, a namespace's collection, or the cluster's."""
         root = "/apis" if "/" in self.api_version else "/api"
         scope = namespace and f"namespaces/{namespace}"
         return "/".join(filter(None, (root, self.api_version, scope, self.plural, name)))
@@ -49,5 +49,6 @@ def labels_of(item: Object) -> dict[str, str]:
 
 
 def has_ended(pod: Object) -> bool:
-    """An evicted pod stays listed, with an address that another pod may have by now."""
+    """Whether the pod has terminated. An evicted one stays listed, with an IP that may be
+    reused."""
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

@@ -31,7 +31,7 @@ class ApiError(Exception):
 
 
 async def load_configuration() -> client.Configuration:
-    """From $KUBECONFIG, else from the pod's service account, else from ~/.kube/config."""
+    """Loads credentials from $KUBECONFIG, else the service account, else ~/.kube/config."""
     configuration = client.Configuration()
     path = os.environ.get("KUBECONFIG")
     try:

@@ -25,7 +25,7 @@ def bucket_of(duration_s: float) -> int:
 
 
 def share_beyond(bucket: int, duration_s: float) -> float:
-    """How much of a bucket is for longer times than this."""
+    """Returns the fraction of a histogram bucket that lies above `duration_s`."""
     return min(max(bucket - _position(duration_s), 0), 1)
 
 
@@ -35,8 +35,7 @@ def _position(duration_s: float) -> float:
 
 @dataclass(slots=True)
 class Work:
-    """Sums over a worker's steps, for all routers. They are those of a least-squares line from
-    a step's requests to its duration."""
+    """Sums over a worker's steps, for a least-squares fit of step time to batch size."""
 
     steps: Amount = 0
     busy_s: Amount = 0
@@ -61,7 +60,7 @@ class WorkerLoad:
 
 @dataclass(slots=True)
 class Traffic:
-    """One router's counters, of choices."""
+    """One router's counters. They count choices, not requests."""
 
     # Refused, timed out or given up on, with no token.
     turned_away: Amount = 0
@@ -90,7 +89,7 @@ class RouterLoad:
     # Choices that have no token yet, wherever they wait.
     waiting: Amount
     traffic: Traffic
-    # Those that it has a session with, and that have their model.
+    # The loaded workers that it has a session with.
     workers: list[WorkerLoad]
 
 

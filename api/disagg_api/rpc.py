@@ -89,7 +89,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def _parser(kind: type[In]) -> Callable[[bytes], In | DecodeError]:
-    """If this raised, gRPC would give a client None, and a server's handler the exception."""
+    """Makes a deserializer that returns its DecodeError, which gRPC would mishandle if raised."""
 
     def parse(data: bytes) -> In | DecodeError:
         try:
@@ -187,7 +187,8 @@ class GrpcDialer:
         return grpc.aio.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, name])
 
     def _explain(self, details: str) -> str:
-        """A server tells a client that it refuses nothing, so some of these can only be guesses."""
+        """Turns gRPC's connection error into advice. Some is a guess, as TLS servers give no
+        reason."""
         if self._tls is None:
             hint = (
                 "does only the peer have spec.security.mutualTls?"
@@ -241,7 +242,8 @@ def create_server(
 
 def _server_credentials(tls: "Renewed[PeerCertificate]") -> grpc.ServerCredentials:
     def latest() -> grpc.ServerCertificateConfiguration:
-        """gRPC asks before each handshake, on a thread of its own."""
+        """Returns the current certificate. gRPC calls this on its own thread before each
+        handshake."""
         own = tls.current()
         return grpc.ssl_server_certificate_configuration([(own.key, own.chain)], own.authority)
 

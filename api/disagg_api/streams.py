@@ -25,7 +25,7 @@ class WrongTokenError(StreamEndedError):
 
 
 class Stream(Protocol[Incoming, Outgoing]):
-    """Ordered both ways. One task may read while one other task writes."""
+    """A bidirectional, ordered stream. One task may read while one other task writes."""
 
     async def read(self) -> Incoming:
         """Raises StreamEndedError. Cancelling a read may end the stream."""

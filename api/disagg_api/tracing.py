@@ -1,4 +1,4 @@
-"""Spans that are linked by W3C `traceparent` texts, and leave in batches on a thread."""
+"""OpenTelemetry spans, linked by W3C `traceparent` and exported in batches on a thread."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _W3C = TraceContextTextMapPropagator()
 
 @contextmanager
 def tracing(settings: Tracing, service: str) -> Iterator[Tracer | None]:
-    """None where tracing is off. Leaving the block sends the spans that are left."""
+    """Yields a tracer, or None if tracing is off. Flushes the remaining spans on exit."""
     if settings.endpoint is None:
         yield None
         return
@@ -41,7 +41,7 @@ def tracing(settings: Tracing, service: str) -> Iterator[Tracer | None]:
 
 
 def start_span(tracer: Tracer | None, name: str, traceparent: str) -> Span | None:
-    """None unless the request is traced. A malformed `traceparent` starts a new trace."""
+    """Starts a span, if the request is traced. A malformed `traceparent` starts a new trace."""
     if tracer is None:
         return None
     span = tracer.start_span(name, _W3C.extract({"traceparent": traceparent}), SpanKind.SERVER)

@@ -50,7 +50,8 @@ class RouterClient:
 
     @contextlib.contextmanager
     def expecting_a_router(self) -> Iterator[None]:
-        """For code that picks a reply apart: another kind of server may have sent it."""
+        """Turns a parsing error in the block into advice, as --url may be another kind of
+        server."""
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -101,7 +102,7 @@ def is_this_machine(url: str) -> bool:
 
 
 def _base_url(url: str) -> str:
-    """Takes a bare HOST:PORT too, and the /v1 that OpenAI clients are given."""
+    """Normalizes --url, which may be a bare HOST:PORT or end in /v1."""
     base = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
     if "@" in base.partition("://")[2].partition("/")[0]:  # Errors and reports would repeat it.
         raise ConfigError(f"--url: leave out the user and password; a key goes in {KEY_VARIABLE}")
@@ -131,7 +132,7 @@ def _reason(error: Exception) -> str:
 
 
 def read_event(line: bytes, parse: Callable[[bytes], Any] = json.loads) -> Any:
-    """A line of an OpenAI stream: its chunk, DONE, or None. An error raises CommandError."""
+    """Parses a server-sent event line into a chunk, DONE or None. An error raises CommandError."""
     if not line.startswith(b"data:"):
         return None
     data = line.removeprefix(b"data:").strip()

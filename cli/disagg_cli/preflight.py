@@ -1,4 +1,4 @@
-"""Whether a model fits in a worker's memory, by the arithmetic that the worker itself uses."""
+"""Checks made before any process starts: the model's fit in memory, and the chat settings."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -34,9 +34,10 @@ def describe_fit(
     neighbours: int,
     find_drafter: FindDrafter = _FROM_ANYWHERE,
 ) -> list[str]:
-    """A summary, then any default that had to change. Raises ConfigError if it cannot run.
+    """Returns a summary, then any default that had to change. Raises ConfigError if it cannot run.
 
-    Without `memory_bytes` it says what does not depend on that."""
+    It uses the worker's own sizing. Without `memory_bytes` it skips the memory check.
+    """
     settings = RuntimeSettings.from_spec(spec, role, neighbours)
     drafts, configs, lines = settings.speculation, [config], []
     if drafts.model and (found := find_drafter(drafts.model, drafts.revision)):
@@ -126,7 +127,7 @@ def _unit(settings: RuntimeSettings) -> str:
 
 
 def _span(sizes: Iterator[float]) -> str:
-    """Pipeline stages differ."""
+    """Formats the range of sizes over the pipeline stages."""
     ordered = sorted(sizes)
     return " to ".join(dict.fromkeys(map(format_bytes, (ordered[0], ordered[-1]))))
 
@@ -143,7 +144,7 @@ def roles_in_use(spec: Spec) -> list[RoleName]:
 
 
 def check_chat_settings(spec: Spec, folder: Path | None) -> None:
-    """`folder` has the model's files, if they are at hand. Raises ConfigError."""
+    """Raises ConfigError for a chat template or sampling defaults that a router would refuse."""
     if template := load_template(folder, spec.router):
         template.check()
     if folder is not None:

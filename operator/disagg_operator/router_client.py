@@ -1,4 +1,5 @@
-"""Reads a router pod's open pages. No secret is sent, and no answer is trusted to be small."""
+"""Reads a router pod's unauthenticated endpoints. No secret is sent, and answers are
+size-limited."""
 
 import aiohttp
 import orjson
@@ -10,7 +11,7 @@ MAX_ANSWER_BYTES = 1 << 14
 
 
 async def read_page(url: str, *, timeout_s: float, max_bytes: int) -> tuple[int, bytes]:
-    """The status and the body. Raises ConnectionError, with words for the user."""
+    """Returns the status and the body. Raises ConnectionError, with a message for the user."""
     timeout = aiohttp.ClientTimeout(timeout_s)
     try:
         async with aiohttp.request(
@@ -27,7 +28,8 @@ async def read_page(url: str, *, timeout_s: float, max_bytes: int) -> tuple[int,
 
 
 async def read_handoff_failure(address: str) -> str | None:
-    """Raises ConnectionError if the router does not say."""
+    """Returns the router's KV transfer failure, which no pod's readiness shows. Raises
+    ConnectionError if the router does not answer."""
     url = f"http://{address}{ROUTER_READY_PATH}"
     _, body = await read_page(url, timeout_s=TIMEOUT_S, max_bytes=MAX_ANSWER_BYTES)
     try:

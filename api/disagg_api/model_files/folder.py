@@ -44,7 +44,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def local_folder(name: str, revision: str | None) -> Path | None:
-    """None if `name` can only be a hub id."""
+    """Returns the model's folder, or None if `name` can only be a hub id."""
     folder = Path.home() / name[2:] if name.startswith("~/") else Path(name)
     if folder.is_dir():
         if revision is not None:

@@ -64,7 +64,7 @@ def follows_branch(name: str, revision: str | None) -> bool:
 
 
 def commit_of(folder: Path) -> str:
-    """Empty for a folder that is not in the hub's cache."""
+    """Returns a hub snapshot's commit, or "" for any other folder."""
     return (
         folder.name if folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name) else ""
     )
@@ -97,7 +97,7 @@ def hub_folder(name: str, revision: str | None, weights: bool, progress: Progres
 
 
 def _refusal(name: str, revision: str | None, error: Exception) -> str | None:
-    """What to tell the user if the answer was no, as opposed to there being no answer."""
+    """Returns a message if the hub refused, or None if it did not answer."""
     if isinstance(error, errors.HFValidationError):
         return f"model.name: {name!r} is neither a folder nor a hub id, such as owner/model"
     if isinstance(error, errors.GatedRepoError):
@@ -133,7 +133,7 @@ def _download(name: str, revision: str | None, weights: bool, progress: Progress
         )
 
     def get(file: str, at: str | None = info.sha) -> Path:
-        # Any other file has arrived before anyone could read of it.
+        # Other files arrive too quickly for a progress line.
         told = progress if file.endswith(".safetensors") else None
         lines: Any = partial(_ProgressLines, file, told)
         return Path(hub.hf_hub_download(name, file, revision=at, tqdm_class=lines))

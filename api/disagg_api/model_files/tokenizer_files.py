@@ -24,7 +24,7 @@ _NAMES = (
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """Empty if the folder has no tokenizer."""
+    """Hashes the tokenizer's files. Returns "" if there are none."""
     if not any((folder / name).is_file() for name in _VOCABULARIES):
         return ""
     whole = hashlib.sha256()
@@ -39,7 +39,7 @@ def pack(folder: Path) -> bytes:
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path in _files_in(folder):
             with _reading(path):
-                # By name alone: the format cannot hold every file's date.
+                # With no timestamp, since zip cannot hold every file's date.
                 archive.writestr(path.name, path.read_bytes())
     return packed.getvalue()
 

@@ -32,7 +32,7 @@ class ServerCertificate:
 
 @dataclass(frozen=True)
 class PeerCertificate:
-    """As gRPC takes it."""
+    """A mutual TLS certificate, in the form that gRPC takes."""
 
     chain: bytes
     key: bytes = field(repr=False)
@@ -125,7 +125,7 @@ def _presenting(protocol: int, folder: Path) -> ssl.SSLContext:
 
 
 def _trusting_only(chain: str) -> ssl.SSLContext:
-    """Who signed the router's certificate, and for which name, is for its clients to judge."""
+    """Makes a client context that trusts this chain. The issuer and name are for real clients."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -136,7 +136,7 @@ def _trusting_only(chain: str) -> ssl.SSLContext:
 def _shake_hands(
     folder: Path, client: ssl.SSLContext, server: ssl.SSLContext, name: str | None
 ) -> dict[str, Any]:
-    """Gives the certificate as the client sees it."""
+    """Runs a TLS handshake in memory, and returns the certificate as the client sees it."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(down, up, server_hostname=name), server.wrap_bio(up, down, True)
     try:

@@ -28,9 +28,9 @@ def read_secret(file: Path) -> str:
 
 
 class Renewed(Generic[Value]):
-    """What `load` makes of a path. It is loaded again when it is asked for, at most once a second.
+    """A value loaded from a path, and reloaded on access at most once a second.
 
-    Making one raises ConfigError. Later, files that are bad leave the last good value in place.
+    The first load raises ConfigError. Later, bad files leave the last good value in place.
     """
 
     def __init__(self, field: str, source: Source, load: Callable[[Path], Value]) -> None:

@@ -38,7 +38,7 @@ class Key:
 
     @property
     def tenant(self) -> bytes:
-        """Equal for keys that share a cache, their requests' figures and one fair share."""
+        """The tenant id. Keys with the same one share a prefix cache, figures and a fair share."""
         name = b"group " + self.group.encode() if self.group else b"key " + self.digest
         return hashlib.sha256(name).digest()[:16]
 
@@ -48,7 +48,7 @@ class Keyring:
     keys: frozenset[Key]
 
     def find(self, key: str) -> Key | None:
-        """The time that this takes tells nothing of any key, its length included."""
+        """Looks a key up in constant time, which leaks nothing of any key, even its length."""
         offered = _digest(key)
         matches = [each for each in self.keys if hmac.compare_digest(offered, each.digest)]
         return matches[0] if matches else None
@@ -80,7 +80,7 @@ def _load(path: Path) -> Keyring:
 
 
 def _parse(line: str, place: str) -> Key:
-    """An error quotes no word of the line, since any may be a key."""
+    """Parses a key's line. Errors quote none of it, since any word may be a key."""
     key, *words = line.split()
     options: dict[str, Any] = {
         name: convert(match[1])

@@ -1,4 +1,4 @@
-"""What every section of the spec is made of."""
+"""The base class of the spec's sections, and the custom resource's names."""
 
 import re
 from typing import Annotated, Any, TypeAlias
@@ -56,7 +56,7 @@ class Section(BaseModel):
     )
 
     def as_written(self) -> dict[str, Any]:
-        """Without defaults, which would turn into overrides in a role's `engine`."""
+        """Dumps only the fields that were set, since defaults would override `spec.engine`."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 

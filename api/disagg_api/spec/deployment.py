@@ -69,7 +69,7 @@ class Spec(Section):
         )
 
     def device_for(self, name: RoleName) -> Literal["cpu", "cuda"]:
-        """For a pod. `disagg serve` decides `auto` beforehand, by what its machine has."""
+        """Returns a pod's device. `disagg serve` resolves `auto` earlier, from its own machine."""
         engine, role = self.engine_for(name), self.role(name)
         if engine.device != "auto":
             return engine.device

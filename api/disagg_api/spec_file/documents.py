@@ -151,7 +151,7 @@ def parse_yaml(text: str) -> list[Any]:
 
 
 def _dedented(text: str) -> str:
-    """Text pasted from a page may be indented as a whole, `---` lines included."""
+    """Removes a common indent, as of text pasted from a page, `---` lines included."""
     lines = text.split("\n")
     content = [line for line in lines if line.strip()[:1] not in ("", "#")] or [""]
     margin = content[0].removesuffix(content[0].lstrip(" \t"))

@@ -31,7 +31,7 @@ def parse_override(override: str) -> tuple[FieldPath, Any]:
 
 
 def with_value(data: Any, path: FieldPath, value: Any, depth: int = 1) -> Any:
-    """Copies along the path, since a YAML alias may have put one section in two places."""
+    """Sets a path, copying along it, since a YAML alias may put one section in two places."""
     if depth == len(path):
         return value
     if not isinstance(data, Mapping | None):

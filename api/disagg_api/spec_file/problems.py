@@ -1,4 +1,4 @@
-"""Words for what is wrong with a spec: the field, and the fix."""
+"""Error messages for a spec, each with the field and the fix."""
 
 import difflib
 import json
@@ -118,7 +118,7 @@ def _problem_and_fix(path: FieldPath, error: ErrorDetails) -> str:
 
 
 def shown(value: Any) -> str:
-    """On one line, short, and with no control characters."""
+    """Formats a value for a message: one short line, with no control characters."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     text = text if len(text) <= 80 else f"{text[:77]}..."
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

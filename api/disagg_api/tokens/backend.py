@@ -56,7 +56,7 @@ def _add_missing_tokens(backend: Tokenizer, listed: Mapping[str, Mapping[str, An
 
 
 def _modernize_spaces(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    """Files from the time of Llama 2 put a space after every special token, not just the start."""
+    """Fixes Llama 2-era files, which add a space after every special token (`legacy` mode)."""
     scheme = "always" if config.get("legacy") else "first"
     if config.get("add_prefix_space") is False:
         scheme = "never"

@@ -104,8 +104,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
 
 
 def _merges(ranks: Mapping[str, int]) -> list[tuple[str, str]]:
-    """tiktoken joins whichever neighbours make the lowest rank, so each way to make a token is a
-    merge with that token's priority."""
+    """Derives BPE merges from tiktoken ranks: every split of a token, at that token's rank."""
     return [
         (token[:cut], token[cut:])
         for token in sorted(ranks, key=ranks.__getitem__)

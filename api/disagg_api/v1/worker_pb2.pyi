@@ -86,7 +86,7 @@ global___Error = Error
 
 @typing.final
 class Peer(google.protobuf.message.Message):
-    """One life of one worker process."""
+    """One incarnation of a worker process."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -124,7 +124,7 @@ class RouterFrame(google.protobuf.message.Message):
     send_tokenizer: builtins.bool
     """Asks for `WorkerFrame.tokenizer_files`."""
     has_no_successor: builtins.bool
-    """To a decode worker on a cluster, on each change: no other could take its begun answers."""
+    """To a decode worker on a cluster, on each change: no other worker could resume its requests."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -223,7 +223,7 @@ class Submit(google.protobuf.message.Message):
     def sampling(self) -> global___Sampling: ...
     @property
     def prefill(self) -> global___Peer:
-        """Who computes the prompt. Unset: the decode worker does."""
+        """The prefill worker. If unset, the decode worker prefills the prompt itself."""
 
     @property
     def controls(self) -> global___Controls:
@@ -257,7 +257,9 @@ global___Submit = Submit
 
 @typing.final
 class Share(google.protobuf.message.Message):
-    """Whose fair share a sequence counts in. See disagg_api/fairness.py."""
+    """The client and request that a sequence counts against, for fair sharing.
+    See disagg_api/fairness.py.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -406,8 +408,8 @@ class WorkerFrame(google.protobuf.message.Message):
     def cache(self) -> global___CacheChanges: ...
     @property
     def next_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The usual output, at a tenth of the cost: request `next_ids[i]` has made `next_token_ids[i]`,
-        and has no other news. These come before `outputs`, and the two lists are equally long.
+        """Fast path, at a tenth of an Output's cost: request `next_ids[i]` generated `next_token_ids[i]`
+        and nothing else changed. These come before `outputs`, and the lists are equally long.
         """
 
     @property
@@ -527,7 +529,7 @@ class WorkerInfo(google.protobuf.message.Message):
     probe_address: builtins.str
     """Where /livez, /readyz and /metrics are served. Set from the start."""
     never_pauses: builtins.bool
-    """It reserves blocks for whole answers, so a router must not pause a begun one either."""
+    """It reserves blocks for whole answers and never preempts, so a router must not either."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -642,7 +644,7 @@ class WorkerLoad(google.protobuf.message.Message):
     context_tokens: builtins.int
     """The length of those requests so far."""
     routers: builtins.int
-    """Those that have a session with it."""
+    """Routers that have a session with it."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -934,7 +936,7 @@ global___Layout = Layout
 
 @typing.final
 class BlockTable(google.protobuf.message.Message):
-    """One for each group of caches. A block outside the group's window is -1."""
+    """One for each KV cache group. A block outside the group's window is -1."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -968,7 +970,7 @@ class OpenTransfer(google.protobuf.message.Message):
     transport: builtins.str
     trial: builtins.bytes
     dp_rank: builtins.int
-    """Which of the caller's pools the transfer session fills, under attention data parallelism."""
+    """The caller's data-parallel rank, whose pool this session fills."""
     @property
     def layout(self) -> global___Layout: ...
     def __init__(
@@ -1127,7 +1129,7 @@ class Sending(google.protobuf.message.Message):
     first_layer: builtins.int
     end_layer: builtins.int
     dp_rank: builtins.int
-    """The sender's pool that they are in."""
+    """The sender's data-parallel rank that holds them."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockTable]:
         """The sender's blocks, from the one that holds `start`."""

@@ -1,4 +1,4 @@
-"""The three ways to offer requests: from a fixed number of clients, on a schedule, or in waves."""
+"""Runs each load level: closed-loop clients, an open-loop schedule, or waves."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ async def from_clients(ask: Ask, requests: Sequence[Request], clients: int) -> N
 
 
 async def on_schedule(ask: Ask, requests: Sequence[Request]) -> None:
-    """Each is sent when it is due, however many are still waiting for their answers."""
+    """Sends each request when it is due, however many are still in flight (open loop)."""
     began = time.perf_counter()
 
     async def send(request: Request, due_at: float) -> None:
@@ -45,7 +45,7 @@ async def on_schedule(ask: Ask, requests: Sequence[Request]) -> None:
 
 
 async def in_waves(ask: Ask, requests: Sequence[Request], size: int) -> None:
-    """A worker's gate closes again only once it has run empty."""
+    """Sends one batch at a time, since a worker's benchmark gate re-arms only when it is idle."""
     for start in range(0, len(requests), size):
         await from_clients(ask, requests[start : start + size], size)
 

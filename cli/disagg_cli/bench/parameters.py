@@ -1,4 +1,4 @@
-"""The kinds of value that `disagg bench`'s options take."""
+"""Click parameter types for `disagg bench`."""
 
 import contextlib
 from typing import Any

@@ -38,7 +38,7 @@ _SPREADS = {
 
 
 def check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
-    """Before the test, which may take an hour."""
+    """Checks the output files before the test, which may take an hour."""
     for flag, path in (("--json", json_file), ("--plot", plot_file)):
         if path and (
             path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
@@ -80,7 +80,7 @@ def _as_written(value: range | Path) -> str:
 
 
 def _table(summaries: Mapping[str, Mapping[str, Any]]) -> Table:
-    """A column for each run."""
+    """Builds a table with a column for each run."""
     made, runs = Table("", box=None, pad_edge=False), list(summaries.values())
     for name in summaries:
         made.add_column(name, justify="right")

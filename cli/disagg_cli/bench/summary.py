@@ -29,13 +29,13 @@ def first_token_s(result: Result) -> float:
 
 
 def per_token_s(result: Result) -> float | None:
-    """The mean after the first token. None where all came at once."""
+    """Returns the time per output token (TPOT), or None if all tokens came at once."""
     took_s, further = result.chunks_at[-1] - result.chunks_at[0], result.output_tokens - 1
     return took_s / further if took_s > 0 and further > 0 else None
 
 
 def samples(results: Sequence[Result]) -> dict[str, list[float]]:
-    """Of the requests that succeeded."""
+    """Collects each metric's values from the requests that succeeded."""
     good = [result for result in results if not result.error]
     paces = [pace for pace in map(per_token_s, good) if pace]
     return {
@@ -82,7 +82,7 @@ def _spread(values: Sequence[float]) -> dict[str, float] | None:
 
 
 def _full_batch_rate(results: Sequence[Result], size: int) -> float | None:
-    """Counts only while all of a wave generate: from its last first token to its first last one."""
+    """Measures tokens per second only while every request of a wave is decoding."""
     tokens = seconds = 0.0
     for first in range(0, len(results) - size + 1, size):
         wave = results[first : first + size]

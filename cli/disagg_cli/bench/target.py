@@ -13,7 +13,7 @@ from disagg_cli.bench.workload import Request, as_ids, as_text
 from disagg_cli.client import DONE, error_words, read_event
 from disagg_cli.failure import CommandError
 
-# One with a prompt's logprobs is large. aiohttp takes lines of twice its buffer.
+# An event with prompt logprobs is large. aiohttp takes lines of twice its buffer.
 MAX_EVENT_BYTES = 16 << 20
 MAX_ERROR_BYTES = 1 << 16
 MAX_ERROR_CHARS = 300
@@ -22,7 +22,7 @@ _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 @dataclass(slots=True)
 class Result:
-    """Times are those of `time.perf_counter`."""
+    """One request's outcome, with times from `time.perf_counter`."""
 
     wanted_tokens: int
     sent_at: float
@@ -45,7 +45,7 @@ class Target:
     url: str
     model: str | None
     chat: bool = False
-    # With its size, prompts are token ids.
+    # The vocabulary size. If it is set, prompts are sent as token ids.
     vocabulary: int | None = None
     extra: dict[str, Any] = field(default_factory=dict)
 
@@ -87,7 +87,7 @@ class Target:
             "stream_options": {"include_usage": True},
         }
         if self.extra.get("ignore_eos", True):
-            # Past its end a model often repeats that token. Without text, its time would go unseen.
+            # After EOS a model often repeats it, and a token with no text could not be timed.
             body |= {"ignore_eos": True, "skip_special_tokens": False}
         if self.chat:
             body["messages"] = [{"role": "user", "content": as_text(request.prompt)}]
@@ -115,7 +115,7 @@ async def _read_events(reply: aiohttp.ClientResponse, result: Result) -> None:
 
 
 def _has_tokens(choice: Mapping[str, Any]) -> bool:
-    """Some servers open with a chunk that has only the role, or close with an empty one."""
+    """Whether a chunk has output. Some servers send a role-only first or an empty last one."""
     delta = choice.get("delta") or {}
     return bool(choice.get("text") or any(map(delta.get, _TEXT_FIELDS)))
 

@@ -25,7 +25,7 @@ class _Line(BaseModel):
 
 
 def read_trace(path: Path, speed: float, seed: str) -> list[Request]:
-    """In order of arrival."""
+    """Reads the requests, in order of arrival."""
     try:
         content = read_text(path, "give the path of a trace, or shorten it", MAX_TRACE_BYTES)
     except ConfigError as error:

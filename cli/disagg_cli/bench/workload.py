@@ -26,7 +26,7 @@ _FIRST_ID = 3
 
 
 class Piece(NamedTuple):
-    """Pieces with one key start with the same tokens, which a server's prefix cache can find."""
+    """A synthetic prompt segment. Equal keys give equal tokens, and so prefix cache hits."""
 
     key: str
     tokens: int
@@ -60,7 +60,7 @@ class Synthetic:
     prefixes: int = 1
 
     def requests(self, count: int, rate: float | None, seed: str) -> Iterator[Request]:
-        """With a `rate`, they arrive as a Poisson process."""
+        """Yields requests, with Poisson arrivals if there is a `rate`."""
         rng, due_s = random.Random(seed), 0.0
         for index in range(count):
             shared = Piece(f"{seed} prefix {rng.randrange(self.prefixes)}", self.shared_prefix)

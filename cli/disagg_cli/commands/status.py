@@ -57,7 +57,7 @@ def _describe(status: dict[str, Any]) -> list[RenderableType]:
 
 
 def _cell(value: Any) -> Text:
-    """A Text is never read as markup."""
+    """Wraps a value in Text, which rich never parses as markup."""
     return Text("-" if value in (None, "") else printable(str(value)))
 
 

@@ -205,7 +205,7 @@ def _set_log_level(theirs: str | None) -> str:
 
 
 def _for_any_folder(spec: Spec) -> Spec:
-    """An orchestrator may have been started in another working directory."""
+    """Makes the model's path absolute, as the orchestrator may run in another directory."""
     folder = os.path.abspath(os.path.expanduser(spec.model.name))  # noqa: PTH100, PTH111
     name = folder if os.path.isdir(folder) else spec.model.name  # noqa: PTH112
     model = {"name": name, "servedName": spec.served_name}

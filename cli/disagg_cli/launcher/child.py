@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Liveness:
-    """Counts probes and not seconds, so that a laptop that wakes up kills nothing."""
+    """The liveness rule. It counts probes, not seconds, so a laptop that wakes up kills nothing."""
 
     silent_probes: int = 0
     was_started: bool = False
@@ -56,7 +56,7 @@ class Backoff:
     short_lives: int = 0
 
     def delay_after(self, lived_s: float) -> float:
-        """`lived_s` counts from when the process had finished starting; it is 0 if it never did."""
+        """Returns the restart delay. `lived_s` counts from the end of start-up, or is 0."""
         if lived_s >= SHORT_LIFE_S:
             self.short_lives = 0
         else:
@@ -107,7 +107,7 @@ class Child:
             await asyncio.sleep(POLL_PERIOD_S)
 
     def retire(self) -> None:
-        """From now on, an exit is final and is no failure."""
+        """Stops restarting the process, whose exit is then no failure."""
         self._retired = True
 
     async def drain(self) -> None:
@@ -124,7 +124,7 @@ class Child:
             process.send_signal(signal.SIGKILL)
 
     async def _run_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
-        """Returns the exit code and the last words."""
+        """Runs the process to its end, and returns its exit code and termination message."""
         async with self._spawner.spawn(self._invocation) as process, asyncio.TaskGroup() as group:
             self._process, self._started_at = process, None
             watchers = [

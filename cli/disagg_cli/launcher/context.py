@@ -1,4 +1,4 @@
-"""What a launcher sets up before its first child, and takes down after its last."""
+"""What a launcher's children share: signal handling, output, a probe client and a process group."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Signals:
-    """The first asks for a drain, and a second for the end."""
+    """Signal state: the first signal asks for a drain, and a second for an immediate stop."""
 
     def __init__(self) -> None:
         self.drain, self.kill = asyncio.Event(), asyncio.Event()
@@ -68,7 +68,7 @@ class LaunchContext:
 
 @contextlib.asynccontextmanager
 async def open_launch_context(token: str, name_width: int) -> AsyncIterator[LaunchContext]:
-    """No child outlives it. Of the CommandErrors that end its tasks, it raises the first."""
+    """Opens the context, and kills every child on exit. Re-raises a task group's first error."""
     signals, output = Signals(), Output(name_width)
     signals.listen()
     with output.running(), guarded_process_group() as group:

@@ -1,4 +1,4 @@
-"""What `engine.device: auto` means on this machine: its GPUs, if they can be used."""
+"""Assigns this machine's hardware to local workers: the device for `auto`, GPUs and CPU cores."""
 
 import itertools
 import logging
@@ -83,7 +83,7 @@ def _why_torch_fails() -> str | None:
 
 
 class GpuAssignment:
-    """Ranks take the GPUs in turn, and so share one only if there are too few."""
+    """Assigns GPUs to ranks round-robin, so ranks share one only if there are too few."""
 
     def __init__(self, spec: Spec) -> None:
         """Raises ConfigError if the spec needs a GPU and there is none."""
@@ -93,12 +93,13 @@ class GpuAssignment:
         self._next_gpus: Iterator[str] = itertools.cycle(self._gpus)
 
     def neighbours(self, role: RoleName) -> int:
-        """The most ranks in one memory of the kind that this role uses."""
+        """Returns the most ranks that share one GPU's memory, or the host's, for this role."""
         device = self._spec.device_for(role)
         return ceil_div(self._ranks_on(device), len(self._gpus) if device == "cuda" else 1)
 
     def next_environment(self, role: RoleName) -> dict[str, str]:
-        """For one more worker. If it has more ranks than there are GPUs, it will say so."""
+        """Returns the next worker's CUDA_VISIBLE_DEVICES. The worker reports too few GPUs
+        itself."""
         if self._spec.device_for(role) != "cuda":
             return {}
         count = min(self._spec.role(role).parallel.ranks, len(self._gpus))
@@ -113,7 +114,7 @@ Cores: TypeAlias = dict[tuple[RoleName, int], frozenset[int]]
 
 
 def cores_to_divide(cpus: Path = _CPUS) -> list[int]:
-    """By socket and physical core, so that a worker gets both of a core's hardware threads."""
+    """Lists usable cores by socket and physical core, so that SMT siblings stay together."""
     if sys.platform != "linux":
         raise ConfigError("--own-cores needs Linux; leave it out")
 
@@ -125,7 +126,7 @@ def cores_to_divide(cpus: Path = _CPUS) -> list[int]:
 
 
 def divide_cores(spec: Spec, cores: Sequence[int]) -> Cores:
-    """For each CPU worker, by role and index: its `engine.threads`, or a like share of the rest."""
+    """Gives each CPU worker its own cores: `engine.threads`, or an equal share of the rest."""
     asked = {
         (role, index): spec.engine_for(role).threads
         for role in ROLES

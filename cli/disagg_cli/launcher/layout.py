@@ -22,7 +22,7 @@ _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def check_security(security: Security) -> None:
-    """Raises ConfigError for files that a child would refuse."""
+    """Raises ConfigError for key or certificate files that a child would refuse."""
     api_keys(security.api_keys)
     router_tls(security.tls)
     mutual_tls(security.mutual_tls)
@@ -30,6 +30,8 @@ def check_security(security: Security) -> None:
 
 @dataclass(frozen=True)
 class PublicEndpoint:
+    """How a client on this machine reaches the router."""
+
     url: str
     needs_key: bool = False
     # The private CA that signed the router's certificate.
@@ -45,7 +47,8 @@ class PublicEndpoint:
         return cls(f"https://{address}", needs_key, authority if authority.is_file() else None)
 
     def banner(self, model: str) -> str:
-        """Uses /v1/completions, which works for a model with no chat template too."""
+        """Returns the ready message. Its example uses /v1/completions, which needs no chat
+        template."""
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
         curl = shlex.join(
             [
@@ -64,7 +67,7 @@ class PublicEndpoint:
 
 
 def _name_for(host: str, names: tuple[str, ...]) -> str:
-    """Clients verify the name in the URL, so it has to be one of the certificate's."""
+    """Picks a host name from the certificate, since clients verify the one in the URL."""
     usable = [_canonical(name) for name in names if "*" not in name]
     return next((name for name in (host, "localhost", *usable) if name in usable), host)
 
@@ -130,7 +133,7 @@ def lay_out(
 
 
 def _with_plain_port(router: Invocation, port: int) -> Invocation:
-    """For the launcher, which has no key and trusts no CA."""
+    """Adds a plain HTTP port for the launcher's probes, which have no API key or CA."""
     arguments = (*router.arguments, "--http-host", LOOPBACK, "--http-port", str(port))
     return replace(router, arguments=arguments, url=f"http://{join_address(LOOPBACK, port)}")
 
@@ -138,7 +141,7 @@ def _with_plain_port(router: Invocation, port: int) -> Invocation:
 def worker_invocation(
     name: str, role: RoleName, spec: Spec, host: str, ports: Ports, log_level: str
 ) -> tuple[str, Invocation]:
-    """With its gRPC address."""
+    """Returns a worker's gRPC address and its invocation."""
     grpc_port, http_port = ports.reserve(host), ports.reserve(host)
     return join_address(host, grpc_port), Invocation(
         name=name,

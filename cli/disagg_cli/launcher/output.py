@@ -13,7 +13,7 @@ _STDOUT, _STDERR = 1, 2
 
 
 class Output:
-    """Each line gets the name of the process that wrote it."""
+    """Prefixes each line with the name of the process that wrote it."""
 
     def __init__(self, name_width: int) -> None:
         self._name_width = name_width
@@ -31,16 +31,16 @@ class Output:
             self._lines.put((_STDERR, f"{name:<{self._name_width}} | {line}\n"))
 
     def announce(self, text: str) -> None:
-        """To stdout as it is, after the lines so far."""
+        """Writes to stdout with no prefix, after the lines queued so far."""
         self._lines.put((_STDOUT, text))
 
     def write(self, text: str) -> None:
-        """What a logging handler calls."""
+        """Lets a logging handler use this as its stream."""
         self.show("serve", text)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Takes in the launcher's own log too."""
+        """Runs the writer thread, and routes the launcher's own log through it."""
         writer = threading.Thread(target=self._write_lines, daemon=True)
         writer.start()
         root = logging.getLogger()

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def fetch_if_it_fits(spec: Spec) -> Path:
-    """The config comes first, so that no one waits for weights that cannot run."""
+    """Downloads the model, config first, so that no one waits for weights that cannot run."""
     name, revision = spec.model.name, spec.model.revision
     log.info("looking for %r", name)
     config = model_files.fetch(name, revision, weights=False, progress=log.info)
@@ -29,7 +29,7 @@ def fetch_if_it_fits(spec: Spec) -> Path:
 
 
 def pinned(spec: Spec, folder: Path) -> Spec:
-    """Children read the folder, so a restart needs no hub and cannot get newer weights."""
+    """Points the spec at local folders, so a restart needs no hub and gets the same weights."""
     pins: dict[str, object] = {
         "model": {"name": str(folder.absolute()), "revision": None, "servedName": spec.served_name}
     }

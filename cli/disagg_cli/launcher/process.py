@@ -36,7 +36,7 @@ def guarded_process_group() -> Iterator[int]:
 
 
 class Process:
-    """One life of a program."""
+    """One run of a child process."""
 
     def __init__(self, process: asyncio.subprocess.Process, termination_log: IO[bytes]) -> None:
         self._process = process
@@ -80,7 +80,8 @@ class Spawner:
 
     @contextlib.asynccontextmanager
     async def spawn(self, invocation: Invocation) -> AsyncIterator[Process]:
-        """The spec and the termination log are files with no name, passed as descriptors."""
+        """Starts a process. Its spec and termination log are unnamed files, passed as
+        descriptors."""
         with tempfile.TemporaryFile() as manifest, tempfile.TemporaryFile() as termination_log:
             manifest.write(self.manifest_json.encode())
             manifest.seek(0)
@@ -108,7 +109,7 @@ class Spawner:
 
 
 def _pinning(cores: frozenset[int] | None) -> Callable[[], None] | None:
-    """It runs before the program does, so every thread and rank inherits the cores."""
+    """Returns a pre-exec hook that sets CPU affinity, so every thread and rank inherits it."""
     if cores is None or sys.platform != "linux":
         return None
     return partial(os.sched_setaffinity, 0, cores)

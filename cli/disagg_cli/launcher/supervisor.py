@@ -1,4 +1,5 @@
-"""A local deployment's life: start everything, announce it, and stop it in order."""
+"""Supervises a local deployment: starts it, waits for /status to be ready, and drains it in
+order."""
 
 import asyncio
 import contextlib
@@ -110,7 +111,7 @@ async def _announce(layout: Layout, context: LaunchContext, was_ready: asyncio.E
 
 
 async def _drain(router: Child, workers: list[Child]) -> None:
-    """The router goes first, since the requests that it finishes need the workers."""
+    """Drains the router first, since the requests that it finishes need the workers."""
     log.info("finishing the requests in flight; Ctrl-C again stops at once")
     router.retire()
     await router.drain()

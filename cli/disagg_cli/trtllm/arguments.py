@@ -63,7 +63,8 @@ class ServerArguments:
 
     @property
     def hands_off(self) -> bool:
-        """Early releases had no section for it, but only the variables."""
+        """Whether KV transfer is configured. Early releases used only environment variables for
+        it."""
         asked = (entry for entry in self.entries if values.word(entry.value) == "1")
         return has_transceiver(self.entries) or any(
             entry.key in keys.HAND_OFF_VARIABLES for entry in asked
@@ -80,7 +81,7 @@ class ServerArguments:
 
 
 def spec_overrides(settings: Iterable[str]) -> list[str]:
-    """Each is `spec.PATH=VALUE`."""
+    """Converts each `spec.PATH=VALUE` to `PATH=VALUE`, and refuses any other form."""
     overrides = []
     for setting in settings:
         if not setting.startswith(_OUR_PATH):
@@ -90,7 +91,7 @@ def spec_overrides(settings: Iterable[str]) -> list[str]:
 
 
 def _template(given: str) -> str:
-    """A file, or the template itself."""
+    """Returns a chat template, given its text or its file."""
     if any(mark in given for mark in "{}\n") and not os.path.isfile(given):  # noqa: PTH113
         return given
     try:
@@ -113,7 +114,7 @@ def _as_options(setting: str) -> dict[str, Any]:
 def read_orchestrator(
     config: Path, request_timeout_s: int, environment: Mapping[str, str], report: Report
 ) -> Orchestrator:
-    """As in TensorRT-LLM, the options for workers in this file reach no running server."""
+    """Reads the orchestrator's file. As in TensorRT-LLM, its worker options have no effect."""
     file = OrchestratorFile.of(load_options(config), report)
     own = []
     for entry in (*file.entries["prefill"], *file.entries["decode"]):

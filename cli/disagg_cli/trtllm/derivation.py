@@ -32,7 +32,7 @@ class _Role:
 
     @property
     def decoding_tokens(self) -> int:
-        """In a step of a full batch."""
+        """Returns the tokens in one decode step of a full batch."""
         drafts = self.fields.get("engine.speculation.draftTokens", 0)
         return int(self.fields.get(_BATCH, _OURS.max_batch_size) * (1 + drafts))
 
@@ -96,7 +96,7 @@ def _list_graphs(role: _Role) -> None:
 
 
 def _count_over_all_ranks(role: _Role) -> None:
-    """With attention data parallelism their sizes are each rank's, and ours the worker's."""
+    """Scales TensorRT-LLM's per-rank sizes to our per-worker ones, under DP attention."""
     fields, why = role.fields, f"TensorRT-LLM counts for each of the {role.tensor} ranks"
     if not fields.get("parallel.attentionData"):
         return

@@ -14,7 +14,7 @@ from disagg_cli.trtllm.rules import Rule
 
 
 class Entry(NamedTuple):
-    # In today's spelling.
+    # The key's current name in TensorRT-LLM.
     key: str
     # None for an empty value, which takes back what came before it.
     rule: Rule | None
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def parse_options(text: str) -> dict[str, Any]:
-    """A file with nothing in it has no options, as for TensorRT-LLM."""
+    """Parses an options file. An empty one has no options, as in TensorRT-LLM."""
     documents = [document for document in parse_yaml(text) if document is not None] or [{}]
     if len(documents) > 1:
         raise ConfigError(f"there are {len(documents)} YAML documents; keep one in each file")
@@ -46,7 +46,7 @@ def load_options(path: Path) -> dict[str, Any]:
 def entries_of(
     options: Mapping[str, Any], table: keys.Table, report: Report, prefix: str = ""
 ) -> list[Entry]:
-    """Later ones win. Each label starts with `prefix`."""
+    """Flattens options into entries, later ones winning. Each label starts with `prefix`."""
     found = _Walk(table, report, prefix).section(options, "", ())
     ordered = sorted(found, key=lambda each: (each[1].rule is not None, each[0]))
     return [entry for _, entry in ordered]
@@ -74,7 +74,7 @@ class _Walk:
     def section(
         self, options: Mapping[str, Any], parent: str, path: tuple[str, ...]
     ) -> Iterator[tuple[bool, Entry]]:
-        """With each entry, whether it has today's spelling."""
+        """Yields each entry, and whether it uses the key's current name."""
         for name, value in options.items():
             written = f"{parent}.{name}" if parent else name
             key, label = keys.SPELLINGS.get(written, written), self._prefix + dotted((*path, name))
@@ -103,7 +103,7 @@ class _Walk:
             self._report.add(KeyResult.REFUSED, label, f"unknown key; did you mean {near}?")
 
     def _nearest(self, parent: str, name: str) -> str:
-        """In order: a close neighbour, the same name elsewhere, whatever is least unlike it."""
+        """Suggests a key: a close sibling, else the same name elsewhere, else the most similar."""
         known = [*keys.SPELLINGS, *self._table, *self._sections]
         if "urls" in self._table:
             known += keys.GROUPS.values()

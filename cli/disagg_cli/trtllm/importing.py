@@ -53,7 +53,7 @@ def import_options(
 
 
 def has_transceiver(entries: Iterable[Entry]) -> bool:
-    """Without one, a TensorRT-LLM server takes no part in hand-offs."""
+    """Whether there is a cache_transceiver_config, which a server needs for KV transfer."""
     return any(entry.rule and entry.key.startswith("cache_transceiver_") for entry in entries)
 
 

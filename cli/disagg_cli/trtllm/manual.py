@@ -26,7 +26,7 @@ def with_tables(page: str) -> str:
 
 
 def _table(table: keys.Table) -> str:
-    """Keys that share a fate share a row."""
+    """Formats a table, with one row for keys that share a rule."""
     rows: defaultdict[str, list[str]] = defaultdict(list)
     for key, rule in table.items():
         others = ", ".join(f"`{other}`" for other, its in keys.SPELLINGS.items() if its == key)

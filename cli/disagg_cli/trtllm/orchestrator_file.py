@@ -1,4 +1,4 @@
-"""The file of `trtllm-serve disaggregated`: options for both roles, and a section for each."""
+"""The file of `trtllm-serve disaggregated`, and srt-slurm recipes, which are converted to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def is_for_orchestrator(options: Mapping[str, Any]) -> bool:
-    """A misspelt section counts too, so that it is the one to be pointed out."""
+    """Whether the file has a role's section, even misspelt, so that the error can name it."""
     return any(nearest(key, GROUPS.values(), 0.85) for key in list(options)[: len(ALL_KEYS)])
 
 
@@ -55,7 +55,7 @@ def value_of(entries: Sequence[Entry], key: str, read: Callable[[Any], T], defau
 
 
 def _agree_on_placement(entries: dict[RoleName, list[Entry]], report: Report) -> None:
-    """One policy places both roles, so taking turns gives way to the other role's choice."""
+    """Picks one routing policy for both roles: round-robin yields to the other role's choice."""
     chosen = {role: value_of(its, "router", _placement, None) for role, its in entries.items()}
     winner = next((p for p in ("cacheAndLoad", "roundRobin") if p in chosen.values()), None)
     for role in entries:

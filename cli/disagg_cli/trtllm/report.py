@@ -38,7 +38,7 @@ class Report:
         refuse([f"{line.subject}: {line.words}" for line in refused])
 
     def text(self) -> str:
-        """All but the refusals, which `check` raises."""
+        """Formats every line but the refusals, which `check` raises."""
         return "".join(
             f"{result.value:<10} {line.subject}: {line.words}\n"
             for result in (KeyResult.MAPPED, KeyResult.DERIVED, KeyResult.NO_EFFECT)
@@ -49,7 +49,7 @@ class Report:
 
 @contextlib.contextmanager
 def reporting() -> Iterator[Report]:
-    """It goes to stderr at the end, ahead of any refusal."""
+    """Yields a report, and prints it to stderr on exit, ahead of any refusal."""
     report = Report()
     try:
         yield report

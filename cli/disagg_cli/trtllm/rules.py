@@ -20,10 +20,11 @@ class Outcome(NamedTuple):
 
 class Rule(Protocol):
     def judge(self, value: Any) -> Outcome:
-        """Raises ValueError, with words that follow the value, if it cannot be read."""
+        """Applies the rule. Raises ValueError, worded to follow the value, if that is
+        unreadable."""
 
     def describe(self) -> str:
-        """For the manual, in Markdown."""
+        """Describes the rule in Markdown, for docs/trtllm.md."""
 
 
 UNSET = Outcome(KeyResult.NO_EFFECT, "it asks for the default")
@@ -53,7 +54,7 @@ class Maps:
 
 @dataclass(frozen=True)
 class Informs:
-    """No field is its equal. `derivation.py` finds the value under `name`."""
+    """A key with no matching field. `derivation.py` reads its value under `name`."""
 
     name: str
     read: Callable[[Any], Any]
@@ -71,7 +72,7 @@ class Informs:
 
 @dataclass(frozen=True)
 class Switch:
-    """When true, it gives the field one value."""
+    """A boolean key that sets the field to one value when true."""
 
     field: str
     value: Any
@@ -97,7 +98,7 @@ class NoEffect:
 
 @dataclass(frozen=True)
 class Refused:
-    """For a key that would change answers or figures, were it ignored."""
+    """A key that would change answers or figures if it were ignored."""
 
     why: str
     harmless: tuple[str, ...] = ()
@@ -113,7 +114,7 @@ class Refused:
 
 
 class Instead(NamedTuple):
-    """A choice that has no equal here, and its stand-in."""
+    """An unsupported choice, and what replaces it."""
 
     value: str
     why: str

@@ -14,7 +14,7 @@ from disagg_cli.trtllm.keys import ONLY_WITH, VARIABLES
 from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import UNSET, Fields, Outcome
 
-# What a deployment has only one of.
+# Fields that both roles share.
 _SHARED = ("model.", "router.", "tracing.", "engine.transport")
 # Clients of trtllm-serve are never turned away for their number, or for the model they name.
 _LIKE_THEIRS: Fields = {"router.maxQueue": 1 << 16, "router.anyModel": True}
@@ -89,7 +89,7 @@ def _in_context(
 
 
 def _joined(by_role: Mapping[RoleName, Fields], report: Report) -> Fields:
-    """Paths in the spec. What the roles' engines agree on is written once."""
+    """Joins the roles' fields into spec paths, writing shared engine settings once."""
     shared: Fields = {}
     own: Fields = {f"{role}.replicas": 0 for role in ROLES if role not in by_role}
     for role, fields in by_role.items():
@@ -114,7 +114,7 @@ def nested(fields: Fields) -> dict[str, Any]:
 
 
 def _origins(message: str, labels: Mapping[RoleName, Mapping[str, str]]) -> str:
-    """The spec's own checks name its fields, which the user did not write."""
+    """Names the TensorRT-LLM keys behind the fields that a spec error mentions."""
     found = {
         f"\n  {field} comes from {label}": None
         for by_field in labels.values()

@@ -13,7 +13,7 @@ _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 def word(value: Any) -> str:
-    """The form in which values are compared: `True`, `"true"` and `" TRUE"` are the same."""
+    """Normalizes a value for comparison: `True`, `"true"` and `" TRUE"` are the same."""
     return str(value).strip().lower()
 
 
@@ -71,7 +71,7 @@ def port(value: Any) -> int:
 
 
 def urls(value: Any) -> list[str]:
-    """Each as `host:port`."""
+    """Reads a list of `host:port`."""
     found = [_URL.fullmatch(word(url)) for url in value] if isinstance(value, list) else [None]
     if None in found or len(found) > MAX_URLS:
         raise ValueError(f"is not a list of up to {MAX_URLS} addresses such as localhost:8001")

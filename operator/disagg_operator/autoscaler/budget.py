@@ -1,4 +1,4 @@
-"""Sharing out GPUs when the roles want more than there are."""
+"""Divides the GPU budget between prefill and decode."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class RolePool(NamedTuple):
 
     replicas: int
     ready: int
-    # With those that still drain, and so still hold their GPUs.
+    # Includes draining workers, which still hold their GPUs.
     present: int
     gpus_each: int
     start_up_s: float
@@ -26,13 +26,13 @@ class GpuRequest(NamedTuple):
     gpus_each: int
     least: int
     has: int
-    # With GPUs for all.
+    # The replicas that it would get with an unlimited budget.
     goal: int
     need: float
 
 
 def allocate_gpus(requests: Mapping[RoleName, GpuRequest], budget: int) -> dict[RoleName, int]:
-    """Each role's goal, or else what leaves the harder pressed of them least short."""
+    """Returns each role's goal or, if the budget is short, minimizes the worse role's overload."""
     shares = {role: min(request.has, request.goal) for role, request in requests.items()}
 
     def free() -> int:
@@ -66,7 +66,7 @@ def allocate_gpus(requests: Mapping[RoleName, GpuRequest], budget: int) -> dict[
 def limit_to_free_gpus(
     shares: Mapping[RoleName, int], pools: Mapping[RoleName, RolePool], budget: int
 ) -> dict[RoleName, int]:
-    """A role grows into the GPUs of the other only once that one's workers have gone."""
+    """Caps each role's growth at the GPUs that draining workers have already released."""
     held = {
         name: max(pool.present, min(pool.replicas, shares[name])) for name, pool in pools.items()
     }

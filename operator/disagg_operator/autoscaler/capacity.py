@@ -1,7 +1,7 @@
-"""What a worker can do, learned from those that run, and so how many a load needs.
+"""Capacity models, fitted online, that turn a load into a number of workers.
 
-A role's load is in its own unit. For prefill it is seconds of computing each second, and for
-decode it is steps of one request each second. Needs are in fractions of a worker.
+Prefill's load is compute seconds per second, and decode's is request-steps per second. A need is a
+fractional number of workers.
 """
 
 import math
@@ -9,14 +9,14 @@ from typing import NamedTuple, Protocol
 
 from disagg_operator.autoscaler.readings import Rates
 
-# The weight that what is known keeps at each poll. A slope takes longer to show than a mean.
+# Decay factors for each poll. A slope needs a longer history than a mean.
 KEEP_MEAN = 0.85
 KEEP_SLOPE = 0.98
 # The share of requests that may be late for having queued. The rest of the 1% is for surprises.
 LATE_SHARE = 0.005
-# Measured lateness makes queues count as up to this many times as long as the formula has them.
+# The most that measured TTFT misses may scale up the model's queueing time.
 MAX_CAUTION = 4.0
-# Deviations of a Poisson count that decode has room for.
+# Decode's spare capacity, in standard deviations of a Poisson count.
 SPARE_DEVIATIONS = 2.0
 USABLE_KV = 0.9
 # Where a target cannot be met at any size, the aim is this much above the best that can be done.
@@ -24,7 +24,7 @@ ABOVE_THE_BEST = 1.25
 
 
 class DecayingRatio:
-    """Of two sums that forget. It keeps its value through a time with no traffic."""
+    """The ratio of two exponentially decayed sums. It keeps its value while there is no traffic."""
 
     def __init__(self, keep: float = KEEP_MEAN, unknown: float = 0.0) -> None:
         self.value = unknown
@@ -59,7 +59,7 @@ class Capacity(Protocol):
 
 
 class PrefillCapacity:
-    """A queue with one server for each worker, as routers choose the one with least to do."""
+    """An M/G/c queue with a server for each worker, since routers pick the least loaded."""
 
     def __init__(self) -> None:
         self._caution = 1.0
@@ -79,7 +79,7 @@ class PrefillCapacity:
 
     @property
     def _typical_s(self) -> float:
-        """The length of the job that a worker is found in: longer than the mean, if jobs differ."""
+        """The size-biased mean service time, E[S²]/E[S]."""
         mean = self._tokens.value
         return self.per_request * (self._tokens_squared.value / mean**2 if mean >= 1 else 1)
 
@@ -92,8 +92,8 @@ class PrefillCapacity:
         self._tokens_squared.add(rates.prompt_tokens_squared, rates.prompts)
 
     def correct(self, rates: Rates) -> None:
-        """For a poll in which the fleet was as large as `need` says. Arrivals that come in clumps,
-        or whatever else the formula lacks, then show as late requests."""
+        """Feeds measured TTFT misses back into the model, to cover bursts and whatever else it
+        lacks. Call it only for a poll in which the fleet was as large as `need` asked."""
         if rates.started:
             excess = min(rates.late / rates.started - LATE_SHARE, 0.05)
             self._caution = min(max(self._caution * math.exp(2 * excess), 1), MAX_CAUTION)
@@ -128,8 +128,8 @@ class BatchLimit(NamedTuple):
 
 
 class DecodeCapacity:
-    """A step takes a time that grows in a line with its batch. The line goes through the recent
-    mean step, so it is right where the fleet is now, whatever the true curve."""
+    """Models step time as linear in the batch size. The line goes through the recent mean step, so
+    it is exact at the current operating point."""
 
     def __init__(self, prefill: PrefillCapacity) -> None:
         self._prefill = prefill
@@ -161,7 +161,8 @@ class DecodeCapacity:
 
     @property
     def _slope(self) -> float:
-        """Until batches have differed, batching is taken to save nothing."""
+        """Seconds per added request. Until batch sizes have varied, assumes batching saves
+        nothing."""
         steepest = self._step_s.value / max(self._batch.value, 1)
         return min(max(self._slope_s.value, steepest / 100), steepest)
 

@@ -1,4 +1,4 @@
-"""What one role needs and has lately needed, and so how many workers it should have."""
+"""One role's demand: a linear forecast of its load, and the recent peak that delays scale-down."""
 
 import math
 from collections import deque
@@ -11,7 +11,7 @@ from disagg_operator.autoscaler.capacity import Capacity
 MIN_POINTS_FOR_TREND = 8
 # A step looks like a steep ramp, so no trend is believed beyond this much growth.
 MAX_GROWTH = 0.5
-# The standard errors of a slope that are put down to noise.
+# A slope within this many standard errors of zero counts as noise.
 NOISE_ERRORS = 3
 # A worker is spare only if this much more would have fitted without it.
 SPARE_MARGIN = 1.25
@@ -41,7 +41,7 @@ class Forecast:
             self._fit([time - now for time in times])
 
     def after(self, horizon_s: float) -> float:
-        """Never below the level: a worker goes when it is spare, and not when it may be."""
+        """Returns the forecast load. It never predicts a fall, so workers go only once spare."""
         return self.level + min(self._growth_per_s * horizon_s, MAX_GROWTH * self.level)
 
     def _fit(self, ages: list[float]) -> None:
@@ -61,8 +61,8 @@ class Demand:
     target_s: float = 0.0
     expected: float = 0.0
     need: float = 0.0
-    # When, in time watched, each need was found that no later one has reached. The first is the
-    # peak. No need is known for the time before the start, so that counts as too high for any.
+    # A monotonic deque of (time watched, need) for the sliding-window maximum. It starts at
+    # infinity, so that nothing scales down before a whole window has been watched.
     peaks: deque[tuple[float, float]] = field(default_factory=lambda: deque([(0.0, math.inf)]))
     replicas: int = 0
     shrank_at: float = -math.inf

@@ -1,4 +1,4 @@
-"""A deployment's workers as the policy sees them, from what the last reconcile found."""
+"""Gathers the policy's inputs: worker counts from the last reconcile, and the routers' load."""
 
 import asyncio
 from datetime import datetime
@@ -37,7 +37,7 @@ def pools_of(inputs: AutoscalerInput) -> dict[RoleName, RolePool]:
 
 
 def start_up_s(pods: list[Object]) -> float:
-    """From creation to readiness. The pods keep it, so a new operator knows it at once."""
+    """Returns the median time from creation to readiness of the newest pods."""
     spans = sorted(span for pod in pods if (span := _start_up(pod)))[-NEWEST_PODS:]
     if not spans:
         return UNKNOWN_START_UP_S
@@ -61,7 +61,7 @@ def _unix_s(timestamp: str) -> float:
 
 
 async def read_routers(inputs: AutoscalerInput) -> tuple[list[RouterLoad], list[str]]:
-    """The figures of those that answer, and what is wrong with each ready one that does not."""
+    """Returns the loads of the routers that answer, and an error for each ready one that fails."""
     pods = [pod for pod in inputs.observed.pods_of(ROUTER) if router_address_of(pod)]
     urls = (f"http://{router_address_of(pod)}{LOAD_PATH}" for pod in pods)
     answers = await asyncio.gather(*map(read_load, urls))
@@ -74,7 +74,7 @@ async def read_routers(inputs: AutoscalerInput) -> tuple[list[RouterLoad], list[
 
 
 async def read_load(url: str) -> RouterLoad | str:
-    """The figures, or why there are none."""
+    """Returns a router's load, or an error message."""
     try:
         status, body = await read_page(url, timeout_s=TIMEOUT_S, max_bytes=MAX_ANSWER_BYTES)
         return parse_load(body) if status == 200 else f"{url} answers with status {status}"

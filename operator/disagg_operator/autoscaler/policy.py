@@ -1,8 +1,8 @@
-"""The decision, as a state machine: a poll and the time go in, and numbers of workers come out.
+"""The scaling policy: takes a poll and the time, and returns replica counts and Events. No I/O.
 
-What it asks for depends on the load alone, and not on how many workers are ready, so one that is
-starting is never asked for twice. Its memory can be lost at any time: until it has seen enough
-again, it leaves the workers as they are.
+The result depends on the load alone, not on how many workers are ready, so a starting worker is
+never requested twice. Its state may be lost at any time: it then changes nothing until it has seen
+enough polls.
 """
 
 import math
@@ -29,9 +29,9 @@ MIN_INTERVAL_S = 1.0
 MAX_UNSERVED = 2.0
 # How far back a forecast looks, for each second that it looks ahead.
 HORIZONS_BACK = 2
-# It only watches for these, as a single rate is mostly noise.
+# Warm-up polls in which nothing is scaled, as a single rate is mostly noise.
 FIRST_POLLS = 3
-# Polls in a row that must lack figures before that is worth telling.
+# Consecutive polls with missing figures before an Event reports it.
 QUIET_POLLS = 4
 
 
@@ -134,7 +134,7 @@ class Policy:
         rates = self._readings.rates(poll.loads, now, late_s)
         gap = _gap_in(rates, poll)
         self._polls += 1
-        # Of a role with no ready worker, the deployment's status tells.
+        # A role with no ready worker is already reported in the deployment's status.
         is_amiss = gap and all(pool.ready for pool in poll.pools.values())
         self._polls_with_gaps = self._polls_with_gaps + 1 if is_amiss else 0
         self._observe(settings, poll, rates, now, is_whole=not gap)
@@ -203,7 +203,7 @@ class Policy:
 
 
 def _gap_in(rates: Rates, poll: Poll) -> str:
-    """Why the rates may be less than the load, if they may."""
+    """Returns why the measured rates may understate the load, or "" if they are complete."""
     if poll.silent:
         return poll.silent[0]
     if not poll.loads or rates.routers < len(poll.loads):
@@ -218,7 +218,7 @@ def _gap_in(rates: Rates, poll: Poll) -> str:
 
 
 def _offered(capacity: Capacity, rates: Rates, horizon_s: float) -> float:
-    """What was served, what was not, and what it takes to be rid of the queue within a start-up."""
+    """Estimates offered load: served, refused, and enough to drain the queue in one start-up."""
     done = capacity.done(rates)
     unserved = (rates.unserved + rates.waiting / horizon_s) * capacity.per_request
     return max(done + min(unserved, MAX_UNSERVED * done), 0)
@@ -227,6 +227,6 @@ def _offered(capacity: Capacity, rates: Rates, horizon_s: float) -> float:
 def _without_giving(
     request: GpuRequest, settings: Autoscaling, requests: Mapping[RoleName, GpuRequest]
 ) -> GpuRequest:
-    """Unless the budget itself has been cut."""
+    """Keeps a role from giving up GPUs, unless the budget itself has been cut."""
     fits = sum(each.has * each.gpus_each for each in requests.values()) <= settings.gpu_budget
     return request._replace(least=request.has) if fits else request

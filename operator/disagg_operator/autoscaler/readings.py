@@ -19,14 +19,15 @@ T = TypeVar("T", RouterLoad, WorkerLoad)
 
 @dataclass(slots=True)
 class RoleRates:
-    """Each second, over the role's workers."""
+    """Per-second rates, summed over a role's workers."""
 
     steps: float = 0.0
     busy_s: float = 0.0
     batch: float = 0.0
     computed_tokens: float = 0.0
     generated_tokens: float = 0.0
-    # About each worker's own means, so that neither a slow worker nor a drift looks like a slope.
+    # Centred on each worker's own means, so that neither a slow worker nor drift looks like a
+    # slope.
     batch_variation: float = 0.0
     covariation: float = 0.0
     # The workers that these cover, as they are now.
@@ -52,7 +53,7 @@ class RoleRates:
 
 @dataclass(slots=True)
 class Rates:
-    """Each second, over the routers."""
+    """Per-second rates, summed over the routers."""
 
     roles: Mapping[RoleName, RoleRates]
     started: float = 0.0
@@ -63,7 +64,7 @@ class Rates:
     prompts: float = 0.0
     prompt_tokens: float = 0.0
     prompt_tokens_squared: float = 0.0
-    # These two are no rates: choices with no token yet, and the routers that all this covers.
+    # Counts and not rates: choices with no token yet, and the routers that answered.
     waiting: float = 0.0
     routers: int = 0
 
@@ -91,7 +92,8 @@ class _LastReadings(Generic[T]):
         self._by_id: dict[str, tuple[T, float, int]] = {}
 
     def exchange(self, readings: Iterable[T], now: float) -> list[tuple[T, T, float]]:
-        """For each that was read before: that reading, this one, and the seconds between them."""
+        """Stores the readings, and returns (previous, current, seconds) for each one seen
+        before."""
         self._polls += 1
         oldest = self._polls - REMEMBERED_POLLS
         known = self._by_id = {key: each for key, each in self._by_id.items() if each[2] >= oldest}

@@ -15,7 +15,7 @@ from disagg_operator.plan.scalers import AUTOSCALER, set_replicas
 from disagg_operator.resources import kinds
 from disagg_operator.resources.owner import Owner, new_event, timestamp
 
-# An obstacle that stays, or comes and goes, is told this often. Events last an hour by default.
+# How often a lasting obstacle's Event is repeated. Events expire after an hour by default.
 REMIND_S = 1800.0
 _CHANGES = (Reason.SCALED_UP, Reason.SCALED_DOWN)
 
@@ -43,7 +43,7 @@ class Autoscaler:
             self._running[key] = deployment, asyncio.create_task(deployment.run())
 
     async def run(self) -> None:
-        """Until cancelled, which ends the work on every deployment."""
+        """Waits until cancelled, and then stops every deployment's task."""
         try:
             await asyncio.Event().wait()
         finally:
@@ -63,7 +63,7 @@ class _Deployment:
         return self.inputs.observed.owner
 
     def can_continue_with(self, inputs: AutoscalerInput, settings: Autoscaling) -> bool:
-        """The policy's memory is in polls, so another interval starts it afresh."""
+        """Whether the policy's state still applies. It is counted in polls of one interval."""
         return inputs.observed.owner == self._owner and settings.interval == self.settings.interval
 
     async def run(self) -> None:

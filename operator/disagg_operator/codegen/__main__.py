@@ -1,4 +1,5 @@
-"""Writes the files that follow from the spec. Run it as a module, from the repository's root."""
+"""Writes the generated files. Run `python -m disagg_operator.codegen` from the repository's
+root."""
 
 from pathlib import Path
 

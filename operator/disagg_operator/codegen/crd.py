@@ -140,7 +140,7 @@ def _structural(model: type[BaseModel]) -> Object:
 
 
 def _convert(source: Object, definitions: Object) -> Object:
-    """From JSON Schema to the subset of OpenAPI 3.0 that Kubernetes calls structural."""
+    """Converts JSON Schema to a Kubernetes structural schema."""
     schema = dict(source)
     if options := schema.pop("anyOf", None):
         # The API server drops a null, which leaves the field unset.
@@ -182,7 +182,7 @@ def _convert_constraints(schema: Object) -> None:
 
 
 def _cross_field_rules() -> list[Object]:
-    """The checks of `Spec._check_combinations`."""
+    """Returns CEL rules that mirror `Spec._check_combinations`."""
     rules = [
         _rule(
             f"{_effective('prefill', field)} == {_effective('decode', field)}",

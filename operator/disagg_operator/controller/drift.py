@@ -31,7 +31,7 @@ def is_current(wanted: Object, existing: Object) -> bool:
 
 
 def _tracked(item: Object) -> Object:
-    """Without the object's identity, which belongs to no manager."""
+    """Strips the object's identity, which `managedFields` does not list."""
     metadata = _without(item["metadata"], "name", "namespace")
     return _without(item, "apiVersion", "kind") | {"metadata": metadata}
 
@@ -41,7 +41,7 @@ def _without(fields: Object, *names: str) -> Object:
 
 
 def _covers(owned: Object, value: object) -> bool:
-    """`owned` is in the FieldsV1 format, in which an empty map stands for a whole value."""
+    """Whether `owned`, in FieldsV1 format, has every field of `value`. An empty map owns all."""
     if not owned:
         return True
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""One operator at a time, by a Lease.
+"""Leader election, by a Lease.
 
 No two clocks are compared. A candidate takes a Lease that it has seen unchanged for its duration,
 and the holder stops well before that when it cannot renew.
@@ -79,7 +79,7 @@ class Election:
                         logger.warning("cannot renew the Lease: %s", error)
 
     async def release(self) -> None:
-        """Spares the next operator the wait. If this fails, the Lease runs out by itself."""
+        """Releases the Lease, so that a standby need not wait for it to expire. Best effort."""
         with suppress(ApiError, TimeoutError):
             async with asyncio.timeout(RETRY_S):
                 lease = await self._client.find(self._path)

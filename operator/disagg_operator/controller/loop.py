@@ -1,4 +1,5 @@
-"""What the elected operator does: reconcile whatever a watch or the timed relist turns up."""
+"""The leader's control loop: reconciles whatever a watch or the periodic relist puts in its
+queue."""
 
 import asyncio
 import logging
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class WorkQueue:
+    """A FIFO of deployments to reconcile, with each at most once."""
+
     def __init__(self) -> None:
         self._waiting: dict[tuple[str, str], None] = {}
         self._has_work = asyncio.Event()
@@ -44,7 +47,7 @@ class WorkQueue:
         await self._has_work.wait()
 
     def take(self) -> tuple[str, list[str]]:
-        """A namespace, and some of the names that wait in it."""
+        """Dequeues a batch of deployments that share the oldest entry's namespace."""
         namespace, _ = next(iter(self._waiting))
         found = (name for each, name in self._waiting if each == namespace)
         names = list(islice(found, BATCH_DEPLOYMENTS))
@@ -81,7 +84,8 @@ class Controller:
         self._watches_leader_worker_sets = False
 
     async def run(self) -> None:
-        """One loop for both jobs, so that a stuck reconcile stops the relists, and so liveness."""
+        """Relists and reconciles in one loop, so that a stuck reconcile fails the liveness
+        probe."""
         try:
             while True:
                 pause_s = await self._relist()
@@ -100,7 +104,7 @@ class Controller:
             return RETRY_S
         self._watch(has_crd)
         listed = [(each["metadata"]["namespace"], each["metadata"]["name"]) for each in resources]
-        # Those of last time too, as the event that was missed may have been a deletion.
+        # Also those of the last list, as the missed event may have been a deletion.
         for namespace, name in (*listed, *self._listed):
             self._queue.add(namespace, name)
         self._listed = listed

@@ -1,4 +1,7 @@
-"""What the operator tells Prometheus about itself and its deployments."""
+"""The operator's Prometheus metrics and probes.
+
+It is live while it relists or, as a standby, reads the Lease.
+"""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -30,7 +33,7 @@ _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class _Deployments(Collector):
-    """Each one's latest status."""
+    """Exports each deployment's latest status."""
 
     def __init__(self) -> None:
         self._statuses: dict[tuple[str, str], Object] = {}
@@ -89,7 +92,8 @@ class Metrics:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """A standby says nothing of deployments, since it does not follow them."""
+        """Marks this operator as the leader, and drops deployments' metrics when it stops being
+        so."""
         try:
             with self._leader.track_inprogress():
                 yield

@@ -50,7 +50,7 @@ async def serves_leader_worker_sets(client: Client) -> bool:
 
 
 class _ReconcileBatch:
-    """What the deployments that are reconciled together share."""
+    """State shared by the deployments that are reconciled together."""
 
     def __init__(self, client: Client, namespace: str, has_crd: bool, began_s: float) -> None:
         self._client = client
@@ -111,7 +111,7 @@ class Reconciler:
         return by_deployment
 
     async def _try(self, batch: _ReconcileBatch, name: str, items: list[Object]) -> bool:
-        """Returns False if it should be tried again soon."""
+        """Reconciles one deployment. Returns False if it should be retried soon."""
         outcome: Outcome = "error"
         is_done = True
         try:
@@ -162,7 +162,8 @@ class Reconciler:
         return outcome
 
     async def _find_unlisted(self, planned: Plan, observed: Observed) -> dict[kinds.Key, Object]:
-        """The Secret, a child that has lost its label, or a stranger with a name that we want."""
+        """Fetches planned objects that the label query missed: the Secret, a child that lost its
+        label, or someone else's object with a name that we want."""
         found = {}
         for wanted in planned.objects:
             key = kinds.key_of(wanted)

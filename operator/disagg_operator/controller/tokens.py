@@ -18,7 +18,7 @@ KEY_SECRET = f"{MANAGER}-key"
 
 
 async def load_key(client: Client, namespace: str) -> bytes:
-    """Makes the key on the first run."""
+    """Reads the operator's key, creating it on the first run."""
     secret = await client.find(SECRET.path(namespace, KEY_SECRET))
     if secret is None:
         data = {"key": _encoded(secrets.token_bytes(32))}

@@ -1,7 +1,7 @@
-"""Has kopf say which deployment to look at. It has only event handlers, so it writes nothing.
+"""Watches, through kopf, that enqueue the deployment of each changed object. kopf writes nothing.
 
-kopf takes over its event loop, and ends on an error that outlasts its retries. So it has a thread
-of its own, in which it is started again for as long as it is wanted.
+kopf takes over its event loop, and exits on an error that outlasts its retries. So it runs on a
+thread of its own, which restarts it.
 """
 
 import asyncio
@@ -102,7 +102,7 @@ def _settings(children: Sequence[Kind]) -> kopf.OperatorSettings:
 
 
 async def _log_in(**_: Any) -> kopf.ConnectionInfo:
-    """kopf calls this again when its token is refused."""
+    """Gives kopf its credentials, and again whenever its token is refused."""
     configuration: Any = await load_configuration()
     header = await configuration.get_api_key_with_prefix("BearerToken")
     return kopf.ConnectionInfo(

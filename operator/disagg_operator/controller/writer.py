@@ -28,7 +28,7 @@ class Writer:
         self._token_key = token_key
 
     async def write_children(self, plan: Plan, observed: Observed) -> None:
-        """Takes nothing away unless all that is to replace it has been accepted."""
+        """Applies the objects, and scales down or deletes only once all of them are accepted."""
         for wanted in plan.objects:
             try:
                 await self._ensure(wanted, observed)
@@ -47,7 +47,7 @@ class Writer:
                 await self._client.request("DELETE", kinds.path_of(item), options)
 
     async def write_status(self, plan: Plan, resource: Object) -> None:
-        """The Event goes first: once the status has its words, no later plan has the Event."""
+        """Writes the Event before the status, since a plan omits an Event already in the status."""
         owner = Owner.of(resource)
         if plan.event:
             await self._record(plan.event)
@@ -77,9 +77,10 @@ class Writer:
             await self._update(drift.stamped(wanted), existing)
 
     async def _check_pods(self, worker_set: Object) -> None:
-        """A set takes an invalid pod template, and then makes no pods. A Deployment refuses one.
+        """Validates the pod template with a dry-run Deployment.
 
-        Any other answer, from a quota or a policy, is about Deployments and not about these pods.
+        A LeaderWorkerSet accepts an invalid template, and then makes no pods. Quota and policy
+        errors are ignored, as they are about Deployments.
         """
         metadata = worker_set["metadata"]
         template = worker_set["spec"]["leaderWorkerTemplate"]["workerTemplate"]
@@ -128,7 +129,7 @@ class Writer:
 
 
 def _identity(item: Object) -> Object:
-    """Makes a write fail if the name has passed to another object in the meantime."""
+    """Returns a uid precondition, which fails the write if the object has been replaced."""
     return {"uid": item["metadata"]["uid"]}
 
 

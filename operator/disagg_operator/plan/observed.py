@@ -51,14 +51,15 @@ def _model_of(item: Object) -> str:
 
 @dataclass(frozen=True)
 class WorkerSet:
-    """One role of one revision. Groups are known by index, and scaling down takes the highest."""
+    """The LeaderWorkerSet of one role and revision. Scaling down removes the highest group
+    index."""
 
     name: str
     role: str
     revision: str
     model: str
     replicas: int
-    # Groups that have a pod, be it one that is still draining.
+    # Groups that have any pod, even a draining one.
     present: frozenset[int] = frozenset()
     ready: frozenset[int] = frozenset()
     # Groups that fail in a way that waiting will not mend.
@@ -78,7 +79,7 @@ class WorkerSet:
 
     @property
     def crowded_out(self) -> int:
-        """Groups that wait for room, on the nodes or in a quota."""
+        """Number of groups that wait for capacity, on the nodes or in a quota."""
         is_over_quota = self.refusal is not None and self.refusal.is_for_room
         return len(self.unschedulable.union(self.missing | self.partial if is_over_quota else ()))
 
@@ -92,7 +93,7 @@ class WorkerSet:
 
     @property
     def gaps(self) -> int:
-        """Groups that are down, below one that is ready."""
+        """Number of groups that are down and have a lower index than a ready one."""
         return len(frozenset(range(max(self.ready, default=0))) - self.ready - self.starting)
 
 
@@ -100,7 +101,7 @@ class WorkerSet:
 class Routers:
     # The model that the routers' Deployment is set to, if there is one.
     model: str | None
-    # That one, and those of all router pods, draining or not.
+    # That model, and those of all router pods, draining or not.
     models_in_use: frozenset[str]
     ready_models: frozenset[str]
     need_prefill: bool
@@ -109,13 +110,13 @@ class Routers:
 @dataclass(frozen=True)
 class Observed:
     owner: Owner
-    # With our label, or with a name that we want. Not all of them need be ours.
+    # Objects with our label or with a name that we want. Some may belong to others.
     objects: dict[Key, Object] = field(default_factory=dict)
     pods: tuple[Object, ...] = ()
     has_leader_worker_set_crd: bool = True
     # The namespace's warning Events. They are read only while `is_waiting`.
     warnings: tuple[Object, ...] = ()
-    # What a router says of its workers. One is asked only while nothing `is_waiting`.
+    # A router's report of failing KV transfers. It is asked only while nothing `is_waiting`.
     handoff_failure: str | None = None
     is_router_silent: bool = False
 
@@ -165,7 +166,7 @@ class Observed:
 
     @property
     def router_addresses(self) -> list[str]:
-        """Those of ready routers first, and of draining ones too."""
+        """Router addresses, ready ones first, including those that are draining."""
         pods = sorted(self.pods_of(ROUTER), key=is_ready, reverse=True)
         return [*filter(None, map(router_address_of, pods))]
 

@@ -1,4 +1,4 @@
-"""From a resource and what is observed to what should exist and what to report. No I/O, no clock.
+"""Plans a deployment's writes and status from its resource and observed state. No I/O, no clock.
 
 Nothing is remembered between two plans, so the operator can stop after any write.
 """
@@ -21,7 +21,9 @@ from disagg_operator.settings import Settings
 
 @dataclass(frozen=True)
 class AutoscalerInput:
-    # As the user wrote it.
+    """What a reconcile tells the autoscaler about a deployment."""
+
+    # As the user wrote it, without the scalers' replicas.
     spec: Spec
     observed: Observed
     # What the scalers ask for.
@@ -33,14 +35,14 @@ class AutoscalerInput:
 @dataclass(frozen=True)
 class Plan:
     status: Object
-    # To exist as given, in this order.
+    # Objects to apply, in this order.
     objects: list[Object] = field(default_factory=list)
     # Objects of earlier revisions, which are only ever scaled and deleted.
     scalings: list[tuple[Object, int]] = field(default_factory=list)
     deletions: list[Object] = field(default_factory=list)
     event: Object | None = None
     scaler_statuses: list[tuple[Object, Object]] = field(default_factory=list)
-    # None while nothing may be changed.
+    # None while the deployment is blocked.
     autoscaler_input: AutoscalerInput | None = None
 
 
@@ -51,7 +53,7 @@ def plan(
     now: str,
     rejection: Problem | None = None,
 ) -> Plan:
-    """`rejection` is the API server's answer to an earlier plan for this same observation."""
+    """Makes the plan. `rejection` is the API server's refusal of an earlier one for this state."""
     try:
         declared = parse_spec(resource["spec"])
         children = render(observed.owner, declared, settings)
@@ -93,7 +95,7 @@ def plan(
 def _blocked(
     resource: Object, observed: Observed, children: Children | None, problem: Problem, now: str
 ) -> Plan:
-    """Reports the problem, and leaves what runs alone."""
+    """Plans only a status that reports the problem, and leaves the running objects alone."""
     readiness = status.ReadyCondition.blocked_by(problem)
     described = status.describe(resource, observed, children, readiness, now)
     event = _event(resource, problem, now)
@@ -119,7 +121,7 @@ def _scaled(item: Object, replicas: int) -> Object:
 
 
 def _unused(children: Children, observed: Observed) -> list[Object]:
-    """Old sets whose last pod has gone, and configs that no pod can still come to mount."""
+    """Returns drained old worker sets, and ConfigMaps that no pod can still mount."""
     drained = [
         observed.objects[kinds.LEADER_WORKER_SET.name, each.name]
         for each in observed.worker_sets
@@ -139,7 +141,7 @@ def _unused(children: Children, observed: Observed) -> list[Object]:
 
 
 def _event(resource: Object, problem: Problem | None, now: str) -> Object | None:
-    """Named for its content, so that repeats, and other pods with the same words, add none."""
+    """Builds the warning Event, named by its content so that repeats are deduplicated."""
     reported = status.condition_of(resource.get("status", {}), "Ready").get("message")
     if problem is None or problem.message == reported:
         return None

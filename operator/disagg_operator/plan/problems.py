@@ -1,4 +1,4 @@
-"""Why a deployment is not getting ready, in the words of whatever failed."""
+"""Diagnoses why a deployment is not ready, from pod statuses and Events."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -17,7 +17,7 @@ _PULL_FAILURES = (
     *("InvalidImageName", "ImageInspectError"),
 )
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
-# Its reasons for Events.
+# The kubelet's reasons for Events.
 _MOUNT_FAILURES = re.compile("FailedMount|FailedAttachVolume")
 _SANDBOX_FAILURES = re.compile("FailedCreatePodSandBox|FailedPrepareDynamicResources")
 _EVICTION = re.compile("Evicted")
@@ -26,12 +26,12 @@ _NODE_REFUSALS = re.compile(
     "|SysctlForbidden|AppArmor"
 )
 _NODE_REFUSAL_PREFIX = "Pod was rejected: "
-# That of StatefulSets and of LeaderWorkerSets.
+# The reason that StatefulSets and LeaderWorkerSets give when they cannot create a pod.
 _CREATE_FAILURE = re.compile("FailedCreate")
 
 
 class Reason(StrEnum):
-    """In the order in which they are reported: a cause comes before its likely effects."""
+    """Failure reasons in reporting priority: a cause comes before its likely effects."""
 
     INVALID_SPEC = "InvalidSpec"
     LEADER_WORKER_SET_MISSING = "LeaderWorkerSetMissing"
@@ -55,7 +55,7 @@ class Problem:
     pod: str | None = None
     # Whether only a change to the spec can be expected to help.
     is_lasting: bool = False
-    # Whether it would help if another worker left.
+    # Whether it is a lack of capacity, which another worker's leaving would cure.
     is_for_room: bool = False
 
     @property
@@ -81,7 +81,7 @@ LEADER_WORKER_SET_MISSING = Problem(
 
 
 def problem_of(pod: Object, warnings: Sequence[Object] = ()) -> Problem | None:
-    """`warnings` are Events of the pod's namespace."""
+    """Diagnoses a pod. `warnings` are the warning Events of its namespace."""
     name, status = pod["metadata"]["name"], pod.get("status", {})
     if has_ended(pod):
         return _end_of(pod)
@@ -94,14 +94,14 @@ def problem_of(pod: Object, warnings: Sequence[Object] = ()) -> Problem | None:
 
 
 def cause_of_restart(pod: Object) -> Problem | None:
-    """For a pod of a group, which is deleted within moments of a container's restart."""
+    """Returns the last container failure of a pod that is deleted because its group restarts."""
     ends = ((each["name"], each.get("lastState", {})) for each in _containers(pod))
     found = (_exit_problem(pod, name, state.get("terminated")) for name, state in ends)
     return next(filter(None, found), None)
 
 
 def refusal_of(makers: Collection[Key], warnings: Sequence[Object]) -> Problem | None:
-    """A quota or a policy that keeps these from making their pods. Only Events tell of it."""
+    """Finds in Events a quota or policy that keeps these controllers from creating pods."""
     words = _latest(_about(makers, warnings, _CREATE_FAILURE))
     if words is None:
         return None
@@ -125,7 +125,7 @@ def _warned_of(pod: Object, warnings: Sequence[Object]) -> Problem | None:
         return _about([(POD.name, name)], warnings, reasons)
 
     def repeated(reasons: re.Pattern[str]) -> str | None:
-        """A first failure often passes. A repeat is a new Event if its words differ at all."""
+        """Returns a failure's message only once it has recurred, as a first one often passes."""
         own = [each for each in events(reasons) if each["involvedObject"].get("uid") == uid]
         return _latest(own) if sum(each.get("count", 1) for each in own) > 1 else None
 
@@ -144,7 +144,7 @@ def _warned_of(pod: Object, warnings: Sequence[Object]) -> Problem | None:
 
 
 def _lacks_sandbox(pod: Object) -> bool:
-    """The kubelet makes one once all volumes are mounted."""
+    """Whether the pod has no sandbox yet. The kubelet makes one once all volumes are mounted."""
     status = pod.get("status", {})
     holding = {each["type"] for each in status.get("conditions", ()) if each["status"] == "True"}
     return status.get("phase") == "Pending" and "PodReadyToStartContainers" not in holding
@@ -173,7 +173,7 @@ def _latest(events: Iterable[Object]) -> str | None:
 
 
 def _containers(pod: Object) -> list[Object]:
-    """Their statuses, of which there are none until a node has accepted the pod."""
+    """Returns container statuses, of which there are none until a node has accepted the pod."""
     status = pod.get("status", {})
     return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
 
@@ -195,7 +195,7 @@ def _exit_problem(pod: Object, container: str, ended: Object | None) -> Problem 
         return None
     code, cause = ended["exitCode"], ended.get("reason", "Error")
     summary = f"container {container} exited with code {code} ({cause})"
-    # A process that the kernel killed had no last words: its message is just the end of its log.
+    # An OOM-killed process wrote no termination message, so this is just the end of its log.
     words = ended.get("message", "").strip() if cause != "OOMKilled" else ""
     is_router = labels_of(pod).get(ROLE_LABEL) == ROUTER
     return Problem(

@@ -1,4 +1,5 @@
-"""Whether a deployment is as its spec asks and, if it is not, the one reason to give."""
+"""Computes the Ready condition: whether a deployment matches its spec and, if not, the main
+reason."""
 
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ _MAKE_ROOM = (
 def ready_condition(
     spec: Spec, children: Children, observed: Observed, resource: Object
 ) -> ReadyCondition:
-    """`spec` has the scalers' replicas."""
+    """Computes the condition. `spec` must already have the scalers' replicas."""
     current = dict.fromkeys(ROLES, children.revision) | {ROUTER: children.router_revision}
     wanted = {role: spec.role(role).replicas for role in ROLES} | {ROUTER: spec.router.replicas}
     ready = {role: observed.ready_count(role, current[role]) for role in current}
@@ -77,7 +78,7 @@ def _problems_of(spec: Spec, observed: Observed, role: str, revision: str) -> li
 
 
 def _during_rollout(spec: Spec, observed: Observed, role: str, problem: Problem) -> Problem | None:
-    """A surge that has no room is either done without, or has a fix of its own."""
+    """Drops a capacity problem that the rollout will work around, or adds advice to it."""
     if role == ROUTER or not problem.is_for_room:
         return problem
     placed = {name: sum(each.placed for each in observed.sets_of(name)) for name in ROLES}
@@ -104,7 +105,7 @@ def _where_pods_are_missing(children: Children, observed: Observed) -> str:
 
 
 def _router_refusals(observed: Observed) -> list[Problem]:
-    """A quota or an admission policy that keeps the router's pods from being made."""
+    """Finds a quota or an admission policy that blocks the router's pods."""
     status = (observed.router_deployment or {}).get("status", {})
     return [
         Problem(Reason.REJECTED, condition.get("message", ""))
@@ -114,7 +115,7 @@ def _router_refusals(observed: Observed) -> list[Problem]:
 
 
 def _last_failure(resource: Object) -> ReadyCondition | None:
-    """A group that restarts as a whole loses its pods, and with them their last words."""
+    """Keeps the last reported failure, since a restarting group loses its pods' messages."""
     last = condition_of(resource.get("status", {}), "Ready")
     is_current = last.get("observedGeneration") == resource["metadata"]["generation"]
     if is_current and last["reason"] == Reason.WORKER_FAILED:

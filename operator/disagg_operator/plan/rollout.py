@@ -47,7 +47,7 @@ def next_step(
 
 
 def _is_starved(spec: Spec, name: RoleName, revision: str, sets: Sequence[WorkerSet]) -> bool:
-    """Whether the role has given up places and cannot get them back."""
+    """Whether the role has scaled down old workers, and finds no capacity for new ones."""
     is_waiting = any(each.crowded_out for each in sets if each.revision == revision)
     is_short = sum(each.placed for each in sets) < spec.role(name).replicas
     return spec.rollout.max_unavailable > 0 and is_waiting and is_short
@@ -103,7 +103,7 @@ class _Role:
         return replicas
 
     def _up_to_last_needed(self, old: dict[str, int]) -> int:
-        """New groups that are ready stay, but for those beyond the role's own places."""
+        """Returns the fewest new replicas that keep the ready groups which the role needs."""
         old_ready = sum(index < old[each.name] for each in self._old for index in each.ready)
         needed = sorted(self.new.ready)[: self.wanted - min(old_ready, self._half)]
         return max(needed, default=-1) + 1
@@ -138,7 +138,7 @@ class _Role:
         return held + [group for group in groups if group not in taken][:missing]
 
     def _held_for_routers(self, groups: list[_Group], replaced: int) -> list[_Group]:
-        """Each model's half, for as long as a router of an old model is left."""
+        """Returns the groups that keep each model at half its workers while old routers remain."""
         old_models = self._routed_models - {self.new.model}
         if not old_models:
             return []

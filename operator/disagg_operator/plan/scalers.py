@@ -1,7 +1,7 @@
-"""A role's scaler: the one place that says how many workers it has.
+"""The DisaggScaler, which holds a role's replica count.
 
-Anyone may write its `replicas`, through /scale. The operator does so only when the deployment's
-own `replicas` is no longer the one that the scaler has on record, so it never fights a writer.
+Anyone may write its `replicas`, through /scale. The operator does so only when the deployment's own
+`replicas` has changed from the scaler's record, so it never fights an HPA.
 """
 
 from pydantic import Field
@@ -62,7 +62,7 @@ def outdated(children: Children, observed: Observed) -> list[RoleName]:
 
 
 def changed_statuses(observed: Observed) -> list[tuple[Object, Object]]:
-    """Each scaler whose status is behind, with the new one."""
+    """Returns each scaler whose status is stale, with its new status."""
     statuses = ((observed.scaler(role), _status(observed, role)) for role in ROLES)
     return [(scaler, new) for scaler, new in statuses if scaler and scaler.get("status") != new]
 
@@ -78,7 +78,7 @@ def _status(observed: Observed, role: RoleName) -> Object:
 
 
 async def set_replicas(client: Client, observed: Observed, role: RoleName, replicas: int) -> None:
-    """Raises ApiError: a conflict if the scaler has changed since it was observed."""
+    """Patches /scale. Raises ApiError, with a conflict if the scaler changed since it was read."""
     owner, scaler = observed.owner, observed.scaler(role)
     seen = {"resourceVersion": scaler["metadata"]["resourceVersion"]} if scaler else {}
     await client.request(

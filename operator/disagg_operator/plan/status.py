@@ -83,7 +83,7 @@ def describe(
     readiness: ReadyCondition,
     now: str,
 ) -> Object:
-    """Equal to the resource's status if nothing has changed. An invalid spec has no children."""
+    """Builds the status, equal to the old if nothing changed. An invalid spec has no children."""
     before, generation = resource.get("status", {}), resource["metadata"]["generation"]
 
     def condition(name: str, holds: bool, reason: str, message: str) -> Condition:

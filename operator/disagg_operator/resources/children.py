@@ -1,4 +1,4 @@
-"""The objects that a spec asks for, as they are once no rollout is under way."""
+"""Renders the objects that a spec asks for, in their steady state after any rollout."""
 
 import json
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Children:
     router_revision: str
     model: str
     url: str
-    # What outlasts a rollout. The Secret among these has no data: the token is added on creation.
+    # Objects that all revisions share. The Secret has no data: the token is added on creation.
     shared: list[Object]
     scalers: dict[RoleName, Object]
     worker_config: Object
@@ -30,7 +30,7 @@ class Children:
     router: Object
 
     def in_order(self) -> list[Object]:
-        """Each object after those that it refers to."""
+        """Returns all objects in dependency order."""
         workers = [self.worker_config, *self.worker_sets.values()]
         return [*self.shared, *self.scalers.values(), *workers, self.router_config, self.router]
 
@@ -92,7 +92,7 @@ def _worker_set(
     config_map = owner.child_name("workers", revision)
     group = {
         "size": role.nodes,
-        # A lone pod restarts in place, and so keeps its back-off, downloads and last words.
+        # A lone pod restarts in place, which keeps its back-off, downloads and last message.
         "restartPolicy": "RecreateGroupOnPodRestart" if role.nodes > 1 else "None",
         "workerTemplate": pods.worker_template(
             owner, spec, name, settings, labels=labels, config_map=config_map
@@ -170,7 +170,7 @@ def _service(owner: Owner, spec: Spec) -> Object:
 
 
 def _disruption_budget(owner: Owner, role: str) -> Object:
-    """One pod at a time. Neither a single replica nor a broken one can block a drain."""
+    """Allows one eviction at a time, so a single or broken replica cannot block a node drain."""
     return kinds.DISRUPTION_BUDGET.new(
         owner.metadata(owner.child_name(role), owner.labels(role)),
         spec={

@@ -10,7 +10,7 @@ from disagg_api.kubernetes import Object
 from disagg_api.spec import ROLES, Model, Section, Spec
 from disagg_operator.resources.owner import digest
 
-# Mounted whole, since the kubelet never renews a `subPath`.
+# Secrets are mounted whole, since the kubelet never renews a `subPath`.
 _FOLDER = "/etc/disagg-security"
 _VOLUMES = {
     "router": {"apiKeys": "api-keys", "tls": "tls", "mutualTls": "mutual-tls"},
@@ -20,7 +20,7 @@ _VOLUMES = {
 _GROUP_MAY_READ = 0o440
 
 Reader = Literal["router", "worker"]
-# By exclusion, so that a new field of the model cannot be left out in silence.
+# Listed by exclusion, so that a new field of the model is included by default.
 _MODEL_FILES = Model.model_fields.keys() - {"served_name", "token_secret", "cache"}
 _DRAFTER = {"method", "model", "revision"}
 
@@ -37,7 +37,7 @@ def security_config(spec: Spec, reader: Reader) -> Object:
 
 
 def mounted_secrets(spec: Spec, reader: Reader) -> Object:
-    """To merge into the reader's pod spec."""
+    """Returns the security Secrets' volumes and mounts, to merge into the reader's pod spec."""
     secrets = {
         _VOLUMES[reader][field]: source["secret"]
         for field, source in _sources(spec, reader).items()
@@ -93,12 +93,12 @@ def is_split(spec: Spec) -> bool:
 
 
 def model_hash(spec: Spec) -> str:
-    """Equal for workers that can share a router's tokenizer and each other's KV cache."""
+    """Hashes what must be equal for workers to share a router's tokenizer and exchange KV."""
     engine = spec.engine_for("decode")
     model = _changed(spec.model, only={*_MODEL_FILES, "cache"})
     # A drafter's KV travels with the model's, and so is in the workers' fingerprint.
     drafter = engine.speculation.has_caches and _changed(engine.speculation, only=_DRAFTER)
-    # Old and new pods may not be able to shake hands.
+    # Pods with different mutual TLS settings cannot connect.
     trust = security_config(spec, "worker")
     return digest([model, engine.transport, engine.kv_cache.dtype, drafter, trust])
 

@@ -1,4 +1,4 @@
-"""One DisaggDeployment's identity, and the names and labels that follow from it."""
+"""A DisaggDeployment's identity, and the names, labels and Events that refer to it."""
 
 import hashlib
 import json
@@ -40,7 +40,7 @@ class Owner:
         return common | component | self.selector(role)
 
     def metadata(self, name: str, labels: dict[str, str] | None = None) -> Object:
-        """For a child, which the garbage collector deletes along with this deployment."""
+        """Builds a child's metadata, with an owner reference for garbage collection."""
         metadata: Object = {
             "name": name,
             "namespace": self.namespace,
@@ -77,7 +77,7 @@ def new_event(
     source: str,
     now: str,
 ) -> Object:
-    """`naming` has its `name`, or its `generateName`."""
+    """Builds an Event. `naming` holds its `name` or its `generateName`."""
     return EVENT.new(
         naming | {"namespace": owner.namespace},
         involvedObject=owner.reference() | {"namespace": owner.namespace},

@@ -35,7 +35,7 @@ _EXIT_S = 10
 _RANK_MILLICORES = 500
 # Enough for torch and, on the CPU, a small model with its pool. CUDA's libraries take more.
 _RANK_MEMORY_GIB = {"cpu": 2, "cuda": 8}
-# `make bench ARGS=isolation` holds the router to it, at the default router.maxBodyBytes.
+# `make bench ARGS=isolation` checks that the router fits, at the default router.maxBodyBytes.
 ROUTER_MEMORY_MIB = 512
 _ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
 
@@ -45,7 +45,7 @@ def token_secret_name(owner: Owner) -> str:
 
 
 def api_port(spec: Spec) -> tuple[str, int]:
-    """Its name, which is its scheme too, and its number."""
+    """Returns the API port's name, which is also its URL scheme, and its number."""
     return ("https", ROUTER_TLS_PORT) if spec.security.tls else ("http", ROUTER_PORT)
 
 
@@ -58,7 +58,7 @@ def worker_template(
     labels: dict[str, str],
     config_map: str,
 ) -> Object:
-    """For every pod of a group. Each learns its place from LeaderWorkerSet's variables."""
+    """Builds the template of every pod in a group. LeaderWorkerSet's variables give the rank."""
     role, device = spec.role(name), spec.device_for(name)
     on_gpu, ranks = device == "cuda", role.parallel.ranks // role.nodes
     container: Object = {
@@ -108,7 +108,7 @@ def router_template(
     config_map: str,
     workers: dict[str, str],
 ) -> Object:
-    """`workers` are the labels of the pods that this router may use."""
+    """Builds the router's pod template. `workers` is the label selector for its worker pods."""
     selector = ",".join(f"{label}={value}" for label, value in workers.items())
     scheme, port = api_port(spec)
     ports = {"http": ROUTER_PORT, scheme: port}
@@ -250,7 +250,7 @@ def _main_container(template: Object, name: str, path: str) -> Object:
 
 
 def _add_requests(container: Object, defaults: dict[str, str]) -> None:
-    """Only for resources that the user left alone: a default could exceed their limit."""
+    """Adds default requests, except where the user set a limit, which a default could exceed."""
     resources = container.get("resources", {})
     limits, requests = resources.get("limits") or {}, resources.get("requests") or {}
     requests = {name: amount for name, amount in defaults.items() if name not in limits} | requests

@@ -27,7 +27,7 @@ _MAPS = re.compile(r"\.metadata\.labels$|\]\.resources(\.limits|\.requests)?$")
 
 
 def merge(base: Object, patch: object, path: str) -> Object:
-    """`path` is where `patch` stands in the spec, for errors."""
+    """Merges `patch` over `base`. `path` locates it in the spec, for error messages."""
     return _merge_map(base, patch, path, MAX_DEPTH)
 
 
@@ -85,7 +85,7 @@ def _merge_list(
 
 
 def _retained(field: str, ours: Object, theirs: Object) -> Object:
-    """A variable or a volume has exactly one source, so a mix of two would be invalid."""
+    """Drops our source of an env variable or volume, since each may have only one."""
     if field == "env":
         return {}
     if field == "volumes":

@@ -24,7 +24,7 @@ _KV_SCALES = (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"), ("kv
 
 
 class _Spelling(NamedTuple):
-    """How one tool names and types a format's tensors."""
+    """One quantization tool's names and dtypes for a format's tensors."""
 
     format: Format
     codes: str
@@ -88,7 +88,7 @@ class Catalog(Formats):
         return name in self.index
 
     def name_of(self, module: str, part: str) -> str:
-        """Fused experts are a tensor and not a module, so their scales lie beside them."""
+        """Returns the tensor name of a module's part. Fused experts' scales are sibling tensors."""
         if module not in self.index:
             return f"{module}.{part}"
         return module if part == "weight" else f"{module}_{part}"
@@ -98,7 +98,8 @@ class Catalog(Formats):
         return None if packing is None else packing.format
 
     def matrix(self, module: str, shape: Shape) -> Packing | str:
-        """A plain weight is one tensor's name. `shape` is [out, in] or [expert, in, out]."""
+        """Returns a plain weight's name or a quantized one's Packing, checked against `shape`,
+        which is [out, in] or [expert, in, out]."""
         packing = self._packing(module)
         if packing is None:
             return self.plain(self.name_of(module, "weight"), shape)
@@ -162,7 +163,7 @@ class Catalog(Formats):
         return Packing(found, codes, scales, overall, spelling.overall_divides)
 
     def _spelling(self, module: str) -> _Spelling | None:
-        """The closest one, so that an error can name the tensor that it lacks."""
+        """Returns the closest naming convention, so that an error can name the missing tensor."""
 
         def dtype(part: str) -> str | None:
             tensor = self.index.get(self.name_of(module, part))
@@ -198,6 +199,6 @@ class Catalog(Formats):
 
 
 def _kept_scale_bytes(found: Format, dtype: str) -> int:
-    """Scales stay as stored, but for the few 16-bit ones that kernels take as float32."""
+    """Returns a scale's size in memory: as stored, except 16-bit ones that kernels widen."""
     widened = dtype == "F16" or (dtype == "BF16" and found.element != "int4")
     return 4 if widened else STORED_BYTES[dtype]

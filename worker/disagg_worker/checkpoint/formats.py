@@ -1,4 +1,4 @@
-"""The quantized formats, and what a part of a matrix takes in memory in each."""
+"""The quantized weight formats, and the memory that a shard of a matrix takes in each."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _ROW_SCALE_BYTES = 4
 
 
 class UnevenCutError(ConfigError):
-    """A layout gives a rank columns that do not begin and end where its scales allow."""
+    """A tensor-parallel shard's columns do not align with the quantization groups."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,8 @@ class Format:
         return 1 if self.element in ("e4m3", "int8") else 2
 
     def group_within(self, module: str, columns: range) -> int:
-        """A part that starts inside a group gets smaller groups, with the scales repeated."""
+        """Returns a shard's group size: smaller, with scales repeated, if it starts inside a
+        group."""
         group = math.gcd(self.group, columns.start) if self.group else 0
         if group % GROUP_STEP or (self.codes_per_byte > 1 and len(columns) % GROUP_STEP):
             raise UnevenCutError(
@@ -61,5 +62,5 @@ BLOCK_FP8 = Format("block FP8", "e4m3", group=128, block_rows=128, scale_bytes=4
 NVFP4 = Format("NVFP4", "e2m1", group=16, scale_bytes=1)
 MXFP4 = Format("MXFP4", "e2m1", group=32, scale_bytes=1)
 INT4 = Format("INT4", "int4", group=32, scale_bytes=2)
-# Made at load, and never read from a checkpoint.
+# Quantized at load time, and never read from a checkpoint.
 INT8 = Format("INT8", "int8")

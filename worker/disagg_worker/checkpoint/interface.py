@@ -28,7 +28,7 @@ class Weights(Protocol):
         rows: range | None = None,
         columns: range | None = None,
     ) -> Weight:
-        """A module's [out, in] weight, which stays packed if it is quantized."""
+        """Loads a module's [out, in] weight, which stays packed if it is quantized."""
 
     def expert(
         self,
@@ -40,7 +40,7 @@ class Weights(Protocol):
         rows: range | None = None,
         columns: range | None = None,
     ) -> Weight:
-        """One expert of an [expert, in, out] tensor, turned to [out, in] and then cut."""
+        """Loads one expert of an [expert, in, out] tensor, transposed to [out, in] and sharded."""
 
     def tensor(
         self,
@@ -51,9 +51,9 @@ class Weights(Protocol):
         rows: range | None = None,
         columns: range | None = None,
     ) -> Tensor:
-        """One that is not quantized."""
+        """Loads an unquantized tensor."""
 
     def kv_scales(self, attention: str) -> KvScales | None:
-        """None unless the cache is FP8 and the checkpoint has scales for it."""
+        """Loads the FP8 KV cache's scales. None unless the cache is FP8 and they exist."""
 
     def are_equal(self, name: str, other: str) -> bool: ...

@@ -23,10 +23,10 @@ _USUALLY_PLAIN = Patterns(
 
 class Formats(Protocol):
     def format_of(self, module: str) -> Format | None:
-        """None for a module that is not quantized."""
+        """Returns the module's format, or None if it is not quantized."""
 
     def packed_bytes(self, module: str, rows: int, columns: range, dtype: str) -> int:
-        """What that part of a module takes in memory. Raises UnevenCutError."""
+        """Returns the memory that this shard of a module takes. Raises UnevenCutError."""
         found = self.format_of(module)
         if found is None:
             return plain_bytes(rows, columns, dtype)
@@ -60,8 +60,10 @@ class Quantization(Formats):
 
 
 def read_quantization(config: Config) -> Quantization:
-    """Configs that name different formats are refused. In anything else the first wins, in the
-    order hf_quant_config.json, config.json, its text_config."""
+    """Merges the quantization configs, and refuses those that name different formats.
+
+    Otherwise the first wins, in the order hf_quant_config.json, config.json, its text_config.
+    """
     schemes = [read_scheme(section, config.text) for section in _sections(config)]
     if not schemes:
         return Quantization()

@@ -37,11 +37,11 @@ class Reader:
     def __init__(self, index: Mapping[str, StoredTensor], on_read: Callable[[int], None]) -> None:
         self._index = index
         self._on_read = on_read
-        # Of the tensors that were read whole, which need not be read again for it.
+        # Digests of tensors that were read whole, which saves reading them again.
         self._digests: dict[str, int] = {}
 
     def rows(self, name: str, rows: range | None = None) -> Tensor:
-        """Of the first axis. A scalar has one row."""
+        """Reads a slice of the first axis. A scalar has one row."""
         stored = self._index[name]
         count, *rest = stored.shape or (1,)
         rows = range(count) if rows is None else rows
@@ -50,7 +50,7 @@ class Reader:
         return _typed(data, stored).view(len(rows), *rest)
 
     def rectangle(self, name: str, rows: range, columns: range) -> Tensor:
-        """Columns are of the last axis, and rows count through all the others."""
+        """Reads a 2-D slice, with all axes but the last flattened into rows."""
         stored = self._index[name]
         size = STORED_BYTES[stored.dtype]
         cut = range(columns.start * size, columns.stop * size)
@@ -58,7 +58,7 @@ class Reader:
         return _typed(data, stored).view(len(rows), len(columns))
 
     def digest(self, name: str) -> int:
-        """Of the type and the bytes. Which file holds them makes no difference."""
+        """Hashes a tensor's dtype and bytes, whichever file holds it."""
         if name not in self._digests:
             stored = self._index[name]
             digest, slab = xxhash.xxh3_128(stored.dtype.encode()), _allocate(SLAB_BYTES)
@@ -102,7 +102,7 @@ class Reader:
 def _allocate(size_bytes: int) -> Bytes:
     if size_bytes < _HEAP_BYTES:
         return np.empty(size_bytes, np.uint8)
-    # Not the heap, which would keep the space once the tensor has been packed and dropped.
+    # An mmap, since the heap would keep the space after the tensor is packed and dropped.
     return np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE), np.uint8)
 
 

@@ -1,4 +1,4 @@
-"""Reads one quantization config, in any tool's dialect, into rules that give modules a format."""
+"""Parses one quantization config, from any tool, into rules that give each module a format."""
 
 import fnmatch
 import re
@@ -67,7 +67,7 @@ class Rule:
 class Scheme:
     # The file and the field, for messages.
     source: str
-    # ModelOpt's word for it, if it made this one.
+    # ModelOpt's `quant_algo`, if ModelOpt wrote this config.
     algorithm: str | None = None
     rules: tuple[Rule, ...] = ()
     # DeepSeek's own FP8, which still holds for whatever a later tool left alone.

@@ -1,4 +1,4 @@
-"""The fields of config.json that no family has read, so that none is dropped in silence."""
+"""Reports config.json fields that no model family read, so that none is silently ignored."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -62,7 +62,7 @@ def refuse_unsupported(config: Config) -> None:
 
 
 def unknown_field_notes(config: Config) -> Iterator[str]:
-    """Not a refusal: tools leave all sorts of fields behind, and transformers ignores them."""
+    """Yields warnings only: tools leave many stray fields, and transformers ignores them."""
     unknown = [
         section.prefix + field
         for section, field in _unread(config)

@@ -1,4 +1,4 @@
-"""A checkpoint's weights, cut to a rank's part, with every quantized format read into one."""
+"""Loads a rank's shard of each weight, converting every quantized format to one packed form."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class _Cut:
-    """Of a matrix as [out, in]. With an `expert`, it is stored as that [in, out] plane."""
+    """A shard of an [out, in] matrix. With `expert`, the stored tensor is [expert, in, out]."""
 
     rows: range
     columns: range
@@ -146,7 +146,7 @@ class StoredWeights:
         return scales[cut.rows.start : cut.rows.stop].clone()
 
     def _group_scales(self, packing: Packing, cut: _Cut, group: int) -> Tensor:
-        """One for each row and each `group` columns, which may be less than a stored block."""
+        """Returns a scale per row and `group` columns, repeating those of larger stored blocks."""
         height, width = packing.format.block_rows, packing.format.group
         blocks = _Cut(_covering(cut.rows, height), _covering(cut.columns, width), cut.expert)
         scales = self._checked(packing.scales, self._read(packing.scales, blocks))

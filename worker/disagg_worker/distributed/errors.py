@@ -1,4 +1,4 @@
-"""How a group of ranks fails. It always fails as a whole, since its collectives are out of step."""
+"""Rank failures. One fails the whole worker, since its collectives are then out of step."""
 
 
 class RankError(Exception):
@@ -11,4 +11,4 @@ class RankError(Exception):
 
 
 class PeerLostError(RankError):
-    """Only a symptom, such as a collective's broken connection. Some other rank has the cause."""
+    """A broken connection to another rank, which has the root cause."""

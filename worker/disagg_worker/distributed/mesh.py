@@ -1,4 +1,4 @@
-"""The connections among a worker's ranks: gloo between their hosts, and NCCL between their GPUs."""
+"""A worker's process groups: gloo between its ranks' hosts, and NCCL between their GPUs."""
 
 import contextlib
 import itertools
@@ -21,12 +21,12 @@ from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.errors import PeerLostError
 from disagg_worker.distributed.store import Store
 
-# An idle group waits for its next pass this way. Telling that from a stall is the watchdogs' job.
+# Idle ranks block in a receive, so there is no timeout. The watchdogs detect stalls.
 _FOR_EVER = timedelta(days=100 * 365)
 
 
 class Channel(IntEnum):
-    """Messages between two ranks keep their order within a channel."""
+    """Point-to-point tags. Messages between two ranks are ordered within a tag."""
 
     ACTIVATIONS = 0
     PASSES = 1
@@ -34,15 +34,15 @@ class Channel(IntEnum):
 
 
 class Mesh:
-    """Making one waits for every other rank to do so. Its calls raise PeerLostError."""
+    """This rank's process groups. Construction is a barrier, and calls raise PeerLostError."""
 
     def __init__(self, shard: Shard, host: str, store: Store) -> None:
         self.shard = shard
-        # Whether the thread that runs passes is held up by another rank.
+        # Whether the model thread is blocked on another rank.
         self.waiting = False
         self._host = host
         self._store = store
-        # Torch's reference to it would not keep its Python half alive.
+        # Kept here, since torch's C++ reference does not keep the Python object alive.
         self._c10d_store = _C10dAdapter(store)
         self._gathers = itertools.count()
         self._gloo = self.gloo_group("all", shard.rank, shard.topology.ranks)
@@ -93,8 +93,11 @@ def _guarded(call: Callable[..., Any], *arguments: object) -> Any:
 
 @contextlib.contextmanager
 def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Gloo's socket thread spins while a sender holds a connection's lock. Where ranks outnumber
-    cores, it would take that sender's core as it wakes, and spin for a whole time slice."""
+    """Starts new threads under SCHED_BATCH, so that they do not preempt others on waking.
+
+    Gloo's socket thread spins while a sender holds a connection's lock. Where ranks outnumber
+    cores, it would take that sender's core and spin for a whole time slice.
+    """
     with contextlib.ExitStack() as undo:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # Some sandboxes have only one policy.
@@ -111,7 +114,7 @@ def _interface_of(host: str) -> str | None:
 
 
 class _C10dAdapter(C10dStore):
-    """As much of torch's store as gloo and NCCL use."""
+    """The subset of torch.distributed's Store that gloo and NCCL use."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
-"""Where ranks leave each other notes at start-up, such as the addresses of their collectives.
+"""The key-value store for the ranks' rendezvous, in place of torch's TCPStore.
 
-Each rank has a copy, kept up to date over the control streams. So there is no store with a port of
-its own, which would take notes from anyone.
+Each rank has a replica, updated over the authenticated control streams. A TCPStore would open a
+port that accepts writes from anyone.
 """
 
 import threading
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 class Store:
     def __init__(self, publish: Callable[[str, bytes], None]) -> None:
-        """`publish`, called on any thread, has `receive` called on every rank, this one too."""
+        """`publish` may be called on any thread, and must call `receive` on every rank."""
         self.publish = publish
         self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
@@ -24,7 +24,7 @@ class Store:
             self._changed.notify_all()
 
     def read(self, key: str) -> bytes:
-        """Waits with no deadline. The leader's watchdog has one for the whole group's start."""
+        """Blocks until the key is set. The leader's watchdog bounds the whole start-up."""
         with self._changed:
             self._changed.wait_for(lambda: key in self._values)
             return self._values[key]

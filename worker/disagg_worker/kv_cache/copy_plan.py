@@ -1,7 +1,7 @@
-"""Which bytes of one worker's pools go where in another's, and when, for one prompt.
+"""The copy plan: which bytes of a prompt's KV go where in the peer's pool, and when.
 
-Both ends of a transfer derive the same plan. A prompt's last unit moves whole; the receiver never
-reads the rows past its last token.
+Both ends of a transfer derive the same plan. Tokens move in units of the smaller block size. A
+prompt's last unit moves whole, and the receiver never reads past its last token.
 """
 
 from bisect import bisect_right
@@ -22,7 +22,7 @@ MAX_BATCH_BYTES = 64 << 20
 
 Tables: TypeAlias = Sequence[Sequence[int]]
 # A row for each copy. Offsets count from the start of the group's blocks in each rank's memory.
-# Where two workers divide the heads unlike, a long prompt has a million, hence an array.
+# It is an array because workers that shard heads differently need a million for a long prompt.
 Copies: TypeAlias = NDArray[np.int64]
 _COLUMNS = 4
 GROUP, SOURCE, DESTINATION, SIZE = range(_COLUMNS)
@@ -38,14 +38,14 @@ class Region(NamedTuple):
 
 
 class _Units(NamedTuple):
-    """For each unit of tokens that is sent, its block on one side, and its place in that block."""
+    """The block of each unit of tokens on one side, and the unit's index within that block."""
 
     blocks: NDArray[np.int64]
     places: NDArray[np.int64]
 
 
 class TransferBatch(NamedTuple):
-    """What one link carries of a region. Parts of blocks are `packed` into one message."""
+    """The copies that one link carries for a region. Partial blocks are `packed` in one message."""
 
     pair: RankPair
     copies: Copies
@@ -57,7 +57,7 @@ class TransferBatch(NamedTuple):
 
 
 class CopyPlanner:
-    """For tokens [start, total), of which a windowed group sends only those that it keeps."""
+    """Plans tokens [start, total). A sliding-window group sends only the tokens in its window."""
 
     def __init__(self, mapping: RankMapping, start: int, total: int) -> None:
         self._mapping, self._total = mapping, total
@@ -77,7 +77,7 @@ class CopyPlanner:
         return region.end == self._total and region.end_layer == self._layers
 
     def next_region(self, last: Region, computed: int, partial: LayerProgress) -> Region | None:
-        """The most that can be sent now, within MAX_BATCH_BYTES where the unit allows."""
+        """Returns the largest computed region after `last`, up to about MAX_BATCH_BYTES."""
         layers = self._layers
         start, end, first_layer = last.start, last.end, last.end_layer
         if first_layer == layers:
@@ -122,7 +122,7 @@ class CopyPlanner:
     def plan(
         self, region: Region, source_dp_rank: int, source: Tables, destination: Tables
     ) -> list[TransferBatch]:
-        """Each side's tables are what `covering` picks for the region."""
+        """Returns a batch for each link. Both block tables must be sliced by `covering`."""
         mapping, batches = self._mapping, []
         units = [
             (
@@ -160,13 +160,13 @@ class CopyPlanner:
 
 
 def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[int]]:
-    """The part of each block table that holds the region."""
+    """Slices each block table to the blocks that hold the region."""
     size = layout.block_tokens
     return [table[region.start // size : ceil_div(region.end, size)] for table in tables]
 
 
 def copies_of(swap: SwapOp, block_bytes: int) -> Copies:
-    """Between a pool and its host tier, which are laid out alike: a unit is a whole block."""
+    """Returns a swap's copies. The pool and the host offload pool have the same block layout."""
     ends = (swap.blocks, swap.slots) if swap.to_host else (swap.slots, swap.blocks)
     places = np.zeros(len(swap.blocks), np.int64)
     source, destination = (_Units(np.array(blocks, np.int64), places) for blocks in ends)
@@ -175,13 +175,13 @@ def copies_of(swap: SwapOp, block_bytes: int) -> Copies:
 
 
 def _token_bytes(layout: KvLayout) -> list[int]:
-    """For each group, on the rank that holds most of it."""
+    """Returns each group's bytes per token, on the rank that holds the most."""
     by_group = zip(*(rank.block_bytes for rank in layout.ranks), strict=True)
     return [ceil_div(max(sizes), layout.block_tokens) for sizes in by_group]
 
 
 def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int, int]) -> Copies:
-    """The runs of one unit, for each unit in turn."""
+    """Repeats one unit's copies for every unit, at that unit's block and offset."""
     copies = runs[None].repeat(len(sides[0].blocks), 0)
     for column, units, size in zip((SOURCE, DESTINATION), sides, block_bytes, strict=True):
         copies[:, :, column] += units.blocks[:, None] * size + units.places[:, None] * runs[:, SIZE]
@@ -189,7 +189,7 @@ def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int
 
 
 def _merged(pieces: ArrayLike) -> Copies:
-    """Joins each piece to the one before, if it follows that on both sides."""
+    """Coalesces copies that are contiguous in both source and destination."""
     copies = np.asarray(pieces, np.int64).reshape(-1, _COLUMNS)
     if len(copies) < 2:
         return copies

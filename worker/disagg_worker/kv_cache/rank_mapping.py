@@ -1,7 +1,7 @@
-"""Which rank sends which part of a block to which, between two workers that may be laid out unlike.
+"""Which prefill rank sends which KV heads to which decode rank.
 
-It works in logical coordinates (layer, cache, part, head), so one rule covers unequal numbers of
-ranks and stages, repeated heads, latents, attention data parallelism and unequal blocks.
+It maps logical coordinates (layer, cache, K or V, head), so one rule covers unequal TP and PP
+sizes, replicated GQA heads, MLA latents, DP attention and unequal block sizes.
 """
 
 from collections import defaultdict
@@ -20,20 +20,21 @@ class RankPair(NamedTuple):
 
 
 class HeadSlice(NamedTuple):
-    """One head of one part of a cache, as [row, width]: where it starts in a block on each side."""
+    """One head's K, V or latent in one layer, with its byte offset in a block on each side."""
 
     layer: int
     group: int
     source: int
     destination: int
-    # Of one unit of tokens.
+    # Bytes for one unit of tokens.
     size: int
 
 
 class RankMapping:
-    """Into the pool of one `dp_rank` of the destination. Raises ValueError if there can be none.
+    """Maps a source worker onto one `dp_rank` of the destination, or raises ValueError.
 
-    Tokens move in units of the smaller block, so a unit never straddles a block on either side."""
+    Tokens move in units of the smaller block, so a unit never straddles a block on either side.
+    """
 
     def __init__(self, source: KvLayout, destination: KvLayout, dp_rank: int) -> None:
         sizes = (source.block_tokens, destination.block_tokens)
@@ -43,7 +44,7 @@ class RankMapping:
             raise ValueError(f"the decode worker has no pool {dp_rank}")
         self.source, self.destination, self.dp_rank = source, destination, dp_rank
         self.unit_tokens = min(sizes)
-        # For each of the source's owners, since a job may be computed in any of them.
+        # One for each of the source's data-parallel ranks, since any of them may run a job.
         self.slices = [self._slices_from(each) for each in range(source.topology.dp_size)]
         self.pairs = sorted(pair for slices in self.slices for pair in slices)
         if len(self.pairs) > MAX_LINKS:

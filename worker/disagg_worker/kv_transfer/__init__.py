@@ -1,5 +1,6 @@
-"""Moves a prompt's KV from a prefill worker's pool into a decode worker's.
+"""KV transfer: moves a prompt's KV blocks from a prefill worker's pool to a decode worker's.
 
-`receiver` keeps transfer sessions to each prefill worker, `session` is the decode end of one, and `sender` is the
-prefill end. proto/worker.proto describes the messages.
+A transfer session is one `Prefill` gRPC stream plus one link for each pair of ranks. `session` is
+its decode end, `receiver` keeps a pool of them, and `sender` is its prefill end. Bytes go through
+`links`, each rank's `agent` and a `transport`. proto/worker.proto has the messages.
 """

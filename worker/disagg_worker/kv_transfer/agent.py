@@ -45,15 +45,18 @@ class TransferAgent(Protocol):
 
 
 class PoolMemory(Protocol):
-    """Each span is one message or, if `packed`, all are one. Apart from what the link may do until
-    it is closed, the spans are left alone once a call has ended, even by cancellation."""
+    """Turns spans into link messages, for a pool on the host or on a GPU.
+
+    Each span is one message or, if `packed`, all are one. Once a call has ended, even by
+    cancellation, only the link may still touch the spans, until it is closed.
+    """
 
     async def send(self, link: Link, spans: Spans, *, packed: bool) -> None: ...
 
     async def receive(self, link: Link, spans: Spans, *, packed: bool) -> None: ...
 
     async def send_trial(self, link: Link, data: bytes) -> None:
-        """Sends from the kind of memory that blocks are sent from."""
+        """Sends test bytes from the kind of memory that blocks are sent from."""
 
     async def receive_trial(self, link: Link, size_bytes: int) -> bytes: ...
 

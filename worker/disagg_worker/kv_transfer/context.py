@@ -1,4 +1,4 @@
-"""What both ends of a hand-off work with, and the deadlines that they agree on."""
+"""What both ends of a KV transfer share: the worker's state, timeouts and wire encodings."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -14,14 +14,14 @@ from disagg_worker.engine.engine import Engine, Watcher
 from disagg_worker.kv_cache.copy_plan import Tables
 from disagg_worker.kv_transfer.agent import TransferAgent
 
-# A sender with nothing to send yet says so this often, so that silence always means trouble.
+# A sender with nothing to send yet sends heartbeats, so that silence always means trouble.
 HEARTBEAT_S = 2.0
 SILENCE_LIMIT_S = 10.0
-# For decode to name its blocks. It may have to wait for a step of its own to end.
+# Time for decode to allocate its blocks, which may have to wait for a step to end.
 RESERVE_LIMIT_S = 20.0
 SLOWEST_LINK_BYTES_PER_S = 10 << 20
 
-# Gives the watcher to submit a request with, which also traces it if that is wanted.
+# Wraps a request's watcher so that it also records a trace span, if tracing is on.
 Traced: TypeAlias = Callable[[Request, Watcher], Watcher]
 MAX_RANKS = 1024
 MAX_BLOCK_TOKENS = 256
@@ -36,7 +36,7 @@ class TransferTotals:
     handoffs: int = 0
     failures: int = 0
     bytes: int = 0
-    # While those bytes were on their way.
+    # Time spent transferring those bytes.
     seconds: float = 0.0
 
 
@@ -54,7 +54,7 @@ class TransferContext:
 
     @asynccontextmanager
     async def moving(self, size_bytes: int) -> AsyncIterator[None]:
-        """Counts a transfer, if it works."""
+        """Adds the enclosed transfer's bytes and time to the totals, if it succeeds."""
         now = asyncio.get_running_loop().time
         began = now()
         yield
@@ -79,7 +79,8 @@ def layout_to_wire(layout: KvLayout) -> pb.Layout:
 
 
 def peer_layout(ours: KvLayout, theirs: pb.Layout) -> KvLayout:
-    """Equal fingerprints mean equal caches, so only their places differ. Raises ValueError."""
+    """Builds the peer's KV layout from ours, since equal fingerprints mean equal caches. Raises
+    ValueError for a topology or block size that cannot exist."""
     topology = Topology(theirs.tensor, theirs.pipeline, attention_data=theirs.attention_data)
     if not 1 <= topology.ranks <= MAX_RANKS:
         raise ValueError(f"a worker cannot have {topology.ranks} ranks")

@@ -1,4 +1,4 @@
-"""One end of a transfer session's links, one for each pair of ranks, which open, carry and close together."""
+"""A transfer session's links, one for each pair of ranks, which open and close together."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -12,7 +12,7 @@ from disagg_worker.utils.tasks import all_of, uninterrupted
 
 
 class Links:
-    """After any failure, the blocks are safe only once `close` has returned."""
+    """One end of the links. After a failure, blocks may be reused only once `close` returns."""
 
     def __init__(self, context: TransferContext) -> None:
         self._context = context
@@ -24,7 +24,8 @@ class Links:
         announce: Callable[[list[bytes]], Awaitable[None]],
         trial: bytes,
     ) -> None:
-        """`announce` takes the handshakes to the peer. Then `trial` goes over each link."""
+        """Opens the sending end: passes handshakes to `announce`, then sends `trial` on each
+        link."""
         agents, handshakes = self._context.agents, {}
         self._links = {pair: agents[pair.source].new_link() for pair in pairs}
 
@@ -39,7 +40,7 @@ class Links:
     async def connect(
         self, pairs: Sequence[RankPair], handshakes: Sequence[bytes], trial_bytes: int
     ) -> set[bytes]:
-        """Gives what the links' trials brought."""
+        """Opens the receiving end, and returns the distinct trial payloads that arrived."""
         agents, echoes = self._context.agents, set()
         self._links = {pair: agents[pair.destination].new_link() for pair in pairs}
 

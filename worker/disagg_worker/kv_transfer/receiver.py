@@ -1,4 +1,4 @@
-"""The decode side of all hand-offs: proves each prefill peer, keeps transfer sessions to it, and fetches."""
+"""The decode side of KV transfers: tests each prefill peer, pools sessions, and fetches KV."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ _GIVEN_UP = (State.WAITING, State.PREEMPTED, State.ENDED)
 @dataclass(slots=True)
 class _Pairing:
     task: asyncio.Task[None]
-    # None until the first trial ends, and then empty if the latest one worked.
+    # None until the first trial transfer ends, and then empty if the latest one worked.
     error: str | None = None
     needs_retest: asyncio.Event = field(default_factory=asyncio.Event)
     idle_sessions: list[KVTransferSession] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Receiver:
         self._fetches: dict[Request, _Fetch] = {}
 
     def trial_results(self) -> dict[str, str]:
-        """For each peer's incarnation, why its latest trial failed; empty if it worked."""
+        """Returns each peer's latest trial error by its incarnation; empty if the trial worked."""
         return {
             peer.incarnation: pairing.error
             for peer, pairing in self._pairings.items()
@@ -63,7 +63,7 @@ class Receiver:
         }
 
     def pair_with(self, peers: Iterable[Peer]) -> None:
-        """Hand-offs under way from a peer that is no longer listed go on: it may be draining."""
+        """Sets the prefill peers. Transfers from a dropped peer go on, as it may be draining."""
         wanted = dict.fromkeys(peers)
         for peer in [peer for peer in self._pairings if peer not in wanted]:
             pairing = self._pairings.pop(peer)
@@ -76,7 +76,7 @@ class Receiver:
         self._on_change()
 
     async def try_transfer(self, peer: Peer) -> None:
-        """Moves real bytes from the peer to every rank over new transfer sessions, or raises RequestError."""
+        """Runs a trial transfer from the peer to every rank, or raises RequestError."""
         for dp_rank in range(self._context.layout.topology.dp_size):
             await self._release(await self._open(peer, dp_rank, PAIRING_TRIAL_BYTES))
 
@@ -128,7 +128,8 @@ class Receiver:
         await self._release(session)
 
     async def _keep_paired(self, peer: Peer) -> None:
-        """A failed hand-off leads to a new trial, and a failed trial to another: never to a ban."""
+        """Repeats the trial transfer after each failure, so that a peer is never banned for
+        good."""
         pairing = self._pairings[peer]
         while True:
             pairing.needs_retest.clear()

@@ -1,4 +1,5 @@
-"""The prefill end of a transfer session: computes each job, and sends its blocks as they become complete."""
+"""The prefill end of a transfer session: prefills each job, and streams its KV as it is
+computed."""
 
 import asyncio
 import contextlib
@@ -38,7 +39,7 @@ T = TypeVar("T")
 async def serve_session(
     context: TransferContext, stream: PrefillStream, check_accepting: Callable[[], None]
 ) -> None:
-    """Until the caller hangs up or something fails. `check_accepting` may refuse each job."""
+    """Serves jobs until the caller hangs up or one fails. `check_accepting` may refuse a job."""
     try:
         await _serve(context, stream, check_accepting)
     except StreamEndedError:
@@ -167,7 +168,8 @@ class _Handoff:
         engine.end(request, Finish.HANDED_OFF)
 
     async def _wait_for_turn(self) -> bool:
-        """False if the queue is full."""
+        """Submits the request and waits until it is scheduled. Returns False if the queue is
+        full."""
         context, request = self._context, self._request
         try:
             context.engine.submit(request, context.traced(request, lambda _: self._changed.set()))
@@ -197,7 +199,7 @@ class _Handoff:
         return planner.next_region(last, self._request.computed, self._request.partial)
 
     async def _until(self, find: Callable[[], T | None]) -> T:
-        """Sends heartbeats meanwhile. Raises the request's error, if it ends with one."""
+        """Waits, sending heartbeats, until `find` returns a value. Raises the request's error."""
         heartbeat_at = asyncio.get_running_loop().time() + HEARTBEAT_S
         while not isinstance(self._request.outcome, RequestError):
             if found := find():

@@ -1,7 +1,7 @@
 """The decode end of a transfer session: one Prefill stream and the links that it owns.
 
-Nothing that the peer says is trusted. Data lands only in the request's own blocks, and any
-surprise ends this transfer session and nothing else.
+The stream is the lease on both sides' blocks. The peer is not trusted: data lands only in the
+request's own blocks, and an unexpected message ends this session and nothing else.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ FULL_RETRY_S = 0.25
 
 
 class KVTransferSession:
-    """Fills one owner's pool. Its methods raise RequestError, after which it must be closed."""
+    """Fetches KV into one data-parallel rank's pool. After a RequestError it must be closed."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class KVTransferSession:
     async def fetch(
         self, request: Request, reserve: Callable[[], Awaitable[None]]
     ) -> TransferResult:
-        """Fills the request's blocks, which `reserve` gets once the prefill worker has started."""
+        """Fills the request's blocks. `reserve` allocates them once prefill has started the job."""
         while not await self._offer(request):
             async with self._within(SILENCE_LIMIT_S):
                 await asyncio.sleep(FULL_RETRY_S)
@@ -123,7 +123,7 @@ class KVTransferSession:
         await self._links.close()
 
     async def _offer(self, request: Request) -> bool:
-        """Waits in the prefill worker's queue. False if that is full, which is no failure."""
+        """Queues the job on the prefill worker and waits for it to start. False if it is full."""
         total = request.handoff_tokens
         job = pb.Job(
             token_ids=request.tokens[:total],
@@ -178,7 +178,8 @@ class KVTransferSession:
 
     @contextlib.asynccontextmanager
     async def _within(self, limit_s: float) -> AsyncIterator[None]:
-        """Bounds a wait, and cuts it short when the stream ends."""
+        """Applies a timeout that also fires when the stream ends, and raises RequestError for
+        both."""
         if self.failure is not None:
             raise self.failure
         try:

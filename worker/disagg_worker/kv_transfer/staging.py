@@ -118,6 +118,6 @@ class DeviceMemory:
 
 
 def _sizes(spans: Spans, packed: bool) -> list[int]:
-    """The messages that a peer with its pool on the host would use."""
+    """Returns the message sizes, which must match those of a peer whose pool is on the host."""
     sizes: list[int] = [int(spans[:, 1].sum())] if packed else spans[:, 1].tolist()
     return sizes

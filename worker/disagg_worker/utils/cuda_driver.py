@@ -1,6 +1,6 @@
-"""The few things asked of NVIDIA's driver without torch, which takes seconds to import.
+"""ctypes bindings to the CUDA driver API, for use without torch, which takes seconds to import.
 
-A worker uses the first GPU that CUDA_VISIBLE_DEVICES leaves it.
+A worker uses the first GPU in CUDA_VISIBLE_DEVICES.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ class NoGpuError(ConfigError):
 
 
 def gpu_count() -> int:
-    """It starts the driver, which then no longer looks at CUDA_VISIBLE_DEVICES."""
+    """Counts the GPUs. This initializes the driver, which freezes CUDA_VISIBLE_DEVICES."""
     count = ctypes.c_int()
     _call("cuInit", 0)
     _call("cuDeviceGetCount", ctypes.byref(count))
@@ -37,12 +37,12 @@ def total_memory_bytes() -> int:
 
 
 def enter_context() -> None:
-    """Gives this thread the context that torch uses. Torch does that for itself; UCX does not."""
+    """Makes the primary CUDA context current on this thread, which UCX does not do for itself."""
     _call("cuCtxSetCurrent", _primary_context())
 
 
 def allocate(size_bytes: int) -> int:
-    """This and `copy` need `enter_context`, and raise OSError."""
+    """Allocates device memory. Needs `enter_context`, and raises OSError."""
     address = ctypes.c_uint64()
     _use("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size_bytes))
     return address.value
@@ -53,7 +53,7 @@ def free(address: int) -> None:
 
 
 def copy(copies: Sequence[tuple[int, int, int]]) -> None:
-    """Each move is a destination, a source and a size. It waits for them, and for no step."""
+    """Runs (destination, source, size) device copies on a side stream, and waits for them."""
     stream = _copy_stream()
     try:
         for destination, source, size_bytes in copies:
@@ -86,7 +86,7 @@ def _first_device() -> ctypes.c_int:
 
 
 def _use(function: str, *arguments: object) -> None:
-    """For a driver that is known to work."""
+    """Calls the driver after start-up, when a failure is an OSError and not a missing GPU."""
     if status := ctypes.CDLL(LIBRARY)[function](*arguments):
         raise OSError(f"{function} gives CUDA error {status}")
 

@@ -1,11 +1,11 @@
-"""The first import of torch, which a worker puts off until it answers its probes."""
+"""Start-up tuning of a worker's process: the first import of torch, and the garbage collector."""
 
 import gc
 import importlib
 import os
 import sys
 
-# Chunks, outcomes and their lists, in two steps. None is in a cycle, so each goes with its step.
+# Objects allocated per request across two steps in flight. Reference counting frees them all.
 OBJECTS_FOR_A_REQUEST = 8
 # Python's own threshold, since 3.13.
 LEAST_OBJECTS = 2000
@@ -28,5 +28,5 @@ def import_torch() -> None:
 
 
 def fit_collector_to(max_batch_size: int) -> None:
-    """Or a large batch would start collections in every step, which find nothing."""
+    """Raises the GC threshold, so that a large batch does not trigger a collection every step."""
     gc.set_threshold(max(LEAST_OBJECTS, OBJECTS_FOR_A_REQUEST * max_batch_size))

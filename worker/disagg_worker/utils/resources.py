@@ -1,4 +1,4 @@
-"""How many cores this process may keep busy."""
+"""The cores and memory that this process may use, within its cgroup limits."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from disagg_worker.utils import cuda_driver
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The least of the affinity mask and the CPU quota of every cgroup above this process."""
+    """Returns the smaller of the affinity mask's size and any enclosing cgroup's CPU quota."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
     quotas = _cgroup_limits(root, "cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -22,7 +22,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 def _cgroup_limits(
     root: Path, controller: str, v2_file: str, *v1_files: str
 ) -> Iterator[list[int]]:
-    """The numbers in those files, for each cgroup above this process that sets a limit."""
+    """Yields the numbers in those files, for each enclosing cgroup that sets a limit."""
     mount = root / "sys/fs/cgroup"
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)

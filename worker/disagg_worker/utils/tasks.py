@@ -1,4 +1,4 @@
-"""Three things that asyncio leaves to its users."""
+"""asyncio helpers: background tasks, fail-fast gather, and cleanup that survives cancellation."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -27,7 +27,7 @@ class Background:
 
 
 async def all_of(work: Iterable[Awaitable[None]]) -> None:
-    """Side by side. The first failure cancels the rest, and is raised as it is once they end."""
+    """Runs concurrently. The first failure cancels the rest, and is raised once they have ended."""
     parts = list(work)
     if len(parts) <= 1:
         for part in parts:

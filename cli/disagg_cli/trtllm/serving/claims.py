@@ -1,7 +1,7 @@
-"""How an orchestrator asks a server to take a role, and learns where its worker is.
+"""The claim protocol, by which an orchestrator gives a server a role and learns its address.
 
-Both ends sign with the token and never send it, so whoever else holds a listed port learns nothing
-and is never dialled.
+Both ends sign with a shared token (HMAC) and never send it, so another process on a listed port
+learns nothing and is never dialled.
 """
 
 import contextlib
@@ -38,14 +38,14 @@ class Claim(BaseModel):
 
 
 class Grant(BaseModel):
-    # The worker's, for gRPC.
+    # The worker's gRPC address.
     address: str
-    # As written. The router takes the model and its own settings from it.
+    # The server's spec, from which the router takes the model and its own settings.
     spec: dict[str, Any]
 
 
 def sign(token: str, *bodies: bytes) -> str:
-    """A claim alone, or a claim and its grant."""
+    """Signs a claim, or a claim together with its grant."""
     return hmac.new(token.encode(), b"\0".join(bodies), "sha256").hexdigest()
 
 
@@ -54,7 +54,7 @@ def is_signed(offered: str, token: str, *bodies: bytes) -> bool:
 
 
 async def claim(http: aiohttp.ClientSession, token: str, wanted: Claim, url: str) -> Grant | None:
-    """None if no server is there, or it is stopping. Raises ConfigError for any other failure."""
+    """Claims a server. Returns None if it is absent or stopping, and else raises ConfigError."""
     asked = wanted.model_dump_json().encode()
     try:
         async with http.post(
@@ -85,7 +85,7 @@ async def claim(http: aiohttp.ClientSession, token: str, wanted: Claim, url: str
 
 
 async def read_at_most(content: aiohttp.StreamReader, limit_bytes: int) -> bytes:
-    """A longer body is cut, and so fails its signature."""
+    """Reads a bounded body. A longer one is cut, and so fails its signature."""
     body = b""
     while part := await content.read(limit_bytes - len(body)):
         body += part
@@ -93,7 +93,7 @@ async def read_at_most(content: aiohttp.StreamReader, limit_bytes: int) -> bytes
 
 
 def shared_token() -> str:
-    """The variable's, or else that of a file which only this user can read."""
+    """Returns the token from the environment, or else from a file only this user can read."""
     if os.environ.get(TOKEN_VARIABLE):
         return token_from_environment()
     try:
@@ -110,7 +110,7 @@ def shared_token() -> str:
 
 
 def _create(path: Path) -> None:
-    """Of processes that start together one wins, and none sees half a file."""
+    """Creates the token file atomically, so that concurrent starters agree on one."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
         file.write(secrets.token_urlsafe(32))

@@ -47,7 +47,7 @@ class Front:
         ]
 
     def _guarded(self, handler: Handler) -> Handler:
-        """A stranger must not even make the model load."""
+        """Authenticates first, since a request can make the model load."""
 
         async def guarded(request: web.Request) -> web.StreamResponse:
             try:
@@ -66,7 +66,7 @@ class Front:
         return guarded
 
     async def _health(self, _: web.Request) -> web.Response:
-        """Scripts wait for this before they start the orchestrator, so having no role is well."""
+        """Reports healthy with no role yet, as scripts wait for this to start the orchestrator."""
         processes = self._processes
         if processes.worker is None:
             return web.json_response({"state": "standby", "role": processes.role})
@@ -140,7 +140,7 @@ class Front:
 
 
 def _our_host(request: web.Request) -> str:
-    """The address that this peer reached: a real one, even behind `--host 0.0.0.0`."""
+    """Returns the local address that the peer reached, which is real even with `--host 0.0.0.0`."""
     return str(request.get_extra_info("sockname")[0])
 
 

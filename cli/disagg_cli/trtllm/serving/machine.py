@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class _Launcher(NamedTuple):
-    """The names of its variables."""
+    """The environment variables of one MPI or Slurm launcher."""
 
     task: str
     tasks: str
@@ -36,7 +36,7 @@ _LAUNCHERS = (
 
 
 def is_spare_task(environment: Mapping[str, str], ranks: int) -> bool:
-    """TensorRT-LLM is launched once for each rank. Here the first task starts them all."""
+    """Whether this mpirun or srun task is redundant, since the first one starts all the ranks."""
     for names in _LAUNCHERS:
         if ranks > 1 and environment.get(names.tasks) == str(ranks):
             here = environment.get(names.tasks_here, str(ranks))
@@ -47,7 +47,7 @@ def is_spare_task(environment: Mapping[str, str], ranks: int) -> bool:
 
 
 def choose_device(environment: Mapping[str, str]) -> str:
-    """With a driver, a GPU that is not there is an error and never a slow server."""
+    """Picks cuda wherever there is a driver, so a missing GPU is an error, not a slow server."""
     visible = environment.get(VISIBLE_GPUS)
     if visible in ("", "-1"):
         log.warning("%s hides every GPU, so this server runs on the CPU", VISIBLE_GPUS)
@@ -62,7 +62,7 @@ def choose_device(environment: Mapping[str, str]) -> str:
 
 
 def resolve(host: str) -> str:
-    """IPv4 where there is a choice, as TensorRT-LLM has it for `localhost`."""
+    """Resolves a host, preferring IPv4 as TensorRT-LLM does for `localhost`."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

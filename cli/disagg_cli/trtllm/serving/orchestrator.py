@@ -23,13 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class Servers:
-    """The router's discovery. It claims again and again, since a restarted server has no role."""
+    """The router's worker discovery. It repeats its claims, since a restarted server has no
+    role."""
 
     def __init__(self, urls: Mapping[RoleName, Sequence[str]], token: str) -> None:
         self._roles = {url: role for role, listed in urls.items() for url in listed}
         self._token = token
         self.keyed = False
-        # A silent server keeps its last, so that the router reports it as lost.
+        # A silent server keeps its last grant, so that the router reports it as lost.
         self._grants: dict[str, Grant] = {}
         self._problems: dict[str, str] = {}
 
@@ -90,7 +91,7 @@ class Servers:
 
 @dataclass(frozen=True)
 class Orchestrator:
-    """What its file and flags say."""
+    """The orchestrator's settings, from its file and flags."""
 
     host: str
     port: int
@@ -101,7 +102,8 @@ class Orchestrator:
     settings: dict[str, Any]
 
     def router_spec(self, servers: Servers, overrides: Sequence[str]) -> Spec:
-        """In TensorRT-LLM the servers apply templates and parsers, so they are the ones told."""
+        """Builds the router's spec from the servers', which hold the template and parser
+        options."""
         prefills, decodes = servers.specs("prefill"), servers.specs("decode")
         spec = decodes[0]
         for section in ("router", "tracing"):

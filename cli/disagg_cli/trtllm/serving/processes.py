@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SpawnContext:
-    """What starting a process takes."""
+    """Everything needed to start a process."""
 
     specs: Mapping[RoleName, Spec]
     launch: LaunchContext
@@ -68,7 +68,7 @@ class _Supervised:
 
 
 class RoleWorker:
-    """A worker, for as long as it has this role and host."""
+    """A worker process with a fixed role and host, and its optional router."""
 
     def __init__(
         self, role: RoleName, host: str, spawn: SpawnContext, after: "RoleWorker | None"
@@ -104,7 +104,8 @@ class RoleWorker:
 
 
 class ServerProcesses:
-    """A role that a flag or an orchestrator gave is for life, so work always flows one way."""
+    """The server's current worker. A role from a flag or a claim is permanent, so that KV always
+    flows one way."""
 
     def __init__(self, spawn: SpawnContext, role: RoleName | None) -> None:
         self._spawn = spawn
@@ -114,7 +115,7 @@ class ServerProcesses:
         self._claimed = False
 
     def claim(self, role: RoleName, host: str) -> RoleWorker | None:
-        """None if it has the other role. Of several orchestrators, the first picks the host."""
+        """Returns the worker, or None if it has the other role. The first claim picks the host."""
         if self.role not in (None, role):
             return None
         worker = self.worker
@@ -124,7 +125,7 @@ class ServerProcesses:
         return worker
 
     def for_a_client(self, host: str) -> RoleWorker | None:
-        """A decode worker, which can serve by itself. None if this is a context server."""
+        """Returns a decode worker for a direct request, or None if this is a context server."""
         return None if self.role == "prefill" else self.worker or self._start("decode", host)
 
     async def stop(self) -> None:

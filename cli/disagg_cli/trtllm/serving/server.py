@@ -1,4 +1,4 @@
-"""The life of a server that takes part in hand-offs."""
+"""Runs one `trtllm-serve` server of a disaggregated deployment, from start to drain."""
 
 import asyncio
 import ipaddress
@@ -71,7 +71,7 @@ class Server:
 
 
 def _session_for_relays() -> aiohttp.ClientSession:
-    """The router behind it has the limits, on both number and time."""
+    """Opens a client with no connection or time limits, since the router enforces both."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(),

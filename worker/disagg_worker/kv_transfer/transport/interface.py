@@ -1,4 +1,4 @@
-"""What the hand-off needs from a transport: a private, ordered link that can be cut safely."""
+"""The transport interface: a private, ordered link that can be aborted safely."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,19 +31,19 @@ Buffer: TypeAlias = memoryview | DeviceBuffer
 
 
 class LinkError(Exception):
-    """The link is broken for good. Close it."""
+    """A link has failed permanently, and must be closed."""
 
 
 class UnsafeBuffersError(Exception):
-    """A link could not be cut off from its buffers. Only the end of the process does that."""
+    """A closed link may still touch its buffers, so the process must exit."""
 
 
 class Link(Protocol):
-    """Carries messages one way, from the worker that invited to the worker that connected.
+    """A one-way message channel, from the worker that made the handshake to the one that connected.
 
     Each `send` is met by one `receive` with the same sizes in the same order, and may wait for it.
     One call runs at a time. After a failed or cancelled call, the link may still read or write that
-    call's buffers until `close` returns. All but `tcp` take a DeviceBuffer.
+    call's buffers until `close` returns. All transports but `tcp` take a DeviceBuffer.
     """
 
     async def send(self, messages: Sequence[Buffer]) -> None:
@@ -60,18 +60,18 @@ class Link(Protocol):
 class Handshake(Protocol):
     @property
     def text(self) -> bytes:
-        """Travels over the authenticated control stream, and admits one peer once."""
+        """The address and one-use secret, which the peer gets over the authenticated stream."""
 
     async def accepted(self) -> Link:
         """Waits, with no deadline of its own, for the peer to connect."""
 
     async def withdraw(self) -> None:
-        """Frees whatever `accepted` has not handed out. Always called, in the end."""
+        """Frees whatever `accepted` has not returned. Every handshake is withdrawn in the end."""
 
 
 @dataclass
 class Setups:
-    """A library's work on making and destroying links, for the watchdog."""
+    """Counts of link set-ups and teardowns, from which the watchdog detects a hung library."""
 
     begun: int = 0
     ended: int = 0

@@ -1,4 +1,5 @@
-"""How the messages of one call are announced, and cut into steps that keep the event loop free."""
+"""Framing: a header with a call's message sizes, and batches that keep the event loop
+responsive."""
 
 import hashlib
 import struct

@@ -108,7 +108,7 @@ class NixlLink:
         self._channel = channel
 
     async def open(self) -> bool:
-        """Whether this end has a route to the other."""
+        """Exchanges agent metadata, and returns whether this end has a route to the peer."""
         with _as_link_error(self._nixl):
             greeting = self._agent.greeting()
             await self._channel.write(_GREETING_LENGTH.pack(len(greeting)) + greeting)
@@ -148,7 +148,7 @@ class NixlLink:
 
     @property
     def _agent(self) -> Agent:
-        """Asked for afresh after every wait, during which another task may close the link."""
+        """The NIXL agent. Read it again after every await, as another task may close the link."""
         if self._agent_while_open is None:
             raise LinkError("the link is closed")
         return self._agent_while_open

@@ -1,4 +1,7 @@
-"""Loads NIXL, and gives each link an agent of its own, for the reasons that `ucx.py` gives."""
+"""Loads NIXL, and wraps its agents. Each link has its own, for the reasons in `ucx.py`.
+
+A window is a link's registered bounce buffer for one batch, so NIXL never sees the KV pool.
+"""
 
 import ctypes
 import importlib.machinery
@@ -31,7 +34,7 @@ _BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
 
 
 class HostWindow:
-    """Its pages cost nothing until a batch has reached them."""
+    """An anonymous mapping, whose pages cost nothing until a batch touches them."""
 
     def __init__(self) -> None:
         self._bytes = memoryview(mmap.mmap(-1, BATCH_BYTES, flags=mmap.MAP_PRIVATE))
@@ -73,7 +76,7 @@ Window: TypeAlias = HostWindow | DeviceWindow
 
 
 class Agent:
-    """One window, one peer and one read at a time. It has no listener or thread of NIXL's."""
+    """A NIXL agent with one window, one peer and one read at a time, and no listener or thread."""
 
     def __init__(self, api: Any, window: Window) -> None:
         self.window = window
@@ -93,7 +96,7 @@ class Agent:
         return _GREETING.pack(self.window.address, self._on_gpu) + bytes(self._native.getLocalMD())
 
     def meet(self, greeting: bytes) -> bool:
-        """False if UCX cannot reach that peer."""
+        """Loads the peer's metadata. Returns False if UCX cannot reach it."""
         if len(greeting) <= _GREETING.size:
             raise LinkError("the peer's greeting is malformed")
         self._peer_address, self._peer_on_gpu = _GREETING.unpack_from(greeting)
@@ -196,7 +199,7 @@ def load_nixl(host: str, *, cuda: bool = False) -> Nixl:
 
 
 def without_tcp(transports: str) -> str:
-    """Of a value for UCX_TLS. The reason is in `nixl.py`."""
+    """Removes TCP from a UCX_TLS value, for the reason in `nixl.py`."""
     names = [name for name in transports.removeprefix("^").split(",") if name not in ("tcp", "")]
     if transports.startswith("^"):
         return "^" + ",".join([*names, "tcp"])
@@ -204,7 +207,7 @@ def without_tcp(transports: str) -> str:
 
 
 def _import_bindings() -> Any:
-    """Without their package, which imports torch and reconfigures logging."""
+    """Imports NIXL's bindings alone, since its package imports torch and reconfigures logging."""
     package = importlib.util.find_spec(PACKAGE)
     folders = package.submodule_search_locations if package else None
     spec = importlib.machinery.PathFinder.find_spec(f"{PACKAGE}._bindings", folders or [])

@@ -1,7 +1,7 @@
-"""How two workers meet, on every transport: one TCP listener, and a secret for each handshake.
+"""Connection set-up for every transport: one TCP listener, and a one-use secret per handshake.
 
-A transport supplies only the step that turns an admitted connection into a link. Nothing that a
-stranger sends gets as far as that step.
+A transport supplies only the step that turns an authenticated connection into a link, so it never
+sees unauthenticated input.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ MakeLink = Callable[[Channel], Awaitable[Link]]
 
 
 class Ticket(NamedTuple):
-    """What a handshake's text says."""
+    """The decoded text of a handshake."""
 
     transport: str
     host: str

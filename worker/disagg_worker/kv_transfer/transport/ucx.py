@@ -128,7 +128,8 @@ class UcxLink:
             self._ucx.destroy_later(last_references)
 
     def _log_route(self, messages: Sequence[Buffer], *, sending: bool) -> None:
-        """After the first transfer from each kind of memory, as UCX chooses only then."""
+        """Logs UCX's chosen transport, known only after a first transfer from each kind of
+        memory."""
         if not messages or type(messages[0]) in self._logged_kinds:
             return
         self._logged_kinds.add(type(messages[0]))
@@ -139,7 +140,7 @@ class UcxLink:
             self._ucx.routes.note(peer, describe_endpoint(handle), sending=sending, on_gpu=on_gpu)
 
     def _finish_aborted_requests(self) -> None:
-        """This is local work: a copy that has begun, or a network card letting go of a buffer."""
+        """Polls until aborted requests release their buffers, which never depends on the peer."""
         for attempt in range(_ABORT_ATTEMPTS):
             if self._requests.all_ended():
                 return
@@ -201,6 +202,7 @@ class UcxLink:
 
 
 def _pause_s(refusals: int) -> float:
-    """UCX refuses to sleep when an event has just come, but also all the while that a peer's queue
-    is full, or a frozen peer's message is half written."""
+    """Returns the polling back-off for when the UCX worker cannot be armed. That happens after an
+    event, but also for as long as a peer's queue is full or a frozen peer's message is half
+    written."""
     return min(max(0, refusals - _PROMPT_RETRIES) * _PAUSE_STEP_S, _LONGEST_PAUSE_S)

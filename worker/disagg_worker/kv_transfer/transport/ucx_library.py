@@ -65,6 +65,9 @@ log = logging.getLogger(__name__)
 
 
 class SetupThread:
+    """Creates and destroys links' UCX workers or NIXL agents off the event loop, which they would
+    block for milliseconds each, and counts that work so that the watchdog can see it hang."""
+
     def __init__(self, name: str, *, cuda: bool) -> None:
         self.setups = Setups()
         self._executor = ThreadPoolExecutor(
@@ -165,7 +168,7 @@ def load_ucx(host: str, *, cuda: bool = False) -> Ucx:
 
 
 def prepare_process(transport: str, host: str) -> dict[str, str]:
-    """Comes before loading either transport's copy of UCX. Returns `device_settings`."""
+    """Sets the UCX_* defaults, which must precede loading UCX, and returns `device_settings`."""
     if others := _transports_loaded - {transport}:
         raise ConfigError(
             f"engine.transport: {transport} cannot share a process with {others.pop()}, "
@@ -186,7 +189,7 @@ def check_spare_fds() -> None:
 def device_settings(
     host: str, rdma_ports: Sequence[str], environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """Keeps UCX, whose TCP transport opens a port on each device that it may use, to `host`'s."""
+    """Restricts UCX to `host`'s interface, since its TCP transport listens on every device."""
     # System V memory does all that POSIX memory does, with fewer fds and no room in /dev/shm.
     loopback = ipaddress.ip_address(host).is_loopback
     if loopback and not {"UCX_TLS", "UCX_NET_DEVICES"} & environment.keys():

@@ -23,7 +23,7 @@ Piece: TypeAlias = tuple[int, int, Buffer]
 
 
 class Calls:
-    """A post returns 0 if it is done, a negative status if it failed, and otherwise a request."""
+    """UCX's C functions. A send or receive returns 0 if done, a negative status, or a request."""
 
     def __init__(self, array: Callable[[Buffer], Any]) -> None:
         """UCX must be loaded. `array` is UCXX's, which finds the address of any buffer."""
@@ -42,7 +42,7 @@ class Calls:
 
 
 class Requests:
-    """Those in flight, oldest first, each with the buffer that it must keep alive."""
+    """UCX requests in flight, oldest first, each with the buffer that it keeps alive."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -63,13 +63,13 @@ class Requests:
             self._add(receive(worker, address, size, TAG, _WHOLE_TAG, _NO_PARAMETERS), buffer)
 
     def all_done_but(self, latest: int) -> bool:
-        """Raises OSError for one that failed."""
+        """Whether at most `latest` requests are in flight. Raises OSError if one failed."""
         if status := self._release_ended():
             raise self._failure(status)
         return len(self._in_flight) <= latest
 
     def all_ended(self) -> bool:
-        """Whether they worked or not."""
+        """Whether every request has ended, successfully or not."""
         self._release_ended()
         return not self._in_flight
 
@@ -85,7 +85,7 @@ class Requests:
             self._in_flight.append((posted, buffer))
 
     def _release_ended(self) -> int:
-        """Gives the status of the first that failed, or 0."""
+        """Frees finished requests, and returns the first failure's status, or 0."""
         in_flight, calls, failure = self._in_flight, self._calls, 0
         while in_flight and (status := calls.status(in_flight[0][0])) != _IN_PROGRESS:
             calls.free(in_flight.popleft()[0])

@@ -17,7 +17,7 @@ _RESOURCE = re.compile(r"\w+/[^\s,]+")
 
 
 class RouteLog:
-    """Says it once for each peer, and again when it changes."""
+    """Logs the transport once for each peer, and again when it changes."""
 
     def __init__(self) -> None:
         self._last: dict[tuple[str, bool, bool], list[str]] = {}
@@ -43,7 +43,7 @@ class RouteLog:
 
 
 def resources_in_use(description: str, *, on_gpu: bool) -> list[str]:
-    """What carries the largest messages, such as `cma/memory`, to memory of the same kind."""
+    """Parses which UCX resources, such as `cma/memory`, carry the largest messages."""
     found: list[str] = []
     title = ""
     for line in description.splitlines():
@@ -55,7 +55,7 @@ def resources_in_use(description: str, *, on_gpu: bool) -> list[str]:
 
 
 def describe_endpoint(handle: int) -> str:
-    """What `ucp_ep_print_info` prints, which UCXX has no binding for. UCX is already loaded."""
+    """Returns the output of `ucp_ep_print_info`, which UCXX has no binding for."""
     libc, text, size = ctypes.CDLL(None), ctypes.c_char_p(), ctypes.c_size_t()
     libc.open_memstream.restype = ctypes.c_void_p
     stream = ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(size)))
