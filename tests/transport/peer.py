@@ -108,7 +108,7 @@ def wait_until(condition):
 
 
 def open_link(sender, receiver):
-    link = sender.do("invite")
+    link = sender.do("new_handshake")
     receiver.do("connect", link=link)
     sender.do("accept", link=link)
     sender.do("withdraw", link=link)
@@ -138,7 +138,7 @@ def storm(sender, receiver, rounds, seed):
 
 
 def _start_life(sender, receiver, rng):
-    link = sender.do("invite")
+    link = sender.do("new_handshake")
     sizes = rng.choices([1, 1024, 20_000, BLOCK_BYTES], k=rng.randint(1, 12))
     life = {"link": link, "sizes": sizes, "seed": rng.randrange(1000)}
     patience_s = [rng.choice([None, 10 ** rng.uniform(-4, -1)]) for _ in range(2)]

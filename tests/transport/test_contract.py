@@ -218,7 +218,7 @@ def assert_returns_to(peer, usage):
 
 def test_connecting_to_a_frozen_peer_can_be_cancelled_and_leaks_nothing(sender, receiver):
     before = sender.do("usage"), receiver.do("usage")
-    link = sender.do("invite")
+    link = sender.do("new_handshake")
     sender.freeze()
     connecting = receiver.start("connect", link=link)
     wait_until(lambda: receiver.do("usage")["fds"] > before[1]["fds"])
@@ -232,7 +232,7 @@ def test_connecting_to_a_frozen_peer_can_be_cancelled_and_leaks_nothing(sender, 
 
 
 def test_withdrawing_closes_a_link_that_was_never_accepted(sender, receiver):
-    link = sender.do("invite")
+    link = sender.do("new_handshake")
     receiver.do("connect", link=link)
     sender.do("withdraw", link=link)
     with pytest.raises(LinkError):
@@ -241,7 +241,7 @@ def test_withdrawing_closes_a_link_that_was_never_accepted(sender, receiver):
 
 
 def test_a_used_withdrawn_or_wrong_handshake_admits_no_one(sender, receiver):
-    used, withdrawn = sender.do("invite"), sender.do("invite")
+    used, withdrawn = sender.do("new_handshake"), sender.do("new_handshake")
     receiver.do("connect", link=used)
     sender.do("withdraw", link=withdrawn)
     wrong = Ticket.decode(used.encode())._replace(secret=bytes(16)).encode().decode()
@@ -254,7 +254,7 @@ def test_a_used_withdrawn_or_wrong_handshake_admits_no_one(sender, receiver):
 
 def test_garbage_and_silent_strangers_keep_no_one_out(sender, receiver):
     before = sender.do("usage")
-    link = sender.do("invite")
+    link = sender.do("new_handshake")
     ticket = Ticket.decode(link.encode())
     with ExitStack() as stack:
         strangers = [
@@ -296,7 +296,7 @@ def test_nothing_listens_beyond_loopback(sender, receiver, link):
 def test_a_process_exits_cleanly_and_in_silence_while_its_peer_is_frozen(variant, receiver):
     with Peer(*variant) as leaver:
         link = open_link(leaver, receiver)
-        leaver.do("invite")
+        leaver.do("new_handshake")
         _, receiving = stop_midway(leaver, receiver, link, frozen=receiver)
         assert leaver.exit() == 0
         assert leaver.output() == ""
@@ -313,7 +313,7 @@ def test_running_out_of_fds_is_a_link_error_and_passes(sender, receiver, link):
     free = [fd for fd in range(max(taken) + 200) if fd not in taken]
     for spare in range(100):
         receiver.process.rlimit(psutil.RLIMIT_NOFILE, (free[spare], limits[1]))
-        handshake = sender.do("invite")
+        handshake = sender.do("new_handshake")
         try:
             receiver.do("connect", link=handshake)
             break
@@ -339,7 +339,7 @@ def test_the_watchdog_is_told_of_each_end_of_a_link_made_and_destroyed(name):
 
 def test_ucx_that_had_no_fd_for_a_connection_says_that_it_is_broken():
     with Peer(*VARIANTS["ucx-over-tcp"]) as sender, Peer(*VARIANTS["ucx-over-tcp"]) as receiver:
-        receiver.do("invite")
+        receiver.do("new_handshake")
         rendezvous = listening(receiver.process)
         link = open_link(sender, receiver)
         assert_carries(sender, receiver, link)
