@@ -20,7 +20,7 @@ import uvloop
 from benchmarks.figures import Finding, Plot, Spread, Table, Target, interleaved
 from disagg_cli.options import LOOPBACK
 from disagg_worker.kv_transfer.agent import HostMemory
-from disagg_worker.kv_transfer.transport import messages, open_transport
+from disagg_worker.kv_transfer.transport import open_transport, tcp
 from disagg_worker.kv_transfer.transport.interface import Link
 from disagg_worker.kv_transfer.transport.ucx import UcxLink
 
@@ -70,8 +70,8 @@ class Pool:
     async def swap(self, link: Link, shape: Shape, verb: Literal["send", "receive"]) -> None:
         # A link cuts large messages up, and the yardstick must be one message.
         is_yardstick = shape.kind == "whole" and isinstance(link, UcxLink)
-        most_bytes = shape.size_bytes if is_yardstick else messages.BATCH_BYTES
-        with patch.object(messages, "BATCH_BYTES", most_bytes):
+        most_bytes = shape.size_bytes if is_yardstick else tcp.BATCH_BYTES
+        with patch.object(tcp, "BATCH_BYTES", most_bytes):
             spans = np.array(self.spans(shape))
             await getattr(HostMemory(self._bytes), verb)(link, spans, packed=False)
 

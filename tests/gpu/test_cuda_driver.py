@@ -83,7 +83,8 @@ async def test_a_ucx_that_cannot_reach_the_gpu_is_refused_at_start_up(monkeypatc
 
 def test_a_nixl_that_cannot_reach_the_gpu_is_refused_at_start_up():
     code = (
-        "import asyncio; from disagg_worker.utils import cuda_driver, transport\n"
+        "import asyncio; from disagg_worker.utils import cuda_driver\n"
+        "from disagg_worker.kv_transfer import transport\n"
         f"cuda_driver.LIBRARY = {cuda_driver.LIBRARY!r}\n"
         "asyncio.run(transport.open_transport('nixl', '127.0.0.1', 'cuda'))"
     )

@@ -25,7 +25,9 @@ class Fabric:
     def reset(self, process):
         for link in [link for link in self.open_links if link.process is process]:
             link.shut()
-        for text in [text for text, it in self.handshakes.items() if it.dp_rank.process is process]:
+        for text in [
+            text for text, it in self.handshakes.items() if it.transport.process is process
+        ]:
             del self.handshakes[text]
 
 
@@ -49,7 +51,7 @@ class Transport:
         inviter = self.fabric.handshakes.pop(handshake, None)
         if inviter is None:
             raise LinkError("nobody expects this connection")
-        ours, theirs = _Link(self), _Link(inviter.dp_rank)
+        ours, theirs = _Link(self), _Link(inviter.transport)
         ours.peer, theirs.peer = theirs, ours
         inviter.link = theirs
         inviter.connected.set()
@@ -57,8 +59,8 @@ class Transport:
 
 
 class _Handshake:
-    def __init__(self, dp_rank, text):
-        self.dp_rank = dp_rank
+    def __init__(self, transport, text):
+        self.transport = transport
         self.text = text
         self.link = None
         self.connected = asyncio.Event()
@@ -69,17 +71,17 @@ class _Handshake:
         return link
 
     async def withdraw(self):
-        self.dp_rank.fabric.handshakes.pop(self.text, None)
+        self.transport.fabric.handshakes.pop(self.text, None)
         if self.link is not None:
             await self.link.close()
 
 
 class _Link:
-    def __init__(self, dp_rank):
-        self.process = dp_rank.process
+    def __init__(self, transport):
+        self.process = transport.process
         self.peer = None
-        self._dp_rank = dp_rank
-        self._world = dp_rank.fabric.world
+        self._transport = transport
+        self._world = transport.fabric.world
         self._arrived = deque()
         self._broken = None
         self._black_hole = False
@@ -89,7 +91,7 @@ class _Link:
         self._done = None
         self._swapping = False
         self._waits_for_receiver = False
-        dp_rank.fabric.open_links[self] = None
+        transport.fabric.open_links[self] = None
 
     async def send(self, messages):
         self._waits_for_receiver = self._world.chance(0.5)
@@ -99,13 +101,13 @@ class _Link:
         await self._call(messages, writing=True)
 
     async def close(self):
-        if self in self._dp_rank.fabric.open_links:
+        if self in self._transport.fabric.open_links:
             await asyncio.sleep(self._pause_s())
             self._last_touch()
             self.shut()
 
     def shut(self):
-        self._dp_rank.fabric.open_links.pop(self, None)
+        self._transport.fabric.open_links.pop(self, None)
         self._buffers.clear()
         self._break("the link is closed")
         # As with UCX, the peer may never hear of it.
@@ -151,14 +153,14 @@ class _Link:
 
     def _read(self, count):
         buffers = [self._buffers.popleft() for _ in range(count)]
-        in_pool = self._dp_rank.on_touch(buffers, False)
+        in_pool = self._transport.on_touch(buffers, False)
         self.peer._arrived.extend(map(bytes, buffers))
         self.peer._keep_moving()
         self._go_on()
         return in_pool
 
     def _write(self, count):
-        self._dp_rank.on_touch(list(self._buffers)[:count], True)
+        self._transport.on_touch(list(self._buffers)[:count], True)
         for _ in range(count):
             if len(self._arrived[0]) != len(self._buffers[0]):
                 self._arrived.clear()
@@ -175,7 +177,7 @@ class _Link:
 
     def _last_touch(self):
         if self._buffers and self._writing:
-            if self._dp_rank.on_touch(self._buffers, True):
+            if self._transport.on_touch(self._buffers, True):
                 self._world.hit(Path.LATE_WRITE)
             for buffer in self._buffers:
                 buffer[:] = b"?" * len(buffer)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from disagg_api.errors import ConfigError
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError
-from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES, BATCH_PIECES, batches
 from disagg_worker.kv_transfer.transport.rendezvous import Ticket
+from disagg_worker.kv_transfer.transport.tcp import BATCH_BYTES, BATCH_PIECES, batches
 from disagg_worker.kv_transfer.transport.ucx_library import device_settings
 from disagg_worker.server.worker import PROTOCOL_VERSION
 from tests.support.properties import seeded

@@ -6,7 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -16,7 +16,7 @@ from disagg_cli.failure import CommandError
 from disagg_cli.launcher.child import PROBE_PERIOD_S, Child
 from disagg_cli.launcher.layout import Invocation
 from disagg_cli.launcher.output import Output
-from disagg_cli.launcher.process import Spawner, child_environment, guarded_process_group
+from disagg_cli.launcher.process import Spawner, guarded_process_group
 
 # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
 SAME_SIGNAL_S = 0.1
@@ -58,11 +58,11 @@ class LaunchContext:
     # For probes.
     http: aiohttp.ClientSession
     process_group: int
-    environment: dict[str, str]
+    token: str = field(repr=False)
 
     def child(self, invocation: Invocation, spec: Spec) -> Child:
         manifest = Manifest("local", None, spec).as_json()
-        spawner = Spawner(manifest, self.process_group, self.environment)
+        spawner = Spawner(manifest, self.process_group, self.token)
         return Child(invocation, spawner, self.http, self.output)
 
 
@@ -74,7 +74,7 @@ async def open_launch_context(token: str, name_width: int) -> AsyncIterator[Laun
     with output.running(), guarded_process_group() as group:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PROBE_PERIOD_S)) as http:
             try:
-                yield LaunchContext(signals, output, http, group, child_environment(token))
+                yield LaunchContext(signals, output, http, group, token)
             except* CommandError as failures:
                 raise failures.exceptions[0] from None
         log.info("stopped")

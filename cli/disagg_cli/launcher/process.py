@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
@@ -19,6 +19,8 @@ from disagg_cli.launcher.output import Output
 
 MAX_LINE_BYTES = 1 << 16
 LAST_LINES = 10
+# Without the second, `python -m` would let a file in the current folder replace a module.
+_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
 
 
 @contextlib.contextmanager
@@ -76,7 +78,7 @@ class Process:
 class Spawner:
     manifest_json: str
     process_group: int
-    environment: dict[str, str]
+    token: str = field(repr=False)
 
     @contextlib.asynccontextmanager
     async def spawn(self, invocation: Invocation) -> AsyncIterator[Process]:
@@ -85,6 +87,7 @@ class Spawner:
         with tempfile.TemporaryFile() as manifest, tempfile.TemporaryFile() as termination_log:
             manifest.write(self.manifest_json.encode())
             manifest.seek(0)
+            token = {TOKEN_VARIABLE: self.token}
             process = Process(
                 await asyncio.create_subprocess_exec(
                     *(sys.executable, "-m", "disagg_cli", *invocation.arguments),
@@ -94,7 +97,7 @@ class Spawner:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
-                    env=self.environment | invocation.environment,
+                    env=os.environ | _ENVIRONMENT | token | invocation.environment,
                     process_group=self.process_group,
                     preexec_fn=_pinning(invocation.cores),
                     limit=MAX_LINE_BYTES,
@@ -113,13 +116,3 @@ def _pinning(cores: frozenset[int] | None) -> Callable[[], None] | None:
     if cores is None or sys.platform != "linux":
         return None
     return partial(os.sched_setaffinity, 0, cores)
-
-
-def child_environment(token: str) -> dict[str, str]:
-    return {
-        **os.environ,
-        TOKEN_VARIABLE: token,
-        "PYTHONUNBUFFERED": "1",
-        # Otherwise `python -m` would let a file in the current folder replace a module.
-        "PYTHONSAFEPATH": "1",
-    }

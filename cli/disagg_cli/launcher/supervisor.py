@@ -7,15 +7,13 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any
 
 import aiohttp
 
 from disagg_api.spec import Spec
 from disagg_cli.launcher.child import POLL_PERIOD_S, Child
-from disagg_cli.launcher.context import LaunchContext, Signals, open_launch_context
+from disagg_cli.launcher.context import LaunchContext, open_launch_context
 from disagg_cli.launcher.devices import Cores
 from disagg_cli.launcher.layout import Layout, lay_out
 from disagg_cli.launcher.ports import Ports
@@ -76,30 +74,21 @@ def launch(
 
 async def _supervise(layout: Layout) -> None:
     invocations = [layout.router, *layout.workers.values()]
-    names = [invocation.name for invocation in invocations]
-    async with open_launch_context(secrets.token_urlsafe(32), max(map(len, names))) as context:
+    names, was_ready = [invocation.name for invocation in invocations], asyncio.Event()
+    async with (
+        open_launch_context(secrets.token_urlsafe(32), max(map(len, names))) as context,
+        asyncio.TaskGroup() as group,
+    ):
         log.info("starting %s", ", ".join(names))
         children = [context.child(invocation, layout.spec) for invocation in invocations]
-        await _run(children, partial(_announce, layout, context), context.signals)
-
-
-async def _run(
-    children: list[Child],
-    announce: Callable[[asyncio.Event], Coroutine[None, None, None]],
-    signals: Signals,
-) -> None:
-    was_ready = asyncio.Event()
-    router, *workers = children
-
-    async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(child.keep_running(was_ready)) for child in children]
-        tasks.append(group.create_task(signals.fail_on_second()))
-        announcing = group.create_task(announce(was_ready))
-        await signals.drain.wait()
+        tasks.append(group.create_task(context.signals.fail_on_second()))
+        announcing = group.create_task(_announce(layout, context, was_ready))
+        await context.signals.drain.wait()
         announcing.cancel()
         # Before the deployment was ready there is nothing to finish.
         if was_ready.is_set():
-            await _drain(router, workers)
+            await _drain(*children)
         for task in tasks:
             task.cancel()
 
@@ -110,7 +99,7 @@ async def _announce(layout: Layout, context: LaunchContext, was_ready: asyncio.E
     context.output.announce(layout.public_endpoint.banner(layout.spec.served_name))
 
 
-async def _drain(router: Child, workers: list[Child]) -> None:
+async def _drain(router: Child, *workers: Child) -> None:
     """Drains the router first, since the requests that it finishes need the workers."""
     log.info("finishing the requests in flight; Ctrl-C again stops at once")
     router.retire()

@@ -2,9 +2,11 @@
 
 import importlib.util
 import logging
+from functools import partial
 
 from disagg_api.errors import ConfigError
 from disagg_worker.kv_transfer.transport.interface import Transport
+from disagg_worker.utils import cuda_driver
 
 log = logging.getLogger(__name__)
 
@@ -13,20 +15,31 @@ async def open_transport(name: str, host: str, device: str = "cpu") -> Transport
     """Listens on `host` and nowhere else. Raises ConfigError."""
     if name == "auto":
         name = _best_installed()
+    if name not in ("ucx", "nixl", "tcp"):
+        raise ConfigError(f"engine.transport: {name!r} is unknown; use ucx, nixl or tcp")
     # Imported here, so that the interface alone brings in no sockets and no UCX.
-    if name == "ucx":
-        from disagg_worker.kv_transfer.transport.ucx import open_ucx
+    import asyncio
 
-        return await open_ucx(host, cuda=device == "cuda")
-    if name == "nixl":
-        from disagg_worker.kv_transfer.transport.nixl import open_nixl
+    from disagg_worker.kv_transfer.transport import nixl, nixl_library, tcp, ucx, ucx_library
+    from disagg_worker.kv_transfer.transport.rendezvous import RendezvousTransport, listen
 
-        return await open_nixl(host, cuda=device == "cuda")
+    listener, cuda = await listen(host), device == "cuda"
     if name == "tcp":
-        from disagg_worker.kv_transfer.transport.tcp import open_tcp
-
-        return await open_tcp(host)
-    raise ConfigError(f"engine.transport: {name!r} is unknown; use ucx, nixl or tcp")
+        return RendezvousTransport(name, listener, tcp.make_link)
+    try:
+        address = listener.getsockname()[0]
+        if name == "ucx":
+            ucxx = await asyncio.to_thread(ucx_library.load_ucx, address, cuda=cuda)
+            make_link, setups = partial(ucx.make_link, ucxx), ucxx.setups
+        else:
+            library = await asyncio.to_thread(nixl_library.load_nixl, address, cuda=cuda)
+            make_link, setups = partial(nixl.make_link, library, set()), library.setups
+        if cuda:
+            cuda_driver.enter_context()  # This thread posts and polls the transfers.
+    except BaseException:
+        listener.close()
+        raise
+    return RendezvousTransport(name, listener, make_link, setups)
 
 
 def _best_installed() -> str:

@@ -26,41 +26,29 @@ carries the bytes.
 import asyncio
 import itertools
 import logging
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
-from disagg_worker.kv_transfer.transport.channel import Channel
-from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError, Transport
-from disagg_worker.kv_transfer.transport.messages import HEADER, batches, check_header, header_for
-from disagg_worker.kv_transfer.transport.nixl_library import MORE_DETAIL, Agent, Nixl, load_nixl
-from disagg_worker.kv_transfer.transport.rendezvous import RendezvousTransport, listen
-from disagg_worker.kv_transfer.transport.tcp import TcpLink
-from disagg_worker.utils import cuda_driver
+from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError
+from disagg_worker.kv_transfer.transport.nixl_library import MORE_DETAIL, Agent, Nixl
+from disagg_worker.kv_transfer.transport.tcp import (
+    HEADER,
+    Channel,
+    TcpLink,
+    batches,
+    check_header,
+    header_for,
+)
 
 log = logging.getLogger(__name__)
 
-_GREETING_LENGTH = struct.Struct("<H")
 _FILLED, _POLL, _POLLED, _RECEIVED, _HELD = b"F", b"?", b"!", b"R", b"H"
 # A read that takes more turns than this is waiting for the network.
 _PROMPT_TURNS = 256
 _PAUSE_S = 0.001
 
 
-async def open_nixl(host: str, *, cuda: bool = False) -> Transport:
-    listener = await listen(host)
-    try:
-        nixl = await asyncio.to_thread(load_nixl, listener.getsockname()[0], cuda=cuda)
-        if cuda:
-            cuda_driver.enter_context()  # This thread copies, and polls the agents.
-    except BaseException:
-        listener.close()
-        raise
-    return RendezvousTransport("nixl", listener, partial(_make_link, nixl, set()), nixl.setups)
-
-
-async def _make_link(nixl: Nixl, warned_of: set[str], channel: Channel) -> Link:
+async def make_link(nixl: Nixl, warned_of: set[str], channel: Channel) -> Link:
     if await _both(channel, nixl.has_transports):
         with _as_link_error(nixl):
             link = NixlLink(nixl, await nixl.new_agent(), channel)
@@ -110,10 +98,7 @@ class NixlLink:
     async def open(self) -> bool:
         """Exchanges agent metadata, and returns whether this end has a route to the peer."""
         with _as_link_error(self._nixl):
-            greeting = self._agent.greeting()
-            await self._channel.write(_GREETING_LENGTH.pack(len(greeting)) + greeting)
-            (length,) = _GREETING_LENGTH.unpack(await self._channel.read(_GREETING_LENGTH.size))
-            greeting = await self._channel.read(length)
+            greeting = await self._channel.exchange(self._agent.greeting())
             return self._agent.meet(greeting)
 
     async def send(self, messages: Sequence[Buffer]) -> None:

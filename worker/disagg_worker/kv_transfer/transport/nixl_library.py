@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer, LinkError
-from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES, on_host
+from disagg_worker.kv_transfer.transport.tcp import BATCH_BYTES, on_host
 from disagg_worker.kv_transfer.transport.ucx_library import (
     SetupThread,
     check_spare_fds,

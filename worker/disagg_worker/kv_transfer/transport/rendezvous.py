@@ -15,8 +15,8 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Self
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kv_transfer.transport.channel import Channel
 from disagg_worker.kv_transfer.transport.interface import Handshake, Link, LinkError, Setups
+from disagg_worker.kv_transfer.transport.tcp import Channel
 
 log = logging.getLogger(__name__)
 

@@ -17,30 +17,30 @@ has closed. HELD says that the sender had not, so such bytes never count as rece
 """
 
 import asyncio
-import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from disagg_worker.kv_transfer.transport.channel import Channel
 from disagg_worker.kv_transfer.transport.interface import (
     Buffer,
     DeviceBuffer,
     Link,
     LinkError,
-    Transport,
     UnsafeBuffersError,
 )
-from disagg_worker.kv_transfer.transport.messages import HEADER, batches, check_header, header_for
-from disagg_worker.kv_transfer.transport.rendezvous import RendezvousTransport, listen
-from disagg_worker.kv_transfer.transport.ucx_library import MORE_DETAIL, Ucx, load_ucx
+from disagg_worker.kv_transfer.transport.tcp import (
+    HEADER,
+    Channel,
+    batches,
+    check_header,
+    header_for,
+)
+from disagg_worker.kv_transfer.transport.ucx_library import MORE_DETAIL, Ucx
 from disagg_worker.kv_transfer.transport.ucx_requests import TAG, Piece, Requests
 from disagg_worker.kv_transfer.transport.ucx_routes import describe_endpoint
-from disagg_worker.utils import cuda_driver
 
-_ADDRESS_LENGTH = struct.Struct("<H")
 _RECEIVED = b"R"
 _HELD = b"H"
 _PROMPT_RETRIES = 16
@@ -50,19 +50,7 @@ _LONGEST_PAUSE_S = 0.05
 _ABORT_ATTEMPTS = 2000
 
 
-async def open_ucx(host: str, *, cuda: bool = False) -> Transport:
-    listener = await listen(host)
-    try:
-        ucx = await asyncio.to_thread(load_ucx, listener.getsockname()[0], cuda=cuda)
-        if cuda:
-            cuda_driver.enter_context()  # This thread posts and progresses the transfers.
-    except BaseException:
-        listener.close()
-        raise
-    return RendezvousTransport("ucx", listener, partial(_make_link, ucx), ucx.setups)
-
-
-async def _make_link(ucx: Ucx, channel: Channel) -> Link:
+async def make_link(ucx: Ucx, channel: Channel) -> Link:
     link = UcxLink(ucx, channel)
     try:
         await link.open()
@@ -85,10 +73,8 @@ class UcxLink:
     async def open(self) -> None:
         with self._as_link_error():
             self._worker = await self._ucx.new_worker()
-            address = bytes(self._worker.address)
-            await self._channel.write(_ADDRESS_LENGTH.pack(len(address)) + address)
-            (length,) = _ADDRESS_LENGTH.unpack(await self._channel.read(_ADDRESS_LENGTH.size))
-            peer = self._ucx.api.UCXAddress.create_from_buffer(await self._channel.read(length))
+            address = await self._channel.exchange(bytes(self._worker.address))
+            peer = self._ucx.api.UCXAddress.create_from_buffer(address)
             self._endpoint = self._worker.create_endpoint_from_worker_address(
                 peer, endpoint_error_handling=True
             )

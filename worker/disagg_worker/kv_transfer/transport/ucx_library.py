@@ -19,7 +19,7 @@ import psutil
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_worker.kv_transfer.transport.interface import LinkError, Setups
-from disagg_worker.kv_transfer.transport.messages import BATCH_PIECES
+from disagg_worker.kv_transfer.transport.tcp import BATCH_PIECES
 from disagg_worker.kv_transfer.transport.ucx_requests import Calls
 from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
 from disagg_worker.utils import cuda_driver
