@@ -49,6 +49,5 @@ def labels_of(item: Object) -> dict[str, str]:
 
 
 def has_ended(pod: Object) -> bool:
-    """Whether the pod has terminated. An evicted one stays listed, with an IP that may be
-    reused."""
+    """Whether the pod has terminated. An evicted one stays listed, and its IP may be reused."""
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

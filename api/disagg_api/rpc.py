@@ -187,8 +187,7 @@ class GrpcDialer:
         return grpc.aio.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, name])
 
     def _explain(self, details: str) -> str:
-        """Turns gRPC's connection error into advice. Some is a guess, as TLS servers give no
-        reason."""
+        """Turns gRPC's connection error into advice, guessing where a TLS server gave no reason."""
         if self._tls is None:
             hint = (
                 "does only the peer have spec.security.mutualTls?"
@@ -242,8 +241,7 @@ def create_server(
 
 def _server_credentials(tls: "Renewed[PeerCertificate]") -> grpc.ServerCredentials:
     def latest() -> grpc.ServerCertificateConfiguration:
-        """Returns the current certificate. gRPC calls this on its own thread before each
-        handshake."""
+        """Returns the current certificate. gRPC calls this on its thread, for each handshake."""
         own = tls.current()
         return grpc.ssl_server_certificate_configuration([(own.key, own.chain)], own.authority)
 

@@ -50,8 +50,7 @@ class RouterClient:
 
     @contextlib.contextmanager
     def expecting_a_router(self) -> Iterator[None]:
-        """Turns a parsing error in the block into advice, as --url may be another kind of
-        server."""
+        """Turns a parsing error into advice, as --url may be another kind of server."""
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

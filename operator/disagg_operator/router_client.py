@@ -1,5 +1,4 @@
-"""Reads a router pod's unauthenticated endpoints. No secret is sent, and answers are
-size-limited."""
+"""Reads a router pod's open endpoints. No secret is sent, and answers are limited in size."""
 
 import aiohttp
 import orjson

@@ -98,8 +98,7 @@ class GpuAssignment:
         return ceil_div(self._ranks_on(device), len(self._gpus) if device == "cuda" else 1)
 
     def next_environment(self, role: RoleName) -> dict[str, str]:
-        """Returns the next worker's CUDA_VISIBLE_DEVICES. The worker reports too few GPUs
-        itself."""
+        """Returns the next worker's CUDA_VISIBLE_DEVICES. The worker reports any shortage."""
         if self._spec.device_for(role) != "cuda":
             return {}
         count = min(self._spec.role(role).parallel.ranks, len(self._gpus))

@@ -47,8 +47,7 @@ class PublicEndpoint:
         return cls(f"https://{address}", needs_key, authority if authority.is_file() else None)
 
     def banner(self, model: str) -> str:
-        """Returns the ready message. Its example uses /v1/completions, which needs no chat
-        template."""
+        """Returns the ready message. It shows /v1/completions, which needs no chat template."""
         body = {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
         curl = shlex.join(
             [

@@ -82,8 +82,7 @@ class Spawner:
 
     @contextlib.asynccontextmanager
     async def spawn(self, invocation: Invocation) -> AsyncIterator[Process]:
-        """Starts a process. Its spec and termination log are unnamed files, passed as
-        descriptors."""
+        """Starts a process, passing its spec and termination log as unnamed files."""
         with tempfile.TemporaryFile() as manifest, tempfile.TemporaryFile() as termination_log:
             manifest.write(self.manifest_json.encode())
             manifest.seek(0)

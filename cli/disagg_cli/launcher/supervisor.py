@@ -1,5 +1,4 @@
-"""Supervises a local deployment: starts it, waits for /status to be ready, and drains it in
-order."""
+"""Supervises a local deployment: starts it, waits until it is ready, and drains it in order."""
 
 import asyncio
 import contextlib

@@ -63,8 +63,7 @@ class ServerArguments:
 
     @property
     def hands_off(self) -> bool:
-        """Whether KV transfer is configured. Early releases used only environment variables for
-        it."""
+        """Whether KV transfer is configured, which early releases did by environment alone."""
         asked = (entry for entry in self.entries if values.word(entry.value) == "1")
         return has_transceiver(self.entries) or any(
             entry.key in keys.HAND_OFF_VARIABLES for entry in asked

@@ -20,8 +20,7 @@ class Outcome(NamedTuple):
 
 class Rule(Protocol):
     def judge(self, value: Any) -> Outcome:
-        """Applies the rule. Raises ValueError, worded to follow the value, if that is
-        unreadable."""
+        """Applies the rule. A ValueError's message is worded to follow the unreadable value."""
 
     def describe(self) -> str:
         """Describes the rule in Markdown, for docs/trtllm.md."""

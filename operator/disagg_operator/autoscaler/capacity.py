@@ -161,8 +161,7 @@ class DecodeCapacity:
 
     @property
     def _slope(self) -> float:
-        """Seconds per added request. Until batch sizes have varied, assumes batching saves
-        nothing."""
+        """Seconds per added request. Until batch sizes vary, assumes batching saves nothing."""
         steepest = self._step_s.value / max(self._batch.value, 1)
         return min(max(self._slope_s.value, steepest / 100), steepest)
 

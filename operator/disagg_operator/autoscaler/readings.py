@@ -92,8 +92,7 @@ class _LastReadings(Generic[T]):
         self._by_id: dict[str, tuple[T, float, int]] = {}
 
     def exchange(self, readings: Iterable[T], now: float) -> list[tuple[T, T, float]]:
-        """Stores the readings, and returns (previous, current, seconds) for each one seen
-        before."""
+        """Stores the readings. Returns (previous, current, seconds) for those seen before."""
         self._polls += 1
         oldest = self._polls - REMEMBERED_POLLS
         known = self._by_id = {key: each for key, each in self._by_id.items() if each[2] >= oldest}

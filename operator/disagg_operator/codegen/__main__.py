@@ -1,5 +1,4 @@
-"""Writes the generated files. Run `python -m disagg_operator.codegen` from the repository's
-root."""
+"""Writes the generated files. Run it as a module, from the repository's root."""
 
 from pathlib import Path
 

@@ -1,5 +1,4 @@
-"""The leader's control loop: reconciles whatever a watch or the periodic relist puts in its
-queue."""
+"""The leader's control loop: reconciles whatever a watch or the periodic relist enqueues."""
 
 import asyncio
 import logging
@@ -84,8 +83,7 @@ class Controller:
         self._watches_leader_worker_sets = False
 
     async def run(self) -> None:
-        """Relists and reconciles in one loop, so that a stuck reconcile fails the liveness
-        probe."""
+        """Relists and reconciles in one loop, so that a stuck reconcile fails liveness."""
         try:
             while True:
                 pause_s = await self._relist()

@@ -92,8 +92,7 @@ class Metrics:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Marks this operator as the leader, and drops deployments' metrics when it stops being
-        so."""
+        """Marks this operator as the leader, and drops deployments' metrics afterwards."""
         try:
             with self._leader.track_inprogress():
                 yield

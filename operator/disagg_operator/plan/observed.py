@@ -51,8 +51,7 @@ def _model_of(item: Object) -> str:
 
 @dataclass(frozen=True)
 class WorkerSet:
-    """The LeaderWorkerSet of one role and revision. Scaling down removes the highest group
-    index."""
+    """The LeaderWorkerSet of one role and revision. Scale-down removes its highest index."""
 
     name: str
     role: str

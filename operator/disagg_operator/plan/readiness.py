@@ -1,5 +1,4 @@
-"""Computes the Ready condition: whether a deployment matches its spec and, if not, the main
-reason."""
+"""The Ready condition: whether a deployment matches its spec and, if not, the main reason."""
 
 from dataclasses import replace
 

@@ -37,8 +37,7 @@ class Format:
         return 1 if self.element in ("e4m3", "int8") else 2
 
     def group_within(self, module: str, columns: range) -> int:
-        """Returns a shard's group size: smaller, with scales repeated, if it starts inside a
-        group."""
+        """Returns a shard's group size, which shrinks if the shard starts inside a group."""
         group = math.gcd(self.group, columns.start) if self.group else 0
         if group % GROUP_STEP or (self.codes_per_byte > 1 and len(columns) % GROUP_STEP):
             raise UnevenCutError(

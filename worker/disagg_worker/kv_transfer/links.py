@@ -24,8 +24,7 @@ class Links:
         announce: Callable[[list[bytes]], Awaitable[None]],
         trial: bytes,
     ) -> None:
-        """Opens the sending end: passes handshakes to `announce`, then sends `trial` on each
-        link."""
+        """Opens the sending end: announces the handshakes, then sends `trial` on each link."""
         agents, handshakes = self._context.agents, {}
         self._links = {pair: agents[pair.source].new_link() for pair in pairs}
 

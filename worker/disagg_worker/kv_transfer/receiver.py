@@ -128,8 +128,7 @@ class Receiver:
         await self._release(session)
 
     async def _keep_paired(self, peer: Peer) -> None:
-        """Repeats the trial transfer after each failure, so that a peer is never banned for
-        good."""
+        """Repeats the trial transfer after each failure, so that no peer is banned."""
         pairing = self._pairings[peer]
         while True:
             pairing.needs_retest.clear()

@@ -1,5 +1,4 @@
-"""The prefill end of a transfer session: prefills each job, and streams its KV as it is
-computed."""
+"""The prefill end of a transfer session: prefills each job, and sends KV as it is computed."""
 
 import asyncio
 import contextlib
@@ -168,8 +167,7 @@ class _Handoff:
         engine.end(request, Finish.HANDED_OFF)
 
     async def _wait_for_turn(self) -> bool:
-        """Submits the request and waits until it is scheduled. Returns False if the queue is
-        full."""
+        """Submits the request and waits until it is scheduled. False if the queue is full."""
         context, request = self._context, self._request
         try:
             context.engine.submit(request, context.traced(request, lambda _: self._changed.set()))

@@ -178,8 +178,7 @@ class KVTransferSession:
 
     @contextlib.asynccontextmanager
     async def _within(self, limit_s: float) -> AsyncIterator[None]:
-        """Applies a timeout that also fires when the stream ends, and raises RequestError for
-        both."""
+        """Raises RequestError if the block times out, or the stream ends meanwhile."""
         if self.failure is not None:
             raise self.failure
         try:

@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Servers:
-    """The router's worker discovery. It repeats its claims, since a restarted server has no
-    role."""
+    """Worker discovery. It repeats its claims, since a restarted server has no role."""
 
     def __init__(self, urls: Mapping[RoleName, Sequence[str]], token: str) -> None:
         self._roles = {url: role for role, listed in urls.items() for url in listed}
@@ -102,8 +101,7 @@ class Orchestrator:
     settings: dict[str, Any]
 
     def router_spec(self, servers: Servers, overrides: Sequence[str]) -> Spec:
-        """Builds the router's spec from the servers', which hold the template and parser
-        options."""
+        """Builds the router's spec from the servers', which have its templates and parsers."""
         prefills, decodes = servers.specs("prefill"), servers.specs("decode")
         spec = decodes[0]
         for section in ("router", "tracing"):

@@ -104,8 +104,7 @@ class RoleWorker:
 
 
 class ServerProcesses:
-    """The server's current worker. A role from a flag or a claim is permanent, so that KV always
-    flows one way."""
+    """The server's worker. A role from a flag or a claim is permanent, so KV flows one way."""
 
     def __init__(self, spawn: SpawnContext, role: RoleName | None) -> None:
         self._spawn = spawn

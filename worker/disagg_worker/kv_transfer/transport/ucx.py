@@ -114,8 +114,7 @@ class UcxLink:
             self._ucx.destroy_later(last_references)
 
     def _log_route(self, messages: Sequence[Buffer], *, sending: bool) -> None:
-        """Logs UCX's chosen transport, known only after a first transfer from each kind of
-        memory."""
+        """Logs the transport, which UCX picks at the first transfer from each kind of memory."""
         if not messages or type(messages[0]) in self._logged_kinds:
             return
         self._logged_kinds.add(type(messages[0]))
