@@ -1,4 +1,4 @@
-"""Spans that are linked by W3C `traceparent` texts, and leave in batches on a thread."""
+"""OpenTelemetry spans, linked by W3C `traceparent` and exported in batches on a thread."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from disagg_api import __version__
-from disagg_api.spec.tracing import Tracing
+from disagg_api.spec.deployment import Tracing
 
 # A collector that is down holds up a process's exit for about this long.
 EXPORT_LIMIT_S = 2
@@ -17,7 +17,7 @@ _W3C = TraceContextTextMapPropagator()
 
 @contextmanager
 def tracing(settings: Tracing, service: str) -> Iterator[Tracer | None]:
-    """None where tracing is off. Leaving the block sends the spans that are left."""
+    """Yields a tracer, or None if tracing is off. Flushes the remaining spans on exit."""
     if settings.endpoint is None:
         yield None
         return
@@ -41,7 +41,7 @@ def tracing(settings: Tracing, service: str) -> Iterator[Tracer | None]:
 
 
 def start_span(tracer: Tracer | None, name: str, traceparent: str) -> Span | None:
-    """None unless the request is traced. A malformed `traceparent` starts a new trace."""
+    """Starts a span, if the request is traced. A malformed `traceparent` starts a new trace."""
     if tracer is None:
         return None
     span = tracer.start_span(name, _W3C.extract({"traceparent": traceparent}), SpanKind.SERVER)

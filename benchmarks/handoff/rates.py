@@ -19,8 +19,8 @@ import uvloop
 
 from benchmarks.figures import Finding, Plot, Spread, Table, Target, interleaved
 from disagg_cli.options import LOOPBACK
-from disagg_worker.kv_transfer.memory import HostMemory
-from disagg_worker.kv_transfer.transport import messages, open_transport
+from disagg_worker.kv_transfer.agent import HostMemory
+from disagg_worker.kv_transfer.transport import open_transport, tcp
 from disagg_worker.kv_transfer.transport.interface import Link
 from disagg_worker.kv_transfer.transport.ucx import UcxLink
 
@@ -70,8 +70,8 @@ class Pool:
     async def swap(self, link: Link, shape: Shape, verb: Literal["send", "receive"]) -> None:
         # A link cuts large messages up, and the yardstick must be one message.
         is_yardstick = shape.kind == "whole" and isinstance(link, UcxLink)
-        most_bytes = shape.size_bytes if is_yardstick else messages.BATCH_BYTES
-        with patch.object(messages, "BATCH_BYTES", most_bytes):
+        most_bytes = shape.size_bytes if is_yardstick else tcp.BATCH_BYTES
+        with patch.object(tcp, "BATCH_BYTES", most_bytes):
             spans = np.array(self.spans(shape))
             await getattr(HostMemory(self._bytes), verb)(link, spans, packed=False)
 
@@ -162,9 +162,9 @@ def _live(end: Callable[..., Awaitable[None]], *arguments: object) -> None:
 
 async def _send(name: str, block_bytes: int, receiver: Connection) -> None:
     transport, pool = await open_transport(name, LOOPBACK), Pool(block_bytes, 0)
-    invitation = transport.invite()
-    receiver.send(invitation.text)
-    link = await invitation.accepted()
+    handshake = transport.new_handshake()
+    receiver.send(handshake.text)
+    link = await handshake.accepted()
     while True:
         shape = receiver.recv()
         receiver.send(pool.checksums(shape))

@@ -20,7 +20,7 @@ from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Alone
 from disagg_worker.executor.executor import CPUSteps, Executor, GPUSteps, NoOtherRanks
 from disagg_worker.executor.startup import load
-from disagg_worker.kv_transfer.agent import LocalPort
+from disagg_worker.kv_transfer.agent import LocalAgent
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.server.worker import Identity, LoadedModel, Worker
 
@@ -145,7 +145,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
         run_step=Executor(runner, runner.settings, ThreadPoolExecutor(1)).run_step,
         limits=limits_for(runner, overlap=overlap),
         layout=runner.sizing.layout,
-        ports=[LocalPort(memory, links)],
+        ports=[LocalAgent(memory, links)],
         transport=transport,
         fingerprint=runner.model.identity.fingerprint,
         device=DEVICE,

@@ -27,7 +27,7 @@ from disagg_worker.executor.device import InterpreterDevice
 from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.offload_startup import load_offloader
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
-from disagg_worker.kv_cache.rank_mapping import Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.ops.backend import Backend
 from disagg_worker.scheduler.scheduler import Scheduler
@@ -161,7 +161,7 @@ class Worker:
 
     async def compute_for(self, decode, request):
         *tokens, last = request.tokens
-        routes = Routes(
+        routes = RankMapping(
             self.ranks.leader.sizing.layout, decode.ranks.leader.sizing.layout, request.dp_rank
         )
         first_tokens = CopyPlanner(routes, request.computed, len(tokens)).first_tokens

@@ -86,7 +86,7 @@ global___Error = Error
 
 @typing.final
 class Peer(google.protobuf.message.Message):
-    """One life of one worker process."""
+    """One incarnation of a worker process."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -124,7 +124,7 @@ class RouterFrame(google.protobuf.message.Message):
     send_tokenizer: builtins.bool
     """Asks for `WorkerFrame.tokenizer_files`."""
     has_no_successor: builtins.bool
-    """To a decode worker on a cluster, on each change: no other could take its begun answers."""
+    """To a decode worker on a cluster, on each change: no other worker could resume its requests."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -223,7 +223,7 @@ class Submit(google.protobuf.message.Message):
     def sampling(self) -> global___Sampling: ...
     @property
     def prefill(self) -> global___Peer:
-        """Who computes the prompt. Unset: the decode worker does."""
+        """The prefill worker. If unset, the decode worker prefills the prompt itself."""
 
     @property
     def controls(self) -> global___Controls:
@@ -257,7 +257,9 @@ global___Submit = Submit
 
 @typing.final
 class Share(google.protobuf.message.Message):
-    """Whose fair share a sequence counts in. See disagg_api/fairness.py."""
+    """The client and request that a sequence counts against, for fair sharing.
+    See disagg_api/fairness.py.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -406,8 +408,8 @@ class WorkerFrame(google.protobuf.message.Message):
     def cache(self) -> global___CacheChanges: ...
     @property
     def next_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The usual output, at a tenth of the cost: request `next_ids[i]` has made `next_token_ids[i]`,
-        and has no other news. These come before `outputs`, and the two lists are equally long.
+        """Fast path, at a tenth of an Output's cost: request `next_ids[i]` generated `next_token_ids[i]`
+        and nothing else changed. These come before `outputs`, and the lists are equally long.
         """
 
     @property
@@ -435,7 +437,7 @@ global___WorkerFrame = WorkerFrame
 
 @typing.final
 class CacheChanges(google.protobuf.message.Message):
-    """Which blocks the worker could reuse, by the keys of disagg_api/cache_keys.py. A large cache
+    """Which blocks the worker could reuse, by the keys of disagg_api/blocks.py. A large cache
     reports a sample. The lists may repeat what was told before, and never share a key.
     """
 
@@ -544,7 +546,7 @@ class WorkerInfo(google.protobuf.message.Message):
     probe_address: builtins.str
     """Where /livez, /readyz and /metrics are served. Set from the start."""
     never_pauses: builtins.bool
-    """It reserves blocks for whole answers, so a router must not pause a begun one either."""
+    """It reserves blocks for whole answers and never preempts, so a router must not either."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -664,7 +666,7 @@ class WorkerLoad(google.protobuf.message.Message):
     context_tokens: builtins.int
     """The length of those requests so far."""
     routers: builtins.int
-    """Those that have a session with it."""
+    """Routers that have a session with it."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -866,7 +868,7 @@ class PrefillCall(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     DESTINATION_FIELD_NUMBER: builtins.int
     @property
-    def open(self) -> global___OpenLane: ...
+    def open(self) -> global___OpenTransfer: ...
     @property
     def job(self) -> global___Job: ...
     @property
@@ -874,7 +876,7 @@ class PrefillCall(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        open: global___OpenLane | None = ...,
+        open: global___OpenTransfer | None = ...,
         job: global___Job | None = ...,
         destination: global___Destination | None = ...,
     ) -> None: ...
@@ -896,14 +898,14 @@ class PrefillReply(google.protobuf.message.Message):
     STARTED_FIELD_NUMBER: builtins.int
     FULL_FIELD_NUMBER: builtins.int
     @property
-    def opened(self) -> global___LaneOpened: ...
+    def opened(self) -> global___TransferOpened: ...
     @property
     def sending(self) -> global___Sending: ...
     @property
     def sent(self) -> global___Sent: ...
     @property
     def error(self) -> global___Error:
-        """Ends the lane."""
+        """Ends the transfer session."""
 
     @property
     def working(self) -> global___Working: ...
@@ -914,7 +916,7 @@ class PrefillReply(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        opened: global___LaneOpened | None = ...,
+        opened: global___TransferOpened | None = ...,
         sending: global___Sending | None = ...,
         sent: global___Sent | None = ...,
         error: global___Error | None = ...,
@@ -956,7 +958,7 @@ global___Layout = Layout
 
 @typing.final
 class BlockTable(google.protobuf.message.Message):
-    """One for each group of caches. A block outside the group's window is -1."""
+    """One for each KV cache group. A block outside the group's window is -1."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -973,8 +975,8 @@ class BlockTable(google.protobuf.message.Message):
 global___BlockTable = BlockTable
 
 @typing.final
-class OpenLane(google.protobuf.message.Message):
-    """Answered by LaneOpened, after which the prefill worker sends `trial` back over each new link."""
+class OpenTransfer(google.protobuf.message.Message):
+    """Answered by TransferOpened, after which the prefill worker sends `trial` back over each new link."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -990,7 +992,7 @@ class OpenLane(google.protobuf.message.Message):
     transport: builtins.str
     trial: builtins.bytes
     dp_rank: builtins.int
-    """Which of the caller's pools the lane fills, under attention data parallelism."""
+    """The caller's data-parallel rank, whose pool this session fills."""
     @property
     def layout(self) -> global___Layout: ...
     def __init__(
@@ -1006,16 +1008,16 @@ class OpenLane(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["dp_rank", b"dp_rank", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "layout", b"layout", "transport", b"transport", "trial", b"trial"]) -> None: ...
 
-global___OpenLane = OpenLane
+global___OpenTransfer = OpenTransfer
 
 @typing.final
-class LaneOpened(google.protobuf.message.Message):
+class TransferOpened(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    INVITATIONS_FIELD_NUMBER: builtins.int
+    HANDSHAKES_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     @property
-    def invitations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+    def handshakes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """One for each pair of ranks that the copy plan can use, in the plan's order."""
 
     @property
@@ -1023,13 +1025,13 @@ class LaneOpened(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        invitations: collections.abc.Iterable[builtins.bytes] | None = ...,
+        handshakes: collections.abc.Iterable[builtins.bytes] | None = ...,
         layout: global___Layout | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["invitations", b"invitations", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["handshakes", b"handshakes", "layout", b"layout"]) -> None: ...
 
-global___LaneOpened = LaneOpened
+global___TransferOpened = TransferOpened
 
 @typing.final
 class Job(google.protobuf.message.Message):
@@ -1044,7 +1046,7 @@ class Job(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """Counts the lane's jobs from 0, so that a doubled one cannot answer the next."""
+    """Counts the transfer session's jobs from 0, so that a doubled one cannot answer the next."""
     next_token_id: builtins.int
     """The last prompt token, which a draft head looks ahead to."""
     cache_salt: builtins.bytes
@@ -1149,7 +1151,7 @@ class Sending(google.protobuf.message.Message):
     first_layer: builtins.int
     end_layer: builtins.int
     dp_rank: builtins.int
-    """The sender's pool that they are in."""
+    """The sender's data-parallel rank that holds them."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockTable]:
         """The sender's blocks, from the one that holds `start`."""

@@ -16,16 +16,16 @@ from disagg_api.rpc import TOKEN_VARIABLE, join_address
 from disagg_api.spec import ROLES, RoleName, Spec, merged
 from disagg_cli import options
 from disagg_cli.failure import require_torch
-from disagg_cli.launcher.entrance import check_security
+from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import launch
 from disagg_cli.trtllm import keys
 from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
-from disagg_cli.trtllm.report import Report, Verdict, reporting
+from disagg_cli.trtllm.report import KeyResult, Report, reporting
 from disagg_cli.trtllm.serving import machine
+from disagg_cli.trtllm.serving.claims import shared_token
 from disagg_cli.trtllm.serving.orchestrator import Servers
-from disagg_cli.trtllm.serving.secret import shared_token
 from disagg_cli.trtllm.serving.server import Server
 
 _ROLES: dict[str, RoleName] = {"context": "prefill", "generation": "decode"}
@@ -183,7 +183,7 @@ def disaggregated(
     with reporting() as report:
         for flag in (flag for flag, value in unused.items() if value is not None):
             key = "print_iter_log" if flag == "metrics_log_interval" else flag
-            report.add(Verdict.NO_EFFECT, f"--{flag}", keys.ALL_KEYS[key].judge(None).words)
+            report.add(KeyResult.NO_EFFECT, f"--{flag}", keys.ALL_KEYS[key].judge(None).words)
         orchestrator = read_orchestrator(config, request_timeout, os.environ, report)
     os.environ[TOKEN_VARIABLE] = token = shared_token()
     servers = Servers(orchestrator.urls, token)
@@ -205,7 +205,7 @@ def _set_log_level(theirs: str | None) -> str:
 
 
 def _for_any_folder(spec: Spec) -> Spec:
-    """An orchestrator may have been started in another working directory."""
+    """Makes the model's path absolute, as the orchestrator may run in another directory."""
     folder = os.path.abspath(os.path.expanduser(spec.model.name))  # noqa: PTH100, PTH111
     name = folder if os.path.isdir(folder) else spec.model.name  # noqa: PTH112
     model = {"name": name, "servedName": spec.served_name}

@@ -5,21 +5,64 @@ import contextlib
 import logging
 import signal
 import time
+from dataclasses import dataclass
 from http import HTTPStatus
 
 import aiohttp
 
 from disagg_cli.failure import EXIT_CONFIG, EXIT_FAILED, CommandError
-from disagg_cli.launcher.health import PROBE_PERIOD_S, Backoff, Liveness
 from disagg_cli.launcher.layout import Invocation
 from disagg_cli.launcher.output import Output
 from disagg_cli.launcher.process import Process, Spawner
-from disagg_cli.launcher.readiness import POLL_PERIOD_S
 
+PROBE_PERIOD_S = 2.0
+SILENCE_LIMIT_S = 20.0
+# Importing torch from a slow disk can keep a healthy process from answering.
+STARTING_SILENCE_LIMIT_S = 120.0
+SHORT_LIFE_S = 10.0
+FREE_RESTARTS = 3
+MAX_BACKOFF_S = 30.0
 # Beyond its own drain timeout, how long a process gets to exit.
 EXIT_GRACE_S = 5.0
+POLL_PERIOD_S = 0.2
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Liveness:
+    """The liveness rule. It counts probes, not seconds, so a laptop that wakes up kills nothing."""
+
+    silent_probes: int = 0
+    was_started: bool = False
+
+    def record(self, status: int | None, *, started: bool) -> str | None:
+        """Takes what /livez answered, if anything. Returns the reason to kill, if there is one."""
+        if status == HTTPStatus.SERVICE_UNAVAILABLE:
+            return "has stalled (/livez answered 503)"
+        # Silence from before the start was judged by the longer limit.
+        if status is not None or started != self.was_started:
+            self.silent_probes = 0
+        self.silent_probes += status is None
+        self.was_started = started
+        limit_s = SILENCE_LIMIT_S if started else STARTING_SILENCE_LIMIT_S
+        if self.silent_probes * PROBE_PERIOD_S >= limit_s:
+            return f"has not answered /livez for {limit_s:.0f} s"
+        return None
+
+
+@dataclass
+class Backoff:
+    short_lives: int = 0
+
+    def delay_after(self, lived_s: float) -> float:
+        """Returns the restart delay. `lived_s` counts from the end of start-up, or is 0."""
+        if lived_s >= SHORT_LIFE_S:
+            self.short_lives = 0
+        else:
+            self.short_lives += 1
+        beyond = self.short_lives - FREE_RESTARTS
+        return 0.0 if beyond <= 0 else min(2.0 ** min(beyond - 1, 16), MAX_BACKOFF_S)
 
 
 class Child:
@@ -38,7 +81,7 @@ class Child:
         """Raises CommandError if it dies before `was_ready`. Cancelling it kills the process."""
         backoff = Backoff()
         while not self._retired:
-            code, words = await self._live_once(was_ready)
+            code, words = await self._run_once(was_ready)
             if self._retired:
                 return
             ending = f"{self._invocation.name} {_describe_exit(code)}"
@@ -64,7 +107,7 @@ class Child:
             await asyncio.sleep(POLL_PERIOD_S)
 
     def retire(self) -> None:
-        """From now on, an exit is final and is no failure."""
+        """Stops restarting the process, whose exit is then no failure."""
         self._retired = True
 
     async def drain(self) -> None:
@@ -80,8 +123,8 @@ class Child:
             )
             process.send_signal(signal.SIGKILL)
 
-    async def _live_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
-        """Returns the exit code and the last words."""
+    async def _run_once(self, was_ready: asyncio.Event) -> tuple[int, str]:
+        """Runs the process to its end, and returns its exit code and termination message."""
         async with self._spawner.spawn(self._invocation) as process, asyncio.TaskGroup() as group:
             self._process, self._started_at = process, None
             watchers = [
@@ -92,7 +135,7 @@ class Child:
             code = await process.wait()
             for watcher in watchers:
                 watcher.cancel()
-            return code, process.last_words()
+            return code, process.termination_message()
 
     async def _note_start(self, was_ready: asyncio.Event) -> None:
         if was_ready.is_set():

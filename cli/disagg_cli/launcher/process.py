@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO
 
@@ -19,6 +19,8 @@ from disagg_cli.launcher.output import Output
 
 MAX_LINE_BYTES = 1 << 16
 LAST_LINES = 10
+# Without the second, `python -m` would let a file in the current folder replace a module.
+_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def guarded_process_group() -> Iterator[int]:
 
 
 class Process:
-    """One life of a program."""
+    """One run of a child process."""
 
     def __init__(self, process: asyncio.subprocess.Process, termination_log: IO[bytes]) -> None:
         self._process = process
@@ -52,7 +54,7 @@ class Process:
     async def wait(self) -> int:
         return await self._process.wait()
 
-    def last_words(self) -> str:
+    def termination_message(self) -> str:
         self._termination_log.seek(0)
         words = self._termination_log.read(MAX_LINE_BYTES).decode(errors="replace").strip()
         return words or "\n".join(self._last_lines)
@@ -76,14 +78,15 @@ class Process:
 class Spawner:
     manifest_json: str
     process_group: int
-    environment: dict[str, str]
+    token: str = field(repr=False)
 
     @contextlib.asynccontextmanager
     async def spawn(self, invocation: Invocation) -> AsyncIterator[Process]:
-        """The spec and the termination log are files with no name, passed as descriptors."""
+        """Starts a process, passing its spec and termination log as unnamed files."""
         with tempfile.TemporaryFile() as manifest, tempfile.TemporaryFile() as termination_log:
             manifest.write(self.manifest_json.encode())
             manifest.seek(0)
+            token = {TOKEN_VARIABLE: self.token}
             process = Process(
                 await asyncio.create_subprocess_exec(
                     *(sys.executable, "-m", "disagg_cli", *invocation.arguments),
@@ -93,7 +96,7 @@ class Spawner:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
-                    env=self.environment | invocation.environment,
+                    env=os.environ | _ENVIRONMENT | token | invocation.environment,
                     process_group=self.process_group,
                     preexec_fn=_pinning(invocation.cores),
                     limit=MAX_LINE_BYTES,
@@ -108,17 +111,7 @@ class Spawner:
 
 
 def _pinning(cores: frozenset[int] | None) -> Callable[[], None] | None:
-    """It runs before the program does, so every thread and rank inherits the cores."""
+    """Returns a pre-exec hook that sets CPU affinity, so every thread and rank inherits it."""
     if cores is None or sys.platform != "linux":
         return None
     return partial(os.sched_setaffinity, 0, cores)
-
-
-def child_environment(token: str) -> dict[str, str]:
-    return {
-        **os.environ,
-        TOKEN_VARIABLE: token,
-        "PYTHONUNBUFFERED": "1",
-        # Otherwise `python -m` would let a file in the current folder replace a module.
-        "PYTHONSAFEPATH": "1",
-    }

@@ -12,18 +12,18 @@ from disagg_api.spec import RoleName, Spec
 from disagg_api.spec_file import parse_spec
 from disagg_api.spec_file.documents import MAX_DEPTH, parse_yaml
 from disagg_api.spec_file.problems import shown
+from disagg_api.text_files import read_text
 from disagg_cli.trtllm import keys, values
 from disagg_cli.trtllm.entries import (
     Entry,
     entries_of,
     flag_entry,
     load_options,
-    read_file,
     variable_entries,
 )
 from disagg_cli.trtllm.importing import has_transceiver
 from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator, value_of
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import sets
 from disagg_cli.trtllm.serving.orchestrator import Orchestrator
 from disagg_cli.trtllm.translation import nested, settle, translate
@@ -63,7 +63,7 @@ class ServerArguments:
 
     @property
     def hands_off(self) -> bool:
-        """Early releases had no section for it, but only the variables."""
+        """Whether KV transfer is configured, which early releases did by environment alone."""
         asked = (entry for entry in self.entries if values.word(entry.value) == "1")
         return has_transceiver(self.entries) or any(
             entry.key in keys.HAND_OFF_VARIABLES for entry in asked
@@ -75,12 +75,12 @@ class ServerArguments:
             return spec
         # It is what TensorRT-LLM's own examples ask for, and it runs over UCX there too.
         why = "NIXL is not installed; `pip install '.[nixl]'` on all hosts or on none"
-        report.add(Verdict.DERIVED, role, sets("engine.transport", "ucx", why).words)
+        report.add(KeyResult.DERIVED, role, sets("engine.transport", "ucx", why).words)
         return parse_spec(spec.as_written(), ["engine.transport=ucx"])
 
 
 def spec_overrides(settings: Iterable[str]) -> list[str]:
-    """Each is `spec.PATH=VALUE`."""
+    """Converts each `spec.PATH=VALUE` to `PATH=VALUE`, and refuses any other form."""
     overrides = []
     for setting in settings:
         if not setting.startswith(_OUR_PATH):
@@ -90,11 +90,11 @@ def spec_overrides(settings: Iterable[str]) -> list[str]:
 
 
 def _template(given: str) -> str:
-    """A file, or the template itself."""
+    """Returns a chat template, given its text or its file."""
     if any(mark in given for mark in "{}\n") and not os.path.isfile(given):  # noqa: PTH113
         return given
     try:
-        return read_file(Path(given))
+        return read_text(Path(given))
     except ConfigError as error:
         raise ConfigError(f"--chat_template {shown(given)}: {error}") from None
 
@@ -113,7 +113,7 @@ def _as_options(setting: str) -> dict[str, Any]:
 def read_orchestrator(
     config: Path, request_timeout_s: int, environment: Mapping[str, str], report: Report
 ) -> Orchestrator:
-    """As in TensorRT-LLM, the options for workers in this file reach no running server."""
+    """Reads the orchestrator's file. As in TensorRT-LLM, its worker options have no effect."""
     file = OrchestratorFile.of(load_options(config), report)
     own = []
     for entry in (*file.entries["prefill"], *file.entries["decode"]):
@@ -122,10 +122,10 @@ def read_orchestrator(
         if entry.key in keys.ORCHESTRATOR:
             own += [] if entry in own else [entry]
         else:
-            report.add(Verdict.NO_EFFECT, entry.label, "each server has its own arguments")
+            report.add(KeyResult.NO_EFFECT, entry.label, "each server has its own arguments")
     variables = variable_entries(environment)
     for entry in variables:
-        report.add(Verdict.NO_EFFECT, entry.label, "only a server heeds variables")
+        report.add(KeyResult.NO_EFFECT, entry.label, "only a server heeds variables")
     fields, _ = settle(own, report)
     report.check()
     for role, group in keys.GROUPS.items():

@@ -7,7 +7,7 @@ from disagg_api.sizes import ceil_div
 from disagg_api.spec.engine import Engine
 from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm.keys import THEIR_DEFAULTS
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import Fields, sets
 from disagg_worker.config import default_graph_sizes
 
@@ -32,7 +32,7 @@ class _Role:
 
     @property
     def decoding_tokens(self) -> int:
-        """In a step of a full batch."""
+        """Returns the tokens in one decode step of a full batch."""
         drafts = self.fields.get("engine.speculation.draftTokens", 0)
         return int(self.fields.get(_BATCH, _OURS.max_batch_size) * (1 + drafts))
 
@@ -42,10 +42,10 @@ class _Role:
             self.say(sets(field, value, why).words)
 
     def say(self, words: str) -> None:
-        self._report.add(Verdict.DERIVED, self._name, words)
+        self._report.add(KeyResult.DERIVED, self._name, words)
 
     def refuse(self, key: str, words: str) -> None:
-        self._report.add(Verdict.REFUSED, key, words)
+        self._report.add(KeyResult.REFUSED, key, words)
 
 
 def derive(name: str, fields: Fields, report: Report) -> None:
@@ -96,7 +96,7 @@ def _list_graphs(role: _Role) -> None:
 
 
 def _count_over_all_ranks(role: _Role) -> None:
-    """With attention data parallelism their sizes are each rank's, and ours the worker's."""
+    """Scales TensorRT-LLM's per-rank sizes to our per-worker ones, under DP attention."""
     fields, why = role.fields, f"TensorRT-LLM counts for each of the {role.tensor} ranks"
     if not fields.get("parallel.attentionData"):
         return

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from disagg_api.errors import ConfigError
-from disagg_api.spec_file.documents import MAX_FILE_BYTES, decode_text, parse_yaml
+from disagg_api.spec_file.documents import parse_yaml
 from disagg_api.spec_file.problems import MAX_PROBLEMS_SHOWN, dotted, nearest, shown
+from disagg_api.text_files import read_text
 from disagg_cli.trtllm import keys
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.rules import Rule
 
 
 class Entry(NamedTuple):
-    # In today's spelling.
+    # The key's current name in TensorRT-LLM.
     key: str
     # None for an empty value, which takes back what came before it.
     rule: Rule | None
@@ -22,19 +23,8 @@ class Entry(NamedTuple):
     label: str
 
 
-def read_file(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{error.strerror}; check the path") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise ConfigError(f"the file is over {MAX_FILE_BYTES >> 20} MiB; check the path")
-    return decode_text(raw)
-
-
 def parse_options(text: str) -> dict[str, Any]:
-    """A file with nothing in it has no options, as for TensorRT-LLM."""
+    """Parses an options file. An empty one has no options, as in TensorRT-LLM."""
     documents = [document for document in parse_yaml(text) if document is not None] or [{}]
     if len(documents) > 1:
         raise ConfigError(f"there are {len(documents)} YAML documents; keep one in each file")
@@ -48,7 +38,7 @@ def parse_options(text: str) -> dict[str, Any]:
 
 def load_options(path: Path) -> dict[str, Any]:
     try:
-        return parse_options(read_file(path))
+        return parse_options(read_text(path))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
@@ -56,7 +46,7 @@ def load_options(path: Path) -> dict[str, Any]:
 def entries_of(
     options: Mapping[str, Any], table: keys.Table, report: Report, prefix: str = ""
 ) -> list[Entry]:
-    """Later ones win. Each label starts with `prefix`."""
+    """Flattens options into entries, later ones winning. Each label starts with `prefix`."""
     found = _Walk(table, report, prefix).section(options, "", ())
     ordered = sorted(found, key=lambda each: (each[1].rule is not None, each[0]))
     return [entry for _, entry in ordered]
@@ -84,7 +74,7 @@ class _Walk:
     def section(
         self, options: Mapping[str, Any], parent: str, path: tuple[str, ...]
     ) -> Iterator[tuple[bool, Entry]]:
-        """With each entry, whether it has today's spelling."""
+        """Yields each entry, and whether it uses the key's current name."""
         for name, value in options.items():
             written = f"{parent}.{name}" if parent else name
             key, label = keys.SPELLINGS.get(written, written), self._prefix + dotted((*path, name))
@@ -101,17 +91,19 @@ class _Walk:
                 yield from self.section(value, "" if key in keys.WRAPPERS else key, (*path, name))
             else:
                 fix = "write `key: value` lines below it, indented"
-                self._report.add(Verdict.REFUSED, label, f"{shown(value)} is not a section; {fix}")
+                self._report.add(
+                    KeyResult.REFUSED, label, f"{shown(value)} is not a section; {fix}"
+                )
 
     def _refuse_unknown(self, parent: str, name: str, label: str) -> None:
         # Finding a suggestion is slow, so this stops once there are too many to show.
         self._unknown += 1
         if self._unknown <= MAX_PROBLEMS_SHOWN + 1:
             near = self._nearest(parent, name)
-            self._report.add(Verdict.REFUSED, label, f"unknown key; did you mean {near}?")
+            self._report.add(KeyResult.REFUSED, label, f"unknown key; did you mean {near}?")
 
     def _nearest(self, parent: str, name: str) -> str:
-        """In order: a close neighbour, the same name elsewhere, whatever is least unlike it."""
+        """Suggests a key: a close sibling, else the same name elsewhere, else the most similar."""
         known = [*keys.SPELLINGS, *self._table, *self._sections]
         if "urls" in self._table:
             known += keys.GROUPS.values()

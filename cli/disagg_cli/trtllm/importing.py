@@ -11,9 +11,13 @@ from disagg_api.spec import MAX_NAME_LENGTH, ROLES, RoleName, Spec
 from disagg_api.spec_file import Manifest
 from disagg_cli.trtllm.entries import Entry, entries_of, flag_entry
 from disagg_cli.trtllm.keys import WORKER
-from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator
-from disagg_cli.trtllm.recipe import as_orchestrator_file, is_recipe
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.orchestrator_file import (
+    OrchestratorFile,
+    as_orchestrator_file,
+    is_for_orchestrator,
+    is_recipe,
+)
+from disagg_cli.trtllm.report import KeyResult, Report
 from disagg_cli.trtllm.translation import translate
 
 Options = Mapping[str, Any]
@@ -39,7 +43,7 @@ def import_options(
         else:
             roles = {"decode": entries}
             words = "replicas = 0, since there is no cache_transceiver_config; set it to split"
-            report.add(Verdict.DERIVED, "prefill", words)
+            report.add(KeyResult.DERIVED, "prefill", words)
     named = [] if model is None else [flag_entry("model", model)]
     complete = {
         role: [*entries, *entries_of(workers.get(role, {}), WORKER, report, f"({role}) "), *named]
@@ -49,7 +53,7 @@ def import_options(
 
 
 def has_transceiver(entries: Iterable[Entry]) -> bool:
-    """Without one, a TensorRT-LLM server takes no part in hand-offs."""
+    """Whether there is a cache_transceiver_config, which a server needs for KV transfer."""
     return any(entry.rule and entry.key.startswith("cache_transceiver_") for entry in entries)
 
 

@@ -1,22 +1,22 @@
-"""The file of `trtllm-serve disaggregated`: options for both roles, and a section for each."""
+"""The file of `trtllm-serve disaggregated`, and srt-slurm recipes, which are converted to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from disagg_api.errors import ConfigError
-from disagg_api.spec import RoleName
+from disagg_api.spec import ROLES, RoleName
 from disagg_api.spec_file.problems import nearest, shown
 from disagg_cli.trtllm import values
 from disagg_cli.trtllm.entries import Entry, entries_of
 from disagg_cli.trtllm.keys import ALL_KEYS, GROUPS
-from disagg_cli.trtllm.report import Report, Verdict
+from disagg_cli.trtllm.report import KeyResult, Report
 
 T = TypeVar("T")
 
 
 def is_for_orchestrator(options: Mapping[str, Any]) -> bool:
-    """A misspelt section counts too, so that it is the one to be pointed out."""
+    """Whether the file has a role's section, even misspelt, so that the error can name it."""
     return any(nearest(key, GROUPS.values(), 0.85) for key in list(options)[: len(ALL_KEYS)])
 
 
@@ -55,14 +55,14 @@ def value_of(entries: Sequence[Entry], key: str, read: Callable[[Any], T], defau
 
 
 def _agree_on_placement(entries: dict[RoleName, list[Entry]], report: Report) -> None:
-    """One policy places both roles, so taking turns gives way to the other role's choice."""
+    """Picks one routing policy for both roles: round-robin yields to the other role's choice."""
     chosen = {role: value_of(its, "router", _placement, None) for role, its in entries.items()}
     winner = next((p for p in ("cacheAndLoad", "roundRobin") if p in chosen.values()), None)
     for role in entries:
         if chosen[role] != winner:
             for entry in [entry for entry in entries[role] if entry.key == "router"]:
                 entries[role].remove(entry)
-                report.add(Verdict.NO_EFFECT, entry.label, "the other role's router places both")
+                report.add(KeyResult.NO_EFFECT, entry.label, "the other role's router places both")
 
 
 def _placement(section: Any) -> Any:
@@ -85,3 +85,31 @@ def _check_distinct(urls: list[str]) -> None:
             f"urls: {twice} is listed twice. A server has one role, so that two full pools can "
             "never wait for each other; give each its own"
         )
+
+
+def is_recipe(options: Mapping[str, Any]) -> bool:
+    return isinstance(backend := options.get("backend"), dict) and "trtllm_config" in backend
+
+
+def as_orchestrator_file(recipe: Mapping[str, Any], report: Report) -> dict[str, Any]:
+    resources, model = _section(recipe, "resources"), _section(recipe, "model")
+    roles = _section(recipe["backend"], "trtllm_config")
+    if roles.keys() != set(ROLES):
+        raise ConfigError(
+            "backend.trtllm_config: a recipe needs the sections `prefill` and `decode`; import "
+            "any other as a worker's file of its own"
+        )
+    words = "only model.path, the counts under resources and backend.trtllm_config are read"
+    report.add(KeyResult.NO_EFFECT, "the rest of the recipe", words)
+    options = {"model": model.get("path"), "gpus_per_node": resources.get("gpus_per_node")}
+    for role in ROLES:
+        count = {"num_instances": resources.get(f"{role}_workers")}
+        options[GROUPS[role]] = {**_section(roles, role), **count}
+    return options
+
+
+def _section(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = options.get(name) or {}
+    if not isinstance(section, dict):
+        raise ConfigError(f"{name}: in a recipe this is a section; write `key: value` lines below")
+    return section

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from disagg_api.spec_file.problems import nearest, shown
-from disagg_cli.trtllm.report import Verdict
+from disagg_cli.trtllm.report import KeyResult
 from disagg_cli.trtllm.values import boolean, word
 
 # A field's dotted path, in a role or else in the spec, and its value.
@@ -13,25 +13,25 @@ Fields = dict[str, Any]
 
 
 class Outcome(NamedTuple):
-    verdict: Verdict
+    result: KeyResult
     words: str
     fields: Mapping[str, Any] = {}
 
 
 class Rule(Protocol):
     def judge(self, value: Any) -> Outcome:
-        """Raises ValueError, with words that follow the value, if it cannot be read."""
+        """Applies the rule. A ValueError's message is worded to follow the unreadable value."""
 
     def describe(self) -> str:
-        """For the manual, in Markdown."""
+        """Describes the rule in Markdown, for docs/trtllm.md."""
 
 
-UNSET = Outcome(Verdict.NO_EFFECT, "it asks for the default")
+UNSET = Outcome(KeyResult.NO_EFFECT, "it asks for the default")
 
 
 def sets(field: str, value: Any, remark: str = "") -> Outcome:
     words = f"{field} = {shown(value)}" + (f"; {remark}" if remark else "")
-    return Outcome(Verdict.MAPPED, words, {field: value})
+    return Outcome(KeyResult.MAPPED, words, {field: value})
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Maps:
 
 @dataclass(frozen=True)
 class Informs:
-    """No field is its equal. `derivation.py` finds the value under `name`."""
+    """A key with no matching field. `derivation.py` reads its value under `name`."""
 
     name: str
     read: Callable[[Any], Any]
@@ -63,7 +63,7 @@ class Informs:
     def judge(self, value: Any) -> Outcome:
         if word(value) in self.unset:
             return UNSET
-        return Outcome(Verdict.MAPPED, self.meaning, {self.name: self.read(value)})
+        return Outcome(KeyResult.MAPPED, self.meaning, {self.name: self.read(value)})
 
     def describe(self) -> str:
         return self.meaning
@@ -71,7 +71,7 @@ class Informs:
 
 @dataclass(frozen=True)
 class Switch:
-    """When true, it gives the field one value."""
+    """A boolean key that sets the field to one value when true."""
 
     field: str
     value: Any
@@ -89,7 +89,7 @@ class NoEffect:
     why: str
 
     def judge(self, value: Any) -> Outcome:
-        return Outcome(Verdict.NO_EFFECT, self.why)
+        return Outcome(KeyResult.NO_EFFECT, self.why)
 
     def describe(self) -> str:
         return f"No effect: {self.why}"
@@ -97,15 +97,15 @@ class NoEffect:
 
 @dataclass(frozen=True)
 class Refused:
-    """For a key that would change answers or figures, were it ignored."""
+    """A key that would change answers or figures if it were ignored."""
 
     why: str
     harmless: tuple[str, ...] = ()
 
     def judge(self, value: Any) -> Outcome:
         if word(value) in ("false", "{}", "[]", "", *self.harmless):
-            return Outcome(Verdict.NO_EFFECT, "this value asks for nothing that is missing here")
-        return Outcome(Verdict.REFUSED, self.why)
+            return Outcome(KeyResult.NO_EFFECT, "this value asks for nothing that is missing here")
+        return Outcome(KeyResult.REFUSED, self.why)
 
     def describe(self) -> str:
         unless = f", unless {' or '.join(self.harmless)}" if self.harmless else ""
@@ -113,7 +113,7 @@ class Refused:
 
 
 class Instead(NamedTuple):
-    """A choice that has no equal here, and its stand-in."""
+    """An unsupported choice, and what replaces it."""
 
     value: str
     why: str

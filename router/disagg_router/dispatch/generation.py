@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from disagg_api.blocks import block_hashes, salt_hash
-from disagg_api.cache_keys import cache_key
+from disagg_api.blocks import block_hashes, cache_key, salt_hash
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Share
 from disagg_api.v1 import worker_pb2 as pb

@@ -13,7 +13,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.executor import gpu_startup
 from disagg_worker.executor.failures import DeviceError, device_failures
 from disagg_worker.executor.kv_pool import view_caches
-from disagg_worker.kv_transfer.memory import HostMemory
+from disagg_worker.kv_transfer.agent import HostMemory
 from disagg_worker.kv_transfer.staging import DeviceMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError
@@ -261,8 +261,8 @@ def arrives_intact(transport, sender, receiver, packed):
 
     async def swap():
         links = await open_transport(transport, "127.0.0.1")
-        invitation = links.invite()
-        out, back = await asyncio.gather(invitation.accepted(), links.connect(invitation.text))
+        handshake = links.new_handshake()
+        out, back = await asyncio.gather(handshake.accepted(), links.connect(handshake.text))
         await asyncio.gather(
             sending.send(out, SPANS, packed=packed), receiving.receive(back, SPANS, packed=packed)
         )

@@ -18,7 +18,7 @@ from disagg_worker.loader.sizing import Sizing
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.copies import check_copies
 from disagg_worker.ops.triton.kernels import TritonKernels
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 
 def load_on_gpu(

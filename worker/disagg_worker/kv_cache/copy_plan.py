@@ -1,7 +1,7 @@
-"""Which bytes of one worker's pools go where in another's, and when, for one prompt.
+"""The copy plan: which bytes of a prompt's KV go where in the peer's pool, and when.
 
-Both ends of a transfer derive the same plan. A prompt's last unit moves whole; the receiver never
-reads the rows past its last token.
+Both ends of a transfer derive the same plan. Tokens move in units of the smaller block size. A
+prompt's last unit moves whole, and the receiver never reads past its last token.
 """
 
 from bisect import bisect_right
@@ -15,14 +15,14 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import LayerProgress
 from disagg_worker.kv_cache.offload import SwapOp
-from disagg_worker.kv_cache.rank_mapping import Pair, Routes
+from disagg_worker.kv_cache.rank_mapping import RankMapping, RankPair
 
 # About the most that one rank sends or receives at once.
 MAX_BATCH_BYTES = 64 << 20
 
 Tables: TypeAlias = Sequence[Sequence[int]]
 # A row for each copy. Offsets count from the start of the group's blocks in each rank's memory.
-# Where two workers divide the heads unlike, a long prompt has a million, hence an array.
+# It is an array because workers that shard heads differently need a million for a long prompt.
 Copies: TypeAlias = NDArray[np.int64]
 _COLUMNS = 4
 GROUP, SOURCE, DESTINATION, SIZE = range(_COLUMNS)
@@ -38,16 +38,16 @@ class Region(NamedTuple):
 
 
 class _Units(NamedTuple):
-    """For each unit of tokens that is sent, its block on one side, and its place in that block."""
+    """The block of each unit of tokens on one side, and the unit's index within that block."""
 
     blocks: NDArray[np.int64]
     places: NDArray[np.int64]
 
 
-class Shipment(NamedTuple):
-    """What one link carries of a region. Parts of blocks are `packed` into one message."""
+class TransferBatch(NamedTuple):
+    """The copies that one link carries for a region. Partial blocks are `packed` in one message."""
 
-    pair: Pair
+    pair: RankPair
     copies: Copies
     packed: bool
 
@@ -57,18 +57,18 @@ class Shipment(NamedTuple):
 
 
 class CopyPlanner:
-    """For tokens [start, total), of which a windowed group sends only those that it keeps."""
+    """Plans tokens [start, total). A sliding-window group sends only the tokens in its window."""
 
-    def __init__(self, routes: Routes, start: int, total: int) -> None:
-        self._routes, self._total = routes, total
-        self._layers = routes.source.layers
+    def __init__(self, mapping: RankMapping, start: int, total: int) -> None:
+        self._mapping, self._total = mapping, total
+        self._layers = mapping.source.layers
         self.nothing_yet = Region(start, start, 0, self._layers)
-        size = routes.destination.block_tokens
+        size = mapping.destination.block_tokens
         self.first_tokens = tuple(
             max(start, attention_window.first_block(total, size) * size)
-            for attention_window in routes.destination.groups
+            for attention_window in mapping.destination.groups
         )
-        sides = (_token_bytes(routes.source), _token_bytes(routes.destination))
+        sides = (_token_bytes(mapping.source), _token_bytes(mapping.destination))
         self._token_bytes = [max(sizes) for sizes in zip(*sides, strict=True)]
 
     # ---- When ----
@@ -77,7 +77,7 @@ class CopyPlanner:
         return region.end == self._total and region.end_layer == self._layers
 
     def next_region(self, last: Region, computed: int, partial: LayerProgress) -> Region | None:
-        """The most that can be sent now, within MAX_BATCH_BYTES where the unit allows."""
+        """Returns the largest computed region after `last`, up to about MAX_BATCH_BYTES."""
         layers = self._layers
         start, end, first_layer = last.start, last.end, last.end_layer
         if first_layer == layers:
@@ -102,12 +102,12 @@ class CopyPlanner:
         return (
             continues
             and region.start < region.end <= self._total
-            and (region.end == self._total or region.end % self._routes.unit_tokens == 0)
+            and (region.end == self._total or region.end % self._mapping.unit_tokens == 0)
             and region.first_layer < region.end_layer <= self._layers
         )
 
     def _end(self, start: int, available: int, most_bytes: int) -> int:
-        unit = self._routes.unit_tokens
+        unit = self._mapping.unit_tokens
         whole_units = available if available == self._total else available - available % unit
         ends = range(start + unit, whole_units + unit, unit)
         fitting = bisect_right(ends, most_bytes, key=lambda end: self._bytes(start, end))
@@ -121,18 +121,18 @@ class CopyPlanner:
 
     def plan(
         self, region: Region, source_dp_rank: int, source: Tables, destination: Tables
-    ) -> list[Shipment]:
-        """Each side's tables are what `covering` picks for the region."""
-        routes, shipments = self._routes, []
+    ) -> list[TransferBatch]:
+        """Returns a batch for each link. Both block tables must be sliced by `covering`."""
+        mapping, batches = self._mapping, []
         units = [
             (
-                self._units(routes.source, ours, region, first),
-                self._units(routes.destination, theirs, region, first),
+                self._units(mapping.source, ours, region, first),
+                self._units(mapping.destination, theirs, region, first),
             )
             for first, ours, theirs in zip(self.first_tokens, source, destination, strict=True)
         ]
-        for pair, planes in routes.planes[source_dp_rank].items():
-            wanted = [p for p in planes if region.first_layer <= p.layer < region.end_layer]
+        for pair, slices in mapping.slices[source_dp_rank].items():
+            wanted = [p for p in slices if region.first_layer <= p.layer < region.end_layer]
             copies, packed = [], False
             for group, sides in enumerate(units):
                 # Runs span several planes only between equal blocks, where a unit is a whole block.
@@ -143,30 +143,30 @@ class CopyPlanner:
                 copies.append(_merged(_repeated(runs, sides, sizes)))
                 packed |= any((size, size) != sizes for size in runs[:, SIZE].tolist())
             if any(map(len, copies)):
-                shipments.append(Shipment(pair, np.concatenate(copies), packed))
-        return shipments
+                batches.append(TransferBatch(pair, np.concatenate(copies), packed))
+        return batches
 
-    def _block_bytes(self, pair: Pair, group: int) -> tuple[int, int]:
+    def _block_bytes(self, pair: RankPair, group: int) -> tuple[int, int]:
         return (
-            self._routes.source.ranks[pair.source].block_bytes[group],
-            self._routes.destination.ranks[pair.destination].block_bytes[group],
+            self._mapping.source.ranks[pair.source].block_bytes[group],
+            self._mapping.destination.ranks[pair.destination].block_bytes[group],
         )
 
     def _units(self, layout: KvLayout, table: Sequence[int], region: Region, first: int) -> _Units:
-        size, unit, start = layout.block_tokens, self._routes.unit_tokens, max(region.start, first)
+        size, unit, start = layout.block_tokens, self._mapping.unit_tokens, max(region.start, first)
         blocks = np.array(table[start // size - region.start // size :], np.int64)
         indexes, slots = np.divmod(np.arange(start, region.end, unit), size)
         return _Units(blocks[indexes - start // size], slots // unit)
 
 
 def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[int]]:
-    """The part of each block table that holds the region."""
+    """Slices each block table to the blocks that hold the region."""
     size = layout.block_tokens
     return [table[region.start // size : ceil_div(region.end, size)] for table in tables]
 
 
 def copies_of(swap: SwapOp, block_bytes: int) -> Copies:
-    """Between a pool and its host tier, which are laid out alike: a unit is a whole block."""
+    """Returns a swap's copies. The pool and the host offload pool have the same block layout."""
     ends = (swap.blocks, swap.slots) if swap.to_host else (swap.slots, swap.blocks)
     places = np.zeros(len(swap.blocks), np.int64)
     source, destination = (_Units(np.array(blocks, np.int64), places) for blocks in ends)
@@ -175,13 +175,13 @@ def copies_of(swap: SwapOp, block_bytes: int) -> Copies:
 
 
 def _token_bytes(layout: KvLayout) -> list[int]:
-    """For each group, on the rank that holds most of it."""
+    """Returns each group's bytes per token, on the rank that holds the most."""
     by_group = zip(*(rank.block_bytes for rank in layout.ranks), strict=True)
     return [ceil_div(max(sizes), layout.block_tokens) for sizes in by_group]
 
 
 def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int, int]) -> Copies:
-    """The runs of one unit, for each unit in turn."""
+    """Repeats one unit's copies for every unit, at that unit's block and offset."""
     copies = runs[None].repeat(len(sides[0].blocks), 0)
     for column, units, size in zip((SOURCE, DESTINATION), sides, block_bytes, strict=True):
         copies[:, :, column] += units.blocks[:, None] * size + units.places[:, None] * runs[:, SIZE]
@@ -189,7 +189,7 @@ def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int
 
 
 def _merged(pieces: ArrayLike) -> Copies:
-    """Joins each piece to the one before, if it follows that on both sides."""
+    """Coalesces copies that are contiguous in both source and destination."""
     copies = np.asarray(pieces, np.int64).reshape(-1, _COLUMNS)
     if len(copies) < 2:
         return copies

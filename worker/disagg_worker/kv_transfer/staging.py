@@ -20,7 +20,7 @@ from torch import Tensor
 
 from disagg_worker.executor.device import Device
 from disagg_worker.executor.failures import device_failures
-from disagg_worker.kv_transfer.memory import Spans
+from disagg_worker.kv_transfer.agent import Spans
 from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer, Link, LinkError
 from disagg_worker.ops.triton.copies import copy_spans
 from disagg_worker.utils.tasks import uninterrupted
@@ -121,6 +121,6 @@ class DeviceMemory:
 
 
 def _sizes(spans: Spans, packed: bool) -> list[int]:
-    """The messages that a peer with its pool on the host would use."""
+    """Returns the message sizes, which must match those of a peer whose pool is on the host."""
     sizes: list[int] = [int(spans[:, 1].sum())] if packed else spans[:, 1].tolist()
     return sizes

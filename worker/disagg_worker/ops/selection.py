@@ -9,7 +9,7 @@ from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.cpu import CpuKernels
 from disagg_worker.ops.cpu.build import library_file
 from disagg_worker.ops.cpu.native import usable_paths
-from disagg_worker.utils.cores import usable_cores
+from disagg_worker.utils.resources import usable_cores
 
 logger = logging.getLogger(__name__)
 

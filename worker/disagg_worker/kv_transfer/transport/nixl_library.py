@@ -1,19 +1,28 @@
-"""Loads NIXL, and gives each link an agent of its own, for the reasons that `ucx.py` gives."""
+"""Loads NIXL, and wraps its agents. Each link has its own, for the reasons in `ucx.py`.
 
+A window is a link's registered bounce buffer for one batch, so NIXL never sees the KV pool.
+"""
+
+import ctypes
 import importlib.machinery
 import importlib.util
+import mmap
 import os
 import struct
 import uuid
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
-from disagg_worker.kv_transfer.transport.interface import LinkError
-from disagg_worker.kv_transfer.transport.messages import BATCH_BYTES
-from disagg_worker.kv_transfer.transport.setup_thread import SetupThread
-from disagg_worker.kv_transfer.transport.ucx_library import check_spare_fds, prepare_process
-from disagg_worker.kv_transfer.transport.windows import DeviceWindow, HostWindow, Window
+from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer, LinkError
+from disagg_worker.kv_transfer.transport.tcp import BATCH_BYTES, on_host
+from disagg_worker.kv_transfer.transport.ucx_library import (
+    SetupThread,
+    check_spare_fds,
+    prepare_process,
+)
 from disagg_worker.utils import cuda_driver
 
 MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
@@ -24,8 +33,50 @@ _GREETING = struct.Struct("<Q?")
 _BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
 
 
+class HostWindow:
+    """An anonymous mapping, whose pages cost nothing until a batch touches them."""
+
+    def __init__(self) -> None:
+        self._bytes = memoryview(mmap.mmap(-1, BATCH_BYTES, flags=mmap.MAP_PRIVATE))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
+
+    def fill(self, batch: Sequence[Buffer]) -> None:
+        offset = 0
+        for piece in on_host(batch):
+            self._bytes[offset : offset + len(piece)] = piece
+            offset += len(piece)
+
+    def drain(self, batch: Sequence[Buffer]) -> None:
+        offset = 0
+        for piece in on_host(batch):
+            piece[:] = self._bytes[offset : offset + len(piece)]
+            offset += len(piece)
+
+
+class DeviceWindow:
+    def __init__(self) -> None:
+        self.address = cuda_driver.allocate(BATCH_BYTES)
+        weakref.finalize(self, cuda_driver.free, self.address).atexit = False
+
+    def fill(self, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(own, piece, size) for own, piece, size in self._places(batch)])
+
+    def drain(self, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(piece, own, size) for own, piece, size in self._places(batch)])
+
+    def _places(self, batch: Sequence[Buffer]) -> Iterator[tuple[int, int, int]]:
+        address = self.address
+        for piece in batch:
+            assert isinstance(piece, DeviceBuffer), "a GPU's link is given only its memory"
+            yield address, piece.address, len(piece)
+            address += len(piece)
+
+
+Window: TypeAlias = HostWindow | DeviceWindow
+
+
 class Agent:
-    """One window, one peer and one read at a time. It has no listener or thread of NIXL's."""
+    """A NIXL agent with one window, one peer and one read at a time, and no listener or thread."""
 
     def __init__(self, api: Any, window: Window) -> None:
         self.window = window
@@ -45,7 +96,7 @@ class Agent:
         return _GREETING.pack(self.window.address, self._on_gpu) + bytes(self._native.getLocalMD())
 
     def meet(self, greeting: bytes) -> bool:
-        """False if UCX cannot reach that peer."""
+        """Loads the peer's metadata. Returns False if UCX cannot reach it."""
         if len(greeting) <= _GREETING.size:
             raise LinkError("the peer's greeting is malformed")
         self._peer_address, self._peer_on_gpu = _GREETING.unpack_from(greeting)
@@ -148,7 +199,7 @@ def load_nixl(host: str, *, cuda: bool = False) -> Nixl:
 
 
 def without_tcp(transports: str) -> str:
-    """Of a value for UCX_TLS. The reason is in `nixl.py`."""
+    """Removes TCP from a UCX_TLS value, for the reason in `nixl.py`."""
     names = [name for name in transports.removeprefix("^").split(",") if name not in ("tcp", "")]
     if transports.startswith("^"):
         return "^" + ",".join([*names, "tcp"])
@@ -156,7 +207,7 @@ def without_tcp(transports: str) -> str:
 
 
 def _import_bindings() -> Any:
-    """Without their package, which imports torch and reconfigures logging."""
+    """Imports NIXL's bindings alone, since its package imports torch and reconfigures logging."""
     package = importlib.util.find_spec(PACKAGE)
     folders = package.submodule_search_locations if package else None
     spec = importlib.machinery.PathFinder.find_spec(f"{PACKAGE}._bindings", folders or [])
