@@ -118,7 +118,7 @@ class Worker:
         )
         self._simulation, self._loop = simulation, simulation.loop
         self._load = pb.WorkerLoad(routers=ROUTERS)
-        self._least_recent_first = OrderedDict()
+        self._lru = OrderedDict()
         self._is_watched = False
 
     def receive(self, session, frame):
@@ -128,11 +128,11 @@ class Worker:
             session.deliver(pb.WorkerFrame(load=self._load, cache=reset))
 
     def _cached_tokens(self, keys):
-        missing = (n for n, key in enumerate(keys) if key not in self._least_recent_first)
+        missing = (n for n, key in enumerate(keys) if key not in self._lru)
         return BLOCK_TOKENS * next(missing, len(keys))
 
     def _store(self, keys):
-        cache = self._least_recent_first
+        cache = self._lru
         stored = [key for key in keys if key not in cache]
         for key in reversed(keys):
             cache[key] = None

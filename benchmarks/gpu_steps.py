@@ -27,7 +27,7 @@ from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.registry import describe
 from disagg_worker.scheduler.scheduler import Scheduler
 from disagg_worker.utils.resources import memory_bytes_of
-from tests.gpu.harness import SEEDED, SETTINGS, generate, limits_for, prompt
+from tests.gpu.harness import SEEDED, SETTINGS, generate, prompt, scheduler_config_for
 from tests.support.meta_weights import MetaWeights
 
 TARGET = 0.05
@@ -77,7 +77,7 @@ def load(settings, sizes):
     return runner
 
 
-async def engine_step(runner, limits, batch, context, count):
+async def engine_step(runner, config, batch, context, count):
     """The mean time from one full decode step to the next, and the middle one's chunks."""
     run_step, starts = Executor(runner, runner.settings, ThreadPoolExecutor(1)).run_step, []
 
@@ -86,7 +86,7 @@ async def engine_step(runner, limits, batch, context, count):
             starts.append((time.perf_counter(), seqs))
         return run_step(seqs, on_layers)
 
-    engine = Engine(Scheduler(limits), timed, lambda: None)
+    engine = Engine(Scheduler(config), timed, lambda: None)
     running = asyncio.create_task(engine.run())
     prompts = [prompt(context, seed) for seed in range(batch)]
     await asyncio.gather(*(generate(engine.submit, p, count, sampling=SEEDED) for p in prompts))
@@ -138,8 +138,8 @@ def main():
     print(f"batch  overlap  step ms  GPU ms  host overhead (target with overlap: < {TARGET:.0%})")
     for batch in batches:
         for overlap in (True, False):
-            limits = limits_for(runner, settings, overlap=overlap)
-            step_s, seqs = asyncio.run(engine_step(runner, limits, batch, context, count))
+            config = scheduler_config_for(runner, settings, overlap=overlap)
+            step_s, seqs = asyncio.run(engine_step(runner, config, batch, context, count))
             device_s = device_step_s(runner, seqs)
             share = 1 - device_s / step_s
             verdict = ("met" if share < TARGET else "MISSED") if overlap and not toy else ""

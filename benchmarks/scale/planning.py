@@ -6,7 +6,7 @@ from itertools import pairwise
 from time import thread_time
 
 from benchmarks.figures import Finding, Spread, Table, Target
-from benchmarks.scale.rig import Rig, cpu_s, outcomes_of, requests_of
+from benchmarks.scale.rig import Rig, cpu_s, outputs_of, requests_of
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import FinishedStep
 from disagg_worker.executor.codec import Message, StepCodec
@@ -43,13 +43,13 @@ def _ms_a_step() -> dict[str, float]:
     def steps() -> None:
         running = rig.plan()
         for _ in range(STEPS):
-            outcomes = outcomes_of(running)
+            outputs = outputs_of(running)
             times = [thread_time()]
             step = rig.plan()
             times.append(thread_time())
-            rig.scheduler.complete(running, outcomes)
+            rig.scheduler.complete(running, outputs)
             times.append(thread_time())
-            InputBatch.from_seqs(FinishedStep(running.seqs, outcomes).resolve(step.seqs))
+            InputBatch.from_seqs(FinishedStep(running.seqs, outputs).resolve(step.seqs))
             times.append(thread_time())
             encoder.encode(Message(seqs=step.seqs))
             times.append(thread_time())

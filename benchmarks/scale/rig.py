@@ -35,7 +35,7 @@ class Rig:
         longest = tokens + ANSWER_TOKENS
         groups = len(changes.get("attention_windows", [FULL_ATTENTION]))
         blocks = requests * (ceil_div(longest, BLOCK_TOKENS) + 1)
-        limits: dict[str, Any] = {
+        config: dict[str, Any] = {
             "block_counts": (blocks + ceil_div(blocks, HEADROOM_DIVISOR - 1),) * groups,
             "block_tokens": BLOCK_TOKENS,
             "vocab_size": _UNLIMITED,
@@ -45,7 +45,7 @@ class Rig:
             "max_outputs": requests,
             "max_waiting": _UNLIMITED,
         }
-        self.scheduler = Scheduler(SchedulerConfig(**limits | changes))
+        self.scheduler = Scheduler(SchedulerConfig(**config | changes))
         fit_collector_to(requests)
         for dp_rank in self.scheduler.managers:
             for group in dp_rank.groups:
@@ -59,11 +59,11 @@ class Rig:
         """All that the engine asks of the scheduler to launch a step."""
         scheduler = self.scheduler
         scheduler.admit()
-        scheduler.make_room()
+        scheduler.allocate_slots()
         return scheduler.begin(scheduler.plan(token_budget))
 
     def record(self, step: SchedulerOutput) -> None:
-        self.scheduler.complete(step, outcomes_of(step))
+        self.scheduler.complete(step, outputs_of(step))
 
     def start(self, requests: list[Request]) -> None:
         """Brings them to their first tokens."""
@@ -73,7 +73,7 @@ class Rig:
         assert all(request.prefilled for request in requests)
 
 
-def outcomes_of(step: SchedulerOutput) -> list[SeqOutput]:
+def outputs_of(step: SchedulerOutput) -> list[SeqOutput]:
     return [_NOTHING if seq.sampling is None else _SAMPLED for seq in step.seqs]
 
 

@@ -66,8 +66,8 @@ def describe_fit(
 
 def _model(settings: RuntimeSettings, sizing: Sizing) -> str:
     model_config, topology = sizing.model_config, settings.shard.topology
-    whole = model_config.tally(Shard(), sizing.dtype).parameters
-    own = replace(model_config, drafter=None).tally(Shard(), sizing.dtype).parameters
+    whole = model_config.count_weights(Shard(), sizing.dtype).parameters
+    own = replace(model_config, drafter=None).count_weights(Shard(), sizing.dtype).parameters
     drafter = f" and {_format_count(whole - own)} to draft" if model_config.drafter else ""
     layout = f" on {topology.ranks} ranks ({describe_layout(topology)})" * (topology.ranks > 1)
     weights = _span(stage.weight_bytes for stage in sizing.stages)
@@ -100,10 +100,10 @@ def _memory(settings: RuntimeSettings, sizing: Sizing, memory_bytes: int) -> str
 
 
 def _requests(settings: RuntimeSettings, sizing: Sizing) -> str:
-    allotment, longest = KVCacheConfig(settings, sizing.layout), sizing.max_seq_len
+    kv_config, longest = KVCacheConfig(settings, sizing.layout), sizing.max_seq_len
 
     def held(tokens: int) -> int:
-        return allotment.requests(sizing.block_counts, tokens)
+        return kv_config.requests(sizing.block_counts, tokens)
 
     typical = f", or {held(TYPICAL_TOKENS)} of {TYPICAL_TOKENS}" * (longest > TYPICAL_TOKENS)
     return (
@@ -116,8 +116,8 @@ def _host_tier(settings: RuntimeSettings, sizing: Sizing) -> str:
     layout, blocks = sizing.layout, KVCacheConfig(settings, sizing.layout).host_blocks
     return (
         f"the host tier holds {layout.topology.dp_size * blocks * layout.block_tokens} tokens, in "
-        f"{_span(stage.kv.tier_bytes(blocks) for stage in sizing.stages)} more of host memory for "
-        f"each {_unit(settings)}"
+        f"{_span(stage.kv.offload_bytes(blocks) for stage in sizing.stages)} more of host "
+        f"memory for each {_unit(settings)}"
     )
 
 

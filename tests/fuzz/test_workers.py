@@ -85,7 +85,9 @@ async def bystander(workers, prefill):
 
 
 async def test_router_frames(workers, prefill):
-    controls = pb.Controls(min_p=0.1, logit_bias={70: 1}, logprobs=2, repetition_penalty=1.1)
+    logits_params = pb.LogitsParams(
+        min_p=0.1, logit_bias={70: 1}, logprobs=2, repetition_penalty=1.1
+    )
     sampling = pb.Sampling(temperature=1, top_p=0.9, top_k=5)
     async with bystander(workers, prefill) as expected:
         for rng in cases(25):
@@ -94,7 +96,7 @@ async def test_router_frames(workers, prefill):
                     request = submit(rng.choice([prefill, None]), id=number, sampling=sampling)
                     del request.token_ids[rng.choice([1, 17, 40]) :]
                     if rng.random() < 0.5:
-                        request.controls.CopyFrom(controls)
+                        request.logits_params.CopyFrom(logits_params)
                     frame = pb.RouterFrame(submits=[request], prefill_peers={"peers": [prefill]})
                     for _ in range(rng.randint(1, 3)):
                         mutate_message(rng, frame)

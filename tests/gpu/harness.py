@@ -112,7 +112,7 @@ def continuation(runner, tokens, count, sampling=GREEDY, banned=()):
     return tokens[-count:]
 
 
-def limits_for(runner, settings=SETTINGS, **changes):
+def scheduler_config_for(runner, settings=SETTINGS, **changes):
     return SchedulerConfig(
         block_counts=tuple(runner.sizing.block_counts),
         attention_windows=runner.sizing.layout.groups,
@@ -143,9 +143,9 @@ async def serving(role, runner, *, overlap, transport="tcp"):
     memory = DeviceMemory(runner.device, runner.pool_bytes, direct=transport != "tcp")
     model = LoadedModel(
         run_step=Executor(runner, runner.settings, ThreadPoolExecutor(1)).run_step,
-        limits=limits_for(runner, overlap=overlap),
+        config=scheduler_config_for(runner, overlap=overlap),
         layout=runner.sizing.layout,
-        ports=[LocalAgent(memory, links)],
+        agents=[LocalAgent(memory, links)],
         transport=transport,
         fingerprint=runner.model.identity.fingerprint,
         device=DEVICE,
@@ -155,7 +155,7 @@ async def serving(role, runner, *, overlap, transport="tcp"):
         await worker.start(model)
         yield worker
         # A step that is still in flight would write to the pool during the next test.
-        while worker.site.engine.in_step:
+        while worker.context.engine.in_step:
             await asyncio.sleep(0.01)
     finally:
         # Its tasks end with the event loop, as a real worker's do with its process.
@@ -190,7 +190,7 @@ def handed_off(prefill_runner, decode_runner, jobs, *, overlap, transport="tcp")
                     for tokens, count, sampling in jobs
                 )
             )
-            assert decode.site.totals.handoffs == len(jobs)
+            assert decode.context.totals.handoffs == len(jobs)
             return answers
 
     return asyncio.run(both())

@@ -59,7 +59,7 @@ def size(tmp_path):
 
 def test_a_config_alone_gives_the_parameters_and_bytes_of_llama_8b(size):
     sizing = size(64)
-    assert sizing.model_config.tally(Shard(), "bfloat16").parameters == 8_030_261_248
+    assert sizing.model_config.count_weights(Shard(), "bfloat16").parameters == 8_030_261_248
     # The weights of its 65 norms are kept in float32.
     assert sizing.weight_bytes == 2 * (8_030_261_248 + 65 * 4096)
     assert (sizing.pool_tokens, sizing.pool_bytes, sizing.notes) == (131072, 16 * GIB, ())

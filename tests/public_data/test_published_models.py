@@ -128,7 +128,7 @@ def test_no_published_config_is_left_out(published):
 def test_it_builds_on_the_meta_device_with_the_published_parameters(published, name):
     model_config = ModelConfig.read(NO_DRAFTS, published / name)
     values, size_bytes = build_on_meta(model_config, Shard())
-    tally = model_config.tally(Shard(), "bfloat16")
+    tally = model_config.count_weights(Shard(), "bfloat16")
     assert (values, size_bytes) == (tally.parameters, tally.weight_bytes)
     if name in (SCOUT, MAVERICK):
         text, vision = vision_parameters(published / name)
@@ -280,9 +280,11 @@ def test_its_mtp_layer_builds(published, name, billions):
         ModelConfig.read(drafts, published / name)
         for drafts in (NO_DRAFTS, Speculation(method="mtp"))
     )
-    added = drafting.tally(Shard(), "bfloat16")[0] - plain.tally(Shard(), "bfloat16")[0]
+    added = (
+        drafting.count_weights(Shard(), "bfloat16")[0] - plain.count_weights(Shard(), "bfloat16")[0]
+    )
     assert round(added / 1e9, 1) == billions
-    assert build_on_meta(drafting, shard)[0] == drafting.tally(shard, "bfloat16").parameters
+    assert build_on_meta(drafting, shard)[0] == drafting.count_weights(shard, "bfloat16").parameters
 
 
 # Each head's target. None is Llama 3 8B.
@@ -304,6 +306,9 @@ def test_an_eagle3_head_builds_on_its_target_and_is_refused_on_another(published
         Shard(Topology(tensor=8, expert=8)),
     )
     assert model_config.caches[-1].layer == model_config.target.layers
-    assert build_on_meta(model_config, shard)[0] == model_config.tally(shard, "bfloat16").parameters
+    assert (
+        build_on_meta(model_config, shard)[0]
+        == model_config.count_weights(shard, "bfloat16").parameters
+    )
     with pytest.raises(ConfigError, match=r"engine.speculation.model: .*(hidden|vocab)_size"):
         ModelConfig.read(drafts, published / R1, config)

@@ -30,7 +30,7 @@ def part(rank, rows, width=5):
 
 @pytest.mark.parametrize("collectives_of", [on_host, as_on_a_device])
 @pytest.mark.parametrize(("tensor", "pipeline"), [(3, 1), (2, 2), (1, 3)])
-def test_ranks_sum_and_join_within_a_stage_and_pass_rows_around_the_stages(
+def test_ranks_all_reduce_and_all_gather_within_a_stage_and_send_tokens_around_the_stages(
     collectives_of, tensor, pipeline
 ):
     def check(shard, peers):
@@ -54,7 +54,7 @@ def test_ranks_sum_and_join_within_a_stage_and_pass_rows_around_the_stages(
     on_ranks(Topology(tensor=tensor, pipeline=pipeline), check)
 
 
-def test_on_the_host_every_row_is_added_in_the_order_of_the_ranks():
+def test_on_the_host_every_token_is_summed_in_the_order_of_the_ranks():
     parts = torch.randn(4, 64, 33, generator=torch.Generator().manual_seed(0))
 
     def total(shard, peers):

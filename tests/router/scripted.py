@@ -145,7 +145,7 @@ class ScriptedWorker:
     async def _generate(self, submit):
         context = list(submit.token_ids)
         output = pb.Output(id=submit.id, cached_tokens=2, stats=self.stats)
-        if submit.controls.HasField("prompt_logprobs"):
+        if submit.logits_params.HasField("prompt_logprobs"):
             output.prompt_logprobs.extend(map(scored, context[1:]))
         for count in itertools.count():
             if count == self.hold_after:
@@ -154,7 +154,7 @@ class ScriptedWorker:
             token = self.script[count] if self.script else next_token(context, submit.sampling)
             context.append(token)
             output.token_ids.append(token)
-            if submit.controls.HasField("logprobs"):
+            if submit.logits_params.HasField("logprobs"):
                 output.logprobs.append(scored(token))
             if token in submit.stop_token_ids or count + 1 == submit.max_new_tokens:
                 output.finish = (

@@ -36,7 +36,12 @@ async def test_the_request_wins_over_the_spec_and_that_over_the_model(
     for fields in ({"temperature": None}, {"temperature": 1, "top_p": 1, "repetition_penalty": 1}):
         await router.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1} | fields)
     assert [
-        (s.sampling.temperature, s.sampling.top_p, s.sampling.top_k, s.controls.repetition_penalty)
+        (
+            s.sampling.temperature,
+            s.sampling.top_p,
+            s.sampling.top_k,
+            s.logits_params.repetition_penalty,
+        )
         for s in worker.submits
     ] == [(0.6, 0.5, 5, 1.25), (1, 1, 5, 0)]
 

@@ -111,13 +111,13 @@ async def test_a_required_call_follows_its_tool_s_schema(chat, worker, follows):
     now = '{"name": "now", "arguments": {}}'
     choice = await chat(f"[{find}, {now}]", stream=True, tools=TOOLS, tool_choice="required")
     assert [call.function.name for call in choice.message.tool_calls] == ["find", "now"]
-    grammar = worker.submits[-1].controls.grammar
+    grammar = worker.submits[-1].logits_params.grammar
     assert follows(grammar, f"[{find}, {now}]")
     assert not any(follows(grammar, text) for text in ("[]", f"[{find}]".replace("Oslo", "Rome")))
 
     named = {"type": "function", "function": {"name": "now"}}
     await chat(f"[{now}]", tools=TOOLS, tool_choice=named)
-    grammar = worker.submits[-1].controls.grammar
+    grammar = worker.submits[-1].logits_params.grammar
     texts = (f"[{now}]", f"[{find}]", f"[{now}, {now}]")
     assert [follows(grammar, text) for text in texts] == [True, False, False]
 
@@ -139,14 +139,14 @@ async def test_each_way_to_constrain_an_answer_leaves_the_reasoning_free(chat, w
         ({"guided_grammar": 'start: "x"+'}, "xx", "y"),
     ]:
         await chat(good, **fields)
-        grammar = worker.submits[-1].controls.grammar
+        grammar = worker.submits[-1].logits_params.grammar
         texts = (good, f"<think>Any {{ words</think>\n\n{good}", bad, f"<think></think>{bad}")
         assert [follows(grammar, text) for text in texts] == [True, True, False, False], fields
 
     opened = {"chat_template_kwargs": {"opening": "<think>\n"}}
     choice = await chat("So.</think>a", guided_regex="a", **opened)
     assert (choice.message.reasoning_content, choice.message.content) == ("So.", "a")
-    grammar = worker.submits[-1].controls.grammar
+    grammar = worker.submits[-1].logits_params.grammar
     assert [follows(grammar, text) for text in ("So.</think>a", "a")] == [True, False]
 
 
@@ -156,11 +156,11 @@ async def test_an_agent_with_tools_and_a_format_gets_a_call_or_an_answer(chat, w
     for opening, thought in (("", "<think>So.</think>\n\n"), ("</think>", "")):
         choice = await chat(call, chat_template_kwargs={"opening": opening}, **agent)
         assert choice.message.tool_calls[0].function.name == "now"
-        grammar = worker.submits[-1].controls.grammar
+        grammar = worker.submits[-1].logits_params.grammar
         assert all(follows(grammar, thought + text) for text in (oslo, call, f"{call}\n{call}"))
         assert not any(follows(grammar, thought + text) for text in ("{}", "Hi", oslo + call))
     await chat("[]", tool_choice="required", **agent)
-    assert not follows(worker.submits[-1].controls.grammar, oslo)
+    assert not follows(worker.submits[-1].logits_params.grammar, oslo)
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
@@ -258,7 +258,7 @@ async def test_a_grammar_that_would_crash_or_hold_up_a_worker_never_reaches_one(
         assert refusal.value.param in fields
     assert not worker.submits
     await complete(router, guided_regex="a+")
-    assert "a+" in worker.submits[0].controls.grammar
+    assert "a+" in worker.submits[0].logits_params.grammar
 
 
 async def test_a_grammar_needs_a_token_to_end_with(start_router, worker, model_folder, tmp_path):
@@ -279,15 +279,18 @@ async def test_a_message_can_be_continued(chat, worker, thinker):
     assert prompt_of(worker, thinker) == "[user]Hello.[assistant]Well."
 
 
-async def test_controls_and_salt_reach_the_worker_and_plain_requests_have_none(router, worker):
+async def test_logits_params_and_salt_reach_the_worker_and_plain_requests_have_none(router, worker):
     await complete(router, repetition_penalty=1, logit_bias={}, min_p=0)
     penalties = {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 2}
     await complete(router, min_p=0.25, logit_bias={"7": -100}, cache_salt="a", **penalties)
     await complete(router, [1, 2, 3, 4], cache_salt="b", truncate_prompt_tokens=2)
     plain, controlled, salted = worker.submits
-    assert not plain.HasField("controls")
-    assert {name: getattr(controlled.controls, name) for name in penalties} == penalties
-    assert (controlled.controls.min_p, dict(controlled.controls.logit_bias)) == (0.25, {7: -100})
+    assert not plain.HasField("logits_params")
+    assert {name: getattr(controlled.logits_params, name) for name in penalties} == penalties
+    assert (controlled.logits_params.min_p, dict(controlled.logits_params.logit_bias)) == (
+        0.25,
+        {7: -100},
+    )
     assert len({submit.cache_salt for submit in worker.submits}) == 3
     assert salted.token_ids == [3, 4]
 
@@ -322,8 +325,8 @@ async def test_echo_scores_the_prompt_too_and_survives_a_migration(
     assert scores["token_logprobs"] == [None, -253, *[-worker.script[0]] * 3]
     assert scores["top_logprobs"][:2] == [None, {"<|im_end|>": -0.5, " a": -253}]
     first, second = worker.submits
-    assert (first.controls.prompt_logprobs, second.generated_tokens) == (1, 2)
-    assert not second.controls.HasField("prompt_logprobs")
+    assert (first.logits_params.prompt_logprobs, second.generated_tokens) == (1, 2)
+    assert not second.logits_params.HasField("prompt_logprobs")
 
 
 def fail_after_two_tokens(worker):

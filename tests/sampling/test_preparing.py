@@ -23,7 +23,10 @@ async def overtaken():
 
     engine = Engine(scheduler(), run_step, lambda: None, lambda *_: grammar)
     running = asyncio.create_task(engine.run())
-    waiting, plain = request_for(2, controls=LogitsParams(grammar=Grammar("a"))), request_for(3)
+    waiting, plain = (
+        request_for(2, logits_params=LogitsParams(grammar=Grammar("a"))),
+        request_for(3),
+    )
     for request in (waiting, plain):
         engine.submit(request, lambda _: None)
     await settle()

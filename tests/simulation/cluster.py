@@ -127,7 +127,7 @@ class Cluster:
         self.world.loop.after(self.world.span_s(0.01, LONGEST_RESTART_S), self._restart, worker)
 
     def count_paths(self, worker):
-        if site := worker.service.site:
+        if context := worker.service.context:
             hits, totals = self.world.hits, worker.scheduler.totals
             hits[Path.PREEMPTION] += totals.preemptions
             hits[Path.PREFIX_HIT] += totals.reused_tokens > 0
@@ -135,7 +135,7 @@ class Cluster:
             accepted = sum(totals.acceptance.accepted)
             hits[Path.DRAFT_ACCEPTED] += accepted
             hits[Path.DRAFT_REJECTED] += sum(totals.acceptance.drafted) - accepted
-            hits[Path.HANDOFF] += site.totals.handoffs * (worker.role == "decode")
+            hits[Path.HANDOFF] += context.totals.handoffs * (worker.role == "decode")
 
     def _remove(self, process, silently):
         process.alive = False

@@ -25,7 +25,7 @@ MOST_BATCHES_PAST = 40
 class Crowd:
     def __init__(self, cluster):
         self._cluster, self._world = cluster, cluster.world
-        self._batch = cluster.scenario.workers[0].limits.max_batch_size
+        self._batch = cluster.scenario.workers[0].config.max_batch_size
         self._poll_s = cluster.scenario.step_s / 2
 
     async def run(self):

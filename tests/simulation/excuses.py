@@ -45,7 +45,7 @@ def _queue_was_full(client):
     scenario = client.cluster.scenario
     room = scenario.max_queue
     if client.cluster.world.faults == 0:
-        room += sum(w.limits.max_batch_size for w in scenario.workers if w.role == "decode")
+        room += sum(w.config.max_batch_size for w in scenario.workers if w.role == "decode")
     return client.ahead is not None and client.ahead + len(client.request.engine_requests) > room
 
 

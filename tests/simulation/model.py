@@ -134,12 +134,12 @@ class _Place(NamedTuple):
 class Model:
     """All the ranks of a worker, each with its own pool."""
 
-    def __init__(self, weights, limits, topology):
-        self.layout = layout = weights.architecture.layout(limits.block_tokens, topology)
-        self.group_offsets = [rank.group_offsets(limits.block_counts) for rank in layout.ranks]
+    def __init__(self, weights, config, topology):
+        self.layout = layout = weights.architecture.layout(config.block_tokens, topology)
+        self.group_offsets = [rank.group_offsets(config.block_counts) for rank in layout.ranks]
         self.pools = [memoryview(bytearray(offsets[-1])) for offsets in self.group_offsets]
         tiers = [
-            OffloadLayout(layout, rank, limits.block_counts, limits.host_blocks)
+            OffloadLayout(layout, rank, config.block_counts, config.host_blocks)
             for rank in range(topology.ranks)
         ]
         self._tiers = [
@@ -147,7 +147,7 @@ class Model:
             for tier, pool in zip(tiers, self.pools, strict=True)
         ]
         self._weights = weights
-        self._size = limits.block_tokens
+        self._size = config.block_tokens
         self._groups = [layout.groups.index(cache.attention_window) for cache in layout.caches]
         # By owner, layer and plane. Ranks that repeat a head each have a place for it.
         self._places = [

@@ -90,11 +90,11 @@ def head(scenario):
 
 
 def dp_size(scenario):
-    return any(worker.limits.dp_size > 1 for worker in scenario.workers)
+    return any(worker.config.dp_size > 1 for worker in scenario.workers)
 
 
 def host_tier(scenario):
-    return any(worker.limits.host_blocks for worker in scenario.workers)
+    return any(worker.config.host_blocks for worker in scenario.workers)
 
 
 def crowded(scenario):
@@ -103,7 +103,7 @@ def crowded(scenario):
 
 def small_prefill_blocks(scenario):
     first, last = scenario.workers[0], scenario.workers[-1]
-    return last.role == "prefill" and last.limits.block_tokens < first.limits.block_tokens
+    return last.role == "prefill" and last.config.block_tokens < first.config.block_tokens
 
 
 # ---- Blocks ----
@@ -208,7 +208,7 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
     for request in step.requests:
         if request.state is State.ENDED and request.tables and not request.in_transfer:
             with mock.patch.object(request, "in_flight", 0):
-                self._let_go(request)
+                self._release(request)
 
 
 # ---- Windows and owners ----
@@ -278,11 +278,11 @@ def accepted_drafts_run_past_a_stop_token(accept, self, outcome):
 
 
 @plant(Scheduler, "complete", Check.BYSTANDERS_UNHARMED, Fault.NOT_FINITE, seed=81)
-def spoiled_blocks_are_published(complete, self, step, outcomes):
-    for request, seq, outcome in zip(step.requests, step.seqs, outcomes, strict=True):
+def spoiled_blocks_are_published(complete, self, step, outputs):
+    for request, seq, outcome in zip(step.requests, step.seqs, outputs, strict=True):
         if outcome.error and request.state is State.RUNNING:
             self._advance(request, seq.end - seq.drafts)
-    complete(self, step, outcomes)
+    complete(self, step, outputs)
 
 
 # ---- The hand-off ----
@@ -303,7 +303,7 @@ async def failed_transfer_session_bans_its_peer(open_transfer_session, self, pee
 
 @plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=110)
 def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
-    assert call.HasField("job")
+    assert call.HasField("request")
     return checked_job(call, *args)
 
 

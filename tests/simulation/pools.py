@@ -17,12 +17,12 @@ def miscounted(scheduler):
             del holders[NO_BLOCK]
             if holders != {block: count for block, count in enumerate(pool._holders) if count}:
                 return "miscounts who holds its blocks"
-            everywhere = [*holders, *pool._free, *pool._least_recent_first]
+            everywhere = [*holders, *pool._free, *pool._lru]
             if sorted(everywhere) != list(range(pool.total)):
                 return "has a block that is not exactly one of held, free and cached"
             if group.growing != sum(map(group.may_grow, requests)):
                 return "miscounts the requests that grow"
-            if isinstance(pool, OffloadingBlockPool) and pool.tier.usage.held:
+            if isinstance(pool, OffloadingBlockPool) and pool.host_pool.usage.held:
                 return "holds a slot of its host tier"
             if isinstance(group, WindowedKVCacheGroup):
                 claimed = sum(request.reserved_blocks[index] for request in requests)
@@ -40,25 +40,25 @@ def miscounted(scheduler):
 
 def hoarded(scheduler):
     """Between its steps, a request holds no block behind its window or beyond its tokens."""
-    limits, size = scheduler.limits, scheduler.limits.block_tokens
+    config, size = scheduler.config, scheduler.config.block_tokens
     for request in scheduler.active:
         if request.pinned:
             continue
-        for table, attention_window in zip(request.tables, limits.attention_windows, strict=True):
+        for table, attention_window in zip(request.tables, config.attention_windows, strict=True):
             if set(table[: attention_window.first_block(request.computed, size)]) - {NO_BLOCK}:
                 return "keeps a block that has left its window"
-            if not limits.reserve and len(table) > ceil_div(len(request.tokens), size):
+            if not config.reserve and len(table) > ceil_div(len(request.tokens), size):
                 return "keeps a block for drafts that were rejected"
     return None
 
 
-def blocks_of_step(seqs, limits):
+def blocks_of_step(seqs, config):
     """Those that it reads and those that it writes, each as (dp_rank, group, block)."""
-    size, read, written = limits.block_tokens, [], []
+    size, read, written = config.block_tokens, [], []
     for seq in seqs:
         end = ceil_div(seq.end + seq.propose, size)
         for group, (table, attention_window) in enumerate(
-            zip(seq.tables, limits.attention_windows, strict=True)
+            zip(seq.tables, config.attention_windows, strict=True)
         ):
             for index in range(attention_window.first_read(seq.start) // size, end):
                 block = table[index] if index < len(table) else NO_BLOCK

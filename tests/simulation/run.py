@@ -126,7 +126,9 @@ class _Run:
             await self._require(self._still_held, Check.NO_BLOCK_LOST)
             # Again: a poison request that was cancelled may only now have ended its worker.
             await self._require(self._not_ready, Check.RECOVERS)
-            decodes = [w.service.site.totals for w in self._cluster.workers if w.role == "decode"]
+            decodes = [
+                w.service.context.totals for w in self._cluster.workers if w.role == "decode"
+            ]
             handoffs, answers = sum(t.handoffs for t in decodes), self._world.hits[Path.ANSWERED]
             await self._send(fresh_request(self._scenario, len(self._cluster.clients)))
             await self._require(self._unanswered, Check.RECOVERS)

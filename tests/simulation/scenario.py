@@ -109,21 +109,21 @@ def _with_latecomer(random, scenario):
     )
     first, *rest = scenario.requests
     late = replace(first, gap_s=scenario.step_s * random.uniform(2, 10))
-    workers = (replace(w, limits=replace(w.limits, max_batch_size=2)) for w in scenario.workers)
+    workers = (replace(w, config=replace(w.config, max_batch_size=2)) for w in scenario.workers)
     return replace(scenario, workers=tuple(workers), requests=(hog, late, *rest))
 
 
 def _crowded(scenario):
     """One small decode worker, so that a few dozen sequences are a long queue."""
     decode, *_ = scenario.workers
-    limits = replace(decode.limits, max_batch_size=min(4, decode.limits.max_batch_size))
+    config = replace(decode.config, max_batch_size=min(4, decode.config.max_batch_size))
     workers = [
-        replace(decode, limits=limits),
+        replace(decode, config=config),
         *(w for w in scenario.workers if w.role == "prefill"),
     ]
     return replace(
         scenario,
-        workers=tuple(replace(w, limits=replace(w.limits, max_waiting=1024)) for w in workers),
+        workers=tuple(replace(w, config=replace(w.config, max_waiting=1024)) for w in workers),
         max_queue=256,
         queue_timeout_s=PATIENT_S,
         rates={},

@@ -13,7 +13,7 @@ from tests.simulation import model
 class Setup:
     role: str
     topology: Topology
-    limits: SchedulerConfig
+    config: SchedulerConfig
 
 
 def pick_architecture(random):
@@ -39,7 +39,7 @@ def pick_setups(random, roles, architecture, longest):
     """`roles` has the decode workers first."""
     setups = []
     for role in roles:
-        peers = {s.limits.block_tokens for s in setups if s.role == "decode" and role == "prefill"}
+        peers = {s.config.block_tokens for s in setups if s.role == "decode" and role == "prefill"}
         setups.append(pick_setup(random, role, architecture, longest, sorted(peers)))
     return tuple(setups)
 
@@ -52,7 +52,7 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
     size = random.choice([1, 2, 2, 4, 4, 4, 8])
     attention_windows = architecture.layout(size, topology).groups
     fewest = [_fewest_blocks(r, longest, size, peers_block_tokens) for r in attention_windows]
-    limits = SchedulerConfig(
+    config = SchedulerConfig(
         block_counts=tuple(int(blocks * random.choice([1, 1, 1.5, 3])) for blocks in fewest),
         attention_windows=attention_windows,
         dp_size=topology.dp_size,
@@ -63,7 +63,7 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
         max_batch_tokens=random.choice([2, 4, 5, 8, 8, 32, 32, 32]),
         max_transfers=random.choice([1, 4, 32, 32]),
         replays_answers=random.random() < 0.5,
-        shared_rows=random.choice([1, 512]),
+        interactive_tokens=random.choice([1, 512]),
         max_outputs=random.choice([1, 3, 32, 32, 32]),
         max_waiting=random.choice([1, 2] + [1024] * 8),
         prefix_reuse=random.random() < 0.8,
@@ -75,9 +75,9 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
         draft_tokens=random.choice([1, 2, 3, 5]) if architecture.drafter else 0,
         looks_ahead=architecture.has_head,
     )
-    if limits.prefix_reuse:
-        limits = replace(limits, host_blocks=random.choice([0, 1, 3, 40, 40]))
-    return Setup(role, topology, limits)
+    if config.prefix_reuse:
+        config = replace(config, host_blocks=random.choice([0, 1, 3, 40, 40]))
+    return Setup(role, topology, config)
 
 
 def _fewest_blocks(attention_window, longest, size, peers_block_tokens):

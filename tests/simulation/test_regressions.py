@@ -60,7 +60,7 @@ async def test_a_doubled_job_ends_its_transfer_session_and_cannot_answer_the_nex
         return [SeqOutput()] * len(seqs)
 
     engine = Engine(scheduler(4), run_step, lambda: None)
-    model = Model(Weights(0, Architecture()), engine.scheduler.limits, Topology())
+    model = Model(Weights(0, Architecture()), engine.scheduler.config, Topology())
     ports = [LocalAgent(HostMemory(pool), Sink()) for pool in model.pools]
     hello = pb.OpenTransfer(
         incarnation="life",
@@ -70,7 +70,8 @@ async def test_a_doubled_job_ends_its_transfer_session_and_cannot_answer_the_nex
         trial=b"?",
     )
     first, second = (
-        pb.PrefillCall(job=pb.Job(number=number, token_ids=[number, 2, 3])) for number in range(2)
+        pb.PrefillCall(request=pb.PrefillRequest(number=number, token_ids=[number, 2, 3]))
+        for number in range(2)
     )
     where = pb.PrefillCall(destination=pb.Destination(tables=[{"blocks": [0]}]))
     caller = Caller(pb.PrefillCall(open=hello), first, where, second, where, second)

@@ -35,7 +35,7 @@ class WorkerProcess:
         self.setup = setup
         self.role = setup.role
         self.address = address
-        self.limits = setup.limits
+        self.config = setup.config
         self.weights = weights
         self.service = Worker(
             Identity(setup.role, name, address, "", 0),
@@ -48,7 +48,7 @@ class WorkerProcess:
         self._cluster = cluster
         self._world = cluster.world
         self._model = model.Model(
-            model.Weights(weights, cluster.scenario.architecture), setup.limits, setup.topology
+            model.Weights(weights, cluster.scenario.architecture), setup.config, setup.topology
         )
         self._failed = False
         self._last_step = None
@@ -61,7 +61,7 @@ class WorkerProcess:
 
     @property
     def scheduler(self):
-        return self.service.site.engine.scheduler
+        return self.service.context.engine.scheduler
 
     # ---- Life ----
 
@@ -83,9 +83,9 @@ class WorkerProcess:
         loaded = LoadedModel(
             run_step=self._launch,
             run_swaps=self._launch_swaps,
-            limits=self.limits,
+            config=self.config,
             layout=fake.layout,
-            ports=[LocalAgent(HostMemory(pool), transport) for pool in fake.pools],
+            agents=[LocalAgent(HostMemory(pool), transport) for pool in fake.pools],
             transport=transport.name,
             fingerprint=str(self.weights),
             device="",
@@ -109,7 +109,7 @@ class WorkerProcess:
         self.service.fail(RequestError(Code.WORKER_LOST, f"the worker crashed: {error}"))
 
     def _watch(self, detector):
-        world, engine = self._world, self.service.site.engine
+        world, engine = self._world, self.service.context.engine
         if not detector.look(engine.progress, engine.owes_progress):
             world.loop.call_later(detector.interval_s, self._watch, detector)
             return
@@ -154,7 +154,7 @@ class WorkerProcess:
         await _end_of(ahead)
         # As in the real executor, a step that failed leaves nothing to carry.
         seqs, self._finished = self._finished.resolve(planned), FinishedStep()
-        touched = pools.blocks_of_step(seqs, self.limits)
+        touched = pools.blocks_of_step(seqs, self.config)
         self._check_access("a step", *touched)
         states = self._model.begin(seqs)
         step_s = scenario.step_s * world.random.uniform(0.5, 1.5)
@@ -183,7 +183,7 @@ class WorkerProcess:
         if seq.sampling is None or not self._world.strikes(Fault.NOT_FINITE):
             return outcome
         self._model.spoil(seq)
-        self._spoiled_blocks += pools.blocks_of_step([seq], self.limits)[1]
+        self._spoiled_blocks += pools.blocks_of_step([seq], self.config)[1]
         self._cluster.spoiled_seeds.add(seq.sampling.seed)
         return SeqOutput(error=RequestError(Code.INTERNAL, "the logits are not finite"))
 

@@ -18,10 +18,10 @@ from tests.speculation.zoo import PAIRS
 
 FEATURES = [
     {},
-    {"controls": LogitsParams(repetition_penalty=1.1, frequency_penalty=0.2, logprobs=2)},
-    {"controls": LogitsParams(logit_bias={7: 3}, presence_penalty=0.3, prompt_logprobs=1)},
-    {"controls": LogitsParams(min_p=0.2)},
-    {"controls": LogitsParams(grammar=Grammar("start: /[ -~]*/")), "stop_tokens": (0,)},
+    {"logits_params": LogitsParams(repetition_penalty=1.1, frequency_penalty=0.2, logprobs=2)},
+    {"logits_params": LogitsParams(logit_bias={7: 3}, presence_penalty=0.3, prompt_logprobs=1)},
+    {"logits_params": LogitsParams(min_p=0.2)},
+    {"logits_params": LogitsParams(grammar=Grammar("start: /[ -~]*/")), "stop_tokens": (0,)},
     {"stop_tokens": tuple(range(0, 250, 5)), "min_length": 20},
 ]
 JOBS = [
@@ -30,8 +30,8 @@ JOBS = [
 ]
 
 
-async def served(pair, ranks, jobs=JOBS, **limits):
-    async with Worker(ranks, prepare=Grammars(pack(pair.target)).prepare, **limits) as worker:
+async def served(pair, ranks, jobs=JOBS, **config):
+    async with Worker(ranks, prepare=Grammars(pack(pair.target)).prepare, **config) as worker:
         return await worker.all_at_once(jobs), worker.scheduler.totals
 
 

@@ -25,7 +25,7 @@ from disagg_worker.engine.engine import Engine
 from disagg_worker.executor import gpu_startup, startup
 from disagg_worker.executor.device import InterpreterDevice
 from disagg_worker.executor.executor import Executor
-from disagg_worker.executor.offload_startup import load_offloader
+from disagg_worker.executor.startup import load_offloader
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
 from disagg_worker.kv_cache.rank_mapping import RankMapping
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
@@ -94,7 +94,7 @@ class Worker:
     def __init__(self, ranks, *, chunking="firstCome", prepare=None, **changes):
         ranks.wipe()
         runner, settings, spec = ranks.leader, ranks.settings, ranks.settings.speculation
-        limits = SchedulerConfig(
+        config = SchedulerConfig(
             block_counts=runner.sizing.block_counts,
             attention_windows=runner.sizing.layout.groups,
             dp_size=runner.sizing.layout.topology.dp_size,
@@ -110,7 +110,7 @@ class Worker:
             looks_ahead=spec.looks_ahead,
             chunking=CHUNKING[chunking],
         )
-        self.ranks, self.scheduler = ranks, Scheduler(replace(limits, **changes))
+        self.ranks, self.scheduler = ranks, Scheduler(replace(config, **changes))
         self.proposed, self._last = {}, FinishedStep()
         offloader = load_offloader(runner, settings)
         executor = Executor(runner, settings, ThreadPoolExecutor(1), ranks, offloader)
@@ -192,13 +192,13 @@ class Worker:
             await self._changed.wait()
 
     async def _watched_step(self, seqs, on_layers):
-        outcomes = await self._run_step(seqs, on_layers)
-        self._last = FinishedStep(self._last.resolve(seqs), outcomes)
+        outputs = await self._run_step(seqs, on_layers)
+        self._last = FinishedStep(self._last.resolve(seqs), outputs)
         for seq, outcome in zip(*self._last, strict=True):
             if outcome.drafts:
                 history = (*seq.history(0, seq.settled), *outcome.tokens)
                 self.proposed[seq.sampling, history] = tuple(outcome.drafts)
-        return outcomes
+        return outputs
 
 
 def jobs(count=6, length=40, seed=0):

@@ -18,7 +18,9 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 2
 
 def job(token_ids, blocks, start=0):
     destination = pb.Destination(start=start, tables=[pb.BlockTable(blocks=blocks)])
-    return pb.PrefillCall(job=pb.Job(token_ids=token_ids)), pb.PrefillCall(destination=destination)
+    return pb.PrefillCall(request=pb.PrefillRequest(token_ids=token_ids)), pb.PrefillCall(
+        destination=destination
+    )
 
 
 JOB, DESTINATION = job([5] * 20, [0, 1])

@@ -12,11 +12,11 @@ PREFILL = Peer("127.0.0.1:1", "life")
 _distinct = itertools.count(100)
 
 
-def scheduler(*blocks, **limits):
+def scheduler(*blocks, **config):
     counts = blocks or (8,)
     sizes = {"max_seq_len": counts[0] * 4, "max_batch_size": 8, "max_batch_tokens": 64}
     sizes |= {"max_outputs": 64, "block_tokens": 4, "vocab_size": 10**6}
-    return Scheduler(SchedulerConfig(block_counts=counts, **(sizes | limits)))
+    return Scheduler(SchedulerConfig(block_counts=counts, **(sizes | config)))
 
 
 def request_for(prompt, new=4, salt=b"", share=Share(), **wanted):  # noqa: B008
@@ -42,7 +42,7 @@ def grant(of, request):
 
 def begin(of, budget=64):
     of.admit()
-    of.make_room()
+    of.allocate_slots()
     return of.begin(of.plan(budget))
 
 

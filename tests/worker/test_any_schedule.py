@@ -1,4 +1,4 @@
-"""Random limits, requests and orders of events, over the simulator's model. With no network in the
+"""Random configs, requests and orders of events, over the simulator's model. With no network in the
 way, sequences can be longer and pools fuller than they are there."""
 
 import dataclasses
@@ -27,22 +27,22 @@ class Run:
         self.seed, self.random = seed, random.Random(seed)
         self.weights = model.Weights(0, pick_architecture(self.random))
         setup = pick_setup(self.random, "decode", self.weights.architecture, LONGEST)
-        self.limits = dataclasses.replace(setup.limits, max_waiting=99, max_batch_size=6)
-        self.scheduler = Scheduler(self.limits)
-        self.model = model.Model(self.weights, self.limits, setup.topology)
+        self.config = dataclasses.replace(setup.config, max_waiting=99, max_batch_size=6)
+        self.scheduler = Scheduler(self.config)
+        self.model = model.Model(self.weights, self.config, setup.topology)
         self.stem = self.random.choices(range(model.POISON), k=LONGEST)
         self.in_flight = deque()
         self.last_step = FinishedStep()
         self.seen = Counter()
 
     def to_the_end(self):
-        scheduler, chance = self.scheduler, self.random.random
+        scheduler, rate = self.scheduler, self.random.random
         requests = [self.pick_request() for _ in range(6)]
         to_come = requests[::-1]
         for _ in range(2000):
-            if to_come and chance() < 0.5:
+            if to_come and rate() < 0.5:
                 scheduler.add(to_come.pop())
-            if scheduler.active and chance() < 0.01:
+            if scheduler.active and rate() < 0.01:
                 scheduler.end(self.random.choice(list(scheduler.active)), Finish.CANCELLED)
             self.launch()
             if self.in_flight:
@@ -52,7 +52,7 @@ class Run:
         for request in requests:
             self.check(request)
         assert scheduler.usage.held == 0, self.seed
-        assert not (self.limits.reserve and scheduler.totals.preemptions), self.seed
+        assert not (self.config.reserve and scheduler.totals.preemptions), self.seed
         return self.seen + Counter(restored=scheduler.swaps.restored_blocks)
 
     def pick_request(self):
@@ -67,26 +67,26 @@ class Run:
             stop_tokens=tuple(pick.choices(answer, k=pick.randrange(2))),
             sampling=sampling,
             generated_tokens=pick.choice([0, 0, pick.randrange(len(prompt))]),
-            controls=pick.choice([None, None, LogitsParams(logprobs=1, prompt_logprobs=1)]),
+            logits_params=pick.choice([None, None, LogitsParams(logprobs=1, prompt_logprobs=1)]),
         )
         return Request(prompt, generation)
 
     def launch(self):
-        scheduler, limits = self.scheduler, self.limits
+        scheduler, config = self.scheduler, self.config
         assert (pools.miscounted(scheduler) or pools.hoarded(scheduler)) is None, self.seed
         scheduler.admit()
-        while len(self.in_flight) <= limits.overlap and (
-            scheduler.make_room() or not self.in_flight
+        while len(self.in_flight) <= config.overlap and (
+            scheduler.allocate_slots() or not self.in_flight
         ):
             if any(r.preemptions and r.unscored for r in scheduler.waiting):
                 self.seen["preempted while scored"] += 1
-            if not (works := scheduler.plan(limits.max_batch_tokens)):
+            if not (works := scheduler.plan(config.max_batch_tokens)):
                 break
             step = scheduler.begin(works)
             dp_ranks = [seq.dp_rank for seq in step.seqs]
             assert dp_ranks == sorted(dp_ranks), self.seed
-            assert step.tokens <= limits.max_batch_tokens, self.seed
-            assert sum(seq.outputs for seq in step.seqs) <= limits.max_outputs, self.seed
+            assert step.tokens <= config.max_batch_tokens, self.seed
+            assert sum(seq.outputs for seq in step.seqs) <= config.max_outputs, self.seed
             assert all(seq.end + seq.propose < LONGEST for seq in step.seqs), self.seed
             self.in_flight.append((scheduler.swaps.take(), step))
 
@@ -94,7 +94,7 @@ class Run:
         scheduler, (swaps, step) = self.scheduler, self.in_flight.popleft()
         self.model.swap(swaps)
         seqs = self.last_step.resolve(step.seqs)
-        read, written = pools.blocks_of_step(seqs, self.limits)
+        read, written = pools.blocks_of_step(seqs, self.config)
         complaint = pools.unheld(scheduler, read + written) or pools.shared(scheduler, written)
         assert complaint is None, self.seed
         states = self.model.begin(seqs)
@@ -119,7 +119,7 @@ class Run:
         prompt, answer = request.tokens[:length], request.tokens[length:]
         right = model.answer(self.weights, prompt, wanted.sampling, *lengths, wanted.stop_tokens)
         assert answer == right, self.seed
-        if wanted.controls:
+        if wanted.logits_params:
             named = [(-position, [token]) for position, token in enumerate(request.tokens)]
             scored = named[1 : length - wanted.generated_tokens]
             assert [entry[:2] for entry in request.prompt_logprobs] == scored, self.seed

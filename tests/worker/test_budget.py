@@ -3,7 +3,7 @@ from tests.worker.driving import scheduler
 
 
 def budget():
-    return TokenBudget(scheduler(max_batch_tokens=2048, step_target_s=15).limits)
+    return TokenBudget(scheduler(max_batch_tokens=2048, step_target_s=15).config)
 
 
 def full_steps(of, count, tokens_per_s):

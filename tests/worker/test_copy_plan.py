@@ -147,7 +147,7 @@ def test_equal_groups_send_whole_blocks_rank_to_rank(caches):
     ]
 
 
-def test_a_latent_goes_once_to_the_one_rank_that_owns_the_request():
+def test_an_mla_latent_goes_once_to_the_one_rank_that_owns_the_request():
     mapping = RankMapping(
         layout(4, LATENT, tensor=4), layout(4, LATENT, tensor=2, attention_data=True), 1
     )

@@ -56,7 +56,7 @@ def test_drafts_shrink_to_the_spare_blocks_and_preempt_nobody():
     assert s.totals.preemptions == 0
 
 
-@pytest.mark.parametrize("limit", ["cheap_rows", "max_outputs"])
+@pytest.mark.parametrize("limit", ["max_spec_tokens", "max_outputs"])
 @pytest.mark.parametrize(("batch", "drafts"), [(2, 3), (4, 1), (5, 0)])
 def test_a_larger_batch_verifies_fewer_drafts(limit, batch, drafts):
     s = scheduler(64, draft_tokens=3, **{limit: 8})
@@ -107,7 +107,7 @@ def test_requests_that_draft_share_every_step_whenever_they_came():
     add(s, 2, new=200)
     for _ in range(6):
         s.admit()
-        while len(running) < 2 and s.make_room() and (works := s.plan(64)):
+        while len(running) < 2 and s.allocate_slots() and (works := s.plan(64)):
             running.append(s.begin(works))
         landed = running.pop(0)
         s.complete(landed, [sevens(seq) for seq in landed.seqs])

@@ -20,8 +20,8 @@ from tests.worker.driving import PREFILL, request_for, scheduler, sevens
 class Rig:
     """An engine over a model that says 7, and the host and stream of a session with it."""
 
-    def __init__(self, *blocks, **limits):
-        self.engine = Engine(scheduler(*blocks, **limits), self._run_step, lambda: None)
+    def __init__(self, *blocks, **config):
+        self.engine = Engine(scheduler(*blocks, **config), self._run_step, lambda: None)
         self.steps, self.frames, self.infos_built = [], [], 0
         self.inbox = asyncio.Queue()
         self.read, self.generate = self.inbox.get, self.engine.submit
@@ -142,7 +142,7 @@ async def test_requests_with_one_prompt_fill_the_gate():
 
 
 @pytest.mark.parametrize(
-    ("blocks", "limits", "words"),
+    ("blocks", "config", "words"),
     [
         ((9, 20), {}, "only 6 of this size fit.*maxTokens"),
         ((40, 5), {}, "only 4 of this size fit.*maxTokens"),
@@ -150,8 +150,8 @@ async def test_requests_with_one_prompt_fill_the_gate():
         ((40, 20), {"max_batch_size": 5}, "only 5 of this size fit.*maxBatchSize"),
     ],
 )
-async def test_a_gate_that_cannot_fill_says_at_once_how_many_fit(blocks, limits, words):
-    async with Rig(*blocks, batch_gate=7, **GATED, **limits) as rig:
+async def test_a_gate_that_cannot_fill_says_at_once_how_many_fit(blocks, config, words):
+    async with Rig(*blocks, batch_gate=7, **GATED, **config) as rig:
         with pytest.raises(RequestError, match=words) as refusal:
             rig.submit(12)
         assert refusal.value.code is Code.GATE_CANNOT_FILL
@@ -185,7 +185,7 @@ async def test_logprobs_come_once_for_each_token_and_acceptance_with_the_stats()
     async with Rig(draft_tokens=2, max_outputs=3) as rig:
         await rig.ask(submit(range(9), 1, number=2))
         rig.frames.clear()
-        outputs = await rig.ask(submit(range(9), 7, controls=wanted))
+        outputs = await rig.ask(submit(range(9), 7, logits_params=wanted))
     assert [len(output.token_ids) for output in outputs] == [0, 1, 3, 3]
     assert [len(output.logprobs) for output in outputs] == [0, 1, 3, 3]
     assert [len(output.prompt_logprobs) for output in outputs] == [0, 8, 0, 0]
@@ -198,19 +198,21 @@ async def test_outputs_with_many_logprobs_are_spread_over_frames(monkeypatch):
     monkeypatch.setattr(session, "FULL_FRAME_BYTES", 60)
     wanted = {"prompt_logprobs": 0}
     async with Rig(16) as rig:
-        await rig.ask(*(submit([number] * 9, 1, number, controls=wanted) for number in (1, 2, 3)))
+        await rig.ask(
+            *(submit([number] * 9, 1, number, logits_params=wanted) for number in (1, 2, 3))
+        )
     finished = [[output.id for output in frame.outputs if output.finish] for frame in rig.frames]
     assert [ids for ids in finished if ids] == [[1], [2], [3]]
 
 
 def test_what_a_router_asks_reaches_the_sampler():
     wire = {"min_p": 0.5, "logit_bias": {3: -1}, "grammar": "g", "logprobs": 0}
-    context = request_from(submit([1, 2, 3], 1, generated_tokens=1, controls=wire)).context
+    context = request_from(submit([1, 2, 3], 1, generated_tokens=1, logits_params=wire)).context
     assert context.logits_params == LogitsParams(
         min_p=0.5, logit_bias={3: -1}, grammar=Grammar("g"), logprobs=0
     )
     assert context.prompt_length == 2
-    assert request_from(submit([1], 1, controls={})).context.logits_params is None
+    assert request_from(submit([1], 1, logits_params={})).context.logits_params is None
 
 
 @pytest.mark.parametrize(
@@ -221,7 +223,7 @@ def test_phases_add_up_whatever_the_prefill_worker_claims(remote_s, transfer_s):
     assert (times.queue_s, times.transfer_s, times.prefill_s) == (2, transfer_s, 5 - transfer_s)
 
 
-async def test_a_wait_for_prefill_or_for_room_ends_at_its_deadline():
+async def test_a_wait_for_prefill_or_for_blocks_ends_at_its_deadline():
     async with Rig(8, max_transfers=1) as rig:
         patient = rig.submit(9, prefill=PREFILL, queue_limit_s=60)
         await settle()

@@ -109,7 +109,7 @@ def test_clients_share_prompt_tokens_by_priority_however_many_they_send(priority
 
 @pytest.mark.parametrize(("greedy", "modest"), [(GREEDY, MODEST), (CHOICES, GREEDY)])
 @pytest.mark.parametrize(("blocks", "places"), [(64, 4), (12, 8)], ids=["batch", "pool"])
-def test_whoever_is_over_its_share_makes_room_even_in_mid_step(greedy, modest, blocks, places):
+def test_whoever_is_over_its_share_is_preempted_even_in_mid_step(greedy, modest, blocks, places):
     s = scheduler(blocks, max_batch_size=places)
     others = [add(s, 5, new=20, share=greedy) for _ in range(8)]
     run(s)
@@ -156,7 +156,7 @@ def test_a_moved_answer_s_own_tokens_are_computed_again_on_decode(replays, seq):
 
 
 def test_what_is_left_to_a_split_decode_worker_goes_in_small_steps_beside_streams():
-    s = scheduler(64, shared_rows=4)
+    s = scheduler(64, interactive_tokens=4)
     add(s, 2, new=9)
     run(s)
     add(s, 40, prefill=PREFILL, local_prefill_tokens=99)
@@ -164,8 +164,8 @@ def test_what_is_left_to_a_split_decode_worker_goes_in_small_steps_beside_stream
 
 
 @pytest.mark.parametrize(("greedy", "modest"), [(GREEDY, MODEST), (CHOICES, GREEDY)])
-def test_a_heavy_neighbour_s_rows_take_turns_so_that_steps_stay_short(greedy, modest):
-    s = scheduler(128, max_batch_size=16, shared_rows=4)
+def test_a_heavy_neighbour_s_decodes_take_turns_so_that_steps_stay_short(greedy, modest):
+    s = scheduler(128, max_batch_size=16, interactive_tokens=4)
     others = [add(s, 1, new=20, share=greedy) for _ in range(12)]
     assert len(run(s)) == 12
     stream = add(s, 1, new=6, share=modest)

@@ -212,7 +212,7 @@ def test_a_step_planned_past_a_stop_token_is_dropped_and_keeps_its_blocks_until_
     assert (request.tokens[4:], s.usage.held) == ([7], 0)
 
 
-def test_an_outcome_s_error_fails_only_its_request_and_publishes_none_of_the_step():
+def test_an_output_s_error_fails_only_its_request_and_publishes_none_of_the_step():
     s = scheduler()
     bad, good = add(s, 9), add(s, 10)
     error = RequestError(Code.INTERNAL, "not finite")
@@ -236,7 +236,7 @@ def test_a_step_has_no_more_rows_of_logits_than_the_runner_takes():
     assert run(s) == [(0, 3), (0, 3), (0, 2)]
 
 
-def test_a_request_goes_to_the_owner_with_its_prefix_and_else_to_the_least_loaded():
+def test_a_request_goes_to_the_dp_rank_with_its_prefix_and_else_to_the_least_loaded():
     s = scheduler(dp_size=3)
     first = []
     for prompt in (12, range(9), 5, 2):
@@ -249,7 +249,7 @@ def test_a_request_goes_to_the_owner_with_its_prefix_and_else_to_the_least_loade
     assert again.dp_rank == 1
 
 
-def test_a_common_first_block_does_not_draw_every_request_to_one_owner():
+def test_a_common_first_block_does_not_draw_every_request_to_one_dp_rank():
     s = scheduler(32, dp_size=2)
     add(s, range(5), new=1)
     finish(s)
@@ -258,7 +258,7 @@ def test_a_common_first_block_does_not_draw_every_request_to_one_owner():
     assert [request.dp_rank for request in requests] == [0, 1, 0, 1]
 
 
-def test_a_request_preempts_only_those_of_its_own_owner():
+def test_a_request_preempts_only_those_of_its_own_dp_rank():
     s = scheduler(6, dp_size=2)
     old, idle, new, newest = (add(s, 4, new=new) for new in (16, 8, 16, 8))
     run(s)
@@ -303,10 +303,10 @@ def test_a_request_that_cannot_run_is_refused_at_once(prompt, wanted, code, para
         ("prompt_logprobs", [21]),
     ],
 )
-def test_controls_out_of_range_are_refused_by_name(param, values):
+def test_logits_params_out_of_range_are_refused_by_name(param, values):
     for value in values:
         with pytest.raises(RequestError, match=param) as refusal:
-            add(scheduler(), 2, controls=LogitsParams(**{param: value}))
+            add(scheduler(), 2, logits_params=LogitsParams(**{param: value}))
         assert (refusal.value.code, refusal.value.param) == (Code.INVALID_REQUEST, param)
 
 

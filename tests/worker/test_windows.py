@@ -30,7 +30,7 @@ def test_a_sequence_far_longer_than_its_only_pool_runs_in_a_window_s_blocks():
     s = scheduler(3, attention_windows=(SLIDING,), max_seq_len=200)
     request = add(s, 100, new=60)
     finish(s)
-    assert (request.outcome, request.most_blocks, held(s)) == (Finish.LENGTH, 3, [0])
+    assert (request.outcome, request.peak_blocks, held(s)) == (Finish.LENGTH, 3, [0])
 
 
 def test_a_prompt_borrows_for_a_step_and_gives_it_back():

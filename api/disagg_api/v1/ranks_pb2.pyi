@@ -39,8 +39,8 @@ class FollowerFrame(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOIN_FIELD_NUMBER: builtins.int
-    NOTE_FIELD_NUMBER: builtins.int
-    BEAT_FIELD_NUMBER: builtins.int
+    ENTRY_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     @property
@@ -48,25 +48,25 @@ class FollowerFrame(google.protobuf.message.Message):
         """First, and only once. Answered by STAGE_JOINED or by End."""
 
     @property
-    def note(self) -> global___Note: ...
+    def entry(self) -> global___StoreEntry: ...
     @property
-    def beat(self) -> global___Beat: ...
+    def heartbeat(self) -> global___Heartbeat: ...
     @property
-    def reply(self) -> global___PortReply: ...
+    def reply(self) -> global___AgentReply: ...
     @property
     def failure(self) -> global___Failure: ...
     def __init__(
         self,
         *,
         join: global___Join | None = ...,
-        note: global___Note | None = ...,
-        beat: global___Beat | None = ...,
-        reply: global___PortReply | None = ...,
+        entry: global___StoreEntry | None = ...,
+        heartbeat: global___Heartbeat | None = ...,
+        reply: global___AgentReply | None = ...,
         failure: global___Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["beat", b"beat", "failure", b"failure", "frame", b"frame", "join", b"join", "note", b"note", "reply", b"reply"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["beat", b"beat", "failure", b"failure", "frame", b"frame", "join", b"join", "note", b"note", "reply", b"reply"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["frame", b"frame"]) -> typing.Literal["join", "note", "beat", "reply", "failure"] | None: ...
+    def HasField(self, field_name: typing.Literal["entry", b"entry", "failure", b"failure", "frame", b"frame", "heartbeat", b"heartbeat", "join", b"join", "reply", b"reply"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entry", b"entry", "failure", b"failure", "frame", b"frame", "heartbeat", b"heartbeat", "join", b"join", "reply", b"reply"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["frame", b"frame"]) -> typing.Literal["join", "entry", "heartbeat", "reply", "failure"] | None: ...
 
 global___FollowerFrame = FollowerFrame
 
@@ -75,27 +75,27 @@ class LeaderFrame(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STAGE_FIELD_NUMBER: builtins.int
-    NOTE_FIELD_NUMBER: builtins.int
+    ENTRY_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     stage: global___Stage.ValueType
     @property
-    def note(self) -> global___Note: ...
+    def entry(self) -> global___StoreEntry: ...
     @property
-    def call(self) -> global___PortCall: ...
+    def call(self) -> global___AgentCall: ...
     @property
     def end(self) -> global___End: ...
     def __init__(
         self,
         *,
         stage: global___Stage.ValueType = ...,
-        note: global___Note | None = ...,
-        call: global___PortCall | None = ...,
+        entry: global___StoreEntry | None = ...,
+        call: global___AgentCall | None = ...,
         end: global___End | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "end", b"end", "frame", b"frame", "note", b"note", "stage", b"stage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "end", b"end", "frame", b"frame", "note", b"note", "stage", b"stage"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["frame", b"frame"]) -> typing.Literal["stage", "note", "call", "end"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "end", b"end", "entry", b"entry", "frame", b"frame", "stage", b"stage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "end", b"end", "entry", b"entry", "frame", b"frame", "stage", b"stage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["frame", b"frame"]) -> typing.Literal["stage", "entry", "call", "end"] | None: ...
 
 global___LeaderFrame = LeaderFrame
 
@@ -104,7 +104,7 @@ class Join(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
-    class TermsEntry(google.protobuf.message.Message):
+    class SettingsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -121,11 +121,11 @@ class Join(google.protobuf.message.Message):
 
     RANK_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
-    TERMS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     @property
-    def terms(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+    def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What all ranks must agree on, as JSON, by its path in the spec."""
 
     def __init__(
@@ -133,14 +133,14 @@ class Join(google.protobuf.message.Message):
         *,
         rank: builtins.int = ...,
         pid: builtins.int = ...,
-        terms: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        settings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pid", b"pid", "rank", b"rank", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pid", b"pid", "rank", b"rank", "settings", b"settings"]) -> None: ...
 
 global___Join = Join
 
 @typing.final
-class Note(google.protobuf.message.Message):
+class StoreEntry(google.protobuf.message.Message):
     """A follower sends its own, and the leader sends everyone's to everyone."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -157,10 +157,10 @@ class Note(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-global___Note = Note
+global___StoreEntry = StoreEntry
 
 @typing.final
-class Beat(google.protobuf.message.Message):
+class Heartbeat(google.protobuf.message.Message):
     """Several times in each stall limit, and on a change of `loaded` or `leaving`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -192,7 +192,7 @@ class Beat(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["computing", b"computing", "leaving", b"leaving", "loaded", b"loaded", "progress", b"progress", "stacks", b"stacks"]) -> None: ...
 
-global___Beat = Beat
+global___Heartbeat = Heartbeat
 
 @typing.final
 class Failure(google.protobuf.message.Message):
@@ -253,10 +253,10 @@ class End(google.protobuf.message.Message):
 global___End = End
 
 @typing.final
-class PortCall(google.protobuf.message.Message):
+class AgentCall(google.protobuf.message.Message):
     """---- A follower's end of a hand-off (handoff/ports.py) ----
 
-    Each is answered by one PortReply with its number, in any order.
+    Each is answered by one AgentReply with its number, in any order.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -307,7 +307,7 @@ class PortCall(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "handle", b"handle", "invite", b"invite", "number", b"number", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["invite", "accept", "connect", "send", "receive", "send_trial", "receive_trial", "release"] | None: ...
 
-global___PortCall = PortCall
+global___AgentCall = AgentCall
 
 @typing.final
 class Nothing(google.protobuf.message.Message):
@@ -343,7 +343,7 @@ class Spans(google.protobuf.message.Message):
 global___Spans = Spans
 
 @typing.final
-class PortReply(google.protobuf.message.Message):
+class AgentReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: builtins.int
@@ -364,4 +364,4 @@ class PortReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "link_error", b"link_error", "number", b"number", "result", b"result"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["data", "link_error"] | None: ...
 
-global___PortReply = PortReply
+global___AgentReply = AgentReply

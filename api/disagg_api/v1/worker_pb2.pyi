@@ -187,7 +187,7 @@ class Submit(google.protobuf.message.Message):
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
-    CONTROLS_FIELD_NUMBER: builtins.int
+    LOGITS_PARAMS_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
     QUEUE_LIMIT_S_FIELD_NUMBER: builtins.int
@@ -226,7 +226,7 @@ class Submit(google.protobuf.message.Message):
         """The prefill worker. If unset, the decode worker prefills the prompt itself."""
 
     @property
-    def controls(self) -> global___Controls:
+    def logits_params(self) -> global___LogitsParams:
         """Unset for most requests."""
 
     @property
@@ -244,14 +244,14 @@ class Submit(google.protobuf.message.Message):
         local_prefill_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
         cache_salt: builtins.bytes = ...,
-        controls: global___Controls | None = ...,
+        logits_params: global___LogitsParams | None = ...,
         traceparent: builtins.str = ...,
         share: global___Share | None = ...,
         queue_limit_s: builtins.float = ...,
         pause_limit_s: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["controls", b"controls", "prefill", b"prefill", "sampling", b"sampling", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "controls", b"controls", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["logits_params", b"logits_params", "prefill", b"prefill", "sampling", b"sampling", "share", b"share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Submit = Submit
 
@@ -286,7 +286,7 @@ class Share(google.protobuf.message.Message):
 global___Share = Share
 
 @typing.final
-class Controls(google.protobuf.message.Message):
+class LogitsParams(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -347,7 +347,7 @@ class Controls(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
 
-global___Controls = Controls
+global___LogitsParams = LogitsParams
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -865,24 +865,24 @@ class PrefillCall(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OPEN_FIELD_NUMBER: builtins.int
-    JOB_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
     DESTINATION_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___OpenTransfer: ...
     @property
-    def job(self) -> global___Job: ...
+    def request(self) -> global___PrefillRequest: ...
     @property
     def destination(self) -> global___Destination: ...
     def __init__(
         self,
         *,
         open: global___OpenTransfer | None = ...,
-        job: global___Job | None = ...,
+        request: global___PrefillRequest | None = ...,
         destination: global___Destination | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "job", b"job", "open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "job", b"job", "open", b"open"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "job", "destination"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "open", b"open", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "open", b"open", "request", b"request"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "request", "destination"] | None: ...
 
 global___PrefillCall = PrefillCall
 
@@ -1034,7 +1034,7 @@ class TransferOpened(google.protobuf.message.Message):
 global___TransferOpened = TransferOpened
 
 @typing.final
-class Job(google.protobuf.message.Message):
+class PrefillRequest(google.protobuf.message.Message):
     """Answered by any number of Working, then Started or Full. Until then neither side holds a block."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1070,7 +1070,7 @@ class Job(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
-global___Job = Job
+global___PrefillRequest = PrefillRequest
 
 @typing.final
 class Started(google.protobuf.message.Message):

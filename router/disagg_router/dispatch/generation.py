@@ -61,7 +61,7 @@ class EngineRequest:
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     sampling: pb.Sampling = field(default_factory=lambda: pb.Sampling(top_p=1))
-    controls: pb.Controls | None = None
+    logits_params: pb.LogitsParams | None = None
     cache_salt: bytes = b""
     traceparent: str = ""
     # The digest of the tokenizer that made the prompt.
@@ -140,12 +140,18 @@ class Generation:
 
     @property
     def wants_logprobs(self) -> bool:
-        return self.request.controls is not None and self.request.controls.HasField("logprobs")
+        return self.request.logits_params is not None and self.request.logits_params.HasField(
+            "logprobs"
+        )
 
     @property
     def wants_prompt_logprobs(self) -> bool:
-        controls = self.request.controls
-        return controls is not None and controls.HasField("prompt_logprobs") and not self.tokens
+        logits_params = self.request.logits_params
+        return (
+            logits_params is not None
+            and logits_params.HasField("prompt_logprobs")
+            and not self.tokens
+        )
 
     def end(
         self,
@@ -162,7 +168,7 @@ class Generation:
         """Appends the output's tokens, up to `max_tokens`."""
         room = self.max_tokens - len(self.tokens)
         self.tokens += output.token_ids[:room]
-        if self.request.controls is not None:
+        if self.request.logits_params is not None:
             self.logprobs += map(copy.copy, output.logprobs[:room])
         self.last_token_at = now
 
@@ -171,7 +177,7 @@ class Generation:
         count = len(output.token_ids)
         if output.finish and not (output.finish in _FINISHES and (count or self.tokens)):
             return "an end of an unknown kind, or before any token"
-        if self.request.controls is None:
+        if self.request.logits_params is None:
             return None
         if self.wants_logprobs and len(output.logprobs) != count:
             return f"{len(output.logprobs)} logprobs for {count} tokens"
@@ -197,10 +203,10 @@ class Generation:
             sampling=self.request.sampling,
             generated_tokens=done,
             cache_salt=self.request.cache_salt,
-            controls=self.request.controls,
+            logits_params=self.request.logits_params,
             traceparent=self.request.traceparent,
             share=self.share.to_wire(),
         )
-        if done and submit.HasField("controls"):
-            submit.controls.ClearField("prompt_logprobs")  # They came with the first token.
+        if done and submit.HasField("logits_params"):
+            submit.logits_params.ClearField("prompt_logprobs")  # They came with the first token.
         return submit

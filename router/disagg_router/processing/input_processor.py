@@ -36,9 +36,9 @@ class ProcessedRequest:
     constraint: tuple[str, GrammarSpec] | None
 
     def with_grammar(self, grammar: str) -> Self:
-        controls = pb.Controls(grammar=grammar)
-        controls.MergeFrom(self.engine_requests[0].controls or pb.Controls())
-        constrained = [replace(each, controls=controls) for each in self.engine_requests]
+        logits_params = pb.LogitsParams(grammar=grammar)
+        logits_params.MergeFrom(self.engine_requests[0].logits_params or pb.LogitsParams())
+        constrained = [replace(each, logits_params=logits_params) for each in self.engine_requests]
         return replace(self, engine_requests=constrained)
 
 
@@ -100,7 +100,9 @@ def _engine_requests(
         max_tokens=1 if request.max_tokens == 0 else request.max_tokens,
         min_tokens=request.min_tokens,
         stop_token_ids=stop_token_ids,
-        controls=_controls(request, params, tokenizer, request.n * sum(map(len, prompts))),
+        logits_params=_logits_params(
+            request, params, tokenizer, request.n * sum(map(len, prompts))
+        ),
         # The tenant comes first, so that no `cache_salt` can reach another tenant's blocks.
         cache_salt=tenant + salt,
         tokenizer=tokenizer.digest,
@@ -125,16 +127,16 @@ def _sampling(params: SamplingParams, seed: int | None, choice: int) -> pb.Sampl
     )
 
 
-def _controls(
+def _logits_params(
     request: GenerationRequest, params: SamplingParams, tokenizer: Tokenizer, prompt_tokens: int
-) -> pb.Controls | None:
+) -> pb.LogitsParams | None:
     tokenizer.check_ids(list(request.logit_bias), "logit_bias")
     asked = (request.prompt_logprobs, request.logprobs if request.echo else None)
     prompt_top = max((count for count in asked if count is not None), default=None)
     if prompt_top is not None and prompt_tokens * (1 + prompt_top) > MAX_LOGPROBS:
         name = "logprobs" if request.prompt_logprobs is None else "prompt_logprobs"
         raise invalid(name, f"the prompts would have over {MAX_LOGPROBS}; ask for fewer")
-    controls = pb.Controls(
+    logits_params = pb.LogitsParams(
         min_p=params.min_p,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
@@ -143,7 +145,7 @@ def _controls(
         logprobs=request.logprobs,
         prompt_logprobs=prompt_top,
     )
-    return controls if controls.ByteSize() else None
+    return logits_params if logits_params.ByteSize() else None
 
 
 def _echo(

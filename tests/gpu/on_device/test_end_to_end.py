@@ -66,7 +66,7 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
 
     async def serve():
         async with serving("decode", runner, overlap=overlap) as worker:
-            engine = worker.site.engine
+            engine = worker.context.engine
             requests = [
                 Request(list(tokens), GenerationParams(21, stop_tokens=stops, sampling=SEEDED))
                 for tokens, stops in zip(prompts, [(), (stop,), ()], strict=True)

@@ -15,9 +15,9 @@ from tests.gpu.harness import (
     SEEDED,
     continuation,
     generate,
-    limits_for,
     prompt,
     runner_for,
+    scheduler_config_for,
 )
 
 HOST_BLOCKS = 16
@@ -32,7 +32,7 @@ def test_blocks_come_back_from_the_host_tier_unchanged(model, reference, monkeyp
     layout = OffloadLayout(runner.sizing.layout, 0, runner.sizing.block_counts, HOST_BLOCKS)
     tier = gpu_offload.GPUOffloader(layout, runner.pool_bytes, runner.device, runner.stream)
     prompts = [prompt(16 * blocks - 15, seed=turn % 2) for turn in range(turns)]
-    scheduler = Scheduler(limits_for(runner, overlap=True, host_blocks=HOST_BLOCKS))
+    scheduler = Scheduler(scheduler_config_for(runner, overlap=True, host_blocks=HOST_BLOCKS))
 
     async def serve():
         executor = Executor(runner, runner.settings, ThreadPoolExecutor(1), offloader=tier)

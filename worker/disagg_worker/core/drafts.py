@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # A draft is worth its row if it is at least this likely to be accepted.
-WORTHWHILE = 0.2
+MIN_ACCEPTANCE = 0.2
 # The weight of the latest draft in the estimate.
-LATEST = 0.2
+EMA_WEIGHT = 0.2
 STEPS_BETWEEN_PROBES = 6
 # A lookup that has just fallen silent often goes on soon, so it is awaited for this many steps.
 PATIENCE_STEPS = 4
-DEEPEST = 1 << 10
+MAX_DEPTH = 1 << 10
 
 
 @dataclass(slots=True)
@@ -42,8 +42,8 @@ class DraftState:
     asked: int = 0
     acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
     # That a draft is right, if those before it were.
-    _chance: float = 1.0
-    _depth: int = DEEPEST
+    _acceptance_rate: float = 1.0
+    _depth: int = MAX_DEPTH
     # How many more times the drafter may have nothing to say, and still be awaited.
     _patience: int = 1
     # A drafter that has ever had nothing to say is a lookup, and asking it is free.
@@ -55,7 +55,7 @@ class DraftState:
         """Whether the next step should wait for the running one's n-gram drafts."""
         return bool(self.asked and self._depth and self._patience)
 
-    def wishes(self, most: int, *, carried: bool) -> tuple[int, int]:
+    def draft_counts(self, most: int, *, carried: bool) -> tuple[int, int]:
         """Returns how many drafts to verify, and how many to propose.
 
         If `carried`, those to verify are the ones that the running step will propose."""
@@ -70,20 +70,20 @@ class DraftState:
         if verified:
             accepted = len(tokens) - 1
             self.acceptance.count(verified, accepted)
-            self._judge(accepted, missed=accepted < verified)
+            self._update(accepted, missed=accepted < verified)
         elif self.drafts:
             right = self.drafts[0] == tokens[0]
-            self._judge(int(right), missed=not right)
+            self._update(int(right), missed=not right)
         self.drafts = new
         if asked:
             self._patience = PATIENCE_STEPS if new else max(0, self._patience - 1)
             self._is_lookup |= not new
 
-    def _judge(self, right: int, *, missed: bool) -> None:
-        chance = 1 - (1 - self._chance) * (1 - LATEST) ** right
+    def _update(self, right: int, *, missed: bool) -> None:
+        rate = 1 - (1 - self._acceptance_rate) * (1 - EMA_WEIGHT) ** right
         if missed:
-            chance *= 1 - LATEST
+            rate *= 1 - EMA_WEIGHT
             self._steps_to_probe = STEPS_BETWEEN_PROBES
         # Never certain either way, so that one right guess is enough to go on.
-        self._chance = min(max(chance, 0.01), 0.99)
-        self._depth = int(math.log(WORTHWHILE, self._chance))
+        self._acceptance_rate = min(max(rate, 0.01), 0.99)
+        self._depth = int(math.log(MIN_ACCEPTANCE, self._acceptance_rate))

@@ -100,7 +100,7 @@ class RankLayout:
     def pool_bytes(self, block_counts: Sequence[int]) -> int:
         return self.group_offsets(block_counts)[-1]
 
-    def tier_bytes(self, host_blocks: int) -> int:
+    def offload_bytes(self, host_blocks: int) -> int:
         """A host tier is laid out as a pool with that many blocks in each group."""
         return host_blocks * sum(self.block_bytes)
 

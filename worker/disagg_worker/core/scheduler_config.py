@@ -84,9 +84,9 @@ class SchedulerConfig:
     # N-gram lookup needs a step's tokens on the host, so the next step cannot carry its drafts.
     drafts_on_host: bool = False
     # Drafts fill a step up to this many rows. Beyond it, a row costs as much as it could save.
-    cheap_rows: int = 512
+    max_spec_tokens: int = 512
     # A step of about this many rows still leaves a stream's pace nearly as it is alone.
-    shared_rows: int = 512
+    interactive_tokens: int = 512
     # A draft head's KV at one position depends on the token at the next.
     looks_ahead: bool = False
     batch_gate: int | None = None
@@ -109,7 +109,7 @@ class SchedulerConfig:
 
     def check(self, request: Request) -> None:
         """Routers check all this too, but a peer's input must never reach a kernel on trust."""
-        tokens, wanted = request.tokens, request.generation
+        tokens, params = request.tokens, request.generation
         if not tokens:
             raise RequestError(Code.INVALID_REQUEST, "the prompt has no tokens", "prompt")
         self._check_ids(tokens, "prompt")
@@ -119,7 +119,7 @@ class SchedulerConfig:
         _check_size(len(request.share.client), MAX_SALT_BYTES, "share", "bytes")
         size = len(request.traceparent)
         _check_size(size, MAX_TRACEPARENT_CHARACTERS, "traceparent", "characters")
-        length = len(tokens) if wanted is None else wanted.max_length
+        length = len(tokens) if params is None else params.max_length
         if length > self.max_seq_len:
             raise RequestError(
                 Code.CONTEXT_LENGTH_EXCEEDED,
@@ -127,19 +127,19 @@ class SchedulerConfig:
                 "Shorten it, or raise engine.maxSeqLen and engine.kvCache.maxTokens",
                 "prompt",
             )
-        if wanted is not None:
-            self._check_generation(wanted, len(tokens))
+        if params is not None:
+            self._check_generation(params, len(tokens))
 
-    def _check_generation(self, wanted: GenerationParams, length: int) -> None:
-        _require(wanted.max_length > length, "max_tokens", "1 or more")
-        _require(wanted.generated_tokens < length, "generated_tokens", "fewer than all the tokens")
-        _check_size(len(wanted.stop_tokens), MAX_STOP_TOKENS, "stop_token_ids", "entries")
-        self._check_ids(wanted.stop_tokens, "stop_token_ids")
-        _check_sampling(wanted.sampling)
-        if wanted.controls is not None:
-            _check_controls(wanted.controls)
-            _check_logprobs(wanted.controls, length - wanted.generated_tokens)
-            self._check_ids(wanted.controls.logit_bias, "logit_bias")
+    def _check_generation(self, params: GenerationParams, length: int) -> None:
+        _require(params.max_length > length, "max_tokens", "1 or more")
+        _require(params.generated_tokens < length, "generated_tokens", "fewer than all the tokens")
+        _check_size(len(params.stop_tokens), MAX_STOP_TOKENS, "stop_token_ids", "entries")
+        self._check_ids(params.stop_tokens, "stop_token_ids")
+        _check_sampling(params.sampling)
+        if params.logits_params is not None:
+            _check_logits_params(params.logits_params)
+            _check_logprobs(params.logits_params, length - params.generated_tokens)
+            self._check_ids(params.logits_params.logit_bias, "logit_bias")
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         if (highest := max(ids, default=0)) >= self.vocab_size:
@@ -155,21 +155,27 @@ def _check_sampling(sampling: SamplingParams) -> None:
     _require(0 < sampling.top_p <= 1, "top_p", "above 0 and at most 1")
 
 
-def _check_controls(controls: LogitsParams) -> None:
-    _require(0 <= controls.min_p <= 1, "min_p", "from 0 to 1")
-    _require(abs(controls.presence_penalty) <= 2, "presence_penalty", "from -2 to 2")
-    _require(abs(controls.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2")
-    _require(0.01 <= controls.repetition_penalty <= 100, "repetition_penalty", "from 0.01 to 100")
-    biases = controls.logit_bias.values()
+def _check_logits_params(logits_params: LogitsParams) -> None:
+    _require(0 <= logits_params.min_p <= 1, "min_p", "from 0 to 1")
+    _require(abs(logits_params.presence_penalty) <= 2, "presence_penalty", "from -2 to 2")
+    _require(abs(logits_params.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2")
+    _require(
+        0.01 <= logits_params.repetition_penalty <= 100, "repetition_penalty", "from 0.01 to 100"
+    )
+    biases = logits_params.logit_bias.values()
     _check_size(len(biases), MAX_LOGIT_BIASES, "logit_bias", "entries")
     _require(all(abs(bias) <= 100 for bias in biases), "logit_bias", "from -100 to 100")
-    if controls.grammar is not None:
-        _check_size(len(controls.grammar.text), MAX_GRAMMAR_CHARACTERS, "grammar", "characters")
+    if logits_params.grammar is not None:
+        _check_size(
+            len(logits_params.grammar.text), MAX_GRAMMAR_CHARACTERS, "grammar", "characters"
+        )
 
 
-def _check_logprobs(controls: LogitsParams, prompt_length: int) -> None:
-    _check_size(controls.logprobs or 0, MAX_TOP_LOGPROBS, "logprobs", "tokens for each position")
-    if (top := controls.prompt_logprobs) is not None:
+def _check_logprobs(logits_params: LogitsParams, prompt_length: int) -> None:
+    _check_size(
+        logits_params.logprobs or 0, MAX_TOP_LOGPROBS, "logprobs", "tokens for each position"
+    )
+    if (top := logits_params.prompt_logprobs) is not None:
         _check_size(top, MAX_TOP_LOGPROBS, "prompt_logprobs", "tokens for each position")
         entries = prompt_length * (1 + top)
         _check_size(entries, MAX_PROMPT_LOGPROBS, "prompt_logprobs", "entries in all")

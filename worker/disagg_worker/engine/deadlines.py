@@ -17,15 +17,15 @@ class Deadlines:
 
     def follow(self, request: Request) -> None:
         """Call it when a request arrives, and whenever its state has changed."""
-        wanted = request.generation
-        if wanted is None:  # Its decode worker keeps the time, and hangs up.
+        params = request.generation
+        if params is None:  # Its decode worker keeps the time, and hangs up.
             return
-        if not request.awaits_room and request.state is not State.PREEMPTED:
+        if not request.is_waiting and request.state is not State.PREEMPTED:
             if timer := self._timers.pop(request, None):
                 timer.cancel()
         elif request not in self._timers:
             is_new = request.timeline.admitted is None
-            limit_s = wanted.queue_limit_s if is_new else wanted.pause_limit_s
+            limit_s = params.queue_limit_s if is_new else params.pause_limit_s
             if limit_s < math.inf:
                 loop = asyncio.get_running_loop()
                 self._timers[request] = loop.call_later(limit_s, self._expire, request)

@@ -72,12 +72,12 @@ class Engine:
         self.recent_steps: deque[SchedulerOutput] = deque(maxlen=REMEMBERED_STEPS)
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
-        self.pace = StepTimes()
+        self.step_times = StepTimes()
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
-        self._preparations = PendingGrammars(prepare, scheduler.limits, self._add, self.end)
-        self._budget = TokenBudget(scheduler.limits)
+        self._grammars = PendingGrammars(prepare, scheduler.config, self._add, self.end)
+        self._budget = TokenBudget(scheduler.config)
         self._deadlines = Deadlines(self.end)
         self._watchers: dict[Request, Watcher] = {}
         self._in_flight: deque[_InFlightStep] = deque()
@@ -101,24 +101,24 @@ class Engine:
         Nor is waiting at the gate, which is for clients to fill, or for grammars."""
         if self.in_step:
             return True
-        if self.scheduler.gate.closed or self.requests == len(self._preparations):
+        if self.scheduler.gate.closed or self.requests == len(self._grammars):
             return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
     def submit(self, request: Request, watcher: Watcher) -> None:
         request.timeline.arrived = _now()
-        if not self._preparations.start(request):
+        if not self._grammars.start(request):
             self._add(request)
         self._watchers[request] = watcher
         self._deadlines.follow(request)
         self._wake.set()
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
-        if self._preparations.cancel(request):
+        if self._grammars.cancel(request):
             request.end(outcome)
         else:
             self.scheduler.end(request, outcome)
-        self._tell(request)
+        self._notify(request)
         self._wake.set()
 
     def end_all(self, error: RequestError) -> None:
@@ -174,12 +174,12 @@ class Engine:
     def _launch(self) -> bool:
         in_flight = self._in_flight
         if in_flight and (
-            len(in_flight) > 1 or in_flight[0].void or not self.scheduler.limits.overlap
+            len(in_flight) > 1 or in_flight[0].void or not self.scheduler.config.overlap
         ):
             return False
         if in_flight and in_flight[0].step.tokens > self._budget.brief_tokens:
             return False  # A prompt that arrives meanwhile would wait for two such steps.
-        if not self.scheduler.make_room() and in_flight:
+        if not self.scheduler.allocate_slots() and in_flight:
             return False  # Only between steps can the requests in the way be preempted.
         plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens)
         if not plan:
@@ -212,14 +212,14 @@ class Engine:
         # A later step's layers count only once the step before it is known to have worked.
         if self._in_flight and self._in_flight[0].step is step and not self._in_flight[0].void:
             self.scheduler.layers_done(step, layers)
-            self._tell_all(step)
+            self._notify_all(step)
 
     def _process_output(self, launched: _InFlightStep) -> None:
         step, now = launched.step, _now()
         took_s, self._running_since = now - self._running_since, now
         self.progress += 1
         try:
-            outcomes = launched.result.result()
+            outputs = launched.result.result()
         except MemoryError as error:
             if not launched.void:
                 self._out_of_memory(step, error)
@@ -229,9 +229,9 @@ class Engine:
                 self.scheduler.abandon(step)
             else:
                 self._budget.step_took(step.tokens, took_s)
-                self.pace.add(len(step.requests), took_s)
-                self.scheduler.complete(step, outcomes)
-        self._tell_all(step)
+                self.step_times.add(len(step.requests), took_s)
+                self.scheduler.complete(step, outputs)
+        self._notify_all(step)
 
     def _out_of_memory(self, step: SchedulerOutput, error: MemoryError) -> None:
         log.warning("a step of %d tokens ran out of memory: %s", step.tokens, error)
@@ -249,13 +249,13 @@ class Engine:
             if request.timeline.admitted is None and request.tables:
                 request.timeline.admitted = _now()
             self._deadlines.follow(request)
-            self._tell(request)
+            self._notify(request)
 
-    def _tell_all(self, step: SchedulerOutput) -> None:
+    def _notify_all(self, step: SchedulerOutput) -> None:
         for request in step.requests:
-            self._tell(request)
+            self._notify(request)
 
-    def _tell(self, request: Request) -> None:
+    def _notify(self, request: Request) -> None:
         watcher, timeline = self._watchers.get(request), request.timeline
         if watcher is None:
             return

@@ -20,7 +20,7 @@ CompileGrammar: TypeAlias = Callable[[SamplingContext, Grammar], Awaitable[None]
 @dataclass(frozen=True, slots=True)
 class PendingGrammars:
     prepare: CompileGrammar | None
-    limits: SchedulerConfig
+    config: SchedulerConfig
     # May raise RequestError, which is then a failure too. After a failure, call `cancel`.
     on_ready: Callable[[Request], None]
     on_failure: Callable[[Request, RequestError], None]
@@ -31,13 +31,13 @@ class PendingGrammars:
 
     def start(self, request: Request) -> bool:
         """False if it has nothing to wait for."""
-        controls = request.context.logits_params
-        if self.prepare is None or controls is None or controls.grammar is None:
+        logits_params = request.context.logits_params
+        if self.prepare is None or logits_params is None or logits_params.grammar is None:
             return False
-        self.limits.check(request)
-        if len(self) >= self.limits.max_waiting:
+        self.config.check(request)
+        if len(self) >= self.config.max_waiting:
             raise RequestError(Code.OVERLOADED, f"{len(self)} grammars wait in this worker")
-        work = asyncio.ensure_future(self.prepare(request.context, controls.grammar))
+        work = asyncio.ensure_future(self.prepare(request.context, logits_params.grammar))
         work.add_done_callback(lambda _: self._finish(request))
         self._pending[request] = work
         return True

@@ -52,7 +52,7 @@ class GPUOffloader:
     def _pieces(self, span: Span) -> Iterator[tuple[Tensor, Tensor]]:
         done = 0
         while done < span.size:
-            slab, start = divmod(span.in_tier + done, SLAB_BYTES)
+            slab, start = divmod(span.in_host + done, SLAB_BYTES)
             size, in_pool = min(span.size - done, SLAB_BYTES - start), span.in_pool + done
             yield self._pool[in_pool : in_pool + size], self._slabs[slab][start : start + size]
             done += size

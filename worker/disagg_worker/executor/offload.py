@@ -22,7 +22,7 @@ class Span(NamedTuple):
     """In bytes, from the start of the pool and of the tier."""
 
     in_pool: int
-    in_tier: int
+    in_host: int
     size: int
     to_host: bool
 
@@ -36,20 +36,20 @@ class OffloadLayout:
 
     @property
     def size_bytes(self) -> int:
-        return self.layout.ranks[self.rank].tier_bytes(self.host_blocks)
+        return self.layout.ranks[self.rank].offload_bytes(self.host_blocks)
 
     def spans(self, swaps: Sequence[SwapOp]) -> Iterator[Span]:
         """This rank's share of the moves."""
         own, dp_rank = self.layout.ranks[self.rank], Shard(self.layout.topology, self.rank).dp_rank
         pool_starts = own.group_offsets(self.block_counts)
-        tier_starts = own.group_offsets([self.host_blocks] * len(self.block_counts))
+        host_starts = own.group_offsets([self.host_blocks] * len(self.block_counts))
         for swap in swaps:
             if swap.dp_rank != dp_rank or not (block_bytes := own.block_bytes[swap.group]):
                 continue
             for group, source, destination, size in copies_of(swap, block_bytes).tolist():
                 block, slot = (source, destination) if swap.to_host else (destination, source)
                 yield Span(
-                    pool_starts[group] + block, tier_starts[group] + slot, size, swap.to_host
+                    pool_starts[group] + block, host_starts[group] + slot, size, swap.to_host
                 )
 
 
@@ -62,8 +62,8 @@ class CPUOffloader:
     memory: memoryview
 
     def swap(self, swaps: Sequence[SwapOp]) -> Callable[[], None]:
-        for in_pool, in_tier, size, to_host in self.layout.spans(swaps):
-            blocks, slots = self.pool[in_pool:][:size], self.memory[in_tier:][:size]
+        for in_pool, in_host, size, to_host in self.layout.spans(swaps):
+            blocks, slots = self.pool[in_pool:][:size], self.memory[in_host:][:size]
             source, destination = (blocks, slots) if to_host else (slots, blocks)
             destination[:] = source
         return lambda: None

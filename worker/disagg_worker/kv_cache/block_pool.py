@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 # Told of the hashes that a pool gains or loses.
-Touch: TypeAlias = Callable[[Sequence[bytes]], None]
+OnHashesChanged: TypeAlias = Callable[[Sequence[bytes]], None]
 
 
 class Usage(NamedTuple):
@@ -21,19 +21,19 @@ class Usage(NamedTuple):
 
 
 class BlockPool:
-    def __init__(self, block_count: int, touch: Touch = lambda _: None) -> None:
-        self._touch = touch
+    def __init__(self, block_count: int, notify: OnHashesChanged = lambda _: None) -> None:
+        self._notify = notify
         self.total = block_count
         self._holders = [0] * block_count
         # A heap: taking the lowest first makes neighbours, which transfer as one message.
         self._free = list(range(block_count))
-        self._least_recent_first: OrderedDict[int, None] = OrderedDict()
+        self._lru: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._least_recent_first)
+        return len(self._free) + len(self._lru)
 
     @property
     def hashes(self) -> Collection[bytes]:
@@ -42,7 +42,7 @@ class BlockPool:
     @property
     def usage(self) -> Usage:
         total = self.total
-        return Usage(total, len(self._free), len(self._least_recent_first), total - self.available)
+        return Usage(total, len(self._free), len(self._lru), total - self.available)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest prefix that is here. Changes nothing."""
@@ -61,7 +61,7 @@ class BlockPool:
     def take(self, matched: Sequence[int], fresh: int) -> list[int]:
         """Holds the matched blocks and `fresh` new ones, evicting if it must."""
         for block in matched:
-            self._least_recent_first.pop(block, None)
+            self._lru.pop(block, None)
             self._holders[block] += 1
         return [*matched, *self.allocate(fresh)]
 
@@ -72,7 +72,7 @@ class BlockPool:
         while free and len(blocks) < count:
             blocks.append(heapq.heappop(free))
         if lacking := count - len(blocks):
-            cached = self._least_recent_first
+            cached = self._lru
             evicted = list(islice(cached, lacking))
             for block in evicted:
                 del cached[block]
@@ -90,7 +90,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
-            self._touch([digest])
+            self._notify([digest])
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix outlives the blocks that are useless without it.
@@ -100,7 +100,7 @@ class BlockPool:
             if self._holders[block] > 0:
                 continue
             if block in self._hash_of:
-                self._least_recent_first[block] = None
+                self._lru[block] = None
             else:
                 heapq.heappush(self._free, block)
 
@@ -109,7 +109,7 @@ class BlockPool:
         hashes = list(map(self._hash_of.pop, blocks))
         for digest in hashes:
             del self._block_of[digest]
-        self._touch(hashes)
+        self._notify(hashes)
         return hashes
 
     def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:

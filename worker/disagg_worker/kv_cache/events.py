@@ -22,18 +22,18 @@ class KVEvents(NamedTuple):
 class KVEventPublisher:
     def __init__(self) -> None:
         # For each owner, the hashes that each of its groups has.
-        self.shelves: list[Sequence[Collection[bytes]]] = []
+        self.pool_hashes: list[Sequence[Collection[bytes]]] = []
         # No more hashes than this are ever listed.
         self.capacity = 0
-        self.feeds: list[KVEventSubscription] = []
+        self.subscriptions: list[KVEventSubscription] = []
 
     def __contains__(self, digest: bytes) -> bool:
-        return any(all(digest in group for group in dp_rank) for dp_rank in self.shelves)
+        return any(all(digest in group for group in dp_rank) for dp_rank in self.pool_hashes)
 
-    def touch(self, hashes: Sequence[bytes]) -> None:
+    def notify(self, hashes: Sequence[bytes]) -> None:
         """A group has gained or lost these."""
-        for feed in self.feeds:
-            feed.touch(hashes)
+        for subscription in self.subscriptions:
+            subscription.notify(hashes)
 
 
 class KVEventSubscription:
@@ -43,34 +43,34 @@ class KVEventSubscription:
     def __init__(self, kv_events: KVEventPublisher) -> None:
         self._publisher = kv_events
         self._reset = True
-        self._untold: OrderedDict[bytes, None] = OrderedDict()
-        kv_events.feeds.append(self)
+        self._unsent: OrderedDict[bytes, None] = OrderedDict()
+        kv_events.subscriptions.append(self)
 
     @property
     def pending(self) -> bool:
-        return self._reset or bool(self._untold)
+        return self._reset or bool(self._unsent)
 
-    def touch(self, hashes: Sequence[bytes]) -> None:
+    def notify(self, hashes: Sequence[bytes]) -> None:
         if self._reset:
             return
         for digest in hashes:
-            self._untold[digest] = None
-        if len(self._untold) > 2 * self._publisher.capacity:
+            self._unsent[digest] = None
+        if len(self._unsent) > 2 * self._publisher.capacity:
             self._reset = True
-            self._untold.clear()
+            self._unsent.clear()
 
     def take(self, most: int) -> KVEvents:
         """Up to `most` hashes. The rest stay pending."""
         kv_events, changes = self._publisher, KVEvents(self._reset, [], [])
         if self._reset:
             self._reset = False
-            self._untold = OrderedDict.fromkeys(
-                chain(*(dp_rank[0] for dp_rank in kv_events.shelves))
+            self._unsent = OrderedDict.fromkeys(
+                chain(*(dp_rank[0] for dp_rank in kv_events.pool_hashes))
             )
-        for _ in range(min(most, len(self._untold))):
-            digest, _ = self._untold.popitem(last=False)
+        for _ in range(min(most, len(self._unsent))):
+            digest, _ = self._unsent.popitem(last=False)
             (changes.stored if digest in kv_events else changes.removed).append(digest)
         return changes
 
     def close(self) -> None:
-        self._publisher.feeds.remove(self)
+        self._publisher.subscriptions.remove(self)

@@ -26,13 +26,13 @@ class PrefixHit(NamedTuple):
 
 
 class KVCacheGroup:
-    def __init__(self, limits: SchedulerConfig, index: int, pool: BlockPool) -> None:
+    def __init__(self, config: SchedulerConfig, index: int, pool: BlockPool) -> None:
         self.pool = pool
         # How many of its requests `may_grow`.
         self.growing = 0
-        self._limits = limits
+        self._config = config
         self._index = index
-        self._size = limits.block_tokens
+        self._size = config.block_tokens
 
     @property
     def free_blocks(self) -> int:
@@ -47,7 +47,7 @@ class KVCacheGroup:
         return len(request.tables[self._index])
 
     def may_grow(self, request: Request) -> bool:
-        return request.generation is not None and not self._limits.reserve
+        return request.generation is not None and not self._config.reserve
 
     def matched(self, request: Request, start: PrefixHit) -> list[int]:
         return self.pool.match(request.hashes[self.first(request, start.position) : start.blocks])
@@ -96,7 +96,7 @@ class KVCacheGroup:
 
     def _target(self, request: Request) -> int:
         """The length of table that an admitted request is sure to get."""
-        if self._limits.reserve and request.generation is not None:
+        if self._config.reserve and request.generation is not None:
             # The last token is never computed.
             return ceil_div(request.generation.max_length - 1, self._size)
         return ceil_div(len(request.tokens), self._size)
@@ -111,17 +111,17 @@ class KVCacheGroup:
         request.tables = request.tables.copy()
         request.tables[self._index] = table
         request.held_blocks += more_blocks
-        if request.held_blocks > request.most_blocks:
-            request.most_blocks = request.held_blocks
+        if request.held_blocks > request.peak_blocks:
+            request.peak_blocks = request.held_blocks
 
 
 class WindowedKVCacheGroup(KVCacheGroup):
     """Claims give no discount for shared blocks: whoever moves on from one needs a new one."""
 
-    def __init__(self, limits: SchedulerConfig, index: int, pool: BlockPool) -> None:
-        super().__init__(limits, index, pool)
-        self._window = limits.attention_windows[index]
-        self._enough = limits.blocks_to_finish(self._window)
+    def __init__(self, config: SchedulerConfig, index: int, pool: BlockPool) -> None:
+        super().__init__(config, index, pool)
+        self._window = config.attention_windows[index]
+        self._enough = config.blocks_to_finish(self._window)
         self._reserved = 0
 
     @property
@@ -145,7 +145,7 @@ class WindowedKVCacheGroup(KVCacheGroup):
 
     def margin(self, request: Request, start: PrefixHit) -> int:
         ahead = ceil_div(len(request.tokens), self._size) - self.first(request, start.position)
-        step = ceil_div(self._limits.max_batch_tokens, self._size)
+        step = ceil_div(self._config.max_batch_tokens, self._size)
         return max(0, min(ahead - self.blocks_needed(request, start), step, self.pool.total // 4))
 
     def open(self, request: Request, start: PrefixHit) -> BlockTable:

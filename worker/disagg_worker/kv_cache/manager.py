@@ -16,32 +16,32 @@ from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 
 class KVCacheManager:
     def __init__(
-        self, limits: SchedulerConfig, number: int, kv_events: KVEventPublisher, swaps: SwapQueue
+        self, config: SchedulerConfig, number: int, kv_events: KVEventPublisher, swaps: SwapQueue
     ) -> None:
         def pool(group: int) -> BlockPool:
-            blocks, slots = limits.block_counts[group], limits.host_blocks
+            blocks, slots = config.block_counts[group], config.host_blocks
             if not slots:
-                return BlockPool(blocks, kv_events.touch)
+                return BlockPool(blocks, kv_events.notify)
             return OffloadingBlockPool(
-                blocks, slots, kv_events.touch, swaps, dp_rank=number, group=group
+                blocks, slots, kv_events.notify, swaps, dp_rank=number, group=group
             )
 
         self.number = number
         self.groups = [
             (KVCacheGroup if attention_window.window is None else WindowedKVCacheGroup)(
-                limits, index, pool(index)
+                config, index, pool(index)
             )
-            for index, attention_window in enumerate(limits.attention_windows)
+            for index, attention_window in enumerate(config.attention_windows)
         ]
-        kv_events.shelves.append([group.pool.hashes for group in self.groups])
-        kv_events.capacity += limits.block_counts[0] + limits.host_blocks
+        kv_events.pool_hashes.append([group.pool.hashes for group in self.groups])
+        kv_events.capacity += config.block_counts[0] + config.host_blocks
         self.requests = RequestSet()
         # Their tokens, as each had them when it came or last filled a block.
         self.load = 0
         self._loads: dict[Request, int] = {}
         # Blocks that are worth waiting for, and who was to fill each. It may have done so by now.
         self._fillers: dict[bytes, Request] = {}
-        self._size = limits.block_tokens
+        self._size = config.block_tokens
 
     # ---- Questions, which change nothing ----
 
@@ -97,7 +97,7 @@ class KVCacheManager:
         request.reserved_blocks = [0] * len(self.groups)
         request.tables = [group.open(request, start) for group in self.groups]
         request.allocated_tokens = min(map(len, request.tables)) * self._size
-        request.most_blocks = max(request.most_blocks, request.held_blocks)
+        request.peak_blocks = max(request.peak_blocks, request.held_blocks)
         self.expect(request, start, handed_off=handed_off)
 
     def expect(self, request: Request, start: PrefixHit, *, handed_off: bool) -> None:

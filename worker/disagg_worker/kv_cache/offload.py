@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from disagg_worker.kv_cache.block_pool import BlockPool, Touch
+from disagg_worker.kv_cache.block_pool import BlockPool, OnHashesChanged
 
 
 class SwapOp(NamedTuple):
@@ -51,24 +51,31 @@ class OffloadingBlockPool(BlockPool):
     """In what `match` gives, the tier's slots are numbered after the pool's blocks."""
 
     def __init__(
-        self, blocks: int, slots: int, touch: Touch, swaps: SwapQueue, *, dp_rank: int, group: int
+        self,
+        blocks: int,
+        slots: int,
+        notify: OnHashesChanged,
+        swaps: SwapQueue,
+        *,
+        dp_rank: int,
+        group: int,
     ) -> None:
-        super().__init__(blocks, touch)
-        self.tier = BlockPool(slots, touch)
-        self._moves = swaps
-        self._place = dp_rank, group
+        super().__init__(blocks, notify)
+        self.host_pool = BlockPool(slots, notify)
+        self._swaps = swaps
+        self._pool_id = dp_rank, group
 
     @property
     def hashes(self) -> Collection[bytes]:
-        return ChainMap(self._block_of, self.tier._block_of)
+        return ChainMap(self._block_of, self.host_pool._block_of)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
-        blocks, in_pool, in_tier = [], self._block_of, self.tier._block_of
+        blocks, in_pool, in_host = [], self._block_of, self.host_pool._block_of
         for digest in hashes:
             if digest in in_pool:
                 blocks.append(in_pool[digest])
-            elif digest in in_tier:
-                blocks.append(self.total + in_tier[digest])
+            elif digest in in_host:
+                blocks.append(self.total + in_host[digest])
             else:
                 break
         return blocks
@@ -81,27 +88,27 @@ class OffloadingBlockPool(BlockPool):
         """A restored block leaves the tier, so that the two together hold as much as they can."""
         total = self.total
         # Held, or the blocks that are evicted to make room for them might be saved over them.
-        slots = self.tier.take([block - total for block in matched if block >= total], 0)
+        slots = self.host_pool.take([block - total for block in matched if block >= total], 0)
         here = [block for block in matched if block < total]
         new = super().take(here, len(slots) + fresh)[len(here) :]
         if slots:
-            self._moves.ask(SwapOp(*self._place, new[: len(slots)], slots, to_host=False))
-        for block, digest in zip(new, self.tier.withdraw(slots), strict=False):
+            self._swaps.ask(SwapOp(*self._pool_id, new[: len(slots)], slots, to_host=False))
+        for block, digest in zip(new, self.host_pool.withdraw(slots), strict=False):
             self.publish(block, digest)
-        self.tier.release(slots)
+        self.host_pool.release(slots)
         rest = iter(new)
         return [*(block if block < total else next(rest) for block in matched), *rest]
 
     def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
-        tier, hash_of = self.tier, dict(zip(blocks, hashes, strict=True))
+        host_pool, hash_of = self.host_pool, dict(zip(blocks, hashes, strict=True))
         # A block that was computed again may still have its slot.
-        wanted = [block for block, digest in hash_of.items() if digest not in tier._block_of]
-        wanted = wanted[max(0, len(wanted) - tier.available) :]
+        wanted = [block for block, digest in hash_of.items() if digest not in host_pool._block_of]
+        wanted = wanted[max(0, len(wanted) - host_pool.available) :]
         if not wanted:
             return
-        blocks, slots = sorted(wanted), tier.allocate(len(wanted))
+        blocks, slots = sorted(wanted), host_pool.allocate(len(wanted))
         slot_of = dict(zip(blocks, slots, strict=True))
         for block, slot in slot_of.items():
-            tier.publish(slot, hash_of[block])
-        tier.release([slot_of[block] for block in reversed(wanted)])
-        self._moves.ask(SwapOp(*self._place, blocks, slots, to_host=True))
+            host_pool.publish(slot, hash_of[block])
+        host_pool.release([slot_of[block] for block in reversed(wanted)])
+        self._swaps.ask(SwapOp(*self._pool_id, blocks, slots, to_host=True))

@@ -62,7 +62,7 @@ class TransferContext:
         self.totals.seconds += now() - began
 
     def group_offsets(self, rank: int) -> list[int]:
-        return self.layout.ranks[rank].group_offsets(self.engine.scheduler.limits.block_counts)
+        return self.layout.ranks[rank].group_offsets(self.engine.scheduler.config.block_counts)
 
 
 def transfer_limit_s(size_bytes: int) -> float:

@@ -19,20 +19,20 @@ _RELEASED = "the link is closed"
 
 class RemoteAgent:
     def __init__(
-        self, post: Callable[[pb.PortCall], None], limit_s: float, on_silence: Callable[[], None]
+        self, post: Callable[[pb.AgentCall], None], limit_s: float, on_silence: Callable[[], None]
     ) -> None:
         """`on_silence` must end the worker: the follower may still be writing into its pool."""
         self._post = post
         self._limit_s = limit_s
         self._on_silence = on_silence
         self._numbers = itertools.count(1)
-        self._replies: dict[int, asyncio.Future[pb.PortReply]] = {}
+        self._replies: dict[int, asyncio.Future[pb.AgentReply]] = {}
         self._lost: str | None = None
 
     def new_link(self) -> AgentLink:
         return _RemoteLink(self)
 
-    def answered(self, reply: pb.PortReply) -> None:
+    def answered(self, reply: pb.AgentReply) -> None:
         if waiting := self._replies.pop(reply.number, None):
             waiting.set_result(reply)
 
@@ -40,9 +40,9 @@ class RemoteAgent:
         """Fails every pending and future call."""
         self._lost = reason
         for number in list(self._replies):
-            self.answered(pb.PortReply(number=number, link_error=reason))
+            self.answered(pb.AgentReply(number=number, link_error=reason))
 
-    def start(self, call: pb.PortCall) -> asyncio.Future[pb.PortReply]:
+    def start(self, call: pb.AgentCall) -> asyncio.Future[pb.AgentReply]:
         call.number = next(self._numbers)
         loop = asyncio.get_running_loop()
         reply = self._replies[call.number] = loop.create_future()
@@ -63,40 +63,40 @@ class _RemoteLink:
         self._agent = agent
         self._handle = 0
         self._is_open = False
-        self._released: asyncio.Future[pb.PortReply] | None = None
+        self._released: asyncio.Future[pb.AgentReply] | None = None
 
     async def offer(self) -> bytes:
-        return await self._call(pb.PortCall(invite=pb.Nothing()))
+        return await self._call(pb.AgentCall(invite=pb.Nothing()))
 
     async def accept(self) -> None:
-        await self._call(pb.PortCall(accept=pb.Nothing()))
+        await self._call(pb.AgentCall(accept=pb.Nothing()))
         self._is_open = True
 
     async def connect(self, handshake: bytes) -> None:
-        await self._call(pb.PortCall(connect=handshake))
+        await self._call(pb.AgentCall(connect=handshake))
         self._is_open = True
 
     async def send(self, spans: Spans, *, packed: bool) -> None:
-        await self._call(pb.PortCall(send=_to_wire(spans, packed)))
+        await self._call(pb.AgentCall(send=_to_wire(spans, packed)))
 
     async def receive(self, spans: Spans, *, packed: bool) -> None:
-        await self._call(pb.PortCall(receive=_to_wire(spans, packed)))
+        await self._call(pb.AgentCall(receive=_to_wire(spans, packed)))
 
     async def send_trial(self, data: bytes) -> None:
-        await self._call(pb.PortCall(send_trial=data))
+        await self._call(pb.AgentCall(send_trial=data))
 
     async def receive_trial(self, size_bytes: int) -> bytes:
-        return await self._call(pb.PortCall(receive_trial=size_bytes))
+        return await self._call(pb.AgentCall(receive_trial=size_bytes))
 
     async def close(self) -> None:
         if self._released is None:
-            release = pb.PortCall(handle=self._handle, release=pb.Nothing())
+            release = pb.AgentCall(handle=self._handle, release=pb.Nothing())
             self._released = self._agent.start(release)
         # A link that never opened has touched no block, so nothing waits for its release.
         if self._is_open and (reply := await asyncio.shield(self._released)).HasField("link_error"):
             raise UnsafeBuffersError(reply.link_error)
 
-    async def _call(self, call: pb.PortCall) -> bytes:
+    async def _call(self, call: pb.AgentCall) -> bytes:
         call.handle = self._handle
         pending = self._agent.start(call)
         self._handle = self._handle or call.number
@@ -108,20 +108,20 @@ class _RemoteLink:
 
 class AgentServer:
     def __init__(
-        self, agent: TransferAgent, post: Callable[[pb.PortReply], None], background: Background
+        self, agent: TransferAgent, post: Callable[[pb.AgentReply], None], background: Background
     ) -> None:
         self._agent = agent
         self._post = post
         self._background = background
         self._links: dict[int, AgentLink] = {}
         # Each call in progress, with its link's handle.
-        self._running: dict[asyncio.Task[pb.PortReply], int] = {}
+        self._running: dict[asyncio.Task[pb.AgentReply], int] = {}
 
-    def take(self, call: pb.PortCall) -> None:
-        def answer(task: asyncio.Task[pb.PortReply]) -> None:
+    def take(self, call: pb.AgentCall) -> None:
+        def answer(task: asyncio.Task[pb.AgentReply]) -> None:
             self._running.pop(task, None)
             if task.cancelled():
-                self._post(pb.PortReply(number=call.number, link_error=_RELEASED))
+                self._post(pb.AgentReply(number=call.number, link_error=_RELEASED))
             elif task.exception() is None:
                 self._post(task.result())
 
@@ -130,13 +130,13 @@ class AgentServer:
         if not call.HasField("release"):
             self._running[task] = call.handle or call.number
 
-    async def _reply_to(self, call: pb.PortCall) -> pb.PortReply:
+    async def _reply_to(self, call: pb.AgentCall) -> pb.AgentReply:
         try:
-            return pb.PortReply(number=call.number, data=await self._execute(call))
+            return pb.AgentReply(number=call.number, data=await self._execute(call))
         except LinkError as error:
-            return pb.PortReply(number=call.number, link_error=str(error))
+            return pb.AgentReply(number=call.number, link_error=str(error))
 
-    async def _execute(self, call: pb.PortCall) -> bytes:
+    async def _execute(self, call: pb.AgentCall) -> bytes:
         kind = call.WhichOneof("call")
         if kind in ("invite", "connect"):
             self._links[call.number] = self._agent.new_link()

@@ -95,8 +95,8 @@ def _check_peer(context: TransferContext, call: pb.PrefillCall) -> RankMapping:
         raise _refusal(str(error)) from None
 
 
-def _checked_job(call: pb.PrefillCall, number: int) -> pb.Job:
-    job = call.job
+def _checked_job(call: pb.PrefillCall, number: int) -> pb.PrefillRequest:
+    job = call.request
     if not job.token_ids:
         raise _refusal("expected a job")
     if job.number != number:
@@ -130,7 +130,7 @@ class _Handoff:
         stream: PrefillStream,
         links: Links,
         mapping: RankMapping,
-        job: pb.Job,
+        job: pb.PrefillRequest,
     ) -> None:
         self._context = context
         self._stream = stream

@@ -125,7 +125,7 @@ class KVTransferSession:
     async def _offer(self, request: Request) -> bool:
         """Queues the job on the prefill worker and waits for it to start. False if it is full."""
         total = request.handoff_tokens
-        job = pb.Job(
+        job = pb.PrefillRequest(
             token_ids=request.tokens[:total],
             number=next(self._job_numbers),
             next_token_id=request.tokens[total],
@@ -134,7 +134,7 @@ class KVTransferSession:
             share=request.share.to_wire(),
         )
         async with self._within(SILENCE_LIMIT_S):
-            await self._call.write(pb.PrefillCall(job=job))
+            await self._call.write(pb.PrefillCall(request=job))
         kind: str | None = "working"
         while kind == "working":
             async with self._within(SILENCE_LIMIT_S):

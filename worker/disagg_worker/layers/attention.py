@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, CacheSpec
-from disagg_worker.layers.builder import Builder, Linear, WeightSlice, in_each_head, paired_first
+from disagg_worker.layers.builder import Builder, Linear, WeightSlice, deinterleave, in_each_head
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import DEFAULT_THETA, Floats, RopeConfig, read_head_size, read_rope
 from disagg_worker.layers.sharding import own_heads, own_kv_heads, scaled
@@ -47,8 +47,9 @@ class Attention:
     kv_heads: int
     head_dim: int
     rope_config: RopeConfig
-    # Which of a head's features turn together, if any.
-    pairing: Literal["halves", "neighbours"] | None = "halves"
+    use_rope: bool = True
+    # RoPE rotates a head's two halves (GPT-NeoX), and not neighbouring pairs (GPT-J).
+    is_neox_style: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: HeadNorm | None = None
@@ -56,7 +57,7 @@ class Attention:
     attention_window: AttentionWindow = FULL_ATTENTION
 
     @property
-    def row_width(self) -> int:
+    def token_width(self) -> int:
         return (3 * self.heads + 2 * self.kv_heads) * self.head_dim
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
@@ -71,7 +72,7 @@ class Attention:
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
         qkv, output = self._qkv(b, name), self._output(b, name)
         query_norm, key_norm = (self._norm(b, f"{name}.{part}_norm") for part in "qk")
-        rope = b.rope(self.rope_config) if self.pairing else None
+        rope = b.rope(self.rope_config) if self.use_rope else None
         query_scales = b.by_position(self.temperature) if self.temperature else None
         scales = b.kv_scales(name)
 
@@ -93,8 +94,8 @@ class Attention:
 
     def _qkv(self, b: Builder, name: str) -> Linear:
         def source(part: str, count: int, own: range) -> WeightSlice:
-            turned = self.pairing == "neighbours" and part != "v"
-            order = in_each_head(len(own), size, paired_first(size)) if turned else None
+            interleaved = not self.is_neox_style and part != "v"
+            order = in_each_head(len(own), size, deinterleave(size)) if interleaved else None
             shape = (count * size, self.input_size)
             return WeightSlice(f"{name}.{part}_proj", shape, scaled(own, size), order=order)
 
@@ -113,7 +114,7 @@ class Attention:
             return None
         if not self.head_norm.weighted:
             return b.unit_norm(self.head_dim, self.head_norm.epsilon)
-        assert self.pairing != "neighbours", "the weight would have to be reordered too"
+        assert self.is_neox_style, "the weight would have to be reordered too"
         return b.norm(module, self.head_dim, self.head_norm.epsilon)
 
 

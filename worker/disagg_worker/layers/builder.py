@@ -90,8 +90,8 @@ class Builder(ABC):
         self.shard = shard
         self._int8 = int8
 
-    def rounds(self, form: Precision) -> bool:
-        return self._int8 and form in ("stored", "table")
+    def rounds(self, precision: Precision) -> bool:
+        return self._int8 and precision in ("stored", "table")
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -112,7 +112,7 @@ class Builder(ABC):
     def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection: ...
 
     @abstractmethod
-    def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight: ...
+    def matrix(self, source: WeightSlice, precision: Precision = "stored") -> PackedWeight: ...
 
     @abstractmethod
     def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
@@ -151,7 +151,7 @@ class Builder(ABC):
         return Norm(self.tensor(f"{module}.weight", (size,)), epsilon)
 
 
-def paired_first(width: int) -> Order:
+def deinterleave(width: int) -> Order:
     """Brings features that rope turns as pairs (0, 1), (2, 3)... into the kernels' two halves."""
     return np.concatenate([np.arange(0, width, 2), np.arange(1, width, 2)])
 

@@ -22,8 +22,8 @@ class BuiltLayer(NamedTuple):
     has written the layer's caches."""
 
     attend: Transform
-    feed: Transform
-    # Whether `feed` needs all rows of the batch.
+    feed_forward: Transform
+    # Whether `feed_forward` needs all rows of the batch.
     reads_tokens: bool = False
 
 
@@ -34,7 +34,7 @@ class Layer(Protocol):
     def name(self) -> str: ...
 
     @property
-    def row_width(self) -> int:
+    def token_width(self) -> int:
         """About how many values each row takes while the layer runs on one rank."""
 
     @property
@@ -55,12 +55,12 @@ class DecoderLayer:
     mlp_name: str = "mlp"
 
     @property
-    def row_width(self) -> int:
-        return 3 * self.attention.hidden_size + self.attention.row_width + self.mlp.row_width
+    def token_width(self) -> int:
+        return 3 * self.attention.hidden_size + self.attention.token_width + self.mlp.token_width
 
     @property
     def head_width(self) -> int:
-        return self.attention.row_width
+        return self.attention.token_width
 
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return self.attention.caches(index, max_positions)

@@ -14,14 +14,14 @@ import numpy as np
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import CacheSpec
-from disagg_worker.layers.builder import Builder, Order, WeightSlice, in_each_head, paired_first
+from disagg_worker.layers.builder import Builder, Order, WeightSlice, deinterleave, in_each_head
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import (
     MAX_HEAD_DIM,
     RopeConfig,
     read_head_size,
+    read_mscale,
     read_rope,
-    read_sharpening,
 )
 from disagg_worker.layers.sharding import own_heads, scaled
 from disagg_worker.ops.interface import PackedWeight
@@ -39,48 +39,50 @@ class MLA:
     hidden_size: int
     heads: int
     # None where queries are projected in one step.
-    query_rank: int | None
-    latent: int
-    # A query or key head has `qk_nope_head_dim` features and then `rope_dim` that turn.
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    # A query or key head has `qk_nope_head_dim` features and then `qk_rope_head_dim` that turn.
     qk_nope_head_dim: int
-    rope_dim: int
-    value_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
     rope_config: RopeConfig
     interleaved: bool
     scale: float
 
     @property
-    def row_width(self) -> int:
-        query = self.qk_nope_head_dim + self.rope_dim
-        return self.heads * (2 * query + 3 * self.latent + self.rope_dim + self.value_dim)
+    def token_width(self) -> int:
+        query = self.qk_nope_head_dim + self.qk_rope_head_dim
+        return self.heads * (
+            2 * query + 3 * self.kv_lora_rank + self.qk_rope_head_dim + self.v_head_dim
+        )
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
-        return (CacheSpec(layer=layer, width=self.latent + self.rope_dim, parts=1),)
+        return (CacheSpec(layer=layer, width=self.kv_lora_rank + self.qk_rope_head_dim, parts=1),)
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
         heads = own_heads(b.shard, self.heads)
         project = self._projections(b, name, heads)
-        norm = b.norm(f"{name}.kv_a_layernorm", self.latent, _INNER_EPSILON)
-        into_latent, into_values = self._expansions(b, name, heads)
-        shape = (self.hidden_size, self.heads * self.value_dim)
+        norm = b.norm(f"{name}.kv_a_layernorm", self.kv_lora_rank, _INNER_EPSILON)
+        w_uk, w_uv = self._absorbed_weights(b, name, heads)
+        shape = (self.hidden_size, self.heads * self.v_head_dim)
         output = b.linear(
-            WeightSlice(f"{name}.o_proj", shape, columns=scaled(heads, self.value_dim))
+            WeightSlice(f"{name}.o_proj", shape, columns=scaled(heads, self.v_head_dim))
         )
         rope, scales = b.rope(self.rope_config), b.kv_scales(name)
-        plain_end, rope_end = (
+        nope_end, rope_end = (
             len(heads) * size for size in (self.qk_nope_head_dim, self._query_dim)
         )
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops, cache, batch = ctx.ops, ctx.cache(layer, scales=scales), ctx.batch
             queries, kv = project(ctx, x)
-            plain = ops.head_linear(ops.columns(queries, 0, plain_end), into_latent)
-            turning = ops.columns(queries, plain_end, rope_end)
-            queries = ops.mla_rope_and_cache(plain, turning, kv, norm, rope, cache, batch)
+            q_nope = ops.head_linear(ops.columns(queries, 0, nope_end), w_uk)
+            q_pe = ops.columns(queries, nope_end, rope_end)
+            queries = ops.mla_rope_and_cache(q_nope, q_pe, kv, norm, rope, cache, batch)
             latents = ops.mla_attention(
-                queries, cache, batch, scale=self.scale, kv_lora_rank=self.latent
+                queries, cache, batch, scale=self.scale, kv_lora_rank=self.kv_lora_rank
             )
-            return output(ctx, ops.head_linear(latents, into_values), add)
+            return output(ctx, ops.head_linear(latents, w_uv), add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
@@ -88,8 +90,8 @@ class MLA:
         self, b: Builder, name: str, heads: range
     ) -> Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]:
         """Gives rows that start with the queries, and rows of [latent | rope key]."""
-        rank, size = self.query_rank, self.input_size
-        order = np.concatenate([np.arange(self.latent), self.latent + self._rope_order])
+        rank, size = self.q_lora_rank, self.input_size
+        order = np.concatenate([np.arange(self.kv_lora_rank), self.kv_lora_rank + self._rope_order])
         kv = WeightSlice(f"{name}.kv_a_proj_with_mqa", (len(order), size), order=order)
         if rank is None:
             first, second = self._queries(f"{name}.q_proj", size, heads), None
@@ -115,12 +117,14 @@ class MLA:
         order = np.concatenate([in_each_head(len(heads), size, part) for part in parts])
         return WeightSlice(module, (self.heads * size, columns), scaled(heads, size), order=order)
 
-    def _expansions(self, b: Builder, name: str, heads: range) -> tuple[PackedWeight, PackedWeight]:
-        size = self.qk_nope_head_dim + self.value_dim
+    def _absorbed_weights(
+        self, b: Builder, name: str, heads: range
+    ) -> tuple[PackedWeight, PackedWeight]:
+        size = self.qk_nope_head_dim + self.v_head_dim
         keys, values = (
             WeightSlice(
                 f"{name}.kv_b_proj",
-                (self.heads * size, self.latent),
+                (self.heads * size, self.kv_lora_rank),
                 scaled(heads, size),
                 order=in_each_head(len(heads), size, part),
             )
@@ -130,11 +134,15 @@ class MLA:
 
     @property
     def _query_dim(self) -> int:
-        return self.qk_nope_head_dim + self.rope_dim
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
 
     @property
     def _rope_order(self) -> Order:
-        return paired_first(self.rope_dim) if self.interleaved else np.arange(self.rope_dim)
+        return (
+            deinterleave(self.qk_rope_head_dim)
+            if self.interleaved
+            else np.arange(self.qk_rope_head_dim)
+        )
 
 
 def read_mla(config: Config) -> MLA:
@@ -144,19 +152,19 @@ def read_mla(config: Config) -> MLA:
     if config.count("num_key_value_heads", heads) != heads:
         raise config.error("num_key_value_heads", f"it must equal num_attention_heads, {heads}")
     qk_nope_head_dim = config.count("qk_nope_head_dim", most=MAX_HEAD_DIM)
-    rope_dim = read_head_size(config, "qk_rope_head_dim")
+    qk_rope_head_dim = read_head_size(config, "qk_rope_head_dim")
     # Here null is not the same as absent.
     one_step = config.values.get("q_lora_rank", 0) is None
     return MLA(
         input_size=hidden_size,
         hidden_size=hidden_size,
         heads=heads,
-        query_rank=None if one_step else config.count("q_lora_rank"),
-        latent=config.count("kv_lora_rank", most=MAX_HEAD_DIM),
+        q_lora_rank=None if one_step else config.count("q_lora_rank"),
+        kv_lora_rank=config.count("kv_lora_rank", most=MAX_HEAD_DIM),
         qk_nope_head_dim=qk_nope_head_dim,
-        rope_dim=rope_dim,
-        value_dim=config.count("v_head_dim", most=MAX_HEAD_DIM),
-        rope_config=read_rope(config, rope_dim),
+        qk_rope_head_dim=qk_rope_head_dim,
+        v_head_dim=config.count("v_head_dim", most=MAX_HEAD_DIM),
+        rope_config=read_rope(config, qk_rope_head_dim),
         interleaved=config.flag("rope_interleave", True),
-        scale=read_sharpening(config) ** 2 * (qk_nope_head_dim + rope_dim) ** -0.5,
+        scale=read_mscale(config) ** 2 * (qk_nope_head_dim + qk_rope_head_dim) ** -0.5,
     )

@@ -24,7 +24,7 @@ class Mlp:
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
-    def row_width(self) -> int:
+    def token_width(self) -> int:
         return self.width
 
     def sources(self, name: str, share: range) -> MlpSlices:
@@ -47,11 +47,11 @@ class Mlp:
         gated = b.gated(sources.gate, sources.up, bias=self.bias)
         down = b.linear(sources.down, bias=self.bias and share.start == 0)
 
-        def feed(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+        def feed_forward(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             inner = ctx.ops.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
             return down(ctx, inner, add)
 
-        return feed
+        return feed_forward
 
 
 def read_mlp(config: Config, width_field: str = "intermediate_size") -> Mlp:

@@ -66,7 +66,7 @@ class MoE:
     stackable: bool = False
 
     @property
-    def row_width(self) -> int:
+    def token_width(self) -> int:
         routed = self.routing.top_k * (self.expert.width + self.expert.hidden_size)
         return self.routing.experts + routed + (self.shared.width if self.shared else 0)
 
@@ -80,7 +80,7 @@ class MoE:
         experts = b.experts(own, partial(sources, f"{name}.experts", share))
         shared = self.shared.build_share(b, f"{name}.{self.shared_name}") if self.shared else None
 
-        def feed(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
+        def feed_forward(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops, add = ctx.ops, ctx.once(add)
             if shared:
                 add = shared(ctx, x, add)
@@ -97,7 +97,7 @@ class MoE:
             )
             return ctx.all_reduce(own, hidden_size)
 
-        return feed
+        return feed_forward
 
     def _separate_sources(self, name: str, share: range, expert: int) -> MlpSlices:
         return self.expert.sources(f"{name}.{expert}", share)

@@ -77,7 +77,7 @@ def read_rope(config: Config, head_dim: int, default_theta: float = DEFAULT_THET
     )
 
 
-def read_sharpening(config: Config) -> float:
+def read_mscale(config: Config) -> float:
     """What latent attention multiplies both queries and keys by, to make up for a slowed rope."""
     scaling = _scaling(config)
     if _kind(scaling) == "default" or not scaling.get("mscale_all_dim"):
@@ -122,7 +122,7 @@ def _default(scaling: Config, base: _Unscaled) -> RopeConfig:
 
 
 def _linear(scaling: Config, base: _Unscaled) -> RopeConfig:
-    return RopeConfig(_slowed(base, scaling.number("factor"), 1.0), base.max_positions)
+    return RopeConfig(_interpolated(base, scaling.number("factor"), 1.0), base.max_positions)
 
 
 def _llama3(scaling: Config, base: _Unscaled) -> RopeConfig:
@@ -130,10 +130,10 @@ def _llama3(scaling: Config, base: _Unscaled) -> RopeConfig:
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     if high < low:
         raise scaling.error("high_freq_factor", "it must be at least low_freq_factor")
-    turns = base.frequencies * base.original_positions / math.tau
+    rotations = base.frequencies * base.original_positions / math.tau
     # Llama 4 Scout has equal factors, which make the ramp a step.
-    share = (high - turns) / (high - low) if high > low else (turns < low).astype(np.float32)
-    return RopeConfig(_slowed(base, scaling.number("factor"), share), base.max_positions)
+    ramp = (high - rotations) / (high - low) if high > low else (rotations < low).astype(np.float32)
+    return RopeConfig(_interpolated(base, scaling.number("factor"), ramp), base.max_positions)
 
 
 def _yarn(scaling: Config, base: _Unscaled) -> RopeConfig:
@@ -141,18 +141,18 @@ def _yarn(scaling: Config, base: _Unscaled) -> RopeConfig:
     pairs = len(base.frequencies)
     factor = scaling.number("factor", base.max_positions / base.original_positions)
 
-    def pair_that_turns(turns: float) -> float:
-        return pairs * math.log(base.original_positions / (turns * math.tau), base.theta)
+    def correction_dim(rotations: float) -> float:
+        return pairs * math.log(base.original_positions / (rotations * math.tau), base.theta)
 
-    first = pair_that_turns(scaling.number("beta_fast", 32))
-    last = pair_that_turns(scaling.number("beta_slow", 1))
+    first = correction_dim(scaling.number("beta_fast", 32))
+    last = correction_dim(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    share = (np.arange(pairs) - first) / (last - first or 0.001)
+    ramp = (np.arange(pairs) - first) / (last - first or 0.001)
     # Qwen's instructions add YaRN to a config without raising max_position_embeddings.
     limit = max(base.max_positions, min(int(base.original_positions * factor), MAX_COUNT))
-    return RopeConfig(_slowed(base, factor, share), limit, _yarn_amplitude(scaling, factor))
+    return RopeConfig(_interpolated(base, factor, ramp), limit, _yarn_amplitude(scaling, factor))
 
 
 def _yarn_amplitude(scaling: Config, factor: float) -> float:
@@ -164,12 +164,12 @@ def _yarn_amplitude(scaling: Config, factor: float) -> float:
     return scaling.number("attention_factor", amplitude)
 
 
-def _slowed(
-    base: _Unscaled, factor: float, share: NDArray[np.floating] | float
+def _interpolated(
+    base: _Unscaled, factor: float, ramp: NDArray[np.floating] | float
 ) -> tuple[float, ...]:
-    """Moves each frequency by its `share` of the way to being `factor` times slower."""
-    slowed = np.clip(share, 0, 1)
-    return tuple((base.frequencies * (1 - slowed + slowed / factor)).astype(np.float32).tolist())
+    """Moves each frequency by its `ramp` of the way to being `factor` times slower."""
+    weight = np.clip(ramp, 0, 1)
+    return tuple((base.frequencies * (1 - weight + weight / factor)).astype(np.float32).tolist())
 
 
 _KINDS: dict[str, Callable[[Config, _Unscaled], RopeConfig]] = {

@@ -25,7 +25,7 @@ class Audit:
     notes: tuple[str, ...]
 
 
-class _Needs(Inventory):
+class _RequiredTensors(Inventory):
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog)
         self.catalog = catalog
@@ -44,12 +44,12 @@ class _Needs(Inventory):
 
 def audit(model_config: ModelConfig, kv_dtype: str) -> tuple[Audit, ...]:
     """One for each checkpoint. Raises for tensors that are missing, misshapen or left over."""
-    needs = [_Needs(each.catalog) for each in model_config.checkpoints if each.catalog]
+    needs = [_RequiredTensors(each.catalog) for each in model_config.checkpoints if each.catalog]
     model_config.build(needs)
     return for_each_checkpoint(partial(_audit, scaled_cache=kv_dtype == "fp8"), needs)
 
 
-def _audit(needs: _Needs, *, scaled_cache: bool) -> Audit:
+def _audit(needs: _RequiredTensors, *, scaled_cache: bool) -> Audit:
     catalog, names, problems = needs.catalog, set[str](), list[str]()
     for find in _finders(needs, scaled_cache):
         try:
@@ -74,7 +74,9 @@ def _audit(needs: _Needs, *, scaled_cache: bool) -> Audit:
     return Audit(catalog, tuple(sorted(names)), tuple(notes))
 
 
-def _finders(needs: _Needs, scaled_cache: bool) -> Iterator[Callable[[], tuple[str, ...]]]:
+def _finders(
+    needs: _RequiredTensors, scaled_cache: bool
+) -> Iterator[Callable[[], tuple[str, ...]]]:
     catalog = needs.catalog
 
     def matrix(module: str, shape: Shape) -> tuple[str, ...]:
@@ -92,11 +94,11 @@ def _finders(needs: _Needs, scaled_cache: bool) -> Iterator[Callable[[], tuple[s
         yield partial(catalog.kv_scales, attention)
 
 
-def _has_kv_scales(needs: _Needs) -> bool:
+def _has_kv_scales(needs: _RequiredTensors) -> bool:
     return any(map(needs.catalog.kv_scales, needs.attentions))
 
 
-def _surprises(needs: _Needs) -> Iterator[str]:
+def _surprises(needs: _RequiredTensors) -> Iterator[str]:
     catalog, configured = needs.catalog, needs.catalog.quantization
     modules = [*needs.matrices, *needs.stacks] if configured.rules else []
     if odd := [each for each in modules if catalog.format_of(each) != configured.format_of(each)]:

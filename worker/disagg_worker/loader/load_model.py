@@ -23,7 +23,7 @@ from disagg_worker.loader.audit import Audit
 from disagg_worker.loader.identity import ModelIdentity, identify
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.loader.weight_loader import WeightLoader
-from disagg_worker.models.drafting import DraftPasses
+from disagg_worker.models.drafting import DraftForwards
 from disagg_worker.ops.interface import KVCache
 from disagg_worker.ops.table import Ops
 
@@ -83,13 +83,13 @@ def load_model(
     model, drafter = sizing.model_config.build(loaders)
     shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
     digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]
-    keep, draft_passes = drafter(ops, settings.max_batch_tokens) if drafter else DraftPasses()
+    keep, draft_forwards = drafter(ops, settings.max_batch_tokens) if drafter else DraftForwards()
     return RankModel(
         ops=ops,
         shard=shard,
         collectives=peers.collectives,
         target=partial(model.forward, keep=keep),
-        drafter=draft_passes,
+        drafter=draft_forwards,
         identity=identify(sizing, digests),
     )
 

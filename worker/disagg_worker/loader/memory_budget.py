@@ -35,7 +35,7 @@ class Stage:
 @dataclass(frozen=True, slots=True)
 class MemoryBudget:
     settings: RuntimeSettings
-    allotment: KVCacheConfig
+    kv_config: KVCacheConfig
     memory_bytes: int
     stages: tuple[Stage, ...]
 
@@ -46,35 +46,37 @@ class MemoryBudget:
         """Of a pool whose longest request is as long as it can hold."""
 
         def fits(tokens: int) -> bool:
-            counts = self.allotment.for_pool(tokens)
-            return self.holds(counts, self.allotment.longest_request(counts, longest))
+            counts = self.kv_config.for_pool(tokens)
+            return self.holds(counts, self.kv_config.longest_request(counts, longest))
 
         return largest(fits, limit)
 
     def explain(self, longest: int) -> str:
         """The arithmetic of the fullest stage."""
         tokens = self.most_tokens(longest)
-        counts = self.allotment.for_pool(tokens)
-        length = self.allotment.longest_request(counts, longest)
+        counts = self.kv_config.for_pool(tokens)
+        length = self.kv_config.longest_request(counts, longest)
         stage = min(self.stages, key=lambda each: self._spare_bytes(each, counts, length))
         ranks, neighbours = self.settings.shard.topology.ranks, self.settings.neighbours
         who, sharers = ("the worker", "workers") if ranks == 1 else ("each rank", "ranks")
         shared = f" ({neighbours} {sharers} share {format_bytes(self.memory_bytes)})"
-        tier_bytes = self.tier_bytes(stage)
-        tier = f"the host tier takes {format_bytes(tier_bytes)}, " if tier_bytes else ""
+        offload_bytes = self.offload_bytes(stage)
+        tier = f"the host tier takes {format_bytes(offload_bytes)}, " if offload_bytes else ""
         return (
             f"{who} has {format_bytes(self._share_bytes)}{shared if neighbours > 1 else ''}, "
             f"weights take {format_bytes(stage.weight_bytes)}, {tier}running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
-            f"{format_bytes(stage.kv.block_bytes[0] / self.allotment.layout.block_tokens)}"
+            f"{format_bytes(stage.kv.block_bytes[0] / self.kv_config.layout.block_tokens)}"
             f"{', with their windows' if len(stage.kv.block_bytes) > 1 else ''}"
         )
 
-    def tier_bytes(self, stage: Stage) -> int:
+    def offload_bytes(self, stage: Stage) -> int:
         """What the host tier takes of this memory, which is nothing of a GPU's."""
         return (
-            0 if self.settings.device == "cuda" else stage.kv.tier_bytes(self.allotment.host_blocks)
+            0
+            if self.settings.device == "cuda"
+            else stage.kv.offload_bytes(self.kv_config.host_blocks)
         )
 
     @property
@@ -83,73 +85,75 @@ class MemoryBudget:
 
     def _spare_bytes(self, stage: Stage, counts: Counts, max_seq_len: int) -> float:
         left_bytes = self._share_bytes - stage.weight_bytes - stage.working_bytes(max_seq_len)
-        left_bytes -= self.tier_bytes(stage)
+        left_bytes -= self.offload_bytes(stage)
         return left_bytes * self.settings.kv_memory_fraction - stage.kv.pool_bytes(counts)
 
 
-class Filled(NamedTuple):
+class PoolSize(NamedTuple):
     block_counts: Counts
     max_seq_len: int
     notes: tuple[str, ...]
 
 
-def fill(room: MemoryBudget, longest: int, dtype: str) -> Filled:
+def size_pool(budget: MemoryBudget, longest: int, dtype: str) -> PoolSize:
     """What the spec sets must fit. What it leaves to a default shrinks, with a note."""
-    settings, allotment = room.settings, room.allotment
-    if not room.most_tokens(longest=1, limit=1):
-        if replace(room, allotment=_without_tier(allotment)).most_tokens(longest=1, limit=1):
+    settings, kv_config = budget.settings, budget.kv_config
+    if not budget.most_tokens(longest=1, limit=1):
+        if replace(budget, kv_config=_without_offload(kv_config)).most_tokens(longest=1, limit=1):
             raise DoesNotFitError(
                 f"engine.kvCache.hostTokens: {settings.kv_host_tokens} tokens do not fit: "
-                f"{room.explain(longest)}; lower it, or give the worker more memory"
+                f"{budget.explain(longest)}; lower it, or give the worker more memory"
             )
         narrower = ", set model.dtype to bfloat16" if dtype == "float32" else ""
         raise DoesNotFitError(
-            f"model.name: the model does not fit: {room.explain(longest)}; give the worker more "
+            f"model.name: the model does not fit: {budget.explain(longest)}; give the worker more "
             f"memory{narrower}, lower engine.maxBatchTokens or use a smaller model"
         )
-    floor = _demanded(room, longest)
+    floor = _demanded(budget, longest)
     unlimited = settings.device == "cuda" and settings.kv_max_tokens is None
     wanted = settings.kv_max_tokens or max(DEFAULT_POOL_TOKENS, longest)
 
     def pool_of(tokens: int) -> tuple[Counts, int]:
-        counts = at_least(allotment.for_pool(tokens), floor)
-        return counts, allotment.longest_request(counts, longest)
+        counts = at_least(kv_config.for_pool(tokens), floor)
+        return counts, kv_config.longest_request(counts, longest)
 
     limit = MAX_POOL_TOKENS if unlimited else wanted
-    tokens = largest(lambda tokens: room.holds(*pool_of(tokens)), limit)
+    tokens = largest(lambda tokens: budget.holds(*pool_of(tokens)), limit)
     counts, max_seq_len = pool_of(tokens)
     notes = []
     if counts != pool_of(wanted)[0] and not unlimited:
         size = "engine.kvCache.maxTokens needs" if settings.kv_max_tokens else "its default of"
-        notes.append(f"the KV pool is smaller than {size} {wanted} tokens: {room.explain(longest)}")
+        notes.append(
+            f"the KV pool is smaller than {size} {wanted} tokens: {budget.explain(longest)}"
+        )
     if max_seq_len < longest:
         notes.append(
             f"engine.maxSeqLen is {max_seq_len}, all that the KV pool holds, and not the model's "
             f"limit of {longest}"
         )
-    return Filled(counts, max_seq_len, tuple(notes))
+    return PoolSize(counts, max_seq_len, tuple(notes))
 
 
-def _without_tier(allotment: KVCacheConfig) -> KVCacheConfig:
-    return replace(allotment, settings=replace(allotment.settings, kv_host_tokens=0))
+def _without_offload(kv_config: KVCacheConfig) -> KVCacheConfig:
+    return replace(kv_config, settings=replace(kv_config.settings, kv_host_tokens=0))
 
 
-def _demanded(room: MemoryBudget, longest: int) -> Counts:
-    settings, allotment = room.settings, room.allotment
-    floor = allotment.for_request(1)
+def _demanded(budget: MemoryBudget, longest: int) -> Counts:
+    settings, kv_config = budget.settings, budget.kv_config
+    floor = kv_config.for_request(1)
     for field, tokens in (
         ("engine.kvCache.maxTokens", settings.kv_max_tokens),
         ("engine.maxSeqLen", settings.max_seq_len),
     ):
         if tokens is None:
             continue
-        first, *windows = allotment.for_request(tokens)
+        first, *windows = kv_config.for_request(tokens)
         if field == "engine.kvCache.maxTokens":
-            first = allotment.for_pool(tokens)[0]
+            first = kv_config.for_pool(tokens)[0]
         floor = at_least(floor, (first, *windows))
-        if not room.holds(floor, allotment.longest_request(floor, longest)):
+        if not budget.holds(floor, kv_config.longest_request(floor, longest)):
             raise DoesNotFitError(
-                f"{field}: {tokens} tokens do not fit: {room.explain(longest)}; lower it, or give "
+                f"{field}: {tokens} tokens do not fit: {budget.explain(longest)}; lower it, or give "
                 "the worker more memory"
             )
     return floor

@@ -57,7 +57,7 @@ class Checkpoint:
         return WeightCounter(shard, dtype, formats, self.catalog or (), int8=self.int8)
 
 
-class Tally(NamedTuple):
+class WeightCounts(NamedTuple):
     parameters: int
     weight_bytes: int
     # Of the rope tables, for each position of the longest sequence.
@@ -112,10 +112,10 @@ class ModelConfig:
         with _blaming(len(builders) - 1):
             return model, self.drafter.build(builders[-1], model)
 
-    def tally(self, shard: Shard, dtype: str) -> Tally:
+    def count_weights(self, shard: Shard, dtype: str) -> WeightCounts:
         counters = [checkpoint.counter(shard, dtype) for checkpoint in self.checkpoints]
         self.build(counters)
-        return Tally(
+        return WeightCounts(
             parameters=sum(counter.parameters for counter in counters),
             weight_bytes=sum(counter.weight_bytes for counter in counters),
             position_bytes=sum(counter.position_bytes for counter in counters),
@@ -127,7 +127,7 @@ class ModelConfig:
         reason = why_impossible(self.target, topology, formats, stored)
         if reason is None and self.drafter is not None:
             try:
-                self.tally(Shard(topology, min(1, topology.tensor - 1)), "float32")
+                self.count_weights(Shard(topology, min(1, topology.tensor - 1)), "float32")
             except (LayoutError, UnevenCutError) as error:
                 return f"in the drafter, {error}"
         return reason

@@ -16,7 +16,7 @@ from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.loader.layouts import describe_layout, working_layouts
-from disagg_worker.loader.memory_budget import DoesNotFitError, MemoryBudget, Stage, fill
+from disagg_worker.loader.memory_budget import DoesNotFitError, MemoryBudget, Stage, size_pool
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.models.architecture import Architecture
 
@@ -149,21 +149,21 @@ def _size(
     stages = []
     # A stage's ranks all hold equally much.
     for shard in topology.shards[:: topology.tensor]:
-        _, weight_bytes, position_bytes = model_config.tally(shard, dtype)
+        _, weight_bytes, position_bytes = model_config.count_weights(shard, dtype)
         position_bytes = 0 if step_bytes else position_bytes
         stages.append(Stage(weight_bytes, running_bytes, position_bytes, layout.ranks[shard.rank]))
-    room = MemoryBudget(settings, KVCacheConfig(settings, layout), memory_bytes, tuple(stages))
-    filled = fill(room, _longest_wanted(settings, model_config.target), dtype)
+    budget = MemoryBudget(settings, KVCacheConfig(settings, layout), memory_bytes, tuple(stages))
+    pool = size_pool(budget, _longest_wanted(settings, model_config.target), dtype)
     return Sizing(
         model_config=model_config,
         dtype=dtype,
         layout=layout,
-        block_counts=filled.block_counts,
-        max_seq_len=filled.max_seq_len,
+        block_counts=pool.block_counts,
+        max_seq_len=pool.max_seq_len,
         max_outputs=max_outputs,
         rank=settings.shard.rank,
-        stages=room.stages,
-        notes=(*filled.notes, *_notes(settings, model_config, layout, dtype)),
+        stages=budget.stages,
+        notes=(*pool.notes, *_notes(settings, model_config, layout, dtype)),
     )
 
 
@@ -236,13 +236,13 @@ def _activation_bytes(
     """For each program, one layer's activations in a full step, and its logits."""
     target, drafter = model_config.target, model_config.drafter
     # A drafter usually has one program for its first draft, and one for the rest.
-    programs = 3 if drafter else 1
-    whole = target.row_width + (drafter.row_width if drafter else 0)
+    forwards = 3 if drafter else 1
+    whole = target.token_width + (drafter.token_width if drafter else 0)
     # Ranks are taken to divide a drafter's rows as they do the target's.
-    row = whole * target.row_width_on(settings.shard.topology) // target.row_width
-    row_bytes = row * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
-    logit_bytes = programs * target.vocab_size * ELEMENT_BYTES["float32"]
-    step_bytes = settings.max_batch_tokens * row_bytes + max_outputs * logit_bytes
+    width = whole * target.token_width_on(settings.shard.topology) // target.token_width
+    token_bytes = width * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
+    logit_bytes = forwards * target.vocab_size * ELEMENT_BYTES["float32"]
+    step_bytes = settings.max_batch_tokens * token_bytes + max_outputs * logit_bytes
     if settings.device != "cuda":
         return step_bytes
     # The sampler keeps the logits twice, and each slot's token counts and draft probabilities.

@@ -76,8 +76,8 @@ class WeightCounter(Builder):
         self._projection(up, bias)
         return self._projection(gate, bias)
 
-    def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight:
-        return self._count(source, form)
+    def matrix(self, source: WeightSlice, precision: Precision = "stored") -> PackedWeight:
+        return self._count(source, precision)
 
     def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         return self._count(source, "plain" if transposed else "stored")
@@ -121,15 +121,15 @@ class WeightCounter(Builder):
         return Projection(self._count(source))
 
     def _count(
-        self, source: WeightSlice, form: Precision = "stored", copies: int = 1
+        self, source: WeightSlice, precision: Precision = "stored", copies: int = 1
     ) -> PackedWeight:
         rows, columns = source.kept_rows, source.kept_columns
-        if self.rounds(form):
+        if self.rounds(precision):
             size_bytes = INT8.packed_bytes(source.module, rows, columns)
-        elif form == "stored" and self._formats is not None:
+        elif precision == "stored" and self._formats is not None:
             size_bytes = self._formats.packed_bytes(source.module, rows, columns, self._dtype)
         else:
-            dtype = form if form == "float32" else self._dtype
+            dtype = precision if precision == "float32" else self._dtype
             size_bytes = rows * len(columns) * ELEMENT_BYTES[dtype]
         self.parameters += copies * rows * len(columns)
         self.weight_bytes += copies * size_bytes
@@ -197,10 +197,10 @@ class Inventory(WeightCounter):
         return super().tensor(name, shape, dtype, rows=rows)
 
     def _count(
-        self, source: WeightSlice, form: Precision = "stored", copies: int = 1
+        self, source: WeightSlice, precision: Precision = "stored", copies: int = 1
     ) -> PackedWeight:
         self._list(source)
-        return super()._count(source, form, copies)
+        return super()._count(source, precision, copies)
 
     def _list(self, source: WeightSlice) -> None:
         rows, columns = source.shape

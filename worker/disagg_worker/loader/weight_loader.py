@@ -90,10 +90,13 @@ class WeightLoader(Builder):
         biases = self._biases([gate, up]).view(2, -1) if bias else None
         return Projection(self._ops.pack_gated(*weights), biases)
 
-    def matrix(self, source: WeightSlice, form: Precision = "stored") -> PackedWeight:
-        if form == "stored" or self.rounds(form):
+    def matrix(self, source: WeightSlice, precision: Precision = "stored") -> PackedWeight:
+        if precision == "stored" or self.rounds(precision):
             return self._ops.pack(self._read(source))
-        name, dtype = f"{source.module}.weight", form if form == "float32" else self._dtype
+        name, dtype = (
+            f"{source.module}.weight",
+            precision if precision == "float32" else self._dtype,
+        )
         rows, columns = source.rows, source.columns
         plain = self._weights.tensor(name, source.shape, dtype, rows=rows, columns=columns)
         return self._ops.pack(plain[_order(source)])
@@ -161,9 +164,9 @@ class WeightLoader(Builder):
     def kv_scales(self, attention: str) -> KvScales | None:
         return self._weights.kv_scales(attention)
 
-    def _read(self, source: WeightSlice, form: Precision = "stored") -> Weight:
+    def _read(self, source: WeightSlice, precision: Precision = "stored") -> Weight:
         module, rows = source.module, source.rows
-        columns = None if self.rounds(form) else source.columns
+        columns = None if self.rounds(precision) else source.columns
         if source.stacked is None:
             cut = self._weights.matrix(
                 module, source.shape, self._dtype, rows=rows, columns=columns
@@ -174,7 +177,7 @@ class WeightLoader(Builder):
             cut = self._weights.expert(
                 module, expert, shape, self._dtype, rows=rows, columns=columns
             )
-        if self.rounds(form):
+        if self.rounds(precision):
             assert isinstance(cut, Tensor)
             cut = round_to_int8(cut, source.kept_columns)
         return cut if source.order is None else cut[_order(source)]

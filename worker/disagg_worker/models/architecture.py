@@ -50,14 +50,14 @@ class Architecture:
         return len(self.stack)
 
     @property
-    def row_width(self) -> int:
-        return max(layer.row_width for layer in self.stack)
+    def token_width(self) -> int:
+        return max(layer.token_width for layer in self.stack)
 
-    def row_width_on(self, topology: Topology) -> int:
+    def token_width_on(self, topology: Topology) -> int:
         """Under attention data parallelism, any one rank may own all the rows of a step."""
         parts = topology.tensor // topology.dp_size
         return max(
-            layer.row_width - layer.head_width + layer.head_width // parts for layer in self.stack
+            layer.token_width - layer.head_width + layer.head_width // parts for layer in self.stack
         )
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:

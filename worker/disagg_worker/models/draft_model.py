@@ -11,7 +11,7 @@ from disagg_worker.core.topology import Shard
 from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.models.architecture import Architecture
-from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftPasses
+from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftForwards
 from disagg_worker.models.eagle3_config import is_eagle3
 from disagg_worker.models.model import Model, build_ends
 from disagg_worker.models.registry import describe
@@ -30,8 +30,8 @@ class SmallModel:
     target_vocab_size: int
 
     @property
-    def row_width(self) -> int:
-        return self.architecture.row_width
+    def token_width(self) -> int:
+        return self.architecture.token_width
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
         caches = self.architecture.caches(max_positions)
@@ -41,7 +41,7 @@ class SmallModel:
         own = self.architecture
         b.ignore(*own.unused)
         if model.ends is None:
-            return lambda ops, max_tokens: DraftPasses()
+            return lambda ops, max_tokens: DraftForwards()
         ends = build_ends(own, b)
         layers = {i: layer.build(b, self.first_layer + i) for i, layer in enumerate(own.stack)}
         small = Model(own, layers, ends)
@@ -54,7 +54,7 @@ class SmallModel:
                 return logits
             return ctx.ops.call(_fit, [logits], ctx.batch, width=self.target_vocab_size)
 
-        return lambda ops, max_tokens: DraftPasses(passes=[forward])
+        return lambda ops, max_tokens: DraftForwards(forwards=[forward])
 
 
 def _fit(logits: Tensor, out: Tensor) -> None:

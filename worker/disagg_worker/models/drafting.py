@@ -28,20 +28,20 @@ ABSENT_LOGIT = -1e30
 HeadStep: TypeAlias = "Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]"
 
 
-class DraftPasses(NamedTuple):
+class DraftForwards(NamedTuple):
     # What the target's pass must leave for them.
     keep: KeptStates | None = None
     # For each draft in turn, a pass that gives logits. The last makes all further drafts too.
-    passes: Sequence[Callable[[ForwardContext], Tensor]] = ()
+    forwards: Sequence[Callable[[ForwardContext], Tensor]] = ()
 
 
 # Takes the most rows in a pass. Only a drafter whose weights were really read is called.
-BuiltDrafter: TypeAlias = Callable[["Ops", int], DraftPasses]
+BuiltDrafter: TypeAlias = Callable[["Ops", int], DraftForwards]
 
 
 class DraftModel(Protocol):
     @property
-    def row_width(self) -> int:
+    def token_width(self) -> int:
         """About how many values each row takes in its passes, kept features included."""
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]: ...
@@ -55,21 +55,21 @@ class HeadStates:
     """What flows into a head: from the target into its first step, and from step to step."""
 
     # See `KeptStates.layers`.
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     target_width: int
     own_width: int
 
-    def passes(self, steps: Sequence[HeadStep], ops: Ops, max_tokens: int) -> DraftPasses:
+    def forwards(self, steps: Sequence[HeadStep], ops: Ops, max_tokens: int) -> DraftForwards:
         """There are no steps past the first stage."""
         if not steps:
-            return DraftPasses(KeptStates(None, self.taps))
+            return DraftForwards(KeptStates(None, self.aux_layers))
         target = ops.hidden_states(max_tokens, self.target_width)
         own = ops.hidden_states(max_tokens, self.own_width)
-        passes = [partial(_run, step, own if i else target, own) for i, step in enumerate(steps)]
-        return DraftPasses(KeptStates(target, self.taps), passes)
+        forwards = [partial(_run, step, own if i else target, own) for i, step in enumerate(steps)]
+        return DraftForwards(KeptStates(target, self.aux_layers), forwards)
 
 
 def _run(step: HeadStep, source: Tensor, kept: Tensor, ctx: ForwardContext) -> Tensor:
-    features, logits = step(ctx, ctx.ops.load_hidden(source, ctx.batch))
-    ctx.ops.store_hidden(features, kept)
+    hidden, logits = step(ctx, ctx.ops.load_hidden(source, ctx.batch))
+    ctx.ops.store_hidden(hidden, kept)
     return logits

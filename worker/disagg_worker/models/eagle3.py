@@ -21,7 +21,7 @@ from disagg_worker.layers.mlp import Mlp
 from disagg_worker.models.drafting import (
     ABSENT_LOGIT,
     BuiltDrafter,
-    DraftPasses,
+    DraftForwards,
     HeadStates,
     HeadStep,
 )
@@ -45,9 +45,9 @@ class Eagle3:
     draft_vocab_size: int
     target_hidden_size: int
     # The target's layers whose outputs it takes. With none, it takes the final state as it is.
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     # Whether those are normalized before `fc`.
-    tap_norm: Literal["together", "each"] | None = None
+    aux_norm: Literal["together", "each"] | None = None
     norm_before_residual: bool = False
     norm_output: bool = False
 
@@ -56,14 +56,14 @@ class Eagle3:
         return self.attention.hidden_size
 
     @property
-    def features(self) -> HeadStates:
-        width = max(1, len(self.taps)) * self.target_hidden_size
-        return HeadStates(self.taps, width, self.hidden_size)
+    def states(self) -> HeadStates:
+        width = max(1, len(self.aux_layers)) * self.target_hidden_size
+        return HeadStates(self.aux_layers, width, self.hidden_size)
 
     @property
-    def row_width(self) -> int:
-        streams = 3 * self.features.target_width + 7 * self.hidden_size
-        return streams + self.attention.row_width + self.mlp.row_width
+    def token_width(self) -> int:
+        streams = 3 * self.states.target_width + 7 * self.hidden_size
+        return streams + self.attention.token_width + self.mlp.token_width
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
         layers = range(self.first_layer, self.first_layer + self.layers)
@@ -73,24 +73,27 @@ class Eagle3:
         # The second is `d2t` the other way round, for training.
         b.ignore("*.rotary_emb.inv_freq", "t2d")
         if model.ends is None:
-            return partial(self.features.passes, ())
+            return partial(self.states.forwards, ())
         fuse, body = self._build_fusion(b), self._build_body(b, self._embedding(b, model.ends))
         norm, head = b.norm("norm", self.hidden_size, self.norm_epsilon), self._head(b, model.ends)
         mapped = self.draft_vocab_size < self.vocab_size or b.has("d2t")
         offsets = b.tensor("d2t", (self.draft_vocab_size,), "int32") if mapped else None
 
-        def step(widen: Transform, ctx: ForwardContext, features: Tensor) -> tuple[Tensor, Tensor]:
-            x = body(ctx, features)
+        def step(widen: Transform, ctx: ForwardContext, hidden: Tensor) -> tuple[Tensor, Tensor]:
+            x = body(ctx, hidden)
             normed = ctx.ops.rms_norm(x, norm)
             logits = head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
             return normed if self.norm_output else x, widen(ctx, logits)
 
-        def passes(ops: Ops, max_tokens: int) -> DraftPasses:
+        def forwards(ops: Ops, max_tokens: int) -> DraftForwards:
             again = partial(step, _to_target_ids(offsets, self.vocab_size))
-            steps: list[HeadStep] = [lambda ctx, tapped: again(ctx, fuse(ctx, tapped)), again]
-            return self.features.passes(steps, ops, max_tokens)
+            steps: list[HeadStep] = [
+                lambda ctx, aux_states: again(ctx, fuse(ctx, aux_states)),
+                again,
+            ]
+            return self.states.forwards(steps, ops, max_tokens)
 
-        return passes
+        return forwards
 
     def _embedding(self, b: Builder, target: EmbeddingAndHead) -> Embedding:
         if self.hidden_size == self.target_hidden_size and not b.has("embed_tokens.weight"):
@@ -106,43 +109,45 @@ class Eagle3:
 
     def _build_fusion(self, b: Builder) -> Transform:
         """From the target's features to the head's own kind."""
-        if not self.taps:
+        if not self.aux_layers:
             return _unchanged
-        width = self.features.target_width
+        width = self.states.target_width
         project = b.linear(WeightSlice("fc", (self.hidden_size, width)))
-        if self.tap_norm is None:
+        if self.aux_norm is None:
             return project
-        each = [f"fc_norm.{index}" for index in range(len(self.taps))]
-        names = each if self.tap_norm == "each" else ["input_norm"]
+        each = [f"fc_norm.{index}" for index in range(len(self.aux_layers))]
+        names = each if self.aux_norm == "each" else ["input_norm"]
         size = width // len(names)
         norms = [b.norm(name, size, self.norm_epsilon) for name in names]
 
-        def fuse(ctx: ForwardContext, tapped: Tensor) -> Tensor:
+        def fuse(ctx: ForwardContext, aux_states: Tensor) -> Tensor:
             ops = ctx.ops
-            parts = (ops.columns(tapped, start, start + size) for start in range(0, width, size))
+            parts = (
+                ops.columns(aux_states, start, start + size) for start in range(0, width, size)
+            )
             return project(ctx, ops.concat(list(map(ops.rms_norm, parts, norms))))
 
         return fuse
 
     def _build_body(self, b: Builder, embed: Callable[[ForwardContext], Tensor]) -> Transform:
         name = "midlayer" if b.has("midlayer.input_layernorm.weight") else "layers.0"
-        embedding_norm, feature_norm, mlp_norm = (
+        embedding_norm, hidden_norm, mlp_norm = (
             b.norm(f"{name}.{part}", self.hidden_size, self.norm_epsilon)
             for part in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         )
         wide = replace(self.attention, input_size=2 * self.hidden_size)
         attend = wide.build(b, f"{name}.self_attn", self.first_layer)
-        feed = self.mlp.build(b, f"{name}.mlp")
+        feed_forward = self.mlp.build(b, f"{name}.mlp")
         later = [self._later(i).build(b, self.first_layer + i) for i in range(1, self.layers)]
 
-        def body(ctx: ForwardContext, features: Tensor) -> Tensor:
+        def body(ctx: ForwardContext, hidden: Tensor) -> Tensor:
             ops = ctx.ops
-            normed = ops.rms_norm(features, feature_norm)
+            normed = ops.rms_norm(hidden, hidden_norm)
             both = ops.concat([ops.rms_norm(embed(ctx), embedding_norm), normed])
-            x = attend(ctx, both, normed if self.norm_before_residual else features)
-            x = feed(ctx, ops.rms_norm(x, mlp_norm), x)
+            x = attend(ctx, both, normed if self.norm_before_residual else hidden)
+            x = feed_forward(ctx, ops.rms_norm(x, mlp_norm), x)
             for layer in later:
-                x = layer.feed(ctx, layer.attend(ctx, x))
+                x = layer.feed_forward(ctx, layer.attend(ctx, x))
             return x
 
         return body

@@ -27,7 +27,7 @@ ARCHITECTURES = (
     "Eagle3DraftModel",
 )
 MAX_LAYERS = 4
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _POSITIONS = "max_position_embeddings"
 _FIX = "use a head that was trained for this model"
 _IF_A_MODEL = "set method to draft if this is a whole model"
@@ -70,8 +70,8 @@ def describe_eagle3(config: Config, target: Architecture) -> Eagle3:
         vocab_size=target.vocab_size,
         draft_vocab_size=config.count("draft_vocab_size", target.vocab_size),
         target_hidden_size=target.streams * target.hidden_size,
-        taps=_taps(config, sizes, target),
-        tap_norm=_tap_norm(config),
+        aux_layers=_aux_layers(config, sizes, target),
+        aux_norm=_aux_norm(config),
         norm_before_residual=_option(config, "norm_before_residual"),
         norm_output=_option(config, "norm_output") or options.flag("return_hidden_post_norm"),
     )
@@ -97,32 +97,32 @@ def _attention(sizes: Config) -> Attention | MLA:
     return windows.in_no_layer(sizes, attention)(0)
 
 
-def _taps(config: Config, sizes: Config, target: Architecture) -> tuple[int, ...]:
+def _aux_layers(config: Config, sizes: Config, target: Architecture) -> tuple[int, ...]:
     """`eagle_config` names the layers that the streams leave, and the top those that they enter."""
     options, layers = config.section("eagle_config"), target.layers
     if not options.flag("use_aux_hidden_state", True):
         if target.streams > 1 or sizes.count("hidden_size") != target.hidden_size:
             raise sizes.error("hidden_size", f"it takes the model's last state as it is, so {_FIX}")
         return ()
-    source, shift = (options, 0) if options.get(_TAPS) else (config, 1)
-    if not source.get(_TAPS):
-        taps: tuple[int, ...] = (1, layers // 2 - 1, layers - 4)
-        if not _are_layers(taps, layers):
+    source, shift = (options, 0) if options.get(_AUX_LAYERS) else (config, 1)
+    if not source.get(_AUX_LAYERS):
+        aux_layers: tuple[int, ...] = (1, layers // 2 - 1, layers - 4)
+        if not _are_layers(aux_layers, layers):
             fix = f"the model's {layers} layers are too few for the default, so list three of them"
-            raise options.error(_TAPS, fix)
-        return taps
-    taps = tuple(index - shift for index in source.counts(_TAPS))
-    if not _are_layers(taps, layers):
+            raise options.error(_AUX_LAYERS, fix)
+        return aux_layers
+    aux_layers = tuple(index - shift for index in source.counts(_AUX_LAYERS))
+    if not _are_layers(aux_layers, layers):
         rule = f"they must rise, within {shift} to {layers - 1 + shift} for {layers} layers"
-        raise source.error(_TAPS, f"{rule}, so {_FIX}")
-    return taps
+        raise source.error(_AUX_LAYERS, f"{rule}, so {_FIX}")
+    return aux_layers
 
 
-def _are_layers(taps: tuple[int, ...], layers: int) -> bool:
-    return all(low < high for low, high in pairwise((-1, *taps, layers)))
+def _are_layers(aux_layers: tuple[int, ...], layers: int) -> bool:
+    return all(low < high for low, high in pairwise((-1, *aux_layers, layers)))
 
 
-def _tap_norm(config: Config) -> Literal["together", "each"] | None:
+def _aux_norm(config: Config) -> Literal["together", "each"] | None:
     together, each = _option(config, "norm_before_fc"), _option(config, "fc_norm")
     if together and each:
         raise config.error("fc_norm", "norm_before_fc is set too; use a head with one of them")

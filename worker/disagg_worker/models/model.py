@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class KeptStates:
     """What a pass leaves for a draft head: the streams that leave `layers`, side by side, or else
-    the final normed state. Every stage needs `layers`, and only the first has `features`."""
+    the final normed state. Every stage needs `layers`, and only the first has `hidden`."""
 
-    features: Tensor | None
+    buffer: Tensor | None
     layers: tuple[int, ...] = ()
 
 
@@ -55,41 +55,41 @@ class Model:
         have no columns. `after_kv` is told how many of the model's layers every rank has written
         once the kernels have done what was asked of them so far."""
         stage, stages = ctx.shard.stage, ctx.shard.topology.pipeline
-        tapped = keep.layers if keep else ()
-        all_finish = keep is not None and not tapped
-        taps: list[Tensor] = []
+        aux_layers = keep.layers if keep else ()
+        all_finish = keep is not None and not aux_layers
+        aux_states: list[Tensor] = []
         if self.ends:
             x = self._embed(ctx, self.ends)
         else:
-            earlier = sum(index < min(self.layers) for index in tapped)
-            x, taps = self._receive(ctx, stage - 1, TokenSet.ALL, earlier)
+            earlier = sum(index < min(self.layers) for index in aux_layers)
+            x, aux_states = self._receive(ctx, stage - 1, TokenSet.ALL, earlier)
         for index, layer in self.layers.items():
             x = layer.attend(ctx, x)
             after_kv(index + 1)
             # Other rows have written their last KV, and are dropped as soon as nothing needs them.
             narrows = index == self.architecture.layers - 1 and not all_finish
-            early = narrows and not layer.reads_tokens and index not in tapped
-            x = layer.feed(ctx, ctx.ops.select_outputs(x, ctx.batch) if early else x)
-            if index in tapped:
+            early = narrows and not layer.reads_tokens and index not in aux_layers
+            x = layer.feed_forward(ctx, ctx.ops.select_outputs(x, ctx.batch) if early else x)
+            if index in aux_layers:
                 # A copy, as the next layer uses up the stream.
-                taps.append(ctx.ops.concat([x]))
+                aux_states.append(ctx.ops.concat([x]))
             if narrows and not early:
                 x = ctx.ops.select_outputs(x, ctx.batch)
         if self.ends is None:
-            return _send(ctx, (stage + 1) % stages, [x, *taps])
+            return _send(ctx, (stage + 1) % stages, [x, *aux_states])
         if stages > 1:
-            _send(ctx, 1, [x, *taps])
+            _send(ctx, 1, [x, *aux_states])
             rows = TokenSet.ALL if all_finish else TokenSet.OUTPUTS
-            x, taps = self._receive(ctx, stages - 1, rows, len(tapped))
+            x, aux_states = self._receive(ctx, stages - 1, rows, len(aux_layers))
             after_kv(self.architecture.layers)
-        return _finish(ctx, self.ends, x, taps, keep)
+        return _finish(ctx, self.ends, x, aux_states, keep)
 
     def _embed(self, ctx: ForwardContext, ends: EmbeddingAndHead) -> Tensor:
         x, streams = ends.embed(ctx), self.architecture.streams
         return x if streams == 1 else ctx.ops.concat([x] * streams)
 
     def _receive(
-        self, ctx: ForwardContext, stage: int, rows: TokenSet, taps: int
+        self, ctx: ForwardContext, stage: int, rows: TokenSet, aux_count: int
     ) -> tuple[Tensor, list[Tensor]]:
         width = self.architecture.streams * self.architecture.hidden_size
         collectives = ctx.collectives
@@ -97,11 +97,11 @@ class Model:
         def receive(out: Tensor) -> None:
             collectives.receive(out, stage)
 
-        x, *tapped = (
+        x, *aux_states = (
             ctx.ops.call(receive, [], ctx.batch, width=width, rows=kind)
-            for kind in [rows, *[TokenSet.ALL] * taps]
+            for kind in [rows, *[TokenSet.ALL] * aux_count]
         )
-        return x, tapped
+        return x, aux_states
 
 
 def _send(ctx: ForwardContext, stage: int, streams: list[Tensor]) -> Tensor:
@@ -119,15 +119,15 @@ def _finish(
     ctx: ForwardContext,
     ends: EmbeddingAndHead,
     x: Tensor,
-    taps: list[Tensor],
+    aux_states: list[Tensor],
     keep: KeptStates | None,
 ) -> Tensor:
     ops = ctx.ops
     x = ops.rms_norm(ends.merge(ctx, x) if ends.merge else x, ends.norm)
     if keep is not None:
-        assert keep.features is not None
-        ops.store_hidden(ops.concat(taps) if taps else x, keep.features)
-        if not taps:
+        assert keep.buffer is not None
+        ops.store_hidden(ops.concat(aux_states) if aux_states else x, keep.buffer)
+        if not aux_states:
             x = ops.select_outputs(x, ctx.batch)
     return ends.head(ctx, x)
 

@@ -38,7 +38,7 @@ class BuiltMtp(NamedTuple):
 @runtime_checkable
 class MtpLayer(Protocol):
     @property
-    def row_width(self) -> int: ...
+    def token_width(self) -> int: ...
 
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]: ...
 
@@ -54,23 +54,23 @@ class DeepseekMtp:
     norm_epsilon: float
 
     @property
-    def row_width(self) -> int:
-        return self.layer.row_width + 4 * self.hidden_size
+    def token_width(self) -> int:
+        return self.layer.token_width + 4 * self.hidden_size
 
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return self.layer.caches(index, max_positions)
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp:
         name, size = self.layer.name, self.hidden_size
-        embedding_norm, feature_norm, final_norm = (
+        embedding_norm, hidden_norm, final_norm = (
             b.norm(f"{name}.{part}", size, self.norm_epsilon)
             for part in ("enorm", "hnorm", "shared_head.norm")
         )
         project = b.linear(WeightSlice(f"{name}.eh_proj", (size, 2 * size)))
 
-        def join(ctx: ForwardContext, embedding: Tensor, features: Tensor) -> Tensor:
+        def join(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
             ops = ctx.ops
-            normed = [ops.rms_norm(embedding, embedding_norm), ops.rms_norm(features, feature_norm)]
+            normed = [ops.rms_norm(embedding, embedding_norm), ops.rms_norm(hidden, hidden_norm)]
             return project(ctx, ops.concat(normed))
 
         def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,14 +84,14 @@ class DeepseekMtp:
 class Mtp:
     first_layer: int
     stack: tuple[MtpLayer, ...]
-    features: HeadStates
+    states: HeadStates
 
     @property
-    def row_width(self) -> int:
-        return max(layer.row_width for layer in self.stack) + 2 * self.features.own_width
+    def token_width(self) -> int:
+        return max(layer.token_width for layer in self.stack) + 2 * self.states.own_width
 
     @property
-    def program_count(self) -> int:
+    def forward_count(self) -> int:
         """A single layer still needs a second pass, which reads its own features."""
         return max(2, len(self.stack))
 
@@ -105,18 +105,18 @@ class Mtp:
         steps: list[HeadStep] = []
         if model.ends:
             built = [each.build_draft(b, i) for i, each in enumerate(self.stack, self.first_layer)]
-            for depth in range(self.program_count):
+            for depth in range(self.forward_count):
                 steps.append(partial(_step, model.ends, built[depth:] or built[-1:]))
-        return partial(self.features.passes, steps)
+        return partial(self.states.forwards, steps)
 
 
 def _step(
-    ends: EmbeddingAndHead, layers: Sequence[BuiltMtp], ctx: ForwardContext, features: Tensor
+    ends: EmbeddingAndHead, layers: Sequence[BuiltMtp], ctx: ForwardContext, hidden: Tensor
 ) -> tuple[Tensor, Tensor]:
     embedding = ends.embed(ctx)
-    x, *_ = [each.layer.attend(ctx, each.join(ctx, embedding, features)) for each in layers]
-    features, normed = layers[0].finish(ctx, layers[0].layer.feed(ctx, x))
-    return features, ends.head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
+    x, *_ = [each.layer.attend(ctx, each.join(ctx, embedding, hidden)) for each in layers]
+    hidden, normed = layers[0].finish(ctx, layers[0].layer.feed_forward(ctx, x))
+    return hidden, ends.head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
 
 
 def describe_mtp(target: Architecture) -> Mtp:
@@ -132,6 +132,6 @@ def describe_mtp(target: Architecture) -> Mtp:
         for layer in target.mtp_layers
     )
     # Several streams are taken as they are before their merge, and one after the final norm.
-    taps = (target.layers - 1,) if target.streams > 1 else ()
+    aux_layers = (target.layers - 1,) if target.streams > 1 else ()
     width = target.streams * target.hidden_size
-    return Mtp(target.layers, stack, HeadStates(taps, width, width))
+    return Mtp(target.layers, stack, HeadStates(aux_layers, width, width))

@@ -27,28 +27,28 @@ RESERVED_TRANSFERS_DIVISOR = 4
 class Admission:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._limits = limits = scheduler.limits
-        self._may_preempt = not limits.reserve and not scheduler.gate.closed
-        self._nothing = [0] * len(limits.block_counts)
+        self._config = config = scheduler.config
+        self._may_preempt = not config.reserve and not scheduler.gate.closed
+        self._nothing = [0] * len(config.block_counts)
         # Of the requests ahead: their tokens that are still to be computed here, the blocks that
         # each owner has promised them, and their clients, if they have a transfer pending.
         self._backlog = 0
         self._promised: defaultdict[int, list[int]] = defaultdict(lambda: self._nothing)
         self._pending_clients: set[bytes] = set()
-        self._places: Ledger[Request] | None = None
+        self._slot_ledger: Ledger[Request] | None = None
 
     def run(self, served: int) -> None:
         scheduler = self._scheduler
         for request in [each for each in scheduler.transfers if each.state is State.GRANTED]:
             self._commit(request)
         order = self._in_order(served)
-        for rank, request in enumerate(order):
-            request.rank = rank
+        for priority, request in enumerate(order):
+            request.priority = priority
         has_blocks = True
         for request in order:
             if has_blocks and request.state is State.WAITING:
                 has_blocks = self._try(request)
-            if request.state is State.RECEIVED and self._has_place_for(request):
+            if request.state is State.RECEIVED and self._has_slot_for(request):
                 scheduler.join_batch(request)
             self._count(request)
 
@@ -60,14 +60,14 @@ class Admission:
             return queue
         for request in queue:
             if request.state not in QUEUED:
-                request.lacking = request.prompt_left
-            elif request.lacking is None:
+                request.uncached = request.prompt_left
+            elif request.uncached is None:
                 self._allocations(request)
         # A place in the batch counts for its part of the pool.
-        limits, queued = self._limits, set(queue)
-        place = limits.block_counts[0] * limits.block_tokens // limits.max_batch_size
+        config, queued = self._config, set(queue)
+        slot_tokens = config.block_counts[0] * config.block_tokens // config.max_batch_size
         held = Ledger(
-            (r, r.share, len(r.tokens) + place) for r in scheduler.active if r not in queued
+            (r, r.share, len(r.tokens) + slot_tokens) for r in scheduler.active if r not in queued
         )
         return fair_order(sorted(queue, key=attrgetter("number")), held, served)
 
@@ -82,12 +82,12 @@ class Admission:
 
     def _try(self, request: Request) -> bool:
         """Starts it if it can. Returns whether later requests may take blocks."""
-        if request.in_transfer or (request.yields_to and request.yields_to.awaits_room):
+        if request.in_transfer or (request.yields_to and request.yields_to.is_waiting):
             return True
         request.yields_to = None
         # Finding its prefix takes time, so first see whether it could go on either way.
-        wanted = request.generation
-        may_request = bool(wanted and wanted.prefill) and self._has_transfer_for(request)
+        params = request.generation
+        may_request = bool(params and params.prefill) and self._has_transfer_for(request)
         if not may_request and not self._may_compute(request):
             return True
         choices = self._allocations(request)
@@ -103,7 +103,7 @@ class Admission:
             return _waits_for_older(choices[0])
         if allocation.handed_off:
             self._scheduler.request_transfer(allocation)
-        elif self._has_place_for(request):
+        elif self._has_slot_for(request):
             self._scheduler.open(allocation)
         return True
 
@@ -120,7 +120,7 @@ class Admission:
 
     def _allocations(self, request: Request) -> list[Allocation]:
         choices = allocations(request, self._scheduler.managers)
-        request.lacking = request.reusable_tokens - choices[0].cached
+        request.uncached = request.reusable_tokens - choices[0].cached
         return choices
 
     def _fits(self, allocation: Allocation) -> bool:
@@ -128,34 +128,34 @@ class Admission:
         return allocation.fits(promised, tightly=self._scheduler.gate.closed)
 
     def _has_transfer_for(self, request: Request) -> bool:
-        most = self._limits.max_transfers
+        most = self._config.max_transfers
         if request.share.client in self._pending_clients:
             most -= most // RESERVED_TRANSFERS_DIVISOR
         return len(self._scheduler.transfers) < most
 
     def _may_compute(self, request: Request) -> bool:
-        if self._backlog >= self._limits.max_batch_tokens and request.lacking != 0:
+        if self._backlog >= self._config.max_batch_tokens and request.uncached != 0:
             return False
-        return self._batch_has_room() or self._to_preempt_for_place(request) is not None
+        return self._has_free_slot() or self._victim_for_slot(request) is not None
 
     # ---- Preemption ----
 
-    def _batch_has_room(self) -> bool:
-        return len(self._scheduler.batch) < self._limits.max_batch_size
+    def _has_free_slot(self) -> bool:
+        return len(self._scheduler.batch) < self._config.max_batch_size
 
-    def _has_place_for(self, request: Request) -> bool:
-        if not self._batch_has_room() and (victim := self._to_preempt_for_place(request)):
+    def _has_slot_for(self, request: Request) -> bool:
+        if not self._has_free_slot() and (victim := self._victim_for_slot(request)):
             self._scheduler.preempt(victim, request)
-        self._places = None if self._batch_has_room() else self._places
-        return self._batch_has_room()
+        self._slot_ledger = None if self._has_free_slot() else self._slot_ledger
+        return self._has_free_slot()
 
-    def _to_preempt_for_place(self, request: Request) -> Request | None:
+    def _victim_for_slot(self, request: Request) -> Request | None:
         scheduler = self._scheduler
         if not self._may_preempt or scheduler.preempted:
             return None
-        if self._places is None:
-            self._places = Ledger((each, each.share, 1) for each in scheduler.batch)
-        return self._places.to_preempt(request.share, 1, preemption.may_go)
+        if self._slot_ledger is None:
+            self._slot_ledger = Ledger((each, each.share, 1) for each in scheduler.batch)
+        return self._slot_ledger.to_preempt(request.share, 1, preemption.is_preemptible)
 
     def _by_preempting(self, allocation: Allocation) -> Allocation | None:
         """None also while a victim's blocks are still pinned."""
@@ -167,7 +167,7 @@ class Admission:
             if victim is None:
                 break
             scheduler.preempt(victim, request)
-            self._places = None
+            self._slot_ledger = None
             # The victim's blocks are cached now, so the placement stands.
             if self._fits(allocation):
                 return allocation

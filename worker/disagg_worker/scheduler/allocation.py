@@ -29,13 +29,13 @@ class Allocation:
         Unless `tightly`, it leaves a spare block for each request that grows, or it would be
         preempted at once, room to borrow, or prompts would crawl, and room for smaller requests."""
         request, others = self.request, self.manager.requests or any(promised)
-        for group, wanted, taken in zip(
+        for group, needed, taken in zip(
             self.manager.groups, self.blocks_needed(), promised, strict=True
         ):
             if others and not tightly:
-                headroom = min(wanted, group.pool.total // HEADROOM_DIVISOR)
-                wanted += group.growing + max(headroom, group.margin(request, self.start))
-            if wanted + taken > group.free_blocks:
+                headroom = min(needed, group.pool.total // HEADROOM_DIVISOR)
+                needed += group.growing + max(headroom, group.margin(request, self.start))
+            if needed + taken > group.free_blocks:
                 return False
         return True
 
@@ -49,20 +49,20 @@ def allocations(request: Request, managers: Sequence[KVCacheManager]) -> list[Al
     """Best first. A cached prefix outweighs as many tokens of load and no more, or one common
     system prompt would draw every request to one owner."""
     found = [allocation_on(manager, request) for manager in managers]
-    return sorted(found, key=_burden) if len(found) > 1 else found
+    return sorted(found, key=_cost) if len(found) > 1 else found
 
 
-def _burden(allocation: Allocation) -> tuple[int, int]:
+def _cost(allocation: Allocation) -> tuple[int, int]:
     return allocation.manager.load - allocation.cached, -allocation.cached
 
 
 def allocation_on(manager: KVCacheManager, request: Request) -> Allocation:
-    start, wanted = manager.longest_prefix(request, handed_off=False), request.generation
+    start, params = manager.longest_prefix(request, handed_off=False), request.generation
     cached = start.position
     handed_off = (
-        wanted is not None
-        and wanted.prefill is not None
-        and request.handoff_tokens - cached > wanted.local_prefill_tokens
+        params is not None
+        and params.prefill is not None
+        and request.handoff_tokens - cached > params.local_prefill_tokens
     )
     if handed_off:
         start = manager.longest_prefix(request, handed_off=True)

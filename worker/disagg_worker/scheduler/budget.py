@@ -16,18 +16,18 @@ MIN_TIMED_TOKENS = 64
 
 
 class TokenBudget:
-    def __init__(self, limits: SchedulerConfig) -> None:
-        self._limits = limits
-        self._fitting = limits.max_batch_tokens
-        self._timely = FIRST_STEP_TOKENS if limits.step_target_s < math.inf else self._fitting
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self._fitting = config.max_batch_tokens
+        self._timely = FIRST_STEP_TOKENS if config.step_target_s < math.inf else self._fitting
         self._good_steps = 0
-        self.brief_tokens = limits.max_batch_tokens
+        self.brief_tokens = config.max_batch_tokens
 
     @property
     def tokens(self) -> int:
         # However slow the device is, every request in the batch gets its token.
         timely = min(self._timely, BRIEF_STEPS_IN_A_FULL_ONE * self.brief_tokens)
-        return min(self._fitting, max(timely, self._limits.max_batch_size))
+        return min(self._fitting, max(timely, self._config.max_batch_size))
 
     def step_did_not_fit(self, step_tokens: int) -> None:
         self._fitting = max(1, step_tokens // 2)
@@ -36,7 +36,7 @@ class TokenBudget:
     def step_took(self, step_tokens: int, took_s: float) -> None:
         """Each limit at most doubles: memory's after a run of good steps, time's after a quick
         step that was large enough to tell."""
-        most, target_s = self._limits.max_batch_tokens, self._limits.step_target_s
+        most, target_s = self._config.max_batch_tokens, self._config.step_target_s
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
             self._fitting = min(most, self._fitting * 2)

@@ -44,29 +44,29 @@ def fair_order(prompts: Sequence[Request], held: Ledger[Request], served: int) -
     return sorted(prompts, key=keys.__getitem__)
 
 
-def fair_rows(decoding: list[Request], shared_rows: int) -> list[Request]:
-    """Beyond `shared_rows` each row slows the step, so beside a light client or request the heavy
+def fair_decodes(decoding: list[Request], interactive_tokens: int) -> list[Request]:
+    """Beyond `interactive_tokens` each row slows the step, so beside a light client or request the heavy
     ones' sequences take turns in about that many rows. Equals are never held back."""
-    if len(decoding) <= shared_rows:
+    if len(decoding) <= interactive_tokens:
         return decoding
     kept: list[Request] = []
     clients = _grouped(decoding, lambda request: request.share.client)
-    for own in _trimmed(clients, shared_rows, Share.among_clients):
+    for own in _trimmed(clients, interactive_tokens, Share.among_clients):
         requests = _grouped(own, lambda request: request.share.request)
-        for choices in _trimmed(requests, shared_rows, Share.among_requests):
+        for choices in _trimmed(requests, interactive_tokens, Share.among_requests):
             kept += choices
     return kept
 
 
 def _trimmed(
-    groups: list[list[Request]], rows: int, weigh: Callable[[Share, float], float]
+    groups: list[list[Request]], num_tokens: int, weigh: Callable[[Share, float], float]
 ) -> list[list[Request]]:
     sizes = [sum(weigh(each.share, 1) for each in group) for group in groups]
     least = HEAVY_RATIO * min(sizes)
     heavy = sum(size > least for size in sizes)
     return [
         sorted(group, key=attrgetter("last_step"))[
-            : max(rows // heavy, int(len(group) * least / size), 1)
+            : max(num_tokens // heavy, int(len(group) * least / size), 1)
         ]
         if size > least
         else group
@@ -76,7 +76,7 @@ def _trimmed(
 
 def _aged(request: Request) -> float:
     """Never quite 0, so that the sums keep a client's prompts in their order."""
-    return max(1.0, (request.lacking or 0) + OVERHEAD_TOKENS - request.credit)
+    return max(1.0, (request.uncached or 0) + OVERHEAD_TOKENS - request.credit)
 
 
 def _grouped(requests: Iterable[Request], key: Callable[[Request], K]) -> list[list[Request]]:

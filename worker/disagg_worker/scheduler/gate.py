@@ -13,27 +13,27 @@ from disagg_worker.kv_cache.manager import KVCacheManager
 
 
 class BatchGate:
-    def __init__(self, limits: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig) -> None:
         self.closed = False
-        self._limits = limits
+        self._config = config
 
     def arrive(self, request: Request, manager: KVCacheManager, *, alone: bool) -> None:
         """The first request of an idle worker closes it."""
-        limits = self._limits
-        if limits.batch_gate is None or request.generation is None or not (alone or self.closed):
+        config = self._config
+        if config.batch_gate is None or request.generation is None or not (alone or self.closed):
             return
-        by_blocks = limits.dp_size * manager.capacity(request)
-        fit = min(by_blocks, limits.max_batch_size)
-        if fit < limits.batch_gate:
+        by_blocks = config.dp_size * manager.capacity(request)
+        fit = min(by_blocks, config.max_batch_size)
+        if fit < config.batch_gate:
             knob = "kvCache.maxTokens" if fit == by_blocks else "maxBatchSize"
             raise RequestError(
                 Code.GATE_CANNOT_FILL,
-                f"engine.batchGate waits for {limits.batch_gate} requests, but only {fit} of this "
+                f"engine.batchGate waits for {config.batch_gate} requests, but only {fit} of this "
                 f"size fit in the worker. Lower it, or raise engine.{knob}",
             )
         self.closed = True
 
     def open_if_full(self, active: Iterable[Request]) -> None:
-        if self.closed and self._limits.batch_gate is not None:
+        if self.closed and self._config.batch_gate is not None:
             ready = sum(r.state is State.RUNNING and r.uncomputed == 1 for r in active)
-            self.closed = ready < self._limits.batch_gate
+            self.closed = ready < self._config.batch_gate

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from disagg_worker.core.request import RUNNING, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.manager import KVCacheManager
-from disagg_worker.scheduler.fair_order import fair_rows
+from disagg_worker.scheduler.fair_order import fair_decodes
 
-_RANK = attrgetter("rank")
+_PRIORITY = attrgetter("priority")
 
 
 class TokenCounts(NamedTuple):
@@ -34,24 +34,24 @@ class StepPlan:
 class StepPlanner:
     def __init__(
         self,
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
         managers: Sequence[KVCacheManager],
         token_budget: int,
         brief_tokens: int,
     ) -> None:
         self._brief_tokens = brief_tokens
-        self._limits = limits
+        self._config = config
         self._managers = managers
         # What is left of each.
         self._tokens = token_budget
-        self._outputs = limits.max_outputs
+        self._outputs = config.max_outputs
         self._free_blocks = [manager.free_blocks() for manager in managers]
 
     def fill(self, active: Iterable[Request], *, gated: bool) -> StepPlan:
         """Requests that generate go first, then their drafts, and prompts share the rest.
         If `gated`, each stops short of its last token."""
         decoding, prompts, starting = [], {}, []
-        waits_for_drafts = self._limits.drafts_on_host
+        waits_for_drafts = self._config.drafts_on_host
         for request in active:
             if request.steps_until_alloc > 0:
                 decoding.append(request)
@@ -62,33 +62,37 @@ class StepPlanner:
                 # Going on without it would split the batch into two that take turns for good.
                 return StepPlan([], {})
             start = request.computed + request.in_flight
-            left, wanted = len(request.tokens) - start, request.generation
-            if left > 1 or gated or wanted is None:
+            left, params = len(request.tokens) - start, request.generation
+            if left > 1 or gated or params is None:
                 if left > gated:
                     prompts[request] = left - gated
-            elif start < request.allocated_tokens and start + 1 < wanted.max_length:
+            elif start < request.allocated_tokens and start + 1 < params.max_length:
                 decoding.append(request)
                 if not request.prefilled:
                     starting.append(request)
-        decoding = fair_rows(decoding, self._limits.shared_rows)[: min(self._tokens, self._outputs)]
+        decoding = fair_decodes(decoding, self._config.interactive_tokens)[
+            : min(self._tokens, self._outputs)
+        ]
         depth = self._draft_depth(len(decoding), with_prompts=bool(prompts))
         others = {request: self._work(request, 1, depth) for request in decoding} if depth else {}
-        rows = len(decoding) + sum(work.drafts for work in others.values())
-        self._outputs -= rows
-        prompts = {request: prompts[request] for request in sorted(prompts, key=_RANK)}
-        tokens = min(self._tokens - rows, self._most_for(prompts, starting, len(decoding)))
-        grants = self._limits.chunking(list(prompts.values()), tokens)
+        num_tokens = len(decoding) + sum(work.drafts for work in others.values())
+        self._outputs -= num_tokens
+        prompts = {request: prompts[request] for request in sorted(prompts, key=_PRIORITY)}
+        tokens = min(self._tokens - num_tokens, self._most_for(prompts, starting, len(decoding)))
+        grants = self._config.chunking(list(prompts.values()), tokens)
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
                 others[request] = work
         return StepPlan([] if depth else decoding, others)
 
-    def _most_for(self, prompts: Mapping[Request, int], starting: list[Request], rows: int) -> int:
+    def _most_for(
+        self, prompts: Mapping[Request, int], starting: list[Request], num_tokens: int
+    ) -> int:
         """Everyone in a step waits for its end, so some steps take fewer prompt tokens."""
         # What a split deployment leaves to decode must not stall the streams there.
-        if rows and any(r.generation and r.generation.prefill for r in prompts):
-            shared = self._limits.shared_rows
-            return max(shared - rows, shared // 2, rows // 4)
+        if num_tokens and any(r.generation and r.generation.prefill for r in prompts):
+            shared = self._config.interactive_tokens
+            return max(shared - num_tokens, shared // 2, num_tokens // 4)
         first = next(iter(prompts), None)
         if first is None:
             return self._tokens
@@ -99,10 +103,10 @@ class StepPlanner:
 
     def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
         """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""
-        limits = self._limits
+        config = self._config
         tokens = (self._tokens + decoding) // 2 if with_prompts else self._tokens
-        rows = min(tokens, self._outputs, limits.cheap_rows)
-        return max(0, min(limits.draft_tokens, rows // max(1, decoding) - 1))
+        num_tokens = min(tokens, self._outputs, config.max_spec_tokens)
+        return max(0, min(config.draft_tokens, num_tokens // max(1, decoding) - 1))
 
     def _prompt(self, request: Request, size: int, depth: int) -> TokenCounts:
         start = request.computed + request.in_flight
@@ -121,7 +125,7 @@ class StepPlanner:
     def _work(self, request: Request, size: int, depth: int) -> TokenCounts:
         """Cut down to the blocks that are to spare, so that it never costs another request any."""
         start = request.computed + request.in_flight
-        drafts, propose = self._wishes(request, start + size, depth)
+        drafts, propose = self._draft_counts(request, start + size, depth)
         reach = start + size + drafts + propose
         if reach > request.allocated_tokens:
             reach = self._managers[request.dp_rank].fit_tokens(
@@ -131,14 +135,14 @@ class StepPlanner:
         drafts = min(drafts, reach - start - size)
         return TokenCounts(size, drafts, reach - start - size - drafts)
 
-    def _wishes(self, request: Request, end: int, depth: int) -> tuple[int, int]:
-        wanted = request.generation
-        if wanted is None or end < len(request.tokens):
+    def _draft_counts(self, request: Request, end: int, depth: int) -> tuple[int, int]:
+        params = request.generation
+        if params is None or end < len(request.tokens):
             return 0, 0
         carried = end > len(request.tokens)
-        drafts, propose = request.drafting.wishes(depth, carried=carried)
-        if self._limits.drafts_on_host if carried else request.uncomputed > 1:
+        drafts, propose = request.drafting.draft_counts(depth, carried=carried)
+        if self._config.drafts_on_host if carried else request.uncomputed > 1:
             drafts = 0
-        left = wanted.max_length - 1 - end
+        left = params.max_length - 1 - end
         drafts = min(drafts, left)
         return drafts, min(propose, left - drafts)

@@ -7,15 +7,15 @@ from disagg_api.fairness import Ledger, Share
 from disagg_worker.core.request import PREEMPTIBLE, RUNNING, Request
 
 
-def for_blocks(claimant: Request, blocks: int, holders: Collection[Request]) -> Request | None:
+def for_blocks(requester: Request, blocks: int, holders: Collection[Request]) -> Request | None:
     """For a request that waits: one that is well over its share, if this one is within its own."""
     ledger = Ledger((each, each.share, each.held_blocks) for each in holders)
-    return ledger.to_preempt(claimant.share, blocks, may_go)
+    return ledger.to_preempt(requester.share, blocks, is_preemptible)
 
 
 def for_growth(grower: Request, holders: Collection[Request]) -> Request | None:
     """None if the grower should wait. Since all who grow agree on that one, the others go on."""
-    candidates = [each for each in holders if may_go(each)]
+    candidates = [each for each in holders if is_preemptible(each)]
     if grower.has_begun:
         # A running stream comes before a prompt, once, unless the prompt's client has far less.
         blocks = Ledger((each, each.share, each.held_blocks) for each in holders)
@@ -32,7 +32,7 @@ def for_growth(grower: Request, holders: Collection[Request]) -> Request | None:
     return others[-1] if others and all(each.state is not RUNNING for each in others) else None
 
 
-def may_go(request: Request) -> bool:
+def is_preemptible(request: Request) -> bool:
     return request.generation is not None and request.state in PREEMPTIBLE
 
 

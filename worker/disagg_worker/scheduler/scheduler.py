@@ -1,6 +1,6 @@
 """Keeps the requests and their blocks, and decides what each step computes, for both roles.
 
-A step is `admit`, `make_room`, `plan`, `begin`, and then `complete` or `abandon`. The first two
+A step is `admit`, `allocate_slots`, `plan`, `begin`, and then `complete` or `abandon`. The first two
 only allocate blocks, and `plan` only reads, so planning a step that does not run changes nothing.
 A decoding request is looked at only once for each block, when its `steps_until_alloc` run out.
 
@@ -66,14 +66,14 @@ class SchedulerStats:
 
 
 class Scheduler:
-    def __init__(self, limits: SchedulerConfig) -> None:
-        self.limits = limits
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
         self.kv_events = KVEventPublisher()
         self.swaps = SwapQueue()
         self.managers = [
-            KVCacheManager(limits, n, self.kv_events, self.swaps) for n in range(limits.dp_size)
+            KVCacheManager(config, n, self.kv_events, self.swaps) for n in range(config.dp_size)
         ]
-        self.gate = BatchGate(limits)
+        self.gate = BatchGate(config)
         self.totals = SchedulerStats()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
@@ -96,7 +96,7 @@ class Scheduler:
         # False while `admit` would only find again what it found the last time.
         self._may_admit = False
         self._has_windows = any(
-            attention_window.window for attention_window in limits.attention_windows
+            attention_window.window for attention_window in config.attention_windows
         )
 
     @property
@@ -107,15 +107,17 @@ class Scheduler:
     @property
     def host_usage(self) -> Usage:
         pools = (group.pool for manager in self.managers for group in manager.groups)
-        return total_usage(pool.tier for pool in pools if isinstance(pool, OffloadingBlockPool))
+        return total_usage(
+            pool.host_pool for pool in pools if isinstance(pool, OffloadingBlockPool)
+        )
 
     def add(self, request: Request) -> None:
-        self.limits.check(request)
+        self.config.check(request)
         self._arrivals += 1
-        request.number, request.replays_answer = self._arrivals, self.limits.replays_answers
+        request.number, request.replays_answer = self._arrivals, self.config.replays_answers
         if not request.share.request:
             request.share = request.share._replace(request=request.number)
-        if len(self.waiting) >= self.limits.max_waiting:
+        if len(self.waiting) >= self.config.max_waiting:
             self._shed_for(request)
         if not self.managers[0].capacity(request):
             message = (
@@ -138,7 +140,7 @@ class Scheduler:
         request.end(outcome)
         request.yields_to = None
         self._may_admit = True
-        self._let_go(request)
+        self._release(request)
 
     def take_changed(self) -> list[Request]:
         """Those that have been started, paused or turned away since the last call."""
@@ -191,25 +193,25 @@ class Scheduler:
             self._may_admit = True
         return self.take_changed()
 
-    def make_room(self) -> bool:
+    def allocate_slots(self) -> bool:
         """Gives each running request a place for its newest token. Between steps, that is at the
         cost of its owner's other requests. False if one finds no place, and so sits out."""
         if self.gate.closed:
             return True
-        all_have_room = True
+        all_fit = True
         for manager in self.managers:
             due = [r for r in manager.requests if r.steps_until_alloc <= 0 and r.state is RUNNING]
             full = [r for r in due if r.needs_block()]
             if full and not manager.grow_each(full):
                 for request in full:
                     # Another may have preempted it.
-                    all_have_room &= request.state is not RUNNING or self._make_room_for(request)
-            if not self.limits.draft_tokens:  # With drafts, no step is like the one before.
+                    all_fit &= request.state is not RUNNING or self._allocate_or_preempt(request)
+            if not self.config.draft_tokens:  # With drafts, no step is like the one before.
                 for request in due:
                     request.plan_next_alloc()
-        return all_have_room
+        return all_fit
 
-    def _make_room_for(self, request: Request) -> bool:
+    def _allocate_or_preempt(self, request: Request) -> bool:
         manager, end = self.managers[request.dp_rank], request.computed + request.in_flight + 1
         while not manager.grow(request, end):
             # A running step may give back what it has borrowed.
@@ -220,14 +222,14 @@ class Scheduler:
             self.preempt(victim)
         return True
 
-    def preempt(self, request: Request, claimant: Request | None = None) -> None:
+    def preempt(self, request: Request, requester: Request | None = None) -> None:
         """What a running step makes of it is dropped. Its full blocks stay cached."""
         self._apply(request, Event.PREEMPTED)
-        request.yields_to, request.lacking = claimant, None
+        request.yields_to, request.uncached = requester, None
         request.preemptions += 1
         self.totals.preemptions += 1
         self.preempted[request] = None
-        self._let_go(request)
+        self._release(request)
 
     def open(self, allocation: Allocation) -> None:
         """Gives a queued request a place in all of one owner's pools."""
@@ -237,7 +239,7 @@ class Scheduler:
         allocation.manager.open(request, allocation.start, handed_off=allocation.handed_off)
         if not allocation.handed_off:
             self._take_slot(request)
-        self._served += OVERHEAD_TOKENS + allocation.handed_off * (request.lacking or 0)
+        self._served += OVERHEAD_TOKENS + allocation.handed_off * (request.uncached or 0)
         if request.preemptions == 0:
             request.cached = allocation.cached
             self.totals.prompt_tokens += len(request.tokens)
@@ -258,12 +260,12 @@ class Scheduler:
 
     def _start(self, allocation: Allocation) -> None:
         request = allocation.request
-        request.computed = allocation.start.blocks * self.limits.block_tokens
+        request.computed = allocation.start.blocks * self.config.block_tokens
         request.in_transfer |= request.generation is None
         self._apply(request, Event.RESERVED if allocation.handed_off else Event.ADMITTED)
         self._advance(request, request.computed)
 
-    def _let_go(self, request: Request) -> None:
+    def _release(self, request: Request) -> None:
         """Of all that a request which has ended, been preempted or withdrawn no longer needs."""
         if request.pinned or request.state not in (ENDED, State.PREEMPTED, State.WAITING):
             return
@@ -320,14 +322,14 @@ class Scheduler:
     def transfer_over(self, request: Request) -> None:
         """The transport is done with the request's blocks, whether it succeeded or not."""
         request.in_transfer = False
-        self._let_go(request)
+        self._release(request)
 
     # ---- Steps ----
 
     def plan(self, token_budget: int, brief_tokens: int | None = None) -> StepPlan:
         """`brief_tokens` make a step that hardly delays a first token."""
         planner = StepPlanner(
-            self.limits, self.managers, token_budget, brief_tokens or token_budget
+            self.config, self.managers, token_budget, brief_tokens or token_budget
         )
         return planner.fill(self.active, gated=self.gate.closed)
 
@@ -343,7 +345,7 @@ class Scheduler:
             seqs.sort(key=_DP_RANK)
         for request in requests:
             request.last_step = self._steps_begun
-        if self.limits.draft_tokens:
+        if self.config.draft_tokens:
             for request in plan.plain:
                 request.drafting.asked = 0
         return SchedulerOutput(requests, seqs, len(plan.plain) + sum(len(c.tokens) for c in others))
@@ -364,17 +366,17 @@ class Scheduler:
             if request.generation is None:
                 request.partial = LayerProgress(seq.end, layers)
 
-    def complete(self, step: SchedulerOutput, outcomes: Sequence[SeqOutput]) -> None:
+    def complete(self, step: SchedulerOutput, outputs: Sequence[SeqOutput]) -> None:
         self.totals.steps += 1
         self.totals.computed_tokens += step.tokens
-        for request, seq, outcome in zip(step.requests, step.seqs, outcomes, strict=True):
+        for request, seq, output in zip(step.requests, step.seqs, outputs, strict=True):
             if request.state is not RUNNING:
                 continue
-            if outcome.error is None:
-                self._record(request, seq, outcome)
+            if output.error is None:
+                self._record(request, seq, output)
             else:
                 # The step's KV may be what was wrong, so nobody gets to reuse it.
-                self.end(request, outcome.error)
+                self.end(request, output.error)
         self._unpin(step)
 
     def abandon(self, step: SchedulerOutput) -> None:
@@ -385,15 +387,15 @@ class Scheduler:
 
     def _unpin(self, step: SchedulerOutput) -> None:
         self._steps_in_flight -= 1
-        size = self.limits.block_tokens
+        size = self.config.block_tokens
         # What is reserved stays with its request, and leaves it nothing to borrow.
-        lends = self._has_windows or not self.limits.reserve
+        lends = self._has_windows or not self.config.reserve
         for request, seq in zip(step.requests, step.seqs, strict=True):
             request.in_flight -= len(seq.tokens)
             if request.partial.layers:
                 request.partial = LayerProgress()
             if request.state is ENDED or request.state is State.PREEMPTED:
-                self._let_go(request)
+                self._release(request)
             elif (
                 lends
                 and not request.in_flight
@@ -402,22 +404,22 @@ class Scheduler:
                 self.managers[request.dp_rank].trim(request)
                 self._may_admit = True
 
-    def _record(self, request: Request, seq: ScheduledSeq, outcome: SeqOutput) -> None:
+    def _record(self, request: Request, seq: ScheduledSeq, output: SeqOutput) -> None:
         known = len(request.tokens)
         request.chunks += known == request.arrived_with
         if seq.scored:
-            request.score(seq.start, outcome.prompt_logprobs)
+            request.score(seq.start, output.prompt_logprobs)
         if seq.start + 1 < known or seq.sampling is None:
             self._may_admit = True  # Others may wait for this prompt, or for its blocks.
             self._served += len(seq.tokens)
         if seq.sampling is None:
             self._advance(request, seq.end)
             return
-        assert 0 < len(outcome.tokens) <= 1 + seq.drafts
-        if self.limits.draft_tokens:
-            request.drafting.learn(seq.drafts, outcome.tokens, seq.propose, outcome.drafts)
-            self.totals.acceptance.count(seq.drafts, len(outcome.tokens) - 1)
-        finish = request.accept(outcome)
+        assert 0 < len(output.tokens) <= 1 + seq.drafts
+        if self.config.draft_tokens:
+            request.drafting.learn(seq.drafts, output.tokens, seq.propose, output.drafts)
+            self.totals.acceptance.count(seq.drafts, len(output.tokens) - 1)
+        finish = request.accept(output)
         self.totals.generated_tokens += len(request.tokens) - known
         # The rows of rejected drafts lie beyond this, and will be written again.
         self._advance(request, len(request.tokens) - 1)
@@ -425,7 +427,7 @@ class Scheduler:
             self.end(request, finish)
 
     def _advance(self, request: Request, computed: int) -> None:
-        size = self.limits.block_tokens
+        size = self.config.block_tokens
         full_before, request.computed = request.computed // size, computed
         if computed // size > full_before:
             self._extend_hashes(request)
@@ -435,11 +437,11 @@ class Scheduler:
             request.apply(Event.COMPUTED)
 
     def _extend_hashes(self, request: Request) -> None:
-        if not self.limits.prefix_reuse:
+        if not self.config.prefix_reuse:
             return
-        limits, hashes = self.limits, request.hashes
-        tokens = request.tokens[len(hashes) * limits.block_tokens :]
-        if request.generation is None and limits.looks_ahead:
+        config, hashes = self.config, request.hashes
+        tokens = request.tokens[len(hashes) * config.block_tokens :]
+        if request.generation is None and config.looks_ahead:
             tokens.append(request.next_token)
         parent = hashes[-1] if hashes else salt_hash(request.salt)
-        hashes += block_hashes(parent, tokens, limits.block_tokens, looks_ahead=limits.looks_ahead)
+        hashes += block_hashes(parent, tokens, config.block_tokens, looks_ahead=config.looks_ahead)

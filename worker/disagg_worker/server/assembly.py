@@ -13,17 +13,17 @@ from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.startup import ModelRunner
 from disagg_worker.loader.kv_cache_config import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
-from disagg_worker.server.followers import Member
 from disagg_worker.server.pod import Pod
+from disagg_worker.server.rank_group import Follower
 from disagg_worker.server.rank_loading import LoadedRank
 from disagg_worker.server.worker import LoadedModel
 
 # Beyond about this many rows a step on the CPU is bound by arithmetic, and drafts stop being free.
-CHEAP_ROWS_ON_CPU = 64
-SHARED_ROWS_ON_CPU = 8
+CPU_MAX_SPEC_TOKENS = 64
+CPU_INTERACTIVE_TOKENS = 8
 
 
-def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedModel:
+def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Follower]) -> LoadedModel:
     runner, others = own.runner, None
     if own.mesh is not None:
         from disagg_worker.executor.multi_rank import Followers  # It brings in torch.
@@ -44,22 +44,22 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Member]) -> LoadedMo
         tokenizer_files=tokenizer_files,
         run_step=executor.run_step,
         run_swaps=executor.run_swaps,
-        limits=_limits(runner, own.settings, pod),
+        config=_scheduler_config(runner, own.settings, pod),
         layout=runner.sizing.layout,
-        ports=[own.port, *(member.port for member in followers)],
-        transport=own.port.transport.name,
+        agents=[own.agent, *(follower.agent for follower in followers)],
+        transport=own.agent.transport.name,
         fingerprint=identity.fingerprint,
         device=str(ops.device),
         kernels=ops.backend.name,
         operations=ops.kernel_names(),
-        follower_pids=[member.pid for member in followers],
+        follower_pids=[follower.pid for follower in followers],
         prepare=Grammars(tokenizer_files).prepare,
     )
 
 
-def _limits(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) -> SchedulerConfig:
+def _scheduler_config(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) -> SchedulerConfig:
     layout, engine = runner.sizing.layout, pod.engine
-    limits = SchedulerConfig(
+    config = SchedulerConfig(
         block_counts=tuple(runner.sizing.block_counts),
         attention_windows=layout.groups,
         dp_size=layout.topology.dp_size,
@@ -82,7 +82,10 @@ def _limits(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) -> Schedul
         step_target_s=engine.stall_timeout_s / 4,
     )
     if pod.device == "cuda":
-        return limits
+        return config
     return replace(
-        limits, cheap_rows=CHEAP_ROWS_ON_CPU, shared_rows=SHARED_ROWS_ON_CPU, replays_answers=True
+        config,
+        max_spec_tokens=CPU_MAX_SPEC_TOKENS,
+        interactive_tokens=CPU_INTERACTIVE_TOKENS,
+        replays_answers=True,
     )

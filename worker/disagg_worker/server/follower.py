@@ -14,7 +14,7 @@ from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.distributed.errors import RankError
 from disagg_worker.kv_transfer.remote_agent import AgentServer
-from disagg_worker.server.membership import Membership
+from disagg_worker.server.leader_connection import LeaderConnection
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.probes import serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
@@ -42,11 +42,11 @@ class FollowerProcess(RankProcess):
         # These two are what the probes answer.
         self.state = worker_pb2.WORKER_STATE_STARTING
         self.detail = "starting"
-        self._membership = Membership(pod, rank, rpc.GrpcDialer(pod.token, pod.tls), self._ready)
+        self._leader = LeaderConnection(pod, rank, rpc.GrpcDialer(pod.token, pod.tls), self._ready)
         self._background = Background(self.crashed)
         self._joined = False
         self._leaving = False
-        self._passes: FollowerLoop | None = None
+        self._steps: FollowerLoop | None = None
         # The pass that the last beat found it computing.
         self._computed: int | None = None
         self._end: asyncio.Future[pb.End] = self.loop.create_future()
@@ -57,13 +57,13 @@ class FollowerProcess(RankProcess):
         self._background.start(self._follow())
         end = await self._end
         if end.reason and self.crash is None and self.is_first_in_pod:
-            self.last_words(end.reason)
+            self.log_exit_reason(end.reason)
         return end.exit_code
 
     def leave(self) -> None:
         self._leaving = True
         if self._joined:
-            self._beat()
+            self._send_heartbeat()
         elif self.is_first_in_pod:
             self._finish(pb.End())
 
@@ -71,8 +71,8 @@ class FollowerProcess(RankProcess):
         self.state, self.detail = worker_pb2.WORKER_STATE_UNAVAILABLE, reason_of(error)
         failure = pb.Failure(kind=_kind_of(error), reason=self.detail, report=report_of(error))
         if failure.kind != pb.Failure.KIND_STALL:  # The watchdog has said it all.
-            self.last_words(failure.reason, failure.report)
-        self._membership.post(pb.FollowerFrame(failure=failure))
+            self.log_exit_reason(failure.reason, failure.report)
+        self._leader.post(pb.FollowerFrame(failure=failure))
         delay_s = DISMISSAL_LIMIT_S if self._joined else 0
         self.loop.call_later(delay_s, self._finish, pb.End(exit_code=exit_code_of(error)))
 
@@ -83,50 +83,50 @@ class FollowerProcess(RankProcess):
     async def _follow(self) -> None:
         # From then on the leader watches the start, since only it sees every rank's progress.
         with loading_watched(lambda: "joining the leader", self._stalled):
-            refusal = await self._membership.join(self._report)
+            refusal = await self._leader.join(self._set_progress)
         if refusal is not None:
             self._finish(refusal)
             return
         self._joined = True
-        self._background.start(self._keep_beating())
+        self._background.start(self._send_heartbeats())
         self._background.start(self._start())
         try:
-            self._finish(await self._membership.attend())
+            self._finish(await self._leader.attend())
         except StreamEndedError as error:
             self._finish(pb.End(exit_code=1, reason=f"its leader, rank 0, is gone: {error}"))
 
     async def _start(self) -> None:
-        membership = self._membership
+        leader = self._leader
         transport = await prepare_rank(self.pod)
-        own = await load_rank(self.pod, self.rank, transport, membership.board, self._report)
-        membership.port = AgentServer(own.port, membership.reply, self._background)
+        own = await load_rank(self.pod, self.rank, transport, leader.store, self._set_progress)
+        leader.agent = AgentServer(own.agent, leader.reply, self._background)
         # It brings in torch, which loading has done by now.
         from disagg_worker.executor.multi_rank import FollowerLoop
 
         assert own.mesh is not None
-        passes = FollowerLoop(own.runner, own.mesh, self.crashed_elsewhere, own.offloader)
-        own.thread.submit(passes.run)
+        steps = FollowerLoop(own.runner, own.mesh, self.crashed_threadsafe, own.offloader)
+        own.thread.submit(steps.run)
         checks = [
             Check(
-                lambda: passes.finished,
-                lambda: passes.computing,
+                lambda: steps.finished,
+                lambda: steps.computing,
                 "a pass has not returned {}".format,
             ),
             # Later, so that the rank at fault is heard first.
             Check(
-                lambda: passes.finished,
-                lambda: passes.busy,
+                lambda: steps.finished,
+                lambda: steps.busy,
                 "a pass has waited for other ranks {}".format,
                 patience=2,
             ),
             link_setup_check(transport.setups),
         ]
         Watchdog(self.pod.engine.stall_timeout_s, checks, list, self._stalled).start()
-        self._passes = passes
-        self._report("")
-        self._beat()
+        self._steps = steps
+        self._set_progress("")
+        self._send_heartbeat()
 
-    def _report(self, progress: str) -> None:
+    def _set_progress(self, progress: str) -> None:
         if self.state == worker_pb2.WORKER_STATE_STARTING:
             self.detail = progress
 
@@ -134,26 +134,28 @@ class FollowerProcess(RankProcess):
         if self.state == worker_pb2.WORKER_STATE_STARTING:
             self.state = worker_pb2.WORKER_STATE_READY
 
-    async def _keep_beating(self) -> None:
+    async def _send_heartbeats(self) -> None:
         period_s = StallDetector(self.pod.engine.stall_timeout_s).interval_s / 2
         while True:
-            self._beat()
+            self._send_heartbeat()
             await asyncio.sleep(period_s)
 
-    def _beat(self) -> None:
-        passes, before = self._passes, self._computed
-        self._computed = passes.finished if passes is not None and passes.computing else None
-        beat = pb.Beat(progress=self.detail, loaded=passes is not None, leaving=self._leaving)
+    def _send_heartbeat(self) -> None:
+        steps, before = self._steps, self._computed
+        self._computed = steps.finished if steps is not None and steps.computing else None
+        heartbeat = pb.Heartbeat(
+            progress=self.detail, loaded=steps is not None, leaving=self._leaving
+        )
         if self._computed is not None:
-            beat.computing = True
+            heartbeat.computing = True
             # The leader's watchdog may be the first, and have the group killed before ours speaks.
-            beat.stacks.extend(stacks() if self._computed == before else ())
-        self._membership.post(pb.FollowerFrame(beat=beat))
+            heartbeat.stacks.extend(stacks() if self._computed == before else ())
+        self._leader.post(pb.FollowerFrame(heartbeat=heartbeat))
 
     def _stalled(self, reason: str, report: str) -> None:
         """On the watchdog's thread. The event loop may be what hangs."""
-        self.last_words(reason, report)
-        self.crashed_elsewhere(RankError(reason, report, stalled=True))
+        self.log_exit_reason(reason, report)
+        self.crashed_threadsafe(RankError(reason, report, stalled=True))
         time.sleep(DISMISSAL_LIMIT_S)
         exit_now(1)
 

@@ -15,13 +15,13 @@ from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_transfer.context import Traced
 from disagg_worker.kv_transfer.transport.interface import Setups
 from disagg_worker.server.assembly import assemble
-from disagg_worker.server.followers import Group, Member
 from disagg_worker.server.metrics import WorkerMetrics
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.probes import add_grpc_health, serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
-from disagg_worker.server.rank_loading import COMMIT_NOTE, load_rank, prepare_rank
-from disagg_worker.server.terms import terms_of
+from disagg_worker.server.rank_group import Follower, RankGroup
+from disagg_worker.server.rank_loading import COMMIT_KEY, load_rank, prepare_rank
+from disagg_worker.server.terms import shared_settings
 from disagg_worker.server.watchdog import (
     Check,
     Watchdog,
@@ -50,9 +50,9 @@ class LeaderProcess(RankProcess):
             pid=os.getpid(),
         )
         self._worker = Worker(identity, rpc.GrpcDialer(pod.token, pod.tls), self.crashed, traced)
-        self._group = Group(
+        self._group = RankGroup(
             pod.all_ranks,
-            terms_of(pod),
+            shared_settings(pod),
             self.pod.engine.stall_timeout_s,
             on_failure=self.crashed,
             on_leaving=self.leave,
@@ -77,7 +77,7 @@ class LeaderProcess(RankProcess):
         code, reason = 0, ""
         if self.crash is not None:
             code, reason = exit_code_of(self.crash), reason_of(self.crash)
-            self.last_words(reason, report_of(self.crash))
+            self.log_exit_reason(reason, report_of(self.crash))
             await worker.tell_a_router()
         await self._group.dismiss(code, reason)
         await server.stop(None)
@@ -97,28 +97,28 @@ class LeaderProcess(RankProcess):
         try:
             with loading_watched(self._progress, self._stalled):
                 transport = await prepare_rank(self.pod)
-                await group.all_joined(worker.report)
+                await group.all_joined(worker.set_progress)
                 model_spec = self.pod.spec.model
                 may_move = follows_branch(model_spec.name, model_spec.revision)
                 commit = await worker.deployed_commit() if may_move else ""
-                group.board.publish(COMMIT_NOTE, commit.encode())
-                own = await load_rank(self.pod, 0, transport, group.board, worker.report)
+                group.store.publish(COMMIT_KEY, commit.encode())
+                own = await load_rank(self.pod, 0, transport, group.store, worker.set_progress)
                 await group.all_loaded()
-                model = assemble(own, self.pod, group.members)
+                model = assemble(own, self.pod, group.followers)
                 await worker.start(model)
         except Exception as error:
             self.crashed(error)
             return
-        assert worker.site is not None
-        self._watch(worker.site.engine, transport.setups)
+        assert worker.context is not None
+        self._watch(worker.context.engine, transport.setups)
         group.announce_ready()
         log.info(
             "ready at %s: %s kernels, %s transport, a pool of %d tokens, sequences of up to %d",
             worker.identity.address,
             model.kernels,
             transport.name,
-            model.limits.block_counts[0] * model.limits.block_tokens * model.limits.dp_size,
-            model.limits.max_seq_len,
+            model.config.block_counts[0] * model.config.block_tokens * model.config.dp_size,
+            model.config.max_seq_len,
         )
 
     def _progress(self) -> str:
@@ -127,19 +127,21 @@ class LeaderProcess(RankProcess):
     def _watch(self, engine: Engine, setups: Setups) -> None:
         def stuck_step(span: str) -> str:
             what = "a step has not returned" if engine.in_step else "it has planned no step"
-            late = [str(member.rank) for member in self._group.members if member.holds_others_up]
+            late = [
+                str(follower.rank) for follower in self._group.followers if follower.is_straggler
+            ]
             return f"{what} {span}" + (f", held up by rank {', '.join(late)}" if late else "")
 
         checks = [
-            *map(_heartbeat_of, self._group.members),
+            *map(_heartbeat_of, self._group.followers),
             Check(lambda: engine.progress, lambda: engine.owes_progress, stuck_step),
             link_setup_check(setups),
         ]
 
         def findings() -> list[str]:
-            members = self._group.members
+            followers = self._group.followers
             return [
-                *(f"rank {m.rank}: {at}" for m in members for at in m.beat.stacks),
+                *(f"rank {m.rank}: {at}" for m in followers for at in m.heartbeat.stacks),
                 *describe(engine),
             ]
 
@@ -150,14 +152,16 @@ class LeaderProcess(RankProcess):
     def _stalled(self, reason: str, report: str) -> None:
         """On the watchdog's thread, and with no help from the others: they may be the hung ones."""
         if self.crash is None:
-            self.last_words(reason, report)
+            self.log_exit_reason(reason, report)
             error = RequestError(Code.WORKER_STALLED, reason)
             self.loop.call_soon_threadsafe(self._worker.fail, error)
         time.sleep(STALLED_EXIT_DELAY_S)
         exit_now(1)
 
 
-def _heartbeat_of(member: Member) -> Check:
+def _heartbeat_of(follower: Follower) -> Check:
     return Check(
-        lambda: member.beats, lambda: True, lambda span: f"rank {member.rank} was silent {span}"
+        lambda: follower.heartbeats,
+        lambda: True,
+        lambda span: f"rank {follower.rank} was silent {span}",
     )

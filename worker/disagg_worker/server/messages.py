@@ -32,7 +32,9 @@ def request_from(submit: pb.Submit) -> Request:
         generated_tokens=submit.generated_tokens,
         queue_limit_s=_limit(submit.queue_limit_s),
         pause_limit_s=_limit(submit.pause_limit_s),
-        controls=_controls(submit.controls) if submit.controls.ByteSize() else None,
+        logits_params=_logits_params(submit.logits_params)
+        if submit.logits_params.ByteSize()
+        else None,
     )
     share = Share.from_wire(submit.share)
     return Request(tokens, generation, submit.cache_salt, submit.traceparent, share)
@@ -42,7 +44,7 @@ def _limit(seconds: float) -> float:
     return seconds if seconds > 0 else math.inf
 
 
-def _controls(wire: pb.Controls) -> LogitsParams:
+def _logits_params(wire: pb.LogitsParams) -> LogitsParams:
     return LogitsParams(
         min_p=wire.min_p,
         presence_penalty=wire.presence_penalty,
@@ -56,7 +58,7 @@ def _controls(wire: pb.Controls) -> LogitsParams:
 
 
 @dataclass(slots=True)
-class Report:
+class OutputTracker:
     """What a router has been told of one request."""
 
     id: int
@@ -65,14 +67,14 @@ class Report:
     _stats: tuple[object, ...] = ()
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         """That it has blocks is news too: a cancel would leave its wait untold."""
         request = self.request
         if len(request.tokens) > request.arrived_with + self._tokens:
             return True
         return request.outcome is not None or (not self._stats and bool(request.tables))
 
-    def next_token_alone(self) -> int | None:
+    def take_single_token(self) -> int | None:
         """Its news, if that is one more token and nothing else. It then counts as told."""
         request = self.request
         is_usual = (
@@ -80,14 +82,14 @@ class Report:
             and len(request.tokens) == request.arrived_with + self._tokens + 1
             and request.outcome is None
             and not request.logprobs
-            and _marks_of_stats(request) == self._stats
+            and _stats_version(request) == self._stats
         )
         if not is_usual:
             return None
         self._tokens += 1
         return request.tokens[-1]
 
-    def next_output(self) -> pb.Output:
+    def take_output(self) -> pb.Output:
         request, outcome = self.request, self.request.outcome
         new = request.tokens[request.arrived_with + self._tokens :]
         output = pb.Output(id=self.id, token_ids=new)
@@ -98,8 +100,8 @@ class Report:
         if request.logprobs:
             output.logprobs.extend(_logprobs(request.logprobs))
             request.logprobs.clear()
-        if (marks := _marks_of_stats(request)) != self._stats or outcome is not None:
-            self._stats = marks
+        if (version := _stats_version(request)) != self._stats or outcome is not None:
+            self._stats = version
             output.stats.CopyFrom(_stats(request))
         if isinstance(outcome, RequestError):
             output.error.CopyFrom(error_to_wire(outcome))
@@ -113,10 +115,10 @@ def _logprobs(positions: Iterable[Logprobs]) -> Iterable[pb.Logprobs]:
         yield pb.Logprobs(logprob=logprob, top_token_ids=tokens, top_logprobs=logprobs)
 
 
-def _marks_of_stats(request: Request) -> tuple[object, ...]:
+def _stats_version(request: Request) -> tuple[object, ...]:
     """Cheaper than the stats, and one of them changes whenever those do."""
     drafted = request.drafting.acceptance.drafted[:1]
-    return request.chunks, request.most_blocks, request.preemptions, drafted
+    return request.chunks, request.peak_blocks, request.preemptions, drafted
 
 
 def _stats(request: Request) -> pb.Stats:
@@ -127,7 +129,7 @@ def _stats(request: Request) -> pb.Stats:
         transfer_s=timeline.transfer_s,
         transfer_bytes=request.transfer_bytes,
         chunks=request.chunks,
-        blocks=request.most_blocks,
+        blocks=request.peak_blocks,
         preemptions=request.preemptions,
         drafted=acceptance.drafted,
         accepted=acceptance.accepted,

@@ -31,10 +31,10 @@ class WorkerMetrics(Collector):
         blocks.add_metric(["held"], load.kv_held)
         yield blocks
 
-        if worker.site is None:
+        if worker.context is None:
             return
-        scheduler = worker.site.engine.scheduler
-        steps, swaps, transfers = scheduler.totals, scheduler.swaps, worker.site.totals
+        scheduler = worker.context.engine.scheduler
+        steps, swaps, transfers = scheduler.totals, scheduler.swaps, worker.context.totals
         slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
         offloader = scheduler.host_usage
         slots.add_metric(["free"], offloader.free)

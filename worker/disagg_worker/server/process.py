@@ -44,11 +44,11 @@ class RankProcess(ABC):
         """Returns the exit code."""
         for signum in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(signum, self.leave)
-        watch_children(children, self.crashed_elsewhere)
+        watch_children(children, self.crashed_threadsafe)
         try:
             return await self.live()
         except ConfigError as error:
-            self.last_words(str(error))
+            self.log_exit_reason(str(error))
             return 2
 
     @abstractmethod
@@ -68,7 +68,7 @@ class RankProcess(ABC):
         else:
             self._fail_once(error)
 
-    def crashed_elsewhere(self, error: BaseException) -> None:
+    def crashed_threadsafe(self, error: BaseException) -> None:
         """For other threads."""
         self.loop.call_soon_threadsafe(self.crashed, error)
 
@@ -77,7 +77,7 @@ class RankProcess(ABC):
             self.crash = error
             self.fail(error)
 
-    def last_words(self, *parts: str) -> None:
+    def log_exit_reason(self, *parts: str) -> None:
         text = "\n".join(parts).rstrip()
         log.error("%s", text)
         if self.is_first_in_pod:

@@ -12,8 +12,7 @@ from disagg_worker.distributed.interface import Alone
 from disagg_worker.distributed.store import Store
 from disagg_worker.executor import startup
 from disagg_worker.executor.offload import Offloader
-from disagg_worker.executor.offload_startup import load_offloader
-from disagg_worker.executor.startup import ModelRunner
+from disagg_worker.executor.startup import ModelRunner, load_offloader
 from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from disagg_worker.distributed.mesh import Mesh
 
 # The leader's note of the hub commit that all ranks load. Empty: what the spec says.
-COMMIT_NOTE = "commit"
+COMMIT_KEY = "commit"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +33,7 @@ class LoadedRank:
     settings: RuntimeSettings
     runner: ModelRunner
     thread: ThreadPoolExecutor
-    port: LocalAgent
+    agent: LocalAgent
     offloader: Offloader | None
     # A worker's only rank has none.
     mesh: "Mesh | None"
@@ -51,7 +50,7 @@ async def prepare_rank(pod: Pod) -> Transport:
 
 
 async def load_rank(
-    pod: Pod, rank: int, transport: Transport, board: Store, progress: Callable[[str], None]
+    pod: Pod, rank: int, transport: Transport, store: Store, progress: Callable[[str], None]
 ) -> LoadedRank:
     loop = asyncio.get_running_loop()
     thread = ThreadPoolExecutor(1, "model")
@@ -60,16 +59,16 @@ async def load_rank(
         loop.call_soon_threadsafe(progress, line)
 
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
-    runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, board, tell)
-    port = LocalAgent(_memory_of(runner, transport), transport)
+    runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, store, tell)
+    agent = LocalAgent(_memory_of(runner, transport), transport)
     offloader = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
-    return LoadedRank(settings, runner, thread, port, offloader, mesh)
+    return LoadedRank(settings, runner, thread, agent, offloader, mesh)
 
 
 def _load(
-    pod: Pod, settings: RuntimeSettings, board: Store, progress: Callable[[str], None]
+    pod: Pod, settings: RuntimeSettings, store: Store, progress: Callable[[str], None]
 ) -> tuple[ModelRunner, "Mesh | None"]:
-    settings = replace(settings, revision=board.read(COMMIT_NOTE).decode() or settings.revision)
+    settings = replace(settings, revision=store.read(COMMIT_KEY).decode() or settings.revision)
     if pod.all_ranks == 1:
         return startup.load(settings, progress, Alone()), None
     progress("connecting to the other ranks")
@@ -78,7 +77,7 @@ def _load(
     from disagg_worker.distributed.collectives import peers_over
     from disagg_worker.distributed.mesh import Mesh
 
-    mesh = Mesh(settings.shard, pod.host, board)
+    mesh = Mesh(settings.shard, pod.host, store)
     threads = max(1, (settings.threads or usable_cores()) // len(pod.ranks))
     peers = peers_over(mesh, pod.device)
     return startup.load(replace(settings, threads=threads), progress, peers), mesh

@@ -13,8 +13,8 @@ from disagg_api.streams import ROLL_CALL_S, SessionStream, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Peer, Request
 from disagg_worker.engine.engine import Watcher
-from disagg_worker.server.cache_report import CacheReport
-from disagg_worker.server.messages import Report, peer_from, request_from
+from disagg_worker.server.kv_events import KVEventEncoder
+from disagg_worker.server.messages import OutputTracker, peer_from, request_from
 
 # A frame takes no further output once its logprobs pass this, far below what a message may hold.
 FULL_FRAME_BYTES = 1 << 20
@@ -33,9 +33,9 @@ class Host(Protocol):
 
     def load(self) -> pb.WorkerLoad: ...
 
-    def report_cache(self) -> CacheReport | None: ...
+    def subscribe_kv_events(self) -> KVEventEncoder | None: ...
 
-    def heard_commit(self, commit: str) -> None: ...
+    def on_commit(self, commit: str) -> None: ...
 
     def tokenizer_files(self) -> bytes: ...
 
@@ -48,11 +48,11 @@ class Session:
         self._roll_call: asyncio.TimerHandle | None = None
         self._host = host
         self._stream = stream
-        self._reports: dict[int, Report] = {}
-        self._with_news: dict[int, Report] = {}
+        self._trackers: dict[int, OutputTracker] = {}
+        self._with_output: dict[int, OutputTracker] = {}
         self._info: pb.WorkerInfo | None = None
         self._info_may_differ = True
-        self._cache: CacheReport | None = None
+        self._cache: KVEventEncoder | None = None
         self._wake = asyncio.Event()
         self._caught_up = asyncio.Event()
 
@@ -67,7 +67,7 @@ class Session:
 
     @property
     def requests(self) -> list[Request]:
-        return [report.request for report in self._reports.values()]
+        return [tracker.request for tracker in self._trackers.values()]
 
     async def flushed(self) -> None:
         await self._caught_up.wait()
@@ -83,9 +83,9 @@ class Session:
             if self._roll_call is not None:
                 self._roll_call.cancel()
             if self._cache is not None:
-                self._cache.feed.close()
-            for report in list(self._reports.values()):
-                self._host.cancel(report.request)
+                self._cache.subscription.close()
+            for tracker in list(self._trackers.values()):
+                self._host.cancel(tracker.request)
 
     async def _read_frames(self) -> None:
         with contextlib.suppress(StreamEndedError):
@@ -100,43 +100,43 @@ class Session:
             self.has_no_successor = frame.has_no_successor
             self._host.peers_changed()
         if frame.HasField("commit"):
-            self._host.heard_commit(frame.commit)
+            self._host.on_commit(frame.commit)
         if frame.send_tokenizer:
             self._owes_tokenizer = True
             self.load_changed()
         if frame.watch_cache and self._cache is None:
-            self._cache = self._host.report_cache()
+            self._cache = self._host.subscribe_kv_events()
             self.load_changed()
         for submit in frame.submits:
-            if submit.id not in self._reports:
-                self._submit(Report(submit.id, request_from(submit)))
+            if submit.id not in self._trackers:
+                self._submit(OutputTracker(submit.id, request_from(submit)))
         for request_id in frame.cancels:
-            if report := self._reports.pop(request_id, None):
-                self._host.cancel(report.request)
-                self._with_news.pop(request_id, None)
+            if tracker := self._trackers.pop(request_id, None):
+                self._host.cancel(tracker.request)
+                self._with_output.pop(request_id, None)
 
-    def _submit(self, report: Report) -> None:
-        self._reports[report.id] = report
+    def _submit(self, tracker: OutputTracker) -> None:
+        self._trackers[tracker.id] = tracker
         self._plan_roll_call()
 
-        def note(_: Request) -> None:
-            if report.has_news:
-                self._with_news[report.id] = report
+        def on_change(_: Request) -> None:
+            if tracker.has_output:
+                self._with_output[tracker.id] = tracker
                 self.load_changed()
 
         try:
-            self._host.generate(report.request, note)
+            self._host.generate(tracker.request, on_change)
         except RequestError as error:
-            report.request.end(error)
-            note(report.request)
+            tracker.request.end(error)
+            on_change(tracker.request)
 
     def _plan_roll_call(self) -> None:
         def call() -> None:
-            self._roll_call, self._owes_roll_call = None, bool(self._reports)
+            self._roll_call, self._owes_roll_call = None, bool(self._trackers)
             self._plan_roll_call()
             self.load_changed()
 
-        if self._reports and self._roll_call is None:
+        if self._trackers and self._roll_call is None:
             self._roll_call = asyncio.get_running_loop().call_later(ROLL_CALL_S, call)
 
     async def _write_frames(self) -> None:
@@ -147,42 +147,42 @@ class Session:
                 new_info, new_load = self._new_info(), self._host.load()
                 cache = self._cache.next_changes() if self._cache else None
                 has_changed = new_info is not None or cache is not None or new_load != load
-                if self._with_news or self._owes_tokenizer or self._owes_roll_call or has_changed:
+                if self._with_output or self._owes_tokenizer or self._owes_roll_call or has_changed:
                     load = new_load
                     frame = pb.WorkerFrame(info=new_info, load=load, cache=cache)
                     self._add_owed(frame)
-                    self._add_news(frame)
+                    self._add_outputs(frame)
                     await self._stream.write(frame)
-                if self._cache and self._cache.feed.pending:
+                if self._cache and self._cache.subscription.pending:
                     await asyncio.sleep(0)  # A large cache is told over many turns of the loop.
-                elif not self._wake.is_set() and not self._with_news:
+                elif not self._wake.is_set() and not self._with_output:
                     self._caught_up.set()
                     await self._wake.wait()
 
     def _new_info(self) -> pb.WorkerInfo | None:
         if not self._info_may_differ:
             return None
-        told, self._info, self._info_may_differ = self._info, self._host.info(), False
-        return None if self._info == told else self._info
+        sent, self._info, self._info_may_differ = self._info, self._host.info(), False
+        return None if self._info == sent else self._info
 
     def _add_owed(self, frame: pb.WorkerFrame) -> None:
         if self._owes_tokenizer:
             frame.tokenizer_files = self._host.tokenizer_files()
         if self._owes_roll_call:
-            frame.alive_ids.extend(r.id for r in self._reports.values() if not r.request.outcome)
+            frame.alive_ids.extend(r.id for r in self._trackers.values() if not r.request.outcome)
         self._owes_tokenizer = self._owes_roll_call = False
 
-    def _add_news(self, frame: pb.WorkerFrame) -> None:
+    def _add_outputs(self, frame: pb.WorkerFrame) -> None:
         next_tokens, size_bytes = {}, 0
-        for report in list(self._with_news.values()):
-            del self._with_news[report.id]
-            if (token := report.next_token_alone()) is not None:
-                next_tokens[report.id] = token
+        for tracker in list(self._with_output.values()):
+            del self._with_output[tracker.id]
+            if (token := tracker.take_single_token()) is not None:
+                next_tokens[tracker.id] = token
                 continue
-            if report.request.outcome is not None:
-                del self._reports[report.id]
-            frame.outputs.append(output := report.next_output())
-            if report.request.context.logits_params is not None:
+            if tracker.request.outcome is not None:
+                del self._trackers[tracker.id]
+            frame.outputs.append(output := tracker.take_output())
+            if tracker.request.context.logits_params is not None:
                 size_bytes += output.ByteSize()
                 if size_bytes > FULL_FRAME_BYTES:
                     break

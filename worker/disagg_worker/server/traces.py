@@ -31,7 +31,7 @@ def _end(span: Span, request: Request) -> None:
         "output_tokens": len(request.tokens) - request.arrived_with,
         "cached_tokens": request.cached,
         "chunks": request.chunks,
-        "blocks": request.most_blocks,
+        "blocks": request.peak_blocks,
         "preemptions": request.preemptions,
         "transfer_bytes": request.transfer_bytes,
         "queue_s": timeline.queue_s,

@@ -21,7 +21,7 @@ from disagg_worker.kv_transfer.context import Traced, TransferContext, untraced
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.sender import refuse, serve_session
 from disagg_worker.scheduler.scheduler import Scheduler
-from disagg_worker.server.cache_report import CacheReport
+from disagg_worker.server.kv_events import KVEventEncoder
 from disagg_worker.server.session import Session
 from disagg_worker.utils.tasks import Background
 
@@ -44,10 +44,10 @@ class Identity:
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
     run_step: RunStep
-    limits: SchedulerConfig
+    config: SchedulerConfig
     layout: KvLayout
     # One for each rank.
-    ports: Sequence[TransferAgent]
+    agents: Sequence[TransferAgent]
     transport: str
     fingerprint: str
     device: str
@@ -56,7 +56,7 @@ class LoadedModel:
     operations: Mapping[str, str] = field(default_factory=dict)
     follower_pids: Sequence[int] = ()
     prepare: CompileGrammar | None = None
-    # If `limits` has a host tier.
+    # If `config` has a host tier.
     run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
@@ -74,9 +74,9 @@ class Worker:
         self.state = pb.WORKER_STATE_STARTING
         self.detail = "starting"
         # Both are set once the model is loaded.
-        self.site: TransferContext | None = None
+        self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
-        self._facts = pb.WorkerInfo()
+        self._model_info = pb.WorkerInfo()
         self._dialer = dialer
         self._on_crash = on_crash
         self._traced = traced
@@ -97,45 +97,45 @@ class Worker:
 
     async def start(self, model: LoadedModel) -> None:
         """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
-        me, limits = self.identity, model.limits
+        me, config = self.identity, model.config
         engine = Engine(
-            Scheduler(limits), model.run_step, self._load_changed, model.prepare, model.run_swaps
+            Scheduler(config), model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
-        self.site = TransferContext(
+        self.context = TransferContext(
             me.incarnation,
             fingerprint,
             model.layout,
-            model.ports,
+            model.agents,
             model.transport,
             engine,
             self._traced,
         )
-        self._receiver = Receiver(self.site, self._dialer, self._background, self._announce)
+        self._receiver = Receiver(self.context, self._dialer, self._background, self._announce)
         self._background.start(engine.run())
-        self.report(f"trying a transfer over {model.transport}")
+        self.set_progress(f"trying a transfer over {model.transport}")
         await self._receiver.try_transfer(Peer(me.address, me.incarnation))
         self._tokenizer_files = model.tokenizer_files
-        self._facts = pb.WorkerInfo(
+        self._model_info = pb.WorkerInfo(
             source=model.source,
             fingerprint=fingerprint,
             device=model.device,
             kernels=model.kernels,
             operations=model.operations,
             transport=model.transport,
-            vocab_size=limits.vocab_size,
-            max_seq_len=limits.max_seq_len,
-            max_batch_size=limits.max_batch_size,
-            never_pauses=limits.reserve,
+            vocab_size=config.vocab_size,
+            max_seq_len=config.max_seq_len,
+            max_batch_size=config.max_batch_size,
+            never_pauses=config.reserve,
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
-            self._become(pb.WORKER_STATE_READY, "")
+            self._set_state(pb.WORKER_STATE_READY, "")
             self.peers_changed()
 
-    def report(self, progress: str) -> None:
+    def set_progress(self, progress: str) -> None:
         if self.state == pb.WORKER_STATE_STARTING:
-            self._become(self.state, progress)
+            self._set_state(self.state, progress)
 
     async def drain(self, limit_s: float, max_limit_s: float) -> None:
         """Takes no new work, goes on for up to `limit_s`, and gives the rest back to be moved.
@@ -143,9 +143,9 @@ class Worker:
         Begun answers that have nowhere to move to go on, for up to `max_limit_s` in all."""
         if self.state == pb.WORKER_STATE_UNAVAILABLE:
             return
-        self._become(pb.WORKER_STATE_DRAINING, "")
-        if self.site is not None:
-            engine, error = self.site.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
+        self._set_state(pb.WORKER_STATE_DRAINING, "")
+        if self.context is not None:
+            engine, error = self.context.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
 
             def keep_only_the_stranded() -> bool:
                 for session in self._sessions:
@@ -169,9 +169,9 @@ class Worker:
 
     def fail(self, error: RequestError) -> None:
         """For good: every request ends with this error, and no other is taken."""
-        self._become(pb.WORKER_STATE_UNAVAILABLE, error.message)
-        if self.site is not None:
-            self.site.engine.end_all(error)
+        self._set_state(pb.WORKER_STATE_UNAVAILABLE, error.message)
+        if self.context is not None:
+            self.context.engine.end_all(error)
 
     async def flush(self) -> None:
         """Gives the routers a moment to hear the latest."""
@@ -185,7 +185,7 @@ class Worker:
         await self._wait_while(lambda: not self._sessions, FLUSH_LIMIT_S)
         await self.flush()
 
-    def _become(self, state: "pb.WorkerState.ValueType", detail: str) -> None:
+    def _set_state(self, state: "pb.WorkerState.ValueType", detail: str) -> None:
         self.state, self.detail = state, detail
         self._announce()
 
@@ -213,15 +213,15 @@ class Worker:
             self.peers_changed()
 
     async def prefill(self, stream: PrefillStream) -> None:
-        if self.site is None:
+        if self.context is None:
             await refuse(stream, RequestError(Code.UNAVAILABLE, "the worker is still loading"))
             return
         try:
-            await serve_session(self.site, stream, lambda: self._check_willing("prefill"))
+            await serve_session(self.context, stream, lambda: self._check_accepting("prefill"))
         except Exception as error:
             self._on_crash(error)
 
-    def _check_willing(self, role: str) -> None:
+    def _check_accepting(self, role: str) -> None:
         if self.state == pb.WORKER_STATE_DRAINING:
             raise RequestError(Code.DRAINING, _SHUTTING_DOWN)
         if self.state != pb.WORKER_STATE_READY:
@@ -233,8 +233,8 @@ class Worker:
     # ---- For sessions ----
 
     def generate(self, request: Request, watcher: Watcher) -> None:
-        self._check_willing("decode")
-        assert self.site is not None
+        self._check_accepting("decode")
+        assert self.context is not None
         assert self._receiver is not None
         receiver = self._receiver
 
@@ -243,13 +243,13 @@ class Worker:
                 receiver.on_request_changed(request)
             watcher(request)
 
-        self.site.engine.submit(request, self._traced(request, follow))
+        self.context.engine.submit(request, self._traced(request, follow))
 
     def cancel(self, request: Request) -> None:
-        if self.site is not None:
-            self.site.engine.end(request, Finish.CANCELLED)
+        if self.context is not None:
+            self.context.engine.end(request, Finish.CANCELLED)
 
-    def heard_commit(self, commit: str) -> None:
+    def on_commit(self, commit: str) -> None:
         self._commit = commit or self._commit
         self._commit_heard.set()
 
@@ -261,9 +261,9 @@ class Worker:
         if self._receiver is not None and self.state != pb.WORKER_STATE_UNAVAILABLE:
             self._receiver.pair_with(p for session in self._sessions for p in session.prefill_peers)
 
-    def report_cache(self) -> CacheReport | None:
+    def subscribe_kv_events(self) -> KVEventEncoder | None:
         """None until the model is loaded: a router asks only workers that are ready."""
-        return CacheReport(self.site.engine.scheduler) if self.site else None
+        return KVEventEncoder(self.context.engine.scheduler) if self.context else None
 
     def info(self) -> pb.WorkerInfo:
         me = self.identity
@@ -277,32 +277,36 @@ class Worker:
             detail=self.detail,
             pairings=[pb.Pairing(incarnation=peer, error=why) for peer, why in trials.items()],
         )
-        info.MergeFrom(self._facts)
+        info.MergeFrom(self._model_info)
         return info
 
     def load(self) -> pb.WorkerLoad:
-        if self.site is None:
+        if self.context is None:
             return pb.WorkerLoad()
-        scheduler = self.site.engine.scheduler
-        usage, totals, pace = scheduler.usage, scheduler.totals, self.site.engine.pace
+        scheduler = self.context.engine.scheduler
+        usage, totals, step_times = (
+            scheduler.usage,
+            scheduler.totals,
+            self.context.engine.step_times,
+        )
         requests = [*scheduler.waiting, *scheduler.active]
         return pb.WorkerLoad(
             routers=len(self._sessions),
             context_tokens=sum([len(request.tokens) for request in requests]),
-            requests=self.site.engine.requests,
+            requests=self.context.engine.requests,
             waiting=len(scheduler.waiting),
             pending_tokens=sum([r.uncomputed for r in requests if r not in scheduler.transfers]),
-            handoffs=self.site.totals.handoffs,
+            handoffs=self.context.totals.handoffs,
             kv_total=usage.total,
             kv_free=usage.free,
             kv_cached=usage.cached,
             kv_held=usage.held,
             work=pb.Work(
                 steps=totals.steps,
-                busy_s=pace.busy_s,
-                batch=pace.batch,
-                batch_squared=pace.batch_squared,
-                batch_times_s=pace.batch_times_s,
+                busy_s=step_times.busy_s,
+                batch=step_times.batch,
+                batch_squared=step_times.batch_squared,
+                batch_times_s=step_times.batch_times_s,
                 computed_tokens=totals.computed_tokens,
                 generated_tokens=totals.generated_tokens,
             ),

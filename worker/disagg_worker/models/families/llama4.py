@@ -50,8 +50,8 @@ def _attention(config: Config) -> Callable[[int], Attention]:
     bias = config.flag("attention_bias")
     plain = read_attention(config, default_head_dim=128, default_theta=500_000)
     plain = replace(plain, qkv_bias=bias, output_bias=bias)
-    without_rope = replace(plain, pairing=None, temperature=_temperature(config))
-    with_rope = replace(plain, pairing="neighbours")
+    without_rope = replace(plain, use_rope=False, temperature=_temperature(config))
+    with_rope = replace(plain, is_neox_style=False)
     if config.flag("use_qk_norm", True):
         # The model normalizes after rope. Turning keeps a head's length, so that is the same as
         # normalizing first, but for the rope's amplitude, which it cancels.

@@ -62,7 +62,7 @@ def describe(config: Config) -> Architecture:
 
     def layer(kind: type[StreamLayer], name: str, index: int) -> StreamLayer:
         attention = _read_attention(config, ratios[index])
-        moe = _read_mixture(config, by_token=index < hashed)
+        moe = _read_moe(config, by_token=index < hashed)
         return kind(name=name, streams=streams, attention=attention, moe=moe)
 
     return Architecture(
@@ -123,7 +123,7 @@ def _read_attention(config: Config, ratio: int) -> CompressedAttention:
         hidden_size=config.count("hidden_size"),
         heads=heads,
         width=_read_width(config, "head_dim"),
-        query_rank=config.count("q_lora_rank"),
+        q_lora_rank=config.count("q_lora_rank"),
         output_groups=groups,
         output_rank=config.count("o_lora_rank"),
         window=config.count("sliding_window"),
@@ -145,7 +145,7 @@ def _read_attention(config: Config, ratio: int) -> CompressedAttention:
     indexer = Indexer(
         keys=replace(pooling, cache="index", width=_read_width(config, "index_head_dim")),
         heads=config.count("index_n_heads", most=MAX_INDEX_HEADS),
-        query_rank=attention.query_rank,
+        q_lora_rank=attention.q_lora_rank,
         count=config.count("index_topk", most=MAX_INDEX_ROWS),
     )
     return replace(attention, pooling=pooling, indexer=indexer)
@@ -167,7 +167,7 @@ def _read_rotation(config: Config, *, pools: bool) -> RopeConfig:
     return read_rope(own, read_head_size(config, "qk_rope_head_dim"))
 
 
-def _read_mixture(config: Config, *, by_token: bool) -> MoE:
+def _read_moe(config: Config, *, by_token: bool) -> MoE:
     config.choice("scoring_func", ("sqrtsoftplus",), "sqrtsoftplus")
     config.count("n_shared_experts", 1, most=1)
     experts, top_k = read_expert_counts(config, "n_routed_experts")

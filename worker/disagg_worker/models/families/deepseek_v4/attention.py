@@ -77,7 +77,7 @@ class Pooling:
 class Indexer:
     keys: Pooling
     heads: int
-    query_rank: int
+    q_lora_rank: int
     count: int
 
     def build(
@@ -86,7 +86,7 @@ class Indexer:
         """The model also scales all scores by a constant, which changes no pick."""
         compress = self.keys.build(b, f"{name}.compressor", layer, rope)
         expand = b.linear(
-            WeightSlice(f"{name}.wq_b", (self.heads * self.keys.width, self.query_rank))
+            WeightSlice(f"{name}.wq_b", (self.heads * self.keys.width, self.q_lora_rank))
         )
         weigh = b.linear(WeightSlice(f"{name}.weights_proj", (self.heads, self.keys.hidden_size)))
 
@@ -101,7 +101,7 @@ class CompressedAttention:
     hidden_size: int
     heads: int
     width: int
-    query_rank: int
+    q_lora_rank: int
     # Each group of heads is narrowed to `output_rank` features before they are all mixed.
     output_groups: int
     output_rank: int
@@ -112,8 +112,8 @@ class CompressedAttention:
     indexer: Indexer | None = None
 
     @property
-    def row_width(self) -> int:
-        inner = 3 * self.query_rank + 2 * self.width + self.output_groups * self.output_rank
+    def token_width(self) -> int:
+        inner = 3 * self.q_lora_rank + 2 * self.width + self.output_groups * self.output_rank
         if indexer := self.indexer:
             inner += indexer.heads * (indexer.keys.width + 1) + indexer.count
         return inner + self.head_width + sum(p.tail_width for p in self._poolings)
@@ -133,7 +133,7 @@ class CompressedAttention:
         return window, *(c for each in self._poolings for c in each.caches(layer, self.window))
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
-        rank, width, epsilon = self.query_rank, self.width, self.norm_epsilon
+        rank, width, epsilon = self.q_lora_rank, self.width, self.norm_epsilon
         groups = own_heads(b.shard, self.output_groups, "o_groups")
         heads = scaled(groups, self.heads // self.output_groups)
         narrow = b.linear(

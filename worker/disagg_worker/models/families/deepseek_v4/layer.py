@@ -71,9 +71,9 @@ class StreamLayer:
     moe: MoE
 
     @property
-    def row_width(self) -> int:
+    def token_width(self) -> int:
         residual = (2 * self.streams.count + 3) * self.streams.hidden_size
-        return residual + self.attention.row_width + self.moe.row_width
+        return residual + self.attention.token_width + self.moe.token_width
 
     @property
     def head_width(self) -> int:
@@ -98,21 +98,21 @@ class StreamMtpLayer(StreamLayer):
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp:
         name, streams, size = self.name, self.streams, self.streams.hidden_size
-        embedding_norm, feature_norm, final_norm = (
+        embedding_norm, hidden_norm, final_norm = (
             b.norm(f"{name}.{part}", size, streams.norm_epsilon)
             for part in ("enorm", "hnorm", "norm")
         )
-        from_embedding, from_features = (
+        from_embedding, from_hidden = (
             b.linear(WeightSlice(f"{name}.{part}", (size, size))) for part in ("e_proj", "h_proj")
         )
         merge = streams.build(b, f"{name}.")
 
-        def join(ctx: ForwardContext, embedding: Tensor, features: Tensor) -> Tensor:
+        def join(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
             ops = ctx.ops
             term = from_embedding(ctx, ops.rms_norm(embedding, embedding_norm))
-            parts = (ops.columns(features, i * size, (i + 1) * size) for i in range(streams.count))
-            normed = (ops.rms_norm(part, feature_norm) for part in parts)
-            return ops.concat([ops.add(from_features(ctx, part), term) for part in normed])
+            parts = (ops.columns(hidden, i * size, (i + 1) * size) for i in range(streams.count))
+            normed = (ops.rms_norm(part, hidden_norm) for part in parts)
+            return ops.concat([ops.add(from_hidden(ctx, part), term) for part in normed])
 
         def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
             return x, ctx.ops.rms_norm(merge(ctx, x), final_norm)

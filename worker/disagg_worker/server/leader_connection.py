@@ -13,26 +13,26 @@ from disagg_worker.distributed.store import Store
 from disagg_worker.kv_transfer.remote_agent import AgentServer
 from disagg_worker.server.outbox import Outbox
 from disagg_worker.server.pod import Pod
-from disagg_worker.server.terms import terms_of
+from disagg_worker.server.terms import shared_settings
 
 RETRY_S = 0.25
 
 
-class Membership:
+class LeaderConnection:
     def __init__(
         self, pod: Pod, rank: int, dialer: rpc.GrpcDialer, on_ready: Callable[[], None]
     ) -> None:
         loop = asyncio.get_running_loop()
 
         def publish(key: str, value: bytes) -> None:
-            note = pb.Note(key=key, value=value)
-            loop.call_soon_threadsafe(self.post, pb.FollowerFrame(note=note))
+            entry = pb.StoreEntry(key=key, value=value)
+            loop.call_soon_threadsafe(self.post, pb.FollowerFrame(entry=entry))
 
-        self.board = Store(publish)
+        self.store = Store(publish)
         # The leader makes no call before it has heard that this rank is loaded.
-        self.port: AgentServer | None = None
+        self.agent: AgentServer | None = None
         self._address = pod.leader_address
-        self._join = pb.Join(rank=rank, pid=os.getpid(), terms=terms_of(pod))
+        self._join = pb.Join(rank=rank, pid=os.getpid(), settings=shared_settings(pod))
         self._dialer = dialer
         self._on_ready = on_ready
         self._outbox: Outbox[pb.FollowerFrame] = Outbox()
@@ -40,7 +40,7 @@ class Membership:
     def post(self, frame: pb.FollowerFrame) -> None:
         self._outbox.post(frame)
 
-    def reply(self, reply: pb.PortReply) -> None:
+    def reply(self, reply: pb.AgentReply) -> None:
         self.post(pb.FollowerFrame(reply=reply))
 
     async def join(self, progress: Callable[[str], None]) -> pb.End | None:
@@ -68,16 +68,16 @@ class Membership:
         writing = asyncio.create_task(self._outbox.deliver(self._call))
         try:
             while not (frame := await self._call.read()).HasField("end"):
-                self._take(frame)
+                self._handle(frame)
             return frame.end
         finally:
             writing.cancel()
 
-    def _take(self, frame: pb.LeaderFrame) -> None:
+    def _handle(self, frame: pb.LeaderFrame) -> None:
         match frame.WhichOneof("frame"):
-            case "call" if self.port is not None:
-                self.port.take(frame.call)
-            case "note":
-                self.board.receive(frame.note.key, frame.note.value)
+            case "call" if self.agent is not None:
+                self.agent.take(frame.call)
+            case "entry":
+                self.store.receive(frame.entry.key, frame.entry.value)
             case "stage" if frame.stage == pb.STAGE_READY:
                 self._on_ready()

@@ -1,4 +1,4 @@
-"""The tier's bookkeeping. The simulator and test_any_schedule.py check the bytes that it moves."""
+"""KV offloading's bookkeeping. The simulator and test_any_schedule.py check the bytes that it moves."""
 
 import pytest
 
@@ -35,7 +35,7 @@ def test_an_evicted_prefix_is_restored_after_its_place_has_been_saved():
     assert s.host_usage == (8, 5, 3, 0)
 
 
-def test_a_small_tier_keeps_the_start_of_a_prefix_and_never_saves_over_what_it_restores():
+def test_a_small_offload_pool_keeps_the_start_of_a_prefix_and_never_saves_over_what_it_restores():
     s, *_ = after_two_prompts(host_blocks=2)
     again = add(s, FIRST, new=1)
     assert (run(s), again.cached) == ([(8, 13)], 8)
@@ -53,7 +53,7 @@ def test_a_hand_off_waits_until_its_blocks_have_been_moved(prompt, new, state):
     assert (s.swapped(1), request.state) == ([request], state)
 
 
-def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
+def test_a_request_that_ends_while_it_waits_for_swaps_holds_nothing():
     s, *_ = after_two_prompts()
     request = grant(s, add(s, 13, new=1, prefill=PREFILL))
     s.admit()
@@ -63,12 +63,12 @@ def test_a_request_that_ends_while_it_waits_for_moves_holds_nothing():
 
 
 @pytest.mark.parametrize(("host_blocks", "kept"), [(0, 0), (2, 2), (8, 3)])
-def test_the_listing_has_what_the_pool_or_the_tier_has(host_blocks, kept):
+def test_kv_events_cover_the_pool_and_the_offload_pool(host_blocks, kept):
     s = scheduler(4, host_blocks=host_blocks)
-    first, feed = served(s, FIRST), KVEventSubscription(s.kv_events)
-    assert feed.take(9) == (True, first.hashes, [])
+    first, subscription = served(s, FIRST), KVEventSubscription(s.kv_events)
+    assert subscription.take(9) == (True, first.hashes, [])
     second = served(s, SECOND)
-    changes = feed.take(9)
+    changes = subscription.take(9)
     assert set(changes.removed) == set(first.hashes[kept:])
     assert set(KVEventSubscription(s.kv_events).take(9).stored) == {
         *first.hashes[:kept],
@@ -78,11 +78,11 @@ def test_the_listing_has_what_the_pool_or_the_tier_has(host_blocks, kept):
 
 def test_a_reader_that_falls_behind_starts_over_in_pages():
     s = scheduler(4)
-    feed = KVEventSubscription(s.kv_events)
-    feed.take(9)
+    subscription = KVEventSubscription(s.kv_events)
+    subscription.take(9)
     *_, last = (served(s, 13) for _ in range(4))
-    assert feed.take(2) == (True, last.hashes[:2], [])
-    assert (feed.take(2), feed.pending) == ((False, last.hashes[2:], []), False)
+    assert subscription.take(2) == (True, last.hashes[:2], [])
+    assert (subscription.take(2), subscription.pending) == ((False, last.hashes[2:], []), False)
 
 
 def test_neighbours_on_both_sides_move_as_one_copy():

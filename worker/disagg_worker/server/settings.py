@@ -10,10 +10,10 @@ from disagg_api import __version__
 from disagg_worker.server.pod import Pod
 
 
-def terms_of(pod: Pod) -> dict[str, str]:
+def shared_settings(pod: Pod) -> dict[str, str]:
     """Each pod may have its own number of threads, as it may have its own cores."""
     dump = partial(BaseModel.model_dump, mode="json", by_alias=True)
-    terms = {
+    settings = {
         "the version of disagg": __version__,
         "--role": pod.role,
         "--nodes": pod.nodes,
@@ -21,7 +21,7 @@ def terms_of(pod: Pod) -> dict[str, str]:
         f"{pod.role}.parallel": dump(pod.spec.role(pod.role).parallel),
         "engine": dump(pod.engine, exclude={"threads"}) | {"device": pod.device},
     }
-    return dict(_flattened(terms, ""))
+    return dict(_flattened(settings, ""))
 
 
 def difference(leaders: Mapping[str, str], followers: Mapping[str, str]) -> str | None:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 DISMISSAL_LIMIT_S = 1.0
 
 
-class Member:
+class Follower:
     """The watchdog reads its fields from another thread."""
 
     def __init__(self, rank: int, limit_s: float, fail: Callable[[Exception], None]) -> None:
@@ -28,33 +28,33 @@ class Member:
         # It is 0 until the rank has joined.
         self.pid = 0
         self.present = False
-        self.beat = pb.Beat()
-        self.beats = 0
-        self._beat_at = 0.0
+        self.heartbeat = pb.Heartbeat()
+        self.heartbeats = 0
+        self._heartbeat_at = 0.0
         self._limit_s = limit_s
         self.outbox: Outbox[pb.LeaderFrame] = Outbox()
         silence = f"rank {rank} has not closed a KV link in {limit_s:g} s (stallTimeout)"
-        self.port = RemoteAgent(
+        self.agent = RemoteAgent(
             lambda call: self.outbox.post(pb.LeaderFrame(call=call)),
             limit_s,
             lambda: fail(RankError(silence, stalled=True)),
         )
 
     @property
-    def holds_others_up(self) -> bool:
+    def is_straggler(self) -> bool:
         """For when a step is stuck. Every rank is then in it, and most only wait."""
-        return self.beat.computing or time.monotonic() - self._beat_at > self._limit_s / 2
+        return self.heartbeat.computing or time.monotonic() - self._heartbeat_at > self._limit_s / 2
 
-    def hear(self, beat: pb.Beat) -> None:
-        self.beat, self._beat_at = beat, time.monotonic()
-        self.beats += 1
+    def on_heartbeat(self, heartbeat: pb.Heartbeat) -> None:
+        self.heartbeat, self._heartbeat_at = heartbeat, time.monotonic()
+        self.heartbeats += 1
 
 
-class Group:
+class RankGroup:
     def __init__(
         self,
         ranks: int,
-        terms: Mapping[str, str],
+        settings: Mapping[str, str],
         limit_s: float,
         *,
         on_failure: Callable[[Exception], None],
@@ -63,11 +63,11 @@ class Group:
         loop = asyncio.get_running_loop()
 
         def publish(key: str, value: bytes) -> None:
-            loop.call_soon_threadsafe(self._spread, pb.Note(key=key, value=value))
+            loop.call_soon_threadsafe(self._replicate, pb.StoreEntry(key=key, value=value))
 
-        self.board = Store(publish)
-        self.members = [Member(rank, limit_s, on_failure) for rank in range(1, ranks)]
-        self._terms = terms
+        self.store = Store(publish)
+        self.followers = [Follower(rank, limit_s, on_failure) for rank in range(1, ranks)]
+        self._settings = settings
         self._on_failure = on_failure
         self._on_leaving = on_leaving
         self._refusal = ""
@@ -75,29 +75,31 @@ class Group:
         self._changed = asyncio.Event()
 
     async def all_joined(self, progress: Callable[[str], None]) -> None:
-        while missing := [str(member.rank) for member in self.members if not member.pid]:
+        while missing := [str(follower.rank) for follower in self.followers if not follower.pid]:
             progress(f"waiting for rank {', '.join(missing)} to join{self._refusal}")
             await self._change()
 
     async def all_loaded(self) -> None:
-        while not all(member.beat.loaded for member in self.members):
+        while not all(follower.heartbeat.loaded for follower in self.followers):
             await self._change()
 
     def progress(self) -> list[str]:
-        return [f"rank {m.rank}: {m.beat.progress}" for m in self.members if m.beat.progress]
+        return [
+            f"rank {m.rank}: {m.heartbeat.progress}" for m in self.followers if m.heartbeat.progress
+        ]
 
     def announce_ready(self) -> None:
-        self._tell_all(pb.LeaderFrame(stage=pb.STAGE_READY))
+        self._broadcast(pb.LeaderFrame(stage=pb.STAGE_READY))
 
     async def dismiss(self, exit_code: int, reason: str) -> None:
         self._dismissed = True
-        self._tell_all(_end(exit_code, reason))
+        self._broadcast(_end(exit_code, reason))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DISMISSAL_LIMIT_S):
-                while any(member.present for member in self.members):
+                while any(follower.present for follower in self.followers):
                     await self._change()
-        for member in self.members:
-            member.port.lose("the worker is ending")
+        for follower in self.followers:
+            follower.agent.lose("the worker is ending")
 
     async def follow(self, stream: FollowStream) -> None:
         """The RPC."""
@@ -109,60 +111,60 @@ class Group:
                 self._changed.set()
                 await stream.write(_end(*refusal))
             else:
-                await self._attend(self.members[join.rank - 1], join.pid, stream)
+                await self._attend(self.followers[join.rank - 1], join.pid, stream)
 
     def _refuse(self, join: pb.Join) -> tuple[int, str] | None:
         """The follower's exit code and last words."""
         refused = f"rank {join.rank} is refused"
-        if differs := difference(self._terms, join.terms):
+        if differs := difference(self._settings, join.settings):
             return 2, f"{refused}: {differs}; give all pods of a group the same spec and image"
-        if not 0 < join.rank <= len(self.members):
-            return 2, f"{refused}: the worker has {len(self.members) + 1} ranks"
-        if self.members[join.rank - 1].pid:
+        if not 0 < join.rank <= len(self.followers):
+            return 2, f"{refused}: the worker has {len(self.followers) + 1} ranks"
+        if self.followers[join.rank - 1].pid:
             return 1, f"{refused}: another process has joined with that --node"
         return None
 
-    async def _attend(self, member: Member, pid: int, stream: FollowStream) -> None:
-        member.pid, member.present = pid, True
+    async def _attend(self, follower: Follower, pid: int, stream: FollowStream) -> None:
+        follower.pid, follower.present = pid, True
         self._changed.set()
         writing = None
         try:
             await stream.write(pb.LeaderFrame(stage=pb.STAGE_JOINED))
-            writing = asyncio.create_task(member.outbox.deliver(stream))
+            writing = asyncio.create_task(follower.outbox.deliver(stream))
             while True:
-                self._take(member, await stream.read())
+                self._handle(follower, await stream.read())
         finally:
             if writing is not None:
                 writing.cancel()
-            gone = f"rank {member.rank} is gone: it died or froze, or its network did"
+            gone = f"rank {follower.rank} is gone: it died or froze, or its network did"
             if not self._dismissed:
                 self._on_failure(RankError(gone))
-            member.port.lose(gone)
-            member.present = False
+            follower.agent.lose(gone)
+            follower.present = False
             self._changed.set()
 
-    def _take(self, member: Member, frame: pb.FollowerFrame) -> None:
+    def _handle(self, follower: Follower, frame: pb.FollowerFrame) -> None:
         match frame.WhichOneof("frame"):
             case "reply":
-                member.port.answered(frame.reply)
-            case "note":
-                self._spread(frame.note)
-            case "beat":
-                member.hear(frame.beat)
+                follower.agent.answered(frame.reply)
+            case "entry":
+                self._replicate(frame.entry)
+            case "heartbeat":
+                follower.on_heartbeat(frame.heartbeat)
                 self._changed.set()
-                if frame.beat.leaving:
+                if frame.heartbeat.leaving:
                     self._on_leaving()
             case "failure":
-                self._on_failure(_error_of(member.rank, frame.failure))
+                self._on_failure(_error_of(follower.rank, frame.failure))
 
-    def _spread(self, note: pb.Note) -> None:
+    def _replicate(self, entry: pb.StoreEntry) -> None:
         """It waits in the outbox of a rank that has yet to join."""
-        self.board.receive(note.key, note.value)
-        self._tell_all(pb.LeaderFrame(note=note))
+        self.store.receive(entry.key, entry.value)
+        self._broadcast(pb.LeaderFrame(entry=entry))
 
-    def _tell_all(self, frame: pb.LeaderFrame) -> None:
-        for member in self.members:
-            member.outbox.post(frame)
+    def _broadcast(self, frame: pb.LeaderFrame) -> None:
+        for follower in self.followers:
+            follower.outbox.post(frame)
 
     async def _change(self) -> None:
         self._changed.clear()

@@ -10,8 +10,8 @@ from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.generation import PromptHashes
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.worker import Worker
-from disagg_worker.server import cache_report
-from disagg_worker.server.cache_report import CacheReport
+from disagg_worker.server import kv_events as cache_report
+from disagg_worker.server.kv_events import KVEventEncoder
 from disagg_worker.server.session import Session
 from tests.worker.driving import add, finish, scheduler
 
@@ -20,9 +20,9 @@ class Listener:
     def __init__(self):
         self.index, self.worker = PrefixIndex(), Worker(Endpoint("decode", "d"))
 
-    def hear(self, report):
-        while report.feed.pending:
-            self.index.apply(self.worker, report.next_changes() or pb.CacheChanges())
+    def hear(self, encoder):
+        while encoder.subscription.pending:
+            self.index.apply(self.worker, encoder.next_changes() or pb.CacheChanges())
 
     def cached(self, tokens, salt=b""):
         prompt = PromptHashes(tokens, salt)
@@ -40,7 +40,7 @@ def serve(on, tokens, salt=b""):
 def test_a_router_foretells_what_the_worker_reuses(looks_ahead):
     s, router = scheduler(12, looks_ahead=looks_ahead), Listener()
     serve(s, [1] * 18)
-    report, reused = CacheReport(s), []
+    encoder, reused = KVEventEncoder(s), []
     for tokens, salt in [
         ([1] * 22, b""),
         ([1] * 12 + [2] * 6, b""),
@@ -48,7 +48,7 @@ def test_a_router_foretells_what_the_worker_reuses(looks_ahead):
         ([3] * 39, b""),
         ([1] * 22, b"another tenant"),
     ]:
-        router.hear(report)
+        router.hear(encoder)
         reused.append(router.cached(tokens, salt))
         assert serve(s, tokens, salt) == reused[-1]
     assert reused == [16, 8 if looks_ahead else 12, 0, 0, 8]
@@ -57,10 +57,10 @@ def test_a_router_foretells_what_the_worker_reuses(looks_ahead):
 def test_a_large_cache_is_told_by_a_sample_that_covers_all_of_it(monkeypatch):
     monkeypatch.setattr(cache_report, "SAMPLED_KEYS", 64)
     s, router = scheduler(512), Listener()
-    report = CacheReport(s)
+    encoder = KVEventEncoder(s)
     for token in range(3):
         serve(s, [token] * 2000)
-        router.hear(report)
+        router.hear(encoder)
         assert 32 < len(router.index) < 96
         assert 1850 < router.cached([token] * 2000) <= 2000
     assert not router.cached([0] * 2000)
@@ -71,7 +71,7 @@ async def test_a_session_tells_the_cache_only_if_asked_and_in_bounded_frames(mon
     s, inbox, frames = scheduler(12), asyncio.Queue(), asyncio.Queue()
     serve(s, [1] * 41)
     host = SimpleNamespace(
-        info=pb.WorkerInfo, load=pb.WorkerLoad, report_cache=lambda: CacheReport(s)
+        info=pb.WorkerInfo, load=pb.WorkerLoad, subscribe_kv_events=lambda: KVEventEncoder(s)
     )
     session = Session(host, SimpleNamespace(read=inbox.get, write=frames.put))
     running = asyncio.create_task(session.run())
@@ -81,4 +81,4 @@ async def test_a_session_tells_the_cache_only_if_asked_and_in_bounded_frames(mon
     assert [(c.reset.block_tokens, len(c.stored)) for c in told] == [(4, 4), (0, 4), (0, 2)]
     running.cancel()
     await asyncio.wait([running])
-    assert not s.kv_events.feeds
+    assert not s.kv_events.subscriptions

@@ -5,13 +5,15 @@ from types import SimpleNamespace
 import pytest
 
 from disagg_api.spec_file import parse_spec
-from disagg_worker.server.terms import difference, terms_of
+from disagg_worker.server.settings import difference, shared_settings
 
 
 def terms(*overrides):
     spec = parse_spec({"model": {"name": "m"}}, overrides)
     engine = spec.engine_for("decode")
-    return terms_of(SimpleNamespace(spec=spec, role="decode", nodes=2, engine=engine, device="cpu"))
+    return shared_settings(
+        SimpleNamespace(spec=spec, role="decode", nodes=2, engine=engine, device="cpu")
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,19 +10,19 @@ from disagg_worker.scheduler.scheduler import Scheduler
 HASHES_PER_FRAME = 1024
 
 
-class CacheReport:
+class KVEventEncoder:
     def __init__(self, scheduler: Scheduler) -> None:
-        limits = scheduler.limits
-        self.feed = KVEventSubscription(scheduler.kv_events)
+        config = scheduler.config
+        self.subscription = KVEventSubscription(scheduler.kv_events)
         self._scheme = pb.CacheScheme(
-            block_tokens=limits.block_tokens, looks_ahead=limits.looks_ahead
+            block_tokens=config.block_tokens, looks_ahead=config.looks_ahead
         )
         self._stride = max(1, ceil_div(scheduler.kv_events.capacity, SAMPLED_KEYS))
 
     def next_changes(self) -> pb.CacheChanges | None:
-        if not self.feed.pending:
+        if not self.subscription.pending:
             return None
-        reset, stored, removed = self.feed.take(HASHES_PER_FRAME)
+        reset, stored, removed = self.subscription.take(HASHES_PER_FRAME)
         changes = pb.CacheChanges(
             reset=self._scheme if reset else None,
             stored=self._sample(stored),

@@ -1,4 +1,4 @@
-"""Controls over toy models: against plain arithmetic, and with any drafts, runner or restart."""
+"""Logits params over toy models: against plain arithmetic, and with any drafts, runner or restart."""
 
 import asyncio
 import itertools
@@ -54,12 +54,12 @@ def tokenizer(folder):
 def prepared(folder):
     grammars = Grammars(pack(folder))
 
-    def prepare(controls, generated=(), stop_tokens=STOPS):
+    def prepare(logits_params, generated=(), stop_tokens=STOPS):
         context = SamplingContext(
-            [*PROMPT, *generated], len(PROMPT), stop_tokens, logits_params=controls
+            [*PROMPT, *generated], len(PROMPT), stop_tokens, logits_params=logits_params
         )
-        if controls.grammar:
-            asyncio.run(grammars.prepare(context, controls.grammar))
+        if logits_params.grammar:
+            asyncio.run(grammars.prepare(context, logits_params.grammar))
         return context
 
     return prepare
@@ -104,26 +104,26 @@ def test_min_p_cuts_after_temperature_and_before_top_p(prepared):
 
 @pytest.mark.parametrize("grammar", [None, LIST, WITH_A_STOP])
 def test_drafts_a_device_and_a_move_at_any_token_change_nothing(prepared, grammar):
-    controls = replace(PENALTIES, min_p=0.02, logprobs=3, grammar=grammar)
-    tokens, logprobs, error = answer(prepared(controls))
+    logits_params = replace(PENALTIES, min_p=0.02, logprobs=3, grammar=grammar)
+    tokens, logprobs, error = answer(prepared(logits_params))
     assert (error, len(logprobs)) == (None, len(tokens))
     assert len(tokens) > 20
     spec = LOOKUP if grammar else TWIN
-    assert answer(prepared(controls), **spec) == (tokens, logprobs, None)
-    on_device, its_logprobs, _ = answer(prepared(controls), device=True, **spec)
+    assert answer(prepared(logits_params), **spec) == (tokens, logprobs, None)
+    on_device, its_logprobs, _ = answer(prepared(logits_params), device=True, **spec)
     assert on_device == tokens
     assert [each.top_tokens for each in its_logprobs] == [each.top_tokens for each in logprobs]
     assert [each[0] for each in its_logprobs] == pytest.approx([e[0] for e in logprobs], abs=1e-5)
     for cut in range(1, len(tokens)):
-        swapped = answer(prepared(controls, tokens[:cut]), 3)
+        swapped = answer(prepared(logits_params, tokens[:cut]), 3)
         assert swapped[0][: len(tokens) - cut] == tokens[cut : cut + 3]
 
 
 @pytest.mark.parametrize("grammar", [None, LIST, WITH_A_STOP])
 def test_a_step_that_is_thrown_away_leaves_no_trace(prepared, grammar):
-    controls = replace(PENALTIES, presence_penalty=2, grammar=grammar)
-    tokens, _, _ = answer(prepared(controls), 12)
-    context, steps = prepared(controls), toy_steps(MODEL)
+    logits_params = replace(PENALTIES, presence_penalty=2, grammar=grammar)
+    tokens, _, _ = answer(prepared(logits_params), 12)
+    context, steps = prepared(logits_params), toy_steps(MODEL)
     seq = ScheduledSeq([*PROMPT, *tokens[:-1]], 0, [[0]], WARM, drafts=11, context=context)
     assert [step(steps, seq)[0].tokens for _ in range(2)] == [tokens] * 2
 
