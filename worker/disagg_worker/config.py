@@ -29,11 +29,11 @@ class RuntimeSettings:
     kv_dtype: str
     kv_memory_fraction: float
     kv_max_tokens: int | None
-    # The batch sizes at which decode steps are captured, with the triton kernels.
+    # The batch sizes at which decode steps are captured as CUDA graphs.
     graph_sizes: tuple[int, ...]
     speculation: "Speculation"
     shard: Shard
-    # Ranks, of any worker, that share this one's memory. It is one of them.
+    # How many ranks, of any worker and counting this one, share this memory.
     neighbours: int
     kv_host_tokens: int = 0
 

@@ -1,1 +1,1 @@
-"""Plain data that every other package shares: requests, steps, layouts and limits."""
+"""Plain data that every other package shares: requests, steps, KV layouts and topologies."""

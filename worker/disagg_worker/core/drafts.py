@@ -1,19 +1,18 @@
-"""How many drafts a request verifies and asks for, going by how its earlier ones fared.
+"""Adaptive speculation length: each request's draft depth follows its acceptance rate.
 
-A request whose drafts fail stops verifying them, but still asks for one now and then. Comparing
-that with the token that comes anyway shows when to go on, and costs the target no row.
+A request whose drafts fail stops verifying them, but still proposes one now and then. Comparing it
+with the sampled token shows when to resume, at no cost to the target model.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# A draft is worth its row if it is at least this likely to be accepted.
+# A draft is verified only if it is at least this likely to be accepted.
 MIN_ACCEPTANCE = 0.2
-# The weight of the latest draft in the estimate.
 EMA_WEIGHT = 0.2
 STEPS_BETWEEN_PROBES = 6
-# A lookup that has just fallen silent often goes on soon, so it is awaited for this many steps.
+# N-gram lookup often matches again soon after a miss, so it is awaited for this many steps.
 PATIENCE_STEPS = 4
 MAX_DEPTH = 1 << 10
 
@@ -36,17 +35,16 @@ class AcceptanceStats:
 
 @dataclass(slots=True)
 class DraftState:
-    # Guesses at what follows the request's tokens.
     drafts: Sequence[int] = ()
-    # What the newest step was asked to propose.
+    # Drafts that the newest step was asked to propose.
     asked: int = 0
     acceptance: AcceptanceStats = field(default_factory=AcceptanceStats)
-    # That a draft is right, if those before it were.
+    # The probability that a draft is accepted, given that those before it were.
     _acceptance_rate: float = 1.0
     _depth: int = MAX_DEPTH
-    # How many more times the drafter may have nothing to say, and still be awaited.
+    # Empty proposals left before the scheduler stops waiting for this request's drafts.
     _patience: int = 1
-    # A drafter that has ever had nothing to say is a lookup, and asking it is free.
+    # Only n-gram lookup ever proposes nothing, and probing it is free.
     _is_lookup: bool = False
     _steps_to_probe: int = 0
 
@@ -65,7 +63,7 @@ class DraftState:
         return 0, min(most, int(self._is_lookup or not self._steps_to_probe))
 
     def learn(self, verified: int, tokens: Sequence[int], asked: int, new: Sequence[int]) -> None:
-        """From a step that verified so many drafts, gave `tokens`, and proposed `new` ones."""
+        """Updates the rate after a step that sampled `tokens` and proposed the `new` drafts."""
         self._steps_to_probe = max(0, self._steps_to_probe - 1)
         if verified:
             accepted = len(tokens) - 1
@@ -84,6 +82,6 @@ class DraftState:
         if missed:
             rate *= 1 - EMA_WEIGHT
             self._steps_to_probe = STEPS_BETWEEN_PROBES
-        # Never certain either way, so that one right guess is enough to go on.
+        # Clamped, so that one accepted draft is enough to resume.
         self._acceptance_rate = min(max(rate, 0.01), 0.99)
         self._depth = int(math.log(MIN_ACCEPTANCE, self._acceptance_rate))

@@ -1,9 +1,9 @@
-"""Where a token's KV lies in a worker's pools.
+"""The paged KV cache's memory layout.
 
-Each layer keeps one or more caches. Caches that forget at the same pace form a group, which has
+Each layer keeps one or more caches. Caches with the same attention window form a group, which has
 its own blocks and, in each request, its own block table. A rank's memory holds the groups one after
-another. Within a group blocks are outermost, so a block is one message and neighbouring blocks
-merge into one; within a block lie the caches, each as [part, head, row, width].
+another. Within a group blocks are outermost, so a block is one message and adjacent blocks merge
+into one. Within a block lie the caches, each as [K or V, head, row, width].
 """
 
 from array import array
@@ -25,8 +25,7 @@ ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
 @dataclass(frozen=True, slots=True)
 class AttentionWindow:
-    """Which earlier tokens a token reads: all, the last `window` with itself, or, if `chunked`,
-    those since the last multiple of `window`."""
+    """Full attention, sliding-window attention, or Llama 4's chunked local attention."""
 
     window: int | None = None
     chunked: bool = False
@@ -39,8 +38,8 @@ class AttentionWindow:
         return max(0, position - self.window + 1)
 
     def first_block(self, computed: int, block_tokens: int) -> int:
-        """The first block that a sequence keeps. It counts from the last block boundary, since
-        that is where a later prompt with the same prefix would go on."""
+        """Returns the first block to keep. It counts from the last block boundary, where a
+        prefix-cache hit would resume."""
         return self.first_read(computed - computed % block_tokens) // block_tokens
 
 
@@ -49,17 +48,17 @@ FULL_ATTENTION = AttentionWindow()
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheSpec:
-    """One array that a layer keeps, as the whole model has it."""
+    """One KV tensor of one layer, before sharding."""
 
     # A drafter's layers are numbered after the target's.
     layer: int
     width: int
     # Tells a layer's caches apart.
     name: str = "kv"
-    # 2 for keys and values, 1 for a latent.
+    # 2 for keys and values, 1 for an MLA latent.
     parts: int = 2
     heads: int = 1
-    # Above 1, a row stands for that many tokens, and is written with the last of them.
+    # Above 1, the cache is compressed: a row stands for that many tokens.
     tokens_per_row: int = 1
     attention_window: AttentionWindow = FULL_ATTENTION
     # None follows engine.kvCache.dtype.
@@ -89,11 +88,11 @@ class CacheShard:
 @dataclass(frozen=True, slots=True)
 class RankLayout:
     slots: tuple[CacheShard, ...]
-    # For each group. It is 0 for one that has no layer in this rank's stage.
+    # Per group. 0 for a group with no layer in this rank's pipeline stage.
     block_bytes: tuple[int, ...]
 
     def group_offsets(self, block_counts: Sequence[int]) -> list[int]:
-        """Where each group starts in the rank's memory, and last the size of it all."""
+        """Returns each group's byte offset in the rank's pool, followed by the pool's size."""
         sizes = (size * count for size, count in zip(self.block_bytes, block_counts, strict=True))
         return list(accumulate(sizes, initial=0))
 
@@ -101,13 +100,13 @@ class RankLayout:
         return self.group_offsets(block_counts)[-1]
 
     def offload_bytes(self, host_blocks: int) -> int:
-        """A host tier is laid out as a pool with that many blocks in each group."""
+        """Returns the size of an offload pool with that many blocks in each group."""
         return host_blocks * sum(self.block_bytes)
 
 
 @dataclass(frozen=True)
 class KvLayout:
-    """`caches` are in the order of their layers, and `target_layers` does not count a drafter's."""
+    """A worker's caches, in layer order. `target_layers` does not count a drafter's."""
 
     caches: tuple[CacheSpec, ...]
     target_layers: int
@@ -121,7 +120,7 @@ class KvLayout:
 
     @cached_property
     def groups(self) -> tuple[AttentionWindow, ...]:
-        """The one that keeps everything, if there is one, comes first."""
+        """Each cache group's window. Full attention, if there is any, comes first."""
         attention_windows = dict.fromkeys(cache.attention_window for cache in self.caches)
         return tuple(
             sorted(
@@ -162,8 +161,7 @@ def table_of(blocks: Iterable[int] | bytes) -> BlockTable:
 def window_blocks(
     attention_window: AttentionWindow, block_tokens: int, *, step_tokens: int, draft_tokens: int
 ) -> int:
-    """The most blocks that a request holds in a windowed group while `step_tokens` of it are in
-    steps, with drafts to verify and as many to propose."""
+    """Returns a request's peak blocks in a sliding-window group, with `step_tokens` in flight."""
     assert attention_window.window is not None
     ahead = block_tokens - 1 + step_tokens + 2 * draft_tokens
     return ceil_div(attention_window.window - 1, block_tokens) + ceil_div(ahead, block_tokens)

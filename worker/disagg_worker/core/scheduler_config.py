@@ -1,4 +1,4 @@
-"""What one worker can take, and the check that every request passes on its way in."""
+"""The scheduler's limits, its chunked prefill policies, and the validation of each request."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -23,7 +23,7 @@ def first_come(wants: Sequence[int], budget: int) -> list[int]:
 
 
 def equal_share(wants: Sequence[int], budget: int) -> list[int]:
-    """What a short prompt leaves goes to the longer ones. Odd tokens go to the first."""
+    """Splits the budget max-min fairly: what a short prompt leaves goes to the longer ones."""
     grants = [0] * len(wants)
     unfilled = len(wants)
     for index in sorted(range(len(wants)), key=wants.__getitem__):
@@ -55,20 +55,20 @@ MAX_TRACEPARENT_CHARACTERS = 512
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchedulerConfig:
-    # For each group of caches, in each owner's pools.
+    # Per cache group, on each DP rank.
     block_counts: tuple[int, ...]
     attention_windows: tuple[AttentionWindow, ...] = (FULL_ATTENTION,)
     dp_size: int = 1
-    # Slots in the host tier behind each of those pools.
+    # Blocks in the offload pool behind each of those pools.
     host_blocks: int = 0
     block_tokens: int
     vocab_size: int
     max_seq_len: int
     max_batch_size: int
     max_batch_tokens: int
-    # Hand-offs, from their request until they have a place in the batch.
+    # Concurrent hand-offs, each counted until it has a batch slot.
     max_transfers: int = 32
-    # Rows of logits in one step.
+    # Tokens with logits in one step.
     max_outputs: int
     # Routers queue for themselves. This bounds what several of them can pile up here.
     max_waiting: int = 1024
@@ -83,15 +83,15 @@ class SchedulerConfig:
     draft_tokens: int = 0
     # N-gram lookup needs a step's tokens on the host, so the next step cannot carry its drafts.
     drafts_on_host: bool = False
-    # Drafts fill a step up to this many rows. Beyond it, a row costs as much as it could save.
+    # Drafts fill a step up to this many tokens. Beyond it, a draft costs as much as it could save.
     max_spec_tokens: int = 512
-    # A step of about this many rows still leaves a stream's pace nearly as it is alone.
+    # A step of up to about this many tokens hardly raises inter-token latency.
     interactive_tokens: int = 512
     # A draft head's KV at one position depends on the token at the next.
     looks_ahead: bool = False
     batch_gate: int | None = None
-    # Where rounding follows only from the layout of ranks, a moved or preempted answer keeps its
-    # tokens if each part of it is computed again by the role that first did.
+    # Recompute each token on the role that first did. Where kernels are batch-invariant, a migrated
+    # or preempted answer then stays the same.
     replays_answers: bool = False
 
     def __post_init__(self) -> None:
@@ -100,7 +100,7 @@ class SchedulerConfig:
             assert self.blocks_to_finish(attention_window) <= count
 
     def blocks_to_finish(self, attention_window: AttentionWindow) -> int:
-        """With this many in a group, the longest sequence can go on, if only a token at a time."""
+        """Returns the fewest blocks with which the longest sequence can advance, token by token."""
         size = self.block_tokens
         whole = ceil_div(self.max_seq_len, size)
         if attention_window.window is None:
@@ -108,7 +108,8 @@ class SchedulerConfig:
         return min(whole, window_blocks(attention_window, size, step_tokens=1, draft_tokens=0))
 
     def check(self, request: Request) -> None:
-        """Routers check all this too, but a peer's input must never reach a kernel on trust."""
+        """Validates a request. Routers do too, but a peer's input must never reach a kernel
+        unchecked."""
         tokens, params = request.tokens, request.generation
         if not tokens:
             raise RequestError(Code.INVALID_REQUEST, "the prompt has no tokens", "prompt")

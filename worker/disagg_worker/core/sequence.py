@@ -21,10 +21,10 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-126, 2.0**127
 
 
 class ForwardMode(IntEnum):
-    """Which forward function a pass runs: the model's, or one of its drafter's."""
+    """Which forward function to run: the target model's, or one of its drafter's."""
 
     TARGET = 0
-    # A draft head reads the target's hidden states in this pass, and its own in the later ones.
+    # A draft head reads the target's hidden states here, and its own in the later modes.
     DRAFT = 1
     DRAFT_AGAIN = 2
     # Only a head of three or four MTP layers has these: each layer makes one of the drafts.
@@ -42,7 +42,7 @@ class SamplingParams:
 
 
 class Grammar(NamedTuple):
-    """In llguidance's own form, whatever the client wrote it in."""
+    """A structured-output constraint, converted to llguidance's format."""
 
     text: str
 
@@ -102,7 +102,7 @@ class ScheduledSeq:
     tables: Sequence[Sequence[int]]
     # Set when the token at position `end` is wanted, and one after each of the drafts.
     sampling: SamplingParams | None = None
-    # The request's place in the batch. A GPU keeps its block tables and sampling state there.
+    # The request's batch slot. A GPU keeps its block tables and sampling state there.
     slot: int = 0
     # Overlap: it was scheduled while the step before still ran. `tokens` are then placeholders for
     # that step's newest token and drafts, and `start` assumes that it accepts all of its own.
@@ -116,7 +116,7 @@ class ScheduledSeq:
     next_token: int = PLACEHOLDER_TOKEN
     # The logits of every token are wanted, for the prompt's logprobs.
     scored: bool = False
-    # In a draft head's pass: the row of the previous pass's hidden states for the first token.
+    # For a draft head: the first token's index in the previous forward pass's hidden states.
     hidden_from: int = 0
     context: SamplingContext | None = field(default=None, compare=False, repr=False)
     # Once a carried one is resolved: the drafts that the step before accepted, just before `start`.
@@ -163,7 +163,7 @@ _FIELDS = attrgetter(*(each.name for each in fields(ScheduledSeq)))
 
 
 class Logprobs(NamedTuple):
-    """Of one position: its own token's, and the likeliest tokens with theirs, best first."""
+    """One position's logprob, and its top tokens with theirs, best first."""
 
     logprob: float
     top_tokens: Sequence[int] = ()
@@ -171,7 +171,7 @@ class Logprobs(NamedTuple):
 
 
 class SeqOutput(NamedTuple):
-    """What a step made of one sequence."""
+    """One sequence's result from a step."""
 
     # The accepted drafts and one token more, if it samples.
     tokens: Sequence[int] = ()

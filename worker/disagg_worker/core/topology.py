@@ -1,7 +1,7 @@
-"""How one worker's model is spread over its ranks, and which part is each rank's.
+"""Tensor, pipeline, expert and data parallelism (TP, PP, EP, DP), and each rank's shard.
 
-Ranks are numbered stage by stage. Rank 0 leads. The embedding, the head and any drafter lie in the
-first stage, so that logits arise where they are sampled.
+Ranks are numbered stage by stage, and rank 0 leads. The embedding, the LM head and any drafter lie
+in the first stage, so that logits arise where they are sampled.
 """
 
 from dataclasses import dataclass
@@ -21,8 +21,7 @@ class Topology:
 
     @property
     def dp_size(self) -> int:
-        """The pools that a request may lie in. Without attention data parallelism there is one,
-        and every rank holds a part of it."""
+        """The number of KV pools. Without DP attention there is one, sharded over all ranks."""
         return self.tensor if self.attention_data else 1
 
     @property
@@ -54,21 +53,22 @@ class Shard:
         return _part(count, self.stage, self.topology.pipeline)
 
     def heads(self, count: int) -> range:
-        """Where there are fewer heads than ranks, neighbouring ranks repeat one."""
+        """Returns this rank's heads. With fewer heads than ranks, as in GQA, they are
+        replicated."""
         if self.topology.attention_data:
             return range(count)
         share = self.share(count)
         return range(share.start, max(share.stop, share.start + 1))
 
     def share(self, count: int) -> range:
-        """Of anything that all of a stage's ranks divide, such as a dense MLP's width."""
+        """Returns this rank's TP slice of a dimension, such as a dense MLP's width."""
         return _part(count, self.tensor_rank, self.topology.tensor)
 
     def experts(self, count: int) -> range:
         return _part(count, self.tensor_rank // self._ranks_per_expert, self.topology.expert)
 
     def expert_share(self, width: int) -> range:
-        """Of the width of each of its experts."""
+        """Returns this rank's slice of each local expert's width."""
         return _part(width, self.tensor_rank % self._ranks_per_expert, self._ranks_per_expert)
 
     @property

@@ -1,4 +1,4 @@
-"""`Collectives` over a mesh, for activations on the host and on a GPU."""
+"""All-reduce, all-gather, broadcast and pipeline sends, over gloo or NCCL, and their self-check."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,8 +28,8 @@ def peers_over(mesh: Mesh, device: str) -> MeshPeers:
 
 
 class HostCollectives:
-    """A stage's first rank combines the parts and sends back the result. A ring would start each
-    row's sum at a rank that depends on the row's place in the batch."""
+    """Collectives over gloo, in which a stage's first rank reduces and broadcasts. A ring
+    all-reduce would not be batch-invariant."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -75,12 +75,12 @@ class HostCollectives:
 
 
 class DeviceCollectives:
-    """With NCCL, `wait` holds up the current stream and not the thread, and can be captured."""
+    """Collectives over NCCL. `wait` blocks the stream and not the thread, so graphs capture it."""
 
     def __init__(
         self, shard: Shard, new_group: Callable[[str, int, int], Any], device: torch.device
     ) -> None:
-        """`new_group` takes a name, this rank's place among those that give it, and their count."""
+        """Connects the TP and PP groups. `new_group` takes a name, a rank in it, and its size."""
         topology = shard.topology
         self._stage = new_group(f"stage-{shard.stage}", shard.tensor_rank, topology.tensor)
         self._line = new_group(f"line-{shard.tensor_rank}", shard.stage, topology.pipeline)
@@ -106,7 +106,7 @@ class DeviceCollectives:
         self._line.recv([_never_empty(out)], stage, 0).wait()
 
     def _connect(self, shard: Shard, x: Tensor) -> None:
-        """NCCL connects and allocates at first use, which cannot be captured in a graph."""
+        """Uses each group once: NCCL connects lazily, which cannot be captured in a graph."""
         stage, stages = shard.stage, shard.topology.pipeline
         if shard.topology.tensor > 1:
             self.all_reduce(x, x)
@@ -124,5 +124,5 @@ def _rank_in(stage: int, shard: Shard) -> int:
 
 
 def _never_empty(x: Tensor) -> Tensor:
-    """A message with no rows still says that its stage has come this far."""
+    """Pads an empty tensor, since its message still synchronizes the stages."""
     return x if x.numel() else x.new_zeros(1)

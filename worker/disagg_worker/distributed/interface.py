@@ -13,20 +13,19 @@ if TYPE_CHECKING:
 
 
 class Collectives(Protocol):
-    """Tensors are contiguous [row, feature] activations, and may have no rows."""
+    """Collectives on contiguous [token, hidden] activations, which may have no tokens."""
 
     def all_reduce(self, x: "Tensor", out: "Tensor") -> None:
-        """Over the ranks of this stage. On the CPU they are added in the order of the ranks, so a
-        row's bits do not depend on the batch."""
+        """Sums over the TP group. The CPU adds in rank order, so that it is batch-invariant."""
 
     def all_gather(self, x: "Tensor", out: "Tensor") -> None:
-        """The columns of this stage's ranks side by side, cut off at the width of `out`."""
+        """Concatenates the TP group's columns, truncated to the width of `out`."""
 
     def broadcast(self, x: "Tensor") -> None:
-        """From this stage's first rank to its others, in place."""
+        """Copies the TP group's first rank's `x` to the others, in place."""
 
     def send(self, x: "Tensor", stage: int) -> None:
-        """To the rank with this one's place in that stage."""
+        """Sends to the same TP rank in that pipeline stage."""
 
     def receive(self, out: "Tensor", stage: int) -> None: ...
 
@@ -36,8 +35,7 @@ class Peers(Protocol):
     def collectives(self) -> Collectives: ...
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
-        """Every rank's values, of any size, in the order of the ranks. It is for start-up, and
-        waits until every rank has made the same call."""
+        """All-gathers integers of any size, in rank order. A barrier, for start-up only."""
 
 
 class Alone:

@@ -16,7 +16,8 @@ _PERIOD = 251
 
 
 def check_collectives(peers: Peers, shard: Shard, device: torch.device, largest: int) -> None:
-    """Every rank calls it, and every rank raises ConfigError if any saw a wrong result."""
+    """Checks each collective at start-up, since a wrong one would give fluent, wrong tokens. Every
+    rank calls it, and all raise ConfigError if any saw a wrong result."""
     wrong = {
         index
         for size in _sizes(largest)

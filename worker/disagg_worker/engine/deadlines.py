@@ -9,14 +9,14 @@ from disagg_worker.core.request import Request, State
 
 
 class Deadlines:
-    """A step or a transfer under way has a limit of its own."""
+    """Timers for queued and preempted requests. Steps and transfers have timeouts of their own."""
 
     def __init__(self, end: Callable[[Request, RequestError], None]) -> None:
         self._end = end
         self._timers: dict[Request, asyncio.TimerHandle] = {}
 
     def follow(self, request: Request) -> None:
-        """Call it when a request arrives, and whenever its state has changed."""
+        """Starts or stops the request's timer. Call it on arrival, and on each change of state."""
         params = request.generation
         if params is None:  # Its decode worker keeps the time, and hangs up.
             return

@@ -1,8 +1,8 @@
-"""The step loop: asks the scheduler for a step, has the model run it, and tells who is waiting.
+"""The step loop: asks the scheduler for a step, has the executor run it, and notifies watchers.
 
-Everything here runs on the event loop, so the scheduler needs no lock. Only the model's steps and
-the host tier's moves run beside it, and a step's blocks are pinned meanwhile. Overlapped scheduling
-is this same loop with two steps in flight where there would be one.
+Everything here runs on the event loop, so the scheduler needs no lock. Only steps and offload swaps
+run beside it, and a step's blocks are pinned meanwhile. Overlapped scheduling is this same loop
+with two steps in flight where there would be one.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 RunStep: TypeAlias = Callable[
     [Sequence[ScheduledSeq], Callable[[int], None]], Awaitable[Sequence[SeqOutput]]
 ]
-# Launches moves to and from the host tier. They keep their place in the order of the steps.
+# Launches offload swaps, in order with the steps.
 RunSwaps: TypeAlias = Callable[[Sequence[SwapOp]], Awaitable[None]]
 # Called, and must return at once, when a request changes its state or makes progress.
 Watcher: TypeAlias = Callable[[Request], None]
@@ -81,7 +81,7 @@ class Engine:
         self._deadlines = Deadlines(self.end)
         self._watchers: dict[Request, Watcher] = {}
         self._in_flight: deque[_InFlightStep] = deque()
-        # Each launch of moves, and how many it has.
+        # Each launch of swaps, and their count.
         self._swapping: deque[tuple[asyncio.Future[None], int]] = deque()
         # When the oldest step in flight got the device to itself.
         self._running_since = 0.0
@@ -97,8 +97,8 @@ class Engine:
 
     @property
     def owes_progress(self) -> bool:
-        """Waiting for a transfer is not a stall: each wait there has a deadline of its own.
-        Nor is waiting at the gate, which is for clients to fill, or for grammars."""
+        """Whether standing still is a stall. Waiting for a transfer, the batch gate or a grammar is
+        not."""
         if self.in_step:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._grammars):

@@ -13,7 +13,7 @@ from disagg_worker.core.sequence import Grammar, SamplingContext
 
 log = logging.getLogger(__name__)
 
-# Makes a request's grammar ready for the sampler, beside the steps. May raise RequestError.
+# Compiles a request's grammar, off the step loop. May raise RequestError.
 CompileGrammar: TypeAlias = Callable[[SamplingContext, Grammar], Awaitable[None]]
 
 
@@ -30,7 +30,7 @@ class PendingGrammars:
         return len(self._pending)
 
     def start(self, request: Request) -> bool:
-        """False if it has nothing to wait for."""
+        """Starts compiling the request's grammar. Returns False if it has none."""
         logits_params = request.context.logits_params
         if self.prepare is None or logits_params is None or logits_params.grammar is None:
             return False
@@ -43,7 +43,7 @@ class PendingGrammars:
         return True
 
     def cancel(self, request: Request) -> bool:
-        """False if it does not wait here."""
+        """Cancels the compilation. Returns False if none was pending."""
         if (work := self._pending.pop(request, None)) is not None:
             work.cancel()
         return work is not None

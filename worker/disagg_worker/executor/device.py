@@ -1,4 +1,4 @@
-"""Every call that only CUDA has, and a counterpart for Triton's interpreter on the CPU.
+"""CUDA streams, events, graphs and pinned memory, with CPU stand-ins for Triton's interpreter.
 
 Nothing is decided here, so that all the logic above this layer runs without a GPU.
 """
@@ -17,22 +17,22 @@ from disagg_api.errors import ConfigError
 Work: TypeAlias = Callable[[], None]
 # Blocks its caller, without the GIL, until the work before an event is done.
 Wait: TypeAlias = Callable[[], None]
-# Records the launches of some work, and gives what replays them on the current stream.
+# Captures work in a CUDA graph, and returns a function that replays it on the current stream.
 Capture: TypeAlias = Callable[[Work], Work]
 
 
 class Stream(Protocol):
-    """Work runs in the order of its launch, at any time after it, and beside other streams'."""
+    """A CUDA stream: asynchronous, in launch order, and concurrent with other streams."""
 
     def current(self) -> AbstractContextManager[object]:
-        """Within it, this thread's launches go to the stream."""
+        """Makes this the calling thread's current stream."""
 
     def record(self) -> Wait: ...
 
     def graph_pool(self) -> Capture:
-        """Its graphs share their memory, so none may leave a result there. Capturing may also
-        run the work. The stream's older graphs must have ended: when one does, torch frees the
-        stream's cuBLAS workspace, whose address the others hold."""
+        """Returns a function that captures graphs into one memory pool, where none may leave a
+        result. Capturing may run the work. The stream's older graphs must be gone: destroying one
+        frees the cuBLAS workspace, whose address the others hold."""
 
 
 class Device(Protocol):
@@ -42,10 +42,10 @@ class Device(Protocol):
     def stream(self, *, urgent: bool = False) -> Stream: ...
 
     def pinned(self, size_bytes: int) -> Tensor:
-        """Host memory that a stream can copy to and from without making the host wait."""
+        """Allocates pinned host memory, for asynchronous copies."""
 
     def settle(self) -> None:
-        """Waits for all work, gives back unused memory, and starts a new peak."""
+        """Synchronizes, empties the allocator's cache, and resets the peak."""
 
     def peak_bytes(self) -> int: ...
 

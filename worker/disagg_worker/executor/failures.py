@@ -1,4 +1,4 @@
-"""Sorts what CUDA raises: a step that did not fit, or a GPU that this process cannot use again."""
+"""Classifies CUDA errors: out of memory, which a smaller step survives, or a lost GPU."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class DeviceError(Exception):
 
 @contextmanager
 def device_failures() -> Iterator[None]:
-    """Raises MemoryError or DeviceError in their place."""
+    """Turns CUDA's RuntimeErrors into MemoryError or DeviceError."""
     try:
         yield
     except RuntimeError as error:

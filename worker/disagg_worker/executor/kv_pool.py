@@ -1,4 +1,4 @@
-"""A rank's KV pool: one allocation, which the model sees as a `KVCache` for each slot."""
+"""A rank's KV pool: one allocation, which each layer views as its `KVCache`."""
 
 import mmap
 import sys
@@ -19,7 +19,7 @@ Caches: TypeAlias = Mapping[tuple[int, str], KVCache]
 
 
 def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -> Caches:
-    """`pool` is bytes, on any device."""
+    """Views a byte tensor, on any device, as each layer's cache."""
     offsets = layout.group_offsets(block_counts)
     caches = {}
     for slot in layout.slots:
@@ -32,7 +32,7 @@ def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -
 
 
 def reserve_on_host(size_bytes: int, field: str = "engine.kvCache.maxTokens") -> mmap.mmap:
-    """Zeroed memory that takes up room only as it is written."""
+    """Maps zeroed memory, whose pages are committed only as they are written."""
     try:
         memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A rank's host tier: the memory behind its pool, and the copies between the two."""
+"""KV offloading on one rank: the host memory behind its pool, and the swaps between the two."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from disagg_worker.kv_cache.offload import SwapOp
 
 
 class Offloader(Protocol):
-    """One rank's or, on a leader, its whole group's. The thread that launches passes calls it."""
+    """Runs one rank's swaps or, on a leader, all ranks'. Called on the model's thread."""
 
     def swap(self, swaps: Sequence[SwapOp]) -> Callable[[], None]:
-        """They are made in order, after earlier passes and before later ones. Gives what waits
-        for them, which must be called once, on any thread."""
+        """Launches the swaps in order with the steps. Returns a function that blocks until they
+        finish, to be called once, on any thread."""
 
 
 class Span(NamedTuple):
-    """In bytes, from the start of the pool and of the tier."""
+    """One contiguous copy, with its byte offsets in the KV pool and the offload pool."""
 
     in_pool: int
     in_host: int
@@ -39,7 +39,7 @@ class OffloadLayout:
         return self.layout.ranks[self.rank].offload_bytes(self.host_blocks)
 
     def spans(self, swaps: Sequence[SwapOp]) -> Iterator[Span]:
-        """This rank's share of the moves."""
+        """Yields this rank's copies for the swaps."""
         own, dp_rank = self.layout.ranks[self.rank], Shard(self.layout.topology, self.rank).dp_rank
         pool_starts = own.group_offsets(self.block_counts)
         host_starts = own.group_offsets([self.host_blocks] * len(self.block_counts))
@@ -55,7 +55,7 @@ class OffloadLayout:
 
 @dataclass(frozen=True, slots=True)
 class CPUOffloader:
-    """Behind a pool that is on the host too. Its moves are made by the time `swap` returns."""
+    """Offloads a pool that is on the host too. Its swaps are synchronous."""
 
     layout: OffloadLayout
     pool: memoryview

@@ -100,7 +100,7 @@ def _find(settings: RuntimeSettings, progress: Progress, *, weights: bool) -> li
 
 
 def _prepare_triton(*, interpreted: bool) -> None:
-    """Triton reads its variable as it is imported, so one process cannot use it both ways."""
+    """Selects Triton's interpreter or compiler, which must happen before it is imported."""
     if importlib.util.find_spec("triton") is None:
         raise ConfigError(
             "engine.kernels: the triton kernels need Triton, which is not installed; install a "

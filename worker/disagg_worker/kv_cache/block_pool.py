@@ -1,6 +1,6 @@
-"""The blocks of one group of caches. Each is free, cached (reusable until evicted) or held.
+"""One cache group's blocks, with hash-based prefix caching, reference counts and LRU eviction.
 
-A block that several requests hold is full and is never written again.
+A block is free, cached (reusable until evicted) or held. A shared block is full and read-only.
 """
 
 import heapq
@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-# Told of the hashes that a pool gains or loses.
 OnHashesChanged: TypeAlias = Callable[[Sequence[bytes]], None]
 
 
@@ -45,7 +44,7 @@ class BlockPool:
         return Usage(total, len(self._free), len(self._lru), total - self.available)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is here. Changes nothing."""
+        """Returns the blocks of the longest cached prefix. Changes nothing."""
         blocks = []
         for digest in hashes:
             block = self._block_of.get(digest)
@@ -55,7 +54,7 @@ class BlockPool:
         return blocks
 
     def cost(self, matched: Sequence[int], fresh: int) -> int:
-        """By how much `take` would lower `available`."""
+        """Returns by how much `take` would lower `available`."""
         return fresh + sum(self._holders[block] == 0 for block in matched)
 
     def take(self, matched: Sequence[int], fresh: int) -> list[int]:
@@ -66,7 +65,7 @@ class BlockPool:
         return [*matched, *self.allocate(fresh)]
 
     def allocate(self, count: int) -> list[int]:
-        """Holds that many new blocks, evicting if it must, and gives them in rising order."""
+        """Allocates blocks, evicting the least recently used, and returns them in rising order."""
         free = self._free
         blocks: list[int] = []
         while free and len(blocks) < count:
@@ -85,7 +84,7 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Offers a held block, whose KV is now complete, for reuse. The first copy wins."""
+        """Adds a full block to the prefix cache, unless its hash is there already."""
         assert self._holders[block] > 0
         if digest not in self._block_of:
             self._block_of[digest] = block
@@ -105,7 +104,7 @@ class BlockPool:
                 heapq.heappush(self._free, block)
 
     def withdraw(self, blocks: Iterable[int]) -> list[bytes]:
-        """Undoes `publish`, and gives their hashes."""
+        """Removes blocks from the prefix cache, and returns their hashes."""
         hashes = list(map(self._hash_of.pop, blocks))
         for digest in hashes:
             del self._block_of[digest]
@@ -113,7 +112,7 @@ class BlockPool:
         return hashes
 
     def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
-        """These blocks, least recent first, are about to be overwritten."""
+        """Hook for offloading: these blocks, in LRU order, are about to be overwritten."""
 
 
 def total_usage(pools: Iterable[BlockPool]) -> Usage:

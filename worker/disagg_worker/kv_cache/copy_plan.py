@@ -166,7 +166,7 @@ def covering(region: Region, layout: KvLayout, tables: Tables) -> list[Sequence[
 
 
 def copies_of(swap: SwapOp, block_bytes: int) -> Copies:
-    """Returns a swap's copies. The pool and the host offload pool have the same block layout."""
+    """Returns a swap's copies. The pool and the offload pool have the same block layout."""
     ends = (swap.blocks, swap.slots) if swap.to_host else (swap.slots, swap.blocks)
     places = np.zeros(len(swap.blocks), np.int64)
     source, destination = (_Units(np.array(blocks, np.int64), places) for blocks in ends)

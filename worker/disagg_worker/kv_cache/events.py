@@ -1,7 +1,7 @@
-"""Which prefixes a worker could reuse, told to any number of readers as changes.
+"""KV cache events: the block hashes that a worker stores and removes, for prefix-aware routing.
 
-A hash is listed while every group of some owner has its block. A prompt's reusable prefix ends at
-its last listed hash: a window forgets earlier blocks, so the ones before it need not be listed.
+A hash counts as stored while every cache group of some DP rank has its block. A prompt's reusable
+prefix ends at its last stored hash, since sliding windows drop the earlier ones.
 """
 
 from collections import OrderedDict
@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 
 class KVEvents(NamedTuple):
-    """Either list may repeat what the reader knows already."""
+    """A batch of events. Either list may repeat what the subscriber knows already."""
 
-    # Forget everything that was told before.
+    # The subscriber must first forget all earlier events.
     reset: bool
     stored: list[bytes]
     removed: list[bytes]
@@ -21,9 +21,8 @@ class KVEvents(NamedTuple):
 
 class KVEventPublisher:
     def __init__(self) -> None:
-        # For each owner, the hashes that each of its groups has.
+        # Per DP rank, the hashes in each cache group.
         self.pool_hashes: list[Sequence[Collection[bytes]]] = []
-        # No more hashes than this are ever listed.
         self.capacity = 0
         self.subscriptions: list[KVEventSubscription] = []
 
@@ -31,14 +30,13 @@ class KVEventPublisher:
         return any(all(digest in group for group in dp_rank) for dp_rank in self.pool_hashes)
 
     def notify(self, hashes: Sequence[bytes]) -> None:
-        """A group has gained or lost these."""
         for subscription in self.subscriptions:
             subscription.notify(hashes)
 
 
 class KVEventSubscription:
-    """One reader's view. It starts with a reset and all that is listed, and starts over like that
-    if the reader falls so far behind that this is the shorter story."""
+    """One subscriber's unsent events. It starts with a full snapshot, and falls back to one when
+    the backlog outgrows it."""
 
     def __init__(self, kv_events: KVEventPublisher) -> None:
         self._publisher = kv_events
@@ -60,7 +58,7 @@ class KVEventSubscription:
             self._unsent.clear()
 
     def take(self, most: int) -> KVEvents:
-        """Up to `most` hashes. The rest stay pending."""
+        """Returns events for up to `most` hashes. The rest stay pending."""
         kv_events, changes = self._publisher, KVEvents(self._reset, [], [])
         if self._reset:
             self._reset = False

@@ -1,8 +1,8 @@
-"""One group's pool, and what a request takes from it.
+"""Block allocation in one cache group, for full or sliding-window attention.
 
-A group that keeps everything gives a request all its prompt's blocks at once. A windowed group
-gives it a claim: enough to go on alone, a token at a time. A larger step borrows from what nobody
-has claimed, and gives that back as the window moves on. So a prompt never waits for another.
+Full attention allocates all of a prompt's blocks at once. A sliding-window group reserves only
+enough to advance token by token. A larger step borrows unreserved blocks, and returns them as the
+window moves on, so no prompt waits for another.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,7 @@ _GONE = table_of([NO_BLOCK])
 
 
 class PrefixHit(NamedTuple):
-    """How a request would start: with so many blocks of its prefix, and computing from `position`.
-    A hand-off brings what lies between."""
+    """A prefix-cache hit of `blocks`. Computing starts at `position`; a hand-off fills the gap."""
 
     blocks: int
     position: int
@@ -39,11 +38,11 @@ class KVCacheGroup:
         return self.pool.available
 
     def first(self, request: Request, position: int) -> int:
-        """The first block that the request holds when it has come to `position`."""
+        """Returns the index of the first block that the request holds at `position`."""
         return 0
 
     def secured_blocks(self, request: Request) -> int:
-        """How long the request's table may get before it takes any `free_blocks`."""
+        """Returns the length that its block table can reach without taking `free_blocks`."""
         return len(request.tables[self._index])
 
     def may_grow(self, request: Request) -> bool:
@@ -53,11 +52,11 @@ class KVCacheGroup:
         return self.pool.match(request.hashes[self.first(request, start.position) : start.blocks])
 
     def blocks_needed(self, request: Request, start: PrefixHit) -> int:
-        """By how much `open` would lower `free_blocks`."""
+        """Returns by how much `open` would lower `free_blocks`."""
         return self.pool.cost(self.matched(request, start), self._target(request) - start.blocks)
 
     def margin(self, request: Request, start: PrefixHit) -> int:
-        """The room that it would like to borrow for its prompt."""
+        """Returns the extra blocks that its prompt would like to borrow."""
         return 0
 
     def open(self, request: Request, start: PrefixHit) -> BlockTable:
@@ -72,7 +71,7 @@ class KVCacheGroup:
             self._replace(request, table + table_of(self.pool.allocate(more)), more)
 
     def grow_each(self, requests: Sequence[Request]) -> None:
-        """To one block beyond what each has `allocated_tokens`."""
+        """Extends each request's table to one block beyond its `allocated_tokens`."""
         index, size = self._index, self._size
         short = [r for r in requests if len(r.tables[index]) * size == r.allocated_tokens]
         blocks = table_of(self.pool.allocate(len(short)))
@@ -80,14 +79,14 @@ class KVCacheGroup:
             self._replace(request, request.tables[index] + blocks[place : place + 1], 1)
 
     def advance(self, request: Request, filled: range) -> None:
-        """These blocks have become full, and `request.computed` has passed them."""
+        """Adds the newly `filled` blocks to the prefix cache."""
         table = request.tables[self._index]
         for index in range(filled.start, min(filled.stop, len(request.hashes))):
             if table[index] != NO_BLOCK:
                 self.pool.publish(table[index], request.hashes[index])
 
     def trim(self, request: Request) -> None:
-        """Gives back what only drafts, or a step that came to nothing, had a use for."""
+        """Frees the blocks that only rejected drafts or an abandoned step needed."""
         self._cut(request, self._target(request))
 
     def close(self, request: Request) -> None:
@@ -95,7 +94,7 @@ class KVCacheGroup:
         self.pool.release([block for block in request.tables[self._index] if block != NO_BLOCK])
 
     def _target(self, request: Request) -> int:
-        """The length of table that an admitted request is sure to get."""
+        """Returns the block table length that an admitted request is guaranteed."""
         if self._config.reserve and request.generation is not None:
             # The last token is never computed.
             return ceil_div(request.generation.max_length - 1, self._size)
@@ -116,7 +115,7 @@ class KVCacheGroup:
 
 
 class WindowedKVCacheGroup(KVCacheGroup):
-    """Claims give no discount for shared blocks: whoever moves on from one needs a new one."""
+    """A sliding-window group. Shared blocks are reserved in full, since each sharer moves on."""
 
     def __init__(self, config: SchedulerConfig, index: int, pool: BlockPool) -> None:
         super().__init__(config, index, pool)
@@ -184,7 +183,7 @@ class WindowedKVCacheGroup(KVCacheGroup):
         super().close(request)
 
     def _need(self, request: Request, position: int) -> int:
-        """The most that it holds on the way from `position` to its target, a token at a time."""
+        """Returns its peak blocks from `position` to its target, advancing token by token."""
         target, enough = self._target(request), self._enough
         if request.keep_from:
             enough = max(enough, target - request.keep_from[self._index] // self._size)

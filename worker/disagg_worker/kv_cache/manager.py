@@ -1,7 +1,4 @@
-"""One owner's pools, a pool for each group, and the requests that have blocks in them.
-
-A worker has one owner or, under attention data parallelism, one for each tensor rank.
-"""
+"""The KV cache manager of one DP rank: a block pool per cache group, and the requests in them."""
 
 from collections.abc import Sequence
 
@@ -36,10 +33,10 @@ class KVCacheManager:
         kv_events.pool_hashes.append([group.pool.hashes for group in self.groups])
         kv_events.capacity += config.block_counts[0] + config.host_blocks
         self.requests = RequestSet()
-        # Their tokens, as each had them when it came or last filled a block.
+        # The requests' total tokens, updated once per block, for balancing DP ranks.
         self.load = 0
         self._loads: dict[Request, int] = {}
-        # Blocks that are worth waiting for, and who was to fill each. It may have done so by now.
+        # By hash, the request that is computing a block, so that others can wait for the cache hit.
         self._fillers: dict[bytes, Request] = {}
         self._size = config.block_tokens
 
@@ -49,15 +46,15 @@ class KVCacheManager:
         return [group.free_blocks for group in self.groups]
 
     def capacity(self, request: Request) -> int:
-        """How many such requests the pools hold when empty, if they share nothing."""
+        """Returns how many such requests fit in empty pools, with no shared prefix."""
         return min(
             group.pool.total // group.blocks_needed(request, PrefixHit(0, 0))
             for group in self.groups
         )
 
     def longest_prefix(self, request: Request, *, handed_off: bool) -> PrefixHit:
-        """The longest for which every group has what it needs. A window needs the blocks before
-        the place where computing goes on, and after a hand-off that is the prompt's end."""
+        """Returns the longest prefix-cache hit in all groups. A sliding window needs only the
+        blocks just before where computing resumes, which after a hand-off is the prompt's end."""
         most = request.handoff_tokens if handed_off else request.reusable_tokens
         blocks, groups = min(len(request.hashes), most // self._size), self.groups
         while True:
@@ -67,7 +64,7 @@ class KVCacheManager:
                 blocks = min(blocks, found)
             if blocks == start.blocks:
                 return start
-            # The group that keeps everything has any shorter prefix too.
+            # Full attention has every shorter prefix too.
             groups = [group for group in groups if isinstance(group, WindowedKVCacheGroup)]
 
     def will_fill(self, request: Request, lacking: int) -> bool:
@@ -101,7 +98,8 @@ class KVCacheManager:
         self.expect(request, start, handed_off=handed_off)
 
     def expect(self, request: Request, start: PrefixHit, *, handed_off: bool) -> None:
-        """It is to have its blocks here, so it counts in the load, and others may wait for it."""
+        """Assigns the request to this DP rank: it counts in the load, and others may wait for
+        it."""
         request.dp_rank = self.number
         self._weigh(request)
         first, end = start.blocks, request.reusable_tokens // self._size
@@ -111,7 +109,7 @@ class KVCacheManager:
         self._fillers.update(dict.fromkeys(request.hashes[first:end], request))
 
     def grow(self, request: Request, end: int) -> bool:
-        """Makes every table reach `end` or, if a group lacks the room, none."""
+        """Extends every block table to `end` tokens, or none if a group lacks the blocks."""
         length = ceil_div(end, self._size)
         for group in self.groups:
             if length > group.secured_blocks(request) + group.free_blocks:

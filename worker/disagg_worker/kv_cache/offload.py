@@ -1,7 +1,7 @@
-"""Host memory behind a pool: evicted blocks are saved there, and restored on a prefix hit.
+"""KV offloading: evicted blocks are swapped out to host memory, and back in on a prefix hit.
 
-Only the bookkeeping is here. The model makes the moves in their order, ahead of the next step, so
-steps need no care. A hand-off does, since it touches blocks beside the steps.
+Only the bookkeeping is here. The executor runs swaps in order, ahead of the next step, so steps
+need no care. A hand-off does, since it touches blocks beside the steps.
 """
 
 from collections import ChainMap
@@ -13,7 +13,7 @@ from disagg_worker.kv_cache.block_pool import BlockPool, OnHashesChanged
 
 
 class SwapOp(NamedTuple):
-    """Copies blocks of one group's pool to those slots of its tier, or back."""
+    """Copies one group's `blocks` to those `slots` of its offload pool, or back."""
 
     dp_rank: int
     group: int
@@ -24,7 +24,7 @@ class SwapOp(NamedTuple):
 
 @dataclass(slots=True)
 class SwapQueue:
-    """The moves of all of a worker's pools, in one order. They are numbered from 1."""
+    """The swaps of all of a worker's pools, in one order, numbered from 1."""
 
     unlaunched: list[SwapOp] = field(default_factory=list)
     last_asked: int = 0
@@ -48,7 +48,7 @@ class SwapQueue:
 
 
 class OffloadingBlockPool(BlockPool):
-    """In what `match` gives, the tier's slots are numbered after the pool's blocks."""
+    """A pool that offloads evictions. `match` numbers the host's blocks after the pool's own."""
 
     def __init__(
         self,
@@ -85,9 +85,9 @@ class OffloadingBlockPool(BlockPool):
         return super().cost(here, len(matched) - len(here) + fresh)
 
     def take(self, matched: Sequence[int], fresh: int) -> list[int]:
-        """A restored block leaves the tier, so that the two together hold as much as they can."""
+        """Swaps matched host blocks in. They leave the host, so that no block is stored twice."""
         total = self.total
-        # Held, or the blocks that are evicted to make room for them might be saved over them.
+        # Held, or the evictions that this causes might be saved over them.
         slots = self.host_pool.take([block - total for block in matched if block >= total], 0)
         here = [block for block in matched if block < total]
         new = super().take(here, len(slots) + fresh)[len(here) :]

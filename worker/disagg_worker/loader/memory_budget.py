@@ -153,7 +153,7 @@ def _demanded(budget: MemoryBudget, longest: int) -> Counts:
         floor = at_least(floor, (first, *windows))
         if not budget.holds(floor, kv_config.longest_request(floor, longest)):
             raise DoesNotFitError(
-                f"{field}: {tokens} tokens do not fit: {budget.explain(longest)}; lower it, or give "
-                "the worker more memory"
+                f"{field}: {tokens} tokens do not fit: {budget.explain(longest)}; lower it, or "
+                "give the worker more memory"
             )
     return floor

@@ -1,7 +1,7 @@
-"""One pass over the waiting requests, in their fair order, which starts those that can start.
+"""Admission: which waiting requests start, on which DP rank, and with what cached prefix.
 
-A prompt takes blocks only when its tokens are about to be computed: here, once less than a step's
-worth is ahead of it, and for a hand-off, once the prefill worker has started on it.
+A prompt takes blocks only when its tokens are about to be computed: locally, once less than a
+step's worth is ahead of it, and for a hand-off, once the prefill worker has started on it.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from disagg_worker.scheduler.fair_order import fair_order
 if TYPE_CHECKING:
     from disagg_worker.scheduler.scheduler import Scheduler
 
-# This part of the transfers is kept for each client's first prompt.
+# One in this many transfers is reserved for clients that have none pending.
 RESERVED_TRANSFERS_DIVISOR = 4
 
 
@@ -30,8 +30,8 @@ class Admission:
         self._config = config = scheduler.config
         self._may_preempt = not config.reserve and not scheduler.gate.closed
         self._nothing = [0] * len(config.block_counts)
-        # Of the requests ahead: their tokens that are still to be computed here, the blocks that
-        # each owner has promised them, and their clients, if they have a transfer pending.
+        # Totals over the requests ahead in the order: prompt tokens left, blocks promised on each
+        # DP rank, and clients with a pending transfer.
         self._backlog = 0
         self._promised: defaultdict[int, list[int]] = defaultdict(lambda: self._nothing)
         self._pending_clients: set[bytes] = set()
@@ -63,7 +63,7 @@ class Admission:
                 request.uncached = request.prompt_left
             elif request.uncached is None:
                 self._allocations(request)
-        # A place in the batch counts for its part of the pool.
+        # A batch slot is charged as its share of the pool's tokens.
         config, queued = self._config, set(queue)
         slot_tokens = config.block_counts[0] * config.block_tokens // config.max_batch_size
         held = Ledger(
@@ -81,11 +81,11 @@ class Admission:
                 self._promised[manager] = list(map(add, self._promised[manager], request.promised))
 
     def _try(self, request: Request) -> bool:
-        """Starts it if it can. Returns whether later requests may take blocks."""
+        """Starts the request if possible. Returns whether later requests may take blocks."""
         if request.in_transfer or (request.yields_to and request.yields_to.is_waiting):
             return True
         request.yields_to = None
-        # Finding its prefix takes time, so first see whether it could go on either way.
+        # The prefix lookup is slow, so first see whether it could start at all.
         params = request.generation
         may_request = bool(params and params.prefill) and self._has_transfer_for(request)
         if not may_request and not self._may_compute(request):
@@ -110,7 +110,7 @@ class Admission:
     def _commit(self, request: Request) -> None:
         scheduler = self._scheduler
         allocation = allocation_on(scheduler.managers[request.dp_rank], request)
-        # Those behind it have left it its blocks, but perhaps no spare ones.
+        # Later requests left it the promised blocks, but perhaps no headroom.
         fits = allocation.fits(self._nothing, tightly=True)
         if allocation.handed_off and (fits or self._by_preempting(allocation)):
             scheduler.open(allocation)
@@ -158,7 +158,7 @@ class Admission:
         return self._slot_ledger.to_preempt(request.share, 1, preemption.is_preemptible)
 
     def _by_preempting(self, allocation: Allocation) -> Allocation | None:
-        """None also while a victim's blocks are still pinned."""
+        """Preempts until the allocation fits. None if it cannot, or a victim is still pinned."""
         scheduler, request, manager = self._scheduler, allocation.request, allocation.manager
         while self._may_preempt and not scheduler.preempted:
             victim = preemption.for_blocks(
@@ -175,8 +175,8 @@ class Admission:
 
 
 def _waits_for_older(allocation: Allocation) -> bool:
-    """Backfilling: others may pass a request that older ones keep out anyway. Once only younger
-    ones are in its way, nobody passes, or it could wait for ever."""
+    """Whether later requests may backfill. They may only while older requests keep this one out
+    anyway, or it could starve."""
     request, manager = allocation.request, allocation.manager
     older = [each.tables for each in manager.requests if each.number < request.number]
     held = (sum(len(t) - t.count(NO_BLOCK) for t in tables) for tables in zip(*older, strict=True))

@@ -7,7 +7,7 @@ from disagg_worker.core.request import Request
 from disagg_worker.kv_cache.groups import PrefixHit
 from disagg_worker.kv_cache.manager import KVCacheManager
 
-# A request leaves as much of a pool free as it takes, up to this part of it.
+# Watermark: a request leaves as many blocks free as it takes, up to this part of the pool.
 HEADROOM_DIVISOR = 32
 
 
@@ -16,7 +16,7 @@ class Allocation:
     request: Request
     manager: KVCacheManager
     start: PrefixHit
-    # Tokens that it would not have to compute, even without a hand-off.
+    # Tokens in the local prefix cache.
     cached: int
     handed_off: bool
 
@@ -24,10 +24,9 @@ class Allocation:
         return [group.blocks_needed(self.request, self.start) for group in self.manager.groups]
 
     def fits(self, promised: Sequence[int], *, tightly: bool) -> bool:
-        """`promised` is what others are about to take of each group.
-
-        Unless `tightly`, it leaves a spare block for each request that grows, or it would be
-        preempted at once, room to borrow, or prompts would crawl, and room for smaller requests."""
+        """Whether it fits beside the blocks `promised` to others. Unless `tightly`, it also leaves
+        a block per growing request, against preemption, and headroom for windows and small
+        prompts."""
         request, others = self.request, self.manager.requests or any(promised)
         for group, needed, taken in zip(
             self.manager.groups, self.blocks_needed(), promised, strict=True
@@ -46,8 +45,8 @@ class Allocation:
 
 
 def allocations(request: Request, managers: Sequence[KVCacheManager]) -> list[Allocation]:
-    """Best first. A cached prefix outweighs as many tokens of load and no more, or one common
-    system prompt would draw every request to one owner."""
+    """Returns one allocation per DP rank, best first. A cached token offsets only one token of
+    load, or a common system prompt would draw every request to one rank."""
     found = [allocation_on(manager, request) for manager in managers]
     return sorted(found, key=_cost) if len(found) > 1 else found
 

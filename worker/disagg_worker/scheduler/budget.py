@@ -34,8 +34,8 @@ class TokenBudget:
         self._good_steps = 0
 
     def step_took(self, step_tokens: int, took_s: float) -> None:
-        """Each limit at most doubles: memory's after a run of good steps, time's after a quick
-        step that was large enough to tell."""
+        """Adapts the budget. The memory limit doubles after a run of good steps, and the time limit
+        at most doubles after a quick step."""
         most, target_s = self._config.max_batch_tokens, self._config.step_target_s
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:

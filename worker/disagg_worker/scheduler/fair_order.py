@@ -1,9 +1,8 @@
-"""The order in which prompts get blocks, transfers and a step's tokens, and who decodes in a step.
+"""Weighted fair queueing of prompts and decodes, among clients and among each client's requests.
 
-Each prompt is ranked by the tokens that its client would have had with it: those that the client
-holds, and those of its prompts up to this one. Within a client, requests are ranked likewise. So
-clients and requests advance level in tokens, and a short or cached prompt overtakes a long one.
-Ageing shrinks a prompt that waits, until nothing overtakes it.
+A prompt is ranked by the tokens that its client would hold once it starts, and likewise within the
+client. So all advance level in tokens, and a short or cached prompt overtakes a long one. Ageing
+shrinks a waiting prompt until nothing overtakes it.
 """
 
 from collections import defaultdict
@@ -19,14 +18,14 @@ OVERHEAD_TOKENS = 16
 # A prompt ages by this much of its fair share of the tokens that are served. At 1, the long
 # prompts of a steady load would all have aged out by their turn, and no short one could pass.
 AGEING_RATE = 0.5
-# A client or request is heavy if it has this many times the rows of another.
+# A client or request is heavy if it has this many times the decoding sequences of another.
 HEAVY_RATIO = 4
 
 K = TypeVar("K", bound=Hashable)
 
 
 def fair_order(prompts: Sequence[Request], held: Ledger[Request], served: int) -> list[Request]:
-    """`prompts` are oldest first, and `served` counts the tokens since the last call."""
+    """Sorts `prompts`, given oldest first. `served` counts the tokens since the last call."""
     keys: dict[Request, tuple[float, int]] = {}
     clients = _grouped(prompts, lambda request: request.share.client)
     for own, part in zip(clients, _parts(clients, _client_weight), strict=True):
@@ -45,8 +44,8 @@ def fair_order(prompts: Sequence[Request], held: Ledger[Request], served: int) -
 
 
 def fair_decodes(decoding: list[Request], interactive_tokens: int) -> list[Request]:
-    """Beyond `interactive_tokens` each row slows the step, so beside a light client or request the heavy
-    ones' sequences take turns in about that many rows. Equals are never held back."""
+    """Picks a step's decodes. Beside a light client or request, the heavy ones' sequences take
+    turns within about `interactive_tokens`. Equals are never held back."""
     if len(decoding) <= interactive_tokens:
         return decoding
     kept: list[Request] = []
@@ -75,7 +74,7 @@ def _trimmed(
 
 
 def _aged(request: Request) -> float:
-    """Never quite 0, so that the sums keep a client's prompts in their order."""
+    """Returns its cost after ageing, above 0 so that the sums keep a client's prompts in order."""
     return max(1.0, (request.uncached or 0) + OVERHEAD_TOKENS - request.credit)
 
 

@@ -18,7 +18,7 @@ class BatchGate:
         self._config = config
 
     def arrive(self, request: Request, manager: KVCacheManager, *, alone: bool) -> None:
-        """The first request of an idle worker closes it."""
+        """Closes the gate on an idle worker's first request. Raises if a batch cannot fit."""
         config = self._config
         if config.batch_gate is None or request.generation is None or not (alone or self.closed):
             return

@@ -1,4 +1,7 @@
-"""Shares out one step's tokens, logits and spare blocks. It only reads the requests and pools."""
+"""Continuous batching: divides a step's token budget among decodes, drafts and chunked prefill.
+
+Planning only reads the requests and pools.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ _PRIORITY = attrgetter("priority")
 
 
 class TokenCounts(NamedTuple):
-    """A request's next `size` tokens, then `drafts` guesses, and `propose` new ones after them."""
+    """A request's next `size` tokens, `drafts` to verify, and new drafts to `propose`."""
 
     size: int
     drafts: int
@@ -23,7 +26,7 @@ class TokenCounts(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    # Each computes its newest token, for which it has a place, and neither verifies nor proposes.
+    # The fast path: one decode token each, with its block allocated and no speculation.
     plain: Sequence[Request]
     others: Mapping[Request, TokenCounts]
 
@@ -42,14 +45,13 @@ class StepPlanner:
         self._brief_tokens = brief_tokens
         self._config = config
         self._managers = managers
-        # What is left of each.
+        # The remaining budgets.
         self._tokens = token_budget
         self._outputs = config.max_outputs
         self._free_blocks = [manager.free_blocks() for manager in managers]
 
     def fill(self, active: Iterable[Request], *, gated: bool) -> StepPlan:
-        """Requests that generate go first, then their drafts, and prompts share the rest.
-        If `gated`, each stops short of its last token."""
+        """Schedules decodes, then drafts, then prompts. If `gated`, no last token is scheduled."""
         decoding, prompts, starting = [], {}, []
         waits_for_drafts = self._config.drafts_on_host
         for request in active:
@@ -88,8 +90,8 @@ class StepPlanner:
     def _most_for(
         self, prompts: Mapping[Request, int], starting: list[Request], num_tokens: int
     ) -> int:
-        """Everyone in a step waits for its end, so some steps take fewer prompt tokens."""
-        # What a split deployment leaves to decode must not stall the streams there.
+        """Caps a step's prompt tokens, since every request in it waits for its end."""
+        # Local prefill on a decode worker must not stall its streams.
         if num_tokens and any(r.generation and r.generation.prefill for r in prompts):
             shared = self._config.interactive_tokens
             return max(shared - num_tokens, shared // 2, num_tokens // 4)
@@ -102,7 +104,8 @@ class StepPlanner:
         return self._brief_tokens if any(r.number > oldest for r in short) else self._tokens
 
     def _draft_depth(self, decoding: int, *, with_prompts: bool) -> int:
-        """The larger the batch, the fewer drafts. They leave half of the budget to prompts."""
+        """Returns the drafts per request: fewer in a large batch, leaving prompts half the
+        budget."""
         config = self._config
         tokens = (self._tokens + decoding) // 2 if with_prompts else self._tokens
         num_tokens = min(tokens, self._outputs, config.max_spec_tokens)
@@ -123,7 +126,7 @@ class StepPlanner:
         return work
 
     def _work(self, request: Request, size: int, depth: int) -> TokenCounts:
-        """Cut down to the blocks that are to spare, so that it never costs another request any."""
+        """Trims the request's tokens to the free blocks, so that it never forces a preemption."""
         start = request.computed + request.in_flight
         drafts, propose = self._draft_counts(request, start + size, depth)
         reach = start + size + drafts + propose

@@ -1,4 +1,4 @@
-"""Which request gives up its blocks or its place in the batch, and when none should."""
+"""Preemption by recomputation: which request gives up its blocks, and when none should."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -8,13 +8,13 @@ from disagg_worker.core.request import PREEMPTIBLE, RUNNING, Request
 
 
 def for_blocks(requester: Request, blocks: int, holders: Collection[Request]) -> Request | None:
-    """For a request that waits: one that is well over its share, if this one is within its own."""
+    """Picks a victim well over its fair share, for a waiting request within its own."""
     ledger = Ledger((each, each.share, each.held_blocks) for each in holders)
     return ledger.to_preempt(requester.share, blocks, is_preemptible)
 
 
 def for_growth(grower: Request, holders: Collection[Request]) -> Request | None:
-    """None if the grower should wait. Since all who grow agree on that one, the others go on."""
+    """Picks a victim for a decode that needs a block, or None if `grower` itself should wait."""
     candidates = [each for each in holders if is_preemptible(each)]
     if grower.has_begun:
         # A running stream comes before a prompt, once, unless the prompt's client has far less.
@@ -27,7 +27,7 @@ def for_growth(grower: Request, holders: Collection[Request]) -> Request | None:
     heavy = _heavy(heavy, lambda share: (share.client, share.request), Share.among_requests)
     if heavy and heavy[-1] is not grower:
         return heavy[-1]
-    # Those that wait for a place in the batch may be waiting for this one's.
+    # Requests that wait for a batch slot may be waiting for this one's.
     others = [each for each in candidates if each is not grower]
     return others[-1] if others and all(each.state is not RUNNING for each in others) else None
 
@@ -41,8 +41,8 @@ def _heavy(
     holder_of: Callable[[Share], Hashable],
     weigh: Callable[[Share, float], float],
 ) -> list[Request]:
-    """Those whose holder has at least half as much as any. Each preemption halves what a request
-    counts for, so a long one is not the victim for ever."""
+    """Returns the requests of holders with at least half the blocks of the largest. Each preemption
+    halves a request's weight, so that a long one is not the victim for ever."""
     totals: defaultdict[Hashable, float] = defaultdict(float)
     for each in requests:
         discounted = each.held_blocks * 0.5**each.preemptions

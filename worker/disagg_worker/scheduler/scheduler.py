@@ -1,11 +1,9 @@
-"""Keeps the requests and their blocks, and decides what each step computes, for both roles.
+"""The scheduler of both roles: keeps the requests and blocks, and decides what each step computes.
 
-A step is `admit`, `allocate_slots`, `plan`, `begin`, and then `complete` or `abandon`. The first two
-only allocate blocks, and `plan` only reads, so planning a step that does not run changes nothing.
-A decoding request is looked at only once for each block, when its `steps_until_alloc` run out.
-
-One step may be planned while another runs. Steps end in the order in which they began.
-With offloading, `swaps` are launched ahead of the next step, and `swapped` reports them done.
+A step is `admit`, `allocate_slots`, `plan`, `begin`, and then `complete` or `abandon`. The first
+two only allocate blocks, and `plan` only reads, so a plan that does not run changes nothing. One
+step may be planned while another runs, and steps end in the order in which they began. With
+offloading, `swaps` are launched ahead of the next step, and `swapped` reports them done.
 """
 
 from bisect import bisect_left, insort
@@ -58,7 +56,7 @@ class SchedulerStats:
     steps: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
-    # Those of admitted requests, and of them the ones that this worker had cached.
+    # Prompt tokens of admitted requests, and the local prefix-cache hits among them.
     prompt_tokens: int = 0
     reused_tokens: int = 0
     preemptions: int = 0
@@ -78,20 +76,20 @@ class Scheduler:
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
         self.active = RequestSet()
-        # The active requests that have a place in the batch.
+        # The active requests that have a batch slot.
         self.batch: dict[Request, None] = {}
         self._free_slots: list[int] = []
         # Hand-offs to this worker, from their request until they join the batch or let go.
         self.transfers: dict[Request, None] = {}
-        # Those whose blocks are still pinned.
+        # Preempted requests whose blocks are still pinned.
         self.preempted: dict[Request, None] = {}
         self._prompts: dict[Request, None] = {}
         self._changed: dict[Request, None] = {}
-        # Prompt tokens since the last pass, by which the waiting requests age.
+        # Prompt tokens served since the last admission, by which waiting requests age.
         self._served = 0
         self._arrivals = 0
         self._steps_in_flight = self._steps_begun = 0
-        # The requests in MOVING, each with the last move that it waits for.
+        # The requests in SWAPPING, each with the number of the last swap that it waits for.
         self._held_back: list[tuple[int, Allocation]] = []
         # False while `admit` would only find again what it found the last time.
         self._may_admit = False
@@ -101,7 +99,6 @@ class Scheduler:
 
     @property
     def usage(self) -> Usage:
-        """Of all the pools together."""
         return total_usage(group.pool for manager in self.managers for group in manager.groups)
 
     @property
@@ -132,7 +129,7 @@ class Scheduler:
         self._may_admit = True
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
-        """The first outcome stands; ending a request again does nothing."""
+        """Finishes or aborts a request. Ending it again does nothing."""
         if request.state is ENDED:
             return
         if request.state in QUEUED:
@@ -143,7 +140,7 @@ class Scheduler:
         self._release(request)
 
     def take_changed(self) -> list[Request]:
-        """Those that have been started, paused or turned away since the last call."""
+        """Returns the requests that were started, preempted or shed since the last call."""
         changed, self._changed = list(self._changed), {}
         return changed
 
@@ -168,8 +165,8 @@ class Scheduler:
     # ---- Blocks ----
 
     def admit(self) -> list[Request]:
-        """Starts those that can start, and returns as `take_changed` does. For one in REQUESTED,
-        the caller must start its hand-off."""
+        """Admits waiting requests, and returns `take_changed()`. The caller must start the hand-off
+        of each one in REQUESTED."""
         if self._may_admit:
             served, self._served = self._served, 0
             Admission(self).run(served)
@@ -183,7 +180,7 @@ class Scheduler:
         return [request for request in self._prompts if request.state is not ENDED]
 
     def swapped(self, count: int) -> list[Request]:
-        """So many more of the moves are made. Returns who goes on now, as `admit` does."""
+        """Records `count` finished swaps, and returns the requests that could then start."""
         self.swaps.last_done = done = self.swaps.last_done + count
         held = [(last, p) for last, p in self._held_back if p.request.state is State.SWAPPING]
         self._held_back = [(last, allocation) for last, allocation in held if last > done]
@@ -194,8 +191,8 @@ class Scheduler:
         return self.take_changed()
 
     def allocate_slots(self) -> bool:
-        """Gives each running request a place for its newest token. Between steps, that is at the
-        cost of its owner's other requests. False if one finds no place, and so sits out."""
+        """Allocates a KV slot for each decode's next token, preempting if no step is running.
+        Returns False if a request got none, and so sits this step out."""
         if self.gate.closed:
             return True
         all_fit = True
@@ -223,7 +220,7 @@ class Scheduler:
         return True
 
     def preempt(self, request: Request, requester: Request | None = None) -> None:
-        """What a running step makes of it is dropped. Its full blocks stay cached."""
+        """Preempts a request. Any output in flight is dropped, and its full blocks stay cached."""
         self._apply(request, Event.PREEMPTED)
         request.yields_to, request.uncached = requester, None
         request.preemptions += 1
@@ -232,7 +229,7 @@ class Scheduler:
         self._release(request)
 
     def open(self, allocation: Allocation) -> None:
-        """Gives a queued request a place in all of one owner's pools."""
+        """Allocates a queued request's blocks in every cache group of one DP rank."""
         request, swaps = allocation.request, self.swaps
         self._leave_queue(request)
         self.active.add(request)
@@ -244,7 +241,7 @@ class Scheduler:
             request.cached = allocation.cached
             self.totals.prompt_tokens += len(request.tokens)
             self.totals.reused_tokens += allocation.cached
-        # A hand-off may write no block that is still to be moved, and read none still to come.
+        # A transfer must not overwrite a block being swapped out, or send one being swapped in.
         sends_prefix = request.generation is None and allocation.start.blocks > 0
         last = swaps.last_asked if allocation.handed_off else swaps.last_restore * sends_prefix
         if last > swaps.last_done:
@@ -266,7 +263,7 @@ class Scheduler:
         self._advance(request, request.computed)
 
     def _release(self, request: Request) -> None:
-        """Of all that a request which has ended, been preempted or withdrawn no longer needs."""
+        """Frees the slot and blocks of an ended, preempted or withdrawn request, once unpinned."""
         if request.pinned or request.state not in (ENDED, State.PREEMPTED, State.WAITING):
             return
         if request in self.batch:
@@ -292,7 +289,7 @@ class Scheduler:
         self.transfers[request] = None
 
     def granted(self, request: Request) -> None:
-        """The prefill worker has started on it."""
+        """Records that the prefill worker has started on the request."""
         if request.state is State.REQUESTED:
             self._apply(request, Event.GRANTED)
             self._may_admit = True
@@ -302,7 +299,7 @@ class Scheduler:
         self.managers[request.dp_rank].forget(request)
 
     def received(self, request: Request, received: TransferResult) -> None:
-        """The sender has confirmed a hand-off: a prefix-cache hit that came from elsewhere."""
+        """Records a confirmed hand-off, as a prefix-cache hit that came from elsewhere."""
         if request.state is State.RECEIVING:
             self._apply(request, Event.RECEIVED)
             tokens = request.handoff_tokens
@@ -320,21 +317,21 @@ class Scheduler:
         self._take_slot(request)
 
     def transfer_over(self, request: Request) -> None:
-        """The transport is done with the request's blocks, whether it succeeded or not."""
+        """Unpins the request's blocks after a transfer, whether it succeeded or not."""
         request.in_transfer = False
         self._release(request)
 
     # ---- Steps ----
 
     def plan(self, token_budget: int, brief_tokens: int | None = None) -> StepPlan:
-        """`brief_tokens` make a step that hardly delays a first token."""
+        """Plans the next step. A step of `brief_tokens` hardly delays a first token."""
         planner = StepPlanner(
             self.config, self.managers, token_budget, brief_tokens or token_budget
         )
         return planner.fill(self.active, gated=self.gate.closed)
 
     def begin(self, plan: StepPlan) -> SchedulerOutput:
-        """Takes the blocks that the plan borrows, and pins its requests."""
+        """Allocates the plan's remaining blocks, and pins its requests."""
         self._steps_in_flight += 1
         self._steps_begun += 1
         requests = [*plan.plain, *plan.others]
@@ -421,7 +418,7 @@ class Scheduler:
             self.totals.acceptance.count(seq.drafts, len(output.tokens) - 1)
         finish = request.accept(output)
         self.totals.generated_tokens += len(request.tokens) - known
-        # The rows of rejected drafts lie beyond this, and will be written again.
+        # The KV of rejected drafts lies beyond this, and will be overwritten.
         self._advance(request, len(request.tokens) - 1)
         if finish is not None:
             self.end(request, finish)

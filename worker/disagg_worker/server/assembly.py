@@ -18,7 +18,7 @@ from disagg_worker.server.rank_group import Follower
 from disagg_worker.server.rank_loading import LoadedRank
 from disagg_worker.server.worker import LoadedModel
 
-# Beyond about this many rows a step on the CPU is bound by arithmetic, and drafts stop being free.
+# Beyond about this many tokens a CPU step is compute-bound, and drafts stop being free.
 CPU_MAX_SPEC_TOKENS = 64
 CPU_INTERACTIVE_TOKENS = 8
 
