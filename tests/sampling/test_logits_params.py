@@ -1,4 +1,4 @@
-"""Logits params over toy models: against plain arithmetic, and with any drafts, runner or restart."""
+"""Logits params on toy models: against plain arithmetic, with any drafts, runner or restart."""
 
 import asyncio
 import itertools

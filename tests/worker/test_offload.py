@@ -1,4 +1,4 @@
-"""KV offloading's bookkeeping. The simulator and test_any_schedule.py check the bytes that it moves."""
+"""KV offload bookkeeping. The simulator and test_any_schedule.py check the bytes it moves."""
 
 import pytest
 

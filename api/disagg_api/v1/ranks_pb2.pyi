@@ -141,7 +141,7 @@ global___Join = Join
 
 @typing.final
 class StoreEntry(google.protobuf.message.Message):
-    """A follower sends its own, and the leader sends everyone's to everyone."""
+    """An entry of the rendezvous store. A follower sends its own, and the leader replicates all."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -161,7 +161,7 @@ global___StoreEntry = StoreEntry
 
 @typing.final
 class Heartbeat(google.protobuf.message.Message):
-    """Several times in each stall limit, and on a change of `loaded` or `leaving`."""
+    """Sent several times per stall timeout, and on a change of `loaded` or `leaving`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -176,10 +176,10 @@ class Heartbeat(google.protobuf.message.Message):
     leaving: builtins.bool
     """It has had SIGTERM. It stays until the leader has drained."""
     computing: builtins.bool
-    """It is in a pass, and waits for no other rank."""
+    """It is in a forward pass, and waits for no other rank."""
     @property
     def stacks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Where its threads are, if the beat before found it computing the same pass."""
+        """Where its threads are, if the previous heartbeat found it in the same forward pass."""
 
     def __init__(
         self,
@@ -254,7 +254,7 @@ global___End = End
 
 @typing.final
 class AgentCall(google.protobuf.message.Message):
-    """---- A follower's end of a hand-off (handoff/ports.py) ----
+    """---- A follower's end of a hand-off (kv_transfer/remote_agent.py) ----
 
     Each is answered by one AgentReply with its number, in any order.
     """
@@ -273,7 +273,7 @@ class AgentCall(google.protobuf.message.Message):
     RELEASE_FIELD_NUMBER: builtins.int
     number: builtins.int
     handle: builtins.int
-    """The invitation or link to use. One is known by the number of the call that made it."""
+    """The handshake or link to use, identified by the number of the call that made it."""
     connect: builtins.bytes
     send_trial: builtins.bytes
     receive_trial: builtins.int
@@ -351,7 +351,7 @@ class AgentReply(google.protobuf.message.Message):
     LINK_ERROR_FIELD_NUMBER: builtins.int
     number: builtins.int
     data: builtins.bytes
-    """An invitation's text, a trial's bytes, or empty."""
+    """A handshake, a trial's bytes, or empty."""
     link_error: builtins.str
     def __init__(
         self,

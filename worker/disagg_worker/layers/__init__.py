@@ -1,1 +1,1 @@
-"""The parts that models are composed of. Each describes itself, and then builds its forward."""
+"""The layers that models are composed of. Each is a description that builds its forward."""

@@ -1,4 +1,4 @@
-"""Attention with grouped heads, which caches keys and values."""
+"""Multi-head and grouped-query attention (MHA, GQA), with RoPE, over the paged KV cache."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Temperature:
-    """Sharpens queries in steps as the position grows."""
+    """Llama 4's attention temperature tuning: scales queries up in steps with the position."""
 
     gain: float
     step_tokens: int
@@ -33,7 +33,7 @@ class Temperature:
 
 @dataclass(frozen=True, slots=True)
 class HeadNorm:
-    """Normalizes each query and key head before it is rotated."""
+    """QK-norm: an RMSNorm on each query and key head, before RoPE."""
 
     epsilon: float
     weighted: bool = True
@@ -121,7 +121,7 @@ class Attention:
 def read_attention(
     config: Config, *, default_head_dim: int | None = None, default_theta: float = DEFAULT_THETA
 ) -> Attention:
-    """The fields that the families spell alike. Each family then sets its own options."""
+    """Reads the config fields that families share. Each family then sets its own options."""
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:

@@ -1,4 +1,4 @@
-"""How a part asks for its weights, whether they are then read or only counted."""
+"""How a layer shards and asks for its weights, whether they are then read or only counted."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Order: TypeAlias = NDArray[np.int64]
-# As the checkpoint has it; plain in the checkpoint; never quantized; that, and in float32.
-# A builder that rounds to int8 rounds the first two.
+# stored: as in the checkpoint. table: an unquantized embedding. plain: never quantized. float32:
+# that, in float32. Online int8 quantization applies to the first two.
 Precision: TypeAlias = Literal["stored", "table", "plain", "float32"]
 
 
 class Stacked(NamedTuple):
-    """The place of a matrix, transposed, in one tensor of [expert, in, out]."""
+    """One expert's transposed matrix within a fused [expert, in, out] tensor."""
 
     expert: int
     experts: int
@@ -33,13 +33,13 @@ class Stacked(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class WeightSlice:
-    """A cut of the checkpoint's [out, in] matrix of that module. None takes all."""
+    """A shard of a module's [out, in] weight. A range of None takes all."""
 
     module: str
     shape: tuple[int, int]
     rows: range | None = None
     columns: range | None = None
-    # Then these of the cut's rows, in this order.
+    # A permutation or selection of the shard's rows.
     order: Order | None = None
     stacked: Stacked | None = None
 
@@ -67,7 +67,7 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    """Projections of one input, side by side. Those of one format share a matrix."""
+    """A fused linear layer, such as QKV. Projections in one quantization format share a matrix."""
 
     parts: tuple[Projection, ...]
 
@@ -80,7 +80,7 @@ class Linear:
 
 
 class PositionTable(Protocol):
-    """Hashable, so that layers share one table."""
+    """A value per position. Hashable, so that layers share one table."""
 
     def values(self, positions: int) -> Floats: ...
 
@@ -99,11 +99,11 @@ class Builder(ABC):
 
     @abstractmethod
     def ignore(self, *patterns: str) -> None:
-        """Tensors that match these globs may go unread."""
+        """Lets tensors that match these globs go unread."""
 
     @abstractmethod
     def tie(self, module: str, original: str) -> None:
-        """A checkpoint may repeat `original` as `module`, but then they must be equal."""
+        """Declares tied weights. If the checkpoint stores both, they must be equal."""
 
     @abstractmethod
     def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear: ...
@@ -116,7 +116,7 @@ class Builder(ABC):
 
     @abstractmethod
     def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
-        """For `head_linear`. Transposing each head's weight widens a quantized one."""
+        """Packs per-head weights for `head_linear`. Transposing dequantizes them."""
 
     @abstractmethod
     def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts: ...
@@ -133,7 +133,7 @@ class Builder(ABC):
 
     @abstractmethod
     def unit_norm(self, size: int, epsilon: float) -> Norm:
-        """One without a weight in the checkpoint."""
+        """Returns an RMSNorm with no learned weight."""
 
     @abstractmethod
     def rope(self, rope_config: RopeConfig) -> RopeTables: ...
@@ -152,7 +152,7 @@ class Builder(ABC):
 
 
 def deinterleave(width: int) -> Order:
-    """Brings features that rope turns as pairs (0, 1), (2, 3)... into the kernels' two halves."""
+    """Returns the order that turns interleaved (GPT-J) RoPE pairs into NeoX-style halves."""
     return np.concatenate([np.arange(0, width, 2), np.arange(1, width, 2)])
 
 

@@ -1,4 +1,4 @@
-"""What a built part runs with, and the ways in which the ranks of a stage join their results."""
+"""The context of a forward pass, with its tensor-parallel and DP attention collectives."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from disagg_worker.batch.input_batch import InputBatch
     from disagg_worker.ops.table import Ops
 
-# From rows to rows.
+# Maps hidden states to hidden states.
 Transform: TypeAlias = "Callable[[ForwardContext, Tensor], Tensor]"
-# Attention or an MLP, summed over the ranks. It adds its last argument, which it uses up.
+# Attention or an MLP, all-reduced. Its last argument is the residual, which it may overwrite.
 Sublayer: TypeAlias = "Callable[[ForwardContext, Tensor, Tensor | None], Tensor]"
 
 
 @dataclass(frozen=True, slots=True)
 class ForwardContext:
-    """One rank's pass over one batch. `caches` are by layer and name."""
+    """One rank's forward pass over one batch. `caches` are by layer and name."""
 
     ops: Ops
     shard: Shard
@@ -46,7 +46,7 @@ class ForwardContext:
         return self.ops.call(self.collectives.all_gather, [x], self.batch, width=width)
 
     def once(self, add: Tensor | None) -> Tensor | None:
-        """For a term that every rank has, and that goes into a sum."""
+        """Keeps a residual on the first TP rank only, so that the all-reduce adds it once."""
         return add if self.shard.tensor_rank == 0 else None
 
     def attend(
@@ -56,7 +56,7 @@ class ForwardContext:
         add: Tensor | None,
         width: int,
     ) -> Tensor:
-        """Sums `function`, of which each rank computes some heads or else some rows."""
+        """Runs attention, sharded by head (TP) or by token (DP), and all-reduces the result."""
         if self.shard.topology.dp_size == 1:
             return self.all_reduce(function(self, x, self.once(add)), width)
         ops = self.ops

@@ -1,4 +1,4 @@
-"""A layer: attention and then an MLP, each of which updates the residual stream."""
+"""A pre-norm decoder layer: RMSNorm and attention, then RMSNorm and an MLP, with residuals."""
 
 from __future__ import annotations
 
@@ -18,28 +18,28 @@ if TYPE_CHECKING:
 
 
 class BuiltLayer(NamedTuple):
-    """Each uses up the stream that it is given. Once `attend` has returned, every rank of the stage
-    has written the layer's caches."""
+    """A layer's two halves, which may overwrite their input. Once `attend` has returned, every rank
+    of the stage has written the layer's KV."""
 
     attend: Transform
     feed_forward: Transform
-    # Whether `feed_forward` needs all rows of the batch.
+    # Whether `feed_forward` needs all of the batch's tokens.
     reads_tokens: bool = False
 
 
 class Layer(Protocol):
-    """`index` numbers its caches."""
+    """A layer's description. `index` is its layer number in the KV cache."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def token_width(self) -> int:
-        """About how many values each row takes while the layer runs on one rank."""
+        """Estimated activation elements per token, on one rank."""
 
     @property
     def head_width(self) -> int:
-        """Those of them that belong to attention's heads, which tensor-parallel ranks divide."""
+        """The part of `token_width` that tensor parallelism divides: attention's heads."""
 
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]: ...
 

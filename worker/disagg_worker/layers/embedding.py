@@ -1,4 +1,4 @@
-"""The embedding and the head, of which each rank holds some tokens."""
+"""The vocabulary-parallel embedding and LM head."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def build_head(b: Builder, module: str, vocab_size: int, hidden_size: int) -> LM
 def _own_tokens(
     shard: Shard, module: str, vocab_size: int, hidden_size: int
 ) -> tuple[int, WeightSlice]:
-    """All ranks get equally many rows, so the last may repeat its last one."""
+    """Returns this rank's vocabulary shard. The last rank pads its own by repeating a row."""
     ranks = shard.topology.tensor
     each = ceil_div(vocab_size, ranks)
     if each * (ranks - 1) >= vocab_size:

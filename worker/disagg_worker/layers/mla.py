@@ -1,7 +1,7 @@
-"""Latent attention, which caches one short row for each token and none for each head.
+"""Multi-head latent attention (MLA), which caches one compressed latent per token.
 
-Keys and values are never expanded. The key half of `kv_b_proj` is folded into the queries, and its
-value half is applied to what they attend to.
+Keys and values are never expanded. With weight absorption, the key half of `kv_b_proj` (W_UK) is
+folded into the queries, and its value half (W_UV) is applied to the attention's output.
 """
 
 from __future__ import annotations
@@ -41,7 +41,6 @@ class MLA:
     # None where queries are projected in one step.
     q_lora_rank: int | None
     kv_lora_rank: int
-    # A query or key head has `qk_nope_head_dim` features and then `qk_rope_head_dim` that turn.
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
@@ -89,7 +88,7 @@ class MLA:
     def _projections(
         self, b: Builder, name: str, heads: range
     ) -> Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]:
-        """Gives rows that start with the queries, and rows of [latent | rope key]."""
+        """Builds the projections to the queries, and to [latent | RoPE key]."""
         rank, size = self.q_lora_rank, self.input_size
         order = np.concatenate([np.arange(self.kv_lora_rank), self.kv_lora_rank + self._rope_order])
         kv = WeightSlice(f"{name}.kv_a_proj_with_mqa", (len(order), size), order=order)
@@ -111,7 +110,7 @@ class MLA:
         return project
 
     def _queries(self, module: str, columns: int, heads: range) -> WeightSlice:
-        """Every head's plain features come first, and then every head's turning ones."""
+        """Slices the query projection, with all heads' NoPE dimensions before their RoPE ones."""
         size = self._query_dim
         parts = (np.arange(self.qk_nope_head_dim), self.qk_nope_head_dim + self._rope_order)
         order = np.concatenate([in_each_head(len(heads), size, part) for part in parts])

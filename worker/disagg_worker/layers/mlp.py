@@ -1,4 +1,4 @@
-"""The gated MLP: a layer's own, a shared expert, or the shape of each routed expert."""
+"""The SwiGLU MLP: a dense layer's, a shared expert, or the shape of each routed expert."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Mlp:
         return lambda ctx, x, add: ctx.all_reduce(share(ctx, x, ctx.once(add)), self.hidden_size)
 
     def build_share(self, b: Builder, name: str) -> Sublayer:
-        """This rank's term of the sum."""
+        """Builds this rank's TP shard, without the all-reduce."""
         share = own_share(b.shard, self.width, "an MLP's width")
         sources = self.sources(name, share)
         gated = b.gated(sources.gate, sources.up, bias=self.bias)

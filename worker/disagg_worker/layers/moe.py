@@ -1,4 +1,4 @@
-"""A mixture of experts. Every rank routes all rows, and adds its own experts' part to one sum."""
+"""Mixture of experts (MoE). Under EP, every rank routes all tokens, and an all-reduce combines."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_TOP_K = 16
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GateConfig:
-    """See `MoEGate`. Names are within the mixture's module, and those of tensors within `name`."""
+    """Describes a `MoEGate`. `name` is relative to the MoE module, and tensor names to `name`."""
 
     experts: int
     top_k: int
@@ -33,7 +33,7 @@ class GateConfig:
     scale: float = 1.0
     name: str = "gate"
     bias: str | None = None
-    # The table of each token's experts, and the size of the vocabulary.
+    # Hash routing: the tensor of each token id's experts, and the size of the vocabulary.
     by_token: tuple[str, int] | None = None
 
     def build(self, b: Builder, moe: str, hidden_size: int) -> tuple[PackedWeight, MoEGate]:
@@ -114,6 +114,6 @@ class MoE:
 
 
 def read_expert_counts(config: Config, field: str) -> tuple[int, int]:
-    """How many experts there are, by that field, and how many each token goes to."""
+    """Returns the number of experts, from that field, and their top-k."""
     experts = config.count(field, most=MAX_EXPERTS)
     return experts, config.count("num_experts_per_tok", most=min(experts, MAX_TOP_K))

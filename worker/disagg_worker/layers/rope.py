@@ -1,4 +1,4 @@
-"""Rotary position embeddings: each kind of scaling, read from a config into frequencies."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
 from collections.abc import Callable
@@ -19,13 +19,13 @@ _POSITIONS_AT_ONCE = 4096
 
 @dataclass(frozen=True, slots=True)
 class RopeConfig:
-    # Radians per position, for each pair of a head's features.
+    # Inverse frequencies: radians per position, for each pair of a head's dimensions.
     frequencies: tuple[float, ...]
     max_positions: int
     amplitude: float = 1.0
 
     def tables(self, positions: int) -> tuple[Floats, Floats]:
-        """Cosines and sines, [position, pair]. A row does not depend on how many there are."""
+        """Returns cos and sin as [position, pair]. Values do not depend on the table's length."""
         frequencies = np.array(self.frequencies, np.float32)
         cos, sin = (np.empty((positions, len(frequencies)), np.float32) for _ in range(2))
         for start in range(0, positions, _POSITIONS_AT_ONCE):
@@ -55,7 +55,7 @@ def read_head_size(config: Config, field: str, default: int | None = None) -> in
 
 
 def read_rope(config: Config, head_dim: int, default_theta: float = DEFAULT_THETA) -> RopeConfig:
-    """transformers 5 writes `rope_parameters`, and 4 wrote `rope_theta` and `rope_scaling`."""
+    """Reads transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`."""
     scaling = _scaling(config)
     _refuse_other_layouts(config, scaling)
     sources = (scaling, config, config.section("rope_parameters"))
@@ -78,7 +78,7 @@ def read_rope(config: Config, head_dim: int, default_theta: float = DEFAULT_THET
 
 
 def read_mscale(config: Config) -> float:
-    """What latent attention multiplies both queries and keys by, to make up for a slowed rope."""
+    """Returns YaRN's mscale, by which MLA multiplies both queries and keys."""
     scaling = _scaling(config)
     if _kind(scaling) == "default" or not scaling.get("mscale_all_dim"):
         return 1.0
@@ -86,7 +86,7 @@ def read_mscale(config: Config) -> float:
 
 
 def _plain_positions(config: Config) -> int:
-    """Dual chunk attention is plain attention up to its chunk's size, so a model stops there."""
+    """Returns the length up to which dual chunk attention equals plain attention."""
     if not config.get("dual_chunk_attention_config"):
         return MAX_COUNT
     chunks = config.section("dual_chunk_attention_config")
@@ -126,7 +126,7 @@ def _linear(scaling: Config, base: _Unscaled) -> RopeConfig:
 
 
 def _llama3(scaling: Config, base: _Unscaled) -> RopeConfig:
-    """Slows the pairs that turn few times within the original context."""
+    """Interpolates the frequencies that rotate few times within the original context."""
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     if high < low:
         raise scaling.error("high_freq_factor", "it must be at least low_freq_factor")
@@ -137,7 +137,7 @@ def _llama3(scaling: Config, base: _Unscaled) -> RopeConfig:
 
 
 def _yarn(scaling: Config, base: _Unscaled) -> RopeConfig:
-    """Like Llama 3, but the ramp is linear in the pair's index, and attention is sharpened."""
+    """Interpolates with a ramp that is linear in the pair's index, and scales the amplitude."""
     pairs = len(base.frequencies)
     factor = scaling.number("factor", base.max_positions / base.original_positions)
 
@@ -167,7 +167,7 @@ def _yarn_amplitude(scaling: Config, factor: float) -> float:
 def _interpolated(
     base: _Unscaled, factor: float, ramp: NDArray[np.floating] | float
 ) -> tuple[float, ...]:
-    """Moves each frequency by its `ramp` of the way to being `factor` times slower."""
+    """Blends each frequency with itself divided by `factor`, weighted by `ramp`."""
     weight = np.clip(ramp, 0, 1)
     return tuple((base.frequencies * (1 - weight + weight / factor)).astype(np.float32).tolist())
 

@@ -15,7 +15,7 @@ def own_heads(shard: Shard, count: int, field: str = "num_attention_heads") -> r
 
 
 def own_kv_heads(shard: Shard, count: int, field: str = "num_key_value_heads") -> range:
-    """Several ranks may repeat one head."""
+    """Returns this rank's KV heads, which are replicated if there are fewer than ranks."""
     return own_heads(shard, count, field) if shard.topology.tensor % count else shard.heads(count)
 
 
@@ -36,7 +36,7 @@ def own_expert_share(shard: Shard, width: int, field: str = "an expert's width")
 
 
 def scaled(units: range, size: int) -> range:
-    """The features of some heads, for instance."""
+    """Converts a range of units, such as heads, to the range of their elements."""
     return range(units.start * size, units.stop * size)
 
 

@@ -1,4 +1,4 @@
-"""Holds a checkpoint's headers against all that the model will read, before anything is read."""
+"""Checks a checkpoint's tensor names and shapes against the model, before any weight is read."""
 
 import fnmatch
 import glob
@@ -43,7 +43,7 @@ class _RequiredTensors(Inventory):
 
 
 def audit(model_config: ModelConfig, kv_dtype: str) -> tuple[Audit, ...]:
-    """One for each checkpoint. Raises for tensors that are missing, misshapen or left over."""
+    """Audits each checkpoint. Raises for tensors that are missing, misshapen or left over."""
     needs = [_RequiredTensors(each.catalog) for each in model_config.checkpoints if each.catalog]
     model_config.build(needs)
     return for_each_checkpoint(partial(_audit, scaled_cache=kv_dtype == "fp8"), needs)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def describe_drafter(
     spec: Speculation, target: Architecture, config: Config | None
 ) -> DraftModel | None:
-    """`config` is that of `spec.model`. None for a drafter without weights."""
+    """Describes the drafter from `spec.model`'s config, or returns None if it has no weights."""
     _check_markers(spec, target.vocab_size)
     if config is None:
         return describe_mtp(target) if spec.method == "mtp" else None
@@ -32,7 +32,7 @@ def describe_drafter(
 
 
 def check_tokenizers(spec: Speculation, target_folder: Path, draft_folder: Path) -> None:
-    """A drafter with other ids would do no harm, and never be right. Heads bring no tokenizer."""
+    """Refuses a draft model with other token ids, whose drafts would never be accepted."""
     paths = [folder / "tokenizer.json" for folder in (target_folder, draft_folder)]
     if not all(path.is_file() for path in paths):
         return

@@ -21,14 +21,16 @@ _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
 class ModelIdentity(NamedTuple):
     folder: Path
-    # Of the target's config and tensors. Precisions and drafters are not part of it.
+    # A digest of the target's config and tensors, without precisions or drafters.
     weights: str
     # Equal for two workers only if each can use the other's KV, whatever their layouts.
     fingerprint: str
 
 
 def identify(sizing: Sizing, tensor_digests: Sequence[int]) -> ModelIdentity:
-    """Takes a digest for each checkpoint: the target's, then any drafter's."""
+    """Digests the model, given each checkpoint's tensor digest. Only files and explicit
+    descriptions go in, never this code's names, so that two releases agree. Tests pin the
+    values."""
     checkpoints = sizing.model_config.checkpoints
     files = [
         {

@@ -13,7 +13,7 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, KvLayout, window_blocks
 
-# A windowed group holds a full batch this many times, so that finished prefixes last a while.
+# A sliding-window group holds a full batch this many times, to leave blocks for prefix caching.
 WINDOW_HEADROOM = 2
 
 Counts: TypeAlias = tuple[int, ...]
@@ -21,18 +21,19 @@ Counts: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class KVCacheConfig:
-    """Counts are for one owner's pool."""
+    """Block counts per cache group, for one DP rank. Groups grow block for block, but a
+    sliding-window group stops where a full batch can use no more."""
 
     settings: RuntimeSettings
     layout: KvLayout
 
     @property
     def host_blocks(self) -> int:
-        """Of each group, in the host tier."""
+        """Blocks per group in the offload pool."""
         return self._blocks(self.settings.kv_host_tokens)
 
     def for_request(self, tokens: int) -> Counts:
-        """What one request of that length needs. Steps shrink where a group has no more."""
+        """Returns the fewest blocks that one request of that length needs."""
         blocks = self._blocks(tokens)
         return tuple(
             blocks if group == FULL_ATTENTION else min(blocks, self._window(group, draft_tokens=0))
@@ -53,7 +54,7 @@ class KVCacheConfig:
         return largest(fits, limit)
 
     def requests(self, counts: Counts, tokens: int) -> int:
-        """How many of that length all the owners hold at once."""
+        """Returns how many requests of that length all DP ranks hold at once."""
         pairs = zip(counts, self.for_request(tokens), strict=True)
         return self.layout.topology.dp_size * min(count // needed for count, needed in pairs)
 
@@ -76,5 +77,5 @@ def at_least(counts: Sequence[int], floor: Sequence[int]) -> Counts:
 
 
 def largest(fits: Callable[[int], bool], limit: int) -> int:
-    """The largest number up to `limit` that fits, or 0. Whatever is below one that fits does."""
+    """Bisects for the largest number up to `limit` that fits, or 0."""
     return bisect_left(range(1, limit + 1), True, key=lambda number: not fits(number))

@@ -17,7 +17,7 @@ def describe_layout(topology: Topology) -> str:
 
 
 def working_layouts(wanted: Topology, works: Callable[[Topology], bool]) -> str | None:
-    """For the wanted number of stages or, if none works with that, for the fewest that do."""
+    """Lists the parallel layouts that work, with the wanted PP size or else the smallest."""
     for pipeline in dict.fromkeys((wanted.pipeline, *_PIPELINES)):
         if found := _of_each_kind(replace(wanted, pipeline=pipeline), works):
             stages = "" if pipeline == wanted.pipeline == 1 else f" with pipeline {pipeline}"

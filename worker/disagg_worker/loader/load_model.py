@@ -30,7 +30,7 @@ from disagg_worker.ops.table import Ops
 _PROGRESS_STEPS = 10
 _SAMPLED_TENSORS = 64
 
-# It is told how many layers have their KV written, once the work launched so far is done.
+# Called with the number of layers whose KV is written once the launched work is done.
 AfterKv: TypeAlias = Callable[[int], None]
 
 
@@ -95,7 +95,7 @@ def load_model(
 
 
 def _largest_message(settings: RuntimeSettings, sizing: Sizing) -> int:
-    """In values. Only NCCL chooses its algorithm by a message's size."""
+    """Returns the largest collective's element count, since NCCL picks algorithms by size."""
     if settings.device != "cuda":
         return 1
     model = sizing.architecture
@@ -104,13 +104,13 @@ def _largest_message(settings: RuntimeSettings, sizing: Sizing) -> int:
 
 
 def _sample_digest(weights: StoredWeights, audit: Audit) -> int:
-    """Of a few vectors, such as norms, which are quick to read and which training changes."""
+    """Digests a few vectors, such as norms, which are quick to read and which training changes."""
     vectors = [name for name in audit.names if len(audit.catalog.index[name].shape) == 1]
     return _digest(weights, vectors[:: 1 + len(vectors) // _SAMPLED_TENSORS])
 
 
 def _require_one_model(identity: str, peers: Peers) -> None:
-    """Each pod finds the files for itself, and parts of two models would give fluent nonsense."""
+    """Checks that all ranks found the same files: parts of two models give fluent nonsense."""
     leaders, *_ = everyones = peers.gather([int(identity, 16)])
     if odd := [str(rank) for rank, theirs in enumerate(everyones) if theirs != leaders]:
         raise ConfigError(
@@ -120,7 +120,7 @@ def _require_one_model(identity: str, peers: Peers) -> None:
 
 
 def _digest_share(weights: StoredWeights, audit: Audit, shard: Shard) -> int:
-    """The ranks take turns, and the sum of their shares is the same for any number of them."""
+    """Digests this rank's share of the tensors. The sum is the same for any number of ranks."""
     return _digest(weights, audit.names[shard.rank :: shard.topology.ranks])
 
 

@@ -1,4 +1,5 @@
-"""The memory that a worker's ranks have left for KV, and the pool and longest request it allows."""
+"""Sizes the KV cache: the memory left on each rank, and the blocks and sequence length it
+allows."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,7 +15,7 @@ MAX_POOL_TOKENS = 1 << 30
 
 
 class DoesNotFitError(ConfigError):
-    """On more ranks, or on others, it might."""
+    """The model does not fit in this parallel layout, but might in another."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class Stage:
     weight_bytes: int
     # The process itself, and the activations of the largest step.
     running_bytes: int
-    # Of the rope tables.
+    # RoPE table bytes per position.
     position_bytes: int
     kv: RankLayout
 
@@ -43,7 +44,7 @@ class MemoryBudget:
         return all(self._spare_bytes(stage, counts, max_seq_len) >= 0 for stage in self.stages)
 
     def most_tokens(self, longest: int, limit: int = MAX_POOL_TOKENS) -> int:
-        """Of a pool whose longest request is as long as it can hold."""
+        """Returns the tokens in the largest pool that fits, with RoPE tables to match."""
 
         def fits(tokens: int) -> bool:
             counts = self.kv_config.for_pool(tokens)
@@ -52,7 +53,7 @@ class MemoryBudget:
         return largest(fits, limit)
 
     def explain(self, longest: int) -> str:
-        """The arithmetic of the fullest stage."""
+        """Explains the fullest stage's memory use, for an error message."""
         tokens = self.most_tokens(longest)
         counts = self.kv_config.for_pool(tokens)
         length = self.kv_config.longest_request(counts, longest)
@@ -72,7 +73,7 @@ class MemoryBudget:
         )
 
     def offload_bytes(self, stage: Stage) -> int:
-        """What the host tier takes of this memory, which is nothing of a GPU's."""
+        """Returns what the offload pool takes of this memory, which is nothing of a GPU's."""
         return (
             0
             if self.settings.device == "cuda"
@@ -96,7 +97,7 @@ class PoolSize(NamedTuple):
 
 
 def size_pool(budget: MemoryBudget, longest: int, dtype: str) -> PoolSize:
-    """What the spec sets must fit. What it leaves to a default shrinks, with a note."""
+    """Sizes the pool. Explicit settings must fit, and defaults shrink with a note."""
     settings, kv_config = budget.settings, budget.kv_config
     if not budget.most_tokens(longest=1, limit=1):
         if replace(budget, kv_config=_without_offload(kv_config)).most_tokens(longest=1, limit=1):

@@ -49,7 +49,7 @@ class Checkpoint:
 
     @property
     def formats(self) -> tuple[Format, ...]:
-        """Those of its weights in memory, beside the plain ones."""
+        """The quantization formats of its weights in memory."""
         return (INT8,) if self.int8 else self.quantization.formats
 
     def counter(self, shard: Shard, dtype: str) -> WeightCounter:
@@ -60,7 +60,7 @@ class Checkpoint:
 class WeightCounts(NamedTuple):
     parameters: int
     weight_bytes: int
-    # Of the rope tables, for each position of the longest sequence.
+    # RoPE table bytes per position.
     position_bytes: int
 
 
@@ -73,7 +73,7 @@ class ModelConfig:
 
     @classmethod
     def read(cls, speculation: "Speculation", *config_paths: Path) -> Self:
-        """Each path is a config.json or its folder."""
+        """Reads the target's config and any drafter's. Each path is a config.json or its folder."""
         own, *others = checkpoints = for_each_checkpoint(Checkpoint.read, config_paths)
         target = describe(own.config)
         drafter = describe_drafter(speculation, target, others[0].config if others else None)
@@ -105,7 +105,7 @@ class ModelConfig:
         return self.target.caches(longest) + (self.drafter.caches(longest) if self.drafter else ())
 
     def build(self, builders: Sequence[Builder]) -> tuple[Model, BuiltDrafter | None]:
-        """Takes a builder for each checkpoint."""
+        """Builds the target and any drafter, given a builder for each checkpoint."""
         model = build_model(self.target, builders[0])
         if self.drafter is None:
             return model, None
@@ -143,7 +143,7 @@ def for_each_checkpoint(function: Callable[[T], R], items: Sequence[T]) -> tuple
 
 @contextmanager
 def _blaming(checkpoint: int) -> Iterator[None]:
-    """What is wrong with a drafter's own files is put down to the field that names them."""
+    """Prefixes errors in a drafter's checkpoint with the spec field that names it."""
     try:
         yield
     except ConfigError as error:

@@ -22,7 +22,7 @@ from disagg_worker.models.architecture import Architecture
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 DEFAULT_BLOCK_TOKENS = 16
-# A prompt's logprobs need the logits of every row, so a step has room for at least this many.
+# Prompt logprobs need every token's logits, so a step may always have at least this many.
 MIN_OUTPUTS = 64
 # Enough for any model, where only the layout is to be checked.
 ANY_MEMORY_BYTES = 1 << 50
@@ -36,12 +36,12 @@ STAGING_BYTES = 8 * MAX_BATCH_BYTES
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizing:
-    """But for `rank`, and the bytes that follow from it, it is the same on all ranks."""
+    """A model's memory plan. Only `rank`, and the bytes that follow from it, differ by rank."""
 
     model_config: ModelConfig
     dtype: str
     layout: KvLayout
-    # For each group, in each owner's pool.
+    # Per cache group, on each DP rank.
     block_counts: tuple[int, ...]
     max_seq_len: int
     max_outputs: int
@@ -90,9 +90,8 @@ def estimate(
     memory_bytes: int,
     step_bytes: int | None = None,
 ) -> Sizing:
-    """The neighbours share `memory_bytes` equally.
-
-    `step_bytes` is the most that was measured beyond the weights: activations, tables, graphs."""
+    """Sizes the model, or raises with layouts that would fit. Co-located ranks share `memory_bytes`
+    equally. `step_bytes` is the measured peak beyond the weights, if known."""
     if settings.quantization == "int8":
         model_config = model_config.in_int8(settings.kernels)
 
@@ -233,12 +232,12 @@ def _longest_wanted(settings: RuntimeSettings, model: Architecture) -> int:
 def _activation_bytes(
     settings: RuntimeSettings, model_config: ModelConfig, dtype: str, max_outputs: int
 ) -> int:
-    """For each program, one layer's activations in a full step, and its logits."""
+    """Estimates a full step's memory: one layer's activations, and the logits."""
     target, drafter = model_config.target, model_config.drafter
-    # A drafter usually has one program for its first draft, and one for the rest.
+    # A drafter usually has one forward function for its first draft, and one for the rest.
     forwards = 3 if drafter else 1
     whole = target.token_width + (drafter.token_width if drafter else 0)
-    # Ranks are taken to divide a drafter's rows as they do the target's.
+    # Assumes that a drafter's activations shard like the target's.
     width = whole * target.token_width_on(settings.shard.topology) // target.token_width
     token_bytes = width * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
     logit_bytes = forwards * target.vocab_size * ELEMENT_BYTES["float32"]

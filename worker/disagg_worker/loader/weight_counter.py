@@ -35,7 +35,7 @@ _WORD_BYTES = 4
 
 
 class WeightCounter(Builder):
-    """`formats` is None for a checkpoint that is not quantized. `stored` names its tensors."""
+    """Counts a rank's weights. `formats` is None unless quantized; `stored` names the tensors."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class WeightCounter(Builder):
 
     @property
     def position_bytes(self) -> int:
-        """What the rope tables take for each position of the longest sequence."""
+        """RoPE table bytes per position."""
         return _WORD_BYTES * sum(self._table_widths.values())
 
     def has(self, name: str) -> bool:
@@ -158,7 +158,7 @@ def why_impossible(
         return f"{architecture.layers} layers are too few for {topology.pipeline} pipeline stages"
     if topology.tensor % topology.expert:
         return f"{topology.tensor} ranks do not divide into {topology.expert} groups of experts"
-    # Cuts are all equally wide, so the second rank's start where any other rank's could.
+    # Shards are equally wide, so the second rank's alignment stands for every rank's.
     shard = Shard(replace(topology, pipeline=1), min(1, topology.tensor - 1))
     try:
         counter = count(architecture, shard, "float32", formats, stored)
@@ -170,7 +170,7 @@ def why_impossible(
 
 
 class Inventory(WeightCounter):
-    """Lists the whole shape of everything that is asked of it, on a single rank."""
+    """Lists the unsharded shape of every tensor that the model asks for."""
 
     def __init__(self, stored: Container[str]) -> None:
         super().__init__(Shard(), "float32", stored=stored)

@@ -1,4 +1,4 @@
-"""The builder that reads a rank's cuts of a checkpoint, and packs each as it is read."""
+"""The builder that reads a rank's shards of a checkpoint, and packs each for its kernel."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -60,7 +60,7 @@ class WeightLoader(Builder):
         return name in self._weights
 
     def ignore(self, *patterns: str) -> None:
-        """Tensors that nothing reads were looked for before loading began."""
+        """Does nothing: the audit has already looked for unused tensors."""
 
     def tie(self, module: str, original: str) -> None:
         name, other = f"{module}.weight", f"{original}.weight"

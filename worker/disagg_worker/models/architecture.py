@@ -36,8 +36,8 @@ class Architecture:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    # The residual is this many streams side by side. Each starts as the embedding, and `merge`
-    # makes one of them before the final norm.
+    # Hyper-connections: the residual is this many streams side by side. Each starts as the
+    # embedding, and `merge` combines them before the final norm.
     streams: int = 1
     merge: Merge | None = None
     # Stored after the stack, for drafting.
@@ -54,15 +54,15 @@ class Architecture:
         return max(layer.token_width for layer in self.stack)
 
     def token_width_on(self, topology: Topology) -> int:
-        """Under attention data parallelism, any one rank may own all the rows of a step."""
+        """Estimates one rank's activations per token. Under DP attention, it may get all tokens."""
         parts = topology.tensor // topology.dp_size
         return max(
             layer.token_width - layer.head_width + layer.head_width // parts for layer in self.stack
         )
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
-        """`max_positions` is the model's own or, for a drafter, its target's. It is never
-        engine.maxSeqLen, in which two workers that exchange KV may differ."""
+        """Lists the KV caches for the target's `max_positions`. That is never engine.maxSeqLen, in
+        which two workers that exchange KV may differ."""
         layers = enumerate(self.stack)
         return tuple(
             cache for index, layer in layers for cache in layer.caches(index, max_positions)
@@ -83,9 +83,8 @@ def read_decoder(
     mtp_layers: int = 0,
     unused: tuple[str, ...] = (),
 ) -> Architecture:
-    """The usual decoder under transformers' names, with those parts for each layer's index.
-
-    `config` is the whole file's, or its `text_config`."""
+    """Describes a Llama-style decoder from `config`, which may be a `text_config`. `attention` and
+    `mlp` take a layer's index."""
     prefix = _TEXT_PREFIX if config.prefix else ""
     epsilon, count = config.number("rms_norm_eps", default_epsilon), read_layer_count(config)
     layers = tuple(

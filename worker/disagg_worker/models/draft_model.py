@@ -1,4 +1,4 @@
-"""A small model of any family as a drafter. All its layers lie in the first stage."""
+"""Speculative decoding with a small draft model of any family, all in the first pipeline stage."""
 
 from __future__ import annotations
 

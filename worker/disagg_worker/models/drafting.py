@@ -1,7 +1,7 @@
-"""A drafter that has weights: a head on the target's features, or a small model of its own.
+"""What drafters with weights share: EAGLE3 and MTP heads, and draft models.
 
-It lies in the first stage, its caches are numbered after the target's, and its logits have the
-target's vocabulary, so that the same sampler and the same noise serve both.
+A drafter lies in the first stage, its caches are numbered after the target's, and its logits have
+the target's vocabulary, so that the same sampler and the same Gumbel noise serve both.
 """
 
 from __future__ import annotations
@@ -21,38 +21,38 @@ if TYPE_CHECKING:
 
     from disagg_worker.ops.table import Ops
 
-# For a token that a drafter lacks. It is finite, since logits that are not mean a broken pass.
+# The logit of a token that a drafter lacks. Finite, since other logits count as a failure.
 ABSENT_LOGIT = -1e30
 
-# From features to the next draft's features, both of all rows, and the output rows' logits.
+# Maps hidden states to the next draft's hidden states and to logits.
 HeadStep: TypeAlias = "Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]"
 
 
 class DraftForwards(NamedTuple):
-    # What the target's pass must leave for them.
+    # The hidden states that the target must keep for them.
     keep: KeptStates | None = None
-    # For each draft in turn, a pass that gives logits. The last makes all further drafts too.
+    # A forward function per draft position. The last makes all further drafts too.
     forwards: Sequence[Callable[[ForwardContext], Tensor]] = ()
 
 
-# Takes the most rows in a pass. Only a drafter whose weights were really read is called.
+# Takes the most tokens in a step. Called only if the weights were really read.
 BuiltDrafter: TypeAlias = Callable[["Ops", int], DraftForwards]
 
 
 class DraftModel(Protocol):
     @property
     def token_width(self) -> int:
-        """About how many values each row takes in its passes, kept features included."""
+        """Estimated activation elements per token, kept hidden states included."""
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]: ...
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:
-        """On every rank, with a builder over the drafter's checkpoint and the built target."""
+        """Builds the drafter, on every rank, from its own checkpoint and the built target."""
 
 
 @dataclass(frozen=True, slots=True)
 class HeadStates:
-    """What flows into a head: from the target into its first step, and from step to step."""
+    """The hidden states that a draft head reads: the target's first, and then its own."""
 
     # See `KeptStates.layers`.
     aux_layers: tuple[int, ...]
@@ -60,7 +60,7 @@ class HeadStates:
     own_width: int
 
     def forwards(self, steps: Sequence[HeadStep], ops: Ops, max_tokens: int) -> DraftForwards:
-        """There are no steps past the first stage."""
+        """Allocates the buffers and chains `steps` through them. Later stages have no steps."""
         if not steps:
             return DraftForwards(KeptStates(None, self.aux_layers))
         target = ops.hidden_states(max_tokens, self.target_width)

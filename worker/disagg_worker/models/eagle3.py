@@ -1,5 +1,4 @@
-"""An EAGLE3 head: a layer that attends over each token's embedding beside the target's features,
-and that may know only the commoner tokens."""
+"""EAGLE3: a draft head over each token's embedding and the target's auxiliary hidden states."""
 
 from __future__ import annotations
 
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Eagle3:
     first_layer: int
-    # Any after the first are ordinary ones.
+    # Layers after the first are plain decoder layers.
     layers: int
     attention: Attention | MLA
     mlp: Mlp
@@ -44,7 +43,7 @@ class Eagle3:
     vocab_size: int
     draft_vocab_size: int
     target_hidden_size: int
-    # The target's layers whose outputs it takes. With none, it takes the final state as it is.
+    # The target's layers whose hidden states it reads. With none, it reads the final state.
     aux_layers: tuple[int, ...]
     # Whether those are normalized before `fc`.
     aux_norm: Literal["together", "each"] | None = None
@@ -108,7 +107,7 @@ class Eagle3:
         return build_head(b, "lm_head", *shape)
 
     def _build_fusion(self, b: Builder) -> Transform:
-        """From the target's features to the head's own kind."""
+        """Builds `fc`, which projects the auxiliary hidden states to the head's width."""
         if not self.aux_layers:
             return _unchanged
         width = self.states.target_width

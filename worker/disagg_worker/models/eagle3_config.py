@@ -40,7 +40,7 @@ _REQUIRED = {
 
 
 def is_eagle3(config: Config) -> bool:
-    """Whether it says so. A head of the original's that has the whole vocabulary does not."""
+    """Whether the config declares EAGLE3. An original head with a full vocabulary does not."""
     named = any(config.get("architectures") == [name] for name in ARCHITECTURES[1:])
     return named or config.has("draft_vocab_size")
 
@@ -89,7 +89,7 @@ def _check_sizes(config: Config, sizes: Config, target: Architecture) -> None:
 
 
 def _attention(sizes: Config) -> Attention | MLA:
-    """By the head's own config, whatever kind of attention or rope the target has."""
+    """Reads the head's own attention, whatever kind of attention or RoPE the target has."""
     if sizes.has("kv_lora_rank"):
         return read_mla(sizes)
     bias = sizes.flag("attention_bias")
@@ -98,7 +98,7 @@ def _attention(sizes: Config) -> Attention | MLA:
 
 
 def _aux_layers(config: Config, sizes: Config, target: Architecture) -> tuple[int, ...]:
-    """`eagle_config` names the layers that the streams leave, and the top those that they enter."""
+    """Reads the auxiliary layers. `eagle_config` names them by output, the top level by input."""
     options, layers = config.section("eagle_config"), target.layers
     if not options.flag("use_aux_hidden_state", True):
         if target.streams > 1 or sizes.count("hidden_size") != target.hidden_size:

@@ -1,7 +1,7 @@
-"""One rank's share of a model, and its forward pass through the pipeline's stages.
+"""One rank's shard of a model, and its forward pass under pipeline parallelism.
 
-The stages form a ring. The first embeds, each runs its layers and sends the rows on, and the last
-sends them back to the first, which has the head.
+The stages form a ring. The first embeds, each runs its layers and sends the hidden states on, and
+the last sends them back to the first, which has the LM head.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class KeptStates:
-    """What a pass leaves for a draft head: the streams that leave `layers`, side by side, or else
-    the final normed state. Every stage needs `layers`, and only the first has `hidden`."""
+    """Hidden states kept for a draft head: the outputs of `layers`, concatenated, or else the final
+    normed state. Only the first stage has the `buffer`."""
 
     buffer: Tensor | None
     layers: tuple[int, ...] = ()
@@ -51,9 +51,9 @@ class Model:
         after_kv: Callable[[int], None] = lambda layers: None,
         keep: KeptStates | None = None,
     ) -> Tensor:
-        """Writes this rank's KV, and gives the output rows' logits, which past the first stage
-        have no columns. `after_kv` is told how many of the model's layers every rank has written
-        once the kernels have done what was asked of them so far."""
+        """Writes this rank's KV, and returns logits, which are empty past the first stage.
+        `after_kv` gets the number of layers whose KV is written once the launched kernels are
+        done."""
         stage, stages = ctx.shard.stage, ctx.shard.topology.pipeline
         aux_layers = keep.layers if keep else ()
         all_finish = keep is not None and not aux_layers
@@ -66,12 +66,12 @@ class Model:
         for index, layer in self.layers.items():
             x = layer.attend(ctx, x)
             after_kv(index + 1)
-            # Other rows have written their last KV, and are dropped as soon as nothing needs them.
+            # After the last attention, only tokens that need logits go on.
             narrows = index == self.architecture.layers - 1 and not all_finish
             early = narrows and not layer.reads_tokens and index not in aux_layers
             x = layer.feed_forward(ctx, ctx.ops.select_outputs(x, ctx.batch) if early else x)
             if index in aux_layers:
-                # A copy, as the next layer uses up the stream.
+                # A copy, since the next layer overwrites its input.
                 aux_states.append(ctx.ops.concat([x]))
             if narrows and not early:
                 x = ctx.ops.select_outputs(x, ctx.batch)
@@ -105,7 +105,7 @@ class Model:
 
 
 def _send(ctx: ForwardContext, stage: int, streams: list[Tensor]) -> Tensor:
-    """Gives output rows without columns."""
+    """Sends hidden states to that pipeline stage, and returns empty logits."""
     collectives = ctx.collectives
 
     def send(*streams_and_out: Tensor) -> None:
@@ -134,7 +134,7 @@ def _finish(
 
 def build_model(architecture: Architecture, b: Builder) -> Model:
     b.ignore(*architecture.unused)
-    # The largest tensors come first, while there is most room for their passing copies.
+    # The largest tensors come first, while there is most memory for their temporary copies.
     ends = build_ends(architecture, b) if b.shard.stage == 0 else None
     own = b.shard.layers(architecture.layers)
     return Model(architecture, {i: architecture.stack[i].build(b, i) for i in own}, ends)

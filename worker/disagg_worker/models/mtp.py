@@ -1,8 +1,8 @@
-"""Multi-token prediction: the layers that DeepSeek stores after the model's own, as a draft head.
+"""Multi-token prediction (MTP): the layers that DeepSeek stores after the model's, as a drafter.
 
 Each layer makes one draft, and the last makes the rest. A layer's cache must hold every position
-before its draft, so each pass also writes the caches of the layers after its own, from the same
-features. A position's KV then depends on one token ahead, however many layers there are.
+before its draft, so each forward pass also writes the later layers' caches, from the same hidden
+states. A position's KV then depends on one token ahead, however many layers there are.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ MAX_LAYERS = 4
 
 
 class BuiltMtp(NamedTuple):
-    # From the embedding and the features, neither of which it uses up, to the layer's input.
+    # Maps the embedding and hidden states, which it leaves intact, to the layer's input.
     join: Callable[[ForwardContext, Tensor, Tensor], Tensor]
     layer: BuiltLayer
-    # From the layer's output to the next draft's features, and to the input of the model's head.
+    # Maps the layer's output to the next draft's hidden states, and to the LM head's input.
     finish: Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -92,7 +92,7 @@ class Mtp:
 
     @property
     def forward_count(self) -> int:
-        """A single layer still needs a second pass, which reads its own features."""
+        """Even a single layer needs a second forward, which reads its own hidden states."""
         return max(2, len(self.stack))
 
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
@@ -131,7 +131,7 @@ def describe_mtp(target: Architecture) -> Mtp:
         else DeepseekMtp(layer, target.hidden_size, target.norm_epsilon)
         for layer in target.mtp_layers
     )
-    # Several streams are taken as they are before their merge, and one after the final norm.
+    # Hyper-connection streams are read before their merge, and a single one after the final norm.
     aux_layers = (target.layers - 1,) if target.streams > 1 else ()
     width = target.streams * target.hidden_size
     return Mtp(target.layers, stack, HeadStates(aux_layers, width, width))

@@ -31,7 +31,7 @@ def in_every_layer(
 
 
 def in_chosen_layers(config: Config, attention: Attention) -> Callable[[int], Attention]:
-    """A `sliding_window` alone is idle: most Qwen configs have one, and no layer that uses it."""
+    """Reads Qwen's per-layer windows, which apply only if `use_sliding_window` is set."""
     window = _window(config) if config.flag("use_sliding_window") else None
     if window is None:
         return _alike(config, attention, None)
@@ -54,7 +54,7 @@ def read_layer_types(config: Config, kind: str, default: list[bool]) -> list[boo
 
 
 def _window(config: Config) -> int | None:
-    """Here null is not the same as absent: it turns the window off."""
+    """Reads `sliding_window`, where null turns it off and absence means the default."""
     if config.values.get("sliding_window", _DEFAULT_WINDOW) is None:
         return None
     return config.count("sliding_window", _DEFAULT_WINDOW)

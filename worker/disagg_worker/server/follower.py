@@ -1,6 +1,6 @@
-"""The process of any rank but the first: joins its leader, loads, and does as it is told.
+"""A follower, any rank but 0: joins the leader, loads, and runs the steps that it is sent.
 
-It leaves when the leader does. On SIGTERM or a failure it tells the leader, and waits for that.
+It exits when the leader does. On SIGTERM or a failure it tells the leader, and waits for that.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ DISMISSAL_LIMIT_S = 5.0
 class FollowerProcess(RankProcess):
     def __init__(self, pod: Pod, rank: int) -> None:
         super().__init__(pod, rank)
-        # These two are what the probes answer.
+        # For the probes.
         self.state = worker_pb2.WORKER_STATE_STARTING
         self.detail = "starting"
         self._leader = LeaderConnection(pod, rank, rpc.GrpcDialer(pod.token, pod.tls), self._ready)
@@ -47,7 +47,7 @@ class FollowerProcess(RankProcess):
         self._joined = False
         self._leaving = False
         self._steps: FollowerLoop | None = None
-        # The pass that the last beat found it computing.
+        # The step that it was computing at the last heartbeat.
         self._computed: int | None = None
         self._end: asyncio.Future[pb.End] = self.loop.create_future()
 
@@ -70,7 +70,7 @@ class FollowerProcess(RankProcess):
     def fail(self, error: BaseException) -> None:
         self.state, self.detail = worker_pb2.WORKER_STATE_UNAVAILABLE, reason_of(error)
         failure = pb.Failure(kind=_kind_of(error), reason=self.detail, report=report_of(error))
-        if failure.kind != pb.Failure.KIND_STALL:  # The watchdog has said it all.
+        if failure.kind != pb.Failure.KIND_STALL:  # The watchdog has logged it.
             self.log_exit_reason(failure.reason, failure.report)
         self._leader.post(pb.FollowerFrame(failure=failure))
         delay_s = DISMISSAL_LIMIT_S if self._joined else 0
@@ -153,7 +153,7 @@ class FollowerProcess(RankProcess):
         self._leader.post(pb.FollowerFrame(heartbeat=heartbeat))
 
     def _stalled(self, reason: str, report: str) -> None:
-        """On the watchdog's thread. The event loop may be what hangs."""
+        """Reports a stall and exits, on the watchdog's thread, since the event loop may be hung."""
         self.log_exit_reason(reason, report)
         self.crashed_threadsafe(RankError(reason, report, stalled=True))
         time.sleep(DISMISSAL_LIMIT_S)

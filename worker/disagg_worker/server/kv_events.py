@@ -31,5 +31,5 @@ class KVEventEncoder:
         return changes if changes.ByteSize() else None
 
     def _sample(self, hashes: list[bytes]) -> list[int]:
-        """By value, so that a block is told of when it goes only if it was when it came."""
+        """Samples hashes by value, so that a block's removal is sent only if its store was."""
         return [key for key in map(cache_key, hashes) if key % self._stride == 0]

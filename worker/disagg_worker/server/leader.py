@@ -1,4 +1,4 @@
-"""The process of rank 0: binds the worker's ports, gathers its ranks, loads, serves, and ends."""
+"""The leader, rank 0: binds the worker's ports, gathers the followers, loads, serves and drains."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ from disagg_worker.server.probes import add_grpc_health, serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
 from disagg_worker.server.rank_group import Follower, RankGroup
 from disagg_worker.server.rank_loading import COMMIT_KEY, load_rank, prepare_rank
-from disagg_worker.server.terms import shared_settings
+from disagg_worker.server.settings import shared_settings
 from disagg_worker.server.watchdog import (
     Check,
     Watchdog,
@@ -150,7 +150,7 @@ class LeaderProcess(RankProcess):
         self._watchdog.start()
 
     def _stalled(self, reason: str, report: str) -> None:
-        """On the watchdog's thread, and with no help from the others: they may be the hung ones."""
+        """Reports a stall and exits, on the watchdog's thread, since any other may be hung."""
         if self.crash is None:
             self.log_exit_reason(reason, report)
             error = RequestError(Code.WORKER_STALLED, reason)

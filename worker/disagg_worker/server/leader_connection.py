@@ -13,7 +13,7 @@ from disagg_worker.distributed.store import Store
 from disagg_worker.kv_transfer.remote_agent import AgentServer
 from disagg_worker.server.outbox import Outbox
 from disagg_worker.server.pod import Pod
-from disagg_worker.server.terms import shared_settings
+from disagg_worker.server.settings import shared_settings
 
 RETRY_S = 0.25
 
@@ -44,7 +44,7 @@ class LeaderConnection:
         self.post(pb.FollowerFrame(reply=reply))
 
     async def join(self, progress: Callable[[str], None]) -> pb.End | None:
-        """Tries until the leader answers, since pods start in any order. Gives its refusal."""
+        """Retries until the leader answers, since pods start in any order. Returns any refusal."""
         while True:
             self._call = self._dialer.follow(self._address)
             try:
@@ -64,7 +64,7 @@ class LeaderConnection:
         return await self._call.read()
 
     async def attend(self) -> pb.End:
-        """Until the leader says to end. Raises StreamEndedError if it goes without a word."""
+        """Handles frames until the leader sends End. Raises StreamEndedError if it vanishes."""
         writing = asyncio.create_task(self._outbox.deliver(self._call))
         try:
             while not (frame := await self._call.read()).HasField("end"):

@@ -32,7 +32,7 @@ def run(pod: Pod) -> NoReturn:
 
 
 def _name_in_log(rank: int) -> None:
-    """A pod's ranks share its log."""
+    """Prefixes log lines with the rank, since a pod's ranks share its log."""
 
     def prefix(record: logging.LogRecord) -> bool:
         record.msg = f"rank {rank}: {record.msg}"

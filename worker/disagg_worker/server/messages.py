@@ -1,4 +1,4 @@
-"""Turns a router's Submit into a request, and a request's news into a lone token or an Output."""
+"""Converts between the router's protobuf messages and the engine's requests, outputs and events."""
 
 import math
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ def _logits_params(wire: pb.LogitsParams) -> LogitsParams:
 
 @dataclass(slots=True)
 class OutputTracker:
-    """What a router has been told of one request."""
+    """Tracks how much of one request's output has been sent to its router."""
 
     id: int
     request: Request
@@ -68,14 +68,15 @@ class OutputTracker:
 
     @property
     def has_output(self) -> bool:
-        """That it has blocks is news too: a cancel would leave its wait untold."""
+        """Whether anything is unsent. Admission counts, or a cancel would lose the queue time."""
         request = self.request
         if len(request.tokens) > request.arrived_with + self._tokens:
             return True
         return request.outcome is not None or (not self._stats and bool(request.tables))
 
     def take_single_token(self) -> int | None:
-        """Its news, if that is one more token and nothing else. It then counts as told."""
+        """Returns the request's one new token and marks it sent, or None if anything else
+        changed."""
         request = self.request
         is_usual = (
             self._tokens
@@ -116,7 +117,7 @@ def _logprobs(positions: Iterable[Logprobs]) -> Iterable[pb.Logprobs]:
 
 
 def _stats_version(request: Request) -> tuple[object, ...]:
-    """Cheaper than the stats, and one of them changes whenever those do."""
+    """Returns a cheap value that changes whenever the request's stats do."""
     drafted = request.drafting.acceptance.drafted[:1]
     return request.chunks, request.peak_blocks, request.preemptions, drafted
 

@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 
 class Outbox(Generic[T]):
-    """It needs no bound: each link has one call at a time, and the silent are given up on."""
+    """Lets any task post to a single-writer stream. It needs no bound: each link has one call at a
+    time, and silent peers time out."""
 
     def __init__(self) -> None:
         self._frames: asyncio.Queue[T] = asyncio.Queue()

@@ -12,7 +12,7 @@ from disagg_api.spec.engine import Engine
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pod:
-    """What `disagg worker` was told. Making one raises ConfigError if that cannot work."""
+    """The arguments of `disagg worker`. Construction raises ConfigError if they cannot work."""
 
     spec: Spec
     role: RoleName
@@ -71,7 +71,7 @@ class Pod:
 
     @property
     def ranks(self) -> range:
-        """Neighbours, so that a stage's many sums cross as few pods as they can."""
+        """This pod's ranks: consecutive, so that all-reduces cross as few pods as possible."""
         count = self.all_ranks // self.nodes
         return range(self.node * count, (self.node + 1) * count)
 

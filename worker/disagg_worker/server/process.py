@@ -60,7 +60,7 @@ class RankProcess(ABC):
 
     @abstractmethod
     def fail(self, error: BaseException) -> None:
-        """Gets the first error, and no other."""
+        """Handles the first fatal error. Later ones are dropped."""
 
     def crashed(self, error: BaseException) -> None:
         if isinstance(error, PeerLostError):
@@ -69,7 +69,6 @@ class RankProcess(ABC):
             self._fail_once(error)
 
     def crashed_threadsafe(self, error: BaseException) -> None:
-        """For other threads."""
         self.loop.call_soon_threadsafe(self.crashed, error)
 
     def _fail_once(self, error: BaseException) -> None:
@@ -101,7 +100,7 @@ def exit_code_of(error: BaseException) -> int:
 
 
 def exit_now(code: int) -> NoReturn:
-    """Python's own exit would wait for the model's thread, which may be loading or hung."""
+    """Exits without joining the model's thread, which may be loading or hung."""
     logging.shutdown()
     sys.stdout.flush()
     os._exit(code)

@@ -40,19 +40,18 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
 
 
 def gpus_in(visible: str | None, count: int) -> list[str]:
-    """The first `count` that this value of CUDA_VISIBLE_DEVICES leaves."""
+    """Returns the first `count` GPUs in that value of CUDA_VISIBLE_DEVICES."""
     return [str(gpu) for gpu in range(count)] if visible is None else visible.split(",")[:count]
 
 
 def in_own_order(gpus: list[str]) -> list[str]:
-    """NCCL's NVLS all-gather misplaces parts if ranks take GPUs in another order (its issue 1906).
-
+    """Sorts GPU indexes, since NCCL's NVLS all-gather is wrong in any other order (its issue 1906).
     UUIDs do not show the order, so they are left to the check at start-up."""
     return sorted(gpus, key=int) if all(gpu.strip().isdecimal() for gpu in gpus) else gpus
 
 
 def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], None]) -> None:
-    """`on_exit` is called on another thread."""
+    """Calls `on_exit`, on another thread, when a child exits."""
 
     def watch(rank: int, pid: int) -> None:
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -68,7 +67,7 @@ def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], N
 
 
 def _die_with(parent: int) -> None:
-    """Even if frozen or hung. Elsewhere a rank goes only when it sees its leader's stream end."""
+    """Has Linux kill this process, even if hung, when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:

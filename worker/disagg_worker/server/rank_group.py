@@ -1,4 +1,4 @@
-"""A worker's followers as its leader sees them: it admits them, hears them and dismisses them."""
+"""The leader's end of the followers' control streams: joins, heartbeats and shutdown."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from disagg_worker.distributed.errors import RankError
 from disagg_worker.distributed.store import Store
 from disagg_worker.kv_transfer.remote_agent import RemoteAgent
 from disagg_worker.server.outbox import Outbox
-from disagg_worker.server.terms import difference
+from disagg_worker.server.settings import difference
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ DISMISSAL_LIMIT_S = 1.0
 
 
 class Follower:
-    """The watchdog reads its fields from another thread."""
+    """The leader's view of one follower. The watchdog reads it from another thread."""
 
     def __init__(self, rank: int, limit_s: float, fail: Callable[[Exception], None]) -> None:
         self.rank = rank
@@ -42,7 +42,7 @@ class Follower:
 
     @property
     def is_straggler(self) -> bool:
-        """For when a step is stuck. Every rank is then in it, and most only wait."""
+        """Whether a stuck step is this rank's fault, where the others only wait for it."""
         return self.heartbeat.computing or time.monotonic() - self._heartbeat_at > self._limit_s / 2
 
     def on_heartbeat(self, heartbeat: pb.Heartbeat) -> None:
@@ -102,7 +102,7 @@ class RankGroup:
             follower.agent.lose("the worker is ending")
 
     async def follow(self, stream: FollowStream) -> None:
-        """The RPC."""
+        """Serves one follower's Follow RPC."""
         with contextlib.suppress(StreamEndedError):
             join = (await stream.read()).join
             if refusal := self._refuse(join):
@@ -114,7 +114,7 @@ class RankGroup:
                 await self._attend(self.followers[join.rank - 1], join.pid, stream)
 
     def _refuse(self, join: pb.Join) -> tuple[int, str] | None:
-        """The follower's exit code and last words."""
+        """Returns the exit code and reason with which to refuse a follower, or None."""
         refused = f"rank {join.rank} is refused"
         if differs := difference(self._settings, join.settings):
             return 2, f"{refused}: {differs}; give all pods of a group the same spec and image"
@@ -158,7 +158,7 @@ class RankGroup:
                 self._on_failure(_error_of(follower.rank, frame.failure))
 
     def _replicate(self, entry: pb.StoreEntry) -> None:
-        """It waits in the outbox of a rank that has yet to join."""
+        """Copies a store entry to every rank. It is queued for those that have yet to join."""
         self.store.receive(entry.key, entry.value)
         self._broadcast(pb.LeaderFrame(entry=entry))
 

@@ -24,7 +24,7 @@ from disagg_worker.utils.resources import usable_cores
 if TYPE_CHECKING:
     from disagg_worker.distributed.mesh import Mesh
 
-# The leader's note of the hub commit that all ranks load. Empty: what the spec says.
+# The store key of the hub commit that all ranks load. An empty value means the spec's revision.
 COMMIT_KEY = "commit"
 
 
@@ -40,7 +40,7 @@ class LoadedRank:
 
 
 async def prepare_rank(pod: Pod) -> Transport:
-    """A missing GPU or UCX should not wait for the other pods, or the weights, to be found out."""
+    """Checks the GPUs and opens the transport, to fail before waiting for other pods or weights."""
     if pod.device == "cuda" and (gpus := cuda_driver.gpu_count()) < len(pod.ranks):
         raise ConfigError(
             f"{pod.role}.parallel: this host has {len(pod.ranks)} ranks, and GPUs for {gpus}; "

@@ -57,7 +57,7 @@ class Session:
         self._caught_up = asyncio.Event()
 
     def wake(self) -> None:
-        """Anything about the worker may have changed."""
+        """Schedules a frame that checks the worker's info as well as its load."""
         self._info_may_differ = True
         self.load_changed()
 
@@ -154,7 +154,7 @@ class Session:
                     self._add_outputs(frame)
                     await self._stream.write(frame)
                 if self._cache and self._cache.subscription.pending:
-                    await asyncio.sleep(0)  # A large cache is told over many turns of the loop.
+                    await asyncio.sleep(0)  # A large cache is sent over many turns of the loop.
                 elif not self._wake.is_set() and not self._with_output:
                     self._caught_up.set()
                     await self._wake.wait()

@@ -11,7 +11,8 @@ from disagg_worker.server.pod import Pod
 
 
 def shared_settings(pod: Pod) -> dict[str, str]:
-    """Each pod may have its own number of threads, as it may have its own cores."""
+    """Returns the settings that all ranks must share, or their collectives would hang or be
+    wrong."""
     dump = partial(BaseModel.model_dump, mode="json", by_alias=True)
     settings = {
         "the version of disagg": __version__,

@@ -9,7 +9,7 @@ from disagg_worker.engine.engine import Watcher
 
 
 def traced(tracer: Tracer | None, request: Request, watcher: Watcher) -> Watcher:
-    """A hand-off that the request then asks for is traced as a part of it."""
+    """Wraps `watcher` in an OpenTelemetry span, which is also the parent of any hand-off's."""
     name = "prefill" if request.generation is None else "decode"
     span = start_span(tracer, name, request.traceparent) if request.traceparent else None
     if span is None:

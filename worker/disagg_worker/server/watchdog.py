@@ -17,8 +17,7 @@ from disagg_worker.kv_transfer.transport.interface import Setups
 
 
 class StallDetector:
-    """Adds up the intervals between looks, and not the time of day. A process that was frozen and
-    thawed has missed its looks, and so does not take the gap for a stall of its own."""
+    """Times a stall by counting polls, so that a frozen and thawed process sees none."""
 
     def __init__(self, limit_s: float) -> None:
         self.limit_s = limit_s
@@ -44,7 +43,7 @@ class Check(NamedTuple):
     has_work: Callable[[], bool]
     # Says what is wrong, given words such as "for 60 s".
     complaint: Callable[[str], str]
-    # In stall limits.
+    # The timeout, in multiples of stallTimeout.
     patience: int = 1
 
 
@@ -102,7 +101,7 @@ def link_setup_check(setups: Setups) -> Check:
 
 
 def describe(engine: Engine) -> list[str]:
-    """Short enough to share the 4 KiB of a pod's termination message with the stacks."""
+    """Dumps the scheduler's state, briefly: a pod's termination message holds only 4 KiB."""
     scheduler = engine.scheduler
     usage = scheduler.usage
     lines = [
@@ -145,7 +144,7 @@ LOADING_LIMIT_S = 15 * 60.0
 def loading_watched(
     progress: Callable[[], str], on_stall: Callable[[str, str], None]
 ) -> Iterator[None]:
-    """If `progress` stays the same, `on_stall` gets a line and a report, on another thread."""
+    """Watches start-up, and calls `on_stall` on another thread if `progress` stops changing."""
     detector, over = StallDetector(LOADING_LIMIT_S), threading.Event()
 
     def watch() -> None:

@@ -56,7 +56,7 @@ class LoadedModel:
     operations: Mapping[str, str] = field(default_factory=dict)
     follower_pids: Sequence[int] = ()
     prepare: CompileGrammar | None = None
-    # If `config` has a host tier.
+    # Set if offloading is on.
     run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
@@ -86,17 +86,17 @@ class Worker:
         self._tokenizer_files = b""
         self._commit, self._commit_heard = "", asyncio.Event()
 
-    # ---- Life ----
+    # ---- Lifecycle ----
 
     async def deployed_commit(self) -> str:
-        """The hub commit that the other workers have, if a router knows of one and soon says so."""
+        """Returns the hub commit that the other workers run, if a router says so in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(COMMIT_WAIT_S):
                 await self._commit_heard.wait()
         return self._commit
 
     async def start(self, model: LoadedModel) -> None:
-        """Ready once a transfer to itself has worked. Raises RequestError if it does not."""
+        """Starts the engine, and is ready once a transfer to itself works. Raises RequestError."""
         me, config = self.identity, model.config
         engine = Engine(
             Scheduler(config), model.run_step, self._load_changed, model.prepare, model.run_swaps
@@ -168,7 +168,7 @@ class Worker:
                     await self._changed.wait()
 
     def fail(self, error: RequestError) -> None:
-        """For good: every request ends with this error, and no other is taken."""
+        """Fails permanently: every request ends with this error, and no other is accepted."""
         self._set_state(pb.WORKER_STATE_UNAVAILABLE, error.message)
         if self.context is not None:
             self.context.engine.end_all(error)
@@ -181,7 +181,7 @@ class Worker:
                     await session.flushed()
 
     async def tell_a_router(self) -> None:
-        """A worker that fails as it starts may not have been reached yet."""
+        """Waits briefly for a router to connect, so that a failure at start-up is heard."""
         await self._wait_while(lambda: not self._sessions, FLUSH_LIMIT_S)
         await self.flush()
 
@@ -262,7 +262,7 @@ class Worker:
             self._receiver.pair_with(p for session in self._sessions for p in session.prefill_peers)
 
     def subscribe_kv_events(self) -> KVEventEncoder | None:
-        """None until the model is loaded: a router asks only workers that are ready."""
+        """Returns None until the model is loaded. A router asks only workers that are ready."""
         return KVEventEncoder(self.context.engine.scheduler) if self.context else None
 
     def info(self) -> pb.WorkerInfo:

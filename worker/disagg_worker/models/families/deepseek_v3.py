@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1, and Kimi K2, K2.5 and K2.6: latent attention, and experts in groups."""
+"""DeepSeek-V3 and R1, and Kimi K2, K2.5 and K2.6: MLA, and MoE with group-limited routing."""
 
 from dataclasses import replace
 

@@ -53,8 +53,8 @@ def _attention(config: Config) -> Callable[[int], Attention]:
     without_rope = replace(plain, use_rope=False, temperature=_temperature(config))
     with_rope = replace(plain, is_neox_style=False)
     if config.flag("use_qk_norm", True):
-        # The model normalizes after rope. Turning keeps a head's length, so that is the same as
-        # normalizing first, but for the rope's amplitude, which it cancels.
+        # The model normalizes after RoPE. Rotation keeps a head's length, so that is the same as
+        # normalizing first, but for RoPE's amplitude, which it cancels.
         norm = HeadNorm(config.number("rms_norm_eps", _EPSILON), weighted=False)
         rope_config = replace(plain.rope_config, amplitude=1.0)
         with_rope = replace(with_rope, head_norm=norm, rope_config=rope_config)
@@ -78,7 +78,7 @@ def _rope_layers(config: Config) -> list[bool]:
 
 
 def _chunks(config: Config) -> AttentionWindow:
-    """Here null is not the same as absent: it turns chunks off."""
+    """Reads the attention chunk size, where null turns it off and absence means the default."""
     if config.values.get("attention_chunk_size", _CHUNK_TOKENS) is None:
         return FULL_ATTENTION
     return AttentionWindow(config.count("attention_chunk_size", _CHUNK_TOKENS), chunked=True)

@@ -1,4 +1,4 @@
-"""Dense Qwen3: each query and key head is normalized before it is rotated."""
+"""Dense Qwen3: GQA with QK-norm."""
 
 from dataclasses import replace
 

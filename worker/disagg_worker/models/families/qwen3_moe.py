@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3's attention, and experts that a softmax picks."""
+"""Qwen3-MoE: Qwen3's attention, and MoE with softmax top-k routing."""
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.layers.mlp import Mlp, read_mlp

@@ -83,7 +83,7 @@ def describe(config: Config) -> Architecture:
 
 
 def _read_mtp_layers(config: Config) -> int:
-    """A later revision stores another kind of drafter under the same names."""
+    """Counts the MTP layers. A later revision stores another kind of drafter under their names."""
     if any(field.startswith("dspark_") for field in config.values):
         return 0
     return config.count("num_nextn_predict_layers", 0, least=0, most=MAX_LAYERS)
@@ -157,7 +157,7 @@ def _read_width(config: Config, field: str) -> int:
 
 
 def _read_rotation(config: Config, *, pools: bool) -> RopeConfig:
-    """Only layers that pool look far back, so only their rope is scaled. It is never amplified."""
+    """Reads RoPE. Only layers with compressed attention scale it, and never its amplitude."""
     changes: dict[str, object] = {"rope_scaling": None, "rope_parameters": None}
     if pools:
         theta = config.number("compress_rope_theta")

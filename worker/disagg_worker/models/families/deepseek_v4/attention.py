@@ -41,7 +41,7 @@ class Pooling:
         return 2 * self.groups * self.width
 
     def caches(self, layer: int, window: int) -> tuple[CacheSpec, ...]:
-        # A block is kept or dropped whole, so a shorter retention would save next to nothing.
+        # A block is kept or dropped whole, so a shorter window would save next to nothing.
         recent = AttentionWindow(max(window, self.groups * self.ratio))
         tail = CacheSpec(
             layer=layer,
@@ -83,7 +83,7 @@ class Indexer:
     def build(
         self, b: Builder, name: str, layer: int, rope: RopeTables
     ) -> Callable[[ForwardContext, Tensor, Tensor], IndexerInputs]:
-        """The model also scales all scores by a constant, which changes no pick."""
+        """Builds the indexer, without the model's constant score scale, which changes no top-k."""
         compress = self.keys.build(b, f"{name}.compressor", layer, rope)
         expand = b.linear(
             WeightSlice(f"{name}.wq_b", (self.heads * self.keys.width, self.q_lora_rank))
@@ -102,7 +102,7 @@ class CompressedAttention:
     heads: int
     width: int
     q_lora_rank: int
-    # Each group of heads is narrowed to `output_rank` features before they are all mixed.
+    # Each group of heads is projected down to `output_rank` before they are all mixed.
     output_groups: int
     output_rank: int
     window: int

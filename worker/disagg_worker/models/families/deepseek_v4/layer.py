@@ -1,4 +1,4 @@
-"""DeepSeek-V4's layers, whose sublayers read and write several residual streams."""
+"""DeepSeek-V4's layers, with hyper-connections: sublayers mix several residual streams."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class StreamLayer:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StreamMtpLayer(StreamLayer):
-    """Its features are the streams before their merge, and each joins the embedding by itself."""
+    """V4's MTP layer. It reads the unmerged streams, and joins each with the embedding."""
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp:
         name, streams, size = self.name, self.streams, self.streams.hidden_size
