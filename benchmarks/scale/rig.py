@@ -13,7 +13,7 @@ from disagg_worker.core.request import GenerationParams, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.kv_cache.events import KVEventSubscription
-from disagg_worker.scheduler.allocation import HEADROOM_DIVISOR
+from disagg_worker.scheduler.admission import HEADROOM_DIVISOR
 from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
 from disagg_worker.utils.process_setup import fit_collector_to
 

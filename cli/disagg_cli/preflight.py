@@ -15,10 +15,9 @@ from disagg_router.text.chat_template import load_template
 from disagg_router.text.tokenizer import sampling_defaults
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard
-from disagg_worker.loader.kv_cache_config import KVCacheConfig
-from disagg_worker.loader.layouts import describe_layout
+from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.loader.model_config import ModelConfig
-from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, estimate
+from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, describe_layout, estimate
 
 # Besides the longest request, the report counts how many of this length fit.
 TYPICAL_TOKENS = 4096

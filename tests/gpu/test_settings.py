@@ -10,7 +10,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.loader.identity import identify
+from disagg_worker.loader.load_model import identify
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
 from tests.model.harness import edit_config, runner_for

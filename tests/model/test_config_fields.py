@@ -8,7 +8,7 @@ import transformers
 from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.loader.identity import identify
+from disagg_worker.loader.load_model import identify
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, estimate
 from disagg_worker.models.registry import describe

@@ -15,7 +15,7 @@ from disagg_api.spec.speculation import Speculation
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import window_blocks
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.loader.kv_cache_config import KVCacheConfig
+from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import estimate
 from disagg_worker.utils.resources import machine_memory_bytes

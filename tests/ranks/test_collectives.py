@@ -10,8 +10,7 @@ import torch
 
 from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
-from disagg_worker.distributed.collectives import DeviceCollectives
-from disagg_worker.distributed.self_check import check_collectives
+from disagg_worker.distributed.collectives import DeviceCollectives, check_collectives
 from tests.support.ports import listening
 from tests.support.ranks import on_ranks
 
@@ -120,7 +119,7 @@ def test_every_rank_refuses_to_start_if_one_gets_a_wrong_result(operation, words
 def test_ranks_take_their_gpus_in_ascending_order(visible, first_gpus):
     program = f"""
 import os
-from disagg_worker.server import processes
+from disagg_worker.server import fork as processes
 processes.import_torch = lambda: None
 rank, children = processes.fork_ranks(range({len(first_gpus)}), "cuda")
 os.write(1, f"{{rank}}:{{os.environ['CUDA_VISIBLE_DEVICES'].split(',')[0]}} ".encode())

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from disagg_api.spec_file import parse_spec
-from disagg_worker.server.settings import difference, shared_settings
+from disagg_worker.server.pod import difference, shared_settings
 
 
 def terms(*overrides):

@@ -9,7 +9,7 @@ import pytest
 from disagg_worker.core.kv_layout import NO_BLOCK, table_of
 from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Topology
-from disagg_worker.distributed.errors import RankError
+from disagg_worker.distributed.interface import RankError
 from disagg_worker.executor.codec import Message, StepCodec
 from disagg_worker.executor.multi_rank import FollowerLoop, Followers
 from disagg_worker.kv_cache.offload import SwapOp

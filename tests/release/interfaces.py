@@ -28,8 +28,8 @@ from disagg_operator.controller import monitoring
 from disagg_operator.controller.monitoring import Metrics as OperatorMetrics
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http import server
-from disagg_worker.server.metrics import WorkerMetrics
 from disagg_worker.server.probes import serve_probes
+from disagg_worker.server.telemetry import WorkerMetrics
 from e2e.harness.tools import REPO
 
 RECORDS = Path(__file__).with_name("recorded")

@@ -28,7 +28,7 @@ from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.startup import load_offloader
 from disagg_worker.kv_cache.copy_plan import CopyPlanner
 from disagg_worker.kv_cache.rank_mapping import RankMapping
-from disagg_worker.loader.kv_cache_config import KVCacheConfig
+from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.ops.backend import Backend
 from disagg_worker.scheduler.scheduler import Scheduler
 from tests.model.harness import runner_for, settings_for

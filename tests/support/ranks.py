@@ -7,9 +7,8 @@ import threading
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
 from disagg_worker.distributed.collectives import peers_over
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import Alone, Store
 from disagg_worker.distributed.mesh import Mesh
-from disagg_worker.distributed.store import Store
 
 TIMEOUT_S = 240
 

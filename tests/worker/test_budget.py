@@ -1,4 +1,4 @@
-from disagg_worker.scheduler.budget import RECOVERY_STEPS, TokenBudget
+from disagg_worker.scheduler.planner import RECOVERY_STEPS, TokenBudget
 from tests.worker.driving import scheduler
 
 

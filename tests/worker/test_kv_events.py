@@ -10,8 +10,8 @@ from disagg_router.discovery import Endpoint
 from disagg_router.dispatch.generation import PromptHashes
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.worker import Worker
-from disagg_worker.server import kv_events as cache_report
-from disagg_worker.server.kv_events import KVEventEncoder
+from disagg_worker.server import messages as cache_report
+from disagg_worker.server.messages import KVEventEncoder
 from disagg_worker.server.session import Session
 from tests.worker.driving import add, finish, scheduler
 

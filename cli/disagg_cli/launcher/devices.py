@@ -13,7 +13,7 @@ from typing import TypeAlias
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import ROLES, RoleName, Spec, merged
-from disagg_worker.server.processes import VISIBLE_GPUS, gpus_in
+from disagg_worker.server.fork import VISIBLE_GPUS, gpus_in
 from disagg_worker.utils import cuda_driver
 from disagg_worker.utils.resources import usable_cores
 

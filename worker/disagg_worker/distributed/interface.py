@@ -1,15 +1,13 @@
-"""What a rank's forward pass needs of the other ranks. Models call these through `Ops.call`."""
-
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from torch import Tensor
+"""What a rank needs of the others, without torch: collectives, a rendezvous store, and errors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+import threading
+from collections.abc import Callable
 
 
 class Collectives(Protocol):
@@ -62,3 +60,41 @@ class Alone:
 
     def receive(self, out: "Tensor", stage: int) -> NoReturn:
         raise AssertionError("one rank has no other stage")
+
+
+class RankError(Exception):
+    """One rank failed, which fails the worker, since its collectives are then out of step."""
+
+    def __init__(self, message: str, report: str = "", *, stalled: bool = False) -> None:
+        super().__init__(message)
+        self.report = report
+        self.stalled = stalled
+
+
+class PeerLostError(RankError):
+    """A broken connection to another rank, which has the root cause."""
+
+
+class Store:
+    """The rendezvous store, replicated over the authenticated control streams. Torch's TCPStore
+    would open a port that accepts writes from anyone."""
+
+    def __init__(self, publish: Callable[[str, bytes], None]) -> None:
+        """`publish` may be called on any thread, and must call `receive` on every rank."""
+        self.publish = publish
+        self._values: dict[str, bytes] = {}
+        self._changed = threading.Condition()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def receive(self, key: str, value: bytes) -> None:
+        with self._changed:
+            self._values[key] = value
+            self._changed.notify_all()
+
+    def read(self, key: str) -> bytes:
+        """Blocks until the key is set. The leader's watchdog bounds the whole start-up."""
+        with self._changed:
+            self._changed.wait_for(lambda: key in self._values)
+            return self._values[key]

@@ -18,8 +18,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch._C._distributed_c10d import Store as C10dStore
 
 from disagg_worker.core.topology import Shard
-from disagg_worker.distributed.errors import PeerLostError
-from disagg_worker.distributed.store import Store
+from disagg_worker.distributed.interface import PeerLostError, Store
 
 # Idle ranks block in a receive, so there is no timeout. The watchdogs detect stalls.
 _FOR_EVER = timedelta(days=100 * 365)

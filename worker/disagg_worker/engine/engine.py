@@ -15,10 +15,9 @@ from typing import TypeAlias
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
-from disagg_worker.engine.deadlines import Deadlines
-from disagg_worker.engine.pending_grammars import CompileGrammar, PendingGrammars
+from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
-from disagg_worker.scheduler.budget import TokenBudget
+from disagg_worker.scheduler.planner import TokenBudget
 from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
 
 log = logging.getLogger(__name__)

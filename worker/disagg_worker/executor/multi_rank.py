@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import torch
 
-from disagg_worker.distributed.errors import RankError
+from disagg_worker.distributed.interface import RankError
 from disagg_worker.distributed.mesh import Channel, Mesh
 from disagg_worker.executor.codec import Message, StepCodec
 from disagg_worker.executor.offload import Offloader

@@ -22,8 +22,7 @@ from disagg_worker.core.sequence import ForwardMode, SamplingContext, SamplingPa
 from disagg_worker.distributed.interface import Peers
 from disagg_worker.executor.failures import device_failures
 from disagg_worker.loader.audit import audit
-from disagg_worker.loader.drafter import check_tokenizers
-from disagg_worker.loader.model_config import ModelConfig
+from disagg_worker.loader.model_config import ModelConfig, check_tokenizers
 from disagg_worker.loader.sizing import Sizing, estimate
 from disagg_worker.utils.process_setup import import_torch
 from disagg_worker.utils.resources import memory_bytes_of
@@ -32,8 +31,8 @@ if TYPE_CHECKING:
     from disagg_worker.executor.cpu_runner import CPUModelRunner
     from disagg_worker.executor.gpu_runner import GPUModelRunner
 
-from disagg_worker.executor.offload import CPUOffloader, Offloader, OffloadLayout
-from disagg_worker.loader.kv_cache_config import KVCacheConfig
+from disagg_worker.executor.offload import CPUOffloader, GPUOffloader, Offloader, OffloadLayout
+from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.loader.sizing import PROCESS_BYTES
 from disagg_worker.utils.resources import machine_memory_bytes
 
@@ -161,7 +160,6 @@ def load_offloader(
 
         memory = reserve_on_host(layout.size_bytes, "engine.kvCache.hostTokens")
         return CPUOffloader(layout, runner.pool_bytes, memoryview(memory))
-    from disagg_worker.executor.gpu_offload import GPUOffloader
     from disagg_worker.executor.gpu_runner import GPUModelRunner
 
     assert isinstance(runner, GPUModelRunner)

@@ -9,10 +9,18 @@ import numpy as np
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, CacheSpec
-from disagg_worker.layers.builder import Builder, Linear, WeightSlice, deinterleave, in_each_head
+from disagg_worker.layers.builder import (
+    Builder,
+    Linear,
+    WeightSlice,
+    deinterleave,
+    in_each_head,
+    own_heads,
+    own_kv_heads,
+    scaled,
+)
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import DEFAULT_THETA, Floats, RopeConfig, read_head_size, read_rope
-from disagg_worker.layers.sharding import own_heads, own_kv_heads, scaled
 from disagg_worker.ops.interface import Norm
 
 if TYPE_CHECKING:

@@ -18,6 +18,8 @@ from disagg_worker.ops.interface import KvScales, Norm, PackedExperts, PackedWei
 if TYPE_CHECKING:
     from torch import Tensor
 
+from disagg_api.errors import ConfigError
+
 Order: TypeAlias = NDArray[np.int64]
 # stored: as in the checkpoint. table: an unquantized embedding. plain: never quantized. float32:
 # that, in float32. Online int8 quantization applies to the first two.
@@ -158,3 +160,44 @@ def deinterleave(width: int) -> Order:
 
 def in_each_head(heads: int, head_rows: int, picks: Order) -> Order:
     return (np.arange(heads)[:, None] * head_rows + picks).ravel()
+
+
+class LayoutError(ConfigError):
+    """The model cannot be spread over the ranks in this way."""
+
+
+def own_heads(shard: Shard, count: int, field: str = "num_attention_heads") -> range:
+    if not shard.topology.attention_data:
+        _require_multiple(count, field, shard.topology.tensor, "tensor-parallel ranks")
+    return shard.heads(count)
+
+
+def own_kv_heads(shard: Shard, count: int, field: str = "num_key_value_heads") -> range:
+    """Returns this rank's KV heads, which are replicated if there are fewer than ranks."""
+    return own_heads(shard, count, field) if shard.topology.tensor % count else shard.heads(count)
+
+
+def own_share(shard: Shard, count: int, field: str) -> range:
+    _require_multiple(count, field, shard.topology.tensor, "tensor-parallel ranks")
+    return shard.share(count)
+
+
+def own_experts(shard: Shard, count: int, field: str = "the number of experts") -> range:
+    _require_multiple(count, field, shard.topology.expert, "expert-parallel ranks")
+    return shard.experts(count)
+
+
+def own_expert_share(shard: Shard, width: int, field: str = "an expert's width") -> range:
+    topology = shard.topology
+    _require_multiple(width, field, topology.tensor // topology.expert, "ranks that share one")
+    return shard.expert_share(width)
+
+
+def scaled(units: range, size: int) -> range:
+    """Converts a range of units, such as heads, to the range of their elements."""
+    return range(units.start * size, units.stop * size)
+
+
+def _require_multiple(count: int, field: str, parts: int, kind: str) -> None:
+    if count % parts:
+        raise LayoutError(f"{field} ({count}) does not divide among {parts} {kind}")

@@ -9,9 +9,8 @@ import numpy as np
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.topology import Shard
-from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.builder import Builder, LayoutError, WeightSlice
 from disagg_worker.layers.context import ForwardContext
-from disagg_worker.layers.sharding import LayoutError
 from disagg_worker.ops.interface import PackedWeight
 
 if TYPE_CHECKING:

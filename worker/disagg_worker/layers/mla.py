@@ -14,7 +14,15 @@ import numpy as np
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import CacheSpec
-from disagg_worker.layers.builder import Builder, Order, WeightSlice, deinterleave, in_each_head
+from disagg_worker.layers.builder import (
+    Builder,
+    Order,
+    WeightSlice,
+    deinterleave,
+    in_each_head,
+    own_heads,
+    scaled,
+)
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import (
     MAX_HEAD_DIM,
@@ -23,7 +31,6 @@ from disagg_worker.layers.rope import (
     read_mscale,
     read_rope,
 )
-from disagg_worker.layers.sharding import own_heads, scaled
 from disagg_worker.ops.interface import PackedWeight
 
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.builder import Builder, MlpSlices, WeightSlice
+from disagg_worker.layers.builder import Builder, MlpSlices, WeightSlice, own_share
 from disagg_worker.layers.context import ForwardContext, Sublayer
-from disagg_worker.layers.sharding import own_share
 
 if TYPE_CHECKING:
     from torch import Tensor

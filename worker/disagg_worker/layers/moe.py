@@ -7,10 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.builder import Builder, MlpSlices, Stacked, WeightSlice
+from disagg_worker.layers.builder import (
+    Builder,
+    MlpSlices,
+    Stacked,
+    WeightSlice,
+    own_expert_share,
+    own_experts,
+)
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.mlp import Mlp
-from disagg_worker.layers.sharding import own_expert_share, own_experts
 from disagg_worker.ops.interface import MoEGate, PackedWeight
 
 if TYPE_CHECKING:

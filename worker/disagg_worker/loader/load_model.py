@@ -1,9 +1,12 @@
 """Loads a rank's weights, as forward functions that either model runner can run."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import xxhash
 from torch import Tensor
@@ -14,18 +17,69 @@ from disagg_api.sizes import format_bytes
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.core.sequence import ForwardMode
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
-from disagg_worker.distributed.self_check import check_collectives
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.audit import Audit
-from disagg_worker.loader.identity import ModelIdentity, identify
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.drafting import DraftForwards
 from disagg_worker.ops.interface import KVCache
 from disagg_worker.ops.table import Ops
+
+# Raise it when the same files come to give other KV, or the description below changes.
+KV_FORMAT_VERSION = 1
+# Saving a model again changes these, and nothing else.
+_BOOKKEEPING = ("transformers_version", "_name_or_path")
+
+
+class ModelIdentity(NamedTuple):
+    folder: Path
+    # A digest of the target's config and tensors, without precisions or drafters.
+    weights: str
+    # Equal for two workers only if each can use the other's KV, whatever their layouts.
+    fingerprint: str
+
+
+def identify(sizing: Sizing, tensor_digests: Sequence[int]) -> ModelIdentity:
+    """Digests the model, given each checkpoint's tensor digest. Only files and explicit
+    descriptions go in, never this code's names, so that two releases agree. Tests pin the
+    values."""
+    checkpoints = sizing.model_config.checkpoints
+    files = [
+        {
+            "config": {k: v for k, v in each.config.values.items() if k not in _BOOKKEEPING},
+            "tensors": f"{tensors:x}",
+        }
+        for each, tensors in zip(checkpoints, tensor_digests, strict=True)
+    ]
+    description = {
+        "version": KV_FORMAT_VERSION,
+        "checkpoints": files,
+        "dtype": sizing.dtype,
+        "int8": checkpoints[0].int8,
+        "kv_dtype": sizing.kv_dtype,
+        "caches": [_describe_cache(cache) for cache in sizing.layout.caches],
+    }
+    return ModelIdentity(checkpoints[0].config.path.parent, _sha256(files[0]), _sha256(description))
+
+
+def _describe_cache(cache: CacheSpec) -> dict[str, object]:
+    return {
+        "layer": cache.layer,
+        "shape": [cache.parts, cache.heads, cache.width],
+        "tokens_per_row": cache.tokens_per_row,
+        "window": cache.attention_window.window,
+        "chunked": cache.attention_window.chunked,
+        "dtype": cache.dtype,
+    }
+
+
+def _sha256(description: object) -> str:
+    return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
+
 
 _PROGRESS_STEPS = 10
 _SAMPLED_TENSORS = 64
@@ -73,6 +127,8 @@ def load_model(
         for audit in audits
     ]
     if shard.topology.ranks > 1:
+        from disagg_worker.distributed.collectives import check_collectives  # Needs gloo.
+
         samples = list(map(_sample_digest, weights, audits))
         _require_one_model(identify(sizing, samples).fingerprint, peers)
         check_collectives(peers, shard, ops.device, _largest_message(settings, sizing))

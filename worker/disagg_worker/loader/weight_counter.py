@@ -13,6 +13,7 @@ from disagg_worker.core.kv_layout import ELEMENT_BYTES
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.layers.builder import (
     Builder,
+    LayoutError,
     Linear,
     MlpSlices,
     PositionTable,
@@ -21,7 +22,6 @@ from disagg_worker.layers.builder import (
     WeightSlice,
 )
 from disagg_worker.layers.rope import RopeConfig
-from disagg_worker.layers.sharding import LayoutError
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.model import build_model
 from disagg_worker.ops.interface import KvScales, Norm, PackedExperts, PackedWeight, RopeTables

@@ -12,7 +12,7 @@ from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.drafting import ABSENT_LOGIT, BuiltDrafter, DraftForwards
-from disagg_worker.models.eagle3_config import is_eagle3
+from disagg_worker.models.eagle3 import is_eagle3
 from disagg_worker.models.model import Model, build_ends
 from disagg_worker.models.registry import describe
 

@@ -14,11 +14,81 @@ from disagg_api.fairness import Ledger
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import QUEUED, Request, State
 from disagg_worker.scheduler import preemption
-from disagg_worker.scheduler.allocation import Allocation, allocation_on, allocations
 from disagg_worker.scheduler.fair_order import fair_order
 
 if TYPE_CHECKING:
     from disagg_worker.scheduler.scheduler import Scheduler
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from disagg_api.errors import Code, RequestError
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.kv_cache.groups import PrefixHit
+from disagg_worker.kv_cache.manager import KVCacheManager
+
+# Watermark: a request leaves as many blocks free as it takes, up to this part of the pool.
+HEADROOM_DIVISOR = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """Where a waiting request would start, and with what cached prefix."""
+
+    request: Request
+    manager: KVCacheManager
+    start: PrefixHit
+    # Tokens in the local prefix cache.
+    cached: int
+    handed_off: bool
+
+    def blocks_needed(self) -> list[int]:
+        return [group.blocks_needed(self.request, self.start) for group in self.manager.groups]
+
+    def fits(self, promised: Sequence[int], *, tightly: bool) -> bool:
+        """Whether it fits beside the blocks `promised` to others. Unless `tightly`, it also leaves
+        a block per growing request, against preemption, and headroom for windows and small
+        prompts."""
+        request, others = self.request, self.manager.requests or any(promised)
+        for group, needed, taken in zip(
+            self.manager.groups, self.blocks_needed(), promised, strict=True
+        ):
+            if others and not tightly:
+                headroom = min(needed, group.pool.total // HEADROOM_DIVISOR)
+                needed += group.growing + max(headroom, group.margin(request, self.start))
+            if needed + taken > group.free_blocks:
+                return False
+        return True
+
+    def is_about_to_improve(self) -> bool:
+        """Whether another request is about to fill the block that this one lacks first. Waiting
+        means that a burst of prompts with one prefix computes and transfers that prefix once."""
+        return self.manager.will_fill(self.request, self.start.blocks)
+
+
+def allocations(request: Request, managers: Sequence[KVCacheManager]) -> list[Allocation]:
+    """Returns one allocation per DP rank, best first. A cached token offsets only one token of
+    load, or a common system prompt would draw every request to one rank."""
+    found = [allocation_on(manager, request) for manager in managers]
+    return sorted(found, key=_cost) if len(found) > 1 else found
+
+
+def _cost(allocation: Allocation) -> tuple[int, int]:
+    return allocation.manager.load - allocation.cached, -allocation.cached
+
+
+def allocation_on(manager: KVCacheManager, request: Request) -> Allocation:
+    start, params = manager.longest_prefix(request, handed_off=False), request.generation
+    cached = start.position
+    handed_off = (
+        params is not None
+        and params.prefill is not None
+        and request.handoff_tokens - cached > params.local_prefill_tokens
+    )
+    if handed_off:
+        start = manager.longest_prefix(request, handed_off=True)
+    return Allocation(request, manager, start, cached, handed_off)
+
 
 # One in this many transfers is reserved for clients that have none pending.
 RESERVED_TRANSFERS_DIVISOR = 4
@@ -182,3 +252,33 @@ def _waits_for_older(allocation: Allocation) -> bool:
     held = (sum(len(t) - t.count(NO_BLOCK) for t in tables) for tables in zip(*older, strict=True))
     groups = zip(manager.groups, allocation.blocks_needed(), held, strict=False)
     return any(taken + needed > group.pool.total for group, needed, taken in groups)
+
+
+class BatchGate:
+    """For benchmarks: holds first tokens back until a whole batch is prefilled. While closed, it
+    accepts only requests of which a whole batch fits, so it never waits for blocks."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.closed = False
+        self._config = config
+
+    def arrive(self, request: Request, manager: KVCacheManager, *, alone: bool) -> None:
+        """Closes the gate on an idle worker's first request. Raises if a batch cannot fit."""
+        config = self._config
+        if config.batch_gate is None or request.generation is None or not (alone or self.closed):
+            return
+        by_blocks = config.dp_size * manager.capacity(request)
+        fit = min(by_blocks, config.max_batch_size)
+        if fit < config.batch_gate:
+            knob = "kvCache.maxTokens" if fit == by_blocks else "maxBatchSize"
+            raise RequestError(
+                Code.GATE_CANNOT_FILL,
+                f"engine.batchGate waits for {config.batch_gate} requests, but only {fit} of this "
+                f"size fit in the worker. Lower it, or raise engine.{knob}",
+            )
+        self.closed = True
+
+    def open_if_full(self, active: Iterable[Request]) -> None:
+        if self.closed and self._config.batch_gate is not None:
+            ready = sum(r.state is State.RUNNING and r.uncomputed == 1 for r in active)
+            self.closed = ready < self._config.batch_gate

@@ -35,10 +35,8 @@ from disagg_worker.kv_cache.events import KVEventPublisher
 from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 from disagg_worker.scheduler import preemption
-from disagg_worker.scheduler.admission import Admission
-from disagg_worker.scheduler.allocation import Allocation
+from disagg_worker.scheduler.admission import Admission, Allocation, BatchGate
 from disagg_worker.scheduler.fair_order import OVERHEAD_TOKENS
-from disagg_worker.scheduler.gate import BatchGate
 from disagg_worker.scheduler.planner import StepPlan, StepPlanner, TokenCounts
 
 _AGE, _DP_RANK = attrgetter("number"), attrgetter("dp_rank")

@@ -10,18 +10,16 @@ from disagg_api import rpc
 from disagg_api.errors import Code, RequestError
 from disagg_api.model_files.hub import follows_branch
 from disagg_api.spec import seconds
-from disagg_worker.distributed.errors import RankError
+from disagg_worker.distributed.interface import RankError
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_transfer.context import Traced
 from disagg_worker.kv_transfer.transport.interface import Setups
-from disagg_worker.server.assembly import assemble
-from disagg_worker.server.metrics import WorkerMetrics
-from disagg_worker.server.pod import Pod
+from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import add_grpc_health, serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
 from disagg_worker.server.rank_group import Follower, RankGroup
-from disagg_worker.server.rank_loading import COMMIT_KEY, load_rank, prepare_rank
-from disagg_worker.server.settings import shared_settings
+from disagg_worker.server.startup import COMMIT_KEY, assemble, load_rank, prepare_rank
+from disagg_worker.server.telemetry import WorkerMetrics
 from disagg_worker.server.watchdog import (
     Check,
     Watchdog,

@@ -8,11 +8,11 @@ import uvloop
 
 from disagg_api.tracing import tracing
 from disagg_worker.server.follower import FollowerProcess
+from disagg_worker.server.fork import fork_ranks
 from disagg_worker.server.leader import LeaderProcess
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.process import exit_now
-from disagg_worker.server.processes import fork_ranks
-from disagg_worker.server.traces import traced
+from disagg_worker.server.telemetry import traced
 from disagg_worker.utils.process_setup import fit_collector_to
 
 

@@ -5,15 +5,34 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 from disagg_api.errors import ConfigError
-from disagg_api.streams import FollowStream, StreamEndedError
+from disagg_api.streams import FollowStream, Stream, StreamEndedError
 from disagg_api.v1 import ranks_pb2 as pb
-from disagg_worker.distributed.errors import RankError
-from disagg_worker.distributed.store import Store
+from disagg_worker.distributed.interface import RankError, Store
 from disagg_worker.kv_transfer.remote_agent import RemoteAgent
-from disagg_worker.server.outbox import Outbox
-from disagg_worker.server.settings import difference
+from disagg_worker.server.pod import difference
+
+T = TypeVar("T")
+
+
+class Outbox(Generic[T]):
+    """Lets any task post to a single-writer stream. It needs no bound: each link has one call at a
+    time, and silent peers time out."""
+
+    def __init__(self) -> None:
+        self._frames: asyncio.Queue[T] = asyncio.Queue()
+
+    def post(self, frame: T) -> None:
+        self._frames.put_nowait(frame)
+
+    async def deliver(self, stream: Stream[Any, T]) -> None:
+        """Returns when the stream has ended, which its reader learns too."""
+        with contextlib.suppress(StreamEndedError):
+            while True:
+                await stream.write(await self._frames.get())
+
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from disagg_api.streams import ROLL_CALL_S, SessionStream, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Peer, Request
 from disagg_worker.engine.engine import Watcher
-from disagg_worker.server.kv_events import KVEventEncoder
-from disagg_worker.server.messages import OutputTracker, peer_from, request_from
+from disagg_worker.server.messages import KVEventEncoder, OutputTracker, peer_from, request_from
 
 # A frame takes no further output once its logprobs pass this, far below what a message may hold.
 FULL_FRAME_BYTES = 1 << 20

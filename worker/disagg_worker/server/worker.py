@@ -15,13 +15,13 @@ from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import Finish, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
-from disagg_worker.engine.pending_grammars import CompileGrammar
+from disagg_worker.engine.waiting import CompileGrammar
 from disagg_worker.kv_transfer.agent import TransferAgent
 from disagg_worker.kv_transfer.context import Traced, TransferContext, untraced
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.sender import refuse, serve_session
 from disagg_worker.scheduler.scheduler import Scheduler
-from disagg_worker.server.kv_events import KVEventEncoder
+from disagg_worker.server.messages import KVEventEncoder
 from disagg_worker.server.session import Session
 from disagg_worker.utils.tasks import Background
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from disagg_api.errors import ConfigError
-from disagg_worker.server.processes import VISIBLE_GPUS
+from disagg_worker.server.fork import VISIBLE_GPUS
 from disagg_worker.utils import cuda_driver
 
 MANY_HOSTS = (

@@ -127,7 +127,7 @@ def _read_attention(config: Config, ratio: int) -> CompressedAttention:
         output_groups=groups,
         output_rank=config.count("o_lora_rank"),
         window=config.count("sliding_window"),
-        rope_config=_read_rotation(config, pools=ratio > 0),
+        rope_config=_read_rope(config, pools=ratio > 0),
         norm_epsilon=config.number("rms_norm_eps", DEFAULT_EPSILON),
     )
     if not ratio:
@@ -156,7 +156,7 @@ def _read_width(config: Config, field: str) -> int:
     return read_head_size(config, field)
 
 
-def _read_rotation(config: Config, *, pools: bool) -> RopeConfig:
+def _read_rope(config: Config, *, pools: bool) -> RopeConfig:
     """Reads RoPE. Only layers with compressed attention scale it, and never its amplitude."""
     changes: dict[str, object] = {"rope_scaling": None, "rope_parameters": None}
     if pools:

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from disagg_worker.core.kv_layout import AttentionWindow, CacheSpec
-from disagg_worker.layers.builder import Builder, WeightSlice
+from disagg_worker.layers.builder import Builder, WeightSlice, own_heads, scaled
 from disagg_worker.layers.context import ForwardContext, Sublayer
 from disagg_worker.layers.rope import RopeConfig
-from disagg_worker.layers.sharding import own_heads, scaled
 from disagg_worker.ops.interface import Compressor, IndexerInputs, RopeTables
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
-from disagg_worker.distributed.errors import PeerLostError, RankError
+from disagg_worker.distributed.interface import PeerLostError, RankError
 from disagg_worker.utils.process_setup import import_torch
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
