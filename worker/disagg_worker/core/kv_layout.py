@@ -121,12 +121,8 @@ class KvLayout:
     @cached_property
     def groups(self) -> tuple[AttentionWindow, ...]:
         """Each cache group's window. Full attention, if there is any, comes first."""
-        attention_windows = dict.fromkeys(cache.attention_window for cache in self.caches)
-        return tuple(
-            sorted(
-                attention_windows, key=lambda attention_window: attention_window.window is not None
-            )
-        )
+        windows = dict.fromkeys(cache.attention_window for cache in self.caches)
+        return tuple(sorted(windows, key=lambda each: each.window is not None))
 
     @cached_property
     def ranks(self) -> tuple[RankLayout, ...]:

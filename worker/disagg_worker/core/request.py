@@ -56,11 +56,6 @@ class Timeline:
             return None
         return self.prefilled - self.admitted - (self.transfer_s or 0.0)
 
-    @property
-    def computing_s(self) -> float:
-        """What a prefill job reports, to become the other side's `remote_s`."""
-        return self.prefill_s or 0.0
-
 
 _PLACEHOLDER = [PLACEHOLDER_TOKEN]
 _allocate = object.__new__
@@ -313,11 +308,7 @@ class Request:
         """Sets `steps_until_alloc` for a decoding request, up to its last block or token."""
         params = self.generation
         if self.state is RUNNING and params is not None and len(self.tokens) - self.computed == 1:
-            end = (
-                self.allocated_tokens
-                if self.allocated_tokens < params.max_length
-                else params.max_length - 1
-            )
+            end = min(self.allocated_tokens, params.max_length - 1)
             self.steps_until_alloc = end - self.computed - self.in_flight
 
     def is_scored(self, start: int, end: int) -> bool:

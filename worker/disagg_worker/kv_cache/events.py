@@ -62,9 +62,7 @@ class KVEventSubscription:
         kv_events, changes = self._publisher, KVEvents(self._reset, [], [])
         if self._reset:
             self._reset = False
-            self._unsent = OrderedDict.fromkeys(
-                chain(*(dp_rank[0] for dp_rank in kv_events.pool_hashes))
-            )
+            self._unsent = OrderedDict.fromkeys(chain(*(each[0] for each in kv_events.pool_hashes)))
         for _ in range(min(most, len(self._unsent))):
             digest, _ = self._unsent.popitem(last=False)
             (changes.stored if digest in kv_events else changes.removed).append(digest)

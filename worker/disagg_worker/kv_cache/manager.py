@@ -24,12 +24,11 @@ class KVCacheManager:
             )
 
         self.number = number
-        self.groups = [
-            (KVCacheGroup if attention_window.window is None else WindowedKVCacheGroup)(
-                config, index, pool(index)
-            )
-            for index, attention_window in enumerate(config.attention_windows)
-        ]
+        kinds = (
+            KVCacheGroup if w.window is None else WindowedKVCacheGroup
+            for w in config.attention_windows
+        )
+        self.groups = [kind(config, index, pool(index)) for index, kind in enumerate(kinds)]
         kv_events.pool_hashes.append([group.pool.hashes for group in self.groups])
         kv_events.capacity += config.block_counts[0] + config.host_blocks
         self.requests = RequestSet()
@@ -77,10 +76,8 @@ class KVCacheManager:
 
     def fit_tokens(self, request: Request, end: int, free_blocks: list[int]) -> int:
         """Returns how far towards `end` its tables can grow, and takes that from `free_blocks`."""
-        length, secured_blocks = (
-            ceil_div(end, self._size),
-            [group.secured_blocks(request) for group in self.groups],
-        )
+        length = ceil_div(end, self._size)
+        secured_blocks = [group.secured_blocks(request) for group in self.groups]
         for index, free in enumerate(secured_blocks):
             length = min(length, free + free_blocks[index])
         for index, free in enumerate(secured_blocks):
@@ -138,9 +135,8 @@ class KVCacheManager:
         for group in self.groups:
             group.trim(request)
         request.allocated_tokens = min(map(len, request.tables)) * self._size
-        request.steps_until_alloc = min(
-            request.steps_until_alloc, request.allocated_tokens - request.computed
-        )
+        spare = request.allocated_tokens - request.computed
+        request.steps_until_alloc = min(request.steps_until_alloc, spare)
 
     def close(self, request: Request) -> None:
         for group in self.groups:

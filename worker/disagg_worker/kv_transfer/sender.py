@@ -188,7 +188,7 @@ class _Handoff:
             await self._send(planner, region, their_tables)
         sent = pb.Sent(
             cached_tokens=request.cached,
-            computing_s=request.timeline.computing_s,
+            computing_s=request.timeline.prefill_s or 0.0,
             chunks=request.chunks,
         )
         await _reply(self._stream, pb.PrefillReply(sent=sent))

@@ -71,11 +71,12 @@ class Attention:
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
         # A window that holds the longest sequence hides nothing, and needs no pool of its own.
         forgets = (self.attention_window.window or max_positions) < max_positions
-        attention_window = self.attention_window if forgets else FULL_ATTENTION
-        spec = CacheSpec(
-            layer=layer, width=self.head_dim, heads=self.kv_heads, attention_window=attention_window
+        window = self.attention_window if forgets else FULL_ATTENTION
+        return (
+            CacheSpec(
+                layer=layer, width=self.head_dim, heads=self.kv_heads, attention_window=window
+            ),
         )
-        return (spec,)
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
         qkv, output = self._qkv(b, name), self._output(b, name)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 from disagg_api.errors import ConfigError
 
 Order: TypeAlias = NDArray[np.int64]
+Dims: TypeAlias = tuple[int, ...]
+WordDtype: TypeAlias = Literal["float32", "int32"]
 # stored: as in the checkpoint. table: an unquantized embedding. plain: never quantized. float32:
 # that, in float32. Online int8 quantization applies to the first two.
 Precision: TypeAlias = Literal["stored", "table", "plain", "float32"]
@@ -99,12 +101,10 @@ class Builder(ABC):
     def has(self, name: str) -> bool:
         """Whether the checkpoint is known to hold that tensor."""
 
-    @abstractmethod
-    def ignore(self, *patterns: str) -> None:
+    def ignore(self, *patterns: str) -> None:  # noqa: B027
         """Lets tensors that match these globs go unread."""
 
-    @abstractmethod
-    def tie(self, module: str, original: str) -> None:
+    def tie(self, module: str, original: str) -> None:  # noqa: B027
         """Declares tied weights. If the checkpoint stores both, they must be equal."""
 
     @abstractmethod
@@ -125,12 +125,7 @@ class Builder(ABC):
 
     @abstractmethod
     def tensor(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: Literal["float32", "int32"] = "float32",
-        *,
-        rows: range | None = None,
+        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
     ) -> Tensor: ...
 
     @abstractmethod

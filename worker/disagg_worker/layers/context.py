@@ -49,13 +49,7 @@ class ForwardContext:
         """Keeps a residual on the first TP rank only, so that the all-reduce adds it once."""
         return add if self.shard.tensor_rank == 0 else None
 
-    def attend(
-        self,
-        function: Sublayer,
-        x: Tensor,
-        add: Tensor | None,
-        width: int,
-    ) -> Tensor:
+    def attend(self, function: Sublayer, x: Tensor, add: Tensor | None, width: int) -> Tensor:
         """Runs attention, sharded by head (TP) or by token (DP), and all-reduces the result."""
         if self.shard.topology.dp_size == 1:
             return self.all_reduce(function(self, x, self.once(add)), width)

@@ -26,11 +26,8 @@ class LMHead:
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         logits = ctx.ops.linear(x, self.weight)
-        return (
-            logits
-            if self.weight.rows == self.vocab_size
-            else ctx.all_gather(logits, self.vocab_size)
-        )
+        is_whole = self.weight.rows == self.vocab_size
+        return logits if is_whole else ctx.all_gather(logits, self.vocab_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +39,6 @@ class Embedding:
     def __call__(self, ctx: ForwardContext) -> Tensor:
         x = ctx.ops.embed(self.table, ctx.batch, first=self.first)
         return x if self.table.rows == self.vocab_size else ctx.all_reduce(x, self.table.columns)
-
-    def as_head(self) -> LMHead:
-        return LMHead(self.table, self.vocab_size)
 
 
 def build_embedding(b: Builder, module: str, vocab_size: int, hidden_size: int) -> Embedding:

@@ -57,10 +57,8 @@ class MLA:
 
     @property
     def token_width(self) -> int:
-        query = self.qk_nope_head_dim + self.qk_rope_head_dim
-        return self.heads * (
-            2 * query + 3 * self.kv_lora_rank + self.qk_rope_head_dim + self.v_head_dim
-        )
+        latents = 3 * self.kv_lora_rank + self.qk_rope_head_dim
+        return self.heads * (2 * self._query_dim + latents + self.v_head_dim)
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return (CacheSpec(layer=layer, width=self.kv_lora_rank + self.qk_rope_head_dim, parts=1),)
@@ -75,9 +73,7 @@ class MLA:
             WeightSlice(f"{name}.o_proj", shape, columns=scaled(heads, self.v_head_dim))
         )
         rope, scales = b.rope(self.rope_config), b.kv_scales(name)
-        nope_end, rope_end = (
-            len(heads) * size for size in (self.qk_nope_head_dim, self._query_dim)
-        )
+        nope_end, rope_end = len(heads) * self.qk_nope_head_dim, len(heads) * self._query_dim
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops, cache, batch = ctx.ops, ctx.cache(layer, scales=scales), ctx.batch
@@ -144,11 +140,8 @@ class MLA:
 
     @property
     def _rope_order(self) -> Order:
-        return (
-            deinterleave(self.qk_rope_head_dim)
-            if self.interleaved
-            else np.arange(self.qk_rope_head_dim)
-        )
+        size = self.qk_rope_head_dim
+        return deinterleave(size) if self.interleaved else np.arange(size)
 
 
 def read_mla(config: Config) -> MLA:

@@ -137,10 +137,10 @@ class MemoryBudget:
         who, sharers = ("the worker", "workers") if ranks == 1 else ("each rank", "ranks")
         shared = f" ({neighbours} {sharers} share {format_bytes(self.memory_bytes)})"
         offload_bytes = self.offload_bytes(stage)
-        tier = f"the host tier takes {format_bytes(offload_bytes)}, " if offload_bytes else ""
+        offload = f"the host tier takes {format_bytes(offload_bytes)}, " if offload_bytes else ""
         return (
             f"{who} has {format_bytes(self._share_bytes)}{shared if neighbours > 1 else ''}, "
-            f"weights take {format_bytes(stage.weight_bytes)}, {tier}running takes "
+            f"weights take {format_bytes(stage.weight_bytes)}, {offload}running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
             f"{format_bytes(stage.kv.block_bytes[0] / self.kv_config.layout.block_tokens)}"
@@ -149,11 +149,8 @@ class MemoryBudget:
 
     def offload_bytes(self, stage: Stage) -> int:
         """Returns what the offload pool takes of this memory, which is nothing of a GPU's."""
-        return (
-            0
-            if self.settings.device == "cuda"
-            else stage.kv.offload_bytes(self.kv_config.host_blocks)
-        )
+        on_gpu = self.settings.device == "cuda"
+        return 0 if on_gpu else stage.kv.offload_bytes(self.kv_config.host_blocks)
 
     @property
     def _share_bytes(self) -> int:

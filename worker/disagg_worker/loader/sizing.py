@@ -184,9 +184,8 @@ def _size(
     )
     outputs = max(MIN_OUTPUTS, settings.max_batch_size * (1 + settings.speculation.most_drafts))
     max_outputs = min(outputs, settings.max_batch_tokens)
-    running_bytes = (
-        CUDA_CONTEXT_BYTES + STAGING_BYTES if settings.device == "cuda" else PROCESS_BYTES
-    )
+    on_gpu = settings.device == "cuda"
+    running_bytes = CUDA_CONTEXT_BYTES + STAGING_BYTES if on_gpu else PROCESS_BYTES
     estimated_bytes = _activation_bytes(settings, model_config, dtype, max_outputs)
     running_bytes += estimated_bytes if step_bytes is None else step_bytes
     stages = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from disagg_worker.checkpoint.formats import INT8, UnevenCutError
 from disagg_worker.checkpoint.quantization import Formats
@@ -13,6 +13,7 @@ from disagg_worker.core.kv_layout import ELEMENT_BYTES
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.layers.builder import (
     Builder,
+    Dims,
     LayoutError,
     Linear,
     MlpSlices,
@@ -20,6 +21,7 @@ from disagg_worker.layers.builder import (
     Precision,
     Projection,
     WeightSlice,
+    WordDtype,
 )
 from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.models.architecture import Architecture
@@ -63,12 +65,6 @@ class WeightCounter(Builder):
     def has(self, name: str) -> bool:
         return name in self._stored
 
-    def ignore(self, *patterns: str) -> None:
-        pass
-
-    def tie(self, module: str, original: str) -> None:
-        pass
-
     def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear:
         return Linear(tuple(self._projection(source, bias) for source in sources))
 
@@ -88,12 +84,7 @@ class WeightCounter(Builder):
         return PackedExperts(experts.start, gate, down)
 
     def tensor(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: Literal["float32", "int32"] = "float32",
-        *,
-        rows: range | None = None,
+        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
     ) -> Tensor:
         values = math.prod(shape if rows is None else (len(rows), *shape[1:]))
         self.parameters += values
@@ -186,12 +177,7 @@ class Inventory(WeightCounter):
         return super().experts(experts, sources)
 
     def tensor(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: Literal["float32", "int32"] = "float32",
-        *,
-        rows: range | None = None,
+        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
     ) -> Tensor:
         self.tensors[name] = shape
         return super().tensor(name, shape, dtype, rows=rows)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,12 +13,14 @@ from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.core.topology import Shard
 from disagg_worker.layers.builder import (
     Builder,
+    Dims,
     Linear,
     MlpSlices,
     PositionTable,
     Precision,
     Projection,
     WeightSlice,
+    WordDtype,
 )
 from disagg_worker.layers.rope import RopeConfig
 from disagg_worker.ops.interface import (
@@ -58,9 +59,6 @@ class WeightLoader(Builder):
 
     def has(self, name: str) -> bool:
         return name in self._weights
-
-    def ignore(self, *patterns: str) -> None:
-        """Does nothing: the audit has already looked for unused tensors."""
 
     def tie(self, module: str, original: str) -> None:
         name, other = f"{module}.weight", f"{original}.weight"
@@ -128,12 +126,7 @@ class WeightLoader(Builder):
         return self._ops.pack_experts(experts, read_expert)
 
     def tensor(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        dtype: Literal["float32", "int32"] = "float32",
-        *,
-        rows: range | None = None,
+        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
     ) -> Tensor:
         return self._weights.tensor(name, shape, dtype, rows=rows).to(self._ops.device)
 
@@ -165,30 +158,22 @@ class WeightLoader(Builder):
         return self._weights.kv_scales(attention)
 
     def _read(self, source: WeightSlice, precision: Precision = "stored") -> Weight:
-        module, rows = source.module, source.rows
+        module, rows, dtype = source.module, source.rows, self._dtype
         columns = None if self.rounds(precision) else source.columns
         if source.stacked is None:
-            cut = self._weights.matrix(
-                module, source.shape, self._dtype, rows=rows, columns=columns
-            )
+            cut = self._weights.matrix(module, source.shape, dtype, rows=rows, columns=columns)
         else:
             expert, experts = source.stacked
             shape = (experts, source.shape[1], source.shape[0])
-            cut = self._weights.expert(
-                module, expert, shape, self._dtype, rows=rows, columns=columns
-            )
+            cut = self._weights.expert(module, expert, shape, dtype, rows=rows, columns=columns)
         if self.rounds(precision):
             assert isinstance(cut, Tensor)
             cut = round_to_int8(cut, source.kept_columns)
         return cut if source.order is None else cut[_order(source)]
 
     def _biases(self, sources: Sequence[WeightSlice]) -> Tensor:
-        return torch.cat(
-            [
-                self.tensor(f"{part.module}.bias", part.shape[:1], rows=part.rows)[_order(part)]
-                for part in sources
-            ]
-        )
+        whole = (self.tensor(f"{s.module}.bias", s.shape[:1], rows=s.rows) for s in sources)
+        return torch.cat([bias[_order(s)] for bias, s in zip(whole, sources, strict=True)])
 
     def _widened(self, weight: Weight) -> Tensor:
         if isinstance(weight, QuantizedWeight):

@@ -64,9 +64,7 @@ class Architecture:
         """Lists the KV caches for the target's `max_positions`. That is never engine.maxSeqLen, in
         which two workers that exchange KV may differ."""
         layers = enumerate(self.stack)
-        return tuple(
-            cache for index, layer in layers for cache in layer.caches(index, max_positions)
-        )
+        return tuple(cache for i, layer in layers for cache in layer.caches(i, max_positions))
 
 
 def read_layer_count(config: Config) -> int:

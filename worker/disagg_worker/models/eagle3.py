@@ -146,7 +146,12 @@ class Eagle3:
         wide = replace(self.attention, input_size=2 * self.hidden_size)
         attend = wide.build(b, f"{name}.self_attn", self.first_layer)
         feed_forward = self.mlp.build(b, f"{name}.mlp")
-        later = [self._later(i).build(b, self.first_layer + i) for i in range(1, self.layers)]
+        plain = partial(
+            DecoderLayer, attention=self.attention, mlp=self.mlp, norm_epsilon=self.norm_epsilon
+        )
+        later = [
+            plain(name=f"layers.{i}").build(b, self.first_layer + i) for i in range(1, self.layers)
+        ]
 
         def body(ctx: ForwardContext, hidden: Tensor) -> Tensor:
             ops = ctx.ops
@@ -159,14 +164,6 @@ class Eagle3:
             return x
 
         return body
-
-    def _later(self, index: int) -> DecoderLayer:
-        return DecoderLayer(
-            name=f"layers.{index}",
-            attention=self.attention,
-            mlp=self.mlp,
-            norm_epsilon=self.norm_epsilon,
-        )
 
 
 def _to_target_ids(offsets: Tensor | None, vocab_size: int) -> Transform:

@@ -144,7 +144,7 @@ def build_ends(model: Architecture, b: Builder) -> EmbeddingAndHead:
     embedding = build_embedding(b, model.embedding, model.vocab_size, model.hidden_size)
     if model.tied_head:
         b.tie(model.head, model.embedding)
-        head = embedding.as_head()
+        head = LMHead(embedding.table, embedding.vocab_size)
     else:
         head = build_head(b, model.head, model.vocab_size, model.hidden_size)
     merge = model.merge.build(b) if model.merge else None

@@ -90,22 +90,16 @@ class Mtp:
     def token_width(self) -> int:
         return max(layer.token_width for layer in self.stack) + 2 * self.states.own_width
 
-    @property
-    def forward_count(self) -> int:
-        """Even a single layer needs a second forward, which reads its own hidden states."""
-        return max(2, len(self.stack))
-
     def caches(self, max_positions: int) -> tuple[CacheSpec, ...]:
         layers = enumerate(self.stack, self.first_layer)
-        return tuple(
-            cache for index, layer in layers for cache in layer.caches(index, max_positions)
-        )
+        return tuple(cache for i, layer in layers for cache in layer.caches(i, max_positions))
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:
         steps: list[HeadStep] = []
         if model.ends:
             built = [each.build_draft(b, i) for i, each in enumerate(self.stack, self.first_layer)]
-            for depth in range(self.forward_count):
+            # Even a single layer needs a second forward, which reads its own hidden states.
+            for depth in range(max(2, len(self.stack))):
                 steps.append(partial(_step, model.ends, built[depth:] or built[-1:]))
         return partial(self.states.forwards, steps)
 

@@ -37,17 +37,13 @@ class StepPlan:
 
 class StepPlanner:
     def __init__(
-        self,
-        config: SchedulerConfig,
-        managers: Sequence[KVCacheManager],
-        token_budget: int,
-        brief_tokens: int,
+        self, config: SchedulerConfig, managers: Sequence[KVCacheManager], budget: int, brief: int
     ) -> None:
-        self._brief_tokens = brief_tokens
+        self._brief_tokens = brief
         self._config = config
         self._managers = managers
         # The remaining budgets.
-        self._tokens = token_budget
+        self._tokens = budget
         self._outputs = config.max_outputs
         self._free_blocks = [manager.free_blocks() for manager in managers]
 
@@ -132,9 +128,8 @@ class StepPlanner:
         drafts, propose = self._draft_counts(request, start + size, depth)
         reach = start + size + drafts + propose
         if reach > request.allocated_tokens:
-            reach = self._managers[request.dp_rank].fit_tokens(
-                request, reach, self._free_blocks[request.dp_rank]
-            )
+            dp_rank = request.dp_rank
+            reach = self._managers[dp_rank].fit_tokens(request, reach, self._free_blocks[dp_rank])
         size = min(size, reach - start)
         drafts = min(drafts, reach - start - size)
         return TokenCounts(size, drafts, reach - start - size - drafts)

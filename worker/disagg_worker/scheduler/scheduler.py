@@ -91,9 +91,7 @@ class Scheduler:
         self._held_back: list[tuple[int, Allocation]] = []
         # False while `admit` would only find again what it found the last time.
         self._may_admit = False
-        self._has_windows = any(
-            attention_window.window for attention_window in config.attention_windows
-        )
+        self._has_windows = any(each.window for each in config.attention_windows)
 
     @property
     def usage(self) -> Usage:
@@ -321,11 +319,9 @@ class Scheduler:
 
     # ---- Steps ----
 
-    def plan(self, token_budget: int, brief_tokens: int | None = None) -> StepPlan:
+    def plan(self, budget: int, brief_tokens: int | None = None) -> StepPlan:
         """Plans the next step. A step of `brief_tokens` hardly delays a first token."""
-        planner = StepPlanner(
-            self.config, self.managers, token_budget, brief_tokens or token_budget
-        )
+        planner = StepPlanner(self.config, self.managers, budget, brief_tokens or budget)
         return planner.fill(self.active, gated=self.gate.closed)
 
     def begin(self, plan: StepPlan) -> SchedulerOutput:

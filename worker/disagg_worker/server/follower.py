@@ -63,7 +63,7 @@ class LeaderConnection:
         self._outbox: Outbox[pb.FollowerFrame] = Outbox()
 
     def post(self, frame: pb.FollowerFrame) -> None:
-        self._outbox.post(frame)
+        self._outbox.put_nowait(frame)
 
     def reply(self, reply: pb.AgentReply) -> None:
         self.post(pb.FollowerFrame(reply=reply))
@@ -184,9 +184,7 @@ class FollowerProcess(RankProcess):
         own.thread.submit(steps.run)
         checks = [
             Check(
-                lambda: steps.finished,
-                lambda: steps.computing,
-                "a pass has not returned {}".format,
+                lambda: steps.finished, lambda: steps.computing, "a pass has not returned {}".format
             ),
             # Later, so that the rank at fault is heard first.
             Check(

@@ -59,9 +59,8 @@ class Pod:
 
     @property
     def leader_address(self) -> str:
-        return join_address(
-            self.leader_host if self.node and self.leader_host else self.host, self.port
-        )
+        host = self.leader_host if self.node and self.leader_host else self.host
+        return join_address(host, self.port)
 
     @property
     def memory_sharers(self) -> int:

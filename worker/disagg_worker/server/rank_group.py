@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from disagg_api.errors import ConfigError
 from disagg_api.streams import FollowStream, Stream, StreamEndedError
@@ -17,21 +17,15 @@ from disagg_worker.server.pod import difference
 T = TypeVar("T")
 
 
-class Outbox(Generic[T]):
+class Outbox(asyncio.Queue[T]):
     """Lets any task post to a single-writer stream. It needs no bound: each link has one call at a
     time, and silent peers time out."""
-
-    def __init__(self) -> None:
-        self._frames: asyncio.Queue[T] = asyncio.Queue()
-
-    def post(self, frame: T) -> None:
-        self._frames.put_nowait(frame)
 
     async def deliver(self, stream: Stream[Any, T]) -> None:
         """Returns when the stream has ended, which its reader learns too."""
         with contextlib.suppress(StreamEndedError):
             while True:
-                await stream.write(await self._frames.get())
+                await stream.write(await self.get())
 
 
 log = logging.getLogger(__name__)
@@ -54,7 +48,7 @@ class Follower:
         self.outbox: Outbox[pb.LeaderFrame] = Outbox()
         silence = f"rank {rank} has not closed a KV link in {limit_s:g} s (stallTimeout)"
         self.agent = RemoteAgent(
-            lambda call: self.outbox.post(pb.LeaderFrame(call=call)),
+            lambda call: self.outbox.put_nowait(pb.LeaderFrame(call=call)),
             limit_s,
             lambda: fail(RankError(silence, stalled=True)),
         )
@@ -183,7 +177,7 @@ class RankGroup:
 
     def _broadcast(self, frame: pb.LeaderFrame) -> None:
         for follower in self.followers:
-            follower.outbox.post(frame)
+            follower.outbox.put_nowait(frame)
 
     async def _change(self) -> None:
         self._changed.clear()

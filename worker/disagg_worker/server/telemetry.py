@@ -41,9 +41,9 @@ class WorkerMetrics(Collector):
         scheduler = worker.context.engine.scheduler
         steps, swaps, transfers = scheduler.totals, scheduler.swaps, worker.context.totals
         slots = GaugeMetricFamily("disagg_worker_host_blocks", "The host tier", labels=["state"])
-        offloader = scheduler.host_usage
-        slots.add_metric(["free"], offloader.free)
-        slots.add_metric(["cached"], offloader.cached)
+        host = scheduler.host_usage
+        slots.add_metric(["free"], host.free)
+        slots.add_metric(["cached"], host.cached)
         yield slots
 
         for name, value, meaning in (

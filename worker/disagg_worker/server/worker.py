@@ -98,8 +98,9 @@ class Worker:
     async def start(self, model: LoadedModel) -> None:
         """Starts the engine, and is ready once a transfer to itself works. Raises RequestError."""
         me, config = self.identity, model.config
+        scheduler = Scheduler(config)
         engine = Engine(
-            Scheduler(config), model.run_step, self._load_changed, model.prepare, model.run_swaps
+            scheduler, model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.context = TransferContext(
