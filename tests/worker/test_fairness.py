@@ -186,3 +186,13 @@ def test_small_prompts_pass_one_that_an_older_stream_keeps_out_and_no_longer():
     late = add(s, 4, new=1, share=Share(b"late"))
     run(s)
     assert (large.state, late.state) == (State.WAITING, State.WAITING)
+
+
+def test_a_prompt_ages_while_it_waits_alone():
+    s = scheduler(8)
+    add(s, 20, new=10)
+    run(s)
+    kept_out = add(s, 20, new=1)
+    for _ in range(4):
+        run(s)
+    assert (kept_out.state, kept_out.credit > 0) == (State.WAITING, True)

@@ -14,7 +14,7 @@ from disagg_api.fairness import Ledger
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import QUEUED, Request, State
 from disagg_worker.scheduler import preemption
-from disagg_worker.scheduler.fair_order import fair_order
+from disagg_worker.scheduler.fair_order import AGEING_RATE, fair_order
 
 if TYPE_CHECKING:
     from disagg_worker.scheduler.scheduler import Scheduler
@@ -127,6 +127,8 @@ class Admission:
         received = [each for each in scheduler.transfers if each.state is State.RECEIVED]
         queue = [*scheduler.waiting, *received, *scheduler.unfinished_prompts()]
         if len(queue) < 2:
+            for request in queue:  # Or it would be overtaken by each prompt that comes alone.
+                request.credit += AGEING_RATE * served
             return queue
         for request in queue:
             if request.state not in QUEUED:
