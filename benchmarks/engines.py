@@ -17,7 +17,7 @@ from disagg_api.sizes import ceil_div
 from disagg_api.spec_file import parse_spec
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.startup import load
 from disagg_worker.sampling.gumbel import sample
 
@@ -45,7 +45,9 @@ def settings_for(model: Path, threads: int, quantization: str = "none") -> Runti
 
 class Disagg:
     def __init__(self, model: Path, threads: int, quantization: str = "none") -> None:
-        self._runner = load(settings_for(model, threads, quantization), lambda _: None, Alone())
+        self._runner = load(
+            settings_for(model, threads, quantization), lambda _: None, SingleRank()
+        )
 
     def begin(self, sequences: int, tokens_each: int) -> None:
         # Blocks alternate between the sequences, as they come to in a pool that is in use.

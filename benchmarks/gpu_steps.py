@@ -17,7 +17,7 @@ import torch
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.quantization import Quantization
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.engine.engine import Engine
 from disagg_worker.executor.executor import Executor
 from disagg_worker.loader.load_model import RankModel
@@ -65,7 +65,7 @@ def load(settings, sizes):
         return RankModel(
             ops=ops,
             shard=shard,
-            collectives=Alone(),
+            collectives=SingleRank(),
             target=model.forward,
             drafter=(),
             identity=None,

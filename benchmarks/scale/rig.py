@@ -15,7 +15,7 @@ from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.kv_cache.events import KVEventSubscription
 from disagg_worker.scheduler.admission import HEADROOM_DIVISOR
 from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
-from disagg_worker.utils.process_setup import fit_collector_to
+from disagg_worker.utils.process_setup import raise_gc_threshold
 
 # Runs some work, and says what that cost.
 Meter: TypeAlias = Callable[[Callable[[], object]], float]
@@ -46,7 +46,7 @@ class Rig:
             "max_waiting": _UNLIMITED,
         }
         self.scheduler = Scheduler(SchedulerConfig(**config | changes))
-        fit_collector_to(requests)
+        raise_gc_threshold(requests)
         for dp_rank in self.scheduler.managers:
             for group in dp_rank.groups:
                 taken = group.pool.allocate(group.pool.total)

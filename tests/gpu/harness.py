@@ -17,7 +17,7 @@ from disagg_worker.core.request import Finish, GenerationParams, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Shard
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.executor import CPUSteps, Executor, GPUSteps, NoOtherRanks
 from disagg_worker.executor.startup import load
 from disagg_worker.kv_transfer.agent import LocalAgent
@@ -66,7 +66,7 @@ SETTINGS = RuntimeSettings(
 
 def runner_for(model, peers=None, **changes):
     settings = replace(SETTINGS, model=str(model), **changes)
-    runner = load(settings, lambda line: None, peers or Alone())
+    runner = load(settings, lambda line: None, peers or SingleRank())
     runner.settings = settings
     return runner
 

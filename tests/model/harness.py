@@ -12,7 +12,7 @@ from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.startup import load
 
 BACK_ENDS = ["reference", "cpu"]
@@ -36,7 +36,7 @@ def settings_for(model, **changes):
 
 
 def runner_for(model, peers=None, **changes):
-    return load(settings_for(model, **changes), lambda line: None, peers or Alone())
+    return load(settings_for(model, **changes), lambda line: None, peers or SingleRank())
 
 
 def edit_config(folder, *, without=(), **changes):

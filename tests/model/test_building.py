@@ -13,7 +13,7 @@ from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.weight_counter import count
@@ -46,7 +46,7 @@ def prepare(folder, shard=WHOLE, peers=None, kv_dtype="float32"):
     caches = view_caches(torch.zeros(own.block_bytes[0], dtype=torch.uint8), own, [1])
     batch = InputBatch.from_seqs([ScheduledSeq(TOKENS, 0, [[0]], GREEDY)])
     return model, ForwardContext(
-        Ops(Backend()), shard, (peers or Alone()).collectives, caches, batch
+        Ops(Backend()), shard, (peers or SingleRank()).collectives, caches, batch
     )
 
 

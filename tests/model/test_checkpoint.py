@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from disagg_api.errors import ConfigError
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.startup import load
 from tests.model.harness import edit_config, runner_for, settings_for
 from tests.support.models import tiny_model
@@ -139,7 +139,7 @@ def test_a_file_cut_short_while_it_loads_is_named(folder):
             (folder / "model.safetensors").write_bytes(b"")
 
     with pytest.raises(ConfigError, match="truncated, within tensor"):
-        load(settings_for(folder), truncate, Alone())
+        load(settings_for(folder), truncate, SingleRank())
 
 
 def test_a_missing_or_doubled_shard_is_named(folder):
@@ -200,7 +200,7 @@ def test_the_fingerprint_tells_apart_one_weight_the_config_and_each_precision(fo
 
 def test_loading_reports_progress_and_lets_go_of_the_files(folder):
     lines = []
-    runner = load(settings_for(folder), lines.append, Alone())
+    runner = load(settings_for(folder), lines.append, SingleRank())
     assert lines[-2:] == ["loading weights: 371 KiB of 371 KiB", "warming up"]
     process = psutil.Process()
     held = [item.path for item in (*process.memory_maps(), *process.open_files())]

@@ -316,7 +316,7 @@ def test_a_refusal_needs_no_torch_and_a_load_needs_no_transformers(folder):
 import os, sys
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
-from disagg_worker.distributed.interface import Alone
+from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.startup import load
 from disagg_worker.config import RuntimeSettings
 
@@ -324,7 +324,7 @@ os.environ.pop("OMP_WAIT_POLICY", None)
 for length in (101, 100):
     spec = Spec.model_validate({"model": {"name": sys.argv[1]}, "engine": {"maxSeqLen": length}})
     try:
-        load(RuntimeSettings.from_spec(spec, "decode"), lambda line: None, Alone())
+        load(RuntimeSettings.from_spec(spec, "decode"), lambda line: None, SingleRank())
     except ConfigError:
         print("refused")
     print(sorted({"torch", "transformers"} & set(sys.modules)), os.environ.get("OMP_WAIT_POLICY"))

@@ -155,7 +155,7 @@ class Model:
             for _ in range(topology.dp_size)
         ]
         for shard, rank in zip(topology.shards, layout.ranks, strict=True):
-            for slot in rank.slots:
+            for slot in rank.caches:
                 self._add_places(shard, slot, rank.block_bytes[slot.group])
 
     def _add_places(self, shard, slot, block_bytes):

@@ -118,7 +118,7 @@ def receiver_frees_blocks_mid_transfer(end, self, request, outcome):
 
 @plant(Scheduler, "end", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=335)
 def sender_frees_blocks_mid_transfer(end, self, request, outcome):
-    if request.generation is None:
+    if request.params is None:
         request.in_transfer = False
     end(self, request, outcome)
 

@@ -10,7 +10,7 @@ from disagg_worker.kv_cache.offload import OffloadingBlockPool
 
 def miscounted(scheduler):
     for manager in scheduler.managers:
-        requests = [request for request in scheduler.active if request.dp_rank == manager.number]
+        requests = [request for request in scheduler.active if request.dp_rank == manager.dp_rank]
         for index, group in enumerate(manager.groups):
             pool = group.pool
             holders = Counter(block for request in requests for block in request.tables[index])

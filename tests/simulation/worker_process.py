@@ -110,7 +110,7 @@ class WorkerProcess:
 
     def _watch(self, detector):
         world, engine = self._world, self.service.context.engine
-        if not detector.look(engine.progress, engine.owes_progress):
+        if not detector.poll(engine.progress, engine.owes_progress):
             world.loop.call_later(detector.interval_s, self._watch, detector)
             return
         report = "; ".join(describe(engine))

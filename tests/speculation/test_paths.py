@@ -125,7 +125,7 @@ async def test_a_head_whose_kv_is_lost_in_the_hand_off_fails_those_checks(loaded
             await compute(decode, request)
             layout = decode.ranks.leader.sizing.layout.ranks[0]
             blocks = decode.ranks.pools[0].reshape(-1, layout.block_bytes[0])
-            blocks[:, layout.slots[-1].offset :] = 0
+            blocks[:, layout.caches[-1].offset :] = 0
 
         prefill.compute_for = losing
         requests = await worker.one_by_one(JOBS, prefill)

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
 from disagg_worker.distributed.collectives import peers_over
-from disagg_worker.distributed.interface import Alone, Store
+from disagg_worker.distributed.interface import SingleRank, Store
 from disagg_worker.distributed.mesh import Mesh
 
 TIMEOUT_S = 240
@@ -16,7 +16,7 @@ TIMEOUT_S = 240
 def on_ranks(topology, function):
     """Gives each rank's `function(shard, peers)`, or raises the first exception of any."""
     if topology.ranks == 1:
-        return [function(topology.shards[0], Alone())]
+        return [function(topology.shards[0], SingleRank())]
     store = Store(lambda key, value: store.receive(key, value))
     # A mesh that is freed closes its connections, which slower ranks may still be using.
     meshes, results = [], [Future() for _ in topology.shards]

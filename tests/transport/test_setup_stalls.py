@@ -52,7 +52,7 @@ def ucx(monkeypatch):
 async def stalls(library, between_looks=None):
     check, detector = link_setup_check(library.setups), StallDetector(limit_s=4)
     for _ in range(5):
-        stalled = detector.look(check.progress(), check.has_work())
+        stalled = detector.poll(check.progress(), check.has_work())
         if between_looks:
             await between_looks()
     return stalled

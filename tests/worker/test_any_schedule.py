@@ -111,7 +111,7 @@ class Run:
         scheduler.complete(step, self.last_step.outputs)
 
     def check(self, request):
-        wanted, length = request.generation, request.arrived_with
+        wanted, length = request.params, request.initial_length
         assert request.outcome is not None, self.seed
         if request.outcome is Finish.CANCELLED:
             return

@@ -62,7 +62,7 @@ class Side:
         """Each row of each cache that the sequence holds, and the numbers that name its cells."""
         size = self.layout.block_tokens
         for shard in self.layout.topology.shards_of(self.dp_rank):
-            for slot in self.layout.ranks[shard.rank].slots:
+            for slot in self.layout.ranks[shard.rank].caches:
                 spec, at = slot.spec, slot.offset // 4
                 blocks = memory[shard.rank][slot.group].reshape(BLOCKS, -1)
                 shape = (spec.parts, len(slot.heads), slot.rows, spec.width)

@@ -13,7 +13,7 @@ if "worker" in sys.orig_argv:
     from disagg_worker.server.watchdog import StallDetector
 
     ORDERS = Path(os.environ["FAULT_ORDERS"])
-    real_forward, real_look = CPUModelRunner.forward, StallDetector.look
+    real_forward, real_poll = CPUModelRunner.forward, StallDetector.poll
     real_new_context = Ucx.new_context
 
     def order(name):
@@ -28,8 +28,8 @@ if "worker" in sys.orig_argv:
     def generated(seq):
         return max(0, seq.start - seq.context.prompt_length) if seq.context else 0
 
-    def look(self, progress, has_work):
-        return real_look(self, progress, has_work and order("hold") is None)
+    def poll(self, progress, has_work):
+        return real_poll(self, progress, has_work and order("hold") is None)
 
     def forward(self, mode, seqs):
         if order("hang"):
@@ -50,4 +50,4 @@ if "worker" in sys.orig_argv:
             raise self.api.UCXAlreadyExistsError("planted")
         return real_new_context(self)
 
-    CPUModelRunner.forward, StallDetector.look, Ucx.new_context = forward, look, new_context
+    CPUModelRunner.forward, StallDetector.poll, Ucx.new_context = forward, poll, new_context

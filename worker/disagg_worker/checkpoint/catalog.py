@@ -23,7 +23,7 @@ _BYTES, _E4M3, _E8M0 = ("U8", "I8"), ("F8_E4M3",), ("F8_E8M0", "U8")
 _KV_SCALES = (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"), ("kv_scale",) * 2)
 
 
-class _Spelling(NamedTuple):
+class _TensorNames(NamedTuple):
     """One quantization tool's names and dtypes for a format's tensors."""
 
     format: Format
@@ -36,16 +36,18 @@ class _Spelling(NamedTuple):
     overall_divides: bool = False
 
 
-_SPELLINGS = (
-    _Spelling(NVFP4, "weight", _BYTES, "weight_scale", _E4M3, "weight_scale_2"),
-    _Spelling(NVFP4, "weight_packed", _BYTES, "weight_scale", _E4M3, "weight_global_scale", True),
-    _Spelling(MXFP4, "weight", _BYTES, "scale", _E8M0),
-    _Spelling(MXFP4, "weight_packed", _BYTES, "weight_scale", _E8M0),
-    _Spelling(INT4, "weight_packed", ("I32",), "weight_scale", FLOATS),
-    _Spelling(FP8, "weight", _E4M3, "weight_scale", FLOATS),
-    _Spelling(BLOCK_FP8, "weight", _E4M3, "weight_scale_inv", FLOATS + _E8M0),
-    _Spelling(BLOCK_FP8, "weight", _E4M3, "scale", FLOATS + _E8M0),
-    _Spelling(BLOCK_FP8, "weight", _E4M3, "weight_scale", FLOATS),
+_CONVENTIONS = (
+    _TensorNames(NVFP4, "weight", _BYTES, "weight_scale", _E4M3, "weight_scale_2"),
+    _TensorNames(
+        NVFP4, "weight_packed", _BYTES, "weight_scale", _E4M3, "weight_global_scale", True
+    ),
+    _TensorNames(MXFP4, "weight", _BYTES, "scale", _E8M0),
+    _TensorNames(MXFP4, "weight_packed", _BYTES, "weight_scale", _E8M0),
+    _TensorNames(INT4, "weight_packed", ("I32",), "weight_scale", FLOATS),
+    _TensorNames(FP8, "weight", _E4M3, "weight_scale", FLOATS),
+    _TensorNames(BLOCK_FP8, "weight", _E4M3, "weight_scale_inv", FLOATS + _E8M0),
+    _TensorNames(BLOCK_FP8, "weight", _E4M3, "scale", FLOATS + _E8M0),
+    _TensorNames(BLOCK_FP8, "weight", _E4M3, "weight_scale", FLOATS),
 )
 
 
@@ -143,38 +145,41 @@ class Catalog(Formats):
         return ()
 
     def _packing(self, module: str) -> Packing | None:
-        spelling = self._spelling(module)
-        if spelling is None:
+        convention = self._convention(module)
+        if convention is None:
             return None
-        codes, scales = self.name_of(module, spelling.codes), self.name_of(module, spelling.scales)
-        found = self._declared(module, spelling.format)
+        codes, scales = (
+            self.name_of(module, convention.codes),
+            self.name_of(module, convention.scales),
+        )
+        found = self._declared(module, convention.format)
         if found is None:
             said = ", and ".join(self.quantization.sources) or "no config says how it is quantized"
             dtype = self.index[codes].dtype
             raise WrongTensorError(
                 self.folder,
-                f"tensor {codes!r} is {dtype}, as in {spelling.format.name}, but {said}",
+                f"tensor {codes!r} is {dtype}, as in {convention.format.name}, but {said}",
             )
-        self._check_dtype(scales, spelling.scale_dtypes)
-        overall = spelling.overall and self.name_of(module, spelling.overall)
+        self._check_dtype(scales, convention.scale_dtypes)
+        overall = convention.overall and self.name_of(module, convention.overall)
         if overall:
             self._check_dtype(overall, FLOATS)
         found = replace(found, scale_bytes=_kept_scale_bytes(found, self.index[scales].dtype))
-        return Packing(found, codes, scales, overall, spelling.overall_divides)
+        return Packing(found, codes, scales, overall, convention.overall_divides)
 
-    def _spelling(self, module: str) -> _Spelling | None:
+    def _convention(self, module: str) -> _TensorNames | None:
         """Returns the closest naming convention, so that an error can name the missing tensor."""
 
         def dtype(part: str) -> str | None:
             tensor = self.index.get(self.name_of(module, part))
             return None if tensor is None else tensor.dtype
 
-        def closeness(spelling: _Spelling) -> tuple[bool, bool, bool]:
-            scales = dtype(spelling.scales)
-            declared = self._declared(module, spelling.format) is not None
-            return scales in spelling.scale_dtypes, declared, scales is not None
+        def closeness(convention: _TensorNames) -> tuple[bool, bool, bool]:
+            scales = dtype(convention.scales)
+            declared = self._declared(module, convention.format) is not None
+            return scales in convention.scale_dtypes, declared, scales is not None
 
-        possible = [each for each in _SPELLINGS if dtype(each.codes) in each.code_dtypes]
+        possible = [each for each in _CONVENTIONS if dtype(each.codes) in each.code_dtypes]
         return max(possible, key=closeness, default=None)
 
     def _declared(self, module: str, kind: Format) -> Format | None:

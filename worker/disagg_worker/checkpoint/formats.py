@@ -13,7 +13,7 @@ GROUP_STEP = 16
 _ROW_SCALE_BYTES = 4
 
 
-class UnevenCutError(ConfigError):
+class UnalignedShardError(ConfigError):
     """A tensor-parallel shard's columns do not align with the quantization groups."""
 
 
@@ -40,7 +40,7 @@ class Format:
         """Returns a shard's group size, which shrinks if the shard starts inside a group."""
         group = math.gcd(self.group, columns.start) if self.group else 0
         if group % GROUP_STEP or (self.codes_per_byte > 1 and len(columns) % GROUP_STEP):
-            raise UnevenCutError(
+            raise UnalignedShardError(
                 f"{module} is {self.name}, whose columns can be cut only at multiples of "
                 f"{GROUP_STEP}, and a rank would get {len(columns)} from column {columns.start}"
             )

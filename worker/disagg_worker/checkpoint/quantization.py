@@ -26,7 +26,7 @@ class Formats(Protocol):
         """Returns the module's format, or None if it is not quantized."""
 
     def packed_bytes(self, module: str, rows: int, columns: range, dtype: str) -> int:
-        """Returns the memory that this shard of a module takes. Raises UnevenCutError."""
+        """Returns the memory that this shard of a module takes. Raises UnalignedShardError."""
         found = self.format_of(module)
         if found is None:
             return plain_bytes(rows, columns, dtype)

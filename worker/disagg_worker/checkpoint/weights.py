@@ -26,7 +26,7 @@ DTYPES = {
 
 
 @dataclass(frozen=True, slots=True)
-class _Cut:
+class _Slice:
     """A shard of an [out, in] matrix. With `expert`, the stored tensor is [expert, in, out]."""
 
     rows: range
@@ -62,7 +62,7 @@ class StoredWeights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Weight:
-        cut = _Cut(or_all(rows, shape[0]), or_all(columns, shape[1]))
+        cut = _Slice(or_all(rows, shape[0]), or_all(columns, shape[1]))
         return self._weight(module, shape, DTYPES[dtype], cut)
 
     def expert(
@@ -75,7 +75,7 @@ class StoredWeights:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Weight:
-        cut = _Cut(or_all(rows, shape[2]), or_all(columns, shape[1]), index)
+        cut = _Slice(or_all(rows, shape[2]), or_all(columns, shape[1]), index)
         return self._weight(name, shape, DTYPES[dtype], cut)
 
     def tensor(
@@ -108,14 +108,14 @@ class StoredWeights:
     def are_equal(self, name: str, other: str) -> bool:
         return self.reader.digest(name) == self.reader.digest(other)
 
-    def _weight(self, module: str, shape: Shape, dtype: torch.dtype, cut: _Cut) -> Weight:
+    def _weight(self, module: str, shape: Shape, dtype: torch.dtype, cut: _Slice) -> Weight:
         packing = self.catalog.matrix(module, shape)
         if isinstance(packing, str):
             return self._read(packing, cut).to(dtype)
         group = packing.format.group_within(module, cut.columns)
         per_element = self.catalog.codes_per_element(packing)
         columns = range(cut.columns.start // per_element, cut.columns.stop // per_element)
-        codes = self._read(packing.codes, _Cut(cut.rows, columns, cut.expert))
+        codes = self._read(packing.codes, _Slice(cut.rows, columns, cut.expert))
         return QuantizedWeight(
             element=packing.format.element,
             codes=codes.view(torch.uint8),
@@ -125,14 +125,14 @@ class StoredWeights:
             group=group,
         )
 
-    def _read(self, name: str, cut: _Cut) -> Tensor:
+    def _read(self, name: str, cut: _Slice) -> Tensor:
         if cut.expert is None:
             return self.reader.rectangle(name, cut.rows, cut.columns)
         first = cut.expert * self.catalog.index[name].shape[1]
         rows = range(first + cut.columns.start, first + cut.columns.stop)
         return self.reader.rectangle(name, rows, cut.rows).T.contiguous()
 
-    def _row_scales(self, packing: Packing, cut: _Cut) -> Tensor:
+    def _row_scales(self, packing: Packing, cut: _Slice) -> Tensor:
         name = packing.overall if packing.format.group else packing.scales
         if name is None:
             return torch.ones(len(cut.rows))
@@ -145,10 +145,10 @@ class StoredWeights:
             return scales.repeat(len(cut.rows))
         return scales[cut.rows.start : cut.rows.stop].clone()
 
-    def _group_scales(self, packing: Packing, cut: _Cut, group: int) -> Tensor:
+    def _group_scales(self, packing: Packing, cut: _Slice, group: int) -> Tensor:
         """Returns a scale per row and `group` columns, repeating those of larger stored blocks."""
         height, width = packing.format.block_rows, packing.format.group
-        blocks = _Cut(_covering(cut.rows, height), _covering(cut.columns, width), cut.expert)
+        blocks = _Slice(_covering(cut.rows, height), _covering(cut.columns, width), cut.expert)
         scales = self._checked(packing.scales, self._read(packing.scales, blocks))
         if scales.element_size() != packing.format.scale_bytes:
             scales = scales.float()

@@ -87,7 +87,7 @@ class CacheShard:
 
 @dataclass(frozen=True, slots=True)
 class RankLayout:
-    slots: tuple[CacheShard, ...]
+    caches: tuple[CacheShard, ...]
     # Per group. 0 for a group with no layer in this rank's pipeline stage.
     block_bytes: tuple[int, ...]
 
@@ -130,15 +130,15 @@ class KvLayout:
 
     def _of(self, shard: Shard) -> RankLayout:
         own_layers = shard.layers(self.target_layers)
-        slots, ends = [], [0] * len(self.groups)
+        caches, ends = [], [0] * len(self.groups)
         for cache in self.caches:
             drafts = cache.layer >= self.target_layers
             if shard.stage == 0 if drafts else cache.layer in own_layers:
                 group, rows = self.groups.index(cache.attention_window), self._rows(cache)
                 heads, dtype = shard.heads(cache.heads), cache.dtype or self.dtype
-                slots.append(CacheShard(cache, group, heads, rows, dtype, ends[group]))
-                ends[group] += slots[-1].size_bytes
-        return RankLayout(tuple(slots), tuple(ends))
+                caches.append(CacheShard(cache, group, heads, rows, dtype, ends[group]))
+                ends[group] += caches[-1].size_bytes
+        return RankLayout(tuple(caches), tuple(ends))
 
     def _rows(self, cache: CacheSpec) -> int:
         rows, rest = divmod(self.block_tokens, cache.tokens_per_row)

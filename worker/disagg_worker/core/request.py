@@ -172,7 +172,7 @@ class LayerProgress(NamedTuple):
 class Request:
     tokens: list[int]
     # None for a prefill job, which only computes KV for another worker.
-    generation: GenerationParams | None = None
+    params: GenerationParams | None = None
     # Requests share cached blocks only if this is equal.
     salt: bytes = b""
     traceparent: str = ""
@@ -225,7 +225,7 @@ class Request:
     unscored: int = field(init=False)
 
     timeline: Timeline = field(default_factory=Timeline)
-    arrived_with: int = field(init=False)
+    initial_length: int = field(init=False)
     # Prompt tokens that hit a prefix cache, on either worker.
     cached: int = 0
     # Chunked-prefill steps before its first token, on either worker.
@@ -235,8 +235,8 @@ class Request:
     preemptions: int = 0
 
     def __post_init__(self) -> None:
-        self.arrived_with = len(self.tokens)
-        params = self.generation or GenerationParams(0)
+        self.initial_length = len(self.tokens)
+        params = self.params or GenerationParams(0)
         length, logits_params = len(self.tokens) - params.generated_tokens, params.logits_params
         self.context = SamplingContext(
             self.tokens, length, params.stop_tokens, params.min_length, logits_params
@@ -255,7 +255,7 @@ class Request:
         """Tokens whose KV may come from a cache or a peer: those whose logits are not needed."""
         if self.unscored:
             return len(self.prompt_logprobs)
-        return len(self.tokens) - (self.generation is not None)
+        return len(self.tokens) - (self.params is not None)
 
     @property
     def handoff_tokens(self) -> int:
@@ -265,13 +265,13 @@ class Request:
     @property
     def prompt_left(self) -> int:
         """Prompt tokens to schedule before it can sample or be sent."""
-        return max(0, self.uncomputed - self.in_flight - (self.generation is not None))
+        return max(0, self.uncomputed - self.in_flight - (self.params is not None))
 
     @property
     def prefilled(self) -> bool:
-        if self.generation is None:
+        if self.params is None:
             return self.computed == len(self.tokens)
-        return len(self.tokens) > self.arrived_with
+        return len(self.tokens) > self.initial_length
 
     @property
     def has_begun(self) -> bool:
@@ -297,7 +297,7 @@ class Request:
     def needs_block(self) -> bool:
         """Whether its next decode token needs a new block. A token still being sampled counts,
         unless it is the last."""
-        position, known, params = self.computed + self.in_flight, len(self.tokens), self.generation
+        position, known, params = self.computed + self.in_flight, len(self.tokens), self.params
         if position < self.allocated_tokens:
             return False
         if position >= known:
@@ -306,7 +306,7 @@ class Request:
 
     def plan_next_alloc(self) -> None:
         """Sets `steps_until_alloc` for a decoding request, up to its last block or token."""
-        params = self.generation
+        params = self.params
         if self.state is RUNNING and params is not None and len(self.tokens) - self.computed == 1:
             end = min(self.allocated_tokens, params.max_length - 1)
             self.steps_until_alloc = end - self.computed - self.in_flight
@@ -320,9 +320,9 @@ class Request:
         """Puts its next `size` tokens and `drafts` draft tokens in flight."""
         start, tokens = self.computed + self.in_flight, self.tokens
         end = start + size
-        if self.generation is not None and end >= len(tokens):
+        if self.params is not None and end >= len(tokens):
             self.in_flight += size - 1
-            (seq,) = begin_newest_tokens([self])
+            (seq,) = schedule_decodes([self])
             guesses = _PLACEHOLDER * drafts if seq.carried else self.drafting.drafts[:drafts]
             seq.tokens = [*tokens[start : end - 1], *seq.tokens, *guesses]
             seq.start, seq.drafts, seq.propose = start, drafts, propose
@@ -345,7 +345,7 @@ class Request:
 
     def accept(self, output: SeqOutput) -> Finish | None:
         """Takes a step's tokens, up to the one that ends the request."""
-        params, tokens = self.generation, self.tokens
+        params, tokens = self.params, self.tokens
         assert params is not None
         known = len(tokens)
         for token in output.tokens:
@@ -366,11 +366,11 @@ class Request:
         )
 
 
-def begin_newest_tokens(requests: Sequence[Request]) -> list[ScheduledSeq]:
+def schedule_decodes(requests: Sequence[Request]) -> list[ScheduledSeq]:
     """Schedules one decode token per request, though a running step may still be sampling it."""
     seqs = []
     for request in requests:
-        params = request.generation
+        params = request.params
         assert params is not None
         # The hot path of a large batch: calling the constructor takes twice as long.
         seq = _allocate(ScheduledSeq)

@@ -110,7 +110,7 @@ class SchedulerConfig:
     def check(self, request: Request) -> None:
         """Validates a request. Routers do too, but a peer's input must never reach a kernel
         unchecked."""
-        tokens, params = request.tokens, request.generation
+        tokens, params = request.tokens, request.params
         if not tokens:
             raise RequestError(Code.INVALID_REQUEST, "the prompt has no tokens", "prompt")
         self._check_ids(tokens, "prompt")

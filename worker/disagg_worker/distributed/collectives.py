@@ -83,28 +83,28 @@ class DeviceCollectives:
     ) -> None:
         """Connects the TP and PP groups. `new_group` takes a name, a rank in it, and its size."""
         topology = shard.topology
-        self._stage = new_group(f"stage-{shard.stage}", shard.tensor_rank, topology.tensor)
-        self._line = new_group(f"line-{shard.tensor_rank}", shard.stage, topology.pipeline)
+        self._tp_group = new_group(f"stage-{shard.stage}", shard.tensor_rank, topology.tensor)
+        self._pp_group = new_group(f"line-{shard.tensor_rank}", shard.stage, topology.pipeline)
         self._connect(shard, torch.zeros(1, 1, device=device))
 
     def all_reduce(self, x: Tensor, out: Tensor) -> None:
         if out.numel():
-            self._stage.allreduce([out.copy_(x)]).wait()
+            self._tp_group.allreduce([out.copy_(x)]).wait()
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         if out.numel():
-            parts = [torch.empty_like(x) for _ in range(self._stage.size())]
-            self._stage.allgather([parts], [x]).wait()
+            parts = [torch.empty_like(x) for _ in range(self._tp_group.size())]
+            self._tp_group.allgather([parts], [x]).wait()
             out.copy_(torch.cat(parts, 1)[:, : out.shape[1]])
 
     def broadcast(self, x: Tensor) -> None:
-        self._stage.broadcast([x]).wait()
+        self._tp_group.broadcast([x]).wait()
 
     def send(self, x: Tensor, stage: int) -> None:
-        self._line.send([_never_empty(x)], stage, 0).wait()
+        self._pp_group.send([_never_empty(x)], stage, 0).wait()
 
     def receive(self, out: Tensor, stage: int) -> None:
-        self._line.recv([_never_empty(out)], stage, 0).wait()
+        self._pp_group.recv([_never_empty(out)], stage, 0).wait()
 
     def _connect(self, shard: Shard, x: Tensor) -> None:
         """Uses each group once: NCCL connects lazily, which cannot be captured in a graph."""
@@ -171,11 +171,11 @@ def _try(collectives: Collectives, shard: Shard, device: torch.device, size: int
     own, ranks = part(shard.rank), range(stage * tensor, (stage + 1) * tensor)
     results = [True] * len(_NAMES)
     if tensor > 1:
-        total, joined = torch.empty_like(own), own.new_empty(1, size * tensor)
+        total, gathered = torch.empty_like(own), own.new_empty(1, size * tensor)
         collectives.all_reduce(own, total)
-        collectives.all_gather(own, joined)
+        collectives.all_gather(own, gathered)
         results[0] = torch.equal(total, pattern * tensor + _PERIOD * sum(ranks))
-        results[1] = all(map(torch.equal, torch.split(joined, size, 1), map(part, ranks)))
+        results[1] = all(map(torch.equal, torch.split(gathered, size, 1), map(part, ranks)))
         collectives.broadcast(shared := own.clone())
         results[3] = torch.equal(shared, part(ranks[0]))
     if stages > 1:

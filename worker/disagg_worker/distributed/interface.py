@@ -36,7 +36,7 @@ class Peers(Protocol):
         """All-gathers integers of any size, in rank order. A barrier, for start-up only."""
 
 
-class Alone:
+class SingleRank:
     """The peers of a worker's only rank."""
 
     @property

@@ -28,8 +28,8 @@ class Channel(IntEnum):
     """Point-to-point tags. Messages between two ranks are ordered within a tag."""
 
     ACTIVATIONS = 0
-    PASSES = 1
-    RECEIPTS = 2
+    STEPS = 1
+    ACKS = 2
 
 
 class Mesh:
@@ -49,7 +49,7 @@ class Mesh:
     def gloo_group(self, name: str, rank: int, size: int) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        with _new_threads_wait_their_turn():
+        with _sched_batch_threads():
             options._devices = [gloo.create_device(hostname=self._host)]
         options._timeout, options._threads = _FOR_EVER, 1
         return _guarded(gloo, PrefixStore(name, self._c10d_store), rank, size, options)
@@ -91,7 +91,7 @@ def _guarded(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 @contextlib.contextmanager
-def _new_threads_wait_their_turn() -> Iterator[None]:
+def _sched_batch_threads() -> Iterator[None]:
     """Starts new threads under SCHED_BATCH, so that they do not preempt others on waking.
 
     Gloo's socket thread spins while a sender holds a connection's lock. Where ranks outnumber

@@ -109,7 +109,7 @@ class Engine:
         if not self._grammars.start(request):
             self._add(request)
         self._watchers[request] = watcher
-        self._deadlines.follow(request)
+        self._deadlines.update(request)
         self._wake.set()
 
     def end(self, request: Request, outcome: Finish | RequestError) -> None:
@@ -247,7 +247,7 @@ class Engine:
         for request in requests:
             if request.timeline.admitted is None and request.tables:
                 request.timeline.admitted = _now()
-            self._deadlines.follow(request)
+            self._deadlines.update(request)
             self._notify(request)
 
     def _notify_all(self, step: SchedulerOutput) -> None:
@@ -263,7 +263,7 @@ class Engine:
         if request.outcome is not None:
             timeline.ended = _now()
             del self._watchers[request]
-            self._deadlines.follow(request)
+            self._deadlines.update(request)
         watcher(request)
 
 

@@ -20,9 +20,9 @@ class Deadlines:
         self._end = end
         self._timers: dict[Request, asyncio.TimerHandle] = {}
 
-    def follow(self, request: Request) -> None:
+    def update(self, request: Request) -> None:
         """Starts or stops the request's timer. Call it on arrival, and on each change of state."""
-        params = request.generation
+        params = request.params
         if params is None:  # Its decode worker keeps the time, and hangs up.
             return
         if not request.is_waiting and request.state is not State.PREEMPTED:

@@ -22,11 +22,11 @@ def view_caches(pool: Tensor, layout: RankLayout, block_counts: Sequence[int]) -
     """Views a byte tensor, on any device, as each layer's cache."""
     offsets = layout.group_offsets(block_counts)
     caches = {}
-    for slot in layout.slots:
-        spec, group = slot.spec, slot.group
+    for shard in layout.caches:
+        spec, group = shard.spec, shard.group
         blocks = pool[offsets[group] : offsets[group + 1]].view(-1, layout.block_bytes[group])
-        data = blocks[:, slot.offset : slot.offset + slot.size_bytes].view(DTYPES[slot.dtype])
-        shape = (spec.parts, len(slot.heads), slot.rows, spec.width)
+        data = blocks[:, shard.offset : shard.offset + shard.size_bytes].view(DTYPES[shard.dtype])
+        shape = (spec.parts, len(shard.heads), shard.rows, spec.width)
         caches[spec.layer, spec.name] = KVCache(data.view(-1, *shape), group, spec.attention_window)
     return caches
 

@@ -37,8 +37,8 @@ class Followers:
         whole, mesh, transfers = torch.frombuffer(framed, dtype=torch.uint8), self._mesh, []
         parts = [part for part in (whole[:_HEAD_BYTES], whole[_HEAD_BYTES:]) if len(part)]
         for rank in range(1, mesh.shard.topology.ranks):
-            transfers += [mesh.send(part, rank, Channel.PASSES) for part in parts]
-            transfers.append(mesh.receive(_bytes(1), rank, Channel.RECEIPTS))
+            transfers += [mesh.send(part, rank, Channel.STEPS) for part in parts]
+            transfers.append(mesh.receive(_bytes(1), rank, Channel.ACKS))
         return lambda: mesh.wait(transfers)
 
     @contextlib.contextmanager
@@ -121,7 +121,7 @@ class FollowerLoop:
 
     def _receive(self, size_bytes: int) -> bytes:
         data = _bytes(size_bytes)
-        self._mesh.wait([self._mesh.receive(data, 0, Channel.PASSES)])
+        self._mesh.wait([self._mesh.receive(data, 0, Channel.STEPS)])
         return data.numpy().tobytes()
 
     def _finish_later(self, wait: Callable[[], object]) -> None:
@@ -130,7 +130,7 @@ class FollowerLoop:
             self._confirm()
 
     def _confirm(self) -> None:
-        self._mesh.wait([self._mesh.send(_bytes(1), 0, Channel.RECEIPTS)])
+        self._mesh.wait([self._mesh.send(_bytes(1), 0, Channel.ACKS)])
         self.finished += 1
 
     @contextlib.contextmanager

@@ -46,7 +46,7 @@ class KVCacheGroup:
         return len(request.tables[self._index])
 
     def may_grow(self, request: Request) -> bool:
-        return request.generation is not None and not self._config.reserve
+        return request.params is not None and not self._config.reserve
 
     def matched(self, request: Request, start: PrefixHit) -> list[int]:
         return self.pool.match(request.hashes[self.first(request, start.position) : start.blocks])
@@ -95,9 +95,9 @@ class KVCacheGroup:
 
     def _target(self, request: Request) -> int:
         """Returns the block table length that an admitted request is guaranteed."""
-        if self._config.reserve and request.generation is not None:
+        if self._config.reserve and request.params is not None:
             # The last token is never computed.
-            return ceil_div(request.generation.max_length - 1, self._size)
+            return ceil_div(request.params.max_length - 1, self._size)
         return ceil_div(len(request.tokens), self._size)
 
     def _cut(self, request: Request, length: int) -> None:

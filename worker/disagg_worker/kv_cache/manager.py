@@ -13,17 +13,17 @@ from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 
 class KVCacheManager:
     def __init__(
-        self, config: SchedulerConfig, number: int, kv_events: KVEventPublisher, swaps: SwapQueue
+        self, config: SchedulerConfig, dp_rank: int, kv_events: KVEventPublisher, swaps: SwapQueue
     ) -> None:
         def pool(group: int) -> BlockPool:
             blocks, slots = config.block_counts[group], config.host_blocks
             if not slots:
                 return BlockPool(blocks, kv_events.notify)
             return OffloadingBlockPool(
-                blocks, slots, kv_events.notify, swaps, dp_rank=number, group=group
+                blocks, slots, kv_events.notify, swaps, dp_rank=dp_rank, group=group
             )
 
-        self.number = number
+        self.dp_rank = dp_rank
         kinds = (
             KVCacheGroup if w.window is None else WindowedKVCacheGroup
             for w in config.attention_windows
@@ -97,8 +97,8 @@ class KVCacheManager:
     def expect(self, request: Request, start: PrefixHit, *, handed_off: bool) -> None:
         """Assigns the request to this DP rank: it counts in the load, and others may wait for
         it."""
-        request.dp_rank = self.number
-        self._weigh(request)
+        request.dp_rank = self.dp_rank
+        self._update_load(request)
         first, end = start.blocks, request.reusable_tokens // self._size
         if handed_off:
             # Its blocks come all at once, so they must be mostly the ones that are wanted.
@@ -129,7 +129,7 @@ class KVCacheManager:
     def advance(self, request: Request, filled: range) -> None:
         for group in self.groups:
             group.advance(request, filled)
-        self._weigh(request)
+        self._update_load(request)
 
     def trim(self, request: Request) -> None:
         for group in self.groups:
@@ -151,6 +151,6 @@ class KVCacheManager:
             if self._fillers.get(digest) is request:
                 del self._fillers[digest]
 
-    def _weigh(self, request: Request) -> None:
+    def _update_load(self, request: Request) -> None:
         self.load += len(request.tokens) - self._loads.get(request, 0)
         self._loads[request] = len(request.tokens)

@@ -53,12 +53,12 @@ class RankMapping:
     def _slices_from(self, source_dp_rank: int) -> dict[RankPair, list[HeadSlice]]:
         holders: defaultdict[tuple[int, str, int], list[tuple[int, CacheShard]]] = defaultdict(list)
         for shard in self.source.topology.shards_of(source_dp_rank):
-            for cache in self.source.ranks[shard.rank].slots:
+            for cache in self.source.ranks[shard.rank].caches:
                 for head in cache.heads:
                     holders[cache.spec.layer, cache.spec.name, head].append((shard.rank, cache))
         slices: defaultdict[RankPair, list[HeadSlice]] = defaultdict(list)
         for shard in self.destination.topology.shards_of(self.dp_rank):
-            for cache in self.destination.ranks[shard.rank].slots:
+            for cache in self.destination.ranks[shard.rank].caches:
                 for part, head in _parts_and_heads(cache):
                     # Ranks that hold the same head share the work of sending it.
                     choices = holders[cache.spec.layer, cache.spec.name, head]

@@ -104,9 +104,9 @@ class Receiver:
             self._context.engine.granted(request)
             await reserved.wait()
 
-        assert request.generation is not None
-        assert request.generation.prefill is not None
-        peer, dp_rank, engine = request.generation.prefill, request.dp_rank, self._context.engine
+        assert request.params is not None
+        assert request.params.prefill is not None
+        peer, dp_rank, engine = request.params.prefill, request.dp_rank, self._context.engine
         try:
             session = self._take_idle(peer, dp_rank) or await self._open(
                 peer, dp_rank, SESSION_TRIAL_BYTES

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.catalog import Catalog
 from disagg_worker.checkpoint.config import Config, read_config
-from disagg_worker.checkpoint.formats import INT8, Format, UnevenCutError
+from disagg_worker.checkpoint.formats import INT8, Format, UnalignedShardError
 from disagg_worker.checkpoint.quantization import Quantization, read_quantization
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.core.topology import Shard, Topology
@@ -182,7 +182,7 @@ class ModelConfig:
         if reason is None and self.drafter is not None:
             try:
                 self.count_weights(Shard(topology, min(1, topology.tensor - 1)), "float32")
-            except (LayoutError, UnevenCutError) as error:
+            except (LayoutError, UnalignedShardError) as error:
                 return f"in the drafter, {error}"
         return reason
 
@@ -201,6 +201,6 @@ def _blaming(checkpoint: int) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if not checkpoint or isinstance(error, LayoutError | UnevenCutError):
+        if not checkpoint or isinstance(error, LayoutError | UnalignedShardError):
             raise
         raise ConfigError(_DRAFTER_FIELD + str(error).removeprefix(_DRAFTER_FIELD)) from error

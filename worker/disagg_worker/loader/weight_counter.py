@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from disagg_worker.checkpoint.formats import INT8, UnevenCutError
+from disagg_worker.checkpoint.formats import INT8, UnalignedShardError
 from disagg_worker.checkpoint.quantization import Formats
 from disagg_worker.core.kv_layout import ELEMENT_BYTES
 from disagg_worker.core.topology import Shard, Topology
@@ -153,7 +153,7 @@ def why_impossible(
     shard = Shard(replace(topology, pipeline=1), min(1, topology.tensor - 1))
     try:
         counter = count(architecture, shard, "float32", formats, stored)
-    except (LayoutError, UnevenCutError) as error:
+    except (LayoutError, UnalignedShardError) as error:
         return str(error)
     if topology.expert > 1 and not counter.has_experts:
         return "the model has no experts to spread over ranks"

@@ -72,9 +72,9 @@ class WeightLoader(Builder):
         parts = []
         read = ((source, self._read(source)) for source in sources)
         for _, alike in groupby(read, lambda pair: format_of(pair[1])):
-            members, weights = zip(*alike, strict=True)
+            slices, weights = zip(*alike, strict=True)
             matrix = self._ops.pack(stack_rows(weights))
-            parts.append(Projection(matrix, self._biases(members) if bias else None))
+            parts.append(Projection(matrix, self._biases(slices) if bias else None))
         return Linear(tuple(parts))
 
     def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection:

@@ -29,7 +29,7 @@ MAX_LAYERS = 4
 
 class BuiltMtp(NamedTuple):
     # Maps the embedding and hidden states, which it leaves intact, to the layer's input.
-    join: Callable[[ForwardContext, Tensor, Tensor], Tensor]
+    fuse: Callable[[ForwardContext, Tensor, Tensor], Tensor]
     layer: BuiltLayer
     # Maps the layer's output to the next draft's hidden states, and to the LM head's input.
     finish: Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]
@@ -68,7 +68,7 @@ class DeepseekMtp:
         )
         project = b.linear(WeightSlice(f"{name}.eh_proj", (size, 2 * size)))
 
-        def join(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
+        def fuse(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
             ops = ctx.ops
             normed = [ops.rms_norm(embedding, embedding_norm), ops.rms_norm(hidden, hidden_norm)]
             return project(ctx, ops.concat(normed))
@@ -77,7 +77,7 @@ class DeepseekMtp:
             normed = ctx.ops.rms_norm(x, final_norm)
             return normed, normed
 
-        return BuiltMtp(join, self.layer.build(b, index), finish)
+        return BuiltMtp(fuse, self.layer.build(b, index), finish)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +108,7 @@ def _step(
     ends: EmbeddingAndHead, layers: Sequence[BuiltMtp], ctx: ForwardContext, hidden: Tensor
 ) -> tuple[Tensor, Tensor]:
     embedding = ends.embed(ctx)
-    x, *_ = [each.layer.attend(ctx, each.join(ctx, embedding, hidden)) for each in layers]
+    x, *_ = [each.layer.attend(ctx, each.fuse(ctx, embedding, hidden)) for each in layers]
     hidden, normed = layers[0].finish(ctx, layers[0].layer.feed_forward(ctx, x))
     return hidden, ends.head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
 

@@ -60,7 +60,7 @@ class Allocation:
                 return False
         return True
 
-    def is_about_to_improve(self) -> bool:
+    def awaits_prefix(self) -> bool:
         """Whether another request is about to fill the block that this one lacks first. Waiting
         means that a burst of prompts with one prefix computes and transfers that prefix once."""
         return self.manager.will_fill(self.request, self.start.blocks)
@@ -78,7 +78,7 @@ def _cost(allocation: Allocation) -> tuple[int, int]:
 
 
 def allocation_on(manager: KVCacheManager, request: Request) -> Allocation:
-    start, params = manager.longest_prefix(request, handed_off=False), request.generation
+    start, params = manager.longest_prefix(request, handed_off=False), request.params
     cached = start.position
     handed_off = (
         params is not None
@@ -149,8 +149,8 @@ class Admission:
         elif request.state in (State.REQUESTED, State.GRANTED, State.RECEIVED):
             self._pending_clients.add(request.share.client)
             if request.state is not State.RECEIVED:
-                manager = request.dp_rank
-                self._promised[manager] = list(map(add, self._promised[manager], request.promised))
+                dp_rank = request.dp_rank
+                self._promised[dp_rank] = list(map(add, self._promised[dp_rank], request.promised))
 
     def _try(self, request: Request) -> bool:
         """Starts the request if possible. Returns whether later requests may take blocks."""
@@ -158,12 +158,12 @@ class Admission:
             return True
         request.yields_to = None
         # The prefix lookup is slow, so first see whether it could start at all.
-        params = request.generation
+        params = request.params
         may_request = bool(params and params.prefill) and self._has_transfer_for(request)
         if not may_request and not self._may_compute(request):
             return True
         choices = self._allocations(request)
-        if choices[0].is_about_to_improve():
+        if choices[0].awaits_prefix():
             return True
         choices = [
             c for c in choices if (may_request if c.handed_off else self._may_compute(request))
@@ -196,7 +196,7 @@ class Admission:
         return choices
 
     def _fits(self, allocation: Allocation) -> bool:
-        promised = self._promised[allocation.manager.number]
+        promised = self._promised[allocation.manager.dp_rank]
         return allocation.fits(promised, tightly=self._scheduler.gate.closed)
 
     def _has_transfer_for(self, request: Request) -> bool:
@@ -267,7 +267,7 @@ class BatchGate:
     def arrive(self, request: Request, manager: KVCacheManager, *, alone: bool) -> None:
         """Closes the gate on an idle worker's first request. Raises if a batch cannot fit."""
         config = self._config
-        if config.batch_gate is None or request.generation is None or not (alone or self.closed):
+        if config.batch_gate is None or request.params is None or not (alone or self.closed):
             return
         by_blocks = config.dp_size * manager.capacity(request)
         fit = min(by_blocks, config.max_batch_size)

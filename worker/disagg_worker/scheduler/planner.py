@@ -61,7 +61,7 @@ class StepPlanner:
                 # Going on without it would split the batch into two that take turns for good.
                 return StepPlan([], {})
             start = request.computed + request.in_flight
-            left, params = len(request.tokens) - start, request.generation
+            left, params = len(request.tokens) - start, request.params
             if left > 1 or gated or params is None:
                 if left > gated:
                     prompts[request] = left - gated
@@ -77,19 +77,21 @@ class StepPlanner:
         num_tokens = len(decoding) + sum(work.drafts for work in others.values())
         self._outputs -= num_tokens
         prompts = {request: prompts[request] for request in sorted(prompts, key=_PRIORITY)}
-        tokens = min(self._tokens - num_tokens, self._most_for(prompts, starting, len(decoding)))
+        tokens = min(
+            self._tokens - num_tokens, self._prefill_budget(prompts, starting, len(decoding))
+        )
         grants = self._config.chunking(list(prompts.values()), tokens)
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
                 others[request] = work
         return StepPlan([] if depth else decoding, others)
 
-    def _most_for(
+    def _prefill_budget(
         self, prompts: Mapping[Request, int], starting: list[Request], num_tokens: int
     ) -> int:
         """Caps a step's prompt tokens, since every request in it waits for its end."""
         # Local prefill on a decode worker must not stall its streams.
-        if num_tokens and any(r.generation and r.generation.prefill for r in prompts):
+        if num_tokens and any(r.params and r.params.prefill for r in prompts):
             shared = self._config.interactive_tokens
             return max(shared - num_tokens, shared // 2, num_tokens // 4)
         first = next(iter(prompts), None)
@@ -114,7 +116,7 @@ class StepPlanner:
         def outputs(size: int) -> int:
             if request.is_scored(start, start + size):
                 return size
-            return int(request.generation is not None and start + size == len(request.tokens))
+            return int(request.params is not None and start + size == len(request.tokens))
 
         if outputs(size) > self._outputs:
             size = self._outputs if request.unscored else size - 1
@@ -135,7 +137,7 @@ class StepPlanner:
         return TokenCounts(size, drafts, reach - start - size - drafts)
 
     def _draft_counts(self, request: Request, end: int, depth: int) -> tuple[int, int]:
-        params = request.generation
+        params = request.params
         if params is None or end < len(request.tokens):
             return 0, 0
         carried = end > len(request.tokens)

@@ -33,7 +33,7 @@ def for_growth(grower: Request, holders: Collection[Request]) -> Request | None:
 
 
 def is_preemptible(request: Request) -> bool:
-    return request.generation is not None and request.state in PREEMPTIBLE
+    return request.params is not None and request.state in PREEMPTIBLE
 
 
 def _heavy(

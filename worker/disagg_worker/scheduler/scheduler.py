@@ -26,7 +26,7 @@ from disagg_worker.core.request import (
     RequestSet,
     State,
     TransferResult,
-    begin_newest_tokens,
+    schedule_decodes,
 )
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
@@ -208,7 +208,7 @@ class Scheduler:
         manager, end = self.managers[request.dp_rank], request.computed + request.in_flight + 1
         while not manager.grow(request, end):
             # A running step may give back what it has borrowed.
-            if self._steps_in_flight or any(r.dp_rank == manager.number for r in self.preempted):
+            if self._steps_in_flight or any(r.dp_rank == manager.dp_rank for r in self.preempted):
                 return False
             if (victim := preemption.for_growth(request, manager.requests)) is None:
                 return False
@@ -238,7 +238,7 @@ class Scheduler:
             self.totals.prompt_tokens += len(request.tokens)
             self.totals.reused_tokens += allocation.cached
         # A transfer must not overwrite a block being swapped out, or send one being swapped in.
-        sends_prefix = request.generation is None and allocation.start.blocks > 0
+        sends_prefix = request.params is None and allocation.start.blocks > 0
         last = swaps.last_asked if allocation.handed_off else swaps.last_restore * sends_prefix
         if last > swaps.last_done:
             self._apply(request, Event.HELD_BACK)
@@ -254,7 +254,7 @@ class Scheduler:
     def _start(self, allocation: Allocation) -> None:
         request = allocation.request
         request.computed = allocation.start.blocks * self.config.block_tokens
-        request.in_transfer |= request.generation is None
+        request.in_transfer |= request.params is None
         self._apply(request, Event.RESERVED if allocation.handed_off else Event.ADMITTED)
         self._advance(request, request.computed)
 
@@ -264,8 +264,8 @@ class Scheduler:
             return
         if request in self.batch:
             self._free_slots.append(request.slot)
-        for members in (self.batch, self.transfers, self.preempted):
-            members.pop(request, None)
+        for requests in (self.batch, self.transfers, self.preempted):
+            requests.pop(request, None)
         if request.tables:
             self.managers[request.dp_rank].close(request)
             del self.active[request]
@@ -330,7 +330,7 @@ class Scheduler:
         self._steps_begun += 1
         requests = [*plan.plain, *plan.others]
         others = [self._begin_work(request, work) for request, work in plan.others.items()]
-        seqs = begin_newest_tokens(plan.plain) + others
+        seqs = schedule_decodes(plan.plain) + others
         if len(self.managers) > 1:
             requests.sort(key=_DP_RANK)
             seqs.sort(key=_DP_RANK)
@@ -354,7 +354,7 @@ class Scheduler:
     def layers_done(self, step: SchedulerOutput, layers: int) -> None:
         """Lets the hand-off send a step's first layers while its last ones are computed."""
         for request, seq in zip(step.requests, step.seqs, strict=True):
-            if request.generation is None:
+            if request.params is None:
                 request.partial = LayerProgress(seq.end, layers)
 
     def complete(self, step: SchedulerOutput, outputs: Sequence[SeqOutput]) -> None:
@@ -397,7 +397,7 @@ class Scheduler:
 
     def _record(self, request: Request, seq: ScheduledSeq, output: SeqOutput) -> None:
         known = len(request.tokens)
-        request.chunks += known == request.arrived_with
+        request.chunks += known == request.initial_length
         if seq.scored:
             request.score(seq.start, output.prompt_logprobs)
         if seq.start + 1 < known or seq.sampling is None:
@@ -424,7 +424,7 @@ class Scheduler:
             self._extend_hashes(request)
             self.managers[request.dp_rank].advance(request, range(full_before, computed // size))
             self._may_admit |= self._has_windows
-        if request.generation is None and request.prefilled:
+        if request.params is None and request.prefilled:
             request.apply(Event.COMPUTED)
 
     def _extend_hashes(self, request: Request) -> None:
@@ -432,7 +432,7 @@ class Scheduler:
             return
         config, hashes = self.config, request.hashes
         tokens = request.tokens[len(hashes) * config.block_tokens :]
-        if request.generation is None and config.looks_ahead:
+        if request.params is None and config.looks_ahead:
             tokens.append(request.next_token)
         parent = hashes[-1] if hashes else salt_hash(request.salt)
         hashes += block_hashes(parent, tokens, config.block_tokens, looks_ahead=config.looks_ahead)

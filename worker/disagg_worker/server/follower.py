@@ -23,8 +23,8 @@ from disagg_worker.server.watchdog import (
     StallDetector,
     Watchdog,
     link_setup_check,
-    loading_watched,
     stacks,
+    startup_watchdog,
 )
 from disagg_worker.utils.tasks import Background
 
@@ -88,7 +88,7 @@ class LeaderConnection:
             await self._call.write(pb.FollowerFrame(join=self._join))
         return await self._call.read()
 
-    async def attend(self) -> pb.End:
+    async def handle_frames(self) -> pb.End:
         """Handles frames until the leader sends End. Raises StreamEndedError if it vanishes."""
         writing = asyncio.create_task(self._outbox.deliver(self._call))
         try:
@@ -127,7 +127,7 @@ class FollowerProcess(RankProcess):
         self._computed: int | None = None
         self._end: asyncio.Future[pb.End] = self.loop.create_future()
 
-    async def live(self) -> int:
+    async def serve(self) -> int:
         if self.is_first_in_pod:
             await serve_probes(self, [], self.pod.host, self.pod.http_port)
         self._background.start(self._follow())
@@ -136,7 +136,7 @@ class FollowerProcess(RankProcess):
             self.log_exit_reason(end.reason)
         return end.exit_code
 
-    def leave(self) -> None:
+    def begin_shutdown(self) -> None:
         self._leaving = True
         if self._joined:
             self._send_heartbeat()
@@ -158,7 +158,7 @@ class FollowerProcess(RankProcess):
 
     async def _follow(self) -> None:
         # From then on the leader watches the start, since only it sees every rank's progress.
-        with loading_watched(lambda: "joining the leader", self._stalled):
+        with startup_watchdog(lambda: "joining the leader", self._stalled):
             refusal = await self._leader.join(self._set_progress)
         if refusal is not None:
             self._finish(refusal)
@@ -167,7 +167,7 @@ class FollowerProcess(RankProcess):
         self._background.start(self._send_heartbeats())
         self._background.start(self._start())
         try:
-            self._finish(await self._leader.attend())
+            self._finish(await self._leader.handle_frames())
         except StreamEndedError as error:
             self._finish(pb.End(exit_code=1, reason=f"its leader, rank 0, is gone: {error}"))
 

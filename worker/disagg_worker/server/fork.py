@@ -24,7 +24,7 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
         import_torch()
     parent, children = os.getpid(), {}
     if len(ranks) > 1 and device == "cuda":
-        gpus = in_own_order(gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)))
+        gpus = sort_gpus(gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)))
         os.environ[VISIBLE_GPUS] = ",".join(gpus)
     for rank in ranks[1:]:
         if pid := os.fork():
@@ -44,7 +44,7 @@ def gpus_in(visible: str | None, count: int) -> list[str]:
     return [str(gpu) for gpu in range(count)] if visible is None else visible.split(",")[:count]
 
 
-def in_own_order(gpus: list[str]) -> list[str]:
+def sort_gpus(gpus: list[str]) -> list[str]:
     """Sorts GPU indexes, since NCCL's NVLS all-gather is wrong in any other order (its issue 1906).
     UUIDs do not show the order, so they are left to the check at start-up."""
     return sorted(gpus, key=int) if all(gpu.strip().isdecimal() for gpu in gpus) else gpus

@@ -25,7 +25,7 @@ from disagg_worker.server.watchdog import (
     Watchdog,
     describe,
     link_setup_check,
-    loading_watched,
+    startup_watchdog,
 )
 from disagg_worker.server.worker import Identity, Worker
 
@@ -53,10 +53,10 @@ class LeaderProcess(RankProcess):
             shared_settings(pod),
             self.pod.engine.stall_timeout_s,
             on_failure=self.crashed,
-            on_leaving=self.leave,
+            on_leaving=self.begin_shutdown,
         )
 
-    async def live(self) -> int:
+    async def serve(self) -> int:
         pod, worker = self.pod, self._worker
         server = rpc.create_server(worker, pod.token, pod.host, pod.port, pod.tls)
         rpc.add_leader(server, self._group.follow, pod.token)
@@ -76,12 +76,12 @@ class LeaderProcess(RankProcess):
         if self.crash is not None:
             code, reason = exit_code_of(self.crash), reason_of(self.crash)
             self.log_exit_reason(reason, report_of(self.crash))
-            await worker.tell_a_router()
+            await worker.flush_to_a_router()
         await self._group.dismiss(code, reason)
         await server.stop(None)
         return code
 
-    def leave(self) -> None:
+    def begin_shutdown(self) -> None:
         self._ending.set()
 
     def fail(self, error: BaseException) -> None:
@@ -93,7 +93,7 @@ class LeaderProcess(RankProcess):
     async def _start(self) -> None:
         worker, group = self._worker, self._group
         try:
-            with loading_watched(self._progress, self._stalled):
+            with startup_watchdog(self._progress, self._stalled):
                 transport = await prepare_rank(self.pod)
                 await group.all_joined(worker.set_progress)
                 model_spec = self.pod.spec.model

@@ -13,14 +13,14 @@ from disagg_worker.server.leader import LeaderProcess
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.process import exit_now
 from disagg_worker.server.telemetry import traced
-from disagg_worker.utils.process_setup import fit_collector_to
+from disagg_worker.utils.process_setup import raise_gc_threshold
 
 
 def run(pod: Pod) -> NoReturn:
-    fit_collector_to(pod.engine.max_batch_size)
+    raise_gc_threshold(pod.engine.max_batch_size)
     rank, children = fork_ranks(pod.ranks, pod.device)
 
-    async def live() -> NoReturn:
+    async def serve() -> NoReturn:
         if rank:
             _name_in_log(rank)
             exit_now(await FollowerProcess(pod, rank).run(children))
@@ -28,7 +28,7 @@ def run(pod: Pod) -> NoReturn:
             code = await LeaderProcess(pod, partial(traced, tracer)).run(children)
         exit_now(code)
 
-    uvloop.run(live())
+    uvloop.run(serve())
 
 
 def _name_in_log(rank: int) -> None:

@@ -24,7 +24,7 @@ def peer_from(peer: pb.Peer) -> Peer:
 
 def request_from(submit: pb.Submit) -> Request:
     tokens, sampling = list(submit.token_ids), submit.sampling
-    generation = GenerationParams(
+    params = GenerationParams(
         max_length=len(tokens) + submit.max_new_tokens,
         min_length=len(tokens) + submit.min_new_tokens,
         stop_tokens=tuple(submit.stop_token_ids),
@@ -41,7 +41,7 @@ def request_from(submit: pb.Submit) -> Request:
         else None,
     )
     share = Share.from_wire(submit.share)
-    return Request(tokens, generation, submit.cache_salt, submit.traceparent, share)
+    return Request(tokens, params, submit.cache_salt, submit.traceparent, share)
 
 
 def _limit(seconds: float) -> float:
@@ -74,7 +74,7 @@ class OutputTracker:
     def has_output(self) -> bool:
         """Whether anything is unsent. Admission counts, or a cancel would lose the queue time."""
         request = self.request
-        if len(request.tokens) > request.arrived_with + self._tokens:
+        if len(request.tokens) > request.initial_length + self._tokens:
             return True
         return request.outcome is not None or (not self._stats and bool(request.tables))
 
@@ -84,7 +84,7 @@ class OutputTracker:
         request = self.request
         is_usual = (
             self._tokens
-            and len(request.tokens) == request.arrived_with + self._tokens + 1
+            and len(request.tokens) == request.initial_length + self._tokens + 1
             and request.outcome is None
             and not request.logprobs
             and _stats_version(request) == self._stats
@@ -96,7 +96,7 @@ class OutputTracker:
 
     def take_output(self) -> pb.Output:
         request, outcome = self.request, self.request.outcome
-        new = request.tokens[request.arrived_with + self._tokens :]
+        new = request.tokens[request.initial_length + self._tokens :]
         output = pb.Output(id=self.id, token_ids=new)
         if new and not self._tokens:
             output.cached_tokens = request.cached

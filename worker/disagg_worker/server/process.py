@@ -43,20 +43,20 @@ class RankProcess(ABC):
     async def run(self, children: Mapping[int, int]) -> int:
         """Returns the exit code."""
         for signum in (signal.SIGTERM, signal.SIGINT):
-            self.loop.add_signal_handler(signum, self.leave)
+            self.loop.add_signal_handler(signum, self.begin_shutdown)
         watch_children(children, self.crashed_threadsafe)
         try:
-            return await self.live()
+            return await self.serve()
         except ConfigError as error:
             self.log_exit_reason(str(error))
             return 2
 
     @abstractmethod
-    async def live(self) -> int:
+    async def serve(self) -> int:
         """Returns the exit code."""
 
     @abstractmethod
-    def leave(self) -> None: ...
+    def begin_shutdown(self) -> None: ...
 
     @abstractmethod
     def fail(self, error: BaseException) -> None:

@@ -124,7 +124,7 @@ class RankGroup:
                 self._changed.set()
                 await stream.write(_end(*refusal))
             else:
-                await self._attend(self.followers[join.rank - 1], join.pid, stream)
+                await self._serve_follower(self.followers[join.rank - 1], join.pid, stream)
 
     def _refuse(self, join: pb.Join) -> tuple[int, str] | None:
         """Returns the exit code and reason with which to refuse a follower, or None."""
@@ -137,7 +137,7 @@ class RankGroup:
             return 1, f"{refused}: another process has joined with that --node"
         return None
 
-    async def _attend(self, follower: Follower, pid: int, stream: FollowStream) -> None:
+    async def _serve_follower(self, follower: Follower, pid: int, stream: FollowStream) -> None:
         follower.pid, follower.present = pid, True
         self._changed.set()
         writing = None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.distributed.interface import Alone, Store
+from disagg_worker.distributed.interface import SingleRank, Store
 from disagg_worker.executor import startup
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.startup import ModelRunner, load_offloader
@@ -82,7 +82,7 @@ def _load(
 ) -> tuple[ModelRunner, "Mesh | None"]:
     settings = replace(settings, revision=store.read(COMMIT_KEY).decode() or settings.revision)
     if pod.all_ranks == 1:
-        return startup.load(settings, progress, Alone()), None
+        return startup.load(settings, progress, SingleRank()), None
     progress("connecting to the other ranks")
     # Not above: a worker answers its probes before it has paid for importing torch.
     import_torch()

@@ -74,7 +74,7 @@ class WorkerMetrics(Collector):
 
 def traced(tracer: Tracer | None, request: Request, watcher: Watcher) -> Watcher:
     """Wraps `watcher` in an OpenTelemetry span, which is also the parent of any hand-off's."""
-    name = "prefill" if request.generation is None else "decode"
+    name = "prefill" if request.params is None else "decode"
     span = start_span(tracer, name, request.traceparent) if request.traceparent else None
     if span is None:
         return watcher
@@ -91,8 +91,8 @@ def traced(tracer: Tracer | None, request: Request, watcher: Watcher) -> Watcher
 def _end(span: Span, request: Request) -> None:
     timeline, outcome = request.timeline, request.outcome
     figures = {
-        "input_tokens": request.arrived_with,
-        "output_tokens": len(request.tokens) - request.arrived_with,
+        "input_tokens": request.initial_length,
+        "output_tokens": len(request.tokens) - request.initial_length,
         "cached_tokens": request.cached,
         "chunks": request.chunks,
         "blocks": request.peak_blocks,

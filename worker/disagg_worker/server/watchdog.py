@@ -25,7 +25,7 @@ class StallDetector:
         self.stuck_s = 0.0
         self._progress: int | None = None
 
-    def look(self, progress: int, has_work: bool) -> bool:
+    def poll(self, progress: int, has_work: bool) -> bool:
         """Call every `interval_s` with a count that grows as work gets done. True on a stall."""
         stuck = has_work and progress == self._progress
         self.stuck_s = self.stuck_s + self.interval_s if stuck else 0.0
@@ -74,15 +74,15 @@ class Watchdog:
         threading.Thread(target=self._watch, args=(loop,), name="watchdog", daemon=True).start()
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
-        while (complaint := self._look()) is None:
+        while (complaint := self._poll()) is None:
             loop.call_soon_threadsafe(self._count_turn)
             time.sleep(self._checks[0][1].interval_s)
         report = "\n".join([*self._findings(), *stacks()])
         self._on_stall(f"the worker stalled: {complaint}", report)
 
-    def _look(self) -> str | None:
+    def _poll(self) -> str | None:
         for check, detector in self._checks:
-            detector.look(check.progress(), check.has_work())
+            detector.poll(check.progress(), check.has_work())
             if detector.stuck_s >= check.patience * self._limit_s:
                 return check.complaint(f"for {check.patience * self._limit_s:g} s (stallTimeout)")
         return None
@@ -141,7 +141,7 @@ LOADING_LIMIT_S = 15 * 60.0
 
 
 @contextmanager
-def loading_watched(
+def startup_watchdog(
     progress: Callable[[], str], on_stall: Callable[[str, str], None]
 ) -> Iterator[None]:
     """Watches start-up, and calls `on_stall` on another thread if `progress` stops changing."""
@@ -149,7 +149,7 @@ def loading_watched(
 
     def watch() -> None:
         while not over.wait(detector.interval_s):
-            if detector.look(hash(line := progress()), has_work=True):
+            if detector.poll(hash(line := progress()), has_work=True):
                 reason = f"the worker stalled: {line!r} has taken {LOADING_LIMIT_S:g} s at start-up"
                 on_stall(reason, "\n".join(stacks()))
                 return

@@ -181,7 +181,7 @@ class Worker:
                 for session in list(self._sessions):
                     await session.flushed()
 
-    async def tell_a_router(self) -> None:
+    async def flush_to_a_router(self) -> None:
         """Waits briefly for a router to connect, so that a failure at start-up is heard."""
         await self._wait_while(lambda: not self._sessions, FLUSH_LIMIT_S)
         await self.flush()

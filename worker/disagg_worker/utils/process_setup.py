@@ -27,6 +27,6 @@ def import_torch() -> None:
         gc.enable()
 
 
-def fit_collector_to(max_batch_size: int) -> None:
+def raise_gc_threshold(max_batch_size: int) -> None:
     """Raises the GC threshold, so that a large batch does not trigger a collection every step."""
     gc.set_threshold(max(LEAST_OBJECTS, OBJECTS_FOR_A_REQUEST * max_batch_size))

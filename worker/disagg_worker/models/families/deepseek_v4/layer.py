@@ -107,7 +107,7 @@ class StreamMtpLayer(StreamLayer):
         )
         merge = streams.build(b, f"{name}.")
 
-        def join(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
+        def fuse(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
             ops = ctx.ops
             term = from_embedding(ctx, ops.rms_norm(embedding, embedding_norm))
             parts = (ops.columns(hidden, i * size, (i + 1) * size) for i in range(streams.count))
@@ -117,4 +117,4 @@ class StreamMtpLayer(StreamLayer):
         def finish(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
             return x, ctx.ops.rms_norm(merge(ctx, x), final_norm)
 
-        return BuiltMtp(join, self.build(b, index), finish)
+        return BuiltMtp(fuse, self.build(b, index), finish)
