@@ -468,7 +468,7 @@ global___CacheChanges = CacheChanges
 
 @typing.final
 class CacheScheme(google.protobuf.message.Message):
-    """How the worker cuts a prompt into blocks to hash them."""
+    """How the worker splits a prompt into blocks, for prefix hashing."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -664,7 +664,7 @@ class WorkerLoad(google.protobuf.message.Message):
     kv_cached: builtins.int
     kv_held: builtins.int
     context_tokens: builtins.int
-    """The length of those requests so far."""
+    """The total tokens of all its requests."""
     routers: builtins.int
     """Routers that have a session with it."""
     @property
@@ -826,7 +826,7 @@ class Stats(google.protobuf.message.Message):
     chunks: builtins.int
     """Steps that computed a part of the prompt, on either worker."""
     blocks: builtins.int
-    """The most that it held on the decode worker."""
+    """Peak KV blocks on the decode worker."""
     preemptions: builtins.int
     @property
     def drafted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -1086,7 +1086,7 @@ global___Started = Started
 
 @typing.final
 class Full(google.protobuf.message.Message):
-    """The prefill worker's queue has no room for the job. The caller may offer it again."""
+    """The prefill worker's queue is full. The caller may offer it again."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

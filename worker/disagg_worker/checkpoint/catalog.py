@@ -78,6 +78,8 @@ class Packing:
 
 @dataclass(frozen=True)
 class Catalog(Formats):
+    """A checkpoint's tensor index, read with its quantization config."""
+
     folder: Path
     index: Mapping[str, StoredTensor]
     quantization: Quantization

@@ -18,7 +18,7 @@ from disagg_worker.core.topology import Shard, Topology
 
 # In a block table, for a block that is outside its group's window.
 NO_BLOCK = -1
-# Packed, so that even a long one is quick to copy, to put in a batch and to send.
+# An int32 array, so that even a long table is quick to copy, to put in a batch and to send.
 BlockTable: TypeAlias = "array[int]"
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
 
@@ -67,7 +67,7 @@ class CacheSpec:
 
 @dataclass(frozen=True, slots=True)
 class CacheShard:
-    """One rank's share of a cache, and its place in each block of its group."""
+    """One rank's shard of a KV tensor, and its byte offset in each block of its group."""
 
     spec: CacheSpec
     group: int

@@ -1,7 +1,7 @@
-"""A request inside one worker, and its lifecycle as a table.
+"""A request inside one worker, and its state machine.
 
-A request is tokens known against tokens computed. That one idea covers chunked prefill, prefix
-hits, hand-offs, preemption and a replay after another worker's death.
+Scheduling only moves `computed` towards `len(tokens)`. That covers chunked prefill, prefix-cache
+hits, hand-offs, preemption by recomputation, and a replay after another worker's death.
 """
 
 import math
@@ -34,7 +34,7 @@ class Timeline:
     # The time of its first token or, on a prefill worker, of the last of its KV.
     prefilled: float | None = None
     ended: float | None = None
-    # What the prefill worker says that it spent, on its own clock.
+    # The compute time that the prefill worker reports, on its own clock.
     remote_s: float = 0.0
 
     @property
@@ -65,7 +65,7 @@ class State(Enum):
     WAITING = auto()
     # Decode side, with no blocks yet: its prompt waits in a prefill worker's queue.
     REQUESTED = auto()
-    # The prefill worker has started on it, and waits for its blocks.
+    # Decode side: the prefill worker has started on it, and waits for decode to allocate blocks.
     GRANTED = auto()
     # It has blocks, but its hand-off must wait for pending offload swaps.
     SWAPPING = auto()
@@ -74,9 +74,9 @@ class State(Enum):
     # Its KV has arrived, and it waits for a batch slot.
     RECEIVED = auto()
     RUNNING = auto()
-    # Prefill side: all is computed, and the blocks are held for the rest of the transfer.
+    # Prefill side: the prompt is computed, and the blocks are held for the rest of the transfer.
     SENDING = auto()
-    # It gives up its blocks as soon as they are no longer pinned, and then waits.
+    # Its blocks are freed as soon as they are unpinned, and it returns to WAITING.
     PREEMPTED = auto()
     ENDED = auto()
 
@@ -136,7 +136,7 @@ class Peer:
 
 @dataclass(frozen=True, slots=True)
 class GenerationParams:
-    """What to generate. The lengths count the prompt too."""
+    """A request's stop conditions, sampling and prefill worker. Lengths include the prompt."""
 
     max_length: int
     min_length: int = 0
@@ -184,7 +184,7 @@ class Request:
 
     state: State = State.WAITING
     outcome: Finish | RequestError | None = None
-    # The order of arrival.
+    # Its arrival number: a lower one is older.
     number: int = 0
     # For `fair_order`: its uncached tokens, its ageing credit, and its position (0 is first).
     uncached: int | None = None
@@ -196,6 +196,7 @@ class Request:
     promised: Sequence[int] = ()
     # Its generated tokens are recomputed here, never by a prefill worker.
     replays_answer: bool = False
+    # Tokens whose KV is in the cache: vLLM's num_computed_tokens.
     computed: int = 0
     # Tokens after `computed`, drafts included, in steps that are still running.
     in_flight: int = 0
@@ -225,6 +226,7 @@ class Request:
     unscored: int = field(init=False)
 
     timeline: Timeline = field(default_factory=Timeline)
+    # `len(tokens)` on arrival, which includes what earlier attempts generated.
     initial_length: int = field(init=False)
     # Prompt tokens that hit a prefix cache, on either worker.
     cached: int = 0
@@ -344,7 +346,7 @@ class Request:
         self.unscored -= len(new)
 
     def accept(self, output: SeqOutput) -> Finish | None:
-        """Takes a step's tokens, up to the one that ends the request."""
+        """Appends a step's sampled tokens, and returns the finish reason if one ends it."""
         params, tokens = self.params, self.tokens
         assert params is not None
         known = len(tokens)

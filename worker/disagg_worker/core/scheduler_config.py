@@ -45,7 +45,7 @@ CHUNKING: dict[str, Chunking] = {"firstCome": first_come, "equalShare": equal_sh
 
 MAX_STOP_TOKENS = 512
 MAX_TOP_LOGPROBS = 20
-# Of all the prompt's tokens together. They go to the router in one message.
+# Entries for the whole prompt, bounded because they go to the router in one message.
 MAX_PROMPT_LOGPROBS = 1 << 20
 MAX_LOGIT_BIASES = 1024
 MAX_GRAMMAR_CHARACTERS = 1 << 20
@@ -70,7 +70,7 @@ class SchedulerConfig:
     max_transfers: int = 32
     # Tokens with logits in one step.
     max_outputs: int
-    # Routers queue for themselves. This bounds what several of them can pile up here.
+    # Routers have their own queues. This bounds what several of them can pile up here.
     max_waiting: int = 1024
     prefix_reuse: bool = True
     # Reserve blocks for a request's whole answer, so that it never has to be preempted.

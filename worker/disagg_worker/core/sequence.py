@@ -12,9 +12,9 @@ from disagg_api.errors import RequestError
 PLACEHOLDER_TOKEN = 0
 # In a tensor of token ids or indexes: padding, or nothing.
 NONE = -1
-# Every sampler first draws a group of this many neighbouring ids: see sampling/gumbel.py.
+# Gumbel-max sampling first draws a group of this many neighbouring ids: see sampling/gumbel.py.
 GROUP_TOKENS = 256
-# The noise spans at most e**41, so a whole group this far behind the best token can never win.
+# Gumbel noise spans at most e**41, so a whole group this far behind the best token can never win.
 # Clamping here keeps `exp` clear of denormal numbers, which are slow.
 HOPELESS_LOGIT = -60
 MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-126, 2.0**127
@@ -72,14 +72,14 @@ class SamplingContext:
 
     # The list only grows. It may lack what the last step sampled: see `ScheduledSeq.history`.
     tokens: Sequence[int]
-    # The rest was generated, here or by a worker before this one.
+    # Later tokens were generated, here or by an earlier worker.
     prompt_length: int
     stop_tokens: Sequence[int] = ()
     # Stop tokens cannot be sampled at positions before this.
     min_length: int = 0
     logits_params: LogitsParams | None = None
     client: bytes = b""
-    # It goes up whenever a step's tokens may have been dropped. A GPU then reloads the slot.
+    # Incremented whenever a step's tokens may have been dropped. A GPU then reloads the slot.
     epoch: int = 0
     # The sampler's state on the host, by type, such as a grammar's. It follows from the history.
     state: dict[type, object] = field(default_factory=dict)
@@ -100,14 +100,14 @@ class ScheduledSeq:
     # A block table for each cache group. It covers at least `end + propose` tokens, and has
     # NO_BLOCK only where none of these tokens reads.
     tables: Sequence[Sequence[int]]
-    # Set when the token at position `end` is wanted, and one after each of the drafts.
+    # Set if the step samples: the token after its last known one, and one after each draft.
     sampling: SamplingParams | None = None
     # The request's batch slot. A GPU keeps its block tables and sampling state there.
     slot: int = 0
     # Overlap: it was scheduled while the step before still ran. `tokens` are then placeholders for
     # that step's newest token and drafts, and `start` assumes that it accepts all of its own.
     carried: bool = False
-    # Whose pool the blocks are in, under data-parallel attention.
+    # The rank whose pool holds the blocks, under data-parallel attention.
     dp_rank: int = 0
     # The last `drafts` tokens are to be verified, and `propose` new drafts are wanted.
     drafts: int = 0
@@ -133,7 +133,7 @@ class ScheduledSeq:
 
     @property
     def outputs(self) -> int:
-        """How many of the last tokens' logits are wanted."""
+        """The number of its last tokens that need logits."""
         if self.scored:
             return len(self.tokens)
         return 0 if self.sampling is None else 1 + self.drafts

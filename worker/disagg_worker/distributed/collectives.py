@@ -131,7 +131,7 @@ def _never_empty(x: Tensor) -> Tensor:
 
 _NAMES = ("all-reduce", "all-gather", "send and receive", "broadcast")
 _SMALLEST, _GROWTH = 256, 4
-# A prime, so that a part that is shifted by any power of two shows too.
+# A prime, so that the check also catches data shifted by any power of two.
 _PERIOD = 251
 
 

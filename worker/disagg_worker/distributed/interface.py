@@ -37,7 +37,7 @@ class Peers(Protocol):
 
 
 class SingleRank:
-    """The peers of a worker's only rank."""
+    """No-op collectives and peers, for a worker with one rank."""
 
     @property
     def collectives(self) -> Collectives:

@@ -1,1 +1,1 @@
-"""The step loop, which joins the scheduler to the executor."""
+"""The step loop, which drives the scheduler and the executor."""

@@ -44,7 +44,7 @@ class _InFlightStep:
 
 @dataclass(slots=True)
 class StepTimes:
-    """Sums over completed steps, from which the autoscaler tells what a batch costs."""
+    """Sums over completed steps, from which the autoscaler fits step time to batch size."""
 
     busy_s: float = 0.0
     batch: int = 0
@@ -239,7 +239,7 @@ class Engine:
             later.void = True
         message = "the worker ran out of memory in a step; lower kvCache.memoryFraction"
         for request in step.requests:
-            # The rest are tried again in smaller steps. That would rewrite layers being sent.
+            # Others are retried in smaller steps, but a retry would rewrite layers being sent.
             if step.tokens == 1 or request.partial.layers:
                 self.scheduler.end(request, RequestError(Code.OUT_OF_MEMORY, message))
 

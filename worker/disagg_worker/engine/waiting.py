@@ -23,7 +23,7 @@ class Deadlines:
     def update(self, request: Request) -> None:
         """Starts or stops the request's timer. Call it on arrival, and on each change of state."""
         params = request.params
-        if params is None:  # Its decode worker keeps the time, and hangs up.
+        if params is None:  # A prefill job's deadline is enforced by its decode worker.
             return
         if not request.is_waiting and request.state is not State.PREEMPTED:
             if timer := self._timers.pop(request, None):

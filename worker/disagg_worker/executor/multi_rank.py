@@ -1,4 +1,4 @@
-"""Has every rank run each step: the leader sends it, and each follower returns a receipt.
+"""Multi-rank execution: the leader sends each step over gloo, and each follower acks it.
 
 Both go straight from one model thread to another, so a step waits for no event loop.
 """
@@ -17,13 +17,13 @@ from disagg_worker.executor.codec import Message, StepCodec
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.startup import ModelRunner
 
-# A receiver must know a message's size. So the first has this one, and says how much follows.
+# A gloo receive must know its size, so a fixed-size first message says how much follows.
 _HEAD_BYTES = 4096
 _SIZE_BYTES = 8
 
 
 class Followers:
-    """The leader's side."""
+    """The leader's handle for sending steps and swaps to the other ranks."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -31,7 +31,8 @@ class Followers:
         self._failure: Exception | None = None
 
     def announce(self, message: Message) -> Callable[[], None]:
-        """Returns a function that waits for every receipt. Gloo drops a send that nobody holds."""
+        """Sends it, and returns a function that waits for the acks. Keep that function: gloo
+        drops a send whose handle is freed."""
         data = self._codec.encode(message)
         framed = bytearray(len(data).to_bytes(_SIZE_BYTES) + data).ljust(_HEAD_BYTES, b"\0")
         whole, mesh, transfers = torch.frombuffer(framed, dtype=torch.uint8), self._mesh, []
@@ -43,7 +44,8 @@ class Followers:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """A lone rank can try a smaller step. Here the others are still in the one that failed."""
+        """Makes any failure permanent, even out of memory: the other ranks are still in the
+        failed step, so it cannot be retried."""
         if self._failure is not None:
             raise self._failure
         try:
@@ -57,7 +59,7 @@ class Followers:
 
 
 class FollowerLoop:
-    """A follower's side. Other threads may read its state."""
+    """A follower's loop: receives, runs and acks each step. Other threads may read its state."""
 
     def __init__(
         self,
@@ -105,12 +107,12 @@ class FollowerLoop:
                 unfinished.append(waiter.submit(self._finish_later, wait))
 
     def _launch(self, message: Message) -> Callable[[], None] | None:
-        """Returns what waits for a device to finish it, or None if it is done."""
+        """Launches a step or swaps. Returns a function that waits for it, or None if done."""
         if not message.swaps:
             return self._own.follow(message.mode, message.seqs)
         assert self._offloader is not None
         wait = self._offloader.swap(message.swaps)
-        # Receipts go in order, and the CPU's steps send theirs from this thread.
+        # Acks go in order, and the CPU's steps send theirs from this thread.
         return wait() if isinstance(self._own.pool_bytes, memoryview) else wait
 
     def _next_message(self) -> bytes:

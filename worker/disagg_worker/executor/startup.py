@@ -1,4 +1,4 @@
-"""From settings to a warmed-up runner. The cheap checks come first, so their errors are quick.
+"""Sizes, loads and warms up a model runner. Cheap checks come first, so that they fail fast.
 
 Every rank of a worker loads at once, and they come to the same sizes and the same refusals.
 """
@@ -154,7 +154,7 @@ def load_offloader(
     layout = OffloadLayout(
         runner.sizing.layout, settings.shard.rank, runner.sizing.block_counts, host_blocks
     )
-    # These bring in torch, and the second Triton, which such a runner has loaded by now.
+    # Imported late, since they load torch and, for the GPU runner, Triton.
     if isinstance(runner.pool_bytes, memoryview):
         from disagg_worker.executor.kv_pool import reserve_on_host
 

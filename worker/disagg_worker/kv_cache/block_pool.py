@@ -24,7 +24,7 @@ class BlockPool:
         self._notify = notify
         self.total = block_count
         self._holders = [0] * block_count
-        # A heap: taking the lowest first makes neighbours, which transfer as one message.
+        # A min-heap, so that allocations tend to be contiguous and transfer as one message.
         self._free = list(range(block_count))
         self._lru: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
@@ -58,7 +58,7 @@ class BlockPool:
         return fresh + sum(self._holders[block] == 0 for block in matched)
 
     def take(self, matched: Sequence[int], fresh: int) -> list[int]:
-        """Holds the matched blocks and `fresh` new ones, evicting if it must."""
+        """References the `matched` prefix blocks, and allocates `fresh` new ones."""
         for block in matched:
             self._lru.pop(block, None)
             self._holders[block] += 1

@@ -71,7 +71,7 @@ class CopyPlanner:
         sides = (_token_bytes(mapping.source), _token_bytes(mapping.destination))
         self._token_bytes = [max(sizes) for sizes in zip(*sides, strict=True)]
 
-    # ---- When ----
+    # ---- Regions: what is ready to send ----
 
     def is_last(self, region: Region) -> bool:
         return region.end == self._total and region.end_layer == self._layers
@@ -117,7 +117,7 @@ class CopyPlanner:
         groups = zip(self.first_tokens, self._token_bytes, strict=True)
         return sum(max(0, end - max(start, first)) * size for first, size in groups)
 
-    # ---- What ----
+    # ---- Copies: a region's byte ranges ----
 
     def plan(
         self, region: Region, source_dp_rank: int, source: Tables, destination: Tables
@@ -135,7 +135,7 @@ class CopyPlanner:
             wanted = [p for p in slices if region.first_layer <= p.layer < region.end_layer]
             copies, packed = [], False
             for group, sides in enumerate(units):
-                # Runs span several planes only between equal blocks, where a unit is a whole block.
+                # Head slices merge only between equal block sizes, where a unit is a whole block.
                 runs = _merged(
                     [(group, p.source, p.destination, p.size) for p in wanted if p.group == group]
                 )

@@ -25,6 +25,8 @@ class PrefixHit(NamedTuple):
 
 
 class KVCacheGroup:
+    """A full-attention group, and the base of the sliding-window one."""
+
     def __init__(self, config: SchedulerConfig, index: int, pool: BlockPool) -> None:
         self.pool = pool
         # How many of its requests `may_grow`.

@@ -39,7 +39,7 @@ class KVCacheManager:
         self._fillers: dict[bytes, Request] = {}
         self._size = config.block_tokens
 
-    # ---- Questions, which change nothing ----
+    # ---- Read-only queries ----
 
     def free_blocks(self) -> list[int]:
         return [group.free_blocks for group in self.groups]
@@ -67,7 +67,7 @@ class KVCacheManager:
             groups = [group for group in groups if isinstance(group, WindowedKVCacheGroup)]
 
     def will_fill(self, request: Request, lacking: int) -> bool:
-        """Whether another request is about to fill that block of this one."""
+        """Whether another request is about to compute this one's block at index `lacking`."""
         wanted, end = request.reusable_tokens // self._size, (lacking + 1) * self._size
         return any(
             other is not None and other.state is not State.ENDED and other.computed < end
@@ -101,7 +101,7 @@ class KVCacheManager:
         self._update_load(request)
         first, end = start.blocks, request.reusable_tokens // self._size
         if handed_off:
-            # Its blocks come all at once, so they must be mostly the ones that are wanted.
+            # A hand-off's blocks arrive at once, so only those who share most of them wait for it.
             first = (first + end) // 2
         self._fillers.update(dict.fromkeys(request.hashes[first:end], request))
 
@@ -117,7 +117,7 @@ class KVCacheManager:
         return True
 
     def grow_each(self, requests: Sequence[Request]) -> bool:
-        """Gives each one more block if that is sure to fit, far quicker than one by one."""
+        """Gives each request one more block, in bulk. Returns False if they might not all fit."""
         if min(self.free_blocks()) < len(requests):
             return False
         for group in self.groups:

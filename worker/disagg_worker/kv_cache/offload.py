@@ -87,7 +87,7 @@ class OffloadingBlockPool(BlockPool):
     def take(self, matched: Sequence[int], fresh: int) -> list[int]:
         """Swaps matched host blocks in. They leave the host, so that no block is stored twice."""
         total = self.total
-        # Held, or the evictions that this causes might be saved over them.
+        # Referenced first, or the evictions below might be swapped out over them.
         slots = self.host_pool.take([block - total for block in matched if block >= total], 0)
         here = [block for block in matched if block < total]
         new = super().take(here, len(slots) + fresh)[len(here) :]
@@ -101,7 +101,7 @@ class OffloadingBlockPool(BlockPool):
 
     def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
         host_pool, hash_of = self.host_pool, dict(zip(blocks, hashes, strict=True))
-        # A block that was computed again may still have its slot.
+        # A recomputed block may still be in the host pool.
         wanted = [block for block, digest in hash_of.items() if digest not in host_pool._block_of]
         wanted = wanted[max(0, len(wanted) - host_pool.available) :]
         if not wanted:

@@ -1,4 +1,4 @@
-"""What a worker is to load: the target, any drafter, and what is known so far of their files.
+"""The model config: the target, any drafter, and their checkpoints.
 
 One way of building serves to count a rank's bytes, to check the tensors, and to load them.
 """

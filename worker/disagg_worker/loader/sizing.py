@@ -68,13 +68,13 @@ BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 DEFAULT_BLOCK_TOKENS = 16
 # Prompt logprobs need every token's logits, so a step may always have at least this many.
 MIN_OUTPUTS = 64
-# Enough for any model, where only the layout is to be checked.
+# Enough for any model, for checking only the parallel layout.
 ANY_MEMORY_BYTES = 1 << 50
 # Python, torch, gRPC and the transport.
 PROCESS_BYTES = 400 << 20
 # What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
 CUDA_CONTEXT_BYTES = 1 << 30
-# Room on a GPU for the buffers of this many transfers of the largest size.
+# GPU memory set aside for the KV transfer's staging buffers.
 STAGING_BYTES = 8 * MAX_BATCH_BYTES
 
 

@@ -1,4 +1,4 @@
-"""Builders that read nothing: what a rank would hold, and whether a layout is possible at all."""
+"""Dry-run builders, which count a rank's weights and check a parallel layout without reading."""
 
 from __future__ import annotations
 

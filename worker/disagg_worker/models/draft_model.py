@@ -48,7 +48,7 @@ class SmallModel:
         one_stage = Shard(replace(b.shard.topology, pipeline=1), b.shard.rank)
 
         def forward(ctx: ForwardContext) -> Tensor:
-            # A token beyond its own table has a row of zeros.
+            # A token beyond the draft model's vocabulary gets an embedding of zeros.
             logits = small.forward(replace(ctx, shard=one_stage))
             if own.vocab_size == self.target_vocab_size:
                 return logits

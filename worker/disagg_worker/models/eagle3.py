@@ -78,7 +78,7 @@ class Eagle3:
         return tuple(cache for i in layers for cache in self.attention.caches(i, max_positions))
 
     def build(self, b: Builder, model: Model) -> BuiltDrafter:
-        # The second is `d2t` the other way round, for training.
+        # `t2d` is the inverse of `d2t`, and is used only in training.
         b.ignore("*.rotary_emb.inv_freq", "t2d")
         if model.ends is None:
             return partial(self.states.forwards, ())
@@ -200,7 +200,7 @@ def _unchanged(ctx: ForwardContext, x: Tensor) -> Tensor:
     return x
 
 
-# The original's heads call themselves plain Llamas.
+# The EAGLE authors' own heads declare themselves plain Llamas.
 ARCHITECTURES = (
     "LlamaForCausalLM",
     "LlamaForCausalLMEagle3",
@@ -215,7 +215,7 @@ _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _POSITIONS = "max_position_embeddings"
 _FIX = "use a head that was trained for this model"
 _IF_A_MODEL = "set method to draft if this is a whole model"
-# ModelOpt can also export heads of the older kinds, and tells by these.
+# ModelOpt also exports older kinds of head, which differ in these flags.
 _REQUIRED = {
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,

@@ -47,7 +47,7 @@ class MtpLayer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class DeepseekMtp:
-    """V3's form. Its `embed_tokens` and `shared_head.head` repeat the model's, and go unread."""
+    """V3's MTP layer. Its `embed_tokens` and `shared_head.head` copy the model's, and go unread."""
 
     layer: Layer
     hidden_size: int

@@ -95,6 +95,8 @@ RESERVED_TRANSFERS_DIVISOR = 4
 
 
 class Admission:
+    """One admission round, over the requests in fair order. Each round makes a new one."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._config = config = scheduler.config
@@ -180,6 +182,7 @@ class Admission:
         return True
 
     def _commit(self, request: Request) -> None:
+        """Allocates a granted hand-off's blocks, preempting if it may, or withdraws it."""
         scheduler = self._scheduler
         allocation = allocation_on(scheduler.managers[request.dp_rank], request)
         # Later requests left it the promised blocks, but perhaps no headroom.
@@ -240,7 +243,7 @@ class Admission:
                 break
             scheduler.preempt(victim, request)
             self._slot_ledger = None
-            # The victim's blocks are cached now, so the placement stands.
+            # The victim's blocks are cached now, so the allocation is still valid.
             if self._fits(allocation):
                 return allocation
         return None

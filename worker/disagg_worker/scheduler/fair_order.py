@@ -1,7 +1,7 @@
 """Weighted fair queueing of prompts and decodes, among clients and among each client's requests.
 
 A prompt is ranked by the tokens that its client would hold once it starts, and likewise within the
-client. So all advance level in tokens, and a short or cached prompt overtakes a long one. Ageing
+client. So all get equal tokens, and a short or cached prompt overtakes a long one. Ageing
 shrinks a waiting prompt until nothing overtakes it.
 """
 
@@ -13,7 +13,7 @@ from typing import TypeVar
 from disagg_api.fairness import Ledger, Share
 from disagg_worker.core.request import Request
 
-# What any prompt costs, even a cached one.
+# A fixed cost for every prompt, even a cached one.
 OVERHEAD_TOKENS = 16
 # A prompt ages by this much of its fair share of the tokens that are served. At 1, the long
 # prompts of a steady load would all have aged out by their turn, and no short one could pass.

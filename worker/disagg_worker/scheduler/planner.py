@@ -58,7 +58,7 @@ class StepPlanner:
             if request.state is not RUNNING:
                 continue
             if waits_for_drafts and request.in_flight and request.drafting.awaited:
-                # Going on without it would split the batch into two that take turns for good.
+                # Not waiting for its n-gram drafts would split the batch in two for good.
                 return StepPlan([], {})
             start = request.computed + request.in_flight
             left, params = len(request.tokens) - start, request.params
@@ -150,9 +150,9 @@ class StepPlanner:
 
 
 RECOVERY_STEPS = 16
-# Until a step has been timed. Even a slow device computes these well within a stall's limit.
+# The budget until a step has been timed. Even a slow device stays well within the stall timeout.
 FIRST_STEP_TOKENS = 256
-# A step of this length hardly delays a first token. Overlap gains next to nothing on a longer one.
+# A "brief" step hardly raises time to first token. Overlap gains next to nothing on a longer one.
 BRIEF_STEP_S = 0.25
 # A prompt that arrives waits for the running step, so even a full one takes only about a second.
 BRIEF_STEPS_IN_A_FULL_ONE = 4
@@ -161,7 +161,7 @@ MIN_TIMED_TOKENS = 64
 
 
 class TokenBudget:
-    """The tokens that the next step may compute, so that it fits in memory and in its time."""
+    """A step's token budget, which shrinks after running out of memory or a slow step."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config

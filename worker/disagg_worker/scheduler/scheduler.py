@@ -77,7 +77,7 @@ class Scheduler:
         # The active requests that have a batch slot.
         self.batch: dict[Request, None] = {}
         self._free_slots: list[int] = []
-        # Hand-offs to this worker, from their request until they join the batch or let go.
+        # Hand-offs to this worker, from REQUESTED until they join the batch or are released.
         self.transfers: dict[Request, None] = {}
         # Preempted requests whose blocks are still pinned.
         self.preempted: dict[Request, None] = {}
@@ -89,7 +89,7 @@ class Scheduler:
         self._steps_in_flight = self._steps_begun = 0
         # The requests in SWAPPING, each with the number of the last swap that it waits for.
         self._held_back: list[tuple[int, Allocation]] = []
-        # False while `admit` would only find again what it found the last time.
+        # A dirty flag: False while nothing has changed that could let `admit` start a request.
         self._may_admit = False
         self._has_windows = any(each.window for each in config.attention_windows)
 
@@ -141,6 +141,7 @@ class Scheduler:
         return changed
 
     def _shed_for(self, request: Request) -> None:
+        """Sheds a waiting request that is over its fair share, or else refuses this one."""
         error = RequestError(Code.OVERLOADED, f"{len(self.waiting)} requests wait in this worker")
         ledger = Ledger((each, each.share, 1) for each in self.waiting)
         shed = ledger.to_preempt(request.share, 1, lambda each: each.timeline.admitted is None)
@@ -199,7 +200,7 @@ class Scheduler:
                 for request in full:
                     # Another may have preempted it.
                     all_fit &= request.state is not RUNNING or self._allocate_or_preempt(request)
-            if not self.config.draft_tokens:  # With drafts, no step is like the one before.
+            if not self.config.draft_tokens:  # Speculative decodes have no fast path.
                 for request in due:
                     request.plan_next_alloc()
         return all_fit
@@ -366,7 +367,7 @@ class Scheduler:
             if output.error is None:
                 self._record(request, seq, output)
             else:
-                # The step's KV may be what was wrong, so nobody gets to reuse it.
+                # The step's KV may be what was wrong, so it is not added to the prefix cache.
                 self.end(request, output.error)
         self._unpin(step)
 
@@ -379,7 +380,7 @@ class Scheduler:
     def _unpin(self, step: SchedulerOutput) -> None:
         self._steps_in_flight -= 1
         size = self.config.block_tokens
-        # What is reserved stays with its request, and leaves it nothing to borrow.
+        # With whole answers reserved, only a sliding-window group has borrowed blocks to free.
         lends = self._has_windows or not self.config.reserve
         for request, seq in zip(step.requests, step.seqs, strict=True):
             request.in_flight -= len(seq.tokens)

@@ -1,1 +1,1 @@
-"""The shell around the engine: a rank's process, sessions, the model's thread, probes, metrics."""
+"""The server around the engine: rank processes, router sessions, probes and metrics."""

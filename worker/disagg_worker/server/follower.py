@@ -44,6 +44,8 @@ RETRY_S = 0.25
 
 
 class LeaderConnection:
+    """A follower's end of its control stream. `RankGroup` is the leader's end."""
+
     def __init__(
         self, pod: Pod, rank: int, dialer: rpc.GrpcDialer, on_ready: Callable[[], None]
     ) -> None:
@@ -108,7 +110,7 @@ class LeaderConnection:
                 self._on_ready()
 
 
-# How long a rank that has failed waits to be dismissed, so that its report is not cut off.
+# How long a failed rank waits for the leader's End, so that its report is not cut off.
 DISMISSAL_LIMIT_S = 5.0
 
 
@@ -157,7 +159,7 @@ class FollowerProcess(RankProcess):
             self._end.set_result(end)
 
     async def _follow(self) -> None:
-        # From then on the leader watches the start, since only it sees every rank's progress.
+        # After the join, the leader watches start-up, since only it sees every rank's progress.
         with startup_watchdog(lambda: "joining the leader", self._stalled):
             refusal = await self._leader.join(self._set_progress)
         if refusal is not None:
@@ -186,7 +188,7 @@ class FollowerProcess(RankProcess):
             Check(
                 lambda: steps.finished, lambda: steps.computing, "a pass has not returned {}".format
             ),
-            # Later, so that the rank at fault is heard first.
+            # A longer timeout, so that the rank at fault reports first.
             Check(
                 lambda: steps.finished,
                 lambda: steps.busy,
@@ -222,7 +224,7 @@ class FollowerProcess(RankProcess):
         )
         if self._computed is not None:
             heartbeat.computing = True
-            # The leader's watchdog may be the first, and have the group killed before ours speaks.
+            # The leader's watchdog may fire first, and end the group before ours reports.
             heartbeat.stacks.extend(stacks() if self._computed == before else ())
         self._leader.post(pb.FollowerFrame(heartbeat=heartbeat))
 

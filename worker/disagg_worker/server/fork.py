@@ -1,7 +1,7 @@
-"""Turns one process into all the ranks of its pod.
+"""Forks a process for each of a pod's ranks.
 
-They are forked, before there is any thread, socket or CUDA context, so that they share the time and
-the memory that importing torch takes.
+The fork comes before any thread, socket or CUDA context, and after importing torch, so that the
+ranks share that import's time and memory.
 """
 
 import ctypes

@@ -146,6 +146,8 @@ HASHES_PER_FRAME = 1024
 
 
 class KVEventEncoder:
+    """Encodes one router's KV cache events. A large cache reports only a sample."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         config = scheduler.config
         self.subscription = KVEventSubscription(scheduler.kv_events)

@@ -1,4 +1,4 @@
-"""One host's share of a worker: its ranks, its addresses, and where its leader is."""
+"""One host's part of a worker: its ranks and addresses, and the settings that all must share."""
 
 import ipaddress
 import json

@@ -1,4 +1,4 @@
-"""What the processes of a leader and of a follower share: their signals, and how they fail and end.
+"""The base of the leader's and followers' processes: signals, fatal errors and exit codes.
 
 SIGTERM drains and exits 0. A spec that cannot work exits 2, and a crash or a stall exits 1; their
 reason goes to the log, to the routers and to the termination log.
@@ -23,7 +23,7 @@ from disagg_worker.server.pod import Pod
 
 log = logging.getLogger(__name__)
 
-# How long a symptom waits for its cause, which names the rank at fault, to be reported.
+# How long a PeerLostError is held back, so that the rank at fault can report the root cause.
 CAUSE_LIMIT_S = 2.0
 # These explain themselves, and a traceback would add nothing.
 _FORESEEN = (ConfigError, RequestError, DeviceError, RankError)
@@ -53,7 +53,7 @@ class RankProcess(ABC):
 
     @abstractmethod
     async def serve(self) -> int:
-        """Returns the exit code."""
+        """Runs until shutdown, and returns the exit code."""
 
     @abstractmethod
     def begin_shutdown(self) -> None: ...

@@ -15,7 +15,7 @@ from disagg_worker.core.request import Peer, Request
 from disagg_worker.engine.engine import Watcher
 from disagg_worker.server.messages import KVEventEncoder, OutputTracker, peer_from, request_from
 
-# A frame takes no further output once its logprobs pass this, far below what a message may hold.
+# A frame is closed once its logprobs exceed this, well below gRPC's message limit.
 FULL_FRAME_BYTES = 1 << 20
 
 
@@ -130,6 +130,8 @@ class Session:
             on_change(tracker.request)
 
     def _plan_roll_call(self) -> None:
+        """Schedules the periodic `alive_ids`, by which the router detects lost requests."""
+
         def call() -> None:
             self._roll_call, self._owes_roll_call = None, bool(self._trackers)
             self._plan_roll_call()
@@ -153,7 +155,7 @@ class Session:
                     self._add_outputs(frame)
                     await self._stream.write(frame)
                 if self._cache and self._cache.subscription.pending:
-                    await asyncio.sleep(0)  # A large cache is sent over many turns of the loop.
+                    await asyncio.sleep(0)  # A large cache is sent over many loop iterations.
                 elif not self._wake.is_set() and not self._with_output:
                     self._caught_up.set()
                     await self._wake.wait()

@@ -98,7 +98,7 @@ def _load(
 def _memory_of(runner: ModelRunner, transport: Transport) -> PoolMemory:
     if isinstance(runner.pool_bytes, memoryview):
         return HostMemory(runner.pool_bytes)
-    # These bring in Triton, which such a runner has loaded by now.
+    # Imported late, since they load Triton.
     from disagg_worker.executor.gpu_runner import GPUModelRunner
     from disagg_worker.kv_transfer.staging import DeviceMemory
 

@@ -139,9 +139,9 @@ class Worker:
             self._set_state(self.state, progress)
 
     async def drain(self, limit_s: float, max_limit_s: float) -> None:
-        """Takes no new work, goes on for up to `limit_s`, and gives the rest back to be moved.
+        """Refuses new work, runs for up to `limit_s`, and returns the rest to be migrated.
 
-        Begun answers that have nowhere to move to go on, for up to `max_limit_s` in all."""
+        Streams that no other worker could resume run on, for up to `max_limit_s` in all."""
         if self.state == pb.WORKER_STATE_UNAVAILABLE:
             return
         self._set_state(pb.WORKER_STATE_DRAINING, "")
@@ -175,7 +175,7 @@ class Worker:
             self.context.engine.end_all(error)
 
     async def flush(self) -> None:
-        """Gives the routers a moment to hear the latest."""
+        """Waits briefly for each session to send its pending frames."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_LIMIT_S):
                 for session in list(self._sessions):

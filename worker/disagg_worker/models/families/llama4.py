@@ -1,6 +1,6 @@
 """The text model of Llama 4 Scout and Maverick.
 
-Most layers rotate, and attend within a chunk. The others have no rope, and attend to everything.
+Most layers have RoPE and chunked local attention. The others (NoPE) have full attention.
 """
 
 from collections.abc import Callable

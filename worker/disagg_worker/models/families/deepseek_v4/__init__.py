@@ -49,7 +49,7 @@ DEFAULTS = {
 MAX_ROUNDS = 100
 MAX_INDEX_HEADS = 128
 MAX_INDEX_ROWS = 8192
-# Layers of the first ratio have overlapping groups and an indexer. Those of 0 pool nothing.
+# Compression ratios. The first has overlapping groups and an indexer, and 0 means none.
 _INDEXED_RATIO, _COARSE_RATIO = 4, 128
 
 

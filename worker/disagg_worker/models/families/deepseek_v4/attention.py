@@ -1,7 +1,7 @@
-"""DeepSeek-V4's attention: a window of recent tokens and, in most layers, pooled rows of the rest.
+"""DeepSeek-V4's attention: a sliding window and, in most layers, compressed KV of the rest.
 
-A cached row serves all heads, so every rank of a stage computes the caches and the indexer whole,
-and only the query heads are divided.
+As in MQA, a cache entry serves all heads. So every TP rank computes the caches and the indexer
+whole, and only the query heads are sharded.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ class Streams:
     rounds: int
 
     def build(self, b: Builder, prefix: str = "") -> Transform:
-        """The merge that follows the last layer."""
+        """Builds `hc_head`, which merges the residual streams after the last layer."""
         connection = self._connection(b, f"{prefix}hc_head", self.count, scales=1)
 
         def merge(ctx: ForwardContext, x: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class StreamLayer:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StreamMtpLayer(StreamLayer):
-    """V4's MTP layer. It reads the unmerged streams, and joins each with the embedding."""
+    """V4's MTP layer. It reads the unmerged streams, and fuses each with the embedding."""
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp:
         name, streams, size = self.name, self.streams, self.streams.hidden_size

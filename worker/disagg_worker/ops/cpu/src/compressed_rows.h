@@ -5,7 +5,7 @@
 
 namespace disagg {
 
-constexpr Index kMaxRowWidth = 512;  // MAX_ROW_WIDTH in kernels/compressed.py.
+constexpr Index kMaxRowWidth = 512;  // MAX_ROW_WIDTH in ops/interface.py.
 
 // One of the batch's own rows.
 struct Token {
