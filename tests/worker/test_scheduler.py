@@ -233,7 +233,7 @@ def test_a_step_has_no_more_rows_of_logits_than_the_runner_takes():
     s = scheduler(16, max_outputs=2)
     for _ in range(3):
         add(s, 3)
-    assert run(s) == [(0, 3), (0, 3), (0, 2)]
+    assert run(s) == [(0, 2), (0, 3), (0, 3)]
 
 
 def test_a_request_goes_to_the_dp_rank_with_its_prefix_and_else_to_the_least_loaded():

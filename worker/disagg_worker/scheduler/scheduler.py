@@ -329,8 +329,10 @@ class Scheduler:
         """Allocates the plan's remaining blocks, and pins its requests."""
         self._steps_in_flight += 1
         self._steps_begun += 1
-        requests = [*plan.plain, *plan.others]
-        others = [self._begin_work(request, work) for request, work in plan.others.items()]
+        # Long prompts come last, where a GPU can give them to another attention kernel.
+        by_size = sorted(plan.others, key=lambda request: plan.others[request].size)
+        requests = [*plan.plain, *by_size]
+        others = [self._begin_work(request, plan.others[request]) for request in by_size]
         seqs = schedule_decodes(plan.plain) + others
         if len(self.managers) > 1:
             requests.sort(key=_DP_RANK)
