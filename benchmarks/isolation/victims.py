@@ -48,7 +48,11 @@ LOADS = (
         lambda: [loads.prompt(2000) for _ in range(18)],
         lambda: CACHED,
     ),
-    Load("60 prompts of 30 tokens", lambda: [loads.prompt(30) for _ in range(60)]),
+    Load(
+        "60 prompts of 30 tokens; a victim with another `user`",
+        lambda: [loads.prompt(30) for _ in range(60)],
+        lambda: _hello() | {"user": "victim"},
+    ),
     Load("2 bodies of 128 prompts to truncate", lambda: [loads.truncated_prompts() for _ in "ab"]),
     Load(
         "12 slow regexes; a guided victim",

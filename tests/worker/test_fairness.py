@@ -196,3 +196,15 @@ def test_a_prompt_ages_while_it_waits_alone():
     for _ in range(4):
         run(s)
     assert (kept_out.state, kept_out.credit > 0) == (State.WAITING, True)
+
+
+@pytest.mark.parametrize(("streams", "pending"), [(0, 12), (1, 4)])
+def test_beside_a_stream_one_request_s_choices_are_handed_off_a_few_at_a_time(streams, pending):
+    s = scheduler(256, interactive_tokens=8)
+    for _ in range(streams):
+        add(s, 2, new=30, share=MODEST)
+        run(s)
+    for _ in range(12):
+        add(s, 3, prefill=PREFILL, share=CHOICES)
+    s.admit()
+    assert len(s.transfers) == pending

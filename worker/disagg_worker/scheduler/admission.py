@@ -203,10 +203,17 @@ class Admission:
         return allocation.fits(promised, tightly=self._scheduler.gate.closed)
 
     def _has_transfer_for(self, request: Request) -> bool:
-        most = self._config.max_transfers
+        most, transfers = self._config.max_transfers, self._scheduler.transfers
         if request.share.client in self._pending_clients:
             most -= most // RESERVED_TRANSFERS_DIVISOR
-        return len(self._scheduler.transfers) < most
+        if len(transfers) >= most:
+            return False
+        # Hand-offs that end together hold up the event loop, so beside another request's stream
+        # one request's choices arrive a few at a time.
+        own = sum(each.share == request.share for each in transfers)
+        return own < max(1, self._config.interactive_tokens // 2) or all(
+            each.share == request.share or not each.has_begun for each in self._scheduler.batch
+        )
 
     def _may_compute(self, request: Request) -> bool:
         if self._backlog >= self._config.max_batch_tokens and request.uncached != 0:
