@@ -78,9 +78,9 @@ class Ops:
     moe = Op(mixture.moe, capturable=False)
 
     rope_and_cache = Op(gqa_mla.rope_and_cache, checks.rope_and_cache, capturable=False)
-    attention = Op(gqa_mla.attention, checks.attention, capturable=False)
+    attention = Op(gqa_mla.attention, checks.paged_attention, capturable=False)
     mla_rope_and_cache = Op(gqa_mla.mla_rope_and_cache, checks.mla_rope_and_cache, capturable=False)
-    mla_attention = Op(gqa_mla.mla_attention, checks.attention, capturable=False)
+    mla_attention = Op(gqa_mla.mla_attention, checks.paged_attention, capturable=False)
 
     rms_norm = Op(elementwise.rms_norm, checks.rms_norm)
     add = Op(elementwise.add, checks.copies)

@@ -1,33 +1,24 @@
 """The GPU's entries in the table of operations. Activations have the weights' dtype."""
 
-from collections.abc import Callable, MutableMapping
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from disagg_api.errors import ConfigError
 from disagg_worker.batch.input_batch import Forward, InputBatch
-from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import (
     Compressor,
-    ExpertWeights,
     HyperConnection,
     IndexerInputs,
     KVCache,
-    MoEGate,
     Norm,
-    PackedExperts,
-    PackedWeight,
     RopeTables,
     SamplingTensors,
-    Weight,
     check_rows,
     require,
 )
-from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.triton import (
     rowwise,
     sampler,
@@ -37,10 +28,7 @@ from disagg_worker.ops.triton import (
     v4_streams,
 )
 from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, attend
-from disagg_worker.ops.triton.card import default_device, describe
-from disagg_worker.ops.triton.moe import mix, route
-from disagg_worker.ops.triton.multiply import multiply
-from disagg_worker.ops.triton.packing import Stack, weight_of
+from disagg_worker.ops.triton.linear import LinearKernels
 from disagg_worker.ops.triton.rope import mla_rope_and_cache, rope_and_cache
 from disagg_worker.ops.triton.split_kv import SplitKVPlanner
 
@@ -48,20 +36,9 @@ from disagg_worker.ops.triton.split_kv import SplitKVPlanner
 _HEADS_PER_TILE = 32
 
 
-class TritonKernels(Backend):
-    name = "triton"
-
-    def __init__(
-        self, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> None:
-        device = device or default_device()
-        super().__init__(
-            device, dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-        )
-        self.card = describe(device)
-        # Query and KV heads of the widest attention so far. They affect only speed.
-        self.heads: tuple[int, int] | None = None
-        self._uploaded: MutableMapping[Tensor, dict[torch.dtype, Tensor]] = WeakIdKeyDictionary()
+class TritonKernels(LinearKernels):
+    # Query and KV heads of the widest attention so far.
+    heads: tuple[int, int] | None = None
 
     def attention_planner(
         self, tokens: int, sequences: int, decode_query_len: int, *, prefill: bool
@@ -83,97 +60,6 @@ class TritonKernels(Backend):
 
     def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
         return lambda batch: forward(self.upload(batch)).to("cpu", torch.float32)
-
-    # ---- Weights ----
-
-    def pack(self, weight: Weight) -> PackedWeight:
-        rows, columns = weight.shape
-        return PackedWeight(rows, columns, self._stacked(weight))
-
-    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
-        rows, columns = gate.shape
-        return PackedWeight(rows, columns, self._stacked(gate, up), gated=True)
-
-    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
-        rows, columns = weight.shape
-        return PackedWeight(rows // heads, columns, self._stacked(weight), count=heads)
-
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
-        count, weights = len(experts), read(experts.start)
-        gate_up, down = self._stack(weights.gate, 2 * count), self._stack(weights.down, count)
-        for expert in experts:
-            weights = weights if expert == experts.start else read(expert)
-            gate_up.append(weights.gate)
-            gate_up.append(weights.up)
-            down.append(weights.down)
-        width, hidden = weights.gate.shape
-        return PackedExperts(
-            experts.start,
-            PackedWeight(width, hidden, gate_up.weight, gated=True, count=count),
-            PackedWeight(hidden, width, down.weight, count=count),
-        )
-
-    def linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        *,
-        bias: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> Tensor:
-        data = weight_of(weight)
-        bias = None if bias is None else self.resident(bias, data.dtype).flatten()
-        add = None if add is None else _to_overwrite(add, x, data.dtype)
-        if not isinstance(data, Tensor):
-            total = self._multiply(x, weight, add)
-        elif add is None:
-            return torch.nn.functional.linear(_as(x, data.dtype), data, bias)
-        else:
-            # Summing into the residual makes the addition part of the multiply.
-            total = add.addmm_(_as(x, data.dtype), data.T)
-        return total if bias is None else total.add_(bias)
-
-    def gated_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        *,
-        bias: Tensor | None = None,
-        limit: float | None = None,
-    ) -> Tensor:
-        return rowwise.gate(self.linear(x, weight, bias=bias), limit)
-
-    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
-        return self._multiply(x, weights, None)
-
-    def moe(
-        self,
-        x: Tensor,
-        logits: Tensor,
-        gate: MoEGate,
-        experts: PackedExperts,
-        batch: InputBatch,
-        *,
-        weigh_input: bool = False,
-        limit: float | None = None,
-        add: Tensor | None = None,
-    ) -> Tensor:
-        require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
-        require(len(x) == len(batch.input_ids), "a mixture needs all of the batch's tokens")
-        bias, by_token, dtype = gate.bias, gate.by_token, weight_of(experts.down).dtype
-        gate = replace(
-            gate,
-            bias=None if bias is None else self.resident(bias),
-            by_token=None if by_token is None else self.resident(by_token, torch.int32),
-        )
-        routes = route(_as(logits, torch.float32), gate, batch)
-        add = None if add is None else _to_overwrite(add, x, dtype)
-        return mix(_as(x, dtype), routes, experts, weigh_input=weigh_input, limit=limit, add=add)
-
-    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
-        if not isinstance(table.data, Tensor):
-            raise ValueError("an embedding cannot be quantized")
-        return rowwise.embed(table.data, batch.input_ids, first)
 
     # ---- Elementwise, and sampling ----
 
@@ -329,29 +215,12 @@ class TritonKernels(Backend):
 
     # ---- Arguments ----
 
-    def resident(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A model's small constant, on the device. The copy lives as long as the original."""
-        if tensor.device == self.device and tensor.dtype == dtype and tensor.is_contiguous():
-            return tensor
-        by_dtype = self._uploaded.setdefault(tensor, {})
-        if dtype not in by_dtype:
-            by_dtype[dtype] = tensor.to(self.device, dtype).contiguous()
-        return by_dtype[dtype]
-
     def resident_norm(self, norm: Norm, width: int) -> Norm:
         require(norm.weight.shape == (width,), f"the norm must have {width} weights")
         return Norm(self.resident(norm.weight), norm.epsilon)
 
     def resident_rope(self, rope: RopeTables) -> RopeTables:
         return RopeTables(self.resident(rope.cos), self.resident(rope.sin))
-
-    def check_dtype(self, field: str, dtype: torch.dtype) -> None:
-        if dtype == torch.bfloat16 and self.device.type == "cpu":
-            raise ConfigError(
-                f"{field}: Triton's interpreter gives wrong results in bfloat16; set it to float32"
-            )
-        if dtype == torch.float8_e4m3fn and not self.card.has_fp8:
-            raise ConfigError(f"{field}: this GPU is older than FP8; set it to bfloat16")
 
     def _v4_rope(
         self, x: Tensor, cache: KVCache, rope: RopeTables, batch: InputBatch
@@ -387,33 +256,3 @@ class TritonKernels(Backend):
         require(len(heads) == len(batch.positions), "attention needs the batch's local tokens")
         grouped = heads.shape[1] % (kv_heads * width) == 0
         require(grouped, "the query heads must be a multiple of the cache's heads")
-
-    def _multiply(self, x: Tensor, matrix: PackedWeight, add: Tensor | None) -> Tensor:
-        weight = weight_of(matrix)
-        require(x.shape[1] == matrix.count * matrix.columns, "the rows must fit the weight")
-        return multiply(_as(x, weight.dtype), weight, matrix.count, add, self.card.multiprocessors)
-
-    def _stacked(self, *weights: Weight) -> Weight:
-        stack = self._stack(weights[0], len(weights))
-        for weight in weights:
-            stack.append(weight)
-        return stack.weight
-
-    def _stack(self, first: Weight, count: int) -> Stack:
-        self.check_dtype("model.dtype", first.dtype)
-        form = QuantScheme.of(first)
-        require(form.element != "int8", "the triton kernels have no int8")
-        if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
-            raise ConfigError(
-                "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "
-                "use a newer one, or a checkpoint in bfloat16 or INT4"
-            )
-        return Stack(first, count, self.device)
-
-
-def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.contiguous() if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype).copy_(x)
-
-
-def _to_overwrite(add: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return _as(add.clone() if add is x else add, dtype)

@@ -1,0 +1,39 @@
+"""The start-up comparison of each tuned kernel with its operation's torch implementation.
+
+Each public function takes a real call's arguments, and returns a `Check` of that dtype and shape.
+A check runs one operation alone, since in a whole model rounding would sometimes change an expert.
+"""
+
+from disagg_worker.ops.checks.attention import mla_rope_and_cache, paged_attention, rope_and_cache
+from disagg_worker.ops.checks.deepseek_v4 import (
+    cache_window,
+    compress,
+    hc_gates,
+    hc_read,
+    hc_write,
+    sparse_attention,
+)
+from disagg_worker.ops.checks.elementwise import copies, rms_norm, sample
+from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
+from disagg_worker.ops.checks.rig import TOLERANCES, Check
+
+__all__ = [
+    "TOLERANCES",
+    "Check",
+    "cache_window",
+    "compress",
+    "copies",
+    "hc_gates",
+    "hc_read",
+    "hc_write",
+    "mla_rope_and_cache",
+    "pack",
+    "pack_experts",
+    "pack_gated",
+    "pack_heads",
+    "paged_attention",
+    "rms_norm",
+    "rope_and_cache",
+    "sample",
+    "sparse_attention",
+]

@@ -1,0 +1,147 @@
+"""Linear layers and experts on a GPU: how their weights are packed, and which GEMM runs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from disagg_api.errors import ConfigError
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.ops.interface import (
+    ExpertWeights,
+    MoEGate,
+    PackedExperts,
+    PackedWeight,
+    Weight,
+    require,
+)
+from disagg_worker.ops.quantized import QuantScheme
+from disagg_worker.ops.triton import (
+    rowwise,
+)
+from disagg_worker.ops.triton.backend import TritonBackend
+from disagg_worker.ops.triton.moe import mix, route
+from disagg_worker.ops.triton.multiply import multiply
+from disagg_worker.ops.triton.packing import Stack, weight_of
+
+
+class LinearKernels(TritonBackend):
+    def pack(self, weight: Weight) -> PackedWeight:
+        rows, columns = weight.shape
+        return PackedWeight(rows, columns, self._stacked(weight))
+
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
+        rows, columns = gate.shape
+        return PackedWeight(rows, columns, self._stacked(gate, up), gated=True)
+
+    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
+        rows, columns = weight.shape
+        return PackedWeight(rows // heads, columns, self._stacked(weight), count=heads)
+
+    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
+        count, weights = len(experts), read(experts.start)
+        gate_up, down = self._stack(weights.gate, 2 * count), self._stack(weights.down, count)
+        for expert in experts:
+            weights = weights if expert == experts.start else read(expert)
+            gate_up.append(weights.gate)
+            gate_up.append(weights.up)
+            down.append(weights.down)
+        width, hidden = weights.gate.shape
+        return PackedExperts(
+            experts.start,
+            PackedWeight(width, hidden, gate_up.weight, gated=True, count=count),
+            PackedWeight(hidden, width, down.weight, count=count),
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        add: Tensor | None = None,
+    ) -> Tensor:
+        data = weight_of(weight)
+        bias = None if bias is None else self.resident(bias, data.dtype).flatten()
+        add = None if add is None else _to_overwrite(add, x, data.dtype)
+        if not isinstance(data, Tensor):
+            total = self._multiply(x, weight, add)
+        elif add is None:
+            return torch.nn.functional.linear(_as(x, data.dtype), data, bias)
+        else:
+            # Summing into the residual makes the addition part of the multiply.
+            total = add.addmm_(_as(x, data.dtype), data.T)
+        return total if bias is None else total.add_(bias)
+
+    def gated_linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        bias: Tensor | None = None,
+        limit: float | None = None,
+    ) -> Tensor:
+        return rowwise.gate(self.linear(x, weight, bias=bias), limit)
+
+    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
+        return self._multiply(x, weights, None)
+
+    def moe(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        gate: MoEGate,
+        experts: PackedExperts,
+        batch: InputBatch,
+        *,
+        weigh_input: bool = False,
+        limit: float | None = None,
+        add: Tensor | None = None,
+    ) -> Tensor:
+        require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
+        require(len(x) == len(batch.input_ids), "a mixture needs all of the batch's tokens")
+        bias, by_token, dtype = gate.bias, gate.by_token, weight_of(experts.down).dtype
+        gate = replace(
+            gate,
+            bias=None if bias is None else self.resident(bias),
+            by_token=None if by_token is None else self.resident(by_token, torch.int32),
+        )
+        routes = route(_as(logits, torch.float32), gate, batch)
+        add = None if add is None else _to_overwrite(add, x, dtype)
+        return mix(_as(x, dtype), routes, experts, weigh_input=weigh_input, limit=limit, add=add)
+
+    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
+        if not isinstance(table.data, Tensor):
+            raise ValueError("an embedding cannot be quantized")
+        return rowwise.embed(table.data, batch.input_ids, first)
+
+    def _multiply(self, x: Tensor, matrix: PackedWeight, add: Tensor | None) -> Tensor:
+        weight = weight_of(matrix)
+        require(x.shape[1] == matrix.count * matrix.columns, "the rows must fit the weight")
+        return multiply(_as(x, weight.dtype), weight, matrix.count, add, self.card.multiprocessors)
+
+    def _stacked(self, *weights: Weight) -> Weight:
+        stack = self._stack(weights[0], len(weights))
+        for weight in weights:
+            stack.append(weight)
+        return stack.weight
+
+    def _stack(self, first: Weight, count: int) -> Stack:
+        self.check_dtype("model.dtype", first.dtype)
+        form = QuantScheme.of(first)
+        require(form.element != "int8", "the triton kernels have no int8")
+        if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
+            raise ConfigError(
+                "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "
+                "use a newer one, or a checkpoint in bfloat16 or INT4"
+            )
+        return Stack(first, count, self.device)
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.contiguous() if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype).copy_(x)
+
+
+def _to_overwrite(add: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _as(add.clone() if add is x else add, dtype)
