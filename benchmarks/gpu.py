@@ -26,6 +26,7 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
 from disagg_worker.ops.interface import KVCache, SamplingTensors
+from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.kernels import TritonKernels
 
 BANDWIDTH_TARGET = 0.85
@@ -133,7 +134,7 @@ class Bench:
             for table in tables.tolist()
         ]
         self._kernels.heads = sizes.heads, sizes.kv_heads
-        batch = self._kernels.upload(InputBatch.from_seqs(seqs))
+        batch = Ops(self._kernels).upload(InputBatch.from_seqs(seqs))
         cache = self._noise(blocks, 2, sizes.kv_heads, BLOCK_TOKENS, sizes.head_dim).to(kv_dtype)
         queries = self._noise(requests * new_tokens, sizes.heads * sizes.head_dim)
         attend = partial(

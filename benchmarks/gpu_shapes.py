@@ -14,6 +14,7 @@ from unittest.mock import Mock
 import torch
 
 from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.batch.planning import AttentionShape
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
 from disagg_worker.core.kv_layout import KvLayout
@@ -178,12 +179,14 @@ class _Unchecked(Ops):
 
 def run_step(shape: Shape, rows: int, sequences: int) -> None:
     """The first rank's forward pass, the sampler and a transfer's copies."""
-    kernels, ops, model = _built(shape)
+    _, ops, model = _built(shape)
     caches = model.architecture.caches(model.architecture.max_positions)
     layout = KvLayout(caches, len(model.layers), shape.kv_dtype, shape.block_tokens, shape.topology)
     own, counts = layout.ranks[0], [30_000] * len(layout.groups)
     pool = torch.empty(own.pool_bytes(counts), dtype=torch.uint8, device="meta")
-    planner = kernels.attention_planner(rows, sequences, 1 + shape.drafts, prefill=rows > sequences)
+    planner = ops.attention_planners(
+        AttentionShape(rows, sequences, 1 + shape.drafts, rows > sequences)
+    )
     integers = functools.partial(torch.empty, dtype=torch.int32, device="meta")
     batch = InputBatch(
         input_ids=integers(rows),
@@ -194,7 +197,7 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
         query_start_loc=integers(sequences + 1),
         slots=integers(sequences),
         block_tables=integers(len(counts), sequences, 1),
-        attention_plan=planner.view(integers(planner.words)),
+        attention_plans=planner.view(integers(planner.words)),
     )
     views = view_caches(pool, own, counts)
     logits = model.forward(ForwardContext(ops, Shard(shape.topology), Mock(), views, batch))

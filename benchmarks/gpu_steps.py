@@ -65,7 +65,7 @@ def load(settings, sizes):
         return RankModel(
             ops=ops,
             shard=shard,
-            collectives=SingleRank(),
+            peers=SingleRank(),
             target=model.forward,
             drafter=(),
             identity=None,

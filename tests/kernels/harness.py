@@ -2,12 +2,12 @@
 
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
+from disagg_worker.ops.table import Ops
 
 
 def compile_on(kernels, forward, max_tokens):
     """`kernels` is a back end, whose kernels then run unchecked, or an `Ops`."""
-    backend = getattr(kernels, "backend", kernels)
-    return backend.compile(forward, max_tokens=max_tokens, max_outputs=max_tokens)
+    return (kernels if isinstance(kernels, Ops) else Ops(kernels)).compile(forward, max_tokens)
 
 
 def on_rows(kernels, rows, operation, batch=None):

@@ -15,6 +15,7 @@ from disagg_worker.ops.interface import Norm
 from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.selection import select_backend
 from disagg_worker.ops.table import Ops
+from disagg_worker.ops.torch import attention as gqa
 from disagg_worker.ops.torch import elementwise, linear, sampling
 from tests.kernels.harness import on_rows
 from tests.kernels.probes import FORMS, Probe, SparseProbe
@@ -169,3 +170,33 @@ def test_a_library_may_refuse_one_weight_of_a_format_that_it_takes():
     for width in (128, 8):
         assert ops.linear(torch.ones(1, width), ops.pack(torch.ones(1, width))).item() == width
     assert ops.kernel_names() == {"linear": "library+torch"}
+
+
+def test_a_kernel_may_leave_some_calls_to_the_next_in_line(caplog):
+    def rms_norm(x, norm):
+        return refuse() if len(x) == 1 else elementwise.rms_norm(x, norm)
+
+    ops = Ops(Backend(), Library(rms_norm=rms_norm))
+    for x in (X, X[:1]):
+        torch.testing.assert_close(ops.rms_norm(x, NORM), elementwise.rms_norm(x, NORM))
+    assert (ops.kernel_names(), caplog.text) == ({"rms_norm": "library+torch"}, "")
+
+
+def test_an_attention_back_end_gets_its_own_plan_in_its_check_too():
+    class Planner:
+        words = 4
+
+        def write(self, plan, query_lens, seq_lens):
+            plan[0] = query_lens.sum()
+
+        def view(self, plan):
+            return plan[:1]
+
+    def attention(queries, cache, batch, scale):
+        assert batch.attention_plans["library"] == len(queries)
+        return gqa.attention(queries, cache, batch, scale=scale)
+
+    library = Library(attention=attention, attention_planner=lambda shape: Planner())
+    ops = Ops(Backend(), library)
+    assert DENSE.error(ops) <= DENSE.tolerance
+    assert ops.kernel_names()["attention"] == "library"

@@ -53,11 +53,15 @@ def cache_checks(dtype, *, published=False):
     window, fine = cache(1, 128, rank, reach), compressor(4, rank)
     coarse = compressor(128 if published else 16, rank)
     indexer = IndexerInputs(None, _row(heads), compressor(4, head_dim), reach)
+    rotary, sliding = _row(heads * rope_dim), cache(2, 16, head_dim, reach)
     sparse = (None, torch.empty(heads), window, rope, None)
     calls = [
         ("rope_and_cache", (_row((heads + 2) * head_dim), rope, gqa), {}),
-        ("attention", (_row(heads * head_dim), gqa, None), {"scale": 1}),
-        ("mla_rope_and_cache", (_row(heads * rank), None, None, norm, rope, mla, None), {}),
+        ("attention", (_row(heads * head_dim), sliding, None), {"scale": 1}),
+        ("mla_rope_and_cache", (_row(heads * rank), rotary, None, norm, rope, mla, None), {}),
+        ("gather_kv", (gqa,), {}),
+        ("gather_kv", (mla,), {}),
+        ("merge_attention", (torch.empty(1, heads, head_dim),), {}),
         (
             "mla_attention",
             (_row(heads * (rank + rope_dim)), mla, None),
@@ -80,6 +84,8 @@ def other_checks(hidden=74):
     )
     listed = [
         ("rms_norm", checks.rms_norm(_row(hidden), None)),
+        ("add_rms_norm", checks.add_rms_norm(None, _row(hidden), None)),
+        ("unpaged_attention", checks.unpaged_heads(4, 2, 24, 16)),
         ("sample", checks.sample()),
         ("hc_write", checks.hc_write(streams, _row(24), _row(hidden))),
         *((name, checks.copies()) for name in COPIES),

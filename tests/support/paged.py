@@ -17,6 +17,7 @@ from disagg_worker.core.sequence import (
     ScheduledSeq,
 )
 from disagg_worker.ops.interface import SamplingTensors
+from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.split_kv import SplitKVPlanner
 
 FP8 = torch.float8_e4m3fn
@@ -67,10 +68,10 @@ def padded_batch(kernels, seqs, *, dp_rank=0, decode_query_len=1, splits=None):
     """On the device. `splits` are the split-KV counts for decode and prefill, if not the GPU's."""
     batch = padded(InputBatch.from_seqs(seqs, dp_rank))
     if splits is None:
-        return kernels.upload(batch, decode_query_len)
+        return Ops(kernels).upload(batch, decode_query_len)
     planner = SplitKVPlanner(len(batch.positions), len(batch.slots), decode_query_len, *splits)
     with patch.object(kernels, "attention_planner", return_value=planner):
-        return kernels.upload(batch, decode_query_len)
+        return Ops(kernels).upload(batch, decode_query_len)
 
 
 def sampling_tensors(samplings, positions, device="cpu"):

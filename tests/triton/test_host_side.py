@@ -11,18 +11,22 @@ import torch
 from disagg_api.errors import ConfigError
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.batch.step import Columns, StepShape
+from disagg_worker.config import default_graph_sizes
 from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.cuda_graphs import CudaGraphs
 from disagg_worker.ops.interface import ExpertWeights, KVCache
 from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme, round_to_int8
 from disagg_worker.ops.table import Ops
+from disagg_worker.ops.triton.attention import HeadShape
 from disagg_worker.ops.triton.kernels import TritonKernels
 from disagg_worker.ops.triton.split_kv import ITEM_FIELDS, SplitKVPlanner
+from tests.gpu.harness import SETTINGS
 from tests.support.paged import FP8
 
 HOST = TritonKernels(torch.device("cpu"))
-ONE_TOKEN = HOST.upload(InputBatch.from_seqs([ScheduledSeq([0], 0, [[0]])]))
+ONE_TOKEN = Ops(HOST).upload(InputBatch.from_seqs([ScheduledSeq([0], 0, [[0]])]))
 NVFP4 = QuantScheme("e2m1", 16, FP8)
 
 
@@ -113,11 +117,17 @@ def test_experts_stay_packed_and_must_be_alike():
         HOST.pack_experts(range(2), lambda e: ExpertWeights(*[weight(forms[e], 32, 32)] * 3))
 
 
+def graphs_of_each_rank(ranks, largest, **changes):
+    topology = Topology(ranks, expert=ranks, attention_data=True)
+    shards = (Shard(topology, rank) for rank in range(ranks))
+    return [CudaGraphs(largest, replace(SETTINGS, shard=shard, **changes)) for shard in shards]
+
+
 def test_every_rank_picks_the_same_graph_and_sizes_and_can_plan_its_attention():
-    rng, replayed = random.Random(0), Counter()
-    largest = StepShape(tokens=54, seqs=9, outputs=27, local_tokens=54, local_seqs=9, prefill=True)
-    ranks = [CudaGraphs(largest, 3, (2, 8), dp_rank) for dp_rank in range(3)]
-    for _ in range(100):
+    rng, replayed = random.Random(0), set()
+    largest = StepShape(54, 9, 27, 54, 9, decode_query_len=4, prefill=True)
+    ranks = graphs_of_each_rank(3, largest, graph_sizes=(2, 8), prefill_graph_tokens=(16,))
+    for _ in range(200):
         longest, seqs = rng.choice([1, 3, 4, 6]), []
         for dp_rank in sorted(rng.choices(range(3), k=rng.randint(1, 9))):
             tokens = [0] * rng.randint(1, longest)
@@ -128,13 +138,34 @@ def test_every_rank_picks_the_same_graph_and_sizes_and_can_plan_its_attention():
         shapes = [rank.shape_for(Columns.of(seqs)) for rank in ranks]
         assert len({(shape.tokens, shape.outputs, shape.captured) for shape in shapes}) == 1
         for dp_rank, shape in enumerate(shapes):
-            assert not shape.captured or shape in ranks[0].shapes(with_drafts=True)
-            sizes = (shape.local_tokens, shape.local_seqs, 4)
+            assert not shape.captured or shape == shapes[0] in ranks[0].shapes(is_draft=False)
             lengths = [len(seq.tokens) for seq in seqs if seq.dp_rank == dp_rank]
-            planner = HOST.attention_planner(*sizes, prefill=shape.prefill)
-            planned(planner, lengths, [9 + length for length in lengths])
-        replayed[shape.tokens // shape.seqs if shape.captured else None] += 1
-    assert set(replayed) == {None, 1, 4}
+            assert sum(lengths) <= shape.local_tokens
+            assert len(lengths) <= shape.local_seqs
+            planned(HOST.attention_planner(shape.attention), lengths, [9 + n for n in lengths])
+        replayed.add((shape.decode_query_len, shape.prefill) if shape.captured else None)
+    assert replayed == {None, (1, False), (4, False), (4, True)}
+
+
+def test_a_graph_under_data_parallel_attention_is_sized_by_the_busiest_rank():
+    largest = StepShape(2048, 256, 256, 2048, 256, prefill=True)
+    graphs, *_ = graphs_of_each_rank(8, largest, graph_sizes=default_graph_sizes(256))
+
+    def sizes(dp_ranks):
+        seqs = [ScheduledSeq([0], 9, [[0]], SamplingParams(), dp_rank=n) for n in sorted(dp_ranks)]
+        shape = graphs.shape_for(Columns.of(seqs))
+        return shape.captured and (shape.tokens, shape.local_tokens)
+
+    assert sizes([*range(8)] * 32) == (256, 32)
+    assert sizes([*range(8)] * 8) == (64, 8)
+    assert sizes([3] * 200) == (256, 256)
+
+
+@pytest.mark.parametrize(("tokens", "splits"), [(4, 37), (1, 148)])
+def test_a_long_mla_context_is_split_into_one_wave_of_programs(tokens, splits):
+    deepseek_at_tp_4 = HeadShape(32, 1, 512, is_latent=True, element_bytes=2, cached_bytes=1)
+    b200 = replace(HOST.card, multiprocessors=148)
+    assert deepseek_at_tp_4.splits(tokens, b200, decode=True) == splits
 
 
 def test_the_interpreter_is_not_trusted_with_bfloat16_weights():

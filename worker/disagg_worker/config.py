@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from disagg_api.spec.role import Parallel
     from disagg_api.spec.speculation import Speculation
 
+# Beyond these, a large model's step takes longer than the host does to launch it.
+PREFILL_GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RuntimeSettings:
@@ -36,11 +39,14 @@ class RuntimeSettings:
     # How many ranks, of any worker and counting this one, share this memory.
     neighbours: int
     kv_host_tokens: int = 0
+    # The token counts at which steps with prompts are captured.
+    prefill_graph_tokens: tuple[int, ...] = ()
 
     @classmethod
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
         engine, device = spec.engine_for(role), spec.device_for(role)
         sizes = engine.cuda_graphs.batch_sizes or default_graph_sizes(engine.max_batch_size)
+        has_graphs = engine.cuda_graphs.enabled and device == "cuda"
         return cls(
             model=spec.model.name,
             revision=spec.model.revision,
@@ -61,6 +67,7 @@ class RuntimeSettings:
             shard=Shard(topology_of(spec.role(role).parallel), rank),
             neighbours=neighbours,
             kv_host_tokens=engine.kv_cache.host_tokens,
+            prefill_graph_tokens=PREFILL_GRAPH_TOKENS if has_graphs else (),
         )
 
     @property

@@ -25,6 +25,7 @@ from disagg_worker.ops.interface import (
     Norm,
     RopeTables,
 )
+from disagg_worker.ops.table import Ops
 from disagg_worker.ops.torch import deepseek_v4 as reference
 from disagg_worker.ops.triton.kernels import TritonKernels
 from tests.support.paged import padded
@@ -132,7 +133,7 @@ class _AttentionProbe(_Probe):
         self.blocks = [next(numbers) for numbers in self.numbers]
         self.batch = InputBatch.from_seqs(self.seqs)
         self.rows = len(self.batch.input_ids)
-        self.sent = kernels.upload(padded(self.batch, _PADDING_ROWS))
+        self.sent = Ops(kernels).upload(padded(self.batch, _PADDING_ROWS))
         angles = self.random(edge + 1, sizes.pairs) * 3
         self.rope = RopeTables(angles.cos(), angles.sin())
 

@@ -60,7 +60,7 @@ def compare(
 
     expected = attend(Ops(Backend()), queries[:rows].float(), InputBatch.from_seqs(seqs))
     assert_rows_match(attend(kernels, queries, batch), expected)
-    return batch.attention_plan
+    return batch.attention_plans[kernels.name]
 
 
 def split_tiles(work):
@@ -168,7 +168,7 @@ def test_nan_in_one_sequence_shows_in_its_rows_and_in_no_others(kernels, narrow)
 
 
 def test_a_batch_of_padding_reads_no_block(kernels, narrow):
-    batch = kernels.upload(only_padding(9))
+    batch = Ops(kernels).upload(only_padding(9))
     # Any block that the table named would lie far outside the pool.
     batch.block_tables.fill_(2**30)
     cache = KVCache(nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1])

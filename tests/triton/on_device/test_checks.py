@@ -19,6 +19,7 @@ from disagg_worker.ops.triton import (
     rope,
     rowwise,
     sampler,
+    unpaged,
     v4_attention,
     v4_compress,
     v4_indexer,
@@ -36,7 +37,7 @@ from tests.support.kernel_checks import (
 from tests.support.paged import FP8, sampling_tensors
 
 NVFP4 = QuantScheme("e2m1", 16, FP8)
-MODULES = (attention, moe, multiply, rope, rowwise, sampler)
+MODULES = (attention, moe, multiply, rope, rowwise, sampler, unpaged)
 V4_MODULES = (v4_attention, v4_compress, v4_indexer, v4_streams)
 
 
@@ -77,7 +78,7 @@ def test_the_checks_pass_launch_every_kernel_and_merge_in_prefill_and_decode(dty
     assert failures(kernels, listed) == []
     modules = (*MODULES, *V4_MODULES)
     assert launched == {v for m in modules for k, v in vars(m).items() if k.endswith("_kernel")}
-    assert len(+merged) == 2
+    assert set(+merged) == {1, 4, 128}
 
 
 @pytest.mark.parametrize("scheme", [form for form in FORMS if form != NVFP4], ids=str)

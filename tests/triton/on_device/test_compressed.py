@@ -6,6 +6,7 @@ import torch
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.ops.interface import Compressor, IndexerInputs, KVCache, RopeTables
+from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton import v4_attention, v4_indexer
 from tests.triton.on_device.compressed_probes import (
     AttentionSizes,
@@ -75,7 +76,7 @@ def test_the_indexer_breaks_ties_by_position_in_any_slice_of_a_long_context(kern
     rope = RopeTables(torch.ones(4 * seen, 1), torch.zeros(4 * seen, 1))
     weights = torch.tensor([[1.0], [-1.0], [torch.nan]])
     inputs = [x.to(kernels.device) for x in (torch.ones(3, 16), weights)]
-    batch = kernels.upload(InputBatch.from_seqs(seqs))
+    batch = Ops(kernels).upload(InputBatch.from_seqs(seqs))
     picks = kernels.select(IndexerInputs(*inputs, keys, count), rope, batch).cpu()
     best = (weights[:2] * matches.flatten().relu()).argsort(descending=True, stable=True)
     assert picks[:2].tolist() == best[:, :count].sort().values.tolist()

@@ -82,7 +82,7 @@ def test_a_cache_beyond_2_to_the_31_elements(kernels, narrow):
     for start, rows in ((0, 140), (140, 1)):
         qkv = torch.randn(rows, 3 * 64).to(narrow)
         seqs = [ScheduledSeq([0] * rows, start, [range(first, first + 10)])]
-        batch = kernels.upload(InputBatch.from_seqs(seqs))
+        batch = Ops(kernels).upload(InputBatch.from_seqs(seqs))
         queries = kernels.rope_and_cache(qkv.to(kernels.device), rope, KVCache(cache), batch)
         host_batch = InputBatch.from_seqs([ScheduledSeq([0] * rows, start, [range(10)])])
         reference.rope_and_cache(qkv, rope, KVCache(near), host_batch)
@@ -96,7 +96,7 @@ def test_an_embedding_and_output_rows_beyond_2_to_the_31_elements(kernels, narro
     table = untouched(kernels, (last + 1) * 4096, narrow).view(-1, 4096)
     table[last].normal_()
     seqs = [ScheduledSeq([last], 0, [[0]])]
-    batch = kernels.upload(InputBatch.from_seqs(seqs))
+    batch = Ops(kernels).upload(InputBatch.from_seqs(seqs))
     batch = replace(batch, logits_indices=batch.input_ids)
     assert torch.equal(kernels.embed(PackedWeight(*table.shape, table), batch), table[last:])
     assert torch.equal(kernels.select_outputs(table, batch), table[last:])

@@ -182,7 +182,7 @@ def test_fp8_rounds_every_tie_to_even_saturates_and_keeps_nan(kernels):
 
 
 def test_a_batch_of_padding_leaves_the_pool_alone(kernels, narrow):
-    batch = kernels.upload(only_padding(5))
+    batch = Ops(kernels).upload(only_padding(5))
     pool = nan_pool(2, 1, 16, 64, narrow).to(kernels.device)
     qkv = torch.ones(5, 3 * 64, dtype=narrow, device=kernels.device)
     kernels.rope_and_cache(qkv, random_rope(1, 64), KVCache(pool[:, 1]), batch)

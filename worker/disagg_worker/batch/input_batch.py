@@ -1,9 +1,9 @@
 """The batch of one forward pass, on the device that runs it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +14,15 @@ from disagg_worker.core.kv_layout import NO_BLOCK, table_of
 from disagg_worker.core.sequence import NONE, ScheduledSeq
 
 Integers: TypeAlias = NDArray[np.int64]
+
+
+class LongPrompt(NamedTuple):
+    """A chunk of `tokens` from position `start`, which begins at the local token `first`."""
+
+    first: int
+    tokens: int
+    start: int
+    slot: int
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,8 +41,11 @@ class InputBatch:
     query_start_loc: Tensor  # [local sequence + 1], among the local tokens
     slots: Tensor  # [local sequence]: its row in `block_tables`
     block_tables: Tensor  # [cache group, slot, block]
-    # What the attention back end's `AttentionPlanner` made.
-    attention_plan: object = None
+    # What each attention back end's planner made, by the back end's name.
+    attention_plans: Mapping[str, object] = field(default_factory=dict)
+    # The last local sequences, if they are worth unpaged attention, and the plans for the others.
+    long_prompts: tuple[LongPrompt, ...] = ()
+    short_plans: Mapping[str, object] = field(default_factory=dict)
 
     @classmethod
     def from_seqs(cls, seqs: Sequence[ScheduledSeq], dp_rank: int = 0) -> Self:
@@ -66,8 +78,21 @@ class InputBatch:
         )
 
     def to(self, device: torch.device) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{k: v.to(device) for k, v in values.items() if torch.is_tensor(v)})
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        moved: dict[str, Any] = {k: v.to(device) for k, v in values.items() if torch.is_tensor(v)}
+        return replace(self, **moved)
+
+    @cached_property
+    def before_long_prompts(self) -> Self:
+        """The other local sequences, as a batch for paged attention."""
+        tokens = self.long_prompts[0].first
+        return replace(
+            self,
+            positions=self.positions[:tokens],
+            query_start_loc=self.query_start_loc.clamp(max=tokens),
+            attention_plans=self.short_plans,
+            long_prompts=(),
+        )
 
     @cached_property
     def seq_lens(self) -> Tensor:
@@ -110,20 +135,6 @@ class InputBatch:
 
 
 Forward: TypeAlias = Callable[[InputBatch], Tensor]
-
-
-class AttentionPlanner(Protocol):
-    """Plans on the host, outside any CUDA graph, for the batches of one padded shape."""
-
-    @property
-    def words(self) -> int:
-        """The size of a plan, in int32 values."""
-
-    def write(self, plan: NDArray[np.int32], query_lens: Integers, seq_lens: Integers) -> None:
-        """`seq_lens` may be too high by the drafts that a running step rejects."""
-
-    def view(self, plan: Tensor) -> object:
-        """Returns the batch's `attention_plan`, over the device's copy of what `write` fills."""
 
 
 def aligned_slices(sizes: Iterable[int]) -> tuple[list[slice], int]:

@@ -7,7 +7,7 @@ entry of `Slots.newest` that the device is to add to it.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_worker.batch.input_batch import (
-    AttentionPlanner,
     InputBatch,
     Integers,
+    LongPrompt,
     aligned_slices,
     fill,
     spread,
 )
+from disagg_worker.batch.planning import AttentionPlanners, AttentionShape
 from disagg_worker.batch.slots import Slots
 from disagg_worker.batch.upload import Upload
 from disagg_worker.core.scheduler_config import MAX_TOP_LOGPROBS
@@ -44,10 +45,16 @@ class StepShape(NamedTuple):
     outputs: int
     local_tokens: int
     local_seqs: int
-    # Whether a sequence may have more tokens than one and its drafts.
+    # As in `AttentionShape`.
+    decode_query_len: int = 1
     prefill: bool = False
     # Whether it replays graphs. An exact shape never does, though one rank's sizes may match.
     captured: bool = False
+
+    @property
+    def attention(self) -> AttentionShape:
+        local = self.local_tokens, self.local_seqs
+        return AttentionShape(*local, self.decode_query_len, self.prefill)
 
 
 class Columns(NamedTuple):
@@ -70,7 +77,7 @@ class Columns(NamedTuple):
         return cls(*np.array(rows, np.int64).reshape(-1, len(cls._fields)).T)
 
     def single_tokens(self, kept: NDArray[np.bool_]) -> "Columns":
-        """Those sequences in a drafter's later passes, at the last position that each may reach."""
+        """Those sequences in a drafter's later passes. `starts` are upper bounds, for planning."""
         some = Columns(*(column[kept] for column in self))
         ones = np.ones_like(some.starts)
         starts = some.starts + some.lengths + some.propose - 1
@@ -78,19 +85,20 @@ class Columns(NamedTuple):
 
 
 class Inputs(NamedTuple, Generic[Array]):
-    # The first four have `sources` added to them on the device.
+    # The device adds to each of the first four the entry of `Slots.newest` that `carry_indices`
+    # names. For a sequence that is not carried, that entry is a zero.
     input_ids: Array
     positions: Array
     starts: Array
     sample_positions: Array  # of the token that an output samples, or NONE
-    sources: Array
+    carry_indices: Array
     # As in `InputBatch`.
     logits_indices: Array
     hidden_indices: Array
     first_local: Array
     query_start_loc: Array
     local_slots: Array
-    attention_plan: Array
+    attention_plans: Array
     # For each sequence.
     slots: Array
     first_tokens: Array  # NONE for padding
@@ -122,14 +130,15 @@ class Step:
     inputs: Inputs[Tensor]
     results: Results[Tensor]
     slots: Slots
-    planner: AttentionPlanner
+    planners: AttentionPlanners
     carried_part: Tensor
+    long_prompts: tuple[LongPrompt, ...] = ()
 
     def resolve_carried(self) -> None:
-        self.carried_part.add_(self.slots.newest.view(-1)[self.inputs.sources])
+        self.carried_part.add_(self.slots.newest.view(-1)[self.inputs.carry_indices])
 
     def batch(self) -> InputBatch:
-        inputs = self.inputs
+        inputs, view = self.inputs, self.planners.view
         return InputBatch(
             input_ids=inputs.input_ids,
             logits_indices=inputs.logits_indices,
@@ -139,7 +148,9 @@ class Step:
             query_start_loc=inputs.query_start_loc,
             slots=inputs.local_slots,
             block_tables=self.slots.block_tables,
-            attention_plan=self.planner.view(inputs.attention_plan),
+            attention_plans=view(inputs.attention_plans),
+            long_prompts=self.long_prompts,
+            short_plans=view(inputs.attention_plans, short=True) if self.long_prompts else {},
         )
 
 
@@ -150,11 +161,13 @@ class StepBuffers:
         self,
         largest: StepShape,
         slots: Slots,
-        planner_for: Callable[[StepShape], AttentionPlanner],
+        planner_for: Callable[[AttentionShape], AttentionPlanners],
         dp_rank: int,
     ) -> None:
         self._slots, self._dp_rank, device = slots, dp_rank, slots.newest.device
-        _, words = _input_places(largest, planner_for(largest))
+        # Without drafts a context is split further, so that plan may be the larger.
+        words = _input_places(largest, planner_for(largest.attention))[1]
+        words += planner_for(largest.attention._replace(decode_query_len=1)).words
         self._host = np.zeros(words, np.int32)
         self._inputs = torch.zeros(words, dtype=torch.int32, device=device)
         self.results = self._inputs.new_zeros(
@@ -170,34 +183,34 @@ class StepBuffers:
         self, shape: StepShape, columns: Columns, seqs: Sequence[ScheduledSeq], upload: Upload
     ) -> Step:
         """`seqs` give the token ids. Without them, the device must fill those in."""
-        step, host, sources, words = self._views(shape)
+        step, host, carry, words = self._views(shape)
         first_tokens = columns.lengths.cumsum() - columns.lengths
         spare, width = self._slots.spare, self._slots.newest.shape[1]
         zero = (spare + 1) * width
         # Where each sequence's position is in `newest`. Its tokens follow that.
         newest = np.where(columns.carried, columns.slots * width, zero)
         starts = np.where(columns.carried, 0, columns.starts)
-        host.sources[:] = zero
+        host.carry_indices[:] = zero
 
         seq, offset = spread(columns.lengths)
         fill(host.input_ids, list(chain.from_iterable(s.tokens for s in seqs)) or 0 * seq, NONE)
-        fill(
-            sources.input_ids, np.where(columns.carried[seq], newest[seq] + 1 + offset, zero), zero
-        )
+        fill(carry.input_ids, np.where(columns.carried[seq], newest[seq] + 1 + offset, zero), zero)
         fill(host.hidden_indices, np.arange(len(seq)), NONE)
 
         local = columns.dp_ranks == self._dp_rank
         lengths, is_local = columns.lengths[local], local[seq]
         fill(host.positions, (starts[seq] + offset)[is_local], 0)
-        fill(sources.positions, newest[seq][is_local], zero)
+        fill(carry.positions, newest[seq][is_local], zero)
         host.first_local[0] = columns.lengths[columns.dp_ranks < self._dp_rank].sum()
         fill(host.query_start_loc, lengths.cumsum() - lengths, int(lengths.sum()))
         fill(host.local_slots, columns.slots[local], 0)
-        step.planner.write(host.attention_plan, lengths, columns.starts[local] + lengths)
+        planned = (lengths, columns.starts[local], columns.slots[local])
+        if long_prompts := step.planners.write(host.attention_plans, *planned):
+            step = replace(step, long_prompts=long_prompts)
 
         end_outputs = columns.outputs.cumsum()
         fill(host.starts, starts, 0)
-        fill(sources.starts, newest, zero)
+        fill(carry.starts, newest, zero)
         fill(host.slots, columns.slots, spare)
         fill(host.first_tokens, first_tokens, NONE)
         fill(host.settled_tokens, columns.lengths - columns.drafts, 0)
@@ -216,7 +229,7 @@ class StepBuffers:
         samples = (columns.samples[seq] > 0) & (depth >= 0)
         fill(host.logits_indices, first_tokens[seq] + token, NONE)
         fill(host.sample_positions, np.where(samples, starts[seq] + token + 1, NONE), NONE)
-        fill(sources.sample_positions, newest[seq], zero)
+        fill(carry.sample_positions, newest[seq], zero)
         fill(host.output_slots, np.where(samples, columns.slots[seq], spare), spare)
         fill(host.depths, depth.clip(0), 0)
         fill(host.has_draft, samples & (later > 0), 0)
@@ -249,11 +262,11 @@ def _result_shapes(shape: StepShape, max_drafts: int) -> list[tuple[int, int]]:
     return [(shape.seqs, 1 + max_drafts), (shape.seqs, 2 + max_drafts), logprobs, logprobs]
 
 
-def _input_places(shape: StepShape, planner: AttentionPlanner) -> tuple[list[slice], int]:
+def _input_places(shape: StepShape, planner: AttentionPlanners) -> tuple[list[slice], int]:
     carried = (shape.tokens, shape.local_tokens, shape.seqs, shape.outputs)
     batch = (shape.outputs, shape.tokens, 1, shape.local_seqs + 1, shape.local_seqs, planner.words)
-    sources = aligned_slices(carried)[1]
-    return aligned_slices([*carried, sources, *batch, *[shape.seqs] * 7, *[shape.outputs] * 4])
+    carry = aligned_slices(carried)[1]
+    return aligned_slices([*carried, carry, *batch, *[shape.seqs] * 7, *[shape.outputs] * 4])
 
 
 def _views(
@@ -261,16 +274,17 @@ def _views(
     inputs: Tensor,
     results: Tensor,
     slots: Slots,
-    planner_for: Callable[[StepShape], AttentionPlanner],
+    planner_for: Callable[[AttentionShape], AttentionPlanners],
     shape: StepShape,
 ) -> tuple[Step, Inputs[NDArray[Any]], Inputs[NDArray[Any]], int]:
-    """The step, the host's copy of its inputs, their sources under the same names, and its size."""
-    places, words = _input_places(shape, planner := planner_for(shape))
+    """The step, the host's copy of its inputs, their carry indices by name, and its size."""
+    places, words = _input_places(shape, planner := planner_for(shape.attention))
+    assert words <= len(host), "a shape is larger than the largest"
     on_device, on_host = (
         Inputs(*(inputs[at] for at in places)),
         Inputs(*(host[at] for at in places)),
     )
-    carried_part = inputs[: len(on_host.sources)]
+    carried_part = inputs[: len(on_host.carry_indices)]
     step = Step(
         shape,
         on_device,
@@ -279,4 +293,4 @@ def _views(
         planner,
         carried_part,
     )
-    return step, on_host, Inputs(*(on_host.sources[at] for at in places)), words
+    return step, on_host, Inputs(*(on_host.carry_indices[at] for at in places)), words

@@ -1,4 +1,4 @@
-"""A rank's model and KV pool on a GPU. It launches whole steps, and never waits for one.
+"""A rank's model and KV pool on a GPU. It launches whole steps without waiting for them.
 
     upload -> forward -> logits processors -> sample -> verify -> draft -> download
 
@@ -8,7 +8,7 @@ samples; it broadcasts the slots' new tokens to the others.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from disagg_api.errors import RequestError
 from disagg_api.sizes import ceil_div
-from disagg_worker.batch.input_batch import AttentionPlanner
+from disagg_worker.batch.input_batch import LongPrompt
 from disagg_worker.batch.slots import Slots
 from disagg_worker.batch.step import (
     Columns,
@@ -31,11 +31,12 @@ from disagg_worker.batch.upload import Upload
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, ScheduledSeq, SeqOutput
 from disagg_worker.executor.cuda_graphs import CudaGraphs
-from disagg_worker.executor.device import Device, Stream, Wait, Work
+from disagg_worker.executor.device import Device, Stream, Wait
 from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
+from disagg_worker.ops.long_prompts import warm_up_chunks
 from disagg_worker.sampling.device.sampler import DeviceSampler, Stage, read_outputs, wants_logprobs
 from disagg_worker.spec_decode.device_acceptance import device_acceptance_for
 from disagg_worker.spec_decode.device_drafter import DeviceDrafter
@@ -84,11 +85,11 @@ class GPUModelRunner:
 
         drafts, tokens = spec.most_drafts, settings.max_batch_tokens
         seqs = min(settings.max_batch_size, tokens)
-        largest = StepShape(tokens, seqs, sizing.max_outputs, tokens, seqs, prefill=True)
-        self.graphs = CudaGraphs(largest, drafts, settings.graph_sizes, shard.dp_rank)
+        largest = StepShape(tokens, seqs, sizing.max_outputs, tokens, seqs, 1 + drafts, True)
+        self.graphs = CudaGraphs(largest, settings)
         blocks = ceil_div(sizing.max_seq_len + drafts, layout.block_tokens)
         slots = Slots(settings.max_batch_size, len(layout.groups), blocks, drafts, device.where)
-        planner_for = partial(_attention_planner, model, 1 + drafts)
+        planner_for = model.ops.attention_planners
         self._slots = slots
         self._target_buffers = StepBuffers(largest, slots, planner_for, shard.dp_rank)
         self._draft_buffers = StepBuffers(largest, slots, planner_for, shard.dp_rank)
@@ -138,27 +139,43 @@ class GPUModelRunner:
         return self.execute(seqs).wait
 
     def capture_graphs(self, progress: Callable[[str], None]) -> None:
-        """Every rank captures the same collectives in the same order, since capturing runs them."""
-        capture = self.stream.graph_pool() if self.model.ops.capturable else self._never_capture
-        wanted = [(False, shape) for shape in self.graphs.shapes(with_drafts=True)]
+        """All ranks capture in one order, since each capture's warm-up runs the collectives."""
+        # NCCL needs all ranks to capture a collective, or none.
+        if not all(can for (can,) in self.model.peers.gather([self.model.ops.capturable])):
+            return
+        capture = self.stream.graph_pool()
+        wanted = [(False, shape) for shape in self.graphs.shapes(is_draft=False)]
         if self._drafter:
-            wanted += [(True, shape) for shape in self.graphs.shapes(with_drafts=False)]
+            wanted += [(True, shape) for shape in self.graphs.shapes(is_draft=True)]
         for count, (is_draft, shape) in enumerate(wanted, 1):
             progress(f"capturing CUDA graphs: {count} of {len(wanted)}")
             step, stages = self._padding(shape, is_draft=is_draft)
             self.graphs.capture(capture, stages, step)
             self.stream.record()()
 
-    def run_padding(self, *, largest: bool) -> None:
+    def dummy_run(self, *, largest: bool) -> None:
         """Runs every stage. The largest shape takes as much memory as any step can, and with the
         smallest it compiles both tilings of each kernel."""
         shape = self.graphs.largest if largest else StepShape(1, 1, 1, 1, 1)
         single = StepShape(shape.seqs, shape.seqs, shape.seqs, shape.seqs, shape.seqs)
         for is_draft, each in ((False, shape), (True, single)):
             step, stages = self._padding(each, is_draft=is_draft)
-            with self.stream.current():
-                self.graphs.run(stages, step)
-            self.stream.record()()
+            self._run_and_wait(stages, step)
+
+    def run_long_prompts(self, progress: Callable[[str], None]) -> None:
+        """Runs every shape of unpaged attention, over the first block, so none is new later."""
+        layout, largest, dp_rank = self.sizing.layout, self.graphs.largest, self.model.shard.dp_rank
+        for start, tokens in warm_up_chunks(largest.tokens, self.sizing.max_seq_len):
+            progress(f"warming up attention: {tokens} tokens after {start}")
+            tables = [[0] * ceil_div(start + tokens, layout.block_tokens)] * len(layout.groups)
+            seqs = [ScheduledSeq([0] * tokens, start, tables, dp_rank=dp_rank)]
+            self._slots.update_tables(seqs, upload := Upload())
+            shape = StepShape(tokens, 1, 1, tokens, 1, largest.decode_query_len, prefill=True)
+            step = self._target_buffers.write(shape, Columns.of(seqs), seqs, upload)
+            # Even a chunk that is not long takes this path when it follows one that is.
+            step = replace(step, long_prompts=(LongPrompt(0, tokens, start, slot=0),))
+            self._send(upload)
+            self._run_and_wait(self._all_stages(), step)
 
     def close(self) -> None:
         """Its graphs end now, and its memory with its last holder: no cycle is left to collect."""
@@ -258,27 +275,18 @@ class GPUModelRunner:
         buffers = self._draft_buffers if is_draft else self._target_buffers
         step = buffers.write(shape, Columns.of([]), (), upload := Upload())
         self._send(upload)
-        if is_draft:
-            return step, list(
-                self._drafter.later_passes(self._slots.max_drafts)
-            ) if self._drafter else []
-        return step, [
-            ("forward", self._run_model),
-            *self._after_forward(None),
-            ("finish", self._finish),
-        ]
+        if not is_draft:
+            return step, self._all_stages()
+        drafter = self._drafter
+        return step, list(drafter.later_passes(self._slots.max_drafts)) if drafter else []
 
-    def _never_capture(self, work: Work) -> Work:
+    def _run_and_wait(self, stages: list[tuple[object, Stage]], step: Step) -> None:
         with self.stream.current():
-            work()  # Another rank may be capturing, which runs its collectives.
-        return work
+            self.graphs.run(stages, step)
+        self.stream.record()()
 
-
-def _attention_planner(
-    model: RankModel, decode_query_len: int, shape: StepShape
-) -> AttentionPlanner:
-    sizes = (shape.local_tokens, shape.local_seqs, decode_query_len)
-    return model.ops.backend.attention_planner(*sizes, prefill=shape.prefill)
+    def _all_stages(self) -> list[tuple[object, Stage]]:
+        return [("forward", self._run_model), *self._after_forward(None), ("finish", self._finish)]
 
 
 def _sample_drafts(

@@ -18,6 +18,7 @@ from disagg_worker.loader.sizing import Sizing
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.copies import check_copies
 from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.vendor.libraries import libraries_for
 from disagg_worker.utils.resources import usable_cores
 
 
@@ -36,7 +37,8 @@ def load_on_gpu(
         with device_failures():
             device = open_device(settings.device)
             check_copies(device.where)
-            model = load_model(Ops(TritonKernels(device.where, DTYPES[sizing.dtype])))
+            kernels = TritonKernels(device.where, DTYPES[sizing.dtype])
+            model = load_model(Ops(kernels, *libraries_for(kernels)))
             runner_for = partial(
                 GPUModelRunner, settings, model=model, device=device, stream=device.stream()
             )
@@ -44,22 +46,22 @@ def load_on_gpu(
             one_block = replace(sizing, block_counts=(1,) * len(sizing.block_counts))
             progress("compiling the kernels, and checking them against torch")
             with closing(runner_for(one_block)) as trial:
-                trial.run_padding(largest=False)
+                trial.dummy_run(largest=False)
             del trial
             if settings.device == "cuda":
                 progress("measuring the memory that a step takes")
                 with closing(runner_for(one_block)) as trial:
                     trial.capture_graphs(lambda line: None)
-                    trial.run_padding(largest=True)
+                    trial.dummy_run(largest=True)
+                    trial.run_long_prompts(progress)
                 del trial
                 sizing = resize(device.peak_bytes())
                 device.settle()
             runner = runner_for(sizing)
             runner.capture_graphs(progress)
             if settings.device == "cuda":
-                runner.run_padding(
-                    largest=True
-                )  # Beside the real pool, and whatever else is there.
+                # Beside the real pool, and whatever else is there.
+                runner.dummy_run(largest=True)
             return runner
     except MemoryError as error:
         raise ConfigError(

@@ -84,6 +84,8 @@ class Attention:
         rope = b.rope(self.rope_config) if self.use_rope else None
         query_scales = b.by_position(self.temperature) if self.temperature else None
         scales = b.kv_scales(name)
+        heads, kv_heads = own_heads(b.shard, self.heads), own_kv_heads(b.shard, self.kv_heads)
+        head_shape = (len(heads), len(kv_heads), self.head_dim, self.head_dim)
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops, cache = ctx.ops, ctx.cache(layer, scales=scales)
@@ -96,8 +98,10 @@ class Attention:
                 key_norm=key_norm,
                 query_scales=query_scales,
             )
-            attended = ops.attention(queries, cache, ctx.batch, scale=self.head_dim**-0.5)
-            return output(ctx, attended, add)
+            run = ops.attention
+            if ops.long_prompts.takes(ctx.batch, cache, head_shape):
+                run = ops.long_prompts.gqa
+            return output(ctx, run(queries, cache, ctx.batch, scale=self.head_dim**-0.5), add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives
-from disagg_worker.ops.interface import KVCache, KvScales
+from disagg_worker.ops.interface import KVCache, KvScales, Norm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 
 # Maps hidden states to hidden states.
 Transform: TypeAlias = "Callable[[ForwardContext, Tensor], Tensor]"
-# Attention or an MLP, all-reduced. Its last argument is the residual, which it may overwrite.
+# Attention or an MLP, all-reduced. With one rank it may get a residual to add and overwrite.
 Sublayer: TypeAlias = "Callable[[ForwardContext, Tensor, Tensor | None], Tensor]"
+# Half of a layer.
+Block: TypeAlias = "Callable[[ForwardContext, Residual], Residual]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,15 +47,36 @@ class ForwardContext:
             return x
         return self.ops.call(self.collectives.all_gather, [x], self.batch, width=width)
 
-    def once(self, add: Tensor | None) -> Tensor | None:
-        """Keeps a residual on the first TP rank only, so that the all-reduce adds it once."""
-        return add if self.shard.tensor_rank == 0 else None
-
     def attend(self, function: Sublayer, x: Tensor, add: Tensor | None, width: int) -> Tensor:
         """Runs attention, sharded by head (TP) or by token (DP), and all-reduces the result."""
         if self.shard.topology.dp_size == 1:
-            return self.all_reduce(function(self, x, self.once(add)), width)
-        ops = self.ops
-        own = function(self, ops.local_tokens(x, self.batch), None)
-        whole = self.all_reduce(ops.all_tokens(own, self.batch), width)
-        return whole if add is None else ops.add(whole, add)
+            return self.all_reduce(function(self, x, add), width)
+        own = function(self, self.ops.local_tokens(x, self.batch), None)
+        return self.all_reduce(self.ops.all_tokens(own, self.batch), width)
+
+
+class Residual(NamedTuple):
+    """The residual stream. Under tensor parallelism a sublayer's all-reduced output is `pending`
+    until the next norm adds it, in the same kernel. In the all-reduce, the stream would be rounded
+    once for each rank."""
+
+    stream: Tensor
+    pending: Tensor | None = None
+
+    def total(self, ctx: ForwardContext) -> Tensor:
+        return self.stream if self.pending is None else ctx.ops.add(self.stream, self.pending)
+
+    def plus(self, ctx: ForwardContext, sublayer: Sublayer, x: Tensor) -> Residual:
+        """Adds `sublayer(x)`. On one rank, its last GEMM does that."""
+        assert self.pending is None
+        if ctx.shard.topology.tensor == 1:
+            return Residual(sublayer(ctx, x, self.stream))
+        return Residual(self.stream, sublayer(ctx, x, None))
+
+    def through(self, ctx: ForwardContext, norm: Norm, sublayer: Sublayer) -> Residual:
+        """A pre-norm block: adds `sublayer(norm(total))`. It may overwrite the stream."""
+        if self.pending is None:
+            normed = ctx.ops.rms_norm(self.stream, norm)
+        else:
+            normed = ctx.ops.add_rms_norm(self.stream, self.pending, norm)
+        return Residual(self.stream).plus(ctx, sublayer, normed)

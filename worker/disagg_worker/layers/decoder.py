@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.attention import Attention
 from disagg_worker.layers.builder import Builder
-from disagg_worker.layers.context import ForwardContext, Sublayer, Transform
+from disagg_worker.layers.context import Block, Sublayer
 from disagg_worker.layers.mla import MLA
 from disagg_worker.layers.mlp import Mlp
 from disagg_worker.layers.moe import MoE
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    pass
 
 
 class BuiltLayer(NamedTuple):
     """A layer's two halves, which may overwrite their input. Once `attend` has returned, every rank
     of the stage has written the layer's KV."""
 
-    attend: Transform
-    feed_forward: Transform
+    attend: Block
+    feed_forward: Block
     # Whether `feed_forward` needs all of the batch's tokens.
     reads_tokens: bool = False
 
@@ -73,10 +73,6 @@ class DecoderLayer:
             self._residual(b, "post_attention_layernorm", mlp),
         )
 
-    def _residual(self, b: Builder, norm_name: str, sublayer: Sublayer) -> Transform:
+    def _residual(self, b: Builder, norm_name: str, sublayer: Sublayer) -> Block:
         norm = b.norm(f"{self.name}.{norm_name}", self.attention.hidden_size, self.norm_epsilon)
-
-        def update(ctx: ForwardContext, x: Tensor) -> Tensor:
-            return sublayer(ctx, ctx.ops.rms_norm(x, norm), x)
-
-        return update
+        return lambda ctx, residual: residual.through(ctx, norm, sublayer)

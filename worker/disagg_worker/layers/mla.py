@@ -1,7 +1,8 @@
 """Multi-head latent attention (MLA), which caches one compressed latent per token.
 
-Keys and values are never expanded. With weight absorption, the key half of `kv_b_proj` (W_UK) is
-folded into the queries, and its value half (W_UV) is applied to the attention's output.
+Decode uses weight absorption: the key half of `kv_b_proj` (W_UK) is folded into the queries, and
+its value half (W_UV) is applied to the attention's output. A long prompt on a GPU expands the
+latents to keys and values instead, which takes under a third of the arithmetic.
 """
 
 from __future__ import annotations
@@ -74,13 +75,19 @@ class MLA:
         )
         rope, scales = b.rope(self.rope_config), b.kv_scales(name)
         nope_end, rope_end = len(heads) * self.qk_nope_head_dim, len(heads) * self._query_dim
+        expanded_shape = (len(heads), len(heads), self._query_dim, self.v_head_dim)
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops, cache, batch = ctx.ops, ctx.cache(layer, scales=scales), ctx.batch
             queries, kv = project(ctx, x)
-            q_nope = ops.head_linear(ops.columns(queries, 0, nope_end), w_uk)
+            q_nope = ops.columns(queries, 0, nope_end)
             q_pe = ops.columns(queries, nope_end, rope_end)
-            queries = ops.mla_rope_and_cache(q_nope, q_pe, kv, norm, rope, cache, batch)
+            if ops.long_prompts.takes(batch, cache, expanded_shape):
+                queries = ops.mla_rope_and_cache(q_nope, q_pe, kv, norm, rope, cache, batch)
+                values = ops.long_prompts.mla(queries, w_uk, w_uv, cache, batch, scale=self.scale)
+                return output(ctx, values, add)
+            absorbed = ops.head_linear(q_nope, w_uk)
+            queries = ops.mla_rope_and_cache(absorbed, q_pe, kv, norm, rope, cache, batch)
             latents = ops.mla_attention(
                 queries, cache, batch, scale=self.scale, kv_lora_rank=self.kv_lora_rank
             )

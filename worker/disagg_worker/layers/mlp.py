@@ -37,7 +37,7 @@ class Mlp:
 
     def build(self, b: Builder, name: str) -> Sublayer:
         share = self.build_share(b, name)
-        return lambda ctx, x, add: ctx.all_reduce(share(ctx, x, ctx.once(add)), self.hidden_size)
+        return lambda ctx, x, add: ctx.all_reduce(share(ctx, x, add), self.hidden_size)
 
     def build_share(self, b: Builder, name: str) -> Sublayer:
         """Builds this rank's TP shard, without the all-reduce."""

@@ -87,7 +87,7 @@ class MoE:
         shared = self.shared.build_share(b, f"{name}.{self.shared_name}") if self.shared else None
 
         def feed_forward(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            ops, add = ctx.ops, ctx.once(add)
+            ops = ctx.ops
             if shared:
                 add = shared(ctx, x, add)
             logits = ops.linear(x, scorer)

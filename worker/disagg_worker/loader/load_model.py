@@ -92,11 +92,15 @@ AfterKv: TypeAlias = Callable[[int], None]
 class RankModel:
     ops: Ops
     shard: Shard
-    collectives: Collectives
+    peers: Peers
     target: Callable[[ForwardContext, AfterKv], Tensor]
     # For each `ForwardMode` after the target's. A drafter lies in the first stage alone.
     drafter: Sequence[Callable[[ForwardContext], Tensor]]
     identity: ModelIdentity
+
+    @property
+    def collectives(self) -> Collectives:
+        return self.peers.collectives
 
     def forward(
         self,
@@ -143,7 +147,7 @@ def load_model(
     return RankModel(
         ops=ops,
         shard=shard,
-        collectives=peers.collectives,
+        peers=peers,
         target=partial(model.forward, keep=keep),
         drafter=draft_forwards,
         identity=identify(sizing, digests),

@@ -12,7 +12,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.attention import Attention
 from disagg_worker.layers.builder import Builder, WeightSlice
-from disagg_worker.layers.context import ForwardContext, Transform
+from disagg_worker.layers.context import ForwardContext, Residual, Transform
 from disagg_worker.layers.decoder import DecoderLayer
 from disagg_worker.layers.embedding import Embedding, LMHead, build_embedding, build_head
 from disagg_worker.layers.mla import MLA
@@ -157,11 +157,11 @@ class Eagle3:
             ops = ctx.ops
             normed = ops.rms_norm(hidden, hidden_norm)
             both = ops.concat([ops.rms_norm(embed(ctx), embedding_norm), normed])
-            x = attend(ctx, both, normed if self.norm_before_residual else hidden)
-            x = feed_forward(ctx, ops.rms_norm(x, mlp_norm), x)
+            x = Residual(normed if self.norm_before_residual else hidden).plus(ctx, attend, both)
+            x = x.through(ctx, mlp_norm, feed_forward)
             for layer in later:
                 x = layer.feed_forward(ctx, layer.attend(ctx, x))
-            return x
+            return x.total(ctx)
 
         return body
 

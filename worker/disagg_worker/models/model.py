@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from disagg_worker.layers.builder import Builder
-from disagg_worker.layers.context import ForwardContext, Transform
+from disagg_worker.layers.context import ForwardContext, Residual, Transform
 from disagg_worker.layers.decoder import BuiltLayer
 from disagg_worker.layers.embedding import Embedding, LMHead, build_embedding, build_head
 from disagg_worker.models.architecture import Architecture
@@ -63,18 +63,20 @@ class Model:
         else:
             earlier = sum(index < min(self.layers) for index in aux_layers)
             x, aux_states = self._receive(ctx, stage - 1, TokenSet.ALL, earlier)
+        residual = Residual(x)
         for index, layer in self.layers.items():
-            x = layer.attend(ctx, x)
+            residual = layer.attend(ctx, residual)
             after_kv(index + 1)
             # After the last attention, only tokens that need logits go on.
             narrows = index == self.architecture.layers - 1 and not all_finish
             early = narrows and not layer.reads_tokens and index not in aux_layers
-            x = layer.feed_forward(ctx, ctx.ops.select_outputs(x, ctx.batch) if early else x)
+            residual = layer.feed_forward(ctx, _outputs(ctx, residual) if early else residual)
             if index in aux_layers:
                 # A copy, since the next layer overwrites its input.
-                aux_states.append(ctx.ops.concat([x]))
+                aux_states.append(ctx.ops.concat([residual.total(ctx)]))
             if narrows and not early:
-                x = ctx.ops.select_outputs(x, ctx.batch)
+                residual = _outputs(ctx, residual)
+        x = residual.total(ctx)
         if self.ends is None:
             return _send(ctx, (stage + 1) % stages, [x, *aux_states])
         if stages > 1:
@@ -102,6 +104,10 @@ class Model:
             for kind in [rows, *[TokenSet.ALL] * aux_count]
         )
         return x, aux_states
+
+
+def _outputs(ctx: ForwardContext, residual: Residual) -> Residual:
+    return Residual(ctx.ops.select_outputs(residual.total(ctx), ctx.batch))
 
 
 def _send(ctx: ForwardContext, stage: int, streams: list[Tensor]) -> Tensor:

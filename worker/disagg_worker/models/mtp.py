@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 from disagg_api.errors import ConfigError
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.builder import Builder, WeightSlice
-from disagg_worker.layers.context import ForwardContext
+from disagg_worker.layers.context import ForwardContext, Residual
 from disagg_worker.layers.decoder import BuiltLayer, Layer
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.drafting import BuiltDrafter, HeadStates, HeadStep
@@ -108,8 +108,10 @@ def _step(
     ends: EmbeddingAndHead, layers: Sequence[BuiltMtp], ctx: ForwardContext, hidden: Tensor
 ) -> tuple[Tensor, Tensor]:
     embedding = ends.embed(ctx)
-    x, *_ = [each.layer.attend(ctx, each.fuse(ctx, embedding, hidden)) for each in layers]
-    hidden, normed = layers[0].finish(ctx, layers[0].layer.feed_forward(ctx, x))
+    attended, *_ = [
+        each.layer.attend(ctx, Residual(each.fuse(ctx, embedding, hidden))) for each in layers
+    ]
+    hidden, normed = layers[0].finish(ctx, layers[0].layer.feed_forward(ctx, attended).total(ctx))
     return hidden, ends.head(ctx, ctx.ops.select_outputs(normed, ctx.batch))
 
 

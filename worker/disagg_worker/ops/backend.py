@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disagg_worker.batch.input_batch import AttentionPlanner, Forward, InputBatch
+from disagg_worker.batch.input_batch import Forward, InputBatch
 from disagg_worker.ops.interface import TokenSet
 
 
@@ -21,14 +21,8 @@ class Backend:
         self.dtype = dtype
 
     def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
-        """Returns `forward` for batches on the host. A result is valid until the next call."""
+        """A result of the returned function is valid until its next call."""
         return forward
-
-    def attention_planner(
-        self, tokens: int, sequences: int, decode_query_len: int, *, prefill: bool
-    ) -> AttentionPlanner:
-        """Returns the planner for batches of that padded shape. Torch's attention needs no plan."""
-        return _NoPlan()
 
     def run_torch(
         self,
@@ -59,13 +53,3 @@ class Backend:
             out = torch.empty(count, width, dtype=self.dtype, device=self.device)
         function(*(x.contiguous() for x in inputs), out)
         return out
-
-
-class _NoPlan:
-    words = 0
-
-    def write(self, plan: object, query_lens: object, seq_lens: object) -> None:
-        pass
-
-    def view(self, plan: Tensor) -> None:
-        pass

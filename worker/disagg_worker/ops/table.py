@@ -14,14 +14,17 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from disagg_api.errors import ConfigError
+from disagg_worker.batch.input_batch import Forward, InputBatch
+from disagg_worker.batch.planning import AttentionPlanners, AttentionShape
 from disagg_worker.ops import checks
 from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.checks import Check
@@ -32,6 +35,7 @@ from disagg_worker.ops.interface import (
     TokenSet,
     Weight,
 )
+from disagg_worker.ops.long_prompts import LongPrompts
 from disagg_worker.ops.torch import attention as gqa_mla
 from disagg_worker.ops.torch import deepseek_v4, elementwise, sampling
 from disagg_worker.ops.torch import linear as dense
@@ -44,7 +48,10 @@ R = TypeVar("R")
 
 
 class Kernels(Protocol):
-    """Any tuned kernels. One raises NotImplementedError for a shape that it does not take."""
+    """Any tuned kernels. One that raises NotImplementedError, before it has written anything,
+    leaves that call to the next in line. A packed weight's kernel can do so only in `pack`.
+
+    An attention back end may also have `attention_planner(shape: AttentionShape)`."""
 
     @property
     def name(self) -> str: ...
@@ -81,8 +88,12 @@ class Ops:
     attention = Op(gqa_mla.attention, checks.paged_attention, capturable=False)
     mla_rope_and_cache = Op(gqa_mla.mla_rope_and_cache, checks.mla_rope_and_cache, capturable=False)
     mla_attention = Op(gqa_mla.mla_attention, checks.paged_attention, capturable=False)
+    gather_kv = Op(gqa_mla.gather_kv, checks.gather_kv)
+    unpaged_attention = Op(gqa_mla.unpaged_attention, checks.unpaged_attention)
+    merge_attention = Op(gqa_mla.merge_attention, checks.merge_attention)
 
     rms_norm = Op(elementwise.rms_norm, checks.rms_norm)
+    add_rms_norm = Op(elementwise.add_rms_norm, checks.add_rms_norm)
     add = Op(elementwise.add, checks.copies)
     concat = Op(elementwise.concat, checks.copies)
     columns = Op(elementwise.columns, checks.copies)
@@ -106,12 +117,53 @@ class Ops:
         self.backend, self.device, self.call = backend, backend.device, backend.call
         self.capturable = True
         self._candidates: tuple[Kernels, ...] = (*libraries, backend)
-        self._choices: dict[tuple[str, Check], Kernels | None] = {}
         self._used: defaultdict[str, set[str]] = defaultdict(set)
+        self._refusal = ""
 
     def kernel_names(self) -> dict[str, str]:
         """For each operation that has run: its kernel, or several if they differ by shape."""
         return {name: "+".join(sorted(used)) for name, used in sorted(self._used.items())}
+
+    def has_kernel(self, name: str, check: Callable[[], Check]) -> bool:
+        if not any(hasattr(each, name) for each in self._candidates):
+            return False
+        return next(self._passing(name, check()), None) is not None
+
+    @property
+    def long_prompts(self) -> LongPrompts:
+        return LongPrompts(self)
+
+    # ---- Batches ----
+
+    def attention_planners(self, shape: AttentionShape) -> AttentionPlanners:
+        planning: list[Any] = [k for k in self._candidates if hasattr(k, "attention_planner")]
+        return AttentionPlanners({k.name: k.attention_planner(shape) for k in planning}, shape)
+
+    def upload(self, batch: InputBatch, decode_query_len: int = 1) -> InputBatch:
+        """Plans a host batch's attention, and copies it to the device. It is not for serving."""
+        lengths = np.trim_zeros(batch.query_start_loc.diff().long().numpy())
+        ends, slots = (
+            each[: len(lengths)].long().numpy() for each in (batch.seq_lens, batch.slots)
+        )
+        prefill = lengths.max(initial=0) > decode_query_len
+        planners = self.attention_planners(
+            AttentionShape(len(batch.positions), len(batch.slots), decode_query_len, prefill)
+        )
+        buffer = torch.zeros(planners.words, dtype=torch.int32)
+        long_prompts = planners.write(buffer.numpy(), lengths, ends - lengths, slots)
+        buffer = buffer.to(self.device)
+        return replace(
+            batch.to(self.device),
+            attention_plans=planners.view(buffer),
+            long_prompts=long_prompts,
+            short_plans=planners.view(buffer, short=True) if long_prompts else {},
+        )
+
+    def compile(self, forward: Forward, max_tokens: int, decode_query_len: int = 1) -> Forward:
+        """Returns `forward` for batches on the host, with a float32 result there."""
+        if not any(hasattr(each, "attention_planner") for each in self._candidates):
+            return self.backend.compile(forward, max_tokens=max_tokens, max_outputs=max_tokens)
+        return lambda batch: forward(self.upload(batch, decode_query_len)).to("cpu", torch.float32)
 
     # ---- Loading. Each copies its weights, and decides which kernel will multiply by them. ----
 
@@ -139,12 +191,18 @@ class Ops:
 
     def dispatch(self, op: Op[..., Any], *args: Any, **kwargs: Any) -> Any:
         packed = next((arg for arg in args if isinstance(arg, PackedWeight | PackedExperts)), None)
-        kernels: Any = packed.kernel if packed else None
-        if op.check is not None:
-            kernels = self._choose(op.name, op.check(*args, **kwargs))
-        self._used[op.name].add(kernels.name if kernels else "torch")
-        if kernels:
-            return getattr(kernels, op.name)(*args, **kwargs)
+        in_line = [packed.kernel] if packed and packed.kernel else []
+        for kernels in self._passing(op.name, op.check(*args, **kwargs)) if op.check else in_line:
+            try:
+                result = getattr(kernels, op.name)(*args, **kwargs)
+            except NotImplementedError as error:
+                if packed:
+                    raise
+                self._refusal = str(error)
+                continue
+            self._used[op.name].add(cast(Kernels, kernels).name)
+            return result
+        self._used[op.name].add("torch")
         self.capturable &= op.capturable
         return self.backend.run_torch(op.torch_version, args, kwargs, op.gives)
 
@@ -152,15 +210,13 @@ class Ops:
         name = torch_version.__name__
         for kernels in self._passing(name, check):
             # The check covers a format, so the kernel may still refuse this weight's shape.
-            with suppress(NotImplementedError):
+            try:
                 packed: R = replace(getattr(kernels, name)(*args), kernel=kernels)
+            except NotImplementedError as error:
+                self._refusal = str(error)
+            else:
                 return packed
         return torch_version(*args, device=self.device)
-
-    def _choose(self, name: str, check: Check) -> Kernels | None:
-        if (name, check) not in self._choices:
-            self._choices[name, check] = next(self._passing(name, check), None)
-        return self._choices[name, check]
 
     def _passing(self, name: str, check: Check) -> Iterator[Kernels]:
         having = (each for each in self._candidates if hasattr(each, name))
@@ -171,11 +227,25 @@ class _OneKernel(Ops):
     """Runs one operation on an unchecked kernel, and all others in torch."""
 
     def __init__(self, backend: Backend, kernels: Kernels, name: str) -> None:
-        super().__init__(backend)
-        self._kernels, self._name = kernels, name
+        super().__init__(backend, kernels)
+        self._name = name
+
+    def problem(self, check: Check) -> str | None:
+        try:
+            problem = check.compare(self, Ops(Backend()))
+        except (ConfigError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Such as a kernel that does not compile for this card.
+            return _first_line(f"{type(error).__name__}: {error}")
+        has_run = any(used != {"torch"} for used in self._used.values())
+        return problem if has_run else _first_line(self._refusal) or problem
 
     def _passing(self, name: str, check: Check) -> Iterator[Kernels]:
-        return iter([self._kernels] if name == self._name else [])
+        return iter(self._candidates[:1] if name == self._name else [])
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0][:300]
 
 
 # A process that loads several models runs the same code for each.
@@ -187,12 +257,8 @@ def passes(backend: Backend, kernels: Kernels, name: str, check: Check) -> bool:
     key = (kernels.name, backend.device, backend.dtype, name, check)
     with _checking:
         if key not in _results:
-            try:
-                problem = check.compare(_OneKernel(backend, kernels, name), Ops(Backend()))
-            except NotImplementedError as error:
-                problem = str(error)
-            if problem:
-                message = "Not using the %s kernel for %s, so this worker is slower: %s (%s)"
+            if problem := _OneKernel(backend, kernels, name).problem(check):
+                message = "Not using the %s kernel for %s, so this worker may be slower: %s (%s)"
                 log.warning(message, kernels.name, name, problem, check)
             _results[key] = not problem
         return _results[key]

@@ -321,7 +321,7 @@ class Scheduler:
     # ---- Steps ----
 
     def plan(self, budget: int, brief_tokens: int | None = None) -> StepPlan:
-        """Plans the next step. A step of `brief_tokens` hardly delays a first token."""
+        """Plans the next step. `brief_tokens` are as many as take a quarter of a second."""
         planner = StepPlanner(self.config, self.managers, budget, brief_tokens or budget)
         return planner.fill(self.active, gated=self.gate.closed)
 

@@ -4,7 +4,15 @@ Each public function takes a real call's arguments, and returns a `Check` of tha
 A check runs one operation alone, since in a whole model rounding would sometimes change an expert.
 """
 
-from disagg_worker.ops.checks.attention import mla_rope_and_cache, paged_attention, rope_and_cache
+from disagg_worker.ops.checks.attention import (
+    gather_kv,
+    merge_attention,
+    mla_rope_and_cache,
+    paged_attention,
+    rope_and_cache,
+    unpaged_attention,
+    unpaged_heads,
+)
 from disagg_worker.ops.checks.deepseek_v4 import (
     cache_window,
     compress,
@@ -13,19 +21,22 @@ from disagg_worker.ops.checks.deepseek_v4 import (
     hc_write,
     sparse_attention,
 )
-from disagg_worker.ops.checks.elementwise import copies, rms_norm, sample
+from disagg_worker.ops.checks.elementwise import add_rms_norm, copies, rms_norm, sample
 from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
 from disagg_worker.ops.checks.rig import TOLERANCES, Check
 
 __all__ = [
     "TOLERANCES",
     "Check",
+    "add_rms_norm",
     "cache_window",
     "compress",
     "copies",
+    "gather_kv",
     "hc_gates",
     "hc_read",
     "hc_write",
+    "merge_attention",
     "mla_rope_and_cache",
     "pack",
     "pack_experts",
@@ -36,4 +47,6 @@ __all__ = [
     "rope_and_cache",
     "sample",
     "sparse_attention",
+    "unpaged_attention",
+    "unpaged_heads",
 ]

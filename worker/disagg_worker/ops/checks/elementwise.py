@@ -25,6 +25,19 @@ def _rms_norm(rig: Rig, width: int) -> Iterator[Tensor]:
     yield rig.run(lambda _, x: rig.ops.rms_norm(x, norm), prompt(3), width)
 
 
+def add_rms_norm(residual: Tensor, x: Tensor, norm: Norm) -> Check:
+    return Check(_add_rms_norm, sizes=(x.shape[1],))
+
+
+def _add_rms_norm(rig: Rig, width: int) -> Iterator[Tensor]:
+    ops, norm = rig.ops, rig.norm(width)
+
+    def forward(_: InputBatch, residual: Tensor, x: Tensor) -> Tensor:
+        return ops.concat([ops.add_rms_norm(residual, x, norm), residual])
+
+    yield rig.run(forward, prompt(3), width, width)
+
+
 def copies(*_: object) -> Check:
     return Check(_copies)
 

@@ -64,6 +64,7 @@ class Rig(Noise):
         forward: Callable[..., Tensor],
         seqs: Sequence[ScheduledSeq],
         *inputs: int | Tensor,
+        decode_query_len: int = 1,
     ) -> Tensor:
         """Calls `forward(batch, *activations)`. A number gives a random one of that width."""
         batch = InputBatch.from_seqs(seqs)
@@ -76,12 +77,14 @@ class Rig(Noise):
 
             return self.ops.call(fill, [], batch, width=x.shape[1], rows=TokenSet.ALL)
 
-        compiled = self.ops.backend.compile(
-            lambda batch: forward(batch, *(feed(batch, x) for x in given)),
-            max_tokens=tokens,
-            max_outputs=tokens,
+        compiled = self.ops.compile(
+            lambda batch: forward(batch, *(feed(batch, x) for x in given)), tokens, decode_query_len
         )
         return compiled(batch).clone()
+
+    def activations(self, *shape: int) -> Tensor:
+        """For an operation that is never recorded, and so needs no `run`."""
+        return self.floats(*shape).to(self._activations).to(self.ops.backend.dtype)
 
     def cache(self, tokens: int, block_shape: Sequence[int], window: int | None) -> KVCache:
         """Its values have a trend, so that a wrongly weighted KV split shows in the result."""

@@ -25,6 +25,12 @@ class ElementwiseKernels(RecordingBackend):
         operation = native.RmsNorm(source.rows, self.recorder.norm(norm, source.width), out.rows)
         return self.recorder.record(operation, out)
 
+    def add_rms_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        total, term = recorded(residual), recorded(x)
+        require((total.width, total.kind) == (term.width, term.kind), "terms must have one shape")
+        self.recorder.add(native.Add(total.rows, term.rows, total.rows))
+        return self.rms_norm(residual, norm)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         left, right = recorded(x), recorded(y)
         require((left.width, left.kind) == (right.width, right.kind), "terms must have one shape")

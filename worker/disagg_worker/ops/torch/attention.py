@@ -1,4 +1,6 @@
-"""Paged attention, as GQA and as MLA, and the RoPE and cache write that come before each."""
+"""Attention, as GQA and as MLA, and the RoPE and cache write that come before each."""
+
+from dataclasses import astuple
 
 import torch
 from torch import Tensor
@@ -39,7 +41,7 @@ def attention(queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: floa
 
 
 def mla_rope_and_cache(
-    latent_queries: Tensor,
+    nope_queries: Tensor,
     rope_queries: Tensor,
     kv: Tensor,
     norm: Norm,
@@ -49,14 +51,15 @@ def mla_rope_and_cache(
 ) -> Tensor:
     """Caches `kv`, which is [latent | RoPE key], as [normalized latent | rotated key].
 
-    Returns [latent query | rotated query] for each head."""
+    Returns [NoPE query | rotated query] for each head. The first part may be absorbed or not."""
     rank = len(norm.weight)
     latents, keys = kv.double()[:, None].tensor_split([rank], dim=2)
     entries = torch.cat([normalize(latents, norm), _rotate(keys, rope, batch.positions)], dim=2)
     _write(entries[:, None], cache, batch)
     by_head = torch.unflatten(rope_queries.double(), 1, (-1, keys.shape[2]))
     rotated = _rotate(by_head, rope, batch.positions).to(kv.dtype)
-    return torch.cat([torch.unflatten(latent_queries, 1, (-1, rank)), rotated], 2).flatten(1)
+    passed = torch.unflatten(nope_queries, 1, (rotated.shape[1], -1))
+    return torch.cat([passed, rotated], 2).flatten(1)
 
 
 def mla_attention(
@@ -82,6 +85,42 @@ def mla_attention(
             scores.masked_fill_(hidden, -torch.inf)
             result[part] = torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), values)
     return result.flatten(1).to(queries.dtype)
+
+
+def gather_kv(
+    cache: KVCache, table: Tensor, positions: range, rows: int, dtype: torch.dtype
+) -> Tensor:
+    """Dequantized [K or V, row, head, width], from one sequence's blocks, padded with zeros."""
+    _, parts, heads, block_size, width = cache.data.shape
+    at, scales = torch.arange(positions.start, positions.stop, device=table.device), cache.scales
+    entries = cache.data[table[at // block_size], :, :, at % block_size].float()
+    out = entries.new_zeros((parts, rows, heads, width), dtype=dtype)
+    for part, scale in enumerate(astuple(scales or KvScales())[:parts]):
+        out[part, : len(at)] = entries[:, part] * scale
+    return out
+
+
+def unpaged_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, *, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """GQA over [token, head, width], and the float32 [token, head] log-sum-exp of its scores.
+
+    If `causal`, there are as many keys as queries."""
+    grouped = torch.unflatten(queries.float(), 1, (keys.shape[1], -1))
+    scores = torch.einsum("rhgd,thd->rhgt", grouped, keys.float()) * scale
+    if causal:
+        index = torch.arange(len(keys), device=keys.device)
+        scores.masked_fill_(index > index[:, None, None, None], -torch.inf)
+    out = torch.einsum("rhgt,thd->rhgd", scores.softmax(-1), values.float())
+    return out.flatten(1, 2).to(queries.dtype), scores.logsumexp(-1).flatten(1)
+
+
+def merge_attention(
+    first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Combines the results of attention over two sets of keys, in float32."""
+    share = torch.sigmoid(second_lse - first_lse)[..., None]
+    return torch.lerp(first.float(), second.float(), share), torch.logaddexp(first_lse, second_lse)
 
 
 def _write(entries: Tensor, cache: KVCache, batch: InputBatch) -> None:

@@ -14,6 +14,11 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return normalize(x.double(), norm).to(x.dtype)
 
 
+def add_rms_norm(residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+    """Adds `x` to the residual in place, and returns the normalized sum."""
+    return rms_norm(residual.add_(x), norm)
+
+
 def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 

@@ -14,7 +14,7 @@ has a dot of its own, since 512 and 64 are powers of two and 576 is not.
 
 import math
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, Self
 
 import torch
 import triton
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import KVCache, KvScales
-from disagg_worker.ops.triton.card import LEAST_TILE, tile_side
+from disagg_worker.ops.triton.card import LEAST_TILE, Card, tile_side
 from disagg_worker.ops.triton.split_kv import ITEM_FIELDS, AttentionPlan, SplitKVPlan
 
 MAX_HEAD_DIM = 256
@@ -48,6 +48,8 @@ class Tiling:
     # The limit per thread, if any.
     registers: int | None = None
     stages: int = _STAGES
+    # How many programs share an SM.
+    occupancy: int = 1
 
 
 def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
@@ -60,10 +62,11 @@ def prefill_tiling(width: int, element_bytes: int, shared_bytes: int) -> Tiling:
 
 
 def decode_tiling(width: int, element_bytes: int, cached_bytes: int, run_lines: int) -> Tiling:
-    """Memory-bound: tiles are small enough for four or more programs to share an SM."""
+    """Memory-bound: tiles are small enough for three programs to share an SM."""
     lines = min(tile_side(run_lines), 32)
     keys = min(max(8192 // (width * cached_bytes), LEAST_TILE), 64)
-    return Tiling(lines, keys, warps=4, registers=168 if element_bytes == 2 else None)
+    registers = 168 if element_bytes == 2 else None
+    return Tiling(lines, keys, warps=4, registers=registers, occupancy=3)
 
 
 def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tiling:
@@ -76,42 +79,69 @@ def latent_tiling(element_bytes: int, run_lines: int, shared_bytes: int) -> Tili
     return Tiling(lines=16, keys=32, warps=8, registers=255)
 
 
+class HeadShape(NamedTuple):
+    """What decides a layer's tilings."""
+
+    heads: int
+    kv_heads: int
+    # Of a value.
+    head_dim: int
+    is_latent: bool
+    element_bytes: int
+    cached_bytes: int
+
+    @classmethod
+    def of(cls, queries: Tensor, cache: KVCache, latent: int | None) -> Self:
+        _, _, kv_heads, _, key_dim = cache.data.shape
+        heads, cached_bytes = queries.shape[1] // key_dim, cache.data.element_size()
+        element_bytes = max(queries.element_size(), cached_bytes)
+        return cls(heads, kv_heads, latent or key_dim, bool(latent), element_bytes, cached_bytes)
+
+    def tiling(self, tile_tokens: int, card: Card, *, decode: bool) -> Tiling:
+        lines, width = tile_tokens * self.heads // self.kv_heads, tile_side(self.head_dim)
+        if self.is_latent:
+            return latent_tiling(self.element_bytes, lines, card.shared_bytes)
+        if decode:
+            cached_bytes = self.cached_bytes if self.element_bytes == 2 else self.element_bytes
+            return decode_tiling(width, self.element_bytes, cached_bytes, lines)
+        return prefill_tiling(width, self.element_bytes, card.shared_bytes)
+
+    def programs(self, tile_tokens: int, tiling: Tiling) -> int:
+        """The programs that one work item takes."""
+        lines = tile_tokens * self.heads // self.kv_heads
+        return int(self.kv_heads * triton.cdiv(lines, tiling.lines))
+
+    def splits(self, tile_tokens: int, card: Card, *, decode: bool) -> int:
+        """The work items that fill the card: in one wave for decode, and two for prefill."""
+        tiling = self.tiling(tile_tokens, card, decode=decode)
+        at_once = card.multiprocessors * tiling.occupancy * (1 if decode else 2)
+        return max(at_once // self.programs(tile_tokens, tiling), 2)
+
+
 def attend(
     queries: Tensor,
     cache: KVCache,
     batch: InputBatch,
+    plan: AttentionPlan,
     scale: float,
-    shared_bytes: int,
+    card: Card,
     latent: int | None = None,
 ) -> Tensor:
-    _, _, kv_heads, block_tokens, key_dim = cache.data.shape
-    heads, head_dim = queries.shape[1] // key_dim, latent or key_dim
-    group, width = heads // kv_heads, tile_side(head_dim)
-    element_bytes = max(queries.element_size(), cache.data.element_size())
-    plan = cast(AttentionPlan, batch.attention_plan)
+    layer = HeadShape.of(queries, cache, latent)
+    heads, kv_heads, head_dim, *_ = layer
+    (block_tokens, key_dim), width = cache.data.shape[3:], tile_side(head_dim)
     decode, prefill = plan.decode, plan.prefill
-    scales, window = (
-        cache.scales or KvScales(),
-        min(cache.attention_window.window or _NO_WINDOW, _NO_WINDOW),
-    )
+    scales = cache.scales or KvScales()
+    window = min(cache.attention_window.window or _NO_WINDOW, _NO_WINDOW)
     out = queries.new_empty((len(queries), heads * head_dim))
 
-    def tiling_for(split: SplitKVPlan) -> Tiling:
-        if latent:
-            return latent_tiling(element_bytes, split.tile_tokens * group, shared_bytes)
-        if split is decode:
-            cached_bytes = cache.data.element_size() if element_bytes == 2 else element_bytes
-            return decode_tiling(width, element_bytes, cached_bytes, split.tile_tokens * group)
-        return prefill_tiling(width, element_bytes, shared_bytes)
-
     def launch(split: SplitKVPlan, work_items: Tensor, merges: Tensor) -> None:
-        tiling = tiling_for(split)
+        tiling = layer.tiling(split.tile_tokens, card, decode=split is decode)
         lines = split.split_items * split.tile_tokens * heads
         partials = queries.new_empty((lines, head_dim), dtype=torch.float32)
         log_sums = queries.new_empty(lines, dtype=torch.float32)
         shape = {"HEADS": heads, "HEAD_DIM": head_dim, "TILE_TOKENS": split.tile_tokens}
-        tiles = triton.cdiv(split.tile_tokens * group, tiling.lines)
-        attention_kernel[kv_heads * tiles, split.work_items](
+        attention_kernel[layer.programs(split.tile_tokens, tiling), split.work_items](
             queries,
             cache.data,
             out,

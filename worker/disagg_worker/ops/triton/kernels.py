@@ -1,13 +1,14 @@
 """The GPU's entries in the table of operations. Activations have the weights' dtype."""
 
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_worker.batch.input_batch import Forward, InputBatch
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.batch.planning import AttentionShape
 from disagg_worker.ops.interface import (
     Compressor,
     HyperConnection,
@@ -22,49 +23,39 @@ from disagg_worker.ops.interface import (
 from disagg_worker.ops.triton import (
     rowwise,
     sampler,
+    unpaged,
     v4_attention,
     v4_compress,
     v4_indexer,
     v4_streams,
 )
-from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, attend
+from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, HeadShape, attend
 from disagg_worker.ops.triton.linear import LinearKernels
 from disagg_worker.ops.triton.rope import mla_rope_and_cache, rope_and_cache
-from disagg_worker.ops.triton.split_kv import SplitKVPlanner
+from disagg_worker.ops.triton.split_kv import PREFILL_TILE_TOKENS, AttentionPlan, SplitKVPlanner
 
-# Roughly the query heads in one decode tile.
-_HEADS_PER_TILE = 32
+# Until a model has run, plans have room for the shape that is split the furthest.
+_NARROWEST = HeadShape(1, 1, 16, is_latent=False, element_bytes=2, cached_bytes=2)
 
 
 class TritonKernels(LinearKernels):
-    # Query and KV heads of the widest attention so far.
-    heads: tuple[int, int] | None = None
+    # Of the attention with the most heads so far.
+    head_shape = _NARROWEST
 
-    def attention_planner(
-        self, tokens: int, sequences: int, decode_query_len: int, *, prefill: bool
-    ) -> SplitKVPlanner:
-        """Its split-KV counts put three decode programs, or two prefill ones, on each SM."""
-        (heads, kv_heads), sms = self.heads or (32, 8), self.card.multiprocessors
-        decode_splits = max(3 * sms // max(kv_heads, heads // _HEADS_PER_TILE), 2)
-        prefill_splits = max(2 * sms // heads, 2) if prefill else 0
-        return SplitKVPlanner(tokens, sequences, decode_query_len, decode_splits, prefill_splits)
-
-    def upload(self, batch: InputBatch, decode_query_len: int = 1) -> InputBatch:
-        """Plans a host batch's attention, and copies it to the device. It is not for serving."""
-        query_lens = np.trim_zeros(batch.query_start_loc.diff().long().numpy())
-        sizes = (len(batch.positions), len(batch.slots), decode_query_len)
-        planner = self.attention_planner(*sizes, prefill=query_lens.max(initial=0) > sizes[2])
-        plan = torch.empty(planner.words, dtype=torch.int32)
-        planner.write(plan.numpy(), query_lens, batch.seq_lens[: len(query_lens)].long().numpy())
-        return replace(batch.to(self.device), attention_plan=planner.view(plan.to(self.device)))
-
-    def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
-        return lambda batch: forward(self.upload(batch)).to("cpu", torch.float32)
+    def attention_planner(self, shape: AttentionShape) -> SplitKVPlanner:
+        splits = partial(self.head_shape.splits, card=self.card)
+        decode = splits(shape.decode_query_len, decode=True)
+        prefill = splits(PREFILL_TILE_TOKENS, decode=False) if shape.prefill else 0
+        return SplitKVPlanner(shape.tokens, shape.seqs, shape.decode_query_len, decode, prefill)
 
     # ---- Elementwise, and sampling ----
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.rms_norm(x.contiguous(), self.resident_norm(norm, x.shape[1]))
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        require(residual.shape == x.shape and residual.is_contiguous(), "terms must have one shape")
+        return rowwise.rms_norm(x.contiguous(), self.resident_norm(norm, x.shape[1]), residual)
 
     def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
         return rowwise.select_rows(x.contiguous(), batch.logits_indices)
@@ -119,7 +110,7 @@ class TritonKernels(LinearKernels):
 
     def mla_rope_and_cache(
         self,
-        latent_queries: Tensor,
+        nope_queries: Tensor,
         rope_queries: Tensor,
         kv: Tensor,
         norm: Norm,
@@ -131,9 +122,10 @@ class TritonKernels(LinearKernels):
         latent = cache.data.shape[-1] - rope_dim
         self._check(kv, cache, batch, latent)
         heads = rope_queries.shape[1] // rope_dim
-        require(latent_queries.shape == (len(kv), heads * latent), "each head needs both parts")
+        whole = len(nope_queries) == len(kv) and nope_queries.shape[1] % heads == 0
+        require(whole, "each head needs both parts")
         return mla_rope_and_cache(
-            latent_queries.contiguous(),
+            nope_queries.contiguous(),
             rope_queries.contiguous(),
             kv.contiguous(),
             self.resident_norm(norm, latent),
@@ -146,6 +138,9 @@ class TritonKernels(LinearKernels):
         self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, kv_lora_rank: int
     ) -> Tensor:
         return self._attend(queries, cache, batch, scale, kv_lora_rank)
+
+    gather_kv = staticmethod(unpaged.gather_kv)
+    merge_attention = staticmethod(unpaged.merge_attention)
 
     # ---- DeepSeek-V4 ----
 
@@ -236,9 +231,9 @@ class TritonKernels(LinearKernels):
     ) -> Tensor:
         self._check(queries, cache, batch, latent)
         require(scale > 0, "the scale must be positive")
-        _, _, kv_heads, _, width = cache.data.shape
-        self.heads = max(self.heads or (0, 0), (queries.shape[1] // width, kv_heads))
-        return attend(queries.contiguous(), cache, batch, scale, self.card.shared_bytes, latent)
+        self.head_shape = max(self.head_shape, HeadShape.of(queries, cache, latent))
+        plan = cast(AttentionPlan, batch.attention_plans[self.name])
+        return attend(queries.contiguous(), cache, batch, plan, scale, self.card, latent)
 
     def _check(self, heads: Tensor, cache: KVCache, batch: InputBatch, latent: int | None) -> None:
         _, parts, kv_heads, _, width = cache.data.shape

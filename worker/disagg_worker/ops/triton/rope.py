@@ -57,7 +57,7 @@ def rope_and_cache(
 
 
 def mla_rope_and_cache(
-    latent_queries: Tensor,
+    nope_queries: Tensor,
     rope_queries: Tensor,
     kv: Tensor,
     norm: Norm,
@@ -66,11 +66,13 @@ def mla_rope_and_cache(
     batch: InputBatch,
 ) -> Tensor:
     half, latent = rope.cos.shape[1], len(norm.weight)
-    heads, width = latent_queries.shape[1] // latent, triton.next_power_of_2(latent)
-    queries = kv.new_empty((len(kv), heads * kv.shape[1]))
+    heads = rope_queries.shape[1] // (2 * half)
+    nope = nope_queries.shape[1] // heads
+    width = triton.next_power_of_2(max(latent, nope))
+    queries = kv.new_empty((len(kv), heads * (nope + 2 * half)))
     lines = max(4 * _TILE_VALUES // width, 1)
     latent_rope_kernel[(triton.cdiv(len(kv) * (heads + 1), lines),)](
-        latent_queries,
+        nope_queries,
         rope_queries,
         kv,
         queries,
@@ -87,6 +89,7 @@ def mla_rope_and_cache(
         len(kv),
         HEADS=heads,
         LATENT=latent,
+        NOPE=nope,
         HALF=half,
         BLOCK_TOKENS=cache.data.shape[3],
         WIDTH=width,
@@ -160,7 +163,7 @@ def rope_kernel(
 
 @triton.jit(do_not_specialize=["row_count"])
 def latent_rope_kernel(
-    latent_queries: tl.tensor,
+    nope_queries: tl.tensor,
     rope_queries: tl.tensor,
     kv: tl.tensor,
     queries: tl.tensor,
@@ -177,6 +180,7 @@ def latent_rope_kernel(
     row_count: tl.tensor,
     HEADS: tl.constexpr,
     LATENT: tl.constexpr,
+    NOPE: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -191,14 +195,13 @@ def latent_rope_kernel(
     table = tl.load(row_tables + row, is_key, other=-1)
     block = tl.load(block_tables + table + position // BLOCK_TOKENS, table >= 0, other=-1)
     query_line, key = row * HEADS + head, kv + row * (LATENT + 2 * HALF)
-    query = queries + query_line * (LATENT + 2 * HALF)
+    query = queries + query_line * (NOPE + 2 * HALF)
     entry = cache + block.to(tl.int64) * block_stride
     entry += position % BLOCK_TOKENS * (LATENT + 2 * HALF)
 
     features = tl.arange(0, WIDTH)[None, :]
-    real = features < LATENT
-    passed = tl.load(latent_queries + query_line * LATENT + features, real & is_query)
-    tl.store(query + features, passed, real & is_query)
+    real, passes = features < LATENT, (features < NOPE) & is_query
+    tl.store(query + features, tl.load(nope_queries + query_line * NOPE + features, passes), passes)
     latent = tl.load(key + features, real & is_key, other=0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent, 1) / LATENT + epsilon)[:, None]
     latent *= tl.load(weight + features, real, other=0.0)
@@ -211,8 +214,8 @@ def latent_rope_kernel(
     high = tl.load(source + HALF, turns, other=0.0).to(tl.float32)
     angle = position.to(tl.int64) * HALF + turning
     low, high = _rotate(low, high, cosines + angle, sines + angle, turns)
-    tl.store(query + LATENT + turning, low, turns & is_query)
-    tl.store(query + LATENT + HALF + turning, high, turns & is_query)
+    tl.store(query + NOPE + turning, low, turns & is_query)
+    tl.store(query + NOPE + HALF + turning, high, turns & is_query)
     store_entries(entry + LATENT + turning, low * factor, turns & (block >= 0))
     store_entries(entry + LATENT + HALF + turning, high * factor, turns & (block >= 0))
 

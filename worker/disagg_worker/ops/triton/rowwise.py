@@ -31,12 +31,15 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
     return out
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """With a residual, it adds `x` to that in place and normalizes the sum."""
     out = x.new_empty(x.shape)
     columns = triton.next_power_of_2(x.shape[1])
     grid, tile = _tiles(out, columns)
     warps = min(max(4 * columns // _TILE_VALUES, 4), 16)
-    norm_kernel[grid](x, norm.weight, out, float(norm.epsilon), len(out), **tile, num_warps=warps)
+    norm_kernel[grid](
+        x, residual, norm.weight, out, float(norm.epsilon), len(out), **tile, num_warps=warps
+    )
     return out
 
 
@@ -142,6 +145,7 @@ def select_kernel(
 @triton.jit(do_not_specialize=["row_count"])
 def norm_kernel(
     x: tl.tensor,
+    residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
@@ -152,6 +156,9 @@ def norm_kernel(
 ):
     rows, columns, real = _tile(row_count, WIDTH, ROWS, COLUMNS)
     values = tl.load(x + rows * WIDTH + columns, real, other=0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + rows * WIDTH + columns, real, other=0.0).to(tl.float32)
+        tl.store(residual + rows * WIDTH + columns, values, real)
     weights = tl.load(weight + columns, columns < WIDTH)
     factor = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
     tl.store(out + rows * WIDTH + columns, values * factor * weights, real)

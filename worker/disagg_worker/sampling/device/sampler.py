@@ -68,7 +68,7 @@ class DeviceSampler:
         vocab_size: int,
         acceptance: DeviceAcceptance | None,
     ) -> None:
-        # The forward pass writes these. A graph may leave nothing in its own memory.
+        # These live outside the graphs' shared memory pool, which each graph overwrites.
         self.raw_logits = slots.newest.new_zeros(max_outputs, vocab_size, dtype=ops.backend.dtype)
         self._logits = torch.zeros_like(self.raw_logits, dtype=torch.float32)
         self._picks = slots.newest.new_zeros(max_outputs)
@@ -171,7 +171,7 @@ class DeviceSampler:
         rows = Rows(
             slice(None), torch.where(wanted, slots, self._slots.spare), positions, step.inputs
         )
-        logits, params = _checked(logits).float(), self._params_of(rows)
+        logits, params = _inf_to_nan(logits).float(), self._params_of(rows)
         self._min_tokens.apply(logits, rows)
         # A draft from logits that are not finite becomes token 0, and is rejected like any other.
         self._slots.tokens[rows.slots, depth] = self._ops.sample(logits, params).clamp(min=0)
@@ -180,7 +180,7 @@ class DeviceSampler:
 
     def _widen(self, step: Step) -> None:
         count = step.shape.outputs
-        _checked(self.raw_logits[:count], out=self._logits[:count])
+        _inf_to_nan(self.raw_logits[:count], out=self._logits[:count])
 
     def _applying(self, processor: LogitsProcessor) -> Stage:
         def apply(step: Step) -> None:
@@ -202,7 +202,10 @@ class DeviceSampler:
 
     def _logprobs(self, step: Step) -> None:
         for rows in self._parts(step):
-            logits, scored = _checked(self.raw_logits[rows.part]).float(), step.inputs.scored_tokens
+            logits, scored = (
+                _inf_to_nan(self.raw_logits[rows.part]).float(),
+                step.inputs.scored_tokens,
+            )
             own = torch.where(scored[rows.part] >= 0, scored[rows.part], self._picks[rows.part])
             ids = torch.cat([own.clamp(min=0)[:, None], _likeliest(logits)], dim=1)
             values = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
@@ -288,7 +291,7 @@ def _advancing(state: FollowsHistory) -> Stage:
     return lambda step: state.advance(step.inputs.slots, step.results.tokens)
 
 
-def _checked(logits: Tensor, out: Tensor | None = None) -> Tensor:
+def _inf_to_nan(logits: Tensor, out: Tensor | None = None) -> Tensor:
     """Adds 0 times each logit, which turns an infinity into NaN. So a mask cannot hide it."""
     return torch.add(logits, logits, alpha=0, out=out)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.builder import Builder, WeightSlice
-from disagg_worker.layers.context import ForwardContext, Sublayer, Transform
+from disagg_worker.layers.context import Block, ForwardContext, Residual, Sublayer, Transform
 from disagg_worker.layers.decoder import BuiltLayer
 from disagg_worker.layers.moe import MoE
 from disagg_worker.models.families.deepseek_v4.attention import CompressedAttention
@@ -38,16 +38,16 @@ class Streams:
 
         return merge
 
-    def around(self, b: Builder, layer: str, part: str, sublayer: Sublayer) -> Transform:
+    def around(self, b: Builder, layer: str, part: str, sublayer: Sublayer) -> Block:
         gates = self.count * (2 + self.count)
         connection = self._connection(b, f"{layer}.hc_{part}", gates, scales=3)
         norm = b.norm(f"{layer}.{part}_norm", self.hidden_size, self.norm_epsilon)
 
-        def update(ctx: ForwardContext, x: Tensor) -> Tensor:
-            ops = ctx.ops
+        def update(ctx: ForwardContext, residual: Residual) -> Residual:
+            ops, x = ctx.ops, residual.total(ctx)
             gates = ops.hc_gates(x, connection)
             result = sublayer(ctx, ops.rms_norm(ops.hc_read(x, gates, self.count), norm), None)
-            return ops.hc_write(x, gates, result)
+            return Residual(ops.hc_write(x, gates, result))
 
         return update
 
