@@ -9,6 +9,9 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.ops.interface import Norm, RopeTables, Weight
 from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 
+# As if calibrated on values of up to 3.5, so that a few of `floats` saturate.
+_INPUT_SCALES: dict[str | None, float] = {"fp8_static": 3.5 / 448, "nvfp4": 3.5 / (448 * 6)}
+
 
 class Noise:
     """Its weights are scaled so that a matmul's output is about as large as its input."""
@@ -48,7 +51,14 @@ class Noise:
         elif form.scales is not None:
             scales = (self._normal(rows, ceil_div(columns, form.group)) / 2).exp().to(form.scales)
         weight = QuantizedWeight(
-            form.element, codes, torch.ones(rows), self._dtype, scales, form.group
+            form.element,
+            codes,
+            torch.ones(rows),
+            self._dtype,
+            scales,
+            form.group,
+            form.activations,
+            _INPUT_SCALES.get(form.activations, 1.0),
         )
         weight.row_scales.div_(weight.dequantize().norm(dim=1).clamp(min=0.5))
         return weight

@@ -3,7 +3,8 @@
     weight[n, k] = value(codes[n, k]) * group_scales[n, k // group] * row_scales[n]
 
 Every scale belongs to one row, so rows can be cut, reordered and stacked freely, and fused
-projections keep their own scales. Activations are never quantized.
+projections keep their own scales. A weight also says how its checkpoint quantizes the activations
+that it is multiplied by. Only a GPU's kernels follow that.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,15 @@ import torch
 from torch import Tensor
 
 Element: TypeAlias = Literal["e4m3", "e2m1", "int4", "int8"]
+# How activations are scaled before they are rounded:
+# - fp8_static: by `input_scale`;
+# - fp8_token: by each token's largest value;
+# - fp8_group: by the largest of each ACTIVATION_GROUP values, which fp8_group_ue8m0 rounds up to a
+#   power of two;
+# - nvfp4: by `input_scale`, and then by an E4M3 scale for each 16 values.
+Activations: TypeAlias = Literal["fp8_static", "fp8_token", "fp8_group", "fp8_group_ue8m0", "nvfp4"]
 
+ACTIVATION_GROUP = 128
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _INT8_LIMIT = 127
 # Rounding works on this many values at a time, which stay in the cache.
@@ -29,12 +38,17 @@ class QuantizedWeight:
     codes: Tensor
     # float32 [rows].
     row_scales: Tensor
-    # Of the activations: bfloat16 or float32.
+    # Of the activations, before any rounding: bfloat16, float16 or float32.
     dtype: torch.dtype
     # [rows, ceil(columns / group)]: float32, bfloat16, float8_e4m3fn, or uint8 for 2**(byte - 127).
     group_scales: Tensor | None = None
     # A multiple of 16, where there are group scales. int8 has none.
     group: int = 0
+    # None if only the weight is quantized.
+    activations: Activations | None = None
+    # For fp8_static and nvfp4: activations are divided by it. It is ModelOpt's `input_scale`, and
+    # the reciprocal of compressed-tensors' `input_global_scale`.
+    input_scale: float = 1.0
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -72,14 +86,15 @@ class QuantScheme(NamedTuple):
     element: Element | None = None
     group: int = 0
     scales: torch.dtype | None = None
+    activations: Activations | None = None
 
     @classmethod
     def of(cls, weight: Tensor | QuantizedWeight) -> "QuantScheme":
         if isinstance(weight, Tensor):
             return cls()
         if weight.group_scales is None:
-            return cls(weight.element)
-        return cls(weight.element, weight.group, weight.group_scales.dtype)
+            return cls(weight.element, activations=weight.activations)
+        return cls(weight.element, weight.group, weight.group_scales.dtype, weight.activations)
 
 
 def round_to_int8(weight: Tensor, columns: range) -> QuantizedWeight:
@@ -115,4 +130,6 @@ def stack_rows(parts: Sequence[Tensor | QuantizedWeight]) -> Tensor | QuantizedW
         codes=torch.cat([part.codes for part in packed]),
         row_scales=torch.cat([part.row_scales for part in packed]),
         group_scales=torch.cat(scales) if scales else None,
+        # Fused projections share their input. With the largest scale, none of them saturates it.
+        input_scale=max(part.input_scale for part in packed),
     )

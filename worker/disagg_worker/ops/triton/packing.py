@@ -28,6 +28,9 @@ class Stack:
         start, self._filled = self._filled, self._filled + weight.shape[0]
         for whole, part in zip(_tensors(self.weight), _tensors(weight), strict=True):
             whole[start : self._filled].copy_(part)
+        if isinstance(weight, QuantizedWeight) and isinstance(self.weight, QuantizedWeight):
+            largest = max(self.weight.input_scale, weight.input_scale)
+            self.weight = replace(self.weight, input_scale=largest)
 
 
 def weight_of(matrix: PackedWeight) -> Tensor | QuantizedWeight:
