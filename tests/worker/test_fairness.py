@@ -208,3 +208,16 @@ def test_beside_a_stream_one_request_s_choices_are_handed_off_a_few_at_a_time(st
         add(s, 3, prefill=PREFILL, share=CHOICES)
     s.admit()
     assert len(s.transfers) == pending
+
+
+def test_nothing_starts_behind_a_hand_off_that_has_once_lost_its_blocks():
+    s = scheduler(8)
+    long = add(s, 24, prefill=PREFILL)
+    s.admit()
+    add(s, 12, new=1)
+    assert grant(s, long).state is State.WAITING
+    run(s)
+    s.transfer_over(long)
+    long.credit, late = 1000, add(s, 2, new=8)
+    s.admit()
+    assert (long.state, late.state) == (State.REQUESTED, State.WAITING)

@@ -192,6 +192,8 @@ class Request:
     priority: int = 0
     # The request that preempted it, which must start before this one resumes.
     yields_to: "Request | None" = None
+    # Its blocks were gone when prefill started on it.
+    lost_its_blocks: bool = False
     # Per group, the blocks that it will allocate once its hand-off is granted.
     promised: Sequence[int] = ()
     # Its generated tokens are recomputed here, never by a prefill worker.

@@ -120,6 +120,8 @@ class Admission:
         for request in order:
             if has_blocks and request.state is State.WAITING:
                 has_blocks = self._try(request)
+            if request.lost_its_blocks and request.state in (State.REQUESTED, State.GRANTED):
+                has_blocks = False  # Or later requests would grow into its blocks again.
             if request.state is State.RECEIVED and self._has_slot_for(request):
                 scheduler.join_batch(request)
             self._count(request)
@@ -191,6 +193,7 @@ class Admission:
             scheduler.open(allocation)
         elif not allocation.handed_off or not scheduler.preempted:
             # Prefill must not wait for this pool. What it has computed stays in its cache.
+            request.lost_its_blocks = allocation.handed_off
             scheduler.withdraw(request)
 
     def _allocations(self, request: Request) -> list[Allocation]:

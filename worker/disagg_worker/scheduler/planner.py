@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.core.request import RUNNING, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.manager import KVCacheManager
@@ -93,7 +94,7 @@ class StepPlanner:
         # Local prefill on a decode worker must not stall its streams.
         if num_tokens and any(r.params and r.params.prefill for r in prompts):
             shared = self._config.interactive_tokens
-            return max(shared - num_tokens, shared // 2, num_tokens // 4)
+            return max(shared - num_tokens, ceil_div(shared, 2), num_tokens // 4)
         first = next(iter(prompts), None)
         if first is None:
             return self._tokens
