@@ -9,7 +9,7 @@ PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
-.PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: gpu-check gpu-cost e2e e2e-kind e2e-recorded test-images bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -78,6 +78,9 @@ simulate-autoscaling: $(INSTALLED) ## Simulate days of traffic under the autosca
 
 gpu-check: ## Test and time the GPU path; needs only a GPU, torch and Triton, and no install
 	@PYTHONPATH=api:worker:cli:router:operator$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
+
+gpu-cost: $(INSTALLED) ## Count real steps' FLOPs, bytes, launches and waits; needs no GPU
+	@$(BIN)/python -m benchmarks.gpu_cost $(ARGS)
 
 gpu-compile: $(INSTALLED) ## Compile every Triton kernel at real sizes for H100 and B200; needs no GPU
 	$(BIN)/python -m benchmarks.gpu_compile $(ARGS)

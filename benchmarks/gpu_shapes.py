@@ -13,7 +13,7 @@ from unittest.mock import Mock
 
 import torch
 
-from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch, LongPrompt
 from disagg_worker.batch.planning import AttentionShape
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
@@ -29,6 +29,7 @@ from disagg_worker.ops.interface import SamplingTensors
 from disagg_worker.ops.table import Kernels, Ops
 from disagg_worker.ops.triton.copies import copy_spans
 from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.vendor.sdpa import Cudnn
 from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256
@@ -65,8 +66,9 @@ def _sizes(
 
 
 _LLAMA_8B = _sizes("LlamaForCausalLM", 4096, 14336, 32, 8, 128256)
+LLAMA_70B = _sizes("LlamaForCausalLM", 8192, 28672, 64, 8, 128256)
 _EXPERTS = {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
-_DEEPSEEK = _sizes(
+DEEPSEEK = _sizes(
     *("DeepseekV3ForCausalLM", 7168, 18432, 128, 128, 129280),
     **_EXPERTS,
     num_hidden_layers=2,
@@ -81,7 +83,7 @@ _DEEPSEEK = _sizes(
     topk_group=4,
     routed_scaling_factor=2.5,
 )
-_KIMI = _DEEPSEEK | {
+_KIMI = DEEPSEEK | {
     "num_attention_heads": 64,
     "num_key_value_heads": 64,
     "vocab_size": 163840,
@@ -139,12 +141,12 @@ SHAPES = {
     for shape in (
         Shape("Llama 3 8B", _LLAMA_8B),
         Shape("Llama 3 8B, FP8 cache", _LLAMA_8B, kv_dtype="fp8"),
-        Shape("Llama 3 70B", _sizes("LlamaForCausalLM", 8192, 28672, 64, 8, 128256)),
+        Shape("Llama 3 70B", LLAMA_70B),
         Shape("SmolLM2 135M", _sizes("LlamaForCausalLM", 576, 1536, 9, 3, 49152)),
-        Shape("DeepSeek-R1, TP 8", _DEEPSEEK, {"*_proj*": BLOCK_FP8}, Topology(8)),
+        Shape("DeepSeek-R1, TP 8", DEEPSEEK, {"*_proj*": BLOCK_FP8}, Topology(8)),
         Shape(
             "DeepSeek-V3 NVFP4, TP 4, FP8 cache, 3 drafts",
-            _DEEPSEEK,
+            DEEPSEEK,
             {"*.mlp.*_proj": NVFP4, "*.o_proj": NVFP4},
             Topology(4, expert=4),
             kv_dtype="fp8",
@@ -170,11 +172,11 @@ SHAPES = {
 }
 
 
-class _Unchecked(Ops):
+class Unchecked(Ops):
     """Takes every kernel on trust, since tensors without memory have no values to compare."""
 
     def _passing(self, name: str, check: Check) -> Iterator[Kernels]:
-        return iter([self.backend] if hasattr(self.backend, name) else [])
+        return (each for each in self._candidates if hasattr(each, name))
 
 
 def run_step(shape: Shape, rows: int, sequences: int) -> None:
@@ -199,6 +201,9 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
         block_tables=integers(len(counts), sequences, 1),
         attention_plans=planner.view(integers(planner.words)),
     )
+    if rows >= 1024:
+        last = LongPrompt(first=rows // 2, tokens=rows - rows // 2, start=9300, slot=0)
+        batch = replace(batch, long_prompts=(last,), short_plans=batch.attention_plans)
     views = view_caches(pool, own, counts)
     logits = model.forward(ForwardContext(ops, Shard(shape.topology), Mock(), views, batch))
     dtypes = (torch.int32, torch.float32, torch.int32, torch.float64, torch.int64, torch.int32)
@@ -210,6 +215,6 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
 @functools.cache
 def _built(shape: Shape) -> tuple[TritonKernels, Ops, Model]:
     kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
-    ops = _Unchecked(kernels)
+    ops = Unchecked(kernels, Cudnn())
     loader = WeightLoader(weights, ops, "bfloat16", Shard(shape.topology), _POSITIONS)
     return kernels, ops, build_model(describe(Config(Path(shape.name), shape.config)), loader)

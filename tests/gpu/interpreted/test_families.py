@@ -7,13 +7,23 @@ from dataclasses import replace
 import pytest
 
 from disagg_api.model_files.tokenizer_files import pack
+from disagg_worker.batch import planning
 from disagg_worker.core.sequence import ForwardMode, Grammar, LogitsParams
 from disagg_worker.core.topology import Topology
 from disagg_worker.executor import startup
+from disagg_worker.ops import long_prompts
 from disagg_worker.sampling.grammar_matcher import GrammarMatcher
 from disagg_worker.sampling.grammars import Grammars
 from tests.gpu import scenarios
-from tests.gpu.harness import reference_for, runner_for
+from tests.gpu.harness import (
+    finished,
+    prompt,
+    reference_for,
+    runner_for,
+    scheduled,
+    steps_of,
+    tables,
+)
 from tests.gpu.scenarios import (
     MODELS,
     STEPS,
@@ -118,6 +128,45 @@ def test_an_eagle3_head_with_a_reduced_vocabulary_drafts_in_graphs(tmp_path):
 def test_a_model_that_drafts_for_itself_has_every_draft_accepted_in_graphs(model):
     steps = assert_like_the_reference(model, speculation=drafting("draft", model))
     assert {len(tokens) for step in steps[1:] for tokens, _ in step} == {3}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_maverick", "v4"])
+def test_short_prompts_run_in_graphs_too(folder_of, tmp_path, family):
+    model = small_v4(tmp_path) if family == "v4" else folder_of(family)
+    settings = {"speculation": drafting("mtp")} if family == "deepseek_v3" else {}
+    runner = runner_for(model, prefill_graph_tokens=(16,), **settings)
+    runner.stream.trace.clear()
+    actual = runner.execute(prompts := next(schedule(runner))).outputs()
+    assert {name for name, _ in runner.stream.trace} <= UPLOAD_AND_DOWNLOAD
+    expected = finished(steps_of(reference_for(model, **settings)).start(prompts))
+    assert tokens_and_drafts([actual]) == tokens_and_drafts([expected])
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_maverick"])
+def test_long_prompts_go_through_a_library_beside_a_decode(folder_of, monkeypatch, family):
+    """With MLA expanded, and its MTP layer too. Llama 4's chunked layer stays paged."""
+    for module in (planning, long_prompts):
+        monkeypatch.setattr(module, "LONG_PROMPT_TOKENS", 6)
+    monkeypatch.setattr(planning, "LONG_PROMPT_PAIRS", 0)
+    monkeypatch.setattr(long_prompts, "PIECE_TOKENS", (8, 4))
+    monkeypatch.setattr(long_prompts, "_LEAST_ROWS", 16)
+    settings = {"speculation": drafting("mtp", drafts=1)} if family == "deepseek_v3" else {}
+    settings |= {"max_seq_len": 24, "max_batch_tokens": 14}
+    text, model = prompt(21), folder_of(family)
+
+    def two_steps(runner):
+        own, other = (tables(runner, blocks) for blocks in ([3, 1], [2]))
+        propose, steps = runner.settings.speculation.most_drafts, steps_of(runner)
+        first = scheduled(text[:13], 0, own, None, next_token=text[13])
+        short = scheduled(text[:2], 0, other, slot=1, propose=propose)
+        last = scheduled(text[13:], 13, own, propose=propose)
+        return tokens_and_drafts([finished(steps.start(seqs)) for seqs in ([first], [short, last])])
+
+    runner = runner_for(model, **settings)
+    runner.run_long_prompts(lambda line: None)
+    assert two_steps(runner) == two_steps(reference_for(model, **settings))
+    assert runner.model.ops.kernel_names()["unpaged_attention"] == "flash-attention"
+    assert runner.model.ops.kernel_names()["merge_attention"] == "triton"
 
 
 # ---- A mixed batch with three MTP drafts ----

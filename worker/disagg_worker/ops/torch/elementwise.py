@@ -29,6 +29,7 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
 
 
 def columns(x: Tensor, start: int, end: int) -> Tensor:
+    """A kernel may return a view, so neither may be overwritten while the other is needed."""
     return x[:, start:end].clone(memory_format=torch.contiguous_format)
 
 

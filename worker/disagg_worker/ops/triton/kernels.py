@@ -51,11 +51,15 @@ class TritonKernels(LinearKernels):
     # ---- Elementwise, and sampling ----
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.rms_norm(x.contiguous(), self.resident_norm(norm, x.shape[1]))
+        return rowwise.rms_norm(x, self.resident_norm(norm, x.shape[1]))
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
         require(residual.shape == x.shape and residual.is_contiguous(), "terms must have one shape")
-        return rowwise.rms_norm(x.contiguous(), self.resident_norm(norm, x.shape[1]), residual)
+        return rowwise.rms_norm(x, self.resident_norm(norm, x.shape[1]), residual)
+
+    def columns(self, x: Tensor, start: int, end: int) -> Tensor:
+        """A view. The norm and MLA's RoPE take its stride, and other kernels copy it."""
+        return x[:, start:end]
 
     def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
         return rowwise.select_rows(x.contiguous(), batch.logits_indices)
@@ -125,9 +129,9 @@ class TritonKernels(LinearKernels):
         whole = len(nope_queries) == len(kv) and nope_queries.shape[1] % heads == 0
         require(whole, "each head needs both parts")
         return mla_rope_and_cache(
-            nope_queries.contiguous(),
-            rope_queries.contiguous(),
-            kv.contiguous(),
+            nope_queries,
+            rope_queries,
+            kv,
             self.resident_norm(norm, latent),
             self.resident_rope(rope),
             cache,

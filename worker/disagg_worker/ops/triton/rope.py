@@ -65,6 +65,7 @@ def mla_rope_and_cache(
     cache: KVCache,
     batch: InputBatch,
 ) -> Tensor:
+    assert nope_queries.stride(1) == rope_queries.stride(1) == kv.stride(1) == 1
     half, latent = rope.cos.shape[1], len(norm.weight)
     heads = rope_queries.shape[1] // (2 * half)
     nope = nope_queries.shape[1] // heads
@@ -75,6 +76,7 @@ def mla_rope_and_cache(
         nope_queries,
         rope_queries,
         kv,
+        *(each.stride(0) for each in (nope_queries, rope_queries, kv)),
         queries,
         cache.data,
         rope.cos,
@@ -166,6 +168,9 @@ def latent_rope_kernel(
     nope_queries: tl.tensor,
     rope_queries: tl.tensor,
     kv: tl.tensor,
+    nope_stride: tl.tensor,
+    rope_stride: tl.tensor,
+    kv_stride: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     cosines: tl.tensor,
@@ -194,14 +199,15 @@ def latent_rope_kernel(
     position = tl.load(positions + row, row < row_count, other=0)
     table = tl.load(row_tables + row, is_key, other=-1)
     block = tl.load(block_tables + table + position // BLOCK_TOKENS, table >= 0, other=-1)
-    query_line, key = row * HEADS + head, kv + row * (LATENT + 2 * HALF)
-    query = queries + query_line * (NOPE + 2 * HALF)
+    key, query = kv + row * kv_stride, queries + (row * HEADS + head) * (NOPE + 2 * HALF)
+    nope = nope_queries + row * nope_stride + head * NOPE
+    rotary = rope_queries + row * rope_stride + head * (2 * HALF)
     entry = cache + block.to(tl.int64) * block_stride
     entry += position % BLOCK_TOKENS * (LATENT + 2 * HALF)
 
     features = tl.arange(0, WIDTH)[None, :]
     real, passes = features < LATENT, (features < NOPE) & is_query
-    tl.store(query + features, tl.load(nope_queries + query_line * NOPE + features, passes), passes)
+    tl.store(query + features, tl.load(nope + features, passes), passes)
     latent = tl.load(key + features, real & is_key, other=0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent, 1) / LATENT + epsilon)[:, None]
     latent *= tl.load(weight + features, real, other=0.0)
@@ -209,7 +215,7 @@ def latent_rope_kernel(
 
     turning = tl.arange(0, HALF_WIDTH)[None, :]
     turns = (turning < HALF) & (row < row_count)
-    source = tl.where(is_key, key + LATENT, rope_queries + query_line * (2 * HALF)) + turning
+    source = tl.where(is_key, key + LATENT, rotary) + turning
     low = tl.load(source, turns, other=0.0).to(tl.float32)
     high = tl.load(source + HALF, turns, other=0.0).to(tl.float32)
     angle = position.to(tl.int64) * HALF + turning

@@ -33,12 +33,21 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """With a residual, it adds `x` to that in place and normalizes the sum."""
+    assert x.stride(1) == 1
     out = x.new_empty(x.shape)
     columns = triton.next_power_of_2(x.shape[1])
     grid, tile = _tiles(out, columns)
     warps = min(max(4 * columns // _TILE_VALUES, 4), 16)
     norm_kernel[grid](
-        x, residual, norm.weight, out, float(norm.epsilon), len(out), **tile, num_warps=warps
+        x,
+        x.stride(0),
+        residual,
+        norm.weight,
+        out,
+        float(norm.epsilon),
+        len(out),
+        **tile,
+        num_warps=warps,
     )
     return out
 
@@ -145,6 +154,7 @@ def select_kernel(
 @triton.jit(do_not_specialize=["row_count"])
 def norm_kernel(
     x: tl.tensor,
+    x_stride: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -155,7 +165,7 @@ def norm_kernel(
     COLUMNS: tl.constexpr,
 ):
     rows, columns, real = _tile(row_count, WIDTH, ROWS, COLUMNS)
-    values = tl.load(x + rows * WIDTH + columns, real, other=0.0).to(tl.float32)
+    values = tl.load(x + rows * x_stride + columns, real, other=0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + rows * WIDTH + columns, real, other=0.0).to(tl.float32)
         tl.store(residual + rows * WIDTH + columns, values, real)

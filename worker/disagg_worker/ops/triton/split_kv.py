@@ -1,6 +1,6 @@
 """Split-KV (FlashDecoding): divides a step's attention into work items of like cost.
 
-A sequence's queries are cut into tiles. A tile whose context is more than its share of the step's
+A sequence's queries are cut into tiles. A tile whose context is twice its share of the step's, or more,
 is split along that context, and the parts are merged by their log-sum-exp. So a batch of short
 requests is not split at all, and one long request fills the GPU. The number of work items has a
 bound that does not depend on the lengths, which keeps the grid static for CUDA graphs.
@@ -62,8 +62,9 @@ class SplitKVPlan:
 
         order = np.argsort(-contexts, kind="stable")
         least = max(_MIN_SPLIT_TOKENS, _MIN_SPLIT_TOKENS_PER_QUERY * self.tile_tokens)
-        split_tokens = max(least, ceil_div(int(contexts.sum()), self.num_splits))
-        counts = ceil_div(contexts[order], split_tokens)
+        # Rounding up would start a second wave of programs for a few splits.
+        shares = contexts[order] * self.num_splits // max(int(contexts.sum()), 1)
+        counts = np.minimum(shares, ceil_div(contexts[order], least)).clip(min=1)
         run, piece = spread(counts)
         work_items = np.column_stack([query_tiles[order[run]], piece, counts[run]])
         return work_items, np.flatnonzero((piece == 0) & (counts[run] > 1))

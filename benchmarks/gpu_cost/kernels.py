@@ -1,0 +1,161 @@
+"""The cost of one launch, from its arguments. Each operand counts as read or written once."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.gpu_cost.cards import Launch
+from disagg_api.sizes import ceil_div
+from disagg_worker.ops.triton.split_kv import ITEM_FIELDS
+
+aten = torch.ops.aten
+# A kernel reads only a few of their rows.
+_TABLES = {"cache", "table", "block_tables", "cosines", "sines", "query_scales", "by_token"}
+# The side of a library's tiles on the diagonal, which are computed whole.
+_DIAGONAL_TILE = 128
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What a launch's arguments do not show. A step's sequences are all alike."""
+
+    start: int
+    tokens_each: int
+    top_k: int
+    # Of all ranks. Tokens are taken to choose among them at random.
+    experts: int
+    # Gives the values of a tensor that was uploaded.
+    uploaded: Callable[[Tensor], Tensor]
+
+
+def size_of(*values: object) -> int:
+    """In bytes. A broadcast dimension counts once."""
+    tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
+    return sum(
+        t.element_size() * math.prod(n for n, s in zip(t.shape, t.stride(), strict=True) if s)
+        for t in tensors
+    )
+
+
+def precision_of(tensor: Tensor) -> str:
+    return {1: "fp8", 2: "16-bit"}.get(tensor.element_size(), "fp32")
+
+
+def of_torch(op: Any, args: tuple[Any, ...], result: object) -> Launch:
+    name, kind = op.overloadpacket.__name__, op.overloadpacket
+    if kind in (aten.index, aten.gather, aten.index_select):
+        return Launch(name, 2 * size_of(result))
+    if kind in (aten.index_put_, aten.index_copy_, aten.scatter_, aten.scatter_add_):
+        return Launch(name, 2 * size_of(args[1:]))
+    launch = Launch(name, size_of(args[kind is aten.copy_ :], result))
+    if "mm" in name:
+        a, b = args[1:3] if name.startswith("addmm") else args[:2]
+        return replace(launch, flop=2 * a.numel() * b.shape[-1], precision=precision_of(a))
+    if "attention" in name:
+        queries, keys, values = args[:3]
+        is_causal = any(each is True for each in args[6:7])
+        seen = (keys.shape[2] + _DIAGONAL_TILE) / 2 if is_causal else keys.shape[2]
+        pairs = queries.shape[1] * queries.shape[2] * seen
+        return replace(launch, flop=2 * pairs * (keys.shape[3] + values.shape[3]))
+    return launch
+
+
+def of_triton(
+    kernel: str, grid: tuple[int, ...], given: Mapping[str, Any], traffic: Traffic
+) -> Launch:
+    operands = [value for name, value in given.items() if name not in _TABLES]
+    launch = Launch(kernel, size_of(operands), programs=math.prod(grid))
+    return _MODELS.get(kernel, _plain)(launch, grid, given, traffic)
+
+
+def _plain(launch: Launch, *_: object) -> Launch:
+    return launch
+
+
+def _items(given: Mapping[str, Any], traffic: Traffic) -> list[list[int]]:
+    items = traffic.uploaded(given["work_items"]).view(-1, ITEM_FIELDS).tolist()
+    return [item for item in items if item[1]]
+
+
+def _attention(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    heads, width, cache = given["HEADS"], given["HEAD_DIM"], given["cache"]
+    token_bytes = size_of(cache[0]) / given["BLOCK_TOKENS"]
+    pairs = kv_bytes = partial_bytes = programs = 0.0
+    for first, rows, _, splits in _items(given, traffic):
+        keys = (traffic.start + first % traffic.tokens_each + rows) / splits
+        pairs += rows * heads * keys
+        kv_bytes += keys * token_bytes
+        partial_bytes += (splits > 1) * rows * heads * width * 4
+        programs += given["KV_HEADS"] * ceil_div(rows * heads // given["KV_HEADS"], given["LINES"])
+    rows_bytes = size_of(given["queries"], given["out"]) if programs else 0
+    return replace(
+        launch,
+        memory_bytes=kv_bytes + partial_bytes + rows_bytes,
+        flop=2 * pairs * (2 * width + given["TAIL"]),
+        precision=precision_of(given["queries"]),
+        programs=programs,
+        kv_bytes=kv_bytes,
+        partial_bytes=partial_bytes,
+    )
+
+
+def _merge(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    split = [item for item in _items(given, traffic) if item[3] > 1]
+    lines = sum(rows for _, rows, _, _ in split) * given["HEADS"]
+    # A tile's programs are the same share of the grid's first side as its rows are of a full tile.
+    full = sum(rows for _, rows, index, _ in split if index == 0) / given["TILE_TOKENS"]
+    return replace(launch, memory_bytes=lines * given["HEAD_DIM"] * 4, programs=full * grid[0])
+
+
+def _gather(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    read_bytes = given["count"] * size_of(given["cache"][0]) / given["BLOCK_TOKENS"]
+    return replace(launch, memory_bytes=launch.memory_bytes + read_bytes)
+
+
+def _select(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    return replace(launch, memory_bytes=2 * size_of(given["out"]))
+
+
+def _multiply(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    flop = 2 * given["row_count"] * given["heads"] * given["width"] * given["depth"]
+    return replace(launch, flop=flop, precision=precision_of(given["x"]))
+
+
+def _experts(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    own, all_pairs = given["EXPERTS"], len(given["order"])
+    share, tokens = own / traffic.experts, all_pairs / traffic.top_k
+    active = own * (1 - (1 - traffic.top_k / traffic.experts) ** tokens)
+    columns = given["width"] * (2 if given["GATED"] else 1)
+    row_tiles = active * math.ceil(all_pairs * share / active / given["ROWS"])
+    rows_bytes = size_of(given["x"]) * min(1, share * given["PAIRS_PER_INPUT"])
+    rows_bytes += size_of(given["out"]) * share
+    return replace(
+        launch,
+        memory_bytes=size_of(given["weight"]) * active / own + rows_bytes,
+        flop=2 * all_pairs * share * columns * given["depth"],
+        precision=precision_of(given["x"]),
+        programs=row_tiles * ceil_div(columns, given["COLUMNS"]) * math.prod(grid[1:]),
+    )
+
+
+def _sum(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    if given["ids"] is None:
+        return launch
+    elsewhere = 1 - (given["end_id"] - given["first_id"]) / traffic.experts
+    return replace(launch, memory_bytes=launch.memory_bytes - elsewhere * size_of(given["terms"]))
+
+
+_MODELS = {
+    "attention": _attention,
+    "merge": _merge,
+    "gather": _gather,
+    "select": _select,
+    "multiply": _multiply,
+    "experts": _experts,
+    "sum": _sum,
+}
