@@ -99,13 +99,13 @@ def test_any_group_head_and_block_size(kernels, narrow, heads, kv_heads, head_di
 
 @pytest.mark.parametrize("count", [2, 20])
 def test_a_long_decode_is_split_and_a_short_one_is_not(kernels, narrow, count):
-    plan = compare(kernels, [(30, 1), (256 * count - 7, 1)], narrow, splits=(count, 0))
+    plan = compare(kernels, [(30, 1), (256 * count - 7, 1)], narrow, splits=(count + 1, 0))
     assert split_tiles(plan.decode_work) == 1
     assert plan.decode_work[0][ITEM_FIELDS - 1] == count
 
 
 def test_a_short_chunk_on_a_long_prefix_is_split(kernels, narrow):
-    plan = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, splits=(3, 4))
+    plan = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, splits=(3, 7))
     assert split_tiles(plan.prefill_work) == 2
 
 

@@ -100,7 +100,10 @@ class LinearKernels(TritonBackend):
         add: Tensor | None = None,
     ) -> Tensor:
         require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
-        require(len(x) == len(batch.input_ids), "a mixture needs all of the batch's tokens")
+        # The last layer has only the output rows. Padding comes last, so the ids still mark it.
+        left_out = len(batch.input_ids) - len(x)
+        fits = left_out >= 0 if gate.by_token is None else left_out == 0
+        require(fits, "routing by token needs all of the batch's tokens")
         bias, by_token, dtype = gate.bias, gate.by_token, weight_of(experts.down).dtype
         gate = replace(
             gate,

@@ -1,6 +1,6 @@
 """Split-KV (FlashDecoding): divides a step's attention into work items of like cost.
 
-A sequence's queries are cut into tiles. A tile whose context is twice its share of the step's, or more,
+A sequence's queries are cut into tiles. A tile with at least twice its share of the step's context
 is split along that context, and the parts are merged by their log-sum-exp. So a batch of short
 requests is not split at all, and one long request fills the GPU. The number of work items has a
 bound that does not depend on the lengths, which keeps the grid static for CUDA graphs.
