@@ -7,7 +7,7 @@ NVLink traffic at the card's published peaks. It is a floor, and no prediction.
 import argparse
 import json
 
-from benchmarks.gpu_cost import report
+from benchmarks.gpu_cost import record, report
 from benchmarks.gpu_cost.cases import CASES, MAX_BATCH_TOKENS
 
 
@@ -17,11 +17,15 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names))
     parser.add_argument("--json", action="store_true", help="print one object, by case")
     parser.add_argument("--max-batch-tokens", type=int, default=MAX_BATCH_TOKENS, metavar="N")
+    parser.add_argument("--record", action="store_true", help="write the counts that CI allows")
     options = parser.parse_args()
     if unknown := set(options.cases).difference(names):
         parser.error(f"there is no case {min(unknown)!r}; choose from {', '.join(names)}")
     if not 1024 <= options.max_batch_tokens <= 65536:
         parser.error("--max-batch-tokens must be from 1024 to 65536")
+    if options.record:
+        record.write({case.name: report.measure(case) for case in CASES})
+        return
     chosen = [case for case in CASES if case.name in (options.cases or names)]
     if options.json:
         counts = {case.name: report.measure(case, options.max_batch_tokens) for case in chosen}

@@ -14,6 +14,7 @@ from benchmarks.gpu_cost.device import CountingDevice, Tally
 from benchmarks.gpu_cost.kernels import Traffic
 from benchmarks.gpu_shapes import DEEPSEEK, LLAMA_70B, Unchecked
 from disagg_api.sizes import ceil_div
+from disagg_api.spec.engine import GPU_PREFILL_BATCH_TOKENS
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.quantization import read_quantization
 from disagg_worker.config import PREFILL_GRAPH_TOKENS, RuntimeSettings, default_graph_sizes
@@ -34,7 +35,7 @@ from disagg_worker.ops.vendor.libraries import torch_libraries
 from tests.gpu.harness import SETTINGS, Drafting
 from tests.support.meta_weights import MetaWeights
 
-MAX_BATCH_TOKENS = 8192
+MAX_BATCH_TOKENS = GPU_PREFILL_BATCH_TOKENS
 
 
 class Decode(NamedTuple):

@@ -15,7 +15,7 @@ from benchmarks.figures import Finding, Spread, Table, Target
 from benchmarks.isolation import loads
 from benchmarks.isolation.loads import Body
 from benchmarks.serving.client import settle
-from disagg_api.spec.engine import Engine
+from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS
 from tests.support.deployment import deploy
 
 USUAL_GAPS = 60
@@ -103,7 +103,7 @@ async def _round(url: str) -> list[float | Harm]:
     async with loads.session(url) as http:
         for load in LOADS:
             await _first_token_s(http, load.victim())
-        step_s = await _step_s(http, loads.prompt(Engine.model_validate({}).max_batch_tokens))
+        step_s = await _step_s(http, loads.prompt(DEFAULT_BATCH_TOKENS))
         return [step_s, *[await _beside(http, load) for load in LOADS]]
 
 

@@ -107,3 +107,17 @@ def test_malformed_layer_types_are_named(tmp_path, kinds):
     edit_config(folder, layer_types=kinds)
     with pytest.raises(ConfigError, match=r"layer_types is .*; each of 2 must be"):
         runner_for(folder)
+
+
+@pytest.mark.parametrize(
+    ("engine", "prefill", "decode"),
+    [
+        ({"device": "cuda"}, 8192, 2048),
+        ({"device": "cpu"}, 2048, 2048),
+        ({"device": "cuda", "maxBatchTokens": 512}, 512, 512),
+    ],
+)
+def test_prefill_on_a_gpu_takes_larger_steps_by_default(engine, prefill, decode):
+    spec = Spec.model_validate({"model": {"name": "m"}, "engine": engine})
+    found = [RuntimeSettings.from_spec(spec, role) for role in ("prefill", "decode")]
+    assert [settings.max_batch_tokens for settings in found] == [prefill, decode]

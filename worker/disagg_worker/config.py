@@ -57,7 +57,7 @@ class RuntimeSettings:
             threads=engine.threads,
             max_seq_len=engine.max_seq_len,
             max_batch_size=engine.max_batch_size,
-            max_batch_tokens=engine.max_batch_tokens,
+            max_batch_tokens=spec.max_batch_tokens_for(role),
             block_tokens=engine.kv_cache.block_size,
             kv_dtype=engine.kv_cache.dtype,
             kv_memory_fraction=engine.kv_cache.memory_fraction,

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
 from disagg_api.spec.base import Section, merged
-from disagg_api.spec.engine import Engine
+from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS, GPU_PREFILL_BATCH_TOKENS, Engine
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
 from disagg_api.spec.router import Router
@@ -75,6 +75,11 @@ class Spec(Section):
             return engine.device
         spans_gpus = role.parallel.ranks > 1 and engine.kernels in ("auto", "triton")
         return "cuda" if spans_gpus or role.asks_for_gpu else "cpu"
+
+    def max_batch_tokens_for(self, name: RoleName) -> int:
+        is_gpu_prefill = name == "prefill" and self.device_for(name) == "cuda"
+        default = GPU_PREFILL_BATCH_TOKENS if is_gpu_prefill else DEFAULT_BATCH_TOKENS
+        return self.engine_for(name).max_batch_tokens or default
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -7,6 +7,11 @@ from pydantic import Field
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section, seconds
 from disagg_api.spec.speculation import Speculation
 
+DEFAULT_BATCH_TOKENS = 2048
+# Each chunk reads every expert's weights and expands MLA's whole prefix again, and a prefill worker
+# has no streams that a long step would hold up.
+GPU_PREFILL_BATCH_TOKENS = 8192
+
 
 class KvCache(Section):
     """The pool of KV blocks in each worker."""
@@ -59,9 +64,10 @@ class Engine(Section):
     """Requests that a worker runs at once, over all its ranks."""
     max_transfers: int = Field(32, ge=1, le=4096)
     """Hand-offs that a decode worker has queued at prefill or under way, apart from its batch."""
-    max_batch_tokens: int = Field(2048, ge=1, le=1 << 20)
+    max_batch_tokens: int | None = Field(None, ge=1, le=1 << 20)
     """The most tokens computed in one step; fewer if they would take over a second (down to 256) or
-    a quarter of `stallTimeout`. Longer prompts are computed in chunks."""
+    a quarter of `stallTimeout`. Longer prompts are computed in chunks. Default: 8192 for prefill
+    workers on GPUs, and otherwise 2048."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
     """How prompts share a step: one after another in their fair order, or in equal numbers of
     tokens."""

@@ -196,13 +196,12 @@ spec:
                     type: integer
                     default: 32
                   maxBatchTokens:
-                    description: The most tokens computed in one step; fewer if they would take over a
-                      second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
-                      in chunks.
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    default: 2048
+                    description: 'The most tokens computed in one step; fewer if they would take over
+                      a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                      in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
                   chunking:
                     description: 'How prompts share a step: one after another in their fair order, or
                       in equal numbers of tokens.'
@@ -535,12 +534,12 @@ spec:
                         minimum: 1
                         type: integer
                       maxBatchTokens:
-                        description: The most tokens computed in one step; fewer if they would take over
-                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
-                          in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
+                        description: 'The most tokens computed in one step; fewer if they would take over
+                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                          in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
                       chunking:
                         description: 'How prompts share a step: one after another in their fair order,
                           or in equal numbers of tokens.'
@@ -854,12 +853,12 @@ spec:
                         minimum: 1
                         type: integer
                       maxBatchTokens:
-                        description: The most tokens computed in one step; fewer if they would take over
-                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
-                          in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
+                        description: 'The most tokens computed in one step; fewer if they would take over
+                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                          in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
                       chunking:
                         description: 'How prompts share a step: one after another in their fair order,
                           or in equal numbers of tokens.'

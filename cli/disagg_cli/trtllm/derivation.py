@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from disagg_api.sizes import ceil_div
-from disagg_api.spec.engine import Engine
+from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS, Engine
 from disagg_api.spec_file.problems import shown
 from disagg_cli.trtllm.keys import THEIR_DEFAULTS
 from disagg_cli.trtllm.report import KeyResult, Report
@@ -18,7 +18,7 @@ _OURS = Engine.model_validate({})
 # Sizes that TensorRT-LLM makes far larger by default: the key, ours and theirs.
 _SMALLER_HERE = {
     _BATCH: ("max_batch_size", _OURS.max_batch_size, 2048),
-    _TOKENS: ("max_num_tokens", _OURS.max_batch_tokens, 8192),
+    _TOKENS: ("max_num_tokens", f"{DEFAULT_BATCH_TOKENS} but for prefill on GPUs", 8192),
 }
 
 
@@ -122,7 +122,7 @@ def _fit_graphs_and_batch(role: _Role) -> None:
 
 
 def _let_a_batch_decode_at_once(role: _Role) -> None:
-    if _TOKENS not in role.fields and role.decoding_tokens > _OURS.max_batch_tokens:
+    if _TOKENS not in role.fields and role.decoding_tokens > DEFAULT_BATCH_TOKENS:
         role.set(_TOKENS, role.decoding_tokens, "a full batch, since max_num_tokens is not set")
 
 

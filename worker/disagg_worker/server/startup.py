@@ -157,7 +157,7 @@ def _scheduler_config(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) 
         vocab_size=runner.sizing.architecture.vocab_size,
         max_seq_len=runner.sizing.max_seq_len,
         max_batch_size=engine.max_batch_size,
-        max_batch_tokens=engine.max_batch_tokens,
+        max_batch_tokens=settings.max_batch_tokens,
         max_transfers=engine.max_transfers,
         max_outputs=runner.sizing.max_outputs,
         draft_tokens=engine.speculation.most_drafts,
