@@ -28,6 +28,7 @@ from triton.runtime import JITFunction, driver
 
 from benchmarks.gpu_shapes import SHAPES, Shape, run_step
 from disagg_worker.ops import triton as back_end
+from disagg_worker.ops.triton.multiply import DECODE, MIDDLE, PREFILL, warm_up_rows
 from disagg_worker.ops.triton.split_kv import PREFILL_TILE_TOKENS
 
 TARGETS = (90, 100)
@@ -36,6 +37,9 @@ SHARED_BYTES = 227 * 1024
 # The tiles of decode attention and latent attention have too few lines for these.
 WIDE_TENSOR_CORES = {90: "wgmma", 100: "tcgen05.mma"}
 _MULTIPLIES = ("attention_kernel", "multiply_kernel", "experts_kernel")
+_TILINGS = {DECODE.rows: "decode", MIDDLE.rows: "middle", PREFILL.rows: "prefill"}
+# Hopper names the operands' type, and Blackwell their kind.
+_FP8_TENSOR_CORES = r"wgmma\S*\.e4m3\.e4m3|tcgen05\.mma\S*kind::f8f6f4"
 # They read a few numbers for each row.
 _INDEXES = ("route_kernel", "sort_kernel")
 _WIDE_LOAD = r"ld\.global\.(v4\.b32|v2\.b64)"
@@ -54,6 +58,7 @@ class Usage:
     spilled_bytes: int
     shared_bytes: int
     tensor_cores: str | None
+    fp8_tensor_cores: bool
     wide_loads: bool
     # Groups of asynchronous copies that stay under way while it computes.
     copies_in_flight: int
@@ -72,8 +77,9 @@ def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
             name = f"latent {name}"
         if tokens := options.get("TILE_TOKENS"):
             name = f"{'prefill' if tokens == PREFILL_TILE_TOKENS else 'decode'} {name}"
-        if "ELEMENT" in options:
-            name = f"{'prefill' if options['ROWS'] > 16 else 'decode'} {name}"
+        if "x_scales" in options:
+            fp8 = "" if options["x_scales"] is None else "FP8 "
+            name = f"{_TILINGS.get(options['ROWS'], 'float32')} {fp8}{name}"
         compiled[launch(kernel, *args, warmup=True, **options)] = name
 
     # Triton keeps its compiled kernels by device, so each target poses as a device of its own.
@@ -88,7 +94,8 @@ def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
 
 def measure(shape: Shape, target: int) -> list[Usage]:
     with compiling_for(target) as compiled:
-        run_step(shape, rows=8192, sequences=128)
+        for rows in warm_up_rows(8192)[2:]:
+            run_step(shape, rows, sequences=min(rows - 1, 128))
         run_step(shape, rows=8, sequences=8)
     return [usage(name, kernel) for kernel, name in compiled.items()]
 
@@ -111,6 +118,7 @@ def usage(name: str, kernel: CompiledKernel) -> Usage:
         spilled_bytes=resources["STACK"] + resources["LOCAL"],
         shared_bytes=kernel.metadata.shared,
         tensor_cores=tensor_cores[1] if tensor_cores else None,
+        fp8_tensor_cores=bool(re.search(_FP8_TENSOR_CORES, ptx)),
         wide_loads=bool(re.search(_WIDE_COPY if waits else _WIDE_LOAD, ptx)),
         copies_in_flight=max(map(int, waits), default=0),
         waits_for_a_tile=any(int(a) * int(b) >= _LEAST_TILE_VALUES for a, b in loads),
@@ -130,6 +138,8 @@ def faults(usages: list[Usage], target: int) -> Iterator[str]:
             wanted = "mma.sync" if narrow else WIDE_TENSOR_CORES[target]
             if used.tensor_cores != wanted:
                 yield f"{used.kernel} lacks {wanted} instructions"
+            if "FP8" in used.kernel and not used.fp8_tensor_cores:
+                yield f"{used.kernel} lacks FP8 instructions"
             if used.copies_in_flight < 2 or used.waits_for_a_tile:
                 yield f"{used.kernel} does not load its tiles ahead"
 

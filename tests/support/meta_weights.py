@@ -45,7 +45,9 @@ class MetaWeights:
             scales = _empty(kind, height, groups)
         codes = _empty(torch.uint8, height, len(columns) // found.codes_per_byte)
         row_scales = _empty(torch.float32, height)
-        return QuantizedWeight(found.element, codes, row_scales, DTYPES[dtype], scales, group)
+        return QuantizedWeight(
+            found.element, codes, row_scales, DTYPES[dtype], scales, group, found.activations
+        )
 
     def expert(
         self,

@@ -33,8 +33,8 @@ class Model(Section):
     served_name: Name | None = None
     """The name that clients put in `model`. Default: `name`."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of the weights that are not quantized. `auto` keeps bfloat16, and widens
-    float16 to float32. Quantized weights stay packed."""
+    """The precision of the weights that are not quantized. `auto` keeps the checkpoint's, except
+    that the CPU widens float16 to float32. Quantized weights stay packed."""
     quantization: Literal["none", "int8"] = "none"
     """`int8` rounds a plain checkpoint's weights as they load, with a scale for each output, for
     faster decode in half the memory. It changes the model's answers a little. CPU only."""

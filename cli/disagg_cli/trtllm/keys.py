@@ -50,7 +50,7 @@ _MODEL: Table = {
             "auto": "auto",
             "bfloat16": "bfloat16",
             "float32": "float32",
-            "float16": Instead("auto", "there are no float16 kernels, so such weights are widened"),
+            "float16": Instead("auto", "a GPU keeps a float16 checkpoint in float16"),
         },
     ),
     "tokenizer": Informs("tokenizer", name, "it must name the model, whose tokenizer is used"),

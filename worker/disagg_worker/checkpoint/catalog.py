@@ -70,9 +70,12 @@ class Packing:
     scales: str
     overall: str | None
     overall_divides: bool
+    # The activations' scale, if the checkpoint has one. `overall_divides` holds for it too.
+    input_scale: str | None
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Those that identify the weight. Workers that differ in activations may still pair."""
         return self.codes, self.scales, *([self.overall] if self.overall else [])
 
 
@@ -167,7 +170,10 @@ class Catalog(Formats):
         if overall:
             self._check_dtype(overall, FLOATS)
         found = replace(found, scale_bytes=_kept_scale_bytes(found, self.index[scales].dtype))
-        return Packing(found, codes, scales, overall, convention.overall_divides)
+        divides = convention.overall_divides
+        inputs = self.name_of(module, "input_global_scale" if divides else "input_scale")
+        is_scale = inputs in self and self.index[inputs].dtype in FLOATS
+        return Packing(found, codes, scales, overall, divides, inputs if is_scale else None)
 
     def _convention(self, module: str) -> _TensorNames | None:
         """Returns the closest naming convention, so that an error can name the missing tensor."""
@@ -185,7 +191,7 @@ class Catalog(Formats):
         return max(possible, key=closeness, default=None)
 
     def _declared(self, module: str, kind: Format) -> Format | None:
-        alike = [found for found in self.quantization.formats if found.name == kind.name]
+        alike = [rule.format for rule in self.quantization.rules if rule.format.name == kind.name]
         if len(alike) > 1 and (own := self.quantization.format_of(module)) in alike:
             return own
         return alike[0] if alike else None

@@ -1,12 +1,17 @@
 """The quantized weight formats, and the memory that a shard of a matrix takes in each."""
 
+from __future__ import annotations
+
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
 
 from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import ELEMENT_BYTES
+
+if TYPE_CHECKING:
+    from disagg_worker.ops.quantized import Activations
 
 # Kernels take groups of any multiple of this many columns.
 GROUP_STEP = 16
@@ -26,6 +31,8 @@ class Format:
     block_rows: int = 1
     # Configs do not say this, so it is the usual size until the tensors are known.
     scale_bytes: int = field(default=0, compare=False)
+    # It changes nothing that is stored, so configs that differ in it still agree.
+    activations: Activations | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         if self.block_rows > 1:
@@ -35,6 +42,15 @@ class Format:
     @property
     def codes_per_byte(self) -> int:
         return 1 if self.element in ("e4m3", "int8") else 2
+
+    def with_activations(self, declared: Activations | None) -> Format:
+        """A pairing that no tensor core multiplies stays weight-only."""
+        paired = {
+            ("e4m3", 0): ("fp8_static", "fp8_token"),
+            ("e4m3", BLOCK_FP8.group): ("fp8_group", "fp8_group_ue8m0"),
+            ("e2m1", NVFP4.group): ("nvfp4",),
+        }.get((self.element, self.group), ())
+        return replace(self, activations=declared if declared in paired else None)
 
     def group_within(self, module: str, columns: range) -> int:
         """Returns a shard's group size, which shrinks if the shard starts inside a group."""

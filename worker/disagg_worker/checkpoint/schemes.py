@@ -1,9 +1,12 @@
 """Parses one quantization config, from any tool, into rules that give each module a format."""
 
+from __future__ import annotations
+
 import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.formats import (
@@ -16,11 +19,19 @@ from disagg_worker.checkpoint.formats import (
     Format,
 )
 
+if TYPE_CHECKING:
+    from disagg_worker.ops.quantized import Activations
+
 MIXED = "MIXED_PRECISION"
 MAX_PATTERNS = 100_000
 
 _METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8")
-_MODELOPT = {"FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
+_MODELOPT = {
+    "FP8": FP8.with_activations("fp8_static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8.with_activations("fp8_token"),
+    "NVFP4": NVFP4.with_activations("nvfp4"),
+    "W4A16_NVFP4": NVFP4,
+}
 _CONTAINERS = (
     "float-quantized",
     "naive-quantized",
@@ -123,10 +134,11 @@ def _modelopt(section: Config) -> tuple[Rule, ...]:
     layers = section.section("quantized_layers")
     if not layers.values:
         raise section.error("quantized_layers", f"{MIXED} needs it to name each module's format")
-    modules: dict[Format, list[str]] = {}
+    modules: dict[tuple[Format, Activations | None], list[str]] = {}
     for module in layers.values:
-        modules.setdefault(_modelopt_format(layers.section(module)), []).append(module)
-    return tuple(Rule(found, Patterns(names), skipped) for found, names in modules.items())
+        found = _modelopt_format(layers.section(module))
+        modules.setdefault((found, found.activations), []).append(module)
+    return tuple(Rule(found, Patterns(names), skipped) for (found, _), names in modules.items())
 
 
 def _modelopt_format(section: Config) -> Format:
@@ -142,10 +154,18 @@ def _deepseek(section: Config, model: Config) -> tuple[Rule, ...]:
     section.choice("fmt", ("e4m3",), "e4m3")
     found = _block_fp8(section, "weight_block_size") if section.has("weight_block_size") else FP8
     skipped = _patterns(section, "modules_to_not_convert", "ignored_layers")
-    rules = [Rule(found, skipped=skipped)]
+    rules = [Rule(found.with_activations(_deepseek_activations(section)), skipped=skipped)]
     if model.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4":
         rules.insert(0, Rule(MXFP4, Patterns(["*.experts"]), skipped))
     return tuple(rules)
+
+
+def _deepseek_activations(section: Config) -> Activations | None:
+    if section.get("activation_scheme") != "dynamic":
+        return "fp8_static" if section.get("activation_scheme") == "static" else None
+    if not section.has("weight_block_size"):
+        return "fp8_token"
+    return "fp8_group_ue8m0" if section.get("scale_fmt") == "ue8m0" else "fp8_group"
 
 
 def _block_fp8(section: Config, field: str) -> Format:
@@ -165,7 +185,9 @@ def _compressed_tensors(section: Config) -> tuple[Rule, ...]:
     rules = []
     for group in map(groups.section, groups.values):
         targets = _ALL if "Linear" in group.texts("targets") else _patterns(group, "targets")
-        rules.append(Rule(_compressed_format(group.section("weights")), targets, skipped))
+        found = _compressed_format(group.section("weights"))
+        activations = _compressed_activations(group.section("input_activations"))
+        rules.append(Rule(found.with_activations(activations), targets, skipped))
     # A group that names its modules wins over one for every linear layer.
     return tuple(sorted(rules, key=lambda rule: rule.targets is _ALL))
 
@@ -189,6 +211,22 @@ def _compressed_format(weights: Config) -> Format:
                 raise weights.error("group_size", f"it must be a multiple of {GROUP_STEP}")
             return replace(INT4, group=group)
     raise weights.error("num_bits", "use a checkpoint with 8-bit floats, or with 4 bits")
+
+
+def _compressed_activations(inputs: Config) -> Activations | None:
+    if inputs.get("type") != "float":
+        return None
+    match [inputs.get(field) for field in ("num_bits", "strategy", "group_size", "dynamic")]:
+        case 8, "tensor" | None, None, False | None:
+            return "fp8_static"
+        case 8, "tensor" | "token", None, True:
+            # One scale for a whole batch would make a request depend on its neighbours.
+            return "fp8_token"
+        case 8, "group", BLOCK_FP8.group, True:
+            return "fp8_group"
+        case 4, _, NVFP4.group, _:
+            return "nvfp4"
+    return None
 
 
 def _patterns(section: Config, *fields: str) -> Patterns:

@@ -1,5 +1,6 @@
 """Loads a rank's shard of each weight, converting every quantized format to one packed form."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +16,17 @@ from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.checkpoint.reader import Reader
 from disagg_worker.checkpoint.tensor_index import damaged
 from disagg_worker.ops.interface import KvScales, Weight
-from disagg_worker.ops.quantized import QuantizedWeight
+from disagg_worker.ops.quantized import ACTIVATION_GROUP, Activations, QuantizedWeight
 
 DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
     "float32": torch.float32,
     "int32": torch.int32,
 }
+# Its reciprocal is finite.
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +120,7 @@ class StoredWeights:
         per_element = self.catalog.codes_per_element(packing)
         columns = range(cut.columns.start // per_element, cut.columns.stop // per_element)
         codes = self._read(packing.codes, _Slice(cut.rows, columns, cut.expert))
+        activations, input_scale = self._activations(packing, group)
         return QuantizedWeight(
             element=packing.format.element,
             codes=codes.view(torch.uint8),
@@ -123,7 +128,22 @@ class StoredWeights:
             dtype=dtype,
             group_scales=self._group_scales(packing, cut, group) if group else None,
             group=group,
+            activations=activations,
+            input_scale=input_scale,
         )
+
+    def _activations(self, packing: Packing, group: int) -> tuple[Activations | None, float]:
+        """Where the declared scheme cannot be followed, activations keep their precision."""
+        declared = packing.format.activations
+        if declared not in ("fp8_static", "nvfp4"):
+            return declared if group in (0, ACTIVATION_GROUP) else None, 1.0
+        if packing.input_scale is None:
+            return None, 1.0
+        scales = self.reader.rows(packing.input_scale).float()
+        scales = scales.reciprocal() if packing.overall_divides else scales
+        # An expert that no token reached in calibration has no usable scale.
+        largest = max(scales.flatten().tolist(), default=0.0)
+        return (declared, largest) if _LEAST_SCALE < largest < math.inf else (None, 1.0)
 
     def _read(self, name: str, cut: _Slice) -> Tensor:
         if cut.expert is None:

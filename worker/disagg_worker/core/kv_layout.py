@@ -20,7 +20,7 @@ from disagg_worker.core.topology import Shard, Topology
 NO_BLOCK = -1
 # An int32 array, so that even a long table is quick to copy, to put in a batch and to send.
 BlockTable: TypeAlias = "array[int]"
-ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float32": 4}
+ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True)

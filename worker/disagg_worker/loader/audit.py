@@ -64,11 +64,6 @@ def _audit(needs: _RequiredTensors, *, scaled_cache: bool) -> Audit:
         shown, rest = ", ".join(problems[:_SHOWN_PROBLEMS]), len(problems) - _SHOWN_PROBLEMS
         raise WrongTensorError(catalog.folder, f"{shown} (and {rest} more)" if rest > 0 else shown)
     notes = [*_surprises(needs)]
-    if others:
-        notes.append(
-            f"{catalog.folder} has scales for quantizing activations, which are not used: "
-            "activations keep their full precision"
-        )
     if scaled_cache and catalog.quantization.fp8_cache and not _has_kv_scales(needs):
         notes.append(f"{catalog.folder} declares an FP8 KV cache but has no scales, so they are 1")
     return Audit(catalog, tuple(sorted(names)), tuple(notes))

@@ -216,7 +216,7 @@ def _notes(
         yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
     if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
         yield (
-            "model.dtype is float32, since the checkpoint is not bfloat16; on a GPU that takes "
+            "model.dtype is float32, since the checkpoint is not 16-bit; on a GPU that takes "
             "twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
     for checkpoint in model_config.checkpoints:
@@ -246,7 +246,8 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
         return "float32"
     if settings.dtype != "auto":
         return settings.dtype
-    return "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
+    kept = ("bfloat16", "float16") if settings.device == "cuda" else ("bfloat16",)
+    return next((dtype for dtype in kept if dtype == declared_dtype(config)), "float32")
 
 
 def _block_tokens(settings: RuntimeSettings, model_config: ModelConfig) -> int:

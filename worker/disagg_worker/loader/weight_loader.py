@@ -32,7 +32,14 @@ from disagg_worker.ops.interface import (
     RopeTables,
     Weight,
 )
-from disagg_worker.ops.quantized import QuantizedWeight, format_of, round_to_int8, stack_rows
+from disagg_worker.ops.quantized import (
+    QuantizedWeight,
+    QuantScheme,
+    format_of,
+    round_to_int8,
+    stack_rows,
+    weight_only,
+)
 from disagg_worker.ops.table import Ops
 
 logger = logging.getLogger(__name__)
@@ -48,8 +55,13 @@ class WeightLoader(Builder):
         max_seq_len: int,
         *,
         int8: bool = False,
+        quantize_activations: bool | None = None,
     ) -> None:
+        """By default, activations are quantized as the checkpoint declares, except on the CPU."""
         super().__init__(shard, int8=int8)
+        on_cpu = ops.device.type == "cpu"
+        self._weight_only = on_cpu if quantize_activations is None else not quantize_activations
+        self._said_weight_only = shard.rank > 0
         self._weights = weights
         self._ops = ops
         self._dtype = dtype
@@ -104,7 +116,8 @@ class WeightLoader(Builder):
         if transposed:
             by_head = self._widened(weight).view(count, -1, weight.shape[1])
             weight = by_head.mT.flatten(0, 1).contiguous()
-        return self._ops.pack_heads(weight, count)
+        # A head's input is not the module's, so the checkpoint's scheme is not for it.
+        return self._ops.pack_heads(weight_only(weight), count)
 
     def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
         formats: dict[str, tuple[object, str]] = {}
@@ -169,6 +182,10 @@ class WeightLoader(Builder):
         if self.rounds(precision):
             assert isinstance(cut, Tensor)
             cut = round_to_int8(cut, source.kept_columns)
+        if self._weight_only and QuantScheme.of(cut).activations:
+            if not self._said_weight_only:
+                logger.info("The checkpoint quantizes activations; here they keep their precision")
+            cut, self._said_weight_only = weight_only(cut), True
         return cut if source.order is None else cut[_order(source)]
 
     def _biases(self, sources: Sequence[WeightSlice]) -> Tensor:

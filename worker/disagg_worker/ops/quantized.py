@@ -4,7 +4,7 @@
 
 Every scale belongs to one row, so rows can be cut, reordered and stacked freely, and fused
 projections keep their own scales. A weight also says how its checkpoint quantizes the activations
-that it is multiplied by. Only a GPU's kernels follow that.
+that it is multiplied by. The loader drops that on the CPU.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
+
+from disagg_worker.ops.interface import FP8_MAX
 
 Element: TypeAlias = Literal["e4m3", "e2m1", "int4", "int8"]
 # How activations are scaled before they are rounded:
@@ -24,6 +26,8 @@ Element: TypeAlias = Literal["e4m3", "e2m1", "int4", "int8"]
 Activations: TypeAlias = Literal["fp8_static", "fp8_token", "fp8_group", "fp8_group_ue8m0", "nvfp4"]
 
 ACTIVATION_GROUP = 128
+# A scale that is found at run time is at least this, so that zeros stay zeros.
+LEAST_INPUT_SCALE = 1e-12
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _INT8_LIMIT = 127
 # Rounding works on this many values at a time, which stay in the cache.
@@ -67,6 +71,24 @@ class QuantizedWeight:
             factors = torch.exp2(scales - 127.0) if scales.dtype == torch.uint8 else scales
             values *= factors.to(dtype).repeat_interleave(self.group, 1)[:, : values.shape[1]]
         return values * self.row_scales[:, None].to(dtype)
+
+    @property
+    def has_fp8_inputs(self) -> bool:
+        return self.activations not in (None, "nvfp4")
+
+    def rounded_inputs(self, x: Tensor) -> Tensor:
+        """What is multiplied in place of `x`, in float64. Kernels take the same float32 steps."""
+        if not self.has_fp8_inputs:
+            return x.double()
+        x, width = x.to(self.dtype).float(), self.group or x.shape[1]
+        groups = torch.nn.functional.pad(x, (0, -x.shape[1] % width)).unflatten(1, (-1, width))
+        scales = (groups.abs().amax(2, keepdim=True) * (1 / FP8_MAX)).clamp(min=LEAST_INPUT_SCALE)
+        if self.activations == "fp8_static":
+            scales = torch.full_like(scales, self.input_scale)
+        elif self.activations == "fp8_group_ue8m0":
+            scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        codes = (groups * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+        return (codes.double() * scales).flatten(1)[:, : x.shape[1]]
 
     def _values(self) -> Tensor:
         if self.element == "e4m3":
@@ -114,14 +136,27 @@ def round_to_int8(weight: Tensor, columns: range) -> QuantizedWeight:
 
 def format_of(weight: Tensor | QuantizedWeight) -> torch.dtype | QuantScheme:
     """Equal for two weights only if `stack_rows` can join them."""
-    return weight.dtype if isinstance(weight, Tensor) else QuantScheme.of(weight)
+    return weight.dtype if isinstance(weight, Tensor) else QuantScheme.of(weight_only(weight))
+
+
+def weight_only(weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
+    return weight if isinstance(weight, Tensor) else replace(weight, activations=None)
+
+
+def sharing_inputs(parts: Sequence[Tensor | QuantizedWeight]) -> list[Tensor | QuantizedWeight]:
+    """Gives weights whose inputs are quantized together one scheme, and the largest scale."""
+    packed = [part for part in parts if isinstance(part, QuantizedWeight)]
+    if len(packed) < len(parts) or len({part.activations for part in packed}) > 1:
+        return [weight_only(part) for part in parts]
+    largest = max(part.input_scale for part in packed)
+    return [replace(part, input_scale=largest) for part in packed]
 
 
 def stack_rows(parts: Sequence[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
     assert len({format_of(part) for part in parts}) == 1
     if len(parts) == 1:
         return parts[0]
-    packed = [part for part in parts if isinstance(part, QuantizedWeight)]
+    packed = [part for part in sharing_inputs(parts) if isinstance(part, QuantizedWeight)]
     if not packed:
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
     scales = [part.group_scales for part in packed if part.group_scales is not None]
@@ -130,6 +165,4 @@ def stack_rows(parts: Sequence[Tensor | QuantizedWeight]) -> Tensor | QuantizedW
         codes=torch.cat([part.codes for part in packed]),
         row_scales=torch.cat([part.row_scales for part in packed]),
         group_scales=torch.cat(scales) if scales else None,
-        # Fused projections share their input. With the largest scale, none of them saturates it.
-        input_scale=max(part.input_scale for part in packed),
     )

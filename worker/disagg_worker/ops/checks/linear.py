@@ -1,6 +1,7 @@
 """Checks of linear layers and experts, for each format of weights."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,57 +14,85 @@ from disagg_worker.ops.interface import (
     MoEGate,
     Weight,
 )
-from disagg_worker.ops.quantized import QuantScheme
+from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 
-# (M, K) for each GEMM tiling of some back end. The large K exercises split-K.
-_MATMULS = ((1, 128), (2, 128), (3, 1024), (8, 128), (143, 128))
+# (M, N, K) for each GEMM tiling of some back end. The large K exercises split-K. The last has the
+# rows and the alignment that libraries ask for.
+_MATMULS = (
+    *((tokens, 90, 128) for tokens in (1, 2, 8, 40, 271)),
+    (3, 90, 1024),
+    (515, 32, 256),
+)
+# FP8 tensor cores add with fewer bits, and an expert's inner value may then round the other way.
+_FP8_INPUTS_TOLERANCE = 4e-2
 
 
-def _of_weight(run: Callable[..., Iterator[Tensor]], weight: Weight) -> Check:
-    return Check(run, weight.dtype, (QuantScheme.of(weight),))
+def _check(run: Callable[..., Iterator[Tensor]], *weights: Weight) -> Check:
+    rounds = any(isinstance(each, QuantizedWeight) and each.has_fp8_inputs for each in weights)
+    schemes = tuple(map(QuantScheme.of, weights))
+    return Check(run, weights[0].dtype, schemes, _FP8_INPUTS_TOLERANCE if rounds else 0.0)
+
+
+def _cases(rig: Rig, scheme: QuantScheme) -> Iterator[tuple[int, Weight]]:
+    for tokens, width, depth in _MATMULS:
+        yield tokens, (weight := rig.stored(scheme, width, depth))
+    # Kernels have faster ways for a weight with one scale, and for one that 16 bits hold.
+    if isinstance(weight, Tensor):
+        yield 3, (weight * 64).round() / 64
+    elif scheme.activations == "fp8_static":
+        yield tokens, replace(weight, row_scales=weight.row_scales[:1].repeat(width))
 
 
 def _linear(rig: Rig, scheme: QuantScheme) -> Iterator[Tensor]:
-    ops, bias = rig.ops, rig.floats(90)
-    for tokens, depth in _MATMULS:
-        weight = ops.pack(rig.stored(scheme, 90, depth))
-        forward = partial(lambda w, _, x, y: ops.linear(x, w, bias=bias, add=y), weight)
-        yield rig.run(forward, prompt(tokens), depth, 90)
+    ops = rig.ops
+    for tokens, stored in _cases(rig, scheme):
+        weight, bias = ops.pack(stored), rig.floats(stored.shape[0])
+        forward = partial(lambda w, b, _, x, y: ops.linear(x, w, bias=b, add=y), weight, bias)
+        yield rig.run(forward, prompt(tokens), weight.columns, weight.rows)
     if scheme.element in (None, "int8"):
         yield rig.run(lambda batch: ops.embed(weight, batch, first=2), prompt(95))
 
 
 def _gated_linear(rig: Rig, scheme: QuantScheme) -> Iterator[Tensor]:
-    weight = rig.ops.pack_gated(rig.stored(scheme, 90, 128), rig.stored(scheme, 90, 128))
-    gated = partial(rig.ops.gated_linear, bias=rig.floats(2, 90), limit=1.5)
-    for tokens in (1, 8, 70):
+    weight = rig.ops.pack_gated(rig.stored(scheme, 88, 128), rig.stored(scheme, 88, 128))
+    gated = partial(rig.ops.gated_linear, bias=rig.floats(2, 88), limit=1.5)
+    for tokens in (1, 8, 70, 515):
         yield rig.run(lambda _, x: gated(x, weight), prompt(tokens), 128)
 
 
 def _head_linear(rig: Rig, scheme: QuantScheme) -> Iterator[Tensor]:
     weights = rig.ops.pack_heads(rig.stored(scheme, 2 * 48, 128), 2)
-    for tokens in (3, 70):
+    for tokens in (3, 70, 271):
         yield rig.run(lambda _, x: rig.ops.head_linear(x, weights), prompt(tokens), 2 * 128)
 
 
 def _moe(rig: Rig, inward: QuantScheme, outward: QuantScheme) -> Iterator[Tensor]:
-    ops, shapes = rig.ops, ((inward, 32, 64), (inward, 32, 64), (outward, 64, 32))
-    held = ops.pack_experts(range(1, 8), lambda _: ExpertWeights(*(rig.stored(*s) for s in shapes)))
+    ops = rig.ops
     scorer = ops.pack(torch.eye(8))  # It gives the float32 logits that a gate needs.
     grouped = MoEGate(top_k=3, score="sigmoid", bias=rig.floats(8) / 8, groups=4, kept_groups=2)
+    plain = MoEGate(top_k=2, score="softmax", scale=2.5)
 
-    def forward(gate: MoEGate, batch: InputBatch, x: Tensor, y: Tensor, scores: Tensor) -> Tensor:
-        logits = ops.linear(scores, scorer)
-        return ops.moe(x, logits, gate, held, batch, weigh_input=gate.groups == 1, limit=1, add=y)
+    def run(tokens: int, gate: MoEGate, here: range, hidden: int) -> Tensor:
+        shapes = ((inward, 32, hidden), (inward, 32, hidden), (outward, hidden, 32))
+        held = ops.pack_experts(here, lambda _: ExpertWeights(*(rig.stored(*s) for s in shapes)))
 
-    for tokens, gate in ((3, grouped), (70, MoEGate(top_k=2, score="softmax", scale=2.5))):
-        yield rig.run(partial(forward, gate), prompt(tokens), 64, 64, 8)
+        def forward(batch: InputBatch, x: Tensor, y: Tensor, scores: Tensor) -> Tensor:
+            logits = ops.linear(scores, scorer)
+            return ops.moe(x, logits, gate, held, batch, weigh_input=gate is plain, limit=1, add=y)
+
+        return rig.run(forward, prompt(tokens), hidden, hidden, 8)
+
+    # One for each tiling, and a deep one for split-K.
+    yield run(3, grouped, range(1, 8), 64)
+    yield run(70, plain, range(1, 8), 64)
+    yield run(180, grouped, range(2, 4), 64)
+    yield run(2, MoEGate(top_k=8, score="sigmoid"), range(3, 4), 512)
 
 
 pack, pack_gated, pack_heads = (
-    partial(_of_weight, run) for run in (_linear, _gated_linear, _head_linear)
+    partial(_check, run) for run in (_linear, _gated_linear, _head_linear)
 )
 
 
 def pack_experts(expert: ExpertWeights) -> Check:
-    return Check(_moe, expert.down.dtype, (QuantScheme.of(expert.up), QuantScheme.of(expert.down)))
+    return _check(_moe, expert.up, expert.down)

@@ -35,11 +35,13 @@ class Check(NamedTuple):
     # Of the weights or the cache.
     dtype: torch.dtype = torch.float32
     sizes: tuple[Hashable, ...] = ()
+    # For an operation that rounds more coarsely than its dtypes say.
+    tolerance: float = 0.0
 
     def compare(self, tuned: Ops, reference: Ops) -> str | None:
         """Returns what is wrong, if anything."""
         activations = tuned.backend.dtype
-        limit = max(TOLERANCES[activations], TOLERANCES[self.dtype])
+        limit = max(TOLERANCES[activations], TOLERANCES[self.dtype], self.tolerance)
         rigs = (Rig(ops, self.dtype, activations) for ops in (tuned, reference))
         for actual, expected in zip(*(self.run(rig, *self.sizes) for rig in rigs), strict=True):
             difference = (actual.cpu().float() - expected.float()).abs().max()

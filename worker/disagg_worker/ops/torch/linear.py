@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import PackedWeight, Weight
-from disagg_worker.ops.quantized import QuantizedWeight
+from disagg_worker.ops.quantized import QuantizedWeight, sharing_inputs, weight_only
 
 # Weights are widened, and queries scored, this many rows at a time, to bound the memory in use.
 SLICE_ROWS = 256
@@ -24,13 +24,14 @@ def pack(weight: Weight, *, device: torch.device) -> PackedWeight:
 def pack_gated(gate: Weight, up: Weight, *, device: torch.device) -> PackedWeight:
     """Two weights of one format, for `gated_linear`."""
     rows, columns = gate.shape
-    return PackedWeight(rows, columns, (copy_to(gate, device), copy_to(up, device)), gated=True)
+    pair = tuple(copy_to(part, device) for part in sharing_inputs([gate, up]))
+    return PackedWeight(rows, columns, pair, gated=True)
 
 
 def pack_heads(weight: Weight, heads: int, *, device: torch.device) -> PackedWeight:
-    """`heads` weights stacked by rows, for `head_linear`."""
+    """`heads` weights stacked by rows, for `head_linear`, which quantizes no activations."""
     rows, columns = weight.shape
-    return PackedWeight(rows // heads, columns, copy_to(weight, device), count=heads)
+    return PackedWeight(rows // heads, columns, copy_to(weight_only(weight), device), count=heads)
 
 
 def embed(table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
@@ -88,8 +89,8 @@ def copy_to(weight: Weight, device: torch.device) -> Weight:
 
 
 def multiply(x: Tensor, weight: Weight) -> Tensor:
-    """`x @ weight.T`, in float64."""
-    x = x.double()
+    """`x @ weight.T`, in float64, after any rounding of `x` to FP8 that the weight asks for."""
+    x = weight.rounded_inputs(x) if isinstance(weight, QuantizedWeight) else x.double()
     parts = (weight[start : start + SLICE_ROWS] for start in range(0, weight.shape[0], SLICE_ROWS))
     return torch.cat([x @ _widened(part).T for part in parts], dim=1)
 

@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import ExpertWeights, MoEGate, PackedExperts, PackedWeight, Weight
+from disagg_worker.ops.quantized import sharing_inputs
 from disagg_worker.ops.torch.linear import added, copy_to, multiply, swiglu
 
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -26,11 +27,13 @@ def pack_experts(
     """Reads one at a time, so that no second copy of them all exists. They have one format."""
     held = [ExpertWeights(*(copy_to(part, device) for part in read(each))) for each in experts]
     width, hidden = held[0].gate.shape
-    gate_up = [(expert.gate, expert.up) for expert in held]
+    inward = sharing_inputs([part for expert in held for part in (expert.gate, expert.up)])
+    gate_up = list(zip(inward[::2], inward[1::2], strict=True))
+    down = sharing_inputs([expert.down for expert in held])
     return PackedExperts(
         experts.start,
         PackedWeight(width, hidden, gate_up, gated=True, count=len(held)),
-        PackedWeight(hidden, width, [expert.down for expert in held], count=len(held)),
+        PackedWeight(hidden, width, down, count=len(held)),
     )
 
 

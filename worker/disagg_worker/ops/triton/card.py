@@ -17,6 +17,8 @@ class Card:
     # The most that one program may use.
     shared_bytes: int
     has_fp8: bool
+    # Its compute capability's first number: 9 for Hopper, and 10 for Blackwell.
+    major: int = 9
 
 
 # Shared memory as on H100 and B200. The interpreter runs programs one by one, so it is given just
@@ -35,7 +37,7 @@ def describe(device: torch.device) -> Card:
     gpu = torch.cuda.get_device_properties(device)
     limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
     has_fp8 = (gpu.major, gpu.minor) >= (8, 9)
-    return Card(gpu.multi_processor_count, limits["max_shared_mem"], has_fp8)
+    return Card(gpu.multi_processor_count, limits["max_shared_mem"], has_fp8, gpu.major)
 
 
 def default_device() -> torch.device:

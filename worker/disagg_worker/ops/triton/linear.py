@@ -1,7 +1,7 @@
 """Linear layers and experts on a GPU: how their weights are packed, and which GEMM runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,19 +16,28 @@ from disagg_worker.ops.interface import (
     Weight,
     require,
 )
-from disagg_worker.ops.quantized import QuantScheme
-from disagg_worker.ops.triton import (
-    rowwise,
-)
+from disagg_worker.ops.quantized import ACTIVATION_GROUP, QuantizedWeight, QuantScheme, weight_only
+from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.backend import TritonBackend
 from disagg_worker.ops.triton.moe import mix, route
 from disagg_worker.ops.triton.multiply import multiply
 from disagg_worker.ops.triton.packing import Stack, weight_of
 
 
+@dataclass(frozen=True, slots=True)
+class _Narrowed(PackedWeight):
+    """A float32 weight that 16 bits hold exactly, as a router's usually is.
+
+    Tensor cores multiply those exactly and add in float32, so the result is still float32."""
+
+
 class LinearKernels(TritonBackend):
     def pack(self, weight: Weight) -> PackedWeight:
         rows, columns = weight.shape
+        if isinstance(weight, Tensor) and weight.dtype == torch.float32 != self.dtype:
+            narrow = weight.to(self.dtype)
+            if weight.is_meta or torch.equal(narrow.float(), weight):
+                return _Narrowed(rows, columns, self._stacked(narrow))
         return PackedWeight(rows, columns, self._stacked(weight))
 
     def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
@@ -37,7 +46,7 @@ class LinearKernels(TritonBackend):
 
     def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         rows, columns = weight.shape
-        return PackedWeight(rows // heads, columns, self._stacked(weight), count=heads)
+        return PackedWeight(rows // heads, columns, self._stacked(weight_only(weight)), count=heads)
 
     def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
         count, weights = len(experts), read(experts.start)
@@ -63,15 +72,18 @@ class LinearKernels(TritonBackend):
         add: Tensor | None = None,
     ) -> Tensor:
         data = weight_of(weight)
-        bias = None if bias is None else self.resident(bias, data.dtype).flatten()
-        add = None if add is None else _to_overwrite(add, x, data.dtype)
-        if not isinstance(data, Tensor):
-            total = self._multiply(x, weight, add)
+        if isinstance(weight, _Narrowed) and isinstance(data, Tensor) and x.dtype != data.dtype:
+            data, weight = data.float(), PackedWeight(weight.rows, weight.columns, None)
+        dtype = torch.float32 if isinstance(weight, _Narrowed) else data.dtype
+        bias = None if bias is None else self.resident(bias, dtype).flatten()
+        add = None if add is None else to_overwrite(add, x, dtype)
+        if not isinstance(data, Tensor) or dtype != data.dtype:
+            total = self._multiply(x, weight, add, dtype)
         elif add is None:
-            return torch.nn.functional.linear(_as(x, data.dtype), data, bias)
+            return torch.nn.functional.linear(as_dense(x, data.dtype), data, bias)
         else:
             # Summing into the residual makes the addition part of the multiply.
-            total = add.addmm_(_as(x, data.dtype), data.T)
+            total = add.addmm_(as_dense(x, data.dtype), data.T)
         return total if bias is None else total.add_(bias)
 
     def gated_linear(
@@ -85,7 +97,7 @@ class LinearKernels(TritonBackend):
         return rowwise.gate(self.linear(x, weight, bias=bias), limit)
 
     def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
-        return self._multiply(x, weights, None)
+        return self._multiply(x, weights, None, weight_of(weights).dtype)
 
     def moe(
         self,
@@ -107,19 +119,32 @@ class LinearKernels(TritonBackend):
             bias=None if bias is None else self.resident(bias),
             by_token=None if by_token is None else self.resident(by_token, torch.int32),
         )
-        routes = route(_as(logits, torch.float32), gate, batch)
-        add = None if add is None else _to_overwrite(add, x, dtype)
-        return mix(_as(x, dtype), routes, experts, weigh_input=weigh_input, limit=limit, add=add)
+        routes = route(as_dense(logits, torch.float32), gate, batch)
+        add = None if add is None else to_overwrite(add, x, dtype)
+        return mix(
+            as_dense(x, dtype),
+            routes,
+            experts,
+            weigh_input=weigh_input,
+            limit=limit,
+            add=add,
+            multiprocessors=self.card.multiprocessors,
+        )
 
     def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
         if not isinstance(table.data, Tensor):
             raise ValueError("an embedding cannot be quantized")
         return rowwise.embed(table.data, batch.input_ids, first)
 
-    def _multiply(self, x: Tensor, matrix: PackedWeight, add: Tensor | None) -> Tensor:
+    def _multiply(
+        self, x: Tensor, matrix: PackedWeight, add: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         weight = weight_of(matrix)
         require(x.shape[1] == matrix.count * matrix.columns, "the rows must fit the weight")
-        return multiply(_as(x, weight.dtype), weight, matrix.count, add, self.card.multiprocessors)
+        out = x.new_empty((len(x), weight.shape[0]), dtype=dtype) if add is None else add
+        x, sms = as_dense(x, weight.dtype), self.card.multiprocessors
+        multiply(x, weight, matrix.count, out, sms, add=add is not None)
+        return out
 
     def _stacked(self, *weights: Weight) -> Weight:
         stack = self._stack(weights[0], len(weights))
@@ -131,6 +156,9 @@ class LinearKernels(TritonBackend):
         self.check_dtype("model.dtype", first.dtype)
         form = QuantScheme.of(first)
         require(form.element != "int8", "the triton kernels have no int8")
+        if isinstance(first, QuantizedWeight) and first.has_fp8_inputs:
+            groups = 0 if first.activations in ("fp8_static", "fp8_token") else ACTIVATION_GROUP
+            require((form.element, form.group) == ("e4m3", groups), "FP8 inputs need such weights")
         if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
             raise ConfigError(
                 "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "
@@ -139,9 +167,9 @@ class LinearKernels(TritonBackend):
         return Stack(first, count, self.device)
 
 
-def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+def as_dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.contiguous() if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype).copy_(x)
 
 
-def _to_overwrite(add: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return _as(add.clone() if add is x else add, dtype)
+def to_overwrite(add: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_dense(add.clone() if add is x else add, dtype)

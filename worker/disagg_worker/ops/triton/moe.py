@@ -1,5 +1,6 @@
 """Fused MoE in five launches, with no host sync: top-k routing, a sort by expert, two grouped
-GEMMs, and a sum over each token's experts in a fixed order.
+GEMMs, and a sum over each token's experts in a fixed order. FP8 activations add a launch before
+each GEMM, and split-K one after the first.
 
 A pair is a token with one of its experts. The grid is sized for the worst routing, and spare
 programs exit at once.
@@ -19,15 +20,26 @@ from torch import Tensor
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import NONE
 from disagg_worker.ops.interface import MoEGate, PackedExperts, PackedWeight
+from disagg_worker.ops.quantized import QuantizedWeight
 from disagg_worker.ops.triton import rowwise
-from disagg_worker.ops.triton.multiply import operands, product, tiling_for
+from disagg_worker.ops.triton.multiply import (
+    DECODE,
+    MIDDLE,
+    PREFILL,
+    operands,
+    product,
+    room_for_splits,
+    tiling_for,
+)
 from disagg_worker.ops.triton.packing import weight_of
+from disagg_worker.ops.triton.quantize import Inputs, inputs_for
 from disagg_worker.ops.triton.rowwise import gated
 
 _ROUTE_TILE_VALUES = 512
 _SORT_TILE = tl.constexpr(2048)
-# With more pairs than this for the average expert, the GEMMs are tiled for prefill.
-_DECODE_PAIRS = 24
+# The most pairs, for the average expert, that the two smaller tilings take.
+_DECODE_PAIRS, _MIDDLE_PAIRS = 12, 64
+_GATE_COLUMNS = 512
 _NONE = tl.constexpr(NONE)
 _INFINITY = tl.constexpr(float("inf"))
 _NO_ID = tl.constexpr(2**30)
@@ -82,39 +94,68 @@ def mix(
     weigh_input: bool,
     limit: float | None,
     add: Tensor | None,
+    multiprocessors: int,
 ) -> Tensor:
     pairs, top_k, count = routes.ids.numel(), routes.ids.shape[1], experts.down.count
+    here, bound = range(experts.first, experts.first + count), rowwise.as_limit(limit)
     order, counts = routes.ids.new_empty(pairs), routes.ids.new_empty(count)
     sort_kernel[(count,)](routes.ids, order, counts, experts.first, pairs)
-    tiling = tiling_for(x.dtype, decode=pairs <= _DECODE_PAIRS * routes.experts)
-    tiles = min(pairs, pairs // tiling.rows + count)
+    each = pairs / routes.experts
+    wanted = DECODE if each <= _DECODE_PAIRS else MIDDLE if each <= _MIDDLE_PAIRS else PREFILL
+    # With even routing, about this many of the rank's experts have a pair.
+    active = max(round(count * min(each, 1)), 1)
 
-    def multiply(inputs: Tensor, matrix: PackedWeight, gains: Tensor | None) -> Tensor:
-        out = x.new_empty((pairs, matrix.rows))
-        columns = triton.cdiv(matrix.rows * (2 if matrix.gated else 1), tiling.columns)
-        experts_kernel[(columns * tiles,)](
-            inputs,
+    def multiply(
+        inputs: Inputs, sharing: int, matrix: PackedWeight, gains: Tensor | None
+    ) -> Tensor:
+        """`sharing` pairs in a row have one input."""
+        tiling, width = tiling_for(inputs, wanted), matrix.rows
+        tiles = min(pairs, pairs // tiling.rows + count)
+        columns = triton.cdiv(width * (2 if matrix.gated else 1), tiling.columns)
+        # `down` is wide and shallow, so it needs no split.
+        splits = 1
+        if matrix.gated and wanted is DECODE:
+            splits = tiling.splits(columns * active, matrix.columns, multiprocessors)
+        out, partials = x.new_empty((pairs, width)), room_for_splits(x, pairs, splits, 2 * width)
+        experts_kernel[(columns * tiles, splits)](
             out,
+            partials,
             order,
             counts,
             gains,
-            rowwise.as_limit(limit),
-            matrix.rows,
-            **operands(weight_of(matrix), tiling),
+            bound,
+            width,
+            **operands(inputs, weight_of(matrix), tiling),
             EXPERTS=count,
             EXPERT_SLOTS=triton.next_power_of_2(count),
-            PAIRS_PER_INPUT=pairs // len(inputs),
+            PAIRS_PER_INPUT=sharing,
             GATED=matrix.gated,
         )
+        if splits > 1:
+            gate_splits_kernel[(pairs, triton.cdiv(width, _GATE_COLUMNS))](
+                partials,
+                out,
+                routes.ids,
+                bound,
+                here.start,
+                here.stop,
+                splits,
+                width,
+                _GATE_COLUMNS,
+            )
         return out
 
-    inner = multiply(x, experts.gate_up, routes.weights if weigh_input else None)
-    terms = multiply(inner, experts.down, None).view(len(x), top_k, -1)
+    inward, gains = weight_of(experts.gate_up), routes.weights if weigh_input else None
+    if gains is not None and isinstance(inward, QuantizedWeight) and inward.has_fp8_inputs:
+        # The checkpoint's scale is for the weighted input.
+        weighted = (x[:, None] * gains[:, :, None]).to(x.dtype).flatten(0, 1)
+        inner = multiply(inputs_for(weighted, inward, routes.ids, here), 1, experts.gate_up, None)
+    else:
+        inner = multiply(inputs_for(x, inward), top_k, experts.gate_up, gains)
+    outward = inputs_for(inner, weight_of(experts.down), routes.ids, here)
+    terms = multiply(outward, 1, experts.down, None).view(len(x), top_k, -1)
     out = x.new_empty((len(x), experts.down.rows)) if add is None else add
-    weights, here = (
-        None if weigh_input else routes.weights,
-        range(experts.first, experts.first + count),
-    )
+    weights = None if weigh_input else routes.weights
     rowwise.add_up(terms, out, add=add, weights=weights, ids=routes.ids, kept_ids=here)
     return out
 
@@ -238,13 +279,16 @@ def sort_kernel(
 
 @triton.jit
 def experts_kernel(
-    x: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     gains: tl.tensor,
     limit: tl.tensor,
     width: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    x_scale_stride: tl.tensor,
     weight: tl.tuple,
     depth: tl.tensor,
     code_stride: tl.tensor,
@@ -262,7 +306,8 @@ def experts_kernel(
 ):
     """Grouped GEMM: a tile of one expert's pairs by a tile of its weight. `out` is [pair, column].
 
-    A gated tile interleaves the gate's and `up`'s columns, so that SwiGLU can be fused."""
+    A gated tile interleaves the gate's and `up`'s columns, so that SwiGLU can be fused. With
+    split-K it goes to `partials` instead, which is [pair, split, column, gate or up]."""
     PARTS: tl.constexpr = 2 if GATED else 1  # noqa: N806
     column_tiles = tl.cdiv(width * PARTS, COLUMNS)
     tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
@@ -281,11 +326,14 @@ def experts_kernel(
     turns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     part = expert.to(tl.int64) * PARTS + turns % PARTS
     result = product(
-        x + pairs // PAIRS_PER_INPUT * depth,
+        x,
+        x_scales,
+        x_scale_stride,
+        pairs // PAIRS_PER_INPUT,
         weight,
         part * width + tl.minimum(turns // PARTS, width - 1),
-        0,
-        tl.cdiv(depth, DEPTH),
+        tl.program_id(1),
+        tl.num_programs(1),
         depth,
         code_stride,
         scale_stride,
@@ -297,8 +345,40 @@ def experts_kernel(
     if gains is not None:
         result *= tl.load(gains + pairs)[:, None]
     if GATED:
+        if tl.num_programs(1) > 1:
+            lines = partials + (pairs * tl.num_programs(1) + tl.program_id(1)) * (2 * width)
+            wanted = (places < size)[:, None] & (turns < 2 * width)[None, :]
+            tl.store(lines[:, None] + turns[None, :], result, wanted)
+            return
         opening, up = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
         result = gated(opening, up, limit)
     columns = column_tile * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS)[None, :]
     real = (places < size)[:, None] & (columns < width)
     tl.store(out + pairs[:, None] * width + columns, result, real)
+
+
+@triton.jit(do_not_specialize=["first_id", "end_id", "splits"])
+def gate_splits_kernel(
+    partials: tl.tensor,
+    out: tl.tensor,
+    ids: tl.tensor,
+    limit: tl.tensor,
+    first_id: tl.tensor,
+    end_id: tl.tensor,
+    splits: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Adds one pair's splits in a fixed order, and applies SwiGLU."""
+    pair = tl.program_id(0).to(tl.int64)
+    expert = tl.load(ids + pair)
+    if (expert < first_id) | (expert >= end_id):
+        return
+    turns = tl.program_id(1) * (2 * COLUMNS) + tl.arange(0, 2 * COLUMNS)
+    total = tl.zeros([2 * COLUMNS], tl.float32)
+    for split in range(splits):
+        line = partials + (pair * splits + split) * (2 * WIDTH)
+        total += tl.load(line + turns, turns < 2 * WIDTH, other=0.0)
+    opening, up = tl.split(tl.reshape(total, [COLUMNS, 2]))
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(out + pair * WIDTH + columns, gated(opening, up, limit), columns < WIDTH)

@@ -1,7 +1,8 @@
-"""The GEMMs that cuBLAS does not do here: by quantized weights (W8A16, W4A16), and per head.
+"""Our own GEMMs: by quantized weights (W8A8, W8A16, W4A16), per head, and with a float32 result.
 
-Weights are dequantized in registers. The weight is the dot's left operand, which tensor cores read
-from registers and need 64 rows of; a decode step's activations have fewer. `depth` is K.
+FP8 activations go to the FP8 tensor cores. For others, weights are dequantized in registers. The
+weight is the dot's left operand, which tensor cores read from registers and need 64 rows of; a
+decode step's activations have fewer. `depth` is K.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
@@ -9,20 +10,21 @@ from registers and need 64 rows of; a decode step's activations have fewer. `dep
 # ruff: noqa: N803, N806
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_worker.ops.quantized import QuantizedWeight
+from disagg_worker.ops.quantized import ACTIVATION_GROUP, QuantizedWeight
 from disagg_worker.ops.triton import rowwise
+from disagg_worker.ops.triton.quantize import Inputs, inputs_for
 
-# Up to here, reading a tile of the weight again from the L2 cache costs less than idle programs.
-_DECODE_ROWS = 64
 # A shorter split-K slice would cost more to reduce than it saves.
-_LEAST_SPLIT_DEPTH = 512
+_LEAST_SPLIT_DEPTH = 256
+# A weight with too few large tiles for the card keeps the middle tiling up to this many rows.
+_SMALL_WEIGHT_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +34,58 @@ class Tiling:
     depth: int
     warps: int
     stages: int
+    # The programs that keep one multiprocessor busy.
+    resident: int
+
+    def splits(self, programs: int, depth: int, multiprocessors: int) -> int:
+        """Into how many slices to cut K, so that `programs` fill the card in one wave."""
+        wanted = min(self.resident * multiprocessors // programs, depth // _LEAST_SPLIT_DEPTH)
+        steps = triton.cdiv(depth, self.depth)
+        return int(triton.cdiv(steps, triton.cdiv(steps, max(wanted, 1))))
 
 
-# Decode is memory-bound and prefill compute-bound. Float32 uses no tensor cores.
-_DECODE = Tiling(rows=16, columns=64, depth=128, warps=4, stages=4)
-_PREFILL = Tiling(rows=128, columns=128, depth=64, warps=8, stages=3)
-_FLOAT32 = Tiling(rows=32, columns=64, depth=32, warps=4, stages=2)
+# Decode is memory-bound and prefill compute-bound. Between them, dequantizing is the cost, so one
+# tile should hold all the rows. Float32 uses no tensor cores.
+DECODE = Tiling(rows=16, columns=64, depth=128, warps=4, stages=4, resident=3)
+MIDDLE = Tiling(rows=64, columns=64, depth=64, warps=4, stages=4, resident=2)
+PREFILL = Tiling(rows=128, columns=128, depth=64, warps=8, stages=3, resident=1)
+_FLOAT32 = Tiling(rows=32, columns=64, depth=32, warps=4, stages=2, resident=2)
 
 
-def tiling_for(dtype: torch.dtype, *, decode: bool) -> Tiling:
-    if dtype == torch.float32:
-        return _FLOAT32
-    return _DECODE if decode else _PREFILL
+def warm_up_rows(most: int) -> list[int]:
+    """Row counts that between them compile every GEMM that up to `most` rows can launch.
+
+    A dense tiling starts just past a power of four, and an experts' one lasts for more than a
+    factor of four. Split-K and the residual are arguments, and compile nothing more."""
+    starts = (4**power + 1 for power in range(1, most.bit_length()))
+    return sorted({1, most, *(rows for rows in starts if rows < most)})
 
 
-def operands(weight: Tensor | QuantizedWeight, tiling: Tiling) -> dict[str, object]:
+def tiling_for(inputs: Inputs, wanted: Tiling) -> Tiling:
+    if inputs.scales is not None:
+        return replace(wanted, depth=ACTIVATION_GROUP)
+    return _FLOAT32 if inputs.values.dtype == torch.float32 else wanted
+
+
+def operands(inputs: Inputs, weight: Tensor | QuantizedWeight, tiling: Tiling) -> dict[str, object]:
     """The arguments that every kernel around `product` has."""
+    return _weight_operands(weight, tiling.depth, as_fp8=inputs.scales is not None) | {
+        "x": inputs.values,
+        "x_scales": inputs.scales,
+        "x_scale_stride": 0 if inputs.scales is None else inputs.scales.shape[1],
+        "ROWS": tiling.rows,
+        "COLUMNS": tiling.columns,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }
+
+
+def _weight_operands(
+    weight: Tensor | QuantizedWeight, tile_depth: int, *, as_fp8: bool = False
+) -> dict[str, object]:
     packed = weight if isinstance(weight, QuantizedWeight) else None
     codes = weight.codes if isinstance(weight, QuantizedWeight) else weight
+    codes = codes.view(torch.float8_e4m3fn) if as_fp8 else codes
     scales = packed.group_scales if packed else None
     group = packed.group if packed and scales is not None else 0
     return {
@@ -59,54 +95,61 @@ def operands(weight: Tensor | QuantizedWeight, tiling: Tiling) -> dict[str, obje
         "scale_stride": 0 if scales is None else scales.shape[1],
         "ELEMENT": packed.element if packed else "plain",
         "GROUP": group,
-        "SPAN": math.gcd(group, tiling.depth),
-        "ROWS": tiling.rows,
-        "COLUMNS": tiling.columns,
-        "DEPTH": tiling.depth,
-        "num_warps": tiling.warps,
-        "num_stages": tiling.stages,
+        "SPAN": math.gcd(group, tile_depth),
+        "DEPTH": tile_depth,
     }
+
+
+def room_for_splits(x: Tensor, rows: int, splits: int, width: int) -> Tensor:
+    """Split-K's partial sums. Without a split it is empty, and the kernel is still the same."""
+    return x.new_empty((rows, splits if splits > 1 else 0, width), dtype=torch.float32)
 
 
 def multiply(
     x: Tensor,
     weight: Tensor | QuantizedWeight,
     heads: int,
-    add: Tensor | None,
+    out: Tensor,
     multiprocessors: int,
-) -> Tensor:
-    """`weight` has the heads' rows one after another. The result overwrites `add`.
-
-    Decode uses split-K, since it has too few tiles to saturate memory bandwidth."""
-    (all_columns, depth), decode = weight.shape, len(x) <= _DECODE_ROWS
-    tiling, columns = tiling_for(x.dtype, decode=decode), all_columns // heads
-    tiles = (triton.cdiv(len(x), tiling.rows), triton.cdiv(columns, tiling.columns))
-    wanted = triton.cdiv(3 * multiprocessors, tiles[1] * heads)
-    splits = min(wanted, depth // _LEAST_SPLIT_DEPTH) if decode else 1
-    out = x.new_empty((len(x), all_columns)) if add is None else add
-
-    def launch(target: Tensor, addend: Tensor | None, parts: int) -> None:
-        multiply_kernel[(*tiles, heads * parts)](
-            x, target, addend, len(x), columns, heads, **operands(weight, tiling)
-        )
-
+    *,
+    add: bool,
+) -> None:
+    """Writes the product to `out`, or adds it. `weight` has the heads' rows one after another."""
+    (all_columns, depth), rows, inputs = weight.shape, len(x), inputs_for(x, weight)
+    columns = all_columns // heads
+    large_tiles = heads * triton.cdiv(columns, PREFILL.columns)
+    small = 2 * large_tiles * PREFILL.splits(large_tiles, depth, multiprocessors) < multiprocessors
+    middle_rows = _SMALL_WEIGHT_ROWS if small else MIDDLE.rows
+    wanted = DECODE if rows <= DECODE.rows else MIDDLE if rows <= middle_rows else PREFILL
+    tiling = tiling_for(inputs, wanted)
+    tiles = (triton.cdiv(rows, tiling.rows), triton.cdiv(columns, tiling.columns))
+    splits = tiling.splits(max(math.prod(tiles) * heads, 1), depth, multiprocessors)
+    partials = room_for_splits(x, rows, splits, all_columns)
+    multiply_kernel[(*tiles, heads * splits)](
+        out, partials, int(add), rows, columns, heads, **operands(inputs, weight, tiling)
+    )
     if splits > 1:
-        partials = x.new_empty((len(x), splits, all_columns), dtype=torch.float32)
-        launch(partials, None, splits)
-        rowwise.add_up(partials, out, add=add)
-    else:
-        launch(out, add, 1)
-    return out
+        rowwise.add_up(partials, out, add=out if add else None)
 
 
-@triton.jit(do_not_specialize=["row_count", "heads"])
+def dequantize(weight: QuantizedWeight, out: Tensor) -> None:
+    (width, depth), tile_rows, tile_depth = weight.shape, 16, 256
+    dequantize_kernel[(triton.cdiv(depth, tile_depth), triton.cdiv(width, tile_rows))](
+        out, width, **_weight_operands(weight, tile_depth), COLUMNS=tile_rows
+    )
+
+
+@triton.jit(do_not_specialize=["add", "row_count", "heads"])
 def multiply_kernel(
-    x: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     add: tl.tensor,
     row_count: tl.tensor,
     width: tl.tensor,
     heads: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    x_scale_stride: tl.tensor,
     weight: tl.tuple,
     depth: tl.tensor,
     code_stride: tl.tensor,
@@ -118,17 +161,21 @@ def multiply_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """`out` is [row, split, head, column]. Programs that start together share a weight's tile."""
-    head, split = tl.program_id(2) % heads, tl.program_id(2) // heads
+    """Writes `out`, which is [row, head, column], or else [row, split, head, column] `partials`.
+
+    Programs that start together share a weight's tile."""
+    head, splits = tl.program_id(2) % heads, tl.num_programs(2) // heads
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    share = tl.cdiv(tl.cdiv(depth, DEPTH), tl.num_programs(2) // heads)
     result = product(
-        x + (tl.minimum(rows, row_count - 1) * heads + head) * depth,
+        x,
+        x_scales,
+        x_scale_stride,
+        tl.minimum(rows, row_count - 1) * heads + head,
         weight,
         (head * width + tl.minimum(columns, width - 1)).to(tl.int64),
-        split * share,
-        tl.minimum((split + 1) * share, tl.cdiv(depth, DEPTH)),
+        tl.program_id(2) // heads,
+        splits,
         depth,
         code_stride,
         scale_stride,
@@ -139,18 +186,49 @@ def multiply_kernel(
     )
     places = (rows * tl.num_programs(2) + tl.program_id(2))[:, None] * width + columns[None, :]
     real = (rows < row_count)[:, None] & (columns < width)[None, :]
-    if add is not None:
-        result += tl.load(add + places, real).to(tl.float32)
-    tl.store(out + places, result, real)
+    if splits > 1:
+        tl.store(partials + places, result, real)
+    else:
+        result += tl.load(out + places, real & (add != 0), other=0.0).to(tl.float32)
+        tl.store(out + places, result, real)
+
+
+@triton.jit(do_not_specialize=["width"])
+def dequantize_kernel(
+    out: tl.tensor,
+    width: tl.tensor,
+    weight: tl.tuple,
+    depth: tl.tensor,
+    code_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    tile, wanted = tl.program_id(0), tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    rows = tl.minimum(wanted, width - 1)
+    values = _weight_tile(
+        weight, rows, tile, code_stride, scale_stride, ELEMENT, GROUP, SPAN, DEPTH
+    )
+    values = values.to(tl.float32) * tl.load(weight[2] + rows)[:, None]
+    along = tile * DEPTH + tl.arange(0, DEPTH)[None, :]
+    tl.store(
+        out + rows[:, None] * depth + along, values, (wanted < width)[:, None] & (along < depth)
+    )
 
 
 @triton.jit
 def product(
-    inputs: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    x_scale_stride: tl.tensor,
+    x_rows: tl.tensor,
     weight: tl.tuple,
     weight_rows: tl.tensor,
-    first_tile: tl.tensor,
-    end_tile: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
     depth: tl.tensor,
     code_stride: tl.tensor,
     scale_stride: tl.tensor,
@@ -159,31 +237,63 @@ def product(
     SPAN: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Float32 [input, weight row], over some tiles of the depth. `inputs` point at real rows.
-
-    Each `SPAN` consecutive values along K share a scale."""
-    COLUMNS: tl.constexpr = weight_rows.shape[0]
-    CODES: tl.constexpr = DEPTH if ELEMENT == "plain" or ELEMENT == "e4m3" else DEPTH // 2
-    codes = weight[0] + weight_rows[:, None] * code_stride
-    total = tl.zeros([COLUMNS, inputs.shape[0]], tl.float32)
-    for tile in range(first_tile, end_tile):
+    """Float32 [x row, weight row], over one split of the depth. All those rows must be real."""
+    tiles = tl.cdiv(depth, DEPTH)
+    share = tl.cdiv(tiles, splits)
+    total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], tl.float32)
+    for tile in range(split * share, tl.minimum((split + 1) * share, tiles)):
         along = tile * DEPTH + tl.arange(0, DEPTH)[None, :]
-        x = tl.load(inputs[:, None] + along, along < depth, other=0.0)
-        places = tile * CODES + tl.arange(0, CODES)[None, :]
-        values = _widen(tl.load(codes + places, places < code_stride, other=0), ELEMENT)
-        if GROUP:
-            groups = tile * (DEPTH // SPAN) + tl.arange(0, DEPTH // SPAN)[None, :]
-            if GROUP != SPAN:
-                groups //= GROUP // SPAN
-            scales = weight[1] + weight_rows[:, None] * scale_stride + groups
-            factors = _factors(tl.load(scales, groups < scale_stride, other=0.0))
-            values = tl.reshape(values, [COLUMNS, DEPTH // SPAN, SPAN]).to(tl.float32)
-            values = tl.reshape(values * factors[:, :, None], [COLUMNS, DEPTH])
-        # The precision concerns float32 alone, which would otherwise use TF32.
-        total = tl.dot(values.to(x.dtype), tl.trans(x), total, input_precision="ieee")
+        inputs = tl.trans(tl.load(x + x_rows[:, None] * depth + along, along < depth, other=0.0))
+        if x_scales is None:
+            values = _weight_tile(
+                weight, weight_rows, tile, code_stride, scale_stride, ELEMENT, GROUP, SPAN, DEPTH
+            )
+            # The precision concerns float32 alone, which would otherwise use TF32.
+            total = tl.dot(values.to(inputs.dtype), inputs, total, input_precision="ieee")
+        else:
+            codes = weight[0] + weight_rows[:, None] * code_stride + along
+            values = tl.load(codes, along < depth, other=0.0)
+            if GROUP:  # A tile is one group, of the weight and of `x`.
+                ours = _factors(tl.load(weight[1] + weight_rows * scale_stride + tile))
+                theirs = tl.load(x_scales + tile * x_scale_stride + x_rows)
+                total += tl.dot(values, inputs) * ours[:, None] * theirs[None, :]
+            else:
+                # Hopper's FP8 tensor cores add with too few bits for more than a tile.
+                total = tl.dot(values, inputs, total, max_num_imprecise_acc=DEPTH)
+    if x_scales is not None and not GROUP:
+        total *= tl.load(x_scales + x_rows)[None, :]
     if ELEMENT != "plain":
         total *= tl.load(weight[2] + weight_rows)[:, None]
     return tl.trans(total)
+
+
+@triton.jit
+def _weight_tile(
+    weight: tl.tuple,
+    rows: tl.tensor,
+    tile: tl.tensor,
+    code_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """[row, DEPTH] values, but for their rows' scales. Each `SPAN` along K share a group's."""
+    COLUMNS: tl.constexpr = rows.shape[0]
+    CODES: tl.constexpr = DEPTH if ELEMENT == "plain" or ELEMENT == "e4m3" else DEPTH // 2
+    places = tile * CODES + tl.arange(0, CODES)[None, :]
+    codes = weight[0] + rows[:, None] * code_stride + places
+    values = _widen(tl.load(codes, places < code_stride, other=0), ELEMENT)
+    if GROUP:
+        groups = tile * (DEPTH // SPAN) + tl.arange(0, DEPTH // SPAN)[None, :]
+        if GROUP != SPAN:
+            groups //= GROUP // SPAN
+        scales = weight[1] + rows[:, None] * scale_stride + groups
+        factors = _factors(tl.load(scales, groups < scale_stride, other=0.0))
+        values = tl.reshape(values, [COLUMNS, DEPTH // SPAN, SPAN]).to(tl.float32)
+        values = tl.reshape(values * factors[:, :, None], [COLUMNS, DEPTH])
+    return values
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from disagg_worker.ops.interface import PackedWeight
-from disagg_worker.ops.quantized import QuantizedWeight, format_of
+from disagg_worker.ops.quantized import QuantizedWeight, format_of, sharing_inputs
 
 
 class Stack:
@@ -28,9 +28,7 @@ class Stack:
         start, self._filled = self._filled, self._filled + weight.shape[0]
         for whole, part in zip(_tensors(self.weight), _tensors(weight), strict=True):
             whole[start : self._filled].copy_(part)
-        if isinstance(weight, QuantizedWeight) and isinstance(self.weight, QuantizedWeight):
-            largest = max(self.weight.input_scale, weight.input_scale)
-            self.weight = replace(self.weight, input_scale=largest)
+        self.weight, _ = sharing_inputs([self.weight, weight])
 
 
 def weight_of(matrix: PackedWeight) -> Tensor | QuantizedWeight:
