@@ -9,6 +9,7 @@ from triton.runtime import KernelInterface
 from disagg_api.errors import ConfigError
 from disagg_worker.core.sequence import SamplingParams
 from disagg_worker.ops import table
+from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton import (
@@ -26,6 +27,7 @@ from disagg_worker.ops.triton import (
     v4_streams,
 )
 from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.vendor.cublas import Cublas
 from tests.kernels.probes import FORMS, Probe
 from tests.support.kernel_checks import (
     cache_checks,
@@ -77,6 +79,10 @@ def test_the_checks_pass_launch_every_kernel_and_merge_in_prefill_and_decode(dty
     assert kernels_of(kernels) <= {name for name, _ in listed}
     assert failures(kernels, listed) == []
     modules = (*MODULES, *V4_MODULES)
+    assert (
+        Ops(kernels, Cublas(kernels)).pack(Noise(dtype).stored(NVFP4, 4, 32)).kernel.name
+        == "cublas"
+    )
     assert launched == {v for m in modules for k, v in vars(m).items() if k.endswith("_kernel")}
     assert set(+merged) == {1, 4, 128}
 
@@ -84,6 +90,34 @@ def test_the_checks_pass_launch_every_kernel_and_merge_in_prefill_and_decode(dty
 @pytest.mark.parametrize("scheme", [form for form in FORMS if form != NVFP4], ids=str)
 def test_every_other_weight_format_passes(serving, scheme):
     assert failures(serving, weight_checks(serving.dtype, scheme)) == []
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        QuantScheme("e4m3", activations="fp8_static"),
+        QuantScheme("e4m3", 128, torch.float32, "fp8_group"),
+    ],
+    ids=str,
+)
+def test_fp8_activations_pass(serving, scheme):
+    assert failures(serving, weight_checks(serving.dtype, scheme)) == []
+
+
+@pytest.mark.parametrize("fault", [None, "raises", "disagrees"])
+def test_our_own_kernel_replaces_a_faulty_scaled_mm(serving, monkeypatch, caplog, fault):
+    right = torch.nn.functional.scaled_mm
+
+    def scaled_mm(*args, **options):
+        if fault == "raises":
+            raise NotImplementedError("not on this card")
+        return right(*args, **options) * (1.2 if fault else 1)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", scaled_mm)
+    weight = Noise(serving.dtype).stored(QuantScheme("e4m3", activations="fp8_static"), 16, 32)
+    ops = Ops(serving, Cublas(serving))
+    assert {ops.pack(weight).kernel.name for _ in range(2)} == {"triton" if fault else "cublas"}
+    assert len(caplog.records) == bool(fault)
 
 
 def test_a_float32_gate_and_an_fp8_cache_pass(serving):

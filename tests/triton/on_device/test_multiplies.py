@@ -14,6 +14,8 @@ from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.torch import moe as torch_moe
 from disagg_worker.ops.triton.moe import route
+from disagg_worker.ops.triton.quantize import inputs_for
+from disagg_worker.ops.vendor import cublas
 from tests.support.paged import FP8, assert_rows_match, padded_batch
 
 REFERENCE = Ops(Backend())
@@ -25,6 +27,12 @@ FORMS = {
     "mxfp4": QuantScheme("e2m1", 32, torch.uint8),
     "int4": QuantScheme("int4", 32, torch.bfloat16),
     "odd-group": QuantScheme("int4", 48, torch.float32),
+}
+FP8_INPUTS = {
+    "static": QuantScheme("e4m3", activations="fp8_static"),
+    "token": QuantScheme("e4m3", activations="fp8_token"),
+    "group": QuantScheme("e4m3", 128, torch.float32, "fp8_group"),
+    "ue8m0": QuantScheme("e4m3", 128, torch.uint8, "fp8_group_ue8m0"),
 }
 
 
@@ -60,6 +68,69 @@ def test_a_deep_weight_is_split_and_summed_with_the_residual(kernels, narrow):
     expected = REFERENCE.linear(x, REFERENCE.pack(weight), add=add.float())
     x, add = x.to(kernels.device), add.to(kernels.device)
     assert_rows_match(kernels.linear(x, kernels.pack(weight), add=add), expected)
+
+
+def compare_linear(kernels, device, weight, rows):
+    (columns, depth), dtype = weight.shape, weight.dtype
+    x, add = (torch.randn(rows, width).to(dtype) for width in (depth, columns))
+    for total in (None, add):
+        theirs = None if total is None else total.float()
+        expected = REFERENCE.linear(x.float(), REFERENCE.pack(weight), add=theirs)
+        ours = None if total is None else total.to(device, copy=True)
+        assert_rows_match(kernels.linear(x.to(device), kernels.pack(weight), add=ours), expected)
+
+
+@pytest.mark.parametrize("form", [FORMS["int4"], FP8_INPUTS["token"], FP8_INPUTS["group"]], ids=str)
+@pytest.mark.parametrize("rows", [17, 65, 260])
+def test_every_tiling_splits_a_deep_weight(kernels, narrow, form, rows):
+    compare_linear(kernels, kernels.device, weights(narrow)(form, 40, 1104), rows)
+
+
+@pytest.mark.parametrize("form", FP8_INPUTS)
+@pytest.mark.parametrize("depth", [200, 8320])
+def test_activations_get_the_very_codes_and_scales_of_the_rule(kernels, dtype, form, depth):
+    weight = weights(dtype)(FP8_INPUTS[form], 1, depth)
+    x = (torch.randn(4, depth) * torch.tensor([[0], [1e-4], [1], [300]])).to(dtype)
+    codes, scales = (each.cpu() for each in inputs_for(x.to(kernels.device), weight))
+    spread = scales.T.repeat_interleave(weight.group or depth, 1)[:, :depth]
+    rounded = codes.double() * spread
+    assert torch.equal(rounded[:4], weight.rounded_inputs(x))
+    assert not rounded[4:].any()
+
+
+@pytest.mark.parametrize("form", FP8_INPUTS)
+def test_fp8_activations_in_decode(kernels, narrow, form):
+    compare_linear(kernels, kernels.device, weights(narrow)(FP8_INPUTS[form], 70, 272), 3)
+
+
+@pytest.mark.parametrize("form", ["static", "token"])
+@pytest.mark.parametrize("one_scale", [False, True])
+def test_scaled_mm_follows_the_same_rule(kernels, narrow, form, one_scale, monkeypatch):
+    weight = weights(narrow)(FP8_INPUTS[form], 32, 144)
+    if one_scale:
+        weight.row_scales.fill_(0.1)
+    monkeypatch.setattr(type(kernels), "linear", None)
+    compare_linear(cublas.Cublas(kernels), kernels.device, weight, cublas.OWN_FP8_ROWS + 1)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_weight_is_dequantized_in_slices_for_cublas(kernels, narrow, form, monkeypatch):
+    monkeypatch.setattr(cublas, "SCRATCH_BYTES", 32 * 272 * 2)
+    monkeypatch.setattr(type(kernels), "linear", None)
+    weight, rows = weights(narrow)(FORMS[form], 40, 272), cublas.OWN_WEIGHT_ONLY_ROWS + 1
+    compare_linear(cublas.Cublas(kernels), kernels.device, weight, rows)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_router_is_narrowed_only_if_that_loses_nothing(kernels, narrow, exact):
+    serving, weight = type(kernels)(dtype=narrow), torch.randn(24, 600)
+    weight = weight.to(narrow).float() if exact else weight
+    packed = serving.pack(weight)
+    assert packed.data.dtype == (narrow if exact else torch.float32)
+    for x in (torch.randn(5, 600).to(narrow), torch.randn(5, 600)):
+        logits = serving.linear(x.to(kernels.device), packed)
+        assert logits.dtype == torch.float32
+        assert_rows_match(logits, REFERENCE.linear(x.float(), REFERENCE.pack(weight)))
 
 
 def test_a_quantized_gate(kernels, dtype):
@@ -148,10 +219,12 @@ def test_a_row_of_nan_gets_no_expert(kernels):
     assert ours.ids[:2].tolist() == [[NONE, NONE], [0, 1]]
 
 
-def compare_experts(kernels, dtype, form, rows, here, routing, **options):
-    make, hidden, width = weights(dtype), 80, 48
+def compare_experts(kernels, dtype, form, rows, here, routing, hidden=80, **options):
+    make, width = weights(dtype), 48
     shapes = ((width, hidden), (width, hidden), (hidden, width))
     stored = {expert: ExpertWeights(*(make(form, *shape) for shape in shapes)) for expert in here}
+    if form.activations == "fp8_static":
+        stored[here[-1]] = ExpertWeights(*(replace(w, input_scale=0.011) for w in stored[here[-1]]))
     x, add = torch.randn(rows, hidden).to(dtype), torch.randn(rows + 3, hidden).to(dtype)
     logits, gate = torch.randn(rows, 6), MoEGate(**routing)
     seqs, held = [ScheduledSeq([0] * rows, 0, [[0]])], REFERENCE.pack_experts(here, stored.get)
@@ -170,6 +243,19 @@ TWO = {"top_k": 2, "score": "softmax", "scale": 4.0}
 @pytest.mark.parametrize("form", ["nvfp4", "fp8-block", "int4"])
 def test_quantized_experts_of_which_some_are_on_other_ranks(kernels, narrow, form):
     compare_experts(kernels, narrow, FORMS[form], 7, range(2, 5), TWO, limit=0.8)
+
+
+@pytest.mark.parametrize("form", FP8_INPUTS)
+@pytest.mark.parametrize(("rows", "weigh_input"), [(4, False), (4, True), (40, False)])
+def test_experts_with_fp8_activations(kernels, narrow, form, rows, weigh_input):
+    options = {"hidden": 144, "weigh_input": weigh_input}
+    compare_experts(kernels, narrow, FP8_INPUTS[form], rows, range(2, 4), TWO, **options)
+
+
+@pytest.mark.parametrize("form", [FORMS["nvfp4"], FP8_INPUTS["group"]], ids=str)
+def test_a_few_deep_experts_are_split(kernels, narrow, form):
+    options = {"hidden": 640, "weigh_input": True, "limit": 0.8}
+    compare_experts(kernels, narrow, form, 2, range(1, 4), TWO | {"top_k": 4}, **options)
 
 
 def test_plain_experts_with_a_weighted_input(kernels, dtype):

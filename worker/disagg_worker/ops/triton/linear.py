@@ -72,9 +72,9 @@ class LinearKernels(TritonBackend):
         add: Tensor | None = None,
     ) -> Tensor:
         data = weight_of(weight)
-        if isinstance(weight, _Narrowed) and isinstance(data, Tensor) and x.dtype != data.dtype:
-            data, weight = data.float(), PackedWeight(weight.rows, weight.columns, None)
         dtype = torch.float32 if isinstance(weight, _Narrowed) else data.dtype
+        if isinstance(data, Tensor) and x.dtype != data.dtype:
+            data = data.to(dtype)  # Narrowing `x` instead would round it.
         bias = None if bias is None else self.resident(bias, dtype).flatten()
         add = None if add is None else to_overwrite(add, x, dtype)
         if not isinstance(data, Tensor) or dtype != data.dtype:

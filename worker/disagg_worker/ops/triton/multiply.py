@@ -126,7 +126,13 @@ def multiply(
     splits = tiling.splits(max(math.prod(tiles) * heads, 1), depth, multiprocessors)
     partials = room_for_splits(x, rows, splits, all_columns)
     multiply_kernel[(*tiles, heads * splits)](
-        out, partials, int(add), rows, columns, heads, **operands(inputs, weight, tiling)
+        out,
+        partials,
+        int(add and splits == 1),
+        rows,
+        columns,
+        heads,
+        **operands(inputs, weight, tiling),
     )
     if splits > 1:
         rowwise.add_up(partials, out, add=out if add else None)
@@ -186,10 +192,10 @@ def multiply_kernel(
     )
     places = (rows * tl.num_programs(2) + tl.program_id(2))[:, None] * width + columns[None, :]
     real = (rows < row_count)[:, None] & (columns < width)[None, :]
+    result += tl.load(out + places, real & (add != 0), other=0.0).to(tl.float32)
     if splits > 1:
         tl.store(partials + places, result, real)
     else:
-        result += tl.load(out + places, real & (add != 0), other=0.0).to(tl.float32)
         tl.store(out + places, result, real)
 
 
@@ -255,7 +261,7 @@ def product(
             values = tl.load(codes, along < depth, other=0.0)
             if GROUP:  # A tile is one group, of the weight and of `x`.
                 ours = _factors(tl.load(weight[1] + weight_rows * scale_stride + tile))
-                theirs = tl.load(x_scales + tile * x_scale_stride + x_rows)
+                theirs = tl.load(x_scales + tile * x_scale_stride + x_rows.to(tl.int32))
                 total += tl.dot(values, inputs) * ours[:, None] * theirs[None, :]
             else:
                 # Hopper's FP8 tensor cores add with too few bits for more than a tile.
