@@ -162,10 +162,10 @@ class Bench:
     def _seconds(self, work: Callable[[], object]) -> float:
         started = time.perf_counter()
         work()  # On a GPU, this run only compiles.
-        return _replay_seconds(work) if self._on_gpu else time.perf_counter() - started
+        return replay_seconds(work) if self._on_gpu else time.perf_counter() - started
 
 
-def _replay_seconds(work: Callable[[], object]) -> float:
+def replay_seconds(work: Callable[[], object]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()

@@ -29,7 +29,7 @@ from disagg_worker.ops.interface import SamplingTensors
 from disagg_worker.ops.table import Kernels, Ops
 from disagg_worker.ops.triton.copies import copy_spans
 from disagg_worker.ops.triton.kernels import TritonKernels
-from disagg_worker.ops.vendor.sdpa import Cudnn
+from disagg_worker.ops.vendor.libraries import torch_libraries
 from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256
@@ -134,7 +134,12 @@ _QWEN_MOE = _sizes(
     num_experts_per_tok=8,
     norm_topk_prob=True,
 )
-_V4_FP8 = replace(BLOCK_FP8, scale_bytes=1)
+# With activations as the published checkpoints declare them.
+_MODELOPT_FP8 = FP8.with_activations("fp8_static")
+_MAVERICK_FP8 = FP8.with_activations("fp8_token")
+_R1_FP8 = BLOCK_FP8.with_activations("fp8_group")
+_V4_FP8 = replace(BLOCK_FP8, scale_bytes=1).with_activations("fp8_group_ue8m0")
+_NVFP4 = NVFP4.with_activations("nvfp4")
 
 SHAPES = {
     shape.name: shape
@@ -142,12 +147,13 @@ SHAPES = {
         Shape("Llama 3 8B", _LLAMA_8B),
         Shape("Llama 3 8B, FP8 cache", _LLAMA_8B, kv_dtype="fp8"),
         Shape("Llama 3 70B", LLAMA_70B),
+        Shape("Llama 3 70B FP8, TP 4", LLAMA_70B, {"*_proj": _MODELOPT_FP8}, Topology(4)),
         Shape("SmolLM2 135M", _sizes("LlamaForCausalLM", 576, 1536, 9, 3, 49152)),
-        Shape("DeepSeek-R1, TP 8", DEEPSEEK, {"*_proj*": BLOCK_FP8}, Topology(8)),
+        Shape("DeepSeek-R1, TP 8", DEEPSEEK, {"*_proj*": _R1_FP8}, Topology(8)),
         Shape(
             "DeepSeek-V3 NVFP4, TP 4, FP8 cache, 3 drafts",
             DEEPSEEK,
-            {"*.mlp.*_proj": NVFP4, "*.o_proj": NVFP4},
+            {"*.mlp.*_proj": _NVFP4, "*.o_proj": _NVFP4},
             Topology(4, expert=4),
             kv_dtype="fp8",
             drafts=3,
@@ -158,7 +164,12 @@ SHAPES = {
             {"*.experts.*": INT4},
             Topology(8, expert=8, attention_data=True),
         ),
-        Shape("Llama 4 Maverick FP8, TP 8", _MAVERICK, {"*.experts.*": FP8}, Topology(8, expert=8)),
+        Shape(
+            "Llama 4 Maverick FP8, TP 8",
+            _MAVERICK,
+            {"*.experts.*": _MAVERICK_FP8},
+            Topology(8, expert=8),
+        ),
         Shape("Llama 4 Scout, TP 4", _SCOUT, topology=Topology(4)),
         Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
         Shape(
@@ -215,6 +226,6 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
 @functools.cache
 def _built(shape: Shape) -> tuple[TritonKernels, Ops, Model]:
     kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
-    ops = Unchecked(kernels, Cudnn())
+    ops = Unchecked(kernels, *torch_libraries(kernels))
     loader = WeightLoader(weights, ops, "bfloat16", Shard(shape.topology), _POSITIONS)
     return kernels, ops, build_model(describe(Config(Path(shape.name), shape.config)), loader)

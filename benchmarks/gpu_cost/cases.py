@@ -173,7 +173,9 @@ def _start(
     sizing = estimate(settings, model_config, ANY_MEMORY_BYTES, 0)
 
     kernels = TritonKernels(device.where, torch.bfloat16)
-    kernels.card = replace(kernels.card, multiprocessors=case.gpu.multiprocessors)
+    kernels.card = replace(
+        kernels.card, multiprocessors=case.gpu.multiprocessors, major=case.gpu.capability[0]
+    )
     ops = _AttributingOps(device, kernels)
     loader = WeightLoader(MetaWeights(quantization), ops, sizing.dtype, settings.shard, longest)
     model, build_drafter = model_config.build([loader])

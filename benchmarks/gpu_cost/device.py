@@ -84,7 +84,7 @@ class CountingDevice(TorchDispatchMode):
         first = result[0] if isinstance(result, tuple | list) else result
         is_free = op.is_view or "empty" in op.__name__ or op is aten._unsafe_view.default
         if isinstance(first, Tensor) and first.is_meta and not is_free:
-            self._add(kernels.of_torch(op, args, first))
+            self._add(kernels.of_torch(op, args, kwargs or {}, first))
         return result
 
     def _add(self, launch: Launch) -> None:

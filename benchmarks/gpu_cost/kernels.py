@@ -46,13 +46,14 @@ def precision_of(tensor: Tensor) -> str:
     return {1: "fp8", 2: "16-bit"}.get(tensor.element_size(), "fp32")
 
 
-def of_torch(op: Any, args: tuple[Any, ...], result: object) -> Launch:
+def of_torch(op: Any, args: tuple[Any, ...], named: Mapping[str, Any], result: object) -> Launch:
     name, kind = op.overloadpacket.__name__, op.overloadpacket
     if kind in (aten.index, aten.gather, aten.index_select):
         return Launch(name, 2 * size_of(result))
     if kind in (aten.index_put_, aten.index_copy_, aten.scatter_, aten.scatter_add_):
         return Launch(name, 2 * size_of(args[1:]))
-    launch = Launch(name, size_of(args[kind is aten.copy_ :], result))
+    overwrites = kind is aten.copy_ or named.get("beta") == 0
+    launch = Launch(name, size_of(args[overwrites:], result))
     if "mm" in name:
         a, b = args[1:3] if name.startswith("addmm") else args[:2]
         return replace(launch, flop=2 * a.numel() * b.shape[-1], precision=precision_of(a))
@@ -123,7 +124,10 @@ def _select(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffi
 
 def _multiply(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
     flop = 2 * given["row_count"] * given["heads"] * given["width"] * given["depth"]
-    return replace(launch, flop=flop, precision=precision_of(given["x"]))
+    # It writes split-K's partial sums instead of `out`, and reads `out` to add to it.
+    out_bytes = size_of(given["partials"]) or size_of(given["out"]) * (1 + given["add"])
+    memory_bytes = size_of(given["x"], given["x_scales"], given["weight"]) + out_bytes
+    return replace(launch, memory_bytes=memory_bytes, flop=flop, precision=precision_of(given["x"]))
 
 
 def _experts(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
@@ -132,8 +136,8 @@ def _experts(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traff
     active = own * (1 - (1 - traffic.top_k / traffic.experts) ** tokens)
     columns = given["width"] * (2 if given["GATED"] else 1)
     row_tiles = active * math.ceil(all_pairs * share / active / given["ROWS"])
-    rows_bytes = size_of(given["x"]) * min(1, share * given["PAIRS_PER_INPUT"])
-    rows_bytes += size_of(given["out"]) * share
+    rows_bytes = size_of(given["x"], given["x_scales"]) * min(1, share * given["PAIRS_PER_INPUT"])
+    rows_bytes += (size_of(given["partials"]) or size_of(given["out"])) * share
     return replace(
         launch,
         memory_bytes=size_of(given["weight"]) * active / own + rows_bytes,
@@ -150,6 +154,15 @@ def _sum(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) 
     return replace(launch, memory_bytes=launch.memory_bytes - elsewhere * size_of(given["terms"]))
 
 
+def _own_pairs(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    """A kernel that skips the pairs whose experts are on other ranks."""
+    if given["ids"] is None:
+        return launch
+    share = (given["end_id"] - given["first_id"]) / traffic.experts
+    programs = math.prod(grid) * share
+    return replace(launch, memory_bytes=launch.memory_bytes * share, programs=programs)
+
+
 _MODELS = {
     "attention": _attention,
     "merge": _merge,
@@ -158,4 +171,6 @@ _MODELS = {
     "multiply": _multiply,
     "experts": _experts,
     "sum": _sum,
+    "quantize": _own_pairs,
+    "gate_splits": _own_pairs,
 }

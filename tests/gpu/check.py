@@ -26,8 +26,9 @@ PYTEST = ("pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.Pytest
 PARTS = {
     "end to end": (150, (*PYTEST, "tests/gpu/on_device"), ()),
     "attention benchmark": (100, ("benchmarks.gpu",), ("--toy",)),
+    "multiply benchmark": (60, ("benchmarks.gpu_matmuls",), ("--toy",)),
     "step benchmark": (120, ("benchmarks.gpu_steps",), ("--toy",)),
-    "kernels": (200, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
+    "kernels": (160, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
 }
 
 

@@ -181,9 +181,7 @@ if ON_GPU:
         check_kernels(monkeypatch)
         folder = small_model(tmp_path, family) if family in MODELS else small_v4(tmp_path)
         runner = runner_for(folder, dtype="bfloat16")
-        untuned = {
-            op for op, kernel in runner.model.ops.kernel_names().items() if kernel != "triton"
-        }
+        untuned = {op for op, used in runner.model.ops.kernel_names().items() if "torch" in used}
         assert untuned <= {"add", "concat", "columns"}
         assert all(tokens for tokens, _ in generated(runner)[-1])
 

@@ -155,11 +155,20 @@ class GPUModelRunner:
 
     def dummy_run(self, *, largest: bool) -> None:
         """Runs every stage. The largest shape takes as much memory as any step can, and with the
-        smallest it compiles both tilings of each kernel."""
+        smallest it compiles both tilings of attention."""
         shape = self.graphs.largest if largest else StepShape(1, 1, 1, 1, 1)
         single = StepShape(shape.seqs, shape.seqs, shape.seqs, shape.seqs, shape.seqs)
         for is_draft, each in ((False, shape), (True, single)):
             step, stages = self._padding(each, is_draft=is_draft)
+            self._run_and_wait(stages, step)
+
+    def run_row_counts(self, counts: Sequence[int]) -> None:
+        """Runs a step of each size, so that none of the GEMMs' tilings compiles while serving."""
+        largest = self.graphs.largest
+        for tokens in counts:
+            seqs, outputs = min(tokens, largest.seqs), min(tokens, largest.outputs)
+            shape = StepShape(tokens, seqs, outputs, tokens, seqs, largest.decode_query_len, True)
+            step, stages = self._padding(shape, is_draft=False)
             self._run_and_wait(stages, step)
 
     def run_long_prompts(self, progress: Callable[[str], None]) -> None:

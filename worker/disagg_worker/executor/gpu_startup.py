@@ -18,6 +18,7 @@ from disagg_worker.loader.sizing import Sizing
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.copies import check_copies
 from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.triton.multiply import warm_up_rows
 from disagg_worker.ops.vendor.libraries import libraries_for
 from disagg_worker.utils.resources import usable_cores
 
@@ -53,6 +54,7 @@ def load_on_gpu(
                 with closing(runner_for(one_block)) as trial:
                     trial.capture_graphs(lambda line: None)
                     trial.dummy_run(largest=True)
+                    trial.run_row_counts(warm_up_rows(trial.graphs.largest.tokens))
                     trial.run_long_prompts(progress)
                 del trial
                 sizing = resize(device.peak_bytes())

@@ -211,11 +211,12 @@ class Ops:
         for kernels in self._passing(name, check):
             # The check covers a format, so the kernel may still refuse this weight's shape.
             try:
-                packed: R = replace(getattr(kernels, name)(*args), kernel=kernels)
+                packed = getattr(kernels, name)(*args)
             except NotImplementedError as error:
                 self._refusal = str(error)
             else:
-                return packed
+                # A library that shares the back end's layout may leave a weight to it.
+                return cast(R, replace(packed, kernel=packed.kernel or kernels))
         return torch_version(*args, device=self.device)
 
     def _passing(self, name: str, check: Check) -> Iterator[Kernels]:

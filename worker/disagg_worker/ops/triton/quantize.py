@@ -12,12 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.ops.interface import FP8_MAX
-from disagg_worker.ops.quantized import LEAST_INPUT_SCALE, QuantizedWeight
+from disagg_worker.ops.quantized import ACTIVATION_GROUP, LEAST_INPUT_SCALE, QuantizedWeight
 from disagg_worker.ops.triton.rope import store_entries
 
 # cuBLAS wants each group's scales to start at an aligned address.
 _ROW_MULTIPLE = 16
-_LEAST_COLUMNS, _MOST_COLUMNS = 256, 8192
+# Sixteen values for each thread of two warps, and so one wide store.
+_TILE_VALUES, _WARP_VALUES, _MOST_WARPS = 1024, 512, 16
 _OVER_FP8_MAX = tl.constexpr(1 / FP8_MAX)
 _LEAST_SCALE = tl.constexpr(LEAST_INPUT_SCALE)
 
@@ -42,8 +43,11 @@ def inputs_for(
     rows, width = len(x) + -len(x) % _ROW_MULTIPLE, x.shape[1]
     codes = x.new_empty((rows, width), dtype=torch.float8_e4m3fn)
     scales = x.new_empty((triton.cdiv(width, weight.group or width), rows), dtype=torch.float32)
-    columns = min(max(triton.next_power_of_2(width), _LEAST_COLUMNS), _MOST_COLUMNS)
-    quantize_kernel[(rows,)](
+    columns = max(triton.next_power_of_2(width), ACTIVATION_GROUP)
+    # A token's scale needs its whole row in one program.
+    columns = columns if weight.activations == "fp8_token" else min(columns, _TILE_VALUES)
+    tile_rows = max(_TILE_VALUES // columns, 1)
+    quantize_kernel[(rows // tile_rows, triton.cdiv(width, columns))](
         x,
         codes,
         scales,
@@ -54,9 +58,11 @@ def inputs_for(
         len(x),
         SCHEME=weight.activations,
         WIDTH=width,
-        GROUP=weight.group,
+        SPAN=weight.group or columns,
+        GROUPS=len(scales),
+        ROWS=tile_rows,
         COLUMNS=columns,
-        num_warps=max(columns // 1024, 1),
+        num_warps=min(tile_rows * columns // _WARP_VALUES, _MOST_WARPS),
     )
     return Inputs(codes, scales)
 
@@ -73,40 +79,29 @@ def quantize_kernel(
     row_count: tl.tensor,
     SCHEME: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """One program takes one row. A token's scale costs a second read, from the cache."""
-    row = tl.program_id(0).to(tl.int64)
-    real = row < row_count
+    """A tile is [row, group, value]. Each `SPAN` values of a row share a scale."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    groups = tl.program_id(1) * (COLUMNS // SPAN) + tl.arange(0, COLUMNS // SPAN)[None, :, None]
+    columns = groups * SPAN + tl.arange(0, SPAN)[None, None, :]
+    real, written = rows < row_count, rows >= 0
     if ids is not None:
-        row_id = tl.load(ids + row, real, other=-1)
-        if (row_id < first_id) | (row_id >= end_id):
-            return
-    x, codes = x + row * WIDTH, codes + row * WIDTH
-    if GROUP:
-        for start in range(0, WIDTH, COLUMNS):
-            groups = start // GROUP + tl.arange(0, COLUMNS // GROUP)[:, None]
-            at = groups * GROUP + tl.arange(0, GROUP)[None, :]
-            values = tl.load(x + at, real & (at < WIDTH), other=0.0).to(tl.float32)
-            factors = _scale_for(tl.max(tl.abs(values), 1, keep_dims=True), SCHEME)
-            tl.store(scales + groups * tl.num_programs(0) + row, factors, groups * GROUP < WIDTH)
-            store_entries(codes + at, values * tl.div_rn(1.0, factors), at < WIDTH)
+        row_ids = tl.load(ids + rows, real, other=-1)
+        real = (row_ids >= first_id) & (row_ids < end_id)
+        written = real
+    places = rows * WIDTH + columns
+    values = tl.load(x + places, real & (columns < WIDTH), other=0.0).to(tl.float32)
+    if SCHEME == "fp8_static":
+        factors = tl.full([ROWS, 1, 1], static_scale, tl.float32)
     else:
-        if SCHEME == "fp8_static":
-            scale = tl.full([], static_scale, tl.float32)
-        else:
-            largest = tl.zeros([COLUMNS], tl.float32)
-            for start in range(0, WIDTH, COLUMNS):
-                at = start + tl.arange(0, COLUMNS)
-                values = tl.load(x + at, real & (at < WIDTH), other=0.0).to(tl.float32)
-                largest = tl.maximum(largest, tl.abs(values))
-            scale = _scale_for(tl.max(largest, 0), SCHEME)
-        tl.store(scales + row, scale)
-        for start in range(0, WIDTH, COLUMNS):
-            at = start + tl.arange(0, COLUMNS)
-            values = tl.load(x + at, real & (at < WIDTH), other=0.0).to(tl.float32)
-            store_entries(codes + at, values * tl.div_rn(1.0, scale), at < WIDTH)
+        factors = _scale_for(tl.max(tl.abs(values), 2, keep_dims=True), SCHEME)
+    padded_rows = tl.num_programs(0) * ROWS
+    tl.store(scales + groups * padded_rows + rows, factors, written & (groups < GROUPS))
+    store_entries(codes + places, values * tl.div_rn(1.0, factors), written & (columns < WIDTH))
 
 
 @triton.jit

@@ -1,0 +1,58 @@
+"""Measures what a checkpoint's FP8 activations cost in perplexity. It needs no GPU.
+
+    python -m benchmarks.fp8_perplexity FOLDER ...
+
+The torch implementation, which the GPU's kernels are checked against, scores some of Python's own
+manual twice: with the weights alone quantized, and with activations as the checkpoint declares.
+"""
+
+import argparse
+import math
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean, stdev
+from unittest.mock import patch
+
+from tokenizers import Tokenizer
+
+from benchmarks import engines
+from disagg_worker.loader import load_model
+from disagg_worker.loader.weight_loader import WeightLoader
+from disagg_worker.utils.resources import usable_cores
+
+WINDOWS, WINDOW_TOKENS = 4, 1024
+
+
+def predictions(folder: Path, *, quantize_activations: bool) -> list[engines.Prediction]:
+    text = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(topics["compound"]).ids
+    loader = partial(WeightLoader, quantize_activations=quantize_activations)
+    settings = replace(engines.settings_for(folder, usable_cores()), kernels="reference")
+    with (
+        patch.object(load_model, "WeightLoader", loader),
+        patch.object(engines, "settings_for", lambda *_: settings),
+    ):
+        engine = engines.Disagg(folder, usable_cores())
+    starts = range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS)
+    return [each for at in starts for each in engine.predict(text[at : at + WINDOW_TOKENS + 1])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    for folder in parser.parse_args().folders:
+        exact, rounded = (predictions(folder, quantize_activations=on) for on in (False, True))
+        before, after = (math.exp(-fmean(p.logprob for p in each)) for each in (exact, rounded))
+        pairs = list(zip(exact, rounded, strict=True))
+        error = stdev(a.logprob - b.logprob for a, b in pairs) / math.sqrt(len(pairs))
+        same = fmean(a.best_token == b.best_token for a, b in pairs)
+        print(
+            f"{folder}: perplexity {before:.3f}, and {after:.3f} with FP8 activations "
+            f"({after / before - 1:+.1%}, standard error {error:.1%}); same best token {same:.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
