@@ -67,8 +67,13 @@ def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
 def test_a_checkpoint_that_a_gpu_would_run_in_float32_is_pointed_out(model):
     settings = settings_with(device="cuda")
     assert sized(settings, model, CARD_BYTES).notes == ()
-    (note,) = sized(settings, edit_config(model, dtype="float16"), CARD_BYTES).notes
+    (note,) = sized(settings, edit_config(model, dtype="float32"), CARD_BYTES).notes
     assert note.startswith("model.dtype is float32")
+
+
+def test_a_float16_checkpoint_stays_16_bit_on_a_gpu(model):
+    sizing = sized(settings_with(device="cuda"), edit_config(model, dtype="float16"), CARD_BYTES)
+    assert (sizing.dtype, sizing.kv_dtype, sizing.notes) == ("float16", "float16", ())
 
 
 def test_the_interpreter_computes_in_float32_and_refuses_bfloat16(model):

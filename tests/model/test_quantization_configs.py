@@ -14,6 +14,10 @@ INT4 = {"type": "int", "num_bits": 4, "group_size": 32}
 FLAT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 NESTED = {"quant_algo": "NVFP4", "group_size": 16}
 DEEPSEEK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+DYNAMIC = {"activation_scheme": "dynamic"}
+E4M3 = {"type": "float", "num_bits": 8}
+CHANNEL = E4M3 | {"strategy": "channel"}
+BLOCKS = E4M3 | {"strategy": "block", "block_structure": [128, 128]}
 
 
 def compressed(weights, **fields):
@@ -79,6 +83,37 @@ def test_a_group_that_names_its_modules_wins_over_one_for_all(read):
     inline["config_groups"]["group_1"] = {"targets": ["re:.*self_attn"], "weights": weights}
     assert read(inline).format_of("a.self_attn.q_proj") == FP8
     assert read(inline).format_of("a.mlp.up_proj") == NVFP4
+
+
+def with_inputs(weights, **inputs):
+    inline = compressed(weights, format="float-quantized")
+    inline["config_groups"]["group_0"]["input_activations"] = E4M3 | inputs
+    return inline
+
+
+@pytest.mark.parametrize(
+    ("inline", "activations"),
+    [
+        (FLAT | {"quant_algo": "FP8"}, "fp8_static"),
+        (FLAT | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "fp8_token"),
+        (FLAT, "nvfp4"),
+        (FLAT | {"quant_algo": "W4A16_NVFP4"}, None),
+        (DEEPSEEK | DYNAMIC, "fp8_group"),
+        (DEEPSEEK | DYNAMIC | {"scale_fmt": "ue8m0"}, "fp8_group_ue8m0"),
+        (DEEPSEEK | DYNAMIC | {"weight_block_size": [64, 64]}, None),
+        ({"quant_method": "fp8"} | DYNAMIC, "fp8_token"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_static"),
+        (compressed(CHANNEL, format="float-quantized"), None),
+        (with_inputs(CHANNEL, strategy="tensor", dynamic=False), "fp8_static"),
+        (with_inputs(CHANNEL, strategy="token", dynamic=True), "fp8_token"),
+        (with_inputs(CHANNEL, strategy="tensor", dynamic=True), "fp8_token"),
+        (with_inputs(CHANNEL, strategy="token", dynamic=True, type="int"), None),
+        (with_inputs(BLOCKS, strategy="group", group_size=128, dynamic=True), "fp8_group"),
+        (with_inputs(INT4, strategy="token", dynamic=True), None),
+    ],
+)
+def test_activations_are_as_declared_where_tensor_cores_can_follow(read, inline, activations):
+    assert read(inline).format_of("a.mlp.up_proj").activations == activations
 
 
 def test_a_group_size_that_only_one_config_states_is_no_difference(read):

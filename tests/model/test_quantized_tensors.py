@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from disagg_worker.checkpoint import reader
 from disagg_worker.checkpoint.catalog import Catalog
 from disagg_worker.checkpoint.weights import StoredWeights
 from disagg_worker.ops.interface import KvScales
+from disagg_worker.ops.quantized import stack_rows
 from tests.support.quantize import E4M3, FORMATS, dequantized_tensors, quantize
 from tests.support.safetensors_files import Stored, read_tensors, write_tensors
 
@@ -82,6 +84,28 @@ def test_any_cut_has_the_dequantizers_values_in_the_bytes_that_sizing_counts(
         assert weights.catalog.format_of(module) == weights.catalog.quantization.format_of(module)
 
 
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [(0.25, ("fp8_static", 0.25)), (0.0, (None, 1)), (np.nan, (None, 1)), (None, (None, 1))],
+)
+def test_activations_are_quantized_only_with_a_usable_scale(plain, tmp_path, stored, expected):
+    scale = None if stored is None else Stored("F32", np.float32([stored]))
+    edit(quantize(plain, tmp_path, "fp8-tensor"), {f"{DENSE}.input_scale": lambda _: scale})
+    weights = StoredWeights.open(tmp_path)
+    dense = weights.matrix(DENSE, SHAPE, "float32")
+    assert (dense.activations, dense.input_scale) == expected
+    fused = weights.expert(FUSED, 1, FUSED_SHAPE, "float32")
+    assert (fused.activations, fused.input_scale) == ("fp8_static", pytest.approx(0.01))
+
+
+def test_fused_projections_take_the_largest_input_scale(plain, tmp_path):
+    weight = StoredWeights.open(quantize(plain, tmp_path, "fp8-tensor")).matrix(
+        DENSE, SHAPE, "float32"
+    )
+    assert stack_rows([weight, replace(weight, input_scale=0.5), weight]).input_scale == 0.5
+    assert stack_rows([weight, replace(weight, activations=None)]).activations is None
+
+
 @pytest.mark.parametrize("kind", ["nvfp4", "fp8-tensor"])
 def test_an_expert_of_modelopts_fused_tensor_is_turned_and_cut(plain, tmp_path, kind):
     weights = StoredWeights.open(quantize(plain, tmp_path, kind))
@@ -134,7 +158,7 @@ def test_a_cut_of_rows_reads_only_its_own_bytes(plain, tmp_path):
     sizes = []
     weights = StoredWeights(Catalog.open(quantize(plain, tmp_path, "nvfp4")), on_read=sizes.append)
     weights.matrix(DENSE, SHAPE, "float32", rows=range(50, 60))
-    assert sum(sizes) == 10 * (352 // 2 + 352 // 16) + 4
+    assert sum(sizes) == 10 * (352 // 2 + 352 // 16) + 2 * 4  # Both overall scales.
 
 
 def test_columns_cannot_be_cut_within_sixteen_that_share_a_scale(plain, tmp_path):

@@ -12,8 +12,9 @@ from torch import empty
 
 from benchmarks.gpu_compile import compiling_for, faults, measure, missing, table, usage
 from benchmarks.gpu_shapes import SHAPES, run_step
+from disagg_worker.ops.triton.multiply import warm_up_rows
 
-DENSE = SHAPES["Llama 3 8B"]
+DENSE = SHAPES["Llama 3 70B FP8, TP 4"]
 SPARSE = SHAPES["DeepSeek-V3 NVFP4, TP 4, FP8 cache, 3 drafts"]
 SAMPLE = {"dense on sm_90": (DENSE, 90), "sparse on sm_100": (SPARSE, 100)}
 
@@ -28,6 +29,12 @@ def test_no_kernel_spills_and_multiplies_are_pipelined_on_tensor_cores(report, c
     assert list(faults(report[case], case[1])) == []
 
 
+def test_fp8_activations_reach_the_fp8_tensor_cores_in_every_tiling(report):
+    having = {used.kernel for used in report[DENSE, 90] if used.fp8_tensor_cores}
+    assert having == {f"{tiling} FP8 multiply" for tiling in ("decode", "middle", "prefill")}
+    assert not any(used.fp8_tensor_cores for used in report[SPARSE, 100])
+
+
 def test_the_sample_lacks_only_the_kernels_of_deepseek_v4(report):
     left_out = missing(used for usages in report.values() for used in usages)
     assert left_out
@@ -35,13 +42,13 @@ def test_the_sample_lacks_only_the_kernels_of_deepseek_v4(report):
 
 
 @pytest.mark.parametrize(("shape", "target"), SAMPLE.values(), ids=SAMPLE)
-def test_after_the_largest_and_the_smallest_batch_no_other_compiles_anything(shape, target):
+def test_after_the_warm_up_no_batch_compiles_anything(shape, target):
     """Triton would, for an integer that is 1 or a multiple of 16, or for a misaligned pointer."""
     with compiling_for(target) as compiled:
-        run_step(shape, 8192, 128)
-        run_step(shape, 1, 1)
+        for rows in warm_up_rows(8192):
+            run_step(shape, rows, min(rows, 128))
         first = set(compiled)
-        for rows, sequences in ((3, 3), (16, 16), (17, 1), (129, 7), (2**16, 4096)):
+        for rows, sequences in ((3, 3), (16, 16), (17, 1), (129, 7), (600, 2), (2**16, 4096)):
             run_step(shape, rows, sequences)
     assert set(compiled) == first
 

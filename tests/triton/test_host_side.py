@@ -1,5 +1,6 @@
 """What the Triton back end decides or refuses on the host."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import replace
@@ -7,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from triton.runtime import JITFunction
 
+from benchmarks.gpu_shapes import Unchecked
 from disagg_api.errors import ConfigError
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.batch.step import Columns, StepShape
@@ -21,13 +24,16 @@ from disagg_worker.ops.quantized import QuantScheme, round_to_int8
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.attention import HeadShape
 from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.triton.multiply import multiply_kernel
 from disagg_worker.ops.triton.split_kv import ITEM_FIELDS, SplitKVPlanner
+from disagg_worker.ops.vendor.cublas import Cublas
 from tests.gpu.harness import SETTINGS
 from tests.support.paged import FP8
 
 HOST = TritonKernels(torch.device("cpu"))
 ONE_TOKEN = Ops(HOST).upload(InputBatch.from_seqs([ScheduledSeq([0], 0, [[0]])]))
 NVFP4 = QuantScheme("e2m1", 16, FP8)
+BLOCK_FP8 = QuantScheme("e4m3", 128, torch.float32, "fp8_group")
 
 
 def planned(planner, query_lens, seq_lens, before=0):
@@ -101,6 +107,51 @@ def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
     with pytest.raises(ConfigError, match=r"compute capability 8\.9"):
         old.pack(weight(NVFP4, 4, 32))
     assert old.pack(weight(QuantScheme("int4", 32, torch.bfloat16), 4, 32)).columns == 32
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "major", "kernel"),
+    [
+        (QuantScheme(), (16, 128), 9, "triton"),
+        (NVFP4, (5, 32), 10, "cublas"),
+        (QuantScheme("e4m3", activations="fp8_token"), (16, 48), 10, "cublas"),
+        (QuantScheme("e4m3", activations="fp8_token"), (24, 48), 10, "triton"),
+        (BLOCK_FP8, (16, 128), 9, "cublas"),
+        (BLOCK_FP8, (16, 192), 9, "triton"),
+        (BLOCK_FP8, (16, 128), 10, "triton"),
+    ],
+)
+def test_cublas_leaves_us_the_weights_that_it_cannot_take(scheme, shape, major, kernel):
+    own = TritonKernels(torch.device("cpu"))
+    own.card = replace(own.card, major=major)
+    packed = Unchecked(own, Cublas(own)).pack(Noise(torch.float32).stored(scheme, *shape))
+    assert packed.kernel.name == kernel
+
+
+@pytest.mark.parametrize("scheme", [NVFP4, BLOCK_FP8], ids=str)
+@pytest.mark.parametrize(
+    ("width", "depth"), [(2560, 8192), (8192, 2048), (14336, 8192), (7168, 4096), (1024, 7168)]
+)
+def test_no_row_count_leaves_half_the_card_idle(scheme, width, depth, monkeypatch):
+    """These are one rank's layers of Llama 3 70B and DeepSeek-V3, at TP 4."""
+    programs = []
+
+    def launch(kernel, *args, grid, **options):
+        if kernel is multiply_kernel:
+            programs.append(math.prod(grid))
+
+    monkeypatch.setattr(JITFunction, "run", launch)
+    own = TritonKernels(torch.device("meta"))
+    own.card = replace(own.card, multiprocessors=148)
+    few = Noise(own.dtype).stored(scheme, 1, depth)
+    weight, counts = (
+        own.pack(few[torch.zeros(width, dtype=torch.int64)]),
+        (1, 17, 65, 129, 257, 513),
+    )
+    for rows in counts:
+        own.linear(torch.empty(rows, depth, dtype=own.dtype, device="meta"), weight)
+    assert len(programs) == len(counts)
+    assert min(programs) >= 148 / 2
 
 
 def test_int8_is_refused_and_never_read_as_int4():

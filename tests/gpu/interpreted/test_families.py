@@ -5,12 +5,14 @@ import functools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from disagg_api.model_files.tokenizer_files import pack
 from disagg_worker.batch import planning
 from disagg_worker.core.sequence import ForwardMode, Grammar, LogitsParams
 from disagg_worker.core.topology import Topology
 from disagg_worker.executor import startup
+from disagg_worker.loader import load_model, sizing
 from disagg_worker.ops import long_prompts
 from disagg_worker.sampling.grammar_matcher import GrammarMatcher
 from disagg_worker.sampling.grammars import Grammars
@@ -38,6 +40,7 @@ from tests.gpu.scenarios import (
 )
 from tests.gpu.strict_device import LateCollectives
 from tests.support.new_op import use_new_op
+from tests.support.quantize import quantize
 from tests.support.ranks import on_ranks
 
 UPLOAD_AND_DOWNLOAD = {"aten.empty.memory_format", "aten.copy_.default", "aten.index_copy_.default"}
@@ -84,6 +87,27 @@ def test_an_operation_with_only_a_torch_implementation_runs_in_graphs(model, mon
     without = generated(reference_for(model))
     use_new_op(monkeypatch)
     assert assert_like_the_reference(model) != without
+
+
+def test_fp8_activations_in_graphs_after_the_warm_up(folder_of, tmp_path, monkeypatch):
+    plain = folder_of("llama4_maverick").with_name("plain")
+    model = quantize(plain, tmp_path, "fp8-tensor")
+    weight_only = generated(reference_for(model))
+    loader = functools.partial(load_model.WeightLoader, quantize_activations=True)
+    monkeypatch.setattr(load_model, "WeightLoader", loader)
+    runner = runner_for(model)
+    runner.run_row_counts([5, 17])
+    assert tokens_and_drafts(graphed(runner)) == generated(reference_for(model)) != weight_only
+
+
+def test_a_float16_model_runs_in_float16(folder_of, monkeypatch):
+    """The interpreter would otherwise be given float32, where a GPU keeps float16."""
+    model = folder_of("deepseek_v3")
+    expected = generated(reference_for(model))
+    monkeypatch.setattr(sizing, "_weight_dtype", lambda *_: "float16")
+    runner = runner_for(model)
+    assert (runner.model.ops.backend.dtype, runner.sizing.kv_dtype) == (torch.float16, "float16")
+    assert tokens_and_drafts(graphed(runner)) == expected
 
 
 def test_deepseek_v4_runs_in_graphs_too(tmp_path):

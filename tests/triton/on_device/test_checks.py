@@ -79,10 +79,8 @@ def test_the_checks_pass_launch_every_kernel_and_merge_in_prefill_and_decode(dty
     assert kernels_of(kernels) <= {name for name, _ in listed}
     assert failures(kernels, listed) == []
     modules = (*MODULES, *V4_MODULES)
-    assert (
-        Ops(kernels, Cublas(kernels)).pack(Noise(dtype).stored(NVFP4, 4, 32)).kernel.name
-        == "cublas"
-    )
+    packed = Ops(kernels, Cublas(kernels)).pack(Noise(dtype).stored(NVFP4, 4, 32))
+    assert packed.kernel.name == "cublas"
     assert launched == {v for m in modules for k, v in vars(m).items() if k.endswith("_kernel")}
     assert set(+merged) == {1, 4, 128}
 

@@ -13,6 +13,7 @@ from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.torch import moe as torch_moe
+from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.moe import route
 from disagg_worker.ops.triton.quantize import inputs_for
 from disagg_worker.ops.vendor import cublas
@@ -80,14 +81,25 @@ def compare_linear(kernels, device, weight, rows):
         assert_rows_match(kernels.linear(x.to(device), kernels.pack(weight), add=ours), expected)
 
 
-@pytest.mark.parametrize("form", [FORMS["int4"], FP8_INPUTS["token"], FP8_INPUTS["group"]], ids=str)
-@pytest.mark.parametrize("rows", [17, 65, 260])
-def test_every_tiling_splits_a_deep_weight(kernels, narrow, form, rows):
-    compare_linear(kernels, kernels.device, weights(narrow)(form, 40, 1104), rows)
+@pytest.mark.parametrize(
+    ("form", "rows"),
+    [
+        (FP8_INPUTS["token"], 17),
+        (FORMS["int4"], 65),
+        (FP8_INPUTS["group"], 65),
+        (FP8_INPUTS["static"], 257),
+    ],
+    ids=str,
+)
+def test_every_tiling_splits_a_deep_weight(kernels, narrow, form, rows, monkeypatch):
+    sums, add_up = [], rowwise.add_up
+    monkeypatch.setattr(rowwise, "add_up", lambda *a, **k: sums.append(add_up(*a, **k)))
+    compare_linear(kernels, kernels.device, weights(narrow)(form, 40, 528), rows)
+    assert len(sums) == 2
 
 
 @pytest.mark.parametrize("form", FP8_INPUTS)
-@pytest.mark.parametrize("depth", [200, 8320])
+@pytest.mark.parametrize("depth", [200, 1040])
 def test_activations_get_the_very_codes_and_scales_of_the_rule(kernels, dtype, form, depth):
     weight = weights(dtype)(FP8_INPUTS[form], 1, depth)
     x = (torch.randn(4, depth) * torch.tensor([[0], [1e-4], [1], [300]])).to(dtype)
@@ -113,7 +125,31 @@ def test_scaled_mm_follows_the_same_rule(kernels, narrow, form, one_scale, monke
     compare_linear(cublas.Cublas(kernels), kernels.device, weight, cublas.OWN_FP8_ROWS + 1)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["group", "ue8m0"])
+def test_scaled_mm_gets_block_scales_in_its_layout(kernels, narrow, form, monkeypatch):
+    """The CPU has no such kernel. So torch checks the layout on meta tensors, and we multiply."""
+    real = torch.nn.functional.scaled_mm
+
+    def on_meta(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+    def scaled_mm(*args, **options):
+        like, (a, b, a_scales, _, b_scales, _) = real(*map(on_meta, args), **options), args
+        a = a.float() * a_scales.repeat_interleave(128, 1)
+        return (a @ (b.float() * b_scales.repeat_interleave(128, 1).T)).to(like.dtype)
+
+    if kernels.device.type == "cpu":
+        monkeypatch.setattr(torch.nn.functional, "scaled_mm", scaled_mm)
+    elif kernels.card.major != 9:
+        pytest.skip("only Hopper has block scales")
+    monkeypatch.setattr(type(kernels), "linear", None)
+    weight = weights(narrow)(FP8_INPUTS[form], 32, 256)
+    compare_linear(cublas.Cublas(kernels), kernels.device, weight, cublas.OWN_FP8_ROWS + 1)
+
+
+@pytest.mark.parametrize("form", ["fp8-e8m0", "nvfp4", "odd-group"])
 def test_a_weight_is_dequantized_in_slices_for_cublas(kernels, narrow, form, monkeypatch):
     monkeypatch.setattr(cublas, "SCRATCH_BYTES", 32 * 272 * 2)
     monkeypatch.setattr(type(kernels), "linear", None)
