@@ -92,12 +92,13 @@ def test_an_operation_with_only_a_torch_implementation_runs_in_graphs(model, mon
 def test_fp8_activations_in_graphs_after_the_warm_up(folder_of, tmp_path, monkeypatch):
     plain = folder_of("llama4_maverick").with_name("plain")
     model = quantize(plain, tmp_path, "fp8-tensor")
-    weight_only = generated(reference_for(model))
     loader = functools.partial(load_model.WeightLoader, quantize_activations=True)
     monkeypatch.setattr(load_model, "WeightLoader", loader)
     runner = runner_for(model)
+    runner.stream.trace.clear()
     runner.run_row_counts([5, 17])
-    assert tokens_and_drafts(graphed(runner)) == generated(reference_for(model)) != weight_only
+    assert "quantize_kernel" in {name for name, _ in runner.stream.trace}
+    assert tokens_and_drafts(graphed(runner)) == generated(reference_for(model))
 
 
 def test_a_float16_model_runs_in_float16(folder_of, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from disagg_worker.batch.input_batch import InputBatch
-from disagg_worker.core.sequence import NONE, ScheduledSeq
+from disagg_worker.core.sequence import NONE, SamplingParams, ScheduledSeq
 from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import ExpertWeights, MoEGate
 from disagg_worker.ops.noise import Noise
@@ -247,6 +247,14 @@ def test_a_token_picks_its_experts_and_one_that_is_missing_picks_none(kernels):
 def test_a_failed_token_does_not_cost_a_later_one_its_experts(kernels):
     ours, _ = route_both(kernels, torch.eye(2), torch.eye(2), [NONE, 0], top_k=1, score="softmax")
     assert ours.ids[:2].tolist() == [[NONE], [1]]
+
+
+def test_a_failed_token_does_not_cost_an_output_its_experts(kernels):
+    """In the last layer, row 1 is the second output, and token 1 another request's."""
+    seqs = [ScheduledSeq([0], 0, [[0]], SamplingParams()), ScheduledSeq([NONE, 0], 0, [[0]])]
+    batch = padded_batch(kernels, [*seqs, seqs[0]])
+    logits = torch.eye(3, device=kernels.device)
+    assert route(logits, MoEGate(top_k=1, score="softmax"), batch).ids[:2].tolist() == [[0], [1]]
 
 
 def test_a_row_of_nan_gets_no_expert(kernels):

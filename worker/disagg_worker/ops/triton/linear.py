@@ -112,7 +112,8 @@ class LinearKernels(TritonBackend):
         add: Tensor | None = None,
     ) -> Tensor:
         require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
-        require(len(x) == len(batch.input_ids), "a mixture needs all of the batch's tokens")
+        only_outputs = gate.by_token is None and len(x) == len(batch.logits_indices)
+        require(only_outputs or len(x) == len(batch.input_ids), "a mixture needs all its tokens")
         bias, by_token, dtype = gate.bias, gate.by_token, weight_of(experts.down).dtype
         gate = replace(
             gate,

@@ -47,7 +47,7 @@ _NO_ID = tl.constexpr(2**30)
 
 @dataclass(frozen=True, slots=True)
 class DeviceRoutes:
-    # [token, top_k]. A token whose id is NONE, or whose scores are NaN, has NONE for its experts.
+    # [token, top_k]. Padding, and a token whose scores are NaN, has NONE for its experts.
     ids: Tensor
     weights: Tensor
     # Of all ranks.
@@ -65,10 +65,12 @@ def route(logits: Tensor, gate: MoEGate, batch: InputBatch) -> DeviceRoutes:
         gate.bias,
         gate.by_token,
         batch.input_ids,
+        batch.logits_indices,
         ids,
         weights,
         float(gate.scale),
         0 if gate.by_token is None else len(gate.by_token),
+        len(batch.logits_indices),
         row_count,
         SCORE=gate.score,
         NORMALIZE=gate.normalize,
@@ -160,16 +162,18 @@ def mix(
     return out
 
 
-@triton.jit(do_not_specialize=["vocab", "row_count"])
+@triton.jit(do_not_specialize=["vocab", "output_count", "row_count"])
 def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
     by_token: tl.tensor,
     tokens: tl.tensor,
+    outputs: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
     vocab: tl.tensor,
+    output_count: tl.tensor,
     row_count: tl.tensor,
     SCORE: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -186,6 +190,10 @@ def route_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     token = tl.load(tokens + rows, rows < row_count, other=_NONE).to(tl.int64)
     real = token >= 0
+    if by_token is None:
+        # In the last layer the rows are the outputs, and a failed token says nothing of them.
+        listed = rows < tl.minimum(output_count, row_count)
+        real |= tl.load(outputs + rows, listed, other=_NONE) >= 0
     slots = tl.arange(0, GROUP_SLOTS * MEMBER_SLOTS)[None, :]
     group, member = slots // MEMBER_SLOTS, slots % MEMBER_SLOTS
     expert = group * (EXPERTS // GROUPS) + member
