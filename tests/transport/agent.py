@@ -4,13 +4,16 @@ A link goes by its handshake's text. Calls run concurrently, and answer on the f
 """
 
 import asyncio
+import contextlib
 import gc
 import json
 import os
 import random
 import signal
+import socket
 import sys
 import zlib
+from collections import deque
 
 import psutil
 import uvloop
@@ -42,6 +45,7 @@ class Agent:
     def __init__(self, transport):
         self.transport = transport
         self.handshakes, self.links, self.pools, self.calls = {}, {}, {}, {}
+        self.peaks = {}
 
     async def new_handshake(self):
         handshake = self.transport.new_handshake()
@@ -105,6 +109,29 @@ class Agent:
             await self.forget(link, end)
             if end == "send":
                 await self.withdraw(link)
+
+    async def watch_in_flight(self, link, end):
+        """From now on, records the most UCX requests or NIXL reads that the link has posted."""
+        own, peaks = self.links[link, end], self.peaks
+
+        class Watched(deque):
+            def append(self, request):
+                super().append(request)
+                peaks[link] = max(peaks[link], len(self))
+
+        peaks[link] = 0
+        if self.transport.name == "ucx":
+            own._requests._in_flight = Watched()
+        else:
+            own._agent._reads = Watched()
+
+    async def most_in_flight(self, link):
+        return self.peaks[link]
+
+    async def unread(self, link):
+        """What the sender has said on the link's connection, and the receiver has yet to read."""
+        with contextlib.suppress(BlockingIOError):
+            return len(self.links[link, "receive"]._channel._socket.recv(1024, socket.MSG_PEEK))
 
     async def is_setting_up(self):
         return self.transport.setups.under_way

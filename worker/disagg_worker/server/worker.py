@@ -26,7 +26,7 @@ from disagg_worker.server.session import Session
 from disagg_worker.utils.tasks import Background
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 FLUSH_LIMIT_S = 1.0
 COMMIT_WAIT_S = 5.0
 _SHUTTING_DOWN = "the worker is shutting down"

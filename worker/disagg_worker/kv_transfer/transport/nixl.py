@@ -15,6 +15,9 @@ other's turn, or the other is frozen:
                         <-     RECEIVED             /
     HELD                ->     returns
 
+The sender fills as many batches ahead as its window holds, and the receiver starts each one's read
+as soon as it hears of it. RECEIVED frees the oldest batch's place.
+
 A receiver that thaws may read the memory of a sender that has closed. HELD says that the sender
 had not, so such bytes never count as received.
 
@@ -26,11 +29,17 @@ carries the bytes.
 import asyncio
 import itertools
 import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError
-from disagg_worker.kv_transfer.transport.nixl_library import MORE_DETAIL, Agent, Nixl
+from disagg_worker.kv_transfer.transport.nixl_library import (
+    MORE_DETAIL,
+    WINDOW_BATCHES,
+    Agent,
+    Nixl,
+)
 from disagg_worker.kv_transfer.transport.tcp import (
     HEADER,
     Channel,
@@ -104,22 +113,32 @@ class NixlLink:
     async def send(self, messages: Sequence[Buffer]) -> None:
         with _as_link_error(self._nixl):
             await self._channel.write(header_for(messages))
-            for batch in batches(messages):
-                self._agent.window.fill(batch)
+            cut = list(batches(messages))
+            for number, batch in enumerate(cut):
+                if number >= WINDOW_BATCHES:
+                    await self._serve_oldest_read()
+                self._agent.window.fill(number, batch)
                 await self._channel.write(_FILLED)
-                while await self._hear(_POLL, _RECEIVED) == _POLL:
-                    self._agent.poll()
-                    await self._channel.write(_POLLED)
+                await asyncio.sleep(0)
+            for _ in cut[-WINDOW_BATCHES:]:
+                await self._serve_oldest_read()
             await self._channel.write(_HELD)
 
     async def receive(self, messages: Sequence[Buffer]) -> None:
         with _as_link_error(self._nixl):
             check_header(await self._channel.read(HEADER.size), messages)
-            for batch in batches(messages):
-                await self._hear(_FILLED)
-                await self._read(sum(map(len, batch)))
+            cut = list(batches(messages))
+            reads = ((number, sum(map(len, batch))) for number, batch in enumerate(cut))
+            # The reads that have a place in the window, and wait for the sender's FILLED.
+            due = deque(itertools.islice(reads, WINDOW_BATCHES))
+            for number, batch in enumerate(cut):
+                if due and due[0][0] == number:
+                    self._start_read(await self._hear(_FILLED), due)
+                await self._finish_oldest_read(due)
                 await self._channel.write(_RECEIVED)
-                self._agent.window.drain(batch)
+                self._agent.window.drain(number, batch)
+                due.extend(itertools.islice(reads, 1))
+                await asyncio.sleep(0)
             await self._hear(_HELD)
 
     async def close(self) -> None:
@@ -138,15 +157,28 @@ class NixlLink:
             raise LinkError("the link is closed")
         return self._agent_while_open
 
-    async def _read(self, size_bytes: int) -> None:
-        self._agent.start_read(size_bytes)
+    async def _serve_oldest_read(self) -> None:
+        while await self._hear(_POLL, _RECEIVED) == _POLL:
+            self._agent.poll()
+            await self._channel.write(_POLLED)
+
+    def _start_read(self, heard: bytes, due: deque[tuple[int, int]]) -> None:
+        if heard != _FILLED or not due:
+            raise LinkError(f"the peer said {heard!r} out of turn")
+        self._agent.start_read(*due.popleft())
+
+    async def _finish_oldest_read(self, due: deque[tuple[int, int]]) -> None:
+        """Meanwhile, starts the read of each further batch that the sender has filled."""
+        while heard := self._channel.read_nowait(1):
+            self._start_read(heard, due)
         for turn in itertools.count():
             if self._agent.finish_read():
                 return
             if turn >= _PROMPT_TURNS:
                 await self._channel.wait(timeout_s=_PAUSE_S)
             await self._channel.write(_POLL)
-            await self._hear(_POLLED)
+            while (heard := await self._hear(_POLLED, _FILLED)) == _FILLED:
+                self._start_read(heard, due)
 
     async def _hear(self, *due: bytes) -> bytes:
         await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.

@@ -1,6 +1,7 @@
 """Loads NIXL, and wraps its agents. Each link has its own, for the reasons in `ucx.py`.
 
-A window is a link's registered bounce buffer for one batch, so NIXL never sees the KV pool.
+A window is a link's registered bounce buffer, so NIXL never sees the KV pool. It holds a few
+batches, which take its places in turn by their numbers.
 """
 
 import ctypes
@@ -11,8 +12,9 @@ import os
 import struct
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
@@ -27,27 +29,42 @@ from disagg_worker.utils import cuda_driver
 
 MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
 PACKAGE = "nixl_cu13"
-# A window's address, and whether it is on a GPU. The agent's metadata follows.
-_GREETING = struct.Struct("<Q?")
+# One batch each can be filled, read and drained at once. Both ends must agree on it.
+WINDOW_BATCHES = 3
+WINDOW_BYTES = WINDOW_BATCHES * BATCH_BYTES
+# A `_Place`. The agent's metadata follows.
+_GREETING = struct.Struct("<Q?H")
 # A dead peer must fail a read. NIXL ignores an option that it does not know.
 _BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
+
+
+class _Place(NamedTuple):
+    """Where a window lies. NIXL matches a read to a registration by all three."""
+
+    address: int
+    on_gpu: bool
+    gpu: int
+
+
+def _offset(number: int) -> int:
+    return number % WINDOW_BATCHES * BATCH_BYTES
 
 
 class HostWindow:
     """An anonymous mapping, whose pages cost nothing until a batch touches them."""
 
     def __init__(self) -> None:
-        self._bytes = memoryview(mmap.mmap(-1, BATCH_BYTES, flags=mmap.MAP_PRIVATE))
+        self._bytes = memoryview(mmap.mmap(-1, WINDOW_BYTES, flags=mmap.MAP_PRIVATE))
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
 
-    def fill(self, batch: Sequence[Buffer]) -> None:
-        offset = 0
+    def fill(self, number: int, batch: Sequence[Buffer]) -> None:
+        offset = _offset(number)
         for piece in on_host(batch):
             self._bytes[offset : offset + len(piece)] = piece
             offset += len(piece)
 
-    def drain(self, batch: Sequence[Buffer]) -> None:
-        offset = 0
+    def drain(self, number: int, batch: Sequence[Buffer]) -> None:
+        offset = _offset(number)
         for piece in on_host(batch):
             piece[:] = self._bytes[offset : offset + len(piece)]
             offset += len(piece)
@@ -55,17 +72,17 @@ class HostWindow:
 
 class DeviceWindow:
     def __init__(self) -> None:
-        self.address = cuda_driver.allocate(BATCH_BYTES)
+        self.address = cuda_driver.allocate(WINDOW_BYTES)
         weakref.finalize(self, cuda_driver.free, self.address).atexit = False
 
-    def fill(self, batch: Sequence[Buffer]) -> None:
-        cuda_driver.copy([(own, piece, size) for own, piece, size in self._places(batch)])
+    def fill(self, number: int, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(own, piece, size) for own, piece, size in self._places(number, batch)])
 
-    def drain(self, batch: Sequence[Buffer]) -> None:
-        cuda_driver.copy([(piece, own, size) for own, piece, size in self._places(batch)])
+    def drain(self, number: int, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(piece, own, size) for own, piece, size in self._places(number, batch)])
 
-    def _places(self, batch: Sequence[Buffer]) -> Iterator[tuple[int, int, int]]:
-        address = self.address
+    def _places(self, number: int, batch: Sequence[Buffer]) -> Iterator[tuple[int, int, int]]:
+        address = self.address + _offset(number)
         for piece in batch:
             assert isinstance(piece, DeviceBuffer), "a GPU's link is given only its memory"
             yield address, piece.address, len(piece)
@@ -76,52 +93,53 @@ Window: TypeAlias = HostWindow | DeviceWindow
 
 
 class Agent:
-    """A NIXL agent with one window, one peer and one read at a time, and no listener or thread."""
+    """A NIXL agent with one window and one peer, and no listener or thread."""
 
     def __init__(self, api: Any, window: Window) -> None:
         self.window = window
         self._api = api
-        self._on_gpu = isinstance(window, DeviceWindow)
-        self._read: int | None = None
+        on_gpu = isinstance(window, DeviceWindow)
+        self._own = _Place(window.address, on_gpu, cuda_driver.selected_gpu() if on_gpu else 0)
+        self._reads: deque[int] = deque()
         self._peer_name = ""
-        self._peer_address, self._peer_on_gpu = 0, False
+        self._peer = _Place(0, False, 0)
         config = api.nixlAgentConfig()
         config.useProgThread = config.useListenThread = False
         self._native = api.nixlAgent(uuid.uuid4().hex, config)
         self._native.createBackend("UCX", _BACKEND_OPTIONS)
-        region = (window.address, BATCH_BYTES, 0, "")
-        self._native.registerMem(api.nixlRegDList(self._kind(self._on_gpu), [region]))
+        region = (window.address, WINDOW_BYTES, self._own.gpu, "")
+        self._native.registerMem(api.nixlRegDList(self._kind(on_gpu), [region]))
 
     def greeting(self) -> bytes:
-        return _GREETING.pack(self.window.address, self._on_gpu) + bytes(self._native.getLocalMD())
+        return _GREETING.pack(*self._own) + bytes(self._native.getLocalMD())
 
     def meet(self, greeting: bytes) -> bool:
         """Loads the peer's metadata. Returns False if UCX cannot reach it."""
         if len(greeting) <= _GREETING.size:
             raise LinkError("the peer's greeting is malformed")
-        self._peer_address, self._peer_on_gpu = _GREETING.unpack_from(greeting)
+        self._peer = _Place(*_GREETING.unpack_from(greeting))
         try:
             self._peer_name = self._native.loadRemoteMD(greeting[_GREETING.size :])
         except self._api.nixlBackendError:
             return False
         return True
 
-    def start_read(self, size_bytes: int) -> None:
+    def start_read(self, number: int, size_bytes: int) -> None:
         here, there = (
-            self._api.nixlXferDList(self._kind(on_gpu), [(address, size_bytes, 0)])
-            for address, on_gpu in (
-                (self.window.address, self._on_gpu),
-                (self._peer_address, self._peer_on_gpu),
+            self._api.nixlXferDList(
+                self._kind(on_gpu), [(start + _offset(number), size_bytes, gpu)]
             )
+            for start, on_gpu, gpu in (self._own, self._peer)
         )
-        self._read = self._native.createXferReq(self._api.NIXL_READ, here, there, self._peer_name)
-        self._native.postXferReq(self._read)
+        read = self._native.createXferReq(self._api.NIXL_READ, here, there, self._peer_name)
+        self._reads.append(read)
+        self._native.postXferReq(read)
 
     def finish_read(self) -> bool:
-        """Polls, and says whether the window is filled."""
-        if self._native.getXferStatus(self._read) != self._api.NIXL_SUCCESS:
+        """Polls, and says whether the oldest read has landed, which ends it."""
+        if self._native.getXferStatus(self._reads[0]) != self._api.NIXL_SUCCESS:
             return False
-        self._release_read()
+        self._native.releaseXferReq(self._reads.popleft())
         return True
 
     def poll(self) -> None:
@@ -131,15 +149,11 @@ class Agent:
     def destroy(self) -> None:
         """The window goes last, since a released read may land for as long as its agent lives."""
         try:
-            self._release_read()
+            while self._reads:
+                self._native.releaseXferReq(self._reads.popleft())
         finally:
             del self._native
             del self.window
-
-    def _release_read(self) -> None:
-        read, self._read = self._read, None
-        if read is not None:
-            self._native.releaseXferReq(read)
 
     def _kind(self, on_gpu: bool) -> Any:
         return self._api.VRAM_SEG if on_gpu else self._api.DRAM_SEG

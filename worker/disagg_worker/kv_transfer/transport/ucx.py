@@ -8,7 +8,7 @@ The admitted TCP connection stays open. It reports a dead peer at once, and fram
 
     sender                     receiver
     header of sizes     ->     checks it
-          the messages, over UCX
+          the messages, over UCX, several at a time
                         <-     RECEIVED
     HELD                ->     returns
 
@@ -137,14 +137,11 @@ class UcxLink:
         return map(self._requests.locate, batches(messages))
 
     async def _transfer(self, located: Iterable[list[Piece]], *, sending: bool) -> None:
-        all_done_but = self._requests.all_done_but
         for batch in located:
+            await self._progress_until(partial(self._requests.has_room_for, batch))
             self._post(batch, sending=sending)
-            # The sender keeps a batch ahead, so that the receiver never waits for it to wake.
-            await self._progress_until(partial(all_done_but, len(batch) if sending else 0))
             await asyncio.sleep(0)  # With a fast peer, nothing else here lets other tasks run.
-        if sending:
-            await self._progress_until(partial(all_done_but, 0))
+        await self._progress_until(self._requests.all_done)
 
     def _post(self, batch: Sequence[Piece], *, sending: bool) -> None:
         self._channel.check_open()

@@ -19,8 +19,7 @@ import psutil
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_worker.kv_transfer.transport.interface import LinkError, Setups
-from disagg_worker.kv_transfer.transport.tcp import BATCH_PIECES
-from disagg_worker.kv_transfer.transport.ucx_requests import Calls
+from disagg_worker.kv_transfer.transport.ucx_requests import MAX_MESSAGES_IN_FLIGHT, Calls
 from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
 from disagg_worker.utils import cuda_driver
 
@@ -47,8 +46,8 @@ _DEFAULTS = {
     # An unreachable peer must not block the event loop.
     "UCX_TCP_CONN_NB": "y",
     # Each link has a UCX worker of its own, and the default pools take 5 MB for each.
-    "UCX_MM_FIFO_SIZE": str(2 * BATCH_PIECES),
-    "UCX_MM_RX_BUFS_GROW": str(2 * BATCH_PIECES + 8),
+    "UCX_MM_FIFO_SIZE": str(MAX_MESSAGES_IN_FLIGHT),
+    "UCX_MM_RX_BUFS_GROW": str(MAX_MESSAGES_IN_FLIGHT + 8),
     "UCX_MM_HUGETLB_MODE": "n",
     # Without GPUDirect, a GPU's bytes pass through fragments: by default 128 for each link.
     "UCX_RNDV_FRAG_ALLOC_COUNT": "host:8,cuda:2",

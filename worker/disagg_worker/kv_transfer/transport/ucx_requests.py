@@ -11,8 +11,13 @@ from ctypes import c_char_p, c_int8, c_size_t, c_ssize_t, c_uint64, c_void_p
 from typing import Any, TypeAlias
 
 from disagg_worker.kv_transfer.transport.interface import Buffer
+from disagg_worker.kv_transfer.transport.tcp import BATCH_BYTES, BATCH_PIECES
 
 TAG = 0
+# What each end of a link keeps posted, so that the wire is busy while the event loop is not
+# looking. Over shared memory, this is also the most that one poll can copy.
+MAX_BYTES_IN_FLIGHT = 4 * BATCH_BYTES
+MAX_MESSAGES_IN_FLIGHT = 2 * BATCH_PIECES
 _WHOLE_TAG = (1 << 64) - 1
 _IN_PROGRESS = 1
 # A ucp_request_param_t with no field marked as set, which means contiguous bytes.
@@ -47,6 +52,7 @@ class Requests:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._in_flight: deque[tuple[int, Buffer]] = deque()
+        self._bytes_in_flight = 0
 
     def locate(self, batch: Sequence[Buffer]) -> list[Piece]:
         array = self._calls.array
@@ -62,11 +68,18 @@ class Requests:
         for address, size, buffer in batch:
             self._add(receive(worker, address, size, TAG, _WHOLE_TAG, _NO_PARAMETERS), buffer)
 
-    def all_done_but(self, latest: int) -> bool:
-        """Whether at most `latest` requests are in flight. Raises OSError if one failed."""
+    def has_room_for(self, batch: Sequence[Piece]) -> bool:
+        """Whether the batch may be posted now. Raises OSError if a request failed."""
+        return self.all_done() or (
+            len(self._in_flight) + len(batch) <= MAX_MESSAGES_IN_FLIGHT
+            and self._bytes_in_flight + sum(size for _, size, _ in batch) <= MAX_BYTES_IN_FLIGHT
+        )
+
+    def all_done(self) -> bool:
+        """Raises OSError if a request failed."""
         if status := self._release_ended():
             raise self._failure(status)
-        return len(self._in_flight) <= latest
+        return not self._in_flight
 
     def all_ended(self) -> bool:
         """Whether every request has ended, successfully or not."""
@@ -83,12 +96,15 @@ class Requests:
             raise self._failure(posted)
         if posted:
             self._in_flight.append((posted, buffer))
+            self._bytes_in_flight += len(buffer)
 
     def _release_ended(self) -> int:
         """Frees finished requests, and returns the first failure's status, or 0."""
         in_flight, calls, failure = self._in_flight, self._calls, 0
         while in_flight and (status := calls.status(in_flight[0][0])) != _IN_PROGRESS:
-            calls.free(in_flight.popleft()[0])
+            request, buffer = in_flight.popleft()
+            calls.free(request)
+            self._bytes_in_flight -= len(buffer)
             failure = failure or status
         return failure
 
