@@ -27,6 +27,7 @@ PARTS = {
     "end to end": (150, (*PYTEST, "tests/gpu/on_device"), ()),
     "attention benchmark": (100, ("benchmarks.gpu",), ("--toy",)),
     "step benchmark": (120, ("benchmarks.gpu_steps",), ("--toy",)),
+    "collectives benchmark": (25, ("benchmarks.gpu_collectives",), ("--toy",)),
     "kernels": (200, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
 }
 

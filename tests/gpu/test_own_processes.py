@@ -44,11 +44,12 @@ def test_gpu_check_runs_without_the_packages_that_a_bare_host_lacks(tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     out = result.stdout
-    assert out.count(": passed (") == 4
+    assert out.count(": passed (") == 5
     assert len(re.findall(r"Decode attention.*% of bandwidth; target 85%: (met|MISSED)", out)) == 2
     assert re.search(r"Prefill attention.*torch's fastest \(\w+\), \d+ us: (met|MISSED)", out)
     assert out.count("Sampling") == 4
     assert "host overhead" in out
+    assert "one-shot us" in out
 
 
 def test_gpu_check_without_a_gpu_says_so():

@@ -4,15 +4,17 @@ import importlib.util
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.topology import Topology
 from disagg_worker.loader.load_model import identify
 from disagg_worker.loader.model_config import ModelConfig
-from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
+from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, NCCL_BYTES, STAGING_BYTES, estimate
 from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
 from tests.support.models import tiny_model
@@ -62,6 +64,15 @@ def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     assert 0 <= allowed - wide.pool_bytes < wide.layout.ranks[0].block_bytes[0]
     assert narrow.block_counts[0] // 2 == wide.block_counts[0]
     assert identify(narrow, [0]).fingerprint != identify(wide, [0]).fingerprint
+
+
+def test_several_ranks_set_memory_aside_for_nccl_where_it_is_not_measured(model):
+    settings = settings_with(device="cuda")
+    one, two = (
+        sized(replace(settings, shard=Topology(tensor=ranks).shards[0]), model, CARD_BYTES, 1)
+        for ranks in (1, 2)
+    )
+    assert two.stages[0].running_bytes - one.stages[0].running_bytes == NCCL_BYTES
 
 
 def test_a_checkpoint_that_a_gpu_would_run_in_float32_is_pointed_out(model):

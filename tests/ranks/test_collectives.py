@@ -113,19 +113,20 @@ def test_every_rank_refuses_to_start_if_one_gets_a_wrong_result(operation, words
 
 
 @pytest.mark.parametrize(
-    ("visible", "first_gpus"),
+    ("visible", "gpus"),
     [("10,11,8,9,3", ["8", "9", "10", "11"]), ("GPU-b,GPU-a", ["GPU-b", "GPU-a"])],
 )
-def test_ranks_take_their_gpus_in_ascending_order(visible, first_gpus):
+def test_ranks_take_their_gpus_in_ascending_order_and_number_them_alike(visible, gpus):
     program = f"""
 import os
 from disagg_worker.server import fork as processes
+from disagg_worker.utils.cuda_driver import selected_gpu
 processes.import_torch = lambda: None
-rank, children = processes.fork_ranks(range({len(first_gpus)}), "cuda")
-os.write(1, f"{{rank}}:{{os.environ['CUDA_VISIBLE_DEVICES'].split(',')[0]}} ".encode())
+rank, children = processes.fork_ranks(range({len(gpus)}), "cuda")
+os.write(1, f"{{rank}}:{{selected_gpu()}}:{{os.environ['CUDA_VISIBLE_DEVICES']}} ".encode())
 for pid in children.values():
     os.waitpid(pid, 0)
 """
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert sorted(printed.split()) == [f"{rank}:{gpu}" for rank, gpu in enumerate(first_gpus)]
+    assert sorted(printed.split()) == [f"{n}:{n}:{','.join(gpus)}" for n in range(len(gpus))]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from disagg_api.errors import ConfigError
+from disagg_worker.core.topology import Topology
 from disagg_worker.executor import gpu_startup
 from disagg_worker.executor.failures import DeviceError, device_failures
 from disagg_worker.executor.kv_pool import view_caches
@@ -35,6 +36,7 @@ from tests.gpu.strict_device import (
     LateStream,
     StrictDevice,
 )
+from tests.gpu.symmetric_memory import SymmetricMemory, with_one_shot
 
 PROMPT = prompt(5)
 # The model has a group that keeps everything, and one with a window.
@@ -209,6 +211,45 @@ def test_a_full_card_is_not_taken_for_a_broken_one(message):
         raise RuntimeError(message)
 
 
+@pytest.mark.parametrize(
+    ("cause", "raised"),
+    [
+        ("Error while creating shared memory segment /dev/shm/nccl-x", DeviceError),
+        ("Cuda failure 2 'out of memory'", MemoryError),
+    ],
+)
+def test_an_nccl_error_keeps_the_cause_on_its_last_line(cause, raised):
+    message = (
+        "NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.29.7\n"
+        f"ncclSystemError: System call failed.\nLast error:\n{cause}\n"
+        "Exception raised from create at NCCLUtils.cpp:94\nframe #0"
+    )
+    with pytest.raises(raised, match=cause) as failure, device_failures():
+        raise torch.distributed.DistBackendError(message)
+    assert "frame" not in str(failure.value)
+
+
+# ---- Collectives ----
+
+
+def test_a_graph_holds_the_one_shot_all_reduce_and_sums_new_values_at_each_replay():
+    def replay_twice(shard, peers):
+        stream, x, out = StrictDevice().stream(), torch.empty(2, 8), torch.empty(2, 8)
+        replay, sums = stream.graph_pool()(lambda: peers.collectives.all_reduce(x, out)), []
+        assert [name for name, _ in stream.trace] == [
+            "symm_mem.one_shot_all_reduce_copy_out.default"
+        ]
+        for value in (1, 10):
+            with stream.current():
+                x.fill_(value + shard.rank)
+                replay()
+            stream.record()()
+            sums += out.unique().tolist()
+        return sums
+
+    assert with_one_shot(SymmetricMemory(), Topology(tensor=2), replay_twice) == [[3, 21]] * 2
+
+
 # ---- Sizing ----
 
 
@@ -219,6 +260,7 @@ def small_card(monkeypatch):
     device.peak = 1 << 20
     total = sizing.CUDA_CONTEXT_BYTES + sizing.STAGING_BYTES + (3 << 20)
     monkeypatch.setattr(cuda_driver, "total_memory_bytes", lambda: total)
+    monkeypatch.setattr(cuda_driver, "used_memory_bytes", lambda: 0)
     monkeypatch.setattr(gpu_startup, "open_device", lambda name: device)
     return {"device": "cuda", "kv_max_tokens": None, "max_batch_tokens": 5, "graph_sizes": (1,)}
 
@@ -228,6 +270,14 @@ def test_the_pool_takes_its_fraction_of_what_the_measured_peak_leaves(model, ref
     assert runner.pool_bytes.nbytes == pytest.approx(1 << 20, rel=0.02)
     # The graphs are over the real pool, and not the one that was measured with.
     assert two_overlapped_steps(runner) == continuation(reference, PROMPT, 2, SEEDED, [9])
+
+
+def test_the_pool_leaves_out_what_nccl_holds_beside_the_allocator(model, small_card, monkeypatch):
+    beside = sizing.CUDA_CONTEXT_BYTES - sizing.LATER_OVERHEAD_BYTES + (1 << 20)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 7 << 20)
+    monkeypatch.setattr(cuda_driver, "used_memory_bytes", lambda: beside + (7 << 20))
+    runner = runner_for(model, kv_memory_fraction=0.5, **small_card)
+    assert runner.pool_bytes.nbytes == pytest.approx(1 << 19, rel=0.04)
 
 
 def test_running_out_of_memory_at_start_up_names_the_fix(model, small_card, monkeypatch):

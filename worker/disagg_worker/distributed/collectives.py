@@ -11,21 +11,28 @@ from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
 from disagg_worker.distributed.mesh import Channel, Mesh
+from disagg_worker.distributed.one_shot import DTYPES, OneShot, choose_one_shot
+from disagg_worker.utils import cuda_driver
 
 
 @dataclass(frozen=True, slots=True)
 class MeshPeers:
-    collectives: Collectives
+    collectives: "HostCollectives | DeviceCollectives"
     mesh: Mesh
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         return self.mesh.gather(values)
 
 
-def peers_over(mesh: Mesh, device: str) -> MeshPeers:
-    if device == "cuda":
-        return MeshPeers(DeviceCollectives(mesh.shard, mesh.nccl_group, torch.device(device)), mesh)
-    return MeshPeers(HostCollectives(mesh), mesh)
+def peers_over(mesh: Mesh, device: str, ranks_here: int = 1) -> MeshPeers:
+    """Every rank calls it. `ranks_here` counts those in its pod."""
+    if device != "cuda":
+        return MeshPeers(HostCollectives(mesh), mesh)
+    gpu = torch.device("cuda", cuda_driver.selected_gpu())
+    torch.cuda.set_device(gpu)
+    collectives = DeviceCollectives(mesh.shard, mesh.nccl_group, gpu)
+    collectives.one_shot = choose_one_shot(mesh, collectives.tp_group, gpu, ranks_here)
+    return MeshPeers(collectives, mesh)
 
 
 class HostCollectives:
@@ -37,6 +44,9 @@ class HostCollectives:
         shard = mesh.shard
         self._first = shard.rank - shard.tensor_rank
         self._others = range(self._first + 1, self._first + shard.topology.tensor)
+
+    def all_reduce_name(self, dtype: str) -> str:
+        return "gloo"
 
     def all_reduce(self, x: Tensor, out: Tensor) -> None:
         def add(parts: list[Tensor]) -> Tensor:
@@ -83,22 +93,31 @@ class DeviceCollectives:
     ) -> None:
         """Connects the TP and PP groups. `new_group` takes a name, a rank in it, and its size."""
         topology = shard.topology
-        self._tp_group = new_group(f"stage-{shard.stage}", shard.tensor_rank, topology.tensor)
+        self.tp_group = new_group(f"stage-{shard.stage}", shard.tensor_rank, topology.tensor)
         self._pp_group = new_group(f"line-{shard.tensor_rank}", shard.stage, topology.pipeline)
+        # It takes the small all-reduces, if it is set.
+        self.one_shot: OneShot | None = None
         self._connect(shard, torch.zeros(1, 1, device=device))
 
+    def all_reduce_name(self, dtype: str) -> str:
+        return "nccl+one-shot" if self.one_shot and getattr(torch, dtype) in DTYPES else "nccl"
+
     def all_reduce(self, x: Tensor, out: Tensor) -> None:
-        if out.numel():
-            self._tp_group.allreduce([out.copy_(x)]).wait()
+        if not out.numel():
+            return
+        if self.one_shot and self.one_shot.takes(x):
+            self.one_shot.all_reduce(x, out)
+        else:
+            self.tp_group.allreduce([out.copy_(x)]).wait()
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         if out.numel():
-            parts = [torch.empty_like(x) for _ in range(self._tp_group.size())]
-            self._tp_group.allgather([parts], [x]).wait()
+            parts = [torch.empty_like(x) for _ in range(self.tp_group.size())]
+            self.tp_group.allgather([parts], [x]).wait()
             out.copy_(torch.cat(parts, 1)[:, : out.shape[1]])
 
     def broadcast(self, x: Tensor) -> None:
-        self._tp_group.broadcast([x]).wait()
+        self.tp_group.broadcast([x]).wait()
 
     def send(self, x: Tensor, stage: int) -> None:
         self._pp_group.send([_never_empty(x)], stage, 0).wait()

@@ -1,13 +1,11 @@
 """What a rank needs of the others, without torch: collectives, a rendezvous store, and errors."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-import threading
-from collections.abc import Callable
 
 
 class Collectives(Protocol):

@@ -62,8 +62,11 @@ class Mesh:
         return dist.ProcessGroupNCCL(PrefixStore(name, self._c10d_store), rank, size, options)
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
+        return self.gather_json(list(values))
+
+    def gather_json(self, value: object) -> list[Any]:
         key, ranks = f"gather/{next(self._gathers)}", range(self.shard.topology.ranks)
-        self._store.publish(f"{key}/{self.shard.rank}", json.dumps(list(values)).encode())
+        self._store.publish(f"{key}/{self.shard.rank}", json.dumps(value).encode())
         return [json.loads(self._store.read(f"{key}/{rank}")) for rank in ranks]
 
     def send(self, x: Tensor, rank: int, channel: Channel) -> dist.Work:

@@ -7,12 +7,14 @@ import gc
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
+from disagg_worker.utils import cuda_driver
 
 Work: TypeAlias = Callable[[], None]
 # Blocks its caller, without the GIL, until the work before an event is done.
@@ -58,21 +60,32 @@ def open_device(name: str) -> Device:
             f"engine.device: torch {torch.__version__} cannot use this GPU; install a CUDA build "
             "of torch that suits the driver, or set it to cpu"
         )
-    return CudaDevice()
+    return CudaDevice(cuda_driver.selected_gpu())
 
 
 class CudaStream:
-    def __init__(self, priority: int) -> None:
-        self._stream = torch.cuda.Stream(priority=priority)  # type: ignore[no-untyped-call]
+    """Any thread may call it, so each call first selects the GPU. A new thread would otherwise
+    launch on the first one, or leave a context of hundreds of megabytes there."""
+
+    def __init__(self, where: torch.device, priority: int) -> None:
+        self._select = partial(torch.cuda.set_device, where)
+        self._stream = torch.cuda.Stream(where, priority)  # type: ignore[no-untyped-call]
 
     def current(self) -> AbstractContextManager[object]:
+        self._select()
         return torch.cuda.stream(self._stream)
 
     def record(self) -> Wait:
+        self._select()
         # A blocking event's waiter sleeps, where another's would spin.
         event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         event.record(self._stream)
-        return event.synchronize
+
+        def wait() -> None:
+            self._select()
+            event.synchronize()
+
+        return wait
 
     def graph_pool(self) -> Capture:
         gc.collect()  # An old graph that was destroyed during a capture would spoil it.
@@ -91,21 +104,24 @@ class CudaStream:
 
 
 class CudaDevice:
-    where = torch.device("cuda", 0)
+    def __init__(self, index: int) -> None:
+        self.where = torch.device("cuda", index)
+        torch.cuda.set_device(self.where)
 
     def stream(self, *, urgent: bool = False) -> Stream:
-        return CudaStream(priority=-1 if urgent else 0)
+        return CudaStream(self.where, priority=-1 if urgent else 0)
 
     def pinned(self, size_bytes: int) -> Tensor:
+        torch.cuda.set_device(self.where)
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
     def settle(self) -> None:
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self.where)
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_peak_memory_stats(self.where)
 
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved()
+        return torch.cuda.max_memory_reserved(self.where)
 
 
 class InterpreterStream:

@@ -1,4 +1,4 @@
-"""Classifies CUDA errors: out of memory, which a smaller step survives, or a lost GPU."""
+"""Classifies CUDA and NCCL errors: out of memory, which a smaller step survives, or a lost GPU."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 # Torch, cuBLAS and Triton each raise a RuntimeError of their own wording.
 _CUDA_ERROR = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|Triton Error \[CUDA\]")
+_NCCL_ERROR = re.compile(r"NCCL (error|Error|communicator)")
 # Memory can also run out beside torch's allocator: for the context, a kernel, a graph or cuBLAS.
 _NO_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|DefaultCPUAllocator")
 
@@ -23,8 +24,15 @@ def device_failures() -> Iterator[None]:
         import torch  # Not above: the worker's main module must load without it.
 
         reason = str(error).partition("\n")[0]
+        if in_nccl := _NCCL_ERROR.search(reason):
+            # Its cause comes on later lines, and then perhaps torch's C++ stack.
+            reason = " ".join(str(error).partition("\nException raised from")[0].split())
         if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(reason):
             raise MemoryError(reason) from error
+        if in_nccl:
+            raise DeviceError(
+                f"NCCL failed ({reason}), so the worker ends and its requests move to others"
+            ) from error
         if _CUDA_ERROR.search(reason):
             raise DeviceError(
                 f"the GPU failed ({reason}), so the worker ends and its requests move to others; "

@@ -21,24 +21,31 @@ from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Peers
 from disagg_worker.executor.failures import device_failures
+from disagg_worker.executor.offload import CPUOffloader, GPUOffloader, Offloader, OffloadLayout
 from disagg_worker.loader.audit import audit
+from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.loader.model_config import ModelConfig, check_tokenizers
-from disagg_worker.loader.sizing import Sizing, estimate
+from disagg_worker.loader.sizing import (
+    CUDA_CONTEXT_BYTES,
+    PROCESS_BYTES,
+    Sizing,
+    estimate,
+    gpu_overhead_bytes,
+)
+from disagg_worker.utils import cuda_driver
 from disagg_worker.utils.process_setup import import_torch
-from disagg_worker.utils.resources import memory_bytes_of
+from disagg_worker.utils.resources import machine_memory_bytes, memory_bytes_of
 
 if TYPE_CHECKING:
     from disagg_worker.executor.cpu_runner import CPUModelRunner
     from disagg_worker.executor.gpu_runner import GPUModelRunner
 
-from disagg_worker.executor.offload import CPUOffloader, GPUOffloader, Offloader, OffloadLayout
-from disagg_worker.loader.memory_budget import KVCacheConfig
-from disagg_worker.loader.sizing import PROCESS_BYTES
-from disagg_worker.utils.resources import machine_memory_bytes
-
 logger = logging.getLogger(__name__)
 
 ModelRunner: TypeAlias = "CPUModelRunner | GPUModelRunner"
+
+# More than this is probably not the CUDA context, NCCL and UCX alone.
+_USUAL_OVERHEAD_BYTES = 6 << 30
 
 
 def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> ModelRunner:
@@ -48,21 +55,23 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> ModelRu
         _prepare_triton(interpreted=settings.interpreted)
     progress("finding the model's files")
     # A GPU's peak is not known yet. Until it is measured, sizes are the most that they could be.
-    step_bytes = 0 if settings.device == "cuda" else None
+    least = (0, CUDA_CONTEXT_BYTES) if settings.device == "cuda" else (None, None)
     # A model that cannot run is refused before its weights are downloaded.
     folders = _find(settings, progress, weights=False)
     model_config = ModelConfig.read(settings.speculation, *folders)
-    sizing = estimate(settings, model_config, memory_bytes, step_bytes)
+    sizing = estimate(settings, model_config, memory_bytes, *least)
     if len(folders) > 1:
         check_tokenizers(settings.speculation, *folders)
     folders = _find(settings, progress, weights=True)
     model_config = ModelConfig.read(settings.speculation, *folders).with_tensors()
     audits = audit(model_config, sizing.kv_dtype)
-    sizing = estimate(settings, model_config, memory_bytes, step_bytes)
+    sizing = estimate(settings, model_config, memory_bytes, *least)
 
     def resize(peak_bytes: int) -> Sizing:
-        measured = peers.gather([max(1, peak_bytes - sizing.weight_bytes)])
-        return estimate(settings, model_config, memory_bytes, max(each for (each,) in measured))
+        overhead = gpu_overhead_bytes(settings.shard.topology, _measure_overhead(settings))
+        own = [max(1, peak_bytes - sizing.weight_bytes), overhead]
+        step_bytes, overhead_bytes = map(max, zip(*peers.gather(own), strict=True))
+        return estimate(settings, model_config, memory_bytes, step_bytes, overhead_bytes)
 
     progress("loading torch")
     import_torch()
@@ -88,6 +97,26 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> ModelRu
         notes = (note for each in audits for note in each.notes)
         _log(runner.sizing, notes, runner.model.ops.backend.name)
     return runner
+
+
+def _measure_overhead(settings: RuntimeSettings) -> int | None:
+    """Returns the GPU memory in use outside torch's allocator, after the trial step has made NCCL
+    allocate its buffers. On a shared GPU that would include the neighbours' own shares."""
+    import torch
+
+    if settings.neighbours > 1:
+        return None
+    try:
+        overhead_bytes = cuda_driver.used_memory_bytes() - torch.cuda.memory_reserved()
+    except OSError:
+        return None
+    if overhead_bytes > _USUAL_OVERHEAD_BYTES:
+        logger.warning(
+            "%s of the GPU's memory is in use outside torch's allocator, and the KV pool is "
+            "smaller for it; look for other programs with nvidia-smi",
+            format_bytes(overhead_bytes),
+        )
+    return overhead_bytes
 
 
 def _find(settings: RuntimeSettings, progress: Progress, *, weights: bool) -> list[Path]:

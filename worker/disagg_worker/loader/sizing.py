@@ -1,7 +1,7 @@
 """Decides whether a model fits on a worker's ranks, and how large their KV pools are.
 
 `disagg check` and a loading worker both decide here, so they agree, except that a worker on a GPU
-measures the activations that are estimated here. It imports no torch.
+measures the activations and the overhead that are estimated here. It imports no torch.
 """
 
 from collections.abc import Callable, Iterator
@@ -74,6 +74,10 @@ ANY_MEMORY_BYTES = 1 << 50
 PROCESS_BYTES = 400 << 20
 # What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
 CUDA_CONTEXT_BYTES = 1 << 30
+# An estimate of NCCL's buffers and the one-shot all-reduce's, for where they cannot be measured.
+NCCL_BYTES = 1 << 30
+# What graphs and links may add after the overhead has been measured.
+LATER_OVERHEAD_BYTES = 256 << 20
 # GPU memory set aside for the KV transfer's staging buffers.
 STAGING_BYTES = 8 * MAX_BATCH_BYTES
 
@@ -128,14 +132,23 @@ class Sizing:
         return self.stages[Shard(self.layout.topology, self.rank).stage]
 
 
+def gpu_overhead_bytes(topology: Topology, measured_bytes: int | None) -> int:
+    """Returns what to set aside for the GPU memory that torch's allocator does not see."""
+    if measured_bytes is None:
+        return CUDA_CONTEXT_BYTES + NCCL_BYTES * (topology.ranks > 1)
+    return max(CUDA_CONTEXT_BYTES, measured_bytes + LATER_OVERHEAD_BYTES)
+
+
 def estimate(
     settings: RuntimeSettings,
     model_config: ModelConfig,
     memory_bytes: int,
     step_bytes: int | None = None,
+    overhead_bytes: int | None = None,
 ) -> Sizing:
     """Sizes the model, or raises with layouts that would fit. Co-located ranks share `memory_bytes`
-    equally. `step_bytes` is the measured peak beyond the weights, if known."""
+    equally. `step_bytes` is the measured peak beyond the weights, and `overhead_bytes` the
+    largest `gpu_overhead_bytes` of any rank, if known."""
     if settings.quantization == "int8":
         model_config = model_config.in_int8(settings.kernels)
 
@@ -143,7 +156,9 @@ def estimate(
         if reason := model_config.why_impossible(shard.topology):
             layout = describe_layout(shard.topology)
             raise DoesNotFitError(f"parallel: {layout} is impossible: {reason}")
-        return _size(replace(settings, shard=shard), model_config, memory_bytes, step_bytes)
+        overhead = overhead_bytes or gpu_overhead_bytes(shard.topology, None)
+        own = replace(settings, shard=shard)
+        return _size(own, model_config, memory_bytes, step_bytes, overhead)
 
     def fits(topology: Topology) -> bool:
         try:
@@ -171,7 +186,11 @@ def estimate(
 
 
 def _size(
-    settings: RuntimeSettings, model_config: ModelConfig, memory_bytes: int, step_bytes: int | None
+    settings: RuntimeSettings,
+    model_config: ModelConfig,
+    memory_bytes: int,
+    step_bytes: int | None,
+    overhead_bytes: int,
 ) -> Sizing:
     topology = settings.shard.topology
     dtype = _weight_dtype(settings, model_config.checkpoints[0].config)
@@ -185,7 +204,7 @@ def _size(
     outputs = max(MIN_OUTPUTS, settings.max_batch_size * (1 + settings.speculation.most_drafts))
     max_outputs = min(outputs, settings.max_batch_tokens)
     on_gpu = settings.device == "cuda"
-    running_bytes = CUDA_CONTEXT_BYTES + STAGING_BYTES if on_gpu else PROCESS_BYTES
+    running_bytes = overhead_bytes + STAGING_BYTES if on_gpu else PROCESS_BYTES
     estimated_bytes = _activation_bytes(settings, model_config, dtype, max_outputs)
     running_bytes += estimated_bytes if step_bytes is None else step_bytes
     stages = []

@@ -4,19 +4,23 @@ It exits when the leader does. On SIGTERM or a failure it tells the leader, and 
 """
 
 import asyncio
+import contextlib
+import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from disagg_api import rpc
 from disagg_api.errors import ConfigError
-from disagg_api.streams import StreamEndedError
+from disagg_api.streams import StreamEndedError, WrongTokenError
 from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
-from disagg_worker.distributed.interface import RankError
+from disagg_worker.distributed.interface import RankError, Store
 from disagg_worker.kv_transfer.remote_agent import AgentServer
-from disagg_worker.server.pod import Pod
+from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
+from disagg_worker.server.rank_group import Outbox
 from disagg_worker.server.startup import load_rank, prepare_rank
 from disagg_worker.server.watchdog import (
     Check,
@@ -30,15 +34,6 @@ from disagg_worker.utils.tasks import Background
 
 if TYPE_CHECKING:
     from disagg_worker.executor.multi_rank import FollowerLoop
-
-import contextlib
-import os
-from collections.abc import Callable
-
-from disagg_api.streams import WrongTokenError
-from disagg_worker.distributed.interface import Store
-from disagg_worker.server.pod import shared_settings
-from disagg_worker.server.rank_group import Outbox
 
 RETRY_S = 0.25
 
@@ -181,8 +176,8 @@ class FollowerProcess(RankProcess):
         # It brings in torch, which loading has done by now.
         from disagg_worker.executor.multi_rank import FollowerLoop
 
-        assert own.mesh is not None
-        steps = FollowerLoop(own.runner, own.mesh, self.crashed_threadsafe, own.offloader)
+        assert own.peers is not None
+        steps = FollowerLoop(own.runner, own.peers.mesh, self.crashed_threadsafe, own.offloader)
         own.thread.submit(steps.run)
         checks = [
             Check(

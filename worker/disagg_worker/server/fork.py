@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from disagg_worker.distributed.interface import PeerLostError, RankError
+from disagg_worker.utils import cuda_driver
 from disagg_worker.utils.process_setup import import_torch
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
@@ -30,11 +31,11 @@ def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
         if pid := os.fork():
             children[rank] = pid
             continue
-        _die_with(parent)
+        die_with(parent)
         if device == "cuda":
-            # With its own first, every thread and library uses it, and NCCL still sees the rest.
-            place = ranks.index(rank)
-            os.environ[VISIBLE_GPUS] = ",".join(gpus[place:] + gpus[:place])
+            # All ranks number the GPUs alike, as symmetric memory needs. A shortage of GPUs is
+            # reported later, since counting them starts CUDA.
+            cuda_driver.select_gpu(ranks.index(rank) % len(gpus))
         return rank, {}
     return ranks[0], children
 
@@ -66,7 +67,7 @@ def watch_children(children: Mapping[int, int], on_exit: Callable[[RankError], N
         threading.Thread(target=watch, args=child, name=f"rank-{child[0]}", daemon=True).start()
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
     """Has Linux kill this process, even if hung, when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -1,40 +1,38 @@
 """Loads each rank on the thread that will run it, and assembles the worker's `LoadedModel`."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError
+from disagg_api.model_files.hub import commit_of
+from disagg_api.model_files.tokenizer_files import pack, tokenizer_digest
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
 from disagg_worker.distributed.interface import SingleRank, Store
 from disagg_worker.executor import startup
+from disagg_worker.executor.executor import Executor
+from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.startup import ModelRunner, load_offloader
 from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
+from disagg_worker.loader.memory_budget import KVCacheConfig
+from disagg_worker.sampling.grammars import Grammars
 from disagg_worker.server.pod import Pod
+from disagg_worker.server.rank_group import Follower
+from disagg_worker.server.worker import LoadedModel
 from disagg_worker.utils import cuda_driver
 from disagg_worker.utils.process_setup import import_torch
 from disagg_worker.utils.resources import usable_cores
 
 if TYPE_CHECKING:
-    from disagg_worker.distributed.mesh import Mesh
-
-import time
-from collections.abc import Sequence
-
-from disagg_api.model_files.hub import commit_of
-from disagg_api.model_files.tokenizer_files import pack, tokenizer_digest
-from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
-from disagg_worker.executor.executor import Executor
-from disagg_worker.loader.memory_budget import KVCacheConfig
-from disagg_worker.sampling.grammars import Grammars
-from disagg_worker.server.rank_group import Follower
-from disagg_worker.server.worker import LoadedModel
+    from disagg_worker.distributed.collectives import MeshPeers
 
 # The store key of the hub commit that all ranks load. An empty value means the spec's revision.
 COMMIT_KEY = "commit"
@@ -48,7 +46,7 @@ class LoadedRank:
     agent: LocalAgent
     offloader: Offloader | None
     # A worker's only rank has none.
-    mesh: "Mesh | None"
+    peers: "MeshPeers | None"
 
 
 async def prepare_rank(pod: Pod) -> Transport:
@@ -65,21 +63,22 @@ async def load_rank(
     pod: Pod, rank: int, transport: Transport, store: Store, progress: Callable[[str], None]
 ) -> LoadedRank:
     loop = asyncio.get_running_loop()
-    thread = ThreadPoolExecutor(1, "model")
+    enter_gpu = cuda_driver.enter_context if pod.device == "cuda" else None
+    thread = ThreadPoolExecutor(1, "model", initializer=enter_gpu)
 
     def tell(line: str) -> None:
         loop.call_soon_threadsafe(progress, line)
 
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
-    runner, mesh = await loop.run_in_executor(thread, _load, pod, settings, store, tell)
+    runner, peers = await loop.run_in_executor(thread, _load, pod, settings, store, tell)
     agent = LocalAgent(_memory_of(runner, transport), transport)
     offloader = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
-    return LoadedRank(settings, runner, thread, agent, offloader, mesh)
+    return LoadedRank(settings, runner, thread, agent, offloader, peers)
 
 
 def _load(
     pod: Pod, settings: RuntimeSettings, store: Store, progress: Callable[[str], None]
-) -> tuple[ModelRunner, "Mesh | None"]:
+) -> tuple[ModelRunner, "MeshPeers | None"]:
     settings = replace(settings, revision=store.read(COMMIT_KEY).decode() or settings.revision)
     if pod.all_ranks == 1:
         return startup.load(settings, progress, SingleRank()), None
@@ -91,8 +90,9 @@ def _load(
 
     mesh = Mesh(settings.shard, pod.host, store)
     threads = max(1, (settings.threads or usable_cores()) // len(pod.ranks))
-    peers = peers_over(mesh, pod.device)
-    return startup.load(replace(settings, threads=threads), progress, peers), mesh
+    with device_failures():
+        peers = peers_over(mesh, pod.device, len(pod.ranks))
+    return startup.load(replace(settings, threads=threads), progress, peers), peers
 
 
 def _memory_of(runner: ModelRunner, transport: Transport) -> PoolMemory:
@@ -114,10 +114,13 @@ CPU_INTERACTIVE_TOKENS = 8
 
 def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Follower]) -> LoadedModel:
     runner, others = own.runner, None
-    if own.mesh is not None:
+    operations = runner.model.ops.kernel_names()
+    if own.peers is not None:
         from disagg_worker.executor.multi_rank import Followers  # It brings in torch.
 
-        others = Followers(own.mesh)
+        others = Followers(own.peers.mesh)
+        if own.settings.shard.topology.tensor > 1:
+            operations["all_reduce"] = own.peers.collectives.all_reduce_name(runner.sizing.dtype)
     executor = Executor(runner, own.settings, own.thread, others, own.offloader)
     identity, ops = runner.model.identity, runner.model.ops
     folder = identity.folder
@@ -140,7 +143,7 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Follower]) -> Loaded
         fingerprint=identity.fingerprint,
         device=str(ops.device),
         kernels=ops.backend.name,
-        operations=ops.kernel_names(),
+        operations=operations,
         follower_pids=[follower.pid for follower in followers],
         prepare=Grammars(tokenizer_files).prepare,
     )

@@ -1,6 +1,7 @@
 """ctypes bindings to the CUDA driver API, for use without torch, which takes seconds to import.
 
-A worker uses the first GPU in CUDA_VISIBLE_DEVICES.
+A process uses one GPU, the first unless `select_gpu` says otherwise. CUDA's current device belongs
+to a thread and starts as the first, so each thread must select the process's before it uses CUDA.
 """
 
 import ctypes
@@ -11,6 +12,9 @@ from disagg_api.errors import ConfigError
 
 LIBRARY = "libcuda.so.1"
 _NON_BLOCKING = 1
+_NATIVE_ATOMIC_SUPPORTED = 3
+
+_selected = 0
 
 
 class NoGpuError(ConfigError):
@@ -30,15 +34,39 @@ def gpu_count() -> int:
     return count.value
 
 
+def select_gpu(index: int) -> None:
+    """Chooses this process's GPU among the visible ones, before any thread has used CUDA."""
+    global _selected
+    _selected = index
+
+
+def selected_gpu() -> int:
+    return _selected
+
+
 def total_memory_bytes() -> int:
     size = ctypes.c_size_t()
-    _call("cuDeviceTotalMem_v2", ctypes.byref(size), _first_device())
+    _call("cuDeviceTotalMem_v2", ctypes.byref(size), _device(_selected))
     return size.value
 
 
+def used_memory_bytes() -> int:
+    """Returns what all processes hold of the GPU. Needs a current context, and raises OSError."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _use("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return total.value - free.value
+
+
+def has_atomics_to(peer: int) -> bool:
+    """Whether kernels can use atomics on that GPU's memory, as over NVLink and not over PCIe."""
+    value, devices = ctypes.c_int(), (_device(_selected), _device(peer))
+    _use("cuDeviceGetP2PAttribute", ctypes.byref(value), _NATIVE_ATOMIC_SUPPORTED, *devices)
+    return bool(value.value)
+
+
 def enter_context() -> None:
-    """Makes the primary CUDA context current on this thread, which UCX does not do for itself."""
-    _call("cuCtxSetCurrent", _primary_context())
+    """Makes this process's GPU the calling thread's current device, for torch, UCX and NIXL."""
+    _call("cuCtxSetCurrent", _primary_context(_selected))
 
 
 def allocate(size_bytes: int) -> int:
@@ -72,16 +100,16 @@ def _copy_stream() -> ctypes.c_void_p:
 
 
 @functools.cache
-def _primary_context() -> ctypes.c_void_p:
+def _primary_context(index: int) -> ctypes.c_void_p:
     context = ctypes.c_void_p()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _first_device())
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(index))
     return context
 
 
-def _first_device() -> ctypes.c_int:
+def _device(index: int) -> ctypes.c_int:
     device = ctypes.c_int()
     _call("cuInit", 0)
-    _call("cuDeviceGet", ctypes.byref(device), 0)
+    _call("cuDeviceGet", ctypes.byref(device), index)
     return device
 
 

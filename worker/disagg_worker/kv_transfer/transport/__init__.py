@@ -24,9 +24,12 @@ async def open_transport(name: str, host: str, device: str = "cpu") -> Transport
     from disagg_worker.kv_transfer.transport.rendezvous import RendezvousTransport, listen
 
     listener, cuda = await listen(host), device == "cuda"
-    if name == "tcp":
-        return RendezvousTransport(name, listener, tcp.make_link)
     try:
+        if cuda:
+            await asyncio.to_thread(cuda_driver.enter_context)  # The first call takes a while.
+            cuda_driver.enter_context()  # This thread posts transfers, and frees their buffers.
+        if name == "tcp":
+            return RendezvousTransport(name, listener, tcp.make_link)
         address = listener.getsockname()[0]
         if name == "ucx":
             ucxx = await asyncio.to_thread(ucx_library.load_ucx, address, cuda=cuda)
@@ -34,8 +37,6 @@ async def open_transport(name: str, host: str, device: str = "cpu") -> Transport
         else:
             library = await asyncio.to_thread(nixl_library.load_nixl, address, cuda=cuda)
             make_link, setups = partial(nixl.make_link, library, set()), library.setups
-        if cuda:
-            cuda_driver.enter_context()  # This thread posts and polls the transfers.
     except BaseException:
         listener.close()
         raise
