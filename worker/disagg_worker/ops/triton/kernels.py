@@ -1,184 +1,65 @@
 """The GPU's entries in the table of operations. Activations have the weights' dtype."""
 
-from collections.abc import Callable, MutableMapping
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from disagg_api.errors import ConfigError
-from disagg_worker.batch.input_batch import Forward, InputBatch
-from disagg_worker.ops.backend import Backend
+from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.batch.planning import AttentionShape
 from disagg_worker.ops.interface import (
     Compressor,
-    ExpertWeights,
     HyperConnection,
     IndexerInputs,
     KVCache,
-    MoEGate,
     Norm,
-    PackedExperts,
-    PackedWeight,
     RopeTables,
     SamplingTensors,
-    Weight,
     check_rows,
     require,
 )
-from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.triton import (
     rowwise,
     sampler,
+    unpaged,
     v4_attention,
     v4_compress,
     v4_indexer,
     v4_streams,
 )
-from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, attend
-from disagg_worker.ops.triton.card import default_device, describe
-from disagg_worker.ops.triton.moe import mix, route
-from disagg_worker.ops.triton.multiply import multiply
-from disagg_worker.ops.triton.packing import Stack, weight_of
+from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, HeadShape, attend
+from disagg_worker.ops.triton.linear import LinearKernels
 from disagg_worker.ops.triton.rope import mla_rope_and_cache, rope_and_cache
-from disagg_worker.ops.triton.split_kv import SplitKVPlanner
+from disagg_worker.ops.triton.split_kv import PREFILL_TILE_TOKENS, AttentionPlan, SplitKVPlanner
 
-# Roughly the query heads in one decode tile.
-_HEADS_PER_TILE = 32
+# Until a model has run, plans have room for the shape that is split the furthest.
+_NARROWEST = HeadShape(1, 1, 16, is_latent=False, element_bytes=2, cached_bytes=2)
 
 
-class TritonKernels(Backend):
-    name = "triton"
+class TritonKernels(LinearKernels):
+    # Of the attention with the most heads so far.
+    head_shape = _NARROWEST
 
-    def __init__(
-        self, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> None:
-        device = device or default_device()
-        super().__init__(
-            device, dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-        )
-        self.card = describe(device)
-        # Query and KV heads of the widest attention so far. They affect only speed.
-        self.heads: tuple[int, int] | None = None
-        self._uploaded: MutableMapping[Tensor, dict[torch.dtype, Tensor]] = WeakIdKeyDictionary()
-
-    def attention_planner(
-        self, tokens: int, sequences: int, decode_query_len: int, *, prefill: bool
-    ) -> SplitKVPlanner:
-        """Its split-KV counts put three decode programs, or two prefill ones, on each SM."""
-        (heads, kv_heads), sms = self.heads or (32, 8), self.card.multiprocessors
-        decode_splits = max(3 * sms // max(kv_heads, heads // _HEADS_PER_TILE), 2)
-        prefill_splits = max(2 * sms // heads, 2) if prefill else 0
-        return SplitKVPlanner(tokens, sequences, decode_query_len, decode_splits, prefill_splits)
-
-    def upload(self, batch: InputBatch, decode_query_len: int = 1) -> InputBatch:
-        """Plans a host batch's attention, and copies it to the device. It is not for serving."""
-        query_lens = np.trim_zeros(batch.query_start_loc.diff().long().numpy())
-        sizes = (len(batch.positions), len(batch.slots), decode_query_len)
-        planner = self.attention_planner(*sizes, prefill=query_lens.max(initial=0) > sizes[2])
-        plan = torch.empty(planner.words, dtype=torch.int32)
-        planner.write(plan.numpy(), query_lens, batch.seq_lens[: len(query_lens)].long().numpy())
-        return replace(batch.to(self.device), attention_plan=planner.view(plan.to(self.device)))
-
-    def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
-        return lambda batch: forward(self.upload(batch)).to("cpu", torch.float32)
-
-    # ---- Weights ----
-
-    def pack(self, weight: Weight) -> PackedWeight:
-        rows, columns = weight.shape
-        return PackedWeight(rows, columns, self._stacked(weight))
-
-    def pack_gated(self, gate: Weight, up: Weight) -> PackedWeight:
-        rows, columns = gate.shape
-        return PackedWeight(rows, columns, self._stacked(gate, up), gated=True)
-
-    def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
-        rows, columns = weight.shape
-        return PackedWeight(rows // heads, columns, self._stacked(weight), count=heads)
-
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
-        count, weights = len(experts), read(experts.start)
-        gate_up, down = self._stack(weights.gate, 2 * count), self._stack(weights.down, count)
-        for expert in experts:
-            weights = weights if expert == experts.start else read(expert)
-            gate_up.append(weights.gate)
-            gate_up.append(weights.up)
-            down.append(weights.down)
-        width, hidden = weights.gate.shape
-        return PackedExperts(
-            experts.start,
-            PackedWeight(width, hidden, gate_up.weight, gated=True, count=count),
-            PackedWeight(hidden, width, down.weight, count=count),
-        )
-
-    def linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        *,
-        bias: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> Tensor:
-        data = weight_of(weight)
-        bias = None if bias is None else self.resident(bias, data.dtype).flatten()
-        add = None if add is None else _to_overwrite(add, x, data.dtype)
-        if not isinstance(data, Tensor):
-            total = self._multiply(x, weight, add)
-        elif add is None:
-            return torch.nn.functional.linear(_as(x, data.dtype), data, bias)
-        else:
-            # Summing into the residual makes the addition part of the multiply.
-            total = add.addmm_(_as(x, data.dtype), data.T)
-        return total if bias is None else total.add_(bias)
-
-    def gated_linear(
-        self,
-        x: Tensor,
-        weight: PackedWeight,
-        *,
-        bias: Tensor | None = None,
-        limit: float | None = None,
-    ) -> Tensor:
-        return rowwise.gate(self.linear(x, weight, bias=bias), limit)
-
-    def head_linear(self, x: Tensor, weights: PackedWeight) -> Tensor:
-        return self._multiply(x, weights, None)
-
-    def moe(
-        self,
-        x: Tensor,
-        logits: Tensor,
-        gate: MoEGate,
-        experts: PackedExperts,
-        batch: InputBatch,
-        *,
-        weigh_input: bool = False,
-        limit: float | None = None,
-        add: Tensor | None = None,
-    ) -> Tensor:
-        require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
-        require(len(x) == len(batch.input_ids), "a mixture needs all of the batch's tokens")
-        bias, by_token, dtype = gate.bias, gate.by_token, weight_of(experts.down).dtype
-        gate = replace(
-            gate,
-            bias=None if bias is None else self.resident(bias),
-            by_token=None if by_token is None else self.resident(by_token, torch.int32),
-        )
-        routes = route(_as(logits, torch.float32), gate, batch)
-        add = None if add is None else _to_overwrite(add, x, dtype)
-        return mix(_as(x, dtype), routes, experts, weigh_input=weigh_input, limit=limit, add=add)
-
-    def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
-        if not isinstance(table.data, Tensor):
-            raise ValueError("an embedding cannot be quantized")
-        return rowwise.embed(table.data, batch.input_ids, first)
+    def attention_planner(self, shape: AttentionShape) -> SplitKVPlanner:
+        splits = partial(self.head_shape.splits, card=self.card)
+        decode = splits(shape.decode_query_len, decode=True)
+        prefill = splits(PREFILL_TILE_TOKENS, decode=False) if shape.prefill else 0
+        return SplitKVPlanner(shape.tokens, shape.seqs, shape.decode_query_len, decode, prefill)
 
     # ---- Elementwise, and sampling ----
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rowwise.rms_norm(x.contiguous(), self.resident_norm(norm, x.shape[1]))
+        return rowwise.rms_norm(x, self.resident_norm(norm, x.shape[1]))
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
+        require(residual.shape == x.shape and residual.is_contiguous(), "terms must have one shape")
+        return rowwise.rms_norm(x, self.resident_norm(norm, x.shape[1]), residual)
+
+    def columns(self, x: Tensor, start: int, end: int) -> Tensor:
+        """A view. The norm and MLA's RoPE take its stride, and other kernels copy it."""
+        return x[:, start:end]
 
     def select_outputs(self, x: Tensor, batch: InputBatch) -> Tensor:
         return rowwise.select_rows(x.contiguous(), batch.logits_indices)
@@ -233,7 +114,7 @@ class TritonKernels(Backend):
 
     def mla_rope_and_cache(
         self,
-        latent_queries: Tensor,
+        nope_queries: Tensor,
         rope_queries: Tensor,
         kv: Tensor,
         norm: Norm,
@@ -245,11 +126,12 @@ class TritonKernels(Backend):
         latent = cache.data.shape[-1] - rope_dim
         self._check(kv, cache, batch, latent)
         heads = rope_queries.shape[1] // rope_dim
-        require(latent_queries.shape == (len(kv), heads * latent), "each head needs both parts")
+        whole = len(nope_queries) == len(kv) and nope_queries.shape[1] % heads == 0
+        require(whole, "each head needs both parts")
         return mla_rope_and_cache(
-            latent_queries.contiguous(),
-            rope_queries.contiguous(),
-            kv.contiguous(),
+            nope_queries,
+            rope_queries,
+            kv,
             self.resident_norm(norm, latent),
             self.resident_rope(rope),
             cache,
@@ -260,6 +142,9 @@ class TritonKernels(Backend):
         self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, kv_lora_rank: int
     ) -> Tensor:
         return self._attend(queries, cache, batch, scale, kv_lora_rank)
+
+    gather_kv = staticmethod(unpaged.gather_kv)
+    merge_attention = staticmethod(unpaged.merge_attention)
 
     # ---- DeepSeek-V4 ----
 
@@ -329,29 +214,12 @@ class TritonKernels(Backend):
 
     # ---- Arguments ----
 
-    def resident(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A model's small constant, on the device. The copy lives as long as the original."""
-        if tensor.device == self.device and tensor.dtype == dtype and tensor.is_contiguous():
-            return tensor
-        by_dtype = self._uploaded.setdefault(tensor, {})
-        if dtype not in by_dtype:
-            by_dtype[dtype] = tensor.to(self.device, dtype).contiguous()
-        return by_dtype[dtype]
-
     def resident_norm(self, norm: Norm, width: int) -> Norm:
         require(norm.weight.shape == (width,), f"the norm must have {width} weights")
         return Norm(self.resident(norm.weight), norm.epsilon)
 
     def resident_rope(self, rope: RopeTables) -> RopeTables:
         return RopeTables(self.resident(rope.cos), self.resident(rope.sin))
-
-    def check_dtype(self, field: str, dtype: torch.dtype) -> None:
-        if dtype == torch.bfloat16 and self.device.type == "cpu":
-            raise ConfigError(
-                f"{field}: Triton's interpreter gives wrong results in bfloat16; set it to float32"
-            )
-        if dtype == torch.float8_e4m3fn and not self.card.has_fp8:
-            raise ConfigError(f"{field}: this GPU is older than FP8; set it to bfloat16")
 
     def _v4_rope(
         self, x: Tensor, cache: KVCache, rope: RopeTables, batch: InputBatch
@@ -367,9 +235,9 @@ class TritonKernels(Backend):
     ) -> Tensor:
         self._check(queries, cache, batch, latent)
         require(scale > 0, "the scale must be positive")
-        _, _, kv_heads, _, width = cache.data.shape
-        self.heads = max(self.heads or (0, 0), (queries.shape[1] // width, kv_heads))
-        return attend(queries.contiguous(), cache, batch, scale, self.card.shared_bytes, latent)
+        self.head_shape = max(self.head_shape, HeadShape.of(queries, cache, latent))
+        plan = cast(AttentionPlan, batch.attention_plans[self.name])
+        return attend(queries.contiguous(), cache, batch, plan, scale, self.card, latent)
 
     def _check(self, heads: Tensor, cache: KVCache, batch: InputBatch, latent: int | None) -> None:
         _, parts, kv_heads, _, width = cache.data.shape
@@ -387,33 +255,3 @@ class TritonKernels(Backend):
         require(len(heads) == len(batch.positions), "attention needs the batch's local tokens")
         grouped = heads.shape[1] % (kv_heads * width) == 0
         require(grouped, "the query heads must be a multiple of the cache's heads")
-
-    def _multiply(self, x: Tensor, matrix: PackedWeight, add: Tensor | None) -> Tensor:
-        weight = weight_of(matrix)
-        require(x.shape[1] == matrix.count * matrix.columns, "the rows must fit the weight")
-        return multiply(_as(x, weight.dtype), weight, matrix.count, add, self.card.multiprocessors)
-
-    def _stacked(self, *weights: Weight) -> Weight:
-        stack = self._stack(weights[0], len(weights))
-        for weight in weights:
-            stack.append(weight)
-        return stack.weight
-
-    def _stack(self, first: Weight, count: int) -> Stack:
-        self.check_dtype("model.dtype", first.dtype)
-        form = QuantScheme.of(first)
-        require(form.element != "int8", "the triton kernels have no int8")
-        if not self.card.has_fp8 and (form.element == "e4m3" or form.scales == torch.float8_e4m3fn):
-            raise ConfigError(
-                "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "
-                "use a newer one, or a checkpoint in bfloat16 or INT4"
-            )
-        return Stack(first, count, self.device)
-
-
-def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.contiguous() if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype).copy_(x)
-
-
-def _to_overwrite(add: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return _as(add.clone() if add is x else add, dtype)
