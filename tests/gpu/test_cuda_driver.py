@@ -160,9 +160,9 @@ def test_a_window_on_the_gpu_has_copied_by_the_time_it_returns_and_is_freed():
     memory = ctypes.create_string_buffer(b"abcdef------", 12)
     whole = DeviceBuffer(ctypes.addressof(memory), 12, memory)
     window = DeviceWindow()
-    window.fill(4, [whole[4:6], whole[:3]])
-    window.fill(5, [whole[6:]])
-    window.drain(4, [whole[11:], whole[6:10]])
+    window.fill(1, [whole[4:6], whole[:3]])
+    window.fill(2, [whole[6:]])
+    window.drain(1, [whole[11:], whole[6:10]])
     assert (memory.raw, allocations.value) == (b"abcdeffabc-e", 1)
     del window
     assert allocations.value == 0

@@ -137,6 +137,7 @@ async def test_a_hand_off_between_groups_gives_the_tokens_of_one_rank(worker_of,
     for role, name, worker, info in zip(WORKERS, pair, workers, (sender, receiver), strict=True):
         parallel = WORKERS[role][name].get("parallel", {})
         assert len(set(info.rank_pids)) == parallel.get("tensor", 1) * parallel.get("pipeline", 1)
+        assert info.operations.get("all_reduce") == ("gloo" if "tensor" in parallel else None)
         with session_with(worker) as session:
             await frame_that(session, lambda frame: frame.load.kv_held == frame.load.requests == 0)
 

@@ -18,7 +18,7 @@ from collections import deque
 import psutil
 import uvloop
 
-from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport import nixl_library, open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError
 
 PAINT = 0xA5
@@ -163,6 +163,8 @@ class Agent:
 
 
 async def main(name, host, answers):
+    if os.environ.get("AS_WITH_RDMA"):
+        nixl_library.rdma_ports = lambda: ["mlx5_0:1"]
     agent = Agent(await open_transport(name, host))
     requests = asyncio.StreamReader(limit=1 << 20)
     await asyncio.get_running_loop().connect_read_pipe(

@@ -20,7 +20,8 @@ VARIANTS = {
     "tcp": ("tcp", {}),
     "ucx": ("ucx", {}),
     "ucx-over-tcp": ("ucx", {"UCX_TLS": "tcp"}),
-    "nixl": ("nixl", {}),
+    # With all of a window's slots in use. Whole workers' tests run it with one.
+    "nixl": ("nixl", {"AS_WITH_RDMA": "1"}),
     "nixl-over-tcp": ("nixl", {"UCX_TLS": "tcp"}),
 }
 

@@ -37,3 +37,12 @@ def test_a_nixl_link_fills_and_reads_three_batches_at_once():
         wait_until(lambda: receiver.do("unread", link=link) == HEADER.size + 3)
         assert receiver.do("receive", link=link, sizes=sizes) == sender.finish(sending)
         assert receiver.do("most_in_flight", link=link) == 3
+
+
+def test_nixl_ends_that_differ_in_their_slots_use_the_fewer():
+    sizes = [4 * BATCH_BYTES + 5]
+    with Peer(*VARIANTS["nixl"]) as three, Peer("nixl", {}) as one:
+        for sender, receiver in ((three, one), (one, three)):
+            link = open_link(sender, receiver)
+            sending = sender.start("send", link=link, sizes=sizes)
+            assert receiver.do("receive", link=link, sizes=sizes) == sender.finish(sending)

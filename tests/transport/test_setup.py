@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from disagg_api.errors import ConfigError
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError
-from disagg_worker.kv_transfer.transport.nixl_library import WINDOW_BATCHES
 from disagg_worker.kv_transfer.transport.rendezvous import Ticket
 from disagg_worker.kv_transfer.transport.tcp import BATCH_BYTES, BATCH_PIECES, batches
 from disagg_worker.kv_transfer.transport.ucx_library import device_settings
@@ -165,7 +164,7 @@ def test_the_cuts_are_those_of_this_protocol_version():
     cut = batches([POOL[:size] for size in (3 * mib, 2 * mib, 5 * mib, *[1] * 32)])
     sizes = [[len(piece) for piece in batch] for batch in cut]
     assert sizes == [[3 * mib], [2 * mib], [4 * mib], [mib, *[1] * 31], [1]]
-    assert (WINDOW_BATCHES, PROTOCOL_VERSION) == (3, 6)
+    assert PROTOCOL_VERSION == 6
 
 
 @pytest.mark.parametrize(("environment", "medium"), [({}, "/memory"), ({"UCX_TLS": "tcp"}, "tcp/")])

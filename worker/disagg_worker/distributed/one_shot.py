@@ -25,7 +25,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _register_process_group
+from torch._C._distributed_c10d import FileStore, _register_process_group
+from torch.distributed.distributed_c10d import GroupName
 
 from disagg_worker.distributed.interface import RankError
 from disagg_worker.distributed.mesh import Mesh
@@ -55,14 +56,14 @@ class OneShot:
         from torch.distributed import _symmetric_memory  # If it is gone, NCCL still works.
 
         self.max_bytes = max_bytes
-        self._name = f"{Path(folder).name}-{nccl.rank()}"
+        self._name = GroupName(f"{Path(folder).name}-{nccl.rank()}")
         # Torch finds the group by its name. The mesh's store has neither counters nor a timeout.
-        store = dist.FileStore(f"{folder}/store", -1)
+        store = FileStore(f"{folder}/store", -1)
         store.set_timeout(timedelta(seconds=RENDEZVOUS_LIMIT_S))
         self._group: Any = dist.ProcessGroup(store, nccl.rank(), nccl.size())
         self._group._register_backend(device, dist.ProcessGroup.BackendType.NCCL, nccl)
         self._group._set_group_name(self._name)
-        _register_process_group(self._name, self._group)  # type: ignore[arg-type]
+        _register_process_group(self._name, self._group)
         self._buffer = _symmetric_memory.empty(max_bytes, dtype=torch.uint8, device=device)
 
     def takes(self, x: Tensor) -> bool:

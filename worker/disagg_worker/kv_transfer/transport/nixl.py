@@ -15,8 +15,8 @@ other's turn, or the other is frozen:
                         <-     RECEIVED             /
     HELD                ->     returns
 
-The sender fills as many batches ahead as its window holds, and the receiver starts each one's read
-as soon as it hears of it. RECEIVED frees the oldest batch's place.
+The sender fills as many batches ahead as the link has slots, and the receiver starts each one's
+read as soon as it hears of it. RECEIVED frees the oldest batch's slot.
 
 A receiver that thaws may read the memory of a sender that has closed. HELD says that the sender
 had not, so such bytes never count as received.
@@ -34,12 +34,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError
-from disagg_worker.kv_transfer.transport.nixl_library import (
-    MORE_DETAIL,
-    WINDOW_BATCHES,
-    Agent,
-    Nixl,
-)
+from disagg_worker.kv_transfer.transport.nixl_library import MORE_DETAIL, Agent, Nixl
 from disagg_worker.kv_transfer.transport.tcp import (
     HEADER,
     Channel,
@@ -113,31 +108,31 @@ class NixlLink:
     async def send(self, messages: Sequence[Buffer]) -> None:
         with _as_link_error(self._nixl):
             await self._channel.write(header_for(messages))
-            cut = list(batches(messages))
+            cut, slots = list(batches(messages)), self._agent.slots
             for number, batch in enumerate(cut):
-                if number >= WINDOW_BATCHES:
+                if number >= slots:
                     await self._serve_oldest_read()
-                self._agent.window.fill(number, batch)
+                self._agent.window.fill(number % slots, batch)
                 await self._channel.write(_FILLED)
                 await asyncio.sleep(0)
-            for _ in cut[-WINDOW_BATCHES:]:
+            for _ in cut[-slots:]:
                 await self._serve_oldest_read()
             await self._channel.write(_HELD)
 
     async def receive(self, messages: Sequence[Buffer]) -> None:
         with _as_link_error(self._nixl):
             check_header(await self._channel.read(HEADER.size), messages)
-            cut = list(batches(messages))
-            reads = ((number, sum(map(len, batch))) for number, batch in enumerate(cut))
-            # The reads that have a place in the window, and wait for the sender's FILLED.
-            due = deque(itertools.islice(reads, WINDOW_BATCHES))
+            cut, slots = list(batches(messages)), self._agent.slots
+            reads = [(number % slots, sum(map(len, batch))) for number, batch in enumerate(cut)]
+            # The reads whose slots are free at this end, and which wait for the sender's FILLED.
+            due = deque(reads[:slots])
             for number, batch in enumerate(cut):
-                if due and due[0][0] == number:
+                if not self._agent.is_reading:
                     self._start_read(await self._hear(_FILLED), due)
                 await self._finish_oldest_read(due)
                 await self._channel.write(_RECEIVED)
-                self._agent.window.drain(number, batch)
-                due.extend(itertools.islice(reads, 1))
+                self._agent.window.drain(number % slots, batch)
+                due.extend(reads[number + slots : number + slots + 1])
                 await asyncio.sleep(0)
             await self._hear(_HELD)
 

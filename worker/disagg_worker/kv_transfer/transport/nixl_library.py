@@ -1,7 +1,7 @@
 """Loads NIXL, and wraps its agents. Each link has its own, for the reasons in `ucx.py`.
 
-A window is a link's registered bounce buffer, so NIXL never sees the KV pool. It holds a few
-batches, which take its places in turn by their numbers.
+A window is a link's registered bounce buffer, so NIXL never sees the KV pool. It has a few
+slots, which batches take in turn.
 """
 
 import ctypes
@@ -24,16 +24,17 @@ from disagg_worker.kv_transfer.transport.ucx_library import (
     SetupThread,
     check_spare_fds,
     prepare_process,
+    rdma_ports,
 )
 from disagg_worker.utils import cuda_driver
 
 MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
 PACKAGE = "nixl_cu13"
-# One batch each can be filled, read and drained at once. Both ends must agree on it.
-WINDOW_BATCHES = 3
-WINDOW_BYTES = WINDOW_BATCHES * BATCH_BYTES
-# A `_Place`. The agent's metadata follows.
-_GREETING = struct.Struct("<Q?H")
+# One batch each can be filled, read and drained at once.
+WINDOW_SLOTS = 3
+WINDOW_BYTES = WINDOW_SLOTS * BATCH_BYTES
+# The slots that this end would use, and a `_Place`. The agent's metadata follows.
+_GREETING = struct.Struct("<BQ?H")
 # A dead peer must fail a read. NIXL ignores an option that it does not know.
 _BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer"}
 
@@ -46,10 +47,6 @@ class _Place(NamedTuple):
     gpu: int
 
 
-def _offset(number: int) -> int:
-    return number % WINDOW_BATCHES * BATCH_BYTES
-
-
 class HostWindow:
     """An anonymous mapping, whose pages cost nothing until a batch touches them."""
 
@@ -57,14 +54,14 @@ class HostWindow:
         self._bytes = memoryview(mmap.mmap(-1, WINDOW_BYTES, flags=mmap.MAP_PRIVATE))
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
 
-    def fill(self, number: int, batch: Sequence[Buffer]) -> None:
-        offset = _offset(number)
+    def fill(self, slot: int, batch: Sequence[Buffer]) -> None:
+        offset = slot * BATCH_BYTES
         for piece in on_host(batch):
             self._bytes[offset : offset + len(piece)] = piece
             offset += len(piece)
 
-    def drain(self, number: int, batch: Sequence[Buffer]) -> None:
-        offset = _offset(number)
+    def drain(self, slot: int, batch: Sequence[Buffer]) -> None:
+        offset = slot * BATCH_BYTES
         for piece in on_host(batch):
             piece[:] = self._bytes[offset : offset + len(piece)]
             offset += len(piece)
@@ -75,14 +72,14 @@ class DeviceWindow:
         self.address = cuda_driver.allocate(WINDOW_BYTES)
         weakref.finalize(self, cuda_driver.free, self.address).atexit = False
 
-    def fill(self, number: int, batch: Sequence[Buffer]) -> None:
-        cuda_driver.copy([(own, piece, size) for own, piece, size in self._places(number, batch)])
+    def fill(self, slot: int, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(own, piece, size) for own, piece, size in self._places(slot, batch)])
 
-    def drain(self, number: int, batch: Sequence[Buffer]) -> None:
-        cuda_driver.copy([(piece, own, size) for own, piece, size in self._places(number, batch)])
+    def drain(self, slot: int, batch: Sequence[Buffer]) -> None:
+        cuda_driver.copy([(piece, own, size) for own, piece, size in self._places(slot, batch)])
 
-    def _places(self, number: int, batch: Sequence[Buffer]) -> Iterator[tuple[int, int, int]]:
-        address = self.address + _offset(number)
+    def _places(self, slot: int, batch: Sequence[Buffer]) -> Iterator[tuple[int, int, int]]:
+        address = self.address + slot * BATCH_BYTES
         for piece in batch:
             assert isinstance(piece, DeviceBuffer), "a GPU's link is given only its memory"
             yield address, piece.address, len(piece)
@@ -100,6 +97,8 @@ class Agent:
         self._api = api
         on_gpu = isinstance(window, DeviceWindow)
         self._own = _Place(window.address, on_gpu, cuda_driver.selected_gpu() if on_gpu else 0)
+        # Over shared memory the CPU does the reading, and more slots would only spill its cache.
+        self.slots = WINDOW_SLOTS if on_gpu or rdma_ports() else 1
         self._reads: deque[int] = deque()
         self._peer_name = ""
         self._peer = _Place(0, False, 0)
@@ -111,29 +110,34 @@ class Agent:
         self._native.registerMem(api.nixlRegDList(self._kind(on_gpu), [region]))
 
     def greeting(self) -> bytes:
-        return _GREETING.pack(*self._own) + bytes(self._native.getLocalMD())
+        return _GREETING.pack(self.slots, *self._own) + bytes(self._native.getLocalMD())
 
     def meet(self, greeting: bytes) -> bool:
         """Loads the peer's metadata. Returns False if UCX cannot reach it."""
-        if len(greeting) <= _GREETING.size:
+        if len(greeting) <= _GREETING.size or not greeting[0]:
             raise LinkError("the peer's greeting is malformed")
-        self._peer = _Place(*_GREETING.unpack_from(greeting))
+        slots, *place = _GREETING.unpack_from(greeting)
+        self.slots, self._peer = min(self.slots, slots), _Place(*place)
         try:
             self._peer_name = self._native.loadRemoteMD(greeting[_GREETING.size :])
         except self._api.nixlBackendError:
             return False
         return True
 
-    def start_read(self, number: int, size_bytes: int) -> None:
+    def start_read(self, slot: int, size_bytes: int) -> None:
         here, there = (
             self._api.nixlXferDList(
-                self._kind(on_gpu), [(start + _offset(number), size_bytes, gpu)]
+                self._kind(on_gpu), [(start + slot * BATCH_BYTES, size_bytes, gpu)]
             )
             for start, on_gpu, gpu in (self._own, self._peer)
         )
         read = self._native.createXferReq(self._api.NIXL_READ, here, there, self._peer_name)
         self._reads.append(read)
         self._native.postXferReq(read)
+
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reads)
 
     def finish_read(self) -> bool:
         """Polls, and says whether the oldest read has landed, which ends it."""

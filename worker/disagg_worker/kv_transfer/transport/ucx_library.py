@@ -176,7 +176,7 @@ def prepare_process(transport: str, host: str) -> dict[str, str]:
     _transports_loaded.add(transport)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    return device_settings(host, _rdma_ports(), os.environ)
+    return device_settings(host, rdma_ports(), os.environ)
 
 
 def check_spare_fds() -> None:
@@ -186,7 +186,7 @@ def check_spare_fds() -> None:
 
 
 def device_settings(
-    host: str, rdma_ports: Sequence[str], environment: Mapping[str, str]
+    host: str, ports: Sequence[str], environment: Mapping[str, str]
 ) -> dict[str, str]:
     """Restricts UCX to `host`'s interface, since its TCP transport listens on every device."""
     # System V memory does all that POSIX memory does, with fewer fds and no room in /dev/shm.
@@ -194,7 +194,7 @@ def device_settings(
     if loopback and not {"UCX_TLS", "UCX_NET_DEVICES"} & environment.keys():
         return {"TLS": "^posix,tcp"}
     interface = "lo" if loopback else _interface_with(host)
-    settings = {"TLS": "^posix", "NET_DEVICES": ",".join([interface, *rdma_ports])}
+    settings = {"TLS": "^posix", "NET_DEVICES": ",".join([interface, *ports])}
     return {name: value for name, value in settings.items() if f"UCX_{name}" not in environment}
 
 
@@ -217,5 +217,5 @@ def _interface_with(host: str) -> str:
     )
 
 
-def _rdma_ports() -> list[str]:
+def rdma_ports() -> list[str]:
     return [f"{port.parts[-3]}:{port.name}" for port in sorted(_RDMA_DEVICES.glob("*/ports/*"))]
