@@ -51,6 +51,7 @@ def test_gpu_check_runs_without_the_packages_that_a_bare_host_lacks(tmp_path):
     assert re.search(r"Multiply, static FP8.*target 90% of scaled_mm: (met|MISSED)", out)
     assert out.count("Experts, ") == 3
     assert "host overhead" in out
+    assert "one-shot us" in out
 
 
 def test_gpu_check_without_a_gpu_says_so():

@@ -4,18 +4,21 @@ A link goes by its handshake's text. Calls run concurrently, and answer on the f
 """
 
 import asyncio
+import contextlib
 import gc
 import json
 import os
 import random
 import signal
+import socket
 import sys
 import zlib
+from collections import deque
 
 import psutil
 import uvloop
 
-from disagg_worker.kv_transfer.transport import open_transport
+from disagg_worker.kv_transfer.transport import nixl_library, open_transport
 from disagg_worker.kv_transfer.transport.interface import LinkError
 
 PAINT = 0xA5
@@ -42,6 +45,7 @@ class Agent:
     def __init__(self, transport):
         self.transport = transport
         self.handshakes, self.links, self.pools, self.calls = {}, {}, {}, {}
+        self.peaks = {}
 
     async def new_handshake(self):
         handshake = self.transport.new_handshake()
@@ -106,6 +110,29 @@ class Agent:
             if end == "send":
                 await self.withdraw(link)
 
+    async def watch_in_flight(self, link, end):
+        """From now on, records the most UCX requests or NIXL reads that the link has posted."""
+        own, peaks = self.links[link, end], self.peaks
+
+        class Watched(deque):
+            def append(self, request):
+                super().append(request)
+                peaks[link] = max(peaks[link], len(self))
+
+        peaks[link] = 0
+        if self.transport.name == "ucx":
+            own._requests._in_flight = Watched()
+        else:
+            own._agent._reads = Watched()
+
+    async def most_in_flight(self, link):
+        return self.peaks[link]
+
+    async def unread(self, link):
+        """What the sender has said on the link's connection, and the receiver has yet to read."""
+        with contextlib.suppress(BlockingIOError):
+            return len(self.links[link, "receive"]._channel._socket.recv(1024, socket.MSG_PEEK))
+
     async def is_setting_up(self):
         return self.transport.setups.under_way
 
@@ -136,6 +163,8 @@ class Agent:
 
 
 async def main(name, host, answers):
+    if os.environ.get("AS_WITH_RDMA"):
+        nixl_library.rdma_ports = lambda: ["mlx5_0:1"]
     agent = Agent(await open_transport(name, host))
     requests = asyncio.StreamReader(limit=1 << 20)
     await asyncio.get_running_loop().connect_read_pipe(
