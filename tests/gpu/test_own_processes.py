@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.check import PARTS
+
 ROOT = Path(__file__).parents[2]
 # What the project installs, and a GPU host that has only torch's world does not.
 ABSENT = ("pydantic", "ucxx", "grpc_health", "orjson", "kopf", "kubernetes_asyncio", "openai")
@@ -44,13 +46,15 @@ def test_gpu_check_runs_without_the_packages_that_a_bare_host_lacks(tmp_path):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     out = result.stdout
-    assert out.count(": passed (") == 5
-    assert len(re.findall(r"Decode attention.*% of bandwidth; target 85%: (met|MISSED)", out)) == 2
-    assert re.search(r"Prefill attention.*torch's fastest \(\w+\), \d+ us: (met|MISSED)", out)
+    assert out.count(": passed (") == len(PARTS)
+    for kind in ("Decode attention", "MLA decode"):
+        assert len(re.findall(rf"{kind}.*% of the roofline; target 85%: (met|MISSED)", out)) == 2
+    for kind in ("Prefill attention", "MLA prefill"):
+        assert re.search(rf"{kind}.*torch's fastest \(\w+\); target 95%: (met|MISSED)", out)
     assert out.count("Sampling") == 4
     assert re.search(r"Multiply, static FP8.*target 90% of scaled_mm: (met|MISSED)", out)
     assert out.count("Experts, ") == 3
-    assert "host overhead" in out
+    assert re.search(r"host overhead.*\nplain.*\nno overlap.*\ngrammar  .*\n3 drafts", out)
     assert "one-shot us" in out
 
 
