@@ -96,7 +96,8 @@ def measure(shape: Shape, target: int) -> list[Usage]:
     with compiling_for(target) as compiled:
         for rows in warm_up_rows(8192)[2:]:
             run_step(shape, rows, sequences=min(rows - 1, 128))
-        run_step(shape, rows=8, sequences=8)
+        for rows in (1, 8):
+            run_step(shape, rows, sequences=rows)
     return [usage(name, kernel) for kernel, name in compiled.items()]
 
 

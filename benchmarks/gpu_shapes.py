@@ -33,6 +33,7 @@ from disagg_worker.ops.vendor.libraries import torch_libraries
 from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256
+_H100_MULTIPROCESSORS = 132
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,6 +227,7 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
 @functools.cache
 def _built(shape: Shape) -> tuple[TritonKernels, Ops, Model]:
     kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
+    kernels.card = replace(kernels.card, multiprocessors=_H100_MULTIPROCESSORS)
     ops = Unchecked(kernels, *torch_libraries(kernels))
     loader = WeightLoader(weights, ops, "bfloat16", Shard(shape.topology), _POSITIONS)
     return kernels, ops, build_model(describe(Config(Path(shape.name), shape.config)), loader)

@@ -97,8 +97,9 @@ spec:
                     type: string
                     description: 'The name that clients put in `model`. Default: `name`.'
                   dtype:
-                    description: The precision of the weights that are not quantized. `auto` keeps bfloat16,
-                      and widens float16 to float32. Quantized weights stay packed.
+                    description: The precision of the weights that are not quantized. `auto` keeps the
+                      checkpoint's, except that the CPU widens float16 to float32. Quantized weights stay
+                      packed.
                     enum:
                     - auto
                     - bfloat16
