@@ -9,20 +9,34 @@ manual twice: with the weights alone quantized, and with activations as the chec
 import argparse
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean, stdev
 from unittest.mock import patch
 
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from benchmarks import engines
 from disagg_worker.loader import load_model
 from disagg_worker.loader.weight_loader import WeightLoader
+from disagg_worker.ops.interface import Weight
+from disagg_worker.ops.torch import linear
 from disagg_worker.utils.resources import usable_cores
 
-WINDOWS, WINDOW_TOKENS = 4, 1024
+WINDOWS, WINDOW_TOKENS = 8, 512
+
+
+@cache
+def widened(weight: Weight) -> Tensor:
+    return weight.float() if isinstance(weight, Tensor) else weight.dequantize()
+
+
+def multiply(x: Tensor, weight: Weight) -> Tensor:
+    """The reference's, but in float32 and with each weight widened once, which is far quicker."""
+    x = x if isinstance(weight, Tensor) else weight.rounded_inputs(x)
+    return (x.float() @ widened(weight).T).double()
 
 
 def predictions(folder: Path, *, quantize_activations: bool) -> list[engines.Prediction]:
@@ -34,8 +48,10 @@ def predictions(folder: Path, *, quantize_activations: bool) -> list[engines.Pre
         patch.object(engines, "settings_for", lambda *_: settings),
     ):
         engine = engines.Disagg(folder, usable_cores())
+    widened.cache_clear()
     starts = range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS)
-    return [each for at in starts for each in engine.predict(text[at : at + WINDOW_TOKENS + 1])]
+    with patch.object(linear, "multiply", multiply):
+        return [p for at in starts for p in engine.predict(text[at : at + WINDOW_TOKENS + 1])]
 
 
 def main() -> None:

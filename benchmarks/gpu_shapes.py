@@ -172,6 +172,9 @@ SHAPES = {
             Topology(8, expert=8),
         ),
         Shape("Llama 4 Scout, TP 4", _SCOUT, topology=Topology(4)),
+        Shape(
+            "Llama 4 Scout FP8, TP 4", _SCOUT, {"*.feed_forward.*_proj": _MODELOPT_FP8}, Topology(4)
+        ),
         Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
         Shape(
             "DeepSeek-V4-Flash, TP 4",

@@ -10,7 +10,7 @@ programs exit at once.
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
 # ruff: noqa: N803
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -20,7 +20,7 @@ from torch import Tensor
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import NONE
 from disagg_worker.ops.interface import MoEGate, PackedExperts, PackedWeight
-from disagg_worker.ops.quantized import QuantizedWeight
+from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.multiply import (
     DECODE,
@@ -112,6 +112,9 @@ def mix(
     ) -> Tensor:
         """`sharing` pairs in a row have one input."""
         tiling, width = tiling_for(inputs, wanted), matrix.rows
+        if inputs.scales is not None and QuantScheme.of(weight_of(matrix)).group:
+            # A second accumulator and the gathered scales would not fit in the registers.
+            tiling = replace(tiling, rows=min(tiling.rows, MIDDLE.rows))
         tiles = min(pairs, pairs // tiling.rows + count)
         columns = triton.cdiv(width * (2 if matrix.gated else 1), tiling.columns)
         # `down` is wide and shallow, so it needs no split.
