@@ -33,6 +33,7 @@ from disagg_worker.ops.vendor.libraries import torch_libraries
 from tests.support.meta_weights import MetaWeights
 
 _POSITIONS = 256
+_H100_MULTIPROCESSORS = 132
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +172,9 @@ SHAPES = {
             Topology(8, expert=8),
         ),
         Shape("Llama 4 Scout, TP 4", _SCOUT, topology=Topology(4)),
+        Shape(
+            "Llama 4 Scout FP8, TP 4", _SCOUT, {"*.feed_forward.*_proj": _MODELOPT_FP8}, Topology(4)
+        ),
         Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
         Shape(
             "DeepSeek-V4-Flash, TP 4",
@@ -226,6 +230,7 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
 @functools.cache
 def _built(shape: Shape) -> tuple[TritonKernels, Ops, Model]:
     kernels, weights = TritonKernels(torch.device("meta")), MetaWeights(cast(Any, shape))
+    kernels.card = replace(kernels.card, multiprocessors=_H100_MULTIPROCESSORS)
     ops = Unchecked(kernels, *torch_libraries(kernels))
     loader = WeightLoader(weights, ops, "bfloat16", Shard(shape.topology), _POSITIONS)
     return kernels, ops, build_model(describe(Config(Path(shape.name), shape.config)), loader)
