@@ -5,11 +5,12 @@ INSTALLED := .venv/installed
 # The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
 PROTOC := .cache/protoc/bin
 UV := .cache/uv/bin/uv
+FLASHINFER := .cache/flashinfer
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
-.PHONY: gpu-check gpu-cost e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: gpu-check gpu-cost e2e e2e-kind e2e-recorded test-images test-flashinfer bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -31,6 +32,9 @@ ci-soak: ## Run CI five times on a loaded machine, to find flaky tests; ARGS is 
 
 test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM configs in DISAGG_PUBLIC_DATA
 	$(BIN)/python -m pytest tests/public_data $(ARGS)
+
+test-flashinfer: $(INSTALLED) $(FLASHINFER)/installed ## Test our calls against FlashInfer's own Python; needs no GPU
+	PYTHONPATH=$(FLASHINFER) TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/flashinfer $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import contracts
 	$(BIN)/ruff format --check
@@ -128,6 +132,13 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE)/build.py $(wildcard $(NAT
 $(PROTOC)/protoc-gen-mypy:
 	$(PYTHON) -m venv .cache/protoc
 	$(PROTOC)/pip install -q grpcio-tools==1.62.3 mypy-protobuf==3.6.0 setuptools
+
+# Apart from .venv, and without the compilers and CUDA libraries that importing it does not need.
+$(FLASHINFER)/installed: constraints.txt | $(INSTALLED)
+	rm -rf $(FLASHINFER)
+	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile -c constraints.txt \
+		--target $(FLASHINFER) flashinfer-python apache-tvm-ffi tabulate
+	@touch $@
 
 $(UV):
 	$(PYTHON) -m venv .cache/uv

@@ -66,6 +66,9 @@ def _of_each_kind(base: Topology, works: Callable[[Topology], bool]) -> list[str
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 DEFAULT_BLOCK_TOKENS = 16
+# FlashInfer's MLA decode takes 32 or 64. Every GPU gets it, so that a worker's ranks agree with
+# each other and with an estimate made elsewhere, whatever their cards.
+GPU_MLA_BLOCK_TOKENS = 32
 # Prompt logprobs need every token's logits, so a step may always have at least this many.
 MIN_OUTPUTS = 64
 # Enough for any model, for checking only the parallel layout.
@@ -212,7 +215,9 @@ def _size(
 def _notes(
     settings: RuntimeSettings, model_config: ModelConfig, layout: KvLayout, dtype: str
 ) -> Iterator[str]:
-    if settings.block_tokens is None and layout.block_tokens != DEFAULT_BLOCK_TOKENS:
+    if settings.block_tokens is None and layout.block_tokens != _usual_block(
+        settings, model_config
+    ):
         yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
     if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
         yield (
@@ -250,11 +255,17 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
     return next((dtype for dtype in kept if dtype == declared_dtype(config)), "float32")
 
 
+def _usual_block(settings: RuntimeSettings, model_config: ModelConfig) -> int:
+    has_latents = any(cache.parts == 1 for cache in model_config.caches)
+    on_gpu = settings.device == "cuda"
+    return GPU_MLA_BLOCK_TOKENS if has_latents and on_gpu else DEFAULT_BLOCK_TOKENS
+
+
 def _block_tokens(settings: RuntimeSettings, model_config: ModelConfig) -> int:
     spans = {cache.tokens_per_row for cache in model_config.caches}
     usable = [size for size in BLOCK_SIZES if not any(size % span for span in spans)]
     if usable and settings.block_tokens is None:
-        return max(DEFAULT_BLOCK_TOKENS, usable[0])
+        return max(_usual_block(settings, model_config), usable[0])
     if settings.block_tokens is None or any(settings.block_tokens % span for span in spans):
         fix = f"set it to {' or '.join(map(str, usable))}, or remove it"
         raise ConfigError(

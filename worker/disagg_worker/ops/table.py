@@ -45,13 +45,15 @@ log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_NOT_THE_KERNELS_FAULT = (ConfigError, MemoryError, torch.OutOfMemoryError)
 
 
 class Kernels(Protocol):
     """Any tuned kernels. One that raises NotImplementedError, before it has written anything,
     leaves that call to the next in line. A packed weight's kernel can do so only in `pack`.
 
-    An attention back end may also have `attention_planner(shape: AttentionShape)`."""
+    An attention back end may also have `attention_planner(shape: AttentionShape)`. With
+    `check_for(name, check)`, kernels bring their own check, or None for what is not theirs."""
 
     @property
     def name(self) -> str: ...
@@ -192,7 +194,8 @@ class Ops:
     def dispatch(self, op: Op[..., Any], *args: Any, **kwargs: Any) -> Any:
         packed = next((arg for arg in args if isinstance(arg, PackedWeight | PackedExperts)), None)
         in_line = [packed.kernel] if packed and packed.kernel else []
-        for kernels in self._passing(op.name, op.check(*args, **kwargs)) if op.check else in_line:
+        check = op.check(*args, **kwargs) if op.check else None
+        for kernels in self._passing(op.name, check) if check else in_line:
             try:
                 result = getattr(kernels, op.name)(*args, **kwargs)
             except NotImplementedError as error:
@@ -200,6 +203,10 @@ class Ops:
                     raise
                 self._refusal = str(error)
                 continue
+            except Exception as error:
+                if check and self._gives_up_on(cast(Kernels, kernels), op.name, check, error):
+                    continue
+                raise
             self._used[op.name].add(cast(Kernels, kernels).name)
             return result
         self._used[op.name].add("torch")
@@ -214,6 +221,9 @@ class Ops:
                 packed: R = replace(getattr(kernels, name)(*args), kernel=kernels)
             except NotImplementedError as error:
                 self._refusal = str(error)
+            except Exception as error:
+                if not self._gives_up_on(kernels, name, check, error):
+                    raise
             else:
                 return packed
         return torch_version(*args, device=self.device)
@@ -221,6 +231,13 @@ class Ops:
     def _passing(self, name: str, check: Check) -> Iterator[Kernels]:
         having = (each for each in self._candidates if hasattr(each, name))
         return (each for each in having if passes(self.backend, each, name, check))
+
+    def _gives_up_on(self, kernels: Kernels, name: str, check: Check, error: Exception) -> bool:
+        """A library may lack a kernel for a size that its check did not have."""
+        if kernels is self.backend or isinstance(error, _NOT_THE_KERNELS_FAULT):
+            return False
+        _record(self.backend, kernels, name, check, describe_error(error))
+        return True
 
 
 class _OneKernel(Ops):
@@ -233,15 +250,22 @@ class _OneKernel(Ops):
     def problem(self, check: Check) -> str | None:
         try:
             problem = check.compare(self, Ops(Backend()))
-        except (ConfigError, MemoryError, torch.OutOfMemoryError):
+        except _NOT_THE_KERNELS_FAULT:
             raise
         except Exception as error:  # Such as a kernel that does not compile for this card.
-            return _first_line(f"{type(error).__name__}: {error}")
+            return describe_error(error)
         has_run = any(used != {"torch"} for used in self._used.values())
         return problem if has_run else _first_line(self._refusal) or problem
 
     def _passing(self, name: str, check: Check) -> Iterator[Kernels]:
         return iter(self._candidates[:1] if name == self._name else [])
+
+    def _gives_up_on(self, kernels: Kernels, name: str, check: Check, error: Exception) -> bool:
+        return False
+
+
+def describe_error(error: Exception) -> str:
+    return _first_line(f"{type(error).__name__}: {error}")
 
 
 def _first_line(text: str) -> str:
@@ -254,11 +278,24 @@ _checking = threading.Lock()
 
 
 def passes(backend: Backend, kernels: Kernels, name: str, check: Check) -> bool:
-    key = (kernels.name, backend.device, backend.dtype, name, check)
+    key = _key(backend, kernels, name, check)
     with _checking:
         if key not in _results:
-            if problem := _OneKernel(backend, kernels, name).problem(check):
-                message = "Not using the %s kernel for %s, so this worker may be slower: %s (%s)"
-                log.warning(message, kernels.name, name, problem, check)
-            _results[key] = not problem
+            own = kernels.check_for(name, check) if hasattr(kernels, "check_for") else check
+            if own is None:
+                return False
+            _record(backend, kernels, name, check, _OneKernel(backend, kernels, name).problem(own))
         return _results[key]
+
+
+def _record(
+    backend: Backend, kernels: Kernels, name: str, check: Check, problem: str | None
+) -> None:
+    if problem:
+        message = "Not using the %s kernel for %s, so this worker may be slower: %s (%s)"
+        log.warning(message, kernels.name, name, problem, check)
+    _results[_key(backend, kernels, name, check)] = not problem
+
+
+def _key(backend: Backend, kernels: Kernels, name: str, check: Check) -> object:
+    return kernels.name, backend.device, backend.dtype, name, check
