@@ -97,8 +97,9 @@ spec:
                     type: string
                     description: 'The name that clients put in `model`. Default: `name`.'
                   dtype:
-                    description: The precision of the weights that are not quantized. `auto` keeps bfloat16,
-                      and widens float16 to float32. Quantized weights stay packed.
+                    description: The precision of the weights that are not quantized. `auto` keeps the
+                      checkpoint's, except that the CPU widens float16 to float32. Quantized weights stay
+                      packed.
                     enum:
                     - auto
                     - bfloat16
@@ -238,8 +239,9 @@ spec:
                         - 128
                         - 256
                         type: integer
-                        description: 'Tokens in a block. Default: 16, or the least that the model can
-                          use. The roles may differ, but equal sizes hand off without a copy.'
+                        description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least
+                          that the model can use. The roles may differ, but equal sizes hand off without
+                          a copy.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
                           `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -573,8 +575,9 @@ spec:
                             - 128
                             - 256
                             type: integer
-                            description: 'Tokens in a block. Default: 16, or the least that the model
-                              can use. The roles may differ, but equal sizes hand off without a copy.'
+                            description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
+                              least that the model can use. The roles may differ, but equal sizes hand
+                              off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -892,8 +895,9 @@ spec:
                             - 128
                             - 256
                             type: integer
-                            description: 'Tokens in a block. Default: 16, or the least that the model
-                              can use. The roles may differ, but equal sizes hand off without a copy.'
+                            description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
+                              least that the model can use. The roles may differ, but equal sizes hand
+                              off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.

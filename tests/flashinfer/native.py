@@ -19,6 +19,7 @@ from flashinfer.trace.templates.gemm import _unswizzle_batched_sf_128x4, _unswiz
 from flashinfer.trace.templates.moe import _dequantize_fp4_tensor, _trtllm_unshuffle_weight
 from flashinfer.trace.templates.quantize import _quantize_fp4_block_scale
 from torch.nn.functional import silu
+from torch.utils._python_dispatch import _disable_current_modes
 
 FP8 = torch.float8_e4m3fn
 KV_TILE_TOKENS = 128
@@ -53,7 +54,8 @@ class Native:
             given = SimpleNamespace(**dict(zip(parameters(launcher), values, strict=True)))
             self.calls[launcher].append(given)
             self.faults.get(launcher, lambda _: None)(given)
-            return globals()[launcher](given)
+            with _disable_current_modes():
+                return globals()[launcher](given)
 
         return launch
 

@@ -9,7 +9,10 @@ from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.kv_layout import FULL_ATTENTION, NO_BLOCK, AttentionWindow
 from disagg_worker.core.sequence import NONE, ScheduledSeq
 from disagg_worker.ops.interface import KVCache, KvScales
+from disagg_worker.ops.table import Ops
+from disagg_worker.ops.triton.kernels import TritonKernels
 from disagg_worker.ops.vendor.flashinfer import attention, pages
+from disagg_worker.ops.vendor.libraries import libraries_for
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 GQA, MLA = (2, 2, 16, 64), (1, 1, 32, 576)
@@ -120,6 +123,15 @@ def test_prompts_and_chunked_attention_are_left_to_the_next_kernel(worker, caplo
     ops = worker.start()
     compare(worker, ops, *step(GQA, BF16, window, lengths), 1)
     assert (ops.kernel_names(), caplog.messages) == ({"attention": "torch"}, [])
+
+
+def test_it_shares_a_worker_with_our_own_kernels(worker, caplog):
+    own = TritonKernels(torch.device("cpu"), FP16)
+    own.card = replace(own.card, major=10)
+    for lengths, kernel in (((2, 1, 2), "flashinfer"), ((1, 9, 1), "triton")):
+        ops = Ops(own, *libraries_for(own))
+        compare(worker, ops, *step(GQA, FP16, FULL_ATTENTION, lengths), 2)
+        assert (ops.kernel_names(), caplog.messages) == ({"attention": kernel}, [])
 
 
 def test_mla_says_which_block_sizes_it_takes(worker, caplog):

@@ -201,7 +201,7 @@ def test_other_cards_do_not_look_for_it(b200, caplog):
 def test_the_image_asks_for_kernels_that_this_release_offers():
     with (REPO / "Dockerfile.worker").open("rb") as file:
         steps = [step["value"] for step in DockerfileParser(fileobj=file).structure]
-    (download,) = [step for step in steps if step.startswith("flashinfer download-kernels")]
+    (download,) = [step.split("&&")[-1] for step in steps if "download-kernels" in step]
     mirrors = {"FLASHINFER_CUBIN_INDEX_URL": "cubins", "FLASHINFER_JIT_CACHE_INDEX_URL": "built"}
     echo = ["sh", "-c", f"echo {download}"]
     words = subprocess.check_output(echo, env=os.environ | mirrors, text=True).split()

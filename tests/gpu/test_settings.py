@@ -51,6 +51,21 @@ def test_a_cuda_worker_gets_triton_and_its_graph_sizes(role, engine, sizes):
     assert (settings.kernels, settings.graph_sizes) == ("triton", sizes)
 
 
+@pytest.mark.parametrize(
+    ("family", "engine", "tokens"),
+    [
+        ("deepseek_v3", {"device": "cuda"}, 32),
+        ("deepseek_v3", {"device": "cuda", "kvCache": {"blockSize": 16}}, 16),
+        ("deepseek_v3", {"device": "cpu"}, 16),
+        ("llama", {"device": "cuda"}, 16),
+    ],
+)
+def test_mla_on_a_gpu_gets_blocks_that_flashinfer_takes(tmp_path, family, engine, tokens):
+    model = tiny_model(tmp_path, family, small_vocabulary=True, dtype="bfloat16")
+    sizing = sized(settings_with(**engine), model, CARD_BYTES)
+    assert (sizing.layout.block_tokens, sizing.notes) == (tokens, ())
+
+
 def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     wide, narrow = (
         sized(settings_with(device="cuda", kvCache={"dtype": dtype}), model, CARD_BYTES, 9 << 30)

@@ -36,6 +36,7 @@ NOT_RUN = {
     "disagg worker": Excuse("binds fixed ports and addresses", "tests/system/test_pods.py"),
     "disagg trtllm-serve": Excuse("needs GPUs", "tests/system/test_trtllm_serve.py"),
     "docker": Excuse("needs a daemon", ".github/workflows/images.yml"),
+    "flashinfer": Excuse("another project's program", "tests/flashinfer/test_fallback.py"),
     "helm uninstall": Excuse("needs a cluster", "e2e/suite/test_install.py"),
     "kubectl": Excuse("needs a cluster", "e2e/suite/test_install.py"),
     "make bench": Excuse("takes many minutes"),
@@ -47,6 +48,7 @@ NOT_RUN = {
     "make run": Excuse("installs, and binds a fixed port", "tests/cli/test_serve.py"),
     "make setup": Excuse("is a stage of CI", ".ci/run"),
     "make test": Excuse("is a stage of CI", ".ci/run"),
+    "pip install .*flashinfer*": Excuse("needs its compiled kernels, from another index"),
     "pytest": Excuse("is part of a stage of CI", ".ci/run"),
     "python -m tests.simulation --seeds": Excuse(
         "takes many minutes", "tests/simulation/test_simulation.py"

@@ -31,9 +31,11 @@ def test_every_dependency_is_locked_at_the_version_under_test():
     lines = (REPO / "constraints.txt").read_text().splitlines()
     pins = [Requirement(line) for line in lines if not line.startswith("#")]
     locked = {pin.name: pin.specifier for pin in pins if not pin.marker or pin.marker.evaluate()}
+    # `make test-flashinfer` installs that extra's pins apart from this environment.
+    extras = PROJECT["optional-dependencies"].keys() - {"flashinfer"}
     loose = [
         f"{name}=={package.version}"
-        for name, package in needed_for(*PROJECT["optional-dependencies"]).items()
+        for name, package in needed_for(*extras).items()
         if name not in locked or package.version not in locked[name]
     ]
     assert not loose, "installed, and not in constraints.txt; run `make lock setup`"
