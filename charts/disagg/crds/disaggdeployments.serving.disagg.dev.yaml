@@ -238,8 +238,9 @@ spec:
                         - 128
                         - 256
                         type: integer
-                        description: 'Tokens in a block. Default: 16, or the least that the model can
-                          use. The roles may differ, but equal sizes hand off without a copy.'
+                        description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least
+                          that the model can use. The roles may differ, but equal sizes hand off without
+                          a copy.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
                           `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -573,8 +574,9 @@ spec:
                             - 128
                             - 256
                             type: integer
-                            description: 'Tokens in a block. Default: 16, or the least that the model
-                              can use. The roles may differ, but equal sizes hand off without a copy.'
+                            description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
+                              least that the model can use. The roles may differ, but equal sizes hand
+                              off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -892,8 +894,9 @@ spec:
                             - 128
                             - 256
                             type: integer
-                            description: 'Tokens in a block. Default: 16, or the least that the model
-                              can use. The roles may differ, but equal sizes hand off without a copy.'
+                            description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
+                              least that the model can use. The roles may differ, but equal sizes hand
+                              off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
