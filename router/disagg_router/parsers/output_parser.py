@@ -13,7 +13,8 @@ from typing import Self
 from tokenizers import Tokenizer
 
 from disagg_api.spec.router import Router
-from disagg_router.parsers.tool_calls import TOOL_FORMATS, ParsedCall, ToolFormat, ToolSchemas
+from disagg_router.parsers.calls import CallDelta
+from disagg_router.parsers.tool_calls import TOOL_FORMATS, ToolFormat, ToolSchemas
 
 THINK_START, THINK_END = "<think>", "</think>"
 
@@ -32,7 +33,7 @@ class Section(Enum):
 class ParsedText:
     reasoning: str = ""
     content: str = ""
-    calls: Sequence[ParsedCall] = ()
+    calls: Sequence[CallDelta] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +127,10 @@ class OutputParser:
         if parser_config.first_index is not None:
             numbered = enumerate(calls, parser_config.first_index)
             calls = [call._replace(id=f"functions.{call.name}:{index}") for index, call in numbered]
-        parts.calls = calls if parser_config.parallel else calls[:1]
+        parts.calls = [
+            CallDelta(position, call.id, call.name, call.arguments, "complete")
+            for position, call in enumerate(calls if parser_config.parallel else calls[:1])
+        ]
         unread = self._held.lstrip() if self._trimming else self._held
         parts.content += rest.strip() if calls else unread
 

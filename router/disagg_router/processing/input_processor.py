@@ -1,6 +1,7 @@
 """Input processing: templates and tokenizes a request, and makes an `EngineRequest` per choice."""
 
 import hashlib
+import json
 import secrets
 from array import array
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Self
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import EngineRequest
-from disagg_router.grammar.spec import GrammarSpec
+from disagg_router.grammar.spec import GrammarSpec, calls_schema
 from disagg_router.parsers.output_parser import THINK_END, THINK_START, ParserConfig, Section
 from disagg_router.parsers.tool_calls import REQUIRED
 from disagg_router.protocols.base import MAX_LOGPROBS, GenerationRequest, SamplingParams
@@ -182,9 +183,16 @@ def _constraint(
     request: GenerationRequest, tokenizer: Tokenizer, config: ParserConfig | None
 ) -> tuple[str, GrammarSpec] | None:
     """Limits the grammar to the content, so that reasoning and tool calls stay unconstrained."""
-    if request.constraint is None:
+    constraint = request.constraint
+    if config and request.tool_choice == "required":
+        tools = {k: v for k, v in config.tools.items() if request.tool_name in (None, k)}
+        if not tools:
+            raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
+        schema = calls_schema(tools, only_one=bool(request.tool_name) or not config.parallel)
+        constraint = "tool_choice", GrammarSpec("json", json.dumps(schema))
+    if constraint is None:
         return None
-    param, spec = request.constraint
+    param, spec = constraint
     if not tokenizer.end_of_text_ids and not request.stop_token_ids:
         raise invalid(param, "this model has no end-of-text token; name one in stop_token_ids")
     if config is None:

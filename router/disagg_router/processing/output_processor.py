@@ -17,8 +17,8 @@ from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.dispatch.generation import Generation
+from disagg_router.parsers.calls import CallDelta
 from disagg_router.parsers.output_parser import OutputParser
-from disagg_router.parsers.tool_calls import ParsedCall
 from disagg_router.processing.flusher import StreamFlusher, Write
 from disagg_router.processing.input_processor import ProcessedRequest
 from disagg_router.protocols.base import MAX_LOGPROBS, Affixes, Delta, Usage
@@ -210,7 +210,7 @@ class ChoiceStream:
         self._parser = OutputParser(request.parser_config) if request.parser_config else None
         # The latest delta's fields. The fast path sends them without allocating a `Delta`.
         self._start, self._text, self._reasoning = 0, "", ""
-        self._tool_calls: Sequence[ParsedCall] = ()
+        self._tool_calls: Sequence[CallDelta] = ()
         self.finish_reason: str | None = None
         self._last_chunk_at = 0.0
         self._affixes = (b"", b"")

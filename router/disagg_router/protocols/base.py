@@ -12,7 +12,7 @@ from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import Generation
 from disagg_router.grammar.spec import GrammarSpec
-from disagg_router.parsers.tool_calls import ParsedCall
+from disagg_router.parsers.calls import CallDelta
 from disagg_router.protocols.messages import Chat
 from disagg_router.validation import StrictModel
 
@@ -39,7 +39,8 @@ class SamplingParams(NamedTuple):
 class GenerationRequest:
     """A validated request, independent of its HTTP dialect. Fields mean what they do in vLLM."""
 
-    # A conversation, or a batch of prompts as text or token ids.
+    # A conversation, or a batch of prompts as text or token ids. A `Chat` also holds the tools,
+    # `reasoning_effort` and `enable_thinking`, since they change the prompt and its token count.
     prompt: Chat | Sequence[str | Sequence[int]]
     model: str | None = None
     n: int = 1
@@ -49,6 +50,12 @@ class GenerationRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # Words that the output never has, with or without a space before them.
+    bad_words: Sequence[str] = ()
+    # If there are any, the only tokens that may be drawn.
+    allowed_token_ids: Sequence[int] = ()
+    # Reasoning is closed after this many tokens, and the answer begins. Idle if there is none.
+    thinking_token_budget: int | None = None
     # The number of top logprobs for each token, or None for no logprobs at all.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -63,8 +70,10 @@ class GenerationRequest:
     cache_salt: str | None = None
     # Structured output: the field to name in errors, and the grammar that it asks for.
     constraint: tuple[str, GrammarSpec] | None = None
-    # With `required`, `constraint` must hold the calls' schema, from `calls_schema`.
+    # With `required` the reply has no content, so `constraint` is idle.
     tool_choice: Literal["none", "auto", "required"] = "auto"
+    # With `required`: the one tool to call, once.
+    tool_name: str | None = None
     parallel_tool_calls: bool = True
     stream: bool = False
     return_stats: bool = False
@@ -86,8 +95,11 @@ class Delta:
     end: int
     text: str
     reasoning: str
-    tool_calls: Sequence[ParsedCall]
-    # `stop`, `length` or `tool_calls`, and the stop string or token, if one matched.
+    # In a stream, fragments; in a merged delta, whole calls only. Within a delta the order is
+    # reasoning, text, calls. Neither text nor another call comes while a call is open.
+    tool_calls: Sequence[CallDelta]
+    # `stop`, `length` or `tool_calls`, and the stop string or token, if one matched. A stream with
+    # a broken call ends with `length`, which is every dialect's sign of an unfinished call.
     finish_reason: str | None
     stop_reason: str | int | None
 
@@ -104,6 +116,8 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    # The part of `output_tokens` that came before the answer, the reasoning's markers included.
+    reasoning_tokens: int = 0
 
 
 class Summary(NamedTuple):

@@ -51,7 +51,7 @@ class Function(StrictModel):
     name: ToolName
     description: str | None = None
     parameters: Json | None = None
-    # A required call always follows its schema, and one that the model chooses is not made to.
+    # Makes a call that the model chooses follow `parameters`, as a required one always does.
     strict: bool | None = None
 
 
@@ -155,7 +155,11 @@ class Chat(StrictModel):
     add_special_tokens: bool = False
     chat_template_kwargs: Json = {}
     documents: list[dict[str, str]] | None = None
+    # `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. It and the switch are mapped to
+    # the template's own variables, and are idle for a model that has none.
     reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
+    # None leaves it to `reasoning_effort`, and then to the template.
+    enable_thinking: bool | None = None
 
     def check_combinations(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:

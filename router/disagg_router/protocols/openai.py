@@ -120,6 +120,8 @@ MAX_STOP_CHARS = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+MAX_BAD_WORDS = 128
+MAX_ALLOWED_TOKEN_IDS = 1 << 14
 _DONE = b"data: [DONE]\n\n"
 _PLACEHOLDER = "\0"
 
@@ -150,8 +152,7 @@ class OpenAIRequest(Constrained, RequestBody):
         "early_stopping": (False,),
         "top_p_min": (0,),
         "spaces_between_special_tokens": (True,),
-        "bad_words": ([],),
-        **dict.fromkeys(("allowed_token_ids", "lora_request", "disaggregated_params"), ()),
+        **dict.fromkeys(("lora_request", "disaggregated_params"), ()),
     }
 
     model: str | None = None
@@ -167,6 +168,12 @@ class OpenAIRequest(Constrained, RequestBody):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: LogitBias = Field({}, max_length=MAX_LOGIT_BIASES)
+    bad_words: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]] = Field(
+        [], max_length=MAX_BAD_WORDS, fail_fast=True
+    )
+    allowed_token_ids: list[TokenId] = Field(
+        [], min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS, fail_fast=True
+    )
     prompt_logprobs: TopCount | None = None
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
     stop: Annotated[
@@ -259,7 +266,8 @@ class OpenAIFormatter(ResponseFormatter):
 
     def stream_delta(self, delta: Delta) -> bytes:
         is_midway = delta.start and not delta.finish_reason
-        if is_midway and not (delta.text or delta.reasoning or self._reports_tokens):
+        has_output = delta.text or delta.reasoning or delta.tool_calls
+        if is_midway and not (has_output or self._reports_tokens):
             return b""
         return sse(self._body((delta,), self._running_usage() if self._running_usage else None))
 
@@ -316,6 +324,7 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

@@ -2,17 +2,17 @@
 
 from typing import ClassVar
 
-from disagg_router.grammar.spec import GrammarSpec, calls_schema
+from disagg_router.parsers.calls import CallDelta
 from disagg_router.protocols.base import Delta, GenerationRequest, ResponseContext
-from disagg_router.protocols.messages import Chat, Json, NamedTool, ToolChoice
+from disagg_router.protocols.messages import Chat, Json, ToolChoice
 from disagg_router.protocols.openai import (
     OpenAIFormatter,
     OpenAIRequest,
+    TokenCount,
     TopCount,
     scored_output,
     sse,
 )
-from disagg_router.protocols.structured_outputs import json_source
 from disagg_router.validation import NoOpValues, invalid
 
 _ASSISTANT = {"role": "assistant", "refusal": None}
@@ -40,20 +40,11 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
     top_logprobs: TopCount = 0
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    thinking_token_budget: TokenCount | None = None
     # More labels for the caller's own use.
     metadata: dict[str, str] | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
-
-    @property
-    def requires_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
-
-    def constraints(self) -> list[tuple[str, GrammarSpec]]:
-        """Returns the calls' schema if a call is required, since the reply then has no content."""
-        if self.requires_call:
-            return [("tool_choice", self._required_calls())]
-        return super().constraints()
 
     def check_combinations(self) -> None:
         Chat.check_combinations(self)
@@ -62,25 +53,19 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
         super().check_combinations()
 
     def to_request(self) -> GenerationRequest:
+        choice = self.tool_choice
         return self._request_with(
             prompt=self,
             add_special_tokens=self.add_special_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            tool_choice="required" if self.requires_call else self.tool_choice,
+            tool_choice=choice if isinstance(choice, str) else "required",
+            tool_name=None if isinstance(choice, str) else choice.function.name,
+            thinking_token_budget=self.thinking_token_budget,
             parallel_tool_calls=self.parallel_tool_calls,
         )
 
     def formatter(self, request: GenerationRequest, context: ResponseContext) -> OpenAIFormatter:
         return ChatFormatter(self, request, context)
-
-    def _required_calls(self) -> GrammarSpec:
-        functions, one = [tool.function for tool in self.tools], not self.parallel_tool_calls
-        if isinstance(self.tool_choice, NamedTool):
-            name, one = self.tool_choice.function.name, True
-            functions = [function for function in functions if function.name == name]
-        if not functions:
-            raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
-        return json_source(calls_schema({f.name: f.parameters for f in functions}, only_one=one))
 
 
 class ChatFormatter(OpenAIFormatter):
@@ -107,11 +92,14 @@ class ChatFormatter(OpenAIFormatter):
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            message["tool_calls"] = [
-                ({"index": index} if self.stream else {})
-                | {"id": id_, "type": "function", "function": {"name": name, "arguments": text}}
-                for index, (name, text, id_) in enumerate(delta.tool_calls)
-            ]
+            message["tool_calls"] = list(map(self._call, delta.tool_calls))
         choice["delta" if self.stream else "message"], choice["logprobs"] = message, None
         if self._top is not None:
             choice["logprobs"] = self._logprobs.for_chat(scored_output(delta), self._top)
+
+    def _call(self, call: CallDelta) -> Json:
+        place: Json = {"index": call.position} if self.stream else {}
+        if not call.id:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": call.id, "type": "function", "function": function}
