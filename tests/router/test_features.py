@@ -18,7 +18,7 @@ from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
 from disagg_router.grammar import compiler
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.grammar.spec import GrammarSpec, to_grammar
-from disagg_router.parsers.tool_calls import TOOL_FORMATS
+from disagg_router.parsers.formats import TOOL_FORMATS
 from disagg_router.processing import output_processor
 from disagg_router.processing.input_processor import process_request
 from disagg_router.protocols.openai_chat import ChatCompletionRequest

@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from disagg_router.parsers.tool_calls import TOOL_FORMATS
 from hypothesis import given
 from hypothesis import strategies as st
 
 from disagg_router.parsers.output_parser import OutputParser, ParserConfig, Section
-from disagg_router.parsers.tool_calls import TOOL_FORMATS
 from tests.support.properties import seeded
 
 TOOLS = {

@@ -89,6 +89,38 @@ def test_bias_and_penalties_are_the_usual_arithmetic(prepared):
         assert token == logits.argmax()
 
 
+@pytest.mark.parametrize("spec", [{}, TWIN, LOOKUP])
+@pytest.mark.parametrize("device", [False, True])
+def test_bans_hold_with_any_drafts_on_any_runner_and_after_a_move(prepared, device, spec):
+    allowed = (5, 9, 70, 71, 72)
+    words = ((72,), (70, 5), (9, 9), (5, 71, 70), (71, 71, 71), (9, 70, 70), (70,) * 16)
+    params = LogitsParams(allowed_token_ids=allowed, bad_words=words)
+
+    def flat(history):
+        return np.cos(np.arange(PADDED) * history[-1]) / 4
+
+    def run(generated, count, **how):
+        return answer(prepared(params, generated, ()), count, target=flat, **how)[0]
+
+    def holds(tokens, word):
+        return any(tuple(tokens[at : at + len(word)]) == word for at in range(len(tokens)))
+
+    tokens = run((), 300)
+    assert set(tokens) == {5, 9, 70, 71}
+    assert not any(holds(tokens, word) for word in words)
+    assert all(holds(tokens, word[:-1]) for word in words[:-1])
+    assert run((), 300, device=device, **spec) == tokens
+    for cut in range(1, 20):
+        assert run(tokens[:cut], 4, device=device, **spec) == tokens[cut : cut + 4]
+
+
+@pytest.mark.parametrize("device", [False, True])
+def test_a_bad_word_does_not_begin_in_the_prompt_and_may_leave_no_token(prepared, device):
+    params = LogitsParams(allowed_token_ids=(PROMPT[-1],), bad_words=((PROMPT[-1],) * 2,))
+    tokens, _, error = answer(prepared(params), device=device)
+    assert (tokens, error.code, error.param) == ([70], Code.INVALID_REQUEST, "allowed_token_ids")
+
+
 def test_min_p_cuts_after_temperature_and_before_top_p(prepared):
     def drawn(min_p, **sampling):
         context, model = (

@@ -298,6 +298,8 @@ def test_a_request_that_cannot_run_is_refused_at_once(prompt, wanted, code, para
         ("frequency_penalty", [2.1, math.nan]),
         ("repetition_penalty", [0, 1e-40, math.inf, math.nan]),
         ("logit_bias", [{10**6: 1}, {1: math.nan}, {1: -101}, dict.fromkeys(range(1025), 1)]),
+        ("bad_words", [((),), ((10**6,),), ((1,) * 17,), ((1,),) * 257]),
+        ("allowed_token_ids", [(10**6,), (1,) * (2**14 + 1)]),
         ("grammar", [Grammar("a" * (2**20 + 1))]),
         ("logprobs", [21]),
         ("prompt_logprobs", [21]),

@@ -68,12 +68,13 @@ class Router(Section):
     """Names that may be in a request's Host, such as `llm.example.com`, `*.example.com` or `*`.
     Addresses and private names, such as `localhost`, always may."""
     tool_format: Literal[
-        "auto", "deepseek", "dsml", "hermes", "kimi", "llama", "mistral", "qwenXml"
+        "auto", "deepseek", "dsml", "glm", "hermes", "kimi", "llama", "mistral", "qwenXml"
     ] = "auto"
     """How the model writes tool calls. `auto` tells from the chat template."""
     reasoning: Literal["auto", "think", "none"] = "auto"
     """With `think`, what a chat answer has between `<think>` and `</think>` is its
-    `reasoning_content`. `auto` is that if the chat template has the closing tag."""
+    `reasoning_content`. `auto` is that if the chat template has the closing tag, or Mistral's
+    `[/THINK]`."""
     request_log: Literal["none", "figures", "withPrompts"] = "figures"
     """A line of JSON for each request. `withPrompts` adds the start of its first prompt's text."""
     drain_timeout: Duration = "60s"

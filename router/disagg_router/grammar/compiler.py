@@ -37,7 +37,7 @@ class GrammarCompiler:
     async def compile(
         self, spec: GrammarSpec, param: str, tokenizer: Tokenizer, *, tenant: bytes, client: bytes
     ) -> str:
-        if len(spec.text) > MAX_SOURCE_CHARS:
+        if len(spec.text) + len(spec.frame) > MAX_SOURCE_CHARS:
             problem = f"{param}: it has more than {MAX_SOURCE_CHARS} characters; shorten it"
             raise RequestError(Code.INVALID_REQUEST, problem, param)
         key = tokenizer.digest, tenant, spec

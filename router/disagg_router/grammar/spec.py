@@ -6,47 +6,35 @@ from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher, grammar_from
 
+from disagg_router.grammar.lark import JSON_OPTIONS
+from disagg_router.grammar.schemas import Schema, ToolSchema, enforceable, rebased
+
 MAX_SOURCE_CHARS = 1 << 17
 # A grammar is tried under the first, and if that is too little, under the second.
 CPU_LIMITS_S = (0.04, 1.0)
-# A small model would otherwise write blank space until its tokens ran out.
-_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 
 
 class GrammarSpec(NamedTuple):
-    # `grammar` is Lark or GBNF, and `choice` a JSON list of strings.
-    kind: Literal["json", "regex", "grammar", "choice"]
+    # `grammar` is Lark or GBNF, `choice` a JSON list of strings, and `none` has only a frame.
+    kind: Literal["json", "regex", "grammar", "choice", "none"]
     text: str
-    # For a reasoning model: output is unconstrained up to this token.
-    end_of_thinking: int | None = None
-    # Set if reasoning is optional: the token that would open it.
-    start_of_thinking: int | None = None
-    # Set if a tool call may replace the answer: output is unconstrained after these tokens.
-    start_of_calls: tuple[int, ...] = ()
+    # Lark for the whole output, reasoning and tool calls included. The above is its `@answer`.
+    frame: str = ""
 
 
 def to_grammar(spec: GrammarSpec) -> str:
     """Raises ValueError."""
-    answer = _answer(spec)
-    if spec.end_of_thinking is None and not spec.start_of_calls:
-        return json.dumps({"grammars": [answer]})
-    opener = " ".join(f"<[{token}]>" for token in spec.start_of_calls)
-    after = f"(@answer | {opener} <[*]>*)" if opener else "@answer"
-    lark = f"start: {_thinking(spec)} {after}\nTHOUGHT: /(?s:.*)/\nGAP: /\\n{{0,2}}/"
-    return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}]})
-
-
-def _thinking(spec: GrammarSpec) -> str:
-    if spec.end_of_thinking is None:
-        return ""
-    rest = f"THOUGHT <[{spec.end_of_thinking}]> GAP"
-    return rest if spec.start_of_thinking is None else f"(<[{spec.start_of_thinking}]> {rest})?"
+    frames = [{"lark_grammar": spec.frame}] if spec.frame else []
+    answers = [] if spec.kind == "none" else [_answer(spec) | {"name": "answer"}]
+    return json.dumps({"grammars": frames + answers})
 
 
 def _answer(spec: GrammarSpec) -> dict[str, Any]:
     if spec.kind == "json":
-        text = LLMatcher.grammar_from_json_schema(spec.text, {"whitespace_pattern": _JSON_SPACE})
+        schema = json.dumps(enforceable(json.loads(spec.text)))
+        text = LLMatcher.grammar_from_json_schema(schema, JSON_OPTIONS)
     else:
+        assert spec.kind != "none"
         text = grammar_from(spec.kind, spec.text)
     if spec.kind in ("grammar", "choice"):
         return {"lark_grammar": text}
@@ -54,37 +42,31 @@ def _answer(spec: GrammarSpec) -> dict[str, Any]:
     return answer
 
 
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+def arguments_schema(tool: ToolSchema) -> Schema:
+    return tool.for_grammar() if tool.strict else {"type": "object"}
 
 
 def calls_schema(
-    tools: Mapping[str, Mapping[str, Any] | None], *, only_one: bool
-) -> dict[str, Any]:
-    definitions, calls = {}, []
-    for index, (name, parameters) in enumerate(tools.items()):
+    tools: Mapping[str, ToolSchema],
+    *,
+    parallel: bool,
+    shape: Literal["object", "list", "either"],
+    key: str = "arguments",
+) -> Schema:
+    """Returns the schema of a call as an object with its name, or of a list of such calls."""
+    definitions, options = {}, []
+    for index, (name, tool) in enumerate(tools.items()):
         home = f"#/$defs/{index}"
-        definitions[str(index)] = _rebase_refs(
-            {**(parameters or _NO_PARAMETERS), "type": "object"}, home
-        )
-        calls.append(
+        definitions[str(index)] = rebased(arguments_schema(tool), home)
+        options.append(
             {
                 "type": "object",
-                "properties": {"name": {"const": name}, "arguments": {"$ref": home}},
-                "required": ["name", "arguments"],
+                "properties": {"name": {"const": name}, key: {"$ref": home}},
+                "required": ["name", key],
                 "additionalProperties": False,
             }
         )
-    most = {"maxItems": 1} if only_one else {}
-    return {"$defs": definitions, "type": "array", "items": {"anyOf": calls}, "minItems": 1, **most}
-
-
-def _rebase_refs(schema: object, home: str) -> object:
-    """Rewrites local `$ref`s for a schema whose root has moved to `home`."""
-    if isinstance(schema, list):
-        return [_rebase_refs(each, home) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _rebase_refs(value, home) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = home + target[1:]
-    return moved
+    one, most = {"$ref": "#/$defs/call"}, {} if parallel else {"maxItems": 1}
+    listed = {"type": "array", "items": one, "minItems": 1, **most}
+    shapes: dict[str, Schema] = {"object": one, "list": listed, "either": {"anyOf": [one, listed]}}
+    return {"$defs": {**definitions, "call": {"anyOf": options}}, **shapes[shape]}

@@ -1,182 +1,202 @@
 """Divides one choice's text into reasoning, content and tool calls, as it arrives.
 
-The parts do not depend on how the text was cut on its way here. Calls come whole, with the end of
-the answer: one that turns out to be broken or cut off is given back as content.
+The parts do not depend on how the text was cut on its way here. A call is exactly what the model
+wrote, or it comes back as content.
 """
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Self
+from itertools import groupby
 
-from tokenizers import Tokenizer
+from disagg_router.grammar.schemas import ToolSchema
+from disagg_router.parsers.calls import MAX_CALLS, CallDelta, CallWriter, NotACallError, joined
+from disagg_router.parsers.formats.base import ToolFormat
+from disagg_router.parsers.scanner import MalformedError, Scanner, Steps
 
-from disagg_api.spec.router import Router
-from disagg_router.parsers.calls import CallDelta
-from disagg_router.parsers.tool_calls import TOOL_FORMATS, ToolFormat, ToolSchemas
-
-THINK_START, THINK_END = "<think>", "</think>"
+THINK_TAGS = ("<think>", "</think>")
 
 
 class Section(Enum):
-    # Nothing but blank space so far, and the model may yet begin to think.
+    """Where the output begins."""
+
+    # The model may begin to think, or to answer.
     UNDECIDED = auto()
     REASONING = auto()
-    # Nothing but blank space so far, in a format whose calls are known only by coming first.
-    BEFORE_CONTENT = auto()
-    CONTENT = auto()
-    CALLS = auto()
+    ANSWER = auto()
 
 
-@dataclass(slots=True)
-class ParsedText:
-    reasoning: str = ""
-    content: str = ""
-    calls: Sequence[CallDelta] = ()
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ParserConfig:
     """One request's parser settings."""
 
-    first: Section = Section.BEFORE_CONTENT
+    first: Section = Section.ANSWER
+    # The prompt ends in the middle of that section's text.
+    is_continued: bool = False
+    think_tags: tuple[str, str] = THINK_TAGS
     tool_format: ToolFormat | None = None
-    tools: ToolSchemas = field(default_factory=dict)
+    tools: Mapping[str, ToolSchema] = field(default_factory=dict)
     parallel: bool = True
     # The index of the first call, if the model's calls are `numbered`.
     first_index: int | None = None
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Includes the line breaks that templates add, which would pile up if they came back."""
+        openers = self.tool_format.openers if self.tool_format else ()
+        return tuple(gap + opener for opener in openers for gap in ("", "\n", "\n\n"))
 
-class OutputParser:
-    def __init__(self, parser_config: ParserConfig) -> None:
-        self._parser_config = parser_config
-        self._section = parser_config.first
-        form = parser_config.tool_format
-        openers = form.openers if form else ()
-        self._ends_of_reasoning = (
-            THINK_END,
-            *(openers if form and form.ends_thinking else ()),
-        )
-        self._leading_openers = openers if form and form.leading else ()
-        self._ends_of_content = () if self._leading_openers else openers
-        self._initials = {marker[0] for marker in self._ends_of_reasoning + self._ends_of_content}
-        self._held = ""
-        # Templates put blank lines around the reasoning, which belong to neither part.
-        self._trimming = parser_config.first is Section.REASONING
 
-    def feed(self, text: str, *, last: bool) -> ParsedText:
-        if not self._held and not self._trimming and self._initials.isdisjoint(text):
-            # As with nearly every token, no marker can have begun.
-            if self._section is Section.REASONING:
-                return ParsedText(text)
-            if self._section is Section.CONTENT:
-                return ParsedText("", text)
-        self._held += text
-        parts = ParsedText()
-        if self._section is Section.UNDECIDED:
-            self._decide(last)
-        if self._section is Section.REASONING:
-            parts.reasoning, ended = self._take_until(self._ends_of_reasoning, last)
-            if ended:
-                self._enter(Section.BEFORE_CONTENT, after=THINK_END)
-        if self._section is Section.BEFORE_CONTENT:
-            self._look_for_leading_calls(last)
-        if self._section is Section.CONTENT:
-            parts.content, opened = self._take_until(self._ends_of_content, last)
-            if opened:
-                self._section = Section.CALLS
-        if self._section is Section.CALLS and last:
-            self._read_calls(parts)
+class ReasoningParser:
+    """Takes the reasoning off the front of the text."""
+
+    def __init__(self, config: ParserConfig) -> None:
+        self._config, self._scanner = config, Scanner()
+        self._reasoning: list[str] = []
+        self._answer: list[str] = []
+        self._steps = self._read()
+        self.has_reasoned = config.first is Section.REASONING
+        self.is_done = False
+
+    def feed(self, text: str, *, last: bool = False) -> tuple[str, str]:
+        """Returns the new reasoning, and the new part of the answer."""
+        self._scanner.feed(text, last=last)
+        next(self._steps, None)
+        parts = "".join(self._reasoning), "".join(self._answer)
+        self._reasoning.clear()
+        self._answer.clear()
         return parts
 
-    def _enter(self, section: Section, *, after: str) -> None:
-        self._held = self._held.lstrip().removeprefix(after)
-        self._section, self._trimming = section, True
+    def _read(self) -> Steps[None]:
+        config, scanner = self._config, self._scanner
+        if config.first is Section.UNDECIDED:
+            yield from scanner.space()
+            self.has_reasoned = bool((yield from scanner.take(config.think_tags[0])))
+            if not self.has_reasoned:
+                scanner.rewind(0)
+        # Templates put blank lines around the reasoning, which belong to neither part.
+        if self.has_reasoned:
+            if not config.is_continued:
+                yield from scanner.space()
+            yield from self._read_reasoning()
+            yield from scanner.take(config.think_tags[1])
+        self.is_done = True
+        if self.has_reasoned:
+            yield from scanner.space()
+        yield from scanner.until((), self._answer.append, keep=False)
 
-    def _decide(self, last: bool) -> None:
-        start = self._held.lstrip()
-        if start.startswith(THINK_START):
-            self._enter(Section.REASONING, after=THINK_START)
-        elif last or not THINK_START.startswith(start):
-            self._section = Section.BEFORE_CONTENT
+    def _read_reasoning(self) -> Steps[None]:
+        config, scanner, write = self._config, self._scanner, self._reasoning.append
+        end, form = config.think_tags[1], config.tool_format
+        markers = (end, *config.openers)
+        while (marker := (yield from scanner.until(markers, write, keep=False))) not in (end, ""):
+            assert form is not None
+            if form.ends_thinking:
+                return
+            start = scanner.position
+            try:
+                yield from self._try_calls(form)
+                return scanner.rewind(start)
+            except NotACallError:
+                pass
+            except MalformedError:
+                markers = (end,)
+            scanner.rewind(start)
+            write((yield from scanner.take(marker)))
 
-    def _look_for_leading_calls(self, last: bool) -> None:
-        start, openers = self._held.lstrip(), self._leading_openers
-        if start.startswith(openers):
-            self._section = Section.CALLS
-        elif last or not any(opener.startswith(start) for opener in openers):
-            self._section = Section.CONTENT
-
-    def _take_until(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
-        """Returns the text that surely precedes any marker, and whether a marker follows it."""
-        text = self._held.lstrip() if self._trimming else self._held
-        found = [at for marker in markers if (at := text.find(marker)) >= 0]
-        end = min(found) if found else len(text) if last else _possible_start(text, markers)
-        self._held = text[end:]
-        self._trimming &= end == 0
-        return text[:end], bool(found)
-
-    def _read_calls(self, parts: ParsedText) -> None:
-        parser_config = self._parser_config
-        assert parser_config.tool_format is not None
-        try:
-            calls, rest = parser_config.tool_format.read(self._held, parser_config.tools)
-        except (ValueError, RecursionError):
-            calls, rest = [], ""
-        if parser_config.first_index is not None:
-            numbered = enumerate(calls, parser_config.first_index)
-            calls = [call._replace(id=f"functions.{call.name}:{index}") for index, call in numbered]
-        parts.calls = [
-            CallDelta(position, call.id, call.name, call.arguments, "complete")
-            for position, call in enumerate(calls if parser_config.parallel else calls[:1])
-        ]
-        unread = self._held.lstrip() if self._trimming else self._held
-        parts.content += rest.strip() if calls else unread
-
-
-def _possible_start(text: str, markers: Sequence[str]) -> int:
-    starts = [len(text)]
-    for marker in markers:
-        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-        while at >= 0 and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1)
-        if at >= 0:
-            starts.append(at)
-    return min(starts)
+    def _try_calls(self, form: ToolFormat) -> Steps[None]:
+        """A model may draft a call as it thinks. Only calls that end its output are meant."""
+        scanner = self._scanner
+        calls = CallWriter(scanner, self._config.tools, lambda _: None)
+        yield from scanner.space()
+        while (yield from scanner.peek(*form.openers)):
+            yield from form.read(scanner, calls)
+            yield from scanner.space()
+        if not calls.count or not (yield from scanner.at_end()):
+            raise MalformedError
 
 
-# A template ends within this many tokens of its last word on thinking.
-_PROMPT_TAIL_TOKENS = 12
+@dataclass(slots=True)
+class AnswerPart:
+    """Content, and the call fragments that follow it."""
+
+    content: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class OutputFormat:
-    backend: Tokenizer
-    thinks: bool
-    tool_format: ToolFormat | None
+class CallParser:
+    """Divides an answer into content and calls."""
 
-    @classmethod
-    def of(cls, backend: Tokenizer, template: str, settings: Router) -> Self:
-        thinks = {"auto": THINK_END in template, "think": True, "none": False}
-        signed = next((form for form in TOOL_FORMATS.values() if form.sign in template), None)
-        tool_format = (
-            signed if settings.tool_format == "auto" else TOOL_FORMATS[settings.tool_format]
+    def __init__(self, config: ParserConfig) -> None:
+        assert config.tool_format is not None
+        self._config, self._form, self._scanner = config, config.tool_format, Scanner()
+        self._output: list[str | CallDelta] = []
+        self.calls = CallWriter(
+            self._scanner,
+            config.tools,
+            self._output.append,
+            most=MAX_CALLS if config.parallel else 1,
+            first_index=config.first_index,
         )
-        return cls(backend, thinks[settings.reasoning], tool_format)
+        self._has_content = False
+        # Keeps the content after a call apart from that before it.
+        self._separator = ""
+        self._steps = self._read()
 
-    def is_marker(self, spelling: str) -> bool:
-        if self.thinks and spelling in (THINK_START, THINK_END):
-            return True
-        return bool(self.tool_format and re.fullmatch(self.tool_format.markers, spelling))
+    def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[AnswerPart]:
+        """Returns at least one part. `cut` says that the model had more to write."""
+        self._scanner.feed(text, last=last, cut=cut)
+        next(self._steps, None)
+        parts = [AnswerPart()]
+        for position, group in groupby(self._output, lambda each: getattr(each, "position", None)):
+            pieces = list(group)
+            if position is not None:
+                parts[-1].calls.append(joined([p for p in pieces if isinstance(p, CallDelta)]))
+                continue
+            if parts[-1].calls:
+                parts.append(AnswerPart())
+            parts[-1].content = "".join(map(str, pieces))
+        self._output.clear()
+        return parts
 
-    def first_section(self, prompt: Sequence[int]) -> Section:
-        """Finds the section where output starts, since a template may open or close the
-        reasoning."""
-        if not self.thinks:
-            return Section.BEFORE_CONTENT
-        tail = list(prompt[-_PROMPT_TAIL_TOKENS:])
-        ending = self.backend.decode(tail, skip_special_tokens=False).rstrip()
-        if ending.endswith(THINK_START):
-            return Section.REASONING
-        return Section.BEFORE_CONTENT if ending.endswith(THINK_END) else Section.UNDECIDED
+    def _say(self, text: str) -> None:
+        if text:
+            self._output.append(self._separator + text)
+            self._has_content, self._separator = True, ""
+
+    def _read(self) -> Steps[None]:
+        config, scanner = self._config, self._scanner
+        openers, may_go_on = config.openers, True
+        is_midway = config.is_continued and config.first is Section.ANSWER
+        if self._form.leading_openers and not is_midway:
+            yield from scanner.space()
+            is_call = yield from scanner.peek(*self._form.leading_openers)
+            scanner.rewind(0)
+            if is_call:
+                may_go_on = yield from self._read_calls()
+        while may_go_on and (yield from scanner.until(openers, self._say, keep=False)):
+            may_go_on = yield from self._read_calls()
+        yield from scanner.until((), self._say, keep=False)
+
+    def _read_calls(self) -> Steps[bool]:
+        """Returns False after a malformed call: a later opener may be in one of its values."""
+        scanner, calls = self._scanner, self.calls
+        start, count = scanner.position, calls.count
+        yield from scanner.space()
+        opener = scanner.position
+        try:
+            yield from self._form.read(scanner, calls)
+        except MalformedError as error:
+            calls.abandon()
+            if calls.count > count:
+                self._separator = "\n" * self._has_content
+                self._say(scanner.since(calls.read_to).lstrip(", \n"))
+                return False
+            if scanner.position == opener:
+                yield from scanner.characters(1)
+            self._say(scanner.since(start))
+            return isinstance(error, NotACallError)
+        if calls.count > count:
+            self._separator = "\n" * self._has_content
+            yield from scanner.space()
+        return True

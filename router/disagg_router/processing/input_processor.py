@@ -1,7 +1,6 @@
 """Input processing: templates and tokenizes a request, and makes an `EngineRequest` per choice."""
 
 import hashlib
-import json
 import secrets
 from array import array
 from collections.abc import Mapping, Sequence
@@ -10,13 +9,18 @@ from typing import Self
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import EngineRequest
-from disagg_router.grammar.spec import GrammarSpec, calls_schema
-from disagg_router.parsers.output_parser import THINK_END, THINK_START, ParserConfig, Section
-from disagg_router.parsers.tool_calls import REQUIRED
+from disagg_router.grammar.schemas import ToolSchema
+from disagg_router.grammar.spec import GrammarSpec
+from disagg_router.parsers.formats import REQUIRED
+from disagg_router.parsers.output_parser import ParserConfig, Section
+from disagg_router.processing.constraints import constraint_of
 from disagg_router.protocols.base import MAX_LOGPROBS, GenerationRequest, SamplingParams
 from disagg_router.protocols.messages import Chat
 from disagg_router.text.tokenizer import Tokenizer
-from disagg_router.validation import invalid
+from disagg_router.validation import invalid, quoted
+
+# A GPU keeps this many for each bad word.
+MAX_BAD_WORD_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +37,7 @@ class ProcessedRequest:
     include_stop: bool
     # None if the output has neither reasoning nor tool calls to parse.
     parser_config: ParserConfig | None
+    stream: bool
     # The field to name in errors, and the grammar that is still to be compiled.
     constraint: tuple[str, GrammarSpec] | None
 
@@ -67,7 +72,7 @@ def process_request(
     prompts = [array("I", ids) for ids in encoded]
     parser_config = None
     if isinstance(prompt, Chat):
-        parser_config = _parser_config(request, prompt, tokenizer, prompts[0])
+        parser_config = _parser_config(request, prompt, tokenizer, str(given[0]))
     token_bytes = tokenizer.token_bytes if parser_config is None else tokenizer.marked_bytes
     echoes = [_echo(request, tokenizer, *each) for each in zip(given, prompts, strict=True)]
     return ProcessedRequest(
@@ -78,7 +83,8 @@ def process_request(
         stop_strings=request.stop,
         include_stop=request.include_stop_str_in_output,
         parser_config=parser_config,
-        constraint=_constraint(request, tokenizer, parser_config),
+        stream=request.stream,
+        constraint=constraint_of(request, tokenizer, parser_config),
     )
 
 
@@ -132,6 +138,7 @@ def _logits_params(
     request: GenerationRequest, params: SamplingParams, tokenizer: Tokenizer, prompt_tokens: int
 ) -> pb.LogitsParams | None:
     tokenizer.check_ids(list(request.logit_bias), "logit_bias")
+    tokenizer.check_ids(request.allowed_token_ids, "allowed_token_ids")
     asked = (request.prompt_logprobs, request.logprobs if request.echo else None)
     prompt_top = max((count for count in asked if count is not None), default=None)
     if prompt_top is not None and prompt_tokens * (1 + prompt_top) > MAX_LOGPROBS:
@@ -143,10 +150,25 @@ def _logits_params(
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=None if params.repetition_penalty == 1 else params.repetition_penalty,
         logit_bias=request.logit_bias,
+        bad_words=_bad_words(request.bad_words, tokenizer),
+        allowed_token_ids=request.allowed_token_ids,
         logprobs=request.logprobs,
         prompt_logprobs=prompt_top,
     )
     return logits_params if logits_params.ByteSize() else None
+
+
+def _bad_words(words: Sequence[str], tokenizer: Tokenizer) -> list[pb.TokenSequence]:
+    """Returns each word's tokens, as it is at the start of a text and as it is after a space."""
+    sequences = set()
+    for word in words:
+        for text in (word.lstrip() or word, f" {word.lstrip()}" if word.strip() else word):
+            ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
+            if not 0 < len(ids) <= MAX_BAD_WORD_TOKENS:
+                problem = f"{quoted(word)} has {len(ids)} tokens, not 1 to {MAX_BAD_WORD_TOKENS}"
+                raise invalid("bad_words", f"{problem}; change it")
+            sequences.add(tuple(ids))
+    return [pb.TokenSequence(token_ids=ids) for ids in sorted(sequences)]
 
 
 def _echo(
@@ -160,68 +182,32 @@ def _echo(
 
 
 def _parser_config(
-    request: GenerationRequest, chat: Chat, tokenizer: Tokenizer, prompt: Sequence[int]
+    request: GenerationRequest, chat: Chat, tokenizer: Tokenizer, prompt: str
 ) -> ParserConfig | None:
-    own_format = tokenizer.output_format.tool_format
-    first, tool_format = tokenizer.output_format.first_section(prompt), None
+    model = tokenizer.output_format
+    continued = chat.messages[-1].content if chat.continue_final_message else ""
+    first, tool_format = model.first_section(prompt, continued), None
+    functions = [tool.function for tool in chat.tools if request.tool_choice != "none"]
+    tools = {f.name: ToolSchema(f.parameters, bool(f.strict)) for f in functions}
     if request.tool_choice == "required":
-        tool_format = REQUIRED
-    elif chat.tools and request.tool_choice == "auto":
-        tool_format = own_format
-        if tool_format is None:
+        named = {k: v for k, v in tools.items() if request.tool_name in (None, k)}
+        if not named:
+            raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
+        tool_format, tools = REQUIRED, {k: v._replace(strict=True) for k, v in named.items()}
+    elif tools:
+        if not tokenizer.can_read_calls:
             fix = "set router.toolFormat, or tool_choice to required"
             raise invalid("tools", f"it is not known how this model writes its calls; {fix}")
-    if tool_format is None and first is Section.BEFORE_CONTENT:
+        tool_format = model.tool_format
+    if tool_format is None and first is Section.ANSWER:
         return None
-    tools = {tool.function.name: tool.function.parameters or {} for tool in chat.tools}
     earlier = sum(len(message.tool_calls) for message in chat.messages)
-    first_index = earlier if own_format and own_format.numbered else None
-    return ParserConfig(first, tool_format, tools, request.parallel_tool_calls, first_index)
-
-
-def _constraint(
-    request: GenerationRequest, tokenizer: Tokenizer, config: ParserConfig | None
-) -> tuple[str, GrammarSpec] | None:
-    """Limits the grammar to the content, so that reasoning and tool calls stay unconstrained."""
-    constraint = request.constraint
-    if config and request.tool_choice == "required":
-        tools = {k: v for k, v in config.tools.items() if request.tool_name in (None, k)}
-        if not tools:
-            raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
-        schema = calls_schema(tools, only_one=bool(request.tool_name) or not config.parallel)
-        constraint = "tool_choice", GrammarSpec("json", json.dumps(schema))
-    if constraint is None:
-        return None
-    param, spec = constraint
-    if not tokenizer.end_of_text_ids and not request.stop_token_ids:
-        raise invalid(param, "this model has no end-of-text token; name one in stop_token_ids")
-    if config is None:
-        return param, spec
-    spec = spec._replace(start_of_calls=_start_of_calls(config, tokenizer, param))
-    return param, _after_thinking(spec, config, tokenizer, param)
-
-
-def _start_of_calls(config: ParserConfig, tokenizer: Tokenizer, param: str) -> tuple[int, ...]:
-    form = config.tool_format
-    if form is None or form is REQUIRED:
-        return ()
-    if form.leading:
-        problem = f"this model's calls cannot be told from an answer under {param}"
-        raise invalid("tool_choice", f"{problem}; set it to none or required")
-    opener = form.openers[0]
-    return tuple(
-        tokenizer.encode(opener, len(opener.encode()) + 1, param, add_special_tokens=False)
+    return ParserConfig(
+        first=first,
+        is_continued=bool(continued),
+        think_tags=model.think_tags,
+        tool_format=tool_format,
+        tools=tools,
+        parallel=request.parallel_tool_calls and request.tool_name is None,
+        first_index=earlier if model.tool_format.numbered else None,
     )
-
-
-def _after_thinking(
-    spec: GrammarSpec, config: ParserConfig, tokenizer: Tokenizer, param: str
-) -> GrammarSpec:
-    start, end = map(tokenizer.backend.token_to_id, (THINK_START, THINK_END))
-    if config.first is Section.REASONING:
-        if end is None:
-            raise invalid(param, f"this model has no {THINK_END} token to begin after")
-        return spec._replace(end_of_thinking=end)
-    if config.first is Section.UNDECIDED and start is not None and end is not None:
-        return spec._replace(start_of_thinking=start, end_of_thinking=end)
-    return spec

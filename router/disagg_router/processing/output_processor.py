@@ -7,7 +7,7 @@ request's task sleeps, so it never awaits and it allocates as little as it can.
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,10 +17,11 @@ from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.dispatch.generation import Generation
-from disagg_router.parsers.calls import CallDelta
-from disagg_router.parsers.output_parser import OutputParser
+from disagg_router.parsers.calls import CallDelta, whole_calls
+from disagg_router.parsers.output_parser import AnswerPart, CallParser, ReasoningParser, Section
 from disagg_router.processing.flusher import StreamFlusher, Write
 from disagg_router.processing.input_processor import ProcessedRequest
+from disagg_router.processing.reasoning import ReasoningDetokenizer
 from disagg_router.protocols.base import MAX_LOGPROBS, Affixes, Delta, Usage
 from disagg_router.telemetry.meter import RequestMeter
 from disagg_router.text.detokenizer import Detokenizer
@@ -65,7 +66,8 @@ class OutputProcessor:
         )
         # A prompt counts once in the usage, however many choices it has.
         self._first_choices = [g for g in self.generations if g.request.sampling.choice == 0]
-        kind = PromptOnlyStream if request.prompt_only else ChoiceStream
+        kind: type[ChoiceStream] = ParsedStream if request.parser_config else ChoiceStream
+        kind = PromptOnlyStream if request.prompt_only else kind
         self._choices = self._unfinished = [
             kind(index, generation, request, meter, flusher, self._wake)
             for index, generation in enumerate(self.generations)
@@ -85,6 +87,7 @@ class OutputProcessor:
             prompt_tokens=sum(len(each.request.prompt) for each in self._first_choices),
             cached_tokens=sum(each.cached_tokens for each in self._first_choices),
             output_tokens=sum(choice.detokenizer.token_count for choice in self._choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
         )
 
     async def next_deltas(self, sink: Sink | None = None) -> list[Delta]:
@@ -107,6 +110,7 @@ class OutputProcessor:
         """Waits for all choices to finish, and returns each one's deltas merged into one."""
         texts: list[list[str]] = [[] for _ in self._choices]
         reasonings: list[list[str]] = [[] for _ in self._choices]
+        calls: list[list[CallDelta]] = [[] for _ in self._choices]
         merged: dict[int, Delta] = {}
         tokens = 0
 
@@ -115,9 +119,16 @@ class OutputProcessor:
             index = delta.index
             texts[index].append(delta.text)
             reasonings[index].append(delta.reasoning)
+            calls[index] += delta.tool_calls
             if delta.finish_reason:
                 text, reasoning = "".join(texts[index]), "".join(reasonings[index])
-                merged[index] = replace(delta, start=0, text=text, reasoning=reasoning)
+                merged[index] = replace(
+                    delta,
+                    start=0,
+                    text=text,
+                    reasoning=reasoning,
+                    tool_calls=list(whole_calls(calls[index])),
+                )
             tokens += delta.end - delta.start
             if tokens * logprobs_per_token > MAX_LOGPROBS:
                 problem = f"the reply would have over {MAX_LOGPROBS}; stream it, or ask for fewer"
@@ -174,12 +185,10 @@ class ChoiceStream:
         "_index",
         "_last_chunk_at",
         "_meter",
-        "_parser",
         "_reasoning",
         "_start",
         "_template",
         "_text",
-        "_tool_calls",
         "_transport",
         "_wake",
         "detokenizer",
@@ -207,16 +216,18 @@ class ChoiceStream:
             generation.request.min_tokens,
             include_stop=request.include_stop,
         )
-        self._parser = OutputParser(request.parser_config) if request.parser_config else None
         # The latest delta's fields. The fast path sends them without allocating a `Delta`.
         self._start, self._text, self._reasoning = 0, "", ""
-        self._tool_calls: Sequence[CallDelta] = ()
         self.finish_reason: str | None = None
         self._last_chunk_at = 0.0
         self._affixes = (b"", b"")
         self._affixes_are_for_text: bool | None = None
         self.attach(_DETACHED)
         generation.notify = self._schedule
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0
 
     def attach(self, sink: Sink) -> None:
         self._emit, self._transport, self._framing, self._template = sink
@@ -239,7 +250,7 @@ class ChoiceStream:
                         self._affixes_are_for_text = is_text
                     data = orjson.dumps(text).join(self._affixes)
                 else:
-                    data = emit(self._delta())
+                    data = self._emit_deltas(emit)
         except Exception as error:
             self._wake(error)
             return None
@@ -256,7 +267,7 @@ class ChoiceStream:
         self._flusher.add(self)
 
     def _advance(self, now: float) -> bool:
-        """Detokenizes and parses the new tokens. Returns False if nothing has changed."""
+        """Detokenizes the new tokens. Returns False if nothing has changed."""
         generation, detokenizer = self.generation, self.detokenizer
         start = detokenizer.token_count
         new = generation.tokens[start:]
@@ -276,13 +287,10 @@ class ChoiceStream:
         elif new:
             chunks.gaps_s.append(now - self._last_chunk_at)
         self._last_chunk_at = now
-        if self._parser is not None:
-            parsed = self._parser.feed(self._text, last=self.finish_reason is not None)
-            self._text, self._reasoning = parsed.content, parsed.reasoning
-            self._tool_calls = parsed.calls
-            if parsed.calls and self.finish_reason == "stop":
-                self.finish_reason = "tool_calls"
         return True
+
+    def _emit_deltas(self, emit: Callable[[Delta], bytes | None]) -> bytes | None:
+        return emit(self._delta())
 
     def _delta(self) -> Delta:
         return Delta(
@@ -292,10 +300,78 @@ class ChoiceStream:
             self.detokenizer.token_count,
             self._text,
             self._reasoning,
-            self._tool_calls,
+            (),
             self.finish_reason,
             self.detokenizer.stopped_by,
         )
+
+
+class ParsedStream(ChoiceStream):
+    """A choice that may have reasoning or tool calls."""
+
+    __slots__ = ("_is_streamed", "_parser", "_parts", "_reasoner")
+
+    def __init__(
+        self,
+        index: int,
+        generation: Generation,
+        request: ProcessedRequest,
+        meter: RequestMeter,
+        flusher: StreamFlusher,
+        wake: Callable[[Exception | None], None],
+    ) -> None:
+        super().__init__(index, generation, request, meter, flusher, wake)
+        config, self._is_streamed = request.parser_config, request.stream
+        assert config is not None
+        self._reasoner: ReasoningDetokenizer | None = None
+        if config.first is not Section.ANSWER:
+            self.detokenizer = self._reasoner = ReasoningDetokenizer(
+                request.token_bytes,
+                request.stop_strings,
+                generation.request.stop_token_ids,
+                generation.request.min_tokens,
+                include_stop=request.include_stop,
+                parser=ReasoningParser(config),
+            )
+        self._parser = CallParser(config) if config.tool_format else None
+        # Output with calls waits here, where the fast path does not see it.
+        self._parts: tuple[str, list[AnswerPart]] | None = None
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reasoner.reasoning_tokens if self._reasoner else 0
+
+    def _advance(self, now: float) -> bool:
+        if not super()._advance(now):
+            return False
+        self._reasoning = self._reasoner.take_reasoning() if self._reasoner else ""
+        if self._parser is None or not (self._text or self.finish_reason):
+            return True
+        last = self.finish_reason is not None
+        cut = self.finish_reason == "length" or isinstance(self.detokenizer.stopped_by, str)
+        parts, calls = self._parser.feed(self._text, last=last, cut=cut), self._parser.calls
+        self._text = parts[0].content
+        if parts[0].calls:
+            self._parts, self._text, self._reasoning = (self._reasoning, parts), "", ""
+        if last and calls.has_broken_call and self._is_streamed:
+            self.finish_reason = "length"
+        elif self.finish_reason == "stop" and calls.count:
+            self.finish_reason = "tool_calls"
+        return True
+
+    def _emit_deltas(self, emit: Callable[[Delta], bytes | None]) -> bytes | None:
+        """Content that follows a call needs a delta of its own, to keep their order."""
+        whole = self._delta()
+        if self._parts is None:
+            return emit(whole)
+        (reasoning, parts), self._parts = self._parts, None
+        deltas = [
+            replace(whole, start=whole.end, text=p.content, tool_calls=p.calls, finish_reason=None)
+            for p in parts
+        ]
+        deltas[0].start, deltas[0].reasoning = whole.start, reasoning
+        deltas[-1].finish_reason = whole.finish_reason
+        return b"".join(emit(delta) or b"" for delta in deltas)
 
 
 class PromptOnlyStream(ChoiceStream):

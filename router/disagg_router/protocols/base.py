@@ -50,7 +50,7 @@ class GenerationRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # Words that the output never has, with or without a space before them.
+    # Words whose usual tokens, with or without a space before them, are never generated.
     bad_words: Sequence[str] = ()
     # If there are any, the only tokens that may be drawn.
     allowed_token_ids: Sequence[int] = ()

@@ -1,5 +1,6 @@
 """A chat's messages and tools, and their form for a chat template."""
 
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import orjson
@@ -26,6 +27,7 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
 
 
 Json: TypeAlias = Annotated[dict[str, Any], AfterValidator(_shallow)]
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName: TypeAlias = Annotated[str, Field(pattern=r"^[-.\w]{1,128}$")]
 
 
@@ -79,10 +81,11 @@ ToolChoice: TypeAlias = Annotated[
 def _as_object(arguments: object) -> object:
     if not isinstance(arguments, str):
         return arguments
-    try:
-        return orjson.loads(arguments or "{}")
-    except orjson.JSONDecodeError:
-        raise ValueError("must be the text of a JSON object") from None
+    with suppress(ValueError):
+        if isinstance(parsed := orjson.loads(arguments.strip() or "{}"), dict):
+            return _shallow(parsed)
+    # A broken call comes back with every later turn, and templates need an object.
+    return {"invalid_json": arguments}
 
 
 class _CalledFunction(StrictModel):
@@ -155,9 +158,8 @@ class Chat(StrictModel):
     add_special_tokens: bool = False
     chat_template_kwargs: Json = {}
     documents: list[dict[str, str]] | None = None
-    # `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`. It and the switch are mapped to
-    # the template's own variables, and are idle for a model that has none.
-    reasoning_effort: Annotated[str, Field(max_length=16)] | None = None
+    # These two are mapped to the template's own variables, and are idle if it has none.
+    reasoning_effort: Effort | None = None
     # None leaves it to `reasoning_effort`, and then to the template.
     enable_thinking: bool | None = None
 
@@ -170,10 +172,12 @@ class Chat(StrictModel):
             raise invalid("chat_template_kwargs", f"{min(taken)} is a field of the request itself")
 
     def render(self, tokenizer: Tokenizer) -> str:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        switches = self.model_dump(
+            include={"reasoning_effort", "enable_thinking"}, exclude_none=True
+        )
         asks = self.add_generation_prompt is not False and not self.continue_final_message
         variables = {
-            **effort,
+            **switches,
             **self.chat_template_kwargs,
             "messages": [message.for_template() for message in self.messages],
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools] or None,

@@ -1,9 +1,12 @@
 """Finds a model's chat template, and renders it in a Jinja sandbox as transformers does."""
 
+import difflib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,20 +21,25 @@ from disagg_api.model_files import read_json
 from disagg_api.spec.router import MAX_TEMPLATE_CHARS, Router
 from disagg_api.spec_file.problems import shown
 from disagg_router.text.control_tokens import without_marks
-from disagg_router.validation import invalid, quoted
+from disagg_router.validation import MAX_QUOTED_CHARS, invalid, quoted
 
+MAX_UNUSED_VARIABLES = 64
 # Marks a place in a message, to be found again in the prompt.
 _CUT = "\ufdd0cut\ufdd1"
 _TRIAL_WORDS = "31415926"
+_TRIAL_USER = {"role": "user", "content": "Hello"}
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SWITCHES = ("enable_thinking", "thinking")
 # Any other variable came in `chat_template_kwargs`.
-_ALWAYS_GIVEN = {"messages", "add_generation_prompt"}
-_OPTIONAL_FIELDS = {"tools", "documents", "reasoning_effort"}
+_OWN_VARIABLES = {"messages", "add_generation_prompt", "tools", "documents", "reasoning_effort"}
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], field: str) -> None:
         """Compiles it. `field` is the spec field to name in a ConfigError."""
         self.source, self._field = source, field
+        # The template for a chat with tools.
+        self.for_tools = self
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -74,20 +82,101 @@ class ChatTemplate:
         self._check_used(variables)
         messages = variables["messages"]
         if open_ended:
-            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
-        text = self._render(variables, messages)
-        if open_ended and _CUT not in text:
-            raise invalid("continue_final_message", "the chat template leaves that message out")
-        return text.rpartition(_CUT)[0] if open_ended else text
+            last = {**messages[-1], "content": f"{messages[-1]['content']}{_CUT} "}
+            text, cut, rest = self._render(variables, [*messages[:-1], last]).rpartition(_CUT)
+            if not cut:
+                raise invalid("continue_final_message", "the chat template leaves that message out")
+            # A template that took our space off would have taken the message's own.
+            return text if rest.startswith(" ") else text.rstrip()
+        return self._render(variables, messages)
+
+    def with_own_switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Maps `reasoning_effort`, and either name of the thinking switch, to what it reads."""
+        own, effort = dict(variables), variables.get("reasoning_effort")
+        asked = [variables[name] for name in _SWITCHES if name in variables]
+        if effort in EFFORTS:
+            asked.append(effort != "none")
+            own["reasoning_effort"] = self._efforts[effort]
+        return dict.fromkeys(_SWITCHES, asked[0]) | own if asked else own
+
+    @cached_property
+    def _efforts(self) -> dict[str, str]:
+        """Maps each effort to the nearest that the template knows."""
+        lines = "\n".join(line for line in self.source.splitlines() if "reasoning_effort" in line)
+        named = [each for each in EFFORTS if re.search(f"['\"]{each}['\"]", lines)]
+        prompts = {
+            each: self._trial(
+                [_TRIAL_USER], reasoning_effort=each, **dict.fromkeys(_SWITCHES, True)
+            )
+            for each in (*EFFORTS, _TRIAL_WORDS)
+        }
+        levels = [each for each in named if each != "none"]
+        if not levels or _TRIAL_WORDS in prompts[_TRIAL_WORDS]:
+            levels = sorted({"low", "medium", "high", *levels}, key=EFFORTS.index)
+        elif levels[0] != "minimal" and prompts["low"] not in ("", *map(prompts.get, levels)):
+            levels.insert(0, "low")  # Its lowest level is the one that it does not name.
+        return {
+            effort: effort if effort in named else _nearest(effort, levels) for effort in EFFORTS
+        }
+
+    @cached_property
+    def shows_system(self) -> bool:
+        system = {"role": "system", "content": _TRIAL_WORDS}
+        return _TRIAL_WORDS in self._trial([system, _TRIAL_USER])
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        prompt = self._trial([_TRIAL_USER], tools=_trial_tools(_TRIAL_WORDS))
+        return _TRIAL_WORDS in prompt if prompt else "tools" in self._variables
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Some templates show a message's calls only if it has no content, or only if it has."""
+        prompts = (self._trial_loop(content, _TRIAL_WORDS, "") for content in ("", "Hello"))
+        return all(
+            _TRIAL_WORDS in each if each else "tool_calls" in self.source for each in prompts
+        )
+
+    @cached_property
+    def shows_results(self) -> bool:
+        """One that writes any role's name shows them in a turn that the model has never seen."""
+        if not self.shows_calls and not re.search("['\"]tool['\"]", self.source):
+            return False
+        prompt = self._trial_loop("", "", _TRIAL_WORDS)
+        return _TRIAL_WORDS in prompt if prompt else self.shows_calls
+
+    def _trial_loop(self, content: str, argument: str, result: str) -> str:
+        function = {"name": "trial", "arguments": {"text": argument}}
+        call = {"id": "abcdefghi", "type": "function", "function": function}
+        messages: list[Mapping[str, Any]] = [
+            _TRIAL_USER,
+            {"role": "assistant", "content": content, "tool_calls": [call]},
+            {"role": "tool", "content": result, "tool_call_id": call["id"]},
+        ]
+        return self._trial(messages, tools=_trial_tools("trial"))
+
+    def _trial(self, messages: Sequence[Mapping[str, Any]], **variables: object) -> str:
+        """Returns "" if the template fails."""
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        try:
+            return self._render(usual | variables, messages)
+        except RequestError:
+            return ""
 
     def _check_used(self, variables: Mapping[str, Any]) -> None:
-        for name in sorted(variables.keys() - self._variables - _ALWAYS_GIVEN):
-            is_field = name in _OPTIONAL_FIELDS
-            if variables[name] or not is_field:
-                param = name if is_field else "chat_template_kwargs"
-                what = "this" if is_field else quoted(name)
-                fix = "remove it, or set router.chatTemplate to one that does"
-                raise invalid(param, f"the model's chat template does not use {what}; {fix}")
+        """Other unused variables cannot change the answer, unless one is misspelled."""
+        if variables.get("documents") and "documents" not in self._variables:
+            fix = "remove it, or set router.chatTemplate to one that does"
+            raise invalid("documents", f"the model's chat template does not use this; {fix}")
+        unused = variables.keys() - self._variables - _OWN_VARIABLES - {*_SWITCHES}
+        if len(unused) > MAX_UNUSED_VARIABLES:
+            problem = f"the chat template has no use for over {MAX_UNUSED_VARIABLES} of its keys"
+            raise invalid("chat_template_kwargs", f"{problem}; remove them")
+        for name in sorted(unused):
+            unset = self._variables - variables.keys()
+            for meant in difflib.get_close_matches(name[:MAX_QUOTED_CHARS], unset, 1, 0.9):
+                problem = f"the model's chat template does not use {quoted(name)}"
+                raise invalid("chat_template_kwargs", f"{problem}; did you mean {meant}?")
 
     def _render(self, variables: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> str:
         try:
@@ -99,6 +188,18 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             problem = f"the model's chat template refused them: {without_marks(str(error))}"
             raise invalid("messages", problem) from None
+
+
+def _nearest(effort: str, levels: Sequence[str]) -> str:
+    """The higher of two that are as near."""
+    return min(reversed(levels), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))
+
+
+def _trial_tools(name: str) -> list[dict[str, Any]]:
+    properties = {"text": {"type": "string", "description": "Some text."}}
+    parameters = {"type": "object", "properties": properties, "required": ["text"]}
+    function = {"name": name, "description": "A trial.", "parameters": parameters}
+    return [{"type": "function", "function": function}]
 
 
 def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -145,10 +246,15 @@ def load_template(folder: Path | None, settings: Router) -> ChatTemplate | None:
     tokens = named_tokens(folder)
     if settings.chat_template is not None:
         return ChatTemplate(given_source(settings.chat_template), tokens, _FIELD)
-    source = _model_source(folder, config) if folder else None
-    if source is None and optional_json(folder, "config").get("model_type") == "deepseek_v4":
-        source = Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
-    return None if source is None else ChatTemplate(source, tokens, "model.name")
+    sources = _model_sources(folder, config) if folder else {}
+    if not sources and optional_json(folder, "config").get("model_type") == "deepseek_v4":
+        sources["default"] = _read(Path(__file__).with_name("deepseek_v4.jinja"), "model.name")
+    if "default" not in sources:
+        return None
+    template = ChatTemplate(sources["default"], tokens, "model.name")
+    if "tool_use" in sources:
+        template.for_tools = ChatTemplate(sources["tool_use"], tokens, "model.name")
+    return template
 
 
 def given_source(given: str) -> str:
@@ -163,7 +269,7 @@ def given_source(given: str) -> str:
         )
     if path.suffix.lower() != ".json":
         return _read(path, _FIELD)
-    if (source := _default_of(read_json(path).get("chat_template"))) is None:
+    if (source := _by_name(read_json(path).get("chat_template")).get("default")) is None:
         raise ConfigError(f"{_FIELD}: {path} has no default `chat_template`; name a Jinja file")
     return source
 
@@ -183,23 +289,25 @@ def named_tokens(folder: Path | None) -> dict[str, str]:
     return {name: text for name, text in texts if isinstance(text, str)}
 
 
-def _model_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    """The default template, from whichever of its three homes is the newest."""
-    if (path := folder / "chat_template.jinja").is_file():
-        return _read(path, "model.name")
+def _model_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """The templates by name, from whichever of their three homes is the newest."""
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
     found = tokenizer_config.get("chat_template")
     if found is None:
         found = optional_json(folder, "chat_template").get("chat_template")
-    return _default_of(found)
+    in_files = {name: _read(path, "model.name") for name, path in files.items() if path.is_file()}
+    return in_files if "default" in in_files else _by_name(found) | in_files
 
 
-def _default_of(found: object) -> str | None:
+def _by_name(found: object) -> dict[str, str]:
     """Takes a JSON file's `chat_template`, which is one template or several by name."""
     if isinstance(found, list):
-        found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
-    if isinstance(found, dict):
-        found = found.get("default")
-    return found if isinstance(found, str) else None
+        found = {str(e.get("name")): e.get("template") for e in found if isinstance(e, dict)}
+    named = found if isinstance(found, dict) else {"default": found}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
 def _read(path: Path, field: str) -> str:

@@ -15,6 +15,7 @@ from disagg_api.tokens.kimi import BYTE_SPELLINGS
 
 class Detokenizer:
     __slots__ = (
+        "_filters",
         "_held",
         "_include_stop",
         "_min_tokens",
@@ -39,6 +40,7 @@ class Detokenizer:
     ) -> None:
         self._token_bytes = token_bytes
         self._stop_strings = tuple(stop_strings)
+        self._filters = bool(stop_strings)
         self._stop_initials = {stop[0] for stop in stop_strings}
         self._stop_token_ids = stop_token_ids
         self._min_tokens = min_tokens
@@ -67,7 +69,7 @@ class Detokenizer:
             except UnicodeDecodeError:
                 new, used = codecs.utf_8_decode(data, "replace", False)
                 self._partial_character = data[used:]
-            text += self._release(new) if self._stop_strings else new
+            text += self._release(new) if self._filters else new
         return text
 
     def flush(self) -> str:

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from disagg_api.model_files.tokenizer_files import tokenizer_digest
 from disagg_api.spec import MAX_TOKENS
 from disagg_api.spec.router import Router, SamplingDefaults
 from disagg_api.tokens.backend import load_backend
-from disagg_router.parsers.output_parser import OutputFormat
+from disagg_router.grammar.lark import Vocabulary
+from disagg_router.parsers.output_format import OutputFormat
+from disagg_router.text.chat_prompt import render_prompt
 from disagg_router.text.chat_template import load_template, named_tokens, optional_json
 from disagg_router.text.control_tokens import ControlTokens
 from disagg_router.text.detokenizer import TokenBytes
@@ -123,8 +126,8 @@ class Tokenizer:
         self.backend = load_backend(folder, tokenizer_config)
         self.template = load_template(folder, settings)
         self.sampling_defaults = sampling_defaults(folder, settings.sampling)
-        source = self.template.source if self.template else ""
-        self.output_format = OutputFormat.of(self.backend, source, settings)
+        source = self.template.source + self.template.for_tools.source if self.template else ""
+        self.output_format = OutputFormat.of(source, settings)
         self._controls = ControlTokens(
             self.backend,
             lambda spelling: spelling in source or self.output_format.is_marker(spelling),
@@ -149,12 +152,24 @@ class Tokenizer:
             self.backend.token_to_id(named_tokens(folder).get("eos_token", "")),
         )
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.backend)
+
+    @property
+    def can_read_calls(self) -> bool:
+        """False if the template teaches the model a format for its calls that is none of ours."""
+        template = self.template.for_tools if self.template else None
+        teaches = template and template.shows_tools and template.shows_calls
+        return self.output_format.is_tool_format_known or not teaches
+
     def render_chat(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
         """Renders the chat template. The text may hold escape marks, so it is only for encoding."""
         if self.template is None:
             fix = "use /v1/completions, or set router.chatTemplate"
             raise invalid("messages", f"this model has no chat template; {fix}")
-        return self.template.render(self._controls.escape_chat(variables), open_ended=open_ended)
+        escaped, form = self._controls.escape_chat(variables), self.output_format.tool_format
+        return render_prompt(self.template, escaped, form, open_ended=open_ended)
 
     def encode_prompt(
         self,

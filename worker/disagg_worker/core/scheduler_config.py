@@ -48,6 +48,9 @@ MAX_TOP_LOGPROBS = 20
 # Entries for the whole prompt, bounded because they go to the router in one message.
 MAX_PROMPT_LOGPROBS = 1 << 20
 MAX_LOGIT_BIASES = 1024
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_TOKENS = 16
+MAX_ALLOWED_TOKENS = 1 << 14
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_SALT_BYTES = 64
 MAX_TRACEPARENT_CHARACTERS = 512
@@ -141,6 +144,9 @@ class SchedulerConfig:
             _check_logits_params(params.logits_params)
             _check_logprobs(params.logits_params, length - params.generated_tokens)
             self._check_ids(params.logits_params.logit_bias, "logit_bias")
+            self._check_ids(params.logits_params.allowed_token_ids, "allowed_token_ids")
+            for word in params.logits_params.bad_words:
+                self._check_ids(word, "bad_words")
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         if (highest := max(ids, default=0)) >= self.vocab_size:
@@ -166,6 +172,11 @@ def _check_logits_params(logits_params: LogitsParams) -> None:
     biases = logits_params.logit_bias.values()
     _check_size(len(biases), MAX_LOGIT_BIASES, "logit_bias", "entries")
     _require(all(abs(bias) <= 100 for bias in biases), "logit_bias", "from -100 to 100")
+    allowed, words = logits_params.allowed_token_ids, logits_params.bad_words
+    _check_size(len(allowed), MAX_ALLOWED_TOKENS, "allowed_token_ids", "entries")
+    _check_size(len(words), MAX_BAD_WORDS, "bad_words", "entries")
+    fit = all(0 < len(word) <= MAX_BAD_WORD_TOKENS for word in words)
+    _require(fit, "bad_words", f"of 1 to {MAX_BAD_WORD_TOKENS} tokens each")
     if logits_params.grammar is not None:
         _check_size(
             len(logits_params.grammar.text), MAX_GRAMMAR_CHARACTERS, "grammar", "characters"

@@ -56,6 +56,10 @@ class LogitsParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # A sequence's last token is banned where the generated tokens end with the rest of it.
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    # If there are any, all other tokens are banned.
+    allowed_token_ids: tuple[int, ...] = ()
     grammar: Grammar | None = None
     # How many of the likeliest tokens to report beside each generated, or each prompt, token.
     logprobs: int | None = None

@@ -1,4 +1,4 @@
-"""Logits processors on the host, in vLLM's order: bias, penalties, grammar, and then min-p."""
+"""Logits processors on the host, in vLLM's order: bans, bias, penalties, grammar, then min-p."""
 
 import math
 from array import array
@@ -27,6 +27,8 @@ class _Processors:
     def __init__(self, params: LogitsParams, prompt_length: int) -> None:
         self._params = params
         self._alters = replace(params, logprobs=None, prompt_logprobs=None) != LogitsParams()
+        self._allowed = np.array(params.allowed_token_ids, np.int64)
+        self._bad_words = BadWords(params, prompt_length) if params.bad_words else None
         self._biased = np.fromiter(params.logit_bias, np.int64)
         self._biases = np.fromiter(params.logit_bias.values(), np.float32)
         self._penalties = Penalties(params, prompt_length) if params.has_penalties else None
@@ -34,7 +36,13 @@ class _Processors:
     def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> Floats:
         if not self._alters:
             return logits
-        logits = logits.copy()
+        if len(self._allowed):
+            kept, logits = logits[self._allowed], np.full_like(logits, -np.inf)
+            logits[self._allowed] = kept
+        else:
+            logits = logits.copy()
+        if self._bad_words is not None:
+            self._bad_words.apply(logits, seq, position)
         logits[self._biased] += self._biases
         if self._penalties is not None:
             self._penalties.apply(logits, seq, position)
@@ -45,6 +53,22 @@ class _Processors:
                 least = logits.max() + temperature * math.log(self._params.min_p)
             np.putmask(logits, logits < least, -np.inf)
         return logits
+
+
+class BadWords:
+    def __init__(self, params: LogitsParams, prompt_length: int) -> None:
+        self._prompt_length = prompt_length
+        self._longest = max(map(len, params.bad_words))
+        # The tokens that are banned after each run of tokens.
+        self._endings: dict[tuple[int, ...], list[int]] = {}
+        for word in params.bad_words:
+            self._endings.setdefault(word[:-1], []).append(word[-1])
+
+    def apply(self, logits: Floats, seq: ScheduledSeq, position: int) -> None:
+        recent = seq.history(max(self._prompt_length, position - self._longest + 1), position)
+        for start in range(len(recent) + 1):
+            if banned := self._endings.get(tuple(recent[start:])):
+                logits[banned] = -np.inf
 
 
 class Penalties:

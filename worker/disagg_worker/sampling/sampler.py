@@ -26,6 +26,16 @@ def not_finite() -> RequestError:
     return RequestError(Code.INTERNAL, message)
 
 
+def no_token(seq: ScheduledSeq) -> RequestError:
+    """Explains a row that gave no token. A GPU does not tell banned tokens from broken logits."""
+    params = seq.request.logits_params
+    if params is None or not (params.allowed_token_ids or params.bad_words):
+        return not_finite()
+    param = "allowed_token_ids" if params.allowed_token_ids else "bad_words"
+    message = f"{param} leaves no token with a finite logit that the other fields allow; loosen it"
+    return RequestError(Code.INVALID_REQUEST, message, param)
+
+
 @dataclass(frozen=True, slots=True)
 class Sampler:
     # Without one, a draft is accepted if it is the token that the sampler picks.
@@ -64,7 +74,7 @@ class Sampler:
             if token != draft or token in context.stop_tokens:
                 break
         if not tokens:
-            raise not_finite()
+            raise no_token(seq)
         return SeqOutput(tokens, logprobs=logprobs or ())
 
     def _sample(

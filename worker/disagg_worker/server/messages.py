@@ -55,6 +55,8 @@ def _logits_params(wire: pb.LogitsParams) -> LogitsParams:
         frequency_penalty=wire.frequency_penalty,
         repetition_penalty=wire.repetition_penalty if wire.HasField("repetition_penalty") else 1.0,
         logit_bias=dict(wire.logit_bias),
+        bad_words=tuple(tuple(word.token_ids) for word in wire.bad_words),
+        allowed_token_ids=tuple(wire.allowed_token_ids),
         grammar=Grammar(wire.grammar) if wire.grammar else None,
         logprobs=wire.logprobs if wire.HasField("logprobs") else None,
         prompt_logprobs=wire.prompt_logprobs if wire.HasField("prompt_logprobs") else None,

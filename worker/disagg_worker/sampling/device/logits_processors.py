@@ -12,7 +12,12 @@ from disagg_api.errors import RequestError
 from disagg_api.sizes import ceil_div
 from disagg_worker.batch.slots import Slots
 from disagg_worker.batch.upload import Upload
-from disagg_worker.core.scheduler_config import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from disagg_worker.core.scheduler_config import (
+    MAX_BAD_WORD_TOKENS,
+    MAX_BAD_WORDS,
+    MAX_LOGIT_BIASES,
+    MAX_STOP_TOKENS,
+)
 from disagg_worker.core.sequence import NONE, LogitsParams, ScheduledSeq
 from disagg_worker.sampling.device.state import FollowsHistory, Rows, SlotState
 from disagg_worker.sampling.grammar_matcher import matcher_of
@@ -48,6 +53,59 @@ class MinTokens(LogitsProcessor):
         stops = self._stops[rows.slots]
         banned = (stops >= 0) & (rows.positions < self._lengths[rows.slots])[:, None]
         logits.scatter_add_(1, stops.clamp(min=0), _mask_of(banned))
+
+
+class AllowedTokens(LogitsProcessor):
+    def __init__(self, slots: Slots, vocab_size: int) -> None:
+        super().__init__(slots, vocab_size)
+        self._banned = self._table(0, ceil_div(vocab_size, 8), dtype=torch.uint8)
+
+    def is_wanted(self, seq: ScheduledSeq) -> bool:
+        return bool(params_of(seq).allowed_token_ids)
+
+    def load(self, seq: ScheduledSeq, upload: Upload) -> None:
+        banned = np.full(self._vocab_size, self.is_wanted(seq))
+        banned[list(params_of(seq).allowed_token_ids)] = False
+        upload.put_at(self._banned, [seq.slot], np.packbits(banned, bitorder="little")[None])
+
+    def apply(self, logits: Tensor, rows: Rows) -> None:
+        logits.add_(_mask_of(_unpacked(self._banned[rows.slots], self._vocab_size)))
+
+
+class BadWords(LogitsProcessor, FollowsHistory):
+    def __init__(self, slots: Slots, vocab_size: int) -> None:
+        super().__init__(slots, vocab_size)
+        # Each word, and the latest generated tokens, with NONEs before them.
+        self._words = self._table(NONE, MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS, dtype=torch.int32)
+        self._recent = self._table(NONE, MAX_BAD_WORD_TOKENS - 1, dtype=torch.int32)
+
+    def is_wanted(self, seq: ScheduledSeq) -> bool:
+        return bool(params_of(seq).bad_words)
+
+    def load(self, seq: ScheduledSeq, upload: Upload) -> None:
+        words, width = np.full(self._words.shape[1:], NONE), self._recent.shape[1]
+        for row, word in zip(words, params_of(seq).bad_words, strict=False):
+            row[-len(word) :] = word
+        recent = seq.history(max(seq.request.prompt_length, seq.settled - width), seq.settled)
+        upload.put_at(self._words, [seq.slot], words[None])
+        upload.put_at(self._recent, [seq.slot], [[*[NONE] * (width - len(recent)), *recent]])
+
+    def apply(self, logits: Tensor, rows: Rows) -> None:
+        recent = _shifted(self._recent[rows.slots], rows.earlier_drafts(self._slots.max_drafts))
+        words = self._words[rows.slots]
+        starts, lasts = words[..., :-1], words[..., -1]
+        banned = ((starts == recent[:, None]) | (starts == NONE)).all(2) & (lasts >= 0)
+        logits.scatter_add_(1, lasts.clamp(min=0).long(), _mask_of(banned))
+
+    def advance(self, slots: Tensor, tokens: Tensor) -> None:
+        self._recent[slots] = _shifted(self._recent[slots], tokens)
+
+
+def _shifted(recent: Tensor, new: Tensor) -> Tensor:
+    """Appends each row's new tokens, wherever the NONEs among them are, and keeps its width."""
+    joined = torch.cat([recent, new.to(recent.dtype)], dim=1)
+    order = (joined != NONE).int().argsort(dim=1, stable=True)
+    return joined.gather(1, order[:, new.shape[1] :])
 
 
 class LogitBias(LogitsProcessor):
@@ -130,9 +188,8 @@ class GrammarMask(LogitsProcessor):
         return failure
 
     def apply(self, logits: Tensor, rows: Rows) -> None:
-        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        bits = (self._masks[rows.part, :, None] >> shifts).flatten(1)[:, : self._vocab_size] & 1
-        logits.add_(_mask_of((bits == 0) & self._constrained[rows.slots, None]))
+        allowed = _unpacked(self._masks[rows.part], self._vocab_size)
+        logits.add_(_mask_of(~allowed & self._constrained[rows.slots, None]))
 
 
 class MinP(LogitsProcessor):
@@ -153,6 +210,11 @@ class MinP(LogitsProcessor):
     def apply(self, logits: Tensor, rows: Rows) -> None:
         least = logits.amax(1) + self._gaps[rows.slots]
         logits.masked_fill_(logits < least[:, None], -math.inf)
+
+
+def _unpacked(bitmasks: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(8, dtype=torch.uint8, device=bitmasks.device)
+    return (bitmasks[:, :, None] >> shifts).flatten(1)[:, :width] & 1 == 1
 
 
 def _mask_of(banned: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ from disagg_worker.core.sequence import (
 from disagg_worker.ops.interface import SamplingTensors
 from disagg_worker.ops.table import Ops
 from disagg_worker.sampling.device.logits_processors import (
+    AllowedTokens,
+    BadWords,
     GrammarMask,
     LogitBias,
     LogitsProcessor,
@@ -39,7 +41,7 @@ from disagg_worker.sampling.device.logits_processors import (
     params_of,
 )
 from disagg_worker.sampling.device.state import FollowsHistory, Rows, SlotState
-from disagg_worker.sampling.sampler import not_finite
+from disagg_worker.sampling.sampler import no_token, not_finite
 
 Stage: TypeAlias = Callable[[Step], None]
 
@@ -82,6 +84,8 @@ class DeviceSampler:
         # In the order in which they apply, as in `sampling/logits_processors.py`.
         self._processors: list[LogitsProcessor] = [
             self._min_tokens,
+            AllowedTokens(slots, vocab_size),
+            BadWords(slots, vocab_size),
             LogitBias(slots, vocab_size),
             Penalties(slots, vocab_size),
             self._grammar,
@@ -267,7 +271,8 @@ def read_outputs(
             output = output._replace(prompt_logprobs=scores)
         is_broken = any(each.logprob != each.logprob for each in output.prompt_logprobs)  # NaN
         if is_broken or (seq.sampling and not tokens):
-            output = SeqOutput(error=failures.get(seq.slot) or not_finite())
+            error = not_finite() if is_broken else no_token(seq)
+            output = SeqOutput(error=failures.get(seq.slot) or error)
         outputs.append(output)
     return outputs
 

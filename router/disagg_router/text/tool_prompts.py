@@ -1,0 +1,90 @@
+"""Shows a model its tools, and its past calls and their results, where its template cannot.
+
+Each function rewrites a template's messages.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from disagg_router.parsers.formats.base import PastCall, ToolFormat, as_json
+
+Message: TypeAlias = Mapping[str, Any]
+
+_INSTRUCTIONS = """\
+You can call functions to answer the user. These are the functions that you have:
+<tools>{tools}</tools>
+
+To call a function, write the call in exactly this format, with arguments that follow its schema:
+{example}
+
+Once you have a function's result, use it to answer the user in plain text. If no function is \
+needed, answer in plain text at once."""
+_EXAMPLE = PastCall("function_name", {"argument_name": "value"})
+
+
+def with_tools(
+    messages: Sequence[Message], tools: object, form: ToolFormat, *, has_system_role: bool
+) -> list[Message]:
+    text = _INSTRUCTIONS.format(tools=as_json(tools), example=form.write([_EXAMPLE]))
+    first, *rest = messages
+    if first["role"] == "system":
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
+    if has_system_role:
+        return [{"role": "system", "content": text}, *messages]
+    return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def calls_as_content(messages: Sequence[Message], form: ToolFormat) -> list[Message]:
+    rewritten = []
+    for message in messages:
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        if calls := [PastCall(**call["function"]) for call in message.get("tool_calls", ())]:
+            rest["content"] = "\n".join(filter(None, [rest["content"], form.write(calls)]))
+        rewritten.append(rest)
+    return list(rewritten)
+
+
+def results_as_user(messages: Sequence[Message]) -> list[Message]:
+    """Results in a row, and a user's message after them, are one turn, so that roles alternate."""
+    rewritten: list[Message] = []
+    follows_result = False
+    for message in messages:
+        role, text = message["role"], message["content"]
+        if role == "tool":
+            text = f"<tool_response>\n{text}\n</tool_response>"
+        if follows_result and role in ("tool", "user"):
+            rewritten[-1] = {"role": "user", "content": f"{rewritten[-1]['content']}\n{text}"}
+        else:
+            rewritten.append({"role": "user", "content": text} if role == "tool" else message)
+        follows_result = role == "tool"
+    return rewritten
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Puts each further call of a message in a turn of its own, just before its result."""
+    rewritten: list[Message] = []
+    waiting: list[Message] = []
+
+    def release(calls: list[Message]) -> None:
+        for call in calls:
+            waiting.remove(call)
+            rewritten.append({"role": "assistant", "content": "", "tool_calls": [call]})
+
+    for message in messages:
+        answered = [call for call in waiting if call["id"] == message.get("tool_call_id")]
+        release(answered[:1] if message["role"] == "tool" else waiting[:])
+        calls = message.get("tool_calls", ())
+        waiting += calls[1:]
+        rewritten.append({**message, "tool_calls": calls[:1]} if calls else message)
+    release(waiting[:])
+    return rewritten
+
+
+def without_empty_replies(messages: Sequence[Message]) -> list[Message]:
+    """A reply that was cut off while it reasoned has no content, which some templates refuse."""
+    return [
+        {**each, "content": " "}
+        if each["role"] == "assistant" and not (each["content"] or each.get("tool_calls"))
+        else each
+        for each in messages
+    ]
