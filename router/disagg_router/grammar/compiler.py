@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.fair_threads import FairThreads
-from disagg_router.grammar.spec import CPU_LIMITS_S, MAX_SOURCE_CHARS, GrammarSpec
+from disagg_router.grammar.lark import MAX_SOURCE_CHARS
+from disagg_router.grammar.spec import CPU_LIMITS_S, GrammarSpec
 from disagg_router.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 128

@@ -3,12 +3,15 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from tokenizers import Tokenizer
 
+from disagg_api.errors import Code, RequestError
 from disagg_router.grammar.schemas import Schema
 
+MAX_SOURCE_CHARS = 1 << 17
 # A small model would otherwise write blank space until its tokens ran out.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 SPACE = r"/[ \n]{1,4}/?"
@@ -37,7 +40,7 @@ class Lark:
     """Each method returns an expression, and keeps any rules that it needs."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._chars = vocabulary, 0
         self._names: dict[tuple[str, str], str] = {}
 
     def source(self, start: str) -> str:
@@ -45,10 +48,18 @@ class Lark:
         return "\n".join([f"start: {start}", *rules])
 
     def rule(self, body: str, options: str = "") -> str:
-        return self._names.setdefault((body, options), f"r{len(self._names)}")
+        return self._named("r", body, options)
 
     def terminal(self, body: str) -> str:
-        return self._names.setdefault((body, ""), f"T{len(self._names)}")
+        return self._named("T", body, "")
+
+    def _named(self, prefix: str, body: str, options: str) -> str:
+        self._chars += len(body)
+        if self._chars > MAX_SOURCE_CHARS:
+            problem = f"tools: their grammar has more than {MAX_SOURCE_CHARS} characters"
+            fix = "send fewer of them, or simplify their schemas"
+            raise RequestError(Code.INVALID_REQUEST, f"{problem}; {fix}", "tools")
+        return self._names.setdefault((body, options), f"{prefix}{len(self._names)}")
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
@@ -77,11 +88,10 @@ class Lark:
         head = self.terminal(f"{text} {quoted(first)}") if first else text
         return f"{head} {self.literal(''.join(rest))}"
 
-    def any_token(self, but: int | None = None) -> str:
+    def any_token(self, *but: int) -> str:
         """Unlike `<[*]>`, it leaves out the token that ends a grammar."""
-        last = self._vocabulary.size - 1
-        ranges = [(0, last)] if but is None else [(0, but - 1), (but + 1, last)]
-        return self.rule(f"<[{','.join(f'{a}-{b}' for a, b in ranges if a <= b)}]>")
+        gaps = pairwise([-1, *sorted(but), self._vocabulary.size])
+        return self.rule(f"<[{','.join(f'{a + 1}-{b - 1}' for a, b in gaps if b - a > 1)}]>")
 
 
 def quoted(text: str) -> str:

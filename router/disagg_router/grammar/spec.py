@@ -9,7 +9,6 @@ from llguidance import LLMatcher, grammar_from
 from disagg_router.grammar.lark import JSON_OPTIONS
 from disagg_router.grammar.schemas import Schema, ToolSchema, enforceable, rebased
 
-MAX_SOURCE_CHARS = 1 << 17
 # A grammar is tried under the first, and if that is too little, under the second.
 CPU_LIMITS_S = (0.04, 1.0)
 

@@ -41,6 +41,10 @@ class ParserConfig:
     first_index: int | None = None
 
     @property
+    def has_strict_tools(self) -> bool:
+        return any(tool.strict for tool in self.tools.values())
+
+    @property
     def openers(self) -> tuple[str, ...]:
         """Includes the line breaks that templates add, which would pile up if they came back."""
         openers = self.tool_format.openers if self.tool_format else ()
@@ -88,20 +92,22 @@ class ReasoningParser:
     def _read_reasoning(self) -> Steps[None]:
         config, scanner, write = self._config, self._scanner, self._reasoning.append
         end, form = config.think_tags[1], config.tool_format
-        markers = (end, *config.openers)
+        # No grammar holds a call that is only tried, so it cannot be a strict tool's.
+        may_call = form and (form.ends_thinking or not config.has_strict_tools)
+        markers = (end, *(config.openers if may_call else ()))
         while (marker := (yield from scanner.until(markers, write, keep=False))) not in (end, ""):
             assert form is not None
             if form.ends_thinking:
                 return
-            start = scanner.position
+            start, error = scanner.position, None
             try:
                 yield from self._try_calls(form)
-                return scanner.rewind(start)
-            except NotACallError:
-                pass
-            except MalformedError:
+            except MalformedError as raised:
+                error = type(raised)
+            if not scanner.reread(start) or error is MalformedError:
                 markers = (end,)
-            scanner.rewind(start)
+            elif error is None:
+                return
             write((yield from scanner.take(marker)))
 
     def _try_calls(self, form: ToolFormat) -> Steps[None]:

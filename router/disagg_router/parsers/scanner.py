@@ -13,6 +13,9 @@ Result = TypeVar("Result")
 Steps: TypeAlias = Generator[None, None, Result]
 Write: TypeAlias = Callable[[str], object]
 
+# Text that is parsed a second time is parsed all at once, while other streams wait.
+MAX_REREAD_CHARS = 1 << 16
+
 _SPACE = re.compile(r"\s*")
 
 
@@ -21,13 +24,13 @@ class MalformedError(Exception):
 
 
 class Scanner:
-    __slots__ = ("_at", "_offset", "_past", "_text", "has_ended", "is_cut")
+    __slots__ = ("_at", "_offset", "_past", "_reread", "_text", "has_ended", "is_cut")
 
     def __init__(self) -> None:
         self._text, self._at = "", 0
         # The pieces before `_text`, kept apart so that a long call is not copied for each token.
         self._past: list[str] = []
-        self._offset = 0
+        self._offset = self._reread = 0
         self.has_ended = False
         # The model had more to write.
         self.is_cut = False
@@ -46,9 +49,18 @@ class Scanner:
     def rewind(self, position: int) -> None:
         pieces = [self._text]
         while self._offset > position:
-            pieces.append(self._past.pop())
+            piece = self._past.pop()
+            if before := piece[: max(0, position - self._offset + len(piece))]:
+                self._past.append(before)
+            pieces.append(piece[len(before) :])
             self._offset -= len(pieces[-1])
         self._text, self._at = "".join(reversed(pieces)), position - self._offset
+
+    def reread(self, position: int) -> bool:
+        """Rewinds after a long look ahead. Returns False if there have been too many."""
+        self._reread += self.position - position
+        self.rewind(position)
+        return self._reread <= MAX_REREAD_CHARS
 
     def since(self, position: int) -> str:
         end = self.position
@@ -138,6 +150,8 @@ def _initials(markers: tuple[str, ...]) -> re.Pattern[str]:
 
 def read_whole(text: str, read: Callable[[Scanner], Steps[object]]) -> None:
     """Runs a parser on a text that it must use up. Raises MalformedError."""
+    if len(text) > MAX_REREAD_CHARS:
+        raise MalformedError
     scanner = Scanner()
     scanner.feed(text := text.strip(), last=True)
     next(read(scanner), None)

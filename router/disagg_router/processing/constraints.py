@@ -23,7 +23,7 @@ def constraint_of(
     constraint = request.constraint
     if config and config.tool_format is REQUIRED:
         constraint = "tool_choice", _FRAME_ONLY
-    elif config and not constraint and any(tool.strict for tool in config.tools.values()):
+    elif config and not constraint and config.has_strict_tools:
         constraint = "tools", _FRAME_ONLY
     budget = _budget(request, config)
     if constraint is None:
@@ -88,15 +88,16 @@ def _after_thinking(
     if config.first is Section.ANSWER:
         return answer
     start, end = config.think_tags
+    call_ids = _call_ids(config, tokenizer)
     if budget is not None:
         end_id = _tag_id(tokenizer, end)
-        thought = _at_most(lark.any_token(but=end_id), budget)
+        thought = _at_most(lark.any_token(end_id, *call_ids), budget)
         rest = f"{thought} <[{end_id}]> {_GAP} {answer}"
     else:
-        thought = lark.text([end])
+        thought = lark.text([end, *config.openers] if call_ids else [end])
         rest = f"{lark.through(thought, end)} {_GAP} {answer}"
-        if config.tool_format and config.tool_format.ends_thinking:
-            rest = f"({rest} | {thought} {calls})"
+    if call_ids:
+        rest = f"({rest} | {thought} {calls})"
     if config.first is Section.REASONING:
         return rest
     if start not in tokenizer.vocabulary.special and budget is None:
@@ -106,12 +107,20 @@ def _after_thinking(
 
 def _budget_alone(lark: Lark, config: ParserConfig, tokenizer: Tokenizer, budget: int) -> str:
     """Allows every token, except that a spent budget allows only the closing tag or the end."""
-    end = _tag_id(tokenizer, config.think_tags[1])
-    rest = f"{_at_most(lark.any_token(but=end), budget)} (<[{end}]> {lark.any_token()}*)?"
+    ends = (_tag_id(tokenizer, config.think_tags[1]), *_call_ids(config, tokenizer))
+    end = lark.either(f"<[{each}]>" for each in ends)
+    rest = f"{_at_most(lark.any_token(*ends), budget)} ({end} {lark.any_token()}*)?"
     if config.first is Section.REASONING:
         return lark.source(rest)
     start = _tag_id(tokenizer, config.think_tags[0])
-    return lark.source(f"{lark.any_token(but=start)}* (<[{start}]> {rest})?")
+    return lark.source(f"{lark.any_token(start)}* (<[{start}]> {rest})?")
+
+
+def _call_ids(config: ParserConfig, tokenizer: Tokenizer) -> list[int]:
+    """Returns the tokens, besides the closing tag, that end the reasoning."""
+    form = config.tool_format
+    openers = form.openers if form and form.ends_thinking else ()
+    return [found for found in map(tokenizer.backend.token_to_id, openers) if found is not None]
 
 
 def _at_most(rule: str, count: int) -> str:

@@ -193,7 +193,7 @@ def _parser_config(
         named = {k: v for k, v in tools.items() if request.tool_name in (None, k)}
         if not named:
             raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
-        tool_format, tools = REQUIRED, {k: v._replace(strict=True) for k, v in named.items()}
+        tool_format, tools = REQUIRED, {k: replace(v, strict=True) for k, v in named.items()}
     elif tools:
         if not tokenizer.can_read_calls:
             fix = "set router.toolFormat, or tool_choice to required"

@@ -26,10 +26,10 @@ def render_prompt(
         )
         tools = None
     if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
-        if not template.shows_calls:
-            messages = tool_prompts.calls_as_content(messages, form)
         if not template.shows_results:
             messages = tool_prompts.results_as_user(messages)
+        if not template.shows_calls:
+            messages = tool_prompts.calls_as_content(messages, form)
     variables |= {"messages": messages, "tools": tools}
     try:
         return template.render(variables, open_ended=open_ended)
@@ -47,16 +47,14 @@ def _plainer(
 
     A client sends back what it was given, so a refusal of that would end the chat for good."""
     whole = tools and [
-        {**tool, "function": tool["function"] | _FUNCTION_DEFAULTS | tool["function"]}
-        for tool in tools
+        {**tool, "function": _FUNCTION_DEFAULTS | tool["function"]} for tool in tools
     ]
     filled = tool_prompts.without_empty_replies(messages)
-    inline = tool_prompts.calls_as_content(filled, form)
     tried = messages, tools
     for each in (
         filled,
         tool_prompts.one_call_a_turn(filled),
-        tool_prompts.results_as_user(inline),
+        tool_prompts.calls_as_content(tool_prompts.results_as_user(filled), form),
     ):
         if (each, whole) != tried:
             tried = each, whole

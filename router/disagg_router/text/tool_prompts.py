@@ -35,29 +35,32 @@ def with_tools(
 
 
 def calls_as_content(messages: Sequence[Message], form: ToolFormat) -> list[Message]:
-    rewritten = []
+    rewritten: list[Message] = []
     for message in messages:
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if calls := [PastCall(**call["function"]) for call in message.get("tool_calls", ())]:
             rest["content"] = "\n".join(filter(None, [rest["content"], form.write(calls)]))
         rewritten.append(rest)
-    return list(rewritten)
+    return rewritten
 
 
 def results_as_user(messages: Sequence[Message]) -> list[Message]:
     """Results in a row, and a user's message after them, are one turn, so that roles alternate."""
-    rewritten: list[Message] = []
+    turns: list[tuple[Message, list[str]]] = []
+    names: dict[str, str] = {}
     follows_result = False
     for message in messages:
         role, text = message["role"], message["content"]
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if role == "tool":
-            text = f"<tool_response>\n{text}\n</tool_response>"
-        if follows_result and role in ("tool", "user"):
-            rewritten[-1] = {"role": "user", "content": f"{rewritten[-1]['content']}\n{text}"}
-        else:
-            rewritten.append({"role": "user", "content": text} if role == "tool" else message)
+            # Given tags in place of words, SmolLM2 copies them and repeats its call.
+            name = names.get(message["tool_call_id"], "that you called")
+            text = f"The function {name} returned:\n{text}"
+        if not (follows_result and role in ("tool", "user")):
+            turns.append(({"role": "user"} if role == "tool" else message, []))
+        turns[-1][1].append(text)
         follows_result = role == "tool"
-    return rewritten
+    return [{**message, "content": "\n\n".join(texts)} for message, texts in turns]
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

@@ -206,12 +206,15 @@ class _CallReader:
         if self._tool.strict:
             return
         # Such a tag may have begun a parameter, after one that was left open.
-        unwritten, declared = self._mentioned - self._members.keys, self._tool.property_names()
+        unwritten, declared = self._mentioned - self._members.keys, self._tool.property_names
         if unwritten & declared if declared else unwritten:
             raise MalformedError
         end = scanner.position
         yield from self._check_rest()
-        scanner.rewind(end)
+        if not self._mentioned:
+            scanner.rewind(end)
+        elif not scanner.reread(end):
+            raise MalformedError
 
     def _check_rest(self) -> Steps[None]:
         """A stray closing tag further on shows that the call's end was only text in a value."""
