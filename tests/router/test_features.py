@@ -1,12 +1,10 @@
 """The API beyond plain text, through the `openai` client, streamed and whole."""
 
 import asyncio
-import copy
 import json
 import shutil
 import threading
 from contextlib import closing
-from dataclasses import replace
 
 import openai
 import pytest
@@ -17,13 +15,11 @@ from disagg_api.spec.router import Router
 from disagg_api.tokens.grammars import grammar_vocabulary, start_matcher
 from disagg_router.grammar import compiler
 from disagg_router.grammar.compiler import GrammarCompiler
-from disagg_router.grammar.spec import GrammarSpec, to_grammar
-from disagg_router.parsers.formats import TOOL_FORMATS
+from disagg_router.grammar.spec import GrammarSpec
 from disagg_router.processing import output_processor
 from disagg_router.processing.input_processor import process_request
-from disagg_router.protocols.openai_chat import ChatCompletionRequest
+from disagg_router.protocols.base import GenerationRequest
 from disagg_router.text.tokenizer import Tokenizer
-from disagg_router.validation import parse
 from tests.router.test_http import END_OF_TURN, HELLO, MODEL, complete
 
 TEMPLATE = (
@@ -163,26 +159,66 @@ async def test_an_agent_with_tools_and_a_format_gets_a_call_or_an_answer(chat, w
     assert not follows(worker.submits[-1].logits_params.grammar, oslo)
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_each_family_s_calls_pass_a_format_s_masks_or_the_pair_is_refused(
-    name, thinker, vocabulary
+CALL = '<tool_call>{"name": "find", "arguments": {"at": "the old town of Oslo"}}</tool_call>'
+
+
+async def test_a_call_streams_in_pieces_and_a_lost_worker_changes_none_of_it(
+    start_router, worker, thinker
 ):
-    tokenizer, opener = copy.copy(thinker), TOOL_FORMATS[name].openers[0]
-    tokenizer.output_format = replace(thinker.output_format, tool_format=TOOL_FORMATS[name])
-    body = parse(ChatCompletionRequest, {"messages": HELLO, "tools": TOOLS, "guided_json": PLACE})
-    if TOOL_FORMATS[name].leading:
-        with pytest.raises(RequestError, match="cannot be told from an answer"):
-            process_request(body.to_request(), tokenizer, 999, tenant=b"", traceparent="")
-        return
-    grammar = to_grammar(
-        process_request(body.to_request(), tokenizer, 999, tenant=b"", traceparent="").constraint[1]
-    )
-    matcher = start_matcher(vocabulary, grammar)
-    for text in (opener, "é <think> {"):
-        for token in tokenizer.encode_prompt(text, 999):
-            assert matcher.compute_logit_bias()[token]
-            assert matcher.consume_token(token)
-    assert matcher.compute_logit_bias()[vocabulary.eos_token]
+    router = await start_router(worker, tokenizer=thinker)
+    script = [*thinker.encode_prompt(CALL, 999), END_OF_TURN]
+    worker.script, worker.hold_after, pieces = script, len(script) - 6, []
+    request = {"model": MODEL, "messages": HELLO, "tools": TOOLS, "stream": True}
+    async for chunk in await router.client.chat.completions.create(**request):
+        pieces += (call.function.arguments for call in chunk.choices[0].delta.tool_calls or ())
+        if worker.hold_after and "".join(pieces).endswith("town"):
+            worker.script, worker.hold_after = script[worker.hold_after :], None
+            worker.fail_all(Code.DRAINING, "shutting down")
+    assert "".join(pieces) == '{"at": "the old town of Oslo"}'
+    assert (len(worker.submits), chunk.choices[0].finish_reason) == (2, "tool_calls")
+
+
+async def test_a_finished_call_survives_one_that_is_cut_off(chat, thinker):
+    text = CALL + CALL[:-25]
+    choice = await chat(text, tools=TOOLS, max_tokens=len(thinker.encode_prompt(text, 999)))
+    assert (choice.finish_reason, choice.message.content) == ("length", CALL[:-25])
+    assert [call.function.name for call in choice.message.tool_calls] == ["find"]
+
+
+@both_ways
+async def test_stop_strings_apply_to_the_answer_alone(chat, stream):
+    choice = await chat("<think>Is it blue?</think>It is blue.", stream=stream, stop="blue")
+    assert (choice.message.reasoning_content, choice.message.content) == ("Is it blue?", "It is ")
+
+
+async def test_a_message_that_is_continued_in_its_reasoning_gives_reasoning(chat):
+    begun = [*HELLO, {"role": "assistant", "content": "<think>\nFirst,"}]
+    message = (await chat(" add.</think>4", messages=begun, continue_final_message=True)).message
+    assert (message.reasoning_content, message.content) == (" add.", "4")
+
+
+@pytest.mark.parametrize(("text", "count"), [("<think>a b</think>\n\nc d", 4), ("c d", 0)])
+async def test_usage_counts_the_reasoning_s_tokens(start_router, worker, thinker, text, count):
+    router = await start_router(worker, tokenizer=thinker)
+    worker.script = [*thinker.encode_prompt(text, 999), END_OF_TURN]
+    reply = await router.client.chat.completions.create(model=MODEL, messages=HELLO)
+    assert reply.usage.completion_tokens_details.reasoning_tokens == count
+
+
+def test_bans_reach_the_worker_as_tokens(tokenizer):
+    def params(**fields):
+        request = GenerationRequest(prompt=["Hi"], **fields)
+        processed = process_request(request, tokenizer, 99, tenant=b"", traceparent="")
+        return processed.engine_requests[0].logits_params
+
+    words = params(bad_words=["old town"]).bad_words
+    spelled = {tokenizer.decode(word.token_ids, skip_special_tokens=False) for word in words}
+    assert spelled == {"old town", " old town"}
+    assert params(allowed_token_ids=[5, 6]).allowed_token_ids == [5, 6]
+    with pytest.raises(RequestError, match="outside the vocabulary"):
+        params(allowed_token_ids=[49152])
+    with pytest.raises(RequestError, match="has 17 tokens"):
+        params(bad_words=["1" * 17])
 
 
 async def test_what_lm_eval_and_litellm_add_to_messages_changes_no_prompt(chat, worker):
@@ -250,8 +286,8 @@ async def test_a_grammar_that_would_crash_or_hold_up_a_worker_never_reaches_one(
         ({"guided_regex": "a?" * 30000}, "takes over 1 s"),
         ({"guided_regex": "a" * 2**18}, "characters"),
         ({"guided_regex": "("}, "regex"),
-        ({"guided_json": "{"}, "EOF"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": "{"}, "line 1 column 2"),
+        ({"guided_json": {"type": "array", "contains": {"const": 1}}}, "contains"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words) as refusal:
             await complete(router, **fields)

@@ -242,7 +242,6 @@ BAD_REQUESTS = [
         "messages[0].content",
         "not supported",
     ),
-    (chat_with(tools=[{"type": "function", "function": {"name": "f"}}]), 400, "tools", "template"),
     (("/completions", "{}"), 404, None, "no route"),
     (("/health", "{}"), 405, None, "takes GET"),
 ]

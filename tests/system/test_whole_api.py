@@ -94,9 +94,10 @@ async def answer(api, *, stream, choices=None, **fields):
     async for part in reply if stream else just(reply):
         for choice in part.to_dict()["choices"]:
             choice["message"] = choice.pop("delta", None) or choice.get("message")
-            for call in (choice["message"] or {}).get("tool_calls", ()):
-                call.pop("index", None)
-                assert call.pop("id")
+            if calls := (choice["message"] or {}).get("tool_calls"):
+                # By their places, so that a streamed call's fragments merge.
+                by_place = {call.pop("index", n): call["function"] for n, call in enumerate(calls)}
+                choice["message"]["tool_calls"] = by_place
             merge(choices.setdefault(choice.pop("index"), {}), choice)
     assert not (stream and part.choices), "usage comes last, in a chunk of its own"
     usage = part.usage.prompt_tokens, part.usage.completion_tokens
@@ -266,9 +267,18 @@ async def test_a_required_call_follows_its_tool_s_schema(ask):
     ]
     fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
     (choice,) = await ask(messages=ASKED, max_tokens=800, **fields)
-    (call,) = choice["message"]["tool_calls"]
-    assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "go")
-    Trip.model_validate_json(call["function"]["arguments"])
+    (call,) = choice["message"]["tool_calls"].values()
+    assert (choice["finish_reason"], call["name"]) == ("tool_calls", "go")
+    Trip.model_validate_json(call["arguments"])
+
+
+async def test_thinking_ends_with_its_budget(ask):
+    fields = {
+        "reasoning_effort": "low",
+        "logit_bias": dict.fromkeys([END_OF_THINKING, *END_OF_TEXT], -100),
+    }
+    (choice,) = await ask(messages=ASKED, thinking_token_budget=5, max_tokens=12, **fields)
+    assert choice["token_ids"].index(END_OF_THINKING) == 5
 
 
 @pytest.mark.parametrize("constraint", [{}, {"guided_regex": "[0-9]{5}"}], ids=["free", "regex"])

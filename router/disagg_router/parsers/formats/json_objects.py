@@ -241,7 +241,8 @@ class Llama(ToolFormat):
         opener = yield from scanner.take(*self.openers)
         start = scanner.position
         yield from scanner.space()
-        if opener == "<|python_start|>" and not (yield from scanner.peek("{", "[")):
+        is_text = not (yield from scanner.peek("{", "[")) and not (yield from scanner.at_end())
+        if opener == "<|python_start|>" and is_text:
             # Llama 4's template has the content between its two markers, and JSON after them.
             return scanner.rewind(start)
         if (yield from expect_call(scanner, "{", "[")) == "{":

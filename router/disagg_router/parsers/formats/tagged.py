@@ -52,6 +52,8 @@ class _Tagged(ToolFormat):
     padding = ""
     # Whether a section is meant to hold more than one call.
     shares_section = False
+    # Whether its template writes `True` and `None`.
+    writes_python = False
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Steps[None]:
         is_opened = (yield from scanner.take(*self.section_starts)) or not self.section_starts
@@ -135,7 +137,8 @@ class _Tagged(ToolFormat):
                 if (pattern := _text_pattern(option))
             ]
             if any(map(_allows_null, options)):
-                values += (f"{as_value} {lark.literal(null + closer)}" for null in _NULLS)
+                nulls = _NULLS[: 1 + self.writes_python]
+                values += (f"{as_value} {lark.literal(null + closer)}" for null in nulls)
         else:
             schema = {"allOf": [rebased(root["properties"][key], "#/$defs/0")]}
             definitions = {"0": rebased(root, "#/$defs/0")} if "$ref" in as_json(schema) else {}
@@ -218,14 +221,15 @@ class _CallReader:
 
     def _check_rest(self) -> Steps[None]:
         """A stray closing tag further on shows that the call's end was only text in a value."""
-        form, depth = self._form, 0
-        # If a value quoted a call, then the next opener may be quoted too.
-        markers = (form.key_start, form.value_end, *(() if self._mentioned else form.openers))
-        while (marker := (yield from self._scanner.until(markers, discard))) in markers[:2]:
-            yield from self._scanner.take(marker)
-            depth += 1 if marker == form.key_start else -1
-            if depth < 0:
+        form, is_in_call = self._form, False
+        markers = (form.call_start, form.call_end, form.value_end)
+        while marker := (yield from self._scanner.until(markers, discard)):
+            # If a value quoted a call, then the next call may be quoted too.
+            if marker == form.call_start and not self._mentioned:
+                return
+            if marker == form.value_end and not is_in_call:
                 raise MalformedError
+            is_in_call = (yield from self._scanner.take(marker)) != form.call_end
 
     def _read_parameter(self) -> Steps[None]:
         form, scanner = self._form, self._scanner
@@ -253,7 +257,7 @@ class _CallReader:
         else:
             pieces: list[str] = []
             yield from self._read_text(closer, pieces.append)
-            self._write(_typed("".join(pieces), types))
+            self._write(_typed("".join(pieces), types, python=form.writes_python))
 
     def _read_text(self, closer: str, write: Write) -> Steps[None]:
         form, scanner = self._form, self._scanner
@@ -301,7 +305,7 @@ class _CallReader:
         return is_last
 
 
-def _typed(text: str, types: frozenset[str]) -> str:
+def _typed(text: str, types: frozenset[str], *, python: bool) -> str:
     """Returns a bare value as JSON. It stays text unless it spells another type that fits."""
     pieces: list[str] = []
     try:
@@ -314,7 +318,8 @@ def _typed(text: str, types: frozenset[str]) -> str:
     value = json.loads(literal)
     kinds = {type_of(value), *(["integer"] if type(value) is int else [])} - _TEXT
     # Where text fits too, `3.10` is text, since no template writes a number so.
-    is_usual = isinstance(value, list | dict) or text in (as_json(value), str(value))
+    is_usual = isinstance(value, list | dict) or text == as_json(value)
+    is_usual |= python and text == str(value)
     return literal if kinds & types and is_usual else as_json(text)
 
 
@@ -325,6 +330,7 @@ class QwenXml(_Tagged):
     key_end, value_end, padding = ">", "</parameter>", "\n"
     openers = (*section_starts, call_start)
     markers = "</?tool_call>"
+    writes_python = True
 
 
 class Dsml(_Tagged):
