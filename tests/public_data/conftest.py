@@ -1,4 +1,4 @@
-"""These tests read the configs of published models, which are not part of this repository."""
+"""These tests read the configs and templates of published models, which are not part of this repository."""
 
 import os
 from pathlib import Path
@@ -9,5 +9,5 @@ import pytest
 @pytest.fixture(scope="session")
 def published():
     if "DISAGG_PUBLIC_DATA" not in os.environ:
-        pytest.fail("set DISAGG_PUBLIC_DATA to a folder that has the configs under models/")
+        pytest.fail("set DISAGG_PUBLIC_DATA to a folder with models/ for configs, and templates/")
     return Path(os.environ["DISAGG_PUBLIC_DATA"]) / "models"

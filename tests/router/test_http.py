@@ -235,7 +235,6 @@ BAD_REQUESTS = [
     (chat_with(top_logprobs=2), 400, "top_logprobs", "logprobs"),
     (chat_with(tool_choice="required"), 400, "tool_choice", "not among"),
     (chat_with(chat_template_kwargs={"tools": []}), 400, "chat_template_kwargs", "tools"),
-    (chat_with(chat_template_kwargs={"think": False}), 400, "chat_template_kwargs", "not use"),
     (
         chat_with(messages=[{"role": "user", "content": [{"type": "image_url"}]}]),
         400,

@@ -97,7 +97,8 @@ def test_bans_hold_with_any_drafts_on_any_runner_and_after_a_move(prepared, devi
     params = LogitsParams(allowed_token_ids=allowed, bad_words=words)
 
     def flat(history):
-        return np.cos(np.arange(PADDED) * history[-1]) / 4
+        # A draft model knows of no bans, so it must like the allowed tokens for itself.
+        return np.cos(np.arange(PADDED) * history[-1]) / 4 + 6 * np.isin(range(PADDED), allowed)
 
     def run(generated, count, **how):
         return answer(prepared(params, generated, ()), count, target=flat, **how)[0]

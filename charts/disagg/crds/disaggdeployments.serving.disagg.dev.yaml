@@ -1216,6 +1216,7 @@ spec:
                     - auto
                     - deepseek
                     - dsml
+                    - glm
                     - hermes
                     - kimi
                     - llama
@@ -1226,7 +1227,7 @@ spec:
                   reasoning:
                     description: With `think`, what a chat answer has between `<think>` and `</think>`
                       is its `reasoning_content`. `auto` is that if the chat template has the closing
-                      tag.
+                      tag, or Mistral's `[/THINK]`.
                     enum:
                     - auto
                     - think

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tokenizers import Tokenizer
 
@@ -13,7 +13,7 @@ from disagg_router.grammar.schemas import Schema
 
 MAX_SOURCE_CHARS = 1 << 17
 # A small model would otherwise write blank space until its tokens ran out.
-JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+JSON_OPTIONS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
 SPACE = r"/[ \n]{1,4}/?"
 _ANY = "/(?s:.*)/"
 

@@ -12,6 +12,7 @@ from disagg_router.dispatch.generation import EngineRequest
 from disagg_router.grammar.schemas import ToolSchema
 from disagg_router.grammar.spec import GrammarSpec
 from disagg_router.parsers.formats import REQUIRED
+from disagg_router.parsers.formats.base import ToolFormat
 from disagg_router.parsers.output_parser import ParserConfig, Section
 from disagg_router.processing.constraints import constraint_of
 from disagg_router.protocols.base import MAX_LOGPROBS, GenerationRequest, SamplingParams
@@ -186,7 +187,8 @@ def _parser_config(
 ) -> ParserConfig | None:
     model = tokenizer.output_format
     continued = chat.messages[-1].content if chat.continue_final_message else ""
-    first, tool_format = model.first_section(prompt, continued), None
+    first = model.first_section(prompt, continued)
+    tool_format: ToolFormat | None = None
     functions = [tool.function for tool in chat.tools if request.tool_choice != "none"]
     tools = {f.name: ToolSchema(f.parameters, bool(f.strict)) for f in functions}
     if request.tool_choice == "required":

@@ -214,9 +214,7 @@ class _CallReader:
             raise MalformedError
         end = scanner.position
         yield from self._check_rest()
-        if not self._mentioned:
-            scanner.rewind(end)
-        elif not scanner.reread(end):
+        if not scanner.reread(end):
             raise MalformedError
 
     def _check_rest(self) -> Steps[None]:
