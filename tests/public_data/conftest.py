@@ -1,4 +1,4 @@
-"""These tests read the configs and templates of published models, which are not part of this repository."""
+"""These tests read published models' configs and templates, which this repository lacks."""
 
 import os
 from pathlib import Path

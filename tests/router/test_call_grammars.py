@@ -196,6 +196,7 @@ def test_a_spent_budget_leaves_only_the_end_of_the_reasoning(models, opening, na
     start = "" if opening else "<think>"
     for text in ("</think>Yes", "a b c</think>\n\nYes, at any length", f"a</think>{call}"):
         assert model.follows(matcher, start + text), text
+    assert not model.follows(matcher, f"{start}a b c")
     assert not model.follows(matcher, f"{start}a b c d</think>Yes")
     assert model.follows(matcher, f"{start}a b{call}") == (name == "kimi")
     assert model.follows(matcher, "No thought, at any length") == (not opening)

@@ -106,10 +106,13 @@ def _after_thinking(
 
 
 def _budget_alone(lark: Lark, config: ParserConfig, tokenizer: Tokenizer, budget: int) -> str:
-    """Allows every token, except that a spent budget allows only the closing tag or the end."""
+    """Allows every token, except that a spent budget allows only what ends the reasoning."""
     ends = (_tag_id(tokenizer, config.think_tags[1]), *_call_ids(config, tokenizer))
     end = lark.either(f"<[{each}]>" for each in ends)
-    rest = f"{_at_most(lark.any_token(*ends), budget)} ({end} {lark.any_token()}*)?"
+    token, rest = lark.any_token(*ends), f"{end} {lark.any_token()}*"
+    if budget:
+        # The output may end while the model reasons, but not in place of the forced tag.
+        rest = f"{_at_most(token, budget - 1)} ({token}? {rest})?"
     if config.first is Section.REASONING:
         return lark.source(rest)
     start = _tag_id(tokenizer, config.think_tags[0])
