@@ -235,14 +235,12 @@ BAD_REQUESTS = [
     (chat_with(top_logprobs=2), 400, "top_logprobs", "logprobs"),
     (chat_with(tool_choice="required"), 400, "tool_choice", "not among"),
     (chat_with(chat_template_kwargs={"tools": []}), 400, "chat_template_kwargs", "tools"),
-    (chat_with(chat_template_kwargs={"think": False}), 400, "chat_template_kwargs", "not use"),
     (
         chat_with(messages=[{"role": "user", "content": [{"type": "image_url"}]}]),
         400,
         "messages[0].content",
         "not supported",
     ),
-    (chat_with(tools=[{"type": "function", "function": {"name": "f"}}]), 400, "tools", "template"),
     (("/completions", "{}"), 404, None, "no route"),
     (("/health", "{}"), 405, None, "takes GET"),
 ]

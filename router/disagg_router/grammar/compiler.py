@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.fair_threads import FairThreads
-from disagg_router.grammar.spec import CPU_LIMITS_S, MAX_SOURCE_CHARS, GrammarSpec
+from disagg_router.grammar.lark import MAX_SOURCE_CHARS
+from disagg_router.grammar.spec import CPU_LIMITS_S, GrammarSpec
 from disagg_router.text.tokenizer import Tokenizer
 
 CACHED_GRAMMARS = 128
@@ -37,7 +38,7 @@ class GrammarCompiler:
     async def compile(
         self, spec: GrammarSpec, param: str, tokenizer: Tokenizer, *, tenant: bytes, client: bytes
     ) -> str:
-        if len(spec.text) > MAX_SOURCE_CHARS:
+        if len(spec.text) + len(spec.frame) > MAX_SOURCE_CHARS:
             problem = f"{param}: it has more than {MAX_SOURCE_CHARS} characters; shorten it"
             raise RequestError(Code.INVALID_REQUEST, problem, param)
         key = tokenizer.digest, tenant, spec
