@@ -58,6 +58,15 @@ def small_model(folder, family):
     return quantize(plain, folder / kind, kind) if kind else plain
 
 
+def small_glm(folder):
+    """In FP8, with an MTP layer. Its second layer reuses the first one's picks."""
+    sparse = {"indexer_types": ["full", "shared"], "index_topk": 3, "v_head_dim": 16}
+    config = _SMALL | _DEEPSEEK | sparse | {"first_k_dense_replace": 2}
+    plain = tiny_model(folder / "plain", "glm_moe_dsa", small_vocabulary=True, **config)
+    save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
+    return quantize(plain, folder / "fp8", "fp8-block")
+
+
 def small_v4(folder):
     return tiny_v4(
         folder,

@@ -23,6 +23,8 @@ CLASSES = {
     "Qwen3ForCausalLM": "Qwen3Config",
     "Qwen3MoeForCausalLM": "Qwen3MoeConfig",
     "DeepseekV3ForCausalLM": "DeepseekV3Config",
+    "DeepseekV32ForCausalLM": "DeepseekV32Config",
+    "GlmMoeDsaForCausalLM": "GlmMoeDsaConfig",
     "Llama4ForCausalLM": "Llama4TextConfig",
     "DeepseekV4ForCausalLM": "DeepseekV4Config",
 }

@@ -74,6 +74,15 @@ _KIMI = _DEEPSEEK | {
     "routed_scaling_factor": 2.827,
     "rope_theta": 50000.0,
 }
+# With 16 heads, hardly a token has the score 0, and transformers breaks ties in no set way.
+_SPARSE = _DEEPSEEK | {
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "index_n_heads": 16,
+    "index_head_dim": 32,
+    "index_topk": 20,
+}
 _LLAMA4 = _WIDE | {
     "model_type": "llama4_text",
     "num_hidden_layers": 4,
@@ -118,6 +127,21 @@ FAMILIES = {
         },
     ),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _DEEPSEEK),
+    "deepseek_v32": Family(
+        "DeepseekV32ForCausalLM", _SPARSE | {"model_type": "deepseek_v32", "num_hidden_layers": 2}
+    ),
+    # The second of two pipeline stages begins with a layer that reuses picks.
+    "glm_moe_dsa": Family(
+        "GlmMoeDsaForCausalLM",
+        _SPARSE
+        | {
+            "model_type": "glm_moe_dsa",
+            "indexer_types": ["full", "shared", "full"],
+            "rope_scaling": None,
+            "qk_nope_head_dim": 48,
+            "v_head_dim": 64,
+        },
+    ),
     "kimi_k2": Family(
         "DeepseekV3ForCausalLM", _KIMI | {"rope_scaling": _YARN | {"beta_fast": 1.0}}
     ),

@@ -55,6 +55,7 @@ def cache_checks(dtype, *, published=False):
     indexer = IndexerInputs(None, _row(heads), compressor(4, head_dim), reach)
     rotary, sliding = _row(heads * rope_dim), cache(2, 16, head_dim, reach)
     sparse = (None, torch.empty(heads), window, rope, None)
+    index, top_k = cache(1, 16, head_dim), 2048 if published else 20
     calls = [
         ("rope_and_cache", (_row((heads + 2) * head_dim), rope, gqa), {}),
         ("attention", (_row(heads * head_dim), sliding, None), {"scale": 1}),
@@ -65,6 +66,13 @@ def cache_checks(dtype, *, published=False):
         (
             "mla_attention",
             (_row(heads * (rank + rope_dim)), mla, None),
+            {"scale": 1, "kv_lora_rank": rank},
+        ),
+        ("cache_index_keys", (None, None, rope, index, None), {}),
+        ("select_tokens", (None, _row(heads), index, rope, None), {"top_k": top_k}),
+        (
+            "sparse_mla_attention",
+            (_row(heads * (rank + rope_dim)), _row(top_k), mla, None),
             {"scale": 1, "kv_lora_rank": rank},
         ),
         ("cache_window", (None, norm, rope, window, None), {}),

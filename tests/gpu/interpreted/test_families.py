@@ -33,6 +33,7 @@ from tests.gpu.scenarios import (
     drafting,
     generated,
     schedule,
+    small_glm,
     small_model,
     small_v4,
     tokens_and_drafts,
@@ -115,18 +116,23 @@ def test_deepseek_v4_runs_in_graphs_too(tmp_path):
     assert_like_the_reference(small_v4(tmp_path))
 
 
+def test_sparse_mla_drafts_in_graphs(tmp_path):
+    assert_like_the_reference(small_glm(tmp_path), speculation=drafting("mtp"))
+
+
 @pytest.mark.parametrize(
     ("family", "topology", "dp_ranks"),
     [
         ("deepseek_v3", Topology(2, expert=2, attention_data=True), (0, 1, 1)),
         ("qwen3_moe", Topology(2, expert=2), (0, 0, 0)),
         ("llama4_maverick", Topology(pipeline=2), (0, 0, 0)),
+        ("glm", Topology(pipeline=2), (0, 0, 0)),
     ],
-    ids=["a rank that falls idle", "tensor and expert", "pipeline"],
+    ids=["a rank that falls idle", "tensor and expert", "pipeline", "picks across stages"],
 )
-def test_two_ranks_give_them_too(folder_of, family, topology, dp_ranks):
+def test_two_ranks_give_them_too(folder_of, tmp_path, family, topology, dp_ranks):
     """In a stage, both ranks call the same collectives."""
-    model = folder_of(family)
+    model = small_glm(tmp_path) if family == "glm" else folder_of(family)
 
     def as_rank(shard, peers):
         late = replace(peers, collectives=LateCollectives(peers.collectives))

@@ -20,6 +20,7 @@ from disagg_worker.ops.triton import (
     rope,
     rowwise,
     sampler,
+    sparse_mla,
     unpaged,
     v4_attention,
     v4_compress,
@@ -40,7 +41,7 @@ from tests.support.paged import FP8, sampling_tensors
 
 NVFP4 = QuantScheme("e2m1", 16, FP8)
 MODULES = (attention, moe, multiply, rope, rowwise, sampler, unpaged)
-V4_MODULES = (v4_attention, v4_compress, v4_indexer, v4_streams)
+V4_MODULES = (sparse_mla, v4_attention, v4_compress, v4_indexer, v4_streams)
 
 
 @pytest.fixture(autouse=True)

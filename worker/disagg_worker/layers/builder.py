@@ -144,6 +144,10 @@ class Builder(ABC):
     def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
         return self.tensor(name, shape, "int32")
 
+    def reordered(self, name: str, order: Order) -> Tensor:
+        """Returns a float32 vector, permuted as the rows of the weight that it goes with."""
+        return self.tensor(name, (len(order),))
+
     def norm(self, module: str, size: int, epsilon: float) -> Norm:
         return Norm(self.tensor(f"{module}.weight", (size,)), epsilon)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from disagg_worker.core.topology import Shard
@@ -33,6 +33,8 @@ class ForwardContext:
     collectives: Collectives
     caches: Mapping[tuple[int, str], KVCache]
     batch: InputBatch
+    # The latest indexer's picks for the local tokens, which layers without an indexer reuse.
+    picks: list[Tensor] = field(default_factory=list, kw_only=True)
 
     def cache(self, layer: int, name: str = "kv", scales: KvScales | None = None) -> KVCache:
         return replace(self.caches[layer, name], scales=scales)

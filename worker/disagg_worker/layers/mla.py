@@ -3,6 +3,8 @@
 Decode uses weight absorption: the key half of `kv_b_proj` (W_UK) is folded into the queries, and
 its value half (W_UV) is applied to the attention's output. A long prompt on a GPU expands the
 latents to keys and values instead, which takes under a third of the arithmetic.
+
+Under DeepSeek Sparse Attention each token reads its own top-k latents, so prompts stay absorbed.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from disagg_worker.layers.builder import (
     scaled,
 )
 from disagg_worker.layers.context import ForwardContext, Sublayer
+from disagg_worker.layers.indexer import TokenIndexer
 from disagg_worker.layers.rope import (
     MAX_HEAD_DIM,
     RopeConfig,
@@ -55,18 +58,23 @@ class MLA:
     rope_config: RopeConfig
     interleaved: bool
     scale: float
+    # Sparse attention. A layer with `top_k` and no indexer reuses an earlier layer's picks.
+    top_k: int | None = None
+    indexer: TokenIndexer | None = None
 
     @property
     def token_width(self) -> int:
         latents = 3 * self.kv_lora_rank + self.qk_rope_head_dim
-        return self.heads * (2 * self._query_dim + latents + self.v_head_dim)
+        indexer = self.indexer.token_width if self.indexer else 0
+        return self.heads * (2 * self._query_dim + latents + self.v_head_dim) + indexer
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
-        return (CacheSpec(layer=layer, width=self.kv_lora_rank + self.qk_rope_head_dim, parts=1),)
+        latents = CacheSpec(layer=layer, width=self.kv_lora_rank + self.qk_rope_head_dim, parts=1)
+        return (latents, self.indexer.cache(layer)) if self.indexer else (latents,)
 
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
         heads = own_heads(b.shard, self.heads)
-        project = self._projections(b, name, heads)
+        project = self._projections(b, name, heads, layer)
         norm = b.norm(f"{name}.kv_a_layernorm", self.kv_lora_rank, _INNER_EPSILON)
         w_uk, w_uv = self._absorbed_weights(b, name, heads)
         shape = (self.hidden_size, self.heads * self.v_head_dim)
@@ -82,23 +90,28 @@ class MLA:
             queries, kv = project(ctx, x)
             q_nope = ops.columns(queries, 0, nope_end)
             q_pe = ops.columns(queries, nope_end, rope_end)
-            if ops.long_prompts.takes(batch, cache, expanded_shape):
+            if not self.top_k and ops.long_prompts.takes(batch, cache, expanded_shape):
                 queries = ops.mla_rope_and_cache(q_nope, q_pe, kv, norm, rope, cache, batch)
                 values = ops.long_prompts.mla(queries, w_uk, w_uv, cache, batch, scale=self.scale)
                 return output(ctx, values, add)
             absorbed = ops.head_linear(q_nope, w_uk)
             queries = ops.mla_rope_and_cache(absorbed, q_pe, kv, norm, rope, cache, batch)
-            latents = ops.mla_attention(
-                queries, cache, batch, scale=self.scale, kv_lora_rank=self.kv_lora_rank
-            )
+            scale, rank = self.scale, self.kv_lora_rank
+            if self.top_k:
+                latents = ops.sparse_mla_attention(
+                    queries, ctx.picks[0], cache, batch, scale=scale, kv_lora_rank=rank
+                )
+            else:
+                latents = ops.mla_attention(queries, cache, batch, scale=scale, kv_lora_rank=rank)
             return output(ctx, ops.head_linear(latents, w_uv), add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
     def _projections(
-        self, b: Builder, name: str, heads: range
+        self, b: Builder, name: str, heads: range, layer: int
     ) -> Callable[[ForwardContext, Tensor], tuple[Tensor, Tensor]]:
-        """Builds the projections to the queries, and to [latent | RoPE key]."""
+        """Builds the projections to the queries, and to [latent | RoPE key]. An indexer reads the
+        low-rank queries, so it runs here, and leaves its picks in the context."""
         rank, size = self.q_lora_rank, self.input_size
         order = np.concatenate([np.arange(self.kv_lora_rank), self.kv_lora_rank + self._rope_order])
         kv = WeightSlice(f"{name}.kv_a_proj_with_mqa", (len(order), size), order=order)
@@ -109,13 +122,18 @@ class MLA:
             norm = b.norm(f"{name}.q_a_layernorm", rank, _INNER_EPSILON)
             second = b.linear(self._queries(f"{name}.q_b_proj", rank, heads))
         fused, split = b.linear(first, kv), first.kept_rows
+        rope = b.rope(self.rope_config)
+        select = self.indexer and self.indexer.build(b, f"{name}.indexer", layer, rope)
 
         def project(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
             ops, both = ctx.ops, fused(ctx, x)
             latent_and_key = ops.columns(both, split, split + kv.kept_rows)
             if second is None:
                 return both, latent_and_key
-            return second(ctx, ops.rms_norm(ops.columns(both, 0, split), norm)), latent_and_key
+            query = ops.rms_norm(ops.columns(both, 0, split), norm)
+            if select:
+                ctx.picks[:] = [select(ctx, x, query)]
+            return second(ctx, query), latent_and_key
 
         return project
 

@@ -16,6 +16,7 @@ from disagg_worker.layers.builder import (
     Dims,
     Linear,
     MlpSlices,
+    Order,
     PositionTable,
     Precision,
     Projection,
@@ -151,6 +152,9 @@ class WeightLoader(Builder):
                 "the weights of one checkpoint"
             )
         return ids
+
+    def reordered(self, name: str, order: Order) -> Tensor:
+        return super().reordered(name, order)[torch.from_numpy(order)]
 
     def unit_norm(self, size: int, epsilon: float) -> Norm:
         return Norm(torch.ones(size, device=self._ops.device), epsilon)

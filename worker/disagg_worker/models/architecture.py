@@ -40,6 +40,9 @@ class Architecture:
     # embedding, and `merge` combines them before the final norm.
     streams: int = 1
     merge: Merge | None = None
+    # Each layer that reuses an earlier indexer's picks, and their count. They follow the hidden
+    # states into a pipeline stage that begins with such a layer.
+    reused_picks: tuple[tuple[int, int], ...] = ()
     # Stored after the stack, for drafting.
     mtp_layers: tuple[Layer, ...] = ()
     # Globs of the tensors that the checkpoint may hold besides.

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
+from disagg_worker.distributed.interface import Collectives
 from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.context import ForwardContext, Residual, Transform
 from disagg_worker.layers.decoder import BuiltLayer
@@ -63,6 +65,7 @@ class Model:
         else:
             earlier = sum(index < min(self.layers) for index in aux_layers)
             x, aux_states = self._receive(ctx, stage - 1, TokenSet.ALL, earlier)
+            self._receive_picks(ctx, stage - 1)
         residual = Residual(x)
         for index, layer in self.layers.items():
             residual = layer.attend(ctx, residual)
@@ -77,10 +80,11 @@ class Model:
             if narrows and not early:
                 residual = _outputs(ctx, residual)
         x = residual.total(ctx)
+        picks = ctx.picks if max(self.layers) + 1 in dict(self.architecture.reused_picks) else []
         if self.ends is None:
-            return _send(ctx, (stage + 1) % stages, [x, *aux_states])
+            return _send(ctx, (stage + 1) % stages, [x, *aux_states, *picks])
         if stages > 1:
-            _send(ctx, 1, [x, *aux_states])
+            _send(ctx, 1, [x, *aux_states, *picks])
             rows = TokenSet.ALL if all_finish else TokenSet.OUTPUTS
             x, aux_states = self._receive(ctx, stages - 1, rows, len(aux_layers))
             after_kv(self.architecture.layers)
@@ -94,16 +98,24 @@ class Model:
         self, ctx: ForwardContext, stage: int, rows: TokenSet, aux_count: int
     ) -> tuple[Tensor, list[Tensor]]:
         width = self.architecture.streams * self.architecture.hidden_size
-        collectives = ctx.collectives
-
-        def receive(out: Tensor) -> None:
-            collectives.receive(out, stage)
-
+        receive = partial(_receive_into, ctx.collectives, stage)
         x, *aux_states = (
             ctx.ops.call(receive, [], ctx.batch, width=width, rows=kind)
             for kind in [rows, *[TokenSet.ALL] * aux_count]
         )
         return x, aux_states
+
+    def _receive_picks(self, ctx: ForwardContext, stage: int) -> None:
+        if top_k := dict(self.architecture.reused_picks).get(min(self.layers)):
+            receive, width = (
+                partial(_receive_into, ctx.collectives, stage),
+                ctx.ops.picks_width(top_k),
+            )
+            ctx.picks[:] = [ctx.ops.call(receive, [], ctx.batch, width=width, rows=TokenSet.LOCAL)]
+
+
+def _receive_into(collectives: Collectives, stage: int, out: Tensor) -> None:
+    collectives.receive(out, stage)
 
 
 def _outputs(ctx: ForwardContext, residual: Residual) -> Residual:

@@ -89,6 +89,15 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
+class LayerNorm:
+    """With a float32 weight and bias."""
+
+    weight: Tensor
+    bias: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
 class RopeTables:
     """Float32 [position, rotary_dim / 2]. NeoX style, except in DeepSeek-V4's operations."""
 

@@ -40,6 +40,7 @@ from disagg_worker.ops.torch import attention as gqa_mla
 from disagg_worker.ops.torch import deepseek_v4, elementwise, sampling
 from disagg_worker.ops.torch import linear as dense
 from disagg_worker.ops.torch import moe as mixture
+from disagg_worker.ops.torch import sparse_mla as dsa
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +105,12 @@ class Ops:
     all_tokens = Op(elementwise.all_tokens, checks.copies, gives=TokenSet.ALL)
     store_hidden = Op(elementwise.store_hidden, checks.copies)
     load_hidden = Op(elementwise.load_hidden, checks.copies)
+
+    cache_index_keys = Op(dsa.cache_index_keys, checks.cache_index_keys, capturable=False)
+    select_tokens = Op(dsa.select_tokens, checks.select_tokens, capturable=False)
+    sparse_mla_attention = Op(
+        dsa.sparse_mla_attention, checks.sparse_mla_attention, capturable=False
+    )
 
     hc_gates = Op(deepseek_v4.hc_gates, checks.hc_gates)
     hc_read = Op(deepseek_v4.hc_read, checks.hc_read)
@@ -188,6 +195,10 @@ class Ops:
     def hidden_states(self, max_tokens: int, width: int) -> Tensor:
         """Allocates what `store_hidden` writes."""
         return torch.zeros(max_tokens, width, dtype=self.backend.dtype, device=self.device)
+
+    def picks_width(self, top_k: int) -> int:
+        """The features of what `select_tokens` gives."""
+        return top_k * torch.int32.itemsize // self.backend.dtype.itemsize
 
     # ---- Choosing ----
 

@@ -1,9 +1,10 @@
 """DeepSeek-V3 and R1, and Kimi K2, K2.5 and K2.6: MLA, and MoE with group-limited routing."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.mla import read_mla
+from disagg_worker.layers.mla import MLA, read_mla
 from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.layers.moe import GateConfig, MoE, read_expert_counts
 from disagg_worker.models.architecture import Architecture, read_decoder
@@ -46,15 +47,21 @@ _KIMI_VISION = ("*vision_tower.*", "*mm_projector.*")
 def describe(whole: Config) -> Architecture:
     config = whole.text.with_defaults(DEFAULTS)
     config.choice("model_type", ("deepseek_v3", "kimi_k2"), "deepseek_v3")
+    attention = read_mla(config)
+    return describe_latent(config, lambda index: attention)
+
+
+def describe_latent(config: Config, attention: Callable[[int], MLA]) -> Architecture:
+    """Describes V3's MLPs, experts and MTP layers around each layer's attention."""
     if config.count("moe_layer_freq", 1) != 1:
         raise config.error("moe_layer_freq", "use a model with experts in every later layer")
-    attention, dense, moe = read_mla(config), read_mlp(config), _moe(config)
+    dense, moe = read_mlp(config), _moe(config)
     dense_layers = config.count("first_k_dense_replace", least=0)
     # transformers 5 saves the second name.
     mtp = "num_nextn_predict_layers" if config.has("num_nextn_predict_layers") else "num_mtp_layers"
     return read_decoder(
         config,
-        lambda index: attention,
+        attention,
         lambda index: dense if index < dense_layers else moe,
         mtp_layers=config.count(mtp, 0, least=0, most=MAX_MTP_LAYERS),
         unused=_KIMI_VISION if config.prefix else (),

@@ -24,11 +24,17 @@ from disagg_worker.ops.checks.deepseek_v4 import (
 from disagg_worker.ops.checks.elementwise import add_rms_norm, copies, rms_norm, sample
 from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
 from disagg_worker.ops.checks.rig import TOLERANCES, Check
+from disagg_worker.ops.checks.sparse_mla import (
+    cache_index_keys,
+    select_tokens,
+    sparse_mla_attention,
+)
 
 __all__ = [
     "TOLERANCES",
     "Check",
     "add_rms_norm",
+    "cache_index_keys",
     "cache_window",
     "compress",
     "copies",
@@ -46,7 +52,9 @@ __all__ = [
     "rms_norm",
     "rope_and_cache",
     "sample",
+    "select_tokens",
     "sparse_attention",
+    "sparse_mla_attention",
     "unpaged_attention",
     "unpaged_heads",
 ]

@@ -46,6 +46,7 @@ class CacheRows(Structure):
         ("norm", native.Norm),
         ("rope", native.Rope),
         ("window", native.Cache),
+        ("bias", c_void_p),
     )
 
 
@@ -149,7 +150,9 @@ class DeepseekV4Kernels(RecordingBackend):
         recorder = self.recorder
         heads, recent = recorder.own(queries), self._rows(window, rope)
         require(heads.width == len(sinks) * recent.width, "each head needs one sink")
-        picks = indexer and self._select(indexer, rope)
+        picks = indexer and self._select(
+            *indexer[:2], indexer.keys.rows, indexer.keys.ratio, rope, indexer.top_k
+        )
         out = recorder.activation(heads.width, heads.kind)
         arguments = (heads.rows, recorder.floats(sinks, len(sinks)), self._rope(rope), recent)
         operation = SparseAttention(*arguments, epsilon=norm_epsilon, out=out.rows)
@@ -161,11 +164,20 @@ class DeepseekV4Kernels(RecordingBackend):
             operation.selection = picks.rows
         return recorder.record(operation, out)
 
-    def _select(self, indexer: IndexerInputs, rope: RopeTables) -> Activation:
-        heads, weights = self.recorder.own(indexer.queries), self.recorder.own(indexer.weights)
-        keys, ratio = self._pooled(indexer.keys, rope), indexer.keys.ratio
+    def _select(
+        self,
+        queries: Tensor,
+        shares: Tensor,
+        rows: KVCache,
+        ratio: int,
+        rope: RopeTables,
+        top_k: int,
+    ) -> Activation:
+        heads, weights = self.recorder.own(queries), self.recorder.own(shares)
+        require(rows.attention_window.window is None, "an indexer's keys must all be kept")
+        keys = self._rows(rows, rope, ratio)
         require(heads.width == weights.width * keys.width, "each head needs one weight")
-        out = self.recorder.activation(indexer.top_k, heads.kind)
+        out = self.recorder.activation(top_k, heads.kind)
         rotary = self._rope(rope)
         self.recorder.add(SelectPooled(heads.rows, weights.rows, rotary, keys, ratio, out.rows))
         return out

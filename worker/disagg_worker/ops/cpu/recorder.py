@@ -53,7 +53,7 @@ class Activation:
     def __init__(self, buffer: Tensor, kind: TokenSet) -> None:
         self.buffer = buffer
         self.kind = kind
-        self.shape, self.width = buffer.shape, buffer.shape[1]
+        self.shape, self.width, self.dtype = buffer.shape, buffer.shape[1], buffer.dtype
         self.rows = native.Rows(buffer.data_ptr(), self.width, kind)
 
 

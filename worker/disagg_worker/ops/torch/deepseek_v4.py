@@ -60,19 +60,19 @@ def cache_window(
 ) -> None:
     """Normalizes and rotates each token's row, and writes it to the sliding window."""
     rows = _normalize(x.double(), norm.epsilon) * norm.weight
-    for token in _tokens(batch):
-        token.write(window, token.position, _rotate(rows[token.row], rope, token.position))
+    for token in tokens_of(batch):
+        token.write(window, token.position, rotate(rows[token.row], rope, token.position))
 
 
 def compress(x: Tensor, compressor: Compressor, rope: RopeTables, batch: InputBatch) -> None:
     """Writes `x` to the tail, and then the compressed row of each group that ends in the batch."""
     ratio, norm = compressor.ratio, compressor.norm
-    for token in _tokens(batch):
+    for token in tokens_of(batch):
         token.write(compressor.tail, token.position, x[token.row])
         if (token.position + 1) % ratio == 0:
             first = token.position + 1 - ratio
             row = _normalize(_pool(token, compressor, first), norm.epsilon) * norm.weight
-            token.write(compressor.rows, first // ratio, _rotate(row, rope, first))
+            token.write(compressor.rows, first // ratio, rotate(row, rope, first))
 
 
 def sparse_attention(
@@ -91,20 +91,20 @@ def sparse_attention(
     Each query is normalized without a weight, rotated and scaled. The result is rotated back."""
     heads = _normalize(torch.unflatten(queries.double(), 1, (len(sinks), -1)), norm_epsilon)
     out = torch.zeros_like(heads)
-    for token in _tokens(batch):
+    for token in tokens_of(batch):
         row, position = token.row, token.position
         first = window.attention_window.first_read(position)
         entries = token.read(window, token.span(first, position + 1))
         if compressed is not None:
             older = token.seen(compressed) if indexer is None else _select(token, indexer, rope)
             entries = torch.cat([entries, token.read(compressed.rows, older)])
-        scores = _rotate(heads[row], rope, position) @ entries.T * heads.shape[2] ** -0.5
+        scores = rotate(heads[row], rope, position) @ entries.T * heads.shape[2] ** -0.5
         shares = torch.cat([scores, sinks[:, None]], dim=1).softmax(1)[:, :-1]
-        out[row] = _rotate(shares @ entries, rope, position, back=True)
+        out[row] = rotate(shares @ entries, rope, position, back=True)
     return out.flatten(1).to(queries.dtype)
 
 
-class _Token(NamedTuple):
+class Token(NamedTuple):
     row: int
     position: int
     tables: Tensor
@@ -130,22 +130,26 @@ class _Token(NamedTuple):
         return self.span(0, (self.position + 1) // compressor.ratio)
 
 
-def _tokens(batch: InputBatch) -> Iterator[_Token]:
+def tokens_of(batch: InputBatch) -> Iterator[Token]:
     positions = batch.positions.tolist()
     for rows, tables in batch.sequences():
-        yield from (_Token(row, positions[row], tables) for row in rows)
+        yield from (Token(row, positions[row], tables) for row in rows)
 
 
-def _select(token: _Token, indexer: IndexerInputs, rope: RopeTables) -> Tensor:
-    weights = indexer.weights[token.row].double()
-    heads = _rotate(
-        indexer.queries[token.row].double().view(len(weights), -1), rope, token.position
-    )
-    matches = (heads @ token.read(indexer.keys.rows, token.seen(indexer.keys)).T).relu()
-    return (weights @ matches).float().argsort(descending=True, stable=True)[: indexer.top_k]
+def best_rows(heads: Tensor, weights: Tensor, keys: Tensor, top_k: int) -> Tensor:
+    """The lightning indexer's choice among `keys`, for one token's rotated query heads."""
+    scores = weights.double() @ (heads @ keys.T).relu()
+    return scores.float().argsort(descending=True, stable=True)[:top_k]
 
 
-def _pool(token: _Token, compressor: Compressor, first: int) -> Tensor:
+def _select(token: Token, indexer: IndexerInputs, rope: RopeTables) -> Tensor:
+    weights = indexer.weights[token.row]
+    heads = rotate(indexer.queries[token.row].double().view(len(weights), -1), rope, token.position)
+    keys = token.read(indexer.keys.rows, token.seen(indexer.keys))
+    return best_rows(heads, weights, keys, indexer.top_k)
+
+
+def _pool(token: Token, compressor: Compressor, first: int) -> Tensor:
     def group(start: int) -> Tensor:
         """[values or scores, token, feature]"""
         entries = token.read(compressor.tail, token.span(start, start + compressor.ratio))
@@ -163,7 +167,7 @@ def _normalize(x: Tensor, epsilon: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
 
 
-def _rotate(x: Tensor, rope: RopeTables, position: int, *, back: bool = False) -> Tensor:
+def rotate(x: Tensor, rope: RopeTables, position: int, *, back: bool = False) -> Tensor:
     cos, sin = rope.cos[position], -rope.sin[position] if back else rope.sin[position]
     plain = x.shape[-1] - 2 * len(cos)
     even, odd = x[..., plain::2], x[..., plain + 1 :: 2]

@@ -233,12 +233,12 @@ def attention_kernel(
     features = tl.arange(0, WIDTH)[None, :]
     real = (row < rows)[:, None] & (features < HEAD_DIM)
     places = ((first_row + row).to(tl.int64) * HEADS + head)[:, None]
-    q = _queries(queries + places * KEY_DIM + features, real, cache)
+    q = load_queries(queries + places * KEY_DIM + features, real, cache)
     q_tail = q
     if TAIL:
         tail = HEAD_DIM + tl.arange(0, TAIL_WIDTH)[None, :]
         real_tail = (row < rows)[:, None] & (tail < KEY_DIM)
-        q_tail = _queries(queries + places * KEY_DIM + tail, real_tail, cache)
+        q_tail = load_queries(queries + places * KEY_DIM + tail, real_tail, cache)
 
     table = block_tables + tl.load(row_tables + first_row)
     run_position = tl.load(positions + first_row)
@@ -263,7 +263,7 @@ def attention_kernel(
         keys = tile * KEYS + tl.arange(0, KEYS)
         blocks = tl.load(table + keys // BLOCK_TOKENS)
         entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, KEY_DIM)
-        scores, v = _read(q, q_tail, entries, True, HEAD_DIM, TAIL, KV_HEADS * PLANE)
+        scores, v = read_tile(q, q_tail, entries, True, HEAD_DIM, TAIL, KV_HEADS * PLANE)
         best, total, mixed = absorb(scores, score_scale, v, best, total, mixed)
 
     # The tiles on the window's edge and on the diagonal. Slots that no line sees may hold NaN, and
@@ -277,7 +277,7 @@ def attention_kernel(
         live = (keys >= oldest) & (keys <= last)
         blocks = tl.load(table + keys // BLOCK_TOKENS, live, other=0)
         entries = planes + _slots(blocks, keys, block_stride, BLOCK_TOKENS, KEY_DIM)
-        scores, v = _read(q, q_tail, entries, live[:, None], HEAD_DIM, TAIL, KV_HEADS * PLANE)
+        scores, v = read_tile(q, q_tail, entries, live[:, None], HEAD_DIM, TAIL, KV_HEADS * PLANE)
         seen = (keys[None, :] <= position) & (keys[None, :] >= _first_read(position, window, chunk))
         scores = tl.where(seen, scores, -float("inf"))
         best, total, mixed = absorb(scores, score_scale, v, best, total, mixed)
@@ -364,7 +364,7 @@ def _first_read(position: tl.tensor, window: tl.tensor, chunk: tl.tensor):
 
 
 @triton.jit
-def _queries(places: tl.tensor, real: tl.tensor, cache: tl.tensor):
+def load_queries(places: tl.tensor, real: tl.tensor, cache: tl.tensor):
     q = tl.load(places, real, other=0.0)
     if cache.dtype.element_ty == tl.float8e4nv and q.dtype != tl.float32:
         # FP8 widens to float16 in one fast instruction for two values, and to bfloat16 slowly.
@@ -373,7 +373,7 @@ def _queries(places: tl.tensor, real: tl.tensor, cache: tl.tensor):
 
 
 @triton.jit
-def _read(
+def read_tile(
     q: tl.tensor,
     q_tail: tl.tensor,
     entries: tl.tensor,

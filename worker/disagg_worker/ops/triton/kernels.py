@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from torch import Tensor
+from torch import Tensor, int32
 
 from disagg_api.errors import ConfigError
 from disagg_worker.batch.input_batch import InputBatch
@@ -14,6 +14,7 @@ from disagg_worker.ops.interface import (
     HyperConnection,
     IndexerInputs,
     KVCache,
+    LayerNorm,
     Norm,
     RopeTables,
     SamplingTensors,
@@ -23,6 +24,7 @@ from disagg_worker.ops.interface import (
 from disagg_worker.ops.triton import (
     rowwise,
     sampler,
+    sparse_mla,
     unpaged,
     v4_attention,
     v4_compress,
@@ -206,11 +208,62 @@ class TritonKernels(LinearKernels):
 
     def select(self, indexer: IndexerInputs, rope: RopeTables, batch: InputBatch) -> Tensor:
         queries, weights, keys, top_k = indexer
-        rope = self._v4_rope(queries, keys.rows, rope, batch)
-        fits = queries.shape == (len(weights), weights.shape[1] * keys.rows.data.shape[-1])
+        return self._select(queries, weights, keys.rows, keys.ratio, rope, batch, top_k)
+
+    def _select(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        keys: KVCache,
+        ratio: int,
+        rope: RopeTables,
+        batch: InputBatch,
+        top_k: int,
+    ) -> Tensor:
+        rope = self._v4_rope(queries, keys, rope, batch)
+        fits = queries.shape == (len(weights), weights.shape[1] * keys.data.shape[-1])
         require(fits, "each head needs one weight")
-        inputs = (queries.contiguous(), weights.contiguous(), keys, rope, batch)
+        inputs = (queries.contiguous(), weights.contiguous(), keys, ratio, rope, batch)
         return v4_indexer.select(*inputs, top_k, self.card.multiprocessors)
+
+    # ---- DeepSeek Sparse Attention ----
+
+    def cache_index_keys(
+        self, x: Tensor, norm: LayerNorm, rope: RopeTables, keys: KVCache, batch: InputBatch
+    ) -> None:
+        rope, width = self._v4_rope(x, keys, rope, batch), keys.data.shape[-1]
+        fits = x.shape[1:] == norm.weight.shape == norm.bias.shape == (width,)
+        require(fits, f"keys and their norm must have {width} features")
+        norm = LayerNorm(self.resident(norm.weight), self.resident(norm.bias), norm.epsilon)
+        v4_compress.cache_rows(x.contiguous(), norm, rope, keys, batch)
+
+    def select_tokens(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        keys: KVCache,
+        rope: RopeTables,
+        batch: InputBatch,
+        *,
+        top_k: int,
+    ) -> Tensor:
+        return self._select(queries, weights, keys, 1, rope, batch, top_k).view(queries.dtype)
+
+    def sparse_mla_attention(
+        self,
+        queries: Tensor,
+        picks: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        *,
+        scale: float,
+        kv_lora_rank: int,
+    ) -> Tensor:
+        self._check(queries, cache, batch, kv_lora_rank)
+        require(scale > 0, "the scale must be positive")
+        require(len(picks) == len(queries), "each token needs its picks")
+        inputs = (queries.contiguous(), picks.contiguous().view(int32), cache, batch)
+        return sparse_mla.attend(*inputs, scale, kv_lora_rank, self.card)
 
     # ---- Arguments ----
 

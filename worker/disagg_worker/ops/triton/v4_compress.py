@@ -1,4 +1,7 @@
-"""Writes DeepSeek-V4's caches: the sliding window, the compressor's tail and its rows."""
+"""Writes DeepSeek-V4's caches: the sliding window, the compressor's tail and its rows.
+
+The window's kernel also writes the keys of V3.2's indexer.
+"""
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
@@ -9,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.batch.input_batch import InputBatch
-from disagg_worker.ops.interface import Compressor, KVCache, Norm, RopeTables
+from disagg_worker.ops.interface import Compressor, KVCache, LayerNorm, Norm, RopeTables
 from disagg_worker.ops.triton.attention import NO_SCORE
 from disagg_worker.ops.triton.card import tile_side
 from disagg_worker.ops.triton.rope import store_entries
@@ -27,13 +30,16 @@ def row_sizes(cache: KVCache, rope: RopeTables) -> dict[str, int]:
     return {"WIDTH": width, "PADDED": tile_side(width), "PAIRS": rope.cos.shape[1]}
 
 
-def cache_rows(x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: InputBatch) -> None:
+def cache_rows(
+    x: Tensor, norm: Norm | LayerNorm, rope: RopeTables, window: KVCache, batch: InputBatch
+) -> None:
     window_row_kernel[(len(x),)](
         x,
         *paged(window, batch),
         batch.block_tables,
         batch.positions,
         norm.weight,
+        norm.bias if isinstance(norm, LayerNorm) else None,
         float(norm.epsilon),
         rope.cos,
         rope.sin,
@@ -82,6 +88,7 @@ def window_row_kernel(
     block_tables: tl.tensor,
     positions: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     epsilon: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
@@ -97,7 +104,11 @@ def window_row_kernel(
     features = tl.arange(0, PADDED)[None, :]
     real = features < WIDTH
     values = tl.load(x + row * WIDTH + features, real, other=0.0).to(tl.float32)
+    if bias is not None:
+        values = tl.where(real, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
     values = normalized(values, epsilon, WIDTH) * tl.load(weight + features, real, other=0.0)
+    if bias is not None:
+        values += tl.load(bias + features, real, other=0.0)
     values = turned(values, cosines, sines, position, 1.0, WIDTH, PAIRS)
     place = row_places(block_tables + table, position, True, stride, BLOCK_TOKENS, WIDTH)
     store_entries(window + place + features, values, real)

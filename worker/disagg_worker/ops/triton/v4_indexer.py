@@ -1,4 +1,5 @@
-"""DeepSeek-V4's lightning indexer: top-k of the compressed rows that each token sees.
+"""The lightning indexer: top-k of the rows that each token sees. In DeepSeek-V4 a row stands for
+`ratio` tokens, and in V3.2 for one.
 
 Grids and scratch memory are sized for the longest sequence, so one CUDA graph serves every length.
 """
@@ -7,12 +8,14 @@ Grids and scratch memory are sized for the longest sequence, so one CUDA graph s
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
 # ruff: noqa: N803
 
+from collections.abc import Iterator
+
 import triton
 import triton.language as tl
 from torch import Tensor, float32, int32
 
 from disagg_worker.batch.input_batch import InputBatch
-from disagg_worker.ops.interface import Compressor, RopeTables
+from disagg_worker.ops.interface import KVCache, RopeTables
 from disagg_worker.ops.triton.card import tile_side
 from disagg_worker.ops.triton.v4_compress import paged, row_places, row_sizes, turned
 
@@ -26,25 +29,24 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 def select(
     queries: Tensor,
     weights: Tensor,
-    keys: Compressor,
+    keys: KVCache,
+    ratio: int,
     rope: RopeTables,
     batch: InputBatch,
     count: int,
     multiprocessors: int,
 ) -> Tensor:
-    """[token, count] ascending indexes of compressed rows. Entries past those seen are unset."""
-    (rows, heads), longest = weights.shape, len(rope.cos) // keys.ratio
-    stride = (longest // _KEYS + 1) * _KEYS
-    slice_rows = min(max(_SCORE_BYTES // (stride * float32.itemsize), 1), rows)
-    scores = queries.new_empty((slice_rows, stride), dtype=float32)
+    """[token, count] ascending indexes of rows. Entries past those seen are unset."""
+    (rows, heads), widest = weights.shape, _stride(len(rope.cos), ratio)
+    room = max(min(_SCORE_BYTES // float32.itemsize, rows * widest), widest)
+    scores = queries.new_empty(room, dtype=float32)
     out = queries.new_empty((rows, count), dtype=int32)
     programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-    for first in range(0, rows, slice_rows):
-        height = min(slice_rows, rows - first)
+    for first, height, stride in _slices(batch, len(rope.cos), ratio, room):
         index_score_kernel[height, min(triton.cdiv(programs, height), stride // _KEYS)](
             queries,
             weights,
-            *paged(keys.rows, batch),
+            *paged(keys, batch),
             batch.block_tables,
             batch.positions,
             rope.cos,
@@ -52,9 +54,9 @@ def select(
             scores,
             stride,
             first,
-            **row_sizes(keys.rows, rope),
-            BLOCK_ROWS=keys.rows.data.shape[3],
-            RATIO=keys.ratio,
+            **row_sizes(keys, rope),
+            BLOCK_ROWS=keys.data.shape[3],
+            RATIO=ratio,
             COUNT=count,
             HEADS=heads,
             LINES=tile_side(heads),
@@ -67,12 +69,31 @@ def select(
             batch.positions,
             out,
             first,
-            RATIO=keys.ratio,
+            RATIO=ratio,
             COUNT=count,
             TILE=_SCORES_AT_ONCE,
             num_warps=8,
         )
     return out
+
+
+def _slices(
+    batch: InputBatch, longest: int, ratio: int, room: int
+) -> Iterator[tuple[int, int, int]]:
+    """Yields each slice's first token, its tokens, and the stride of their scores.
+
+    The host knows a long prompt's length, which lets more of its tokens share a slice."""
+    prompts = batch.long_prompts
+    runs = [(0, prompts[0].first if prompts else len(batch.positions), longest)]
+    runs += [(each.first, each.tokens, min(each.start + each.tokens, longest)) for each in prompts]
+    for first, tokens, context in runs:
+        stride = _stride(context, ratio)
+        for done in range(0, tokens, room // stride):
+            yield first + done, min(room // stride, tokens - done), stride
+
+
+def _stride(context: int, ratio: int) -> int:
+    return (context // ratio // _KEYS + 1) * _KEYS
 
 
 @triton.jit(do_not_specialize=["first_row"])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.layers.indexer import MAX_INDEX_HEADS, MAX_PICKS
 from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.layers.moe import GateConfig, MoE, read_expert_counts
 from disagg_worker.layers.rope import RopeConfig, read_head_size, read_rope
@@ -47,8 +48,6 @@ DEFAULTS = {
 }
 
 MAX_ROUNDS = 100
-MAX_INDEX_HEADS = 128
-MAX_INDEX_ROWS = 8192
 # Compression ratios. The first has overlapping groups and an indexer, and 0 means none.
 _INDEXED_RATIO, _COARSE_RATIO = 4, 128
 
@@ -146,7 +145,7 @@ def _read_attention(config: Config, ratio: int) -> CompressedAttention:
         keys=replace(pooling, cache="index", width=_read_width(config, "index_head_dim")),
         heads=config.count("index_n_heads", most=MAX_INDEX_HEADS),
         q_lora_rank=attention.q_lora_rank,
-        count=config.count("index_topk", most=MAX_INDEX_ROWS),
+        count=config.count("index_topk", most=MAX_PICKS),
     )
     return replace(attention, pooling=pooling, indexer=indexer)
 

@@ -1,4 +1,4 @@
-// DeepSeek-V4's own operations; here, its indexer and its attention.
+// The lightning indexer of DeepSeek-V3.2 and V4, and V4's attention.
 //
 // Each token reads rows of its own, in an order that follows from its position and its picks alone.
 // So its sums depend on neither the batch, the chunks, the blocks nor the threads.
@@ -71,6 +71,59 @@ struct SelectPooled {
 };
 EXPORT_OPERATION(SelectPooled)
 
+// So many heads share the cost of gathering so many rows.
+constexpr Index kTileHeads = 16, kGatheredRows = 16;
+constexpr Index kMaxKeyWidth = 576;  // MLA's latent and its RoPE key.
+
+// One head's attention so far. Scores are in powers of two.
+struct OnlineSoftmax {
+  alignas(kCacheLineBytes) float query[kMaxKeyWidth], result[kMaxKeyWidth];
+  float peak, total;
+
+  // A row is a key, and its first features are the value.
+  void absorb(const float* rows, Index count, Index width, Index value_width) {
+    float shares[kGatheredRows];
+    std::fill_n(shares, kGatheredRows, -kInfinity);
+    dot_rows(query, rows, count, width, shares);
+    const float new_peak = std::max(peak, *std::max_element(shares, shares + kGatheredRows));
+    const Floats decay = power_of_two(splat(peak - new_peak));
+    Floats added{};
+    for (Index i = 0; i < kGatheredRows; i += kLanes) {
+      store(shares + i, power_of_two(load(shares + i) - new_peak));
+      added += load(shares + i);
+    }
+    peak = new_peak;
+    total = total * decay[0] + sum(added);
+    for (Index i = 0; i < value_width; i += kLanes) {
+      const Index rest = value_width - i;
+      Floats sums = load(result + i, rest) * decay;
+      for (Index entry = 0; entry < count; ++entry) {
+        sums = multiply_add(splat(shares[entry]), load(rows + entry * width + i, rest), sums);
+      }
+      store(result + i, sums, rest);
+    }
+  }
+};
+
+struct HeadTile {
+  OnlineSoftmax heads[kTileHeads];
+  float rows[kGatheredRows * kMaxKeyWidth];
+};
+
+// Calls body(token, row, first head, heads, scratch) for each tile of each own row's heads.
+template <class Body>
+void for_each_head_tile(const Step& step, Index heads, const Body& body) {
+  const Index parts = ceil_div(heads, kTileHeads);
+  HeadTile* const tiles = step.scratch.reserve<HeadTile>(step.pool.threads());
+  step.pool.run(step.batch.own_rows * parts, {1, 1}, [&](Index begin, Index end, Index thread) {
+    for (Index item = begin; item < end; ++item) {
+      const Index row = item / parts, first = item % parts * kTileHeads;
+      const Index count = std::min(kTileHeads, heads - first);
+      body(Token(step.batch, row), row, first, count, tiles[thread]);
+    }
+  });
+}
+
 struct SparseAttention {
   Rows queries;
   const float* sinks;
@@ -82,32 +135,12 @@ struct SparseAttention {
   Rows out;
 
   void operator()(const Step& step) const {
-    const Index heads = queries.width / window.width, parts = ceil_div(heads, kHeads);
-    Task* const tasks = step.scratch.reserve<Task>(step.pool.threads());
-    step.pool.run(step.batch.own_rows * parts, {1, 1}, [&](Index begin, Index end, Index thread) {
-      for (Index item = begin; item < end; ++item) {
-        const Index row = item / parts, first = item % parts * kHeads;
-        attend(Token(step.batch, row), row, first, std::min(kHeads, heads - first), tasks[thread]);
-      }
-    });
+    for_each_head_tile(step, queries.width / window.width,
+                       [&](auto&&... tile) { attend(tile...); });
   }
 
  private:
-  // So many heads share the cost of gathering a tile of rows.
-  static constexpr Index kHeads = 16, kTile = 16;
-
-  // Scores are in powers of two.
-  struct Head {
-    alignas(kCacheLineBytes) float query[kMaxRowWidth], result[kMaxRowWidth];
-    float peak, total;
-  };
-
-  struct Task {
-    Head heads[kHeads];
-    float tile[kTile * kMaxRowWidth];
-  };
-
-  void attend(const Token& token, Index row, Index first_head, Index heads, Task& task) const {
+  void attend(const Token& token, Index row, Index first_head, Index heads, HeadTile& task) const {
     const Index width = window.width, skipped = first_head * width;
     for (Index h = 0; h < heads; ++h) {
       begin(task.heads[h], queries[row] + skipped + h * width, sinks[first_head + h], token);
@@ -116,17 +149,17 @@ struct SparseAttention {
     const Index oldest = window.retention.first_read(token.position);
     const Index recent = token.position + 1 - oldest, seen = ratio ? token.seen(ratio) : 0;
     const Index entries = recent + (picks ? std::min(seen, selection.width) : seen);
-    for (Index start = 0; start < entries; start += kTile) {
-      const Index count = std::min(kTile, entries - start);
+    for (Index start = 0; start < entries; start += kGatheredRows) {
+      const Index count = std::min(kGatheredRows, entries - start);
       for (Index i = 0; i < count; ++i) {
         const Index older = start + i - recent;
         if (older < 0) {
-          token.read(window, oldest + start + i, task.tile + i * width);
+          token.read(window, oldest + start + i, task.rows + i * width);
         } else {
-          token.read(pooled, picks ? picks[older] : older, task.tile + i * width);
+          token.read(pooled, picks ? picks[older] : older, task.rows + i * width);
         }
       }
-      for (Index h = 0; h < heads; ++h) absorb(task.heads[h], task.tile, count);
+      for (Index h = 0; h < heads; ++h) task.heads[h].absorb(task.rows, count, width, width);
     }
     for (Index h = 0; h < heads; ++h) {
       float* result = out[row] + skipped + h * width;
@@ -136,7 +169,7 @@ struct SparseAttention {
   }
 
   // The softmax starts as if it had met the sink.
-  void begin(Head& head, const float* query, float sink, const Token& token) const {
+  void begin(OnlineSoftmax& head, const float* query, float sink, const Token& token) const {
     const Index width = window.width;
     const float scale = inverse_rms(query, width, epsilon) * kLog2E / std::sqrt(float(width));
     convert(query, head.query, width, scale);
@@ -144,29 +177,6 @@ struct SparseAttention {
     std::fill_n(head.result, width, 0.0f);
     head.peak = sink * kLog2E;
     head.total = 1;
-  }
-
-  void absorb(Head& head, const float* tile, Index count) const {
-    const Index width = window.width;
-    float shares[kTile];
-    std::fill_n(shares, kTile, -kInfinity);
-    dot_rows(head.query, tile, count, width, shares);
-    const float peak = std::max(head.peak, *std::max_element(shares, shares + kTile));
-    const Floats decay = power_of_two(splat(head.peak - peak));
-    Floats total{};
-    for (Index i = 0; i < kTile; i += kLanes) {
-      store(shares + i, power_of_two(load(shares + i) - peak));
-      total += load(shares + i);
-    }
-    head.peak = peak;
-    head.total = head.total * decay[0] + sum(total);
-    for (Index i = 0; i < width; i += kLanes) {
-      Floats sums = load(head.result + i, width - i) * decay;
-      for (Index entry = 0; entry < count; ++entry) {
-        sums = multiply_add(splat(shares[entry]), load(tile + entry * width + i, width - i), sums);
-      }
-      store(head.result + i, sums, width - i);
-    }
   }
 };
 EXPORT_OPERATION(SparseAttention)

@@ -1,5 +1,7 @@
-// Writes DeepSeek-V4's caches: window rows, tails and pooled rows.
+// Writes DeepSeek-V4's caches (window rows, tails and pooled rows), and V3.2's indexer keys.
 #pragma once
+
+#include <numeric>
 
 #include "rowwise.h"
 
@@ -45,12 +47,20 @@ struct CacheRows {
   Norm norm;
   Rope rope;
   Cache window;
+  const float* bias;  // With one, the norm is a LayerNorm.
 
   void operator()(const Step& step) const {
     step.for_each_row(step.batch.own_rows, [&](Index row) {
       const Token token(step.batch, row);
       float values[kMaxRowWidth];
-      normalize(x[row], norm, x.width, values);
+      if (bias) {
+        const float mean = std::accumulate(x[row], x[row] + x.width, 0.0f) / x.width;
+        for (Index i = 0; i < x.width; ++i) values[i] = x[row][i] - mean;
+        normalize(values, norm, x.width, values);
+        add_scaled(bias, 1, x.width, values);
+      } else {
+        normalize(x[row], norm, x.width, values);
+      }
       turn(values, x.width, rope, token.position);
       token.write(window, token.position, values);
     });

@@ -5,6 +5,7 @@
 #include "compressed.h"
 #include "experts.h"
 #include "rope.h"
+#include "sparse_mla.h"
 
 using namespace disagg;
 
