@@ -238,6 +238,11 @@ def _refuse(message: str) -> NoReturn:
 
 
 _FIELD = "router.chatTemplate"
+# For checkpoints that have a Python encoder instead. Copies of them differ in `model_type`.
+_OWN_TEMPLATES = {
+    "DeepseekV32ForCausalLM": "deepseek_v32.jinja",
+    "DeepseekV4ForCausalLM": "deepseek_v4.jinja",
+}
 
 
 def load_template(folder: Path | None, settings: Router) -> ChatTemplate | None:
@@ -247,8 +252,8 @@ def load_template(folder: Path | None, settings: Router) -> ChatTemplate | None:
     if settings.chat_template is not None:
         return ChatTemplate(given_source(settings.chat_template), tokens, _FIELD)
     sources = _model_sources(folder, config) if folder else {}
-    if not sources and optional_json(folder, "config").get("model_type") == "deepseek_v4":
-        sources["default"] = _read(Path(__file__).with_name("deepseek_v4.jinja"), "model.name")
+    if not sources:
+        sources = _own_sources(optional_json(folder, "config"))
     if "default" not in sources:
         return None
     template = ChatTemplate(sources["default"], tokens, "model.name")
@@ -300,6 +305,13 @@ def _model_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[st
         found = optional_json(folder, "chat_template").get("chat_template")
     in_files = {name: _read(path, "model.name") for name, path in files.items() if path.is_file()}
     return in_files if "default" in in_files else _by_name(found) | in_files
+
+
+def _own_sources(config: Mapping[str, Any]) -> dict[str, str]:
+    for architecture, file in _OWN_TEMPLATES.items():
+        if config.get("architectures") == [architecture]:
+            return {"default": _read(Path(__file__).with_name(file), "model.name")}
+    return {}
 
 
 def _by_name(found: object) -> dict[str, str]:
