@@ -36,7 +36,7 @@ TARGETS = (90, 100)
 SHARED_BYTES = 227 * 1024
 # The tiles of decode attention and latent attention have too few lines for these.
 WIDE_TENSOR_CORES = {90: "wgmma", 100: "tcgen05.mma"}
-_MULTIPLIES = ("attention_kernel", "multiply_kernel", "experts_kernel")
+_MULTIPLIES = ("attention_kernel", "sparse_mla_kernel", "multiply_kernel", "experts_kernel")
 _TILINGS = {DECODE.rows: "decode", MIDDLE.rows: "middle", PREFILL.rows: "prefill"}
 # Hopper names the operands' type, and Blackwell their kind.
 _FP8_TENSOR_CORES = r"wgmma\S*\.e4m3\.e4m3|tcgen05\.mma\S*kind::f8f6f4"

@@ -92,6 +92,19 @@ _KIMI = DEEPSEEK | {
     "n_group": 1,
     "topk_group": 1,
 }
+GLM_5 = _KIMI | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "vocab_size": 154880,
+    "n_routed_experts": 256,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
 _V4_FLASH = _sizes(
     *("DeepseekV4ForCausalLM", 4096, 2048, 64, 1, 129280),
     **_EXPERTS,
@@ -139,6 +152,7 @@ _QWEN_MOE = _sizes(
 _MODELOPT_FP8 = FP8.with_activations("fp8_static")
 _MAVERICK_FP8 = FP8.with_activations("fp8_token")
 _R1_FP8 = BLOCK_FP8.with_activations("fp8_group")
+_SPARSE_FP8 = {"*.weights_proj": None, "*_proj*": _R1_FP8, "*.indexer.*": _R1_FP8}
 _V4_FP8 = replace(BLOCK_FP8, scale_bytes=1).with_activations("fp8_group_ue8m0")
 _NVFP4 = NVFP4.with_activations("nvfp4")
 
@@ -159,6 +173,13 @@ SHAPES = {
             kv_dtype="fp8",
             drafts=3,
         ),
+        Shape(
+            "DeepSeek-V3.2, attention DP 8",
+            DEEPSEEK | {"architectures": ["DeepseekV32ForCausalLM"]},
+            _SPARSE_FP8,
+            Topology(8, expert=8, attention_data=True),
+        ),
+        Shape("GLM-5 FP8, TP 8, FP8 cache", GLM_5, _SPARSE_FP8, Topology(8), kv_dtype="fp8"),
         Shape(
             "Kimi K2.5 INT4, attention DP 8",
             _KIMI,

@@ -12,7 +12,7 @@ import torch
 from benchmarks.gpu_cost.cards import B200, H100, Gpu
 from benchmarks.gpu_cost.device import CountingDevice, Tally
 from benchmarks.gpu_cost.kernels import Traffic
-from benchmarks.gpu_shapes import DEEPSEEK, LLAMA_70B, Unchecked
+from benchmarks.gpu_shapes import DEEPSEEK, GLM_5, LLAMA_70B, Unchecked
 from disagg_api.sizes import ceil_div
 from disagg_api.spec.engine import GPU_PREFILL_BATCH_TOKENS
 from disagg_worker.checkpoint.config import Config
@@ -69,6 +69,12 @@ _DEEPSEEK_NVFP4 = (
     | _modelopt("NVFP4", "model.layers.3.*", "*.q_?_proj", "*.kv_?_proj*")
 )
 _DEEPSEEK_LAYERS = (3, 57, 1)
+# GLM-5.2: the dense layers and every fourth after them have an indexer.
+_GLM_5_FP8 = GLM_5 | {
+    "num_nextn_predict_layers": 1,
+    "indexer_types": ["full", "full", "shared", "shared"],
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 
 CASES = (
     Case(
@@ -77,6 +83,16 @@ CASES = (
         _DEEPSEEK_NVFP4,
         _DEEPSEEK_LAYERS,
         Topology(4, expert=4),
+        drafts=3,
+        prompt_tokens=100_000,
+        decodes={"decode": Decode(1, 100_000)},
+    ),
+    Case(
+        "glm-5-100k",
+        B200,
+        _GLM_5_FP8,
+        (3, 18, 56, 1),
+        Topology(8, expert=8),
         drafts=3,
         prompt_tokens=100_000,
         decodes={"decode": Decode(1, 100_000)},
@@ -205,6 +221,8 @@ class _AttributingOps(Unchecked):
         super().__init__(kernels, *torch_libraries(kernels))
         attributed = patch.object(device, "in_attention", True)
         self.attention, self.mla_attention = map(attributed, (self.attention, self.mla_attention))
+        self.select_tokens = attributed(self.select_tokens)
+        self.sparse_mla_attention = attributed(self.sparse_mla_attention)
         self._long_prompts = LongPrompts(self)
         self._long_prompts._one_prompt = attributed(self._long_prompts._one_prompt)
 

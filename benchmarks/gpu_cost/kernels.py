@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -113,6 +114,52 @@ def _merge(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic
     return replace(launch, memory_bytes=lines * given["HEAD_DIM"] * 4, programs=full * grid[0])
 
 
+def _seen(first: int, rows: int, traffic: Traffic) -> np.ndarray:
+    """The tokens that each of those rows sees."""
+    return traffic.start + np.arange(first, first + rows) % traffic.tokens_each + 1
+
+
+def _index_score(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    seen = _seen(given["first_row"], grid[0], traffic) // given["RATIO"]
+    scored, seqs = seen[seen > given["COUNT"]], ceil_div(grid[0], traffic.tokens_each)
+    kv_bytes = seqs * int(scored.max(initial=0)) * given["WIDTH"] * given["keys"].element_size()
+    pairs, queries = int(scored.sum()), given["queries"]
+    return replace(
+        launch,
+        memory_bytes=kv_bytes + 4 * pairs + len(scored) * size_of(queries[0]),
+        flop=2 * pairs * given["HEADS"] * given["WIDTH"],
+        precision=precision_of(queries),
+        kv_bytes=kv_bytes,
+    )
+
+
+def _index_pick(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    seen, count = _seen(given["first_row"], grid[0], traffic) // given["RATIO"], given["COUNT"]
+    return replace(launch, memory_bytes=4 * (int(seen[seen > count].sum()) + grid[0] * count))
+
+
+def _sparse_mla(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    """Tokens' picks are taken not to overlap, until they cover their sequence."""
+    queries, heads, width = given["queries"], given["HEADS"], given["HEAD_DIM"]
+    seen, seqs = _seen(0, len(queries), traffic), ceil_div(len(queries), traffic.tokens_each)
+    picks = int(seen.clip(max=given["COUNT"]).sum())
+    token_bytes = size_of(given["cache"][0]) / given["BLOCK_TOKENS"]
+    kv_bytes = min(picks, seqs * int(seen.max())) * token_bytes
+    partial_bytes = size_of(given["partials"]) if grid[1] > 1 else 0
+    return replace(
+        launch,
+        memory_bytes=kv_bytes + partial_bytes + size_of(queries, given["picks"], given["out"]),
+        flop=2 * picks * heads * (2 * width + given["TAIL"]),
+        precision=precision_of(queries),
+        kv_bytes=kv_bytes,
+        partial_bytes=partial_bytes,
+    )
+
+
+def _window_row(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    return replace(launch, memory_bytes=2 * size_of(given["x"]))
+
+
 def _gather(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
     read_bytes = given["count"] * size_of(given["cache"][0]) / given["BLOCK_TOKENS"]
     return replace(launch, memory_bytes=launch.memory_bytes + read_bytes)
@@ -166,6 +213,10 @@ def _own_pairs(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Tra
 _MODELS = {
     "attention": _attention,
     "merge": _merge,
+    "index_score": _index_score,
+    "index_pick": _index_pick,
+    "sparse_mla": _sparse_mla,
+    "window_row": _window_row,
     "gather": _gather,
     "select": _select,
     "multiply": _multiply,

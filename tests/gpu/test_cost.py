@@ -28,6 +28,18 @@ def test_the_reference_case_meets_its_targets(counts):
         assert min(own[f"{phase}_programs_per_sm"].values()) >= 0.5
 
 
+def test_only_the_indexer_s_part_of_sparse_attention_grows_with_the_square(counts):
+    own, tokens = counts["glm-5-100k"], 100_000
+    # With the MTP layer, 22 indexers have 32 heads of 128, and 79 layers 8 heads of 576 and 512.
+    indexers = tokens**2 * 32 * 128 * 22
+    picked = tokens * 2048 * 2 * 8 * (576 + 512) * 79
+    assert own["prefill_attention_flop"] == pytest.approx(indexers + picked, rel=0.02)
+    # A step reads the indexers' keys, for 3 drafts too, and the picks of 4 tokens.
+    assert tokens * 128 * 21 < own["decode_kv_bytes"] <= tokens * 128 * 24 + 4 * 2048 * 576 * 81
+    assert own["decode_host_waits"] == own["prefill_host_waits"] == 0
+    assert own["decode_host_launches"] <= counts["deepseek-v3-100k"]["decode_host_launches"]
+
+
 def test_a_dense_model_s_counts_follow_from_its_size(counts):
     own, weights_a_rank = counts["llama-70b-fp8"], 68.45e9 / 4
     multiplies = sum(own["prefill_flop"].values()) - own["prefill_attention_flop"]
