@@ -63,6 +63,7 @@ class ScriptedWorker:
                 "transport": "tcp",
                 "max_seq_len": 2048,
                 "max_batch_size": 8,
+                "bans_tokens": True,
             }
             | info
         )

@@ -137,6 +137,17 @@ async def test_an_answer_with_no_limit_may_fill_the_context(cluster):
 
 
 @in_virtual_time
+async def test_bans_are_refused_while_a_worker_would_ignore_them(cluster):
+    cluster.spawn("d1", bans_tokens=False)
+    await cluster.start("d1")
+    banning = cluster.submit(logits_params=pb.LogitsParams(allowed_token_ids=[5]))
+    plain = cluster.submit()
+    await sleep(5)
+    assert (banning.tokens, banning.error.code) == ([], Code.UNAVAILABLE)
+    assert is_right(plain)
+
+
+@in_virtual_time
 async def test_a_prompt_too_long_for_prefill_is_computed_by_decode(cluster):
     cluster.spawn("p1", max_seq_len=4)
     decode, _ = await cluster.start("d1", "p1")

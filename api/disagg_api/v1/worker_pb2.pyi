@@ -553,6 +553,7 @@ class WorkerInfo(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     NEVER_PAUSES_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
+    BANS_TOKENS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -575,6 +576,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """Where /livez, /readyz and /metrics are served. Set from the start."""
     never_pauses: builtins.bool
     """It reserves blocks for whole answers and never preempts, so a router must not either."""
+    bans_tokens: builtins.bool
+    """It knows `bad_words` and `allowed_token_ids`. Protobuf would hide them from one that does not."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -610,9 +613,10 @@ class WorkerInfo(google.protobuf.message.Message):
         source: global___ModelSource | None = ...,
         never_pauses: builtins.bool = ...,
         operations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        bans_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 

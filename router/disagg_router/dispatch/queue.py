@@ -12,7 +12,7 @@ from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.fleet import Fleet
-from disagg_router.dispatch.generation import Generation, output_limit
+from disagg_router.dispatch.generation import EngineRequest, Generation, output_limit
 from disagg_router.dispatch.placement import POLICIES, fits
 from disagg_router.dispatch.retries import decide_retry, without_cleared
 
@@ -113,6 +113,16 @@ class Queue:
             return
         self._expire(generation, now)
 
+    def _check_bans(self, request: EngineRequest) -> None:
+        params, decodes = request.logits_params, self._fleet.ready_workers.decodes
+        has_bans = params is not None and (params.bad_words or params.allowed_token_ids)
+        if has_bans and not all(decode.info.bans_tokens for decode in decodes):
+            raise RequestError(
+                Code.UNAVAILABLE,
+                "some workers are of a release that would ignore bad_words and allowed_token_ids; "
+                "retry when the upgrade has finished",
+            )
+
     def _advance_head(self, head: Generation, now: float) -> bool:
         """Places, fails or sets aside the head. Returns whether it has left the fair queue."""
         fleet = self._fleet
@@ -121,6 +131,7 @@ class Queue:
         if not head.tokens:
             try:
                 head.max_tokens = output_limit(head.request, fleet.max_seq_len)
+                self._check_bans(head.request)
             except RequestError as error:
                 self._fail(head, error)
                 return True

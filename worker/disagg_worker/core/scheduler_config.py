@@ -117,8 +117,7 @@ class SchedulerConfig:
         if not tokens:
             raise RequestError(Code.INVALID_REQUEST, "the prompt has no tokens", "prompt")
         self._check_ids(tokens, "prompt")
-        if request.next_token is not None:
-            self._check_ids([request.next_token], "prompt")
+        self._check_ids([request.next_token], "prompt")
         _check_size(len(request.salt), MAX_SALT_BYTES, "cache_salt", "bytes")
         _check_size(len(request.share.client), MAX_SALT_BYTES, "share", "bytes")
         size = len(request.traceparent)

@@ -128,6 +128,7 @@ class Worker:
             max_seq_len=config.max_seq_len,
             max_batch_size=config.max_batch_size,
             never_pauses=config.reserve,
+            bans_tokens=True,
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
