@@ -81,7 +81,8 @@ class QuantizedWeight:
         if not self.has_fp8_inputs:
             return x.double()
         x, width = x.to(self.dtype).float(), self.group or x.shape[1]
-        groups = torch.nn.functional.pad(x, (0, -x.shape[1] % width)).unflatten(1, (-1, width))
+        padded = torch.nn.functional.pad(x, (0, -x.shape[1] % width))
+        groups = torch.unflatten(padded, 1, (-1, width))
         scales = (groups.abs().amax(2, keepdim=True) * (1 / FP8_MAX)).clamp(min=LEAST_INPUT_SCALE)
         if self.activations == "fp8_static":
             scales = torch.full_like(scales, self.input_scale)
