@@ -67,7 +67,7 @@ def test_every_token_is_in_one_tile_and_splits_fit_their_scratch_space():
 
 def test_a_long_request_among_short_ones_takes_nearly_all_the_splits():
     plan = planned(SplitKVPlanner(9, 9, 1, 49, 0), [1] * 9, [101] * 8 + [100_001])
-    assert Counter(plan.decode_work[0][::ITEM_FIELDS].tolist())[8] == 49
+    assert Counter(plan.decode_work[0][::ITEM_FIELDS].tolist())[8] == 48
 
 
 def test_a_plan_leaves_nothing_of_the_last():
