@@ -102,6 +102,16 @@ def test_a_float16_checkpoint_stays_16_bit_on_a_gpu(model):
     assert (sizing.dtype, sizing.kv_dtype, sizing.notes) == ("float16", "float16", ())
 
 
+def test_it_still_pairs_with_a_role_on_the_cpu(model):
+    roles = {"prefill": {"engine": {"device": "cuda"}}, "decode": {"engine": {"device": "cpu"}}}
+    spec, model = (
+        Spec.model_validate({"model": {"name": "m"}} | roles),
+        edit_config(model, dtype="float16"),
+    )
+    sizings = [sized(RuntimeSettings.from_spec(spec, role), model, CARD_BYTES) for role in roles]
+    assert len({identify(sizing, [0]).fingerprint for sizing in sizings}) == 1
+
+
 def test_the_interpreter_computes_in_float32_and_refuses_bfloat16(model):
     assert sized(settings_with(kernels="triton"), model, CARD_BYTES).dtype == "float32"
     with pytest.raises(ConfigError, match=r"engine\.kvCache\.dtype: .* set it to float32"):

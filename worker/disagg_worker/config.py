@@ -41,11 +41,13 @@ class RuntimeSettings:
     kv_host_tokens: int = 0
     # The token counts at which steps with prompts are captured.
     prefill_graph_tokens: tuple[int, ...] = ()
+    pairs_with_cpu: bool = False
 
     @classmethod
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
         engine, device = spec.engine_for(role), spec.device_for(role)
         sizes = engine.cuda_graphs.batch_sizes or default_graph_sizes(engine.max_batch_size)
+        other: RoleName = "decode" if role == "prefill" else "prefill"
         has_graphs = engine.cuda_graphs.enabled and device == "cuda"
         return cls(
             model=spec.model.name,
@@ -68,6 +70,7 @@ class RuntimeSettings:
             neighbours=neighbours,
             kv_host_tokens=engine.kv_cache.host_tokens,
             prefill_graph_tokens=PREFILL_GRAPH_TOKENS if has_graphs else (),
+            pairs_with_cpu=bool(spec.role(other).replicas) and spec.device_for(other) == "cpu",
         )
 
     @property

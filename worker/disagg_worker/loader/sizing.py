@@ -240,8 +240,8 @@ def _notes(
         yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
     if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
         yield (
-            "model.dtype is float32, since the checkpoint is not 16-bit; on a GPU that takes "
-            "twice the memory and leaves the tensor cores idle, so consider bfloat16"
+            "model.dtype is float32, since the checkpoint or the other role needs it; on a GPU that "
+            "takes twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
     for checkpoint in model_config.checkpoints:
         yield from checkpoint.quantization.notes
@@ -270,7 +270,9 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
         return "float32"
     if settings.dtype != "auto":
         return settings.dtype
-    kept = ("bfloat16", "float16") if settings.device == "cuda" else ("bfloat16",)
+    # The CPU has no float16, and both roles need one precision to pair.
+    only_gpus = settings.device == "cuda" and not settings.pairs_with_cpu
+    kept = ("bfloat16", "float16") if only_gpus else ("bfloat16",)
     return next((dtype for dtype in kept if dtype == declared_dtype(config)), "float32")
 
 
