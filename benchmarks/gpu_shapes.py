@@ -217,7 +217,9 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
         attention_plans=planner.view(integers(planner.words)),
     )
     if rows >= 1024:
-        last = LongPrompt(first=rows // 2, tokens=rows - rows // 2, start=9300, slot=0)
+        last = LongPrompt(
+            first=rows // 2, tokens=rows - rows // 2, start=9300, slot=0, is_warm_up=True
+        )
         batch = replace(batch, long_prompts=(last,), short_plans=batch.attention_plans)
     views = view_caches(pool, own, counts)
     logits = model.forward(ForwardContext(ops, Shard(shape.topology), Mock(), views, batch))

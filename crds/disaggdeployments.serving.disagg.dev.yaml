@@ -171,6 +171,19 @@ spec:
                     - triton
                     type: string
                     default: auto
+                  disabledLibraries:
+                    description: Libraries whose GPU kernels are not to be tried, named as in `/status`.
+                      Without `cublas`, quantized weights stay on our own kernel.
+                    items:
+                      enum:
+                      - flashinfer
+                      - cudnn
+                      - flash-attention
+                      - cublas
+                      type: string
+                    maxItems: 4
+                    type: array
+                    default: []
                   threads:
                     maximum: 1024
                     minimum: 1
@@ -512,6 +525,18 @@ spec:
                         - reference
                         - triton
                         type: string
+                      disabledLibraries:
+                        description: Libraries whose GPU kernels are not to be tried, named as in `/status`.
+                          Without `cublas`, quantized weights stay on our own kernel.
+                        items:
+                          enum:
+                          - flashinfer
+                          - cudnn
+                          - flash-attention
+                          - cublas
+                          type: string
+                        maxItems: 4
+                        type: array
                       threads:
                         maximum: 1024
                         minimum: 1
@@ -832,6 +857,18 @@ spec:
                         - reference
                         - triton
                         type: string
+                      disabledLibraries:
+                        description: Libraries whose GPU kernels are not to be tried, named as in `/status`.
+                          Without `cublas`, quantized weights stay on our own kernel.
+                        items:
+                          enum:
+                          - flashinfer
+                          - cudnn
+                          - flash-attention
+                          - cublas
+                          type: string
+                        maxItems: 4
+                        type: array
                       threads:
                         maximum: 1024
                         minimum: 1

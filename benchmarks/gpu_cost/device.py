@@ -29,6 +29,18 @@ class Tally:
     host_waits: int = 0
 
 
+def _is_blocking_upload(op: Any, args: Any, kwargs: Any) -> bool:
+    """CUDA synchronizes the stream after any copy from the host that is not `non_blocking`."""
+    if op is aten.copy_.default:
+        return args[0].is_meta and args[1].is_cpu and args[2:] != (True,)
+    if op is aten._to_copy.default:
+        to_device = args[0].is_cpu and str(kwargs.get("device")) == "meta"
+        return to_device and not kwargs.get("non_blocking")
+    if op.overloadpacket in (aten.index, aten.index_put_):
+        return args[0].is_meta and any(each is not None and each.is_cpu for each in args[1])
+    return False
+
+
 class CountingDevice(TorchDispatchMode):
     """It is also its own stream, and the ranks' collectives."""
 
@@ -53,8 +65,17 @@ class CountingDevice(TorchDispatchMode):
             self.settle()
             return real(future)
 
+        def tensor(*args: Any, device: Any = "cpu", real: Any = torch.tensor, **named: Any) -> Any:
+            return real(*args, **named).to(device)
+
         self.tally = tally
-        with patch.object(JITFunction, "run", launch), patch.object(Future, "result", result), self:
+        with (
+            patch.object(JITFunction, "run", launch),
+            patch.object(Future, "result", result),
+            # On `meta` it would skip the upload.
+            patch.object(torch, "tensor", tensor),
+            self,
+        ):
             yield
 
     def uploaded(self, tensor: Tensor) -> Tensor:
@@ -70,6 +91,7 @@ class CountingDevice(TorchDispatchMode):
         if op is aten._local_scalar_dense.default and args[0].is_meta:
             self.tally.host_waits += 1
             return 0
+        self.tally.host_waits += _is_blocking_upload(op, args, kwargs or {})
         if op is aten.copy_.default:
             target, source = args[:2]
             if source.is_meta and not target.is_meta:
@@ -124,6 +146,8 @@ class CountingDevice(TorchDispatchMode):
         return [list(values)] * self._ranks
 
     def all_reduce(self, x: Tensor, out: Tensor) -> None:
+        if out is not x:
+            out.copy_(x)
         self._add(Launch("all-reduce", link_bytes=2 * x.nbytes * (1 - 1 / self._ranks)))
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:

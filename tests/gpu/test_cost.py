@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks.gpu_cost import report
 from benchmarks.gpu_cost.cases import CASES
@@ -50,13 +51,18 @@ def test_growth_is_noticed(counts):
     assert "decode_kv_bytes" not in found
 
 
-def test_a_read_of_a_device_value_counts_as_a_host_wait(monkeypatch):
+def test_a_download_or_a_blocking_upload_counts_as_a_host_wait(monkeypatch):
     real = DeviceDrafter.first_pass
 
     def waiting(self, step):
-        step.inputs.slots[0].item()
+        slots = step.inputs.slots
+        slots[0].item()
+        torch.tensor([1], device=slots.device)
+        torch.ones(1).to(slots.device)
+        torch.empty_like(slots).copy_(torch.ones(1))
+        slots[torch.zeros(1, dtype=torch.long)]
         real(self, step)
 
     monkeypatch.setattr(DeviceDrafter, "first_pass", waiting)
     short = replace(CASES[0], prompt_tokens=0)
-    assert report.measure(short)["decode_host_waits"] == 1
+    assert report.measure(short)["decode_host_waits"] == 5

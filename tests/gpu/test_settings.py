@@ -7,6 +7,7 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import torch
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
@@ -15,6 +16,8 @@ from disagg_worker.core.topology import Topology
 from disagg_worker.loader.load_model import identify
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, NCCL_BYTES, STAGING_BYTES, estimate
+from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.vendor.libraries import libraries_for
 from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
 from tests.support.models import tiny_model
@@ -162,3 +165,10 @@ def test_prefill_on_a_gpu_takes_larger_steps_by_default(engine, prefill, decode)
     spec = Spec.model_validate({"model": {"name": "m"}, "engine": engine})
     found = [RuntimeSettings.from_spec(spec, role) for role in ("prefill", "decode")]
     assert [settings.max_batch_tokens for settings in found] == [prefill, decode]
+
+
+def test_a_disabled_library_is_not_tried():
+    kernels = TritonKernels(torch.device("meta"), torch.bfloat16)
+    disabled = settings_with(device="cuda", disabledLibraries=["cudnn"]).disabled_libraries
+    names = [library.name for library in libraries_for(kernels, disabled)]
+    assert names == ["flash-attention", "cublas"]

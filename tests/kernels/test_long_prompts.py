@@ -1,22 +1,27 @@
 """Unpaged attention in pieces, and MLA's expanded form, give what paged attention gives."""
 
 import random
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
+from disagg_api.errors import ConfigError
 from disagg_worker.batch import planning
-from disagg_worker.batch.input_batch import InputBatch
+from disagg_worker.batch.input_batch import InputBatch, LongPrompt
 from disagg_worker.batch.planning import LONG_PROMPT_TOKENS, AttentionShape
 from disagg_worker.ops import checks, long_prompts, table
 from disagg_worker.ops.backend import Backend
+from disagg_worker.ops.checks.rig import prompt
 from disagg_worker.ops.interface import KVCache, KvScales
 from disagg_worker.ops.long_prompts import calls, warm_up_chunks
 from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.vendor.sdpa import Cudnn, FlashAttention
+from disagg_worker.utils.device_failures import DeviceError, device_failures
 from tests.support.paged import FP8, assert_rows_match, nan_pool, shuffled_seqs
 
 REFERENCE = Ops(Backend())
@@ -49,7 +54,6 @@ def filled(lengths, kv_heads, width, dtype, parts):
 def test_gqa(ops, lengths, kv_dtype):
     batch, cache = filled(lengths, 2, 16, kv_dtype, parts=2)
     queries, planned = torch.randn(len(batch.positions), 6 * 16), ops.upload(batch)
-    assert ops.long_prompts.takes(planned, cache, (6, 2, 16, 16))
     actual = ops.long_prompts.gqa(queries, cache, planned, scale=0.4)
     assert_rows_match(actual, REFERENCE.attention(queries, cache, batch, scale=0.4))
     assert ops.kernel_names()["unpaged_attention"] == "flash-attention"
@@ -85,12 +89,41 @@ def test_the_last_chunks_go_unpaged_from_the_first_long_one_on(lengths, long):
     starts, tokens = np.array(lengths).T
     planners = REFERENCE.attention_planners(AttentionShape(tokens.sum(), len(tokens), 1, True))
     found = planners.write(np.zeros(0, np.int32), tokens, starts, np.arange(len(tokens)))
-    assert [prompt.tokens for prompt in found] == long
+    assert [each.tokens for each in found] == long
+
+
+@pytest.mark.parametrize(
+    ("start", "tokens", "heads", "is_taken"),
+    [
+        (0, 4100, 16, True),
+        (16, 8192, 16, True),
+        (100_000, 2048, 16, True),
+        # Blank queries for the prefix would double the work.
+        (1000, 1100, 16, False),
+        # Too few tiles for the card, where the paged kernel splits the keys.
+        (100_000, 256, 16, False),
+        (100_000, 256, 64, True),
+    ],
+)
+def test_gqa_stays_paged_where_that_is_faster_and_mla_never_does(start, tokens, heads, is_taken):
+    ops = Ops(Backend(), FlashAttention())
+    batch = replace(
+        InputBatch.from_seqs(prompt(1)), long_prompts=(LongPrompt(0, tokens, start, 0),)
+    )
+    gqa, mla = (KVCache(torch.empty(1, parts, 1, 16, 8)) for parts in (2, 1))
+    assert ops.long_prompts.takes(batch, gqa, (heads, 1, 8, 8)) == is_taken
+    assert ops.long_prompts.takes(batch, mla, (heads, heads, 8, 8))
+
+
+def test_padding_adds_little_to_a_long_prompt():
+    for tokens in range(2048, 8193, 7):
+        (call,) = calls(0, tokens)
+        assert (call.queries / tokens) ** 2 < (1.57 if tokens < 4096 else 1.27)
 
 
 @pytest.mark.parametrize(
     ("max_tokens", "max_seq_len", "most"),
-    [(2048, 131072, 22), (8192, 131072, 34), (300, 8500, 10), (5000, 3000, 15), (100, 4096, 0)],
+    [(2048, 131072, 27), (8192, 131072, 47), (300, 8500, 13), (5000, 3000, 20), (100, 4096, 0)],
 )
 def test_start_up_runs_every_shape_that_a_chunk_can_have(max_tokens, max_seq_len, most):
     rng, chunks = random.Random(0), list(warm_up_chunks(max_tokens, max_seq_len))
@@ -136,3 +169,37 @@ def test_a_bad_library_is_replaced_with_one_log_line(monkeypatch, caplog, librar
     assert "\n" not in line
     alone = Ops(Backend(), library)
     assert not alone.has_kernel("unpaged_attention", lambda: checks.unpaged_heads(2, 2, 8, 8))
+
+
+class FailsOnce(FlashAttention):
+    name = "failing"
+
+    def __init__(self, error):
+        self.errors = [error]
+
+    def unpaged_attention(self, queries, *args, **options):
+        if self.errors and len(queries) == 7:
+            raise self.errors.pop()
+        return super().unpaged_attention(queries, *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [("CUDA error: out of memory", MemoryError), ("CUDA error: an illegal address", DeviceError)],
+)
+def test_a_library_is_not_dropped_for_the_device_s_failure(monkeypatch, text, kind):
+    monkeypatch.setattr(table, "_results", {})
+    ops, x = Ops(Backend(), FailsOnce(RuntimeError(text))), torch.ones(7, 2, 8)
+    with pytest.raises(kind), device_failures():
+        ops.unpaged_attention(x, x, x, scale=1.0, causal=True)
+    ops.unpaged_attention(x, x, x, scale=1.0, causal=True)
+    assert ops.kernel_names() == {"unpaged_attention": "failing"}
+
+
+def test_a_check_that_breaks_the_gpu_names_the_way_round_it(monkeypatch):
+    monkeypatch.setattr(table, "_results", {})
+    error = RuntimeError("CUDA error: an illegal memory access was encountered")
+    monkeypatch.setattr(FlashAttention, "unpaged_attention", Mock(side_effect=error))
+    x = torch.ones(7, 2, 8)
+    with pytest.raises(ConfigError, match=r"engine\.disabledLibraries: .*add flash-attention"):
+        Ops(Backend(), FlashAttention()).unpaged_attention(x, x, x, scale=1.0, causal=True)

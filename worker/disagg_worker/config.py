@@ -42,6 +42,7 @@ class RuntimeSettings:
     # The token counts at which steps with prompts are captured.
     prefill_graph_tokens: tuple[int, ...] = ()
     pairs_with_cpu: bool = False
+    disabled_libraries: tuple[str, ...] = ()
 
     @classmethod
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
@@ -56,6 +57,7 @@ class RuntimeSettings:
             quantization=spec.model.quantization,
             device=device,
             kernels="triton" if device == "cuda" else engine.kernels,
+            disabled_libraries=tuple(engine.disabled_libraries),
             threads=engine.threads,
             max_seq_len=engine.max_seq_len,
             max_batch_size=engine.max_batch_size,

@@ -55,6 +55,11 @@ class Engine(Section):
     kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     """`auto` is `triton` on cuda. On the CPU it is `cpu` if that library was built, and logs if
     not. `reference` is plain torch. `triton` on the CPU is interpreted, slowly, for checking."""
+    disabled_libraries: list[Literal["flashinfer", "cudnn", "flash-attention", "cublas"]] = Field(
+        [], max_length=4
+    )
+    """Libraries whose GPU kernels are not to be tried, named as in `/status`. Without `cublas`,
+    quantized weights stay on our own kernel."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Compute threads in a CPU worker, which a pod's ranks divide. Default: the cores that
     it may use."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from dataclasses import replace
 
 import pytest
@@ -175,6 +176,8 @@ def test_long_prompts_go_through_a_library_beside_a_decode(folder_of, monkeypatc
     monkeypatch.setattr(planning, "LONG_PROMPT_PAIRS", 0)
     monkeypatch.setattr(long_prompts, "PIECE_TOKENS", (8, 4))
     monkeypatch.setattr(long_prompts, "_LEAST_ROWS", 16)
+    monkeypatch.setattr(long_prompts, "_TILE_ROWS", 8)
+    monkeypatch.setattr(long_prompts, "PAGED_SLOWDOWN", math.inf)
     settings = {"speculation": drafting("mtp", drafts=1)} if family == "deepseek_v3" else {}
     settings |= {"max_seq_len": 24, "max_batch_tokens": 14}
     text, model = prompt(21), folder_of(family)

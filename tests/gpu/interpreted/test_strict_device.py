@@ -12,7 +12,6 @@ import torch
 from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Topology
 from disagg_worker.executor import gpu_startup
-from disagg_worker.executor.failures import DeviceError, device_failures
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.kv_transfer.agent import HostMemory
 from disagg_worker.kv_transfer.staging import DeviceMemory
@@ -21,6 +20,7 @@ from disagg_worker.kv_transfer.transport.interface import LinkError
 from disagg_worker.loader import sizing
 from disagg_worker.ops.triton.kernels import TritonKernels
 from disagg_worker.utils import cuda_driver
+from disagg_worker.utils.device_failures import DeviceError, device_failures
 from tests.gpu.harness import (
     GREEDY,
     SEEDED,

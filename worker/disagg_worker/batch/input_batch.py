@@ -23,6 +23,8 @@ class LongPrompt(NamedTuple):
     tokens: int
     start: int
     slot: int
+    # It goes unpaged even where that is slower.
+    is_warm_up: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

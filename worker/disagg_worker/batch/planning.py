@@ -1,6 +1,7 @@
 """Attention's planning on the host, which happens outside any CUDA graph."""
 
 from collections.abc import Mapping
+from itertools import starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -58,7 +59,7 @@ class AttentionPlanners:
             return ()
         self._write(buffer[self._words :], query_lens[:short], (starts + query_lens)[:short])
         columns = np.column_stack([query_lens.cumsum() - query_lens, query_lens, starts, slots])
-        return tuple(map(LongPrompt._make, columns[short:].tolist()))
+        return tuple(starmap(LongPrompt, columns[short:].tolist()))
 
     def view(self, buffer: Tensor, *, short: bool = False) -> dict[str, object]:
         own = buffer[self._words :] if short else buffer

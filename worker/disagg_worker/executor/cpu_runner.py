@@ -9,11 +9,11 @@ import torch
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, ScheduledSeq
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.kv_pool import reserve_on_host, view_caches
 from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.sampling.gumbel import Floats
+from disagg_worker.utils.device_failures import device_failures
 
 
 class CPUModelRunner:

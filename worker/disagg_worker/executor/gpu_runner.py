@@ -32,7 +32,6 @@ from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, ScheduledSeq, SeqOutput
 from disagg_worker.executor.cuda_graphs import CudaGraphs
 from disagg_worker.executor.device import Device, Stream, Wait
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.kv_pool import view_caches
 from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
@@ -41,6 +40,7 @@ from disagg_worker.sampling.device.sampler import DeviceSampler, Stage, read_out
 from disagg_worker.spec_decode.device_acceptance import device_acceptance_for
 from disagg_worker.spec_decode.device_drafter import DeviceDrafter
 from disagg_worker.spec_decode.drafter import draft_modes
+from disagg_worker.utils.device_failures import device_failures
 
 # A prompt's KV can leave in this many parts, all but the last while its step still runs.
 LAYER_GROUPS = 4
@@ -182,7 +182,7 @@ class GPUModelRunner:
             shape = StepShape(tokens, 1, 1, tokens, 1, largest.decode_query_len, prefill=True)
             step = self._target_buffers.write(shape, Columns.of(seqs), seqs, upload)
             # Even a chunk that is not long takes this path when it follows one that is.
-            step = replace(step, long_prompts=(LongPrompt(0, tokens, start, slot=0),))
+            step = replace(step, long_prompts=(LongPrompt(0, tokens, start, 0, is_warm_up=True),))
             self._send(upload)
             self._run_and_wait(self._all_stages(), step)
 

@@ -11,7 +11,6 @@ from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.weights import DTYPES
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.executor.device import open_device
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.gpu_runner import GPUModelRunner
 from disagg_worker.loader.load_model import RankModel
 from disagg_worker.loader.sizing import Sizing
@@ -20,6 +19,7 @@ from disagg_worker.ops.triton.copies import check_copies
 from disagg_worker.ops.triton.kernels import TritonKernels
 from disagg_worker.ops.triton.multiply import warm_up_rows
 from disagg_worker.ops.vendor.libraries import libraries_for
+from disagg_worker.utils.device_failures import device_failures
 from disagg_worker.utils.resources import usable_cores
 
 
@@ -39,7 +39,7 @@ def load_on_gpu(
             device = open_device(settings.device)
             check_copies(device.where)
             kernels = TritonKernels(device.where, DTYPES[sizing.dtype])
-            model = load_model(Ops(kernels, *libraries_for(kernels)))
+            model = load_model(Ops(kernels, *libraries_for(kernels, settings.disabled_libraries)))
             runner_for = partial(
                 GPUModelRunner, settings, model=model, device=device, stream=device.stream()
             )
@@ -56,8 +56,9 @@ def load_on_gpu(
                     trial.dummy_run(largest=True)
                     trial.run_row_counts(warm_up_rows(trial.graphs.largest.tokens))
                     trial.run_long_prompts(progress)
+                    # While the graphs exist, since the driver holds memory for them too.
+                    sizing = resize(device.peak_bytes())
                 del trial
-                sizing = resize(device.peak_bytes())
                 device.settle()
             runner = runner_for(sizing)
             runner.capture_graphs(progress)

@@ -10,9 +10,9 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import format_bytes
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.topology import Shard
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.kv_cache.copy_plan import copies_of
 from disagg_worker.kv_cache.offload import SwapOp
+from disagg_worker.utils.device_failures import device_failures
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -20,7 +20,6 @@ from disagg_api.sizes import format_bytes
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import Peers
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.offload import CPUOffloader, GPUOffloader, Offloader, OffloadLayout
 from disagg_worker.loader.audit import audit
 from disagg_worker.loader.memory_budget import KVCacheConfig
@@ -33,6 +32,7 @@ from disagg_worker.loader.sizing import (
     gpu_overhead_bytes,
 )
 from disagg_worker.utils import cuda_driver
+from disagg_worker.utils.device_failures import device_failures
 from disagg_worker.utils.process_setup import import_torch
 from disagg_worker.utils.resources import machine_memory_bytes, memory_bytes_of
 

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from disagg_worker.executor.device import Device
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.kv_transfer.agent import Spans
 from disagg_worker.kv_transfer.transport.interface import Buffer, DeviceBuffer, Link, LinkError
 from disagg_worker.ops.triton.copies import copy_spans
+from disagg_worker.utils.device_failures import device_failures
 from disagg_worker.utils.tasks import uninterrupted
 
 T = TypeVar("T")

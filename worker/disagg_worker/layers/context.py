@@ -38,9 +38,11 @@ class ForwardContext:
         return replace(self.caches[layer, name], scales=scales)
 
     def all_reduce(self, x: Tensor, width: int) -> Tensor:
+        """It may overwrite `x`."""
         if self.shard.topology.tensor == 1:
             return x
-        return self.ops.call(self.collectives.all_reduce, [x], self.batch, width=width)
+        reduce = self.collectives.all_reduce
+        return self.ops.call(reduce, [x], self.batch, width=width, in_place=True)
 
     def all_gather(self, x: Tensor, width: int) -> Tensor:
         if self.shard.topology.tensor == 1:

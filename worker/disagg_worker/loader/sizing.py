@@ -240,8 +240,8 @@ def _notes(
         yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
     if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
         yield (
-            "model.dtype is float32, since the checkpoint or the other role needs it; on a GPU that "
-            "takes twice the memory and leaves the tensor cores idle, so consider bfloat16"
+            "model.dtype is float32, since the checkpoint or the other role needs it; on a GPU "
+            "that takes twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
     for checkpoint in model_config.checkpoints:
         yield from checkpoint.quantization.notes

@@ -42,11 +42,20 @@ class Backend:
         *,
         width: int,
         rows: TokenSet | None = None,
+        in_place: bool = False,
     ) -> Tensor:
         """Calls `function(*inputs, out)` in every pass, even with no rows. Collectives use it.
 
-        `out` has `width` features, and the first input's rows and dtype unless `rows` is given."""
-        if rows is None:
+        `out` has `width` features, and the first input's rows and dtype unless `rows` is given.
+        With `in_place`, a GPU may pass that input itself, which saves NCCL a copy."""
+        if (
+            in_place
+            and not (x := inputs[0]).is_cpu
+            and x.is_contiguous()
+            and not x.storage_offset()
+        ):
+            out = x
+        elif rows is None:
             out = inputs[0].new_empty((len(inputs[0]), width))
         else:
             count = len((batch.input_ids, batch.positions, batch.logits_indices)[rows])

@@ -8,13 +8,14 @@ each shape, which can take half a second, so sizes are rounded to a few that sta
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from disagg_api.sizes import ceil_div
 from disagg_worker.batch.input_batch import InputBatch, LongPrompt
 from disagg_worker.batch.planning import LONG_PROMPT_TOKENS
 from disagg_worker.ops import checks
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 # The sizes of a prefix's pieces. The first bounds the memory, and keeps merging a small cost.
 PIECE_TOKENS = (8192, 1024)
 _LEAST_ROWS = 256
+# Our paged GQA kernel's time over cuDNN's, for equal work. An H200 gave 1.44 to 1.87.
+PAGED_SLOWDOWN = 1.5
+# A library gives each program a tile of one head's queries, and does not split the keys.
+_TILE_ROWS = 128
+_PROGRAMS_THAT_FILL = 128
 
 # Turns what `gather_kv` gives into keys and values.
 Expand: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -44,6 +50,11 @@ class Call(NamedTuple):
     def shape(self) -> tuple[int, int, bool]:
         return self.queries, self.keys, self.causal
 
+    def cost(self, heads: int) -> float:
+        """In query-key pairs, with those that the padding and the idle SMs could have done."""
+        fill = min(1, heads * self.queries / _TILE_ROWS / _PROGRAMS_THAT_FILL)
+        return self.queries * self.keys / (2 if self.causal else 1) / fill
+
 
 def calls(start: int, tokens: int) -> Iterator[Call]:
     """What the pieces leave of the prefix joins the causal call, as keys with blank queries."""
@@ -52,7 +63,7 @@ def calls(start: int, tokens: int) -> Iterator[Call]:
         while position + size <= start:
             yield Call(range(position, position + size), _rounded(tokens), size, causal=False)
             position += size
-    rows = _rounded(start + tokens - position)
+    rows = _rounded_finely(start + tokens - position)
     yield Call(range(position, start + tokens), rows, rows, causal=True, first_row=start - position)
 
 
@@ -64,7 +75,7 @@ def warm_up_chunks(max_tokens: int, max_seq_len: int) -> Iterator[tuple[int, int
     most, (large, small) = min(max_tokens, max_seq_len), PIECE_TOKENS
     sizes = [LONG_PROMPT_TOKENS]
     while sizes[-1] < most + small:
-        sizes.append(_rounded(sizes[-1]) + 1)
+        sizes.append(_rounded_finely(sizes[-1]) + 1)
     for rows in (most + small - 1, most, *sizes):
         tokens = min(rows, most)
         for prefix in (large + small, large, small, 0):
@@ -78,7 +89,21 @@ def warm_up_chunks(max_tokens: int, max_seq_len: int) -> Iterator[tuple[int, int
 def _rounded(rows: int) -> int:
     """The next power of two, or one and a half times one."""
     step = 1 << max(rows - 1, _LEAST_ROWS - 1).bit_length() - 2
-    return max(_LEAST_ROWS, -(-rows // step) * step)
+    return max(_LEAST_ROWS, ceil_div(rows, step) * step)
+
+
+def _rounded_finely(rows: int) -> int:
+    """For a causal call, whose padding wastes work along both sides."""
+    octave = 1 << max(rows - 1, 1).bit_length() - 1
+    step = max(_TILE_ROWS, min(octave // 4, 512), octave // 16)
+    return max(_LEAST_ROWS, ceil_div(rows, step) * step)
+
+
+@lru_cache(1)
+def _beats_paged(prompts: tuple[LongPrompt, ...], heads: int) -> bool:
+    unpaged = sum(call.cost(heads) for each in prompts for call in calls(each.start, each.tokens))
+    pairs = sum(each.tokens * (each.start + each.tokens / 2) for each in prompts)
+    return prompts[0].is_warm_up or unpaged < PAGED_SLOWDOWN * pairs
 
 
 class LongPrompts:
@@ -88,11 +113,15 @@ class LongPrompts:
         self._ops = ops
 
     def takes(self, batch: InputBatch, cache: KVCache, heads: tuple[int, int, int, int]) -> bool:
-        """`heads` are the counts of query and KV heads, and the sizes of keys and values."""
+        """`heads` are the counts of query and KV heads, and the sizes of keys and values.
+
+        MLA always gains, since its paged kernel does three times the arithmetic."""
+        is_mla = cache.data.shape[1] == 1
         return (
             cache.attention_window.window is None
             and self._ops.has_kernel("unpaged_attention", partial(checks.unpaged_heads, *heads))
             and bool(batch.long_prompts)
+            and (is_mla or _beats_paged(batch.long_prompts, heads[0]))
         )
 
     def gqa(self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float) -> Tensor:

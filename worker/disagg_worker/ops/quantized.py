@@ -9,6 +9,7 @@ that it is multiplied by. The loader drops that on the CPU.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
@@ -99,8 +100,14 @@ class QuantizedWeight:
         nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(1).int()
         if self.element == "int4":
             return nibbles - 8
-        magnitudes = torch.tensor(E2M1_MAGNITUDES, device=self.codes.device)
-        return torch.cat([magnitudes, -magnitudes])[nibbles]
+        return _e2m1_values(self.codes.device)[nibbles]
+
+
+@cache
+def _e2m1_values(device: torch.device) -> Tensor:
+    """Kept, since an upload would make the host wait for the device."""
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, device=device)
+    return torch.cat([magnitudes, -magnitudes])
 
 
 class QuantScheme(NamedTuple):

@@ -40,12 +40,12 @@ from disagg_worker.ops.torch import attention as gqa_mla
 from disagg_worker.ops.torch import deepseek_v4, elementwise, sampling
 from disagg_worker.ops.torch import linear as dense
 from disagg_worker.ops.torch import moe as mixture
+from disagg_worker.utils.device_failures import is_out_of_memory, is_sticky
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_NOT_THE_KERNELS_FAULT = (ConfigError, MemoryError, torch.OutOfMemoryError)
 
 
 class Kernels(Protocol):
@@ -235,7 +235,7 @@ class Ops:
 
     def _gives_up_on(self, kernels: Kernels, name: str, check: Check, error: Exception) -> bool:
         """A library may lack a kernel for a size that its check did not have."""
-        if kernels is self.backend or isinstance(error, _NOT_THE_KERNELS_FAULT):
+        if kernels is self.backend or _is_not_its_fault(error) or is_sticky(error):
             return False
         _record(self.backend, kernels, name, check, describe_error(error))
         return True
@@ -251,9 +251,14 @@ class _OneKernel(Ops):
     def problem(self, check: Check) -> str | None:
         try:
             problem = check.compare(self, Ops(Backend()))
-        except _NOT_THE_KERNELS_FAULT:
-            raise
         except Exception as error:  # Such as a kernel that does not compile for this card.
+            if (kernels := self._candidates[0]) is not self.backend and is_sticky(error):
+                raise ConfigError(
+                    f"engine.disabledLibraries: a kernel for {self._name} left the GPU unusable "
+                    f"({describe_error(error)}); add {kernels.name} to this list"
+                ) from error
+            if _is_not_its_fault(error) or is_sticky(error):
+                raise
             return describe_error(error)
         has_run = any(used != {"torch"} for used in self._used.values())
         return problem if has_run else _first_line(self._refusal) or problem
@@ -263,6 +268,10 @@ class _OneKernel(Ops):
 
     def _gives_up_on(self, kernels: Kernels, name: str, check: Check, error: Exception) -> bool:
         return False
+
+
+def _is_not_its_fault(error: Exception) -> bool:
+    return isinstance(error, ConfigError | torch.OutOfMemoryError) or is_out_of_memory(error)
 
 
 def describe_error(error: Exception) -> str:

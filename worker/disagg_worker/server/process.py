@@ -17,9 +17,9 @@ from typing import NoReturn
 from disagg_api import termination_log
 from disagg_api.errors import ConfigError, RequestError
 from disagg_worker.distributed.interface import PeerLostError, RankError
-from disagg_worker.executor.failures import DeviceError
 from disagg_worker.server.fork import watch_children
 from disagg_worker.server.pod import Pod
+from disagg_worker.utils.device_failures import DeviceError
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
 from disagg_worker.distributed.interface import SingleRank, Store
 from disagg_worker.executor import startup
 from disagg_worker.executor.executor import Executor
-from disagg_worker.executor.failures import device_failures
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.startup import ModelRunner, load_offloader
 from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent, PoolMemory
@@ -28,6 +27,7 @@ from disagg_worker.server.pod import Pod
 from disagg_worker.server.rank_group import Follower
 from disagg_worker.server.worker import LoadedModel
 from disagg_worker.utils import cuda_driver
+from disagg_worker.utils.device_failures import device_failures
 from disagg_worker.utils.process_setup import import_torch
 from disagg_worker.utils.resources import usable_cores
 

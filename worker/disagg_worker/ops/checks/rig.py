@@ -92,7 +92,10 @@ class Rig(Noise):
         """Its values have a trend, so that a wrongly weighted KV split shows in the result."""
         data = self.floats(blocks := ceil_div(tokens, block_shape[2]) + 2, *block_shape)
         data[:, -1] += torch.linspace(-1, 1, blocks).to(data)[:, None, None, None]
-        return KVCache(data.to(self.dtype), attention_window=AttentionWindow(window))
+        # As in a pool, each block has other layers' entries beside this one's.
+        pool = torch.zeros(blocks, 2, *block_shape, dtype=self.dtype, device=data.device)
+        pool[:, 1] = data.to(self.dtype)
+        return KVCache(pool[:, 1], attention_window=AttentionWindow(window))
 
 
 def prompt(tokens: int) -> list[ScheduledSeq]:

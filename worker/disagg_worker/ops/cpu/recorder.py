@@ -194,6 +194,7 @@ class RecordingBackend(Backend):
         *,
         width: int,
         rows: TokenSet | None = None,
+        in_place: bool = False,
     ) -> Tensor:
         sources = [recorded(x) for x in inputs]
         require(bool(sources) or rows is not None, "a call without inputs needs `rows`")

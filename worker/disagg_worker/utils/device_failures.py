@@ -9,10 +9,22 @@ _CUDA_ERROR = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|Triton Error \[CUD
 _NCCL_ERROR = re.compile(r"NCCL (error|Error|communicator)")
 # Memory can also run out beside torch's allocator: for the context, a kernel, a graph or cuBLAS.
 _NO_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|DefaultCPUAllocator")
+# After these, every later CUDA call in the process fails.
+_STICKY = re.compile(
+    r"CUDA.*(illegal|misaligned|launch fail|device-side assert|invalid program counter|ECC)"
+)
 
 
 class DeviceError(Exception):
     """After most CUDA errors every later call fails too, and only a new process recovers."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def is_sticky(error: Exception) -> bool:
+    return bool(_STICKY.search(str(error)))
 
 
 @contextmanager
