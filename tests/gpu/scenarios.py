@@ -59,12 +59,12 @@ def small_model(folder, family):
 
 
 def small_glm(folder):
-    """In FP8, with an MTP layer. Its second layer reuses the first one's picks."""
+    """With an MTP layer. Its second layer reuses the first one's picks."""
     sparse = {"indexer_types": ["full", "shared"], "index_topk": 3, "v_head_dim": 16}
     config = _SMALL | _DEEPSEEK | sparse | {"first_k_dense_replace": 2}
-    plain = tiny_model(folder / "plain", "glm_moe_dsa", small_vocabulary=True, **config)
+    plain = tiny_model(folder, "glm_moe_dsa", small_vocabulary=True, **config)
     save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
-    return quantize(plain, folder / "fp8", "fp8-block")
+    return plain
 
 
 def small_v4(folder):

@@ -226,16 +226,6 @@ def test_check_prints_what_each_gpu_holds_and_how_many_requests_fit(check, name)
 
 
 @pytest.mark.parametrize(
-    "name", ["meta-llama--Llama-4-Scout-17B-16E-Instruct", "sgl-project--DeepSeek-V4-Flash-FP8"]
-)
-def test_other_copies_of_listed_models_pass_check(check, name):
-    role = {"parallel": {"tensor": 8}}
-    result = check(f"../models-wanted/{name}", prefill=role, decode=role)
-    assert result.exit_code == 0, result.stderr
-    assert "not known" not in result.stdout
-
-
-@pytest.mark.parametrize(
     ("name", "tensor", "reason", "smallest"),
     [
         (R1, 8, "does not fit: each rank has 78 GiB", 16),

@@ -1,4 +1,4 @@
-"""Kimi's ranks against the tiktoken library, and DeepSeek-V4's prompt format."""
+"""Kimi's ranks against the tiktoken library, and the prompt formats of DeepSeek-V3.2 and V4."""
 
 import base64
 import json
@@ -12,6 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from disagg_api.errors import ConfigError, RequestError
+from disagg_api.spec.router import Router
 from disagg_api.tokens.kimi import WORD_PATTERN
 from disagg_router.text import chat_template
 from disagg_router.text.detokenizer import Detokenizer
@@ -158,3 +159,30 @@ def test_deepseek_v4_gets_our_template_unless_it_brings_one(tmp_path):
     assert len(encode_chat(Tokenizer(tiny_v4(tmp_path)), chat)) == 5
     (tmp_path / "chat_template.jinja").write_text("ab")
     assert len(encode_chat(Tokenizer(tmp_path), chat)) == 2
+
+
+def test_deepseek_v32_keeps_reasoning_only_since_the_last_question(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["DeepseekV32ForCausalLM"]}')
+    render = chat_template.load_template(tmp_path, Router.model_validate({})).render
+    calls = [{"id": name, "function": {"name": name, "arguments": {"at": 1}}} for name in "ab"]
+    messages = [
+        {"role": "user", "content": "0"},
+        {"role": "assistant", "content": "1", "reasoning_content": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "content": name, "tool_call_id": name} for name in "ba"),
+    ]
+    written = "".join(
+        f'<｜DSML｜invoke name="{name}">\n'
+        '<｜DSML｜parameter name="at" string="false">1</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        for name in "ab"
+    )
+    start = "<｜begin▁of▁sentence｜><｜User｜>0<｜Assistant｜>"
+    turn = (
+        f"</think>1\n\n<｜DSML｜function_calls>\n{written}</｜DSML｜function_calls>"
+        "<｜end▁of▁sentence｜>\n\n<function_results>\n<result>a</result>\n<result>b</result>"
+        "\n</function_results>\n\n"
+    )
+    assert render({"messages": messages}) == f"{start}{turn}</think>"
+    assert render({"messages": messages, "thinking": True}) == f"{start}<think>Hm.{turn}<think>"
+    later = [*messages, {"role": "assistant", "content": "2"}, {"role": "user", "content": "3"}]
+    ending = "</think>2<｜end▁of▁sentence｜><｜User｜>3<｜Assistant｜><think>"
+    assert render({"messages": later, "thinking": True}) == f"{start}{turn}{ending}"

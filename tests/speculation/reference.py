@@ -96,9 +96,30 @@ class _Head:
         queries, keys, values = project(name, x)
         scores = queries @ keys.mT * queries.shape[-1] ** -0.5
         future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        if "index_topk" in self.config:
+            future = future | self._unpicked(name, x, future)[:, None]
         attended = scores.masked_fill(future, -torch.inf).softmax(-1) @ values
         size, bias = self.config["hidden_size"], self.config.get("attention_bias")
         return self.linear(f"{name}.o_proj", attended.transpose(1, 2).flatten(2), size, bias)
+
+    def _unpicked(self, name, x, future):
+        """GLM-5's indexer, whose RoPE is interleaved."""
+        c, own = self.config, f"{name}.indexer"
+        heads, size, turning = c["index_n_heads"], c["index_head_dim"], c["qk_rope_head_dim"]
+        low = self.linear(f"{name}.q_a_proj", x, c["q_lora_rank"])
+        low = self.norm(f"{name}.q_a_layernorm", low, 1e-6)
+        queries = _by_head(self.linear(f"{own}.wq_b", low, heads * size), heads)
+        norm = self.weight(f"{own}.k_norm.weight", size, mean=1.0)
+        bias = self.weight(f"{own}.k_norm.bias", size)
+        keys = functional.layer_norm(self.linear(f"{own}.wk", x, size), [size], norm, bias, 1e-6)
+        queries, keys = (
+            torch.cat([self._turn(r[..., :turning:2], r[..., 1:turning:2]), r[..., turning:]], -1)
+            for r in (queries, keys[:, None])
+        )
+        shares = self.linear(f"{own}.weights_proj", x, heads).mT[..., None]
+        scores = (shares * (queries @ keys.mT).relu()).sum(1).masked_fill(future, -torch.inf)
+        ranks = scores.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+        return ranks >= c["index_topk"]
 
     def _grouped(self, name, x):
         c, size = self.config, self.config["head_dim"]

@@ -167,6 +167,15 @@ def test_mtp_matches_the_reference(layers, topology, tmp_path):
     assert_drafts_match(Ranks(folder, {"method": "mtp"}, topology), head)
 
 
+def test_an_mtp_layer_has_an_indexer_of_its_own(tmp_path):
+    sparse = {"indexer_types": ["full", "shared"], "index_topk": 6}
+    config = DEEPSEEK | sparse | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    folder = tiny_model(tmp_path, "glm_moe_dsa", small_vocabulary=True, **config)
+    head = mtp_head(folder, folder)
+    add_mtp(folder, head)
+    assert_drafts_match(Ranks(folder, {"method": "mtp"}, Topology(tensor=2)), head)
+
+
 # ---- Incident C: a head that does not fit is refused at load, by name ----
 
 

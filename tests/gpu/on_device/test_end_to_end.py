@@ -27,7 +27,15 @@ from tests.gpu.harness import (
     serving,
     tables,
 )
-from tests.gpu.scenarios import MODELS, drafting, generated, schedule, small_model, small_v4
+from tests.gpu.scenarios import (
+    MODELS,
+    drafting,
+    generated,
+    schedule,
+    small_glm,
+    small_model,
+    small_v4,
+)
 
 ON_GPU = DEVICE == "cuda"
 FEATURES = (
@@ -166,6 +174,11 @@ if ON_GPU:
     def test_so_does_deepseek_v4(tmp_path):
         folder = small_v4(tmp_path)
         assert generated(runner_for(folder)) == generated(reference_for(folder))
+
+    def test_so_does_glm_5_with_drafts(tmp_path):
+        folder, mtp = small_glm(tmp_path), drafting("mtp")
+        expected = generated(reference_for(folder, speculation=mtp))
+        assert generated(runner_for(folder, speculation=mtp)) == expected
 
     @pytest.mark.parametrize("acceptance", ["exact", "rejection"])
     def test_a_mixed_batch_with_mtp_gives_the_reference_s_tokens(tmp_path, acceptance):
