@@ -73,7 +73,11 @@ _DEEPSEEK_LAYERS = (3, 57, 1)
 _GLM_5_FP8 = GLM_5 | {
     "num_nextn_predict_layers": 1,
     "indexer_types": ["full", "full", "shared", "shared"],
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
 }
 
 CASES = (

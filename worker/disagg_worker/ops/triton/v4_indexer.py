@@ -138,7 +138,11 @@ def index_score_kernel(
         live = entries < seen
         places = row_places(table, entries, live, stride, BLOCK_ROWS, WIDTH)
         k = tl.load(keys + places[:, None] + features, live[:, None] & real, other=0.0)
-        matches = tl.dot(k.to(q.dtype), tl.trans(q), input_precision="ieee")
+        if k.dtype == tl.float8e4nv:
+            # As a dot's first operand, FP8 would be loaded only 8 bytes at a time.
+            matches = tl.trans(tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee"))
+        else:
+            matches = tl.dot(k.to(q.dtype), tl.trans(q), input_precision="ieee")
         tl.store(line + entries, tl.sum(tl.maximum(matches, 0.0) * shares, 1))
 
 
