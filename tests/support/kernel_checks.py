@@ -55,7 +55,7 @@ def cache_checks(dtype, *, published=False):
     indexer = IndexerInputs(None, _row(heads), compressor(4, head_dim), reach)
     rotary, sliding = _row(heads * rope_dim), cache(2, 16, head_dim, reach)
     sparse = (None, torch.empty(heads), window, rope, None)
-    index, top_k = cache(1, 16, head_dim), 2048 if published else 20
+    index, top_k = cache(1, 16, head_dim), 2048 if published else 40
     calls = [
         ("rope_and_cache", (_row((heads + 2) * head_dim), rope, gqa), {}),
         ("attention", (_row(heads * head_dim), sliding, None), {"scale": 1}),

@@ -189,7 +189,7 @@ class _AttentionProbe(_Probe):
         weights, sent_weights = self.activation(self.rows, index.heads)
         indexer = IndexerInputs(queries, weights, keys, index.picks)
         sent = IndexerInputs(sent_queries, sent_weights, sent_keys, index.picks)
-        best = [reference._select(t, indexer, self.rope) for t in reference._tokens(self.batch)]
+        best = [reference._select(t, indexer, self.rope) for t in reference.tokens_of(self.batch)]
         selection = self.kernels.select(sent, self.rope, self.sent).cpu()
         picks = [row[: len(own)].long() for row, own in zip(selection, best, strict=False)]
         for actual, expected in zip(picks, best, strict=True):

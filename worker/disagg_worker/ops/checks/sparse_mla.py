@@ -10,6 +10,9 @@ from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.checks.rig import Check, Rig, of_cache, two_seqs
 from disagg_worker.ops.interface import KVCache, KvScales, LayerNorm, RopeTables, TokenSet
 
+# A GPU splits the picks of a token that is alone, and not those of so many.
+_UNSPLIT_TOKENS = 96
+
 
 def cache_index_keys(x: object, norm: object, rope: RopeTables, keys: KVCache, _: object) -> Check:
     return of_cache(_cache_index_keys, keys, 2 * rope.cos.shape[1])
@@ -70,7 +73,9 @@ def _sparse_mla_attention(
     if cache.data.dtype == torch.float8_e4m3fn:
         cache = replace(cache, scales=KvScales(0.5))
     # One token past a context, and then the first tokens of a prompt, which see fewer than top_k.
-    positions = torch.arange(top_k).repeat(6, 1)
+    past, _ = two_seqs(context, 1, block[2])
+    first = replace(past, tokens=[0] * min(max(top_k // 8, 4), _UNSPLIT_TOKENS), start=0)
+    positions = torch.arange(top_k).repeat(1 + len(first.tokens), 1)
     positions[0] = rig.floats(context).argsort()[:top_k].sort().values
 
     def fill(out: Tensor) -> None:
@@ -81,7 +86,5 @@ def _sparse_mla_attention(
         scale = 2 * block[3] ** -0.5
         return rig.ops.sparse_mla_attention(x, picks, cache, batch, scale=scale, kv_lora_rank=rank)
 
-    # A GPU splits the picks of a token that is alone.
-    seqs = two_seqs(context, 1, block[2])
-    yield rig.run(forward, seqs[:1], width)
-    yield from rig.run(forward, seqs, width).tensor_split([1])
+    yield rig.run(forward, [past], width)
+    yield from rig.run(forward, [past, first], width).tensor_split([1])
