@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_cost import report
-from benchmarks.gpu_cost.cases import CASES
+from benchmarks.gpu_cost.cases import CASES, Decode, run
 from benchmarks.gpu_cost.record import RECORD, grown, guarded
 from disagg_worker.spec_decode.device_drafter import DeviceDrafter
 
@@ -39,6 +39,15 @@ def test_only_the_indexer_s_part_of_sparse_attention_grows_with_the_square(count
     assert tokens * 128 * 21 < own["decode_kv_bytes"] <= tokens * 128 * 24 + 4 * 2048 * 576 * 81
     assert own["decode_host_waits"] == own["prefill_host_waits"] == 0
     assert own["decode_host_launches"] <= counts["deepseek-v3-100k"]["decode_host_launches"]
+
+
+def test_a_high_limit_on_length_costs_a_short_prompt_no_launch():
+    (case,) = (replace(each, drafts=0, prompt_tokens=1000) for each in CASES if "glm" in each.name)
+    low, high = (
+        next(run(replace(case, decodes={"decode": Decode(1, context)})))[1].launches.total()
+        for context in (1000, 130_000)
+    )
+    assert low == high
 
 
 def test_a_dense_model_s_counts_follow_from_its_size(counts):

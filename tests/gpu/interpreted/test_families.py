@@ -118,7 +118,8 @@ def test_deepseek_v4_runs_in_graphs_too(tmp_path):
 
 
 def test_sparse_mla_drafts_in_graphs(tmp_path):
-    assert_like_the_reference(small_glm(tmp_path), speculation=drafting("mtp"))
+    model = quantize(small_glm(tmp_path / "plain"), tmp_path / "fp8", "fp8-block")
+    assert_like_the_reference(model, speculation=drafting("mtp"))
 
 
 @pytest.mark.parametrize(

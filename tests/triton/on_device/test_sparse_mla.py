@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg_worker.batch.input_batch import InputBatch, LongPrompt
+from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.ops import checks
 from disagg_worker.ops.backend import Backend
@@ -30,8 +30,8 @@ def test_odd_sizes_and_several_tiles_of_heads(kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("heads", [3, 32])
-def test_a_long_prompt_is_scored_in_slices_of_its_own_beside_decodes(kernels, monkeypatch, heads):
-    """The scratch holds one token of the longest sequence, and 7 of this prompt."""
+def test_a_step_is_scored_in_slices_that_fit_its_longest_sequence(kernels, monkeypatch, heads):
+    """The scratch holds one token of the longest possible sequence, and 4 of this step."""
     monkeypatch.setattr(v4_indexer, "_SCORE_BYTES", 1)
     keys, top_k = KVCache(torch.randn(40, 1, 1, 8, 16).round()), 9
     rope = RopeTables(torch.ones(850, 2), torch.zeros(850, 2))
@@ -45,8 +45,7 @@ def test_a_long_prompt_is_scored_in_slices_of_its_own_beside_decodes(kernels, mo
     queries, weights = torch.randn(25, heads * 16).round(), torch.randn(25, heads).round()
     expected = reference.select_tokens(queries, weights, keys, rope, batch, top_k=top_k)
     is_set = torch.arange(top_k) <= batch.positions[:, None]
-    prompts = (LongPrompt(3, 10, 70, 2), LongPrompt(13, 12, 0, 3))
-    on_device = replace(batch.to(kernels.device), long_prompts=prompts)
+    on_device = replace(batch.to(kernels.device), max_seq_len=151)
     queries, weights, data = (x.to(kernels.device) for x in (queries, weights, keys.data))
     found = kernels.select_tokens(queries, weights, KVCache(data), rope, on_device, top_k=top_k)
     assert torch.equal(found.view(torch.int32).cpu()[is_set], expected.view(torch.int32)[is_set])

@@ -48,6 +48,8 @@ class InputBatch:
     # The last local sequences, if they are worth unpaged attention, and the plans for the others.
     long_prompts: tuple[LongPrompt, ...] = ()
     short_plans: Mapping[str, object] = field(default_factory=dict)
+    # No local sequence is longer. A CUDA graph serves every length, and so has None.
+    max_seq_len: int | None = None
 
     @classmethod
     def from_seqs(cls, seqs: Sequence[ScheduledSeq], dp_rank: int = 0) -> Self:

@@ -133,6 +133,7 @@ class Step:
     planners: AttentionPlanners
     carried_part: Tensor
     long_prompts: tuple[LongPrompt, ...] = ()
+    max_seq_len: int | None = None
 
     def resolve_carried(self) -> None:
         self.carried_part.add_(self.slots.newest.view(-1)[self.inputs.carry_indices])
@@ -151,6 +152,7 @@ class Step:
             attention_plans=view(inputs.attention_plans),
             long_prompts=self.long_prompts,
             short_plans=view(inputs.attention_plans, short=True) if self.long_prompts else {},
+            max_seq_len=self.max_seq_len,
         )
 
 
@@ -207,6 +209,9 @@ class StepBuffers:
         planned = (lengths, columns.starts[local], columns.slots[local])
         if long_prompts := step.planners.write(host.attention_plans, *planned):
             step = replace(step, long_prompts=long_prompts)
+        if shape.prefill and not shape.captured:
+            longest = (columns.starts[local] + lengths).max(initial=1)
+            step = replace(step, max_seq_len=int(longest))
 
         end_outputs = columns.outputs.cumsum()
         fill(host.starts, starts, 0)

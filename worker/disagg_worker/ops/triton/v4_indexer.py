@@ -1,14 +1,13 @@
 """The lightning indexer: top-k of the rows that each token sees. In DeepSeek-V4 a row stands for
 `ratio` tokens, and in V3.2 for one.
 
-Grids and scratch memory are sized for the longest sequence, so one CUDA graph serves every length.
+In a CUDA graph, grids and slices are sized for the longest possible sequence, so that it serves
+every length. Scratch memory always is, so that start-up measures the most that it can take.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
 # ruff: noqa: N803
-
-from collections.abc import Iterator
 
 import triton
 import triton.language as tl
@@ -42,7 +41,9 @@ def select(
     scores = queries.new_empty(room, dtype=float32)
     out = queries.new_empty((rows, count), dtype=int32)
     programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-    for first, height, stride in _slices(batch, len(rope.cos), ratio, room):
+    stride = min(_stride(batch.max_seq_len or len(rope.cos), ratio), widest)
+    for first in range(0, rows, room // stride):
+        height = min(room // stride, rows - first)
         index_score_kernel[height, min(triton.cdiv(programs, height), stride // _KEYS)](
             queries,
             weights,
@@ -75,21 +76,6 @@ def select(
             num_warps=8,
         )
     return out
-
-
-def _slices(
-    batch: InputBatch, longest: int, ratio: int, room: int
-) -> Iterator[tuple[int, int, int]]:
-    """Yields each slice's first token, its tokens, and the stride of their scores.
-
-    The host knows a long prompt's length, which lets more of its tokens share a slice."""
-    prompts = batch.long_prompts
-    runs = [(0, prompts[0].first if prompts else len(batch.positions), longest)]
-    runs += [(each.first, each.tokens, min(each.start + each.tokens, longest)) for each in prompts]
-    for first, tokens, context in runs:
-        stride = _stride(context, ratio)
-        for done in range(0, tokens, room // stride):
-            yield first + done, min(room // stride, tokens - done), stride
 
 
 def _stride(context: int, ratio: int) -> int:
