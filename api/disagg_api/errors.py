@@ -1,6 +1,6 @@
 """The one table of errors, from a worker's core to the client's HTTP status."""
 
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import Any, NamedTuple
 
 
@@ -64,16 +64,51 @@ _TABLE = {
 }
 
 
+class Reason(StrEnum):
+    """Why a request was refused, for operators. A message may quote the client, and this cannot."""
+
+    BAD_JSON = "bad_json"
+    MISSING = "missing"
+    WRONG_TYPE = "wrong_type"
+    BAD_VALUE = "bad_value"
+    MISNAMED = "misnamed"
+    CONFLICT = "conflict"
+    NOT_SUPPORTED = "not_supported"
+    NEEDS_STATE = "needs_state"
+    BAD_PROMPT = "bad_prompt"
+    BAD_GRAMMAR = "bad_grammar"
+
+
+# Anthropic's `error.type` for each status.
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
 class RequestError(Exception):
     """Ends one request, or one attempt at it, and nothing else."""
 
     def __init__(
-        self, code: Code, message: str, param: str | None = None, *, retry_after_s: int = 1
+        self,
+        code: Code,
+        message: str,
+        param: str | None = None,
+        *,
+        reason: Reason | None = None,
+        retry_after_s: int = 1,
     ) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.param = param
+        # What operators see. The field differs from `param` where the client misspelled it.
+        self.field, self.reason = param, reason
         self.retry_after_s = retry_after_s
 
     def openai_body(self) -> dict[str, Any]:
@@ -85,6 +120,13 @@ class RequestError(Exception):
                 "code": self.code.value,
             }
         }
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.code.meaning.http_status, "invalid_request_error")
+        # Anthropic's clients know an overflow by these words.
+        lead = "prompt is too long: " if self.code is Code.CONTEXT_LENGTH_EXCEEDED else ""
+        details = {"type": kind, "message": lead + self.message}
+        return {"type": "error", "error": self.openai_body()["error"] | details}
 
 
 class ConfigError(Exception):

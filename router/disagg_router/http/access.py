@@ -4,6 +4,7 @@ import hashlib
 import math
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,23 +58,26 @@ def demanding(keys: Renewed[Keyring]) -> Middleware:
     async def check_key(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         if resource is None or resource.canonical not in _OPEN_PATHS:
-            request[_KEY] = _check(request.headers.get(hdrs.AUTHORIZATION, ""), keys)
+            request[_KEY] = _check(request.headers, keys)
         return await handler(request)
 
     return check_key
 
 
-def _check(authorization: str, keys: Renewed[Keyring]) -> Key:
+def _check(headers: Mapping[str, str], keys: Renewed[Keyring]) -> Key:
     keyring = keys.current()
     if keys.problem:  # The last good keys may be the very ones that were to be revoked.
         raise RequestError(Code.UNAVAILABLE, "the router cannot read its API keys; see its log")
-    scheme, _, key = authorization.strip().partition(" ")
-    if scheme.lower() != "bearer" or not key:
-        message = "this route needs an API key; send it as `Authorization: Bearer KEY`"
-        raise RequestError(Code.INVALID_API_KEY, message)
-    if (found := keyring.find(key.strip())) is None:
-        raise RequestError(Code.INVALID_API_KEY, "the API key is not one of this server's")
-    return found
+    scheme, _, bearer = headers.get(hdrs.AUTHORIZATION, "").strip().partition(" ")
+    # Anthropic's SDK sends both headers if it finds both kinds of credential.
+    offers = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if not (given := [each.strip() for each in offers if each]):
+        fix = "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        raise RequestError(Code.INVALID_API_KEY, f"this route needs an API key; {fix}")
+    for key in given:
+        if (found := keyring.find(key)) is not None:
+            return found
+    raise RequestError(Code.INVALID_API_KEY, "the API key is not one of this server's")
 
 
 _MINUTE_S = 60.0

@@ -16,6 +16,7 @@ from disagg_api.spec import Spec
 from disagg_router.validation import quoted
 
 PREFLIGHT_MAX_AGE_S = 600
+_EXPOSED_HEADERS = "Retry-After, X-Request-Id, Request-Id, X-Unknown-Fields"
 # Nobody can register these, nor a name without a dot.
 _PRIVATE_NAMES = ("*.localhost", "*.local", "*.internal", "*.svc", "*.home.arpa")
 
@@ -84,7 +85,7 @@ class BrowserGuard:
         if origin is not None and self._allows_origin(origin):
             headers = response.headers
             headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*" if "*" in self._origins else origin
-            headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "Retry-After, X-Request-Id"
+            headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED_HEADERS
             headers[hdrs.VARY] = hdrs.ORIGIN
 
 

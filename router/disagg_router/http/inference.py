@@ -4,23 +4,26 @@ body -> GenerationRequest -> ProcessedRequest -> Dispatcher -> OutputProcessor -
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from urllib.parse import quote
 
 from aiohttp import web
 
-from disagg_api.errors import Code, RequestError
+from disagg_api.errors import Code, Reason, RequestError
 from disagg_api.spec import Spec, seconds
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http.access import Caller, RateLimits, caller_of
 from disagg_router.http.client_io import BodyReader, ResponseWriter
-from disagg_router.http.errors import as_request_error, check_model
+from disagg_router.http.errors import REQUEST_ID, check_model, is_anthropic, json_response
+from disagg_router.http.event_stream import EventStream
 from disagg_router.http.thread_pools import Runner, ThreadPools
+from disagg_router.processing.context_limits import with_truncation, within_context
 from disagg_router.processing.flusher import StreamFlusher
 from disagg_router.processing.input_processor import ProcessedRequest, process_request
-from disagg_router.processing.output_processor import OutputProcessor, Sink
+from disagg_router.processing.output_processor import OutputProcessor
 from disagg_router.protocols.base import (
     Delta,
     GenerationRequest,
@@ -29,21 +32,17 @@ from disagg_router.protocols.base import (
     ResponseFormatter,
     Summary,
 )
-from disagg_router.protocols.tokenize import TokenizerBody, tokenizer_response
+from disagg_router.protocols.tokenize import TokenizerBody, tokenizer_info, tokenizer_response
 from disagg_router.telemetry.meter import MAX_LOGGED_PROMPT_CHARS, RequestMeter, Telemetry
 from disagg_router.text.served import ServedTokenizer
 from disagg_router.text.tokenizer import Tokenizer
-from disagg_router.validation import load_json, parse
+from disagg_router.validation import UnknownFields, load_json, parse, refusing_for
 
 # The approximate size of one logprob entry in a reply.
 LOGPROB_BYTES = 64
 
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    # Asks nginx, the usual ingress, not to buffer the chunks.
-    "X-Accel-Buffering": "no",
-}
+MAX_UNKNOWN_HEADER_CHARS = 1024
+_UNKNOWN_FIELDS = web.RequestKey("unknown_fields", str)
 
 
 class InferenceRoutes:
@@ -70,34 +69,54 @@ class InferenceRoutes:
     async def generate(self, protocol: type[RequestBody], http: web.Request) -> web.StreamResponse:
         caller = caller_of(http)
         meter = RequestMeter(self._telemetry, http.headers, caller.tenant, protocol)
+        http[REQUEST_ID] = meter.id
         try:
-            return await self._generate(protocol, http, caller, meter)
+            with _in_own_names(protocol.own_names):
+                return await self._generate(protocol, http, caller, meter)
         except (asyncio.CancelledError, ConnectionError):
             meter.end("cancelled")
             raise
         except Exception as error:
-            meter.end((error.code if isinstance(error, RequestError) else Code.INTERNAL).value)
+            meter.fail(
+                error if isinstance(error, RequestError) else RequestError(Code.INTERNAL, "")
+            )
             raise
 
     async def tokenize(
-        self, parse_body: Callable[[object], TokenizerBody], http: web.Request
+        self, parse_body: Callable[[object, UnknownFields], TokenizerBody], http: web.Request
     ) -> web.Response:
         tokenizer, max_seq_len = self._tokenizer.current, self._tokenizer.max_seq_len
         caller = caller_of(http)
         self._limits.admit(caller.key)
         client = caller.client().name
+        unknown: UnknownFields = {}
 
         def respond(raw: bytearray) -> bytes:
-            body = parse_body(load_json(raw, max_seq_len))
+            body = parse_body(load_json(raw, max_seq_len), unknown)
             self._check_model(body.model)
-            return tokenizer_response(body, tokenizer, max_seq_len)
+            names = body.own_names if isinstance(body, RequestBody) else {}
+            with _in_own_names(names), refusing_for(Reason.BAD_PROMPT):
+                return tokenizer_response(body, tokenizer, max_seq_len)
 
         async with (
             self._bodies.read(http, client) as raw,
             self._pools.turn(client, len(raw), self._queue_timeout_s) as run,
         ):
             data = await run(partial(respond, raw))
+        self._report(http, unknown)
         return web.Response(body=data, content_type="application/json")
+
+    async def tokenizer_info(self, _: web.Request) -> web.Response:
+        return json_response(tokenizer_info(self._tokenizer.current))
+
+    async def add_headers(self, http: web.Request, response: web.StreamResponse) -> None:
+        """Runs as any response is prepared, so that errors have these too."""
+        if request_id := http.get(REQUEST_ID):
+            response.headers["X-Request-Id"] = request_id
+            if is_anthropic(http):
+                response.headers["Request-Id"] = request_id
+        if names := http.get(_UNKNOWN_FIELDS):
+            response.headers["X-Unknown-Fields"] = names
 
     async def _generate(
         self, protocol: type[RequestBody], http: web.Request, caller: Caller, meter: RequestMeter
@@ -111,14 +130,15 @@ class InferenceRoutes:
                 self._pools.turn(sender, len(raw), self._queue_timeout_s) as run,
             ):
                 admission, processed, formatter = await self._prepare(
-                    protocol, raw, run, caller, tokenizer, admitted, meter
+                    protocol, http, raw, run, tokenizer, admitted, meter
                 )
             client = admission.client.name
             if processed.constraint is not None:
                 param, spec = processed.constraint
-                grammar = await self._grammars.compile(
-                    spec, param, tokenizer, tenant=caller.tenant, client=client
-                )
+                with refusing_for(Reason.BAD_GRAMMAR):
+                    grammar = await self._grammars.compile(
+                        spec, param, tokenizer, tenant=caller.tenant, client=client
+                    )
                 processed = processed.with_grammar(grammar)
             # Checked again, because a whole burst passes the first check before any is charged.
             self._limits.check_tokens(caller.key)
@@ -133,37 +153,55 @@ class InferenceRoutes:
     async def _prepare(
         self,
         protocol: type[RequestBody],
+        http: web.Request,
         raw: bytearray,
         run: Runner,
-        caller: Caller,
         tokenizer: Tokenizer,
         admitted: ExitStack,
         meter: RequestMeter,
     ) -> tuple[Admission, ProcessedRequest, ResponseFormatter]:
         """Parses, admits and tokenizes. The body's text, which may be large, is freed on return."""
-        max_seq_len, tenant = self._tokenizer.max_seq_len, caller.tenant
+        max_seq_len, caller = self._tokenizer.max_seq_len, caller_of(http)
+        unknown: UnknownFields = {}
 
         def parse_body() -> tuple[RequestBody, GenerationRequest]:
-            body = parse(protocol, load_json(raw, max_seq_len))
-            return body, body.to_request()
+            body = parse(protocol, load_json(raw, max_seq_len), unknown)
+            return body, with_truncation(body.to_request(), max_seq_len)
+
+        def process() -> tuple[ProcessedRequest, ResponseFormatter]:
+            processed = process_request(
+                request, tokenizer, max_seq_len, tenant=caller.tenant, traceparent=meter.traceparent
+            )
+            if not protocol.max_tokens_must_fit:
+                processed = within_context(processed, max_seq_len)
+            model, spelled = self._spec.served_name, tokenizer.spelled_bytes
+            context = ResponseContext(
+                meter.id, model, meter.usage, spelled, processed.token_bytes, max_seq_len
+            )
+            return processed, body.formatter(request, context)
 
         body, request = await run(parse_body)
+        self._report(http, unknown)
         self._check_model(request.model)
         admission = admitted.enter_context(
             self._dispatcher.admit(
                 request.choice_count, caller.client(request.user), request.priority
             )
         )
-        process = partial(process_request, tenant=tenant, traceparent=meter.traceparent)
-        processed = await run(partial(process, request, tokenizer, max_seq_len))
+        with refusing_for(Reason.BAD_PROMPT):
+            processed, formatter = await run(process)
         if self._spec.router.request_log == "withPrompts":
             start = processed.engine_requests[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
             meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
-        model = self._spec.served_name
-        context = ResponseContext(
-            meter.id, model, meter.usage, tokenizer.spelled_bytes, processed.token_bytes
-        )
-        return admission, processed, body.formatter(request, context)
+        return admission, processed, formatter
+
+    def _report(self, http: web.Request, unknown: UnknownFields) -> None:
+        if not (names := dict.fromkeys(name for _, name in unknown)):
+            return
+        for name in names:
+            self._telemetry.metrics.failures.count_unknown_field(http.path, name)
+        listed = ", ".join(quote(name, safe="") for name in names)
+        http[_UNKNOWN_FIELDS] = listed[:MAX_UNKNOWN_HEADER_CHARS].rstrip(", ")
 
     def _check_model(self, asked: str | None) -> None:
         if asked and not self._spec.router.any_model:
@@ -181,8 +219,7 @@ class InferenceRoutes:
         summary = _summary(formatter, meter)
         async with self._pools.turn(client, _logprob_bytes(formatter, choices)) as run:
             data = await run(partial(formatter.full_response, choices, summary))
-        headers = {"Content-Type": "application/json", "X-Request-Id": meter.id}
-        response = web.StreamResponse(headers=headers)
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
         response.content_length = len(data)
         writer = await ResponseWriter.open(http, response)
         await writer.send(data)
@@ -198,32 +235,31 @@ class InferenceRoutes:
         meter: RequestMeter,
         client: bytes,
     ) -> web.StreamResponse:
-        async def chunks(deltas: list[Delta]) -> bytes:
+        async def offload(deltas: list[Delta], work: Callable[[], bytes]) -> bytes:
             async with self._pools.turn(client, _logprob_bytes(formatter, deltas)) as run:
-                return await run(lambda: b"".join(map(formatter.stream_delta, deltas)))
+                return await run(work)
 
-        # The headers wait for the first token, so that an early error gets its own status.
-        first = formatter.stream_start() + await chunks(await output.next_deltas())
-        response = web.StreamResponse(headers=_STREAM_HEADERS | {"X-Request-Id": meter.id})
-        writer = await ResponseWriter.open(http, response)
-        sink = None
-        if not formatter.has_logprobs:  # Logprobs may be too many to format on the event loop.
-            template = formatter.template if formatter.has_template else None
-            sink = Sink(formatter.stream_delta, writer.transport, writer.framing, template)
-        try:
-            await writer.send(first)
-            while not output.is_finished:
-                await writer.send(await chunks(await output.next_deltas(sink)))
-            outcome, ending = "ok", formatter.stream_end(_summary(formatter, meter))
-        except ConnectionError:
-            raise
-        except Exception as caught:
-            error = as_request_error(caught)
-            outcome, ending = error.code.value, formatter.stream_error(error)
-        await writer.send(ending)
-        await writer.finish()
-        meter.end(outcome)
-        return response
+        stream = EventStream(output, formatter, offload)
+        summary = partial(_summary, formatter, meter)
+        if error := await stream.send(http, self._queue_timeout_s, summary):
+            meter.fail(error)
+        else:
+            meter.end("ok")
+        return stream.response
+
+
+@contextmanager
+def _in_own_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Has an error name the field that the client sent, in place of the neutral one."""
+    try:
+        yield
+    except RequestError as error:
+        # An error about the client's own body already has the client's names.
+        is_neutral = error.reason not in (Reason.MISNAMED, Reason.NEEDS_STATE)
+        if is_neutral and error.param and (own := names.get(error.param)):
+            error.message = error.message.replace(f"{error.param}: ", f"{own}: ", 1)
+            error.param = error.field = own
+        raise
 
 
 def _summary(formatter: ResponseFormatter, meter: RequestMeter) -> Summary:

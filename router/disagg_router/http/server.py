@@ -3,7 +3,7 @@
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 
@@ -28,17 +28,24 @@ from disagg_router.http.inference import InferenceRoutes
 from disagg_router.http.membership import Membership
 from disagg_router.http.status import StatusRoutes
 from disagg_router.http.thread_pools import ThreadPools
+from disagg_router.protocols.anthropic_messages import MessagesRequest
 from disagg_router.protocols.base import RequestBody
 from disagg_router.protocols.openai_chat import ChatCompletionRequest
 from disagg_router.protocols.openai_completions import CompletionRequest
-from disagg_router.protocols.tokenize import Detokenize, parse_tokenize
+from disagg_router.protocols.openai_responses import ResponsesRequest
+from disagg_router.protocols.tokenize import Detokenize, TokenizerBody, parse_tokenize
 from disagg_router.telemetry.meter import Telemetry
 from disagg_router.telemetry.metrics import Metrics
 from disagg_router.telemetry.request_log import RequestLog
 from disagg_router.text.served import ServedTokenizer
-from disagg_router.validation import parse
+from disagg_router.validation import UnknownFields, parse
 
-PROTOCOLS: tuple[type[RequestBody], ...] = (CompletionRequest, ChatCompletionRequest)
+PROTOCOLS: tuple[type[RequestBody], ...] = (
+    CompletionRequest,
+    ChatCompletionRequest,
+    ResponsesRequest,
+    MessagesRequest,
+)
 
 BACKLOG = 4096
 # Longer than the 60 s after which most load balancers drop an idle connection themselves.
@@ -78,7 +85,7 @@ async def serving(
         request_log = RequestLog(logged=spec.router.request_log != "none")
         telemetry = Telemetry(spec.served_name, Metrics(dispatcher), request_log, tracer)
         inference = InferenceRoutes(spec, dispatcher, tokenizer, pools, grammars, telemetry)
-        app = _create_app(inference, StatusRoutes(dispatcher, telemetry))
+        app = _create_app(inference, StatusRoutes(dispatcher, telemetry), telemetry)
         guard.install(app)
         if keys:
             app.middlewares.append(access.demanding(keys))
@@ -86,7 +93,7 @@ async def serving(
         membership.install(app)
         async with AsyncExitStack() as sites:
             if plain_listener:
-                guard.install(probes := _probes_of(app))
+                guard.install(probes := _probes_of(app, telemetry))
                 await sites.enter_async_context(_site(probes, plain_listener, None))
             context = renewing_context(certificate) if certificate else None
             await sites.enter_async_context(_site(app, listener, context))
@@ -120,21 +127,31 @@ def _omit_parse_errors(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
-def _probes_of(app: web.Application) -> web.Application:
-    probes = web.Application(middlewares=[error_middleware])
+def _probes_of(app: web.Application, telemetry: Telemetry) -> web.Application:
+    probes = web.Application(middlewares=[error_middleware(telemetry)])
     for route in app.router.routes():
         if route.resource and route.resource.canonical in access.PLAIN_PORT_PATHS:
             probes.router.add_route(route.method, route.resource.canonical, route.handler)
     return probes
 
 
-def _create_app(inference: InferenceRoutes, status: StatusRoutes) -> web.Application:
-    app = web.Application(middlewares=[error_middleware])
+def _create_app(
+    inference: InferenceRoutes, status: StatusRoutes, telemetry: Telemetry
+) -> web.Application:
+    app = web.Application(middlewares=[error_middleware(telemetry)])
+    app.on_response_prepare.append(inference.add_headers)
+    tokenizing: dict[str, Callable[[object, UnknownFields], TokenizerBody]] = {
+        "/tokenize": parse_tokenize,
+        "/detokenize": partial(parse, Detokenize),
+        "/v1/messages/count_tokens": partial(parse, MessagesRequest),
+        "/v1/responses/input_tokens": partial(parse, ResponsesRequest),
+    }
     app.add_routes(
         [
             *(web.post(each.path, partial(inference.generate, each)) for each in PROTOCOLS),
-            web.post("/tokenize", partial(inference.tokenize, parse_tokenize)),
-            web.post("/detokenize", partial(inference.tokenize, partial(parse, Detokenize))),
+            *(web.post(path, partial(inference.tokenize, f)) for path, f in tokenizing.items()),
+            web.get("/tokenizer_info", inference.tokenizer_info),
+            web.get("/version", status.version),
             web.get("/v1/models", status.models),
             web.get("/v1/models/{name:.+}", status.model),
             web.get("/health", status.health),

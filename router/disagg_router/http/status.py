@@ -2,16 +2,18 @@
 
 import time
 from dataclasses import fields
+from datetime import UTC, datetime
 
 import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from disagg_api import __version__
 from disagg_api.load import RouterLoad, Work, WorkerLoad
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.worker import State, Worker
 from disagg_router.http.access import caller_of
-from disagg_router.http.errors import check_model, json_response
+from disagg_router.http.errors import check_model, is_anthropic, json_response
 from disagg_router.protocols.messages import Json
 from disagg_router.telemetry.meter import Telemetry
 
@@ -23,12 +25,18 @@ class StatusRoutes:
         self._telemetry = telemetry
         self._created = int(time.time())
 
-    async def models(self, _: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+    async def models(self, request: web.Request) -> web.Response:
+        page: Json = {"object": "list", "data": [self._model_card(request)]}
+        if is_anthropic(request):
+            page |= {"has_more": False, "first_id": self._model, "last_id": self._model}
+        return json_response(page)
 
     async def model(self, request: web.Request) -> web.Response:
         check_model(request.match_info["name"], self._model)
-        return json_response(self._model_card())
+        return json_response(self._model_card(request))
+
+    async def version(self, _: web.Request) -> web.Response:
+        return json_response({"version": __version__})
 
     async def livez(self, _: web.Request) -> web.Response:
         return json_response({"alive": True})
@@ -51,8 +59,10 @@ class StatusRoutes:
         )
 
     async def recent_requests(self, request: web.Request) -> web.Response:
-        recent = self._telemetry.request_log.recent(caller_of(request).may_see)
-        return json_response({"requests": recent})
+        telemetry, may_see = self._telemetry, caller_of(request).may_see
+        requests = telemetry.request_log.recent(may_see)
+        failures = telemetry.metrics.failures.recent(may_see)
+        return json_response({"requests": requests, "failures": failures})
 
     async def load(self, _: web.Request) -> web.Response:
         """Reports the counters that the autoscaler reads."""
@@ -68,7 +78,16 @@ class StatusRoutes:
         body = generate_latest(self._telemetry.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    def _model_card(self) -> Json:
+    def _model_card(self, request: web.Request) -> Json:
+        if is_anthropic(request):
+            return {
+                "id": self._model,
+                "type": "model",
+                "display_name": self._model,
+                "created_at": datetime.fromtimestamp(self._created, UTC),
+                "lifecycle": "active",
+                "max_input_tokens": self._dispatcher.fleet.max_seq_len,
+            }
         return {
             "id": self._model,
             "object": "model",

@@ -2,6 +2,7 @@
 
 const POLL_MS = 1000;
 const SHOWN_REQUESTS = 30;
+const SHOWN_FAILURES = 10;
 const AFTER_FIRST_TOKEN = ["decode", "migration", "reply"];
 
 const byId = (id) => document.getElementById(id);
@@ -14,6 +15,7 @@ function element(tag, className, ...children) {
 
 const cell = (...children) => element("td", "", ...children);
 const number = (value) => element("td", "number", value?.toLocaleString() ?? "");
+const clock = (unixS) => new Date(unixS * 1000).toLocaleTimeString([], { hour12: false });
 
 function badge(value, made = element("span", "badge")) {
   made.textContent = made.dataset.value = value;
@@ -79,9 +81,9 @@ function workerRow(worker) {
 function requestRow(request, longestUs) {
   const phases = Object.entries(request.phases).map(([name, { us }]) => [name, us, duration(us)]);
   return element("tr", "",
-    cell(new Date(request.arrived_at * 1000).toLocaleTimeString([], { hour12: false })),
+    cell(clock(request.arrived_at)),
     Object.assign(cell(request.id.split("-")[1].slice(0, 8)), { title: request.id }),
-    cell(badge(request.outcome)),
+    Object.assign(cell(badge(request.outcome)), { title: [request.route, request.field, request.reason].join(" ") }),
     ...[request.prompt_tokens, request.cached_tokens, request.output_tokens].map(number),
     ...[firstTokenUs(request), request.total_us].map(duration).map(number),
     cell(bar(phases, longestUs)),
@@ -93,6 +95,13 @@ function showRequests(requests) {
   const names = new Set(requests.flatMap((request) => Object.keys(request.phases)));
   byId("legend").replaceChildren(...[...names].flatMap((name) => [element("i", name), name]));
   byId("requests").tBodies[0].replaceChildren(...requests.map((each) => requestRow(each, longestUs)));
+}
+
+function showFailures(failures) {
+  const row = ({ last_at, route, field, reason, count }) =>
+    element("tr", "", ...[clock(last_at), route, field, reason].map((text) => cell(text)), number(count));
+  byId("failures").hidden = !failures.length;
+  byId("failures").querySelector("tbody").replaceChildren(...failures.map(row));
 }
 
 async function get(path) {
@@ -119,12 +128,13 @@ async function tokenRate() {
 
 async function refresh() {
   const json = async (path) => (await get(path)).json();
-  const [status, { requests }, rate] = await Promise.all([json("status"), json("status/requests"), tokenRate()]);
+  const [status, { requests, failures }, rate] = await Promise.all([json("status"), json("status/requests"), tokenRate()]);
   byId("model").textContent = status.model;
   byId("detail").textContent = status.detail;
   badge(status.state, byId("state"));
   showFigures(status, requests, rate);
   byId("workers").tBodies[0].replaceChildren(...status.workers.map(workerRow));
+  showFailures(failures.slice(0, SHOWN_FAILURES));
   showRequests(requests.slice(0, SHOWN_REQUESTS).sort((a, b) => b.arrived_at - a.arrived_at));
 }
 

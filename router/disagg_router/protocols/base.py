@@ -137,6 +137,7 @@ class ResponseContext(NamedTuple):
     # Each token's bytes: with special tokens spelled out, and as they appear in the output text.
     spelled_bytes: Mapping[int, bytes]
     shown_bytes: Mapping[int, bytes]
+    max_seq_len: int
 
 
 class ResponseFormatter(ABC):
@@ -181,6 +182,10 @@ class RequestBody(StrictModel):
     id_prefix: ClassVar[str]
     # OpenTelemetry's `gen_ai.operation.name`.
     operation: ClassVar[str]
+    # Whether a `max_tokens` beyond the context is an error, or only a limit that is not reached.
+    max_tokens_must_fit: ClassVar[bool] = True
+    # The dialect's names for the neutral fields that errors name, where they differ.
+    own_names: ClassVar[Mapping[str, str]] = {}
 
     @abstractmethod
     def to_request(self) -> GenerationRequest: ...

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 import orjson
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from disagg_router.protocols.content import Text
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import (
     NoOpValues,
@@ -12,11 +13,9 @@ from disagg_router.validation import (
     check_depth,
     field_error,
     invalid,
-    quoted,
 )
 
 MAX_MESSAGES = 4096
-MAX_CONTENT_PARTS = 1024
 MAX_TOOLS = 128
 
 
@@ -27,24 +26,6 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
 
 Json: TypeAlias = Annotated[dict[str, Any], AfterValidator(_shallow)]
 ToolName: TypeAlias = Annotated[str, Field(pattern=r"^[-.\w]{1,128}$")]
-
-
-def _as_text(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    if len(content) > MAX_CONTENT_PARTS:
-        raise ValueError(f"must have at most {MAX_CONTENT_PARTS} parts")
-    for part in content:
-        match part:
-            case {"type": "text", "text": str()} if len(part) == 2:
-                pass
-            case {"type": str(kind)} if kind != "text":
-                raise ValueError(
-                    f"{quoted(kind)} parts are not supported by this server, only text"
-                )
-            case _:
-                raise ValueError('each part must be {"type": "text", "text": "..."}')
-    return "\n".join(part["text"] for part in content)
 
 
 class Function(StrictModel):
@@ -102,15 +83,15 @@ class ToolCall(StrictModel):
 
 class Message(StrictModel):
     # Clients send a reply's own message back, with all of its empty fields.
+    ignored_fields: ClassVar[tuple[str, ...]] = ("annotations", "status", "type")
     no_op_values: ClassVar[NoOpValues] = {
-        "annotations": ([],),
-        # lm-eval marks each message so.
-        "type": ("text",),
-        **dict.fromkeys(("function_call", "refusal", "audio"), ()),
+        "images": ([],),
+        "refusal": ("",),
+        **dict.fromkeys(("function_call", "audio"), ()),
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    content: Text = ""
     name: str | None = None
     reasoning_content: str | None = None
     # vLLM's newer name for it.

@@ -7,25 +7,23 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import orjson
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from disagg_api.errors import RequestError
-from disagg_api.spec import MAX_TOKENS
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.protocols.base import (
     Affixes,
     Delta,
     GenerationRequest,
-    RequestBody,
     ResponseContext,
     ResponseFormatter,
-    SamplingParams,
     Summary,
     Usage,
 )
+from disagg_router.protocols.common_fields import CommonFields, StopStrings, TokenCount
 from disagg_router.protocols.messages import Json
 from disagg_router.protocols.structured_outputs import Constrained
-from disagg_router.validation import NoOpValues, StrictModel, invalid
+from disagg_router.validation import StrictModel, invalid
 
 # JSON has no infinity. This is what OpenAI gives in its place.
 LEAST_LOGPROB = -9999.0
@@ -37,9 +35,12 @@ Scored: TypeAlias = Iterable[tuple[int, pb.Logprobs | None]]
 class LogprobFormatter:
     """Formats logprobs. `spelled` includes special tokens' bytes, and `shown` matches the text."""
 
-    def __init__(self, spelled: Mapping[int, bytes], shown: Mapping[int, bytes]) -> None:
+    def __init__(
+        self, spelled: Mapping[int, bytes], shown: Mapping[int, bytes], *, as_ids: bool = False
+    ) -> None:
         self._spelled = spelled
         self._shown = shown
+        self._as_ids = as_ids
 
     def for_chat(self, scored: Scored, top: int) -> dict[str, Any]:
         content = [
@@ -50,18 +51,37 @@ class LogprobFormatter:
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, scored: Scored, top: int, offset: int) -> tuple[dict[str, Any], int]:
-        """Returns the legacy logprobs object, and the text offset after these tokens."""
+    def for_completion(
+        self, scored: Scored, top: int, offset: int, echoed: Iterable[bytes] = ()
+    ) -> tuple[dict[str, Any], int]:
+        """Returns the legacy logprobs object, and the text offset after these tokens.
+
+        `echoed` has the text of the first tokens, where they are a prompt's.
+        """
+        pieces = iter(echoed)
         columns: dict[str, list[Any]] = {
             name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         }
         for token, entry in scored:
             columns["tokens"].append(self._name(token))
             columns["text_offset"].append(offset)
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._shown[token])
+            offset += sum(byte & 0xC0 != 0x80 for byte in next(pieces, self._shown[token]))
             columns["token_logprobs"].append(entry and _finite(entry.logprob))
             columns["top_logprobs"].append(entry and self._by_name(token, entry, top))
         return columns, offset
+
+    def as_echoed(self, prompt: Iterable[int], text: str) -> Iterator[bytes]:
+        """Yields each token's part of a text that starts with the prompt, as the client wrote it.
+
+        That may spell out special tokens, and lacks the BOS and the space that a tokenizer adds.
+        """
+        data, at = text.encode(), 0
+        for token in prompt:
+            spelled = self._spelled[token]
+            forms = (spelled, spelled.removeprefix(b" "))
+            piece = next((each for each in forms if data.startswith(each, at)), self._shown[token])
+            at += len(piece)
+            yield piece
 
     def for_prompt(self, scored: Scored, top: int) -> list[dict[str, Any] | None]:
         return [
@@ -91,6 +111,8 @@ class LogprobFormatter:
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelling}
 
     def _name(self, token: int) -> str:
+        if self._as_ids:
+            return f"token_id:{token}"
         try:
             return self._spelled[token].decode()
         except UnicodeDecodeError:
@@ -115,86 +137,30 @@ def _finite(logprob: float) -> float:
 
 
 MAX_CHOICES = 128
-MAX_STOP_STRINGS = 32
-MAX_STOP_CHARS = 256
-MAX_STOP_TOKEN_IDS = 256
 MAX_TOP_LOGPROBS = 20
-MAX_LOGIT_BIASES = 1024
-MAX_BAD_WORDS = 128
-MAX_ALLOWED_TOKEN_IDS = 1 << 14
 _DONE = b"data: [DONE]\n\n"
 _PLACEHOLDER = "\0"
 
-TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 32)]
-TokenCount: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 TopCount: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-LogitBias: TypeAlias = dict[
-    Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-]
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 class StreamOptions(StrictModel):
-    no_op_values: ClassVar[NoOpValues] = {"include_obfuscation": (False,)}
+    ignored_fields: ClassVar[tuple[str, ...]] = ("include_obfuscation",)
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class OpenAIRequest(Constrained, RequestBody):
-    no_op_values: ClassVar[NoOpValues] = {
-        "length_penalty": (1,),
-        "best_of": (1,),
-        "use_beam_search": (False,),
-        "early_stopping": (False,),
-        "top_p_min": (0,),
-        "spaces_between_special_tokens": (True,),
-        **dict.fromkeys(("lora_request", "disaggregated_params"), ()),
-    }
-
-    model: str | None = None
+class OpenAIRequest(Constrained, CommonFields):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    min_tokens: int = Field(0, ge=0, le=MAX_TOKENS)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=1 << 31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: LogitBias = Field({}, max_length=MAX_LOGIT_BIASES)
-    bad_words: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]] = Field(
-        [], max_length=MAX_BAD_WORDS, fail_fast=True
-    )
-    allowed_token_ids: list[TokenId] = Field(
-        [], min_length=1, max_length=MAX_ALLOWED_TOKEN_IDS, fail_fast=True
-    )
+    stop: StopStrings = []
     prompt_logprobs: TopCount | None = None
-    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]],
-        Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
-        BeforeValidator(_listed),
-    ] = []
-    stop_token_ids: list[TokenId] = Field([], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    truncate_prompt_tokens: Annotated[int, Field(ge=1, le=MAX_TOKENS)] | None = None
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     return_stats: bool = False
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Lower is sooner, as in vLLM.
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63)
-    # Without API keys, it tells clients apart.
-    user: str | None = None
 
     @property
     def prompt_count(self) -> int:
@@ -209,37 +175,12 @@ class OpenAIRequest(Constrained, RequestBody):
         return False
 
     def check_combinations(self) -> None:
-        limit = self.token_limit
-        if self.max_tokens not in (None, limit):
-            raise invalid("max_tokens", "differs from max_completion_tokens; send only one")
-        if limit == 0 and not self.echoes:
-            name = "max_completion_tokens" if self.max_tokens is None else "max_tokens"
+        if self.token_limit == 0 and not self.echoes:
+            name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
             raise invalid(name, "must be 1 or more, unless a completion has `echo`")
-        if limit is not None and self.min_tokens > limit:
-            raise invalid("min_tokens", f"is more than max_tokens, {limit}; lower it")
         if self.prompt_count * self.n > MAX_CHOICES:
             raise invalid("n", f"times the number of prompts must be at most {MAX_CHOICES}")
-        match [name for name, _ in self.constraints()]:
-            case [first, second, *_]:
-                raise invalid(second, f"{first} already constrains the answer; send only one")
-            case [name] if self.ignore_eos or self.min_tokens:
-                other = "ignore_eos" if self.ignore_eos else "min_tokens"
-                raise invalid(other, f"{name} decides where the answer ends; send only one")
-
-    def _request_with(self, **own_fields: Any) -> GenerationRequest:
-        """Adds the shared fields. Those that are named as in the neutral request carry over."""
-        shared = {name: getattr(self, name) for name in _SHARED_FIELDS}
-        given = self.model_fields_set.intersection(SamplingParams._fields)
-        converted: dict[str, Any] = {
-            "max_tokens": self.token_limit,
-            "sampling": {name: getattr(self, name) for name in given},
-            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-            "constraint": next(iter(self.constraints()), None),
-        }
-        return GenerationRequest(**shared | converted | own_fields)
-
-
-_SHARED_FIELDS = OpenAIRequest.model_fields.keys() & GenerationRequest.__dataclass_fields__.keys()
+        super().check_combinations()
 
 
 class OpenAIFormatter(ResponseFormatter):
@@ -254,7 +195,9 @@ class OpenAIFormatter(ResponseFormatter):
         self._include_usage = options.include_usage
         self._running_usage = context.usage if options.continuous_usage_stats else None
         self._stop_token_ids = frozenset(request.stop_token_ids)
-        self._logprobs = LogprobFormatter(context.spelled_bytes, context.shown_bytes)
+        self._logprobs = LogprobFormatter(
+            context.spelled_bytes, context.shown_bytes, as_ids=body.return_tokens_as_token_ids
+        )
         created = int(time.time())
         self._head = {"id": context.id, "object": kind, "created": created, "model": context.model}
 

@@ -4,11 +4,11 @@ from typing import ClassVar
 
 from disagg_router.parsers.calls import CallDelta
 from disagg_router.protocols.base import Delta, GenerationRequest, ResponseContext
+from disagg_router.protocols.common_fields import TokenCount
 from disagg_router.protocols.messages import Chat, Json, ToolChoice
 from disagg_router.protocols.openai import (
     OpenAIFormatter,
     OpenAIRequest,
-    TokenCount,
     TopCount,
     scored_output,
     sse,
@@ -22,18 +22,15 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
     path = "/v1/chat/completions"
     id_prefix = "chatcmpl"
     operation = "chat"
+    ignored_fields: ClassVar[tuple[str, ...]] = (*OpenAIRequest.ignored_fields, "prediction")
     no_op_values: ClassVar[NoOpValues] = {
         **OpenAIRequest.no_op_values,
         "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "store": (False,),
-        "service_tier": ("auto", "default"),
         "verbosity": ("medium",),
-        "prompt_cache_retention": ("in_memory",),
-        **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
-        **dict.fromkeys(("chat_template", "prompt_cache_options", "prompt_token_ids"), ()),
+        **dict.fromkeys(("audio", "instructions", "system", "web_search_options"), ()),
     }
 
     logprobs: bool = False
@@ -41,10 +38,6 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     thinking_token_budget: TokenCount | None = None
-    # More labels for the caller's own use.
-    metadata: dict[str, str] | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
 
     def check_combinations(self) -> None:
         Chat.check_combinations(self)

@@ -1,16 +1,17 @@
 """OpenAI's /v1/completions."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, TypeAlias
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from disagg_router.protocols.base import Delta, GenerationRequest, ResponseContext
+from disagg_router.protocols.common_fields import TokenId
 from disagg_router.protocols.messages import Json
 from disagg_router.protocols.openai import (
     MAX_CHOICES,
     OpenAIFormatter,
     OpenAIRequest,
-    TokenId,
     TopCount,
     scored_output,
     scored_prompt,
@@ -53,6 +54,7 @@ class CompletionRequest(OpenAIRequest):
         "suffix": ("",),
         "detokenize": (True,),
         "return_context_logits": (False,),
+        "tools": ([],),
     }
 
     prompt: Annotated[
@@ -100,8 +102,12 @@ class CompletionFormatter(OpenAIFormatter):
         choice["text"], choice["logprobs"] = delta.text, None
         if self._top is not None:
             scored = scored_output(delta)
+            echoed: Iterable[bytes] = ()
             if self._echo and delta.start == 0:
                 scored = (*scored_prompt(delta), *scored)
+                echoed = self._logprobs.as_echoed(delta.generation.request.prompt, delta.text)
             offset = self._text_offsets.get(delta.index, 0)
-            choice["logprobs"], offset = self._logprobs.for_completion(scored, self._top, offset)
+            choice["logprobs"], offset = self._logprobs.for_completion(
+                scored, self._top, offset, echoed
+            )
             self._text_offsets[delta.index] = offset

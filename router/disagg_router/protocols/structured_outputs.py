@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from disagg_router.grammar.spec import GrammarSpec
 from disagg_router.protocols.messages import Json
-from disagg_router.validation import StrictModel, field_error
+from disagg_router.validation import NoOpValues, StrictModel, field_error
 
 MAX_GUIDED_CHOICES = 4096
 
@@ -19,7 +19,7 @@ Schema: TypeAlias = Annotated[
 Choices: TypeAlias = Annotated[
     list[str], Field(min_length=1, max_length=MAX_GUIDED_CHOICES, fail_fast=True)
 ]
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 _NEEDED_FIELDS = {"json_schema": "json_schema", "json": "schema_", "regex": "regex", "ebnf": "ebnf"}
 
 
@@ -53,12 +53,18 @@ class ResponseFormat(StrictModel):
 
     def sources(self) -> Iterator[GrammarSpec]:
         if self.type == "json_object":
-            yield json_source(_ANY_OBJECT)
+            yield json_source(ANY_OBJECT)
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
         yield from _sources(schema, self.regex, self.ebnf, None)
 
 
 class StructuredOutputs(StrictModel):
+    ignored_fields: ClassVar[tuple[str, ...]] = ("disable_fallback",)
+    no_op_values: ClassVar[NoOpValues] = {
+        **dict.fromkeys(("disable_additional_properties", "disable_any_whitespace"), (False,)),
+        **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
+    }
+
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -67,7 +73,7 @@ class StructuredOutputs(StrictModel):
 
     def sources(self) -> Iterator[GrammarSpec]:
         if self.json_object:
-            yield json_source(_ANY_OBJECT)
+            yield json_source(ANY_OBJECT)
         yield from _sources(self.json_, self.regex, self.grammar, self.choice)
 
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import Span, StatusCode, Tracer
 
-from disagg_api.errors import Code
+from disagg_api.errors import Code, RequestError
 from disagg_api.load import Traffic
 from disagg_api.tracing import start_span, traceparent_of
 from disagg_router.dispatch.alarm import loop_time
 from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.protocols.base import RequestBody, Usage
+from disagg_router.telemetry.failures import Failure
 from disagg_router.telemetry.metrics import Metrics
 from disagg_router.telemetry.request_log import RequestLog, time_stats, work_stats
 
@@ -55,7 +56,7 @@ class RequestMeter:
         self._telemetry, self._metrics = telemetry, telemetry.metrics
         # The loop's clock may tick only once a millisecond, which is too coarse between tokens.
         self._arrived_exactly, self._arrived_unix_s = time.monotonic(), time.time()
-        self._operation = protocol.operation
+        self._route, self._operation = protocol.path, protocol.operation
         name = f"{self._operation} {telemetry.model}"
         self._span = start_span(telemetry.tracer, name, headers.get("traceparent", ""))
         self._client_text: dict[str, str] = {}
@@ -109,8 +110,14 @@ class RequestMeter:
             **work_stats(output.generations),
         }
 
-    def end(self, outcome: str) -> None:
-        stats: dict[str, Any] = {"outcome": outcome, **self.stats()}
+    def fail(self, error: RequestError) -> None:
+        failure = Failure.of(self._route, error)
+        self._metrics.failures.add(self._tenant, failure)
+        self.end(error.code.value, **failure._asdict())
+
+    def end(self, outcome: str, **details: str) -> None:
+        stats: dict[str, Any] = {"outcome": outcome, "route": self._route, **details}
+        stats |= self.stats()
         self._metrics.requests.labels(outcome).inc()
         if outcome == "ok":
             self._metrics.total.observe(time.monotonic() - self._arrived_exactly)

@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics. Every label takes its values from a fixed list."""
+"""The router's Prometheus metrics. Every label has a bounded set of values."""
 
 import math
 from bisect import bisect_right
@@ -14,6 +14,7 @@ from disagg_api.spec import ROLES
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.timeline import Phase
 from disagg_router.dispatch.worker import State
+from disagg_router.telemetry.failures import Failures
 
 _BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _GAPS_AT_ONCE = 512
@@ -27,6 +28,7 @@ class Metrics:
         self.requests = self._counter("requests", "Ended requests.", "outcome")
         for outcome in ("ok", "cancelled", *(code.value for code in Code)):
             self.requests.labels(outcome)
+        self.failures = Failures(self.registry)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of answered requests.")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
         self.chunks = ChunkCounts()

@@ -36,8 +36,11 @@ class RequestLog:
     def add(self, tenant: bytes, stats: dict[str, Any], log_only: dict[str, str]) -> None:
         """Records a request. Clients' text goes only to the log, since `recent` may be public."""
         self._recent.append((tenant, stats))
+        self.write("request", stats | log_only)
+
+    def write(self, event: str, fields: dict[str, Any]) -> None:
         if self._logged:
-            _log.info("%s", orjson.dumps({"event": "request", **stats, **log_only}).decode())
+            _log.info("%s", orjson.dumps({"event": event, **fields}).decode())
 
 
 MAX_NAMED_WORKERS = 16
