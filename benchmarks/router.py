@@ -243,7 +243,7 @@ def _delays_ms(
     steps = [0] * len(texts)
     for at, client, data in reads:
         *whole, unread[client] = (unread[client] + data).split(b"\n\n")
-        for event in whole:
+        for event in (each for each in whole if b"data: " in each):
             (choice,) = orjson.loads(event.partition(b"data: ")[2])["choices"]
             text = choice["delta"]["content"] if "delta" in choice else choice["text"]
             events += 1

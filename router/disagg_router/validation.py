@@ -50,8 +50,8 @@ class Refusal(NamedTuple):
 
 
 NoOpValues: TypeAlias = Mapping[str, tuple[object, ...]]
-# The unknown fields of one body, in order, each with the model that met it.
-UnknownFields: TypeAlias = dict[tuple[type["StrictModel"], str], None]
+# The unknown fields of one body, by model and name, each with any field that it is near.
+UnknownFields: TypeAlias = dict[tuple[type["StrictModel"], str], str | None]
 
 
 def quoted(text: str) -> str:
@@ -89,20 +89,20 @@ class StrictModel(BaseModel):
     def _check_other_field(
         cls, name: str, value: object, data: dict[str, Any], unknown: UnknownFields
     ) -> None:
-        if name in cls.ignored_fields or name in _IGNORED_ANYWHERE or (cls, name) in unknown:
+        if name in cls.ignored_fields or name in _IGNORED_ANYWHERE:
             return
         if refusal := _refusals_of(cls).get(name):
             if not any(_same(value, allowed) for allowed in refusal.no_op_values):
                 raise field_error(name, str(refusal), refusal.reason)
             return
-        meant = meant_field(name, (*_names_of(cls), *_refusals_of(cls)))
+        if (cls, name) not in unknown:
+            if len(unknown) == MAX_UNKNOWN_FIELDS:
+                raise ValueError(f"has over {MAX_UNKNOWN_FIELDS} unknown fields; remove them")
+            unknown[cls, name] = meant_field(name, (*_names_of(cls), *_refusals_of(cls)))
         # Beside the real field, it is the client's own copy or something else altogether.
-        if meant and data.get(meant) is None:
+        if (meant := unknown[cls, name]) and data.get(meant) is None:
             context = {"field": name, "reason": Reason.MISNAMED, "meant": meant}
             raise PydanticCustomError("field", "unknown field; did you mean {meant}?", context)
-        if len(unknown) == MAX_UNKNOWN_FIELDS:
-            raise ValueError(f"has over {MAX_UNKNOWN_FIELDS} unknown fields; remove them")
-        unknown[cls, name] = None
 
 
 def field_error(name: str, problem: str, reason: Reason = Reason.BAD_VALUE) -> PydanticCustomError:

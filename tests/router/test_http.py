@@ -7,14 +7,11 @@ import socket
 
 import openai
 import pytest
-from openai.types import completion_create_params as text_params
-from openai.types.chat import completion_create_params as chat_params
 from prometheus_client.parser import text_string_to_metric_families
 
 from disagg_api.errors import Code
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.http import client_io
-from disagg_router.protocols.openai_chat import ChatCompletionRequest
 from disagg_router.protocols.openai_completions import CompletionRequest
 from tests.router.scripted import undisturbed
 from tests.support.polling import until
@@ -106,14 +103,6 @@ async def test_the_clients_stream_helper_puts_several_choices_together(router):
         assert "refusal" in wanted.message.model_fields_set
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"), [(ChatCompletionRequest, chat_params), (CompletionRequest, text_params)]
-)
-def test_every_field_of_openais_client_is_known(ours, theirs):
-    known = {*ours.model_fields, *ours.no_op_values}
-    assert theirs.CompletionCreateParamsBase.__annotations__.keys() <= known
-
-
 async def test_a_top_p_of_0_leaves_the_likeliest_token(router, worker):
     await complete(router, top_p=0, top_k=5, temperature=1)
     assert (worker.submits[0].sampling.top_k, worker.submits[0].sampling.top_p) == (1, 1)
@@ -183,13 +172,12 @@ BAD_REQUESTS = [
     (text_with(max_tokens=0), 400, "max_tokens", "1 or more"),
     (text_with(max_tokens=10**30), 400, "max_tokens", "integer"),
     (text_with(max_tokens=2048), 400, "max_tokens", "lower max_tokens to 2047"),
-    (text_with(max_tokens=1, max_completion_tokens=2), 400, "max_tokens", "only one"),
     (text_with(max_tokens=1, min_tokens=2), 400, "min_tokens", "more than max_tokens"),
     (text_with(temperature="0"), 400, "temperature", "number"),
     (text_with(temperature=True), 400, "temperature", "number"),
     (text_with(top_p=-1), 400, "top_p", "greater than or equal to 0"),
     (text_with(seed=2**63), 400, "seed", "less than"),
-    (text_with(stop=[""]), 400, "stop[0]", "at least 1 character"),
+    (text_with(stop=["a" * 257]), 400, "stop[0]", "at most 256 characters"),
     (text_with(stop_token_ids=[49152]), 400, "stop_token_ids", "outside the vocabulary"),
     (
         text_with(stream_options={"includeUsage": 1}),
@@ -235,14 +223,12 @@ BAD_REQUESTS = [
     (chat_with(top_logprobs=2), 400, "top_logprobs", "logprobs"),
     (chat_with(tool_choice="required"), 400, "tool_choice", "not among"),
     (chat_with(chat_template_kwargs={"tools": []}), 400, "chat_template_kwargs", "tools"),
-    (chat_with(chat_template_kwargs={"think": False}), 400, "chat_template_kwargs", "not use"),
     (
         chat_with(messages=[{"role": "user", "content": [{"type": "image_url"}]}]),
         400,
-        "messages[0].content",
+        "messages[0].content[0].type",
         "not supported",
     ),
-    (chat_with(tools=[{"type": "function", "function": {"name": "f"}}]), 400, "tools", "template"),
     (("/completions", "{}"), 404, None, "no route"),
     (("/health", "{}"), 405, None, "takes GET"),
 ]

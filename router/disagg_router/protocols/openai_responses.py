@@ -28,6 +28,8 @@ from disagg_router.validation import (
 
 # A turn of the assistant's may be several items.
 MAX_ITEMS = 4 * MAX_MESSAGES
+# A response repeats its request's instructions and tools, which are held until it ends.
+MAX_ECHOED_BYTES = 64 << 10
 SEND_THE_ITEMS = Refusal(
     "send the whole conversation in `input`, with each earlier response's `output` items",
     Reason.NEEDS_STATE,
@@ -231,13 +233,13 @@ class ResponsesRequest(ConversationRequest):
     def formatter(self, request: GenerationRequest, context: ResponseContext) -> BlockFormatter:
         choice = self.tool_choice
         settings = {
-            "instructions": self.instructions,
+            "instructions": _echo(self.instructions, None),
             "max_output_tokens": self.max_output_tokens,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "temperature": self.temperature,
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
-            "tools": orjson.Fragment(orjson.dumps([tool.model_dump() for tool in self.tools])),
+            "tools": _echo([tool.model_dump() for tool in self.tools], []),
             "top_p": self.top_p,
         }
         return ResponsesFormatter(request, context, settings)
@@ -262,6 +264,11 @@ class ResponsesRequest(ConversationRequest):
             reasoning_effort=self.reasoning.effort,
             enable_thinking=self.enable_thinking,
         )
+
+
+def _echo(value: object, if_too_large: object) -> object:
+    data = orjson.dumps(value)
+    return orjson.Fragment(data) if len(data) <= MAX_ECHOED_BYTES else if_too_large
 
 
 # Each kind's prefix for ids, and the stem of its events' names.

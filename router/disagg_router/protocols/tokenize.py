@@ -74,10 +74,6 @@ def _count(body: MessagesRequest | ResponsesRequest, tokenizer: Tokenizer, most:
 
 def tokenizer_info(tokenizer: Tokenizer) -> Json:
     """vLLM's /tokenizer_info, from which lm-eval builds its remote tokenizer."""
-    spell, ends = tokenizer.backend.id_to_token, tokenizer.end_of_text_ids
-    added = tokenizer.backend.encode("").ids
-    return {
-        "bos_token": spell(added[0]) if added else None,
-        "eos_token": spell(ends[-1]) if ends else None,
-        "chat_template": tokenizer.template.source if tokenizer.template else None,
-    }
+    names = ("bos_token", "eos_token", "pad_token", "unk_token")
+    info: Json = {name: tokenizer.named_tokens.get(name) for name in names}
+    return info | {"chat_template": tokenizer.template.source if tokenizer.template else None}

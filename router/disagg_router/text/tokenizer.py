@@ -145,11 +145,12 @@ class Tokenizer:
         # Embeddings are often padded beyond the tokenizer's vocabulary.
         self.vocab_size: int = text.get("vocab_size") or self.backend.get_vocab_size()
         self.max_positions: int = text.get("max_position_embeddings") or MAX_TOKENS
+        self.named_tokens = named_tokens(folder)
         self.end_of_text_ids = _ids_among(
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),
             text.get("eos_token_id"),
-            self.backend.token_to_id(named_tokens(folder).get("eos_token", "")),
+            self.backend.token_to_id(self.named_tokens.get("eos_token", "")),
         )
 
     @cached_property
