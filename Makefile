@@ -5,11 +5,12 @@ INSTALLED := .venv/installed
 # The generator needs an old protobuf, so that its stubs load under every runtime that we allow.
 PROTOC := .cache/protoc/bin
 UV := .cache/uv/bin/uv
+AGENTS ?= .cache/agents
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
-.PHONY: gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: test-agents gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -31,6 +32,9 @@ ci-soak: ## Run CI five times on a loaded machine, to find flaky tests; ARGS is 
 
 test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM configs in DISAGG_PUBLIC_DATA
 	$(BIN)/python -m pytest tests/public_data $(ARGS)
+
+test-agents: $(INSTALLED) $(AGENTS)/installed ## Run six agent libraries' tool loops on SmolLM2-1.7B-Instruct
+	AGENTS_PYTHON=$(AGENTS)/bin/python $(BIN)/python -m pytest e2e/agents -rP $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import contracts
 	$(BIN)/ruff format --check
@@ -120,6 +124,11 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE)/build.py $(wildcard $(NAT
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "disagg needs Python 3.11 or later; try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check -c constraints.txt -e '.[worker,dev]'
+	@touch $@
+
+$(AGENTS)/installed: e2e/agents/requirements.txt | $(UV)
+	$(PYTHON) -m venv --without-pip $(AGENTS)
+	$(UV) pip install --quiet --compile-bytecode --python $(AGENTS)/bin/python -r $<
 	@touch $@
 
 $(PROTOC)/protoc-gen-mypy:

@@ -125,8 +125,11 @@ class RequestError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.code.meaning.http_status, "invalid_request_error")
         # Anthropic's clients know an overflow by these words.
         lead = "prompt is too long: " if self.code is Code.CONTEXT_LENGTH_EXCEEDED else ""
-        details = {"type": kind, "message": lead + self.message}
-        return {"type": "error", "error": self.openai_body()["error"] | details}
+        error = self.openai_body()["error"] | {"type": kind, "message": lead + self.message}
+        if self.param == "thread":
+            # On this code, the SDK's tool runner sends the whole conversation from then on.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
 
 class ConfigError(Exception):

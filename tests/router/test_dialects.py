@@ -51,7 +51,7 @@ def tokenizer(model_folder):
 
 @pytest.fixture
 def script(tokenizer):
-    return lambda text: [*tokenizer.encode_prompt(text, 999), END_OF_TURN]
+    return lambda text: [*tokenizer.backend.encode(text).ids, END_OF_TURN]
 
 
 @pytest.fixture
@@ -83,7 +83,6 @@ async def test_a_tool_loop_has_the_same_prompts_and_replies(talks, worker, scrip
         worker.script = script(f"{THOUGHT}Looking.{FIRST}{SECOND}")
         reply = await talk.reply(stream=stream)
         assert reply[:4] == ("Two cities.", "Looking.", CALLS, False)
-        # The last token of the reasoning has the first of the answer's letters.
         thinking = len(script(THOUGHT)) - 1
         assert reply.usage == (len(worker.submits[-1].token_ids), 2, len(worker.script), thinking)
         talk.give("Rain")
@@ -100,10 +99,9 @@ async def test_a_call_streams_as_written_and_is_unchanged_when_its_worker_dies(
 ):
     tokens = script(f"{THOUGHT}Looking.{FIRST}{SECOND}")
     cut = len(script(f"{THOUGHT}Looking.{FIRST}{SECOND.partition(' four')[0]}")) - 1
-    pair = [await start_worker(), await start_worker(state=pb.WORKER_STATE_LOADING)]
+    pair = [await start_worker(), await start_worker(state=pb.WORKER_STATE_UNAVAILABLE)]
     doomed, heir = pair
     doomed.script, doomed.hold_after, heir.script = tokens, cut, tokens[cut:]
-    heir.update(state=pb.WORKER_STATE_DRAINING)
     talks = (await connect(await start_router(*pair))).conversations(MODEL, "Weather?", FUNCTIONS)
     replies = asyncio.gather(*(talk.reply(stream=True) for talk in talks))
     await until(lambda: all("".join(talk.pieces).endswith("one two three") for talk in talks))
@@ -174,8 +172,8 @@ async def test_each_dialect_s_settings_reach_the_worker_alike(sdks, worker, scri
         output_config={"format": {"type": "json_schema", "schema": CITY}},
     )
     for submit in worker.submits:
-        submit.ClearField("id")
-        submit.ClearField("queue_limit_s")
+        for name in ("id", "queue_limit_s", "share"):
+            submit.ClearField(name)
     first = worker.submits[0]
     assert worker.submits == [first] * 3
     assert "city" in first.logits_params.grammar
@@ -219,6 +217,21 @@ async def test_anthropic_s_stops_prefill_and_failed_tools(sdks, worker, script, 
     turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [failure]}]
     await create(model=MODEL, messages=[*HELLO, *turns], max_tokens=9)
     assert "tool\n|Error: no city" in prompt()
+
+
+@both_ways
+async def test_anthropic_s_tool_runner_does_without_a_thread(sdks, worker, script, prompt, stream):
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        worker.script = script("Wet.")
+        return f"Rain in {city}"
+
+    worker.script = script(SECOND)
+    runner = sdks.anthropic.beta.messages.tool_runner(
+        model=MODEL, max_tokens=99, messages=HELLO, tools=[weather], stream=stream
+    )
+    assert (await runner.until_done()).content[0].text == "Wet."
+    assert all(words in prompt() for words in ("|Hello", SECOND, "|Rain in one two"))
 
 
 async def test_a_limit_beyond_the_context_is_only_not_reached(start_router, start_worker, connect):

@@ -181,7 +181,8 @@ class MessagesRequest(ConversationRequest):
     )
     refusals: ClassVar[Mapping[str, Refusal]] = {
         **ConversationRequest.refusals,
-        **dict.fromkeys(("container", "resumption", "thread"), _SEND_ALL),
+        **dict.fromkeys(("container", "resumption"), _SEND_ALL),
+        "thread": _SEND_ALL._replace(no_op_values=({"type": "create"},)),
         **dict.fromkeys(("compaction", "context_management"), _SHORTEN),
         "mcp_servers": Refusal("list their tools in `tools`, and run them", no_op_values=([],)),
         "parallel_tool_calls": Refusal(
@@ -268,6 +269,7 @@ class MessagesFormatter(BlockFormatter):
         self._usage_so_far, self._max_seq_len = context.usage, context.max_seq_len
         self._max_tokens, self._may_call = request.max_tokens, may_call
         self._affixes = (b"", b"")
+        self._has_broken_call = False
 
     def full_response(self, choices: Sequence[Delta], summary: Summary) -> bytes:
         (choice,) = choices
@@ -310,9 +312,17 @@ class MessagesFormatter(BlockFormatter):
     def _extend(self, piece: str) -> bytes:
         return orjson.dumps(piece).join(self._affixes)
 
-    def _spoil(self, piece: str) -> bytes:
-        # Anthropic's SDK would raise on it. The stop reason marks the call.
-        return b""
+    def _write(self, kind: Kind, piece: str) -> bytes:
+        return b"" if self._has_broken_call else super()._write(kind, piece)
+
+    def _write_call(self, call: CallDelta) -> bytes:
+        """A broken call ends the content, as `max_tokens` marks only the last block unfinished."""
+        if self._has_broken_call:
+            return b""
+        if call.state == "broken":
+            # Anthropic's SDK would raise on its last piece, and lose the finished calls.
+            self._has_broken_call, call = True, call._replace(arguments="")
+        return super()._write_call(call)
 
     def _close(self, kind: Kind, *, is_whole: bool) -> bytes:
         stop = named_event("content_block_stop", index=self._index)

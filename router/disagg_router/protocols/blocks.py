@@ -52,10 +52,6 @@ class BlockFormatter(ResponseFormatter):
     @abstractmethod
     def _close(self, kind: Kind, *, is_whole: bool) -> bytes: ...
 
-    def _spoil(self, piece: str) -> bytes:
-        """Writes the last piece of a broken call."""
-        return self._extend(piece)
-
     def _write(self, kind: Kind, piece: str) -> bytes:
         if self._kind == kind:
             return self._extend(piece)
@@ -64,7 +60,7 @@ class BlockFormatter(ResponseFormatter):
     def _write_call(self, call: CallDelta) -> bytes:
         events = self._begin("call", call) if call.id else b""
         if call.arguments:
-            events += (self._spoil if call.state == "broken" else self._extend)(call.arguments)
+            events += self._extend(call.arguments)
         if call.state != "open":
             events += self._end(is_whole=call.state == "complete")
         return events
