@@ -52,6 +52,14 @@ def test_the_page_follows_workers_and_requests_and_says_when_it_cannot(page, tmp
             "title", "cached: 3 of 2048 blocks"
         )
 
+        expect(page.locator("#failures")).to_be_hidden()
+        page.request.post(f"{deployment.url}/v1/responses", data={"input": MARKUP, "top_p": 2})
+        page.request.post(f"{deployment.url}/v1/{MARKUP}")
+        expect(page.locator("#failures tbody tr")).to_have_count(2)
+        cells = page.locator("#failures tbody td").all_inner_texts()
+        assert cells[1:5] == ["/v1/*", "", "not_found", "1"]
+        assert cells[6:] == ["/v1/responses", "top_p", "bad_value", "1"]
+
         os.kill(deployment.workers("prefill")[0]["pid"], signal.SIGSTOP)
         expect(page.get_by_role("status")).to_have_text("degraded")
     expect(page.get_by_role("status")).to_have_text("unreachable")

@@ -1,4 +1,4 @@
-"""Valid bodies that between them use every field of every route."""
+"""Valid bodies that between them use every route, and every field of completions and chats."""
 
 SCHEMA = {
     "type": "object",
@@ -27,11 +27,13 @@ GENERATING = [
     {"stop": ["a", "é"], "stop_token_ids": [70], "include_stop_str_in_output": True},
     {"return_token_ids": True, "return_stats": True, "skip_special_tokens": False},
     {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}},
-    {"max_completion_tokens": 4},
+    {"max_completion_tokens": 4, "return_tokens_as_token_ids": True},
+    {"bad_words": ["ab", "c"]},
 ]
 # At most one of these.
 ENDINGS = [
     {"min_tokens": 2, "ignore_eos": True},
+    {"allowed_token_ids": [70, 71]},
     {"response_format": {"type": "json_object"}},
     {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}},
     {"response_format": {"type": "ebnf", "ebnf": GRAMMARS[1]}},
@@ -58,6 +60,7 @@ CHATS = [
 ]
 CHAT_ONLY = [
     {"logprobs": True, "top_logprobs": 2},
+    {"enable_thinking": True, "thinking_token_budget": 2},
     {"metadata": {"k": "v"}, "prompt_cache_key": "p", "safety_identifier": "s"},
 ]
 CALLS = [
@@ -65,6 +68,29 @@ CALLS = [
     {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}},
 ]
 PROMPTS = ["Once upon a time, in a land far away", ["a", "b"], [70, 71], [[70], [71, 72]]]
+RESPONSES = [
+    {"instructions": "Be brief", "reasoning": {"effort": "low"}, "include": [], "stream": True},
+    {"text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}}},
+    {"tools": [{"type": "function", **FUNCTION}], "tool_choice": {"type": "function", "name": "f"}},
+]
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "r"}]},
+    {"type": "function_call", "call_id": "1", **CALL["function"]},
+    {"type": "function_call_output", "call_id": "1", "output": "3"},
+]
+MESSAGES = [
+    {"system": [{"type": "text", "text": "Be brief"}], "stop_sequences": ["a"], "stream": True},
+    {"thinking": {"type": "enabled", "budget_tokens": 2}, "metadata": {"user_id": "u"}},
+    {"output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}}},
+    {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "any"}},
+]
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 3}}
+TURNS = [
+    *QUESTION,
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "r"}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "3"}]},
+]
 
 
 def _some(rng, parts):
@@ -75,7 +101,13 @@ def valid_request(rng):
     """A route and a body."""
     roll, common = rng.random(), {"max_tokens": 4} | _some(rng, GENERATING)
     ending = rng.choice([{}, rng.choice(ENDINGS)])
-    if roll < 0.4:
+    if roll < 0.15:
+        path = rng.choice(["/v1/responses"] * 4 + ["/v1/responses/input_tokens"])
+        return path, {"input": ITEMS, "max_output_tokens": 4} | _some(rng, RESPONSES)
+    if roll < 0.3:
+        path = rng.choice(["/v1/messages"] * 4 + ["/v1/messages/count_tokens"])
+        return path, {"messages": TURNS, "max_tokens": 4} | _some(rng, MESSAGES)
+    if roll < 0.55:
         scoring = _some(rng, [{"echo": True}, {"logprobs": 2}])
         return "/v1/completions", {"prompt": rng.choice(PROMPTS)} | common | ending | scoring
     if roll < 0.85:

@@ -37,10 +37,11 @@ async def post(http, path, data):
         if response.content_type == "application/json":
             return response.status, (await response.json()).get("error")
         while response.content.total_bytes < ENOUGH_BYTES:
-            event = (await response.content.readuntil(b"\n\n")).removeprefix(b"data: ").strip()
-            if event == b"[DONE]":
+            event = await response.content.readuntil(b"\n\n")
+            data = event.partition(b"data: ")[2].strip()
+            if not event or data == b"[DONE]":
                 break
-            if error := json.loads(event).get("error"):
+            if data and (error := json.loads(data).get("error")):
                 return response.status, error
         return response.status, None
 
@@ -78,7 +79,7 @@ async def test_a_changed_request_gets_an_answer_or_a_refusal(http):
                 data = json.dumps(mutated(rng, body, NAMES))
             status, error = await post(http, path, data)
             statuses[status] += 1
-            if error and error["type"] != "invalid_request_error":
+            if error and error["type"] not in ("invalid_request_error", "not_found_error"):
                 failures.append((error["message"], path, data[:2000]))
 
     await asyncio.gather(*(client() for _ in range(AT_ONCE)))
@@ -121,7 +122,7 @@ async def test_what_is_past_a_limit_is_refused_by_that_limit(http):
 async def test_a_body_past_the_limit_is_refused_before_any_of_it_is_sent(spec, tokenizer, workers):
     async with running_router(spec, tokenizer, workers.endpoints) as router:
         await until(lambda: router.dispatcher.health.is_serving)
-        for path in (b"/v1/completions", b"/v1/chat/completions", b"/tokenize", b"/detokenize"):
+        for path in {valid_request(rng)[0].encode() for rng in cases(600)}:
             reader, writer = await asyncio.open_connection("127.0.0.1", router.port)
             size = spec.router.max_body_bytes + 1
             writer.write(

@@ -103,6 +103,7 @@ async def test_the_refusal_comes_before_the_body(tokenizer, keys):
 async def test_only_probes_and_static_files_are_open(tokenizer, keys):
     probes = ["/livez", "/readyz", "/health", "/metrics", "/status/load"]
     page, reports = ["/", "/live/page.js"], ["/status", "/status/requests", "/v1/models/m"]
+    reports += ["/tokenizer_info", "/version"]
     async with secured(tokenizer, apiKeys={"path": str(keys)}) as router:
 
         async def answering(url, **options):

@@ -39,7 +39,7 @@ async def api(tokenizer, tmp_path):
             reply.data = await reply.json()
             return reply
 
-        call.worker = worker
+        call.worker, call.http = worker, http
         yield call
 
 
@@ -90,3 +90,33 @@ async def test_a_limit_on_tokens_counts_the_prompt_and_the_answer(api, clock):
     assert (await api("short")).headers["Retry-After"] == "11"
     clock.now = 11
     assert (await api("short")).status == 200
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+async def test_the_other_dialects_have_the_same_keys_tenants_and_limits(api, clock, path):
+    anthropic = path == "/v1/messages"
+    body = {"messages" if anthropic else "input": [{"role": "user", "content": "word " * 60}]}
+    body["max_tokens" if anthropic else "max_output_tokens"] = 1
+    counting = path + ("/count_tokens" if anthropic else "/input_tokens")
+
+    async def status(key, route=path):
+        return (await api.http.post(route, json=body, headers={"x-api-key": key})).status
+
+    assert [await status(key, to) for key in ("", "wrong") for to in (path, counting)] == [401] * 4
+    assert [await status("few", to) for to in (path, counting) * 2] == [200, 200, 429, 429]
+    assert [await status("short") for _ in range(2)] == [200, 429]
+    await api("other")
+    await status("other")
+    few, short, other, same = (submit.cache_salt for submit in api.worker.submits)
+    assert (len({few, short, other}), same) == (3, other)
+
+
+async def test_a_key_sees_only_its_own_failures(api):
+    await api("alone", temperature=9)
+    await api("wrong")
+
+    async def seen_by(key):
+        return [each["reason"] for each in (await api(key, "/status/requests")).data["failures"]]
+
+    assert (await seen_by("alone"), await seen_by("other")) == (["bad_value"], [])
+    assert await seen_by("boss") == ["invalid_api_key", "bad_value"]
