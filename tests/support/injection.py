@@ -1,14 +1,16 @@
 """Orders faults in the workers of a real deployment, which has no hooks of its own for that."""
 
 import contextlib
+import os
 from pathlib import Path
 
 
 class Injector:
     def __init__(self, folder):
         self._folder = Path(folder)
+        paths = (str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH"))
         self.env = {
-            "PYTHONPATH": str(Path(__file__).with_name("faults")),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "FAULT_ORDERS": str(folder),
         }
 
