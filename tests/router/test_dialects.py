@@ -183,14 +183,8 @@ async def test_each_dialect_s_settings_reach_the_worker_alike(sdks, worker, scri
 async def test_a_named_tool_is_called_in_each_dialect(sdks, worker, script):
     worker.script = script(json.dumps([{"name": "weather", "arguments": PLACES[0]}]))
     other = {"name": "other", "description": "", "parameters": CITY}
-    choices = (
-        {"type": "function", "function": {"name": "weather"}},
-        {"type": "function", "name": "weather"},
-        {"type": "tool", "name": "weather"},
-    )
-    talks = sdks.conversations(MODEL, "Weather?", [*FUNCTIONS, other])
-    for talk, choice in zip(talks, choices, strict=True):
-        assert (await talk.reply(tool_choice=choice)).calls == CALLS[:1]
+    for talk in sdks.conversations(MODEL, "Weather?", [*FUNCTIONS, other]):
+        assert (await talk.reply(choice="weather")).calls == CALLS[:1]
     (grammar,) = {submit.logits_params.grammar for submit in worker.submits}
     assert ("weather" in grammar, "other" in grammar) == (True, False)
 

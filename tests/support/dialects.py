@@ -10,6 +10,8 @@ from typing import NamedTuple
 import anthropic
 import openai
 
+MODES = ("auto", "none")
+
 
 class Reply(NamedTuple):
     reasoning: str
@@ -28,19 +30,21 @@ class Dialect:
         # Of the latest reply: its SDK object, and the pieces of arguments as they were streamed.
         self.last, self.pieces = None, []
 
-    async def reply(self, *, stream=False, must_call=False, limit=200, **extra):
+    async def reply(self, *, stream=False, choice="auto", limit=200, **extra):
+        """`choice` is `auto`, `none`, or the name of the tool to call."""
         self.pieces = []
-        return await self._reply(stream, must_call, limit, extra)
+        return await self._reply(stream, choice, limit, extra)
 
 
 class ChatCompletions(Dialect):
-    async def _reply(self, stream, must_call, limit, extra):
+    async def _reply(self, stream, choice, limit, extra):
         api = self.client.chat.completions
+        named = {"type": "function", "function": {"name": choice}}
         request = {
             "model": self.model,
             "messages": [{"role": "system", "content": self.system}, *self.history],
             "tools": [{"type": "function", "function": each} for each in self.functions],
-            "tool_choice": "required" if must_call else "auto",
+            "tool_choice": choice if choice in MODES else named,
             "max_completion_tokens": limit,
             "extra_body": extra,
         }
@@ -52,8 +56,8 @@ class ChatCompletions(Dialect):
             self.last = events.current_completion_snapshot
         else:
             self.last = await api.create(**request)
-        (choice,), usage = self.last.choices, self.last.usage
-        self.history.append(message := choice.message)
+        (answer,), usage = self.last.choices, self.last.usage
+        self.history.append(message := answer.message)
         calls = []
         for call in message.tool_calls or ():
             with contextlib.suppress(json.JSONDecodeError):
@@ -65,8 +69,8 @@ class ChatCompletions(Dialect):
             usage.completion_tokens_details.reasoning_tokens,
         )
         reasoning = getattr(message, "reasoning_content", "")
-        is_cut_off = choice.finish_reason == "length"
-        assert is_cut_off or choice.finish_reason == ("tool_calls" if calls else "stop")
+        is_cut_off = answer.finish_reason == "length"
+        assert is_cut_off or answer.finish_reason == ("tool_calls" if calls else "stop")
         return Reply(reasoning, message.content or "", calls, is_cut_off, counts)
 
     def give(self, result):
@@ -75,13 +79,13 @@ class ChatCompletions(Dialect):
 
 
 class Responses(Dialect):
-    async def _reply(self, stream, must_call, limit, extra):
+    async def _reply(self, stream, choice, limit, extra):
         request = {
             "model": self.model,
             "instructions": self.system,
             "input": self.history,
             "tools": [{"type": "function", **each} for each in self.functions],
-            "tool_choice": "required" if must_call else "auto",
+            "tool_choice": choice if choice in MODES else {"type": "function", "name": choice},
             "max_output_tokens": limit,
             "extra_body": extra,
         }
@@ -132,7 +136,7 @@ class Responses(Dialect):
 
 
 class Messages(Dialect):
-    async def _reply(self, stream, must_call, limit, extra):
+    async def _reply(self, stream, choice, limit, extra):
         tools = [dict(each) for each in self.functions]
         for tool in tools:
             tool["input_schema"] = tool.pop("parameters")
@@ -141,7 +145,9 @@ class Messages(Dialect):
             "system": self.system,
             "messages": self.history,
             "tools": tools,
-            "tool_choice": {"type": "any" if must_call else "auto"},
+            "tool_choice": {"type": choice}
+            if choice in MODES
+            else {"type": "tool", "name": choice},
             "max_tokens": limit,
             "extra_body": extra,
         }

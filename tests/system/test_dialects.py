@@ -36,26 +36,17 @@ async def new_talks(fleet):
         yield lambda: sdks.conversations(REAL_MODEL, "What is the weather in Oslo?", FUNCTIONS)
 
 
-async def call(talk, stream):
-    choices = {
-        "ChatCompletions": {"type": "function", "function": {"name": "weather"}},
-        "Responses": {"type": "function", "name": "weather"},
-        "Messages": {"type": "tool", "name": "weather"},
-    }
-    return uncached(
-        await talk.reply(stream=stream, tool_choice=choices[type(talk).__name__], **SAMPLING)
-    )
-
-
-def uncached(reply):
+async def ask(talk, **fields):
+    """Leaves out the cached tokens, which depend on the earlier requests."""
+    reply = await talk.reply(**fields, **SAMPLING)
     return reply._replace(usage=reply.usage[:1] + reply.usage[2:])
 
 
 async def test_the_dialects_finish_the_same_loop_whole_and_streamed(new_talks):
     async def loop(talk, stream):
-        first = await call(talk, stream)
+        first = await ask(talk, stream=stream, choice="weather")
         talk.give("It is 17 degrees and foggy.")
-        return first, uncached(await talk.reply(stream=stream, limit=12, **SAMPLING))
+        return first, await ask(talk, stream=stream, choice="none", limit=12)
 
     runs = [(talk, stream) for stream in (False, True) for talk in new_talks()]
     expected = await loop(*runs[0])
@@ -67,9 +58,9 @@ async def test_the_dialects_finish_the_same_loop_whole_and_streamed(new_talks):
 async def test_a_worker_killed_in_the_middle_of_a_streamed_call_changes_nothing(
     fleet, faults, new_talks
 ):
-    expected, talks = await call(new_talks()[0], False), new_talks()
+    expected, talks = await ask(new_talks()[0], choice="weather"), new_talks()
     with faults.order("hold", expected.usage[1] - 8):
-        replies = asyncio.gather(*(call(talk, True) for talk in talks))
+        replies = asyncio.gather(*(ask(talk, stream=True, choice="weather") for talk in talks))
         await until(fleet, lambda: all("city" in "".join(talk.pieces) for talk in talks))
         assert not any("".join(talk.pieces).endswith("}") for talk in talks)
         os.kill(fleet.workers("decode")[0]["pid"], signal.SIGKILL)
