@@ -26,7 +26,7 @@ SAMPLING = {"temperature": 1, "seed": 3}
 
 @pytest.fixture(scope="module")
 def fleet(faults):
-    with deploy(REAL_MODEL, env=faults.env) as deployment:
+    with deploy(REAL_MODEL, prefill=0, env=faults.env) as deployment:
         yield deployment
 
 
