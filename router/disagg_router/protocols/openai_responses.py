@@ -268,7 +268,10 @@ class ResponsesRequest(ConversationRequest):
 
 def _echo(value: object, if_too_large: object) -> object:
     data = orjson.dumps(value)
-    return orjson.Fragment(data) if len(data) <= MAX_ECHOED_BYTES else if_too_large
+    # A copy, since orjson's own result keeps a buffer of several times its length.
+    return (
+        orjson.Fragment(bytes(memoryview(data))) if len(data) <= MAX_ECHOED_BYTES else if_too_large
+    )
 
 
 # Each kind's prefix for ids, and the stem of its events' names.
