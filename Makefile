@@ -6,11 +6,12 @@ INSTALLED := .venv/installed
 PROTOC := .cache/protoc/bin
 UV := .cache/uv/bin/uv
 AGENTS ?= .cache/agents
+FLASHINFER := .cache/flashinfer
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
-.PHONY: test-agents gpu-check e2e e2e-kind e2e-recorded test-images bench-operator
+.PHONY: gpu-check gpu-cost e2e e2e-kind e2e-recorded test-agents test-images test-flashinfer bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -35,6 +36,9 @@ test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM config
 
 test-agents: $(INSTALLED) $(AGENTS)/installed ## Run six agent libraries' tool loops on SmolLM2-1.7B-Instruct
 	AGENTS_PYTHON=$(AGENTS)/bin/python $(BIN)/python -m pytest e2e/agents -rP $(ARGS)
+
+test-flashinfer: $(INSTALLED) $(FLASHINFER)/installed ## Test our calls against FlashInfer's own Python; needs no GPU
+	PYTHONPATH=$(FLASHINFER) TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/flashinfer $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import contracts
 	$(BIN)/ruff format --check
@@ -82,6 +86,9 @@ simulate-autoscaling: $(INSTALLED) ## Simulate days of traffic under the autosca
 
 gpu-check: ## Test and time the GPU path; needs only a GPU, torch and Triton, and no install
 	@PYTHONPATH=api:worker:cli:router:operator$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m tests.gpu.check $(ARGS)
+
+gpu-cost: $(INSTALLED) ## Count real steps' FLOPs, bytes, launches and waits; needs no GPU
+	@$(BIN)/python -m benchmarks.gpu_cost $(ARGS)
 
 gpu-compile: $(INSTALLED) ## Compile every Triton kernel at real sizes for H100 and B200; needs no GPU
 	$(BIN)/python -m benchmarks.gpu_compile $(ARGS)
@@ -134,6 +141,13 @@ $(AGENTS)/installed: e2e/agents/requirements.txt | $(UV)
 $(PROTOC)/protoc-gen-mypy:
 	$(PYTHON) -m venv .cache/protoc
 	$(PROTOC)/pip install -q grpcio-tools==1.62.3 mypy-protobuf==3.6.0 setuptools
+
+# Apart from .venv, and without the compilers and CUDA libraries that importing it does not need.
+$(FLASHINFER)/installed: constraints.txt | $(INSTALLED)
+	rm -rf $(FLASHINFER)
+	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile -c constraints.txt \
+		--target $(FLASHINFER) flashinfer-python apache-tvm-ffi tabulate
+	@touch $@
 
 $(UV):
 	$(PYTHON) -m venv .cache/uv

@@ -97,8 +97,9 @@ spec:
                     type: string
                     description: 'The name that clients put in `model`. Default: `name`.'
                   dtype:
-                    description: The precision of the weights that are not quantized. `auto` keeps bfloat16,
-                      and widens float16 to float32. Quantized weights stay packed.
+                    description: The precision of the weights that are not quantized. `auto` keeps the
+                      checkpoint's, except that the CPU widens float16 to float32. Quantized weights stay
+                      packed.
                     enum:
                     - auto
                     - bfloat16
@@ -196,13 +197,12 @@ spec:
                     type: integer
                     default: 32
                   maxBatchTokens:
-                    description: The most tokens computed in one step; fewer if they would take over a
-                      second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
-                      in chunks.
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    default: 2048
+                    description: 'The most tokens computed in one step; fewer if they would take over
+                      a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                      in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
                   chunking:
                     description: 'How prompts share a step: one after another in their fair order, or
                       in equal numbers of tokens.'
@@ -238,8 +238,9 @@ spec:
                         - 128
                         - 256
                         type: integer
-                        description: 'Tokens in a block. Default: 16, or the least that the model can
-                          use. The roles may differ, but equal sizes hand off without a copy.'
+                        description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least
+                          that the model can use. The roles may differ, but equal sizes hand off without
+                          a copy.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
                           `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -535,12 +536,12 @@ spec:
                         minimum: 1
                         type: integer
                       maxBatchTokens:
-                        description: The most tokens computed in one step; fewer if they would take over
-                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
-                          in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
+                        description: 'The most tokens computed in one step; fewer if they would take over
+                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                          in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
                       chunking:
                         description: 'How prompts share a step: one after another in their fair order,
                           or in equal numbers of tokens.'
@@ -573,8 +574,9 @@ spec:
                             - 128
                             - 256
                             type: integer
-                            description: 'Tokens in a block. Default: 16, or the least that the model
-                              can use. The roles may differ, but equal sizes hand off without a copy.'
+                            description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
+                              least that the model can use. The roles may differ, but equal sizes hand
+                              off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -854,12 +856,12 @@ spec:
                         minimum: 1
                         type: integer
                       maxBatchTokens:
-                        description: The most tokens computed in one step; fewer if they would take over
-                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
-                          in chunks.
                         maximum: 1048576
                         minimum: 1
                         type: integer
+                        description: 'The most tokens computed in one step; fewer if they would take over
+                          a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
+                          in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
                       chunking:
                         description: 'How prompts share a step: one after another in their fair order,
                           or in equal numbers of tokens.'
@@ -892,8 +894,9 @@ spec:
                             - 128
                             - 256
                             type: integer
-                            description: 'Tokens in a block. Default: 16, or the least that the model
-                              can use. The roles may differ, but equal sizes hand off without a copy.'
+                            description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
+                              least that the model can use. The roles may differ, but equal sizes hand
+                              off without a copy.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.

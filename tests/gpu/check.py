@@ -24,10 +24,12 @@ PYTEST = ("pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.Pytest
 # Each part has its seconds and those that the earlier ones left, under 10 minutes in all. The
 # kernel tests come last, since compiling for their many shapes takes minutes.
 PARTS = {
-    "end to end": (150, (*PYTEST, "tests/gpu/on_device"), ()),
-    "attention benchmark": (100, ("benchmarks.gpu",), ("--toy",)),
+    "end to end": (130, (*PYTEST, "tests/gpu/on_device"), ()),
+    "attention benchmark": (110, ("benchmarks.gpu",), ("--toy",)),
+    "multiply benchmark": (60, ("benchmarks.gpu_matmuls",), ("--toy",)),
     "step benchmark": (120, ("benchmarks.gpu_steps",), ("--toy",)),
-    "kernels": (200, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
+    "collectives benchmark": (20, ("benchmarks.gpu_collectives",), ("--toy",)),
+    "kernels": (150, (*PYTEST, "tests/triton/on_device"), ("--collect-only", "-q")),
 }
 
 

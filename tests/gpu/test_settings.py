@@ -4,15 +4,17 @@ import importlib.util
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.topology import Topology
 from disagg_worker.loader.load_model import identify
 from disagg_worker.loader.model_config import ModelConfig
-from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, STAGING_BYTES, estimate
+from disagg_worker.loader.sizing import CUDA_CONTEXT_BYTES, NCCL_BYTES, STAGING_BYTES, estimate
 from tests.model.harness import edit_config, runner_for
 from tests.support.deployment import DISAGG
 from tests.support.models import tiny_model
@@ -51,6 +53,21 @@ def test_a_cuda_worker_gets_triton_and_its_graph_sizes(role, engine, sizes):
     assert (settings.kernels, settings.graph_sizes) == ("triton", sizes)
 
 
+@pytest.mark.parametrize(
+    ("family", "engine", "tokens"),
+    [
+        ("deepseek_v3", {"device": "cuda"}, 32),
+        ("deepseek_v3", {"device": "cuda", "kvCache": {"blockSize": 16}}, 16),
+        ("deepseek_v3", {"device": "cpu"}, 16),
+        ("llama", {"device": "cuda"}, 16),
+    ],
+)
+def test_mla_on_a_gpu_gets_blocks_that_flashinfer_takes(tmp_path, family, engine, tokens):
+    model = tiny_model(tmp_path, family, small_vocabulary=True, dtype="bfloat16")
+    sizing = sized(settings_with(**engine), model, CARD_BYTES)
+    assert (sizing.layout.block_tokens, sizing.notes) == (tokens, ())
+
+
 def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     wide, narrow = (
         sized(settings_with(device="cuda", kvCache={"dtype": dtype}), model, CARD_BYTES, 9 << 30)
@@ -64,11 +81,25 @@ def test_a_gpu_pool_takes_its_whole_fraction_and_fp8_doubles_its_tokens(model):
     assert identify(narrow, [0]).fingerprint != identify(wide, [0]).fingerprint
 
 
+def test_several_ranks_set_memory_aside_for_nccl_where_it_is_not_measured(model):
+    settings = settings_with(device="cuda")
+    one, two = (
+        sized(replace(settings, shard=Topology(tensor=ranks).shards[0]), model, CARD_BYTES, 1)
+        for ranks in (1, 2)
+    )
+    assert two.stages[0].running_bytes - one.stages[0].running_bytes == NCCL_BYTES
+
+
 def test_a_checkpoint_that_a_gpu_would_run_in_float32_is_pointed_out(model):
     settings = settings_with(device="cuda")
     assert sized(settings, model, CARD_BYTES).notes == ()
-    (note,) = sized(settings, edit_config(model, dtype="float16"), CARD_BYTES).notes
+    (note,) = sized(settings, edit_config(model, dtype="float32"), CARD_BYTES).notes
     assert note.startswith("model.dtype is float32")
+
+
+def test_a_float16_checkpoint_stays_16_bit_on_a_gpu(model):
+    sizing = sized(settings_with(device="cuda"), edit_config(model, dtype="float16"), CARD_BYTES)
+    assert (sizing.dtype, sizing.kv_dtype, sizing.notes) == ("float16", "float16", ())
 
 
 def test_the_interpreter_computes_in_float32_and_refuses_bfloat16(model):
@@ -107,3 +138,17 @@ def test_malformed_layer_types_are_named(tmp_path, kinds):
     edit_config(folder, layer_types=kinds)
     with pytest.raises(ConfigError, match=r"layer_types is .*; each of 2 must be"):
         runner_for(folder)
+
+
+@pytest.mark.parametrize(
+    ("engine", "prefill", "decode"),
+    [
+        ({"device": "cuda"}, 8192, 2048),
+        ({"device": "cpu"}, 2048, 2048),
+        ({"device": "cuda", "maxBatchTokens": 512}, 512, 512),
+    ],
+)
+def test_prefill_on_a_gpu_takes_larger_steps_by_default(engine, prefill, decode):
+    spec = Spec.model_validate({"model": {"name": "m"}, "engine": engine})
+    found = [RuntimeSettings.from_spec(spec, role) for role in ("prefill", "decode")]
+    assert [settings.max_batch_tokens for settings in found] == [prefill, decode]

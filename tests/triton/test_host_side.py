@@ -1,5 +1,6 @@
 """What the Triton back end decides or refuses on the host."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import replace
@@ -7,23 +8,32 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from triton.runtime import JITFunction
 
+from benchmarks.gpu_shapes import Unchecked
 from disagg_api.errors import ConfigError
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.batch.step import Columns, StepShape
+from disagg_worker.config import default_graph_sizes
 from disagg_worker.core.sequence import SamplingParams, ScheduledSeq
+from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.cuda_graphs import CudaGraphs
 from disagg_worker.ops.interface import ExpertWeights, KVCache
 from disagg_worker.ops.noise import Noise
 from disagg_worker.ops.quantized import QuantScheme, round_to_int8
 from disagg_worker.ops.table import Ops
+from disagg_worker.ops.triton.attention import HeadShape
 from disagg_worker.ops.triton.kernels import TritonKernels
+from disagg_worker.ops.triton.multiply import multiply_kernel
 from disagg_worker.ops.triton.split_kv import ITEM_FIELDS, SplitKVPlanner
+from disagg_worker.ops.vendor.cublas import Cublas
+from tests.gpu.harness import SETTINGS
 from tests.support.paged import FP8
 
 HOST = TritonKernels(torch.device("cpu"))
-ONE_TOKEN = HOST.upload(InputBatch.from_seqs([ScheduledSeq([0], 0, [[0]])]))
+ONE_TOKEN = Ops(HOST).upload(InputBatch.from_seqs([ScheduledSeq([0], 0, [[0]])]))
 NVFP4 = QuantScheme("e2m1", 16, FP8)
+BLOCK_FP8 = QuantScheme("e4m3", 128, torch.float32, "fp8_group")
 
 
 def planned(planner, query_lens, seq_lens, before=0):
@@ -99,6 +109,51 @@ def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
     assert old.pack(weight(QuantScheme("int4", 32, torch.bfloat16), 4, 32)).columns == 32
 
 
+@pytest.mark.parametrize(
+    ("scheme", "shape", "major", "kernel"),
+    [
+        (QuantScheme(), (16, 128), 9, "triton"),
+        (NVFP4, (5, 32), 10, "cublas"),
+        (QuantScheme("e4m3", activations="fp8_token"), (16, 48), 10, "cublas"),
+        (QuantScheme("e4m3", activations="fp8_token"), (24, 48), 10, "triton"),
+        (BLOCK_FP8, (16, 128), 9, "cublas"),
+        (BLOCK_FP8, (16, 192), 9, "triton"),
+        (BLOCK_FP8, (16, 128), 10, "triton"),
+    ],
+)
+def test_cublas_leaves_us_the_weights_that_it_cannot_take(scheme, shape, major, kernel):
+    own = TritonKernels(torch.device("cpu"))
+    own.card = replace(own.card, major=major)
+    packed = Unchecked(own, Cublas(own)).pack(Noise(torch.float32).stored(scheme, *shape))
+    assert packed.kernel.name == kernel
+
+
+@pytest.mark.parametrize("scheme", [NVFP4, BLOCK_FP8], ids=str)
+@pytest.mark.parametrize(
+    ("width", "depth"), [(2560, 8192), (8192, 2048), (14336, 8192), (7168, 4096), (1024, 7168)]
+)
+def test_no_row_count_leaves_half_the_card_idle(scheme, width, depth, monkeypatch):
+    """These are one rank's layers of Llama 3 70B and DeepSeek-V3, at TP 4."""
+    programs = []
+
+    def launch(kernel, *args, grid, **options):
+        if kernel is multiply_kernel:
+            programs.append(math.prod(grid))
+
+    monkeypatch.setattr(JITFunction, "run", launch)
+    own = TritonKernels(torch.device("meta"))
+    own.card = replace(own.card, multiprocessors=148)
+    few = Noise(own.dtype).stored(scheme, 1, depth)
+    weight, counts = (
+        own.pack(few[torch.zeros(width, dtype=torch.int64)]),
+        (1, 17, 65, 129, 257, 513),
+    )
+    for rows in counts:
+        own.linear(torch.empty(rows, depth, dtype=own.dtype, device="meta"), weight)
+    assert len(programs) == len(counts)
+    assert min(programs) >= 148 / 2
+
+
 def test_int8_is_refused_and_never_read_as_int4():
     with pytest.raises(ValueError, match="no int8"):
         HOST.pack(round_to_int8(torch.ones(4, 32), range(32)))
@@ -113,11 +168,17 @@ def test_experts_stay_packed_and_must_be_alike():
         HOST.pack_experts(range(2), lambda e: ExpertWeights(*[weight(forms[e], 32, 32)] * 3))
 
 
+def graphs_of_each_rank(ranks, largest, **changes):
+    topology = Topology(ranks, expert=ranks, attention_data=True)
+    shards = (Shard(topology, rank) for rank in range(ranks))
+    return [CudaGraphs(largest, replace(SETTINGS, shard=shard, **changes)) for shard in shards]
+
+
 def test_every_rank_picks_the_same_graph_and_sizes_and_can_plan_its_attention():
-    rng, replayed = random.Random(0), Counter()
-    largest = StepShape(tokens=54, seqs=9, outputs=27, local_tokens=54, local_seqs=9, prefill=True)
-    ranks = [CudaGraphs(largest, 3, (2, 8), dp_rank) for dp_rank in range(3)]
-    for _ in range(100):
+    rng, replayed = random.Random(0), set()
+    largest = StepShape(54, 9, 27, 54, 9, decode_query_len=4, prefill=True)
+    ranks = graphs_of_each_rank(3, largest, graph_sizes=(2, 8), prefill_graph_tokens=(16,))
+    for _ in range(200):
         longest, seqs = rng.choice([1, 3, 4, 6]), []
         for dp_rank in sorted(rng.choices(range(3), k=rng.randint(1, 9))):
             tokens = [0] * rng.randint(1, longest)
@@ -128,13 +189,34 @@ def test_every_rank_picks_the_same_graph_and_sizes_and_can_plan_its_attention():
         shapes = [rank.shape_for(Columns.of(seqs)) for rank in ranks]
         assert len({(shape.tokens, shape.outputs, shape.captured) for shape in shapes}) == 1
         for dp_rank, shape in enumerate(shapes):
-            assert not shape.captured or shape in ranks[0].shapes(with_drafts=True)
-            sizes = (shape.local_tokens, shape.local_seqs, 4)
+            assert not shape.captured or shape == shapes[0] in ranks[0].shapes(is_draft=False)
             lengths = [len(seq.tokens) for seq in seqs if seq.dp_rank == dp_rank]
-            planner = HOST.attention_planner(*sizes, prefill=shape.prefill)
-            planned(planner, lengths, [9 + length for length in lengths])
-        replayed[shape.tokens // shape.seqs if shape.captured else None] += 1
-    assert set(replayed) == {None, 1, 4}
+            assert sum(lengths) <= shape.local_tokens
+            assert len(lengths) <= shape.local_seqs
+            planned(HOST.attention_planner(shape.attention), lengths, [9 + n for n in lengths])
+        replayed.add((shape.decode_query_len, shape.prefill) if shape.captured else None)
+    assert replayed == {None, (1, False), (4, False), (4, True)}
+
+
+def test_a_graph_under_data_parallel_attention_is_sized_by_the_busiest_rank():
+    largest = StepShape(2048, 256, 256, 2048, 256, prefill=True)
+    graphs, *_ = graphs_of_each_rank(8, largest, graph_sizes=default_graph_sizes(256))
+
+    def sizes(dp_ranks):
+        seqs = [ScheduledSeq([0], 9, [[0]], SamplingParams(), dp_rank=n) for n in sorted(dp_ranks)]
+        shape = graphs.shape_for(Columns.of(seqs))
+        return shape.captured and (shape.tokens, shape.local_tokens)
+
+    assert sizes([*range(8)] * 32) == (256, 32)
+    assert sizes([*range(8)] * 8) == (64, 8)
+    assert sizes([3] * 200) == (256, 256)
+
+
+@pytest.mark.parametrize(("tokens", "splits"), [(4, 37), (1, 148)])
+def test_a_long_mla_context_is_split_into_one_wave_of_programs(tokens, splits):
+    deepseek_at_tp_4 = HeadShape(32, 1, 512, is_latent=True, element_bytes=2, cached_bytes=1)
+    b200 = replace(HOST.card, multiprocessors=148)
+    assert deepseek_at_tp_4.splits(tokens, b200, decode=True) == splits
 
 
 def test_the_interpreter_is_not_trusted_with_bfloat16_weights():

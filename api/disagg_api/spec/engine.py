@@ -7,13 +7,18 @@ from pydantic import Field
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section, seconds
 from disagg_api.spec.speculation import Speculation
 
+DEFAULT_BATCH_TOKENS = 2048
+# Each chunk reads every expert's weights and expands MLA's whole prefix again, and a prefill worker
+# has no streams that a long step would hold up.
+GPU_PREFILL_BATCH_TOKENS = 8192
+
 
 class KvCache(Section):
     """The pool of KV blocks in each worker."""
 
     block_size: Literal[8, 16, 32, 64, 128, 256] | None = None
-    """Tokens in a block. Default: 16, or the least that the model can use. The roles may differ,
-    but equal sizes hand off without a copy."""
+    """Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least that the model can use.
+    The roles may differ, but equal sizes hand off without a copy."""
     dtype: Literal["auto", "bfloat16", "float32", "fp8"] = "auto"
     """The precision of cached keys and values. `auto` follows the model. `fp8` is E4M3, with the
     checkpoint's scales if it has any."""
@@ -59,9 +64,10 @@ class Engine(Section):
     """Requests that a worker runs at once, over all its ranks."""
     max_transfers: int = Field(32, ge=1, le=4096)
     """Hand-offs that a decode worker has queued at prefill or under way, apart from its batch."""
-    max_batch_tokens: int = Field(2048, ge=1, le=1 << 20)
+    max_batch_tokens: int | None = Field(None, ge=1, le=1 << 20)
     """The most tokens computed in one step; fewer if they would take over a second (down to 256) or
-    a quarter of `stallTimeout`. Longer prompts are computed in chunks."""
+    a quarter of `stallTimeout`. Longer prompts are computed in chunks. Default: 8192 for prefill
+    workers on GPUs, and otherwise 2048."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
     """How prompts share a step: one after another in their fair order, or in equal numbers of
     tokens."""

@@ -107,7 +107,7 @@ def test_the_kernels_are_checked_at_the_shape_of_the_model(model, monkeypatch):
     asked = {}
     monkeypatch.setattr(table, "passes", lambda _, __, name, check: asked.setdefault(name, check))
     runner = runner_for(model, graph_sizes=())
-    assert asked["attention"].sizes == ((2, 2, 16, 16), 4 * 16, 0)
+    assert asked["attention"].sizes[:3] == ((2, 2, 16, 16), 4 * 16, 0)
     assert set(runner.model.ops.kernel_names().values()) == {"triton"}
 
 
@@ -181,9 +181,7 @@ if ON_GPU:
         check_kernels(monkeypatch)
         folder = small_model(tmp_path, family) if family in MODELS else small_v4(tmp_path)
         runner = runner_for(folder, dtype="bfloat16")
-        untuned = {
-            op for op, kernel in runner.model.ops.kernel_names().items() if kernel != "triton"
-        }
+        untuned = {op for op, used in runner.model.ops.kernel_names().items() if "torch" in used}
         assert untuned <= {"add", "concat", "columns"}
         assert all(tokens for tokens, _ in generated(runner)[-1])
 

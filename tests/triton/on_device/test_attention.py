@@ -60,7 +60,7 @@ def compare(
 
     expected = attend(Ops(Backend()), queries[:rows].float(), InputBatch.from_seqs(seqs))
     assert_rows_match(attend(kernels, queries, batch), expected)
-    return batch.attention_plan
+    return batch.attention_plans[kernels.name]
 
 
 def split_tiles(work):
@@ -99,13 +99,13 @@ def test_any_group_head_and_block_size(kernels, narrow, heads, kv_heads, head_di
 
 @pytest.mark.parametrize("count", [2, 20])
 def test_a_long_decode_is_split_and_a_short_one_is_not(kernels, narrow, count):
-    plan = compare(kernels, [(30, 1), (256 * count - 7, 1)], narrow, splits=(count, 0))
+    plan = compare(kernels, [(30, 1), (256 * count - 7, 1)], narrow, splits=(count + 1, 0))
     assert split_tiles(plan.decode_work) == 1
     assert plan.decode_work[0][ITEM_FIELDS - 1] == count
 
 
 def test_a_short_chunk_on_a_long_prefix_is_split(kernels, narrow):
-    plan = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, splits=(3, 4))
+    plan = compare(kernels, [(0, 5), (2100, 40), (1100, 3)], narrow, splits=(3, 7))
     assert split_tiles(plan.prefill_work) == 2
 
 
@@ -168,7 +168,7 @@ def test_nan_in_one_sequence_shows_in_its_rows_and_in_no_others(kernels, narrow)
 
 
 def test_a_batch_of_padding_reads_no_block(kernels, narrow):
-    batch = kernels.upload(only_padding(9))
+    batch = Ops(kernels).upload(only_padding(9))
     # Any block that the table named would lie far outside the pool.
     batch.block_tables.fill_(2**30)
     cache = KVCache(nan_pool(1, 1, 16, 64, narrow).to(kernels.device)[:, 1])

@@ -1,7 +1,7 @@
 """Decides whether a model fits on a worker's ranks, and how large their KV pools are.
 
 `disagg check` and a loading worker both decide here, so they agree, except that a worker on a GPU
-measures the activations that are estimated here. It imports no torch.
+measures the activations and the overhead that are estimated here. It imports no torch.
 """
 
 from collections.abc import Callable, Iterator
@@ -66,6 +66,9 @@ def _of_each_kind(base: Topology, works: Callable[[Topology], bool]) -> list[str
 
 BLOCK_SIZES = (8, 16, 32, 64, 128, 256)
 DEFAULT_BLOCK_TOKENS = 16
+# FlashInfer's MLA decode takes 32 or 64. Every GPU gets it, so that a worker's ranks agree with
+# each other and with an estimate made elsewhere, whatever their cards.
+GPU_MLA_BLOCK_TOKENS = 32
 # Prompt logprobs need every token's logits, so a step may always have at least this many.
 MIN_OUTPUTS = 64
 # Enough for any model, for checking only the parallel layout.
@@ -74,6 +77,10 @@ ANY_MEMORY_BYTES = 1 << 50
 PROCESS_BYTES = 400 << 20
 # What torch's allocator does not see of a GPU: the context, kernels, graphs' nodes and UCX.
 CUDA_CONTEXT_BYTES = 1 << 30
+# An estimate of NCCL's buffers and the one-shot all-reduce's, for where they cannot be measured.
+NCCL_BYTES = 1 << 30
+# What graphs and links may add after the overhead has been measured.
+LATER_OVERHEAD_BYTES = 256 << 20
 # GPU memory set aside for the KV transfer's staging buffers.
 STAGING_BYTES = 8 * MAX_BATCH_BYTES
 
@@ -128,14 +135,23 @@ class Sizing:
         return self.stages[Shard(self.layout.topology, self.rank).stage]
 
 
+def gpu_overhead_bytes(topology: Topology, measured_bytes: int | None) -> int:
+    """Returns what to set aside for the GPU memory that torch's allocator does not see."""
+    if measured_bytes is None:
+        return CUDA_CONTEXT_BYTES + NCCL_BYTES * (topology.ranks > 1)
+    return max(CUDA_CONTEXT_BYTES, measured_bytes + LATER_OVERHEAD_BYTES)
+
+
 def estimate(
     settings: RuntimeSettings,
     model_config: ModelConfig,
     memory_bytes: int,
     step_bytes: int | None = None,
+    overhead_bytes: int | None = None,
 ) -> Sizing:
     """Sizes the model, or raises with layouts that would fit. Co-located ranks share `memory_bytes`
-    equally. `step_bytes` is the measured peak beyond the weights, if known."""
+    equally. `step_bytes` is the measured peak beyond the weights, and `overhead_bytes` the
+    largest `gpu_overhead_bytes` of any rank, if known."""
     if settings.quantization == "int8":
         model_config = model_config.in_int8(settings.kernels)
 
@@ -143,7 +159,9 @@ def estimate(
         if reason := model_config.why_impossible(shard.topology):
             layout = describe_layout(shard.topology)
             raise DoesNotFitError(f"parallel: {layout} is impossible: {reason}")
-        return _size(replace(settings, shard=shard), model_config, memory_bytes, step_bytes)
+        overhead = overhead_bytes or gpu_overhead_bytes(shard.topology, None)
+        own = replace(settings, shard=shard)
+        return _size(own, model_config, memory_bytes, step_bytes, overhead)
 
     def fits(topology: Topology) -> bool:
         try:
@@ -171,7 +189,11 @@ def estimate(
 
 
 def _size(
-    settings: RuntimeSettings, model_config: ModelConfig, memory_bytes: int, step_bytes: int | None
+    settings: RuntimeSettings,
+    model_config: ModelConfig,
+    memory_bytes: int,
+    step_bytes: int | None,
+    overhead_bytes: int,
 ) -> Sizing:
     topology = settings.shard.topology
     dtype = _weight_dtype(settings, model_config.checkpoints[0].config)
@@ -185,7 +207,7 @@ def _size(
     outputs = max(MIN_OUTPUTS, settings.max_batch_size * (1 + settings.speculation.most_drafts))
     max_outputs = min(outputs, settings.max_batch_tokens)
     on_gpu = settings.device == "cuda"
-    running_bytes = CUDA_CONTEXT_BYTES + STAGING_BYTES if on_gpu else PROCESS_BYTES
+    running_bytes = overhead_bytes + STAGING_BYTES if on_gpu else PROCESS_BYTES
     estimated_bytes = _activation_bytes(settings, model_config, dtype, max_outputs)
     running_bytes += estimated_bytes if step_bytes is None else step_bytes
     stages = []
@@ -212,11 +234,13 @@ def _size(
 def _notes(
     settings: RuntimeSettings, model_config: ModelConfig, layout: KvLayout, dtype: str
 ) -> Iterator[str]:
-    if settings.block_tokens is None and layout.block_tokens != DEFAULT_BLOCK_TOKENS:
+    if settings.block_tokens is None and layout.block_tokens != _usual_block(
+        settings, model_config
+    ):
         yield f"engine.kvCache.blockSize is {layout.block_tokens}, the least that the model can use"
     if settings.device == "cuda" and settings.dtype == "auto" and dtype == "float32":
         yield (
-            "model.dtype is float32, since the checkpoint is not bfloat16; on a GPU that takes "
+            "model.dtype is float32, since the checkpoint is not 16-bit; on a GPU that takes "
             "twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
     for checkpoint in model_config.checkpoints:
@@ -246,14 +270,21 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
         return "float32"
     if settings.dtype != "auto":
         return settings.dtype
-    return "bfloat16" if declared_dtype(config) == "bfloat16" else "float32"
+    kept = ("bfloat16", "float16") if settings.device == "cuda" else ("bfloat16",)
+    return next((dtype for dtype in kept if dtype == declared_dtype(config)), "float32")
+
+
+def _usual_block(settings: RuntimeSettings, model_config: ModelConfig) -> int:
+    has_latents = any(cache.parts == 1 for cache in model_config.caches)
+    on_gpu = settings.device == "cuda"
+    return GPU_MLA_BLOCK_TOKENS if has_latents and on_gpu else DEFAULT_BLOCK_TOKENS
 
 
 def _block_tokens(settings: RuntimeSettings, model_config: ModelConfig) -> int:
     spans = {cache.tokens_per_row for cache in model_config.caches}
     usable = [size for size in BLOCK_SIZES if not any(size % span for span in spans)]
     if usable and settings.block_tokens is None:
-        return max(DEFAULT_BLOCK_TOKENS, usable[0])
+        return max(_usual_block(settings, model_config), usable[0])
     if settings.block_tokens is None or any(settings.block_tokens % span for span in spans):
         fix = f"set it to {' or '.join(map(str, usable))}, or remove it"
         raise ConfigError(

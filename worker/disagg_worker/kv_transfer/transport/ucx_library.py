@@ -19,8 +19,7 @@ import psutil
 from disagg_api.errors import ConfigError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_worker.kv_transfer.transport.interface import LinkError, Setups
-from disagg_worker.kv_transfer.transport.tcp import BATCH_PIECES
-from disagg_worker.kv_transfer.transport.ucx_requests import Calls
+from disagg_worker.kv_transfer.transport.ucx_requests import MAX_MESSAGES_IN_FLIGHT, Calls
 from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
 from disagg_worker.utils import cuda_driver
 
@@ -47,8 +46,8 @@ _DEFAULTS = {
     # An unreachable peer must not block the event loop.
     "UCX_TCP_CONN_NB": "y",
     # Each link has a UCX worker of its own, and the default pools take 5 MB for each.
-    "UCX_MM_FIFO_SIZE": str(2 * BATCH_PIECES),
-    "UCX_MM_RX_BUFS_GROW": str(2 * BATCH_PIECES + 8),
+    "UCX_MM_FIFO_SIZE": str(MAX_MESSAGES_IN_FLIGHT),
+    "UCX_MM_RX_BUFS_GROW": str(MAX_MESSAGES_IN_FLIGHT + 8),
     "UCX_MM_HUGETLB_MODE": "n",
     # Without GPUDirect, a GPU's bytes pass through fragments: by default 128 for each link.
     "UCX_RNDV_FRAG_ALLOC_COUNT": "host:8,cuda:2",
@@ -177,7 +176,7 @@ def prepare_process(transport: str, host: str) -> dict[str, str]:
     _transports_loaded.add(transport)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    return device_settings(host, _rdma_ports(), os.environ)
+    return device_settings(host, rdma_ports(), os.environ)
 
 
 def check_spare_fds() -> None:
@@ -187,7 +186,7 @@ def check_spare_fds() -> None:
 
 
 def device_settings(
-    host: str, rdma_ports: Sequence[str], environment: Mapping[str, str]
+    host: str, ports: Sequence[str], environment: Mapping[str, str]
 ) -> dict[str, str]:
     """Restricts UCX to `host`'s interface, since its TCP transport listens on every device."""
     # System V memory does all that POSIX memory does, with fewer fds and no room in /dev/shm.
@@ -195,7 +194,7 @@ def device_settings(
     if loopback and not {"UCX_TLS", "UCX_NET_DEVICES"} & environment.keys():
         return {"TLS": "^posix,tcp"}
     interface = "lo" if loopback else _interface_with(host)
-    settings = {"TLS": "^posix", "NET_DEVICES": ",".join([interface, *rdma_ports])}
+    settings = {"TLS": "^posix", "NET_DEVICES": ",".join([interface, *ports])}
     return {name: value for name, value in settings.items() if f"UCX_{name}" not in environment}
 
 
@@ -218,5 +217,5 @@ def _interface_with(host: str) -> str:
     )
 
 
-def _rdma_ports() -> list[str]:
+def rdma_ports() -> list[str]:
     return [f"{port.parts[-3]}:{port.name}" for port in sorted(_RDMA_DEVICES.glob("*/ports/*"))]
