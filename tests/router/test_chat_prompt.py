@@ -50,6 +50,12 @@ def render(source, messages, tools=None, *, open_ended=False, **variables):
     return render_prompt(template, variables, format_of(source).tool_format, open_ended=open_ended)
 
 
+def test_the_built_in_prompt_starts_a_schema_with_its_type():
+    function = {"name": "save", "parameters": {"properties": {}, "type": "object"}}
+    prompt = render(PLAIN, [HELLO], [{"type": "function", "function": function}])
+    assert '"parameters": {"type": "object", "properties": {}}' in prompt
+
+
 def test_smollm2_is_shown_its_tools_its_calls_and_their_results(tokenizer):
     chat = {"messages": loop('{"text": "a"}', "{}"), "tools": TOOLS}
     system, rest = Chat.model_validate(chat).render(tokenizer).split("<|im_end|>\n", 1)

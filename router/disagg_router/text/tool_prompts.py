@@ -23,15 +23,28 @@ _EXAMPLE = PastCall("function_name", {"argument_name": "value"})
 
 
 def with_tools(
-    messages: Sequence[Message], tools: object, form: ToolFormat, *, has_system_role: bool
+    messages: Sequence[Message],
+    tools: Sequence[Message],
+    form: ToolFormat,
+    *,
+    has_system_role: bool,
 ) -> list[Message]:
-    text = _INSTRUCTIONS.format(tools=as_json(tools), example=form.write([_EXAMPLE]))
+    shown = as_json([{**tool, "function": _type_first(tool["function"])} for tool in tools])
+    text = _INSTRUCTIONS.format(tools=shown, example=form.write([_EXAMPLE]))
     first, *rest = messages
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
     if has_system_role:
         return [{"role": "system", "content": text}, *messages]
     return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _type_first(function: Message) -> Message:
+    """Shown a schema that starts with `properties`, SmolLM2 takes that for an argument's name."""
+    schema = function.get("parameters", {})
+    if "type" not in schema:
+        return function
+    return {**function, "parameters": {"type": schema["type"], **schema}}
 
 
 def calls_as_content(messages: Sequence[Message], form: ToolFormat) -> list[Message]:
