@@ -8,6 +8,8 @@ import tracemalloc
 import anthropic
 import openai
 import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from disagg_api.errors import Code
 from disagg_api.spec.router import Router
@@ -259,6 +261,25 @@ async def test_an_error_in_mid_stream_is_raised_by_each_sdk(talks, worker, scrip
     for error in await replies:
         assert isinstance(error, openai.APIError | anthropic.APIStatusError)
         assert "too odd" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "ending"),
+    [
+        ("/v1/responses", ResponseStreamEvent, ["error", "response.failed"]),
+        ("/v1/messages", anthropic.types.ErrorResponse, ["error"]),
+    ],
+)
+async def test_a_failed_stream_s_last_events_have_the_sdk_s_types(
+    router, worker, path, kind, ending
+):
+    """The SDKs raise before they would validate these."""
+    worker.hold_after = 1
+    response = await router.http.post(path, json=BODIES[path] | {"stream": True})
+    worker.fail_all(Code.INVALID_REQUEST, "too odd")
+    events = (await response.text()).split("\n\n")[-1 - len(ending) : -1]
+    validate = TypeAdapter(kind).validate_json
+    assert [validate(event.partition("data: ")[2]).type for event in events] == ending
 
 
 @each_route
