@@ -84,7 +84,13 @@ def _kv(settings: RuntimeSettings, sizing: Sizing) -> str:
         return text
     _, *windows = KVCacheConfig(settings, layout).for_request(sizing.max_seq_len)
     most_bytes = max(stage.kv.pool_bytes((0, *windows)) for stage in sizing.stages)
-    return f"{text}, plus up to {format_bytes(most_bytes)} a request in windows"
+    if not layout.is_recurrent:
+        return f"{text}, plus up to {format_bytes(most_bytes)} a request in windows"
+    state = _span(sum(c.size_bytes for c in s.kv.caches if c.spec.is_state) for s in sizing.stages)
+    return (
+        f"{text}, plus {format_bytes(most_bytes)} a request for two recurrent states of {state} "
+        "and their recent inputs"
+    )
 
 
 def _memory(settings: RuntimeSettings, sizing: Sizing, memory_bytes: int) -> str:

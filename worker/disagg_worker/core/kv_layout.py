@@ -4,6 +4,10 @@ Each layer keeps one or more caches. Caches with the same attention window form 
 its own blocks and, in each request, its own block table. A rank's memory holds the groups one after
 another. Within a group blocks are outermost, so a block is one message and adjacent blocks merge
 into one. Within a block lie the caches, each as [K or V, head, row, width].
+
+Recurrent layers form a group too. Its block holds its tokens' inputs and, once it is full, the
+state after the last of them. A step starts from the last full block's state and replays the inputs
+since. So no state is ever updated in place, and as with KV, a step writes only beyond what counts.
 """
 
 from array import array
@@ -20,27 +24,39 @@ from disagg_worker.core.topology import Shard, Topology
 NO_BLOCK = -1
 # An int32 array, so that even a long table is quick to copy, to put in a batch and to send.
 BlockTable: TypeAlias = "array[int]"
+# The block size of a model with recurrent state. Larger blocks would make decode replay more tokens.
+STATE_TOKENS = 16
+# The host tier has room for one recurrent state for this many blocks.
+_HOST_BLOCKS_PER_STATE = 256
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionWindow:
-    """Full attention, sliding-window attention, or Llama 4's chunked local attention."""
+    """Full attention, sliding-window attention, Llama 4's chunked local attention, or a recurrent
+    layer, whose `window` is the block size and which reads from the last full block on."""
 
     window: int | None = None
     chunked: bool = False
+    recurrent: bool = False
 
     def first_read(self, position: int) -> int:
         if self.window is None:
             return 0
         if self.chunked:
             return position - position % self.window
+        if self.recurrent:
+            return max(0, position - position % self.window - self.window)
         return max(0, position - self.window + 1)
 
     def first_block(self, computed: int, block_tokens: int) -> int:
         """Returns the first block to keep. It counts from the last block boundary, where a
         prefix-cache hit would resume."""
         return self.first_read(computed - computed % block_tokens) // block_tokens
+
+    def host_blocks(self, blocks: int) -> int:
+        """Returns its group's blocks in a host tier that has `blocks` of KV."""
+        return min(blocks, 2 + blocks // _HOST_BLOCKS_PER_STATE) if self.recurrent else blocks
 
 
 FULL_ATTENTION = AttentionWindow()
@@ -63,6 +79,12 @@ class CacheSpec:
     attention_window: AttentionWindow = FULL_ATTENTION
     # None follows engine.kvCache.dtype.
     dtype: str | None = None
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it is a recurrent state, which only a full block has."""
+        window = self.attention_window
+        return window.recurrent and self.tokens_per_row == window.window
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +112,7 @@ class RankLayout:
     caches: tuple[CacheShard, ...]
     # Per group. 0 for a group with no layer in this rank's pipeline stage.
     block_bytes: tuple[int, ...]
+    groups: tuple[AttentionWindow, ...]
 
     def group_offsets(self, block_counts: Sequence[int]) -> list[int]:
         """Returns each group's byte offset in the rank's pool, followed by the pool's size."""
@@ -99,9 +122,11 @@ class RankLayout:
     def pool_bytes(self, block_counts: Sequence[int]) -> int:
         return self.group_offsets(block_counts)[-1]
 
+    def offload_counts(self, host_blocks: int) -> list[int]:
+        return [group.host_blocks(host_blocks) for group in self.groups]
+
     def offload_bytes(self, host_blocks: int) -> int:
-        """Returns the size of an offload pool with that many blocks in each group."""
-        return host_blocks * sum(self.block_bytes)
+        return self.pool_bytes(self.offload_counts(host_blocks))
 
 
 @dataclass(frozen=True)
@@ -117,6 +142,10 @@ class KvLayout:
     @property
     def layers(self) -> int:
         return self.caches[-1].layer + 1
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(group.recurrent for group in self.groups)
 
     @cached_property
     def groups(self) -> tuple[AttentionWindow, ...]:
@@ -138,10 +167,12 @@ class KvLayout:
                 heads, dtype = shard.heads(cache.heads), cache.dtype or self.dtype
                 caches.append(CacheShard(cache, group, heads, rows, dtype, ends[group]))
                 ends[group] += caches[-1].size_bytes
-        return RankLayout(tuple(caches), tuple(ends))
+        return RankLayout(tuple(caches), tuple(ends), self.groups)
 
     def _rows(self, cache: CacheSpec) -> int:
         rows, rest = divmod(self.block_tokens, cache.tokens_per_row)
+        if cache.is_state and (rest or rows != 1):
+            raise ValueError(f"recurrent state needs blocks of {cache.tokens_per_row} tokens")
         if rest or not rows:
             raise ValueError(
                 f"a block of {self.block_tokens} tokens cannot hold rows that stand for "
@@ -160,4 +191,5 @@ def window_blocks(
     """Returns a request's peak blocks in a sliding-window group, with `step_tokens` in flight."""
     assert attention_window.window is not None
     ahead = block_tokens - 1 + step_tokens + 2 * draft_tokens
-    return ceil_div(attention_window.window - 1, block_tokens) + ceil_div(ahead, block_tokens)
+    behind = attention_window.window - (not attention_window.recurrent)
+    return ceil_div(behind, block_tokens) + ceil_div(ahead, block_tokens)

@@ -5,7 +5,7 @@ hits, hand-offs, preemption by recomputation, and a replay after another worker'
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -220,6 +220,8 @@ class Request:
     # Per sliding-window group, the blocks reserved for it, allocated or not.
     reserved_blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
+    # The blocks, by index, whose recurrent state it leaves in the prefix cache.
+    snapshots: Collection[int] = ()
 
     # The session drains `logprobs` as it sends them.
     logprobs: list[Logprobs] = field(default_factory=list)

@@ -102,7 +102,7 @@ class ScheduledSeq:
     tokens: Sequence[int]
     start: int
     # A block table for each cache group. It covers at least `end + propose` tokens, and has
-    # NO_BLOCK only where none of these tokens reads.
+    # NO_BLOCK only where none of these tokens reads, or for recurrent state that is not to be kept.
     tables: Sequence[Sequence[int]]
     # Set if the step samples: the token after its last known one, and one after each draft.
     sampling: SamplingParams | None = None

@@ -52,7 +52,7 @@ class OffloadLayout:
         """Yields this rank's copies for the swaps."""
         own, dp_rank = self.layout.ranks[self.rank], Shard(self.layout.topology, self.rank).dp_rank
         pool_starts = own.group_offsets(self.block_counts)
-        host_starts = own.group_offsets([self.host_blocks] * len(self.block_counts))
+        host_starts = own.group_offsets(own.offload_counts(self.host_blocks))
         for swap in swaps:
             if swap.dp_rank != dp_rank or not (block_bytes := own.block_bytes[swap.group]):
                 continue

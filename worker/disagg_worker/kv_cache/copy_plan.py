@@ -15,7 +15,7 @@ from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import LayerProgress
 from disagg_worker.kv_cache.offload import SwapOp
-from disagg_worker.kv_cache.rank_mapping import RankMapping, RankPair
+from disagg_worker.kv_cache.rank_mapping import HeadSlice, RankMapping, RankPair
 
 # About the most that one rank sends or receives at once.
 MAX_BATCH_BYTES = 64 << 20
@@ -42,6 +42,12 @@ class _Units(NamedTuple):
 
     blocks: NDArray[np.int64]
     places: NDArray[np.int64]
+
+    def part(self, which: slice) -> "_Units":
+        return _Units(self.blocks[which], self.places[which])
+
+
+_Sides: TypeAlias = tuple[_Units, _Units]
 
 
 class TransferBatch(NamedTuple):
@@ -135,16 +141,28 @@ class CopyPlanner:
             wanted = [p for p in slices if region.first_layer <= p.layer < region.end_layer]
             copies, packed = [], False
             for group, sides in enumerate(units):
-                # Head slices merge only between equal block sizes, where a unit is a whole block.
-                runs = _merged(
-                    [(group, p.source, p.destination, p.size) for p in wanted if p.group == group]
-                )
+                own = [p for p in wanted if p.group == group]
                 sizes = self._block_bytes(pair, group)
-                copies.append(_merged(_repeated(runs, sides, sizes)))
-                packed |= any((size, size) != sizes for size in runs[:, SIZE].tolist())
+                for sent, of_units in self._pieces(region, group, own, sides):
+                    # Head slices merge only between equal block sizes, where a unit is a block.
+                    runs = _merged([(group, p.source, p.destination, p.size) for p in sent])
+                    copies.append(_merged(_repeated(runs, of_units, sizes)))
+                    packed |= any((size, size) != sizes for size in runs[:, SIZE].tolist())
             if any(map(len, copies)):
                 batches.append(TransferBatch(pair, np.concatenate(copies), packed))
         return batches
+
+    def _pieces(
+        self, region: Region, group: int, slices: list[HeadSlice], sides: _Sides
+    ) -> list[tuple[list[HeadSlice], _Sides]]:
+        """Pairs slices with the units that have them. A partial block has no recurrent state."""
+        mapping = self._mapping
+        if not (mapping.source.groups[group].recurrent and region.end % mapping.unit_tokens):
+            return [(slices, sides)]
+        full, last = (
+            (sides[0].part(part), sides[1].part(part)) for part in (slice(-1), slice(-1, None))
+        )
+        return [(slices, full), ([each for each in slices if not each.is_state], last)]
 
     def _block_bytes(self, pair: RankPair, group: int) -> tuple[int, int]:
         return (
@@ -180,7 +198,7 @@ def _token_bytes(layout: KvLayout) -> list[int]:
     return [ceil_div(max(sizes), layout.block_tokens) for sizes in by_group]
 
 
-def _repeated(runs: Copies, sides: tuple[_Units, _Units], block_bytes: tuple[int, int]) -> Copies:
+def _repeated(runs: Copies, sides: _Sides, block_bytes: tuple[int, int]) -> Copies:
     """Repeats one unit's copies for every unit, at that unit's block and offset."""
     copies = runs[None].repeat(len(sides[0].blocks), 0)
     for column, units, size in zip((SOURCE, DESTINATION), sides, block_bytes, strict=True):

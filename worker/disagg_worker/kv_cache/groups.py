@@ -47,6 +47,14 @@ class KVCacheGroup:
         """Returns the length that its block table can reach without taking `free_blocks`."""
         return len(request.tables[self._index])
 
+    def lacking(self, request: Request, length: int) -> int:
+        """Returns by how much growing its table to `length` would lower `free_blocks`."""
+        return max(0, length - self.secured_blocks(request))
+
+    def reach(self, request: Request, length: int, free_blocks: int) -> int:
+        """Returns how far towards `length` its table can grow with `free_blocks`."""
+        return min(length, self.secured_blocks(request) + free_blocks)
+
     def may_grow(self, request: Request) -> bool:
         return request.params is not None and not self._config.reserve
 
@@ -168,6 +176,9 @@ class WindowedKVCacheGroup(KVCacheGroup):
 
     def advance(self, request: Request, filled: range) -> None:
         super().advance(request, filled)
+        self._slide(request, filled)
+
+    def _slide(self, request: Request, filled: range) -> None:
         table, first = request.tables[self._index], self.first(request, request.computed)
         passed = table[self.first(request, filled.start * self._size) : first]
         if behind := [block for block in passed if block != NO_BLOCK]:
@@ -192,12 +203,14 @@ class WindowedKVCacheGroup(KVCacheGroup):
         return min(enough, target - self.first(request, position))
 
     def _borrow(self, request: Request, length: int) -> None:
-        if (more := length - self.secured_blocks(request)) > 0:
+        if more := self.lacking(request, length):
             self._reserve(request, request.reserved_blocks[self._index] + more)
 
+    def _held(self, request: Request) -> int:
+        return len(request.tables[self._index]) - self.first(request, request.computed)
+
     def _give_back(self, request: Request) -> None:
-        held = len(request.tables[self._index]) - self.first(request, request.computed)
-        needed = max(held, self._need(request, request.computed))
+        needed = max(self._held(request), self._need(request, request.computed))
         self._reserve(request, min(request.reserved_blocks[self._index], needed))
 
     def _reserve(self, request: Request, blocks: int) -> None:

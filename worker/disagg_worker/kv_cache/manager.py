@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 
 from disagg_api.sizes import ceil_div
+from disagg_worker.core.kv_layout import AttentionWindow
 from disagg_worker.core.request import Request, RequestSet, State
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.block_pool import BlockPool
 from disagg_worker.kv_cache.events import KVEventPublisher
 from disagg_worker.kv_cache.groups import KVCacheGroup, PrefixHit, WindowedKVCacheGroup
 from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
+from disagg_worker.kv_cache.recurrent import RecurrentStateGroup, choose_snapshots
+
+
+def _kind_of_group(window: AttentionWindow) -> type[KVCacheGroup]:
+    if window.recurrent:
+        return RecurrentStateGroup
+    return KVCacheGroup if window.window is None else WindowedKVCacheGroup
 
 
 class KVCacheManager:
@@ -16,7 +24,8 @@ class KVCacheManager:
         self, config: SchedulerConfig, dp_rank: int, kv_events: KVEventPublisher, swaps: SwapQueue
     ) -> None:
         def pool(group: int) -> BlockPool:
-            blocks, slots = config.block_counts[group], config.host_blocks
+            blocks = config.block_counts[group]
+            slots = config.attention_windows[group].host_blocks(config.host_blocks)
             if not slots:
                 return BlockPool(blocks, kv_events.notify)
             return OffloadingBlockPool(
@@ -24,10 +33,7 @@ class KVCacheManager:
             )
 
         self.dp_rank = dp_rank
-        kinds = (
-            KVCacheGroup if w.window is None else WindowedKVCacheGroup
-            for w in config.attention_windows
-        )
+        kinds = map(_kind_of_group, config.attention_windows)
         self.groups = [kind(config, index, pool(index)) for index, kind in enumerate(kinds)]
         kv_events.pool_hashes.append([group.pool.hashes for group in self.groups])
         kv_events.capacity += config.block_counts[0] + config.host_blocks
@@ -38,6 +44,7 @@ class KVCacheManager:
         # By hash, the request that is computing a block, so that others can wait for the cache hit.
         self._fillers: dict[bytes, Request] = {}
         self._size = config.block_tokens
+        self._is_recurrent = any(window.recurrent for window in config.attention_windows)
 
     # ---- Read-only queries ----
 
@@ -67,27 +74,38 @@ class KVCacheManager:
             groups = [group for group in groups if isinstance(group, WindowedKVCacheGroup)]
 
     def will_fill(self, request: Request, lacking: int) -> bool:
-        """Whether another request is about to compute this one's block at index `lacking`."""
-        wanted, end = request.reusable_tokens // self._size, (lacking + 1) * self._size
+        """Whether another request is about to compute this one's block at index `lacking`, or a
+        later snapshot of its recurrent state."""
+        wanted = request.reusable_tokens // self._size
+
+        def last_useful(other: Request) -> int:
+            later = (i for i in other.snapshots if lacking < i < wanted)
+            same = (i for i in later if other.hashes[i : i + 1] == request.hashes[i : i + 1])
+            return max(same, default=lacking)
+
         return any(
-            other is not None and other.state is not State.ENDED and other.computed < end
+            other is not None
+            and other.state is not State.ENDED
+            and other.computed // self._size <= last_useful(other)
             for other in set(map(self._fillers.get, request.hashes[lacking:wanted])) - {request}
         )
 
     def fit_tokens(self, request: Request, end: int, free_blocks: list[int]) -> int:
         """Returns how far towards `end` its tables can grow, and takes that from `free_blocks`."""
         length = ceil_div(end, self._size)
-        secured_blocks = [group.secured_blocks(request) for group in self.groups]
-        for index, free in enumerate(secured_blocks):
-            length = min(length, free + free_blocks[index])
-        for index, free in enumerate(secured_blocks):
-            free_blocks[index] -= max(0, length - free)
+        for index, group in enumerate(self.groups):
+            length = group.reach(request, length, free_blocks[index])
+        for index, group in enumerate(self.groups):
+            free_blocks[index] -= group.lacking(request, length)
         return min(end, length * self._size)
 
     # ---- Changes ----
 
     def open(self, request: Request, start: PrefixHit, *, handed_off: bool) -> None:
         self.requests.add(request)
+        if self._is_recurrent:
+            shared = len(self.groups[0].pool.match(request.hashes))
+            request.snapshots = choose_snapshots(request, shared, self._size)
         request.reserved_blocks = [0] * len(self.groups)
         request.tables = [group.open(request, start) for group in self.groups]
         request.allocated_tokens = min(map(len, request.tables)) * self._size
@@ -109,7 +127,7 @@ class KVCacheManager:
         """Extends every block table to `end` tokens, or none if a group lacks the blocks."""
         length = ceil_div(end, self._size)
         for group in self.groups:
-            if length > group.secured_blocks(request) + group.free_blocks:
+            if group.lacking(request, length) > group.free_blocks:
                 return False
         for group in self.groups:
             group.grow(request, length)

@@ -28,6 +28,7 @@ class HeadSlice(NamedTuple):
     destination: int
     # Bytes for one unit of tokens.
     size: int
+    is_state: bool = False
 
 
 class RankMapping:
@@ -65,7 +66,8 @@ class RankMapping:
                     rank, theirs = choices[shard.tensor_rank % len(choices)]
                     starts = _start(theirs, part, head), _start(cache, part, head)
                     size = min(theirs.rows, cache.rows) * cache.row_bytes
-                    head_slice = HeadSlice(cache.spec.layer, cache.group, *starts, size)
+                    spec = cache.spec
+                    head_slice = HeadSlice(spec.layer, cache.group, *starts, size, spec.is_state)
                     slices[RankPair(rank, shard.rank)].append(head_slice)
         return dict(slices)
 

@@ -16,9 +16,15 @@ from disagg_worker.core.kv_layout import (
     RankLayout,
     window_blocks,
 )
+from disagg_worker.kv_cache.recurrent import SNAPSHOT_BLOCKS
 
 # A sliding-window group holds a full batch this many times, to leave blocks for prefix caching.
 WINDOW_HEADROOM = 2
+# Recurrent state: a request holds two blocks, and a third while a step crosses a block's end. The
+# fourth is its snapshot. Short of that, the pool has what requests of 1,024 tokens would hold.
+STATES_PER_REQUEST = 4
+TOKENS_PER_STATE = 512
+SPARE_STATES = 16
 
 Counts: TypeAlias = tuple[int, ...]
 
@@ -48,7 +54,8 @@ class KVCacheConfig:
         blocks = self._blocks(tokens)
         if FULL_ATTENTION not in self.layout.groups:
             return (blocks,) * len(self.layout.groups)
-        return blocks, *(min(blocks, self._useful(group)) for group in self.layout.groups[1:])
+        others = self.layout.groups[1:]
+        return blocks, *(min(blocks, self._useful(group, tokens)) for group in others)
 
     def longest_request(self, counts: Counts, limit: int) -> int:
         def fits(tokens: int) -> bool:
@@ -62,8 +69,11 @@ class KVCacheConfig:
         pairs = zip(counts, self.for_request(tokens), strict=True)
         return self.layout.topology.dp_size * min(count // needed for count, needed in pairs)
 
-    def _useful(self, group: AttentionWindow) -> int:
+    def _useful(self, group: AttentionWindow, tokens: int) -> int:
         requests = ceil_div(self.settings.max_batch_size, self.layout.topology.dp_size)
+        if group.recurrent:
+            most = STATES_PER_REQUEST * requests + self._blocks(tokens) // SNAPSHOT_BLOCKS
+            return SPARE_STATES + min(most, tokens // TOKENS_PER_STATE)
         each = self._window(group, self.settings.speculation.most_drafts)
         # With overlap, two steps are under way at a time.
         return WINDOW_HEADROOM * requests * each + self._blocks(2 * self.settings.max_batch_tokens)
@@ -138,13 +148,14 @@ class MemoryBudget:
         shared = f" ({neighbours} {sharers} share {format_bytes(self.memory_bytes)})"
         offload_bytes = self.offload_bytes(stage)
         offload = f"the host tier takes {format_bytes(offload_bytes)}, " if offload_bytes else ""
+        others = "recurrent state" if self.kv_config.layout.is_recurrent else "windows"
         return (
             f"{who} has {format_bytes(self._share_bytes)}{shared if neighbours > 1 else ''}, "
             f"weights take {format_bytes(stage.weight_bytes)}, {offload}running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
             f"{format_bytes(stage.kv.block_bytes[0] / self.kv_config.layout.block_tokens)}"
-            f"{', with their windows' if len(stage.kv.block_bytes) > 1 else ''}"
+            f"{f', with their {others}' if len(stage.kv.block_bytes) > 1 else ''}"
         )
 
     def offload_bytes(self, stage: Stage) -> int:

@@ -11,7 +11,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config, declared_dtype
 from disagg_worker.checkpoint.unread import unknown_field_notes
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.kv_layout import ELEMENT_BYTES, KvLayout
+from disagg_worker.core.kv_layout import ELEMENT_BYTES, STATE_TOKENS, KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES
 from disagg_worker.loader.memory_budget import (
@@ -281,6 +281,13 @@ def _usual_block(settings: RuntimeSettings, model_config: ModelConfig) -> int:
 
 
 def _block_tokens(settings: RuntimeSettings, model_config: ModelConfig) -> int:
+    if any(cache.is_state for cache in model_config.caches):
+        if settings.block_tokens not in (None, STATE_TOKENS):
+            raise ConfigError(
+                f"engine.kvCache.blockSize: a model with recurrent state needs {STATE_TOKENS}; "
+                "remove it"
+            )
+        return STATE_TOKENS
     spans = {cache.tokens_per_row for cache in model_config.caches}
     usable = [size for size in BLOCK_SIZES if not any(size % span for span in spans)]
     if usable and settings.block_tokens is None:
