@@ -108,7 +108,7 @@ class Probe:
         return 2, self.kv_heads
 
     def _layer(self, kernels, noise: Noise, index: int, cache: KVCache) -> Layer:
-        """The first normalizes its heads, and the third has scaled queries and no rope."""
+        """The first has QK-norm, the second partial rope, the third scaled queries and no rope."""
         hidden, dim, inner = self.hidden, self.head_dim, self.intermediate
         qkv = kernels.pack(noise.weight((self.heads + 2 * self.kv_heads) * dim, hidden))
         output = kernels.pack(noise.weight(hidden, self.heads * dim))
@@ -117,7 +117,7 @@ class Probe:
         norm = noise.norm(hidden)
         bias, gated_bias = noise.floats(qkv.rows) / 4, noise.floats(2, inner) / 4
         query_norm, key_norm = (None, None) if index else (noise.norm(dim), noise.norm(dim))
-        rope = None if index == 2 else noise.rope(self.max_tokens, dim)
+        rope = None if index == 2 else noise.rope(self.max_tokens, dim // (1 + index))
         scales = None if rope else 1 + noise.floats(self.max_tokens) / 4
 
         def layer(x: Tensor, _: Tensor, batch: InputBatch) -> Tensor:

@@ -56,6 +56,7 @@ def cache_checks(dtype, *, published=False):
     rotary, sliding = _row(heads * rope_dim), cache(2, 16, head_dim, reach)
     sparse = (None, torch.empty(heads), window, rope, None)
     calls = [
+        ("rope_and_cache", (_row((heads + 2) * head_dim), None, gqa), {}),
         ("rope_and_cache", (_row((heads + 2) * head_dim), rope, gqa), {}),
         ("attention", (_row(heads * head_dim), sliding, None), {"scale": 1}),
         ("mla_rope_and_cache", (_row(heads * rank), rotary, None, norm, rope, mla, None), {}),

@@ -128,21 +128,21 @@ def random_rope(positions, width):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "block_tokens", "norms"),
+    ("heads", "kv_heads", "head_dim", "turned", "block_tokens", "norms"),
     [
-        (4, 2, 64, 16, ()),
-        (3, 1, 96, 8, ("query_norm", "key_norm")),
-        (2, 2, 80, 32, ("key_norm",)),
-        (1, 1, 256, 256, ("query_norm",)),
+        (4, 2, 64, 64, 16, ()),
+        (3, 1, 96, 96, 8, ("query_norm", "key_norm")),
+        (2, 2, 80, 22, 32, ("key_norm",)),
+        (1, 1, 256, 64, 256, ("query_norm",)),
     ],
 )
 def test_rope_writes_its_own_slots_and_padded_rows_write_none(
-    kernels, dtype, heads, kv_heads, head_dim, block_tokens, norms
+    kernels, dtype, heads, kv_heads, head_dim, turned, block_tokens, norms
 ):
     seqs, blocks = shuffled_seqs([(0, 17), (15, 1), (16, 1), (250, 9)], block_tokens)
     pool = nan_pool(blocks, kv_heads, block_tokens, head_dim, dtype)
     qkv = torch.randn(31, (heads + 2 * kv_heads) * head_dim).to(dtype)
-    options, rope = {name: random_norm(head_dim) for name in norms}, random_rope(259, head_dim)
+    options, rope = {name: random_norm(head_dim) for name in norms}, random_rope(259, turned)
     assert_written_alike(*write_both(kernels, [qkv], [rope], seqs, pool, **options))
 
 

@@ -132,7 +132,11 @@ class Attention:
 
 
 def read_attention(
-    config: Config, *, default_head_dim: int | None = None, default_theta: float = DEFAULT_THETA
+    config: Config,
+    *,
+    default_head_dim: int | None = None,
+    default_theta: float = DEFAULT_THETA,
+    default_partial_factor: float | None = None,
 ) -> Attention:
     """Reads the config fields that families share. Each family then sets its own options."""
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -146,5 +150,5 @@ def read_attention(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        rope_config=read_rope(config, head_dim, default_theta),
+        rope_config=read_rope(config, head_dim, default_theta, default_partial_factor),
     )

@@ -19,7 +19,7 @@ _POSITIONS_AT_ONCE = 4096
 
 @dataclass(frozen=True, slots=True)
 class RopeConfig:
-    # Inverse frequencies: radians per position, for each pair of a head's dimensions.
+    # Inverse frequencies: radians per position, for each pair of a head's rotated dimensions.
     frequencies: tuple[float, ...]
     max_positions: int
     amplitude: float = 1.0
@@ -54,16 +54,24 @@ def read_head_size(config: Config, field: str, default: int | None = None) -> in
     return size
 
 
-def read_rope(config: Config, head_dim: int, default_theta: float = DEFAULT_THETA) -> RopeConfig:
-    """Reads transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`."""
+def read_rope(
+    config: Config,
+    head_dim: int,
+    default_theta: float = DEFAULT_THETA,
+    default_partial_factor: float | None = None,
+) -> RopeConfig:
+    """Reads transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`.
+
+    A family with partial RoPE, which rotates only the start of a head, gives its default factor."""
     scaling = _scaling(config)
     _refuse_other_layouts(config, scaling)
+    rotary_dim = _rotary_dim(config, scaling, head_dim, default_partial_factor)
     sources = (scaling, config, config.section("rope_parameters"))
     theta_source = next((source for source in sources if source.has("rope_theta")), config)
     theta = theta_source.number("rope_theta", default_theta)
     if theta <= 1:
         raise theta_source.error("rope_theta", "it must be more than 1")
-    periods = (theta ** (np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+    periods = (theta ** (np.arange(0, rotary_dim, 2) / rotary_dim)).astype(np.float32)
     limit = config.count("max_position_embeddings")
     original = "original_max_position_embeddings"
     original_positions = config.count(original, scaling.count(original, limit))
@@ -106,10 +114,21 @@ def _growth(factor: float) -> float:
     return 0.1 * math.log(max(factor, 1))
 
 
+def _rotary_dim(config: Config, scaling: Config, head_dim: int, default: float | None) -> int:
+    field = "partial_rotary_factor"
+    if default is None:
+        for source in (config, scaling):
+            if source.number(field, 1) != 1:
+                raise source.error(field, "this family rotates whole heads")
+        return head_dim
+    source = scaling if scaling.has(field) else config
+    size = int(head_dim * source.number(field, default))
+    if size % 2 or not 0 < size <= head_dim:
+        raise source.error(field, f"it must select an even number of a head's {head_dim} features")
+    return size
+
+
 def _refuse_other_layouts(config: Config, scaling: Config) -> None:
-    for source in (config, scaling):
-        if source.number("partial_rotary_factor", 1) != 1:
-            raise source.error("partial_rotary_factor", "use a model that rotates whole heads")
     if config.flag("rope_interleaved"):
         raise config.error("rope_interleaved", "use a checkpoint in transformers' own layout")
     for field, value in scaling.values.items():

@@ -15,19 +15,23 @@ from disagg_worker.ops.interface import (
     KVCache,
     KvScales,
     Norm,
+    RopeTables,
 )
 
 # Long enough for split-KV in prefill and decode, with a window's edge in it.
 _CONTEXT, _WINDOW = 1100, 1000
 
 
-def rope_and_cache(qkv: Tensor, rope: object, cache: KVCache, *_: object, **__: object) -> Check:
-    return of_cache(_rope_and_cache, cache, qkv.shape[1])
+def rope_and_cache(
+    qkv: Tensor, rope: RopeTables | None, cache: KVCache, *_: object, **__: object
+) -> Check:
+    rotary_dim = 2 * rope.cos.shape[1] if rope else cache.data.shape[-1]
+    return of_cache(_rope_and_cache, cache, qkv.shape[1], rotary_dim)
 
 
-def _rope_and_cache(rig: Rig, block: torch.Size, width: int) -> Iterator[Tensor]:
+def _rope_and_cache(rig: Rig, block: torch.Size, width: int, rotary_dim: int) -> Iterator[Tensor]:
     cache = replace(rig.cache(40, block, None), scales=KvScales(0.5, 2.0))
-    rope, norm, scales = rig.rope(40, block[3]), rig.norm(block[3]), 1 + rig.floats(40) / 4
+    rope, norm, scales = rig.rope(40, rotary_dim), rig.norm(block[3]), 1 + rig.floats(40) / 4
 
     def forward(batch: InputBatch, qkv: Tensor) -> Tensor:
         return rig.ops.rope_and_cache(

@@ -25,9 +25,11 @@ class AttentionKernels(RecordingBackend):
         source, slot = recorder.own(qkv), self._slot(cache, parts=2)
         heads = _heads(source.width - 2 * slot.heads * slot.width, slot)
         out = recorder.activation(heads * slot.width, source.kind)
+        turned = 2 * rope.cos.shape[1] if rope else 0
+        require(turned <= slot.width, "the rotation must fit in the head")
         operation = native.RopeAndCache(
             source.rows,
-            recorder.rope(rope, slot.width),
+            recorder.rope(rope, turned),
             recorder.norm(query_norm, slot.width),
             recorder.norm(key_norm, slot.width),
             None if query_scales is None else recorder.by_position(query_scales),

@@ -23,6 +23,7 @@ def rope_and_cache(
 ) -> Tensor:
     """Splits [queries | keys | values], applies QK-norm and RoPE, and caches the keys and values.
 
+    A `rope` that is narrower than a head rotates the head's first features.
     Returns the queries, each times its position's entry of the float32 `query_scales`."""
     _, _, kv_heads, _, head_dim = cache.data.shape
     heads = torch.unflatten(qkv.double(), 1, (-1, head_dim))
@@ -144,5 +145,5 @@ def _rotate(heads: Tensor, rope: RopeTables | None, positions: Tensor) -> Tensor
     if rope is None:
         return heads
     cos, sin = rope.cos[positions, None], rope.sin[positions, None]
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, rest = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -97,7 +97,7 @@ class TritonKernels(LinearKernels):
     ) -> Tensor:
         head_dim = cache.data.shape[-1]
         self._check(qkv, cache, batch, None)
-        require(not rope or rope.cos.shape[1] * 2 == head_dim, "the rotation must span the head")
+        require(not rope or rope.cos.shape[1] * 2 <= head_dim, "the rotation must fit in the head")
         norms = (
             query_norm and self.resident_norm(query_norm, head_dim),
             key_norm and self.resident_norm(key_norm, head_dim),

@@ -49,6 +49,7 @@ def rope_and_cache(
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=head_dim // 2,
+        PAIRS=rope.cos.shape[1] if rope else head_dim // 2,
         BLOCK_TOKENS=block_tokens,
         WIDTH=width,
         LINES=lines,
@@ -124,43 +125,51 @@ def rope_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,
 ):
-    """A line is one query, key or value head of one token, held as its two halves."""
+    """A line is one query, key or value head of one token, held as two halves.
+
+    Each half starts with one side of the `PAIRS` that rotate, and ends with half of the rest."""
     lines = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
     row, head = lines // (HEADS + 2 * KV_HEADS), lines % (HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     features = tl.arange(0, WIDTH)[None, :]
     real = (row < row_count) & (features < HALF)
+    lows, highs, turns = features, features + HALF, real & ~is_value
+    if PAIRS < HALF:
+        lows = features + tl.where(features < PAIRS, 0, PAIRS)
+        highs = features + tl.where(features < PAIRS, PAIRS, HALF)
+        turns &= features < PAIRS
 
-    source = qkv + lines.to(tl.int64) * (2 * HALF) + features
-    low = tl.load(source, real, other=0.0).to(tl.float32)
-    high = tl.load(source + HALF, real, other=0.0).to(tl.float32)
+    source = qkv + lines.to(tl.int64) * (2 * HALF)
+    low = tl.load(source + lows, real, other=0.0).to(tl.float32)
+    high = tl.load(source + highs, real, other=0.0).to(tl.float32)
     if query_weight is not None:
-        low, high = _normalize(low, high, is_query, query_weight, query_epsilon, features, HALF)
+        low, high = _normalize(low, high, is_query, query_weight, query_epsilon, lows, highs, HALF)
     if key_weight is not None:
         is_key = ~(is_query | is_value)
-        low, high = _normalize(low, high, is_key, key_weight, key_epsilon, features, HALF)
+        low, high = _normalize(low, high, is_key, key_weight, key_epsilon, lows, highs, HALF)
 
     position = tl.load(positions + row, row < row_count, other=0)
     if cosines is not None:
-        angle = position.to(tl.int64) * HALF + features
-        low, high = _rotate(low, high, cosines + angle, sines + angle, real & ~is_value)
+        angle = position.to(tl.int64) * PAIRS + features
+        low, high = _rotate(low, high, cosines + angle, sines + angle, turns)
 
-    query = queries + (row.to(tl.int64) * HEADS + head) * (2 * HALF) + features
+    query = queries + (row.to(tl.int64) * HEADS + head) * (2 * HALF)
     gain = 1.0 if query_scales is None else tl.load(query_scales + position)
-    tl.store(query, low * gain, real & is_query)
-    tl.store(query + HALF, high * gain, real & is_query)
+    tl.store(query + lows, low * gain, real & is_query)
+    tl.store(query + highs, high * gain, real & is_query)
 
     table = tl.load(row_tables + row, (row < row_count) & ~is_query, other=-1)
     block = tl.load(block_tables + table + position // BLOCK_TOKENS, table >= 0, other=-1)
     slot = (head - HEADS) * BLOCK_TOKENS + position % BLOCK_TOKENS
-    entry = cache + block.to(tl.int64) * block_stride + slot * (2 * HALF) + features
+    entry = cache + block.to(tl.int64) * block_stride + slot * (2 * HALF)
     factor = tl.where(is_value, value_factor, key_factor)
-    store_entries(entry, low * factor, real & (block >= 0))
-    store_entries(entry + HALF, high * factor, real & (block >= 0))
+    store_entries(entry + lows, low * factor, real & (block >= 0))
+    store_entries(entry + highs, high * factor, real & (block >= 0))
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -241,12 +250,13 @@ def _normalize(
     selected: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
-    features: tl.tensor,
+    lows: tl.tensor,
+    highs: tl.tensor,
     HALF: tl.constexpr,
 ):
     factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-    low_weight = tl.load(weight + features, features < HALF, other=0.0)
-    high_weight = tl.load(weight + HALF + features, features < HALF, other=0.0)
+    low_weight = tl.load(weight + lows, highs < 2 * HALF, other=0.0)
+    high_weight = tl.load(weight + highs, highs < 2 * HALF, other=0.0)
     return (
         tl.where(selected, low * factor * low_weight, low),
         tl.where(selected, high * factor * high_weight, high),

@@ -60,7 +60,8 @@ struct RopeAndCache {
   void prepare(const float* head, const Norm& norm, Index position, float* out) const {
     if (norm.weight) normalize(head, norm, cache.width, out);
     if (rope.cos) rotate(norm.weight ? out : head, rope, position, out);
-    if (!norm.weight && !rope.cos) std::copy_n(head, cache.width, out);
+    const Index turned = 2 * rope.half;
+    if (!norm.weight) std::copy(head + turned, head + cache.width, out + turned);
   }
 };
 EXPORT_OPERATION(RopeAndCache)
