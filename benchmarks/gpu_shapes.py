@@ -135,6 +135,18 @@ _QWEN_MOE = _sizes(
     num_experts_per_tok=8,
     norm_topk_prob=True,
 )
+QWEN3_5 = _sizes(
+    *("Qwen3_5MoeForCausalLM", 4096, 1024, 32, 2, 248320),
+    num_hidden_layers=2,
+    layer_types=["linear_attention", "full_attention"],
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=64,
+    moe_intermediate_size=1024,
+    shared_expert_intermediate_size=1024,
+    num_experts=512,
+    num_experts_per_tok=10,
+)
 # With activations as the published checkpoints declare them.
 _MODELOPT_FP8 = FP8.with_activations("fp8_static")
 _MAVERICK_FP8 = FP8.with_activations("fp8_token")
@@ -175,6 +187,7 @@ SHAPES = {
         Shape(
             "Llama 4 Scout FP8, TP 4", _SCOUT, {"*.feed_forward.*_proj": _MODELOPT_FP8}, Topology(4)
         ),
+        Shape("Qwen3.5 397B, TP 8", QWEN3_5, topology=Topology(8, expert=8)),
         Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
         Shape(
             "DeepSeek-V4-Flash, TP 4",

@@ -23,8 +23,11 @@ _VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _TINY_VISION = {
     "kimi_k25": _VISION,
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
     "llama4": _VISION
     | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
 }
@@ -108,7 +111,7 @@ def transformers_model(folder):
 
 
 def is_for_vision(name):
-    return "vision" in name or "projector" in name
+    return any(word in name for word in ("vision", "visual", "projector"))
 
 
 @torch.inference_mode()

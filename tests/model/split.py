@@ -100,5 +100,8 @@ class _Rank:
                     ] = _NAN
                     free.append(block)
                 table[:first] = [NO_BLOCK] * first
+                # As the scheduler does, it keeps no recurrent state in the middle of a chunk.
+                if self.layout.groups[group].recurrent:
+                    table += [NO_BLOCK] * (end // size - 1 - len(table))
                 while len(table) < ceil_div(end, size):
                     table.append(free.pop(self.rng.randrange(len(free))))

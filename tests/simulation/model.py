@@ -3,9 +3,10 @@
 `answer` is the oracle: the same arithmetic with no pool, no blocks, no steps and no drafts.
 
 A real draft head with wrong KV only guesses worse. Here its KV goes into the sampled token too, so
-that it is checked like the rest.
+that it is checked like the rest. A recurrent layer's state is a running checksum of its cells.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 from zlib import crc32
 
@@ -45,19 +46,20 @@ class Architecture(NamedTuple):
     def has_head(self):
         return self.drafter == "head"
 
+    @property
+    def state_tokens(self):
+        """The block size that its recurrent layers need, if it has any."""
+        return next((each.window for each in self.attention_windows if each.recurrent), None)
+
     def layout(self, block_tokens, topology):
         attention_windows = self.attention_windows + self.attention_windows[-1:] * self.has_head
-        caches = tuple(
-            CacheSpec(
-                layer=layer,
-                width=1,
-                parts=self.parts,
-                heads=self.heads,
-                attention_window=attention_window,
-            )
-            for layer, attention_window in enumerate(attention_windows)
-        )
-        return KvLayout(caches, self.layers, "float32", block_tokens, topology)
+        caches = []
+        for layer, window in enumerate(attention_windows):
+            shape = {"width": 1, "parts": self.parts, "heads": self.heads}
+            caches.append(CacheSpec(layer=layer, attention_window=window, **shape))
+            if window.recurrent:
+                caches.append(replace(caches[-1], name="state", tokens_per_row=window.window))
+        return KvLayout(tuple(caches), self.layers, "float32", block_tokens, topology)
 
 
 class Weights(NamedTuple):
@@ -71,9 +73,20 @@ class _Layer:
     def __init__(self, attention_window, planes):
         self._window = attention_window
         self.planes = planes
+        # For a recurrent layer: a position, and each plane's state there.
+        self.resumed = 0, [0] * len(planes)
+
+    def states(self, position):
+        first, states = self.resumed
+        cells = slice(first * CELL_BYTES, position * CELL_BYTES)
+        return [crc32(p[cells], state) for p, state in zip(self.planes, states, strict=True)]
 
     def attend(self, hidden):
         position = len(self.planes[0]) // CELL_BYTES
+        if self._window.recurrent:
+            # Like a convolution, it also reads the cell before, which may be in the block before.
+            newest = [crc32(plane[-CELL_BYTES:]) for plane in self.planes]
+            return hash((hidden, *self.states(position), *newest))
         first = self._window.first_read(position) * CELL_BYTES
         return hash((hidden, position, *[crc32(plane[first:]) for plane in self.planes]))
 
@@ -148,23 +161,29 @@ class Model:
         ]
         self._weights = weights
         self._size = config.block_tokens
-        self._groups = [layout.groups.index(cache.attention_window) for cache in layout.caches]
+        cells = [cache for cache in layout.caches if cache.name == "kv"]
+        self._windows = [cache.attention_window for cache in cells]
+        self._groups = [layout.groups.index(window) for window in self._windows]
         # By owner, layer and plane. Ranks that repeat a head each have a place for it.
-        self._places = [
-            [[[] for _ in range(cache.parts * cache.heads)] for cache in layout.caches]
-            for _ in range(topology.dp_size)
-        ]
+        self._places, self._state_places = (
+            [
+                [[[] for _ in range(cache.parts * cache.heads)] for cache in cells]
+                for _ in range(topology.dp_size)
+            ]
+            for _ in range(2)
+        )
         for shard, rank in zip(topology.shards, layout.ranks, strict=True):
             for slot in rank.caches:
                 self._add_places(shard, slot, rank.block_bytes[slot.group])
 
     def _add_places(self, shard, slot, block_bytes):
         at = self.group_offsets[shard.rank][slot.group] + slot.offset
+        by_owner = self._places if slot.spec.name == "kv" else self._state_places
         for part in range(slot.spec.parts):
             for head in slot.heads:
-                places = self._places[shard.dp_rank][slot.spec.layer][part * slot.spec.heads + head]
+                places = by_owner[shard.dp_rank][slot.spec.layer][part * slot.spec.heads + head]
                 places.append(_Place(self.pools[shard.rank], at, block_bytes))
-                at += self._size * CELL_BYTES
+                at += slot.rows * CELL_BYTES
 
     def swap(self, swaps):
         for tier in self._tiers:
@@ -178,13 +197,14 @@ class Model:
 
     def spoil(self, seq):
         for layer, planes in enumerate(self._places[seq.dp_rank]):
-            self._store(seq, layer, [RUBBISH * (seq.end + seq.propose)] * len(planes))
+            rubbish = [RUBBISH * (seq.end + seq.propose)] * len(planes)
+            self._store(seq, layer, _Layer(self._windows[layer], rubbish))
 
     def run_layer(self, number, seqs, states):
         for seq, hidden in zip(seqs, states, strict=True):
             layer = self._read(seq, number)
             hidden[:] = [layer.append(layer.attend(row)) for row in hidden]
-            self._store(seq, number, layer.planes)
+            self._store(seq, number, layer)
 
     def finish(self, seqs, states):
         return [self._finish(*pair) for pair in zip(seqs, states, strict=True)]
@@ -206,7 +226,7 @@ class Model:
             if token != following[row]:
                 break
         if head:
-            self._store(seq, shape.layers, head.planes)
+            self._store(seq, shape.layers, head)
         return SeqOutput(tokens, self._propose(seq, tokens), *_logprobs(seq, tokens))
 
     def _propose(self, seq, tokens):
@@ -223,6 +243,7 @@ class Model:
 
     def _read(self, seq, layer):
         table, size = seq.tables[self._groups[layer]], self._size * CELL_BYTES
+        attention_window = self._windows[layer]
         blocks, planes = table[: ceil_div(seq.start, self._size)], []
         for places in self._places[seq.dp_rank][layer]:
             first, *repeats = (
@@ -232,21 +253,40 @@ class Model:
                 )[: seq.start * CELL_BYTES]
                 for pool, at, step in places
             )
-            attention_window = self.layout.caches[layer].attention_window
             read = slice(attention_window.first_read(seq.start) * CELL_BYTES, None)
             agree = all(other[read] == first[read] for other in repeats)
             planes.append(first if agree else bytearray(RUBBISH * seq.start))
-        return _Layer(attention_window, planes)
+        found = _Layer(attention_window, planes)
+        if attention_window.recurrent and (full := seq.start // self._size):
+            found.resumed = full * self._size, self._read_states(seq, layer, table[full - 1])
+        return found
 
-    def _store(self, seq, layer, planes):
-        table = seq.tables[self._groups[layer]]
-        for position in range(seq.start, len(planes[0]) // CELL_BYTES):
+    def _read_states(self, seq, layer, block):
+        copies = (
+            {bytes(pool[at + block * step :][:CELL_BYTES]) for pool, at, step in places}
+            for places in self._state_places[seq.dp_rank][layer]
+        )
+        return [int.from_bytes(each.pop() if len(each) == 1 else RUBBISH) for each in copies]
+
+    def _store(self, seq, layer, cells):
+        table, recurrent = seq.tables[self._groups[layer]], self._windows[layer].recurrent
+        for position in range(seq.start, len(cells.planes[0]) // CELL_BYTES):
             index, row = divmod(position, self._size)
-            for places, plane in zip(self._places[seq.dp_rank][layer], planes, strict=True):
-                cell = plane[position * CELL_BYTES : (position + 1) * CELL_BYTES]
-                for pool, offset, block_bytes in places:
-                    at = offset + table[index] * block_bytes + row * CELL_BYTES
-                    pool[at : at + CELL_BYTES] = cell
+            if recurrent and table[index] == NO_BLOCK:
+                continue
+            cut = slice(position * CELL_BYTES, (position + 1) * CELL_BYTES)
+            new = [plane[cut] for plane in cells.planes]
+            _write(self._places[seq.dp_rank][layer], table[index], row, new)
+            if recurrent and row == self._size - 1:
+                states = [state.to_bytes(CELL_BYTES) for state in cells.states(position + 1)]
+                _write(self._state_places[seq.dp_rank][layer], table[index], 0, states)
+
+
+def _write(planes, block, row, cells):
+    for places, cell in zip(planes, cells, strict=True):
+        for pool, offset, block_bytes in places:
+            at = offset + block * block_bytes + row * CELL_BYTES
+            pool[at : at + CELL_BYTES] = cell
 
 
 def _logprobs(seq, tokens):

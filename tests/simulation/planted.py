@@ -15,6 +15,7 @@ from disagg_router.dispatch import fair_queue, placement, retries
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
+from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.core.sequence import FinishedStep
 from disagg_worker.engine.engine import Engine
@@ -22,6 +23,7 @@ from disagg_worker.kv_cache.copy_plan import CopyPlanner
 from disagg_worker.kv_cache.groups import KVCacheGroup, WindowedKVCacheGroup
 from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.kv_cache.offload import SwapQueue
+from disagg_worker.kv_cache.recurrent import RecurrentStateGroup
 from disagg_worker.kv_transfer import sender
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.session import KVTransferSession
@@ -79,6 +81,10 @@ def windows(scenario):
 
 def mixed_caches(scenario):
     return len(set(scenario.architecture.attention_windows)) > 1
+
+
+def recurrent(scenario):
+    return scenario.architecture.state_tokens is not None
 
 
 def drafts(scenario):
@@ -283,6 +289,38 @@ def spoiled_blocks_are_published(complete, self, step, outputs):
         if outcome.error and request.state is State.RUNNING:
             self._advance(request, seq.end - seq.drafts)
     complete(self, step, outputs)
+
+
+# ---- Recurrent state ----
+
+
+@plant(Scheduler, "_record", Check.BYSTANDERS_UNHARMED, recurrent, drafts, seed=0)
+def rejected_draft_s_state_is_committed(record, self, request, seq, output):
+    """It takes every block that the step filled for final, without asking what was accepted."""
+    record(self, request, seq, output)
+    if len(output.tokens) <= seq.drafts and request.tables:
+        self._extend_hashes(request)
+        for group in self.managers[request.dp_rank].groups:
+            if isinstance(group, RecurrentStateGroup):
+                group._publish(request, seq.end // self.config.block_tokens - 1)
+
+
+@plant(RecurrentStateGroup, "close", Check.RIGHT_OR_REFUSED, recurrent, seed=0)
+def state_is_cached_before_its_block_is_full(close, self, request):
+    if request.computed % self._size:
+        self._publish(request, request.computed // self._size)
+    close(self, request)
+
+
+@plant(RecurrentStateGroup, "trim", Check.NO_BLOCK_LOST, recurrent, Fault.OUT_OF_MEMORY, seed=0)
+def retry_keeps_the_gaps_of_the_step_that_failed(trim, self, request):
+    if NO_BLOCK not in request.tables[self._index][request.computed // self._size :]:
+        trim(self, request)
+
+
+@plant(CopyPlanner, "_pieces", Check.RIGHT_OR_REFUSED, recurrent, split, seed=0)
+def hand_off_leaves_out_the_state(pieces, self, region, group, slices, sides):
+    return pieces(self, region, group, [each for each in slices if not each.is_state], sides)
 
 
 # ---- The hand-off ----

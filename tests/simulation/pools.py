@@ -62,6 +62,10 @@ def blocks_of_step(seqs, config):
         ):
             for index in range(attention_window.first_read(seq.start) // size, end):
                 block = table[index] if index < len(table) else NO_BLOCK
+                # A step needs no recurrent state between its start and its last full block.
+                between = ceil_div(seq.start, size) <= index < seq.settled // size - 1
+                if attention_window.recurrent and between and block == NO_BLOCK:
+                    continue
                 (read if index < seq.start // size else written).append((seq.dp_rank, group, block))
     return read, written
 

@@ -1,12 +1,15 @@
 """What a seed picks of the model, and of each worker's ranks, pools and limits."""
 
 from dataclasses import dataclass, replace
+from random import Random
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.core.kv_layout import FULL_ATTENTION, AttentionWindow, window_blocks
 from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
 from disagg_worker.core.topology import Topology
 from tests.simulation import model
+
+RECURRENT_SHARE = float(__import__("os").environ.get("RS", 0.2))
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,21 @@ def pick_architecture(random):
         # As in real models. Otherwise a prompt may need no KV at all, and so no hand-off.
         attention_windows[0] = FULL_ATTENTION
     return model.Architecture(
-        attention_windows=tuple(attention_windows),
+        attention_windows=_maybe_recurrent(Random(hash(random.getstate()[1])), attention_windows),
         parts=random.choice([1, 1, 2]),
         heads=random.choice([1, 2]),
         drafter=random.choice([None, None, None, "head", "head", "lookup"]),
         draft_quality=random.choice([0.1, 0.7, 0.7, 0.95]),
     )
+
+
+def _maybe_recurrent(random, attention_windows):
+    """Its generator is its own, so that the share of these models changes no other seed's run."""
+    if random.random() >= RECURRENT_SHARE:
+        return tuple(attention_windows)
+    recurrent = AttentionWindow(random.choice([2, 2, 4]), recurrent=True)
+    layers = [FULL_ATTENTION, recurrent, *random.choice([[], [recurrent], attention_windows[:1]])]
+    return tuple(random.sample(layers, len(layers)))
 
 
 def pick_setups(random, roles, architecture, longest):
@@ -50,6 +62,7 @@ def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
         pipeline = random.choice([1, 1, min(2, architecture.layers)])
         topology = Topology(random.choice([1, 2, 2, 2]), pipeline, 1, random.random() < 0.5)
     size = random.choice([1, 2, 2, 4, 4, 4, 8])
+    size = architecture.state_tokens or size
     attention_windows = architecture.layout(size, topology).groups
     fewest = [_fewest_blocks(r, longest, size, peers_block_tokens) for r in attention_windows]
     config = SchedulerConfig(

@@ -177,7 +177,22 @@ class WorkerProcess:
             world.hit(Path.ENDED_IN_STEP)
         outputs = list(map(self._maybe_spoiled, seqs, self._model.finish(seqs, states)))
         self._finished = FinishedStep(seqs, outputs)
+        for seq, output in zip(seqs, outputs, strict=True):
+            self._count_state_paths(seq, output)
         return outputs
+
+    def _count_state_paths(self, seq, output):
+        size, world = self.config.block_tokens, self._world
+        for group, window in enumerate(self.config.attention_windows):
+            if not window.recurrent:
+                continue
+            table, full = seq.tables[group], seq.start // size
+            if NO_BLOCK in table[full:]:
+                world.hit(Path.STATE_SKIPPED)
+            if full and pools.shared(self.scheduler, [(seq.dp_rank, group, table[full - 1])]):
+                world.hit(Path.STATE_REUSED)
+            if output.tokens and (seq.settled + len(output.tokens) - 1) // size < seq.end // size:
+                world.hit(Path.STATE_OF_DRAFT)
 
     def _maybe_spoiled(self, seq, outcome):
         if seq.sampling is None or not self._world.strikes(Fault.NOT_FINITE):

@@ -86,6 +86,34 @@ _LLAMA4 = _WIDE | {
     "rope_theta": 500000.0,
 }
 _LLAMA4_VISION = ("vision_model.unused", "multi_modal_projector.unused")
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_HYBRID_MOE = (
+    _HYBRID
+    | _WIDE
+    | {
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    }
+)
+_MROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    }
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -116,6 +144,22 @@ FAMILIES = {
             "num_experts_per_tok": 2,
             "norm_topk_prob": True,
         },
+    ),
+    "qwen3_next": Family(
+        "Qwen3NextForCausalLM",
+        _HYBRID_MOE | {"model_type": "qwen3_next", "partial_rotary_factor": 0.25},
+    ),
+    "qwen3_5": Family(
+        "Qwen3_5ForConditionalGeneration",
+        _HYBRID | _MROPE | {"model_type": "qwen3_5_text"},
+        "qwen3_5",
+        ("model.visual.unused",),
+    ),
+    "qwen3_5_moe": Family(
+        "Qwen3_5MoeForConditionalGeneration",
+        _HYBRID_MOE | _MROPE | {"model_type": "qwen3_5_moe_text"},
+        "qwen3_5_moe",
+        ("model.visual.unused",),
     ),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _DEEPSEEK),
     "kimi_k2": Family(

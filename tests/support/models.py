@@ -79,6 +79,10 @@ def random_weights(inventory, seed):
     for name, shape in inventory.tensors.items():
         is_norm = name.endswith(".weight")
         weights[name] = rng.uniform(0.7, 1.3, shape) if is_norm else rng.normal(0, 0.2, shape)
+        if name.endswith(".A_log"):
+            weights[name] = rng.uniform(-6, 0, shape)  # Some states last for hundreds of tokens.
+        elif len(shape) == 3:  # A convolution's filters, or [expert, out, in].
+            weights[name] = rng.normal(0, 1 / shape[2] ** 0.5, shape)
     return {name: value.astype(np.float32) for name, value in weights.items()}
 
 

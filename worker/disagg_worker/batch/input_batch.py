@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg_worker.core.kv_layout import NO_BLOCK, table_of
+from disagg_worker.core.kv_layout import NO_BLOCK, STATE_TOKENS, table_of
 from disagg_worker.core.sequence import NONE, ScheduledSeq
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -119,6 +119,17 @@ class InputBatch:
         real = local < self.query_start_loc[-1:]
         rows = self.slots[seqs.clamp(max=len(self.slots) - 1)]
         return [torch.where(real, (group * slots + rows) * width, NONE) for group in range(groups)]
+
+    @cached_property
+    def state_chunks(self) -> tuple[Tensor, Tensor]:
+        """Numbers the blocks that recurrent layers compute, which include a replayed part.
+
+        Returns each local sequence's first number, and each number's sequence. Some go unused."""
+        spare, count = 2 * (STATE_TOKENS - 1), len(self.slots)
+        firsts = (self.query_start_loc[:-1] + spare * _arange_like(self.slots)) // STATE_TOKENS
+        total = (len(self.positions) + spare * count) // STATE_TOKENS
+        numbers = torch.arange(total, dtype=torch.int32, device=firsts.device)
+        return firsts, torch.searchsorted(firsts[1:], numbers, right=True, out_int32=True)
 
     def slot_mapping(self, group: int, block_size: int) -> Tensor:
         """[local token]: `block * block_size + offset` of its KV, or NONE."""

@@ -42,6 +42,18 @@ class Weights(Protocol):
     ) -> Weight:
         """Loads one expert of an [expert, in, out] tensor, transposed to [out, in] and sharded."""
 
+    def expert_rows(
+        self,
+        name: str,
+        index: int,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        """Loads one expert of an unquantized [expert, out, in] tensor."""
+
     def tensor(
         self,
         name: str,

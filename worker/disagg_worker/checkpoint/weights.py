@@ -82,6 +82,21 @@ class StoredWeights:
         cut = _Slice(or_all(rows, shape[2]), or_all(columns, shape[1]), index)
         return self._weight(name, shape, DTYPES[dtype], cut)
 
+    def expert_rows(
+        self,
+        name: str,
+        index: int,
+        shape: Shape,
+        dtype: str,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        self.catalog.plain(name, shape)
+        first, own = index * shape[1], or_all(rows, shape[1])
+        flat = range(first + own.start, first + own.stop)
+        return self.reader.rectangle(name, flat, or_all(columns, shape[2])).to(DTYPES[dtype])
+
     def tensor(
         self,
         name: str,

@@ -24,7 +24,7 @@ from disagg_worker.core.topology import Shard, Topology
 NO_BLOCK = -1
 # An int32 array, so that even a long table is quick to copy, to put in a batch and to send.
 BlockTable: TypeAlias = "array[int]"
-# The block size of a model with recurrent state. Larger blocks would make decode replay more tokens.
+# The block size of a model with recurrent state. With larger ones, decode would replay more.
 STATE_TOKENS = 16
 # The host tier has room for one recurrent state for this many blocks.
 _HOST_BLOCKS_PER_STATE = 256

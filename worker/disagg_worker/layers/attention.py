@@ -44,6 +44,8 @@ class HeadNorm:
     """QK-norm: an RMSNorm on each query and key head, before RoPE."""
 
     epsilon: float
+    # See `Builder.norm`.
+    zero_centered: bool = False
     weighted: bool = True
 
 
@@ -60,13 +62,15 @@ class Attention:
     is_neox_style: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
+    # In q_proj, each head's query is followed by a gate, whose sigmoid scales the head's output.
+    output_gate: bool = False
     head_norm: HeadNorm | None = None
     temperature: Temperature | None = None
     attention_window: AttentionWindow = FULL_ATTENTION
 
     @property
     def token_width(self) -> int:
-        return (3 * self.heads + 2 * self.kv_heads) * self.head_dim
+        return ((3 + 2 * self.output_gate) * self.heads + 2 * self.kv_heads) * self.head_dim
 
     def caches(self, layer: int, max_positions: int) -> tuple[CacheSpec, ...]:
         # A window that holds the longest sequence hides nothing, and needs no pool of its own.
@@ -84,6 +88,7 @@ class Attention:
         rope = b.rope(self.rope_config) if self.use_rope else None
         query_scales = b.by_position(self.temperature) if self.temperature else None
         scales = b.kv_scales(name)
+        gate = self._gate(b, name) if self.output_gate else None
         heads, kv_heads = own_heads(b.shard, self.heads), own_kv_heads(b.shard, self.kv_heads)
         head_shape = (len(heads), len(kv_heads), self.head_dim, self.head_dim)
 
@@ -101,7 +106,10 @@ class Attention:
             run = ops.attention
             if ops.long_prompts.takes(ctx.batch, cache, head_shape):
                 run = ops.long_prompts.gqa
-            return output(ctx, run(queries, cache, ctx.batch, scale=self.head_dim**-0.5), add)
+            attended = run(queries, cache, ctx.batch, scale=self.head_dim**-0.5)
+            if gate:
+                attended = ops.sigmoid_gate(attended, gate(ctx, x))
+            return output(ctx, attended, add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
@@ -115,7 +123,19 @@ class Attention:
         size = self.head_dim
         heads, kv_heads = own_heads(b.shard, self.heads), own_kv_heads(b.shard, self.kv_heads)
         keys, values = (source(part, self.kv_heads, kv_heads) for part in "kv")
-        return b.linear(source("q", self.heads, heads), keys, values, bias=self.qkv_bias)
+        queries = self._half(b, name, 0) if self.output_gate else source("q", self.heads, heads)
+        return b.linear(queries, keys, values, bias=self.qkv_bias)
+
+    def _gate(self, b: Builder, name: str) -> Linear:
+        return b.linear(self._half(b, name, 1), bias=self.qkv_bias)
+
+    def _half(self, b: Builder, name: str, half: int) -> WeightSlice:
+        """Picks the queries or the gates from a q_proj that has both."""
+        assert self.is_neox_style
+        size, heads = self.head_dim, own_heads(b.shard, self.heads)
+        order = in_each_head(len(heads), 2 * size, half * size + np.arange(size))
+        shape = (2 * self.heads * size, self.input_size)
+        return WeightSlice(f"{name}.q_proj", shape, scaled(heads, 2 * size), order=order)
 
     def _output(self, b: Builder, name: str) -> Linear:
         heads, shape = b.shard.heads(self.heads), (self.hidden_size, self.heads * self.head_dim)
@@ -128,7 +148,8 @@ class Attention:
         if not self.head_norm.weighted:
             return b.unit_norm(self.head_dim, self.head_norm.epsilon)
         assert self.is_neox_style, "the weight would have to be reordered too"
-        return b.norm(module, self.head_dim, self.head_norm.epsilon)
+        epsilon, zero_centered = self.head_norm.epsilon, self.head_norm.zero_centered
+        return b.norm(module, self.head_dim, epsilon, zero_centered=zero_centered)
 
 
 def read_attention(

@@ -33,6 +33,8 @@ class Stacked(NamedTuple):
 
     expert: int
     experts: int
+    # The tensor is [expert, out, in] instead, and not quantized.
+    by_rows: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -144,7 +146,8 @@ class Builder(ABC):
     def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
         return self.tensor(name, shape, "int32")
 
-    def norm(self, module: str, size: int, epsilon: float) -> Norm:
+    def norm(self, module: str, size: int, epsilon: float, *, zero_centered: bool = False) -> Norm:
+        """A zero-centered norm multiplies by one more than its stored weight."""
         return Norm(self.tensor(f"{module}.weight", (size,)), epsilon)
 
 

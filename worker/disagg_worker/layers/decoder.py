@@ -9,6 +9,7 @@ from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.attention import Attention
 from disagg_worker.layers.builder import Builder
 from disagg_worker.layers.context import Block, Sublayer
+from disagg_worker.layers.delta_net import GatedDeltaNet
 from disagg_worker.layers.mla import MLA
 from disagg_worker.layers.mlp import Mlp
 from disagg_worker.layers.moe import MoE
@@ -49,10 +50,13 @@ class Layer(Protocol):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderLayer:
     name: str
-    attention: Attention | MLA
+    attention: Attention | MLA | GatedDeltaNet
     mlp: Mlp | MoE
     norm_epsilon: float
+    attention_name: str = "self_attn"
     mlp_name: str = "mlp"
+    # For its norms: see `Builder.norm`.
+    zero_centered: bool = False
 
     @property
     def token_width(self) -> int:
@@ -66,7 +70,7 @@ class DecoderLayer:
         return self.attention.caches(index, max_positions)
 
     def build(self, b: Builder, index: int) -> BuiltLayer:
-        attention = self.attention.build(b, f"{self.name}.self_attn", index)
+        attention = self.attention.build(b, f"{self.name}.{self.attention_name}", index)
         mlp = self.mlp.build(b, f"{self.name}.{self.mlp_name}")
         return BuiltLayer(
             self._residual(b, "input_layernorm", attention),
@@ -74,5 +78,6 @@ class DecoderLayer:
         )
 
     def _residual(self, b: Builder, norm_name: str, sublayer: Sublayer) -> Block:
-        norm = b.norm(f"{self.name}.{norm_name}", self.attention.hidden_size, self.norm_epsilon)
+        name, size = f"{self.name}.{norm_name}", self.attention.hidden_size
+        norm = b.norm(name, size, self.norm_epsilon, zero_centered=self.zero_centered)
         return lambda ctx, residual: residual.through(ctx, norm, sublayer)

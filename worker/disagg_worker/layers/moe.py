@@ -66,6 +66,10 @@ class MoE:
     expert: Mlp
     shared: Mlp | None = None
     shared_name: str = "shared_experts"
+    # A projection to one value, whose sigmoid scales the shared expert's output.
+    shared_gate: str | None = None
+    # The checkpoint may hold all experts in two tensors of [expert, out, in].
+    stacked_rows: bool = False
     # An expert's weight scales its input, and not its output.
     weigh_input: bool = False
     # The checkpoint may hold all experts in two tensors of [expert, in, out].
@@ -80,11 +84,11 @@ class MoE:
         hidden_size, limit = self.expert.hidden_size, self.expert.limit
         own = own_experts(b.shard, self.routing.experts)
         share = own_expert_share(b.shard, self.expert.width)
-        stacked = self.stackable and b.has(f"{name}.experts.gate_up_proj")
+        stacked = (self.stackable or self.stacked_rows) and b.has(f"{name}.experts.gate_up_proj")
         sources = self._stacked_sources if stacked else self._separate_sources
         scorer, gate = self.routing.build(b, name, hidden_size)
         experts = b.experts(own, partial(sources, f"{name}.experts", share))
-        shared = self.shared.build_share(b, f"{name}.{self.shared_name}") if self.shared else None
+        shared = self._shared(b, name)
 
         def feed_forward(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops = ctx.ops
@@ -105,12 +109,26 @@ class MoE:
 
         return feed_forward
 
+    def _shared(self, b: Builder, name: str) -> Sublayer | None:
+        if self.shared is None:
+            return None
+        shared = self.shared.build_share(b, f"{name}.{self.shared_name}")
+        if self.shared_gate is None:
+            return shared
+        source = WeightSlice(f"{name}.{self.shared_gate}", (1, self.shared.hidden_size))
+        gate = b.matrix(source, "plain")
+        return lambda ctx, x, add: ctx.ops.sigmoid_gate(
+            shared(ctx, x, None), ctx.ops.linear(x, gate), add=add
+        )
+
     def _separate_sources(self, name: str, share: range, expert: int) -> MlpSlices:
         return self.expert.sources(f"{name}.{expert}", share)
 
     def _stacked_sources(self, name: str, share: range, expert: int) -> MlpSlices:
         hidden_size, width = self.expert.hidden_size, self.expert.width
-        source = partial(WeightSlice, stacked=Stacked(expert, self.routing.experts))
+        source = partial(
+            WeightSlice, stacked=Stacked(expert, self.routing.experts, self.stacked_rows)
+        )
         inward = partial(source, f"{name}.gate_up_proj", (2 * width, hidden_size))
         return MlpSlices(
             inward(share),

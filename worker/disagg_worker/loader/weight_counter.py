@@ -192,5 +192,7 @@ class Inventory(WeightCounter):
         rows, columns = source.shape
         if source.stacked is None:
             self.matrices[source.module] = source.shape
+        elif source.stacked.by_rows:
+            self.tensors[source.module] = (source.stacked.experts, rows, columns)
         else:
             self.stacks[source.module] = (source.stacked.experts, columns, rows)

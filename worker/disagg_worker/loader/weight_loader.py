@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -155,6 +156,10 @@ class WeightLoader(Builder):
     def unit_norm(self, size: int, epsilon: float) -> Norm:
         return Norm(torch.ones(size, device=self._ops.device), epsilon)
 
+    def norm(self, module: str, size: int, epsilon: float, *, zero_centered: bool = False) -> Norm:
+        stored = super().norm(module, size, epsilon)
+        return Norm(stored.weight + 1, epsilon) if zero_centered else stored
+
     def rope(self, rope_config: RopeConfig) -> RopeTables:
         if rope_config not in self._ropes:
             tables = map(torch.from_numpy, rope_config.tables(self._max_seq_len))
@@ -175,8 +180,12 @@ class WeightLoader(Builder):
         columns = None if self.rounds(precision) else source.columns
         if source.stacked is None:
             cut = self._weights.matrix(module, source.shape, dtype, rows=rows, columns=columns)
+        elif source.stacked.by_rows:
+            shape = (source.stacked.experts, *source.shape)
+            read = partial(self._weights.expert_rows, module, source.stacked.expert, shape, dtype)
+            cut = read(rows=rows, columns=columns)
         else:
-            expert, experts = source.stacked
+            expert, experts, _ = source.stacked
             shape = (experts, source.shape[1], source.shape[0])
             cut = self._weights.expert(module, expert, shape, dtype, rows=rows, columns=columns)
         if self.rounds(precision):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import CacheSpec
@@ -25,6 +25,15 @@ class Merge(Protocol):
     def build(self, b: Builder) -> Transform: ...
 
 
+class MtpModules(NamedTuple):
+    """The modules around an MTP layer."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Architecture:
     vocab_size: int
@@ -36,12 +45,16 @@ class Architecture:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    # For the final norm and MTP's norms: see `Builder.norm`.
+    zero_centered: bool = False
     # Hyper-connections: the residual is this many streams side by side. Each starts as the
     # embedding, and `merge` combines them before the final norm.
     streams: int = 1
     merge: Merge | None = None
     # Stored after the stack, for drafting.
     mtp_layers: tuple[Layer, ...] = ()
+    # If they are not named as in DeepSeek-V3.
+    mtp_modules: MtpModules | None = None
     # Globs of the tensors that the checkpoint may hold besides.
     unused: tuple[str, ...] = ()
 
@@ -98,7 +111,7 @@ def read_decoder(
     return Architecture(
         vocab_size=config.count("vocab_size"),
         hidden_size=config.count("hidden_size"),
-        max_positions=layers[0].attention.rope_config.max_positions,
+        max_positions=attention(0).rope_config.max_positions,
         norm_epsilon=epsilon,
         tied_head=config.flag("tie_word_embeddings"),
         stack=layers[:count],

@@ -154,5 +154,7 @@ def build_ends(model: Architecture, b: Builder) -> EmbeddingAndHead:
     else:
         head = build_head(b, model.head, model.vocab_size, model.hidden_size)
     merge = model.merge.build(b) if model.merge else None
-    norm = b.norm(model.final_norm, model.hidden_size, model.norm_epsilon)
+    norm = b.norm(
+        model.final_norm, model.hidden_size, model.norm_epsilon, zero_centered=model.zero_centered
+    )
     return EmbeddingAndHead(embedding, head, merge, norm)

@@ -17,7 +17,7 @@ from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.builder import Builder, WeightSlice
 from disagg_worker.layers.context import ForwardContext, Residual
 from disagg_worker.layers.decoder import BuiltLayer, Layer
-from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.architecture import Architecture, MtpModules
 from disagg_worker.models.drafting import BuiltDrafter, HeadStates, HeadStep
 from disagg_worker.models.model import EmbeddingAndHead, Model
 
@@ -47,26 +47,27 @@ class MtpLayer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class DeepseekMtp:
-    """V3's MTP layer. Its `embed_tokens` and `shared_head.head` copy the model's, and go unread."""
+    """V3's MTP layer, which Qwen has too. Any copies of the embedding and head go unread."""
 
     layer: Layer
-    hidden_size: int
-    norm_epsilon: float
+    target: Architecture
 
     @property
     def token_width(self) -> int:
-        return self.layer.token_width + 4 * self.hidden_size
+        return self.layer.token_width + 4 * self.target.hidden_size
 
     def caches(self, index: int, max_positions: int) -> tuple[CacheSpec, ...]:
         return self.layer.caches(index, max_positions)
 
     def build_draft(self, b: Builder, index: int) -> BuiltMtp:
-        name, size = self.layer.name, self.hidden_size
+        target, size = self.target, self.target.hidden_size
+        parts = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        names = target.mtp_modules or MtpModules(*(f"{self.layer.name}.{part}" for part in parts))
         embedding_norm, hidden_norm, final_norm = (
-            b.norm(f"{name}.{part}", size, self.norm_epsilon)
-            for part in ("enorm", "hnorm", "shared_head.norm")
+            b.norm(name, size, target.norm_epsilon, zero_centered=target.zero_centered)
+            for name in (names.embedding_norm, names.hidden_norm, names.final_norm)
         )
-        project = b.linear(WeightSlice(f"{name}.eh_proj", (size, 2 * size)))
+        project = b.linear(WeightSlice(names.projection, (size, 2 * size)))
 
         def fuse(ctx: ForwardContext, embedding: Tensor, hidden: Tensor) -> Tensor:
             ops = ctx.ops
@@ -122,9 +123,7 @@ def describe_mtp(target: Architecture) -> Mtp:
             f"model has {len(target.mtp_layers)} (num_nextn_predict_layers); choose another method"
         )
     stack = tuple(
-        layer
-        if isinstance(layer, MtpLayer)
-        else DeepseekMtp(layer, target.hidden_size, target.norm_epsilon)
+        layer if isinstance(layer, MtpLayer) else DeepseekMtp(layer, target)
         for layer in target.mtp_layers
     )
     # Hyper-connection streams are read before their merge, and a single one after the final norm.

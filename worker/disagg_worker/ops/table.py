@@ -37,7 +37,7 @@ from disagg_worker.ops.interface import (
 )
 from disagg_worker.ops.long_prompts import LongPrompts
 from disagg_worker.ops.torch import attention as gqa_mla
-from disagg_worker.ops.torch import deepseek_v4, elementwise, sampling
+from disagg_worker.ops.torch import deepseek_v4, elementwise, recurrent, sampling
 from disagg_worker.ops.torch import linear as dense
 from disagg_worker.ops.torch import moe as mixture
 
@@ -104,6 +104,10 @@ class Ops:
     all_tokens = Op(elementwise.all_tokens, checks.copies, gives=TokenSet.ALL)
     store_hidden = Op(elementwise.store_hidden, checks.copies)
     load_hidden = Op(elementwise.load_hidden, checks.copies)
+
+    gated_delta_rule = Op(recurrent.gated_delta_rule, checks.gated_delta_rule, capturable=False)
+    gated_head_norm = Op(recurrent.gated_head_norm, checks.gated_head_norm)
+    sigmoid_gate = Op(recurrent.sigmoid_gate, checks.sigmoid_gate)
 
     hc_gates = Op(deepseek_v4.hc_gates, checks.hc_gates)
     hc_read = Op(deepseek_v4.hc_read, checks.hc_read)

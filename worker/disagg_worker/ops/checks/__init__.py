@@ -23,6 +23,7 @@ from disagg_worker.ops.checks.deepseek_v4 import (
 )
 from disagg_worker.ops.checks.elementwise import add_rms_norm, copies, rms_norm, sample
 from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
+from disagg_worker.ops.checks.recurrent import gated_delta_rule, gated_head_norm, sigmoid_gate
 from disagg_worker.ops.checks.rig import TOLERANCES, Check
 
 __all__ = [
@@ -32,6 +33,8 @@ __all__ = [
     "cache_window",
     "compress",
     "copies",
+    "gated_delta_rule",
+    "gated_head_norm",
     "gather_kv",
     "hc_gates",
     "hc_read",
@@ -46,6 +49,7 @@ __all__ = [
     "rms_norm",
     "rope_and_cache",
     "sample",
+    "sigmoid_gate",
     "sparse_attention",
     "unpaged_attention",
     "unpaged_heads",

@@ -8,8 +8,11 @@ from disagg_worker.ops.cpu.attention import AttentionKernels
 from disagg_worker.ops.cpu.deepseek_v4 import DeepseekV4Kernels
 from disagg_worker.ops.cpu.elementwise import ElementwiseKernels
 from disagg_worker.ops.cpu.linear import LinearKernels
+from disagg_worker.ops.cpu.recurrent import RecurrentKernels
 from disagg_worker.ops.cpu.weights import Packer
 
 
-class CpuKernels(Packer, ElementwiseKernels, LinearKernels, AttentionKernels, DeepseekV4Kernels):
+class CpuKernels(
+    Packer, ElementwiseKernels, LinearKernels, AttentionKernels, DeepseekV4Kernels, RecurrentKernels
+):
     pass

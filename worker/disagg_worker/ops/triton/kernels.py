@@ -20,7 +20,9 @@ from disagg_worker.ops.interface import (
     check_rows,
     require,
 )
+from disagg_worker.ops.recurrent import DeltaRule
 from disagg_worker.ops.triton import (
+    delta_rule,
     rowwise,
     sampler,
     unpaged,
@@ -81,6 +83,34 @@ class TritonKernels(LinearKernels):
                 f"and the model has {logits.shape[1]}; use another model"
             )
         return sampler.sample(logits.contiguous(), params)
+
+    # ---- Recurrent state, and gates ----
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, rule: DeltaRule, batch: InputBatch
+    ) -> Tensor:
+        rule.check(qkv.shape[1], gates.shape[1])
+        require(len(qkv) == len(gates) == len(batch.positions), "each local token needs a row")
+        require(qkv.stride(1) == gates.stride(1) == 1, "a row's features must be adjacent")
+        resident = replace(
+            rule,
+            filters=tuple(map(self.resident, rule.filters)),
+            log_rates=self.resident(rule.log_rates),
+            step_biases=self.resident(rule.step_biases),
+        )
+        return delta_rule.gated_delta_rule(qkv, gates, resident, batch)
+
+    def gated_head_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        size = len(norm.weight)
+        fits = x.shape == gate.shape and gate.stride(1) == 1 and x.shape[1] % size == 0
+        require(fits, "each whole head needs a gate")
+        return rowwise.gated_head_norm(x.contiguous(), gate, self.resident_norm(norm, size))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, *, add: Tensor | None = None) -> Tensor:
+        fits = gate.shape in (x.shape, (len(x), 1)) and (add is None or add.shape == x.shape)
+        require(fits, "terms must have one shape")
+        term = None if add is None else add.contiguous()
+        return rowwise.sigmoid_gate(x.contiguous(), gate.contiguous(), term)
 
     # ---- Attention ----
 

@@ -60,6 +60,25 @@ def gate(gate_up: Tensor, limit: float | None) -> Tensor:
     return out
 
 
+def gated_head_norm(x: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+    out, size = x.new_empty(x.shape), len(norm.weight)
+    heads = out.view(-1, size)
+    grid, tile = _tiles(heads)
+    head_norm_kernel[grid](
+        *(x, gates, gates.stride(0), norm.weight, out, float(norm.epsilon), len(heads)),
+        HEADS=x.shape[1] // size,
+        **tile,
+    )
+    return out
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor, add: Tensor | None) -> Tensor:
+    out = x.new_empty(x.shape)
+    grid, tile = _tiles(out)
+    sigmoid_gate_kernel[grid](x, gates, add, out, len(out), GATES=gates.shape[1], **tile)
+    return out
+
+
 def as_limit(limit: float | None) -> float:
     return math.inf if limit is None else float(limit)
 
@@ -189,6 +208,53 @@ def gate_kernel(
     opening = tl.load(gates, real).to(tl.float32)
     up = tl.load(gates + WIDTH, real).to(tl.float32)
     tl.store(out + rows * WIDTH + columns, gated(opening, up, limit), real)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def head_norm_kernel(
+    x: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    row_count: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns, real = _tile(row_count, WIDTH, ROWS, COLUMNS)
+    values = tl.load(x + rows * WIDTH + columns, real, other=0.0).to(tl.float32)
+    gates += rows // HEADS * gates_stride + rows % HEADS * WIDTH
+    opening = tl.load(gates + columns, real, other=0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + epsilon)[:, None]
+    values *= tl.load(weight + columns, columns < WIDTH) * opening * tl.sigmoid(opening)
+    tl.store(out + rows * WIDTH + columns, values, real)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def sigmoid_gate_kernel(
+    x: tl.tensor,
+    gates: tl.tensor,
+    add: tl.tensor,
+    out: tl.tensor,
+    row_count: tl.tensor,
+    GATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns, real = _tile(row_count, WIDTH, ROWS, COLUMNS)
+    if GATES == 1:
+        opening = tl.load(gates + rows, rows < row_count)
+    else:
+        opening = tl.load(gates + rows * WIDTH + columns, real)
+    values = tl.load(x + rows * WIDTH + columns, real).to(tl.float32)
+    values *= tl.sigmoid(opening.to(tl.float32))
+    if add is not None:
+        values += tl.load(add + rows * WIDTH + columns, real).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, values, real)
 
 
 @triton.jit(do_not_specialize=["first_id", "end_id", "term_count", "row_count"])
