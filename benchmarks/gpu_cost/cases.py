@@ -12,12 +12,13 @@ import torch
 from benchmarks.gpu_cost.cards import B200, H100, Gpu
 from benchmarks.gpu_cost.device import CountingDevice, Tally
 from benchmarks.gpu_cost.kernels import Traffic
-from benchmarks.gpu_shapes import DEEPSEEK, LLAMA_70B, Unchecked
+from benchmarks.gpu_shapes import DEEPSEEK, LLAMA_70B, QWEN3_5, Unchecked
 from disagg_api.sizes import ceil_div
 from disagg_api.spec.engine import GPU_PREFILL_BATCH_TOKENS
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.quantization import read_quantization
 from disagg_worker.config import PREFILL_GRAPH_TOKENS, RuntimeSettings, default_graph_sizes
+from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.sequence import SamplingContext, SamplingParams, ScheduledSeq
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.executor import GPUSteps, NoOtherRanks
@@ -82,6 +83,17 @@ CASES = (
         decodes={"decode": Decode(1, 100_000)},
     ),
     Case(
+        "qwen3.5-397b-100k",
+        B200,
+        QWEN3_5
+        | {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+        | _modelopt("NVFP4", "*.linear_attn.*", "*.self_attn.*", "*.shared_expert*"),
+        (45, 14, 1),
+        Topology(4, expert=4),
+        prompt_tokens=100_000,
+        decodes={"decode_1": Decode(1, 100_007), "decode_64": Decode(64, 2055)},
+    ),
+    Case(
         "llama-70b-fp8",
         H100,
         LLAMA_70B | _modelopt("FP8"),
@@ -105,20 +117,21 @@ def run(case: Case, max_batch_tokens: int = MAX_BATCH_TOKENS) -> Iterator[tuple[
     """Yields each phase: the whole prompt, and one step of each decode."""
     device = CountingDevice(case.topology.tensor)
     experts = [case.config.get(name, 1) for name in ("num_experts_per_tok", "n_routed_experts")]
+    experts[1] = case.config.get("num_experts", experts[1])
 
     def traffic(start: int, tokens: int) -> Traffic:
         return Traffic(start, tokens, *experts, device.uploaded)
 
     with device.counting(traffic(0, 1), Tally()):
         runner, settings = _start(case, device, max_batch_tokens)
-    block_tokens = runner.sizing.layout.block_tokens
+    layout = runner.sizing.layout
 
     def count(seqs: list[ScheduledSeq], tally: Tally) -> None:
         with device.counting(traffic(seqs[0].start, len(seqs[0].tokens)), tally):
             steps.start(seqs)
 
     steps, tally = GPUSteps(runner, settings, NoOtherRanks()), Tally()
-    tables = [list(range(ceil_div(case.prompt_tokens, block_tokens)))]
+    tables = _tables(layout, case.prompt_tokens)
     for start in range(0, case.prompt_tokens, max_batch_tokens):
         tokens = [0] * min(max_batch_tokens, case.prompt_tokens - start)
         count([ScheduledSeq(tokens, start, tables)], tally)
@@ -128,7 +141,7 @@ def run(case: Case, max_batch_tokens: int = MAX_BATCH_TOKENS) -> Iterator[tuple[
         one = ScheduledSeq(
             tokens=[0] * (1 + case.drafts),
             start=context,
-            tables=[list(range(ceil_div(context, block_tokens) + 1))],
+            tables=_tables(layout, context + layout.block_tokens),
             sampling=SamplingParams(temperature=0.6, top_p=0.95),
             drafts=case.drafts,
             propose=case.drafts,
@@ -146,6 +159,10 @@ def run(case: Case, max_batch_tokens: int = MAX_BATCH_TOKENS) -> Iterator[tuple[
         count(seqs, Tally())
         count([replace(seq, carried=True) for seq in seqs], tally := Tally())
         yield phase, tally
+
+
+def _tables(layout: KvLayout, tokens: int) -> list[list[int]]:
+    return [list(range(ceil_div(tokens, layout.block_tokens)))] * len(layout.groups)
 
 
 def _start(

@@ -163,7 +163,48 @@ def _own_pairs(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Tra
     return replace(launch, memory_bytes=launch.memory_bytes * share, programs=programs)
 
 
+def _delta_blocks(given: Mapping[str, Any], traffic: Traffic) -> tuple[int, int]:
+    """Returns a step's sequences, and the blocks that each computes."""
+    seqs = int(traffic.uploaded(given["query_start_loc"]).diff().count_nonzero())
+    return seqs, ceil_div(traffic.start % given["CHUNK"] + traffic.tokens_each, given["CHUNK"])
+
+
+def _delta_scratch_bytes(given: Mapping[str, Any], blocks: int) -> float:
+    return size_of(given["keys"], given["values"], given["mixers"]) * blocks / len(given["keys"])
+
+
+def _delta_chunks(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    (seqs, each), size, cache = _delta_blocks(given, traffic), given["CHUNK"], given["cache"]
+    # It reads what it replays, and keeps the inputs of no more than a chunk's last two blocks.
+    cached = traffic.start % size + given["TAPS"] - 1 + min(traffic.tokens_each, 2 * size)
+    memory_bytes = size_of(given["qkv"], given["gates"]) + seqs * cached * size_of(cache[0]) / size
+    programs = seqs * each * given["KEY_HEADS"]
+    return replace(
+        launch,
+        memory_bytes=memory_bytes + _delta_scratch_bytes(given, seqs * each),
+        flop=programs * 2 * size**2 * (2 * given["KEY_DIM"] + 6 * size * given["GROUP"]),
+        precision="fp32",
+        programs=programs,
+    )
+
+
+def _delta_scan(launch: Launch, grid: Any, given: Mapping[str, Any], traffic: Traffic) -> Launch:
+    (seqs, each), size = _delta_blocks(given, traffic), given["CHUNK"]
+    # It reads one state, and writes those of the blocks that it fills and that are kept.
+    state_bytes = seqs * size_of(given["cache"][0]) * (1 + min(traffic.tokens_each / size, 2))
+    columns = given["KEY_HEADS"] * given["GROUP"] * given["VALUE_DIM"]
+    return replace(
+        launch,
+        memory_bytes=state_bytes + size_of(given["out"]) + _delta_scratch_bytes(given, seqs * each),
+        flop=seqs * each * 2 * size * columns * (3 * given["KEY_DIM"] + 2 * size),
+        precision="fp32",
+        programs=seqs * math.prod(grid[1:]),
+    )
+
+
 _MODELS = {
+    "delta_chunks": _delta_chunks,
+    "delta_scan": _delta_scan,
     "attention": _attention,
     "merge": _merge,
     "gather": _gather,

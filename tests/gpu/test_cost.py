@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.gpu_cost import report
-from benchmarks.gpu_cost.cases import CASES
+from benchmarks.gpu_cost.cases import CASES, Decode
 from benchmarks.gpu_cost.record import RECORD, grown, guarded
 from disagg_worker.spec_decode.device_drafter import DeviceDrafter
 
@@ -34,6 +34,23 @@ def test_a_dense_model_s_counts_follow_from_its_size(counts):
     assert multiplies == pytest.approx(2 * weights_a_rank * 8192, rel=0.02)
     assert own["decode_1_bytes"] == pytest.approx(weights_a_rank, rel=0.06)
     assert own["decode_1_collectives"] == pytest.approx(2 * 80, abs=4)
+
+
+def test_only_a_hybrid_model_s_full_layers_cost_more_than_its_prompt_s_length(counts):
+    (case,) = (each for each in CASES if each.name == "qwen3.5-397b-100k")
+    own, tokens = counts[case.name], 8192
+    short = report.measure(replace(case, prompt_tokens=tokens, decodes={"decode": Decode(1, 7)}))
+
+    def other_flop(found):
+        return sum(found["prefill_flop"].values()) - found["prefill_attention_flop"]
+
+    assert other_flop(own) / 100_000 == pytest.approx(other_flop(short) / tokens, rel=0.01)
+    # A causal 100,000 tokens, at 8 heads of 256 in 15 layers.
+    least = 100_000**2 * 8 * (256 + 256) * 15
+    assert least < own["prefill_attention_flop"] < 1.02 * least
+    growth = own["decode_1_bytes"] - short["decode_bytes"]
+    assert growth < 1.15 * own["decode_1_kv_bytes"] < 1.16 * 100_000 * 2 * 256 * 15
+    assert own["decode_64_host_waits"] == own["prefill_host_waits"] == 0
 
 
 def test_no_count_has_grown(counts):

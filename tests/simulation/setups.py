@@ -9,7 +9,7 @@ from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
 from disagg_worker.core.topology import Topology
 from tests.simulation import model
 
-RECURRENT_SHARE = float(__import__("os").environ.get("RS", 0.2))
+RECURRENT_SHARE = 0.2
 
 
 @dataclass(frozen=True)

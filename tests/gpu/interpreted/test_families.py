@@ -39,6 +39,7 @@ from tests.gpu.scenarios import (
     with_eagle3,
 )
 from tests.gpu.strict_device import LateCollectives
+from tests.support.models import tiny_model
 from tests.support.new_op import use_new_op
 from tests.support.quantize import quantize
 from tests.support.ranks import on_ranks
@@ -109,6 +110,17 @@ def test_a_float16_model_runs_in_float16(folder_of, monkeypatch):
     runner = runner_for(model)
     assert (runner.model.ops.backend.dtype, runner.sizing.kv_dtype) == (torch.float16, "float16")
     assert tokens_and_drafts(graphed(runner)) == expected
+
+
+def test_recurrent_state_is_written_and_read_in_graphs(tmp_path, monkeypatch):
+    """The second step fills a block, and the third starts from its state."""
+    monkeypatch.setattr(scenarios, "PROMPTS", (prompt(2), prompt(15)))
+    monkeypatch.setattr(scenarios, "SAMPLINGS", scenarios.SAMPLINGS[:2])
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_hidden_layers": 2}
+    layers = ["linear_attention", "full_attention"]
+    model = tiny_model(tmp_path, "qwen3_5", small_vocabulary=True, layer_types=layers, **sizes)
+    assert_like_the_reference(model, block_tokens=16)
 
 
 def test_deepseek_v4_runs_in_graphs_too(tmp_path):

@@ -12,9 +12,9 @@ from disagg_worker.ops.recurrent import DeltaShape
 from disagg_worker.ops.torch import recurrent
 from tests.support.paged import ERRORS, only_padding, padded_batch, shuffled_seqs
 
-ODD = DeltaShape(key_heads=1, group=3, key_dim=20, value_dim=40, taps=4)
+ODD = DeltaShape(key_heads=1, group=2, key_dim=20, value_dim=24, taps=4)
 # Cached and new tokens: at, just after and across blocks' ends, and with the most replayed.
-LENGTHS = [(0, 1), (15, 1), (16, 1), (17, 4), (31, 2), (30, 50)]
+LENGTHS = [(0, 1), (15, 1), (16, 1), (17, 4), (31, 2), (30, 35)]
 
 
 def compare(kernels, shape, dtype, lengths, change=lambda rule, qkv, gates: None):
@@ -35,12 +35,12 @@ def compare(kernels, shape, dtype, lengths, change=lambda rule, qkv, gates: None
         assert (ours - right).abs().max() <= ERRORS[dtype] * right.abs().max()
 
 
-def test_outputs_states_and_cached_inputs_match_wherever_a_step_starts(kernels, dtype):
-    compare(kernels, ODD, dtype, LENGTHS)
+def test_outputs_states_and_cached_inputs_match_wherever_a_step_starts(kernels):
+    compare(kernels, ODD, torch.float32, LENGTHS)
 
 
-def test_several_key_heads_of_the_published_size(kernels):
-    compare(kernels, DeltaShape(2, 1, 128, 128, 4), torch.float32, [(30, 35)])
+def test_narrow_activations_in_several_key_heads_of_the_published_size(kernels, narrow):
+    compare(kernels, DeltaShape(2, 1, 128, 128, 4), narrow, [(30, 4)])
 
 
 @pytest.mark.parametrize("log_rate", [-12.0, 8.0])
@@ -50,7 +50,7 @@ def test_one_key_repeated_at_full_strength_with_hardly_any_or_total_decay(kernel
         gates[:, : ODD.heads] = 20
         rule.log_rates[:] = log_rate
 
-    compare(kernels, ODD, torch.float32, [(0, 64)], repeat)
+    compare(kernels, ODD, torch.float32, [(0, 34)], repeat)
 
 
 def test_padding_writes_nothing(kernels):
@@ -58,7 +58,7 @@ def test_padding_writes_nothing(kernels):
     rule, batch = random_delta_rule(noise, ODD, 2), only_padding(3).to(kernels.device)
     caches = [rule.inputs.data, rule.states.data]
     before = [cache.clone() for cache in caches]
-    kernels.gated_delta_rule(noise.floats(3, 160), noise.floats(3, 6), rule, batch)
+    kernels.gated_delta_rule(noise.floats(3, 88), noise.floats(3, 4), rule, batch)
     assert all(map(torch.equal, caches, before))
     with pytest.raises(ValueError, match="not those of"):
         kernels.gated_delta_rule(

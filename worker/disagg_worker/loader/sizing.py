@@ -275,7 +275,8 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
 
 
 def _usual_block(settings: RuntimeSettings, model_config: ModelConfig) -> int:
-    has_latents = any(cache.parts == 1 for cache in model_config.caches)
+    per_token = (each for each in model_config.caches if not each.attention_window.recurrent)
+    has_latents = any(cache.parts == 1 for cache in per_token)
     on_gpu = settings.device == "cuda"
     return GPU_MLA_BLOCK_TOKENS if has_latents and on_gpu else DEFAULT_BLOCK_TOKENS
 

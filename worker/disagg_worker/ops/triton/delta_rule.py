@@ -24,12 +24,13 @@ from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.kv_layout import STATE_TOKENS
 from disagg_worker.ops.recurrent import L2_EPSILON, DeltaRule
 
-# A prompt's chunks follow one another, so only narrow tiles of the state give it enough programs.
 _STATE_COLUMNS = 32
 _LEAST_DOT = 16
 
 
-def gated_delta_rule(qkv: Tensor, gates: Tensor, rule: DeltaRule, batch: InputBatch) -> Tensor:
+def gated_delta_rule(
+    qkv: Tensor, gates: Tensor, rule: DeltaRule, batch: InputBatch, multiprocessors: int
+) -> Tensor:
     shape, (first_chunks, chunk_seqs) = rule.shape, batch.state_chunks
     chunks, tables = len(chunk_seqs), batch.block_tables[rule.states.group]
     # By chunk and head.
@@ -65,7 +66,9 @@ def gated_delta_rule(qkv: Tensor, gates: Tensor, rule: DeltaRule, batch: InputBa
         TAPS=shape.taps,
         num_warps=8 if max(key_tile, value_tile) > 128 else 4,
     )
-    columns = min(value_tile, _STATE_COLUMNS)
+    # A prompt's chunks follow one another, so only narrower tiles give a few prompts more programs.
+    programs = len(batch.slots) * shape.widths[2] // _STATE_COLUMNS
+    columns = _STATE_COLUMNS if programs >= multiprocessors else _LEAST_DOT
     delta_scan_kernel[len(batch.slots), shape.heads, triton.cdiv(shape.value_dim, columns)](
         *common, rule.states.data, rule.states.data.stride(0), out, **constants, COLUMNS=columns
     )

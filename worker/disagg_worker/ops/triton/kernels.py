@@ -98,7 +98,7 @@ class TritonKernels(LinearKernels):
             log_rates=self.resident(rule.log_rates),
             step_biases=self.resident(rule.step_biases),
         )
-        return delta_rule.gated_delta_rule(qkv, gates, resident, batch)
+        return delta_rule.gated_delta_rule(qkv, gates, resident, batch, self.card.multiprocessors)
 
     def gated_head_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
         size = len(norm.weight)
