@@ -96,10 +96,11 @@ async def test_split_chunked_and_overlapped_both_cold_and_cached(loaded, cold, m
         Worker(loaded(method, "prefill"), max_batch_tokens=37) as prefill,
         Worker(loaded(method), overlap=True) as decode,
     ):
-        for _ in range(2):
-            requests = await decode.all_at_once(JOBS, prefill)
-            assert tokens_of(requests) == expected
-    assert all(request.cached > request.initial_length - 18 for request in requests)
+        assert tokens_of(await decode.all_at_once(JOBS, prefill)) == expected
+        computed = prefill.scheduler.totals.computed_tokens
+        assert tokens_of(await decode.all_at_once(JOBS, prefill)) == expected
+    # Of each prompt, only what follows its last full block is computed again.
+    assert prefill.scheduler.totals.computed_tokens - computed < 16 * len(JOBS) < computed
     counts = decode.scheduler.totals.acceptance
     if method == "draft":
         assert [0 < counts.accepted[i] < counts.drafted[i] for i in range(3)] == [True] * 3
@@ -119,7 +120,7 @@ async def test_a_second_turn_starts_from_the_first_one_s_answer(loaded, cold):
 
 async def test_preempted_and_retried_after_steps_that_ran_and_were_thrown_away(loaded, cold):
     expected, numbers = await cold(), itertools.count()
-    worker = Worker(loaded("draft"), overlap=True, block_counts=(14, 8), max_seq_len=128)
+    worker = Worker(loaded("draft"), overlap=True, block_counts=(9, 12), max_seq_len=128)
     run_step = worker.engine._run_step
 
     async def failing(seqs, on_layers):

@@ -76,6 +76,7 @@ def over_torch():
         mock.patch.object(startup, "_prepare_triton"),
         mock.patch.object(gpu_startup, "TritonKernels", Backend),
         mock.patch.object(gpu_startup, "check_copies"),
+        mock.patch.object(gpu_startup, "libraries_for", return_value=[]),
         mock.patch.object(gpu_startup, "open_device", return_value=_Device()),
     ):
         yield
