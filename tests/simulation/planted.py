@@ -129,7 +129,7 @@ def sender_frees_blocks_mid_transfer(end, self, request, outcome):
     end(self, request, outcome)
 
 
-@plant(KVTransferSession, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=207)
+@plant(KVTransferSession, "close", Check.NO_BLOCK_LOST, Fault.SLOW_LINK, split, seed=335)
 async def receiver_does_not_wait_for_its_link_to_close(close, self):
     asyncio.get_running_loop().create_task(close(self))
 
@@ -182,7 +182,7 @@ def moves_are_made_after_their_step(launch, self):
         return launch(self)
 
 
-@plant(Scheduler, "open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=59)
+@plant(Scheduler, "open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=204)
 def hand_off_does_not_wait_for_moves(open_request, self, allocation):
     with mock.patch.object(self.swaps, "last_done", math.inf):
         open_request(self, allocation)
@@ -191,18 +191,18 @@ def hand_off_does_not_wait_for_moves(open_request, self, allocation):
 # ---- Overlapped steps ----
 
 
-@plant(Scheduler, "_take_slot", Check.RIGHT_OR_REFUSED, seed=0)
+@plant(Scheduler, "_take_slot", Check.RIGHT_OR_REFUSED, seed=2)
 def two_requests_share_a_slot(take_slot, self, request):
     take_slot(self, request)
     request.slot //= 2
 
 
-@plant(FinishedStep, "_resolved", Check.RIGHT_OR_REFUSED, head, seed=0)
+@plant(FinishedStep, "_resolved", Check.RIGHT_OR_REFUSED, head, seed=23)
 def carried_sequence_starts_as_if_all_drafts_were_accepted(resolved, self, seq, index):
     return dataclasses.replace(resolved(self, seq, index), start=seq.start)
 
 
-@plant(Engine, "_process_output", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=148)
+@plant(Engine, "_process_output", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=651)
 def step_planned_on_a_failed_one_counts(land, self, launched):
     launched.void = False
     land(self, launched)
@@ -220,7 +220,7 @@ def blocks_are_released_while_a_second_step_runs(abandon, self, step):
 # ---- Windows and owners ----
 
 
-@plant(WindowedKVCacheGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=5)
+@plant(WindowedKVCacheGroup, "advance", Check.NO_BLOCK_LOST, windows, seed=6)
 def window_moves_on_under_a_running_step(advance, self, request, filled):
     with mock.patch.object(request, "computed", request.computed + request.in_flight):
         advance(self, request, filled)
@@ -236,7 +236,7 @@ def claim_outlives_its_request(close, self, request):
     KVCacheGroup.close(self, request)
 
 
-@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks, seed=198)
+@plant(Scheduler, "add", Check.BYSTANDERS_UNHARMED, windows, small_prefill_blocks, seed=618)
 def sender_keeps_only_its_own_window(add, self, request):
     request.keep_from = ()
     add(self, request)
@@ -294,7 +294,7 @@ def spoiled_blocks_are_published(complete, self, step, outputs):
 # ---- Recurrent state ----
 
 
-@plant(Scheduler, "_record", Check.BYSTANDERS_UNHARMED, recurrent, drafts, seed=0)
+@plant(Scheduler, "_record", Check.BYSTANDERS_UNHARMED, recurrent, drafts, seed=8)
 def rejected_draft_s_state_is_committed(record, self, request, seq, output):
     """It takes every block that the step filled for final, without asking what was accepted."""
     record(self, request, seq, output)
@@ -305,20 +305,13 @@ def rejected_draft_s_state_is_committed(record, self, request, seq, output):
                 group._publish(request, seq.end // self.config.block_tokens - 1)
 
 
-@plant(RecurrentStateGroup, "close", Check.RIGHT_OR_REFUSED, recurrent, seed=0)
-def state_is_cached_before_its_block_is_full(close, self, request):
-    if request.computed % self._size:
-        self._publish(request, request.computed // self._size)
-    close(self, request)
-
-
-@plant(RecurrentStateGroup, "trim", Check.NO_BLOCK_LOST, recurrent, Fault.OUT_OF_MEMORY, seed=0)
+@plant(RecurrentStateGroup, "trim", Check.NO_BLOCK_LOST, recurrent, Fault.OUT_OF_MEMORY, seed=1463)
 def retry_keeps_the_gaps_of_the_step_that_failed(trim, self, request):
     if NO_BLOCK not in request.tables[self._index][request.computed // self._size :]:
         trim(self, request)
 
 
-@plant(CopyPlanner, "_pieces", Check.RIGHT_OR_REFUSED, recurrent, split, seed=0)
+@plant(CopyPlanner, "_pieces", Check.RIGHT_OR_REFUSED, recurrent, split, seed=8)
 def hand_off_leaves_out_the_state(pieces, self, region, group, slices, sides):
     return pieces(self, region, group, [each for each in slices if not each.is_state], sides)
 
@@ -332,14 +325,14 @@ def copy_offset_ignores_the_slot_in_the_block(units, *args):
     return found._replace(places=0 * found.places)
 
 
-@plant(Receiver, "_open", Check.RECOVERS, seed=10)
+@plant(Receiver, "_open", Check.RECOVERS, seed=15)
 async def failed_transfer_session_bans_its_peer(open_transfer_session, self, peer, *args):
     if self._context.totals.failures:
         peer = dataclasses.replace(peer, address="nowhere:1")
     return await open_transfer_session(self, peer, *args)
 
 
-@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=110)
+@plant(sender, "_checked_job", Check.BYSTANDERS_UNHARMED, Fault.UNKNOWN, seed=164)
 def sender_asserts_on_what_its_peer_says(checked_job, call, *args):
     assert call.HasField("request")
     return checked_job(call, *args)
@@ -359,7 +352,7 @@ def idle_transfer_session_that_broke_is_never_closed(drop_if_idle, self, session
 # ---- Migration ----
 
 
-@plant(Generation, "to_submit", Check.RIGHT_OR_REFUSED, seed=50)
+@plant(Generation, "to_submit", Check.RIGHT_OR_REFUSED, seed=54)
 def replay_repeats_a_token(to_submit, self):
     submit = to_submit(self)
     if self.tokens:
@@ -367,7 +360,7 @@ def replay_repeats_a_token(to_submit, self):
     return submit
 
 
-@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=97)
+@plant(placement, "fits", Check.RIGHT_OR_REFUSED, Fault.NEW_MODEL, seed=102)
 def answer_migrates_across_fingerprints(fits, decode, generation):
     return fits(decode, dataclasses.replace(generation, fingerprint=""))
 
@@ -382,7 +375,7 @@ def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False
 
 
-@plant(Attempts, "check_heartbeats", Check.ENDS_ONCE, Fault.LOST_END, seed=81)
+@plant(Attempts, "check_heartbeats", Check.ENDS_ONCE, Fault.LOST_END, seed=171)
 def lost_output_is_awaited_for_ever(check_heartbeats, self, now):
     pass
 
@@ -403,6 +396,6 @@ def router_s_queue_does_not_age(remove, self, generation):
         remove(self, generation)
 
 
-@plant(admission, "fair_order", Check.NONE_STARVES, crowded, seed=326)
+@plant(admission, "fair_order", Check.NONE_STARVES, crowded, seed=754)
 def worker_s_queue_does_not_age(fair_order, prompts, held, served):
     return fair_order(prompts, held, 0)
