@@ -253,7 +253,7 @@ spec:
                         type: integer
                         description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least
                           that the model can use. The roles may differ, but equal sizes hand off without
-                          a copy.'
+                          a copy. Recurrent state needs 16.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
                           `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -601,7 +601,7 @@ spec:
                             type: integer
                             description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
                               least that the model can use. The roles may differ, but equal sizes hand
-                              off without a copy.'
+                              off without a copy. Recurrent state needs 16.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -933,7 +933,7 @@ spec:
                             type: integer
                             description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
                               least that the model can use. The roles may differ, but equal sizes hand
-                              off without a copy.'
+                              off without a copy. Recurrent state needs 16.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.

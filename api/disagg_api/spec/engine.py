@@ -18,7 +18,7 @@ class KvCache(Section):
 
     block_size: Literal[8, 16, 32, 64, 128, 256] | None = None
     """Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least that the model can use.
-    The roles may differ, but equal sizes hand off without a copy."""
+    The roles may differ, but equal sizes hand off without a copy. Recurrent state needs 16."""
     dtype: Literal["auto", "bfloat16", "float32", "fp8"] = "auto"
     """The precision of cached keys and values. `auto` follows the model. `fp8` is E4M3, with the
     checkpoint's scales if it has any."""
