@@ -43,6 +43,9 @@ _LLAMA4 = {
 MODELS = {
     "deepseek_v3": (_DEEPSEEK, "nvfp4"),
     "llama4_maverick": (_LLAMA4, "fp8-channel"),
+    "glm4_moe": ({"n_routed_experts": 2, "num_hidden_layers": 1, "first_k_dense_replace": 0}, None),
+    "minimax_m2": ({"num_local_experts": 2, "num_hidden_layers": 1}, None),
+    "gpt_oss": ({"num_local_experts": 3, "sliding_window": 4}, "gpt-oss"),
     "qwen3_moe": ({"num_experts": 4, "num_hidden_layers": 1}, None),
 }
 PROMPTS = (prompt(7), prompt(2), prompt(3))

@@ -23,6 +23,9 @@ CLASSES = {
     "Qwen3ForCausalLM": "Qwen3Config",
     "Qwen3MoeForCausalLM": "Qwen3MoeConfig",
     "DeepseekV3ForCausalLM": "DeepseekV3Config",
+    "Glm4MoeForCausalLM": "Glm4MoeConfig",
+    "MiniMaxM2ForCausalLM": "MiniMaxM2Config",
+    "GptOssForCausalLM": "GptOssConfig",
     "Llama4ForCausalLM": "Llama4TextConfig",
     "DeepseekV4ForCausalLM": "DeepseekV4Config",
 }
@@ -38,6 +41,8 @@ def sized(folder, family="llama", **changes):
 def test_an_empty_config_means_what_it_does_to_transformers(tmp_path, architecture):
     given = {"architectures": [architecture], "num_nextn_predict_layers": 0}
     theirs = getattr(transformers, CLASSES[architecture])().to_dict()
+    if "Glm4" in architecture:
+        given["head_dim"] = 128  # Its default heads would rotate 21 features.
     if "V4" in architecture:
         given["compress_ratios"] = [0, 4, 128] * 15
         # transformers' own form of these is not the published one.

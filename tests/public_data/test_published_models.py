@@ -69,7 +69,7 @@ class Weighing(Ops):
     def pack_heads(self, weight, heads):
         return self.weigh(weight)
 
-    def pack_experts(self, experts, read):
+    def pack_experts(self, experts, read, biased):
         # A layer's experts are alike, and Kimi has 23,000.
         self.weigh(*read(experts[-1]), copies=len(experts))
 

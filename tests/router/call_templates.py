@@ -63,6 +63,17 @@ TEMPLATES = {
         + _each("<arg_key>{{ key }}</arg_key><arg_value>" + _BARE + "</arg_value>")
         + "</tool_call>"
     ),
+    "harmony": _template(
+        "<|start|>assistant to=functions.{{ name }}<|channel|>commentary json<|message|>"
+        f"{_JSON}<|call|>"
+    ),
+    "minimax": _template(
+        '<invoke name="{{ name }}">\n'
+        + _each('<parameter name="{{ key }}">' + _BARE + "</parameter>\n")
+        + "</invoke>\n",
+        before="<minimax:tool_call>\n",
+        after="</minimax:tool_call>",
+    ),
     "dsml": _template(
         '<｜DSML｜invoke name="{{ name }}">\n'
         + _each(
@@ -75,4 +86,4 @@ TEMPLATES = {
     ),
 }
 # These escape nothing.
-BARE = ("qwenXml", "glm", "dsml")
+BARE = ("qwenXml", "glm", "dsml", "minimax")

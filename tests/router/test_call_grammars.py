@@ -39,13 +39,13 @@ SPECIAL = [
 ADDED = [
     *(
         f"<{end}{tag}>"
-        for tag in ("think", "tool_call", "arg_key", "arg_value")
+        for tag in ("think", "tool_call", "arg_key", "arg_value", "minimax:tool_call")
         for end in ("", "/")
     ),
     *(f"<｜tool▁{tag}｜>" for tag in ("sep", "calls▁begin", "calls▁end", "call▁begin", "call▁end")),
 ]
-# A grammar has no Python form of a call.
-NAMES = [name for name in TEMPLATES if name != "llama python"]
+# A grammar has no Python form of a call. Harmony's has more than calls: see test_harmony.py.
+NAMES = [name for name in TEMPLATES if name not in ("llama python", "harmony")]
 THINKS = "{# </think> #}"
 
 

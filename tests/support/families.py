@@ -127,6 +127,52 @@ FAMILIES = {
         "kimi_k25",
         ("vision_tower.unused", "mm_projector.unused"),
     ),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        _WIDE
+        | {
+            "model_type": "glm4_moe",
+            "head_dim": 32,
+            "partial_rotary_factor": 0.5,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "moe_intermediate_size": 128,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 2,
+            "routed_scaling_factor": 2.5,
+            "num_nextn_predict_layers": 0,
+        },
+    ),
+    "minimax_m2": Family(
+        "MiniMaxM2ForCausalLM",
+        _WIDE
+        | {
+            "model_type": "minimax_m2",
+            "head_dim": 32,
+            "rotary_dim": 8,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        _WIDE
+        | {
+            "model_type": "gpt_oss",
+            "head_dim": 16,
+            "sliding_window": 24,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,
+            "rope_theta": 150000,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "truncate": False,
+                "original_max_position_embeddings": 128,
+            },
+        },
+    ),
     "llama4_scout": Family(
         "Llama4ForConditionalGeneration",
         _LLAMA4 | {"use_qk_norm": True, "no_rope_layers": [], "rope_scaling": LLAMA3_ROPE},

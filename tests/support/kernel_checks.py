@@ -31,8 +31,12 @@ def failures(backend, listed):
 
 def weight_checks(dtype, scheme):
     weight = Noise(dtype).stored(scheme, 2, 128)
-    experts = checks.pack_experts(ExpertWeights(weight, weight, weight))
-    return [*((name, getattr(checks, name)(weight)) for name in PACKS[:3]), (PACKS[3], experts)]
+    expert = ExpertWeights(weight, weight, weight)
+    listed = [(name, getattr(checks, name)(weight)) for name in PACKS[:3]]
+    # gpt-oss is published plain and in MXFP4.
+    is_published = scheme.element is None or (scheme.element, scheme.group) == ("e2m1", 32)
+    biases = (False, True) if is_published else (False,)
+    return [*listed, *((PACKS[3], checks.pack_experts(expert, biased=each)) for each in biases)]
 
 
 def cache_checks(dtype, *, published=False):
@@ -59,6 +63,7 @@ def cache_checks(dtype, *, published=False):
         ("rope_and_cache", (_row((heads + 2) * head_dim), None, gqa), {}),
         ("rope_and_cache", (_row((heads + 2) * head_dim), rope, gqa), {}),
         ("attention", (_row(heads * head_dim), sliding, None), {"scale": 1}),
+        ("attention", (_row(heads * head_dim), gqa, None), {"scale": 1, "sinks": _row(heads)}),
         ("mla_rope_and_cache", (_row(heads * rank), rotary, None, norm, rope, mla, None), {}),
         ("gather_kv", (gqa,), {}),
         ("gather_kv", (mla,), {}),
@@ -86,6 +91,8 @@ def other_checks(hidden=74):
     listed = [
         ("rms_norm", checks.rms_norm(_row(hidden), None)),
         ("add_rms_norm", checks.add_rms_norm(None, _row(hidden), None)),
+        ("qk_squares", checks.qk_squares(None, 1100, 24)),
+        ("qk_norm", checks.qk_norm(None, None, *map(Noise(torch.float32).norm, (1100, 24)), 2)),
         ("unpaged_attention", checks.unpaged_heads(4, 2, 24, 16)),
         ("sample", checks.sample()),
         ("hc_write", checks.hc_write(streams, _row(24), _row(hidden))),

@@ -68,13 +68,23 @@ class Router(Section):
     """Names that may be in a request's Host, such as `llm.example.com`, `*.example.com` or `*`.
     Addresses and private names, such as `localhost`, always may."""
     tool_format: Literal[
-        "auto", "deepseek", "dsml", "glm", "hermes", "kimi", "llama", "mistral", "qwenXml"
+        "auto",
+        "deepseek",
+        "dsml",
+        "glm",
+        "harmony",
+        "hermes",
+        "kimi",
+        "llama",
+        "minimax",
+        "mistral",
+        "qwenXml",
     ] = "auto"
     """How the model writes tool calls. `auto` tells from the chat template."""
     reasoning: Literal["auto", "think", "none"] = "auto"
     """With `think`, what a chat answer has between `<think>` and `</think>` is its
     `reasoning_content`. `auto` is that if the chat template has the closing tag, or Mistral's
-    `[/THINK]`."""
+    `[/THINK]`. The `harmony` format has a channel for reasoning, whatever this says."""
     request_log: Literal["none", "figures", "withPrompts"] = "figures"
     """A line of JSON for each request. `withPrompts` adds the start of its first prompt's text."""
     drain_timeout: Duration = "60s"

@@ -88,6 +88,11 @@ class Lark:
         head = self.terminal(f"{text} {quoted(first)}") if first else text
         return f"{head} {self.literal(''.join(rest))}"
 
+    def ids_of(self, spellings: Iterable[str]) -> list[int]:
+        """Of those that are special tokens."""
+        special = self._vocabulary.special
+        return [special[each] for each in spellings if each in special]
+
     def any_token(self, *but: int) -> str:
         """Unlike `<[*]>`, it leaves out the token that ends a grammar."""
         gaps = pairwise([-1, *sorted(but), self._vocabulary.size])

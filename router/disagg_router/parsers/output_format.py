@@ -38,6 +38,8 @@ class OutputFormat:
         """Finds where the output begins. A template may open or close the reasoning, and so may
         the text of a `continued` message."""
         start, end = self.think_tags
+        if self.tool_format.has_channels:
+            return Section.UNDECIDED
         if not self.thinks:
             return Section.ANSWER
         if continued:

@@ -4,13 +4,14 @@ The parts do not depend on how the text was cut on its way here. A call is exact
 wrote, or it comes back as content.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import groupby
 
 from disagg_router.grammar.schemas import ToolSchema
 from disagg_router.parsers.calls import MAX_CALLS, CallDelta, CallWriter, NotACallError, joined
+from disagg_router.parsers.channels import ChannelParser
 from disagg_router.parsers.formats.base import ToolFormat
 from disagg_router.parsers.scanner import MalformedError, Scanner, Steps
 
@@ -34,6 +35,8 @@ class ParserConfig:
     # The prompt ends in the middle of that section's text.
     is_continued: bool = False
     think_tags: tuple[str, str] = THINK_TAGS
+    # Harmony's channels take the place of the tags.
+    has_channels: bool = False
     tool_format: ToolFormat | None = None
     tools: Mapping[str, ToolSchema] = field(default_factory=dict)
     parallel: bool = True
@@ -133,8 +136,10 @@ class AnswerPart:
 class CallParser:
     """Divides an answer into content and calls."""
 
-    def __init__(self, config: ParserConfig) -> None:
+    def __init__(self, config: ParserConfig, call_starts: Container[int] | None = None) -> None:
+        """With `call_starts`, an opener at any other place in the answer is text."""
         assert config.tool_format is not None
+        self._call_starts = call_starts
         self._config, self._form, self._scanner = config, config.tool_format, Scanner()
         self._output: list[str | CallDelta] = []
         self.calls = CallWriter(
@@ -191,6 +196,8 @@ class CallParser:
         yield from scanner.space()
         opener = scanner.position
         try:
+            if self._call_starts is not None and opener not in self._call_starts:
+                raise NotACallError
             yield from self._form.read(scanner, calls)
         except MalformedError as error:
             calls.abandon()
@@ -206,3 +213,11 @@ class CallParser:
             self._separator = "\n" * self._has_content
             yield from scanner.space()
         return True
+
+
+def parsers_for(config: ParserConfig) -> tuple[ReasoningParser | ChannelParser, CallParser | None]:
+    """Returns one choice's parsers. The second reads the answer that the first gives."""
+    channels = ChannelParser(is_continued=config.is_continued) if config.has_channels else None
+    starts = channels.call_starts if channels else None
+    calls = CallParser(config, starts) if config.tool_format else None
+    return channels or ReasoningParser(config), calls

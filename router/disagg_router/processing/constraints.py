@@ -8,6 +8,7 @@ from disagg_router.grammar.lark import SPACE, Lark
 from disagg_router.grammar.spec import GrammarSpec
 from disagg_router.parsers.formats import REQUIRED
 from disagg_router.parsers.output_parser import ParserConfig, Section
+from disagg_router.processing import harmony_grammar
 from disagg_router.protocols.base import GenerationRequest
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import invalid
@@ -21,7 +22,7 @@ def constraint_of(
 ) -> tuple[str, GrammarSpec] | None:
     """Returns the field to name in errors and the grammar, if the request needs one."""
     constraint = request.constraint
-    if config and config.tool_format is REQUIRED:
+    if config and request.tool_choice == "required":
         constraint = "tool_choice", _FRAME_ONLY
     elif config and not constraint and config.has_strict_tools:
         constraint = "tools", _FRAME_ONLY
@@ -29,7 +30,11 @@ def constraint_of(
     if constraint is None:
         if config is None or budget is None:
             return None
-        frame = _budget_alone(Lark(tokenizer.vocabulary), config, tokenizer, budget)
+        lark = Lark(tokenizer.vocabulary)
+        if config.has_channels:
+            frame = harmony_grammar.budget_alone(lark, budget)
+        else:
+            frame = _budget_alone(lark, config, tokenizer, budget)
         return "thinking_token_budget", _FRAME_ONLY._replace(frame=frame)
     param, spec = constraint
     if request.ignore_eos or request.min_tokens:
@@ -40,6 +45,11 @@ def constraint_of(
     if config is None:
         return constraint
     lark = Lark(tokenizer.vocabulary)
+    if config.has_channels:
+        final = (
+            None if param == "tool_choice" else lark.text() if spec is _FRAME_ONLY else "@answer"
+        )
+        return param, spec._replace(frame=harmony_grammar.turn(lark, config, budget, final))
     answer, calls = _answer(lark, config, param, is_free=spec is _FRAME_ONLY)
     start = _after_thinking(lark, config, tokenizer, budget, answer, calls)
     return param, spec._replace(frame=lark.source(start))
@@ -49,6 +59,8 @@ def _budget(request: GenerationRequest, config: ParserConfig | None) -> int | No
     """Returns None for a budget that cannot be reached, which spares the request a grammar."""
     budget, most = request.thinking_token_budget, request.max_tokens
     if budget is None or config is None or config.first is Section.ANSWER:
+        return None
+    if config.has_channels and config.is_continued:
         return None
     return None if most is not None and budget >= most else budget
 

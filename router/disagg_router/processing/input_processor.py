@@ -195,7 +195,8 @@ def _parser_config(
         named = {k: v for k, v in tools.items() if request.tool_name in (None, k)}
         if not named:
             raise invalid("tool_choice", "asks for a tool that is not among `tools`; add it")
-        tool_format, tools = REQUIRED, {k: replace(v, strict=True) for k, v in named.items()}
+        tool_format = model.tool_format if model.tool_format.has_channels else REQUIRED
+        tools = {name: replace(tool, strict=True) for name, tool in named.items()}
     elif tools:
         if not tokenizer.can_read_calls:
             fix = "set router.toolFormat, or tool_choice to required"
@@ -208,6 +209,7 @@ def _parser_config(
         first=first,
         is_continued=bool(continued),
         think_tags=model.think_tags,
+        has_channels=model.tool_format.has_channels,
         tool_format=tool_format,
         tools=tools,
         parallel=request.parallel_tool_calls and request.tool_name is None,

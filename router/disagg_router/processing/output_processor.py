@@ -18,7 +18,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.dispatch.generation import Generation
 from disagg_router.parsers.calls import CallDelta, whole_calls
-from disagg_router.parsers.output_parser import AnswerPart, CallParser, ReasoningParser, Section
+from disagg_router.parsers.output_parser import AnswerPart, Section, parsers_for
 from disagg_router.processing.flusher import StreamFlusher, Write
 from disagg_router.processing.input_processor import ProcessedRequest
 from disagg_router.processing.reasoning import ReasoningDetokenizer
@@ -323,6 +323,7 @@ class ParsedStream(ChoiceStream):
         super().__init__(index, generation, request, meter, flusher, wake)
         config, self._is_streamed = request.parser_config, request.stream
         assert config is not None
+        reasoning_parser, self._parser = parsers_for(config)
         self._reasoner: ReasoningDetokenizer | None = None
         if config.first is not Section.ANSWER:
             self.detokenizer = self._reasoner = ReasoningDetokenizer(
@@ -331,9 +332,8 @@ class ParsedStream(ChoiceStream):
                 generation.request.stop_token_ids,
                 generation.request.min_tokens,
                 include_stop=request.include_stop,
-                parser=ReasoningParser(config),
+                parser=reasoning_parser,
             )
-        self._parser = CallParser(config) if config.tool_format else None
         # Output with calls waits here, where the fast path does not see it.
         self._parts: tuple[str, list[AnswerPart]] | None = None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from disagg_router.parsers.channels import ChannelParser
 from disagg_router.parsers.output_parser import ReasoningParser
 from disagg_router.text.detokenizer import Detokenizer
 
@@ -19,7 +20,7 @@ class ReasoningDetokenizer(Detokenizer):
         min_tokens: int,
         *,
         include_stop: bool,
-        parser: ReasoningParser,
+        parser: ReasoningParser | ChannelParser,
     ) -> None:
         super().__init__(
             token_bytes, stop_strings, stop_token_ids, min_tokens, include_stop=include_stop

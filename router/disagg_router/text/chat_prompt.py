@@ -20,6 +20,8 @@ def render_prompt(
         template = template.for_tools
     variables = template.with_own_switches(variables)
     messages, tools = variables["messages"], variables["tools"]
+    if form.has_channels:
+        messages = tool_prompts.for_harmony(messages)
     if tools and not template.shows_tools:
         messages = tool_prompts.with_tools(
             messages, tools, form, has_system_role=template.shows_system

@@ -53,12 +53,16 @@ class ControlTokens:
         loose = any(token.normalized for token in controls)
         self.has_look_alikes = loose and _composes(backend)
 
-    def escape_chat(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def escape_chat(
+        self, variables: Mapping[str, Any], *, trusts_markup: bool = True
+    ) -> dict[str, Any]:
         """Marks the control tokens in a chat's untrusted text. Raises RequestError."""
         escape = _Escaper(self)
         return {
             **variables,
-            "messages": list(map(escape.message, variables["messages"])),
+            "messages": list(
+                map(escape.message if trusts_markup else escape.value, variables["messages"])
+            ),
             "tools": escape.value(variables["tools"]),
             "documents": escape.value(variables["documents"]),
         }

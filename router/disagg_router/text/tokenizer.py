@@ -150,6 +150,7 @@ class Tokenizer:
             config.get("eos_token_id"),
             text.get("eos_token_id"),
             self.backend.token_to_id(named_tokens(folder).get("eos_token", "")),
+            *map(self.backend.token_to_id, self.output_format.tool_format.stop_tokens),
         )
 
     @cached_property
@@ -168,7 +169,9 @@ class Tokenizer:
         if self.template is None:
             fix = "use /v1/completions, or set router.chatTemplate"
             raise invalid("messages", f"this model has no chat template; {fix}")
-        escaped, form = self._controls.escape_chat(variables), self.output_format.tool_format
+        form = self.output_format.tool_format
+        # Harmony's markers are never part of a message, so in a reply they can only be quoted.
+        escaped = self._controls.escape_chat(variables, trusts_markup=not form.has_channels)
         return render_prompt(self.template, escaped, form, open_ended=open_ended)
 
     def encode_prompt(

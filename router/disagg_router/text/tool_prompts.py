@@ -4,8 +4,10 @@ Each function rewrites a template's messages.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, TypeAlias
 
+from disagg_router.parsers.calls import MAX_CALLS
 from disagg_router.parsers.formats.base import PastCall, ToolFormat, as_json
 
 Message: TypeAlias = Mapping[str, Any]
@@ -91,3 +93,27 @@ def without_empty_replies(messages: Sequence[Message]) -> list[Message]:
         else each
         for each in messages
     ]
+
+
+def for_harmony(messages: Sequence[Message]) -> list[Message]:
+    """gpt-oss's template drops a later system message, and all of a message's calls but the first.
+    It takes each result for the last call's, and reads reasoning from `thinking`."""
+    instructions = [each["content"] for each in messages if each["role"] == "system"]
+    rewritten: list[Message] = []
+    if instructions:
+        rewritten.append({"role": "system", "content": "\n\n".join(instructions)})
+    places: dict[str, int] = {}
+    for is_result, group in groupby(messages, lambda each: each["role"] == "tool"):
+        if is_result:
+            rewritten += sorted(group, key=lambda each: places.get(each["tool_call_id"], MAX_CALLS))
+            continue
+        for message in (dict(each) for each in group if each["role"] != "system"):
+            calls = message.get("tool_calls", ())
+            places = {call["id"]: place for place, call in enumerate(calls)}
+            if thinking := message.pop("reasoning_content", None):
+                # Beside a call it shows either of the two as analysis, and refuses both.
+                if calls and message["content"]:
+                    thinking, message["content"] = f"{thinking}\n{message['content']}", ""
+                message["thinking"] = thinking
+            rewritten.append(message)
+    return one_call_a_turn(rewritten)

@@ -20,6 +20,8 @@ from disagg_worker.checkpoint.tensor_index import STORED_BYTES, StoredTensor, re
 FLOATS = ("BF16", "F16", "F32")
 _INTEGERS = ("I64", "I32", "I16")
 _BYTES, _E4M3, _E8M0 = ("U8", "I8"), ("F8_E4M3",), ("F8_E8M0", "U8")
+# gpt-oss's codes, which are [expert, out, group, byte] where other stacks are [expert, in, out].
+_BLOCKS = "blocks"
 _KV_SCALES = (("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"), ("kv_scale",) * 2)
 
 
@@ -43,6 +45,7 @@ _CONVENTIONS = (
     ),
     _TensorNames(MXFP4, "weight", _BYTES, "scale", _E8M0),
     _TensorNames(MXFP4, "weight_packed", _BYTES, "weight_scale", _E8M0),
+    _TensorNames(MXFP4, _BLOCKS, _BYTES, "scales", _E8M0),
     _TensorNames(INT4, "weight_packed", ("I32",), "weight_scale", FLOATS),
     _TensorNames(FP8, "weight", _E4M3, "weight_scale", FLOATS),
     _TensorNames(BLOCK_FP8, "weight", _E4M3, "weight_scale_inv", FLOATS + _E8M0),
@@ -74,6 +77,10 @@ class Packing:
     input_scale: str | None
 
     @property
+    def in_blocks(self) -> bool:
+        return self.codes.endswith(_BLOCKS)
+
+    @property
     def names(self) -> tuple[str, ...]:
         """Those that identify the weight. Workers that differ in activations may still pair."""
         return self.codes, self.scales, *([self.overall] if self.overall else [])
@@ -96,7 +103,7 @@ class Catalog(Formats):
 
     def name_of(self, module: str, part: str) -> str:
         """Returns the tensor name of a module's part. Fused experts' scales are sibling tensors."""
-        if module not in self.index:
+        if module not in self.index and f"{module}_{_BLOCKS}" not in self.index:
             return f"{module}.{part}"
         return module if part == "weight" else f"{module}_{part}"
 
@@ -112,6 +119,11 @@ class Catalog(Formats):
             return self.plain(self.name_of(module, "weight"), shape)
         experts, found = shape[:-2], packing.format
         rows, columns = (shape[2], shape[1]) if experts else shape
+        if packing.in_blocks:
+            groups = (*experts, rows, ceil_div(columns, found.group))
+            self._check_shape(packing.codes, (*groups, found.group // found.codes_per_byte))
+            self._check_shape(packing.scales, groups)
+            return packing
 
         def laid_out(rows: int, columns: int) -> Shape:
             return (*experts, columns, rows) if experts else (rows, columns)

@@ -49,12 +49,12 @@ class Reader:
         data = self._read(name, rows, row_bytes, range(row_bytes))
         return _typed(data, stored).view(len(rows), *rest)
 
-    def rectangle(self, name: str, rows: range, columns: range) -> Tensor:
-        """Reads a 2-D slice, with all axes but the last flattened into rows."""
+    def rectangle(self, name: str, rows: range, columns: range, *, axes: int = 1) -> Tensor:
+        """Reads a 2-D slice. The last `axes` are flattened into columns, and the rest into rows."""
         stored = self._index[name]
         size = STORED_BYTES[stored.dtype]
         cut = range(columns.start * size, columns.stop * size)
-        data = self._read(name, rows, stored.shape[-1] * size, cut)
+        data = self._read(name, rows, math.prod(stored.shape[-axes:]) * size, cut)
         return _typed(data, stored).view(len(rows), len(columns))
 
     def digest(self, name: str) -> int:

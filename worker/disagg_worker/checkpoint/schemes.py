@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MIXED = "MIXED_PRECISION"
 MAX_PATTERNS = 100_000
 
-_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8")
+_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8", "mxfp4")
 _MODELOPT = {
     "FP8": FP8.with_activations("fp8_static"),
     "FP8_PER_CHANNEL_PER_TOKEN": FP8.with_activations("fp8_token"),
@@ -107,6 +107,10 @@ def read_scheme(section: Config, model: Config) -> Scheme:
     scheme = Scheme(source=source, fp8_cache=_has_fp8_cache(section))
     if method == "compressed-tensors":
         return replace(scheme, rules=_compressed_tensors(section))
+    if method == "mxfp4":
+        return replace(
+            scheme, rules=(_mxfp4_experts(_patterns(section, "modules_to_not_convert")),)
+        )
     if method == "fp8":
         scheme = replace(scheme, base_rules=_deepseek(section, model))
     # With only its KV cache quantized, a checkpoint has a null here.
@@ -156,8 +160,12 @@ def _deepseek(section: Config, model: Config) -> tuple[Rule, ...]:
     skipped = _patterns(section, "modules_to_not_convert", "ignored_layers")
     rules = [Rule(found.with_activations(_deepseek_activations(section)), skipped=skipped)]
     if model.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4":
-        rules.insert(0, Rule(MXFP4, Patterns(["*.experts"]), skipped))
+        rules.insert(0, _mxfp4_experts(skipped))
     return tuple(rules)
+
+
+def _mxfp4_experts(skipped: Patterns) -> Rule:
+    return Rule(MXFP4, Patterns(["*.experts"]), skipped)
 
 
 def _deepseek_activations(section: Config) -> Activations | None:

@@ -31,11 +31,13 @@ _LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 @dataclass(frozen=True, slots=True)
 class _Slice:
-    """A shard of an [out, in] matrix. With `expert`, the stored tensor is [expert, in, out]."""
+    """A shard of an [out, in] matrix. With `expert`, the stored tensor is [expert, in, out],
+    or [expert, out, ...] if it is `in_blocks`."""
 
     rows: range
     columns: range
     expert: int | None = None
+    in_blocks: bool = False
 
 
 class StoredWeights:
@@ -119,7 +121,7 @@ class StoredWeights:
         group = packing.format.group_within(module, cut.columns)
         per_element = self.catalog.codes_per_element(packing)
         columns = range(cut.columns.start // per_element, cut.columns.stop // per_element)
-        codes = self._read(packing.codes, _Slice(cut.rows, columns, cut.expert))
+        codes = self._read(packing.codes, _Slice(cut.rows, columns, cut.expert, packing.in_blocks))
         activations, input_scale = self._activations(packing, group)
         return QuantizedWeight(
             element=packing.format.element,
@@ -146,9 +148,13 @@ class StoredWeights:
         return (declared, largest) if _LEAST_SCALE < largest < math.inf else (None, 1.0)
 
     def _read(self, name: str, cut: _Slice) -> Tensor:
+        shape = self.catalog.index[name].shape
         if cut.expert is None:
-            return self.reader.rectangle(name, cut.rows, cut.columns)
-        first = cut.expert * self.catalog.index[name].shape[1]
+            return self.reader.rectangle(name, cut.rows, cut.columns, axes=len(shape) - 1)
+        first = cut.expert * shape[1]
+        if cut.in_blocks:
+            rows = range(first + cut.rows.start, first + cut.rows.stop)
+            return self.reader.rectangle(name, rows, cut.columns, axes=len(shape) - 2)
         rows = range(first + cut.columns.start, first + cut.columns.stop)
         return self.reader.rectangle(name, rows, cut.rows).T.contiguous()
 
@@ -168,7 +174,8 @@ class StoredWeights:
     def _group_scales(self, packing: Packing, cut: _Slice, group: int) -> Tensor:
         """Returns a scale per row and `group` columns, repeating those of larger stored blocks."""
         height, width = packing.format.block_rows, packing.format.group
-        blocks = _Slice(_covering(cut.rows, height), _covering(cut.columns, width), cut.expert)
+        covering = _covering(cut.rows, height), _covering(cut.columns, width)
+        blocks = _Slice(*covering, cut.expert, packing.in_blocks)
         scales = self._checked(packing.scales, self._read(packing.scales, blocks))
         if scales.element_size() != packing.format.scale_bytes:
             scales = scales.float()

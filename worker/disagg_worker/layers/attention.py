@@ -19,7 +19,7 @@ from disagg_worker.layers.builder import (
     own_kv_heads,
     scaled,
 )
-from disagg_worker.layers.context import ForwardContext, Sublayer
+from disagg_worker.layers.context import ForwardContext, Sublayer, Transform
 from disagg_worker.layers.rope import DEFAULT_THETA, Floats, RopeConfig, read_head_size, read_rope
 from disagg_worker.ops.interface import Norm
 
@@ -45,6 +45,8 @@ class HeadNorm:
 
     epsilon: float
     weighted: bool = True
+    # One norm spans all query heads and another all key heads, so ranks add up their squares.
+    across_heads: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +64,8 @@ class Attention:
     output_bias: bool = False
     head_norm: HeadNorm | None = None
     temperature: Temperature | None = None
+    # Attention sinks: a learned logit for each head, which takes a share of its softmax.
+    has_sinks: bool = False
     attention_window: AttentionWindow = FULL_ATTENTION
 
     @property
@@ -81,16 +85,18 @@ class Attention:
     def build(self, b: Builder, name: str, layer: int) -> Sublayer:
         qkv, output = self._qkv(b, name), self._output(b, name)
         query_norm, key_norm = (self._norm(b, f"{name}.{part}_norm") for part in "qk")
+        project = self._normed_across_heads(b, name, qkv)
         rope = b.rope(self.rope_config) if self.use_rope else None
         query_scales = b.by_position(self.temperature) if self.temperature else None
         scales = b.kv_scales(name)
         heads, kv_heads = own_heads(b.shard, self.heads), own_kv_heads(b.shard, self.kv_heads)
         head_shape = (len(heads), len(kv_heads), self.head_dim, self.head_dim)
+        sinks = b.tensor(f"{name}.sinks", (self.heads,), rows=heads) if self.has_sinks else None
 
         def attend(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
             ops, cache = ctx.ops, ctx.cache(layer, scales=scales)
             queries = ops.rope_and_cache(
-                qkv(ctx, x),
+                project(ctx, x),
                 rope,
                 cache,
                 ctx.batch,
@@ -101,7 +107,8 @@ class Attention:
             run = ops.attention
             if ops.long_prompts.takes(ctx.batch, cache, head_shape):
                 run = ops.long_prompts.gqa
-            return output(ctx, run(queries, cache, ctx.batch, scale=self.head_dim**-0.5), add)
+            attended = run(queries, cache, ctx.batch, scale=self.head_dim**-0.5, sinks=sinks)
+            return output(ctx, attended, add)
 
         return lambda ctx, x, add: ctx.attend(attend, x, add, self.hidden_size)
 
@@ -122,8 +129,29 @@ class Attention:
         source = WeightSlice(f"{name}.o_proj", shape, columns=scaled(heads, self.head_dim))
         return b.linear(source, bias=self.output_bias and heads.start == 0)
 
+    def _normed_across_heads(self, b: Builder, name: str, qkv: Linear) -> Transform:
+        if self.head_norm is None or not self.head_norm.across_heads:
+            return qkv
+        size, epsilon, topology = self.head_dim, self.head_norm.epsilon, b.shard.topology
+        queries = scaled(own_heads(b.shard, self.heads), size)
+        keys = scaled(own_kv_heads(b.shard, self.kv_heads), size)
+        query_norm, key_norm = (
+            Norm(b.tensor(f"{name}.{part}_norm.weight", (count * size,), rows=own), epsilon)
+            for part, count, own in (("q", self.heads, queries), ("k", self.kv_heads, keys))
+        )
+        # Each rank gives a mean, so a KV head that several ranks hold counts no more than another.
+        ranks = topology.tensor // topology.dp_size
+
+        def project(ctx: ForwardContext, x: Tensor) -> Tensor:
+            fused = qkv(ctx, x)
+            squares = ctx.ops.qk_squares(fused, len(queries), len(keys))
+            squares = ctx.all_reduce(squares, 2) if ranks > 1 else squares
+            return ctx.ops.qk_norm(fused, squares, query_norm, key_norm, ranks)
+
+        return project
+
     def _norm(self, b: Builder, module: str) -> Norm | None:
-        if self.head_norm is None:
+        if self.head_norm is None or self.head_norm.across_heads:
             return None
         if not self.head_norm.weighted:
             return b.unit_norm(self.head_dim, self.head_norm.epsilon)

@@ -121,11 +121,19 @@ class Builder(ABC):
         """Packs per-head weights for `head_linear`. Transposing dequantizes them."""
 
     @abstractmethod
-    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts: ...
+    def experts(
+        self, experts: range, sources: Callable[[int], MlpSlices], *, biased: bool = False
+    ) -> PackedExperts: ...
 
     @abstractmethod
     def tensor(
-        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
+        self,
+        name: str,
+        shape: Dims,
+        dtype: WordDtype = "float32",
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor: ...
 
     @abstractmethod

@@ -78,14 +78,23 @@ class WeightCounter(Builder):
     def heads(self, source: WeightSlice, count: int, *, transposed: bool = False) -> PackedWeight:
         return self._count(source, "plain" if transposed else "stored")
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
+    def experts(
+        self, experts: range, sources: Callable[[int], MlpSlices], *, biased: bool = False
+    ) -> PackedExperts:
         self.has_experts = True
         gate, _, down = (self._count(part, copies=len(experts)) for part in sources(experts.start))
         return PackedExperts(experts.start, gate, down)
 
     def tensor(
-        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
+        self,
+        name: str,
+        shape: Dims,
+        dtype: WordDtype = "float32",
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor:
+        shape = shape if columns is None else (shape[0], len(columns))
         values = math.prod(shape if rows is None else (len(rows), *shape[1:]))
         self.parameters += values
         self.weight_bytes += _WORD_BYTES * values
@@ -170,17 +179,25 @@ class Inventory(WeightCounter):
         self.stacks: dict[str, tuple[int, int, int]] = {}
         self.tensors: dict[str, tuple[int, ...]] = {}
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
+    def experts(
+        self, experts: range, sources: Callable[[int], MlpSlices], *, biased: bool = False
+    ) -> PackedExperts:
         for expert in experts:
             for source in sources(expert):
                 self._list(source)
         return super().experts(experts, sources)
 
     def tensor(
-        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
+        self,
+        name: str,
+        shape: Dims,
+        dtype: WordDtype = "float32",
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor:
         self.tensors[name] = shape
-        return super().tensor(name, shape, dtype, rows=rows)
+        return super().tensor(name, shape, dtype, rows=rows, columns=columns)
 
     def _count(
         self, source: WeightSlice, precision: Precision = "stored", copies: int = 1

@@ -119,7 +119,9 @@ class WeightLoader(Builder):
         # A head's input is not the module's, so the checkpoint's scheme is not for it.
         return self._ops.pack_heads(weight_only(weight), count)
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
+    def experts(
+        self, experts: range, sources: Callable[[int], MlpSlices], *, biased: bool = False
+    ) -> PackedExperts:
         formats: dict[str, tuple[object, str]] = {}
 
         def read(role: str, source: WeightSlice) -> Weight:
@@ -136,12 +138,19 @@ class WeightLoader(Builder):
             gate, up, down = sources(expert)
             return ExpertWeights(read("in", gate), read("in", up), read("out", down))
 
-        return self._ops.pack_experts(experts, read_expert)
+        return self._ops.pack_experts(experts, read_expert, biased=biased)
 
     def tensor(
-        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
+        self,
+        name: str,
+        shape: Dims,
+        dtype: WordDtype = "float32",
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor:
-        return self._weights.tensor(name, shape, dtype, rows=rows).to(self._ops.device)
+        stored = self._weights.tensor(name, shape, dtype, rows=rows, columns=columns)
+        return stored.to(self._ops.device)
 
     def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
         ids = super().expert_ids(name, shape, experts)

@@ -61,6 +61,17 @@ class PackedExperts:
     kernel: object = None
 
 
+class BiasedExperts(NamedTuple):
+    """The float32 biases of a rank's experts, as gpt-oss has them. Their SwiGLU, after the limit,
+    is `gate * sigmoid(alpha * gate) * (up + 1)`."""
+
+    # [expert, 2 * width], with the gate's and `up`'s interleaved.
+    gate_up: Tensor
+    # [expert, hidden]. Of the ranks that share an expert, only one adds it.
+    down: Tensor | None
+    alpha: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MoEGate:
     """Routes to the `top_k` experts by `score(logits) + bias`, in float32. Lower ids win ties.

@@ -95,13 +95,22 @@ class LongPrompts:
             and bool(batch.long_prompts)
         )
 
-    def gqa(self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float) -> Tensor:
+    def gqa(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        *,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         by_head = queries.view(len(queries), -1, cache.data.shape[-1])
 
         def paged(short: InputBatch) -> Tensor:
-            return self._ops.attention(queries[: len(short.positions)], cache, short, scale=scale)
+            own = queries[: len(short.positions)]
+            return self._ops.attention(own, cache, short, scale=scale, sinks=sinks)
 
-        return self._attend(by_head, cache, batch, scale, lambda kv: (kv[0], kv[1]), paged)
+        return self._attend(by_head, cache, batch, scale, lambda kv: (kv[0], kv[1]), paged, sinks)
 
     def mla(
         self,
@@ -143,11 +152,14 @@ class LongPrompts:
         scale: float,
         expand: Expand,
         paged: Callable[[InputBatch], Tensor],
+        sinks: Tensor | None = None,
     ) -> Tensor:
         parts = [paged(batch.before_long_prompts)] if batch.long_prompts[0].first else []
         for prompt in batch.long_prompts:
             table = batch.block_tables[cache.group, prompt.slot]
-            out = self._one_prompt(queries, prompt, cache, table, scale, expand)
+            out, lse = self._one_prompt(queries, prompt, cache, table, scale, expand)
+            if sinks is not None:
+                out.mul_((lse - sinks).sigmoid_()[..., None])
             parts.append(out.to(queries.dtype).flatten(1))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -159,7 +171,7 @@ class LongPrompts:
         table: Tensor,
         scale: float,
         expand: Expand,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         ops, own = self._ops, queries[prompt.first :][: prompt.tokens]
         padded = {(0, len(own)): own}
         merged: tuple[Tensor, Tensor] | None = None
@@ -175,7 +187,7 @@ class LongPrompts:
             piece = out[rows], lse[rows]
             merged = ops.merge_attention(*merged, *piece) if merged else piece
         assert merged is not None
-        return merged[0]
+        return merged
 
 
 def _dense(heads: PackedWeight, dtype: torch.dtype) -> Tensor:

@@ -96,6 +96,8 @@ class Ops:
 
     rms_norm = Op(elementwise.rms_norm, checks.rms_norm)
     add_rms_norm = Op(elementwise.add_rms_norm, checks.add_rms_norm)
+    qk_squares = Op(elementwise.qk_squares, checks.qk_squares)
+    qk_norm = Op(elementwise.qk_norm, checks.qk_norm)
     add = Op(elementwise.add, checks.copies)
     concat = Op(elementwise.concat, checks.copies)
     columns = Op(elementwise.columns, checks.copies)
@@ -178,9 +180,12 @@ class Ops:
     def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         return self._pack(dense.pack_heads, checks.pack_heads(weight), weight, heads)
 
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
+    def pack_experts(
+        self, experts: range, read: Callable[[int], ExpertWeights], *, biased: bool = False
+    ) -> PackedExperts:
+        """`biased` says that `moe` will be given their biases."""
         first = {experts.start: read(experts.start)}
-        check = checks.pack_experts(first[experts.start])
+        check = checks.pack_experts(first[experts.start], biased=biased)
         return self._pack(
             mixture.pack_experts, check, experts, lambda i: first.pop(i, None) or read(i)
         )

@@ -34,6 +34,10 @@ class ToolFormat(ABC):
     ends_thinking = False
     # The model expects ids of the form `functions.NAME:INDEX`, counted through the whole chat.
     numbered = False
+    # All output is in Harmony's messages, whose channels also say what is reasoning.
+    has_channels = False
+    # They end a turn, whether or not the model's configs list them.
+    stop_tokens: tuple[str, ...] = ()
 
     @abstractmethod
     def read(self, scanner: Scanner, calls: CallWriter) -> Steps[None]:

@@ -350,3 +350,13 @@ class Glm(_Tagged):
     key_end, value_starts, value_end = "</arg_key>", ("<arg_value>",) * 2, "</arg_value>"
     openers = (call_start,)
     markers = "</?(?:tool_call|arg_key|arg_value)>"
+
+
+class MiniMax(_Tagged):
+    sign = "<minimax:tool_call>"
+    section_starts, section_ends = (sign,), ("</minimax:tool_call>",)
+    call_start, name_end, call_end = '<invoke name="', '">', "</invoke>"
+    key_start, key_end, value_end = '<parameter name="', '">', "</parameter>"
+    openers = (sign, call_start)
+    markers = "</?minimax:tool_call>"
+    shares_section = True

@@ -21,7 +21,14 @@ from disagg_worker.ops.checks.deepseek_v4 import (
     hc_write,
     sparse_attention,
 )
-from disagg_worker.ops.checks.elementwise import add_rms_norm, copies, rms_norm, sample
+from disagg_worker.ops.checks.elementwise import (
+    add_rms_norm,
+    copies,
+    qk_norm,
+    qk_squares,
+    rms_norm,
+    sample,
+)
 from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
 from disagg_worker.ops.checks.rig import TOLERANCES, Check
 
@@ -43,6 +50,8 @@ __all__ = [
     "pack_gated",
     "pack_heads",
     "paged_attention",
+    "qk_norm",
+    "qk_squares",
     "rms_norm",
     "rope_and_cache",
     "sample",

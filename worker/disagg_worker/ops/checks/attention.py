@@ -62,20 +62,32 @@ def _mla_rope_and_cache(
 
 
 def paged_attention(
-    queries: Tensor, cache: KVCache, batch: object, *, scale: float, kv_lora_rank: int = 0
+    queries: Tensor,
+    cache: KVCache,
+    batch: object,
+    *,
+    scale: float,
+    kv_lora_rank: int = 0,
+    sinks: Tensor | None = None,
 ) -> Check:
     real = cache.attention_window
     window = AttentionWindow(real.window and _WINDOW, real.chunked)
-    return of_cache(_paged_attention, cache, queries.shape[1], kv_lora_rank, window)
+    return of_cache(
+        _paged_attention, cache, queries.shape[1], kv_lora_rank, sinks is not None, window
+    )
 
 
 def _paged_attention(
-    rig: Rig, block: torch.Size, width: int, rank: int, window: AttentionWindow
+    rig: Rig, block: torch.Size, width: int, rank: int, has_sinks: bool, window: AttentionWindow
 ) -> Iterator[Tensor]:
     cache = replace(rig.cache(_CONTEXT + 40, block, None), attention_window=window)
     if cache.data.dtype == torch.float8_e4m3fn:
         cache = replace(cache, scales=KvScales(0.5, 2.0))
     attend = partial(rig.ops.mla_attention, kv_lora_rank=rank) if rank else rig.ops.attention
+    if has_sinks:
+        # From nothing beside a short sequence's keys to more than a long one's.
+        sinks = torch.linspace(9, -1, width // block[3], device=rig.ops.device)
+        attend = partial(rig.ops.attention, sinks=sinks)
 
     def forward(batch: InputBatch, x: Tensor) -> Tensor:
         return attend(x, cache, batch, scale=block[3] ** -0.5)

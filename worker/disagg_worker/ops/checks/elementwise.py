@@ -38,6 +38,29 @@ def _add_rms_norm(rig: Rig, width: int) -> Iterator[Tensor]:
     yield rig.run(forward, prompt(3), width, width)
 
 
+def qk_squares(qkv: Tensor, query_width: int, key_width: int) -> Check:
+    return Check(_qk_squares, sizes=(query_width, key_width))
+
+
+def _qk_squares(rig: Rig, query_width: int, key_width: int) -> Iterator[Tensor]:
+    qkv = rig.floats(3, query_width + 2 * key_width)
+    qkv[:, query_width:] *= 2
+    yield rig.run(lambda _, x: rig.ops.qk_squares(x, query_width, key_width), prompt(3), qkv)
+
+
+def qk_norm(qkv: Tensor, squares: Tensor, query_norm: Norm, key_norm: Norm, ranks: int) -> Check:
+    return Check(_qk_norm, sizes=(len(query_norm.weight), len(key_norm.weight)))
+
+
+def _qk_norm(rig: Rig, query_width: int, key_width: int) -> Iterator[Tensor]:
+    ops, norms = rig.ops, (rig.norm(query_width), rig.norm(key_width))
+
+    def forward(_: InputBatch, qkv: Tensor) -> Tensor:
+        return ops.qk_norm(qkv, ops.qk_squares(qkv, 1, 1), *norms, 2)
+
+    yield rig.run(forward, prompt(3), 1 + rig.floats(3, query_width + 2 * key_width).abs())
+
+
 def copies(*_: object) -> Check:
     return Check(_copies)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.checks.rig import Check, Rig, prompt
 from disagg_worker.ops.interface import (
+    BiasedExperts,
     ExpertWeights,
     MoEGate,
     Weight,
@@ -66,7 +67,9 @@ def _head_linear(rig: Rig, scheme: QuantScheme) -> Iterator[Tensor]:
         yield rig.run(lambda _, x: rig.ops.head_linear(x, weights), prompt(tokens), 2 * 128)
 
 
-def _moe(rig: Rig, inward: QuantScheme, outward: QuantScheme) -> Iterator[Tensor]:
+def _moe(
+    rig: Rig, inward: QuantScheme, outward: QuantScheme, biased: bool = False
+) -> Iterator[Tensor]:
     ops = rig.ops
     scorer = ops.pack(torch.eye(8))  # It gives the float32 logits that a gate needs.
     grouped = MoEGate(top_k=3, score="sigmoid", bias=rig.floats(8) / 8, groups=4, kept_groups=2)
@@ -75,10 +78,13 @@ def _moe(rig: Rig, inward: QuantScheme, outward: QuantScheme) -> Iterator[Tensor
     def run(tokens: int, gate: MoEGate, here: range, hidden: int) -> Tensor:
         shapes = ((inward, 32, hidden), (inward, 32, hidden), (outward, hidden, 32))
         held = ops.pack_experts(here, lambda _: ExpertWeights(*(rig.stored(*s) for s in shapes)))
+        moe = partial(ops.moe, weigh_input=gate is plain, limit=1)
+        if biased:
+            down = None if gate is plain else rig.floats(len(here), hidden) / 4
+            moe = partial(moe, biased=BiasedExperts(rig.floats(len(here), 64), down, 1.7))
 
         def forward(batch: InputBatch, x: Tensor, y: Tensor, scores: Tensor) -> Tensor:
-            logits = ops.linear(scores, scorer)
-            return ops.moe(x, logits, gate, held, batch, weigh_input=gate is plain, limit=1, add=y)
+            return moe(x, ops.linear(scores, scorer), gate, held, batch, add=y)
 
         return rig.run(forward, prompt(tokens), hidden, hidden, 8)
 
@@ -94,5 +100,6 @@ pack, pack_gated, pack_heads = (
 )
 
 
-def pack_experts(expert: ExpertWeights) -> Check:
-    return _check(_moe, expert.up, expert.down)
+def pack_experts(expert: ExpertWeights, *, biased: bool = False) -> Check:
+    check = _check(_moe, expert.up, expert.down)
+    return check._replace(sizes=(*check.sizes, biased)) if biased else check

@@ -39,10 +39,16 @@ class AttentionKernels(RecordingBackend):
         return recorder.record(operation, out)
 
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        *,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         slot = self._slot(cache, parts=2)
-        return self._attend(queries, slot, scale, cache.data[0, 0].numel(), slot.width)
+        return self._attend(queries, slot, scale, cache.data[0, 0].numel(), slot.width, sinks)
 
     def mla_rope_and_cache(
         self,
@@ -78,7 +84,13 @@ class AttentionKernels(RecordingBackend):
         return self._attend(queries, slot, scale, 0, kv_lora_rank)
 
     def _attend(
-        self, queries: Tensor, slot: native.Cache, scale: float, value_offset: int, value_width: int
+        self,
+        queries: Tensor,
+        slot: native.Cache,
+        scale: float,
+        value_offset: int,
+        value_width: int,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if slot.element != native.Element.FLOAT:
             for width in (slot.width, value_width):
@@ -86,6 +98,8 @@ class AttentionKernels(RecordingBackend):
         source = self.recorder.own(queries)
         out = self.recorder.activation(_heads(source.width, slot) * value_width, source.kind)
         operation = native.Attention(source.rows, slot, value_offset, value_width, scale, out.rows)
+        if sinks is not None:
+            operation.sinks = self.recorder.floats(sinks, _heads(source.width, slot))
         return self.recorder.record(operation, out)
 
     def _slot(self, cache: KVCache, *, parts: int) -> native.Cache:

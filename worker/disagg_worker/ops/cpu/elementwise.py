@@ -31,6 +31,26 @@ class ElementwiseKernels(RecordingBackend):
         self.recorder.add(native.Add(total.rows, term.rows, total.rows))
         return self.rms_norm(residual, norm)
 
+    def qk_squares(self, qkv: Tensor, query_width: int, key_width: int) -> Tensor:
+        source = recorded(qkv)
+        fits = min(query_width, key_width) > 0 and query_width + key_width <= source.width
+        require(fits, "queries and keys must fit in a row")
+        out = self.recorder.activation(2, source.kind)
+        operation = native.QkSquares(source.rows, query_width, key_width, out.rows)
+        return self.recorder.record(operation, out)
+
+    def qk_norm(
+        self, qkv: Tensor, squares: Tensor, query_norm: Norm, key_norm: Norm, ranks: int
+    ) -> Tensor:
+        source, sums = recorded(qkv), recorded(squares)
+        widths = len(query_norm.weight), len(key_norm.weight)
+        fits = sum(widths) <= source.width and (sums.width, sums.kind) == (2, source.kind)
+        require(fits, "the norms must be those of these rows")
+        norms = map(self.recorder.norm, (query_norm, key_norm), widths)
+        out = self.recorder.activation(source.width, source.kind)
+        operation = native.QkNorm(source.rows, sums.rows, *norms, *widths, ranks, out.rows)
+        return self.recorder.record(operation, out)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         left, right = recorded(x), recorded(y)
         require((left.width, left.kind) == (right.width, right.kind), "terms must have one shape")

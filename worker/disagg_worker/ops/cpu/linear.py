@@ -9,6 +9,7 @@ from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.cpu import native
 from disagg_worker.ops.cpu.recorder import Activation, RecordingBackend, recorded
 from disagg_worker.ops.interface import (
+    BiasedExperts,
     MoEGate,
     PackedExperts,
     PackedWeight,
@@ -51,6 +52,7 @@ class LinearKernels(RecordingBackend):
         *,
         weigh_input: bool = False,
         limit: float | None = None,
+        biased: BiasedExperts | None = None,
         add: Tensor | None = None,
     ) -> Tensor:
         routes = self._route(recorded(logits), gate)
@@ -73,6 +75,13 @@ class LinearKernels(RecordingBackend):
             add=_term(add, out),
             out=out.rows,
         )
+        if biased:
+            require(biased.alpha > 0, "SwiGLU's alpha must be positive")
+            apart = torch.unflatten(biased.gate_up, 1, (-1, 2)).mT
+            operation.gate_up_bias = self.recorder.floats(apart, count, 2, gate_up.rows)
+            operation.alpha = biased.alpha
+            if biased.down is not None:
+                operation.down_bias = self.recorder.floats(biased.down, count, down.rows)
         return self.recorder.record(operation, out)
 
     def _route(self, scores: Activation, gate: MoEGate) -> Activation:

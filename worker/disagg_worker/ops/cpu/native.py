@@ -117,6 +117,19 @@ class RmsNorm(Structure):
     _fields_ = (("x", Rows), ("norm", Norm), ("out", Rows))
 
 
+class QkSquares(Structure):
+    _fields_ = (("qkv", Rows), *fields("queries keys", c_int64), ("out", Rows))
+
+
+class QkNorm(Structure):
+    _fields_ = (
+        *fields("qkv squares", Rows),
+        *fields("query_norm key_norm", Norm),
+        *fields("queries keys ranks", c_int64),
+        ("out", Rows),
+    )
+
+
 class Add(Structure):
     _fields_ = fields("x y out", Rows)
 
@@ -137,6 +150,7 @@ class Linear(Structure):
         ("bias", c_void_p),
         ("limit", c_float),
         *fields("add out", Rows),
+        ("alpha", c_float),
     )
 
 
@@ -158,6 +172,8 @@ class Experts(Structure):
         *fields("first count weigh_input", c_int64),
         ("limit", c_float),
         *fields("add out", Rows),
+        *fields("gate_up_bias down_bias", c_void_p),
+        ("alpha", c_float),
     )
 
 
@@ -189,6 +205,7 @@ class Attention(Structure):
         *fields("value_offset value_width", c_int64),
         ("scale", c_float),
         ("out", Rows),
+        ("sinks", c_void_p),
     )
 
 

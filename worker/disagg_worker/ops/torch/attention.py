@@ -36,9 +36,13 @@ def rope_and_cache(
     return queries.to(qkv.dtype)
 
 
-def attention(queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float) -> Tensor:
-    """Causal GQA, within the cache's window."""
-    return mla_attention(queries, cache, batch, scale=scale, kv_lora_rank=cache.data.shape[-1])
+def attention(
+    queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    """Causal GQA, within the cache's window.
+
+    `sinks` are a float32 logit for each query head, which joins its softmax and has no value."""
+    return _attend(queries, cache, batch, scale, cache.data.shape[-1], sinks)
 
 
 def mla_rope_and_cache(
@@ -67,24 +71,38 @@ def mla_attention(
     queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float, kv_lora_rank: int
 ) -> Tensor:
     """MLA in its absorbed form: a cached row is the key, and its latent is the value."""
+    return _attend(queries, cache, batch, scale, kv_lora_rank, None)
+
+
+def _attend(
+    queries: Tensor,
+    cache: KVCache,
+    batch: InputBatch,
+    scale: float,
+    value_width: int,
+    sinks: Tensor | None,
+) -> Tensor:
     _, _, kv_heads, block_size, width = cache.data.shape
     grouped = torch.unflatten(queries.double(), 1, (kv_heads, -1, width)) * scale
     positions = batch.positions.long()
     firsts = positions.new_tensor(list(map(cache.attention_window.first_read, positions.tolist())))
-    result = grouped.new_zeros(*grouped.shape[:3], kv_lora_rank)
+    result = grouped.new_zeros(*grouped.shape[:3], value_width)
     for tokens, tables in batch.sequences():
         first, last = int(firsts[tokens[0]]), int(positions[tokens[-1]])
         context = torch.arange(first, last + 1, device=queries.device)
         blocks = tables[cache.group, context // block_size]
         assert (blocks >= 0).all(), "a token needs a block that its table has dropped"
         entries = cache.data[blocks, :, :, context % block_size].double() * _scales(cache)
-        keys, values = entries[:, 0], entries[:, -1, :, :kv_lora_rank]
+        keys, values = entries[:, 0], entries[:, -1, :, :value_width]
         for start in tokens[::SLICE_ROWS]:
             part = slice(start, min(start + SLICE_ROWS, tokens.stop))
             scores = torch.einsum("rhgd,thd->hgrt", grouped[part], keys)
             hidden = (context > positions[part, None]) | (context < firsts[part, None])
             scores.masked_fill_(hidden, -torch.inf)
-            result[part] = torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), values)
+            shares = scores.softmax(-1)
+            if sinks is not None:
+                shares *= (scores.logsumexp(-1, True) - sinks.view(kv_heads, -1, 1, 1)).sigmoid()
+            result[part] = torch.einsum("hgrt,thd->rhgd", shares, values)
     return result.flatten(1).to(queries.dtype)
 
 

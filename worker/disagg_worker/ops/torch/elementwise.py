@@ -19,6 +19,25 @@ def add_rms_norm(residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
     return rms_norm(residual.add_(x), norm)
 
 
+def qk_squares(qkv: Tensor, query_width: int, key_width: int) -> Tensor:
+    """The float32 [token, 2] mean squares of the queries and keys in [queries | keys | values]."""
+    parts = qkv.double().tensor_split([query_width, query_width + key_width], dim=1)
+    return torch.stack([part.square().mean(1) for part in parts[:2]], dim=1).float()
+
+
+def qk_norm(qkv: Tensor, squares: Tensor, query_norm: Norm, key_norm: Norm, ranks: int) -> Tensor:
+    """RMSNorm over all ranks' queries, and another over their keys. Values pass through.
+
+    `squares` is the sum of those ranks' `qk_squares`, and the norms' weights are this rank's."""
+    widths = len(query_norm.weight), len(key_norm.weight)
+    *parts, values = qkv.double().tensor_split([widths[0], sum(widths)], dim=1)
+    normed = (
+        x * torch.rsqrt(total[:, None] / ranks + norm.epsilon) * norm.weight
+        for x, total, norm in zip(parts, squares.double().T, (query_norm, key_norm), strict=True)
+    )
+    return torch.cat([*normed, values], dim=1).to(qkv.dtype)
+
+
 def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 

@@ -95,10 +95,12 @@ def multiply(x: Tensor, weight: Weight) -> Tensor:
     return torch.cat([x @ _widened(part).T for part in parts], dim=1)
 
 
-def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+def swiglu(
+    gate: Tensor, up: Tensor, limit: float | None, alpha: float = 1, beta: float = 0
+) -> Tensor:
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return silu(gate) * up
+    return silu(alpha * gate) / alpha * (up + beta)
 
 
 def added(result: Tensor, add: Tensor | None, dtype: torch.dtype) -> Tensor:

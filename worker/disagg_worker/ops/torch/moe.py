@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from disagg_worker.batch.input_batch import InputBatch
-from disagg_worker.ops.interface import ExpertWeights, MoEGate, PackedExperts, PackedWeight, Weight
+from disagg_worker.ops.interface import (
+    BiasedExperts,
+    ExpertWeights,
+    MoEGate,
+    PackedExperts,
+    PackedWeight,
+    Weight,
+)
 from disagg_worker.ops.quantized import sharing_inputs
 from disagg_worker.ops.torch.linear import added, copy_to, multiply, swiglu
 
@@ -46,6 +53,7 @@ def moe(
     *,
     weigh_input: bool = False,
     limit: float | None = None,
+    biased: BiasedExperts | None = None,
     add: Tensor | None = None,
 ) -> Tensor:
     """`add`, which it may overwrite, plus `weight * expert(x)` for each routed expert that is on
@@ -59,8 +67,15 @@ def moe(
         if len(rows):
             weights = shares[rows, places, None].double()
             inputs = x[rows] * weights if weigh_input else x[rows]
-            inner = swiglu(multiply(inputs, gate_up[0]), multiply(inputs, gate_up[1]), limit)
+            opening, up = (multiply(inputs, part) for part in gate_up)
+            if biased:
+                bias = biased.gate_up[index]
+                inner = swiglu(opening + bias[::2], up + bias[1::2], limit, biased.alpha, 1)
+            else:
+                inner = swiglu(opening, up, limit)
             out = multiply(inner, down)
+            if biased and biased.down is not None:
+                out += biased.down[index]
             result.index_add_(0, rows, out if weigh_input else out * weights)
     return added(result, add, x.dtype)
 

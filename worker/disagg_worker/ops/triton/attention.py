@@ -35,6 +35,7 @@ _MERGE_TILE_VALUES = 4096
 # Triton divides pipeline stages between the block table's load and the KV's. Five prefetch KV two
 # tiles ahead, and three would not prefetch it at all.
 _STAGES = 5
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 # The running maximum before any key. Minus infinity would give NaN when subtracted from itself.
 NO_SCORE = tl.constexpr(-1e30)
@@ -126,6 +127,7 @@ def attend(
     scale: float,
     card: Card,
     latent: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     layer = HeadShape.of(queries, cache, latent)
     heads, kv_heads, head_dim, *_ = layer
@@ -151,6 +153,7 @@ def attend(
             batch.positions,
             batch.table_offsets[cache.group],
             batch.block_tables,
+            sinks,
             cache.data.stride(0),
             window,
             window if cache.attention_window.chunked else _NO_WINDOW,
@@ -201,6 +204,7 @@ def attention_kernel(
     positions: tl.tensor,
     row_tables: tl.tensor,
     block_tables: tl.tensor,
+    sinks: tl.tensor,
     block_stride: tl.tensor,
     window: tl.tensor,
     chunk: tl.tensor,
@@ -258,6 +262,10 @@ def attention_kernel(
     best = tl.full([LINES], NO_SCORE, tl.float32)
     total = tl.zeros([LINES], tl.float32)
     mixed = tl.zeros([LINES, WIDTH], tl.float32)
+    if sinks is not None:
+        # A sink is one more key of the first split, whose value is zero.
+        best = tl.where(piece == 0, tl.load(sinks + head) * _LOG2_E, best)
+        total = tl.where(piece == 0, 1.0, total)
 
     for tile in range(clear_start, clear_end):
         keys = tile * KEYS + tl.arange(0, KEYS)

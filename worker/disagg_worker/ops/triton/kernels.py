@@ -21,6 +21,7 @@ from disagg_worker.ops.interface import (
     require,
 )
 from disagg_worker.ops.triton import (
+    qk_norm,
     rowwise,
     sampler,
     unpaged,
@@ -56,6 +57,18 @@ class TritonKernels(LinearKernels):
     def add_rms_norm(self, residual: Tensor, x: Tensor, norm: Norm) -> Tensor:
         require(residual.shape == x.shape and residual.is_contiguous(), "terms must have one shape")
         return rowwise.rms_norm(x, self.resident_norm(norm, x.shape[1]), residual)
+
+    def qk_squares(self, qkv: Tensor, query_width: int, key_width: int) -> Tensor:
+        require(query_width + key_width <= qkv.shape[1], "queries and keys must fit in a row")
+        return qk_norm.squares(qkv.contiguous(), query_width, key_width)
+
+    def qk_norm(
+        self, qkv: Tensor, squares: Tensor, query_norm: Norm, key_norm: Norm, ranks: int
+    ) -> Tensor:
+        norms = [self.resident_norm(each, len(each.weight)) for each in (query_norm, key_norm)]
+        fits = sum(len(each.weight) for each in norms) <= qkv.shape[1]
+        require(fits and squares.shape == (len(qkv), 2), "the norms must be those of these rows")
+        return qk_norm.normalize(qkv.contiguous(), squares.contiguous(), norms[0], norms[1], ranks)
 
     def columns(self, x: Tensor, start: int, end: int) -> Tensor:
         """A view. The norm and MLA's RoPE take its stride, and other kernels copy it."""
@@ -108,9 +121,19 @@ class TritonKernels(LinearKernels):
         )
 
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        *,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(queries, cache, batch, scale, None)
+        if sinks is not None:
+            fits = queries.shape[1] == len(sinks) * cache.data.shape[-1]
+            require(fits, "each head needs one sink")
+            sinks = self.resident(sinks)
+        return self._attend(queries, cache, batch, scale, None, sinks)
 
     def mla_rope_and_cache(
         self,
@@ -231,13 +254,19 @@ class TritonKernels(LinearKernels):
         return self.resident_rope(rope)
 
     def _attend(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, scale: float, latent: int | None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        scale: float,
+        latent: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         self._check(queries, cache, batch, latent)
         require(scale > 0, "the scale must be positive")
         self.head_shape = max(self.head_shape, HeadShape.of(queries, cache, latent))
         plan = cast(AttentionPlan, batch.attention_plans[self.name])
-        return attend(queries.contiguous(), cache, batch, plan, scale, self.card, latent)
+        return attend(queries.contiguous(), cache, batch, plan, scale, self.card, latent, sinks)
 
     def _check(self, heads: Tensor, cache: KVCache, batch: InputBatch, latent: int | None) -> None:
         _, parts, kv_heads, _, width = cache.data.shape

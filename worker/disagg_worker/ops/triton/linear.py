@@ -9,6 +9,7 @@ from torch import Tensor
 from disagg_api.errors import ConfigError
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.ops.interface import (
+    BiasedExperts,
     ExpertWeights,
     MoEGate,
     PackedExperts,
@@ -109,6 +110,7 @@ class LinearKernels(TritonBackend):
         *,
         weigh_input: bool = False,
         limit: float | None = None,
+        biased: BiasedExperts | None = None,
         add: Tensor | None = None,
     ) -> Tensor:
         require(x.shape == (len(logits), experts.down.rows), "the tokens must be those routed")
@@ -121,6 +123,12 @@ class LinearKernels(TritonBackend):
             bias=None if bias is None else self.resident(bias),
             by_token=None if by_token is None else self.resident(by_token, torch.int32),
         )
+        if biased:
+            down = None if biased.down is None else self.resident(biased.down)
+            biased = BiasedExperts(self.resident(biased.gate_up), down, biased.alpha)
+            fits = biased.gate_up.shape == (experts.down.count, 2 * experts.gate_up.rows)
+            fits &= down is None or down.shape == (experts.down.count, experts.down.rows)
+            require(fits, "the biases must be those of these experts")
         routes = route(as_dense(logits, torch.float32), gate, batch)
         add = None if add is None else to_overwrite(add, x, dtype)
         return mix(
@@ -131,6 +139,7 @@ class LinearKernels(TritonBackend):
             limit=limit,
             add=add,
             multiprocessors=self.card.multiprocessors,
+            biased=biased,
         )
 
     def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import NONE
-from disagg_worker.ops.interface import MoEGate, PackedExperts, PackedWeight
+from disagg_worker.ops.interface import BiasedExperts, MoEGate, PackedExperts, PackedWeight
 from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
 from disagg_worker.ops.triton import rowwise
 from disagg_worker.ops.triton.multiply import (
@@ -97,6 +97,7 @@ def mix(
     limit: float | None,
     add: Tensor | None,
     multiprocessors: int,
+    biased: BiasedExperts | None = None,
 ) -> Tensor:
     pairs, top_k, count = routes.ids.numel(), routes.ids.shape[1], experts.down.count
     here, bound = range(experts.first, experts.first + count), rowwise.as_limit(limit)
@@ -122,13 +123,17 @@ def mix(
         if matrix.gated and wanted is DECODE:
             splits = tiling.splits(columns * active, matrix.columns, multiprocessors)
         out, partials = x.new_empty((pairs, width)), room_for_splits(x, pairs, splits, 2 * width)
+        bias = biased and (biased.gate_up if matrix.gated else biased.down)
+        alpha = float(biased.alpha) if biased and matrix.gated else None
         experts_kernel[(columns * tiles, splits)](
             out,
             partials,
             order,
             counts,
             gains,
+            bias,
             bound,
+            alpha,
             width,
             **operands(inputs, weight_of(matrix), tiling),
             EXPERTS=count,
@@ -142,6 +147,7 @@ def mix(
                 out,
                 routes.ids,
                 bound,
+                alpha,
                 here.start,
                 here.stop,
                 splits,
@@ -295,7 +301,9 @@ def experts_kernel(
     order: tl.tensor,
     counts: tl.tensor,
     gains: tl.tensor,
+    bias: tl.tensor,
     limit: tl.tensor,
+    alpha: tl.tensor,
     width: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -355,6 +363,9 @@ def experts_kernel(
     )
     if gains is not None:
         result *= tl.load(gains + pairs)[:, None]
+    if bias is not None:
+        once = (turns < PARTS * width) & (tl.program_id(1) == 0)
+        result += tl.load(bias + expert * (PARTS * width) + turns, once, other=0.0)[None, :]
     if GATED:
         if tl.num_programs(1) > 1:
             lines = partials + (pairs * tl.num_programs(1) + tl.program_id(1)) * (2 * width)
@@ -362,7 +373,7 @@ def experts_kernel(
             tl.store(lines[:, None] + turns[None, :], result, wanted)
             return
         opening, up = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
-        result = gated(opening, up, limit)
+        result = gated(opening, up, limit, alpha)
     columns = column_tile * (COLUMNS // PARTS) + tl.arange(0, COLUMNS // PARTS)[None, :]
     real = (places < size)[:, None] & (columns < width)
     tl.store(out + pairs[:, None] * width + columns, result, real)
@@ -374,6 +385,7 @@ def gate_splits_kernel(
     out: tl.tensor,
     ids: tl.tensor,
     limit: tl.tensor,
+    alpha: tl.tensor,
     first_id: tl.tensor,
     end_id: tl.tensor,
     splits: tl.tensor,
@@ -392,4 +404,4 @@ def gate_splits_kernel(
         total += tl.load(line + turns, turns < 2 * WIDTH, other=0.0)
     opening, up = tl.split(tl.reshape(total, [COLUMNS, 2]))
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    tl.store(out + pair * WIDTH + columns, gated(opening, up, limit), columns < WIDTH)
+    tl.store(out + pair * WIDTH + columns, gated(opening, up, limit, alpha), columns < WIDTH)

@@ -107,11 +107,16 @@ def _tile(row_count: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS
 
 
 @triton.jit
-def gated(opening: tl.tensor, up: tl.tensor, limit: tl.tensor):
+def gated(opening: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor = None):
+    """With `alpha`, it is the SwiGLU of `BiasedExperts`."""
     # Unlike a minimum, these keep NaN.
     opening = tl.where(opening > limit, limit, opening)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    return opening / (1 + tl.exp(-opening)) * up
+    if alpha is None:
+        result = opening / (1 + tl.exp(-opening)) * up
+    else:
+        result = opening / (1 + tl.exp(-alpha * opening)) * (up + 1)
+    return result
 
 
 @triton.jit(do_not_specialize=["first", "vocab", "row_count"])

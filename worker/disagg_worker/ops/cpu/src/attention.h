@@ -6,6 +6,8 @@
 // must not see gets the weight 0, which changes no sum. Decode runs the same code.
 #pragma once
 
+#include <cmath>
+
 #include "attention_plan.h"
 #include "program.h"
 
@@ -17,6 +19,7 @@ struct Attention {
   Values values;
   float scale;
   Rows out;
+  const float* sinks;  // May be null.
 
   void operator()(const Step& step) const {
     cache.element == Element::kFloat ? run<float>(step) : run<Bf16>(step);
@@ -222,7 +225,9 @@ class Attender {
     Floats zeros{};
     for (Index i = 0; i < range_.count; ++i) {
       const Floats *state = states_ + i * vectors_, *sums = state + 2;
-      const float scale = stored / sum(state[1]);
+      float total = sum(state[1]);
+      if (op_.sinks) total += std::exp2(op_.sinks[places_[i].head] * kLog2E - state[0][0]);
+      const float scale = stored / total;
       float* out = head_in(op_.out, width, i);
       for (Index d = 0; d < width; d += kPanel, sums += 2) {
         Words first = (Words)sums[0], second = (Words)sums[1];

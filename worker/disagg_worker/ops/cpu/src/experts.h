@@ -113,7 +113,9 @@ struct Experts {
   Matrix gate_up, down;
   Index first, count, weigh_input;
   float limit;
-  Rows add, out;  // `add.data` may be null.
+  Rows add, out;  // `add.data` may be null, as may the biases.
+  const float *gate_up_bias, *down_bias;
+  float alpha;
 
   void operator()(const Step& step) const {
     // Visits are made in waves of this many, which bounds their memory.
@@ -162,8 +164,8 @@ struct Experts {
     step.for_each_row(total, [&](Index i) {
       convert(x[visits[i].row], outer[i], x.width, weigh_input ? visits[i].weight : 1);
     });
-    apply(step, {outer, gate_up, 1, nullptr, limit, {}, inner}, visits, total);
-    apply(step, {inner, down, 1, nullptr, limit, {}, outer}, visits, total);
+    apply(step, {outer, gate_up, 1, gate_up_bias, limit, {}, inner, alpha}, visits, total);
+    apply(step, {inner, down, 1, down_bias, limit, {}, outer}, visits, total);
     // A row may have several visits, so threads share out columns.
     const Index strip = total < 64 ? out.width : 256, strips = ceil_div(out.width, strip);
     step.pool.run(strips, {1, strips}, [&](Index begin, Index end, Index) {

@@ -48,9 +48,10 @@ struct Linear {
   Rows x;
   Matrix weight;
   Index heads;
-  const float* bias;  // May be null, as may `add.data`.
+  const float* bias;  // Of each weight in turn. May be null, as may `add.data`.
   float limit;
   Rows add, out;
+  float alpha = 0;  // If set, SwiGLU is gate * sigmoid(alpha * gate) * (up + 1).
 
   void operator()(const Step& step) const {
     const Index rows = x.count(step.batch);
@@ -113,8 +114,10 @@ struct Linear {
   void run_panels(Product product, void* memory, bool is_new, Index begin, Index end) const {
     const Index to = product.first_row * out.width + product.head * weight.rows;
     // With a copy of its own, the compiler knows that no store changes the fields.
-    const auto done = [*this, to](Index row, Index panel, Floats first, Floats second) INLINED {
-      finish(to + row * out.width, panel, first, second);
+    Linear own = *this;
+    if (bias) own.bias += product.weight * weight.rows * (weight.gated ? 2 : 1);
+    const auto done = [own, to](Index row, Index panel, Floats first, Floats second) INLINED {
+      own.finish(to + row * own.out.width, panel, first, second);
     };
     const Index steps = weight.row_bytes() / sizeof(Word);
     const Panels panels{(const Word*)weight.panel(product.weight, 0), steps, steps * kPanel};
@@ -135,8 +138,9 @@ struct Linear {
         first += load(bias + column, count);
         second += load(bias + weight.rows + column, count);
       }
-      const Floats up = at_least(at_most(second, limit), -limit);
-      store(out.data + start + column, silu(at_most(first, limit)) * up, count);
+      const Floats gate = at_most(first, limit), up = at_least(at_most(second, limit), -limit);
+      const Floats gated = alpha ? silu(gate * alpha) / alpha * (up + 1.0f) : silu(gate) * up;
+      store(out.data + start + column, gated, count);
     } else {
       write(start, panel * kPanel, first);
       write(start, panel * kPanel + kLanes, second);

@@ -7,17 +7,25 @@
 
 namespace disagg {
 
-// `out` may be `x`.
-inline void normalize(const float* x, const Norm& norm, Index width, float* out) {
+inline float mean_square(const float* x, Index width) {
   Floats squares{};
   for (Index i = 0; i < width; i += kLanes) {
     const Floats values = load(x + i, width - i);
     squares = multiply_add(values, values, squares);
   }
-  const float scale = 1 / std::sqrt(sum(squares) / width + norm.epsilon);
+  return sum(squares) / width;
+}
+
+// `out` may be `x`.
+inline void normalize(const float* x, const Norm& norm, Index width, float* out, float square) {
+  const float scale = 1 / std::sqrt(square + norm.epsilon);
   for (Index i = 0; i < width; i += kLanes) {
     store(out + i, load(x + i, width - i) * scale * load(norm.weight + i, width - i), width - i);
   }
+}
+
+inline void normalize(const float* x, const Norm& norm, Index width, float* out) {
+  normalize(x, norm, width, out, mean_square(x, width));
 }
 
 // to += from * scale
@@ -39,6 +47,37 @@ struct RmsNorm {
   }
 };
 EXPORT_OPERATION(RmsNorm)
+
+struct QkSquares {
+  Rows qkv;
+  Index queries, keys;
+  Rows out;
+
+  void operator()(const Step& step) const {
+    step.for_each_row(qkv.count(step.batch), [&](Index row) {
+      out[row][0] = mean_square(qkv[row], queries);
+      out[row][1] = mean_square(qkv[row] + queries, keys);
+    });
+  }
+};
+EXPORT_OPERATION(QkSquares)
+
+struct QkNorm {
+  Rows qkv, squares;
+  Norm query_norm, key_norm;
+  Index queries, keys, ranks;
+  Rows out;
+
+  void operator()(const Step& step) const {
+    step.for_each_row(qkv.count(step.batch), [&](Index row) {
+      const float* x = qkv[row];
+      normalize(x, query_norm, queries, out[row], squares[row][0] / ranks);
+      normalize(x + queries, key_norm, keys, out[row] + queries, squares[row][1] / ranks);
+      std::copy(x + queries + keys, x + qkv.width, out[row] + queries + keys);
+    });
+  }
+};
+EXPORT_OPERATION(QkNorm)
 
 struct Add {
   Rows x, y, out;
