@@ -135,6 +135,17 @@ _QWEN_MOE = _sizes(
     num_experts_per_tok=8,
     norm_topk_prob=True,
 )
+_GLM_4 = _sizes(
+    *("Glm4MoeForCausalLM", 5120, 12288, 96, 8, 151552),
+    head_dim=128,
+    first_k_dense_replace=0,
+    moe_intermediate_size=1536,
+    n_routed_experts=160,
+    attention_bias=True,
+    use_qk_norm=True,
+)
+_MINIMAX = _sizes("MiniMaxM2ForCausalLM", 3072, 1536, 48, 8, 200064, rotary_dim=64)
+_GPT_OSS = _sizes("GptOssForCausalLM", 2880, 2880, 64, 8, 201088, num_hidden_layers=2)
 # With activations as the published checkpoints declare them.
 _MODELOPT_FP8 = FP8.with_activations("fp8_static")
 _MAVERICK_FP8 = FP8.with_activations("fp8_token")
@@ -175,6 +186,9 @@ SHAPES = {
         Shape(
             "Llama 4 Scout FP8, TP 4", _SCOUT, {"*.feed_forward.*_proj": _MODELOPT_FP8}, Topology(4)
         ),
+        Shape("GLM-4.7, TP 8", _GLM_4, topology=Topology(8, expert=8)),
+        Shape("MiniMax-M2 FP8, TP 4", _MINIMAX, {"*_proj": _R1_FP8, "*.w?": _R1_FP8}, Topology(4)),
+        Shape("gpt-oss-120b", _GPT_OSS, {"*.experts.*": MXFP4}),
         Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
         Shape(
             "DeepSeek-V4-Flash, TP 4",

@@ -126,7 +126,11 @@ def trtllm_paged_attention_decode(a):
         pages = a.block_tables[seq, at // size]
         keys, values = (each[pages, :, at % size] for each in (a.key_cache, a.value_cache))
         hidden, values = (at > positions) | (at < firsts), values[..., : out.shape[-1]]
-        out[rows] = attend(a.query[rows], keys, values, a.bmm1_scale, hidden)[0] * a.bmm2_scale
+        mixed, lse = attend(a.query[rows], keys, values, a.bmm1_scale, hidden)
+        if a.attention_sinks is not None:
+            dense(a.attention_sinks, dtype=torch.float32)
+            mixed *= (lse.exp() / (lse.exp() + a.attention_sinks.exp()))[..., None]
+        out[rows] = mixed * a.bmm2_scale
 
 
 def trtllm_ragged_attention(a):

@@ -85,6 +85,15 @@ def test_decode_matches_torch_with_drafts_padding_and_stale_nans(
     assert not caplog.messages
 
 
+def test_decode_takes_sinks(worker, caplog):
+    ops, (queries, cache, batch) = worker.start(), step(GQA, BF16, SLIDING, (1, 1, 1))
+    options = {"scale": 0.125, "sinks": torch.linspace(0, 5, HEADS)}
+    actual = ops.attention(queries.to(BF16), cache, ops.upload(batch), **options)
+    expected = worker.torch.attention(queries.to(BF16).float(), cache, batch, **options)
+    assert (actual - expected).norm() < 0.01 * expected.norm()
+    assert (ops.kernel_names(), caplog.messages) == ({"attention": "flashinfer"}, [])
+
+
 def test_only_masked_values_that_are_not_finite_are_cleared():
     _, cache, batch = step(GQA, BF16, SLIDING, (1, 1, 1), padding=1)
     table, data = batch.block_tables[0, 2], cache.data

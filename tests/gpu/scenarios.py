@@ -12,7 +12,7 @@ from disagg_worker.loader.weight_counter import Inventory
 from tests.gpu.harness import DEVICE, GREEDY, Drafting, finished, prompt, steps_of, tables
 from tests.support.deepseek_v4 import tiny_v4
 from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
-from tests.support.quantize import quantize
+from tests.support.quantize import as_gpt_oss, quantize
 
 # The interpreter's time grows with each tile.
 _SMALL = {
@@ -45,7 +45,7 @@ MODELS = {
     "llama4_maverick": (_LLAMA4, "fp8-channel"),
     "glm4_moe": ({"n_routed_experts": 2, "num_hidden_layers": 1, "first_k_dense_replace": 0}, None),
     "minimax_m2": ({"num_local_experts": 2, "num_hidden_layers": 1}, None),
-    "gpt_oss": ({"num_local_experts": 3, "sliding_window": 4}, "gpt-oss"),
+    "gpt_oss": ({"num_local_experts": 3, "sliding_window": 4}, "mxfp4"),
     "qwen3_moe": ({"num_experts": 4, "num_hidden_layers": 1}, None),
 }
 PROMPTS = (prompt(7), prompt(2), prompt(3))
@@ -58,6 +58,8 @@ def small_model(folder, family):
     plain = tiny_model(folder / "plain", family, small_vocabulary=True, **_SMALL | config)
     if family == "deepseek_v3":
         save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
+    if family == "gpt_oss":
+        return as_gpt_oss(plain, folder / kind)
     return quantize(plain, folder / kind, kind) if kind else plain
 
 

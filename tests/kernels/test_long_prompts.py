@@ -44,14 +44,15 @@ def filled(lengths, kv_heads, width, dtype, parts):
     return InputBatch.from_seqs(seqs), KVCache(pool, scales=scales)
 
 
+@pytest.mark.parametrize("sinks", [None, torch.linspace(-2, 8, 6)], ids=["plain", "sinks"])
 @pytest.mark.parametrize("kv_dtype", [torch.float32, FP8], ids=str)
 @pytest.mark.parametrize("lengths", [LENGTHS, LENGTHS[3:4]], ids=["mixed", "alone"])
-def test_gqa(ops, lengths, kv_dtype):
+def test_gqa(ops, lengths, kv_dtype, sinks):
     batch, cache = filled(lengths, 2, 16, kv_dtype, parts=2)
     queries, planned = torch.randn(len(batch.positions), 6 * 16), ops.upload(batch)
     assert ops.long_prompts.takes(planned, cache, (6, 2, 16, 16))
-    actual = ops.long_prompts.gqa(queries, cache, planned, scale=0.4)
-    assert_rows_match(actual, REFERENCE.attention(queries, cache, batch, scale=0.4))
+    actual = ops.long_prompts.gqa(queries, cache, planned, scale=0.4, sinks=sinks)
+    assert_rows_match(actual, REFERENCE.attention(queries, cache, batch, scale=0.4, sinks=sinks))
     assert ops.kernel_names()["unpaged_attention"] == "flash-attention"
 
 

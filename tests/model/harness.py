@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
@@ -105,6 +105,14 @@ def transformers_model(folder):
     faults = [key for keys in report.values() for key in keys if not is_for_vision(str(key))]
     assert not faults, report
     return model
+
+
+def dequantized_gpt_oss(folder):
+    """transformers widens MXFP4 to bfloat16, which holds it exactly."""
+    widen = Mxfp4Config(dequantize=True)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=widen
+    ).float()
 
 
 def is_for_vision(name):

@@ -13,6 +13,7 @@ from disagg_worker.checkpoint.tensor_index import read_index
 from disagg_worker.core.topology import Topology
 from tests.model.harness import (
     BACK_ENDS,
+    dequantized_gpt_oss,
     edit_config,
     is_for_vision,
     logits_at,
@@ -24,6 +25,7 @@ from tests.model.harness import (
 from tests.model.split import split_logits
 from tests.support.families import FAMILIES, LLAMA3_ROPE
 from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.quantize import as_gpt_oss
 
 SEQUENCES = [random_tokens(147, SMALL_VOCABULARY, seed) for seed in range(2)]
 TOKENS = SEQUENCES[0]
@@ -78,6 +80,7 @@ OPTIONS = {
         {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}, "rms_norm_eps": 0.1},
     ),
     "two shared experts": ("deepseek_v3", {"n_shared_experts": 2, "norm_topk_prob": False}),
+    "glm-4.5-air's attention": ("glm4_moe", {"use_qk_norm": False, "partial_rotary_factor": 0.25}),
     "llama4 with listed layers": (
         "llama4_scout",
         {"no_rope_layers": [0, 1, 0, 1], "moe_layers": [0, 2], "attn_scale": 0.5},
@@ -103,6 +106,10 @@ class Case(NamedTuple):
     @classmethod
     def of(cls, folder, family, **config):
         model = transformers_model(tiny_model(folder, family, small_vocabulary=True, **config))
+        return cls.loaded(folder, model)
+
+    @classmethod
+    def loaded(cls, folder, model):
         expected = [transformers_logits(model, tokens, ENDS) for tokens in SEQUENCES]
         return cls(folder, model, np.stack(expected))
 
@@ -153,6 +160,15 @@ def test_each_option_gives_the_logits_of_transformers(tmp_path, option):
 def test_ranks_add_each_bias_once_and_share_a_tied_head(tmp_path):
     options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
     Case.of(tmp_path, "llama", **options).check_layouts(kernels="reference")
+
+
+def test_gpt_oss_in_mxfp4_gives_the_logits_of_transformers_own_dequantization(tmp_path):
+    """Two ranks divide an expert's 96 columns inside a group of 32."""
+    plain = tiny_model(tmp_path / "plain", "gpt_oss", small_vocabulary=True, intermediate_size=96)
+    folder = as_gpt_oss(plain, tmp_path / "mxfp4")
+    case = Case.loaded(folder, dequantized_gpt_oss(folder))
+    case.check(Topology(tensor=2), kernels="cpu")
+    case.check(Topology(tensor=2, expert=2), kernels="reference")
 
 
 def test_llama4_experts_may_be_stored_one_by_one(tmp_path):

@@ -9,11 +9,12 @@ from disagg_router.text.chat_prompt import render_prompt
 from disagg_router.text.chat_template import ChatTemplate
 from tests.support.tool_calls import SCHEMAS, check_round_trips
 
-LLAMA = "meta-llama-Llama-3.1-8B-Instruct"
+LLAMA, GPT_OSS = "meta-llama-Llama-3.1-8B-Instruct", "openai-gpt-oss-120b"
 FORMATS = {
     "GLM-4.6": "glm",
     "GLM-5.2": "glm",
     "Kimi-K2-Thinking": "kimi",
+    "MiniMax-M2": "minimax",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
     "Qwen-Qwen3-0.6B": "hermes",
     "Qwen3-Coder": "qwenXml",
@@ -22,6 +23,7 @@ FORMATS = {
     "deepseek-ai-DeepSeek-V3.2": "dsml",
     "deepseek-ai-DeepSeek-V4": "dsml",
     LLAMA: "llama",
+    GPT_OSS: "harmony",
     "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
 }
 HELLO = {"role": "user", "content": "Hello"}
@@ -43,8 +45,9 @@ def render(source, messages, tools=None, **variables):
 def test_random_calls_come_back_the_same_or_as_content(source, name):
     form = OutputFormat.of(source, Router.model_validate({})).tool_format
     assert type(form) is type(TOOL_FORMATS[FORMATS[name]])
-    is_bare = FORMATS[name] in ("glm", "qwenXml", "dsml")
-    check_round_trips(source, is_bare=is_bare, most_calls=1 if name == LLAMA else 3, examples=300)
+    is_bare = FORMATS[name] in ("glm", "qwenXml", "dsml", "minimax")
+    most_calls = 1 if name in (LLAMA, GPT_OSS) else 3
+    check_round_trips(source, is_bare=is_bare, most_calls=most_calls, examples=300)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -80,7 +83,7 @@ def test_the_prompt_shows_the_tools_and_all_that_was_called_and_returned(source,
         ("deepseek-ai-DeepSeek-V3.2", "medium", {"thinking": True}),
         ("deepseek-ai-DeepSeek-V4", "low", {"thinking": True}),
         ("deepseek-ai-DeepSeek-V4", "xhigh", {"thinking": True, "reasoning_effort": "max"}),
-        ("openai-gpt-oss-120b", "minimal", {"reasoning_effort": "low"}),
+        (GPT_OSS, "minimal", {"reasoning_effort": "low"}),
     ],
 )
 def test_an_effort_becomes_the_template_s_own_switch(source, effort, own):
@@ -94,3 +97,23 @@ def test_an_effort_becomes_the_template_s_own_switch(source, effort, own):
 def test_less_effort_never_gets_more_thinking(source):
     for effort in ("minimal", "low", "medium"):
         assert "Reasoning Effort: High" in render(source, [HELLO], reasoning_effort=effort)
+
+
+@pytest.mark.parametrize("name", [GPT_OSS])
+def test_harmony_shows_each_result_under_its_own_call_and_loses_no_message(source):
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "ab"]
+    messages = [
+        HELLO,
+        {"role": "system", "content": "LATER"},
+        {"role": "assistant", "content": "SAID", "reasoning_content": "HM", "tool_calls": calls},
+        *({"role": "tool", "content": name.upper(), "tool_call_id": name} for name in "ba"),
+    ]
+    loop = "".join(
+        f"<|start|>assistant to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|>"
+        f'<|start|>functions.{name} to=assistant<|channel|>commentary<|message|>"{name.upper()}"'
+        "<|end|>"
+        for name in "ab"
+    )
+    prompt = render(source, messages)
+    assert "# Instructions\n\nLATER" in prompt
+    assert prompt.endswith(f"analysis<|message|>HM\nSAID<|end|>{loop}<|start|>assistant")

@@ -98,6 +98,7 @@ class _Head:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
         attended = scores.masked_fill(future, -torch.inf).softmax(-1) @ values
         size, bias = self.config["hidden_size"], self.config.get("attention_bias")
+        bias = bias and self.config.get("model_type") != "glm4_moe"
         return self.linear(f"{name}.o_proj", attended.transpose(1, 2).flatten(2), size, bias)
 
     def _grouped(self, name, x):
@@ -107,7 +108,13 @@ class _Head:
             _by_head(self.linear(f"{name}.{p}_proj", x, n * size, c.get("attention_bias")), n)
             for p, n in (("q", heads), ("k", kv_heads), ("v", kv_heads))
         )
-        queries, keys = (self._turn(*each.chunk(2, -1)) for each in (queries, keys))
+        if c.get("model_type") == "glm4_moe" and c["use_qk_norm"]:
+            queries, keys = self.norm(f"{name}.q_norm", queries), self.norm(f"{name}.k_norm", keys)
+        turning = int(size * c.get("partial_rotary_factor", 1))
+        queries, keys = (
+            torch.cat([self._turn(*each[..., :turning].chunk(2, -1)), each[..., turning:]], -1)
+            for each in (queries, keys)
+        )
         return queries, *(each.repeat_interleave(heads // kv_heads, 1) for each in (keys, values))
 
     def _latent(self, name, x):

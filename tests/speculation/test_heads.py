@@ -167,6 +167,15 @@ def test_mtp_matches_the_reference(layers, topology, tmp_path):
     assert_drafts_match(Ranks(folder, {"method": "mtp"}, topology), head)
 
 
+def test_so_does_glm_s(tmp_path):
+    config = {"num_nextn_predict_layers": 1, "rope_theta": 1e4}
+    config |= {"n_group": 1, "topk_group": 1}
+    folder = tiny_model(tmp_path, "glm4_moe", small_vocabulary=True, **config)
+    head = mtp_head(folder, folder)
+    add_mtp(folder, head)
+    assert_drafts_match(Ranks(folder, {"method": "mtp"}, Topology(2)), head)
+
+
 # ---- Incident C: a head that does not fit is refused at load, by name ----
 
 

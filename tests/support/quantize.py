@@ -198,6 +198,22 @@ def quantize(plain, folder, kind, *, skip=(), block=(128, 128), kv_scales=None):
     return folder
 
 
+def as_gpt_oss(plain, folder):
+    """Writes only the experts in MXFP4, as [expert, out, group, byte], which OpenAI publishes."""
+    config, tensors = _copy_all_but_weights(plain, folder), read_tensors(plain)
+    for name in [name for name in tensors if name.endswith(_FUSED)]:
+        weights = as_floats(tensors.pop(name)).swapaxes(1, 2)
+        codes, scales = (each.data for each in _mxfp4(np.concatenate(weights), None).values())
+        groups = (*weights.shape[:2], -1)
+        tensors[f"{name}_blocks"] = Stored("U8", codes.reshape(*groups, 16))
+        tensors[f"{name}_scales"] = Stored("U8", scales.reshape(groups))
+    write_tensors(folder, tensors)
+    plain_modules = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    scheme = {"quant_method": "mxfp4", "modules_to_not_convert": plain_modules}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    return folder
+
+
 def _single(module, weight, encode, block):
     return {f"{module}.{part}": stored for part, stored in encode(weight, block).items()}
 

@@ -35,10 +35,10 @@ def test_fp8_activations_reach_the_fp8_tensor_cores_in_every_tiling(report):
     assert not any(used.fp8_tensor_cores for used in report[SPARSE, 100])
 
 
-def test_the_sample_lacks_only_the_kernels_of_deepseek_v4(report):
+def test_the_sample_lacks_only_the_kernels_of_single_families(report):
     left_out = missing(used for usages in report.values() for used in usages)
     assert left_out
-    assert all(".v4_" in function for function in left_out)
+    assert all(".v4_" in function or ".qk_norm." in function for function in left_out)
 
 
 @pytest.mark.parametrize(("shape", "target"), SAMPLE.values(), ids=SAMPLE)

@@ -24,7 +24,7 @@ MAX_HEADER_CHARS = 256
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
 _ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
 _WORDS = ("assistant", "analysis", "commentary", "final", "json", "to=")
-_HEADER = re.compile(rf"(?:\s*(?:<\|\w+\|>|to=[^\s<]*|(?:{'|'.join(_WORDS)})\b))*\s*")
+_HEADER = re.compile(rf"(?:\s*(?:<\|\w+\|>|to=[^\s<]*(?: \w+)?|(?:{'|'.join(_WORDS)})\b))*\s*")
 
 
 class _Part(Enum):

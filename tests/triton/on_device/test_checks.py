@@ -17,6 +17,7 @@ from disagg_worker.ops.triton import (
     copies,
     moe,
     multiply,
+    qk_norm,
     rope,
     rowwise,
     sampler,
@@ -39,7 +40,7 @@ from tests.support.kernel_checks import (
 from tests.support.paged import FP8, sampling_tensors
 
 NVFP4 = QuantScheme("e2m1", 16, FP8)
-MODULES = (attention, moe, multiply, rope, rowwise, sampler, unpaged)
+MODULES = (attention, moe, multiply, qk_norm, rope, rowwise, sampler, unpaged)
 V4_MODULES = (v4_attention, v4_compress, v4_indexer, v4_streams)
 
 

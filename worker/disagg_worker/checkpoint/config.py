@@ -105,4 +105,6 @@ def declared_dtype(config: Config) -> str:
         for field in ("dtype", "torch_dtype"):
             if source.has(field):
                 return source.choice(field, ("bfloat16", "float16", "float32"))
-    return "float32"
+    # gpt-oss's configs name none, and all but its MXFP4 experts is in bfloat16.
+    is_mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
+    return "bfloat16" if is_mxfp4 else "float32"

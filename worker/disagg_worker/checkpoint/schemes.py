@@ -155,7 +155,7 @@ def _modelopt_format(section: Config) -> Format:
 
 
 def _deepseek(section: Config, model: Config) -> tuple[Rule, ...]:
-    section.choice("fmt", ("e4m3",), "e4m3")
+    section.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     found = _block_fp8(section, "weight_block_size") if section.has("weight_block_size") else FP8
     skipped = _patterns(section, "modules_to_not_convert", "ignored_layers")
     rules = [Rule(found.with_activations(_deepseek_activations(section)), skipped=skipped)]
