@@ -105,7 +105,8 @@ class Family:
         jinja.filters["tojson"] = lambda value, **how: json.dumps(
             value, **{"ensure_ascii": False} | how
         )
-        self._template = jinja.from_string(source, {"bos_token": "", "eos_token": "</s>"})
+        names = {"bos_token": "", "eos_token": "</s>", "strftime_now": str}
+        self._template = jinja.from_string(source, names)
         self._end_of_turn = self._reply(content="ANSWER").rpartition("ANSWER")[2]
 
     def _reply(self, **reply):

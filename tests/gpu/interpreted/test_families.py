@@ -167,7 +167,7 @@ def test_short_prompts_run_in_graphs_too(folder_of, tmp_path, family):
     assert tokens_and_drafts([actual]) == tokens_and_drafts([expected])
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_maverick"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_maverick", "gpt_oss"])
 def test_long_prompts_go_through_a_library_beside_a_decode(folder_of, monkeypatch, family):
     """With MLA expanded, and its MTP layer too. Llama 4's chunked layer stays paged."""
     for module in (planning, long_prompts):

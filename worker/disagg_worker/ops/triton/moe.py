@@ -40,6 +40,8 @@ _SORT_TILE = tl.constexpr(2048)
 # The most pairs, for the average expert, that the two smaller tilings take.
 _DECODE_PAIRS, _MIDDLE_PAIRS = 12, 64
 _GATE_COLUMNS = 512
+# Three programs still share an SM. With no limit given, the assembler spills to stay within 96.
+_BIASED_REGISTERS = 168
 _NONE = tl.constexpr(NONE)
 _INFINITY = tl.constexpr(float("inf"))
 _NO_ID = tl.constexpr(2**30)
@@ -140,6 +142,7 @@ def mix(
             EXPERT_SLOTS=triton.next_power_of_2(count),
             PAIRS_PER_INPUT=sharing,
             GATED=matrix.gated,
+            maxnreg=_BIASED_REGISTERS if biased and tiling is DECODE else None,
         )
         if splits > 1:
             gate_splits_kernel[(pairs, triton.cdiv(width, _GATE_COLUMNS))](
