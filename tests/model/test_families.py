@@ -17,6 +17,7 @@ from tests.model.harness import (
     edit_config,
     is_for_vision,
     logits_at,
+    logits_in_random_batches,
     random_tokens,
     runner_for,
     transformers_logits,
@@ -169,6 +170,15 @@ def test_gpt_oss_in_mxfp4_gives_the_logits_of_transformers_own_dequantization(tm
     case = Case.loaded(folder, dequantized_gpt_oss(folder))
     case.check(Topology(tensor=2), kernels="cpu")
     case.check(Topology(tensor=2, expert=2), kernels="reference")
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", "gpt_oss"])
+def test_a_family_s_own_kernels_give_the_same_bits_in_any_batch(tmp_path, family):
+    runner = runner_for(tiny_model(tmp_path, family, small_vocabulary=True), kernels="cpu")
+    sequences = [random_tokens(count, SMALL_VOCABULARY) for count in (700, 61, 1)]
+    alone = np.concatenate([logits_at(runner, each, [len(each)]) for each in sequences])
+    np.testing.assert_array_equal(logits_in_random_batches(runner, sequences, 0), alone)
+    assert "torch" not in runner.model.ops.kernel_names().values()
 
 
 def test_llama4_experts_may_be_stored_one_by_one(tmp_path):

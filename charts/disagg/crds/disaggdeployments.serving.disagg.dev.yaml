@@ -1257,9 +1257,11 @@ spec:
                     - deepseek
                     - dsml
                     - glm
+                    - harmony
                     - hermes
                     - kimi
                     - llama
+                    - minimax
                     - mistral
                     - qwenXml
                     type: string
@@ -1267,7 +1269,8 @@ spec:
                   reasoning:
                     description: With `think`, what a chat answer has between `<think>` and `</think>`
                       is its `reasoning_content`. `auto` is that if the chat template has the closing
-                      tag, or Mistral's `[/THINK]`.
+                      tag, or Mistral's `[/THINK]`. The `harmony` format has a channel for reasoning,
+                      whatever this says.
                     enum:
                     - auto
                     - think

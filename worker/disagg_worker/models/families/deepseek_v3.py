@@ -48,7 +48,7 @@ def describe(whole: Config) -> Architecture:
     config.choice("model_type", ("deepseek_v3", "kimi_k2"), "deepseek_v3")
     if config.count("moe_layer_freq", 1) != 1:
         raise config.error("moe_layer_freq", "use a model with experts in every later layer")
-    attention, dense, moe = read_mla(config), read_mlp(config), _moe(config)
+    attention, dense, moe = read_mla(config), read_mlp(config), read_moe(config)
     dense_layers = config.count("first_k_dense_replace", least=0)
     # transformers 5 saves the second name.
     mtp = "num_nextn_predict_layers" if config.has("num_nextn_predict_layers") else "num_mtp_layers"
@@ -61,7 +61,7 @@ def describe(whole: Config) -> Architecture:
     )
 
 
-def _moe(config: Config) -> MoE:
+def read_moe(config: Config) -> MoE:
     expert = read_mlp(config, "moe_intermediate_size")
     shared = config.count("n_shared_experts", least=0)
     return MoE(

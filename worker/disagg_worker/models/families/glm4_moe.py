@@ -6,7 +6,7 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.layers.attention import HeadNorm, read_attention
 from disagg_worker.layers.mlp import read_mlp
 from disagg_worker.models.architecture import Architecture, read_decoder
-from disagg_worker.models.families.deepseek_v3 import MAX_MTP_LAYERS, _moe
+from disagg_worker.models.families.deepseek_v3 import MAX_MTP_LAYERS, read_moe
 
 ARCHITECTURES = ("Glm4MoeForCausalLM",)
 
@@ -38,7 +38,7 @@ def describe(config: Config) -> Architecture:
         qkv_bias=config.flag("attention_bias"),
         head_norm=HeadNorm(config.number("rms_norm_eps")) if config.flag("use_qk_norm") else None,
     )
-    dense, moe = read_mlp(config), _moe(config)
+    dense, moe = read_mlp(config), read_moe(config)
     dense_layers = config.count("first_k_dense_replace", least=0)
     # transformers 5 saves the second name.
     mtp = "num_nextn_predict_layers" if config.has("num_nextn_predict_layers") else "num_mtp_layers"
