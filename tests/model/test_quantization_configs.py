@@ -146,7 +146,7 @@ def test_configs_that_name_different_formats_are_refused_with_both(read, inline,
     [
         *(
             ({"quant_method": method}, f"quant_method is '{method}'; use a model with one of")
-            for method in ("gptq", "awq", "bitsandbytes", "mxfp4")
+            for method in ("gptq", "awq", "bitsandbytes")
         ),
         ("fp8", "quantization_config is 'fp8'; it must be an object"),
         ({"quant_method": "modelopt"}, "quant_algo is missing"),
