@@ -33,6 +33,8 @@ class Stacked(NamedTuple):
 
     expert: int
     experts: int
+    # The tensor is [expert, out, in] instead, and not quantized.
+    by_rows: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -121,11 +123,19 @@ class Builder(ABC):
         """Packs per-head weights for `head_linear`. Transposing dequantizes them."""
 
     @abstractmethod
-    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts: ...
+    def experts(
+        self, experts: range, sources: Callable[[int], MlpSlices], *, biased: bool = False
+    ) -> PackedExperts: ...
 
     @abstractmethod
     def tensor(
-        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
+        self,
+        name: str,
+        shape: Dims,
+        dtype: WordDtype = "float32",
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor: ...
 
     @abstractmethod
@@ -144,7 +154,8 @@ class Builder(ABC):
     def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
         return self.tensor(name, shape, "int32")
 
-    def norm(self, module: str, size: int, epsilon: float) -> Norm:
+    def norm(self, module: str, size: int, epsilon: float, *, zero_centered: bool = False) -> Norm:
+        """A zero-centered norm multiplies by one more than its stored weight."""
         return Norm(self.tensor(f"{module}.weight", (size,)), epsilon)
 
 
