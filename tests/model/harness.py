@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
@@ -23,8 +23,11 @@ _VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _TINY_VISION = {
     "kimi_k25": _VISION,
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
     "llama4": _VISION
     | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
 }
@@ -107,8 +110,16 @@ def transformers_model(folder):
     return model
 
 
+def dequantized_gpt_oss(folder):
+    """transformers widens MXFP4 to bfloat16, which holds it exactly."""
+    widen = Mxfp4Config(dequantize=True)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=widen
+    ).float()
+
+
 def is_for_vision(name):
-    return "vision" in name or "projector" in name
+    return any(word in name for word in ("vision", "visual", "projector"))
 
 
 @torch.inference_mode()

@@ -22,9 +22,15 @@ CLASSES = {
     "Qwen2ForCausalLM": "Qwen2Config",
     "Qwen3ForCausalLM": "Qwen3Config",
     "Qwen3MoeForCausalLM": "Qwen3MoeConfig",
+    "Qwen3NextForCausalLM": "Qwen3NextConfig",
+    "Qwen3_5ForCausalLM": "Qwen3_5TextConfig",
+    "Qwen3_5MoeForCausalLM": "Qwen3_5MoeTextConfig",
     "DeepseekV3ForCausalLM": "DeepseekV3Config",
     "DeepseekV32ForCausalLM": "DeepseekV32Config",
     "GlmMoeDsaForCausalLM": "GlmMoeDsaConfig",
+    "Glm4MoeForCausalLM": "Glm4MoeConfig",
+    "MiniMaxM2ForCausalLM": "MiniMaxM2Config",
+    "GptOssForCausalLM": "GptOssConfig",
     "Llama4ForCausalLM": "Llama4TextConfig",
     "DeepseekV4ForCausalLM": "DeepseekV4Config",
 }
@@ -40,6 +46,8 @@ def sized(folder, family="llama", **changes):
 def test_an_empty_config_means_what_it_does_to_transformers(tmp_path, architecture):
     given = {"architectures": [architecture], "num_nextn_predict_layers": 0}
     theirs = getattr(transformers, CLASSES[architecture])().to_dict()
+    if "Glm4" in architecture:
+        given["head_dim"] = 128  # Its default heads would rotate 21 features.
     if "V4" in architecture:
         given["compress_ratios"] = [0, 4, 128] * 15
         # transformers' own form of these is not the published one.

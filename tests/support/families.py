@@ -95,6 +95,34 @@ _LLAMA4 = _WIDE | {
     "rope_theta": 500000.0,
 }
 _LLAMA4_VISION = ("vision_model.unused", "multi_modal_projector.unused")
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_HYBRID_MOE = (
+    _HYBRID
+    | _WIDE
+    | {
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    }
+)
+_MROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    }
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -126,6 +154,22 @@ FAMILIES = {
             "norm_topk_prob": True,
         },
     ),
+    "qwen3_next": Family(
+        "Qwen3NextForCausalLM",
+        _HYBRID_MOE | {"model_type": "qwen3_next", "partial_rotary_factor": 0.25},
+    ),
+    "qwen3_5": Family(
+        "Qwen3_5ForConditionalGeneration",
+        _HYBRID | _MROPE | {"model_type": "qwen3_5_text"},
+        "qwen3_5",
+        ("model.visual.unused",),
+    ),
+    "qwen3_5_moe": Family(
+        "Qwen3_5MoeForConditionalGeneration",
+        _HYBRID_MOE | _MROPE | {"model_type": "qwen3_5_moe_text"},
+        "qwen3_5_moe",
+        ("model.visual.unused",),
+    ),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", _DEEPSEEK),
     "deepseek_v32": Family(
         "DeepseekV32ForCausalLM", _SPARSE | {"model_type": "deepseek_v32", "num_hidden_layers": 2}
@@ -150,6 +194,52 @@ FAMILIES = {
         _KIMI,
         "kimi_k25",
         ("vision_tower.unused", "mm_projector.unused"),
+    ),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        _WIDE
+        | {
+            "model_type": "glm4_moe",
+            "head_dim": 32,
+            "partial_rotary_factor": 0.5,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "moe_intermediate_size": 128,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 2,
+            "routed_scaling_factor": 2.5,
+            "num_nextn_predict_layers": 0,
+        },
+    ),
+    "minimax_m2": Family(
+        "MiniMaxM2ForCausalLM",
+        _WIDE
+        | {
+            "model_type": "minimax_m2",
+            "head_dim": 32,
+            "rotary_dim": 8,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    "gpt_oss": Family(
+        "GptOssForCausalLM",
+        _WIDE
+        | {
+            "model_type": "gpt_oss",
+            "head_dim": 16,
+            "sliding_window": 24,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,
+            "rope_theta": 150000,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 32.0,
+                "truncate": False,
+                "original_max_position_embeddings": 128,
+            },
+        },
     ),
     "llama4_scout": Family(
         "Llama4ForConditionalGeneration",

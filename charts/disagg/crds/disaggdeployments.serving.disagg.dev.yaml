@@ -253,7 +253,7 @@ spec:
                         type: integer
                         description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the least
                           that the model can use. The roles may differ, but equal sizes hand off without
-                          a copy.'
+                          a copy. Recurrent state needs 16.'
                       dtype:
                         description: The precision of cached keys and values. `auto` follows the model.
                           `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -601,7 +601,7 @@ spec:
                             type: integer
                             description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
                               least that the model can use. The roles may differ, but equal sizes hand
-                              off without a copy.'
+                              off without a copy. Recurrent state needs 16.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -933,7 +933,7 @@ spec:
                             type: integer
                             description: 'Tokens in a block. Default: 16, or 32 for MLA on a GPU, or the
                               least that the model can use. The roles may differ, but equal sizes hand
-                              off without a copy.'
+                              off without a copy. Recurrent state needs 16.'
                           dtype:
                             description: The precision of cached keys and values. `auto` follows the model.
                               `fp8` is E4M3, with the checkpoint's scales if it has any.
@@ -1257,9 +1257,11 @@ spec:
                     - deepseek
                     - dsml
                     - glm
+                    - harmony
                     - hermes
                     - kimi
                     - llama
+                    - minimax
                     - mistral
                     - qwenXml
                     type: string
@@ -1267,7 +1269,8 @@ spec:
                   reasoning:
                     description: With `think`, what a chat answer has between `<think>` and `</think>`
                       is its `reasoning_content`. `auto` is that if the chat template has the closing
-                      tag, or Mistral's `[/THINK]`.
+                      tag, or Mistral's `[/THINK]`. The `harmony` format has a channel for reasoning,
+                      whatever this says.
                     enum:
                     - auto
                     - think

@@ -145,11 +145,13 @@ class Tokenizer:
         # Embeddings are often padded beyond the tokenizer's vocabulary.
         self.vocab_size: int = text.get("vocab_size") or self.backend.get_vocab_size()
         self.max_positions: int = text.get("max_position_embeddings") or MAX_TOKENS
+        self.named_tokens = named_tokens(folder)
         self.end_of_text_ids = _ids_among(
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),
             text.get("eos_token_id"),
-            self.backend.token_to_id(named_tokens(folder).get("eos_token", "")),
+            self.backend.token_to_id(self.named_tokens.get("eos_token", "")),
+            *map(self.backend.token_to_id, self.output_format.tool_format.stop_tokens),
         )
 
     @cached_property
@@ -168,7 +170,9 @@ class Tokenizer:
         if self.template is None:
             fix = "use /v1/completions, or set router.chatTemplate"
             raise invalid("messages", f"this model has no chat template; {fix}")
-        escaped, form = self._controls.escape_chat(variables), self.output_format.tool_format
+        form = self.output_format.tool_format
+        # Harmony's markers are never part of a message, so in a reply they can only be quoted.
+        escaped = self._controls.escape_chat(variables, trusts_markup=not form.has_channels)
         return render_prompt(self.template, escaped, form, open_ended=open_ended)
 
     def encode_prompt(

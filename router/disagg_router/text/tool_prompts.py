@@ -4,8 +4,10 @@ Each function rewrites a template's messages.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, TypeAlias
 
+from disagg_router.parsers.calls import MAX_CALLS
 from disagg_router.parsers.formats.base import PastCall, ToolFormat, as_json
 
 Message: TypeAlias = Mapping[str, Any]
@@ -23,15 +25,28 @@ _EXAMPLE = PastCall("function_name", {"argument_name": "value"})
 
 
 def with_tools(
-    messages: Sequence[Message], tools: object, form: ToolFormat, *, has_system_role: bool
+    messages: Sequence[Message],
+    tools: Sequence[Message],
+    form: ToolFormat,
+    *,
+    has_system_role: bool,
 ) -> list[Message]:
-    text = _INSTRUCTIONS.format(tools=as_json(tools), example=form.write([_EXAMPLE]))
+    shown = as_json([{**tool, "function": _type_first(tool["function"])} for tool in tools])
+    text = _INSTRUCTIONS.format(tools=shown, example=form.write([_EXAMPLE]))
     first, *rest = messages
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
     if has_system_role:
         return [{"role": "system", "content": text}, *messages]
     return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _type_first(function: Message) -> Message:
+    """Shown a schema that starts with `properties`, SmolLM2 takes that for an argument's name."""
+    schema = function.get("parameters", {})
+    if "type" not in schema:
+        return function
+    return {**function, "parameters": {"type": schema["type"], **schema}}
 
 
 def calls_as_content(messages: Sequence[Message], form: ToolFormat) -> list[Message]:
@@ -91,3 +106,27 @@ def without_empty_replies(messages: Sequence[Message]) -> list[Message]:
         else each
         for each in messages
     ]
+
+
+def for_harmony(messages: Sequence[Message]) -> list[Message]:
+    """gpt-oss's template drops a later system message, and all of a message's calls but the first.
+    It takes each result for the last call's, and reads reasoning from `thinking`."""
+    instructions = [each["content"] for each in messages if each["role"] == "system"]
+    rewritten: list[Message] = []
+    if instructions:
+        rewritten.append({"role": "system", "content": "\n\n".join(instructions)})
+    places: dict[str, int] = {}
+    for is_result, group in groupby(messages, lambda each: each["role"] == "tool"):
+        if is_result:
+            rewritten += sorted(group, key=lambda each: places.get(each["tool_call_id"], MAX_CALLS))
+            continue
+        for message in (dict(each) for each in group if each["role"] != "system"):
+            calls = message.get("tool_calls", ())
+            places = {call["id"]: place for place, call in enumerate(calls)}
+            if thinking := message.pop("reasoning_content", None):
+                # Beside a call it shows either of the two as analysis, and refuses both.
+                if calls and message["content"]:
+                    thinking, message["content"] = f"{thinking}\n{message['content']}", ""
+                message["thinking"] = thinking
+            rewritten.append(message)
+    return one_call_a_turn(rewritten)

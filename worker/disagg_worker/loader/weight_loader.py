@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -120,7 +121,9 @@ class WeightLoader(Builder):
         # A head's input is not the module's, so the checkpoint's scheme is not for it.
         return self._ops.pack_heads(weight_only(weight), count)
 
-    def experts(self, experts: range, sources: Callable[[int], MlpSlices]) -> PackedExperts:
+    def experts(
+        self, experts: range, sources: Callable[[int], MlpSlices], *, biased: bool = False
+    ) -> PackedExperts:
         formats: dict[str, tuple[object, str]] = {}
 
         def read(role: str, source: WeightSlice) -> Weight:
@@ -137,12 +140,19 @@ class WeightLoader(Builder):
             gate, up, down = sources(expert)
             return ExpertWeights(read("in", gate), read("in", up), read("out", down))
 
-        return self._ops.pack_experts(experts, read_expert)
+        return self._ops.pack_experts(experts, read_expert, biased=biased)
 
     def tensor(
-        self, name: str, shape: Dims, dtype: WordDtype = "float32", *, rows: range | None = None
+        self,
+        name: str,
+        shape: Dims,
+        dtype: WordDtype = "float32",
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor:
-        return self._weights.tensor(name, shape, dtype, rows=rows).to(self._ops.device)
+        stored = self._weights.tensor(name, shape, dtype, rows=rows, columns=columns)
+        return stored.to(self._ops.device)
 
     def expert_ids(self, name: str, shape: tuple[int, ...], experts: int) -> Tensor:
         ids = super().expert_ids(name, shape, experts)
@@ -158,6 +168,10 @@ class WeightLoader(Builder):
 
     def unit_norm(self, size: int, epsilon: float) -> Norm:
         return Norm(torch.ones(size, device=self._ops.device), epsilon)
+
+    def norm(self, module: str, size: int, epsilon: float, *, zero_centered: bool = False) -> Norm:
+        stored = super().norm(module, size, epsilon)
+        return Norm(stored.weight + 1, epsilon) if zero_centered else stored
 
     def rope(self, rope_config: RopeConfig) -> RopeTables:
         if rope_config not in self._ropes:
@@ -179,8 +193,12 @@ class WeightLoader(Builder):
         columns = None if self.rounds(precision) else source.columns
         if source.stacked is None:
             cut = self._weights.matrix(module, source.shape, dtype, rows=rows, columns=columns)
+        elif source.stacked.by_rows:
+            shape = (source.stacked.experts, *source.shape)
+            read = partial(self._weights.expert_rows, module, source.stacked.expert, shape, dtype)
+            cut = read(rows=rows, columns=columns)
         else:
-            expert, experts = source.stacked
+            expert, experts, _ = source.stacked
             shape = (experts, source.shape[1], source.shape[0])
             cut = self._weights.expert(module, expert, shape, dtype, rows=rows, columns=columns)
         if self.rounds(precision):

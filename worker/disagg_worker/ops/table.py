@@ -37,7 +37,7 @@ from disagg_worker.ops.interface import (
 )
 from disagg_worker.ops.long_prompts import LongPrompts
 from disagg_worker.ops.torch import attention as gqa_mla
-from disagg_worker.ops.torch import deepseek_v4, elementwise, sampling
+from disagg_worker.ops.torch import deepseek_v4, elementwise, recurrent, sampling
 from disagg_worker.ops.torch import linear as dense
 from disagg_worker.ops.torch import moe as mixture
 from disagg_worker.ops.torch import sparse_mla as dsa
@@ -97,6 +97,8 @@ class Ops:
 
     rms_norm = Op(elementwise.rms_norm, checks.rms_norm)
     add_rms_norm = Op(elementwise.add_rms_norm, checks.add_rms_norm)
+    qk_squares = Op(elementwise.qk_squares, checks.qk_squares)
+    qk_norm = Op(elementwise.qk_norm, checks.qk_norm)
     add = Op(elementwise.add, checks.copies)
     concat = Op(elementwise.concat, checks.copies)
     columns = Op(elementwise.columns, checks.copies)
@@ -105,6 +107,10 @@ class Ops:
     all_tokens = Op(elementwise.all_tokens, checks.copies, gives=TokenSet.ALL)
     store_hidden = Op(elementwise.store_hidden, checks.copies)
     load_hidden = Op(elementwise.load_hidden, checks.copies)
+
+    gated_delta_rule = Op(recurrent.gated_delta_rule, checks.gated_delta_rule, capturable=False)
+    gated_head_norm = Op(recurrent.gated_head_norm, checks.gated_head_norm)
+    sigmoid_gate = Op(recurrent.sigmoid_gate, checks.sigmoid_gate)
 
     cache_index_keys = Op(dsa.cache_index_keys, checks.cache_index_keys, capturable=False)
     select_tokens = Op(dsa.select_tokens, checks.select_tokens, capturable=False)
@@ -185,9 +191,12 @@ class Ops:
     def pack_heads(self, weight: Weight, heads: int) -> PackedWeight:
         return self._pack(dense.pack_heads, checks.pack_heads(weight), weight, heads)
 
-    def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
+    def pack_experts(
+        self, experts: range, read: Callable[[int], ExpertWeights], *, biased: bool = False
+    ) -> PackedExperts:
+        """`biased` says that `moe` will be given their biases."""
         first = {experts.start: read(experts.start)}
-        check = checks.pack_experts(first[experts.start])
+        check = checks.pack_experts(first[experts.start], biased=biased)
         return self._pack(
             mixture.pack_experts, check, experts, lambda i: first.pop(i, None) or read(i)
         )

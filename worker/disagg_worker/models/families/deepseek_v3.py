@@ -55,7 +55,7 @@ def describe_latent(config: Config, attention: Callable[[int], MLA]) -> Architec
     """Describes V3's MLPs, experts and MTP layers around each layer's attention."""
     if config.count("moe_layer_freq", 1) != 1:
         raise config.error("moe_layer_freq", "use a model with experts in every later layer")
-    dense, moe = read_mlp(config), _moe(config)
+    dense, moe = read_mlp(config), read_moe(config)
     dense_layers = config.count("first_k_dense_replace", least=0)
     # transformers 5 saves the second name.
     mtp = "num_nextn_predict_layers" if config.has("num_nextn_predict_layers") else "num_mtp_layers"
@@ -68,7 +68,7 @@ def describe_latent(config: Config, attention: Callable[[int], MLA]) -> Architec
     )
 
 
-def _moe(config: Config) -> MoE:
+def read_moe(config: Config) -> MoE:
     expert = read_mlp(config, "moe_intermediate_size")
     shared = config.count("n_shared_experts", least=0)
     return MoE(

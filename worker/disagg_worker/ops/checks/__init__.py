@@ -21,8 +21,16 @@ from disagg_worker.ops.checks.deepseek_v4 import (
     hc_write,
     sparse_attention,
 )
-from disagg_worker.ops.checks.elementwise import add_rms_norm, copies, rms_norm, sample
+from disagg_worker.ops.checks.elementwise import (
+    add_rms_norm,
+    copies,
+    qk_norm,
+    qk_squares,
+    rms_norm,
+    sample,
+)
 from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
+from disagg_worker.ops.checks.recurrent import gated_delta_rule, gated_head_norm, sigmoid_gate
 from disagg_worker.ops.checks.rig import TOLERANCES, Check
 from disagg_worker.ops.checks.sparse_mla import (
     cache_index_keys,
@@ -38,6 +46,8 @@ __all__ = [
     "cache_window",
     "compress",
     "copies",
+    "gated_delta_rule",
+    "gated_head_norm",
     "gather_kv",
     "hc_gates",
     "hc_read",
@@ -49,10 +59,13 @@ __all__ = [
     "pack_gated",
     "pack_heads",
     "paged_attention",
+    "qk_norm",
+    "qk_squares",
     "rms_norm",
     "rope_and_cache",
     "sample",
     "select_tokens",
+    "sigmoid_gate",
     "sparse_attention",
     "sparse_mla_attention",
     "unpaged_attention",

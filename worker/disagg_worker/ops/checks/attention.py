@@ -15,19 +15,23 @@ from disagg_worker.ops.interface import (
     KVCache,
     KvScales,
     Norm,
+    RopeTables,
 )
 
 # Long enough for split-KV in prefill and decode, with a window's edge in it.
 _CONTEXT, _WINDOW = 1100, 1000
 
 
-def rope_and_cache(qkv: Tensor, rope: object, cache: KVCache, *_: object, **__: object) -> Check:
-    return of_cache(_rope_and_cache, cache, qkv.shape[1])
+def rope_and_cache(
+    qkv: Tensor, rope: RopeTables | None, cache: KVCache, *_: object, **__: object
+) -> Check:
+    rotary_dim = 2 * rope.cos.shape[1] if rope else cache.data.shape[-1]
+    return of_cache(_rope_and_cache, cache, qkv.shape[1], rotary_dim)
 
 
-def _rope_and_cache(rig: Rig, block: torch.Size, width: int) -> Iterator[Tensor]:
+def _rope_and_cache(rig: Rig, block: torch.Size, width: int, rotary_dim: int) -> Iterator[Tensor]:
     cache = replace(rig.cache(40, block, None), scales=KvScales(0.5, 2.0))
-    rope, norm, scales = rig.rope(40, block[3]), rig.norm(block[3]), 1 + rig.floats(40) / 4
+    rope, norm, scales = rig.rope(40, rotary_dim), rig.norm(block[3]), 1 + rig.floats(40) / 4
 
     def forward(batch: InputBatch, qkv: Tensor) -> Tensor:
         return rig.ops.rope_and_cache(
@@ -58,20 +62,32 @@ def _mla_rope_and_cache(
 
 
 def paged_attention(
-    queries: Tensor, cache: KVCache, batch: object, *, scale: float, kv_lora_rank: int = 0
+    queries: Tensor,
+    cache: KVCache,
+    batch: object,
+    *,
+    scale: float,
+    kv_lora_rank: int = 0,
+    sinks: Tensor | None = None,
 ) -> Check:
     real = cache.attention_window
     window = AttentionWindow(real.window and _WINDOW, real.chunked)
-    return of_cache(_paged_attention, cache, queries.shape[1], kv_lora_rank, window)
+    return of_cache(
+        _paged_attention, cache, queries.shape[1], kv_lora_rank, sinks is not None, window
+    )
 
 
 def _paged_attention(
-    rig: Rig, block: torch.Size, width: int, rank: int, window: AttentionWindow
+    rig: Rig, block: torch.Size, width: int, rank: int, has_sinks: bool, window: AttentionWindow
 ) -> Iterator[Tensor]:
     cache = replace(rig.cache(_CONTEXT + 40, block, None), attention_window=window)
     if cache.data.dtype == torch.float8_e4m3fn:
         cache = replace(cache, scales=KvScales(0.5, 2.0))
     attend = partial(rig.ops.mla_attention, kv_lora_rank=rank) if rank else rig.ops.attention
+    if has_sinks:
+        # From nothing beside a short sequence's keys to more than a long one's.
+        sinks = torch.linspace(9, -1, width // block[3], device=rig.ops.device)
+        attend = partial(rig.ops.attention, sinks=sinks)
 
     def forward(batch: InputBatch, x: Tensor) -> Tensor:
         return attend(x, cache, batch, scale=block[3] ** -0.5)

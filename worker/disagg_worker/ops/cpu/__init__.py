@@ -7,9 +7,12 @@ blocks or the number of threads.
 from disagg_worker.ops.cpu.attention import AttentionKernels
 from disagg_worker.ops.cpu.elementwise import ElementwiseKernels
 from disagg_worker.ops.cpu.linear import LinearKernels
+from disagg_worker.ops.cpu.recurrent import RecurrentKernels
 from disagg_worker.ops.cpu.sparse_mla import SparseMlaKernels
 from disagg_worker.ops.cpu.weights import Packer
 
 
-class CpuKernels(Packer, ElementwiseKernels, LinearKernels, AttentionKernels, SparseMlaKernels):
+class CpuKernels(
+    Packer, ElementwiseKernels, LinearKernels, AttentionKernels, SparseMlaKernels, RecurrentKernels
+):
     pass

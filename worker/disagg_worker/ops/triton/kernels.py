@@ -21,7 +21,10 @@ from disagg_worker.ops.interface import (
     check_rows,
     require,
 )
+from disagg_worker.ops.recurrent import DeltaRule
 from disagg_worker.ops.triton import (
+    delta_rule,
+    qk_norm,
     rowwise,
     sampler,
     sparse_mla,
@@ -59,6 +62,18 @@ class TritonKernels(LinearKernels):
         require(residual.shape == x.shape and residual.is_contiguous(), "terms must have one shape")
         return rowwise.rms_norm(x, self.resident_norm(norm, x.shape[1]), residual)
 
+    def qk_squares(self, qkv: Tensor, query_width: int, key_width: int) -> Tensor:
+        require(query_width + key_width <= qkv.shape[1], "queries and keys must fit in a row")
+        return qk_norm.squares(qkv.contiguous(), query_width, key_width)
+
+    def qk_norm(
+        self, qkv: Tensor, squares: Tensor, query_norm: Norm, key_norm: Norm, ranks: int
+    ) -> Tensor:
+        norms = [self.resident_norm(each, len(each.weight)) for each in (query_norm, key_norm)]
+        fits = sum(len(each.weight) for each in norms) <= qkv.shape[1]
+        require(fits and squares.shape == (len(qkv), 2), "the norms must be those of these rows")
+        return qk_norm.normalize(qkv.contiguous(), squares.contiguous(), norms[0], norms[1], ranks)
+
     def columns(self, x: Tensor, start: int, end: int) -> Tensor:
         """A view. The norm and MLA's RoPE take its stride, and other kernels copy it."""
         return x[:, start:end]
@@ -84,6 +99,34 @@ class TritonKernels(LinearKernels):
             )
         return sampler.sample(logits.contiguous(), params)
 
+    # ---- Recurrent state, and gates ----
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, rule: DeltaRule, batch: InputBatch
+    ) -> Tensor:
+        rule.check(qkv.shape[1], gates.shape[1])
+        require(len(qkv) == len(gates) == len(batch.positions), "each local token needs a row")
+        require(qkv.stride(1) == gates.stride(1) == 1, "a row's features must be adjacent")
+        resident = replace(
+            rule,
+            filters=tuple(map(self.resident, rule.filters)),
+            log_rates=self.resident(rule.log_rates),
+            step_biases=self.resident(rule.step_biases),
+        )
+        return delta_rule.gated_delta_rule(qkv, gates, resident, batch, self.card.multiprocessors)
+
+    def gated_head_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        size = len(norm.weight)
+        fits = x.shape == gate.shape and gate.stride(1) == 1 and x.shape[1] % size == 0
+        require(fits, "each whole head needs a gate")
+        return rowwise.gated_head_norm(x.contiguous(), gate, self.resident_norm(norm, size))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, *, add: Tensor | None = None) -> Tensor:
+        fits = gate.shape in (x.shape, (len(x), 1)) and (add is None or add.shape == x.shape)
+        require(fits, "terms must have one shape")
+        term = None if add is None else add.contiguous()
+        return rowwise.sigmoid_gate(x.contiguous(), gate.contiguous(), term)
+
     # ---- Attention ----
 
     def rope_and_cache(
@@ -99,7 +142,7 @@ class TritonKernels(LinearKernels):
     ) -> Tensor:
         head_dim = cache.data.shape[-1]
         self._check(qkv, cache, batch, None)
-        require(not rope or rope.cos.shape[1] * 2 == head_dim, "the rotation must span the head")
+        require(not rope or rope.cos.shape[1] * 2 <= head_dim, "the rotation must fit in the head")
         norms = (
             query_norm and self.resident_norm(query_norm, head_dim),
             key_norm and self.resident_norm(key_norm, head_dim),
@@ -110,9 +153,19 @@ class TritonKernels(LinearKernels):
         )
 
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, *, scale: float
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        *,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(queries, cache, batch, scale, None)
+        if sinks is not None:
+            fits = queries.shape[1] == len(sinks) * cache.data.shape[-1]
+            require(fits, "each head needs one sink")
+            sinks = self.resident(sinks)
+        return self._attend(queries, cache, batch, scale, None, sinks)
 
     def mla_rope_and_cache(
         self,
@@ -284,13 +337,19 @@ class TritonKernels(LinearKernels):
         return self.resident_rope(rope)
 
     def _attend(
-        self, queries: Tensor, cache: KVCache, batch: InputBatch, scale: float, latent: int | None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: InputBatch,
+        scale: float,
+        latent: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         self._check(queries, cache, batch, latent)
         require(scale > 0, "the scale must be positive")
         self.head_shape = max(self.head_shape, HeadShape.of(queries, cache, latent))
         plan = cast(AttentionPlan, batch.attention_plans[self.name])
-        return attend(queries.contiguous(), cache, batch, plan, scale, self.card, latent)
+        return attend(queries.contiguous(), cache, batch, plan, scale, self.card, latent, sinks)
 
     def _check(self, heads: Tensor, cache: KVCache, batch: InputBatch, latent: int | None) -> None:
         _, parts, kv_heads, _, width = cache.data.shape
