@@ -63,12 +63,13 @@ def small_model(folder, family):
     return quantize(plain, folder / kind, kind) if kind else plain
 
 
-def small_glm(folder):
-    """With an MTP layer. Its second layer reuses the first one's picks."""
+def small_glm(folder, *, mtp=True):
+    """Its second layer reuses the first one's picks."""
     sparse = {"indexer_types": ["full", "shared"], "index_topk": 3, "v_head_dim": 16}
     config = _SMALL | _DEEPSEEK | sparse | {"first_k_dense_replace": 2}
     plain = tiny_model(folder, "glm_moe_dsa", small_vocabulary=True, **config)
-    save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
+    if mtp:
+        save_file(_random_tensors(drafting("mtp"), plain), plain / "model.safetensors")
     return plain
 
 

@@ -10,7 +10,7 @@ from disagg_worker.core.sequence import ForwardMode, LogitsParams, SamplingConte
 from disagg_worker.core.topology import Topology
 from disagg_worker.executor import startup
 from tests.gpu.harness import prompt, runner_for, scheduled
-from tests.gpu.scenarios import small_model
+from tests.gpu.scenarios import small_glm, small_model
 from tests.gpu.strict_device import LateCollectives
 from tests.model.harness import dequantized_gpt_oss, transformers_logits, transformers_model
 from tests.model.split import _Rank
@@ -36,10 +36,11 @@ class Rank(_Rank):
         return self.device_runner.execute(seqs).outputs()[0].logprobs[0]
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "minimax_m2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["glm4_moe", "minimax_m2", "gpt_oss", "glm_moe_dsa"])
 def test_the_likeliest_tokens_have_those_of_transformers(tmp_path, monkeypatch, family):
     monkeypatch.setattr(startup, "_warm_up", lambda *_: None)
-    folder = small_model(tmp_path, family)
+    is_sparse = family == "glm_moe_dsa"
+    folder = small_glm(tmp_path, mtp=False) if is_sparse else small_model(tmp_path, family)
 
     def prefill(shard, peers):
         late = replace(peers, collectives=LateCollectives(peers.collectives))
