@@ -49,7 +49,7 @@ def tiny_model(folder, family="llama", *, seed=0, small_vocabulary=False, **conf
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if small_vocabulary:
-        _write_byte_tokenizer(folder)
+        write_byte_tokenizer(folder)
     else:
         real = fetch(REAL_MODEL, None, weights=False)
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
@@ -102,7 +102,7 @@ def _with_separate_experts(weights):
     return separate
 
 
-def _write_byte_tokenizer(folder):
+def write_byte_tokenizer(folder):
     symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -11,6 +11,7 @@ from disagg_worker.checkpoint.catalog import Catalog, Packing, WrongTensorError
 from disagg_worker.checkpoint.interface import Shape
 from disagg_worker.loader.model_config import ModelConfig, for_each_checkpoint
 from disagg_worker.loader.weight_counter import Inventory
+from disagg_worker.models.transformers_backend import TransformersModel
 
 _SHOWN_PROBLEMS = 3
 _ACTIVATION_SCALE = re.compile(r".*[._](input|input_global|q|prob)_scale")
@@ -44,6 +45,10 @@ class _RequiredTensors(Inventory):
 
 def audit(model_config: ModelConfig, kv_dtype: str) -> tuple[Audit, ...]:
     """Audits each checkpoint. Raises for tensors that are missing, misshapen or left over."""
+    if isinstance(model_config.target, TransformersModel):
+        # transformers renames and fuses tensors, so they are checked as it loads them.
+        catalogs = (each.catalog for each in model_config.checkpoints if each.catalog)
+        return tuple(Audit(each, tuple(sorted(each.index)), ()) for each in catalogs)
     needs = [_RequiredTensors(each.catalog) for each in model_config.checkpoints if each.catalog]
     model_config.build(needs)
     return for_each_checkpoint(partial(_audit, scaled_cache=kv_dtype == "fp8"), needs)
@@ -59,14 +64,19 @@ def _audit(needs: _RequiredTensors, *, scaled_cache: bool) -> Audit:
     ignored = re.compile("|".join(map(fnmatch.translate, needs.ignored)))
     others = [name for name in catalog.index if name not in names and not ignored.match(name)]
     extra = [name for name in others if not _ACTIVATION_SCALE.fullmatch(name)]
-    problems = problems or [f"tensor {name!r} is not part of the model" for name in extra]
-    if problems:
-        shown, rest = ", ".join(problems[:_SHOWN_PROBLEMS]), len(problems) - _SHOWN_PROBLEMS
-        raise WrongTensorError(catalog.folder, f"{shown} (and {rest} more)" if rest > 0 else shown)
+    report_problems(
+        catalog, problems or [f"tensor {name!r} is not part of the model" for name in extra]
+    )
     notes = [*_surprises(needs)]
     if scaled_cache and catalog.quantization.fp8_cache and not _has_kv_scales(needs):
         notes.append(f"{catalog.folder} declares an FP8 KV cache but has no scales, so they are 1")
     return Audit(catalog, tuple(sorted(names)), tuple(notes))
+
+
+def report_problems(catalog: Catalog, problems: list[str]) -> None:
+    if problems:
+        shown, rest = ", ".join(problems[:_SHOWN_PROBLEMS]), len(problems) - _SHOWN_PROBLEMS
+        raise WrongTensorError(catalog.folder, f"{shown} (and {rest} more)" if rest > 0 else shown)
 
 
 def _finders(

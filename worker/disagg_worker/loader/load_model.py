@@ -26,6 +26,7 @@ from disagg_worker.loader.audit import Audit
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.drafting import DraftForwards
+from disagg_worker.models.transformers_backend import TransformersModel
 from disagg_worker.ops.interface import KVCache
 from disagg_worker.ops.table import Ops
 
@@ -63,6 +64,9 @@ def identify(sizing: Sizing, tensor_digests: Sequence[int]) -> ModelIdentity:
         "kv_dtype": sizing.kv_dtype,
         "caches": [_describe_cache(cache) for cache in sizing.layout.caches],
     }
+    if isinstance(sizing.architecture, TransformersModel):
+        # Another release may lay out or compute the same model's keys otherwise.
+        description["transformers"] = sizing.architecture.version
     return ModelIdentity(checkpoints[0].config.path.parent, _sha256(files[0]), _sha256(description))
 
 
@@ -130,6 +134,15 @@ def load_model(
         StoredWeights(audit.catalog, kv_dtype=sizing.kv_dtype, on_read=meter.advance)
         for audit in audits
     ]
+    if isinstance(sizing.architecture, TransformersModel):
+        from disagg_worker.loader.transformers_loader import eager_ops, load_with_transformers
+
+        ops = eager_ops(settings, ops)
+        target = load_with_transformers(sizing.architecture, weights[0], sizing.dtype, ops.device)
+        identity = identify(sizing, [_digest_share(weights[0], audits[0], shard)])
+        return RankModel(
+            ops=ops, shard=shard, peers=peers, target=target, drafter=(), identity=identity
+        )
     if shard.topology.ranks > 1:
         from disagg_worker.distributed.collectives import check_collectives  # Needs gloo.
 

@@ -16,7 +16,7 @@ from disagg_worker.checkpoint.catalog import Catalog
 from disagg_worker.checkpoint.config import Config, read_config
 from disagg_worker.checkpoint.formats import INT8, Format, UnalignedShardError
 from disagg_worker.checkpoint.quantization import Quantization, read_quantization
-from disagg_worker.core.kv_layout import CacheSpec
+from disagg_worker.core.kv_layout import ELEMENT_BYTES, CacheSpec
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.layers.builder import Builder, LayoutError
 from disagg_worker.loader.weight_counter import WeightCounter, why_impossible
@@ -26,7 +26,8 @@ from disagg_worker.models.drafting import BuiltDrafter, DraftModel
 from disagg_worker.models.eagle3 import describe_eagle3
 from disagg_worker.models.model import Model, build_model
 from disagg_worker.models.mtp import describe_mtp
-from disagg_worker.models.registry import describe
+from disagg_worker.models.registry import describe_target
+from disagg_worker.models.transformers_backend import TransformersModel
 
 if TYPE_CHECKING:
     from disagg_api.spec.speculation import Speculation
@@ -37,6 +38,11 @@ def describe_drafter(
 ) -> DraftModel | None:
     """Describes the drafter from `spec.model`'s config, or returns None if it has no weights."""
     _check_markers(spec, target.vocab_size)
+    if isinstance(target, TransformersModel) and spec.method not in ("none", "ngram"):
+        raise ConfigError(
+            f"engine.speculation.method: a model on transformers' code cannot use {spec.method}; "
+            "set it to ngram or none"
+        )
     if config is None:
         return describe_mtp(target) if spec.method == "mtp" else None
     describe = describe_eagle3 if spec.method == "eagle3" else describe_small_model
@@ -129,7 +135,7 @@ class ModelConfig:
     def read(cls, speculation: Speculation, *config_paths: Path) -> Self:
         """Reads the target's config and any drafter's. Each path is a config.json or its folder."""
         own, *others = checkpoints = for_each_checkpoint(Checkpoint.read, config_paths)
-        target = describe(own.config)
+        target = describe_target(own.config)
         drafter = describe_drafter(speculation, target, others[0].config if others else None)
         return cls(target, drafter, checkpoints)
 
@@ -140,6 +146,10 @@ class ModelConfig:
         return replace(self, checkpoints=for_each_checkpoint(indexed, self.checkpoints))
 
     def in_int8(self, kernels: str) -> Self:
+        if isinstance(self.target, TransformersModel):
+            raise ConfigError(
+                "model.quantization: a model on transformers' code cannot be quantized; remove it"
+            )
         if kernels == "triton":
             raise ConfigError(
                 "model.quantization: the triton kernels have no int8; remove it, and use an FP8 "
@@ -158,6 +168,10 @@ class ModelConfig:
         longest = self.target.max_positions
         return self.target.caches(longest) + (self.drafter.caches(longest) if self.drafter else ())
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.target.notes if isinstance(self.target, TransformersModel) else ()
+
     def build(self, builders: Sequence[Builder]) -> tuple[Model, BuiltDrafter | None]:
         """Builds the target and any drafter, given a builder for each checkpoint."""
         model = build_model(self.target, builders[0])
@@ -167,6 +181,9 @@ class ModelConfig:
             return model, self.drafter.build(builders[-1], model)
 
     def count_weights(self, shard: Shard, dtype: str) -> WeightCounts:
+        if isinstance(self.target, TransformersModel):
+            count = self.target.parameters
+            return WeightCounts(count, count * ELEMENT_BYTES[dtype], position_bytes=0)
         counters = [checkpoint.counter(shard, dtype) for checkpoint in self.checkpoints]
         self.build(counters)
         return WeightCounts(
@@ -176,6 +193,8 @@ class ModelConfig:
         )
 
     def why_impossible(self, topology: Topology) -> str | None:
+        if isinstance(self.target, TransformersModel):
+            return "a model on transformers' code runs on one rank" if topology.ranks > 1 else None
         own = self.checkpoints[0]
         formats, stored = own.catalog or own.quantization, own.catalog or ()
         reason = why_impossible(self.target, topology, formats, stored)

@@ -243,6 +243,7 @@ def _notes(
             "model.dtype is float32, since the checkpoint is not 16-bit; on a GPU that takes "
             "twice the memory and leaves the tensor cores idle, so consider bfloat16"
         )
+    yield from model_config.notes
     for checkpoint in model_config.checkpoints:
         yield from checkpoint.quantization.notes
     config = model_config.checkpoints[0].config

@@ -8,6 +8,7 @@ from disagg_worker.checkpoint.config import Config
 from disagg_worker.checkpoint.unread import refuse_unsupported
 from disagg_worker.models import families
 from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.transformers_backend import describe_with_transformers
 
 _MODULES = [
     importlib.import_module(f"{families.__name__}.{found.name}")
@@ -25,3 +26,11 @@ def describe(config: Config) -> Architecture:
             refuse_unsupported(config)
             return architecture
     raise config.error("architectures", f"use a model with one of: {', '.join(FAMILIES)}")
+
+
+def describe_target(config: Config) -> Architecture:
+    """Falls back to transformers' code, but never for a model that its own family refuses."""
+    names = config.texts("architectures")
+    if len(names) != 1 or names[0] in FAMILIES:
+        return describe(config)
+    return describe_with_transformers(config, ", ".join(FAMILIES))
