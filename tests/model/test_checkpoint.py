@@ -47,7 +47,7 @@ def refusal(folder):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "architectures is ['GPT2LMHeadModel']; use a"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "architectures is ['GPT2LMHeadModel']; it can"),
         ({"architectures": None}, "architectures is missing"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'; use a model with one of: silu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'; use a"),

@@ -20,6 +20,8 @@ from disagg_worker.models.registry import describe
 from tests.support.families import FAMILIES, tiny_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# It has no family here, and runs on transformers' code.
+OTHER_REAL_MODEL = "distilbert/distilgpt2"
 # The same ids as in the real model: 2 ends a turn.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 SMALL_VOCABULARY = len(SPECIAL_TOKENS) + 256
@@ -38,6 +40,11 @@ _GAINS = {"embed_tokens": 2, "lm_head": 2, "o_proj": 3} | dict.fromkeys(
 @functools.cache
 def real_model():
     return fetch(REAL_MODEL, None, weights=True)
+
+
+@functools.cache
+def other_real_model():
+    return fetch(OTHER_REAL_MODEL, None, weights=True)
 
 
 def tiny_model(folder, family="llama", *, seed=0, small_vocabulary=False, **config):

@@ -24,7 +24,7 @@ _TINY = {
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 4),
     **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "moe_k", "moe_topk"], 2),
-    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace", "n_shared_experts"], 1),
     **dict.fromkeys(["pad_token_id", "num_kv_shared_layers"], 0),
     "bos_token_id": 1,
     "eos_token_id": 2,

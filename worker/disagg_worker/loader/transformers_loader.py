@@ -63,7 +63,7 @@ def load_with_transformers(
     described: TransformersModel, weights: StoredWeights, dtype: str, device: torch.device
 ) -> Callable[..., Tensor]:
     with refusing(described.config, "loading its weights"):
-        model = _read(described, weights, DTYPES[dtype]).to(device)
+        model = _read(described, weights, DTYPES[dtype]).requires_grad_(False).to(device)
     freeze_dynamic_rope(model)
     with refusing(described.config, "a trial run"):
         verify(model, described)

@@ -44,12 +44,13 @@ def model_class_of(config: Config) -> Any:
     return found
 
 
-def read_pretrained_config(config: Config) -> Any:
+def read_pretrained_config(config: Config, model_class: Any) -> Any:
     if sources := read_quantization(config).sources:
         raise UnsupportedError(f"it is quantized ({sources[0]})")
     config.text.count("num_hidden_layers", 1, most=MAX_LAYERS)
     config_class = transformers.CONFIG_MAPPING[config.get("model_type")]
-    pretrained = config_class.from_dict(_without_ignored(config.values))
+    values = config_class._decode_special_floats(_without_ignored(config.values))
+    pretrained = config_class.from_dict(values)
     pretrained._attn_implementation = IMPLEMENTATION
     text = pretrained.get_text_config()
     if pretrained.is_encoder_decoder or getattr(text, "add_cross_attention", False):
@@ -59,6 +60,10 @@ def read_pretrained_config(config: Config) -> Any:
     # Gemma 3's code ignores this field, and other engines apply it.
     if getattr(text, "attn_logit_softcapping", None):
         raise UnsupportedError("its attention has soft-capping (attn_logit_softcapping)")
+    if getattr(text, "alibi", False):
+        raise UnsupportedError("its attention has ALiBi")
+    if not model_class._can_set_attn_implementation():
+        raise UnsupportedError("its attention is its own, and cannot be replaced")
     _mark_read(config, pretrained)
     _mark_read(config.text, text)
     refuse_unsupported(config)

@@ -33,6 +33,7 @@ MAX_POSITIONS = 1 << 24
 # Options of attention that we honour, or that change nothing. Any other is refused.
 _UNDERSTOOD = {"scaling", "sliding_window", "is_causal", "position_ids", "use_cache"}
 _UNDERSTOOD |= {"return_dict", "logits_to_keep", "output_attentions", "output_hidden_states"}
+_OWN_MASK = "its attention is not causal, or has a mask of its own"
 _NAMES = {
     "softcap": "soft-capping",
     "s_aux": "sinks",
@@ -44,7 +45,8 @@ _NAMES = {
 
 def trace(config: Config) -> TransformersModel:
     with refusing(config, "reading its config"):
-        model_class, pretrained = model_class_of(config), read_pretrained_config(config)
+        model_class = model_class_of(config)
+        pretrained = read_pretrained_config(config, model_class)
         limit, notes = context_limit(pretrained)
         limit = min(limit, MAX_POSITIONS)
     with refusing(config, "tracing it with paged attention"):
@@ -75,8 +77,6 @@ def trace(config: Config) -> TransformersModel:
 
 
 def _without_weights(model_class: Any, pretrained: Any) -> Any:
-    if not model_class._can_set_attn_implementation():
-        raise UnsupportedError("its attention is its own, and cannot be replaced")
     pretrained = copy.deepcopy(pretrained)
     if model_class._can_set_experts_implementation():
         pretrained._experts_implementation = "batched_mm"  # The others read the routing.
@@ -95,7 +95,7 @@ def _run(model: Any, limit: int) -> tuple[tuple[AttentionLayer, ...], int, int]:
     def attend(call: AttentionCall) -> Tensor:
         _check_options(call)
         if not isinstance(call.mask, Mask):
-            raise UnsupportedError("its attention is not causal, or has a mask of its own")
+            raise UnsupportedError(_OWN_MASK)
         if call.mask not in windows:
             windows[call.mask] = _window(call.mask, limit)
         layers.append(layer := _describe(call, windows[call.mask], limit))
@@ -130,12 +130,15 @@ def _window(mask: Mask, limit: int) -> int | None:
     keys, zero = torch.arange(limit), torch.tensor(0)
 
     def seen_from(query: int) -> Tensor:
-        return mask.sees(zero, zero, torch.tensor(query), keys).expand(limit)
+        try:
+            return mask.sees(zero, zero, torch.tensor(query), keys).expand(limit)
+        except (IndexError, RuntimeError) as error:  # It looks up something about each token.
+            raise UnsupportedError(_OWN_MASK) from error
 
     window = int(seen_from(limit - 1).sum())
     for query in {0, 1, window - 1, window % limit, limit // 3, limit - 2, limit - 1}:
         if not seen_from(query).equal((keys <= query) & (keys > query - window)):
-            raise UnsupportedError("its attention is not causal, or has a mask of its own")
+            raise UnsupportedError(_OWN_MASK)
     return window if window < limit else None
 
 

@@ -21,6 +21,8 @@ from disagg_worker.models.transformers_backend.hooks import AttentionCall, Unsup
 
 TOKENS = 32
 _FLOAT32_ERROR = 1e-3
+# Scores can reach thousands, and their rounding is then no longer small in the softmax.
+_ATTENTION_ERROR = 5e-3
 
 
 class _Trial(NamedTuple):
@@ -82,7 +84,7 @@ def _run_alone(model: Any, described: TransformersModel, ids: Tensor) -> _Pass:
         plain = scaled_dot_product_attention(
             queries, keys, values, mask, scale=call.scale, enable_gqa=True
         )
-        if _errors(_by_token(plain), own[0].flatten(1)).quantile(0.9) > _FLOAT32_ERROR:
+        if _errors(_by_token(plain), own[0].flatten(1)).quantile(0.9) > _ATTENTION_ERROR:
             raise UnsupportedError(f"attention layer {call.layer} is not plain softmax attention")
         inputs.append(_inputs(call))
         attended.append(own.to(call.queries.dtype))
