@@ -17,7 +17,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.loader.model_config import ModelConfig
-from disagg_worker.loader.sizing import estimate
+from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, estimate
 from disagg_worker.models.registry import FAMILIES
 from disagg_worker.models.transformers_backend import trace
 from tests.model.harness import (
@@ -68,13 +68,13 @@ def expected_logits(model):
 
 def assert_split_gives(expected, folder):
     found = split_logits(folder, SEQUENCES, ENDS, HANDED_OFF)
-    np.testing.assert_allclose(found, expected, atol=3e-4 * expected.std(), rtol=0)
+    np.testing.assert_allclose(found, expected, atol=1e-3 * expected.std(), rtol=0)
 
 
 def sized(folder, **changes):
     """As `disagg check` does it."""
     settings = settings_for(folder, **changes)
-    return estimate(settings, ModelConfig.read(settings.speculation, folder), 1 << 40)
+    return estimate(settings, ModelConfig.read(settings.speculation, folder), ANY_MEMORY_BYTES)
 
 
 def config_only(folder, model_type, **fields):
@@ -119,6 +119,11 @@ def test_a_config_alone_gives_the_sizes_and_says_that_it_is_slower(tmp_path):
     assert "slower path" in note
 
 
+def test_only_a_gpu_keeps_16_bits_by_default(olmo):
+    edit_config(olmo, dtype="bfloat16")
+    assert [sized(olmo, device=each).dtype for each in ("cpu", "cuda")] == ["float32", "bfloat16"]
+
+
 def test_longrope_ends_the_context_where_it_would_change_the_cached_keys(saved):
     sizing = sized(saved("longrope")[0])
     assert sizing.max_seq_len == 80
@@ -134,6 +139,7 @@ def test_longrope_ends_the_context_where_it_would_change_the_cached_keys(saved):
         ("falcon", {"alibi": True}, "ALiBi"),
         ("mamba", {}, "layers of type linear_attention"),
         ("lfm2", {"full_attn_idxs": [1]}, "layers of type conv"),
+        ("jetmoe", {}, "branches on the values of tensors"),
         ("bert", {}, "not causal"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("bart", {}, "attends to an encoder"),

@@ -37,7 +37,8 @@ def tiny_config(config_class, **changes):
     renamed = {config_class.attribute_map.get(name, name): value for name, value in _TINY.items()}
     values = {name: value for name, value in (renamed | _TINY).items() if name in fields}
     if "kv_lora_rank" in values:  # Latent attention has a key for each head.
-        values.pop("head_dim", None)
+        if "head_dim" in values:
+            values["head_dim"] = values["qk_rope_head_dim"]
         values["num_key_value_heads"] = 4
     for name in config_class.sub_configs:
         if default := getattr(config_class(), name):

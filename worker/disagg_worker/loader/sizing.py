@@ -23,6 +23,7 @@ from disagg_worker.loader.memory_budget import (
 )
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.models.architecture import Architecture
+from disagg_worker.models.transformers_backend import TransformersModel
 
 MAX_SUGGESTED_TENSOR = 64
 _PIPELINES = (1, 2, 4, 8)
@@ -197,6 +198,9 @@ def _size(
 ) -> Sizing:
     topology = settings.shard.topology
     dtype = _weight_dtype(settings, model_config.checkpoints[0].config)
+    on_torchs_cpu = isinstance(model_config.target, TransformersModel) and settings.device == "cpu"
+    if on_torchs_cpu and settings.dtype == "auto":
+        dtype = "float32"  # Without instructions for it, torch's bfloat16 is many times slower.
     layout = KvLayout(
         model_config.caches,
         model_config.target.layers,

@@ -38,7 +38,7 @@ def model_class_of(config: Config) -> Any:
         )
     if known[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedError(f"a {kind} model is not a causal language model")
-    found = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[known[kind]]
+    found: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[known[kind]]
     if config.get("architectures") != [found.__name__]:
         raise UnsupportedError(f"the causal language model of type {kind} is {found.__name__}")
     return found

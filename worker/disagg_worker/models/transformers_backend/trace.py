@@ -108,7 +108,12 @@ def _run(model: Any, limit: int) -> tuple[tuple[AttentionLayer, ...], int, int]:
     for module in model.modules():
         module.register_forward_hook(measure)
     ids = torch.zeros(_TOKENS, dtype=torch.long, device="meta")
-    logits = forward(model, attend, ids, ids, ids[:_OUTPUTS])
+    try:
+        logits = forward(model, attend, ids, ids, ids[:_OUTPUTS])
+    except RuntimeError as error:
+        if "meta tensor" in str(error):
+            raise UnsupportedError("its code branches on the values of tensors") from error
+        raise
     if not layers:
         raise UnsupportedError("it has no attention that can be replaced")
     if logits.shape[:-1] != (_OUTPUTS,) or logits.shape[1] > len(

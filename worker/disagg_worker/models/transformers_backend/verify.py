@@ -121,5 +121,5 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
             "it gives values that are not finite, so its weights are damaged or need another "
             "model.dtype"
         )
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
+    errors: Tensor = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
     return errors.nan_to_num(nan=1.0, posinf=1.0)
