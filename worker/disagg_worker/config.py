@@ -41,11 +41,14 @@ class RuntimeSettings:
     kv_host_tokens: int = 0
     # The token counts at which steps with prompts are captured.
     prefill_graph_tokens: tuple[int, ...] = ()
+    pairs_with_cpu: bool = False
+    disabled_libraries: tuple[str, ...] = ()
 
     @classmethod
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
         engine, device = spec.engine_for(role), spec.device_for(role)
         sizes = engine.cuda_graphs.batch_sizes or default_graph_sizes(engine.max_batch_size)
+        other: RoleName = "decode" if role == "prefill" else "prefill"
         has_graphs = engine.cuda_graphs.enabled and device == "cuda"
         return cls(
             model=spec.model.name,
@@ -54,6 +57,7 @@ class RuntimeSettings:
             quantization=spec.model.quantization,
             device=device,
             kernels="triton" if device == "cuda" else engine.kernels,
+            disabled_libraries=tuple(engine.disabled_libraries),
             threads=engine.threads,
             max_seq_len=engine.max_seq_len,
             max_batch_size=engine.max_batch_size,
@@ -68,6 +72,7 @@ class RuntimeSettings:
             neighbours=neighbours,
             kv_host_tokens=engine.kv_cache.host_tokens,
             prefill_graph_tokens=PREFILL_GRAPH_TOKENS if has_graphs else (),
+            pairs_with_cpu=bool(spec.role(other).replicas) and spec.device_for(other) == "cpu",
         )
 
     @property
