@@ -37,6 +37,7 @@ def test_a_long_prompts_second_chunk_beside_a_short_one_gives_transformers_token
         monkeypatch.setattr(module, "LONG_PROMPT_TOKENS", 6)
     monkeypatch.setattr(planning, "LONG_PROMPT_PAIRS", 0)
     monkeypatch.setattr(long_prompts, "_LEAST_ROWS", 16)
+    monkeypatch.setattr(long_prompts, "PAGED_SLOWDOWN", float("inf"))
     (_, model, runner), long, short = gemma3, prompt(21), prompt(2)
     own, other = (tables(runner, blocks) for blocks in ([3, 1], [2]))
     run(runner, [scheduled(long[:13], 0, own, None)])

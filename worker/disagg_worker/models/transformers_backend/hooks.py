@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config
+from disagg_worker.utils.device_failures import is_out_of_memory
 
 IMPLEMENTATION = "disagg"
 
@@ -84,9 +85,9 @@ def refusing(config: Config, doing: str) -> Iterator[None]:
     """Turns a failure in transformers' code into an error that names the model."""
     try:
         yield
-    except (ConfigError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # Model code raises every kind.
+        if isinstance(error, ConfigError | torch.OutOfMemoryError) or is_out_of_memory(error):
+            raise
         said = " ".join(str(error).split())[:300]
         if not isinstance(error, UnsupportedError):
             said = f"{doing} fails ({type(error).__name__}: {said})"
