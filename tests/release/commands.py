@@ -49,6 +49,7 @@ NOT_RUN = {
     "make setup": Excuse("is a stage of CI", ".ci/run"),
     "make test": Excuse("is a stage of CI", ".ci/run"),
     "pip install .*flashinfer*": Excuse("needs its compiled kernels, from another index"),
+    "pip install .*transformers*": Excuse("is part of `make setup`", ".ci/run"),
     "pytest": Excuse("is part of a stage of CI", ".ci/run"),
     "python -m tests.simulation --seeds": Excuse(
         "takes many minutes", "tests/simulation/test_simulation.py"
