@@ -26,6 +26,8 @@ CLASSES = {
     "Qwen3_5ForCausalLM": "Qwen3_5TextConfig",
     "Qwen3_5MoeForCausalLM": "Qwen3_5MoeTextConfig",
     "DeepseekV3ForCausalLM": "DeepseekV3Config",
+    "DeepseekV32ForCausalLM": "DeepseekV32Config",
+    "GlmMoeDsaForCausalLM": "GlmMoeDsaConfig",
     "Glm4MoeForCausalLM": "Glm4MoeConfig",
     "MiniMaxM2ForCausalLM": "MiniMaxM2Config",
     "GptOssForCausalLM": "GptOssConfig",

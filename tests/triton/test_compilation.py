@@ -38,7 +38,7 @@ def test_fp8_activations_reach_the_fp8_tensor_cores_in_every_tiling(report):
 def test_the_sample_lacks_only_the_kernels_of_single_families(report):
     left_out = missing(used for usages in report.values() for used in usages)
     assert left_out
-    own = (".v4_", ".qk_norm.", ".delta_", ".head_norm_", ".sigmoid_gate_")
+    own = (".v4_", ".sparse_mla.", ".qk_norm.", ".delta_", ".head_norm_", ".sigmoid_gate_")
     assert all(any(part in function for part in own) for function in left_out)
 
 

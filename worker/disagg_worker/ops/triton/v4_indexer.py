@@ -1,6 +1,8 @@
-"""DeepSeek-V4's lightning indexer: top-k of the compressed rows that each token sees.
+"""The lightning indexer: top-k of the rows that each token sees. In DeepSeek-V4 a row stands for
+`ratio` tokens, and in V3.2 for one.
 
-Grids and scratch memory are sized for the longest sequence, so one CUDA graph serves every length.
+In a CUDA graph, grids and slices are sized for the longest possible sequence, so that it serves
+every length. Scratch memory always is, so that start-up measures the most that it can take.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
@@ -12,7 +14,7 @@ import triton.language as tl
 from torch import Tensor, float32, int32
 
 from disagg_worker.batch.input_batch import InputBatch
-from disagg_worker.ops.interface import Compressor, RopeTables
+from disagg_worker.ops.interface import KVCache, RopeTables
 from disagg_worker.ops.triton.card import tile_side
 from disagg_worker.ops.triton.v4_compress import paged, row_places, row_sizes, turned
 
@@ -26,25 +28,26 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 def select(
     queries: Tensor,
     weights: Tensor,
-    keys: Compressor,
+    keys: KVCache,
+    ratio: int,
     rope: RopeTables,
     batch: InputBatch,
     count: int,
     multiprocessors: int,
 ) -> Tensor:
-    """[token, count] ascending indexes of compressed rows. Entries past those seen are unset."""
-    (rows, heads), longest = weights.shape, len(rope.cos) // keys.ratio
-    stride = (longest // _KEYS + 1) * _KEYS
-    slice_rows = min(max(_SCORE_BYTES // (stride * float32.itemsize), 1), rows)
-    scores = queries.new_empty((slice_rows, stride), dtype=float32)
+    """[token, count] ascending indexes of rows. Entries past those seen are unset."""
+    (rows, heads), widest = weights.shape, _stride(len(rope.cos), ratio)
+    room = max(min(_SCORE_BYTES // float32.itemsize, rows * widest), widest)
+    scores = queries.new_empty(room, dtype=float32)
     out = queries.new_empty((rows, count), dtype=int32)
     programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-    for first in range(0, rows, slice_rows):
-        height = min(slice_rows, rows - first)
+    stride = min(_stride(batch.max_seq_len or len(rope.cos), ratio), widest)
+    for first in range(0, rows, room // stride):
+        height = min(room // stride, rows - first)
         index_score_kernel[height, min(triton.cdiv(programs, height), stride // _KEYS)](
             queries,
             weights,
-            *paged(keys.rows, batch),
+            *paged(keys, batch),
             batch.block_tables,
             batch.positions,
             rope.cos,
@@ -52,9 +55,9 @@ def select(
             scores,
             stride,
             first,
-            **row_sizes(keys.rows, rope),
-            BLOCK_ROWS=keys.rows.data.shape[3],
-            RATIO=keys.ratio,
+            **row_sizes(keys, rope),
+            BLOCK_ROWS=keys.data.shape[3],
+            RATIO=ratio,
             COUNT=count,
             HEADS=heads,
             LINES=tile_side(heads),
@@ -67,12 +70,16 @@ def select(
             batch.positions,
             out,
             first,
-            RATIO=keys.ratio,
+            RATIO=ratio,
             COUNT=count,
             TILE=_SCORES_AT_ONCE,
             num_warps=8,
         )
     return out
+
+
+def _stride(context: int, ratio: int) -> int:
+    return (context // ratio // _KEYS + 1) * _KEYS
 
 
 @triton.jit(do_not_specialize=["first_row"])
@@ -117,7 +124,11 @@ def index_score_kernel(
         live = entries < seen
         places = row_places(table, entries, live, stride, BLOCK_ROWS, WIDTH)
         k = tl.load(keys + places[:, None] + features, live[:, None] & real, other=0.0)
-        matches = tl.dot(k.to(q.dtype), tl.trans(q), input_precision="ieee")
+        if k.dtype == tl.float8e4nv:
+            # As a dot's first operand, FP8 would be loaded only 8 bytes at a time.
+            matches = tl.trans(tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee"))
+        else:
+            matches = tl.dot(k.to(q.dtype), tl.trans(q), input_precision="ieee")
         tl.store(line + entries, tl.sum(tl.maximum(matches, 0.0) * shares, 1))
 
 

@@ -6,6 +6,7 @@
 #include "experts.h"
 #include "recurrent.h"
 #include "rope.h"
+#include "sparse_mla.h"
 
 using namespace disagg;
 
