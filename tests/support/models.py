@@ -20,6 +20,8 @@ from disagg_worker.models.registry import describe
 from tests.support.families import FAMILIES, tiny_config
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# It has no family here, and runs on transformers' code.
+OTHER_REAL_MODEL = "distilbert/distilgpt2"
 # The same ids as in the real model: 2 ends a turn.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 SMALL_VOCABULARY = len(SPECIAL_TOKENS) + 256
@@ -40,6 +42,11 @@ def real_model():
     return fetch(REAL_MODEL, None, weights=True)
 
 
+@functools.cache
+def other_real_model():
+    return fetch(OTHER_REAL_MODEL, None, weights=True)
+
+
 def tiny_model(folder, family="llama", *, seed=0, small_vocabulary=False, **config):
     """Writes a random checkpoint whose tokens depend on the whole context, and gives its folder.
 
@@ -49,7 +56,7 @@ def tiny_model(folder, family="llama", *, seed=0, small_vocabulary=False, **conf
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if small_vocabulary:
-        _write_byte_tokenizer(folder)
+        write_byte_tokenizer(folder)
     else:
         real = fetch(REAL_MODEL, None, weights=False)
         for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
@@ -106,7 +113,7 @@ def _with_separate_experts(weights):
     return separate
 
 
-def _write_byte_tokenizer(folder):
+def write_byte_tokenizer(folder):
     symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
