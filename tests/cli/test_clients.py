@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import select
-import signal
 import socket
 import subprocess
 import threading
@@ -14,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from tests.support.deployment import DISAGG, TIMEOUT_S
+from tests.support.deployment import DISAGG, HEEDING_SIGNALS, TIMEOUT_S
 from tests.support.polling import attempts
 
 DONE = b"data: [DONE]\n\n"
@@ -133,9 +132,8 @@ def in_a_terminal(*command):
     # A session leader that opens a terminal takes it for its own, and so gets its Ctrl-C.
     script = f'exec "$@" <>{os.ttyname(theirs)} >&0 2>&0'
     process = subprocess.Popen(
-        ["sh", "-c", script, "sh", *command],
+        [*HEEDING_SIGNALS, "sh", "-c", script, "sh", *command],
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
     def press(keys, until):

@@ -42,6 +42,7 @@ NOT_RUN = {
     "make bench": Excuse("takes many minutes"),
     "make generate": Excuse("rewrites files", "tests/operator/test_generated.py"),
     "make gpu-check": Excuse("needs a GPU", "tests/gpu/test_own_processes.py"),
+    "make gpu-cost": Excuse("is run as a test", "tests/gpu/test_cost.py"),
     "make lint": Excuse("is a stage of CI", ".ci/run"),
     "make record-interfaces": Excuse("rewrites files", "tests/release/test_interfaces.py"),
     "make release": Excuse("compiles the kernels", "e2e/release/test_files.py"),

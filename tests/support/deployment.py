@@ -21,6 +21,9 @@ import psutil
 from tests.support.polling import attempts
 
 DISAGG = (sys.executable, "-m", "disagg_cli")
+# Tests that run under nohup, or in a shell's background, would pass on ignored signals. A
+# `preexec_fn` would run gRPC's fork handlers, which can abort the child.
+HEEDING_SIGNALS = ("env", "--default-signal=HUP,INT")
 TIMEOUT_S = 240
 # Opens URLs with no proxy.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -92,12 +95,11 @@ def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wai
     command += [f"--set={path}={json.dumps(value)}" for path, value in settings.items()]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         process = subprocess.Popen(
-            command,
+            [*HEEDING_SIGNALS, *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             env={**os.environ, **(env or {})},
-            preexec_fn=_heed_signals,
         )
         deployment = Deployment(process, Path(log.name))
         try:
@@ -109,12 +111,6 @@ def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wai
             raise
         finally:
             _end(deployment)
-
-
-def _heed_signals():
-    """Tests that run under nohup, or in a shell's background, would pass on ignored signals."""
-    for number in (signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, signal.SIG_DFL)
 
 
 def _end(deployment):

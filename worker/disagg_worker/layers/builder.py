@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Shard
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.layers.rope import Floats, RopeConfig
@@ -17,8 +18,6 @@ from disagg_worker.ops.interface import KvScales, Norm, PackedExperts, PackedWei
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-from disagg_api.errors import ConfigError
 
 Order: TypeAlias = NDArray[np.int64]
 Dims: TypeAlias = tuple[int, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from disagg_worker.core.kv_layout import CacheSpec
 from disagg_worker.layers.attention import Attention
@@ -13,9 +13,6 @@ from disagg_worker.layers.delta_net import GatedDeltaNet
 from disagg_worker.layers.mla import MLA
 from disagg_worker.layers.mlp import Mlp
 from disagg_worker.layers.moe import MoE
-
-if TYPE_CHECKING:
-    pass
 
 
 class BuiltLayer(NamedTuple):

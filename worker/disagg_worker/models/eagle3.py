@@ -6,17 +6,21 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Literal
 
 from disagg_api.errors import ConfigError
+from disagg_worker.checkpoint.config import Config
 from disagg_worker.core.kv_layout import CacheSpec
-from disagg_worker.layers.attention import Attention
+from disagg_worker.layers.attention import Attention, read_attention
 from disagg_worker.layers.builder import Builder, WeightSlice
 from disagg_worker.layers.context import ForwardContext, Residual, Transform
 from disagg_worker.layers.decoder import DecoderLayer
 from disagg_worker.layers.embedding import Embedding, LMHead, build_embedding, build_head
-from disagg_worker.layers.mla import MLA
-from disagg_worker.layers.mlp import Mlp
+from disagg_worker.layers.mla import MLA, read_mla
+from disagg_worker.layers.mlp import Mlp, read_mlp
+from disagg_worker.models import windows
+from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture
 from disagg_worker.models.drafting import (
     ABSENT_LOGIT,
     BuiltDrafter,
@@ -30,15 +34,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from disagg_worker.ops.table import Ops
-
-from itertools import pairwise
-
-from disagg_worker.checkpoint.config import Config
-from disagg_worker.layers.attention import read_attention
-from disagg_worker.layers.mla import read_mla
-from disagg_worker.layers.mlp import read_mlp
-from disagg_worker.models import windows
-from disagg_worker.models.architecture import DEFAULT_EPSILON, Architecture
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

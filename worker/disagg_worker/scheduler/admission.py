@@ -7,25 +7,23 @@ step's worth is ahead of it, and for a hand-off, once the prefill worker has sta
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from operator import add, attrgetter
 from typing import TYPE_CHECKING
 
+from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Ledger
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import QUEUED, Request, State
+from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.kv_cache.groups import PrefixHit
+from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.scheduler import preemption
 from disagg_worker.scheduler.fair_order import AGEING_RATE, fair_order
 
 if TYPE_CHECKING:
     from disagg_worker.scheduler.scheduler import Scheduler
-
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-
-from disagg_api.errors import Code, RequestError
-from disagg_worker.core.scheduler_config import SchedulerConfig
-from disagg_worker.kv_cache.groups import PrefixHit
-from disagg_worker.kv_cache.manager import KVCacheManager
 
 # Watermark: a request leaves as many blocks free as it takes, up to this part of the pool.
 HEADROOM_DIVISOR = 32
