@@ -1,5 +1,7 @@
 """The start-up checks that a model of every kind would ask for, as (operation, check)."""
 
+from types import SimpleNamespace
+
 import torch
 
 from disagg_worker.core.kv_layout import AttentionWindow
@@ -12,6 +14,7 @@ from disagg_worker.ops.interface import (
     KVCache,
 )
 from disagg_worker.ops.noise import Noise
+from disagg_worker.ops.recurrent import DeltaShape
 from disagg_worker.ops.table import Op, Ops, passes
 
 PACKS = ("pack", "pack_gated", "pack_heads", "pack_experts")
@@ -96,12 +99,16 @@ def other_checks(hidden=74):
         _row(4 * hidden),
         dict.fromkeys(["weight", "scales", "norm_epsilon", "epsilon"]),
     )
+    delta_rule = SimpleNamespace(shape=DeltaShape(1, 2, 16, 16, 4))
     listed = [
         ("rms_norm", checks.rms_norm(_row(hidden), None)),
         ("add_rms_norm", checks.add_rms_norm(None, _row(hidden), None)),
         ("qk_squares", checks.qk_squares(None, 1100, 24)),
         ("qk_norm", checks.qk_norm(None, None, *map(Noise(torch.float32).norm, (1100, 24)), 2)),
         ("unpaged_attention", checks.unpaged_heads(4, 2, 24, 16)),
+        ("gated_delta_rule", checks.gated_delta_rule(None, None, delta_rule, None)),
+        ("gated_head_norm", checks.gated_head_norm(None, None, Noise(torch.float32).norm(24))),
+        ("sigmoid_gate", checks.sigmoid_gate(_row(hidden), _row(1), add=_row(hidden))),
         ("sample", checks.sample()),
         ("hc_write", checks.hc_write(streams, _row(24), _row(hidden))),
         *((name, checks.copies()) for name in COPIES),
