@@ -71,6 +71,12 @@ def test_a_field_that_changes_the_result_elsewhere_is_refused(tmp_path, family, 
     assert sized(tmp_path, family, **{field: idle}).notes == ()
 
 
+@pytest.mark.parametrize("family", ["minimax_m2", "gpt_oss"])
+def test_a_family_whose_published_configs_name_no_dtype_is_bfloat16(tmp_path, family):
+    assert sized(tmp_path, family, dtype=None).dtype == "bfloat16"
+    assert sized(tmp_path, family, dtype="float32").dtype == "float32"
+
+
 def test_an_unknown_field_is_pointed_out(tmp_path):
     scaling = {"rope_type": "linear", "factor": 2.0, "twist": 1}
     (note,) = sized(tmp_path, mystery=3, rope_scaling=scaling).notes

@@ -100,11 +100,9 @@ def read_config(folder_or_file: Path) -> Config:
     return Config(path, read_json(path))
 
 
-def declared_dtype(config: Config) -> str:
+def declared_dtype(config: Config, default: str) -> str:
     for source in (config.text, config):
         for field in ("dtype", "torch_dtype"):
             if source.has(field):
                 return source.choice(field, ("bfloat16", "float16", "float32"))
-    # gpt-oss's configs name none, and all but its MXFP4 experts is in bfloat16.
-    is_mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
-    return "bfloat16" if is_mxfp4 else "float32"
+    return default

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from disagg_api.errors import ConfigError
-from disagg_worker.checkpoint.config import Config, declared_dtype
+from disagg_worker.checkpoint.config import declared_dtype
 from disagg_worker.checkpoint.unread import unknown_field_notes
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import ELEMENT_BYTES, STATE_TOKENS, KvLayout
@@ -197,7 +197,7 @@ def _size(
     overhead_bytes: int,
 ) -> Sizing:
     topology = settings.shard.topology
-    dtype = _weight_dtype(settings, model_config.checkpoints[0].config)
+    dtype = _weight_dtype(settings, model_config)
     on_torchs_cpu = isinstance(model_config.target, TransformersModel) and settings.device == "cpu"
     if on_torchs_cpu and settings.dtype == "auto":
         dtype = "float32"  # Without instructions for it, torch's bfloat16 is many times slower.
@@ -264,7 +264,7 @@ def _notes(
         )
 
 
-def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
+def _weight_dtype(settings: RuntimeSettings, model_config: ModelConfig) -> str:
     if settings.interpreted:
         chosen = {"model.dtype": settings.dtype, "engine.kvCache.dtype": settings.kv_dtype}
         for field, dtype in chosen.items():
@@ -278,7 +278,8 @@ def _weight_dtype(settings: RuntimeSettings, config: Config) -> str:
     # The CPU has no float16, and both roles need one precision to pair.
     only_gpus = settings.device == "cuda" and not settings.pairs_with_cpu
     kept = ("bfloat16", "float16") if only_gpus else ("bfloat16",)
-    return next((dtype for dtype in kept if dtype == declared_dtype(config)), "float32")
+    declared = declared_dtype(model_config.checkpoints[0].config, model_config.target.default_dtype)
+    return declared if declared in kept else "float32"
 
 
 def _usual_block(settings: RuntimeSettings, model_config: ModelConfig) -> int:

@@ -45,6 +45,8 @@ class Architecture:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    # Of the unquantized weights, if the config names none.
+    default_dtype: str = "float32"
     # For the final norm and MTP's norms: see `Builder.norm`.
     zero_centered: bool = False
     # Hyper-connections: the residual is this many streams side by side. Each starts as the

@@ -57,9 +57,10 @@ def describe(config: Config) -> Architecture:
         expert=replace(read_mlp(config), limit=config.number("swiglu_limit", 7.0)),
         swiglu_alpha=config.number("swiglu_alpha", 1.702),
     )
-    return read_decoder(
+    model = read_decoder(
         config,
         lambda index: sliding if slides[index] else full,
         lambda index: moe,
         default_epsilon=1e-5,
     )
+    return replace(model, default_dtype="bfloat16")

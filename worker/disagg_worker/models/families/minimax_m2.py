@@ -59,6 +59,7 @@ def describe(config: Config) -> Architecture:
         ),
         expert=replace(read_mlp(config), names=("w1", "w3", "w2")),
     )
-    return read_decoder(
+    model = read_decoder(
         config, windows.in_no_layer(config, attention), lambda _: moe, mlp_name="block_sparse_moe"
     )
+    return replace(model, default_dtype="bfloat16")
