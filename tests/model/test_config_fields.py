@@ -77,6 +77,18 @@ def test_a_family_whose_published_configs_name_no_dtype_is_bfloat16(tmp_path, fa
     assert sized(tmp_path, family, dtype="float32").dtype == "float32"
 
 
+def test_fields_that_later_and_quantized_checkpoints_repeat_get_no_note(tmp_path):
+    rope = {"rope_type": "default", "partial_rotary_factor": 0.25}
+    later = {"rope_parameters": rope, "partial_rotary_factor": 0.25, "output_gate_type": "swish"}
+    assert sized(tmp_path, "qwen3_5", **later).notes == ()
+    assert sized(tmp_path, "glm_moe_dsa", num_experts=8).notes == ()
+
+
+def test_another_gate_after_the_delta_rule_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"output_gate_type is 'sigmoid'; .* swish, silu"):
+        sized(tmp_path, "qwen3_5", output_gate_type="sigmoid")
+
+
 def test_an_unknown_field_is_pointed_out(tmp_path):
     scaling = {"rope_type": "linear", "factor": 2.0, "twist": 1}
     (note,) = sized(tmp_path, mystery=3, rope_scaling=scaling).notes

@@ -37,6 +37,10 @@ class Config:
         value = self.values.get(field)
         return default if value is None else value
 
+    def ignore(self, *fields: str) -> None:
+        """Marks fields as known to have no effect here, so that no warning names them."""
+        self.asked.update(self.prefix + field for field in fields)
+
     def has(self, field: str) -> bool:
         return self.get(field) is not None
 

@@ -122,7 +122,8 @@ def read_delta_net(config: Config, norm_epsilon: float, *, interleaved: bool) ->
     )
     taps = config.count("linear_conv_kernel_dim", most=MAX_TAPS)
     # Other engines' precision for the state. Here it is float32 in any case.
-    config.get("mamba_ssm_dtype")
+    config.ignore("mamba_ssm_dtype")
+    config.choice("output_gate_type", ("swish", "silu"), "silu")
     return GatedDeltaNet(
         hidden_size=config.count("hidden_size"),
         shape=DeltaShape(key_heads, heads // key_heads, key_dim, value_dim, taps),

@@ -121,6 +121,7 @@ def _rotary_dim(config: Config, scaling: Config, head_dim: int, default: float |
             if source.number(field, 1) != 1:
                 raise source.error(field, "this family rotates whole heads")
         return head_dim
+    config.ignore(field)  # Some configs have it in both places.
     source = scaling if scaling.has(field) else config
     size = int(head_dim * source.number(field, default))
     if size % 2 or not 0 < size <= head_dim:

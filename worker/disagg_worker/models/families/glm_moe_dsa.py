@@ -29,7 +29,9 @@ def describe(config: Config) -> Architecture:
     config = config.with_defaults(DEFAULTS)
     config.choice("moe_router_dtype", ("float32",), "float32")
     # It lets an engine save work on later drafts. Here each draft makes its own picks.
-    config.flag("index_share_for_mtp_iteration")
+    config.ignore("index_share_for_mtp_iteration")
+    # NVIDIA's configs repeat n_routed_experts under this name.
+    config.ignore("num_experts")
     return deepseek_v32.describe_sparse(config, interleaved=True, shared=_shared_layers(config))
 
 

@@ -32,13 +32,12 @@ DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
-# The names in OpenAI's own code, for what other fields say too.
-_IDLE = ("experts_per_token", "initial_context_length")
 
 
 def describe(config: Config) -> Architecture:
     config = config.with_defaults(DEFAULTS)
-    config.asked.update(_IDLE)
+    # The names in OpenAI's own code, for what other fields say too.
+    config.ignore("experts_per_token", "initial_context_length")
     bias = config.flag("attention_bias", True)
     full = replace(
         read_attention(config, default_theta=150_000),

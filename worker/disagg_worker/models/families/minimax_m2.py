@@ -33,8 +33,6 @@ _FIXED = {
     "use_qk_norm": True,
     "use_routing_bias": True,
 }
-# They describe MTP layers, which transformers has no code for either.
-_IDLE = ("use_mtp", "num_mtp_modules", "mtp_transformer_layers")
 
 
 def describe(config: Config) -> Architecture:
@@ -44,7 +42,8 @@ def describe(config: Config) -> Architecture:
             raise config.error(field, f"use a model in which it is {value}")
     if set(config.counts("attn_type_list", ())) - {1}:
         raise config.error("attn_type_list", "use a model with full attention in every layer")
-    config.asked.update(_IDLE)
+    # Neither transformers nor we have code for its MTP layers.
+    config.ignore("use_mtp", "num_mtp_modules", "mtp_transformer_layers")
     head_dim = config.count("head_dim")
     rotated = config.count("rotary_dim", head_dim, most=head_dim) / head_dim
     attention = replace(

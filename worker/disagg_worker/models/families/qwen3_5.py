@@ -23,9 +23,11 @@ _DENSE = {
     "num_key_value_heads": 4,
 }
 _MOE = {"num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8}
+_MROPE = ("mrope_section", "mrope_interleaved")
 
 
 def describe(whole: Config) -> Architecture:
+    whole.ignore("language_model_only")
     is_moe = whole.texts("architectures")[0] in _MOE_ARCHITECTURES
     config = _without_mrope(whole.text).with_defaults(_DEFAULTS | (_MOE if is_moe else _DENSE))
     mlp: Mlp | MoE
@@ -50,7 +52,6 @@ def _without_mrope(config: Config) -> Config:
     plain = {}
     for name in filter(config.has, ("rope_parameters", "rope_scaling")):
         rope = config.section(name)
-        # Asked for, so that no warning calls them unknown.
-        dropped = {field: rope.get(field) for field in ("mrope_section", "mrope_interleaved")}
-        plain[name] = {field: value for field, value in rope.values.items() if field not in dropped}
+        rope.ignore(*_MROPE)
+        plain[name] = {field: value for field, value in rope.values.items() if field not in _MROPE}
     return replace(config, values={**config.values, **plain})

@@ -123,7 +123,6 @@ def _mark_read(section: Config, pretrained: Any) -> None:
     for field in section.values:
         # A class takes its older fields out, and converts them.
         if field in declared or not hasattr(pretrained, field):
-            section.get(field)
+            section.ignore(field)
     for rope in map(section.section, _SECTIONS):
-        for field in rope.values:
-            rope.get(field)
+        rope.ignore(*rope.values)
