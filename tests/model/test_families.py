@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from disagg_worker.checkpoint.tensor_index import read_index
 from disagg_worker.core.topology import Topology
@@ -82,6 +82,10 @@ OPTIONS = {
     ),
     "two shared experts": ("deepseek_v3", {"n_shared_experts": 2, "norm_topk_prob": False}),
     "glm-4.5-air's attention": ("glm4_moe", {"use_qk_norm": False, "partial_rotary_factor": 0.25}),
+    "yarn over part of a head": (
+        "qwen3_5",
+        {"rope_parameters": FAMILIES["qwen3_5"].config["rope_parameters"] | YARN},
+    ),
     "llama4 with listed layers": (
         "llama4_scout",
         {"no_rope_layers": [0, 1, 0, 1], "moe_layers": [0, 2], "attn_scale": 0.5},
@@ -179,6 +183,16 @@ def test_a_family_s_own_kernels_give_the_same_bits_in_any_batch(tmp_path, family
     alone = np.concatenate([logits_at(runner, each, [len(each)]) for each in sequences])
     np.testing.assert_array_equal(logits_in_random_batches(runner, sequences, 0), alone)
     assert "torch" not in runner.model.ops.kernel_names().values()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_text_model_that_transformers_took_from_a_multimodal_one_loads(tmp_path, family):
+    """It is what fine-tuning through AutoModelForCausalLM leaves."""
+    whole, text = tiny_model(tmp_path / "whole", family, small_vocabulary=True), tmp_path / "text"
+    (model := AutoModelForCausalLM.from_pretrained(whole)).save_pretrained(text)
+    assert "model.language_model.norm.weight" in read_index(text)
+    found = logits_at(runner_for(text), TOKENS, ENDS)
+    np.testing.assert_allclose(found, transformers_logits(model, TOKENS, ENDS), atol=3e-4, rtol=0)
 
 
 def test_llama4_experts_may_be_stored_one_by_one(tmp_path):

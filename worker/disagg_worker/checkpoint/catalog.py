@@ -4,6 +4,7 @@ A module's format is told by the tensors that it has. The configs must name that
 give its group or block size, which the scales' shape is checked against.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -96,7 +97,10 @@ class Catalog(Formats):
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        return cls(folder, read_index(folder), read_quantization(read_config(folder)))
+        index, config = read_index(folder), read_config(folder)
+        if not config.has("text_config"):
+            index = _without_wrapper(index)
+        return cls(folder, index, read_quantization(config))
 
     def __contains__(self, name: object) -> bool:
         return name in self.index
@@ -221,6 +225,13 @@ class Catalog(Formats):
             raise WrongTensorError(
                 self.folder, f"tensor {name!r} is {[*found]}, not {[*shapes[0]]}"
             )
+
+
+def _without_wrapper(index: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """transformers saves a text model that it took from a multimodal one under the names it had
+    there, and drops the prefix again as it loads."""
+    renamed = {re.sub(r"^model\.language_model\.", "model.", n): t for n, t in index.items()}
+    return renamed if len(renamed) == len(index) else index
 
 
 def _kept_scale_bytes(found: Format, dtype: str) -> int:
