@@ -15,7 +15,7 @@ from disagg_api.spec.speculation import Speculation
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.kv_layout import window_blocks
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.loader.memory_budget import KVCacheConfig
+from disagg_worker.loader.memory_budget import SPARE_STATES, KVCacheConfig
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import estimate
 from disagg_worker.utils.resources import machine_memory_bytes
@@ -209,6 +209,20 @@ def test_a_windowed_group_follows_the_batch_and_not_the_longest_request(tmp_path
     assert small.block_counts[1] < large.block_counts[1] < (1 << 20) // 16 // 10
     assert requests_of(1000, small) >= 8
     assert requests_of(1000, large) >= 512
+
+
+def test_where_memory_is_short_recurrent_states_leave_half_of_the_pool_to_kv(size):
+    qwen3_5_27b = {"architectures": ["Qwen3_5ForCausalLM"], "max_position_embeddings": 262144}
+    qwen3_5_27b |= {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320}
+    qwen3_5_27b |= {"num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4}
+    sizing = size(80, qwen3_5_27b | {"linear_num_value_heads": 48}, device="cuda")
+    (kv_blocks, states), (kv_bytes, state_bytes) = (
+        sizing.block_counts,
+        sizing.layout.ranks[0].block_bytes,
+    )
+    assert 0.95 < (states - SPARE_STATES) * state_bytes / (kv_blocks * kv_bytes) <= 1
+    assert sizing.max_seq_len > 131072
+    assert requests_of(4096, sizing) > 32
 
 
 def test_windows_give_way_to_a_longest_request_that_the_spec_sets(tmp_path):

@@ -21,7 +21,7 @@ from disagg_worker.kv_cache.recurrent import SNAPSHOT_BLOCKS
 # A sliding-window group holds a full batch this many times, to leave blocks for prefix caching.
 WINDOW_HEADROOM = 2
 # Recurrent state: a request holds two blocks, and a third while a step crosses a block's end. The
-# fourth is its snapshot. Short of that, the pool has what requests of 1,024 tokens would hold.
+# fourth is its snapshot. Short of that, the pool has at most what requests of 1,024 tokens hold.
 STATES_PER_REQUEST = 4
 TOKENS_PER_STATE = 512
 SPARE_STATES = 16
@@ -73,10 +73,20 @@ class KVCacheConfig:
         requests = ceil_div(self.settings.max_batch_size, self.layout.topology.dp_size)
         if group.recurrent:
             most = STATES_PER_REQUEST * requests + self._blocks(tokens) // SNAPSHOT_BLOCKS
-            return SPARE_STATES + min(most, tokens // TOKENS_PER_STATE)
+            return SPARE_STATES + min(most, tokens // self._tokens_per_state(group))
         each = self._window(group, self.settings.speculation.most_drafts)
         # With overlap, two steps are under way at a time.
         return WINDOW_HEADROOM * requests * each + self._blocks(2 * self.settings.max_batch_tokens)
+
+    def _tokens_per_state(self, group: AttentionWindow) -> int:
+        """States get no more memory than KV. An even split holds at least half as many requests as
+        the best one, whatever their length."""
+        layout = self.layout
+        kv_bytes, state_bytes = (
+            sum(rank.block_bytes[index] for rank in layout.ranks)
+            for index in (0, layout.groups.index(group))
+        )
+        return max(TOKENS_PER_STATE, ceil_div(state_bytes * layout.block_tokens, kv_bytes))
 
     def _window(self, group: AttentionWindow, draft_tokens: int) -> int:
         block_tokens = self.layout.block_tokens
