@@ -118,6 +118,20 @@ async def test_a_second_turn_starts_from_the_first_one_s_answer(loaded, cold):
     assert found.cached == first.computed // 16 * 16 > first.initial_length
 
 
+@pytest.mark.parametrize("gpu", [False, True])
+async def test_a_cached_prompt_is_scored_from_its_first_token(target, loaded, cold, gpu):
+    prompt, wanted = JOBS[0]
+    scoring = replace(wanted, logits_params=LogitsParams(prompt_logprobs=0))
+    async with Worker(loaded("mtp", gpu=gpu), max_batch_tokens=21, overlap=True) as worker:
+        first, scored, again = await worker.one_by_one([JOBS[0], (prompt, scoring), JOBS[0]])
+    assert first.tokens == scored.tokens == again.tokens == (await cold())[0]
+    assert (scored.cached, again.cached) == (0, len(prompt) // 16 * 16)
+    logits = transformers_logits(transformers_model(target), prompt, list(range(1, len(prompt))))
+    expected = torch.from_numpy(logits).log_softmax(1)[range(len(logits)), prompt[1:]]
+    found = [each.logprob for each in scored.prompt_logprobs]
+    np.testing.assert_allclose(found, expected, atol=3e-4)
+
+
 async def test_preempted_and_retried_after_steps_that_ran_and_were_thrown_away(loaded, cold):
     expected, numbers = await cold(), itertools.count()
     worker = Worker(loaded("draft"), overlap=True, block_counts=(9, 12), max_seq_len=128)

@@ -72,3 +72,12 @@ def test_choices_wait_for_the_snapshot_of_a_prompt_that_takes_several_steps():
     requests = [add(of, PROMPT) for _ in range(3)]
     finish(of, budget=16)
     assert [request.cached for request in requests] == [0, 40, 40]
+
+
+def test_a_snapshot_serves_only_its_own_salt():
+    of, found = hybrid(), []
+    for salt in (b"a", b"b", b"a"):
+        request = add(of, PROMPT, new=1, salt=salt)
+        finish(of)
+        found.append(request.cached)
+    assert found == [0, 0, 40]
