@@ -72,6 +72,12 @@ def small_glm(folder):
     return plain
 
 
+def small_hybrid(folder):
+    layers = ["linear_attention", "full_attention"]
+    config = _SMALL | {"layer_types": layers, "linear_num_key_heads": 1}
+    return tiny_model(folder, "qwen3_5", small_vocabulary=True, linear_num_value_heads=1, **config)
+
+
 def small_v4(folder):
     return tiny_v4(
         folder,

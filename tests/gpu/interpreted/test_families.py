@@ -35,13 +35,13 @@ from tests.gpu.scenarios import (
     generated,
     schedule,
     small_glm,
+    small_hybrid,
     small_model,
     small_v4,
     tokens_and_drafts,
     with_eagle3,
 )
 from tests.gpu.strict_device import LateCollectives
-from tests.support.models import tiny_model
 from tests.support.new_op import use_new_op
 from tests.support.quantize import quantize
 from tests.support.ranks import on_ranks
@@ -118,11 +118,7 @@ def test_recurrent_state_is_written_and_read_in_graphs(tmp_path, monkeypatch):
     """The second step fills a block, and the third starts from its state."""
     monkeypatch.setattr(scenarios, "PROMPTS", (prompt(2), prompt(15)))
     monkeypatch.setattr(scenarios, "SAMPLINGS", scenarios.SAMPLINGS[:2])
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_hidden_layers": 2}
-    layers = ["linear_attention", "full_attention"]
-    model = tiny_model(tmp_path, "qwen3_5", small_vocabulary=True, layer_types=layers, **sizes)
-    assert_like_the_reference(model, block_tokens=16)
+    assert_like_the_reference(small_hybrid(tmp_path))
 
 
 def test_deepseek_v4_runs_in_graphs_too(tmp_path):

@@ -33,6 +33,7 @@ from tests.gpu.scenarios import (
     generated,
     schedule,
     small_glm,
+    small_hybrid,
     small_model,
     small_v4,
 )
@@ -44,6 +45,8 @@ FEATURES = (
     LogitsParams(logprobs=3),
 )
 MODES = [(True, True), (False, False), *([(True, False), (False, True)] if ON_GPU else [])]
+# Their caches are not plain KV.
+OTHER_MODELS = {"deepseek_v4": small_v4, "glm_5": small_glm, "qwen3_5": small_hybrid}
 PRECISIONS = [("bfloat16", "auto"), ("bfloat16", "fp8")] if ON_GPU else [("float32", "fp8")]
 
 
@@ -171,8 +174,9 @@ if ON_GPU:
         folder = small_model(tmp_path, family)
         assert generated(runner_for(folder)) == generated(reference_for(folder))
 
-    def test_so_does_deepseek_v4(tmp_path):
-        folder = small_v4(tmp_path)
+    @pytest.mark.parametrize("family", ["deepseek_v4", "qwen3_5"])
+    def test_so_do_those_with_other_caches(tmp_path, family):
+        folder = OTHER_MODELS[family](tmp_path)
         assert generated(runner_for(folder)) == generated(reference_for(folder))
 
     def test_so_does_glm_5_with_drafts(tmp_path):
@@ -187,12 +191,14 @@ if ON_GPU:
         expected = generated(reference_for(folder, speculation=mtp), (0, 0, 0), FEATURES)
         assert generated(runner_for(folder, speculation=mtp), (0, 0, 0), FEATURES) == expected
 
-    @pytest.mark.parametrize("family", [*MODELS, "deepseek_v4"])
+    @pytest.mark.parametrize("family", [*MODELS, *OTHER_MODELS])
     def test_its_kernels_pass_their_checks_in_bfloat16(
         tmp_path, check_kernels, monkeypatch, family
     ):
         check_kernels(monkeypatch)
-        folder = small_model(tmp_path, family) if family in MODELS else small_v4(tmp_path)
+        folder = (
+            small_model(tmp_path, family) if family in MODELS else OTHER_MODELS[family](tmp_path)
+        )
         runner = runner_for(folder, dtype="bfloat16")
         untuned = {op for op, used in runner.model.ops.kernel_names().items() if "torch" in used}
         assert untuned <= {"add", "concat", "columns"}
