@@ -15,6 +15,7 @@ from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton import (
     attention,
     copies,
+    lightning_indexer,
     moe,
     multiply,
     qk_norm,
@@ -25,7 +26,6 @@ from disagg_worker.ops.triton import (
     unpaged,
     v4_attention,
     v4_compress,
-    v4_indexer,
     v4_streams,
 )
 from disagg_worker.ops.triton.kernels import TritonKernels
@@ -42,7 +42,7 @@ from tests.support.paged import FP8, sampling_tensors
 
 NVFP4 = QuantScheme("e2m1", 16, FP8)
 MODULES = (attention, moe, multiply, qk_norm, rope, rowwise, sampler, unpaged)
-V4_MODULES = (sparse_mla, v4_attention, v4_compress, v4_indexer, v4_streams)
+V4_MODULES = (sparse_mla, v4_attention, v4_compress, lightning_indexer, v4_streams)
 
 
 @pytest.fixture(autouse=True)

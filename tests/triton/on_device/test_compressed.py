@@ -7,7 +7,7 @@ from disagg_worker.batch.input_batch import InputBatch
 from disagg_worker.core.sequence import ScheduledSeq
 from disagg_worker.ops.interface import Compressor, IndexerInputs, KVCache, RopeTables
 from disagg_worker.ops.table import Ops
-from disagg_worker.ops.triton import v4_attention, v4_indexer
+from disagg_worker.ops.triton import lightning_indexer, v4_attention
 from tests.triton.on_device.compressed_probes import (
     AttentionSizes,
     IndexSizes,
@@ -63,9 +63,9 @@ def test_the_check_finds_a_lost_sink(kernels, monkeypatch):
 
 
 def test_the_indexer_breaks_ties_by_position_in_any_slice_of_a_long_context(kernels, monkeypatch):
-    monkeypatch.setattr(v4_indexer, "_SCORE_BYTES", 1)
-    monkeypatch.setattr(v4_indexer, "_SCORES_AT_ONCE", 256)
-    monkeypatch.setattr(v4_indexer, "_PROGRAMS_PER_MULTIPROCESSOR", 1)
+    monkeypatch.setattr(lightning_indexer, "_SCORE_BYTES", 1)
+    monkeypatch.setattr(lightning_indexer, "_SCORES_AT_ONCE", 256)
+    monkeypatch.setattr(lightning_indexer, "_PROGRAMS_PER_MULTIPROCESSOR", 1)
     seen, count = 600, 300
     data = torch.zeros(seen // 8, 1, 1, 8, 16)
     data[..., 0] = matches = torch.randint(-2, 6, data.shape[:-1]).float()

@@ -12,7 +12,7 @@ from disagg_worker.ops.backend import Backend
 from disagg_worker.ops.interface import KVCache, RopeTables
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.torch import sparse_mla as reference
-from disagg_worker.ops.triton import sparse_mla, v4_indexer
+from disagg_worker.ops.triton import lightning_indexer, sparse_mla
 
 
 def test_odd_sizes_and_several_tiles_of_heads(kernels, monkeypatch):
@@ -32,7 +32,7 @@ def test_odd_sizes_and_several_tiles_of_heads(kernels, monkeypatch):
 @pytest.mark.parametrize("heads", [3, 32])
 def test_a_step_is_scored_in_slices_that_fit_its_longest_sequence(kernels, monkeypatch, heads):
     """The scratch holds one token of the longest possible sequence, and 4 of this step."""
-    monkeypatch.setattr(v4_indexer, "_SCORE_BYTES", 1)
+    monkeypatch.setattr(lightning_indexer, "_SCORE_BYTES", 1)
     keys, top_k = KVCache(torch.randn(40, 1, 1, 8, 16).round()), 9
     rope = RopeTables(torch.ones(850, 2), torch.zeros(850, 2))
     seqs = [

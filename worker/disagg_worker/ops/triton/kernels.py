@@ -24,6 +24,7 @@ from disagg_worker.ops.interface import (
 from disagg_worker.ops.recurrent import DeltaRule
 from disagg_worker.ops.triton import (
     delta_rule,
+    lightning_indexer,
     qk_norm,
     rowwise,
     sampler,
@@ -31,7 +32,6 @@ from disagg_worker.ops.triton import (
     unpaged,
     v4_attention,
     v4_compress,
-    v4_indexer,
     v4_streams,
 )
 from disagg_worker.ops.triton.attention import MAX_HEAD_DIM, MAX_LATENT, MAX_TAIL, HeadShape, attend
@@ -224,14 +224,14 @@ class TritonKernels(LinearKernels):
     def cache_window(
         self, x: Tensor, norm: Norm, rope: RopeTables, window: KVCache, batch: InputBatch
     ) -> None:
-        rope, width = self._v4_rope(x, window, rope, batch), window.data.shape[-1]
+        rope, width = self._checked_rope(x, window, rope, batch), window.data.shape[-1]
         require(x.shape[1] == width, f"{x.shape[1]} features meet {width}")
         v4_compress.cache_rows(x.contiguous(), self.resident_norm(norm, width), rope, window, batch)
 
     def compress(
         self, x: Tensor, compressor: Compressor, rope: RopeTables, batch: InputBatch
     ) -> None:
-        rope = self._v4_rope(x, compressor.rows, rope, batch)
+        rope = self._checked_rope(x, compressor.rows, rope, batch)
         compressor.check(x.shape[1])
         norm = self.resident_norm(compressor.norm, compressor.rows.data.shape[-1])
         compressor = replace(compressor, bias=self.resident(compressor.bias), norm=norm)
@@ -249,7 +249,7 @@ class TritonKernels(LinearKernels):
         compressed: Compressor | None = None,
         indexer: IndexerInputs | None = None,
     ) -> Tensor:
-        rope, width = self._v4_rope(queries, window, rope, batch), window.data.shape[-1]
+        rope, width = self._checked_rope(queries, window, rope, batch), window.data.shape[-1]
         require(queries.shape[1] == len(sinks) * width, "each head needs one sink")
         slides = window.attention_window.window and not window.attention_window.chunked
         require(bool(slides), "the window must slide")
@@ -273,18 +273,18 @@ class TritonKernels(LinearKernels):
         batch: InputBatch,
         top_k: int,
     ) -> Tensor:
-        rope = self._v4_rope(queries, keys, rope, batch)
+        rope = self._checked_rope(queries, keys, rope, batch)
         fits = queries.shape == (len(weights), weights.shape[1] * keys.data.shape[-1])
         require(fits, "each head needs one weight")
         inputs = (queries.contiguous(), weights.contiguous(), keys, ratio, rope, batch)
-        return v4_indexer.select(*inputs, top_k, self.card.multiprocessors)
+        return lightning_indexer.select(*inputs, top_k, self.card.multiprocessors)
 
     # ---- DeepSeek Sparse Attention ----
 
     def cache_index_keys(
         self, x: Tensor, norm: LayerNorm, rope: RopeTables, keys: KVCache, batch: InputBatch
     ) -> None:
-        rope, width = self._v4_rope(x, keys, rope, batch), keys.data.shape[-1]
+        rope, width = self._checked_rope(x, keys, rope, batch), keys.data.shape[-1]
         fits = x.shape[1:] == norm.weight.shape == norm.bias.shape == (width,)
         require(fits, f"keys and their norm must have {width} features")
         norm = LayerNorm(self.resident(norm.weight), self.resident(norm.bias), norm.epsilon)
@@ -327,7 +327,7 @@ class TritonKernels(LinearKernels):
     def resident_rope(self, rope: RopeTables) -> RopeTables:
         return RopeTables(self.resident(rope.cos), self.resident(rope.sin))
 
-    def _v4_rope(
+    def _checked_rope(
         self, x: Tensor, cache: KVCache, rope: RopeTables, batch: InputBatch
     ) -> RopeTables:
         self.check_dtype("model.dtype", x.dtype)
