@@ -4,10 +4,13 @@ import functools
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec.speculation import Speculation
 from disagg_worker.core.topology import Topology
+from disagg_worker.loader.model_config import ModelConfig
+from disagg_worker.loader.weight_counter import Inventory
 from tests.model.harness import (
     logits_at,
     random_tokens,
@@ -15,7 +18,7 @@ from tests.model.harness import (
     transformers_logits,
     transformers_model,
 )
-from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.models import SMALL_VOCABULARY, random_weights, tiny_model
 from tests.support.quantize import DEEPSEEK_SKIPS, KIMI_SKIPS, declare, plain_twin, quantize
 from tests.support.ranks import on_ranks
 from tests.support.safetensors_files import Stored, read_tensors, write_tensors
@@ -26,6 +29,8 @@ FEW = {"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group"
 CHANGES = {"deepseek_v3": FEW, "kimi_k25": FEW}
 # Small enough for partial blocks, and for cuts that fall within a block.
 BLOCK = (48, 96)
+# As in Qwen's FP8 checkpoints.
+QWEN_SKIPS = ("*.in_proj_a", "*.in_proj_b", "*.in_proj_ba", "*.shared_expert_gate")
 on_reference = functools.partial(runner_for, kernels="reference")
 
 
@@ -34,7 +39,11 @@ def plain(tmp_path_factory):
     @functools.cache
     def plain(family):
         folder = tmp_path_factory.mktemp(family)
-        return tiny_model(folder, family, small_vocabulary=True, **CHANGES.get(family, {}))
+        tiny_model(folder, family, small_vocabulary=True, **CHANGES.get(family, {}))
+        if family == "qwen3_5_moe":  # Its quantized checkpoints have their experts one by one.
+            ModelConfig.read(Speculation(), folder).build([inventory := Inventory(stored=())])
+            save_file(random_weights(inventory, seed=0), folder / "model.safetensors")
+        return folder
 
     return plain
 
@@ -57,6 +66,11 @@ def logits_and_fingerprint(folder, topology, kernels):
         ("llama4_scout", "nvfp4", (), Topology(tensor=2)),
         ("llama4_scout", "fp8-tensor", (), Topology(pipeline=2)),
         ("llama4_scout", "fp8-channel", ("*.self_attn.*",), Topology(tensor=2)),
+        ("qwen3_5_moe", "fp8-block", QWEN_SKIPS, Topology(tensor=2)),
+        ("qwen3_5_moe", "nvfp4", QWEN_SKIPS, Topology(tensor=2, expert=2)),
+        ("qwen3_next", "fp8-block", QWEN_SKIPS, Topology(tensor=2)),
+        ("minimax_m2", "fp8-block", (), Topology(tensor=2)),
+        ("glm4_moe", "fp8-channel", (), Topology(tensor=2)),
         ("qwen2", "compressed-nvfp4", ("*.k_proj",), Topology(tensor=2, attention_data=True)),
         ("qwen2", "compressed-mxfp4", (), Topology(tensor=2)),
         ("qwen2", "compressed-fp8-block", (), Topology(tensor=2)),
