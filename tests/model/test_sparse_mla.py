@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import GlmMoeDsaConfig
+from transformers import AutoModelForCausalLM, GlmMoeDsaConfig
 
 from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import Config
@@ -13,6 +13,7 @@ from disagg_worker.core.sequence import LogitsParams
 from disagg_worker.core.topology import Topology
 from disagg_worker.models.registry import describe
 from tests.model.harness import (
+    edit_config,
     logits_at,
     logits_in_random_batches,
     random_tokens,
@@ -62,6 +63,13 @@ def test_picks_pass_through_a_stage_that_has_no_indexer(tmp_path):
     # One rank of the second worker has no local token.
     spread = Topology(2, pipeline=2, expert=2, attention_data=True)
     assert_like_transformers(folder, folder, Topology(pipeline=3), spread)
+
+
+def test_layers_may_reuse_picks_though_the_checkpoint_has_their_indexers(tmp_path):
+    folder = written(tmp_path, indexer_types=["full"] * 3)
+    edit_config(folder, indexer_types=["full", "shared", "full"])
+    expected = transformers_logits(AutoModelForCausalLM.from_pretrained(folder), TOKENS, ENDS)
+    np.testing.assert_allclose(logits_at(runner_for(folder), TOKENS, ENDS), expected, atol=3e-4)
 
 
 def test_logits_have_the_same_bits_in_any_batch_and_depend_on_the_picks(tmp_path):

@@ -123,6 +123,8 @@ class MLA:
             second = b.linear(self._queries(f"{name}.q_b_proj", rank, heads))
         fused, split = b.linear(first, kv), first.kept_rows
         rope = b.rope(self.rope_config)
+        if self.top_k and not self.indexer:
+            b.ignore(f"{name}.indexer.*")  # Sharing may be turned on for weights that have them.
         select = self.indexer and self.indexer.build(b, f"{name}.indexer", layer, rope)
 
         def project(ctx: ForwardContext, x: Tensor) -> tuple[Tensor, Tensor]:
