@@ -1,5 +1,5 @@
 """The lightning indexer: top-k of the rows that each token sees. In DeepSeek-V4 a row stands for
-`ratio` tokens, and in V3.2 for one.
+`ratio` tokens, and in V3.2 and GLM-5 for one.
 
 In a CUDA graph, grids and slices are sized for the longest possible sequence, so that it serves
 every length. Scratch memory always is, so that start-up measures the most that it can take.
