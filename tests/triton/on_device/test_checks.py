@@ -16,6 +16,7 @@ from disagg_worker.ops.triton import (
     attention,
     copies,
     delta_rule,
+    lightning_indexer,
     moe,
     multiply,
     qk_norm,
@@ -26,7 +27,6 @@ from disagg_worker.ops.triton import (
     unpaged,
     v4_attention,
     v4_compress,
-    v4_indexer,
     v4_streams,
 )
 from disagg_worker.ops.triton.kernels import TritonKernels
@@ -43,7 +43,7 @@ from tests.support.paged import FP8, sampling_tensors
 
 NVFP4 = QuantScheme("e2m1", 16, FP8)
 MODULES = (attention, delta_rule, moe, multiply, qk_norm, rope, rowwise, sampler, unpaged)
-V4_MODULES = (sparse_mla, v4_attention, v4_compress, v4_indexer, v4_streams)
+V4_MODULES = (sparse_mla, v4_attention, v4_compress, lightning_indexer, v4_streams)
 
 
 @pytest.fixture(autouse=True)

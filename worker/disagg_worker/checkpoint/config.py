@@ -37,6 +37,10 @@ class Config:
         value = self.values.get(field)
         return default if value is None else value
 
+    def ignore(self, *fields: str) -> None:
+        """Marks fields as known to have no effect here, so that no warning names them."""
+        self.asked.update(self.prefix + field for field in fields)
+
     def has(self, field: str) -> bool:
         return self.get(field) is not None
 
@@ -100,11 +104,9 @@ def read_config(folder_or_file: Path) -> Config:
     return Config(path, read_json(path))
 
 
-def declared_dtype(config: Config) -> str:
+def declared_dtype(config: Config, default: str) -> str:
     for source in (config.text, config):
         for field in ("dtype", "torch_dtype"):
             if source.has(field):
                 return source.choice(field, ("bfloat16", "float16", "float32"))
-    # gpt-oss's configs name none, and all but its MXFP4 experts is in bfloat16.
-    is_mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
-    return "bfloat16" if is_mxfp4 else "float32"
+    return default

@@ -32,13 +32,12 @@ DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
-# The names in OpenAI's own code, for what other fields say too.
-_IDLE = ("experts_per_token", "initial_context_length")
 
 
 def describe(config: Config) -> Architecture:
     config = config.with_defaults(DEFAULTS)
-    config.asked.update(_IDLE)
+    # The names in OpenAI's own code, for what other fields say too.
+    config.ignore("experts_per_token", "initial_context_length")
     bias = config.flag("attention_bias", True)
     full = replace(
         read_attention(config, default_theta=150_000),
@@ -57,9 +56,10 @@ def describe(config: Config) -> Architecture:
         expert=replace(read_mlp(config), limit=config.number("swiglu_limit", 7.0)),
         swiglu_alpha=config.number("swiglu_alpha", 1.702),
     )
-    return read_decoder(
+    model = read_decoder(
         config,
         lambda index: sliding if slides[index] else full,
         lambda index: moe,
         default_epsilon=1e-5,
     )
+    return replace(model, default_dtype="bfloat16")
