@@ -286,13 +286,28 @@ async def test_a_failed_stream_s_last_events_have_the_sdk_s_types(
 @pytest.mark.parametrize("tokens", [0, 2])
 async def test_a_quiet_stream_gets_comments(start_router, worker, monkeypatch, path, tokens):
     monkeypatch.setattr(event_stream, "KEEP_ALIVE_S", 0.01)
-    router, worker.hold_after = await start_router(worker, queueTimeout="50ms"), tokens
+    monkeypatch.setattr(event_stream, "HEADERS_WAIT_S", 0.01)
+    router, worker.hold_after = await start_router(worker, queueTimeout="1h"), tokens
     response = await router.http.post(path, json=BODIES[path] | {"stream": True})
     for _ in range(2):
         await response.content.readuntil(b": keep-alive\n\n")
     worker.send(pb.Output(id=worker.submits[0].id, token_ids=[40000], finish=pb.FINISH_LENGTH))
     ending = (await response.content.read()).split(b"\n\n")[-2]
     assert ending.startswith((b"data: [DONE]", b"event: response.incomp", b"event: message_stop"))
+
+
+async def test_a_stream_that_waits_in_the_queue_gets_comments_and_then_the_queue_s_error(
+    start_router, start_worker, monkeypatch
+):
+    monkeypatch.setattr(event_stream, "HEADERS_WAIT_S", 0)
+    worker = await start_worker(max_batch_size=1)
+    router, worker.hold_after = await start_router(worker, queueTimeout="200ms"), 1
+    body = {"messages": HELLO, "stream": True}
+    async with router.http.post("/v1/messages", json=body):
+        await until(lambda: worker.submits)
+        comment, error, _ = (await (await router.http.post("/v1/messages", json=body)).text()).split("\n\n")
+    assert comment == ": keep-alive"
+    assert json.loads(error.partition("data: ")[2])["error"]["type"] == "rate_limit_error"
 
 
 async def test_the_sdks_pass_over_comments(talks, worker, script, monkeypatch):

@@ -13,6 +13,9 @@ from disagg_router.protocols.base import Delta, ResponseFormatter, Summary
 
 # A stream is looked at this often, so it is never silent for twice as long.
 KEEP_ALIVE_S = 10.0
+# Headers wait for the first token, so that an early error has its own status. This bounds the wait
+# to half of the 60 s after which nginx and AWS's load balancers cut a silent connection.
+HEADERS_WAIT_S = 30.0
 _KEEP_ALIVE = b": keep-alive\n\n"
 _HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -37,11 +40,10 @@ class EventStream:
         self._look_at = 0.0
 
     async def send(
-        self, http: web.Request, queue_timeout_s: float, summary: Callable[[], Summary]
+        self, http: web.Request, arrived_at: float, summary: Callable[[], Summary]
     ) -> RequestError | None:
         """Returns the error that ended the stream. One that precedes the headers is raised."""
-        # The headers wait for the first token for as long as the queue may still answer 429.
-        self._look_at = asyncio.get_running_loop().time() + queue_timeout_s + KEEP_ALIVE_S
+        self._look_at = arrived_at + HEADERS_WAIT_S
         first = await self._next(None)
         self._look_at = asyncio.get_running_loop().time() + KEEP_ALIVE_S
         writer = await ResponseWriter.open(http, self.response)

@@ -241,7 +241,7 @@ class InferenceRoutes:
 
         stream = EventStream(output, formatter, offload)
         summary = partial(_summary, formatter, meter)
-        if error := await stream.send(http, self._queue_timeout_s, summary):
+        if error := await stream.send(http, meter.arrived_at, summary):
             meter.fail(error)
         else:
             meter.end("ok")
