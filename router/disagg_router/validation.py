@@ -232,9 +232,13 @@ def without_client_text(param: str) -> str:
     """Drops a path's indexes, and ends it with `*` at a name that the client made up."""
     steps = re.sub(r"\[\d+\]", "", param[: 4 * MAX_QUOTED_CHARS]).split(".")
     for place, step in enumerate(steps):
-        if step not in _vocabulary():
+        if not is_field_name(step):
             return ".".join([*steps[:place], "*"])
     return ".".join(steps)
+
+
+def is_field_name(name: str) -> bool:
+    return name in _vocabulary()
 
 
 @functools.cache

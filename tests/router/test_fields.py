@@ -15,7 +15,6 @@ from disagg_router.protocols.anthropic_messages import MessagesRequest
 from disagg_router.protocols.openai_chat import ChatCompletionRequest
 from disagg_router.protocols.openai_completions import CompletionRequest
 from disagg_router.protocols.openai_responses import ResponsesRequest
-from disagg_router.telemetry.failures import MAX_FIELD_SERIES
 from disagg_router.validation import MAX_UNKNOWN_FIELDS
 from tests.router.test_http import HELLO, metric
 
@@ -138,16 +137,22 @@ async def test_other_fields_are_accepted_and_named(router, path, stream):
     fields = {"input" if path == RESPONSES else "messages": deep, "é\r\n": 1}
     response = await post(router, path, stream=stream, **fields)
     assert (response.status, response.headers["X-Unknown-Fields"]) == (200, "%C3%A9%0D%0A, colour")
-    for field in ("colour", "other"):
-        assert await metric(router, "disagg_unknown_fields_total", route=path, field=field) == 1
+    assert await metric(router, "disagg_unknown_fields_total", route=path, field="other") == 1
 
 
-async def test_unknown_fields_are_bounded_in_a_body_and_in_the_metrics(router):
-    names = [f"label_{a}{b}" for a in "abcdefghij" for b in "abcdefghij"]
-    for some in (names[:MAX_UNKNOWN_FIELDS], names[MAX_UNKNOWN_FIELDS:]):
-        assert (await post(router, CHAT, **dict.fromkeys(some, 1))).ok
-    beyond = await metric(router, "disagg_unknown_fields_total", route=CHAT, field="other")
-    assert beyond == len(names) - MAX_FIELD_SERIES
+async def test_a_name_that_a_client_made_up_is_logged_and_is_on_no_page(router, caplog):
+    caplog.set_level(logging.INFO, "disagg.requests")
+    await post(router, CHAT, secret=1, instructions="Sing")
+    assert json.loads(caplog.messages[-1])["unknown_fields"] == "secret, instructions"
+    for page in ("/metrics", "/status/requests"):
+        assert "secret" not in await (await router.http.get(page)).text()
+    for field in ("instructions", "other"):
+        assert await metric(router, "disagg_unknown_fields_total", route=CHAT, field=field) == 1
+
+
+async def test_unknown_fields_are_bounded_in_a_body(router):
+    names = [f"label_{number}" for number in range(MAX_UNKNOWN_FIELDS + 1)]
+    assert (await post(router, CHAT, **dict.fromkeys(names[1:], 1))).ok
     assert (await post(router, CHAT, **dict.fromkeys(names, 1))).status == 400
 
 

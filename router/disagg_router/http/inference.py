@@ -182,6 +182,8 @@ class InferenceRoutes:
 
         body, request = await run(parse_body)
         self._report(http, unknown)
+        if unknown:
+            meter.note_unknown_fields(http[_UNKNOWN_FIELDS])
         self._check_model(request.model)
         admission = admitted.enter_context(
             self._dispatcher.admit(
@@ -198,8 +200,7 @@ class InferenceRoutes:
     def _report(self, http: web.Request, unknown: UnknownFields) -> None:
         if not (names := dict.fromkeys(name for _, name in unknown)):
             return
-        for name in names:
-            self._telemetry.metrics.failures.count_unknown_field(http.path, name)
+        self._telemetry.metrics.failures.count_unknown_fields(http.path, names)
         listed = ", ".join(quote(name, safe="") for name in names)
         http[_UNKNOWN_FIELDS] = listed[:MAX_UNKNOWN_HEADER_CHARS].rstrip(", ")
 

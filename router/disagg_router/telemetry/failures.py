@@ -1,22 +1,18 @@
 """Why requests fail, and which fields go unheeded, in words that are safe to log and to count."""
 
-import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from prometheus_client import CollectorRegistry, Counter
 
 from disagg_api.errors import RequestError
-from disagg_router.validation import without_client_text
+from disagg_router.validation import is_field_name, without_client_text
 
 RECENT_FAILURES = 1000
 MAX_FAILURE_SERIES = 256
-MAX_FIELD_SERIES = 64
 OTHER = "other"
-# Without digits, a name is hardly a key or an id.
-_PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}")
 
 
 class Failure(NamedTuple):
@@ -48,14 +44,13 @@ class Failures:
         failures = Counter(
             "disagg_request_failures", "Errors on any route.", Failure._fields, registry=registry
         )
-        fields = Counter(
+        self._fields = Counter(
             "disagg_unknown_fields",
             "Requests with a field that was not heeded.",
             ("route", "field"),
             registry=registry,
         )
         self._failures = _BoundedCounter(failures, MAX_FAILURE_SERIES)
-        self._fields = _BoundedCounter(fields, MAX_FIELD_SERIES)
         # Each with its tenant and its Unix time.
         self._recent: deque[tuple[bytes, float, Failure]] = deque(maxlen=RECENT_FAILURES)
 
@@ -65,8 +60,10 @@ class Failures:
         labels = failure if is_known_route else failure._replace(route=OTHER)
         self._failures.count(labels, labels._replace(field=labels.field and OTHER))
 
-    def count_unknown_field(self, route: str, name: str) -> None:
-        self._fields.count((route, name if _PLAIN_NAME.fullmatch(name) else OTHER), (route, OTHER))
+    def count_unknown_fields(self, route: str, names: Iterable[str]) -> None:
+        """The metrics are open, so they name only a field that some other route or object has."""
+        for label in {name if is_field_name(name) else OTHER for name in names}:
+            self._fields.labels(route, label).inc()
 
     def recent(self, may_see: Callable[[bytes], bool]) -> list[dict[str, Any]]:
         """Counts the latest failures that the caller may see by kind, newest first."""

@@ -77,6 +77,9 @@ class RequestMeter:
     def note_prompt(self, text: str) -> None:
         self._client_text["prompt"] = text[:MAX_LOGGED_PROMPT_CHARS]
 
+    def note_unknown_fields(self, names: str) -> None:
+        self._client_text["unknown_fields"] = names
+
     def count_prompt(self, generation: Generation) -> None:
         """Counts a prompt's tokens once, however many choices it has."""
         if generation.request.sampling.choice == 0:
