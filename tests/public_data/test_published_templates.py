@@ -72,6 +72,16 @@ def test_the_prompt_shows_the_tools_and_all_that_was_called_and_returned(source,
     assert all(word in prompt for word in ("UNUSED", "ASKED0", "ASKED1", "GOT0", "GOT1"))
 
 
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "roles", ["system user system", "system system user user"], ids=["Claude Code", "Codex"]
+)
+def test_the_prompt_shows_every_message_that_a_coding_agent_opens_with(source, roles):
+    messages = [{"role": role, "content": f"SAID{n}"} for n, role in enumerate(roles.split())]
+    prompt = render(source, messages)
+    assert all(prompt.partition(each["content"])[2] for each in messages)
+
+
 @pytest.mark.parametrize(
     ("name", "effort", "own"),
     [

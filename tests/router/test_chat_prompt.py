@@ -180,3 +180,31 @@ def test_a_variable_that_the_template_ignores_is_accepted_unless_it_looks_misspe
     assert render(PLAIN, [HELLO], enable_thinking=False, other=1) == "[user]Hello"
     with pytest.raises(RequestError, match="did you mean enable_thinking"):
         render("{{ enable_thinking }}", [HELLO], enable_thinkng=False)
+
+
+def said(**texts):
+    return [{"role": role.rstrip("_"), "content": text} for role, text in texts.items()]
+
+
+@pytest.mark.parametrize(
+    "later",
+    ["{{ raise_exception('only first') }}", "", "{{ m.content }}"],
+    ids=["refused", "dropped", "left open"],
+)
+def test_a_later_system_message_that_the_template_cannot_show_is_the_user_s(later):
+    source = (
+        f"{{% for m in messages %}}{{% if m.role == 'system' and not loop.first %}}{later}"
+        "{% else %}[{{ m.role }}]{{ m.content }}{% endif %}{% endfor %}"
+    )
+    messages = said(system="a", developer="b", user="c", system_="d")
+    assert render(source, messages) == "[system]a\n\nb[user]c\n\nd"
+    assert render(PLAIN + "[reply]", messages) == "[system]a[system]b[user]c[system]d[reply]"
+
+
+def test_messages_in_a_row_are_joined_where_roles_must_alternate():
+    source = (
+        "{% for m in messages %}{% if not loop.first and m.role == loop.previtem.role %}"
+        "{{ raise_exception('must alternate') }}{% endif %}{% endfor %}" + PLAIN
+    )
+    messages = said(user="a", user_="b", assistant="c", assistant_="d", user__="e")
+    assert render(source, messages) == "[user]a\n\nb[assistant]c\n\nd[user]e"

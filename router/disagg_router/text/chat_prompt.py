@@ -22,6 +22,8 @@ def render_prompt(
     messages, tools = variables["messages"], variables["tools"]
     if form.has_channels:
         messages = tool_prompts.for_harmony(messages)
+    if any(each["role"] == "system" for each in messages[1:]) and not template.shows_later_system:
+        messages = tool_prompts.one_system_message(messages)
     if tools and not template.shows_tools:
         messages = tool_prompts.with_tools(
             messages, tools, form, has_system_role=template.shows_system
@@ -51,12 +53,13 @@ def _plainer(
     whole = tools and [
         {**tool, "function": _FUNCTION_DEFAULTS | tool["function"]} for tool in tools
     ]
-    filled = tool_prompts.without_empty_replies(messages)
+    filled = tool_prompts.users_joined(tool_prompts.without_empty_replies(messages))
+    plain = tool_prompts.calls_as_content(tool_prompts.results_as_user(filled), form)
     tried = messages, tools
     for each in (
         filled,
         tool_prompts.one_call_a_turn(filled),
-        tool_prompts.calls_as_content(tool_prompts.results_as_user(filled), form),
+        tool_prompts.alternating(plain),
     ):
         if (each, whole) != tried:
             tried = each, whole

@@ -125,6 +125,13 @@ class ChatTemplate:
         return _TRIAL_WORDS in self._trial([system, _TRIAL_USER])
 
     @cached_property
+    def shows_later_system(self) -> bool:
+        """Others refuse such a message, drop it, or leave the model to go on with its text."""
+        first, later = ({"role": "system", "content": each} for each in ("Hello", _TRIAL_WORDS))
+        prompt = self._trial([first, _TRIAL_USER, later])
+        return bool(prompt.partition(_TRIAL_WORDS)[2].strip())
+
+    @cached_property
     def shows_tools(self) -> bool:
         prompt = self._trial([_TRIAL_USER], tools=_trial_tools(_TRIAL_WORDS))
         return _TRIAL_WORDS in prompt if prompt else "tools" in self._variables

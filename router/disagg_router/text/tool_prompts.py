@@ -3,8 +3,8 @@
 Each function rewrites a template's messages.
 """
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
 from disagg_router.parsers.calls import MAX_CALLS
@@ -76,6 +76,24 @@ def results_as_user(messages: Sequence[Message]) -> list[Message]:
         turns[-1][1].append(text)
         follows_result = role == "tool"
     return [{**message, "content": "\n\n".join(texts)} for message, texts in turns]
+
+
+def one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Joins those that open the chat. A later one becomes the user's, and so keeps its place."""
+    count = len(list(takewhile(lambda each: each["role"] == "system", messages)))
+    rest = ({**m, "role": "user"} if m["role"] == "system" else m for m in messages[count:])
+    return [*alternating(messages[:count]), *users_joined(rest)]
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """Joins the messages in a row that have one role. It is for those with no calls or results."""
+    runs = (list(run) for _, run in groupby(messages, lambda each: each["role"]))
+    return [{**run[0], "content": "\n\n".join(each["content"] for each in run)} for run in runs]
+
+
+def users_joined(messages: Iterable[Message]) -> list[Message]:
+    runs = groupby(messages, lambda each: each["role"] == "user")
+    return [each for is_user, run in runs for each in (alternating([*run]) if is_user else run)]
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
