@@ -126,6 +126,27 @@ async def test_a_cut_off_call_is_marked_and_the_finished_one_survives(
 
 
 @both_ways
+@pytest.mark.parametrize("tokens_per_frame", [1, 1000])
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_the_text_after_a_broken_call_is_kept(
+    talks, worker, script, stream, tokens_per_frame, is_cut
+):
+    rest = SECOND.replace("two", '"two"') + " So it rains."
+    worker.script, worker.tokens_per_frame = script(FIRST + rest), tokens_per_frame
+    for talk in talks:
+        for _ in range(2):
+            reply = await talk.reply(stream=stream, limit=len(worker.script) - is_cut)
+            assert (reply.calls, reply.text) == (CALLS[:1], rest)
+            talk.give("Rain")
+
+
+async def test_a_cut_off_call_is_the_last_block_of_a_messages_stream(talks, worker, script):
+    worker.script = script(FIRST + SECOND)
+    await talks[-1].reply(stream=True, limit=len(worker.script) - 9)
+    assert [block.type for block in talks[-1].last.content] == ["tool_use"] * 2
+
+
+@both_ways
 async def test_an_empty_reply_and_one_of_reasoning_alone_go_back_in(talks, worker, script, stream):
     for talk in talks:
         for text, reasoning in (("", ""), ("<think>Hm", "Hm"), ("", "")):

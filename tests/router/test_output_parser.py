@@ -124,7 +124,7 @@ def test_a_call_streams_as_it_is_written_and_one_that_is_cut_off_cannot_be_run(n
     _, content, fragments = fragments_of(cut, config, cut=True)
     assert (content, fragments[-1].state) == (
         cut.replace("<|python_start|><|python_end|>", "<|python_end|>"),
-        "broken",
+        "cut_off",
     )
     arguments = "".join(call.arguments for call in fragments)
     for repair in ("", "}", '"}'):

@@ -151,9 +151,12 @@ class Messages(Dialect):
             "max_tokens": limit,
             "extra_body": extra,
         }
+        written = {}
         if stream:
             async with self.client.messages.stream(**request) as events:
                 async for event in events:
+                    if event.type == "content_block_delta" and "json" in event.delta.type:
+                        written.setdefault(event.index, []).append(event.delta.partial_json)
                     if event.type == "input_json":
                         self.pieces.append(event.partial_json)
                 self.last = await events.get_final_message()
@@ -161,7 +164,13 @@ class Messages(Dialect):
             self.last = await self.client.messages.create(**request)
         blocks, usage = self.last.content, self.last.usage
         self.history.append({"role": "assistant", "content": blocks})
-        calls = [(block.name, block.input) for block in blocks if block.type == "tool_use"]
+        calls = []
+        for index, block in enumerate(blocks):
+            with contextlib.suppress(json.JSONDecodeError):
+                if block.type == "tool_use":
+                    whole = json.loads("".join(written.get(index, ()))) if stream else block.input
+                    assert block.input == whole
+                    calls.append((block.name, whole))
         is_cut_off = self.last.stop_reason == "max_tokens"
         assert is_cut_off or self.last.stop_reason == ("tool_use" if calls else "end_turn")
         counts = (
@@ -173,8 +182,7 @@ class Messages(Dialect):
         return Reply(
             "".join(block.thinking for block in blocks if block.type == "thinking"),
             "".join(block.text for block in blocks if block.type == "text"),
-            # Only the stop reason marks an unfinished call, which is the last block.
-            calls[:-1] if is_cut_off and stream and blocks[-1].type == "tool_use" else calls,
+            calls,
             is_cut_off,
             counts,
         )

@@ -17,11 +17,11 @@ _ESCAPE = re.compile(r"\\.")
 
 
 class CallDelta(NamedTuple):
-    """A call's fragments come in order, and the last is `complete` or `broken`.
+    """A call's fragments come in order, and the last is `complete`, `cut_off` or `broken`.
 
     A fragment cannot be taken back, so the arguments' closing brace is withheld until the whole
-    call has been read. One that is cut off or malformed ends as `broken`, and what the model wrote
-    of it follows as text. An unstreamed reply has only that text.
+    call has been read. If it is cut off, or is malformed and so `broken`, what the model wrote of
+    it follows as text. An unstreamed reply has only that text.
     """
 
     # Counts the choice's calls from 0.
@@ -29,10 +29,10 @@ class CallDelta(NamedTuple):
     # Both are set on a call's first fragment, and empty on the others.
     id: str
     name: str
-    # A piece of the text of a JSON object. A `broken` fragment's piece spoils that text for clients
+    # A piece of the text of a JSON object. An unfinished call's last spoils that text for clients
     # that repair partial JSON and run it. A dialect whose clients would raise on it may drop it.
     arguments: str
-    state: Literal["open", "complete", "broken"]
+    state: Literal["open", "complete", "cut_off", "broken"]
 
 
 def whole_calls(fragments: Iterable[CallDelta]) -> Iterator[CallDelta]:
@@ -96,9 +96,10 @@ class CallWriter:
 
     def abandon(self) -> None:
         self.has_broken_call |= self._is_open
-        self._close(_spoiler("".join(self._arguments)), "broken")
+        ending = _spoiler("".join(self._arguments))
+        self._close(ending, "cut_off" if self._scanner.is_cut else "broken")
 
-    def _close(self, text: str, state: Literal["complete", "broken"]) -> None:
+    def _close(self, text: str, state: Literal["complete", "cut_off", "broken"]) -> None:
         if self._is_open:
             self._emit(CallDelta(self.count, "", "", text, state))
         self._is_open, self._arguments = False, []

@@ -156,8 +156,11 @@ class CallParser:
 
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[AnswerPart]:
         """Returns at least one part. `cut` says that the model had more to write."""
-        self._scanner.feed(text, last=last, cut=cut)
+        self._scanner.feed(text)
         next(self._steps, None)
+        if last:  # Apart from the text, so that only a call which needed more counts as cut off.
+            self._scanner.feed("", last=True, cut=cut)
+            next(self._steps, None)
         parts = [AnswerPart()]
         for position, group in groupby(self._output, lambda each: getattr(each, "position", None)):
             pieces = list(group)

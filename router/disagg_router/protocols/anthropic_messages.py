@@ -269,7 +269,7 @@ class MessagesFormatter(BlockFormatter):
         self._usage_so_far, self._max_seq_len = context.usage, context.max_seq_len
         self._max_tokens, self._may_call = request.max_tokens, may_call
         self._affixes = (b"", b"")
-        self._has_broken_call = False
+        self._is_cut_off = False
 
     def full_response(self, choices: Sequence[Delta], summary: Summary) -> bytes:
         (choice,) = choices
@@ -313,15 +313,13 @@ class MessagesFormatter(BlockFormatter):
         return orjson.dumps(piece).join(self._affixes)
 
     def _write(self, kind: Kind, piece: str) -> bytes:
-        return b"" if self._has_broken_call else super()._write(kind, piece)
+        """Clients look for a cut-off call in the last block, so its text does not follow it."""
+        return b"" if self._is_cut_off else super()._write(kind, piece)
 
     def _write_call(self, call: CallDelta) -> bytes:
-        """A broken call ends the content, as `max_tokens` marks only the last block unfinished."""
-        if self._has_broken_call:
-            return b""
-        if call.state == "broken":
+        if call.state in ("cut_off", "broken"):
             # Anthropic's SDK would raise on its last piece, and lose the finished calls.
-            self._has_broken_call, call = True, call._replace(arguments="")
+            self._is_cut_off, call = call.state == "cut_off", call._replace(arguments="")
         return super()._write_call(call)
 
     def _close(self, kind: Kind, *, is_whole: bool) -> bytes:
