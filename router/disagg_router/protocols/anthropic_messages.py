@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, ClassVar, Literal, Self, TypeAlias
@@ -20,7 +21,7 @@ from disagg_router.protocols.base import (
 )
 from disagg_router.protocols.blocks import BlockFormatter, Kind, named_event
 from disagg_router.protocols.common_fields import StopStrings, TokenCount, TokenLimit
-from disagg_router.protocols.content import MAX_CONTENT_PARTS, MEDIA_REFUSALS, Text, TextPart
+from disagg_router.protocols.content import MAX_CONTENT_PARTS, MEDIA_REFUSALS, ResultText, Text, TextPart
 from disagg_router.protocols.conversation import Conversation, ConversationRequest
 from disagg_router.protocols.messages import MAX_MESSAGES, MAX_TOOLS, Chat, Json, ToolName
 from disagg_router.protocols.structured_outputs import json_source
@@ -28,6 +29,9 @@ from disagg_router.validation import NoOpValues, Refusal, StrictModel, by_type, 
 
 # Nothing checks it, but clients drop a thinking block that has none.
 SIGNATURE = "unsigned"
+# Claude Code's first line is for Anthropic's servers. It differs between chats, so in a prompt it
+# would keep them from sharing a cached prefix.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class ThinkingBlock(StrictModel):
@@ -50,7 +54,7 @@ class ToolResult(StrictModel):
     ignored_fields: ClassVar[tuple[str, ...]] = ("type", "toolset_name")
 
     tool_use_id: str
-    content: Text = ""
+    content: ResultText = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -233,8 +237,8 @@ class MessagesRequest(ConversationRequest):
 
     def _chat(self) -> Chat:
         conversation = Conversation()
-        if self.system:
-            conversation.add_text("system", self.system)
+        if system := _BILLING_LINE.sub("", self.system):
+            conversation.add_text("system", system)
         for turn in self.messages:
             turn.add_to(conversation)
         last = conversation.messages[-1]

@@ -42,3 +42,21 @@ def _joined(content: object, info: ValidationInfo) -> object:
 
 
 Text: TypeAlias = Annotated[str, BeforeValidator(_joined)]
+
+
+def _in_words(part: object) -> object:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in _MEDIA:
+        return {"type": "text", "text": f"[{kind} left out: this model reads only text]"}
+    if isinstance(part, dict) and kind == "tool_reference":
+        return {"type": "text", "text": f"The tool {part.get('tool_name')} can be called."}
+    return part
+
+
+def _all_in_words(content: object) -> object:
+    return list(map(_in_words, content)) if isinstance(content, list) else content
+
+
+# The model chose the tool, and its result comes back with every later turn. So a refusal of any
+# part would end the chat for good.
+ResultText: TypeAlias = Annotated[Text, BeforeValidator(_all_in_words)]

@@ -13,7 +13,7 @@ from disagg_router.parsers.calls import CallDelta
 from disagg_router.protocols.base import Delta, GenerationRequest, ResponseContext, Summary, Usage
 from disagg_router.protocols.blocks import BlockFormatter, Kind, named_event
 from disagg_router.protocols.common_fields import StopStrings, TokenCount, TokenLimit
-from disagg_router.protocols.content import Text
+from disagg_router.protocols.content import ResultText, Text
 from disagg_router.protocols.conversation import Conversation, ConversationRequest
 from disagg_router.protocols.messages import MAX_MESSAGES, MAX_TOOLS, Chat, Json, ToolName
 from disagg_router.protocols.structured_outputs import ANY_OBJECT, json_source
@@ -69,7 +69,7 @@ class FunctionCallOutput(InputItem):
     ignored_fields: ClassVar[tuple[str, ...]] = (*InputItem.ignored_fields, "name")
 
     call_id: str
-    output: Text
+    output: ResultText
 
 
 def _typed(item: object) -> object:
