@@ -223,6 +223,45 @@ async def test_counting_gives_what_a_request_uses(sdks):
     assert (await api.input_tokens.count(**asked)).input_tokens == usage.input_tokens
 
 
+@both_ways
+async def test_codex_s_namespaces_are_called_and_go_back_in(sdks, worker, script, prompt, stream):
+    plain = {"type": "function", **FUNCTIONS[0]}
+    group = {"type": "namespace", "name": "mars", "description": "On Mars", "tools": [plain]}
+    asked = {"model": MODEL, "tools": [plain, group], "stream": stream}
+    on_mars = SECOND.replace("weather", "mars.weather")
+    worker.script = script(FIRST + on_mars)
+    reply = await sdks.openai.responses.create(**asked, input=HELLO)
+    reply = [event async for event in reply][-1].response if stream else reply
+    assert [(each.namespace, each.name) for each in reply.output] == [
+        (None, "weather"),
+        ("mars", "weather"),
+    ]
+    assert '"name": "mars.weather", "description": "On Mars\\n\\nThe weather"' in prompt()
+    await sdks.openai.responses.create(**asked, input=[*HELLO, *reply.output])
+    assert FIRST + on_mars in prompt()
+
+
+async def test_no_part_of_a_tool_s_result_ends_a_chat(router, prompt):
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    parts = [{"type": "tool_reference", "tool_name": "Read"}, {"type": "image", "source": {}}]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": parts}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    body = {"messages": [*HELLO, *turns], "max_tokens": 1}
+    assert (await router.http.post("/v1/messages", json=body)).ok
+    assert "|The tool Read can be called.\n[image left out: " in prompt()
+    output = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}
+    body = {"input": [*HELLO, output], "max_output_tokens": 1}
+    assert (await router.http.post("/v1/responses", json=body)).ok
+    assert "|[input_image left out: " in prompt()
+
+
+async def test_claude_code_s_billing_line_is_not_in_the_prompt(sdks, prompt):
+    texts = ("x-anthropic-billing-header: cc_version=2.1.358.79a;", "Be brief.")
+    system = [{"type": "text", "text": text} for text in texts]
+    await sdks.anthropic.messages.create(model=MODEL, system=system, messages=HELLO, max_tokens=1)
+    assert "system\n|Be brief.<|im_end|>" in prompt()
+
+
 async def test_anthropic_s_stops_prefill_and_failed_tools(sdks, worker, script, prompt):
     create, worker.script = sdks.anthropic.messages.create, script("one two three")
     begun = [*HELLO, {"role": "assistant", "content": "Well,"}]
@@ -326,7 +365,9 @@ async def test_a_stream_that_waits_in_the_queue_gets_comments_and_then_the_queue
     body = {"messages": HELLO, "stream": True}
     async with router.http.post("/v1/messages", json=body):
         await until(lambda: worker.submits)
-        comment, error, _ = (await (await router.http.post("/v1/messages", json=body)).text()).split("\n\n")
+        comment, error, _ = (
+            await (await router.http.post("/v1/messages", json=body)).text()
+        ).split("\n\n")
     assert comment == ": keep-alive"
     assert json.loads(error.partition("data: ")[2])["error"]["type"] == "rate_limit_error"
 

@@ -21,7 +21,13 @@ from disagg_router.protocols.base import (
 )
 from disagg_router.protocols.blocks import BlockFormatter, Kind, named_event
 from disagg_router.protocols.common_fields import StopStrings, TokenCount, TokenLimit
-from disagg_router.protocols.content import MAX_CONTENT_PARTS, MEDIA_REFUSALS, ResultText, Text, TextPart
+from disagg_router.protocols.content import (
+    MAX_CONTENT_PARTS,
+    MEDIA_REFUSALS,
+    ResultText,
+    Text,
+    TextPart,
+)
 from disagg_router.protocols.conversation import Conversation, ConversationRequest
 from disagg_router.protocols.messages import MAX_MESSAGES, MAX_TOOLS, Chat, Json, ToolName
 from disagg_router.protocols.structured_outputs import json_source

@@ -1,7 +1,7 @@
 """OpenAI's /v1/responses, without stored state."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self, TypeAlias
 
 import orjson
@@ -61,6 +61,7 @@ class ReasoningItem(InputItem):
 
 class FunctionCall(InputItem):
     call_id: str
+    namespace: str = ""
     name: str
     arguments: str
 
@@ -111,6 +112,35 @@ class FunctionTool(NamedFunction):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+
+
+class Namespace(StrictModel):
+    """A group of functions. Chat templates have no groups, so the model sees `GROUP.NAME`."""
+
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: list[Annotated[FunctionTool, by_type({"function": FunctionTool})]] = Field(
+        max_length=MAX_TOOLS, fail_fast=True
+    )
+
+    def functions(self) -> Iterator[FunctionTool]:
+        for index, tool in enumerate(self.tools):
+            # The group's description is shown once.
+            texts = filter(None, ["" if index else self.description, tool.description])
+            name, description = _qualified(self.name, tool.name), "\n\n".join(texts) or None
+            yield tool.model_copy(update={"name": name, "description": description})
+
+
+def _qualified(namespace: str, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+_NO_SEARCH = Refusal('remove it; in Codex\'s config.toml, set web_search = "disabled"')
+Tool: TypeAlias = Annotated[
+    FunctionTool | Namespace,
+    by_type({"function": FunctionTool, "namespace": Namespace}, None, {"web_search": _NO_SEARCH}),
+]
 
 
 class AllowedTools(StrictModel):
@@ -193,9 +223,7 @@ class ResponsesRequest(ConversationRequest):
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
     stop: StopStrings = []
-    tools: list[Annotated[FunctionTool, by_type({"function": FunctionTool})]] = Field(
-        [], max_length=MAX_TOOLS, fail_fast=True
-    )
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -221,7 +249,9 @@ class ResponsesRequest(ConversationRequest):
         super().check_combinations()
 
     def to_request(self) -> GenerationRequest:
-        choice, tools = self.tool_choice, self.tools
+        choice, tools = self.tool_choice, list[FunctionTool]()
+        for each in self.tools:
+            tools += each.functions() if isinstance(each, Namespace) else [each]
         if isinstance(choice, NamedFunction):
             chat = self._chat(tools)
             return self._request_with(prompt=chat, tool_choice="required", tool_name=choice.name)
@@ -242,7 +272,13 @@ class ResponsesRequest(ConversationRequest):
             "tools": _echo([tool.model_dump() for tool in self.tools], []),
             "top_p": self.top_p,
         }
-        return ResponsesFormatter(request, context, settings)
+        grouped = {
+            _qualified(group.name, tool.name): {"namespace": group.name, "name": tool.name}
+            for group in self.tools
+            if isinstance(group, Namespace)
+            for tool in group.tools
+        }
+        return ResponsesFormatter(request, context, settings, grouped)
 
     def _chat(self, tools: Sequence[FunctionTool]) -> Chat:
         conversation = Conversation()
@@ -255,7 +291,8 @@ class ResponsesRequest(ConversationRequest):
                 case ReasoningItem():
                     conversation.add_reasoning(item.content or item.summary)
                 case FunctionCall():
-                    conversation.add_call(item.call_id, item.name, item.arguments)
+                    name = _qualified(item.namespace, item.name)
+                    conversation.add_call(item.call_id, name, item.arguments)
                 case FunctionCallOutput():
                     conversation.add_result(item.call_id, item.output)
         return conversation.chat(
@@ -287,9 +324,11 @@ class ResponsesFormatter(BlockFormatter):
     """It has no template, since each event is numbered and the last ones repeat the whole text."""
 
     def __init__(
-        self, request: GenerationRequest, context: ResponseContext, settings: Json
+        self, request: GenerationRequest, context: ResponseContext, settings: Json, grouped: Json
     ) -> None:
+        """`grouped` has the namespace and the own name of each function that is in one."""
         super().__init__(request)
+        self._grouped = grouped
         self._head: Json = {
             "id": context.id,
             "object": "response",
@@ -338,7 +377,7 @@ class ResponsesFormatter(BlockFormatter):
         self._place = {"item_id": item_id, "output_index": self._index}
         if call:
             self._item |= {"type": "function_call", "call_id": call.id, "name": call.name}
-            self._item["arguments"] = ""
+            self._item |= {"arguments": "", **self._grouped.get(call.name, {})}
         elif kind == "text":
             self._item |= {"type": "message", "role": "assistant", "content": []}
         else:
