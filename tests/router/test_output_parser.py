@@ -8,7 +8,7 @@ import pytest
 
 from disagg_router.grammar.schemas import ToolSchema
 from disagg_router.parsers import scanner
-from disagg_router.parsers.calls import MAX_CALLS
+from disagg_router.parsers.calls import MAX_CALLS, joined
 from disagg_router.parsers.formats import TOOL_FORMATS
 from disagg_router.parsers.output_parser import CallParser, ParserConfig, Section
 from disagg_router.text import chat_template
@@ -286,6 +286,20 @@ def test_no_mangled_text_fails_or_depends_on_its_cuts(name, text):
         how = {"form": TOOL_FORMATS[name], "first": rng.choice(list(Section)), "tools": TOOLS}
         whole = tool_calls.read([mangled], **how)
         assert tool_calls.read(chopped(mangled, rng), **how) == whole, seed
+
+
+@pytest.mark.parametrize("form", ["hermes", "llama"])
+def test_the_short_cuts_for_plain_json_change_no_fragment(form):
+    scraps = [*'[]{}(),,, \n"', *'0 01 -1.50 1e3 true nullx "" "a" "a": "\\n\\"" "\\t\\d"'.split()]
+    scraps += ['"\\d\\t"', '"\t"', "'b'", "1, ", '"c", ', '{"a": 1, "a": 2}', "[" * 31 + "1, 2]"]
+    config = ParserConfig(tool_format=TOOL_FORMATS[form], tools=TOOLS)
+    for seed in range(1000 * SCALE):
+        rng = random.Random(seed)
+        value = "".join(rng.choices(scraps, k=rng.randint(1, 5))).join(rng.choice(["[]", "()"]))
+        text = hermes(f'{{"tags": {value}}}') if form == "hermes" else f"[save(tags={value})]"
+        whole, slow = (fragments_of(pieces, config) for pieces in ([text], text))
+        assert whole[1] == slow[1], seed
+        assert joined(whole[2])[2:] == joined(slow[2])[2:], seed
 
 
 def test_calls_beyond_the_limit_are_content():

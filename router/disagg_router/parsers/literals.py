@@ -17,6 +17,13 @@ MAX_NUMBER_CHARS = 256
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[-+.\w]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# Short cuts for plain JSON, which matter when much text is parsed at once.
+_PLAIN_TEXT = r'"[^"\\\x00-\x1f]*"'
+_PLAIN = rf"{_PLAIN_TEXT}|true|false|null|-?(?:0|[1-9][0-9]{{0,31}})(?:\.[0-9]{{1,32}})?"
+_PLAIN_ITEM = re.compile(rf"\s*({_PLAIN})\s*,(?=\s*[^\s\])])")
+_PLAIN_VALUE = re.compile(rf"\s*({_PLAIN})(?=\s*[,\]}}])")
+_PLAIN_KEY = re.compile(rf"({_PLAIN_TEXT})\s*:")
+_PLAIN_ESCAPED = re.compile(r'(?:\\["\\bfnrt][^"\\\x00-\x1f]*)+')
 _HEX = re.compile("[0-9a-fA-F]+")
 _ESCAPES = dict(zip("\"'\\bfnrt", "\"'\\\b\f\n\r\t", strict=True))
 _JSON_ESCAPES = _ESCAPES | {"/": "/"}
@@ -34,6 +41,9 @@ def read_value(
 ) -> Steps[None]:
     if depth > MAX_DEPTH:
         raise MalformedError
+    if plain := scanner.match(_PLAIN_VALUE):
+        write(plain[1])
+        return
     yield from scanner.space()
     match (yield from scanner.peek(*"{[(\"'")):
         case "{":
@@ -56,8 +66,11 @@ def read_open_object(
     members = Members(write)
 
     def read_member() -> Steps[None]:
-        members.add((yield from read_text(scanner, python=python)))
-        yield from scanner.expect(":")
+        if plain := scanner.match(_PLAIN_KEY):
+            members.add(plain[1][1:-1])
+        else:
+            members.add((yield from read_text(scanner, python=python)))
+            yield from scanner.expect(":")
         yield from read_value(scanner, write, python=python, depth=depth + 1)
 
     yield from scanner.expect("{")
@@ -104,6 +117,10 @@ def read_string(scanner: Scanner, write: Write, *, python: bool) -> Steps[None]:
     # In JSON, `\d` shows that backslashes were not escaped. So `\n` beside it has two readings.
     has_escapes = has_strays = False
     while (yield from scanner.until((quote, "\\"), write)) == "\\":
+        if quote == '"' and not has_strays and (plain := scanner.match(_PLAIN_ESCAPED)):
+            write(json.loads(f'"{plain[0]}"'))
+            has_escapes = True
+            continue
         letter = (yield from scanner.characters(2))[1]
         text = yield from _unescaped(scanner, letter, python)
         has_escapes, has_strays = has_escapes or text is not None, has_strays or text is None
@@ -141,6 +158,9 @@ def _read_list(scanner: Scanner, write: Write, python: bool, depth: int) -> Step
         nonlocal count
         write(", " if count else "")
         count += 1
+        if not is_tuple and depth < MAX_DEPTH:
+            items = iter(lambda: scanner.match(_PLAIN_ITEM), None)
+            write("".join(f"{item[1]}, " for item in items))
         return read_value(scanner, write, python=python, depth=depth + 1)
 
     write("[")

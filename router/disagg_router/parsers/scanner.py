@@ -17,6 +17,7 @@ Write: TypeAlias = Callable[[str], object]
 MAX_REREAD_CHARS = 1 << 16
 
 _SPACE = re.compile(r"\s*")
+_HEAD_CHARS = 5
 
 
 class MalformedError(Exception):
@@ -70,14 +71,21 @@ class Scanner:
 
     def peek(self, *options: str) -> Steps[str]:
         """Returns the longest of the options that comes next, or "" if none does."""
-        for option in sorted(options, key=len, reverse=True):
-            while (ahead := self._text[self._at : self._at + len(option)]) != option:
-                if self.has_ended or not option.startswith(ahead):
+        for option in _longest_first(options):
+            while not self._text.startswith(option, self._at):
+                is_short = len(self._text) - self._at < len(option) and not self.has_ended
+                if not (is_short and option.startswith(self._text[self._at :])):
                     break
                 yield
             else:
                 return option
         return ""
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Takes what matches in the text that has come. It is a short cut, and never waits."""
+        if found := pattern.match(self._text, self._at):
+            self._at = found.end()
+        return found
 
     def take(self, *options: str) -> Steps[str]:
         found = yield from self.peek(*options)
@@ -123,9 +131,9 @@ class Scanner:
         """Passes on the text before a marker, and returns that marker, or "" at the end.
 
         Without `keep`, the cursor can never go back to before the marker."""
-        initials = _initials(markers)
+        starts = _starts(markers)
         while True:
-            match = initials.search(self._text, self._at)
+            match = starts.search(self._text, self._at)
             end = match.start() if match else len(self._text)
             if end > self._at:
                 write(self._text[self._at : end])
@@ -144,8 +152,16 @@ class Scanner:
 
 
 @functools.cache
-def _initials(markers: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join({re.escape(marker[0]) for marker in markers}) or "(?!)")
+def _longest_first(options: tuple[str, ...]) -> list[str]:
+    return sorted(options, key=len, reverse=True)
+
+
+@functools.cache
+def _starts(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches where a marker may begin: at its first characters, or at fewer if the text ends."""
+    heads = {marker[:_HEAD_CHARS] for marker in markers}
+    cut = {re.escape(head[:end]) + r"\Z" for head in heads for end in range(1, len(head))}
+    return re.compile("|".join({*map(re.escape, heads), *cut}) or "(?!)")
 
 
 def read_whole(text: str, read: Callable[[Scanner], Steps[object]]) -> None:
