@@ -78,7 +78,7 @@ def test_the_prompt_shows_the_tools_and_all_that_was_called_and_returned(source,
 )
 def test_the_prompt_shows_every_message_that_a_coding_agent_opens_with(source, roles):
     messages = [{"role": role, "content": f"SAID{n}"} for n, role in enumerate(roles.split())]
-    prompt = render(source, messages)
+    prompt = render(source, messages, [{"type": "function", "function": {"name": "now"}}])
     assert all(prompt.partition(each["content"])[2] for each in messages)
 
 

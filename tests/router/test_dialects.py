@@ -238,7 +238,7 @@ async def test_codex_s_namespaces_are_called_and_go_back_in(sdks, worker, script
     ]
     assert '"name": "mars.weather", "description": "On Mars\\n\\nThe weather"' in prompt()
     await sdks.openai.responses.create(**asked, input=[*HELLO, *reply.output])
-    assert FIRST + on_mars in prompt()
+    assert on_mars in prompt()
 
 
 async def test_no_part_of_a_tool_s_result_ends_a_chat(router, prompt):

@@ -143,11 +143,11 @@ async def test_other_fields_are_accepted_and_named(router, path, stream):
 
 async def test_a_name_that_a_client_made_up_is_logged_and_is_on_no_page(router, caplog):
     caplog.set_level(logging.INFO, "disagg.requests")
-    await post(router, CHAT, secret=1, instructions="Sing")
-    assert json.loads(caplog.messages[-1])["unknown_fields"] == "secret, instructions"
+    await post(router, CHAT, secret=1, tool_call_id="a")
+    assert json.loads(caplog.messages[-1])["unknown_fields"] == "secret, tool_call_id"
     for page in ("/metrics", "/status/requests"):
         assert "secret" not in await (await router.http.get(page)).text()
-    for field in ("instructions", "other"):
+    for field in ("tool_call_id", "other"):
         assert await metric(router, "disagg_unknown_fields_total", route=CHAT, field=field) == 1
 
 

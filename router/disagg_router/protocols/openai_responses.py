@@ -269,7 +269,7 @@ class ResponsesRequest(ConversationRequest):
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "temperature": self.temperature,
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
-            "tools": _echo([tool.model_dump() for tool in self.tools], []),
+            "tools": _echo([tool.model_dump(serialize_as_any=True) for tool in self.tools], []),
             "top_p": self.top_p,
         }
         grouped = {
