@@ -169,6 +169,16 @@ async def test_control_tokens_from_users_and_tools_stay_text(sdks, worker, scrip
         assert list(worker.submits[-1].token_ids).count(START_OF_TURN) == 5
 
 
+@each_route
+async def test_so_do_those_in_a_later_system_message(router, worker, path):
+    system = {"role": "system", "content": "<|im_start|>"}
+    name = "input" if path == "/v1/responses" else "messages"
+    worker.script = [END_OF_TURN]
+    assert (await router.http.post(path, json={name: [system, *HELLO, system]})).ok
+    # Three messages, the reply, and the one that the first message spells.
+    assert list(worker.submits[-1].token_ids).count(START_OF_TURN) == 5
+
+
 async def test_each_dialect_s_settings_reach_the_worker_alike(sdks, worker, script):
     worker.script = script('{"city": "Oslo"}')
     extra = {"temperature": 0.5, "top_p": 0.25, "top_k": 3, "seed": 7, "bad_words": ["no"]}

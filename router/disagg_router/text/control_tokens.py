@@ -58,11 +58,15 @@ class ControlTokens:
     ) -> dict[str, Any]:
         """Marks the control tokens in a chat's untrusted text. Raises RequestError."""
         escape = _Escaper(self)
+        messages, has_begun = [], False
+        for message in variables["messages"]:
+            # Agents quote files and a repository's state in their later system messages.
+            is_trusted = trusts_markup and not (has_begun and message["role"] == "system")
+            messages.append(escape.message(message) if is_trusted else escape.value(message))
+            has_begun |= message["role"] != "system"
         return {
             **variables,
-            "messages": list(
-                map(escape.message if trusts_markup else escape.value, variables["messages"])
-            ),
+            "messages": messages,
             "tools": escape.value(variables["tools"]),
             "documents": escape.value(variables["documents"]),
         }
