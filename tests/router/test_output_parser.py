@@ -290,7 +290,10 @@ def test_no_mangled_text_fails_or_depends_on_its_cuts(name, text):
 
 @pytest.mark.parametrize("form", ["hermes", "llama"])
 def test_the_short_cuts_for_plain_json_change_no_fragment(form):
-    scraps = [*'[]{}(),,, \n"', *'0 01 -1.50 1e3 true nullx "" "a" "a": "\\n\\"" "\\t\\d"'.split()]
+    scraps = [
+        *'[]{}(),,, \n"',
+        *["0", "01", "-1.50", "1e3", "true", "nullx", '""', '"a"', '"a":', '"\\n\\""', '"\\t\\d"'],
+    ]
     scraps += ['"\\d\\t"', '"\t"', "'b'", "1, ", '"c", ', '{"a": 1, "a": 2}', "[" * 31 + "1, 2]"]
     config = ParserConfig(tool_format=TOOL_FORMATS[form], tools=TOOLS)
     for seed in range(1000 * SCALE):
