@@ -126,6 +126,27 @@ async def test_a_cut_off_call_is_marked_and_the_finished_one_survives(
 
 
 @both_ways
+@pytest.mark.parametrize("tokens_per_frame", [1, 1000])
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_the_text_after_a_broken_call_is_kept(
+    talks, worker, script, stream, tokens_per_frame, is_cut
+):
+    rest = SECOND.replace("two", '"two"') + " So it rains."
+    worker.script, worker.tokens_per_frame = script(FIRST + rest), tokens_per_frame
+    for talk in talks:
+        for _ in range(2):
+            reply = await talk.reply(stream=stream, limit=len(worker.script) - is_cut)
+            assert (reply.calls, reply.text) == (CALLS[:1], rest)
+            talk.give("Rain")
+
+
+async def test_a_cut_off_call_is_the_last_block_of_a_messages_stream(talks, worker, script):
+    worker.script = script(FIRST + SECOND)
+    await talks[-1].reply(stream=True, limit=len(worker.script) - 9)
+    assert [block.type for block in talks[-1].last.content] == ["tool_use"] * 2
+
+
+@both_ways
 async def test_an_empty_reply_and_one_of_reasoning_alone_go_back_in(talks, worker, script, stream):
     for talk in talks:
         for text, reasoning in (("", ""), ("<think>Hm", "Hm"), ("", "")):
@@ -146,6 +167,16 @@ async def test_control_tokens_from_users_and_tools_stay_text(sdks, worker, scrip
         await talk.reply()
         # The system, the user, the call, its result, and the reply.
         assert list(worker.submits[-1].token_ids).count(START_OF_TURN) == 5
+
+
+@each_route
+async def test_so_do_those_in_a_later_system_message(router, worker, path):
+    system = {"role": "system", "content": "<|im_start|>"}
+    name = "input" if path == "/v1/responses" else "messages"
+    worker.script = [END_OF_TURN]
+    assert (await router.http.post(path, json={name: [system, *HELLO, system]})).ok
+    # Three messages, the reply, and the one that the first message spells.
+    assert list(worker.submits[-1].token_ids).count(START_OF_TURN) == 5
 
 
 async def test_each_dialect_s_settings_reach_the_worker_alike(sdks, worker, script):
@@ -200,6 +231,45 @@ async def test_counting_gives_what_a_request_uses(sdks):
     asked, api = {"model": MODEL, "input": "Hello", "instructions": "Sing"}, sdks.openai.responses
     usage = (await api.create(**asked, max_output_tokens=1)).usage
     assert (await api.input_tokens.count(**asked)).input_tokens == usage.input_tokens
+
+
+@both_ways
+async def test_codex_s_namespaces_are_called_and_go_back_in(sdks, worker, script, prompt, stream):
+    plain = {"type": "function", **FUNCTIONS[0]}
+    group = {"type": "namespace", "name": "mars", "description": "On Mars", "tools": [plain]}
+    asked = {"model": MODEL, "tools": [plain, group], "stream": stream}
+    on_mars = SECOND.replace("weather", "mars.weather")
+    worker.script = script(FIRST + on_mars)
+    reply = await sdks.openai.responses.create(**asked, input=HELLO)
+    reply = [event async for event in reply][-1].response if stream else reply
+    assert [(each.namespace, each.name) for each in reply.output] == [
+        (None, "weather"),
+        ("mars", "weather"),
+    ]
+    assert '"name": "mars.weather", "description": "On Mars\\n\\nThe weather"' in prompt()
+    await sdks.openai.responses.create(**asked, input=[*HELLO, *reply.output])
+    assert on_mars in prompt()
+
+
+async def test_no_part_of_a_tool_s_result_ends_a_chat(router, prompt):
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    parts = [{"type": "tool_reference", "tool_name": "Read"}, {"type": "image", "source": {}}]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": parts}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    body = {"messages": [*HELLO, *turns], "max_tokens": 1}
+    assert (await router.http.post("/v1/messages", json=body)).ok
+    assert "|The tool Read can be called.\n[image left out: " in prompt()
+    output = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}
+    body = {"input": [*HELLO, output], "max_output_tokens": 1}
+    assert (await router.http.post("/v1/responses", json=body)).ok
+    assert "|[input_image left out: " in prompt()
+
+
+async def test_claude_code_s_billing_line_is_not_in_the_prompt(sdks, prompt):
+    texts = ("x-anthropic-billing-header: cc_version=2.1.358.79a;", "Be brief.")
+    system = [{"type": "text", "text": text} for text in texts]
+    await sdks.anthropic.messages.create(model=MODEL, system=system, messages=HELLO, max_tokens=1)
+    assert "system\n|Be brief.<|im_end|>" in prompt()
 
 
 async def test_anthropic_s_stops_prefill_and_failed_tools(sdks, worker, script, prompt):
@@ -286,13 +356,30 @@ async def test_a_failed_stream_s_last_events_have_the_sdk_s_types(
 @pytest.mark.parametrize("tokens", [0, 2])
 async def test_a_quiet_stream_gets_comments(start_router, worker, monkeypatch, path, tokens):
     monkeypatch.setattr(event_stream, "KEEP_ALIVE_S", 0.01)
-    router, worker.hold_after = await start_router(worker, queueTimeout="50ms"), tokens
+    monkeypatch.setattr(event_stream, "HEADERS_WAIT_S", 0.01)
+    router, worker.hold_after = await start_router(worker, queueTimeout="1h"), tokens
     response = await router.http.post(path, json=BODIES[path] | {"stream": True})
     for _ in range(2):
         await response.content.readuntil(b": keep-alive\n\n")
     worker.send(pb.Output(id=worker.submits[0].id, token_ids=[40000], finish=pb.FINISH_LENGTH))
     ending = (await response.content.read()).split(b"\n\n")[-2]
     assert ending.startswith((b"data: [DONE]", b"event: response.incomp", b"event: message_stop"))
+
+
+async def test_a_stream_that_waits_in_the_queue_gets_comments_and_then_the_queue_s_error(
+    start_router, start_worker, monkeypatch
+):
+    monkeypatch.setattr(event_stream, "HEADERS_WAIT_S", 0)
+    worker = await start_worker(max_batch_size=1)
+    router, worker.hold_after = await start_router(worker, queueTimeout="200ms"), 1
+    body = {"messages": HELLO, "stream": True}
+    async with router.http.post("/v1/messages", json=body):
+        await until(lambda: worker.submits)
+        comment, error, _ = (
+            await (await router.http.post("/v1/messages", json=body)).text()
+        ).split("\n\n")
+    assert comment == ": keep-alive"
+    assert json.loads(error.partition("data: ")[2])["error"]["type"] == "rate_limit_error"
 
 
 async def test_the_sdks_pass_over_comments(talks, worker, script, monkeypatch):

@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, ClassVar, Literal, Self, TypeAlias
@@ -20,7 +21,13 @@ from disagg_router.protocols.base import (
 )
 from disagg_router.protocols.blocks import BlockFormatter, Kind, named_event
 from disagg_router.protocols.common_fields import StopStrings, TokenCount, TokenLimit
-from disagg_router.protocols.content import MAX_CONTENT_PARTS, MEDIA_REFUSALS, Text, TextPart
+from disagg_router.protocols.content import (
+    MAX_CONTENT_PARTS,
+    MEDIA_REFUSALS,
+    ResultText,
+    Text,
+    TextPart,
+)
 from disagg_router.protocols.conversation import Conversation, ConversationRequest
 from disagg_router.protocols.messages import MAX_MESSAGES, MAX_TOOLS, Chat, Json, ToolName
 from disagg_router.protocols.structured_outputs import json_source
@@ -28,6 +35,9 @@ from disagg_router.validation import NoOpValues, Refusal, StrictModel, by_type, 
 
 # Nothing checks it, but clients drop a thinking block that has none.
 SIGNATURE = "unsigned"
+# Claude Code's first line is for Anthropic's servers. It differs between chats, so in a prompt it
+# would keep them from sharing a cached prefix.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class ThinkingBlock(StrictModel):
@@ -50,7 +60,7 @@ class ToolResult(StrictModel):
     ignored_fields: ClassVar[tuple[str, ...]] = ("type", "toolset_name")
 
     tool_use_id: str
-    content: Text = ""
+    content: ResultText = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -233,8 +243,8 @@ class MessagesRequest(ConversationRequest):
 
     def _chat(self) -> Chat:
         conversation = Conversation()
-        if self.system:
-            conversation.add_text("system", self.system)
+        if system := _BILLING_LINE.sub("", self.system):
+            conversation.add_text("system", system)
         for turn in self.messages:
             turn.add_to(conversation)
         last = conversation.messages[-1]
@@ -269,7 +279,7 @@ class MessagesFormatter(BlockFormatter):
         self._usage_so_far, self._max_seq_len = context.usage, context.max_seq_len
         self._max_tokens, self._may_call = request.max_tokens, may_call
         self._affixes = (b"", b"")
-        self._has_broken_call = False
+        self._is_cut_off = False
 
     def full_response(self, choices: Sequence[Delta], summary: Summary) -> bytes:
         (choice,) = choices
@@ -313,15 +323,13 @@ class MessagesFormatter(BlockFormatter):
         return orjson.dumps(piece).join(self._affixes)
 
     def _write(self, kind: Kind, piece: str) -> bytes:
-        return b"" if self._has_broken_call else super()._write(kind, piece)
+        """Clients look for a cut-off call in the last block, so its text does not follow it."""
+        return b"" if self._is_cut_off else super()._write(kind, piece)
 
     def _write_call(self, call: CallDelta) -> bytes:
-        """A broken call ends the content, as `max_tokens` marks only the last block unfinished."""
-        if self._has_broken_call:
-            return b""
-        if call.state == "broken":
+        if call.state in ("cut_off", "broken"):
             # Anthropic's SDK would raise on its last piece, and lose the finished calls.
-            self._has_broken_call, call = True, call._replace(arguments="")
+            self._is_cut_off, call = call.state == "cut_off", call._replace(arguments="")
         return super()._write_call(call)
 
     def _close(self, kind: Kind, *, is_whole: bool) -> bytes:
