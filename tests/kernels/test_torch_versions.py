@@ -36,8 +36,8 @@ class Padding(Backend):
         return run
 
     def call(self, function, inputs, batch, **options):
-        out = super().call(lambda out: out.fill_(torch.nan), inputs, batch, **options)
-        function(out[:-3])
+        out = super().call(lambda *each: each[-1].fill_(torch.nan), inputs, batch, **options)
+        function(*(x[:-3] for x in (*inputs, out)))
         return out
 
 

@@ -63,7 +63,8 @@ def toy_steps(target, draft=None, device=False, max_tokens=64, **spec):
     )
     sizing = SimpleNamespace(layout=LAYOUT, block_counts=(1,), max_seq_len=4096, max_outputs=32)
     if device:
-        settings.graph_sizes, sizing.architecture = (2, 4), model
+        settings.graph_sizes, settings.prefill_graph_tokens = (2, 4), ()
+        sizing.architecture = model
         where = InterpreterDevice()
         runner = GPUModelRunner(settings, sizing, model, where, where.stream())
         steps = GPUSteps(runner, settings, NoOtherRanks())

@@ -122,5 +122,5 @@ def test_an_expert_beyond_2_to_the_31_codes(kernels, narrow, monkeypatch):
     x = torch.ones(1, hidden, dtype=narrow, device=kernels.device)
     experts = PackedExperts(0, gate_up, PackedWeight(hidden, width, down, count=count))
     routes = DeviceRoutes(ids, ones[:1, None], count)
-    out = mix(x, routes, experts, weigh_input=False, limit=None, add=None)
+    out = mix(x, routes, experts, weigh_input=False, limit=None, add=None, multiprocessors=1)
     assert_rows_match(out, torch.full((1, hidden), 16.0 * 16 * width))
