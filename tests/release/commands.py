@@ -30,6 +30,7 @@ class Excuse(NamedTuple):
 # These are only checked against the real flags, targets and files.
 NOT_RUN = {
     "aiperf": Excuse("another project's program"),
+    "claude": Excuse("another project's program"),
     "disagg bench --only": Excuse("needs a gated deployment", "tests/system/test_incident_b.py"),
     "disagg check * --fetch": Excuse("needs the hub", "tests/public_data/test_published_models.py"),
     "disagg router": Excuse("binds fixed ports", "tests/cli/test_serve.py"),

@@ -15,7 +15,7 @@ from e2e.harness.tools import REPO
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 # A block's calls to these are noted, and commands.py says where each is then run.
 NOTED = ("aiperf", "curl", "disagg", "docker", "git", "helm", "kubectl", "make", "pip", "pytest")
-NOTED += ("flashinfer", "python")
+NOTED += ("claude", "flashinfer", "python")
 # These really run. A block can reach no other program.
 REAL = ("cat", "cp", "mkdir", "openssl")
 # What the pages tell a reader to set or have.

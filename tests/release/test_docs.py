@@ -254,7 +254,7 @@ def test_other_code_parses(block):
 
 
 def test_no_block_escapes_by_its_language():
-    known = ("sh", "console", "yaml", "json", "python", "text", "")
+    known = ("sh", "console", "yaml", "json", "toml", "python", "text", "")
     assert [block.place for block in blocks_in() if block.language not in known] == []
 
 
