@@ -37,6 +37,7 @@ from tests.gpu.scenarios import (
     small_model,
     small_v4,
 )
+from tests.support.models import tiny_model
 
 ON_GPU = DEVICE == "cuda"
 FEATURES = (
@@ -67,11 +68,13 @@ def test_two_workers_and_a_hand_off_give_the_tokens_of_the_reference(
 
 
 @pytest.mark.parametrize("overlap", [True, False])
-def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap):
-    """The two newer requests take the last free blocks just before the oldest needs one."""
-    runner = runner_for(model, kv_max_tokens=5 * 16)
-    prompts = [prompt(14), prompt(16), prompt(16, seed=1)]
-    answers = [continuation(reference, tokens, 21 - len(tokens), SEEDED) for tokens in prompts]
+def test_stops_cancels_and_preemption_change_no_token(tmp_path, overlap):
+    """Admission leaves a block for each older request, but two need a third, of four in all."""
+    # A window would reserve its blocks, and so keep the requests apart.
+    model = tiny_model(tmp_path, small_vocabulary=True)
+    runner, reference = runner_for(model, block_tokens=8, kv_max_tokens=4 * 8), reference_for(model)
+    prompts = [prompt(7), prompt(7, seed=2), prompt(7, seed=1)]
+    answers = [continuation(reference, tokens, 18 - len(tokens), SEEDED) for tokens in prompts]
     stop = answers[1][3]
     stopped = answers[1][: answers[1].index(stop) + 1]
 
@@ -79,11 +82,14 @@ def test_stops_cancels_and_preemption_change_no_token(model, reference, overlap)
         async with serving("decode", runner, overlap=overlap) as worker:
             engine = worker.context.engine
             requests = [
-                Request(list(tokens), GenerationParams(21, stop_tokens=stops, sampling=SEEDED))
+                Request(list(tokens), GenerationParams(18, stop_tokens=stops, sampling=SEEDED))
                 for tokens, stops in zip(prompts, [(), (stop,), ()], strict=True)
             ]
-            for request in requests:
+            for request in requests[::2]:
                 worker.generate(request, lambda _: None)
+            while len(requests[2].tokens) == len(prompts[2]):
+                await asyncio.sleep(0.001)
+            worker.generate(requests[1], lambda _: None)
             cancelled = Request(prompt(3), GenerationParams(19))
             worker.generate(cancelled, lambda r: len(r.tokens) > 3 and worker.cancel(r))
             while engine.requests or engine.in_step:
