@@ -38,8 +38,9 @@ def test_fp8_activations_reach_the_fp8_tensor_cores_in_every_tiling(report):
 def test_the_sample_lacks_only_the_kernels_of_single_families(report):
     left_out = missing(used for usages in report.values() for used in usages)
     assert left_out
-    own = (".v4_", ".sparse_mla.", ".qk_norm.", ".delta_", ".head_norm_", ".sigmoid_gate_")
-    assert all(any(part in function for part in own) for function in left_out)
+    own = (".v4_", ".lightning_indexer.", ".sparse_mla.", ".qk_norm.")
+    own += (".delta_", ".head_norm_", ".sigmoid_gate_")
+    assert [name for name in left_out if not any(part in name for part in own)] == []
 
 
 @pytest.mark.parametrize(("shape", "target"), SAMPLE.values(), ids=SAMPLE)
