@@ -10,8 +10,9 @@ from e2e.harness.cluster import CommandError
 from e2e.harness.kind import KindCluster
 from e2e.harness.local import LocalCluster
 from e2e.harness.tools import installed_tools
+from e2e.vm.cluster import VmCluster
 
-BACK_ENDS = {"local": LocalCluster, "kind": KindCluster}
+BACK_ENDS = {"local": LocalCluster, "kind": KindCluster, "vm": VmCluster}
 LOG_TAIL_LINES = 30
 _numbers = itertools.count(1)
 

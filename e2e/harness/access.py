@@ -1,5 +1,6 @@
 """The address and the throwaway credentials of a local control plane, kept in its folder."""
 
+import ipaddress
 import json
 import secrets
 from dataclasses import dataclass
@@ -49,7 +50,8 @@ class Access:
 
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca)
-        server = authority.issue_cert(self.host)
+        kubernetes_service = str(ipaddress.ip_network(self.service_range)[1])
+        server = authority.issue_cert(self.host, kubernetes_service)
         server.private_key_and_cert_chain_pem.write_to_path(self.server_pem)
         self.token_file.write_text(f"{secrets.token_hex(16)},admin,admin,system:masters\n")
         cluster = {"server": self.url, "certificate-authority": str(self.ca)}

@@ -47,8 +47,11 @@ class Cluster(ABC):
     def service_url(self, namespace: str, name: str) -> str:
         """Reaches a ready pod through the Service's selector and port, without the API server."""
 
-    @abstractmethod
-    def logs(self, pod: Object) -> str: ...
+    def logs(self, pod: Object) -> str:
+        try:
+            return self.kubectl("logs", "-n", pod["metadata"]["namespace"], pod["metadata"]["name"])
+        except CommandError as error:
+            return str(error)
 
     def kubectl(self, *arguments: str | Path, stdin: str | None = None) -> str:
         return self._run("kubectl", f"--cache-dir={self.folder / 'cache'}", *arguments, stdin=stdin)

@@ -1,4 +1,4 @@
-"""Real etcd, kube-apiserver, kube-controller-manager and kube-scheduler, on loopback."""
+"""Real etcd, kube-apiserver, kube-controller-manager and kube-scheduler, on this machine."""
 
 import ssl
 import urllib.request
@@ -10,7 +10,7 @@ from e2e.harness.waiting import wait_for
 
 AUDIT_POLICY = Path(__file__).with_name("audit-policy.yaml")
 # The test node sends no heartbeats, and endpoints refuse the loopback addresses that pods have.
-CONTROLLERS = "*,-nodelifecycle,-endpoint,-endpointslice,-endpointslicemirroring"
+WITHOUT_KUBELET = "*,-nodelifecycle,-endpoint,-endpointslice,-endpointslicemirroring"
 
 
 def etcd(tools: Path, access: Access) -> Daemon:
@@ -28,7 +28,7 @@ def etcd(tools: Path, access: Access) -> Daemon:
     )
 
 
-def api_server(tools: Path, access: Access, audit_log: Path) -> Daemon:
+def api_server(tools: Path, access: Access, audit_log: Path, *, has_kubelet: bool) -> Daemon:
     return Daemon(
         access.folder / "kube-apiserver.log",
         tools / "kube-apiserver",
@@ -45,7 +45,8 @@ def api_server(tools: Path, access: Access, audit_log: Path) -> Daemon:
         f"--service-account-key-file={access.server_pem}",
         f"--service-account-signing-key-file={access.server_pem}",
         f"--service-cluster-ip-range={access.service_range}",
-        "--endpoint-reconciler-type=none",
+        f"--endpoint-reconciler-type={'lease' if has_kubelet else 'none'}",
+        "--kubelet-preferred-address-types=InternalIP",
         # With this etcd, a watch that has no resourceVersion times out under WatchList.
         "--feature-gates=WatchList=false",
         f"--audit-policy-file={AUDIT_POLICY}",
@@ -54,7 +55,7 @@ def api_server(tools: Path, access: Access, audit_log: Path) -> Daemon:
     )
 
 
-def controllers(tools: Path, access: Access) -> list[Daemon]:
+def controllers(tools: Path, access: Access, *, has_kubelet: bool) -> list[Daemon]:
     common = (
         f"--kubeconfig={access.kubeconfig}",
         "--leader-elect=false",
@@ -66,7 +67,7 @@ def controllers(tools: Path, access: Access) -> list[Daemon]:
         access.folder / "kube-controller-manager.log",
         tools / "kube-controller-manager",
         *common,
-        f"--controllers={CONTROLLERS}",
+        f"--controllers={'*' if has_kubelet else WITHOUT_KUBELET}",
         "--pvclaimbinder-sync-period=1s",
         f"--root-ca-file={access.ca}",
         f"--service-account-private-key-file={access.server_pem}",

@@ -113,13 +113,12 @@ class Builder:
         match words:
             case (".", target):
                 _copy_context(Path(f"{stage.root}{target}"))
-            case (file, target):
-                shutil.copy(REPO / file, f"{stage.root}{target}")
-            case (origin, source, target):
+            case (origin, source, target) if origin.startswith("--from="):
                 other = self.build(origin.removeprefix("--from="))
                 _copy(Path(f"{other.root}{source}"), Path(f"{stage.root}{target}"), link=True)
-            case _:
-                raise NotImplementedError(f"COPY {words}")
+            case (*files, target):
+                for file in files:
+                    shutil.copy(REPO / file, f"{stage.root}{target}")
 
 
 def _copy(source: Path, target: Path, link: bool = False) -> None:

@@ -9,7 +9,6 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from e2e.harness.api import Object
 from e2e.harness.chart import IMAGES
 from e2e.harness.cluster import Cluster, CommandError
 from e2e.harness.control_plane import AUDIT_POLICY
@@ -117,9 +116,3 @@ class KindCluster(Cluster):
         return (
             f"http://{_run('docker', 'inspect', '--format', template, self._node).strip()}:{port}"
         )
-
-    def logs(self, pod: Object) -> str:
-        try:
-            return self.kubectl("logs", "-n", pod["metadata"]["namespace"], pod["metadata"]["name"])
-        except CommandError as error:
-            return str(error)

@@ -24,28 +24,28 @@ LWS_RELEASE = (
 )
 
 
-def installed_tools() -> Path:
-    """The folder of the programs in PACKAGES, which the first call installs."""
-    prefix = CACHE / f"tools-{hashlib.sha256(' '.join(PACKAGES).encode()).hexdigest()[:8]}"
+def installed_tools(packages: tuple[str, ...] = PACKAGES) -> Path:
+    """The folder of the programs in `packages`, which the first call installs."""
+    prefix = CACHE / f"tools-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:8]}"
     complete = prefix / ".complete"
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not complete.exists():
-            _install(prefix)
+            _install(prefix, packages)
             complete.touch()
     return prefix / "bin"
 
 
-def _install(prefix: Path) -> None:
+def _install(prefix: Path, packages: tuple[str, ...]) -> None:
     if shutil.which("micromamba") is None:
         raise RuntimeError(
             "micromamba is not on PATH. Install it: the suite uses it to put "
-            f"{', '.join(PACKAGES)} from conda-forge into {CACHE}"
+            f"{', '.join(packages)} from conda-forge into {CACHE}"
         )
     shutil.rmtree(prefix, ignore_errors=True)
     create = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(prefix)]
-    subprocess.run([*create, "--override-channels", "-c", "conda-forge", *PACKAGES], check=True)
+    subprocess.run([*create, "--override-channels", "-c", "conda-forge", *packages], check=True)
 
 
 def lws_release() -> Path:

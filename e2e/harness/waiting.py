@@ -1,12 +1,13 @@
 """Waiting for a condition, which is the suite's only way to synchronize."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 # Generous, since it costs nothing when all is well and a loaded machine is slow.
-TIMEOUT_S = 300
+TIMEOUT_S = int(os.environ.get("E2E_TIMEOUT_S", 300))
 # Most checks start kubectl, and so take the processor from what they wait for.
 SLOW_POLL_S = 1.5
 

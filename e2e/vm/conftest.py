@@ -1,0 +1,3 @@
+from e2e.suite.conftest import release
+
+__all__ = ["release"]
