@@ -1,7 +1,8 @@
 """Offers requests with `disagg bench`'s own code."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import aiohttp
@@ -37,7 +38,13 @@ def requests(
 def offer(server: Server, due: Sequence[Request], patience_s: float | None = None) -> list[Result]:
     """The answers, without those whose clients hung up after `patience_s` of silence."""
     settle()
-    return uvloop.run(_offer(server, due, patience_s))
+    return uvloop.run(_offer(server, partial(load.on_schedule, requests=due), patience_s))
+
+
+def saturate(server: Server, work: Sequence[Request], clients: int) -> list[Result]:
+    settle()
+    send = partial(load.from_clients, requests=work, clients=clients)
+    return uvloop.run(_offer(server, send, None))
 
 
 def settle() -> None:
@@ -61,7 +68,9 @@ def checked(result: Result) -> Result:
     return result
 
 
-async def _offer(server: Server, due: Sequence[Request], patience_s: float | None) -> list[Result]:
+async def _offer(
+    server: Server, send: Callable[[load.Ask], Awaitable[None]], patience_s: float | None
+) -> list[Result]:
     answers = []
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_read=patience_s)) as http:
 
@@ -73,5 +82,5 @@ async def _offer(server: Server, due: Sequence[Request], patience_s: float | Non
                 answers.append(result)
             return result
 
-        await load.on_schedule(ask, due)
+        await send(ask)
     return list(map(checked, answers))

@@ -1,168 +1,127 @@
-"""Requests a second that are served within an SLO, which is in units of one lone request."""
+"""Throughput and goodput with default settings, against each rival's best for the same traffic."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean, median
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
 
-from benchmarks.figures import Finding, Plot, Spread, Table, Target
-from benchmarks.serving.client import Server, gaps_s, offer, p99, requests
-from benchmarks.serving.servers import Servers, Setup
-from disagg_cli.bench.summary import first_token_s
+from benchmarks.figures import Finding, Plot, Spread, Table, Target, interleaved
+from benchmarks.serving.servers import DEFAULT, LlamaCpp, Servers, Setup
+from benchmarks.serving.traffic import TRAFFIC, Slo, draw, throughput
+from disagg_cli.bench.workload import Request
 
-PROMPT_TOKENS = 256
-ANSWER_TOKENS = 32
-FIRST_TOKEN_PREFILLS = 5
-P99_GAPS = 4
-WINDOW_PREFILLS = 16
-# Requests in the time of one lone prefill.
-LOADS = (0.25, 0.5, 0.75, 1.0)
-_LONE_REQUESTS = 3
-# Of the limit. Larger steps only make gaps longer.
-_HOPELESS_GAP = 1.5
+SEARCH_REQUESTS = 32
+THROUGHPUT_REQUESTS = 64
+GOODPUT_REQUESTS = 96
+# llama.cpp is offered about a third of the rate, so a trial of as many would take that much longer.
+LLAMA_REQUESTS = 32
+# As shares of the set-up's own throughput, the highest first.
+LOADS = (1.0, 0.75, 0.5, 0.25)
 
-# For each set-up and load, the good requests of each round.
-Good = dict[Setup, dict[float, list[int]]]
-
-
-class Trial(NamedTuple):
-    offered: int
-    good: int
-    answered: int
-    # Means over the answered requests, as shares of the SLO's limits.
-    first_token: float
-    p99_gap: float
-
-    @property
-    def merit(self) -> tuple[float, ...]:
-        """Among equals, the earliest first tokens show the most room left."""
-        return self.good, self.answered, -self.first_token
+_trials = count()
 
 
 @dataclass(frozen=True)
-class Workload:
-    lone_prefill_s: float
-    lone_gap_s: float
+class Best:
+    """What the search found for one set-up under one kind of traffic, in requests a second."""
 
-    @classmethod
-    def scaled_to(cls, server: Server) -> "Workload":
-        answers = [
-            offer(server, [request])[0]
-            for request in requests(_LONE_REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS, "lone")
-        ]
-        gaps = [gap for answer in answers for gap in gaps_s(answer)]
-        return cls(median(map(first_token_s, answers)), median(gaps))
-
-    @property
-    def window_s(self) -> float:
-        return WINDOW_PREFILLS * self.lone_prefill_s
-
-    @property
-    def first_token_limit_s(self) -> float:
-        return FIRST_TOKEN_PREFILLS * self.lone_prefill_s
-
-    @property
-    def gap_limit_s(self) -> float:
-        return P99_GAPS * self.lone_gap_s
-
-    def trial(self, server: Server, load: float, seed: str) -> Trial:
-        """Poisson arrivals, stretched so that the window holds just the load's number."""
-        count, seed = _offered(load), f"{seed} {load}"
-        *arrivals, beyond = requests(count + 1, PROMPT_TOKENS, ANSWER_TOKENS, seed, rate=1)
-        due = [replace(r, due_s=r.due_s / beyond.due_s * self.window_s) for r in arrivals]
-        shares = [
-            (first_token_s(each) / self.first_token_limit_s, p99(gaps_s(each)) / self.gap_limit_s)
-            for each in offer(server, due, self.first_token_limit_s)
-        ]
-        means = map(fmean, zip(*shares or [(1.0, 1.0)], strict=True))
-        return Trial(count, sum(max(pair) <= 1 for pair in shares), len(shares), *means)
+    throughput: float
+    # Both 0 if its throughput is already below another's goodput.
+    goodput: float = 0.0
+    rate: float = 0.0
 
 
-def search(
-    servers: Servers, workload: Workload, ladders: Sequence[Sequence[Setup]], load: float
-) -> tuple[Setup, dict[Setup, Trial]]:
-    """Climbs each ladder of ever larger steps until long gaps cost it good requests."""
-    trials = {}
-    for ladder in ladders:
-        below = None
-        for setup in ladder:
-            trial = trials[setup] = workload.trial(servers[setup], load, "search")
-            if (
-                below
-                and trial.p99_gap > 1
-                and (trial.good < below.good or trial.p99_gap > _HOPELESS_GAP)
-            ):
+def _work(traffic: str, requests: int, seed: str) -> list[Request]:
+    """Equal seeds give equal lengths. The words are new each time, so that nothing is cached."""
+    trial = next(_trials)
+    return [
+        Request([p._replace(key=f"{trial} {p.key}") for p in each.prompt], each.output_tokens)
+        for each in draw(TRAFFIC[traffic], requests, seed)
+    ]
+
+
+def search(servers: Servers, slo: Slo, traffic: str, setups: Sequence[Setup]) -> dict[Setup, Best]:
+    work = partial(_work, traffic, SEARCH_REQUESTS, "search")
+    most = {setup: throughput(servers[setup], work()) for setup in setups}
+    found: dict[Setup, Best] = {}
+    for setup in sorted(most, key=most.get, reverse=True):
+        best = Best(most[setup])
+        for rate in (load * most[setup] for load in LOADS):
+            if rate <= max(each.goodput for each in (best, *found.values())):
                 break
-            below = trial
-    return max(trials, key=lambda each: trials[each].merit), trials
+            if (good := slo.goodput(servers[setup], work(), rate, "search")) >= best.goodput:
+                best = Best(most[setup], good, rate)
+        found[setup] = best
+    return found
 
 
-def search_table(model: str, trials: dict[Setup, Trial]) -> Table:
-    return Table(
-        f"The search for each server's best settings, with {model}. Times are means over the "
-        "answered requests, as shares of the SLO's limits.",
-        ("Set-up", "Requests", "Good", "Answered", "First token", "p99 gap"),
-        [(str(setup), *trial) for setup, trial in trials.items()],
-    )
-
-
-def sweep(servers: Servers, workload: Workload, setups: Sequence[Setup]) -> Good:
-    good: Good = {setup: {} for setup in setups}
-    for load in LOADS:
-        add_round(good, servers, workload, dict.fromkeys(setups, load), 0)
-    return good
-
-
-def best_loads(good: Good) -> dict[Setup, float]:
-    """By the first round. Among equals, the lowest that offered more than was served."""
-
-    def best(counts: Mapping[float, Sequence[int]]) -> float:
-        return max(counts, key=lambda load: (counts[load][0], counts[load][0] < _offered(load)))
-
-    return {setup: best(counts) for setup, counts in good.items()}
-
-
-def add_round(
-    good: Good, servers: Servers, workload: Workload, loads: Mapping[Setup, float], number: int
-) -> None:
-    setups = deque(loads)
-    setups.rotate(-number)
-    for setup in setups:
-        trial = workload.trial(servers[setup], loads[setup], f"round {number}")
-        good.setdefault(setup, {}).setdefault(loads[setup], []).append(trial.good)
-
-
-def findings(model: str, workload: Workload, good: Good) -> Iterator[Finding]:
-    """The first set-up is judged against the others."""
-    loads, per_s = best_loads(good), 1 / workload.window_s
-    best = {setup: Spread.of(good[setup][load]) for setup, load in loads.items()}
-    ours, *rivals = best
-    for rival in rivals:
-        # A rival that served none counts as having served one, which can only flatter it.
-        ratio = best[ours] / Spread.of(max(1, count) for count in best[rival].values)
-        yield Target(f"{model}: goodput, split against {rival}", ratio, "at least", 2)
+def compare(
+    model: str, servers: Servers, rivals: Sequence[Setup], llamas: Sequence[Setup], rounds: int
+) -> Iterator[Finding]:
+    slo = Slo.scaled_to(servers[rivals[0]])
+    searched, rows, bars = [], [], {}
+    for traffic in TRAFFIC:
+        ours, theirs, llama = (
+            search(servers, slo, traffic, each) for each in ([DEFAULT], rivals, llamas)
+        )
+        for setup, best in (ours | theirs | llama).items():
+            searched.append((traffic, str(setup), best.throughput, best.goodput or ""))
+        fastest = max(theirs, key=lambda setup: theirs[setup].throughput)
+        most = _throughputs(servers, traffic, [DEFAULT, fastest], rounds)
+        finalists = [
+            max(each.items(), key=lambda i: i[1].goodput) for each in (ours, theirs, llama)
+        ]
+        good = _goodputs(servers, slo, traffic, dict(finalists), rounds)
+        (_, our_good), (rival, rival_good), (_, llama_good) = good.items()
+        name = f"{model}, {traffic.lower()}"
+        yield Target(
+            f"{name}: throughput over {fastest}", most[DEFAULT] / most[fastest], "at least", 0.95
+        )
+        yield Target(f"{name}: goodput over {rival}", our_good / rival_good, "at least", 0.95)
+        yield Target(f"{name}: goodput over llama.cpp's", our_good / llama_good, "at least", 3)
+        rows.append((traffic, *most.values(), *good.values()))
+        for series, each in zip(("Default", "Best fixed", "llama.cpp"), good.values(), strict=True):
+            bars.setdefault(series, {})[traffic] = each
     yield Table(
-        f"{model}: each set-up at its best load. The SLO is a first token within "
-        f"{workload.first_token_limit_s:.2f} s, and a p99 gap within "
-        f"{1000 * workload.gap_limit_s:.0f} ms.",
-        ("Set-up", "Requests", "Good", "Offered a second", "Goodput a second"),
-        [
-            (str(setup), _offered(load), best[setup], _offered(load) * per_s, best[setup] * per_s)
-            for setup, load in loads.items()
-        ],
+        f"{model}: requests a second. The SLO is a first token within {slo.first_token_s:.2f} s, "
+        f"and a p99 gap within {1000 * slo.p99_gap_s:.0f} ms.",
+        ("Traffic", "Throughput", "Best fixed", "Goodput", "Best fixed", "llama.cpp"),
+        rows,
     )
-    if len(good[ours]) > 1:
-        series = {
-            str(setup): {
-                load / workload.lone_prefill_s: Spread.of(counts) * per_s
-                for load, counts in each.items()
-            }
-            for setup, each in good.items()
-        }
-        title = f"Goodput against offered load, {model}"
-        yield Plot(f"goodput-{model}", title, "Requests a second", "Good ones a second", series)
+    yield Plot(f"goodput-{model}", f"Goodput, {model}", "", "Good requests a second", bars)
+    names = list(dict.fromkeys(row[1] for row in searched))
+    cells = {
+        (row[1], row[0]): f"{row[2]:.1f}" + (f" / {row[3]:.1f}" if row[3] else "")
+        for row in searched
+    }
+    yield Table(
+        f"The search, with {SEARCH_REQUESTS} requests a trial: throughput / goodput, where that "
+        "could have been the best.",
+        ("Set-up", *TRAFFIC),
+        [(name, *(cells[name, traffic] for traffic in TRAFFIC)) for name in names],
+    )
 
 
-def _offered(load: float) -> int:
-    return round(load * WINDOW_PREFILLS)
+def _throughputs(
+    servers: Servers, traffic: str, setups: Sequence[Setup], rounds: int
+) -> dict[Setup, Spread]:
+    def turn(setup: Setup, turns: Iterator[int]) -> float:
+        work = _work(traffic, THROUGHPUT_REQUESTS, f"round {next(turns)}")
+        return throughput(servers[setup], work)
+
+    runs = interleaved(rounds, {str(each): partial(turn, each, count()) for each in setups})
+    return {setup: Spread.of(runs[str(setup)]) for setup in setups}
+
+
+def _goodputs(
+    servers: Servers, slo: Slo, traffic: str, finalists: Mapping[Setup, Best], rounds: int
+) -> dict[Setup, Spread]:
+    def turn(setup: Setup, turns: Iterator[int]) -> float:
+        requests = LLAMA_REQUESTS if isinstance(setup, LlamaCpp) else GOODPUT_REQUESTS
+        seed, rate = f"round {next(turns)}", finalists[setup].rate
+        # One that served none counts as having served one, which can only flatter a rival.
+        least = 0 if setup == DEFAULT else rate / requests
+        return max(least, slo.goodput(servers[setup], _work(traffic, requests, seed), rate, seed))
+
+    runs = interleaved(rounds, {str(each): partial(turn, each, count()) for each in finalists})
+    return {setup: Spread.of(runs[str(setup)]) for setup in finalists}

@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,36 +16,43 @@ from disagg_cli.options import LOOPBACK
 from disagg_worker.utils.resources import usable_cores
 from tests.support.deployment import DIRECT, TIMEOUT_S, deploy
 
-LLAMA_SLOTS = 8
-LLAMA_SLOT_TOKENS = 512
+LLAMA_SLOTS = 16
+LLAMA_SLOT_TOKENS = 384
 _WARM_UP_TOKENS = 32
 _llama_server = cache(llama_cpp.build_server)
 
 
 @dataclass(frozen=True)
 class Disagg:
-    prefill: int
-    decode: int
+    prefill: int = 1
+    decode: int = 1
+    split: str = "auto"
     own_cores: bool = False
-    # The most in a step of the workers that compute prompts.
+    # Fixes the steps of the workers that compute prompts at this size.
     step_tokens: int | None = None
+    time_between_tokens_ms: float | None = None
 
     def __str__(self) -> str:
-        words = ["Split" if self.prefill else "Unsplit"]
-        if self.prefill:
-            words.append("own cores" if self.own_cores else "shared cores")
-        elif self.decode > 1:
+        words = ["Unsplit" if not self.prefill else "Default" if self.split == "auto" else "Split"]
+        if self.decode > 1:
             words.append(f"{self.decode} workers")
+        if self.own_cores:
+            words.append("own cores")
         if self.step_tokens:
             words.append(f"steps of {self.step_tokens}")
+        if self.time_between_tokens_ms:
+            words.append(f"target of {self.time_between_tokens_ms:.1f} ms")
         return ", ".join(words)
 
     @contextlib.contextmanager
     def serve(self, model: Path) -> Iterator[Server]:
-        settings: dict[str, object] = {"router.requestLog": "none"}
+        settings: dict[str, object] = {"router.requestLog": "none", "router.split": self.split}
         if self.step_tokens:
             role = "prefill" if self.prefill else "decode"
             settings[f"{role}.engine.maxBatchTokens"] = self.step_tokens
+            settings[f"{role}.engine.timeBetweenTokens"] = "1h"
+        if self.time_between_tokens_ms:
+            settings["engine.timeBetweenTokens"] = f"{self.time_between_tokens_ms:.1f}ms"
         flags = ["--own-cores"] if self.own_cores else []
         with deploy(
             model, prefill=self.prefill, decode=self.decode, settings=settings, flags=flags
@@ -57,13 +64,10 @@ class Disagg:
 class LlamaCpp:
     step_tokens: int
     flash_attention: bool = True
-    # One KV buffer for all slots, which lets a prompt and other answers share a pass.
-    unified: bool = True
 
     def __str__(self) -> str:
-        words = ["llama.cpp", f"steps of {self.step_tokens}"]
-        words += [] if self.flash_attention else ["no flash attention"]
-        return ", ".join(words + ([] if self.unified else ["KV by slot"]))
+        flash = "" if self.flash_attention else ", no flash attention"
+        return f"llama.cpp, steps of {self.step_tokens}{flash}"
 
     @contextlib.contextmanager
     def serve(self, model: Path) -> Iterator[Server]:
@@ -80,11 +84,9 @@ class LlamaCpp:
                 "ubatch-size": self.step_tokens,
                 "flash-attn": "on" if self.flash_attention else "off",
             }
-            # No prompt comes twice, but only saving them clears old ones out of a shared buffer.
-            options |= {} if self.unified else {"cache-ram": 0}
             # Without --special, some tokens would have no text, and their times would go unseen.
-            command = [str(_llama_server()), "--offline", "--special"]
-            command.append("--kv-unified" if self.unified else "--no-kv-unified")
+            # One KV buffer for all slots lets a prompt and other answers share a pass.
+            command = [str(_llama_server()), "--offline", "--special", "--kv-unified"]
             command += [word for name, each in options.items() for word in (f"--{name}", str(each))]
             with subprocess.Popen(command, stdout=log, stderr=log) as process:
                 try:
@@ -97,6 +99,7 @@ class LlamaCpp:
 
 
 Setup = Disagg | LlamaCpp
+DEFAULT = Disagg()
 
 
 class Servers(contextlib.ExitStack):
@@ -105,19 +108,13 @@ class Servers(contextlib.ExitStack):
     def __init__(self, model: Path) -> None:
         super().__init__()
         self._model = model
-        self._running: dict[Setup, tuple[Server, contextlib.ExitStack]] = {}
+        self._running: dict[Setup, Server] = {}
 
     def __getitem__(self, setup: Setup) -> Server:
         if setup not in self._running:
-            life = self.enter_context(contextlib.ExitStack())
-            server = life.enter_context(setup.serve(self._model))
+            self._running[setup] = server = self.enter_context(setup.serve(self._model))
             offer(server, requests(2, _WARM_UP_TOKENS, 2, "warm-up"))
-            self._running[setup] = server, life
-        return self._running[setup][0]
-
-    def stop(self, setups: Iterable[Setup]) -> None:
-        for setup in setups:
-            self._running.pop(setup)[1].close()
+        return self._running[setup]
 
 
 def _comes_up(process: subprocess.Popen[bytes], url: str) -> bool:

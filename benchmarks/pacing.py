@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count, pairwise
 from statistics import median
@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.figures import Finding, Plot, Spread, Table, Target, interleaved
+from benchmarks.figures import Finding, Options, Plot, Spread, Table, Target, interleaved
 from benchmarks.serving.client import Server, checked, p99, requests, settle
-from benchmarks.serving.servers import Servers, Setup
+from benchmarks.serving.servers import DEFAULT, Disagg, Servers, Setup
 from disagg_cli.bench import target
 from disagg_cli.bench.workload import as_text
 from tests.support import http_load
 
 LONG_PROMPT_TOKENS = 1024
 LONG_PROMPTS = 2
-IDLE_GAPS = 128
+IDLE_GAPS = 256
+# What one set-up's spec asks for, over the idle median.
+ASKED = 1.3
 _STREAM_PROMPT_TOKENS = 32
 _STREAM_TOKENS = 4096
 _UNMEASURED_TOKENS = 8
@@ -58,10 +60,23 @@ async def _measure(server: Server, seed: str) -> Gaps:
     return Gaps(*([b - a for a, b in pairwise(at)] for at in (idle[_UNMEASURED_TOKENS:], loaded)))
 
 
+def run(options: Options) -> Iterator[Finding]:
+    for name, model in options.models.items():
+        with Servers(model) as servers:
+            idle_ms = 1000 * median(measure(servers[DEFAULT], "idle").idle_s)
+            bounds = {
+                DEFAULT: 2.0,
+                Disagg(time_between_tokens_ms=ASKED * idle_ms): ASKED,
+                Disagg(split="always"): None,
+                Disagg(prefill=0, step_tokens=2048): None,
+            }
+            yield from compare(name, servers, bounds, options.rounds)
+
+
 def compare(
-    model: str, servers: Servers, setups: Sequence[Setup], rounds: int
+    model: str, servers: Servers, setups: Mapping[Setup, float | None], rounds: int
 ) -> Iterator[Finding]:
-    """The first set-up is the one that is judged."""
+    """Each set-up may have a bound on its p99 over the idle one."""
 
     def turn(setup: Setup, turns: Iterator[int]) -> Gaps:
         return measure(servers[setup], str(next(turns)))
@@ -73,21 +88,21 @@ def compare(
         idle: lambda gaps: p99(gaps.idle_s),
         "With long prompts, median": lambda gaps: median(gaps.loaded_s),
         loaded: lambda gaps: p99(gaps.loaded_s),
-        "Longest": lambda gaps: max(gaps.loaded_s),
+        "The prompts took": lambda gaps: sum(gaps.loaded_s),
     }
     ms = {
         title: {name: Spread.of(map(figure, each)) * 1000 for name, each in runs.items()}
         for title, figure in figures.items()
     }
     ratios = {name: ms[loaded][name] / ms[idle][name] for name in runs}
-    name = f"{model}: p99 time between tokens while long prompts arrive, over idle"
-    yield Target(name, ratios[str(setups[0])], "at most", 1.3)
+    for setup, bound in setups.items():
+        if bound:
+            name = f"{model}: p99 time between tokens under long prompts, over idle ({setup})"
+            yield Target(name, ratios[str(setup)], "at most", bound)
     yield Table(
         f"{model}: milliseconds between the tokens of one stream.",
         ("Set-up", *ms, "p99 over idle"),
         [(name, *(column[name] for column in ms.values()), ratios[name]) for name in runs],
     )
-    if len(setups) > 1:
-        title = f"Time between tokens, {model}"
-        series = {each: ms[each] for each in (idle, loaded)}
-        yield Plot(f"between-tokens-{model}", title, "", "Milliseconds", series, log_y=True)
+    title, series = f"Time between tokens, {model}", {each: ms[each] for each in (idle, loaded)}
+    yield Plot(f"between-tokens-{model}", title, "", "Milliseconds", series, log_y=True)
