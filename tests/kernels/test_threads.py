@@ -1,5 +1,9 @@
 """The helper threads sleep when there is no work, and end with their program."""
 
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 import torch
 from torch import float32
@@ -51,3 +55,19 @@ def test_helpers_sleep_while_a_call_waits_and_end_without_the_collector(make_ker
     )
     assert len(helpers) == 2
     wait_until(lambda: not helpers & thread_ids())
+
+
+def test_a_limit_that_changes_in_mid_step_changes_no_result(make_kernels):
+    kernels, probe = make_kernels(4), Probe(float32, float32)
+    run = probe.compile(kernels, probe.empty_pool())
+    batch = InputBatch.from_seqs([ScheduledSeq([1, 2, 3, 4, 5] * 10, 0, [range(4)])])
+    expected = run(batch).clone()
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.submit(lambda: [run(batch).clone() for _ in range(100)])
+        for limit in itertools.takewhile(
+            lambda _: not results.done(), itertools.cycle((1, 3, 2, 4))
+        ):
+            kernels.limit_threads(limit)
+            time.sleep(1e-4)
+    kernels.limit_threads(1024)
+    assert all(torch.equal(each, expected) for each in results.result())

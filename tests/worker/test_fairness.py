@@ -5,7 +5,7 @@ import pytest
 from disagg_api.errors import Code
 from disagg_api.fairness import Share
 from disagg_worker.core.request import Finish, State, TransferResult
-from tests.worker.driving import PREFILL, add, begin, finish, grant, run, scheduler, sevens, step
+from tests.worker.driving import PREFILL, add, begin, finish, grant, run, scheduler, sevens
 
 GREEDY, MODEST = Share(b"greedy"), Share(b"modest")
 CHOICES = Share(b"greedy", request=1000)
@@ -153,14 +153,6 @@ def test_a_moved_answer_s_own_tokens_are_computed_again_on_decode(replays, seq):
     s = scheduler(replays_answers=replays)
     receive(s, grant(s, add(s, 16, prefill=PREFILL, generated_tokens=6)))
     assert run(s) == [seq]
-
-
-def test_what_is_left_to_a_split_decode_worker_goes_in_small_steps_beside_streams():
-    s = scheduler(64, interactive_tokens=4)
-    add(s, 2, new=9)
-    run(s)
-    add(s, 40, prefill=PREFILL, local_prefill_tokens=99)
-    assert [len(seq.tokens) for seq in step(s)] == [1, 3]
 
 
 @pytest.mark.parametrize(("greedy", "modest"), [(GREEDY, MODEST), (CHOICES, GREEDY)])

@@ -73,6 +73,9 @@ class Engine(Section):
     """The most tokens computed in one step; fewer if they would take over a second (down to 256) or
     a quarter of `stallTimeout`. Longer prompts are computed in chunks. Default: 8192 for prefill
     workers on GPUs, and otherwise 2048."""
+    time_between_tokens: Duration | None = None
+    """The target for a step with running streams, which takes only as much of prompts as fits in
+    it. Default: 1.7 times such a step with no prompt."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
     """How prompts share a step: one after another in their fair order, or in equal numbers of
     tokens."""
@@ -101,3 +104,7 @@ class Engine(Section):
     @property
     def stall_timeout_s(self) -> float:
         return seconds(self.stall_timeout)
+
+    @property
+    def time_between_tokens_s(self) -> float | None:
+        return seconds(self.time_between_tokens) if self.time_between_tokens else None

@@ -554,6 +554,7 @@ class WorkerInfo(google.protobuf.message.Message):
     NEVER_PAUSES_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     BANS_TOKENS_FIELD_NUMBER: builtins.int
+    DEVICE_ID_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -578,6 +579,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """It reserves blocks for whole answers and never preempts, so a router must not either."""
     bans_tokens: builtins.bool
     """It knows `bad_words` and `allowed_token_ids`. Protobuf would hide them from one that does not."""
+    device_id: builtins.str
+    """Equal for workers that compete for the same cores or GPUs. Empty if it has its own."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -614,9 +617,10 @@ class WorkerInfo(google.protobuf.message.Message):
         never_pauses: builtins.bool = ...,
         operations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         bans_tokens: builtins.bool = ...,
+        device_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -683,6 +687,7 @@ class WorkerLoad(google.protobuf.message.Message):
     WORK_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     ROUTERS_FIELD_NUMBER: builtins.int
+    STEP_TARGET_S_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """From all routers, running and waiting."""
     waiting: builtins.int
@@ -699,6 +704,8 @@ class WorkerLoad(google.protobuf.message.Message):
     """The total tokens of all its requests."""
     routers: builtins.int
     """Routers that have a session with it."""
+    step_target_s: builtins.float
+    """While it has streams: the time within which it keeps its steps, by taking less of prompts."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -715,9 +722,10 @@ class WorkerLoad(google.protobuf.message.Message):
         work: global___Work | None = ...,
         context_tokens: builtins.int = ...,
         routers: builtins.int = ...,
+        step_target_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "waiting", b"waiting", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "step_target_s", b"step_target_s", "waiting", b"waiting", "work", b"work"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
 

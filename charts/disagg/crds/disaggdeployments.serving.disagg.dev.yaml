@@ -216,6 +216,14 @@ spec:
                     description: 'The most tokens computed in one step; fewer if they would take over
                       a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
                       in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
+                  timeBetweenTokens:
+                    maxLength: 16
+                    type: string
+                    description: 'The target for a step with running streams, which takes only as much
+                      of prompts as fits in it. Default: 1.7 times such a step with no prompt.'
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   chunking:
                     description: 'How prompts share a step: one after another in their fair order, or
                       in equal numbers of tokens.'
@@ -567,6 +575,14 @@ spec:
                         description: 'The most tokens computed in one step; fewer if they would take over
                           a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
                           in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
+                      timeBetweenTokens:
+                        maxLength: 16
+                        type: string
+                        description: 'The target for a step with running streams, which takes only as
+                          much of prompts as fits in it. Default: 1.7 times such a step with no prompt.'
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       chunking:
                         description: 'How prompts share a step: one after another in their fair order,
                           or in equal numbers of tokens.'
@@ -899,6 +915,14 @@ spec:
                         description: 'The most tokens computed in one step; fewer if they would take over
                           a second (down to 256) or a quarter of `stallTimeout`. Longer prompts are computed
                           in chunks. Default: 8192 for prefill workers on GPUs, and otherwise 2048.'
+                      timeBetweenTokens:
+                        maxLength: 16
+                        type: string
+                        description: 'The target for a step with running streams, which takes only as
+                          much of prompts as fits in it. Default: 1.7 times such a step with no prompt.'
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       chunking:
                         description: 'How prompts share a step: one after another in their fair order,
                           or in equal numbers of tokens.'

@@ -22,6 +22,8 @@ from disagg_cli.failure import reporting_to, require_torch
     type=click.IntRange(min=1),
     help="Ranks, of any worker, that share one memory.  [default: only this pod's]",
 )
+@click.option("--device-id", default="", hidden=True)
+@click.option("--core-table", type=(click.Path(path_type=Path), int), hidden=True)
 @click.option(
     "--nodes",
     type=click.IntRange(min=1),
@@ -52,6 +54,8 @@ def command(
     http_port: int,
     termination_log: Path | None,
     neighbours: int | None,
+    device_id: str,
+    core_table: tuple[Path, int] | None,
     nodes: int | None,
     node: int,
     leader: str | None,
@@ -81,5 +85,7 @@ def command(
             node=node,
             nodes=nodes or spec.role(role).nodes,
             leader_host=leader,
+            device_id=device_id,
+            core_table=core_table,
         )
         run(pod)

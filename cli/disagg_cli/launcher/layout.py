@@ -17,6 +17,7 @@ from disagg_cli.client import AUTHORITY_VARIABLE, KEY_VARIABLE
 from disagg_cli.launcher.devices import Cores, GpuAssignment
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.options import LOOPBACK
+from disagg_worker.server.fork import VISIBLE_GPUS
 
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
@@ -92,6 +93,8 @@ class Invocation:
     environment: dict[str, str] = field(default_factory=dict)
     # None: any that the launcher may use.
     cores: frozenset[int] | None = None
+    # Open files that its arguments name.
+    descriptors: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -109,20 +112,32 @@ def lay_out(
     port: int,
     ports: Ports,
     log_level: str,
-    cores: Cores | None = None,
+    cores: Cores | None,
+    core_table: int,
 ) -> Layout:
+    """`core_table` is an open file with a row for each worker."""
     gpus = GpuAssignment(spec)
-    workers, endpoints = {}, []
+    workers: dict[str, Invocation] = {}
+    endpoints = []
     for role in ROLES:
         for index in range(spec.role(role).replicas):
             name = f"{role}-{index}"
             address, invocation = worker_invocation(name, role, spec, LOOPBACK, ports, log_level)
             endpoints.append(f"{role}={address}")
+            environment = gpus.next_environment(role)
+            sharing = ["--neighbours", str(gpus.neighbours(role))]
+            if environment:
+                sharing += ["--device-id", environment[VISIBLE_GPUS]]
+            elif not cores and spec.engine_for(role).threads is None:
+                sharing += ["--device-id", "cpu"]
+                if spec.role(role).parallel.ranks == 1:
+                    sharing += ["--core-table", f"/dev/fd/{core_table}", str(len(workers))]
             workers[address] = replace(
                 invocation,
-                arguments=(*invocation.arguments, "--neighbours", str(gpus.neighbours(role))),
-                environment=gpus.next_environment(role),
+                arguments=(*invocation.arguments, *sharing),
+                environment=environment,
                 cores=cores.get((role, index)) if cores else None,
+                descriptors=(core_table,),
             )
     router = router_invocation(spec, host, port, endpoints, log_level)
     if spec.security.tls or spec.security.api_keys:

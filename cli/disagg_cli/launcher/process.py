@@ -92,7 +92,7 @@ class Spawner:
                     *(sys.executable, "-m", "disagg_cli", *invocation.arguments),
                     *("--file", f"/dev/fd/{manifest.fileno()}"),
                     *("--termination-log", f"/dev/fd/{termination_log.fileno()}"),
-                    pass_fds=(manifest.fileno(), termination_log.fileno()),
+                    pass_fds=(manifest.fileno(), termination_log.fileno(), *invocation.descriptors),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,

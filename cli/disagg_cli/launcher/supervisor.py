@@ -5,6 +5,7 @@ import contextlib
 import logging
 import re
 import secrets
+import tempfile
 import time
 from typing import Any
 
@@ -17,6 +18,7 @@ from disagg_cli.launcher.devices import Cores
 from disagg_cli.launcher.layout import Layout, lay_out
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
+from disagg_worker.server.core_sharing import ROW
 
 COUNTER_PERIOD_S = 2.0
 
@@ -68,7 +70,10 @@ def launch(
 ) -> None:
     """Returns after a drain. Raises CommandError on any other end. No child is left either way."""
     spec = pinned(spec, fetch_if_it_fits(spec))
-    asyncio.run(_supervise(lay_out(spec, host, port, ports, log_level, cores)))
+    with tempfile.TemporaryFile() as core_table:
+        core_table.truncate(ROW.size * (spec.prefill.replicas + spec.decode.replicas))
+        layout = lay_out(spec, host, port, ports, log_level, cores, core_table.fileno())
+        asyncio.run(_supervise(layout))
 
 
 async def _supervise(layout: Layout) -> None:

@@ -83,6 +83,8 @@ class SchedulerConfig:
     overlap: bool = False
     # Steps shrink to take no longer than this, so that a long prompt never looks like a stall.
     step_target_s: float = math.inf
+    # The target for steps with running streams. None is a multiple of their time with no prompt.
+    time_between_tokens_s: float | None = None
     draft_tokens: int = 0
     # N-gram lookup needs a step's tokens on the host, so the next step cannot carry its drafts.
     drafts_on_host: bool = False

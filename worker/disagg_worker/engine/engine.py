@@ -17,7 +17,8 @@ from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
 from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
-from disagg_worker.scheduler.planner import TokenBudget
+from disagg_worker.scheduler.pacing import Pacer
+from disagg_worker.scheduler.planner import StepPlan, TokenBudget
 from disagg_worker.scheduler.scheduler import Scheduler, SchedulerOutput
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ REMEMBERED_STEPS = 8
 
 @dataclass(slots=True)
 class _InFlightStep:
+    plan: StepPlan
     step: SchedulerOutput
     result: asyncio.Future[Sequence[SeqOutput]]
     # It was planned on top of a step that then failed, so its result means nothing.
@@ -72,6 +74,9 @@ class Engine:
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
         self.step_times = StepTimes()
+        self.pacer = Pacer(scheduler.config)
+        # Set by each step, for whoever waits for the engine to leave idleness.
+        self.launched = asyncio.Event()
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
@@ -103,6 +108,10 @@ class Engine:
         if self.scheduler.gate.closed or self.requests == len(self._grammars):
             return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._in_flight and self.pacer.streams)
 
     def submit(self, request: Request, watcher: Watcher) -> None:
         request.timeline.arrived = _now()
@@ -180,19 +189,21 @@ class Engine:
             return False  # A prompt that arrives meanwhile would wait for two such steps.
         if not self.scheduler.allocate_slots() and in_flight:
             return False  # Only between steps can the requests in the way be preempted.
-        plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens)
+        plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens, self.pacer)
         if not plan:
             return False
         step = self.scheduler.begin(plan)
+        self.pacer.launched(plan.streams, plan.chunks)
         self._launch_swaps()
         self.recent_steps.append(step)
+        self.launched.set()
         result = asyncio.ensure_future(
             self._run_step(step.seqs, lambda layers: self._layers_done(step, layers))
         )
         result.add_done_callback(lambda _: self._wake.set())
         if not in_flight:
             self._running_since = _now()
-        in_flight.append(_InFlightStep(step, result))
+        in_flight.append(_InFlightStep(plan, step, result))
         return True
 
     def _launch_swaps(self) -> None:
@@ -228,6 +239,7 @@ class Engine:
                 self.scheduler.abandon(step)
             else:
                 self._budget.step_took(step.tokens, took_s)
+                self.pacer.step_took(launched.plan.streams, launched.plan.chunks, took_s)
                 self.step_times.add(len(step.requests), took_s)
                 self.scheduler.complete(step, outputs)
         self._notify_all(step)

@@ -24,6 +24,9 @@ class Backend:
         """A result of the returned function is valid until its next call."""
         return forward
 
+    def limit_threads(self, threads: int) -> None:
+        """Leaves the other cores to neighbours, even in mid-step. Torch's kernels cannot."""
+
     def run_torch(
         self,
         function: Callable[..., Any],

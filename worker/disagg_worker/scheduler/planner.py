@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from disagg_api.sizes import ceil_div
 from disagg_worker.core.request import RUNNING, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.scheduler.fair_order import fair_decodes
+from disagg_worker.scheduler.pacing import Chunk, Pacer
 
 _PRIORITY = attrgetter("priority")
 
@@ -31,6 +31,9 @@ class StepPlan:
     # The fast path: one decode token each, with its block allocated and no speculation.
     plain: Sequence[Request]
     others: Mapping[Request, TokenCounts]
+    # The same work as the pacer sees it.
+    streams: int = 0
+    chunks: Sequence[Chunk] = ()
 
     def __bool__(self) -> bool:
         return bool(self.plain or self.others)
@@ -38,8 +41,14 @@ class StepPlan:
 
 class StepPlanner:
     def __init__(
-        self, config: SchedulerConfig, managers: Sequence[KVCacheManager], budget: int, brief: int
+        self,
+        config: SchedulerConfig,
+        managers: Sequence[KVCacheManager],
+        budget: int,
+        brief: int,
+        pacer: Pacer | None,
     ) -> None:
+        self._pacer = pacer
         self._brief_tokens = brief
         self._config = config
         self._managers = managers
@@ -78,23 +87,19 @@ class StepPlanner:
         num_tokens = len(decoding) + sum(work.drafts for work in others.values())
         self._outputs -= num_tokens
         prompts = {request: prompts[request] for request in sorted(prompts, key=_PRIORITY)}
-        tokens = min(
-            self._tokens - num_tokens, self._prefill_budget(prompts, starting, len(decoding))
-        )
-        grants = self._config.chunking(list(prompts.values()), tokens)
+        tokens = min(self._tokens - num_tokens, self._prefill_budget(prompts, starting))
+        if decoding and prompts and self._pacer:
+            wanted = (Chunk(r.computed + r.in_flight, left) for r, left in prompts.items())
+            tokens = min(tokens, self._pacer.prompt_tokens(len(decoding), wanted))
+        grants, chunks = self._config.chunking(list(prompts.values()), tokens), []
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
                 others[request] = work
-        return StepPlan([] if depth else decoding, others)
+                chunks.append(Chunk(request.computed + request.in_flight, work.size))
+        return StepPlan([] if depth else decoding, others, len(decoding), chunks)
 
-    def _prefill_budget(
-        self, prompts: Mapping[Request, int], starting: list[Request], num_tokens: int
-    ) -> int:
+    def _prefill_budget(self, prompts: Mapping[Request, int], starting: list[Request]) -> int:
         """Caps a step's prompt tokens, since every request in it waits for its end."""
-        # Local prefill on a decode worker must not stall its streams.
-        if num_tokens and any(r.params and r.params.prefill for r in prompts):
-            shared = self._config.interactive_tokens
-            return max(shared - num_tokens, ceil_div(shared, 2), num_tokens // 4)
         first = next(iter(prompts), None)
         if first is None:
             return self._tokens

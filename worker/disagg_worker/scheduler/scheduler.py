@@ -37,6 +37,7 @@ from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 from disagg_worker.scheduler import preemption
 from disagg_worker.scheduler.admission import Admission, Allocation, BatchGate
 from disagg_worker.scheduler.fair_order import OVERHEAD_TOKENS
+from disagg_worker.scheduler.pacing import Pacer
 from disagg_worker.scheduler.planner import StepPlan, StepPlanner, TokenCounts
 
 _AGE, _DP_RANK = attrgetter("number"), attrgetter("dp_rank")
@@ -320,9 +321,11 @@ class Scheduler:
 
     # ---- Steps ----
 
-    def plan(self, budget: int, brief_tokens: int | None = None) -> StepPlan:
+    def plan(
+        self, budget: int, brief_tokens: int | None = None, pacer: Pacer | None = None
+    ) -> StepPlan:
         """Plans the next step. `brief_tokens` are as many as take a quarter of a second."""
-        planner = StepPlanner(self.config, self.managers, budget, brief_tokens or budget)
+        planner = StepPlanner(self.config, self.managers, budget, brief_tokens or budget, pacer)
         return planner.fill(self.active, gated=self.gate.closed)
 
     def begin(self, plan: StepPlan) -> SchedulerOutput:

@@ -14,6 +14,7 @@ from disagg_worker.distributed.interface import RankError
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_transfer.context import Traced
 from disagg_worker.kv_transfer.transport.interface import Setups
+from disagg_worker.server.core_sharing import CoreTable, share_cores
 from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import add_grpc_health, serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
@@ -28,6 +29,8 @@ from disagg_worker.server.watchdog import (
     startup_watchdog,
 )
 from disagg_worker.server.worker import Identity, Worker
+from disagg_worker.utils.resources import usable_cores
+from disagg_worker.utils.tasks import Background
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +43,14 @@ class LeaderProcess(RankProcess):
         super().__init__(pod, 0)
         self._watchdog: Watchdog | None = None
         self._ending = asyncio.Event()
+        self._background = Background(self.crashed)
         identity = Identity(
             role=pod.role,
             incarnation=secrets.token_hex(8),
             address=rpc.join_address(pod.host, pod.port),
             probe_address=rpc.join_address(pod.host, pod.http_port),
             pid=os.getpid(),
+            device_id=pod.device_id,
         )
         self._worker = Worker(identity, rpc.GrpcDialer(pod.token, pod.tls), self.crashed, traced)
         self._group = RankGroup(
@@ -109,6 +114,10 @@ class LeaderProcess(RankProcess):
             return
         assert worker.context is not None
         self._watch(worker.context.engine, transport.setups)
+        if self.pod.core_table:
+            table = CoreTable(*self.pod.core_table, usable_cores())
+            limit_threads = own.runner.model.ops.backend.limit_threads
+            self._background.start(share_cores(table, worker.context.engine, limit_threads))
         group.announce_ready()
         log.info(
             "ready at %s: %s kernels, %s transport, a pool of %d tokens, sequences of up to %d",

@@ -33,6 +33,10 @@ class Pod:
     node: int
     nodes: int
     leader_host: str | None
+    # Equal for workers that compete for the same cores or GPUs. Empty if it has its own.
+    device_id: str = ""
+    # The file through which it shares cores with other workers, and its own row there.
+    core_table: tuple[Path, int] | None = None
 
     def __post_init__(self) -> None:
         if _is_wildcard(self.host):

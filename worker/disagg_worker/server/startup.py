@@ -172,6 +172,7 @@ def _scheduler_config(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) 
         chunking=CHUNKING[engine.chunking],
         overlap=engine.overlap,
         step_target_s=engine.stall_timeout_s / 4,
+        time_between_tokens_s=engine.time_between_tokens_s,
     )
     if pod.device == "cuda":
         return config

@@ -39,6 +39,7 @@ class Identity:
     address: str
     probe_address: str
     pid: int
+    device_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,6 +275,7 @@ class Worker:
             incarnation=me.incarnation,
             role=me.role,
             pid=me.pid,
+            device_id=me.device_id,
             probe_address=me.probe_address,
             state=self.state,
             detail=self.detail,
@@ -294,6 +296,7 @@ class Worker:
         requests = [*scheduler.waiting, *scheduler.active]
         return pb.WorkerLoad(
             routers=len(self._sessions),
+            step_target_s=self.context.engine.pacer.target_s * self.context.engine.has_streams,
             context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.context.engine.requests,
             waiting=len(scheduler.waiting),

@@ -220,6 +220,7 @@ def load_library(file: Path) -> ctypes.CDLL:
     declare("packed_bytes", c_int64, POINTER(Matrix))
     declare("pack", None, POINTER(Matrix), c_int64, POINTER(Source), POINTER(Source))
     declare("create", c_void_p, c_int64)
+    declare("limit_threads", None, c_int64)
     declare("destroy", None, c_void_p)
     declare("run", c_int, c_void_p, POINTER(Batch), POINTER(c_char_p))
     return library

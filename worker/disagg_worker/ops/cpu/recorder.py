@@ -170,6 +170,9 @@ class RecordingBackend(Backend):
             raise RuntimeError("the cpu kernels run only in a function given to `compile`")
         return self._recorder
 
+    def limit_threads(self, threads: int) -> None:
+        self._library.disagg_limit_threads(threads)
+
     def compile(self, forward: Forward, *, max_tokens: int, max_outputs: int) -> Forward:
         program = NativeProgram(self._library, self._threads)
         # A kernel's check is compiled in the middle of the function that first uses that kernel.

@@ -43,6 +43,8 @@ EXPORT Program* disagg_create(Index threads) {
   }
 }
 
+EXPORT void disagg_limit_threads(Index threads) { thread_limit = std::max<Index>(1, threads); }
+
 EXPORT void disagg_destroy(Program* program) { delete program; }
 
 // Sets `problem`, and runs nothing, if the batch is not valid.

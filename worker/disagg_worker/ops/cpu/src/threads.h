@@ -9,6 +9,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <limits>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -70,18 +71,25 @@ struct Claims {
   Index step, most;
 };
 
+// The most threads that a pool of this process puts on a job. It may change in mid-step.
+inline std::atomic<Index> thread_limit{std::numeric_limits<Index>::max()};
+
 class ThreadPool {
  public:
   // The thread that calls `run` is thread 0, so this starts one fewer. Throws if it cannot.
   void start(Index threads) {
-    threads_ = threads;
+    active_ = threads_ = threads;
     shares_ = std::vector<Share>(threads);
     for (Index thread = 1; thread < threads; ++thread) {
       helpers_.emplace_back([this, thread] {
         for (Index seen = 0; !stopping_;) {
           wait(posted_, thread, [&] { return jobs_ != seen || stopping_; });
           seen = jobs_;
-          work(thread);
+          if (thread < active_) {
+            work(thread);
+          } else {
+            recalled_.wait([&] { return thread < active_ || stopping_; }, [] { return false; });
+          }
         }
       });
     }
@@ -90,6 +98,7 @@ class ThreadPool {
   ~ThreadPool() {
     stopping_ = true;
     posted_.ring();
+    recalled_.ring();
     for (std::thread& helper : helpers_) helper.join();
   }
 
@@ -105,7 +114,12 @@ class ThreadPool {
   template <class Body>
   void run(Index items, Claims claims, const Body& body) {
     if (items == 0) return;
-    if (items == 1 || threads_ == 1) return body(0, items, 0);
+    const Index active = std::min(threads_, thread_limit.load(std::memory_order_relaxed));
+    if (active != active_) {
+      active_ = active;
+      recalled_.ring();
+    }
+    if (items == 1 || active == 1) return body(0, items, 0);
     body_ = &body;
     call_ = [](const void* erased, Index begin, Index end, Index thread) {
       (*static_cast<const Body*>(erased))(begin, end, thread);
@@ -113,7 +127,7 @@ class ThreadPool {
     step_.store(claims.step, std::memory_order_relaxed);
     most_.store(claims.most, std::memory_order_relaxed);
     unfinished_.store(items, std::memory_order_relaxed);
-    for (Index thread = 0; thread < threads_; ++thread) {
+    for (Index thread = 0; thread < active; ++thread) {
       const Range range{share_start(items, thread), share_start(items, thread + 1)};
       shares_[thread].unclaimed.store(range, std::memory_order_release);
     }
@@ -134,7 +148,9 @@ class ThreadPool {
     Index fetched_bytes = 0;
   };
 
-  Word share_start(Index items, Index thread) const { return ceil_div(items * thread, threads_); }
+  Word share_start(Index items, Index thread) const {
+    return std::min(items, ceil_div(items * thread, active_.load(std::memory_order_relaxed)));
+  }
 
   // Claims start large and shrink, so that threads end together. A claim keeps its job alive, so
   // the job is read only after one has succeeded.
@@ -181,7 +197,8 @@ class ThreadPool {
   Index threads_ = 1;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
-  Bell posted_, finished_;
+  std::atomic<Index> active_{1};
+  Bell posted_, finished_, recalled_;
 
   alignas(kCacheLineBytes) const void* body_ = nullptr;
   void (*call_)(const void*, Index, Index, Index) = nullptr;

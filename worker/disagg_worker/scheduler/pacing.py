@@ -1,0 +1,124 @@
+"""Sizes the prompt chunks that share a step with running streams, to a target for its time.
+
+Both figures that this takes are learned from the worker's own steps: how long one takes with no
+prompt, and what a prompt token adds.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+from disagg_api.sizes import ceil_div
+from disagg_worker.core.scheduler_config import SchedulerConfig
+
+# Of a step with no prompt. With the steps' jitter, the slowest then take about twice as long.
+DEFAULT_SLOWDOWN = 1.7
+# Prompts go on even under a target that the streams alone miss.
+LEAST_SLOWDOWN = 1.1
+# Steps jitter about their aim, so it lies below the spec's target.
+AIM = 0.9
+# How far one step moves a cost, as a power of its error.
+LEARNING_RATE = 0.25
+IDLE_SAMPLES = 5
+MOST_STEPS_UNTIMED = 64
+# Attention makes a token dearer the later it is, so costs are kept for each doubling of this.
+SHALLOW_POSITIONS = 256
+
+
+class Chunk(NamedTuple):
+    position: int
+    tokens: int
+
+
+class Pacer:
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        # Recent steps with no prompt, all of about `_idle_streams` streams.
+        self._idle_s: deque[float] = deque(maxlen=IDLE_SAMPLES)
+        self._idle_streams = 0
+        self._steps_untimed = 0
+        # Seconds for each prompt token, by `_depth`.
+        self._token_s: dict[int, float] = {}
+        # In the latest step.
+        self.streams = 0
+
+    @property
+    def target_s(self) -> float:
+        """What a step with streams and prompts aims to take. 0 until one has been timed."""
+        if not self._idle_s:
+            return 0.0
+        idle_s, asked_s = median_low(self._idle_s), self._config.time_between_tokens_s
+        if asked_s is None:
+            return DEFAULT_SLOWDOWN * idle_s
+        return max(AIM * asked_s, LEAST_SLOWDOWN * idle_s)
+
+    @property
+    def slowdown(self) -> float:
+        """How many times longer than by themselves the streams' steps may take."""
+        idle_s = median_low(self._idle_s or [0.0])
+        return self.target_s / idle_s if idle_s else DEFAULT_SLOWDOWN
+
+    def prompt_tokens(self, streams: int, prompts: Iterable[Chunk]) -> int:
+        """Returns how many tokens of `prompts`, in their order, fit in a step beside `streams`."""
+        due = min(MOST_STEPS_UNTIMED, 4 ** len(self._idle_s))
+        # A step with no prompt is timed now and then, but never two in a row.
+        if (not self._has_timed(streams) or self._steps_untimed >= due) and self._steps_untimed:
+            return 0
+        if not self._idle_s:
+            return self._config.interactive_tokens
+        tokens, left_s = 0, self._spare_s
+        for position, wanted in prompts:
+            token_s = self._cost_s(position)
+            if wanted * token_s > left_s:
+                tokens += int(left_s / token_s)
+                break
+            tokens, left_s = tokens + wanted, left_s - wanted * token_s
+        return max(tokens, ceil_div(self._config.interactive_tokens, 4))
+
+    def launched(self, streams: int, chunks: Sequence[Chunk]) -> None:
+        self.streams = streams
+        if streams:
+            self._steps_untimed = self._steps_untimed + 1 if chunks else 0
+
+    def step_took(self, streams: int, chunks: Sequence[Chunk], took_s: float) -> None:
+        if not streams or took_s <= 0:
+            return
+        if not chunks:
+            if not self._has_timed(streams):
+                self._idle_s.clear()
+                self._idle_streams = streams
+            self._idle_s.append(took_s)
+        elif self._spare_s:
+            self._learn(chunks, took_s - median_low(self._idle_s))
+
+    def _learn(self, chunks: Sequence[Chunk], added_s: float) -> None:
+        costs = {_depth(chunk.position): self._cost_s(chunk.position) for chunk in chunks}
+        expected_s = sum(chunk.tokens * costs[_depth(chunk.position)] for chunk in chunks)
+        # Bounded, since a step may be slow for other reasons. A small chunk is mostly noise.
+        error = min(2.0, max(0.25, added_s / expected_s))
+        weight = min(1.0, max(expected_s, added_s) / self._spare_s)
+        for depth, token_s in costs.items():
+            self._token_s[depth] = token_s * math.pow(error, LEARNING_RATE * weight)
+
+    @property
+    def _spare_s(self) -> float:
+        return self.target_s - median_low(self._idle_s or [0.0])
+
+    def _has_timed(self, streams: int) -> bool:
+        close = abs(streams - self._idle_streams) <= max(2, self._idle_streams // 4)
+        return close and bool(self._idle_s)
+
+    def _cost_s(self, position: int) -> float:
+        """At a new depth, it is the most that it could be, going by the nearest known one."""
+        depth = _depth(position)
+        if not self._token_s:
+            idle_s = median_low(self._idle_s)
+            return (DEFAULT_SLOWDOWN - 1) * idle_s / self._config.interactive_tokens
+        known = min(self._token_s, key=lambda each: abs(each - depth))
+        return self._token_s[known] * (1 << max(0, depth - known))
+
+
+def _depth(position: int) -> int:
+    return (position // SHALLOW_POSITIONS).bit_length()
