@@ -12,6 +12,10 @@ imagePullPolicy: IfNotPresent
 # Each as `name: <Secret>`. It must exist in each namespace that has a deployment too.
 imagePullSecrets: []
 
+# Leave the user and groups of workers and routers to the cluster. `auto` does so where the cluster
+# has OpenShift's security API.
+openShift: auto
+
 # One operator leads, and the others stand by. Serving goes on without any.
 replicas: 1
 # How often the operator looks at every deployment, whether or not it has heard of a change.
@@ -33,8 +37,7 @@ resources:
 nodeSelector: {}
 tolerations: []
 affinity: {}
+# With no user here, it is the image's, 65532, or the one that OpenShift assigns.
 podSecurityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}

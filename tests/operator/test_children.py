@@ -118,7 +118,10 @@ def test_a_pod_gets_the_gpus_and_the_image_for_its_share_of_the_ranks(role, limi
 
 def test_a_default_request_never_exceeds_the_users_limit():
     pod = pod_of(rendered(decode=worker(resources={"limits": {"memory": "300Mi"}})))
-    assert pod["containers"][0]["resources"]["requests"] == {"cpu": "500m"}
+    assert pod["containers"][0]["resources"]["requests"] == {
+        "cpu": "500m",
+        "ephemeral-storage": "10Gi",
+    }
 
 
 def test_grace_periods_outlast_the_drains():
@@ -204,6 +207,8 @@ def test_every_child_goes_with_its_deployment_and_has_no_finalizer():
         ({"spec": {"containers": [{"name": "worker", "$patch": "delete"}]}}, "must stay"),
         ({"spec": {"containers": {"name": "worker"}}}, "containers: write a list"),
         (worker(resources={"limits": "big"})["template"], r"\[0\].resources.limits: write a map"),
+        ({"spec": {"$patch": "replace", "volumes": 3}}, "volumes: write a list"),
+        ({"spec": {"volumes": [{"name": "models", "emptyDir": 3}]}}, "emptyDir: write a map"),
         ({"containers": []}, "put it under `spec`"),
         ({"spec": {"$patch": "replace", "containers": 3}}, "containers: write a list"),
         ({"metadata": {"$patch": "replace", "labels": 3}}, "labels: write a map"),

@@ -35,6 +35,7 @@ class EmptyNamespace:
     async def request(self, method, path, body, query=None, headers=None):
         if self._refusals:
             raise ApiError(self._refusals.pop(), "no")
+        return body
 
 
 async def values_of(metrics):

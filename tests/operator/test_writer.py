@@ -35,6 +35,7 @@ class Recorder:
             self.dry_runs.append(body)
         if self._status and len(self.requests) == 1:
             raise ApiError(self._status, self._words)
+        return body
 
 
 def seeing(*items):
@@ -63,6 +64,25 @@ async def test_a_policy_for_deployments_does_not_hold_up_a_set(status):
     client = Recorder(status, 'deployments.apps "x" is forbidden: too few replicas')
     await Writer(client, b"key").write_children(Plan({}, [NEW_SET]), seeing())
     assert client.requests == ["POST", APPLY]
+
+
+@pytest.mark.parametrize(
+    ("pod", "words"),
+    [
+        ({"volumes": [{"name": "weights", "image": {"reference": "m"}}]}, "no image volumes"),
+        ({"resourceClaims": [{"name": "gpus"}]}, "no dynamic resource allocation"),
+    ],
+)
+async def test_no_set_is_made_of_a_template_that_the_api_server_would_strip(pod, words):
+    class Stripping:
+        async def request(self, *_, **__):
+            return {"spec": {"template": TEMPLATE}}
+
+    group = {"workerTemplate": TEMPLATE | {"spec": pod}}
+    plan = Plan({}, [NEW_SET | {"spec": {"leaderWorkerTemplate": group}}])
+    await Writer(Recorder(), b"key").write_children(plan, seeing())
+    with pytest.raises(RejectedError, match=words):
+        await Writer(Stripping(), b"key").write_children(plan, seeing())
 
 
 async def test_a_busy_api_server_is_no_rejection():

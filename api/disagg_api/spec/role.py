@@ -7,6 +7,7 @@ from pydantic import Field
 
 from disagg_api.spec.base import Section
 from disagg_api.spec.engine import Engine
+from disagg_api.spec.metadata import Metadata
 
 RoleName: TypeAlias = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
@@ -14,6 +15,8 @@ ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 MAX_REPLICAS = 1000
 
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-).*")
+# Words in the names of DRA claims for network devices and NVLink domains.
+_NETWORK_WORDS = re.compile(r"\b(m?rdma|nics?|net|network|dranet|efa|roce|ib|sriov|imex|domain)\b")
 
 
 class Parallel(Section):
@@ -47,8 +50,13 @@ class Role(Section):
     `parallel.pipeline`."""
     engine: Engine = Engine.model_validate({})
     """Overrides `spec.engine` for this role, field by field."""
+    metadata: Metadata = Metadata.model_validate({})
     template: dict[str, Any] = {}
     """A pod template, merged over the one that the operator makes. Its container is `worker`."""
+
+    @property
+    def ranks_per_pod(self) -> int:
+        return self.parallel.ranks // self.nodes
 
     @property
     def asks_for_gpu(self) -> bool:
@@ -63,5 +71,17 @@ def _is_worker_with_gpu(container: object) -> bool:
     match container:
         case {"name": "worker", "resources": {"limits": {**limits}}}:
             asked = (name for name, count in limits.items() if count not in (None, 0, "0"))
-            return any(_GPU_RESOURCE.fullmatch(str(name)) for name in asked)
+            if any(_GPU_RESOURCE.fullmatch(str(name)) for name in asked):
+                return True
+    match container:
+        case {"name": "worker", "resources": {"claims": [*claims]}}:
+            return any(map(_is_gpu_claim, claims))
+    return False
+
+
+def _is_gpu_claim(claim: object) -> bool:
+    """A claim's devices are in another object, so only its name can say that they are not GPUs."""
+    match claim:
+        case {"name": str(name)}:
+            return "gpu" in name or not _NETWORK_WORDS.search(re.sub(r"\d", " ", name))
     return False

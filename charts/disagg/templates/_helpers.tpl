@@ -46,3 +46,11 @@ subjects:
 {{- define "disagg.roleKind" -}}
 {{ ternary "ClusterRole" "Role" (eq .Values.scope "cluster") }}
 {{- end }}
+
+{{- define "disagg.isOpenShift" -}}
+{{- if kindIs "bool" .Values.openShift }}
+{{- .Values.openShift }}
+{{- else }}
+{{- .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+{{- end }}
+{{- end }}

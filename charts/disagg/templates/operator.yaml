@@ -36,6 +36,9 @@ spec:
             {{- range .Values.imagePullSecrets }}
             - --image-pull-secret={{ .name }}
             {{- end }}
+            {{- if eq (include "disagg.isOpenShift" .) "true" }}
+            - --openshift
+            {{- end }}
             {{- if eq .Values.scope "namespace" }}
             - --namespace={{ .Release.Namespace }}
             - --router-service-account={{ .Release.Name }}-router

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from disagg_api import spec
 from disagg_api.kubernetes import Kind, Object
 from disagg_operator.plan.scalers import ScalerSpec, ScalerStatus
-from disagg_operator.plan.status import Status
+from disagg_operator.plan.status import UNOBSERVED, Status
 from disagg_operator.resources.kinds import DISAGG_DEPLOYMENT, SCALER
 
 _NOT_STRUCTURAL = ("title", "additionalProperties")
@@ -101,7 +101,8 @@ def _root_schema() -> Object:
         f"self.metadata.name.matches('^{spec.NAME_PATTERN}$')"
     )
     schema = spec_schema() | {"x-kubernetes-validations": _cross_field_rules()}
-    return _resource(schema, _structural(Status), [{"rule": name_fits, "message": spec.NAME_RULE}])
+    status = _structural(Status) | {"default": UNOBSERVED}
+    return _resource(schema, status, [{"rule": name_fits, "message": spec.NAME_RULE}])
 
 
 def _resource(wanted: Object, status: Object, rules: list[Object]) -> Object:
@@ -155,8 +156,11 @@ def _convert(source: Object, definitions: Object) -> Object:
         result["items"] = _convert(result["items"], definitions)
     if fields := result.pop("properties", None):
         result["properties"] = {name: _convert(each, definitions) for name, each in fields.items()}
-    if schema.get("additionalProperties") is True:
+    values = schema.get("additionalProperties")
+    if values is True:
         result["x-kubernetes-preserve-unknown-fields"] = True
+    elif values:
+        result["additionalProperties"] = _convert(values, definitions)
     _convert_default(result)
     _convert_constraints(result)
     return result

@@ -8,15 +8,14 @@ removed one of those fields since has thereby taken it out of our entry in `mana
 import json
 
 from disagg_api.kubernetes import Object
-from disagg_api.spec import GROUP
+from disagg_api.spec import GROUP, merged
 from disagg_operator.resources.owner import MANAGER, digest
 
 CHECKSUM_ANNOTATION = f"{GROUP}/checksum"
 
 
 def stamped(wanted: Object) -> Object:
-    annotations = {CHECKSUM_ANNOTATION: digest(wanted, 16)}
-    return wanted | {"metadata": wanted["metadata"] | {"annotations": annotations}}
+    return merged(wanted, {"metadata": {"annotations": {CHECKSUM_ANNOTATION: digest(wanted, 16)}}})
 
 
 def is_current(wanted: Object, existing: Object) -> bool:

@@ -188,7 +188,8 @@ def _slim(item: Object) -> Object:
     if item["kind"] != POD.name:
         return item
     item["metadata"].pop("managedFields", None)
-    return POD.new(item["metadata"], status=item.get("status", {}))
+    gates = {"schedulingGates": item.get("spec", {}).get("schedulingGates", [])}
+    return POD.new(item["metadata"], spec=gates, status=item.get("status", {}))
 
 
 def _observed(resource: Object, items: list[Object], has_crd: bool) -> Observed:

@@ -8,13 +8,14 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import kopf
 
 from disagg_api.kubernetes import DEPLOYMENT_LABEL, Kind
 from disagg_api.kubernetes_client import PAGE_ITEMS, load_configuration
 from disagg_operator.resources.kinds import DISAGG_DEPLOYMENT
+from disagg_operator.resources.owner import MANAGER
 
 # Takes a deployment's namespace and name.
 Wake: TypeAlias = Callable[[str, str], object]
@@ -59,6 +60,8 @@ async def _run_kopf(
             registry=_registry(children, wake),
             settings=_settings(children),
             standalone=True,
+            # Unused, but kopf would make one from the user's name, which a pod's user may lack.
+            identity=cast("Any", MANAGER),
             clusterwide=namespace is None,
             namespaces=[namespace] if namespace else [],
             stop_flag=stop_flag,

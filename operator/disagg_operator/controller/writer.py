@@ -88,12 +88,15 @@ class Writer:
         trial = kinds.DEPLOYMENT.new({"name": metadata["name"]}, spec=spec)
         path = kinds.DEPLOYMENT.path(metadata["namespace"])
         try:
-            await self._client.request("POST", path, trial, query={"dryRun": "All"})
+            stored = await self._client.request("POST", path, trial, query={"dryRun": "All"})
         except ApiError as error:
             if error.status not in _REJECTIONS:
                 raise
             if faults := str(error).partition(" is invalid: ")[2]:
                 raise ApiError(error.status, faults) from None
+            return
+        if lacking := _dropped_feature(template["spec"], stored["spec"]["template"]["spec"]):
+            raise ApiError(HTTPStatus.UNPROCESSABLE_ENTITY, lacking)
 
     async def _update(self, wanted: Object, existing: Object) -> None:
         path = kinds.path_of(wanted)
@@ -126,6 +129,25 @@ class Writer:
     async def _merge(self, path: str, patch: Object) -> None:
         query = {"fieldManager": MANAGER}
         await self._client.request("PATCH", path, patch, query=query, headers=MERGE_PATCH)
+
+
+def _dropped_feature(sent: Object, stored: Object) -> str | None:
+    """An API server drops, with no error, the fields of a pod whose feature it has turned off."""
+
+    def has_image_volume(pod: Object) -> bool:
+        return any("image" in volume for volume in pod.get("volumes", ()))
+
+    if has_image_volume(sent) and not has_image_volume(stored):
+        return (
+            "this cluster has no image volumes, which model.image needs. Turn on the ImageVolume "
+            "feature gate (Kubernetes 1.31 or later), or put the model on a claim, with model.cache"
+        )
+    if sent.get("resourceClaims") and not stored.get("resourceClaims"):
+        return (
+            "this cluster has no dynamic resource allocation, which the template's resourceClaims "
+            "need. Use Kubernetes 1.34 or later, or ask for the devices in resources.limits"
+        )
+    return None
 
 
 def _identity(item: Object) -> Object:

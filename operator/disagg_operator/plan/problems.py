@@ -28,6 +28,9 @@ _NODE_REFUSALS = re.compile(
 _NODE_REFUSAL_PREFIX = "Pod was rejected: "
 # The reason that StatefulSets and LeaderWorkerSets give when they cannot create a pod.
 _CREATE_FAILURE = re.compile("FailedCreate")
+_OVER_QUOTA = "exceeded quota"
+_KUEUE_GATE = "kueue.x-k8s.io/admission"
+_KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 class Reason(StrEnum):
@@ -45,6 +48,7 @@ class Reason(StrEnum):
     REJECTED_BY_NODE = "RejectedByNode"
     EVICTED = "Evicted"
     UNSCHEDULABLE = "Unschedulable"
+    SCHEDULING_GATED = "SchedulingGated"
     HANDOFF_FAILED = "HandoffFailed"
 
 
@@ -68,6 +72,14 @@ class Problem:
         return f"{text[:half]} ... {text[-half:]}"
 
     @property
+    def is_stalled(self) -> bool:
+        """Whether it takes a person to get past it."""
+        if self.reason == Reason.REJECTED:
+            return _OVER_QUOTA not in self.words
+        blockers = (Reason.INVALID_SPEC, Reason.LEADER_WORKER_SET_MISSING, Reason.NAME_CONFLICT)
+        return self.is_lasting or self.reason in blockers
+
+    @property
     def rank(self) -> tuple[int, str]:
         return list(Reason).index(self.reason), self.pod or ""
 
@@ -85,6 +97,8 @@ def problem_of(pod: Object, warnings: Sequence[Object] = ()) -> Problem | None:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     if has_ended(pod):
         return _end_of(pod)
+    if gates := [each["name"] for each in pod.get("spec", {}).get("schedulingGates", ())]:
+        return Problem(Reason.SCHEDULING_GATED, _awaited(pod, gates), name, is_for_room=True)
     for condition in status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             words = condition.get("message", "no node fits")
@@ -105,7 +119,17 @@ def refusal_of(makers: Collection[Key], warnings: Sequence[Object]) -> Problem |
     words = _latest(_about(makers, warnings, _CREATE_FAILURE))
     if words is None:
         return None
-    return Problem(Reason.REJECTED, words, is_for_room="exceeded quota" in words)
+    return Problem(Reason.REJECTED, words, is_for_room=_OVER_QUOTA in words)
+
+
+def _awaited(pod: Object, gates: Sequence[str]) -> str:
+    queue = labels_of(pod).get(_KUEUE_QUEUE_LABEL)
+    if queue and _KUEUE_GATE in gates:
+        return (
+            f"waits for Kueue to admit it from the queue {queue}; `kubectl describe workloads` "
+            "says what is lacking"
+        )
+    return f"waits until its scheduling gates are removed: {', '.join(gates)}"
 
 
 def _end_of(pod: Object) -> Problem | None:

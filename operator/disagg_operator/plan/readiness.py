@@ -5,6 +5,7 @@ from dataclasses import replace
 from disagg_api.kubernetes import ROLE_LABEL, Object, labels_of
 from disagg_api.spec import ROLES, Spec
 from disagg_operator.plan import problems
+from disagg_operator.plan.advice import with_advice
 from disagg_operator.plan.observed import Observed, is_leaving, is_ready, revision_of
 from disagg_operator.plan.problems import Problem, Reason
 from disagg_operator.plan.status import ReadyCondition, condition_of
@@ -39,7 +40,7 @@ def ready_condition(
         for problem in _problems_of(spec, observed, role, revision)
     ]
     if first := min(filter(None, found), key=lambda problem: problem.rank, default=None):
-        return ReadyCondition.blocked_by(first)
+        return ReadyCondition.blocked_by(with_advice(first, spec.model))
     if _roles_with_groups(spec) and (earlier := _last_failure(resource)):
         return earlier
     message = summary + _where_pods_are_missing(children, observed)
@@ -115,8 +116,9 @@ def _router_refusals(observed: Observed) -> list[Problem]:
 
 def _last_failure(resource: Object) -> ReadyCondition | None:
     """Keeps the last reported failure, since a restarting group loses its pods' messages."""
-    last = condition_of(resource.get("status", {}), "Ready")
+    status = resource.get("status", {})
+    last, stalled = condition_of(status, "Ready"), condition_of(status, "Stalled")
     is_current = last.get("observedGeneration") == resource["metadata"]["generation"]
     if is_current and last["reason"] == Reason.WORKER_FAILED:
-        return ReadyCondition(last["reason"], last["message"])
+        return ReadyCondition(last["reason"], last["message"], is_stalled=bool(stalled))
     return None

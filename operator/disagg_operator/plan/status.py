@@ -8,7 +8,7 @@ from pydantic import Field
 from disagg_api.kubernetes import Object
 from disagg_api.spec import Section
 from disagg_operator.plan.observed import Observed
-from disagg_operator.plan.problems import Problem
+from disagg_operator.plan.problems import Problem, Reason
 from disagg_operator.resources.children import COMPONENTS, ROUTER, Children
 
 
@@ -17,7 +17,8 @@ class Condition(Section):
 
     type: str
     """`Ready`: all that the spec asks for runs. `Available`: a request would be served.
-    `Progressing`: the deployment is on its way to its spec, with nothing in the way."""
+    `Progressing`: the deployment is on its way to its spec, with nothing in the way.
+    `Reconciling` and `Stalled` are there only while true: waiting may help, or will not."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
@@ -56,7 +57,18 @@ class Status(Section):
     conditions: list[Condition] = Field(
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Ready, Available and Progressing."""
+    """Ready, Available and Progressing, and while it is not ready, Reconciling or Stalled."""
+
+
+# What the API server shows until the operator's first write. With no observedGeneration at all,
+# kstatus would call a new deployment done.
+UNOBSERVED: Object = {
+    "observedGeneration": -1,
+    "revision": "",
+    "url": "",
+    **{role: {"replicas": 0, "readyReplicas": 0, "updatedReplicas": 0} for role in COMPONENTS},
+    "conditions": [],
+}
 
 
 @dataclass(frozen=True)
@@ -66,10 +78,21 @@ class ReadyCondition:
     is_ready: bool = False
     is_progressing: bool = False
     problem: Problem | None = None
+    is_stalled: bool = False
 
     @classmethod
     def blocked_by(cls, problem: Problem) -> "ReadyCondition":
-        return cls(problem.reason.value, problem.message, problem=problem)
+        return cls(
+            problem.reason.value, problem.message, problem=problem, is_stalled=problem.is_stalled
+        )
+
+    @property
+    def kstatus_conditions(self) -> list[str]:
+        """The condition by which Flux and other users of kstatus wait, or give up."""
+        if self.is_stalled:
+            return ["Stalled"]
+        is_under_way = self.is_progressing or self.reason in set(Reason)
+        return ["Reconciling"] if is_under_way and not self.is_ready else []
 
 
 def condition_of(status: Object, name: str) -> Object:
@@ -117,6 +140,10 @@ def describe(
             condition("Ready", readiness.is_ready, readiness.reason, readiness.message),
             condition("Available", is_served, *availability),
             condition("Progressing", readiness.is_progressing, readiness.reason, readiness.message),
+            *(
+                condition(name, True, readiness.reason, readiness.message)
+                for name in readiness.kstatus_conditions
+            ),
         ],
     }
     return Status.model_validate(status).as_written()

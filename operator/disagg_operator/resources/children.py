@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 
 from disagg_api.kubernetes import MODEL_LABEL, REVISION_LABEL, ROLE_LABEL, Object
-from disagg_api.spec import GROUP, ROLES, RoleName, Spec
-from disagg_operator.resources import configs, kinds, pods
+from disagg_api.spec import GROUP, ROLES, RoleName, Spec, merged
+from disagg_operator.resources import configs, kinds, model_volumes, pods
 from disagg_operator.resources.owner import Owner, digest
 from disagg_operator.settings import Settings
 
@@ -36,7 +36,8 @@ class Children:
 
 
 def render(owner: Owner, spec: Spec, settings: Settings) -> Children:
-    """Raises ConfigError for a template that cannot be merged."""
+    """Raises ConfigError for a template that cannot be merged, or volumes that cannot work."""
+    model_volumes.check(spec.model)
     model = configs.model_hash(spec)
     for_workers, for_router = configs.worker_config(spec), configs.router_config(spec)
 
@@ -48,7 +49,10 @@ def render(owner: Owner, spec: Spec, settings: Settings) -> Children:
 
     # A revision is a hash of all that its pods are made from, bar the revision itself.
     groups = [each["spec"]["leaderWorkerTemplate"] for each in worker_sets("").values()]
-    revision = digest([for_workers, groups])
+    # A set's metadata counts too: Kueue refuses a new queue for a running set, and for a new
+    # topology LeaderWorkerSet would restart the groups by itself.
+    metadata = [_user_metadata(spec, role) for role in ROLES]
+    revision = digest([for_workers, groups, metadata])
     router_revision = digest([for_router, router("")["spec"]["template"]])
     scheme, port = pods.api_port(spec)
     return Children(
@@ -85,6 +89,10 @@ def _scaler(owner: Owner, spec: Spec, role: RoleName) -> Object:
     )
 
 
+def _user_metadata(spec: Spec, role: RoleName) -> Object:
+    return spec.role(role).metadata.model_dump(exclude_defaults=True)
+
+
 def _worker_set(
     owner: Owner, spec: Spec, name: RoleName, settings: Settings, model: str, revision: str
 ) -> Object:
@@ -99,7 +107,9 @@ def _worker_set(
         ),
     }
     return kinds.LEADER_WORKER_SET.new(
-        owner.metadata(owner.child_name(name, revision), labels),
+        merged(
+            _user_metadata(spec, name), owner.metadata(owner.child_name(name, revision), labels)
+        ),
         spec={
             "replicas": role.replicas,
             "startupPolicy": "LeaderCreated",

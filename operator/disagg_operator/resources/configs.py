@@ -21,7 +21,7 @@ _GROUP_MAY_READ = 0o440
 
 Reader = Literal["router", "worker"]
 # Listed by exclusion, so that a new field of the model is included by default.
-_MODEL_FILES = Model.model_fields.keys() - {"served_name", "token_secret", "cache"}
+_MODEL_FILES = Model.model_fields.keys() - {"served_name", "token_secret", "cache", "volume"}
 _DRAFTER = {"method", "model", "revision"}
 
 

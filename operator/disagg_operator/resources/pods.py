@@ -10,6 +10,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.kubernetes import ROUTER_PAUSE_S, ROUTER_READY_PATH, WORKER_GRPC_PORT, Object
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
+from disagg_operator.resources import model_volumes
 from disagg_operator.resources.configs import Reader, mounted_secrets
 from disagg_operator.resources.owner import Owner
 from disagg_operator.resources.template import merge
@@ -29,15 +30,22 @@ _COMMON_ARGS = (
     "--termination-log",
     "/dev/termination-log",
 )
-_USER_ID = 65532
+_FIXED_USER = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), 65532)
 # For a process to hand back what is left after its drain, and to exit.
 _EXIT_S = 10
-_RANK_MILLICORES = 500
+# A GPU's rank launches kernels, polls UCX and runs NCCL's proxy, and a late one holds up the rest.
+_RANK_MILLICORES = {"cpu": 500, "cuda": 3000}
 # Enough for torch and, on the CPU, a small model with its pool. CUDA's libraries take more.
 _RANK_MEMORY_GIB = {"cpu": 2, "cuda": 8}
 # `make bench ARGS=isolation` checks that the router fits, at the default router.maxBodyBytes.
 ROUTER_MEMORY_MIB = 512
 _ROUTER_REQUESTS = {"cpu": "100m", "memory": f"{ROUTER_MEMORY_MIB}Mi"}
+# Workers are dialled by pod address, on ports that they pick, which a mesh's strict mTLS refuses.
+# A proxy would also slow every hand-off, and its restart would restart a whole group.
+_NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
+_NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled"}
+# Routers stay in a mesh for their clients, and go round it to the workers.
+_ROUTER_ANNOTATIONS = {"traffic.sidecar.istio.io/excludeOutboundPorts": str(WORKER_GRPC_PORT)}
 
 
 def token_secret_name(owner: Owner) -> str:
@@ -60,7 +68,7 @@ def worker_template(
 ) -> Object:
     """Builds the template of every pod in a group. LeaderWorkerSet's variables give the rank."""
     role, device = spec.role(name), spec.device_for(name)
-    on_gpu, ranks = device == "cuda", role.parallel.ranks // role.nodes
+    on_gpu, ranks = device == "cuda", role.ranks_per_pod
     container: Object = {
         "name": "worker",
         "image": settings.cuda_worker_image if on_gpu else settings.worker_image,
@@ -86,17 +94,26 @@ def worker_template(
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
     common = _common_pod(owner, spec, settings, "worker", config_map)
-    ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
-    requests = {
-        "cpu": f"{ranks * _RANK_MILLICORES}m",
-        "memory": f"{ranks * _RANK_MEMORY_GIB[device]}Gi",
-    }
-    template = _customized(ours, role.template, f"spec.{name}.template", requests)
+    metadata = {"labels": labels | _NO_MESH_LABELS, "annotations": dict(_NO_MESH_ANNOTATIONS)}
+    ours = {"metadata": metadata, "spec": merge(common, pod, "")}
+    template, worker = _customized(ours, role.template, f"spec.{name}.template")
+    disk = model_volumes.disk_request(spec, name, template["spec"])
+    _add_requests(worker, _rank_requests(spec, name) | disk)
     if role.nodes > 1 and not template["spec"].get("hostPID"):
         # A group is deleted just as its containers restart. PID 1 would ignore a SIGTERM that comes
         # before Python has started, and hold the group's place for the whole grace period.
         template["spec"].setdefault("shareProcessNamespace", True)
     return template
+
+
+def _rank_requests(spec: Spec, name: RoleName) -> dict[str, str]:
+    ranks, device = spec.role(name).ranks_per_pod, spec.device_for(name)
+    # CPU threads wait for each other at every kernel, so each needs a core of its own.
+    threads = (spec.engine_for(name).threads or 0) if device == "cpu" else 0
+    return {
+        "cpu": f"{max(ranks * _RANK_MILLICORES[device], threads * 1000)}m",
+        "memory": f"{ranks * _RANK_MEMORY_GIB[device]}Gi",
+    }
 
 
 def router_template(
@@ -132,8 +149,11 @@ def router_template(
         "containers": [container],
     }
     common = _common_pod(owner, spec, settings, "router", config_map)
-    ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
-    return _customized(ours, spec.router.template, "spec.router.template", _ROUTER_REQUESTS)
+    metadata = {"labels": labels, "annotations": dict(_ROUTER_ANNOTATIONS)}
+    ours = {"metadata": metadata, "spec": merge(common, pod, "")}
+    template, router = _customized(ours, spec.router.template, "spec.router.template")
+    _add_requests(router, _ROUTER_REQUESTS)
+    return template
 
 
 def _common_pod(
@@ -155,32 +175,26 @@ def _common_pod(
         },
         "volumeMounts": [
             {"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True},
-            {"name": "models", "mountPath": "/models"},
             {"name": "tmp", "mountPath": "/tmp"},
         ],
     }
-    models: Object = {"emptyDir": {}}
-    if cache := spec.model.cache:
-        models = {"persistentVolumeClaim": {"claimName": cache.claim_name}}
     pod: Object = {
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER_ID,
-            "runAsGroup": _USER_ID,
-            "fsGroup": _USER_ID,
+            **({} if settings.openshift else _FIXED_USER),
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "containers": [container],
         "volumes": [
             {"name": "config", "configMap": {"name": config_map}},
-            {"name": "models", **models},
             {"name": "tmp", "emptyDir": {}},
         ],
     }
     if settings.image_pull_secrets:
         pod["imagePullSecrets"] = [{"name": name} for name in settings.image_pull_secrets]
+    pod = merge(pod, model_volumes.mounted(spec.model, container_name), "")
     return merge(pod, mounted_secrets(spec, container_name), "")
 
 
@@ -188,7 +202,7 @@ def _environment(owner: Owner, model: Model) -> list[Object]:
     variables: list[Object] = [
         {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         {"name": "HOME", "value": "/tmp"},
-        {"name": "HF_HOME", "value": "/models/huggingface"},
+        {"name": "HF_HOME", "value": f"{model_volumes.MODELS_FOLDER}/huggingface"},
         _from_secret(TOKEN_VARIABLE, token_secret_name(owner), TOKEN_KEY),
     ]
     if secret := model.token_secret:
@@ -217,14 +231,14 @@ def _grace_s(*drain_limits: str) -> int:
     return math.ceil(max(map(seconds, drain_limits))) + _EXIT_S
 
 
-def _customized(ours: Object, template: Object, path: str, requests: dict[str, str]) -> Object:
+def _customized(ours: Object, template: Object, path: str) -> tuple[Object, Object]:
+    """Returns the merged template, and our container in it."""
     if stray := sorted(map(str, template.keys() - {"metadata", "spec"})):
         raise ConfigError(f"{path}.{stray[0]}: put it under `spec` or `metadata`, as in a Pod")
     main = ours["spec"]["containers"][0]
     result = merge(ours, template, path)
     _check_labels(ours, result, path)
-    _add_requests(_main_container(result, main["name"], path), requests)
-    return result
+    return result, _main_container(result, main["name"], path)
 
 
 def _check_labels(ours: Object, result: Object, path: str) -> None:

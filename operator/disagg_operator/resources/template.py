@@ -22,8 +22,8 @@ MERGE_KEYS = {
     "volumes": "name",
 }
 # Where the operator goes on to read the result, so a value of another shape has to be refused.
-_LISTS = re.compile(r"\.spec\.containers$")
-_MAPS = re.compile(r"\.metadata\.labels$|\]\.resources(\.limits|\.requests)?$")
+_LISTS = re.compile(r"\.spec\.(containers|volumes)$")
+_MAPS = re.compile(r"\.metadata\.labels$|\]\.(emptyDir|resources(\.limits|\.requests)?)$")
 
 
 def merge(base: Object, patch: object, path: str) -> Object:
