@@ -1,15 +1,14 @@
 """What the real API server says to our specs, our examples and the objects that we render."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import yaml
 
+from disagg_api.spec import merged
 from e2e.harness.cluster import CommandError
 from e2e.harness.deployment import manifest
 from e2e.harness.tools import REPO
+from tests.release.test_examples import disagg
+from tests.support.examples import PLATFORM_EXAMPLES, is_foreign, objects_in
 
 EXAMPLES = sorted((REPO / "examples").glob("*.yaml"))
 STRICT = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
@@ -43,17 +42,18 @@ def test_apply_refuses_a_bad_spec_with_the_field_and_the_fix(
 
 
 def rendered(example):
-    command = [Path(sys.executable).with_name("disagg"), "render", "-f", example]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    output = disagg("render", "-f", example)
     objects = list(yaml.safe_load_all(output))
     for obj in objects:
         obj["metadata"].pop("namespace", None)
     return objects
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("example", EXAMPLES + PLATFORM_EXAMPLES, ids=lambda path: path.name)
 def test_an_example_and_what_it_renders_pass_strict_validation(cluster, module_namespace, example):
-    cluster.kubectl("apply", "-n", module_namespace, *STRICT, "-f", example)
+    # tests/public_data has the CRDs of the others.
+    known = (obj for obj in objects_in(example) if not is_foreign(obj))
+    cluster.apply(module_namespace, *known, flags=STRICT)
     objects = rendered(example)
     cluster.apply(module_namespace, *objects, flags=("--server-side", *STRICT))
 
@@ -63,7 +63,7 @@ def test_an_example_and_what_it_renders_pass_strict_validation(cluster, module_n
     for lws in sets:
         template = lws["spec"]["leaderWorkerTemplate"]["workerTemplate"]
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "worker"}}
-        cluster.apply("default", pod | {"spec": template["spec"]}, flags=STRICT)
+        cluster.apply("default", merged(template, pod), flags=STRICT)
 
 
 def test_strict_validation_reaches_into_the_template_of_a_set(cluster, module_namespace):

@@ -4,6 +4,7 @@ e2e/suite gives them to a real API server, and tests/public_data checks that the
 """
 
 import json
+import re
 
 import pytest
 import yaml
@@ -12,9 +13,12 @@ from click.testing import CliRunner
 from disagg_api.spec import ROLES
 from disagg_api.spec_file import load_manifest
 from disagg_cli.main import main
-from e2e.harness.tools import REPO
+from tests.support.examples import EXAMPLES, PLATFORM_EXAMPLES, objects_in
 
-EXAMPLES = REPO / "examples"
+NAMES = [
+    str(file.relative_to(EXAMPLES).with_suffix(""))
+    for file in (*EXAMPLES.glob("*.yaml"), *PLATFORM_EXAMPLES)
+]
 GPU, RDMA = "nvidia.com/gpu", "rdma/ib"
 # For prefill and for decode: workers, pods in each, and GPUs in each pod. Then the drafter.
 PROMISED = {
@@ -26,6 +30,15 @@ PROMISED = {
     "llama4-maverick": ((1, 1, 8), (1, 1, 8), "none"),
     "multi-node-rdma": ((1, 2, 8), (1, 2, 8), "none"),
     "tensor-parallel": ((1, 1, 4), (1, 1, 4), "none"),
+    # Its GPUs come by a claim, and not by a limit.
+    "platforms/dra": ((1, 1, 0), (1, 1, 0), "none"),
+    "platforms/eks-efa": ((1, 2, 8), (1, 2, 8), "none"),
+    "platforms/gateway-api": ((1, 1, 0), (1, 1, 0), "none"),
+    "platforms/gke-rdma": ((1, 1, 8), (1, 2, 8), "none"),
+    "platforms/kueue": ((1, 1, 4), (1, 2, 4), "none"),
+    "platforms/model-image": ((1, 1, 1), (1, 1, 1), "none"),
+    "platforms/object-store": ((1, 1, 1), (1, 1, 1), "none"),
+    "platforms/openshift": ((1, 1, 0), (1, 1, 0), "none"),
 }
 TINYLLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -46,6 +59,11 @@ def disagg(*arguments):
     return result.stdout
 
 
+def parse_quantity(amount):
+    number, unit = re.fullmatch(r"(\d+)(\D*)", str(amount)).groups()
+    return int(number) * {"": 1, "m": 0.001, "Gi": 1 << 30}[unit]
+
+
 def workers_of(name):
     """For each role: workers, pods in each, and a pod's limits."""
     objects = list(yaml.safe_load_all(disagg("render", "-f", EXAMPLES / f"{name}.yaml")))
@@ -60,7 +78,7 @@ def workers_of(name):
         yield sets[role]["replicas"], group["size"], container["resources"].get("limits", {})
 
 
-@pytest.mark.parametrize("name", sorted({*PROMISED, *(file.stem for file in EXAMPLES.iterdir())}))
+@pytest.mark.parametrize("name", sorted({*PROMISED, *NAMES}))
 def test_an_example_makes_the_workers_that_it_promises(name):
     made = [(count, pods, int(limits.get(GPU, 0))) for count, pods, limits in workers_of(name)]
     drafter = load_manifest(EXAMPLES / f"{name}.yaml").spec.engine_for("decode").speculation
@@ -70,6 +88,41 @@ def test_an_example_makes_the_workers_that_it_promises(name):
 @pytest.mark.parametrize("name", ["multi-node-rdma", "kimi-eagle3", "tensor-parallel"])
 def test_every_pod_asks_for_an_rdma_device(name):
     assert [limits[RDMA] for _, _, limits in workers_of(name)] == ["1", "1"]
+
+
+def made_and_written(name):
+    """The objects that the example renders, and by kind the specs in its file."""
+    file = EXAMPLES / f"platforms/{name}.yaml"
+    return list(yaml.safe_load_all(disagg("render", "-f", file))), {
+        each["kind"]: each["spec"] for each in objects_in(file)
+    }
+
+
+def test_the_routes_lead_to_the_routers_service():
+    for name in ("gateway-api", "openshift"):
+        made, written = made_and_written(name)
+        (service,) = (each for each in made if each["kind"] == "Service")
+        (port,) = service["spec"]["ports"]
+        if route := written.get("Route"):
+            assert route["to"]["name"] == service["metadata"]["name"]
+            assert route["port"]["targetPort"] == port["name"]
+        else:
+            (rule,) = written["HTTPRoute"]["rules"]
+            assert rule["backendRefs"] == [
+                {"name": service["metadata"]["name"], "port": port["port"]}
+            ]
+
+
+def test_kueues_quota_covers_all_that_the_workers_request():
+    made, written = made_and_written("kueue")
+    (group,) = written["ClusterQueue"]["resourceGroups"]
+    left = {r["name"]: parse_quantity(r["nominalQuota"]) for r in group["flavors"][0]["resources"]}
+    for each in (item for item in made if item["kind"] == "LeaderWorkerSet"):
+        pods = each["spec"]["leaderWorkerTemplate"]
+        resources = pods["workerTemplate"]["spec"]["containers"][0]["resources"]
+        for resource, amount in (resources["requests"] | resources["limits"]).items():
+            left[resource] -= each["spec"]["replicas"] * pods["size"] * parse_quantity(amount)
+    assert min(left.values()) == left[GPU] == 0
 
 
 def test_deepseek_v4_decodes_with_attention_data_parallelism():
