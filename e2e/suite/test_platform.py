@@ -62,6 +62,15 @@ def test_a_container_gets_its_environment_and_leaves_its_last_words(cluster, nam
     assert (ended["exitCode"], ended["message"]) == (7, f"{status['podIP']} $(IP) $(UNSET) 65532\n")
 
 
+def test_a_container_runs_as_its_user_whom_the_image_may_not_know(cluster, namespace):
+    spec = pod_spec(f"echo `id -u` `id -g` `id -un >/dev/null 2>&1 || echo nameless`; {IDLE}")
+    spec["containers"][0]["securityContext"]["runAsUser"] = 1000680000
+    start_pod(cluster, namespace, spec)
+    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "pod/probe")
+    line = wait_for("a line", lambda: cluster.logs(cluster.get(namespace, "pod", "probe")))
+    assert line == "1000680000 0 nameless\n"
+
+
 def test_deletion_runs_pre_stop_then_sigterm_then_kills_every_process(cluster, namespace):
     diary, lock = cluster.shared / namespace, cluster.shared / f"{namespace}.lock"
     script = (

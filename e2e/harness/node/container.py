@@ -94,6 +94,9 @@ class Container:
     async def _sandbox(self) -> Sandbox:
         context, pod = self._context, self._context.pod
         security = pod["spec"].get("securityContext", {}) | self._spec.get("securityContext", {})
+        user = security.get("runAsUser", IMAGE_USER)
+        if user == 0 and security.get("runAsNonRoot"):
+            raise ContainerConfigError("container's runAsUser breaks non-root policy")
         mounts = await volumes.mounts(context.api, pod, self._spec, context.folder / "volumes")
         self._termination_log.write_bytes(b"")
         mounts.append(Mount(self._termination_log, self._spec["terminationMessagePath"], True))
@@ -106,7 +109,9 @@ class Container:
         return Sandbox(
             bwrap=context.bwrap,
             hostname=pod["metadata"]["name"][:63],
-            user=security.get("runAsUser", IMAGE_USER),
+            user=user,
+            # A runtime gives the group 0 to a user that the image does not know.
+            group=security.get("runAsGroup", IMAGE_USER if user == IMAGE_USER else 0),
             read_only_root=security.get("readOnlyRootFilesystem", False),
             mounts=mounts,
             environment=as_image(self._spec["image"], variables),

@@ -1,7 +1,8 @@
 """A container without a container runtime: bubblewrap, with this checkout as every image.
 
 The process is PID 1 of its own namespace, so nothing that it starts survives it, and it dies with
-the test node. Its root is an empty tmpfs, so mount points leave no trace on the host.
+the test node. Its root is an empty tmpfs, so mount points leave no trace on the host. It has
+the pod's user and group, and the image's /etc/passwd, but owns the files that the test's user owns.
 """
 
 import asyncio
@@ -67,6 +68,7 @@ class Sandbox:
     bwrap: Path
     hostname: str
     user: int
+    group: int
     read_only_root: bool
     mounts: list[Mount]
     environment: dict[str, str]
@@ -91,7 +93,7 @@ class Sandbox:
     def _options(self) -> list[str]:
         options = ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
         options += ["--as-pid-1", "--die-with-parent", "--cap-drop", "ALL", "--chdir", "/"]
-        options += ["--uid", str(self.user), "--gid", str(self.user), "--hostname", self.hostname]
+        options += ["--uid", str(self.user), "--gid", str(self.group), "--hostname", self.hostname]
         options += ["--proc", "/proc", "--dev", "/dev", "--dir", "/tmp"]
         for mount in sorted([*_image_mounts(), *self.mounts], key=lambda mount: mount.target):
             options += ["--bind" if mount.writable else "--ro-bind", str(mount.source)]
