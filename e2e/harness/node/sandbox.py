@@ -102,9 +102,9 @@ class Sandbox:
 
 
 def as_image(image: str, environment: dict[str, str]) -> dict[str, str]:
-    if not image.endswith(f":{EARLIER_TAG}"):
-        return environment
-    paths = filter(None, [python_path(EARLIER_SOURCE), environment.get("PYTHONPATH")])
+    # The checkout is named too, as the environment may have been installed from another.
+    source = EARLIER_SOURCE if image.endswith(f":{EARLIER_TAG}") else REPO
+    paths = filter(None, [python_path(source), environment.get("PYTHONPATH")])
     return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
