@@ -7,6 +7,7 @@ import pytest
 from disagg_api.errors import ConfigError
 from disagg_api.kubernetes import REVISION_LABEL, WORKER_GRPC_PORT, labels_of
 from disagg_operator.controller import drift
+from disagg_operator.plan.problems import problem_of
 from disagg_operator.settings import Settings
 from tests.operator.test_children import GPU, pod_of, rendered, worker
 from tests.operator.test_status import waiting
@@ -192,6 +193,22 @@ def test_workers_stay_out_of_a_mesh_unless_told_and_routers_go_round_it_to_them(
     assert not any("istio" in label for label in router["labels"])
     excluded = router["annotations"]["traffic.sidecar.istio.io/excludeOutboundPorts"]
     assert excluded == str(WORKER_GRPC_PORT)
+
+
+def test_a_gated_pod_names_its_queue_and_waits_for_room():
+    def diagnosed(*gates):
+        spec = {"schedulingGates": [{"name": gate} for gate in gates]}
+        return problem_of({"metadata": {"name": "p", "labels": QUEUE}, "spec": spec})
+
+    queued = diagnosed("kueue.x-k8s.io/topology", "kueue.x-k8s.io/admission")
+    assert "from the queue serving" in queued.message
+    assert (queued.reason, queued.is_for_room, queued.is_stalled) == (
+        "SchedulingGated",
+        True,
+        False,
+    )
+    assert diagnosed("a.io/x", "b.io/y").message.endswith("removed: a.io/x, b.io/y")
+    assert diagnosed() is None
 
 
 DENIED = exited(2, "PermissionError: [Errno 13] Permission denied: '/models/huggingface'")
