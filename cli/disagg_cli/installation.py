@@ -28,6 +28,9 @@ _OPTIONS = (
         help="A Secret in each deployment's namespace. May be repeated.",
     ),
     click.option(
+        "--openshift", is_flag=True, help="Leave each pod's user and groups to the cluster."
+    ),
+    click.option(
         "--router-service-account",
         help="An account that may list and watch Pods. Default: make one for each deployment.",
     ),

@@ -14,5 +14,6 @@ def release(cluster):
             file.chmod(0o644)
     cluster.create_namespace("disagg-system")
     release = Release(cluster, "disagg-system")
-    release.install("resyncSeconds=3")
+    # Under a user that the image does not know, as on OpenShift.
+    release.install("resyncSeconds=3", "podSecurityContext.runAsUser=1000680000")
     return release

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from disagg_api.spec.base import Name, ObjectName, Section
+from disagg_api.spec.model_volume import ImageReference, ModelVolume
 
 
 class TokenSecret(Section):
@@ -40,3 +41,7 @@ class Model(Section):
     faster decode in half the memory. It changes the model's answers a little. CPU only."""
     token_secret: TokenSecret | None = None
     cache: ModelCache | None = None
+    volume: ModelVolume | None = None
+    image: ImageReference | None = None
+    """On a cluster, an OCI image with the model's files, mounted at /weights. `model.name` is then
+    that folder, or one below it."""

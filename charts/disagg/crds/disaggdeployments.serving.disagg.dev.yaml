@@ -146,6 +146,30 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
+                  volume:
+                    description: On a cluster with no `model.cache`, the volume that each worker pod downloads
+                      into.
+                    required:
+                    - size
+                    type: object
+                    properties:
+                      size:
+                        description: Room for the whole checkpoint and any drafter, such as `150Gi`. Without
+                          `model.volume`, a pod requests 10Gi, or 20Gi for each of its GPUs.
+                        pattern: ^[1-9][0-9]{0,5}[MGT]i?$
+                        type: string
+                      storageClassName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: 'Gives each pod a claim of this class, which is deleted with it.
+                          Default: the node''s disk.'
+                  image:
+                    maxLength: 512
+                    pattern: ^[A-Za-z0-9][-A-Za-z0-9_.:/@]*$
+                    type: string
+                    description: On a cluster, an OCI image with the model's files, mounted at /weights.
+                      `model.name` is then that folder, or one below it.
               engine:
                 description: Settings for both roles.
                 type: object
@@ -775,6 +799,27 @@ spec:
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  metadata:
+                    description: For the role's LeaderWorkerSet, where Kueue, Volcano and exclusive topology
+                      read their settings. A change makes a new revision. Those of pods go in `template.metadata`.
+                    type: object
+                    properties:
+                      labels:
+                        description: Up to 64, such as `kueue.x-k8s.io/queue-name`.
+                        maxProperties: 64
+                        type: object
+                        additionalProperties:
+                          type: string
+                        default: {}
+                      annotations:
+                        description: Up to 48 of 1,024 characters, such as `leaderworkerset.sigs.k8s.io/exclusive-topology`.
+                        maxProperties: 48
+                        type: object
+                        additionalProperties:
+                          maxLength: 1024
+                          type: string
+                        default: {}
+                    default: {}
                   template:
                     description: A pod template, merged over the one that the operator makes. Its container
                       is `worker`.
@@ -1107,6 +1152,27 @@ spec:
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  metadata:
+                    description: For the role's LeaderWorkerSet, where Kueue, Volcano and exclusive topology
+                      read their settings. A change makes a new revision. Those of pods go in `template.metadata`.
+                    type: object
+                    properties:
+                      labels:
+                        description: Up to 64, such as `kueue.x-k8s.io/queue-name`.
+                        maxProperties: 64
+                        type: object
+                        additionalProperties:
+                          type: string
+                        default: {}
+                      annotations:
+                        description: Up to 48 of 1,024 characters, such as `leaderworkerset.sigs.k8s.io/exclusive-topology`.
+                        maxProperties: 48
+                        type: object
+                        additionalProperties:
+                          maxLength: 1024
+                          type: string
+                        default: {}
+                    default: {}
                   template:
                     description: A pod template, merged over the one that the operator makes. Its container
                       is `worker`.
@@ -1628,7 +1694,8 @@ spec:
                     description: Those of them that are of the current revision.
                     type: integer
               conditions:
-                description: Ready, Available and Progressing.
+                description: Ready, Available and Progressing, and while it is not ready, Reconciling
+                  or Stalled.
                 items:
                   description: One aspect of the deployment's state.
                   required:
@@ -1643,7 +1710,8 @@ spec:
                     type:
                       description: '`Ready`: all that the spec asks for runs. `Available`: a request would
                         be served. `Progressing`: the deployment is on its way to its spec, with nothing
-                        in the way.'
+                        in the way. `Reconciling` and `Stalled` are there only while true: waiting may
+                        help, or will not.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -1668,6 +1736,23 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+            default:
+              observedGeneration: -1
+              revision: ''
+              url: ''
+              prefill:
+                replicas: 0
+                readyReplicas: 0
+                updatedReplicas: 0
+              decode:
+                replicas: 0
+                readyReplicas: 0
+                updatedReplicas: 0
+              router:
+                replicas: 0
+                readyReplicas: 0
+                updatedReplicas: 0
+              conditions: []
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 32 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: 'metadata.name: use at most 32 lower-case letters, digits and hyphens, from a letter

@@ -88,6 +88,10 @@ def _check_runs_here(spec: Spec) -> None:
     cluster_only = {
         "model.tokenSecret": spec.model.token_secret,
         "model.cache": spec.model.cache,
+        "model.volume": spec.model.volume,
+        "model.image": spec.model.image,
+        "prefill.metadata": spec.prefill.metadata.as_written(),
+        "decode.metadata": spec.decode.metadata.as_written(),
         "prefill.template": spec.prefill.template,
         "decode.template": spec.decode.template,
         "prefill.nodes": spec.prefill.nodes > 1,
