@@ -48,6 +48,7 @@ int cuStreamSynchronize(void *stream) {
   return stream != STREAM;
 }
 int cuInit(unsigned flags) { return getenv("NO_DEVICE") ? 100 : flags; }
+int cuDriverGetVersion(int *version) { *version = 12020; return 0; }
 int cuDeviceGetCount(int *count) { *count = 8; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = 70 + ordinal; return ordinal > 7; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = (10UL + device) << 30; return 0; }
@@ -81,6 +82,7 @@ def _driver(tmp_path_factory):
 def test_sizes_and_pointers_keep_all_their_bits():
     assert cuda_driver.total_memory_bytes() == 80 << 30
     assert cuda_driver.gpu_count() == 8
+    assert cuda_driver.supported_cuda() == (12, 2)
     cuda_driver.enter_context()
     assert cuda_driver.used_memory_bytes() == 5 << 30
 

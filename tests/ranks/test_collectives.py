@@ -121,7 +121,6 @@ def test_ranks_take_their_gpus_in_ascending_order_and_number_them_alike(visible,
 import os
 from disagg_worker.server import fork as processes
 from disagg_worker.utils.cuda_driver import selected_gpu
-processes.import_torch = lambda: None
 rank, children = processes.fork_ranks(range({len(gpus)}), "cuda")
 os.write(1, f"{{rank}}:{{selected_gpu()}}:{{os.environ['CUDA_VISIBLE_DEVICES']}} ".encode())
 for pid in children.values():

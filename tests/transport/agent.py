@@ -164,7 +164,7 @@ class Agent:
 
 async def main(name, host, answers):
     if os.environ.get("AS_WITH_RDMA"):
-        nixl_library.rdma_ports = lambda: ["mlx5_0:1"]
+        nixl_library.rdma.ports = lambda: ["mlx5_0:1"]
     agent = Agent(await open_transport(name, host))
     requests = asyncio.StreamReader(limit=1 << 20)
     await asyncio.get_running_loop().connect_read_pipe(

@@ -11,7 +11,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from disagg_worker.kv_transfer.transport import ucx
-from disagg_worker.kv_transfer.transport.interface import LinkError, UnsafeBuffersError
+from disagg_worker.kv_transfer.transport.interface import LinkError, Routes, UnsafeBuffersError
 from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
 
 REQUEST, IN_PROGRESS, FAILED = 4096, 1, -3
@@ -26,6 +26,7 @@ async def main():
         out, back = await asyncio.gather(handshake.accepted(), transport.connect(handshake.text))
         data = [memoryview(bytearray(16))]
         await asyncio.gather(out.send(data), back.receive(data))
+    logging.info("routes: %s", transport.routes.names)
     await transport.close()
 
 logging.basicConfig(level="INFO", format="%(levelname)s %(message)s")
@@ -58,6 +59,14 @@ def test_the_transport_in_use_is_logged_once_for_a_peer_and_tcp_is_a_warning(all
     for way in ("to", "from"):
         line = f"{level} UCX moves KV {way} 127.0.0.1 (host memory) {route}"
         assert result.stderr.count(line) == 1, result.stderr
+    assert f"routes: {{'{allowed}/" in result.stderr
+
+
+def test_a_pods_transfer_to_itself_says_nothing_of_its_network():
+    routes = Routes("10.0.0.1")
+    routes.add("10.0.0.1", ["cma/memory"])
+    routes.add("10.0.0.2", ["tcp/eth0"])
+    assert routes.names == {"tcp/eth0"}
 
 
 def test_gpu_memory_has_a_route_of_its_own_and_a_change_is_logged(caplog):
@@ -74,7 +83,7 @@ async def test_an_abort_that_never_ends_is_fatal_and_keeps_its_buffers(monkeypat
     monkeypatch.setattr(ucx, "_ABORT_ATTEMPTS", 20)
     library, block = Mock(), mmap.mmap(-1, 5)
     library.calls.send.return_value, library.calls.status.return_value = REQUEST, IN_PROGRESS
-    link, kept = ucx.UcxLink(library, Mock()), weakref.ref(block)
+    link, kept = ucx.UcxLink(library, Mock(), Mock()), weakref.ref(block)
     link._endpoint, link._worker = Mock(), Mock()
     link._post(*link._located([memoryview(block)]), sending=True)
     library.calls.array.reset_mock()
@@ -93,7 +102,7 @@ async def test_a_message_that_fails_at_once_or_later_fails_the_link(posted, stat
     library.api.UCXError = RuntimeError
     library.calls.send.return_value, library.calls.status.return_value = posted, status
     library.calls.describe = {FAILED: b"Input/output error"}.get
-    link = ucx.UcxLink(library, channel)
+    link = ucx.UcxLink(library, Mock(), channel)
     link._endpoint, link._worker = Mock(), Mock()
     with pytest.raises(LinkError, match="UCX failed: Input/output error"):
         await link.send([memoryview(b"block")])

@@ -1,6 +1,7 @@
 """The routes that only report: models, health, status and metrics."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import fields
 from datetime import UTC, datetime
 
@@ -16,6 +17,9 @@ from disagg_router.http.access import caller_of
 from disagg_router.http.errors import check_model, is_anthropic, json_response
 from disagg_router.protocols.messages import Json
 from disagg_router.telemetry.meter import Telemetry
+
+# The operator reads only short answers, and a fleet may name its devices in many ways.
+MAX_ROUTES = 64
 
 
 class StatusRoutes:
@@ -113,6 +117,12 @@ def _worker_status(worker: Worker) -> Json:
         "kernels": info.kernels,
         "operations": dict(sorted(info.operations.items())),
         "transport": info.transport,
+        "network": {
+            "kv": list(info.network.kv),
+            "collectives": list(info.network.collectives),
+            "rdma": list(info.network.rdma),
+            "fallback": info.network.fallback,
+        },
         "fingerprint": info.fingerprint,
         "probes": info.probe_address,
         "requests": load.requests,
@@ -124,6 +134,23 @@ def _worker_status(worker: Worker) -> Json:
             "cached": load.kv_cached,
             "held": load.kv_held,
         },
+    }
+
+
+def network_summary(workers: Iterable[Worker]) -> Json | None:
+    """Sums up the connected workers' networks for the operator, or None if none has reported."""
+    reports = [
+        (worker.endpoint, worker.info.network)
+        for worker in sorted(workers, key=lambda worker: worker.endpoint)
+        if worker.connected and worker.info.HasField("network")
+    ]
+    if not reports:
+        return None
+    fallbacks = (f"{at.role} at {at.address}, {n.fallback}" for at, n in reports if n.fallback)
+    return {
+        "kv": sorted({name for _, each in reports for name in each.kv})[:MAX_ROUTES],
+        "collectives": sorted({name for _, each in reports for name in each.collectives}),
+        "fallback": next(fallbacks, ""),
     }
 
 

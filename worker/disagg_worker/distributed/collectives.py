@@ -11,6 +11,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
 from disagg_worker.distributed.mesh import Channel, Mesh
+from disagg_worker.distributed.nccl_log import NcclLog
 from disagg_worker.distributed.one_shot import DTYPES, OneShot, choose_one_shot
 from disagg_worker.utils import cuda_driver
 
@@ -19,6 +20,11 @@ from disagg_worker.utils import cuda_driver
 class MeshPeers:
     collectives: "HostCollectives | DeviceCollectives"
     mesh: Mesh
+    nccl_log: NcclLog | None = None
+
+    def routes(self) -> set[str]:
+        """Names the transports that this rank's collectives use."""
+        return self.nccl_log.routes() if self.nccl_log else {"gloo"}
 
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         return self.mesh.gather(values)
@@ -30,9 +36,10 @@ def peers_over(mesh: Mesh, device: str, ranks_here: int = 1) -> MeshPeers:
         return MeshPeers(HostCollectives(mesh), mesh)
     gpu = torch.device("cuda", cuda_driver.selected_gpu())
     torch.cuda.set_device(gpu)
+    nccl_log = NcclLog()
     collectives = DeviceCollectives(mesh.shard, mesh.nccl_group, gpu)
     collectives.one_shot = choose_one_shot(mesh, collectives.tp_group, gpu, ranks_here)
-    return MeshPeers(collectives, mesh)
+    return MeshPeers(collectives, mesh, nccl_log)
 
 
 class HostCollectives:

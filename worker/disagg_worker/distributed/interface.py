@@ -92,7 +92,7 @@ class Store:
             self._changed.notify_all()
 
     def read(self, key: str) -> bytes:
-        """Blocks until the key is set. The leader's watchdog bounds the whole start-up."""
+        """Blocks until the key is set. The leader's watchdog bounds it, once all have joined."""
         with self._changed:
             self._changed.wait_for(lambda: key in self._values)
             return self._values[key]

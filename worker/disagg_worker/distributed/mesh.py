@@ -35,8 +35,10 @@ class Channel(IntEnum):
 class Mesh:
     """This rank's process groups. Construction is a barrier, and calls raise PeerLostError."""
 
-    def __init__(self, shard: Shard, host: str, store: Store) -> None:
+    def __init__(self, shard: Shard, host: str, store: Store, stall_timeout_s: float = 0) -> None:
         self.shard = shard
+        # Set-up steps wait longer where the user has raised this.
+        self.stall_timeout_s = stall_timeout_s
         # Whether the model thread is blocked on another rank.
         self.waiting = False
         self._host = host

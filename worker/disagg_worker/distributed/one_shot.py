@@ -41,7 +41,7 @@ DTYPES = (torch.bfloat16, torch.float32)
 # The most that a rank reads in one all-reduce. An estimate of where NCCL becomes faster, which
 # `benchmarks/gpu_collectives.py` measures.
 MAX_READ_BYTES = 2 << 20
-# How long a rank waits for the others in torch's rendezvous. Any step may take twice that.
+# The least that a rank waits for the others in torch's rendezvous. Any step may take twice that.
 RENDEZVOUS_LIMIT_S = 20.0
 _VECTOR_BYTES = 16
 _STUCK = (
@@ -51,7 +51,9 @@ _STUCK = (
 
 
 class OneShot:
-    def __init__(self, nccl: Any, folder: str, device: torch.device, max_bytes: int) -> None:
+    def __init__(
+        self, nccl: Any, folder: str, device: torch.device, max_bytes: int, limit_s: float
+    ) -> None:
         """Waits for no other rank. The first all-reduce meets them, through a file in `folder`."""
         from torch.distributed import _symmetric_memory  # If it is gone, NCCL still works.
 
@@ -59,7 +61,7 @@ class OneShot:
         self._name = GroupName(f"{Path(folder).name}-{nccl.rank()}")
         # Torch finds the group by its name. The mesh's store has neither counters nor a timeout.
         store = FileStore(f"{folder}/store", -1)
-        store.set_timeout(timedelta(seconds=RENDEZVOUS_LIMIT_S))
+        store.set_timeout(timedelta(seconds=limit_s))
         self._group: Any = dist.ProcessGroup(store, nccl.rank(), nccl.size())
         self._group._register_backend(device, dist.ProcessGroup.BackendType.NCCL, nccl)
         self._group._set_group_name(self._name)
@@ -98,7 +100,9 @@ def choose_one_shot(
             _together(mesh, partial(_require_nvlink, gpus[shard.tensor_rank], gpus, ranks_here))
             own = _together(mesh, lambda: cleanup.enter_context(TemporaryDirectory("-disagg")))
             folder = mesh.gather_json(own)[stage.start]
-            one_shot = _together(mesh, partial(OneShot, nccl, folder, device, max_bytes))
+            one_shot = _together(
+                mesh, partial(OneShot, nccl, folder, device, max_bytes, _limit_s(mesh))
+            )
             for dtype in DTYPES:
                 for size_bytes in (_VECTOR_BYTES, max_bytes):
                     _compare(mesh, one_shot, nccl, _sample(shard.rank, size_bytes, dtype, device))
@@ -133,7 +137,7 @@ def _compare(mesh: Mesh, one_shot: OneShot, nccl: Any, x: Tensor) -> None:
 
     _together(mesh, partial(one_shot.all_reduce, x, out), launches=True)
     try:
-        got = _within_limit(out.cpu)
+        got = _within_limit(mesh, out.cpu)
     except TimeoutError:
         raise RankError(f"the one-shot all-reduce did not finish, {_STUCK}") from None
     wanted = x.to(torch.float32, copy=True)
@@ -162,7 +166,7 @@ def _together(mesh: Mesh, step: Callable[[], T], *, launches: bool = False) -> T
     """Runs this rank's step. If any rank's fails or stalls, all raise the same error."""
     start_s, own = time.monotonic(), None
     try:
-        result = _within_limit(step)
+        result = _within_limit(mesh, step)
     except Exception as error:
         reason = str(error).partition("\n")[0] or type(error).__name__
         own = _Failure(time.monotonic() - start_s, mesh.shard.rank, reason)
@@ -177,7 +181,11 @@ def _together(mesh: Mesh, step: Callable[[], T], *, launches: bool = False) -> T
     raise _UnusableError(cause)
 
 
-def _within_limit(step: Callable[[], T]) -> T:
+def _limit_s(mesh: Mesh) -> float:
+    return max(RENDEZVOUS_LIMIT_S, mesh.stall_timeout_s / 3)
+
+
+def _within_limit(mesh: Mesh, step: Callable[[], T]) -> T:
     """Abandons a step that stalls: torch waits for a peer's file descriptor with no timeout."""
     result: Future[T] = Future()
 
@@ -189,4 +197,4 @@ def _within_limit(step: Callable[[], T]) -> T:
             result.set_exception(error)
 
     threading.Thread(target=run, name="one-shot-setup", daemon=True).start()
-    return result.result(2 * RENDEZVOUS_LIMIT_S)
+    return result.result(2 * _limit_s(mesh))

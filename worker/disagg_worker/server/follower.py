@@ -5,7 +5,9 @@ It exits when the leader does. On SIGTERM or a failure it tells the leader, and 
 
 import asyncio
 import contextlib
+import logging
 import os
+import socket
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -17,6 +19,7 @@ from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.distributed.interface import RankError, Store
 from disagg_worker.kv_transfer.remote_agent import AgentServer
+from disagg_worker.server.network import NetworkReport
 from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
@@ -28,12 +31,13 @@ from disagg_worker.server.watchdog import (
     Watchdog,
     link_setup_check,
     stacks,
-    startup_watchdog,
 )
 from disagg_worker.utils.tasks import Background
 
 if TYPE_CHECKING:
     from disagg_worker.executor.multi_rank import FollowerLoop
+
+log = logging.getLogger(__name__)
 
 RETRY_S = 0.25
 
@@ -110,8 +114,8 @@ DISMISSAL_LIMIT_S = 5.0
 
 
 class FollowerProcess(RankProcess):
-    def __init__(self, pod: Pod, rank: int) -> None:
-        super().__init__(pod, rank)
+    def __init__(self, pod: Pod, rank: int, probe_listener: socket.socket) -> None:
+        super().__init__(pod, rank, probe_listener)
         # For the probes.
         self.state = worker_pb2.WORKER_STATE_STARTING
         self.detail = "starting"
@@ -120,13 +124,14 @@ class FollowerProcess(RankProcess):
         self._joined = False
         self._leaving = False
         self._steps: FollowerLoop | None = None
+        self._network: NetworkReport | None = None
         # The step that it was computing at the last heartbeat.
         self._computed: int | None = None
         self._end: asyncio.Future[pb.End] = self.loop.create_future()
 
     async def serve(self) -> int:
         if self.is_first_in_pod:
-            await serve_probes(self, [], self.pod.host, self.pod.http_port)
+            await serve_probes(self, [], self.probe_listener)
         self._background.start(self._follow())
         end = await self._end
         if end.reason and self.crash is None and self.is_first_in_pod:
@@ -154,9 +159,10 @@ class FollowerProcess(RankProcess):
             self._end.set_result(end)
 
     async def _follow(self) -> None:
-        # After the join, the leader watches start-up, since only it sees every rank's progress.
-        with startup_watchdog(lambda: "joining the leader", self._stalled):
-            refusal = await self._leader.join(self._set_progress)
+        # Joining has no limit. From then on the leader watches, as it sees every rank's progress.
+        if self.is_first_in_pod:
+            log.info("waiting for its leader at %s", self.pod.leader_address)
+        refusal = await self._leader.join(self._set_progress)
         if refusal is not None:
             self._finish(refusal)
             return
@@ -193,7 +199,7 @@ class FollowerProcess(RankProcess):
             link_setup_check(transport.setups),
         ]
         Watchdog(self.pod.engine.stall_timeout_s, checks, list, self._stalled).start()
-        self._steps = steps
+        self._steps, self._network = steps, NetworkReport(self.pod, transport, own)
         self._set_progress("")
         self._send_heartbeat()
 
@@ -217,6 +223,8 @@ class FollowerProcess(RankProcess):
         heartbeat = pb.Heartbeat(
             progress=self.detail, loaded=steps is not None, leaving=self._leaving
         )
+        if self._network is not None:
+            heartbeat.network.CopyFrom(self._network.now())
         if self._computed is not None:
             heartbeat.computing = True
             # The leader's watchdog may fire first, and end the group before ours reports.

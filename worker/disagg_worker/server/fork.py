@@ -1,8 +1,4 @@
-"""Forks a process for each of a pod's ranks.
-
-The fork comes before any thread, socket or CUDA context, and after importing torch, so that the
-ranks share that import's time and memory.
-"""
+"""Forks a process for each of a pod's ranks, before any thread, connection or CUDA context."""
 
 import ctypes
 import os
@@ -13,7 +9,6 @@ from collections.abc import Callable, Mapping
 
 from disagg_worker.distributed.interface import PeerLostError, RankError
 from disagg_worker.utils import cuda_driver
-from disagg_worker.utils.process_setup import import_torch
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _PR_SET_PDEATHSIG = 1
@@ -21,8 +16,6 @@ _PR_SET_PDEATHSIG = 1
 
 def fork_ranks(ranks: range, device: str) -> tuple[int, dict[int, int]]:
     """Returns in each process its rank and, in the first, the others' pids by their ranks."""
-    if len(ranks) > 1 and sys.platform == "linux":
-        import_torch()
     parent, children = os.getpid(), {}
     if len(ranks) > 1 and device == "cuda":
         gpus = sort_gpus(gpus_in(os.environ.get(VISIBLE_GPUS), len(ranks)))

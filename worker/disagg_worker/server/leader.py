@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import socket
 import time
 
 from disagg_api import rpc
@@ -14,6 +15,7 @@ from disagg_worker.distributed.interface import RankError
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_transfer.context import Traced
 from disagg_worker.kv_transfer.transport.interface import Setups
+from disagg_worker.server.network import NetworkReport, merged
 from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import add_grpc_health, serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
@@ -28,16 +30,19 @@ from disagg_worker.server.watchdog import (
     startup_watchdog,
 )
 from disagg_worker.server.worker import Identity, Worker
+from disagg_worker.utils.tasks import Background
 
 log = logging.getLogger(__name__)
 
 # After a stall, liveness has this long to be seen failing before the process ends itself.
 STALLED_EXIT_DELAY_S = 15.0
+NETWORK_REPORT_S = 1.0
 
 
 class LeaderProcess(RankProcess):
-    def __init__(self, pod: Pod, traced: Traced) -> None:
-        super().__init__(pod, 0)
+    def __init__(self, pod: Pod, probe_listener: socket.socket, traced: Traced) -> None:
+        super().__init__(pod, 0, probe_listener)
+        self._background = Background(self.crashed)
         self._watchdog: Watchdog | None = None
         self._ending = asyncio.Event()
         identity = Identity(
@@ -62,7 +67,7 @@ class LeaderProcess(RankProcess):
         rpc.add_leader(server, self._group.follow, pod.token)
         add_grpc_health(worker, server)
         metrics = WorkerMetrics(worker, lambda: self._watchdog.stuck_s if self._watchdog else 0)
-        await serve_probes(worker, [metrics], pod.host, pod.http_port)
+        await serve_probes(worker, [metrics], self.probe_listener)
         await server.start()
         starting = asyncio.create_task(self._start())
         await self._ending.wait()
@@ -92,10 +97,13 @@ class LeaderProcess(RankProcess):
 
     async def _start(self) -> None:
         worker, group = self._worker, self._group
+        limit_s = self.pod.engine.load_timeout_s
         try:
-            with startup_watchdog(self._progress, self._stalled):
+            with startup_watchdog(limit_s, self._progress, self._stalled):
                 transport = await prepare_rank(self.pod)
-                await group.all_joined(worker.set_progress)
+            # No limit: a pod may be waiting for a new node, and a restart would lose its place.
+            await group.all_joined(len(self.pod.ranks), worker.set_progress)
+            with startup_watchdog(limit_s, self._progress, self._stalled):
                 model_spec = self.pod.spec.model
                 may_move = follows_branch(model_spec.name, model_spec.revision)
                 commit = await worker.deployed_commit() if may_move else ""
@@ -109,6 +117,7 @@ class LeaderProcess(RankProcess):
             return
         assert worker.context is not None
         self._watch(worker.context.engine, transport.setups)
+        self._background.start(self._report_network(NetworkReport(self.pod, transport, own)))
         group.announce_ready()
         log.info(
             "ready at %s: %s kernels, %s transport, a pool of %d tokens, sequences of up to %d",
@@ -118,6 +127,16 @@ class LeaderProcess(RankProcess):
             model.config.block_counts[0] * model.config.block_tokens * model.config.dp_size,
             model.config.max_seq_len,
         )
+
+    async def _report_network(self, own: NetworkReport) -> None:
+        """Repeats, since UCX chooses a route at the first transfer with each peer."""
+        while True:
+            theirs = (follower.heartbeat.network for follower in self._group.followers)
+            network = merged([own.now(), *theirs])
+            if network.fallback not in ("", self._worker.network.fallback):
+                log.warning("%s", network.fallback)
+            self._worker.set_network(network)
+            await asyncio.sleep(NETWORK_REPORT_S)
 
     def _progress(self) -> str:
         return "; ".join([self._worker.detail, *self._group.progress()])

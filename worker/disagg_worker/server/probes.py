@@ -4,6 +4,7 @@ They are answered on the event loop and never wait for a step, so a long prefill
 and a hung loop does.
 """
 
+import socket
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -24,8 +25,20 @@ class Probed(Protocol):
     detail: str
 
 
+def probe_listener(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on {join_address(host, port)}: {error.strerror}. "
+            "Choose another --http-port or --host"
+        ) from None
+
+
 async def serve_probes(
-    worker: Probed, metrics: Sequence[Collector], host: str, port: int
+    worker: Probed, metrics: Sequence[Collector], listener: socket.socket
 ) -> web.AppRunner:
     def answer(good: bool) -> web.Response:
         state = pb.WorkerState.Name(worker.state).removeprefix("WORKER_STATE_").lower()
@@ -48,13 +61,7 @@ async def serve_probes(
     app.router.add_get("/metrics", make_aiohttp_handler(registry))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    try:
-        await web.TCPSite(runner, host, port).start()
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on {join_address(host, port)}: {error.strerror}. "
-            "Choose another --http-port or --host"
-        ) from None
+    await web.SockSite(runner, listener).start()
     return runner
 
 

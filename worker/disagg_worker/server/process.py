@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 import traceback
 from abc import ABC, abstractmethod
@@ -30,9 +31,11 @@ _FORESEEN = (ConfigError, RequestError, DeviceError, RankError)
 
 
 class RankProcess(ABC):
-    def __init__(self, pod: Pod, rank: int) -> None:
+    def __init__(self, pod: Pod, rank: int, probe_listener: socket.socket) -> None:
         self.pod = pod
         self.rank = rank
+        # Open only in the pod's first rank.
+        self.probe_listener = probe_listener
         self.loop = asyncio.get_running_loop()
         self.crash: BaseException | None = None
 

@@ -87,9 +87,16 @@ class RankGroup:
         self._dismissed = False
         self._changed = asyncio.Event()
 
-    async def all_joined(self, progress: Callable[[str], None]) -> None:
-        while missing := [str(follower.rank) for follower in self.followers if not follower.pid]:
-            progress(f"waiting for rank {', '.join(missing)} to join{self._refusal}")
+    async def all_joined(self, ranks_in_pod: int, progress: Callable[[str], None]) -> None:
+        logged: list[int] = []
+        while missing := [follower.rank for follower in self.followers if not follower.pid]:
+            line = f"waiting for rank {', '.join(map(str, missing))} to join"
+            if pods := sorted({rank // ranks_in_pod for rank in missing} - {0}):
+                line += f", from the group's pod {', '.join(map(str, pods))}"
+                if pods != logged:
+                    log.info("%s", line)
+                    logged = pods
+            progress(line + self._refusal)
             await self._change()
 
     async def all_loaded(self) -> None:

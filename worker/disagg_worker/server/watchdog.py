@@ -136,22 +136,18 @@ def stacks() -> list[str]:
     return lines
 
 
-# Far longer than any one stage takes, such as reading a tenth of the weights.
-LOADING_LIMIT_S = 15 * 60.0
-
-
 @contextmanager
 def startup_watchdog(
-    progress: Callable[[], str], on_stall: Callable[[str, str], None]
+    limit_s: float, progress: Callable[[], str], on_stall: Callable[[str, str], None]
 ) -> Iterator[None]:
     """Watches start-up, and calls `on_stall` on another thread if `progress` stops changing."""
-    detector, over = StallDetector(LOADING_LIMIT_S), threading.Event()
+    detector, over = StallDetector(limit_s), threading.Event()
 
     def watch() -> None:
         while not over.wait(detector.interval_s):
             if detector.poll(hash(line := progress()), has_work=True):
-                reason = f"the worker stalled: {line!r} has taken {LOADING_LIMIT_S:g} s at start-up"
-                on_stall(reason, "\n".join(stacks()))
+                how_long = f"{limit_s:g} s at start-up (loadTimeout)"
+                on_stall(f"the worker stalled: {line!r} has taken {how_long}", "\n".join(stacks()))
                 return
 
     threading.Thread(target=watch, name="load-watchdog", daemon=True).start()

@@ -14,6 +14,11 @@ LIBRARY = "libcuda.so.1"
 _NON_BLOCKING = 1
 _NATIVE_ATOMIC_SUPPORTED = 3
 
+_CAUSES = {
+    803: "libcuda is not of the kernel driver's version",
+    804: "this GPU cannot use the forward compatibility libraries",
+}
+
 _selected = 0
 
 
@@ -32,6 +37,14 @@ def gpu_count() -> int:
     _call("cuInit", 0)
     _call("cuDeviceGetCount", ctypes.byref(count))
     return count.value
+
+
+def supported_cuda() -> tuple[int, int]:
+    """Returns the newest CUDA version that runs here, without initializing the driver. With the
+    forward compatibility libraries it is theirs, where the kernel's driver would say less."""
+    version = ctypes.c_int()
+    _call("cuDriverGetVersion", ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def select_gpu(index: int) -> None:
@@ -125,4 +138,5 @@ def _call(function: str, *arguments: object) -> None:
     except OSError:
         raise NoGpuError("NVIDIA's driver is not installed") from None
     if status:
-        raise NoGpuError(f"{function} gives CUDA error {status}")
+        cause = f": {_CAUSES[status]}" if status in _CAUSES else ""
+        raise NoGpuError(f"{function} gives CUDA error {status}{cause}")

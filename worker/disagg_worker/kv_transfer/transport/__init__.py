@@ -5,7 +5,7 @@ import logging
 from functools import partial
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kv_transfer.transport.interface import Transport
+from disagg_worker.kv_transfer.transport.interface import Routes, Transport
 from disagg_worker.utils import cuda_driver
 
 log = logging.getLogger(__name__)
@@ -28,19 +28,20 @@ async def open_transport(name: str, host: str, device: str = "cpu") -> Transport
         if cuda:
             await asyncio.to_thread(cuda_driver.enter_context)  # The first call takes a while.
             cuda_driver.enter_context()  # This thread posts transfers, and frees their buffers.
-        if name == "tcp":
-            return RendezvousTransport(name, listener, tcp.make_link)
         address = listener.getsockname()[0]
+        routes = Routes(address)
+        if name == "tcp":
+            return RendezvousTransport(name, listener, tcp.make_link, routes)
         if name == "ucx":
             ucxx = await asyncio.to_thread(ucx_library.load_ucx, address, cuda=cuda)
-            make_link, setups = partial(ucx.make_link, ucxx), ucxx.setups
+            make_link, setups = partial(ucx.make_link, ucxx, routes), ucxx.setups
         else:
             library = await asyncio.to_thread(nixl_library.load_nixl, address, cuda=cuda)
-            make_link, setups = partial(nixl.make_link, library, set()), library.setups
+            make_link, setups = partial(nixl.make_link, library, routes, set()), library.setups
     except BaseException:
         listener.close()
         raise
-    return RendezvousTransport(name, listener, make_link, setups)
+    return RendezvousTransport(name, listener, make_link, routes, setups)
 
 
 def _best_installed() -> str:

@@ -1,6 +1,7 @@
 """The transport interface: a private, ordered link that can be aborted safely."""
 
-from collections.abc import Sequence
+import ipaddress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -83,12 +84,28 @@ class Setups:
         return self.begun > self.ended
 
 
+class Routes:
+    """What has carried KV, such as `rc_mlx5/mlx5_0:1`, leaving out a pod's trial with itself."""
+
+    def __init__(self, host: str) -> None:
+        self.names: set[str] = set()
+        # On loopback, other workers have the same address.
+        self._own = None if ipaddress.ip_address(host).is_loopback else host
+
+    def add(self, peer: str, names: Iterable[str]) -> None:
+        if peer != self._own:
+            self.names.update(names)
+
+
 class Transport(Protocol):
     @property
     def name(self) -> str: ...
 
     @property
     def setups(self) -> Setups: ...
+
+    @property
+    def routes(self) -> Routes: ...
 
     def new_handshake(self) -> Handshake: ...
 

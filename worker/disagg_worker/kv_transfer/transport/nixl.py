@@ -33,7 +33,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError
+from disagg_worker.kv_transfer.transport.interface import Buffer, Link, LinkError, Routes
 from disagg_worker.kv_transfer.transport.nixl_library import MORE_DETAIL, Agent, Nixl
 from disagg_worker.kv_transfer.transport.tcp import (
     HEADER,
@@ -43,6 +43,7 @@ from disagg_worker.kv_transfer.transport.tcp import (
     check_header,
     header_for,
 )
+from disagg_worker.kv_transfer.transport.ucx_library import with_memlock_advice
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +53,14 @@ _PROMPT_TURNS = 256
 _PAUSE_S = 0.001
 
 
-async def make_link(nixl: Nixl, warned_of: set[str], channel: Channel) -> Link:
+async def make_link(nixl: Nixl, routes: Routes, warned_of: set[str], channel: Channel) -> Link:
     if await _both(channel, nixl.has_transports):
         with _as_link_error(nixl):
             link = NixlLink(nixl, await nixl.new_agent(), channel)
         try:
             if await _both(channel, await link.open()):
+                # NIXL does not say which of the two.
+                routes.add(channel.peer_host(), ["nixl/shm-or-rdma"])
                 return link
         except BaseException:
             await link.close()
@@ -66,7 +69,7 @@ async def make_link(nixl: Nixl, warned_of: set[str], channel: Channel) -> Link:
     if nixl.cuda:
         raise LinkError(
             f"NIXL has neither shared memory nor RDMA to {channel.peer_host()}; give the workers "
-            "RDMA devices, or set engine.transport to ucx"
+            "RDMA devices other than EFA, or set engine.transport to ucx"
         )
     return _LinkWithoutRoute(channel, warned_of)
 
@@ -188,4 +191,4 @@ def _as_link_error(nixl: Nixl) -> Iterator[None]:
     try:
         yield
     except nixl.errors as error:
-        raise LinkError(f"NIXL failed: {error} ({MORE_DETAIL})") from None
+        raise LinkError(with_memlock_advice(f"NIXL failed: {error} ({MORE_DETAIL})")) from None

@@ -24,9 +24,9 @@ from disagg_worker.kv_transfer.transport.ucx_library import (
     SetupThread,
     check_spare_fds,
     prepare_process,
-    rdma_ports,
+    with_memlock_advice,
 )
-from disagg_worker.utils import cuda_driver
+from disagg_worker.utils import cuda_driver, rdma
 
 MORE_DETAIL = "NIXL_LOG_LEVEL=info and UCX_LOG_LEVEL=info tell more"
 PACKAGE = "nixl_cu13"
@@ -98,7 +98,7 @@ class Agent:
         on_gpu = isinstance(window, DeviceWindow)
         self._own = _Place(window.address, on_gpu, cuda_driver.selected_gpu() if on_gpu else 0)
         # Over shared memory the CPU does the reading, and more slots would only spill its cache.
-        self.slots = WINDOW_SLOTS if on_gpu or rdma_ports() else 1
+        self.slots = WINDOW_SLOTS if on_gpu or rdma.ports() else 1
         self._reads: deque[int] = deque()
         self._peer_name = ""
         self._peer = _Place(0, False, 0)
@@ -209,10 +209,11 @@ def load_nixl(host: str, *, cuda: bool = False) -> Nixl:
         if nixl.has_transports:
             nixl.build_agent().destroy()
     except nixl.errors as error:
-        raise ConfigError(
+        failure = (
             f"engine.transport: NIXL cannot start on {'GPU' if cuda else 'host'} memory ({error}; "
             f"{MORE_DETAIL}); check the UCX_* environment variables, or set engine.transport to tcp"
-        ) from None
+        )
+        raise ConfigError(with_memlock_advice(failure)) from None
     return nixl
 
 

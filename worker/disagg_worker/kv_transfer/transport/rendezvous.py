@@ -15,8 +15,8 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Self
 
 from disagg_api.errors import ConfigError
-from disagg_worker.kv_transfer.transport.interface import Handshake, Link, LinkError, Setups
-from disagg_worker.kv_transfer.transport.tcp import Channel
+from disagg_worker.kv_transfer.transport.interface import Handshake, Link, LinkError, Routes, Setups
+from disagg_worker.kv_transfer.transport.tcp import Channel, TcpLink
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,15 @@ async def listen(host: str) -> socket.socket:
 
 class RendezvousTransport:
     def __init__(
-        self, name: str, listener: socket.socket, make_link: MakeLink, setups: Setups | None = None
+        self,
+        name: str,
+        listener: socket.socket,
+        make_link: MakeLink,
+        routes: Routes,
+        setups: Setups | None = None,
     ) -> None:
         self.name = name
+        self.routes = routes
         self.setups = setups or Setups()
         self._listener = listener
         self._host, self._port = listener.getsockname()[:2]
@@ -124,6 +130,8 @@ class RendezvousTransport:
     async def _open_link(self, channel: Channel) -> Link:
         link = await self._make_link(channel)
         self._links.add(link)
+        if isinstance(link, TcpLink):
+            self.routes.add(channel.peer_host(), ["tcp/socket"])
         return link
 
     def _resume_accepting(self) -> None:

@@ -28,6 +28,7 @@ from disagg_worker.kv_transfer.transport.interface import (
     DeviceBuffer,
     Link,
     LinkError,
+    Routes,
     UnsafeBuffersError,
 )
 from disagg_worker.kv_transfer.transport.tcp import (
@@ -37,9 +38,9 @@ from disagg_worker.kv_transfer.transport.tcp import (
     check_header,
     header_for,
 )
-from disagg_worker.kv_transfer.transport.ucx_library import MORE_DETAIL, Ucx
+from disagg_worker.kv_transfer.transport.ucx_library import MORE_DETAIL, Ucx, with_memlock_advice
 from disagg_worker.kv_transfer.transport.ucx_requests import TAG, Piece, Requests
-from disagg_worker.kv_transfer.transport.ucx_routes import describe_endpoint
+from disagg_worker.kv_transfer.transport.ucx_routes import describe_endpoint, resources_in_use
 
 _RECEIVED = b"R"
 _HELD = b"H"
@@ -50,8 +51,8 @@ _LONGEST_PAUSE_S = 0.05
 _ABORT_ATTEMPTS = 2000
 
 
-async def make_link(ucx: Ucx, channel: Channel) -> Link:
-    link = UcxLink(ucx, channel)
+async def make_link(ucx: Ucx, routes: Routes, channel: Channel) -> Link:
+    link = UcxLink(ucx, routes, channel)
     try:
         await link.open()
     except BaseException:
@@ -61,8 +62,9 @@ async def make_link(ucx: Ucx, channel: Channel) -> Link:
 
 
 class UcxLink:
-    def __init__(self, ucx: Ucx, channel: Channel) -> None:
+    def __init__(self, ucx: Ucx, routes: Routes, channel: Channel) -> None:
         self._ucx = ucx
+        self._routes = routes
         self._channel = channel
         self._worker: Any = None
         self._endpoint: Any = None
@@ -122,7 +124,9 @@ class UcxLink:
         # UCXX gives up the handle of an endpoint that has failed.
         if handle := self._endpoint.handle:
             on_gpu = isinstance(messages[0], DeviceBuffer)
-            self._ucx.routes.note(peer, describe_endpoint(handle), sending=sending, on_gpu=on_gpu)
+            description = describe_endpoint(handle)
+            self._ucx.routes.note(peer, description, sending=sending, on_gpu=on_gpu)
+            self._routes.add(peer, resources_in_use(description, on_gpu=on_gpu))
 
     def _finish_aborted_requests(self) -> None:
         """Polls until aborted requests release their buffers, which never depends on the peer."""
@@ -180,7 +184,7 @@ class UcxLink:
         try:
             yield
         except (self._ucx.api.UCXError, OSError) as error:
-            raise LinkError(f"UCX failed: {error} ({MORE_DETAIL})") from None
+            raise LinkError(with_memlock_advice(f"UCX failed: {error} ({MORE_DETAIL})")) from None
 
 
 def _pause_s(refusals: int) -> float:

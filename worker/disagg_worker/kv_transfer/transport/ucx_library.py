@@ -11,7 +11,6 @@ import re
 import resource
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -21,13 +20,12 @@ from disagg_api.open_files import raise_open_file_limit
 from disagg_worker.kv_transfer.transport.interface import LinkError, Setups
 from disagg_worker.kv_transfer.transport.ucx_requests import MAX_MESSAGES_IN_FLIGHT, Calls
 from disagg_worker.kv_transfer.transport.ucx_routes import RouteLog
-from disagg_worker.utils import cuda_driver
+from disagg_worker.utils import cuda_driver, rdma
 
 T = TypeVar("T")
 MORE_DETAIL = "UCX_LOG_LEVEL=info tells more"
 # A UCX worker that runs out of fds half-way can leave UCX unable ever to make another.
 _SPARE_FDS = 64
-_RDMA_DEVICES = Path("/sys/class/infiniband")
 _USE_TCP = "set engine.transport to tcp"
 _BROKEN = "UCX once ran out of open files, and can make no more links; raise the limit (ulimit -n)"
 # UCX reads some of these as it is loaded, so they go through the environment.
@@ -150,11 +148,16 @@ def load_ucx(host: str, *, cuda: bool = False) -> Ucx:
             f"install ucxx-cu13, or {_USE_TCP}"
         ) from None
     try:
-        description = ucx.new_context().info
+        context = ucx.new_context()
+        description = context.info
+        if rdma.memlock_limit_bytes() is not None:
+            libucxx.UCXWorker(context)  # It pins each device's queues, so try it before loading.
     except libucxx.UCXError as error:
         raise ConfigError(
-            f"engine.transport: UCX cannot start ({error}; {MORE_DETAIL}); "
-            f"check the UCX_* environment variables, or {_USE_TCP}"
+            with_memlock_advice(
+                f"engine.transport: UCX cannot start ({error}; {MORE_DETAIL}); "
+                f"check the UCX_* environment variables, or {_USE_TCP}"
+            )
         ) from None
     if cuda and "cuda_copy" not in description:
         raise ConfigError(
@@ -176,7 +179,7 @@ def prepare_process(transport: str, host: str) -> dict[str, str]:
     _transports_loaded.add(transport)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    return device_settings(host, rdma_ports(), os.environ)
+    return device_settings(host, rdma.ports(), os.environ)
 
 
 def check_spare_fds() -> None:
@@ -217,5 +220,6 @@ def _interface_with(host: str) -> str:
     )
 
 
-def rdma_ports() -> list[str]:
-    return [f"{port.parts[-3]}:{port.name}" for port in sorted(_RDMA_DEVICES.glob("*/ports/*"))]
+def with_memlock_advice(failure: str) -> str:
+    """UCX names that limit only in its log, which is off, and then fails with an I/O error."""
+    return ". ".join(filter(None, (failure, rdma.memlock_advice())))
