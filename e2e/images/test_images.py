@@ -1,11 +1,13 @@
 """The Dockerfiles: linted, and their own steps run without a daemon."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import libucx
 import pytest
 
 from e2e.harness.image_build import Builder
@@ -78,3 +80,29 @@ def test_the_cpu_image_hands_off_over_ucx_with_the_native_kernels(build, tmp_pat
 
     assert [(w["kernels"][:3], w["transport"]) for w in workers] == [("cpu", "ucx")] * 2
     assert_is_what_the_test_node_assumes(image)
+
+
+@pytest.mark.long
+def test_the_cuda_images_ucx_passes_the_transport_tests_and_lends_nccl_its_rdma_core(
+    build, tmp_path
+):
+    stage = build(WORKER, "ucx")
+    lines = WORKER.read_text()
+    (path,) = re.findall(r"LD_LIBRARY_PATH=(/\S+)", lines)
+    stage.environment["LD_LIBRARY_PATH"] = path
+    # As NCCL opens them, with no UCX in the process.
+    names = ("libibverbs.so", "libmlx5.so", "libefa.so.1")
+    opens = f"import ctypes; [*map(ctypes.CDLL, {names})]; print(open('/proc/self/maps').read())"
+    mapped = run(stage, "python3", "-c", opens).stdout
+    assert all(f"/app/ucx/lib/{name}" in mapped for name in names)
+
+    # As in the image, the wheel's loader finds this UCX in its own folder.
+    package = tmp_path / "path/libucx"
+    shutil.copytree(libucx.__path__[0], package, ignore=shutil.ignore_patterns("lib"))
+    (package / "lib").symlink_to(stage.root / "app/ucx/lib")
+    paths = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+    here = {"env": os.environ | {"PYTHONPATH": paths}, "cwd": REPO, "text": True}
+    asks = "from ucxx._lib import libucxx; print(*libucxx.get_ucx_version(), sep='.')"
+    assert f"ucx={subprocess.check_output([sys.executable, '-c', asks], **here).strip()} " in lines
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/transport", "-k", "ucx"]
+    subprocess.run([*tests, f"--basetemp={tmp_path / 'tests'}"], check=True, **here)
