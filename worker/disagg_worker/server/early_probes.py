@@ -53,7 +53,7 @@ def _serve(listener: socket.socket, ended: int, detail: str, limit_s: float) -> 
         def log_message(self, *_: Any) -> None:
             pass
 
-    while ended not in select.select([listener, ended], [], [])[0]:
+    while ended not in select.select([listener.fileno(), ended], [], [])[0]:
         with suppress(OSError):
             connection, address = listener.accept()
             with connection:
