@@ -430,6 +430,15 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  loadTimeout:
+                    description: A starting worker whose progress text stays the same for this long exits.
+                      The wait for a group's other pods does not count.
+                    maxLength: 16
+                    type: string
+                    default: 15m
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   drainTimeout:
                     description: After SIGTERM, how long a worker goes on with its requests before it
                       gives them back.
@@ -754,6 +763,14 @@ spec:
                       stallTimeout:
                         description: A worker with work and no progress for this long fails its requests
                           and its liveness.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      loadTimeout:
+                        description: A starting worker whose progress text stays the same for this long
+                          exits. The wait for a group's other pods does not count.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1086,6 +1103,14 @@ spec:
                       stallTimeout:
                         description: A worker with work and no progress for this long fails its requests
                           and its liveness.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      loadTimeout:
+                        description: A starting worker whose progress text stays the same for this long
+                          exits. The wait for a group's other pods does not count.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1628,7 +1653,7 @@ spec:
                     description: Those of them that are of the current revision.
                     type: integer
               conditions:
-                description: Ready, Available and Progressing.
+                description: Ready, Available, Progressing and, once workers have reported, NetworkDegraded.
                 items:
                   description: One aspect of the deployment's state.
                   required:
@@ -1643,7 +1668,7 @@ spec:
                     type:
                       description: '`Ready`: all that the spec asks for runs. `Available`: a request would
                         be served. `Progressing`: the deployment is on its way to its spec, with nothing
-                        in the way.'
+                        in the way. `NetworkDegraded`: NCCL or KV uses TCP on a node that has RDMA.'
                       type: string
                     status:
                       description: Whether the condition holds.

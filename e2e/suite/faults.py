@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 from disagg_worker.executor import startup
+from disagg_worker.server.watchdog import StallDetector
 
 ORDERS = Path("/models/faults")
-real_load = startup.load
+real_load, real_poll = startup.load, StallDetector.poll
 
 
 def sleep_as_ordered(name):
@@ -39,4 +40,13 @@ def load(settings, progress, peers):
     return runner
 
 
-startup.load = load
+def poll(self, progress, has_work):
+    """Under `short-limits`, every watchdog's limit is two polls, such as that on a start-up."""
+    is_stalled = real_poll(self, progress, has_work)
+    is_short = (ORDERS / f"short-limits-{socket.gethostname()}").exists()
+    return is_stalled or (is_short and self.stuck_s >= 2 * self.interval_s)
+
+
+startup.load, StallDetector.poll = load, poll
+while (ORDERS / f"hold-pod-{os.environ.get('LWS_WORKER_INDEX')}").exists():
+    time.sleep(0.1)

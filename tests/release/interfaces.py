@@ -28,7 +28,7 @@ from disagg_operator.controller import monitoring
 from disagg_operator.controller.monitoring import Metrics as OperatorMetrics
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.http import server
-from disagg_worker.server.probes import serve_probes
+from disagg_worker.server.probes import probe_listener, serve_probes
 from disagg_worker.server.telemetry import WorkerMetrics
 from e2e.harness.tools import REPO
 
@@ -145,7 +145,7 @@ async def _router():
 async def _worker():
     # A worker has most of its metrics only once it has a model, so one is pretended.
     worker = mock.MagicMock()
-    runner = await serve_probes(worker, [WorkerMetrics(worker, float)], _HOST, 0)
+    runner = await serve_probes(worker, [WorkerMetrics(worker, float)], probe_listener(_HOST, 0))
     yield
     await runner.cleanup()
 

@@ -92,11 +92,18 @@ class Engine(Section):
     installed. `nixl` needs that extra."""
     stall_timeout: Duration = "60s"
     """A worker with work and no progress for this long fails its requests and its liveness."""
+    load_timeout: Duration = "15m"
+    """A starting worker whose progress text stays the same for this long exits. The wait for a
+    group's other pods does not count."""
     drain_timeout: Duration = "20s"
     """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
     max_drain_timeout: Duration = "1h"
     """On a cluster, how long after SIGTERM a decode worker stays for the begun answers that no
     other worker could take."""
+
+    @property
+    def load_timeout_s(self) -> float:
+        return seconds(self.load_timeout)
 
     @property
     def stall_timeout_s(self) -> float:

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from disagg_api.v1 import worker_pb2 as disagg__api_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64isagg_api/v1/ranks.proto\x12\tdisagg.v1\x1a\x1a\x64isagg_api/v1/worker.proto\"\xdb\x01\n\rFollowerFrame\x12\x1f\n\x04join\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.JoinH\x00\x12&\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x15.disagg.v1.StoreEntryH\x00\x12)\n\theartbeat\x18\x03 \x01(\x0b\x32\x14.disagg.v1.HeartbeatH\x00\x12&\n\x05reply\x18\x04 \x01(\x0b\x32\x15.disagg.v1.AgentReplyH\x00\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x07\n\x05\x66rame\"\xa6\x01\n\x0bLeaderFrame\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x10.disagg.v1.StageH\x00\x12&\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x15.disagg.v1.StoreEntryH\x00\x12$\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x14.disagg.v1.AgentCallH\x00\x12\x1d\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x0e.disagg.v1.EndH\x00\x42\x07\n\x05\x66rame\"\x83\x01\n\x04Join\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.disagg.v1.Join.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"a\n\tHeartbeat\x12\x10\n\x08progress\x18\x01 \x01(\t\x12\x0e\n\x06loaded\x18\x02 \x01(\x08\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\x12\x11\n\tcomputing\x18\x04 \x01(\x08\x12\x0e\n\x06stacks\x18\x05 \x03(\t\"\x89\x01\n\x07\x46\x61ilure\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.disagg.v1.Failure.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06report\x18\x03 \x01(\t\"7\n\x04Kind\x12\x0e\n\nKIND_CRASH\x10\x00\x12\x0e\n\nKIND_STALL\x10\x01\x12\x0f\n\x0bKIND_CONFIG\x10\x02\"(\n\x03\x45nd\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xaf\x02\n\tAgentCall\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\x12$\n\x06invite\x18\x03 \x01(\x0b\x32\x12.disagg.v1.NothingH\x00\x12$\n\x06\x61\x63\x63\x65pt\x18\x04 \x01(\x0b\x32\x12.disagg.v1.NothingH\x00\x12\x11\n\x07\x63onnect\x18\x05 \x01(\x0cH\x00\x12 \n\x04send\x18\x06 \x01(\x0b\x32\x10.disagg.v1.SpansH\x00\x12#\n\x07receive\x18\x07 \x01(\x0b\x32\x10.disagg.v1.SpansH\x00\x12\x14\n\nsend_trial\x18\x08 \x01(\x0cH\x00\x12\x17\n\rreceive_trial\x18\t \x01(\rH\x00\x12%\n\x07release\x18\n \x01(\x0b\x32\x12.disagg.v1.NothingH\x00\x42\x06\n\x04\x63\x61ll\"\t\n\x07Nothing\"7\n\x05Spans\x12\x0f\n\x07offsets\x18\x01 \x03(\x04\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x0e\n\x06packed\x18\x03 \x01(\x08\"L\n\nAgentReply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x14\n\nlink_error\x18\x03 \x01(\tH\x00\x42\x08\n\x06result**\n\x05Stage\x12\x10\n\x0cSTAGE_JOINED\x10\x00\x12\x0f\n\x0bSTAGE_READY\x10\x01\x32H\n\x06Leader\x12>\n\x06\x46ollow\x12\x18.disagg.v1.FollowerFrame\x1a\x16.disagg.v1.LeaderFrame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64isagg_api/v1/ranks.proto\x12\tdisagg.v1\x1a\x1a\x64isagg_api/v1/worker.proto\"\xdb\x01\n\rFollowerFrame\x12\x1f\n\x04join\x18\x01 \x01(\x0b\x32\x0f.disagg.v1.JoinH\x00\x12&\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x15.disagg.v1.StoreEntryH\x00\x12)\n\theartbeat\x18\x03 \x01(\x0b\x32\x14.disagg.v1.HeartbeatH\x00\x12&\n\x05reply\x18\x04 \x01(\x0b\x32\x15.disagg.v1.AgentReplyH\x00\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x12.disagg.v1.FailureH\x00\x42\x07\n\x05\x66rame\"\xa6\x01\n\x0bLeaderFrame\x12!\n\x05stage\x18\x01 \x01(\x0e\x32\x10.disagg.v1.StageH\x00\x12&\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x15.disagg.v1.StoreEntryH\x00\x12$\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x14.disagg.v1.AgentCallH\x00\x12\x1d\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x0e.disagg.v1.EndH\x00\x42\x07\n\x05\x66rame\"\x83\x01\n\x04Join\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.disagg.v1.Join.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\x86\x01\n\tHeartbeat\x12\x10\n\x08progress\x18\x01 \x01(\t\x12\x0e\n\x06loaded\x18\x02 \x01(\x08\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\x12\x11\n\tcomputing\x18\x04 \x01(\x08\x12\x0e\n\x06stacks\x18\x05 \x03(\t\x12#\n\x07network\x18\x06 \x01(\x0b\x32\x12.disagg.v1.Network\"\x89\x01\n\x07\x46\x61ilure\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.disagg.v1.Failure.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06report\x18\x03 \x01(\t\"7\n\x04Kind\x12\x0e\n\nKIND_CRASH\x10\x00\x12\x0e\n\nKIND_STALL\x10\x01\x12\x0f\n\x0bKIND_CONFIG\x10\x02\"(\n\x03\x45nd\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xaf\x02\n\tAgentCall\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06handle\x18\x02 \x01(\x04\x12$\n\x06invite\x18\x03 \x01(\x0b\x32\x12.disagg.v1.NothingH\x00\x12$\n\x06\x61\x63\x63\x65pt\x18\x04 \x01(\x0b\x32\x12.disagg.v1.NothingH\x00\x12\x11\n\x07\x63onnect\x18\x05 \x01(\x0cH\x00\x12 \n\x04send\x18\x06 \x01(\x0b\x32\x10.disagg.v1.SpansH\x00\x12#\n\x07receive\x18\x07 \x01(\x0b\x32\x10.disagg.v1.SpansH\x00\x12\x14\n\nsend_trial\x18\x08 \x01(\x0cH\x00\x12\x17\n\rreceive_trial\x18\t \x01(\rH\x00\x12%\n\x07release\x18\n \x01(\x0b\x32\x12.disagg.v1.NothingH\x00\x42\x06\n\x04\x63\x61ll\"\t\n\x07Nothing\"7\n\x05Spans\x12\x0f\n\x07offsets\x18\x01 \x03(\x04\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x0e\n\x06packed\x18\x03 \x01(\x08\"L\n\nAgentReply\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x14\n\nlink_error\x18\x03 \x01(\tH\x00\x42\x08\n\x06result**\n\x05Stage\x12\x10\n\x0cSTAGE_JOINED\x10\x00\x12\x0f\n\x0bSTAGE_READY\x10\x01\x32H\n\x06Leader\x12>\n\x06\x46ollow\x12\x18.disagg.v1.FollowerFrame\x1a\x16.disagg.v1.LeaderFrame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,8 +24,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_JOIN_SETTINGSENTRY']._options = None
   _globals['_JOIN_SETTINGSENTRY']._serialized_options = b'8\001'
-  _globals['_STAGE']._serialized_start=1368
-  _globals['_STAGE']._serialized_end=1410
+  _globals['_STAGE']._serialized_start=1406
+  _globals['_STAGE']._serialized_end=1448
   _globals['_FOLLOWERFRAME']._serialized_start=69
   _globals['_FOLLOWERFRAME']._serialized_end=288
   _globals['_LEADERFRAME']._serialized_start=291
@@ -36,22 +36,22 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOIN_SETTINGSENTRY']._serialized_end=591
   _globals['_STOREENTRY']._serialized_start=593
   _globals['_STOREENTRY']._serialized_end=633
-  _globals['_HEARTBEAT']._serialized_start=635
-  _globals['_HEARTBEAT']._serialized_end=732
-  _globals['_FAILURE']._serialized_start=735
-  _globals['_FAILURE']._serialized_end=872
-  _globals['_FAILURE_KIND']._serialized_start=817
-  _globals['_FAILURE_KIND']._serialized_end=872
-  _globals['_END']._serialized_start=874
-  _globals['_END']._serialized_end=914
-  _globals['_AGENTCALL']._serialized_start=917
-  _globals['_AGENTCALL']._serialized_end=1220
-  _globals['_NOTHING']._serialized_start=1222
-  _globals['_NOTHING']._serialized_end=1231
-  _globals['_SPANS']._serialized_start=1233
-  _globals['_SPANS']._serialized_end=1288
-  _globals['_AGENTREPLY']._serialized_start=1290
-  _globals['_AGENTREPLY']._serialized_end=1366
-  _globals['_LEADER']._serialized_start=1412
-  _globals['_LEADER']._serialized_end=1484
+  _globals['_HEARTBEAT']._serialized_start=636
+  _globals['_HEARTBEAT']._serialized_end=770
+  _globals['_FAILURE']._serialized_start=773
+  _globals['_FAILURE']._serialized_end=910
+  _globals['_FAILURE_KIND']._serialized_start=855
+  _globals['_FAILURE_KIND']._serialized_end=910
+  _globals['_END']._serialized_start=912
+  _globals['_END']._serialized_end=952
+  _globals['_AGENTCALL']._serialized_start=955
+  _globals['_AGENTCALL']._serialized_end=1258
+  _globals['_NOTHING']._serialized_start=1260
+  _globals['_NOTHING']._serialized_end=1269
+  _globals['_SPANS']._serialized_start=1271
+  _globals['_SPANS']._serialized_end=1326
+  _globals['_AGENTREPLY']._serialized_start=1328
+  _globals['_AGENTREPLY']._serialized_end=1404
+  _globals['_LEADER']._serialized_start=1450
+  _globals['_LEADER']._serialized_end=1522
 # @@protoc_insertion_point(module_scope)

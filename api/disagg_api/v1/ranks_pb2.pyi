@@ -5,6 +5,7 @@ The control protocol within one worker, between its leader (rank 0) and each oth
 
 import builtins
 import collections.abc
+import disagg_api.v1.worker_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
@@ -170,6 +171,7 @@ class Heartbeat(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     COMPUTING_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
+    NETWORK_FIELD_NUMBER: builtins.int
     progress: builtins.str
     """What the rank is doing while it loads."""
     loaded: builtins.bool
@@ -181,6 +183,8 @@ class Heartbeat(google.protobuf.message.Message):
     def stacks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Where its threads are, if the previous heartbeat found it in the same forward pass."""
 
+    @property
+    def network(self) -> disagg_api.v1.worker_pb2.Network: ...
     def __init__(
         self,
         *,
@@ -189,8 +193,10 @@ class Heartbeat(google.protobuf.message.Message):
         leaving: builtins.bool = ...,
         computing: builtins.bool = ...,
         stacks: collections.abc.Iterable[builtins.str] | None = ...,
+        network: disagg_api.v1.worker_pb2.Network | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computing", b"computing", "leaving", b"leaving", "loaded", b"loaded", "progress", b"progress", "stacks", b"stacks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["network", b"network"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["computing", b"computing", "leaving", b"leaving", "loaded", b"loaded", "network", b"network", "progress", b"progress", "stacks", b"stacks"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 

@@ -554,6 +554,7 @@ class WorkerInfo(google.protobuf.message.Message):
     NEVER_PAUSES_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     BANS_TOKENS_FIELD_NUMBER: builtins.int
+    NETWORK_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -592,6 +593,8 @@ class WorkerInfo(google.protobuf.message.Message):
     def operations(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The kernel that rank 0 chose for each of the model's operations."""
 
+    @property
+    def network(self) -> global___Network: ...
     def __init__(
         self,
         *,
@@ -614,11 +617,48 @@ class WorkerInfo(google.protobuf.message.Message):
         never_pauses: builtins.bool = ...,
         operations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         bans_tokens: builtins.bool = ...,
+        network: global___Network | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["network", b"network", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
+
+@typing.final
+class Network(google.protobuf.message.Message):
+    """What a worker's connections have used since it started, in the libraries' own words."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KV_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    RDMA_FIELD_NUMBER: builtins.int
+    FALLBACK_FIELD_NUMBER: builtins.int
+    fallback: builtins.str
+    """What uses TCP beside those ports, and the fix. Empty if nothing does."""
+    @property
+    def kv(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Such as "rc_mlx5/mlx5_0:1" or "tcp/eth0"."""
+
+    @property
+    def collectives(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Such as "P2P" or "NET/IB/GDRDMA"."""
+
+    @property
+    def rdma(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The node's RDMA ports that are up."""
+
+    def __init__(
+        self,
+        *,
+        kv: collections.abc.Iterable[builtins.str] | None = ...,
+        collectives: collections.abc.Iterable[builtins.str] | None = ...,
+        rdma: collections.abc.Iterable[builtins.str] | None = ...,
+        fallback: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "fallback", b"fallback", "kv", b"kv", "rdma", b"rdma"]) -> None: ...
+
+global___Network = Network
 
 @typing.final
 class ModelSource(google.protobuf.message.Message):

@@ -46,13 +46,17 @@ def _describe(status: dict[str, Any]) -> list[RenderableType]:
     workers = status["workers"]
     if not workers:
         return [heading, "The router knows of no workers."]
-    table = Table(*map(str.upper, _COLUMNS), "KV HELD/CACHED/ALL", box=None, pad_edge=False)
+    table = Table(
+        *map(str.upper, _COLUMNS), "KV HELD/CACHED/ALL", "NETWORK", box=None, pad_edge=False
+    )
     notes = []
     for worker in workers:
         cells = [(_state if key == "state" else _cell)(worker.get(key)) for key in _COLUMNS]
-        table.add_row(*cells, _blocks(worker.get("kv")))
-        if worker.get("detail"):
-            notes.append(_cell(f"{worker['address']}: {worker['detail']}"))
+        network = worker.get("network") or {}
+        routes = ",".join([*network.get("kv", ()), *network.get("collectives", ())])
+        table.add_row(*cells, _blocks(worker.get("kv")), _cell(routes))
+        for note in filter(None, (worker.get("detail"), network.get("fallback"))):
+            notes.append(_cell(f"{worker['address']}: {note}"))
     return [heading, table, *notes]
 
 

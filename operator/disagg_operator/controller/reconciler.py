@@ -17,6 +17,7 @@ from disagg_api.kubernetes import DEPLOYMENT_LABEL, POD, Kind, Object, labels_of
 from disagg_api.kubernetes_client import ApiError, Client
 from disagg_operator import router_client
 from disagg_operator.controller.monitoring import Metrics, Outcome
+from disagg_operator.controller.network import Network, read_network, with_network
 from disagg_operator.controller.writer import RejectedError, Writer
 from disagg_operator.plan.observed import Observed, is_leaving
 from disagg_operator.plan.planner import AutoscalerInput, Plan, plan
@@ -139,10 +140,13 @@ class Reconciler:
             observed = replace(observed, warnings=await batch.warnings())
         else:
             observed = await _with_handoff_status(observed)
+        network = await read_network(observed)
         async with self._slots:
-            return await self._write(resource, observed)
+            return await self._write(resource, observed, network)
 
-    async def _write(self, resource: Object, observed: Observed) -> Outcome:
+    async def _write(
+        self, resource: Object, observed: Observed, network: Network | None
+    ) -> Outcome:
         outcome: Outcome = "ok"
         now = timestamp()
         planned = plan(resource, observed, self._settings, now)
@@ -158,7 +162,7 @@ class Reconciler:
         owner = observed.owner
         self._on_reconciled(owner.namespace, owner.name, planned.autoscaler_input)
         self._metrics.deployments.note(owner.namespace, owner.name, planned.status)
-        await self._writer.write_status(planned, resource)
+        await self._writer.write_status(with_network(planned, resource, network, now), resource)
         return outcome
 
     async def _find_unlisted(self, planned: Plan, observed: Observed) -> dict[kinds.Key, Object]:

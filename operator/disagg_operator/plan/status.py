@@ -17,7 +17,8 @@ class Condition(Section):
 
     type: str
     """`Ready`: all that the spec asks for runs. `Available`: a request would be served.
-    `Progressing`: the deployment is on its way to its spec, with nothing in the way."""
+    `Progressing`: the deployment is on its way to its spec, with nothing in the way.
+    `NetworkDegraded`: NCCL or KV uses TCP on a node that has RDMA."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
@@ -56,7 +57,7 @@ class Status(Section):
     conditions: list[Condition] = Field(
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Ready, Available and Progressing."""
+    """Ready, Available, Progressing and, once workers have reported, NetworkDegraded."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from disagg_api.spec.router import Router
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.topology import handoff_failure
 from disagg_router.http.errors import json_response
+from disagg_router.http.status import network_summary
 
 # How long a client gets to follow an answer with another request on the same connection.
 QUIET_S = 1.0
@@ -61,7 +62,8 @@ class Membership:
         self._has_joined |= self._dispatcher.health.is_serving
         is_ready = self._has_joined and not self._is_leaving
         failure = handoff_failure(self._dispatcher.fleet.ready_workers)
-        body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure}
+        network = network_summary(self._dispatcher.fleet.workers)
+        body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure, "network": network}
         return json_response(body, 200 if is_ready else 503)
 
     @web.middleware

@@ -88,7 +88,7 @@ def _load(
     from disagg_worker.distributed.collectives import peers_over
     from disagg_worker.distributed.mesh import Mesh
 
-    mesh = Mesh(settings.shard, pod.host, store)
+    mesh = Mesh(settings.shard, pod.host, store, pod.engine.stall_timeout_s)
     threads = max(1, (settings.threads or usable_cores()) // len(pod.ranks))
     with device_failures():
         peers = peers_over(mesh, pod.device, len(pod.ranks))

@@ -73,6 +73,7 @@ class Worker:
         self.identity = identity
         self.state = pb.WORKER_STATE_STARTING
         self.detail = "starting"
+        self.network = pb.Network()
         # Both are set once the model is loaded.
         self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
@@ -138,6 +139,11 @@ class Worker:
     def set_progress(self, progress: str) -> None:
         if self.state == pb.WORKER_STATE_STARTING:
             self._set_state(self.state, progress)
+
+    def set_network(self, network: pb.Network) -> None:
+        if network != self.network:
+            self.network = network
+            self._announce()
 
     async def drain(self, limit_s: float, max_limit_s: float) -> None:
         """Refuses new work, runs for up to `limit_s`, and returns the rest to be migrated.
@@ -277,6 +283,7 @@ class Worker:
             probe_address=me.probe_address,
             state=self.state,
             detail=self.detail,
+            network=self.network,
             pairings=[pb.Pairing(incarnation=peer, error=why) for peer, why in trials.items()],
         )
         info.MergeFrom(self._model_info)
