@@ -462,6 +462,15 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  loadTimeout:
+                    description: A starting worker whose progress text stays the same for this long exits.
+                      The wait for a group's other pods does not count.
+                    maxLength: 16
+                    type: string
+                    default: 15m
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   drainTimeout:
                     description: After SIGTERM, how long a worker goes on with its requests before it
                       gives them back.
@@ -794,6 +803,14 @@ spec:
                       stallTimeout:
                         description: A worker with work and no progress for this long fails its requests
                           and its liveness.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      loadTimeout:
+                        description: A starting worker whose progress text stays the same for this long
+                          exits. The wait for a group's other pods does not count.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1155,6 +1172,14 @@ spec:
                       stallTimeout:
                         description: A worker with work and no progress for this long fails its requests
                           and its liveness.
+                        maxLength: 16
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                          message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                      loadTimeout:
+                        description: A starting worker whose progress text stays the same for this long
+                          exits. The wait for a group's other pods does not count.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1718,7 +1743,7 @@ spec:
                     description: Those of them that are of the current revision.
                     type: integer
               conditions:
-                description: Ready, Available and Progressing, and while it is not ready, Reconciling
+                description: Ready, Available, Progressing and NetworkDegraded, and at times Reconciling
                   or Stalled.
                 items:
                   description: One aspect of the deployment's state.
@@ -1735,7 +1760,7 @@ spec:
                       description: '`Ready`: all that the spec asks for runs. `Available`: a request would
                         be served. `Progressing`: the deployment is on its way to its spec, with nothing
                         in the way. `Reconciling` and `Stalled` are there only while true: waiting may
-                        help, or will not.'
+                        help, or will not. `NetworkDegraded`: NCCL or KV uses TCP on a node that has RDMA.'
                       type: string
                     status:
                       description: Whether the condition holds.

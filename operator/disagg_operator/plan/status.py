@@ -18,7 +18,8 @@ class Condition(Section):
     type: str
     """`Ready`: all that the spec asks for runs. `Available`: a request would be served.
     `Progressing`: the deployment is on its way to its spec, with nothing in the way.
-    `Reconciling` and `Stalled` are there only while true: waiting may help, or will not."""
+    `Reconciling` and `Stalled` are there only while true: waiting may help, or will not.
+    `NetworkDegraded`: NCCL or KV uses TCP on a node that has RDMA."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
@@ -57,7 +58,7 @@ class Status(Section):
     conditions: list[Condition] = Field(
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Ready, Available and Progressing, and while it is not ready, Reconciling or Stalled."""
+    """Ready, Available, Progressing and NetworkDegraded, and at times Reconciling or Stalled."""
 
 
 # What the API server shows until the operator's first write. With no observedGeneration at all,
