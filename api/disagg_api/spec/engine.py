@@ -73,6 +73,9 @@ class Engine(Section):
     """The most tokens computed in one step; fewer if they would take over a second (down to 256) or
     a quarter of `stallTimeout`. Longer prompts are computed in chunks. Default: 8192 for prefill
     workers on GPUs, and otherwise 2048."""
+    time_between_tokens: Duration | None = None
+    """The target for a step with running streams, which takes only as much of prompts as fits in
+    it. Default: 1.7 times such a step with no prompt."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
     """How prompts share a step: one after another in their fair order, or in equal numbers of
     tokens."""
@@ -92,6 +95,9 @@ class Engine(Section):
     installed. `nixl` needs that extra."""
     stall_timeout: Duration = "60s"
     """A worker with work and no progress for this long fails its requests and its liveness."""
+    load_timeout: Duration = "15m"
+    """A starting worker whose progress text stays the same for this long exits. The wait for a
+    group's other pods does not count."""
     drain_timeout: Duration = "20s"
     """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
     max_drain_timeout: Duration = "1h"
@@ -99,5 +105,13 @@ class Engine(Section):
     other worker could take."""
 
     @property
+    def load_timeout_s(self) -> float:
+        return seconds(self.load_timeout)
+
+    @property
     def stall_timeout_s(self) -> float:
         return seconds(self.stall_timeout)
+
+    @property
+    def time_between_tokens_s(self) -> float | None:
+        return seconds(self.time_between_tokens) if self.time_between_tokens else None

@@ -39,6 +39,7 @@ class Identity:
     address: str
     probe_address: str
     pid: int
+    device_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,7 @@ class Worker:
         self.identity = identity
         self.state = pb.WORKER_STATE_STARTING
         self.detail = "starting"
+        self.network = pb.Network()
         # Both are set once the model is loaded.
         self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
@@ -138,6 +140,11 @@ class Worker:
     def set_progress(self, progress: str) -> None:
         if self.state == pb.WORKER_STATE_STARTING:
             self._set_state(self.state, progress)
+
+    def set_network(self, network: pb.Network) -> None:
+        if network != self.network:
+            self.network = network
+            self._announce()
 
     async def drain(self, limit_s: float, max_limit_s: float) -> None:
         """Refuses new work, runs for up to `limit_s`, and returns the rest to be migrated.
@@ -274,9 +281,11 @@ class Worker:
             incarnation=me.incarnation,
             role=me.role,
             pid=me.pid,
+            device_id=me.device_id,
             probe_address=me.probe_address,
             state=self.state,
             detail=self.detail,
+            network=self.network,
             pairings=[pb.Pairing(incarnation=peer, error=why) for peer, why in trials.items()],
         )
         info.MergeFrom(self._model_info)
@@ -294,6 +303,7 @@ class Worker:
         requests = [*scheduler.waiting, *scheduler.active]
         return pb.WorkerLoad(
             routers=len(self._sessions),
+            step_target_s=self.context.engine.pacer.target_s * self.context.engine.has_streams,
             context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.context.engine.requests,
             waiting=len(scheduler.waiting),
