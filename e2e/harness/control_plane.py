@@ -68,6 +68,8 @@ def controllers(tools: Path, access: Access, *, has_kubelet: bool) -> list[Daemo
         tools / "kube-controller-manager",
         *common,
         f"--controllers={'*' if has_kubelet else WITHOUT_KUBELET}",
+        # A guest's clock falls behind, and its heartbeats with it.
+        "--node-monitor-grace-period=1h",
         "--pvclaimbinder-sync-period=1s",
         f"--root-ca-file={access.ca}",
         f"--service-account-private-key-file={access.server_pem}",

@@ -11,12 +11,18 @@ from e2e.vm import network
 from e2e.vm.archive import DISKS, image_archive
 from e2e.vm.build import CACHE, GUEST
 
-CORES = 2
-MEMORY = "8G"
+# The guest's clock advances a nanosecond for each instruction, and in real time when it is idle. So
+# it is the same slow node however busy the host is. On the host's clock, a kubelet's periodic work
+# can leave nothing for the pods.
+_CLOCK = "shift=0,sleep=on"
+_MEMORY = "8G"
+# Without the features that are slower emulated than absent.
+_CPU = "max,la57=off,erms=off,fsrm=off"
 _KERNEL_ARGUMENTS = (
     "root=/dev/vda rw init=/boot/init console=ttyS0 quiet panic=-1 "
     # These cost much under emulation, or take a slow machine for a broken one.
-    "mitigations=off cryptomgr.notests init_on_alloc=0 no_timer_check nowatchdog tsc=reliable"
+    "mitigations=off cryptomgr.notests init_on_alloc=0 no_timer_check nowatchdog tsc=reliable "
+    "norandmaps"
 )
 _KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -48,7 +54,7 @@ def guest(access: Access, shared: Path) -> Daemon:
     folder, files = access.folder / "node", CACHE / "guest"
     _fill(folder, access, shared)
     options: list[str | Path] = ["-nodefaults", "-no-reboot", "-display", "none"]
-    options += ["-accel", "tcg", "-cpu", "max,la57=off", "-smp", str(CORES), "-m", MEMORY]
+    options += ["-accel", "tcg", "-cpu", _CPU, "-icount", _CLOCK, "-m", _MEMORY]
     options += ["-kernel", files / "vmlinuz", "-initrd", files / "initrd.img"]
     options += ["-append", _KERNEL_ARGUMENTS, "-serial", "stdio", "-device", "virtio-rng"]
     options += ["-nic", f"tap,ifname={network.TAP},script=no,downscript=no,model=virtio-net-pci"]

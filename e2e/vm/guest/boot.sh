@@ -27,5 +27,6 @@ for name in /var/lib/containerd/*.overlayfs/snapshots/*/fs/disk; do
 done
 
 kube-proxy --kubeconfig /mnt/kubeconfig --cluster-cidr "$PODS" > /mnt/kube-proxy.log 2>&1 &
+# Its garbage collector takes a container that is slow to start for the newest dead one.
 exec kubelet --kubeconfig /mnt/kubeconfig --config /mnt/kubelet.json --node-ip "$ADDRESS" \
-  > /mnt/kubelet.log 2>&1
+  --minimum-container-ttl-duration 1h --housekeeping-interval 1m > /mnt/kubelet.log 2>&1
