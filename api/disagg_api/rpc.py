@@ -36,32 +36,8 @@ TOKEN_VARIABLE = "DISAGG_WORKER_TOKEN"
 MAX_MESSAGE_BYTES = 64 << 20
 # Neither TCP nor UCX notices a frozen peer. These do, within their sum.
 PING_INTERVAL_MS = 1000
+# The default of spec.peerTimeout.
 PING_TIMEOUT_MS = 3000
-
-_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
-    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
-    # Recent gRPC releases time a keepalive ping with this option, and not with the one above.
-    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_SERVER_OPTIONS = [
-    *_OPTIONS,
-    ("grpc.http2.max_ping_strikes", 0),
-    # Otherwise a second worker on a busy port would quietly take half of the calls.
-    ("grpc.so_reuseport", 0),
-]
-_CHANNEL_OPTIONS = [
-    *_OPTIONS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    # A shared subchannel would keep backing off after its peer has come back.
-    ("grpc.use_local_subchannel_pool", 1),
-    # Despite its name, this is the time limit for connecting.
-    ("grpc.min_reconnect_backoff_ms", PING_TIMEOUT_MS),
-]
 
 # What gRPC says of a connection that ended before HTTP/2 began, and of a failed handshake.
 _HUNG_UP = re.compile(
@@ -72,6 +48,40 @@ _BAD_HANDSHAKE = re.compile(r"failed to connect.*(ssl|tls|verification|peer name
 Tls: TypeAlias = "Renewed[PeerCertificate] | None"
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
+
+
+def _options(timeout_s: float) -> list[tuple[str, int]]:
+    timeout_ms = round(timeout_s * 1000)
+    return [
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        # Recent releases time a keepalive ping with this option, and not with the one above.
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def _server_options(timeout_s: float) -> list[tuple[str, int]]:
+    return [
+        *_options(timeout_s),
+        ("grpc.http2.max_ping_strikes", 0),
+        # Otherwise a second worker on a busy port would quietly take half of the calls.
+        ("grpc.so_reuseport", 0),
+    ]
+
+
+def _channel_options(timeout_s: float) -> list[tuple[str, int]]:
+    return [
+        *_options(timeout_s),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        # A shared subchannel would keep backing off after its peer has come back.
+        ("grpc.use_local_subchannel_pool", 1),
+        # Despite its name, this is the time limit for connecting.
+        ("grpc.min_reconnect_backoff_ms", round(timeout_s * 1000)),
+    ]
 
 
 def token_from_environment() -> str:
@@ -152,8 +162,11 @@ class _GrpcCall(_GrpcStream[In, Out]):
 class GrpcDialer:
     """Calls to one address share a connection, which lasts until the last of them is closed."""
 
-    def __init__(self, token: str, tls: Tls = None) -> None:
+    def __init__(
+        self, token: str, tls: Tls = None, timeout_s: float = PING_TIMEOUT_MS / 1000
+    ) -> None:
         self._tls = tls
+        self._options = _channel_options(timeout_s)
         self._metadata = grpc.aio.Metadata(("authorization", f"Bearer {token}"))
         self._channels: dict[str, tuple[grpc.aio.Channel, int]] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -179,12 +192,12 @@ class GrpcDialer:
 
     def _connect(self, target: str) -> grpc.aio.Channel:
         if self._tls is None:
-            return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+            return grpc.aio.insecure_channel(target, self._options)
         own = self._tls.current()
         credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.chain)
         # Pods' addresses are not known when their certificate is made.
         name = ("grpc.ssl_target_name_override", own.peer_name)
-        return grpc.aio.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, name])
+        return grpc.aio.secure_channel(target, credentials, [*self._options, name])
 
     def _explain(self, details: str) -> str:
         """Turns gRPC's connection error into advice, guessing where a TLS server gave no reason."""
@@ -216,14 +229,19 @@ class GrpcDialer:
 
 
 def create_server(
-    service: WorkerService, token: str, host: str, port: int, tls: Tls = None
+    service: WorkerService,
+    token: str,
+    host: str,
+    port: int,
+    tls: Tls = None,
+    timeout_s: float = PING_TIMEOUT_MS / 1000,
 ) -> grpc.aio.Server:
     """A server that is bound but not started, so that more services can be added."""
     handlers = {
         "Session": _handler(service.session, token, pb.RouterFrame, pb.WorkerFrame),
         "Prefill": _handler(service.prefill, token, pb.PrefillCall, pb.PrefillReply),
     }
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(options=_server_options(timeout_s))
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     address = join_address(host, port)
     try:
