@@ -47,7 +47,6 @@ class LeaderProcess(RankProcess):
         self._background = Background(self.crashed)
         self._watchdog: Watchdog | None = None
         self._ending = asyncio.Event()
-        self._background = Background(self.crashed)
         identity = Identity(
             role=pod.role,
             incarnation=secrets.token_hex(8),
