@@ -34,16 +34,28 @@ def _position(duration_s: float) -> float:
 
 
 @dataclass(slots=True)
-class Work:
-    """Sums over a worker's steps, for a least-squares fit of step time to batch size."""
+class Steps:
+    """Sums over some of a worker's steps, for a least-squares fit of step time to batch size."""
 
-    steps: Amount = 0
+    count: Amount = 0
     busy_s: Amount = 0
+    # A step's batch is the answers that it advances. Prompts are not in it.
     batch: Amount = 0
     batch_squared: Amount = 0
     batch_times_s: Amount = 0
-    computed_tokens: Amount = 0
+    prompt_tokens: Amount = 0
+
+
+@dataclass(slots=True)
+class Work:
+    """What a worker has done. One of either role may compute prompts and advance answers."""
+
+    steps: Amount = 0
     generated_tokens: Amount = 0
+    # Those steps, by what they held: only answers, only prompts, or both.
+    answers: Steps = field(default_factory=Steps)
+    prompts: Steps = field(default_factory=Steps)
+    mixed: Steps = field(default_factory=Steps)
 
 
 @dataclass(slots=True)
@@ -72,6 +84,8 @@ class Traffic:
     prompts: Amount = 0
     prompt_tokens: Amount = 0
     prompt_tokens_squared: Amount = 0
+    # The tokens of other prompts, which decode computes however many prefill workers there are.
+    local_tokens: Amount = 0
 
     def count_first_token(self, after_s: float) -> None:
         bucket = bucket_of(after_s)
@@ -91,6 +105,10 @@ class RouterLoad:
     traffic: Traffic
     # The loaded workers that it has a session with.
     workers: list[WorkerLoad]
+    # The time since its last request ended: 0 while it has one, and None before the first.
+    quiet_s: Amount | None = None
+    # The roles whose absence it takes for sleep, and not for a fault.
+    on_demand: list[RoleName] = field(default_factory=list)
 
 
 _ADAPTER = TypeAdapter(RouterLoad)

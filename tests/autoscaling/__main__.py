@@ -1,22 +1,27 @@
-"""Prints the table in docs/autoscaling.md. A case is SHAPE:SEED, and then any :FIELD=NUMBER."""
+"""Prints the table in docs/autoscaling.md. A case is SHAPE:SEED, and then any :FIELD=NUMBER,
+and :crossing for roles that take each other's work."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.autoscaling.day import FLAP_S, Run, gpus, settings, smallest_fixed_fleet
+from tests.autoscaling.fleet import when_idle
 from tests.autoscaling.traffic import SHAPES, requests
 
-REPORTED = ["office:101", "two-peaks:202", "clumped:101", "step:101"]
+REPORTED = ["office:101", "two-peaks:202", "clumped:101", "step:101", "office:101:crossing"]
 HEADER = """\
 | Day | Requests | Met | GPU-hours | Most GPUs | Fixed fleet | Its GPU-hours | Saved | Changes | Reversals | Flaps |
 |---|---|---|---|---|---|---|---|---|---|---|"""  # noqa: E501
 
 
 def row(case):
-    shape, seed, *fields = case.split(":")
+    shape, seed, *fields = case.removesuffix(":crossing").split(":")
     overrides = {name: int(value) for name, value in (each.split("=") for each in fields)}
     day = requests(SHAPES[shape], int(seed))
-    outcome = Run(settings(**overrides), seed=int(seed)).whole_day(day)
+    run = Run(settings(**overrides), seed=int(seed))
+    if case.endswith(":crossing"):
+        run.fleet.choose = when_idle
+    outcome = run.whole_day(day)
     fixed = smallest_fixed_fleet(day, {role: most * 3 // 4 for role, most in outcome.most.items()})
     cells = [
         f"`{case}`",

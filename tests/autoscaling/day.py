@@ -69,9 +69,12 @@ class Run:
 
     def serve(self, requests):
         for request in requests:
-            while request[0] >= self._poll_at:
-                self._poll()
+            self.poll_until(request[0])
             self.fleet.arrive(*request)
+
+    def poll_until(self, time):
+        while time >= self._poll_at:
+            self._poll()
 
     def whole_day(self, requests):
         self.serve(requests)

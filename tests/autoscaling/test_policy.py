@@ -200,7 +200,7 @@ def test_rates_survive_missed_polls_and_restarts_and_count_a_worker_once():
     workers.routers[0] = Router("restarted")
     rates = rates_at(40)
     assert (rates.routers, rates.started) == (1, pytest.approx(0.5))
-    assert rates.roles["prefill"].computed_tokens == pytest.approx(300.5)
+    assert rates.roles["prefill"].prompt_tokens == pytest.approx(300.5)
 
 
 def test_a_forecast_follows_a_ramp_and_not_noise():

@@ -13,6 +13,14 @@ async def load_of(router):
         return parse_load(await response.read())
 
 
+async def test_prompts_that_stay_with_decode_are_counted_apart(start_router, worker):
+    router = await start_router(worker, localPrefillTokens=10)
+    for length in (12, 13):  # The worker has two of their tokens cached.
+        await complete(router, list(range(10, 10 + length)))
+    traffic = (await load_of(router)).traffic
+    assert (traffic.local_tokens, traffic.prompt_tokens) == (10, 11)
+
+
 async def test_served_waiting_refused_and_abandoned_choices_are_each_counted_once(
     start_router, start_worker, cleanup
 ):

@@ -2,12 +2,15 @@
 
 Prefill's load is compute seconds per second, and decode's is request-steps per second. A need is a
 fractional number of workers.
+
+Either role may do the other's work. So a load is all the work of its kind, whoever did it, at what
+it costs on the role that is being sized. It then stays the same as work crosses over.
 """
 
 import math
 from typing import NamedTuple, Protocol
 
-from disagg_operator.autoscaler.readings import Rates
+from disagg_operator.autoscaler.readings import Rates, StepRates
 
 # Decay factors for each poll. A slope needs a longer history than a mean.
 KEEP_MEAN = 0.85
@@ -65,6 +68,7 @@ class PrefillCapacity:
         self._caution = 1.0
         self._service_s = DecayingRatio()
         self._tokens_per_s = DecayingRatio()
+        self._has_own_speed = False
         self._overhead_s = DecayingRatio()
         self._tokens = DecayingRatio()
         self._tokens_squared = DecayingRatio()
@@ -84,9 +88,12 @@ class PrefillCapacity:
         return self.per_request * (self._tokens_squared.value / mean**2 if mean >= 1 else 1)
 
     def learn(self, rates: Rates) -> None:
-        role = rates.roles["prefill"]
-        self._service_s.add(role.busy_s, rates.started)
-        self._tokens_per_s.add(role.computed_tokens, role.busy_s)
+        # Decode's speed stands in until a prefill worker has computed a prompt.
+        if rates.roles["prefill"].prompt_tokens and not self._has_own_speed:
+            self._has_own_speed, self._tokens_per_s = True, DecayingRatio()
+        role = rates.roles["prefill" if self._has_own_speed else "decode"]
+        self._tokens_per_s.add(role.prompt_tokens, role.prompt_s)
+        self._service_s.add(self.done(rates), rates.started)
         self._overhead_s.add(rates.overhead_s, rates.started)
         self._tokens.add(rates.prompt_tokens, rates.prompts)
         self._tokens_squared.add(rates.prompt_tokens_squared, rates.prompts)
@@ -99,7 +106,9 @@ class PrefillCapacity:
             self._caution = min(max(self._caution * math.exp(2 * excess), 1), MAX_CAUTION)
 
     def done(self, rates: Rates) -> float:
-        return rates.roles["prefill"].busy_s
+        decode, speed = rates.roles["decode"], self._tokens_per_s.value
+        crossed_s = decode.prompt_tokens / speed if speed else decode.prompt_s
+        return rates.roles["prefill"].prompt_s + crossed_s * (1 - rates.local_share)
 
     def need(self, load: float, target_s: float) -> float:
         if load <= 0 or self._typical_s <= 0:
@@ -141,6 +150,7 @@ class DecodeCapacity:
         self._tokens_per_step = DecayingRatio(unknown=1.0)
         self._pool_per_request = DecayingRatio()
         self._max_batch = 1.0
+        self._has_own_steps = False
 
     @property
     def per_request(self) -> float:
@@ -167,19 +177,23 @@ class DecodeCapacity:
 
     def learn(self, rates: Rates) -> None:
         role = rates.roles["decode"]
-        self._steps_per_request.add(role.batch, rates.started)
-        self._batch.add(role.batch, role.steps)
-        self._step_s.add(role.busy_s, role.steps)
         self._tokens_per_step.add(role.generated_tokens, role.batch)
-        if role.batch_variation > role.steps / 100:
-            self._slope_s.add(role.covariation, role.batch_variation)
+        self._steps_per_request.add(self.done(rates), rates.started)
+        steps = self._steps_to_fit(rates)
+        # The prompts that stay with decode lengthen its steps.
+        answers_s = role.busy_s - role.prompt_s
+        stretch = 1 + rates.local_share * role.prompt_s / answers_s if answers_s > 0 else 1
+        self._batch.add(steps.batch, steps.count)
+        self._step_s.add(stretch * steps.busy_s, steps.count)
+        if steps.batch_variation > steps.count / 100:
+            self._slope_s.add(stretch * steps.covariation, steps.batch_variation)
         if workers := [each for each in role.workers if each.kv_total]:
             held = sum(each.kv_held / each.kv_total for each in workers if each.running)
             self._pool_per_request.add(held, sum(each.running for each in workers))
             self._max_batch = max(min(each.max_batch_size for each in workers), 1)
 
     def done(self, rates: Rates) -> float:
-        return rates.roles["decode"].batch
+        return rates.roles["decode"].batch + rates.roles["prefill"].generated_tokens / self._gain
 
     def need(self, load: float, target_s: float) -> float:
         if load <= 0 or self._step_s.value <= 0:
@@ -201,6 +215,14 @@ class DecodeCapacity:
             f"{load * self._gain:.0f} tokens/s, and a worker gives {speed:.0f} at a batch of "
             f"{batch:.0f} (limited by {cause})"
         )
+
+    def _steps_to_fit(self, rates: Rates) -> StepRates:
+        """Returns decode's steps that held only answers or, until it has had any, the next best."""
+        decode = rates.roles["decode"]
+        self._has_own_steps |= decode.answers.count > 0
+        if self._has_own_steps:
+            return decode.answers
+        return decode.mixed if decode.mixed.count else rates.roles["prefill"].answers
 
     def _step_at(self, batch: float) -> float:
         return self._step_s.value + self._slope * (batch - self._batch.value)

@@ -35,6 +35,7 @@ class Telemetry:
     metrics: Metrics
     request_log: RequestLog
     tracer: Tracer | None
+    local_prefill_tokens: int = 0
     traffic: Traffic = field(default_factory=Traffic)
     router_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -86,7 +87,11 @@ class RequestMeter:
             tokens, cached_tokens = len(generation.request.prompt), generation.cached_tokens
             self._metrics.prompt_tokens.inc(tokens)
             self._metrics.cached_tokens.inc(cached_tokens)
-            self._telemetry.traffic.count_prompt(tokens - cached_tokens)
+            telemetry, uncached = self._telemetry, tokens - cached_tokens
+            if generation.wants_prompt_logprobs or uncached <= telemetry.local_prefill_tokens:
+                telemetry.traffic.local_tokens += uncached
+            else:
+                telemetry.traffic.count_prompt(uncached)
 
     def count_first_token(self, now: float) -> None:
         """Records a choice's time to first token. `now` is from `time.monotonic`."""
