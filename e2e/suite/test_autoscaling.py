@@ -81,12 +81,58 @@ def test_load_adds_a_worker_and_quiet_removes_it_with_no_request_lost(cluster, r
         assert any(re.match(words, event) for event in events), events
 
 
+def test_a_deployment_goes_to_zero_and_answers_the_request_that_wakes_it(
+    cluster, release, namespace
+):
+    zero = {"minReplicas": 0}
+    autoscaling = TARGETS | {
+        "interval": "1s",
+        "scaleDownAfter": "1h",
+        "prefill": zero,
+        "decode": zero,
+    }
+    chat = Deployment(cluster, namespace, "chat")
+    # No worker starts within this queueTimeout, and with no fallback the answer needs both roles.
+    router = {"queueTimeout": "1s", "fallback": "never"}
+    chat.apply(tiny_spec({"autoscaling": autoscaling, "router": router}))
+    chat.wait_until_ready()
+    client = Client(chat)
+    client.wait_until_ready(workers=2)
+    expected = client.tokens(PROMPTS[0])
+
+    chat.change({"autoscaling": {"scaleDownAfter": "2s"}})
+    chat.wait_for_reason("Idle")
+    wait_for("the workers to go", lambda: chat.incarnations() == chat.incarnations("router"))
+
+    # A router that has never seen a worker, and no second poll within the test.
+    first_router = chat.incarnations()
+    chat.change({"autoscaling": {"interval": "1h"}, "router": {"maxQueue": 7}})
+    wait_for("the router to be replaced", lambda: chat.incarnations().isdisjoint(first_router))
+    chat.wait_until_ready()
+    client = Client(chat)
+    assert [model.id for model in client.openai.models.list()] == [TINY_MODEL]
+    assert chat.events("ScaledUp") == []
+
+    assert list(client.stream(PROMPTS[0])) == expected
+    assert client.handoffs() == 1
+    assert sorted(chat.events("ScaledUp")) == [
+        f"{role} from 0 to 1, for a request" for role in ("decode", "prefill")
+    ]
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
         ({"autoscaling": {}}, r"autoscaling\.timeToFirstToken: Required"),
         ({"prefill": {"replicas": 0}}, r"spec\.autoscaling.*one has 0 replicas"),
         ({"decode": {"parallel": {"tensor": 4}}}, r"autoscaling\.gpuBudget.*raise the budget"),
+        (
+            {
+                "autoscaling": TARGETS | {"decode": {"minReplicas": 0}},
+                "decode": {"parallel": {"tensor": 4}},
+            },
+            r"autoscaling\.gpuBudget.*at least one worker of each",
+        ),
         (
             {"autoscaling": TARGETS | {"decode": {"minReplicas": 2, "maxReplicas": 1}}},
             r"autoscaling\.decode\.minReplicas.*above maxReplicas",

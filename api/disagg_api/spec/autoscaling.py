@@ -9,10 +9,16 @@ from disagg_api.spec.role import ROLES, Role, RoleName
 class Bounds(Section):
     """How many workers the autoscaler may give one role."""
 
-    min_replicas: int = Field(1, ge=1, le=1000)
-    """The fewest. These are all that meets a sudden rush after a quiet time."""
+    min_replicas: int = Field(1, ge=0, le=1000)
+    """The fewest. These are all that meets a sudden rush after a quiet time. With 0, the role has
+    no worker after `scaleDownAfter` without a request, and the next request starts one."""
     max_replicas: int = Field(1000, ge=1, le=1000)
     """The most."""
+
+    @property
+    def least_awake(self) -> int:
+        """The fewest while there are requests."""
+        return max(self.min_replicas, 1)
 
 
 class Autoscaling(Section):
@@ -56,9 +62,10 @@ def check_autoscaling(autoscaling: Autoscaling | None, prefill: Role, decode: Ro
                 f"autoscaling.{name}.minReplicas: {bounds.min_replicas} is above maxReplicas, "
                 f"{bounds.max_replicas}; change one of them"
             )
-        least += bounds.min_replicas * role.parallel.ranks
+        least += bounds.least_awake * role.parallel.ranks
     if least > autoscaling.gpu_budget:
         raise ValueError(
-            f"autoscaling.gpuBudget: the roles' minReplicas take {least} GPUs, more than "
-            f"{autoscaling.gpu_budget}; raise the budget or lower those"
+            f"autoscaling.gpuBudget: the roles' minReplicas, and at least one worker of each, "
+            f"take {least} GPUs, more than {autoscaling.gpu_budget}; raise the budget "
+            "or lower those"
         )

@@ -60,11 +60,13 @@ def _unix_s(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
 
 
-async def read_routers(inputs: AutoscalerInput) -> tuple[list[RouterLoad], list[str]]:
+async def read_routers(
+    inputs: AutoscalerInput, timeout_s: float = TIMEOUT_S
+) -> tuple[list[RouterLoad], list[str]]:
     """Returns the loads of the routers that answer, and an error for each ready one that fails."""
     pods = [pod for pod in inputs.observed.pods_of(ROUTER) if router_address_of(pod)]
     urls = (f"http://{router_address_of(pod)}{LOAD_PATH}" for pod in pods)
-    answers = await asyncio.gather(*map(read_load, urls))
+    answers = await asyncio.gather(*(read_load(url, timeout_s) for url in urls))
     silent = [
         f"router {pod['metadata']['name']} gives no figures: {answer}"
         for pod, answer in zip(pods, answers, strict=True)
@@ -73,10 +75,10 @@ async def read_routers(inputs: AutoscalerInput) -> tuple[list[RouterLoad], list[
     return [answer for answer in answers if isinstance(answer, RouterLoad)], silent
 
 
-async def read_load(url: str) -> RouterLoad | str:
+async def read_load(url: str, timeout_s: float = TIMEOUT_S) -> RouterLoad | str:
     """Returns a router's load, or an error message."""
     try:
-        status, body = await read_page(url, timeout_s=TIMEOUT_S, max_bytes=MAX_ANSWER_BYTES)
+        status, body = await read_page(url, timeout_s=timeout_s, max_bytes=MAX_ANSWER_BYTES)
         return parse_load(body) if status == 200 else f"{url} answers with status {status}"
     except ConnectionError as error:
         return str(error)

@@ -22,6 +22,7 @@ from disagg_operator.autoscaler.budget import (
 from disagg_operator.autoscaler.capacity import Capacity, DecodeCapacity, PrefillCapacity
 from disagg_operator.autoscaler.demand import Demand
 from disagg_operator.autoscaler.readings import Rates, Readings
+from disagg_operator.autoscaler.sleep import QuietClock, has_requests, sleeping_roles
 
 _TARGETS = {"prefill": "timeToFirstToken", "decode": "timeBetweenTokens"}
 MIN_INTERVAL_S = 1.0
@@ -33,6 +34,7 @@ HORIZONS_BACK = 2
 FIRST_POLLS = 3
 # Consecutive polls with missing figures before an Event reports it.
 QUIET_POLLS = 4
+FOR_A_REQUEST = "for a request"
 
 
 class Reason(StrEnum):
@@ -74,6 +76,10 @@ def changes(
         f"{role.capacity.describe(role.expected, role.target_s)}"
     )
     return [ScalingEvent(Reason.SCALED_UP if is_up else Reason.SCALED_DOWN, name, message)]
+
+
+def waking(name: RoleName, why: str = FOR_A_REQUEST) -> ScalingEvent:
+    return ScalingEvent(Reason.SCALED_UP, name, f"{name} from 0 to 1, {why}")
 
 
 def obstacles(
@@ -126,7 +132,8 @@ class Policy:
         }
         # Time counts toward scaling down only while all the load can be seen.
         self._watched_s = 0.0
-        self._polls = self._polls_with_gaps = 0
+        self._polls = self._polls_with_gaps = self._polls_with_silence = 0
+        self._quiet = QuietClock()
 
     def decide(self, settings: Autoscaling, poll: Poll, now: float) -> Decision:
         self._roles["prefill"].target_s = late_s = seconds(settings.time_to_first_token)
@@ -136,9 +143,15 @@ class Policy:
         self._polls += 1
         # A role with no ready worker is already reported in the deployment's status.
         is_amiss = gap and all(pool.ready for pool in poll.pools.values())
+        self._polls_with_silence = self._polls_with_silence + 1 if poll.silent else 0
         self._polls_with_gaps = self._polls_with_gaps + 1 if is_amiss else 0
         self._observe(settings, poll, rates, now, is_whole=not gap)
         unchanged = {name: pool.replicas for name, pool in poll.pools.items()}
+        self._quiet.note(poll.pools, poll.loads, now)
+        asleep = sleeping_roles(settings, unchanged)
+        if asleep and (why := self._why_wake(settings, poll)):
+            notes = [waking(name, why) for name in asleep]
+            return Decision(unchanged | dict.fromkeys(asleep, 1), notes)
         if poll.is_rolling:
             return Decision(unchanged, [ScalingEvent(Reason.HELD, None, "a rollout is under way")])
         if self._polls <= FIRST_POLLS:
@@ -156,11 +169,26 @@ class Policy:
             }
         shares = allocate_gpus(requests, settings.gpu_budget)
         replicas = limit_to_free_gpus(shares, poll.pools, settings.gpu_budget)
+        resting = [] if gap else self._quiet.roles_to_rest(settings, poll.loads, now)
         for name in ROLES:
+            if name in asleep or name in resting:
+                replicas[name] = 0
+                if had := unchanged[name]:
+                    why = f"as no request has come for {settings.scale_down_after}"
+                    message = f"{name} from {had} to 0, {why}"
+                    notes.append(ScalingEvent(Reason.SCALED_DOWN, name, message))
+                continue
             role = self._roles[name]
             notes += changes(name, role, settings, poll.pools[name], replicas[name], requests[name])
             notes += obstacles(name, role, settings, shares[name])
         return Decision(replicas, notes)
+
+    def _why_wake(self, settings: Autoscaling, poll: Poll) -> str | None:
+        if has_requests(settings, poll.loads):
+            return FOR_A_REQUEST
+        if self._polls_with_silence >= QUIET_POLLS:
+            return f"as requests may be held unseen: {poll.silent[0]}"
+        return None
 
     def _observe(
         self, settings: Autoscaling, poll: Poll, rates: Rates, now: float, *, is_whole: bool
@@ -194,11 +222,11 @@ class Policy:
         role, pool, bounds = self._roles[name], poll.pools[name], settings.bounds(name)
 
         def bounded(count: int) -> int:
-            return min(max(count, bounds.min_replicas), bounds.max_replicas)
+            return min(max(count, bounds.least_awake), bounds.max_replicas)
 
         goal = bounded(role.goal(pool.replicas, may_shrink=may_shrink))
         return GpuRequest(
-            pool.gpus_each, bounds.min_replicas, bounded(pool.replicas), goal, role.need
+            pool.gpus_each, bounds.least_awake, bounded(pool.replicas), goal, role.need
         )
 
 
@@ -210,9 +238,9 @@ def _gap_in(rates: Rates, poll: Poll) -> str:
         return "the routers have given no figures to compare yet"
     for name, pool in poll.pools.items():
         seen = len(rates.roles[name].workers)
-        if seen < max(pool.ready, 1):
+        if seen < max(pool.ready, min(pool.replicas, 1)):
             return f"the routers have figures of {seen} {name} workers, and {pool.ready} are ready"
-    if rates.waiting and not any(role.steps for role in rates.roles.values()):
+    if rates.waiting and not any(role.busy_s for role in rates.roles.values()):
         return "requests wait, and no worker has finished a step"
     return ""
 

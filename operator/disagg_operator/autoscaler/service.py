@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from disagg_api.kubernetes_client import ApiError, Client
 from disagg_api.spec import ROLES, RoleName
 from disagg_api.spec.autoscaling import Autoscaling
 from disagg_operator.autoscaler.inputs import pools_of, read_routers
-from disagg_operator.autoscaler.policy import Policy, Poll, Reason, ScalingEvent, interval_s
+from disagg_operator.autoscaler.policy import Policy, Poll, Reason, ScalingEvent, interval_s, waking
+from disagg_operator.autoscaler.sleep import has_requests, sleeping_roles
 from disagg_operator.plan.planner import AutoscalerInput
 from disagg_operator.plan.scalers import AUTOSCALER, set_replicas
 from disagg_operator.resources import kinds
@@ -17,6 +19,8 @@ from disagg_operator.resources.owner import Owner, new_event, timestamp
 
 # How often a lasting obstacle's Event is repeated. Events expire after an hour by default.
 REMIND_S = 1800.0
+# How often routers are asked for requests while a role is asleep, and how long each may take.
+WAKE_POLL_S = 1.0
 _CHANGES = (Reason.SCALED_UP, Reason.SCALED_DOWN)
 
 logger = logging.getLogger(__name__)
@@ -67,20 +71,37 @@ class _Deployment:
         return inputs.observed.owner == self._owner and settings.interval == self.settings.interval
 
     async def run(self) -> None:
-        owner = self._owner
         while True:
             began_s = time.monotonic()
-            try:
-                await self._poll()
-            except ApiError as error:
-                # A conflict only means that the scaler has changed since the last reconcile.
-                level = logging.INFO if error.status == HTTPStatus.CONFLICT else logging.WARNING
-                logger.log(level, "%s/%s: will scale later: %s", owner.namespace, owner.name, error)
-            except Exception:
-                # A fault of ours, which may have spoilt what the policy knows.
-                logger.exception("%s/%s: cannot be autoscaled", owner.namespace, owner.name)
-                self._policy = Policy()
-            await asyncio.sleep(began_s + interval_s(self.settings) - time.monotonic())
+            next_poll_s = began_s + interval_s(self.settings)
+            await self._try(self._poll)
+            while (began_s := max(began_s + WAKE_POLL_S, time.monotonic())) < next_poll_s:
+                await asyncio.sleep(began_s - time.monotonic())
+                await self._try(self._wake)
+            await asyncio.sleep(next_poll_s - time.monotonic())
+
+    async def _try(self, action: Callable[[], Awaitable[None]]) -> None:
+        owner = self._owner
+        try:
+            await action()
+        except ApiError as error:
+            # A conflict only means that the scaler has changed since the last reconcile.
+            level = logging.INFO if error.status == HTTPStatus.CONFLICT else logging.WARNING
+            logger.log(level, "%s/%s: will scale later: %s", owner.namespace, owner.name, error)
+        except Exception:
+            # A fault of ours, which may have spoilt what the policy knows.
+            logger.exception("%s/%s: cannot be autoscaled", owner.namespace, owner.name)
+            self._policy = Policy()
+
+    async def _wake(self) -> None:
+        inputs = self.inputs
+        if not (asleep := sleeping_roles(self.settings, inputs.replicas)):
+            return
+        loads, _ = await read_routers(inputs, WAKE_POLL_S)
+        if has_requests(self.settings, loads):
+            for role in reversed(asleep):  # Decode first, since it can serve alone.
+                await set_replicas(self._client, inputs.observed, role, 1)
+                await self._record_event(waking(role))
 
     async def _poll(self) -> None:
         loads, silent = await read_routers(self.inputs)

@@ -64,7 +64,9 @@ def plan(
 
     wanted = scalers.wanted_replicas(declared, observed)
     spec, sets = declared.with_replicas(wanted), observed.worker_sets
-    step = rollout.next_step(spec, children.revision, children.model, sets, observed.routers)
+    step = rollout.next_step(
+        spec, children.revision, children.model, sets, observed.routers, children.on_demand
+    )
     objects = [*children.shared, children.worker_config]
     objects += (
         _scaled(children.scalers[role], wanted[role])
@@ -122,10 +124,12 @@ def _scaled(item: Object, replicas: int) -> Object:
 
 def _unused(children: Children, observed: Observed) -> list[Object]:
     """Returns drained old worker sets, and ConfigMaps that no pod can still mount."""
+    # An old model's routers may yet get a request, which wakes that model's workers.
+    may_wake = observed.routers.models_in_use - {children.model} if children.on_demand else ()
     drained = [
         observed.objects[kinds.LEADER_WORKER_SET.name, each.name]
         for each in observed.worker_sets
-        if each.revision != children.revision and each.footprint == 0
+        if each.revision != children.revision and each.footprint == 0 and each.model not in may_wake
     ]
     worker_revisions = {children.revision} | {each.revision for each in observed.worker_sets}
     # While routers roll, an old ReplicaSet may be between two pods.

@@ -5,9 +5,12 @@ every revision of their own model. When the model changes they switch half-way, 
 keeps its half of the workers until the last of the old routers has drained.
 
 A surge for which the cluster has no room is done without, if maxUnavailable allows a way on.
+
+If the model changes while workers on demand sleep, routers switch at once. A request that reaches
+an old router meanwhile gets a worker of the old model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,12 +27,26 @@ class Step:
 
 
 def next_step(
-    spec: Spec, revision: str, model: str, sets: Sequence[WorkerSet], routers: Routers
+    spec: Spec,
+    revision: str,
+    model: str,
+    sets: Sequence[WorkerSet],
+    routers: Routers,
+    on_demand: Collection[RoleName] = (),
 ) -> Step:
     by_role = {name: [each for each in sets if each.role == name] for name in ROLES}
     starved = {name for name in ROLES if _is_starved(spec, name, revision, by_role[name])}
     roles = [
-        _Role(spec, name, revision, model, own, routers, gives_way=bool(starved - {name}))
+        _Role(
+            spec,
+            name,
+            revision,
+            model,
+            own,
+            routers,
+            gives_way=bool(starved - {name}),
+            is_on_demand=name in on_demand,
+        )
         for name, own in by_role.items()
     ]
     # Half of a revision replaces nothing, so no old worker goes until both new roles have worked.
@@ -69,6 +86,7 @@ class _Role:
         routers: Routers,
         *,
         gives_way: bool,
+        is_on_demand: bool,
     ) -> None:
         self.name = name
         self.wanted = spec.role(name).replicas
@@ -84,8 +102,10 @@ class _Role:
         # Whatever maxUnavailable says, the last of several waits for a replacement that works.
         self._fewest = max(self.wanted - spec.rollout.max_unavailable, int(self.wanted > 1))
         self._routed_models = routers.models_in_use
+        self._is_on_demand = is_on_demand
         # Prefill is being turned off, and a router that cannot do without it is still there.
-        self._keeps_one = self.wanted == 0 < spec.decode.replicas and routers.need_prefill
+        is_off = self.wanted == 0 < spec.decode.replicas and not is_on_demand
+        self._keeps_one = is_off and routers.need_prefill
 
     def grown(self, old: dict[str, int]) -> int:
         if self._keeps_one:
@@ -118,7 +138,15 @@ class _Role:
         replicas = {each.name: 0 for each in self._old}
         for within, ordinal in self._kept_groups(is_proven):
             replicas[within.name] = max(replicas[within.name], ordinal + 1)
-        return replicas
+        return replicas | dict.fromkeys(self._woken_for_routers(), 1)
+
+    def _woken_for_routers(self) -> list[str]:
+        """Names a set of each old model that has routers, and was asleep when the model changed."""
+        if not (self._is_on_demand and self._half):
+            return []
+        awake = {self.new.model} | {each.model for each in self._old if each.footprint}
+        asleep = self._routed_models - awake
+        return [*{each.model: each.name for each in self._old if each.model in asleep}.values()]
 
     def _kept_groups(self, is_proven: bool) -> list[_Group]:
         # A group that is only restarting keeps its place, in case the new revision never works.

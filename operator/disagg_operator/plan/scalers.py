@@ -24,6 +24,8 @@ class ScalerSpec(Section):
     """Workers. A change to the role's `replicas` in the DisaggDeployment overwrites it, once."""
     declared_replicas: int = Field(ge=0, le=MAX_REPLICAS)
     """The role's `replicas` in the DisaggDeployment, as last copied. Only for the operator."""
+    on_demand: bool = False
+    """Whether the DisaggDeployment lets the role sleep with no worker. Only for the operator."""
 
 
 class ScalerStatus(Section):
@@ -40,21 +42,28 @@ class ScalerStatus(Section):
 def wanted_replicas(spec: Spec, observed: Observed) -> dict[RoleName, int]:
     def wanted(role: RoleName) -> int:
         declared, scaler = spec.role(role).replicas, observed.scaler(role)
-        if scaler and scaler["spec"]["declaredReplicas"] == declared:
-            return int(scaler["spec"]["replicas"])
-        return declared
+        if not scaler or scaler["spec"]["declaredReplicas"] != declared:
+            return declared
+        # Nothing would wake a role that is asleep when it ceases to be on demand.
+        must_wake = _is_on_demand(scaler) and role not in spec.on_demand
+        return int(scaler["spec"]["replicas"]) or (declared if must_wake else 0)
 
     return {role: wanted(role) for role in ROLES}
 
 
+def _is_on_demand(scaler: Object) -> bool:
+    return bool(scaler["spec"].get("onDemand"))
+
+
 def outdated(children: Children, observed: Observed) -> list[RoleName]:
-    """Roles whose scaler is missing, has lost a label, or has not had the declared number yet."""
+    """Roles whose scaler is missing, has lost a label, or has not had what the spec declares."""
 
     def is_current(role: RoleName, wanted: Object) -> bool:
         scaler = observed.scaler(role)
         return (
             scaler is not None
             and scaler["spec"]["declaredReplicas"] == wanted["spec"]["declaredReplicas"]
+            and _is_on_demand(scaler) == _is_on_demand(wanted)
             and labels_of(scaler).items() >= labels_of(wanted).items()
         )
 
