@@ -1161,6 +1161,26 @@ spec:
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  onDemand:
+                    description: 'Roles that KEDA or the like takes to 0 workers, and starts again for
+                      a held request. A role whose `autoscaling` has `minReplicas: 0` is on demand anyway.'
+                    items:
+                      enum:
+                      - prefill
+                      - decode
+                      type: string
+                    maxItems: 2
+                    type: array
+                    default: []
+                  wakeTimeout:
+                    description: How long a request is held for workers on demand to start, if that is
+                      over `queueTimeout`.
+                    maxLength: 16
+                    type: string
+                    default: 30m
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   pauseTimeout:
                     description: How long a begun request may stay paused to make room for others.
                     maxLength: 16
@@ -1362,9 +1382,10 @@ spec:
                     properties:
                       minReplicas:
                         description: The fewest. These are all that meets a sudden rush after a quiet
-                          time.
+                          time. With 0, the role has no worker after `scaleDownAfter` without a request,
+                          and the next request starts one.
                         maximum: 1000
-                        minimum: 1
+                        minimum: 0
                         type: integer
                         default: 1
                       maxReplicas:
@@ -1380,9 +1401,10 @@ spec:
                     properties:
                       minReplicas:
                         description: The fewest. These are all that meets a sudden rush after a quiet
-                          time.
+                          time. With 0, the role has no worker after `scaleDownAfter` without a request,
+                          and the next request starts one.
                         maximum: 1000
-                        minimum: 1
+                        minimum: 0
                         type: integer
                         default: 1
                       maxReplicas:
@@ -1541,11 +1563,13 @@ spec:
               fieldPath: .autoscaling
               message: it sizes both roles, and one has 0 replicas; give each at least 1, or both 0 to
                 park the deployment
-            - rule: '!has(self.autoscaling) || self.autoscaling.prefill.minReplicas * self.prefill.parallel.tensor
-                * self.prefill.parallel.pipeline + self.autoscaling.decode.minReplicas * self.decode.parallel.tensor
-                * self.decode.parallel.pipeline <= self.autoscaling.gpuBudget'
+            - rule: '!has(self.autoscaling) || (self.autoscaling.prefill.minReplicas > 0 ? self.autoscaling.prefill.minReplicas
+                : 1) * self.prefill.parallel.tensor * self.prefill.parallel.pipeline + (self.autoscaling.decode.minReplicas
+                > 0 ? self.autoscaling.decode.minReplicas : 1) * self.decode.parallel.tensor * self.decode.parallel.pipeline
+                <= self.autoscaling.gpuBudget'
               fieldPath: .autoscaling.gpuBudget
-              message: the roles' minReplicas take more GPUs; raise the budget or lower those
+              message: the roles' minReplicas, and at least one worker of each, take more GPUs; raise
+                the budget or lower those
             - rule: '!has(self.autoscaling) || self.autoscaling.prefill.minReplicas <= self.autoscaling.prefill.maxReplicas'
               fieldPath: .autoscaling.prefill.minReplicas
               message: is above maxReplicas; change one of them

@@ -53,6 +53,18 @@ class Spec(Section):
     def served_name(self) -> str:
         return self.model.served_name or self.model.name
 
+    @property
+    def on_demand(self) -> list[RoleName]:
+        """The roles that may have no worker until a request comes."""
+        scaling = self.autoscaling
+        is_unsplit = self.prefill.replicas == 0 < self.decode.replicas
+        return [
+            name
+            for name in ROLES
+            if name in self.router.on_demand or (scaling and not scaling.bounds(name).min_replicas)
+            if not (name == "prefill" and is_unsplit)
+        ]
+
     def role(self, name: RoleName) -> Role:
         return self.prefill if name == "prefill" else self.decode
 

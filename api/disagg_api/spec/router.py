@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field
 
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section
+from disagg_api.spec.role import RoleName
 
 MAX_TEMPLATE_CHARS = 1 << 17
 
@@ -52,6 +53,11 @@ class Router(Section):
     queue_timeout: Duration = "120s"
     """How long a request waits for its prompt to be begun, here and on the workers, and again after
     losing a worker."""
+    on_demand: list[RoleName] = Field([], max_length=2)
+    """Roles that KEDA or the like takes to 0 workers, and starts again for a held request. A role
+    whose `autoscaling` has `minReplicas: 0` is on demand anyway."""
+    wake_timeout: Duration = "30m"
+    """How long a request is held for workers on demand to start, if that is over `queueTimeout`."""
     pause_timeout: Duration = "30m"
     """How long a begun request may stay paused to make room for others."""
     any_model: bool = False

@@ -734,6 +734,9 @@ class Work(google.protobuf.message.Message):
     BATCH_TIMES_S_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    ANSWERS_FIELD_NUMBER: builtins.int
+    PROMPTS_FIELD_NUMBER: builtins.int
+    MIXED_FIELD_NUMBER: builtins.int
     steps: builtins.int
     busy_s: builtins.float
     batch: builtins.int
@@ -741,6 +744,14 @@ class Work(google.protobuf.message.Message):
     batch_times_s: builtins.float
     computed_tokens: builtins.int
     generated_tokens: builtins.int
+    @property
+    def answers(self) -> global___Steps:
+        """The steps by what they held: only answers, only prompts, or both."""
+
+    @property
+    def prompts(self) -> global___Steps: ...
+    @property
+    def mixed(self) -> global___Steps: ...
     def __init__(
         self,
         *,
@@ -751,10 +762,46 @@ class Work(google.protobuf.message.Message):
         batch_times_s: builtins.float = ...,
         computed_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
+        answers: global___Steps | None = ...,
+        prompts: global___Steps | None = ...,
+        mixed: global___Steps | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["answers", b"answers", "mixed", b"mixed", "prompts", b"prompts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "mixed", b"mixed", "prompts", b"prompts", "steps", b"steps"]) -> None: ...
 
 global___Work = Work
+
+@typing.final
+class Steps(google.protobuf.message.Message):
+    """See Steps in disagg_api/load.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    BUSY_S_FIELD_NUMBER: builtins.int
+    BATCH_FIELD_NUMBER: builtins.int
+    BATCH_SQUARED_FIELD_NUMBER: builtins.int
+    BATCH_TIMES_S_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    busy_s: builtins.float
+    batch: builtins.int
+    batch_squared: builtins.int
+    batch_times_s: builtins.float
+    prompt_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        busy_s: builtins.float = ...,
+        batch: builtins.int = ...,
+        batch_squared: builtins.int = ...,
+        batch_times_s: builtins.float = ...,
+        prompt_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "count", b"count", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+
+global___Steps = Steps
 
 @typing.final
 class Output(google.protobuf.message.Message):

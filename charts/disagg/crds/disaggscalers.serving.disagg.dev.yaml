@@ -73,6 +73,11 @@ spec:
                 maximum: 1000
                 minimum: 0
                 type: integer
+              onDemand:
+                description: Whether the DisaggDeployment lets the role sleep with no worker. Only for
+                  the operator.
+                type: boolean
+                default: false
           status:
             description: What the operator last saw.
             required:
@@ -94,7 +99,7 @@ spec:
         - rule: self.spec.declaredReplicas > 0 || self.spec.replicas == 0
           fieldPath: .spec.replicas
           message: the role is turned off; raise its replicas in the DisaggDeployment
-        - rule: self.spec.replicas > 0 || self.spec.declaredReplicas == 0 || !self.metadata.name.endsWith('-prefill')
+        - rule: self.spec.replicas > 0 || self.spec.declaredReplicas == 0 || self.spec.onDemand || !self.metadata.name.endsWith('-prefill')
           fieldPath: .spec.replicas
-          message: 'routers expect a prefill worker; keep at least 1, or turn the role off with prefill.replicas:
-            0 in the DisaggDeployment'
+          message: 'routers expect a prefill worker; keep at least 1, list the role in router.onDemand,
+            or turn the role off with prefill.replicas: 0 in the DisaggDeployment'

@@ -87,10 +87,10 @@ _SCALER_RULES: list[Object] = [
     },
     {
         "rule": "self.spec.replicas > 0 || self.spec.declaredReplicas == 0 || "
-        "!self.metadata.name.endsWith('-prefill')",
+        "self.spec.onDemand || !self.metadata.name.endsWith('-prefill')",
         "fieldPath": ".spec.replicas",
-        "message": "routers expect a prefill worker; keep at least 1, or turn the role off with "
-        "prefill.replicas: 0 in the DisaggDeployment",
+        "message": "routers expect a prefill worker; keep at least 1, list the role in "
+        "router.onDemand, or turn the role off with prefill.replicas: 0 in the DisaggDeployment",
     },
 ]
 
@@ -205,7 +205,7 @@ def _cross_field_rules() -> list[Object]:
 
 def _autoscaling_rules() -> list[Object]:
     least = " + ".join(
-        f"self.autoscaling.{role}.minReplicas"
+        f"(self.autoscaling.{role}.minReplicas > 0 ? self.autoscaling.{role}.minReplicas : 1)"
         f" * self.{role}.parallel.tensor * self.{role}.parallel.pipeline"
         for role in spec.ROLES
     )
@@ -219,7 +219,8 @@ def _autoscaling_rules() -> list[Object]:
         (
             f"{least} <= self.autoscaling.gpuBudget",
             "autoscaling.gpuBudget",
-            "the roles' minReplicas take more GPUs; raise the budget or lower those",
+            "the roles' minReplicas, and at least one worker of each, take more GPUs; "
+            "raise the budget or lower those",
         ),
         *(
             (

@@ -28,9 +28,11 @@ def ready_condition(
     old = [pod for pod, revision in pods if revision_of(pod) != revision]
     short = {role: current[role] for role in current if ready[role] < wanted[role]}
 
-    if spec.decode.replicas == 0:
+    if spec.decode.replicas == 0 and "decode" not in children.on_demand:
         return ReadyCondition("ScaledToZero", "decode has 0 replicas, so nothing is served")
     if not short and all(map(is_leaving, old)):
+        if spec.decode.replicas == 0:
+            return ReadyCondition("Idle", f"{summary}. A request starts workers", is_ready=True)
         return _all_ready(summary, observed, is_draining=bool(old))
     is_rolling = observed.has_workers_older_than(children.revision)
     found = [

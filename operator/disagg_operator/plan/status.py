@@ -107,7 +107,13 @@ def describe(
         each.role == "decode" and each.ready and each.model in observed.routers.ready_models
         for each in observed.worker_sets
     )
-    availability = _SERVING if is_served else _NOT_SERVING
+    is_held = (
+        children is not None
+        and "decode" in children.on_demand
+        and bool(observed.routers.ready_models)
+        and (readiness.is_ready or readiness.is_progressing)
+    )
+    availability = _SERVING if is_served else _ON_DEMAND if is_held else _NOT_SERVING
     status = {
         "observedGeneration": generation,
         "revision": children.revision if children else before.get("revision", ""),
@@ -115,7 +121,7 @@ def describe(
         **{role: counts(role) for role in COMPONENTS},
         "conditions": [
             condition("Ready", readiness.is_ready, readiness.reason, readiness.message),
-            condition("Available", is_served, *availability),
+            condition("Available", is_served or is_held, *availability),
             condition("Progressing", readiness.is_progressing, readiness.reason, readiness.message),
         ],
     }
@@ -123,6 +129,7 @@ def describe(
 
 
 _SERVING = ("Serving", "a router and a decode worker are ready")
+_ON_DEMAND = ("OnDemand", "a router is ready, and holds requests until workers have started")
 _NOT_SERVING = (
     "NotServing",
     "a request needs a ready router and a ready decode worker of its model",

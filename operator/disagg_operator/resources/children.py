@@ -28,6 +28,8 @@ class Children:
     worker_sets: dict[RoleName, Object]
     router_config: Object
     router: Object
+    # The roles whose workers a request starts. A parked deployment has none.
+    on_demand: list[RoleName]
 
     def in_order(self) -> list[Object]:
         """Returns all objects in dependency order."""
@@ -62,6 +64,7 @@ def render(owner: Owner, spec: Spec, settings: Settings) -> Children:
         worker_sets=worker_sets(revision),
         router_config=_config_map(owner, ROUTER, router_revision, for_router),
         router=router(router_revision),
+        on_demand=spec.on_demand if spec.decode.replicas else [],
     )
 
 
@@ -81,7 +84,11 @@ def _scaler(owner: Owner, spec: Spec, role: RoleName) -> Object:
     replicas = spec.role(role).replicas
     return kinds.SCALER.new(
         owner.metadata(owner.child_name(role), owner.labels(role)),
-        spec={"replicas": replicas, "declaredReplicas": replicas},
+        spec={
+            "replicas": replicas,
+            "declaredReplicas": replicas,
+            "onDemand": role in spec.on_demand,
+        },
     )
 
 

@@ -79,12 +79,17 @@ def _is_valid(config: Object) -> bool:
 
 
 def router_config(spec: Spec) -> Object:
-    return {
+    config: Object = {
         "model": _changed(spec.model, only={*_MODEL_FILES, "served_name"}),
         "prefill": {"replicas": int(is_split(spec))},
         "router": _changed(spec.router, without={"replicas", "template"}),
         **security_config(spec, "router"),
     } | _changed(spec, only={"tracing"})
+    if spec.on_demand:
+        config["router"]["onDemand"] = spec.on_demand
+        # With no worker to tell it the limit.
+        config["engine"] = _changed(spec.engine_for("decode"), only={"max_seq_len"})
+    return config
 
 
 def is_split(spec: Spec) -> bool:

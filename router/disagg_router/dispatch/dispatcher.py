@@ -55,6 +55,7 @@ class Dispatcher:
         self._reserved_slots = 0
         self._admitted: Ledger[Admission] = Ledger()
         self._admissions = 0
+        self._last_request_at: float | None = None
         # With the seed, so that two routers' requests do not pass for one on a worker.
         self._request_ids = itertools.count((seed << 32) + 1)
         self._heartbeat_alarm = Alarm(self._check_heartbeats)
@@ -72,6 +73,18 @@ class Dispatcher:
     @property
     def waiting(self) -> int:
         return len(self._queue)
+
+    @property
+    def held(self) -> int:
+        """The waiting choices that wait for workers on demand."""
+        return self.waiting if self.fleet.health.is_holding else 0
+
+    @property
+    def quiet_s(self) -> float | None:
+        """The time since the last request, or None if there has been none."""
+        if self._last_request_at is None:
+            return None
+        return 0 if self._admissions else loop_time() - self._last_request_at
 
     @property
     def running(self) -> int:
@@ -124,6 +137,7 @@ class Dispatcher:
         self.check_open()
         ceiling = priority if client.priority_ceiling is None else client.priority_ceiling
         share = Share.of(client.name, next(self._request_ids), max(priority, ceiling), priority)
+        self._last_request_at = loop_time()  # One that finds no room also wants workers.
         self._check_room(slots, share)
         admission = Admission(slots, client, share)
         self._reserved_slots += slots
@@ -135,6 +149,7 @@ class Dispatcher:
             self._reserved_slots -= admission.slots
             self._admitted.remove(admission, share)
             self._admissions -= 1
+            self._last_request_at = loop_time()
             self.cancel(admission.generations)
             for generation in admission.generations:
                 generation.siblings = ()  # A reference cycle would keep their tokens in memory.

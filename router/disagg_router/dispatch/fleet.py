@@ -11,6 +11,7 @@ from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
+from disagg_router.dispatch.on_demand import resting_roles, sleeping_health
 from disagg_router.dispatch.placement import FreeSlots
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.topology import (
@@ -54,6 +55,7 @@ class Fleet:
         self.split = spec.prefill.replicas > 0
         self._by_cache = spec.router.placement == "cacheAndLoad"
         self.allow_local = spec.router.fallback == "local" or not self.split
+        self.on_demand = spec.on_demand if on_cluster else []
         self._sessions: dict[Endpoint, tuple[Worker, asyncio.Task[None]]] = {}
         self._first_ready_at: float | None = None
         self._changes = 0
@@ -63,8 +65,9 @@ class Fleet:
         self.prefix_index = PrefixIndex()
         self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
-        # The minimum over the decode workers that are ready, or that last were.
-        self.max_seq_len: int | None = None
+        # The minimum over the decode workers that are ready, or that last were. A router that may
+        # serve before it has seen one begins with the spec's.
+        self.max_seq_len = spec.engine_for("decode").max_seq_len if self.on_demand else None
         # The model that the deployment serves, and the digest of the router's tokenizer.
         self.source = pb.ModelSource()
         self._tokenizer = ""
@@ -76,7 +79,9 @@ class Fleet:
 
     @property
     def expects_decode(self) -> bool:
-        """Whether a decode worker has been ready, or one is loading."""
+        """Whether a decode worker has been ready, or one is loading or will come on demand."""
+        if self.health.is_holding:
+            return True
         return self._first_ready_at is not None or any(
             worker.endpoint.role == "decode" and worker.state is State.STARTING
             for worker in self.ready_workers.listed
@@ -244,11 +249,16 @@ class Fleet:
         if not self.accepts_tokenizer(self._tokenizer):
             state = State.STARTING if self.health.state is State.STARTING else State.UNAVAILABLE
             return Health(state, "the router is taking over the workers' tokenizer; see its log")
-        if self.health.state is State.STARTING:
-            obstacle = start_up_obstacle(self.ready_workers, split=self.split)
+        is_new = self.health.state is State.STARTING
+        resting = resting_roles(self.on_demand, self.ready_workers, is_new=is_new)
+        if asleep := sleeping_health(resting, self.ready_workers, allow_local=self.allow_local):
+            return asleep
+        split = self.split and "prefill" not in resting
+        if is_new:
+            obstacle = start_up_obstacle(self.ready_workers, split=split)
             if obstacle and self._waits_for_start_up(now):
                 return Health(State.STARTING, obstacle)
-        return running_health(self.ready_workers, split=self.split, allow_local=self.allow_local)
+        return running_health(self.ready_workers, split=split, allow_local=self.allow_local)
 
     def _waits_for_start_up(self, now: float) -> bool:
         if self._first_ready_at is None:
@@ -262,7 +272,8 @@ class Fleet:
         if health.state is State.READY and self.health.state is not State.READY:
             log.info("the deployment is ready")
         elif health.state is not self.health.state:
-            log.warning("the deployment is %s: %s", health.state, health.detail)
+            level = logging.INFO if health.is_holding else logging.WARNING
+            log.log(level, "the deployment is %s: %s", health.state, health.detail)
             self.times_degraded += health.state is State.DEGRADED
         self.health = health
 

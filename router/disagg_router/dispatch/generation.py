@@ -66,6 +66,8 @@ class EngineRequest:
     traceparent: str = ""
     # The digest of the tokenizer that made the prompt.
     tokenizer: str = ""
+    # A `max_tokens` that does not fit the context is then no error.
+    stops_at_context: bool = False
 
 
 @dataclass(slots=True)
@@ -80,9 +82,12 @@ class AttemptRecord:
 def output_limit(request: EngineRequest, max_seq_len: int) -> int:
     """Returns the most tokens that may be generated. Raises if they do not fit the context."""
     room = max_seq_len - len(request.prompt)
-    wanted = request.max_tokens or max(request.min_tokens, 1)
+    most = request.max_tokens
+    if most and most > room and request.stops_at_context:
+        most = None
+    wanted = most or max(request.min_tokens, 1)
     if wanted > room:
-        field_name = "max_tokens" if request.max_tokens else "min_tokens"
+        field_name = "max_tokens" if most else "min_tokens"
         fix = f" or lower {field_name} to {room}" if room > 0 else ""
         raise RequestError(
             Code.CONTEXT_LENGTH_EXCEEDED,
@@ -90,7 +95,7 @@ def output_limit(request: EngineRequest, max_seq_len: int) -> int:
             f"{len(request.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
             field_name if room > 0 else "prompt",
         )
-    return request.max_tokens or room
+    return most or room
 
 
 @dataclass(eq=False, slots=True)

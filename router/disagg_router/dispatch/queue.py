@@ -30,6 +30,9 @@ class Queue:
         self._settings = settings
         self._timeout_s = seconds(settings.queue_timeout)
         self._pause_timeout_s = seconds(settings.pause_timeout)
+        # How much longer a request waits while workers on demand start.
+        self._hold_s = max(seconds(settings.wake_timeout) - self._timeout_s, 0)
+        self._was_holding = False
         self._policy = POLICIES[settings.placement]
         self._fleet = fleet
         self._attempts = attempts
@@ -81,6 +84,7 @@ class Queue:
         """Place or fail whatever can be, and set the alarm for the rest."""
         if not (self._new or self._paused or self._retrying):
             return
+        self._note_holding(now)
         next_wake = self._fleet.free_slots.end_cooldowns(now)
         for number in sorted(self._retrying):
             self._advance_retry(self._retrying[number], now)
@@ -91,6 +95,14 @@ class Queue:
                 pass
         if self:
             self.alarm.ring_by(next_wake)
+
+    def _note_holding(self, now: float) -> None:
+        """Starts the queue timeout afresh once workers on demand have come."""
+        is_holding = self._fleet.health.is_holding
+        if self._was_holding and not is_holding:
+            for generation in self.generations:
+                generation.deadline = max(generation.deadline, now + self._timeout_s)
+        self._was_holding = is_holding
 
     def _advance_retry(self, generation: Generation, now: float) -> None:
         history = generation.history
@@ -206,8 +218,9 @@ class Queue:
 
     def _expire(self, generation: Generation, now: float) -> bool:
         """Fail a waiting generation if its time is up, or else make sure that we look again."""
-        if now < generation.deadline:
-            self.alarm.ring_by(generation.deadline)
+        hold_s = self._hold_s if self._fleet.health.is_holding else 0
+        if now < generation.deadline + hold_s:
+            self.alarm.ring_by(generation.deadline + hold_s)
             return False
         # A request that is getting tokens waits only for its own earlier choices.
         progress_at = max(
@@ -222,7 +235,9 @@ class Queue:
         history, settings = generation.history, self._settings
         if history is not None:
             reason += f". Its last attempt: {history.last_error.message}"
-        if generation.tokens and (history is None or history.last_error.code is Code.OVERLOADED):
+        if hold_s:
+            what = f"the workers did not start within router.wakeTimeout ({settings.wake_timeout})"
+        elif generation.tokens and (history is None or history.last_error.code is Code.OVERLOADED):
             what = f"the answer stayed paused for router.pauseTimeout ({settings.pause_timeout})"
         else:
             what = (

@@ -100,6 +100,14 @@ class Health(NamedTuple):
     def is_serving(self) -> bool:
         return self.state in (State.READY, State.DEGRADED)
 
+    @property
+    def is_holding(self) -> bool:
+        return self.state in (State.IDLE, State.WAKING)
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.is_serving or self.is_holding
+
 
 def running_health(ready_workers: ReadyWorkers, *, split: bool, allow_local: bool) -> Health:
     """The state once start-up is over."""

@@ -91,13 +91,16 @@ class LoadEstimate:
 
 
 class State(StrEnum):
-    """The state of a worker or of the deployment. Only the latter can be degraded."""
+    """The state of a worker or of the deployment. Only the latter has the last three."""
 
     STARTING = "starting"
     READY = "ready"
-    DEGRADED = "degraded"
     UNAVAILABLE = "unavailable"
     DRAINING = "draining"
+    DEGRADED = "degraded"
+    # Requests are held: workers on demand are absent, or on their way.
+    IDLE = "idle"
+    WAKING = "waking"
 
 
 _REPORTED_STATES = {

@@ -173,7 +173,7 @@ class InferenceRoutes:
                 request, tokenizer, max_seq_len, tenant=caller.tenant, traceparent=meter.traceparent
             )
             if not protocol.max_tokens_must_fit:
-                processed = within_context(processed, max_seq_len)
+                processed = within_context(processed)
             model, spelled = self._spec.served_name, tokenizer.spelled_bytes
             context = ResponseContext(
                 meter.id, model, meter.usage, spelled, processed.token_bytes, max_seq_len

@@ -58,7 +58,7 @@ class Membership:
         return not self._open_requests and self._ended_requests == ended
 
     async def _readyz(self, _: web.Request) -> web.Response:
-        self._has_joined |= self._dispatcher.health.is_serving
+        self._has_joined |= self._dispatcher.health.takes_requests
         is_ready = self._has_joined and not self._is_leaving
         failure = handoff_failure(self._dispatcher.fleet.ready_workers)
         body = {"ready": is_ready, HANDOFF_FAILURE_FIELD: failure}

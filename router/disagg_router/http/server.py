@@ -83,7 +83,13 @@ async def serving(
         closing(GrammarCompiler(seconds(spec.router.queue_timeout))) as grammars,
     ):
         request_log = RequestLog(logged=spec.router.request_log != "none")
-        telemetry = Telemetry(spec.served_name, Metrics(dispatcher), request_log, tracer)
+        telemetry = Telemetry(
+            spec.served_name,
+            Metrics(dispatcher),
+            request_log,
+            tracer,
+            spec.router.local_prefill_tokens,
+        )
         inference = InferenceRoutes(spec, dispatcher, tokenizer, pools, grammars, telemetry)
         app = _create_app(inference, StatusRoutes(dispatcher, telemetry), telemetry)
         guard.install(app)

@@ -9,7 +9,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from disagg_api import __version__
-from disagg_api.load import RouterLoad, Work, WorkerLoad
+from disagg_api.load import RouterLoad, Steps, Work, WorkerLoad
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.worker import State, Worker
 from disagg_router.http.access import caller_of
@@ -43,7 +43,7 @@ class StatusRoutes:
 
     async def health(self, _: web.Request) -> web.Response:
         health = self._dispatcher.health
-        return json_response(health._asdict(), 200 if health.is_serving else 503)
+        return json_response(health._asdict(), 200 if health.takes_requests else 503)
 
     async def status(self, _: web.Request) -> web.Response:
         dispatcher = self._dispatcher
@@ -71,6 +71,7 @@ class StatusRoutes:
         waiting = self._dispatcher.waiting + placed
         loaded = [_worker_load(worker) for worker in workers if worker.load.kv_total]
         load = RouterLoad(telemetry.router_id, waiting, telemetry.traffic, loaded)
+        load.quiet_s, load.on_demand = self._dispatcher.quiet_s, self._dispatcher.fleet.on_demand
         body = orjson.dumps(load, option=orjson.OPT_NON_STR_KEYS)
         return web.Response(body=body, content_type="application/json")
 
@@ -128,7 +129,11 @@ def _worker_status(worker: Worker) -> Json:
 
 
 def _worker_load(worker: Worker) -> WorkerLoad:
-    load = worker.load
+    load, work = worker.load, worker.load.work
+    kinds = (
+        Steps(*(getattr(steps, each.name) for each in fields(Steps)))
+        for steps in (work.answers, work.prompts, work.mixed)
+    )
     return WorkerLoad(
         id=worker.info.incarnation,
         role=worker.endpoint.role,
@@ -136,5 +141,5 @@ def _worker_load(worker: Worker) -> WorkerLoad:
         running=max(0, load.requests - load.waiting),
         kv_held=load.kv_held,
         kv_total=load.kv_total,
-        work=Work(*(getattr(load.work, each.name) for each in fields(Work))),
+        work=Work(work.steps, work.generated_tokens, *kinds),
     )

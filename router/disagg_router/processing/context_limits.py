@@ -14,12 +14,8 @@ def with_truncation(request: GenerationRequest, max_seq_len: int) -> GenerationR
     return replace(request, truncate_prompt_tokens=max(room, 1))
 
 
-def within_context(processed: ProcessedRequest, max_seq_len: int) -> ProcessedRequest:
-    """Lets an answer run to the end of the context, where `max_tokens` would pass it."""
-    fitted = [
-        replace(each, max_tokens=None)
-        if len(each.prompt) + (each.max_tokens or 0) > max_seq_len
-        else each
-        for each in processed.engine_requests
-    ]
+def within_context(processed: ProcessedRequest) -> ProcessedRequest:
+    """Lets an answer run to the end of the context, where `max_tokens` would pass it. The context
+    may not be known until a worker has started."""
+    fitted = [replace(each, stops_at_context=True) for each in processed.engine_requests]
     return replace(processed, engine_requests=fitted)

@@ -89,6 +89,9 @@ class _DispatchCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         dispatcher = self._dispatcher
         yield GaugeMetricFamily("disagg_requests_waiting", "Queued choices.", dispatcher.waiting)
+        yield GaugeMetricFamily(
+            "disagg_requests_held", "Queued for workers on demand.", dispatcher.held
+        )
         yield GaugeMetricFamily("disagg_requests_running", "Placed choices.", dispatcher.running)
         yield CounterMetricFamily(
             "disagg_migrations", "Begun answers resumed by replay.", dispatcher.attempts.migrations
@@ -125,6 +128,6 @@ class _DispatchCollector(Collector):
         counts = Counts((w.endpoint.role, w.state) for w in self._dispatcher.fleet.workers)
         for role in ROLES:
             for state in State:
-                if state is not State.DEGRADED:
+                if state not in (State.DEGRADED, State.IDLE, State.WAKING):
                     family.add_metric([role, state.value], counts[role, state])
         return family

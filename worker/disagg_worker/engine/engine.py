@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
+from disagg_worker.engine.step_kinds import count_step
 from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
 from disagg_worker.scheduler.planner import TokenBudget
@@ -72,6 +74,7 @@ class Engine:
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
         self.step_times = StepTimes()
+        self.step_kinds = pb.Work()
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
@@ -229,6 +232,7 @@ class Engine:
             else:
                 self._budget.step_took(step.tokens, took_s)
                 self.step_times.add(len(step.requests), took_s)
+                count_step(self.step_kinds, step, took_s)
                 self.scheduler.complete(step, outputs)
         self._notify_all(step)
 

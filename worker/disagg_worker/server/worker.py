@@ -291,6 +291,7 @@ class Worker:
             scheduler.totals,
             self.context.engine.step_times,
         )
+        kinds = self.context.engine.step_kinds
         requests = [*scheduler.waiting, *scheduler.active]
         return pb.WorkerLoad(
             routers=len(self._sessions),
@@ -311,5 +312,8 @@ class Worker:
                 batch_times_s=step_times.batch_times_s,
                 computed_tokens=totals.computed_tokens,
                 generated_tokens=totals.generated_tokens,
+                answers=kinds.answers,
+                prompts=kinds.prompts,
+                mixed=kinds.mixed,
             ),
         )
