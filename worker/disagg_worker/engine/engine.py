@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
+from disagg_worker.engine.step_kinds import count_step
 from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
 from disagg_worker.scheduler.pacing import Pacer
@@ -77,6 +79,7 @@ class Engine:
         self.pacer = Pacer(scheduler.config)
         # Set by each step, for whoever waits for the engine to leave idleness.
         self.launched = asyncio.Event()
+        self.step_kinds = pb.Work()
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
@@ -241,6 +244,7 @@ class Engine:
                 self._budget.step_took(step.tokens, took_s)
                 self.pacer.step_took(launched.plan.streams, launched.plan.chunks, took_s)
                 self.step_times.add(len(step.requests), took_s)
+                count_step(self.step_kinds, step, took_s)
                 self.scheduler.complete(step, outputs)
         self._notify_all(step)
 
