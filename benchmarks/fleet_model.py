@@ -78,8 +78,8 @@ class Simulation:
 
 
 class Session:
-    def __init__(self, simulation, worker):
-        self._simulation, self._worker = simulation, worker
+    def __init__(self, simulation, worker, network_s=NETWORK_S):
+        self._simulation, self._worker, self._network_s = simulation, worker, network_s
         self._frames = deque([pb.WorkerFrame(info=worker.info)])
         self._arrival = self._read_at = None
         worker.sessions.append(self)
@@ -94,7 +94,7 @@ class Session:
         return self._frames.popleft()
 
     async def write(self, frame):
-        self._simulation.loop.after(NETWORK_S, self._worker.receive, self, frame)
+        self._simulation.loop.after(self._network_s, self._worker.receive, self, frame)
 
     def deliver(self, frame):
         self._frames.append(frame)
