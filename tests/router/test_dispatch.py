@@ -463,7 +463,7 @@ async def test_an_unusable_prefill_worker_delays_start_up_by_15_seconds(cluster,
     decode = cluster.spawn("d1")
     decode.trial_error = "no route" if fault == "trial" else ""
     cluster.spawn("p1", fingerprint="model-b" if fault == "other model" else "model-a")
-    await cluster.start("d1", split=True)
+    await cluster.start("d1", is_split=True)
     if fault == "missing":
         cluster.kill("p1")
     await cluster.list("d1", "p1")

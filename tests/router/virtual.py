@@ -82,12 +82,12 @@ class Cluster:
         self._ends, self._handlers = {}, []
         self._listings = asyncio.Queue()
 
-    async def start(self, *addresses, split=None, **router):
+    async def start(self, *addresses, is_split=None, **router):
         for address in addresses:
             if address not in self.workers:
                 self.spawn(address)
-        split = any(a[0] == "p" for a in addresses) if split is None else split
-        self.dispatcher = Dispatcher(make_spec(prefills=int(split), **router), self)
+        is_split = any(a[0] == "p" for a in addresses) if is_split is None else is_split
+        self.dispatcher = Dispatcher(make_spec(prefills=int(is_split), **router), self)
         self.task = asyncio.create_task(self.dispatcher.run(self))
         await self.list(*addresses)
         return [self.workers[address] for address in addresses]

@@ -40,6 +40,10 @@ class Router(Section):
 
     replicas: int = Field(1, ge=1, le=100)
     """Router pods."""
+    split: Literal["auto", "always"] = "auto"
+    """`auto` chooses for each request between a hand-off and none, by costs that it learns, and
+    gives a worker of either role the other's work. `always` keeps the roles, as do
+    `fallback: never` and `placement: roundRobin`."""
     fallback: Literal["local", "never"] = "local"
     """With no prefill worker alive, decode computes prompts itself (`local`) or requests wait."""
     placement: Literal["cacheAndLoad", "roundRobin"] = "cacheAndLoad"
@@ -94,3 +98,7 @@ class Router(Section):
     """On a cluster, how long after SIGTERM the router stays for the requests that it has."""
     template: dict[str, Any] = {}
     """A pod template, merged over the one that the operator makes. Its container is `router`."""
+
+    @property
+    def chooses_split(self) -> bool:
+        return (self.split, self.fallback, self.placement) == ("auto", "local", "cacheAndLoad")

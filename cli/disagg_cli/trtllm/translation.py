@@ -17,7 +17,11 @@ from disagg_cli.trtllm.rules import UNSET, Fields, Outcome
 # Fields that both roles share.
 _SHARED = ("model.", "router.", "tracing.", "engine.transport")
 # Clients of trtllm-serve are never turned away for their number, or for the model they name.
-_LIKE_THEIRS: Fields = {"router.maxQueue": 1 << 16, "router.anyModel": True}
+_LIKE_THEIRS: Fields = {
+    "router.maxQueue": 1 << 16,
+    "router.anyModel": True,
+    "router.split": "always",
+}
 
 
 def translate(

@@ -5,6 +5,7 @@ A generation that has not ended is in exactly one of two places: the `Queue`, or
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import EngineRequest, Generation, PromptHashes, output_limit
+from disagg_router.dispatch.paths import Leg
 from disagg_router.dispatch.queue import Queue
 from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.dispatch.topology import Health
@@ -62,6 +64,8 @@ class Dispatcher:
         self._aborted: RequestError | None = None
         self._idle = asyncio.Event()
         self._numbers = itertools.count(1)
+        # The ways that ended requests went.
+        self.legs: Counter[Leg] = Counter()
 
     @property
     def health(self) -> Health:
@@ -138,6 +142,8 @@ class Dispatcher:
             self.cancel(admission.generations)
             for generation in admission.generations:
                 generation.siblings = ()  # A reference cycle would keep their tokens in memory.
+                self.fleet.costs.record_ended(generation, loop_time())
+                self.legs.update(leg for record in generation.records for leg in record.legs)
             if not self._admissions:
                 self._idle.set()
 

@@ -11,11 +11,13 @@ from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
+from disagg_router.dispatch.costs import Costs
 from disagg_router.dispatch.placement import FreeSlots
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.topology import (
     Health,
     ReadyWorkers,
+    assign_neighbours,
     assign_peers,
     exclude_other_models,
     holds_until,
@@ -54,6 +56,7 @@ class Fleet:
         self.split = spec.prefill.replicas > 0
         self._by_cache = spec.router.placement == "cacheAndLoad"
         self.allow_local = spec.router.fallback == "local" or not self.split
+        self._may_pool = self.split and spec.router.chooses_split
         self._sessions: dict[Endpoint, tuple[Worker, asyncio.Task[None]]] = {}
         self._first_ready_at: float | None = None
         self._changes = 0
@@ -61,6 +64,7 @@ class Fleet:
         self.ready_workers = ReadyWorkers()
         self.free_slots = FreeSlots()
         self.prefix_index = PrefixIndex()
+        self.costs = Costs()
         self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
         # The minimum over the decode workers that are ready, or that last were.
@@ -68,6 +72,8 @@ class Fleet:
         # The model that the deployment serves, and the digest of the router's tokenizer.
         self.source = pb.ModelSource()
         self._tokenizer = ""
+        # The same model, kept while no decode worker is there to hold it.
+        self._last_source = pb.ModelSource()
         self._tokenizer_files: asyncio.Future[bytes] | None = None
 
     @property
@@ -76,7 +82,7 @@ class Fleet:
 
     @property
     def expects_decode(self) -> bool:
-        """Whether a decode worker has been ready, or one is loading."""
+        """Whether a worker that can decode has been ready, or a decode worker is loading."""
         return self._first_ready_at is not None or any(
             worker.endpoint.role == "decode" and worker.state is State.STARTING
             for worker in self.ready_workers.listed
@@ -84,11 +90,10 @@ class Fleet:
 
     @property
     def is_cache_aware(self) -> bool:
-        """Whether to route by prefix cache. One worker of each role leaves no choice to make."""
-        return (
-            self._by_cache
-            and max(len(self.ready_workers.decodes), len(self.ready_workers.prefills)) > 1
-        )
+        """Whether to route by prefix cache. One worker in each fixed role leaves no choice."""
+        ready = self.ready_workers
+        most = max(len(ready.decodes) + len(ready.decoding_prefills), len(ready.prefills))
+        return self._by_cache and most > 1
 
     async def run(self, discovery: Discovery) -> None:
         """Follow discovery until cancelled."""
@@ -119,6 +124,7 @@ class Fleet:
         if known is worker and task is not None:
             del self._sessions[worker.endpoint]
             self.prefix_index.forget(worker)
+            self.costs.forget(worker)
             task.cancel()
 
     def _update_endpoints(self, endpoints: frozenset[Endpoint], tasks: asyncio.TaskGroup) -> None:
@@ -171,6 +177,8 @@ class Fleet:
         if frame.next_ids or frame.outputs or frame.alive_ids:
             self._listener.on_outputs(worker, frame)
         worker.record_load(frame.load)
+        if self._may_pool and worker.listed:
+            self.costs.record_steps(worker)
         if worker.state is State.UNAVAILABLE:
             error = RequestError(Code.WORKER_STALLED, f"{worker} is unavailable: {worker.detail}")
             self._listener.on_worker_failed(worker, error)
@@ -188,6 +196,7 @@ class Fleet:
             log.log(level, "lost %s with %d requests: %s", worker, len(worker.attempts), reason)
         worker.record_loss(reason, loop_time())
         self.prefix_index.forget(worker)
+        self.costs.forget(worker)
         self._note_change(loop_time())
         error = RequestError(Code.WORKER_LOST, f"lost {worker}: {reason}")
         self._listener.on_worker_failed(worker, error)
@@ -204,13 +213,14 @@ class Fleet:
         self._changes = 0
         self._alarm.cancel()
         self._settle_model(now)
-        self.ready_workers = ReadyWorkers.of(self.workers)
-        if self.ready_workers.decodes:
-            self.max_seq_len = min(decode.max_seq_len for decode in self.ready_workers.decodes)
+        self.ready_workers = self._find_ready()
+        if decoders := self.ready_workers.decodes or self.ready_workers.decoding_prefills:
+            self.max_seq_len = min(decode.max_seq_len for decode in decoders)
             if self._first_ready_at is None:
                 self._first_ready_at = now
         assign_peers(self.ready_workers)
-        self.free_slots.reset(self.ready_workers.decodes)
+        assign_neighbours(self.ready_workers)
+        self.free_slots.reset(self.ready_workers.decoders)
         if self.is_cache_aware:
             for worker in (*self.ready_workers.decodes, *self.ready_workers.prefills):
                 worker.outbox.set_fields(watch_cache=True)
@@ -219,10 +229,21 @@ class Fleet:
         self._set_health(self._assess(now))
         self._listener.on_fleet_changed()
 
+    def _find_ready(self) -> ReadyWorkers:
+        ready = ReadyWorkers.of(self.workers)
+        if not self._may_pool:
+            return ready
+        pooled = ready.pooled(self._last_source)
+        # Only a decode worker's tokenizer is ever taken over.
+        tokenizers = {prefill.info.source.tokenizer for prefill in pooled.decoding_prefills}
+        is_foreign = self._tokenizer and tokenizers - {"", self._tokenizer}
+        return ready if is_foreign and not ready.decodes else pooled
+
     def _settle_model(self, now: float) -> None:
         workers = self.workers
         holder = incumbent(workers, now)
         self.source = holder.info.source if holder else pb.ModelSource()
+        self._last_source = self.source if holder else self._last_source
         exclude_other_models(workers, self.source)
         if holder and not holder.connected:
             self._alarm.ring_by(holds_until(holder))
@@ -233,11 +254,13 @@ class Fleet:
                 worker.outbox.set_fields(commit=self.source.commit)
 
     def _announce_successors(self) -> None:
-        ready = Counter(decode.fingerprint for decode in self.ready_workers.decodes)
+        decoders = set(self.ready_workers.decoders)
+        ready = Counter(decode.fingerprint for decode in decoders)
         for worker in self.workers:
-            if worker.connected and worker.endpoint.role == "decode":
+            may_decode = worker.endpoint.role == "decode" or worker.info.takes_both_roles
+            if worker.connected and may_decode:
                 worker.outbox.set_fields(
-                    has_no_successor=ready[worker.fingerprint] == worker.is_ready
+                    has_no_successor=ready[worker.fingerprint] == (worker in decoders)
                 )
 
     def _assess(self, now: float) -> Health:

@@ -5,12 +5,13 @@ a decode worker that has not just failed this request, then one with a usable pr
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from disagg_router.dispatch.costs import Costs
 from disagg_router.dispatch.generation import Generation
+from disagg_router.dispatch.paths import Why
 from disagg_router.dispatch.prefix_index import PrefixMatch
 from disagg_router.dispatch.worker import Worker
 
@@ -20,7 +21,7 @@ COOLDOWN_S = 0.1
 
 class FreeSlots:
     def __init__(self) -> None:
-        # Free slots over all decode workers, counting only this router's requests.
+        # Free slots over all workers that decode, counting only this router's requests.
         self.total = 0
         self.open: list[Worker] = []
         self._positions: dict[Worker, int] = {}
@@ -101,9 +102,11 @@ class Placement(NamedTuple):
     computed_on: Worker
     cached_tokens: int
     cost: float
+    # Set by a policy that chooses the way as well as the workers.
+    why: Why | None = None
 
 
-class PlacementPolicy(ABC):
+class PlacementPolicy:
     """One request's search for workers. Subclasses choose the candidates and their cost."""
 
     # How many decode workers without a fault are enough.
@@ -114,6 +117,8 @@ class PlacementPolicy(ABC):
         generation: Generation,
         match: PrefixMatch,
         turn: int,
+        costs: Costs,
+        now: float,
         *,
         hands_off: bool,
         allow_local: bool,
@@ -127,6 +132,8 @@ class PlacementPolicy(ABC):
         self._failed_on = history.failed_on if history else ()
         self._match = match
         self._turn = turn
+        self._costs = costs
+        self._now = now
         self._hands_off = hands_off and not gave_up
         self._allow_local = allow_local
         self._local_tokens = local_tokens
@@ -165,13 +172,19 @@ class PlacementPolicy(ABC):
 
     def _options(self, decodes: Iterable[Worker]) -> Iterator[Placement]:
         for decode in decodes:
-            if decode.is_ready and fits(decode, self._generation):
+            if self._may_decode(decode):
                 prefill = self._prefill_for(decode) if self._hands_off else None
                 # A replay waits for the trial transfer, since a local prefill may round
                 # differently.
                 waits = self._hands_off and bool(self._generation.tokens) and decode.is_on_trial
                 if prefill or (self._allow_local and not waits):
                     yield self._with_cost(decode, prefill)
+
+    def _may_decode(self, decode: Worker) -> bool:
+        return decode.is_ready and fits(decode, self._generation)
+
+    def _cached(self, worker: Worker) -> int:
+        return min(self._match.tokens_on(worker), self._length - 1)
 
     def _faults(self, option: Placement) -> tuple[int, bool]:
         failures = self._failed_on.count(option.decode.incarnation.id)
@@ -199,9 +212,11 @@ class PlacementPolicy(ABC):
     def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
         return _rotated(self._turn, workers)
 
-    @abstractmethod
     def _choose_prefill(self, decode: Worker) -> Worker | None:
         """Picks among the prefill workers that fit the request and have not failed it."""
+        return min(
+            self._usable_prefills(decode, decode.peers), key=lambda p: p.last_attempt, default=None
+        )
 
     def _with_cost(self, decode: Worker, prefill: Worker | None) -> Placement:
         return Placement(decode, prefill, prefill or decode, 0, 0)
@@ -213,11 +228,6 @@ class PlacementPolicy(ABC):
 class RoundRobin(PlacementPolicy):
     choices = 1
 
-    def _choose_prefill(self, decode: Worker) -> Worker | None:
-        return min(
-            self._usable_prefills(decode, decode.peers), key=lambda p: p.last_attempt, default=None
-        )
-
 
 class ByCacheAndLoad(PlacementPolicy):
     """Cache-aware routing: the longest prefixes compete with a power-of-k-choices sample, so that
@@ -228,7 +238,7 @@ class ByCacheAndLoad(PlacementPolicy):
     _first_peers: Sequence[Worker] = ()
 
     def _cache_candidates(self) -> Iterable[Worker]:
-        start = self._turn * _SCATTER >> 16
+        start = scattered(self._turn)
         decodes = [*islice(self._match.best("decode", start), BY_CACHE)]
         if self._hands_off:
             self._holding_prefills = [*islice(self._match.best("prefill", start), BY_CACHE)]
@@ -237,7 +247,7 @@ class ByCacheAndLoad(PlacementPolicy):
         return dict.fromkeys(decodes)
 
     def _walk(self, workers: Sequence[Worker]) -> Iterator[Worker]:
-        return _rotated(self._turn * _SCATTER >> 16 if len(workers) > BY_LOAD else 0, workers)
+        return _rotated(scattered(self._turn) if len(workers) > BY_LOAD else 0, workers)
 
     def _choose_prefill(self, decode: Worker) -> Worker | None:
         self._first_peers = self._first_peers or decode.peers
@@ -251,9 +261,6 @@ class ByCacheAndLoad(PlacementPolicy):
 
     def _prefill_cost(self, prefill: Worker) -> float:
         return prefill.backlog.estimate + COMPUTED_TOKEN * (self._length - self._cached(prefill))
-
-    def _cached(self, worker: Worker) -> int:
-        return min(self._match.tokens_on(worker), self._length - 1)
 
     def _with_cost(self, decode: Worker, prefill: Worker | None) -> Placement:
         cached = self._cached(decode)
@@ -290,6 +297,10 @@ def fits(decode: Worker, generation: Generation) -> bool:
         generation.fingerprint in ("", decode.fingerprint)
         and len(generation.request.prompt) + generation.max_tokens <= decode.max_seq_len
     )
+
+
+def scattered(turn: int) -> int:
+    return turn * _SCATTER >> 16
 
 
 def _rotated(start: int, workers: Sequence[Worker]) -> Iterator[Worker]:

@@ -10,10 +10,12 @@ from disagg_api.spec import seconds
 from disagg_api.spec.router import Router
 from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.attempts import Attempts
+from disagg_router.dispatch.auto_split import ByLearnedCosts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import EngineRequest, Generation, output_limit
-from disagg_router.dispatch.placement import POLICIES, fits
+from disagg_router.dispatch.paths import Why
+from disagg_router.dispatch.placement import POLICIES, Placement, fits
 from disagg_router.dispatch.retries import decide_retry, without_cleared
 
 # A prompt may preempt one of its client's newest that is this many times as long and has no token.
@@ -184,25 +186,43 @@ class Queue:
         if fleet.is_cache_aware and not scored and not prompt.hash_more(fleet.prefix_index.schemes):
             self.alarm.ring_by(now)
             return False
-        search = self._policy(
+        ready, match = fleet.ready_workers, fleet.prefix_index.match(prompt)
+        search = (ByLearnedCosts if ready.is_pooled else self._policy)(
             generation,
-            fleet.prefix_index.match(prompt),
+            match,
             self._turn,
-            hands_off=bool(fleet.ready_workers.prefills),
+            fleet.costs,
+            now,
+            hands_off=ready.is_pooled or bool(ready.prefills),
             allow_local=fleet.allow_local,
             local_tokens=generation.length if scored else self._settings.local_prefill_tokens,
         )
         if last_chance:
-            placement = search.last_chance(fleet.ready_workers.decodes, fleet.free_slots)
+            placement = search.last_chance(ready.decoders, fleet.free_slots)
         else:
             placement = search.among(fleet.free_slots)
         if placement is None:
             return False
         self._turn += 1
         self.remove(generation)
-        self._attempts.begin(generation, placement, now, last_chance=last_chance)
+        why = self._why(generation, placement)
+        missing = generation.length - match.tokens_on(placement.decode)
+        self._attempts.begin(generation, placement._replace(why=why), now, last_chance=last_chance)
+        record = generation.records[-1]
+        record.why, record.sent_tokens = why, missing
         generation.timeline.placed(now)
         return True
+
+    def _why(self, generation: Generation, placement: Placement) -> Why:
+        if not self._fleet.split:
+            return Why.UNSPLIT
+        if generation.wants_prompt_logprobs:
+            return Why.PROMPT_LOGPROBS
+        if placement.why is not None:
+            return placement.why
+        if placement.prefill is None:
+            return Why.FALLBACK
+        return Why.FIXED_ROLES if self._settings.chooses_split else Why.ALWAYS
 
     def _expire(self, generation: Generation, now: float) -> bool:
         """Fail a waiting generation if its time is up, or else make sure that we look again."""
@@ -239,7 +259,7 @@ class Queue:
     def _why_waiting(self, generation: Generation) -> tuple[Code, str]:
         if not self._fleet.health.is_serving:
             return Code.UNAVAILABLE, self._fleet.health.detail
-        fingerprints = ["", *(decode.fingerprint for decode in self._fleet.ready_workers.decodes)]
+        fingerprints = ["", *(decode.fingerprint for decode in self._fleet.ready_workers.decoders)]
         if generation.fingerprint not in fingerprints:
             return Code.UNAVAILABLE, "no decode worker has the model that began this answer"
         return (

@@ -3,6 +3,7 @@
 Every router derives the same answers, with no coordination. Each decode worker pairs with an evenly
 spread window of the prefill workers, which shifts only a little when one comes or goes. If workers
 have different files, the model is that of the incumbent: the decode worker that loaded first.
+Under `router.split: auto`, each worker also pairs with a few whose role is not to send to it.
 """
 
 from collections import defaultdict
@@ -17,6 +18,8 @@ from disagg_router.dispatch.worker import State, Worker
 
 # Prefill peers for each decode worker. More if a prefill worker would have only one peer.
 PEERS = 16
+# Under `split: auto`, a worker's further sources of each role.
+SPARE_SOURCES = 8
 
 
 class ReadyWorkers(NamedTuple):
@@ -25,6 +28,26 @@ class ReadyWorkers(NamedTuple):
     listed: Sequence[Worker] = ()
     decodes: Sequence[Worker] = ()
     prefills: Sequence[Worker] = ()
+    # Whether the router chooses between a hand-off and none, and who may then decode.
+    is_pooled: bool = False
+    decoding_prefills: Sequence[Worker] = ()
+
+    @property
+    def decoders(self) -> list[Worker]:
+        return [*self.decodes, *self.decoding_prefills]
+
+    def pooled(self, served: pb.ModelSource) -> "ReadyWorkers":
+        """Lets the roles take each other's work, if they can. `served` is the latest model."""
+        if not all(decode.info.takes_both_roles for decode in self.decodes):
+            return self
+        able = [prefill for prefill in self.prefills if prefill.info.takes_both_roles]
+        if self.decodes:
+            fingerprints = {decode.fingerprint for decode in self.decodes}
+            able = [prefill for prefill in able if prefill.fingerprint in fingerprints]
+        elif able and not served.weights:
+            served = min((p.info.source for p in able), key=lambda source: source.loaded_at)
+        able = [prefill for prefill in able if _has_files(prefill, served)]
+        return self._replace(is_pooled=bool(self.decodes or able), decoding_prefills=able)
 
     @classmethod
     def of(cls, workers: Sequence[Worker]) -> "ReadyWorkers":
@@ -48,9 +71,38 @@ def assign_peers(ready_workers: ReadyWorkers) -> None:
         for place, decode in enumerate(decodes):
             width = min(total, max(PEERS, 2 * ceil_div(total, len(decodes))))
             start = place * total // len(decodes) if width < total else 0
-            decode.pair_with(ring[start : start + width])
+            decode.peers = ring[start : start + width]
             for prefill in decode.peers:
                 prefill.peers.append(decode)
+        _assign_sources(ready_workers, decodes, prefills)
+
+
+def _assign_sources(
+    ready_workers: ReadyWorkers, decodes: list[Worker], prefills: list[Worker]
+) -> None:
+    for place, decode in enumerate(decodes):
+        spares = _following(decodes, place) if ready_workers.is_pooled else []
+        decode.pair_with(decode.peers + spares)
+    decoding = set(ready_workers.decoding_prefills)
+    for place, prefill in enumerate(prefills):
+        if prefill in decoding:
+            prefill.pair_with(_following(prefills, place) + prefill.peers[:SPARE_SOURCES])
+        elif prefill.sources:
+            prefill.pair_with([])
+
+
+def _following(ring: Sequence[Worker], place: int) -> list[Worker]:
+    count = min(SPARE_SOURCES, len(ring) - 1)
+    return [ring[(place + step) % len(ring)] for step in range(1, count + 1)]
+
+
+def assign_neighbours(ready_workers: ReadyWorkers) -> None:
+    devices: dict[str, list[Worker]] = defaultdict(list)
+    for worker in (*ready_workers.decodes, *ready_workers.prefills):
+        devices[worker.info.device_id].append(worker)
+    for device, workers in devices.items():
+        for worker in workers:
+            worker.neighbours = [w for w in workers if w is not worker] if device else []
 
 
 def incumbent(workers: Iterable[Worker], now: float) -> Worker | None:
@@ -71,8 +123,7 @@ def holds_until(decode: Worker) -> float:
 def exclude_other_models(workers: Iterable[Worker], source: pb.ModelSource) -> None:
     for decode in _loaded_decodes(workers):
         theirs = decode.info.source
-        differs = (theirs.weights, theirs.tokenizer) != (source.weights, source.tokenizer)
-        if differs and source.weights and decode.state is State.READY:
+        if not _has_files(decode, source) and decode.state is State.READY:
             what = "weights" if theirs.weights != source.weights else "tokenizer files"
             decode.excluded = (
                 f"it has loaded other {what} than the deployment serves; restart the other "
@@ -80,6 +131,12 @@ def exclude_other_models(workers: Iterable[Worker], source: pb.ModelSource) -> N
             )
         else:
             decode.excluded = ""
+
+
+def _has_files(worker: Worker, source: pb.ModelSource) -> bool:
+    theirs = worker.info.source
+    is_same = (theirs.weights, theirs.tokenizer) == (source.weights, source.tokenizer)
+    return is_same or not source.weights
 
 
 def _loaded_decodes(workers: Iterable[Worker]) -> Iterator[Worker]:
@@ -104,7 +161,10 @@ class Health(NamedTuple):
 def running_health(ready_workers: ReadyWorkers, *, split: bool, allow_local: bool) -> Health:
     """The state once start-up is over."""
     if not ready_workers.decodes:
-        return Health(State.UNAVAILABLE, _none_ready(ready_workers, "decode"))
+        reason = _none_ready(ready_workers, "decode")
+        if ready_workers.decoding_prefills:
+            return Health(State.DEGRADED, f"{reason}; prefill generates the answers itself")
+        return Health(State.UNAVAILABLE, reason)
     unpaired = _unpaired(ready_workers) if split else []
     if len(unpaired) < len(ready_workers.decodes):
         # A new worker's trial transfer takes a moment, and placement prefers others meanwhile.

@@ -158,16 +158,20 @@ class Worker:
     incarnation: Incarnation = field(default_factory=lambda: Incarnation(""))
     # The workers of the other role that it is meant to work with.
     peers: list["Worker"] = field(default_factory=list)
+    # The workers that it may take KV from: its peers and, under `split: auto`, some of either role.
+    sources: list["Worker"] = field(default_factory=list)
+    # The other workers that compete for its cores or GPU.
+    neighbours: list["Worker"] = field(default_factory=list)
     # The outcome of each trial transfer by the prefill worker's incarnation: "" if it worked.
     pairings: dict[str, str] = field(default_factory=dict)
     outbox: Outbox = field(default_factory=Outbox)
-    # For a decode worker, by id.
+    # Those that it decodes, by id.
     attempts: dict[int, Attempt] = field(default_factory=dict)
     # The per-token fast path: generations past their first token with no logprobs, by attempt id.
     decoding: dict[int, Generation] = field(default_factory=dict)
-    # For a prefill worker: the attempts that name it and have no token yet.
+    # The attempts that name it for their prompt and have no token yet.
     prompts: int = 0
-    # Over all routers: tokens to compute and, for a decode worker, requests and their tokens.
+    # Over all routers: tokens to compute, and the requests that it decodes and their tokens.
     backlog: LoadEstimate = field(default_factory=LoadEstimate)
     requests: LoadEstimate = field(default_factory=LoadEstimate)
     context: LoadEstimate = field(default_factory=LoadEstimate)
@@ -188,12 +192,18 @@ class Worker:
         return not self.attempts and not self.prompts
 
     @property
+    def streams(self) -> int:
+        """The requests that it decodes, or soon will."""
+        return self.requests.estimate
+
+    @property
     def free_slots(self) -> int:
         return max(0, self.info.max_batch_size - len(self.attempts))
 
     @property
     def is_on_trial(self) -> bool:
-        return any(prefill.incarnation.id not in self.pairings for prefill in self.peers)
+        peers = self.peers if self.endpoint.role == "decode" else ()
+        return any(prefill.incarnation.id not in self.pairings for prefill in peers)
 
     def as_peer(self) -> pb.Peer:
         return pb.Peer(address=self.endpoint.address, incarnation=self.incarnation.id)
@@ -205,12 +215,12 @@ class Worker:
             and prefill.is_ready
         )
 
-    def pair_with(self, prefills: list["Worker"]) -> None:
-        self.peers, incarnations = prefills, [prefill.incarnation for prefill in prefills]
+    def pair_with(self, sources: list["Worker"]) -> None:
+        self.sources, incarnations = sources, [source.incarnation for source in sources]
         if incarnations != self._announced:
             self._announced = incarnations
             self.outbox.set_fields(
-                prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in prefills])
+                prefill_peers=pb.PrefillPeers(peers=[p.as_peer() for p in sources])
             )
 
     def record_info(self, info: pb.WorkerInfo, now: float) -> None:
@@ -235,7 +245,7 @@ class Worker:
     def record_load(self, load: pb.WorkerLoad) -> None:
         self.load, routers = load, load.routers
         self.backlog.record(load.pending_tokens, routers)
-        self.requests.record(load.requests, routers)
+        self.requests.record(load.requests - load.prompts_for_others, routers)
         self.context.record(load.context_tokens, routers)
 
     def record_loss(self, reason: str, now: float) -> None:

@@ -78,12 +78,15 @@ function workerRow(worker) {
   );
 }
 
+const leg = ({ way, why }) => element("div", "", way, " ", element("span", "quiet", why.replaceAll("_", " ")));
+
 function requestRow(request, longestUs) {
   const phases = Object.entries(request.phases).map(([name, { us }]) => [name, us, duration(us)]);
   return element("tr", "",
     cell(clock(request.arrived_at)),
     Object.assign(cell(request.id.split("-")[1].slice(0, 8)), { title: request.id }),
     Object.assign(cell(badge(request.outcome)), { title: [request.route, request.field, request.reason].join(" ") }),
+    cell(...(request.path ?? []).map(leg)),
     ...[request.prompt_tokens, request.cached_tokens, request.output_tokens].map(number),
     ...[firstTokenUs(request), request.total_us].map(duration).map(number),
     cell(bar(phases, longestUs)),

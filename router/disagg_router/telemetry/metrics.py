@@ -103,9 +103,17 @@ class _DispatchCollector(Collector):
             "Times the state became degraded.",
             dispatcher.fleet.times_degraded,
         )
+        yield self._paths()
         yield self._retries()
         yield self._state()
         yield self._workers()
+
+    def _paths(self) -> Metric:
+        meaning = "The ways that ended requests' attempts went, and why."
+        family = CounterMetricFamily("disagg_paths", meaning, labels=["way", "why"])
+        for leg, count in self._dispatcher.legs.items():
+            family.add_metric([leg.way.value, leg.why.value], count)
+        return family
 
     def _retries(self) -> Metric:
         family = CounterMetricFamily("disagg_retries", "Attempts given back.", labels=["reason"])

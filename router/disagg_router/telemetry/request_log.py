@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_router.dispatch.generation import AttemptRecord, Generation
+from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.timeline import Timeline
 
 RECENT_REQUESTS = 200
@@ -66,6 +66,7 @@ def work_stats(generations: Sequence[Generation]) -> dict[str, Any]:
     """Sums the workers' stats over the choices and their attempts."""
     records = [record for generation in generations for record in generation.records]
     reported = [record.stats for record in records]
+    legs = dict.fromkeys(leg for record in records for leg in record.legs)
     stats = {
         "attempts": len(records),
         "migrations": sum(generation.migrations for generation in generations),
@@ -75,14 +76,10 @@ def work_stats(generations: Sequence[Generation]) -> dict[str, Any]:
         + sum(g.pauses for g in generations),
         "transfer_bytes": sum(each.transfer_bytes for each in reported),
         "decode_workers": _distinct(record.decode for record in records),
-        "prefill_workers": _distinct(record.prefill for record in records if _was_used(record)),
+        "prefill_workers": _distinct(record.prefill for record in records if record.is_handed_off),
+        "path": [leg._asdict() for leg in legs],
     }
     return stats | _draft_stats(reported)
-
-
-def _was_used(record: AttemptRecord) -> bool:
-    """Whether its prefill worker was used. Decode skips it for a cached or short prompt."""
-    return record.stats.HasField("transfer_s") or not record.stats.HasField("prefill_s")
 
 
 def _draft_stats(stats: Sequence[pb.Stats]) -> dict[str, Any]:
