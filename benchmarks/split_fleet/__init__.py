@@ -7,6 +7,7 @@ from benchmarks.split_fleet import day
 from benchmarks.split_fleet.model import SetUp, simulate
 
 WORKERS, SAMPLE_S = 8, 20
+BUSY_HOURS, HEAVIER = range(11, 20), 1.3
 CHUNKS = (128, 192, 256, 320, 384, 448, 512, 1024, 2048)
 AUTO, TOLD = "Auto", "Auto, with the SLO's gap as timeBetweenTokens"
 # A target is for the usual step, and the SLO for all but the slowest.
@@ -48,6 +49,12 @@ def run(options):
     lines = {name: {h: percent(name, [h]) for h in day.HOURS} for name in (*OURS, *kinds)}
     yield Plot("split-fleet", "A simulated day", "Hour", "Within the SLO (%)", lines)
     best = ranked[0]
+    heavy = day.arrivals(WORKERS, SAMPLE_S, 0, BUSY_HOURS, HEAVIER)
+    yield Table(
+        f"The busiest hours, with {HEAVIER} times the traffic",
+        ["Set-up", "Within the SLO (%)"],
+        [[name, 100 * simulate(setups[name], heavy).good.total() / len(heavy)] for name in lines],
+    )
     for name in OURS:
         title = f"{name}: simulated goodput against the best fixed set-up ({best})"
         yield Target(title, percent(name) / percent(best), "at least", 1.5)

@@ -37,13 +37,13 @@ def shares(hour):
     return {kind: weight / sum(weights.values()) for kind, weight in weights.items()}
 
 
-def arrivals(workers, sample_s, seed, hours=HOURS):
+def arrivals(workers, sample_s, seed, hours=HOURS, scale=1.0):
     """Poisson arrivals for `sample_s` of each hour, end to end. Lengths vary by half each way."""
     rng, found = random.Random(seed), []
     for place, hour in enumerate(hours):
         for kind, share in shares(hour).items():
             prompt, answer, _ = KINDS[kind]
-            rate, at_s = workers * load(hour) * share / gpu.work_s(prompt, answer), 0.0
+            rate, at_s = scale * workers * load(hour) * share / gpu.work_s(prompt, answer), 0.0
             while rate and (at_s := at_s + rng.expovariate(rate)) < sample_s:
                 lengths = (round(mean * rng.uniform(0.5, 1.5)) for mean in (prompt, answer))
                 found.append(Arrival(place * sample_s + at_s, hour, *lengths))

@@ -85,7 +85,9 @@ class _Fleet:
         self.loop.after(arrivals[-1].at_s + 300, self.loop.stop)
         self.loop.run(max_turns=10**9)
         assert not routing.done(), routing.exception()
-        assert not self._router.running + self._router.waiting + self._router.attempts.retries.total()
+        assert (
+            not self._router.running + self._router.waiting + self._router.attempts.retries.total()
+        )
         return Outcome(self.good, Counter(leg.way for leg in self._router.legs.elements()))
 
     def _ask(self, arrival):
@@ -123,6 +125,7 @@ class _Worker:
         # By the step at which each ends.
         self._streams = []
         self._context = self._steps = self._slow_steps = self._batch = self._tokens = 0
+        self._generated = 0
         self._busy_s = self._target_s = self._reported_at = self._called_at = 0.0
         self._is_running = False
 
@@ -184,6 +187,7 @@ class _Worker:
         self._batch += counts[0]
         self._tokens += counts[1]
         self._context += len(self._streams)
+        self._generated += len(self._streams) + len(starting)
         outputs, has_changed = [], False
         for request, size in chunks:
             request.left -= size
@@ -244,6 +248,7 @@ class _Worker:
                 busy_s=self._busy_s,
                 batch=self._batch,
                 computed_tokens=self._tokens,
+                generated_tokens=self._generated,
             ),
         )
         frame = pb.WorkerFrame(load=load, outputs=outputs)
