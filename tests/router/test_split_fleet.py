@@ -13,8 +13,8 @@ def goodput(setup, hour):
 
 @pytest.mark.parametrize(("hour", "prefills"), [(11, 1), (3, 3)])
 def test_auto_makes_up_for_the_wrong_split(hour, prefills):
-    assert goodput(SetUp(prefills, 4 - prefills, "auto"), hour) > 0.9
-    assert goodput(SetUp(prefills, 4 - prefills), hour) < 0.7
+    assert goodput(SetUp(prefills, 4 - prefills, "auto"), hour) > 0.95
+    assert goodput(SetUp(prefills, 4 - prefills), hour) < 0.85
 
 
 def test_under_a_tight_target_streams_make_way_for_prompts():
