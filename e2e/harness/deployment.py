@@ -47,7 +47,7 @@ def tiny_spec(overrides: Object | None = None, *, pretend: bool = False) -> Obje
         "prefill": role("worker"),
         "decode": role("worker"),
         # A request that has lost the only decode worker waits for a new one to start.
-        "router": role("router") | {"queueTimeout": f"{TIMEOUT_S}s"},
+        "router": role("router") | {"queueTimeout": f"{TIMEOUT_S}s", "split": "always"},
     }
     return merged(spec, overrides or {})
 

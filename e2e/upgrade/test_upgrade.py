@@ -30,7 +30,9 @@ def test_an_upgrade_loses_no_request(cluster, namespace, earlier_chart):
     earlier = {name: f"{image.partition(':')[0]}:{EARLIER_TAG}" for name, image in IMAGES.items()}
     Release(cluster, "disagg-system", earlier_chart).install(*as_values(earlier))
     chat = Deployment(cluster, namespace, "chat")
-    chat.apply(with_faults(chat, tiny_spec({role: {"replicas": 2} for role in ROLES})))
+    spec = tiny_spec({role: {"replicas": 2} for role in ROLES})
+    del spec["router"]["split"]  # The release has no such field, so the upgrade ends in `auto`.
+    chat.apply(with_faults(chat, spec))
     chat.wait_until_ready()
     client = Client(chat)
     client.wait_until_ready(workers=4)

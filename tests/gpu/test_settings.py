@@ -48,7 +48,8 @@ def sized(settings, model, *memory):
         ("decode", {"maxBatchSize": 1}, (1,)),
         ("decode", {"cudaGraphs": {"batchSizes": [3, 9]}}, (3, 9)),
         ("decode", {"cudaGraphs": {"enabled": False}}, ()),
-        ("prefill", {}, ()),
+        ("prefill", {"maxBatchSize": 4}, (1, 2, 4)),
+        ("prefill", {"batchGate": 1}, ()),
     ],
 )
 def test_a_cuda_worker_gets_triton_and_its_graph_sizes(role, engine, sizes):

@@ -128,7 +128,7 @@ def test_grace_periods_outlast_the_drains():
         *(pod_of(children, role) for role in ("prefill", "decode", "router")),
         pod_of(short, "router"),
     ]
-    assert [pod["terminationGracePeriodSeconds"] for pod in pods] == [130, 3610, 3615, 17]
+    assert [pod["terminationGracePeriodSeconds"] for pod in pods] == [3610, 3610, 3615, 17]
 
 
 def test_a_worker_that_fails_its_liveness_is_not_given_the_time_of_a_drain():

@@ -35,7 +35,9 @@ class Cluster:
         self.workers = []
         self.workers += [self._start_worker(setup, 0) for setup in scenario.workers]
         self.routers += [self._start_router() for _ in range(scenario.routers)]
-        self.first_decodes = [str(worker) for worker in self.workers if worker.role == "decode"]
+        self.first_decodes = [
+            str(w) for w in self.workers if w.role == "decode" or scenario.is_pooled
+        ]
         self._publish()
         if scenario.spares_one:
             world.spared = self.workers[0].process

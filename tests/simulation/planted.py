@@ -73,6 +73,10 @@ def split(scenario):
     return scenario.is_split
 
 
+def crossed(scenario):
+    return scenario.is_crossed
+
+
 def windows(scenario):
     return any(
         attention_window.window for attention_window in scenario.architecture.attention_windows
@@ -347,6 +351,16 @@ def layer_is_sent_before_it_is_done(layers_done, self, step, layers):
 def idle_transfer_session_that_broke_is_never_closed(drop_if_idle, self, session):
     with mock.patch.object(self._background, "start", lambda closing: closing.close()):
         drop_if_idle(self, session)
+
+
+@plant(admission.Admission, "_passes", Check.BYSTANDERS_UNHARMED, crossed, seed=329)
+def two_pools_wait_for_each_other(passes, self, request):
+    return False
+
+
+@plant(Scheduler, "_is_queue_full_for", Check.BYSTANDERS_UNHARMED, crossed, seed=379)
+def two_full_queues_wait_for_each_other(is_queue_full_for, self, request):
+    return len(self.waiting) >= self.config.max_waiting
 
 
 # ---- Migration ----

@@ -16,6 +16,7 @@ class RouterProcess:
         self.process = Process(cluster.world.loop, name)
         spec = _spec(
             scenario.is_split,
+            scenario.is_pooled,
             scenario.fallback,
             scenario.local_prefill_tokens,
             scenario.max_queue,
@@ -56,8 +57,9 @@ class RouterProcess:
 
 
 @functools.cache
-def _spec(is_split, fallback, local_prefill_tokens, max_queue, queue_timeout_s):
+def _spec(is_split, is_pooled, fallback, local_prefill_tokens, max_queue, queue_timeout_s):
     router = {
+        "split": "auto" if is_pooled else "always",
         "fallback": fallback,
         "localPrefillTokens": local_prefill_tokens,
         "maxQueue": max_queue,

@@ -14,6 +14,7 @@ from disagg_router.dispatch.worker import State
 from disagg_worker.kv_transfer import receiver
 from tests.simulation.client import Client
 from tests.simulation.cluster import Cluster
+from tests.simulation.crossed import crossed_placement
 from tests.simulation.crowd import Crowd
 from tests.simulation.events import Fault, Path
 from tests.simulation.scenario import fresh_request, pick_scenario
@@ -37,8 +38,10 @@ class Result(NamedTuple):
 def simulate(seed, trace=None):
     """`trace` is given each line of the run's story."""
     world = World(seed, trace)
-    with _surroundings(world):
+    with _surroundings(world), contextlib.ExitStack() as stack:
         run = _Run(world)
+        if run.is_crossed:
+            stack.enter_context(crossed_placement(world))
         script = world.loop.create_task(run.script())
         script.add_done_callback(lambda _: world.finish())
         try:
@@ -69,6 +72,7 @@ class _Run:
     def __init__(self, world):
         self._world = world
         self._scenario = pick_scenario(world.random)
+        self.is_crossed = self._scenario.is_crossed
 
     async def script(self):
         world, scenario = self._world, self._scenario
@@ -133,6 +137,7 @@ class _Run:
             await self._send(fresh_request(self._scenario, len(self._cluster.clients)))
             await self._require(self._unanswered, Check.RECOVERS)
             handed_off = sum(t.handoffs for t in decodes) > handoffs or not self._scenario.is_split
+            handed_off |= self._scenario.is_pooled  # The router may see no gain in one.
             if handed_off and self._world.hits[Path.ANSWERED] > answers:
                 return
         self._world.violate(Check.RECOVERS, "no fresh request is answered through a hand-off")

@@ -2,17 +2,19 @@
 
 import re
 from dataclasses import dataclass, replace
+from random import Random
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import EngineRequest
 from tests.simulation import model
 from tests.simulation.events import Fault
-from tests.simulation.setups import Setup, pick_architecture, pick_setups
+from tests.simulation.setups import Setup, pick_architecture, pick_setups, pooled_setups
 
 # Far longer than any outage, so that it explains no failure.
 PATIENT_S = 120
 CROWDED_SHARE = 0.04
 LATECOMER_SHARE = 0.05
+POOLED_SHARE = 0.4
 
 # How often each fault strikes, at most, for each message, piece of data or step.
 _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
@@ -75,6 +77,9 @@ class Scenario:
     on_cluster: bool
     # With no faults, a greedy client and a modest one take the place of `requests`.
     is_crowded: bool = False
+    # `router.split` is auto. If `is_crossed`, the router hands off at random, between any two.
+    is_pooled: bool = False
+    is_crossed: bool = False
 
     @property
     def is_split(self):
@@ -95,7 +100,16 @@ def pick_scenario(random):
     draw = random.random()
     if draw < CROWDED_SHARE:
         return _crowded(scenario)
-    return _with_latecomer(random, scenario) if draw > 1 - LATECOMER_SHARE else scenario
+    scenario = _with_latecomer(random, scenario) if draw > 1 - LATECOMER_SHARE else scenario
+    return _maybe_pooled(Random(draw), scenario)
+
+
+def _maybe_pooled(random, scenario):
+    """Its generator is its own, so that the share of these changes no other seed's run."""
+    if not scenario.is_split or scenario.fallback == "never" or random.random() >= POOLED_SHARE:
+        return scenario
+    workers = pooled_setups(scenario.workers, scenario.max_seq_len)
+    return replace(scenario, workers=workers, is_pooled=True, is_crossed=random.random() < 0.6)
 
 
 def _with_latecomer(random, scenario):

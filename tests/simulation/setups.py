@@ -56,6 +56,19 @@ def pick_setups(random, roles, architecture, longest):
     return tuple(setups)
 
 
+def pooled_setups(setups, longest):
+    """Any worker may compute a prompt for any other, and so must hold a window of its blocks."""
+    sizes = sorted({setup.config.block_tokens for setup in setups})
+
+    def enlarged(config):
+        fewest = (
+            _fewest_blocks(w, longest, config.block_tokens, sizes) for w in config.attention_windows
+        )
+        return replace(config, block_counts=tuple(map(max, config.block_counts, fewest)))
+
+    return tuple(replace(setup, config=enlarged(setup.config)) for setup in setups)
+
+
 def pick_setup(random, role, architecture, longest, peers_block_tokens=()):
     topology = Topology()
     if random.random() < 0.35:

@@ -90,6 +90,7 @@ class WorkerProcess:
             fingerprint=str(self.weights),
             device="",
             kernels="",
+            takes_both_roles=self._cluster.scenario.is_pooled,
         )
         faults_before = world.faults
         try:
@@ -125,6 +126,10 @@ class WorkerProcess:
     def _launch(self, seqs, on_layers):
         if any(seq.dp_rank > seqs[0].dp_rank for seq in seqs):
             self._world.hit(Path.SEVERAL_OWNERS)
+        if self.role == "prefill" and any(seq.sampling for seq in seqs):
+            self._world.hit(Path.PREFILL_DECODES)
+        if self.role == "decode" and any(r.params is None for r in self.scheduler.batch):
+            self._world.hit(Path.DECODE_PREFILLS)
         if any(NO_BLOCK in table for seq in seqs for table in seq.tables):
             self._world.hit(Path.WINDOW_MOVED)
         if self._last_step is not None and not self._last_step.done():

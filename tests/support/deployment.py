@@ -81,7 +81,9 @@ class Deployment:
 
 @contextlib.contextmanager
 def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wait=True):
-    """`settings` maps paths in the spec to values. `flags` and `env` are added to the usual."""
+    """`settings` maps paths in the spec to values. `flags` and `env` are added to the usual.
+
+    Every prompt is handed off, unless `router.split` is set to `auto`."""
     command = [
         *DISAGG,
         "serve",
@@ -91,7 +93,7 @@ def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wai
         f"--decode={decode}",
         *flags,
     ]
-    settings = {"engine.device": "cpu"} | (settings or {})
+    settings = {"engine.device": "cpu", "router.split": "always"} | (settings or {})
     command += [f"--set={path}={json.dumps(value)}" for path, value in settings.items()]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         process = subprocess.Popen(

@@ -48,7 +48,10 @@ class RuntimeSettings:
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
         engine, device = spec.engine_for(role), spec.device_for(role)
         sizes = engine.cuda_graphs.batch_sizes or default_graph_sizes(engine.max_batch_size)
+        # Only decode's sizes are checked against its batch.
+        sizes = sorted({min(size, engine.max_batch_size) for size in sizes})
         other: RoleName = "decode" if role == "prefill" else "prefill"
+        decodes = role == "decode" or spec.takes_both_roles(role)
         has_graphs = engine.cuda_graphs.enabled and device == "cuda"
         return cls(
             model=spec.model.name,
@@ -66,7 +69,7 @@ class RuntimeSettings:
             kv_dtype=engine.kv_cache.dtype,
             kv_memory_fraction=engine.kv_cache.memory_fraction,
             kv_max_tokens=engine.kv_cache.max_tokens,
-            graph_sizes=tuple(sizes) if engine.cuda_graphs.enabled and role == "decode" else (),
+            graph_sizes=tuple(sizes) if engine.cuda_graphs.enabled and decodes else (),
             speculation=engine.speculation,
             shard=Shard(topology_of(spec.role(role).parallel), rank),
             neighbours=neighbours,

@@ -95,7 +95,7 @@ class Engine(Section):
     drain_timeout: Duration = "20s"
     """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
     max_drain_timeout: Duration = "1h"
-    """On a cluster, how long after SIGTERM a decode worker stays for the begun answers that no
+    """On a cluster, how long after SIGTERM a worker stays for the begun answers that no
     other worker could take."""
 
     @property

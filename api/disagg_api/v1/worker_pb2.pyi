@@ -124,7 +124,7 @@ class RouterFrame(google.protobuf.message.Message):
     send_tokenizer: builtins.bool
     """Asks for `WorkerFrame.tokenizer_files`."""
     has_no_successor: builtins.bool
-    """To a decode worker on a cluster, on each change: no other worker could resume its requests."""
+    """To a worker that may decode, on a cluster, on each change: no other worker could resume its requests."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -135,7 +135,7 @@ class RouterFrame(google.protobuf.message.Message):
 
     @property
     def prefill_peers(self) -> global___PrefillPeers:
-        """Sent to decode workers at first and on each change. They try a real transfer with each."""
+        """Sent to workers that may decode, at first and on each change. They try a real transfer with each."""
 
     def __init__(
         self,
@@ -554,6 +554,8 @@ class WorkerInfo(google.protobuf.message.Message):
     NEVER_PAUSES_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     BANS_TOKENS_FIELD_NUMBER: builtins.int
+    DEVICE_ID_FIELD_NUMBER: builtins.int
+    TAKES_BOTH_ROLES_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -578,6 +580,10 @@ class WorkerInfo(google.protobuf.message.Message):
     """It reserves blocks for whole answers and never preempts, so a router must not either."""
     bans_tokens: builtins.bool
     """It knows `bad_words` and `allowed_token_ids`. Protobuf would hide them from one that does not."""
+    device_id: builtins.str
+    """Equal for workers that compete for the same cores or GPU. Empty if unknown."""
+    takes_both_roles: builtins.bool
+    """It does the other role's work as well as that role would, and with the same tokens."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -614,9 +620,11 @@ class WorkerInfo(google.protobuf.message.Message):
         never_pauses: builtins.bool = ...,
         operations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         bans_tokens: builtins.bool = ...,
+        device_id: builtins.str = ...,
+        takes_both_roles: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "takes_both_roles", b"takes_both_roles", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -683,6 +691,8 @@ class WorkerLoad(google.protobuf.message.Message):
     WORK_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     ROUTERS_FIELD_NUMBER: builtins.int
+    STEP_TARGET_S_FIELD_NUMBER: builtins.int
+    PROMPTS_FOR_OTHERS_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """From all routers, running and waiting."""
     waiting: builtins.int
@@ -699,6 +709,10 @@ class WorkerLoad(google.protobuf.message.Message):
     """The total tokens of all its requests."""
     routers: builtins.int
     """Routers that have a session with it."""
+    step_target_s: builtins.float
+    """The time that it keeps a step within, for its streams' sake. 0 when it has none."""
+    prompts_for_others: builtins.int
+    """Those of `requests` that another worker will decode."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -715,9 +729,11 @@ class WorkerLoad(google.protobuf.message.Message):
         work: global___Work | None = ...,
         context_tokens: builtins.int = ...,
         routers: builtins.int = ...,
+        step_target_s: builtins.float = ...,
+        prompts_for_others: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "waiting", b"waiting", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "prompts_for_others", b"prompts_for_others", "requests", b"requests", "routers", b"routers", "step_target_s", b"step_target_s", "waiting", b"waiting", "work", b"work"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
 

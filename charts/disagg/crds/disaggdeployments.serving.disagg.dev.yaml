@@ -440,8 +440,8 @@ spec:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   maxDrainTimeout:
-                    description: On a cluster, how long after SIGTERM a decode worker stays for the begun
-                      answers that no other worker could take.
+                    description: On a cluster, how long after SIGTERM a worker stays for the begun answers
+                      that no other worker could take.
                     maxLength: 16
                     type: string
                     default: 1h
@@ -768,8 +768,8 @@ spec:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       maxDrainTimeout:
-                        description: On a cluster, how long after SIGTERM a decode worker stays for the
-                          begun answers that no other worker could take.
+                        description: On a cluster, how long after SIGTERM a worker stays for the begun
+                          answers that no other worker could take.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1100,8 +1100,8 @@ spec:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       maxDrainTimeout:
-                        description: On a cluster, how long after SIGTERM a decode worker stays for the
-                          begun answers that no other worker could take.
+                        description: On a cluster, how long after SIGTERM a worker stays for the begun
+                          answers that no other worker could take.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1123,6 +1123,15 @@ spec:
                     minimum: 1
                     type: integer
                     default: 1
+                  split:
+                    description: '`auto` chooses for each request between a hand-off and none, by costs
+                      that it learns, and gives a worker of either role the other''s work. `always` keeps
+                      the roles, as do `fallback: never` and `placement: roundRobin`.'
+                    enum:
+                    - auto
+                    - always
+                    type: string
+                    default: auto
                   fallback:
                     description: With no prefill worker alive, decode computes prompts itself (`local`)
                       or requests wait.

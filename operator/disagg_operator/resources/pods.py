@@ -78,10 +78,9 @@ def worker_template(
     if on_gpu and not role.asks_for_gpu:
         container["resources"] = {"limits": {"nvidia.com/gpu": str(ranks)}}
     engine = spec.engine_for(name)
-    drain_limits = [engine.drain_timeout, *([engine.max_drain_timeout] if name == "decode" else [])]
     pod = {
         "automountServiceAccountToken": False,
-        "terminationGracePeriodSeconds": _grace_s(*drain_limits),
+        "terminationGracePeriodSeconds": _grace_s(engine.drain_timeout, engine.max_drain_timeout),
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }

@@ -17,6 +17,7 @@ from disagg_api.streams import ROLL_CALL_S, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import AttemptRecord, Generation
+from disagg_router.dispatch.paths import Why
 from disagg_router.dispatch.placement import Placement
 from disagg_router.dispatch.retries import Incarnation, after_failure
 from disagg_router.dispatch.worker import Attempt, PendingPrefill, Worker
@@ -64,7 +65,7 @@ class Attempts:
         submit.pause_limit_s = self._pause_timeout_s
         if prefill is not None:
             submit.prefill.CopyFrom(prefill.as_peer())
-        elif self._fleet.split:
+        elif placement.why is Why.FALLBACK:
             self.local_prefills += 1
         generation.records.append(
             AttemptRecord(attempt.decode.endpoint.address, submit.prefill.address)
@@ -187,7 +188,7 @@ class Attempts:
     # ---- What an attempt holds ----
 
     def _open(self, generation: Generation, placement: Placement) -> Attempt:
-        decode, prefill, computed_on, cached, _ = placement
+        decode, prefill, computed_on, cached, *_ = placement
         length = generation.length
         remove_pending = self._fleet.prefix_index.add_pending(
             computed_on, generation.prompt, cached

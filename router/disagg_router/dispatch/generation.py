@@ -10,6 +10,7 @@ from disagg_api.blocks import block_hashes, cache_key, salt_hash
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Share
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.paths import Leg, Way, Why
 from disagg_router.dispatch.retries import RetryHistory
 from disagg_router.dispatch.timeline import Phase, Timeline
 
@@ -75,6 +76,21 @@ class AttemptRecord:
     decode: str
     prefill: str
     stats: pb.Stats = field(default_factory=pb.Stats)
+    why: Why = Why.ALWAYS
+    # The tokens that a hand-off was expected to move.
+    sent_tokens: int = 0
+
+    @property
+    def is_handed_off(self) -> bool:
+        """Decode skips the prefill worker for a cached or short prompt."""
+        skipped = self.stats.HasField("prefill_s") and not self.stats.HasField("transfer_s")
+        return bool(self.prefill) and not skipped
+
+    @property
+    def legs(self) -> list[Leg]:
+        if self.why is Why.PROMPT_LOGPROBS or not self.prefill:
+            return [Leg(Way.LOCAL, self.why)]
+        return [Leg(Way.HANDOFF, self.why) if self.is_handed_off else Leg(Way.LOCAL, Why.CACHED)]
 
 
 def output_limit(request: EngineRequest, max_seq_len: int) -> int:

@@ -196,6 +196,8 @@ class Request:
     lost_its_blocks: bool = False
     # Per group, the blocks that it will allocate once its hand-off is granted.
     promised: Sequence[int] = ()
+    # While it waits for its prefill worker, it holds up no prompt that another worker waits for.
+    gives_way: bool = False
     # Its generated tokens are recomputed here, never by a prefill worker.
     replays_answer: bool = False
     # Tokens whose KV is in the cache: vLLM's num_computed_tokens.

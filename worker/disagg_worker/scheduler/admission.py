@@ -2,6 +2,10 @@
 
 A prompt takes blocks only when its tokens are about to be computed: locally, once less than a
 step's worth is ahead of it, and for a hand-off, once the prefill worker has started on it.
+
+Workers that compute prompts for each other could each keep their blocks, or a prefix, for a
+hand-off that waits in the other's queue. So one that waits for a worker with a lower id lets
+others' prompts pass. Every cycle of waits has such a worker, and one that keeps its blocks.
 """
 
 from __future__ import annotations
@@ -106,6 +110,9 @@ class Admission:
         self._promised: defaultdict[int, list[int]] = defaultdict(lambda: self._nothing)
         self._pending_clients: set[bytes] = set()
         self._slot_ledger: Ledger[Request] | None = None
+        self._gives_way = any(
+            r.gives_way and r.state is State.REQUESTED for r in scheduler.transfers
+        )
 
     def run(self, served: int) -> None:
         scheduler = self._scheduler
@@ -116,13 +123,16 @@ class Admission:
             request.priority = priority
         has_blocks = True
         for request in order:
-            if has_blocks and request.state is State.WAITING:
-                has_blocks = self._try(request)
+            if request.state is State.WAITING and (has_blocks or self._passes(request)):
+                has_blocks &= self._try(request)
             if request.lost_its_blocks and request.state in (State.REQUESTED, State.GRANTED):
                 has_blocks = False  # Or later requests would grow into its blocks again.
             if request.state is State.RECEIVED and self._has_slot_for(request):
                 scheduler.join_batch(request)
             self._count(request)
+
+    def _passes(self, request: Request) -> bool:
+        return self._gives_way and request.params is None
 
     def _in_order(self, served: int) -> list[Request]:
         scheduler = self._scheduler
@@ -165,7 +175,7 @@ class Admission:
         if not may_request and not self._may_compute(request):
             return True
         choices = self._allocations(request)
-        if choices[0].awaits_prefix():
+        if choices[0].awaits_prefix() and not self._passes(request):
             return True
         choices = [
             c for c in choices if (may_request if c.handed_off else self._may_compute(request))
@@ -201,6 +211,7 @@ class Admission:
 
     def _fits(self, allocation: Allocation) -> bool:
         promised = self._promised[allocation.manager.dp_rank]
+        promised = self._nothing if self._passes(allocation.request) else promised
         return allocation.fits(promised, tightly=self._scheduler.gate.closed)
 
     def _has_transfer_for(self, request: Request) -> bool:

@@ -110,7 +110,7 @@ class Scheduler:
         request.number, request.replays_answer = self._arrivals, self.config.replays_answers
         if not request.share.request:
             request.share = request.share._replace(request=request.number)
-        if len(self.waiting) >= self.config.max_waiting:
+        if self._is_queue_full_for(request):
             self._shed_for(request)
         if not self.managers[0].capacity(request):
             message = (
@@ -139,6 +139,13 @@ class Scheduler:
         """Returns the requests that were started, preempted or shed since the last call."""
         changed, self._changed = list(self._changed), {}
         return changed
+
+    def _is_queue_full_for(self, request: Request) -> bool:
+        most = self.config.max_waiting
+        if len(self.waiting) < most or request.params is not None:
+            return len(self.waiting) >= most
+        # This worker's own requests may be waiting for the one that sent this prompt.
+        return sum(each.params is None for each in self.waiting) >= most
 
     def _shed_for(self, request: Request) -> None:
         """Sheds a waiting request that is over its fair share, or else refuses this one."""

@@ -146,6 +146,7 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Follower]) -> Loaded
         operations=operations,
         follower_pids=[follower.pid for follower in followers],
         prepare=Grammars(tokenizer_files).prepare,
+        takes_both_roles=pod.spec.takes_both_roles(pod.role),
     )
 
 

@@ -60,6 +60,7 @@ class LoadedModel:
     run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
+    takes_both_roles: bool = False
 
 
 class Worker:
@@ -129,6 +130,7 @@ class Worker:
             max_batch_size=config.max_batch_size,
             never_pauses=config.reserve,
             bans_tokens=True,
+            takes_both_roles=model.takes_both_roles,
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
@@ -228,8 +230,7 @@ class Worker:
             raise RequestError(Code.DRAINING, _SHUTTING_DOWN)
         if self.state != pb.WORKER_STATE_READY:
             raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
-        if role != self.identity.role:
-            # With one role each, two full pools can never wait for each other.
+        if role != self.identity.role and not self._model_info.takes_both_roles:
             raise RequestError(Code.UNAVAILABLE, f"this is not a {role} worker")
 
     # ---- For sessions ----
@@ -239,6 +240,8 @@ class Worker:
         assert self.context is not None
         assert self._receiver is not None
         receiver = self._receiver
+        if request.params and (source := request.params.prefill):
+            request.gives_way = source.incarnation < self.identity.incarnation
 
         def follow(_: Request) -> None:
             if request.in_transfer:
@@ -297,6 +300,7 @@ class Worker:
             context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.context.engine.requests,
             waiting=len(scheduler.waiting),
+            prompts_for_others=sum([r.params is None and not r.outcome for r in requests]),
             pending_tokens=sum([r.uncomputed for r in requests if r not in scheduler.transfers]),
             handoffs=self.context.totals.handoffs,
             kv_total=usage.total,
