@@ -21,6 +21,7 @@ SECTIONS = (
     "router",
     "scale",
     "fleet",
+    "split_fleet",
 )
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 

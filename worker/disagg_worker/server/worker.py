@@ -61,6 +61,7 @@ class LoadedModel:
     run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
+    takes_both_roles: bool = False
 
 
 class Worker:
@@ -131,6 +132,7 @@ class Worker:
             max_batch_size=config.max_batch_size,
             never_pauses=config.reserve,
             bans_tokens=True,
+            takes_both_roles=model.takes_both_roles,
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
@@ -235,8 +237,7 @@ class Worker:
             raise RequestError(Code.DRAINING, _SHUTTING_DOWN)
         if self.state != pb.WORKER_STATE_READY:
             raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
-        if role != self.identity.role:
-            # With one role each, two full pools can never wait for each other.
+        if role != self.identity.role and not self._model_info.takes_both_roles:
             raise RequestError(Code.UNAVAILABLE, f"this is not a {role} worker")
 
     # ---- For sessions ----
@@ -246,6 +247,8 @@ class Worker:
         assert self.context is not None
         assert self._receiver is not None
         receiver = self._receiver
+        if request.params and (source := request.params.prefill):
+            request.gives_way = source.incarnation < self.identity.incarnation
 
         def follow(_: Request) -> None:
             if request.in_transfer:
@@ -308,6 +311,7 @@ class Worker:
             context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.context.engine.requests,
             waiting=len(scheduler.waiting),
+            prompts_for_others=sum([r.params is None and not r.outcome for r in requests]),
             pending_tokens=sum([r.uncomputed for r in requests if r not in scheduler.transfers]),
             handoffs=self.context.totals.handoffs,
             kv_total=usage.total,
