@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
+from disagg_worker.kv_cache.unsaved import UnsavedBlocks
+
 OnHashesChanged: TypeAlias = Callable[[Sequence[bytes]], None]
 
 
@@ -29,6 +31,8 @@ class BlockPool:
         self._lru: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        # Set if there is a disk tier.
+        self.unsaved: UnsavedBlocks | None = None
 
     @property
     def available(self) -> int:
@@ -90,12 +94,22 @@ class BlockPool:
             self._block_of[digest] = block
             self._hash_of[block] = digest
             self._notify([digest])
+            if self.unsaved is not None:
+                self.unsaved.filled(block, digest)
+
+    def refresh(self, hashes: Sequence[bytes]) -> None:
+        """Makes those of a prefix's blocks that are cached the last to be evicted."""
+        for block in map(self._block_of.get, reversed(hashes)):
+            if block in self._lru:
+                self._lru.move_to_end(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix outlives the blocks that are useless without it.
         for block in reversed(blocks):
             assert self._holders[block] > 0
             self._holders[block] -= 1
+            if self.unsaved is not None and block in self._hash_of:
+                self.unsaved.released(block, self._hash_of[block])
             if self._holders[block] > 0:
                 continue
             if block in self._hash_of:
@@ -103,12 +117,14 @@ class BlockPool:
             else:
                 heapq.heappush(self._free, block)
 
-    def withdraw(self, blocks: Iterable[int]) -> list[bytes]:
+    def withdraw(self, blocks: Sequence[int]) -> list[bytes]:
         """Removes blocks from the prefix cache, and returns their hashes."""
         hashes = list(map(self._hash_of.pop, blocks))
         for digest in hashes:
             del self._block_of[digest]
         self._notify(hashes)
+        if self.unsaved is not None:
+            self.unsaved.evicted(blocks)
         return hashes
 
     def _evicted(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:

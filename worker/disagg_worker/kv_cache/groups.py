@@ -31,6 +31,8 @@ class KVCacheGroup:
         self.pool = pool
         # How many of its requests `may_grow`.
         self.growing = 0
+        # The blocks that the disk tier is filling.
+        self.lent: list[int] = []
         self._config = config
         self._index = index
         self._size = config.block_tokens
@@ -103,6 +105,16 @@ class KVCacheGroup:
         self.growing -= self.may_grow(request)
         self.pool.release([block for block in request.tables[self._index] if block != NO_BLOCK])
 
+    def lend(self, most: int) -> list[int]:
+        """Allocates blocks for a moment, of those that no running request is about to need."""
+        assert not self.lent
+        self.lent = self.pool.allocate(max(0, min(most, self.free_blocks - self.growing)))
+        return self.lent
+
+    def take_back(self) -> None:
+        self.pool.release(self.lent)
+        self.lent = []
+
     def _target(self, request: Request) -> int:
         """Returns the block table length that an admitted request is guaranteed."""
         if self._config.reserve and request.params is not None:
@@ -135,7 +147,7 @@ class WindowedKVCacheGroup(KVCacheGroup):
 
     @property
     def free_blocks(self) -> int:
-        return self.pool.total - self._reserved
+        return self.pool.total - self._reserved - len(self.lent)
 
     def first(self, request: Request, position: int) -> int:
         first = self._window.first_block(position, self._size)

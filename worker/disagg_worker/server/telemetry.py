@@ -11,6 +11,8 @@ from disagg_api.tracing import start_span, traceparent_of
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Request
 from disagg_worker.engine.engine import Watcher
+from disagg_worker.kv_disk.ranks import DiskTotals
+from disagg_worker.kv_disk.tier import DiskTier
 from disagg_worker.server.worker import Worker
 
 
@@ -45,6 +47,7 @@ class WorkerMetrics(Collector):
         slots.add_metric(["free"], host.free)
         slots.add_metric(["cached"], host.cached)
         yield slots
+        yield from _disk_metrics(worker.disk)
 
         for name, value, meaning in (
             ("steps", steps.steps, "Model steps"),
@@ -72,6 +75,27 @@ class WorkerMetrics(Collector):
             yield drafts
 
 
+def _disk_metrics(disk: DiskTier | None) -> Iterator[Metric]:
+    totals = disk.totals if disk else DiskTotals()
+    pending, missed = (disk.saver.pending, disk.saver.missed) if disk else (0, 0)
+    meaning = "Blocks still to be saved to disk, or marked as used there"
+    yield GaugeMetricFamily("disagg_worker_disk_pending_blocks", meaning, pending)
+    for name, value, meaning in (
+        ("saved_blocks", totals.saved_blocks, "Blocks written to the disk tier"),
+        ("restored_blocks", totals.restored_blocks, "Blocks read back for a prefix hit"),
+        ("missed_blocks", missed, "Blocks evicted before the disk could take them"),
+        ("written_bytes", totals.written_bytes, "Bytes written to the disk tier, by all ranks"),
+        ("read_bytes", totals.read_bytes, "Bytes read from the disk tier, by all ranks"),
+    ):
+        yield CounterMetricFamily(f"disagg_worker_disk_{name}", meaning, value)
+    meaning = "Damaged files, failed calls and reads that were slower than computing"
+    faults = CounterMetricFamily("disagg_worker_disk_faults", meaning, labels=["kind"])
+    faults.add_metric(["damaged"], totals.damaged)
+    faults.add_metric(["error"], totals.errors)
+    faults.add_metric(["timeout"], totals.timeouts)
+    yield faults
+
+
 def traced(tracer: Tracer | None, request: Request, watcher: Watcher) -> Watcher:
     """Wraps `watcher` in an OpenTelemetry span, which is also the parent of any hand-off's."""
     name = "prefill" if request.params is None else "decode"
@@ -94,6 +118,7 @@ def _end(span: Span, request: Request) -> None:
         "input_tokens": request.initial_length,
         "output_tokens": len(request.tokens) - request.initial_length,
         "cached_tokens": request.cached,
+        "disk_tokens": min(request.disk_tokens, request.cached) or None,
         "chunks": request.chunks,
         "blocks": request.peak_blocks,
         "preemptions": request.preemptions,
