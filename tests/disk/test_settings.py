@@ -12,6 +12,7 @@ from disagg_worker.core.kv_layout import CacheSpec, KvLayout
 from disagg_worker.core.topology import Topology
 from disagg_worker.kv_disk.capacity import describe_disk
 from disagg_worker.kv_disk.ranks import _scope
+from tests.operator.test_children import pod_of, rendered
 
 LAYOUT = KvLayout((CacheSpec(layer=0, width=8, heads=2),), 1, "float32", 16)
 LATENT = replace(LAYOUT, caches=(CacheSpec(layer=0, width=32, parts=1),))
@@ -42,9 +43,12 @@ def test_a_role_changes_one_field_and_a_claim_is_mounted():
         spec_with({"disk": {"claimName": "kv"}}, decode=decode).engine_for("decode").kv_cache.disk
     )
     assert disk.max_bytes == 2 << 40
-    pod = disk_volume(disk)
-    assert pod["volumes"] == [{"name": "kv-cache", "persistentVolumeClaim": {"claimName": "kv"}}]
-    assert pod["containers"][0]["volumeMounts"] == [{"name": "kv-cache", "mountPath": "/kv-cache"}]
+    children = rendered(engine={"kvCache": {"disk": {"claimName": "kv"}}})
+    pod, claim = pod_of(children, "decode"), {"persistentVolumeClaim": {"claimName": "kv"}}
+    assert {"name": "kv-cache", **claim} in pod["volumes"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
+    assert (mounts["kv-cache"], mounts["shm"]) == ("/kv-cache", "/dev/shm")
+    assert "kv-cache" not in {volume["name"] for volume in pod_of(children, "router")["volumes"]}
     assert disk_volume(Disk(path="/mnt/kv")) == {}
 
 

@@ -99,8 +99,8 @@ class BlockPool:
 
     def refresh(self, hashes: Sequence[bytes]) -> None:
         """Makes those of a prefix's blocks that are cached the last to be evicted."""
-        for block in map(self._block_of.get, reversed(hashes)):
-            if block in self._lru:
+        for digest in reversed(hashes):
+            if (block := self._block_of.get(digest, -1)) in self._lru:
                 self._lru.move_to_end(block)
 
     def release(self, blocks: Sequence[int]) -> None:

@@ -48,7 +48,7 @@ def disk_setup(
         "kernels": ops.backend.name,
         "operations": ops.kernel_names(),
     }
-    agents = [own, *(partial(_call, follower) for follower in followers)]
+    agents: list[DiskAgent] = [own, *(partial(_call, follower) for follower in followers)]
     return DiskSetup(agents, identity, seconds(disk.max_delay), _ASSUMED_TOKEN_S[ops.device.type])
 
 
