@@ -15,6 +15,7 @@ from disagg_router.text.chat_template import load_template
 from disagg_router.text.tokenizer import sampling_defaults
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard
+from disagg_worker.kv_disk.capacity import describe_disk
 from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, describe_layout, estimate
@@ -60,6 +61,8 @@ def describe_fit(
         lines.insert(0, _memory(settings, sizing, memory_bytes))
     if settings.kv_host_tokens:
         lines += [_host_tier(settings, sizing)]
+    if disk := spec.engine_for(role).kv_cache.disk:
+        lines += [describe_disk(disk, sizing.layout)]
     return [f"{role}: {line}" for line in (_model(settings, sizing), *lines, *sizing.notes)]
 
 

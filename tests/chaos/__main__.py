@@ -37,6 +37,7 @@ print(", ".join(f"{count} {fault}" for fault, count in sorted(report.faults.item
 print(
     f"{report.retries} attempts retried, {report.migrations} of them in mid-answer; no block held"
 )
+print(", ".join(f"{count:g} {name}" for name, count in report.disk.items()), "in the last workers")
 problems = [*report.failed, *(f"changed: {request}" for request in report.changed)]
 problems += [f"worker {pid} ended with no fault of its own" for pid in report.bystanders_lost]
 print(*problems[:20], sep="\n")

@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from tests.chaos import faults
+from tests.chaos import disk, faults
 from tests.support.deployment import deploy
 from tests.support.http_load import RefusedError, answer, body, connect
 from tests.support.traffic import metric, total, wait_until_no_block_is_held
@@ -25,6 +27,7 @@ class Report:
     bystanders_lost: list = field(default_factory=list)
     migrations: int = 0
     retries: int = 0
+    disk: dict = field(default_factory=dict)
 
 
 def workload(model, rng, count):
@@ -50,9 +53,12 @@ async def run(model, *, requests, fault_count, seed, progress=lambda report: Non
                     return await answer(http, request)
 
             expected = await asyncio.gather(*map(undisturbed, distinct))
-    with deploy(model, prefill=2, decode=3, settings=SETTINGS) as fleet:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        deploy(model, prefill=2, decode=3, settings=SETTINGS | disk.settings(folder)) as fleet,
+    ):
         chaos = _Chaos(fleet, rng, list(zip(distinct, expected, strict=True)), progress)
-        await chaos.run(requests, fault_count)
+        await chaos.run(requests, fault_count, Path(folder))
         return chaos.report
 
 
@@ -64,7 +70,7 @@ class _Chaos:
         self._seen, self._doomed, self._troubled = set(), set(), set()
         self._over = False
 
-    async def run(self, requests, fault_count):
+    async def run(self, requests, fault_count, folder):
         fleet, report = self._fleet, self.report
         async with connect(fleet) as http, asyncio.TaskGroup() as tasks:
             for _ in range(CLIENTS):
@@ -73,6 +79,7 @@ class _Chaos:
                 while report.requests < requests * index // (fault_count + 1):
                     await asyncio.sleep(0.02)
                 tasks.create_task(self._inflict(*await self._choose()))
+                tasks.create_task(disk.inflict(folder, self._rng, report.faults))
                 self._progress(report)
             while report.requests < requests:
                 await asyncio.sleep(0.02)
@@ -85,6 +92,7 @@ class _Chaos:
         report.bystanders_lost = sorted(self._seen - self._doomed - alive)
         report.migrations = int(metric(fleet.url, "disagg_migrations_total"))
         report.retries = int(metric(fleet.url, "disagg_retries_total"))
+        report.disk = disk.counters(fleet)
         await self._check_recovered()
 
     async def _send_requests(self, http):

@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 
+from tests.simulation.disk import DiskFault, DiskPath
 from tests.simulation.events import Fault, Path
 from tests.simulation.run import rare_collections, simulate
 
@@ -52,7 +53,7 @@ def sweep(seeds, jobs):
             if time.monotonic() - reported_at > PROGRESS_EVERY_S:
                 reported_at = time.monotonic()
                 print(f"{done} of {len(seeds)} seeds, {failed} failed", file=sys.stderr)
-    for title, events in (("Fault", Fault), ("Path", Path)):
+    for title, events in (("Fault", [*Fault, *DiskFault]), ("Path", [*Path, *DiskPath])):
         print(f"\n{title:58}{'times':>10}{'seeds':>10}")
         for event in events:
             print(f"{event:58}{hits[event]:10}{seeds_hit[event]:10}")

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 from disagg_router.discovery import Endpoint
+from tests.simulation.disk import Disks
 from tests.simulation.events import Fault, Path
 from tests.simulation.network import KEEPALIVE_S, Network
 from tests.simulation.router_process import RouterProcess
@@ -21,6 +22,7 @@ class Cluster:
         self.scenario = scenario
         self.network = Network(world, functools.partial(tamper, world))
         self.fabric = Fabric(world)
+        self.disks = scenario.disk and Disks(world, scenario.disk)
         self.endpoints = frozenset()
         # For each life of a worker that has died, hung or long been frozen: when it last did.
         self.down_at = {}
@@ -105,6 +107,8 @@ class Cluster:
     def heal(self):
         """No more faults. A rollout is finished, or undone if it cannot include every worker."""
         self.world.rates = {}
+        if self.disks:
+            self.disks.is_healed = True
         self._final_weights = 0 if self.world.spared else self.newest_weights
         for worker in self.workers:
             if worker.weights != self._final_weights:
@@ -127,6 +131,8 @@ class Cluster:
         self.world.loop.after(self.world.span_s(0.01, LONGEST_RESTART_S), self._restart, worker)
 
     def count_paths(self, worker):
+        if self.disks:
+            self.disks.count_paths(worker)
         if context := worker.service.context:
             hits, totals = self.world.hits, worker.scheduler.totals
             hits[Path.PREEMPTION] += totals.preemptions

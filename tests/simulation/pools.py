@@ -15,6 +15,7 @@ def miscounted(scheduler):
             pool = group.pool
             holders = Counter(block for request in requests for block in request.tables[index])
             del holders[NO_BLOCK]
+            holders.update(group.lent)
             if holders != {block: count for block, count in enumerate(pool._holders) if count}:
                 return "miscounts who holds its blocks"
             everywhere = [*holders, *pool._free, *pool._lru]
@@ -26,6 +27,7 @@ def miscounted(scheduler):
                 return "holds a slot of its host tier"
             if isinstance(group, WindowedKVCacheGroup):
                 claimed = sum(request.reserved_blocks[index] for request in requests)
+                claimed += len(group.lent)
                 if not holders.total() <= claimed == pool.total - group.free_blocks:
                     return "miscounts its reserved blocks"
     for request in scheduler.active:

@@ -101,6 +101,8 @@ class _Run:
             FAULTY_S + SETTLE_S,
         )
         router = self._world.random.choice([r for r in routers if r.takes_clients])
+        if self._cluster.disks:
+            self._cluster.disks.maybe_evict_all(self._cluster.workers)
         self._cluster.clients.append(Client(self._cluster, router, request))
         self._cluster.on_activity(within_s=0.003)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import EngineRequest
 from tests.simulation import model
+from tests.simulation.disk import DiskScenario, maybe_with_disk
 from tests.simulation.events import Fault
 from tests.simulation.setups import Setup, pick_architecture, pick_setups
 
@@ -75,6 +76,7 @@ class Scenario:
     on_cluster: bool
     # With no faults, a greedy client and a modest one take the place of `requests`.
     is_crowded: bool = False
+    disk: DiskScenario | None = None
 
     @property
     def is_split(self):
@@ -91,7 +93,7 @@ class Scenario:
 
 
 def pick_scenario(random):
-    scenario = _pick_faulty(random)
+    scenario = maybe_with_disk(_pick_faulty(random), random)
     draw = random.random()
     if draw < CROWDED_SHARE:
         return _crowded(scenario)

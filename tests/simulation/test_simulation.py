@@ -9,6 +9,8 @@ from pathlib import Path as FilePath
 
 import pytest
 
+from tests.simulation import planted_disk  # noqa: F401
+from tests.simulation.disk import DiskFault, DiskPath
 from tests.simulation.events import Fault, Path
 from tests.simulation.planted import BUGS
 from tests.simulation.run import rare_collections, simulate
@@ -34,7 +36,7 @@ def test_the_checks_hold_under_every_fault_and_on_every_rare_path():
         result = simulate(seed)
         assert result.violation is None, f"python -m tests.simulation --seed {seed} --trace"
         hits += result.hits
-    assert {*Fault, *Path} - RAREST - set(hits) == set()
+    assert {*Fault, *Path, *DiskFault, *DiskPath} - RAREST - set(hits) == set()
 
 
 @pytest.mark.parametrize("name", BUGS)

@@ -90,6 +90,7 @@ class WorkerProcess:
             fingerprint=str(self.weights),
             device="",
             kernels="",
+            disk=self._cluster.disks and self._cluster.disks.setup_for(self, fake, self._unmade),
         )
         faults_before = world.faults
         try:

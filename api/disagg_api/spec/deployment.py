@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
 from disagg_api.spec.base import Section, merged
+from disagg_api.spec.disk import check_disk
 from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS, GPU_PREFILL_BATCH_TOKENS, Engine
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
@@ -118,6 +119,7 @@ def _check_role(name: RoleName, role: Role, engine: Engine) -> None:
             f"engine.kvCache.hostTokens: {name} has prefixReuse off, so nothing would be restored; "
             "set the first to 0 or the second to true"
         )
+    check_disk(name, engine.kv_cache.disk, prefix_reuse=engine.kv_cache.prefix_reuse)
     pool, longest = engine.kv_cache.max_tokens, engine.max_seq_len
     if pool is not None and longest is not None and pool < longest:
         raise ValueError(

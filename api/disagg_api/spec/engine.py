@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section, seconds
+from disagg_api.spec.disk import Disk
 from disagg_api.spec.speculation import Speculation
 
 DEFAULT_BATCH_TOKENS = 2048
@@ -32,6 +33,7 @@ class KvCache(Section):
     host_tokens: int = Field(0, ge=0, le=1 << 24)
     """The size of a tier in host memory, or each rank's with `attentionData`. Blocks that the pool
     evicts are saved there, and restored for a prompt that starts with them. 0 is no tier."""
+    disk: Disk | None = None
 
 
 class CudaGraphs(Section):

@@ -271,6 +271,7 @@ class AgentCall(google.protobuf.message.Message):
     SEND_TRIAL_FIELD_NUMBER: builtins.int
     RECEIVE_TRIAL_FIELD_NUMBER: builtins.int
     RELEASE_FIELD_NUMBER: builtins.int
+    DISK_FIELD_NUMBER: builtins.int
     number: builtins.int
     handle: builtins.int
     """The handshake or link to use, identified by the number of the call that made it."""
@@ -289,6 +290,8 @@ class AgentCall(google.protobuf.message.Message):
     def release(self) -> global___Nothing:
         """Cancels the calls that make or use the handle, and then withdraws or closes it."""
 
+    @property
+    def disk(self) -> global___DiskCall: ...
     def __init__(
         self,
         *,
@@ -302,10 +305,11 @@ class AgentCall(google.protobuf.message.Message):
         send_trial: builtins.bytes = ...,
         receive_trial: builtins.int = ...,
         release: global___Nothing | None = ...,
+        disk: global___DiskCall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "invite", b"invite", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "handle", b"handle", "invite", b"invite", "number", b"number", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["invite", "accept", "connect", "send", "receive", "send_trial", "receive_trial", "release"] | None: ...
+    def HasField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "disk", b"disk", "invite", b"invite", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "disk", b"disk", "handle", b"handle", "invite", b"invite", "number", b"number", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["invite", "accept", "connect", "send", "receive", "send_trial", "receive_trial", "release", "disk"] | None: ...
 
 global___AgentCall = AgentCall
 
@@ -349,19 +353,104 @@ class AgentReply(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     LINK_ERROR_FIELD_NUMBER: builtins.int
+    DISK_FIELD_NUMBER: builtins.int
     number: builtins.int
     data: builtins.bytes
     """A handshake, a trial's bytes, or empty."""
     link_error: builtins.str
+    @property
+    def disk(self) -> global___DiskReply: ...
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         data: builtins.bytes = ...,
         link_error: builtins.str = ...,
+        disk: global___DiskReply | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "link_error", b"link_error", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "link_error", b"link_error", "number", b"number", "result", b"result"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["data", "link_error"] | None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "disk", b"disk", "link_error", b"link_error", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "disk", b"disk", "link_error", b"link_error", "number", b"number", "result", b"result"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["data", "link_error", "disk"] | None: ...
 
 global___AgentReply = AgentReply
+
+@typing.final
+class DiskCall(google.protobuf.message.Message):
+    """---- A rank's share of the disk tier (kv_disk/agent.py) ----
+
+    For a batch of one cache group's blocks. The i-th key or offset goes with a buffer's i-th slot.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Op:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _OpEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[DiskCall._Op.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        OP_FIND: DiskCall._Op.ValueType  # 0
+        OP_READ: DiskCall._Op.ValueType  # 1
+        """From files to the inward buffer, and from there to the pool."""
+        OP_TO_POOL: DiskCall._Op.ValueType  # 2
+        OP_TOUCH: DiskCall._Op.ValueType  # 3
+        """Finds the files, and marks them as used."""
+        OP_FROM_POOL: DiskCall._Op.ValueType  # 4
+        """From the pool to the outward buffer, and from there to files. An empty key is skipped."""
+        OP_WRITE: DiskCall._Op.ValueType  # 5
+
+    class Op(_Op, metaclass=_OpEnumTypeWrapper): ...
+    OP_FIND: DiskCall.Op.ValueType  # 0
+    OP_READ: DiskCall.Op.ValueType  # 1
+    """From files to the inward buffer, and from there to the pool."""
+    OP_TO_POOL: DiskCall.Op.ValueType  # 2
+    OP_TOUCH: DiskCall.Op.ValueType  # 3
+    """Finds the files, and marks them as used."""
+    OP_FROM_POOL: DiskCall.Op.ValueType  # 4
+    """From the pool to the outward buffer, and from there to files. An empty key is skipped."""
+    OP_WRITE: DiskCall.Op.ValueType  # 5
+
+    OP_FIELD_NUMBER: builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    OFFSETS_FIELD_NUMBER: builtins.int
+    op: global___DiskCall.Op.ValueType
+    block_bytes: builtins.int
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    @property
+    def offsets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In the rank's pool."""
+
+    def __init__(
+        self,
+        *,
+        op: global___DiskCall.Op.ValueType = ...,
+        block_bytes: builtins.int = ...,
+        keys: collections.abc.Iterable[builtins.bytes] | None = ...,
+        offsets: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_bytes", b"block_bytes", "keys", b"keys", "offsets", b"offsets", "op", b"op"]) -> None: ...
+
+global___DiskCall = DiskCall
+
+@typing.final
+class DiskReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    error: builtins.str
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Values of `Outcome` in kv_disk/folder.py: one for each key, or for each file that was written."""
+
+    def __init__(
+        self,
+        *,
+        outcomes: collections.abc.Iterable[builtins.int] | None = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "outcomes", b"outcomes"]) -> None: ...
+
+global___DiskReply = DiskReply

@@ -848,6 +848,7 @@ class Stats(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     DRAFTED_FIELD_NUMBER: builtins.int
     ACCEPTED_FIELD_NUMBER: builtins.int
+    DISK_TOKENS_FIELD_NUMBER: builtins.int
     queue_s: builtins.float
     """From its arrival at the decode worker until it had blocks, and so until prefill began it."""
     prefill_s: builtins.float
@@ -860,6 +861,8 @@ class Stats(google.protobuf.message.Message):
     blocks: builtins.int
     """Peak KV blocks on the decode worker."""
     preemptions: builtins.int
+    disk_tokens: builtins.int
+    """Those of `Output.cached_tokens` that were read from the disk tier, on either worker."""
     @property
     def drafted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Entry i counts the steps that verified a draft at position i, and those that accepted it."""
@@ -878,9 +881,10 @@ class Stats(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         drafted: collections.abc.Iterable[builtins.int] | None = ...,
         accepted: collections.abc.Iterable[builtins.int] | None = ...,
+        disk_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_s", b"transfer_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "accepted", b"accepted", "blocks", b"blocks", "chunks", b"chunks", "drafted", b"drafted", "preemptions", b"preemptions", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_bytes", b"transfer_bytes", "transfer_s", b"transfer_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "accepted", b"accepted", "blocks", b"blocks", "chunks", b"chunks", "disk_tokens", b"disk_tokens", "drafted", b"drafted", "preemptions", b"preemptions", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_bytes", b"transfer_bytes", "transfer_s", b"transfer_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_s", b"_prefill_s"]) -> typing.Literal["prefill_s"] | None: ...
     @typing.overload
@@ -1211,17 +1215,20 @@ class Sent(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     COMPUTING_S_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
+    DISK_TOKENS_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     computing_s: builtins.float
     """From the job's start until all was computed, and the steps that this took."""
     chunks: builtins.int
+    disk_tokens: builtins.int
     def __init__(
         self,
         *,
         cached_tokens: builtins.int = ...,
         computing_s: builtins.float = ...,
         chunks: builtins.int = ...,
+        disk_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "computing_s", b"computing_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "computing_s", b"computing_s", "disk_tokens", b"disk_tokens"]) -> None: ...
 
 global___Sent = Sent

@@ -292,6 +292,39 @@ spec:
                         minimum: 0
                         type: integer
                         default: 0
+                      disk:
+                        description: A tier on disk, which outlasts its worker. Workers that see one folder
+                          share its blocks.
+                        type: object
+                        properties:
+                          path:
+                            maxLength: 1024
+                            type: string
+                            description: 'An absolute path. The blocks go in a folder `disagg-kv` there,
+                              and nothing else is touched. Default: `/kv-cache`, with `claimName`.'
+                            pattern: ^/
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                            description: On a cluster, a PersistentVolumeClaim that the operator mounts
+                              at `path` in every worker.
+                          maxSize:
+                            description: The most that all the workers on the folder keep there together,
+                              in `Mi`, `Gi` or `Ti`. The least recently used blocks go first.
+                            maxLength: 8
+                            pattern: ^([1-9][0-9]{0,5})(Mi|Gi|Ti)$
+                            type: string
+                            default: 20Gi
+                          maxDelay:
+                            description: How far a read may fall behind computing the same tokens, before
+                              they are computed.
+                            maxLength: 16
+                            type: string
+                            default: 250ms
+                            x-kubernetes-validations:
+                            - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                              message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                     default: {}
                   cudaGraphs:
                     description: With the `triton` kernels, decode steps are recorded at start-up and
@@ -636,6 +669,39 @@ spec:
                             maximum: 16777216
                             minimum: 0
                             type: integer
+                          disk:
+                            description: A tier on disk, which outlasts its worker. Workers that see one
+                              folder share its blocks.
+                            type: object
+                            properties:
+                              path:
+                                maxLength: 1024
+                                type: string
+                                description: 'An absolute path. The blocks go in a folder `disagg-kv`
+                                  there, and nothing else is touched. Default: `/kv-cache`, with `claimName`.'
+                                pattern: ^/
+                              claimName:
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                type: string
+                                description: On a cluster, a PersistentVolumeClaim that the operator mounts
+                                  at `path` in every worker.
+                              maxSize:
+                                description: The most that all the workers on the folder keep there together,
+                                  in `Mi`, `Gi` or `Ti`. The least recently used blocks go first.
+                                maxLength: 8
+                                pattern: ^([1-9][0-9]{0,5})(Mi|Gi|Ti)$
+                                type: string
+                              maxDelay:
+                                description: How far a read may fall behind computing the same tokens,
+                                  before they are computed.
+                                maxLength: 16
+                                type: string
+                                x-kubernetes-validations:
+                                - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') &&
+                                    self.matches('[1-9]')
+                                  message: write a positive number and a unit, such as 500ms, 60s, 5m
+                                    or 1h
                       cudaGraphs:
                         description: With the `triton` kernels, decode steps are recorded at start-up
                           and replayed.
@@ -968,6 +1034,39 @@ spec:
                             maximum: 16777216
                             minimum: 0
                             type: integer
+                          disk:
+                            description: A tier on disk, which outlasts its worker. Workers that see one
+                              folder share its blocks.
+                            type: object
+                            properties:
+                              path:
+                                maxLength: 1024
+                                type: string
+                                description: 'An absolute path. The blocks go in a folder `disagg-kv`
+                                  there, and nothing else is touched. Default: `/kv-cache`, with `claimName`.'
+                                pattern: ^/
+                              claimName:
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                type: string
+                                description: On a cluster, a PersistentVolumeClaim that the operator mounts
+                                  at `path` in every worker.
+                              maxSize:
+                                description: The most that all the workers on the folder keep there together,
+                                  in `Mi`, `Gi` or `Ti`. The least recently used blocks go first.
+                                maxLength: 8
+                                pattern: ^([1-9][0-9]{0,5})(Mi|Gi|Ti)$
+                                type: string
+                              maxDelay:
+                                description: How far a read may fall behind computing the same tokens,
+                                  before they are computed.
+                                maxLength: 16
+                                type: string
+                                x-kubernetes-validations:
+                                - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') &&
+                                    self.matches('[1-9]')
+                                  message: write a positive number and a unit, such as 500ms, 60s, 5m
+                                    or 1h
                       cudaGraphs:
                         description: With the `triton` kernels, decode steps are recorded at start-up
                           and replayed.

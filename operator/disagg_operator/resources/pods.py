@@ -11,6 +11,7 @@ from disagg_api.kubernetes import ROUTER_PAUSE_S, ROUTER_READY_PATH, WORKER_GRPC
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
 from disagg_operator.resources.configs import Reader, mounted_secrets
+from disagg_operator.resources.disk import disk_volume
 from disagg_operator.resources.owner import Owner
 from disagg_operator.resources.template import merge
 from disagg_operator.settings import Settings
@@ -85,6 +86,7 @@ def worker_template(
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
+    pod = merge(pod, disk_volume(engine.kv_cache.disk), "")
     common = _common_pod(owner, spec, settings, "worker", config_map)
     ours = {"metadata": {"labels": labels}, "spec": merge(common, pod, "")}
     requests = {

@@ -159,6 +159,8 @@ class TransferResult(NamedTuple):
     computing_s: float = 0.0
     chunks: int = 0
     transfer_bytes: int = 0
+    # Those of `cached_tokens` that the prefill worker read from disk.
+    disk_tokens: int = 0
 
 
 class LayerProgress(NamedTuple):
@@ -196,6 +198,9 @@ class Request:
     lost_its_blocks: bool = False
     # Per group, the blocks that it will allocate once its hand-off is granted.
     promised: Sequence[int] = ()
+    # It waits for the disk tier, with blocks `promised`. That is asked once for each preemption.
+    restoring: bool = False
+    disk_asked_at: int = -1
     # Its generated tokens are recomputed here, never by a prefill worker.
     replays_answer: bool = False
     # Tokens whose KV is in the cache: vLLM's num_computed_tokens.
@@ -234,6 +239,8 @@ class Request:
     initial_length: int = field(init=False)
     # Prompt tokens that hit a prefix cache, on either worker.
     cached: int = 0
+    # Tokens that were read from disk for it. Some may have been evicted again before it started.
+    disk_tokens: int = 0
     # Chunked-prefill steps before its first token, on either worker.
     chunks: int = 0
     peak_blocks: int = 0

@@ -15,6 +15,7 @@ from typing import TypeAlias
 from disagg_api.errors import Code, RequestError
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
+from disagg_worker.engine.prompt_cost import PromptCost
 from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
 from disagg_worker.scheduler.planner import TokenBudget
@@ -72,6 +73,7 @@ class Engine:
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
         self.step_times = StepTimes()
+        self.prompt_cost = PromptCost()
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
@@ -96,11 +98,13 @@ class Engine:
 
     @property
     def owes_progress(self) -> bool:
-        """Whether standing still is a stall. Waiting for a transfer, the batch gate or a grammar is
-        not."""
+        """Whether standing still is a stall. Waiting for a transfer, the disk, the batch gate or a
+        grammar is not."""
         if self.in_step:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._grammars):
+            return False
+        if any(request.restoring for request in self.scheduler.waiting):
             return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
@@ -136,6 +140,10 @@ class Engine:
 
     def transfer_over(self, request: Request) -> None:
         self.scheduler.transfer_over(request)
+        self._wake.set()
+
+    def readmit(self) -> None:
+        self.scheduler.readmit()
         self._wake.set()
 
     async def run(self) -> None:
@@ -229,6 +237,7 @@ class Engine:
             else:
                 self._budget.step_took(step.tokens, took_s)
                 self.step_times.add(len(step.requests), took_s)
+                self.prompt_cost.step_took(step.tokens, took_s)
                 self.scheduler.complete(step, outputs)
         self._notify_all(step)
 

@@ -190,6 +190,7 @@ class _Handoff:
             cached_tokens=request.cached,
             computing_s=request.timeline.prefill_s or 0.0,
             chunks=request.chunks,
+            disk_tokens=request.disk_tokens,
         )
         await _reply(self._stream, pb.PrefillReply(sent=sent))
 

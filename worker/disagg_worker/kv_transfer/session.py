@@ -112,7 +112,11 @@ class KVTransferSession:
                 case "sent" if planner.is_last(arrived):
                     sent = reply.sent
                     return TransferResult(
-                        sent.cached_tokens, sent.computing_s, sent.chunks, size_bytes
+                        sent.cached_tokens,
+                        sent.computing_s,
+                        sent.chunks,
+                        size_bytes,
+                        sent.disk_tokens,
                     )
                 case kind:
                     raise self._failed(f"it said {kind!r} out of turn")

@@ -71,8 +71,10 @@ def allocations(request: Request, managers: Sequence[KVCacheManager]) -> list[Al
     return sorted(found, key=_cost) if len(found) > 1 else found
 
 
-def _cost(allocation: Allocation) -> tuple[int, int]:
-    return allocation.manager.load - allocation.cached, -allocation.cached
+def _cost(allocation: Allocation) -> tuple[bool, int, int]:
+    request, manager = allocation.request, allocation.manager
+    restored_elsewhere = request.disk_tokens > 0 and request.dp_rank != manager.dp_rank
+    return restored_elsewhere, manager.load - allocation.cached, -allocation.cached
 
 
 def allocation_on(manager: KVCacheManager, request: Request) -> Allocation:
@@ -148,6 +150,9 @@ class Admission:
     def _count(self, request: Request) -> None:
         if request in self._scheduler.batch:
             self._backlog += request.prompt_left
+        elif request.restoring:
+            dp_rank = request.dp_rank
+            self._promised[dp_rank] = list(map(add, self._promised[dp_rank], request.promised))
         elif request.state in (State.REQUESTED, State.GRANTED, State.RECEIVED):
             self._pending_clients.add(request.share.client)
             if request.state is not State.RECEIVED:
@@ -157,6 +162,8 @@ class Admission:
     def _try(self, request: Request) -> bool:
         """Starts the request if possible. Returns whether later requests may take blocks."""
         if request.in_transfer or (request.yields_to and request.yields_to.is_waiting):
+            return True
+        if request.restoring:
             return True
         request.yields_to = None
         # The prefix lookup is slow, so first see whether it could start at all.
@@ -175,6 +182,8 @@ class Admission:
         allocation = next(filter(self._fits, choices), None) or self._by_preempting(choices[0])
         if allocation is None:
             return _waits_for_older(choices[0])
+        if self._scheduler.defers(allocation):
+            return True
         if allocation.handed_off:
             self._scheduler.request_transfer(allocation)
         elif self._has_slot_for(request):

@@ -7,7 +7,7 @@ offloading, `swaps` are launched ahead of the next step, and `swapped` reports t
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -71,6 +71,8 @@ class Scheduler:
         ]
         self.gate = BatchGate(config)
         self.totals = SchedulerStats()
+        # The disk tier may keep a request that could start in the queue, and then calls `readmit`.
+        self.defers: Callable[[Allocation], bool] = lambda _: False
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
         self.active = RequestSet()
@@ -170,6 +172,9 @@ class Scheduler:
             self._may_admit = False
         self.gate.open_if_full(self.active)
         return self.take_changed()
+
+    def readmit(self) -> None:
+        self._may_admit = True
 
     def unfinished_prompts(self) -> list[Request]:
         """The requests in the batch that have more than their newest token to compute."""
@@ -303,6 +308,7 @@ class Scheduler:
             if not request.prefilled:
                 # The sender computed all that it lacked, even what was cached here.
                 request.cached = min(received.cached_tokens, tokens)
+                request.disk_tokens = received.disk_tokens
                 request.chunks = min(received.chunks, tokens)
             request.transfer_bytes += received.transfer_bytes
             self._advance(request, tokens)

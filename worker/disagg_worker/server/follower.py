@@ -17,6 +17,7 @@ from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.distributed.interface import RankError, Store
 from disagg_worker.kv_transfer.remote_agent import AgentServer
+from disagg_worker.server.disk import answer_disk_call
 from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
@@ -53,6 +54,7 @@ class LeaderConnection:
         self.store = Store(publish)
         # The leader makes no call before it has heard that this rank is loaded.
         self.agent: AgentServer | None = None
+        self.on_disk_call: Callable[[pb.AgentCall], object] | None = None
         self._address = pod.leader_address
         self._join = pb.Join(rank=rank, pid=os.getpid(), settings=shared_settings(pod))
         self._dialer = dialer
@@ -97,6 +99,8 @@ class LeaderConnection:
 
     def _handle(self, frame: pb.LeaderFrame) -> None:
         match frame.WhichOneof("frame"):
+            case "call" if self.on_disk_call is not None and frame.call.HasField("disk"):
+                self.on_disk_call(frame.call)
             case "call" if self.agent is not None:
                 self.agent.take(frame.call)
             case "entry":
@@ -173,6 +177,9 @@ class FollowerProcess(RankProcess):
         transport = await prepare_rank(self.pod)
         own = await load_rank(self.pod, self.rank, transport, leader.store, self._set_progress)
         leader.agent = AgentServer(own.agent, leader.reply, self._background)
+        if (disk := own.disk) is not None:
+            start = self._background.start
+            leader.on_disk_call = lambda call: start(answer_disk_call(disk, call, leader.reply))
         # It brings in torch, which loading has done by now.
         from disagg_worker.executor.multi_rank import FollowerLoop
 

@@ -140,6 +140,7 @@ def _stats(request: Request) -> pb.Stats:
         preemptions=request.preemptions,
         drafted=acceptance.drafted,
         accepted=acceptance.accepted,
+        disk_tokens=min(request.disk_tokens, request.cached),
     )
 
 

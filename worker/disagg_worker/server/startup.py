@@ -18,11 +18,13 @@ from disagg_worker.executor import startup
 from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.offload import Offloader
 from disagg_worker.executor.startup import ModelRunner, load_offloader
+from disagg_worker.kv_disk.agent import DiskAgent
 from disagg_worker.kv_transfer.agent import HostMemory, LocalAgent, PoolMemory
 from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
 from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
+from disagg_worker.server.disk import disk_setup, open_disk
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.rank_group import Follower
 from disagg_worker.server.worker import LoadedModel
@@ -47,6 +49,7 @@ class LoadedRank:
     offloader: Offloader | None
     # A worker's only rank has none.
     peers: "MeshPeers | None"
+    disk: DiskAgent | None = None
 
 
 async def prepare_rank(pod: Pod) -> Transport:
@@ -73,7 +76,8 @@ async def load_rank(
     runner, peers = await loop.run_in_executor(thread, _load, pod, settings, store, tell)
     agent = LocalAgent(_memory_of(runner, transport), transport)
     offloader = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
-    return LoadedRank(settings, runner, thread, agent, offloader, peers)
+    disk = await loop.run_in_executor(thread, open_disk, pod.engine.kv_cache.disk, runner, rank)
+    return LoadedRank(settings, runner, thread, agent, offloader, peers, disk)
 
 
 def _load(
@@ -146,6 +150,7 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Follower]) -> Loaded
         operations=operations,
         follower_pids=[follower.pid for follower in followers],
         prepare=Grammars(tokenizer_files).prepare,
+        disk=disk_setup(pod.engine.kv_cache.disk, runner, own.disk, [f.agent for f in followers]),
     )
 
 

@@ -16,6 +16,8 @@ from disagg_worker.core.request import Finish, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
 from disagg_worker.engine.waiting import CompileGrammar
+from disagg_worker.kv_disk.ranks import DiskSetup
+from disagg_worker.kv_disk.tier import DiskTier
 from disagg_worker.kv_transfer.agent import TransferAgent
 from disagg_worker.kv_transfer.context import Traced, TransferContext, untraced
 from disagg_worker.kv_transfer.receiver import Receiver
@@ -60,6 +62,7 @@ class LoadedModel:
     run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
+    disk: DiskSetup | None = None
 
 
 class Worker:
@@ -76,6 +79,7 @@ class Worker:
         # Both are set once the model is loaded.
         self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
+        self.disk: DiskTier | None = None
         self._model_info = pb.WorkerInfo()
         self._dialer = dialer
         self._on_crash = on_crash
@@ -102,6 +106,8 @@ class Worker:
         engine = Engine(
             scheduler, model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
+        if model.disk is not None:
+            self.disk = DiskTier(engine, model.layout, model.disk, self._background)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.context = TransferContext(
             me.incarnation,
@@ -146,6 +152,7 @@ class Worker:
         if self.state == pb.WORKER_STATE_UNAVAILABLE:
             return
         self._set_state(pb.WORKER_STATE_DRAINING, "")
+        ends_at = asyncio.get_running_loop().time() + limit_s
         if self.context is not None:
             engine, error = self.context.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
 
@@ -161,6 +168,8 @@ class Worker:
             await self._wait_while(keep_only_the_stranded, max_limit_s - limit_s)
             engine.end_all(error)
         await self.flush()
+        if self.disk is not None:
+            await self.disk.saver.flush(ends_at - asyncio.get_running_loop().time())
 
     async def _wait_while(self, is_busy: Callable[[], bool], limit_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -196,6 +205,8 @@ class Worker:
             session.wake()
 
     def _load_changed(self) -> None:
+        if self.disk is not None:
+            self.disk.poll()
         self._changed.set()
         for session in self._sessions:
             session.load_changed()
