@@ -22,6 +22,7 @@ SECTIONS = (
     "scale",
     "fleet",
     "split_fleet",
+    "disk",
 )
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 

@@ -7,6 +7,7 @@ from random import Random
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import EngineRequest
 from tests.simulation import model
+from tests.simulation.disk import DiskScenario, maybe_with_disk
 from tests.simulation.events import Fault
 from tests.simulation.setups import Setup, pick_architecture, pick_setups, pooled_setups
 
@@ -80,6 +81,7 @@ class Scenario:
     # `router.split` is auto. If `is_crossed`, the router hands off at random, between any two.
     is_pooled: bool = False
     is_crossed: bool = False
+    disk: DiskScenario | None = None
 
     @property
     def is_split(self):
@@ -96,7 +98,7 @@ class Scenario:
 
 
 def pick_scenario(random):
-    scenario = _pick_faulty(random)
+    scenario = maybe_with_disk(_pick_faulty(random), random)
     draw = random.random()
     if draw < CROWDED_SHARE:
         return _crowded(scenario)

@@ -91,6 +91,7 @@ class WorkerProcess:
             device="",
             kernels="",
             takes_both_roles=self._cluster.scenario.is_pooled,
+            disk=self._cluster.disks and self._cluster.disks.setup_for(self, fake, self._unmade),
         )
         faults_before = world.faults
         try:

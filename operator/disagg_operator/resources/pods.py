@@ -12,6 +12,7 @@ from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
 from disagg_operator.resources import model_volumes
 from disagg_operator.resources.configs import Reader, mounted_secrets
+from disagg_operator.resources.disk import disk_volume
 from disagg_operator.resources.owner import Owner
 from disagg_operator.resources.template import merge
 from disagg_operator.settings import Settings
@@ -92,6 +93,7 @@ def worker_template(
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
+    pod = merge(pod, disk_volume(engine.kv_cache.disk), "")
     common = _common_pod(owner, spec, settings, "worker", config_map)
     metadata = {"labels": labels | _NO_MESH_LABELS, "annotations": dict(_NO_MESH_ANNOTATIONS)}
     ours = {"metadata": metadata, "spec": merge(common, pod, "")}
