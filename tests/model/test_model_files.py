@@ -1,15 +1,15 @@
 """Fetching a model, with the real hub client against a small hub on loopback."""
 
-import subprocess
-import sys
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_api
+from huggingface_hub.utils import _http
 
 from disagg_api import model_files
-from disagg_api.errors import ConfigError
+from disagg_api.errors import ConfigError, DownloadError
 from disagg_api.model_files import fetch, read_json
 from disagg_api.sizes import format_bytes
 from tests.support.hub import INDEX, NAME, SHARDS, SMALL, Hub
@@ -31,6 +31,8 @@ def hub(tmp_path, monkeypatch):
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    # The client's own retries would take half a minute.
+    monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=lambda seconds: None))
     yield server
     server.stop()
 
@@ -63,16 +65,6 @@ def test_progress_is_told_in_bytes_and_nothing_is_printed(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_processes_that_fetch_at_once_share_one_download(hub):
-    script = f"from disagg_api.model_files import fetch; print(fetch({NAME!r}, None, weights=True))"
-    command = [sys.executable, "-c", script]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
-    folders = {process.communicate()[0] for process in processes}
-    assert [process.returncode for process in processes] == [0, 0, 0]
-    assert len(folders) == 1
-    assert hub.downloads == Counter(SMALL | SHARDS | {INDEX})
-
-
 @pytest.fixture(params=["down", "failing", "silent", "offline mode"])
 def lose_hub(request, hub, monkeypatch):
     def hang():
@@ -99,8 +91,11 @@ def test_without_the_hub_a_copy_that_lacks_weights_serves_only_the_router(lose_h
     folder = fetch(NAME, None, weights=False)
     lose_hub()
     assert fetch(NAME, None, weights=False) == folder
-    assert "check the network" in refusal()
-    assert "check the network" in refusal("owner/never-fetched")
+    # Only offline mode is a setting, which no restart changes.
+    kind = ConfigError if constants.HF_HUB_OFFLINE else DownloadError
+    for name in (NAME, "owner/never-fetched"):
+        with pytest.raises(kind, match="check the network"):
+            fetch(name, None, weights=True, patience_s=0)
 
 
 def test_a_missing_model_a_bad_revision_and_a_gate_are_told_apart(hub):

@@ -1,6 +1,7 @@
 """The files in a model's folder."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def local_folder(name: str, revision: str | None) -> Path | None:
-    """Returns the model's folder, or None if `name` can only be a hub id."""
+    """Returns the model's folder, or None if `name` can only be a hub id or a URL."""
     folder = Path.home() / name[2:] if name.startswith("~/") else Path(name)
     if folder.is_dir():
         if revision is not None:
@@ -64,3 +65,8 @@ def require_weights(folder: Path) -> None:
                 f"model.name: {folder} has no {path.name}; download it, or convert the weights "
                 "if they are in another format, since only safetensors files are read"
             )
+
+
+def is_folder(name: str) -> bool:
+    """Whether the name is a path, be there anything or not. It never raises."""
+    return name.startswith(("/", ".", "~")) or os.path.isdir(name)  # noqa: PTH112

@@ -27,7 +27,8 @@ class Model(Section):
     """The model to serve."""
 
     name: Name
-    """A Hugging Face hub id, or a folder with config.json, a tokenizer and safetensors files."""
+    """A Hugging Face hub id, or a folder with config.json, a tokenizer and safetensors files. The
+    folder may be in an object store, as `s3://`, `gs://`, `az://` or `abfss://`."""
     revision: Name | None = None
     """The hub branch, tag or commit. Default: main."""
     served_name: Name | None = None
