@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files.hub import commit_of
+from disagg_api.model_files.cache import commit_of
 from disagg_api.model_files.tokenizer_files import pack, tokenizer_digest
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.config import RuntimeSettings
@@ -23,6 +23,7 @@ from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
 from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
+from disagg_worker.server.model_finder import ModelFinder
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.rank_group import Follower
 from disagg_worker.server.worker import LoadedModel
@@ -30,12 +31,10 @@ from disagg_worker.utils import cuda_driver
 from disagg_worker.utils.device_failures import device_failures
 from disagg_worker.utils.process_setup import import_torch
 from disagg_worker.utils.resources import usable_cores
+from disagg_worker.weight_transfer.sender import Offer
 
 if TYPE_CHECKING:
     from disagg_worker.distributed.collectives import MeshPeers
-
-# The store key of the hub commit that all ranks load. An empty value means the spec's revision.
-COMMIT_KEY = "commit"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +46,8 @@ class LoadedRank:
     offloader: Offloader | None
     # A worker's only rank has none.
     peers: "MeshPeers | None"
+    # The downloaded files, which rank 0 gives to starting workers.
+    offers: Sequence[Offer]
 
 
 async def prepare_rank(pod: Pod) -> Transport:
@@ -70,18 +71,22 @@ async def load_rank(
         loop.call_soon_threadsafe(progress, line)
 
     settings = RuntimeSettings.from_spec(pod.spec, pod.role, pod.memory_sharers, rank)
-    runner, peers = await loop.run_in_executor(thread, _load, pod, settings, store, tell)
+    finder = ModelFinder(pod, rank, transport, store, tell)
+    runner, peers = await loop.run_in_executor(thread, _load, pod, settings, store, finder, tell)
     agent = LocalAgent(_memory_of(runner, transport), transport)
     offloader = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
-    return LoadedRank(settings, runner, thread, agent, offloader, peers)
+    return LoadedRank(settings, runner, thread, agent, offloader, peers, finder.offers)
 
 
 def _load(
-    pod: Pod, settings: RuntimeSettings, store: Store, progress: Callable[[str], None]
+    pod: Pod,
+    settings: RuntimeSettings,
+    store: Store,
+    finder: ModelFinder,
+    progress: Callable[[str], None],
 ) -> tuple[ModelRunner, "MeshPeers | None"]:
-    settings = replace(settings, revision=store.read(COMMIT_KEY).decode() or settings.revision)
     if pod.all_ranks == 1:
-        return startup.load(settings, progress, SingleRank()), None
+        return startup.load(settings, progress, SingleRank(), finder.find), None
     progress("connecting to the other ranks")
     # Not above: a worker answers its probes before it has paid for importing torch.
     import_torch()
@@ -92,7 +97,7 @@ def _load(
     threads = max(1, (settings.threads or usable_cores()) // len(pod.ranks))
     with device_failures():
         peers = peers_over(mesh, pod.device, len(pod.ranks))
-    return startup.load(replace(settings, threads=threads), progress, peers), peers
+    return startup.load(replace(settings, threads=threads), progress, peers, finder.find), peers
 
 
 def _memory_of(runner: ModelRunner, transport: Transport) -> PoolMemory:
