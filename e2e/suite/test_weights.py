@@ -15,6 +15,7 @@ def test_a_scale_up_with_the_hub_down_gets_its_weights_from_a_peer(
         pytest.skip("the hub is on this machine's loopback")
     with running_hub() as hub:
         hub.push_folder(COMMIT, cluster.shared / TINY_MODEL)
+        hub.errors["api"] = [(429, {"Retry-After": "1"})] * 4
         spec = merged(tiny_spec(), {"prefill": {"replicas": 0}, "model": {"name": NAME}})
         del spec["model"]["cache"]
         for role in ("prefill", "decode", "router"):

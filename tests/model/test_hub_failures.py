@@ -13,9 +13,11 @@ from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
 from disagg_api.errors import ConfigError, DownloadError
 from disagg_api.model_files import SERVER_PATIENCE_S, download, fetch, lock
+from disagg_cli.main import main
 from tests.model.test_model_files import hub  # noqa: F401
 from tests.support.hub import COMMIT, INDEX, NAME, SHARDS, SMALL
 from tests.support.polling import attempts
@@ -165,6 +167,15 @@ def test_a_hub_that_fails_between_configs_and_weights_costs_one_request_an_attem
     with pytest.raises(DownloadError, match="HTTP 503"):
         fetch(NAME, None, weights=True, commit=COMMIT, patience_s=0)
     assert server.requests == {"file": 1}
+
+
+def test_a_command_exits_1_and_not_2_when_the_hub_stays_down(server, pauses):
+    server.broken = True
+    flags = ["-f", "examples/cpu.yaml", "--set", f"model.name={NAME}", "--fetch"]
+    result = CliRunner().invoke(main, ["check", *flags])
+    assert result.exit_code == 1
+    assert f"Error: model.name: cannot download {NAME!r}" in result.output
+    assert sum(pauses) < 60
 
 
 def test_a_403_is_final_only_if_the_cache_lacks_the_model(server):

@@ -87,8 +87,9 @@ class Hub:
         name = self._name
         if isinstance(error, errors.OfflineModeIsEnabled):
             return (
-                f"model.name: {name!r} is not in {hub.constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE "
-                "is set; unset it and check the network, or name a folder that has the model"
+                f"model.name: cannot download {name!r} with HF_HUB_OFFLINE set, and it is not in "
+                f"{hub.constants.HF_HUB_CACHE}; unset that and check the network, or name a folder "
+                "that has the model"
             )
         if isinstance(error, errors.GatedRepoError):
             return f"model.name: {name!r} is gated; accept its terms on the hub, and {_TOKEN_FIX}"
