@@ -134,3 +134,7 @@ class RequestError(Exception):
 
 class ConfigError(Exception):
     """A spec, model or machine that cannot work. The message names the cause and the fix."""
+
+
+class DownloadError(Exception):
+    """A model's files cannot be had now. Unlike with a ConfigError, a restart may help."""

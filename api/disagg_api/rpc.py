@@ -13,6 +13,8 @@ from google.protobuf.message import DecodeError, Message
 
 from disagg_api.errors import ConfigError
 from disagg_api.streams import (
+    CopyCall,
+    CopyStream,
     FollowCall,
     FollowStream,
     PrefillCall,
@@ -22,7 +24,7 @@ from disagg_api.streams import (
     WorkerService,
     WrongTokenError,
 )
-from disagg_api.v1 import ranks_pb2
+from disagg_api.v1 import ranks_pb2, weights_pb2
 from disagg_api.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 LEADER_SERVICE = ranks_pb2.DESCRIPTOR.services_by_name["Leader"].full_name
+WEIGHTS_SERVICE = weights_pb2.DESCRIPTOR.services_by_name["Weights"].full_name
 TOKEN_VARIABLE = "DISAGG_WORKER_TOKEN"
 MAX_MESSAGE_BYTES = 64 << 20
 # Neither TCP nor UCX notices a frozen peer. These do, within their sum.
@@ -168,6 +171,10 @@ class GrpcDialer:
         method = f"/{LEADER_SERVICE}/Follow"
         return self._call(address, method, ranks_pb2.LeaderFrame, ranks_pb2.FollowerFrame)
 
+    def copy(self, address: str) -> CopyCall:
+        method = f"/{WEIGHTS_SERVICE}/Copy"
+        return self._call(address, method, weights_pb2.CopyReply, weights_pb2.CopyRequest)
+
     def _call(
         self, address: str, method: str, incoming: type[In], outgoing: type[Out]
     ) -> _GrpcCall[In, Out]:
@@ -254,6 +261,15 @@ def add_leader(
     handlers = {"Follow": _handler(follow, token, ranks_pb2.FollowerFrame, ranks_pb2.LeaderFrame)}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(LEADER_SERVICE, handlers)]
+    )
+
+
+def add_weights(
+    server: grpc.aio.Server, copy: Callable[[CopyStream], Awaitable[None]], token: str
+) -> None:
+    handlers = {"Copy": _handler(copy, token, weights_pb2.CopyRequest, weights_pb2.CopyReply)}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(WEIGHTS_SERVICE, handlers)]
     )
 
 

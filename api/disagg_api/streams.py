@@ -6,7 +6,7 @@
 from typing import Protocol, TypeAlias, TypeVar
 
 from disagg_api.errors import Code, RequestError
-from disagg_api.v1 import ranks_pb2
+from disagg_api.v1 import ranks_pb2, weights_pb2
 from disagg_api.v1 import worker_pb2 as pb
 
 # How often a worker lists a session's requests in `WorkerFrame.alive_ids`.
@@ -46,6 +46,8 @@ SessionStream: TypeAlias = Stream[pb.RouterFrame, pb.WorkerFrame]
 PrefillStream: TypeAlias = Stream[pb.PrefillCall, pb.PrefillReply]
 FollowCall: TypeAlias = Call[ranks_pb2.LeaderFrame, ranks_pb2.FollowerFrame]
 FollowStream: TypeAlias = Stream[ranks_pb2.FollowerFrame, ranks_pb2.LeaderFrame]
+CopyCall: TypeAlias = Call[weights_pb2.CopyReply, weights_pb2.CopyRequest]
+CopyStream: TypeAlias = Stream[weights_pb2.CopyRequest, weights_pb2.CopyReply]
 
 
 class Dialer(Protocol):

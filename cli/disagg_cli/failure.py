@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from disagg_api import termination_log
-from disagg_api.errors import ConfigError
+from disagg_api.errors import ConfigError, DownloadError
 
 EXIT_FAILED = 1
 # A restart will not help.
@@ -35,6 +35,7 @@ def reporting_to(path: Path | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        words = str(error) if isinstance(error, ConfigError) else f"crashed: {error!r}"
+        foreseen = isinstance(error, (ConfigError, DownloadError))
+        words = str(error) if foreseen else f"crashed: {error!r}"
         termination_log.write(path, words)
         raise

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from disagg_api import __version__
-from disagg_api.errors import ConfigError
+from disagg_api.errors import ConfigError, DownloadError
 from disagg_cli.failure import EXIT_CONFIG, CommandError
 
 # Each is a module in `disagg_cli.commands` that exports `command`.
@@ -58,6 +58,8 @@ class _LazyGroup(click.Group):
             return super().invoke(ctx)
         except ConfigError as error:
             raise CommandError(str(error), EXIT_CONFIG) from None
+        except DownloadError as error:
+            raise CommandError(str(error)) from None
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

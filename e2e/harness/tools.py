@@ -17,6 +17,7 @@ PACKAGES = (
     "kubernetes-helm=4.2.0",
     "kubernetes-server=1.34.3",
     "prometheus=2.34.0",
+    "seaweedfs=4.18",
 )
 LWS_VERSION = "v0.10.0"
 LWS_RELEASE = (

@@ -16,7 +16,7 @@ import uvloop
 from prometheus_client import disable_created_metrics
 
 from disagg_api import model_files, rpc
-from disagg_api.errors import Code, ConfigError, RequestError
+from disagg_api.errors import Code, ConfigError, DownloadError, RequestError
 from disagg_api.open_files import raise_open_file_limit
 from disagg_api.security.certificates import mutual_tls
 from disagg_api.spec import Spec
@@ -42,7 +42,7 @@ def run(
     plain_address: tuple[str, int] | None = None,
     behind_service: bool = False,
 ) -> None:
-    """Serve until a signal says to stop. Raises ConfigError."""
+    """Serve until a signal says to stop. Raises ConfigError or DownloadError."""
     dialer = rpc.GrpcDialer(rpc.token_from_environment(), mutual_tls(spec.security.mutual_tls))
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -60,7 +60,7 @@ def run(
         log.info("listening on %s://%s", "https" if spec.security.tls else "http", address)
         try:
             uvloop.run(_serve(listener, plain, spec, discovery, dialer, host, behind_service))
-        except* ConfigError as errors:
+        except* (ConfigError, DownloadError) as errors:
             raise _first_leaf(errors) from None
 
 
@@ -121,7 +121,13 @@ def _load_in_background(spec: Spec) -> Future[Tokenizer]:
 
     def load() -> None:
         try:
-            folder = model_files.fetch(spec.model.name, spec.model.revision, weights=False)
+            folder = model_files.fetch(
+                spec.model.name,
+                spec.model.revision,
+                weights=False,
+                progress=log.info,
+                patience_s=model_files.SERVER_PATIENCE_S,
+            )
             loaded.set_result(load_tokenizer(folder, spec.router))
         except Exception as error:
             loaded.set_exception(error)

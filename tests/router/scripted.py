@@ -68,7 +68,7 @@ class ScriptedWorker:
             | info
         )
         self.submits, self.cancels, self.peers = [], [], []
-        self.commit = None
+        self.commit, self.weight_peers = None, []
         self.running = {}
         self.most_running = 0
         self.step_s = 0
@@ -129,6 +129,8 @@ class ScriptedWorker:
         if frame.HasField("prefill_peers"):
             self.peers = list(frame.prefill_peers.peers)
             self.end_trials()
+        if frame.HasField("weight_peers"):
+            self.weight_peers = list(frame.weight_peers.addresses)
         if frame.HasField("commit"):
             self.commit = frame.commit
         for submit in frame.submits:

@@ -505,7 +505,7 @@ async def test_starting_workers_are_told_the_commit_and_a_cut_does_not_change_th
     new = cluster.spawn("d2", source=pb.ModelSource(weights="new", commit="c2", loaded_at=2))
     starting = cluster.spawn("d3", state=pb.WORKER_STATE_STARTING)
     await cluster.start("d1", "d2", "d3")
-    assert starting.commit == "c1"
+    assert (starting.commit, starting.weight_peers) == ("c1", ["d1"])
     await cluster.list("d1", "d2")
     generations = [cluster.submit() for _ in range(4)]
     await asyncio.sleep(0.25)

@@ -117,10 +117,11 @@ class RouterFrame(google.protobuf.message.Message):
     COMMIT_FIELD_NUMBER: builtins.int
     SEND_TOKENIZER_FIELD_NUMBER: builtins.int
     HAS_NO_SUCCESSOR_FIELD_NUMBER: builtins.int
+    WEIGHT_PEERS_FIELD_NUMBER: builtins.int
     watch_cache: builtins.bool
     """Asks for `WorkerFrame.cache`, for the rest of the session."""
     commit: builtins.str
-    """To a worker that is starting: the hub commit that the deployment serves, or empty if it has none."""
+    """To a worker that is starting: the commit that the deployment serves, or empty if it has none."""
     send_tokenizer: builtins.bool
     """Asks for `WorkerFrame.tokenizer_files`."""
     has_no_successor: builtins.bool
@@ -137,6 +138,10 @@ class RouterFrame(google.protobuf.message.Message):
     def prefill_peers(self) -> global___PrefillPeers:
         """Sent to decode workers at first and on each change. They try a real transfer with each."""
 
+    @property
+    def weight_peers(self) -> global___WeightPeers:
+        """To a worker that is starting, on each change."""
+
     def __init__(
         self,
         *,
@@ -147,15 +152,34 @@ class RouterFrame(google.protobuf.message.Message):
         commit: builtins.str | None = ...,
         send_tokenizer: builtins.bool = ...,
         has_no_successor: builtins.bool | None = ...,
+        weight_peers: global___WeightPeers | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "weight_peers", b"weight_peers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache", "weight_peers", b"weight_peers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_commit", b"_commit"]) -> typing.Literal["commit"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_has_no_successor", b"_has_no_successor"]) -> typing.Literal["has_no_successor"] | None: ...
 
 global___RouterFrame = RouterFrame
+
+@typing.final
+class WeightPeers(google.protobuf.message.Message):
+    """Ready workers that may give it the model's files. See weights.proto."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: builtins.int
+    @property
+    def addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        addresses: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses"]) -> None: ...
+
+global___WeightPeers = WeightPeers
 
 @typing.final
 class PrefillPeers(google.protobuf.message.Message):

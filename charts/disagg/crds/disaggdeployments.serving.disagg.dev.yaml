@@ -82,7 +82,8 @@ spec:
                 properties:
                   name:
                     description: A Hugging Face hub id, or a folder with config.json, a tokenizer and
-                      safetensors files.
+                      safetensors files. The folder may be in an object store, as `s3://`, `gs://`, `az://`
+                      or `abfss://`.
                     maxLength: 1024
                     minLength: 1
                     type: string

@@ -1,6 +1,5 @@
 """`disagg check`: validates a spec file, with no cluster and no weights."""
 
-import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -8,8 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import click
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
 
 from disagg_api import model_files
 from disagg_api.errors import ConfigError
@@ -27,7 +24,7 @@ _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECA
 @options.overrides
 @click.option("--model-config", type=options.FILE, help="The model's config.json, or its folder.")
 @click.option("--draft-config", type=options.FILE, help="The same for engine.speculation.model.")
-@click.option("--fetch", is_flag=True, help="Get the configs from the hub, but no weights.")
+@click.option("--fetch", is_flag=True, help="Download the configs, but no weights.")
 @click.option(
     "--memory",
     metavar="SIZE",
@@ -64,7 +61,7 @@ def command(
     if config is None:
         fit = [
             f"The fit in memory was not checked: {spec.model.name!r} has no config on this "
-            "machine. Add --fetch to get it from the hub, or --model-config PATH."
+            "machine. Add --fetch to download it, or --model-config PATH."
         ]
     else:
         fit = _check_fit(spec, config, find_drafter, rank_bytes)
@@ -86,12 +83,7 @@ def _find_config(
     # Unlike Path's, these two never raise: the name may be anything.
     if fetch or os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
         return get(name, revision, weights=False)
-    # A name that is no hub id may be a folder on the cluster's volume.
-    with contextlib.suppress(HFValidationError, OSError):
-        cached = try_to_load_from_cache(name, model_files.CONFIG, revision=revision)
-        if isinstance(cached, str):
-            return Path(cached).parent
-    return None
+    return model_files.cached_config(name, revision)
 
 
 def _check_fit(

@@ -24,6 +24,7 @@ from disagg_router.dispatch.topology import (
     start_up_obstacle,
     start_up_patience_s,
 )
+from disagg_router.dispatch.weight_peers import advise_starting
 from disagg_router.dispatch.worker import State, Worker
 
 FIRST_RECONNECT_S = 0.05
@@ -228,9 +229,7 @@ class Fleet:
             self._alarm.ring_by(holds_until(holder))
         elif holder and not self.accepts_tokenizer(self._tokenizer):
             holder.outbox.set_fields(send_tokenizer=True)
-        for worker in workers:
-            if worker.state is State.STARTING:
-                worker.outbox.set_fields(commit=self.source.commit)
+        advise_starting(workers, self.source.commit)
 
     def _announce_successors(self) -> None:
         ready = Counter(decode.fingerprint for decode in self.ready_workers.decodes)

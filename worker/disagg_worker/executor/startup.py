@@ -7,7 +7,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -48,7 +48,14 @@ ModelRunner: TypeAlias = "CPUModelRunner | GPUModelRunner"
 _USUAL_OVERHEAD_BYTES = 6 << 30
 
 
-def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> ModelRunner:
+def load(
+    settings: RuntimeSettings,
+    progress: Progress,
+    peers: Peers,
+    find: Callable[..., list[Path]] | None = None,
+) -> ModelRunner:
+    """`find(weights=...)` gives the folders of the model and its drafter."""
+    find = find or partial(_find, settings, progress)
     share_bytes = memory_bytes_of(settings.device) // settings.neighbours
     memory_bytes = min(share for (share,) in peers.gather([share_bytes])) * settings.neighbours
     if settings.kernels == "triton":
@@ -57,12 +64,12 @@ def load(settings: RuntimeSettings, progress: Progress, peers: Peers) -> ModelRu
     # A GPU's peak is not known yet. Until it is measured, sizes are the most that they could be.
     least = (0, CUDA_CONTEXT_BYTES) if settings.device == "cuda" else (None, None)
     # A model that cannot run is refused before its weights are downloaded.
-    folders = _find(settings, progress, weights=False)
+    folders = find(weights=False)
     model_config = ModelConfig.read(settings.speculation, *folders)
     sizing = estimate(settings, model_config, memory_bytes, *least)
     if len(folders) > 1:
         check_tokenizers(settings.speculation, *folders)
-    folders = _find(settings, progress, weights=True)
+    folders = find(weights=True)
     model_config = ModelConfig.read(settings.speculation, *folders).with_tensors()
     audits = audit(model_config, sizing.kv_dtype)
     sizing = estimate(settings, model_config, memory_bytes, *least)

@@ -8,17 +8,17 @@ import time
 
 from disagg_api import rpc
 from disagg_api.errors import Code, RequestError
-from disagg_api.model_files.hub import follows_branch
 from disagg_api.spec import seconds
 from disagg_worker.distributed.interface import RankError
 from disagg_worker.engine.engine import Engine
 from disagg_worker.kv_transfer.context import Traced
 from disagg_worker.kv_transfer.transport.interface import Setups
+from disagg_worker.server.model_finder import ask_routers
 from disagg_worker.server.pod import Pod, shared_settings
 from disagg_worker.server.probes import add_grpc_health, serve_probes
 from disagg_worker.server.process import RankProcess, exit_code_of, exit_now, reason_of, report_of
 from disagg_worker.server.rank_group import Follower, RankGroup
-from disagg_worker.server.startup import COMMIT_KEY, assemble, load_rank, prepare_rank
+from disagg_worker.server.startup import assemble, load_rank, prepare_rank
 from disagg_worker.server.telemetry import WorkerMetrics
 from disagg_worker.server.watchdog import (
     Check,
@@ -28,6 +28,7 @@ from disagg_worker.server.watchdog import (
     startup_watchdog,
 )
 from disagg_worker.server.worker import Identity, Worker
+from disagg_worker.weight_transfer.sender import WeightSender
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class LeaderProcess(RankProcess):
             pid=os.getpid(),
         )
         self._worker = Worker(identity, rpc.GrpcDialer(pod.token, pod.tls), self.crashed, traced)
+        self._weights = WeightSender(self.crashed)
         self._group = RankGroup(
             pod.all_ranks,
             shared_settings(pod),
@@ -60,6 +62,7 @@ class LeaderProcess(RankProcess):
         pod, worker = self.pod, self._worker
         server = rpc.create_server(worker, pod.token, pod.host, pod.port, pod.tls)
         rpc.add_leader(server, self._group.follow, pod.token)
+        rpc.add_weights(server, self._weights.serve, pod.token)
         add_grpc_health(worker, server)
         metrics = WorkerMetrics(worker, lambda: self._watchdog.stuck_s if self._watchdog else 0)
         await serve_probes(worker, [metrics], pod.host, pod.http_port)
@@ -96,13 +99,11 @@ class LeaderProcess(RankProcess):
             with startup_watchdog(self._progress, self._stalled):
                 transport = await prepare_rank(self.pod)
                 await group.all_joined(worker.set_progress)
-                model_spec = self.pod.spec.model
-                may_move = follows_branch(model_spec.name, model_spec.revision)
-                commit = await worker.deployed_commit() if may_move else ""
-                group.store.publish(COMMIT_KEY, commit.encode())
+                await ask_routers(self.pod, worker, group.store)
                 own = await load_rank(self.pod, 0, transport, group.store, worker.set_progress)
                 await group.all_loaded()
                 model = assemble(own, self.pod, group.followers)
+                self._weights.offer(own.offers, transport)
                 await worker.start(model)
         except Exception as error:
             self.crashed(error)

@@ -36,6 +36,8 @@ class Host(Protocol):
 
     def on_commit(self, commit: str) -> None: ...
 
+    def on_weight_peers(self, addresses: list[str]) -> None: ...
+
     def tokenizer_files(self) -> bytes: ...
 
 
@@ -98,6 +100,8 @@ class Session:
         if frame.HasField("has_no_successor"):
             self.has_no_successor = frame.has_no_successor
             self._host.peers_changed()
+        if frame.weight_peers.addresses:
+            self._host.on_weight_peers(list(frame.weight_peers.addresses))
         if frame.HasField("commit"):
             self._host.on_commit(frame.commit)
         if frame.send_tokenizer:

@@ -85,15 +85,22 @@ class Worker:
         self._changed = asyncio.Event()
         self._tokenizer_files = b""
         self._commit, self._commit_heard = "", asyncio.Event()
+        self._weight_peers: list[str] = []
+        self._tell_weight_peers: Callable[[list[str]], None] = lambda addresses: None
 
     # ---- Lifecycle ----
 
     async def deployed_commit(self) -> str:
-        """Returns the hub commit that the other workers run, if a router says so in time."""
+        """Returns the commit that the other workers run, if a router says so in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(COMMIT_WAIT_S):
                 await self._commit_heard.wait()
         return self._commit
+
+    def watch_weight_peers(self, tell: Callable[[list[str]], None]) -> None:
+        """Tells which workers have the model's files, now and whenever a router names some."""
+        self._tell_weight_peers = tell
+        tell(self._weight_peers)
 
     async def start(self, model: LoadedModel) -> None:
         """Starts the engine, and is ready once a transfer to itself works. Raises RequestError."""
@@ -254,6 +261,10 @@ class Worker:
     def on_commit(self, commit: str) -> None:
         self._commit = commit or self._commit
         self._commit_heard.set()
+
+    def on_weight_peers(self, addresses: list[str]) -> None:
+        self._weight_peers = addresses
+        self._tell_weight_peers(addresses)
 
     def tokenizer_files(self) -> bytes:
         return self._tokenizer_files
