@@ -15,6 +15,8 @@ MODEL_LABEL = f"{GROUP}/model"
 GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 WORKER_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/worker-index"
 
+# The bytes that a pod may put on its node's disk before it is evicted.
+DISK_LIMIT_VARIABLE = "DISAGG_DISK_LIMIT"
 WORKER_GRPC_PORT = 9000
 # The router's readiness probe, and the field of its answer that the operator reads.
 ROUTER_READY_PATH = "/readyz"

@@ -237,3 +237,11 @@ def test_a_volumes_failure_comes_with_its_fix_where_that_applies(model, failure,
 
     assert words in message(model)
     assert words not in message({"name": "m"} if len(model) > 1 else ON_CLAIM)
+
+
+@pytest.mark.parametrize(("model", "is_told"), [({"name": "org/m"}, True), (ON_CLAIM, False)])
+def test_a_pod_that_downloads_onto_its_node_is_told_its_limit_there(model, is_told):
+    variables = pod_of(rendered(model=model))["containers"][0]["env"]
+    sources = [each["valueFrom"] for each in variables if each["name"] == "DISAGG_DISK_LIMIT"]
+    limits = [source["resourceFieldRef"]["resource"] for source in sources]
+    assert limits == ["limits.ephemeral-storage"] * is_told

@@ -20,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from disagg_api.errors import ConfigError
+from disagg_api.kubernetes import DISK_LIMIT_VARIABLE
 from disagg_api.model_files.folder import CONFIG, weight_files
 from disagg_api.model_files.lock import try_lock
 from disagg_api.model_files.source import COMMIT, File, Listing, OnBytes, is_config_file
@@ -28,7 +29,7 @@ from disagg_api.sizes import format_bytes
 # The hub names a large file by its SHA-256, and a small one by git's SHA-1.
 DIGEST = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
 SPACE_FIX = (
-    "on a cluster, name a larger claim in model.cache, or use nodes with more ephemeral storage; "
+    "on a cluster, raise model.volume.size or name a larger claim in model.cache; "
     "elsewhere, free some space or move the cache with HF_HOME"
 )
 
@@ -114,7 +115,11 @@ class ModelCache:
 
     def require_space(self, size_bytes: int) -> None:
         self._blobs.mkdir(parents=True, exist_ok=True)
-        if (free_bytes := shutil.disk_usage(self._blobs).free) < size_bytes:
+        free_bytes = shutil.disk_usage(self._blobs).free
+        if limit_bytes := int(os.environ.get(DISK_LIMIT_VARIABLE) or 0):
+            held_bytes = sum(blob.stat().st_size for blob in self.root.parent.glob("*/blobs/*"))
+            free_bytes = max(0, min(free_bytes, limit_bytes - held_bytes))
+        if free_bytes < size_bytes:
             raise ConfigError(
                 f"model.name: the download needs {format_bytes(size_bytes)}, and {self.root} has "
                 f"{format_bytes(free_bytes)} free; {SPACE_FIX}"

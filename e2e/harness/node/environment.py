@@ -4,6 +4,8 @@ import base64
 import re
 from collections.abc import Mapping
 
+from pydantic import ByteSize, TypeAdapter
+
 from e2e.harness.api import Api, ApiError, Object
 
 
@@ -50,15 +52,20 @@ async def environment(api: Api, pod: Object, container: Object) -> dict[str, str
     for entry in container.get("env", []):
         if "valueFrom" not in entry:
             variables[entry["name"]] = expand(entry.get("value", ""), variables)
-        elif (value := await _value_from(api, pod, entry["valueFrom"])) is not None:
+        elif (value := await _value_from(api, pod, container, entry["valueFrom"])) is not None:
             variables[entry["name"]] = value
     return variables
 
 
-async def _value_from(api: Api, pod: Object, source: Object) -> str | None:
+async def _value_from(api: Api, pod: Object, container: Object, source: Object) -> str | None:
     ((kind, reference),) = source.items()
     if kind == "fieldRef":
         return field_of(pod, reference["fieldPath"])
+    if kind == "resourceFieldRef":
+        section, _, resource = reference["resource"].partition(".")
+        # With no limit, a kubelet gives what the node has.
+        size = container["resources"].get(section, {}).get(resource, "1Ti")
+        return str(int(TypeAdapter(ByteSize).validate_python(f"{size}B")))
     plural = {"secretKeyRef": "secrets", "configMapKeyRef": "configmaps"}.get(kind)
     if plural is None:
         raise ContainerConfigError(f"the test node has no {kind}")

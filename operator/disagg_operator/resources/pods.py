@@ -7,7 +7,13 @@ spec, where the kubelet expands no `$(VARIABLE)`.
 import math
 
 from disagg_api.errors import ConfigError
-from disagg_api.kubernetes import ROUTER_PAUSE_S, ROUTER_READY_PATH, WORKER_GRPC_PORT, Object
+from disagg_api.kubernetes import (
+    DISK_LIMIT_VARIABLE,
+    ROUTER_PAUSE_S,
+    ROUTER_READY_PATH,
+    WORKER_GRPC_PORT,
+    Object,
+)
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
 from disagg_operator.resources import model_volumes
@@ -100,6 +106,11 @@ def worker_template(
     template, worker = _customized(ours, role.template, f"spec.{name}.template")
     disk = model_volumes.disk_request(spec, name, template["spec"])
     _add_requests(worker, _rank_requests(spec, name) | disk)
+    if disk:
+        # The limit may be added at admission, as on Autopilot. With none, this is the node's disk.
+        limit = {"resourceFieldRef": {"resource": "limits.ephemeral-storage", "divisor": "1"}}
+        if all(each["name"] != DISK_LIMIT_VARIABLE for each in worker.setdefault("env", [])):
+            worker["env"].append({"name": DISK_LIMIT_VARIABLE, "valueFrom": limit})
     if role.nodes > 1 and not template["spec"].get("hostPID"):
         # A group is deleted just as its containers restart. PID 1 would ignore a SIGTERM that comes
         # before Python has started, and hold the group's place for the whole grace period.
