@@ -17,8 +17,10 @@ from disagg_api.streams import ROLL_CALL_S, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import AttemptRecord, Generation
+from disagg_router.dispatch.moves import Moves
 from disagg_router.dispatch.placement import Placement
 from disagg_router.dispatch.retries import Incarnation, after_failure
+from disagg_router.dispatch.sources import name_sources
 from disagg_router.dispatch.worker import Attempt, PendingPrefill, Worker
 
 MAX_MISSED_HEARTBEATS = 6
@@ -47,16 +49,24 @@ class Attempts:
         # Requests on their last chance run one at a time, so that a poison one takes no others.
         self.on_last_chance: Attempt | None = None
         self.retries: Counter[Code] = Counter()
-        self.migrations = 0
+        self._moves = Moves(fleet)
+        # Begun answers that resumed on another worker, and those of them that took their KV along.
+        self.migrations = self.moves = 0
         self.local_prefills = 0
 
     def begin(
         self, generation: Generation, placement: Placement, now: float, *, last_chance: bool
     ) -> None:
-        attempt, prefill = self._open(generation, placement), placement.prefill
+        submit, prefill = generation.to_submit(), placement.prefill
+        # Before `_open` indexes the prompt as pending.
+        match, left = (
+            self._fleet.prefix_index.match(generation.prompt),
+            self._moves.left_by(generation),
+        )
+        name_sources(submit, placement.decode, prefill, match, left)
+        attempt = self._open(generation, placement)
         if last_chance:
             self.on_last_chance = attempt
-        submit = generation.to_submit()
         submit.id, submit.local_prefill_tokens = attempt.id, self._local_prefill_tokens
         if generation.tokens:
             generation.deadline = now + self._pause_timeout_s
@@ -75,13 +85,27 @@ class Attempts:
         if attempt := self.running.get(generation):
             attempt.decode.outbox.cancel(attempt.id)
             self._close(attempt)
+        self._moves.settled(generation)
 
     def pause(self, generation: Generation) -> None:
         """Preempts a generation to free its slot. Its blocks stay in the worker's prefix cache."""
-        self.cancel(generation)
+        self._take_back(self.running[generation])
         generation.is_paused = bool(generation.tokens)
         generation.pauses += generation.is_paused
         generation.timeline.requeued(generation.last_token_at, for_lack_of_room=True)
+
+    def _take_back(self, attempt: Attempt) -> None:
+        attempt.decode.outbox.cancel(attempt.id)
+        self._moves.leaves(attempt)
+        self._close(attempt)
+
+    def _make_moves(self, now: float) -> None:
+        while move := self._moves.next_move(now):
+            attempt, placement = move
+            generation = attempt.generation
+            self._take_back(attempt)
+            generation.timeline.requeued(generation.last_token_at, for_lack_of_room=True)
+            self.begin(generation, placement, now, last_chance=False)
 
     def check_heartbeats(self, now: float) -> None:
         """Retries lost attempts. Counts checks, not seconds, so a frozen router blames nobody."""
@@ -116,6 +140,7 @@ class Attempts:
                 self._on_output(attempt, output, now)
         for attempt in filter(None, map(attempts.get, frame.alive_ids)):
             attempt.missed_heartbeats = 0
+        self._make_moves(now)
 
     def on_worker_failed(self, worker: Worker, error: RequestError, now: float) -> None:
         for attempt in list(worker.attempts.values()):
@@ -134,6 +159,7 @@ class Attempts:
         if output.HasField("stats"):
             # Copied, because a reference into the frame would keep all of it alive.
             generation.records[-1].stats.CopyFrom(output.stats)
+            self._moves.set_wanted(attempt, is_wanted=bool(output.stats.wants_move))
         if has_tokens := bool(output.token_ids):
             if attempt.pending_prefill:
                 self._on_first_token(attempt, output, now)
@@ -158,6 +184,8 @@ class Attempts:
             generation.prompt_logprobs = list(map(copy.copy, output.prompt_logprobs))
             generation.fingerprint = attempt.decode.fingerprint
             generation.cached_tokens = min(output.cached_tokens, len(generation.request.prompt))
+        self.moves += generation.records[-1].stats.moved
+        self._moves.settled(generation)
         generation.history = None
         generation.timeline.got_first_token(generation.records[-1].stats, now)
         if not generation.wants_logprobs:
@@ -168,6 +196,7 @@ class Attempts:
         self, attempt: Attempt, error: RequestError, blamed: Incarnation, now: float
     ) -> None:
         generation, is_full = attempt.generation, error.code is Code.OVERLOADED
+        self._moves.leaves(attempt)
         self._close(attempt)
         if finish := generation.implied_finish():
             generation.end(now, finish=finish)
@@ -230,6 +259,8 @@ class Attempts:
         decode.context.remove(attempt.context_tokens)
         self._fleet.free_slots.recount(decode)
         self._end_prefill(attempt)
+        self._moves.set_wanted(attempt, is_wanted=False)
+        self._moves.release_if_done(decode)
         self._fleet.drop_if_finished(decode)
 
 

@@ -143,6 +143,12 @@ class PrefixMatch(NamedTuple):
                     return tokens
         return 0
 
+    def longer_than(self, tokens: int) -> Iterator[tuple[int, Worker]]:
+        """Yields the workers of any role that have more, each with its tokens, longest first."""
+        for length, holders in self.levels:
+            if length > tokens:
+                yield from ((length, self.source._by_bit[bit]) for bit in _bits(holders))
+
     def best(self, role: RoleName, start: int) -> Iterator[Worker]:
         """Yields workers by longest prefix. `start` rotates the order among equals."""
         for _, holders in self.levels:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.kv_layout import KvLayout
-from disagg_worker.core.request import Request
+from disagg_worker.core.request import Peer, Request, Source
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine, Watcher
 from disagg_worker.kv_cache.copy_plan import Tables
@@ -38,6 +38,10 @@ class TransferTotals:
     bytes: int = 0
     # Time spent transferring those bytes.
     seconds: float = 0.0
+    # From and to peers' prefix caches.
+    fetched_tokens: int = 0
+    lent_tokens: int = 0
+    failed_fetches: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +53,6 @@ class TransferContext:
     agents: Sequence[TransferAgent]
     transport: str
     engine: Engine
-    traced: Traced = untraced
     totals: TransferTotals = field(default_factory=TransferTotals)
 
     @asynccontextmanager
@@ -87,6 +90,22 @@ def peer_layout(ours: KvLayout, theirs: pb.Layout) -> KvLayout:
     if not 1 <= theirs.block_tokens <= MAX_BLOCK_TOKENS:
         raise ValueError(f"a block cannot have {theirs.block_tokens} tokens")
     return replace(ours, block_tokens=theirs.block_tokens, topology=topology)
+
+
+def source_from_wire(source: pb.Source) -> Source | None:
+    if not (source.tokens and source.limit_s > 0):
+        return None
+    peer = Peer(source.peer.address, source.peer.incarnation)
+    return Source(peer, source.tokens, source.min_tokens, source.limit_s)
+
+
+def source_to_wire(source: Source) -> pb.Source:
+    return pb.Source(
+        peer=pb.Peer(address=source.peer.address, incarnation=source.peer.incarnation),
+        tokens=source.tokens,
+        min_tokens=source.min_tokens,
+        limit_s=source.limit_s,
+    )
 
 
 def tables_to_wire(tables: Tables) -> list[pb.BlockTable]:

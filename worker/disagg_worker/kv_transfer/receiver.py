@@ -11,7 +11,7 @@ from disagg_api.sizes import ceil_div
 from disagg_api.streams import Dialer
 from disagg_worker.core.request import Peer, Request, State
 from disagg_worker.kv_transfer.context import TransferContext
-from disagg_worker.kv_transfer.session import KVTransferSession
+from disagg_worker.kv_transfer.session import FETCH, HANDOFF, KVTransferSession
 from disagg_worker.utils.tasks import Background
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,9 @@ class Receiver:
         for dp_rank in range(self._context.layout.topology.dp_size):
             await self._release(await self._open(peer, dp_rank, PAIRING_TRIAL_BYTES))
 
+    async def open_for_fetches(self, peer: Peer, dp_rank: int) -> KVTransferSession:
+        return await self._open(peer, dp_rank, SESSION_TRIAL_BYTES, FETCH)
+
     def on_request_changed(self, request: Request) -> None:
         """Starts, resumes or cancels the request's transfer, as its new state demands."""
         fetch = self._fetches.get(request)
@@ -143,9 +146,11 @@ class Receiver:
             self._on_change()
             await (asyncio.sleep(PAIRING_RETRY_S) if pairing.error else pairing.needs_retest.wait())
 
-    async def _open(self, peer: Peer, dp_rank: int, trial_bytes: int) -> KVTransferSession:
+    async def _open(
+        self, peer: Peer, dp_rank: int, trial_bytes: int, what: str = HANDOFF
+    ) -> KVTransferSession:
         session = KVTransferSession(
-            self._context, peer, dp_rank, self._dialer.prefill(peer.address), self._background
+            self._context, peer, dp_rank, self._dialer.prefill(peer.address), self._background, what
         )
         try:
             await session.open(trial_bytes)

@@ -1,4 +1,4 @@
-"""The prefill end of a transfer session: prefills each job, and sends KV as it is computed."""
+"""The sending end of a transfer session: sends KV as it is computed, or from the prefix cache."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,15 @@ import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Share
 from disagg_api.sizes import ceil_div
 from disagg_api.streams import PrefillStream, StreamEndedError, error_to_wire
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.request import Finish, Request, State
+from disagg_worker.core.request import Finish, LayerProgress, Request, State
+from disagg_worker.engine.engine import Watcher
 from disagg_worker.kv_cache.copy_plan import CopyPlanner, Region, Tables, covering
 from disagg_worker.kv_cache.rank_mapping import RankMapping, rank_mapping
 from disagg_worker.kv_transfer.context import (
@@ -23,6 +24,7 @@ from disagg_worker.kv_transfer.context import (
     TransferContext,
     layout_to_wire,
     peer_layout,
+    source_from_wire,
     tables_from_wire,
     tables_to_wire,
     transfer_limit_s,
@@ -35,12 +37,20 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-async def serve_session(
-    context: TransferContext, stream: PrefillStream, check_accepting: Callable[[], None]
-) -> None:
-    """Serves jobs until the caller hangs up or one fails. `check_accepting` may refuse a job."""
+class Host(Protocol):
+    """What a transfer session needs of its worker."""
+
+    def prefill_job(self, request: Request, watcher: Watcher) -> None:
+        """Submits the job, or raises RequestError."""
+
+    @property
+    def lends(self) -> bool: ...
+
+
+async def serve_session(context: TransferContext, stream: PrefillStream, host: Host) -> None:
+    """Serves jobs until the caller hangs up or one fails."""
     try:
-        await _serve(context, stream, check_accepting)
+        await _serve(context, stream, host)
     except StreamEndedError:
         pass
     except RequestError as error:
@@ -56,9 +66,7 @@ async def refuse(stream: PrefillStream, error: RequestError) -> None:
         await _reply(stream, pb.PrefillReply(error=error_to_wire(error)))
 
 
-async def _serve(
-    context: TransferContext, stream: PrefillStream, check_accepting: Callable[[], None]
-) -> None:
+async def _serve(context: TransferContext, stream: PrefillStream, host: Host) -> None:
     async def announce(handshakes: list[bytes]) -> None:
         opened = pb.TransferOpened(handshakes=handshakes, layout=layout_to_wire(context.layout))
         await stream.write(pb.PrefillReply(opened=opened))
@@ -71,8 +79,8 @@ async def _serve(
             await links.accept(mapping.pairs, announce, call.open.trial)
         for number in itertools.count():
             call = await stream.read()
-            check_accepting()
-            await _Handoff(context, stream, links, mapping, _checked_job(call, number)).run()
+            kind = _Loan if call.HasField("fetch") else _Handoff
+            await kind(context, stream, links, mapping, _checked_job(call, number)).run(host)
     finally:
         await links.close()
 
@@ -96,7 +104,7 @@ def _check_peer(context: TransferContext, call: pb.PrefillCall) -> RankMapping:
 
 
 def _checked_job(call: pb.PrefillCall, number: int) -> pb.PrefillRequest:
-    job = call.request
+    job = call.fetch if call.HasField("fetch") else call.request
     if not job.token_ids:
         raise _refusal("expected a job")
     if job.number != number:
@@ -123,7 +131,7 @@ async def _reply(stream: PrefillStream, reply: pb.PrefillReply) -> None:
         await stream.write(reply)
 
 
-class _Handoff:
+class _Job:
     def __init__(
         self,
         context: TransferContext,
@@ -136,21 +144,82 @@ class _Handoff:
         self._stream = stream
         self._links = links
         self._mapping = mapping
+        self._min_tokens = job.min_tokens
         self._request = Request(
             list(job.token_ids),
             next_token=job.next_token_id,
             salt=job.cache_salt,
-            # What the caller has cached is not known yet.
-            keep_from=CopyPlanner(mapping, 0, len(job.token_ids)).first_tokens,
             traceparent=job.traceparent,
             share=Share.from_wire(job.share),
+            source=source_from_wire(job.source),
         )
         self._changed = asyncio.Event()
 
-    async def run(self) -> None:
-        engine, request = self._context.engine, self._request
+    def _first_tokens(self, tokens: int) -> tuple[int, ...]:
+        # What the caller has cached is not known yet.
+        return CopyPlanner(self._mapping, 0, tokens).first_tokens
+
+    async def _send(self, planner: CopyPlanner, region: Region, their_tables: Tables) -> None:
+        dp_rank = self._request.dp_rank
+        ours = covering(region, self._mapping.source, self._request.tables)
+        theirs = covering(region, self._mapping.destination, their_tables)
+        batches = planner.plan(region, dp_rank, ours, theirs)
+        size_bytes = sum(batch.size_bytes for batch in batches)
+        sending = pb.Sending(tables=tables_to_wire(ours), dp_rank=dp_rank, **region._asdict())
+        async with asyncio.timeout(transfer_limit_s(size_bytes)), self._context.moving(size_bytes):
+            await self._stream.write(pb.PrefillReply(sending=sending))
+            await self._links.send(batches)
+
+
+class _Loan(_Job):
+    """Sends what the prefix cache has. It waits for no block, no batch slot and no computation."""
+
+    async def run(self, host: Host) -> None:
+        engine, mapping = self._context.engine, self._mapping
+        sharing, copy = engine.scheduler.sharing, None
+        if host.lends:
+            unit = max(mapping.source.block_tokens, mapping.destination.block_tokens)
+            copy = sharing.lend(
+                self._request, self._min_tokens, unit, self._first_tokens, self._changed.set
+            )
+        if copy is None:
+            await _reply(self._stream, pb.PrefillReply(missing=pb.Missing()))
+            return
+        self._request = copy
+        engine.wake()
         try:
-            if not await self._wait_for_turn():
+            await self._send_all(len(copy.tokens))
+        except BaseException:
+            await self._links.close()
+            raise
+        finally:
+            sharing.release(copy)
+            engine.wake()
+
+    async def _send_all(self, tokens: int) -> None:
+        async with asyncio.timeout(SILENCE_LIMIT_S):
+            await self._stream.write(pb.PrefillReply(started=pb.Started(tokens=tokens)))
+            destination = _checked_destination(await self._stream.read(), tokens, self._mapping)
+            await self._changed.wait()  # For blocks that come from the host tier.
+        if destination.tokens != tokens:
+            raise _refusal("the destination is that of another fetch")
+        their_tables = tables_from_wire(destination.tables)
+        planner = CopyPlanner(self._mapping, destination.start, tokens)
+        region = planner.nothing_yet
+        while following := planner.next_region(region, tokens, LayerProgress()):
+            await self._send(planner, region := following, their_tables)
+        await _reply(self._stream, pb.PrefillReply(sent=pb.Sent()))
+        self._context.totals.lent_tokens += tokens - destination.start
+
+
+class _Handoff(_Job):
+    """Prefills a prompt, and sends each chunk while the next is computed."""
+
+    async def run(self, host: Host) -> None:
+        engine, request = self._context.engine, self._request
+        request.keep_from = self._first_tokens(len(request.tokens))
+        try:
+            if not await self._wait_for_turn(host):
                 await _reply(self._stream, pb.PrefillReply(full=pb.Full()))
                 return
             await _reply(self._stream, pb.PrefillReply(started=pb.Started()))
@@ -166,11 +235,11 @@ class _Handoff:
         self._context.totals.handoffs += 1
         engine.end(request, Finish.HANDED_OFF)
 
-    async def _wait_for_turn(self) -> bool:
+    async def _wait_for_turn(self, host: Host) -> bool:
         """Submits the request and waits until it is scheduled. False if the queue is full."""
-        context, request = self._context, self._request
+        request = self._request
         try:
-            context.engine.submit(request, context.traced(request, lambda _: self._changed.set()))
+            host.prefill_job(request, lambda _: self._changed.set())
             return await self._until(lambda: request.state is not State.WAITING)
         except RequestError as error:
             if request.outcome is None:  # It was refused, and is in no queue.
@@ -190,6 +259,7 @@ class _Handoff:
             cached_tokens=request.cached,
             computing_s=request.timeline.prefill_s or 0.0,
             chunks=request.chunks,
+            fetched_tokens=request.fetched_tokens,
         )
         await _reply(self._stream, pb.PrefillReply(sent=sent))
 
@@ -210,14 +280,3 @@ class _Handoff:
                 await _reply(self._stream, pb.PrefillReply(working=pb.Working()))
                 heartbeat_at = asyncio.get_running_loop().time() + HEARTBEAT_S
         raise self._request.outcome
-
-    async def _send(self, planner: CopyPlanner, region: Region, their_tables: Tables) -> None:
-        dp_rank = self._request.dp_rank
-        ours = covering(region, self._mapping.source, self._request.tables)
-        theirs = covering(region, self._mapping.destination, their_tables)
-        batches = planner.plan(region, dp_rank, ours, theirs)
-        size_bytes = sum(batch.size_bytes for batch in batches)
-        sending = pb.Sending(tables=tables_to_wire(ours), dp_rank=dp_rank, **region._asdict())
-        async with asyncio.timeout(transfer_limit_s(size_bytes)), self._context.moving(size_bytes):
-            await self._stream.write(pb.PrefillReply(sending=sending))
-            await self._links.send(batches)

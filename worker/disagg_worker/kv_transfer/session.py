@@ -1,4 +1,4 @@
-"""The decode end of a transfer session: one Prefill stream and the links that it owns.
+"""The receiving end of a transfer session: one Prefill stream and the links that it owns.
 
 The stream is the lease on both sides' blocks. The peer is not trusted: data lands only in the
 request's own blocks, and an unexpected message ends this session and nothing else.
@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.sizes import ceil_div
@@ -23,6 +24,7 @@ from disagg_worker.kv_transfer.context import (
     TransferContext,
     layout_to_wire,
     peer_layout,
+    source_to_wire,
     tables_from_wire,
     tables_to_wire,
     transfer_limit_s,
@@ -33,6 +35,9 @@ from disagg_worker.utils.tasks import Background
 
 MAX_UNREAD_REPLIES = 64
 FULL_RETRY_S = 0.25
+# What errors call a session's transfers.
+HANDOFF = "the hand-off from the prefill worker"
+FETCH = "the fetch from the worker"
 
 
 class KVTransferSession:
@@ -45,7 +50,9 @@ class KVTransferSession:
         dp_rank: int,
         call: PrefillCall,
         background: Background,
+        what: str = HANDOFF,
     ) -> None:
+        self._what = what
         self.peer = peer
         self.dp_rank = dp_rank
         self.failure: RequestError | None = None
@@ -94,9 +101,38 @@ class KVTransferSession:
                 await asyncio.sleep(FULL_RETRY_S)
         async with self._within(RESERVE_LIMIT_S):
             await reserve()
-            destination = pb.Destination(
-                start=request.computed, tables=tables_to_wire(request.tables)
-            )
+        return await self.receive(request)
+
+    async def ask(self, wanted: Request, min_tokens: int) -> int:
+        """Has the peer hold its cached prefix of `wanted`, and returns its length, or 0."""
+        job = pb.PrefillRequest(
+            token_ids=wanted.tokens,
+            number=next(self._job_numbers),
+            next_token_id=wanted.next_token,
+            cache_salt=wanted.salt,
+            min_tokens=min_tokens,
+        )
+        async with self._within(SILENCE_LIMIT_S):
+            await self._call.write(pb.PrefillCall(fetch=job))
+            reply = await self._replies.get()
+        if reply.HasField("missing"):
+            return 0
+        tokens = reply.started.tokens
+        if (
+            not min_tokens <= tokens <= len(wanted.tokens)
+            or tokens % self._context.layout.block_tokens
+        ):
+            raise self._failed(f"it offered {tokens} tokens")
+        return tokens
+
+    async def receive(self, request: Request) -> TransferResult:
+        """Fills the blocks that the request lacks, from a job that the peer has started."""
+        destination = pb.Destination(
+            start=request.computed,
+            tables=tables_to_wire(request.tables),
+            tokens=request.handoff_tokens,
+        )
+        async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(destination=destination))
         planner = CopyPlanner(self._mapping, request.computed, request.handoff_tokens)
         arrived, size_bytes = planner.nothing_yet, 0
@@ -112,7 +148,11 @@ class KVTransferSession:
                 case "sent" if planner.is_last(arrived):
                     sent = reply.sent
                     return TransferResult(
-                        sent.cached_tokens, sent.computing_s, sent.chunks, size_bytes
+                        sent.cached_tokens,
+                        sent.computing_s,
+                        sent.chunks,
+                        size_bytes,
+                        sent.fetched_tokens,
                     )
                 case kind:
                     raise self._failed(f"it said {kind!r} out of turn")
@@ -132,6 +172,7 @@ class KVTransferSession:
             cache_salt=request.salt,
             traceparent=request.traceparent,
             share=request.share.to_wire(),
+            source=self._source_for_prefill(request),
         )
         async with self._within(SILENCE_LIMIT_S):
             await self._call.write(pb.PrefillCall(request=job))
@@ -142,6 +183,12 @@ class KVTransferSession:
         if kind not in ("started", "full"):
             raise self._failed(f"it said {kind!r} out of turn")
         return kind == "started"
+
+    def _source_for_prefill(self, request: Request) -> pb.Source | None:
+        source = request.params.prefill_source if request.params else None
+        if source is not None and source.peer.incarnation == self._context.incarnation:
+            source = replace(source, tokens=request.reusable_tokens - (request.uncached or 0))
+        return source_to_wire(source) if source and source.tokens else None
 
     def _announced(self, sending: pb.Sending, planner: CopyPlanner, last: Region) -> Region:
         source = self._mapping.source
@@ -192,5 +239,5 @@ class KVTransferSession:
             self._deadline = None
 
     def _failed(self, reason: str) -> RequestError:
-        message = f"the hand-off from the prefill worker at {self.peer.address} failed: {reason}"
+        message = f"{self._what} at {self.peer.address} failed: {reason}"
         return RequestError(Code.HANDOFF_FAILED, message)

@@ -156,7 +156,9 @@ class Admission:
 
     def _try(self, request: Request) -> bool:
         """Starts the request if possible. Returns whether later requests may take blocks."""
-        if request.in_transfer or (request.yields_to and request.yields_to.is_waiting):
+        if request.in_transfer or request.is_fetching:
+            return True
+        if request.yields_to and request.yields_to.is_waiting:
             return True
         request.yields_to = None
         # The prefix lookup is slow, so first see whether it could start at all.

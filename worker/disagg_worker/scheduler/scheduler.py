@@ -38,6 +38,7 @@ from disagg_worker.scheduler import preemption
 from disagg_worker.scheduler.admission import Admission, Allocation, BatchGate
 from disagg_worker.scheduler.fair_order import OVERHEAD_TOKENS
 from disagg_worker.scheduler.planner import StepPlan, StepPlanner, TokenCounts
+from disagg_worker.scheduler.sharing import Sharing
 
 _AGE, _DP_RANK = attrgetter("number"), attrgetter("dp_rank")
 
@@ -70,6 +71,7 @@ class Scheduler:
             KVCacheManager(config, n, self.kv_events, self.swaps) for n in range(config.dp_size)
         ]
         self.gate = BatchGate(config)
+        self.sharing = Sharing(self)
         self.totals = SchedulerStats()
         # Both oldest first. An active request holds blocks; it may have ended and still be pinned.
         self.waiting: list[Request] = []
@@ -104,10 +106,30 @@ class Scheduler:
             pool.host_pool for pool in pools if isinstance(pool, OffloadingBlockPool)
         )
 
+    @property
+    def free_tokens(self) -> int:
+        """The longest sequence that could be admitted after all those that wait."""
+        config, most = self.config, 0
+        for manager in self.managers:
+            # A window needs only so many blocks, however long the sequence is.
+            tokens = (
+                config.max_seq_len
+                if window.window and free >= config.blocks_to_finish(window)
+                else free * config.block_tokens
+                for window, free in zip(
+                    config.attention_windows, manager.free_blocks(), strict=True
+                )
+            )
+            most = max(most, min(tokens))
+        return max(0, most - sum([len(request.tokens) for request in self.waiting]))
+
+    def next_number(self) -> int:
+        self._arrivals += 1
+        return self._arrivals
+
     def add(self, request: Request) -> None:
         self.config.check(request)
-        self._arrivals += 1
-        request.number, request.replays_answer = self._arrivals, self.config.replays_answers
+        request.number, request.replays_answer = self.next_number(), self.config.replays_answers
         if not request.share.request:
             request.share = request.share._replace(request=request.number)
         if len(self.waiting) >= self.config.max_waiting:
@@ -120,7 +142,7 @@ class Scheduler:
             raise RequestError(Code.HANDOFF_FAILED, message)
         alone = not self.waiting and all(r.state is ENDED for r in self.active)
         self.gate.arrive(request, self.managers[0], alone=alone)
-        self._extend_hashes(request)
+        self.extend_hashes(request)
         self.waiting.append(request)
         self._may_admit = True
 
@@ -130,6 +152,8 @@ class Scheduler:
             return
         if request.state in QUEUED:
             self._leave_queue(request)
+        elif request.wants_move:
+            self.sharing.cache_state(request)
         request.end(outcome)
         request.yields_to = None
         self._may_admit = True
@@ -185,6 +209,7 @@ class Scheduler:
         for allocation in ready:
             self._start(allocation)
             self._may_admit = True
+        self.sharing.swapped(done)
         return self.take_changed()
 
     def allocate_slots(self) -> bool:
@@ -200,6 +225,8 @@ class Scheduler:
                 for request in full:
                     # Another may have preempted it.
                     all_fit &= request.state is not RUNNING or self._allocate_or_preempt(request)
+            if full or self.config.draft_tokens:
+                self.sharing.foresee_preemption(manager)
             if not self.config.draft_tokens:  # Speculative decodes have no fast path.
                 for request in due:
                     request.plan_next_alloc()
@@ -210,6 +237,8 @@ class Scheduler:
         while not manager.grow(request, end):
             # A running step may give back what it has borrowed.
             if self._steps_in_flight or any(r.dp_rank == manager.dp_rank for r in self.preempted):
+                return False
+            if self.sharing.will_free_blocks(manager.dp_rank):
                 return False
             if (victim := preemption.for_growth(request, manager.requests)) is None:
                 return False
@@ -230,6 +259,7 @@ class Scheduler:
         request, swaps = allocation.request, self.swaps
         self._leave_queue(request)
         self.active.add(request)
+        request.wants_move = request.is_leaving
         allocation.manager.open(request, allocation.start, handed_off=allocation.handed_off)
         if not allocation.handed_off:
             self._take_slot(request)
@@ -272,6 +302,7 @@ class Scheduler:
             del self.active[request]
         if request.state is State.PREEMPTED:
             request.computed, request.credit = 0, 0.0
+            request.wants_move |= request.params is not None and request.prefilled
             self._apply(request, Event.RELEASED)
             insort(self.waiting, request, key=_AGE)
         self._may_admit = True
@@ -305,8 +336,14 @@ class Scheduler:
                 request.cached = min(received.cached_tokens, tokens)
                 request.chunks = min(received.chunks, tokens)
             request.transfer_bytes += received.transfer_bytes
+            request.fetched_by_prefill += min(received.fetched_tokens, tokens)
             self._advance(request, tokens)
             self._may_admit = True
+
+    def fetch_over(self, request: Request) -> None:
+        """Lets a request be admitted, with whatever its source has added to the cache."""
+        request.is_fetching, request.uncached = False, None
+        self._may_admit = True
 
     def join_batch(self, request: Request) -> None:
         self._apply(request, Event.ADMITTED)
@@ -424,13 +461,13 @@ class Scheduler:
         size = self.config.block_tokens
         full_before, request.computed = request.computed // size, computed
         if computed // size > full_before:
-            self._extend_hashes(request)
+            self.extend_hashes(request)
             self.managers[request.dp_rank].advance(request, range(full_before, computed // size))
             self._may_admit |= self._has_windows
         if request.params is None and request.prefilled:
             request.apply(Event.COMPUTED)
 
-    def _extend_hashes(self, request: Request) -> None:
+    def extend_hashes(self, request: Request) -> None:
         if not self.config.prefix_reuse:
             return
         config, hashes = self.config, request.hashes

@@ -13,6 +13,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, GenerationParams, Peer, Request
 from disagg_worker.core.sequence import Grammar, LogitsParams, Logprobs, SamplingParams
 from disagg_worker.kv_cache.events import KVEventSubscription
+from disagg_worker.kv_transfer.context import source_from_wire
 from disagg_worker.scheduler.scheduler import Scheduler
 
 _FINISH = {Finish.STOP: pb.FINISH_STOP, Finish.LENGTH: pb.FINISH_LENGTH}
@@ -32,6 +33,7 @@ def request_from(submit: pb.Submit) -> Request:
             sampling.temperature, sampling.top_p, sampling.top_k, sampling.seed, sampling.choice
         ),
         prefill=peer_from(submit.prefill) if submit.HasField("prefill") else None,
+        prefill_source=source_from_wire(submit.prefill_source),
         local_prefill_tokens=submit.local_prefill_tokens,
         generated_tokens=submit.generated_tokens,
         queue_limit_s=_limit(submit.queue_limit_s),
@@ -41,7 +43,8 @@ def request_from(submit: pb.Submit) -> Request:
         else None,
     )
     share = Share.from_wire(submit.share)
-    return Request(tokens, params, submit.cache_salt, submit.traceparent, share)
+    source = source_from_wire(submit.source)
+    return Request(tokens, params, submit.cache_salt, submit.traceparent, share, source=source)
 
 
 def _limit(seconds: float) -> float:
@@ -71,12 +74,15 @@ class OutputTracker:
     request: Request
     _tokens: int = 0
     _stats: tuple[object, ...] = ()
+    _wants_move: bool = False
 
     @property
     def has_output(self) -> bool:
         """Whether anything is unsent. Admission counts, or a cancel would lose the queue time."""
         request = self.request
         if len(request.tokens) > request.initial_length + self._tokens:
+            return True
+        if request.wants_move != self._wants_move:
             return True
         return request.outcome is not None or (not self._stats and bool(request.tables))
 
@@ -108,7 +114,7 @@ class OutputTracker:
             output.logprobs.extend(_logprobs(request.logprobs))
             request.logprobs.clear()
         if (version := _stats_version(request)) != self._stats or outcome is not None:
-            self._stats = version
+            self._stats, self._wants_move = version, request.wants_move
             output.stats.CopyFrom(_stats(request))
         if isinstance(outcome, RequestError):
             output.error.CopyFrom(error_to_wire(outcome))
@@ -125,11 +131,12 @@ def _logprobs(positions: Iterable[Logprobs]) -> Iterable[pb.Logprobs]:
 def _stats_version(request: Request) -> tuple[object, ...]:
     """Returns a cheap value that changes whenever the request's stats do."""
     drafted = request.drafting.acceptance.drafted[:1]
-    return request.chunks, request.peak_blocks, request.preemptions, drafted
+    return request.chunks, request.peak_blocks, request.preemptions, request.wants_move, drafted
 
 
 def _stats(request: Request) -> pb.Stats:
     timeline, acceptance = request.timeline, request.drafting.acceptance
+    reason = pb.MOVE_REASON_DRAINING if request.is_leaving else pb.MOVE_REASON_FULL
     return pb.Stats(
         queue_s=timeline.queue_s,
         prefill_s=timeline.prefill_s,
@@ -140,6 +147,11 @@ def _stats(request: Request) -> pb.Stats:
         preemptions=request.preemptions,
         drafted=acceptance.drafted,
         accepted=acceptance.accepted,
+        fetched_tokens=request.fetched_tokens + request.fetched_by_prefill,
+        fetched_bytes=request.fetched_bytes,
+        fetch_s=timeline.fetch_s,
+        moved=request.fetched_tokens > 0 and request.initial_length > request.context.prompt_length,
+        wants_move=reason if request.wants_move else pb.MOVE_REASON_NONE,
     )
 
 

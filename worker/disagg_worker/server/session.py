@@ -6,6 +6,7 @@ can take one, so a slow router costs no memory and gets larger frames.
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Protocol
 
 from disagg_api.errors import RequestError
@@ -43,6 +44,8 @@ class Session:
     def __init__(self, host: Host, stream: SessionStream) -> None:
         self.prefill_peers: list[Peer] = []
         self.has_no_successor = False
+        # Its router may have another worker fetch KV from this one, which is draining.
+        self.needs_kv = False
         self._owes_tokenizer = self._owes_roll_call = False
         self._roll_call: asyncio.TimerHandle | None = None
         self._host = host
@@ -67,6 +70,16 @@ class Session:
     @property
     def requests(self) -> list[Request]:
         return [tracker.request for tracker in self._trackers.values()]
+
+    def offer_answers(self, offer: Callable[[Request], None]) -> None:
+        """Asks the router to move the answers that have begun."""
+        for tracker in self._trackers.values():
+            request = tracker.request
+            if request.outcome is None and request.has_begun and not request.is_leaving:
+                offer(request)
+                self.needs_kv = True
+                self._with_output[tracker.id] = tracker
+                self.load_changed()
 
     async def flushed(self) -> None:
         await self._caught_up.wait()
@@ -97,6 +110,9 @@ class Session:
             self._host.peers_changed()
         if frame.HasField("has_no_successor"):
             self.has_no_successor = frame.has_no_successor
+            self._host.peers_changed()
+        if frame.may_exit:
+            self.needs_kv = False
             self._host.peers_changed()
         if frame.HasField("commit"):
             self._host.on_commit(frame.commit)

@@ -18,6 +18,7 @@ from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
 from disagg_worker.engine.waiting import CompileGrammar
 from disagg_worker.kv_transfer.agent import TransferAgent
 from disagg_worker.kv_transfer.context import Traced, TransferContext, untraced
+from disagg_worker.kv_transfer.fetcher import Fetcher
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.sender import refuse, serve_session
 from disagg_worker.scheduler.scheduler import Scheduler
@@ -29,6 +30,8 @@ from disagg_worker.utils.tasks import Background
 PROTOCOL_VERSION = 6
 FLUSH_LIMIT_S = 1.0
 COMMIT_WAIT_S = 5.0
+# How long a drained worker stays for its KV to be fetched. Supervisors allow it 5 s or more.
+LINGER_S = 3.0
 _SHUTTING_DOWN = "the worker is shutting down"
 
 
@@ -62,6 +65,15 @@ class LoadedModel:
     tokenizer_files: bytes = b""
 
 
+def _rounding(model: LoadedModel) -> str:
+    """Names what decides the last bits of its KV. On a GPU the batch does, so all are alike."""
+    if model.device != "cpu":
+        return "any"
+    ranks = model.layout.topology
+    kernels = sorted({model.kernels, *model.operations.values()})
+    return f"{kernels} tp={ranks.tensor} ep={ranks.expert} dp={ranks.dp_size}"
+
+
 class Worker:
     def __init__(
         self,
@@ -73,9 +85,10 @@ class Worker:
         self.identity = identity
         self.state = pb.WORKER_STATE_STARTING
         self.detail = "starting"
-        # Both are set once the model is loaded.
+        # These are set once the model is loaded.
         self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
+        self._fetcher: Fetcher | None = None
         self._model_info = pb.WorkerInfo()
         self._dialer = dialer
         self._on_crash = on_crash
@@ -110,9 +123,9 @@ class Worker:
             model.agents,
             model.transport,
             engine,
-            self._traced,
         )
         self._receiver = Receiver(self.context, self._dialer, self._background, self._announce)
+        self._fetcher = Fetcher(self.context, self._receiver.open_for_fetches, self._background)
         self._background.start(engine.run())
         self.set_progress(f"trying a transfer over {model.transport}")
         await self._receiver.try_transfer(Peer(me.address, me.incarnation))
@@ -129,6 +142,7 @@ class Worker:
             max_batch_size=config.max_batch_size,
             never_pauses=config.reserve,
             bans_tokens=True,
+            rounding=_rounding(model) if config.prefix_reuse else "",
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
@@ -142,6 +156,7 @@ class Worker:
     async def drain(self, limit_s: float, max_limit_s: float) -> None:
         """Refuses new work, runs for up to `limit_s`, and returns the rest to be migrated.
 
+        Short answers end undisturbed in the first half, and the others are moved in the second.
         Streams that no other worker could resume run on, for up to `max_limit_s` in all."""
         if self.state == pb.WORKER_STATE_UNAVAILABLE:
             return
@@ -149,7 +164,16 @@ class Worker:
         if self.context is not None:
             engine, error = self.context.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
 
+            sharing, now = engine.scheduler.sharing, asyncio.get_running_loop().time
+            limit_at = now() + limit_s
+
+            def offer_the_begun() -> bool:
+                for session in self._sessions if engine.scheduler.config.prefix_reuse else ():
+                    session.offer_answers(sharing.offer)
+                return engine.requests > 0
+
             def keep_only_the_stranded() -> bool:
+                offer_the_begun()
                 for session in self._sessions:
                     for request in session.requests:
                         stays = session.has_no_successor and request.has_begun
@@ -157,9 +181,14 @@ class Worker:
                             engine.end(request, error)
                 return any(r.outcome is None for s in self._sessions for r in s.requests)
 
-            await self._wait_while(lambda: engine.requests > 0, limit_s)
+            await self._wait_while(lambda: engine.requests > 0, limit_s / 2)
+            await self._wait_while(offer_the_begun, limit_s / 2)
             await self._wait_while(keep_only_the_stranded, max_limit_s - limit_s)
             engine.end_all(error)
+            await self._wait_while(
+                lambda: bool(sharing.copies) or any(s.needs_kv for s in self._sessions), LINGER_S
+            )
+            await self._wait_while(lambda: bool(sharing.copies), limit_at - now())
         await self.flush()
 
     async def _wait_while(self, is_busy: Callable[[], bool], limit_s: float) -> None:
@@ -219,7 +248,7 @@ class Worker:
             await refuse(stream, RequestError(Code.UNAVAILABLE, "the worker is still loading"))
             return
         try:
-            await serve_session(self.context, stream, lambda: self._check_accepting("prefill"))
+            await serve_session(self.context, stream, self)
         except Exception as error:
             self._on_crash(error)
 
@@ -234,9 +263,22 @@ class Worker:
 
     # ---- For sessions ----
 
+    @property
+    def lends(self) -> bool:
+        return self.state in (pb.WORKER_STATE_READY, pb.WORKER_STATE_DRAINING)
+
+    def prefill_job(self, request: Request, watcher: Watcher) -> None:
+        self._check_accepting("prefill")
+        self._submit(request, watcher)
+
+    def _submit(self, request: Request, watcher: Watcher) -> None:
+        assert self.context is not None
+        assert self._fetcher is not None
+        self.context.engine.submit(request, self._traced(request, watcher))
+        self._fetcher.start(request)
+
     def generate(self, request: Request, watcher: Watcher) -> None:
         self._check_accepting("decode")
-        assert self.context is not None
         assert self._receiver is not None
         receiver = self._receiver
 
@@ -245,7 +287,7 @@ class Worker:
                 receiver.on_request_changed(request)
             watcher(request)
 
-        self.context.engine.submit(request, self._traced(request, follow))
+        self._submit(request, follow)
 
     def cancel(self, request: Request) -> None:
         if self.context is not None:
@@ -292,6 +334,8 @@ class Worker:
             self.context.engine.step_times,
         )
         requests = [*scheduler.waiting, *scheduler.active]
+        if copies := scheduler.sharing.copies:
+            requests = [request for request in requests if request not in copies]
         return pb.WorkerLoad(
             routers=len(self._sessions),
             context_tokens=sum([len(request.tokens) for request in requests]),
@@ -303,6 +347,7 @@ class Worker:
             kv_free=usage.free,
             kv_cached=usage.cached,
             kv_held=usage.held,
+            free_tokens=scheduler.free_tokens,
             work=pb.Work(
                 steps=totals.steps,
                 busy_s=step_times.busy_s,

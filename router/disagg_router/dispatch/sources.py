@@ -1,0 +1,76 @@
+"""Names the peers from whose caches a request's workers fetch KV, where that beats computing it.
+
+A source is a hint. The worker checks it against its real cache, and the source's, and computes
+whatever does not come in time.
+"""
+
+from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.prefix_index import PrefixMatch
+from disagg_router.dispatch.worker import State, Worker
+
+# A fetch's messages cost about as much as computing so many tokens.
+BREAK_EVEN_TOKENS = 16
+# A request waits for its fetch this long, and longer for each token.
+PATIENCE_S = 2.0
+PATIENCE_PER_TOKEN_S = 0.0005
+# Only so many of the longest prefixes are tried.
+CANDIDATES = 8
+
+
+def is_cheaper_to_fetch(taker: Worker, source: Worker, tokens: int) -> bool:
+    """Whether `taker` gets the KV of so many tokens sooner from `source` than by computing it."""
+    return tokens >= BREAK_EVEN_TOKENS
+
+
+def name_sources(
+    submit: pb.Submit,
+    decode: Worker,
+    prefill: Worker | None,
+    match: PrefixMatch,
+    left: Worker | None,
+) -> None:
+    """Sets the submit's sources. `left` is the worker that gave the answer's last token."""
+    most = len(submit.token_ids) - 1
+    hands_off_alike = prefill is not None and _rounds_alike(decode, prefill)
+    if left is not None and _can_lend(left, decode):
+        # This is the very KV that the answer was using, however its worker rounds.
+        _name(submit.source, decode, left, most)
+    elif prefill is None or hands_off_alike:
+        # What the prefill worker has comes with the hand-off.
+        at_hand = max(match.tokens_on(decode), match.tokens_on(prefill) if prefill else 0)
+        _name_longest(submit.source, decode, match, at_hand)
+    if prefill is not None and hands_off_alike:
+        # It knows best what it has, such as an earlier turn's answer, so this needs no index.
+        _name(submit.prefill_source, prefill, decode, most)
+    elif prefill is not None:
+        _name_longest(submit.prefill_source, prefill, match, match.tokens_on(prefill))
+
+
+def _name_longest(field: pb.Source, taker: Worker, match: PrefixMatch, at_hand: int) -> None:
+    for _, (tokens, holder) in zip(range(CANDIDATES), match.longer_than(at_hand), strict=False):
+        if _rounds_alike(holder, taker) and _can_lend(holder, taker):
+            _name(field, taker, holder, tokens)
+            return
+
+
+def _name(field: pb.Source, taker: Worker, source: Worker, tokens: int) -> None:
+    # The worker knows how many it lacks, so it is told the fewest that are worth a fetch.
+    sizes = (min(1 << power, tokens) for power in range(tokens.bit_length() + 1))
+    if fewest := next((n for n in sizes if is_cheaper_to_fetch(taker, source, n)), 0):
+        field.peer.CopyFrom(source.as_peer())
+        field.tokens, field.min_tokens = tokens, fewest
+        field.limit_s = PATIENCE_S + PATIENCE_PER_TOKEN_S * tokens
+
+
+def _can_lend(source: Worker, taker: Worker) -> bool:
+    return (
+        source is not taker
+        and source.state in (State.READY, State.DRAINING)
+        and source.fingerprint == taker.fingerprint
+        and bool(source.info.rounding)
+    )
+
+
+def _rounds_alike(one: Worker, other: Worker) -> bool:
+    """Whether either's KV is what the other would have computed, so that no token changes."""
+    return one.info.rounding == other.info.rounding != ""
