@@ -37,6 +37,7 @@ print(", ".join(f"{count} {fault}" for fault, count in sorted(report.faults.item
 print(
     f"{report.retries} attempts retried, {report.migrations} of them in mid-answer; no block held"
 )
+print(f"{report.moves} answers moved with their KV; {report.fetched_tokens}+ tokens fetched")
 problems = [*report.failed, *(f"changed: {request}" for request in report.changed)]
 problems += [f"worker {pid} ended with no fault of its own" for pid in report.bystanders_lost]
 print(*problems[:20], sep="\n")

@@ -63,4 +63,4 @@ def _shut_some_connections(pid, rng):
     return shut
 
 
-WEIGHTS = {kill: 3, drain: 1, freeze: 3, cut: 3}
+WEIGHTS = {kill: 3, drain: 2, freeze: 3, cut: 3}

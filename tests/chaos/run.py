@@ -12,7 +12,8 @@ from tests.support.traffic import metric, total, wait_until_no_block_is_held
 
 CLIENTS = 24
 # The pool is small, so that prefixes are evicted and must be handed off again.
-SETTINGS = {"engine.kvCache.maxTokens": 1024, "engine.drainTimeout": "500ms"}
+# The drain is short, so that answers outlast it and move.
+SETTINGS = {"engine.kvCache.maxTokens": 1024, "engine.drainTimeout": "100ms"}
 
 
 @dataclass
@@ -25,6 +26,9 @@ class Report:
     bystanders_lost: list = field(default_factory=list)
     migrations: int = 0
     retries: int = 0
+    moves: int = 0
+    # By the workers that are alive at the end.
+    fetched_tokens: int = 0
 
 
 def workload(model, rng, count):
@@ -32,9 +36,19 @@ def workload(model, rng, count):
         return [rng.randrange(3, 250) for _ in range(length)]
 
     prefixes = [ids(length) for length in (0, 16, 16, 32, 48)]
+    # Some answers fill blocks of their own, for a move or a next turn to fetch.
+    lengths = [*range(1, 13), 40, 40]
     return [
-        body(model, rng.choice(prefixes) + ids(rng.randint(1, 8)), rng.randint(1, 12), seed)
+        body(model, rng.choice(prefixes) + ids(rng.randint(1, 8)), rng.choice(lengths), seed)
         for seed in (index if index % 2 else None for index in range(count))
+    ]
+
+
+def next_turns(requests, answers):
+    return [
+        request | {"prompt": [*request["prompt"], *tokens, 3, 4, 5], "max_tokens": 4}
+        for request, tokens in zip(requests, answers, strict=True)
+        if len(tokens) > 16
     ]
 
 
@@ -50,6 +64,9 @@ async def run(model, *, requests, fault_count, seed, progress=lambda report: Non
                     return await answer(http, request)
 
             expected = await asyncio.gather(*map(undisturbed, distinct))
+            later = next_turns(distinct, expected)
+            expected += await asyncio.gather(*map(undisturbed, later))
+            distinct += later
     with deploy(model, prefill=2, decode=3, settings=SETTINGS) as fleet:
         chaos = _Chaos(fleet, rng, list(zip(distinct, expected, strict=True)), progress)
         await chaos.run(requests, fault_count)
@@ -85,6 +102,8 @@ class _Chaos:
         report.bystanders_lost = sorted(self._seen - self._doomed - alive)
         report.migrations = int(metric(fleet.url, "disagg_migrations_total"))
         report.retries = int(metric(fleet.url, "disagg_retries_total"))
+        report.moves = int(metric(fleet.url, "disagg_moves_total"))
+        report.fetched_tokens = int(total(fleet, None, "fetched_tokens"))
         await self._check_recovered()
 
     async def _send_requests(self, http):

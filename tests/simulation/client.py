@@ -1,6 +1,7 @@
 """One request, made as the HTTP layer makes it, with every token held against the oracle."""
 
 import asyncio
+import itertools
 
 from disagg_api.errors import RequestError
 from disagg_api.v1 import worker_pb2 as pb
@@ -58,6 +59,14 @@ class Client:
         finally:
             self.open_sequences = 0
             self._world.hits[Path.PAUSED] += sum(c.generation.pauses for c in self._choices)
+            for choice in self._choices:
+                self._count_moves(choice.generation.records)
+
+    def _count_moves(self, records):
+        for before, after in itertools.pairwise(records):
+            if before.stats.wants_move and after.stats.moved:
+                for_room = before.stats.wants_move == pb.MOVE_REASON_FULL
+                self._world.hit(Path.MOVED_FOR_ROOM if for_room else Path.MOVED_BY_DRAIN)
 
     async def _read_to_the_end(self):
         while True:

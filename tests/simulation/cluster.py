@@ -136,6 +136,9 @@ class Cluster:
             hits[Path.DRAFT_ACCEPTED] += accepted
             hits[Path.DRAFT_REJECTED] += sum(totals.acceptance.drafted) - accepted
             hits[Path.HANDOFF] += context.totals.handoffs * (worker.role == "decode")
+            fetch = Path.FETCH_BY_DECODE if worker.role == "decode" else Path.FETCH_BY_PREFILL
+            hits[fetch] += context.totals.fetched_tokens > 0
+            hits[Path.FETCH_FAILED] += context.totals.failed_fetches
 
     def _remove(self, process, silently):
         process.alive = False

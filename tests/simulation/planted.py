@@ -4,6 +4,7 @@ Each takes the function that it replaces as its first argument.
 """
 
 import asyncio
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from disagg_router.dispatch import fair_queue, placement, retries
 from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import FairQueue
 from disagg_router.dispatch.generation import Generation
+from disagg_router.dispatch.moves import Moves
 from disagg_worker.core.kv_layout import NO_BLOCK
 from disagg_worker.core.request import Finish, Request, State
 from disagg_worker.core.sequence import FinishedStep
@@ -25,10 +27,12 @@ from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.kv_cache.offload import SwapQueue
 from disagg_worker.kv_cache.recurrent import RecurrentStateGroup
 from disagg_worker.kv_transfer import sender
+from disagg_worker.kv_transfer.fetcher import Fetcher
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.session import KVTransferSession
 from disagg_worker.scheduler import admission
 from disagg_worker.scheduler.scheduler import Scheduler
+from disagg_worker.scheduler.sharing import Sharing
 from tests.simulation.events import Fault
 from tests.simulation.world import Check
 
@@ -107,6 +111,11 @@ def crowded(scenario):
     return scenario.is_crowded
 
 
+def sharing(scenario):
+    decodes = [worker for worker in scenario.workers if worker.role == "decode"]
+    return len(decodes) > 1 and all(worker.config.prefix_reuse for worker in scenario.workers)
+
+
 def small_prefill_blocks(scenario):
     first, last = scenario.workers[0], scenario.workers[-1]
     return last.role == "prefill" and last.config.block_tokens < first.config.block_tokens
@@ -182,7 +191,7 @@ def moves_are_made_after_their_step(launch, self):
         return launch(self)
 
 
-@plant(Scheduler, "open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=204)
+@plant(Scheduler, "open", Check.BYSTANDERS_UNHARMED, host_tier, split, seed=226)
 def hand_off_does_not_wait_for_moves(open_request, self, allocation):
     with mock.patch.object(self.swaps, "last_done", math.inf):
         open_request(self, allocation)
@@ -202,7 +211,7 @@ def carried_sequence_starts_as_if_all_drafts_were_accepted(resolved, self, seq, 
     return dataclasses.replace(resolved(self, seq, index), start=seq.start)
 
 
-@plant(Engine, "_process_output", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=651)
+@plant(Engine, "_process_output", Check.RIGHT_OR_REFUSED, Fault.OUT_OF_MEMORY, seed=698)
 def step_planned_on_a_failed_one_counts(land, self, launched):
     launched.void = False
     land(self, launched)
@@ -242,7 +251,7 @@ def sender_keeps_only_its_own_window(add, self, request):
     add(self, request)
 
 
-@plant(KVCacheManager, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=74)
+@plant(KVCacheManager, "longest_prefix", Check.RIGHT_OR_REFUSED, mixed_caches, seed=90)
 def prefix_is_reused_without_its_window(longest_prefix, self, request, handed_off):
     with mock.patch.object(self, "groups", self.groups[:1]):
         return longest_prefix(self, request, handed_off=handed_off)
@@ -256,7 +265,7 @@ def chunk_runs_in_the_first_owner_s_pool(schedule_tokens, self, *sizes):
 # ---- Drafts and logits ----
 
 
-@plant(KVCacheGroup, "trim", Check.NO_BLOCK_LOST, drafts, seed=3)
+@plant(KVCacheGroup, "trim", Check.NO_BLOCK_LOST, drafts, seed=8)
 def rejected_drafts_keep_their_blocks(trim, self, request):
     pass
 
@@ -299,7 +308,7 @@ def rejected_draft_s_state_is_committed(record, self, request, seq, output):
     """It takes every block that the step filled for final, without asking what was accepted."""
     record(self, request, seq, output)
     if len(output.tokens) <= seq.drafts and request.tables:
-        self._extend_hashes(request)
+        self.extend_hashes(request)
         for group in self.managers[request.dp_rank].groups:
             if isinstance(group, RecurrentStateGroup):
                 group._publish(request, seq.end // self.config.block_tokens - 1)
@@ -349,6 +358,66 @@ def idle_transfer_session_that_broke_is_never_closed(drop_if_idle, self, session
         drop_if_idle(self, session)
 
 
+# ---- Fetches from peers, and moves ----
+
+
+@plant(sender._Loan, "_send", Check.NO_BLOCK_LOST, sharing, seed=16)
+async def lender_does_not_hold_its_blocks(send, self, *args):
+    scheduler, held = self._context.engine.scheduler, self._request
+    self._request = copy.copy(held)
+    if held.tables:
+        scheduler.managers[held.dp_rank].close(held)
+        del scheduler.active[held]
+    await send(self, *args)
+
+
+@plant(Engine, "end", Check.NO_BLOCK_LOST, sharing, Fault.SLOW_LINK, seed=1322)
+def fetch_frees_blocks_before_its_links_close(end, self, request, outcome):
+    if request.state is State.COPYING:
+        request.in_transfer = False
+    end(self, request, outcome)
+
+
+@plant(Engine, "end", Check.RIGHT_OR_REFUSED, sharing, seed=52)
+def failed_fetch_is_cached(end, self, request, outcome):
+    if request.state is State.COPYING:
+        self.scheduler.sharing.arrived(request)
+    end(self, request, outcome)
+
+
+@plant(Sharing, "swapped", Check.BYSTANDERS_UNHARMED, sharing, host_tier, seed=450)
+def fetch_does_not_wait_for_the_host_tier(swapped, self, last_done):
+    swapped(self, math.inf)
+
+
+@plant(Sharing, "lend", Check.BYSTANDERS_UNHARMED, sharing, windows, seed=542)
+def lender_holds_only_its_own_window(lend, self, wanted, least, unit, first_tokens, on_ready):
+    return lend(self, wanted, least, unit, lambda _: (), on_ready)
+
+
+@plant(Scheduler, "fetch_over", Check.BYSTANDERS_UNHARMED, sharing, seed=63)
+def request_waits_on_after_a_failed_fetch(fetch_over, self, request):
+    if request.fetched_tokens:
+        fetch_over(self, request)
+
+
+@plant(Fetcher, "_keep", Check.NO_BLOCK_LOST, sharing, seed=21)
+def idle_fetch_session_is_never_closed(keep, self, session):
+    pass
+
+
+@plant(Moves, "set_wanted", Check.BYSTANDERS_UNHARMED, sharing, seed=92)
+def ended_attempt_is_moved(set_wanted, self, attempt, is_wanted):
+    if is_wanted:
+        set_wanted(self, attempt, is_wanted=True)
+
+
+@plant(Moves, "settled", Check.NO_BLOCK_LOST, sharing, Fault.CANCEL, seed=156)
+def answer_that_ends_in_mid_move_keeps_its_worker(settled, self, generation):
+    if generation.records and generation.records[-1].stats.HasField("prefill_s"):
+        settled(self, generation)
+
+
 # ---- Migration ----
 
 
@@ -370,7 +439,7 @@ def cut_off_answer_is_served_as_finished(implied_finish, self):
     return implied_finish(dataclasses.replace(self, max_tokens=1))
 
 
-@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION, seed=207)
+@plant(retries, "_is_cleared", Check.BYSTANDERS_UNHARMED, Fault.CUT_SESSION, seed=332)
 def cut_connection_counts_as_a_death(is_cleared, suspect, now):
     return False
 

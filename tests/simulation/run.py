@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch import sources
 from disagg_router.dispatch.retries import MAX_DEATHS
 from disagg_router.dispatch.worker import State
 from disagg_worker.kv_transfer import receiver
@@ -140,11 +141,14 @@ class _Run:
     async def _check_shutdown(self):
         for router in self._cluster.routers:
             self._world.hits[Path.REPLAY] += router.dispatcher.attempts.migrations
+            self._world.hits[Path.MOVED] += router.dispatcher.attempts.moves
             router.running.cancel()
         await self._require(self._still_open, Check.NO_BLOCK_LOST)
         for worker in self._cluster.workers:
             worker.check_pools()
             self._cluster.count_paths(worker)
+        if self._world.hits[Path.FETCH_FAILED] and not self._world.faults:
+            self._world.violate(Check.BYSTANDERS_UNHARMED, "a fetch failed with no fault")
         living = (process for process in self._world.loop.processes if process.alive)
         for task in (task for process in living for task in process.tasks):
             if task._log_traceback:
@@ -184,6 +188,8 @@ class _Run:
         for router in self._cluster.routers:
             if router.dispatcher.running or router.dispatcher.waiting:
                 return f"{router} still has requests"
+            if any(worker.loans for worker in router.dispatcher.fleet.workers):
+                return f"{router} still counts on a worker's KV"
         return None
 
     def _still_open(self):
@@ -204,7 +210,7 @@ class _Run:
 
 @contextlib.contextmanager
 def _surroundings(world):
-    """Sends logs to the trace, and shrinks the trial transfer, which would take most of a run."""
+    """Sends logs to the trace, and scales the trial transfer and the least fetch to tiny runs."""
 
     def is_enabled(*_):
         return world.trace is not None
@@ -216,5 +222,6 @@ def _surroundings(world):
         mock.patch.object(logging.Logger, "isEnabledFor", is_enabled),
         mock.patch.object(logging.Logger, "handle", log),
         mock.patch.object(receiver, "PAIRING_TRIAL_BYTES", 64),
+        mock.patch.object(sources, "BREAK_EVEN_TOKENS", 1),
     ):
         yield

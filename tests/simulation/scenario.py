@@ -13,6 +13,8 @@ from tests.simulation.setups import Setup, pick_architecture, pick_setups
 PATIENT_S = 120
 CROWDED_SHARE = 0.04
 LATECOMER_SHARE = 0.05
+CONVERSATION_SHARE = 0.08
+MOVING_SHARE = 0.08
 
 # How often each fault strikes, at most, for each message, piece of data or step.
 _TOP_RATES = dict.fromkeys(Fault, 0.08) | {
@@ -95,7 +97,59 @@ def pick_scenario(random):
     draw = random.random()
     if draw < CROWDED_SHARE:
         return _crowded(scenario)
+    if draw < CROWDED_SHARE + CONVERSATION_SHARE:
+        return _with_conversation(random, _sharing(random, scenario))
+    if draw < CROWDED_SHARE + CONVERSATION_SHARE + MOVING_SHARE:
+        return _with_moves(random, _sharing(random, scenario))
     return _with_latecomer(random, scenario) if draw > 1 - LATECOMER_SHARE else scenario
+
+
+def _sharing(random, scenario):
+    """Several decode workers that all keep prefixes, and sequences of several blocks."""
+    roles = ["decode"] * random.choice([2, 2, 3]) + ["prefill"] * random.choice([0, 1, 2])
+    workers = (
+        replace(
+            each,
+            config=replace(each.config, prefix_reuse=True, host_blocks=random.choice([0, 3, 40])),
+        )
+        for each in pick_setups(random, roles, scenario.architecture, 20)
+    )
+    return replace(scenario, workers=tuple(workers), max_seq_len=20, max_queue=256)
+
+
+def _with_conversation(random, scenario):
+    """Each turn repeats the one before and its answer. Others' prompts evict them in between."""
+    weights, requests = model.Weights(0, scenario.architecture), []
+    history = random.choices(range(model.POISON), k=random.randint(3, 8))
+    while len(history) < scenario.max_seq_len - 3:
+        for prompt in (history, random.choices(range(model.POISON), k=random.randint(2, 16))):
+            choices = _pick_engine_requests(random, weights, len(requests), prompt, 4)
+            requests.append(Request(choices, scenario.step_s * random.uniform(0, 12)))
+        answer = model.answer(weights, history, requests[-2].engine_requests[0].sampling, 4)
+        history = [*history, *answer[: random.choice([3, 4, 4])], random.randrange(model.POISON)]
+    return replace(scenario, requests=tuple(requests))
+
+
+def _with_moves(random, scenario):
+    """Long answers, which outgrow a pool or outlast a drain."""
+    weights, requests = model.Weights(0, scenario.architecture), []
+    for number in range(random.randint(5, 7)):
+        prompt = random.choices(range(model.POISON), k=random.randint(2, 9))
+        answer_tokens = scenario.max_seq_len - len(prompt) - random.choice([0, 4])
+        choices = _pick_engine_requests(random, weights, number, prompt, answer_tokens)
+        requests.append(Request(choices[:1], scenario.step_s * random.random()))
+    rates = {fault: rate / 4 for fault, rate in scenario.rates.items()}
+    rates |= {Fault.DRAIN: 0.05} if random.random() < 0.5 else {}
+    # The first worker, which may be spared, has room for the answers that leave the others.
+    workers = [
+        replace(w, config=replace(w.config, max_batch_size=8, reserve=False))
+        for w in scenario.workers
+    ]
+    roomy = tuple(8 * blocks for blocks in workers[0].config.block_counts)
+    workers[0] = replace(workers[0], config=replace(workers[0].config, block_counts=roomy))
+    return replace(
+        scenario, workers=tuple(workers), requests=tuple(requests), rates=rates, step_s=0.05
+    )
 
 
 def _with_latecomer(random, scenario):

@@ -79,7 +79,7 @@ async def test_a_doubled_job_ends_its_transfer_session_and_cannot_answer_the_nex
     await serve_session(
         TransferContext("life", "weights", model.layout, ports, "sink", engine),
         caller,
-        lambda: None,
+        SimpleNamespace(prefill_job=engine.submit),
     )
     running.cancel()
 

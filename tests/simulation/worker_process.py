@@ -252,6 +252,16 @@ class WorkerProcess:
             self._world.hit(Path.WITHDRAWN)
             withdraw(request)
 
+        def lend_and_count(*args):
+            restored = self.scheduler.swaps.restored_blocks
+            if (copy := lend(*args)) is None:
+                self._world.hit(Path.FETCH_STALE)
+            if self.scheduler.swaps.restored_blocks > restored:
+                self._world.hit(Path.LENT_FROM_HOST)
+            self.check_pools()
+            return copy
+
+        lend, self.scheduler.sharing.lend = self.scheduler.sharing.lend, lend_and_count
         self.scheduler._unpin, self.scheduler.withdraw = let_go_and_check, withdraw_and_count
 
     def check_pools(self):
