@@ -82,13 +82,12 @@ class Moves:
         fleet, generation, source = self._fleet, attempt.generation, attempt.decode
         if attempt.pending_prefill or generation.implied_finish():
             return None
-        growth = min(generation.max_tokens - len(generation.tokens), GROWTH_TOKENS)
         # An answer never returns to a worker for its room, so it cannot go back and forth.
         visited = () if source.state is State.DRAINING else [r.decode for r in generation.records]
         roomy = (
             decode
             for decode in fleet.free_slots.open
-            if _room(decode) >= generation.length + growth
+            if _has_room_for(generation, decode)
             and decode.endpoint.address not in visited
             and _could_succeed(decode, source)
             and fits(decode, generation)
@@ -104,6 +103,13 @@ class Moves:
 
 def _could_succeed(decode: Worker, source: Worker) -> bool:
     return decode is not source and decode.is_ready and decode.fingerprint == source.fingerprint
+
+
+def _has_room_for(generation: Generation, decode: Worker) -> bool:
+    rest = generation.max_tokens - len(generation.tokens)
+    growth = rest if decode.info.never_pauses else min(rest, GROWTH_TOKENS)
+    has_slot = decode.requests.estimate < decode.info.max_batch_size
+    return has_slot and _room(decode) >= generation.length + growth
 
 
 def _room(decode: Worker) -> int:
