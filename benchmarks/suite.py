@@ -11,7 +11,17 @@ from benchmarks import report
 from benchmarks.figures import RELEASED, Options
 from disagg_api.model_files import fetch
 
-SECTIONS = ("cpu", "handoff", "serving", "isolation", "placement", "router", "scale", "fleet")
+SECTIONS = (
+    "cpu",
+    "handoff",
+    "serving",
+    "isolation",
+    "placement",
+    "sharing",
+    "router",
+    "scale",
+    "fleet",
+)
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 

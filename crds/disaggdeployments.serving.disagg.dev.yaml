@@ -432,7 +432,8 @@ spec:
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   drainTimeout:
                     description: After SIGTERM, how long a worker goes on with its requests before it
-                      gives them back.
+                      gives them back. From half of this time, begun answers move to workers that have
+                      room.
                     maxLength: 16
                     type: string
                     default: 20s
@@ -761,7 +762,8 @@ spec:
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       drainTimeout:
                         description: After SIGTERM, how long a worker goes on with its requests before
-                          it gives them back.
+                          it gives them back. From half of this time, begun answers move to workers that
+                          have room.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1093,7 +1095,8 @@ spec:
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       drainTimeout:
                         description: After SIGTERM, how long a worker goes on with its requests before
-                          it gives them back.
+                          it gives them back. From half of this time, begun answers move to workers that
+                          have room.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:

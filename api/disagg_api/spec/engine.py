@@ -93,7 +93,8 @@ class Engine(Section):
     stall_timeout: Duration = "60s"
     """A worker with work and no progress for this long fails its requests and its liveness."""
     drain_timeout: Duration = "20s"
-    """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+    """After SIGTERM, how long a worker goes on with its requests before it gives them back.
+    From half of this time, begun answers move to workers that have room."""
     max_drain_timeout: Duration = "1h"
     """On a cluster, how long after SIGTERM a decode worker stays for the begun answers that no
     other worker could take."""

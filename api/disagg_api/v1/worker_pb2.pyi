@@ -61,6 +61,25 @@ FINISH_STOP: Finish.ValueType  # 1
 FINISH_LENGTH: Finish.ValueType  # 2
 global___Finish = Finish
 
+class _MoveReason:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _MoveReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_MoveReason.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MOVE_REASON_NONE: _MoveReason.ValueType  # 0
+    MOVE_REASON_DRAINING: _MoveReason.ValueType  # 1
+    MOVE_REASON_FULL: _MoveReason.ValueType  # 2
+    """It is about to be preempted, or has been."""
+
+class MoveReason(_MoveReason, metaclass=_MoveReasonEnumTypeWrapper): ...
+
+MOVE_REASON_NONE: MoveReason.ValueType  # 0
+MOVE_REASON_DRAINING: MoveReason.ValueType  # 1
+MOVE_REASON_FULL: MoveReason.ValueType  # 2
+"""It is about to be preempted, or has been."""
+global___MoveReason = MoveReason
+
 @typing.final
 class Error(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -117,6 +136,7 @@ class RouterFrame(google.protobuf.message.Message):
     COMMIT_FIELD_NUMBER: builtins.int
     SEND_TOKENIZER_FIELD_NUMBER: builtins.int
     HAS_NO_SUCCESSOR_FIELD_NUMBER: builtins.int
+    MAY_EXIT_FIELD_NUMBER: builtins.int
     watch_cache: builtins.bool
     """Asks for `WorkerFrame.cache`, for the rest of the session."""
     commit: builtins.str
@@ -125,6 +145,8 @@ class RouterFrame(google.protobuf.message.Message):
     """Asks for `WorkerFrame.tokenizer_files`."""
     has_no_successor: builtins.bool
     """To a decode worker on a cluster, on each change: no other worker could resume its requests."""
+    may_exit: builtins.bool
+    """To a draining worker: none of this router's answers needs its KV any more."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -147,9 +169,10 @@ class RouterFrame(google.protobuf.message.Message):
         commit: builtins.str | None = ...,
         send_tokenizer: builtins.bool = ...,
         has_no_successor: builtins.bool | None = ...,
+        may_exit: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "may_exit", b"may_exit", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_commit", b"_commit"]) -> typing.Literal["commit"] | None: ...
     @typing.overload
@@ -192,6 +215,8 @@ class Submit(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     QUEUE_LIMIT_S_FIELD_NUMBER: builtins.int
     PAUSE_LIMIT_S_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    PREFILL_SOURCE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Minted by the router for each choice and attempt; unique within the session."""
     max_new_tokens: builtins.int
@@ -231,6 +256,12 @@ class Submit(google.protobuf.message.Message):
 
     @property
     def share(self) -> global___Share: ...
+    @property
+    def source(self) -> global___Source:
+        """Where the decode worker, and the prefill worker, may fetch a cached prefix first."""
+
+    @property
+    def prefill_source(self) -> global___Source: ...
     def __init__(
         self,
         *,
@@ -249,11 +280,43 @@ class Submit(google.protobuf.message.Message):
         share: global___Share | None = ...,
         queue_limit_s: builtins.float = ...,
         pause_limit_s: builtins.float = ...,
+        source: global___Source | None = ...,
+        prefill_source: global___Source | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["logits_params", b"logits_params", "prefill", b"prefill", "sampling", b"sampling", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["logits_params", b"logits_params", "prefill", b"prefill", "prefill_source", b"prefill_source", "sampling", b"sampling", "share", b"share", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "prefill_source", b"prefill_source", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "source", b"source", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Submit = Submit
+
+@typing.final
+class Source(google.protobuf.message.Message):
+    """A peer that probably has the first `tokens` cached. What does not come from it is computed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    LIMIT_S_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    min_tokens: builtins.int
+    """Fewer than these are quicker to compute."""
+    limit_s: builtins.float
+    """How long the request may wait for them."""
+    @property
+    def peer(self) -> global___Peer: ...
+    def __init__(
+        self,
+        *,
+        peer: global___Peer | None = ...,
+        tokens: builtins.int = ...,
+        min_tokens: builtins.int = ...,
+        limit_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["limit_s", b"limit_s", "min_tokens", b"min_tokens", "peer", b"peer", "tokens", b"tokens"]) -> None: ...
+
+global___Source = Source
 
 @typing.final
 class Share(google.protobuf.message.Message):
@@ -554,6 +617,7 @@ class WorkerInfo(google.protobuf.message.Message):
     NEVER_PAUSES_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     BANS_TOKENS_FIELD_NUMBER: builtins.int
+    ROUNDING_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -578,6 +642,10 @@ class WorkerInfo(google.protobuf.message.Message):
     """It reserves blocks for whole answers and never preempts, so a router must not either."""
     bans_tokens: builtins.bool
     """It knows `bad_words` and `allowed_token_ids`. Protobuf would hide them from one that does not."""
+    rounding: builtins.str
+    """Workers with the same value may use each other's KV, and change no token by it. Empty if this
+    one lends none.
+    """
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -614,9 +682,10 @@ class WorkerInfo(google.protobuf.message.Message):
         never_pauses: builtins.bool = ...,
         operations: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         bans_tokens: builtins.bool = ...,
+        rounding: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "rounding", b"rounding", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -683,6 +752,7 @@ class WorkerLoad(google.protobuf.message.Message):
     WORK_FIELD_NUMBER: builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     ROUTERS_FIELD_NUMBER: builtins.int
+    FREE_TOKENS_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """From all routers, running and waiting."""
     waiting: builtins.int
@@ -699,6 +769,8 @@ class WorkerLoad(google.protobuf.message.Message):
     """The total tokens of all its requests."""
     routers: builtins.int
     """Routers that have a session with it."""
+    free_tokens: builtins.int
+    """The longest sequence for which it has blocks, beside the requests that wait."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -715,9 +787,10 @@ class WorkerLoad(google.protobuf.message.Message):
         work: global___Work | None = ...,
         context_tokens: builtins.int = ...,
         routers: builtins.int = ...,
+        free_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "waiting", b"waiting", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "free_tokens", b"free_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "waiting", b"waiting", "work", b"work"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
 
@@ -848,6 +921,11 @@ class Stats(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     DRAFTED_FIELD_NUMBER: builtins.int
     ACCEPTED_FIELD_NUMBER: builtins.int
+    FETCHED_TOKENS_FIELD_NUMBER: builtins.int
+    FETCHED_BYTES_FIELD_NUMBER: builtins.int
+    FETCH_S_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
+    WANTS_MOVE_FIELD_NUMBER: builtins.int
     queue_s: builtins.float
     """From its arrival at the decode worker until it had blocks, and so until prefill began it."""
     prefill_s: builtins.float
@@ -860,6 +938,15 @@ class Stats(google.protobuf.message.Message):
     blocks: builtins.int
     """Peak KV blocks on the decode worker."""
     preemptions: builtins.int
+    fetched_tokens: builtins.int
+    """Tokens whose KV either worker fetched from a peer's cache."""
+    fetched_bytes: builtins.int
+    """The decode worker's own fetch. Its time is a part of `queue_s`."""
+    fetch_s: builtins.float
+    moved: builtins.bool
+    """It resumed a begun answer with KV that it fetched."""
+    wants_move: global___MoveReason.ValueType
+    """Why it would be better off on another worker."""
     @property
     def drafted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Entry i counts the steps that verified a draft at position i, and those that accepted it."""
@@ -878,9 +965,16 @@ class Stats(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         drafted: collections.abc.Iterable[builtins.int] | None = ...,
         accepted: collections.abc.Iterable[builtins.int] | None = ...,
+        fetched_tokens: builtins.int = ...,
+        fetched_bytes: builtins.int = ...,
+        fetch_s: builtins.float | None = ...,
+        moved: builtins.bool = ...,
+        wants_move: global___MoveReason.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_s", b"transfer_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "accepted", b"accepted", "blocks", b"blocks", "chunks", b"chunks", "drafted", b"drafted", "preemptions", b"preemptions", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_bytes", b"transfer_bytes", "transfer_s", b"transfer_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_fetch_s", b"_fetch_s", "_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "fetch_s", b"fetch_s", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_s", b"transfer_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_fetch_s", b"_fetch_s", "_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "accepted", b"accepted", "blocks", b"blocks", "chunks", b"chunks", "drafted", b"drafted", "fetch_s", b"fetch_s", "fetched_bytes", b"fetched_bytes", "fetched_tokens", b"fetched_tokens", "moved", b"moved", "preemptions", b"preemptions", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_bytes", b"transfer_bytes", "transfer_s", b"transfer_s", "wants_move", b"wants_move"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_fetch_s", b"_fetch_s"]) -> typing.Literal["fetch_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_s", b"_prefill_s"]) -> typing.Literal["prefill_s"] | None: ...
     @typing.overload
@@ -899,22 +993,30 @@ class PrefillCall(google.protobuf.message.Message):
     OPEN_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     DESTINATION_FIELD_NUMBER: builtins.int
+    FETCH_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___OpenTransfer: ...
     @property
     def request(self) -> global___PrefillRequest: ...
     @property
     def destination(self) -> global___Destination: ...
+    @property
+    def fetch(self) -> global___PrefillRequest:
+        """A job that computes nothing. It is answered at once, by Started with the length of the
+        cached prefix that is now held, or else by Missing.
+        """
+
     def __init__(
         self,
         *,
         open: global___OpenTransfer | None = ...,
         request: global___PrefillRequest | None = ...,
         destination: global___Destination | None = ...,
+        fetch: global___PrefillRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "open", b"open", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "open", b"open", "request", b"request"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "request", "destination"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "fetch", b"fetch", "open", b"open", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "fetch", b"fetch", "open", b"open", "request", b"request"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "request", "destination", "fetch"] | None: ...
 
 global___PrefillCall = PrefillCall
 
@@ -929,6 +1031,7 @@ class PrefillReply(google.protobuf.message.Message):
     WORKING_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
     FULL_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
     @property
     def opened(self) -> global___TransferOpened: ...
     @property
@@ -945,6 +1048,8 @@ class PrefillReply(google.protobuf.message.Message):
     def started(self) -> global___Started: ...
     @property
     def full(self) -> global___Full: ...
+    @property
+    def missing(self) -> global___Missing: ...
     def __init__(
         self,
         *,
@@ -955,10 +1060,11 @@ class PrefillReply(google.protobuf.message.Message):
         working: global___Working | None = ...,
         started: global___Started | None = ...,
         full: global___Full | None = ...,
+        missing: global___Missing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "full", b"full", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "full", b"full", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working", "started", "full"] | None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "full", b"full", "missing", b"missing", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "full", b"full", "missing", b"missing", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working", "started", "full", "missing"] | None: ...
 
 global___PrefillReply = PrefillReply
 
@@ -1077,18 +1183,24 @@ class PrefillRequest(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts the transfer session's jobs from 0, so that a doubled one cannot answer the next."""
     next_token_id: builtins.int
     """The last prompt token, which a draft head looks ahead to."""
     cache_salt: builtins.bytes
     traceparent: builtins.str
+    min_tokens: builtins.int
+    """For a fetch: a shorter prefix is of no use."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """All but the last prompt token."""
 
     @property
     def share(self) -> global___Share: ...
+    @property
+    def source(self) -> global___Source: ...
     def __init__(
         self,
         *,
@@ -1098,9 +1210,11 @@ class PrefillRequest(google.protobuf.message.Message):
         cache_salt: builtins.bytes = ...,
         traceparent: builtins.str = ...,
         share: global___Share | None = ...,
+        source: global___Source | None = ...,
+        min_tokens: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["share", b"share", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "min_tokens", b"min_tokens", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "source", b"source", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___PrefillRequest = PrefillRequest
 
@@ -1110,9 +1224,15 @@ class Started(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    TOKENS_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    """For a fetch: whole blocks of both workers."""
     def __init__(
         self,
+        *,
+        tokens: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
 
 global___Started = Started
 
@@ -1129,6 +1249,18 @@ class Full(google.protobuf.message.Message):
 global___Full = Full
 
 @typing.final
+class Missing(google.protobuf.message.Message):
+    """Too little of a fetch's prefix is cached, or it cannot be held now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Missing = Missing
+
+@typing.final
 class Destination(google.protobuf.message.Message):
     """Answered by any number of Working and Sending, then Sent."""
 
@@ -1136,8 +1268,11 @@ class Destination(google.protobuf.message.Message):
 
     START_FIELD_NUMBER: builtins.int
     TABLES_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
     start: builtins.int
     """The first token whose KV the caller lacks."""
+    tokens: builtins.int
+    """For a fetch: repeats `Started.tokens`."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockTable]:
         """The caller's block tables. With them, both sides derive the same copy plan."""
@@ -1147,8 +1282,9 @@ class Destination(google.protobuf.message.Message):
         *,
         start: builtins.int = ...,
         tables: collections.abc.Iterable[global___BlockTable] | None = ...,
+        tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["start", b"start", "tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "tables", b"tables", "tokens", b"tokens"]) -> None: ...
 
 global___Destination = Destination
 
@@ -1211,17 +1347,21 @@ class Sent(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     COMPUTING_S_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
+    FETCHED_TOKENS_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     computing_s: builtins.float
     """From the job's start until all was computed, and the steps that this took."""
     chunks: builtins.int
+    fetched_tokens: builtins.int
+    """How many of `cached_tokens` it had fetched from a peer."""
     def __init__(
         self,
         *,
         cached_tokens: builtins.int = ...,
         computing_s: builtins.float = ...,
         chunks: builtins.int = ...,
+        fetched_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "computing_s", b"computing_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "computing_s", b"computing_s", "fetched_tokens", b"fetched_tokens"]) -> None: ...
 
 global___Sent = Sent

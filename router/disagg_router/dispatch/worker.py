@@ -167,6 +167,8 @@ class Worker:
     decoding: dict[int, Generation] = field(default_factory=dict)
     # For a prefill worker: the attempts that name it and have no token yet.
     prompts: int = 0
+    # Answers that have left it and not yet resumed, and so may still fetch their KV from it.
+    loans: int = 0
     # Over all routers: tokens to compute and, for a decode worker, requests and their tokens.
     backlog: LoadEstimate = field(default_factory=LoadEstimate)
     requests: LoadEstimate = field(default_factory=LoadEstimate)
@@ -185,7 +187,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not self.attempts and not self.prompts
+        return not self.attempts and not self.prompts and not self.loans
 
     @property
     def free_slots(self) -> int:

@@ -91,7 +91,10 @@ class _DispatchCollector(Collector):
         yield GaugeMetricFamily("disagg_requests_waiting", "Queued choices.", dispatcher.waiting)
         yield GaugeMetricFamily("disagg_requests_running", "Placed choices.", dispatcher.running)
         yield CounterMetricFamily(
-            "disagg_migrations", "Begun answers resumed by replay.", dispatcher.attempts.migrations
+            "disagg_migrations", "Begun answers resumed elsewhere.", dispatcher.attempts.migrations
+        )
+        yield CounterMetricFamily(
+            "disagg_moves", "Begun answers resumed with fetched KV.", dispatcher.attempts.moves
         )
         yield CounterMetricFamily(
             "disagg_local_prefill_fallbacks",

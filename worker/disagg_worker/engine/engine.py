@@ -102,6 +102,8 @@ class Engine:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._grammars):
             return False
+        if any(request.is_fetching for request in self.scheduler.waiting):
+            return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
     def submit(self, request: Request, watcher: Watcher) -> None:
@@ -123,6 +125,10 @@ class Engine:
     def end_all(self, error: RequestError) -> None:
         for request in list(self._watchers):
             self.end(request, error)
+
+    def wake(self) -> None:
+        """Has the loop look at the scheduler, which something else has changed."""
+        self._wake.set()
 
     def granted(self, request: Request) -> None:
         self.scheduler.granted(request)

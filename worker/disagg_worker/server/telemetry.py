@@ -59,6 +59,9 @@ class WorkerMetrics(Collector):
             ("handoff_failures", transfers.failures, "Hand-offs to this worker that failed"),
             ("handoff_seconds", transfers.seconds, "Time spent moving KV, out or in"),
             ("handoff_bytes", transfers.bytes, "KV bytes sent or received"),
+            ("fetched_tokens", transfers.fetched_tokens, "Tokens fetched from peers' caches"),
+            ("lent_tokens", transfers.lent_tokens, "Cached tokens sent to peers"),
+            ("fetch_failures", transfers.failed_fetches, "Fetches that failed or took too long"),
         ):
             yield CounterMetricFamily(f"disagg_worker_{name}", meaning, value)
 
