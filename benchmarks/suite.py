@@ -18,6 +18,7 @@ SECTIONS = (
     "pacing",
     "isolation",
     "placement",
+    "sharing",
     "router",
     "scale",
     "fleet",

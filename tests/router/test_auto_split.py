@@ -67,9 +67,9 @@ def test_a_prompt_beside_streams_gets_only_what_the_step_s_target_leaves():
 def test_a_transfer_s_cost_is_learned_and_then_forgotten():
     costs = Costs()
     for tokens in [100, 1000, 8000] * 5:
-        costs.record_transfer(tokens, 0.003 + tokens * 2e-6, now=0)
-    assert costs.transfer_s(4000, now=1) == pytest.approx(0.011, rel=0.05)
-    assert costs.transfer_s(4000, now=TRANSFER_MEMORY_S) == 0
+        costs.handoff.record(tokens, 0.003 + tokens * 2e-6, now=0)
+    assert costs.handoff.seconds(4000, now=1) == pytest.approx(0.011, rel=0.05)
+    assert costs.handoff.seconds(4000, now=TRANSFER_MEMORY_S) == 0
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1.0, 1e300])
@@ -80,9 +80,9 @@ def test_a_broken_report_leaves_every_cost_positive_and_finite(bad):
     worker.load.step_target_s = bad
     worker.requests.add(1)
     costs.record_steps(worker)
-    costs.record_transfer(10, bad, now=0)
+    costs.handoff.record(10, bad, now=0)
     assert 0 < costs.compute_s(worker, 10) < 1e6
-    assert costs.transfer_s(10, now=0) == 0
+    assert costs.handoff.seconds(10, now=0) == 0
 
 
 async def pooled(cluster, *addresses, device_id="", **router):
@@ -93,9 +93,7 @@ async def pooled(cluster, *addresses, device_id="", **router):
 
 
 def measure_transfers(cluster, took_s=0.01):
-    cluster.dispatcher.fleet.costs.record_transfer(
-        len(TEXT), took_s, cluster.task.get_loop().time()
-    )
+    cluster.dispatcher.fleet.costs.handoff.record(len(TEXT), took_s, cluster.task.get_loop().time())
 
 
 def went(generation):

@@ -101,7 +101,8 @@ class Engine(Section):
     """A starting worker whose progress text stays the same for this long exits. The wait for a
     group's other pods does not count."""
     drain_timeout: Duration = "20s"
-    """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+    """After SIGTERM, how long a worker goes on with its requests before it gives them back.
+    From half of this time, begun answers move to workers that have room."""
     max_drain_timeout: Duration = "1h"
     """On a cluster, how long after SIGTERM a worker stays for the begun answers that no
     other worker could take."""

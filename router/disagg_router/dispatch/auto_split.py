@@ -12,7 +12,13 @@ from statistics import fmean
 
 from disagg_api.spec import ROLES
 from disagg_router.dispatch.paths import Why
-from disagg_router.dispatch.placement import BY_CACHE, Placement, PlacementPolicy, scattered
+from disagg_router.dispatch.placement import (
+    BY_CACHE,
+    COMPUTED_TOKEN,
+    Placement,
+    PlacementPolicy,
+    scattered,
+)
 from disagg_router.dispatch.worker import Worker
 
 # How many workers are compared for their load, and how many more sources for the best few of them.
@@ -24,8 +30,6 @@ STREAM_WEIGHT = 0.01
 SLOWDOWN_POWER = 4
 # Streams are gathered only while a worker usually has more prompts than this.
 CALM_PROMPTS = 1.5
-# A token that is computed also delays later prompts.
-COMPUTED_TOKEN = 2
 # Work of the other role must be this much cheaper, so that noise does not move it.
 OTHER_ROLE = 1.1
 FULL_POOL = 0.9
@@ -81,8 +85,8 @@ class ByLearnedCosts(PlacementPolicy):
         missing = self._length - 1 - self._cached(decode)
         if not self._hands_off or missing <= self._local_tokens:
             return
-        is_known = self._costs.knows_transfers(self._now)
-        cost = self._stream_cost(decode) + self._costs.transfer_s(missing, self._now)
+        is_known = self._costs.handoff.is_known(self._now)
+        cost = self._stream_cost(decode) + self._costs.handoff.seconds(missing, self._now)
         sampled = islice(self._usable_prefills(decode, self._walk(decode.sources)), SOURCES)
         for source in dict.fromkeys(
             [*self._usable_prefills(decode, [*self._holders, *seen]), *sampled]

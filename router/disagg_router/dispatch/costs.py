@@ -18,7 +18,7 @@ SAMPLE_S = 0.1
 WORKER_SAMPLES, FLEET_SAMPLES, TRANSFER_SAMPLES = 100, 1000, 50
 # A fit is solved again once its samples have grown by this share, or by this many.
 REFIT_SHARE, REFIT_SAMPLES = 0.25, 10
-# A hand-off that once was slow would otherwise never be tried again.
+# A transfer that once was slow would otherwise never be tried again.
 TRANSFER_MEMORY_S = 60.0
 # How much each new request moves an average.
 SMOOTHING = 0.02
@@ -78,6 +78,31 @@ class _WorkerSteps:
     busy_s: float = -math.inf
 
 
+class TransferCost:
+    """A fixed part and a part for each token. It is 0 until known, so that it gets tried."""
+
+    def __init__(self) -> None:
+        self._fit = Regression(2, TRANSFER_SAMPLES)
+        self._cost = [0.0, 0.0]
+        self._measured_at = -math.inf
+
+    def is_known(self, now: float) -> bool:
+        return now - self._measured_at < TRANSFER_MEMORY_S
+
+    def seconds(self, tokens: int, now: float) -> float:
+        fixed_s, token_s = self._cost
+        return fixed_s + tokens * token_s if self.is_known(now) else 0.0
+
+    def record(self, tokens: int, took_s: float, now: float) -> None:
+        if not 0 <= took_s < _LONGEST_S:
+            return
+        if not self.is_known(now):
+            self._fit = Regression(2, TRANSFER_SAMPLES)
+        self._measured_at = now
+        self._fit.add((1, tokens), max(took_s, _MIN_TRANSFER_S))
+        self._cost = self._fit.solve(self._fit.scaled(_FIRST_TRANSFER_GUESS))
+
+
 class Costs:
     def __init__(self) -> None:
         # Averages over recent requests: the tokens answered, the prompt tokens to compute, and
@@ -88,9 +113,8 @@ class Costs:
         every_step = _StepFit(FLEET_SAMPLES)
         self._mixed, self._alone = (_StepFit(FLEET_SAMPLES, every_step) for _ in range(2))
         self._workers: dict[Worker, _WorkerSteps] = {}
-        self._transfers = Regression(2, TRANSFER_SAMPLES)
-        self._transfer_cost = [0.0, 0.0]
-        self._transferred_at = -math.inf
+        # Of a hand-off, only the part that computing does not hide. A fetch is hidden by nothing.
+        self.handoff, self.fetch = TransferCost(), TransferCost()
 
     # ---- Estimates ----
 
@@ -104,14 +128,6 @@ class Costs:
         """How long the prompts that are already on the worker's device will take."""
         own_s = self.compute_s(worker, worker.backlog.estimate)
         return own_s + sum(self.compute_s(n, n.backlog.estimate) for n in worker.neighbours)
-
-    def transfer_s(self, tokens: int, now: float) -> float:
-        """What moving so many tokens' KV adds to a request. 0 while that is not known."""
-        fixed_s, token_s = self._transfer_cost
-        return fixed_s + tokens * token_s if self.knows_transfers(now) else 0.0
-
-    def knows_transfers(self, now: float) -> bool:
-        return now - self._transferred_at < TRANSFER_MEMORY_S
 
     def step(self, worker: Worker) -> StepCost:
         """The cost of the worker's steps when it has streams."""
@@ -161,15 +177,6 @@ class Costs:
     def forget(self, worker: Worker) -> None:
         self._workers.pop(worker, None)
 
-    def record_transfer(self, tokens: int, took_s: float, now: float) -> None:
-        if not 0 <= took_s < _LONGEST_S:
-            return
-        if not self.knows_transfers(now):
-            self._transfers = Regression(2, TRANSFER_SAMPLES)
-        fit, self._transferred_at = self._transfers, now
-        fit.add((1, tokens), max(took_s, _MIN_TRANSFER_S))
-        self._transfer_cost = fit.solve(fit.scaled(_FIRST_TRANSFER_GUESS))
-
     def record_placement(self, prompt_tokens: int, backlog_tokens: float) -> None:
         weight = SMOOTHING if self._prompt_tokens else 1.0
         self._prompt_tokens += weight * (max(1, prompt_tokens) - self._prompt_tokens)
@@ -180,4 +187,6 @@ class Costs:
             self.answer_tokens += SMOOTHING * (len(generation.tokens) - self.answer_tokens)
         for record in generation.records:
             if record.stats.HasField("transfer_s"):
-                self.record_transfer(record.sent_tokens, record.stats.transfer_s, now)
+                self.handoff.record(record.sent_tokens, record.stats.transfer_s, now)
+            elif record.stats.fetched_bytes:
+                self.fetch.record(record.stats.fetched_tokens, record.stats.fetch_s, now)

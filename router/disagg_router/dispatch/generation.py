@@ -90,9 +90,16 @@ class AttemptRecord:
 
     @property
     def legs(self) -> list[Leg]:
+        stats = self.stats
+        if stats.moved:
+            return [Leg(Way.MOVE, Why.DRAINING if self.why is Why.DRAINING else Why.FULL)]
+        found = ((Way.DISK, stats.disk_tokens), (Way.FETCH, stats.fetched_tokens))
+        return [*(Leg(way, Why.CACHED) for way, tokens in found if tokens), self._computed()]
+
+    def _computed(self) -> Leg:
         if self.why is Why.PROMPT_LOGPROBS or not self.prefill:
-            return [Leg(Way.LOCAL, self.why)]
-        return [Leg(Way.HANDOFF, self.why) if self.is_handed_off else Leg(Way.LOCAL, Why.CACHED)]
+            return Leg(Way.LOCAL, self.why)
+        return Leg(Way.HANDOFF, self.why) if self.is_handed_off else Leg(Way.LOCAL, Why.CACHED)
 
 
 def output_limit(request: EngineRequest, max_seq_len: int) -> int:

@@ -9,6 +9,11 @@ class Way(StrEnum):
     HANDOFF = "handoff"
     # The worker that decodes computed it.
     LOCAL = "local"
+    # Part of it came from a peer's cache, or from the disk tier.
+    FETCH = "fetch"
+    DISK = "disk"
+    # A begun answer came with its KV.
+    MOVE = "move"
 
 
 class Why(StrEnum):
@@ -29,6 +34,9 @@ class Why(StrEnum):
     PROMPT_LOGPROBS = "prompt_logprobs"
     # No other worker was usable, or hand-offs had failed this request.
     FALLBACK = "fallback"
+    # The worker that the answer left was shutting down, or had no room for it.
+    DRAINING = "draining"
+    FULL = "full"
 
 
 class Leg(NamedTuple):

@@ -221,7 +221,7 @@ class Queue:
         missing = generation.length - match.tokens_on(placement.decode)
         self._attempts.begin(generation, placement._replace(why=why), now, last_chance=last_chance)
         record = generation.records[-1]
-        record.why, record.sent_tokens = why, missing
+        record.sent_tokens = missing
         generation.timeline.placed(now)
         return True
 

@@ -174,6 +174,8 @@ class Worker:
     decoding: dict[int, Generation] = field(default_factory=dict)
     # The attempts that name it for their prompt and have no token yet.
     prompts: int = 0
+    # Answers that have left it and not yet resumed, and so may still fetch their KV from it.
+    loans: int = 0
     # Over all routers: tokens to compute, and the requests that it decodes and their tokens.
     backlog: LoadEstimate = field(default_factory=LoadEstimate)
     requests: LoadEstimate = field(default_factory=LoadEstimate)
@@ -192,7 +194,7 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not self.attempts and not self.prompts
+        return not self.attempts and not self.prompts and not self.loans
 
     @property
     def streams(self) -> int:

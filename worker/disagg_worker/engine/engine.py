@@ -112,7 +112,7 @@ class Engine:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._grammars):
             return False
-        if any(request.restoring for request in self.scheduler.waiting):
+        if any(request.restoring or request.is_fetching for request in self.scheduler.waiting):
             return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
@@ -139,6 +139,10 @@ class Engine:
     def end_all(self, error: RequestError) -> None:
         for request in list(self._watchers):
             self.end(request, error)
+
+    def wake(self) -> None:
+        """Has the loop look at the scheduler, which something else has changed."""
+        self._wake.set()
 
     def granted(self, request: Request) -> None:
         self.scheduler.granted(request)
