@@ -23,7 +23,8 @@ LOADS: dict[str, Callable[[], list[Body]]] = {
 
 
 def run(model: Path, rounds: int, baseline: str) -> Iterator[Finding]:
-    serve, rows = partial(deploy, model, settings={"router.requestLog": "none"}), []
+    settings = {"router.requestLog": "none", "router.split": None}
+    serve, rows = partial(deploy, model, settings=settings), []
     with (
         source_of(baseline, REPO / ".cache/baseline") as source,
         serve(env={"PYTHONPATH": python_path(source)}) as earlier,

@@ -12,6 +12,7 @@ parser.add_argument("--model", default=REAL_MODEL)
 parser.add_argument("--requests", type=int, default=5000)
 parser.add_argument("--faults", type=int, default=100)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--split", choices=("auto", "always"), default="auto")
 options = parser.parse_args()
 
 
@@ -29,6 +30,7 @@ report = asyncio.run(
         requests=options.requests,
         fault_count=options.faults,
         seed=options.seed,
+        split=options.split,
         progress=show,
     )
 )

@@ -55,7 +55,7 @@ def next_turns(requests, answers):
     ]
 
 
-async def run(model, *, requests, fault_count, seed, progress=lambda report: None):
+async def run(model, *, requests, fault_count, seed, split="always", progress=lambda report: None):
     rng = random.Random(seed)
     distinct = workload(model, rng, max(1, requests // 10))
     with deploy(model, prefill=0) as calm:
@@ -70,9 +70,13 @@ async def run(model, *, requests, fault_count, seed, progress=lambda report: Non
             later = next_turns(distinct, expected)
             expected += await asyncio.gather(*map(undisturbed, later))
             distinct += later
+    # With threads of their own, the workers do not count as one device, and all get work.
+    settings = (
+        SETTINGS | {"router.split": split} | ({"engine.threads": 1} if split == "auto" else {})
+    )
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        deploy(model, prefill=2, decode=3, settings=SETTINGS | disk.settings(folder)) as fleet,
+        deploy(model, prefill=2, decode=3, settings=settings | disk.settings(folder)) as fleet,
     ):
         chaos = _Chaos(fleet, rng, list(zip(distinct, expected, strict=True)), progress)
         await chaos.run(requests, fault_count, Path(folder))

@@ -83,7 +83,7 @@ class Deployment:
 def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wait=True):
     """`settings` maps paths in the spec to values. `flags` and `env` are added to the usual.
 
-    Every prompt is handed off, unless `router.split` is set to `auto`."""
+    Every prompt is handed off, unless `router.split` is set. A None leaves a setting out."""
     command = [
         *DISAGG,
         "serve",
@@ -94,7 +94,9 @@ def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wai
         *flags,
     ]
     settings = {"engine.device": "cpu", "router.split": "always"} | (settings or {})
-    command += [f"--set={path}={json.dumps(value)}" for path, value in settings.items()]
+    command += [
+        f"--set={path}={json.dumps(value)}" for path, value in settings.items() if value is not None
+    ]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         process = subprocess.Popen(
             [*HEEDING_SIGNALS, *command],
