@@ -18,9 +18,12 @@ SECTIONS = (
     "pacing",
     "isolation",
     "placement",
+    "sharing",
     "router",
     "scale",
     "fleet",
+    "split_fleet",
+    "disk",
 )
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 

@@ -74,7 +74,9 @@ class Harm(NamedTuple):
 
 
 def run(model: Path, rounds: int) -> Iterator[Finding]:
-    with deploy(model, settings={"router.requestLog": "none"}) as deployment:
+    with deploy(
+        model, settings={"router.requestLog": "none", "router.split": "auto"}
+    ) as deployment:
         steps, *harms = zip(
             *(uvloop.run(_round(deployment.url)) for _ in range(rounds)), strict=True
         )

@@ -12,6 +12,7 @@ parser.add_argument("--model", default=REAL_MODEL)
 parser.add_argument("--requests", type=int, default=5000)
 parser.add_argument("--faults", type=int, default=100)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--split", choices=("auto", "always"), default="auto")
 options = parser.parse_args()
 
 
@@ -29,6 +30,7 @@ report = asyncio.run(
         requests=options.requests,
         fault_count=options.faults,
         seed=options.seed,
+        split=options.split,
         progress=show,
     )
 )
@@ -37,6 +39,8 @@ print(", ".join(f"{count} {fault}" for fault, count in sorted(report.faults.item
 print(
     f"{report.retries} attempts retried, {report.migrations} of them in mid-answer; no block held"
 )
+print(", ".join(f"{count:g} {name}" for name, count in report.disk.items()), "in the last workers")
+print(f"{report.moves} answers moved with their KV; {report.fetched_tokens}+ tokens fetched")
 problems = [*report.failed, *(f"changed: {request}" for request in report.changed)]
 problems += [f"worker {pid} ended with no fault of its own" for pid in report.bystanders_lost]
 print(*problems[:20], sep="\n")

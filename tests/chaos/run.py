@@ -2,17 +2,20 @@
 
 import asyncio
 import random
+import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from tests.chaos import faults
+from tests.chaos import disk, faults
 from tests.support.deployment import deploy
 from tests.support.http_load import RefusedError, answer, body, connect
 from tests.support.traffic import metric, total, wait_until_no_block_is_held
 
 CLIENTS = 24
 # The pool is small, so that prefixes are evicted and must be handed off again.
-SETTINGS = {"engine.kvCache.maxTokens": 1024, "engine.drainTimeout": "500ms"}
+# The drain is short, so that answers outlast it and move.
+SETTINGS = {"engine.kvCache.maxTokens": 1024, "engine.drainTimeout": "100ms"}
 
 
 @dataclass
@@ -25,6 +28,10 @@ class Report:
     bystanders_lost: list = field(default_factory=list)
     migrations: int = 0
     retries: int = 0
+    disk: dict = field(default_factory=dict)
+    moves: int = 0
+    # By the workers that are alive at the end.
+    fetched_tokens: int = 0
 
 
 def workload(model, rng, count):
@@ -32,13 +39,23 @@ def workload(model, rng, count):
         return [rng.randrange(3, 250) for _ in range(length)]
 
     prefixes = [ids(length) for length in (0, 16, 16, 32, 48)]
+    # Some answers fill blocks of their own, for a move or a next turn to fetch.
+    lengths = [*range(1, 13), 40, 40]
     return [
-        body(model, rng.choice(prefixes) + ids(rng.randint(1, 8)), rng.randint(1, 12), seed)
+        body(model, rng.choice(prefixes) + ids(rng.randint(1, 8)), rng.choice(lengths), seed)
         for seed in (index if index % 2 else None for index in range(count))
     ]
 
 
-async def run(model, *, requests, fault_count, seed, progress=lambda report: None):
+def next_turns(requests, answers):
+    return [
+        request | {"prompt": [*request["prompt"], *tokens, 3, 4, 5], "max_tokens": 4}
+        for request, tokens in zip(requests, answers, strict=True)
+        if len(tokens) > 16
+    ]
+
+
+async def run(model, *, requests, fault_count, seed, split="always", progress=lambda report: None):
     rng = random.Random(seed)
     distinct = workload(model, rng, max(1, requests // 10))
     with deploy(model, prefill=0) as calm:
@@ -50,9 +67,19 @@ async def run(model, *, requests, fault_count, seed, progress=lambda report: Non
                     return await answer(http, request)
 
             expected = await asyncio.gather(*map(undisturbed, distinct))
-    with deploy(model, prefill=2, decode=3, settings=SETTINGS) as fleet:
+            later = next_turns(distinct, expected)
+            expected += await asyncio.gather(*map(undisturbed, later))
+            distinct += later
+    # With threads of their own, the workers do not count as one device, and all get work.
+    settings = (
+        SETTINGS | {"router.split": split} | ({"engine.threads": 1} if split == "auto" else {})
+    )
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        deploy(model, prefill=2, decode=3, settings=settings | disk.settings(folder)) as fleet,
+    ):
         chaos = _Chaos(fleet, rng, list(zip(distinct, expected, strict=True)), progress)
-        await chaos.run(requests, fault_count)
+        await chaos.run(requests, fault_count, Path(folder))
         return chaos.report
 
 
@@ -64,7 +91,7 @@ class _Chaos:
         self._seen, self._doomed, self._troubled = set(), set(), set()
         self._over = False
 
-    async def run(self, requests, fault_count):
+    async def run(self, requests, fault_count, folder):
         fleet, report = self._fleet, self.report
         async with connect(fleet) as http, asyncio.TaskGroup() as tasks:
             for _ in range(CLIENTS):
@@ -73,6 +100,7 @@ class _Chaos:
                 while report.requests < requests * index // (fault_count + 1):
                     await asyncio.sleep(0.02)
                 tasks.create_task(self._inflict(*await self._choose()))
+                tasks.create_task(disk.inflict(folder, self._rng, report.faults))
                 self._progress(report)
             while report.requests < requests:
                 await asyncio.sleep(0.02)
@@ -85,6 +113,9 @@ class _Chaos:
         report.bystanders_lost = sorted(self._seen - self._doomed - alive)
         report.migrations = int(metric(fleet.url, "disagg_migrations_total"))
         report.retries = int(metric(fleet.url, "disagg_retries_total"))
+        report.disk = disk.counters(fleet)
+        report.moves = int(metric(fleet.url, "disagg_moves_total"))
+        report.fetched_tokens = int(total(fleet, None, "fetched_tokens"))
         await self._check_recovered()
 
     async def _send_requests(self, http):

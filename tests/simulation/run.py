@@ -9,11 +9,13 @@ from typing import NamedTuple
 from unittest import mock
 
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch import sources
 from disagg_router.dispatch.retries import MAX_DEATHS
 from disagg_router.dispatch.worker import State
 from disagg_worker.kv_transfer import receiver
 from tests.simulation.client import Client
 from tests.simulation.cluster import Cluster
+from tests.simulation.crossed import crossed_placement
 from tests.simulation.crowd import Crowd
 from tests.simulation.events import Fault, Path
 from tests.simulation.scenario import fresh_request, pick_scenario
@@ -37,8 +39,10 @@ class Result(NamedTuple):
 def simulate(seed, trace=None):
     """`trace` is given each line of the run's story."""
     world = World(seed, trace)
-    with _surroundings(world):
+    with _surroundings(world), contextlib.ExitStack() as stack:
         run = _Run(world)
+        if run.is_crossed:
+            stack.enter_context(crossed_placement(world))
         script = world.loop.create_task(run.script())
         script.add_done_callback(lambda _: world.finish())
         try:
@@ -69,6 +73,7 @@ class _Run:
     def __init__(self, world):
         self._world = world
         self._scenario = pick_scenario(world.random)
+        self.is_crossed = self._scenario.is_crossed
 
     async def script(self):
         world, scenario = self._world, self._scenario
@@ -101,6 +106,8 @@ class _Run:
             FAULTY_S + SETTLE_S,
         )
         router = self._world.random.choice([r for r in routers if r.takes_clients])
+        if self._cluster.disks:
+            self._cluster.disks.maybe_evict_all(self._cluster.workers)
         self._cluster.clients.append(Client(self._cluster, router, request))
         self._cluster.on_activity(within_s=0.003)
 
@@ -133,6 +140,7 @@ class _Run:
             await self._send(fresh_request(self._scenario, len(self._cluster.clients)))
             await self._require(self._unanswered, Check.RECOVERS)
             handed_off = sum(t.handoffs for t in decodes) > handoffs or not self._scenario.is_split
+            handed_off |= self._scenario.is_pooled  # The router may see no gain in one.
             if handed_off and self._world.hits[Path.ANSWERED] > answers:
                 return
         self._world.violate(Check.RECOVERS, "no fresh request is answered through a hand-off")
@@ -140,11 +148,14 @@ class _Run:
     async def _check_shutdown(self):
         for router in self._cluster.routers:
             self._world.hits[Path.REPLAY] += router.dispatcher.attempts.migrations
+            self._world.hits[Path.MOVED] += router.dispatcher.attempts.moves
             router.running.cancel()
         await self._require(self._still_open, Check.NO_BLOCK_LOST)
         for worker in self._cluster.workers:
             worker.check_pools()
             self._cluster.count_paths(worker)
+        if self._world.hits[Path.FETCH_FAILED] and not self._world.faults:
+            self._world.violate(Check.BYSTANDERS_UNHARMED, "a fetch failed with no fault")
         living = (process for process in self._world.loop.processes if process.alive)
         for task in (task for process in living for task in process.tasks):
             if task._log_traceback:
@@ -184,6 +195,8 @@ class _Run:
         for router in self._cluster.routers:
             if router.dispatcher.running or router.dispatcher.waiting:
                 return f"{router} still has requests"
+            if any(worker.loans for worker in router.dispatcher.fleet.workers):
+                return f"{router} still counts on a worker's KV"
         return None
 
     def _still_open(self):
@@ -204,7 +217,7 @@ class _Run:
 
 @contextlib.contextmanager
 def _surroundings(world):
-    """Sends logs to the trace, and shrinks the trial transfer, which would take most of a run."""
+    """Sends logs to the trace, and scales the trial transfer and the least fetch to tiny runs."""
 
     def is_enabled(*_):
         return world.trace is not None
@@ -216,5 +229,6 @@ def _surroundings(world):
         mock.patch.object(logging.Logger, "isEnabledFor", is_enabled),
         mock.patch.object(logging.Logger, "handle", log),
         mock.patch.object(receiver, "PAIRING_TRIAL_BYTES", 64),
+        mock.patch.object(sources.Sources, "_is_cheaper_to_fetch", return_value=True),
     ):
         yield

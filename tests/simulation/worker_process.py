@@ -90,6 +90,8 @@ class WorkerProcess:
             fingerprint=str(self.weights),
             device="",
             kernels="",
+            takes_both_roles=self._cluster.scenario.is_pooled,
+            disk=self._cluster.disks and self._cluster.disks.setup_for(self, fake, self._unmade),
         )
         faults_before = world.faults
         try:
@@ -125,6 +127,10 @@ class WorkerProcess:
     def _launch(self, seqs, on_layers):
         if any(seq.dp_rank > seqs[0].dp_rank for seq in seqs):
             self._world.hit(Path.SEVERAL_OWNERS)
+        if self.role == "prefill" and any(seq.sampling for seq in seqs):
+            self._world.hit(Path.PREFILL_DECODES)
+        if self.role == "decode" and any(r.params is None for r in self.scheduler.batch):
+            self._world.hit(Path.DECODE_PREFILLS)
         if any(NO_BLOCK in table for seq in seqs for table in seq.tables):
             self._world.hit(Path.WINDOW_MOVED)
         if self._last_step is not None and not self._last_step.done():
@@ -252,6 +258,16 @@ class WorkerProcess:
             self._world.hit(Path.WITHDRAWN)
             withdraw(request)
 
+        def lend_and_count(*args):
+            restored = self.scheduler.swaps.restored_blocks
+            if (copy := lend(*args)) is None:
+                self._world.hit(Path.FETCH_STALE)
+            if self.scheduler.swaps.restored_blocks > restored:
+                self._world.hit(Path.LENT_FROM_HOST)
+            self.check_pools()
+            return copy
+
+        lend, self.scheduler.sharing.lend = self.scheduler.sharing.lend, lend_and_count
         self.scheduler._unpin, self.scheduler.withdraw = let_go_and_check, withdraw_and_count
 
     def check_pools(self):

@@ -81,7 +81,9 @@ class Deployment:
 
 @contextlib.contextmanager
 def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wait=True):
-    """`settings` maps paths in the spec to values. `flags` and `env` are added to the usual."""
+    """`settings` maps paths in the spec to values. `flags` and `env` are added to the usual.
+
+    Every prompt is handed off, unless `router.split` is set. A None leaves a setting out."""
     command = [
         *DISAGG,
         "serve",
@@ -91,8 +93,10 @@ def deploy(model, *, prefill=1, decode=1, settings=None, flags=(), env=None, wai
         f"--decode={decode}",
         *flags,
     ]
-    settings = {"engine.device": "cpu"} | (settings or {})
-    command += [f"--set={path}={json.dumps(value)}" for path, value in settings.items()]
+    settings = {"engine.device": "cpu", "router.split": "always"} | (settings or {})
+    command += [
+        f"--set={path}={json.dumps(value)}" for path, value in settings.items() if value is not None
+    ]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         process = subprocess.Popen(
             [*HEEDING_SIGNALS, *command],

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
 from disagg_api.spec.base import Section, merged
+from disagg_api.spec.disk import check_disk
 from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS, GPU_PREFILL_BATCH_TOKENS, Engine
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
@@ -53,6 +54,18 @@ class Spec(Section):
     def served_name(self) -> str:
         return self.model.served_name or self.model.name
 
+    @property
+    def on_demand(self) -> list[RoleName]:
+        """The roles that may have no worker until a request comes."""
+        scaling = self.autoscaling
+        is_unsplit = self.prefill.replicas == 0 < self.decode.replicas
+        return [
+            name
+            for name in ROLES
+            if name in self.router.on_demand or (scaling and not scaling.bounds(name).min_replicas)
+            if not (name == "prefill" and is_unsplit)
+        ]
+
     def role(self, name: RoleName) -> Role:
         return self.prefill if name == "prefill" else self.decode
 
@@ -80,6 +93,25 @@ class Spec(Section):
         is_gpu_prefill = name == "prefill" and self.device_for(name) == "cuda"
         default = GPU_PREFILL_BATCH_TOKENS if is_gpu_prefill else DEFAULT_BATCH_TOKENS
         return self.engine_for(name).max_batch_tokens or default
+
+    def takes_both_roles(self, name: RoleName) -> bool:
+        """Whether the role's workers can do the other's work as well, with the same tokens."""
+        prefill, decode = self.engine_for("prefill"), self.engine_for("decode")
+        device = self.device_for("decode")
+        if not self.router.chooses_split or decode.batch_gate:
+            return False
+        # On the CPU, rounding depends on ranks and kernels alone. On a GPU it varies anyway.
+        rounds_alike = device == self.device_for("prefill") and (
+            device == "cuda"
+            or (self.prefill.parallel.model_dump(), prefill.kernels)
+            == (self.decode.parallel.model_dump(), decode.kernels)
+        )
+        decodes_alike = (
+            prefill.speculation.model_dump() == decode.speculation.model_dump()
+            and prefill.admission == decode.admission
+            and prefill.cuda_graphs.enabled == decode.cuda_graphs.enabled
+        )
+        return rounds_alike and (name == "decode" or decodes_alike)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -118,6 +150,7 @@ def _check_role(name: RoleName, role: Role, engine: Engine) -> None:
             f"engine.kvCache.hostTokens: {name} has prefixReuse off, so nothing would be restored; "
             "set the first to 0 or the second to true"
         )
+    check_disk(name, engine.kv_cache.disk, prefix_reuse=engine.kv_cache.prefix_reuse)
     pool, longest = engine.kv_cache.max_tokens, engine.max_seq_len
     if pool is not None and longest is not None and pool < longest:
         raise ValueError(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section, seconds
+from disagg_api.spec.disk import Disk
 from disagg_api.spec.speculation import Speculation
 
 DEFAULT_BATCH_TOKENS = 2048
@@ -32,6 +33,7 @@ class KvCache(Section):
     host_tokens: int = Field(0, ge=0, le=1 << 24)
     """The size of a tier in host memory, or each rank's with `attentionData`. Blocks that the pool
     evicts are saved there, and restored for a prompt that starts with them. 0 is no tier."""
+    disk: Disk | None = None
 
 
 class CudaGraphs(Section):
@@ -99,9 +101,10 @@ class Engine(Section):
     """A starting worker whose progress text stays the same for this long exits. The wait for a
     group's other pods does not count."""
     drain_timeout: Duration = "20s"
-    """After SIGTERM, how long a worker goes on with its requests before it gives them back."""
+    """After SIGTERM, how long a worker goes on with its requests before it gives them back.
+    From half of this time, begun answers move to workers that have room."""
     max_drain_timeout: Duration = "1h"
-    """On a cluster, how long after SIGTERM a decode worker stays for the begun answers that no
+    """On a cluster, how long after SIGTERM a worker stays for the begun answers that no
     other worker could take."""
 
     @property

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field
 
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section
+from disagg_api.spec.role import RoleName
 
 MAX_TEMPLATE_CHARS = 1 << 17
 
@@ -40,6 +41,10 @@ class Router(Section):
 
     replicas: int = Field(1, ge=1, le=100)
     """Router pods."""
+    split: Literal["auto", "always"] = "auto"
+    """`auto` chooses for each request between a hand-off and none, by costs that it learns, and
+    gives a worker of either role the other's work. `always` keeps the roles, as do
+    `fallback: never` and `placement: roundRobin`."""
     fallback: Literal["local", "never"] = "local"
     """With no prefill worker alive, decode computes prompts itself (`local`) or requests wait."""
     placement: Literal["cacheAndLoad", "roundRobin"] = "cacheAndLoad"
@@ -52,6 +57,11 @@ class Router(Section):
     queue_timeout: Duration = "120s"
     """How long a request waits for its prompt to be begun, here and on the workers, and again after
     losing a worker."""
+    on_demand: list[RoleName] = Field([], max_length=2)
+    """Roles that KEDA or the like takes to 0 workers, and starts again for a held request. A role
+    whose `autoscaling` has `minReplicas: 0` is on demand anyway."""
+    wake_timeout: Duration = "30m"
+    """How long a request is held for workers on demand to start, if that is over `queueTimeout`."""
     pause_timeout: Duration = "30m"
     """How long a begun request may stay paused to make room for others."""
     any_model: bool = False
@@ -94,3 +104,7 @@ class Router(Section):
     """On a cluster, how long after SIGTERM the router stays for the requests that it has."""
     template: dict[str, Any] = {}
     """A pod template, merged over the one that the operator makes. Its container is `router`."""
+
+    @property
+    def chooses_split(self) -> bool:
+        return (self.split, self.fallback, self.placement) == ("auto", "local", "cacheAndLoad")

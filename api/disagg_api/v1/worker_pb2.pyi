@@ -61,6 +61,25 @@ FINISH_STOP: Finish.ValueType  # 1
 FINISH_LENGTH: Finish.ValueType  # 2
 global___Finish = Finish
 
+class _MoveReason:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _MoveReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_MoveReason.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MOVE_REASON_NONE: _MoveReason.ValueType  # 0
+    MOVE_REASON_DRAINING: _MoveReason.ValueType  # 1
+    MOVE_REASON_FULL: _MoveReason.ValueType  # 2
+    """It is about to be preempted, or has been."""
+
+class MoveReason(_MoveReason, metaclass=_MoveReasonEnumTypeWrapper): ...
+
+MOVE_REASON_NONE: MoveReason.ValueType  # 0
+MOVE_REASON_DRAINING: MoveReason.ValueType  # 1
+MOVE_REASON_FULL: MoveReason.ValueType  # 2
+"""It is about to be preempted, or has been."""
+global___MoveReason = MoveReason
+
 @typing.final
 class Error(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -117,14 +136,18 @@ class RouterFrame(google.protobuf.message.Message):
     COMMIT_FIELD_NUMBER: builtins.int
     SEND_TOKENIZER_FIELD_NUMBER: builtins.int
     HAS_NO_SUCCESSOR_FIELD_NUMBER: builtins.int
+    WEIGHT_PEERS_FIELD_NUMBER: builtins.int
+    MAY_EXIT_FIELD_NUMBER: builtins.int
     watch_cache: builtins.bool
     """Asks for `WorkerFrame.cache`, for the rest of the session."""
     commit: builtins.str
-    """To a worker that is starting: the hub commit that the deployment serves, or empty if it has none."""
+    """To a worker that is starting: the commit that the deployment serves, or empty if it has none."""
     send_tokenizer: builtins.bool
     """Asks for `WorkerFrame.tokenizer_files`."""
     has_no_successor: builtins.bool
-    """To a decode worker on a cluster, on each change: no other worker could resume its requests."""
+    """To a worker that may decode, on a cluster, on each change: no other worker could resume its requests."""
+    may_exit: builtins.bool
+    """To a draining worker: none of this router's answers needs its KV any more."""
     @property
     def submits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submit]:
         """Applied before `cancels`."""
@@ -135,7 +158,11 @@ class RouterFrame(google.protobuf.message.Message):
 
     @property
     def prefill_peers(self) -> global___PrefillPeers:
-        """Sent to decode workers at first and on each change. They try a real transfer with each."""
+        """Sent to workers that may decode, at first and on each change. They try a real transfer with each."""
+
+    @property
+    def weight_peers(self) -> global___WeightPeers:
+        """To a worker that is starting, on each change."""
 
     def __init__(
         self,
@@ -147,15 +174,35 @@ class RouterFrame(google.protobuf.message.Message):
         commit: builtins.str | None = ...,
         send_tokenizer: builtins.bool = ...,
         has_no_successor: builtins.bool | None = ...,
+        weight_peers: global___WeightPeers | None = ...,
+        may_exit: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "commit", b"commit", "has_no_successor", b"has_no_successor", "prefill_peers", b"prefill_peers", "weight_peers", b"weight_peers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_commit", b"_commit", "_has_no_successor", b"_has_no_successor", "cancels", b"cancels", "commit", b"commit", "has_no_successor", b"has_no_successor", "may_exit", b"may_exit", "prefill_peers", b"prefill_peers", "send_tokenizer", b"send_tokenizer", "submits", b"submits", "watch_cache", b"watch_cache", "weight_peers", b"weight_peers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_commit", b"_commit"]) -> typing.Literal["commit"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_has_no_successor", b"_has_no_successor"]) -> typing.Literal["has_no_successor"] | None: ...
 
 global___RouterFrame = RouterFrame
+
+@typing.final
+class WeightPeers(google.protobuf.message.Message):
+    """Ready workers that may give it the model's files. See weights.proto."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: builtins.int
+    @property
+    def addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        addresses: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses"]) -> None: ...
+
+global___WeightPeers = WeightPeers
 
 @typing.final
 class PrefillPeers(google.protobuf.message.Message):
@@ -192,6 +239,8 @@ class Submit(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     QUEUE_LIMIT_S_FIELD_NUMBER: builtins.int
     PAUSE_LIMIT_S_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    PREFILL_SOURCE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Minted by the router for each choice and attempt; unique within the session."""
     max_new_tokens: builtins.int
@@ -231,6 +280,12 @@ class Submit(google.protobuf.message.Message):
 
     @property
     def share(self) -> global___Share: ...
+    @property
+    def source(self) -> global___Source:
+        """Where the decode worker, and the prefill worker, may fetch a cached prefix first."""
+
+    @property
+    def prefill_source(self) -> global___Source: ...
     def __init__(
         self,
         *,
@@ -249,11 +304,43 @@ class Submit(google.protobuf.message.Message):
         share: global___Share | None = ...,
         queue_limit_s: builtins.float = ...,
         pause_limit_s: builtins.float = ...,
+        source: global___Source | None = ...,
+        prefill_source: global___Source | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["logits_params", b"logits_params", "prefill", b"prefill", "sampling", b"sampling", "share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["logits_params", b"logits_params", "prefill", b"prefill", "prefill_source", b"prefill_source", "sampling", b"sampling", "share", b"share", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "prefill_source", b"prefill_source", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "source", b"source", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Submit = Submit
+
+@typing.final
+class Source(google.protobuf.message.Message):
+    """A peer that probably has the first `tokens` cached. What does not come from it is computed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    LIMIT_S_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    min_tokens: builtins.int
+    """Fewer than these are quicker to compute."""
+    limit_s: builtins.float
+    """How long the request may wait for them."""
+    @property
+    def peer(self) -> global___Peer: ...
+    def __init__(
+        self,
+        *,
+        peer: global___Peer | None = ...,
+        tokens: builtins.int = ...,
+        min_tokens: builtins.int = ...,
+        limit_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["limit_s", b"limit_s", "min_tokens", b"min_tokens", "peer", b"peer", "tokens", b"tokens"]) -> None: ...
+
+global___Source = Source
 
 @typing.final
 class Share(google.protobuf.message.Message):
@@ -556,6 +643,8 @@ class WorkerInfo(google.protobuf.message.Message):
     BANS_TOKENS_FIELD_NUMBER: builtins.int
     DEVICE_ID_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
+    TAKES_BOTH_ROLES_FIELD_NUMBER: builtins.int
+    ROUNDING_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -582,6 +671,12 @@ class WorkerInfo(google.protobuf.message.Message):
     """It knows `bad_words` and `allowed_token_ids`. Protobuf would hide them from one that does not."""
     device_id: builtins.str
     """Equal for workers that compete for the same cores or GPUs. Empty if it has its own."""
+    takes_both_roles: builtins.bool
+    """It does the other role's work as well as that role would, and with the same tokens."""
+    rounding: builtins.str
+    """Workers with the same value may use each other's KV, and change no token by it. Empty if this
+    one lends none.
+    """
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -622,9 +717,11 @@ class WorkerInfo(google.protobuf.message.Message):
         bans_tokens: builtins.bool = ...,
         device_id: builtins.str = ...,
         network: global___Network | None = ...,
+        takes_both_roles: builtins.bool = ...,
+        rounding: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["network", b"network", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "source", b"source", "state", b"state", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "rounding", b"rounding", "source", b"source", "state", b"state", "takes_both_roles", b"takes_both_roles", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -728,6 +825,8 @@ class WorkerLoad(google.protobuf.message.Message):
     CONTEXT_TOKENS_FIELD_NUMBER: builtins.int
     ROUTERS_FIELD_NUMBER: builtins.int
     STEP_TARGET_S_FIELD_NUMBER: builtins.int
+    PROMPTS_FOR_OTHERS_FIELD_NUMBER: builtins.int
+    FREE_TOKENS_FIELD_NUMBER: builtins.int
     requests: builtins.int
     """From all routers, running and waiting."""
     waiting: builtins.int
@@ -746,6 +845,10 @@ class WorkerLoad(google.protobuf.message.Message):
     """Routers that have a session with it."""
     step_target_s: builtins.float
     """While it has streams: the time within which it keeps its steps, by taking less of prompts."""
+    prompts_for_others: builtins.int
+    """Those of `requests` that another worker will decode."""
+    free_tokens: builtins.int
+    """The longest sequence for which it has blocks, beside the requests that wait."""
     @property
     def work(self) -> global___Work: ...
     def __init__(
@@ -763,9 +866,11 @@ class WorkerLoad(google.protobuf.message.Message):
         context_tokens: builtins.int = ...,
         routers: builtins.int = ...,
         step_target_s: builtins.float = ...,
+        prompts_for_others: builtins.int = ...,
+        free_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "requests", b"requests", "routers", b"routers", "step_target_s", b"step_target_s", "waiting", b"waiting", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_tokens", b"context_tokens", "free_tokens", b"free_tokens", "handoffs", b"handoffs", "kv_cached", b"kv_cached", "kv_free", b"kv_free", "kv_held", b"kv_held", "kv_total", b"kv_total", "pending_tokens", b"pending_tokens", "prompts_for_others", b"prompts_for_others", "requests", b"requests", "routers", b"routers", "step_target_s", b"step_target_s", "waiting", b"waiting", "work", b"work"]) -> None: ...
 
 global___WorkerLoad = WorkerLoad
 
@@ -782,6 +887,9 @@ class Work(google.protobuf.message.Message):
     BATCH_TIMES_S_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    ANSWERS_FIELD_NUMBER: builtins.int
+    PROMPTS_FIELD_NUMBER: builtins.int
+    MIXED_FIELD_NUMBER: builtins.int
     steps: builtins.int
     busy_s: builtins.float
     batch: builtins.int
@@ -789,6 +897,14 @@ class Work(google.protobuf.message.Message):
     batch_times_s: builtins.float
     computed_tokens: builtins.int
     generated_tokens: builtins.int
+    @property
+    def answers(self) -> global___Steps:
+        """The steps by what they held: only answers, only prompts, or both."""
+
+    @property
+    def prompts(self) -> global___Steps: ...
+    @property
+    def mixed(self) -> global___Steps: ...
     def __init__(
         self,
         *,
@@ -799,10 +915,46 @@ class Work(google.protobuf.message.Message):
         batch_times_s: builtins.float = ...,
         computed_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
+        answers: global___Steps | None = ...,
+        prompts: global___Steps | None = ...,
+        mixed: global___Steps | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["answers", b"answers", "mixed", b"mixed", "prompts", b"prompts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "mixed", b"mixed", "prompts", b"prompts", "steps", b"steps"]) -> None: ...
 
 global___Work = Work
+
+@typing.final
+class Steps(google.protobuf.message.Message):
+    """See Steps in disagg_api/load.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    BUSY_S_FIELD_NUMBER: builtins.int
+    BATCH_FIELD_NUMBER: builtins.int
+    BATCH_SQUARED_FIELD_NUMBER: builtins.int
+    BATCH_TIMES_S_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    busy_s: builtins.float
+    batch: builtins.int
+    batch_squared: builtins.int
+    batch_times_s: builtins.float
+    prompt_tokens: builtins.int
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        busy_s: builtins.float = ...,
+        batch: builtins.int = ...,
+        batch_squared: builtins.int = ...,
+        batch_times_s: builtins.float = ...,
+        prompt_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "count", b"count", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+
+global___Steps = Steps
 
 @typing.final
 class Output(google.protobuf.message.Message):
@@ -896,6 +1048,12 @@ class Stats(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     DRAFTED_FIELD_NUMBER: builtins.int
     ACCEPTED_FIELD_NUMBER: builtins.int
+    DISK_TOKENS_FIELD_NUMBER: builtins.int
+    FETCHED_TOKENS_FIELD_NUMBER: builtins.int
+    FETCHED_BYTES_FIELD_NUMBER: builtins.int
+    FETCH_S_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
+    WANTS_MOVE_FIELD_NUMBER: builtins.int
     queue_s: builtins.float
     """From its arrival at the decode worker until it had blocks, and so until prefill began it."""
     prefill_s: builtins.float
@@ -908,6 +1066,17 @@ class Stats(google.protobuf.message.Message):
     blocks: builtins.int
     """Peak KV blocks on the decode worker."""
     preemptions: builtins.int
+    disk_tokens: builtins.int
+    """Those of `Output.cached_tokens` that were read from the disk tier, on either worker."""
+    fetched_tokens: builtins.int
+    """Tokens whose KV either worker fetched from a peer's cache."""
+    fetched_bytes: builtins.int
+    """The decode worker's own fetch. Its time is a part of `queue_s`."""
+    fetch_s: builtins.float
+    moved: builtins.bool
+    """It resumed a begun answer with KV that it fetched."""
+    wants_move: global___MoveReason.ValueType
+    """Why it would be better off on another worker."""
     @property
     def drafted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Entry i counts the steps that verified a draft at position i, and those that accepted it."""
@@ -926,9 +1095,17 @@ class Stats(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         drafted: collections.abc.Iterable[builtins.int] | None = ...,
         accepted: collections.abc.Iterable[builtins.int] | None = ...,
+        disk_tokens: builtins.int = ...,
+        fetched_tokens: builtins.int = ...,
+        fetched_bytes: builtins.int = ...,
+        fetch_s: builtins.float | None = ...,
+        moved: builtins.bool = ...,
+        wants_move: global___MoveReason.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_s", b"transfer_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "accepted", b"accepted", "blocks", b"blocks", "chunks", b"chunks", "drafted", b"drafted", "preemptions", b"preemptions", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_bytes", b"transfer_bytes", "transfer_s", b"transfer_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_fetch_s", b"_fetch_s", "_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "fetch_s", b"fetch_s", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_s", b"transfer_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_fetch_s", b"_fetch_s", "_prefill_s", b"_prefill_s", "_queue_s", b"_queue_s", "_transfer_s", b"_transfer_s", "accepted", b"accepted", "blocks", b"blocks", "chunks", b"chunks", "disk_tokens", b"disk_tokens", "drafted", b"drafted", "fetch_s", b"fetch_s", "fetched_bytes", b"fetched_bytes", "fetched_tokens", b"fetched_tokens", "moved", b"moved", "preemptions", b"preemptions", "prefill_s", b"prefill_s", "queue_s", b"queue_s", "transfer_bytes", b"transfer_bytes", "transfer_s", b"transfer_s", "wants_move", b"wants_move"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_fetch_s", b"_fetch_s"]) -> typing.Literal["fetch_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_s", b"_prefill_s"]) -> typing.Literal["prefill_s"] | None: ...
     @typing.overload
@@ -947,22 +1124,30 @@ class PrefillCall(google.protobuf.message.Message):
     OPEN_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     DESTINATION_FIELD_NUMBER: builtins.int
+    FETCH_FIELD_NUMBER: builtins.int
     @property
     def open(self) -> global___OpenTransfer: ...
     @property
     def request(self) -> global___PrefillRequest: ...
     @property
     def destination(self) -> global___Destination: ...
+    @property
+    def fetch(self) -> global___PrefillRequest:
+        """A job that computes nothing. It is answered at once, by Started with the length of the
+        cached prefix that is now held, or else by Missing.
+        """
+
     def __init__(
         self,
         *,
         open: global___OpenTransfer | None = ...,
         request: global___PrefillRequest | None = ...,
         destination: global___Destination | None = ...,
+        fetch: global___PrefillRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "open", b"open", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "open", b"open", "request", b"request"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "request", "destination"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "fetch", b"fetch", "open", b"open", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "destination", b"destination", "fetch", b"fetch", "open", b"open", "request", b"request"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["open", "request", "destination", "fetch"] | None: ...
 
 global___PrefillCall = PrefillCall
 
@@ -977,6 +1162,7 @@ class PrefillReply(google.protobuf.message.Message):
     WORKING_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
     FULL_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
     @property
     def opened(self) -> global___TransferOpened: ...
     @property
@@ -993,6 +1179,8 @@ class PrefillReply(google.protobuf.message.Message):
     def started(self) -> global___Started: ...
     @property
     def full(self) -> global___Full: ...
+    @property
+    def missing(self) -> global___Missing: ...
     def __init__(
         self,
         *,
@@ -1003,10 +1191,11 @@ class PrefillReply(google.protobuf.message.Message):
         working: global___Working | None = ...,
         started: global___Started | None = ...,
         full: global___Full | None = ...,
+        missing: global___Missing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "full", b"full", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "full", b"full", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working", "started", "full"] | None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "full", b"full", "missing", b"missing", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "full", b"full", "missing", b"missing", "opened", b"opened", "reply", b"reply", "sending", b"sending", "sent", b"sent", "started", b"started", "working", b"working"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["reply", b"reply"]) -> typing.Literal["opened", "sending", "sent", "error", "working", "started", "full", "missing"] | None: ...
 
 global___PrefillReply = PrefillReply
 
@@ -1125,18 +1314,24 @@ class PrefillRequest(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts the transfer session's jobs from 0, so that a doubled one cannot answer the next."""
     next_token_id: builtins.int
     """The last prompt token, which a draft head looks ahead to."""
     cache_salt: builtins.bytes
     traceparent: builtins.str
+    min_tokens: builtins.int
+    """For a fetch: a shorter prefix is of no use."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """All but the last prompt token."""
 
     @property
     def share(self) -> global___Share: ...
+    @property
+    def source(self) -> global___Source: ...
     def __init__(
         self,
         *,
@@ -1146,9 +1341,11 @@ class PrefillRequest(google.protobuf.message.Message):
         cache_salt: builtins.bytes = ...,
         traceparent: builtins.str = ...,
         share: global___Share | None = ...,
+        source: global___Source | None = ...,
+        min_tokens: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["share", b"share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["share", b"share", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "min_tokens", b"min_tokens", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "source", b"source", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___PrefillRequest = PrefillRequest
 
@@ -1158,9 +1355,15 @@ class Started(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    TOKENS_FIELD_NUMBER: builtins.int
+    tokens: builtins.int
+    """For a fetch: whole blocks of both workers."""
     def __init__(
         self,
+        *,
+        tokens: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
 
 global___Started = Started
 
@@ -1177,6 +1380,18 @@ class Full(google.protobuf.message.Message):
 global___Full = Full
 
 @typing.final
+class Missing(google.protobuf.message.Message):
+    """Too little of a fetch's prefix is cached, or it cannot be held now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Missing = Missing
+
+@typing.final
 class Destination(google.protobuf.message.Message):
     """Answered by any number of Working and Sending, then Sent."""
 
@@ -1184,8 +1399,11 @@ class Destination(google.protobuf.message.Message):
 
     START_FIELD_NUMBER: builtins.int
     TABLES_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
     start: builtins.int
     """The first token whose KV the caller lacks."""
+    tokens: builtins.int
+    """For a fetch: repeats `Started.tokens`."""
     @property
     def tables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockTable]:
         """The caller's block tables. With them, both sides derive the same copy plan."""
@@ -1195,8 +1413,9 @@ class Destination(google.protobuf.message.Message):
         *,
         start: builtins.int = ...,
         tables: collections.abc.Iterable[global___BlockTable] | None = ...,
+        tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["start", b"start", "tables", b"tables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "tables", b"tables", "tokens", b"tokens"]) -> None: ...
 
 global___Destination = Destination
 
@@ -1259,17 +1478,24 @@ class Sent(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     COMPUTING_S_FIELD_NUMBER: builtins.int
     CHUNKS_FIELD_NUMBER: builtins.int
+    DISK_TOKENS_FIELD_NUMBER: builtins.int
+    FETCHED_TOKENS_FIELD_NUMBER: builtins.int
     cached_tokens: builtins.int
     computing_s: builtins.float
     """From the job's start until all was computed, and the steps that this took."""
     chunks: builtins.int
+    disk_tokens: builtins.int
+    fetched_tokens: builtins.int
+    """How many of `cached_tokens` it had fetched from a peer."""
     def __init__(
         self,
         *,
         cached_tokens: builtins.int = ...,
         computing_s: builtins.float = ...,
         chunks: builtins.int = ...,
+        disk_tokens: builtins.int = ...,
+        fetched_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "computing_s", b"computing_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "chunks", b"chunks", "computing_s", b"computing_s", "disk_tokens", b"disk_tokens", "fetched_tokens", b"fetched_tokens"]) -> None: ...
 
 global___Sent = Sent

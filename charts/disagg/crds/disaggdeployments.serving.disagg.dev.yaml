@@ -82,7 +82,8 @@ spec:
                 properties:
                   name:
                     description: A Hugging Face hub id, or a folder with config.json, a tokenizer and
-                      safetensors files.
+                      safetensors files. The folder may be in an object store, as `s3://`, `gs://`, `az://`
+                      or `abfss://`.
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -324,6 +325,39 @@ spec:
                         minimum: 0
                         type: integer
                         default: 0
+                      disk:
+                        description: A tier on disk, which outlasts its worker. Workers that see one folder
+                          share its blocks.
+                        type: object
+                        properties:
+                          path:
+                            maxLength: 1024
+                            type: string
+                            description: 'An absolute path. The blocks go in a folder `disagg-kv` there,
+                              and nothing else is touched. Default: `/kv-cache`, with `claimName`.'
+                            pattern: ^/
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                            description: On a cluster, a PersistentVolumeClaim that the operator mounts
+                              at `path` in every worker.
+                          maxSize:
+                            description: The most that all the workers on the folder keep there together,
+                              in `Mi`, `Gi` or `Ti`. The least recently used blocks go first.
+                            maxLength: 8
+                            pattern: ^([1-9][0-9]{0,5})(Mi|Gi|Ti)$
+                            type: string
+                            default: 20Gi
+                          maxDelay:
+                            description: How far a read may fall behind computing the same tokens, before
+                              they are computed.
+                            maxLength: 16
+                            type: string
+                            default: 250ms
+                            x-kubernetes-validations:
+                            - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                              message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                     default: {}
                   cudaGraphs:
                     description: With the `triton` kernels, decode steps are recorded at start-up and
@@ -473,7 +507,8 @@ spec:
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   drainTimeout:
                     description: After SIGTERM, how long a worker goes on with its requests before it
-                      gives them back.
+                      gives them back. From half of this time, begun answers move to workers that have
+                      room.
                     maxLength: 16
                     type: string
                     default: 20s
@@ -481,8 +516,8 @@ spec:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                   maxDrainTimeout:
-                    description: On a cluster, how long after SIGTERM a decode worker stays for the begun
-                      answers that no other worker could take.
+                    description: On a cluster, how long after SIGTERM a worker stays for the begun answers
+                      that no other worker could take.
                     maxLength: 16
                     type: string
                     default: 1h
@@ -685,6 +720,39 @@ spec:
                             maximum: 16777216
                             minimum: 0
                             type: integer
+                          disk:
+                            description: A tier on disk, which outlasts its worker. Workers that see one
+                              folder share its blocks.
+                            type: object
+                            properties:
+                              path:
+                                maxLength: 1024
+                                type: string
+                                description: 'An absolute path. The blocks go in a folder `disagg-kv`
+                                  there, and nothing else is touched. Default: `/kv-cache`, with `claimName`.'
+                                pattern: ^/
+                              claimName:
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                type: string
+                                description: On a cluster, a PersistentVolumeClaim that the operator mounts
+                                  at `path` in every worker.
+                              maxSize:
+                                description: The most that all the workers on the folder keep there together,
+                                  in `Mi`, `Gi` or `Ti`. The least recently used blocks go first.
+                                maxLength: 8
+                                pattern: ^([1-9][0-9]{0,5})(Mi|Gi|Ti)$
+                                type: string
+                              maxDelay:
+                                description: How far a read may fall behind computing the same tokens,
+                                  before they are computed.
+                                maxLength: 16
+                                type: string
+                                x-kubernetes-validations:
+                                - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') &&
+                                    self.matches('[1-9]')
+                                  message: write a positive number and a unit, such as 500ms, 60s, 5m
+                                    or 1h
                       cudaGraphs:
                         description: With the `triton` kernels, decode steps are recorded at start-up
                           and replayed.
@@ -818,15 +886,16 @@ spec:
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       drainTimeout:
                         description: After SIGTERM, how long a worker goes on with its requests before
-                          it gives them back.
+                          it gives them back. From half of this time, begun answers move to workers that
+                          have room.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       maxDrainTimeout:
-                        description: On a cluster, how long after SIGTERM a decode worker stays for the
-                          begun answers that no other worker could take.
+                        description: On a cluster, how long after SIGTERM a worker stays for the begun
+                          answers that no other worker could take.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1054,6 +1123,39 @@ spec:
                             maximum: 16777216
                             minimum: 0
                             type: integer
+                          disk:
+                            description: A tier on disk, which outlasts its worker. Workers that see one
+                              folder share its blocks.
+                            type: object
+                            properties:
+                              path:
+                                maxLength: 1024
+                                type: string
+                                description: 'An absolute path. The blocks go in a folder `disagg-kv`
+                                  there, and nothing else is touched. Default: `/kv-cache`, with `claimName`.'
+                                pattern: ^/
+                              claimName:
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                type: string
+                                description: On a cluster, a PersistentVolumeClaim that the operator mounts
+                                  at `path` in every worker.
+                              maxSize:
+                                description: The most that all the workers on the folder keep there together,
+                                  in `Mi`, `Gi` or `Ti`. The least recently used blocks go first.
+                                maxLength: 8
+                                pattern: ^([1-9][0-9]{0,5})(Mi|Gi|Ti)$
+                                type: string
+                              maxDelay:
+                                description: How far a read may fall behind computing the same tokens,
+                                  before they are computed.
+                                maxLength: 16
+                                type: string
+                                x-kubernetes-validations:
+                                - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') &&
+                                    self.matches('[1-9]')
+                                  message: write a positive number and a unit, such as 500ms, 60s, 5m
+                                    or 1h
                       cudaGraphs:
                         description: With the `triton` kernels, decode steps are recorded at start-up
                           and replayed.
@@ -1187,15 +1289,16 @@ spec:
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       drainTimeout:
                         description: After SIGTERM, how long a worker goes on with its requests before
-                          it gives them back.
+                          it gives them back. From half of this time, begun answers move to workers that
+                          have room.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
                       maxDrainTimeout:
-                        description: On a cluster, how long after SIGTERM a decode worker stays for the
-                          begun answers that no other worker could take.
+                        description: On a cluster, how long after SIGTERM a worker stays for the begun
+                          answers that no other worker could take.
                         maxLength: 16
                         type: string
                         x-kubernetes-validations:
@@ -1238,6 +1341,15 @@ spec:
                     minimum: 1
                     type: integer
                     default: 1
+                  split:
+                    description: '`auto` chooses for each request between a hand-off and none, by costs
+                      that it learns, and gives a worker of either role the other''s work. `always` keeps
+                      the roles, as do `fallback: never` and `placement: roundRobin`.'
+                    enum:
+                    - auto
+                    - always
+                    type: string
+                    default: auto
                   fallback:
                     description: With no prefill worker alive, decode computes prompts itself (`local`)
                       or requests wait.
@@ -1273,6 +1385,26 @@ spec:
                     maxLength: 16
                     type: string
                     default: 120s
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                      message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
+                  onDemand:
+                    description: 'Roles that KEDA or the like takes to 0 workers, and starts again for
+                      a held request. A role whose `autoscaling` has `minReplicas: 0` is on demand anyway.'
+                    items:
+                      enum:
+                      - prefill
+                      - decode
+                      type: string
+                    maxItems: 2
+                    type: array
+                    default: []
+                  wakeTimeout:
+                    description: How long a request is held for workers on demand to start, if that is
+                      over `queueTimeout`.
+                    maxLength: 16
+                    type: string
+                    default: 30m
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
@@ -1477,9 +1609,10 @@ spec:
                     properties:
                       minReplicas:
                         description: The fewest. These are all that meets a sudden rush after a quiet
-                          time.
+                          time. With 0, the role has no worker after `scaleDownAfter` without a request,
+                          and the next request starts one.
                         maximum: 1000
-                        minimum: 1
+                        minimum: 0
                         type: integer
                         default: 1
                       maxReplicas:
@@ -1495,9 +1628,10 @@ spec:
                     properties:
                       minReplicas:
                         description: The fewest. These are all that meets a sudden rush after a quiet
-                          time.
+                          time. With 0, the role has no worker after `scaleDownAfter` without a request,
+                          and the next request starts one.
                         maximum: 1000
-                        minimum: 1
+                        minimum: 0
                         type: integer
                         default: 1
                       maxReplicas:
@@ -1656,11 +1790,13 @@ spec:
               fieldPath: .autoscaling
               message: it sizes both roles, and one has 0 replicas; give each at least 1, or both 0 to
                 park the deployment
-            - rule: '!has(self.autoscaling) || self.autoscaling.prefill.minReplicas * self.prefill.parallel.tensor
-                * self.prefill.parallel.pipeline + self.autoscaling.decode.minReplicas * self.decode.parallel.tensor
-                * self.decode.parallel.pipeline <= self.autoscaling.gpuBudget'
+            - rule: '!has(self.autoscaling) || (self.autoscaling.prefill.minReplicas > 0 ? self.autoscaling.prefill.minReplicas
+                : 1) * self.prefill.parallel.tensor * self.prefill.parallel.pipeline + (self.autoscaling.decode.minReplicas
+                > 0 ? self.autoscaling.decode.minReplicas : 1) * self.decode.parallel.tensor * self.decode.parallel.pipeline
+                <= self.autoscaling.gpuBudget'
               fieldPath: .autoscaling.gpuBudget
-              message: the roles' minReplicas take more GPUs; raise the budget or lower those
+              message: the roles' minReplicas, and at least one worker of each, take more GPUs; raise
+                the budget or lower those
             - rule: '!has(self.autoscaling) || self.autoscaling.prefill.minReplicas <= self.autoscaling.prefill.maxReplicas'
               fieldPath: .autoscaling.prefill.minReplicas
               message: is above maxReplicas; change one of them

@@ -7,11 +7,18 @@ spec, where the kubelet expands no `$(VARIABLE)`.
 import math
 
 from disagg_api.errors import ConfigError
-from disagg_api.kubernetes import ROUTER_PAUSE_S, ROUTER_READY_PATH, WORKER_GRPC_PORT, Object
+from disagg_api.kubernetes import (
+    DISK_LIMIT_VARIABLE,
+    ROUTER_PAUSE_S,
+    ROUTER_READY_PATH,
+    WORKER_GRPC_PORT,
+    Object,
+)
 from disagg_api.rpc import TOKEN_VARIABLE
 from disagg_api.spec import GROUP, Model, RoleName, Spec, seconds
 from disagg_operator.resources import model_volumes
 from disagg_operator.resources.configs import Reader, mounted_secrets
+from disagg_operator.resources.disk import disk_volume
 from disagg_operator.resources.owner import Owner
 from disagg_operator.resources.template import merge
 from disagg_operator.settings import Settings
@@ -86,19 +93,24 @@ def worker_template(
     if on_gpu and not role.asks_for_gpu:
         container["resources"] = {"limits": {"nvidia.com/gpu": str(ranks)}}
     engine = spec.engine_for(name)
-    drain_limits = [engine.drain_timeout, *([engine.max_drain_timeout] if name == "decode" else [])]
     pod = {
         "automountServiceAccountToken": False,
-        "terminationGracePeriodSeconds": _grace_s(*drain_limits),
+        "terminationGracePeriodSeconds": _grace_s(engine.drain_timeout, engine.max_drain_timeout),
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
     }
+    pod = merge(pod, disk_volume(engine.kv_cache.disk), "")
     common = _common_pod(owner, spec, settings, "worker", config_map)
     metadata = {"labels": labels | _NO_MESH_LABELS, "annotations": dict(_NO_MESH_ANNOTATIONS)}
     ours = {"metadata": metadata, "spec": merge(common, pod, "")}
     template, worker = _customized(ours, role.template, f"spec.{name}.template")
     disk = model_volumes.disk_request(spec, name, template["spec"])
     _add_requests(worker, _rank_requests(spec, name) | disk)
+    if disk:
+        # The limit may be added at admission, as on Autopilot. With none, this is the node's disk.
+        limit = {"resourceFieldRef": {"resource": "limits.ephemeral-storage", "divisor": "1"}}
+        if all(each["name"] != DISK_LIMIT_VARIABLE for each in worker.setdefault("env", [])):
+            worker["env"].append({"name": DISK_LIMIT_VARIABLE, "valueFrom": limit})
     if role.nodes > 1 and not template["spec"].get("hostPID"):
         # A group is deleted just as its containers restart. PID 1 would ignore a SIGTERM that comes
         # before Python has started, and hold the group's place for the whole grace period.

@@ -5,6 +5,7 @@ A generation that has not ended is in exactly one of two places: the `Queue`, or
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from disagg_router.dispatch.attempts import Attempts
 from disagg_router.dispatch.fair_queue import ANONYMOUS, Client
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import EngineRequest, Generation, PromptHashes, output_limit
+from disagg_router.dispatch.paths import Leg
 from disagg_router.dispatch.queue import Queue
 from disagg_router.dispatch.timeline import Phase, Timeline
 from disagg_router.dispatch.topology import Health
@@ -55,6 +57,7 @@ class Dispatcher:
         self._reserved_slots = 0
         self._admitted: Ledger[Admission] = Ledger()
         self._admissions = 0
+        self._last_request_at: float | None = None
         # With the seed, so that two routers' requests do not pass for one on a worker.
         self._request_ids = itertools.count((seed << 32) + 1)
         self._heartbeat_alarm = Alarm(self._check_heartbeats)
@@ -62,6 +65,8 @@ class Dispatcher:
         self._aborted: RequestError | None = None
         self._idle = asyncio.Event()
         self._numbers = itertools.count(1)
+        # The ways that ended requests went.
+        self.legs: Counter[Leg] = Counter()
 
     @property
     def health(self) -> Health:
@@ -72,6 +77,18 @@ class Dispatcher:
     @property
     def waiting(self) -> int:
         return len(self._queue)
+
+    @property
+    def held(self) -> int:
+        """The waiting choices that wait for workers on demand."""
+        return self.waiting if self.fleet.health.is_holding else 0
+
+    @property
+    def quiet_s(self) -> float | None:
+        """The time since the last request, or None if there has been none."""
+        if self._last_request_at is None:
+            return None
+        return 0 if self._admissions else loop_time() - self._last_request_at
 
     @property
     def running(self) -> int:
@@ -124,6 +141,7 @@ class Dispatcher:
         self.check_open()
         ceiling = priority if client.priority_ceiling is None else client.priority_ceiling
         share = Share.of(client.name, next(self._request_ids), max(priority, ceiling), priority)
+        self._last_request_at = loop_time()  # One that finds no room also wants workers.
         self._check_room(slots, share)
         admission = Admission(slots, client, share)
         self._reserved_slots += slots
@@ -135,9 +153,12 @@ class Dispatcher:
             self._reserved_slots -= admission.slots
             self._admitted.remove(admission, share)
             self._admissions -= 1
+            self._last_request_at = loop_time()
             self.cancel(admission.generations)
             for generation in admission.generations:
                 generation.siblings = ()  # A reference cycle would keep their tokens in memory.
+                self.fleet.costs.record_ended(generation, loop_time())
+                self.legs.update(leg for record in generation.records for leg in record.legs)
             if not self._admissions:
                 self._idle.set()
 

@@ -11,11 +11,14 @@ from disagg_api.streams import Dialer, SessionCall, StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
+from disagg_router.dispatch.costs import Costs
+from disagg_router.dispatch.on_demand import resting_roles, sleeping_health
 from disagg_router.dispatch.placement import FreeSlots
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.topology import (
     Health,
     ReadyWorkers,
+    assign_neighbours,
     assign_peers,
     exclude_other_models,
     holds_until,
@@ -24,6 +27,7 @@ from disagg_router.dispatch.topology import (
     start_up_obstacle,
     start_up_patience_s,
 )
+from disagg_router.dispatch.weight_peers import advise_starting
 from disagg_router.dispatch.worker import State, Worker
 
 FIRST_RECONNECT_S = 0.05
@@ -54,6 +58,8 @@ class Fleet:
         self.split = spec.prefill.replicas > 0
         self._by_cache = spec.router.placement == "cacheAndLoad"
         self.allow_local = spec.router.fallback == "local" or not self.split
+        self.on_demand = spec.on_demand if on_cluster else []
+        self._may_pool = self.split and spec.router.chooses_split
         self._sessions: dict[Endpoint, tuple[Worker, asyncio.Task[None]]] = {}
         self._first_ready_at: float | None = None
         self._changes = 0
@@ -61,13 +67,17 @@ class Fleet:
         self.ready_workers = ReadyWorkers()
         self.free_slots = FreeSlots()
         self.prefix_index = PrefixIndex()
+        self.costs = Costs()
         self.health = Health(State.STARTING, "the router has not looked for workers yet")
         self.times_degraded = 0
-        # The minimum over the decode workers that are ready, or that last were.
-        self.max_seq_len: int | None = None
+        # The minimum over the decode workers that are ready, or that last were. A router that may
+        # serve before it has seen one begins with the spec's.
+        self.max_seq_len = spec.engine_for("decode").max_seq_len if self.on_demand else None
         # The model that the deployment serves, and the digest of the router's tokenizer.
         self.source = pb.ModelSource()
         self._tokenizer = ""
+        # The same model, kept while no decode worker is there to hold it.
+        self._last_source = pb.ModelSource()
         self._tokenizer_files: asyncio.Future[bytes] | None = None
 
     @property
@@ -76,7 +86,9 @@ class Fleet:
 
     @property
     def expects_decode(self) -> bool:
-        """Whether a decode worker has been ready, or one is loading."""
+        """Whether a worker that can decode has been ready, or one is loading or can be woken."""
+        if self.health.is_holding:
+            return True
         return self._first_ready_at is not None or any(
             worker.endpoint.role == "decode" and worker.state is State.STARTING
             for worker in self.ready_workers.listed
@@ -84,11 +96,10 @@ class Fleet:
 
     @property
     def is_cache_aware(self) -> bool:
-        """Whether to route by prefix cache. One worker of each role leaves no choice to make."""
-        return (
-            self._by_cache
-            and max(len(self.ready_workers.decodes), len(self.ready_workers.prefills)) > 1
-        )
+        """Whether to route by prefix cache. One worker in each fixed role leaves no choice."""
+        ready = self.ready_workers
+        most = max(len(ready.decodes) + len(ready.decoding_prefills), len(ready.prefills))
+        return self._by_cache and most > 1
 
     async def run(self, discovery: Discovery) -> None:
         """Follow discovery until cancelled."""
@@ -119,6 +130,7 @@ class Fleet:
         if known is worker and task is not None:
             del self._sessions[worker.endpoint]
             self.prefix_index.forget(worker)
+            self.costs.forget(worker)
             task.cancel()
 
     def _update_endpoints(self, endpoints: frozenset[Endpoint], tasks: asyncio.TaskGroup) -> None:
@@ -171,6 +183,8 @@ class Fleet:
         if frame.next_ids or frame.outputs or frame.alive_ids:
             self._listener.on_outputs(worker, frame)
         worker.record_load(frame.load)
+        if self._may_pool and worker.listed:
+            self.costs.record_steps(worker)
         if worker.state is State.UNAVAILABLE:
             error = RequestError(Code.WORKER_STALLED, f"{worker} is unavailable: {worker.detail}")
             self._listener.on_worker_failed(worker, error)
@@ -188,6 +202,7 @@ class Fleet:
             log.log(level, "lost %s with %d requests: %s", worker, len(worker.attempts), reason)
         worker.record_loss(reason, loop_time())
         self.prefix_index.forget(worker)
+        self.costs.forget(worker)
         self._note_change(loop_time())
         error = RequestError(Code.WORKER_LOST, f"lost {worker}: {reason}")
         self._listener.on_worker_failed(worker, error)
@@ -204,13 +219,14 @@ class Fleet:
         self._changes = 0
         self._alarm.cancel()
         self._settle_model(now)
-        self.ready_workers = ReadyWorkers.of(self.workers)
-        if self.ready_workers.decodes:
-            self.max_seq_len = min(decode.max_seq_len for decode in self.ready_workers.decodes)
+        self.ready_workers = self._find_ready()
+        if decoders := self.ready_workers.decodes or self.ready_workers.decoding_prefills:
+            self.max_seq_len = min(decode.max_seq_len for decode in decoders)
             if self._first_ready_at is None:
                 self._first_ready_at = now
         assign_peers(self.ready_workers)
-        self.free_slots.reset(self.ready_workers.decodes)
+        assign_neighbours(self.ready_workers)
+        self.free_slots.reset(self.ready_workers.decoders)
         if self.is_cache_aware:
             for worker in (*self.ready_workers.decodes, *self.ready_workers.prefills):
                 worker.outbox.set_fields(watch_cache=True)
@@ -219,36 +235,52 @@ class Fleet:
         self._set_health(self._assess(now))
         self._listener.on_fleet_changed()
 
+    def _find_ready(self) -> ReadyWorkers:
+        ready = ReadyWorkers.of(self.workers)
+        if not self._may_pool:
+            return ready
+        pooled = ready.pooled(self._last_source)
+        # Only a decode worker's tokenizer is ever taken over.
+        tokenizers = {prefill.info.source.tokenizer for prefill in pooled.decoding_prefills}
+        is_foreign = self._tokenizer and tokenizers - {"", self._tokenizer}
+        return ready if is_foreign and not ready.decodes else pooled
+
     def _settle_model(self, now: float) -> None:
         workers = self.workers
         holder = incumbent(workers, now)
         self.source = holder.info.source if holder else pb.ModelSource()
+        self._last_source = self.source if holder else self._last_source
         exclude_other_models(workers, self.source)
         if holder and not holder.connected:
             self._alarm.ring_by(holds_until(holder))
         elif holder and not self.accepts_tokenizer(self._tokenizer):
             holder.outbox.set_fields(send_tokenizer=True)
-        for worker in workers:
-            if worker.state is State.STARTING:
-                worker.outbox.set_fields(commit=self.source.commit)
+        advise_starting(workers, self.source.commit)
 
     def _announce_successors(self) -> None:
-        ready = Counter(decode.fingerprint for decode in self.ready_workers.decodes)
+        decoders = set(self.ready_workers.decoders)
+        ready = Counter(decode.fingerprint for decode in decoders)
         for worker in self.workers:
-            if worker.connected and worker.endpoint.role == "decode":
+            may_decode = worker.endpoint.role == "decode" or worker.info.takes_both_roles
+            if worker.connected and may_decode:
                 worker.outbox.set_fields(
-                    has_no_successor=ready[worker.fingerprint] == worker.is_ready
+                    has_no_successor=ready[worker.fingerprint] == (worker in decoders)
                 )
 
     def _assess(self, now: float) -> Health:
         if not self.accepts_tokenizer(self._tokenizer):
             state = State.STARTING if self.health.state is State.STARTING else State.UNAVAILABLE
             return Health(state, "the router is taking over the workers' tokenizer; see its log")
-        if self.health.state is State.STARTING:
-            obstacle = start_up_obstacle(self.ready_workers, split=self.split)
+        is_new = self.health.state is State.STARTING
+        resting = resting_roles(self.on_demand, self.ready_workers, is_new=is_new)
+        if asleep := sleeping_health(resting, self.ready_workers, allow_local=self.allow_local):
+            return asleep
+        split = self.split and "prefill" not in resting
+        if is_new:
+            obstacle = start_up_obstacle(self.ready_workers, split=split)
             if obstacle and self._waits_for_start_up(now):
                 return Health(State.STARTING, obstacle)
-        return running_health(self.ready_workers, split=self.split, allow_local=self.allow_local)
+        return running_health(self.ready_workers, split=split, allow_local=self.allow_local)
 
     def _waits_for_start_up(self, now: float) -> bool:
         if self._first_ready_at is None:
@@ -262,7 +294,8 @@ class Fleet:
         if health.state is State.READY and self.health.state is not State.READY:
             log.info("the deployment is ready")
         elif health.state is not self.health.state:
-            log.warning("the deployment is %s: %s", health.state, health.detail)
+            level = logging.INFO if health.is_holding else logging.WARNING
+            log.log(level, "the deployment is %s: %s", health.state, health.detail)
             self.times_degraded += health.state is State.DEGRADED
         self.health = health
 

@@ -10,6 +10,7 @@ from disagg_api.blocks import block_hashes, cache_key, salt_hash
 from disagg_api.errors import Code, RequestError
 from disagg_api.fairness import Share
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_router.dispatch.paths import Leg, Way, Why
 from disagg_router.dispatch.retries import RetryHistory
 from disagg_router.dispatch.timeline import Phase, Timeline
 
@@ -66,6 +67,8 @@ class EngineRequest:
     traceparent: str = ""
     # The digest of the tokenizer that made the prompt.
     tokenizer: str = ""
+    # A `max_tokens` that does not fit the context is then no error.
+    stops_at_context: bool = False
 
 
 @dataclass(slots=True)
@@ -75,14 +78,39 @@ class AttemptRecord:
     decode: str
     prefill: str
     stats: pb.Stats = field(default_factory=pb.Stats)
+    why: Why = Why.ALWAYS
+    # The tokens that a hand-off was expected to move.
+    sent_tokens: int = 0
+
+    @property
+    def is_handed_off(self) -> bool:
+        """Decode skips the prefill worker for a cached or short prompt."""
+        skipped = self.stats.HasField("prefill_s") and not self.stats.HasField("transfer_s")
+        return bool(self.prefill) and not skipped
+
+    @property
+    def legs(self) -> list[Leg]:
+        stats = self.stats
+        if stats.moved:
+            return [Leg(Way.MOVE, Why.DRAINING if self.why is Why.DRAINING else Why.FULL)]
+        found = ((Way.DISK, stats.disk_tokens), (Way.FETCH, stats.fetched_tokens))
+        return [*(Leg(way, Why.CACHED) for way, tokens in found if tokens), self._computed()]
+
+    def _computed(self) -> Leg:
+        if self.why is Why.PROMPT_LOGPROBS or not self.prefill:
+            return Leg(Way.LOCAL, self.why)
+        return Leg(Way.HANDOFF, self.why) if self.is_handed_off else Leg(Way.LOCAL, Why.CACHED)
 
 
 def output_limit(request: EngineRequest, max_seq_len: int) -> int:
     """Returns the most tokens that may be generated. Raises if they do not fit the context."""
     room = max_seq_len - len(request.prompt)
-    wanted = request.max_tokens or max(request.min_tokens, 1)
+    most = request.max_tokens
+    if most and most > room and request.stops_at_context:
+        most = None
+    wanted = most or max(request.min_tokens, 1)
     if wanted > room:
-        field_name = "max_tokens" if request.max_tokens else "min_tokens"
+        field_name = "max_tokens" if most else "min_tokens"
         fix = f" or lower {field_name} to {room}" if room > 0 else ""
         raise RequestError(
             Code.CONTEXT_LENGTH_EXCEEDED,
@@ -90,7 +118,7 @@ def output_limit(request: EngineRequest, max_seq_len: int) -> int:
             f"{len(request.prompt)} and the answer needs up to {wanted}; shorten the prompt{fix}",
             field_name if room > 0 else "prompt",
         )
-    return request.max_tokens or room
+    return most or room
 
 
 @dataclass(eq=False, slots=True)

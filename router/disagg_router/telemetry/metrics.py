@@ -89,9 +89,15 @@ class _DispatchCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         dispatcher = self._dispatcher
         yield GaugeMetricFamily("disagg_requests_waiting", "Queued choices.", dispatcher.waiting)
+        yield GaugeMetricFamily(
+            "disagg_requests_held", "Queued for workers on demand.", dispatcher.held
+        )
         yield GaugeMetricFamily("disagg_requests_running", "Placed choices.", dispatcher.running)
         yield CounterMetricFamily(
-            "disagg_migrations", "Begun answers resumed by replay.", dispatcher.attempts.migrations
+            "disagg_migrations", "Begun answers resumed elsewhere.", dispatcher.attempts.migrations
+        )
+        yield CounterMetricFamily(
+            "disagg_moves", "Begun answers resumed with fetched KV.", dispatcher.attempts.moves
         )
         yield CounterMetricFamily(
             "disagg_local_prefill_fallbacks",
@@ -103,9 +109,17 @@ class _DispatchCollector(Collector):
             "Times the state became degraded.",
             dispatcher.fleet.times_degraded,
         )
+        yield self._paths()
         yield self._retries()
         yield self._state()
         yield self._workers()
+
+    def _paths(self) -> Metric:
+        meaning = "The ways that ended requests' attempts went, and why."
+        family = CounterMetricFamily("disagg_paths", meaning, labels=["way", "why"])
+        for leg, count in self._dispatcher.legs.items():
+            family.add_metric([leg.way.value, leg.why.value], count)
+        return family
 
     def _retries(self) -> Metric:
         family = CounterMetricFamily("disagg_retries", "Attempts given back.", labels=["reason"])
@@ -125,6 +139,6 @@ class _DispatchCollector(Collector):
         counts = Counts((w.endpoint.role, w.state) for w in self._dispatcher.fleet.workers)
         for role in ROLES:
             for state in State:
-                if state is not State.DEGRADED:
+                if state not in (State.DEGRADED, State.IDLE, State.WAKING):
                     family.add_metric([role, state.value], counts[role, state])
         return family

@@ -13,8 +13,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
+from disagg_worker.engine.prompt_cost import PromptCost
+from disagg_worker.engine.step_kinds import count_step
 from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
 from disagg_worker.scheduler.pacing import Pacer
@@ -77,6 +80,8 @@ class Engine:
         self.pacer = Pacer(scheduler.config)
         # Set by each step, for whoever waits for the engine to leave idleness.
         self.launched = asyncio.Event()
+        self.step_kinds = pb.Work()
+        self.prompt_cost = PromptCost()
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
@@ -101,11 +106,13 @@ class Engine:
 
     @property
     def owes_progress(self) -> bool:
-        """Whether standing still is a stall. Waiting for a transfer, the batch gate or a grammar is
-        not."""
+        """Whether standing still is a stall. Waiting for a transfer, the disk, the batch gate or a
+        grammar is not."""
         if self.in_step:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._grammars):
+            return False
+        if any(request.restoring or request.is_fetching for request in self.scheduler.waiting):
             return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
@@ -133,6 +140,10 @@ class Engine:
         for request in list(self._watchers):
             self.end(request, error)
 
+    def wake(self) -> None:
+        """Has the loop look at the scheduler, which something else has changed."""
+        self._wake.set()
+
     def granted(self, request: Request) -> None:
         self.scheduler.granted(request)
         self._wake.set()
@@ -145,6 +156,10 @@ class Engine:
 
     def transfer_over(self, request: Request) -> None:
         self.scheduler.transfer_over(request)
+        self._wake.set()
+
+    def readmit(self) -> None:
+        self.scheduler.readmit()
         self._wake.set()
 
     async def run(self) -> None:
@@ -241,6 +256,8 @@ class Engine:
                 self._budget.step_took(step.tokens, took_s)
                 self.pacer.step_took(launched.plan.streams, launched.plan.chunks, took_s)
                 self.step_times.add(len(step.requests), took_s)
+                count_step(self.step_kinds, step, took_s)
+                self.prompt_cost.step_took(step.tokens, took_s)
                 self.scheduler.complete(step, outputs)
         self._notify_all(step)
 

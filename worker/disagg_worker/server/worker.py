@@ -16,8 +16,11 @@ from disagg_worker.core.request import Finish, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
 from disagg_worker.engine.waiting import CompileGrammar
+from disagg_worker.kv_disk.ranks import DiskSetup
+from disagg_worker.kv_disk.tier import DiskTier
 from disagg_worker.kv_transfer.agent import TransferAgent
 from disagg_worker.kv_transfer.context import Traced, TransferContext, untraced
+from disagg_worker.kv_transfer.fetcher import Fetcher
 from disagg_worker.kv_transfer.receiver import Receiver
 from disagg_worker.kv_transfer.sender import refuse, serve_session
 from disagg_worker.scheduler.scheduler import Scheduler
@@ -29,6 +32,8 @@ from disagg_worker.utils.tasks import Background
 PROTOCOL_VERSION = 6
 FLUSH_LIMIT_S = 1.0
 COMMIT_WAIT_S = 5.0
+# How long a drained worker stays for its KV to be fetched. Supervisors allow it 5 s or more.
+LINGER_S = 3.0
 _SHUTTING_DOWN = "the worker is shutting down"
 
 
@@ -61,6 +66,17 @@ class LoadedModel:
     run_swaps: RunSwaps | None = None
     source: pb.ModelSource | None = None
     tokenizer_files: bytes = b""
+    takes_both_roles: bool = False
+    disk: DiskSetup | None = None
+
+
+def _rounding(model: LoadedModel) -> str:
+    """Names what decides the last bits of its KV. On a GPU the batch does, so all are alike."""
+    if model.device != "cpu":
+        return "any"
+    ranks = model.layout.topology
+    kernels = sorted({model.kernels, *model.operations.values()})
+    return f"{kernels} tp={ranks.tensor} ep={ranks.expert} dp={ranks.dp_size}"
 
 
 class Worker:
@@ -75,9 +91,11 @@ class Worker:
         self.state = pb.WORKER_STATE_STARTING
         self.detail = "starting"
         self.network = pb.Network()
-        # Both are set once the model is loaded.
+        # These are set once the model is loaded.
         self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
+        self._fetcher: Fetcher | None = None
+        self.disk: DiskTier | None = None
         self._model_info = pb.WorkerInfo()
         self._dialer = dialer
         self._on_crash = on_crash
@@ -87,15 +105,22 @@ class Worker:
         self._changed = asyncio.Event()
         self._tokenizer_files = b""
         self._commit, self._commit_heard = "", asyncio.Event()
+        self._weight_peers: list[str] = []
+        self._tell_weight_peers: Callable[[list[str]], None] = lambda addresses: None
 
     # ---- Lifecycle ----
 
     async def deployed_commit(self) -> str:
-        """Returns the hub commit that the other workers run, if a router says so in time."""
+        """Returns the commit that the other workers run, if a router says so in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(COMMIT_WAIT_S):
                 await self._commit_heard.wait()
         return self._commit
+
+    def watch_weight_peers(self, tell: Callable[[list[str]], None]) -> None:
+        """Tells which workers have the model's files, now and whenever a router names some."""
+        self._tell_weight_peers = tell
+        tell(self._weight_peers)
 
     async def start(self, model: LoadedModel) -> None:
         """Starts the engine, and is ready once a transfer to itself works. Raises RequestError."""
@@ -104,6 +129,8 @@ class Worker:
         engine = Engine(
             scheduler, model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
+        if model.disk is not None:
+            self.disk = DiskTier(engine, model.layout, model.disk, self._background)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
         self.context = TransferContext(
             me.incarnation,
@@ -112,9 +139,9 @@ class Worker:
             model.agents,
             model.transport,
             engine,
-            self._traced,
         )
         self._receiver = Receiver(self.context, self._dialer, self._background, self._announce)
+        self._fetcher = Fetcher(self.context, self._receiver.open_for_fetches, self._background)
         self._background.start(engine.run())
         self.set_progress(f"trying a transfer over {model.transport}")
         await self._receiver.try_transfer(Peer(me.address, me.incarnation))
@@ -131,6 +158,8 @@ class Worker:
             max_batch_size=config.max_batch_size,
             never_pauses=config.reserve,
             bans_tokens=True,
+            takes_both_roles=model.takes_both_roles,
+            rounding=_rounding(model) if config.prefix_reuse else "",
             rank_pids=[me.pid, *model.follower_pids],
         )
         if self.state == pb.WORKER_STATE_STARTING:
@@ -149,14 +178,24 @@ class Worker:
     async def drain(self, limit_s: float, max_limit_s: float) -> None:
         """Refuses new work, runs for up to `limit_s`, and returns the rest to be migrated.
 
+        Short answers end undisturbed in the first half, and the others are moved in the second.
         Streams that no other worker could resume run on, for up to `max_limit_s` in all."""
         if self.state == pb.WORKER_STATE_UNAVAILABLE:
             return
         self._set_state(pb.WORKER_STATE_DRAINING, "")
+        now = asyncio.get_running_loop().time
+        ends_at = now() + limit_s
         if self.context is not None:
             engine, error = self.context.engine, RequestError(Code.DRAINING, _SHUTTING_DOWN)
+            sharing = engine.scheduler.sharing
+
+            def offer_the_begun() -> bool:
+                for session in self._sessions if engine.scheduler.config.prefix_reuse else ():
+                    session.offer_answers(sharing.offer)
+                return engine.requests > 0
 
             def keep_only_the_stranded() -> bool:
+                offer_the_begun()
                 for session in self._sessions:
                     for request in session.requests:
                         stays = session.has_no_successor and request.has_begun
@@ -164,10 +203,17 @@ class Worker:
                             engine.end(request, error)
                 return any(r.outcome is None for s in self._sessions for r in s.requests)
 
-            await self._wait_while(lambda: engine.requests > 0, limit_s)
+            await self._wait_while(lambda: engine.requests > 0, limit_s / 2)
+            await self._wait_while(offer_the_begun, limit_s / 2)
             await self._wait_while(keep_only_the_stranded, max_limit_s - limit_s)
             engine.end_all(error)
+            await self._wait_while(
+                lambda: bool(sharing.copies) or any(s.needs_kv for s in self._sessions), LINGER_S
+            )
+            await self._wait_while(lambda: bool(sharing.copies), ends_at - now())
         await self.flush()
+        if self.disk is not None:
+            await self.disk.saver.flush(ends_at - now())
 
     async def _wait_while(self, is_busy: Callable[[], bool], limit_s: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -203,6 +249,8 @@ class Worker:
             session.wake()
 
     def _load_changed(self) -> None:
+        if self.disk is not None:
+            self.disk.poll()
         self._changed.set()
         for session in self._sessions:
             session.load_changed()
@@ -226,7 +274,7 @@ class Worker:
             await refuse(stream, RequestError(Code.UNAVAILABLE, "the worker is still loading"))
             return
         try:
-            await serve_session(self.context, stream, lambda: self._check_accepting("prefill"))
+            await serve_session(self.context, stream, self)
         except Exception as error:
             self._on_crash(error)
 
@@ -235,24 +283,38 @@ class Worker:
             raise RequestError(Code.DRAINING, _SHUTTING_DOWN)
         if self.state != pb.WORKER_STATE_READY:
             raise RequestError(Code.UNAVAILABLE, f"the worker is not ready: {self.detail}")
-        if role != self.identity.role:
-            # With one role each, two full pools can never wait for each other.
+        if role != self.identity.role and not self._model_info.takes_both_roles:
             raise RequestError(Code.UNAVAILABLE, f"this is not a {role} worker")
 
     # ---- For sessions ----
 
+    @property
+    def lends(self) -> bool:
+        return self.state in (pb.WORKER_STATE_READY, pb.WORKER_STATE_DRAINING)
+
+    def prefill_job(self, request: Request, watcher: Watcher) -> None:
+        self._check_accepting("prefill")
+        self._submit(request, watcher)
+
+    def _submit(self, request: Request, watcher: Watcher) -> None:
+        assert self.context is not None
+        assert self._fetcher is not None
+        self.context.engine.submit(request, self._traced(request, watcher))
+        self._fetcher.start(request)
+
     def generate(self, request: Request, watcher: Watcher) -> None:
         self._check_accepting("decode")
-        assert self.context is not None
         assert self._receiver is not None
         receiver = self._receiver
+        if request.params and (source := request.params.prefill):
+            request.gives_way = source.incarnation < self.identity.incarnation
 
         def follow(_: Request) -> None:
             if request.in_transfer:
                 receiver.on_request_changed(request)
             watcher(request)
 
-        self.context.engine.submit(request, self._traced(request, follow))
+        self._submit(request, follow)
 
     def cancel(self, request: Request) -> None:
         if self.context is not None:
@@ -261,6 +323,10 @@ class Worker:
     def on_commit(self, commit: str) -> None:
         self._commit = commit or self._commit
         self._commit_heard.set()
+
+    def on_weight_peers(self, addresses: list[str]) -> None:
+        self._weight_peers = addresses
+        self._tell_weight_peers(addresses)
 
     def tokenizer_files(self) -> bytes:
         return self._tokenizer_files
@@ -300,19 +366,24 @@ class Worker:
             scheduler.totals,
             self.context.engine.step_times,
         )
+        kinds = self.context.engine.step_kinds
         requests = [*scheduler.waiting, *scheduler.active]
+        if copies := scheduler.sharing.copies:
+            requests = [request for request in requests if request not in copies]
         return pb.WorkerLoad(
             routers=len(self._sessions),
             step_target_s=self.context.engine.pacer.target_s * self.context.engine.has_streams,
             context_tokens=sum([len(request.tokens) for request in requests]),
             requests=self.context.engine.requests,
             waiting=len(scheduler.waiting),
+            prompts_for_others=sum([r.params is None and not r.outcome for r in requests]),
             pending_tokens=sum([r.uncomputed for r in requests if r not in scheduler.transfers]),
             handoffs=self.context.totals.handoffs,
             kv_total=usage.total,
             kv_free=usage.free,
             kv_cached=usage.cached,
             kv_held=usage.held,
+            free_tokens=scheduler.free_tokens,
             work=pb.Work(
                 steps=totals.steps,
                 busy_s=step_times.busy_s,
@@ -321,5 +392,8 @@ class Worker:
                 batch_times_s=step_times.batch_times_s,
                 computed_tokens=totals.computed_tokens,
                 generated_tokens=totals.generated_tokens,
+                answers=kinds.answers,
+                prompts=kinds.prompts,
+                mixed=kinds.mixed,
             ),
         )
