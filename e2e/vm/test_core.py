@@ -1,6 +1,6 @@
 """The suite's core on one deployment, since pods start slowly here. The tests run in order.
 
-Probes and time limits keep their defaults, so this also shows that those suit a slow node.
+Time limits keep their defaults, so this also shows that those suit a slow node.
 """
 
 import pytest
@@ -21,7 +21,8 @@ def chat(cluster, release, module_namespace):
 
 @pytest.fixture(scope="module")
 def spec(chat):
-    return with_faults(chat, tiny_spec())
+    # Three misses take as long as a stalled worker waits before it exits by itself.
+    return with_faults(chat, tiny_spec(), livenessProbe={"failureThreshold": 2})
 
 
 @pytest.fixture(scope="module")
