@@ -11,7 +11,7 @@ PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
-.PHONY: gpu-check gpu-cost e2e e2e-kind e2e-recorded test-agents test-images test-flashinfer bench-operator
+.PHONY: gpu-check gpu-cost e2e e2e-kind e2e-vm e2e-recorded test-agents test-images test-flashinfer bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
@@ -101,6 +101,10 @@ e2e-upgrade: $(INSTALLED) ## Upgrade a cluster under load from the commit in FRO
 
 e2e-kind: $(INSTALLED) ## Run the same tests on kind, with the built images
 	$(BIN)/python -m pytest e2e/suite --cluster=kind --timeout=3600 $(ARGS)
+
+e2e-vm: $(INSTALLED) ## Run their core on a real kubelet in QEMU, with the built images; needs root
+	$(BIN)/python -m e2e.vm.build
+	E2E_TIMEOUT_S=1200 unshare --net $(BIN)/python -m pytest --cluster=vm --timeout=3600 $(or $(ARGS),e2e/vm)
 
 e2e-recorded: $(INSTALLED) ## Compare the LeaderWorkerSet stand-in with the objects in LWS_RECORDED
 	$(BIN)/python -m pytest e2e/recorded $(ARGS)

@@ -19,9 +19,9 @@ def sleep_as_ordered(name):
         time.sleep(float((ORDERS / name).read_text()))
 
 
-def load(settings, progress, peers):
+def load(*arguments):
     sleep_as_ordered("load-seconds")
-    runner = real_load(settings, progress, peers)
+    runner = real_load(*arguments)
     real_forward = type(runner).forward
 
     def forward(self, mode, seqs):

@@ -65,6 +65,7 @@ def test_a_worker_whose_loop_hangs_fails_liveness_and_is_restarted(cluster, chat
     assert "failed liveness probe" in chat.events("Killing", about=name)[0]
     (status,) = chat.owned("pods", "decode")[0]["status"]["containerStatuses"]
     assert "stalled" in status["lastState"]["terminated"]["message"]
+    assert status["lastState"]["terminated"]["exitCode"] == 1
     chat.wait_until_ready()
     client.wait_until_ready(workers=2)
 

@@ -43,7 +43,8 @@ def run(
     behind_service: bool = False,
 ) -> None:
     """Serve until a signal says to stop. Raises ConfigError or DownloadError."""
-    dialer = rpc.GrpcDialer(rpc.token_from_environment(), mutual_tls(spec.security.mutual_tls))
+    tls = mutual_tls(spec.security.mutual_tls)
+    dialer = rpc.GrpcDialer(rpc.token_from_environment(), tls, spec.peer_timeout_s)
     # Each prompt is encoded on one of our own threads; a pool of the library's would sit idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
-from disagg_api.spec.base import Section, merged
+from disagg_api.spec.base import Duration, Section, merged, seconds
 from disagg_api.spec.disk import check_disk
 from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS, GPU_PREFILL_BATCH_TOKENS, Engine
 from disagg_api.spec.model import Model
@@ -49,6 +49,21 @@ class Spec(Section):
     autoscaling: Autoscaling | None = None
     security: Security = Security.model_validate({})
     tracing: Tracing = Tracing.model_validate({})
+    peer_timeout: Duration = "3s"
+    """How long a router or worker may leave a ping unanswered before it counts as frozen, from 1s
+    to 10m. The limits on a greeting and on a silent KV transfer rise to it. Raise it for slow or
+    throttled nodes."""
+
+    @field_validator("peer_timeout")
+    @classmethod
+    def _check_peer_timeout(cls, duration: str) -> str:
+        if not 1 <= seconds(duration) <= 600:
+            raise ValueError("give from 1s to 10m")
+        return duration
+
+    @property
+    def peer_timeout_s(self) -> float:
+        return seconds(self.peer_timeout)
 
     @property
     def served_name(self) -> str:

@@ -1746,6 +1746,16 @@ spec:
                     type: number
                     default: 1.0
                 default: {}
+              peerTimeout:
+                description: How long a router or worker may leave a ping unanswered before it counts
+                  as frozen, from 1s to 10m. The limits on a greeting and on a silent KV transfer rise
+                  to it. Raise it for slow or throttled nodes.
+                maxLength: 16
+                type: string
+                default: 3s
+                x-kubernetes-validations:
+                - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
+                  message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
             x-kubernetes-validations:
             - rule: '(self.prefill.?engine.?transport.hasValue() ? self.prefill.engine.transport : self.engine.transport)
                 == (self.decode.?engine.?transport.hasValue() ? self.decode.engine.transport : self.engine.transport)'

@@ -56,11 +56,13 @@ spec:
             httpGet: {path: /livez, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 60
+            failureThreshold: 300
           livenessProbe:
             httpGet: {path: /livez, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
+            # A node that is busy starting pods can starve it for a while. A restart would not help.
+            failureThreshold: 12
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5

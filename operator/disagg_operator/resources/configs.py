@@ -22,6 +22,7 @@ _GROUP_MAY_READ = 0o440
 Reader = Literal["router", "worker"]
 # Listed by exclusion, so that a new field of the model is included by default.
 _MODEL_FILES = Model.model_fields.keys() - {"served_name", "token_secret", "cache", "volume"}
+_FOR_ALL = {"tracing", "peer_timeout"}
 _DRAFTER = {"method", "model", "revision"}
 
 
@@ -67,7 +68,7 @@ def worker_config(spec: Spec) -> Object:
     if spec.prefill.replicas == 0 and not _is_valid(config):
         # Only then, so that turning prefill off does not otherwise replace the decode workers.
         config["prefill"]["replicas"] = 0
-    return config | _changed(spec, only={"tracing"}) | security_config(spec, "worker")
+    return config | _changed(spec, only=_FOR_ALL) | security_config(spec, "worker")
 
 
 def _is_valid(config: Object) -> bool:
@@ -84,7 +85,7 @@ def router_config(spec: Spec) -> Object:
         "prefill": {"replicas": int(is_split(spec))},
         "router": _changed(spec.router, without={"replicas", "template"}),
         **security_config(spec, "router"),
-    } | _changed(spec, only={"tracing"})
+    } | _changed(spec, only=_FOR_ALL)
     if spec.on_demand:
         config["router"]["onDemand"] = spec.on_demand
         # With no worker to tell it the limit.

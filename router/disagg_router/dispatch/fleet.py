@@ -53,6 +53,7 @@ class Listener(Protocol):
 class Fleet:
     def __init__(self, spec: Spec, dialer: Dialer, listener: Listener, on_cluster: bool) -> None:
         self._dialer = dialer
+        self._greeting_s = max(GREETING_TIMEOUT_S, spec.peer_timeout_s)
         self._on_cluster = on_cluster
         self._listener = listener
         self.split = spec.prefill.replicas > 0
@@ -159,7 +160,7 @@ class Fleet:
         """Returns why it ended."""
         call = self._dialer.session(worker.endpoint.address)
         try:
-            self._on_frame(worker, await _read_greeting(call, worker.endpoint))
+            self._on_frame(worker, await _read_greeting(call, worker.endpoint, self._greeting_s))
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_write_frames(call, worker))
                 while True:
@@ -300,12 +301,12 @@ class Fleet:
         self.health = health
 
 
-async def _read_greeting(call: SessionCall, endpoint: Endpoint) -> pb.WorkerFrame:
+async def _read_greeting(call: SessionCall, endpoint: Endpoint, limit_s: float) -> pb.WorkerFrame:
     try:
-        async with asyncio.timeout(GREETING_TIMEOUT_S):
+        async with asyncio.timeout(limit_s):
             frame = await call.read()
     except TimeoutError:
-        raise StreamEndedError(f"it said nothing for {GREETING_TIMEOUT_S:g} s") from None
+        raise StreamEndedError(f"it said nothing for {limit_s:g} s") from None
     if frame.info.role != endpoint.role:
         raise StreamEndedError(f"its role is {frame.info.role!r}, not {endpoint.role!r}")
     return frame

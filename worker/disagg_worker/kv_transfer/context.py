@@ -54,6 +54,11 @@ class TransferContext:
     transport: str
     engine: Engine
     totals: TransferTotals = field(default_factory=TransferTotals)
+    peer_timeout_s: float = 0.0
+
+    def limit_s(self, usual_s: float) -> float:
+        """No wait for a peer is shorter than spec.peerTimeout."""
+        return max(usual_s, self.peer_timeout_s)
 
     @asynccontextmanager
     async def moving(self, size_bytes: int) -> AsyncIterator[None]:

@@ -73,7 +73,7 @@ async def _serve(context: TransferContext, stream: PrefillStream, host: Host) ->
 
     links = Links(context)
     try:
-        async with asyncio.timeout(SILENCE_LIMIT_S):
+        async with asyncio.timeout(context.limit_s(SILENCE_LIMIT_S)):
             call = await stream.read()
             mapping = _check_peer(context, call)
             await links.accept(mapping.pairs, announce, call.open.trial)
@@ -166,7 +166,8 @@ class _Job:
         batches = planner.plan(region, dp_rank, ours, theirs)
         size_bytes = sum(batch.size_bytes for batch in batches)
         sending = pb.Sending(tables=tables_to_wire(ours), dp_rank=dp_rank, **region._asdict())
-        async with asyncio.timeout(transfer_limit_s(size_bytes)), self._context.moving(size_bytes):
+        limit_s = self._context.limit_s(transfer_limit_s(size_bytes))
+        async with asyncio.timeout(limit_s), self._context.moving(size_bytes):
             await self._stream.write(pb.PrefillReply(sending=sending))
             await self._links.send(batches)
 
@@ -197,7 +198,7 @@ class _Loan(_Job):
             engine.wake()
 
     async def _send_all(self, tokens: int) -> None:
-        async with asyncio.timeout(SILENCE_LIMIT_S):
+        async with asyncio.timeout(self._context.limit_s(SILENCE_LIMIT_S)):
             await self._stream.write(pb.PrefillReply(started=pb.Started(tokens=tokens)))
             destination = _checked_destination(await self._stream.read(), tokens, self._mapping)
             await self._changed.wait()  # For blocks that come from the host tier.
@@ -223,7 +224,7 @@ class _Handoff(_Job):
                 await _reply(self._stream, pb.PrefillReply(full=pb.Full()))
                 return
             await _reply(self._stream, pb.PrefillReply(started=pb.Started()))
-            async with asyncio.timeout(RESERVE_LIMIT_S):
+            async with asyncio.timeout(self._context.limit_s(RESERVE_LIMIT_S)):
                 call = await self._stream.read()
             await self._send_all(_checked_destination(call, len(request.tokens), self._mapping))
         except BaseException:

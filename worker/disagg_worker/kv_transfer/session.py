@@ -229,6 +229,7 @@ class KVTransferSession:
         """Raises RequestError if the block times out, or the stream ends meanwhile."""
         if self.failure is not None:
             raise self.failure
+        limit_s = self._context.limit_s(limit_s)
         try:
             async with asyncio.timeout(limit_s) as self._deadline:
                 yield

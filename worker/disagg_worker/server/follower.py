@@ -123,7 +123,8 @@ class FollowerProcess(RankProcess):
         # For the probes.
         self.state = worker_pb2.WORKER_STATE_STARTING
         self.detail = "starting"
-        self._leader = LeaderConnection(pod, rank, rpc.GrpcDialer(pod.token, pod.tls), self._ready)
+        dialer = rpc.GrpcDialer(pod.token, pod.tls, pod.spec.peer_timeout_s)
+        self._leader = LeaderConnection(pod, rank, dialer, self._ready)
         self._background = Background(self.crashed)
         self._joined = False
         self._leaving = False

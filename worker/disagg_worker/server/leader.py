@@ -48,6 +48,7 @@ class LeaderProcess(RankProcess):
         self._background = Background(self.crashed)
         self._watchdog: Watchdog | None = None
         self._ending = asyncio.Event()
+        self._stall_reason = ""
         identity = Identity(
             role=pod.role,
             incarnation=secrets.token_hex(8),
@@ -56,7 +57,9 @@ class LeaderProcess(RankProcess):
             pid=os.getpid(),
             device_id=pod.device_id,
         )
-        self._worker = Worker(identity, rpc.GrpcDialer(pod.token, pod.tls), self.crashed, traced)
+        timeout_s = pod.spec.peer_timeout_s
+        dialer = rpc.GrpcDialer(pod.token, pod.tls, timeout_s)
+        self._worker = Worker(identity, dialer, self.crashed, traced, peer_timeout_s=timeout_s)
         self._weights = WeightSender(self.crashed)
         self._group = RankGroup(
             pod.all_ranks,
@@ -68,7 +71,9 @@ class LeaderProcess(RankProcess):
 
     async def serve(self) -> int:
         pod, worker = self.pod, self._worker
-        server = rpc.create_server(worker, pod.token, pod.host, pod.port, pod.tls)
+        server = rpc.create_server(
+            worker, pod.token, pod.host, pod.port, pod.tls, pod.spec.peer_timeout_s
+        )
         rpc.add_leader(server, self._group.follow, pod.token)
         rpc.add_weights(server, self._weights.serve, pod.token)
         add_grpc_health(worker, server)
@@ -83,7 +88,8 @@ class LeaderProcess(RankProcess):
             await worker.drain(
                 seconds(pod.engine.drain_timeout), seconds(pod.engine.max_drain_timeout)
             )
-        code, reason = 0, ""
+        # A failed liveness probe sends SIGTERM too, and that end must not pass for a clean one.
+        code, reason = (1 if self._stall_reason else 0), self._stall_reason
         if self.crash is not None:
             code, reason = exit_code_of(self.crash), reason_of(self.crash)
             self.log_exit_reason(reason, report_of(self.crash))
@@ -177,6 +183,7 @@ class LeaderProcess(RankProcess):
     def _stalled(self, reason: str, report: str) -> None:
         """Reports a stall and exits, on the watchdog's thread, since any other may be hung."""
         if self.crash is None:
+            self._stall_reason = reason
             self.log_exit_reason(reason, report)
             error = RequestError(Code.WORKER_STALLED, reason)
             self.loop.call_soon_threadsafe(self._worker.fail, error)

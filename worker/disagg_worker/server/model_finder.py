@@ -48,7 +48,7 @@ class ModelFinder:
         self._models = [(pod.spec.model.name, pod.spec.model.revision)]
         if (drafter := pod.engine.speculation).model:
             self._models.append((drafter.model, drafter.revision))
-        dialer = rpc.GrpcDialer(pod.token, pod.tls)
+        dialer = rpc.GrpcDialer(pod.token, pod.tls, pod.spec.peer_timeout_s)
         self._network = PeerNetwork(self._peers, dialer.copy, transport)
         self.offers: list[Offer] = []
 

@@ -86,6 +86,7 @@ class Worker:
         dialer: Dialer,
         on_crash: Callable[[BaseException], None],
         traced: Traced = untraced,
+        peer_timeout_s: float = 0.0,
     ) -> None:
         self.identity = identity
         self.state = pb.WORKER_STATE_STARTING
@@ -100,6 +101,7 @@ class Worker:
         self._dialer = dialer
         self._on_crash = on_crash
         self._traced = traced
+        self._peer_timeout_s = peer_timeout_s
         self._background = Background(on_crash)
         self._sessions: list[Session] = []
         self._changed = asyncio.Event()
@@ -139,6 +141,7 @@ class Worker:
             model.agents,
             model.transport,
             engine,
+            peer_timeout_s=self._peer_timeout_s,
         )
         self._receiver = Receiver(self.context, self._dialer, self._background, self._announce)
         self._fetcher = Fetcher(self.context, self._receiver.open_for_fetches, self._background)
