@@ -1,5 +1,6 @@
 """Downloads when the hub is slow or refuses, and when many processes share one cache."""
 
+import errno
 import os
 import shutil
 import signal
@@ -14,12 +15,14 @@ from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import constants
 
 from disagg_api.errors import ConfigError, DownloadError
-from disagg_api.model_files import SERVER_PATIENCE_S, download, fetch, lock
+from disagg_api.kubernetes import DISK_LIMIT_VARIABLE
+from disagg_api.model_files import SERVER_PATIENCE_S, cache_folder, download, fetch, lock
 from disagg_cli.main import main
 from tests.model.test_model_files import hub  # noqa: F401
-from tests.support.hub import COMMIT, INDEX, NAME, SHARDS, SMALL
+from tests.support.hub import COMMIT, INDEX, NAME, SHARDS, SMALL, sibling
 from tests.support.polling import attempts
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -211,7 +214,7 @@ def test_a_disk_that_is_too_small_is_named_before_any_shard_comes(server, monkey
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size_bytes))
 
     free(5 << 20)
-    with pytest.raises(ConfigError, match=r"needs 6 MiB.*5 MiB free.*model\.cache.*ephemeral"):
+    with pytest.raises(ConfigError, match=r"needs 6 MiB.*5 MiB free.*model\.volume.*model\.cache"):
         fetch(NAME, None, weights=True)
     assert not SHARDS & set(server.downloads)
     free(7 << 20)
@@ -220,6 +223,54 @@ def test_a_disk_that_is_too_small_is_named_before_any_shard_comes(server, monkey
     free(1 << 20)
     server.push("d" * 40, server.files | {"config.json": b"{}"})
     assert fetch(NAME, None, weights=True).name == "d" * 40
+
+
+def test_a_disk_that_another_pod_fills_meanwhile_is_named_before_it_is_full(server, monkeypatch):
+    def disk_usage(path):
+        return SimpleNamespace(free=(1 if SHARDS & set(server.downloads) else 7) << 20)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    with pytest.raises(ConfigError, match=r"needs 3 MiB.*1 MiB free"):
+        fetch(NAME, None, weights=True)
+
+
+def test_the_pod_s_limit_counts_with_all_that_it_has_downloaded(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    (blobs := cache_folder("s3://bucket/drafter") / "blobs").mkdir(parents=True)
+    (blobs / "drafter").write_bytes(bytes(2 << 20))
+    # As a file that is gone by the time that it is measured.
+    (blobs / "renamed.incomplete").symlink_to("nothing")
+    for limit, words in ((7 << 20, r"needs 6 MiB.*5 MiB free"), ("7Gi", "number of bytes")):
+        monkeypatch.setenv(DISK_LIMIT_VARIABLE, str(limit))
+        with pytest.raises(ConfigError, match=words):
+            fetch(NAME, None, weights=True)
+    monkeypatch.setenv(DISK_LIMIT_VARIABLE, str(9 << 20))
+    assert fetch(NAME, None, weights=True).name == COMMIT
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_read_only_cache_still_serves_once_the_branch_has_moved(server, monkeypatch, weights):
+    def refuse(path):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    old = fetch(NAME, None, weights=True)
+    server.push("d" * 40, server.files)
+    monkeypatch.setattr(lock, "try_lock", refuse)
+    assert fetch(NAME, None, weights=weights) == old
+    with pytest.raises(ConfigError, match="Read-only"):
+        fetch(NAME, "d" * 40, weights=weights)
+
+
+def test_masked_digests_do_not_pass_one_commit_s_weights_for_another_s(server, monkeypatch):
+    def masked(name, data):
+        entry = sibling(name, data)
+        return entry | ({"lfs": entry["lfs"] | {"sha256": "*" * 64}} if "lfs" in entry else {})
+
+    monkeypatch.setattr("tests.support.hub.sibling", masked)
+    fetch(NAME, None, weights=True)
+    server.push("d" * 40, server.files | {"model-1.safetensors": (new := bytes(3 << 20))})
+    is_new = (fetch(NAME, None, weights=True) / "model-1.safetensors").read_bytes() == new
+    assert is_new
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ __all__ = [
     "SERVER_PATIENCE_S",
     "Progress",
     "as_drafter",
+    "cache_folder",
     "cached_config",
     "fetch",
     "fetch_drafter",
@@ -97,6 +98,11 @@ def as_drafter() -> Iterator[None]:
     except (ConfigError, DownloadError) as error:
         field, colon, rest = str(error).partition(":")
         raise type(error)(f"{_DRAFTER_FIELDS.get(field, field)}{colon}{rest}") from error
+
+
+def cache_folder(name: str) -> Path:
+    """Where a model of the hub or an object store is downloaded to. Raises ConfigError."""
+    return _origin(name, None).cache.root
 
 
 def cached_config(name: str, revision: str | None) -> Path | None:

@@ -19,6 +19,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from huggingface_hub import constants
+
 from disagg_api.errors import ConfigError
 from disagg_api.kubernetes import DISK_LIMIT_VARIABLE
 from disagg_api.model_files.folder import CONFIG, weight_files
@@ -116,9 +118,8 @@ class ModelCache:
     def require_space(self, size_bytes: int) -> None:
         self._blobs.mkdir(parents=True, exist_ok=True)
         free_bytes = shutil.disk_usage(self._blobs).free
-        if limit_bytes := int(os.environ.get(DISK_LIMIT_VARIABLE) or 0):
-            held_bytes = sum(blob.stat().st_size for blob in self.root.parent.glob("*/blobs/*"))
-            free_bytes = max(0, min(free_bytes, limit_bytes - held_bytes))
+        if limit_bytes := _disk_limit_bytes():
+            free_bytes = max(0, min(free_bytes, limit_bytes - _held_bytes()))
         if free_bytes < size_bytes:
             raise ConfigError(
                 f"model.name: the download needs {format_bytes(size_bytes)}, and {self.root} has "
@@ -173,6 +174,30 @@ class ModelCache:
                 with suppress(OSError), try_lock(lock) as held:
                     if held or (held is False and lock == own_lock):
                         partial.unlink()
+
+
+def hub_caches() -> Path:
+    return Path(constants.HF_HUB_CACHE)
+
+
+def store_caches() -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "disagg")
+
+
+def _disk_limit_bytes() -> int:
+    limit = os.environ.get(DISK_LIMIT_VARIABLE) or "0"
+    if not re.fullmatch(r"[0-9]{1,20}", limit):
+        raise ConfigError(f"{DISK_LIMIT_VARIABLE}: write a number of bytes, or 0 for no limit")
+    return int(limit)
+
+
+def _held_bytes() -> int:
+    """What all downloads take, since a model and its drafter share the pod's limit."""
+    total = 0
+    for blob in (*hub_caches().glob("*/blobs/*"), *store_caches().glob("*/blobs/*")):
+        with suppress(FileNotFoundError):  # Another process's partial file has been renamed.
+            total += blob.stat().st_size
+    return total
 
 
 def _replace(path: Path, text: str) -> None:

@@ -71,7 +71,7 @@ class Download:
             return cached
         try:
             return self._download()
-        except (ConfigError, DownloadError) as error:
+        except (ConfigError, DownloadError, OSError) as error:
             if not (cached := self._cached()):
                 raise
             logger.warning("Using the cached copy of %r (%s)", self._name, error.__cause__ or error)
@@ -125,14 +125,17 @@ class Download:
             cache.remove_orphans(lock)
             missing = cache.missing(listing.commit, names)
             held = cache.held_blobs(listing, missing)
-            cache.require_space(sum(listing.files[n].size_bytes for n in missing if n not in held))
+            left_bytes = sum(listing.files[n].size_bytes for n in missing if n not in held)
             self._note = note
             for name in missing:
                 if name in held:
                     cache.link(listing.commit, name, held[name])
                 else:
+                    # For each file, since other pods may be filling the same disk.
+                    cache.require_space(left_bytes)
                     note(f"asking for {name}")
                     self._from_any([self._peers, self._origin], partial(self._take, listing, name))
+                    left_bytes -= listing.files[name].size_bytes
             self._note = lambda line: None
 
     def _take(self, listing: Listing, name: str, source: Source) -> None:

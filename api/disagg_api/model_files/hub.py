@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files.cache import ModelCache
+from disagg_api.model_files.cache import DIGEST, ModelCache, hub_caches
 from disagg_api.model_files.source import File, Listing, OnBytes, UnavailableError
 
 HUB_TIMEOUT_S = 10
@@ -37,7 +37,7 @@ class Hub:
         self._name, self._revision = name, revision
         self._answers = False
         folder = f"models--{name.replace('/', '--')}"
-        self.cache = ModelCache(Path(hub.constants.HF_HUB_CACHE, folder))
+        self.cache = ModelCache(hub_caches() / folder)
 
     def listing(self, commit: str) -> Listing:
         revision = commit or self._revision
@@ -45,12 +45,7 @@ class Hub:
             info = hub.model_info(
                 self._name, revision=revision, timeout=HUB_TIMEOUT_S, files_metadata=True
             )
-            files = {
-                each.rfilename: File(
-                    each.size or 0, each.lfs.sha256 if each.lfs else each.blob_id or ""
-                )
-                for each in info.siblings or ()
-            }
+            files = {each.rfilename: _file(each) for each in info.siblings or ()}
             return Listing.of(info.sha or "", files)
 
     def download(self, listing: Listing, name: str, on_bytes: OnBytes) -> None:
@@ -107,6 +102,12 @@ class Hub:
                 f"that no proxy blocks it, and {_TOKEN_FIX}"
             )
         return None
+
+
+def _file(sibling: RepoSibling) -> File:
+    digest = sibling.lfs.sha256 if sibling.lfs else sibling.blob_id or ""
+    # A masked digest, as of a gated model, would make two commits' files pass for the same.
+    return File(sibling.size or 0, digest if DIGEST.fullmatch(digest) else "")
 
 
 def _retry_after_s(error: errors.HfHubHTTPError) -> float:

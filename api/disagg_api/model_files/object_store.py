@@ -14,13 +14,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import constants
-
 from disagg_api.errors import ConfigError, DownloadError
-from disagg_api.model_files.cache import CorruptFileError, ModelCache
+from disagg_api.model_files.cache import CorruptFileError, ModelCache, store_caches
 from disagg_api.model_files.folder import WEIGHTS_INDEX
 from disagg_api.model_files.source import (
     TEMPLATES,
@@ -55,7 +52,7 @@ class ObjectStore:
         self._url = url.rstrip("/")
         words = re.sub(r"[^\w.]+", "-", self._url, flags=re.ASCII)[:100]
         folder = f"{words}-{hashlib.sha256(self._url.encode()).hexdigest()[:12]}"
-        self.cache = ModelCache(Path(constants.HF_ASSETS_CACHE, "disagg", folder))
+        self.cache = ModelCache(store_caches() / folder)
 
     def listing(self, commit: str) -> Listing:
         """Lists what is there now, since no earlier commit can be had."""
