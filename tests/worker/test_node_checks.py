@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 from disagg_api.errors import ConfigError
+from disagg_api.model_files import cache_folder
 from disagg_api.spec import merged
 from disagg_api.spec_file import parse_spec
 from disagg_worker.kv_transfer.transport.ucx_library import with_memlock_advice
@@ -65,7 +67,8 @@ def node(tmp_path, monkeypatch):
         (node_checks, "SHARED_MEMORY", tmp_path),
         (node_checks, "IMEX_CHANNELS", tmp_path / "imex"),
         (node_checks.shutil, "disk_usage", lambda _: SimpleNamespace(free=node.shm)),
-        (node_checks.constants, "HF_HUB_CACHE", str(tmp_path / "hub")),
+        (constants, "HF_HUB_CACHE", str(tmp_path / "hub")),
+        (constants, "HF_ASSETS_CACHE", str(tmp_path / "assets")),
     ):
         monkeypatch.setattr(owner, name, value)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
@@ -112,6 +115,11 @@ def test_a_failing_write_matters_only_where_one_is_needed(tmp_path, monkeypatch,
     assert faults() == ""
     put(tmp_path / "hub/models--owner--model/snapshots/commit/config.json")
     assert faults(on_the_hub) == ""
+
+    in_a_bucket = {"model": {"name": "s3://bucket/model"}}
+    assert fix in faults(in_a_bucket)
+    put(cache_folder("s3://bucket/model") / "snapshots/commit/config.json")
+    assert faults(in_a_bucket) == ""
 
 
 def test_the_default_limit_on_locked_memory_is_refused_where_nccl_crosses_pods(node, caplog):

@@ -13,10 +13,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import CONFIG
+from disagg_api.model_files import CONFIG, cache_folder
+from disagg_api.model_files.folder import is_folder
 from disagg_api.sizes import format_bytes
 from disagg_worker.server.pod import Pod
 from disagg_worker.utils import cuda_driver, rdma
@@ -31,7 +30,6 @@ NCCL_PROXY_BYTES = 32 << 20
 # NCCL cannot register its buffers within Linux's default, which this is.
 DEFAULT_MEMLOCK_BYTES = 8 << 20
 _FIRST_DRIVER_OF_CUDA = {12: 525, 13: 580}
-_HUB_NAME_PARTS = 2
 
 
 def check_node(pod: Pod) -> None:
@@ -72,17 +70,15 @@ def _model_cache(pod: Pod) -> Iterator[str]:
         "engine.speculation.model": pod.engine.speculation.model,
     }
     for field, name in names.items():
-        if not name or not _is_on_the_hub(name):
+        if not name or is_folder(name):
             continue
-        folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        try:
+            folder = cache_folder(name)
+        except ConfigError:  # The download says what is wrong with the name.
+            continue
         # A cached model needs no write. Whether it is whole is for the download to say.
         if not any(folder.glob(f"snapshots/*/{CONFIG}")) and (why := _unwritable(folder)):
             yield f"{field}: {name!r} must be downloaded, and {why}, or point HF_HOME elsewhere"
-
-
-def _is_on_the_hub(name: str) -> bool:
-    is_folder = name.startswith(("/", ".", "~")) or os.path.isdir(name)  # noqa: PTH112
-    return not is_folder and len(name.split("/")) <= _HUB_NAME_PARTS
 
 
 def _scratch_space(pod: Pod) -> Iterator[str]:
