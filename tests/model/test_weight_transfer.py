@@ -20,7 +20,7 @@ from disagg_worker.weight_transfer import CHUNK_BYTES, receiver, sender
 from disagg_worker.weight_transfer.receiver import PeerNetwork, PeerSource
 from disagg_worker.weight_transfer.sender import Offer, WeightSender
 from tests.model.test_model_files import hub  # noqa: F401
-from tests.support.hub import COMMIT, INDEX, NAME, SHARDS, SMALL
+from tests.support.hub import COMMIT, INDEX, NAME, SHARDS, SMALL, digest
 from tests.support.ports import reserved_port
 
 SHARD = "model-1.safetensors"
@@ -123,6 +123,15 @@ async def test_a_file_that_changed_on_the_peer_comes_from_the_hub_or_not_at_all(
     rig.hub.broken = False
     await rig.start()
     assert name in rig.hub.downloads
+
+
+async def test_a_peer_s_word_for_a_digest_does_not_count_against_the_hub_s(rig):
+    offer = (await rig.add_peer()).offer
+    path = offer.folder / SHARD
+    path.write_bytes(other := path.read_bytes()[::-1])
+    offer.digests[SHARD] = digest(SHARD, other)
+    await rig.start()
+    assert set(rig.hub.downloads) == {SHARD}
 
 
 @pytest.mark.parametrize("fate", ["dies", "hangs"])

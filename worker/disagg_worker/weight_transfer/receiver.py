@@ -126,9 +126,9 @@ class PeerSource:
 
     def download(self, listing: Listing, name: str, on_bytes: OnBytes) -> None:
         def take(copy: _Copy, reply: pb.CopyReply) -> None:
-            offer, listed_bytes = reply.offer, listing.files[name].size_bytes
-            if not DIGEST.fullmatch(offer.digest) or listed_bytes not in (0, offer.size_bytes):
-                raise CorruptFileError(f"{name} has another size, or no digest")
+            offer = reply.offer
+            if not _is_as_listed(offer, listing.files[name]):
+                raise CorruptFileError(f"{name} has another size or digest than is listed")
             chunks = copy.chunks(offer)
             self._cache.add(listing.commit, name, chunks, offer.size_bytes, on_bytes, offer.digest)
 
@@ -165,3 +165,10 @@ class PeerSource:
     def _failed(self, address: str, error: Exception) -> None:
         self._last_failure = f"peer {address}: {error}"
         log.warning("cannot copy from %s", self._last_failure)
+
+
+def _is_as_listed(offer: pb.FileOffer, listed: File) -> bool:
+    """The hub lists digests, so the peer's word is not needed. A bucket's ETag is none."""
+    is_comparable = DIGEST.fullmatch(listed.etag) and len(listed.etag) == len(offer.digest)
+    is_same = listed.etag == offer.digest if is_comparable else DIGEST.fullmatch(offer.digest)
+    return bool(is_same) and listed.size_bytes in (0, offer.size_bytes)
