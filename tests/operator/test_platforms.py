@@ -75,7 +75,7 @@ HUB_DRAFTER = {"speculation": {"method": "eagle3", "model": "org/drafter"}}
     ("spec", "size"),
     [
         ({}, "10Gi"),
-        ({"decode": {"parallel": {"tensor": 4}}}, "80Gi"),
+        ({"decode": {"parallel": {"tensor": 8}}}, "20Gi"),
         ({"model": {"name": "s3://bucket/m", "volume": {"size": "150Gi"}}}, "150Gi"),
         ({"decode": worker(resources={"requests": {DISK: "1Ti"}})}, "1Ti"),
         ({"decode": worker(resources={"limits": {DISK: "2Gi"}})}, None),

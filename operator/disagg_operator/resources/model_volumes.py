@@ -11,7 +11,8 @@ MODELS_FOLDER = "/models"
 IMAGE_FOLDER = "/weights"
 # The operator never sees the checkpoint. This is the most that GKE Autopilot gives a plain pod.
 _CPU_DISK_GIB = 10
-# Enough for an 8B model in 16 bits, and little enough for a default boot disk.
+# Enough for an 8B model in 16 bits, and little enough for a default boot disk. It does not grow
+# with the GPUs: too high a guess leaves a pod with no node, and the worker checks its real need.
 _GPU_DISK_GIB = 20
 
 
@@ -61,6 +62,5 @@ def disk_request(spec: Spec, name: RoleName, pod: Object) -> dict[str, str]:
     sources = filter(None, (spec.model.name, spec.engine_for(name).speculation.model))
     if all(source.startswith("/") for source in sources):
         return {}
-    on_gpu = spec.device_for(name) == "cuda"
-    size_gib = spec.role(name).ranks_per_pod * _GPU_DISK_GIB if on_gpu else _CPU_DISK_GIB
+    size_gib = _GPU_DISK_GIB if spec.device_for(name) == "cuda" else _CPU_DISK_GIB
     return {"ephemeral-storage": f"{size_gib}Gi"}
