@@ -34,7 +34,7 @@ async def bring(cluster, *addresses, **info):
 
 @in_virtual_time
 async def test_a_request_is_held_through_a_start_far_longer_than_the_queue_timeout(cluster):
-    await cluster.start(split=True, onDemand=BOTH)
+    await cluster.start(is_split=True, onDemand=BOTH)
     assert (cluster.state, cluster.dispatcher.quiet_s) == ("idle", None)
     generation = cluster.submit()
     await sleep(300)
@@ -104,15 +104,46 @@ async def test_a_worker_that_dies_is_a_fault_and_not_sleep(cluster):
 
 @in_virtual_time
 async def test_with_prefill_asleep_decode_serves_alone(cluster):
-    await cluster.start("d1", split=True, onDemand=["prefill"])
+    await cluster.start("d1", is_split=True, onDemand=["prefill"])
     generation = cluster.submit()
     await sleep(2)
     assert (cluster.state, is_right(generation)) == ("ready", True)
 
 
+@pytest.mark.parametrize("roles", [["decode"], BOTH])
+@in_virtual_time
+async def test_a_prefill_worker_that_may_decode_does_not_wait_for_decode(cluster, roles):
+    await cluster.start(is_split=True, split="auto", onDemand=roles)
+    generation = cluster.submit()
+    await bring(cluster, "d1", state=pb.WORKER_STATE_STARTING)
+    await bring(cluster, "p1", "p2", takes_both_roles=True)
+    await sleep(2)
+    assert (cluster.state, is_right(generation)) == ("ready", True)
+    cluster.kill("p2")
+    await sleep(1)
+    assert cluster.state == "degraded"
+
+
+@in_virtual_time
+async def test_a_prefill_worker_that_may_not_decode_leaves_the_request_held(cluster):
+    await cluster.start("p1", split="auto", onDemand=["decode"])
+    cluster.submit()
+    await sleep(200)
+    assert (cluster.state, cluster.dispatcher.held) == ("idle", 1)
+
+
+@pytest.mark.parametrize("roles", [["decode"], BOTH])
+@in_virtual_time
+async def test_decode_wakes_with_the_commit_that_prefill_has(cluster, roles):
+    cluster.spawn("p1", source=pb.ModelSource(weights="old", commit="c1", loaded_at=1))
+    await cluster.start("p1", onDemand=roles)
+    await bring(cluster, "d1", state=pb.WORKER_STATE_STARTING)
+    assert (cluster.workers["d1"].commit, cluster.workers["d1"].weight_peers) == ("c1", ["p1"])
+
+
 @in_virtual_time
 async def test_with_no_fallback_a_request_is_held_until_prefill_has_passed_its_trial(cluster):
-    (decode,) = await cluster.start("d1", split=True, onDemand=["prefill"], fallback="never")
+    (decode,) = await cluster.start("d1", is_split=True, onDemand=["prefill"], fallback="never")
     generation = cluster.submit()
     await sleep(600)
     assert cluster.state == "idle"

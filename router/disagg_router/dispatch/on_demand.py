@@ -3,7 +3,7 @@
 A router starts no worker. It holds requests and reports them, and whoever scales the role acts.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from disagg_api.spec import RoleName
 from disagg_router.dispatch.topology import Health, ReadyWorkers
@@ -29,7 +29,9 @@ def resting_roles(
 def sleeping_health(
     resting: Collection[RoleName], workers: ReadyWorkers, *, allow_local: bool
 ) -> Health | None:
-    """Returns the state if resting roles are all that keeps requests from being served."""
+    """Returns the state if resting roles are all that is missing."""
+    if "decode" in resting and workers.decoding_prefills:
+        return None if any(map(_has_failed, workers.listed)) else Health(State.READY)
     needed: list[RoleName] = ["decode"] if allow_local else ["decode", "prefill"]
     awaited = [role for role in needed if role in resting]
     if not awaited or not all(role in resting or _is_in_use(role, workers) for role in needed):
@@ -41,6 +43,13 @@ def sleeping_health(
                 return Health(State.WAKING, f"{worker} is starting ({doing})")
     advice = "a request asks for one, and the deployment's Ready condition says if it cannot start"
     return Health(State.IDLE, f"no {awaited[0]} worker runs; {advice}")
+
+
+def commit_to_wake_with(on_demand: Collection[RoleName], workers: Iterable[Worker]) -> str:
+    """While decode sleeps, prefill's commit stands. With a newer one, the two could not pair."""
+    sources = [w.info.source for w in workers if w.is_ready and w.endpoint.role == "prefill"]
+    oldest = min(sources, key=lambda source: source.loaded_at, default=None)
+    return oldest.commit if oldest is not None and "decode" in on_demand else ""
 
 
 def _is_in_use(role: RoleName, workers: ReadyWorkers) -> bool:
