@@ -19,6 +19,7 @@ NAMES = [
     str(file.relative_to(EXAMPLES).with_suffix(""))
     for file in (*EXAMPLES.glob("*.yaml"), *PLATFORM_EXAMPLES)
 ]
+EKS = "platforms/eks-efa"
 GPU, RDMA = "nvidia.com/gpu", "rdma/ib"
 # For prefill and for decode: workers, pods in each, and GPUs in each pod. Then the drafter.
 PROMISED = {
@@ -88,6 +89,17 @@ def test_an_example_makes_the_workers_that_it_promises(name):
 @pytest.mark.parametrize("name", ["multi-node-rdma", "kimi-eagle3", "tensor-parallel"])
 def test_every_pod_asks_for_an_rdma_device(name):
     assert [limits[RDMA] for _, _, limits in workers_of(name)] == ["1", "1"]
+
+
+def test_on_eks_workers_get_efa_cards_and_the_image_that_has_nccls_plugin_for_them():
+    assert [limits["vpc.amazonaws.com/efa"] for *_, limits in workers_of(EKS)] == ["32", "32"]
+    (target,) = re.findall(r"image: \S+:(\S+)", (EXAMPLES / f"{EKS}.yaml").read_text())
+    stages = (EXAMPLES.parent / "Dockerfile.worker").read_text().split("\nFROM ")
+    (stage,) = (each for each in stages if each.startswith(f"cuda AS {target}\n"))
+    assert re.search(r"LD_LIBRARY_PATH=\$LD_LIBRARY_PATH:\S*/ofi-nccl/lib\b", stage)
+    (plugin,) = re.findall(r"NCCL_NET_PLUGIN=(\w+)", stage)
+    assert f"CDLL('libnccl-net-{plugin}.so')" in stage
+    assert re.findall(r"\nUSER (\S+)", stage)[-1] == "65532:65532"
 
 
 def made_and_written(name):
