@@ -60,6 +60,7 @@ def test_a_config_alone_is_enough_to_check_the_fit(disagg, spec_file, model, hub
             ["--set=engine.kvCache.hostTokens=16", "--set=engine.kvCache.prefixReuse=false"],
             "hostTokens: prefill has prefixReuse off",
         ),
+        (["--set=model.image=example.com/m:1"], "model.image is mounted at /weights"),
         (["--memory=80"], "such as 80GiB"),
         (["--set=router.fallbak=never"], "did you mean spec.router.fallback?"),
         (["--model-config=absent.json"], "absent.json"),

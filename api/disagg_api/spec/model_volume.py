@@ -16,6 +16,6 @@ class ModelVolume(Section):
 
     size: str = Field(pattern=r"^[1-9][0-9]{0,5}[MGT]i?$")
     """Room for the whole checkpoint and any drafter, such as `150Gi`. Without `model.volume`, a
-    pod requests 10Gi, or 20Gi for each of its GPUs."""
+    pod requests 10Gi, or 20Gi if it has GPUs."""
     storage_class_name: ObjectName | None = None
     """Gives each pod a claim of this class, which is deleted with it. Default: the node's disk."""

@@ -14,6 +14,7 @@ from disagg_api.spec import ROLES, Spec, check_name
 from disagg_api.spec_file import load_manifest
 from disagg_cli import options
 from disagg_cli.preflight import FindDrafter, check_chat_settings, describe_fit, roles_in_use
+from disagg_operator.resources import model_volumes
 from disagg_worker.utils.resources import machine_memory_bytes
 
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
@@ -48,6 +49,7 @@ def command(
     manifest = load_manifest(file, overrides)
     check_name(manifest.name)
     spec = manifest.spec
+    model_volumes.check(spec.model)
     config = model_config or _find_config(
         spec.model.name, spec.model.revision, fetch, model_files.fetch
     )

@@ -12,7 +12,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Discovery, Endpoint
 from disagg_router.dispatch.alarm import Alarm, loop_time
 from disagg_router.dispatch.costs import Costs
-from disagg_router.dispatch.on_demand import resting_roles, sleeping_health
+from disagg_router.dispatch.on_demand import commit_to_wake_with, resting_roles, sleeping_health
 from disagg_router.dispatch.placement import FreeSlots
 from disagg_router.dispatch.prefix_index import PrefixIndex
 from disagg_router.dispatch.topology import (
@@ -255,7 +255,7 @@ class Fleet:
             self._alarm.ring_by(holds_until(holder))
         elif holder and not self.accepts_tokenizer(self._tokenizer):
             holder.outbox.set_fields(send_tokenizer=True)
-        advise_starting(workers, self.source.commit)
+        advise_starting(workers, self.source.commit or commit_to_wake_with(self.on_demand, workers))
 
     def _announce_successors(self) -> None:
         decoders = set(self.ready_workers.decoders)
