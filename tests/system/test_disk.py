@@ -35,7 +35,8 @@ def start(model, tmp_path):
         engine = {"device": "cpu", "maxSeqLen": 256, "transport": "tcp", "drainTimeout": "3s"}
         if has_disk:
             engine["kvCache"] = {"disk": {"path": str(tmp_path), "maxDelay": "1m"}}
-        spec = {"model": {"name": str(model)}, "engine": engine, role: role_spec}
+        spec = {"model": {"name": str(model)}, "engine": engine}
+        spec |= {"prefill": role_spec, "decode": role_spec}
         with worker_process(tmp_path / str(next(lives)), spec, flags=[f"--role={role}"]) as worker:
             worker.wait_until_it_says("ready: ")
             yield worker

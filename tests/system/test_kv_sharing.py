@@ -1,13 +1,14 @@
 """Real workers fetch each other's KV, and move answers with it. Logprobs show any rounding."""
 
 import asyncio
+import json
 import os
 import random
 import signal
 
 import pytest
 
-from tests.support.deployment import deploy
+from tests.support.deployment import DIRECT, deploy
 from tests.support.models import SMALL_VOCABULARY, tiny_model
 from tests.support.traffic import arguments, client, metric, total, wait_until_no_block_is_held
 from tests.support.trouble import busy, until
@@ -82,6 +83,26 @@ async def test_a_next_turn_computes_no_earlier_answer_again_under_the_same_salt(
     assert reply.usage.prompt_tokens_details.cached_tokens == 160
     assert total(fleet, None, "fetched_tokens") == total(fleet, None, "lent_tokens") >= 96
     wait_until_no_block_is_held(fleet)
+
+
+def last_path(fleet):
+    with DIRECT.open(f"{fleet.url}/status/requests", timeout=30) as response:
+        last = max(json.load(response)["requests"], key=lambda each: each["arrived_at"])
+    return [leg["way"] for leg in last["path"]]
+
+
+async def test_a_lone_prefill_worker_fetches_an_earlier_answer_from_decode(plain, model):
+    first = ids(70, seed=5)
+    with deploy(model) as fleet:
+        answer = await ask(fleet, scored(model, first, 91))
+        second = scored(model, [*first, *(token for token, _ in answer), *ids(40, seed=6)], 8)
+        before = total(fleet, "prefill", "computed_tokens")
+        assert await ask(fleet, second) == await ask(plain, second)
+        # It had the first prompt's four whole blocks, and the last token is decode's.
+        assert total(fleet, "prefill", "fetched_tokens") == 160 - 64
+        assert total(fleet, "prefill", "computed_tokens") - before == 40
+        await until(fleet, lambda: last_path(fleet) == ["fetch", "handoff"])
+        wait_until_no_block_is_held(fleet)
 
 
 async def test_a_draining_worker_s_answer_moves_with_its_kv(fleet, plain, model, faults):

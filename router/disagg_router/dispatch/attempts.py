@@ -17,7 +17,7 @@ from disagg_api.streams import ROLL_CALL_S, error_from_wire
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import AttemptRecord, Generation
-from disagg_router.dispatch.moves import Moves
+from disagg_router.dispatch.moves import Moves, why_leave
 from disagg_router.dispatch.paths import Why
 from disagg_router.dispatch.placement import Placement
 from disagg_router.dispatch.retries import Incarnation, after_failure
@@ -59,17 +59,21 @@ class Attempts:
         self, generation: Generation, placement: Placement, now: float, *, last_chance: bool
     ) -> None:
         submit, prefill = generation.to_submit(), placement.prefill
-        # Before `_open` indexes the prompt as pending.
-        sources = Sources(self._fleet.prefix_index.match(generation.prompt), self._fleet.costs, now)
-        sources.name(submit, placement.decode, prefill, self._moves.left_by(generation))
-        attempt = self._open(generation, placement)
-        if last_chance:
-            self.on_last_chance = attempt
-        submit.id, submit.local_prefill_tokens = attempt.id, self._local_prefill_tokens
         if generation.tokens:
             generation.deadline = now + self._pause_timeout_s
         submit.queue_limit_s = max(generation.deadline - now, MIN_LIMIT_S)
         submit.pause_limit_s = self._pause_timeout_s
+        # Before `_open` indexes the prompt as pending.
+        match = self._fleet.prefix_index.match(generation.prompt)
+        missing = generation.length - match.tokens_on(placement.decode)
+        left = self._moves.left_by(generation)
+        sources = Sources(match, self._fleet.costs, now, submit.queue_limit_s)
+        sources.name(submit, placement.decode, prefill, left)
+        is_move = left is not None and submit.source.peer.incarnation == left.incarnation.id
+        attempt = self._open(generation, placement)
+        if last_chance:
+            self.on_last_chance = attempt
+        submit.id, submit.local_prefill_tokens = attempt.id, self._local_prefill_tokens
         if prefill is not None:
             submit.prefill.CopyFrom(prefill.as_peer())
         elif placement.why is Why.FALLBACK:
@@ -79,6 +83,8 @@ class Attempts:
                 attempt.decode.endpoint.address,
                 submit.prefill.address,
                 why=placement.why or Why.ALWAYS,
+                why_moved=why_leave(left) if left and is_move else None,
+                sent_tokens=missing,
             )
         )
         attempt.decode.outbox.submit(submit)
@@ -186,7 +192,7 @@ class Attempts:
             generation.prompt_logprobs = list(map(copy.copy, output.prompt_logprobs))
             generation.fingerprint = attempt.decode.fingerprint
             generation.cached_tokens = min(output.cached_tokens, len(generation.request.prompt))
-        self.moves += generation.records[-1].stats.moved
+        self.moves += generation.records[-1].has_moved
         self._moves.settled(generation)
         generation.history = None
         generation.timeline.got_first_token(generation.records[-1].stats, now)

@@ -183,7 +183,7 @@ class Fleet:
         if frame.next_ids or frame.outputs or frame.alive_ids:
             self._listener.on_outputs(worker, frame)
         worker.record_load(frame.load)
-        if self._may_pool and worker.listed:
+        if worker.listed:
             self.costs.record_steps(worker)
         if worker.state is State.UNAVAILABLE:
             error = RequestError(Code.WORKER_STALLED, f"{worker} is unavailable: {worker.detail}")

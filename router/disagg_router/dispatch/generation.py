@@ -79,6 +79,8 @@ class AttemptRecord:
     prefill: str
     stats: pb.Stats = field(default_factory=pb.Stats)
     why: Why = Why.ALWAYS
+    # Set if it was told to fetch its KV from the worker that the answer left.
+    why_moved: Why | None = None
     # The tokens that a hand-off was expected to move.
     sent_tokens: int = 0
 
@@ -89,10 +91,15 @@ class AttemptRecord:
         return bool(self.prefill) and not skipped
 
     @property
+    def has_moved(self) -> bool:
+        """A replay that finds its prompt on some other peer is no move."""
+        return self.why_moved is not None and self.stats.moved
+
+    @property
     def legs(self) -> list[Leg]:
         stats = self.stats
-        if stats.moved:
-            return [Leg(Way.MOVE, Why.DRAINING if self.why is Why.DRAINING else Why.FULL)]
+        if self.why_moved and stats.moved:
+            return [Leg(Way.MOVE, self.why_moved)]
         found = ((Way.DISK, stats.disk_tokens), (Way.FETCH, stats.fetched_tokens))
         return [*(Leg(way, Why.CACHED) for way, tokens in found if tokens), self._computed()]
 

@@ -85,7 +85,7 @@ class Moves:
             return None
         # An answer never returns to a worker for its room, so it cannot go back and forth.
         visited = () if source.state is State.DRAINING else [r.decode for r in generation.records]
-        why = Why.DRAINING if source.state is State.DRAINING else Why.FULL
+        why = why_leave(source)
         roomy = (
             decode
             for decode in fleet.free_slots.open
@@ -103,8 +103,14 @@ class Moves:
         return None
 
 
+def why_leave(source: Worker) -> Why:
+    return Why.DRAINING if source.state is State.DRAINING else Why.FULL
+
+
 def _could_succeed(decode: Worker, source: Worker) -> bool:
-    return decode is not source and decode.is_ready and decode.fingerprint == source.fingerprint
+    # One without a prefix cache fetches nothing, and would compute the whole context again.
+    fetches = bool(decode.info.rounding) and decode.fingerprint == source.fingerprint
+    return decode is not source and decode.is_ready and fetches
 
 
 def _has_room_for(generation: Generation, decode: Worker) -> bool:

@@ -218,10 +218,7 @@ class Queue:
         self._turn += 1
         self.remove(generation)
         why = self._why(generation, placement)
-        missing = generation.length - match.tokens_on(placement.decode)
         self._attempts.begin(generation, placement._replace(why=why), now, last_chance=last_chance)
-        record = generation.records[-1]
-        record.sent_tokens = missing
         generation.timeline.placed(now)
         return True
 

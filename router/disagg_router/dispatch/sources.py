@@ -24,8 +24,11 @@ CANDIDATES = 8
 class Sources:
     """Names the sources of one attempt."""
 
-    def __init__(self, match: PrefixMatch, costs: Costs, now: float) -> None:
+    def __init__(self, match: PrefixMatch, costs: Costs, now: float, left_s: float) -> None:
+        """`left_s` is how long the request may still wait before it is refused."""
         self._match, self._costs, self._now = match, costs, now
+        # Both of its workers may wait for a source, and it must still have time to be computed.
+        self._most_s = left_s / 4
 
     def name(
         self, submit: pb.Submit, decode: Worker, prefill: Worker | None, left: Worker | None
@@ -34,8 +37,9 @@ class Sources:
         match, most = self._match, len(submit.token_ids) - 1
         hands_off_alike = prefill is not None and _rounds_alike(decode, prefill)
         if left is not None and _can_lend(left, decode):
-            # This is the very KV that the answer was using, however its worker rounds.
-            self._name(submit.source, decode, left, most)
+            # This is the very KV that the answer was using, however its worker rounds. It is not
+            # priced, since the router chose to move the answer, or had to, counting on it.
+            self._fill(submit.source, left, most, MIN_FETCH_TOKENS)
         elif prefill is None or hands_off_alike:
             # What the prefill worker has comes with the hand-off.
             at_hand = max(match.tokens_on(decode), match.tokens_on(prefill) if prefill else 0)
@@ -56,9 +60,12 @@ class Sources:
         # The worker knows how many it lacks, so it is told the fewest that are worth a fetch.
         sizes = (min(1 << power, tokens) for power in range(tokens.bit_length() + 1))
         if fewest := next((n for n in sizes if self._is_cheaper_to_fetch(taker, n)), 0):
-            field.peer.CopyFrom(source.as_peer())
-            field.tokens, field.min_tokens = tokens, fewest
-            field.limit_s = PATIENCE_S + PATIENCE_PER_TOKEN_S * tokens
+            self._fill(field, source, tokens, fewest)
+
+    def _fill(self, field: pb.Source, source: Worker, tokens: int, fewest: int) -> None:
+        field.peer.CopyFrom(source.as_peer())
+        field.tokens, field.min_tokens = tokens, fewest
+        field.limit_s = min(PATIENCE_S + PATIENCE_PER_TOKEN_S * tokens, self._most_s)
 
     def _is_cheaper_to_fetch(self, taker: Worker, tokens: int) -> bool:
         if tokens < MIN_FETCH_TOKENS:

@@ -9,7 +9,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from disagg_worker.core.request import Request, State
 from disagg_worker.engine.engine import Engine
@@ -104,10 +104,8 @@ class Restorer:
         blocks = job.manager.longest_prefix(request, handed_off=False).blocks
         if blocks > job.cached and not request.preemptions:
             request.disk_tokens = (blocks - job.cached) * size
-        if (params := request.params) is not None and blocks == job.wanted:
-            # Less than a block is left. For that, prefill might have to compute the whole prompt.
-            local = max(params.local_prefill_tokens, size - 1)
-            request.params = replace(params, local_prefill_tokens=local)
+        if blocks == job.wanted:
+            self._engine.scheduler.keep_last_block_local(request)
 
     # ---- Deadlines ----
 

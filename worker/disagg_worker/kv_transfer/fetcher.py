@@ -59,34 +59,46 @@ class Fetcher:
         return request.hashes[cached // size] if is_worth_it else None
 
     async def _hold(self, request: Request, source: Source) -> None:
-        loop, fetching = asyncio.get_running_loop(), None
-        began = loop.time()
+        fetching = None
         try:
-            async with asyncio.timeout(min(source.limit_s, MAX_FETCH_S)), self._turns:
-                while (first := self._first_lacking(request, source)) in self._under_way:
-                    await asyncio.wait([self._under_way[first]])
-                if first is not None:
-                    fetching = self._background.start(self._fetch(request, source))
-                    self._under_way[first] = fetching
-                    fetching.add_done_callback(lambda _: self._under_way.pop(first))
-                    await asyncio.wait([fetching])
+            async with asyncio.timeout(min(source.limit_s, MAX_FETCH_S)):
+                while fetching is None and (first := self._first_lacking(request, source)):
+                    if first in self._under_way:
+                        # With no turn, or one burst would keep all other requests from fetching.
+                        await asyncio.wait([self._under_way[first]])
+                        continue
+                    async with self._turns:
+                        if fetching := self._begin(request, source):
+                            await asyncio.wait([fetching])
         except TimeoutError:
             # Closing its links may take a while, and the request need not wait for that.
             if fetching is not None and fetching.cancel():
                 self._give_up(source.peer, f"it took over {source.limit_s:.1f} s")
-        request.timeline.fetch_s = loop.time() - began
         self._context.engine.scheduler.fetch_over(request)
         self._context.engine.wake()
+
+    def _begin(self, request: Request, source: Source) -> asyncio.Task[None] | None:
+        """Starts its fetch, unless that became needless while it waited for a turn."""
+        first = self._first_lacking(request, source)
+        if first is None or first in self._under_way:
+            return None
+        fetching = self._under_way[first] = self._background.start(self._fetch(request, source))
+        fetching.add_done_callback(lambda _: self._under_way.pop(first))
+        return fetching
 
     async def _fetch(self, request: Request, source: Source) -> None:
         sharing, totals, ready = self._sharing, self._context.totals, asyncio.Event()
         wanted = sharing.prefix_of(request, request.reusable_tokens)
         dp_rank, cached = sharing.best_rank(wanted), sharing.cached_tokens(request)
         session = copy = None
+        now = asyncio.get_running_loop().time
         try:
             session = self._take_idle(source.peer, dp_rank) or await self._open_session(
                 source.peer, dp_rank
             )
+            # The router prices fetches by this time. With a session's opening in it, one fetch
+            # could make all look too dear, and then no session would stay open to show otherwise.
+            began = now()
             tokens = await session.ask(wanted, cached + max(1, source.min_tokens))
             if tokens:
                 copy = sharing.borrow(sharing.prefix_of(wanted, tokens), dp_rank, ready.set)
@@ -96,6 +108,7 @@ class Fetcher:
                 await ready.wait()
                 received = await session.receive(copy)
                 sharing.arrived(copy)
+                request.timeline.fetch_s = now() - began
                 request.fetched_tokens += tokens - cached
                 request.fetched_bytes += received.transfer_bytes
                 totals.fetched_tokens += tokens - cached

@@ -8,7 +8,7 @@ offloading, `swaps` are launched ahead of the next step, and `swapped` reports t
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from disagg_api.blocks import block_hashes, salt_hash
@@ -347,7 +347,8 @@ class Scheduler:
             if not request.prefilled:
                 # The sender computed all that it lacked, even what was cached here.
                 request.cached = min(received.cached_tokens, tokens)
-                request.disk_tokens = received.disk_tokens
+                # What was read from disk here, the sender may have fetched.
+                request.disk_tokens = max(request.disk_tokens, received.disk_tokens)
                 request.chunks = min(received.chunks, tokens)
             request.transfer_bytes += received.transfer_bytes
             request.fetched_by_prefill += min(received.fetched_tokens, tokens)
@@ -357,7 +358,15 @@ class Scheduler:
     def fetch_over(self, request: Request) -> None:
         """Lets a request be admitted, with whatever its source has added to the cache."""
         request.is_fetching, request.uncached = False, None
+        if request.fetched_tokens and request.has_begun:
+            self.keep_last_block_local(request)
         self._may_admit = True
+
+    def keep_last_block_local(self, request: Request) -> None:
+        """Spares it a hand-off of less than a block, for which prefill would need all the rest."""
+        if (params := request.params) is not None and self.config.roles_round_alike:
+            local = max(params.local_prefill_tokens, self.config.block_tokens - 1)
+            request.params = replace(params, local_prefill_tokens=local)
 
     def join_batch(self, request: Request) -> None:
         self._apply(request, Event.ADMITTED)
