@@ -8,7 +8,7 @@ import pytest
 from disagg_api.errors import Code
 from disagg_api.streams import StreamEndedError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_worker.core.request import Peer
+from disagg_worker.core.request import Peer, State
 from disagg_worker.core.sequence import SeqOutput
 from disagg_worker.core.topology import Topology
 from disagg_worker.engine.engine import Engine
@@ -18,7 +18,7 @@ from disagg_worker.kv_transfer.sender import serve_session
 from disagg_worker.kv_transfer.session import KVTransferSession
 from disagg_worker.utils.tasks import Background
 from tests.simulation.model import Architecture, Model, Weights
-from tests.worker.driving import request_for, scheduler
+from tests.worker.driving import PREFILL, add, request_for, scheduler
 
 
 class Caller:
@@ -111,3 +111,12 @@ async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
         await session.fetch(request_for([1, 2, 3]), reserve)
     session.listening.cancel()
     assert (peer.jobs, session.failure) == (2, None)
+
+
+def test_a_hand_off_gives_way_in_the_round_that_requests_it():
+    s = scheduler(4)
+    own = add(s, 12, prefill=PREFILL)
+    own.gives_way = own.lost_its_blocks = True
+    for_another = add(s, 12, new=0)
+    s.admit()
+    assert (own.state, for_another.state) == (State.REQUESTED, State.RUNNING)

@@ -112,9 +112,7 @@ class Admission:
         self._promised: defaultdict[int, list[int]] = defaultdict(lambda: self._nothing)
         self._pending_clients: set[bytes] = set()
         self._slot_ledger: Ledger[Request] | None = None
-        self._gives_way = any(
-            r.gives_way and r.state is State.REQUESTED for r in scheduler.transfers
-        )
+        self._gives_way = _any_gives_way(scheduler)
 
     def run(self, served: int) -> None:
         scheduler = self._scheduler
@@ -132,6 +130,9 @@ class Admission:
             if request.state is State.RECEIVED and self._has_slot_for(request):
                 scheduler.join_batch(request)
             self._count(request)
+        if not self._gives_way and _any_gives_way(scheduler):
+            # It began to wait in this round. In a cycle of waits, nothing would cause another.
+            Admission(scheduler).run(0)
 
     def _passes(self, request: Request) -> bool:
         return self._gives_way and request.params is None
@@ -275,6 +276,10 @@ class Admission:
             if self._fits(allocation):
                 return allocation
         return None
+
+
+def _any_gives_way(scheduler: Scheduler) -> bool:
+    return any(r.gives_way and r.state is State.REQUESTED for r in scheduler.transfers)
 
 
 def _waits_for_older(allocation: Allocation) -> bool:
