@@ -385,7 +385,7 @@ async def lender_does_not_hold_its_blocks(send, self, *args):
     await send(self, *args)
 
 
-@plant(Engine, "end", Check.NO_BLOCK_LOST, sharing, Fault.SLOW_LINK, seed=1322)
+@plant(Engine, "end", Check.NO_BLOCK_LOST, sharing, Fault.SLOW_LINK, seed=1790)
 def fetch_frees_blocks_before_its_links_close(end, self, request, outcome):
     if request.state is State.COPYING:
         request.in_transfer = False

@@ -16,7 +16,7 @@ def disk(*faults):
     return lambda scenario: scenario.disk and set(faults) <= scenario.disk.rates.keys()
 
 
-@plant(file_format, "is_good", Check.RIGHT_OR_REFUSED, disk(DiskFault.CORRUPT), seed=159)
+@plant(file_format, "is_good", Check.RIGHT_OR_REFUSED, disk(DiskFault.CORRUPT), seed=826)
 def file_s_checksum_is_not_checked(is_good, key, header, block, size):
     return len(block) == size
 
@@ -31,7 +31,7 @@ def files_are_shared_across_fingerprints(scope, identity, *rest):
     return scope({}, *rest)
 
 
-@plant(DiskTier, "_swapped", Check.BYSTANDERS_UNHARMED, disk(), host_tier, seed=64)
+@plant(DiskTier, "_swapped", Check.BYSTANDERS_UNHARMED, disk(), host_tier, seed=632)
 async def restore_does_not_wait_for_the_host_tier(swapped, self, last):
     self._engine.readmit()
 

@@ -39,7 +39,7 @@ class Sources:
         if left is not None and _can_lend(left, decode):
             # This is the very KV that the answer was using, however its worker rounds. It is not
             # priced, since the router chose to move the answer, or had to, counting on it.
-            self._fill(submit.source, left, most, MIN_FETCH_TOKENS)
+            self._fill(submit.source, left, most, 1)
         elif prefill is None or hands_off_alike:
             # What the prefill worker has comes with the hand-off.
             at_hand = max(match.tokens_on(decode), match.tokens_on(prefill) if prefill else 0)
