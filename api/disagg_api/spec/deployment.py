@@ -94,24 +94,27 @@ class Spec(Section):
         default = GPU_PREFILL_BATCH_TOKENS if is_gpu_prefill else DEFAULT_BATCH_TOKENS
         return self.engine_for(name).max_batch_tokens or default
 
+    @property
+    def roles_round_alike(self) -> bool:
+        """On the CPU, rounding depends on ranks and kernels alone. On a GPU it varies anyway."""
+        device = self.device_for("decode")
+        return device == self.device_for("prefill") and (
+            device == "cuda"
+            or (self.prefill.parallel.model_dump(), self.engine_for("prefill").kernels)
+            == (self.decode.parallel.model_dump(), self.engine_for("decode").kernels)
+        )
+
     def takes_both_roles(self, name: RoleName) -> bool:
         """Whether the role's workers can do the other's work as well, with the same tokens."""
         prefill, decode = self.engine_for("prefill"), self.engine_for("decode")
-        device = self.device_for("decode")
         if not self.router.chooses_split or decode.batch_gate:
             return False
-        # On the CPU, rounding depends on ranks and kernels alone. On a GPU it varies anyway.
-        rounds_alike = device == self.device_for("prefill") and (
-            device == "cuda"
-            or (self.prefill.parallel.model_dump(), prefill.kernels)
-            == (self.decode.parallel.model_dump(), decode.kernels)
-        )
         decodes_alike = (
             prefill.speculation.model_dump() == decode.speculation.model_dump()
             and prefill.admission == decode.admission
             and prefill.cuda_graphs.enabled == decode.cuda_graphs.enabled
         )
-        return rounds_alike and (name == "decode" or decodes_alike)
+        return self.roles_round_alike and (name == "decode" or decodes_alike)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -36,7 +36,7 @@ class Timeline:
     ended: float | None = None
     # The compute time that the prefill worker reports, on its own clock.
     remote_s: float = 0.0
-    # Its wait for a peer's cached prefix, before it was admitted.
+    # How long a peer's cached prefix took to come, over a session that was open.
     fetch_s: float | None = None
 
     @property

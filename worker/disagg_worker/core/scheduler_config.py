@@ -98,6 +98,8 @@ class SchedulerConfig:
     # Recompute each token on the role that first did. Where kernels are batch-invariant, a migrated
     # or preempted answer then stays the same.
     replays_answers: bool = False
+    # If not, a prompt's tokens may change the answer by being computed on decode.
+    roles_round_alike: bool = True
 
     def __post_init__(self) -> None:
         # Any request can finish alone, which is why no pool can deadlock.

@@ -184,6 +184,7 @@ def _scheduler_config(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) 
         overlap=engine.overlap,
         step_target_s=engine.stall_timeout_s / 4,
         time_between_tokens_s=engine.time_between_tokens_s,
+        roles_round_alike=pod.spec.roles_round_alike,
     )
     if pod.device == "cuda":
         return config
