@@ -156,7 +156,7 @@ spec:
                     properties:
                       size:
                         description: Room for the whole checkpoint and any drafter, such as `150Gi`. Without
-                          `model.volume`, a pod requests 10Gi, or 20Gi for each of its GPUs.
+                          `model.volume`, a pod requests 10Gi, or 20Gi if it has GPUs.
                         pattern: ^[1-9][0-9]{0,5}[MGT]i?$
                         type: string
                       storageClassName:
