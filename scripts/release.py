@@ -20,7 +20,7 @@ from e2e.harness.tools import REPO, installed_tools
 
 NAMESPACE = "disagg"
 # The group is the version in an image's tag.
-IMAGE = re.compile(r"disagg-(?:control|worker):(\S+?)(?:-cpu|-cuda)?(?![\w.-])")
+IMAGE = re.compile(r"disagg-(?:control|worker):(\S+?)(?:-cpu|-cuda|-cuda-efa)?(?![\w.-])")
 
 
 def build_source_package(folder: Path) -> Path:

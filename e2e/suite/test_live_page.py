@@ -45,7 +45,8 @@ def test_the_page_follows_workers_and_requests_and_says_when_it_cannot(page, tmp
             thread.submit(asyncio.run, one_by_one(deployment, requests)).result()
         rows = page.locator("#requests tbody tr")
         expect(rows).to_have_count(2)
-        assert rows.first.locator("td").all_inner_texts()[2:6] == ["ok", "50", "48", "7"]
+        cells = rows.first.locator("td").all_inner_texts()
+        assert cells[2:7] == ["ok", "handoff always", "50", "48", "7"]
         expect(rows.last.locator(".transfer")).to_have_count(1)
         expect(page.locator("#figures dd").nth(2)).to_contain_text("s /")
         expect(page.locator("#workers .bar .cached").first).to_have_attribute(

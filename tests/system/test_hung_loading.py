@@ -18,7 +18,7 @@ if "worker" in sys.orig_argv:
     def hasty_poll(self, progress, has_work):
         return real_poll(self, progress, has_work) or self.stuck_s >= 3
 
-    def hang_on_a_dead_volume(settings, progress, peers):
+    def hang_on_a_dead_volume(settings, progress, *_):
         progress("reading")
         # Only from here on, as a busy machine may take longer than this to get here.
         StallDetector.poll = hasty_poll
