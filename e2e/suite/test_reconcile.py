@@ -88,7 +88,7 @@ def test_an_editor_scales_a_role_until_the_specs_own_number_changes(cluster, rel
 
 
 def test_a_scaler_cannot_turn_prefill_off_or_on(chat):
-    with pytest.raises(CommandError, match="keep at least 1, or turn the role off"):
+    with pytest.raises(CommandError, match="keep at least 1, list the role in"):
         chat.scale("prefill", 0)
     chat.change({"prefill": {"replicas": 0}})
     chat.wait_until_ready()

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import socket
 from collections import Counter
 
 import pytest
@@ -10,7 +11,8 @@ from disagg_api import rpc
 from disagg_api.v1 import worker_pb2 as pb
 from tests.support.hub import COMMIT, NAME, running_hub
 from tests.support.models import tiny_model
-from tests.support.workers import TOKEN, worker_process
+from tests.support.polling import attempts
+from tests.support.workers import TIMEOUT_S, TOKEN, worker_process
 
 ENGINE = {"device": "cpu", "threads": 1, "transport": "tcp", "kvCache": {"maxTokens": 1024}}
 SPEC = {"model": {"name": NAME}, "engine": ENGINE}
@@ -27,7 +29,10 @@ def hub(tmp_path):
 
 async def loaded(worker, **told):
     """Plays the router until the worker is ready, and returns what it loaded."""
-    worker.wait_until_it_says(":")
+    # Its probes answer before it listens for routers.
+    for _ in attempts(TIMEOUT_S):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", worker.port)):
+            break
     with contextlib.closing(rpc.GrpcDialer(TOKEN).session(worker.address)) as call:
         await call.write(pb.RouterFrame(**told))
         while (info := (await call.read()).info).state != pb.WORKER_STATE_READY:
