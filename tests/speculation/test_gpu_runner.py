@@ -105,7 +105,7 @@ async def test_each_rule_accepts_what_it_does_on_the_cpu(acceptance, zoo):
     ]
     answers = []
     for ranks in (Ranks(target, speculation, gpu=True), Ranks(target, speculation), Ranks(target)):
-        # One at a time, both runners are given the same numbers of drafts.
-        async with Worker(ranks, overlap=True) as worker:
+        # Both runners must be given the same numbers of drafts, which overlap leaves to timing.
+        async with Worker(ranks, overlap=False) as worker:
             answers.append(tokens_of(await worker.one_by_one(warm[:3])))
     assert answers[0] == answers[1] != answers[2]
