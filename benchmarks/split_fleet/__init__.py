@@ -8,7 +8,7 @@ from benchmarks.split_fleet.model import SetUp, simulate
 
 WORKERS, SAMPLE_S = 8, 20
 BUSY_HOURS, HEAVIER = range(11, 20), 1.3
-CHUNKS = (128, 192, 256, 320, 384, 448, 512, 1024, 2048)
+CHUNKS = (192, 256, 384, 2048)
 AUTO, TOLD = "Auto", "Auto, with the SLO's gap as timeBetweenTokens"
 # A target is for the usual step, and the SLO for all but the slowest.
 TARGET_S = 0.9 * day.GAP_LIMIT_S
@@ -16,7 +16,7 @@ TARGET_S = 0.9 * day.GAP_LIMIT_S
 HALF = WORKERS // 2
 OURS = {AUTO: SetUp(HALF, HALF, "auto"), TOLD: SetUp(HALF, HALF, "auto", target_s=TARGET_S)}
 RIVALS = {
-    **{f"Always, {n}:{WORKERS - n}": SetUp(n, WORKERS - n) for n in range(1, WORKERS)},
+    **{f"Always, {n}:{WORKERS - n}": SetUp(n, WORKERS - n) for n in range(3, WORKERS - 1)},
     **{f"Unsplit, steps of {chunk}": SetUp(0, WORKERS, chunk=chunk) for chunk in CHUNKS},
 }
 

@@ -190,8 +190,10 @@ class _Worker:
         self._generated += len(self._streams) + len(starting)
         outputs, has_changed = [], False
         for request, size in chunks:
+            if request not in self._prompts:
+                continue  # It was cancelled, and may since have gone to another worker.
             request.left -= size
-            if not request.left and request in self._prompts:
+            if not request.left:
                 self._prompts.remove(request)
                 has_changed = True
                 if request.decode is self:

@@ -80,6 +80,9 @@ async def run(model, *, requests, fault_count, seed, split="always", progress=la
     ):
         chaos = _Chaos(fleet, rng, list(zip(distinct, expected, strict=True)), progress)
         await chaos.run(requests, fault_count, Path(folder))
+        # Under `auto` no request need be handed off, but `ready` means that the trials work.
+        if split == "always":
+            await chaos.check_hand_off()
         return chaos.report
 
 
@@ -116,7 +119,6 @@ class _Chaos:
         report.disk = disk.counters(fleet)
         report.moves = int(metric(fleet.url, "disagg_moves_total"))
         report.fetched_tokens = int(total(fleet, None, "fetched_tokens"))
-        await self._check_recovered()
 
     async def _send_requests(self, http):
         while not self._over:
@@ -151,7 +153,7 @@ class _Chaos:
         await fault(worker["pid"], self._rng)
         self._troubled.discard(worker["pid"])
 
-    async def _check_recovered(self):
+    async def check_hand_off(self):
         handoffs = total(self._fleet, "decode", "handoffs")
         request = self._cases[0][0] | {"prompt": [250, 251, 252]}
         async with connect(self._fleet) as http:
