@@ -41,7 +41,8 @@ def _work(traffic: str, requests: int, seed: str) -> list[Request]:
 
 
 def search(servers: Servers, slo: Slo, traffic: str, setups: Sequence[Setup]) -> dict[Setup, Best]:
-    work = partial(_work, traffic, SEARCH_REQUESTS, "search")
+    requests = SEARCH_REQUESTS // (2 if isinstance(setups[0], LlamaCpp) else 1)
+    work = partial(_work, traffic, requests, "search")
     most = {setup: throughput(servers[setup], work()) for setup in setups}
     found: dict[Setup, Best] = {}
     for setup in sorted(most, key=most.get, reverse=True):
@@ -60,6 +61,9 @@ def compare(
 ) -> Iterator[Finding]:
     slo = Slo.scaled_to(servers[rivals[0]])
     searched, rows, bars = [], [], {}
+    # Its trials are slow, so its settings are chosen once.
+    tried = search(servers, slo, "Mixed", llamas)
+    llamas = [max(tried, key=lambda setup: (tried[setup].goodput, tried[setup].throughput))]
     for traffic in TRAFFIC:
         ours, theirs, llama = (
             search(servers, slo, traffic, each) for each in ([DEFAULT], rivals, llamas)
