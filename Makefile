@@ -12,7 +12,7 @@ PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check gpu-cost e2e e2e-kind e2e-vm e2e-recorded test-agents test-images test-flashinfer bench-operator
-.PHONY: ci-soak release test-release test-oldest e2e-upgrade lock record-interfaces
+.PHONY: ci-soak release test-release test-oldest e2e-upgrade e2e-platforms lock record-interfaces
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -108,6 +108,9 @@ e2e-vm: $(INSTALLED) ## Run their core on a real kubelet in QEMU, with the built
 
 e2e-recorded: $(INSTALLED) ## Compare the LeaderWorkerSet stand-in with the objects in LWS_RECORDED
 	$(BIN)/python -m pytest e2e/recorded $(ARGS)
+
+e2e-platforms: $(INSTALLED) ## Check the examples against other projects' CRDs, in PLATFORM_CRDS
+	$(BIN)/python -m pytest e2e/platforms $(ARGS)
 
 test-images: $(INSTALLED) ## Lint the Dockerfiles; ARGS='-m long' runs their steps without a daemon
 	$(BIN)/python -m pytest e2e/images $(ARGS)

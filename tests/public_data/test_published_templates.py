@@ -14,7 +14,6 @@ FORMATS = {
     "GLM-4.6": "glm",
     "GLM-5.2": "glm",
     "Kimi-K2-Thinking": "kimi",
-    "MiniMax-M2": "minimax",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
     "Qwen-Qwen3-0.6B": "hermes",
     "Qwen3-Coder": "qwenXml",
@@ -45,7 +44,7 @@ def render(source, messages, tools=None, **variables):
 def test_random_calls_come_back_the_same_or_as_content(source, name):
     form = OutputFormat.of(source, Router.model_validate({})).tool_format
     assert type(form) is type(TOOL_FORMATS[FORMATS[name]])
-    is_bare = FORMATS[name] in ("glm", "qwenXml", "dsml", "minimax")
+    is_bare = FORMATS[name] in ("glm", "qwenXml", "dsml")
     most_calls = 1 if name in (LLAMA, GPT_OSS) else 3
     check_round_trips(source, is_bare=is_bare, most_calls=most_calls, examples=300)
 

@@ -1,5 +1,8 @@
 """Other projects' objects in our examples, against those projects' own CRDs."""
 
+import os
+from pathlib import Path
+
 import jsonschema
 import pytest
 import yaml
@@ -21,8 +24,10 @@ def closed(schema):
 
 
 @pytest.fixture(scope="module")
-def schemas(published):
-    files = (published.parent / "platforms").glob("*.crd.yaml")
+def schemas():
+    if not (folder := os.environ.get("PLATFORM_CRDS")):
+        pytest.fail("set PLATFORM_CRDS to a folder of Gateway API's, Kueue's and OpenShift's CRDs")
+    files = Path(folder).glob("*.yaml")
     specs = [yaml.load(file.read_bytes(), yaml.CSafeLoader)["spec"] for file in files]
     return {
         (f"{spec['group']}/{version['name']}", spec["names"]["kind"]): jsonschema.Draft4Validator(
