@@ -105,6 +105,7 @@ async def test_every_thread_of_a_rank_that_calls_the_driver_is_on_its_gpu(monkey
 
     monkeypatch.setattr(startup, "_load", load)
     monkeypatch.setattr(startup.RuntimeSettings, "from_spec", lambda *_: None)
+    monkeypatch.setattr(startup, "ModelFinder", lambda *_: None)
     with pytest.raises(LookupError, match="3"):
         await startup.load_rank(Mock(device="cuda"), 3, transport, None, print)
 

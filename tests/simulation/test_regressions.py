@@ -105,7 +105,8 @@ async def test_a_full_prefill_queue_is_backpressure_and_not_a_failed_hand_off():
     async def reserve():
         raise StartedError
 
-    peer, context = FullOnce(), SimpleNamespace(layout=Architecture().layout(4, Topology()))
+    peer, layout = FullOnce(), Architecture().layout(4, Topology())
+    context = TransferContext("life", "weights", layout, None, "sink", None)
     session = KVTransferSession(context, Peer("prefill:1", "life"), 0, peer, Background(print))
     with pytest.raises(StartedError):
         await session.fetch(request_for([1, 2, 3]), reserve)

@@ -85,11 +85,12 @@ def test_no_rank_outlives_its_leader(model, tmp_path, follower_of):
     assert "its leader, rank 0, is gone" in follower.last_words
 
 
+# `importlib.import_module` raises no audit event, so this holds torch's own first import.
 SLOW_IMPORT = """
 import os, sys, time
 
 def hold(event, arguments):
-    while event == "import" and arguments[0] == "torch" and os.path.exists("hold"):
+    while event == "import" and arguments[0].startswith("torch.") and os.path.exists("hold"):
         time.sleep(0.05)
 
 sys.addaudithook(hold)
