@@ -16,11 +16,13 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import EngineRequest
+from disagg_worker.scheduler.pacing import BURST_PROMPTS, BURST_SLOWDOWN, DEFAULT_SLOWDOWN
+from disagg_worker.scheduler.planner import BRIEF_STEP_S
 from tests.simulation.loop import VirtualLoop
 
 BATCH, MAX_TOKENS, MAX_SEQ_LEN = 256, 4096, 1 << 15
-# A step with streams, against one without prompts, unless the spec has a target.
-STEP_RATIO, LEAST_CHUNK = 1.7, 16
+LEAST_CHUNK = 16
+BRIEF_TOKENS = gpu.tokens_within(BRIEF_STEP_S, 0, 0, 0)
 # A real worker reports after each step. These do so with each output, and otherwise this often.
 REPORT_S = 0.05
 NETWORK_S = 0.001
@@ -175,9 +177,13 @@ class _Worker:
         room, self._target_s = self._budget - rows, 0.0
         if self._setup.chunk or not self._streams:
             return room
-        self._target_s = self._setup.target_s or STEP_RATIO * gpu.step_s(rows, context)
+        self._target_s = self._setup.target_s or DEFAULT_SLOWDOWN * gpu.step_s(rows, context)
+        aim_s = self._target_s
+        short = sum(each.arrival.prompt <= BRIEF_TOKENS for each in self._prompts)
+        if short >= BURST_PROMPTS and not self._setup.target_s:
+            aim_s = max(aim_s, BURST_SLOWDOWN * gpu.step_s(1, context // rows))
         position = sum(first.arrival.prompt - first.left for first in self._prompts[:1])
-        timely = gpu.tokens_within(self._target_s, rows, context, position)
+        timely = gpu.tokens_within(aim_s, rows, context, position)
         return min(room, max(LEAST_CHUNK, timely))
 
     def _end_step(self, took_s, counts, starting, chunks):

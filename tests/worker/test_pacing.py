@@ -6,8 +6,10 @@ from statistics import median
 
 import pytest
 
-from disagg_worker.scheduler.pacing import DEFAULT_SLOWDOWN, Chunk, Pacer
+from disagg_worker.scheduler.pacing import BURST_SLOWDOWN, DEFAULT_SLOWDOWN, Chunk, Pacer
 from tests.worker.driving import add, run, scheduler, sevens
+
+BRIEF = 400
 
 
 def cpu(streams, tokens, position):
@@ -29,7 +31,7 @@ def serve(pacer, device, streams, length, start=0, noise=lambda: 1):
     position, in_flight, times = start, deque(), []
     while position < start + length:
         left = start + length - position
-        tokens = min(left, pacer.prompt_tokens(streams, [Chunk(position, left)]))
+        tokens = min(left, pacer.prompt_tokens(streams, [Chunk(position, left)], BRIEF))
         chunks = [Chunk(position, tokens)] if tokens else []
         pacer.launched(streams, chunks)
         times.append(device(streams, tokens, position) * noise())
@@ -52,7 +54,28 @@ def test_by_default_a_step_takes_a_small_multiple_of_one_with_no_prompt(device, 
 @pytest.mark.parametrize("target_s", [0.009, 0.05])
 def test_the_spec_s_target_is_kept_and_used(target_s):
     times = serve(pacer_for(cpu, target_s), cpu, 1, 4000)[4:]
-    assert 0.8 * target_s < median(times) <= max(times) <= target_s
+    assert 0.75 * target_s < median(times) <= max(times) <= target_s
+
+
+@pytest.mark.parametrize(
+    ("streams", "prompts", "target_s", "step_s"),
+    [
+        (4, [Chunk(0, 100)] * 3, None, BURST_SLOWDOWN * cpu(1, 0, 0)),
+        (4, [Chunk(0, 100)] * 2, None, DEFAULT_SLOWDOWN * cpu(4, 0, 0)),
+        (4, [Chunk(0, 2000)] * 20, None, DEFAULT_SLOWDOWN * cpu(4, 0, 0)),
+        (32, [Chunk(0, 100)] * 3, None, DEFAULT_SLOWDOWN * cpu(32, 0, 0)),
+        (4, [Chunk(0, 100)] * 3, 0.012, 0.85 * 0.012),
+    ],
+    ids=["a burst", "two prompts", "long prompts", "a full batch", "the spec's target"],
+)
+def test_only_a_burst_of_short_prompts_lengthens_a_small_batch_s_steps(
+    streams, prompts, target_s, step_s
+):
+    pacer = pacer_for(cpu, target_s)
+    serve(pacer, cpu, 1, 250)
+    serve(pacer, cpu, streams, 250)
+    tokens = pacer.prompt_tokens(streams, prompts, BRIEF)
+    assert cpu(streams, tokens, 0) == pytest.approx(step_s, rel=0.1)
 
 
 def test_a_prompt_goes_on_under_a_target_that_cannot_be_met():

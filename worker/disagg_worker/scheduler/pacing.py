@@ -6,7 +6,7 @@ prompt, and what a prompt token adds.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
@@ -15,10 +15,15 @@ from disagg_worker.core.scheduler_config import SchedulerConfig
 
 # Of a step with no prompt. With the steps' jitter, the slowest then take about twice as long.
 DEFAULT_SLOWDOWN = 1.7
+# Under that, a queue of short prompts would keep the batch small, and so the steps many. While this
+# many wait, the default is no less than this multiple of a lone stream's step.
+BURST_PROMPTS, BURST_SLOWDOWN = 3, 2.7
+# A step of up to this many streams takes about as long as a lone one's.
+FEW_STREAMS = 3
 # Prompts go on even under a target that the streams alone miss.
 LEAST_SLOWDOWN = 1.1
 # Steps jitter about their aim, so it lies below the spec's target.
-AIM = 0.9
+AIM = 0.85
 # How far one step moves a cost, as a power of its error.
 LEARNING_RATE = 0.25
 IDLE_SAMPLES = 5
@@ -38,6 +43,7 @@ class Pacer:
         # Recent steps with no prompt, all of about `_idle_streams` streams.
         self._idle_s: deque[float] = deque(maxlen=IDLE_SAMPLES)
         self._idle_streams = 0
+        self._lone_s: deque[float] = deque(maxlen=IDLE_SAMPLES)
         self._steps_untimed = 0
         # Seconds for each prompt token, by `_depth`.
         self._token_s: dict[int, float] = {}
@@ -60,8 +66,9 @@ class Pacer:
         idle_s = median_low(self._idle_s or [0.0])
         return self.target_s / idle_s if idle_s else DEFAULT_SLOWDOWN
 
-    def prompt_tokens(self, streams: int, prompts: Iterable[Chunk]) -> int:
-        """Returns how many tokens of `prompts`, in their order, fit in a step beside `streams`."""
+    def prompt_tokens(self, streams: int, prompts: Sequence[Chunk], brief_tokens: int) -> int:
+        """Returns how many tokens of `prompts`, in their order, fit in a step beside `streams`.
+        A prompt of up to `brief_tokens` counts as short."""
         due = min(MOST_STEPS_UNTIMED, 4 ** len(self._idle_s))
         # A step with no prompt is timed now and then, but never two in a row.
         if (not self._has_timed(streams) or self._steps_untimed >= due) and self._steps_untimed:
@@ -69,6 +76,8 @@ class Pacer:
         if not self._idle_s:
             return self._config.interactive_tokens
         tokens, left_s = 0, self._spare_s
+        if sum(position + wanted <= brief_tokens for position, wanted in prompts) >= BURST_PROMPTS:
+            left_s = max(left_s, self._spare_in_burst_s)
         for position, wanted in prompts:
             token_s = self._cost_s(position)
             if wanted * token_s > left_s:
@@ -90,6 +99,8 @@ class Pacer:
                 self._idle_s.clear()
                 self._idle_streams = streams
             self._idle_s.append(took_s)
+            if streams <= FEW_STREAMS:
+                self._lone_s.append(took_s)
         elif self._spare_s:
             self._learn(chunks, took_s - median_low(self._idle_s))
 
@@ -105,6 +116,13 @@ class Pacer:
     @property
     def _spare_s(self) -> float:
         return self.target_s - median_low(self._idle_s or [0.0])
+
+    @property
+    def _spare_in_burst_s(self) -> float:
+        if self._config.time_between_tokens_s is not None or not self._lone_s:
+            return 0.0
+        idle_s = median_low(self._idle_s)
+        return BURST_SLOWDOWN * min(idle_s, median_low(self._lone_s)) - idle_s
 
     def _has_timed(self, streams: int) -> bool:
         close = abs(streams - self._idle_streams) <= max(2, self._idle_streams // 4)

@@ -89,8 +89,9 @@ class StepPlanner:
         prompts = {request: prompts[request] for request in sorted(prompts, key=_PRIORITY)}
         tokens = min(self._tokens - num_tokens, self._prefill_budget(prompts, starting))
         if decoding and prompts and self._pacer:
-            wanted = (Chunk(r.computed + r.in_flight, left) for r, left in prompts.items())
-            tokens = min(tokens, self._pacer.prompt_tokens(len(decoding), wanted))
+            wanted = [Chunk(r.computed + r.in_flight, left) for r, left in prompts.items()]
+            paced = self._pacer.prompt_tokens(len(decoding), wanted, self._brief_tokens)
+            tokens = min(tokens, paced)
         grants, chunks = self._config.chunking(list(prompts.values()), tokens), []
         for request, grant in zip(prompts, grants, strict=True):
             if grant and (work := self._prompt(request, grant, depth)).size:
