@@ -245,8 +245,8 @@ spec:
                     maxLength: 16
                     type: string
                     description: 'The target for a step with running streams, which takes only as much
-                      of prompts as fits in it. Default: 1.7 times such a step with no prompt, or up to
-                      2.7 times a lone stream''s while short prompts queue.'
+                      of prompts as fits in it. Default: 1.7 times such a step with no prompt. It is less
+                      for a large batch, and more while short prompts queue.'
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                       message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
@@ -648,8 +648,8 @@ spec:
                         maxLength: 16
                         type: string
                         description: 'The target for a step with running streams, which takes only as
-                          much of prompts as fits in it. Default: 1.7 times such a step with no prompt,
-                          or up to 2.7 times a lone stream''s while short prompts queue.'
+                          much of prompts as fits in it. Default: 1.7 times such a step with no prompt.
+                          It is less for a large batch, and more while short prompts queue.'
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h
@@ -1052,8 +1052,8 @@ spec:
                         maxLength: 16
                         type: string
                         description: 'The target for a step with running streams, which takes only as
-                          much of prompts as fits in it. Default: 1.7 times such a step with no prompt,
-                          or up to 2.7 times a lone stream''s while short prompts queue.'
+                          much of prompts as fits in it. Default: 1.7 times such a step with no prompt.
+                          It is less for a large batch, and more while short prompts queue.'
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(?:\.[0-9]{1,3})?)(ms|s|m|h)$') && self.matches('[1-9]')
                           message: write a positive number and a unit, such as 500ms, 60s, 5m or 1h

@@ -16,7 +16,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import EngineRequest
-from disagg_worker.scheduler.pacing import BURST_PROMPTS, BURST_SLOWDOWN, DEFAULT_SLOWDOWN
+from disagg_worker.scheduler.pacing import BURST_PROMPTS, default_target_s
 from disagg_worker.scheduler.planner import BRIEF_STEP_S
 from tests.simulation.loop import VirtualLoop
 
@@ -177,11 +177,10 @@ class _Worker:
         room, self._target_s = self._budget - rows, 0.0
         if self._setup.chunk or not self._streams:
             return room
-        self._target_s = self._setup.target_s or DEFAULT_SLOWDOWN * gpu.step_s(rows, context)
-        aim_s = self._target_s
-        short = sum(each.arrival.prompt <= BRIEF_TOKENS for each in self._prompts)
-        if short >= BURST_PROMPTS and not self._setup.target_s:
-            aim_s = max(aim_s, BURST_SLOWDOWN * gpu.step_s(1, context // rows))
+        times_s = gpu.step_s(rows, context), gpu.step_s(1, context // rows)
+        in_burst = sum(r.arrival.prompt <= BRIEF_TOKENS for r in self._prompts) >= BURST_PROMPTS
+        self._target_s = self._setup.target_s or default_target_s(*times_s, in_burst=False)
+        aim_s = self._setup.target_s or default_target_s(*times_s, in_burst=in_burst)
         position = sum(first.arrival.prompt - first.left for first in self._prompts[:1])
         timely = gpu.tokens_within(aim_s, rows, context, position)
         return min(room, max(LEAST_CHUNK, timely))

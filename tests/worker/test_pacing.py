@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from disagg_worker.scheduler.pacing import BURST_SLOWDOWN, DEFAULT_SLOWDOWN, Chunk, Pacer
+from disagg_worker.scheduler.pacing import CEILING, DEFAULT_SLOWDOWN, Chunk, Pacer
 from tests.worker.driving import add, run, scheduler, sevens
 
 BRIEF = 400
@@ -60,10 +60,10 @@ def test_the_spec_s_target_is_kept_and_used(target_s):
 @pytest.mark.parametrize(
     ("streams", "prompts", "target_s", "step_s"),
     [
-        (4, [Chunk(0, 100)] * 3, None, BURST_SLOWDOWN * cpu(1, 0, 0)),
+        (4, [Chunk(0, 100)] * 3, None, CEILING * cpu(1, 0, 0)),
         (4, [Chunk(0, 100)] * 2, None, DEFAULT_SLOWDOWN * cpu(4, 0, 0)),
         (4, [Chunk(0, 2000)] * 20, None, DEFAULT_SLOWDOWN * cpu(4, 0, 0)),
-        (32, [Chunk(0, 100)] * 3, None, DEFAULT_SLOWDOWN * cpu(32, 0, 0)),
+        (32, [Chunk(0, 100)] * 3, None, 1.25 * cpu(32, 0, 0)),
         (4, [Chunk(0, 100)] * 3, 0.012, 0.85 * 0.012),
     ],
     ids=["a burst", "two prompts", "long prompts", "a full batch", "the spec's target"],
@@ -91,9 +91,14 @@ def test_a_prompt_that_starts_deep_in_its_cache_does_not_get_a_shallow_one_s_chu
 
 def test_the_target_follows_the_batch():
     pacer = pacer_for(cpu)
-    for streams in (1, 40, 2):
+    for streams, target_s in [
+        (1, DEFAULT_SLOWDOWN * cpu(1, 0, 0)),
+        (16, CEILING * cpu(1, 0, 0)),
+        (40, 1.25 * cpu(40, 0, 0)),
+        (2, DEFAULT_SLOWDOWN * cpu(2, 0, 0)),
+    ]:
         serve(pacer, cpu, streams, 1000)
-        assert pacer.target_s == pytest.approx(DEFAULT_SLOWDOWN * cpu(streams, 0, 0))
+        assert pacer.target_s == pytest.approx(target_s)
 
 
 def test_steps_that_are_slow_for_other_reasons_hardly_slow_the_prompt():

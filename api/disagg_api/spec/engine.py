@@ -77,7 +77,7 @@ class Engine(Section):
     workers on GPUs, and otherwise 2048."""
     time_between_tokens: Duration | None = None
     """The target for a step with running streams, which takes only as much of prompts as fits in
-    it. Default: 1.7 times such a step with no prompt, or up to 2.7 times a lone stream's while
+    it. Default: 1.7 times such a step with no prompt. It is less for a large batch, and more while
     short prompts queue."""
     chunking: Literal["firstCome", "equalShare"] = "firstCome"
     """How prompts share a step: one after another in their fair order, or in equal numbers of

@@ -15,9 +15,13 @@ from disagg_worker.core.scheduler_config import SchedulerConfig
 
 # Of a step with no prompt. With the steps' jitter, the slowest then take about twice as long.
 DEFAULT_SLOWDOWN = 1.7
-# Under that, a queue of short prompts would keep the batch small, and so the steps many. While this
-# many wait, the default is no less than this multiple of a lone stream's step.
-BURST_PROMPTS, BURST_SLOWDOWN = 3, 2.7
+# Of a lone stream's step. A growing batch is slower by itself, and prompts make way for it here.
+CEILING = 2.7
+# Even a batch that is past the ceiling leaves prompts a fifth of the time.
+FULL_BATCH_SLOWDOWN = 1.25
+# This many short prompts go up to the ceiling. Slower, they would keep the batch small, and so
+# the steps many.
+BURST_PROMPTS = 3
 # A step of up to this many streams takes about as long as a lone one's.
 FEW_STREAMS = 3
 # Prompts go on even under a target that the streams alone miss.
@@ -37,6 +41,12 @@ class Chunk(NamedTuple):
     tokens: int
 
 
+def default_target_s(idle_s: float, lone_s: float, *, in_burst: bool) -> float:
+    """Takes the times of a step with no prompt: for the batch, and for a lone stream."""
+    ceiling_s = max(CEILING * min(lone_s, idle_s), FULL_BATCH_SLOWDOWN * idle_s)
+    return ceiling_s if in_burst else min(DEFAULT_SLOWDOWN * idle_s, ceiling_s)
+
+
 class Pacer:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
@@ -53,12 +63,7 @@ class Pacer:
     @property
     def target_s(self) -> float:
         """What a step with streams and prompts aims to take. 0 until one has been timed."""
-        if not self._idle_s:
-            return 0.0
-        idle_s, asked_s = median_low(self._idle_s), self._config.time_between_tokens_s
-        if asked_s is None:
-            return DEFAULT_SLOWDOWN * idle_s
-        return max(AIM * asked_s, LEAST_SLOWDOWN * idle_s)
+        return self._target_s(in_burst=False) if self._idle_s else 0.0
 
     @property
     def slowdown(self) -> float:
@@ -75,9 +80,9 @@ class Pacer:
             return 0
         if not self._idle_s:
             return self._config.interactive_tokens
-        tokens, left_s = 0, self._spare_s
-        if sum(position + wanted <= brief_tokens for position, wanted in prompts) >= BURST_PROMPTS:
-            left_s = max(left_s, self._spare_in_burst_s)
+        short = sum(position + wanted <= brief_tokens for position, wanted in prompts)
+        target_s = self._target_s(in_burst=short >= BURST_PROMPTS)
+        tokens, left_s = 0, target_s - median_low(self._idle_s)
         for position, wanted in prompts:
             token_s = self._cost_s(position)
             if wanted * token_s > left_s:
@@ -117,12 +122,13 @@ class Pacer:
     def _spare_s(self) -> float:
         return self.target_s - median_low(self._idle_s or [0.0])
 
-    @property
-    def _spare_in_burst_s(self) -> float:
-        if self._config.time_between_tokens_s is not None or not self._lone_s:
-            return 0.0
-        idle_s = median_low(self._idle_s)
-        return BURST_SLOWDOWN * min(idle_s, median_low(self._lone_s)) - idle_s
+    def _target_s(self, *, in_burst: bool) -> float:
+        idle_s, asked_s = median_low(self._idle_s), self._config.time_between_tokens_s
+        if asked_s is not None:
+            return max(AIM * asked_s, LEAST_SLOWDOWN * idle_s)
+        if not self._lone_s:
+            return DEFAULT_SLOWDOWN * idle_s
+        return default_target_s(idle_s, median_low(self._lone_s), in_burst=in_burst)
 
     def _has_timed(self, streams: int) -> bool:
         close = abs(streams - self._idle_streams) <= max(2, self._idle_streams // 4)
