@@ -1,5 +1,7 @@
 """Reads a router pod's open endpoints. No secret is sent, and answers are limited in size."""
 
+from typing import NamedTuple
+
 import aiohttp
 import orjson
 
@@ -26,13 +28,21 @@ async def read_page(url: str, *, timeout_s: float, max_bytes: int) -> tuple[int,
     raise ConnectionError(f"{url} answers with no length, or over {max_bytes} bytes")
 
 
-async def read_handoff_failure(address: str) -> str | None:
-    """Returns the router's KV transfer failure, which no pod's readiness shows. Raises
-    ConnectionError if the router does not answer."""
+class Readiness(NamedTuple):
+    """What a router knows, and no pod's readiness shows."""
+
+    handoff_failure: str | None
+    # As it came. An older router has none.
+    network: object
+
+
+async def read_readiness(address: str) -> Readiness:
+    """Raises ConnectionError if the router does not answer."""
     url = f"http://{address}{ROUTER_READY_PATH}"
     _, body = await read_page(url, timeout_s=TIMEOUT_S, max_bytes=MAX_ANSWER_BYTES)
     try:
-        failure = orjson.loads(body)[HANDOFF_FAILURE_FIELD]
+        answer = orjson.loads(body)
+        failure = answer[HANDOFF_FAILURE_FIELD]
     except (ValueError, KeyError, TypeError):
         raise ConnectionError(f"{url} does not answer as a router does") from None
-    return str(failure) if failure else None
+    return Readiness(str(failure) if failure else None, answer.get("network"))

@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
-from disagg_operator.router_client import read_handoff_failure
+from disagg_operator.router_client import read_readiness
 from disagg_router.discovery import Endpoint
 from disagg_router.http import membership
 from tests.router.scripted import make_spec
@@ -38,19 +38,20 @@ async def test_the_operator_hears_of_workers_that_cannot_hand_off(start_router, 
     prefill.endpoint = Endpoint("prefill", prefill.endpoint.address)
     router = await start_router(decode, prefill, prefills=1)
     address = f"127.0.0.1:{router.port}"
-    assert await read_handoff_failure(address) is None
+    assert (await read_readiness(address)).handoff_failure is None
 
     decode.trial_error = "no route"
     decode.end_trials()
     await until(lambda: "no route" in router.dispatcher.health.detail)
-    assert (await read_handoff_failure(address)).endswith(f"{prefill.endpoint.address}: no route")
+    failure = (await read_readiness(address)).handoff_failure
+    assert failure.endswith(f"{prefill.endpoint.address}: no route")
 
     prefill.update(fingerprint="model-b")
     await until(lambda: "differ" in router.dispatcher.health.detail)
-    assert "different weights" in await read_handoff_failure(address)
+    assert "different weights" in (await read_readiness(address)).handoff_failure
 
     with pytest.raises(ConnectionError):
-        await read_handoff_failure(f"127.0.0.1:{reserved_port()}")
+        await read_readiness(f"127.0.0.1:{reserved_port()}")
 
 
 @pytest.fixture

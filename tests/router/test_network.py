@@ -1,12 +1,13 @@
 """A worker's network, from its ranks through a real router to the condition and the Event."""
 
-from types import SimpleNamespace
-
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_cli.commands.status import _describe
-from disagg_operator.controller.network import CONDITION, read_network, with_network
+from disagg_operator.controller.network import CONDITION, with_network
+from disagg_operator.controller.reconciler import ask_router
+from disagg_operator.plan.observed import Observed
 from disagg_operator.plan.planner import Plan
 from disagg_operator.plan.status import Condition, condition_of
+from disagg_operator.resources.owner import Owner
 from disagg_worker.server.network import merged
 from tests.support.polling import until
 from tests.support.simulated_cluster import Cluster
@@ -17,8 +18,9 @@ SLOW = pb.Network(collectives=["NET/Socket"], rdma=["mlx5_0:1"], fallback="NCCL 
 async def test_a_followers_fallback_reaches_the_status_the_condition_and_one_event(router, worker):
     resource = Cluster().settle().resource
     planned = Plan(resource["status"])
-    addresses = [f"127.0.0.1:{router.port}"]
-    observed = SimpleNamespace(is_waiting=False, is_router_silent=False, router_addresses=addresses)
+
+    class WithRouter(Observed):
+        is_waiting, router_addresses = False, [f"127.0.0.1:{router.port}"]
 
     async def reconcile(now, *ranks):
         if ranks:
@@ -26,7 +28,8 @@ async def test_a_followers_fallback_reaches_the_status_the_condition_and_one_eve
             worker.update()
             (known,) = router.dispatcher.fleet.workers
             await until(lambda: known.info.network == merged(ranks))
-        result = with_network(planned, resource, await read_network(observed), now)
+        _, network = await ask_router(WithRouter(Owner.of(resource)))
+        result = with_network(planned, resource, network, now)
         resource["status"] = result.status
         return condition_of(result.status, CONDITION), result.event
 
@@ -41,7 +44,7 @@ async def test_a_followers_fallback_reaches_the_status_the_condition_and_one_eve
     assert (slow["lastTransitionTime"], event["reason"]) == ("2", "SlowFallback")
     assert event["message"] == f"decode at {worker.endpoint.address}, rank 1: NCCL uses NET/Socket"
     assert await reconcile("3") == (slow, None)
-    observed.is_waiting = True
+    WithRouter.is_waiting = True
     assert await reconcile("4") == (slow, None)
 
     async with router.http.get("/status") as response:

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from disagg_api.kubernetes import ROUTER_READY_PATH, Object
-from disagg_operator import router_client
-from disagg_operator.plan.observed import Observed
+from disagg_api.kubernetes import Object
 from disagg_operator.plan.planner import Plan
 from disagg_operator.plan.problems import MAX_MESSAGE_CHARACTERS
 from disagg_operator.plan.status import condition_of
 from disagg_operator.resources.owner import MANAGER, Owner, digest, new_event
+from disagg_operator.router_client import Readiness
 
 CONDITION = "NetworkDegraded"
 FALLBACK = "SlowFallback"
@@ -22,22 +21,11 @@ class Network(BaseModel):
     fallback: str
 
 
-class _Readiness(BaseModel):
-    network: Network | None = None
-
-
-async def read_network(observed: Observed) -> Network | None:
-    """Returns None unless a router has a worker's report. An older router has none."""
-    if observed.is_waiting or observed.is_router_silent or not observed.router_addresses:
-        return None
+def network_in(readiness: Readiness) -> Network | None:
+    """Returns None unless the router has a worker's report."""
     try:
-        _, body = await router_client.read_page(
-            f"http://{observed.router_addresses[0]}{ROUTER_READY_PATH}",
-            timeout_s=router_client.TIMEOUT_S,
-            max_bytes=router_client.MAX_ANSWER_BYTES,
-        )
-        return _Readiness.model_validate_json(body).network
-    except (ConnectionError, ValueError):
+        return Network.model_validate(readiness.network)
+    except ValueError:
         return None
 
 

@@ -17,7 +17,7 @@ from disagg_api.kubernetes import DEPLOYMENT_LABEL, POD, Kind, Object, labels_of
 from disagg_api.kubernetes_client import ApiError, Client
 from disagg_operator import router_client
 from disagg_operator.controller.monitoring import Metrics, Outcome
-from disagg_operator.controller.network import Network, read_network, with_network
+from disagg_operator.controller.network import Network, network_in, with_network
 from disagg_operator.controller.writer import RejectedError, Writer
 from disagg_operator.plan.observed import Observed, is_leaving
 from disagg_operator.plan.planner import AutoscalerInput, Plan, plan
@@ -138,9 +138,7 @@ class Reconciler:
         observed = _observed(resource, items, batch.has_crd)
         if observed.is_waiting:
             observed = replace(observed, warnings=await batch.warnings())
-        else:
-            observed = await _with_handoff_status(observed)
-        network = await read_network(observed)
+        observed, network = await ask_router(observed)
         async with self._slots:
             return await self._write(resource, observed, network)
 
@@ -178,14 +176,17 @@ class Reconciler:
         return found
 
 
-async def _with_handoff_status(observed: Observed) -> Observed:
-    if not (observed.router_addresses and observed.ready_count("prefill")):
-        return observed
+async def ask_router(observed: Observed) -> tuple[Observed, Network | None]:
+    """Adds how hand-offs fare, where there is a prefill worker, and returns the network too."""
+    if observed.is_waiting or not observed.router_addresses:
+        return observed, None
+    hands_off = bool(observed.ready_count("prefill"))
     try:
-        failure = await router_client.read_handoff_failure(observed.router_addresses[0])
+        readiness = await router_client.read_readiness(observed.router_addresses[0])
     except ConnectionError:
-        return replace(observed, is_router_silent=True)
-    return replace(observed, handoff_failure=failure)
+        return replace(observed, is_router_silent=hands_off), None
+    failure = readiness.handoff_failure if hands_off else None
+    return replace(observed, handoff_failure=failure), network_in(readiness)
 
 
 def _slim(item: Object) -> Object:
