@@ -20,6 +20,7 @@ from disagg_router.dispatch.generation import AttemptRecord, Generation
 from disagg_router.dispatch.moves import Moves, why_leave
 from disagg_router.dispatch.paths import Why
 from disagg_router.dispatch.placement import Placement
+from disagg_router.dispatch.prefix_index import PrefixMatch
 from disagg_router.dispatch.retries import Incarnation, after_failure
 from disagg_router.dispatch.sources import Sources
 from disagg_router.dispatch.worker import Attempt, PendingPrefill, Worker
@@ -56,15 +57,20 @@ class Attempts:
         self.local_prefills = 0
 
     def begin(
-        self, generation: Generation, placement: Placement, now: float, *, last_chance: bool
+        self,
+        generation: Generation,
+        placement: Placement,
+        match: PrefixMatch,
+        now: float,
+        *,
+        last_chance: bool,
     ) -> None:
         submit, prefill = generation.to_submit(), placement.prefill
         if generation.tokens:
             generation.deadline = now + self._pause_timeout_s
         submit.queue_limit_s = max(generation.deadline - now, MIN_LIMIT_S)
         submit.pause_limit_s = self._pause_timeout_s
-        # Before `_open` indexes the prompt as pending.
-        match = self._fleet.prefix_index.match(generation.prompt)
+        # The match holds only until `_open` indexes the prompt as pending.
         missing = generation.length - match.tokens_on(placement.decode)
         left = self._moves.left_by(generation)
         sources = Sources(match, self._fleet.costs, now, submit.queue_limit_s)
@@ -113,7 +119,8 @@ class Attempts:
             generation = attempt.generation
             self._take_back(attempt)
             generation.timeline.requeued(generation.last_token_at, for_lack_of_room=True)
-            self.begin(generation, placement, now, last_chance=False)
+            match = self._fleet.prefix_index.match(generation.prompt)
+            self.begin(generation, placement, match, now, last_chance=False)
 
     def check_heartbeats(self, now: float) -> None:
         """Retries lost attempts. Counts checks, not seconds, so a frozen router blames nobody."""

@@ -217,8 +217,8 @@ class Queue:
             return False
         self._turn += 1
         self.remove(generation)
-        why = self._why(generation, placement)
-        self._attempts.begin(generation, placement._replace(why=why), now, last_chance=last_chance)
+        placement = placement._replace(why=self._why(generation, placement))
+        self._attempts.begin(generation, placement, match, now, last_chance=last_chance)
         generation.timeline.placed(now)
         return True
 
