@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-# A smaller step is bound by reading the weights, and says little about a long prompt.
-_FEWEST_TOKENS = 64
+from disagg_worker.scheduler.planner import MIN_TIMED_TOKENS
+
 _DECAY = 0.95
 
 
@@ -17,6 +17,6 @@ class PromptCost:
         return self._seconds / self._tokens if self._tokens else None
 
     def step_took(self, tokens: int, took_s: float) -> None:
-        if tokens >= _FEWEST_TOKENS:
+        if tokens >= MIN_TIMED_TOKENS:
             self._tokens = self._tokens * _DECAY + tokens
             self._seconds = self._seconds * _DECAY + took_s
