@@ -1536,6 +1536,11 @@ spec:
                     - withPrompts
                     type: string
                     default: figures
+                  vllmMetrics:
+                    description: Also serve metrics under vLLM's names, for dashboards and autoscalers
+                      written for vLLM.
+                    type: boolean
+                    default: false
                   drainTimeout:
                     description: After SIGTERM, how long the router goes on with its requests before it
                       fails them. On a cluster, how long it still takes new ones.

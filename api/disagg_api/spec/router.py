@@ -97,6 +97,8 @@ class Router(Section):
     `[/THINK]`. The `harmony` format has a channel for reasoning, whatever this says."""
     request_log: Literal["none", "figures", "withPrompts"] = "figures"
     """A line of JSON for each request. `withPrompts` adds the start of its first prompt's text."""
+    vllm_metrics: bool = False
+    """Also serve metrics under vLLM's names, for dashboards and autoscalers written for vLLM."""
     drain_timeout: Duration = "60s"
     """After SIGTERM, how long the router goes on with its requests before it fails them. On a
     cluster, how long it still takes new ones."""
