@@ -116,6 +116,35 @@ spec:
                     - int8
                     type: string
                     default: none
+                  adapters:
+                    items:
+                      description: A LoRA adapter of the model, as PEFT saves it.
+                      required:
+                      - name
+                      - path
+                      type: object
+                      properties:
+                        name:
+                          description: The name that clients put in `model` to use it.
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                        path:
+                          description: A hub id, or a folder with adapter_config.json and adapter_model.safetensors.
+                            As for `model.name`, the folder may be in an object store.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        revision:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                          description: 'The hub branch, tag or commit. Default: main.'
+                    maxItems: 512
+                    type: array
+                    description: LoRA adapters, which requests choose by `model`. Giving a list, even
+                      an empty one, makes workers keep room for them. After that, a change to the list
+                      restarts no worker.
                   tokenSecret:
                     description: On a cluster, the Secret that holds a hub token, for a gated or private
                       model.
@@ -471,6 +500,24 @@ spec:
                             type: integer
                             description: The id of the token that closes it, such as 128799 in DeepSeek-R1.
                         default: {}
+                    default: {}
+                  lora:
+                    description: The memory that a worker keeps for adapters, if `model.adapters` is given.
+                    type: object
+                    properties:
+                      maxRank:
+                        description: The largest rank that an adapter may have.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                        default: 64
+                      slots:
+                        description: Adapters that a worker holds at once, and so the most in one batch.
+                          The one least recently used makes room for another.
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                        default: 8
                     default: {}
                   batchGate:
                     maximum: 65536
@@ -855,6 +902,22 @@ spec:
                                 minimum: 0
                                 type: integer
                                 description: The id of the token that closes it, such as 128799 in DeepSeek-R1.
+                      lora:
+                        description: The memory that a worker keeps for adapters, if `model.adapters`
+                          is given.
+                        type: object
+                        properties:
+                          maxRank:
+                            description: The largest rank that an adapter may have.
+                            maximum: 512
+                            minimum: 1
+                            type: integer
+                          slots:
+                            description: Adapters that a worker holds at once, and so the most in one
+                              batch. The one least recently used makes room for another.
+                            maximum: 256
+                            minimum: 1
+                            type: integer
                       batchGate:
                         maximum: 65536
                         minimum: 1
@@ -1259,6 +1322,22 @@ spec:
                                 minimum: 0
                                 type: integer
                                 description: The id of the token that closes it, such as 128799 in DeepSeek-R1.
+                      lora:
+                        description: The memory that a worker keeps for adapters, if `model.adapters`
+                          is given.
+                        type: object
+                        properties:
+                          maxRank:
+                            description: The largest rank that an adapter may have.
+                            maximum: 512
+                            minimum: 1
+                            type: integer
+                          slots:
+                            description: Adapters that a worker holds at once, and so the most in one
+                              batch. The one least recently used makes room for another.
+                            maximum: 256
+                            minimum: 1
+                            type: integer
                       batchGate:
                         maximum: 65536
                         minimum: 1
@@ -1773,6 +1852,11 @@ spec:
                 : self.engine.kvCache.dtype) == (self.decode.?engine.?kvCache.?dtype.hasValue() ? self.decode.engine.kvCache.dtype
                 : self.engine.kvCache.dtype)'
               fieldPath: .engine.kvCache.dtype
+              message: the roles differ; set it once, in spec.engine
+            - rule: '(self.prefill.?engine.?lora.?maxRank.hasValue() ? self.prefill.engine.lora.maxRank
+                : self.engine.lora.maxRank) == (self.decode.?engine.?lora.?maxRank.hasValue() ? self.decode.engine.lora.maxRank
+                : self.engine.lora.maxRank)'
+              fieldPath: .engine.lora.maxRank
               message: the roles differ; set it once, in spec.engine
             - rule: self.rollout.maxSurge > 0 || self.rollout.maxUnavailable > 0
               fieldPath: .rollout

@@ -51,6 +51,15 @@ def test_the_device_follows_the_ranks_and_the_template(role, device):
         ({"engine": {"device": "cuda", "kernels": "cpu"}}, "engine.kernels: prefill runs on cuda"),
         ({"engine": {"cudaGraphs": {"batchSizes": [8, 65]}}}, "batchSizes: 65 is beyond"),
         ({"engine": {"cudaGraphs": {"batchSizes": [0]}}}, "batchSizes.0"),
+        ({"decode": {"engine": {"lora": {"maxRank": 8}}}}, "lora.maxRank: the roles differ"),
+        (
+            {"model": {"name": "m", "adapters": [{"name": "m", "path": "a/b"}]}},
+            "'m' is also the name of the model",
+        ),
+        (
+            {"model": {"name": "m", "adapters": [{"name": "sql", "path": "a/b"}] * 2}},
+            "'sql' is also the name of another adapter",
+        ),
         ({"rollout": {"maxSurge": 0}}, "are both 0"),
         ({"decode": {"nodes": 3, "parallel": {"tensor": 4}}}, "decode.nodes: 3 must divide"),
         ({"prefill": {"parallel": {"expert": 2}}}, "prefill.parallel.expert: 2 must divide"),

@@ -9,6 +9,7 @@ from disagg_api.spec.autoscaling import Autoscaling, check_autoscaling
 from disagg_api.spec.base import Duration, Section, merged, seconds
 from disagg_api.spec.disk import check_disk
 from disagg_api.spec.engine import DEFAULT_BATCH_TOKENS, GPU_PREFILL_BATCH_TOKENS, Engine
+from disagg_api.spec.lora import check_adapters
 from disagg_api.spec.model import Model
 from disagg_api.spec.role import ROLES, Role, RoleName
 from disagg_api.spec.router import Router
@@ -138,6 +139,9 @@ class Spec(Section):
             raise ValueError("engine.transport: the roles differ; set it once, in spec.engine")
         if prefill.kv_cache.dtype != decode.kv_cache.dtype:
             raise ValueError("engine.kvCache.dtype: the roles differ; set it once, in spec.engine")
+        if prefill.lora.max_rank != decode.lora.max_rank:
+            raise ValueError("engine.lora.maxRank: the roles differ; set it once, in spec.engine")
+        check_adapters(self.model.adapters or (), self.served_name)
         if self.rollout.max_surge == self.rollout.max_unavailable == 0:
             raise ValueError("rollout: maxSurge and maxUnavailable are both 0; raise one of them")
         check_autoscaling(self.autoscaling, self.prefill, self.decode)

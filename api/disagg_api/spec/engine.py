@@ -6,6 +6,7 @@ from pydantic import Field
 
 from disagg_api.spec.base import MAX_TOKENS, Duration, Section, seconds
 from disagg_api.spec.disk import Disk
+from disagg_api.spec.lora import Lora
 from disagg_api.spec.speculation import Speculation
 
 DEFAULT_BATCH_TOKENS = 2048
@@ -90,6 +91,7 @@ class Engine(Section):
     kv_cache: KvCache = KvCache.model_validate({})
     cuda_graphs: CudaGraphs = CudaGraphs.model_validate({})
     speculation: Speculation = Speculation.model_validate({})
+    lora: Lora = Lora.model_validate({})
     batch_gate: int | None = Field(None, ge=1, le=1 << 16)
     """For benchmarks: a decode worker holds its first step until this many requests have their
     prompts' KV, and again whenever it has run empty."""

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from disagg_api.spec.base import Name, ObjectName, Section
+from disagg_api.spec.lora import MAX_ADAPTERS, Adapter
 from disagg_api.spec.model_volume import ImageReference, ModelVolume
 
 
@@ -40,6 +41,9 @@ class Model(Section):
     quantization: Literal["none", "int8"] = "none"
     """`int8` rounds a plain checkpoint's weights as they load, with a scale for each output, for
     faster decode in half the memory. It changes the model's answers a little. CPU only."""
+    adapters: list[Adapter] | None = Field(None, max_length=MAX_ADAPTERS)
+    """LoRA adapters, which requests choose by `model`. Giving a list, even an empty one, makes
+    workers keep room for them. After that, a change to the list restarts no worker."""
     token_secret: TokenSecret | None = None
     cache: ModelCache | None = None
     volume: ModelVolume | None = None

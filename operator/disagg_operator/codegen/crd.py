@@ -193,7 +193,7 @@ def _cross_field_rules() -> list[Object]:
             f"engine.{field}",
             "the roles differ; set it once, in spec.engine",
         )
-        for field in ("transport", "kvCache.dtype")
+        for field in ("transport", "kvCache.dtype", "lora.maxRank")
     ]
     rules.append(
         _rule(

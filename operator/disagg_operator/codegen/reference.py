@@ -56,6 +56,7 @@ def _rows(schema: Object, prefix: str) -> Iterator[str]:
             default = _literal(field["default"])
         yield f"| `{prefix}{name}` | {_values(field)} | {default} | {field['description']} |"
         yield from _rows(field, f"{prefix}{name}.")
+        yield from _rows(field.get("items", {}), f"{prefix}{name}[].")
 
 
 def _values(field: Object) -> str:

@@ -21,7 +21,8 @@ _GROUP_MAY_READ = 0o440
 
 Reader = Literal["router", "worker"]
 # Listed by exclusion, so that a new field of the model is included by default.
-_MODEL_FILES = Model.model_fields.keys() - {"served_name", "token_secret", "cache", "volume"}
+_FOR_ROUTERS = {"served_name", "adapters"}
+_MODEL_FILES = Model.model_fields.keys() - {*_FOR_ROUTERS, "token_secret", "cache", "volume"}
 _FOR_ALL = {"tracing", "peer_timeout"}
 _DRAFTER = {"method", "model", "revision"}
 
@@ -59,6 +60,9 @@ def _sources(spec: Spec, reader: Reader) -> dict[str, Object]:
 
 def worker_config(spec: Spec) -> Object:
     config = {"model": _changed(spec.model, only=_MODEL_FILES)}
+    if spec.model.adapters is not None:
+        # Workers only keep room for adapters. A router names one with each request.
+        config["model"]["adapters"] = []
     for name in ROLES:
         engine = _changed(spec.engine_for(name))
         # The template, from which `auto` is decided, is not passed on.
@@ -81,7 +85,7 @@ def _is_valid(config: Object) -> bool:
 
 def router_config(spec: Spec) -> Object:
     config: Object = {
-        "model": _changed(spec.model, only={*_MODEL_FILES, "served_name"}),
+        "model": _changed(spec.model, only=_MODEL_FILES | _FOR_ROUTERS),
         "prefill": {"replicas": int(is_split(spec))},
         "router": _changed(spec.router, without={"replicas", "template"}),
         **security_config(spec, "router"),
