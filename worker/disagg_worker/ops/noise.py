@@ -1,16 +1,18 @@
 """Seeded random weights in every format, for the kernels' checks."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from disagg_api.sizes import ceil_div
 from disagg_worker.ops.interface import Norm, RopeTables, Weight
-from disagg_worker.ops.quantized import QuantizedWeight, QuantScheme
+from disagg_worker.ops.quantized import MIDDLE_CODES, QuantizedWeight, QuantScheme
 
 # As if calibrated on values of up to 3.5, so that a few of `floats` saturate.
 _INPUT_SCALES: dict[str | None, float] = {"fp8_static": 3.5 / 448, "nvfp4": 3.5 / (448 * 6)}
+_PADDING = 32
 
 
 class Noise:
@@ -36,11 +38,20 @@ class Noise:
             return self.weight(rows, columns)
         return self.quantized(rows, columns, scheme)
 
+    def gated(self, scheme: QuantScheme, rows: int, columns: int) -> tuple[Weight, Weight]:
+        """A gate and its up, which have one order of columns."""
+        gate, up = (self.stored(scheme, rows, columns) for _ in range(2))
+        if isinstance(gate, QuantizedWeight) and isinstance(up, QuantizedWeight):
+            up = replace(up, column_order=gate.column_order)
+        return gate, up
+
     def weight(self, rows: int, columns: int) -> Tensor:
         return (self._normal(rows, columns) / math.sqrt(columns)).to(self._dtype)
 
     def quantized(self, rows: int, columns: int, form: QuantScheme) -> QuantizedWeight:
         assert form.element is not None
+        inputs, padding = columns, _PADDING * form.padded
+        columns += padding
         if form.element == "e4m3":
             codes = self._normal(rows, columns).to(torch.float8_e4m3fn).view(torch.uint8)
         else:
@@ -59,7 +70,15 @@ class Noise:
             form.group,
             form.activations,
             _INPUT_SCALES.get(form.activations, 1.0),
+            padding=padding,
         )
+        if form.zero_points:
+            groups = ceil_div(columns, form.group)
+            zero_points = self._bytes(0, 2 * MIDDLE_CODES[form.element], rows, groups)
+            weight = replace(weight, zero_points=zero_points)
+        if form.reordered:
+            order = torch.randperm(columns, generator=self._generator) % inputs
+            weight = replace(weight, column_order=order.int())
         weight.row_scales.div_(weight.dequantize().norm(dim=1).clamp(min=0.5))
         return weight
 

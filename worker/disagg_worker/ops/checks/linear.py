@@ -50,12 +50,12 @@ def _linear(rig: Rig, scheme: QuantScheme) -> Iterator[Tensor]:
         weight, bias = ops.pack(stored), rig.floats(stored.shape[0])
         forward = partial(lambda w, b, _, x, y: ops.linear(x, w, bias=b, add=y), weight, bias)
         yield rig.run(forward, prompt(tokens), weight.columns, weight.rows)
-    if scheme.element in (None, "int8"):
+    if scheme in (QuantScheme(), QuantScheme("int8")):
         yield rig.run(lambda batch: ops.embed(weight, batch, first=2), prompt(95))
 
 
 def _gated_linear(rig: Rig, scheme: QuantScheme) -> Iterator[Tensor]:
-    weight = rig.ops.pack_gated(rig.stored(scheme, 88, 128), rig.stored(scheme, 88, 128))
+    weight = rig.ops.pack_gated(*rig.gated(scheme, 88, 128))
     gated = partial(rig.ops.gated_linear, bias=rig.floats(2, 88), limit=1.5)
     for tokens in (1, 8, 70, 515):
         yield rig.run(lambda _, x: gated(x, weight), prompt(tokens), 128)
@@ -76,8 +76,10 @@ def _moe(
     plain = MoEGate(top_k=2, score="softmax", scale=2.5)
 
     def run(tokens: int, gate: MoEGate, here: range, hidden: int) -> Tensor:
-        shapes = ((inward, 32, hidden), (inward, 32, hidden), (outward, hidden, 32))
-        held = ops.pack_experts(here, lambda _: ExpertWeights(*(rig.stored(*s) for s in shapes)))
+        def read(_: int) -> ExpertWeights:
+            return ExpertWeights(*rig.gated(inward, 32, hidden), rig.stored(outward, hidden, 32))
+
+        held = ops.pack_experts(here, read)
         moe = partial(ops.moe, weigh_input=gate is plain, limit=1)
         if biased:
             down = None if gate is plain else rig.floats(len(here), hidden) / 4

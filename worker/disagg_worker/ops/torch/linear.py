@@ -1,6 +1,5 @@
 """Embeddings and linear layers. Weights stay as stored, and are dequantized a slice at a time."""
 
-from dataclasses import replace
 from typing import cast
 
 import torch
@@ -79,13 +78,7 @@ def copy_to(weight: Weight, device: torch.device) -> Weight:
 
     if isinstance(weight, Tensor):
         return copy(weight)
-    scales = weight.group_scales
-    return replace(
-        weight,
-        codes=copy(weight.codes),
-        row_scales=copy(weight.row_scales),
-        group_scales=None if scales is None else copy(scales),
-    )
+    return weight.with_tensors(lambda _, part: copy(part))
 
 
 def multiply(x: Tensor, weight: Weight) -> Tensor:
