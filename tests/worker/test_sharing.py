@@ -42,6 +42,18 @@ def test_borrowing_takes_only_blocks_that_nobody_needs():
     assert (s.sharing.cached_tokens(wanted), held(s), running.preemptions) == (8, [4], 0)
 
 
+@pytest.mark.parametrize("awaits", ["a hand-off", "the disk"])
+def test_borrowing_leaves_the_blocks_that_are_promised_to_a_waiting_request(awaits):
+    s = scheduler(8)
+    waiting = add(s, 17, prefill=PREFILL)
+    if awaits == "the disk":
+        waiting.restoring, waiting.promised = True, [5]
+    s.admit()
+    wanted = request_for(TEXT[:24])
+    assert s.sharing.borrow(s.sharing.prefix_of(wanted, 20), 0, lambda: None) is None
+    assert s.sharing.borrow(s.sharing.prefix_of(wanted, 8), 0, lambda: None)
+
+
 def test_streams_wait_for_a_loan_s_blocks_and_no_other_loan_begins():
     s = scheduler(6)
     add(s, TEXT[:17], new=1)

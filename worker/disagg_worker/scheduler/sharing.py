@@ -10,7 +10,7 @@ from collections.abc import Callable
 from operator import add
 from typing import TYPE_CHECKING
 
-from disagg_worker.core.request import QUEUED, Event, Finish, Request, State
+from disagg_worker.core.request import Event, Finish, Request, State
 from disagg_worker.kv_cache.groups import PrefixHit
 from disagg_worker.scheduler.admission import Allocation, allocations
 
@@ -74,8 +74,8 @@ class Sharing:
         start = manager.longest_prefix(copy, handed_off=True)
         allocation = Allocation(copy, manager, start, start.blocks * self._size, handed_off=True)
         promised = [0] * len(manager.groups)
-        for other in self._scheduler.transfers:
-            if other.state in QUEUED and other.dp_rank == dp_rank:
+        for other in self._scheduler.waiting:
+            if other.dp_rank == dp_rank and (other.restoring or other in self._scheduler.transfers):
                 promised = list(map(add, promised, other.promised))
         if allocation.cached == len(copy.tokens) or not allocation.fits(promised, tightly=False):
             return None
