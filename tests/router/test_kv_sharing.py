@@ -23,8 +23,8 @@ async def start(cluster, **roundings):
     return await cluster.start(*roundings)
 
 
-def ask_to_move(worker):
-    stats = pb.Stats(wants_move=pb.MOVE_REASON_FULL)
+def ask_to_move(worker, reason=pb.MOVE_REASON_FULL):
+    stats = pb.Stats(wants_move=reason)
     worker.send(*(pb.Output(id=attempt, stats=stats) for attempt in worker.running))
 
 
@@ -190,6 +190,7 @@ async def test_the_path_names_each_source_of_the_prompt_s_kv(cluster, stats, pat
     [
         ("asks", ["move/full"]),
         ("asks as it drains", ["move/draining"]),
+        ("asks for room as it drains", ["move/full"]),
         ("gives back as it drains", ["move/draining"]),
         ("dies", ["fetch/cached"]),
     ],
@@ -205,6 +206,8 @@ async def test_the_path_says_why_an_answer_moved_and_calls_no_replay_a_move(clus
         first.update(state=pb.WORKER_STATE_DRAINING)
     if cause == "dies":
         cluster.kill("d0")
+    elif cause == "asks as it drains":
+        ask_to_move(first, pb.MOVE_REASON_DRAINING)
     elif "asks" in cause:
         ask_to_move(first)
     else:

@@ -89,7 +89,7 @@ class Attempts:
                 attempt.decode.endpoint.address,
                 submit.prefill.address,
                 why=placement.why or Why.ALWAYS,
-                why_moved=why_leave(left) if left and is_move else None,
+                why_moved=why_leave(generation, left) if left and is_move else None,
                 sent_tokens=missing,
             )
         )

@@ -6,6 +6,7 @@ then stays until the answers that left it have resumed.
 
 from typing import NamedTuple
 
+from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.fleet import Fleet
 from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.paths import Why
@@ -85,7 +86,7 @@ class Moves:
             return None
         # An answer never returns to a worker for its room, so it cannot go back and forth.
         visited = () if source.state is State.DRAINING else [r.decode for r in generation.records]
-        why = why_leave(source)
+        why = why_leave(generation, source)
         roomy = (
             decode
             for decode in fleet.free_slots.open
@@ -103,7 +104,10 @@ class Moves:
         return None
 
 
-def why_leave(source: Worker) -> Why:
+def why_leave(generation: Generation, source: Worker) -> Why:
+    """The worker's own reason, if it asked for the move."""
+    if asked := generation.records[-1].stats.wants_move:
+        return Why.DRAINING if asked == pb.MOVE_REASON_DRAINING else Why.FULL
     return Why.DRAINING if source.state is State.DRAINING else Why.FULL
 
 
