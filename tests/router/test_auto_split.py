@@ -144,6 +144,43 @@ async def test_a_prefill_worker_decodes_and_a_decode_worker_computes_for_another
     assert went(cluster.submit(TEXT, max_tokens=1000))[:2] == ("d1", "d2")
 
 
+@pytest.mark.parametrize(
+    ("rounding", "fetch_s", "waiting", "decode", "source"),
+    [
+        ("a", 0.01, 500, "p1", "d1"),
+        ("a", None, 500, "p1", "d1"),
+        ("a", None, 0, "d1", ""),
+        ("a", 5, 500, "d1", ""),
+        ("b", 0.01, 500, "d1", ""),
+    ],
+    ids=["a busy holder", "unmeasured", "an idle holder", "a slow link", "other kernels"],
+)
+@in_virtual_time
+async def test_a_prefix_that_a_peer_holds_is_priced_as_a_fetch(
+    cluster, rounding, fetch_s, waiting, decode, source
+):
+    holder = cluster.spawn("d1", takes_both_roles=True, rounding="a")
+    cluster.spawn("p1", takes_both_roles=True, rounding=rounding)
+    await pooled(cluster, "d1", "p1")
+    await report(holder, holding(TEXT), pending_tokens=waiting)
+    measure_transfers(cluster, 5)
+    if fetch_s:
+        cluster.dispatcher.fleet.costs.fetch.record(1000, fetch_s, cluster.task.get_loop().time())
+    assert went(cluster.submit(TEXT))[0] == decode
+    await sleep(1)
+    assert cluster.workers[decode].submits[0].source.peer.address == source
+
+
+@in_virtual_time
+async def test_a_prefix_that_is_still_being_computed_is_not_priced_as_a_fetch(cluster):
+    workers = [cluster.spawn(each, takes_both_roles=True, rounding="a") for each in ("d1", "p1")]
+    await pooled(cluster, "d1", "p1")
+    for worker, waiting in zip(workers, (0, len(TEXT)), strict=True):
+        await report(worker, holding([]), pending_tokens=waiting)
+    measure_transfers(cluster, 5)
+    assert [went(cluster.submit(TEXT, max_tokens=1))[0] for _ in range(2)] == ["d1", "d1"]
+
+
 @in_virtual_time
 async def test_on_shared_cores_one_worker_does_everything_until_it_is_full(cluster):
     await pooled(cluster, "d1", "p1", device_id="cores")

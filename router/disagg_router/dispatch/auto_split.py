@@ -19,6 +19,7 @@ from disagg_router.dispatch.placement import (
     PlacementPolicy,
     scattered,
 )
+from disagg_router.dispatch.sources import MIN_FETCH_TOKENS, lenders
 from disagg_router.dispatch.worker import Worker
 
 # How many workers are compared for their load, and how many more sources for the best few of them.
@@ -133,12 +134,23 @@ class ByLearnedCosts(PlacementPolicy):
 
     def _prompt_cost(self, worker: Worker) -> float:
         if (cost := self._prices.get((worker, "prefill"))) is None:
-            costs, tokens = self._costs, self._length - self._cached(worker)
-            step = costs.step(worker)
-            cost = costs.wait_s(worker) + COMPUTED_TOKEN * costs.compute_s(worker, tokens)
-            cost += self._stream_weight(worker) * worker.streams * tokens * step.token_s
+            costs, cached = self._costs, self._cached(worker)
+            token_cost = COMPUTED_TOKEN * costs.compute_s(worker, 1)
+            token_cost += self._stream_weight(worker) * worker.streams * costs.step(worker).token_s
+            cost = costs.wait_s(worker) + (self._length - cached) * token_cost
+            if (fetched := self._on_a_peer(worker, cached) - cached) >= MIN_FETCH_TOKENS:
+                # Were an unmeasured fetch free, no cache would draw a request.
+                cost -= max(0.0, fetched * token_cost - costs.fetch.likely_s(fetched))
             cost = self._keep(worker, "prefill", cost)
         return cost
+
+    def _on_a_peer(self, worker: Worker, cached: int) -> int:
+        """The prefix that the worker would fetch, unless it is still being computed."""
+        match = self._match
+        for tokens, holder in islice(lenders(match, worker, cached), 1):
+            if match.source.is_reported(holder, self._generation.prompt, tokens):
+                return min(tokens, self._length - 1)
+        return cached
 
     def _stream_cost(self, worker: Worker) -> float:
         if (cost := self._prices.get((worker, "decode"))) is None:

@@ -83,15 +83,19 @@ class TransferCost:
 
     def __init__(self) -> None:
         self._fit = Regression(2, TRANSFER_SAMPLES)
-        self._cost = [0.0, 0.0]
+        self._cost = list(_FIRST_TRANSFER_GUESS)
         self._measured_at = -math.inf
 
     def is_known(self, now: float) -> bool:
         return now - self._measured_at < TRANSFER_MEMORY_S
 
     def seconds(self, tokens: int, now: float) -> float:
+        return self.likely_s(tokens) if self.is_known(now) else 0.0
+
+    def likely_s(self, tokens: int) -> float:
+        """By the last measurements however old, and before the first by a guess."""
         fixed_s, token_s = self._cost
-        return fixed_s + tokens * token_s if self.is_known(now) else 0.0
+        return fixed_s + tokens * token_s
 
     def record(self, tokens: int, took_s: float, now: float) -> None:
         if not 0 <= took_s < _LONGEST_S:

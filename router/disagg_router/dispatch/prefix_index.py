@@ -116,6 +116,12 @@ class PrefixIndex:
 
     # ---- Looking up ----
 
+    def is_reported(self, worker: Worker, prompt: PromptHashes, tokens: int) -> bool:
+        """Whether the worker has a prefix that it matched, and is not still computing it."""
+        cache = self._caches[worker]
+        key = prompt.keys[cache.scheme][tokens // cache.scheme.block_tokens - 1]
+        return key in cache.reported
+
     def match(self, prompt: PromptHashes) -> "PrefixMatch":
         """Finds each worker's longest prefix by its last key, since workers report with gaps."""
         levels = []

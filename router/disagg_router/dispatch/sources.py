@@ -4,6 +4,7 @@ A source is a hint. The worker checks it against its real cache, and the source'
 whatever does not come in time.
 """
 
+from collections.abc import Iterator
 from itertools import islice
 
 from disagg_api.v1 import worker_pb2 as pb
@@ -51,10 +52,8 @@ class Sources:
             self._name_longest(submit.prefill_source, prefill, match.tokens_on(prefill))
 
     def _name_longest(self, field: pb.Source, taker: Worker, at_hand: int) -> None:
-        for tokens, holder in islice(self._match.longer_than(at_hand), CANDIDATES):
-            if _rounds_alike(holder, taker) and _can_lend(holder, taker):
-                self._name(field, taker, holder, tokens)
-                return
+        for tokens, holder in islice(lenders(self._match, taker, at_hand), 1):
+            self._name(field, taker, holder, tokens)
 
     def _name(self, field: pb.Source, taker: Worker, source: Worker, tokens: int) -> None:
         # The worker knows how many it lacks, so it is told the fewest that are worth a fetch.
@@ -72,6 +71,13 @@ class Sources:
             return False
         compute_s = COMPUTED_TOKEN * self._costs.compute_s(taker, tokens)
         return self._costs.fetch.seconds(tokens, self._now) <= compute_s
+
+
+def lenders(match: PrefixMatch, taker: Worker, at_hand: int) -> Iterator[tuple[int, Worker]]:
+    """Yields the peers from which `taker` could fetch a longer prefix, each with its tokens."""
+    for tokens, holder in islice(match.longer_than(at_hand), CANDIDATES):
+        if _rounds_alike(holder, taker) and _can_lend(holder, taker):
+            yield tokens, holder
 
 
 def _can_lend(source: Worker, taker: Worker) -> bool:
