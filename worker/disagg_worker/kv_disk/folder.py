@@ -15,6 +15,7 @@ import heapq
 import os
 import re
 import secrets
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -51,6 +52,15 @@ class Folder:
     def __init__(self, path: Path, max_bytes: int) -> None:
         self._root, self._max_bytes = path / FOLDER_NAME, max_bytes
         self._partials = self._root / "partial"
+
+    def check(self) -> None:
+        """Raises OSError unless the tier can be written, or is there already and can be read."""
+        try:
+            self._make_folders()
+            tempfile.TemporaryFile(dir=self._partials).close()
+        except OSError as error:
+            if error.errno != errno.EROFS or not os.access(self._root, os.R_OK | os.X_OK):
+                raise
 
     def find(self, key: bytes, size: int) -> Outcome:
         try:
@@ -115,9 +125,12 @@ class Folder:
         name = key.hex()
         return self._root / name[:2] / f"{name}.kv"
 
-    def _reserve(self, partials: Sequence[Path], sizes: Sequence[int]) -> None:
+    def _make_folders(self) -> None:
         self._root.mkdir(0o700, parents=True, exist_ok=True)
         self._partials.mkdir(0o700, exist_ok=True)
+
+    def _reserve(self, partials: Sequence[Path], sizes: Sequence[int]) -> None:
+        self._make_folders()
         with open(self._root / "usage", "r+b", buffering=0, opener=_created) as usage:
             fcntl.flock(usage, fcntl.LOCK_EX)
             self._remove_abandoned()

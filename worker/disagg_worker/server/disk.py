@@ -1,9 +1,14 @@
-"""Opens each rank's disk agent, and carries the leader's calls to those of its followers."""
+"""Checks and opens each rank's disk agent, and carries the leader's calls to its followers'."""
 
+import asyncio
+import errno
+import logging
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from disagg_api.errors import ConfigError
 from disagg_api.spec import seconds
 from disagg_api.spec.disk import Disk
 from disagg_api.v1 import ranks_pb2 as pb
@@ -14,8 +19,40 @@ from disagg_worker.kv_disk.ranks import BATCH_BYTES, DiskSetup
 from disagg_worker.kv_disk.staging import DeviceStaging, HostStaging, Staging
 from disagg_worker.kv_transfer.remote_agent import RemoteAgent
 
+log = logging.getLogger(__name__)
+
 # Rough figures, for a worker that has timed no prompt yet.
 _ASSUMED_TOKEN_S = {"cpu": 2e-3, "cuda": 2e-4}
+# Longer than this, the disk is slow or hung, and the worker starts all the same.
+CHECK_LIMIT_S = 5.0
+_NO_FOLDER = "give the path of a folder, or one where a folder can be made"
+_NO_ACCESS = (
+    "give user {user} write access (fsGroup does not reach most ReadWriteMany volumes), or "
+    "choose another path"
+)
+# The faults of a wrong path. Others, such as a full disk, may pass, and only cost recomputes.
+_FIXES: dict[int | None, str] = {
+    errno.EROFS: "mount a writable volume there, or choose another path",
+    **dict.fromkeys((errno.EACCES, errno.EPERM), _NO_ACCESS),
+    **dict.fromkeys(
+        (errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP, errno.ENAMETOOLONG), _NO_FOLDER
+    ),
+}
+
+
+async def check_disk_path(disk: Disk | None) -> None:
+    """Raises ConfigError if the tier could never work there."""
+    if disk is None:
+        return
+    folder = Folder(Path(disk.folder), disk.max_bytes)
+    try:
+        await asyncio.wait_for(asyncio.to_thread(folder.check), CHECK_LIMIT_S)
+    except OSError as error:  # The timeout is one too.
+        why = error.strerror or f"no answer in {CHECK_LIMIT_S:g} s"
+        fault = f"engine.kvCache.disk: cannot keep blocks in {disk.folder!r} ({why})"
+        if fix := _FIXES.get(error.errno):
+            raise ConfigError(f"{fault}; {fix.format(user=os.getuid())}") from error
+        log.warning("%s; they are computed for as long as that lasts", fault)
 
 
 def open_disk(disk: Disk | None, runner: ModelRunner, rank: int) -> DiskAgent | None:

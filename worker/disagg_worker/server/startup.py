@@ -24,7 +24,7 @@ from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
 from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
-from disagg_worker.server.disk import disk_setup, open_disk
+from disagg_worker.server.disk import check_disk_path, disk_setup, open_disk
 from disagg_worker.server.model_finder import ModelFinder
 from disagg_worker.server.pod import Pod
 from disagg_worker.server.rank_group import Follower
@@ -54,7 +54,8 @@ class LoadedRank:
 
 
 async def prepare_rank(pod: Pod) -> Transport:
-    """Checks the GPUs and opens the transport, to fail before waiting for other pods or weights."""
+    """Checks the disk and GPUs, and opens the transport, before any wait for pods or weights."""
+    await check_disk_path(pod.engine.kv_cache.disk)
     if pod.device == "cuda" and (gpus := cuda_driver.gpu_count()) < len(pod.ranks):
         raise ConfigError(
             f"{pod.role}.parallel: this host has {len(pod.ranks)} ranks, and GPUs for {gpus}; "
