@@ -54,7 +54,7 @@ def test_by_default_a_step_takes_a_small_multiple_of_one_with_no_prompt(device, 
 @pytest.mark.parametrize("target_s", [0.009, 0.05])
 def test_the_spec_s_target_is_kept_and_used(target_s):
     times = serve(pacer_for(cpu, target_s), cpu, 1, 4000)[4:]
-    assert 0.75 * target_s < median(times) <= max(times) <= target_s
+    assert 0.8 * target_s < median(times) <= max(times) <= target_s
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_the_spec_s_target_is_kept_and_used(target_s):
         (4, [Chunk(0, 100)] * 2, None, DEFAULT_SLOWDOWN * cpu(4, 0, 0)),
         (4, [Chunk(0, 2000)] * 20, None, DEFAULT_SLOWDOWN * cpu(4, 0, 0)),
         (32, [Chunk(0, 100)] * 3, None, 1.25 * cpu(32, 0, 0)),
-        (4, [Chunk(0, 100)] * 3, 0.012, 0.85 * 0.012),
+        (4, [Chunk(0, 100)] * 3, 0.012, 0.9 * 0.012),
     ],
     ids=["a burst", "two prompts", "long prompts", "a full batch", "the spec's target"],
 )

@@ -27,7 +27,7 @@ FEW_STREAMS = 3
 # Prompts go on even under a target that the streams alone miss.
 LEAST_SLOWDOWN = 1.1
 # Steps jitter about their aim, so it lies below the spec's target.
-AIM = 0.85
+AIM = 0.9
 # How far one step moves a cost, as a power of its error.
 LEARNING_RATE = 0.25
 IDLE_SAMPLES = 5
