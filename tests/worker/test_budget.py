@@ -36,3 +36,12 @@ def test_running_out_of_memory_halves_steps_until_a_run_of_them_has_fitted():
 
 def test_a_step_takes_about_a_second_at_most():
     assert full_steps(budget(), 4, tokens_per_s=600) == [256, 512, 600, 600]
+
+
+def test_a_token_s_cost_comes_from_steps_that_do_more_than_read_the_weights():
+    of = budget()
+    of.step_took(1, 0.01)
+    assert of.token_s is None
+    of.step_took(500, 0.25)
+    of.step_took(1, 0.01)
+    assert (of.token_s, of.brief_tokens) == (0.0005, 500)

@@ -16,6 +16,8 @@ def test_steps_are_summed_by_what_they_held():
     for took_s, seqs in enumerate(([plain, drafted], [chunk, last_chunk], [plain, last_chunk]), 1):
         count_step(work, SchedulerOutput([], seqs, 0), took_s)
     assert work == pb.Work(
+        busy_s=6,
+        batch=6,
         answers=pb.Steps(count=1, busy_s=1, batch=2, batch_squared=4, batch_times_s=2),
         prompts=pb.Steps(count=1, busy_s=2, prompt_tokens=31),
         mixed=pb.Steps(

@@ -876,15 +876,13 @@ global___WorkerLoad = WorkerLoad
 
 @typing.final
 class Work(google.protobuf.message.Message):
-    """Sums over all of a worker's steps, for the autoscaler. A step's batch is its number of requests."""
+    """Sums over all of a worker's steps. A step's batch is its number of requests."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STEPS_FIELD_NUMBER: builtins.int
     BUSY_S_FIELD_NUMBER: builtins.int
     BATCH_FIELD_NUMBER: builtins.int
-    BATCH_SQUARED_FIELD_NUMBER: builtins.int
-    BATCH_TIMES_S_FIELD_NUMBER: builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
@@ -893,8 +891,6 @@ class Work(google.protobuf.message.Message):
     steps: builtins.int
     busy_s: builtins.float
     batch: builtins.int
-    batch_squared: builtins.int
-    batch_times_s: builtins.float
     computed_tokens: builtins.int
     generated_tokens: builtins.int
     @property
@@ -911,8 +907,6 @@ class Work(google.protobuf.message.Message):
         steps: builtins.int = ...,
         busy_s: builtins.float = ...,
         batch: builtins.int = ...,
-        batch_squared: builtins.int = ...,
-        batch_times_s: builtins.float = ...,
         computed_tokens: builtins.int = ...,
         generated_tokens: builtins.int = ...,
         answers: global___Steps | None = ...,
@@ -920,7 +914,7 @@ class Work(google.protobuf.message.Message):
         mixed: global___Steps | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["answers", b"answers", "mixed", b"mixed", "prompts", b"prompts"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answers", b"answers", "batch", b"batch", "batch_squared", b"batch_squared", "batch_times_s", b"batch_times_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "mixed", b"mixed", "prompts", b"prompts", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "batch", b"batch", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "generated_tokens", b"generated_tokens", "mixed", b"mixed", "prompts", b"prompts", "steps", b"steps"]) -> None: ...
 
 global___Work = Work
 

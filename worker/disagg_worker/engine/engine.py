@@ -16,7 +16,6 @@ from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
-from disagg_worker.engine.prompt_cost import PromptCost
 from disagg_worker.engine.step_kinds import count_step
 from disagg_worker.engine.waiting import CompileGrammar, Deadlines, PendingGrammars
 from disagg_worker.kv_cache.offload import SwapOp
@@ -47,22 +46,6 @@ class _InFlightStep:
     void: bool = False
 
 
-@dataclass(slots=True)
-class StepTimes:
-    """Sums over completed steps, from which the autoscaler fits step time to batch size."""
-
-    busy_s: float = 0.0
-    batch: int = 0
-    batch_squared: int = 0
-    batch_times_s: float = 0.0
-
-    def add(self, batch: int, took_s: float) -> None:
-        self.busy_s += took_s
-        self.batch += batch
-        self.batch_squared += batch * batch
-        self.batch_times_s += batch * took_s
-
-
 class Engine:
     def __init__(
         self,
@@ -76,17 +59,15 @@ class Engine:
         self.recent_steps: deque[SchedulerOutput] = deque(maxlen=REMEMBERED_STEPS)
         # Grows with every step that returns. The watchdog reads it.
         self.progress = 0
-        self.step_times = StepTimes()
         self.pacer = Pacer(scheduler.config)
         # Set by each step, for whoever waits for the engine to leave idleness.
         self.launched = asyncio.Event()
-        self.step_kinds = pb.Work()
-        self.prompt_cost = PromptCost()
+        self.work = pb.Work()
+        self.budget = TokenBudget(scheduler.config)
         self._run_step = run_step
         self._run_swaps = run_swaps
         self._on_change = on_change
         self._grammars = PendingGrammars(prepare, scheduler.config, self._add, self.end)
-        self._budget = TokenBudget(scheduler.config)
         self._deadlines = Deadlines(self.end)
         self._watchers: dict[Request, Watcher] = {}
         self._in_flight: deque[_InFlightStep] = deque()
@@ -200,11 +181,11 @@ class Engine:
             len(in_flight) > 1 or in_flight[0].void or not self.scheduler.config.overlap
         ):
             return False
-        if in_flight and in_flight[0].step.tokens > self._budget.brief_tokens:
+        if in_flight and in_flight[0].step.tokens > self.budget.brief_tokens:
             return False  # A prompt that arrives meanwhile would wait for two such steps.
         if not self.scheduler.allocate_slots() and in_flight:
             return False  # Only between steps can the requests in the way be preempted.
-        plan = self.scheduler.plan(self._budget.tokens, self._budget.brief_tokens, self.pacer)
+        plan = self.scheduler.plan(self.budget.tokens, self.budget.brief_tokens, self.pacer)
         if not plan:
             return False
         step = self.scheduler.begin(plan)
@@ -253,17 +234,15 @@ class Engine:
             if launched.void:
                 self.scheduler.abandon(step)
             else:
-                self._budget.step_took(step.tokens, took_s)
+                self.budget.step_took(step.tokens, took_s)
                 self.pacer.step_took(launched.plan.streams, launched.plan.chunks, took_s)
-                self.step_times.add(len(step.requests), took_s)
-                count_step(self.step_kinds, step, took_s)
-                self.prompt_cost.step_took(step.tokens, took_s)
+                count_step(self.work, step, took_s)
                 self.scheduler.complete(step, outputs)
         self._notify_all(step)
 
     def _out_of_memory(self, step: SchedulerOutput, error: MemoryError) -> None:
         log.warning("a step of %d tokens ran out of memory: %s", step.tokens, error)
-        self._budget.step_did_not_fit(step.tokens)
+        self.budget.step_did_not_fit(step.tokens)
         for later in self._in_flight:
             later.void = True
         message = "the worker ran out of memory in a step; lower kvCache.memoryFraction"

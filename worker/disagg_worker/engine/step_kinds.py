@@ -11,6 +11,8 @@ def count_step(work: pb.Work, step: SchedulerOutput, took_s: float) -> None:
         for seq in step.seqs
         if seq.sampling is None or len(seq.tokens) > 1 + seq.drafts
     ]
+    work.busy_s += took_s
+    work.batch += len(step.seqs)
     batch = len(step.seqs) - len(prompts)
     steps = work.answers if not prompts else work.mixed if batch else work.prompts
     steps.count += 1

@@ -114,7 +114,7 @@ class Restorer:
         """Around a call to the disk that saves computing this many blocks."""
         self._check_waiting(job)
         loop, is_late = asyncio.get_running_loop(), False
-        token_s = self._engine.prompt_cost.token_s or self._setup.assumed_token_s
+        token_s = self._engine.budget.token_s or self._setup.assumed_token_s
         limit_s = job.credit_s + blocks * self._size * token_s
 
         def expire() -> None:

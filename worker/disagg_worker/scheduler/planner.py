@@ -175,7 +175,14 @@ class TokenBudget:
         self._fitting = config.max_batch_tokens
         self._timely = FIRST_STEP_TOKENS if config.step_target_s < math.inf else self._fitting
         self._good_steps = 0
-        self.brief_tokens = config.max_batch_tokens
+        # In the latest step that was large enough to tell.
+        self.token_s: float | None = None
+
+    @property
+    def brief_tokens(self) -> int:
+        if self.token_s is None:
+            return self._config.max_batch_tokens
+        return max(MIN_TIMED_TOKENS, round(BRIEF_STEP_S / self.token_s))
 
     @property
     def tokens(self) -> int:
@@ -195,7 +202,7 @@ class TokenBudget:
         if self._good_steps % RECOVERY_STEPS == 0:
             self._fitting = min(most, self._fitting * 2)
         if step_tokens >= MIN_TIMED_TOKENS and took_s > 0:
-            self.brief_tokens = max(MIN_TIMED_TOKENS, int(step_tokens * BRIEF_STEP_S / took_s))
+            self.token_s = took_s / step_tokens
         if took_s > target_s:
             self._timely = max(1, int(step_tokens * target_s / took_s))
         elif took_s <= target_s / 2:

@@ -364,12 +364,13 @@ class Worker:
         if self.context is None:
             return pb.WorkerLoad()
         scheduler = self.context.engine.scheduler
-        usage, totals, step_times = (
-            scheduler.usage,
-            scheduler.totals,
-            self.context.engine.step_times,
+        usage, totals = scheduler.usage, scheduler.totals
+        work = pb.Work(
+            steps=totals.steps,
+            computed_tokens=totals.computed_tokens,
+            generated_tokens=totals.generated_tokens,
         )
-        kinds = self.context.engine.step_kinds
+        work.MergeFrom(self.context.engine.work)
         requests = [*scheduler.waiting, *scheduler.active]
         if copies := scheduler.sharing.copies:
             requests = [request for request in requests if request not in copies]
@@ -387,16 +388,5 @@ class Worker:
             kv_cached=usage.cached,
             kv_held=usage.held,
             free_tokens=scheduler.free_tokens,
-            work=pb.Work(
-                steps=totals.steps,
-                busy_s=step_times.busy_s,
-                batch=step_times.batch,
-                batch_squared=step_times.batch_squared,
-                batch_times_s=step_times.batch_times_s,
-                computed_tokens=totals.computed_tokens,
-                generated_tokens=totals.generated_tokens,
-                answers=kinds.answers,
-                prompts=kinds.prompts,
-                mixed=kinds.mixed,
-            ),
+            work=work,
         )
