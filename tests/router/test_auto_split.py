@@ -189,6 +189,17 @@ async def test_on_shared_cores_one_worker_does_everything_until_it_is_full(clust
     assert [went(each)[:2] for each in rest] == [("d1", "")] * 7 + [("p1", "")]
 
 
+@pytest.mark.parametrize(("streams", "decode"), [(0, "d1"), (1, "p1")])
+@in_virtual_time
+async def test_on_shared_cores_work_begins_on_the_decode_worker_and_stays_where_it_is(
+    cluster, streams, decode
+):
+    _, prefill = await pooled(cluster, "d1", "p1", device_id="cores")
+    await report(prefill, requests=streams)
+    measure_transfers(cluster)
+    assert went(cluster.submit(TEXT, max_tokens=1)) == (decode, "", "shared_device")
+
+
 @in_virtual_time
 async def test_with_only_prefill_workers_left_answers_go_on(cluster):
     await pooled(cluster, "d1", "p1")

@@ -66,7 +66,9 @@ class ByLearnedCosts(PlacementPolicy):
 
     def _best(self, options: Sequence[Placement]) -> Placement:
         alone = {option.decode: option for option in options}
-        standing = {d: (self._faults(o), *self._crowding(d)) for d, o in alone.items()}
+        standing = {
+            d: (self._faults(o), *self._crowding(d), self._is_spare(d)) for d, o in alone.items()
+        }
         least = min(standing.values())
         decodes = [decode for decode in alone if standing[decode] == least]
         best = min((alone[decode] for decode in decodes), key=_rank)
@@ -118,6 +120,13 @@ class ByLearnedCosts(PlacementPolicy):
             for other in worker.neighbours
         )
         return self._is_full(worker), is_second
+
+    def _is_spare(self, worker: Worker) -> bool:
+        """Whether it is an idle prefill worker with a decode worker on its device. Were the two to
+        take turns, each would pay for its pool's first use, and have half of the prefixes."""
+        if worker.endpoint.role == "decode" or _work(worker):
+            return False
+        return any(n.endpoint.role == "decode" and n.is_ready for n in worker.neighbours)
 
     def _is_full(self, worker: Worker) -> bool:
         if worker.requests.estimate >= worker.info.max_batch_size:
