@@ -31,6 +31,7 @@ SCHEMES = {
     "static FP8": QuantScheme("e4m3", activations="fp8_static"),
     "block FP8": QuantScheme("e4m3", 128, torch.float32, "fp8_group"),
     "NVFP4": QuantScheme("e2m1", 16, torch.float8_e4m3fn),
+    "AWQ": QuantScheme("int4", 128, torch.float16, zero_points=True),
 }
 # A large weight repeats this many random rows, which are slow to make.
 _DISTINCT_ROWS = 128
@@ -146,7 +147,7 @@ def _rates(seconds: float, flop: int, weight_bytes: int) -> str:
 
 
 def _size_bytes(weight: QuantizedWeight) -> int:
-    return weight.codes.nbytes + (0 if weight.group_scales is None else weight.group_scales.nbytes)
+    return sum(part.nbytes for part in weight.tensors.values())
 
 
 def main() -> None:

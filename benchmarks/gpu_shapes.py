@@ -16,7 +16,18 @@ import torch
 from disagg_worker.batch.input_batch import InputBatch, LongPrompt
 from disagg_worker.batch.planning import AttentionShape
 from disagg_worker.checkpoint.config import Config
-from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4, Format
+from disagg_worker.checkpoint.formats import (
+    AWQ,
+    BLOCK_FP8,
+    FP8,
+    GPTQ_INT4,
+    GPTQ_INT8,
+    INT4,
+    INT8,
+    MXFP4,
+    NVFP4,
+    Format,
+)
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.kv_pool import view_caches
@@ -178,6 +189,9 @@ _R1_FP8 = BLOCK_FP8.with_activations("fp8_group")
 _SPARSE_FP8 = {"*.weights_proj": None, "*_proj*": _R1_FP8, "*.indexer.*": _R1_FP8}
 _V4_FP8 = replace(BLOCK_FP8, scale_bytes=1).with_activations("fp8_group_ue8m0")
 _NVFP4 = NVFP4.with_activations("nvfp4")
+_W8A8 = INT8.with_activations("int8_token")
+_AWQ = replace(AWQ, group=128)
+_DESC_ACT = replace(GPTQ_INT4, group=128, reordered=True)
 
 SHAPES = {
     shape.name: shape
@@ -186,6 +200,8 @@ SHAPES = {
         Shape("Llama 3 8B, FP8 cache", _LLAMA_8B, kv_dtype="fp8"),
         Shape("Llama 3 70B", LLAMA_70B),
         Shape("Llama 3 70B FP8, TP 4", LLAMA_70B, {"*_proj": _MODELOPT_FP8}, Topology(4)),
+        Shape("Llama 3 8B GPTQ INT8", _LLAMA_8B, {"*_proj": replace(GPTQ_INT8, group=128)}),
+        Shape("Llama 3 70B GPTQ, TP 2", LLAMA_70B, {"*_proj": _DESC_ACT}, Topology(2)),
         Shape("SmolLM2 135M", _sizes("LlamaForCausalLM", 576, 1536, 9, 3, 49152)),
         Shape("DeepSeek-R1, TP 8", DEEPSEEK, {"*_proj*": _R1_FP8}, Topology(8)),
         Shape(
@@ -224,6 +240,9 @@ SHAPES = {
         Shape("MiniMax-M2 FP8, TP 4", _MINIMAX, {"*_proj": _R1_FP8, "*.w?": _R1_FP8}, Topology(4)),
         Shape("gpt-oss-120b", _GPT_OSS, {"*.experts.*": MXFP4}),
         Shape("Qwen3 235B, TP 8", _QWEN_MOE, topology=Topology(8, expert=8)),
+        Shape("Qwen3 235B AWQ, TP 4", _QWEN_MOE, {"*_proj": _AWQ}, Topology(4)),
+        Shape("Qwen3 235B GPTQ, TP 4", _QWEN_MOE, {"*_proj": _DESC_ACT}, Topology(4, expert=4)),
+        Shape("Qwen3 235B W8A8, TP 4", _QWEN_MOE, {"*_proj": _W8A8}, Topology(4)),
         Shape(
             "DeepSeek-V4-Flash, TP 4",
             _V4_FLASH,

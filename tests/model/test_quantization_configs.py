@@ -14,6 +14,9 @@ INT4 = {"type": "int", "num_bits": 4, "group_size": 32}
 FLAT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 NESTED = {"quant_algo": "NVFP4", "group_size": 16}
 DEEPSEEK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+INT8 = {"type": "int", "num_bits": 8}
 DYNAMIC = {"activation_scheme": "dynamic"}
 E4M3 = {"type": "float", "num_bits": 8}
 CHANNEL = E4M3 | {"strategy": "channel"}
@@ -109,7 +112,7 @@ def with_inputs(weights, **inputs):
         (with_inputs(CHANNEL, strategy="tensor", dynamic=True), "fp8_token"),
         (with_inputs(CHANNEL, strategy="token", dynamic=True, type="int"), None),
         (with_inputs(BLOCKS, strategy="group", group_size=128, dynamic=True), "fp8_group"),
-        (with_inputs(INT4, strategy="token", dynamic=True), None),
+        (with_inputs(INT4, strategy="token", dynamic=True) | {"format": "pack-quantized"}, None),
     ],
 )
 def test_activations_are_as_declared_where_tensor_cores_can_follow(read, inline, activations):
@@ -144,10 +147,22 @@ def test_configs_that_name_different_formats_are_refused_with_both(read, inline,
 @pytest.mark.parametrize(
     ("inline", "words"),
     [
-        *(
-            ({"quant_method": method}, f"quant_method is '{method}'; use a model with one of")
-            for method in ("gptq", "awq", "bitsandbytes")
-        ),
+        ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'; use a model with one"),
+        (AWQ | {"version": "gemv"}, "version is 'gemv'; use a model with one of: gemm"),
+        (AWQ | {"backend": "llm-awq"}, "backend is 'llm-awq'"),
+        (AWQ | {"bits": 8}, "bits is 8"),
+        (GPTQ | {"bits": 3}, "bits is 3"),
+        (GPTQ | {"group_size": 0}, "group_size is 0"),
+        (GPTQ | {"group_size": 24}, "group_size is 24"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "format is 'gptq_v2'; check"),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format is True"),
+        (GPTQ | {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation is 'hadamard'"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "adapter is"),
+        (GPTQ | {"dynamic": {".*mlp": {"bits": 2}}}, "dynamic..*mlp.bits is 2"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, "dynamic is {'-:(': {}}; it has an invalid regular"),
+        (GPTQ | {"modules_in_block_to_quantize": ["a"]}, "it must be a list of lists"),
         ("fp8", "quantization_config is 'fp8'; it must be an object"),
         ({"quant_method": "modelopt"}, "quant_algo is missing"),
         (FLAT | {"quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
@@ -160,9 +175,11 @@ def test_configs_that_name_different_formats_are_refused_with_both(read, inline,
         (DEEPSEEK | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (DEEPSEEK | {"weight_block_size": [128]}, "weight_block_size is [128]"),
         (DEEPSEEK | {"weight_block_size": [0, 128]}, "weight_block_size is [0, 128]"),
-        (compressed(INT4 | {"symmetric": False}), "without zero points"),
-        (compressed(INT4 | {"actorder": "group"}), "weights.actorder is 'group'"),
-        (compressed(INT4 | {"num_bits": 8}), "weights.num_bits is 8"),
+        (compressed(FP4 | {"symmetric": False}), "weights.symmetric is False"),
+        (compressed(FP4 | {"actorder": "group"}), "weights.actorder is 'group'"),
+        (compressed(INT4 | {"num_bits": 3}), "weights.num_bits is 3"),
+        (compressed(INT4 | {"strategy": "block"}), "weights.strategy is 'block'"),
+        (compressed(INT4, format="int-quantized"), "format is 'int-quantized'"),
         (compressed(INT4 | {"group_size": 24}), "weights.group_size is 24"),
         (compressed(INT4, format="marlin-24"), "format is 'marlin-24'"),
         (compressed(INT4, transform_config={"rotation": {}}), "transform_config is"),
@@ -172,3 +189,57 @@ def test_a_format_that_cannot_be_read_is_refused_by_name(read, inline, words):
     with pytest.raises(ConfigError) as caught:
         read(inline)
     assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("inline", "says"),
+    [
+        (AWQ, "AWQ (groups of 128, zero points)"),
+        (GPTQ | {"desc_act": True}, "GPTQ INT4 (groups of 128, activation order, v1)"),
+        (GPTQ | {"desc_act": True, "static_groups": True}, "GPTQ INT4 (groups of 128, v1)"),
+        (GPTQ | {"desc_act": True, "group_size": -1, "format": "gptq_v2"}, "GPTQ INT4"),
+        (GPTQ | {"bits": 8, "sym": False}, "GPTQ INT8 (groups of 128, zero points, v1)"),
+        (compressed(INT4 | {"actorder": "weight"}), "INT4 (groups of 32)"),
+        (compressed(INT4 | {"actorder": True}), "INT4 (groups of 32, activation order)"),
+        (compressed(INT8 | {"group_size": -1, "symmetric": False}), "INT8 (zero points)"),
+    ],
+)
+def test_integer_formats(read, inline, says):
+    assert str(read(inline).format_of("a.mlp.up_proj")) == says
+
+
+@pytest.mark.parametrize(
+    ("weights", "inputs", "activations"),
+    [
+        ({}, {"strategy": "token", "dynamic": True}, "int8_token"),
+        ({}, {"strategy": "tensor"}, "int8_token"),
+        ({}, {"strategy": "token", "symmetric": False}, None),
+        ({"group_size": 128}, {"strategy": "token"}, None),
+        ({"symmetric": False}, {"strategy": "token"}, None),
+    ],
+)
+def test_int8_activations_need_symmetry_and_whole_rows(read, weights, inputs, activations):
+    inline = compressed(INT8 | weights, format="int-quantized")
+    inline["config_groups"]["group_0"]["input_activations"] = INT8 | inputs
+    assert read(inline).format_of("a.mlp.up_proj").activations == activations
+
+
+@pytest.mark.parametrize(
+    ("inline", "elements"),
+    [
+        (AWQ | {"modules_to_not_convert": ["attn.q", "down"]}, [None, "int4", None]),
+        (GPTQ | {"modules_in_block_to_quantize": [["mlp.up_proj"]]}, [None, "int4", None]),
+        (GPTQ | {"dynamic": {"-:.*up": {}, "+:.*mlp": {"bits": 8}}}, ["int4", None, "int8"]),
+        (GPTQ | {"dynamic": {".*mlp": {"bits": 8}, "-:.*up": {}}}, ["int4", "int8", "int8"]),
+    ],
+)
+def test_awq_and_gptq_choose_modules_in_their_own_ways(read, inline, elements):
+    found = map(read(inline).format_of, ("a.attn.q_proj", "a.mlp.up_proj", "a.mlp.down_proj"))
+    assert [each and each.element for each in found] == elements
+
+
+def test_autogptqs_own_file_is_read_alone_and_must_agree_with_config_json(read, tmp_path):
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
+    assert read().formats == read(GPTQ).formats != ()
+    with pytest.raises(ConfigError, match=r"128\), but .*quantize_config.json says .*128, v1\)"):
+        read(GPTQ | {"checkpoint_format": "gptq_v2"})

@@ -74,6 +74,13 @@ def logits_and_fingerprint(folder, topology, kernels):
         ("qwen2", "compressed-nvfp4", ("*.k_proj",), Topology(tensor=2, attention_data=True)),
         ("qwen2", "compressed-mxfp4", (), Topology(tensor=2)),
         ("qwen2", "compressed-fp8-block", (), Topology(tensor=2)),
+        ("qwen2", "awq", (), Topology(tensor=2)),
+        ("qwen2", "gptq-v2-int8-desc-act", ("*.k_proj",), Topology(tensor=2)),
+        ("qwen2", "w8a16-groups", (), Topology(tensor=2)),
+        ("deepseek_v3", "gptq-desc-act", (), Topology(tensor=2)),
+        ("deepseek_v3", "gptq-whole-rows", (), Topology(tensor=2, expert=2)),
+        ("glm4_moe", "w8a8", (), Topology(tensor=2)),
+        ("qwen3_5_moe", "w4a16-asymmetric", QWEN_SKIPS, Topology(tensor=2)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -81,7 +88,7 @@ def test_logits_are_those_of_transformers_on_the_plain_twin(
     plain, tmp_path, caplog, family, kind, skip, topology
 ):
     folder = quantize(plain(family), tmp_path / kind, kind, skip=skip, block=BLOCK)
-    twin = plain_twin(folder, tmp_path / "twin", block=BLOCK)
+    twin = plain_twin(folder, tmp_path / "twin", block=BLOCK, kind=kind)
     expected = transformers_logits(transformers_model(twin), TOKENS, ENDS)
     alone, fingerprint = logits_and_fingerprint(folder, Topology(), "cpu")
     np.testing.assert_allclose(alone, expected, atol=2e-4)
@@ -123,11 +130,45 @@ def test_the_tensors_decide_where_a_skip_list_is_wrong_and_that_is_said(plain, t
 
 
 def test_a_tensor_that_would_change_the_weights_is_never_left_unread(plain, tmp_path):
-    folder = quantize(plain("qwen2"), tmp_path, "int4")
+    folder = quantize(plain("qwen2"), tmp_path, "nvfp4")
     zero_points = {"model.layers.0.mlp.up_proj.weight_zero_point": Stored("I32", np.int32([1]))}
     write_tensors(folder, read_tensors(folder) | zero_points)
     with pytest.raises(ConfigError, match="weight_zero_point' is not part of the model"):
         on_reference(folder)
+
+
+def test_the_bias_that_autogptq_adds_is_passed_over_only_if_it_is_zero(plain, tmp_path):
+    folder = quantize(plain("qwen2"), tmp_path, "gptq")
+    expected, tensors = logits_at(on_reference(folder), TOKENS, ENDS), read_tensors(folder)
+    module = "model.layers.0.mlp.up_proj"
+    bias = np.zeros_like(tensors[f"{module}.scales"].data[0])
+    write_tensors(folder, tensors | {f"{module}.bias": Stored("F16", bias)})
+    np.testing.assert_array_equal(logits_at(on_reference(folder), TOKENS, ENDS), expected)
+    bias[-1] = 1
+    write_tensors(folder, tensors | {f"{module}.bias": Stored("F16", bias)})
+    with pytest.raises(ConfigError, match=r"up_proj\.bias' is not part of the model"):
+        on_reference(folder)
+
+
+def with_another_order(folder, module):
+    tensors, name = read_tensors(folder), f"{module}.weight_g_idx"
+    write_tensors(folder, tensors | {name: Stored("I32", tensors[name].data[::-1])})
+    return folder
+
+
+@pytest.mark.parametrize("module", ["self_attn.k_proj", "mlp.up_proj"])
+def test_fused_projections_may_differ_in_their_columns_order(plain, tmp_path, module):
+    folder = quantize(plain("qwen2"), tmp_path / "gptq", kind := "w4a16-actorder")
+    with_another_order(folder, f"model.layers.0.{module}")
+    twin = transformers_model(plain_twin(folder, tmp_path / "twin", kind=kind))
+    expected = transformers_logits(twin, TOKENS, ENDS)
+    np.testing.assert_allclose(logits_at(on_reference(folder), TOKENS, ENDS), expected, atol=2e-4)
+
+
+def test_an_expert_whose_gate_and_up_differ_in_order_is_refused(plain, tmp_path):
+    folder = quantize(plain("deepseek_v3"), tmp_path, "w4a16-actorder")
+    with pytest.raises(ConfigError, match=r"2\.up_proj' group their columns differently"):
+        on_reference(with_another_order(folder, "model.layers.1.mlp.experts.2.up_proj"))
 
 
 def test_a_layout_that_would_cut_a_group_is_refused_with_those_that_work(plain, tmp_path):

@@ -39,8 +39,7 @@ def plain(tmp_path_factory):
 
 
 def size_bytes(weight):
-    parts = (weight.codes, weight.row_scales, weight.group_scales)
-    return sum(part.nbytes for part in parts if part is not None)
+    return sum(part.nbytes for part in weight.tensors.values())
 
 
 def random_cuts(count, step, seed):
@@ -72,14 +71,14 @@ def test_any_cut_has_the_dequantizers_values_in_the_bytes_that_sizing_counts(
 ):
     monkeypatch.setattr(reader, "SLAB_BYTES", 5000)
     weights = StoredWeights.open(quantize(plain, tmp_path, kind))
-    widened, original = dequantized_tensors(tmp_path), read_tensors(plain)
+    widened, original = dequantized_tensors(tmp_path, kind=kind), read_tensors(plain)
     for module in (DENSE, EXPERT):
         expected, before = widened[f"{module}.weight"].data, original[f"{module}.weight"].data
-        assert 0 < np.linalg.norm(expected - before) < 0.2 * np.linalg.norm(before)
+        assert 0 < np.linalg.norm(expected - before) < 0.3 * np.linalg.norm(before)
         for rows, columns in zip(random_cuts(200, 1, 1), random_cuts(352, 16, 2), strict=True):
             weight = weights.matrix(module, SHAPE, "float32", rows=rows, columns=columns)
             assert_matches(weight, expected, rows, columns)
-            counted = weights.catalog.packed_bytes(module, len(rows), columns, "float32")
+            counted = weights.catalog.packed_bytes(module, len(rows), columns, SHAPE[1], "float32")
             assert size_bytes(weight) == counted
         assert weights.catalog.format_of(module) == weights.catalog.quantization.format_of(module)
 
@@ -144,8 +143,18 @@ def test_an_expert_of_modelopts_fused_tensor_is_turned_and_cut(plain, tmp_path, 
             },
             [-4, 0.5, 0, 3.5],
         ),
+        (
+            # Codes 0, 9, 8 and 15. The first format's 2 is a zero point of 3.
+            {
+                "qweight": Stored("I32", np.int32([[0x0888_F890], [0]])),
+                "qzeros": Stored("I32", np.int32([[2]])),
+                "scales": Stored("F16", np.float16([[0.5]])),
+            },
+            {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False},
+            [-1.5, 3, 2.5, 6],
+        ),
     ],
-    ids=["nvfp4", "int4"],
+    ids=["nvfp4", "int4", "gptq"],
 )
 def test_bytes_worked_out_by_hand(tmp_path, parts, inline, expected):
     write_tensors(tmp_path, {f"m.{part}": stored for part, stored in parts.items()})
@@ -175,6 +184,14 @@ def filled(value):
     return lambda stored: stored._replace(data=np.full_like(stored.data, value))
 
 
+def backwards(stored):
+    return stored._replace(data=stored.data[::-1])
+
+
+def ones(stored):
+    return Stored("I8", np.ones((SHAPE[0], 1), np.uint8))
+
+
 def halved(stored):
     return stored._replace(data=stored.data[: len(stored.data) // 2])
 
@@ -192,6 +209,16 @@ def halved(stored):
         ("compressed-nvfp4", "weight_global_scale", filled(0), "has values that cannot be"),
         ("compressed-nvfp4", "weight_scale", removed, "is missing"),
         ("int4", "weight_scale", removed, "is missing"),
+        ("awq", "qzeros", removed, "is missing"),
+        ("awq", "qweight", halved, "is [176, 25], not [352, 25]"),
+        ("awq", "scales", filled(np.inf), "has values that cannot be scales"),
+        ("gptq", "qzeros", filled(0), "has zero points other than 8, yet by sym and checkpoint_f"),
+        ("gptq", "g_idx", backwards, "reorders the columns, yet by desc_act and static_groups"),
+        ("gptq-desc-act", "g_idx", removed, "is missing"),
+        ("gptq-desc-act", "g_idx", filled(99), "has values that are not groups of 64 columns"),
+        ("w4a16-asymmetric", "weight_zero_point", removed, "is missing"),
+        ("w4a16-asymmetric", "weight_zero_point", halved, "is [12, 11], not [25, 11]"),
+        ("w8a8", "weight_zero_point", ones, "has zero points other than 128, yet by symmetric"),
         ("fp8-tensor", "weight_scale", removed, "is missing"),
         ("fp8-channel", "weight_scale", halved, "is [100, 1], not [200, 1]"),
         ("fp8-block", "weight_scale_inv", removed, "is missing"),
@@ -205,6 +232,23 @@ def test_a_damaged_or_missing_tensor_is_named(plain, tmp_path, kind, part, damag
     with pytest.raises(ConfigError) as caught:
         StoredWeights.open(tmp_path).matrix(DENSE, SHAPE, "float32")
     assert f"tensor '{DENSE}.{part}' {words}" in str(caught.value)
+
+
+def test_gptqmodel_may_give_some_modules_other_bits(plain, tmp_path):
+    eight = quantize(plain, tmp_path / "eight", "gptq-int8")
+    four = quantize(plain, tmp_path / "four", "gptq")
+    expected = {
+        DENSE: dequantized_tensors(eight, kind="gptq-int8"),
+        EXPERT: dequantized_tensors(four, kind="gptq"),
+    }
+    dense = {name: each for name, each in read_tensors(eight).items() if name.startswith(DENSE)}
+    write_tensors(four, read_tensors(four) | dense)
+    (four / "config.json").write_text("{}")
+    fields = {"bits": 4, "group_size": 32, "dynamic": {"+:.*attn": {"bits": 8, "sym": False}}}
+    (four / "quantize_config.json").write_text(json.dumps(fields))
+    for module, widened in expected.items():
+        weight = StoredWeights.open(four).matrix(module, SHAPE, "float32")
+        assert_matches(weight, widened[f"{module}.weight"].data, *map(range, SHAPE))
 
 
 def test_whole_numbers_that_would_wrap_are_refused(tmp_path):

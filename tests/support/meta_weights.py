@@ -1,6 +1,6 @@
 """Weights with shapes and formats but no data, to build a model of any size from its config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,16 +38,23 @@ class MetaWeights:
         if found is None:
             return self.tensor(module, shape, dtype, rows=rows, columns=columns)
         height, columns = len(or_all(rows, shape[0])), or_all(columns, shape[1])
-        scales = None
-        if group := found.group_within(module, columns):
-            groups = ceil_div(len(columns), group)
-            kind = torch.float8_e4m3fn if found == NVFP4 else _SCALE_DTYPES[found.scale_bytes]
-            scales = _empty(kind, height, groups)
-        codes = _empty(torch.uint8, height, len(columns) // found.codes_per_byte)
-        row_scales = _empty(torch.float32, height)
-        return QuantizedWeight(
-            found.element, codes, row_scales, DTYPES[dtype], scales, group, found.activations
+        stored, group = found.packed_row(module, columns, shape[1])
+        codes = _empty(torch.uint8, height, stored // found.codes_per_byte)
+        weight = QuantizedWeight(
+            found.element,
+            codes,
+            _empty(torch.float32, height),
+            DTYPES[dtype],
+            activations=found.activations,
+            column_order=_empty(torch.int32, stored) if found.reordered else None,
+            padding=stored - len(columns),
         )
+        if not group:
+            return weight
+        kind = torch.float8_e4m3fn if found == NVFP4 else _SCALE_DTYPES[found.scale_bytes]
+        scales = _empty(kind, height, ceil_div(stored, group))
+        zero_points = _empty(torch.uint8, *scales.shape) if found.zero_points else None
+        return replace(weight, group_scales=scales, group=group, zero_points=zero_points)
 
     def expert(
         self,

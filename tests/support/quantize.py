@@ -7,9 +7,11 @@ import json
 import re
 import shutil
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 
+from tests.support.integer_formats import INTEGERS, Integers
 from tests.support.safetensors_files import Stored, read_tensors, write_tensors
 
 # What NVIDIA's checkpoints of these models leave in bfloat16, beside the head and any MTP layer.
@@ -167,6 +169,7 @@ _ENCODERS = {
     "compressed-fp8-block": (_compressed_block_fp8, _compressed_block_fp8, 1),
     "v4": (_mxfp4, _e8m0_fp8, 1),
     "v4-nvfp4": (_nvfp4, _e8m0_fp8, 1),
+    **{kind: (each, each, 16) for kind, each in INTEGERS.items()},
 }
 FORMATS = tuple(_ENCODERS)
 
@@ -215,7 +218,10 @@ def as_gpt_oss(plain, folder):
 
 
 def _single(module, weight, encode, block):
-    return {f"{module}.{part}": stored for part, stored in encode(weight, block).items()}
+    parts = (
+        encode.tensors(module, weight) if isinstance(encode, Integers) else encode(weight, block)
+    )
+    return {f"{module}.{part}": stored for part, stored in parts.items()}
 
 
 def _fused(name, weights, encode, block):
@@ -273,6 +279,7 @@ def declare(folder, kind, *, skip=(), block=(128, 128), fp8_cache=False):
         ),
         "v4": (deepseek | {"scale_fmt": "ue8m0"}, None),
         "v4-nvfp4": (deepseek | mixed | {"ignore": skip}, mixed),
+        **{name: (each.config(skip), None) for name, each in INTEGERS.items()},
     }[kind]
     if kind.startswith("v4"):
         config["expert_dtype"] = "fp4"
@@ -320,8 +327,11 @@ def dequantize(parts, block=(128, 128)):
     return values * scales
 
 
-def dequantized_tensors(folder, block=(128, 128)):
-    """Every tensor that a plain checkpoint would have. Widened ones are float32."""
+def dequantized_tensors(folder, block=(128, 128), kind=None):
+    """Every tensor that a plain checkpoint would have. Widened ones are float32.
+
+    The tensors of INTEGERS do not tell their `kind`."""
+    widen = INTEGERS[kind].dequantize if kind in INTEGERS else partial(dequantize, block=block)
     tensors, plain = read_tensors(folder), {}
     coded = ("U8", "I8", "F8_E4M3")
     for name in sorted(tensors, key=len):
@@ -332,9 +342,11 @@ def dequantized_tensors(folder, block=(128, 128)):
             parts = {"weight": tensors.pop(name), **_take(tensors, f"{name}_")}
             planes = (_plane(parts, index) for index in range(len(parts["weight"].data)))
             plain[name] = _f32([dequantize(plane).T for plane in planes])
-        elif last == "weight_packed" or (last == "weight" and tensors[name].dtype in coded):
+        elif last in ("weight_packed", "qweight") or (
+            last == "weight" and tensors[name].dtype in coded
+        ):
             parts = _take(tensors, f"{module}.")
-            plain[f"{module}.weight"] = _f32(dequantize(parts, block))
+            plain[f"{module}.weight"] = _f32(widen(parts))
             if "bias" in parts:
                 plain[f"{module}.bias"] = parts["bias"]
     unscaled = {name: each for name, each in tensors.items() if not re.search("[kv]_scale$", name)}
@@ -353,14 +365,14 @@ def _plane(parts, index):
     }
 
 
-def plain_twin(quantized, folder, *, block=(128, 128)):
+def plain_twin(quantized, folder, *, block=(128, 128), kind=None):
     """Writes the checkpoint that has exactly the quantized one's weights, for transformers."""
     config = _copy_all_but_weights(quantized, folder)
     for section in (config, config.get("text_config", {})):
         section.pop("quantization_config", None)
         section.pop("expert_dtype", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    tensors = dequantized_tensors(quantized, block)
+    tensors = dequantized_tensors(quantized, block, kind)
     suffix = "feed_forward.experts.0.down_proj.weight"
     for name in [name for name in tensors if name.endswith(suffix)]:
         _fuse_experts(tensors, name.removesuffix("0.down_proj.weight"))

@@ -20,7 +20,7 @@ from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.cuda_graphs import CudaGraphs
 from disagg_worker.ops.interface import ExpertWeights, KVCache
 from disagg_worker.ops.noise import Noise
-from disagg_worker.ops.quantized import QuantScheme, round_to_int8
+from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.table import Ops
 from disagg_worker.ops.triton.attention import HeadShape
 from disagg_worker.ops.triton.kernels import TritonKernels
@@ -116,6 +116,7 @@ def test_a_card_without_fp8_refuses_nvfp4_and_takes_int4():
         (NVFP4, (5, 32), 10, "cublas"),
         (QuantScheme("e4m3", activations="fp8_token"), (16, 48), 10, "cublas"),
         (QuantScheme("e4m3", activations="fp8_token"), (24, 48), 10, "triton"),
+        (QuantScheme("int8", activations="int8_token"), (16, 128), 9, "triton"),
         (BLOCK_FP8, (16, 128), 9, "cublas"),
         (BLOCK_FP8, (16, 192), 9, "triton"),
         (BLOCK_FP8, (16, 128), 10, "triton"),
@@ -154,9 +155,10 @@ def test_no_row_count_leaves_half_the_card_idle(scheme, width, depth, monkeypatc
     assert min(programs) >= 148 / 2
 
 
-def test_int8_is_refused_and_never_read_as_int4():
-    with pytest.raises(ValueError, match="no int8"):
-        HOST.pack(round_to_int8(torch.ones(4, 32), range(32)))
+def test_a_gate_and_an_up_with_two_orders_of_columns_are_refused():
+    noise, scheme = Noise(torch.float32), QuantScheme("int4", 16, torch.float16, reordered=True)
+    with pytest.raises(ValueError, match="one order of columns"):
+        HOST.pack_gated(noise.stored(scheme, 4, 32), noise.stored(scheme, 4, 32))
 
 
 def test_experts_stay_packed_and_must_be_alike():

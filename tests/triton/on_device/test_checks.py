@@ -98,10 +98,12 @@ def test_every_other_weight_format_passes(serving, scheme):
     [
         QuantScheme("e4m3", activations="fp8_static"),
         QuantScheme("e4m3", 128, torch.float32, "fp8_group"),
+        QuantScheme("int8", activations="int8_token"),
+        QuantScheme("int4", 16, torch.float16, zero_points=True, reordered=True, padded=True),
     ],
     ids=str,
 )
-def test_fp8_activations_pass(serving, scheme):
+def test_rounded_and_reordered_activations_pass(serving, scheme):
     assert failures(serving, weight_checks(serving.dtype, scheme)) == []
 
 

@@ -28,12 +28,17 @@ FORMS = {
     "mxfp4": QuantScheme("e2m1", 32, torch.uint8),
     "int4": QuantScheme("int4", 32, torch.bfloat16),
     "odd-group": QuantScheme("int4", 48, torch.float32),
+    "int8": QuantScheme("int8"),
+    "int8-zeros": QuantScheme("int8", 384, torch.bfloat16, zero_points=True),
+    "awq": QuantScheme("int4", 128, torch.float16, zero_points=True),
+    "desc-act": QuantScheme("int4", 16, torch.float16, reordered=True, padded=True),
 }
-FP8_INPUTS = {
+ROUNDED_INPUTS = {
     "static": QuantScheme("e4m3", activations="fp8_static"),
     "token": QuantScheme("e4m3", activations="fp8_token"),
     "group": QuantScheme("e4m3", 128, torch.float32, "fp8_group"),
     "ue8m0": QuantScheme("e4m3", 128, torch.uint8, "fp8_group_ue8m0"),
+    "int8": QuantScheme("int8", activations="int8_token"),
 }
 
 
@@ -51,7 +56,7 @@ def test_a_quantized_linear_for_decode_and_prefill(kernels, narrow, form, rows, 
     assert_rows_match(kernels.linear(x, kernels.pack(weight), bias=bias, add=add), expected)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if not form.padded])
 def test_every_code_is_widened_exactly(kernels, form):
     weight = weights(torch.float32)(FORMS[form], 64, 64)
     codes = torch.randint(256, weight.codes.shape, dtype=torch.uint8)
@@ -84,10 +89,10 @@ def compare_linear(kernels, device, weight, rows):
 @pytest.mark.parametrize(
     ("form", "rows"),
     [
-        (FP8_INPUTS["token"], 17),
+        (ROUNDED_INPUTS["token"], 17),
         (FORMS["int4"], 65),
-        (FP8_INPUTS["group"], 65),
-        (FP8_INPUTS["static"], 257),
+        (ROUNDED_INPUTS["group"], 65),
+        (ROUNDED_INPUTS["static"], 257),
     ],
     ids=str,
 )
@@ -98,10 +103,10 @@ def test_every_tiling_splits_a_deep_weight(kernels, narrow, form, rows, monkeypa
     assert len(sums) == 2
 
 
-@pytest.mark.parametrize("form", FP8_INPUTS)
+@pytest.mark.parametrize("form", ROUNDED_INPUTS)
 @pytest.mark.parametrize("depth", [200, 1040])
 def test_activations_get_the_very_codes_and_scales_of_the_rule(kernels, dtype, form, depth):
-    weight = weights(dtype)(FP8_INPUTS[form], 1, depth)
+    weight = weights(dtype)(ROUNDED_INPUTS[form], 1, depth)
     x = (torch.randn(4, depth) * torch.tensor([[0], [1e-4], [1], [300]])).to(dtype)
     codes, scales = (each.cpu() for each in inputs_for(x.to(kernels.device), weight))
     spread = scales.T.repeat_interleave(weight.group or depth, 1)[:, :depth]
@@ -110,15 +115,15 @@ def test_activations_get_the_very_codes_and_scales_of_the_rule(kernels, dtype, f
     assert not rounded[4:].any()
 
 
-@pytest.mark.parametrize("form", FP8_INPUTS)
-def test_fp8_activations_in_decode(kernels, narrow, form):
-    compare_linear(kernels, kernels.device, weights(narrow)(FP8_INPUTS[form], 70, 272), 3)
+@pytest.mark.parametrize("form", ROUNDED_INPUTS)
+def test_rounded_activations_in_decode(kernels, narrow, form):
+    compare_linear(kernels, kernels.device, weights(narrow)(ROUNDED_INPUTS[form], 70, 272), 3)
 
 
 @pytest.mark.parametrize("form", ["static", "token"])
 @pytest.mark.parametrize("one_scale", [False, True])
 def test_scaled_mm_follows_the_same_rule(kernels, narrow, form, one_scale, monkeypatch):
-    weight = weights(narrow)(FP8_INPUTS[form], 32, 144)
+    weight = weights(narrow)(ROUNDED_INPUTS[form], 32, 144)
     if one_scale:
         weight.row_scales.fill_(0.1)
     monkeypatch.setattr(type(kernels), "linear", None)
@@ -145,11 +150,11 @@ def test_scaled_mm_gets_block_scales_in_its_layout(kernels, narrow, form, monkey
     elif kernels.card.major != 9:
         pytest.skip("only Hopper has block scales")
     monkeypatch.setattr(type(kernels), "linear", None)
-    weight = weights(narrow)(FP8_INPUTS[form], 32, 256)
+    weight = weights(narrow)(ROUNDED_INPUTS[form], 32, 256)
     compare_linear(cublas.Cublas(kernels), kernels.device, weight, cublas.OWN_FP8_ROWS + 1)
 
 
-@pytest.mark.parametrize("form", ["fp8-e8m0", "nvfp4", "odd-group"])
+@pytest.mark.parametrize("form", ["fp8-e8m0", "nvfp4", "odd-group", "awq", "desc-act"])
 def test_a_weight_is_dequantized_in_slices_for_cublas(kernels, narrow, form, monkeypatch):
     monkeypatch.setattr(cublas, "SCRATCH_BYTES", 32 * 272 * 2)
     monkeypatch.setattr(type(kernels), "linear", None)
@@ -179,7 +184,8 @@ def test_a_quantized_gate(kernels, dtype):
 
 
 @pytest.mark.parametrize(
-    ("form", "rows"), [(QuantScheme(), 2), (QuantScheme(), 70), (FORMS["fp8-block"], 2)]
+    ("form", "rows"),
+    [(QuantScheme(), 2), (QuantScheme(), 70), (FORMS["fp8-block"], 2), (FORMS["desc-act"], 2)],
 )
 def test_each_head_has_its_own_weight(kernels, dtype, form, rows):
     weight, x = weights(dtype)(form, 3 * 20, 40), torch.randn(rows, 3 * 40).to(dtype)
@@ -264,9 +270,11 @@ def test_a_row_of_nan_gets_no_expert(kernels):
 
 
 def compare_experts(kernels, dtype, form, rows, here, routing, hidden=80, **options):
-    make, width = weights(dtype), 48
-    shapes = ((width, hidden), (width, hidden), (hidden, width))
-    stored = {expert: ExpertWeights(*(make(form, *shape) for shape in shapes)) for expert in here}
+    noise, width = Noise(dtype), 48
+    stored = {
+        expert: ExpertWeights(*noise.gated(form, width, hidden), noise.stored(form, hidden, width))
+        for expert in here
+    }
     if form.activations == "fp8_static":
         stored[here[-1]] = ExpertWeights(*(replace(w, input_scale=0.011) for w in stored[here[-1]]))
     x, add = torch.randn(rows, hidden).to(dtype), torch.randn(rows + 3, hidden).to(dtype)
@@ -284,19 +292,21 @@ def compare_experts(kernels, dtype, form, rows, here, routing, hidden=80, **opti
 TWO = {"top_k": 2, "score": "softmax", "scale": 4.0}
 
 
-@pytest.mark.parametrize("form", ["nvfp4", "fp8-block", "int4"])
+@pytest.mark.parametrize("form", ["nvfp4", "fp8-block", "int4", "int8-zeros", "desc-act"])
 def test_quantized_experts_of_which_some_are_on_other_ranks(kernels, narrow, form):
     compare_experts(kernels, narrow, FORMS[form], 7, range(2, 5), TWO, limit=0.8)
 
 
-@pytest.mark.parametrize("form", FP8_INPUTS)
+@pytest.mark.parametrize("form", ROUNDED_INPUTS)
 @pytest.mark.parametrize(("rows", "weigh_input"), [(4, False), (4, True), (40, False)])
-def test_experts_with_fp8_activations(kernels, narrow, form, rows, weigh_input):
+def test_experts_with_rounded_activations(kernels, narrow, form, rows, weigh_input):
     options = {"hidden": 144, "weigh_input": weigh_input}
-    compare_experts(kernels, narrow, FP8_INPUTS[form], rows, range(2, 4), TWO, **options)
+    compare_experts(kernels, narrow, ROUNDED_INPUTS[form], rows, range(2, 4), TWO, **options)
 
 
-@pytest.mark.parametrize("form", [FORMS["nvfp4"], FP8_INPUTS["group"]], ids=str)
+@pytest.mark.parametrize(
+    "form", [FORMS["nvfp4"], FORMS["desc-act"], ROUNDED_INPUTS["group"]], ids=str
+)
 def test_a_few_deep_experts_are_split(kernels, narrow, form):
     options = {"hidden": 640, "weigh_input": True, "limit": 0.8}
     compare_experts(kernels, narrow, form, 2, range(1, 4), TWO | {"top_k": 4}, **options)

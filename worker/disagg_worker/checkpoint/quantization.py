@@ -11,8 +11,11 @@ from disagg_api.errors import ConfigError
 from disagg_api.model_files import QUANTIZATION_CONFIG
 from disagg_worker.checkpoint.config import Config, read_config
 from disagg_worker.checkpoint.formats import Format, plain_bytes
-from disagg_worker.checkpoint.schemes import MIXED, Patterns, Rule, Scheme, read_scheme
+from disagg_worker.checkpoint.rules import Patterns, Rule, formats_of
+from disagg_worker.checkpoint.schemes import MIXED, Scheme, read_scheme
 
+# AutoGPTQ's, which names no method.
+_GPTQ_CONFIG = "quantize_config.json"
 # MLX writes the last.
 _INLINE_FIELDS = ("quantization_config", "compression_config", "quantization")
 # Exporters leave these alone, and configs often do not say so.
@@ -25,12 +28,13 @@ class Formats(Protocol):
     def format_of(self, module: str) -> Format | None:
         """Returns the module's format, or None if it is not quantized."""
 
-    def packed_bytes(self, module: str, rows: int, columns: range, dtype: str) -> int:
-        """Returns the memory that this shard of a module takes. Raises UnalignedShardError."""
+    def packed_bytes(self, module: str, rows: int, columns: range, width: int, dtype: str) -> int:
+        """Returns the memory of a shard of a module of `width` inputs. Raises
+        UnalignedShardError."""
         found = self.format_of(module)
         if found is None:
             return plain_bytes(rows, columns, dtype)
-        return found.packed_bytes(module, rows, columns)
+        return found.packed_bytes(module, rows, columns, width)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,7 @@ class Quantization(Formats):
 
     @property
     def formats(self) -> tuple[Format, ...]:
-        return tuple(dict.fromkeys(rule.format for rule in self.rules))
+        return formats_of(self.rules)
 
     def format_of(self, module: str) -> Format | None:
         if module not in self._found:
@@ -62,9 +66,12 @@ class Quantization(Formats):
 def read_quantization(config: Config) -> Quantization:
     """Merges the quantization configs, and refuses those that name different formats.
 
-    Otherwise the first wins, in the order hf_quant_config.json, config.json, its text_config.
+    Otherwise the first wins, in the order hf_quant_config.json, config.json, its text_config,
+    quantize_config.json.
     """
     schemes = [read_scheme(section, config.text) for section in _sections(config)]
+    if (gptq := config.path.with_name(_GPTQ_CONFIG)).exists():
+        schemes.append(read_scheme(read_config(gptq), config.text, "gptq"))
     if not schemes:
         return Quantization()
     first, *others = schemes
@@ -94,9 +101,7 @@ def _sections(config: Config) -> list[Config]:
 def _same_formats(first: Scheme, other: Scheme) -> bool:
     if first.algorithm == MIXED and not other.rules:
         return True  # It names the modules that were converted, and the other describes the rest.
-    ours, theirs = (
-        {rule.format for rule in scheme.rules or scheme.base_rules} for scheme in (first, other)
-    )
+    ours, theirs = ({*formats_of(scheme.rules or scheme.base_rules)} for scheme in (first, other))
     return ours == theirs
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
+from disagg_api.sizes import ceil_div
 from disagg_worker.checkpoint.tensor_index import STORED_BYTES, StoredTensor, damaged
 
 SLAB_BYTES = 1 << 20
@@ -97,6 +98,11 @@ class Reader:
             raise ConfigError(f"cannot read {stored.path}: {error.strerror}") from error
         self._on_read(data.size)
         return data
+
+
+def covering(part: range, size: int) -> range:
+    """The blocks of that size that hold `part`."""
+    return range(part.start // size, ceil_div(part.stop, size))
 
 
 def _allocate(size_bytes: int) -> Bytes:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,18 +11,20 @@ from disagg_worker.checkpoint.formats import (
     FP8,
     GROUP_STEP,
     INT4,
+    INT8,
     MXFP4,
     NVFP4,
     Format,
 )
+from disagg_worker.checkpoint.gptq_config import awq_rules, gptq_rules
+from disagg_worker.checkpoint.rules import ALL, Patterns, Rule, formats_of, read_patterns
 
 if TYPE_CHECKING:
     from disagg_worker.ops.quantized import Activations
 
 MIXED = "MIXED_PRECISION"
-MAX_PATTERNS = 100_000
 
-_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8", "mxfp4")
+_METHODS = ("modelopt", "modelopt_fp4", "compressed-tensors", "fp8", "mxfp4", "awq", "gptq")
 _MODELOPT = {
     "FP8": FP8.with_activations("fp8_static"),
     "FP8_PER_CHANNEL_PER_TOKEN": FP8.with_activations("fp8_token"),
@@ -34,44 +33,13 @@ _MODELOPT = {
 }
 _CONTAINERS = (
     "float-quantized",
+    "int-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
     "pack-quantized",
     "mixed-precision",
 )
-_REGEX = "re:"
-
-
-class Patterns:
-    """Names, shell patterns and `re:` expressions. What matches a module covers all within it."""
-
-    def __init__(self, patterns: Iterable[str] = ()) -> None:
-        self.written = frozenset(patterns)
-        expressions = {pattern for pattern in self.written if pattern.startswith(_REGEX)}
-        self._expressions = [re.compile(pattern.removeprefix(_REGEX)) for pattern in expressions]
-        if globs := [pattern for pattern in self.written - expressions if set(pattern) & {*"*?["}]:
-            self._expressions.append(re.compile("|".join(map(fnmatch.translate, globs))))
-
-    def __contains__(self, module: str) -> bool:
-        while module:
-            if module in self.written or any(each.match(module) for each in self._expressions):
-                return True
-            module = module.rpartition(".")[0]
-        return False
-
-
-_ALL = Patterns(["*"])
-
-
-@dataclass(frozen=True, slots=True)
-class Rule:
-    format: Format
-    targets: Patterns = _ALL
-    skipped: Patterns = Patterns()  # noqa: RUF009
-
-    def covers(self, module: str) -> bool:
-        return module in self.targets and module not in self.skipped
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,7 +55,7 @@ class Scheme:
 
     @property
     def formats(self) -> tuple[Format, ...]:
-        return tuple(dict.fromkeys(rule.format for rule in (*self.rules, *self.base_rules)))
+        return formats_of(self.rules + self.base_rules)
 
     @property
     def skipped(self) -> frozenset[str]:
@@ -97,19 +65,21 @@ class Scheme:
         return f"{self.source} says {' and '.join(map(str, self.formats)) or 'plain weights'}"
 
 
-def read_scheme(section: Config, model: Config) -> Scheme:
+def read_scheme(section: Config, model: Config, usual_method: str | None = None) -> Scheme:
     """`section` has its fields at the top, or nested under `quantization`."""
     source = f"{section.path} ({section.prefix[:-1]})" if section.prefix else str(section.path)
     if section.has("quantization"):
         section = section.section("quantization")
     by_modelopt = "quant_algo" in section.values
-    method = section.choice("quant_method", _METHODS, "modelopt" if by_modelopt else None)
+    method = section.choice("quant_method", _METHODS, "modelopt" if by_modelopt else usual_method)
     scheme = Scheme(source=source, fp8_cache=_has_fp8_cache(section))
     if method == "compressed-tensors":
         return replace(scheme, rules=_compressed_tensors(section))
+    if method in ("awq", "gptq"):
+        return replace(scheme, rules=(awq_rules if method == "awq" else gptq_rules)(section))
     if method == "mxfp4":
         return replace(
-            scheme, rules=(_mxfp4_experts(_patterns(section, "modules_to_not_convert")),)
+            scheme, rules=(_mxfp4_experts(read_patterns(section, "modules_to_not_convert")),)
         )
     if method == "fp8":
         scheme = replace(scheme, base_rules=_deepseek(section, model))
@@ -132,7 +102,7 @@ def _has_fp8_cache(section: Config) -> bool:
 
 
 def _modelopt(section: Config) -> tuple[Rule, ...]:
-    skipped = _patterns(section, "exclude_modules", "ignore")
+    skipped = read_patterns(section, "exclude_modules", "ignore")
     if section.get("quant_algo") != MIXED:
         return (Rule(_modelopt_format(section), skipped=skipped),)
     layers = section.section("quantized_layers")
@@ -157,7 +127,7 @@ def _modelopt_format(section: Config) -> Format:
 def _deepseek(section: Config, model: Config) -> tuple[Rule, ...]:
     section.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
     found = _block_fp8(section, "weight_block_size") if section.has("weight_block_size") else FP8
-    skipped = _patterns(section, "modules_to_not_convert", "ignored_layers")
+    skipped = read_patterns(section, "modules_to_not_convert", "ignored_layers")
     rules = [Rule(found.with_activations(_deepseek_activations(section)), skipped=skipped)]
     if model.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4":
         rules.insert(0, _mxfp4_experts(skipped))
@@ -187,41 +157,63 @@ def _compressed_tensors(section: Config) -> tuple[Rule, ...]:
     for field in ("sparsity_config", "transform_config"):
         if section.get(field):
             raise section.error(field, "use a checkpoint that is only quantized")
-    groups, skipped = section.section("config_groups"), _patterns(section, "ignore")
+    groups, skipped = section.section("config_groups"), read_patterns(section, "ignore")
     if groups.values:
         section.choice("format", _CONTAINERS)
     rules = []
     for group in map(groups.section, groups.values):
-        targets = _ALL if "Linear" in group.texts("targets") else _patterns(group, "targets")
+        targets = ALL if "Linear" in group.texts("targets") else read_patterns(group, "targets")
         found = _compressed_format(group.section("weights"))
+        stating = group if group.has("format") else section
+        if found.element == "int4":
+            # The others spend a byte on each code.
+            stating.choice("format", ("pack-quantized", "mixed-precision"))
         activations = _compressed_activations(group.section("input_activations"))
         rules.append(Rule(found.with_activations(activations), targets, skipped))
     # A group that names its modules wins over one for every linear layer.
-    return tuple(sorted(rules, key=lambda rule: rule.targets is _ALL))
+    return tuple(sorted(rules, key=lambda rule: rule.targets is ALL))
 
 
 def _compressed_format(weights: Config) -> Format:
-    if not weights.flag("symmetric", True):
-        raise weights.error("symmetric", "use a checkpoint without zero points")
-    if weights.get("actorder") in (True, "group", "dynamic"):
-        raise weights.error("actorder", "use a checkpoint whose groups are neighbouring columns")
-    match weights.choice("type", ("float", "int")), weights.count("num_bits"):
-        case "float", 8:
+    symmetric = weights.flag("symmetric", True)
+    # With `weight` or `static`, the order mattered only while the checkpoint was made.
+    reordered = str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
+    if weights.choice("type", ("float", "int")) == "int":
+        found = _compressed_integers(weights)
+        return replace(found, zero_points=not symmetric, reordered=reordered and found.group > 0)
+    if not symmetric:
+        raise weights.error("symmetric", "use a checkpoint whose floats have no zero points")
+    if reordered:
+        raise weights.error("actorder", "use a checkpoint whose floats keep their columns' order")
+    match weights.count("num_bits"):
+        case 8:
             strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
             return _block_fp8(weights, "block_structure") if strategy == "block" else FP8
-        case "float", 4:
+        case 4:
             for found in (NVFP4, MXFP4):
                 if found.group == weights.count("group_size"):
                     return found
             raise weights.error("group_size", "it must be 16, for NVFP4, or 32, for MXFP4")
-        case "int", 4:
-            if (group := weights.count("group_size")) % GROUP_STEP:
-                raise weights.error("group_size", f"it must be a multiple of {GROUP_STEP}")
-            return replace(INT4, group=group)
-    raise weights.error("num_bits", "use a checkpoint with 8-bit floats, or with 4 bits")
+    raise weights.error("num_bits", "use a checkpoint with 4 or 8 bits")
+
+
+def _compressed_integers(weights: Config) -> Format:
+    found = {4: INT4, 8: INT8}.get(weights.count("num_bits"))
+    if found is None:
+        raise weights.error("num_bits", "use a checkpoint with 4 or 8 bits")
+    usual = "channel" if weights.get("group_size", -1) == -1 else "group"
+    if weights.choice("strategy", ("tensor", "channel", "group"), usual) != "group":
+        return replace(found, group=0)
+    if (group := weights.count("group_size")) % GROUP_STEP:
+        raise weights.error("group_size", f"it must be a multiple of {GROUP_STEP}")
+    return replace(found, group=group)
 
 
 def _compressed_activations(inputs: Config) -> Activations | None:
+    if (inputs.get("type"), inputs.get("num_bits")) == ("int", 8):
+        # A token's own scale is at least as fine as a static one. Not so without a zero point.
+        by_row = inputs.get("strategy", "tensor") in ("tensor", "token")
+        return "int8_token" if by_row and inputs.flag("symmetric", True) else None
     if inputs.get("type") != "float":
         return None
     match [inputs.get(field) for field in ("num_bits", "strategy", "group_size", "dynamic")]:
@@ -235,14 +227,3 @@ def _compressed_activations(inputs: Config) -> Activations | None:
         case 4, _, NVFP4.group, _:
             return "nvfp4"
     return None
-
-
-def _patterns(section: Config, *fields: str) -> Patterns:
-    field = next(filter(section.has, fields), fields[0])
-    patterns = section.texts(field)
-    if len(patterns) > MAX_PATTERNS:
-        raise section.error(field, f"it may have at most {MAX_PATTERNS} entries")
-    try:
-        return Patterns(patterns)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise section.error(field, f"it has an invalid regular expression ({error})") from error

@@ -52,6 +52,15 @@ def read_index(folder: Path) -> dict[str, StoredTensor]:
     return index
 
 
+def is_all_zeros(tensor: StoredTensor) -> bool:
+    try:
+        with tensor.path.open("rb") as file:
+            file.seek(tensor.offset)
+            return not any(file.read(tensor.size_bytes))
+    except OSError as error:
+        raise ConfigError(f"cannot read {tensor.path}: {error.strerror}") from error
+
+
 def _tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     try:
         header, data_offset = _read_header(path)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from disagg_api.errors import ConfigError
-from disagg_api.sizes import ceil_div
 from disagg_worker.checkpoint.catalog import Catalog, Packing
+from disagg_worker.checkpoint.integers import IntegerWeight
 from disagg_worker.checkpoint.interface import Shape
-from disagg_worker.checkpoint.reader import Reader
+from disagg_worker.checkpoint.reader import Reader, covering
 from disagg_worker.checkpoint.tensor_index import damaged
 from disagg_worker.ops.interface import KvScales, Weight
 from disagg_worker.ops.quantized import ACTIVATION_GROUP, Activations, QuantizedWeight
@@ -133,7 +133,11 @@ class StoredWeights:
         packing = self.catalog.matrix(module, shape)
         if isinstance(packing, str):
             return self._read(packing, cut).to(dtype)
-        group = packing.format.group_within(module, cut.columns)
+        row = packing.format.packed_row(module, cut.columns, shape[1])
+        if packing.layout:
+            integers = IntegerWeight(self.catalog, self.reader, packing, shape[1], cut.rows)
+            return integers.read(cut.columns, row, dtype)
+        group = row.group
         per_element = self.catalog.codes_per_element(packing)
         columns = range(cut.columns.start // per_element, cut.columns.stop // per_element)
         codes = self._read(packing.codes, _Slice(cut.rows, columns, cut.expert, packing.in_blocks))
@@ -189,8 +193,8 @@ class StoredWeights:
     def _group_scales(self, packing: Packing, cut: _Slice, group: int) -> Tensor:
         """Returns a scale per row and `group` columns, repeating those of larger stored blocks."""
         height, width = packing.format.block_rows, packing.format.group
-        covering = _covering(cut.rows, height), _covering(cut.columns, width)
-        blocks = _Slice(*covering, cut.expert, packing.in_blocks)
+        grid = covering(cut.rows, height), covering(cut.columns, width)
+        blocks = _Slice(*grid, cut.expert, packing.in_blocks)
         scales = self._checked(packing.scales, self._read(packing.scales, blocks))
         if scales.element_size() != packing.format.scale_bytes:
             scales = scales.float()
@@ -221,7 +225,3 @@ class StoredWeights:
 def or_all(part: range | None, count: int) -> range:
     assert part is None or 0 <= part.start <= part.stop <= count
     return range(count) if part is None else part
-
-
-def _covering(part: range, size: int) -> range:
-    return range(part.start // size, ceil_div(part.stop, size))

@@ -123,11 +123,13 @@ class WeightCounter(Builder):
     def _count(
         self, source: WeightSlice, precision: Precision = "stored", copies: int = 1
     ) -> PackedWeight:
-        rows, columns = source.kept_rows, source.kept_columns
+        rows, columns, width = source.kept_rows, source.kept_columns, source.shape[1]
         if self.rounds(precision):
-            size_bytes = INT8.packed_bytes(source.module, rows, columns)
+            size_bytes = INT8.packed_bytes(source.module, rows, columns, width)
         elif precision == "stored" and self._formats is not None:
-            size_bytes = self._formats.packed_bytes(source.module, rows, columns, self._dtype)
+            size_bytes = self._formats.packed_bytes(
+                source.module, rows, columns, width, self._dtype
+            )
         else:
             dtype = precision if precision == "float32" else self._dtype
             size_bytes = rows * len(columns) * ELEMENT_BYTES[dtype]

@@ -40,6 +40,7 @@ from disagg_worker.ops.quantized import (
     format_of,
     round_to_int8,
     stack_rows,
+    stacking_key,
     weight_only,
 )
 from disagg_worker.ops.table import Ops
@@ -85,7 +86,7 @@ class WeightLoader(Builder):
     def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear:
         parts = []
         read = ((source, self._read(source)) for source in sources)
-        for _, alike in groupby(read, lambda pair: format_of(pair[1])):
+        for _, alike in groupby(read, lambda pair: stacking_key(pair[1])):
             slices, weights = zip(*alike, strict=True)
             matrix = self._ops.pack(stack_rows(weights))
             parts.append(Projection(matrix, self._biases(slices) if bias else None))
@@ -93,9 +94,9 @@ class WeightLoader(Builder):
 
     def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection:
         weights = self._read(gate), self._read(up)
-        if format_of(weights[0]) != format_of(weights[1]):
+        if stacking_key(weights[0]) != stacking_key(weights[1]):
             logger.warning(
-                "%s and %s differ in format, so both are kept in %s",
+                "%s and %s differ in format or in their columns' order, so both are kept in %s",
                 *(gate.module, up.module, self._dtype),
             )
             weights = self._widened(weights[0]), self._widened(weights[1])
@@ -138,7 +139,13 @@ class WeightLoader(Builder):
 
         def read_expert(expert: int) -> ExpertWeights:
             gate, up, down = sources(expert)
-            return ExpertWeights(read("in", gate), read("in", up), read("out", down))
+            weights = ExpertWeights(read("in", gate), read("in", up), read("out", down))
+            if stacking_key(weights.gate) != stacking_key(weights.up):
+                raise ConfigError(
+                    f"{gate.module!r} and {up.module!r} group their columns differently; use a "
+                    "checkpoint made without desc_act or actorder"
+                )
+            return weights
 
         return self._ops.pack_experts(experts, read_expert, biased=biased)
 

@@ -24,8 +24,11 @@ Element: TypeAlias = Literal["e4m3", "e2m1", "int4", "int8"]
 # - fp8_token: by each token's largest value;
 # - fp8_group: by the largest of each ACTIVATION_GROUP values, which fp8_group_ue8m0 rounds up to a
 #   power of two;
+# - int8_token: by each token's largest value, and to whole numbers;
 # - nvfp4: by `input_scale`, and then by an E4M3 scale for each 16 values.
-Activations: TypeAlias = Literal["fp8_static", "fp8_token", "fp8_group", "fp8_group_ue8m0", "nvfp4"]
+Activations: TypeAlias = Literal[
+    "fp8_static", "fp8_token", "fp8_group", "fp8_group_ue8m0", "int8_token", "nvfp4"
+]
 
 ACTIVATION_GROUP = 128
 # A scale that is found at run time is at least this, so that zeros stay zeros.
@@ -33,7 +36,7 @@ LEAST_INPUT_SCALE = 1e-12
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The zero point of a symmetric weight.
 MIDDLE_CODES = {"int4": 8, "int8": 128}
-_INT8_LIMIT = 127
+INT8_LIMIT = 127
 _BY_ROW = ("codes", "row_scales", "group_scales", "zero_points")
 # Rounding works on this many values at a time, which stay in the cache.
 _ROUNDED_AT_ONCE = 1 << 17
@@ -112,21 +115,27 @@ class QuantizedWeight:
 
     @property
     def has_fp8_inputs(self) -> bool:
+        return self.activations not in (None, "int8_token", "nvfp4")
+
+    @property
+    def has_8_bit_inputs(self) -> bool:
         return self.activations not in (None, "nvfp4")
 
     def rounded_inputs(self, x: Tensor) -> Tensor:
         """What is multiplied in place of `x`, in float64. Kernels take the same float32 steps."""
-        if not self.has_fp8_inputs:
+        if not self.has_8_bit_inputs:
             return x.double()
         x, width = x.to(self.dtype).float(), self.group or x.shape[1]
         padded = torch.nn.functional.pad(x, (0, -x.shape[1] % width))
         groups = torch.unflatten(padded, 1, (-1, width))
-        scales = (groups.abs().amax(2, keepdim=True) * (1 / FP8_MAX)).clamp(min=LEAST_INPUT_SCALE)
+        limit = FP8_MAX if self.has_fp8_inputs else INT8_LIMIT
+        scales = (groups.abs().amax(2, keepdim=True) * (1 / limit)).clamp(min=LEAST_INPUT_SCALE)
         if self.activations == "fp8_static":
             scales = torch.full_like(scales, self.input_scale)
         elif self.activations == "fp8_group_ue8m0":
             scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-        codes = (groups * scales.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+        codes = (groups * scales.reciprocal()).clamp(-limit, limit)
+        codes = codes.to(torch.float8_e4m3fn) if self.has_fp8_inputs else codes.round()
         return (codes.double() * scales).flatten(1)[:, : x.shape[1]]
 
     def _values(self) -> Tensor:
@@ -181,9 +190,7 @@ def round_to_int8(weight: Tensor, columns: range) -> QuantizedWeight:
     for top in range(0, len(weight), height):
         rows = slice(top, top + height)
         values = weight[rows].float()
-        scales[rows] = (values.abs().amax(1) / _INT8_LIMIT).clamp(
-            min=torch.finfo(values.dtype).tiny
-        )
+        scales[rows] = (values.abs().amax(1) / INT8_LIMIT).clamp(min=torch.finfo(values.dtype).tiny)
         codes[rows] = (values[:, columns.start : columns.stop] / scales[rows, None]).round_()
     return QuantizedWeight("int8", codes.view(torch.uint8), scales, weight.dtype)
 
@@ -196,7 +203,9 @@ def format_of(weight: Tensor | QuantizedWeight) -> torch.dtype | QuantScheme:
 def stacking_key(weight: Tensor | QuantizedWeight) -> Hashable:
     """Equal for two weights only if `stack_rows` can join them, or they can be gate and up."""
     order = None if isinstance(weight, Tensor) else weight.column_order
-    return format_of(weight), None if order is None else order.cpu().numpy().tobytes()
+    return format_of(
+        weight
+    ), None if order is None or order.is_meta else order.cpu().numpy().tobytes()
 
 
 def weight_only(weight: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:

@@ -24,14 +24,14 @@ _MATMULS = (
     (3, 90, 1024),
     (515, 32, 256),
 )
-# FP8 tensor cores add with fewer bits, and an expert's inner value may then round the other way.
-_FP8_INPUTS_TOLERANCE = 4e-2
+# An expert's inner value may round the other way, the more so as FP8 is added with fewer bits.
+_ROUNDED_INPUTS_TOLERANCE = 4e-2
 
 
 def _check(run: Callable[..., Iterator[Tensor]], *weights: Weight) -> Check:
-    rounds = any(isinstance(each, QuantizedWeight) and each.has_fp8_inputs for each in weights)
+    rounds = any(isinstance(each, QuantizedWeight) and each.has_8_bit_inputs for each in weights)
     schemes = tuple(map(QuantScheme.of, weights))
-    return Check(run, weights[0].dtype, schemes, _FP8_INPUTS_TOLERANCE if rounds else 0.0)
+    return Check(run, weights[0].dtype, schemes, _ROUNDED_INPUTS_TOLERANCE if rounds else 0.0)
 
 
 def _cases(rig: Rig, scheme: QuantScheme) -> Iterator[tuple[int, Weight]]:

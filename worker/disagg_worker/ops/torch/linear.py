@@ -82,7 +82,7 @@ def copy_to(weight: Weight, device: torch.device) -> Weight:
 
 
 def multiply(x: Tensor, weight: Weight) -> Tensor:
-    """`x @ weight.T`, in float64, after any rounding of `x` to FP8 that the weight asks for."""
+    """`x @ weight.T`, in float64, after any rounding of `x` that the weight asks for."""
     x = weight.rounded_inputs(x) if isinstance(weight, QuantizedWeight) else x.double()
     parts = (weight[start : start + SLICE_ROWS] for start in range(0, weight.shape[0], SLICE_ROWS))
     return torch.cat([x @ _widened(part).T for part in parts], dim=1)

@@ -51,7 +51,8 @@ class LinearKernels(TritonBackend):
 
     def pack_experts(self, experts: range, read: Callable[[int], ExpertWeights]) -> PackedExperts:
         count, weights = len(experts), read(experts.start)
-        gate_up, down = self._stack(weights.gate, 2 * count), self._stack(weights.down, count)
+        gate_up = self._stack(weights.gate, 2 * count, experts=count)
+        down = self._stack(weights.down, count, experts=count)
         for expert in experts:
             weights = weights if expert == experts.start else read(expert)
             gate_up.append(weights.gate)
@@ -163,10 +164,12 @@ class LinearKernels(TritonBackend):
             stack.append(weight)
         return stack.weight
 
-    def _stack(self, first: Weight, count: int) -> Stack:
+    def _stack(self, first: Weight, count: int, *, experts: int = 1) -> Stack:
         self.check_dtype("model.dtype", first.dtype)
         form = QuantScheme.of(first)
-        require(form.element != "int8", "the triton kernels have no int8")
+        if form.activations == "int8_token":
+            fits = form == QuantScheme("int8", activations=form.activations)
+            require(fits, "int8 inputs need int8 weights with one scale for each row")
         if isinstance(first, QuantizedWeight) and first.has_fp8_inputs:
             groups = 0 if first.activations in ("fp8_static", "fp8_token") else ACTIVATION_GROUP
             require((form.element, form.group) == ("e4m3", groups), "FP8 inputs need such weights")
@@ -175,7 +178,7 @@ class LinearKernels(TritonBackend):
                 "model.name: FP8 and NVFP4 weights need a GPU of compute capability 8.9 or later; "
                 "use a newer one, or a checkpoint in bfloat16 or INT4"
             )
-        return Stack(first, count, self.device)
+        return Stack(first, count, self.device, experts)
 
 
 def as_dense(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,6 @@
 """Fused MoE in five launches, with no host sync: top-k routing, a sort by expert, two grouped
-GEMMs, and a sum over each token's experts in a fixed order. FP8 activations add a launch before
-each GEMM, and split-K one after the first.
+GEMMs, and a sum over each token's experts in a fixed order. Rounding or reordering activations
+adds a launch before each GEMM, and split-K one after the first.
 
 A pair is a token with one of its experts. The grid is sized for the worst routing, and spare
 programs exit at once.
@@ -160,10 +160,12 @@ def mix(
         return out
 
     inward, gains = weight_of(experts.gate_up), routes.weights if weigh_input else None
-    if gains is not None and isinstance(inward, QuantizedWeight) and inward.has_fp8_inputs:
+    if gains is not None and isinstance(inward, QuantizedWeight) and inward.has_8_bit_inputs:
         # The checkpoint's scale is for the weighted input.
         weighted = (x[:, None] * gains[:, :, None]).to(x.dtype).flatten(0, 1)
         inner = multiply(inputs_for(weighted, inward, routes.ids, here), 1, experts.gate_up, None)
+    elif QuantScheme.of(inward).reordered:
+        inner = multiply(inputs_for(x, inward, routes.ids, here), 1, experts.gate_up, gains)
     else:
         inner = multiply(inputs_for(x, inward), top_k, experts.gate_up, gains)
     outward = inputs_for(inner, weight_of(experts.down), routes.ids, here)

@@ -1,8 +1,8 @@
 """Our own GEMMs: by quantized weights (W8A8, W8A16, W4A16), per head, and with a float32 result.
 
-FP8 activations go to the FP8 tensor cores. For others, weights are dequantized in registers. The
-weight is the dot's left operand, which tensor cores read from registers and need 64 rows of; a
-decode step's activations have fewer. `depth` is K.
+FP8 and int8 activations go to those tensor cores. For others, weights are dequantized in registers.
+The weight is the dot's left operand, which tensor cores read from registers and need 64 rows of; a
+decode step's activations have fewer. `depth` is K, with any padding.
 """
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
@@ -69,7 +69,8 @@ def tiling_for(inputs: Inputs, wanted: Tiling) -> Tiling:
 
 def operands(inputs: Inputs, weight: Tensor | QuantizedWeight, tiling: Tiling) -> dict[str, object]:
     """The arguments that every kernel around `product` has."""
-    return _weight_operands(weight, tiling.depth, as_fp8=inputs.scales is not None) | {
+    codes_as = None if inputs.scales is None else inputs.values.dtype
+    return _weight_operands(weight, tiling.depth, codes_as) | {
         "x": inputs.values,
         "x_scales": inputs.scales,
         "x_scale_stride": 0 if inputs.scales is None else inputs.scales.shape[1],
@@ -81,16 +82,17 @@ def operands(inputs: Inputs, weight: Tensor | QuantizedWeight, tiling: Tiling) -
 
 
 def _weight_operands(
-    weight: Tensor | QuantizedWeight, tile_depth: int, *, as_fp8: bool = False
+    weight: Tensor | QuantizedWeight, tile_depth: int, codes_as: torch.dtype | None = None
 ) -> dict[str, object]:
     packed = weight if isinstance(weight, QuantizedWeight) else None
     codes = weight.codes if isinstance(weight, QuantizedWeight) else weight
-    codes = codes.view(torch.float8_e4m3fn) if as_fp8 else codes
+    codes = codes if codes_as is None else codes.view(codes_as)
     scales = packed.group_scales if packed else None
     group = packed.group if packed and scales is not None else 0
+    row_scales, zero_points = (packed.row_scales, packed.zero_points) if packed else (None, None)
     return {
-        "weight": (codes, scales, packed.row_scales if packed else None),
-        "depth": weight.shape[1],
+        "weight": (codes, scales, row_scales, zero_points),
+        "depth": packed.stored_columns if packed else weight.shape[1],
         "code_stride": codes.shape[1],
         "scale_stride": 0 if scales is None else scales.shape[1],
         "ELEMENT": packed.element if packed else "plain",
@@ -139,7 +141,8 @@ def multiply(
 
 
 def dequantize(weight: QuantizedWeight, out: Tensor) -> None:
-    (width, depth), tile_rows, tile_depth = weight.shape, 16, 256
+    """Writes the columns as they are stored, which is how `inputs_for` orders the inputs."""
+    width, depth, tile_rows, tile_depth = weight.shape[0], weight.stored_columns, 16, 256
     dequantize_kernel[(triton.cdiv(depth, tile_depth), triton.cdiv(width, tile_rows))](
         out, width, **_weight_operands(weight, tile_depth), COLUMNS=tile_rows
     )
@@ -246,7 +249,8 @@ def product(
     """Float32 [x row, weight row], over one split of the depth. All those rows must be real."""
     tiles = tl.cdiv(depth, DEPTH)
     share = tl.cdiv(tiles, splits)
-    total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], tl.float32)
+    SUM: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32
+    total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], SUM)
     for tile in range(split * share, tl.minimum((split + 1) * share, tiles)):
         along = tile * DEPTH + tl.arange(0, DEPTH)[None, :]
         inputs = tl.trans(tl.load(x + x_rows[:, None] * depth + along, along < depth, other=0.0))
@@ -263,11 +267,13 @@ def product(
                 ours = _factors(tl.load(weight[1] + weight_rows * scale_stride + tile))
                 theirs = tl.load(x_scales + tile * x_scale_stride + x_rows.to(tl.int32))
                 total += tl.dot(values, inputs) * ours[:, None] * theirs[None, :]
+            elif ELEMENT == "int8":
+                total = tl.dot(values, inputs, total, out_dtype=tl.int32)
             else:
                 # Hopper's FP8 tensor cores add with too few bits for more than a tile.
                 total = tl.dot(values, inputs, total, max_num_imprecise_acc=DEPTH)
     if x_scales is not None and not GROUP:
-        total *= tl.load(x_scales + x_rows)[None, :]
+        total = total.to(tl.float32) * tl.load(x_scales + x_rows)[None, :]
     if ELEMENT != "plain":
         total *= tl.load(weight[2] + weight_rows)[:, None]
     return tl.trans(total)
@@ -287,7 +293,7 @@ def _weight_tile(
 ):
     """[row, DEPTH] values, but for their rows' scales. Each `SPAN` along K share a group's."""
     COLUMNS: tl.constexpr = rows.shape[0]
-    CODES: tl.constexpr = DEPTH if ELEMENT == "plain" or ELEMENT == "e4m3" else DEPTH // 2
+    CODES: tl.constexpr = DEPTH // 2 if ELEMENT == "e2m1" or ELEMENT == "int4" else DEPTH
     places = tile * CODES + tl.arange(0, CODES)[None, :]
     codes = weight[0] + rows[:, None] * code_stride + places
     values = _widen(tl.load(codes, places < code_stride, other=0), ELEMENT)
@@ -295,9 +301,14 @@ def _weight_tile(
         groups = tile * (DEPTH // SPAN) + tl.arange(0, DEPTH // SPAN)[None, :]
         if GROUP != SPAN:
             groups //= GROUP // SPAN
-        scales = weight[1] + rows[:, None] * scale_stride + groups
-        factors = _factors(tl.load(scales, groups < scale_stride, other=0.0))
-        values = tl.reshape(values, [COLUMNS, DEPTH // SPAN, SPAN]).to(tl.float32)
+        cells, stored = rows[:, None] * scale_stride + groups, groups < scale_stride
+        factors = _factors(tl.load(weight[1] + cells, stored, other=0.0))
+        values = tl.reshape(values, [COLUMNS, DEPTH // SPAN, SPAN])
+        if weight[3] is not None:
+            MIDDLE_CODE: tl.constexpr = 8 if ELEMENT == "int4" else 128
+            zero_points = tl.load(weight[3] + cells, stored, other=0).to(tl.float16)
+            values += (MIDDLE_CODE - zero_points)[:, :, None]
+        values = values.to(tl.float32)
         values = tl.reshape(values * factors[:, :, None], [COLUMNS, DEPTH])
     return values
 
@@ -315,8 +326,10 @@ def _widen(codes: tl.tensor, ELEMENT: tl.constexpr):
         low = ((bits << 9) & 0x0E00) | ((bits << 12) & 0x8000)
         high = ((bits << 5) & 0x0E00) | ((bits << 8) & 0x8000)
         values = tl.interleave(low, high).to(tl.float16, bitcast=True) * 16384.0
+    elif ELEMENT == "int8":
+        # From 1024 on, a float16's last bit counts ones. Flipping the sign bit adds 128.
+        values = (codes.to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
     else:
-        # From 1024 on, a float16's last bit counts ones.
         bits = codes.to(tl.uint16)
         both = tl.interleave(bits & 15, bits >> 4) | 0x6400
         values = both.to(tl.float16, bitcast=True) - 1032.0

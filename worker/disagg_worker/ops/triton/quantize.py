@@ -1,4 +1,5 @@
-"""Rounds activations to FP8, by the rule of `QuantizedWeight.rounded_inputs`."""
+"""Makes activations what a quantized weight wants: rounded to FP8 or int8, by the rule of
+`QuantizedWeight.rounded_inputs`, or gathered into the order of its columns."""
 
 # Triton has no type hints, and its custom is capitals for compile-time constants.
 # mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
@@ -12,7 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_worker.ops.interface import FP8_MAX
-from disagg_worker.ops.quantized import ACTIVATION_GROUP, LEAST_INPUT_SCALE, QuantizedWeight
+from disagg_worker.ops.quantized import (
+    ACTIVATION_GROUP,
+    INT8_LIMIT,
+    LEAST_INPUT_SCALE,
+    QuantizedWeight,
+)
 from disagg_worker.ops.triton.rope import store_entries
 
 # cuBLAS wants each group's scales to start at an aligned address.
@@ -20,14 +26,17 @@ _ROW_MULTIPLE = 16
 # Sixteen values for each thread of two warps, and so one wide store.
 _TILE_VALUES, _WARP_VALUES, _MOST_WARPS = 1024, 512, 16
 _OVER_FP8_MAX = tl.constexpr(1 / FP8_MAX)
+_OVER_INT8_LIMIT = tl.constexpr(1 / INT8_LIMIT)
+# Added to a small float32, it leaves the nearest whole number in the lowest bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
 _LEAST_SCALE = tl.constexpr(LEAST_INPUT_SCALE)
 
 
 class Inputs(NamedTuple):
-    """A GEMM's activations. FP8 ones are padded with rows of zeros."""
+    """A GEMM's activations. Rounded ones are padded with rows of zeros."""
 
     values: Tensor
-    # For FP8: float32 [group, row]. Without groups, a whole row is one.
+    # If rounded: float32 [group, row]. Without groups, a whole row is one.
     scales: Tensor | None = None
 
 
@@ -37,15 +46,23 @@ def inputs_for(
     ids: Tensor | None = None,
     kept_ids: range = range(0),
 ) -> Inputs:
-    """`x` as the weight wants it. If there are `ids`, a row whose id is not kept is skipped."""
-    if isinstance(weight, Tensor) or not weight.has_fp8_inputs:
+    """`x` as the weight wants it. If there are `ids`, a row whose id is not kept is skipped.
+
+    A weight with an order of columns for each expert needs them. It gets a row for each id, so
+    neighbouring ids may share a row of `x`."""
+    if isinstance(weight, QuantizedWeight) and weight.column_order is not None:
+        return Inputs(_gathered(x, weight, ids, kept_ids))
+    if isinstance(weight, Tensor) or not weight.has_8_bit_inputs:
         return Inputs(x)
     rows, width = len(x) + -len(x) % _ROW_MULTIPLE, x.shape[1]
-    codes = x.new_empty((rows, width), dtype=torch.float8_e4m3fn)
+    codes = x.new_empty(
+        (rows, width), dtype=torch.float8_e4m3fn if weight.has_fp8_inputs else torch.int8
+    )
     scales = x.new_empty((triton.cdiv(width, weight.group or width), rows), dtype=torch.float32)
     columns = max(triton.next_power_of_2(width), ACTIVATION_GROUP)
     # A token's scale needs its whole row in one program.
-    columns = columns if weight.activations == "fp8_token" else min(columns, _TILE_VALUES)
+    by_token = weight.activations in ("fp8_token", "int8_token")
+    columns = columns if by_token else min(columns, _TILE_VALUES)
     tile_rows = max(_TILE_VALUES // columns, 1)
     quantize_kernel[(rows // tile_rows, triton.cdiv(width, columns))](
         x,
@@ -65,6 +82,51 @@ def inputs_for(
         num_warps=min(tile_rows * columns // _WARP_VALUES, _MOST_WARPS),
     )
     return Inputs(codes, scales)
+
+
+def _gathered(x: Tensor, weight: QuantizedWeight, ids: Tensor | None, kept_ids: range) -> Tensor:
+    # In a multiply by heads, each head's features are a row.
+    width, depth = weight.shape[1], weight.stored_columns
+    rows = x.numel() // width if ids is None else ids.numel()
+    out = x.new_empty((rows, depth))
+    gather_kernel[(rows, triton.cdiv(depth, _TILE_VALUES))](
+        x,
+        out,
+        weight.column_order,
+        ids,
+        kept_ids.start,
+        kept_ids.stop,
+        SHARING=1 if ids is None else rows // len(x),
+        WIDTH=width,
+        DEPTH=depth,
+        COLUMNS=_TILE_VALUES,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["first_id", "end_id"])
+def gather_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    orders: tl.tensor,
+    ids: tl.tensor,
+    first_id: tl.tensor,
+    end_id: tl.tensor,
+    SHARING: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    if ids is not None:
+        expert = tl.load(ids + row)
+        if (expert < first_id) | (expert >= end_id):
+            return
+        orders += (expert - first_id) * DEPTH
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sources = tl.load(orders + columns, columns < DEPTH, other=0)
+    values = tl.load(x + row // SHARING * WIDTH + sources)
+    tl.store(out + row * DEPTH + columns, values, columns < DEPTH)
 
 
 @triton.jit(do_not_specialize=["first_id", "end_id", "row_count"])
@@ -101,12 +163,18 @@ def quantize_kernel(
         factors = _scale_for(tl.max(tl.abs(values), 2, keep_dims=True), SCHEME)
     padded_rows = tl.num_programs(0) * ROWS
     tl.store(scales + groups * padded_rows + rows, factors, written & (groups < GROUPS))
-    store_entries(codes + places, values * tl.div_rn(1.0, factors), written & (columns < WIDTH))
+    values, written = values * tl.div_rn(1.0, factors), written & (columns < WIDTH)
+    if SCHEME == "int8_token":
+        whole = (tl.clamp(values, -127.0, 127.0) + _ROUNDER).to(tl.int32, bitcast=True)
+        tl.store(codes + places, whole.to(tl.int8), written)
+    else:
+        store_entries(codes + places, values, written)
 
 
 @triton.jit
 def _scale_for(largest: tl.tensor, SCHEME: tl.constexpr):
-    scale = tl.maximum(largest * _OVER_FP8_MAX, _LEAST_SCALE)
+    over_limit = _OVER_INT8_LIMIT if SCHEME == "int8_token" else _OVER_FP8_MAX
+    scale = tl.maximum(largest * over_limit, _LEAST_SCALE)
     if SCHEME == "fp8_group_ue8m0":
         bits = scale.to(tl.int32, bitcast=True)
         scale = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
