@@ -8,11 +8,11 @@ import yaml
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file.fields import FIELDS
+from disagg_cli.importer.report import Report
+from disagg_cli.importer.rules import Choice, Instead, Switch
+from disagg_cli.importer.translation import nested
 from disagg_cli.trtllm import keys, manual
 from disagg_cli.trtllm.arguments import read_orchestrator
-from disagg_cli.trtllm.report import Report
-from disagg_cli.trtllm.rules import Choice, Instead, Switch
-from disagg_cli.trtllm.translation import nested
 from tests.support.saved_files import SAVED_AS
 from tests.support.trtllm import import_text
 

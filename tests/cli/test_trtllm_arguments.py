@@ -13,10 +13,11 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from disagg_api.errors import ConfigError
+from disagg_cli.importer.report import Report
 from disagg_cli.trtllm.arguments import NIXL_PACKAGE, ServerArguments, read_orchestrator
-from disagg_cli.trtllm.report import Report
-from disagg_cli.trtllm.serving import claims, machine
+from disagg_cli.trtllm.serving import claims
 from disagg_cli.trtllm.serving.claims import shared_token
+from disagg_cli.trtllm.serving.tasks import is_spare_task
 
 
 @pytest.fixture(autouse=True)
@@ -125,13 +126,13 @@ def test_under_mpirun_or_srun_only_the_first_task_serves():
         names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_SIZE"))
         return dict(zip(names, map(str, (task, 4, here)), strict=True))
 
-    assert [machine.is_spare_task(mpirun(task), 4) for task in (0, 3)] == [False, True]
-    assert not machine.is_spare_task(mpirun(3), 1), "each task runs a server of its own"
+    assert [is_spare_task(mpirun(task), 4) for task in (0, 3)] == [False, True]
+    assert not is_spare_task(mpirun(3), 1), "each task runs a server of its own"
     srun = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "1"}
-    assert machine.is_spare_task(srun, 4)
+    assert is_spare_task(srun, 4)
     for environment in (mpirun(0, here=2), srun | {"SLURM_STEP_NUM_NODES": "2"}):
         with pytest.raises(ConfigError, match="several hosts"):
-            machine.is_spare_task(environment, 4)
+            is_spare_task(environment, 4)
 
 
 def test_processes_that_start_together_share_one_private_token(token_file, monkeypatch):

@@ -1,8 +1,9 @@
 """`disagg import` without its files."""
 
-from disagg_cli.trtllm.entries import parse_options
-from disagg_cli.trtllm.importing import as_yaml, import_options
-from disagg_cli.trtllm.report import Report
+from disagg_cli.importer.entries import parse_options
+from disagg_cli.importer.manifest import as_yaml
+from disagg_cli.importer.report import Report
+from disagg_cli.trtllm.importing import import_options
 
 
 def import_text(text):

@@ -8,9 +8,10 @@ import click
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, check_name
 from disagg_cli import options
-from disagg_cli.trtllm.entries import load_options
-from disagg_cli.trtllm.importing import as_yaml, import_options
-from disagg_cli.trtllm.report import reporting
+from disagg_cli.importer.entries import load_options
+from disagg_cli.importer.manifest import as_yaml
+from disagg_cli.importer.report import reporting
+from disagg_cli.trtllm.importing import import_options
 
 
 @click.command("import")

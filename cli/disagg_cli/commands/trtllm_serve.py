@@ -16,17 +16,19 @@ from disagg_api.rpc import TOKEN_VARIABLE, join_address
 from disagg_api.spec import ROLES, RoleName, Spec, merged
 from disagg_cli import options
 from disagg_cli.failure import require_torch
+from disagg_cli.importer import machine
+from disagg_cli.importer.report import KeyResult, Report, reporting
+from disagg_cli.importer.translation import spec_overrides
 from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.preparation import fetch_if_it_fits, pinned
 from disagg_cli.launcher.supervisor import launch
 from disagg_cli.trtllm import keys
-from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator, spec_overrides
-from disagg_cli.trtllm.report import KeyResult, Report, reporting
-from disagg_cli.trtllm.serving import machine
+from disagg_cli.trtllm.arguments import ServerArguments, read_orchestrator
 from disagg_cli.trtllm.serving.claims import shared_token
 from disagg_cli.trtllm.serving.orchestrator import Servers
 from disagg_cli.trtllm.serving.server import Server
+from disagg_cli.trtllm.serving.tasks import is_spare_task
 
 _ROLES: dict[str, RoleName] = {"context": "prefill", "generation": "decode"}
 _LOG_LEVELS = {
@@ -116,7 +118,7 @@ def serve(
     worker = spec.role(role or "decode")
     if worker.nodes > 1:
         raise ConfigError(machine.MANY_HOSTS)
-    if machine.is_spare_task(os.environ, worker.parallel.ranks):
+    if is_spare_task(os.environ, worker.parallel.ranks):
         log.info("the first task starts all of this server's ranks, so this one has nothing to do")
         return
     check_security(spec.security)

@@ -1,8 +1,7 @@
 """What the arguments of `trtllm-serve` ask for."""
 
 import importlib.util
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,24 +11,23 @@ from disagg_api.spec import RoleName, Spec
 from disagg_api.spec_file import parse_spec
 from disagg_api.spec_file.documents import MAX_DEPTH, parse_yaml
 from disagg_api.spec_file.problems import shown
-from disagg_api.text_files import read_text
-from disagg_cli.trtllm import keys, values
-from disagg_cli.trtllm.entries import (
+from disagg_cli.importer import values
+from disagg_cli.importer.entries import (
     Entry,
     entries_of,
-    flag_entry,
     load_options,
     variable_entries,
 )
-from disagg_cli.trtllm.importing import has_transceiver
+from disagg_cli.importer.report import KeyResult, Report
+from disagg_cli.importer.rules import sets
+from disagg_cli.importer.translation import SPEC_PREFIX, nested, settle, spec_overrides
+from disagg_cli.trtllm import keys
+from disagg_cli.trtllm.derivation import translate
+from disagg_cli.trtllm.importing import flag_entry, has_transceiver
 from disagg_cli.trtllm.orchestrator_file import OrchestratorFile, is_for_orchestrator, value_of
-from disagg_cli.trtllm.report import KeyResult, Report
-from disagg_cli.trtllm.rules import sets
 from disagg_cli.trtllm.serving.orchestrator import Orchestrator
-from disagg_cli.trtllm.translation import nested, settle, translate
 from disagg_worker.kv_transfer.transport.nixl_library import PACKAGE as NIXL_PACKAGE
 
-_OUR_PATH = "spec."
 # Of an orchestrator's file, what `disaggregated` reads for itself.
 _ADDRESSES = ("hostname", "port", "urls", "num_instances", "model")
 
@@ -53,13 +51,16 @@ class ServerArguments:
         options = load_options(config) if config else {}
         if is_for_orchestrator(options):
             raise ConfigError(f"{config}: this is for `disagg trtllm-serve disaggregated -c`")
-        entries = variable_entries(environment) + entries_of(options, keys.WORKER, report)
+        entries = variable_entries(environment, keys.VARIABLES)
+        entries += entries_of(options, keys.WORKER_FILE, report)
         for flag, value in flags.items():
-            entries.append(flag_entry(flag, _template(value) if flag == "chat_template" else value))
+            entries.append(flag_entry(flag, value))
         for setting in settings:
-            if not setting.startswith(_OUR_PATH):
-                entries += entries_of(_as_options(setting), keys.WORKER, report, "--set ")
-        return cls(entries, spec_overrides(each for each in settings if each.startswith(_OUR_PATH)))
+            if not setting.startswith(SPEC_PREFIX):
+                entries += entries_of(_as_options(setting), keys.WORKER_FILE, report, "--set ")
+        return cls(
+            entries, spec_overrides(each for each in settings if each.startswith(SPEC_PREFIX))
+        )
 
     @property
     def hands_off(self) -> bool:
@@ -77,26 +78,6 @@ class ServerArguments:
         why = "NIXL is not installed; `pip install '.[nixl]'` on all hosts or on none"
         report.add(KeyResult.DERIVED, role, sets("engine.transport", "ucx", why).words)
         return parse_spec(spec.as_written(), ["engine.transport=ucx"])
-
-
-def spec_overrides(settings: Iterable[str]) -> list[str]:
-    """Converts each `spec.PATH=VALUE` to `PATH=VALUE`, and refuses any other form."""
-    overrides = []
-    for setting in settings:
-        if not setting.startswith(_OUR_PATH):
-            raise ConfigError(f"--set {shown(setting)}: write spec.PATH=VALUE")
-        overrides.append(setting.removeprefix(_OUR_PATH))
-    return overrides
-
-
-def _template(given: str) -> str:
-    """Returns a chat template, given its text or its file."""
-    if any(mark in given for mark in "{}\n") and not os.path.isfile(given):  # noqa: PTH113
-        return given
-    try:
-        return read_text(Path(given))
-    except ConfigError as error:
-        raise ConfigError(f"--chat_template {shown(given)}: {error}") from None
 
 
 def _as_options(setting: str) -> dict[str, Any]:
@@ -123,10 +104,10 @@ def read_orchestrator(
             own += [] if entry in own else [entry]
         else:
             report.add(KeyResult.NO_EFFECT, entry.label, "each server has its own arguments")
-    variables = variable_entries(environment)
+    variables = variable_entries(environment, keys.VARIABLES)
     for entry in variables:
         report.add(KeyResult.NO_EFFECT, entry.label, "only a server heeds variables")
-    fields, _ = settle(own, report)
+    fields = settle("decode", own, report).fields
     report.check()
     for role, group in keys.GROUPS.items():
         wanted = role == "decode" or value_of(file.entries[role], "num_instances", values.whole, 1)

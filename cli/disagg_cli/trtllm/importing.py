@@ -1,24 +1,19 @@
 """TensorRT-LLM's files as one DisaggDeployment."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import yaml
-
-from disagg_api.spec import MAX_NAME_LENGTH, ROLES, RoleName, Spec
-from disagg_api.spec_file import Manifest
-from disagg_cli.trtllm.entries import Entry, entries_of, flag_entry
-from disagg_cli.trtllm.keys import WORKER
+from disagg_api.spec import ROLES, RoleName, Spec
+from disagg_cli.importer.entries import Entry, entries_of
+from disagg_cli.importer.report import KeyResult, Report
+from disagg_cli.trtllm.derivation import translate
+from disagg_cli.trtllm.keys import SPELLINGS, WORKER, WORKER_FILE
 from disagg_cli.trtllm.orchestrator_file import (
     OrchestratorFile,
     as_orchestrator_file,
     is_for_orchestrator,
     is_recipe,
 )
-from disagg_cli.trtllm.report import KeyResult, Report
-from disagg_cli.trtllm.translation import translate
 
 Options = Mapping[str, Any]
 
@@ -37,7 +32,7 @@ def import_options(
     if is_for_orchestrator(common):
         roles = OrchestratorFile.of(common, report).entries
     else:
-        entries = entries_of(common, WORKER, report)
+        entries = entries_of(common, WORKER_FILE, report)
         if workers or has_transceiver(entries):
             roles = dict.fromkeys(ROLES, entries)
         else:
@@ -46,28 +41,21 @@ def import_options(
             report.add(KeyResult.DERIVED, "prefill", words)
     named = [] if model is None else [flag_entry("model", model)]
     complete = {
-        role: [*entries, *entries_of(workers.get(role, {}), WORKER, report, f"({role}) "), *named]
+        role: [
+            *entries,
+            *entries_of(workers.get(role, {}), WORKER_FILE, report, f"({role}) "),
+            *named,
+        ]
         for role, entries in roles.items()
     }
     return translate(complete, report, device=device)
 
 
+def flag_entry(flag: str, value: Any) -> Entry:
+    key = SPELLINGS.get(flag, flag)
+    return Entry(key, WORKER[key], value, f"--{flag}")
+
+
 def has_transceiver(entries: Iterable[Entry]) -> bool:
     """Whether there is a cache_transceiver_config, which a server needs for KV transfer."""
     return any(entry.rule and entry.key.startswith("cache_transceiver_") for entry in entries)
-
-
-def as_yaml(spec: Spec, name: str | None = None) -> str:
-    document = json.loads(Manifest(name or _name_after(spec.served_name), None, spec).as_json())
-    del document["metadata"]["namespace"]
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=100)
-
-
-def _name_after(model: str) -> str:
-    words = re.sub(r"[^a-z0-9]+", "-", model.rstrip("/").rpartition("/")[2].lower())
-    return words.lstrip("-0123456789")[:MAX_NAME_LENGTH].rstrip("-") or "imported"
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
-        return super().represent_sequence(tag, sequence, flow_style=True)

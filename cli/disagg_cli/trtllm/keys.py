@@ -5,8 +5,9 @@ refused. `python -m disagg_cli.trtllm.manual` puts these tables into docs/trtllm
 """
 
 from disagg_api.spec import RoleName
-from disagg_cli.trtllm import values
-from disagg_cli.trtllm.rules import (
+from disagg_cli.importer import values
+from disagg_cli.importer.entries import Vocabulary
+from disagg_cli.importer.rules import (
     ByType,
     Choice,
     Informs,
@@ -14,16 +15,18 @@ from disagg_cli.trtllm.rules import (
     Maps,
     NoEffect,
     Refused,
-    Rule,
     Switch,
+    Table,
+    each,
 )
-from disagg_cli.trtllm.values import boolean, name, number, opposite, positive, whole
-
-Table = dict[str, Rule]
+from disagg_cli.importer.values import boolean, name, number, opposite, positive, whole
 
 
-def _each(keys: str, rule: Rule, section: str = "") -> Table:
-    return {f"{section}.{key}" if section else key: rule for key in keys.split()}
+def _generation_config(value: object) -> bool:
+    """Whether the model's own sampling defaults apply."""
+    if values.word(value) not in ("auto", "trtllm"):
+        raise ValueError("must be auto or trtllm; give other defaults in spec.router.sampling")
+    return values.word(value) == "auto"
 
 
 _SPECULATION = "engine.speculation"
@@ -54,7 +57,7 @@ _MODEL: Table = {
         },
     ),
     "tokenizer": Informs("tokenizer", name, "it must name the model, whose tokenizer is used"),
-    "chat_template": Maps("router.chatTemplate", values.text),
+    "chat_template": Maps("router.chatTemplate", values.template),
     "tool_parser": Choice(
         "router.toolFormat",
         {
@@ -79,36 +82,36 @@ _MODEL: Table = {
     "guided_decoding_backend": NoEffect("structured output is always on, through llguidance"),
     "allow_request_chat_template": NoEffect("a request cannot bring its own template"),
     "load_format": Refused("weights are always read from the checkpoint; remove it", ("auto",)),
-    "generation_config": Maps("router.sampling.useGenerationConfig", values.generation_config),
+    "generation_config": Maps("router.sampling.useGenerationConfig", _generation_config),
     "checkpoint_format": Refused("only Hugging Face checkpoints are read", ("hf",)),
     "custom_tokenizer": Refused("the model's own tokenizer is used; remove it", ("deepseek_v4",)),
     "tokenizer_mode": Refused("there is only the fast tokenizer; remove it", ("auto",)),
-    **_each(
+    **each(
         "tokenizer_revision skip_tokenizer_init postprocess_tokenizer_dir",
         Refused("the model's own tokenizer is used; remove it"),
     ),
     "model_kwargs": _AS_CONFIGURED,
     "sparse_attention_config.algorithm": Refused(_AS_CONFIGURED.why, ("deepseek_v4",)),
     "sparse_attention_config.enable_heuristic_topk": _TUNING,
-    **_each(
+    **each(
         "quant_config force_dynamic_quantization",
         Refused("use a quantized checkpoint or, on the CPU, model.quantization"),
     ),
-    **_each(
+    **each(
         "enable_lora lora_config peft_cache_config",
         Refused("there are no LoRA adapters; merge the adapter into the checkpoint"),
     ),
-    **_each(
+    **each(
         "kv_connector_config checkpoint_loader post_processor_hook batched_logits_processor "
         "custom_module_dirs middleware",
         _PLUG_IN,
     ),
-    **_each(
+    **each(
         "mm_encoder_only enable_visual_gen visual_gen_args grpc enable_sleep_mode sleep_config "
         "enable_sleep gather_generation_logits",
         Refused("only text generation over the OpenAI API is served; remove it"),
     ),
-    **_each(
+    **each(
         "media_io_kwargs video_pruning_rate num_input_processor_workers num_media_load_workers",
         _TEXT_ONLY,
     ),
@@ -123,14 +126,14 @@ _PARALLELISM: Table = {
     ),
     "enable_attention_dp": Maps("parallel.attentionData", boolean),
     "gpus_per_node": Informs("gpus_per_node", positive, "nodes is the ranks divided by it"),
-    **_each(
+    **each(
         "context_parallel_size cp_config moe_cluster_parallel_size",
         Refused("there is only tensor, pipeline, expert and data parallelism", ("1", "-1")),
     ),
     "pp_partition": NoEffect("stages get equal shares of the layers"),
     "enable_lm_head_tp_in_adp": NoEffect("the output layer is always split among the ranks"),
     "attention_dp_config": NoEffect("the worker's scheduler places requests on ranks by itself"),
-    **_each(
+    **each(
         "orchestrator_type ray_worker_extension_cls ray_placement_config ray_worker_nsight_options",
         NoEffect("a worker starts its own ranks"),
     ),
@@ -160,7 +163,7 @@ _SCHEDULING: Table = {
     "scheduler_config.context_chunking_policy": Choice(
         "engine.chunking", {"FIRST_COME_FIRST_SERVED": "firstCome", "EQUAL_PROGRESS": "equalShare"}
     ),
-    **_each(
+    **each(
         "scheduler_config.dynamic_batch_config scheduler_config.waiting_queue_policy "
         "scheduler_config.use_python_scheduler batch_wait_timeout_ms batch_wait_timeout_iters "
         "batch_wait_max_tokens_ratio agent_percentage agent_types",
@@ -191,7 +194,7 @@ _KV_CACHE: Table = {
             "nvfp4": Refused("the KV cache has no 4-bit form; use fp8"),
         },
     ),
-    **_each(
+    **each(
         "max_attention_window sink_token_length",
         Refused("attention windows come from the model's config.json; remove it"),
         "kv_cache_config",
@@ -199,27 +202,27 @@ _KV_CACHE: Table = {
     "kv_cache_config.max_gpu_total_bytes": Refused(
         "the pool is sized by max_tokens or free_gpu_memory_fraction; use one of them", ("0",)
     ),
-    **_each(
+    **each(
         "enable_partial_reuse copy_on_partial_reuse",
         NoEffect("only whole blocks are reused"),
         "kv_cache_config",
     ),
-    **_each(
+    **each(
         "host_cache_size onboard_blocks secondary_offload_min_priority use_uvm",
         NoEffect("the host tier is sized in tokens, by engine.kvCache.hostTokens"),
         "kv_cache_config",
     ),
-    **_each(
+    **each(
         "event_buffer_max_size attention_dp_events_gather_period_ms",
         NoEffect("workers tell routers of their caches by themselves, and nobody else"),
         "kv_cache_config",
     ),
-    **_each(
+    **each(
         "cross_kv_cache_fraction mamba_ssm_cache_dtype",
         NoEffect("no model that is served here has such a cache"),
         "kv_cache_config",
     ),
-    **_each(
+    **each(
         "pool_ratio avg_seq_len",
         NoEffect("each kind of cache gets the share of the pool that its window calls for"),
         "kv_cache_config",
@@ -227,7 +230,7 @@ _KV_CACHE: Table = {
     "kv_cache_config.block_reuse_config": NoEffect(
         "cached blocks are evicted by LRU, whatever conversation they belong to"
     ),
-    **_each("use_kv_cache_manager_v2 max_util_for_resume", _TUNING, "kv_cache_config"),
+    **each("use_kv_cache_manager_v2 max_util_for_resume", _TUNING, "kv_cache_config"),
     "cache_transceiver_config.backend": Choice(
         "engine.transport",
         {
@@ -238,13 +241,13 @@ _KV_CACHE: Table = {
             "MOONCAKE": Instead("ucx", _MOONCAKE),
         },
     ),
-    **_each(
+    **each(
         "max_tokens_in_buffer kv_cache_bounce_size_mb agent_bounce_buffer_enable "
         "agent_bounce_params transceiver_runtime",
         NoEffect("a hand-off sizes its own buffers"),
         "cache_transceiver_config",
     ),
-    **_each(
+    **each(
         "kv_transfer_timeout_ms kv_transfer_sender_future_timeout_ms",
         NoEffect("a hand-off ends when its peer is lost or stalls, and is then tried again"),
         "cache_transceiver_config",
@@ -274,20 +277,20 @@ _DRAFTING: Table = {
     "begin_thinking_phase_token": Maps(f"{_SPECULATION}.relaxed.beginThinkingToken", whole),
     "end_thinking_phase_token": Maps(f"{_SPECULATION}.relaxed.endThinkingToken", whole),
     "allow_advanced_sampling": NoEffect("drafts are verified under any sampling settings"),
-    **_each(
+    **each(
         "eagle3_one_model mtp_eagle_one_model use_mtp_vanilla eagle3_model_arch num_eagle_layers",
         NoEffect("the drafter runs in the worker, as its checkpoint describes it"),
     ),
-    **_each(
+    **each(
         "eagle_choices use_dynamic_tree dynamic_tree_max_topK max_total_draft_tokens "
         "max_non_leaves_per_layer",
         NoEffect("drafts are one chain, and never a tree"),
     ),
-    **_each(
+    **each(
         "max_concurrency draft_len_schedule acceptance_window acceptance_length_threshold",
         NoEffect("drafting is not switched by load or by acceptance"),
     ),
-    **_each(
+    **each(
         "is_keep_all is_use_oldest is_public_pool",
         NoEffect("n-grams are looked up in the request's own tokens"),
     ),
@@ -295,7 +298,7 @@ _DRAFTING: Table = {
 }
 
 _RUNTIME: Table = {
-    **_each(
+    **each(
         "moe_config nvfp4_gemm_config torch_compile_config attn_backend sampler_type "
         "allreduce_strategy enable_autotuner enable_min_latency disable_flashinfer_sampling "
         "sampler_force_async_worker use_cute_dsl_blockscaling_mm use_cute_dsl_blockscaling_bmm "
@@ -304,17 +307,17 @@ _RUNTIME: Table = {
         "autotuner_enabled torch_compile_enabled enable_trtllm_sampler mixed_sampler",
         _TUNING,
     ),
-    **_each(
+    **each(
         "print_iter_log enable_iter_perf_stats enable_iter_req_stats iter_stats_max_iterations "
         "request_stats_max_iterations max_stats_len return_perf_metrics perf_metrics_max_requests "
         "perf_metrics_output_dir enable_energy_metrics",
         _STATISTICS,
     ),
-    **_each(
+    **each(
         "num_postprocess_workers num_serve_frontends", NoEffect("the router does the detokenizing")
     ),
-    **_each("disagg_cluster disagg_cluster_uri metadata_server_config_file", _OWN_DISCOVERY),
-    **_each("telemetry no_telemetry telemetry_config", NoEffect("no usage data is ever sent")),
+    **each("disagg_cluster disagg_cluster_uri metadata_server_config_file", _OWN_DISCOVERY),
+    **each("telemetry no_telemetry telemetry_config", NoEffect("no usage data is ever sent")),
     "internal_request_auth_key": NoEffect("workers demand DISAGG_WORKER_TOKEN on every call"),
     "env_overrides": Refused("set these variables in the environment, or in the pod template"),
 }
@@ -329,7 +332,7 @@ WORKER: Table = {
 }
 
 ORCHESTRATOR: Table = {
-    **_each("hostname port urls", _ADDRESS),
+    **each("hostname port urls", _ADDRESS),
     "num_instances": Maps("replicas", whole),
     "router": ByType(
         "router.placement",
@@ -346,13 +349,11 @@ ORCHESTRATOR: Table = {
     "schedule_style": NoEffect(
         "decode always asks prefill, and reserves its blocks when that starts"
     ),
-    **_each(
+    **each(
         "num_workers disagg_coordinator_url node_id",
         NoEffect("a router is one process; several may share the workers, with no coordinator"),
     ),
-    **_each(
-        "gen_strip_message_history gen_tokids_ctxbytes", NoEffect("workers see only token ids")
-    ),
+    **each("gen_strip_message_history gen_tokids_ctxbytes", NoEffect("workers see only token ids")),
     "server_keep_alive_timeout": NoEffect("the router has its own limit for idle connections"),
 }
 
@@ -377,9 +378,9 @@ VARIABLES: Table = {
     "TLLM_SPEC_DECODE_FORCE_NUM_ACCEPTED_TOKENS": Refused(
         "drafts are always verified, so the figures would not compare; unset it", ("0",)
     ),
+    **each("TRTLLM_* TLLM_*", NoEffect("only TensorRT-LLM reads it")),
 }
 HAND_OFF_VARIABLES = [name for name in VARIABLES if name.startswith("TRTLLM_USE_")]
-OTHER_VARIABLE = NoEffect("only TensorRT-LLM reads it")
 
 # Flags, and the keys of older releases and of launchers. In one file, today's spelling wins.
 SPELLINGS = {
@@ -403,18 +404,11 @@ SPELLINGS = {
     "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
     "speculative_config.pytorch_weights_path": "speculative_config.speculative_model",
 }
-# Sections whose keys are read as if they stood outside.
 WRAPPERS = ("pytorch_backend_config", "build_config", "llm_api_args")
-# What a section that is null stands for, where that is not its defaults.
-WHEN_NULL = {"cuda_graph_config": ("use_cuda_graph", False)}
+_WHEN_NULL = {"cuda_graph_config": ("use_cuda_graph", False)}
+WORKER_FILE = Vocabulary(WORKER, SPELLINGS, WRAPPERS, _WHEN_NULL)
+ORCHESTRATOR_FILE = Vocabulary(ALL_KEYS, SPELLINGS, WRAPPERS, _WHEN_NULL, [*GROUPS.values()])
 
-# A field counts only if another has one of these values.
-ONLY_WITH = {
-    f"{_SPECULATION}.draftTokens": (f"{_SPECULATION}.method", ("mtp", "eagle3", "draft", "ngram")),
-    f"{_SPECULATION}.model": (f"{_SPECULATION}.method", ("eagle3", "draft")),
-    f"{_SPECULATION}.ngram.": (f"{_SPECULATION}.method", ("ngram",)),
-    f"{_SPECULATION}.relaxed.": (f"{_SPECULATION}.acceptance", ("relaxed",)),
-}
 # TensorRT-LLM's defaults that are kept, by the field and value that bring them into play.
 THEIR_DEFAULTS: dict[tuple[str, str], dict[str, float]] = {
     (f"{_SPECULATION}.method", "mtp"): {f"{_SPECULATION}.draftTokens": 1},

@@ -7,10 +7,10 @@ from typing import Any, Self, TypeVar
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, RoleName
 from disagg_api.spec_file.problems import nearest, shown
-from disagg_cli.trtllm import values
-from disagg_cli.trtllm.entries import Entry, entries_of
-from disagg_cli.trtllm.keys import ALL_KEYS, GROUPS
-from disagg_cli.trtllm.report import KeyResult, Report
+from disagg_cli.importer import values
+from disagg_cli.importer.entries import Entry, entries_of
+from disagg_cli.importer.report import KeyResult, Report
+from disagg_cli.trtllm.keys import ALL_KEYS, GROUPS, ORCHESTRATOR_FILE
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class OrchestratorFile:
     @classmethod
     def of(cls, options: Mapping[str, Any], report: Report) -> Self:
         outside = {key: value for key, value in options.items() if key not in GROUPS.values()}
-        inherited = entries_of(outside, ALL_KEYS, report)
+        inherited = entries_of(outside, ORCHESTRATOR_FILE, report)
         entries = {}
         for role, group in GROUPS.items():
             section = {} if options.get(group) is None else options[group]
@@ -38,7 +38,7 @@ class OrchestratorFile:
                     f"{group}: {shown(section)} is not a section; write `num_instances` and "
                     "`urls` below it, indented"
                 )
-            entries[role] = inherited + entries_of(section, ALL_KEYS, report, f"{group}.")
+            entries[role] = inherited + entries_of(section, ORCHESTRATOR_FILE, report, f"{group}.")
         _agree_on_placement(entries, report)
         urls = {role: _urls(GROUPS[role], entries[role]) for role in GROUPS}
         _check_distinct([url for each in urls.values() for url in each])

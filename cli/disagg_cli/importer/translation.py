@@ -1,64 +1,69 @@
 """From each role's entries to a spec, with a line in the report for every entry."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, RoleName, Spec, merged
 from disagg_api.spec_file import parse_spec
 from disagg_api.spec_file.problems import shown
-from disagg_cli.trtllm.derivation import derive
-from disagg_cli.trtllm.entries import Entry
-from disagg_cli.trtllm.keys import ONLY_WITH, VARIABLES
-from disagg_cli.trtllm.report import KeyResult, Report
-from disagg_cli.trtllm.rules import UNSET, Fields, Outcome
+from disagg_cli.importer.derivation import Role
+from disagg_cli.importer.entries import Entry
+from disagg_cli.importer.report import KeyResult, Report
+from disagg_cli.importer.rules import UNSET, Fields, Outcome
 
+SPEC_PREFIX = "spec."
 # Fields that both roles share.
-_SHARED = ("model.", "router.", "tracing.", "engine.transport")
-# Clients of trtllm-serve are never turned away for their number, or for the model they name.
-_LIKE_THEIRS: Fields = {
-    "router.maxQueue": 1 << 16,
-    "router.anyModel": True,
-    "router.split": "always",
+_SHARED = ("model.", "router.", "security.", "tracing.", "engine.transport")
+_DRAFTING = "engine.speculation"
+# A field counts only if another has one of these values.
+_ONLY_WITH = {
+    f"{_DRAFTING}.draftTokens": (f"{_DRAFTING}.method", ("mtp", "eagle3", "draft", "ngram")),
+    f"{_DRAFTING}.model": (f"{_DRAFTING}.method", ("eagle3", "draft")),
+    f"{_DRAFTING}.revision": (f"{_DRAFTING}.method", ("eagle3", "draft")),
+    f"{_DRAFTING}.ngram.": (f"{_DRAFTING}.method", ("ngram",)),
+    f"{_DRAFTING}.relaxed.": (f"{_DRAFTING}.acceptance", ("relaxed",)),
 }
 
 
-def translate(
-    roles: Mapping[RoleName, Sequence[Entry]],
-    report: Report,
-    *,
-    device: str,
-    overrides: Sequence[str] = (),
+def spec_of(
+    roles: Sequence[Role], report: Report, defaults: Fields, overrides: Sequence[str] = ()
 ) -> Spec:
     """A role that is left out gets no workers. Raises ConfigError with what was refused."""
-    by_role, labels = {}, {}
-    for role, entries in roles.items():
-        by_role[role], labels[role] = settle(entries, report)
-        derive(role, by_role[role], report)
-    fields = _LIKE_THEIRS | {"engine.device": device} | _joined(by_role, report)
+    fields = defaults | _joined({role.name: role.fields for role in roles}, report)
     if "model.name" not in fields:
-        report.add(KeyResult.REFUSED, "model", "no file names it; add --model HUB_ID_OR_FOLDER")
+        report.add(KeyResult.REFUSED, "model", "nothing names it; add --model HUB_ID_OR_FOLDER")
     report.check()
     try:
         return parse_spec(nested(fields), overrides)
     except ConfigError as error:
-        raise ConfigError(f"{error}{_origins(str(error), labels)}") from None
+        raise ConfigError(f"{error}{_origins(str(error), roles)}") from None
 
 
-def settle(entries: Sequence[Entry], report: Report) -> tuple[Fields, dict[str, str]]:
-    """The fields that the entries set, and the label of the entry that set each."""
+def spec_overrides(settings: Iterable[str]) -> list[str]:
+    """Converts each `spec.PATH=VALUE` to `PATH=VALUE`, and refuses any other form."""
+    overrides = []
+    for setting in settings:
+        if not setting.startswith(SPEC_PREFIX):
+            raise ConfigError(f"--set {shown(setting)}: write spec.PATH=VALUE")
+        overrides.append(setting.removeprefix(SPEC_PREFIX))
+    return overrides
+
+
+def settle(name: RoleName, entries: Sequence[Entry], report: Report) -> Role:
+    """Applies each entry's rule. Of entries for one key, the last wins."""
     judged = [(entry, _judge(entry)) for entry in _standing(entries, report)]
     asked = {field: value for _, outcome in judged for field, value in outcome.fields.items()}
     fields: Fields = {}
     labels: dict[str, str] = {}
     # The environment comes last, and fills in only what is left.
-    for entry, given in sorted(judged, key=lambda each: each[0].key in VARIABLES):
+    for entry, given in sorted(judged, key=lambda each: each[0].is_variable):
         outcome = _in_context(entry, given, asked, fields, labels)
         report.add(outcome.result, entry.label, outcome.words)
         fields |= outcome.fields
         labels |= dict.fromkeys(outcome.fields, entry.label)
-    return fields, labels
+    return Role(name, fields, labels, report)
 
 
 def _standing(entries: Sequence[Entry], report: Report) -> list[Entry]:
@@ -82,11 +87,11 @@ def _in_context(
     entry: Entry, outcome: Outcome, asked: Fields, fields: Fields, labels: Mapping[str, str]
 ) -> Outcome:
     for field, value in outcome.fields.items():
-        for start, (other, choices) in ONLY_WITH.items():
+        for start, (other, choices) in _ONLY_WITH.items():
             if field.startswith(start) and asked.get(other) not in choices:
                 return Outcome(KeyResult.NO_EFFECT, f"{other} is not {' or '.join(choices)}")
         if fields.get(field, value) != value:
-            if entry.key in VARIABLES:
+            if entry.is_variable:
                 return Outcome(KeyResult.NO_EFFECT, f"{labels[field]} takes its place")
             return Outcome(KeyResult.REFUSED, f"it contradicts {labels[field]}; keep one")
     return outcome
@@ -117,12 +122,12 @@ def nested(fields: Fields) -> dict[str, Any]:
     return data
 
 
-def _origins(message: str, labels: Mapping[RoleName, Mapping[str, str]]) -> str:
-    """Names the TensorRT-LLM keys behind the fields that a spec error mentions."""
+def _origins(message: str, roles: Sequence[Role]) -> str:
+    """Names the keys behind the fields that a spec error mentions."""
     found = {
         f"\n  {field} comes from {label}": None
-        for by_field in labels.values()
-        for field, label in by_field.items()
+        for role in roles
+        for field, label in role.labels.items()
         if re.search(rf"\b{re.escape(field)}\b", message)
     }
     return "".join(found)

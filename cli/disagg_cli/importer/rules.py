@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from disagg_api.spec_file.problems import nearest, shown
-from disagg_cli.trtllm.report import KeyResult
-from disagg_cli.trtllm.values import boolean, word
+from disagg_cli.importer.report import KeyResult
+from disagg_cli.importer.values import boolean, word
 
 # A field's dotted path, in a role or else in the spec, and its value.
 Fields = dict[str, Any]
@@ -23,7 +23,14 @@ class Rule(Protocol):
         """Applies the rule. A ValueError's message is worded to follow the unreadable value."""
 
     def describe(self) -> str:
-        """Describes the rule in Markdown, for docs/trtllm.md."""
+        """Describes the rule in Markdown, for the manual."""
+
+
+Table = dict[str, Rule]
+
+
+def each(keys: str, rule: Rule, section: str = "") -> Table:
+    return {f"{section}.{key}" if section else key: rule for key in keys.split()}
 
 
 UNSET = Outcome(KeyResult.NO_EFFECT, "it asks for the default")
@@ -39,7 +46,7 @@ class Maps:
     field: str
     read: Callable[[Any], Any]
     remark: str = ""
-    # How TensorRT-LLM spells "not set" for this key, besides null.
+    # How the other server spells "not set" for this key, besides null.
     unset: tuple[str, ...] = ()
 
     def judge(self, value: Any) -> Outcome:
@@ -53,7 +60,7 @@ class Maps:
 
 @dataclass(frozen=True)
 class Informs:
-    """A key with no matching field. `derivation.py` reads its value under `name`."""
+    """A key with no matching field. The importer's derivation reads its value under `name`."""
 
     name: str
     read: Callable[[Any], Any]
@@ -82,6 +89,20 @@ class Switch:
 
     def describe(self) -> str:
         return f"`{self.field}: {word(self.value)}`" + (f"; {self.remark}" if self.remark else "")
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A key whose outcome takes code of its own."""
+
+    outcome: Callable[[Any], Outcome]
+    description: str
+
+    def judge(self, value: Any) -> Outcome:
+        return self.outcome(value)
+
+    def describe(self) -> str:
+        return self.description
 
 
 @dataclass(frozen=True)
@@ -125,7 +146,7 @@ class Choice:
     choices: Mapping[str, str | Instead | NoEffect | Refused]
 
     def judge(self, value: Any) -> Outcome:
-        match {word(name): each for name, each in self.choices.items()}.get(word(value)):
+        match {word(name): its for name, its in self.choices.items()}.get(word(value)):
             case None:
                 near = nearest(word(value), self.choices, 0.6)
                 guess = f"did you mean {near}? The" if near else "the"
@@ -139,8 +160,8 @@ class Choice:
 
     def describe(self) -> str:
         lines = [f"`{self.field}`:"]
-        for name, each in self.choices.items():
-            match each:
+        for name, its in self.choices.items():
+            match its:
                 case str(ours):
                     lines.append(f"{name} is `{ours}`")
                 case Instead(ours, why):

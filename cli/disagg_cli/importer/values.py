@@ -1,7 +1,12 @@
 """Reads values as people type them. Each reader raises ValueError with the fix."""
 
+import os
 import re
+from pathlib import Path
 from typing import Any
+
+from disagg_api.errors import ConfigError
+from disagg_api.text_files import read_text
 
 MAX_URLS = 1000
 
@@ -88,8 +93,12 @@ def collector(value: Any) -> str:
     return url.removesuffix("/v1/traces")
 
 
-def generation_config(value: Any) -> bool:
-    """Whether the model's own sampling defaults apply."""
-    if word(value) not in ("auto", "trtllm"):
-        raise ValueError("must be auto or trtllm; give other defaults in spec.router.sampling")
-    return word(value) == "auto"
+def template(value: Any) -> str:
+    """Returns a chat template, given its text or its file."""
+    given = text(value)
+    if any(mark in given for mark in "{}\n") and not os.path.isfile(given):  # noqa: PTH113
+        return given
+    try:
+        return read_text(Path(given))
+    except ConfigError as error:
+        raise ValueError(f"cannot be read: {error}") from None

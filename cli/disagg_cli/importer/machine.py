@@ -1,10 +1,9 @@
-"""What a launch script leaves to the machine: the device, the address, and mpirun or srun."""
+"""What a launch script leaves to the machine: the device and the address."""
 
 import ctypes
 import logging
 import socket
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from disagg_api.errors import ConfigError
 from disagg_worker.server.fork import VISIBLE_GPUS
@@ -16,34 +15,6 @@ MANY_HOSTS = (
 )
 
 log = logging.getLogger(__name__)
-
-
-class _Launcher(NamedTuple):
-    """The environment variables of one MPI or Slurm launcher."""
-
-    task: str
-    tasks: str
-    # This one equals `tasks`, or "1", if all of them are on one host.
-    tasks_here: str = ""
-    hosts: str = ""
-
-
-_LAUNCHERS = (
-    _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_NODES"),
-    _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", hosts="SLURM_STEP_NUM_NODES"),
-)
-
-
-def is_spare_task(environment: Mapping[str, str], ranks: int) -> bool:
-    """Whether this mpirun or srun task is redundant, since the first one starts all the ranks."""
-    for names in _LAUNCHERS:
-        if ranks > 1 and environment.get(names.tasks) == str(ranks):
-            here = environment.get(names.tasks_here, str(ranks))
-            if here != str(ranks) or environment.get(names.hosts, "1") != "1":
-                raise ConfigError(MANY_HOSTS)
-            return environment.get(names.task, "0") != "0"
-    return False
 
 
 def choose_device(environment: Mapping[str, str]) -> str:
@@ -62,7 +33,7 @@ def choose_device(environment: Mapping[str, str]) -> str:
 
 
 def resolve(host: str) -> str:
-    """Resolves a host, preferring IPv4 as TensorRT-LLM does for `localhost`."""
+    """Resolves a host, preferring IPv4 as TensorRT-LLM and vLLM do for `localhost`."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
