@@ -17,11 +17,12 @@ from disagg_cli.failure import EXIT_CONFIG, CommandError
 # Each is a module in `disagg_cli.commands` that exports `command`.
 COMMANDS = {
     "serve": "Run a whole deployment on this machine.",
-    "check": "Validate a spec file, and say whether its model fits.",
+    "check": "Validate a spec, and say whether its model fits.",
     "status": "Show a deployment's workers.",
     "chat": "Chat with a deployment's model.",
     "bench": "Measure any OpenAI server under load.",
-    "import": "Print a DisaggDeployment for TensorRT-LLM's config files.",
+    "import": "Print a DisaggDeployment for vLLM's or TensorRT-LLM's settings.",
+    "vllm": "Run `vllm serve`, with its own arguments.",
     "trtllm-serve": "Run TensorRT-LLM's launch commands, with their own arguments.",
     "worker": "Run one prefill or decode worker.",
     "router": "Run one router.",

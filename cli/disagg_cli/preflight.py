@@ -1,10 +1,12 @@
 """Checks made before any process starts: the model's fit in memory, and the chat settings."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from disagg_api import model_files
 from disagg_api.errors import ConfigError
 from disagg_api.model_files import fetch_drafter
 from disagg_api.security.keys import api_keys
@@ -25,6 +27,20 @@ TYPICAL_TOKENS = 4096
 
 FindDrafter = Callable[[str, str | None], Path | None]
 _FROM_ANYWHERE = partial(fetch_drafter, weights=False)
+
+
+def find_config(
+    name: str,
+    revision: str | None,
+    *,
+    fetch: bool = False,
+    get: Callable[..., Path] = model_files.fetch,
+) -> Path | None:
+    """Returns the folder with a model's config. Without `fetch`, it uses no network."""
+    # Unlike Path's, these two never raise: the name may be anything.
+    if fetch or os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
+        return get(name, revision, weights=False)
+    return model_files.cached_config(name, revision)
 
 
 def describe_fit(

@@ -34,6 +34,7 @@ NOT_RUN = {
     "disagg bench --only": Excuse("needs a gated deployment", "tests/system/test_incident_b.py"),
     "disagg check * --fetch": Excuse("needs the hub", "tests/public_data/test_published_models.py"),
     "disagg router": Excuse("binds fixed ports", "tests/cli/test_serve.py"),
+    "disagg vllm serve": Excuse("binds a fixed port", "tests/system/test_vllm_serve.py"),
     "disagg worker": Excuse("binds fixed ports and addresses", "tests/system/test_pods.py"),
     "disagg trtllm-serve": Excuse("needs GPUs", "tests/system/test_trtllm_serve.py"),
     "docker": Excuse("needs a daemon", ".github/workflows/images.yml"),

@@ -26,6 +26,8 @@ FILES = {
     "question.txt": "Hello",
     "disagg_config.yaml": (_SAMPLES / "orchestrator.yaml").read_text(),
     "recipe.yaml": "{model: {path: a/b}, backend: {trtllm_config: {prefill: {}, decode: {}}}}",
+    "serve.sh": "vllm serve Qwen/Qwen3-32B \\\n  --tensor-parallel-size 2",
+    "vllm.yaml": "max-model-len: 32768",
     "options.yaml": (_SAMPLES / "worker.yaml").read_text(),
     **dict.fromkeys(("prefill.yaml", "ctx.yml"), "max_num_tokens: 4096"),
     **dict.fromkeys(("decode.yaml", "gen.yml"), "max_batch_size: 64"),

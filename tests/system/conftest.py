@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import random
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from tests.support.deployment import deploy
 from tests.support.injection import Injector
 from tests.support.models import SMALL_VOCABULARY, tiny_model
+from tests.support.scripts import Script
 from tests.support.traffic import arguments, one_by_one
 
 
@@ -64,3 +66,9 @@ def long_requests(model, request):
         arguments(model, f"{index} {request.node.name}", max_tokens=150, seed=index or None)
         for index in range(6)
     ]
+
+
+@pytest.fixture
+def script(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Script(tmp_path, stack)

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec_file.fields import FIELDS, ROOT, Field, FieldPath
+from disagg_api.spec_file.vllm_names import paths_for
 
 MAX_PROBLEMS_SHOWN = 10
 
@@ -30,9 +31,13 @@ def unknown_keys(section: Mapping[Any, Any], path: FieldPath, known: Sequence[st
 
 
 def _unknown(path: FieldPath, known: Sequence[str]) -> str:
-    """Suggests, in order: a close neighbour, the same name elsewhere, anything similar."""
+    """Suggests, in order: ours for vLLM's name, a close neighbour, a namesake, the like."""
     parent, key = path[:-1], path[-1]
     everywhere = {other[-1] for other in FIELDS}
+    ours = paths_for(key, role=parent[1] if parent[1:] else None) if parent[:1] == ROOT else []
+    if ours and not nearest(key, everywhere, 1.0):
+        fields = " and ".join(f"spec.{each}" for each in ours)
+        return f"{dotted(path)}: unknown field; that is vLLM's name, so did you mean {fields}?"
     for names, cutoff in ((known, 0.85), (everywhere, 1.0), (known, 0.6), (everywhere, 0.75)):
         name = nearest(key, names, cutoff)
         if name is None:

@@ -1,28 +1,32 @@
-"""`disagg check`: validates a spec file, with no cluster and no weights."""
+"""`disagg check`: validates a spec, with no cluster and no weights."""
 
-import os
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
 from disagg_api import model_files
 from disagg_api.errors import ConfigError
 from disagg_api.spec import ROLES, Spec, check_name
-from disagg_api.spec_file import load_manifest
 from disagg_cli import options
-from disagg_cli.preflight import FindDrafter, check_chat_settings, describe_fit, roles_in_use
+from disagg_cli.preflight import (
+    FindDrafter,
+    check_chat_settings,
+    describe_fit,
+    find_config,
+    roles_in_use,
+)
+from disagg_cli.spec_options import PointsFromVllm, read_manifest, spec_options
 from disagg_operator.resources import model_volumes
 from disagg_worker.utils.resources import machine_memory_bytes
 
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE)
 
 
-@click.command("check")
-@options.spec_file
-@options.overrides
+@click.command("check", cls=PointsFromVllm)
+@spec_options
 @click.option("--model-config", type=options.FILE, help="The model's config.json, or its folder.")
 @click.option("--draft-config", type=options.FILE, help="The same for engine.speculation.model.")
 @click.option("--fetch", is_flag=True, help="Download the configs, but no weights.")
@@ -32,30 +36,30 @@ _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kmgt])(i?)b?", re.IGNORECA
     help="Each GPU's or rank's memory, such as 80GiB.  [default: a share of this machine's]",
 )
 def command(
-    file: Path,
-    overrides: tuple[str, ...],
     model_config: Path | None,
     draft_config: Path | None,
     fetch: bool,
     memory: str | None,
+    **given: Any,
 ) -> None:
-    """Validate a DisaggDeployment and, given its model's config, say whether it fits in memory.
+    """Validate a spec and, given its model's config, say whether it fits in memory.
 
+    It takes MODEL, a file and flags as `disagg serve` does.
     Exits 0, or 2 with the field and the fix. Only --fetch uses the network.
     """
     if fetch and model_config:
         raise ConfigError("give --fetch or --model-config, not both")
     rank_bytes = None if memory is None else _parse_size(memory)
-    manifest = load_manifest(file, overrides)
+    manifest = read_manifest(given)
     check_name(manifest.name)
     spec = manifest.spec
     model_volumes.check(spec.model)
-    config = model_config or _find_config(
-        spec.model.name, spec.model.revision, fetch, model_files.fetch
-    )
+    config = model_config or find_config(spec.model.name, spec.model.revision, fetch=fetch)
 
     def find_drafter(name: str, revision: str | None) -> Path | None:
-        return draft_config or _find_config(name, revision, fetch, model_files.fetch_drafter)
+        return draft_config or find_config(
+            name, revision, fetch=fetch, get=model_files.fetch_drafter
+        )
 
     if draft_config and not any(spec.engine_for(role).speculation.model for role in ROLES):
         raise ConfigError("--draft-config: the spec has no engine.speculation.model; remove it")
@@ -68,7 +72,10 @@ def command(
     else:
         fit = _check_fit(spec, config, find_drafter, rank_bytes)
     counts = f"{spec.prefill.replicas} prefill, {spec.decode.replicas} decode"
-    click.echo("\n".join([f"{file}: {manifest.name} is valid ({counts})", *fit]))
+    subject = (
+        f"{given['file']}: {manifest.name}" if given["file"] else f"{spec.model.name}: the spec"
+    )
+    click.echo("\n".join([f"{subject} is valid ({counts})", *fit]))
 
 
 def _parse_size(text: str) -> int:
@@ -77,15 +84,6 @@ def _parse_size(text: str) -> int:
         raise ConfigError(f"--memory {text!r}: write a number and a unit, such as 80GiB or 512MB")
     base = 1024 if match[3] else 1000
     return int(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
-
-
-def _find_config(
-    name: str, revision: str | None, fetch: bool, get: Callable[..., Path]
-) -> Path | None:
-    # Unlike Path's, these two never raise: the name may be anything.
-    if fetch or os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
-        return get(name, revision, weights=False)
-    return model_files.cached_config(name, revision)
 
 
 def _check_fit(

@@ -1,37 +1,27 @@
 """`disagg serve`: checks what can be checked, the quickest first, then starts the launcher."""
 
-import json
 import logging
-from pathlib import Path
+from typing import Any
 
 import click
 
 from disagg_api.errors import ConfigError
 from disagg_api.spec import Spec
-from disagg_api.spec_file import load_manifest, parse_spec
 from disagg_cli import options
 from disagg_cli.failure import require_torch
 from disagg_cli.launcher.devices import cores_to_divide, divide_cores, with_devices
 from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import launch
+from disagg_cli.spec_options import PointsFromVllm, read_manifest, spec_options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 log = logging.getLogger(__name__)
 
 
-@click.command("serve", context_settings={"show_default": True})
-@click.argument("model", required=False)
-@click.option(
-    "--prefill",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="Prefill workers; 0 serves without a split.  [default: 1]",
-)
-@click.option(
-    "--decode", type=click.IntRange(min=1), metavar="N", help="Decode workers.  [default: 1]"
-)
+@click.command("serve", cls=PointsFromVllm, context_settings={"show_default": True})
+@spec_options
 @click.option(
     "--own-cores",
     is_flag=True,
@@ -44,40 +34,20 @@ log = logging.getLogger(__name__)
     default=options.ROUTER_PORT,
     help="The router's port; 0 picks a free one.",
 )
-@click.option("-f", "--file", type=options.FILE, help="A DisaggDeployment, in YAML or JSON.")
-@options.overrides
 @click.pass_context
-def command(
-    context: click.Context,
-    model: str | None,
-    prefill: int | None,
-    decode: int | None,
-    own_cores: bool,
-    host: str,
-    port: int,
-    file: Path | None,
-    overrides: tuple[str, ...],
-) -> None:
+def command(context: click.Context, own_cores: bool, host: str, port: int, **given: Any) -> None:
     """Run a router and its workers on this machine, and restart those that die.
 
     MODEL is a Hugging Face hub id or a folder. Without it or a file, the model is
     HuggingFaceTB/SmolLM2-135M-Instruct. Arguments win over --set, and --set over the file.
     """
-    arguments = {"model.name": model, "prefill.replicas": prefill, "decode.replicas": decode}
-    given = [f"{path}={json.dumps(each)}" for path, each in arguments.items() if each is not None]
-    spec = _read_spec(file, [*overrides, *given])
+    spec = read_manifest(given, DEFAULT_MODEL).spec
     _check_runs_here(spec)
     spec = with_devices(spec, own_cores=own_cores)
     cores = divide_cores(spec, cores_to_divide()) if own_cores else None
     with Ports() as ports:
         log_level = context.find_root().params["log_level"]
         launch(spec, host, ports.reserve(host, port), ports, log_level, cores)
-
-
-def _read_spec(file: Path | None, overrides: list[str]) -> Spec:
-    if file is None:
-        return parse_spec({"model": {"name": DEFAULT_MODEL}}, overrides)
-    return load_manifest(file, overrides).spec
 
 
 def _check_runs_here(spec: Spec) -> None:

@@ -76,10 +76,10 @@ def entries_of(
 
 
 def entries_under(
-    key: str, value: Any, label: str, vocabulary: Vocabulary, report: Report
+    section: str, key: str, value: Any, label: str, vocabulary: Vocabulary, report: Report
 ) -> list[Entry]:
-    """Flattens one option, which may be a section."""
-    return [entry for _, entry in _Walk(vocabulary, report).option("", key, value, label)]
+    """Flattens one option of a section, or of the top level if that is empty."""
+    return [entry for _, entry in _Walk(vocabulary, report).option(section, key, value, label)]
 
 
 def variable_entries(environment: Mapping[str, str], table: Table) -> list[Entry]:

@@ -1,0 +1,1 @@
+"""Takes over from vLLM: the arguments of `vllm serve` become a spec."""
