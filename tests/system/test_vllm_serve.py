@@ -14,17 +14,17 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 def test_the_real_model_serves_as_the_flags_say(script):
     (script.folder / "config.yaml").write_text("max-model-len: 4k\nno-enable-prefix-caching: true")
-    with reserved_port() as port:
-        server = script.start(
-            f"vllm serve {REAL_MODEL} --port {port} --config config.yaml --max-model-len 1K "
-            "--served-model-name chat --api-key sesame --gpu-memory-utilization 0.9 "
-            "--override-generation-config.temperature 0 --max_num_seqs 8 --trust-remote-code "
-            "--enable-auto-tool-choice --tool-call-parser hermes --disable-log-requests",
-            port,
-            CUDA_VISIBLE_DEVICES="",
-            VLLM_USE_V1="1",
-        )
-        health(server)
+    port = reserved_port()
+    server = script.start(
+        f"vllm serve {REAL_MODEL} --port {port} --config config.yaml --max-model-len 1K "
+        "--served-model-name chat --api-key sesame --gpu-memory-utilization 0.9 "
+        "--override-generation-config.temperature 0 --max_num_seqs 8 --trust-remote-code "
+        "--enable-auto-tool-choice --tool-call-parser hermes --disable-log-requests",
+        port,
+        CUDA_VISIBLE_DEVICES="",
+        VLLM_USE_V1="1",
+    )
+    health(server)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0) as api:
         assert [(each.id, each.max_model_len) for each in api.models.list()] == [("chat", 1024)]
         for _ in range(2):

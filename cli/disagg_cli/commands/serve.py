@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
     help="The router's port; 0 picks a free one.",
 )
 @click.pass_context
-def command(context: click.Context, own_cores: bool, host: str, port: int, **given: Any) -> None:
+def command(context: click.Context, /, own_cores: bool, host: str, port: int, **given: Any) -> None:
     """Run a router and its workers on this machine, and restart those that die.
 
     MODEL is a Hugging Face hub id or a folder. Without it or a file, the model is
