@@ -13,7 +13,7 @@ import uvloop
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.processing import flusher
 from disagg_router.protocols.openai import OpenAIFormatter
-from disagg_router.telemetry.metrics import ChunkCounts
+from disagg_router.telemetry.chunks import ChunkCounts
 from disagg_router.text.tokenizer import Tokenizer
 from tests.router.scripted import make_spec, undisturbed
 from tests.router.test_http import END_OF_TURN, HELLO, complete, metric

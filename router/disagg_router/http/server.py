@@ -85,7 +85,7 @@ async def serving(
         request_log = RequestLog(logged=spec.router.request_log != "none")
         telemetry = Telemetry(
             spec.served_name,
-            Metrics(dispatcher),
+            Metrics(spec, dispatcher),
             request_log,
             tracer,
             spec.router.local_prefill_tokens,

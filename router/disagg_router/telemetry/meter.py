@@ -83,6 +83,8 @@ class RequestMeter:
 
     def count_prompt(self, generation: Generation) -> None:
         """Counts a prompt's tokens once, however many choices it has."""
+        if vllm := self._metrics.vllm:
+            vllm.count_prompt(generation)
         if generation.request.sampling.choice == 0:
             tokens, cached_tokens = len(generation.request.prompt), generation.cached_tokens
             self._metrics.prompt_tokens.inc(tokens)
@@ -95,8 +97,11 @@ class RequestMeter:
 
     def count_first_token(self, now: float) -> None:
         """Records a choice's time to first token. `now` is from `time.monotonic`."""
-        self._metrics.first_token.observe(now - self._arrived_exactly)
-        self._telemetry.traffic.count_first_token(now - self._arrived_exactly)
+        waited_s = now - self._arrived_exactly
+        self._metrics.first_token.observe(waited_s)
+        self._telemetry.traffic.count_first_token(waited_s)
+        if vllm := self._metrics.vllm:
+            vllm.first_token.observe(waited_s)
 
     def stats(self) -> dict[str, Any]:
         """Returns the stats so far. The phases are those of the choice that ended last."""
@@ -132,6 +137,8 @@ class RequestMeter:
         if self.output is not None:
             for phase, times in stats["phases"].items():
                 self._metrics.phases.labels(phase).observe(times["us"] / 1e6)
+            if vllm := self._metrics.vllm:
+                vllm.count_ended(self.output.generations, self.output.finish_reasons, loop_time())
         self._count_traffic(outcome, stats["phases"])
         self._telemetry.request_log.add(self._tenant, stats, self._client_text)
         if self._span is not None:

@@ -1,27 +1,25 @@
 """The router's Prometheus metrics. Every label has a bounded set of values."""
 
-import math
-from bisect import bisect_right
 from collections import Counter as Counts
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from disagg_api.errors import Code
-from disagg_api.spec import ROLES
+from disagg_api.spec import ROLES, Spec
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.timeline import Phase
 from disagg_router.dispatch.worker import State
+from disagg_router.telemetry.chunks import BUCKETS_S, ChunkCounts
 from disagg_router.telemetry.failures import Failures
-
-_BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320)
-_GAPS_AT_ONCE = 512
+from disagg_router.telemetry.vllm_load import VllmLoad
+from disagg_router.telemetry.vllm_requests import INTER_TOKEN_BUCKETS_S, VllmRequests
 
 
 class Metrics:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, spec: Spec, dispatcher: Dispatcher) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_DispatchCollector(dispatcher))
         ProcessCollector(namespace="disagg", registry=self.registry)
@@ -31,53 +29,26 @@ class Metrics:
         self.failures = Failures(self.registry)
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of answered requests.")
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in a cache.")
-        self.chunks = ChunkCounts()
+        self.chunks = ChunkCounts(INTER_TOKEN_BUCKETS_S if spec.router.vllm_metrics else ())
         self.registry.register(self.chunks)
         self.first_token = self._histogram("time_to_first_token", "From arrival, for each choice.")
         self.total = self._histogram("e2e_request_latency", "Of requests that succeeded.")
         self.phases = self._histogram("request_phase", "A request's time in each phase.", "phase")
         for phase in Phase:
             self.phases.labels(phase.value)
+        self.vllm: VllmRequests | None = None
+        if spec.router.vllm_metrics:
+            self.vllm = VllmRequests(spec.served_name, self.chunks, dispatcher.fleet)
+            self.registry.register(self.vllm)
+            self.registry.register(VllmLoad(spec, dispatcher))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"disagg_{name}", meaning, labels, registry=self.registry)
 
     def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
         return Histogram(
-            f"disagg_{name}_seconds", meaning, labels, buckets=_BUCKETS_S, registry=self.registry
+            f"disagg_{name}_seconds", meaning, labels, buckets=BUCKETS_S, registry=self.registry
         )
-
-
-class ChunkCounts(Collector):
-    """Per-token metrics: lock-free, with inter-token latencies bucketed in batches."""
-
-    def __init__(self) -> None:
-        self.tokens = 0
-        # Inter-token latencies that `compact` has yet to bucket.
-        self.gaps_s: list[float] = []
-        self._at_most = dict.fromkeys((*map(float, _BUCKETS_S), math.inf), 0)
-        self._sum_s = 0.0
-
-    def compact(self) -> None:
-        if len(self.gaps_s) >= _GAPS_AT_ONCE:
-            self._sort_gaps()
-
-    def collect(self) -> Iterator[Metric]:
-        self._sort_gaps()
-        yield CounterMetricFamily("disagg_generation_tokens", "Tokens in answers.", self.tokens)
-        yield HistogramMetricFamily(
-            "disagg_inter_token_latency_seconds",
-            "Between a choice's chunks.",
-            [(str(bound).replace("inf", "+Inf"), n) for bound, n in self._at_most.items()],
-            self._sum_s,
-        )
-
-    def _sort_gaps(self) -> None:
-        self.gaps_s.sort()
-        for bound_s in self._at_most:
-            self._at_most[bound_s] += bisect_right(self.gaps_s, bound_s)
-        self._sum_s += sum(self.gaps_s)
-        self.gaps_s.clear()
 
 
 class _DispatchCollector(Collector):
