@@ -6,13 +6,14 @@ INSTALLED := .venv/installed
 PROTOC := .cache/protoc/bin
 UV := .cache/uv/bin/uv
 AGENTS ?= .cache/agents
+LM_EVAL := .cache/lm-eval
 FLASHINFER := .cache/flashinfer
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check gpu-cost e2e e2e-kind e2e-vm e2e-recorded test-agents test-images test-flashinfer bench-operator
-.PHONY: ci-soak release test-release test-oldest e2e-upgrade e2e-platforms lock record-interfaces
+.PHONY: ci-soak release test-release test-oldest e2e-upgrade e2e-platforms lock record-interfaces test-lm-eval
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -36,6 +37,9 @@ test-public-data: $(INSTALLED) ## Test on the real model and TensorRT-LLM config
 
 test-agents: $(INSTALLED) $(AGENTS)/installed ## Run six agent libraries' tool loops on SmolLM2-1.7B-Instruct
 	AGENTS_PYTHON=$(AGENTS)/bin/python $(BIN)/python -m pytest e2e/agents -rP $(ARGS)
+
+test-lm-eval: $(INSTALLED) $(LM_EVAL)/installed ## Compare lm-eval's scores through the API with those of its own hf back end
+	LM_EVAL_PYTHON=$(LM_EVAL)/bin/python $(BIN)/python -m pytest e2e/lm_eval -rP $(ARGS)
 
 test-flashinfer: $(INSTALLED) $(FLASHINFER)/installed ## Test our calls against FlashInfer's own Python; needs no GPU
 	PYTHONPATH=$(FLASHINFER) TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/flashinfer $(ARGS)
@@ -143,6 +147,13 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE)/build.py $(wildcard $(NAT
 $(AGENTS)/installed: e2e/agents/requirements.txt | $(UV)
 	$(PYTHON) -m venv --without-pip $(AGENTS)
 	$(UV) pip install --quiet --compile-bytecode --python $(AGENTS)/bin/python -r $<
+	@touch $@
+
+# It sees .venv's packages behind its own, so that there is no second torch.
+$(LM_EVAL)/installed: e2e/lm_eval/requirements.txt | $(INSTALLED)
+	$(BIN)/python -m venv --without-pip $(LM_EVAL)
+	realpath .venv/lib/python*/site-packages > $$(echo $(LM_EVAL)/lib/python*/site-packages)/shared.pth
+	$(BIN)/pip --python $(LM_EVAL)/bin/python install -q --disable-pip-version-check -r $<
 	@touch $@
 
 $(PROTOC)/protoc-gen-mypy:

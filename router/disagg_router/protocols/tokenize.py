@@ -76,4 +76,5 @@ def tokenizer_info(tokenizer: Tokenizer) -> Json:
     """vLLM's /tokenizer_info, from which lm-eval builds its remote tokenizer."""
     names = ("bos_token", "eos_token", "pad_token", "unk_token")
     info: Json = {name: tokenizer.named_tokens.get(name) for name in names}
-    return info | {"chat_template": tokenizer.template.source if tokenizer.template else None}
+    template = tokenizer.template.source if tokenizer.template else None
+    return info | {"tokenizer_class": tokenizer.class_name, "chat_template": template}

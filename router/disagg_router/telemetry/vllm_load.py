@@ -40,9 +40,9 @@ class VllmLoad(Collector):
 
     def _cache_config(self, blocks: int) -> dict[str, str]:
         """Leaves out a size that is not known, for which the endpoint picker has a default."""
-        reported = {scheme.block_tokens for scheme in self._fleet.prefix_index.schemes}
+        reported = max((each.block_tokens for each in self._fleet.prefix_index.schemes), default=0)
         sizes = {
-            "block_size": self._engine.kv_cache.block_size or max(reported, default=0),
+            "block_size": self._engine.kv_cache.block_size or reported,
             "num_gpu_blocks": blocks,
         }
         labels = {

@@ -145,7 +145,14 @@ class Tokenizer:
         # Embeddings are often padded beyond the tokenizer's vocabulary.
         self.vocab_size: int = text.get("vocab_size") or self.backend.get_vocab_size()
         self.max_positions: int = text.get("max_position_embeddings") or MAX_TOKENS
+        self.class_name = tokenizer_config.get("tokenizer_class") or "PreTrainedTokenizerFast"
         self.named_tokens = named_tokens(folder)
+        if not self.named_tokens:
+            # As in GPT-2, whose tokenizer class in transformers has them built in.
+            for name in ("bos_token", "eos_token"):
+                ids = _ids_among(text.get(f"{name}_id"))
+                for token in filter(None, map(self.backend.id_to_token, ids)):
+                    self.named_tokens.setdefault(name, token)
         self.end_of_text_ids = _ids_among(
             generation_config.get("eos_token_id"),
             config.get("eos_token_id"),

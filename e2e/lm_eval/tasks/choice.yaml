@@ -1,0 +1,10 @@
+task: choice
+dataset_path: json
+dataset_kwargs: {data_files: {test: questions.jsonl}}
+test_split: test
+output_type: multiple_choice
+doc_to_text: "Question: {{question}}\nAnswer:"
+doc_to_choice: choices
+doc_to_target: answer
+num_fewshot: 2
+metric_list: [{metric: acc}, {metric: acc_norm}]
