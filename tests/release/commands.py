@@ -41,6 +41,7 @@ NOT_RUN = {
     "flashinfer": Excuse("another project's program", "tests/flashinfer/test_fallback.py"),
     "helm uninstall": Excuse("needs a cluster", "e2e/suite/test_install.py"),
     "kubectl": Excuse("needs a cluster", "e2e/suite/test_install.py"),
+    "lm_eval": Excuse("another project's program", "e2e/lm_eval/test_agreement.py"),
     "make bench": Excuse("takes many minutes"),
     "make generate": Excuse("rewrites files", "tests/operator/test_generated.py"),
     "make gpu-check": Excuse("needs a GPU", "tests/gpu/test_own_processes.py"),
@@ -54,6 +55,8 @@ NOT_RUN = {
     "pip install .*flashinfer*": Excuse("needs its compiled kernels, from another index"),
     "pip install .*transformers*": Excuse("is part of `make setup`", ".ci/run"),
     "pytest": Excuse("is part of a stage of CI", ".ci/run"),
+    "python agent.py": Excuse("needs a model that calls tools", "tests/release/test_how_tos.py"),
+    "python -m json.tool": Excuse("only indents a reply"),
     "python -m tests.simulation --seeds": Excuse(
         "takes many minutes", "tests/simulation/test_simulation.py"
     ),

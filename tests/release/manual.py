@@ -12,16 +12,18 @@ from markdown_it import MarkdownIt
 
 from e2e.harness.tools import REPO
 
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/**/*.md"))]
 # A block's calls to these are noted, and commands.py says where each is then run.
 NOTED = ("aiperf", "curl", "disagg", "docker", "git", "helm", "kubectl", "make", "pip", "pytest")
-NOTED += ("claude", "flashinfer", "python")
+NOTED += ("claude", "flashinfer", "lm_eval", "python")
 # These really run. A block can reach no other program.
 REAL = ("cat", "cp", "mkdir", "openssl")
 # What the pages tell a reader to set or have.
 VARIABLES = {"REGISTRY": "registry", "CPU_WHEELS": "index", "MODEL": "some/model"}
+VARIABLES |= {"TASKS": "some_task"}
 _SAMPLES = REPO / "tests/cli/trtllm_samples"
 FILES = {
+    ".venv/bin/activate": "",
     "chat.yaml": (REPO / "examples/cpu.yaml").read_text(),
     "question.txt": "Hello",
     "disagg_config.yaml": (_SAMPLES / "orchestrator.yaml").read_text(),
@@ -44,6 +46,10 @@ class Block:
         return self.place
 
 
+def name_of(page):
+    return str(page.relative_to(REPO))
+
+
 @functools.cache
 def tokens_of(page):
     """Blocks, each followed by what is inside it."""
@@ -53,7 +59,7 @@ def tokens_of(page):
 
 def blocks_in(*languages):
     return [
-        Block(f"{page.name}:{token.map[0] + 1}", token.info, token.content)
+        Block(f"{name_of(page)}:{token.map[0] + 1}", token.info, token.content)
         for page in PAGES
         for token in tokens_of(page)
         if token.type == "fence" and (token.info in languages or not languages)
@@ -85,6 +91,7 @@ def calls_of(script, folder: Path):
     for name in REAL:
         (programs / name).symlink_to(shutil.which(name))
     for name, text in FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     # A call is one write, as some run in the background.
     prelude = [f"""note() {{ local IFS=$'\\1'; printf '%s\\0' "${{*//$'\\n'/ }}" >> {notes}; }}"""]

@@ -36,6 +36,7 @@ from tests.release.manual import (
     blocks_in,
     calls_of,
     links_of,
+    name_of,
     tokens_of,
     transcript_of,
 )
@@ -43,7 +44,7 @@ from tests.support.models import REAL_MODEL, real_model
 
 SMALLEST_SPEC = {"model": {"name": "some/model"}}
 TARGETS = set(re.findall(r"^([a-z0-9-]+):", (REPO / "Makefile").read_text(), re.MULTILINE))
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 
 def values_of(words, *flags):
@@ -274,4 +275,4 @@ def test_every_page_is_linked_to():
     linked = {
         (page.parent / urlsplit(to).path).resolve() for page in PAGES for to in links_of(page)
     }
-    assert [page.name for page in PAGES[1:] if page not in linked] == []
+    assert [name_of(page) for page in PAGES[1:] if page not in linked] == []

@@ -16,7 +16,7 @@ def test_the_chart_has_the_packages_version_and_licence():
 
 
 def test_every_image_that_is_named_has_the_packages_version():
-    patterns = ("Dockerfile.*", "README.md", "docs/*.md", "charts/disagg/values.yaml")
+    patterns = ("Dockerfile.*", "README.md", "docs/**/*.md", "charts/disagg/values.yaml")
     named = {
         (file.name, version)
         for pattern in patterns
