@@ -175,6 +175,18 @@ def test_a_command_as_people_paste_it(imported, saved, text):
         ("--allowed-origins '[\"*\"]'", "router.allowedOrigins", ["*"]),
         ("--spec-method eagle3 --spec-model c/d", "engine.speculation.model", "c/d"),
         ("-q int8_per_channel_weight_only --device cpu", "model.quantization", "int8"),
+        ("--enable-lora", "model.adapters", []),
+        (
+            "--enable-lora --max-lora-rank 8 --max-loras 2",
+            "engine.lora",
+            {"maxRank": 8, "slots": 2},
+        ),
+        (
+            """--enable-lora --lora-modules sql=c/d '{"name": "law", "path": "/e=f"}'""",
+            "model.adapters",
+            [{"name": "sql", "path": "c/d"}, {"name": "law", "path": "/e=f"}],
+        ),
+        ("-q awq_marlin --dtype half", "model", {"name": "a/b", "dtype": "auto"}),
         ("-dp 4 -tp 2", "decode", {"replicas": 4, "parallel": {"tensor": 2}}),
         ("-tp 4 -ep", "decode.parallel", {"tensor": 4, "expert": 4}),
         ("-tp 4 --no-enable-expert-parallel", "decode.parallel", {"tensor": 4}),
@@ -238,13 +250,17 @@ def test_a_file_that_both_servers_could_read(imported, saved):
             "speculative_config.num_speculative_tokens?",
         ),
         ("-sc.method mtp -sc.rejection_sample_method synthetic", "verified exactly"),
+        ("--lora-modules sql", "is not NAME=PATH"),
+        ("--lora-modules a=b --no-enable-lora", "it contradicts --lora-modules"),
+        ("--lora-modules a=b --served-model-name c d", "would answer for a misspelt adapter"),
         ("--dtype.x 1", "--dtype has no such key"),
         ("-dp 16 -dpr 8", "for a further node"),
         ("--kv-transfer-config.kv_connector LMCacheConnectorV1", "engine.kvCache.hostTokens"),
         ("--config a.yaml --config b.yaml", "there are several"),
         ("--config $FILE", 'gives "$FILE" no single value'),
         ('--revision "v$N"', 'gives "$N" no single value'),
-        ("$MORE", "a word besides the model"),
+        ('"$@"', 'gives "$@" no single value'),
+        ("--api-key $KEY $MORE", 'gives "$MORE" no single value'),
         ("-tp 2\n  --max-model-len 99", "line 2 starts with a flag"),
         ("--revision 'main", "a quote in this command is never closed"),
         ("&\nvllm serve c/d", "there are several vLLM commands"),
@@ -271,12 +287,23 @@ def test_variables_that_cannot_be_followed(disagg, saved, before, expected):
     assert expected in disagg("import", saved(f"{before}\nvllm serve a/b -tp $N")).stderr
 
 
-def test_a_plain_checkpoint_is_not_served_as_if_it_were_quantized(disagg, model, tmp_path):
-    assert "the checkpoint is plain" in disagg("import", "vllm", "serve", model, "-q", "fp8").stderr
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
+        {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    ],
+)
+def test_a_plain_checkpoint_is_not_served_as_if_it_were_quantized(
+    disagg, model, tmp_path, declared
+):
+    flag = f"--quantization={declared['quant_method']}"
+    assert "the checkpoint is plain" in disagg("import", "vllm", "serve", model, flag).stderr
     config = json.loads((model / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config["quantization_config"] = declared
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert disagg("import", "vllm", "serve", tmp_path, "-q", "fp8").exit_code == 0
+    assert disagg("import", "vllm", "serve", tmp_path, flag).exit_code == 0
 
 
 def test_an_import_names_secrets_and_never_shows_them(disagg, imported):

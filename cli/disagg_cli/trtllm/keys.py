@@ -99,7 +99,7 @@ _MODEL: Table = {
     ),
     **each(
         "enable_lora lora_config peft_cache_config",
-        Refused("there are no LoRA adapters; merge the adapter into the checkpoint"),
+        Refused("list adapters in spec.model.adapters, and have requests name them in `model`"),
     ),
     **each(
         "kv_connector_config checkpoint_loader post_processor_hook batched_logits_processor "

@@ -90,7 +90,9 @@ class Arguments:
             except ConfigError as error:
                 problems.append(str(error))
                 _take_values(left, len(left))
-        if len(models) > 1:
+        if unknown := next((each for each in models[1:] if isinstance(each, Unexpanded)), None):
+            problems.append(_why_unknown(unknown))
+        elif len(models) > 1:
             # It is not shown, since it may be the rest of a key that has a space.
             problems.append("a word besides the model follows no flag that takes it; remove it")
         refuse(problems)
@@ -152,6 +154,9 @@ def _take_option(word: str, left: deque[str]) -> Option:
 def _take_values(left: deque[str], most: int) -> list[str]:
     taken: list[str] = []
     while left and len(taken) < most and not _FLAG.fullmatch(left[0]):
+        # After a list's first value, an unknown variable may as well hold more flags.
+        if taken and isinstance(left[0], Unexpanded):
+            break
         taken.append(left.popleft())
     return taken
 

@@ -29,6 +29,7 @@ def derive(role: Role, device: str, find_config: FindConfig) -> None:
     _check_quantized(role, find_config)
     if role.fields.get("engine.device", device) == "cuda" and BATCH not in role.fields:
         role.set(BATCH, GPU_BATCH_SIZE, "vLLM's default is this or more")
+    _list_adapters(role)
     _lay_out_ranks(role)
     _count_blocks(role)
     _match_ngrams(role)
@@ -45,6 +46,18 @@ def _check_quantized(role: Role, find_config: FindConfig) -> None:
     elif not read_quantization(read_config(config)).formats:
         fix = "name a quantized one, or remove this"
         role.refuse("quantized", f"the checkpoint is plain, and is not rounded to that; {fix}")
+
+
+def _list_adapters(role: Role) -> None:
+    fields, enabled = role.fields, role.fields.pop("lora", None)
+    if "model.adapters" not in fields:
+        if enabled:
+            role.set("model.adapters", [], "list them there, since no request loads one")
+    elif enabled is False:
+        role.refuse("lora", f"it contradicts {role.labels['model.adapters']}; keep one")
+    elif fields.get("router.anyModel") and not role.labels["router.anyModel"].startswith("$"):
+        why = "further names take router.anyModel, so the model would answer for a misspelt adapter"
+        role.refuse("router.anyModel", f"{why}; keep one name")
 
 
 def _lay_out_ranks(role: Role) -> None:

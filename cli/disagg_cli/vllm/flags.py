@@ -29,7 +29,7 @@ from disagg_cli.importer.rules import (
     sets,
 )
 from disagg_cli.importer.values import boolean, number, opposite, positive, whole, word
-from disagg_cli.vllm.values import are_keys, name, names, origins, seconds, size
+from disagg_cli.vllm.values import adapters, are_keys, name, names, origins, seconds, size
 
 _SPECULATION = "engine.speculation"
 _TUNING = NoEffect("it tunes vLLM's own kernels or runtime")
@@ -196,13 +196,20 @@ _LOADING: Table = {
 }
 
 _ADAPTERS: Table = {
+    "enable_lora?": Informs("lora", boolean, "if on, workers keep room for model.adapters"),
+    "lora_modules+": Maps("model.adapters", adapters),
+    "max_lora_rank": Maps("engine.lora.maxRank", positive),
+    "max_loras": Maps("engine.lora.slots", positive),
+    "lora_dtype": Refused("adapters have no precision of their own to set; remove it", ("auto",)),
+    "lora_target_modules+": Refused("all of an adapter's modules apply; remove it"),
     **each(
-        "enable_lora? lora_modules+ max_loras max_lora_rank max_expert_lora_rank "
-        "lora_split_k_reduction lora_dtype enable_tower_connector_lora? max_cpu_loras "
-        "fully_sharded_loras? lora_target_modules+ enable_lora_embedding_modules? "
-        "specialize_active_lora? enable_mixed_moe_lora_format? enable_moe_shared_loras? "
-        "max_lora_cls_labels lora_extra_vocab_size",
-        Refused("there are no LoRA adapters; merge the adapter into the checkpoint"),
+        "enable_lora_embedding_modules? enable_tower_connector_lora? max_expert_lora_rank "
+        "enable_mixed_moe_lora_format? enable_moe_shared_loras? max_lora_cls_labels "
+        "lora_extra_vocab_size",
+        NoEffect("an adapter is applied whole, or else refused by name"),
+    ),
+    **each(
+        "max_cpu_loras fully_sharded_loras? specialize_active_lora? lora_split_k_reduction", _TUNING
     ),
 }
 

@@ -59,6 +59,22 @@ def names(value: Any) -> list[str]:
     return found
 
 
+def adapters(value: Any) -> list[dict[str, str]]:
+    """Reads adapters, each as NAME=PATH or as JSON with a `name` and a `path`."""
+    found = []
+    for item in value if isinstance(value, list) else [value]:
+        match structured(item) if str(item).lstrip().startswith("{") else item:
+            case {"name": str(its_name), "path": str(path)}:
+                found.append({"name": its_name, "path": path})
+            case str(pair) if "=" in pair:
+                found.append(dict(zip(("name", "path"), pair.split("=", 1), strict=True)))
+            case _:
+                raise ValueError(
+                    "has an item that is not NAME=PATH, or JSON with a name and a path"
+                )
+    return found
+
+
 def origins(value: Any) -> list[str]:
     return names(value if value == "*" else structured(value))
 
