@@ -16,8 +16,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.discovery import Endpoint, StaticDiscovery
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.generation import EngineRequest
-from disagg_worker.scheduler.pacing import BURST_PROMPTS, default_target_s
-from disagg_worker.scheduler.planner import BRIEF_STEP_S
+from disagg_worker.scheduler.pacing import BRIEF_STEP_S, BURST_PROMPTS, default_target_s
 from tests.simulation.loop import VirtualLoop
 
 BATCH, MAX_TOKENS, MAX_SEQ_LEN = 256, 4096, 1 << 15

@@ -9,7 +9,7 @@ import pytest
 from disagg_worker.scheduler.pacing import CEILING, DEFAULT_SLOWDOWN, Chunk, Pacer
 from tests.worker.driving import add, run, scheduler, sevens
 
-BRIEF = 400
+BRIEF = 800
 
 
 def cpu(streams, tokens, position):
@@ -76,6 +76,14 @@ def test_only_a_burst_of_short_prompts_lengthens_a_small_batch_s_steps(
     serve(pacer, cpu, streams, 250)
     tokens = pacer.prompt_tokens(streams, prompts, BRIEF)
     assert cpu(streams, tokens, 0) == pytest.approx(step_s, rel=0.1)
+
+
+def test_a_burst_s_first_step_keeps_to_the_ceiling_where_a_chunk_s_first_tokens_are_free():
+    pacer, brief = pacer_for(gpu), 5000
+    for _ in range(40):
+        serve(pacer, gpu, 1, 1000)
+    tokens = pacer.prompt_tokens(1, [Chunk(0, 1000)] * 3, brief)
+    assert gpu(1, tokens, 0) == pytest.approx(CEILING * gpu(1, 0, 0), rel=0.1)
 
 
 def test_a_prompt_goes_on_under_a_target_that_cannot_be_met():

@@ -19,6 +19,8 @@ DEFAULT_SLOWDOWN = 1.7
 CEILING = 2.7
 # Even a batch that is past the ceiling leaves prompts a fifth of the time.
 FULL_BATCH_SLOWDOWN = 1.25
+# A "brief" step hardly raises time to first token. Overlap gains next to nothing on a longer one.
+BRIEF_STEP_S = 0.25
 # This many short prompts go up to the ceiling. Slower, they would keep the batch small, and so
 # the steps many.
 BURST_PROMPTS = 3
@@ -80,15 +82,13 @@ class Pacer:
             return 0
         if not self._idle_s:
             return self._config.interactive_tokens
-        short = sum(position + wanted <= brief_tokens for position, wanted in prompts)
-        target_s = self._target_s(in_burst=short >= BURST_PROMPTS)
-        tokens, left_s = 0, target_s - median_low(self._idle_s)
-        for position, wanted in prompts:
-            token_s = self._cost_s(position)
-            if wanted * token_s > left_s:
-                tokens += int(left_s / token_s)
-                break
-            tokens, left_s = tokens + wanted, left_s - wanted * token_s
+        tokens = self._tokens_within(self.target_s, prompts)
+        if sum(position + wanted <= brief_tokens for position, wanted in prompts) >= BURST_PROMPTS:
+            burst_s = self._target_s(in_burst=True)
+            # A chunk's first tokens ride on the reading of the weights, which makes the learned
+            # cost too low for further ones. Those cost what they do in a large step.
+            further = int(brief_tokens * (burst_s - self.target_s) / BRIEF_STEP_S)
+            tokens = min(tokens + further, self._tokens_within(burst_s, prompts))
         return max(tokens, ceil_div(self._config.interactive_tokens, 4))
 
     def launched(self, streams: int, chunks: Sequence[Chunk]) -> None:
@@ -108,6 +108,15 @@ class Pacer:
                 self._lone_s.append(took_s)
         elif self._spare_s:
             self._learn(chunks, took_s - median_low(self._idle_s))
+
+    def _tokens_within(self, target_s: float, prompts: Sequence[Chunk]) -> int:
+        tokens, left_s = 0, target_s - median_low(self._idle_s)
+        for position, wanted in prompts:
+            token_s = self._cost_s(position)
+            if wanted * token_s > left_s:
+                return tokens + int(left_s / token_s)
+            tokens, left_s = tokens + wanted, left_s - wanted * token_s
+        return tokens
 
     def _learn(self, chunks: Sequence[Chunk], added_s: float) -> None:
         costs = {_depth(chunk.position): self._cost_s(chunk.position) for chunk in chunks}

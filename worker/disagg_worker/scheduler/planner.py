@@ -13,7 +13,7 @@ from disagg_worker.core.request import RUNNING, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
 from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.scheduler.fair_order import fair_decodes
-from disagg_worker.scheduler.pacing import Chunk, Pacer
+from disagg_worker.scheduler.pacing import BRIEF_STEP_S, Chunk, Pacer
 
 _PRIORITY = attrgetter("priority")
 
@@ -159,8 +159,6 @@ class StepPlanner:
 RECOVERY_STEPS = 16
 # The budget until a step has been timed. Even a slow device stays well within the stall timeout.
 FIRST_STEP_TOKENS = 256
-# A "brief" step hardly raises time to first token. Overlap gains next to nothing on a longer one.
-BRIEF_STEP_S = 0.25
 # A prompt that arrives waits for the running step, so even a full one takes only about a second.
 BRIEF_STEPS_IN_A_FULL_ONE = 4
 # In a smaller step, the time is mostly that of reading the weights.
