@@ -34,7 +34,8 @@ def emulated_library(tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
             real = PATH_FLAGS["avx512f"].split() if "avx512f" in usable_paths() else []
-            flags = ["-DDISAGG_AVX512", "-DDISAGG_BF16", f"-I{headers}", "-O1", "-Wno-psabi"]
+            flags = [f"-DDISAGG_{part}" for part in ("AVX512", "VNNI", "BF16")]
+            flags += [f"-I{headers}", "-O1", "-Wno-psabi"]
             compile_library([*real, *flags], library)
     return library
 

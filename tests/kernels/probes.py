@@ -32,8 +32,12 @@ FORMS = (
     QuantScheme("e4m3", 32, torch.float32),
     QuantScheme("e2m1", 32, torch.uint8),
 )
-# The largest error, as a share of the largest logit. In bfloat16 a back end may round activations.
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+# The largest error, as a share of the largest logit. In bfloat16 the cpu kernels round a product's
+# inputs, which costs these models up to 0.0067, and up to 0.0104 where they round them to int8.
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 9e-3}
+INT8_INPUTS_TOLERANCE = 1.4e-2
+# A GPU rounds every activation.
+DEVICE_TOLERANCE = 3e-2
 # That rounding moves some keys and values to a neighbouring FP8 value, up to an eighth away.
 FP8_TOLERANCE = 1e-1
 
@@ -73,7 +77,7 @@ class Probe:
         if self.kv_dtype == torch.float8_e4m3fn:
             return FP8_TOLERANCE
         exact = self.dtype == self.kv_dtype == torch.float32
-        return TOLERANCES[torch.float32 if exact else torch.bfloat16]
+        return TOLERANCES[torch.float32] if exact else DEVICE_TOLERANCE
 
     def empty_pool(self) -> Tensor:
         """Full of NaN, which shows in the logits if a slot is read before it is written."""

@@ -9,7 +9,7 @@ from disagg_worker.ops.interface import FP8_MAX, KVCache, KvScales
 from disagg_worker.ops.quantized import QuantScheme
 from disagg_worker.ops.table import Ops
 from tests.kernels.harness import on_rows
-from tests.kernels.probes import TOLERANCES, Probe, SparseProbe
+from tests.kernels.probes import INT8_INPUTS_TOLERANCE, TOLERANCES, Probe, SparseProbe
 
 ONE_LAYER = {"layers": 1, "steps": ((5, 3), (1, 1))}
 SHAPES = {
@@ -64,7 +64,8 @@ def test_weights_and_cache_may_differ_in_precision(kernels, dtype, kv_dtype):
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
 @pytest.mark.parametrize("shape", SPARSE_SHAPES)
 def test_latents_and_experts_give_the_logits_of_the_reference(kernels, shape, dtype):
-    assert SparseProbe(dtype, dtype, **SPARSE_SHAPES[shape]).error(kernels) <= TOLERANCES[dtype]
+    tolerance = TOLERANCES[dtype] if dtype == float32 else INT8_INPUTS_TOLERANCE
+    assert SparseProbe(dtype, dtype, **SPARSE_SHAPES[shape]).error(kernels) <= tolerance
 
 
 @pytest.mark.parametrize("kv_dtype", [float32, float8_e4m3fn])

@@ -13,8 +13,13 @@ from disagg_worker.utils.resources import usable_cores
 
 def test_auto_takes_the_fastest_path_that_the_processor_has():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512": "avx512_bf16", "avx512f": "avx512vl", "avx2": "avx2"}
-    best = next((path for path, flag in needs.items() if flag in flags), "portable")
+    needs = {
+        "avx512": {"avx512_bf16", "avx512vbmi"},
+        "avx512vnni": {"avx512_vnni"},
+        "avx512f": {"avx512vl"},
+        "avx2": {"avx2"},
+    }
+    best = next((path for path, wanted in needs.items() if wanted <= flags), "portable")
     assert select_backend("auto", None).name == f"cpu-{best}"
 
 

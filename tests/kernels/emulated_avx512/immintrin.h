@@ -1,6 +1,6 @@
 // Stands in for the compiler's header, so that the BF16 path's own source runs on any processor.
-// These are the only intrinsics that it uses, written from the operation of VFMADD231PS, VDPBF16PS
-// and VCVTPH2PS in Intel's manual. With AVX-512 F, all but the dot product are the real ones.
+// These are the only intrinsics that it uses, written from their operation in Intel's manual. With
+// AVX-512 F and BW, all but the dot products and the permutation of bytes are the real ones.
 #pragma once
 
 #include <cmath>
@@ -13,6 +13,21 @@
 typedef float __m512 __attribute__((vector_size(64)));
 typedef std::uint16_t __m512bh __attribute__((vector_size(64)));
 typedef std::uint16_t __m256i __attribute__((vector_size(32)));
+typedef std::uint8_t __m512i __attribute__((vector_size(64)));
+
+__attribute__((noinline)) inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i bytes) {
+  for (int i = 0; i < 64; ++i) bytes[i] = bytes[i] & 128 ? 0 : table[i / 16 * 16 + bytes[i] % 16];
+  return bytes;
+}
+
+__attribute__((noinline)) inline __m512i unpack_bytes(__m512i a, __m512i b, int first) {
+  __m512i both{};
+  for (int i = 0; i < 64; ++i) both[i] = (i % 2 ? b : a)[i / 16 * 16 + first + i % 16 / 2];
+  return both;
+}
+
+#define _mm512_unpacklo_epi8(a, b) unpack_bytes(a, b, 0)
+#define _mm512_unpackhi_epi8(a, b) unpack_bytes(a, b, 8)
 
 __attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int lane = 0; lane < 16; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
@@ -51,6 +66,24 @@ __attribute__((noinline)) inline __m512 dpbf16_ps(__m512 sums, __m512bh a, __m51
   return flush_denormals((Words)sums);
 }
 
+typedef std::uint8_t Bytes __attribute__((vector_size(64)));
+
+__attribute__((noinline)) inline __m512i dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  Words totals = (Words)sums;
+  for (const int shift : {0, 8, 16, 24}) {
+    totals += ((Words)a >> shift & 255) * ((((Words)b >> shift & 255) ^ 128) - 128);
+  }
+  return (__m512i)totals;
+}
+
+__attribute__((noinline)) inline __m512i permutex2var_epi8(__m512i a, __m512i index, __m512i b) {
+  Bytes bytes = (Bytes)index;
+  for (int i = 0; i < 64; ++i) bytes[i] = ((Bytes)(bytes[i] & 64 ? b : a))[bytes[i] % 64];
+  return (__m512i)bytes;
+}
+
 }  // namespace emulated
 
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
+#define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
+#define _mm512_permutex2var_epi8 emulated::permutex2var_epi8

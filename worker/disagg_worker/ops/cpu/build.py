@@ -16,9 +16,11 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 
 _AVX512_FLAGS = "-DDISAGG_AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+_VNNI_FLAGS = f"{_AVX512_FLAGS} -DDISAGG_VNNI -mavx512vnni"
 # Fastest first.
 PATH_FLAGS = {
-    "avx512": f"{_AVX512_FLAGS} -DDISAGG_BF16 -mavx512bf16",
+    "avx512": f"{_VNNI_FLAGS} -DDISAGG_BF16 -mavx512bf16 -mavx512vbmi",
+    "avx512vnni": _VNNI_FLAGS,
     "avx512f": _AVX512_FLAGS,
     "avx2": "-DDISAGG_AVX2 -mfma -mavx2 -mf16c",
     "portable": "",

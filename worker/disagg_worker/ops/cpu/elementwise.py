@@ -15,7 +15,8 @@ class ElementwiseKernels(RecordingBackend):
     def embed(self, table: PackedWeight, batch: InputBatch, *, first: int = 0) -> Tensor:
         layout = self.recorder.matrix(table)
         known = layout.element in (native.Element.FLOAT, native.Element.BF16, native.Element.INT8)
-        require(known, "an embedding cannot be quantized, except to int8")
+        known &= not (layout.scale_element or layout.has_column_order)
+        require(known, "an embedding cannot be quantized, except to int8 with a scale for each row")
         out = self.recorder.activation(table.columns, TokenSet.ALL)
         return self.recorder.record(native.Embed(layout, first, out.rows), out)
 

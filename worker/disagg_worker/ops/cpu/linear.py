@@ -59,7 +59,7 @@ class LinearKernels(RecordingBackend):
         source, count = recorded(x), experts.down.count
         gate_up = self.recorder.matrix(experts.gate_up, gated=True, count=count)
         down = self.recorder.matrix(experts.down, count=count)
-        fits = source.width == gate_up.columns == down.rows and gate_up.rows == down.columns
+        fits = source.width == gate_up.inputs == down.rows and gate_up.rows == down.inputs
         require(fits, f"these experts do not take and give {source.width} features")
         require(routes.kind == source.kind, "the routes are those of other rows")
         out = self.recorder.activation(source.width, source.kind)
@@ -117,7 +117,7 @@ class LinearKernels(RecordingBackend):
         limit: float | None = None,
         add: Tensor | None = None,
     ) -> Tensor:
-        source, columns = recorded(x), heads * weight.columns
+        source, columns = recorded(x), heads * weight.inputs
         require(source.width == columns, f"{source.width} features meet {columns} columns")
         out = self.recorder.activation(heads * weight.rows, source.kind)
         operation = native.Linear(source.rows, weight, heads, add=_term(add, out), out=out.rows)

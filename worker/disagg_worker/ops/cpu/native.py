@@ -28,6 +28,7 @@ class Element(IntEnum):
     INT4 = 5
     E8M0 = 6
     INT8 = 7
+    FLOAT16 = 8
 
 
 class Subject(IntEnum):
@@ -58,12 +59,13 @@ class Rows(Structure):
 class Matrix(Structure):
     _fields_ = (
         ("data", c_void_p),
-        *fields("rows columns gated element scale_element group", c_int64),
+        *fields("rows columns gated inputs element scale_element group", c_int64),
+        *fields("has_zero_points has_column_order may_round_inputs", c_int64),
     )
 
 
 class Source(Structure):
-    _fields_ = fields("data group_scales row_scales", c_void_p)
+    _fields_ = fields("data group_scales zero_points row_scales column_order", c_void_p)
 
 
 class Norm(Structure):

@@ -19,8 +19,9 @@ from disagg_worker.ops.interface import (
     Weight,
     require,
 )
+from disagg_worker.ops.quantized import stacking_key
 
-_SCALE_ELEMENTS = ELEMENTS | {torch.uint8: Element.E8M0}
+_SCALE_ELEMENTS = ELEMENTS | {torch.uint8: Element.E8M0, torch.float16: Element.FLOAT16}
 
 
 def require_pairs(width: int, what: str, setting: str) -> None:
@@ -71,7 +72,7 @@ class Packer(RecordingBackend):
         layout = _layout(weight, gated)
         memory = self._arena.allocate(count * self._library.disagg_packed_bytes(layout))
         layout.data = memory.data_ptr()
-        return PackedWeight(layout.rows, layout.columns, Packed(memory, layout), gated, count)
+        return PackedWeight(layout.rows, layout.inputs, Packed(memory, layout), gated, count)
 
     def _fill(self, matrix: PackedWeight, index: int, *weights: Weight) -> None:
         assert isinstance(matrix.data, Packed)
@@ -79,6 +80,7 @@ class Packer(RecordingBackend):
         for weight in weights:
             alike = bytes(_layout(weight, matrix.gated, layout.data)) == bytes(layout)
             require(alike, "weights that are packed together must have one shape and format")
+        require(len(set(map(stacking_key, weights))) == 1, "gate and up differ in column order")
         arrays = [_arrays(weight) for weight in weights]
         sources = [
             native.Source(*(None if array is None else array.data_ptr() for array in parts))
@@ -90,14 +92,16 @@ class Packer(RecordingBackend):
 def _arrays(weight: Weight) -> list[Tensor | None]:
     if isinstance(weight, Tensor):
         return [weight.contiguous()]
-    parts = (weight.codes, weight.group_scales, weight.row_scales)
-    return [None if part is None else part.contiguous() for part in parts]
+    parts = (weight.codes, weight.group_scales, weight.zero_points, weight.row_scales)
+    return [None if part is None else part.contiguous() for part in (*parts, weight.column_order)]
 
 
 def _layout(weight: Weight, gated: bool, address: int | None = None) -> native.Matrix:
-    rows, columns = weight.shape
+    rows, inputs = weight.shape
+    columns = inputs if isinstance(weight, Tensor) else weight.stored_columns
     require(rows > 0 and columns > 0, f"a weight cannot be {rows} by {columns}")
-    layout = native.Matrix(address, rows, columns, gated, group=columns)
+    layout = native.Matrix(address, rows, columns, gated, inputs, group=columns)
+    layout.may_round_inputs = weight.dtype != torch.float32
     if isinstance(weight, Tensor):
         require(weight.dtype in (torch.bfloat16, torch.float32), f"{weight.dtype} is not supported")
         if weight.dtype == torch.bfloat16:
@@ -109,7 +113,6 @@ def _layout(weight: Weight, gated: bool, address: int | None = None) -> native.M
     fits = (weight.row_scales.dtype, weight.row_scales.shape) == (torch.float32, (rows,))
     require(fits, "each row needs a float32 scale")
     if (scales := weight.group_scales) is not None:
-        require(weight.element != "int8", "int8 has no group scales")
         require(weight.group > 0 and weight.group % 16 == 0, "a group must be a multiple of 16")
         fits = scales.dtype in _SCALE_ELEMENTS and scales.shape == (
             rows,
@@ -117,4 +120,14 @@ def _layout(weight: Weight, gated: bool, address: int | None = None) -> native.M
         )
         require(fits, f"{scales.dtype} {tuple(scales.shape)} are not the scales of these groups")
         layout.scale_element, layout.group = _SCALE_ELEMENTS[scales.dtype], weight.group
+    if (zeros := weight.zero_points) is not None:
+        fits = scales is not None and (zeros.dtype, zeros.shape) == (torch.uint8, scales.shape)
+        require(fits, "each group scale needs one uint8 zero point")
+        require(weight.element in ("int4", "int8"), f"{weight.element} has no zero points")
+        layout.has_zero_points = True
+    if (order := weight.column_order) is not None:
+        fits = order.dtype == torch.int32 and order.shape == (columns,)
+        require(fits and 0 <= order.min() <= order.max() < inputs, "the column order does not fit")
+        layout.has_column_order = True
+    require(order is not None or inputs == columns, "padding needs a column order")
     return layout

@@ -197,7 +197,8 @@ class Attender {
       Floats total{};
       for (Index k = 0; k < tokens; k += kPanel, pair += 2 * height) {
         Input<T>* const to = weights + place_in_tile(height, k) + row * kRun;
-        const Floats first = power_of_two(pair[0] - peak), second = power_of_two(pair[1] - peak);
+        const Floats first = power_of_two<Input<T>>(pair[0] - peak);
+        const Floats second = power_of_two<Input<T>>(pair[1] - peak);
         store(to, first);
         store(to + kLanes, second);
         total += first + second;

@@ -181,7 +181,7 @@ struct Experts {
     std::vector<Product> products;
     for (Index begin = 0, end = 0; begin < total; begin = end) {
       while (end < total && visits[end].expert == visits[begin].expert) ++end;
-      linear.plan({visits[begin].expert, 0, begin, end - begin}, products);
+      linear.plan({visits[begin].expert, 0, begin, end - begin}, 1, products);
     }
     linear.run(step, products);
   }

@@ -18,17 +18,19 @@ EXPORT bool disagg_supports(const char* path) {
   const bool avx512f = avx2 && __builtin_cpu_supports("avx512f") &&
                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                        __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512f && __builtin_cpu_supports("avx512vnni");
+  const bool bf16 =
+      vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
   if (std::strcmp(path, "avx2") == 0) return avx2;
   if (std::strcmp(path, "avx512f") == 0) return avx512f;
-  if (std::strcmp(path, "avx512") == 0) return avx512f && __builtin_cpu_supports("avx512bf16");
+  if (std::strcmp(path, "avx512vnni") == 0) return vnni;
+  if (std::strcmp(path, "avx512") == 0) return bf16;
 #endif
   return std::strcmp(path, "portable") == 0;
 }
 
 // Of each of the matrix's weights.
-EXPORT Index disagg_packed_bytes(const Matrix* matrix) {
-  return matrix->panels() * matrix->panel_bytes();
-}
+EXPORT Index disagg_packed_bytes(const Matrix* matrix) { return matrix->weight_bytes(); }
 
 EXPORT void disagg_pack(const Matrix* matrix, Index weight, const Source* gate, const Source* up) {
   pack(*matrix, weight, *gate, *up);

@@ -1,7 +1,11 @@
 // Multiplying by packed weights, and looking up their rows.
 #pragma once
 
-#include "quantized.h"
+#include "quantized_bytes.h"
+#include "quantized_floats.h"
+#if defined(DISAGG_BF16)
+#include "quantized_pairs.h"
+#endif
 
 namespace disagg {
 
@@ -32,8 +36,10 @@ struct Embed {
  private:
   void widen_int8(const char* panel, Index lane, float* to) const {
     const float* scales = reinterpret_cast<const float*>(panel);
-    const auto* codes = reinterpret_cast<const std::int8_t*>(scales + kPanel) + lane;
-    for (Index k = 0; k < table.columns; ++k) to[k] = codes[k * kPanel] * scales[lane];
+    const auto* codes = reinterpret_cast<const std::uint8_t*>(scales + kPanel + lane);
+    for (Index k = 0; k < table.columns; ++k) {
+      to[k] = (codes[k / 4 * kStepBytes + k % 4] - 128) * scales[lane];
+    }
   }
 };
 EXPORT_OPERATION(Embed)
@@ -56,30 +62,38 @@ struct Linear {
   void operator()(const Step& step) const {
     const Index rows = x.count(step.batch);
     std::vector<Product> products;
-    for (Index head = 0; head < heads; ++head) plan({head, head, 0, rows}, products);
+    for (Index head = 0; head < heads; ++head) {
+      plan({head, head, 0, rows}, ceil_div(step.pool.threads(), heads), products);
+    }
     run(step, products);
   }
 
   Stream stream() const { return {weight.data, heads * weight.panels(), weight.panel_bytes()}; }
 
-  // A block of rows stays in the second-level cache while the weights stream past it.
-  void plan(Product whole, std::vector<Product>& products) const {
+  // A block of rows stays in the second-level cache while the weights stream past it. Threads that
+  // share a block would each lay it out, so they get their own while those still hide the stream.
+  void plan(Product whole, Index threads, std::vector<Product>& products) const {
     if (whole.rows == 0) return;
-    constexpr Index kBlockBytes = 192 << 10;
-    const Index row_bytes = weight.columns * (narrows() ? sizeof(Bf16) : sizeof(float));
-    Index most = std::max<Index>(kBlockBytes / (kTileRows * row_bytes), 4) * kTileRows;
-    if (weight.quantized()) most = std::clamp(most, kSlabRows / 2, kSlabRows);
-    const Index height = ceil_div(whole.rows, ceil_div(whole.rows, most) * kTileRows) * kTileRows;
-    for (Index top = 0; top < whole.rows; top += height) {
-      const Index rows = std::min(height, whole.rows - top);
-      products.push_back({whole.weight, whole.head, whole.first_row + top, rows});
+    constexpr Index kBlockBytes = 192 << 10, kLeastRows = 4 * kTileRows;
+    const Operand operand = weight.operand();
+    const Index bytes = operand == Operand::kBytes ? 1 : operand == Operand::kBf16Pairs ? 2 : 4;
+    Index most = std::max(kBlockBytes / (weight.columns * bytes), kLeastRows);
+    if (weight.quantized() && operand == Operand::kFloats) {
+      most = std::clamp(most, kSlabRows / 2, kSlabRows);
+    }
+    Index blocks = ceil_div(whole.rows, most / kTileRows * kTileRows);
+    if (whole.rows >= round_up(blocks, threads) * kLeastRows) blocks = round_up(blocks, threads);
+    for (Index block = 0; block < blocks; ++block) {
+      const Index top = whole.rows * block / blocks, end = whole.rows * (block + 1) / blocks;
+      products.push_back({whole.weight, whole.head, whole.first_row + top, end - top});
     }
   }
 
   void run(const Step& step, const std::vector<Product>& products) const {
     Index rows = 1;
     for (const Product& product : products) rows = std::max(rows, product.rows);
-    const Index panels = weight.panels(), floats = Tiles<float>::size_of(rows, weight.columns);
+    // The extra row is for putting a row's columns in the weight's order.
+    const Index panels = weight.panels(), floats = Tiles<float>::size_of(1 + rows, weight.columns);
     // A thread lays out a product's rows for itself, and keeps them until it claims another's.
     struct alignas(kCacheLineBytes) Heading {
       Index product;
@@ -94,40 +108,76 @@ struct Linear {
         const Index index = begin / panels, left = begin - index * panels;
         const Index right = std::min(panels, left + end - begin);
         const bool is_new = std::exchange(own->product, index) != index;
-        run_panels(products[index], own + 1, is_new, left, right);
+        run_panels(products[index], (float*)(own + 1), is_new, left, right);
         begin += right - left;
       }
     });
   }
 
  private:
-  bool narrows() const { return kHasPairDot && weight.element == Element::kBf16; }
+  // With a copy of the operation, the compiler knows that no store changes its fields.
+  template <class Own>
+  struct Finisher {
+    Own own;
+    Index start;  // Of the product in `out`.
 
-  template <class T>
-  Tiles<T> tiles_of(Product product, void* memory, bool is_new) const {
-    const Tiles<T> tiles(memory, product.rows, weight.columns);
-    const Index column = product.head * weight.columns;
-    if (is_new) tiles.fill([&](Index row) { return x[product.first_row + row] + column; });
-    return tiles;
+    ALWAYS_INLINE void operator()(Index row, Index panel, Floats first, Floats second) const {
+      own.finish(start + row * own.out.width, panel, first, second);
+    }
+
+    ALWAYS_INLINE void prefetch(Index row, Index panel) const {
+      const Index width = own.weight.gated ? kLanes : kPanel;
+      const Index first = start + row * own.out.width + panel * width;
+      for (Index i = first; i < first + width; i += kCacheLineBytes / sizeof(float)) {
+        __builtin_prefetch(own.out.data + i, 1, 3);
+        if (own.add.data) __builtin_prefetch(own.add.data + i, 0, 3);
+      }
+    }
+  };
+
+  // Where a product's rows are, with their columns in the weight's order.
+  auto source_of(Product product, float* reordered) const {
+    const std::int32_t* order = weight.column_order(product.weight);
+    return [=](Index row) -> const float* {
+      const float* from = x[product.first_row + row] + product.head * weight.inputs;
+      if (!weight.has_column_order) return from;
+      for (Index k = 0; k < weight.columns; ++k) reordered[k] = from[order[k]];
+      return reordered;
+    };
   }
 
-  void run_panels(Product product, void* memory, bool is_new, Index begin, Index end) const {
+  void run_panels(Product product, float* memory, bool is_new, Index begin, Index end) const {
     const Index to = product.first_row * out.width + product.head * weight.rows;
-    // With a copy of its own, the compiler knows that no store changes the fields.
-    Linear own = *this;
-    if (bias) own.bias += product.weight * weight.rows * (weight.gated ? 2 : 1);
-    const auto done = [own, to](Index row, Index panel, Floats first, Floats second) INLINED {
-      own.finish(to + row * own.out.width, panel, first, second);
+    Finisher<Linear> done{*this, to};
+    if (bias) done.own.bias += product.weight * weight.rows * (weight.gated ? 2 : 1);
+    const auto source = source_of(product, memory);
+    memory += Tiles<float>::size_of(1, weight.columns);
+    const auto tiles_of = [&](auto zero) {
+      const Tiles<decltype(zero)> tiles(memory, product.rows, weight.columns);
+      if (is_new) tiles.fill(source);
+      return tiles;
     };
+    const char* const panels = weight.panel(product.weight, 0);
     const Index steps = weight.row_bytes() / sizeof(Word);
-    const Panels panels{(const Word*)weight.panel(product.weight, 0), steps, steps * kPanel};
     if (weight.element == Element::kBf16) {
-      const auto tiles = tiles_of<Input<Bf16>>(product, memory, is_new);
-      return multiply<Bf16>(tiles, panels, begin, end, done);
+      return multiply<Bf16>(tiles_of(Input<Bf16>{}), panels, steps, begin, end, done);
     }
-    const auto tiles = tiles_of<float>(product, memory, is_new);
-    if (!weight.quantized()) return multiply<float>(tiles, panels, begin, end, done);
-    multiply_quantized(tiles, weight, product.weight, begin, end, done);
+    if (weight.element == Element::kFloat) {
+      return multiply<float>(tiles_of(0.0f), panels, steps, begin, end, done);
+    }
+    if constexpr (kHasByteDot) {
+      if (weight.operand() == Operand::kBytes) {
+        const Tiles<char> tiles = byte_tiles(memory, product.rows, weight);
+        if (is_new) fill_bytes(tiles, weight, source);
+        return multiply_bytes(tiles, weight, product.weight, begin, end, done);
+      }
+    }
+#if defined(DISAGG_BF16)
+    if (weight.operand() == Operand::kBf16Pairs) {
+      return multiply_pairs(tiles_of(Bf16{}), weight, product.weight, begin, end, done);
+    }
+#endif
+    multiply_dequantized(tiles_of(0.0f), weight, product.weight, begin, end, done);
   }
 
   // `start` is where the product's row begins in `out`.

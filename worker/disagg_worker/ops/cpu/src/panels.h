@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "dots.h"
 #include "tiles.h"
 
 namespace disagg {
@@ -75,6 +76,29 @@ ALWAYS_INLINE void accumulate(Floats first, Floats second, const float& value, F
 #endif
 }
 
+// The same for two bfloat16 columns of every row of a tile.
+template <Index Rows>
+ALWAYS_INLINE void accumulate_pairs(Words first, Words second, const Bf16* x,
+                                    Floats (&sums)[Rows][2]) {
+  UNROLL for (Index row = 0; row < Rows; ++row) {
+    const Words pair = broadcast(x + row * kRun);
+    sums[row][0] = pair_dot(first, pair, sums[row][0]);
+    sums[row][1] = pair_dot(second, pair, sums[row][1]);
+  }
+}
+
+// Calls body(panel, row, half) for each of a tile's sums. UNROLL comes too late in GCC's passes to
+// keep an array in registers across nested loops.
+template <Index Width, Index Rows, class Body, Index... Sum>
+ALWAYS_INLINE void for_each_sum(const Body& body, std::integer_sequence<Index, Sum...>) {
+  (body(Sum / 2 / Rows, Sum / 2 % Rows, Sum % 2), ...);
+}
+
+template <Index Width, Index Rows, class Body>
+ALWAYS_INLINE void for_each_sum(const Body& body) {
+  for_each_sum<Width, Rows>(body, std::make_integer_sequence<Index, 2 * Width * Rows>{});
+}
+
 // The weights that go with the first or the second input of a step.
 template <class T>
 ALWAYS_INLINE Floats weights_at(const Word* vector, Index half) {
@@ -89,13 +113,7 @@ ALWAYS_INLINE void accumulate_step(const Input<T>* x, const Word*& step, Index s
   if constexpr (kIsBf16<Input<T>>) {
     UNROLL for (Index p = 0; p < Width; ++p) {
       const Word* words = step + p * stride;
-      const Words first = load<Words>(words), second = load<Words>(words + kLanes);
-      UNROLL for (Index row = 0; row < Rows; ++row) {
-        Word pair;
-        std::memcpy(&pair, x + row * kRun, sizeof pair);
-        sums[p][row][0] = pair_dot(first, pair + Words{}, sums[p][row][0]);
-        sums[p][row][1] = pair_dot(second, pair + Words{}, sums[p][row][1]);
-      }
+      accumulate_pairs<Rows>(load<Words>(words), load<Words>(words + kLanes), x, sums[p]);
     }
   } else {
     UNROLL for (Index half = 0; half < kPerWord<T>; ++half) {
@@ -131,11 +149,9 @@ template <class T, Index Rows, Index Width, class Ahead, bool Resume = false>
 void multiply_tile(const Input<T>* tile, const Panels& panels, Ahead& prefetch, Floats* out) {
   Ahead ahead = prefetch;  // In registers.
   Floats sums[Width][Rows][2];
-  UNROLL for (Index i = 0; i < Width * Rows; ++i) {
-    UNROLL for (Index j = 0; j < 2; ++j) {
-      sums[i / Rows][i % Rows][j] = Resume ? out[2 * i + j] : Floats{};
-    }
-  }
+  for_each_sum<Width, Rows>([&](Index p, Index row, Index half) INLINED {
+    sums[p][row][half] = Resume ? out[2 * (p * Rows + row) + half] : Floats{};
+  });
   const Index stride = panels.stride;
   const Word *step = panels.words, *const end = step + panels.steps * kPanel;
   for (; step != end; tile += Rows * kRun) {
@@ -148,12 +164,8 @@ void multiply_tile(const Input<T>* tile, const Panels& panels, Ahead& prefetch, 
     } while (step != stop);
   }
   prefetch = ahead;
-  UNROLL for (Index p = 0; p < Width; ++p) {
-    UNROLL for (Index row = 0; row < Rows; ++row) {
-      *out++ = sums[p][row][0];
-      *out++ = sums[p][row][1];
-    }
-  }
+  for_each_sum<Width, Rows>(
+      [&](Index p, Index row, Index half) INLINED { *out++ = sums[p][row][half]; });
 }
 
 // Few rows take several panels at once, for more independent sums and more streams from memory.
@@ -183,33 +195,58 @@ ALWAYS_INLINE void multiply_cached(const Input<T>* tile, Index height, Panels pa
   }
 }
 
-// Streams the panels in [begin, end) from memory, and calls finish(row, panel, first, second) with
-// the sums of each row and each of them.
-template <class T, class Finish>
-ALWAYS_INLINE void multiply(const Tiles<Input<T>>& x, Panels panels, Index begin, Index end,
-                            Finish finish) {
-  const Index panel_bytes = panels.stride * sizeof(Word);
+// Panels in memory, and how a kernel goes through them.
+struct PanelStream {
+  const char* first;
+  Index panel_bytes;
+  Index fetches;  // Calls of Prefetch::step for each panel.
+  Index widest;   // Panels at once.
+};
+
+// Has `run` multiply each tile by the panels in [begin, end), and calls
+// finish(row, panel, first, second) with the sums of each row and each panel. Rows' results lie too
+// far apart for the processor to guess, so finish.prefetch(row, panel) comes first.
+template <class T, class Run, class Finish>
+ALWAYS_INLINE void stream_panels(const Tiles<T>& x, PanelStream stream, Index begin, Index end,
+                                 Run run, Finish finish) {
   // The tiles that share a panel each fetch a part of the next one, so memory is never idle. A
   // single tile is bound by memory, and does best with only a little in flight.
   constexpr Index kInFlightBytes = 32 * kStepBytes;
-  const Index stride_bytes = ceil_div(std::min(kStepBytes, kCacheLineBytes), x.count());
-  const Index share_bytes = panel_bytes / x.count();
-  for (Index panel = begin, width = widest_tile(x.rows()); panel < end; panel += width) {
-    while (panel + width > end) width /= 2;
-    const Panels part{panels.words + panel * panels.stride, panels.steps, panels.stride};
-    const char* ahead = reinterpret_cast<const char*>(part.words);
-    ahead += x.count() > 1 ? panel_bytes : kInFlightBytes / width;
-    x.for_each([&](Index top, Index height, const Input<T>* tile) INLINED {
-      Floats sums[2 * kTileRows];
-      Prefetch prefetch{ahead, stride_bytes};
-      kTiles<T>[height - 1][width / 2](tile, part, prefetch, sums);
-      ahead += share_bytes;
-      const Floats* next = sums;
-      for (Index p = 0; p < width; ++p) {
-        for (Index r = 0; r < height; ++r, next += 2) finish(top + r, panel + p, next[0], next[1]);
-      }
-    });
+  const Index share_bytes = stream.panel_bytes / x.count();
+  const Index stride_bytes = ceil_div(share_bytes, stream.fetches * kStepLines);
+  for (Index width = stream.widest; begin < end; width /= 2) {
+    // Panels that are read at once lie far apart, so that each runs on into the one after it.
+    const Index apart = (end - begin) / width;
+    const Index lead_bytes = x.count() > 1 ? stream.panel_bytes : kInFlightBytes / width;
+    for (Index panel = begin; panel < begin + apart; ++panel) {
+      const char* const start = stream.first + panel * stream.panel_bytes;
+      const char* ahead = start + lead_bytes;
+      x.for_each([&](Index top, Index height, const T* tile) INLINED {
+        Floats sums[2 * kTileRows];
+        for (Index r = 0; r < height && width == 1; ++r) finish.prefetch(top + r, panel);
+        run(tile, height, start, width, apart * stream.panel_bytes, {ahead, stride_bytes}, sums);
+        ahead += share_bytes;
+        const Floats* next = sums;
+        for (Index p = panel; p < begin + width * apart; p += apart) {
+          for (Index r = 0; r < height; ++r, next += 2) finish(top + r, p, next[0], next[1]);
+        }
+      });
+    }
+    begin += width * apart;
   }
+}
+
+// That, for panels of T with `steps` steps.
+template <class T, class Finish>
+ALWAYS_INLINE void multiply(const Tiles<Input<T>>& x, const char* panels, Index steps, Index begin,
+                            Index end, Finish finish) {
+  const auto run = [steps](const Input<T>* tile, Index height, const char* panel, Index width,
+                           Index stride, Prefetch ahead, Floats* out) INLINED {
+    const Panels part{(const Word*)panel, steps, stride / Index(sizeof(Word))};
+    kTiles<T>[height - 1][width / 2](tile, part, ahead, out);
+  };
+  const PanelStream stream{panels, steps * kStepBytes, steps, widest_tile(x.rows())};
+  stream_panels(x, stream, begin, end, run, finish);
 }
 
 }  // namespace disagg

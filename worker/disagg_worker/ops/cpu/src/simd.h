@@ -1,9 +1,8 @@
 // The vector type of the instruction set being built for, and arithmetic on it.
 //
-// Everything is written in the compiler's generic vectors. The only intrinsics in the library are
-// the fused multiply-add, the bfloat16 dot product and the float16 conversion below, and panels.h
-// has the first in assembly. The build turns off contraction, so the compiler rounds exactly where
-// the source does.
+// Nearly everything is written in the compiler's generic vectors. The exceptions are the fused
+// multiply-add and the float16 conversion below, dots.h, and the assembly in panels.h. The build
+// turns off contraction, so the compiler rounds exactly where the source does.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +25,9 @@ namespace disagg {
 using Index = std::int64_t;
 using Word = std::uint32_t;  // One float, or two bfloat16s with the first in the low half.
 enum class Bf16 : std::uint16_t {};
-enum class Fp8 : std::uint8_t {};  // float8_e4m3fn.
+enum class Float16 : std::uint16_t {};
+enum class Fp8 : std::uint8_t {};   // float8_e4m3fn.
+enum class E8m0 : std::uint8_t {};  // 2^(byte - 127).
 
 // kTileRows rows of two vectors each are the most sums that stay in registers. Up to
 // kPairedRows rows have room for four vectors, and for their own values.
@@ -65,21 +66,12 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Adds the products of both bfloat16s of each word to that lane's sum.
-#if defined(DISAGG_BF16)
-constexpr bool kHasPairDot = true;
-ALWAYS_INLINE Floats pair_dot(Words a, Words b, Floats sums) {
-  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
-}
-#else
-constexpr bool kHasPairDot = false;
-Floats pair_dot(Words a, Words b, Floats sums);
-#endif
-
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Floats low_halves(Words pairs) { return (Floats)(pairs << 16); }
 ALWAYS_INLINE Floats high_halves(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+ALWAYS_INLINE Floats to_floats(Integers whole) { return __builtin_convertvector(whole, Floats); }
 ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+ALWAYS_INLINE Integers larger(Integers a, Integers b) { return a > b ? a : b; }
 
 // These two leave NaN as it is.
 ALWAYS_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
@@ -136,9 +128,14 @@ ALWAYS_INLINE Floats widen(const Fp8* from, Index count = kLanes) {
   return (Floats)((Words)values & 0x7fffffffu) > 448.0f ? splat(kNan) : values;
 }
 
-ALWAYS_INLINE Floats widen(const std::int8_t* from) {
-  typedef std::int8_t SignedBytes __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(extend<Integers>(load<SignedBytes>(from)), Floats);
+ALWAYS_INLINE Floats widen(const Float16* from) { return from_float16(load<Halves>(from)); }
+
+ALWAYS_INLINE Floats widen(const E8m0* from) {
+  return at_least((Floats)(extend<Words>(load<Bytes>(from)) << 23), 0x1p-127f);
+}
+
+ALWAYS_INLINE Floats widen(const std::uint8_t* from) {
+  return to_floats(extend<Integers>(load<Bytes>(from)));
 }
 
 template <class Vector>
@@ -157,9 +154,13 @@ ALWAYS_INLINE void store(float* to, Floats values, Index count = kLanes) {
 
 // Rounds to nearest, ties to even.
 ALWAYS_INLINE void store(Bf16* to, Floats values, Index count = kLanes) {
+#if defined(__AVX512BF16__)
+  store_lanes(to, (Halves)_mm512_cvtneps_pbh(values), count);  // Denormals become zeros.
+#else
   const Words bits = (Words)values;
   const Words rounded = values == values ? bits + 0x7fffu + ((bits >> 16) & 1u) : bits | 0x400000u;
   store_lanes(to, __builtin_convertvector(rounded >> 16, Halves), count);
+#endif
 }
 
 // Rounds likewise, and saturates.
@@ -200,9 +201,9 @@ struct Neighbour {
 };
 
 // Combines the lanes as a tree, and leaves the result in all of them.
-template <Index Distance = kLanes / 2, class Combine>
-ALWAYS_INLINE Floats reduce(Floats lanes, Combine combine) {
-  lanes = combine(lanes, (Floats)shuffle<Neighbour<Distance>>((Words)lanes, (Words)lanes));
+template <Index Distance = kLanes / 2, class Vector, class Combine>
+ALWAYS_INLINE Vector reduce(Vector lanes, Combine combine) {
+  lanes = combine(lanes, (Vector)shuffle<Neighbour<Distance>>((Words)lanes, (Words)lanes));
   if constexpr (Distance > 1) return reduce<Distance / 2>(lanes, combine);
   return lanes;
 }
@@ -240,16 +241,22 @@ ALWAYS_INLINE void transpose(Words (&rows)[kLanes]) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x up to 126, to within three units in the last place. It is exactly 1 at 0, and exactly
-// 0 below -100, which keeps slow denormals out of the products that follow.
+// 2^x for x up to 126, to within three units in the last place, or 0.011% if it is for bfloat16.
+// It is exactly 1 at 0, and exactly 0 below -100, which keeps slow denormals out of later products.
+template <class For = float>
 ALWAYS_INLINE Floats power_of_two(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Leaves the biased exponent in the low bits.
   const Floats shifted = x + kRounder;
   const Floats fraction = x - (shifted - kRounder);
   constexpr float kTaylor[] = {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f,
                                2.40226507e-1f, 6.93147181e-1f, 1.0f};
-  Floats series = splat(1.54035304e-4f);
-  UNROLL for (float term : kTaylor) series = multiply_add(series, fraction, splat(term));
+  constexpr float kCubic[] = {2.42210959e-1f, 6.93282927e-1f, 1.0f};  // Minimax.
+  Floats series = splat(kIsBf16<For> ? 5.50089311e-2f : 1.54035304e-4f);
+  if constexpr (kIsBf16<For>) {
+    UNROLL for (float term : kCubic) series = multiply_add(series, fraction, splat(term));
+  } else {
+    UNROLL for (float term : kTaylor) series = multiply_add(series, fraction, splat(term));
+  }
   return x < -100.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
 }
 

@@ -36,7 +36,7 @@ struct Rows {
   float* operator[](Index row) const { return data + row * width; }
 };
 
-enum class Element : Index { kNone, kFloat, kBf16, kE4m3, kE2m1, kInt4, kE8m0, kInt8 };
+enum class Element : Index { kNone, kFloat, kBf16, kE4m3, kE2m1, kInt4, kE8m0, kInt8, kFloat16 };
 
 // Calls `body` with a zero of the type that a cache's elements have.
 template <class Body>

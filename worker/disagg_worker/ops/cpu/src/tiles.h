@@ -10,6 +10,8 @@
 namespace disagg {
 
 constexpr Index kRun = 32;
+// Quantized weights are read this many columns at a time, so rows end in zeros up to a multiple.
+constexpr Index kChunk = 16;
 
 // Where a value of its first row is, in a tile of that height. Each further row is kRun later.
 constexpr Index place_in_tile(Index height, std::size_t column) {
@@ -47,7 +49,7 @@ class Tiles {
     for_each([&, columns = columns_](Index top, Index height, T* tile) {
       for (Index row = 0; row < height; ++row) {
         const float* from = source(top + row);
-        for (Index k = 0; k < columns; k += kLanes) {
+        for (Index k = 0; k < round_up(columns, kChunk); k += kLanes) {
           store(tile + place_in_tile(height, k) + row * kRun, load(from + k, columns - k) * scale);
         }
       }
