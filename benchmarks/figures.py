@@ -4,7 +4,7 @@ A section is a module with `run(options) -> Iterator[Finding]`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Literal, TypeVar
@@ -21,6 +21,8 @@ class Options:
     rounds: int
     # The commit that throughput is compared with.
     baseline: str = RELEASED
+    # Only for `cpu`.
+    large_models: Mapping[str, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Builds llama.cpp for this very processor, and converts the model for it. Both are cached."""
 
+import ctypes
 import hashlib
 import subprocess
 import sys
 import tarfile
+from functools import cache
 from pathlib import Path
 
 from disagg_worker.ops.cpu.build import compiler
@@ -18,6 +20,7 @@ _BUILD = _CACHE / "build"
 _PIP = (sys.executable, "-m", "pip", "--quiet")
 
 
+@cache
 def build_shim() -> Path:
     _build("llama")
     shim, source = _CACHE / "shim.so", Path(__file__).with_name("llama_cpp_shim.cpp")
@@ -35,15 +38,19 @@ def build_server() -> Path:
 def convert(model: Path, outtype: str = "bf16") -> Path:
     """The same weights as a GGUF file, by llama.cpp's own converter."""
     gguf = _CACHE / f"{hashlib.sha256(bytes(model.resolve())).hexdigest()[:16]}-{outtype}.gguf"
-    if not gguf.exists():
+    if gguf.exists():
+        return gguf
+    partial = gguf.with_suffix(".partial")
+    if outtype == "q4_0":
+        if ctypes.CDLL(build_shim()).shim_quantize_q4_0(bytes(convert(model)), bytes(partial)):
+            raise SystemExit(f"llama.cpp could not quantize {model}")
+    else:
         _download()
         # The converter looks for its imports in its own folder, which keeps this out of ours.
         _run(*_PIP, "install", "--upgrade", "--target", _SOURCE, "sentencepiece==0.2.1")
-        partial = gguf.with_suffix(".partial")
         converter = _SOURCE / "convert_hf_to_gguf.py"
         _run(sys.executable, converter, model, f"--outtype={outtype}", f"--outfile={partial}")
-        partial.replace(gguf)
-    return gguf
+    return partial.replace(gguf)
 
 
 def _build(target: str) -> None:

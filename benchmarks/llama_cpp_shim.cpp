@@ -5,12 +5,24 @@
 #include "ggml-cpu.h"
 #include "llama.h"
 
-extern "C" llama_context* shim_open(const char* file, int threads, int sequences, int tokens_each,
-                                    bool flash_attention) {
+static void start() {
   llama_log_set([](ggml_log_level level, const char* text, void*) {
     if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
   }, nullptr);
   llama_backend_init();
+}
+
+// As llama-quantize does. Zero means success.
+extern "C" int shim_quantize_q4_0(const char* from, const char* to) {
+  start();
+  llama_model_quantize_params params = llama_model_quantize_default_params();
+  params.ftype = LLAMA_FTYPE_MOSTLY_Q4_0;
+  return llama_model_quantize(from, to, &params);
+}
+
+extern "C" llama_context* shim_open(const char* file, int threads, int sequences, int tokens_each,
+                                    bool flash_attention) {
+  start();
   static llama_model* model = llama_model_load_from_file(file, llama_model_default_params());
   if (!model) return nullptr;
   llama_context_params params = llama_context_default_params();

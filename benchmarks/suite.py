@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import report
@@ -26,6 +27,7 @@ SECTIONS = (
     "disk",
 )
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+LARGE_MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct",)
 
 
 def main() -> None:
@@ -39,10 +41,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.sections).difference(SECTIONS):
         parser.error(f"there is no section {min(unknown)!r}; choose from {', '.join(SECTIONS)}")
-    models = {_short(name): fetch(name, None, weights=True) for name in arguments.model or MODELS}
-    options, failed = Options(models, arguments.rounds, arguments.baseline), []
+    sections, failed = arguments.sections or SECTIONS, []
+    large = _fetched(LARGE_MODELS if "cpu" in sections and not arguments.model else ())
+    models = _fetched(arguments.model or MODELS)
+    options = Options(models, arguments.rounds, arguments.baseline, large)
     print(report.machine())
-    for section in arguments.sections or SECTIONS:
+    for section in sections:
         print(f"\n## {section}\n", flush=True)
         started = time.monotonic()
         process = multiprocessing.get_context("spawn").Process(
@@ -66,8 +70,8 @@ def _run(section: str, options: Options, out: Path, rewrite_docs: bool) -> None:
         report.publish(section, findings)
 
 
-def _short(name: str) -> str:
-    return Path(name).name.removesuffix("-Instruct")
+def _fetched(names: Iterable[str]) -> dict[str, Path]:
+    return {Path(n).name.removesuffix("-Instruct"): fetch(n, None, weights=True) for n in names}
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -19,14 +19,9 @@ from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.startup import load
-from disagg_worker.sampling.gumbel import sample
+from disagg_worker.sampling.gumbel import Floats, sample
 
 Tokens = list[list[int]]  # As many for each sequence.
-
-
-class Prediction(NamedTuple):
-    best_token: int
-    logprob: float  # Of the token that really comes next.
 
 
 class Engine(Protocol):
@@ -37,17 +32,20 @@ class Engine(Protocol):
         """Puts the tokens at position `start`, and gives each sequence's greedy next one."""
 
 
-def settings_for(model: Path, threads: int, quantization: str = "none") -> RuntimeSettings:
-    model_spec = {"name": str(model), "dtype": "bfloat16", "quantization": quantization}
+def settings_for(
+    model: Path, threads: int, quantization: str = "none", dtype: str = "bfloat16"
+) -> RuntimeSettings:
+    model_spec = {"name": str(model), "dtype": dtype, "quantization": quantization}
     spec = parse_spec({"model": model_spec, "engine": {"threads": threads, "kernels": "cpu"}})
     return RuntimeSettings.from_spec(spec, "decode")
 
 
 class Disagg:
-    def __init__(self, model: Path, threads: int, quantization: str = "none") -> None:
-        self._runner = load(
-            settings_for(model, threads, quantization), lambda _: None, SingleRank()
-        )
+    def __init__(
+        self, model: Path, threads: int, quantization: str = "none", dtype: str = "bfloat16"
+    ) -> None:
+        settings = settings_for(model, threads, quantization, dtype)
+        self._runner = load(settings, lambda _: None, SingleRank())
 
     def begin(self, sequences: int, tokens_each: int) -> None:
         # Blocks alternate between the sequences, as they come to in a pool that is in use.
@@ -61,17 +59,14 @@ class Disagg:
         picked = (sample(row, SamplingParams(), start) for row in logits)
         return [token for token in picked if token is not None]
 
-    def predict(self, text: list[int]) -> list[Prediction]:
+    def logits(self, text: list[int]) -> Floats:
+        """After each token."""
         self.begin(1, len(text))
-        predictions = []
-        for start in range(0, len(text) - 1, self._runner.sizing.max_outputs):
-            *given, last = text[start : start + self._runner.sizing.max_outputs + 1]
-            chunk = ScheduledSeq(given, start, self._tables, scored=True)
-            logits = self._runner.forward(ForwardMode.TARGET, [chunk])
-            for row, token in zip(logits, [*given[1:], last], strict=True):
-                logprob = row[token] - row.max() - np.log(np.exp(row - row.max()).sum())
-                predictions.append(Prediction(int(row.argmax()), float(logprob)))
-        return predictions
+        most, parts = self._runner.sizing.max_outputs, []
+        for start in range(0, len(text), most):
+            chunk = ScheduledSeq(text[start : start + most], start, self._tables, scored=True)
+            parts.append(self._runner.forward(ForwardMode.TARGET, [chunk]).copy())
+        return np.concatenate(parts)
 
 
 class LlamaCpp:
@@ -110,19 +105,13 @@ class EngineProcess(ProcessPoolExecutor):
         return self.submit(_prefill, prompts, steps).result()
 
     def decode(self, steps: int) -> float:
-        """From the end of the latest prompts, however often it is called."""
+        """Goes on from the latest call."""
         return self.submit(_decode, steps).result()
-
-    def first_tokens(self) -> list[int]:
-        return self.submit(_first_tokens).result()
-
-    def predict(self, text: list[int]) -> list[Prediction]:
-        return self.submit(_predict, text).result()
 
 
 # Those of this process.
 _engine: Engine
-_prefilled: tuple[int, list[int]]  # The prompts' length, and the token after each.
+_prefilled: tuple[int, list[int]]  # The sequences' length, and the token after each.
 
 
 def _start(make: Callable[[], Engine]) -> None:
@@ -140,17 +129,10 @@ def _prefill(prompts: Tokens, steps: int) -> float:
 
 
 def _decode(steps: int) -> float:
+    global _prefilled
     length, tokens = _prefilled
     started_s = time.perf_counter()
     for position in range(length, length + steps):
         tokens = _engine.step([[token] for token in tokens], position)
+    _prefilled = length + steps, tokens
     return len(tokens) * steps / (time.perf_counter() - started_s)
-
-
-def _first_tokens() -> list[int]:
-    return _prefilled[1]
-
-
-def _predict(text: list[int]) -> list[Prediction]:
-    assert isinstance(_engine, Disagg)
-    return _engine.predict(text)
