@@ -8,12 +8,14 @@ UV := .cache/uv/bin/uv
 AGENTS ?= .cache/agents
 LM_EVAL := .cache/lm-eval
 FLASHINFER := .cache/flashinfer
+QUANTIZERS := .cache/quantizers
 PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 
 .PHONY: run setup help test test-long lint generate bench bench-resume soak chaos simulate
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check gpu-cost e2e e2e-kind e2e-vm e2e-recorded test-agents test-images test-flashinfer bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade e2e-platforms lock record-interfaces test-lm-eval
+.PHONY: test-quantizers
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -43,6 +45,9 @@ test-lm-eval: $(INSTALLED) $(LM_EVAL)/installed ## Compare lm-eval's scores thro
 
 test-flashinfer: $(INSTALLED) $(FLASHINFER)/installed ## Test our calls against FlashInfer's own Python; needs no GPU
 	PYTHONPATH=$(FLASHINFER) TRITON_INTERPRET=1 $(BIN)/python -m pytest tests/flashinfer $(ARGS)
+
+test-quantizers: $(INSTALLED) $(QUANTIZERS)/current/installed $(QUANTIZERS)/older/installed ## Load what llmcompressor, GPTQModel and AutoAWQ write
+	QUANTIZERS=$(QUANTIZERS) $(BIN)/python -m pytest e2e/quantizers $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import contracts
 	$(BIN)/ruff format --check
@@ -165,6 +170,11 @@ $(FLASHINFER)/installed: constraints.txt | $(INSTALLED)
 	rm -rf $(FLASHINFER)
 	$(BIN)/pip install -q --disable-pip-version-check --no-deps --no-compile -c constraints.txt \
 		--target $(FLASHINFER) flashinfer-python apache-tvm-ffi tabulate
+	@touch $@
+
+$(QUANTIZERS)/%/installed: e2e/quantizers/%.txt e2e/quantizers/excludes.txt | $(INSTALLED) $(UV)
+	rm -rf $(@D)
+	$(UV) pip install --quiet --python $(BIN)/python --target $(@D) -r $< --excludes $(word 2,$^)
 	@touch $@
 
 $(UV):

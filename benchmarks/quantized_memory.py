@@ -5,6 +5,7 @@ kernels' code are not counted. It exits with 1 if a limit is passed.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import re
@@ -29,11 +30,14 @@ from disagg_worker.loader.weight_counter import Inventory
 from disagg_worker.models.model import build_model
 from disagg_worker.models.registry import describe
 from tests.support.families import tiny_config
+from tests.support.integer_formats import INTEGERS
 from tests.support.quantize import DEEPSEEK_SKIPS, declare
 from tests.support.safetensors_files import Stored, write_tensors
 
 RESIDENT_LIMIT, PEAK_LIMIT = 1.2, 1.5
-_SKIPS = {"nvfp4": DEEPSEEK_SKIPS, "fp8-block": ()}
+_SKIPS = {"nvfp4": DEEPSEEK_SKIPS, "fp8-block": ()} | dict.fromkeys(
+    ("awq", "gptq", "gptq-desc-act", "w8a8", "w8a16-groups", "w4a16-asymmetric"), ()
+)
 _TOPOLOGIES = {"one rank": Topology(), "tensor 2": Topology(tensor=2)}
 # DeepSeek-V3 with 630 million parameters.
 _SIZES = {
@@ -71,14 +75,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--format", choices=_SKIPS, help="only this one")
     kinds = [only] if (only := parser.parse_args().format) else _SKIPS
-    print("format     layout    checkpoint  a rank's shard  resident         peak")
+    print("format            layout    checkpoint  a rank's shard  resident         peak")
     passed = True
     for kind in kinds:
         with tempfile.TemporaryDirectory() as scratch:
             tiny = _write(Path(scratch, "tiny"), kind, vocab_size=256)
             model = _write(Path(scratch, "model"), kind, **_SIZES)
             for name, topology in _TOPOLOGIES.items():
-                passed &= _report(f"{kind:11}{name:10}", tiny, model, topology)
+                passed &= _report(f"{kind:18}{name:10}", tiny, model, topology)
     print(f"limits: resident {RESIDENT_LIMIT}x, peak {PEAK_LIMIT}x")
     sys.exit(not passed)
 
@@ -141,6 +145,8 @@ def _random_matrix(
     def noise(width: int) -> np.ndarray:
         return np.frombuffer(rng.bytes(rows * width), np.uint8).reshape(rows, width)
 
+    if kind in INTEGERS:
+        return _random_integers(kind, rows, columns, rng)
     if kind == "nvfp4":
         return {
             "weight": Stored("U8", noise(columns // 2)),
@@ -151,6 +157,14 @@ def _random_matrix(
         scales = _floats(0.01, ceil_div(rows, 128), ceil_div(columns, 128))
         return {"weight": Stored("F8_E4M3", noise(columns) & 0xBF), "weight_scale_inv": scales}
     return {"weight": Stored("BF16", noise(2 * columns).view(np.uint16) & 0x80FF | 0x3C00)}
+
+
+@functools.cache
+def _random_integers(
+    kind: str, rows: int, columns: int, rng: np.random.Generator
+) -> dict[str, Stored]:
+    """Matrices of one shape are equal, since packing is slow. So a gate has its up's order."""
+    return INTEGERS[kind].tensors("", rng.normal(0, 0.02, (rows, columns)))
 
 
 def _floats(value: float, *shape: int) -> Stored:

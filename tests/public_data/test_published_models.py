@@ -1,7 +1,6 @@
 """Real configs build on the meta device at their published sizes, and pass `disagg check`."""
 
 import json
-import math
 import re
 import shutil
 from pathlib import Path
@@ -17,12 +16,8 @@ from disagg_cli.main import main
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, INT4, MXFP4, NVFP4
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.loader.model_config import Checkpoint, ModelConfig
-from disagg_worker.loader.weight_loader import WeightLoader
-from disagg_worker.ops.backend import Backend
-from disagg_worker.ops.interface import PackedWeight
-from disagg_worker.ops.quantized import QuantizedWeight
-from disagg_worker.ops.table import Ops
 from tests.support.meta_weights import MetaWeights
+from tests.support.weighing import Weighing, WeighingLoader
 
 R1, V31 = "deepseek-ai--DeepSeek-R1", "nvidia--DeepSeek-V3.1-NVFP4"
 K2, K25 = "moonshotai--Kimi-K2-Instruct", "moonshotai--Kimi-K2.5"
@@ -46,43 +41,6 @@ PARAMETERS = {
     MAVERICK: (402e9, 0.5e9),
 }
 NO_DRAFTS = Speculation()
-
-
-class Weighing(Ops):
-    """Adds up the tensors that loading really keeps, apart from sizing's arithmetic."""
-
-    def __init__(self):
-        super().__init__(Backend("meta"))
-        self.values = self.size_bytes = 0
-
-    def weigh(self, *weights, copies=1):
-        for weight in weights:
-            parts = [weight]
-            if isinstance(weight, QuantizedWeight):
-                parts = [weight.codes, weight.row_scales, weight.group_scales]
-            self.values += copies * math.prod(weight.shape)
-            self.size_bytes += copies * sum(part.nbytes for part in parts if part is not None)
-        return PackedWeight(*weights[0].shape, None) if len(weights[0].shape) == 2 else None
-
-    pack = pack_gated = weigh
-
-    def pack_heads(self, weight, heads):
-        return self.weigh(weight)
-
-    def pack_experts(self, experts, read, biased):
-        # A layer's experts are alike, and Kimi has 23,000.
-        self.weigh(*read(experts[-1]), copies=len(experts))
-
-
-class WeighingLoader(WeightLoader):
-    def tensor(self, *arguments, **options):
-        self._ops.weigh(tensor := super().tensor(*arguments, **options))
-        return tensor
-
-    def unit_norm(self, size, epsilon):
-        norm = super().unit_norm(size, epsilon)
-        self._ops.size_bytes += norm.weight.nbytes
-        return norm
 
 
 def build_on_meta(model_config, shard):
