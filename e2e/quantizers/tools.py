@@ -100,11 +100,12 @@ def gptqmodel(plain, out, options):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(**options, device="cpu", offload_to_disk=False)
-    model = GPTQModel.load(str(plain), config)
+    # In bfloat16 it would round the scales as it loads them.
+    model = GPTQModel.load(str(plain), config, dtype=torch.float16)
     model.quantize(samples())
     model.save(str(out))
-    model = GPTQModel.load(str(out), device="cpu", backend=BACKEND.TORCH).model
-    return _logits(_widened(model, lambda module: module.dequantize_weight()))
+    model = GPTQModel.load(str(out), device="cpu", backend=BACKEND.TORCH, dtype=torch.float16)
+    return _logits(_widened(model.model, lambda module: module.dequantize_weight()))
 
 
 def autoawq(plain, out, options):
