@@ -40,6 +40,7 @@ _MULTIPLIES = ("attention_kernel", "sparse_mla_kernel", "multiply_kernel", "expe
 _TILINGS = {DECODE.rows: "decode", MIDDLE.rows: "middle", PREFILL.rows: "prefill"}
 # Hopper names the operands' type, and Blackwell their kind.
 _FP8_TENSOR_CORES = r"wgmma\S*\.e4m3\.e4m3|tcgen05\.mma\S*kind::f8f6f4"
+_INT8_TENSOR_CORES = r"mma\S*\.s8\.s8|tcgen05\.mma\S*kind::i8"
 # They read a few numbers for each row.
 _INDEXES = ("route_kernel", "sort_kernel")
 _WIDE_LOAD = r"ld\.global\.(v4\.b32|v2\.b64)"
@@ -59,6 +60,7 @@ class Usage:
     shared_bytes: int
     tensor_cores: str | None
     fp8_tensor_cores: bool
+    int8_tensor_cores: bool
     wide_loads: bool
     # Groups of asynchronous copies that stay under way while it computes.
     copies_in_flight: int
@@ -78,8 +80,9 @@ def compiling_for(target: int) -> Iterator[dict[CompiledKernel, str]]:
         if tokens := options.get("TILE_TOKENS"):
             name = f"{'prefill' if tokens == PREFILL_TILE_TOKENS else 'decode'} {name}"
         if "x_scales" in options:
-            fp8 = "" if options["x_scales"] is None else "FP8 "
-            name = f"{_TILINGS.get(options['ROWS'], 'float32')} {fp8}{name}"
+            rounded = "INT8 " if options["ELEMENT"] == "int8" else "FP8 "
+            inputs = "" if options["x_scales"] is None else rounded
+            name = f"{_TILINGS.get(options['ROWS'], 'float32')} {inputs}{name}"
         compiled[launch(kernel, *args, warmup=True, **options)] = name
 
     # Triton keeps its compiled kernels by device, so each target poses as a device of its own.
@@ -120,6 +123,7 @@ def usage(name: str, kernel: CompiledKernel) -> Usage:
         shared_bytes=kernel.metadata.shared,
         tensor_cores=tensor_cores[1] if tensor_cores else None,
         fp8_tensor_cores=bool(re.search(_FP8_TENSOR_CORES, ptx)),
+        int8_tensor_cores=bool(re.search(_INT8_TENSOR_CORES, ptx)),
         wide_loads=bool(re.search(_WIDE_COPY if waits else _WIDE_LOAD, ptx)),
         copies_in_flight=max(map(int, waits), default=0),
         waits_for_a_tile=any(int(a) * int(b) >= _LEAST_TILE_VALUES for a, b in loads),
@@ -136,11 +140,14 @@ def faults(usages: list[Usage], target: int) -> Iterator[str]:
             yield f"{used.kernel} has no 16-byte loads"
         if used.function in _MULTIPLIES:
             narrow = "latent" in used.kernel or used.kernel == "decode attention"
+            narrow |= "INT8" in used.kernel and target == 100  # Triton has nothing newer there.
             wanted = "mma.sync" if narrow else WIDE_TENSOR_CORES[target]
             if used.tensor_cores != wanted:
                 yield f"{used.kernel} lacks {wanted} instructions"
             if "FP8" in used.kernel and not used.fp8_tensor_cores:
                 yield f"{used.kernel} lacks FP8 instructions"
+            if "INT8" in used.kernel and not used.int8_tensor_cores:
+                yield f"{used.kernel} lacks INT8 instructions"
             if used.copies_in_flight < 2 or used.waits_for_a_tile:
                 yield f"{used.kernel} does not load its tiles ahead"
 
