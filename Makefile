@@ -15,7 +15,7 @@ PROTOS := $(patsubst proto/%,disagg_api/v1/%,$(wildcard proto/*.proto))
 .PHONY: fuzz bench-load-tools simulate-autoscaling incident-a bench-speculation test-public-data bench-memory gpu-compile
 .PHONY: gpu-check gpu-cost e2e e2e-kind e2e-vm e2e-recorded test-agents test-images test-flashinfer bench-operator
 .PHONY: ci-soak release test-release test-oldest e2e-upgrade e2e-platforms lock record-interfaces test-lm-eval
-.PHONY: test-quantizers
+.PHONY: test-arm test-quantizers
 
 run: $(INSTALLED) ## Serve SmolLM2-135M-Instruct on port 8000; ARGS go to `disagg serve`
 	@exec $(BIN)/disagg serve HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
@@ -48,6 +48,8 @@ test-flashinfer: $(INSTALLED) $(FLASHINFER)/installed ## Test our calls against 
 
 test-quantizers: $(INSTALLED) $(QUANTIZERS)/current/installed $(QUANTIZERS)/older/installed ## Load what llmcompressor, GPTQModel and AutoAWQ write
 	QUANTIZERS=$(QUANTIZERS) $(BIN)/python -m pytest e2e/quantizers $(ARGS)
+test-arm: $(INSTALLED) ## Build the CPU kernels for ARM, and test them under qemu-user
+	scripts/test-arm.sh $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import contracts
 	$(BIN)/ruff format --check

@@ -1,16 +1,19 @@
 """The precisions that are measured, and the checkpoints that are made for them. All are cached."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 
-from tests.support.quantize import quantize
+from tests.support.quantize import as_floats, quantize
+from tests.support.safetensors_files import Stored, read_tensors, write_tensors
 
 CACHE = Path(__file__).parents[2] / ".cache" / "checkpoints"
 EXPERTS, ACTIVE_EXPERTS = 8, 2
@@ -32,12 +35,19 @@ class Precision:
     def checkpoint(self, plain: Path) -> Path:
         if self.stored is None:
             return plain
-        return cached(plain, self.stored, partial(quantize, plain, kind=self.stored))
+        return cached(plain, f"{self.stored}-{self.table_bytes}", partial(self._write, plain))
+
+    def _write(self, plain: Path, folder: Path) -> None:
+        quantize(plain, folder, self.stored)
+        if self.table_bytes == 1:
+            _round_head(folder)
 
 
 BFLOAT16 = Precision("bfloat16", multiplies_bytes=False, gguf="bf16", openvino="fp16")
 INT8 = Precision("int8", quantization="int8", table_bytes=1, gguf="q8_0", openvino="int8")
-INT4 = Precision("INT4", "int4", gguf="q4_0", openvino="int4 --sym --group-size 32 --ratio 1")
+INT4 = Precision(
+    "INT4", "int4", table_bytes=1, gguf="q4_0", openvino="int4 --sym --group-size 32 --ratio 1"
+)
 PRECISIONS = (
     BFLOAT16,
     INT8,
@@ -57,6 +67,20 @@ def cached(source: Path, name: str, write: Callable[[Path], object]) -> Path:
         write(unfinished := path.with_name(f"partial-{path.name}"))
         unfinished.replace(path)
     return path
+
+
+def _round_head(folder: Path) -> None:
+    """To int8, apart from the embedding. The peers' 4-bit models have 6 or 8 bits there."""
+    config, tensors = json.loads((folder / "config.json").read_text()), read_tensors(folder)
+    head = as_floats(tensors.get("lm_head.weight") or tensors["model.embed_tokens.weight"])
+    scales = np.abs(head).max(1, keepdims=True).astype(np.float32) / 127
+    tensors["lm_head.weight"] = Stored("I8", np.rint(head / scales).astype(np.int8))
+    tensors["lm_head.weight_scale"] = Stored("F32", scales)
+    write_tensors(folder, tensors)
+    declared, weights = config["quantization_config"], {"num_bits": 8, "type": "int"}
+    declared["config_groups"]["head"] = {"targets": ["lm_head"], "weights": weights}
+    declared["ignore"].remove("*lm_head")
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
 
 
 def small_moe(dense: Path) -> Path:
