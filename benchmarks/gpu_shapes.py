@@ -4,7 +4,7 @@ Each has as few layers as show all its kinds. The product's own code builds and 
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -28,15 +28,18 @@ from disagg_worker.checkpoint.formats import (
     NVFP4,
     Format,
 )
+from disagg_worker.core.adapters import LoraLimits
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.kv_pool import view_caches
+from disagg_worker.layers.builder import WeightSlice
 from disagg_worker.layers.context import ForwardContext
 from disagg_worker.loader.weight_loader import WeightLoader
 from disagg_worker.models.model import Model, build_model
 from disagg_worker.models.registry import describe
 from disagg_worker.ops.checks import Check
 from disagg_worker.ops.interface import SamplingTensors
+from disagg_worker.ops.lora import LoraWeights
 from disagg_worker.ops.table import Kernels, Ops
 from disagg_worker.ops.triton.copies import copy_spans
 from disagg_worker.ops.triton.kernels import TritonKernels
@@ -57,6 +60,7 @@ class Shape:
     kv_dtype: str = "bfloat16"
     block_tokens: int = 16
     drafts: int = 0
+    lora: LoraLimits | None = None
 
     def format_of(self, module: str) -> Format | None:
         return next((found for at, found in self.formats.items() if fnmatchcase(module, at)), None)
@@ -198,6 +202,7 @@ SHAPES = {
     for shape in (
         Shape("Llama 3 8B", _LLAMA_8B),
         Shape("Llama 3 8B, FP8 cache", _LLAMA_8B, kv_dtype="fp8"),
+        Shape("Llama 3 8B, LoRA", _LLAMA_8B, lora=LoraLimits(slots=8, max_rank=64)),
         Shape("Llama 3 70B", LLAMA_70B),
         Shape("Llama 3 70B FP8, TP 4", LLAMA_70B, {"*_proj": _MODELOPT_FP8}, Topology(4)),
         Shape("Llama 3 8B GPTQ INT8", _LLAMA_8B, {"*_proj": replace(GPTQ_INT8, group=128)}),
@@ -281,6 +286,7 @@ def run_step(shape: Shape, rows: int, sequences: int) -> None:
         query_start_loc=integers(sequences + 1),
         slots=integers(sequences),
         block_tables=integers(len(counts), sequences, 1),
+        adapters=integers(rows) if shape.lora else None,
         attention_plans=planner.view(integers(planner.words)),
     )
     if rows >= 1024:
@@ -302,4 +308,11 @@ def _built(shape: Shape) -> tuple[TritonKernels, Ops, Model]:
     kernels.card = replace(kernels.card, multiprocessors=_H100_MULTIPROCESSORS)
     ops = Unchecked(kernels, *torch_libraries(kernels))
     loader = WeightLoader(weights, ops, "bfloat16", Shard(shape.topology), _POSITIONS)
+    if limits := shape.lora:
+
+        def make_room(parts: Sequence[WeightSlice]) -> LoraWeights:
+            columns, widths = len(parts[0].kept_columns), [part.kept_rows for part in parts]
+            return LoraWeights.empty(kernels, torch.bfloat16, limits, columns, widths)
+
+        loader.adapt = make_room
     return kernels, ops, build_model(describe(Config(Path(shape.name), shape.config)), loader)

@@ -25,6 +25,7 @@ SECTIONS = (
     "fleet",
     "split_fleet",
     "disk",
+    "lora",
 )
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE_MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct",)

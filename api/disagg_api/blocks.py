@@ -16,6 +16,12 @@ def salt_hash(salt: bytes) -> bytes:
     return hashlib.blake2b(salt, digest_size=HASH_BYTES, person=b"salt").digest()
 
 
+def adapter_salt(salt: bytes, name: str, version: str) -> bytes:
+    """Returns a salt for one version of one adapter. No client's own salt can equal it."""
+    whole = repr((salt, name, version)).encode()
+    return hashlib.blake2b(whole, digest_size=2 * HASH_BYTES, person=b"adapter").digest()
+
+
 def block_hash(parent: bytes, tokens: "array[int]") -> bytes:
     """Hashes a full block, chained to its prefix. The hash is cryptographic, since clients choose
     the tokens and could otherwise forge another's prefix."""

@@ -3,6 +3,8 @@
 from enum import Enum, StrEnum
 from typing import Any, NamedTuple
 
+MAX_CAUSE_CHARACTERS = 2000
+
 
 class Meaning(NamedTuple):
     http_status: int
@@ -138,3 +140,13 @@ class ConfigError(Exception):
 
 class DownloadError(Exception):
     """A model's files cannot be had now. Unlike with a ConfigError, a restart may help."""
+
+
+def adapter_error(name: str, cause: Exception) -> RequestError:
+    """What a request gets when its LoRA adapter does not fit the model, or cannot be had now."""
+    # It quotes the adapter's files, and must fit in a message to the router.
+    why = str(cause)[:MAX_CAUSE_CHARACTERS].encode(errors="replace").decode()
+    if isinstance(cause, ConfigError):
+        message = f"the adapter {name!r} is refused: {why}"
+        return RequestError(Code.INVALID_REQUEST, message, "model")
+    return RequestError(Code.UNAVAILABLE, f"the adapter {name!r} cannot be loaded now: {why}")

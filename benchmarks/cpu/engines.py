@@ -8,6 +8,7 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,7 @@ import numpy as np
 from disagg_api.sizes import ceil_div
 from disagg_api.spec_file import parse_spec
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.adapters import LoraLimits
 from disagg_worker.core.sequence import ForwardMode, SamplingParams, ScheduledSeq
 from disagg_worker.distributed.interface import SingleRank
 from disagg_worker.executor.startup import load
@@ -42,9 +44,14 @@ def settings_for(
 
 class Disagg:
     def __init__(
-        self, model: Path, threads: int, quantization: str = "none", dtype: str = "bfloat16"
+        self,
+        model: Path,
+        threads: int,
+        quantization: str = "none",
+        dtype: str = "bfloat16",
+        lora: LoraLimits | None = None,
     ) -> None:
-        settings = settings_for(model, threads, quantization, dtype)
+        settings = replace(settings_for(model, threads, quantization, dtype), lora=lora)
         self._runner = load(settings, lambda _: None, SingleRank())
 
     def begin(self, sequences: int, tokens_each: int) -> None:
@@ -52,10 +59,12 @@ class Disagg:
         blocks = sequences * ceil_div(tokens_each, self._runner.sizing.layout.block_tokens)
         self._tables = [list(range(i, blocks, sequences)) for i in range(sequences)]
 
-    def step(self, tokens: Tokens, start: int) -> list[int]:
+    def scheduled(self, tokens: Tokens, start: int) -> list[ScheduledSeq]:
         pairs = zip(tokens, self._tables, strict=True)
-        seqs = [ScheduledSeq(new, start, [table], SamplingParams()) for new, table in pairs]
-        logits = self._runner.forward(ForwardMode.TARGET, seqs)
+        return [ScheduledSeq(new, start, [table], SamplingParams()) for new, table in pairs]
+
+    def step(self, tokens: Tokens, start: int) -> list[int]:
+        logits = self._runner.forward(ForwardMode.TARGET, self.scheduled(tokens, start))
         picked = (sample(row, SamplingParams(), start) for row in logits)
         return [token for token in picked if token is not None]
 

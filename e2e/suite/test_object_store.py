@@ -14,10 +14,12 @@ from obstore.store import S3Store
 
 from disagg_api.errors import ConfigError, DownloadError
 from disagg_api.model_files import fetch, object_store
+from disagg_api.model_files.adapters import fetch_version, find_version
 from disagg_cli.main import main
 from e2e.harness.deployment import manifest
 from e2e.harness.tools import installed_tools
 from e2e.harness.waiting import wait_for
+from tests.support.adapters import random_adapter
 from tests.support.deployment import deploy
 from tests.support.models import tiny_model
 from tests.support.ports import reserved_port
@@ -119,6 +121,23 @@ def test_changed_files_are_a_new_commit_and_the_old_one_stays_for_its_deployment
     assert contents(new)["generation_config.json"] == b'{"temperature": 0.5}'
     assert not lines, "the weights are the same, and were downloaded again"
     assert contents(fetch(URL, None, weights=True, commit=old.name)) == before
+
+
+def test_an_adapter_in_a_bucket_has_a_new_version_with_each_upload(store, server, tmp_path):
+    def upload(seed):
+        files = contents(random_adapter(store.folder, tmp_path / "adapter", 4, seed))
+        for name, data in files.items():
+            server[1].put(f"team/adapter/{name}", data)
+        return files, find_version(url, None)
+
+    url = "s3://models/team/adapter"
+    files, fetched = upload(0)
+    assert contents(fetch_version(url, fetched)) == files
+    (_, missed), (_, latest) = upload(1), upload(2)
+    assert len({fetched, missed, latest}) == 3
+    with pytest.raises(DownloadError, match="changed"):
+        fetch_version(url, missed)
+    assert contents(fetch_version(url, fetched)) == files
 
 
 def test_weights_that_change_after_the_config_was_read_are_not_mixed_with_it(store, tmp_path):

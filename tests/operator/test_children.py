@@ -84,6 +84,18 @@ def test_whatever_changes_a_worker_makes_a_new_revision(change, is_new_model):
     assert f"{MODEL_LABEL}={labels_of(after.worker_sets['decode'])[MODEL_LABEL]}" in selector
 
 
+def test_a_change_to_the_adapters_replaces_the_routers_and_no_worker():
+    def with_adapters(*names):
+        adapters = [{"name": name, "path": f"org/{name}"} for name in names]
+        return rendered(model={"name": "org/m", "adapters": adapters})
+
+    none, *others = each = [with_adapters(), with_adapters("a"), with_adapters("a", "b")]
+    for other in others:
+        assert (other.worker_sets, other.worker_config) == (none.worker_sets, none.worker_config)
+    assert len({children.router_revision for children in each}) == 3
+    assert none.revision != rendered().revision
+
+
 def test_another_drafter_is_another_model_and_another_number_of_drafts_is_not():
     def model(**fields):
         return rendered(engine={"speculation": {"method": "eagle3", "model": "a"} | fields}).model

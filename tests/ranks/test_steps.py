@@ -29,6 +29,7 @@ FULL = ScheduledSeq(
     next_token=8,
     scored=True,
     hidden_from=5,
+    adapter=2,
 )
 
 

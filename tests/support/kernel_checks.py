@@ -100,6 +100,7 @@ def other_checks(hidden=74):
         dict.fromkeys(["weight", "scales", "norm_epsilon", "epsilon"]),
     )
     delta_rule = SimpleNamespace(shape=DeltaShape(1, 2, 16, 16, 4))
+    adapters = SimpleNamespace(a=torch.empty(1, 2, 20, hidden), widths=(hidden, 24))
     listed = [
         ("rms_norm", checks.rms_norm(_row(hidden), None)),
         ("add_rms_norm", checks.add_rms_norm(None, _row(hidden), None)),
@@ -109,6 +110,8 @@ def other_checks(hidden=74):
         ("gated_delta_rule", checks.gated_delta_rule(None, None, delta_rule, None)),
         ("gated_head_norm", checks.gated_head_norm(None, None, Noise(torch.float32).norm(24))),
         ("sigmoid_gate", checks.sigmoid_gate(_row(hidden), _row(1), add=_row(hidden))),
+        ("silu_and_mul", checks.silu_and_mul(_row(2 * hidden), 1.5)),
+        ("add_lora", checks.add_lora(None, None, adapters, None, None)),
         ("sample", checks.sample()),
         ("hc_write", checks.hc_write(streams, _row(24), _row(hidden))),
         *((name, checks.copies()) for name in COPIES),

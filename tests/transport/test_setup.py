@@ -164,7 +164,7 @@ def test_the_cuts_are_those_of_this_protocol_version():
     cut = batches([POOL[:size] for size in (3 * mib, 2 * mib, 5 * mib, *[1] * 32)])
     sizes = [[len(piece) for piece in batch] for batch in cut]
     assert sizes == [[3 * mib], [2 * mib], [4 * mib], [mib, *[1] * 31], [1]]
-    assert PROTOCOL_VERSION == 6
+    assert PROTOCOL_VERSION == 7
 
 
 @pytest.mark.parametrize(("environment", "medium"), [({}, "/memory"), ({"UCX_TLS": "tcp"}, "tcp/")])

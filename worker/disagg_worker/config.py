@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+from disagg_worker.core.adapters import LoraLimits
 from disagg_worker.core.topology import Shard, Topology
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class RuntimeSettings:
     prefill_graph_tokens: tuple[int, ...] = ()
     pairs_with_cpu: bool = False
     disabled_libraries: tuple[str, ...] = ()
+    # None if it serves no adapters.
+    lora: LoraLimits | None = None
 
     @classmethod
     def from_spec(cls, spec: "Spec", role: "RoleName", neighbours: int = 1, rank: int = 0) -> Self:
@@ -53,6 +56,7 @@ class RuntimeSettings:
         other: RoleName = "decode" if role == "prefill" else "prefill"
         decodes = role == "decode" or spec.takes_both_roles(role)
         has_graphs = engine.cuda_graphs.enabled and device == "cuda"
+        lora = LoraLimits(engine.lora.slots, engine.lora.max_rank)
         return cls(
             model=spec.model.name,
             revision=spec.model.revision,
@@ -76,6 +80,7 @@ class RuntimeSettings:
             kv_host_tokens=engine.kv_cache.host_tokens,
             prefill_graph_tokens=PREFILL_GRAPH_TOKENS if has_graphs else (),
             pairs_with_cpu=bool(spec.role(other).replicas) and spec.device_for(other) == "cpu",
+            lora=None if spec.model.adapters is None else lora,
         )
 
     @property

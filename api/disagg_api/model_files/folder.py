@@ -12,6 +12,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 QUANTIZATION_CONFIG = "hf_quant_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_JSON_BYTES = 128 << 20
 
 
@@ -44,7 +46,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in sorted(set(shards.values()))]
 
 
-def local_folder(name: str, revision: str | None) -> Path | None:
+def local_folder(name: str, revision: str | None, config: str = CONFIG) -> Path | None:
     """Returns the model's folder, or None if `name` can only be a hub id or a URL."""
     folder = Path.home() / name[2:] if name.startswith("~/") else Path(name)
     if folder.is_dir():
@@ -52,7 +54,7 @@ def local_folder(name: str, revision: str | None) -> Path | None:
             raise ConfigError(f"model.revision: {name!r} is a folder, which has none; remove it")
         return folder.resolve()
     if folder.exists():
-        raise ConfigError(f"model.name: {name!r} is a file; name the folder that has {CONFIG}")
+        raise ConfigError(f"model.name: {name!r} is a file; name the folder that has {config}")
     if name.startswith(("/", ".", "~")):
         raise ConfigError(f"model.name: the folder {name!r} does not exist; check the path")
     return None

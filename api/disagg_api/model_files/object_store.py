@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from disagg_api.errors import ConfigError, DownloadError
 from disagg_api.model_files.cache import CorruptFileError, ModelCache, store_caches
-from disagg_api.model_files.folder import WEIGHTS_INDEX
+from disagg_api.model_files.folder import ADAPTER_CONFIG, WEIGHTS_INDEX
 from disagg_api.model_files.source import (
     TEMPLATES,
     File,
@@ -65,7 +65,7 @@ class ObjectStore:
                 name: File(each["size"], each["e_tag"] or "")
                 for each in objects
                 if is_config_file(name := each["path"])
-                or name.endswith((".safetensors", WEIGHTS_INDEX))
+                or name.endswith((".safetensors", WEIGHTS_INDEX, ADAPTER_CONFIG))
             }
             digest = hashlib.sha256(json.dumps(files, sort_keys=True).encode())
             return Listing.of(digest.hexdigest()[:40], files)

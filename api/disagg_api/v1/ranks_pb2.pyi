@@ -278,6 +278,7 @@ class AgentCall(google.protobuf.message.Message):
     RECEIVE_TRIAL_FIELD_NUMBER: builtins.int
     RELEASE_FIELD_NUMBER: builtins.int
     DISK_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     number: builtins.int
     handle: builtins.int
     """The handshake or link to use, identified by the number of the call that made it."""
@@ -298,6 +299,8 @@ class AgentCall(google.protobuf.message.Message):
 
     @property
     def disk(self) -> global___DiskCall: ...
+    @property
+    def adapter(self) -> global___AdapterCall: ...
     def __init__(
         self,
         *,
@@ -312,10 +315,11 @@ class AgentCall(google.protobuf.message.Message):
         receive_trial: builtins.int = ...,
         release: global___Nothing | None = ...,
         disk: global___DiskCall | None = ...,
+        adapter: global___AdapterCall | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "disk", b"disk", "invite", b"invite", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accept", b"accept", "call", b"call", "connect", b"connect", "disk", b"disk", "handle", b"handle", "invite", b"invite", "number", b"number", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["invite", "accept", "connect", "send", "receive", "send_trial", "receive_trial", "release", "disk"] | None: ...
+    def HasField(self, field_name: typing.Literal["accept", b"accept", "adapter", b"adapter", "call", b"call", "connect", b"connect", "disk", b"disk", "invite", b"invite", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accept", b"accept", "adapter", b"adapter", "call", b"call", "connect", b"connect", "disk", b"disk", "handle", b"handle", "invite", b"invite", "number", b"number", "receive", b"receive", "receive_trial", b"receive_trial", "release", b"release", "send", b"send", "send_trial", b"send_trial"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["invite", "accept", "connect", "send", "receive", "send_trial", "receive_trial", "release", "disk", "adapter"] | None: ...
 
 global___AgentCall = AgentCall
 
@@ -360,12 +364,15 @@ class AgentReply(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     LINK_ERROR_FIELD_NUMBER: builtins.int
     DISK_FIELD_NUMBER: builtins.int
+    ADAPTER_ERROR_FIELD_NUMBER: builtins.int
     number: builtins.int
     data: builtins.bytes
     """A handshake, a trial's bytes, or empty."""
     link_error: builtins.str
     @property
     def disk(self) -> global___DiskReply: ...
+    @property
+    def adapter_error(self) -> disagg_api.v1.worker_pb2.Error: ...
     def __init__(
         self,
         *,
@@ -373,10 +380,11 @@ class AgentReply(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         link_error: builtins.str = ...,
         disk: global___DiskReply | None = ...,
+        adapter_error: disagg_api.v1.worker_pb2.Error | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "disk", b"disk", "link_error", b"link_error", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "disk", b"disk", "link_error", b"link_error", "number", b"number", "result", b"result"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["data", "link_error", "disk"] | None: ...
+    def HasField(self, field_name: typing.Literal["adapter_error", b"adapter_error", "data", b"data", "disk", b"disk", "link_error", b"link_error", "result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter_error", b"adapter_error", "data", b"data", "disk", b"disk", "link_error", b"link_error", "number", b"number", "result", b"result"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["data", "link_error", "disk", "adapter_error"] | None: ...
 
 global___AgentReply = AgentReply
 
@@ -460,3 +468,30 @@ class DiskReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["error", b"error", "outcomes", b"outcomes"]) -> None: ...
 
 global___DiskReply = DiskReply
+
+@typing.final
+class AdapterCall(google.protobuf.message.Message):
+    """---- A rank's share of a LoRA adapter (server/adapters.py) ----
+
+    Gets the adapter's files, and checks them against the model.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    slot: builtins.int
+    """If set, it is also loaded into this slot, which no step uses meanwhile."""
+    @property
+    def adapter(self) -> disagg_api.v1.worker_pb2.Adapter: ...
+    def __init__(
+        self,
+        *,
+        adapter: disagg_api.v1.worker_pb2.Adapter | None = ...,
+        slot: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_slot", b"_slot", "adapter", b"adapter", "slot", b"slot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_slot", b"_slot", "adapter", b"adapter", "slot", b"slot"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_slot", b"_slot"]) -> typing.Literal["slot"] | None: ...
+
+global___AdapterCall = AdapterCall

@@ -241,6 +241,7 @@ class Submit(google.protobuf.message.Message):
     PAUSE_LIMIT_S_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     PREFILL_SOURCE_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Minted by the router for each choice and attempt; unique within the session."""
     max_new_tokens: builtins.int
@@ -286,6 +287,10 @@ class Submit(google.protobuf.message.Message):
 
     @property
     def prefill_source(self) -> global___Source: ...
+    @property
+    def adapter(self) -> global___Adapter:
+        """Unset for the base model. `cache_salt` covers it."""
+
     def __init__(
         self,
         *,
@@ -306,11 +311,37 @@ class Submit(google.protobuf.message.Message):
         pause_limit_s: builtins.float = ...,
         source: global___Source | None = ...,
         prefill_source: global___Source | None = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["logits_params", b"logits_params", "prefill", b"prefill", "prefill_source", b"prefill_source", "sampling", b"sampling", "share", b"share", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "prefill_source", b"prefill_source", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "source", b"source", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "logits_params", b"logits_params", "prefill", b"prefill", "prefill_source", b"prefill_source", "sampling", b"sampling", "share", b"share", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "generated_tokens", b"generated_tokens", "id", b"id", "local_prefill_tokens", b"local_prefill_tokens", "logits_params", b"logits_params", "max_new_tokens", b"max_new_tokens", "min_new_tokens", b"min_new_tokens", "pause_limit_s", b"pause_limit_s", "prefill", b"prefill", "prefill_source", b"prefill_source", "queue_limit_s", b"queue_limit_s", "sampling", b"sampling", "share", b"share", "source", b"source", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___Submit = Submit
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    """One version of a LoRA adapter. Workers have no list of them, and load what routers name."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    path: builtins.str
+    """From the router's spec, and never from a client."""
+    version: builtins.str
+    """See disagg_api/model_files/adapters.py."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        path: builtins.str = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "path", b"path", "version", b"version"]) -> None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class Source(google.protobuf.message.Message):
@@ -645,6 +676,7 @@ class WorkerInfo(google.protobuf.message.Message):
     NETWORK_FIELD_NUMBER: builtins.int
     TAKES_BOTH_ROLES_FIELD_NUMBER: builtins.int
     ROUNDING_FIELD_NUMBER: builtins.int
+    KNOWS_ADAPTERS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     role: builtins.str
     """"prefill" or "decode"."""
@@ -677,6 +709,8 @@ class WorkerInfo(google.protobuf.message.Message):
     """Workers with the same value may use each other's KV, and change no token by it. Empty if this
     one lends none.
     """
+    knows_adapters: builtins.bool
+    """It knows `Submit.adapter`, and so would not answer with the base model."""
     @property
     def pairings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pairing]:
         """One entry for each prefill peer whose trial transfer has ended. Failed ones are tried again."""
@@ -719,9 +753,10 @@ class WorkerInfo(google.protobuf.message.Message):
         network: global___Network | None = ...,
         takes_both_roles: builtins.bool = ...,
         rounding: builtins.str = ...,
+        knows_adapters: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["network", b"network", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "rounding", b"rounding", "source", b"source", "state", b"state", "takes_both_roles", b"takes_both_roles", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bans_tokens", b"bans_tokens", "detail", b"detail", "device", b"device", "device_id", b"device_id", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kernels", b"kernels", "knows_adapters", b"knows_adapters", "max_batch_size", b"max_batch_size", "max_seq_len", b"max_seq_len", "network", b"network", "never_pauses", b"never_pauses", "operations", b"operations", "pairings", b"pairings", "pid", b"pid", "probe_address", b"probe_address", "rank_pids", b"rank_pids", "role", b"role", "rounding", b"rounding", "source", b"source", "state", b"state", "takes_both_roles", b"takes_both_roles", "transport", b"transport", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___WorkerInfo = WorkerInfo
 
@@ -1310,6 +1345,7 @@ class PrefillRequest(google.protobuf.message.Message):
     SHARE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     MIN_TOKENS_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts the transfer session's jobs from 0, so that a doubled one cannot answer the next."""
     next_token_id: builtins.int
@@ -1326,6 +1362,10 @@ class PrefillRequest(google.protobuf.message.Message):
     def share(self) -> global___Share: ...
     @property
     def source(self) -> global___Source: ...
+    @property
+    def adapter(self) -> global___Adapter:
+        """A fetch needs none, since it computes nothing."""
+
     def __init__(
         self,
         *,
@@ -1337,9 +1377,10 @@ class PrefillRequest(google.protobuf.message.Message):
         share: global___Share | None = ...,
         source: global___Source | None = ...,
         min_tokens: builtins.int = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["share", b"share", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "min_tokens", b"min_tokens", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "source", b"source", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "share", b"share", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "min_tokens", b"min_tokens", "next_token_id", b"next_token_id", "number", b"number", "share", b"share", "source", b"source", "token_ids", b"token_ids", "traceparent", b"traceparent"]) -> None: ...
 
 global___PrefillRequest = PrefillRequest
 

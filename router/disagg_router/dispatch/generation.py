@@ -64,6 +64,7 @@ class EngineRequest:
     sampling: pb.Sampling = field(default_factory=lambda: pb.Sampling(top_p=1))
     logits_params: pb.LogitsParams | None = None
     cache_salt: bytes = b""
+    adapter: pb.Adapter | None = None
     traceparent: str = ""
     # The digest of the tokenizer that made the prompt.
     tokenizer: str = ""
@@ -238,6 +239,7 @@ class Generation:
             sampling=self.request.sampling,
             generated_tokens=done,
             cache_salt=self.request.cache_salt,
+            adapter=self.request.adapter,
             logits_params=self.request.logits_params,
             traceparent=self.request.traceparent,
             share=self.share.to_wire(),

@@ -127,15 +127,20 @@ class Queue:
             return
         self._expire(generation, now)
 
-    def _check_bans(self, request: EngineRequest) -> None:
+    def _check_releases(self, request: EngineRequest) -> None:
         params, decodes = request.logits_params, self._fleet.ready_workers.decodes
         has_bans = params is not None and (params.bad_words or params.allowed_token_ids)
         if has_bans and not all(decode.info.bans_tokens for decode in decodes):
-            raise RequestError(
-                Code.UNAVAILABLE,
-                "some workers are of a release that would ignore bad_words and allowed_token_ids; "
-                "retry when the upgrade has finished",
-            )
+            ignored = "bad_words and allowed_token_ids"
+        elif request.adapter and not all(decode.info.knows_adapters for decode in decodes):
+            ignored = "the adapter"
+        else:
+            return
+        raise RequestError(
+            Code.UNAVAILABLE,
+            f"some workers are of a release that would ignore {ignored}; retry when the upgrade "
+            "has finished",
+        )
 
     def _advance_head(self, head: Generation, now: float) -> bool:
         """Places, fails or sets aside the head. Returns whether it has left the fair queue."""
@@ -145,7 +150,7 @@ class Queue:
         if not head.tokens:
             try:
                 head.max_tokens = output_limit(head.request, fleet.max_seq_len)
-                self._check_bans(head.request)
+                self._check_releases(head.request)
             except RequestError as error:
                 self._fail(head, error)
                 return True

@@ -33,12 +33,6 @@ def is_anthropic(request: web.Request) -> bool:
     return is_shared and "anthropic-version" in request.headers
 
 
-def check_model(asked: str, served: str) -> None:
-    if asked != served:
-        message = f"the model {quoted(asked)} does not exist; this server has {served!r}"
-        raise RequestError(Code.MODEL_NOT_FOUND, message, "model")
-
-
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error

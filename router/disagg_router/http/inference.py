@@ -13,11 +13,12 @@ from aiohttp import web
 
 from disagg_api.errors import Code, Reason, RequestError
 from disagg_api.spec import Spec, seconds
+from disagg_router.adapters import ServedModels
 from disagg_router.dispatch.dispatcher import Admission, Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http.access import Caller, RateLimits, caller_of
 from disagg_router.http.client_io import BodyReader, ResponseWriter
-from disagg_router.http.errors import REQUEST_ID, check_model, is_anthropic, json_response
+from disagg_router.http.errors import REQUEST_ID, is_anthropic, json_response
 from disagg_router.http.event_stream import EventStream
 from disagg_router.http.thread_pools import Runner, ThreadPools
 from disagg_router.processing.context_limits import with_truncation, within_context
@@ -49,6 +50,7 @@ class InferenceRoutes:
     def __init__(
         self,
         spec: Spec,
+        models: ServedModels,
         dispatcher: Dispatcher,
         tokenizer: ServedTokenizer,
         pools: ThreadPools,
@@ -56,6 +58,7 @@ class InferenceRoutes:
         telemetry: Telemetry,
     ) -> None:
         self._spec = spec
+        self._models = models
         self._queue_timeout_s = seconds(spec.router.queue_timeout)
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
@@ -93,7 +96,7 @@ class InferenceRoutes:
 
         def respond(raw: bytearray) -> bytes:
             body = parse_body(load_json(raw, max_seq_len), unknown)
-            self._check_model(body.model)
+            self._models.resolve(body.model)
             names = body.own_names if isinstance(body, RequestBody) else {}
             with _in_own_names(names), refusing_for(Reason.BAD_PROMPT):
                 return tokenizer_response(body, tokenizer, max_seq_len)
@@ -129,10 +132,12 @@ class InferenceRoutes:
                 self._bodies.read(http, sender) as raw,
                 self._pools.turn(sender, len(raw), self._queue_timeout_s) as run,
             ):
-                admission, processed, formatter = await self._prepare(
+                admission, processed, formatter, model = await self._prepare(
                     protocol, http, raw, run, tokenizer, admitted, meter
                 )
             client = admission.client.name
+            if adapter := await self._models.adapter_for(model):
+                processed = processed.with_adapter(adapter)
             if processed.constraint is not None:
                 param, spec = processed.constraint
                 with refusing_for(Reason.BAD_GRAMMAR):
@@ -159,7 +164,7 @@ class InferenceRoutes:
         tokenizer: Tokenizer,
         admitted: ExitStack,
         meter: RequestMeter,
-    ) -> tuple[Admission, ProcessedRequest, ResponseFormatter]:
+    ) -> tuple[Admission, ProcessedRequest, ResponseFormatter, str]:
         """Parses, admits and tokenizes. The body's text, which may be large, is freed on return."""
         max_seq_len, caller = self._tokenizer.max_seq_len, caller_of(http)
         unknown: UnknownFields = {}
@@ -174,7 +179,7 @@ class InferenceRoutes:
             )
             if not protocol.max_tokens_must_fit:
                 processed = within_context(processed)
-            model, spelled = self._spec.served_name, tokenizer.spelled_bytes
+            spelled = tokenizer.spelled_bytes
             context = ResponseContext(
                 meter.id, model, meter.usage, spelled, processed.token_bytes, max_seq_len
             )
@@ -184,7 +189,7 @@ class InferenceRoutes:
         self._report(http, unknown)
         if unknown:
             meter.note_unknown_fields(http[_UNKNOWN_FIELDS])
-        self._check_model(request.model)
+        model = self._models.resolve(request.model)
         admission = admitted.enter_context(
             self._dispatcher.admit(
                 request.choice_count, caller.client(request.user), request.priority
@@ -195,7 +200,7 @@ class InferenceRoutes:
         if self._spec.router.request_log == "withPrompts":
             start = processed.engine_requests[0].prompt[:MAX_LOGGED_PROMPT_CHARS]
             meter.note_prompt(tokenizer.decode(start, skip_special_tokens=False))
-        return admission, processed, formatter
+        return admission, processed, formatter, model
 
     def _report(self, http: web.Request, unknown: UnknownFields) -> None:
         if not (names := dict.fromkeys(name for _, name in unknown)):
@@ -203,10 +208,6 @@ class InferenceRoutes:
         self._telemetry.metrics.failures.count_unknown_fields(http.path, names)
         listed = ", ".join(quote(name, safe="") for name in names)
         http[_UNKNOWN_FIELDS] = listed[:MAX_UNKNOWN_HEADER_CHARS].rstrip(", ")
-
-    def _check_model(self, asked: str | None) -> None:
-        if asked and not self._spec.router.any_model:
-            check_model(asked, self._spec.served_name)
 
     async def _send_full(
         self,

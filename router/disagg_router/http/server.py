@@ -19,6 +19,7 @@ from disagg_api.security.keys import api_keys
 from disagg_api.spec import Spec, seconds
 from disagg_api.tracing import tracing
 from disagg_router import live
+from disagg_router.adapters import ServedModels
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.grammar.compiler import GrammarCompiler
 from disagg_router.http import access
@@ -79,6 +80,7 @@ async def serving(
     guard = guard or BrowserGuard(spec)
     with (
         closing(ThreadPools()) as pools,
+        closing(ServedModels(spec)) as models,
         tracing(spec.tracing, "disagg-router") as tracer,
         closing(GrammarCompiler(seconds(spec.router.queue_timeout))) as grammars,
     ):
@@ -90,8 +92,8 @@ async def serving(
             tracer,
             spec.router.local_prefill_tokens,
         )
-        inference = InferenceRoutes(spec, dispatcher, tokenizer, pools, grammars, telemetry)
-        app = _create_app(inference, StatusRoutes(dispatcher, telemetry), telemetry)
+        inference = InferenceRoutes(spec, models, dispatcher, tokenizer, pools, grammars, telemetry)
+        app = _create_app(inference, StatusRoutes(models, dispatcher, telemetry), telemetry)
         guard.install(app)
         if keys:
             app.middlewares.append(access.demanding(keys))

@@ -11,10 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from disagg_api import __version__
 from disagg_api.load import RouterLoad, Steps, Work, WorkerLoad
+from disagg_router.adapters import ServedModels
 from disagg_router.dispatch.dispatcher import Dispatcher
 from disagg_router.dispatch.worker import State, Worker
 from disagg_router.http.access import caller_of
-from disagg_router.http.errors import check_model, is_anthropic, json_response
+from disagg_router.http.errors import is_anthropic, json_response
 from disagg_router.protocols.messages import Json
 from disagg_router.telemetry.meter import Telemetry
 
@@ -23,21 +24,22 @@ MAX_ROUTES = 64
 
 
 class StatusRoutes:
-    def __init__(self, dispatcher: Dispatcher, telemetry: Telemetry) -> None:
-        self._model = telemetry.model
+    def __init__(self, models: ServedModels, dispatcher: Dispatcher, telemetry: Telemetry) -> None:
+        self._models = models
         self._dispatcher = dispatcher
         self._telemetry = telemetry
         self._created = int(time.time())
 
     async def models(self, request: web.Request) -> web.Response:
-        page: Json = {"object": "list", "data": [self._model_card(request)]}
+        names = self._models.names
+        page: Json = {"object": "list", "data": [self._model_card(request, n) for n in names]}
         if is_anthropic(request):
-            page |= {"has_more": False, "first_id": self._model, "last_id": self._model}
+            page |= {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return json_response(page)
 
     async def model(self, request: web.Request) -> web.Response:
-        check_model(request.match_info["name"], self._model)
-        return json_response(self._model_card(request))
+        self._models.require(name := request.match_info["name"])
+        return json_response(self._model_card(request, name))
 
     async def version(self, _: web.Request) -> web.Response:
         return json_response({"version": __version__})
@@ -55,7 +57,7 @@ class StatusRoutes:
         return json_response(
             {
                 **dispatcher.health._asdict(),
-                "model": self._model,
+                "model": self._models.base,
                 "running": dispatcher.running,
                 "waiting": dispatcher.waiting,
                 "workers": [_worker_status(worker) for worker in workers],
@@ -83,23 +85,23 @@ class StatusRoutes:
         body = generate_latest(self._telemetry.metrics.registry)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    def _model_card(self, request: web.Request) -> Json:
+    def _model_card(self, request: web.Request, name: str) -> Json:
         if is_anthropic(request):
             return {
-                "id": self._model,
+                "id": name,
                 "type": "model",
-                "display_name": self._model,
+                "display_name": name,
                 "created_at": datetime.fromtimestamp(self._created, UTC),
                 "lifecycle": "active",
                 "max_input_tokens": self._dispatcher.fleet.max_seq_len,
             }
         return {
-            "id": self._model,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "disagg",
             "max_model_len": self._dispatcher.fleet.max_seq_len,
-        }
+        } | ({} if name == self._models.base else {"parent": self._models.base})
 
 
 def _worker_status(worker: Worker) -> Json:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from disagg_api.blocks import adapter_salt
 from disagg_api.v1 import worker_pb2 as pb
 from disagg_router.dispatch.generation import EngineRequest
 from disagg_router.grammar.schemas import ToolSchema
@@ -47,6 +48,11 @@ class ProcessedRequest:
         logits_params.MergeFrom(self.engine_requests[0].logits_params or pb.LogitsParams())
         constrained = [replace(each, logits_params=logits_params) for each in self.engine_requests]
         return replace(self, engine_requests=constrained)
+
+    def with_adapter(self, adapter: pb.Adapter) -> Self:
+        salt = adapter_salt(self.engine_requests[0].cache_salt, adapter.name, adapter.version)
+        adapted = [replace(each, adapter=adapter, cache_salt=salt) for each in self.engine_requests]
+        return replace(self, engine_requests=adapted)
 
 
 def process_request(

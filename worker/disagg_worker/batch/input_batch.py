@@ -43,6 +43,8 @@ class InputBatch:
     query_start_loc: Tensor  # [local sequence + 1], among the local tokens
     slots: Tensor  # [local sequence]: its row in `block_tables`
     block_tables: Tensor  # [cache group, slot, block]
+    # [token]: its LoRA adapter's slot, or NONE. None if no token can have one.
+    adapters: Tensor | None = None
     # What each attention back end's planner made, by the back end's name.
     attention_plans: Mapping[str, object] = field(default_factory=dict)
     # The last local sequences, if they are worth unpaged attention, and the plans for the others.
@@ -79,6 +81,7 @@ class InputBatch:
             query_start_loc=_tensor(starts),
             slots=_tensor(range(len(local))),
             block_tables=_padded_tables(local, groups=len(seqs[0].tables)),
+            adapters=_tensor(token_adapters(seqs)) if any(s.adapter >= 0 for s in seqs) else None,
         )
 
     def to(self, device: torch.device) -> Self:
@@ -113,6 +116,18 @@ class InputBatch:
     def token_to_local(self) -> Tensor:
         local = _arange_like(self.input_ids) - self.first_local
         return torch.where((local >= 0) & (local < self.query_start_loc[-1:]), local, NONE)
+
+    @cached_property
+    def local_adapters(self) -> Tensor:
+        return self._adapters_at(self.local_to_token)
+
+    @cached_property
+    def output_adapters(self) -> Tensor:
+        return self._adapters_at(self.logits_indices)
+
+    def _adapters_at(self, tokens: Tensor) -> Tensor:
+        assert self.adapters is not None
+        return torch.where(tokens >= 0, self.adapters[tokens], NONE)
 
     @cached_property
     def table_offsets(self) -> list[Tensor]:
@@ -152,6 +167,11 @@ class InputBatch:
 Forward: TypeAlias = Callable[[InputBatch], Tensor]
 
 
+def token_adapters(seqs: Sequence[ScheduledSeq]) -> Integers:
+    slots = np.array([seq.adapter for seq in seqs], np.int64)
+    return slots.repeat([len(seq.tokens) for seq in seqs])
+
+
 def aligned_slices(sizes: Iterable[int]) -> tuple[list[slice], int]:
     """Lays int32 arrays end to end, and returns their places and the total size.
 
@@ -178,7 +198,7 @@ def _arange_like(tensor: Tensor) -> Tensor:
     return torch.arange(len(tensor), dtype=torch.int32, device=tensor.device)
 
 
-def _tensor(values: Sequence[int]) -> Tensor:
+def _tensor(values: Sequence[int] | Integers) -> Tensor:
     return torch.from_numpy(np.array(values, np.int32))
 
 

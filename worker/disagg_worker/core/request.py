@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from disagg_api.errors import RequestError
 from disagg_api.fairness import Share
+from disagg_worker.core.adapters import Adapter
 from disagg_worker.core.drafts import DraftState
 from disagg_worker.core.kv_layout import BlockTable
 from disagg_worker.core.sequence import (
+    NONE,
     PLACEHOLDER_TOKEN,
     LogitsParams,
     Logprobs,
@@ -203,6 +205,8 @@ class Request:
     next_token: int = PLACEHOLDER_TOKEN
     keep_from: tuple[int, ...] = ()
     source: Source | None = None
+    # `salt` covers it too.
+    adapter: Adapter | None = None
 
     state: State = State.WAITING
     outcome: Finish | RequestError | None = None
@@ -216,6 +220,8 @@ class Request:
     yields_to: "Request | None" = None
     # It is not admitted while its source is tried.
     is_fetching: bool = False
+    # Nor while its adapter is downloaded and checked.
+    awaits_adapter: bool = False
     # Its router is asked to move it: while the pool is too full, or for good if it drains.
     wants_move: bool = False
     is_leaving: bool = False
@@ -235,8 +241,9 @@ class Request:
     # Tokens after `computed`, drafts included, in steps that are still running.
     in_flight: int = 0
     last_step: int = 0
-    # Its batch slot, while it has one.
+    # Its batch slot and its adapter's, while it is in the batch.
     slot: int = 0
+    adapter_slot: int = NONE
     in_transfer: bool = False
     partial: LayerProgress = field(default_factory=LayerProgress)
     drafting: DraftState = field(default_factory=DraftState)
@@ -373,7 +380,7 @@ class Request:
             self.in_flight += drafts
         else:
             seq = ScheduledSeq(tokens[start:end], start, self.tables, None, self.slot)
-            seq.dp_rank = self.dp_rank
+            seq.dp_rank, seq.adapter = self.dp_rank, self.adapter_slot
             seq.next_token = tokens[end] if end < len(tokens) else self.next_token
             seq.context = self.context
             self.in_flight += size
@@ -424,7 +431,7 @@ def schedule_decodes(requests: Sequence[Request]) -> list[ScheduledSeq]:
         seq.tables, seq.dp_rank, seq.slot = request.tables, request.dp_rank, request.slot
         seq.sampling, seq.context, seq.accepted = params.sampling, request.context, ()
         seq.drafts = seq.propose = seq.hidden_from = 0
-        seq.next_token, seq.scored = PLACEHOLDER_TOKEN, False
+        seq.next_token, seq.scored, seq.adapter = PLACEHOLDER_TOKEN, False, request.adapter_slot
         request.in_flight += 1
         request.steps_until_alloc -= 1
         seqs.append(seq)

@@ -100,6 +100,7 @@ class SchedulerConfig:
     replays_answers: bool = False
     # If not, a prompt's tokens may change the answer by being computed on decode.
     roles_round_alike: bool = True
+    adapter_slots: int = 0
 
     def __post_init__(self) -> None:
         # Any request can finish alone, which is why no pool can deadlock.

@@ -122,6 +122,8 @@ class ScheduledSeq:
     scored: bool = False
     # For a draft head: the first token's index in the previous forward pass's hidden states.
     hidden_from: int = 0
+    # The slot of its LoRA adapter.
+    adapter: int = NONE
     context: SamplingContext | None = field(default=None, compare=False, repr=False)
     # Once a carried one is resolved: the drafts that the step before accepted, just before `start`.
     accepted: Sequence[int] = ()

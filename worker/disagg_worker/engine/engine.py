@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from disagg_api.errors import Code, RequestError
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.adapters import Adapter
 from disagg_worker.core.request import Finish, Request, State, TransferResult
 from disagg_worker.core.sequence import ScheduledSeq, SeqOutput
 from disagg_worker.engine.step_kinds import count_step
@@ -87,19 +88,24 @@ class Engine:
 
     @property
     def owes_progress(self) -> bool:
-        """Whether standing still is a stall. Waiting for a transfer, the disk, the batch gate or a
-        grammar is not."""
+        """Whether standing still is a stall. Waiting for a transfer, the disk, the batch gate, a
+        grammar or an adapter is not."""
         if self.in_step:
             return True
         if self.scheduler.gate.closed or self.requests == len(self._grammars):
             return False
-        if any(request.restoring or request.is_fetching for request in self.scheduler.waiting):
+        if any(r.restoring or r.is_fetching or r.awaits_adapter for r in self.scheduler.waiting):
+            return False
+        if self.scheduler.adapters.is_loading:
             return False
         return not any(r.in_transfer for r in (*self.scheduler.active, *self.scheduler.transfers))
 
     @property
     def has_streams(self) -> bool:
         return bool(self._in_flight and self.pacer.streams)
+
+    def requests_for(self, adapter: Adapter) -> list[Request]:
+        return [request for request in self._watchers if request.adapter == adapter]
 
     def submit(self, request: Request, watcher: Watcher) -> None:
         request.timeline.arrived = _now()

@@ -42,6 +42,11 @@ class CPUModelRunner:
             batch = InputBatch.from_seqs(seqs, self.model.shard.dp_rank)
             return self._forwards[mode](batch).numpy()
 
+    def write_weights(self, writes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Copies values to places that no step in flight reads. Any thread may call it."""
+        for place, values in writes:
+            place.copy_(values)
+
     def follow(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> Callable[[], None] | None:
         """Runs a follower's part. There is nothing left to wait for."""
         self.forward(mode, seqs)

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from disagg_api.errors import RequestError
 from disagg_api.sizes import ceil_div
-from disagg_worker.batch.input_batch import LongPrompt
+from disagg_worker.batch.input_batch import LongPrompt, fill, token_adapters
 from disagg_worker.batch.slots import Slots
 from disagg_worker.batch.step import (
     Columns,
@@ -29,7 +30,7 @@ from disagg_worker.batch.step import (
 )
 from disagg_worker.batch.upload import Upload
 from disagg_worker.config import RuntimeSettings
-from disagg_worker.core.sequence import ForwardMode, ScheduledSeq, SeqOutput
+from disagg_worker.core.sequence import NONE, ForwardMode, ScheduledSeq, SeqOutput
 from disagg_worker.executor.cuda_graphs import CudaGraphs
 from disagg_worker.executor.device import Device, Stream, Wait
 from disagg_worker.executor.kv_pool import view_caches
@@ -93,6 +94,11 @@ class GPUModelRunner:
         self._slots = slots
         self._target_buffers = StepBuffers(largest, slots, planner_for, shard.dp_rank)
         self._draft_buffers = StepBuffers(largest, slots, planner_for, shard.dp_rank)
+        # Each token's adapter slot, for a step of any shape.
+        self._adapters: Tensor | None = None
+        if model.adapters:
+            self._adapters = torch.full((tokens,), NONE, dtype=torch.int32, device=device.where)
+            self._weights_stream = device.stream()
 
         self.sampler: DeviceSampler | None = None
         if shard.rank == 0:
@@ -137,6 +143,15 @@ class GPUModelRunner:
     def follow(self, mode: ForwardMode, seqs: Sequence[ScheduledSeq]) -> Wait:
         """Launches a follower's part of a step."""
         return self.execute(seqs).wait
+
+    def write_weights(self, writes: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Copies values to places that no step in flight reads, beside the steps. Any thread may
+        call it."""
+        with device_failures():
+            with self._weights_stream.current():
+                for place, values in writes:
+                    place.copy_(values, non_blocking=True)
+            self._weights_stream.record()()
 
     def capture_graphs(self, progress: Callable[[str], None]) -> None:
         """All ranks capture in one order, since each capture's warm-up runs the collectives."""
@@ -205,6 +220,9 @@ class GPUModelRunner:
         if sampler:
             sampler.load(seqs, upload)
         step = self._target_buffers.write(graphs.shape_for(columns), columns, seqs, upload)
+        if self._adapters is not None:
+            fill(adapters := np.empty(step.shape.tokens, np.int32), token_adapters(seqs), NONE)
+            upload.put(self._adapters, adapters)
         drafting = self._draft_step(columns, upload)
         self._send(upload)
         with self.stream.current():
@@ -254,7 +272,10 @@ class GPUModelRunner:
                 on_layers(count, self.stream.record())
 
         step.resolve_carried()
-        logits = self._forward(ForwardMode.TARGET, step.batch(), after_kv)
+        batch = step.batch()
+        if self._adapters is not None:
+            batch = replace(batch, adapters=self._adapters[: step.shape.tokens])
+        logits = self._forward(ForwardMode.TARGET, batch, after_kv)
         if self.sampler:
             self.sampler.raw_logits[: len(logits)].copy_(logits)
 

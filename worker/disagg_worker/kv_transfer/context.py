@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from disagg_api.v1 import worker_pb2 as pb
+from disagg_worker.core.adapters import Adapter
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import Peer, Request, Source
 from disagg_worker.core.topology import Topology
@@ -102,6 +103,14 @@ def source_from_wire(source: pb.Source) -> Source | None:
         return None
     peer = Peer(source.peer.address, source.peer.incarnation)
     return Source(peer, source.tokens, source.min_tokens, source.limit_s)
+
+
+def adapter_to_wire(adapter: Adapter | None) -> pb.Adapter | None:
+    return pb.Adapter(**adapter._asdict()) if adapter else None
+
+
+def adapter_from_wire(wire: pb.Adapter) -> Adapter | None:
+    return Adapter(wire.name, wire.path, wire.version) if wire.name else None
 
 
 def source_to_wire(source: Source) -> pb.Source:

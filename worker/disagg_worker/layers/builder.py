@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -18,6 +18,8 @@ from disagg_worker.ops.interface import KvScales, Norm, PackedExperts, PackedWei
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from disagg_worker.ops.lora import LoraWeights
 
 Order: TypeAlias = NDArray[np.int64]
 Dims: TypeAlias = tuple[int, ...]
@@ -75,13 +77,22 @@ class Linear:
     """A fused linear layer, such as QKV. Projections in one quantization format share a matrix."""
 
     parts: tuple[Projection, ...]
+    lora: LoraWeights | None = None
 
     def __call__(self, ctx: ForwardContext, x: Tensor, add: Tensor | None = None) -> Tensor:
+        out = self._base(ctx, x, add)
+        return ctx.ops.add_lora(x, out, self.lora, ctx.batch, ctx.rows) if self.lora else out
+
+    def _base(self, ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
         ops = ctx.ops
         if len(self.parts) == 1:
             return ops.linear(x, self.parts[0].weight, bias=self.parts[0].bias, add=add)
         assert add is None
         return ops.concat([ops.linear(x, weight, bias=bias) for weight, bias in self.parts])
+
+
+# Makes room for adapters in a linear layer. One that only counts returns None.
+Adapt: TypeAlias = "Callable[[Sequence[WeightSlice]], LoraWeights | None]"
 
 
 class PositionTable(Protocol):
@@ -94,6 +105,8 @@ class Builder(ABC):
     def __init__(self, shard: Shard, *, int8: bool = False) -> None:
         self.shard = shard
         self._int8 = int8
+        # Set while it builds layers that adapters may change.
+        self.adapt: Adapt | None = None
 
     def rounds(self, precision: Precision) -> bool:
         return self._int8 and precision in ("stored", "table")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives
-from disagg_worker.ops.interface import KVCache, KvScales, Norm
+from disagg_worker.ops.interface import KVCache, KvScales, Norm, TokenSet
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,6 +35,8 @@ class ForwardContext:
     batch: InputBatch
     # The latest indexer's picks for the local tokens, which layers without an indexer reuse.
     picks: list[Tensor] = field(default_factory=list, kw_only=True)
+    # The tokens that activations have rows for, at this point of the pass.
+    rows: TokenSet = field(default=TokenSet.ALL, kw_only=True)
 
     def cache(self, layer: int, name: str = "kv", scales: KvScales | None = None) -> KVCache:
         return replace(self.caches[layer, name], scales=scales)
@@ -55,7 +57,9 @@ class ForwardContext:
         """Runs attention, sharded by head (TP) or by token (DP), and all-reduces the result."""
         if self.shard.topology.dp_size == 1:
             return self.all_reduce(function(self, x, add), width)
-        own = function(self, self.ops.local_tokens(x, self.batch), None)
+        own = function(
+            replace(self, rows=TokenSet.LOCAL), self.ops.local_tokens(x, self.batch), None
+        )
         return self.all_reduce(self.ops.all_tokens(own, self.batch), width)
 
 

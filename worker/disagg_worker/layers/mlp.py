@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from disagg_worker.checkpoint.config import Config
 from disagg_worker.layers.builder import Builder, MlpSlices, WeightSlice, own_share
-from disagg_worker.layers.context import ForwardContext, Sublayer
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from disagg_worker.layers.context import Sublayer, Transform
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,14 +39,17 @@ class Mlp:
         """Builds this rank's TP shard, without the all-reduce."""
         share = own_share(b.shard, self.width, "an MLP's width")
         sources = self.sources(name, share)
-        gated = b.gated(sources.gate, sources.up, bias=self.bias)
+        inward = self._inward(b, sources)
         down = b.linear(sources.down, bias=self.bias and share.start == 0)
+        return lambda ctx, x, add: down(ctx, inward(ctx, x), add)
 
-        def feed_forward(ctx: ForwardContext, x: Tensor, add: Tensor | None) -> Tensor:
-            inner = ctx.ops.gated_linear(x, gated.weight, bias=gated.bias, limit=self.limit)
-            return down(ctx, inner, add)
-
-        return feed_forward
+    def _inward(self, b: Builder, sources: MlpSlices) -> Transform:
+        if b.adapt:
+            # An adapter's term comes before the activation, so that cannot be in the multiply.
+            both = b.linear(sources.gate, sources.up, bias=self.bias)
+            return lambda ctx, x: ctx.ops.silu_and_mul(both(ctx, x), self.limit)
+        weight, bias = b.gated(sources.gate, sources.up, bias=self.bias)
+        return lambda ctx, x: ctx.ops.gated_linear(x, weight, bias=bias, limit=self.limit)
 
 
 def read_mlp(config: Config, width_field: str = "intermediate_size") -> Mlp:

@@ -22,6 +22,7 @@ from disagg_worker.core.sequence import ForwardMode
 from disagg_worker.core.topology import Shard
 from disagg_worker.distributed.interface import Collectives, Peers
 from disagg_worker.layers.context import ForwardContext
+from disagg_worker.loader.adapter_store import AdapterStore
 from disagg_worker.loader.audit import Audit
 from disagg_worker.loader.sizing import Sizing
 from disagg_worker.loader.weight_loader import WeightLoader
@@ -101,6 +102,7 @@ class RankModel:
     # For each `ForwardMode` after the target's. A drafter lies in the first stage alone.
     drafter: Sequence[Callable[[ForwardContext], Tensor]]
     identity: ModelIdentity
+    adapters: AdapterStore | None = None
 
     @property
     def collectives(self) -> Collectives:
@@ -153,7 +155,8 @@ def load_model(
         WeightLoader(each, ops, sizing.dtype, shard, sizing.max_seq_len, int8=checkpoint.int8)
         for each, checkpoint in zip(weights, sizing.model_config.checkpoints, strict=True)
     ]
-    model, drafter = sizing.model_config.build(loaders)
+    adapters = AdapterStore(ops.backend, sizing, settings.lora) if settings.lora else None
+    model, drafter = sizing.model_config.build(loaders, adapters.make_room if adapters else None)
     shares = [_digest_share(*pair, shard) for pair in zip(weights, audits, strict=True)]
     digests = [sum(column) for column in zip(*peers.gather(shares), strict=True)]
     keep, draft_forwards = drafter(ops, settings.max_batch_tokens) if drafter else DraftForwards()
@@ -164,6 +167,7 @@ def load_model(
         target=partial(model.forward, keep=keep),
         drafter=draft_forwards,
         identity=identify(sizing, digests),
+        adapters=adapters,
     )
 
 

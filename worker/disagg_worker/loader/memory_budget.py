@@ -123,6 +123,8 @@ class Stage:
     # RoPE table bytes per position.
     position_bytes: int
     kv: RankLayout
+    # The part of `weight_bytes` that is kept for adapters.
+    adapter_bytes: int = 0
 
     def working_bytes(self, max_seq_len: int) -> int:
         return self.running_bytes + self.position_bytes * max_seq_len
@@ -158,10 +160,11 @@ class MemoryBudget:
         shared = f" ({neighbours} {sharers} share {format_bytes(self.memory_bytes)})"
         offload_bytes = self.offload_bytes(stage)
         offload = f"the host tier takes {format_bytes(offload_bytes)}, " if offload_bytes else ""
+        lora = f" ({format_bytes(stage.adapter_bytes)} for engine.lora)" * bool(stage.adapter_bytes)
         others = "recurrent state" if self.kv_config.layout.is_recurrent else "windows"
         return (
             f"{who} has {format_bytes(self._share_bytes)}{shared if neighbours > 1 else ''}, "
-            f"weights take {format_bytes(stage.weight_bytes)}, {offload}running takes "
+            f"weights take {format_bytes(stage.weight_bytes)}{lora}, {offload}running takes "
             f"{format_bytes(stage.working_bytes(length))}, and engine.kvCache.memoryFraction "
             f"({self.settings.kv_memory_fraction}) of the rest holds {tokens} tokens of "
             f"{format_bytes(stage.kv.block_bytes[0] / self.kv_config.layout.block_tokens)}"

@@ -18,7 +18,7 @@ from disagg_worker.checkpoint.formats import INT8, Format, UnalignedShardError
 from disagg_worker.checkpoint.quantization import Quantization, read_quantization
 from disagg_worker.core.kv_layout import ELEMENT_BYTES, CacheSpec
 from disagg_worker.core.topology import Shard, Topology
-from disagg_worker.layers.builder import Builder, LayoutError
+from disagg_worker.layers.builder import Adapt, Builder, LayoutError, WeightSlice
 from disagg_worker.loader.weight_counter import WeightCounter, why_impossible
 from disagg_worker.models.architecture import Architecture
 from disagg_worker.models.draft_model import describe_small_model
@@ -172,9 +172,13 @@ class ModelConfig:
     def notes(self) -> tuple[str, ...]:
         return self.target.notes if isinstance(self.target, TransformersModel) else ()
 
-    def build(self, builders: Sequence[Builder]) -> tuple[Model, BuiltDrafter | None]:
+    def build(
+        self, builders: Sequence[Builder], adapt: Adapt | None = None
+    ) -> tuple[Model, BuiltDrafter | None]:
         """Builds the target and any drafter, given a builder for each checkpoint."""
+        builders[0].adapt = adapt
         model = build_model(self.target, builders[0])
+        builders[0].adapt = None
         if self.drafter is None:
             return model, None
         with _blaming(len(builders) - 1):
@@ -191,6 +195,17 @@ class ModelConfig:
             weight_bytes=sum(counter.weight_bytes for counter in counters),
             position_bytes=sum(counter.position_bytes for counter in counters),
         )
+
+    def adaptable(self, shard: Shard) -> list[Sequence[WeightSlice]]:
+        """Lists a rank's fused linear layers that adapters may change."""
+        if isinstance(self.target, TransformersModel):
+            raise ConfigError(
+                "model.adapters: a model on transformers' code cannot have adapters; remove them, "
+                "and merge one into the checkpoint"
+            )
+        layers: list[Sequence[WeightSlice]] = []
+        self.build([each.counter(shard, "float32") for each in self.checkpoints], layers.append)
+        return layers
 
     def why_impossible(self, topology: Topology) -> str | None:
         if isinstance(self.target, TransformersModel):

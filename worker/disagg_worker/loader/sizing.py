@@ -11,6 +11,7 @@ from disagg_api.errors import ConfigError
 from disagg_worker.checkpoint.config import declared_dtype
 from disagg_worker.checkpoint.unread import unknown_field_notes
 from disagg_worker.config import RuntimeSettings
+from disagg_worker.core.adapters import padded_rank
 from disagg_worker.core.kv_layout import ELEMENT_BYTES, STATE_TOKENS, KvLayout
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.kv_cache.copy_plan import MAX_BATCH_BYTES
@@ -219,7 +220,11 @@ def _size(
     for shard in topology.shards[:: topology.tensor]:
         _, weight_bytes, position_bytes = model_config.count_weights(shard, dtype)
         position_bytes = 0 if step_bytes else position_bytes
-        stages.append(Stage(weight_bytes, running_bytes, position_bytes, layout.ranks[shard.rank]))
+        lora_bytes = _adapter_bytes(settings, model_config, shard, dtype)
+        kv = layout.ranks[shard.rank]
+        stages.append(
+            Stage(weight_bytes + lora_bytes, running_bytes, position_bytes, kv, lora_bytes)
+        )
     budget = MemoryBudget(settings, KVCacheConfig(settings, layout), memory_bytes, tuple(stages))
     pool = size_pool(budget, _longest_wanted(settings, model_config.target), dtype)
     return Sizing(
@@ -233,6 +238,16 @@ def _size(
         stages=budget.stages,
         notes=(*pool.notes, *_notes(settings, model_config, layout, dtype)),
     )
+
+
+def _adapter_bytes(
+    settings: RuntimeSettings, model_config: ModelConfig, shard: Shard, dtype: str
+) -> int:
+    if settings.lora is None:
+        return 0
+    parts = (part for layer in model_config.adaptable(shard) for part in layer)
+    width = sum(part.kept_rows + len(part.kept_columns) for part in parts)
+    return settings.lora.slots * padded_rank(settings.lora.max_rank) * width * ELEMENT_BYTES[dtype]
 
 
 def _notes(
@@ -329,6 +344,10 @@ def _activation_bytes(
     whole = target.token_width + (drafter.token_width if drafter else 0)
     # Assumes that a drafter's activations shard like the target's.
     width = whole * target.token_width_on(settings.shard.topology) // target.token_width
+    if settings.lora:
+        # A gated MLP then keeps its gate and its up apart.
+        layers = model_config.adaptable(settings.shard)
+        width += max(sum(part.kept_rows for part in layer) for layer in layers)
     token_bytes = width * ELEMENT_BYTES[dtype if settings.device == "cuda" else "float32"]
     logit_bytes = forwards * target.vocab_size * ELEMENT_BYTES["float32"]
     step_bytes = settings.max_batch_tokens * token_bytes + max_outputs * logit_bytes

@@ -66,7 +66,8 @@ class WeightCounter(Builder):
         return name in self._stored
 
     def linear(self, *sources: WeightSlice, bias: bool = False) -> Linear:
-        return Linear(tuple(self._projection(source, bias) for source in sources))
+        parts = tuple(self._projection(source, bias) for source in sources)
+        return Linear(parts, self.adapt(sources) if self.adapt else None)
 
     def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection:
         self._projection(up, bias)

@@ -90,7 +90,7 @@ class WeightLoader(Builder):
             slices, weights = zip(*alike, strict=True)
             matrix = self._ops.pack(stack_rows(weights))
             parts.append(Projection(matrix, self._biases(slices) if bias else None))
-        return Linear(tuple(parts))
+        return Linear(tuple(parts), self.adapt(sources) if self.adapt else None)
 
     def gated(self, gate: WeightSlice, up: WeightSlice, *, bias: bool = False) -> Projection:
         weights = self._read(gate), self._read(up)

@@ -7,7 +7,7 @@ the last sends them back to the first, which has the LM head.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -73,7 +73,11 @@ class Model:
             # After the last attention, only tokens that need logits go on.
             narrows = index == self.architecture.layers - 1 and not all_finish
             early = narrows and not layer.reads_tokens and index not in aux_layers
-            residual = layer.feed_forward(ctx, _outputs(ctx, residual) if early else residual)
+            if early:
+                narrowed = replace(ctx, rows=TokenSet.OUTPUTS)
+                residual = layer.feed_forward(narrowed, _outputs(ctx, residual))
+            else:
+                residual = layer.feed_forward(ctx, residual)
             if index in aux_layers:
                 # A copy, since the next layer overwrites its input.
                 aux_states.append(ctx.ops.concat([residual.total(ctx)]))

@@ -27,6 +27,10 @@ class Backend:
     def limit_threads(self, threads: int) -> None:
         """Leaves the other cores to neighbours, even in mid-step. Torch's kernels cannot."""
 
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocates weights that are written later, as an adapter's are."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
     def run_torch(
         self,
         function: Callable[..., Any],

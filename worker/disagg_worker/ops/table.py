@@ -37,7 +37,7 @@ from disagg_worker.ops.interface import (
 )
 from disagg_worker.ops.long_prompts import LongPrompts
 from disagg_worker.ops.torch import attention as gqa_mla
-from disagg_worker.ops.torch import deepseek_v4, elementwise, recurrent, sampling
+from disagg_worker.ops.torch import deepseek_v4, elementwise, lora, recurrent, sampling
 from disagg_worker.ops.torch import linear as dense
 from disagg_worker.ops.torch import moe as mixture
 from disagg_worker.ops.torch import sparse_mla as dsa
@@ -86,6 +86,8 @@ class Ops:
     gated_linear = Op(dense.gated_linear, capturable=False)
     head_linear = Op(dense.head_linear, capturable=False)
     moe = Op(mixture.moe, capturable=False)
+    add_lora = Op(lora.add_lora, checks.add_lora, capturable=False)
+    silu_and_mul = Op(lora.silu_and_mul, checks.silu_and_mul)
 
     rope_and_cache = Op(gqa_mla.rope_and_cache, checks.rope_and_cache, capturable=False)
     attention = Op(gqa_mla.attention, checks.paged_attention, capturable=False)

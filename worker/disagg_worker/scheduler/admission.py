@@ -116,6 +116,7 @@ class Admission:
 
     def run(self, served: int) -> None:
         scheduler = self._scheduler
+        scheduler.adapters.begin_round()
         for request in [each for each in scheduler.transfers if each.state is State.GRANTED]:
             self._commit(request)
         order = self._in_order(served)
@@ -172,7 +173,12 @@ class Admission:
 
     def _try(self, request: Request) -> bool:
         """Starts the request if possible. Returns whether later requests may take blocks."""
-        if request.in_transfer or request.is_fetching or request.restoring:
+        if (
+            request.in_transfer
+            or request.is_fetching
+            or request.restoring
+            or request.awaits_adapter
+        ):
             return True
         if request.yields_to and request.yields_to.is_waiting:
             return True
@@ -197,6 +203,8 @@ class Admission:
             return True
         if allocation.handed_off:
             self._scheduler.request_transfer(allocation)
+            if request.adapter:
+                self._scheduler.adapters.prefetch(request.adapter)
         elif self._has_slot_for(request):
             self._scheduler.open(allocation)
         return True
@@ -240,7 +248,9 @@ class Admission:
     def _may_compute(self, request: Request) -> bool:
         if self._backlog >= self._config.max_batch_tokens and request.uncached != 0:
             return False
-        return self._has_free_slot() or self._victim_for_slot(request) is not None
+        if not self._has_free_slot() and self._victim_for_slot(request) is None:
+            return False
+        return request.adapter is None or self._scheduler.adapters.may_have(request.adapter)
 
     # ---- Preemption ----
 
@@ -248,6 +258,8 @@ class Admission:
         return len(self._scheduler.batch) < self._config.max_batch_size
 
     def _has_slot_for(self, request: Request) -> bool:
+        if request.adapter and not self._scheduler.adapters.claim(request.adapter):
+            return False
         if not self._has_free_slot() and (victim := self._victim_for_slot(request)):
             self._scheduler.preempt(victim, request)
         self._slot_ledger = None if self._has_free_slot() else self._slot_ledger

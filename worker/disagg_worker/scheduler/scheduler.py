@@ -35,6 +35,7 @@ from disagg_worker.kv_cache.events import KVEventPublisher
 from disagg_worker.kv_cache.manager import KVCacheManager
 from disagg_worker.kv_cache.offload import OffloadingBlockPool, SwapQueue
 from disagg_worker.scheduler import preemption
+from disagg_worker.scheduler.adapter_slots import AdapterSlots
 from disagg_worker.scheduler.admission import Admission, Allocation, BatchGate
 from disagg_worker.scheduler.fair_order import OVERHEAD_TOKENS
 from disagg_worker.scheduler.pacing import Pacer
@@ -73,6 +74,7 @@ class Scheduler:
         ]
         self.gate = BatchGate(config)
         self.sharing = Sharing(self)
+        self.adapters = AdapterSlots(config.adapter_slots)
         self.totals = SchedulerStats()
         # The disk tier may keep a request that could start in the queue, and then calls `readmit`.
         self.defers: Callable[[Allocation], bool] = lambda _: False
@@ -293,6 +295,7 @@ class Scheduler:
     def _take_slot(self, request: Request) -> None:
         request.slot = self._free_slots.pop() if self._free_slots else len(self.batch)
         request.context.epoch += 1
+        self.adapters.hold(request)
         self.batch[request] = self._prompts[request] = None
 
     def _start(self, allocation: Allocation) -> None:
@@ -308,6 +311,7 @@ class Scheduler:
             return
         if request in self.batch:
             self._free_slots.append(request.slot)
+            self.adapters.release(request)
         for requests in (self.batch, self.transfers, self.preempted):
             requests.pop(request, None)
         if request.tables:

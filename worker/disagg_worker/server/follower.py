@@ -19,6 +19,7 @@ from disagg_api.v1 import ranks_pb2 as pb
 from disagg_api.v1 import worker_pb2
 from disagg_worker.distributed.interface import RankError, Store
 from disagg_worker.kv_transfer.remote_agent import AgentServer
+from disagg_worker.server.adapters import answer_adapter_call
 from disagg_worker.server.disk import answer_disk_call
 from disagg_worker.server.network import NetworkReport
 from disagg_worker.server.pod import Pod, shared_settings
@@ -59,6 +60,7 @@ class LeaderConnection:
         # The leader makes no call before it has heard that this rank is loaded.
         self.agent: AgentServer | None = None
         self.on_disk_call: Callable[[pb.AgentCall], object] | None = None
+        self.on_adapter_call: Callable[[pb.AgentCall], object] | None = None
         self._address = pod.leader_address
         self._join = pb.Join(rank=rank, pid=os.getpid(), settings=shared_settings(pod))
         self._dialer = dialer
@@ -105,6 +107,8 @@ class LeaderConnection:
         match frame.WhichOneof("frame"):
             case "call" if self.on_disk_call is not None and frame.call.HasField("disk"):
                 self.on_disk_call(frame.call)
+            case "call" if self.on_adapter_call is not None and frame.call.HasField("adapter"):
+                self.on_adapter_call(frame.call)
             case "call" if self.agent is not None:
                 self.agent.take(frame.call)
             case "entry":
@@ -184,9 +188,11 @@ class FollowerProcess(RankProcess):
         transport = await prepare_rank(self.pod)
         own = await load_rank(self.pod, self.rank, transport, leader.store, self._set_progress)
         leader.agent = AgentServer(own.agent, leader.reply, self._background)
+        start, reply = self._background.start, leader.reply
         if (disk := own.disk) is not None:
-            start = self._background.start
-            leader.on_disk_call = lambda call: start(answer_disk_call(disk, call, leader.reply))
+            leader.on_disk_call = lambda call: start(answer_disk_call(disk, call, reply))
+        if (adapters := own.adapters) is not None:
+            leader.on_adapter_call = lambda call: start(answer_adapter_call(adapters, call, reply))
         # It brings in torch, which loading has done by now.
         from disagg_worker.executor.multi_rank import FollowerLoop
 

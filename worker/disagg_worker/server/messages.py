@@ -13,7 +13,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.request import Finish, GenerationParams, Peer, Request
 from disagg_worker.core.sequence import Grammar, LogitsParams, Logprobs, SamplingParams
 from disagg_worker.kv_cache.events import KVEventSubscription
-from disagg_worker.kv_transfer.context import source_from_wire
+from disagg_worker.kv_transfer.context import adapter_from_wire, source_from_wire
 from disagg_worker.scheduler.scheduler import Scheduler
 
 _FINISH = {Finish.STOP: pb.FINISH_STOP, Finish.LENGTH: pb.FINISH_LENGTH}
@@ -42,9 +42,15 @@ def request_from(submit: pb.Submit) -> Request:
         if submit.logits_params.ByteSize()
         else None,
     )
-    share = Share.from_wire(submit.share)
-    source = source_from_wire(submit.source)
-    return Request(tokens, params, submit.cache_salt, submit.traceparent, share, source=source)
+    return Request(
+        tokens,
+        params,
+        submit.cache_salt,
+        submit.traceparent,
+        Share.from_wire(submit.share),
+        source=source_from_wire(submit.source),
+        adapter=adapter_from_wire(submit.adapter),
+    )
 
 
 def _limit(seconds: float) -> float:

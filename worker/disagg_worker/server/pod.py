@@ -101,6 +101,7 @@ def shared_settings(pod: Pod) -> dict[str, str]:
         "--role": pod.role,
         "--nodes": pod.nodes,
         "model": dump(pod.spec.model, include={"name", "revision", "dtype", "quantization"}),
+        "model.adapters": "unset" if pod.spec.model.adapters is None else "a list",
         f"{pod.role}.parallel": dump(pod.spec.role(pod.role).parallel),
         "engine": dump(pod.engine, exclude={"threads"}) | {"device": pod.device},
     }

@@ -14,6 +14,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.scheduler_config import CHUNKING, SchedulerConfig
 from disagg_worker.distributed.interface import SingleRank, Store
+from disagg_worker.engine.adapters import AdapterAgent
 from disagg_worker.executor import startup
 from disagg_worker.executor.executor import Executor
 from disagg_worker.executor.offload import Offloader
@@ -24,6 +25,7 @@ from disagg_worker.kv_transfer.transport import open_transport
 from disagg_worker.kv_transfer.transport.interface import Transport
 from disagg_worker.loader.memory_budget import KVCacheConfig
 from disagg_worker.sampling.grammars import Grammars
+from disagg_worker.server.adapters import local_agent, remote_agent
 from disagg_worker.server.disk import check_disk_path, disk_setup, open_disk
 from disagg_worker.server.model_finder import ModelFinder
 from disagg_worker.server.pod import Pod
@@ -49,6 +51,7 @@ class LoadedRank:
     # A worker's only rank has none.
     peers: "MeshPeers | None"
     disk: DiskAgent | None
+    adapters: AdapterAgent | None
     # The downloaded files, which rank 0 gives to starting workers.
     offers: Sequence[Offer]
 
@@ -80,7 +83,10 @@ async def load_rank(
     agent = LocalAgent(_memory_of(runner, transport), transport)
     offloader = await loop.run_in_executor(thread, load_offloader, runner, settings, len(pod.ranks))
     disk = await loop.run_in_executor(thread, open_disk, pod.engine.kv_cache.disk, runner, rank)
-    return LoadedRank(settings, runner, thread, agent, offloader, peers, disk, finder.offers)
+    adapters = local_agent(runner)
+    return LoadedRank(
+        settings, runner, thread, agent, offloader, peers, disk, adapters, finder.offers
+    )
 
 
 def _load(
@@ -141,7 +147,9 @@ def assemble(own: LoadedRank, pod: Pod, followers: Sequence[Follower]) -> Loaded
         commit=commit_of(folder),
         loaded_at=time.time(),
     )
+    remote = [remote_agent(follower.agent) for follower in followers]
     return LoadedModel(
+        adapter_agents=[own.adapters, *remote] if own.adapters else (),
         source=source,
         tokenizer_files=tokenizer_files,
         run_step=executor.run_step,
@@ -186,6 +194,7 @@ def _scheduler_config(runner: ModelRunner, settings: RuntimeSettings, pod: Pod) 
         step_target_s=engine.stall_timeout_s / 4,
         time_between_tokens_s=engine.time_between_tokens_s,
         roles_round_alike=pod.spec.roles_round_alike,
+        adapter_slots=settings.lora.slots if settings.lora else 0,
     )
     if pod.device == "cuda":
         return config

@@ -14,6 +14,7 @@ from disagg_api.v1 import worker_pb2 as pb
 from disagg_worker.core.kv_layout import KvLayout
 from disagg_worker.core.request import Finish, Peer, Request
 from disagg_worker.core.scheduler_config import SchedulerConfig
+from disagg_worker.engine.adapters import AdapterAgent, AdapterLoader
 from disagg_worker.engine.engine import Engine, RunStep, RunSwaps, Watcher
 from disagg_worker.engine.waiting import CompileGrammar
 from disagg_worker.kv_disk.ranks import DiskSetup
@@ -29,7 +30,7 @@ from disagg_worker.server.session import Session
 from disagg_worker.utils.tasks import Background
 
 # Part of the fingerprint. Raise it when old and new workers could misread each other.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 FLUSH_LIMIT_S = 1.0
 COMMIT_WAIT_S = 5.0
 # How long a drained worker stays for its KV to be fetched. Supervisors allow it 5 s or more.
@@ -68,6 +69,8 @@ class LoadedModel:
     tokenizer_files: bytes = b""
     takes_both_roles: bool = False
     disk: DiskSetup | None = None
+    # One for each rank, if it serves adapters.
+    adapter_agents: Sequence[AdapterAgent] = ()
 
 
 def _rounding(model: LoadedModel) -> str:
@@ -96,6 +99,7 @@ class Worker:
         self.context: TransferContext | None = None
         self._receiver: Receiver | None = None
         self._fetcher: Fetcher | None = None
+        self._adapters: AdapterLoader | None = None
         self.disk: DiskTier | None = None
         self._model_info = pb.WorkerInfo()
         self._dialer = dialer
@@ -131,6 +135,7 @@ class Worker:
         engine = Engine(
             scheduler, model.run_step, self._load_changed, model.prepare, model.run_swaps
         )
+        self._adapters = AdapterLoader(engine, model.adapter_agents, self._background)
         if model.disk is not None:
             self.disk = DiskTier(engine, model.layout, model.disk, self._background)
         fingerprint = f"v{PROTOCOL_VERSION}-{model.fingerprint}"
@@ -161,6 +166,7 @@ class Worker:
             max_batch_size=config.max_batch_size,
             never_pauses=config.reserve,
             bans_tokens=True,
+            knows_adapters=True,
             takes_both_roles=model.takes_both_roles,
             rounding=_rounding(model) if config.prefix_reuse else "",
             rank_pids=[me.pid, *model.follower_pids],
@@ -254,6 +260,8 @@ class Worker:
     def _load_changed(self) -> None:
         if self.disk is not None:
             self.disk.poll()
+        if self._adapters is not None:
+            self._adapters.poll()
         self._changed.set()
         for session in self._sessions:
             session.load_changed()
@@ -302,6 +310,8 @@ class Worker:
     def _submit(self, request: Request, watcher: Watcher) -> None:
         assert self.context is not None
         assert self._fetcher is not None
+        assert self._adapters is not None
+        self._adapters.start(request)
         self.context.engine.submit(request, self._traced(request, watcher))
         self._fetcher.start(request)
 

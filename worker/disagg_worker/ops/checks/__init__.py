@@ -30,6 +30,7 @@ from disagg_worker.ops.checks.elementwise import (
     sample,
 )
 from disagg_worker.ops.checks.linear import pack, pack_experts, pack_gated, pack_heads
+from disagg_worker.ops.checks.lora import add_lora, silu_and_mul
 from disagg_worker.ops.checks.recurrent import gated_delta_rule, gated_head_norm, sigmoid_gate
 from disagg_worker.ops.checks.rig import TOLERANCES, Check
 from disagg_worker.ops.checks.sparse_mla import (
@@ -41,6 +42,7 @@ from disagg_worker.ops.checks.sparse_mla import (
 __all__ = [
     "TOLERANCES",
     "Check",
+    "add_lora",
     "add_rms_norm",
     "cache_index_keys",
     "cache_window",
@@ -66,6 +68,7 @@ __all__ = [
     "sample",
     "select_tokens",
     "sigmoid_gate",
+    "silu_and_mul",
     "sparse_attention",
     "sparse_mla_attention",
     "unpaged_attention",

@@ -7,12 +7,19 @@ blocks or the number of threads.
 from disagg_worker.ops.cpu.attention import AttentionKernels
 from disagg_worker.ops.cpu.elementwise import ElementwiseKernels
 from disagg_worker.ops.cpu.linear import LinearKernels
+from disagg_worker.ops.cpu.lora import LoraKernels
 from disagg_worker.ops.cpu.recurrent import RecurrentKernels
 from disagg_worker.ops.cpu.sparse_mla import SparseMlaKernels
 from disagg_worker.ops.cpu.weights import Packer
 
 
 class CpuKernels(
-    Packer, ElementwiseKernels, LinearKernels, AttentionKernels, SparseMlaKernels, RecurrentKernels
+    Packer,
+    ElementwiseKernels,
+    LinearKernels,
+    LoraKernels,
+    AttentionKernels,
+    SparseMlaKernels,
+    RecurrentKernels,
 ):
     pass

@@ -49,6 +49,7 @@ class Batch(Structure):
     _fields_ = (
         *fields("rows own_rows outputs first_own_row groups sequences table_width", c_int64),
         *fields("tokens output_rows feature_rows positions row_starts block_tables", c_void_p),
+        ("adapters", c_void_p),
     )
 
 

@@ -84,6 +84,10 @@ class NativeProgram:
             table_width,
         )
         described = native.Batch(*sizes, *(tensor.data_ptr() for tensor in tensors))
+        if (adapters := batch.adapters) is not None:
+            if (adapters.dtype, adapters.shape) != (torch.int32, (tokens,)):
+                raise ValueError("the batch must have an int32 adapter for each token")
+            described.adapters = adapters.data_ptr()
         problem = ctypes.c_char_p()
         self._raise_for(self._library.disagg_run(self._handle, described, problem))
         if problem.value:

@@ -18,13 +18,17 @@ from disagg_worker.ops.interface import (
     Norm,
     RopeTables,
     SamplingTensors,
+    TokenSet,
     check_rows,
     require,
 )
+from disagg_worker.ops.lora import LoraWeights
 from disagg_worker.ops.recurrent import DeltaRule
+from disagg_worker.ops.torch.lora import adapters_of
 from disagg_worker.ops.triton import (
     delta_rule,
     lightning_indexer,
+    lora,
     qk_norm,
     rowwise,
     sampler,
@@ -98,6 +102,20 @@ class TritonKernels(LinearKernels):
                 f"and the model has {logits.shape[1]}; use another model"
             )
         return sampler.sample(logits.contiguous(), params)
+
+    # ---- LoRA ----
+
+    def add_lora(
+        self, x: Tensor, out: Tensor, weights: LoraWeights, batch: InputBatch, rows: TokenSet
+    ) -> Tensor:
+        weights.check(x.shape[1], out.shape[1])
+        if (adapters := adapters_of(batch, rows)) is not None and len(x):
+            require(len(x) == len(out) == len(adapters), f"expected {rows.name} rows")
+            lora.add_lora(x.contiguous(), out := out.contiguous(), weights, adapters)
+        return out
+
+    def silu_and_mul(self, gate_up: Tensor, limit: float | None) -> Tensor:
+        return rowwise.gate(gate_up.contiguous(), limit)
 
     # ---- Recurrent state, and gates ----
 

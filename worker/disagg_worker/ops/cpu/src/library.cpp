@@ -4,6 +4,7 @@
 #include "bounds.h"
 #include "compressed.h"
 #include "experts.h"
+#include "lora.h"
 #include "recurrent.h"
 #include "rope.h"
 #include "sparse_mla.h"

@@ -10,6 +10,7 @@ namespace disagg {
 struct Batch {
   Index rows, own_rows, outputs, first_own_row, groups, sequences, table_width;
   const std::int32_t *tokens, *output_rows, *feature_rows, *positions, *row_starts, *block_tables;
+  const std::int32_t* adapters;  // Each token's slot, negative for none. Null if no token has one.
 
   const std::int32_t* table(Index group, Index sequence) const {
     return block_tables + (group * sequences + sequence) * table_width;
@@ -31,6 +32,10 @@ struct Rows {
 
   Index count(const Batch& batch) const {
     return kind == kAll ? batch.rows : kind == kOwn ? batch.own_rows : batch.outputs;
+  }
+
+  Index token_of(const Batch& batch, Index row) const {
+    return kind == kAll ? row : kind == kOwn ? batch.first_own_row + row : batch.output_rows[row];
   }
 
   float* operator[](Index row) const { return data + row * width; }
