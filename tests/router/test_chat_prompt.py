@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from disagg_api.errors import RequestError
+from disagg_api.errors import ConfigError, RequestError
 from disagg_api.spec.router import Router
 from disagg_router.grammar.schemas import ToolSchema
 from disagg_router.parsers.output_format import OutputFormat
@@ -208,3 +208,37 @@ def test_messages_in_a_row_are_joined_where_roles_must_alternate():
     )
     messages = said(user="a", user_="b", assistant="c", assistant_="d", user__="e")
     assert render(source, messages) == "[user]a\n\nb[assistant]c\n\nd[user]e"
+
+
+@pytest.mark.parametrize("sent", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("shown", ["reasoning", "reasoning_content"])
+def test_past_reasoning_has_two_names(sent, shown):
+    reply = {"role": "assistant", "content": "4", sent: "Hm."}
+    assert render(f"{{{{ messages[1].{shown} }}}}", [HELLO, reply, HELLO]) == "Hm."
+
+
+def with_kwargs(folder, **defaults):
+    source = "{{ messages[0].content }} {{ enable_thinking }} {{ persona }}"
+    settings = {"chatTemplate": source, "chatTemplateKwargs": defaults}
+    return Tokenizer(folder, Router.model_validate(settings))
+
+
+def test_a_request_wins_over_the_specs_template_variables(model_folder):
+    tokenizer = with_kwargs(model_folder, thinking=False, persona="cat")
+    for fields, prompt in [
+        ({}, "Hello False cat"),
+        ({"chat_template_kwargs": {"persona": "dog"}}, "Hello False dog"),
+        ({"chat_template_kwargs": {"enable_thinking": None}}, "Hello False cat"),
+        ({"chat_template_kwargs": {"thinking": True}}, "Hello True cat"),
+        ({"enable_thinking": True}, "Hello True cat"),
+        ({"reasoning_effort": "high"}, "Hello True cat"),
+    ]:
+        assert Chat.model_validate({"messages": [HELLO], **fields}).render(tokenizer) == prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("enable_thinkin", "mean enable_thinking"), ("tools", "each request")]
+)
+def test_a_wrong_template_variable_in_the_spec_stops_the_start(model_folder, name, expected):
+    with pytest.raises(ConfigError, match=f"router.chatTemplateKwargs: .*{expected}"):
+        with_kwargs(model_folder, **{name: False})

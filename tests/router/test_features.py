@@ -91,6 +91,7 @@ async def test_reasoning_and_calls_come_apart_and_go_back_in(chat, worker, think
     choice = await chat(f"<think>Hm.</think>\n\nLooking.{call}", stream=stream, tools=TOOLS)
     message = choice.message
     assert (message.reasoning_content, message.content) == ("Hm.", "Looking.")
+    assert message.reasoning == "Hm."
     (made,) = message.tool_calls
     assert (made.function.name, made.function.arguments) == ("find", '{"at": "Å"}')
     assert choice.finish_reason == "tool_calls"
@@ -412,3 +413,10 @@ async def test_tokenize_gives_what_a_request_would_use_and_detokenize_undoes_it(
     assert counted["count"] > 2048
     assert await post("/detokenize", tokens=counted["tokens"]) == {"prompt": text}
     assert (await post("/detokenize", tokens=[49152]))["error"]["param"] == "tokens"
+
+
+@both_ways
+async def test_a_client_may_decline_the_reasoning(chat, stream):
+    choice = await chat("<think>Hm, so.</think>It is 4.", stream=stream, include_reasoning=False)
+    assert choice.message.content == "It is 4."
+    assert not {"reasoning", "reasoning_content"} & choice.message.model_dump().keys()

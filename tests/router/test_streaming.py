@@ -47,7 +47,7 @@ async def test_each_chunk_has_the_same_shape_and_its_own_choice_s_text(
         assert {tuple(choice) for choice in own} == {
             ("index", "delta", "logprobs", "finish_reason")
         }
-        for part in ("reasoning_content", "content"):
+        for part in ("reasoning", "reasoning_content", "content"):
             assert "".join(each["delta"].get(part) or "" for each in (*own, last)) == AWKWARD
 
 

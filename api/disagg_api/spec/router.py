@@ -71,6 +71,8 @@ class Router(Section):
     chat_template: str | None = Field(None, min_length=1, max_length=MAX_TEMPLATE_CHARS)
     """A Jinja chat template to use in place of the model's, or the path of a file with one. On a
     cluster, the path is in the router's pod."""
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
+    """Variables for the chat template, such as `enable_thinking: false`. A request's own win."""
     sampling: SamplingDefaults = SamplingDefaults.model_validate({})
     allowed_origins: list[Origin] = Field([], max_length=64)
     """The web pages that may call the API (CORS), such as `https://chat.example.com`, or `*`."""

@@ -1515,6 +1515,12 @@ spec:
                     type: string
                     description: A Jinja chat template to use in place of the model's, or the path of
                       a file with one. On a cluster, the path is in the router's pod.
+                  chatTemplateKwargs:
+                    description: 'Variables for the chat template, such as `enable_thinking: false`. A
+                      request''s own win.'
+                    maxProperties: 64
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   sampling:
                     description: For requests that leave these out. Each wins over the model's generation_config.json.
                     type: object

@@ -220,7 +220,7 @@ class ChoiceStream:
         self._start, self._text, self._reasoning = 0, "", ""
         self.finish_reason: str | None = None
         self._last_chunk_at = 0.0
-        self._affixes = (b"", b"")
+        self._affixes: Affixes = ()
         self._affixes_are_for_text: bool | None = None
         self.attach(_DETACHED)
         generation.notify = self._schedule

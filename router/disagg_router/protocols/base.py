@@ -19,8 +19,8 @@ from disagg_router.validation import StrictModel
 # Limits the logprob entries held in memory: for a request's prompts, and for an unstreamed reply.
 MAX_LOGPROBS = 1 << 20
 
-# A prefix and a suffix, applied with `data.join(affixes)`.
-Affixes: TypeAlias = tuple[bytes, bytes]
+# The bytes around each copy of some data, applied with `data.join(affixes)`.
+Affixes: TypeAlias = tuple[bytes, ...]
 
 
 class SamplingParams(NamedTuple):

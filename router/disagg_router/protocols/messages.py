@@ -7,6 +7,7 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from disagg_router.protocols.content import Text
+from disagg_router.text.chat_template import REQUEST_VARIABLES
 from disagg_router.text.tokenizer import Tokenizer
 from disagg_router.validation import (
     NoOpValues,
@@ -149,7 +150,7 @@ class Chat(StrictModel):
             raise invalid("add_generation_prompt", "must be false with continue_final_message")
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise invalid("tools", "two have one name; rename one")
-        if taken := self.chat_template_kwargs.keys() & _OWN_VARIABLES:
+        if taken := self.chat_template_kwargs.keys() & REQUEST_VARIABLES:
             raise invalid("chat_template_kwargs", f"{min(taken)} is a field of the request itself")
 
     def render(self, tokenizer: Tokenizer) -> str:
@@ -166,6 +167,3 @@ class Chat(StrictModel):
             "add_generation_prompt": asks,
         }
         return tokenizer.render_chat(variables, open_ended=self.continue_final_message)
-
-
-_OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}

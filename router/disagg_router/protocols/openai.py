@@ -230,8 +230,10 @@ class OpenAIFormatter(ResponseFormatter):
         blank = replace(
             delta, text=delta.text and _PLACEHOLDER, reasoning=delta.reasoning and _PLACEHOLDER
         )
-        before, _, after = sse(self._body((blank,), None)).rpartition(orjson.dumps(_PLACEHOLDER))
-        return before, after
+        # The model's name, in the head, could be the placeholder too.
+        head, key, choices = sse(self._body((blank,), None)).rpartition(b'"choices":')
+        first, *others = choices.split(orjson.dumps(_PLACEHOLDER))
+        return head + key + first, *others
 
     @abstractmethod
     def _add_output(self, choice: Json, delta: Delta) -> None:

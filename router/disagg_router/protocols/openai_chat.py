@@ -37,6 +37,7 @@ class ChatCompletionRequest(OpenAIRequest, Chat):
     top_logprobs: TopCount = 0
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     thinking_token_budget: TokenCount | None = None
 
     def check_combinations(self) -> None:
@@ -68,6 +69,7 @@ class ChatFormatter(OpenAIFormatter):
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(body, request, context, kind)
         self._opened_choices = request.n if request.stream and request.n > 1 else 0
+        self._with_reasoning = body.include_reasoning
 
     def stream_start(self) -> bytes:
         """Opens the choices in order, because OpenAI's client numbers them as they first appear."""
@@ -82,8 +84,9 @@ class ChatFormatter(OpenAIFormatter):
     def _add_output(self, choice: Json, delta: Delta) -> None:
         message: Json = {} if delta.start or self._opened_choices else dict(_ASSISTANT)
         message["content"] = delta.text or (None if delta.tool_calls or delta.reasoning else "")
-        if delta.reasoning:
-            message["reasoning_content"] = delta.reasoning
+        if delta.reasoning and self._with_reasoning:
+            # Clients written for vLLM read the first, and those for DeepSeek or SGLang the second.
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             message["tool_calls"] = list(map(self._call, delta.tool_calls))
         choice["delta" if self.stream else "message"], choice["logprobs"] = message, None

@@ -18,7 +18,7 @@ def render_prompt(
 ) -> str:
     if variables["tools"]:
         template = template.for_tools
-    variables = template.with_own_switches(variables)
+    variables = template.with_defaults(variables)
     messages, tools = variables["messages"], variables["tools"]
     if form.has_channels:
         messages = tool_prompts.for_harmony(messages)

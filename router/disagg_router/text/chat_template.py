@@ -30,14 +30,20 @@ _TRIAL_WORDS = "31415926"
 _TRIAL_USER = {"role": "user", "content": "Hello"}
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = ("enable_thinking", "thinking")
-# Any other variable came in `chat_template_kwargs`.
-_OWN_VARIABLES = {"messages", "add_generation_prompt", "tools", "documents", "reasoning_effort"}
+# Each comes from a field of the request, and never from `chat_template_kwargs`.
+REQUEST_VARIABLES = {"messages", "add_generation_prompt", "tools", "documents"}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], field: str) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        field: str,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         """Compiles it. `field` is the spec field to name in a ConfigError."""
-        self.source, self._field = source, field
+        self.source, self._field, self._defaults = source, field, defaults or {}
         # The template for a chat with tools.
         self.for_tools = self
         environment = ImmutableSandboxedEnvironment(
@@ -56,6 +62,8 @@ class ChatTemplate:
             raise ConfigError(
                 f"{field}: the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
+        if problem := self._why_misspelled(self._defaults):
+            raise ConfigError(f"{_DEFAULTS_FIELD}: {problem}")
 
     def check(self) -> None:
         """Raises ConfigError if it would give the model a prompt without the user's words."""
@@ -64,7 +72,7 @@ class ChatTemplate:
         for messages in ([user], [{"role": "system", "content": "Hello"}, user]):
             variables = {"tools": None, "documents": None, "add_generation_prompt": True}
             try:
-                if _TRIAL_WORDS in self._render(variables, messages):
+                if _TRIAL_WORDS in self._render(self.with_defaults(variables), messages):
                     return
             except RequestError as error:
                 # By `raise_exception` it may ask for variables of its own, which requests can give.
@@ -80,7 +88,7 @@ class ChatTemplate:
     def render(self, variables: Mapping[str, Any], *, open_ended: bool = False) -> str:
         """Renders the prompt. With `open_ended`, it stops where the last message's text does."""
         self._check_used(variables)
-        messages = variables["messages"]
+        messages = list(map(_with_reasoning, variables["messages"]))
         if open_ended:
             last = {**messages[-1], "content": f"{messages[-1]['content']}{_CUT} "}
             text, cut, rest = self._render(variables, [*messages[:-1], last]).rpartition(_CUT)
@@ -90,7 +98,12 @@ class ChatTemplate:
             return text if rest.startswith(" ") else text.rstrip()
         return self._render(variables, messages)
 
-    def with_own_switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def with_defaults(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's switch wins over the spec's under any of its names, unless it is null."""
+        defaults, own = map(self._with_own_switches, (self._defaults, variables))
+        return own | {name: value for name, value in defaults.items() if own.get(name) is None}
+
+    def _with_own_switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """Maps `reasoning_effort`, and either name of the thinking switch, to what it reads."""
         own, effort = dict(variables), variables.get("reasoning_effort")
         asked = [variables[name] for name in _SWITCHES if name in variables]
@@ -171,19 +184,25 @@ class ChatTemplate:
             return ""
 
     def _check_used(self, variables: Mapping[str, Any]) -> None:
-        """Other unused variables cannot change the answer, unless one is misspelled."""
         if variables.get("documents") and "documents" not in self._variables:
             fix = "remove it, or set router.chatTemplate to one that does"
             raise invalid("documents", f"the model's chat template does not use this; {fix}")
-        unused = variables.keys() - self._variables - _OWN_VARIABLES - {*_SWITCHES}
+        if problem := self._why_misspelled(variables):
+            raise invalid("chat_template_kwargs", problem)
+
+    def _why_misspelled(self, variables: Mapping[str, Any]) -> str | None:
+        """An unused variable cannot change the answer, unless it was meant for one that is used."""
+        unused = variables.keys() - self._variables - REQUEST_VARIABLES
+        unused -= {*_SWITCHES, "reasoning_effort"}
         if len(unused) > MAX_UNUSED_VARIABLES:
             problem = f"the chat template has no use for over {MAX_UNUSED_VARIABLES} of its keys"
-            raise invalid("chat_template_kwargs", f"{problem}; remove them")
+            return f"{problem}; remove them"
         for name in sorted(unused):
             unset = self._variables - variables.keys()
             for meant in difflib.get_close_matches(name[:MAX_QUOTED_CHARS], unset, 1, 0.9):
                 problem = f"the model's chat template does not use {quoted(name)}"
-                raise invalid("chat_template_kwargs", f"{problem}; did you mean {meant}?")
+                return f"{problem}; did you mean {meant}?"
+        return None
 
     def _render(self, variables: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> str:
         try:
@@ -207,6 +226,12 @@ def _trial_tools(name: str) -> list[dict[str, Any]]:
     parameters = {"type": "object", "properties": properties, "required": ["text"]}
     function = {"name": name, "description": "A trial.", "parameters": parameters}
     return [{"type": "function", "function": function}]
+
+
+def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Templates written for vLLM may read a past turn's reasoning under its name for it."""
+    thinking = message.get("reasoning_content")
+    return {**message, "reasoning": thinking} if thinking else message
 
 
 def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -244,7 +269,7 @@ def _refuse(message: str) -> NoReturn:
     raise _RefusedError(message)
 
 
-_FIELD = "router.chatTemplate"
+_FIELD, _DEFAULTS_FIELD = "router.chatTemplate", "router.chatTemplateKwargs"
 # For checkpoints that have a Python encoder instead. Copies of them differ in `model_type`.
 _OWN_TEMPLATES = {
     "DeepseekV32ForCausalLM": "deepseek_v32.jinja",
@@ -255,17 +280,19 @@ _OWN_TEMPLATES = {
 def load_template(folder: Path | None, settings: Router) -> ChatTemplate | None:
     """Loads the template from the spec or the model's `folder`, if any. Raises ConfigError."""
     config = optional_json(folder, "tokenizer_config")
-    tokens = named_tokens(folder)
+    tokens, defaults = named_tokens(folder), settings.chat_template_kwargs
+    if taken := defaults.keys() & REQUEST_VARIABLES:
+        raise ConfigError(f"{_DEFAULTS_FIELD}: {min(taken)} comes from each request; remove it")
     if settings.chat_template is not None:
-        return ChatTemplate(given_source(settings.chat_template), tokens, _FIELD)
+        return ChatTemplate(given_source(settings.chat_template), tokens, _FIELD, defaults)
     sources = _model_sources(folder, config) if folder else {}
     if not sources:
         sources = _own_sources(optional_json(folder, "config"))
     if "default" not in sources:
         return None
-    template = ChatTemplate(sources["default"], tokens, "model.name")
+    template = ChatTemplate(sources["default"], tokens, "model.name", defaults)
     if "tool_use" in sources:
-        template.for_tools = ChatTemplate(sources["tool_use"], tokens, "model.name")
+        template.for_tools = ChatTemplate(sources["tool_use"], tokens, "model.name", defaults)
     return template
 
 
