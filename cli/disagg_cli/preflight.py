@@ -26,7 +26,7 @@ from disagg_worker.loader.sizing import ANY_MEMORY_BYTES, Sizing, describe_layou
 TYPICAL_TOKENS = 4096
 
 FindDrafter = Callable[[str, str | None], Path | None]
-_FROM_ANYWHERE = partial(fetch_drafter, weights=False)
+FROM_ANYWHERE = partial(fetch_drafter, weights=False)
 
 
 def find_config(
@@ -43,33 +43,47 @@ def find_config(
     return model_files.cached_config(name, revision)
 
 
+def size_role(
+    spec: Spec,
+    role: RoleName,
+    config: Path,
+    memory_bytes: int | None,
+    neighbours: int,
+    find_drafter: FindDrafter,
+) -> tuple[RuntimeSettings, Sizing]:
+    """Sizes a worker as it would itself, but with no drafter if that has no config."""
+    settings = RuntimeSettings.from_spec(spec, role, neighbours)
+    drafts, configs = settings.speculation, [config]
+    if drafts.model and (found := find_drafter(drafts.model, drafts.revision)):
+        configs.append(found)
+    elif drafts.model:
+        settings = replace(settings, speculation=Speculation.model_validate({}))
+    model_config = ModelConfig.read(settings.speculation, *configs)
+    try:
+        return settings, estimate(
+            settings, model_config, ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
+        )
+    except ConfigError as error:
+        separator = "." if str(error).startswith("parallel:") else ": "
+        raise ConfigError(f"{role}{separator}{error}") from None
+
+
 def describe_fit(
     spec: Spec,
     role: RoleName,
     config: Path,
     memory_bytes: int | None,
     neighbours: int,
-    find_drafter: FindDrafter = _FROM_ANYWHERE,
+    find_drafter: FindDrafter = FROM_ANYWHERE,
 ) -> list[str]:
     """Returns a summary, then any default that had to change. Raises ConfigError if it cannot run.
 
-    It uses the worker's own sizing. Without `memory_bytes` it skips the memory check.
+    Without `memory_bytes` it skips the memory check.
     """
-    settings = RuntimeSettings.from_spec(spec, role, neighbours)
-    drafts, configs, lines = settings.speculation, [config], []
-    if drafts.model and (found := find_drafter(drafts.model, drafts.revision)):
-        configs.append(found)
-    elif drafts.model:
-        settings = replace(settings, speculation=Speculation.model_validate({}))
-        lines.append(f"this is without the drafter: {drafts.model!r} has no config on this machine")
-    model_config = ModelConfig.read(settings.speculation, *configs)
-    try:
-        sizing = estimate(
-            settings, model_config, ANY_MEMORY_BYTES if memory_bytes is None else memory_bytes
-        )
-    except ConfigError as error:
-        separator = "." if str(error).startswith("parallel:") else ": "
-        raise ConfigError(f"{role}{separator}{error}") from None
+    settings, sizing = size_role(spec, role, config, memory_bytes, neighbours, find_drafter)
+    lines, drafter = [], spec.engine_for(role).speculation.model
+    if drafter and not settings.speculation.model:
+        lines.append(f"this is without the drafter: {drafter!r} has no config on this machine")
     if memory_bytes is None:
         lines += ["the fit in memory was not checked: give its GPU's memory with --memory"]
     else:

@@ -27,7 +27,7 @@ _VLLM_FLAGS = {
     "max_model_len": ("TOKENS", "The longest prompt plus answer, such as 4096 or 32K."),
     "max_num_seqs": ("N", "Requests that a worker runs at once."),
     "tensor_parallel_size": ("N", "Ranks in each worker, one for each GPU."),
-    "gpu_memory_utilization": ("SHARE", "The KV cache's share of the memory that weights leave."),
+    "gpu_memory_utilization": ("SHARE", "The share of each GPU for weights, steps and KV cache."),
     "kv_cache_dtype": ("DTYPE", "The KV cache's precision: auto, bfloat16 or fp8."),
 }
 _OPTIONS = (
@@ -105,6 +105,12 @@ def read_manifest(given: Mapping[str, Any], default_model: str | None = None) ->
     if model is None and default_model is None:
         raise ConfigError("give a MODEL, or a spec with -f FILE")
     return Manifest("local", None, parse_spec({"model": {"name": default_model}}, overrides))
+
+
+def gpu_share(given: Mapping[str, Any]) -> float | None:
+    """Call it after `read_manifest`, which checks the value."""
+    share = given["gpu_memory_utilization"]
+    return None if share is None else float(share)
 
 
 def _fields_of(name: str, value: str) -> dict[str, Any]:

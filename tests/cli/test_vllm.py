@@ -15,10 +15,12 @@ from disagg_api.security.certificates import router_tls
 from disagg_api.security.keys import api_keys
 from disagg_api.spec_file.fields import FIELDS
 from disagg_api.spec_file.vllm_names import VLLM_NAMES, paths_for
-from disagg_cli.commands import vllm
+from disagg_cli import preflight
+from disagg_cli.commands import serve, vllm
 from disagg_cli.importer.rules import Choice, Instead
 from disagg_cli.vllm import flags, manual
 from disagg_cli.vllm.arguments import as_flag, flag_named
+from disagg_worker.utils import cuda_driver
 from tests.support.saved_files import SAVED_AS
 
 SCRIPT = r"""#!/bin/bash
@@ -145,6 +147,9 @@ def test_a_config_file_as_people_save_it(disagg, saved, tmp_path, form):
         "python3 -m vllm.entrypoints.openai.api_server --model=a/b --tensor-parallel-size=2",
         "docker pull vllm/vllm-openai\ndocker run -p 80:80 vllm/vllm-openai:v1 --model a/b -tp 2",
         "vllm serve a/b -tp 8 -tp 2 -O3 --port <port> --master-addr $(hostname -i)",
+        'MODEL=${1:-a/b}\nTP="${TP:-2}"\nvllm serve $MODEL -tp ${TP:-8}',
+        'ARGS=(\n  a/b  # the model\n  -tp "2")\nexec vllm serve "${ARGS[@]}"',
+        "echo Starting vllm serve now\n( vllm serve a/b -tp 2) &",
     ],
 )
 def test_a_command_as_people_paste_it(imported, saved, text):
@@ -172,6 +177,16 @@ def test_a_command_as_people_paste_it(imported, saved, text):
         ("--generation-config vllm", "router.sampling.useGenerationConfig", False),
         ("--override-generation-config.top_k 20", "router.sampling.topK", 20),
         ("--structured-outputs-config.reasoning_parser qwen3", "router.reasoning", "think"),
+        (
+            """--default-chat-template-kwargs '{"enable_thinking":false,"a.b":{"c_d":[1]}}'""",
+            "router.chatTemplateKwargs",
+            {"enable_thinking": False, "a.b": {"c_d": [1]}},
+        ),
+        (
+            "--default-chat-template-kwargs.thinking=true --default-chat-template-kwargs.effort no",
+            "router.chatTemplateKwargs",
+            {"thinking": True, "effort": "no"},
+        ),
         ("--allowed-origins '[\"*\"]'", "router.allowedOrigins", ["*"]),
         ("--spec-method eagle3 --spec-model c/d", "engine.speculation.model", "c/d"),
         ("-q int8_per_channel_weight_only --device cpu", "model.quantization", "int8"),
@@ -233,7 +248,7 @@ def test_a_file_that_both_servers_could_read(imported, saved):
         ("--enforce-eager false", "a word besides the model"),
         ("--max-num-seqs 9000", "engine.maxBatchSize comes from --max-num-seqs"),
         ("--hf-overrides.rope_theta 0", "runs as its config.json says"),
-        ("--default-chat-template-kwargs '{\"thinking\": false}'", "send chat_template_kwargs"),
+        ("--default-chat-template-kwargs thinking", "is not JSON such as"),
         ("--override-generation-config.max_new_tokens 9", "send max_tokens in each request"),
         ("--override-generation-config.skip_special_tokens false", "send it in each request"),
         ("--logprobs-mode processed_logprobs", "logprobs are the model's own"),
@@ -257,10 +272,17 @@ def test_a_file_that_both_servers_could_read(imported, saved):
         ("-dp 16 -dpr 8", "for a further node"),
         ("--kv-transfer-config.kv_connector LMCacheConnectorV1", "engine.kvCache.hostTokens"),
         ("--config a.yaml --config b.yaml", "there are several"),
-        ("--config $FILE", 'gives "$FILE" no single value'),
-        ('--revision "v$N"', 'gives "$N" no single value'),
-        ('"$@"', 'gives "$@" no single value'),
-        ("--api-key $KEY $MORE", 'gives "$MORE" no single value'),
+        ("--config $FILE", "add a line FILE=VALUE above the command"),
+        ('--revision "v$N"', '--revision: "$N" is not set in the script; add a line N=VALUE'),
+        ('"$@"', "comes from the script's arguments"),
+        ("--api-key $KEY $MORE", "add a line MORE=VALUE"),
+        ("-tp <n>", "is a placeholder; write the value"),
+        ("-tp=$((2 * 4))", "write the result in its place"),
+        ("-tp $(wc -l < $(ls)) -ep", "write the result in its place"),
+        ("\n  -tp 2", "line 2 starts with a flag"),
+        ("\\\n  # -tp 4 \\\n  -tp 2", "put no comment or empty line between them"),
+        ("\u2014max-model-len 9", "argument 2 starts with \u2014; retype it"),
+        ("--served-model-name \u201cchat\u201d", "retype it"),
         ("-tp 2\n  --max-model-len 99", "line 2 starts with a flag"),
         ("--revision 'main", "a quote in this command is never closed"),
         ("&\nvllm serve c/d", "there are several vLLM commands"),
@@ -277,11 +299,15 @@ def test_refusals_name_the_flag_and_the_fix(disagg, saved, text, expected):
 @pytest.mark.parametrize(
     ("before", "expected"),
     [
-        ("if x; then N=2; else N=4; fi", 'gives "$N" no single value'),
+        ("if x; then N=2; else N=4; fi", "set it once"),
+        ("N=2 VLLM_USE_MODELSCOPE=$X", "add a line X=VALUE"),
+        ("N=2; N+=0", "set it once"),
+        ("N=2; for N in 4 8; do", "set it once"),
+        ("docker run --env-file .env \\", "a file of variables is not read"),
         ("export VLLM_USE_MODELSCOPE=true N=2", "a model's name is a Hugging Face id"),
         ("A0=xx\n" + "".join(f"A{n + 1}=$A{n}$A{n}\n" for n in range(40)), "expand to over 1 MiB"),
     ],
-    ids=["branches", "hub", "growth"],
+    ids=["branches", "unset", "added", "loop", "file", "hub", "growth"],
 )
 def test_variables_that_cannot_be_followed(disagg, saved, before, expected):
     assert expected in disagg("import", saved(f"{before}\nvllm serve a/b -tp $N")).stderr
@@ -313,6 +339,37 @@ def test_an_import_names_secrets_and_never_shows_them(disagg, imported):
     refused = disagg("import", "vllm", "serve", "a/b", "--api-key", "hunter2 operator")
     assert refused.exit_code == 2
     assert "hunter2" not in report + str(spec) + refused.output
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "docker run --env=VLLM_API_KEY=hunter2 vllm/vllm-openai a/b",
+        "docker run -e VLLM_API_KEY vllm/vllm-openai a/b",
+        '[Service]\nEnvironment="VLLM_API_KEY=hunter2"\nExecStart=/bin/vllm serve a/b',
+        "export VLLM_API_KEY=$(cat key)\nvllm serve a/b",
+    ],
+)
+def test_a_guarded_server_is_never_imported_as_an_open_one(imported, saved, text):
+    spec, report = imported(saved(text))
+    assert spec["security"] == {"apiKeys": {"secret": "api-keys"}}
+    assert "hunter2" not in report
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve a/b --api-key -hunter2",
+        "vllm serve a/b --api-key one -hunter2",
+        "vllm serve a/b --api-key:hunter2",
+        "vllm serve '--api-key hunter2'",
+        "vllm srve a/b --api-key hunter2",
+    ],
+)
+def test_a_mistyped_command_does_not_show_its_key(disagg, text):
+    result = disagg("import", text)
+    assert result.exit_code == 2
+    assert "hunter2" not in result.output
 
 
 @pytest.fixture
@@ -351,6 +408,62 @@ def test_a_server_has_no_split_until_it_is_asked_for(served):
 def test_what_one_server_cannot_be(served, arguments, expected):
     with pytest.raises(ConfigError, match=expected):
         served(*arguments.split())
+
+
+@pytest.fixture
+def on_a_gpu(disagg, model, monkeypatch):
+    """Gives the spec that a command would launch on one GPU of 8 GiB."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(cuda_driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(cuda_driver, "total_memory_bytes", lambda: 8 << 30)
+
+    def run(command, *flags):
+        found = []
+        for module in (serve, vllm):
+            monkeypatch.setattr(module, "launch", lambda spec, *_: found.append(spec))
+        result = disagg(*command.split(), model, "--port", 0, *flags)
+        if result.exit_code:
+            raise ConfigError(result.stderr)
+        return found[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command", "roles"),
+    [
+        ("vllm serve --device cuda", ["decode"]),
+        ("serve --set engine.device=cuda", ["prefill", "decode"]),
+    ],
+)
+def test_workers_fill_their_share_of_a_gpu_and_no_more(on_a_gpu, model, command, roles):
+    spec = on_a_gpu(command, "--gpu-memory-utilization", 0.5)
+    # A worker sees the whole GPU, or what another program has left of it.
+    for memory_bytes in (8 << 30, 4 << 30):
+        sizings = [
+            preflight.size_role(spec, role, model, memory_bytes, len(roles), None)[1]
+            for role in roles
+        ]
+        taken = sum(each.weight_bytes + each.working_bytes + each.pool_bytes for each in sizings)
+        assert 0.499 < taken / (8 << 30) <= 0.5
+    with pytest.raises(ConfigError, match=r"(?s)does not fit.*utilization 0.125 is 1(\.0*)? GiB"):
+        on_a_gpu(command, "--gpu-memory-utilization", 0.125)
+
+
+def test_a_count_of_blocks_wins_over_a_share_of_the_gpu(on_a_gpu):
+    flags = ("--gpu-memory-utilization", 0.5, "--num-gpu-blocks-override", 10)
+    assert (
+        on_a_gpu("vllm serve --device cuda", *flags).engine_for("decode").kv_cache.max_tokens == 160
+    )
+
+
+def test_check_takes_a_share_of_the_memory_that_it_is_given(disagg, model):
+    def pool(share, memory):
+        flags = ("--gpu-memory-utilization", share, "--memory", memory)
+        result = disagg("check", model, "--set", "engine.device=cuda", *flags)
+        return [line for line in result.stdout.splitlines() if "pool holds" in line]
+
+    assert pool(0.5, "8GiB") == pool(1, "4GiB") != pool(1, "8GiB")
 
 
 def test_a_key_comes_from_the_flag_or_else_the_environment(served, monkeypatch):

@@ -12,6 +12,7 @@ VLLM_NAMES = {
     "block_size": "engine.kvCache.blockSize",
     "chat_template": "router.chatTemplate",
     "data_parallel_size": "parallel.attentionData",
+    "default_chat_template_kwargs": "router.chatTemplateKwargs",
     "dtype": "model.dtype",
     "enable_expert_parallel": "parallel.expert",
     "enable_lora": "model.adapters",

@@ -18,7 +18,8 @@ from disagg_cli.preflight import (
     find_config,
     roles_in_use,
 )
-from disagg_cli.spec_options import PointsFromVllm, read_manifest, spec_options
+from disagg_cli.spec_options import PointsFromVllm, gpu_share, read_manifest, spec_options
+from disagg_cli.vllm.gpu_share import within_share
 from disagg_operator.resources import model_volumes
 from disagg_worker.utils.resources import machine_memory_bytes
 
@@ -70,6 +71,9 @@ def command(
             "machine. Add --fetch to download it, or --model-config PATH."
         ]
     else:
+        if rank_bytes is not None:
+            share = gpu_share(given)
+            spec = within_share(spec, share, config, rank_bytes, lambda _: 1, find_drafter)
         fit = _check_fit(spec, config, find_drafter, rank_bytes)
     counts = f"{spec.prefill.replicas} prefill, {spec.decode.replicas} decode"
     subject = (

@@ -1,5 +1,6 @@
 """`disagg import`: prints a DisaggDeployment for vLLM's or TensorRT-LLM's commands and files."""
 
+import os
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
@@ -99,6 +100,9 @@ def command(
 def _read(given: str) -> Source:
     if shell.has_command(given):
         return Arguments.of_words(*shell.command_in(given))
+    if " -" in given and not os.path.exists(given):  # noqa: PTH110, as Path's own can raise
+        # It is not shown, since it may have a key.
+        raise ConfigError("an argument is neither a file nor a command with `vllm serve` in it")
     try:
         if shell.has_command(text := read_text(Path(given))):
             return Arguments.of_words(*shell.command_in(text))

@@ -13,7 +13,8 @@ from disagg_cli.launcher.devices import cores_to_divide, divide_cores, with_devi
 from disagg_cli.launcher.layout import check_security
 from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import launch
-from disagg_cli.spec_options import PointsFromVllm, read_manifest, spec_options
+from disagg_cli.spec_options import PointsFromVllm, gpu_share, read_manifest, spec_options
+from disagg_cli.vllm.gpu_share import within_share_here
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,7 +48,8 @@ def command(context: click.Context, /, own_cores: bool, host: str, port: int, **
     cores = divide_cores(spec, cores_to_divide()) if own_cores else None
     with Ports() as ports:
         log_level = context.find_root().params["log_level"]
-        launch(spec, host, ports.reserve(host, port), ports, log_level, cores)
+        port = ports.reserve(host, port)
+        launch(within_share_here(spec, gpu_share(given)), host, port, ports, log_level, cores)
 
 
 def _check_runs_here(spec: Spec) -> None:

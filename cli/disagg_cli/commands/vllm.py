@@ -16,6 +16,8 @@ from disagg_cli.launcher.ports import Ports
 from disagg_cli.launcher.supervisor import launch
 from disagg_cli.preflight import find_config
 from disagg_cli.vllm.arguments import Arguments
+from disagg_cli.vllm.flags import GPU_SHARE
+from disagg_cli.vllm.gpu_share import within_share_here
 from disagg_cli.vllm.secret_files import with_secrets
 from disagg_cli.vllm.translation import Local, settle_server, spec_to_serve
 
@@ -59,7 +61,8 @@ def serve(context: click.Context, arguments: Arguments, settings: tuple[str, ...
     with with_secrets(spec, local) as spec, Ports() as ports:
         check_security(spec.security)
         host, log_level = machine.resolve(local.host), context.find_root().params["log_level"]
-        launch(spec, host, ports.reserve(host, local.port), ports, log_level)
+        port, share = ports.reserve(host, local.port), role.fields.get(GPU_SHARE)
+        launch(within_share_here(spec, share), host, port, ports, log_level)
 
 
 def _configure_hub(local: Local) -> None:

@@ -32,9 +32,9 @@ def spec_of(
 ) -> Spec:
     """A role that is left out gets no workers. Raises ConfigError with what was refused."""
     fields = defaults | _joined({role.name: role.fields for role in roles}, report)
-    if "model.name" not in fields:
-        report.add(KeyResult.REFUSED, "model", "nothing names it; add --model HUB_ID_OR_FOLDER")
     report.check()
+    if "model.name" not in fields:
+        raise ConfigError("model: nothing names it; add --model HUB_ID_OR_FOLDER")
     try:
         return parse_spec(nested(fields), overrides)
     except ConfigError as error:

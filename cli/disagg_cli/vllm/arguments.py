@@ -11,29 +11,24 @@ from disagg_api.errors import ConfigError
 from disagg_api.spec_file.documents import MAX_DEPTH
 from disagg_api.spec_file.problems import MAX_PROBLEMS_SHOWN, dotted, nearest, refuse, shown
 from disagg_cli.importer import values
-from disagg_cli.importer.entries import Entry, entries_under, load_options
+from disagg_cli.importer.entries import Entry, entries_under, load_options, variable_entries
 from disagg_cli.importer.report import KeyResult, Report
-from disagg_cli.importer.rules import NoEffect, Refused
+from disagg_cli.importer.rules import Maps, NoEffect, Refused, Table
 from disagg_cli.importer.translation import nested
 from disagg_cli.vllm.flags import FLAGS, LISTS, SHORT_FORMS, SWITCHES
-from disagg_cli.vllm.shell import Unexpanded
-from disagg_cli.vllm.values import structured
+from disagg_cli.vllm.shell import Unexpanded, part_of
+from disagg_cli.vllm.values import json_or_text, mapping, structured
 
 MAX_WORDS = 2000
 
 _NAMES = {key.partition(".")[0] for key in (*FLAGS.table, *FLAGS.spellings, "config")}
 # A word with a space, or a negative number, is a value.
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
+# What a word processor or a web page makes of dashes and quotes.
+_TYPOGRAPHIC = tuple("\u2013\u2014\u2212\u2018\u2019\u201c\u201d")
+_SECRETS = ("api_key", "hf_token")
 # An import prints none of these values, so they may come from variables that it cannot see.
-_NOT_IN_A_SPEC = (
-    "api_key",
-    "hf_token",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "download_dir",
-    "host",
-    "port",
-)
+_NOT_IN_A_SPEC = (*_SECRETS, "ssl_certfile", "ssl_keyfile", "download_dir", "host", "port")
 
 
 def _ways_to_write() -> dict[str, tuple[str, bool]]:
@@ -80,9 +75,12 @@ class Arguments:
         """Takes what follows `vllm serve`. Raises ConfigError for flags that are not known."""
         if len(words) > MAX_WORDS:
             raise ConfigError(f"there are over {MAX_WORDS} arguments; check the command")
+        for place, word in enumerate(words, 1):
+            if word.startswith(_TYPOGRAPHIC):
+                raise ConfigError(f"argument {place} starts with {word[0]}; retype it as -- or '")
         left, options, models, problems = deque(words), [], list[str](), list[str]()
         while left and len(problems) <= MAX_PROBLEMS_SHOWN:
-            if not _FLAG.fullmatch(word := left.popleft()):
+            if not (word := left.popleft()).startswith("-"):
                 models.append(word)
                 continue
             try:
@@ -91,7 +89,7 @@ class Arguments:
                 problems.append(str(error))
                 _take_values(left, len(left))
         if unknown := next((each for each in models[1:] if isinstance(each, Unexpanded)), None):
-            problems.append(_why_unknown(unknown))
+            problems.append(unknown.why)
         elif len(models) > 1:
             # It is not shown, since it may be the rest of a key that has a space.
             problems.append("a word besides the model follows no flag that takes it; remove it")
@@ -117,7 +115,7 @@ class Arguments:
         refuse(problems)
         return cls(options)
 
-    def entries(self, report: Report, prefix: str = "") -> list[Entry]:
+    def entries(self, variables: Table, report: Report, prefix: str = "") -> list[Entry]:
         """Reads any `--config`, which the other options win over. Labels start with `prefix`."""
         files = [option for option in self.options if option.name == "config"]
         if len(files) > 1:
@@ -126,22 +124,41 @@ class Arguments:
         options += [option for option in self.options if option.name != "config"]
         options = [option._replace(label=prefix + option.label) for option in options]
         return [
-            entry for option in _standing(options, report) for entry in _entries(option, report)
+            *map(_with_known_value, variable_entries(self.environment, variables)),
+            *(entry for option in _standing(options, report) for entry in _entries(option, report)),
         ]
 
 
+def _with_known_value(variable: Entry) -> Entry:
+    if not isinstance(variable.value, Unexpanded) or isinstance(variable.rule, NoEffect):
+        return variable
+    if any(variable.rule is FLAGS.table[name] for name in _SECRETS):
+        return variable._replace(value="0")
+    return variable._replace(rule=Refused(variable.value.why), value=True)
+
+
 def _take_option(word: str, left: deque[str]) -> Option:
-    kind = type(word)
+    if not _FLAG.fullmatch(word) or not re.fullmatch(r"[\w.+-]+", word.partition("=")[0]):
+        # Only its start is shown, since the rest may be a key.
+        start = re.split(r"[^\w-]", word)[0]
+        raise ConfigError(f"{start}: write a flag and its value as two words, or as FLAG=VALUE")
     if level := re.fullmatch(r"-O(\w+)", word):
         word = f"-O={level[1]}"
     flag, equals, attached = word.partition("=")
     written, _, path = flag.partition(".")
-    name, is_off = _resolve(written, label := flag if flag.isprintable() else shown(flag))
+    name, is_off = _resolve(written, label := flag)
     if name in SWITCHES:
         if equals or path:
             raise ConfigError(f"{label}: it takes no value; {as_flag(f'no_{name}')} turns it off")
         return Option(name, not is_off, label)
-    given = [kind(attached)] if equals else _take_values(left, len(left) if name in LISTS else 1)
+    given = (
+        [part_of(word, attached)]
+        if equals
+        else _take_values(left, len(left) if name in LISTS else 1)
+    )
+    if name in _SECRETS and left and _may_be_a_key(left[0]):
+        left.popleft()
+        raise ConfigError(f"{label}: no known flag follows it; if that is a key, write {flag}=KEY")
     if not given and name != "hf_token":
         raise ConfigError(f"{label}: it needs a value")
     if name in LISTS:
@@ -149,6 +166,11 @@ def _take_option(word: str, left: deque[str]) -> Option:
     # As in vLLM, the text None stands for no value.
     value = True if not given else None if given[0] == "None" else given[0]
     return Option(name, value, label, path)
+
+
+def _may_be_a_key(word: str) -> bool:
+    """A random key may start with a dash, and must not be shown as an unknown flag."""
+    return bool(re.match("-(?!-|O.$)", word)) and re.split("[=.]", word)[0] not in SHORT_FORMS
 
 
 def _take_values(left: deque[str], most: int) -> list[str]:
@@ -178,7 +200,7 @@ def _resolve(written: str, label: str) -> tuple[str, bool]:
 
 def _read_config(path: Any) -> Sequence[Option]:
     if isinstance(path, Unexpanded):
-        raise ConfigError(f"--config: {_why_unknown(path)}")
+        raise ConfigError(f"--config: {path.why}")
     config = load_options(Path(str(path)))
     try:
         options = Arguments.of_file(config).options
@@ -211,11 +233,17 @@ def _entries(option: Option, report: Report) -> list[Entry]:
     if unset and name in _NOT_IN_A_SPEC:
         value = "0"
     elif unset and not isinstance(FLAGS.table.get(name), NoEffect):
-        return [Entry(name, Refused(_why_unknown(unset)), True, label)]
+        return [Entry(name, Refused(unset.why), True, label)]
     if path:
-        if isinstance(FLAGS.table.get(name), NoEffect | Refused):
-            return [Entry(f"{name}.{path}", FLAGS.table[name], {path: value}, label)]
-        if name not in FLAGS.sections or path.count(".") > MAX_DEPTH:
+        rule = FLAGS.table.get(name)
+        if isinstance(rule, NoEffect | Refused):
+            return [Entry(f"{name}.{path}", rule, {path: value}, label)]
+        is_too_deep = path.count(".") > MAX_DEPTH
+        if isinstance(rule, Maps) and rule.read is mapping and not is_too_deep:
+            return [
+                Entry(f"{name}.{path}", Maps(f"{rule.field}.{path}", json_or_text), value, label)
+            ]
+        if name not in FLAGS.sections or is_too_deep:
             return [Entry(name, Refused(f"{as_flag(name)} has no such key"), True, label)]
         ((key, value),) = nested({path: value}).items()
         found = entries_under(name, key, value, label, FLAGS, report)
@@ -228,7 +256,3 @@ def _entries(option: Option, report: Report) -> list[Entry]:
         if not isinstance(value, dict | None):
             return [Entry(name, Refused('this is not JSON such as {"key": 1}'), True, label)]
     return entries_under("", name, value, label, FLAGS, report)
-
-
-def _why_unknown(word: Unexpanded) -> str:
-    return f"the text gives {shown(word.variable)} no single value; write the value in its place"

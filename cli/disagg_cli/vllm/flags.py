@@ -29,8 +29,9 @@ from disagg_cli.importer.rules import (
     sets,
 )
 from disagg_cli.importer.values import boolean, number, opposite, positive, whole, word
-from disagg_cli.vllm.values import adapters, are_keys, name, names, origins, seconds, size
+from disagg_cli.vllm.values import adapters, are_keys, mapping, name, names, origins, seconds, size
 
+GPU_SHARE = "engine.kvCache.memoryFraction"
 _SPECULATION = "engine.speculation"
 _TUNING = NoEffect("it tunes vLLM's own kernels or runtime")
 _TEXT_ONLY = NoEffect("only text is served, and a request with media gets a 400")
@@ -257,10 +258,7 @@ _CHAT: Table = {
         "a template gets each message's content as a string; remove it", ("auto", "string")
     ),
     "trust_request_chat_template?": NoEffect("a request cannot bring its own template"),
-    "default_chat_template_kwargs": Refused(
-        "the server has no such defaults; send chat_template_kwargs in each request, or set them "
-        "in a copy of the template, given by --chat-template"
-    ),
+    "default_chat_template_kwargs": Maps("router.chatTemplateKwargs", mapping),
     "reasoning_effort_map": Refused("an effort becomes the nearest that the template knows"),
     "anthropic_disabled_thinking_effort": Refused(
         "a request that disables thinking gets none; remove it", ("auto", "none")
@@ -450,7 +448,10 @@ _OFFLOAD_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 
 _KV_CACHE: Table = {
     "gpu_memory_utilization": Maps(
-        "engine.kvCache.memoryFraction", number, "here it is of the memory that the weights leave"
+        GPU_SHARE,
+        number,
+        "serving on a GPU turns it into the maxTokens that fit in that share of the GPU. An import "
+        "does not know the GPU, so its spec takes more: the pool gets that share of what is left",
     ),
     "kv_cache_memory_bytes": Refused(
         "the pool is not sized in bytes; use --gpu-memory-utilization or --num-gpu-blocks-override"
@@ -694,7 +695,7 @@ SHORT_FORMS = {
 
 VARIABLES: Table = {
     "VLLM_API_KEY": _API_KEYS,
-    "HF_TOKEN": _HUB_TOKEN,
+    **each("HF_TOKEN HUGGING_FACE_HUB_TOKEN", _HUB_TOKEN),
     "VLLM_SKIP_MODEL_NAME_VALIDATION": Switch("router.anyModel", True),
     "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": Maps("router.maxBodyBytes", positive, unset=("0",)),
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": NoEffect("a length beyond the model's own is always refused"),

@@ -8,7 +8,7 @@ from disagg_api.errors import ConfigError
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import ROLES, RoleName, Spec
 from disagg_cli.importer.derivation import Role
-from disagg_cli.importer.entries import Entry, variable_entries
+from disagg_cli.importer.entries import Entry
 from disagg_cli.importer.machine import MANY_HOSTS
 from disagg_cli.importer.report import KeyResult, Report
 from disagg_cli.importer.rules import Fields, NoEffect, Table
@@ -114,7 +114,7 @@ def import_arguments(
 def _entries(
     arguments: Arguments, variables: Table, report: Report, prefix: str = ""
 ) -> list[Entry]:
-    entries = variable_entries(arguments.environment, variables) + arguments.entries(report, prefix)
+    entries = arguments.entries(variables, report, prefix)
     drafting = [
         each for each in entries if each.key.startswith("speculative_config.") and each.rule
     ]

@@ -44,6 +44,21 @@ def structured(value: Any) -> Any:
     return documents[0]
 
 
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(found := structured(value), dict):
+        raise ValueError('is not JSON such as {"key": 1}')
+    return found
+
+
+def json_or_text(value: Any) -> Any:
+    """Reads the value of one key, as in `--flag.key VALUE`."""
+    try:
+        json.loads(value)
+    except (TypeError, ValueError, RecursionError):
+        return value
+    return structured(value)
+
+
 def name(value: Any) -> str:
     """Reads a name. YAML takes one such as a revision's for a number, and vLLM takes it back."""
     return json.dumps(value) if type(value) is int else values.name(value)
