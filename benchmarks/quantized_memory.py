@@ -16,16 +16,19 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from disagg_api.sizes import ceil_div
 from disagg_api.spec import Spec
+from disagg_api.spec.speculation import Speculation
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.quantization import read_quantization
 from disagg_worker.config import RuntimeSettings
 from disagg_worker.core.topology import Shard, Topology
 from disagg_worker.executor.startup import load
+from disagg_worker.loader.model_config import ModelConfig
 from disagg_worker.loader.weight_counter import Inventory
 from disagg_worker.models.model import build_model
 from disagg_worker.models.registry import describe
@@ -64,10 +67,10 @@ class _AbsentPeers:
     def gather(self, values: Sequence[int]) -> list[list[int]]:
         return [list(values)]
 
-    def sum(self, x: Any, out: Any) -> None:
+    def all_reduce(self, x: Any, out: Any) -> None:
         out.copy_(x)
 
-    def join(self, x: Any, out: Any) -> None:
+    def all_gather(self, x: Any, out: Any) -> None:
         out.zero_()
 
 
@@ -97,6 +100,10 @@ def _report(label: str, tiny: Path, model: Path, topology: Topology) -> bool:
     resident, peak = map(max, zip(*ranks, strict=True))
     figures = (f"{size / 1e6:4.0f} MB {size / shard_bytes:.2f}x" for size in (resident, peak))
     print(f"{label}{file_bytes / 1e6:7.0f} MB{shard_bytes / 1e6:13.0f} MB", *figures, sep="  ")
+    model_config = ModelConfig.read(Speculation(), model)
+    if topology.ranks > 1 and any(each.reordered for each in model_config.checkpoints[0].formats):
+        shard_bytes = model_config.count_weights(topology.shards[0], "bfloat16").weight_bytes
+        print(f"  its limits are over the {shard_bytes / 1e6:.0f} MB that are counted with padding")
     return resident <= RESIDENT_LIMIT * shard_bytes and peak <= PEAK_LIMIT * shard_bytes
 
 
@@ -107,7 +114,8 @@ def _measure(tiny: Path, model: Path, shard: Shard) -> tuple[int, int]:
         spec = Spec.model_validate({"model": {"name": str(folder)}, "engine": engine})
         settings = replace(RuntimeSettings.from_spec(spec, "decode"), shard=shard)
         peers: Any = _AbsentPeers()
-        return load(settings, lambda line: None, peers)
+        with patch("disagg_worker.distributed.collectives.check_collectives"):
+            return load(settings, lambda line: None, peers)
 
     runners = [loaded(tiny)]
     before = _status_bytes("VmRSS")
