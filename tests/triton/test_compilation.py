@@ -39,7 +39,7 @@ def test_the_sample_lacks_only_the_kernels_of_single_families(report):
     left_out = missing(used for usages in report.values() for used in usages)
     assert left_out
     own = (".v4_", ".lightning_indexer.", ".sparse_mla.", ".qk_norm.")
-    own += (".delta_", ".head_norm_", ".sigmoid_gate_", ".lora.", ".quantize.gather_")
+    own += (".delta_", ".head_norm_", ".sigmoid_gate_", ".lora.", ".reorder_")
     assert [name for name in left_out if not any(part in name for part in own)] == []
 
 

@@ -89,7 +89,7 @@ def _gathered(x: Tensor, weight: QuantizedWeight, ids: Tensor | None, kept_ids: 
     width, depth = weight.shape[1], weight.stored_columns
     rows = x.numel() // width if ids is None else ids.numel()
     out = x.new_empty((rows, depth))
-    gather_kernel[(rows, triton.cdiv(depth, _TILE_VALUES))](
+    reorder_kernel[(rows, triton.cdiv(depth, _TILE_VALUES))](
         x,
         out,
         weight.column_order,
@@ -105,7 +105,7 @@ def _gathered(x: Tensor, weight: QuantizedWeight, ids: Tensor | None, kept_ids: 
 
 
 @triton.jit(do_not_specialize=["first_id", "end_id"])
-def gather_kernel(
+def reorder_kernel(
     x: tl.tensor,
     out: tl.tensor,
     orders: tl.tensor,
