@@ -1,15 +1,20 @@
 """The metrics under vLLM's names mean what they mean there, and add up over routers."""
 
 import asyncio
+import time
 
+import aiohttp
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from disagg_api.errors import Code
+from disagg_api.spec import Spec
 from disagg_api.v1 import worker_pb2 as pb
+from tests.router.scripted import ScriptedWorker
 from tests.router.test_http import MODEL, complete
 from tests.support.polling import until
+from tests.support.routers import listening, running_router
 
 ENGINE = {"model_name": MODEL, "engine": "0"}
 
@@ -175,3 +180,34 @@ async def test_routers_share_a_worker_s_steps_and_a_restart_takes_none_back(rout
     worker.update(incarnation="restarted")
     assert await counted(2, 2) == (10, 50)
     assert await counted(4, 6) == (11, 54)
+
+
+async def test_the_adapters_on_workers_and_in_the_queue_are_named(tokenizer, cleanup, tmp_path):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / name).write_text("{}")
+    adapters = [{"name": name, "path": str(tmp_path)} for name in ("sql", "law", "art", "unused")]
+    spec = {"model": {"name": MODEL, "adapters": adapters}, "engine": {"lora": {"slots": 5}}}
+    spec |= {"prefill": {"replicas": 0}, "router": {"vllmMetrics": True}}
+    worker = ScriptedWorker(max_batch_size=3, knows_adapters=True)
+    worker.hold_after = 0
+    async with (
+        listening(worker) as endpoint,
+        running_router(Spec.model_validate(spec), tokenizer, [endpoint]) as router,
+    ):
+        router.http = await cleanup.enter_async_context(aiohttp.ClientSession(router.url))
+        dispatcher, requests = router.dispatcher, []
+        await until(lambda: dispatcher.health.is_serving)
+        for model in ("sql", MODEL, "law", "art"):
+            post = router.http.post("/v1/completions", json={"model": model, "prompt": "Hi"})
+            requests.append(asyncio.ensure_future(post))
+            await until(lambda: dispatcher.running + dispatcher.waiting == len(requests))
+        began = time.time()
+        (info,) = (await scrape(router)).named("lora_requests_info")
+        for request in requests:
+            request.cancel()
+    assert info.labels == {
+        "max_lora": "5",
+        "running_lora_adapters": "law,sql",
+        "waiting_lora_adapters": "art",
+    }
+    assert info.value >= began

@@ -6,7 +6,7 @@ A generation that has not ended is in exactly one of two places: the `Queue`, or
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -77,6 +77,10 @@ class Dispatcher:
     @property
     def waiting(self) -> int:
         return len(self._queue)
+
+    @property
+    def queued(self) -> Iterable[Generation]:
+        return self._queue.generations
 
     @property
     def held(self) -> int:

@@ -4,7 +4,8 @@ A worker reports the same totals to every router. So each takes only its share o
 query would sum, and the shares add up to the whole.
 """
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
@@ -12,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from disagg_api.spec import Spec
 from disagg_router.dispatch.dispatcher import Dispatcher
+from disagg_router.dispatch.generation import Generation
 from disagg_router.dispatch.worker import Worker
 from disagg_router.telemetry.vllm_requests import ENGINE, LABELS
 
@@ -20,6 +22,7 @@ class VllmLoad(Collector):
     def __init__(self, spec: Spec, dispatcher: Dispatcher) -> None:
         self._labels = dict(zip(LABELS, (spec.served_name, ENGINE), strict=True))
         self._engine = spec.engine_for("decode")
+        self._has_adapters = spec.model.adapters is not None
         self._dispatcher, self._fleet = dispatcher, dispatcher.fleet
         # This router's share of the steps and their tokens, and each worker's totals as last read.
         self._steps = self._step_tokens = 0.0
@@ -37,6 +40,17 @@ class VllmLoad(Collector):
         yield _gauge("kv_cache_usage_perc", "The part of the KV cache in use.", usage, labels)
         yield _gauge("cache_config_info", "The KV cache's size.", 1, self._cache_config(blocks))
         yield self._iterations()
+        if self._has_adapters:
+            yield self._adapters()
+
+    def _adapters(self) -> Metric:
+        """Its value is the time, since the endpoint picker takes the series with the highest."""
+        labels = {
+            "max_lora": str(self._engine.lora.slots),
+            "running_lora_adapters": _adapters_of(self._dispatcher.attempts.running),
+            "waiting_lora_adapters": _adapters_of(self._dispatcher.queued),
+        }
+        return _gauge("lora_requests_info", "The adapters in use.", time.time(), labels)
 
     def _cache_config(self, blocks: int) -> dict[str, str]:
         """Leaves out a size that is not known, for which the endpoint picker has a default."""
@@ -78,6 +92,11 @@ def _our_waiting(worker: Worker) -> float:
     load, ours = worker.load, len(worker.attempts)
     waiting = max(0, load.waiting - load.prompts_for_others)
     return ours * waiting / max(load.requests - load.prompts_for_others, ours, waiting, 1)
+
+
+def _adapters_of(generations: Iterable[Generation]) -> str:
+    adapters = (generation.request.adapter for generation in generations)
+    return ",".join(sorted({adapter.name for adapter in adapters if adapter}))
 
 
 def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Metric:
