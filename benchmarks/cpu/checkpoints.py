@@ -74,7 +74,7 @@ def _round_head(folder: Path) -> None:
     config, tensors = json.loads((folder / "config.json").read_text()), read_tensors(folder)
     head = as_floats(tensors.get("lm_head.weight") or tensors["model.embed_tokens.weight"])
     scales = np.abs(head).max(1, keepdims=True).astype(np.float32) / 127
-    tensors["lm_head.weight"] = Stored("I8", np.rint(head / scales).astype(np.int8))
+    tensors["lm_head.weight"] = Stored("I8", np.rint(head / scales).astype(np.int8).view(np.uint8))
     tensors["lm_head.weight_scale"] = Stored("F32", scales)
     write_tensors(folder, tensors)
     declared, weights = config["quantization_config"], {"num_bits": 8, "type": "int"}

@@ -1,5 +1,6 @@
 """Installs OpenVINO GenAI apart from our own packages, exports models for it, and steps it."""
 
+import atexit
 import subprocess
 import sys
 import sysconfig
@@ -44,6 +45,7 @@ class OpenVino:
         self._sampling = genai.GenerationConfig(max_new_tokens=most_tokens, ignore_eos=True)
         self._handles: list[Any] = []
         self._requests = 0
+        atexit.register(self.begin, 0, 0)  # Or it logs the running requests as leaks.
 
     def begin(self, sequences: int, tokens_each: int) -> None:
         for handle in self._handles:

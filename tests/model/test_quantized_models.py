@@ -101,7 +101,7 @@ def test_logits_are_those_of_transformers_on_the_plain_twin(
 def test_what_goes_unused_is_said_once(plain, tmp_path, caplog):
     caplog.set_level("INFO")
     on_reference(quantize(plain("qwen2"), tmp_path, "fp8-tensor", kv_scales=(0.5, 2)))
-    assert caplog.text.count("quantizes activations; here they keep their precision") == 1
+    assert caplog.text.count("scheme for activations is used only on a GPU") == 1
     assert caplog.text.count("declares an FP8 KV cache, and the cache is float32") == 1
 
 

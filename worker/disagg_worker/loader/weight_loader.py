@@ -213,7 +213,7 @@ class WeightLoader(Builder):
             cut = round_to_int8(cut, source.kept_columns)
         if self._weight_only and QuantScheme.of(cut).activations:
             if not self._said_weight_only:
-                logger.info("The checkpoint quantizes activations; here they keep their precision")
+                logger.info("The checkpoint's scheme for activations is used only on a GPU")
             cut, self._said_weight_only = weight_only(cut), True
         return cut if source.order is None else cut[_order(source)]
 
