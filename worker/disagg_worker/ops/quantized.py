@@ -174,7 +174,8 @@ class QuantScheme(NamedTuple):
         scales = weight.group_scales
         return cls(
             weight.element,
-            *((0, None) if scales is None else (weight.group, scales.dtype)),
+            group=0 if scales is None else weight.group,
+            scales=None if scales is None else scales.dtype,
             activations=weight.activations,
             zero_points=weight.zero_points is not None,
             reordered=weight.column_order is not None,
