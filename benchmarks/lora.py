@@ -13,7 +13,7 @@ from benchmarks.cpu.engines import Disagg, EngineProcess
 from benchmarks.figures import Finding, Options, Spread, Table, Target, interleaved
 from disagg_api.spec.lora import Lora
 from disagg_worker.core.adapters import LoraLimits
-from disagg_worker.core.sequence import NONE, ScheduledSeq
+from disagg_worker.core.sequence import NONE, ForwardMode, ScheduledSeq
 from disagg_worker.utils.resources import usable_cores
 from tests.support.adapters import load_adapters, random_adapter
 
@@ -32,6 +32,12 @@ class Adapted(Disagg):
         super().__init__(model, threads, lora=LoraLimits(usual.slots, usual.max_rank))
         load_adapters(self._runner, adapters)
         self._slots = range(len(adapters)) or [NONE]
+        count = len(self._slots)
+        self.begin(count + 1, 1)
+        *seqs, last = self.scheduled([[3]] * (count + 1), 0)
+        logits = self._runner.forward(ForwardMode.TARGET, [*seqs, replace(last, adapter=NONE)])
+        if len({row.tobytes() for row in logits}) != len(adapters) + 1:
+            raise RuntimeError("the adapters do not each give logits of their own")
 
     def scheduled(self, tokens: list[list[int]], start: int) -> list[ScheduledSeq]:
         seqs, slots = super().scheduled(tokens, start), self._slots
@@ -54,14 +60,16 @@ def run(options: Options, prompt_tokens: int = PROMPT_TOKENS) -> Iterator[Findin
             MIXED: partial(Adapted, model, threads, folders),
         }
         engines = {case: stack.enter_context(EngineProcess(make)) for case, make in makers.items()}
-        prefills = {case: partial(each.prefill, prompts, STEPS) for case, each in engines.items()}
-        interleaved(1, prefills)  # The first pass touches its memory.
-        if engines[MIXED].first_tokens() == engines[PLAIN].first_tokens():
-            raise SystemExit("the adapters changed no token")
-        prefill = {case: Spread.of(v) for case, v in interleaved(options.rounds, prefills).items()}
+        prefills = {c: partial(each.prefill, prompts, TURNS * STEPS) for c, each in engines.items()}
         decodes = {case: partial(each.decode, STEPS) for case, each in engines.items()}
-        rounds = [interleaved(TURNS, decodes) for _ in range(options.rounds)]
-    decode = {case: Spread.of(median(each[case]) for each in rounds) for case in makers}
+        interleaved(1, prefills)  # The first pass touches its memory.
+        rounds = [
+            (interleaved(1, prefills), interleaved(TURNS, decodes)) for _ in range(options.rounds)
+        ]
+    prefill, decode = (
+        {case: Spread.of(median(each[case]) for each in phase) for case in makers}
+        for phase in zip(*rounds, strict=True)
+    )
 
     def cost(speeds: dict[str, Spread], case: str) -> Spread:
         return Spread.of(100 * (1 - share) for share in (speeds[case] / speeds[PLAIN]).values)
