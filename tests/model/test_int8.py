@@ -76,7 +76,7 @@ def test_sizing_counts_a_byte_for_each_weight_and_a_scale_for_each_row(tmp_path)
 
 def test_triton_and_quantized_checkpoints_are_refused(tmp_path):
     folder = tiny_model(tmp_path / "plain", "qwen2", small_vocabulary=True)
-    with pytest.raises(ConfigError, match=r"model.quantization: the triton kernels have no int8"):
+    with pytest.raises(ConfigError, match=r"model.quantization: int8 is for the CPU"):
         sizing_of(folder, quantization="int8", kernels="triton")
     with pytest.raises(ConfigError, match=r"model.quantization: .* already FP8; remove it"):
         sizing_of(quantize(folder, tmp_path / "fp8", "fp8-tensor"), quantization="int8")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from disagg_api.errors import ConfigError
+from disagg_api.model_files.source import is_config_file
 from disagg_worker.checkpoint.config import read_config
 from disagg_worker.checkpoint.formats import BLOCK_FP8, FP8, MXFP4, NVFP4
 from disagg_worker.checkpoint.quantization import read_quantization
@@ -243,3 +244,15 @@ def test_autogptqs_own_file_is_read_alone_and_must_agree_with_config_json(read, 
     assert read().formats == read(GPTQ).formats != ()
     with pytest.raises(ConfigError, match=r"128\), but .*quantize_config.json says .*128, v1\)"):
         read(GPTQ | {"checkpoint_format": "gptq_v2"})
+
+
+def test_the_head_is_plain_unless_a_group_names_it(read):
+    declared = compressed(INT4)
+    assert read(declared).format_of("lm_head") is None
+    declared["config_groups"]["head"] = {"targets": ["lm_head"], "weights": INT8}
+    assert read(declared).format_of("lm_head").element == "int8"
+
+
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json"])
+def test_every_quantization_config_is_downloaded(name):
+    assert is_config_file(name)

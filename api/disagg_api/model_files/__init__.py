@@ -10,6 +10,7 @@ from disagg_api.model_files.cache import SPACE_FIX, ModelCache
 from disagg_api.model_files.download import COMMAND_PATIENCE_S, SERVER_PATIENCE_S, Download
 from disagg_api.model_files.folder import (
     CONFIG,
+    GPTQ_CONFIG,
     QUANTIZATION_CONFIG,
     local_folder,
     read_json,
@@ -22,6 +23,7 @@ from disagg_api.model_files.source import Progress, Source
 
 __all__ = [
     "CONFIG",
+    "GPTQ_CONFIG",
     "QUANTIZATION_CONFIG",
     "SERVER_PATIENCE_S",
     "Progress",

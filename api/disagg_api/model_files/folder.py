@@ -12,6 +12,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 QUANTIZATION_CONFIG = "hf_quant_config.json"
+# AutoGPTQ's, which names no method.
+GPTQ_CONFIG = "quantize_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MAX_JSON_BYTES = 128 << 20

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol, TypeAlias
 
-from disagg_api.model_files.folder import CONFIG, QUANTIZATION_CONFIG
+from disagg_api.model_files.folder import CONFIG, GPTQ_CONFIG, QUANTIZATION_CONFIG
 
 Progress: TypeAlias = Callable[[str], None]
 # Called with a file's bytes so far, and its size.
@@ -21,6 +21,7 @@ _CONFIG_FILES = (
     CONFIG,
     "generation_config.json",
     QUANTIZATION_CONFIG,
+    GPTQ_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",

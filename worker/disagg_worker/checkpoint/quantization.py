@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from disagg_api.errors import ConfigError
-from disagg_api.model_files import QUANTIZATION_CONFIG
+from disagg_api.model_files import GPTQ_CONFIG, QUANTIZATION_CONFIG
 from disagg_worker.checkpoint.config import Config, read_config
 from disagg_worker.checkpoint.formats import Format, plain_bytes
 from disagg_worker.checkpoint.rules import Patterns, Rule, formats_of
 from disagg_worker.checkpoint.schemes import MIXED, Scheme, read_scheme
 
-# AutoGPTQ's, which names no method.
-_GPTQ_CONFIG = "quantize_config.json"
 # MLX writes the last.
 _INLINE_FIELDS = ("quantization_config", "compression_config", "quantization")
-# Exporters leave these alone, and configs often do not say so.
+# Exporters leave these alone unless a config names them, and skip lists often omit them.
 _USUALLY_PLAIN = Patterns(
     [r"re:(.*\.)?(lm_head|head|embed|embed_tokens|gate|router|eh_proj|compressor|weights_proj)$"]
 )
@@ -58,9 +56,10 @@ class Quantization(Formats):
         return self._found[module]
 
     def _match(self, module: str) -> Format | None:
-        if not self.rules or module in _USUALLY_PLAIN:
-            return None
-        return next((rule.format for rule in self.rules if rule.covers(module)), None)
+        rules = self.rules
+        if rules and module in _USUALLY_PLAIN:
+            rules = tuple(rule for rule in rules if module in rule.targets.written)
+        return next((rule.format for rule in rules if rule.covers(module)), None)
 
 
 def read_quantization(config: Config) -> Quantization:
@@ -70,7 +69,7 @@ def read_quantization(config: Config) -> Quantization:
     quantize_config.json.
     """
     schemes = [read_scheme(section, config.text) for section in _sections(config)]
-    if (gptq := config.path.with_name(_GPTQ_CONFIG)).exists():
+    if (gptq := config.path.with_name(GPTQ_CONFIG)).exists():
         schemes.append(read_scheme(read_config(gptq), config.text, "gptq"))
     if not schemes:
         return Quantization()

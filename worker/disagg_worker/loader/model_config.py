@@ -152,7 +152,7 @@ class ModelConfig:
             )
         if kernels == "triton":
             raise ConfigError(
-                "model.quantization: the triton kernels have no int8; remove it, and use an FP8 "
+                "model.quantization: int8 is for the CPU; remove it, and use an FP8 or a W8A8 "
                 "checkpoint on a GPU"
             )
         for checkpoint in self.checkpoints:

@@ -127,7 +127,9 @@ def _layout(weight: Weight, gated: bool, address: int | None = None) -> native.M
         layout.has_zero_points = True
     if (order := weight.column_order) is not None:
         fits = order.dtype == torch.int32 and order.shape == (columns,)
-        require(fits and 0 <= order.min() <= order.max() < inputs, "the column order does not fit")
+        require(
+            fits and bool(0 <= order.min() <= order.max() < inputs), "the column order does not fit"
+        )
         layout.has_column_order = True
     require(order is not None or inputs == columns, "padding needs a column order")
     return layout
