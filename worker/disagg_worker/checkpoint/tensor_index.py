@@ -42,7 +42,7 @@ class StoredTensor:
 def read_index(folder: Path) -> dict[str, StoredTensor]:
     index: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
-        for name, tensor in _tensors_in(path):
+        for name, tensor in tensors_in(path):
             if name in index:
                 raise ConfigError(
                     f"{folder}: tensor {name!r} is in both {index[name].path.name} and "
@@ -61,7 +61,7 @@ def is_all_zeros(tensor: StoredTensor) -> bool:
         raise ConfigError(f"cannot read {tensor.path}: {error.strerror}") from error
 
 
-def _tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
+def tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     try:
         header, data_offset = _read_header(path)
         file_bytes = path.stat().st_size

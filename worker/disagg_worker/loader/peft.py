@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from disagg_api.errors import ConfigError
 from disagg_api.model_files.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
-from disagg_worker.checkpoint.tensor_index import StoredTensor, _tensors_in
+from disagg_worker.checkpoint.tensor_index import StoredTensor, tensors_in
 
 MAX_PATTERNS = 2048
 MAX_PATTERN_CHARACTERS = 256
@@ -69,7 +69,7 @@ def read_adapter(
     _check_features(config)
     rank_of = _by_pattern(config, "r", "rank_pattern")
     alpha_of = _by_pattern(config, "lora_alpha", "alpha_pattern")
-    index, pairs = dict(_tensors_in(folder / ADAPTER_WEIGHTS)), {}
+    index, pairs = dict(tensors_in(folder / ADAPTER_WEIGHTS)), {}
     for module, names in _modules(index).items():
         if (shape := shapes.get(key := module_key(module))) is None:
             raise ConfigError(
