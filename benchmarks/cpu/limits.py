@@ -47,7 +47,9 @@ class Work:
 
     precision: Precision
     # Products for one token: of the layers' weights, the head's, and attention's for each key.
+    # Like the head, the last MLP is needed only for a sequence's last token.
     layers: int
+    last_mlp: int
     head: int
     attention: int
     # Bytes. An embedding that is not also the head is not read.
@@ -55,7 +57,7 @@ class Work:
     expert_bytes: float
     block_bytes: int
     block_tokens: int
-    # Of the experts, for one token.
+    # Of the experts, for one token. A batch may need no more.
     active_share: float
 
     @classmethod
@@ -78,19 +80,18 @@ class Work:
         expert_bytes = layer_bytes * experts * mlp / (projections + experts * mlp)
         block = sum(sizing.layout.ranks[0].block_bytes), sizing.layout.block_tokens
         dense_bytes = layer_bytes - expert_bytes + table_bytes
-        counts = (projections + active * mlp, head, 2 * depth * hidden)
+        last_mlp = active * mlp // depth
+        counts = (projections + active * mlp - last_mlp, last_mlp, head, 2 * depth * hidden)
         return cls(precision, *counts, dense_bytes, expert_bytes, *block, active / experts)
 
     def limits(self, rates: Rates, batch: int, new_tokens: int, context: float) -> Limits:
         """Of a step that gives each sequence that many tokens, after that context."""
         tokens = batch * new_tokens
-        # As if each token picked its experts at random.
-        used = 1 - (1 - self.active_share) ** tokens
         kv_bytes = batch * context / self.block_tokens * self.block_bytes
-        read = self.dense_bytes + used * self.expert_bytes + kv_bytes
+        read = self.dense_bytes + self.active_share * self.expert_bytes + kv_bytes
         rate = rates.byte_products if self.precision.multiplies_bytes else rates.float_products
         head_rate = rates.byte_products if self.precision.table_bytes == 1 else rates.float_products
         keys = context + (new_tokens + 1) / 2
         busy_s = tokens * (self.layers / rate + keys * self.attention / rates.float_products)
-        busy_s += batch * self.head / head_rate
+        busy_s += batch * (self.last_mlp / rate + self.head / head_rate)
         return Limits(tokens * rates.memory_bytes / read, tokens / busy_s)

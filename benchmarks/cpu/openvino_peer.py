@@ -25,7 +25,7 @@ def export(model: Path, weight_format: str) -> Path:
         task = ("--task", "text-generation-with-past", "--weight-format", *weight_format.split())
         _run("optimum-cli", "export", "openvino", "--model", model, *task, folder)
 
-    return cached(model, f"openvino-{weight_format.split()[0]}", write)
+    return cached(model, f"openvino-{weight_format.replace(' ', '')}", write)
 
 
 class OpenVino:

@@ -101,6 +101,7 @@ def races(
     prompts, room = workload.prompts(text), steps * rounds
     prefills = {name: partial(each.prefill, prompts, room) for name, each in engines.items()}
     prefills[_RATES] = probe.measure
+    prefills[OPENVINO]()  # It compiles by shape.
     if workload == LONG:
         # It takes most of the time, so only the fastest peer goes on after one round.
         prefilled = interleaved(1, prefills)
@@ -109,7 +110,6 @@ def races(
         for name, later in interleaved(rounds - 1, kept).items():
             prefilled[name] += later
     else:
-        interleaved(1, {name: prefills[name] for name in engines})  # OpenVINO compiles by shape.
         prefilled = interleaved(rounds, prefills)
     decodes = {name: partial(each.decode, steps) for name, each in engines.items()}
     decoded = interleaved(rounds, decodes | {_RATES: probe.measure})

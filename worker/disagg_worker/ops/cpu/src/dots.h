@@ -57,7 +57,7 @@ constexpr bool kHasFullByteDot = false;
 // Adds the products of each word's four unsigned codes and four signed inputs to that lane's sum.
 // With Centred, each code counts as 128 less.
 template <bool Centred>
-ALWAYS_INLINE Words byte_dot(Words codes, Words inputs, Words sums);
+Words byte_dot(Words codes, Words inputs, Words sums);
 
 #if defined(DISAGG_VNNI)
 template <>

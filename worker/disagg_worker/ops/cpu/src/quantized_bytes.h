@@ -143,6 +143,7 @@ void multiply_byte_tile(const char* x, const Matrix& matrix, Index block, const 
       });
     } else {
       add_block([&](Floats sum, Index p, Index row, Index half) INLINED {
+        // `start` is -kZero times the inputs' sum, so this takes away the rest of the zero point.
         const Floats excess = zeros[p][half] * (1.0f / Reader::kZero) - 1.0f;
         return multiply_add(excess, splat(headers[row].start), sum) * scales[p][half];
       });
